@@ -1,0 +1,1 @@
+"""Durable agent workflows on an append-only SQLite log."""

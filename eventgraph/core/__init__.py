@@ -1,0 +1,1 @@
+"""Events, values, the fold and the step rules. No I/O, clock, threads or `await`."""

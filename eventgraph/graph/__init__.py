@@ -1,0 +1,1 @@
+"""What users declare: channels, nodes, edges and topology files."""
