@@ -1,0 +1,1 @@
+"""The Messages format, as Anthropic and the servers that imitate it speak it."""

@@ -1,0 +1,150 @@
+"""Reading replies in the Messages format."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+from msgspec.structs import asdict, replace
+
+from eventgraph.core.usage import Usage
+from eventgraph.models.http.reader import ReplyReader
+from eventgraph.models.messages import Message, Thought, ToolCall
+from eventgraph.models.reply import Delta, Reply, StopReason
+
+_STOP_REASONS: dict[str | None, StopReason] = {
+    None: "end",
+    "end_turn": "end",
+    "stop_sequence": "end",
+    "tool_use": "end",  # Whether there are calls is better told from the calls.
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "refusal": "refusal",
+}
+
+
+class _Block(Struct):
+    """A content block or a delta to one: they share their field names."""
+
+    type: str = ""
+    text: str = ""
+    thinking: str = ""
+    signature: str | None = None
+    data: str = ""
+    id: str | None = None
+    name: str = ""
+    input: Any = None
+    partial_json: str = ""
+
+
+class _Details(Struct):
+    thinking_tokens: int | None = None
+
+
+class _Counts(Struct):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    output_tokens_details: _Details | None = None
+
+
+class _Reply(Struct):
+    content: list[_Block] | None = None
+    model: str | None = None
+    stop_reason: str | None = None
+    usage: _Counts | None = None
+
+
+class _BlockEvent(Struct):
+    index: int = 0
+    content_block: _Block | None = None
+    delta: _Block = field(default_factory=_Block)
+
+
+class MessagesReader(ReplyReader):
+    """Reads text, thinking and tool use. Other blocks and events are passed over."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks: list[_Block] = []
+        self._open: dict[int, _Block] = {}
+        self._counts = _Counts()
+        self._model = ""
+        self._stop_reason: str | None = None
+        self._began = False
+
+    def read_event(self, data: object) -> None:
+        match data:
+            case {"type": "message_start", "message": message}:
+                self._read_reply(message)
+                # So far that count is a placeholder, which must not pass for the total.
+                self._counts.output_tokens = None
+            case {"type": "content_block_start" | "content_block_delta"}:
+                self._read_block_event(msgspec.convert(data, _BlockEvent))
+            case {"type": "message_delta", "delta": dict(delta), **rest}:
+                self._read_reply({**rest, **delta})
+            case {"type": "message_stop"}:
+                self.ended = True
+
+    def read_whole(self, data: object) -> None:
+        self._read_reply(data)
+        self.ended = True
+
+    def finish(self) -> Reply | None:
+        if not (self._stop_reason or (self._began and self.ended)):
+            return None
+        content = "".join(block.text for block in self._blocks)
+        calls = tuple(
+            ToolCall.parse(block.name, block.partial_json or block.input, id=block.id or "")
+            for block in self._blocks
+            if block.type == "tool_use"
+        )
+        thoughts = tuple(
+            Thought(block.thinking, block.type, block.signature or block.data, position)
+            for position, block in enumerate(self._blocks)
+            if block.type in ("thinking", "redacted_thinking")
+        )
+        message = Message("assistant", content, calls, thoughts=thoughts)
+        stop_reason = _STOP_REASONS.get(self._stop_reason, "other")
+        return Reply(message, stop_reason, self._model, _usage(self._counts))
+
+    def _read_reply(self, data: object) -> None:
+        reply = msgspec.convert(data, _Reply)
+        self._began |= reply.content is not None
+        self._model = reply.model or self._model
+        self._stop_reason = reply.stop_reason or self._stop_reason
+        # Counts are running totals, and each event may leave some out.
+        given = {k: v for k, v in asdict(reply.usage or _Counts()).items() if v is not None}
+        self._counts = replace(self._counts, **given)
+        for block in reply.content or ():
+            self._start(block)
+
+    def _read_block_event(self, event: _BlockEvent) -> None:
+        if event.content_block is not None:
+            self._open[event.index] = event.content_block
+            self._start(event.content_block)
+            return
+        if event.index not in self._open:
+            raise msgspec.ValidationError(f"Block {event.index} was never started")
+        block, delta = self._open[event.index], event.delta
+        block.text += delta.text
+        block.thinking += delta.thinking
+        block.partial_json += delta.partial_json
+        block.signature = (block.signature or "") + (delta.signature or "")
+        self.deltas.append(Delta(delta.text, delta.thinking))
+
+    def _start(self, block: _Block) -> None:
+        self._blocks.append(block)
+        self.deltas.append(Delta(block.text, block.thinking))
+
+
+def _usage(counts: _Counts) -> Usage:
+    """Here `input_tokens` leaves out what went through the cache, which `Usage` includes."""
+    cached = counts.cache_read_input_tokens
+    through_cache = (cached or 0) + (counts.cache_creation_input_tokens or 0)
+    return Usage(
+        None if counts.input_tokens is None else counts.input_tokens + through_cache,
+        counts.output_tokens,
+        cached,
+        (counts.output_tokens_details or _Details()).thinking_tokens,
+    )

@@ -1,0 +1,75 @@
+"""Where requests go, with the secrets that it takes to get there."""
+
+import re
+from collections.abc import Mapping
+from ipaddress import ip_address
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
+
+from eventgraph.core.errors import InvalidArgument
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|sig", re.IGNORECASE)
+_PLACEHOLDER_CHARS_MAX = 7
+
+
+class Endpoint:
+    """A URL and its headers. `str` gives the URL without credentials or query.
+
+    Raises `InvalidArgument`, which quotes neither, if they cannot be sent.
+    """
+
+    def __init__(self, base_url: str, path: str, headers: Mapping[str, str]) -> None:
+        base = _split(base_url)
+        self._parts = base._replace(path=_join(base.path, path))
+        self.url = self._parts.geturl()
+        self.host = base.hostname or ""
+        self.headers = {name.lower(): _checked(name, value) for name, value in headers.items()}
+
+    def __str__(self) -> str:
+        scheme, location, path, *_ = self._parts
+        return f"{scheme}://{location.rpartition('@')[2]}{path}"
+
+    @property
+    def is_loopback(self) -> bool:
+        """Whether the server is on this machine, where no proxy could reach it."""
+        try:
+            address = ip_address(self.host)
+        except ValueError:
+            return self.host == "localhost" or self.host.endswith(".localhost")
+        return address.is_loopback or address.is_unspecified
+
+    def redact(self, text: str) -> str:
+        """Return `text` without the credentials, which some servers quote in their errors."""
+        for secret in sorted(self._secrets(), key=len, reverse=True):
+            pattern = re.escape(secret)
+            if len(secret) <= _PLACEHOLDER_CHARS_MAX:  # A key such as "x" is in many words.
+                pattern = rf"(?<!\w){pattern}(?!\w)"
+            text = re.sub(pattern, "[redacted]", text)
+        return text
+
+    def _secrets(self) -> set[str]:
+        named = [*self.headers.items(), *parse_qsl(self._parts.query)]
+        secrets = {value.rpartition(" ")[2] for name, value in named if _SECRET_NAME.search(name)}
+        return {*secrets, unquote(self._parts.password or "")} - {""}
+
+
+def _split(url: str) -> SplitResult:
+    try:
+        parts = urlsplit(url.strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts
+    except ValueError:
+        pass
+    raise InvalidArgument("base_url must be an HTTP URL, such as 'http://localhost:11434/v1'.")
+
+
+def _join(base: str, path: str) -> str:
+    """Append `path`, without doubling a version that `base` already ends with."""
+    return (base.rstrip("/") + path).replace("/v1/v1/", "/v1/")
+
+
+def _checked(name: str, value: str) -> str:
+    value = value.strip()
+    if not (_HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()):
+        raise InvalidArgument("The API key and the headers must be printable ASCII, on one line.")
+    return value

@@ -1,0 +1,128 @@
+"""A provider that speaks HTTP, leaving the wire format to its subclass."""
+
+import copy
+import dataclasses
+import json
+import os
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from msgspec.structs import replace
+
+from eventgraph.core.errors import InvalidArgument
+from eventgraph.models.http.call import Call, Patience
+from eventgraph.models.http.endpoint import Endpoint
+from eventgraph.models.http.reader import ReplyReader
+from eventgraph.models.provider import Provider
+from eventgraph.models.reply import OnDelta, Reply
+from eventgraph.models.request import Request, Settings
+
+
+class HttpProvider(Provider):
+    """A model behind an HTTP API. It holds no connection, so there is nothing to close."""
+
+    _env_prefix: ClassVar[str]
+    _vendor_url: ClassVar[str]
+    _path: ClassVar[str]
+    _reader: ClassVar[type[ReplyReader]]
+    _default_settings: ClassVar[Settings] = Settings()
+
+    def __init__(
+        self,
+        *,
+        model: str | None = None,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        settings: Settings | None = None,
+        structured_output: bool = False,
+        headers: Mapping[str, str] | None = None,
+        timeout_s: float = 600.0,
+        retries: int = 2,
+        backoff_s: float = 0.5,
+    ) -> None:
+        """Check the arguments, raising `InvalidArgument`. Nothing is sent yet.
+
+        `model`, `base_url` and `api_key` default to their environment variables; `api_key=""`
+        sends no key. `settings` apply wherever a request leaves a choice. A request's schema is
+        sent only with `structured_output`, since not every server takes one. `timeout_s` bounds
+        each silence of the server. A 408, 429, 5xx or failed connection is tried up to `retries`
+        more times, after the wait that the server asks for, or else `backoff_s`, doubling.
+        """
+        prefix = self._env_prefix
+        model = model or os.environ.get(f"{prefix}_MODEL")
+        base_url = base_url or os.environ.get(f"{prefix}_BASE_URL")
+        api_key = (os.environ.get(f"{prefix}_API_KEY", "") if api_key is None else api_key).strip()
+        if not model:
+            raise InvalidArgument(f"Name a model: pass model=, or set {prefix}_MODEL.")
+        if not (api_key or base_url):
+            raise InvalidArgument(
+                f"Pass api_key= or set {prefix}_API_KEY; "
+                f"or, for a server of your own, pass base_url= or set {prefix}_BASE_URL."
+            )
+        if not (timeout_s > 0 and retries >= 0 and backoff_s >= 0):
+            raise InvalidArgument("timeout_s must be above 0, and retries and backoff_s not below.")
+        self.model = model
+        self._settings = (settings or Settings()).over(self._default_settings)
+        self._structured_output = structured_output
+        self._patience = Patience(timeout_s, retries, backoff_s)
+        self._endpoint = Endpoint(
+            base_url or self._vendor_url, self._path, {**self._headers(api_key), **(headers or {})}
+        )
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.model!r} at {self._endpoint}>"
+
+    def complete(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
+        from eventgraph.models.http.transport import send  # httpx is slow to import.
+
+        return send(self._call(request, on_delta))
+
+    async def acomplete(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
+        from eventgraph.models.http.transport import asend
+
+        return await asend(self._call(request, on_delta))
+
+    def prepare(self, request: Request) -> Request:
+        return replace(
+            super().prepare(request),
+            settings=request.settings.over(self._settings),
+            schema=request.schema if self._structured_output else None,
+        )
+
+    def without_retries(self) -> Self:
+        twin = copy.copy(self)
+        twin._patience = dataclasses.replace(self._patience, retries=0)
+        return twin
+
+    @abstractmethod
+    def _headers(self, api_key: str) -> dict[str, str]:
+        """Return the headers of the format, for a key that may be empty."""
+
+    @abstractmethod
+    def _body(self, request: Request, *, stream: bool) -> dict[str, Any]:
+        """Return a prepared request in the format. Fields that are None will be left out."""
+
+    def _call(self, request: Request, on_delta: OnDelta | None) -> Call:
+        request = self.prepare(request)
+        body = self._body(request, stream=on_delta is not None)
+        content = _encode(_overlay(body, request.settings.extra or {}))
+        return Call(request, content, self._endpoint, self._patience, self._reader, on_delta)
+
+
+def _overlay(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    """Lay `extra` over `body`, merging the objects that both have, and drop the None fields."""
+    merged = {**body, **extra}
+    for name, value in extra.items():
+        if isinstance(value, dict) and isinstance(body.get(name), dict):
+            merged[name] = {**body[name], **value}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def _encode(body: dict[str, Any]) -> bytes:
+    try:
+        text = json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"The request cannot be sent as JSON: {error}") from None
+    # Servers refuse lone surrogates, so one odd file name would end a conversation for good.
+    return text.encode(errors="replace")

@@ -1,0 +1,27 @@
+"""What a wire format supplies in order to have its replies read."""
+
+from abc import ABC, abstractmethod
+
+from eventgraph.models.reply import Delta, Reply
+
+
+class ReplyReader(ABC):
+    """Builds one reply from decoded JSON. A wrong shape raises `msgspec.ValidationError`."""
+
+    def __init__(self) -> None:
+        self.deltas: list[Delta] = []
+        """The text read since the caller last emptied this list."""
+        self.ended = False
+        """Whether the server has said that nothing follows."""
+
+    @abstractmethod
+    def read_event(self, data: object) -> None:
+        """Take the next event of a stream."""
+
+    @abstractmethod
+    def read_whole(self, data: object) -> None:
+        """Take a reply that came in one piece."""
+
+    @abstractmethod
+    def finish(self) -> Reply | None:
+        """Return the reply, or None if what was read falls short of one."""
