@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from eventgraph.core.errors import InvalidArgument, suggest
-from eventgraph.models.messages import REASONING_FIELDS, Message, Thought, ToolCall
+from eventgraph.models.messages import REASONING_FIELDS, Message, Thought, ToolCall, check_role
 
 MessageLike = Message | Mapping[str, Any]
 
@@ -40,6 +40,7 @@ def _fields(value: Mapping[str, Any]) -> dict[str, Any]:
             raise InvalidArgument(f"A message has no {key!r}. {suggest(key, _KEYS)}")
     if fields.get("role") == "developer":
         fields["role"] = "system"
+    check_role(fields.get("role"))
     if isinstance(parts := fields.get("content"), list | tuple):
         fields["content"] = "".join(map(_text, parts))
     if isinstance(calls := fields.get("tool_calls"), list | tuple):

@@ -17,6 +17,12 @@ _ROLES = get_args(Role)
 _QUOTED_CHARS_MAX = 500
 
 
+def check_role(role: object) -> None:
+    """Raise `InvalidArgument` unless `role` is a `Role`."""
+    if role not in _ROLES:
+        raise InvalidArgument(f"{role!r} is not a role. {suggest(role, _ROLES)}")
+
+
 class ToolCall(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """A model's request to run a tool."""
 
@@ -82,8 +88,7 @@ class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
         # Given lists, a message would differ from its own copy read back from the log.
         force_setattr(self, "tool_calls", tuple(self.tool_calls))
         force_setattr(self, "thoughts", tuple(self.thoughts))
-        if self.role not in _ROLES:
-            raise InvalidArgument(f"{self.role!r} is not a role. {suggest(self.role, _ROLES)}")
+        check_role(self.role)
         if not isinstance(self.content, str):
             raise InvalidArgument(f"Content must be text, not {type(self.content).__name__}.")
         if self.tool_calls and self.role != "assistant":

@@ -75,7 +75,7 @@ class Attempt:
         if self._status >= 300:
             return self._error_response(body)
         self._read_events(self._decoder.close())
-        if not (self._is_stream or self.done):
+        if body and not (self._is_stream or self.done):
             self._read(self._reader.read_whole, body)
         if self._error is not None:
             return self._error

@@ -1,0 +1,137 @@
+"""A loopback model server that plays a script and keeps what it was sent.
+
+    with ModelServer(Says(calls=[ToolCall("add", {"a": 1}, "c1")]), Says("Done.")) as server:
+        provider = OpenAIProvider(base_url=server.url, model="m", api_key="")
+        ...
+        assert len(server.requests) == 2
+
+An entry is a `Says`, which suits its format and its streaming to the request; a `Response`, sent
+as it is; or a function from the `Received` request to either. A function may block, to hold a
+call in flight. `otherwise` is the entry for every request after the script's end.
+"""
+
+import json
+import threading
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.models import wire
+
+
+@dataclass
+class Received:
+    path: str
+    headers: dict[str, str]
+    body: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+
+@dataclass
+class Response:
+    """Each chunk is sent by itself, so a generator may block between two."""
+
+    chunks: Iterable[bytes] = ()
+    status: int | None = 200
+    """None hangs up without a word."""
+    headers: dict[str, str] = field(default_factory=dict)
+    cut: bool = False
+    """Whether to hang up after the chunks, where the body should have been ended."""
+
+
+def whole(data, status=200, headers=None):
+    """A response of one JSON value."""
+    headers = {"Content-Type": "application/json", **(headers or {})}
+    return Response([json.dumps(data, ensure_ascii=False).encode()], status, headers)
+
+
+def stream(events):
+    """A response of server-sent events, each a JSON value or a string such as `[DONE]`."""
+    chunks = [wire.sse(event) for event in events]
+    return Response(chunks, headers={"Content-Type": "text/event-stream"})
+
+
+def error(status, message="no", headers=None):
+    return whole({"error": {"message": message}}, status, headers)
+
+
+@dataclass
+class Says:
+    """A well-formed reply. `calls` are `ToolCall`s; `tokens` are the input and output counts."""
+
+    text: str = ""
+    calls: Iterable = ()
+    tokens: tuple[int, int] = (10, 5)
+
+    def __call__(self, request):
+        is_anthropic = "/messages" in request.path
+        if request.json.get("stream"):
+            write = wire.anthropic_events if is_anthropic else wire.openai_events
+            return stream(write(self.text, self.calls, self.tokens))
+        write = wire.anthropic_reply if is_anthropic else wire.openai_reply
+        return whole(write(self.text, self.calls, self.tokens))
+
+
+class ModelServer:
+    """Serves from a thread of this process while its `with` block lasts."""
+
+    def __init__(self, *script, otherwise=None):
+        self.script = deque(script)
+        self.otherwise = otherwise or error(418, "The server's script has run out.")
+        self.requests = []
+        self._lock = threading.Lock()
+
+    def __enter__(self):
+        self._http = _Server(("127.0.0.1", 0), _Handler)
+        self._http.respond = self._respond
+        self.url = f"http://127.0.0.1:{self._http.server_port}/v1"
+        threading.Thread(target=self._http.serve_forever, args=[0.005], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._http.shutdown()
+        self._http.server_close()
+
+    def _respond(self, request):
+        with self._lock:
+            self.requests.append(request)
+            entry = self.script.popleft() if self.script else self.otherwise
+        while callable(entry):
+            entry = entry(request)
+        return entry
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        self.close_connection = True
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        response = self.server.respond(Received(self.path, headers, body))
+        if response.status is not None:
+            with suppress(ConnectionError):  # The client may have been cancelled or killed.
+                self._send(response)
+
+    def _send(self, response):
+        self.send_response(response.status)
+        for name, value in {"Transfer-Encoding": "chunked", **response.headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        for chunk in filter(None, response.chunks):
+            self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        if not response.cut:
+            self.wfile.write(b"0\r\n\r\n")
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,155 @@
+import pytest
+
+from eventgraph.core.usage import Usage
+from eventgraph.models import (
+    AnthropicProvider,
+    BrokenReply,
+    ErrorResponse,
+    Message,
+    Request,
+    Settings,
+    Thought,
+    ToolCall,
+    ToolSpec,
+)
+from tests.models.servers import Says, stream, whole
+from tests.models.wire import anthropic_events, block_events
+
+HI = Message("user", "Hi")
+OVERLOADED = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
+
+
+@pytest.fixture
+def provider_type():
+    return AnthropicProvider
+
+
+def text(text):
+    return {"type": "text", "text": text}
+
+
+def use(id, **arguments):
+    return {"type": "tool_use", "id": id, "name": "f", "input": arguments}
+
+
+def test_request_has_the_documented_form(write, server):
+    calls = [ToolCall("f", {"n": 1}, "a"), ToolCall("f", {}, "b")]
+    messages = [
+        Message("system", "Be brief."),
+        HI,
+        Message("assistant", " ", partial=True),
+        Message("user", "Well?"),
+        Message("system", "Be kind."),
+        Message("assistant", "", calls, thoughts=[Thought("Unsigned.", "reasoning")]),
+        Message("tool", "1", tool_call_id="a"),
+        Message("user", "Hurry."),
+        Message("tool", "No.", tool_call_id="b", is_error=True),
+    ]
+    tools = [ToolSpec("f", "Do.", {"type": "object"})]
+    results = [
+        {"type": "tool_result", "tool_use_id": "a", "content": "1"},
+        {"type": "tool_result", "tool_use_id": "b", "content": "No.", "is_error": True},
+    ]
+    assert write(Request(messages, tools, Settings(stop=["."], tool_choice="required"))) == {
+        "model": "m",
+        "system": "Be brief.\n\nBe kind.",
+        "messages": [
+            {"role": "user", "content": [text("Hi"), text("Well?")]},
+            {"role": "assistant", "content": [use("a", n=1), use("b")]},
+            {"role": "user", "content": [*results, text("Hurry.")]},
+        ],
+        "max_tokens": 4096,
+        "stop_sequences": ["."],
+        "tools": [{"name": "f", "description": "Do.", "input_schema": {"type": "object"}}],
+        "tool_choice": {"type": "any"},
+    }
+    assert server.requests[0].headers["anthropic-version"] == "2023-06-01"
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/v1", "/v1/"])
+def test_base_url_may_hold_the_version(write, server, ending):
+    write(Request([HI]), base_url=server.url.removesuffix("/v1") + ending)
+    assert server.requests[0].path == "/v1/messages"
+
+
+def test_schema_shares_output_config_with_extra(write):
+    settings = Settings(extra={"output_config": {"effort": "low"}})
+    sent = write(Request([HI], settings=settings, schema={}), structured_output=True)
+    format = {"type": "json_schema", "schema": {}}
+    assert sent["output_config"] == {"format": format, "effort": "low"}
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_thinking_is_sent_back_unchanged_and_in_place(read, write, streamed):
+    first = {"type": "thinking", "thinking": "Hm.", "signature": "s1"}
+    others = [
+        {"type": "redacted_thinking", "data": "opaque"},
+        text("Looking."),
+        use("a", n=1),
+        {"type": "thinking", "thinking": "", "signature": "s2"},
+        use("b"),
+    ]
+    in_pieces = (
+        {"type": "thinking", "thinking": ""},
+        {"type": "thinking_delta", "thinking": "H"},
+        {"type": "thinking_delta", "thinking": "m."},
+        {"type": "signature_delta", "signature": "s1"},
+    )
+    if streamed:
+        reply = read(stream(block_events([in_pieces, *zip(others)], "tool_use")))
+    else:
+        reply = read(whole({"content": [first, *others], "stop_reason": "tool_use"}))
+    assert reply.message.reasoning == "Hm."
+    assert write(Request([HI, reply.message]))["messages"][1]["content"] == [first, *others]
+
+
+def test_input_tokens_include_the_cache(read):
+    usage = {
+        "input_tokens": 1,
+        "cache_read_input_tokens": 20,
+        "cache_creation_input_tokens": 300,
+        "output_tokens": 9,
+        "output_tokens_details": {"thinking_tokens": 4},
+    }
+    assert read(whole({"content": [], "usage": usage})).usage == Usage(321, 9, 20, 4)
+    assert read(whole({"content": []})).usage == Usage(None, None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("given", "stop_reason"),
+    [
+        ("stop_sequence", "end"),
+        ("max_tokens", "length"),
+        ("model_context_window_exceeded", "length"),
+        ("refusal", "refusal"),
+        ("pause_turn", "other"),
+    ],
+)
+def test_stop_reasons(read, given, stop_reason):
+    assert read(stream(block_events([], given))).stop_reason == stop_reason
+
+
+def test_cut_off_call_is_not_runnable_though_its_input_parses(read):
+    reply = read(whole({"content": [use("a")], "stop_reason": "max_tokens"}))
+    assert "token limit" in reply.message.tool_calls[0].error
+
+
+def test_unknown_events_and_blocks_are_passed_over(read):
+    events = block_events([[{"type": "novel", "content": [1]}], [text("Hi")]])
+    assert read(stream([{"type": "novel"}, *events])).message == Message("assistant", "Hi")
+
+
+def test_delta_to_a_block_that_never_started_is_an_error(read):
+    with pytest.raises(BrokenReply, match="never started"):
+        read(stream([{"type": "content_block_delta", "index": 3, "delta": text("Hi")}]))
+
+
+def test_overload_in_a_stream_is_retried_only_before_the_first_word(read, server):
+    events = anthropic_events("One two", [], (1, 1))
+    server.script.append(stream([events[0], OVERLOADED]))
+    assert read(Says("Fine.")).message.content == "Fine."
+
+    with pytest.raises(ErrorResponse, match="Overloaded") as caught:
+        read(stream([*events[:4], OVERLOADED]))
+    assert (caught.value.status, caught.value.code) == (529, "overloaded_error")
+    assert len(server.requests) == 3

@@ -1,0 +1,148 @@
+"""What holds for a call in either format, through either driver."""
+
+import asyncio
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from eventgraph.core.errors import InvalidArgument
+from eventgraph.core.usage import Usage
+from eventgraph.models import BrokenReply, Delta, Message, Reply, Request, Settings, ToolCall
+from tests.models.servers import Response, Says, whole
+
+HI = Request([Message("user", "Hi")])
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_reply_is_the_same_streamed_or_not(server, connect, complete, streamed):
+    text, calls = "One\u2028two\x85three 🙂", [ToolCall("f", {"n": 1}, "a"), ToolCall("g", {}, "b")]
+    server.script.append(Says(text, calls))
+    deltas = []
+    reply = complete(connect(), on_delta=deltas.append if streamed else None)
+    message = Message("assistant", text, calls)
+    assert reply == Reply(message, "tool_calls", "served", Usage(10, 5, None, None))
+    assert len(deltas) == (4 if streamed else 0)
+
+
+def test_deltas_arrive_while_the_server_is_still_writing(server, connect, complete):
+    seen = threading.Event()
+
+    def pause_until_seen(request):
+        for chunk in Says("One two")(request).chunks:
+            if b"two" in chunk and not seen.wait(30):
+                return
+            yield chunk
+
+    server.script.append(lambda request: Response(pause_until_seen(request)))
+    assert complete(connect(), on_delta=lambda delta: seen.set()).message.content == "One two"
+
+
+@pytest.mark.parametrize("cut", [False, True], ids=["closed", "dropped"])
+def test_stream_that_ends_anywhere_early_is_an_error(server, connect, complete, cut):
+    server.script.append(Says("One two"))
+    complete(connect(), on_delta=lambda delta: None)
+    body = b"".join(Says("One two")(server.requests[0]).chunks)
+    after_last_word = body.index(b"\n\n", body.index(b"two")) + 2
+    for end in *range(0, after_last_word, 61), after_last_word:
+        server.requests.clear()
+        server.script.append(Response([body[:end]], cut=cut))
+        with pytest.raises(BrokenReply) as caught:
+            complete(connect(), on_delta=lambda delta: None)
+        assert caught.value.retryable
+        assert caught.value.maybe_accepted
+        assert len(server.requests) == 1
+
+
+def test_complete_reply_survives_a_dropped_connection(read):
+    reply = read(lambda request: Response(Says("Hi")(request).chunks[:-1], cut=True))
+    assert reply.message.content == "Hi"
+
+
+@pytest.mark.parametrize(
+    "response",
+    [Response([b"<html>Sign in</html>"]), whole({}), whole([1]), whole({"choices": 1, "usage": 1})],
+)
+def test_success_that_is_no_reply_is_an_error(read, response):
+    with pytest.raises(BrokenReply):
+        read(response)
+
+
+def test_endless_response_is_refused(read, monkeypatch):
+    monkeypatch.setattr("eventgraph.models.http.attempt.RESPONSE_BYTES_MAX", 1000)
+    with pytest.raises(BrokenReply, match="over 1000 bytes"):
+        read(Response(iter(lambda: b" " * 100, None)))
+
+
+def test_error_from_the_callback_ends_the_call(server, connect, complete):
+    def stop(delta):
+        raise ValueError(delta.text)
+
+    server.otherwise = Says("One two")
+    with pytest.raises(ValueError, match="One"):
+        complete(connect(), on_delta=stop)
+    assert len(server.requests) == 1
+
+
+def test_cancelling_closes_the_connection(server, connect):
+    hung_up = threading.Event()
+
+    def endless(request):
+        try:
+            yield from (c for c in Says("One two")(request).chunks if b"One" in c or b"start" in c)
+            while True:
+                yield b": still here\n\n"
+        finally:
+            hung_up.set()
+
+    async def cancel_at_first_word():
+        deltas = asyncio.Queue()
+        call = asyncio.create_task(connect().acomplete(HI, deltas.put_nowait))
+        assert await deltas.get() == Delta("One")
+        call.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await call
+
+    server.script.append(lambda request: Response(endless(request)))
+    asyncio.run(cancel_at_first_word())
+    assert hung_up.wait(30)
+
+
+def test_one_provider_serves_overlapping_calls_on_several_loops(server, connect):
+    provider, all_arrived = connect(), threading.Barrier(3, timeout=30)
+
+    async def three_at_once():
+        replies = await asyncio.gather(*(provider.acomplete(HI) for _ in range(3)))
+        return sorted(reply.message.content for reply in replies)
+
+    server.otherwise = lambda request: Says(str(all_arrived.wait()))
+    for _ in range(3):
+        assert asyncio.run(three_at_once()) == ["0", "1", "2"]
+
+
+def test_prepared_request_holds_the_defaults_that_are_sent(connect, write):
+    options = {"settings": Settings(temperature=1, max_tokens=9)}
+    request = Request(HI.messages, settings=Settings(temperature=0), schema={})
+    prepared = connect(**options).prepare(request)
+    assert prepared == Request(HI.messages, (), Settings(temperature=0, max_tokens=9), "m")
+    assert write(prepared) == write(request, **options)
+
+
+def test_lone_surrogate_is_replaced_on_the_wire(write):
+    assert "a?b" in str(write(Request([Message("user", "a\udc80b")])))
+
+
+def test_request_that_is_not_json_is_not_sent(server, connect):
+    with pytest.raises(InvalidArgument, match="JSON"):
+        connect(settings=Settings(temperature=float("nan"))).complete(HI)
+    assert not server.requests
+
+
+def test_httpx_is_not_imported_until_a_call_needs_it():
+    code = (
+        "import sys, eventgraph.models as m;"
+        "m.OpenAIProvider(model='m', base_url='http://127.0.0.1');"
+        "assert 'httpx' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,82 @@
+import traceback
+
+import pytest
+
+from eventgraph.core.errors import InvalidArgument
+from eventgraph.models import ModelError
+from tests.models.servers import ModelServer, Response, Says, error, stream
+
+KEY = "sk-very-secret-key"
+
+
+def test_environment_supplies_the_defaults(provider_type, server, complete, monkeypatch):
+    vendor = provider_type.__name__.removesuffix("Provider").upper()
+    for name, value in {"API_KEY": f"{KEY}\n", "BASE_URL": server.url, "MODEL": "env"}.items():
+        monkeypatch.setenv(f"{vendor}_{name}", value)
+    server.otherwise = Says("Hi")
+    complete(provider_type())
+    complete(provider_type(api_key="", model="given", headers={"X-Team": "a"}))
+
+    implicit, explicit = server.requests
+    name, value = ("authorization", f"Bearer {KEY}") if vendor == "OPENAI" else ("x-api-key", KEY)
+    assert (implicit.json["model"], implicit.headers[name]) == ("env", value)
+    assert (explicit.json["model"], explicit.headers["x-team"]) == ("given", "a")
+    assert name not in explicit.headers
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"model": None}, "_MODEL"),
+        ({"base_url": None}, "_API_KEY"),
+        ({"base_url": "localhost:8080"}, "HTTP URL"),
+        ({"base_url": "http://localhost:port"}, "HTTP URL"),
+        ({"api_key": f"{KEY}\nmore"}, "one line"),
+        ({"retries": -1}, "retries"),
+    ],
+)
+def test_bad_option_is_refused_when_the_provider_is_built(connect, options, says):
+    with pytest.raises(InvalidArgument, match=says) as caught:
+        connect(**options)
+    assert KEY not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        error(401, f"Bad key: {KEY}"),
+        error(401, "." * 990 + KEY),
+        stream([{"error": {"message": KEY, "code": KEY}}]),
+        Response([KEY.encode()]),
+        Response(headers={f"{KEY} bad header": ""}),
+    ],
+)
+def test_key_that_a_server_quotes_reaches_no_error(server, connect, complete, response):
+    server.script.append(response)
+    provider = connect(api_key=KEY, retries=0)
+    with pytest.raises(ModelError, match="redacted") as caught:
+        complete(provider)
+    shown = [traceback.format_exception(caught.value), vars(caught.value), provider, vars(provider)]
+    assert KEY[:7] not in repr(shown)
+    assert caught.value.__context__ is None
+
+
+def test_credentials_in_the_url_are_sent_but_never_shown(server, connect, complete):
+    server.script.append(error(401, "Neither hunter2 nor opensesame will do for x or Xerxes."))
+    url = server.url.replace("//", "//ada:hunter2@") + "?key=opensesame"
+    provider = connect(base_url=url, api_key="x")
+    with pytest.raises(ModelError) as caught:
+        complete(provider)
+    assert server.requests[0].path.endswith("?key=opensesame")
+    assert str(caught.value).endswith("[redacted] nor [redacted] will do for [redacted] or Xerxes.")
+    for secret in "hunter2", "opensesame":
+        assert secret not in f"{provider!r} {caught.value}"
+
+
+def test_loopback_server_is_reached_without_the_proxy(server, connect, complete, monkeypatch):
+    server.script.append(Says("Hi"))
+    with ModelServer() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
+        monkeypatch.setenv("no_proxy", "")
+        assert complete(connect()).message.content == "Hi"
+    assert not proxy.requests
