@@ -1,0 +1,28 @@
+"""Fixtures for the tests that need a real model. `run` starts one."""
+
+import os
+
+import pytest
+
+from eventgraph.models import AnthropicProvider, OpenAIProvider, Settings
+
+
+@pytest.fixture
+def live_options():
+    """The arguments that point either provider at the live server."""
+    url = os.environ.get("EVENTGRAPH_LIVE_URL")
+    if not url:
+        pytest.skip("EVENTGRAPH_LIVE_URL names no model server")
+    return {
+        "base_url": url,
+        "model": os.environ.get("EVENTGRAPH_LIVE_MODEL", "local"),
+        "api_key": os.environ.get("EVENTGRAPH_LIVE_KEY", ""),
+        "settings": Settings(temperature=0, max_tokens=64),
+        "timeout_s": 180,
+    }
+
+
+@pytest.fixture(params=[OpenAIProvider, AnthropicProvider], ids=["openai", "anthropic"])
+def provider(request, live_options):
+    """The live model, in each wire format."""
+    return request.param(**live_options)
