@@ -1,1 +1,135 @@
 """Durable agent workflows on an append-only SQLite log."""
+
+from typing import TYPE_CHECKING
+
+from eventgraph.core.errors import (
+    CorruptLog,
+    EffectChanged,
+    EventgraphError,
+    FrozenState,
+    GraphChanged,
+    IncompleteRun,
+    InputChanged,
+    InvalidArgument,
+    InvalidGraph,
+    InvalidResume,
+    InvalidValue,
+    LimitExceeded,
+    NestedSend,
+    NodeFailed,
+    NodeTimeout,
+    NoRoute,
+    NothingToRecover,
+    PendingInterrupts,
+    RunCancelled,
+    StorageError,
+    ThreadBusy,
+    ThreadExists,
+    UnknownChannel,
+    UnknownCheckpoint,
+    UnknownNode,
+    UnknownThread,
+)
+from eventgraph.core.status import Status
+from eventgraph.core.topology import END, START
+from eventgraph.core.usage import Usage
+from eventgraph.engine.context import Context
+from eventgraph.engine.control import RunControl, UsageAccumulator
+from eventgraph.engine.results import RunResult
+from eventgraph.engine.stream import (
+    Completed,
+    Interrupted,
+    NodeCompleted,
+    NodeProgress,
+    NodeRetry,
+    NodeStarted,
+    StepCompleted,
+    StreamEvent,
+    SubgraphEvent,
+)
+from eventgraph.engine.sync import Engine
+from eventgraph.graph.builder import Graph
+from eventgraph.graph.channels import Channel, ChannelKey, Replace, add, append, merge, overwrite
+from eventgraph.graph.commands import Command, Send
+from eventgraph.graph.files import load_graph
+from eventgraph.graph.retry import Retry
+from eventgraph.log.log import Log
+from eventgraph.log.views import Entry, Interrupt, Step, ThreadInfo, ThreadState
+
+if TYPE_CHECKING:
+    from eventgraph.engine.aio import AsyncEngine
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "AsyncEngine":
+            raise AttributeError(f"module 'eventgraph' has no attribute {name!r}")
+        from eventgraph.engine.aio import AsyncEngine  # asyncio is slow to import.
+
+        return AsyncEngine
+
+
+__all__ = [
+    "END",
+    "START",
+    "AsyncEngine",
+    "Channel",
+    "ChannelKey",
+    "Command",
+    "Completed",
+    "Context",
+    "CorruptLog",
+    "EffectChanged",
+    "Engine",
+    "Entry",
+    "EventgraphError",
+    "FrozenState",
+    "Graph",
+    "GraphChanged",
+    "IncompleteRun",
+    "InputChanged",
+    "Interrupt",
+    "Interrupted",
+    "InvalidArgument",
+    "InvalidGraph",
+    "InvalidResume",
+    "InvalidValue",
+    "LimitExceeded",
+    "Log",
+    "NestedSend",
+    "NoRoute",
+    "NodeCompleted",
+    "NodeFailed",
+    "NodeProgress",
+    "NodeRetry",
+    "NodeStarted",
+    "NodeTimeout",
+    "NothingToRecover",
+    "PendingInterrupts",
+    "Replace",
+    "Retry",
+    "RunCancelled",
+    "RunControl",
+    "RunResult",
+    "Send",
+    "Status",
+    "Step",
+    "StepCompleted",
+    "StorageError",
+    "StreamEvent",
+    "SubgraphEvent",
+    "ThreadBusy",
+    "ThreadExists",
+    "ThreadInfo",
+    "ThreadState",
+    "UnknownChannel",
+    "UnknownCheckpoint",
+    "UnknownNode",
+    "UnknownThread",
+    "Usage",
+    "UsageAccumulator",
+    "add",
+    "append",
+    "load_graph",
+    "merge",
+    "overwrite",
+]

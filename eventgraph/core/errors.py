@@ -115,6 +115,10 @@ class InvalidValue(EventgraphError, ValueError):
     """Where in the value the fault is, such as `[2].price`."""
 
 
+class InvalidAnswer(InvalidValue, InvalidResume):
+    """An answer is not of the type that its question asks for."""
+
+
 class LimitExceeded(EventgraphError):
     """Something is larger than a stated limit allows."""
 

@@ -1,0 +1,50 @@
+"""Values that have no declared type where they are stored: questions, arguments, answers, input."""
+
+from enum import Enum
+from typing import Any
+
+from eventgraph.core.codec.declared import shape_of
+from eventgraph.core.codec.records import RecordShape
+from eventgraph.core.codec.shapes import ANY, AnyShape, Shape
+from eventgraph.core.codec.wire import NAMED, Mismatch, Reading, TooDeep, Wire, deeper, tagged
+
+
+class Flattening(AnyShape):
+    """Also takes record classes and enums, as the plain data that they hold."""
+
+    def encode_other(self, value: Any, depth: int) -> Wire:
+        if isinstance(value, Enum):
+            return self.encode(value.value, deeper(depth))
+        shape = shape_of(type(value))
+        if isinstance(shape, RecordShape):
+            return self.encode(shape.parts(value), depth)
+        return super().encode_other(value, depth)
+
+
+class _Naming(Flattening):
+    def encode_other(self, value: Any, depth: int) -> Wire:
+        return tagged(NAMED, [type(value).__name__, super().encode_other(value, depth)])
+
+
+SHOWN = Flattening()
+"""For values that are only shown and compared, never rebuilt."""
+
+OFFERED = _Naming()
+"""For values whose declared type is met later, in a lax reading."""
+
+
+def admit(shape: Shape, value: Any) -> Wire:
+    """Encode a caller's value, which may also be the JSON spelling of the declared type."""
+    try:
+        return shape.encode(value)
+    except TooDeep:
+        raise
+    except Mismatch:
+        if shape is ANY:
+            raise
+    return shape.encode(shape.decode(OFFERED.encode(value), Reading(lax=True)))
+
+
+def plain(wire: Wire) -> Any:
+    """The Python value of stored data, with any class as the dict of its fields."""
+    return ANY.decode(wire, Reading())

@@ -1,0 +1,418 @@
+"""Shapes: a declared type, compiled into the code that checks, stores and rebuilds its values."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from eventgraph.core.codec.frozen import FrozenDict, FrozenList
+from eventgraph.core.codec.scalars import BY_TAG, BY_TYPE
+from eventgraph.core.codec.wire import (
+    NAMED,
+    TAG,
+    Mismatch,
+    Reading,
+    TooDeep,
+    Wire,
+    WrongType,
+    deeper,
+    identical,
+    tag_of,
+    tagged,
+    to_json,
+)
+from eventgraph.core.errors import CorruptLog
+
+_INT_LIMIT = 2**63  # SQLite's JSON functions round larger integers.
+_SPELLED_AS_TEXT = (datetime, date, time, timedelta, Decimal, UUID)
+
+
+class Shape(ABC):
+    """Both methods raise `Mismatch` for a value that does not fit."""
+
+    name: str
+
+    @abstractmethod
+    def encode(self, value: Any, depth: int = 0) -> Wire:
+        """Return a wire value that shares nothing mutable with `value`."""
+
+    @abstractmethod
+    def decode(self, wire: Wire, reading: Reading) -> Any:
+        """Rebuild the value."""
+
+
+def is_text(value: object) -> bool:
+    """Whether this is a string that UTF-8 can hold, which one with a lone surrogate is not."""
+    if type(value) is not str:
+        return False
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            return False
+    return True
+
+
+class AnyShape(Shape):
+    """Every value that comes back exactly without a declared type."""
+
+    name = "Any"
+
+    def __init__(self) -> None:
+        listing, mapping = ListShape(self), DictShape(self, self)
+        others = [CollectionShape(kind, self) for kind in (tuple, set, frozenset)]
+        self._list, self._dict = listing, mapping
+        self._by_tag: dict[str, Shape] = {"dict": mapping} | {s.kind.__name__: s for s in others}
+        self._by_type: dict[type, Shape] = {
+            list: listing,
+            FrozenList: listing,
+            dict: mapping,
+            FrozenDict: mapping,
+            **{shape.kind: shape for shape in others},
+        }
+
+    def encode(self, value: Any, depth: int = 0) -> Wire:
+        kind = type(value)
+        if kind is str:
+            if value.isascii() or is_text(value):
+                return value
+        elif kind is int:
+            if -_INT_LIMIT <= value < _INT_LIMIT:
+                return value
+        elif value is None or kind is bool or (kind is float and value - value == 0):
+            return value
+        if container := self._by_type.get(kind):
+            return container.encode(value, depth)
+        if scalar := BY_TYPE.get(kind):
+            data = scalar.write(value)
+            return tagged(scalar.tag, self.encode(data) if type(data) is str else data)
+        if isinstance(value, FrozenDict):
+            return self._dict.encode(value, depth)
+        return self.encode_other(value, depth)
+
+    def encode_other(self, value: Any, depth: int) -> Wire:
+        """Store an instance of a class that has no tag."""
+        raise Mismatch(
+            f"a value of type {type(value).__name__} cannot be stored here. Convert it to plain "
+            "data or, for a dataclass, Struct, pydantic model or enum, declare its type "
+            "(on the channel, or with `returns=`). Clients belong in `context=`"
+        )
+
+    def decode(self, wire: Wire, reading: Reading) -> Any:
+        kind = type(wire)
+        if kind is list:
+            return self._list.decode(wire, reading)
+        if kind is not dict:
+            return wire
+        if TAG not in wire:
+            return self._dict.decode(wire, reading)
+        try:
+            tag, data = wire[TAG], wire["v"]
+            if tag == NAMED and reading.lax:
+                raise Mismatch(f"a {data[0]} can be rebuilt only where its type is declared")
+            if tag == NAMED:
+                return self.decode(data[1], reading)
+            if container := self._by_tag.get(tag):
+                return container.decode(wire, reading)
+            return BY_TAG[tag].read(self.decode(data, Reading()))
+        except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
+            raise CorruptLog(f"A stored value is malformed: {error!r}.") from error
+
+
+class ScalarShape(Shape):
+    """One scalar type. As for a type checker, an int serves as a float; it stays an int."""
+
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+        self.name = "None" if kind is type(None) else kind.__name__
+        paths: list[type] = [k for k in BY_TYPE if issubclass(k, PurePath) and issubclass(k, kind)]
+        self._kinds = paths or ([float, int] if kind is float else [kind])
+
+    def encode(self, value: Any, depth: int = 0) -> Wire:
+        if type(value) not in self._kinds:
+            raise WrongType(self.name, value)
+        return ANY.encode(value)
+
+    def decode(self, wire: Wire, reading: Reading) -> Any:
+        value = ANY.decode(wire, reading) if tag_of(wire) else wire
+        if type(value) in self._kinds:
+            return value
+        if reading.lax and type(value) is str and issubclass(self.kind, PurePath):
+            return self._kinds[0](value)
+        if reading.lax and self.kind in _SPELLED_AS_TEXT:
+            with suppress(msgspec.ValidationError):
+                return msgspec.convert(value, self.kind)
+        raise WrongType(self.name, value)
+
+
+class LiteralShape(Shape):
+    """One of a few values. Takes each with its wire form, so that enum members can be listed."""
+
+    def __init__(self, choices: Sequence[tuple[Any, Wire]]) -> None:
+        self.choices = choices
+        self.name = " | ".join(repr(value) for value, _ in choices)
+
+    def encode(self, value: Any, depth: int = 0) -> Wire:
+        for choice, wire in self.choices:
+            if type(choice) is type(value) and choice == value:
+                return wire
+        raise WrongType(self.name, value)
+
+    def decode(self, wire: Wire, reading: Reading) -> Any:
+        bare = wire["v"][1] if tag_of(wire) == NAMED else wire
+        for choice, stored in self.choices:
+            if identical(stored, bare):
+                return choice
+        raise WrongType(self.name, wire)
+
+
+def _each(convert: Callable[[Any, Any], Any], items: Iterable[Any], argument: Any) -> list[Any]:
+    converted: list[Any] = []
+    try:
+        for item in items:
+            converted.append(convert(item, argument))
+    except Mismatch as mismatch:
+        raise mismatch.within(f"[{len(converted)}]") from None
+    return converted
+
+
+class ListShape(Shape):
+    def __init__(self, item: Shape) -> None:
+        self.item = item
+        self.name = f"list[{item.name}]"
+
+    def encode(self, value: Any, depth: int = 0) -> Wire:
+        if type(value) is not list and type(value) is not FrozenList:
+            raise WrongType(self.name, value)
+        return _each(self.item.encode, value, deeper(depth))
+
+    def decode(self, wire: Wire, reading: Reading) -> Any:
+        if type(wire) is not list:
+            raise WrongType(self.name, ANY.decode(wire, Reading()))
+        items = _each(self.item.decode, wire, reading)
+        return FrozenList(items) if reading.frozen else items
+
+
+def _items_of(tag: str, wire: Wire, reading: Reading, name: str) -> list[Wire]:
+    if tag_of(wire) == tag:
+        return list(wire["v"])
+    if reading.lax and type(wire) is list:
+        return wire
+    raise WrongType(name, ANY.decode(wire, Reading()))
+
+
+class CollectionShape(Shape):
+    """A set, a frozenset, or a tuple of any length."""
+
+    def __init__(self, kind: type[Any], item: Shape) -> None:
+        self.kind, self.item = kind, item
+        self.name = f"{kind.__name__}[{item.name}{', ...' if kind is tuple else ''}]"
+
+    def encode(self, value: Any, depth: int = 0) -> Wire:
+        if type(value) is not self.kind:
+            raise WrongType(self.name, value)
+        items = _each(self.item.encode, value, deeper(depth))
+        if self.kind is not tuple:
+            items.sort(key=to_json)  # A set's order differs from one process to the next.
+        return tagged(self.kind.__name__, items)
+
+    def decode(self, wire: Wire, reading: Reading) -> Any:
+        stored = _items_of(self.kind.__name__, wire, reading, self.name)
+        items = _each(self.item.decode, stored, reading)
+        if self.kind is set:
+            reading.shareable = False
+        try:
+            return self.kind(items)
+        except TypeError:
+            # A class read as plain data is a dict, which no set can hold.
+            if reading.lax:
+                raise Mismatch("a set cannot hold lists or dicts") from None
+            return items
+
+
+class TupleShape(Shape):
+    """A tuple of fixed length."""
+
+    def __init__(self, items: Sequence[Shape]) -> None:
+        self.items = items
+        self.name = f"tuple[{', '.join(item.name for item in items)}]"
+
+    def encode(self, value: Any, depth: int = 0) -> Wire:
+        if type(value) is not tuple:
+            raise WrongType(self.name, value)
+        items = _each(lambda p, inner: p[0].encode(p[1], inner), self._zip(value), deeper(depth))
+        return tagged("tuple", items)
+
+    def decode(self, wire: Wire, reading: Reading) -> Any:
+        stored = _items_of("tuple", wire, reading, self.name)
+        return tuple(_each(lambda p, r: p[0].decode(p[1], r), self._zip(stored), reading))
+
+    def _zip(self, items: Sequence[Any]) -> Iterable[tuple[Shape, Any]]:
+        if len(items) != len(self.items):
+            raise Mismatch(f"expected {self.name}, got {len(items)} items")
+        return zip(self.items, items, strict=True)
+
+
+def dict_wire(pairs: list[tuple[Wire, Wire]]) -> Wire:
+    """A JSON object if the keys allow one, else tagged pairs."""
+    for key, _ in pairs:
+        if type(key) is not str or key == TAG:
+            return tagged("dict", [list(pair) for pair in pairs])
+    return dict(pairs)
+
+
+def dict_pairs(wire: Wire) -> Iterable[tuple[Wire, Wire]] | None:
+    """The inverse of `dict_wire`; None for the wire form of anything but a dict."""
+    if type(wire) is not dict:
+        return None
+    if TAG not in wire:
+        return wire.items()
+    return wire["v"] if wire[TAG] == "dict" else None
+
+
+def is_dict(value: object) -> bool:
+    """Whether this is a dict, and not of a subclass whose behaviour storing would lose."""
+    return type(value) is dict or isinstance(value, FrozenDict)
+
+
+class DictShape(Shape):
+    def __init__(self, key: Shape, value: Shape) -> None:
+        self.key, self.value = key, value
+        self.name = f"dict[{key.name}, {value.name}]"
+
+    def encode(self, value: Any, depth: int = 0) -> Wire:
+        if not is_dict(value):
+            raise WrongType(self.name, value)
+        depth = deeper(depth)
+        pairs = []
+        try:
+            for key, item in value.items():
+                pairs.append((self.key.encode(key, depth), self.value.encode(item, depth)))
+        except Mismatch as mismatch:
+            raise mismatch.within(f"[{key!r}]") from None
+        return dict_wire(pairs)
+
+    def decode(self, wire: Wire, reading: Reading) -> Any:
+        pairs = dict_pairs(wire)
+        if pairs is None:
+            raise WrongType(self.name, ANY.decode(wire, Reading()))
+        result = {}
+        try:
+            for key, item in pairs:
+                result[self._decode_key(key, reading)] = self.value.decode(item, reading)
+        except Mismatch as mismatch:
+            raise mismatch.within(f"[{key!r}]") from None
+        return FrozenDict(result) if reading.frozen else result
+
+    def _decode_key(self, wire: Wire, reading: Reading) -> Any:
+        try:
+            key = self.key.decode(wire, reading)
+        except Mismatch as mismatch:
+            if not (reading.lax and type(wire) is str):
+                raise
+            try:  # JSON spells the key 1 as "1".
+                return self.key.decode(msgspec.json.decode(wire, type=int | float), reading)
+            except msgspec.DecodeError:
+                raise mismatch from None
+        if type(wire) is dict:
+            try:
+                hash(key)
+            except TypeError:  # A class read as plain data is a dict, which cannot be a key.
+                return to_json(wire).decode()
+        return key
+
+
+class UnionShape(Shape):
+    """The first member that fits. Where stored data would fit an earlier one too, it is named."""
+
+    def __init__(self, members: Sequence[Shape]) -> None:
+        self.members = members
+        self.name = " | ".join(member.name for member in members)
+        self._optional = any(member.name == "None" for member in members)
+
+    def encode(self, value: Any, depth: int = 0) -> Wire:
+        if value is None and self._optional:
+            return None
+        mismatches: list[Mismatch] = []
+        for index, member in enumerate(self.members):
+            try:
+                wire = member.encode(value, depth)
+            except TooDeep:
+                raise
+            except Mismatch as mismatch:
+                mismatches.append(mismatch)
+                continue
+            taken = wire is None and self._optional
+            if taken or any(fits(earlier, wire) for earlier in self.members[:index]):
+                return tagged(NAMED, [self._label(index), wire])
+            return wire
+        raise self._nearest(mismatches, value)
+
+    def decode(self, wire: Wire, reading: Reading) -> Any:
+        if wire is None and self._optional:
+            return None
+        if tag_of(wire) == NAMED:
+            label, bare = wire["v"]
+            for index, member in enumerate(self.members):
+                if self._label(index) == label:
+                    return member.decode(bare, reading)
+        mismatches: list[Mismatch] = []
+        members = self.members
+        if reading.lax:  # A member that fits as it is comes before one that would convert.
+            members = sorted(members, key=lambda member: not fits(member, wire))
+        for member in members:
+            try:
+                return member.decode(wire, reading)
+            except Mismatch as mismatch:
+                mismatches.append(mismatch)
+        raise self._nearest(mismatches, ANY.decode(wire, Reading()))
+
+    def _label(self, index: int) -> str:
+        name = self.members[index].name
+        namesakes = sum(member.name == name for member in self.members[:index])
+        return f"{name}#{namesakes}" if namesakes else name
+
+    def _nearest(self, mismatches: list[Mismatch], value: Any) -> Mismatch:
+        """The complaint of the member that got furthest into the value."""
+        best = max(mismatches, key=lambda m: (len(m.path), not isinstance(m, WrongType)))
+        return (
+            WrongType(self.name, value) if isinstance(best, WrongType) and not best.path else best
+        )
+
+
+def fits(shape: Shape, wire: Wire) -> bool:
+    try:
+        shape.decode(wire, Reading())
+    except Mismatch:
+        return False
+    return True
+
+
+class GuardedShape(Shape):
+    """Another shape, behind a function that checks each value and may convert it."""
+
+    def __init__(self, inner: Shape, guard: Callable[[Any], Any]) -> None:
+        self.inner, self._guard = inner, guard
+        self.name = inner.name
+
+    def encode(self, value: Any, depth: int = 0) -> Wire:
+        return self.inner.encode(self._guarded(value), depth)
+
+    def decode(self, wire: Wire, reading: Reading) -> Any:
+        value = self.inner.decode(wire, reading)
+        return self._guarded(value) if reading.lax else value
+
+    def _guarded(self, value: Any) -> Any:
+        try:
+            return self._guard(value)
+        except (ValueError, TypeError, msgspec.ValidationError) as error:
+            raise Mismatch(str(error).rstrip(".")) from error
+
+
+ANY = AnyShape()

@@ -1,0 +1,294 @@
+"""The events of a thread. Their JSON form is the log format: fields are only ever added."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import UNSET, Struct
+
+from eventgraph.core.codec.wire import Wire
+from eventgraph.core.status import Status
+from eventgraph.core.usage import Usage
+
+TOP = 0
+"""The scope of the thread's own graph. A subgraph's is the position of its `SubgraphEntered`."""
+
+TaskKey: TypeAlias = tuple[str, int | None]
+"""A task within its step: the node, and which Send of the step it is, if one."""
+
+
+class _Data(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Change(_Data, frozen=True):
+    """A custom reducer's outcome, as a change to the previous value."""
+
+    op: str
+    value: Wire = UNSET
+    """Unset where it is the value that was written."""
+
+
+class Write(_Data, frozen=True):
+    channel: str
+    value: Wire
+    replace: bool = False
+
+
+class Dispatch(_Data, frozen=True):
+    """A Send."""
+
+    node: str
+    input: list[Write] = []
+
+
+class Stall(_Data, frozen=True):
+    """A barrier that holds some of its signals."""
+
+    node: str
+    wait_for: list[str]
+    received: list[str]
+    missing: list[str]
+
+
+class Ending(_Data, frozen=True):
+    """How a run ends, now that nothing is ready."""
+
+    status: Status
+    node: str | None = None
+    code: str | None = None
+    stalls: list[Stall] = []
+
+
+class Fault(_Data, frozen=True):
+    """An exception, as text."""
+
+    type: str
+    message: str
+    traceback: str = ""
+
+
+class Event(_Data, frozen=True, tag_field="type"):
+    @property
+    def type(self) -> str:
+        """The event's name in the log."""
+        return str(self.__struct_config__.tag)
+
+
+# The thread
+
+
+class Claimed(Event, frozen=True, tag="claimed"):
+    """A running call took the thread. It is running for as long as `owner` is alive."""
+
+    owner: str
+    call: Literal["run", "resume", "recover"]
+
+
+class Released(Event, frozen=True, tag="released"):
+    """The running call ended."""
+
+    status: Status
+    node: str | None = None
+    error: Fault | None = None
+
+
+class GraphAdopted(Event, frozen=True, tag="graph"):
+    """From here on the thread follows the topology stored under `digest`."""
+
+    digest: str
+    renames: dict[str, str] = {}
+
+
+class Forked(Event, frozen=True, tag="forked"):
+    """A fork's first own event. The positions before it are those of `parent`."""
+
+    parent: str
+    seed: str
+
+
+class Updated(Event, frozen=True, tag="updated"):
+    """Applies the caller's writes that precede it."""
+
+    changes: list[Change] = []
+
+
+class Abandoned(Event, frozen=True, tag="abandoned"):
+    """The uncommitted step was dropped."""
+
+
+# Steps
+
+
+class Routed(Event, frozen=True, kw_only=True):
+    """Applies the writes that precede it, and says what runs next."""
+
+    scope: int = TOP
+    changes: list[Change] = []
+    """One for each of those writes that went through a custom reducer, in order."""
+    routes: dict[str, list[str]] = {}
+    """Where each condition led."""
+    next: list[str] = []
+    signals: dict[str, list[str]] = {}
+    reached_end: bool = False
+    ending: Ending | None = None
+
+
+class TurnStarted(Routed, frozen=True, tag="input"):
+    """A run began, with the caller's writes as its input."""
+
+
+class StepCommitted(Routed, frozen=True, tag="step"):
+    step: int
+    trace: list[str]
+
+
+class BreakpointHit(Event, frozen=True, tag="breakpoint"):
+    when: Literal["before", "after"]
+    node: str
+    scope: int = TOP
+
+
+class ChannelWritten(Event, frozen=True, tag="write"):
+    """A write, which takes effect with its step, input or update. A caller's has no `node`."""
+
+    channel: str
+    value: Wire
+    replace: bool = False
+    node: str | None = None
+    send: int | None = None
+    scope: int = TOP
+
+
+# Tasks
+
+
+class TaskEvent(Event, frozen=True):
+    node: str
+    send: int | None = None
+    scope: int = TOP
+
+
+class TaskStarted(TaskEvent, frozen=True, tag="started"):
+    pass
+
+
+class TaskCompleted(TaskEvent, frozen=True, kw_only=True, tag="completed"):
+    """Saves the task's result, with the writes that precede it."""
+
+    us: int = 0
+    """How many microseconds the attempt took."""
+    goto: list[str] | None = None
+    sends: list[Dispatch] = []
+    ending: Ending | None = None
+    """A subgraph's stall or failure exit, which ends this graph too."""
+
+
+class TaskRetried(TaskEvent, frozen=True, kw_only=True, tag="retry"):
+    attempt: int
+    error: Fault
+    pause: float
+    us: int = 0
+
+
+class TaskFailed(TaskEvent, frozen=True, kw_only=True, tag="failed"):
+    """Also discards a saved result, where a reducer refused one of its writes."""
+
+    error: Fault
+    us: int = 0
+
+
+class Progressed(TaskEvent, frozen=True, kw_only=True, tag="progress"):
+    values: list[Wire]
+
+
+class SubgraphEntered(TaskEvent, frozen=True, tag="subgraph"):
+    """Opens the scope named by this event's position."""
+
+
+class Asked(TaskEvent, frozen=True, kw_only=True, tag="asked"):
+    """A question, whose id derives from this event's position."""
+
+    slot: str
+    """Its turn among the task's questions ("?0", "?1"), or an effect in doubt ("0:key")."""
+    question: Wire
+    expects: Wire = None
+    """A sketch of the answer's type."""
+
+
+class Reworded(TaskEvent, frozen=True, kw_only=True, tag="reworded"):
+    """An answer that came with an update went to this form of its question."""
+
+    slot: str
+    question: Wire
+
+
+class Answered(TaskEvent, frozen=True, kw_only=True, tag="answered"):
+    slot: str
+    answer: Wire
+    unbound: bool = False
+    """It came with an update, so it holds even if that changes the question."""
+
+
+class EffectEvent(TaskEvent, frozen=True, kw_only=True):
+    key: str
+    occurrence: int = 0
+
+
+class EffectStarted(EffectEvent, frozen=True, kw_only=True, tag="effect_started"):
+    arguments: Wire
+    """`{"args": [...], "kwargs": {...}}`, shortened as `core.arguments` describes."""
+    op: str | None = None
+    """If set, `arguments` is a change to those of the last such event with this key."""
+    repeatable: bool = False
+
+
+class EffectCompleted(EffectEvent, frozen=True, kw_only=True, tag="effect_completed"):
+    result: Wire
+    usage: Usage | None = None
+    settled: bool = False
+    """The result is a person's answer about an effect in doubt, in their spelling."""
+
+
+class EffectFailed(EffectEvent, frozen=True, kw_only=True, tag="effect_failed"):
+    error: Fault
+
+
+class EffectsDiscarded(TaskEvent, frozen=True, kw_only=True, tag="effects_discarded"):
+    keys: list[str]
+
+
+class Extension(Event, frozen=True, tag="extension"):
+    """A record of a layer above the engine. The fold passes over it."""
+
+    namespace: str
+    data: Wire
+    node: str | None = None
+    send: int | None = None
+    scope: int = TOP
+
+
+AnyEvent: TypeAlias = (
+    Claimed
+    | Released
+    | GraphAdopted
+    | Forked
+    | Updated
+    | Abandoned
+    | TurnStarted
+    | StepCommitted
+    | BreakpointHit
+    | ChannelWritten
+    | TaskStarted
+    | TaskCompleted
+    | TaskRetried
+    | TaskFailed
+    | Progressed
+    | SubgraphEntered
+    | Asked
+    | Reworded
+    | Answered
+    | EffectStarted
+    | EffectCompleted
+    | EffectFailed
+    | EffectsDiscarded
+    | Extension
+)

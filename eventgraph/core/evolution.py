@@ -1,0 +1,169 @@
+"""Moving a thread onto an edited graph: what stands in the way, and the move itself."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+from msgspec.structs import replace
+
+from eventgraph.core.channels import Cell, Channels
+from eventgraph.core.codec.shapes import dict_pairs
+from eventgraph.core.codec.wire import Wire
+from eventgraph.core.events import TOP, Ending, Write
+from eventgraph.core.state import Frame, Task, Thread
+from eventgraph.core.status import Status
+from eventgraph.core.topology import CUSTOM, END, Topology
+
+Renames = Mapping[str, str]
+
+
+def obstacles(thread: Thread, new: Topology, renames: Renames, *, finished: bool) -> list[str]:
+    """Why the thread cannot go on under `new`. A finished one has no pending work to protect."""
+    return list(dict.fromkeys(_obstacles(thread, TOP, new, renames, finished, "")))
+
+
+def _obstacles(
+    thread: Thread, scope: int, new: Topology, renames: Renames, finished: bool, inside: str
+) -> Iterator[str]:
+    frame = thread.frames[scope]
+    node_name, channel_name = _namers(frame, new, renames)
+    for name in _written_channels(frame):
+        old, spec = frame.topology.channels.get(name), new.channels.get(channel_name[name])
+        if spec is None:
+            if old and not finished:
+                yield f"the written channel {name!r}{inside} is gone"
+        elif old is None or finished:
+            if not _suits(spec.reducer, frame.channels.cells[name].value):
+                yield f"the value of {name!r}{inside} does not suit the reducer {spec.reducer!r}"
+        elif not _same_reducer(old.reducer, spec.reducer, renames):
+            yield f"the reducer of {name!r}{inside} was {old.reducer!r} and is {spec.reducer!r}"
+    if finished:
+        return
+    for name in _pending_nodes(frame):
+        if node_name[name] not in new.nodes:
+            yield f"the pending node {name!r}{inside} is gone"
+    for name in frame.signals:
+        if (barrier := new.nodes.get(node_name[name])) and not barrier.wait_for:
+            yield f"the half-signalled node {name!r}{inside} is no longer a barrier"
+    for (name, _), task in frame.in_order():
+        if task.result is None and (node := new.nodes.get(node_name[name])):
+            if task.inner is not None and node.subgraph:
+                where = f" in {name!r}{inside}"
+                yield from _obstacles(thread, task.inner, node.subgraph, renames, False, where)
+            elif task.inner is not None:
+                yield f"the node {name!r}{inside} is no longer a subgraph"
+            elif node.subgraph and (task.questions or task.effects):
+                yield f"the node {name!r}{inside} has become a subgraph"
+
+
+def _same_reducer(old: str, new: str, renames: Renames) -> bool:
+    function = old.removeprefix(CUSTOM)
+    return new == old or (old != function and new == CUSTOM + renames.get(function, function))
+
+
+def _suits(reducer: str, value: Wire) -> bool:
+    if reducer == "append":
+        return type(value) is list
+    if reducer == "add":
+        return type(value) in (int, float) or (type(value) is dict and dict_pairs(value) is None)
+    return reducer != "merge" or dict_pairs(value) is not None
+
+
+def _written_channels(frame: Frame) -> Iterator[str]:
+    yield from (name for name, cell in frame.channels.cells.items() if cell.version)
+    for _, task in frame.in_order():
+        if task.result:
+            yield from (write.channel for write in task.writes)
+            yield from (write.channel for send in task.result.sends for write in send.input)
+
+
+def _pending_nodes(frame: Frame) -> Iterator[str]:
+    yield from frame.ready
+    yield from frame.signals
+    for _, task in frame.in_order():
+        if task.result:
+            yield from (send.node for send in task.result.sends)
+            yield from (target for target in task.result.goto or () if target != END)
+
+
+class _Names(dict[str, str]):
+    """The new name of each old one.
+
+    One `renames` serves nodes and channels at every depth, so an entry applies only where the old
+    name has gone from the graph, and the new one is there and not `in_use` by the thread.
+    """
+
+    def __init__(self, new: Collection[str], in_use: Collection[str], renames: Renames) -> None:
+        super().__init__()
+        for before, after in renames.items():
+            free = after not in in_use and after not in self.values()
+            if before not in new and after in new and free:
+                self[before] = after
+
+    def __missing__(self, name: str) -> str:
+        return name
+
+
+def _namers(frame: Frame, new: Topology, renames: Renames) -> tuple[_Names, _Names]:
+    return (
+        _Names(new.nodes, set(_pending_nodes(frame)), renames),
+        _Names(new.channels, set(_written_channels(frame)), renames),
+    )
+
+
+def adopt(thread: Thread, new: Topology, renames: Renames, scope: int = TOP) -> None:
+    """Carry the thread's state over to `new`. No written value is lost or changed."""
+    frame = thread.frames.get(scope)
+    if frame is None:
+        idle = Ending(Status.COMPLETED)
+        thread.frames[scope] = Frame(new, Channels.initial(new.channels), ending=idle)
+        return
+    nodes, channels = _namers(frame, new, renames)
+    for (name, _), task in frame.in_order():
+        if task.inner is not None and task.result is None:
+            inner = new.nodes[nodes[name]].subgraph
+            assert inner is not None
+            adopt(thread, inner, renames, task.inner)
+        _rename_task(task, nodes, channels)
+    frame.channels = Channels(_carried_cells(frame, new, channels), frame.channels.counter)
+    frame.topology = new
+    frame.tasks = {nodes[name]: task for name, task in frame.tasks.items()}
+    frame.ready = [nodes[name] for name in frame.ready]
+    frame.passed = [nodes[name] for name in frame.passed]
+    frame.signals = {
+        nodes[barrier]: [nodes[source] for source in sources]
+        for barrier, sources in frame.signals.items()
+    }
+    frame.pause_after = frame.pause_after and nodes[frame.pause_after]
+    frame.pause = frame.pause and replace(frame.pause, node=nodes[frame.pause.node])
+    frame.exports = _renamed(frame.exports, channels)
+    if scope == TOP:
+        thread.input = _renamed(thread.input, channels)
+
+
+def _carried_cells(frame: Frame, new: Topology, channels: _Names) -> dict[str, Cell]:
+    cells = Channels.initial(new.channels).cells
+    for name, cell in frame.channels.cells.items():
+        if cell.version:
+            cells[channels[name]] = cell
+        elif (spec := new.channels.get(name)) and name not in channels.values():
+            old = frame.topology.channels[name]
+            if (old.type, old.reducer) == (spec.type, spec.reducer):
+                cells[name] = cell  # A new initial value is for new threads.
+    return cells
+
+
+def _rename_task(task: Task, nodes: _Names, channels: _Names) -> None:
+    task.writes = _renamed(task.writes, channels)
+    if result := task.result:
+        task.result = replace(
+            result,
+            node=nodes[result.node],
+            goto=result.goto and [nodes[target] for target in result.goto],
+            sends=[
+                replace(send, node=nodes[send.node], input=_renamed(send.input, channels))
+                for send in result.sends
+            ],
+        )
+
+
+def _renamed(writes: list[Write], channels: _Names) -> list[Write]:
+    return [replace(write, channel=channels[write.channel]) for write in writes]

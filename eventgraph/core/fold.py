@@ -1,0 +1,234 @@
+"""The fold: the one function from events to state, for live runs and replays alike."""
+
+from collections.abc import Callable, Iterable
+
+from eventgraph.core import events as ev
+from eventgraph.core.arguments import resolve
+from eventgraph.core.channels import Channels, needs_change
+from eventgraph.core.evolution import adopt
+from eventgraph.core.state import Effect, Frame, Pause, Question, Task, Thread, effect_slot
+from eventgraph.core.status import Status
+from eventgraph.core.topology import Topology
+from eventgraph.core.usage import Usage
+
+Topologies = Callable[[str], Topology]
+"""Finds a topology by its digest."""
+
+
+def apply(thread: Thread, event: ev.Event, topologies: Topologies) -> None:
+    """Advance `thread` by one event. Every prefix of a log folds to a state that can go on."""
+    thread.position += 1
+    if handler := _HANDLERS.get(type(event)):
+        handler(thread, event)
+    elif isinstance(event, ev.GraphAdopted):
+        adopt(thread, topologies(event.digest), event.renames)
+        thread.graph = event.digest
+
+
+def settled_status(thread: Thread) -> Status | None:
+    """How a run stands without its runner, if this position is between two steps."""
+    frame = thread.top
+    if frame.pause:
+        return Status.INTERRUPTED
+    if frame.ending and not frame.pause_after:
+        return frame.ending.status
+    return None if frame.tasks else Status.SAFE_POINT
+
+
+def _claimed(thread: Thread, event: ev.Claimed) -> None:
+    thread.status, thread.owner = Status.RUNNING, event.owner
+    thread.released, thread.cut = None, False
+    thread.seed = thread.seed or event.owner
+    if event.call == "resume":
+        for frame in thread.frames.values():
+            frame.pause = None
+
+
+def _released(thread: Thread, event: ev.Released) -> None:
+    thread.status, thread.owner, thread.released = event.status, None, event
+
+
+def _forked(thread: Thread, event: ev.Forked) -> None:
+    thread.seed, thread.staged = event.seed, []
+    if thread.status is Status.RUNNING:
+        thread.status = settled_status(thread) or Status.CRASHED
+        thread.owner, thread.cut = None, True
+
+
+def _updated(thread: Thread, event: ev.Updated) -> None:
+    _write(thread.top, thread.staged, event.changes)
+    thread.staged = []
+
+
+def _abandoned(thread: Thread, _event: ev.Abandoned) -> None:
+    _advance(thread, thread.top, ev.Routed(ending=ev.Ending(Status.ABANDONED)))
+    thread.status, thread.owner, thread.released = Status.ABANDONED, None, None
+    thread.cut = False
+
+
+def _turn_started(thread: Thread, event: ev.TurnStarted) -> None:
+    frame = thread.frames[event.scope]
+    writes, thread.staged = thread.staged, []
+    _write(frame, writes, event.changes)
+    _advance(thread, frame, event)
+    if event.scope == ev.TOP:
+        thread.input, thread.usage = writes, Usage()
+
+
+def _step_committed(thread: Thread, event: ev.StepCommitted) -> None:
+    frame = thread.frames[event.scope]
+    writes = [write for _, task in frame.in_order() for write in task.writes]
+    _write(frame, writes, event.changes)
+    if event.scope != ev.TOP:
+        frame.exports += writes
+    nodes, ran = frame.topology.nodes, frame.ready
+    _advance(thread, frame, event)
+    frame.step = event.step
+    for node in ran:
+        if nodes[node].interrupt_after:
+            frame.pause_after = node
+            break
+
+
+def _write(frame: Frame, writes: Iterable[ev.Write], changes: Iterable[ev.Change]) -> None:
+    channels, specs, outcomes = frame.channels.copy(), frame.topology.channels, iter(changes)
+    for write in writes:
+        reducer = specs[write.channel].reducer
+        channels.write(write, reducer, next(outcomes) if needs_change(write, reducer) else None)
+    frame.channels = channels
+
+
+def _advance(thread: Thread, frame: Frame, event: ev.Routed) -> None:
+    if len(thread.frames) > 1:
+        _close_scopes(thread, [*frame.tasks.values(), *frame.send_tasks.values()])
+    frame.tasks, frame.send_tasks, frame.passed = {}, {}, []
+    frame.ready, frame.signals, frame.ending = event.next, event.signals, event.ending
+    frame.reached_end, frame.pause_after, frame.pause = event.reached_end, None, None
+
+
+def _close_scopes(thread: Thread, tasks: Iterable[Task]) -> None:
+    for task in tasks:
+        if task.inner is not None:
+            inner, task.inner = thread.frames.pop(task.inner), None
+            _close_scopes(thread, [*inner.tasks.values(), *inner.send_tasks.values()])
+
+
+def _breakpoint_hit(thread: Thread, event: ev.BreakpointHit) -> None:
+    frame = thread.frames[event.scope]
+    frame.pause = Pause(event.when, event.node, thread.position)
+    if event.when == "after":
+        frame.pause_after = None
+    else:
+        frame.passed.append(event.node)
+
+
+def _channel_written(thread: Thread, event: ev.ChannelWritten) -> None:
+    write = ev.Write(event.channel, event.value, event.replace)
+    (thread.staged if event.node is None else _task(thread, event).writes).append(write)
+
+
+def _task(thread: Thread, event: ev.TaskEvent | ev.ChannelWritten) -> Task:
+    frame = thread.frames[event.scope]
+    return frame.tasks[event.node or ""] if event.send is None else frame.send_tasks[event.send]
+
+
+def _task_started(thread: Thread, event: ev.TaskStarted) -> None:
+    frame = thread.frames[event.scope]
+    if task := frame.task(event.node, event.send):
+        task.writes = []  # A fork may have cut in between these and their completion.
+    elif event.send is None:
+        frame.tasks[event.node] = Task(thread.position)
+    else:
+        frame.send_tasks[event.send] = Task(thread.position)
+
+
+def _task_completed(thread: Thread, event: ev.TaskCompleted) -> None:
+    _task(thread, event).result = event
+
+
+def _task_failed(thread: Thread, event: ev.TaskFailed) -> None:
+    task = _task(thread, event)
+    if task.result and event.send is None:  # The second wave stood on this result.
+        frame = thread.frames[event.scope]
+        _close_scopes(thread, frame.send_tasks.values())
+        frame.send_tasks = {}
+    if task.result:
+        _close_scopes(thread, [task])
+    task.writes, task.result = [], None
+
+
+def _subgraph_entered(thread: Thread, event: ev.SubgraphEntered) -> None:
+    task = _task(thread, event)
+    topology = thread.frames[event.scope].topology.nodes[event.node].subgraph
+    if topology is None:
+        raise LookupError(f"{event.node!r} is no subgraph")
+    _close_scopes(thread, [task])
+    task.inner = thread.position
+    thread.frames[task.inner] = Frame(topology, Channels.initial(topology.channels))
+
+
+def _asked(thread: Thread, event: ev.Asked) -> None:
+    task = _task(thread, event)
+    if old := task.questions.get(event.slot):  # Later answers followed from the old question.
+        task.questions = {s: q for s, q in task.questions.items() if q.position < old.position}
+    task.questions[event.slot] = Question(thread.position, event.question, event.expects)
+
+
+def _reworded(thread: Thread, event: ev.Reworded) -> None:
+    question = _task(thread, event).questions[event.slot]
+    question.value, question.unbound = event.question, False
+
+
+def _answered(thread: Thread, event: ev.Answered) -> None:
+    question = _task(thread, event).questions[event.slot]
+    question.answered, question.answer, question.unbound = True, event.answer, event.unbound
+    thread.released = None
+
+
+def _effect_started(thread: Thread, event: ev.EffectStarted) -> None:
+    task, slot = _task(thread, event), effect_slot(event.key, event.occurrence)
+    earlier = task.effects.get(slot)
+    stored = thread.precedents.restore(event.key, event.op, event.arguments)
+    arguments = resolve(stored, thread.frames[event.scope].channels)
+    task.effects[slot] = Effect(event.key, arguments, (earlier or thread).seed)
+    task.questions.pop(slot, None)
+
+
+def _effect_ended(thread: Thread, event: ev.EffectCompleted | ev.EffectFailed) -> None:
+    task, slot = _task(thread, event), effect_slot(event.key, event.occurrence)
+    task.effects[slot].in_flight = False
+    task.questions.pop(slot, None)
+    if isinstance(event, ev.EffectCompleted):
+        task.effects[slot].completed = event
+        if event.usage is not None:
+            thread.usage += event.usage
+
+
+def _effects_discarded(thread: Thread, event: ev.EffectsDiscarded) -> None:
+    for effect in _task(thread, event).effects.values():
+        if effect.key in event.keys:
+            effect.completed = None
+
+
+_HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
+    ev.Claimed: _claimed,
+    ev.Released: _released,
+    ev.Forked: _forked,
+    ev.Updated: _updated,
+    ev.Abandoned: _abandoned,
+    ev.TurnStarted: _turn_started,
+    ev.StepCommitted: _step_committed,
+    ev.BreakpointHit: _breakpoint_hit,
+    ev.ChannelWritten: _channel_written,
+    ev.TaskStarted: _task_started,
+    ev.TaskCompleted: _task_completed,
+    ev.TaskFailed: _task_failed,
+    ev.SubgraphEntered: _subgraph_entered,
+    ev.Asked: _asked,
+    ev.Reworded: _reworded,
+    ev.Answered: _answered,
+    ev.EffectStarted: _effect_started,
+    ev.EffectCompleted: _effect_ended,
+    ev.EffectFailed: _effect_ended,
+    ev.EffectsDiscarded: _effects_discarded,
+}

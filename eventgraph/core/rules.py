@@ -1,0 +1,129 @@
+"""The step rules: what may run now, and what a finished step makes ready."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple, TypedDict
+
+from eventgraph.core.errors import InvalidGraph
+from eventgraph.core.events import Ending, Stall, TaskCompleted
+from eventgraph.core.state import Frame
+from eventgraph.core.status import Status
+from eventgraph.core.topology import END, START, Topology
+
+Condition = Callable[[str], list[str]]
+"""Gives the targets that a source's condition chooses."""
+
+
+class Breakpoint(NamedTuple):
+    when: Literal["before", "after"]
+    node: str
+
+
+def gate(frame: Frame, *, steps_left: int, safe_point: bool) -> Breakpoint | Status | None:
+    """Why the next step may not begin: a new breakpoint, or a status to return."""
+    if frame.pause:
+        return Status.INTERRUPTED
+    if frame.pause_after:
+        return Breakpoint("after", frame.pause_after)
+    if frame.ending:
+        return frame.ending.status
+    if safe_point and not frame.tasks:
+        return Status.SAFE_POINT
+    if steps_left <= 0:
+        return Status.STEP_LIMIT
+    for node in frame.ready:
+        if frame.topology.nodes[node].interrupt_before and node not in frame.passed:
+            return Breakpoint("before", node)
+    return None
+
+
+class Routing(TypedDict):
+    """The fields of a `Routed` event that say what comes next."""
+
+    routes: dict[str, list[str]]
+    next: list[str]
+    signals: dict[str, list[str]]
+    reached_end: bool
+    ending: Ending | None
+
+
+def route_input(topology: Topology, condition: Condition) -> Routing:
+    """A run's first step, which keeps the order of the start edges."""
+    return _route(topology, [TaskCompleted(START)], condition, {}, False, list)
+
+
+def route_step(frame: Frame, results: Sequence[TaskCompleted], condition: Condition) -> Routing:
+    """What follows a step whose tasks gave `results`, in task order."""
+    return _route(frame.topology, results, condition, frame.signals, frame.reached_end, sorted)
+
+
+def _route(
+    topology: Topology,
+    results: Sequence[TaskCompleted],
+    condition: Condition,
+    held: dict[str, list[str]],
+    reached_end: bool,
+    order: Callable[[Iterable[str]], list[str]],
+) -> Routing:
+    ready: dict[str, None] = {}
+    routes: dict[str, list[str]] = {}
+    signals = {barrier: set(sources) for barrier, sources in held.items()}
+    followed: set[str] = set()
+    for result in results:
+        source = result.node
+        if result.goto is not None:
+            ready.update(dict.fromkeys(result.goto))
+        elif source not in followed:
+            followed.add(source)
+            targets = topology.edges.get(source, [])
+            if source in topology.conditions:
+                routes[source] = condition(source)
+                targets = targets + routes[source]
+            for target in targets:
+                if target != END and topology.nodes[target].wait_for:
+                    check_signal(topology, source, target)
+                    signals.setdefault(target, set()).add(source)
+                else:
+                    ready[target] = None
+    if END in ready:
+        del ready[END]
+        reached_end = True
+    for barrier, sources in list(signals.items()):
+        if sources.issuperset(topology.nodes[barrier].wait_for):
+            ready[barrier] = None
+            del signals[barrier]
+    waiting = {barrier: sorted(signals[barrier]) for barrier in sorted(signals)}
+    ending = _exit(topology, results)
+    if ending is None and not ready:
+        ending = _natural_end(topology, {} if reached_end else waiting)
+    upcoming = [] if ending else order(ready)
+    return Routing(
+        routes=routes, next=upcoming, signals=waiting, reached_end=reached_end, ending=ending
+    )
+
+
+def check_signal(topology: Topology, source: str, barrier: str) -> None:
+    """Refuse an edge into a barrier from a node that it does not wait for."""
+    wait_for = topology.nodes[barrier].wait_for
+    if wait_for and source not in wait_for:
+        raise InvalidGraph(
+            f"Node {barrier!r} waits for {list(wait_for)}, but {source!r} leads to it too. "
+            f"Add {source!r} to its wait_for, or go there with Command(goto=...).",
+            node=barrier,
+        )
+
+
+def _exit(topology: Topology, results: Sequence[TaskCompleted]) -> Ending | None:
+    for result in results:
+        if result.ending:
+            return result.ending
+        if result.node != START and (code := topology.nodes[result.node].failure_exit) is not None:
+            return Ending(Status.FAILURE_EXIT, result.node, code)
+    return None
+
+
+def _natural_end(topology: Topology, waiting: dict[str, list[str]]) -> Ending:
+    stalls = []
+    for barrier, received in waiting.items():
+        wait_for = sorted(topology.nodes[barrier].wait_for)
+        stalls.append(Stall(barrier, wait_for, received, sorted(set(wait_for) - set(received))))
+    return Ending(Status.BARRIER_STALLED, stalls=stalls) if stalls else Ending(Status.COMPLETED)

@@ -1,0 +1,184 @@
+"""Everything that is known of a thread at one position. Only `fold.apply` changes it."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct, field
+
+from eventgraph.core.arguments import Precedents
+from eventgraph.core.channels import Channels
+from eventgraph.core.codec.wire import Wire
+from eventgraph.core.events import (
+    TOP,
+    Dispatch,
+    EffectCompleted,
+    Ending,
+    Released,
+    TaskCompleted,
+    TaskKey,
+    Write,
+)
+from eventgraph.core.status import Status
+from eventgraph.core.topology import Topology
+from eventgraph.core.usage import Usage
+
+
+class Question(Struct):
+    position: int
+    value: Wire
+    expects: Wire
+    answered: bool = False
+    answer: Wire = None
+    unbound: bool = False
+
+
+class Effect(Struct):
+    key: str
+    arguments: Wire
+    seed: str
+    """The thread's seed when the effect first began, which its idempotency key keeps."""
+    in_flight: bool = True
+    completed: EffectCompleted | None = None
+
+
+def effect_slot(key: str, occurrence: int) -> str:
+    """An effect's name within its task, and that of the question about it when it is in doubt."""
+    return f"{occurrence}:{key}"
+
+
+def question_slot(turn: int, within: str) -> str:
+    """A question's name within its task: its turn, in the node or `within` an effect."""
+    return f"?{within}{turn}"
+
+
+class Task(Struct):
+    """A task of the step in flight."""
+
+    position: int
+    writes: list[Write] = []
+    result: TaskCompleted | None = None
+    questions: dict[str, Question] = {}
+    effects: dict[str, Effect] = {}
+    inner: int | None = None
+    """The scope of the subgraph that it is visiting."""
+
+    @property
+    def parked(self) -> bool:
+        return any(not question.answered for question in self.questions.values())
+
+
+class Pause(Struct, frozen=True):
+    when: Literal["before", "after"]
+    node: str
+    position: int
+
+
+class Frame(Struct):
+    """One graph's run: the thread's own, or one visit to a subgraph."""
+
+    topology: Topology
+    channels: Channels
+    step: int = 0
+    """How many steps have committed."""
+    ready: list[str] = []
+    signals: dict[str, list[str]] = {}
+    reached_end: bool = False
+    ending: Ending | None = None
+    pause_after: str | None = None
+    """The node whose `interrupt_after` is due."""
+    passed: list[str] = []
+    """The ready nodes that have had their `interrupt_before`."""
+    pause: Pause | None = None
+    tasks: dict[str, Task] = {}
+    """The first wave, by node."""
+    send_tasks: dict[int, Task] = {}
+    exports: list[Write] = []
+    """The writes that a subgraph's tasks have committed."""
+
+    def task(self, node: str, send: int | None) -> Task | None:
+        return self.tasks.get(node) if send is None else self.send_tasks.get(send)
+
+    def sends(self) -> list[Dispatch]:
+        """The second wave, which is known once the first has wholly succeeded."""
+        sends: list[Dispatch] = []
+        for node in self.ready:
+            task = self.tasks.get(node)
+            if task is None or task.result is None:
+                return []
+            sends += task.result.sends
+        return sends
+
+    def in_order(self) -> list[tuple[TaskKey, Task]]:
+        """The tasks that have started, in task order."""
+        tasks: list[tuple[TaskKey, Task]] = [
+            ((node, None), self.tasks[node]) for node in self.ready if node in self.tasks
+        ]
+        if self.send_tasks:
+            for index, send in enumerate(self.sends()):
+                if task := self.send_tasks.get(index):
+                    tasks.append(((send.node, index), task))
+        return tasks
+
+
+class Waiting(Struct, frozen=True):
+    """An unanswered question or, without `question`, a breakpoint inside a subgraph."""
+
+    position: int
+    path: tuple[str, ...]
+    """The nodes from the outermost host down to the one that waits."""
+    scope: int
+    send: int | None = None
+    slot: str = ""
+    question: Question | None = None
+
+    @property
+    def id(self) -> str:
+        return f"q{self.position}"
+
+    @property
+    def kind(self) -> str:
+        if self.question is None:
+            return "breakpoint"
+        return "question" if self.slot.startswith("?") else "effect"
+
+
+class Thread(Struct):
+    position: int = 0
+    graph: str | None = None
+    """The digest of the topology."""
+    frames: dict[int, Frame] = {}
+    status: Status = Status.COMPLETED
+    """As the log has it: whether a running thread has crashed depends on its `owner`."""
+    owner: str | None = None
+    released: Released | None = None
+    """How the last call ended, unless an answer has come in since."""
+    cut: bool = False
+    """This is a fork of a run in progress, which `resume` and `recover` may both continue."""
+    seed: str = ""
+    """Random, and new in each fork. Idempotency keys derive from it."""
+    staged: list[Write] = []
+    """A caller's writes, until the event that applies them."""
+    input: list[Write] = []
+    precedents: Precedents = field(default_factory=Precedents)
+    usage: Usage = field(default_factory=Usage)
+    """Of the current run, from its input on."""
+
+    @property
+    def top(self) -> Frame:
+        return self.frames[TOP]
+
+    @property
+    def step(self) -> int:
+        return self.top.step if self.frames else 0
+
+    def waiting(self, scope: int = TOP, hosts: tuple[str, ...] = ()) -> Iterator[Waiting]:
+        """What waits for a person in `scope` and below, in task order."""
+        for (node, send), task in self.frames[scope].in_order():
+            path = (*hosts, node)
+            for slot, question in task.questions.items():
+                if not question.answered:
+                    yield Waiting(question.position, path, scope, send, slot, question)
+            if task.inner is not None:
+                if pause := self.frames[task.inner].pause:
+                    yield Waiting(pause.position, (*path, pause.node), task.inner)
+                yield from self.waiting(task.inner, path)

@@ -1,0 +1,44 @@
+"""A graph as the log records it: its structure, without its code."""
+
+from hashlib import sha256
+
+from msgspec import Struct
+
+from eventgraph.core.codec.wire import Wire
+
+START = "__start__"
+END = "__end__"
+
+BUILT_IN_REDUCERS = frozenset({"overwrite", "append", "merge", "add"})
+CUSTOM = "custom:"
+"""Precedes the function's name in the name of any other reducer."""
+
+
+class ChannelSpec(Struct, frozen=True, omit_defaults=True):
+    type: str
+    """The declared type's name, for people to read."""
+    reducer: str
+    initial: Wire = None
+
+
+class NodeSpec(Struct, frozen=True, omit_defaults=True):
+    wait_for: tuple[str, ...] = ()
+    failure_exit: str | None = None
+    interrupt_before: bool = False
+    interrupt_after: bool = False
+    subgraph: "Topology | None" = None
+
+
+class Topology(Struct, frozen=True):
+    name: str
+    channels: dict[str, ChannelSpec]
+    nodes: dict[str, NodeSpec]
+    edges: dict[str, list[str]]
+    """The targets of each source, in the order declared."""
+    conditions: dict[str, dict[str, list[str]]]
+    """The routes of each source with a condition. Empty where the condition names its targets."""
+
+
+def digest_of(text: bytes) -> str:
+    """The name under which a log stores a topology's JSON, once."""
+    return sha256(text).hexdigest()[:32]

@@ -1,0 +1,214 @@
+"""`AsyncEngine`: the driver that awaits."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
+from contextlib import aclosing, suppress
+from functools import cached_property, partial
+from typing import Any, Self, TypeVar, Unpack
+
+from msgspec import UNSET
+
+from eventgraph.engine.attempt import Attempt
+from eventgraph.engine.base import BaseEngine
+from eventgraph.engine.bridge import call_on
+from eventgraph.engine.calls import Start
+from eventgraph.engine.options import RunOptions
+from eventgraph.engine.results import RunResult
+from eventgraph.engine.run import Run
+from eventgraph.engine.stream import StreamEvent
+from eventgraph.log.views import ThreadState
+
+T = TypeVar("T")
+Stream = AsyncGenerator[StreamEvent, None]
+Values = Mapping[str, Any]
+
+
+class AsyncEngine(BaseEngine):
+    """`Engine`, awaited. The disk and sync nodes are kept off the event loop."""
+
+    async def run(
+        self,
+        input: Values | None = None,
+        *,
+        thread: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> RunResult:
+        """See `Engine.run`."""
+        resolved = self._options(options)
+        return await self._finish(await self._call(self._calls.run, input, thread, resolved))
+
+    async def resume(
+        self,
+        thread: str,
+        answer: Any = UNSET,
+        *,
+        answers: Values | None = None,
+        update: Values | None = None,
+        **options: Unpack[RunOptions],
+    ) -> RunResult:
+        """See `Engine.resume`."""
+        arguments = thread, answer, answers, update, self._options(options)
+        return await self._finish(await self._call(self._calls.resume, *arguments))
+
+    async def recover(
+        self, thread: str, *, fresh: Collection[str] = (), **options: Unpack[RunOptions]
+    ) -> RunResult:
+        """See `Engine.recover`."""
+        resolved = self._options(options)
+        return await self._finish(await self._call(self._calls.recover, thread, fresh, resolved))
+
+    async def ensure(
+        self, input: Values | None = None, *, thread: str, **options: Unpack[RunOptions]
+    ) -> RunResult:
+        """See `Engine.ensure`."""
+        start = await self._call(self._calls.ensure, input, thread, self._options(options))
+        return start if isinstance(start, RunResult) else await self._finish(start)
+
+    def stream(
+        self,
+        input: Values | None = None,
+        *,
+        thread: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Stream:
+        """See `Engine.stream`."""
+        return self._stream(self._calls.run, input, thread, self._options(options))
+
+    def stream_resume(
+        self,
+        thread: str,
+        answer: Any = UNSET,
+        *,
+        answers: Values | None = None,
+        update: Values | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Stream:
+        """See `Engine.stream_resume`."""
+        resolved = self._options(options)
+        return self._stream(self._calls.resume, thread, answer, answers, update, resolved)
+
+    def stream_recover(
+        self, thread: str, *, fresh: Collection[str] = (), **options: Unpack[RunOptions]
+    ) -> Stream:
+        """See `Engine.stream_recover`."""
+        return self._stream(self._calls.recover, thread, fresh, self._options(options))
+
+    async def abandon(self, thread: str) -> ThreadState:
+        """See `Engine.abandon`."""
+        return await self._call(self._calls.abandon, thread)
+
+    async def fork(
+        self, thread: str, *, at: int | str | None = None, to: str | None = None
+    ) -> ThreadState:
+        """See `Engine.fork`."""
+        return await self._call(self._calls.fork, thread, at, to)
+
+    async def update_state(
+        self, thread: str, values: Values, *, renames: Mapping[str, str] | None = None
+    ) -> ThreadState:
+        """See `Engine.update_state`."""
+        return await self._call(self._calls.update_state, thread, values, renames)
+
+    async def state(self, thread: str, *, at: int | str | None = None) -> ThreadState:
+        """See `Engine.state`."""
+        return await self._call(self._calls.state, thread, at)
+
+    async def close(self) -> None:
+        """See `Engine.close`."""
+        for reference in list(self._streams):
+            if stream := reference():
+                with suppress(RuntimeError):  # Another task is inside it.
+                    await stream.aclose()
+        await self._call(self._close)
+
+    aclose = close
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_error: object) -> None:
+        await self.close()
+
+    @cached_property
+    def _streams(self) -> dict["weakref.ref[Stream]", "_Driver"]:
+        """The streams that hold a claim."""
+        return {}
+
+    async def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+        # asyncio closes a stream that its consumer dropped a little later. Wait for that, so that
+        # `break` followed by `recover` does not find the thread busy.
+        for reference, driver in list(self._streams.items()):
+            if reference() is None and driver.loop is asyncio.get_running_loop():
+                await driver.ended.wait()
+        return await self._bridge.offload(partial(function, *arguments))
+
+    async def _finish(self, start: Start) -> RunResult:
+        driver = _Driver(self, start, streaming=False)
+        async for _ in driver.drive():
+            pass
+        return driver.run.result()
+
+    def _stream(self, begin: Callable[..., Start], *arguments: Any) -> Stream:
+        async def events() -> Stream:
+            driver = _Driver(self, await self._call(begin, *arguments), streaming=True)
+            self._streams[reference] = driver
+            try:
+                async with aclosing(driver.drive()) as driven:
+                    async for event in driven:
+                        yield event
+            finally:
+                del self._streams[reference]
+                driver.ended.set()
+            yield driver.run.last_event()
+
+        reference = weakref.ref(stream := events())
+        return stream
+
+
+class _Driver:
+    def __init__(self, engine: AsyncEngine, start: Start, *, streaming: bool) -> None:
+        self._engine, self.bridge = engine, engine._bridge
+        self.loop = asyncio.get_running_loop()
+        self._bell, self.ended = asyncio.Event(), asyncio.Event()
+        self.run = Run(engine._threads, start, self, streaming=streaming)
+
+    def wake(self) -> None:
+        call_on(self.loop, self._bell.set)
+
+    def spawn(self, attempt: Attempt, awaitable: Awaitable[Any] | None) -> None:
+        self.bridge.spawn(self.loop, attempt, awaitable)
+
+    async def drive(self) -> Stream:
+        with self.run:
+            try:
+                while not self.run.released:
+                    for event in await self._turn():
+                        yield event
+                    await self._launch_and_wait()
+            except BaseException as error:
+                if self.run.stop_after(error):
+                    while not self.run.released:
+                        await self._turn()
+                        await self._launch_and_wait()
+                raise
+
+    async def _turn(self) -> list[StreamEvent]:
+        self._bell.clear()
+        events = self.run.advance()
+        await self.bridge.flush(self.run.journal)
+        self.run.flushed()
+        return events
+
+    async def _launch_and_wait(self) -> None:
+        for attempt in self.run.take_attempts():
+            self._engine._launch(attempt)
+        timeout = self.run.timeout
+        if timeout is None:
+            await self._bell.wait()
+        elif timeout:
+            alarm = self.loop.call_later(timeout, self._bell.set)
+            try:
+                await self._bell.wait()
+            finally:
+                alarm.cancel()

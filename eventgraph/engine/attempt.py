@@ -1,0 +1,113 @@
+"""One call of a node's function."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from inspect import isawaitable
+from math import inf
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from eventgraph.core.errors import EventgraphError, NodeTimeout
+from eventgraph.core.state import Task
+from eventgraph.engine.context import Context
+from eventgraph.engine.outcomes import STOPPED, Halt, Halted, Outcome, raised, refused
+from eventgraph.engine.writing import result_of
+from eventgraph.graph.program import Function
+
+if TYPE_CHECKING:
+    from eventgraph.engine.run import Run
+    from eventgraph.engine.task import TaskRunner
+
+
+class Attempt:
+    """Runs on any OS thread or event loop, and reports its outcome to its run."""
+
+    def __init__(self, task: "TaskRunner", function: Function, number: int) -> None:
+        self.task: TaskRunner = task
+        self.run: Run = task.run
+        self.function = function
+        self.number: int = number
+        self.began, self.us = 0.0, 0
+        self.halted: Halted | None = None
+        """Set once the node has been told to wait, in case it swallows the signal."""
+        self.refusal: EventgraphError | None = None
+        """An error that the context raised, and that the caller should get as it is."""
+        self.interrupt: Callable[[], None] | None = None
+        """Cancels the coroutine, if there is one."""
+        self.is_over = False
+
+    def call(self) -> None:
+        """Run a sync function here and now."""
+        try:
+            returned = self._invoke()
+            if type(returned) is not dict and isawaitable(returned):
+                return self.run.driver.spawn(self, returned)
+            outcome = self._returned(returned)
+        except BaseException as error:
+            outcome = self._raised(error)
+        return self.run.report(self, outcome)
+
+    async def acall(self, awaitable: Awaitable[Any] | None) -> Outcome:
+        """Run an async function, or await what a sync one returned."""
+        try:
+            return self._returned(await (self._invoke() if awaitable is None else awaitable))
+        except BaseException as error:
+            return self._raised(error)
+
+    def _invoke(self) -> Any:
+        function, state = self.function, self.task.state()
+        return (
+            function.call(state, Context(self)) if function.takes_context else function.call(state)
+        )
+
+    def _returned(self, returned: Any) -> Outcome:
+        task = self.task
+        try:
+            return self.halted or result_of(
+                task.program, task.node, task.send is not None, returned
+            )
+        except EventgraphError as error:
+            return refused(error)
+
+    def _raised(self, error: BaseException) -> Outcome:
+        if isinstance(error, Exception):
+            if self.halted:
+                return self.halted
+            return refused(self.refusal) if error is self.refusal else raised(error, self.task.node)
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            self.run.abort(error)
+        elif self.halted or self.is_over or self.run.is_stopping:
+            return self.halted or STOPPED
+        elif type(error).__name__ == "CancelledError":
+            cause = RuntimeError("something that it awaited was cancelled")
+            cause.__cause__ = error
+            return raised(cause, self.task.node)
+        else:
+            self.run.abort(error)
+        return STOPPED
+
+    @contextmanager
+    def recording(self, *, new_work: bool) -> Iterator[Task]:
+        """Hold the journal. Raises `Halt` if this attempt may log, or begin, nothing more."""
+        with self.run.journal.lock:
+            if self.is_over or (new_work and (self.halted or self.run.is_stopping)):
+                self.halted = self.halted or STOPPED
+                raise Halt
+            yield self.task.folded()
+
+    def begin(self, now: float) -> float:
+        self.began = now
+        return min(now + (self.task.plan.timeout or inf), self.task.visit.deadline)
+
+    def cancel(self) -> None:
+        if self.interrupt:
+            self.interrupt()
+
+    def give_up(self) -> Outcome:
+        self.is_over = True
+        self.cancel()
+        if self.run.is_stopping:
+            return STOPPED
+        node, seconds = self.task.node, monotonic() - self.began
+        self.us = round(seconds * 1e6)
+        return raised(NodeTimeout(f"it timed out after {seconds:.3g} s", node=node), node)

@@ -1,0 +1,93 @@
+"""What the sync and the async engine share."""
+
+import os
+import threading
+import weakref
+from contextvars import copy_context
+from functools import partial
+from typing import TYPE_CHECKING
+
+from eventgraph.core.errors import StorageError
+from eventgraph.engine.attempt import Attempt
+from eventgraph.engine.calls import Calls
+from eventgraph.engine.options import (
+    DEFAULT_MAX_CONCURRENCY,
+    Options,
+    RunOptions,
+    check_count,
+    resolve,
+)
+from eventgraph.engine.workers import Workers
+from eventgraph.graph.builder import Graph
+from eventgraph.graph.program import compile_graph
+from eventgraph.log.log import Log, check_durability
+from eventgraph.log.store import Durability
+
+if TYPE_CHECKING:
+    from eventgraph.engine.bridge import Bridge
+
+
+class BaseEngine:
+    def __init__(
+        self,
+        graph: Graph,
+        log: Log | str | os.PathLike[str],
+        *,
+        durability: Durability = "full",
+        ignore_unknown_input: bool = False,
+        max_concurrency: int = DEFAULT_MAX_CONCURRENCY,
+    ) -> None:
+        """Checks the graph, then opens `log`: a path, ":memory:" or a `Log`.
+
+        A `Log` keeps its own durability, and stays open when the engine closes.
+        """
+        program = compile_graph(graph)
+        check_durability(durability)
+        check_count("max_concurrency", max_concurrency, least=1)
+        self.graph = graph
+        self.log = log if isinstance(log, Log) else Log(log, durability=durability)
+        self._owns_log = self.log is not log
+        self._threads = self.log._threads
+        self._calls = Calls(program, self._threads, ignore_unknown_input=ignore_unknown_input)
+        self._max_steps, self._max_concurrency = program.max_steps, max_concurrency
+        self._workers = Workers()
+        self._bridges: list[Bridge] = []
+        self._lock = threading.Lock()
+        self._stop_threads = weakref.finalize(self, _stop, self._workers, self._bridges)
+
+    def _options(self, given: RunOptions) -> Options:
+        if self.log.readonly:
+            raise StorageError(f"The log {self.log.path!r} is open read-only, so nothing can run.")
+        if not self._stop_threads.alive:
+            raise StorageError("This engine is closed. Build a new one.")
+        return resolve(given, max_steps=self._max_steps, max_concurrency=self._max_concurrency)
+
+    @property
+    def _bridge(self) -> "Bridge":
+        if not self._bridges:
+            from eventgraph.engine.bridge import Bridge  # asyncio is slow to import.
+
+            with self._lock:
+                if not self._bridges:
+                    self._bridges.append(Bridge(self._workers, self._threads.queue))
+        return self._bridges[0]
+
+    def _launch(self, attempt: Attempt) -> None:
+        if attempt.function.is_async:
+            attempt.run.driver.spawn(attempt, None)
+        else:
+            self._workers.submit(partial(copy_context().run, attempt.call))
+
+    def _close(self) -> None:
+        self._stop_threads()
+        if self._owns_log:
+            self.log.close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.graph.name!r} on {self.log.path!r}>"
+
+
+def _stop(workers: Workers, bridges: list["Bridge"]) -> None:
+    workers.close()
+    for bridge in bridges:
+        bridge.close()

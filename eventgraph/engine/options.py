@@ -1,0 +1,73 @@
+"""The keyword arguments that every running call takes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from eventgraph.core.errors import InvalidArgument, suggest
+from eventgraph.engine.budget import within_budget
+from eventgraph.engine.control import RunControl, UsageAccumulator
+
+if TYPE_CHECKING:
+    from eventgraph.engine.effects import EffectCall
+
+DEFAULT_MAX_CONCURRENCY = 64
+
+Interceptor = Callable[["EffectCall"], AbstractContextManager[object]]
+"""Entered around each effect that has no recorded result, before its start is logged."""
+
+
+class RunOptions(TypedDict, total=False):
+    max_steps: int
+    """How many steps this call may commit before it returns `step_limit`. Default: the graph's."""
+    token_budget: int | None
+    """Pause as `budget_exhausted` before a model call, once the run has used this many tokens."""
+    max_concurrency: int
+    """How many tasks may run at once. Default: the engine's."""
+    control: RunControl | None
+    usage: UsageAccumulator | None
+    context: Any
+    """Reaches nodes as `ctx.context`, and is never logged: for clients and secrets."""
+    renames: Mapping[str, str] | None
+    """`{old: new}` for nodes, channels and reducers renamed since the thread last ran."""
+    interceptors: Sequence[Interceptor]
+
+
+@dataclass(slots=True)
+class Options:
+    max_concurrency: int
+    max_steps: int
+    token_budget: int | None = None
+    control: RunControl | None = None
+    usage: UsageAccumulator | None = None
+    context: Any = None
+    renames: Mapping[str, str] | None = None
+    interceptors: Sequence[Interceptor] = ()
+
+    def __post_init__(self) -> None:
+        check_count("max_steps", self.max_steps, least=0)
+        check_count("max_concurrency", self.max_concurrency, least=1)
+        if self.token_budget is not None:
+            check_count("token_budget", self.token_budget, least=0)
+            self.interceptors = [partial(within_budget, self.token_budget), *self.interceptors]
+        if not isinstance(self.control, RunControl | None):
+            raise InvalidArgument(f"`control` is a RunControl, not {self.control!r}.")
+        if not isinstance(self.usage, UsageAccumulator | None):
+            raise InvalidArgument(f"`usage` is a UsageAccumulator, not {self.usage!r}.")
+
+
+_NAMES = frozenset(field.name for field in fields(Options))
+
+
+def resolve(given: RunOptions, *, max_steps: int, max_concurrency: int) -> Options:
+    for name in given.keys() - _NAMES:
+        raise TypeError(f"Unexpected keyword argument {name!r}. {suggest(name, _NAMES)}")
+    values: dict[str, Any] = {"max_steps": max_steps, "max_concurrency": max_concurrency, **given}
+    return Options(**values)
+
+
+def check_count(name: str, value: object, *, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise InvalidArgument(f"`{name}` is an integer of {least} or more, not {value!r}.")

@@ -1,0 +1,46 @@
+"""Asking from inside a task, and handing over the answer."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from eventgraph.core.codec.outside import SHOWN
+from eventgraph.core.codec.shapes import Shape
+from eventgraph.core.codec.sketch import sketch
+from eventgraph.core.codec.wire import Mismatch, Reading, Wire, equivalent
+from eventgraph.core.errors import EventgraphError
+from eventgraph.core.events import Asked, Reworded
+from eventgraph.core.state import Task
+from eventgraph.engine.outcomes import ASKED, Halt
+
+if TYPE_CHECKING:
+    from eventgraph.engine.attempt import Attempt
+
+
+def ask(attempt: "Attempt", task: Task, slot: str, question: Wire, shape: Shape) -> Any:
+    """The answer in `slot`, if it is an answer to this question. Otherwise asks, and halts."""
+    journal, address = attempt.run.journal, attempt.task.address
+    asked = task.questions.get(slot)
+    if asked and asked.answered and (asked.unbound or equivalent(asked.value, question)):
+        # The answer passed the type's sketch. If the class's own checks refuse it, ask again.
+        with suppress(Mismatch):
+            answer = shape.decode(asked.answer, Reading(lax=True))
+            if asked.unbound:
+                journal.record(Reworded(*address, slot=slot, question=question))
+            return answer
+    journal.record(Asked(*address, slot=slot, question=question, expects=sketch(shape)))
+    attempt.halted = ASKED
+    raise Halt
+
+
+def shown(attempt: "Attempt", value: Any, what: str, shape: Shape = SHOWN) -> Wire:
+    """Encode a value that is only ever shown and compared."""
+    try:
+        return shape.encode(value)
+    except Mismatch as mismatch:
+        raise refusal(attempt, mismatch, f"The {what}") from None
+
+
+def refusal(attempt: "Attempt", mismatch: Mismatch, subject: str) -> EventgraphError:
+    node = attempt.task.node
+    attempt.refusal = mismatch.error(f"{subject} in node {node!r}", node=node)
+    return attempt.refusal

@@ -1,0 +1,58 @@
+"""The error for a call that does not suit its thread, which names the call that does."""
+
+from eventgraph.core.errors import (
+    EventgraphError,
+    IncompleteRun,
+    InvalidResume,
+    NothingToRecover,
+    PendingInterrupts,
+)
+from eventgraph.core.status import BROKEN, FINISHED, Status
+from eventgraph.log.journal import Journal
+from eventgraph.log.views import interrupts_of
+
+
+def of_run(journal: Journal) -> EventgraphError:
+    interrupted = journal.status is Status.INTERRUPTED
+    problem = "it cannot take new input until that run ends, or you abandon it"
+    return _refusal(PendingInterrupts if interrupted else IncompleteRun, journal, problem)
+
+
+def of_resume(journal: Journal) -> EventgraphError:
+    return _refusal(InvalidResume, journal, "there is no pause to resume from")
+
+
+def of_answer(journal: Journal) -> EventgraphError:
+    return _refusal(InvalidResume, journal, "it takes no answer")
+
+
+def of_recover(journal: Journal) -> EventgraphError:
+    interrupted = journal.status is Status.INTERRUPTED
+    kind = PendingInterrupts if interrupted else NothingToRecover
+    return _refusal(kind, journal, "there is nothing to recover")
+
+
+def of_abandon(journal: Journal) -> EventgraphError:
+    return _refusal(NothingToRecover, journal, "there is no run to abandon")
+
+
+def _refusal(kind: type[EventgraphError], journal: Journal, problem: str) -> EventgraphError:
+    status = journal.status
+    interrupts = interrupts_of(journal.thread) if status is Status.INTERRUPTED else []
+    questions = [f"{i.id} from {i.node!r}" for i in interrupts if i.kind != "breakpoint"]
+    if questions:
+        more = ", ..." if len(questions) > 5 else ""
+        stands = f"is waiting for an answer to {', '.join(questions[:5])}{more}"
+        way_on = "Answer with `resume`"
+    elif status in FINISHED:
+        stands, way_on = f"has finished ({status})", "Start a further turn with `run`, or fork it"
+    elif status in BROKEN:
+        stands, way_on = f"was broken off ({status})", "Continue it with `recover`"
+    else:
+        stands, way_on = f"is paused ({status}) with no open question", "Continue it with `resume`"
+    return kind(
+        f"Thread {journal.name!r} {stands}, so {problem}. {way_on}. Nothing was stored.",
+        thread=journal.name,
+        status=status,
+        interrupts=interrupts,
+    )

@@ -1,0 +1,164 @@
+"""`RunResult`: what a running call returns."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar, overload
+
+import msgspec
+
+from eventgraph.core.channels import Channels
+from eventgraph.core.codec.declared import shape_of
+from eventgraph.core.codec.outside import SHOWN
+from eventgraph.core.codec.shapes import fits
+from eventgraph.core.codec.wire import Mismatch, Reading, Wire, to_json
+from eventgraph.core.errors import UnknownChannel, suggest
+from eventgraph.core.events import TOP, Ending
+from eventgraph.core.status import FINISHED, Status
+from eventgraph.core.usage import Usage
+from eventgraph.engine.reading import Reader
+from eventgraph.graph.channels import ChannelKey
+from eventgraph.log.journal import Journal
+from eventgraph.log.positions import checkpoint_id
+from eventgraph.log.views import Interrupt, interrupts_of
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RunResult:
+    thread: str
+    status: Status
+    values: dict[str, Any]
+    execution_trace: list[str]
+    """The tasks of the steps that this call committed. A Send is `node[send]`."""
+    next_nodes: list[str]
+    """Those that a resume enters."""
+    interrupts: list[Interrupt]
+    checkpoint_id: str
+    usage: Usage
+    breakpoint: Literal["before", "after"] | None
+    interrupt_node: str | None
+    """The node at the breakpoint, or that of the first question."""
+    _channels: Channels = field(repr=False, compare=False)
+    _flat: dict[str, Any] = field(repr=False, compare=False)
+
+    @property
+    def output(self) -> dict[str, Any]:
+        """Every channel with its version, the write counter, and the graph's flat keys."""
+        channels = {
+            name: {"value": self.values[name], "version": cell.version}
+            for name, cell in self._channels.cells.items()
+        }
+        return {"channels": channels, "global_version": self._channels.counter, **self._flat}
+
+    @property
+    def interrupt_id(self) -> str | None:
+        return self.interrupts[0].id if self.interrupts else None
+
+    @property
+    def interrupt_value(self) -> Any:
+        return self.interrupts[0].value if self.interrupts else None
+
+    @property
+    def interrupted(self) -> bool:
+        return self.status is Status.INTERRUPTED
+
+    @property
+    def max_steps_exhausted(self) -> bool:
+        return self.status is Status.STEP_LIMIT
+
+    @property
+    def barrier_stalled(self) -> bool:
+        return self.status is Status.BARRIER_STALLED
+
+    @property
+    def failure_exited(self) -> bool:
+        return self.status is Status.FAILURE_EXIT
+
+    @property
+    def safe_point_reached(self) -> bool:
+        return self.status is Status.SAFE_POINT
+
+    def has_channel(self, key: str | ChannelKey[Any]) -> bool:
+        name = _name(key)
+        return name in self._channels.cells or name in self._flat
+
+    @overload
+    def channel(self, key: ChannelKey[T]) -> T: ...
+    @overload
+    def channel(self, key: str) -> Any: ...
+    def channel(self, key: str | ChannelKey[Any]) -> Any:
+        """A channel's value, or else a flat key's. A `ChannelKey` converts it to its type.
+
+        Raises `UnknownChannel` for a missing name, and `InvalidValue` for a wrong type.
+        """
+        name = self._known(key)
+        if isinstance(key, str):
+            return self.values[name] if name in self._channels.cells else self._flat[name]
+        shape = shape_of(key.type)
+        try:
+            wire = self._wire(name)
+            return shape.decode(wire, Reading(lax=not fits(shape, wire)))
+        except Mismatch as mismatch:
+            subject = f"Read as {shape.name}, channel {name!r}"
+            raise mismatch.error(subject, thread=self.thread, channel=name) from None
+
+    @overload
+    def try_channel(self, key: ChannelKey[T]) -> T | None: ...
+    @overload
+    def try_channel(self, key: str) -> Any: ...
+    def try_channel(self, key: str | ChannelKey[Any]) -> Any:
+        """Like `channel`, but None for a missing name."""
+        return self.channel(key) if self.has_channel(key) else None
+
+    def channel_raw(self, key: str | ChannelKey[Any]) -> Any:
+        """The value as the JSON data that the log holds."""
+        return msgspec.json.decode(to_json(self._wire(self._known(key))))
+
+    def _known(self, key: str | ChannelKey[Any]) -> str:
+        name = _name(key)
+        if self.has_channel(name):
+            return name
+        hint = suggest(name, [*self._channels.cells, *self._flat])
+        message = f"The result has no channel {name!r}. {hint}"
+        raise UnknownChannel(message, thread=self.thread, channel=name)
+
+    def _wire(self, name: str) -> Wire:
+        cell = self._channels.cells.get(name)
+        return cell.value if cell else SHOWN.encode(self._flat[name])
+
+
+def _name(key: str | ChannelKey[Any]) -> str:
+    return key.name if isinstance(key, ChannelKey) else key
+
+
+def result_at(
+    journal: Journal, reader: Reader, status: Status, trace: list[str], scope: int = TOP
+) -> RunResult:
+    thread = journal.thread
+    frame = thread.frames[scope]
+    values = reader.copies(frame.channels)
+    flat = {key: project(values) for key, project in reader.program.outputs.items()}
+    if frame.ending and status in (Status.BARRIER_STALLED, Status.FAILURE_EXIT):
+        flat["_eventgraph"] = {status.value: _details(frame.ending)}
+    interrupts = interrupts_of(thread, scope) if status is Status.INTERRUPTED else []
+    waits = frame.pause or (interrupts[0] if interrupts else None)
+    return RunResult(
+        thread=journal.name,
+        status=status,
+        values=values,
+        execution_trace=trace,
+        next_nodes=[] if status in FINISHED else list(frame.ready),
+        interrupts=interrupts,
+        checkpoint_id=checkpoint_id(journal.name, thread.position),
+        usage=thread.usage,
+        breakpoint=frame.pause.when if frame.pause else None,
+        interrupt_node=waits.node if waits else None,
+        _channels=frame.channels,
+        _flat=flat,
+    )
+
+
+def _details(ending: Ending) -> Any:
+    if ending.status is Status.FAILURE_EXIT:
+        return {"node": ending.node, "code": ending.code}
+    return msgspec.to_builtins(ending.stalls)

@@ -1,0 +1,199 @@
+"""One running call, from its claim to its release. It never waits: its driver does."""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Awaitable
+from contextlib import suppress
+from math import inf
+from time import monotonic
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Protocol
+
+from eventgraph.core import events as ev
+from eventgraph.core.errors import EventgraphError, RunCancelled
+from eventgraph.core.status import Status
+from eventgraph.engine.attempt import Attempt
+from eventgraph.engine.calls import Start
+from eventgraph.engine.outcomes import STOPPED, Failed, Halted, Outcome, fault_of
+from eventgraph.engine.results import RunResult, result_at
+from eventgraph.engine.scheduler import Fiber, Scheduler
+from eventgraph.engine.stream import StreamEvent
+from eventgraph.engine.visit import Visit
+from eventgraph.log.threads import Threads
+
+if TYPE_CHECKING:
+    from eventgraph.engine.bridge import Bridge
+
+CANCEL_GRACE_S = 1.0
+"""How long a cancelled run waits for its tasks, and still saves their results."""
+PROGRESS_BATCH_S = 0.25
+
+
+class Driver(Protocol):
+    """What a run needs from whoever waits for it."""
+
+    @property
+    def bridge(self) -> "Bridge": ...
+
+    def wake(self) -> None:
+        """Have `Run.advance` called soon. From any OS thread."""
+
+    def spawn(self, attempt: Attempt, awaitable: Awaitable[Any] | None) -> None:
+        """Run `attempt.acall` on an event loop, and report its outcome. From any OS thread."""
+
+
+class Run:
+    """Inside `with run:`, until it is `released`, a driver repeats: `advance`, flush the journal,
+    `flushed`, deliver the events, start `take_attempts`, and wait to be woken.
+    """
+
+    def __init__(self, threads: Threads, start: Start, driver: Driver, *, streaming: bool) -> None:
+        self.journal, self.options = start.journal, start.options
+        self.driver, self.streaming = driver, streaming
+        self._threads, self._start = threads, start
+        self._owner: str | None = None
+        self._reports: deque[tuple[Attempt, Outcome]] = deque()
+        self._outbox: list[StreamEvent] = []
+        self._visit = Visit(self, start.reader, ev.TOP, self._outbox.append)
+        self._scheduler: Scheduler[Attempt] = Scheduler(self._fiber(), self.options.max_concurrency)
+        self._outcome: Failed | Halted = STOPPED
+        self._abort: BaseException | None = None
+        self._progress_timer: threading.Timer | None = None
+        self.released = False
+
+    def __enter__(self) -> None:
+        if self.options.control:
+            self.options.control._wakers.add(self.driver.wake)
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        """Gives the claim up, whatever state the run is in."""
+        if self.options.control:
+            self.options.control._wakers.discard(self.driver.wake)
+        if timer := self._progress_timer:
+            timer.cancel()
+        if self._owner and not self.released and not sys.is_finalizing():
+            with self.journal.lock:
+                self.journal.torn = True
+                self._scheduler.cut_off()
+            self._threads.store.release(self._owner, logged=False)
+            self._log_end_afresh(error)
+
+    @property
+    def is_stopping(self) -> bool:
+        control = self.options.control
+        return self._scheduler.stopping or bool(self._abort or (control and control.cancelled))
+
+    @property
+    def may_run_inline(self) -> bool:
+        """Whether the driver has nothing to watch while the one attempt runs."""
+        return self._scheduler.is_lone and not (self.streaming or self.options.control)
+
+    @property
+    def timeout(self) -> float | None:
+        """How long the driver may wait for `wake`."""
+        alarm = 0.0 if self._reports or self.released else self._scheduler.alarm
+        return None if alarm == inf else min(max(alarm - monotonic(), 0), threading.TIMEOUT_MAX)
+
+    def advance(self) -> list[StreamEvent]:
+        """Take in what has happened. Returns stream events, to be delivered after the flush."""
+        with self.journal:
+            if self.is_stopping and not self._scheduler.stopping:
+                self._stop(CANCEL_GRACE_S)
+            while self._reports:
+                self._scheduler.finish(*self._reports.popleft())
+            self._scheduler.advance(monotonic())
+            events = self._outbox.copy()
+            self._outbox.clear()
+            return events
+
+    def flushed(self) -> None:
+        if self._scheduler.done and self._owner:
+            self._threads.store.release(self._owner, logged=True)
+            self.released = True
+
+    def take_attempts(self) -> list[Attempt]:
+        return [] if self.is_stopping else self._scheduler.take_jobs(monotonic())
+
+    def report(self, attempt: Attempt, outcome: Outcome) -> None:
+        attempt.us = round((monotonic() - attempt.began) * 1e6)
+        self._reports.append((attempt, outcome))
+        self.driver.wake()
+
+    def progressed(self) -> None:
+        """Called with the journal held: see that progress is delivered now, and stored soon."""
+        if self.streaming:
+            self.driver.wake()
+        if self._progress_timer is None:
+            self._progress_timer = threading.Timer(PROGRESS_BATCH_S, self._store_progress)
+            self._progress_timer.daemon = True
+            self._progress_timer.start()
+
+    def abort(self, error: BaseException) -> None:
+        """A node raised something like KeyboardInterrupt: stop, then raise it to the caller."""
+        self._abort = self._abort or error
+
+    def stop_after(self, error: BaseException) -> bool:
+        """The driver was cut short. Says whether it should see the stopped run to its end."""
+        if isinstance(error, Exception) or self.journal.torn or sys.is_finalizing():
+            return False
+        # A consumer that leaves waits for its tasks, so that none is left running.
+        self._stop(inf if isinstance(error, GeneratorExit) else CANCEL_GRACE_S)
+        return True
+
+    def result(self) -> RunResult:
+        return result_at(self.journal, self._start.reader, self._status(), self._visit.trace)
+
+    def last_event(self) -> StreamEvent:
+        return self._visit.last_event(self._status())
+
+    def _fiber(self) -> Fiber[None]:
+        start, record = self._start, self.journal.record
+        self._owner = self._threads.store.claim()
+        record(ev.Claimed(self._owner, start.call))
+        for event in start.events:
+            record(event)
+        self._outcome = outcome = yield from self._visit.steps(self.options.max_steps)
+        if isinstance(outcome, Failed):
+            record(ev.Released(Status.FAILED, outcome.error.node, fault_of(outcome.cause)))
+        else:
+            record(ev.Released(outcome.status))
+
+    def _stop(self, grace_s: float) -> None:
+        self._scheduler.stop(monotonic() + grace_s)
+
+    def _status(self) -> Status:
+        """The status to return. Raises where the run has none."""
+        name, outcome = self.journal.name, self._outcome
+        if self._abort:
+            raise self._abort
+        if isinstance(outcome, Failed):
+            outcome.error.thread = name
+            outcome.error.add_note(f"Thread {name!r} has failed. Mend the cause, then recover it.")
+            raise outcome.error
+        if outcome == STOPPED:
+            raise RunCancelled(
+                f"Thread {name!r} was cancelled. `recover` continues it.", thread=name
+            )
+        return outcome.status
+
+    def _store_progress(self) -> None:
+        with self.journal.lock:
+            self._progress_timer = None
+        with suppress(EventgraphError):  # The run's next commit raises it.
+            self.journal.flush(progress=True)
+
+    def _log_end_afresh(self, error: BaseException | None) -> None:
+        """Our fold is not to be trusted, so start from the file. Failing that, it reads crashed."""
+        with suppress(EventgraphError):
+            self.journal.flush()
+        with suppress(EventgraphError):
+            journal = self._threads.open(self.journal.name)
+            if journal.thread.owner == self._owner:
+                fault = fault_of(error) if isinstance(error, Exception) else None
+                journal.record(
+                    ev.Released(Status.FAILED if fault else Status.CANCELLED, None, fault)
+                )
+                journal.flush()

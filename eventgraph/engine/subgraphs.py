@@ -1,0 +1,37 @@
+"""What crosses between a graph and a subgraph. Values are checked again against their new type."""
+
+from eventgraph.core.channels import Channels
+from eventgraph.core.codec.wire import Mismatch
+from eventgraph.core.events import Write
+from eventgraph.engine.reading import Reader
+from eventgraph.engine.writing import node_writes, written_value
+from eventgraph.graph.program import Program, Subgraph
+
+
+def inputs(outer: Reader, received: Channels, host: str, subgraph: Subgraph) -> list[Write]:
+    writes = []
+    for source, target in subgraph.input_map.items():
+        value = outer.value(source, received.cells[source])
+        if value is not None or _takes_none(subgraph.program, target):
+            writes += node_writes(subgraph.program, host, [(target, value)])
+        elif subgraph.program.channels[target].spec.reducer == "overwrite":
+            writes.append(Write(target, None))  # Any channel may be None before its first write.
+    return writes
+
+
+def _takes_none(program: Program, channel: str) -> bool:
+    plan = program.channels[channel]
+    try:
+        (plan.write_shape if plan.spec.reducer == "append" else plan.shape).encode(None)
+    except Mismatch:
+        return False
+    return True
+
+
+def outputs(outer: Program, host: str, subgraph: Subgraph, exports: list[Write]) -> list[Write]:
+    pairs = [
+        (subgraph.output_map[write.channel], written_value(subgraph.program, write))
+        for write in exports
+        if write.channel in subgraph.output_map
+    ]
+    return node_writes(outer, host, pairs)

@@ -1,0 +1,134 @@
+"""From what nodes return, and what callers pass, to checked writes."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from eventgraph.core.codec.outside import admit
+from eventgraph.core.codec.wire import Mismatch, Reading
+from eventgraph.core.errors import InvalidValue, NestedSend, UnknownChannel, UnknownNode, suggest
+from eventgraph.core.events import Dispatch, Write
+from eventgraph.core.topology import END
+from eventgraph.engine.outcomes import Done
+from eventgraph.graph.channels import Replace
+from eventgraph.graph.commands import Command, Send
+from eventgraph.graph.program import Program
+
+
+def result_of(program: Program, node: str, is_send: bool, returned: Any) -> Done:
+    if returned is None:
+        return Done()
+    if type(returned) is dict or isinstance(returned, Mapping):
+        return Done(node_writes(program, node, returned.items()))
+    if not isinstance(returned, Command):
+        sends = returned if isinstance(returned, list | tuple) else [returned]
+        fans_out = any(isinstance(send, Send) for send in sends)
+        raise InvalidValue(
+            f"Node {node!r} returned a {type(returned).__name__}. "
+            + ("Return Command(sends=[...])." if fans_out else _RETURNS),
+            node=node,
+        )
+    writes = node_writes(program, node, _pairs(node, returned.update))
+    sends = _listed(returned.sends)
+    if sends and is_send:
+        raise NestedSend(
+            f"Node {node!r} was started by a Send, so it cannot return Sends. Fan out from a "
+            "later node, or make it a subgraph.",
+            node=node,
+        )
+    goto = None
+    if returned.goto is not None:
+        goto = [END if to == END else _node(program, node, to) for to in _listed(returned.goto)]
+    return Done(writes, goto, [_dispatch(program, node, send) for send in sends])
+
+
+_RETURNS = "Return None, a dict of writes, or a Command."
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _pairs(node: str, update: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(update, Mapping):
+        return update.items()
+    pairs = _listed(update)
+    if all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        return pairs
+    message = f"The update of node {node!r} must be a dict, or a list of (channel, value) pairs."
+    raise InvalidValue(message, node=node)
+
+
+def _node(program: Program, sender: str, target: Any) -> str:
+    if isinstance(target, str) and target in program.nodes:
+        return str.__str__(target)  # A StrEnum's member becomes its text.
+    hint = "Put Sends in Command(sends=...)." if isinstance(target, Send) else None
+    raise UnknownNode(
+        f"Node {sender!r} leads to {target!r}, which is not a node. "
+        + (hint or suggest(target, program.nodes)),
+        node=sender,
+        target=target,
+    )
+
+
+def _dispatch(program: Program, sender: str, send: Any) -> Dispatch:
+    if not (isinstance(send, Send) and isinstance(send.input, Mapping)):
+        raise InvalidValue(
+            f"Each of the sends of node {sender!r} must be Send(node, {{channel: value}}).",
+            node=sender,
+        )
+    target = _node(program, sender, send.node)
+    return Dispatch(target, node_writes(program, sender, send.input.items()))
+
+
+def node_writes(program: Program, node: str, pairs: Iterable[tuple[str, Any]]) -> list[Write]:
+    return [_write(program, channel, value, node) for channel, value in pairs]
+
+
+def caller_writes(program: Program, values: Any, *, ignore_unknown: bool) -> list[Write]:
+    """An input or an update, where a value may also be the JSON spelling of its type."""
+    if not isinstance(values, Mapping | None):
+        raise InvalidValue(
+            f"Input is a dict of {{channel: value}}, not a {type(values).__name__}. "
+            f"The channels are {', '.join(map(repr, program.channels)) or 'none'}."
+        )
+    return [
+        _write(program, channel, value, None)
+        for channel, value in (values or {}).items()
+        if not ignore_unknown or channel in program.channels
+    ]
+
+
+def _write(program: Program, channel: str, value: Any, node: str | None) -> Write:
+    plan = program.channels.get(channel) if isinstance(channel, str) else None
+    if plan is None:
+        raise UnknownChannel(
+            f"There is no channel {channel!r}, which {_writer(node)} wrote to. "
+            + suggest(channel, program.channels),
+            node=node,
+            channel=channel,
+        )
+    replace = type(value) is Replace
+    shape, value = (plan.shape, value.value) if replace else (plan.write_shape, value)
+    try:
+        wire = admit(shape, value) if node is None else shape.encode(value)
+    except Mismatch as mismatch:
+        subject = f"The value that {_writer(node)} wrote to channel {channel!r}"
+        raise mismatch.error(subject, node=node, channel=channel) from None
+    return Write(str.__str__(channel), wire, replace)
+
+
+def written_value(program: Program, write: Write) -> Any:
+    """What was handed to the channel: the inverse of encoding a write."""
+    plan = program.channels[write.channel]
+    try:
+        value = (plan.shape if write.replace else plan.write_shape).decode(write.value, Reading())
+    except Mismatch as mismatch:
+        subject = f"A stored write to channel {write.channel!r}"
+        raise mismatch.error(subject, channel=write.channel) from None
+    return Replace(value) if write.replace else value
+
+
+def _writer(node: str | None) -> str:
+    return "the caller" if node is None else f"node {node!r}"

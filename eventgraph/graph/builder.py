@@ -1,0 +1,116 @@
+"""`Graph`: a workflow as its author declares it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from eventgraph.graph.abandoned import AbandonedTask
+from eventgraph.graph.channels import Channel
+from eventgraph.graph.retry import Retry
+
+OnAbandon = Callable[[Any, list[AbandonedTask]], Mapping[str, Any] | None]
+Route = Callable[[Any], Any]
+Routes = Mapping[Any, str | Sequence[str]] | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    body: "Callable[..., Any] | Graph"
+    retry: Retry | None
+    timeout: float | None
+    wait_for: Sequence[str]
+    failure_exit: str | None
+    interrupt_before: bool
+    interrupt_after: bool
+    input_map: Mapping[str, str] | None
+    output_map: Mapping[str, str] | None
+    max_steps: int | None
+
+
+class Condition(NamedTuple):
+    source: str
+    route: Route
+    routes: Routes | None
+
+
+class Graph:
+    """Channels, nodes and edges. It is checked, and copied, when an engine is built on it.
+
+    `schema` is a TypedDict, whose keys may be `Annotated[type, reducer]`, or `{name: Channel}`.
+    `outputs` adds flat keys to a result's `output`, each a function of the final values.
+    `max_steps` is the step limit of a call, or a visit, that sets none. `on_abandon(state, tasks)`
+    may return writes that keep something of the step that `abandon` drops.
+    """
+
+    def __init__(
+        self,
+        schema: type | Mapping[str, Channel],
+        *,
+        name: str = "graph",
+        outputs: Mapping[str, Callable[[Any], Any]] | None = None,
+        max_steps: int = 1000,
+        on_abandon: OnAbandon | None = None,
+    ) -> None:
+        self.name = name
+        self._max_steps, self._on_abandon = max_steps, on_abandon
+        self._schema = schema
+        self._outputs = dict(outputs or {})
+        self._nodes: list[Node] = []
+        self._edges: list[tuple[str, str]] = []
+        self._conditions: list[Condition] = []
+
+    def add_node(
+        self,
+        name: str,
+        function_or_graph: "Callable[..., Any] | Graph",
+        *,
+        retry: Retry | None = None,
+        timeout: float | None = None,
+        wait_for: Sequence[str] = (),
+        failure_exit: str | None = None,
+        interrupt_before: bool = False,
+        interrupt_after: bool = False,
+        input_map: Mapping[str, str] | None = None,
+        output_map: Mapping[str, str] | None = None,
+        max_steps: int | None = None,
+    ) -> None:
+        """Add `f(state)` or `f(state, ctx)`, sync or async, or a graph to run as one task.
+
+        `timeout` is in seconds, for each attempt. `wait_for` makes the node a barrier, ready once
+        all those nodes have led to it. `failure_exit` is a code: the run ends with it after this
+        node. The last three are for a subgraph: `input_map` is `{outer: inner}`, `output_map` is
+        `{inner: outer}`, and `max_steps` bounds each visit.
+        """
+        self._nodes.append(
+            Node(
+                name,
+                function_or_graph,
+                retry,
+                timeout,
+                wait_for,
+                failure_exit,
+                interrupt_before,
+                interrupt_after,
+                input_map,
+                output_map,
+                max_steps,
+            )
+        )
+
+    def add_edge(self, source: str, target: str) -> None:
+        """Make `target` ready whenever `source` has run. Either may be START or END."""
+        self._edges.append((source, target))
+
+    def add_conditional_edges(
+        self, source: str, route: Route, routes: Routes | None = None
+    ) -> None:
+        """After `source`, go where `route(state)` says: to one label or a list of them.
+
+        `routes` maps labels to nodes, and its key "default" takes any other label. Without it,
+        labels are the names of nodes, or END.
+        """
+        self._conditions.append(Condition(source, route, routes))
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name!r}: {len(self._nodes)} nodes>"

@@ -1,0 +1,182 @@
+"""Graphs from topology files."""
+
+from collections.abc import Callable, Collection, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import UNSET, Meta, Struct, field
+
+from eventgraph.core.errors import InvalidGraph, InvalidValue, suggest
+from eventgraph.core.jsontext import parse_json
+from eventgraph.graph.builder import Graph, Route
+from eventgraph.graph.channels import BUILT_IN, Channel
+from eventgraph.graph.retry import Retry
+
+T = TypeVar("T")
+NodeTypes = Mapping[str, Callable[[str, dict[str, Any]], "Callable[..., Any] | Graph"]]
+
+
+class _Strict(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class _Channel(_Strict):
+    reducer: str = "overwrite"
+    initial: Any = UNSET
+
+
+class _Barrier(_Strict):
+    wait_for: list[str]
+
+
+class _Node(Struct):
+    """Any other key is for the node's type."""
+
+    type: str
+    barrier: _Barrier | None = None
+    timeout: float | None = None
+
+
+class _SubgraphNode(_Node, forbid_unknown_fields=True, kw_only=True):
+    definition: dict[str, Any]
+    input_map: dict[str, str] | None = None
+    output_map: dict[str, str] | None = None
+    max_steps: int | None = None
+
+
+class _Edge(_Strict):
+    source: str = field(name="from")
+    target: str = field(name="to")
+
+
+class _Condition(_Strict, kw_only=True):
+    source: str = field(name="from")
+    condition: str
+    routes: dict[str, str | list[str]]
+
+
+class _Exit(_Strict):
+    code: str
+
+
+class _Policy(_Strict):
+    max_retries: Annotated[int, Meta(ge=0)] = 0
+    initial_delay_ms: Annotated[float, Meta(ge=0)] = 1000
+    backoff_multiplier: Annotated[float, Meta(ge=0)] = 2
+    max_delay_ms: Annotated[float, Meta(ge=0)] = 30_000
+
+    def retry(self) -> Retry:
+        pause, longest = self.initial_delay_ms / 1000, self.max_delay_ms / 1000
+        return Retry(self.max_retries + 1, pause, self.backoff_multiplier, longest)
+
+
+class _File(_Strict):
+    nodes: dict[str, dict[str, Any]]
+    schema_version: Literal[1] = 1
+    name: str | None = None
+    description: str = ""
+    channels: dict[str, _Channel] = {}
+    edges: list[_Edge] = []
+    conditional_edges: list[_Condition] = []
+    interrupt_before: list[str] = []
+    interrupt_after: list[str] = []
+    failure_exits: dict[str, _Exit] = {}
+    retry_policy: _Policy | None = None
+    node_retry_policies: dict[str, _Policy] = {}
+
+
+def load_graph(
+    source: Mapping[str, Any] | str | PathLike[str],
+    *,
+    node_types: NodeTypes | None = None,
+    conditions: Mapping[str, Route] | None = None,
+) -> Graph:
+    """Build a graph from a topology: a dict, or the path of a JSON file.
+
+    `node_types[type](name, spec)` gives each node's function, and `conditions[name](state)` each
+    condition's label. A topology only ever names code; it never imports any.
+    """
+    loader = _Loader(
+        {} if node_types is None else node_types, {} if conditions is None else conditions
+    )
+    if isinstance(source, Mapping):
+        return loader.graph(source, "The topology", "graph")
+    path = Path(source)
+    where = f"The topology file {str(path)!r}"
+    try:
+        return loader.graph(parse_json(path.read_bytes(), where), where, path.stem)
+    except OSError as error:
+        raise InvalidGraph(f"{where} cannot be read: {error.strerror}.") from error
+    except InvalidValue as error:
+        raise InvalidGraph(str(error)) from None
+
+
+class _Loader:
+    def __init__(self, node_types: NodeTypes, conditions: Mapping[str, Route]) -> None:
+        self._node_types, self._conditions = node_types, conditions
+
+    def graph(self, data: Any, where: str, name: str) -> Graph:
+        file = _convert(data, _File, where)
+        for key in ("interrupt_before", "interrupt_after", "failure_exits", "node_retry_policies"):
+            for node in getattr(file, key):
+                _look_up(file.nodes, node, f"{where} has, under {key}, the unknown node")
+        channels = {
+            channel: Channel(
+                reducer=_look_up(BUILT_IN, spec.reducer, f"{where} has the unknown reducer"),
+                initial=spec.initial,
+            )
+            for channel, spec in file.channels.items()
+        }
+        graph = Graph(channels, name=file.name or name)
+        for node in file.nodes:
+            self._add_node(graph, file, node, f"{where}, at node {node!r},")
+        for edge in file.edges:
+            graph.add_edge(edge.source, edge.target)
+        for branch in file.conditional_edges:
+            unknown = f"{where} has, after {branch.source!r}, the unknown condition"
+            route = _look_up(self._conditions, branch.condition, unknown)
+            graph.add_conditional_edges(branch.source, route, branch.routes)
+        return graph
+
+    def _add_node(self, graph: Graph, file: _File, name: str, where: str) -> None:
+        spec = file.nodes[name]
+        node = _convert(spec, _Node, where)
+        options: dict[str, Any] = {}
+        body: Callable[..., Any] | Graph
+        if node.type == "subgraph":
+            host = _convert(spec, _SubgraphNode, where)
+            body = self.graph(host.definition, where, name)
+            options = {key: getattr(host, key) for key in ("input_map", "output_map", "max_steps")}
+        else:
+            body = _look_up(self._node_types, node.type, f"{where} has the unknown type")(
+                name, spec
+            )
+        policy = file.node_retry_policies.get(name, file.retry_policy)
+        graph.add_node(
+            name,
+            body,
+            retry=policy.retry() if policy else None,
+            timeout=node.timeout,
+            wait_for=node.barrier.wait_for if node.barrier else (),
+            failure_exit=file.failure_exits[name].code if name in file.failure_exits else None,
+            interrupt_before=name in file.interrupt_before,
+            interrupt_after=name in file.interrupt_after,
+            **options,
+        )
+
+
+def _convert(data: Any, kind: type[T], where: str) -> T:
+    try:
+        return msgspec.convert(data, kind)
+    except msgspec.ValidationError as error:
+        raise InvalidGraph(f"{where} is malformed: {error}.") from None
+
+
+def _look_up(known: Mapping[str, T], name: str, complaint: str) -> T:
+    try:
+        return known[name]  # Not `in`: a mapping may make its entries on demand.
+    except KeyError:
+        names = known if isinstance(known, Collection) else ()
+        raise InvalidGraph(f"{complaint} {name!r}. {suggest(name, names)}") from None

@@ -1,0 +1,194 @@
+"""From a graph's schema to the shapes and reducers of its channels."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass
+from decimal import Decimal
+from inspect import iscoroutinefunction, signature
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+from msgspec import UNSET
+
+from eventgraph.core.codec.declared import is_typed_dict, shape_of, typed_dict_fields
+from eventgraph.core.codec.outside import admit
+from eventgraph.core.codec.records import FieldsShape, RecordShape
+from eventgraph.core.codec.shapes import (
+    ANY,
+    CollectionShape,
+    DictShape,
+    GuardedShape,
+    ListShape,
+    ScalarShape,
+    Shape,
+    UnionShape,
+    is_text,
+)
+from eventgraph.core.codec.wire import Mismatch, Reading, Wire
+from eventgraph.core.errors import InvalidGraph
+from eventgraph.core.topology import CUSTOM, ChannelSpec
+from eventgraph.graph.channels import BUILT_IN, Channel, Reducer
+
+_NUMBERS = (int, float, Decimal)
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelPlan:
+    spec: ChannelSpec
+    shape: Shape
+    """Of the channel's value."""
+    write_shape: Shape
+    """Of what is handed to its reducer."""
+    reducer: Reducer
+
+
+def plan_channels(schema: Any) -> dict[str, ChannelPlan]:
+    if is_typed_dict(schema):
+        declared = {name: _annotated(hint) for name, (hint, _) in typed_dict_fields(schema).items()}
+    elif isinstance(schema, Mapping):
+        declared = dict(schema)
+    else:
+        raise InvalidGraph(
+            f"A graph's schema is a TypedDict or a dict of Channels, not {schema!r}."
+        )
+    return {name: _plan(name, channel) for name, channel in declared.items()}
+
+
+def _annotated(hint: Any) -> Channel:
+    notes = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
+    reducers = [note for note in notes if callable(note) and not isinstance(note, type)]
+    return Channel(hint, reducer=reducers[-1]) if reducers else Channel(hint)
+
+
+def _plan(name: str, channel: Channel) -> ChannelPlan:
+    if not (is_text(name) and name):
+        raise InvalidGraph(f"A channel's name is non-empty text, not {name!r}.")
+    if not isinstance(channel, Channel):
+        raise InvalidGraph(f"Channel {name!r} must be declared as Channel(type), not {channel!r}.")
+    reducer = channel.reducer
+    label = next((label for label, function in BUILT_IN.items() if function is reducer), None)
+    declared = shape_of(channel.type)
+    if label is None:
+        _check_reducer(name, reducer)
+        label = CUSTOM + getattr(reducer, "__name__", type(reducer).__name__)
+        shape, write_shape = declared, _custom_writes(declared, reducer)
+    elif shapes := _built_in_shapes(label, declared):
+        shape, write_shape = shapes
+    else:
+        raise InvalidGraph(
+            f"Channel {name!r} is a {declared.name}, which the reducer `{label}` cannot serve: "
+            "`append` is for lists, `merge` for dicts and `add` for numbers."
+        )
+    spec = ChannelSpec(declared.name, label, _initial(name, channel, label, shape))
+    return ChannelPlan(spec, shape, write_shape, reducer)
+
+
+def _check_reducer(name: str, reducer: Reducer) -> None:
+    try:
+        signature(reducer).bind(None, None)
+    except ValueError:
+        return  # A built-in such as `max` has no signature to check.
+    except TypeError:
+        pass
+    else:
+        if not iscoroutinefunction(reducer):
+            return
+    raise InvalidGraph(
+        f"The reducer of channel {name!r} must be overwrite, append, merge, add or a plain "
+        f"function f(old, new), not {reducer!r}."
+    )
+
+
+def _members(shape: Shape) -> list[Shape]:
+    if isinstance(shape, GuardedShape):
+        return _members(shape.inner)
+    if isinstance(shape, UnionShape):
+        return [part for member in shape.members for part in _members(member)]
+    return [shape]
+
+
+def _built_in_shapes(reducer: str, declared: Shape) -> tuple[Shape, Shape] | None:
+    if reducer == "overwrite":
+        return declared, declared
+    members = _members(declared)
+    if reducer == "add":
+        kinds = _NUMBERS if ANY in members else [getattr(m, "kind", None) for m in members]
+        numbers = [ScalarShape(kind) for kind in _NUMBERS if kind in kinds]
+        shape = UnionShape(numbers) if len(numbers) > 1 else numbers[0] if numbers else None
+        return (shape, shape) if shape else None
+    for member in members:
+        if reducer == "append" and (member is ANY or isinstance(member, ListShape)):
+            listing = member if isinstance(member, ListShape) else ListShape(ANY)
+            return listing, _Appended(listing)
+        if reducer == "merge" and (member is ANY or isinstance(member, DictShape)):
+            mapping = member if isinstance(member, DictShape) else DictShape(ANY, ANY)
+            return mapping, mapping
+        if reducer == "merge" and type(member) is FieldsShape:
+            partial = copy(member)
+            partial.required = frozenset()
+            return partial, partial
+    return None
+
+
+class _Appended(Shape):
+    """A list of items, or one item that is not a list."""
+
+    def __init__(self, listing: ListShape) -> None:
+        self._listing, self.name = listing, listing.name
+
+    def encode(self, value: Any, depth: int = 0) -> Wire:
+        if isinstance(value, list):
+            return self._listing.encode(value, depth)
+        wire = self._listing.item.encode(value, depth + 1)
+        return [wire] if type(wire) is list else wire
+
+    def decode(self, wire: Wire, reading: Reading) -> Any:
+        return (self._listing if type(wire) is list else self._listing.item).decode(wire, reading)
+
+
+def _custom_writes(declared: Shape, reducer: Reducer) -> Shape:
+    """A custom reducer may take the channel's type, its items, its own hint, or plain data."""
+    members = _members(declared)
+    shapes = [declared]
+    shapes += [m.item for m in members if isinstance(m, ListShape | CollectionShape)]
+    shapes += [
+        m.value for m in members if isinstance(m, DictShape) and type(m.value) is RecordShape
+    ]
+    with suppress(NameError, TypeError, ValueError, LookupError):
+        parameter = list(signature(reducer).parameters)[1]
+        shapes.append(shape_of(get_type_hints(reducer, include_extras=True)[parameter]))
+    return UnionShape([*shapes, ANY])
+
+
+def _initial(name: str, channel: Channel, reducer: str, shape: Shape) -> Wire:
+    value = channel.initial
+    if value is UNSET:
+        return None if reducer == "overwrite" else _empty(shape)
+    if value is None and (reducer == "overwrite" or reducer.startswith(CUSTOM)):
+        return None
+    try:
+        return admit(shape, value)
+    except Mismatch as mismatch:
+        error = mismatch.error(f"The initial value of channel {name!r}")
+        raise InvalidGraph(str(error)) from None
+
+
+def _empty(shape: Shape) -> Wire:
+    """The empty value of the shape's type, or None if it has none or None is one of its values."""
+    candidates: tuple[Any, ...] = (
+        None,
+        [],
+        {},
+        (),
+        set(),
+        frozenset(),
+        "",
+        b"",
+        0,
+        Decimal(),
+        False,
+    )
+    for candidate in candidates:
+        with suppress(Mismatch):
+            return shape.encode(candidate)
+    return None

@@ -1,0 +1,49 @@
+"""Checking answers against a thread's open questions. It needs no graph."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from eventgraph.core.codec.outside import OFFERED
+from eventgraph.core.codec.sketch import from_sketch
+from eventgraph.core.codec.wire import Mismatch, Reading
+from eventgraph.core.errors import InvalidAnswer, InvalidResume
+from eventgraph.core.events import Answered
+from eventgraph.core.state import Thread
+
+
+def check_answers(
+    name: str, thread: Thread, answers: Mapping[str, Any], *, unbound: bool = False
+) -> list[Answered]:
+    """The events that store these answers. Raises unless every one is good."""
+    if not isinstance(answers, Mapping):
+        message = f"`answers` is a dict of {{question id: answer}}, not {type(answers).__name__}."
+        raise InvalidResume(message, thread=name)
+    pending = {waiting.id: waiting for waiting in thread.waiting()}
+    events = []
+    for question_id, answer in answers.items():
+        waiting = pending.get(question_id)
+        if waiting is None or waiting.question is None:
+            open_ids = ", ".join(id for id, other in pending.items() if other.question) or "none"
+            why = "is a breakpoint, which takes no answer," if waiting else "is not pending"
+            raise InvalidResume(
+                f"{question_id!r} {why} in thread {name!r}. Open questions: {open_ids}. "
+                "Nothing was stored.",
+                thread=name,
+                interrupt_id=question_id,
+            )
+        node = waiting.path[-1]
+        try:
+            wire = OFFERED.encode(answer)
+            from_sketch(waiting.question.expects).decode(wire, Reading(lax=True))
+        except Mismatch as mismatch:
+            error = mismatch.error(f"The answer to {question_id!r}, asked by node {node!r},")
+            raise InvalidAnswer(
+                f"{error} Nothing was stored.",
+                thread=name,
+                node=node,
+                interrupt_id=question_id,
+                path=error.path,
+            ) from None
+        task = node, waiting.send, waiting.scope
+        events.append(Answered(*task, slot=waiting.slot, answer=wire, unbound=unbound))
+    return events

@@ -1,0 +1,21 @@
+"""The hash chain: each commit's hash covers the one before it."""
+
+from hashlib import sha256
+
+from eventgraph.core.snapshots import LAYOUT
+
+
+def root_hash(thread: str) -> bytes:
+    """What the first commit of a thread that is no fork follows."""
+    return sha256(thread.encode()).digest()
+
+
+def commit_hash(
+    previous: bytes, position: int, last: int, step: int, time_us: int, events: bytes
+) -> bytes:
+    return sha256(b"%b%d %d %d %d %b" % (previous, position, last, step, time_us, events)).digest()
+
+
+def snapshot_digest(commit: bytes, state: bytes) -> bytes:
+    """Ties a snapshot to the commit that it ends at, and to the code that can read it."""
+    return sha256(LAYOUT + commit + state).digest()

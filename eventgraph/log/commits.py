@@ -1,0 +1,50 @@
+"""Group commit: whoever waits first writes everything that is queued, in one transaction."""
+
+import threading
+from collections import deque
+
+from eventgraph.core.errors import StorageError
+from eventgraph.log.store import Append, Store
+
+
+class Ticket:
+    """A queued append. Once `done`, it has a `thread` id, an `error`, or has lost a race."""
+
+    __slots__ = ("append", "done", "error", "thread")
+
+    def __init__(self, append: Append) -> None:
+        self.append = append
+        self.done = False
+        self.thread: int | None = None
+        self.error: StorageError | None = None
+
+
+class CommitQueue:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._queued: deque[Ticket] = deque()
+        self._writing = threading.Lock()
+
+    def submit(self, append: Append) -> Ticket:
+        self._queued.append(ticket := Ticket(append))
+        return ticket
+
+    def wait(self, ticket: Ticket) -> None:
+        """Block until the ticket, and every one before it, is done."""
+        with self._writing:
+            if not ticket.done:
+                self._write(list(self._queued.copy()))
+
+    def _write(self, batch: list[Ticket]) -> None:
+        # Tickets leave the queue last. If Ctrl-C lands here the next waiter repeats the write,
+        # which the store accepts.
+        try:
+            threads = self._store.append([ticket.append for ticket in batch])
+        except StorageError as error:
+            for ticket in batch:
+                ticket.error, ticket.done = error, True
+        else:
+            for ticket, thread in zip(batch, threads, strict=True):
+                ticket.thread, ticket.done = thread, True
+        for _ in batch:
+            self._queued.popleft()

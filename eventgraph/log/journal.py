@@ -1,0 +1,153 @@
+"""The writing end of one thread: events are folded as they are recorded, then committed."""
+
+import threading
+import time
+from copy import copy
+from types import TracebackType
+
+from eventgraph.core import events as ev
+from eventgraph.core import snapshots
+from eventgraph.core.codec.wire import Wire, to_json
+from eventgraph.core.errors import ThreadBusy
+from eventgraph.core.fold import apply
+from eventgraph.core.status import Status
+from eventgraph.log.chain import commit_hash, snapshot_digest
+from eventgraph.log.commits import CommitQueue, Ticket
+from eventgraph.log.replay import Replayed
+from eventgraph.log.store import Append, Commit, NewThread, Snapshot
+from eventgraph.log.summaries import summarise
+from eventgraph.log.topologies import Topologies
+
+SNAPSHOT_BYTES_MIN = 64 * 1024
+"""Less log than this folds in a millisecond or two, and is not worth a snapshot."""
+
+
+class Journal:
+    """Any OS thread may record while it holds `lock`; what it records then commits together.
+
+    `with journal:` holds the lock for a block that must be recorded whole or not at all.
+    `thread` runs ahead of the file until `flush` returns, so nothing from it is reported earlier.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        target: int | NewThread,
+        start: Replayed,
+        queue: CommitQueue,
+        topologies: Topologies,
+    ) -> None:
+        self.name, self.thread = name, start.thread
+        self.status = start.thread.status
+        """As it was when opened, with a dead owner's thread shown as crashed."""
+        self.is_new = not start.thread.position
+        self.torn = False
+        """An exception cut a block short, so `thread` is not to be trusted or committed."""
+        self._target, self._hash = target, start.hash
+        self._queue, self._topologies = queue, topologies
+        self.lock = threading.RLock()
+        self._buffer: list[ev.Event] = []
+        self._urgent = self._unsummarised = False
+        self._adopted: dict[str, bytes] = {}
+        self._ticket: Ticket | None = None
+        self._unsnapped_bytes, self._snapshot_due = start.folded_bytes, SNAPSHOT_BYTES_MIN
+
+    def __enter__(self) -> None:
+        self.lock.acquire()
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.torn |= kind is not None
+        self.lock.release()
+
+    def record(self, event: ev.Event) -> None:
+        try:
+            apply(self.thread, event, self._topologies)
+            self._buffer.append(event)
+        except BaseException:  # Ctrl-C can land anywhere.
+            self.torn = True
+            raise
+        self._urgent = True
+        if type(event) is ev.Claimed:
+            self._unsummarised = True
+        elif type(event) is ev.GraphAdopted:
+            self._adopted[event.digest] = self._topologies.texts[event.digest]
+
+    def record_progress(self, node: str, send: int | None, scope: int, value: Wire) -> None:
+        """Progress waits for the next commit, and a task's consecutive values share one event."""
+        last = self._buffer[-1] if self._buffer else None
+        if type(last) is ev.Progressed and (last.node, last.send, last.scope) == (
+            node,
+            send,
+            scope,
+        ):
+            last.values.append(value)
+        else:
+            urgent = self._urgent
+            self.record(ev.Progressed(node, send, scope, values=[value]))
+            self._urgent = urgent
+
+    def flush(self, *, progress: bool = False) -> None:
+        """Block until all that is recorded is durable. Progress alone waits, unless `progress`."""
+        if ticket := self.seal(progress=progress):
+            self._queue.wait(ticket)
+        self.check()
+
+    def seal(self, *, progress: bool = False) -> Ticket | None:
+        """Queue what is recorded. Returns the ticket still to wait for; then call `check`."""
+        with self:
+            if self._buffer and (self._urgent or progress) and not self.torn:
+                self._ticket = self._queue.submit(self._take_append())
+            return self._ticket if self._ticket and not self._ticket.done else None
+
+    def check(self) -> None:
+        """Raise if a commit failed. Every later one then fails too, since it builds on it."""
+        ticket = self._ticket
+        if ticket is None or not ticket.done:
+            return
+        if ticket.error:
+            error = copy(ticket.error)
+            error.thread = self.name
+            raise error from ticket.error.__cause__
+        if ticket.thread is None:
+            raise ThreadBusy(
+                f"Another caller got to thread {self.name!r} first, and this call changed nothing "
+                "further. Look at its state, then try again.",
+                thread=self.name,
+            )
+        self._target = ticket.thread
+
+    def _take_append(self) -> Append:
+        thread, events = self.thread, to_json(self._buffer)
+        now = time.time_ns() // 1000
+        fields = thread.position - len(self._buffer) + 1, thread.position, thread.step, now, events
+        previous, self._hash = self._hash, commit_hash(self._hash, *fields)
+        listed = self._unsummarised or thread.status is not Status.RUNNING
+        self._unsnapped_bytes += len(events)
+        append = Append(
+            self._target,
+            previous,
+            Commit(*fields, self._hash),
+            summarise(thread, now) if listed else None,
+            self._snapshot() if self._unsnapped_bytes >= self._snapshot_due else None,
+            self._adopted,
+        )
+        self._buffer, self._adopted = [], {}
+        self._urgent = self._unsummarised = False
+        return append
+
+    def _snapshot(self) -> Snapshot | None:
+        """Taken once the log since the last is twice the state's size.
+
+        That bounds the work of reopening, adds at most half to the file, and never copies a
+        state that only grows.
+        """
+        state = snapshots.dump(self.thread)
+        self._snapshot_due = max(2 * len(state), SNAPSHOT_BYTES_MIN)
+        if self._unsnapped_bytes < self._snapshot_due:
+            self._snapshot_due = max(self._snapshot_due, self._unsnapped_bytes * 3 // 2)
+            return None
+        self._unsnapped_bytes = 0
+        digest = snapshot_digest(self._hash, state)
+        return Snapshot(self.thread.position, self.thread.step, state, digest)

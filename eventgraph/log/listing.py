@@ -1,0 +1,60 @@
+"""The thread list and the inbox, read from summaries, which are repaired where they are wrong."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from eventgraph.core.errors import UnknownThread
+from eventgraph.core.status import Status
+from eventgraph.log.store import Listing, Query, Summary
+from eventgraph.log.summaries import describe, summarise
+from eventgraph.log.threads import Threads
+from eventgraph.log.views import ThreadInfo
+
+_PAGE_THREADS = 200
+
+
+def list_threads(threads: Threads, query: Query, status: Status | None) -> Iterator[ThreadInfo]:
+    for name in threads.store.unlisted():
+        with suppress(UnknownThread):
+            _refold(threads, name)
+    if status is not None:  # Only a lock tells these two apart.
+        query = replace(query, status="running" if status is Status.CRASHED else status.value)
+    while True:
+        page = threads.store.page(query, _PAGE_THREADS)
+        for listing in page:
+            with suppress(UnknownThread):  # Deleted meanwhile.
+                info = _info(threads, listing)
+                if status in (None, info.status):
+                    yield info
+        if len(page) < _PAGE_THREADS:
+            return
+        query = replace(query, after=(page[-1].summary.time_us, page[-1].name))
+
+
+def _info(threads: Threads, listing: Listing) -> ThreadInfo:
+    summary = listing.summary
+    with suppress(ValueError, IndexError, msgspec.DecodeError):
+        status = Status(summary.status)
+        if status is not Status.RUNNING and summary.position == listing.last:
+            return describe(listing, summary, status)
+        if status is Status.RUNNING and threads.store.is_alive(summary.owner or ""):
+            return describe(listing, summary, status)
+        if status is Status.RUNNING and _unmoved(threads, listing):
+            return describe(listing, summary, Status.CRASHED)
+    return describe(listing, *_refold(threads, listing.name))
+
+
+def _unmoved(threads: Threads, listing: Listing) -> bool:
+    """Whether the owner is gone without a word, and did not just finish while we were reading."""
+    return threads.lineage(listing.name).row.reached == listing.summary.position
+
+
+def _refold(threads: Threads, name: str) -> tuple[Summary, Status]:
+    lineage = threads.lineage(name)
+    replayed, status = threads.load(lineage)
+    summary = summarise(replayed.thread, replayed.time_us)
+    threads.store.summarise(lineage.row.id, summary)
+    return summary, status

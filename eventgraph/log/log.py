@@ -1,0 +1,182 @@
+"""`Log`: everything that can be done with threads without their graph."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from itertools import islice
+from typing import Any, Self
+
+from eventgraph.core.errors import CorruptLog, InvalidArgument, InvalidResume, suggest
+from eventgraph.core.status import Status
+from eventgraph.core.topology import Topology
+from eventgraph.log import timeline
+from eventgraph.log.answers import check_answers
+from eventgraph.log.effects import EffectRecord, effects
+from eventgraph.log.listing import list_threads
+from eventgraph.log.positions import LATEST, check_thread_id
+from eventgraph.log.sqlite.store import SqliteStore
+from eventgraph.log.store import Durability, Query
+from eventgraph.log.threads import Threads, busy
+from eventgraph.log.views import (
+    Entry,
+    Step,
+    ThreadInfo,
+    ThreadState,
+    plain_state_of,
+    to_microseconds,
+)
+
+_POLL_S = 0.02
+
+
+class Log:
+    """A file of threads, or ":memory:". Safe to share between OS threads.
+
+    Classes in stored values are shown as plain data. With `readonly`, the file is never created
+    or changed. `durability="full"` survives power loss, and "normal" a crash of the process.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        readonly: bool = False,
+        durability: Durability = "full",
+    ) -> None:
+        check_durability(durability)
+        location = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
+        if not location or "\0" in location:
+            raise InvalidArgument(f"A log is a file's path or ':memory:', not {path!r}.")
+        self.path, self.readonly = location, readonly
+        store = SqliteStore(os.path.expanduser(location), readonly=readonly, durability=durability)  # noqa: PTH111
+        self._threads = Threads(store)
+
+    def threads(
+        self,
+        *,
+        status: Status | str | None = None,
+        graph: str | None = None,
+        name_contains: str | None = None,
+        forked_from: str | None = None,
+        since: datetime | None = None,
+        before: datetime | None = None,
+        after: ThreadInfo | None = None,
+        limit: int | None = None,
+    ) -> list[ThreadInfo]:
+        """The threads that match, most recently updated first.
+
+        `since` and `before` bound `updated`. For the next page, pass the last line as `after`.
+        """
+        if status is not None and status not in set(Status):
+            known = [known.value for known in Status]
+            raise InvalidArgument(f"{status!r} is not a status. {suggest(status, known)}")
+        query = Query(
+            graph=graph,
+            name_contains=name_contains,
+            parent=forked_from,
+            since_us=to_microseconds(since) if since else None,
+            before_us=to_microseconds(before) if before else None,
+            after=_page_key(after),
+        )
+        found = list_threads(self._threads, query, Status(status) if status else None)
+        return list(islice(found, limit))
+
+    def inbox(
+        self, *, after: ThreadInfo | None = None, limit: int | None = None
+    ) -> list[ThreadInfo]:
+        """The threads that have open questions, longest waiting first."""
+        query = Query(with_interrupts=True, oldest_first=True, after=_page_key(after))
+        found = list_threads(self._threads, query, Status.INTERRUPTED)
+        return list(islice((info for info in found if info.interrupts), limit))
+
+    def state(self, thread: str, *, at: int | str | None = None) -> ThreadState:
+        """The thread now, or at a step number or checkpoint id."""
+        replayed, status = self._threads.load(self._threads.lineage(thread), at)
+        return plain_state_of(thread, replayed.thread, status)
+
+    def topology(self, thread: str, *, at: int | str | None = None) -> Topology:
+        """The structure of the graph that the thread follows."""
+        replayed, _ = self._threads.load(self._threads.lineage(thread), at)
+        return replayed.thread.top.topology
+
+    def history(self, thread: str) -> list[Step]:
+        """One line for each step, oldest first, so that `history(thread)[n].step == n`."""
+        return list(timeline.steps(self._threads.lineage(thread)))
+
+    def events(self, thread: str, *, after: int = 0, limit: int | None = None) -> list[Entry]:
+        """The events past position `after`. A fork's begin with those that it inherits."""
+        return list(islice(self.scan(thread, after=after), limit))
+
+    def scan(self, thread: str, *, after: int = 0) -> Iterator[Entry]:
+        """Like `events`, but one at a time, in constant memory."""
+        return timeline.entries(self._threads.lineage(thread), min(after, LATEST))
+
+    def effects(self, thread: str, *, after: int = 0) -> Iterator[EffectRecord]:
+        """The effects begun past position `after`, each with its whole arguments and its end."""
+        return effects(self._threads.lineage(thread), self._threads.topologies, min(after, LATEST))
+
+    def changes(self, *, timeout: float) -> Iterator[bool]:
+        """Yields True at once and after each commit by any process; False after each `timeout`."""
+        seen: object = None
+        while True:
+            deadline = time.monotonic() + timeout
+            while (now := self._threads.store.version()) == seen and time.monotonic() < deadline:
+                time.sleep(_POLL_S)
+            changed, seen = now != seen, now
+            yield changed
+
+    def fork(
+        self, thread: str, *, at: int | str | None = None, to: str | None = None
+    ) -> ThreadState:
+        """Start the thread `to` with this one's history up to `at`. Only a pointer is stored.
+
+        No node runs, and the source is unchanged, even while it is running.
+        """
+        journal = self._threads.fork(thread, at, to)
+        return plain_state_of(journal.name, journal.thread, journal.thread.status)
+
+    def answer(self, thread: str, answers: Mapping[str, Any]) -> ThreadState:
+        """Record `{question id: answer}`, all or none, for the next `resume` or `ensure`."""
+        journal = self._threads.open(thread)
+        if journal.status is not Status.INTERRUPTED:
+            message = f"Thread {thread!r} is {journal.status}, so it has no question to answer."
+            raise InvalidResume(message, thread=thread)
+        for event in check_answers(thread, journal.thread, answers):
+            journal.record(event)
+        journal.flush()
+        return plain_state_of(thread, journal.thread, journal.status)
+
+    def delete(self, thread: str) -> None:
+        """Delete a thread that is not running. Its forks stay whole."""
+        check_thread_id(thread)
+        store = self._threads.store
+        row = store.find(thread) or self._threads.lineage(thread).row
+        last = store.commit_at(row.id, LATEST)
+        try:
+            running = self._threads.load(self._threads.lineage(thread))[1] is Status.RUNNING
+        except CorruptLog:
+            running = False  # A damaged thread can be deleted, too.
+        if running or not store.delete(row.id, last.hash if last else None):
+            raise busy(thread)
+
+    def close(self) -> None:
+        self._threads.store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Log({self.path!r}{', readonly=True' * self.readonly})"
+
+
+def check_durability(durability: object) -> None:
+    if durability not in ("full", "normal"):
+        raise InvalidArgument(f"`durability` is 'full' or 'normal', not {durability!r}.")
+
+
+def _page_key(last: ThreadInfo | None) -> tuple[int, str] | None:
+    return (to_microseconds(last.updated), last.thread) if last else None

@@ -1,0 +1,69 @@
+"""The tables of a log file. docs/log-format.md explains them."""
+
+APPLICATION_ID = int.from_bytes(b"EVGR")
+FORMAT_VERSION = 1
+
+RECORD = f"""
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+
+CREATE TABLE threads (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    name TEXT NOT NULL,
+    parent INTEGER REFERENCES threads,
+    base INTEGER NOT NULL,
+    created_us INTEGER NOT NULL,
+    deleted INTEGER NOT NULL DEFAULT 0
+);
+CREATE UNIQUE INDEX threads_by_name ON threads (name) WHERE NOT deleted;
+CREATE INDEX threads_by_parent ON threads (parent) WHERE parent IS NOT NULL;
+
+CREATE TABLE commits (
+    thread INTEGER NOT NULL REFERENCES threads,
+    position INTEGER NOT NULL,
+    last INTEGER NOT NULL,
+    step INTEGER NOT NULL,
+    time_us INTEGER NOT NULL,
+    hash BLOB NOT NULL,
+    events TEXT NOT NULL,
+    UNIQUE (thread, position)
+);
+
+CREATE TABLE topologies (digest TEXT PRIMARY KEY, topology TEXT NOT NULL);
+
+CREATE VIEW events AS
+SELECT threads.name AS thread,
+       commits.position + item.key AS position,
+       strftime('%Y-%m-%dT%H:%M:%fZ', commits.time_us / 1e6, 'unixepoch') AS time,
+       json_extract(item.value, '$.type') AS type,
+       json_extract(item.value, '$.node') AS node,
+       item.value AS event
+FROM threads JOIN commits ON commits.thread = threads.id, json_each(commits.events) AS item
+WHERE NOT threads.deleted;
+"""
+
+CACHE_TABLES = frozenset({"summaries", "snapshots"})
+
+CACHES = """
+CREATE TABLE IF NOT EXISTS {schema}.summaries (
+    thread INTEGER PRIMARY KEY,
+    position INTEGER NOT NULL,
+    time_us INTEGER NOT NULL,
+    status TEXT NOT NULL,
+    graph TEXT NOT NULL,
+    owner TEXT,
+    interrupts TEXT
+);
+CREATE INDEX IF NOT EXISTS {schema}.summaries_by_time ON summaries (time_us);
+CREATE INDEX IF NOT EXISTS {schema}.summaries_unfinished ON summaries (time_us)
+    WHERE status != 'completed';
+
+CREATE TABLE IF NOT EXISTS {schema}.snapshots (
+    thread INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    step INTEGER NOT NULL,
+    digest BLOB NOT NULL,
+    state TEXT NOT NULL,
+    UNIQUE (thread, position)
+);
+"""

@@ -1,0 +1,147 @@
+"""The store protocol: commits appended at an expected position, and read back by range.
+
+A store knows nothing of events or graphs. Its errors are `StorageError`s.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol, TypeAlias
+
+from msgspec import Struct
+
+Durability: TypeAlias = Literal["full", "normal"]
+
+
+class ThreadRow(Struct, frozen=True):
+    id: int
+    name: str
+    parent: int | None = None
+    base: int = 0
+    """The positions up to here are the parent's."""
+    reached: int = 0
+    """A position that the thread is known to have, so that a lost tail is noticed."""
+
+
+class Commit(Struct, frozen=True):
+    """The events from `position` to `last`, stored together."""
+
+    position: int
+    last: int
+    step: int
+    """How many steps the thread has committed by the end of it."""
+    time_us: int
+    events: bytes
+    hash: bytes
+
+
+class Summary(Struct, frozen=True):
+    """A thread's line in the thread list and the inbox. A cache."""
+
+    position: int
+    time_us: int
+    status: str
+    graph: str
+    owner: str | None
+    interrupts: bytes | None
+
+
+class Snapshot(Struct, frozen=True):
+    """A thread folded up to the end of one commit. A cache."""
+
+    position: int
+    step: int
+    state: bytes
+    digest: bytes
+
+
+class NewThread(Struct, frozen=True):
+    name: str
+    parent: int | None = None
+    base: int = 0
+
+
+class Append(Struct, frozen=True):
+    """A commit, to be stored only if the thread's last one has the hash `expected`."""
+
+    thread: int | NewThread
+    expected: bytes
+    commit: Commit
+    summary: Summary | None = None
+    snapshot: Snapshot | None = None
+    topologies: dict[str, bytes] = {}
+
+
+class Listing(Struct, frozen=True):
+    name: str
+    parent: str | None
+    base: int
+    created_us: int
+    summary: Summary
+    last: int
+    """This and the next two come from the thread's last commit, not from the cache."""
+    step: int
+    time_us: int
+
+
+class Query(Struct, frozen=True, kw_only=True):
+    """Threads by the time of their summary, newest first unless `oldest_first`."""
+
+    status: str | None = None
+    graph: str | None = None
+    parent: str | None = None
+    name_contains: str | None = None
+    with_interrupts: bool = False
+    since_us: int | None = None
+    before_us: int | None = None
+    oldest_first: bool = False
+    after: tuple[int, str] | None = None
+    """The summary time and name of the last thread of the previous page."""
+
+
+class Store(Protocol):
+    """Safe to use from many OS threads."""
+
+    def append(self, batch: Sequence[Append]) -> list[int | None]:
+        """Store the batch durably. Gives each one's thread id, or None where it lost a race.
+
+        Repeating an append that is already stored succeeds.
+        """
+
+    def find(self, name: str) -> ThreadRow | None: ...
+
+    def row(self, thread: int) -> ThreadRow | None:
+        """Also finds a deleted thread that forks still stand on."""
+
+    def read(self, thread: int, first: int, last: int, limit: int) -> list[Commit]:
+        """The commits that start at positions `first` to `last`, in order."""
+
+    def commit_at(self, thread: int, position: int) -> Commit | None:
+        """The last commit that starts at or before `position`."""
+
+    def snapshot(self, thread: int, position: int, before_step: int) -> Snapshot | None:
+        """The last snapshot at or before `position` that has not reached `before_step`."""
+
+    def topology(self, digest: str) -> bytes | None: ...
+
+    def page(self, query: Query, limit: int) -> Sequence[Listing]: ...
+
+    def unlisted(self) -> Sequence[str]:
+        """The threads whose summary is missing."""
+
+    def summarise(self, thread: int, summary: Summary) -> None:
+        """Repair a summary, unless the thread has moved on."""
+
+    def delete(self, thread: int, expected: bytes | None) -> bool:
+        """Delete the thread if its last commit has that hash, keeping what its forks need."""
+
+    def version(self) -> object:
+        """A value that differs after any commit, by any process."""
+
+    def claim(self) -> str:
+        """A new owner's name, alive until `release` or this store's end."""
+
+    def release(self, owner: str, *, logged: bool) -> None:
+        """`logged` says whether the log already shows that the owner is done."""
+
+    def is_alive(self, owner: str) -> bool: ...
+
+    def close(self) -> None: ...

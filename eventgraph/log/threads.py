@@ -1,0 +1,93 @@
+"""Opening a store's threads, to read or to write. `Log` and the engine both stand on this."""
+
+import os
+
+from eventgraph.core.errors import ThreadBusy, ThreadExists, UnknownThread, suggest
+from eventgraph.core.events import Forked
+from eventgraph.core.fold import settled_status
+from eventgraph.core.state import Thread
+from eventgraph.core.status import FINISHED, Status
+from eventgraph.log.chain import root_hash
+from eventgraph.log.commits import CommitQueue
+from eventgraph.log.journal import Journal
+from eventgraph.log.lineage import Lineage
+from eventgraph.log.positions import LATEST, check_thread_id, new_thread_id
+from eventgraph.log.replay import Replayed, replay
+from eventgraph.log.store import NewThread, Query, Store
+from eventgraph.log.topologies import Topologies
+
+_NAMES_SUGGESTED_FROM = 200
+
+
+class Threads:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.topologies = Topologies(store)
+        self.queue = CommitQueue(store)
+
+    def lineage(self, name: str) -> Lineage:
+        check_thread_id(name)
+        if row := self.store.find(name):
+            return Lineage(self.store, row)
+        recent = [listing.name for listing in self.store.page(Query(), _NAMES_SUGGESTED_FROM)]
+        raise UnknownThread(f"The log has no thread {name!r}. {suggest(name, recent)}", thread=name)
+
+    def load(self, lineage: Lineage, at: int | str | None = None) -> tuple[Replayed, Status]:
+        """The folded thread, and its status once a dead owner is accounted for."""
+        while True:
+            replayed = replay(lineage, self.topologies, at)
+            thread = replayed.thread
+            if thread.owner is None:
+                return replayed, thread.status
+            alive = self.store.is_alive(thread.owner)
+            if alive and at is None:
+                return replayed, Status.RUNNING
+            last = lineage.commit_at(LATEST)
+            if last and last.last == thread.position and not alive:
+                return replayed, Status.CRASHED
+            if at is not None:
+                settled = settled_status(thread)
+                return replayed, settled if settled in FINISHED else Status.RUNNING
+            # The owner did not die: it finished while we were reading.
+
+    def open(self, name: str, *, create: bool = False) -> Journal:
+        """A journal at the thread's end. Raises `ThreadBusy` if the thread is running."""
+        check_thread_id(name)
+        if create and self.store.find(name) is None:
+            return self._journal(name, NewThread(name), Replayed(Thread(), root_hash(name)))
+        lineage = self.lineage(name)
+        replayed, status = self.load(lineage)
+        if status is Status.RUNNING:
+            raise busy(name)
+        journal = self._journal(name, lineage.row.id, replayed)
+        journal.status = status
+        return journal
+
+    def fork(self, name: str, at: int | str | None, to: str | None) -> Journal:
+        """Store a fork, and return its journal."""
+        to = new_thread_id() if to is None else to
+        check_thread_id(to)
+        lineage = self.lineage(name)
+        replayed = replay(lineage, self.topologies, at)
+        replayed.folded_bytes = 0  # No snapshot: a fork's size does not depend on its history.
+        target = NewThread(to, lineage.row.id, replayed.thread.position)
+        journal = self._journal(to, target, replayed)
+        journal.record(Forked(name, os.urandom(8).hex()))
+        try:
+            journal.flush()
+        except ThreadBusy:
+            self.lineage(name)  # Raises if it was the parent that vanished.
+            message = f"Thread {to!r} exists already. Give the fork another name, or none."
+            raise ThreadExists(message, thread=to) from None
+        return journal
+
+    def _journal(self, name: str, target: int | NewThread, start: Replayed) -> Journal:
+        return Journal(name, target, start, self.queue, self.topologies)
+
+
+def busy(name: str) -> ThreadBusy:
+    return ThreadBusy(
+        f"Thread {name!r} is being run by another caller. Wait for it, or fork it. "
+        "If that process dies, the thread is recoverable at once.",
+        thread=name,
+    )

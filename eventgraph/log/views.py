@@ -1,0 +1,135 @@
+"""What a log shows of its threads."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from msgspec import Struct
+
+from eventgraph.core.codec.outside import plain
+from eventgraph.core.events import TOP, Event, Fault
+from eventgraph.core.state import Thread
+from eventgraph.core.status import FINISHED, Status
+from eventgraph.core.usage import Usage
+from eventgraph.log.positions import checkpoint_id
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def to_time(time_us: int) -> datetime:
+    return _EPOCH + time_us * _MICROSECOND
+
+
+def to_microseconds(time: datetime) -> int:
+    return (time.astimezone(UTC) - _EPOCH) // _MICROSECOND
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    """An open question. A breakpoint inside a subgraph is one too, with the value None."""
+
+    id: str
+    node: str
+    """The node of the thread's own graph, which for a subgraph's question is its host."""
+    value: Any
+    path: list[str]
+    """The nodes from `node` down to the one that waits."""
+    kind: str = "question"
+    """One of "question", "effect" (one in doubt) and "breakpoint"."""
+
+
+@dataclass(frozen=True)
+class ThreadState:
+    """A thread at one position."""
+
+    thread: str
+    status: Status
+    step: int
+    values: dict[str, Any]
+    versions: dict[str, int]
+    global_version: int
+    interrupts: list[Interrupt]
+    next_nodes: list[str]
+    checkpoint_id: str
+    usage: Usage
+    """Of the latest run."""
+    error: Fault | None = None
+    """Why a failed thread failed."""
+    failed_node: str | None = None
+
+
+@dataclass(frozen=True)
+class ThreadInfo:
+    """A line of the thread list."""
+
+    thread: str
+    status: Status
+    graph: str
+    step: int
+    checkpoint_id: str
+    created: datetime
+    updated: datetime
+    """When a call last began or ended on it."""
+    interrupts: list[Interrupt]
+    forked_from: str | None
+    """For a fork, the checkpoint id that it was taken at."""
+
+
+class Step(Struct, frozen=True):
+    """A line of a thread's history. Step 0 is the first input."""
+
+    step: int
+    nodes: list[str]
+    """The step's part of the execution trace."""
+    writes: list[str]
+    """The channels that its tasks wrote."""
+    next_nodes: list[str]
+    checkpoint_id: str
+    time: datetime
+
+
+class Entry(Struct, frozen=True):
+    """An event, and where it stands in its thread."""
+
+    position: int
+    step: int
+    """The step that it is part of or, for an event between steps, the last one committed."""
+    time: datetime
+    event: Event
+
+
+def interrupts_of(thread: Thread, scope: int = TOP) -> list[Interrupt]:
+    return [
+        Interrupt(
+            waiting.id,
+            waiting.path[0],
+            plain(waiting.question.value) if waiting.question else None,
+            list(waiting.path),
+            waiting.kind,
+        )
+        for waiting in thread.waiting(scope)
+    ]
+
+
+def state_of(name: str, thread: Thread, status: Status, values: dict[str, Any]) -> ThreadState:
+    frame = thread.top
+    return ThreadState(
+        thread=name,
+        status=status,
+        step=frame.step,
+        values=values,
+        versions={channel: cell.version for channel, cell in frame.channels.cells.items()},
+        global_version=frame.channels.counter,
+        interrupts=interrupts_of(thread) if status is Status.INTERRUPTED else [],
+        next_nodes=[] if status in FINISHED else list(frame.ready),
+        checkpoint_id=checkpoint_id(name, thread.position),
+        usage=thread.usage,
+        error=thread.released.error if thread.released else None,
+        failed_node=thread.released.node if thread.released else None,
+    )
+
+
+def plain_state_of(name: str, thread: Thread, status: Status) -> ThreadState:
+    cells = thread.top.channels.cells
+    return state_of(name, thread, status, {key: plain(cell.value) for key, cell in cells.items()})

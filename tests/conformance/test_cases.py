@@ -1,0 +1,40 @@
+import json
+
+import pytest
+
+from eventgraph import EventgraphError, UnknownThread
+from tests.conformance.cases import CASES, build, make_call, observe
+from tests.conformance.script import Scripts
+
+
+def test_the_corpus_is_whole():
+    assert len(CASES) == 315
+
+
+@pytest.mark.parametrize("reopen", [False, True], ids=["kept-open", "reopened"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_case(case, reopen, open_engine):
+    scripts = Scripts()
+    graph = build(case["graph"], scripts)
+    lenient = "undeclared_input" in case["tags"]
+    engine = open_engine(graph, ignore_unknown_input=lenient)
+    earlier = []
+    for number, call in enumerate(case["calls"]):
+        if reopen:
+            engine.close()
+            engine = open_engine(graph, ignore_unknown_input=lenient)
+        try:
+            result = left = make_call(engine, call, earlier)
+        except UnknownThread as error:
+            result, left = error, None
+        except EventgraphError as error:
+            result, left = error, engine.state(call.get("thread", "main"))
+        earlier.append(left)
+        seen = observe(result) | {"runs": scripts.runs}
+        seen = {key: seen.get(key, repr(result)) for key in call["expect"]}
+        # As JSON text, so that true is not 1.
+        assert as_text(seen) == as_text(call["expect"]), f"call {number}: {call['op']}"
+
+
+def as_text(data):
+    return json.dumps(data, sort_keys=True)
