@@ -34,7 +34,7 @@ class Context:
         self.attempt: int = attempt.number
         """Counts from 1, anew in each `resume` or `recover`."""
         self.context: Any = attempt.run.options.context
-        self._attempt = attempt
+        self._attempt: Attempt = attempt
         self._questions: Counter[str] = Counter()
         self._occurrences: Counter[str] = Counter()
 

@@ -58,7 +58,7 @@ def replay(lineage: Lineage, topologies: Topologies, at: int | str | None = None
 def walk(
     lineage: Lineage, topologies: Topologies, after: int = 0
 ) -> Iterator[tuple[Thread, Event]]:
-    """Each event past `after`, with the thread just after it. That is one object, changing."""
+    """Each event past `after`, with the thread just after it: one object, which changes."""
     thread = lineage.snapshot(after, LATEST) or Thread()
     for commit, events in lineage.read(thread.position + 1):
         for event in events[max(thread.position - commit.position + 1, 0) :]:

@@ -142,6 +142,8 @@ def _check_is_file(path: Path, label: str) -> None:
     if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises where this says no.
         problem = "is a folder, not a log file" if os.path.isdir(path) else "does not exist"  # noqa: PTH112
         raise StorageError(f"The log {label!r} {problem}. Check the path.")
+    if path.stat().st_size == 1:  # SQLite would take it for an empty database.
+        raise _foreign(label)
 
 
 def _connect_gently(path: Path, label: str) -> Database:

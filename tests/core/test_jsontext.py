@@ -1,0 +1,27 @@
+import pytest
+
+from eventgraph import InvalidValue
+from eventgraph.core.jsontext import parse_json
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_any_unicode_encoding_and_line_ending_is_read(encoding):
+    assert parse_json('{\r\n"a": "é"\r\n}\r\n'.encode(encoding), "in") == {"a": "é"}
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b'{\r\n  "a": }', "line 2, column 8"),
+        (b"{'a': 1}", "double quotes"),
+        (b'{"a": 1, "a": 2}', "'a' appears twice"),
+        (b"1e999", "too large"),
+        (b" \n", "empty"),
+        ('"é"'.encode("cp1252"), "UTF-8"),
+        (b"[" * 100_000, "nested"),
+    ],
+    ids=lambda each: str(each)[:20],
+)
+def test_what_cannot_be_read_exactly_names_its_cause(data, message):
+    with pytest.raises(InvalidValue, match=f"^in .*{message}"):
+        parse_json(data, "in")
