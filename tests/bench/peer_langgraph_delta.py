@@ -1,0 +1,21 @@
+"""LangGraph with the list held in a DeltaChannel, at its default snapshot frequency."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Annotated, Any
+
+import peer_langgraph
+from langgraph.channels import DeltaChannel
+
+
+def extend(current: list[Any], writes: Sequence[list[Any]]) -> list[Any]:
+    return [*current, *chain.from_iterable(writes)]
+
+
+class DeltaItems(peer_langgraph.Counter):
+    items: Annotated[list[Any], DeltaChannel(extend)]
+
+
+class Adapter(peer_langgraph.Adapter):
+    schema = DeltaItems
+    skips = frozenset({"loop", "short", "concurrent", "import"})  # These use no list channel.

@@ -1,0 +1,94 @@
+"""Runs every code sample in the README and the docs.
+
+A page's `python` and `sh` blocks run in order, in one empty folder; its Python blocks share a
+namespace. A Python block that begins `# name.py` is saved under that name instead. A command that
+ends with `# exits N` must exit so. Other blocks (`text`, `json`) are only shown.
+"""
+
+import json
+import os
+import re
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import eventgraph
+from eventgraph.core.events import AnyEvent
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+EXITS = re.compile(r"^(.*?)\s+# exits (\d+).*$", re.MULTILINE)
+
+RUNNER = """
+import json, pathlib, re, subprocess, sys, __main__
+
+for number, (language, code) in enumerate(json.load(sys.stdin), 1):
+    if language == "sh":
+        subprocess.run(["bash", "-e", "-c", code], check=True, stdin=subprocess.DEVNULL)
+    elif name := re.match(r"# ([\\w/]+\\.py)\\n", code):
+        pathlib.Path(name[1]).parent.mkdir(parents=True, exist_ok=True)
+        pathlib.Path(name[1]).write_text(code, encoding="utf-8")
+    else:
+        exec(compile(code, f"<block {number}>", "exec"), vars(__main__))
+"""
+
+
+def blocks(page, *languages):
+    found = BLOCK.findall(page.read_text(encoding="utf-8"))
+    return [(language, code) for language, code in found if language in languages]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python", "sh")], ids=lambda page: page.name
+)
+def test_the_samples_run(page, tmp_path):
+    checked = r"status=0; \1 || status=$?; test $status -eq \2"
+    samples = [
+        (language, EXITS.sub(checked, code) if language == "sh" else code)
+        for language, code in blocks(page, "python", "sh")
+    ]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("EVENTGRAPH_")}
+    done = subprocess.run(
+        [sys.executable, "-c", RUNNER],
+        input=json.dumps(samples),
+        cwd=tmp_path,
+        env=environment | {"PATH": path},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    for _, query in blocks(page, "sql"):
+        with closing(sqlite3.connect(tmp_path / "runs.db")) as connection:
+            assert connection.execute(query).fetchall(), query
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    prose = re.sub(r"`[^`]*`", "", BLOCK.sub("", page.read_text(encoding="utf-8")))
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    assert [name for name in eventgraph.__all__ if not re.search(rf"`{name}\b", reference)] == []
+
+
+def test_the_format_page_has_every_event_and_field():
+    rows = (ROOT / "docs" / "log-format.md").read_text(encoding="utf-8").splitlines()
+    for event in AnyEvent.__args__:
+        (row,) = [row for row in rows if row.startswith(f"| `{event.__struct_config__.tag}` |")]
+        fields = set(event.__struct_fields__) - {"node", "send", "scope"}
+        assert {field for field in fields if f"`{field}`" not in row} == set(), row
