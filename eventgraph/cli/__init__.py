@@ -1,0 +1,5 @@
+"""The `eventgraph` command."""
+
+from eventgraph.cli.group import main
+
+__all__ = ["main"]

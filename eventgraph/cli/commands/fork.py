@@ -1,0 +1,25 @@
+"""`eventgraph fork`."""
+
+import click
+
+from eventgraph.cli import options
+from eventgraph.cli.hints import say_how_to_go_on
+from eventgraph.cli.logs import open_to_write
+from eventgraph.cli.views import print_state
+
+
+@click.command("fork")
+@click.argument("thread")
+@options.at
+@click.option("--to", metavar="ID", help="The new thread. Default: a random id.")
+@options.db
+@options.as_json
+def command(thread: str, at: int | str | None, to: str | None, db: str, as_json: bool) -> None:
+    """Start a new thread from any point of this one's history.
+
+    No node runs, and THREAD is unchanged.
+    """
+    with open_to_write(db) as log:
+        state = log.fork(thread, at=at, to=to)
+    print_state(state, as_json=as_json)
+    say_how_to_go_on(state, db=db)

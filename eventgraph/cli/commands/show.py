@@ -1,0 +1,29 @@
+"""`eventgraph show`."""
+
+import click
+
+from eventgraph.cli import options, output
+from eventgraph.cli.hints import say_how_to_go_on
+from eventgraph.cli.logs import open_to_read
+from eventgraph.cli.views import print_state
+
+
+@click.command("show")
+@click.argument("thread")
+@options.at
+@options.db
+@options.as_json
+def command(thread: str, at: int | str | None, db: str, as_json: bool) -> None:
+    """Show a thread's state, now or at an earlier step.
+
+    Long values are cut. --json has them whole.
+    """
+    with open_to_read(db) as log:
+        state = log.state(thread, at=at)
+    print_state(state, as_json=as_json)
+    if as_json:
+        return
+    if fault := state.error:
+        output.block(fault.traceback.rstrip() or f"{fault.type}: {fault.message}")
+    if at is None:
+        say_how_to_go_on(state, db=db)

@@ -1,0 +1,52 @@
+"""`eventgraph threads`."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+import click
+
+from eventgraph import Status, ThreadInfo
+from eventgraph.cli import options, output
+from eventgraph.cli.logs import open_to_read
+from eventgraph.cli.views import ago, status_cell
+from eventgraph.debug.text import record_data
+
+_HEADER = ("thread", "status", "graph", "step", "updated", "forked from")
+
+
+@click.command("threads")
+@click.option("--status", metavar="STATUS", help=f"One of {', '.join(Status)}.")
+@click.option("--graph", metavar="NAME", help="Only threads of the graph with this name.")
+@click.option(
+    "--newer-than", "since", type=options.age, metavar="AGE", help="Updated within, say, 2h or 7d."
+)
+@click.option(
+    "--older-than", "before", type=options.age, metavar="AGE", help="Not updated for that long."
+)
+@options.limit
+@options.db
+@options.as_json
+def command(
+    status: str | None,
+    graph: str | None,
+    since: datetime | None,
+    before: datetime | None,
+    limit: int | None,
+    db: str,
+    as_json: bool,
+) -> None:
+    """List threads, most recently updated first."""
+    with open_to_read(db) as log:
+        found = log.threads(status=status, graph=graph, since=since, before=before, limit=limit)
+    if as_json:
+        for info in found:
+            output.json_line(record_data(info))
+    elif found:
+        output.table(map(_row, found), header=_HEADER)
+    else:
+        output.remark("No threads.")
+
+
+def _row(info: ThreadInfo) -> Sequence[str | output.Cell]:
+    status, origin = status_cell(info.status), info.forked_from or ""
+    return info.thread, status, info.graph, str(info.step), ago(info.updated), origin

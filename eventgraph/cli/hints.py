@@ -1,0 +1,50 @@
+"""The next command to type."""
+
+import os
+import shlex
+
+from eventgraph import Status, ThreadState
+from eventgraph.cli import options, output
+from eventgraph.core.status import BROKEN, PAUSED
+from eventgraph.debug.text import safe_line
+
+
+def command_line(name: str, *arguments: str, db: str, **flags: str) -> str:
+    """An `eventgraph` command that can be pasted into a shell."""
+    if db != (os.environ.get(options.DB_VARIABLE) or options.DB_DEFAULT):
+        flags = {"db": db, **flags}
+    named = [word for flag, value in flags.items() for word in (f"--{flag}", value)]
+    dashed = any(argument.startswith("-") for argument in arguments)
+    words = [*named, "--", *arguments] if dashed else [*arguments, *named]
+    return " ".join(["eventgraph", name, *map(_quote, words)])
+
+
+def say_how_to_go_on(state: ThreadState, *, db: str, graph: str = "GRAPH") -> None:
+    """Remark on the command that continues the thread, if one does."""
+
+    def say(advice: str, name: str, **flags: str) -> None:
+        output.remark(f"{advice}:\n  {command_line(name, graph, state.thread, db=db, **flags)}")
+
+    questions = [waiting for waiting in state.interrupts if waiting.kind != "breakpoint"]
+    if questions:
+        first = questions[0]
+        which = {"interrupt": first.id} if len(questions) > 1 else {}
+        if first.kind == "effect":
+            advice = """To run the effect again (if it did happen, answer '{"result": ...}')"""
+            say(advice, "resume", **which, answer='"retry"')
+        else:
+            say("To answer, with your answer in place of JSON", "resume", **which, answer="JSON")
+    elif state.status is Status.FAILED:
+        say("Mend the cause, then", "recover")
+    elif state.status in BROKEN:
+        say("To go on", "recover")
+    elif state.status in PAUSED:
+        say("To go on", "resume")
+
+
+def _quote(word: str) -> str:
+    if safe_line(word) == word:
+        return shlex.quote(word)
+    plain = set(range(0x20, 0x7F)) - set(b"\\'")
+    escaped = (chr(byte) if byte in plain else f"\\{byte:03o}" for byte in os.fsencode(word))
+    return f"$'{''.join(escaped)}'"

@@ -1,0 +1,72 @@
+"""Options that several commands share."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+import click
+
+from eventgraph.cli import output
+
+DB_VARIABLE = "EVENTGRAPH_DB"
+DB_DEFAULT = "eventgraph.db"
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def age(text: str) -> datetime:
+    """An option's `type`: the moment that lies `text`, such as "90m", in the past."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip())
+    if not match:
+        raise ValueError(f"{text!r} is not an age such as 30s, 10m, 2h, 7d or 4w.")
+    try:
+        return datetime.now(UTC) - timedelta(**{_UNITS[match[2]]: float(match[1])})
+    except OverflowError:
+        raise ValueError(f"{text!r} is too long ago.") from None
+
+
+def _place(text: str) -> int | str:
+    return int(text) if re.fullmatch(r"-?\d+", text) else text
+
+
+def _rename(text: str) -> tuple[str, str]:
+    old, _, new = text.partition("=")
+    if not (old and new):
+        raise ValueError(f"{text!r} is not of the form OLD=NEW.")
+    return old, new
+
+
+def _reserve_stdout(ctx: click.Context, _option: click.Parameter, as_json: bool) -> bool:
+    if as_json:
+        output.reserve_stdout(ctx)
+    return as_json
+
+
+db = click.option(
+    "--db",
+    metavar="FILE",
+    envvar=DB_VARIABLE,
+    default=DB_DEFAULT,
+    help=f"The log. Default: ${DB_VARIABLE}, else {DB_DEFAULT}.",
+)
+as_json = click.option(
+    "--json", "as_json", is_flag=True, callback=_reserve_stdout, help="Print JSON, and only JSON."
+)
+at = click.option(
+    "--at", type=_place, metavar="STEP", help="A step number or checkpoint id. Default: the end."
+)
+limit = click.option("--limit", type=click.IntRange(1, 2**31), metavar="N", help="List at most N.")
+interrupt = click.option(
+    "--interrupt", metavar="ID", help="The question to answer. Default: the first open one."
+)
+max_steps = click.option(
+    "--max-steps", type=click.IntRange(0), metavar="N", help="Pause after N more steps."
+)
+renames = click.option(
+    "--rename",
+    "renames",
+    type=_rename,
+    metavar="OLD=NEW",
+    multiple=True,
+    callback=lambda _ctx, _option, pairs: dict(pairs),
+    help="A node, channel or reducer renamed since the thread last ran. Repeatable.",
+)

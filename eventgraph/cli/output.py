@@ -1,0 +1,108 @@
+"""All printing: data to stdout, remarks to stderr. Every text is made safe here."""
+
+import io
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TextIO
+
+import click
+from rich.cells import cell_len, set_cell_size
+
+from eventgraph.debug.text import safe_line, safe_text
+
+_JSON_STREAM = "eventgraph.json_stream"
+_GAP = "  "
+_LAST_COLUMN_CELLS_MIN = 20
+
+
+class Cell(NamedTuple):
+    """Text with a colour, as `click.style` names them."""
+
+    text: str
+    colour: str | None = None
+
+
+class ReaderLeft(click.exceptions.Exit):
+    """Stdout is a closed pipe. The command ends quietly."""
+
+
+def set_up(ctx: click.Context) -> None:
+    """Honour NO_COLOR, and escape what the locale cannot encode."""
+    if os.environ.get("NO_COLOR"):
+        ctx.color = False
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def reserve_stdout(ctx: click.Context) -> None:
+    """Keep stdout for `json_line`. Whatever else prints, child processes too, goes to stderr.
+
+    It is never undone, since a node's thread or an exit handler may print after the command.
+    """
+    stdout = sys.stdout.fileno()
+    ctx.meta[_JSON_STREAM] = ctx.find_root().with_resource(os.fdopen(os.dup(stdout), "w"))
+    os.dup2(sys.stderr.fileno(), stdout)
+
+
+def json_line(data: Any) -> None:
+    """One line of ASCII JSON. The command must have been given `--json`."""
+    _write(json.dumps(data), click.get_current_context().meta[_JSON_STREAM])
+
+
+def line(*cells: str | Cell) -> None:
+    """One line of data for people."""
+    _write(_GAP.join(_styled(_safe(cell)) for cell in cells).rstrip(), sys.stdout)
+
+
+def block(text: str) -> None:
+    """Lines of data for people, such as a traceback."""
+    _write(safe_text(text), sys.stdout)
+
+
+def table(rows: Iterable[Sequence[str | Cell]], *, header: Sequence[str] = ()) -> None:
+    """Aligned columns. Only the last is ever cut, to fit a terminal, so that ids can be copied."""
+    titles = [[Cell(title.upper(), "cyan") for title in header]] if header else []
+    lines = [*titles, *([_safe(cell) for cell in row] for row in rows)]
+    columns = list(zip(*lines, strict=True))[:-1]
+    widths = [max(cell_len(cell.text) for cell in column) for column in columns]
+    room = _room_after(sum(widths) + len(_GAP) * len(widths))
+    for *cells, last in lines:
+        if room and cell_len(last.text) > room:
+            last = Cell(set_cell_size(last.text, room - 1) + "…", last.colour)
+        padded = zip(cells, widths, strict=True)
+        line(*(Cell(set_cell_size(cell.text, width), cell.colour) for cell, width in padded), last)
+
+
+def remark(text: str) -> None:
+    click.echo(safe_text(text), err=True)
+
+
+def error(message: str) -> None:
+    click.echo(f"{click.style('Error:', fg='red', bold=True)} {safe_text(message)}", err=True)
+
+
+def _room_after(cells: int) -> int | None:
+    if not sys.stdout.isatty():
+        return None
+    return max(shutil.get_terminal_size().columns - cells, _LAST_COLUMN_CELLS_MIN)
+
+
+def _safe(cell: str | Cell) -> Cell:
+    text, colour = Cell(cell) if isinstance(cell, str) else cell
+    return Cell(safe_line(text), colour)
+
+
+def _styled(cell: Cell) -> str:
+    return click.style(cell.text, fg=cell.colour) if cell.colour else cell.text
+
+
+def _write(text: str, stream: TextIO) -> None:
+    try:
+        click.echo(text, stream)
+    except BrokenPipeError:
+        # What is still buffered would raise again when the stream is closed.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise ReaderLeft from None

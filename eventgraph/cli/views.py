@@ -1,0 +1,75 @@
+"""How threads look to people."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from itertools import groupby
+from typing import Any
+
+from eventgraph import Interrupt, Status, ThreadState
+from eventgraph.cli import output
+from eventgraph.cli.exits import Exit
+from eventgraph.cli.output import Cell
+from eventgraph.debug.text import preview, record_data
+
+_VALUE_CHARS_MAX = 200
+_QUESTION_CHARS_MAX = 4000
+_COLOURS = {Exit.OK: "green", Exit.FAILED: "red", Exit.PAUSED: "yellow"}
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def print_state(state: ThreadState, *, as_json: bool) -> None:
+    if as_json:
+        output.json_line(record_data(state))
+        return
+    output.line(state.thread, status_cell(state.status), *_facts(state))
+    output.table((f"  {name}", _sized(value)) for name, value in state.values.items())
+    for waiting in state.interrupts:
+        title = Cell(f"{waiting.kind.capitalize()} {waiting.id}", "yellow")
+        output.line(title, asker(waiting), question(waiting, _QUESTION_CHARS_MAX))
+
+
+def status_cell(status: Status) -> Cell:
+    is_neutral = status in (Status.RUNNING, Status.ABANDONED)
+    return Cell(status.value, None if is_neutral else _COLOURS[Exit.of_run(status)])
+
+
+def asker(waiting: Interrupt) -> str:
+    return " > ".join(waiting.path)
+
+
+def question(waiting: Interrupt, chars_max: int = _VALUE_CHARS_MAX) -> str:
+    return "" if waiting.kind == "breakpoint" else preview(waiting.value, chars_max)
+
+
+def names(nodes: Iterable[str]) -> str:
+    """A list of names, with repeats counted: "plan, read x40"."""
+    runs = ((name, len(list(run))) for name, run in groupby(nodes))
+    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in runs)
+
+
+def ago(time: datetime) -> str:
+    seconds = (datetime.now(UTC) - time).total_seconds()
+    ages = (
+        f"{seconds // size:.0f}{unit} ago" for unit, size in _SECONDS.items() if seconds >= size
+    )
+    return next(ages, "now")
+
+
+def clock(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def _facts(state: ThreadState) -> Iterable[str]:
+    yield f"step {state.step}"
+    if state.next_nodes:
+        yield f"next: {names(state.next_nodes)}"
+    if state.usage.total_tokens:
+        yield f"{state.usage.total_tokens:,} tokens"
+
+
+def _sized(value: Any) -> str:
+    """A preview, led by the value's size if it was cut."""
+    text = preview(value, _VALUE_CHARS_MAX)
+    if text.endswith("…") and isinstance(value, str | list | dict):
+        return f"({len(value):,} {'characters' if isinstance(value, str) else 'items'}) {text}"
+    return text
