@@ -109,9 +109,9 @@ class Channels(Struct):
         op, operand = "overwrite" if write.replace else reducer, write.value
         if change is not None:
             op, operand = change.op, operand if change.value is UNSET else change.value
-        cell = self.cells[write.channel].changed(self.counter + 1, op, operand)
-        self.cells[write.channel] = cell
-        self.counter += 1
+        cells, version = self.cells, self.counter + 1
+        cells[write.channel] = cells[write.channel].changed(version, op, operand)
+        self.counter = version
 
 
 def needs_change(write: Write, reducer: str) -> bool:

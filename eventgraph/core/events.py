@@ -15,8 +15,8 @@ TaskKey: TypeAlias = tuple[str, int | None]
 """A task within its step: the node, and which Send of the step it is, if one."""
 
 
-class _Data(Struct, frozen=True, omit_defaults=True):
-    pass
+class _Data(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Holds JSON data only, so it is in no cycle, and the garbage collector can skip it."""
 
 
 class Change(_Data, frozen=True):

@@ -77,7 +77,11 @@ def _turn_started(thread: Thread, event: ev.TurnStarted) -> None:
 
 def _step_committed(thread: Thread, event: ev.StepCommitted) -> None:
     frame = thread.frames[event.scope]
-    writes = [write for _, task in frame.in_order() for write in task.writes]
+    writes: list[ev.Write] = []
+    for node in frame.ready:
+        writes += frame.tasks[node].writes
+    for send in range(len(frame.send_tasks)):
+        writes += frame.send_tasks[send].writes
     _write(frame, writes, event.changes)
     if event.scope != ev.TOP:
         frame.exports += writes

@@ -66,10 +66,13 @@ def _route(
 ) -> Routing:
     ready: dict[str, None] = {}
     routes: dict[str, list[str]] = {}
-    signals = {barrier: set(sources) for barrier, sources in held.items()}
+    signals: dict[str, set[str]] = {}
     followed: set[str] = set()
+    ending = None
     for result in results:
         source = result.node
+        if ending is None and (result.ending or source not in followed):
+            ending = result.ending or _exit(topology, source)
         if result.goto is not None:
             ready.update(dict.fromkeys(result.goto))
         elif source not in followed:
@@ -87,18 +90,33 @@ def _route(
     if END in ready:
         del ready[END]
         reached_end = True
-    for barrier, sources in list(signals.items()):
-        if sources.issuperset(topology.nodes[barrier].wait_for):
-            ready[barrier] = None
-            del signals[barrier]
-    waiting = {barrier: sorted(signals[barrier]) for barrier in sorted(signals)}
-    ending = _exit(topology, results)
+    waiting = _open_barriers(topology, held, signals, ready) if held or signals else {}
     if ending is None and not ready:
         ending = _natural_end(topology, {} if reached_end else waiting)
-    upcoming = [] if ending else order(ready)
-    return Routing(
-        routes=routes, next=upcoming, signals=waiting, reached_end=reached_end, ending=ending
-    )
+    return {
+        "routes": routes,
+        "next": [] if ending else order(ready),
+        "signals": waiting,
+        "reached_end": reached_end,
+        "ending": ending,
+    }
+
+
+def _open_barriers(
+    topology: Topology,
+    held: dict[str, list[str]],
+    signals: dict[str, set[str]],
+    ready: dict[str, None],
+) -> dict[str, list[str]]:
+    """Add to `ready` the barriers that have all their signals. Returns the others' signals."""
+    waiting = {}
+    for barrier in sorted(held.keys() | signals.keys()):
+        sources = {*held.get(barrier, ()), *signals.get(barrier, ())}
+        if sources.issuperset(topology.nodes[barrier].wait_for):
+            ready[barrier] = None
+        else:
+            waiting[barrier] = sorted(sources)
+    return waiting
 
 
 def check_signal(topology: Topology, source: str, barrier: str) -> None:
@@ -112,13 +130,9 @@ def check_signal(topology: Topology, source: str, barrier: str) -> None:
         )
 
 
-def _exit(topology: Topology, results: Sequence[TaskCompleted]) -> Ending | None:
-    for result in results:
-        if result.ending:
-            return result.ending
-        if result.node != START and (code := topology.nodes[result.node].failure_exit) is not None:
-            return Ending(Status.FAILURE_EXIT, result.node, code)
-    return None
+def _exit(topology: Topology, node: str) -> Ending | None:
+    code = None if node == START else topology.nodes[node].failure_exit
+    return None if code is None else Ending(Status.FAILURE_EXIT, node, code)
 
 
 def _natural_end(topology: Topology, waiting: dict[str, list[str]]) -> Ending:

@@ -14,6 +14,7 @@ from eventgraph.engine.base import BaseEngine
 from eventgraph.engine.bridge import call_on
 from eventgraph.engine.calls import Start
 from eventgraph.engine.options import RunOptions
+from eventgraph.engine.outcomes import STOPPED
 from eventgraph.engine.results import RunResult
 from eventgraph.engine.run import Run
 from eventgraph.engine.stream import StreamEvent
@@ -202,7 +203,10 @@ class _Driver:
 
     async def _launch_and_wait(self) -> None:
         for attempt in self.run.take_attempts():
-            self._engine._launch(attempt)
+            if self.run.may_run_inline and attempt.function.is_async:
+                await self._run_inline(attempt)
+            else:
+                self._engine._launch(attempt)
         timeout = self.run.timeout
         if timeout is None:
             await self._bell.wait()
@@ -212,3 +216,17 @@ class _Driver:
                 await self._bell.wait()
             finally:
                 alarm.cancel()
+
+    async def _run_inline(self, attempt: Attempt) -> None:
+        """Await the node in the caller's own task, where a cancellation then lands."""
+        attempt.is_inline = True
+        caller = asyncio.current_task()
+        requests = caller.cancelling() if caller else 0
+        try:
+            outcome = await attempt.acall(None, passing=asyncio.CancelledError)
+        except asyncio.CancelledError as error:
+            if caller and caller.cancelling() > requests:
+                self.run.report(attempt, STOPPED)
+                raise
+            outcome = attempt.outcome_of(error)
+        self.run.report(attempt, outcome)

@@ -34,25 +34,30 @@ class Attempt:
         """An error that the context raised, and that the caller should get as it is."""
         self.interrupt: Callable[[], None] | None = None
         """Cancels the coroutine, if there is one."""
-        self.is_over = False
+        self.is_over = self.is_inline = False
 
     def call(self) -> None:
         """Run a sync function here and now."""
         try:
             returned = self._invoke()
             if type(returned) is not dict and isawaitable(returned):
+                self.is_inline = False
                 return self.run.driver.spawn(self, returned)
             outcome = self._returned(returned)
         except BaseException as error:
-            outcome = self._raised(error)
+            outcome = self.outcome_of(error)
         return self.run.report(self, outcome)
 
-    async def acall(self, awaitable: Awaitable[Any] | None) -> Outcome:
+    async def acall(
+        self, awaitable: Awaitable[Any] | None, *, passing: type[BaseException] = GeneratorExit
+    ) -> Outcome:
         """Run an async function, or await what a sync one returned."""
         try:
             return self._returned(await (self._invoke() if awaitable is None else awaitable))
+        except (GeneratorExit, passing):
+            raise
         except BaseException as error:
-            return self._raised(error)
+            return self.outcome_of(error)
 
     def _invoke(self) -> Any:
         function, state = self.function, self.task.state()
@@ -69,7 +74,7 @@ class Attempt:
         except EventgraphError as error:
             return refused(error)
 
-    def _raised(self, error: BaseException) -> Outcome:
+    def outcome_of(self, error: BaseException) -> Outcome:
         if isinstance(error, Exception):
             if self.halted:
                 return self.halted
@@ -93,7 +98,7 @@ class Attempt:
             if self.is_over or (new_work and (self.halted or self.run.is_stopping)):
                 self.halted = self.halted or STOPPED
                 raise Halt
-            yield self.task.folded()
+            yield self.task.folded
 
     def begin(self, now: float) -> float:
         self.began = now

@@ -5,10 +5,9 @@ Nothing here is stored until everything has been checked.
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Literal
 
-from msgspec import UNSET
+from msgspec import UNSET, Struct
 
 from eventgraph.core import events as ev
 from eventgraph.core.codec.shapes import is_text
@@ -33,8 +32,7 @@ from eventgraph.log.threads import Threads
 from eventgraph.log.views import ThreadState, state_of
 
 
-@dataclass(slots=True)
-class Start:
+class Start(Struct):
     """A running call that has passed its checks."""
 
     journal: Journal

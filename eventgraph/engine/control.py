@@ -15,13 +15,13 @@ class RunControl:
     def __init__(self) -> None:
         self.cancelled = False
         self.safe_point_requested = False
-        self._wakers: set[Callable[[], object]] = set()
+        self._cancellers: set[Callable[[], object]] = set()
 
     def cancel(self) -> None:
         """Stop now. The call raises `RunCancelled`, and the thread is recoverable."""
         self.cancelled = True
-        for wake in self._wakers.copy():
-            wake()
+        for cancel in self._cancellers.copy():
+            cancel()
 
     def request_safe_point(self) -> None:
         """Let the step in flight commit, then return `safe_point`. `resume` goes on from there."""

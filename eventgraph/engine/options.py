@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict
+
+from msgspec import Struct
 
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.engine.budget import within_budget
@@ -35,8 +36,7 @@ class RunOptions(TypedDict, total=False):
     interceptors: Sequence[Interceptor]
 
 
-@dataclass(slots=True)
-class Options:
+class Options(Struct):
     max_concurrency: int
     max_steps: int
     token_budget: int | None = None
@@ -58,7 +58,7 @@ class Options:
             raise InvalidArgument(f"`usage` is a UsageAccumulator, not {self.usage!r}.")
 
 
-_NAMES = frozenset(field.name for field in fields(Options))
+_NAMES = frozenset(Options.__struct_fields__)
 
 
 def resolve(given: RunOptions, *, max_steps: int, max_concurrency: int) -> Options:

@@ -9,7 +9,7 @@ from eventgraph.core.events import Dispatch, Ending, Fault, Write
 from eventgraph.core.status import Status
 
 
-class Done(Struct, frozen=True):
+class Done(Struct, frozen=True, gc=False):
     writes: list[Write] = []
     goto: list[str] | None = None
     sends: list[Dispatch] = []

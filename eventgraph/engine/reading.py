@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from eventgraph.core.channels import Cell, Channels
 from eventgraph.core.codec.frozen import FrozenDict, FrozenList
@@ -54,7 +56,7 @@ class _RebuildingState(State):
         return ValuesView(self)
 
 
-class View(NamedTuple):
+class View(Struct, frozen=True):
     version: int
     value: Any
     shareable: bool
@@ -68,18 +70,25 @@ class Reader:
     def __init__(self, program: Program) -> None:
         self.program = program
         self._latest: dict[str, View] = {}
+        self._shared: tuple[int, State] | None = None
 
     def state(self, channels: Channels) -> State:
+        if (shared := self._shared) and shared[0] == channels.counter:
+            return shared[1]
         values, unread = {}, {}
         for name in self.program.channels:
             cell = channels.cells[name]
-            _, values[name], shareable = self.view(name, cell)
-            if not shareable:
+            view = self.view(name, cell)
+            values[name] = view.value
+            if not view.shareable:
                 unread[name] = partial(self.rebuilt, name, cell)
-        if not unread:
-            return State(values)
-        state = _RebuildingState(values)
-        state.unread = unread  # type: ignore[assignment]
+        if unread:
+            rebuilding = _RebuildingState(values)
+            rebuilding.unread = unread  # type: ignore[assignment]
+            return rebuilding
+        state = State(values)
+        if channels.counter >= 0:
+            self._shared = channels.counter, state
         return state
 
     def value(self, name: str, cell: Cell) -> Any:
@@ -109,17 +118,23 @@ class Reader:
         latest = self._latest.get(name)
         if latest and latest.version == cell.version:
             return latest
-        reading = Reading(frozen=True)
-        if latest and (added := cell.appended_since(latest.version)) is not None:
-            value = FrozenList(latest.value)
-            list.extend(value, self._decode(name, added, reading))
-            reading.shareable &= latest.shareable
-        else:
-            value = self._decode(name, cell.value, reading)
-        view = View(cell.version, value, reading.shareable)
+        view = self._build(name, cell, latest)
         if cell.version >= (latest.version if latest else 0):
             self._latest[name] = view
         return view
+
+    def _build(self, name: str, cell: Cell, latest: View | None) -> View:
+        if latest and type(latest.value) is FrozenList:
+            added = cell.appended_since(latest.version)
+            if added is not None:
+                reading, value = Reading(frozen=True), FrozenList(latest.value)
+                list.extend(value, self._decode(name, added, reading))
+                return View(cell.version, value, latest.shareable and reading.shareable)
+        wire = cell.value
+        if type(wire) in self.program.channels[name].shape.verbatim:
+            return View(cell.version, wire, True)
+        reading = Reading(frozen=True)
+        return View(cell.version, self._decode(name, wire, reading), reading.shareable)
 
     def _decode(self, name: str, wire: Wire, reading: Reading) -> Any:
         shape = self.program.channels[name].shape

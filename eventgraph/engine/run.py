@@ -61,17 +61,19 @@ class Run:
         self._abort: BaseException | None = None
         self._progress_timer: threading.Timer | None = None
         self.released = False
+        self.is_stopping = False
 
     def __enter__(self) -> None:
-        if self.options.control:
-            self.options.control._wakers.add(self.driver.wake)
+        if control := self.options.control:
+            control._cancellers.add(self._cancel)
+            self.is_stopping = control.cancelled
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         """Gives the claim up, whatever state the run is in."""
         if self.options.control:
-            self.options.control._wakers.discard(self.driver.wake)
+            self.options.control._cancellers.discard(self._cancel)
         if timer := self._progress_timer:
             timer.cancel()
         if self._owner and not self.released and not sys.is_finalizing():
@@ -82,11 +84,6 @@ class Run:
             self._log_end_afresh(error)
 
     @property
-    def is_stopping(self) -> bool:
-        control = self.options.control
-        return self._scheduler.stopping or bool(self._abort or (control and control.cancelled))
-
-    @property
     def may_run_inline(self) -> bool:
         """Whether the driver has nothing to watch while the one attempt runs."""
         return self._scheduler.is_lone and not (self.streaming or self.options.control)
@@ -94,7 +91,9 @@ class Run:
     @property
     def timeout(self) -> float | None:
         """How long the driver may wait for `wake`."""
-        alarm = 0.0 if self._reports or self.released else self._scheduler.alarm
+        if self._reports or self.released:
+            return 0
+        alarm = self._scheduler.alarm
         return None if alarm == inf else min(max(alarm - monotonic(), 0), threading.TIMEOUT_MAX)
 
     def advance(self) -> list[StreamEvent]:
@@ -120,7 +119,8 @@ class Run:
     def report(self, attempt: Attempt, outcome: Outcome) -> None:
         attempt.us = round((monotonic() - attempt.began) * 1e6)
         self._reports.append((attempt, outcome))
-        self.driver.wake()
+        if not attempt.is_inline:
+            self.driver.wake()
 
     def progressed(self) -> None:
         """Called with the journal held: see that progress is delivered now, and stored soon."""
@@ -133,7 +133,7 @@ class Run:
 
     def abort(self, error: BaseException) -> None:
         """A node raised something like KeyboardInterrupt: stop, then raise it to the caller."""
-        self._abort = self._abort or error
+        self._abort, self.is_stopping = self._abort or error, True
 
     def stop_after(self, error: BaseException) -> bool:
         """The driver was cut short. Says whether it should see the stopped run to its end."""
@@ -161,7 +161,12 @@ class Run:
         else:
             record(ev.Released(outcome.status))
 
+    def _cancel(self) -> None:
+        self.is_stopping = True
+        self.driver.wake()
+
     def _stop(self, grace_s: float) -> None:
+        self.is_stopping = True
         self._scheduler.stop(monotonic() + grace_s)
 
     def _status(self) -> Status:

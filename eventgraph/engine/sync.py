@@ -202,6 +202,7 @@ class _Driver:
     def _launch_and_wait(self) -> None:
         for attempt in self.run.take_attempts():
             if self.run.may_run_inline and not attempt.function.is_async:
+                attempt.is_inline = True
                 copy_context().run(attempt.call)
             else:
                 self._engine._launch(attempt)

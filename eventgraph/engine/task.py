@@ -24,17 +24,15 @@ if TYPE_CHECKING:
 
 
 class TaskRunner:
+    folded: Task
+    """The task as the fold has it, once it is announced."""
+
     def __init__(self, visit: "Visit", node: str, send: int | None, received: Channels) -> None:
         self.visit, self.run, self.program = visit, visit.run, visit.program
         self.node, self.send, self.received = node, send, received
         self.plan = visit.program.nodes[node]
         self.step: int = visit.frame.step + 1
         self.address = node, send, visit.scope
-
-    def folded(self) -> Task:
-        task = self.visit.frame.task(self.node, self.send)
-        assert task is not None
-        return task
 
     def state(self) -> State:
         return self.visit.reader.state(self.received)
@@ -44,11 +42,14 @@ class TaskRunner:
         task = self.visit.frame.task(self.node, self.send)
         if task is None or not (task.result or task.parked):
             self.run.journal.record(ev.TaskStarted(*self.address))
+            task = self.visit.frame.task(self.node, self.send)
+        assert task is not None
+        self.folded = task
         self.emit(NodeStarted)
 
     def fiber(self) -> Fiber[Failed | Halted | None]:
         """Gives None once the task has a saved result."""
-        task = self.folded()
+        task = self.folded
         if task.result is None:
             outcome = ASKED if task.questions and task.parked else (yield from self._attempts())
             if not isinstance(outcome, Done):

@@ -93,7 +93,7 @@ class Visit:
             return min(troubles, key=lambda t: (not isinstance(t, Failed), t != ASKED))
         for task in tasks:
             try:
-                draft.write(task.folded().writes, task.node)
+                draft.write(task.folded.writes, task.node)
             except EventgraphError as error:
                 self._unsave(task, error)
                 raise
@@ -119,8 +119,11 @@ class Visit:
     def _commit(self, tasks: Sequence[TaskRunner], draft: Draft) -> None:
         frame = self.frame
         condition = partial(choose, self.reader, draft.channels)
-        routing = route_step(frame, [_result(task) for task in tasks], condition)
-        trace = [task.node if task.send is None else f"{task.node}[send]" for task in tasks]
+        results, trace = [], []
+        for task in tasks:
+            results.append(_result(task))
+            trace.append(task.node if task.send is None else f"{task.node}[send]")
+        routing = route_step(frame, results, condition)
         self.run.journal.record(
             ev.StepCommitted(
                 frame.step + 1, trace, scope=self.scope, changes=draft.changes, **routing
@@ -153,7 +156,7 @@ class Visit:
         )
 
     def _enter(self, host: TaskRunner, subgraph: Subgraph, reader: Reader) -> int:
-        journal, task = self.run.journal, host.folded()
+        journal, task = self.run.journal, host.folded
         frames = journal.thread.frames
         if task.inner is not None and (frames[task.inner].ready or frames[task.inner].ending):
             return task.inner
@@ -166,7 +169,7 @@ class Visit:
 
 
 def _result(task: TaskRunner) -> ev.TaskCompleted:
-    result = task.folded().result
+    result = task.folded.result
     assert result is not None
     return result
 

@@ -1,8 +1,9 @@
 """`Graph`: a workflow as its author declares it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from eventgraph.graph.abandoned import AbandonedTask
 from eventgraph.graph.channels import Channel
@@ -13,8 +14,7 @@ Route = Callable[[Any], Any]
 Routes = Mapping[Any, str | Sequence[str]] | Sequence[str]
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(Struct, frozen=True):
     name: str
     body: "Callable[..., Any] | Graph"
     retry: Retry | None

@@ -1,9 +1,10 @@
 """A graph, checked and made ready to run."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from inspect import Parameter, iscoroutinefunction, signature
 from typing import Any
+
+from msgspec import Struct
 
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.errors import InvalidGraph, suggest
@@ -14,36 +15,31 @@ from eventgraph.graph.retry import Retry
 from eventgraph.graph.schema import ChannelPlan, plan_channels
 
 
-@dataclass(frozen=True, slots=True)
-class Function:
+class Function(Struct, frozen=True):
     call: Callable[..., Any]
     takes_context: bool
     is_async: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Subgraph:
+class Subgraph(Struct, frozen=True):
     program: "Program"
     input_map: Mapping[str, str]
     output_map: Mapping[str, str]
     max_steps: int
 
 
-@dataclass(frozen=True, slots=True)
-class NodePlan:
+class NodePlan(Struct, frozen=True):
     body: Function | Subgraph
     retry: Retry | None
     timeout: float | None
 
 
-@dataclass(frozen=True, slots=True)
-class ConditionPlan:
+class ConditionPlan(Struct, frozen=True):
     route: Route
     routes: dict[Any, list[str]] | None
 
 
-@dataclass(frozen=True, slots=True)
-class Program:
+class Program(Struct, frozen=True):
     topology: Topology
     channels: dict[str, ChannelPlan]
     nodes: dict[str, NodePlan]

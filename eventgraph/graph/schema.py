@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass
 from decimal import Decimal
 from inspect import iscoroutinefunction, signature
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
-from msgspec import UNSET
+from msgspec import UNSET, Struct
 
 from eventgraph.core.codec.declared import is_typed_dict, shape_of, typed_dict_fields
 from eventgraph.core.codec.outside import admit
@@ -32,8 +31,7 @@ from eventgraph.graph.channels import BUILT_IN, Channel, Reducer
 _NUMBERS = (int, float, Decimal)
 
 
-@dataclass(frozen=True, slots=True)
-class ChannelPlan:
+class ChannelPlan(Struct, frozen=True):
     spec: ChannelSpec
     shape: Shape
     """Of the channel's value."""

@@ -1,7 +1,8 @@
 """Folding a stored thread, to its end or to a place in its past."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from eventgraph.core.errors import CorruptLog, InvalidArgument, UnknownCheckpoint
 from eventgraph.core.events import TOP, Event, StepCommitted, TurnStarted
@@ -13,8 +14,7 @@ from eventgraph.log.positions import LATEST, checkpoint_id, parse_checkpoint_id
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, StopIteration, AssertionError)
 
 
-@dataclass(slots=True)
-class Replayed:
+class Replayed(Struct):
     thread: Thread
     hash: bytes = b""
     """Of the commit that holds the last event folded."""

@@ -37,6 +37,8 @@ class Shape(ABC):
     """Both methods raise `Mismatch` for a value that does not fit."""
 
     name: str
+    verbatim: frozenset[type] = frozenset()
+    """Wire values of these types are their own Python value, so they can be taken in bulk."""
 
     @abstractmethod
     def encode(self, value: Any, depth: int = 0) -> Wire:
@@ -63,6 +65,7 @@ class AnyShape(Shape):
     """Every value that comes back exactly without a declared type."""
 
     name = "Any"
+    verbatim = frozenset({str, int, float, bool, type(None)})
 
     def __init__(self) -> None:
         listing, mapping = ListShape(self), DictShape(self, self)
@@ -133,6 +136,7 @@ class ScalarShape(Shape):
         self.name = "None" if kind is type(None) else kind.__name__
         paths: list[type] = [k for k in BY_TYPE if issubclass(k, PurePath) and issubclass(k, kind)]
         self._kinds = paths or ([float, int] if kind is float else [kind])
+        self.verbatim = AnyShape.verbatim.intersection(self._kinds)
 
     def encode(self, value: Any, depth: int = 0) -> Wire:
         if type(value) not in self._kinds:
@@ -140,6 +144,8 @@ class ScalarShape(Shape):
         return ANY.encode(value)
 
     def decode(self, wire: Wire, reading: Reading) -> Any:
+        if type(wire) in self.verbatim:
+            return wire
         value = ANY.decode(wire, reading) if tag_of(wire) else wire
         if type(value) in self._kinds:
             return value
@@ -195,6 +201,8 @@ class ListShape(Shape):
     def decode(self, wire: Wire, reading: Reading) -> Any:
         if type(wire) is not list:
             raise WrongType(self.name, ANY.decode(wire, Reading()))
+        if self.item.verbatim.issuperset(map(type, wire)):
+            return FrozenList(wire) if reading.frozen else wire.copy()
         items = _each(self.item.decode, wire, reading)
         return FrozenList(items) if reading.frozen else items
 
@@ -299,6 +307,9 @@ class DictShape(Shape):
         return dict_wire(pairs)
 
     def decode(self, wire: Wire, reading: Reading) -> Any:
+        plain_keys = type(wire) is dict and TAG not in wire and str in self.key.verbatim
+        if plain_keys and self.value.verbatim.issuperset(map(type, wire.values())):
+            return FrozenDict(wire) if reading.frozen else wire.copy()
         pairs = dict_pairs(wire)
         if pairs is None:
             raise WrongType(self.name, ANY.decode(wire, Reading()))
