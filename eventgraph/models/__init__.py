@@ -1,6 +1,8 @@
-"""Messages, and the providers that send them to a language model."""
+"""Messages, the providers that send them to a language model, and the durable call."""
 
 from eventgraph.models.anthropic.provider import AnthropicProvider
+from eventgraph.models.channel import Messages
+from eventgraph.models.durable import acall_model, call_model
 from eventgraph.models.errors import (
     BrokenReply,
     ConnectionFailed,
@@ -12,6 +14,7 @@ from eventgraph.models.message_dicts import to_message
 from eventgraph.models.messages import Message, Thought, ToolCall
 from eventgraph.models.openai.provider import OpenAIProvider
 from eventgraph.models.provider import Provider
+from eventgraph.models.recorded import ModelCall, model_calls
 from eventgraph.models.reply import Delta, Reply
 from eventgraph.models.request import Request, Settings, ToolSpec
 from eventgraph.models.scripted import ScriptedProvider
@@ -23,6 +26,8 @@ __all__ = [
     "Delta",
     "ErrorResponse",
     "Message",
+    "Messages",
+    "ModelCall",
     "ModelError",
     "OpenAIProvider",
     "Provider",
@@ -34,5 +39,8 @@ __all__ = [
     "Thought",
     "ToolCall",
     "ToolSpec",
+    "acall_model",
+    "call_model",
+    "model_calls",
     "to_message",
 ]

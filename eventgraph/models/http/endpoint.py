@@ -29,15 +29,6 @@ class Endpoint:
         scheme, location, path, *_ = self._parts
         return f"{scheme}://{location.rpartition('@')[2]}{path}"
 
-    @property
-    def is_loopback(self) -> bool:
-        """Whether the server is on this machine, where no proxy could reach it."""
-        try:
-            address = ip_address(self.host)
-        except ValueError:
-            return self.host == "localhost" or self.host.endswith(".localhost")
-        return address.is_loopback or address.is_unspecified
-
     def redact(self, text: str) -> str:
         """Return `text` without the credentials, which some servers quote in their errors."""
         for secret in sorted(self._secrets(), key=len, reverse=True):
@@ -51,6 +42,15 @@ class Endpoint:
         named = [*self.headers.items(), *parse_qsl(self._parts.query)]
         secrets = {value.rpartition(" ")[2] for name, value in named if _SECRET_NAME.search(name)}
         return {*secrets, unquote(self._parts.password or "")} - {""}
+
+
+def is_loopback(host: str) -> bool:
+    """Whether `host` is this machine, where no proxy could reach it."""
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified
 
 
 def _split(url: str) -> SplitResult:

@@ -16,6 +16,7 @@ import httpx
 
 from eventgraph.models.http.attempt import Attempt
 from eventgraph.models.http.call import Call
+from eventgraph.models.http.endpoint import is_loopback
 from eventgraph.models.reply import Reply
 
 _CONNECT_TIMEOUT_S = 10.0
@@ -69,7 +70,7 @@ def _client_options(call: Call) -> dict[str, Any]:
         "headers": {"content-type": "application/json", **call.endpoint.headers},
         "timeout": httpx.Timeout(timeout_s, connect=min(timeout_s, _CONNECT_TIMEOUT_S)),
         "verify": _tls_context(),
-        "trust_env": not call.endpoint.is_loopback,  # HTTP_PROXY would capture 127.0.0.1 too.
+        "trust_env": not is_loopback(call.endpoint.host),  # HTTP_PROXY would capture it too.
     }
 
 

@@ -1,0 +1,40 @@
+"""Matching the tool calls of a conversation with their results."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from eventgraph.agents.tools.results import error_result
+from eventgraph.models.messages import Message, ToolCall
+
+
+def open_calls(messages: Sequence[Message]) -> list[ToolCall]:
+    """The calls of the last reply that have no result yet."""
+    answered = set()
+    for message in reversed(messages):
+        if message.role == "assistant":
+            return [call for call in message.tool_calls if call.id not in answered]
+        answered.add(message.tool_call_id)
+    return []
+
+
+def sendable(messages: Iterable[Message]) -> Iterator[Message]:
+    """The conversation as servers demand it: each reply followed by one result for each call.
+
+    An agent's own messages are so already. A caller's input or update may part a call from its
+    result, or give it none or two.
+    """
+    waiting: dict[str | None, ToolCall] = {}
+    held: list[Message] = []
+    for message in messages:
+        if message.role == "assistant":
+            yield from _close(waiting, held)
+            waiting, held = {call.id: call for call in message.tool_calls}, []
+            yield message
+        elif message.role != "tool":
+            held.append(message)
+        elif waiting.pop(message.tool_call_id, None):
+            yield message
+    yield from _close(waiting, held)
+
+
+def _close(waiting: dict[str | None, ToolCall], held: list[Message]) -> list[Message]:
+    return [*(error_result(call, "This call has no result.") for call in waiting.values()), *held]

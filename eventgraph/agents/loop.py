@@ -1,0 +1,86 @@
+"""The loop that every agent is built on: the model replies, its calls run, it replies again."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any
+
+from eventgraph.agents.conversation import open_calls, sendable
+from eventgraph.agents.model import Model
+from eventgraph.agents.tools.definition import by_name
+from eventgraph.agents.tools.results import error_result, result
+from eventgraph.agents.tools.running import effect_key, run_call
+from eventgraph.core.topology import END
+from eventgraph.engine.context import Context
+from eventgraph.graph.abandoned import AbandonedTask
+from eventgraph.graph.builder import Graph
+from eventgraph.graph.channels import Channel, append
+from eventgraph.graph.commands import Command, Send
+from eventgraph.models.channel import Messages
+from eventgraph.models.messages import Message, ToolCall
+
+State = Mapping[str, Any]
+Writes = dict[str, Any]
+
+STEPS_PER_ROUND = 2
+"""The reply commits before its calls run, so that it is in the state while they wait."""
+
+_CALL = "tool_call"
+
+
+class ToolLoop:
+    """The nodes `model`, `tools` and `tool`, over the conversation in `channel`.
+
+    `tools` sends each call to `tool`. So each is a task of its own: saved when it finishes,
+    waiting alone for its approval, and written in call order.
+    """
+
+    def __init__(self, model: Model, tools: Iterable[Callable[..., Any]], channel: str) -> None:
+        self.model, self._tools, self._channel = model, by_name(tools), channel
+        self._specs = tuple(tool.spec for tool in self._tools.values())
+        self.channels = {channel: Channel(Messages, reducer=append), _CALL: Channel(ToolCall)}
+
+    def add_to(self, graph: Graph, *, then: str = END) -> None:
+        """Add the nodes, and go to `then` after a reply with no calls.
+
+        The edges into `model` and out of `tool` are the caller's to add.
+        """
+        graph.add_node("model", self._reply)
+        graph.add_node("tools", self._send_calls)
+        graph.add_node("tool", self._run_call)
+        graph.add_conditional_edges("model", self._route, {"calls": "tools", "done": then})
+
+    def on_abandon(self, state: State, tasks: list[AbandonedTask]) -> Writes:
+        """Give each open call its result: the real one, if the tool ran."""
+        begun = {task.input[_CALL].id: task for task in tasks if task.input}
+        calls = open_calls(state[self._channel])
+        results = [_salvage(call, begun.get(call.id)) for call in calls]
+        return {self._channel: results} if results else {}
+
+    async def _reply(self, state: State, ctx: Context) -> Writes:
+        messages = sendable(state[self._channel])
+        return {self._channel: [await self.model.reply(ctx, messages, self._specs)]}
+
+    def _route(self, state: State) -> str:
+        return "calls" if open_calls(state[self._channel]) else "done"
+
+    def _send_calls(self, state: State) -> Command:
+        sends = [Send("tool", {_CALL: call}) for call in open_calls(state[self._channel])]
+        # An update may have given every call its result while the thread was paused.
+        return Command(sends=sends) if sends else Command(goto="model")
+
+    def _run_call(self, state: State, ctx: Context) -> Writes | Awaitable[Writes]:
+        message = run_call(ctx, self._tools, state[_CALL])
+        return {self._channel: [message]} if isinstance(message, Message) else self._await(message)
+
+    async def _await(self, message: Awaitable[Message]) -> Writes:
+        return {self._channel: [await message]}
+
+
+def _salvage(call: ToolCall, task: AbandonedTask | None) -> Message:
+    if task and task.writes:
+        message: Message = task.writes[0][1][0]
+        return message
+    if task and effect_key(call) in task.results:
+        return result(call, task.results[effect_key(call)])
+    if task and task.in_doubt:
+        return error_result(call, "The call was interrupted. It may or may not have taken effect.")
+    return error_result(call, "The turn was abandoned before this call was carried out.")

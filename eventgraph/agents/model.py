@@ -1,0 +1,33 @@
+"""A model with its instructions, as the nodes of an agent call it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from eventgraph.core.errors import InvalidArgument
+from eventgraph.engine.context import Context
+from eventgraph.models.durable import acall_model
+from eventgraph.models.messages import Message
+from eventgraph.models.provider import Provider
+from eventgraph.models.request import Request, ToolSpec
+
+
+@dataclass(frozen=True)
+class Model:
+    provider: Provider
+    instructions: str
+    name: str = ""
+    """Empty means the provider's."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.provider, Provider):
+            raise InvalidArgument(
+                f"An agent needs a Provider, such as OpenAIProvider(model=...), "
+                f"not a {type(self.provider).__name__}."
+            )
+
+    async def reply(
+        self, ctx: Context, messages: Iterable[Message], tools: tuple[ToolSpec, ...] = ()
+    ) -> Message:
+        system = [Message("system", self.instructions)] if self.instructions else []
+        request = Request((*system, *messages), tools, model=self.name)
+        return (await acall_model(ctx, self.provider, request)).message

@@ -1,0 +1,123 @@
+"""Plan-and-execute: one model call plans, a tool loop runs each step, and one call answers."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+from eventgraph.agents.executor import SHARED_CHANNELS, briefing, executor_graph, plan_empty
+from eventgraph.agents.loop import State, Writes
+from eventgraph.agents.model import Model
+from eventgraph.agents.plans import parse_plan
+from eventgraph.agents.tools.definition import by_name
+from eventgraph.core.errors import InvalidArgument
+from eventgraph.core.topology import END, START
+from eventgraph.engine.context import Context
+from eventgraph.graph.builder import Graph
+from eventgraph.graph.channels import Channel, Replace, append
+from eventgraph.graph.files import NodeTypes
+from eventgraph.models.channel import Messages, as_message
+from eventgraph.models.messages import Message
+from eventgraph.models.provider import Provider
+
+
+def create_plan_execute_graph(
+    provider: Provider,
+    tools: Iterable[Callable[..., Any]],
+    planner_prompt: str,
+    executor_prompt: str,
+    responder_prompt: str,
+    model: str = "",
+    max_step_iterations: int = 5,
+) -> Graph:
+    """An agent that takes the last user message in `messages` as its objective.
+
+    `planner` fills `plan`; `executor` moves one step at a time to `past_steps`, with at most
+    `max_step_iterations` model calls for each; `responder` writes `final_response`, and appends
+    it to `messages`. Each prompt is a system message. An empty `model` means the provider's.
+    """
+    channels = {
+        "messages": Channel(Messages, reducer=append),
+        **SHARED_CHANNELS,
+        "final_response": Channel(str | None),
+    }
+    outputs = {"final_response": itemgetter("final_response")}
+    graph = Graph(channels, name="plan_execute", outputs=outputs)
+    node_types = plan_execute_node_types(
+        provider,
+        tools,
+        planner_prompt,
+        executor_prompt,
+        responder_prompt,
+        model,
+        max_step_iterations,
+    )
+    for name, build in node_types.items():
+        graph.add_node(name, build(name, {}))
+    graph.add_edge(START, "planner")
+    routes = {"empty": "responder", "has_steps": "executor"}
+    graph.add_conditional_edges("planner", plan_empty, routes)
+    graph.add_conditional_edges("executor", plan_empty, routes)
+    graph.add_edge("responder", END)
+    return graph
+
+
+def plan_execute_node_types(
+    provider: Provider,
+    tools: Iterable[Callable[..., Any]] = (),
+    planner_prompt: str = "",
+    executor_prompt: str = "",
+    responder_prompt: str = "",
+    model: str = "",
+    max_step_iterations: int = 5,
+) -> NodeTypes:
+    """The types `planner`, `executor` and `responder`, for `load_graph`.
+
+    A node's own `prompt`, `model` and `max_step_iterations` replace those given here.
+    """
+    usable = by_name(tools).values()
+
+    def model_of(spec: dict[str, Any], prompt: str) -> Model:
+        return Model(provider, spec.get("prompt", prompt), spec.get("model", model))
+
+    def executor(_name: str, spec: dict[str, Any]) -> Graph:
+        max_calls = spec.get("max_step_iterations", max_step_iterations)
+        return executor_graph(model_of(spec, executor_prompt), usable, max_calls)
+
+    return {
+        "planner": lambda _name, spec: _Planner(model_of(spec, planner_prompt)),
+        "executor": executor,
+        "responder": lambda _name, spec: _Responder(model_of(spec, responder_prompt)),
+    }
+
+
+@dataclass(frozen=True)
+class _Planner:
+    model: Model
+
+    async def __call__(self, state: State, ctx: Context) -> Writes:
+        objective = _objective(state)
+        reply = await self.model.reply(ctx, [Message("user", objective)])
+        return {
+            "objective": objective,
+            "plan": parse_plan(reply.content),
+            "past_steps": Replace([]),
+            "final_response": None,
+        }
+
+
+@dataclass(frozen=True)
+class _Responder:
+    model: Model
+
+    async def __call__(self, state: State, ctx: Context) -> Writes:
+        text = (await self.model.reply(ctx, [Message("user", briefing(state))])).content
+        # A dict, since the channels of a topology file have no type and hold only plain data.
+        return {"final_response": text, "messages": [{"role": "assistant", "content": text}]}
+
+
+def _objective(state: State) -> str:
+    for message in map(as_message, reversed(state["messages"])):
+        if message.role == "user":
+            return message.content
+    raise InvalidArgument("There is no objective: put a user message in `messages`.")

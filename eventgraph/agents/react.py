@@ -1,0 +1,46 @@
+"""ReAct: a model that calls tools until it has an answer."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from eventgraph.agents.loop import STEPS_PER_ROUND, State, ToolLoop
+from eventgraph.agents.model import Model
+from eventgraph.core.topology import START
+from eventgraph.engine.options import check_count
+from eventgraph.graph.builder import Graph
+from eventgraph.models.provider import Provider
+
+
+def create_react_graph(
+    provider: Provider,
+    tools: Iterable[Callable[..., Any]] = (),
+    *,
+    instructions: str = "",
+    max_model_calls: int = 50,
+    name: str = "react",
+) -> Graph:
+    """An agent over the channel `messages`, whose answer is the output's `final_response`.
+
+    `instructions` precede each request as a system message, and are not part of the state. After
+    `max_model_calls` the run pauses as `step_limit`, and each `resume` allows as many again.
+    """
+    check_count("max_model_calls", max_model_calls, least=1)
+    loop = ToolLoop(Model(provider, instructions), tools, "messages")
+    graph = Graph(
+        loop.channels,
+        name=name,
+        outputs={"final_response": _final_response},
+        max_steps=STEPS_PER_ROUND * max_model_calls,
+        on_abandon=loop.on_abandon,
+    )
+    loop.add_to(graph)
+    graph.add_edge(START, "model")
+    graph.add_edge("tool", "model")
+    return graph
+
+
+def _final_response(values: State) -> str | None:
+    match values["messages"]:
+        case [*_, last] if last.role == "assistant" and not last.tool_calls:
+            return str(last.content)
+    return None

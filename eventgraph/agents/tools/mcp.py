@@ -1,0 +1,161 @@
+"""The tools of an MCP server, through the official client."""
+
+import asyncio
+import re
+import shlex
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from eventgraph.agents.tools.definition import Tool, tool
+from eventgraph.agents.tools.jsontypes import to_text
+from eventgraph.agents.tools.results import ToolError
+from eventgraph.core.errors import EventgraphError, InvalidArgument, suggest
+from eventgraph.models.http.endpoint import is_loopback
+
+if TYPE_CHECKING:  # The client is optional, and takes seconds to import.
+    import mcp
+    from anyio.from_thread import BlockingPortal
+    from mcp_types import CallToolResult, ContentBlock
+
+Tools = list[Tool[..., Any]]
+
+
+@dataclass(repr=False)
+class McpTools:
+    """`with McpTools(server) as tools:`, or `async with`, connects for the length of the block.
+
+    `server` is the URL of a streamable HTTP server, which gets `headers`, or the command of a
+    stdio server, which gets `env` and only the most basic of this process's variables. `approval`
+    and `repeatable` hold for all tools, or name some; what a server says of itself is not trusted.
+    `prefix` goes before each name. The client has a thread of its own, so any engine can use it.
+    """
+
+    server: str | Sequence[str | Path]
+    _: KW_ONLY
+    approval: bool | Collection[str] = False
+    repeatable: bool | Collection[str] = False
+    prefix: str = ""
+    env: Mapping[str, str] | None = None
+    headers: Mapping[str, str] | None = None
+    timeout_s: float = 600.0
+    _exits: ExitStack = field(default_factory=ExitStack, init=False)
+
+    def __enter__(self) -> Tools:
+        if find_spec("mcp") is None:
+            raise EventgraphError("MCP tools need eventgraph's `mcp` extra. Install it.")
+        from anyio.from_thread import start_blocking_portal
+
+        with ExitStack() as exits:
+            portal = exits.enter_context(start_blocking_portal())
+            with _reporting_failure():
+                connection = portal.wrap_async_context_manager(self._connect())
+                client, offered = connection.__enter__()
+            # Shown an error of the block, the client would wrap it in an exception group.
+            exits.callback(connection.__exit__, None, None, None)
+            self._check_names([each.name for each in offered])
+            tools = [self._tool(portal, client, each) for each in offered]
+            self._exits = exits.pop_all()
+        return tools
+
+    def __exit__(self, *_error: object) -> None:
+        self._exits.close()
+
+    async def __aenter__(self) -> Tools:
+        return await asyncio.to_thread(self.__enter__)
+
+    async def __aexit__(self, *_error: object) -> None:
+        await asyncio.to_thread(self.__exit__)
+
+    @asynccontextmanager
+    async def _connect(self) -> AsyncIterator[tuple["mcp.Client", list["mcp.Tool"]]]:
+        from mcp import Client
+
+        async with AsyncExitStack() as exits:
+            client = Client(await self._transport(exits), read_timeout_seconds=self.timeout_s)
+            await exits.enter_async_context(client)
+            page = await client.list_tools()
+            offered = list(page.tools)
+            while page.next_cursor:
+                page = await client.list_tools(cursor=page.next_cursor)
+                offered += page.tools
+            yield client, offered
+
+    async def _transport(self, exits: AsyncExitStack) -> Any:
+        import httpx2
+        from mcp import StdioServerParameters
+        from mcp.client.streamable_http import streamable_http_client
+
+        server = self.server
+        if isinstance(server, str) and server.startswith(("http://", "https://")):
+            proxied = not is_loopback(httpx2.URL(server).host)
+            http = httpx2.AsyncClient(
+                headers=self.headers, timeout=self.timeout_s, trust_env=proxied
+            )
+            await exits.enter_async_context(http)
+            return streamable_http_client(server, http_client=http, keep_open_on_network_error=True)
+        command, *args = shlex.split(server) if isinstance(server, str) else map(str, server)
+        return StdioServerParameters(command=command, args=args, env=dict(self.env or {}))
+
+    def _check_names(self, offered: Collection[str]) -> None:
+        """A misspelt name must not leave a tool to run unapproved."""
+        for choice in (self.approval, self.repeatable):
+            for name in sorted(_chosen(choice, offered).difference(offered)):
+                hint = suggest(name, offered)
+                raise InvalidArgument(f"The MCP server has no tool {name!r}. {hint}")
+
+    def _tool(
+        self, portal: "BlockingPortal", client: "mcp.Client", offered: "mcp.Tool"
+    ) -> Tool[..., Any]:
+        name = offered.name
+
+        async def call(**arguments: Any) -> str:
+            pending = portal.start_task_soon(partial(client.call_tool, name, arguments))
+            return _text(await asyncio.wrap_future(pending))
+
+        return tool(
+            call,
+            name=re.sub(r"[^A-Za-z0-9_-]", "_", self.prefix + name)[:64],
+            description=offered.description,
+            schema=offered.input_schema,
+            approval=name in _chosen(self.approval, [name]),
+            repeatable=name in _chosen(self.repeatable, [name]),
+        )
+
+
+def _chosen(choice: bool | Collection[str], offered: Collection[str]) -> set[str]:
+    if isinstance(choice, bool):
+        return set(offered if choice else ())
+    return {choice} if isinstance(choice, str) else set(choice)
+
+
+@contextmanager
+def _reporting_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = error
+        while isinstance(cause, ExceptionGroup):
+            cause = cause.exceptions[0]
+        message = f"The MCP server did not list its tools: {type(cause).__name__}: {cause}"
+        raise EventgraphError(message) from error
+
+
+def _text(result: "CallToolResult") -> str:
+    text = "\n".join(map(_block_text, result.content))
+    if not text and result.structured_content is not None:
+        text = to_text(result.structured_content)
+    if result.is_error:
+        raise ToolError(text or "The tool failed.")
+    return text
+
+
+def _block_text(block: "ContentBlock") -> str:
+    content = getattr(block, "resource", block)
+    if (text := getattr(content, "text", None)) is not None:
+        return str(text)
+    return f"[{block.type}: {getattr(content, 'uri', 'left out, since messages hold only text')}]"

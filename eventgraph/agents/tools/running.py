@@ -1,0 +1,92 @@
+"""One tool call as a task: checked, approved, then run as an effect."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from inspect import isawaitable, iscoroutine
+from typing import Any
+
+from eventgraph.agents.tools.approval import approved_arguments
+from eventgraph.agents.tools.definition import Tool
+from eventgraph.agents.tools.jsontypes import to_text
+from eventgraph.agents.tools.results import ToolError, error_result, failure, result
+from eventgraph.core.errors import suggest
+from eventgraph.engine.context import Context
+from eventgraph.models.messages import Message, ToolCall
+
+
+def effect_key(call: ToolCall) -> str:
+    return f"tool:{call.name}"
+
+
+def run_call(
+    ctx: Context, tools: Mapping[str, Tool[..., Any]], call: ToolCall
+) -> Message | Awaitable[Message]:
+    """The call's one result, which for an async tool is still to be awaited.
+
+    A sync tool runs here and not under a coroutine, so that a cancelled run, which cannot stop
+    it, can at least save its result.
+    """
+    try:
+        cleared = _clear(ctx, tools, call)
+    except ToolError as refusal:
+        return error_result(call, str(refusal))
+    return cleared.arun(ctx) if cleared.tool.is_async else cleared.run(ctx)
+
+
+def _clear(ctx: Context, tools: Mapping[str, Tool[..., Any]], call: ToolCall) -> "_Cleared":
+    if call.error:
+        raise ToolError(call.error)
+    if call.name not in tools:
+        raise ToolError(f"Unknown tool {call.name!r}. {suggest(call.name, tools)}")
+    tool, arguments = tools[call.name], call.arguments
+    invoke = tool.parameters.bind(arguments, ctx)  # Nobody is asked about a call that cannot run.
+    if tool.approval:
+        arguments = approved_arguments(ctx, call)
+        invoke = tool.parameters.bind(arguments, ctx)
+    return _Cleared(call, tool, arguments, invoke)
+
+
+@dataclass(frozen=True)
+class _Cleared:
+    """A call that may run.
+
+    Its errors are caught inside the effect. An effect that raised would run again after a crash,
+    though the tool may have done half of its work.
+    """
+
+    call: ToolCall
+    tool: Tool[..., Any]
+    arguments: dict[str, Any]
+    invoke: Callable[[], Any]
+
+    def run(self, ctx: Context) -> Message:
+        key, repeatable = effect_key(self.call), self.tool.repeatable
+        return self._result(ctx.effect(key, self._outcome, self.arguments, repeatable=repeatable))
+
+    async def arun(self, ctx: Context) -> Message:
+        key, repeatable = effect_key(self.call), self.tool.repeatable
+        outcome = await ctx.aeffect(key, self._aoutcome, self.arguments, repeatable=repeatable)
+        return self._result(outcome)
+
+    def _outcome(self, _logged_arguments: object) -> Any:
+        try:
+            value = self.invoke()
+            if iscoroutine(value):
+                value.close()
+                raise TypeError("a tool that returns a coroutine must be an `async def`")
+            return to_text(value)
+        except Exception as error:
+            return failure(error)
+
+    async def _aoutcome(self, _logged_arguments: object) -> Any:
+        try:
+            value = self.invoke()
+            return to_text(await value if isawaitable(value) else value)
+        except Exception as error:
+            return failure(error)
+
+    def _result(self, outcome: Any) -> Message:
+        if self.arguments == self.call.arguments:
+            return result(self.call, outcome)
+        note = f"\n\n(The user changed the arguments to {to_text(self.arguments)}.)"
+        return result(self.call, outcome, note)

@@ -1,0 +1,42 @@
+import pytest
+
+from eventgraph.agents.plans import parse_plan
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '["a", "b"]',
+        '```json\n[\n  "a",\n  "b"\n]\n```',
+        'Here [as asked] is the plan [1]: ["a", "b"]. See [the docs](x) and [].',
+        'Unlike ["x", "y", "z"], mine is:\n```\n["a", "b"]\n```\nNot ["c"].',
+        'I will read row["name"]: ["a", " b ", ""]',
+        'Plan: ["a", "b"]\nNotes:\n- be careful',
+        '{"steps": ["a", "b"]}',
+        '[{"step": 1, "description": "a"}, {"step": "b", "tags": ["x", "y", "z"]}]',
+        "The plan [draft]:\n1. a\n2) b\nThat is all [].",
+        "- a\n* b",
+        "  • a\r\n\r\n  • b\r\n",
+        "- [ ] a\n- [ ] b",
+        "**Step 1:** a\nStep 2: b",
+    ],
+)
+def test_plan_is_found(text):
+    assert parse_plan(text) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("text", "plan"),
+    [
+        ('["use x[0] and ]", "say \\"[hi]\\""]', ["use x[0] and ]", 'say "[hi]"']),
+        ('1. Sort ["b", "a"]\n2. Print', ['Sort ["b", "a"]', "Print"]),
+        ("1. Pack\n   - socks\n2. Go", ["Pack\n- socks", "Go"]),
+        ("Nothing to do:\n- it is trivial\n[]", []),
+        ("No plan is needed [really].", []),
+        ("", []),
+        ('[{"a":' * 1200, []),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_awkward_replies(text, plan):
+    assert parse_plan(text) == plan
