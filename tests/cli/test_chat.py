@@ -1,0 +1,217 @@
+"""`eventgraph chat`, as a process, against a loopback model."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from eventgraph import Log
+from eventgraph.agents import ToolError
+from eventgraph.cli.chat.folder import Folder
+from eventgraph.models import ToolCall
+from tests.models.servers import ModelServer, Response, Says, error
+from tests.models.wire import openai_events, sse
+
+AGENT = """
+import os, pathlib
+from eventgraph.agents import create_plan_execute_graph, create_react_graph, tool
+from eventgraph.models import OpenAIProvider
+
+@tool(approval=True)
+def send(to: str):
+    with pathlib.Path("sent").open("a") as file:
+        print(to, file=file)
+    if to == "crash":
+        os._exit(9)
+    return f"sent to {to}"
+
+def ask(ctx):
+    return ctx.interrupt("How many?", returns=int)
+
+graph = create_react_graph(OpenAIProvider(), [send, ask], max_model_calls=3)
+planner = create_plan_execute_graph(OpenAIProvider(), [send], "Plan.", "Do.", "Answer.")
+"""
+
+
+def calling(name, **arguments):
+    return Says(calls=[ToolCall(name, arguments, "c")])
+
+
+@pytest.fixture
+def server():
+    with ModelServer() as server:
+        yield server
+
+
+@pytest.fixture
+def start(server, tmp_path):
+    """Starts a chat in a folder that holds `agent.py`."""
+    (tmp_path / "agent.py").write_text(AGENT)
+    ours = ("OPENAI_", "ANTHROPIC_", "EVENTGRAPH_")
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+
+    def start(*arguments, env=None):
+        env = {"OPENAI_BASE_URL": server.url, "OPENAI_MODEL": "m"} if env is None else env
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        command = [sys.executable, "-m", "eventgraph", "chat", *arguments]
+        return subprocess.Popen(command, cwd=tmp_path, env=clean | env, text=True, **pipes)
+
+    return start
+
+
+@pytest.fixture
+def chat(start):
+    """Types these lines, then leaves. Gives the exit status, stdout and stderr."""
+
+    def chat(typed, *arguments, **options):
+        with start(*arguments, **options) as process:
+            out, err = process.communicate(typed, timeout=120)
+        return process.returncode, out, err
+
+    return chat
+
+
+def told(server):
+    return [message["content"] for message in server.requests[-1].json["messages"]]
+
+
+def test_built_in_agent_reads_its_folder_and_carries_on_after_a_restart(chat, server, tmp_path):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "a.md").write_text("The code is 42.")
+    server.script += [calling("read_file", path="a.md"), Says("It is \x1b[2J42."), Says("Yes.")]
+    status, out, err = chat("The code?\n\n/quit\nUnread.\n", "--folder", "notes")
+    assert (status, out) == (0, "It is \\x1b[2J42.\n")
+    assert '[read_file {"path": "a.md"}]' in err
+
+    status, out, err = chat("Sure?\n", "--folder", "notes")
+    assert (status, out) == (0, "Yes.\n")
+    assert "> The code?" in err
+    assert told(server)[3:] == ["1: The code is 42.\n", "It is \x1b[2J42.", "Sure?"]
+
+
+def test_without_a_model_it_says_how_to_start_one(chat, tmp_path):
+    status, _, err = chat("", env={})
+    assert (status, "ollama pull" in err) == (2, True)
+    assert not (tmp_path / "eventgraph.db").exists()
+
+
+def test_anthropics_variables_choose_its_format(chat, server):
+    server.script.append(Says("Hello."))
+    assert chat("Hi\n", "--model", "m", env={"ANTHROPIC_BASE_URL": server.url})[1] == "Hello.\n"
+    assert server.requests[0].path == "/v1/messages"
+
+
+@pytest.mark.parametrize(
+    ("typed", "result"),
+    [
+        ("what\ne [1]\ny\n", "sent to bob"),
+        ("n too rude\n", "Reason: too rude"),
+        ('e {"to": "eve"}\n', "sent to eve"),
+        ("/abandon\nForget it.\n", "abandoned"),
+    ],
+)
+def test_approval_waits_across_a_restart(chat, server, typed, result):
+    server.script += [calling("send", to="bob"), Says("Fine.")]
+    assert chat("Send it.\n", "agent.py:graph")[0] == 3
+    status, out, err = chat(typed, "agent.py:graph")
+    assert (status, out, len(server.requests)) == (0, "Fine.\n", 2)
+    assert 'Approve send {"to": "bob"}?' in err
+    assert result in told(server)[2]
+
+
+def test_tools_question_is_asked_until_the_answer_fits(chat, server):
+    server.script += [calling("ask"), Says("Fine.")]
+    assert chat("Go.\nsome\n3\n", "agent.py:graph")[2].count("How many?") == 2
+    assert told(server)[-1] == "3"
+
+
+def test_tool_caught_by_a_crash_is_settled_by_the_person(chat, server, tmp_path):
+    server.script += [calling("send", to="crash"), Says("Fine.")]
+    assert chat("Go.\ny\n", "agent.py:graph")[0] == 9
+    status, out, err = chat("d It went out.\n", "agent.py:graph")
+    assert (status, out, "may or may not" in err) == (0, "Fine.\n", True)
+    assert (told(server)[-1], (tmp_path / "sent").read_text()) == ("It went out.", "crash\n")
+
+
+def test_failed_turn_goes_on_at_enter(chat, server):
+    server.script += [error(400, "Overloaded."), Says("Back.")]
+    status, out, err = chat("Hi\n\n")
+    assert (status, out, "Overloaded." in err) == (0, "Back.\n", True)
+
+
+def test_plan_and_execute_as_json(chat, server):
+    server.script += [Says('["send"]'), calling("send", to="bob"), Says("Sent."), Says("Done.")]
+    status, out, _ = chat("Go.\ny\n", "agent.py:planner", "--json", "--thread", "t")
+    paused, done = map(json.loads, out.splitlines())
+    assert (status, paused["status"], done["thread"]) == (0, "interrupted", "t")
+    assert done["values"]["final_response"] == "Done."
+
+
+@pytest.fixture
+def speaking(start, server):
+    """A chat whose model has said "Half", and says no more."""
+    over = threading.Event()
+
+    def chunks():
+        for event in openai_events("Half", (), (1, 1)):
+            if event["choices"][0].get("finish_reason"):
+                return over.wait(120)
+            yield sse(event)
+
+    server.script.append(Response(chunks(), headers={"Content-Type": "text/event-stream"}))
+    with start() as process:
+        print("Hi", file=process.stdin, flush=True)
+        assert process.stdout.read(4) == "Half"
+        yield process
+        process.kill()
+    over.set()
+
+
+def test_chat_killed_in_mid_reply_carries_on(speaking, chat, server):
+    speaking.kill()
+    speaking.wait()
+    server.script.append(Says("Whole."))
+    assert chat("")[:2] == (0, "Whole.\n")
+
+
+def test_ctrl_c_stops_the_reply_and_keeps_its_text(speaking, server, tmp_path):
+    server.script.append(Says("Fine."))
+    speaking.send_signal(signal.SIGINT)
+    speaking.communicate("Stop.\n", timeout=120)
+    assert (speaking.returncode, told(server)[1:]) == (0, ["Hi", "Half", "Stop."])
+    with Log(tmp_path / "eventgraph.db", readonly=True) as log:
+        assert log.state("chat").values["messages"][1]["partial"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    root = tmp_path / "root"
+    (root / "sub").mkdir(parents=True)
+    for name in "../outside", ".env", "log.db", "log.db-wal", "sub/a.txt":
+        (root / name).write_text("one\nThe Word\n")
+    (root / "image").write_bytes(b"word\0")
+    (root / "link").symlink_to(tmp_path / "outside")
+    (root / "loop").symlink_to(root / "loop")
+    return Folder(root, root / "log.db")
+
+
+def test_folder_shows_only_its_own_visible_files(folder):
+    assert folder.list_files() == "image\nsub/\n"
+    assert folder.search_files("word") == "sub/a.txt:2: The Word\n"
+    assert folder.read_file("sub/a.txt", first_line=2) == "2: The Word\n"
+
+
+@pytest.mark.parametrize("path", ["../outside", "link", ".env", "log.db", "image", "sub", "loop"])
+def test_folder_refuses_to_read(folder, path):
+    with pytest.raises(ToolError):
+        folder.read_file(path)
+
+
+def test_long_file_is_read_in_parts(folder, tmp_path):
+    (tmp_path / "root" / "long").write_text(("x" * 5000 + "\n") * 100)
+    text = folder.read_file("long")
+    assert (len(text) < 10_000, text.endswith("(There is more.)")) == (True, True)
