@@ -9,6 +9,7 @@ import click
 from eventgraph import EventgraphError
 from eventgraph.cli import commands, output
 from eventgraph.cli.exits import Exit
+from eventgraph.core.errors import suggest
 
 
 class Commands(click.Group):
@@ -22,6 +23,14 @@ class Commands(click.Group):
             return None
         command: click.Command = import_module(f"{commands.__name__}.{cmd_name}").command
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        known = self.list_commands(ctx)
+        if args[0] not in known and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}. {suggest(args[0], known)}")
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         """An `EventgraphError` that a command lets through is its caller's mistake."""

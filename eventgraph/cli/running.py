@@ -15,10 +15,12 @@ from eventgraph import (
     IncompleteRun,
     Interrupted,
     InvalidResume,
+    NodeFailed,
     NothingToRecover,
     PendingInterrupts,
     RunCancelled,
     RunResult,
+    Status,
     StreamEvent,
     ThreadState,
 )
@@ -61,6 +63,8 @@ class Runner:
             # The type cannot tell whose fault it is: input and nodes both cause `InvalidValue`.
             if self._began or isinstance(error, RunCancelled):
                 status = self._report_failure(error)
+            elif isinstance(error, NodeFailed):
+                status = self._report_false_start(error)
             else:
                 status = self._report_refusal(error)
         else:
@@ -88,6 +92,15 @@ class Runner:
             output.remark(state.error.traceback.rstrip())
         output.error(_message(error))
         self._hint(state)
+        return Exit.FAILED
+
+    def _report_false_start(self, error: NodeFailed) -> Exit:
+        """A reducer or the first condition raised on the input, so there is no state to print."""
+        if self.as_json:
+            nothing: dict[str, object] = {"values": {}, "interrupts": []}
+            with suppress(output.ReaderLeft):
+                output.json_line({"thread": self.thread, "status": Status.FAILED, **nothing})
+        output.error(f"{error}\nNothing was stored.")
         return Exit.FAILED
 
     def _report_refusal(self, error: BaseException) -> Exit:

@@ -1,0 +1,49 @@
+# Needs only make and Python 3.11+. Each target sets up the environment that it runs in.
+# PYTHON names the interpreter, and ARGS is passed on: make test ARGS="-k fork"
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+# `install FOLDER,ARGUMENTS` creates an environment if it is missing, and runs pip install in it.
+# The project is always installed by its path: its name on the package index is another's.
+define install
+@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+	echo "eventgraph needs Python 3.11 or newer, and '$(PYTHON)' is older or missing." >&2; \
+	echo "Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
+test -x $(1)/bin/pip || $(PYTHON) -m venv $(1)
+$(1)/bin/python -m pip install --quiet --disable-pip-version-check $(2)
+@touch $@
+endef
+
+.PHONY: help demo test test-live lint bench
+.NOTPARALLEL:
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
+
+demo: .venv/.has-project ## Kill a real run halfway, then recover, answer and fork it
+	$(BIN)/eventgraph demo $(ARGS)
+
+test: .venv/.has-test ## Run the tests
+	$(BIN)/python -m pytest -n auto $(ARGS)
+
+test-live: .venv/.has-test ## Run the tests that need a real model
+	PYTHON="$(CURDIR)/$(BIN)/python" tests/live/run $(ARGS)
+
+lint: .venv/.has-test .venv/.has-lint ## Check style, types and layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict eventgraph
+	$(BIN)/lint-imports
+
+bench: .venv-bench/.has-peers ## Measure eventgraph beside its peers
+	cd tests/bench && ../../.venv-bench/bin/python peers.py --engine ours $(ARGS)
+
+.venv/.has-project: pyproject.toml
+	$(call install,.venv,--editable .)
+
+.venv/.has-test .venv/.has-lint: .venv/.has-%: pyproject.toml
+	$(call install,.venv,--editable '.[$*]')
+
+.venv-bench/.has-peers: pyproject.toml tests/bench/requirements.txt
+	$(call install,.venv-bench,--requirement tests/bench/requirements.txt --editable .)

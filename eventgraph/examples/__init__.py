@@ -1,0 +1,1 @@
+"""Real workflows that run from an installed package."""

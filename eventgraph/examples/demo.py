@@ -1,0 +1,105 @@
+"""The demo: kill an audit, recover it, answer it, fork it, and check the log."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from eventgraph import Engine, Log
+from eventgraph.examples.audit import graph
+from eventgraph.examples.halfway import kill_halfway
+
+_STEP_OF_THE_READS = 1
+
+
+@dataclass(frozen=True)
+class Scene:
+    """One thing that happened. Every fact is read from the log or the disk."""
+
+    name: str
+    template: str
+    facts: dict[str, Any]
+    ok: bool = True
+
+    def __str__(self) -> str:
+        return self.template.format(**self.facts)
+
+
+def play(folder: Path, db: str, report: Path, thread: str) -> Iterator[Scene]:
+    """Audit `folder` on the new `thread`, and yield each scene as it ends."""
+    with Engine(graph, db) as engine:
+        pid = kill_halfway(db, thread, str(folder), str(report))
+        finished = {read.args[1] for read in engine.log.effects(thread) if read.end}
+        yield Scene(
+            "kill",
+            "Process {pid} audited {folder} and got SIGKILL after {finished} files. "
+            "Thread {thread} is {status}.",
+            _standing(engine, thread, pid=pid, folder=str(folder), finished=len(finished)),
+        )
+        yield _recover(engine, thread)
+        yield _answer(engine, thread, report)
+        yield _fork(engine, thread)
+        yield check(engine.log, thread, finished)
+
+
+def check(log: Log, thread: str, finished: set[str]) -> Scene:
+    """Each read is an effect, so it is logged before it begins. `finished` may have one each."""
+    reads = _reads(log, thread)
+    twice = [name for name in finished if reads[name] > 1]
+    return Scene(
+        "check",
+        "The log holds {reads} reads of {files} files. The kill cut {cut_short} short. "
+        "Of the {finished} files finished before it, {read_twice} were read twice.",
+        {
+            "reads": reads.total(),
+            "files": len(reads),
+            "cut_short": sum(effect.end is None for effect in log.effects(thread)),
+            "finished": len(finished),
+            "read_twice": len(twice),
+        },
+        ok=not twice,
+    )
+
+
+def _recover(engine: Engine, thread: str) -> Scene:
+    before = _reads(engine.log, thread)
+    duplicates = engine.recover(thread).channel("duplicates")
+    reads = _reads(engine.log, thread) - before
+    return Scene(
+        "recover",
+        "This process read the other {reads} files and found {duplicates} sets of duplicates. "
+        "The thread is {status}: it asks whether to write a report.",
+        _standing(engine, thread, reads=reads.total(), duplicates=len(duplicates)),
+    )
+
+
+def _answer(engine: Engine, thread: str, report: Path) -> Scene:
+    engine.resume(thread, True)
+    return Scene(
+        "answer",
+        "Told yes, it wrote {bytes:,} bytes to {report}. The thread is {status}.",
+        _standing(engine, thread, report=str(report), bytes=report.stat().st_size),
+    )
+
+
+def _fork(engine: Engine, thread: str) -> Scene:
+    fork = engine.fork(thread, at=_STEP_OF_THE_READS, to=f"{thread}-fork")
+    inherited = _reads(engine.log, fork.thread)
+    engine.resume(fork.thread)
+    engine.resume(fork.thread, False)
+    reads = _reads(engine.log, fork.thread) - inherited
+    return Scene(
+        "fork",
+        "Thread {thread} went on from step {step}, read {reads} files, asked again and was "
+        "told no. It is {status}.",
+        _standing(engine, fork.thread, step=fork.step, reads=reads.total()),
+    )
+
+
+def _reads(log: Log, thread: str) -> Counter[str]:
+    return Counter(effect.args[1] for effect in log.effects(thread) if effect.key == "measure")
+
+
+def _standing(engine: Engine, thread: str, **facts: Any) -> dict[str, Any]:
+    return {"thread": thread, "status": engine.state(thread).status, **facts}
