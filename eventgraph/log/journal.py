@@ -10,6 +10,7 @@ from eventgraph.core import snapshots
 from eventgraph.core.codec.wire import Wire, to_json
 from eventgraph.core.errors import ThreadBusy
 from eventgraph.core.fold import apply
+from eventgraph.core.state import Thread
 from eventgraph.core.status import Status
 from eventgraph.log.chain import commit_hash, snapshot_digest
 from eventgraph.log.commits import CommitQueue, Ticket
@@ -20,6 +21,30 @@ from eventgraph.log.topologies import Topologies
 
 SNAPSHOT_BYTES_MIN = 64 * 1024
 """Less log than this folds in a millisecond or two, and is not worth a snapshot."""
+
+
+class SnapshotPace:
+    """A snapshot is taken once the log since the last is twice the state's size.
+
+    That bounds the work of reopening, adds at most half to the file, and never copies a state that
+    only grows.
+    """
+
+    def __init__(self, unsnapped_bytes: int = 0) -> None:
+        self._unsnapped_bytes, self._due = unsnapped_bytes, SNAPSHOT_BYTES_MIN
+
+    def after(self, commit: Commit, thread: Thread) -> Snapshot | None:
+        """The snapshot to store with this commit, which `thread` has just folded, if one is due."""
+        self._unsnapped_bytes += len(commit.events)
+        if self._unsnapped_bytes < self._due:
+            return None
+        state = snapshots.dump(thread)
+        self._due = max(2 * len(state), SNAPSHOT_BYTES_MIN)
+        if self._unsnapped_bytes < self._due:
+            self._due = max(self._due, self._unsnapped_bytes * 3 // 2)
+            return None
+        self._unsnapped_bytes = 0
+        return Snapshot(thread.position, thread.step, state, snapshot_digest(commit.hash, state))
 
 
 class Journal:
@@ -50,7 +75,8 @@ class Journal:
         self._urgent = self._unsummarised = False
         self._adopted: dict[str, bytes] = {}
         self._ticket: Ticket | None = None
-        self._unsnapped_bytes, self._snapshot_due = start.folded_bytes, SNAPSHOT_BYTES_MIN
+        self._pace = SnapshotPace(start.folded_bytes)
+        self._deleted = isinstance(target, NewThread) and target.deleted
 
     def __enter__(self) -> None:
         self.lock.acquire()
@@ -94,11 +120,17 @@ class Journal:
             self._queue.wait(ticket)
         self.check()
 
+    def flush_dated(self, time_us: int) -> None:
+        """Like `flush`, for events that first happened at another time."""
+        with self:
+            self._ticket = self._queue.submit(self._take_append(time_us))
+        self.flush()
+
     def seal(self, *, progress: bool = False) -> Ticket | None:
         """Queue what is recorded. Returns the ticket still to wait for; then call `check`."""
         with self:
             if self._buffer and (self._urgent or progress) and not self.torn:
-                self._ticket = self._queue.submit(self._take_append())
+                self._ticket = self._queue.submit(self._take_append(time.time_ns() // 1000))
             return self._ticket if self._ticket and not self._ticket.done else None
 
     def check(self) -> None:
@@ -118,36 +150,26 @@ class Journal:
             )
         self._target = ticket.thread
 
-    def _take_append(self) -> Append:
+    @property
+    def id(self) -> int:
+        """The thread's id in the store, which a new one has once it is flushed."""
+        assert isinstance(self._target, int)
+        return self._target
+
+    def _take_append(self, now: int) -> Append:
         thread, events = self.thread, to_json(self._buffer)
-        now = time.time_ns() // 1000
         fields = thread.position - len(self._buffer) + 1, thread.position, thread.step, now, events
         previous, self._hash = self._hash, commit_hash(self._hash, *fields)
         listed = self._unsummarised or thread.status is not Status.RUNNING
-        self._unsnapped_bytes += len(events)
+        commit = Commit(*fields, self._hash)
         append = Append(
             self._target,
             previous,
-            Commit(*fields, self._hash),
-            summarise(thread, now) if listed else None,
-            self._snapshot() if self._unsnapped_bytes >= self._snapshot_due else None,
+            commit,
+            summarise(thread, now) if listed and not self._deleted else None,
+            self._pace.after(commit, thread),
             self._adopted,
         )
         self._buffer, self._adopted = [], {}
         self._urgent = self._unsummarised = False
         return append
-
-    def _snapshot(self) -> Snapshot | None:
-        """Taken once the log since the last is twice the state's size.
-
-        That bounds the work of reopening, adds at most half to the file, and never copies a
-        state that only grows.
-        """
-        state = snapshots.dump(self.thread)
-        self._snapshot_due = max(2 * len(state), SNAPSHOT_BYTES_MIN)
-        if self._unsnapped_bytes < self._snapshot_due:
-            self._snapshot_due = max(self._snapshot_due, self._unsnapped_bytes * 3 // 2)
-            return None
-        self._unsnapped_bytes = 0
-        digest = snapshot_digest(self._hash, state)
-        return Snapshot(self.thread.position, self.thread.step, state, digest)

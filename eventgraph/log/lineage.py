@@ -40,6 +40,20 @@ class Lineage:
             row.name == thread and position <= last for row, last in self._segments
         )
 
+    def length(self) -> int:
+        """The last position so far."""
+        last = self.commit_at(LATEST)
+        return last.last if last else 0
+
+    def holder(self, position: int) -> ThreadRow:
+        """The thread, ours or an ancestor, that stores this position."""
+        return next(row for row, last in self._segments if position <= last)
+
+    def hash_before(self, position: int) -> bytes:
+        """What the commit that starts at `position` follows in the chain."""
+        before = self.commit_at(position - 1)
+        return before.hash if before else root_hash(self._segments[0].row.name)
+
     def commit_at(self, position: int) -> Commit | None:
         """The commit that holds `position`, or the last one. Its hash is not checked."""
         for row, last in reversed(self._segments):
@@ -70,8 +84,7 @@ class Lineage:
         position = 1
         if start > 1 and (holder := self.commit_at(start)):
             position = holder.position
-        before = self.commit_at(position - 1)
-        previous = before.hash if before else root_hash(self._segments[0].row.name)
+        previous = self.hash_before(position)
         for row, last in self._segments:
             while position <= last:
                 page = self._store.read(row.id, position, last, _PAGE_COMMITS)

@@ -9,8 +9,10 @@ from eventgraph.core.fold import Topologies, apply
 from eventgraph.core.state import Thread
 from eventgraph.log.lineage import Lineage
 from eventgraph.log.positions import LATEST, checkpoint_id, parse_checkpoint_id
+from eventgraph.log.store import Commit
 
-_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, StopIteration, AssertionError)
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, StopIteration, AssertionError)
+"""What the fold raises on an event that does not follow from those before it."""
 
 
 @dataclass(slots=True)
@@ -40,7 +42,7 @@ def replay(lineage: Lineage, topologies: Topologies, at: int | str | None = None
                 apply(thread, event, topologies)
                 if near and (thread.position == position or ends_step(event) == step):
                     return result
-        except _MALFORMED as error:
+        except MALFORMED as error:
             raise _does_not_follow(lineage, thread, error) from error
         if thread.position == position:
             return result
@@ -64,10 +66,23 @@ def walk(
         for event in events[max(thread.position - commit.position + 1, 0) :]:
             try:
                 apply(thread, event, topologies)
-            except _MALFORMED as error:
+            except MALFORMED as error:
                 raise _does_not_follow(lineage, thread, error) from error
             if thread.position > after:
                 yield thread, event
+
+
+def refold(lineage: Lineage, topologies: Topologies) -> Iterator[tuple[Thread, Commit]]:
+    """Each commit of the thread's own, with the thread just after it. No snapshot is used."""
+    thread = Thread()
+    for commit, events in lineage.read():
+        try:
+            for event in events:
+                apply(thread, event, topologies)
+        except MALFORMED as error:
+            raise _does_not_follow(lineage, thread, error) from error
+        if thread.position > lineage.row.base:
+            yield thread, commit
 
 
 def _does_not_follow(lineage: Lineage, thread: Thread, error: Exception) -> CorruptLog:

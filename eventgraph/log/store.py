@@ -3,10 +3,13 @@
 A store knows nothing of events or graphs. Its errors are `StorageError`s.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Literal, Protocol, TypeAlias
 
 from msgspec import Struct
+
+from eventgraph.log.housekeeping import Housekeeping
 
 Durability: TypeAlias = Literal["full", "normal"]
 
@@ -19,6 +22,19 @@ class ThreadRow(Struct, frozen=True):
     """The positions up to here are the parent's."""
     reached: int = 0
     """A position that the thread is known to have, so that a lost tail is noticed."""
+
+
+class Head(Struct, frozen=True, gc=False):
+    """Where a thread ends. A deleted one that forks stand on may have no commit of its own."""
+
+    id: int
+    name: str
+    parent: int | None
+    base: int
+    deleted: bool
+    last: int
+    time_us: int
+    hash: bytes
 
 
 class Commit(Struct, frozen=True):
@@ -57,6 +73,8 @@ class NewThread(Struct, frozen=True):
     name: str
     parent: int | None = None
     base: int = 0
+    deleted: bool = False
+    """It is only for forks to stand on, and does not take its name."""
 
 
 class Append(Struct, frozen=True):
@@ -100,6 +118,9 @@ class Query(Struct, frozen=True, kw_only=True):
 class Store(Protocol):
     """Safe to use from many OS threads."""
 
+    @property
+    def housekeeping(self) -> Housekeeping: ...
+
     def append(self, batch: Sequence[Append]) -> list[int | None]:
         """Store the batch durably. Gives each one's thread id, or None where it lost a race.
 
@@ -110,6 +131,9 @@ class Store(Protocol):
 
     def row(self, thread: int) -> ThreadRow | None:
         """Also finds a deleted thread that forks still stand on."""
+
+    def heads(self) -> Sequence[Head]:
+        """Every thread that `row` finds, each before its forks."""
 
     def read(self, thread: int, first: int, last: int, limit: int) -> list[Commit]:
         """The commits that start at positions `first` to `last`, in order."""
@@ -127,11 +151,16 @@ class Store(Protocol):
     def unlisted(self) -> Sequence[str]:
         """The threads whose summary is missing."""
 
+    def summary(self, thread: int) -> Summary | None: ...
+
     def summarise(self, thread: int, summary: Summary) -> None:
         """Repair a summary, unless the thread has moved on."""
 
     def delete(self, thread: int, expected: bytes | None) -> bool:
         """Delete the thread if its last commit has that hash, keeping what its forks need."""
+
+    def edit(self) -> AbstractContextManager["Editor"]:
+        """Keep other writers waiting, for changes that are stored whole or not at all."""
 
     def version(self) -> object:
         """A value that differs after any commit, by any process."""
@@ -145,3 +174,18 @@ class Store(Protocol):
     def is_alive(self, owner: str) -> bool: ...
 
     def close(self) -> None: ...
+
+
+class Editor(Store, Protocol):
+    """A store inside `edit`. It reads its own changes."""
+
+    def rewrite(self, thread: int, commit: Commit) -> None:
+        """Replace the events and the hash of the commit at that position."""
+
+    def recache(self, thread: int, snapshots: Iterable[Snapshot]) -> None:
+        """Replace all of the thread's snapshots."""
+
+    def digests(self) -> Sequence[str]:
+        """Of every stored topology, whether or not a thread follows it."""
+
+    def replace_topology(self, old: str, digest: str, text: bytes) -> None: ...

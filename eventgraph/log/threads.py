@@ -32,6 +32,12 @@ class Threads:
         recent = [listing.name for listing in self.store.page(Query(), _NAMES_SUGGESTED_FROM)]
         raise UnknownThread(f"The log has no thread {name!r}. {suggest(name, recent)}", thread=name)
 
+    def lineage_of(self, thread: int) -> Lineage:
+        """By the store's id, which also finds a deleted thread that forks stand on."""
+        if row := self.store.row(thread):
+            return Lineage(self.store, row)
+        raise UnknownThread("The thread has just been deleted.")
+
     def load(self, lineage: Lineage, at: int | str | None = None) -> tuple[Replayed, Status]:
         """The folded thread, and its status once a dead owner is accounted for."""
         while True:
@@ -54,12 +60,12 @@ class Threads:
         """A journal at the thread's end. Raises `ThreadBusy` if the thread is running."""
         check_thread_id(name)
         if create and self.store.find(name) is None:
-            return self._journal(name, NewThread(name), Replayed(Thread(), root_hash(name)))
+            return self.journal(name, NewThread(name), Replayed(Thread(), root_hash(name)))
         lineage = self.lineage(name)
         replayed, status = self.load(lineage)
         if status is Status.RUNNING:
             raise busy(name)
-        journal = self._journal(name, lineage.row.id, replayed)
+        journal = self.journal(name, lineage.row.id, replayed)
         journal.status = status
         return journal
 
@@ -71,7 +77,7 @@ class Threads:
         replayed = replay(lineage, self.topologies, at)
         replayed.folded_bytes = 0  # No snapshot: a fork's size does not depend on its history.
         target = NewThread(to, lineage.row.id, replayed.thread.position)
-        journal = self._journal(to, target, replayed)
+        journal = self.journal(to, target, replayed)
         journal.record(Forked(name, os.urandom(8).hex()))
         try:
             journal.flush()
@@ -81,7 +87,7 @@ class Threads:
             raise ThreadExists(message, thread=to) from None
         return journal
 
-    def _journal(self, name: str, target: int | NewThread, start: Replayed) -> Journal:
+    def journal(self, name: str, target: int | NewThread, start: Replayed) -> Journal:
         return Journal(name, target, start, self.queue, self.topologies)
 
 

@@ -3,6 +3,8 @@
 import os
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -60,6 +62,17 @@ class Database:
                 connection.close(force=True)
 
 
+@contextmanager
+def transaction(connection: apsw.Connection) -> Iterator[None]:
+    try:
+        connection.execute("BEGIN IMMEDIATE")
+        yield
+        connection.execute("COMMIT")
+    finally:
+        if connection.in_transaction:
+            connection.execute("ROLLBACK")
+
+
 def translate(error: Exception, label: str) -> StorageError:
     if isinstance(error, apsw.NotADBError):
         return _foreign(label)
@@ -105,9 +118,9 @@ def open_reader(path: Path, label: str) -> Database:
 
 def open_writer(path: Path, label: str, durability: Durability) -> Database:
     """Creates the log if it is missing. Refuses any other file untouched."""
-    _create(path, label)
+    create(path, label)
     open_reader(path, label).close()
-    database = _connect(str(path), apsw.SQLITE_OPEN_READWRITE, label)
+    database = connect(str(path), apsw.SQLITE_OPEN_READWRITE, label)
     try:
         with database as connection:
             _use_wal(connection)
@@ -124,7 +137,7 @@ def open_writer(path: Path, label: str, durability: Durability) -> Database:
     return database
 
 
-def _create(path: Path, label: str) -> None:
+def create(path: Path, label: str) -> None:
     with _opening:
         try:
             os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
@@ -148,24 +161,24 @@ def _check_is_file(path: Path, label: str) -> None:
 
 def _connect_gently(path: Path, label: str) -> Database:
     if any(Path(f"{path}-{side}").exists() for side in ("wal", "journal")):
-        return _connect(str(path), apsw.SQLITE_OPEN_READONLY, label)
+        return connect(str(path), apsw.SQLITE_OPEN_READONLY, label)
     if os.access(path, os.W_OK) and os.access(path.parent, os.W_OK):
         # Reading creates the -wal and -shm files, and only a writable connection removes them.
-        return _connect(str(path), apsw.SQLITE_OPEN_READWRITE, label)
+        return connect(str(path), apsw.SQLITE_OPEN_READWRITE, label)
     if os.access(path.parent, os.W_OK):
-        return _connect(str(path), apsw.SQLITE_OPEN_READONLY, label)
+        return connect(str(path), apsw.SQLITE_OPEN_READONLY, label)
     # Immutable mode ignores the WAL, so it is right only because there is none.
     flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
-    return _connect(f"{path.as_uri()}?immutable=1", flags, label)
+    return connect(f"{path.as_uri()}?immutable=1", flags, label)
 
 
-def _connect(name: str, flags: int, label: str) -> Database:
+def connect(name: str, flags: int, label: str) -> Database:
     try:
         with _opening:
             connection = apsw.Connection(name, flags=flags)
     except apsw.Error as error:
         raise translate(error, label) from error
-    connection.set_busy_handler(_wait_for_lock)
+    connection.set_busy_handler(wait_for_lock)
     # A stranger's log must not run anything of its own.
     connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
     connection.config(apsw.SQLITE_DBCONFIG_ENABLE_VIEW, 0)
@@ -173,7 +186,7 @@ def _connect(name: str, flags: int, label: str) -> Database:
     return Database(connection, label)
 
 
-def _wait_for_lock(tries: int) -> bool:
+def wait_for_lock(tries: int) -> bool:
     # SQLite's own handler backs off to 100 ms, so a busy writer starves the others, and it
     # sleeps where Ctrl-C cannot reach.
     pause_s = 0.001
@@ -189,7 +202,7 @@ def _use_wal(connection: apsw.Connection) -> None:
             return
         except apsw.BusyError:  # Two creators meet, and SQLite skips the busy handler.
             tries += 1
-            if not _wait_for_lock(tries):
+            if not wait_for_lock(tries):
                 raise
 
 

@@ -1,24 +1,26 @@
 """The store protocol on one SQLite file."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from copy import copy
 from pathlib import Path
 from typing import Any, TypeVar
 
 import apsw
 import msgspec
-from msgspec.structs import astuple
 
 from eventgraph.core.errors import CorruptLog, StorageError
-from eventgraph.log.sqlite import database, schema
+from eventgraph.log.sqlite import database, schema, writes
+from eventgraph.log.sqlite.housekeeping import SqliteHousekeeping
 from eventgraph.log.sqlite.owners import Owners
 from eventgraph.log.store import (
     Append,
     Commit,
     Durability,
+    Editor,
+    Head,
     Listing,
-    NewThread,
     Query,
     Snapshot,
     Summary,
@@ -32,13 +34,13 @@ SELECT id, name, parent, base, coalesce(CAST(position AS INTEGER), 0)
 FROM threads LEFT JOIN summaries ON thread = id WHERE
 """
 _COMMIT = "SELECT position, last, step, time_us, CAST(events AS BLOB), hash FROM commits WHERE"
-_LAST_HASH = "SELECT hash FROM commits WHERE thread = ?1 ORDER BY position DESC LIMIT 1"
-# The compare-and-swap, in one statement: after any other hash, the position is NULL and refused.
-_INSERT_COMMIT = f"""
-INSERT INTO commits (thread, position, last, step, time_us, events, hash)
-VALUES (?1, iif(({_LAST_HASH}) IS ?8, ?2, NULL), ?3, ?4, ?5, CAST(?6 AS TEXT), ?7)
+_HEADS = """
+SELECT t.id, t.name, t.parent, t.base, t.deleted,
+       coalesce(c.last, t.base), coalesce(c.time_us, t.created_us), coalesce(c.hash, x'')
+FROM threads t LEFT JOIN commits c ON c.rowid =
+    (SELECT rowid FROM commits WHERE thread = t.id ORDER BY position DESC LIMIT 1)
+ORDER BY t.id
 """
-_PUT_SUMMARY = "INSERT OR REPLACE INTO summaries SELECT ?1, ?2, ?3, ?4, ?5, ?6, CAST(?7 AS TEXT)"
 _LISTING = """
 SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us,
        s.position, s.time_us, s.status, s.graph, s.owner, CAST(s.interrupts AS BLOB)
@@ -62,33 +64,36 @@ class SqliteStore:
 
     def __init__(self, location: str, *, readonly: bool, durability: Durability) -> None:
         self._label, self._readonly = location, readonly
-        self._writes = 0
-        if location == database.MEMORY:
-            self._writer = self._reader = database.open_memory()
-            self._owners = Owners(None)
-            return
-        path = Path(os.path.realpath(location))  # Every spelling must find the same lock files.
+        self._writes, self._editing = 0, False
+        # Every spelling of the path must find the same side files.
+        path = None if location == database.MEMORY else Path(os.path.realpath(location))
         self._owners = Owners(path)
-        if readonly:
+        if path is None:
+            self._writer = self._reader = database.open_memory()
+        elif readonly:
             self._writer = self._reader = database.open_reader(path, location)
         else:
             self._writer = database.open_writer(path, location, durability)
             self._reader = database.open_reader(path, location)
+        self.housekeeping = SqliteHousekeeping(path, self._reader, self._writer)
 
     def append(self, batch: Sequence[Append]) -> list[int | None]:
         only = batch[0]
         if len(batch) == 1 and not (only.summary or only.snapshot or only.topologies):
             with self._writer as connection:  # One statement is a transaction of its own.
                 self._writes += 1
-                return [_append(connection, only)]
+                return [writes.add_commit(connection, only)]
         with self._transaction() as connection:
-            return [_append(connection, append) for append in batch]
+            return [writes.add_commit(connection, append) for append in batch]
 
     def find(self, name: str) -> ThreadRow | None:
         return self._one(ThreadRow, f"{_THREAD} name = ? AND NOT deleted", (name,))
 
     def row(self, thread: int) -> ThreadRow | None:
         return self._one(ThreadRow, f"{_THREAD} id = ?", (thread,))
+
+    def heads(self) -> Sequence[Head]:
+        return [Head(*row) for row in self._reader.rows(_HEADS)]
 
     def read(self, thread: int, first: int, last: int, limit: int) -> list[Commit]:
         sql = f"{_COMMIT} thread = ? AND position BETWEEN ? AND ? ORDER BY position LIMIT ?"
@@ -139,6 +144,13 @@ class SqliteStore:
         sql = f"SELECT name {live} AND id NOT IN (SELECT thread FROM summaries)"
         return [name for (name,) in self._reader.rows(sql)]
 
+    def summary(self, thread: int) -> Summary | None:
+        sql = """
+            SELECT position, time_us, status, graph, owner, CAST(interrupts AS BLOB)
+            FROM summaries WHERE thread = ?
+        """
+        return self._one(Summary, sql, (thread,))
+
     def summarise(self, thread: int, summary: Summary) -> None:
         with self._writer as connection:
             if self._readonly and not connection.table_exists("temp", "summaries"):
@@ -147,23 +159,39 @@ class SqliteStore:
                     schema.CACHES.format(schema="temp") + "DROP TABLE temp.snapshots;"
                     "INSERT INTO temp.summaries SELECT * FROM main.summaries"
                 )
-            connection.execute(
-                f"{_PUT_SUMMARY} WHERE ?2 ="
-                " (SELECT last FROM commits WHERE thread = ?1 ORDER BY position DESC LIMIT 1)"
-                " AND NOT (SELECT deleted FROM threads WHERE id = ?1)",
-                (thread, *astuple(summary)),
-            )
+            writes.repair_summary(connection, thread, summary)
 
     def delete(self, thread: int, expected: bytes | None) -> bool:
         with self._transaction() as connection:
-            if connection.execute(_LAST_HASH, (thread,)).get != expected:
-                return False
-            connection.execute("UPDATE threads SET deleted = 1 WHERE id = ?", (thread,))
-            connection.execute("DELETE FROM summaries WHERE thread = ?", (thread,))
-            ancestor: int | None = thread
-            while ancestor is not None:
-                ancestor = _prune(connection, ancestor)
-            return True
+            return writes.delete_thread(connection, thread, expected)
+
+    @contextmanager
+    def edit(self) -> Iterator[Editor]:
+        with self._transaction():
+            editor = copy(self)
+            editor._reader, editor._editing = self._writer, True
+            yield editor
+
+    def rewrite(self, thread: int, commit: Commit) -> None:
+        self._writer.rows(
+            "UPDATE commits SET events = CAST(? AS TEXT), hash = ?"
+            " WHERE thread = ? AND position = ?",
+            (commit.events, commit.hash, thread, commit.position),
+        )
+
+    def recache(self, thread: int, snapshots: Iterable[Snapshot]) -> None:
+        with self._transaction() as connection:
+            connection.execute("DELETE FROM snapshots WHERE thread = ?", (thread,))
+            for snapshot in snapshots:
+                writes.add_snapshot(connection, thread, snapshot)
+
+    def digests(self) -> Sequence[str]:
+        return [digest for (digest,) in self._reader.rows("SELECT digest FROM topologies")]
+
+    def replace_topology(self, old: str, digest: str, text: bytes) -> None:
+        with self._transaction() as connection:
+            connection.execute("DELETE FROM topologies WHERE digest = ?", (old,))
+            writes.add_topology(connection, digest, text)
 
     def version(self) -> object:
         return self._reader.rows("PRAGMA data_version")[0][0], self._writes
@@ -188,13 +216,8 @@ class SqliteStore:
             raise StorageError(f"The log {self._label!r} is open read-only.")
         with self._writer as connection:
             self._writes += 1
-            try:
-                connection.execute("BEGIN IMMEDIATE")
+            with nullcontext() if self._editing else database.transaction(connection):
                 yield connection
-                connection.execute("COMMIT")
-            finally:
-                if connection.in_transaction:
-                    connection.execute("ROLLBACK")
 
     def _one(self, kind: type[T], sql: str, parameters: tuple[Any, ...]) -> T | None:
         rows = self._reader.rows(sql, parameters)
@@ -209,65 +232,3 @@ class SqliteStore:
         except msgspec.ValidationError as error:
             message = f"The log {self._label!r} is damaged ({error}). Restore it from a backup."
             raise CorruptLog(message) from error
-
-
-def _append(connection: apsw.Connection, append: Append) -> int | None:
-    commit, target = append.commit, append.thread
-    try:
-        if isinstance(target, NewThread):
-            if target.parent is not None and not _is_live(connection, target.parent):
-                return None
-            connection.execute(
-                "INSERT INTO threads (name, parent, base, created_us) VALUES (?, ?, ?, ?)",
-                (target.name, target.parent, target.base, commit.time_us),
-            )
-            thread, expected = connection.last_insert_rowid(), None
-        elif append.summary and not _is_live(connection, target):
-            return None
-        else:
-            thread, expected = target, append.expected
-        connection.execute(_INSERT_COMMIT, (thread, *astuple(commit), expected))
-    except apsw.ConstraintError:
-        return _already_stored(connection, append)
-    if append.summary:
-        connection.execute(_PUT_SUMMARY, (thread, *astuple(append.summary)))
-    if append.snapshot:
-        connection.execute(
-            "INSERT OR REPLACE INTO snapshots (thread, position, step, state, digest)"
-            " VALUES (?, ?, ?, CAST(? AS TEXT), ?)",
-            (thread, *astuple(append.snapshot)),
-        )
-    for topology in append.topologies.items():
-        connection.execute("INSERT OR IGNORE INTO topologies VALUES (?, CAST(? AS TEXT))", topology)
-    return thread
-
-
-def _is_live(connection: apsw.Connection, thread: int) -> bool:
-    return bool(connection.execute("SELECT NOT deleted FROM threads WHERE id = ?", (thread,)).get)
-
-
-def _already_stored(connection: apsw.Connection, append: Append) -> int | None:
-    target, commit = append.thread, append.commit
-    by_name = "(SELECT id FROM threads WHERE name = ? AND NOT deleted)"
-    which, key = (by_name, target.name) if isinstance(target, NewThread) else ("?", target)
-    sql = f"SELECT thread FROM commits WHERE thread = {which} AND position = ? AND hash = ?"
-    thread: int | None = connection.execute(sql, (key, commit.position, commit.hash)).get
-    return thread
-
-
-def _prune(connection: apsw.Connection, thread: int) -> int | None:
-    """Remove what no fork needs of a deleted thread. If that is all of it, gives its parent."""
-    parent, deleted, needed = connection.execute(
-        "SELECT parent, deleted, (SELECT max(base) FROM threads WHERE parent = ?1)"
-        " FROM threads WHERE id = ?1",
-        (thread,),
-    ).get or (None, False, None)
-    if not deleted:
-        return None
-    for table in ("commits", "snapshots"):
-        sql = f"DELETE FROM {table} WHERE thread = ? AND position > ?"
-        connection.execute(sql, (thread, needed or 0))
-    if needed is not None:
-        return None
-    connection.execute("DELETE FROM threads WHERE id = ?", (thread,))
-    return parent

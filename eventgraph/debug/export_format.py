@@ -1,0 +1,118 @@
+"""The lines of an export file, and reading them however the file was saved since."""
+
+import io
+import json
+import os
+from collections.abc import Iterator
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Annotated, TypeAlias
+
+import msgspec
+from msgspec import Meta, Struct
+
+from eventgraph.core.errors import InvalidValue, LimitExceeded
+from eventgraph.core.events import AnyEvent
+from eventgraph.core.topology import Topology
+from eventgraph.debug.progress import Meter, OnProgress
+
+VERSION = 1
+LINE_CHARS_MAX = 256 * 2**20
+
+
+class _Line(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
+    pass
+
+
+class Header(_Line, frozen=True, tag="eventgraph"):
+    version: int
+
+
+class ThreadLine(_Line, frozen=True, tag="thread"):
+    """The events that follow are this thread's. After an ancestor's come those of its fork."""
+
+    name: str
+    ancestor: bool = False
+
+
+class GraphLine(_Line, frozen=True, tag="graph"):
+    digest: str
+    topology: Topology
+
+
+class EventLine(_Line, frozen=True, tag="event"):
+    """Consecutive events with the same time were committed together."""
+
+    position: int
+    event: AnyEvent
+    time: Annotated[datetime, Meta(tz=True)]
+
+
+class End(_Line, frozen=True, tag="end"):
+    """Shows that nothing was cut off."""
+
+
+Line: TypeAlias = Header | ThreadLine | GraphLine | EventLine | End
+
+
+class Reader:
+    """The lines after the header, one at a time. `label` names the file in errors."""
+
+    def __init__(
+        self, path: Path, label: str, line_chars_max: int, progress: OnProgress | None
+    ) -> None:
+        self._path, self._label, self._progress = path, label, progress
+        self._line_chars_max = line_chars_max
+        self._number = 0
+
+    def __iter__(self) -> Iterator[Line]:
+        decode, lines = msgspec.json.Decoder(Line).decode, self._texts()
+        self._check_header(next(lines, ""))
+        for text in lines:
+            try:
+                yield decode(text)
+            except UnicodeError:
+                raise self.error("it is not UTF-8 or UTF-16 text. Save it as UTF-8") from None
+            except (msgspec.DecodeError, RecursionError) as error:
+                raise self.error(str(error)) from None
+
+    def error(self, problem: str) -> InvalidValue:
+        return InvalidValue(
+            f"{self._label!r} cannot be imported, at line {self._number}: {problem}. "
+            "Nothing was stored."
+        )
+
+    def _check_header(self, text: str) -> None:
+        try:
+            version = msgspec.json.decode(text, type=Header).version
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            raise InvalidValue(
+                f"{self._label!r} is not an export, which has one JSON object a line and begins "
+                f"with {msgspec.json.encode(Header(VERSION)).decode()}."
+            ) from None
+        if version != VERSION:
+            raise self.error(f"it has format {version}, and this eventgraph reads format {VERSION}")
+
+    def _texts(self) -> Iterator[str]:
+        try:
+            with self._path.open("rb") as file:
+                meter = Meter(os.fstat(file.fileno()).st_size, self._progress)
+                encoding = json.detect_encoding(file.peek(4)[:4])
+                # Bad UTF-8 is let through, for the line that holds it to be refused.
+                with io.TextIOWrapper(file, encoding, "surrogateescape") as text:
+                    for line in iter(partial(text.readline, self._line_chars_max + 1), ""):
+                        self._number += 1
+                        self._check_length(line)
+                        meter.advance(len(line))
+                        if stripped := line.strip(" \t\n\ufeff\x1a"):
+                            yield stripped
+        except UnicodeError:
+            raise self.error("the UTF-16 text after it is damaged") from None
+        except OSError as error:
+            raise InvalidValue(f"{self._label!r} cannot be read: {error.strerror}.") from error
+
+    def _check_length(self, line: str) -> None:
+        if len(line) > (limit := self._line_chars_max):
+            problem = f"it is longer than `line_chars_max`, {limit:,} characters"
+            raise LimitExceeded(str(self.error(problem)), limit=limit)

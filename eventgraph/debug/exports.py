@@ -1,0 +1,89 @@
+"""A thread as one self-contained JSON Lines file, and back."""
+
+import os
+from collections.abc import Iterator
+from typing import cast
+
+from eventgraph.core.codec.wire import to_json
+from eventgraph.core.events import AnyEvent, Forked, GraphAdopted
+from eventgraph.debug import export_format as lines
+from eventgraph.debug.files import FilePath, apart_from, new_file
+from eventgraph.debug.importing import Importer
+from eventgraph.debug.progress import Meter, OnProgress
+from eventgraph.log.log import Log
+from eventgraph.log.positions import check_thread_id
+from eventgraph.log.threads import Threads
+from eventgraph.log.timeline import entries
+from eventgraph.log.views import ThreadInfo
+
+__all__ = ["export_lines", "export_thread", "import_thread", "open_export"]
+
+
+def export_thread(
+    log: Log,
+    thread: str,
+    path: FilePath,
+    *,
+    overwrite: bool = False,
+    progress: OnProgress | None = None,
+) -> None:
+    """Write the thread, with its graphs and the history that it inherits, one event a line.
+
+    The file appears whole or not at all, and the same events always give the same bytes.
+    """
+    with new_file(log, path, overwrite=overwrite) as draft, draft.open("wb") as file:
+        file.writelines(export_lines(log, thread, progress=progress))
+
+
+def export_lines(log: Log, thread: str, *, progress: OnProgress | None = None) -> Iterator[bytes]:
+    """What `export_thread` writes, a line at a time."""
+    return (to_json(line) + b"\n" for line in _lines(log._threads, thread, progress))
+
+
+def import_thread(
+    log: Log,
+    path: FilePath,
+    *,
+    to: str | None = None,
+    line_chars_max: int = lines.LINE_CHARS_MAX,
+    progress: OnProgress | None = None,
+) -> ThreadInfo:
+    """Add an exported thread, with its times, whole or not at all. Other writers wait meanwhile.
+
+    Raises `ThreadExists` if its name is taken; `to` gives it another. Its ancestors come as
+    history only, and take no names. A thread that was running reads as crashed.
+    """
+    if to is not None:
+        check_thread_id(to)
+    reader = lines.Reader(apart_from(log, path), os.fspath(path), line_chars_max, progress)
+    with log._threads.store.edit() as editor:
+        name = Importer(Threads(editor), reader, to).run()
+    return next(info for info in log.threads(name_contains=name) if info.thread == name)
+
+
+def open_export(path: FilePath) -> Log:
+    """A log in memory whose one thread, `log.threads()[0]`, is the exported one."""
+    log = Log(":memory:")
+    try:
+        import_thread(log, path)
+    except BaseException:
+        log.close()
+        raise
+    return log
+
+
+def _lines(threads: Threads, name: str, progress: OnProgress | None) -> Iterator[lines.Line]:
+    lineage = threads.lineage(name)
+    meter, digests = Meter(lineage.length(), progress), set()
+    yield lines.Header(lines.VERSION)
+    for entry in entries(lineage, 0):
+        event = entry.event
+        if entry.position == 1 or type(event) is Forked:
+            holder = lineage.holder(entry.position)
+            yield lines.ThreadLine(holder.name, ancestor=holder.id != lineage.row.id)
+        if type(event) is GraphAdopted and event.digest not in digests:
+            digests.add(event.digest)
+            yield lines.GraphLine(event.digest, threads.topologies(event.digest))
+        yield lines.EventLine(entry.position, cast(AnyEvent, event), entry.time)
+        meter.advance(1)
+    yield lines.End()

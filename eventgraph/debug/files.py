@@ -1,0 +1,56 @@
+"""Files that users name, which must never turn out to be a live database."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeAlias
+
+from eventgraph.core.errors import InvalidArgument, StorageError
+from eventgraph.log.log import Log
+
+FilePath: TypeAlias = str | os.PathLike[str]
+
+
+def apart_from(log: Log, path: FilePath) -> Path:
+    """The real path of a file that is safe to open or replace.
+
+    Merely opening and closing a database that this process has open drops SQLite's locks on it.
+    """
+    real, label = Path(os.path.realpath(Path(path).expanduser())), os.fspath(path)
+    if log._threads.store.housekeeping.owns(real):
+        raise InvalidArgument(f"{label!r} is the log, or one of its side files. Name another file.")
+    if any(os.path.lexists(f"{real}-{side}") for side in ("wal", "journal")):
+        raise InvalidArgument(f"{label!r} is a database that is in use. Name another file.")
+    return real
+
+
+@contextmanager
+def new_file(log: Log, path: FilePath, *, overwrite: bool) -> Iterator[Path]:
+    """An empty file, private to its owner, that takes the name `path` if the block succeeds."""
+    target, label = apart_from(log, path), os.fspath(path)
+    try:
+        _check_is_free(target, label, overwrite)
+        descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=".eventgraph-")
+        os.close(descriptor)
+        draft = Path(name)
+        try:
+            yield draft
+            with draft.open("r+b") as file:
+                os.fsync(file.fileno())
+            _check_is_free(target, label, overwrite)  # Writing may have taken minutes.
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(f"{label!r} cannot be written: {error.strerror}.") from error
+
+
+def _check_is_free(target: Path, label: str, overwrite: bool) -> None:
+    if target.exists() and not target.is_file():
+        raise InvalidArgument(f"{label!r} is a folder or a device. Name a file.")
+    if target.exists() and not overwrite:
+        raise InvalidArgument(
+            f"{label!r} exists already. Name another file, or pass --overwrite (overwrite=True)."
+        )

@@ -1,0 +1,82 @@
+"""The care of a log file and its side files."""
+
+import os
+import re
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+import apsw
+
+from eventgraph.core.errors import StorageError
+from eventgraph.log.sqlite import database
+from eventgraph.log.sqlite.database import Database
+from eventgraph.log.sqlite.index import SqliteIndex, remove_index
+
+READERS_WAIT_S = 5.0
+"""How long `compact` waits for readers to let go of the WAL."""
+
+_SIDE_FILE = r"(-search)?(-wal|-shm|-journal)?|-owner-[0-9a-f]{16}"
+
+
+class SqliteHousekeeping:
+    """`path` is None for a log in memory."""
+
+    def __init__(self, path: Path | None, reader: Database, writer: Database) -> None:
+        self._path, self._reader, self._writer = path, reader, writer
+
+    def owns(self, path: Path) -> bool:
+        if self._path is None:
+            return False
+        path = Path(os.path.realpath(path))
+        with suppress(OSError):
+            if path.samefile(self._path):
+                return True
+        # Some file systems ignore case, and a side file may not exist yet.
+        pattern = f"{re.escape(str(self._path))}(?:{_SIDE_FILE})"
+        return re.fullmatch(pattern, str(path), re.IGNORECASE) is not None
+
+    def size(self) -> int:
+        sql = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        return int(self._reader.rows(sql)[0][0])
+
+    def check(self) -> Sequence[str]:
+        return [line for (line,) in self._reader.rows("PRAGMA integrity_check(10)") if line != "ok"]
+
+    def backup(self, path: Path) -> None:
+        # VACUUM INTO leaves out free pages, and makes one file that needs no WAL.
+        if self._path is None:
+            self._reader.rows("VACUUM INTO ?", (str(path),))
+            return
+        with closing(database.open_reader(self._path, str(self._path))) as source:
+            source.rows("VACUUM INTO ?", (str(path),))
+
+    def compact(self) -> bool:
+        self.drop_index()
+        self._writer.rows("VACUUM")
+        deadline = time.monotonic() + READERS_WAIT_S
+        while not (emptied := self._empty_wal()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return emptied
+
+    def open_index(self) -> SqliteIndex:
+        if self._path is None:
+            raise StorageError("A log in memory has no place for an index.")
+        return SqliteIndex(Path(f"{self._path}-search"))
+
+    def drop_index(self) -> None:
+        if self._path is not None:
+            remove_index(Path(f"{self._path}-search"))
+
+    def _empty_wal(self) -> bool:
+        """One try. Waiting inside SQLite would keep every writer waiting too."""
+        with self._writer as connection:
+            connection.set_busy_handler(None)
+            try:
+                connection.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
+            except apsw.BusyError:
+                return False
+            finally:
+                connection.set_busy_handler(database.wait_for_lock)
+        return True

@@ -1,0 +1,120 @@
+"""The statements that add commits and remove threads. Callers bring the transaction."""
+
+import apsw
+from msgspec.structs import astuple
+
+from eventgraph.log.store import Append, NewThread, Snapshot, Summary
+
+_LAST_HASH = "SELECT hash FROM commits WHERE thread = ?1 ORDER BY position DESC LIMIT 1"
+# The compare-and-swap, in one statement: after any other hash, the position is NULL and refused.
+_INSERT_COMMIT = f"""
+INSERT INTO commits (thread, position, last, step, time_us, events, hash)
+VALUES (?1, iif(({_LAST_HASH}) IS ?8, ?2, NULL), ?3, ?4, ?5, CAST(?6 AS TEXT), ?7)
+"""
+_PUT_SUMMARY = "INSERT OR REPLACE INTO summaries SELECT ?1, ?2, ?3, ?4, ?5, ?6, CAST(?7 AS TEXT)"
+_FORK_POINT = """
+WITH RECURSIVE line (id, parent, base) AS (
+    SELECT id, parent, base FROM threads WHERE id = ?1
+    UNION SELECT t.id, t.parent, t.base FROM threads t, line
+    WHERE t.id = line.parent AND line.base >= ?2
+)
+SELECT hash FROM commits WHERE thread = (SELECT id FROM line WHERE base < ?2) AND position <= ?2
+ORDER BY position DESC LIMIT 1
+"""
+
+
+def add_commit(connection: apsw.Connection, append: Append) -> int | None:
+    commit, target = append.commit, append.thread
+    try:
+        if isinstance(target, NewThread):
+            if target.parent is not None and _fork_point(connection, target) != append.expected:
+                return None  # The parent was deleted or redacted since it was read.
+            connection.execute(
+                "INSERT INTO threads (name, parent, base, deleted, created_us)"
+                " VALUES (?, ?, ?, ?, ?)",
+                (*astuple(target), commit.time_us),
+            )
+            thread, expected = connection.last_insert_rowid(), None
+        elif append.summary and not _is_live(connection, target):
+            return None
+        else:
+            thread, expected = target, append.expected
+        connection.execute(_INSERT_COMMIT, (thread, *astuple(commit), expected))
+    except apsw.ConstraintError:
+        return _already_stored(connection, append)
+    if append.summary:
+        connection.execute(_PUT_SUMMARY, (thread, *astuple(append.summary)))
+    if append.snapshot:
+        add_snapshot(connection, thread, append.snapshot)
+    for digest, text in append.topologies.items():
+        add_topology(connection, digest, text)
+    return thread
+
+
+def add_snapshot(connection: apsw.Connection, thread: int, snapshot: Snapshot) -> None:
+    connection.execute(
+        "INSERT OR REPLACE INTO snapshots (thread, position, step, state, digest)"
+        " VALUES (?, ?, ?, CAST(? AS TEXT), ?)",
+        (thread, *astuple(snapshot)),
+    )
+
+
+def add_topology(connection: apsw.Connection, digest: str, text: bytes) -> None:
+    sql = "INSERT OR IGNORE INTO topologies VALUES (?, CAST(? AS TEXT))"
+    connection.execute(sql, (digest, text))
+
+
+def repair_summary(connection: apsw.Connection, thread: int, summary: Summary) -> None:
+    connection.execute(
+        f"{_PUT_SUMMARY} WHERE ?2 ="
+        " (SELECT last FROM commits WHERE thread = ?1 ORDER BY position DESC LIMIT 1)"
+        " AND NOT (SELECT deleted FROM threads WHERE id = ?1)",
+        (thread, *astuple(summary)),
+    )
+
+
+def delete_thread(connection: apsw.Connection, thread: int, expected: bytes | None) -> bool:
+    if connection.execute(_LAST_HASH, (thread,)).get != expected:
+        return False
+    connection.execute("UPDATE threads SET deleted = 1 WHERE id = ?", (thread,))
+    connection.execute("DELETE FROM summaries WHERE thread = ?", (thread,))
+    ancestor: int | None = thread
+    while ancestor is not None:
+        ancestor = _prune(connection, ancestor)
+    return True
+
+
+def _fork_point(connection: apsw.Connection, fork: NewThread) -> object:
+    """The hash of the commit that holds the last position which the fork inherits."""
+    return connection.execute(_FORK_POINT, (fork.parent, fork.base)).get
+
+
+def _is_live(connection: apsw.Connection, thread: int) -> bool:
+    return bool(connection.execute("SELECT NOT deleted FROM threads WHERE id = ?", (thread,)).get)
+
+
+def _already_stored(connection: apsw.Connection, append: Append) -> int | None:
+    target, commit = append.thread, append.commit
+    by_name = "(SELECT id FROM threads WHERE name = ? AND NOT deleted)"
+    which, key = (by_name, target.name) if isinstance(target, NewThread) else ("?", target)
+    sql = f"SELECT thread FROM commits WHERE thread = {which} AND position = ? AND hash = ?"
+    thread: int | None = connection.execute(sql, (key, commit.position, commit.hash)).get
+    return thread
+
+
+def _prune(connection: apsw.Connection, thread: int) -> int | None:
+    """Remove what no fork needs of a deleted thread. If that is all of it, gives its parent."""
+    parent, deleted, needed = connection.execute(
+        "SELECT parent, deleted, (SELECT max(base) FROM threads WHERE parent = ?1)"
+        " FROM threads WHERE id = ?1",
+        (thread,),
+    ).get or (None, False, None)
+    if not deleted:
+        return None
+    for table in ("commits", "snapshots"):
+        sql = f"DELETE FROM {table} WHERE thread = ? AND position > ?"
+        connection.execute(sql, (thread, needed or 0))
+    if needed is not None:
+        return None
+    connection.execute("DELETE FROM threads WHERE id = ?", (thread,))
+    return parent
