@@ -2,6 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Self
 
 from msgspec.structs import replace
@@ -29,7 +31,11 @@ class Provider(ABC):
 
     async def acomplete(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
         """Await `complete`. Unless overridden, it and `on_delta` run in a worker thread."""
-        return await asyncio.to_thread(self.complete, request, on_delta)
+        # Not the loop's own pool, whose few threads would make concurrent calls queue.
+        worker = ThreadPoolExecutor(1, "eventgraph-model")
+        pending = worker.submit(copy_context().run, self.complete, request, on_delta)
+        worker.shutdown(wait=False)
+        return await asyncio.wrap_future(pending)
 
     def prepare(self, request: Request) -> Request:
         """Return `request` as it will be sent, with this provider's defaults filled in.

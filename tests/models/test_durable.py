@@ -31,7 +31,7 @@ from eventgraph.models import (
     call_model,
     model_calls,
 )
-from tests.engines import chain
+from tests.engines import chain, parallel
 from tests.models.servers import Response, Says
 from tests.models.wire import openai_events, sse
 
@@ -150,6 +150,17 @@ def test_calls_from_a_users_provider_get_ids(open_engine, asking):
 
     reply = open_engine(asking(Careless())).run(HELLO).values["messages"][-1]
     assert len({call.id for call in reply.tool_calls} - {""}) == 2
+
+
+def test_calls_to_a_users_sync_provider_all_overlap(open_engine):
+    together = threading.Barrier(40)
+    provider = ScriptedProvider([lambda request: str(together.wait(30))] * together.parties)
+
+    async def ask(state, ctx):
+        return {"messages": (await acall_model(ctx, provider, "Hi")).message}
+
+    graph = parallel(Chat, **{f"ask{n}": ask for n in range(together.parties)})
+    assert len(open_engine(graph).run().values["messages"]) == together.parties
 
 
 def broken_off(server, wait=lambda: None):
