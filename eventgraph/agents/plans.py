@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 _OPENING = re.compile(r'(?<![\w\])])\[(?=\s*["{\]])')  # Not a subscript, as in `row["name"]`.
 _ITEM = re.compile(r"^([ \t]*)(?:\**(?:step +)?\d+[.):]\**|[-*+•]) +(?:\[[ x]\] +)?(\S.*)", re.I)
-_STEP_KEYS = ("step", "task", "description", "action")
 
 
 class _Array(NamedTuple):
@@ -48,8 +47,9 @@ def _arrays(text: str) -> Iterator[_Array]:
 
 
 def _step(item: Any) -> str:
-    texts = [item.get(key) for key in _STEP_KEYS] if isinstance(item, dict) else [item]
-    return next((text.strip() for text in texts if isinstance(text, str)), "")
+    """Some models give objects, under keys of their own choosing. The step is the longest text."""
+    values = item.values() if isinstance(item, dict) else [item]
+    return max((value.strip() for value in values if isinstance(value, str)), key=len, default="")
 
 
 def _listed(text: str) -> list[str]:

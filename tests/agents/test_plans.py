@@ -30,6 +30,7 @@ def test_plan_is_found(text):
     [
         ('["use x[0] and ]", "say \\"[hi]\\""]', ["use x[0] and ]", 'say "[hi]"']),
         ('1. Sort ["b", "a"]\n2. Print', ['Sort ["b", "a"]', "Print"]),
+        ('[{"step": "1", "step_description": "Check"}]', ["Check"]),
         ("1. Pack\n   - socks\n2. Go", ["Pack\n- socks", "Go"]),
         ("Nothing to do:\n- it is trivial\n[]", []),
         ("No plan is needed [really].", []),

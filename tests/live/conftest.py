@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from eventgraph.models import AnthropicProvider, OpenAIProvider, Settings
+from eventgraph.models import AnthropicProvider, OpenAIProvider
+from tests.live.weather import SETTINGS
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def live_options():
         "base_url": url,
         "model": os.environ.get("EVENTGRAPH_LIVE_MODEL", "local"),
         "api_key": os.environ.get("EVENTGRAPH_LIVE_KEY", ""),
-        "settings": Settings(temperature=0, max_tokens=64),
+        "settings": SETTINGS,
         "timeout_s": 180,
     }
 

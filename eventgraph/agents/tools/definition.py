@@ -18,7 +18,7 @@ R = TypeVar("R")
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # What both vendors accept.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tool(Generic[P, R]):
     """What `tool` gives. Calling it calls the function, and logs nothing."""
 
