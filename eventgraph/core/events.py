@@ -212,6 +212,8 @@ class Asked(TaskEvent, frozen=True, kw_only=True, tag="asked"):
     question: Wire
     expects: Wire = None
     """A sketch of the answer's type."""
+    refusal: str | None = None
+    """Why the last answer to this question was not taken."""
 
 
 class Reworded(TaskEvent, frozen=True, kw_only=True, tag="reworded"):

@@ -152,12 +152,6 @@ def _task_completed(thread: Thread, event: ev.TaskCompleted) -> None:
 
 def _task_failed(thread: Thread, event: ev.TaskFailed) -> None:
     task = _task(thread, event)
-    if task.result and event.send is None:  # The second wave stood on this result.
-        frame = thread.frames[event.scope]
-        _close_scopes(thread, frame.send_tasks.values())
-        frame.send_tasks = {}
-    if task.result:
-        _close_scopes(thread, [task])
     task.writes, task.result = [], None
 
 
@@ -175,7 +169,9 @@ def _asked(thread: Thread, event: ev.Asked) -> None:
     task = _task(thread, event)
     if old := task.questions.get(event.slot):  # Later answers followed from the old question.
         task.questions = {s: q for s, q in task.questions.items() if q.position < old.position}
-    task.questions[event.slot] = Question(thread.position, event.question, event.expects)
+    task.questions[event.slot] = Question(
+        thread.position, event.question, event.expects, event.refusal
+    )
 
 
 def _reworded(thread: Thread, event: ev.Reworded) -> None:

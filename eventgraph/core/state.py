@@ -27,6 +27,7 @@ class Question(Struct):
     position: int
     value: Wire
     expects: Wire
+    refusal: str | None = None
     answered: bool = False
     answer: Wire = None
     unbound: bool = False

@@ -37,7 +37,9 @@ class AsyncEngine(BaseEngine):
     ) -> RunResult:
         """See `Engine.run`."""
         resolved = self._options(options)
-        return await self._finish(await self._call(self._calls.run, input, thread, resolved))
+        return await self._finish(
+            await self._call(thread, self._calls.run, input, thread, resolved)
+        )
 
     async def resume(
         self,
@@ -50,20 +52,22 @@ class AsyncEngine(BaseEngine):
     ) -> RunResult:
         """See `Engine.resume`."""
         arguments = thread, answer, answers, update, self._options(options)
-        return await self._finish(await self._call(self._calls.resume, *arguments))
+        return await self._finish(await self._call(thread, self._calls.resume, *arguments))
 
     async def recover(
         self, thread: str, *, fresh: Collection[str] = (), **options: Unpack[RunOptions]
     ) -> RunResult:
         """See `Engine.recover`."""
         resolved = self._options(options)
-        return await self._finish(await self._call(self._calls.recover, thread, fresh, resolved))
+        return await self._finish(
+            await self._call(thread, self._calls.recover, thread, fresh, resolved)
+        )
 
     async def ensure(
         self, input: Values | None = None, *, thread: str, **options: Unpack[RunOptions]
     ) -> RunResult:
         """See `Engine.ensure`."""
-        start = await self._call(self._calls.ensure, input, thread, self._options(options))
+        start = await self._call(thread, self._calls.ensure, input, thread, self._options(options))
         return start if isinstance(start, RunResult) else await self._finish(start)
 
     def stream(
@@ -74,7 +78,7 @@ class AsyncEngine(BaseEngine):
         **options: Unpack[RunOptions],
     ) -> Stream:
         """See `Engine.stream`."""
-        return self._stream(self._calls.run, input, thread, self._options(options))
+        return self._stream(thread, self._calls.run, input, thread, self._options(options))
 
     def stream_resume(
         self,
@@ -87,41 +91,43 @@ class AsyncEngine(BaseEngine):
     ) -> Stream:
         """See `Engine.stream_resume`."""
         resolved = self._options(options)
-        return self._stream(self._calls.resume, thread, answer, answers, update, resolved)
+        return self._stream(thread, self._calls.resume, thread, answer, answers, update, resolved)
 
     def stream_recover(
         self, thread: str, *, fresh: Collection[str] = (), **options: Unpack[RunOptions]
     ) -> Stream:
         """See `Engine.stream_recover`."""
-        return self._stream(self._calls.recover, thread, fresh, self._options(options))
+        return self._stream(thread, self._calls.recover, thread, fresh, self._options(options))
 
     async def abandon(self, thread: str) -> ThreadState:
         """See `Engine.abandon`."""
-        return await self._call(self._calls.abandon, thread)
+        return await self._call(thread, self._calls.abandon, thread)
 
     async def fork(
         self, thread: str, *, at: int | str | None = None, to: str | None = None
     ) -> ThreadState:
         """See `Engine.fork`."""
-        return await self._call(self._calls.fork, thread, at, to)
+        return await self._call(thread, self._calls.fork, thread, at, to)
 
     async def update_state(
         self, thread: str, values: Values, *, renames: Mapping[str, str] | None = None
     ) -> ThreadState:
         """See `Engine.update_state`."""
-        return await self._call(self._calls.update_state, thread, values, renames)
+        return await self._call(thread, self._calls.update_state, thread, values, renames)
 
     async def state(self, thread: str, *, at: int | str | None = None) -> ThreadState:
         """See `Engine.state`."""
-        return await self._call(self._calls.state, thread, at)
+        return await self._call(thread, self._calls.state, thread, at)
 
     async def close(self) -> None:
         """See `Engine.close`."""
-        for reference in list(self._streams):
+        for reference, driver in list(self._streams.items()):
             if stream := reference():
                 with suppress(RuntimeError):  # Another task is inside it.
                     await stream.aclose()
-        await self._call(self._close)
+            else:
+                await driver.wait_for_end()
+        await self._call(None, self._close)
 
     aclose = close
 
@@ -136,12 +142,12 @@ class AsyncEngine(BaseEngine):
         """The streams that hold a claim."""
         return {}
 
-    async def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+    async def _call(self, thread: str | None, function: Callable[..., T], *arguments: Any) -> T:
         # asyncio closes a stream that its consumer dropped a little later. Wait for that, so that
         # `break` followed by `recover` does not find the thread busy.
         for reference, driver in list(self._streams.items()):
-            if reference() is None and driver.loop is asyncio.get_running_loop():
-                await driver.ended.wait()
+            if reference() is None and thread == driver.run.journal.name:
+                await driver.wait_for_end()
         return await self._bridge.offload(partial(function, *arguments))
 
     async def _finish(self, start: Start) -> RunResult:
@@ -150,9 +156,9 @@ class AsyncEngine(BaseEngine):
             pass
         return driver.run.result()
 
-    def _stream(self, begin: Callable[..., Start], *arguments: Any) -> Stream:
+    def _stream(self, thread: str | None, begin: Callable[..., Start], *arguments: Any) -> Stream:
         async def events() -> Stream:
-            driver = _Driver(self, await self._call(begin, *arguments), streaming=True)
+            driver = _Driver(self, await self._call(thread, begin, *arguments), streaming=True)
             self._streams[reference] = driver
             try:
                 async with aclosing(driver.drive()) as driven:
@@ -179,6 +185,10 @@ class _Driver:
 
     def spawn(self, attempt: Attempt, awaitable: Awaitable[Any] | None) -> None:
         self.bridge.spawn(self.loop, attempt, awaitable)
+
+    async def wait_for_end(self) -> None:
+        if self.loop is asyncio.get_running_loop():
+            await self.ended.wait()
 
     async def drive(self) -> Stream:
         with self.run:

@@ -7,7 +7,7 @@ from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from eventgraph.core.errors import EventgraphError, NodeTimeout
+from eventgraph.core.errors import EventgraphError
 from eventgraph.core.state import Task
 from eventgraph.engine.context import Context
 from eventgraph.engine.outcomes import STOPPED, Halt, Halted, Outcome, raised, refused
@@ -27,7 +27,7 @@ class Attempt:
         self.run: Run = task.run
         self.function = function
         self.number: int = number
-        self.began, self.us = 0.0, 0
+        self.began, self.deadline, self.us = 0.0, inf, 0
         self.halted: Halted | None = None
         """Set once the node has been told to wait, in case it swallows the signal."""
         self.refusal: EventgraphError | None = None
@@ -35,6 +35,7 @@ class Attempt:
         self.interrupt: Callable[[], None] | None = None
         """Cancels the coroutine, if there is one."""
         self.is_over = self.is_inline = False
+        self.effects_in_flight: set[Awaitable[None]] = set()
 
     def call(self) -> None:
         """Run a sync function here and now."""
@@ -53,11 +54,15 @@ class Attempt:
     ) -> Outcome:
         """Run an async function, or await what a sync one returned."""
         try:
-            return self._returned(await (self._invoke() if awaitable is None else awaitable))
+            outcome = self._returned(await (self._invoke() if awaitable is None else awaitable))
         except (GeneratorExit, passing):
             raise
         except BaseException as error:
-            return self.outcome_of(error)
+            outcome = self.outcome_of(error)
+        # One branch of a `gather` ends the node. The others' effects would be left in doubt.
+        while self.effects_in_flight and not self.is_over:
+            await self.effects_in_flight.pop()
+        return outcome
 
     def _invoke(self) -> Any:
         function, state = self.function, self.task.state()
@@ -69,7 +74,7 @@ class Attempt:
         task = self.task
         try:
             return self.halted or result_of(
-                task.program, task.node, task.send is not None, returned
+                task.program, task.node, task.send is not None, returned, task.received
             )
         except EventgraphError as error:
             return refused(error)
@@ -95,14 +100,16 @@ class Attempt:
     def recording(self, *, new_work: bool) -> Iterator[Task]:
         """Hold the journal. Raises `Halt` if this attempt may log, or begin, nothing more."""
         with self.run.journal.lock:
-            if self.is_over or (new_work and (self.halted or self.run.is_stopping)):
+            late = self.is_over or monotonic() > self.deadline
+            if late or (new_work and (self.halted or self.run.is_stopping)):
                 self.halted = self.halted or STOPPED
                 raise Halt
             yield self.task.folded
 
     def begin(self, now: float) -> float:
         self.began = now
-        return min(now + (self.task.plan.timeout or inf), self.task.visit.deadline)
+        self.deadline = min(now + (self.task.plan.timeout or inf), self.task.visit.deadline)
+        return self.deadline
 
     def cancel(self) -> None:
         if self.interrupt:
@@ -113,6 +120,5 @@ class Attempt:
         self.cancel()
         if self.run.is_stopping:
             return STOPPED
-        node, seconds = self.task.node, monotonic() - self.began
-        self.us = round(seconds * 1e6)
-        return raised(NodeTimeout(f"it timed out after {seconds:.3g} s", node=node), node)
+        self.us = round((monotonic() - self.began) * 1e6)
+        return self.task.timed_out(self.deadline)

@@ -6,9 +6,13 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from inspect import isawaitable, iscoroutinefunction
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from eventgraph.core.errors import InvalidArgument
+from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.outcomes import STOPPED, Outcome
+from eventgraph.engine.run import CANCEL_GRACE_S
 from eventgraph.engine.workers import Workers
 from eventgraph.log.commits import CommitQueue, Ticket
 from eventgraph.log.journal import Journal
@@ -18,6 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Loop = asyncio.AbstractEventLoop
+_Ended = tuple[T | None, BaseException | None]
 
 
 def call_on(loop: Loop, callback: Callable[[], object]) -> None:
@@ -40,25 +45,26 @@ class Bridge:
 
     async def offload(self, function: Callable[[], T]) -> T:
         """Call `function` on a worker thread."""
+        return _unwrap(await self._submit(function))
+
+    def _submit(self, function: Callable[[], T]) -> "asyncio.Future[_Ended[T]]":
         loop, context = asyncio.get_running_loop(), copy_context()
-        future: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+        future: asyncio.Future[_Ended[T]] = loop.create_future()
 
         def work() -> None:
+            ended: _Ended[T]
             try:
                 ended = context.run(function), None
             except BaseException as error:
-                ended = None, error  # type: ignore[assignment]
+                ended = None, error
             call_on(loop, partial(_resolve, future, ended))
 
         self._workers.submit(work)
-        result, error = await future
-        if error:
-            raise error
-        return result  # type: ignore[no-any-return]
+        return future
 
     async def flush(self, journal: Journal) -> None:
         """`Journal.flush`. The runs that flush in one turn of the loop share a transaction."""
-        if ticket := journal.seal():
+        if (ticket := journal.seal()) and not ticket.done:
             loop = asyncio.get_running_loop()
             if loop not in self._waiting:
                 self._waiting[loop] = []
@@ -69,6 +75,52 @@ class Bridge:
             if not ticket.done:
                 self._queue.wait(ticket)
         journal.check()
+
+    async def perform(
+        self,
+        call: EffectCall,
+        attempt: "Attempt",
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        """Make an effect from async code, or replay it."""
+        journal = attempt.run.journal
+        ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        attempt.effects_in_flight.add(ended)
+        put_off: list[asyncio.CancelledError] = []
+        try:
+            with call.logged():
+                if not call.has_result:
+                    await self.flush(journal)
+                    with call.running():
+                        bound = partial(function, *args, **kwargs)
+                        if iscoroutinefunction(function):
+                            result = bound()
+                        else:
+                            result = await self._see_through(bound, attempt, put_off)
+                        call.supply(await result if isawaitable(result) else result)
+        finally:
+            attempt.effects_in_flight.discard(ended)
+            _resolve(ended, None)
+            await self.flush(journal)
+            if put_off:
+                raise put_off[0]
+
+    async def _see_through(
+        self, function: Callable[[], T], attempt: "Attempt", put_off: list[asyncio.CancelledError]
+    ) -> T:
+        """A sync function cannot be cancelled. Waiting a little for it saves its result."""
+        work = self._submit(function)
+        try:
+            return _unwrap(await asyncio.shield(work))
+        except asyncio.CancelledError as error:
+            # Unless the node runs in the caller's task, the run cancels it again when time is up.
+            await asyncio.wait([work], timeout=CANCEL_GRACE_S if attempt.is_inline else None)
+            if not work.done() or isawaitable(work.result()[0]):
+                raise
+            put_off.append(error)
+            return _unwrap(work.result())
 
     def _commit_waiting(self, loop: Loop) -> None:
         waiting = self._waiting.pop(loop)
@@ -119,10 +171,24 @@ class Bridge:
                 thread = threading.Thread(target=serve, name="eventgraph-loop", daemon=True)
                 thread.start()
                 self._stop_background = partial(call_on, loop, closing.set)
+            elif asyncio._get_running_loop() is self._background:
+                raise InvalidArgument(
+                    "An async node called its own sync Engine, which would wait for it for ever. "
+                    "Use a subgraph, or make the call with `await asyncio.to_thread(...)`."
+                )
             return self._background
 
     def close(self) -> None:
-        self._stop_background()
+        with self._starting:
+            self._stop_background()
+            self._background = None  # A run that is still going gets a new one.
+
+
+def _unwrap(ended: _Ended[T]) -> T:
+    result, error = ended
+    if error:
+        raise error
+    return cast(T, result)
 
 
 def _resolve(future: "asyncio.Future[T]", value: T) -> None:

@@ -12,9 +12,15 @@ from msgspec import UNSET, Struct
 from eventgraph.core import events as ev
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.codec.wire import equivalent
-from eventgraph.core.errors import GraphChanged, InputChanged, InvalidArgument, InvalidResume
+from eventgraph.core.errors import (
+    GraphChanged,
+    InputChanged,
+    InvalidArgument,
+    InvalidResume,
+    InvalidValue,
+)
 from eventgraph.core.evolution import obstacles
-from eventgraph.core.state import Thread
+from eventgraph.core.state import Frame, Thread
 from eventgraph.core.status import BROKEN, FINISHED, PAUSED, Status
 from eventgraph.engine import refusals
 from eventgraph.engine.effects import discards
@@ -23,7 +29,7 @@ from eventgraph.engine.reading import Reader
 from eventgraph.engine.results import RunResult, result_at
 from eventgraph.engine.routing import input_events, update_events
 from eventgraph.engine.salvage import salvage
-from eventgraph.engine.writing import caller_writes
+from eventgraph.engine.writing import caller_writes, written_value
 from eventgraph.graph.program import Program
 from eventgraph.log.answers import check_answers
 from eventgraph.log.journal import Journal
@@ -79,8 +85,7 @@ class Calls:
         reader = Reader(self._program)
         if update:
             events += update_events(reader, journal.thread.top.channels, self._writes(update))
-        else:
-            reader.state(journal.thread.top.channels)
+        _check_types(reader, journal.thread.top, values=not update)
         events += check_answers(thread, journal.thread, answers, unbound=bool(update))
         return Start(journal, reader, options, "resume", events)
 
@@ -153,7 +158,7 @@ class Calls:
     ) -> Start:
         self._adopt(journal, options.renames)
         reader = Reader(self._program)
-        reader.state(journal.thread.top.channels)  # Raises if a stored value no longer fits.
+        _check_types(reader, journal.thread.top, values=True)
         return Start(journal, reader, options, call, [])
 
     def _writes(self, values: Any) -> list[ev.Write]:
@@ -188,6 +193,19 @@ class Calls:
 
     def _state(self, name: str, thread: Thread, status: Status) -> ThreadState:
         return state_of(name, thread, status, Reader(self._program).copies(thread.top.channels))
+
+
+def _check_types(reader: Reader, frame: Frame, *, values: bool) -> None:
+    """Raise `GraphChanged` if a value or a saved result no longer fits its declared type."""
+    if values:
+        reader.state(frame.channels)
+    saved = [write for _, task in frame.in_order() if task.result for write in task.writes]
+    for write in saved + [write for send in frame.sends() for write in send.input]:
+        try:
+            written_value(reader.program, write)
+        except InvalidValue as error:
+            message = f"{error} Restore the channel's type, or abandon the run."
+            raise GraphChanged(message, differences=[str(error)]) from None
 
 
 def _allows(journal: Journal, statuses: Collection[Status]) -> bool:

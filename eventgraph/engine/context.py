@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from inspect import isawaitable, iscoroutinefunction
+from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from eventgraph.core.codec.declared import shape_of
@@ -120,20 +120,7 @@ class Context:
     ) -> Any:
         """`effect` for an async node. A sync `function` runs on a worker thread."""
         call = EffectCall(self, key, function, args, kwargs, repeatable, returns)
-        run = self._attempt.run
-        bridge = run.driver.bridge
-        try:
-            with call.logged():
-                if not call.has_result:
-                    await bridge.flush(run.journal)
-                    with call.running():
-                        if iscoroutinefunction(function):
-                            result = function(*args, **kwargs)
-                        else:
-                            result = await bridge.offload(lambda: function(*args, **kwargs))
-                        call.supply(await result if isawaitable(result) else result)
-        finally:
-            await bridge.flush(run.journal)
+        await self._attempt.run.driver.bridge.perform(call, self._attempt, function, args, kwargs)
         return call.result
 
     def idempotency_key(self, key: str) -> str:

@@ -134,7 +134,8 @@ class EffectCall:
             raise EffectChanged(
                 f"Effect {self.key!r} has run with {_brief(earlier.arguments)}, and is now called "
                 f"with {_brief(self.arguments)}. Take clocks and random values from a repeatable "
-                f"effect, or run it again with recover(fresh=[{self.key!r}]).",
+                "effect, and give concurrent effects keys of their own; "
+                f"or run it again with recover(fresh=[{self.key!r}]).",
                 node=self.context.node,
                 key=self.key,
             )

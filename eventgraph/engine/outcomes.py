@@ -57,7 +57,7 @@ def fault_of(error: BaseException) -> Fault:
     while trace and trace.tb_frame.f_globals.get("__package__") == __package__:
         trace = trace.tb_next  # Begin at the user's code.
     text = "".join(format_exception(type(error), error, trace)) if trace else ""
-    return Fault(type(error).__name__, _storable(_message(error)), _storable(text))
+    return Fault(type(error).__name__, storable(_message(error)), storable(text))
 
 
 def _message(error: BaseException) -> str:
@@ -67,5 +67,5 @@ def _message(error: BaseException) -> str:
         return "(its message cannot be shown)"
 
 
-def _storable(text: str) -> str:
+def storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()

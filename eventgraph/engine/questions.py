@@ -1,6 +1,5 @@
 """Asking from inside a task, and handing over the answer."""
 
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from eventgraph.core.codec.outside import SHOWN
@@ -10,7 +9,7 @@ from eventgraph.core.codec.wire import Mismatch, Reading, Wire, equivalent
 from eventgraph.core.errors import EventgraphError
 from eventgraph.core.events import Asked, Reworded
 from eventgraph.core.state import Task
-from eventgraph.engine.outcomes import ASKED, Halt
+from eventgraph.engine.outcomes import ASKED, Halt, storable
 
 if TYPE_CHECKING:
     from eventgraph.engine.attempt import Attempt
@@ -19,15 +18,20 @@ if TYPE_CHECKING:
 def ask(attempt: "Attempt", task: Task, slot: str, question: Wire, shape: Shape) -> Any:
     """The answer in `slot`, if it is an answer to this question. Otherwise asks, and halts."""
     journal, address = attempt.run.journal, attempt.task.address
-    asked = task.questions.get(slot)
+    asked, why = task.questions.get(slot), None
     if asked and asked.answered and (asked.unbound or equivalent(asked.value, question)):
         # The answer passed the type's sketch. If the class's own checks refuse it, ask again.
-        with suppress(Mismatch):
+        try:
             answer = shape.decode(asked.answer, Reading(lax=True))
+        except Mismatch as mismatch:
+            why = storable(str(mismatch.error("The answer")))
+        else:
             if asked.unbound:
                 journal.record(Reworded(*address, slot=slot, question=question))
             return answer
-    journal.record(Asked(*address, slot=slot, question=question, expects=sketch(shape)))
+    journal.record(
+        Asked(*address, slot=slot, question=question, expects=sketch(shape), refusal=why)
+    )
     attempt.halted = ASKED
     raise Halt
 

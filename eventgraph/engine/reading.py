@@ -60,6 +60,8 @@ class View(Struct, frozen=True):
     version: int
     value: Any
     shareable: bool
+    length: int | None = None
+    """Of a list. C code such as `heapq` can change even a frozen one, and this notices."""
 
 
 class Reader:
@@ -70,11 +72,8 @@ class Reader:
     def __init__(self, program: Program) -> None:
         self.program = program
         self._latest: dict[str, View] = {}
-        self._shared: tuple[int, State] | None = None
 
     def state(self, channels: Channels) -> State:
-        if (shared := self._shared) and shared[0] == channels.counter:
-            return shared[1]
         values, unread = {}, {}
         for name in self.program.channels:
             cell = channels.cells[name]
@@ -82,13 +81,10 @@ class Reader:
             values[name] = view.value
             if not view.shareable:
                 unread[name] = partial(self.rebuilt, name, cell)
-        if unread:
-            rebuilding = _RebuildingState(values)
-            rebuilding.unread = unread  # type: ignore[assignment]
-            return rebuilding
-        state = State(values)
-        if channels.counter >= 0:
-            self._shared = channels.counter, state
+        if not unread:
+            return State(values)
+        state = _RebuildingState(values)
+        state.unread = unread  # type: ignore[assignment]
         return state
 
     def value(self, name: str, cell: Cell) -> Any:
@@ -116,6 +112,8 @@ class Reader:
 
     def view(self, name: str, cell: Cell) -> View:
         latest = self._latest.get(name)
+        if latest and latest.length is not None and latest.length != len(latest.value):
+            latest = None
         if latest and latest.version == cell.version:
             return latest
         view = self._build(name, cell, latest)
@@ -124,17 +122,19 @@ class Reader:
         return view
 
     def _build(self, name: str, cell: Cell, latest: View | None) -> View:
-        if latest and type(latest.value) is FrozenList:
+        if latest and latest.length is not None:
             added = cell.appended_since(latest.version)
             if added is not None:
                 reading, value = Reading(frozen=True), FrozenList(latest.value)
                 list.extend(value, self._decode(name, added, reading))
-                return View(cell.version, value, latest.shareable and reading.shareable)
+                return View(cell.version, value, latest.shareable and reading.shareable, len(value))
         wire = cell.value
         if type(wire) in self.program.channels[name].shape.verbatim:
             return View(cell.version, wire, True)
         reading = Reading(frozen=True)
-        return View(cell.version, self._decode(name, wire, reading), reading.shareable)
+        value = self._decode(name, wire, reading)
+        length = len(value) if type(value) is FrozenList else None
+        return View(cell.version, value, reading.shareable, length)
 
     def _decode(self, name: str, wire: Wire, reading: Reading) -> Any:
         shape = self.program.channels[name].shape

@@ -35,6 +35,8 @@ def _targets(program: Program, source: str, label: Any) -> list[str]:
             return routes[label]
         except (KeyError, TypeError):
             pass
+    if isinstance(label, set | frozenset):
+        label = sorted(label, key=str)
     if isinstance(label, list | tuple):
         return [target for each in label for target in _targets(program, source, each)]
     if isinstance(label, Send):

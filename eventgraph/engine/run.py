@@ -78,7 +78,7 @@ class Run:
             timer.cancel()
         if self._owner and not self.released and not sys.is_finalizing():
             with self.journal.lock:
-                self.journal.torn = True
+                self.journal.broken = self.journal.broken or error
                 self._scheduler.cut_off()
             self._threads.store.release(self._owner, logged=False)
             self._log_end_afresh(error)
@@ -91,19 +91,27 @@ class Run:
     @property
     def timeout(self) -> float | None:
         """How long the driver may wait for `wake`."""
-        if self._reports or self.released:
+        if self._reports or self.released or self._must_stop:
             return 0
         alarm = self._scheduler.alarm
         return None if alarm == inf else min(max(alarm - monotonic(), 0), threading.TIMEOUT_MAX)
 
+    @property
+    def _must_stop(self) -> bool:
+        return self.is_stopping and not self._scheduler.stopping
+
     def advance(self) -> list[StreamEvent]:
         """Take in what has happened. Returns stream events, to be delivered after the flush."""
-        with self.journal:
-            if self.is_stopping and not self._scheduler.stopping:
-                self._stop(CANCEL_GRACE_S)
-            while self._reports:
-                self._scheduler.finish(*self._reports.popleft())
-            self._scheduler.advance(monotonic())
+        with self.journal.lock:
+            try:
+                if self._must_stop:
+                    self._stop(CANCEL_GRACE_S)
+                while self._reports:
+                    self._scheduler.finish(*self._reports.popleft())
+                self._scheduler.advance(monotonic())
+            except BaseException as error:
+                self.journal.broken = self.journal.broken or error  # Half a step is recorded.
+                raise
             events = self._outbox.copy()
             self._outbox.clear()
             return events
@@ -117,7 +125,10 @@ class Run:
         return [] if self.is_stopping else self._scheduler.take_jobs(monotonic())
 
     def report(self, attempt: Attempt, outcome: Outcome) -> None:
-        attempt.us = round((monotonic() - attempt.began) * 1e6)
+        now = monotonic()
+        attempt.us = round((now - attempt.began) * 1e6)
+        if now > attempt.deadline:  # The driver may have been kept from noticing.
+            outcome = attempt.give_up()
         self._reports.append((attempt, outcome))
         if not attempt.is_inline:
             self.driver.wake()
@@ -132,12 +143,13 @@ class Run:
             self._progress_timer.start()
 
     def abort(self, error: BaseException) -> None:
-        """A node raised something like KeyboardInterrupt: stop, then raise it to the caller."""
-        self._abort, self.is_stopping = self._abort or error, True
+        """Stop, then raise something like KeyboardInterrupt to the caller. Takes no lock."""
+        self._abort = self._abort or error
+        self._cancel()
 
     def stop_after(self, error: BaseException) -> bool:
         """The driver was cut short. Says whether it should see the stopped run to its end."""
-        if isinstance(error, Exception) or self.journal.torn or sys.is_finalizing():
+        if isinstance(error, Exception) or self.journal.broken or sys.is_finalizing():
             return False
         # A consumer that leaves waits for its tasks, so that none is left running.
         self._stop(inf if isinstance(error, GeneratorExit) else CANCEL_GRACE_S)
@@ -187,14 +199,14 @@ class Run:
     def _store_progress(self) -> None:
         with self.journal.lock:
             self._progress_timer = None
-        with suppress(EventgraphError):  # The run's next commit raises it.
+        with suppress(BaseException):  # The run's next commit raises it.
             self.journal.flush(progress=True)
 
     def _log_end_afresh(self, error: BaseException | None) -> None:
         """Our fold is not to be trusted, so start from the file. Failing that, it reads crashed."""
         with suppress(EventgraphError):
-            self.journal.flush()
-        with suppress(EventgraphError):
+            if queued := self.journal.seal():
+                self._threads.queue.wait(queued)
             journal = self._threads.open(self.journal.name)
             if journal.thread.owner == self._owner:
                 fault = fault_of(error) if isinstance(error, Exception) else None

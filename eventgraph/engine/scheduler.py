@@ -95,6 +95,8 @@ class Scheduler(Generic[J]):
     @property
     def alarm(self) -> float:
         """When `advance` is next due, if no job reports before."""
+        if self._runnable:
+            return 0
         alarm = min(self._deadlines.values(), default=inf)
         return min(alarm, self._sleepers[0][0]) if self._sleepers else alarm
 

@@ -32,6 +32,6 @@ def outputs(outer: Program, host: str, subgraph: Subgraph, exports: list[Write])
     pairs = [
         (subgraph.output_map[write.channel], written_value(subgraph.program, write))
         for write in exports
-        if write.channel in subgraph.output_map
+        if write.channel in subgraph.output_map and not (write.replace and write.value is None)
     ]
     return node_writes(outer, host, pairs)

@@ -16,6 +16,7 @@ from eventgraph.engine.calls import Start
 from eventgraph.engine.options import RunOptions
 from eventgraph.engine.results import RunResult
 from eventgraph.engine.run import Run
+from eventgraph.engine.sigint import OrderlyInterrupt
 from eventgraph.engine.stream import StreamEvent
 from eventgraph.log.views import ThreadState
 
@@ -167,6 +168,7 @@ class _Driver:
         self._engine = engine
         self._bell: SimpleQueue[None] = SimpleQueue()
         self.run = Run(engine._threads, start, self, streaming=streaming)
+        self._ctrl_c = OrderlyInterrupt(self.run)
 
     @property
     def bridge(self) -> "Bridge":
@@ -182,14 +184,20 @@ class _Driver:
         with self.run:
             try:
                 while not self.run.released:
-                    yield from self._turn()
-                    self._launch_and_wait()
+                    yield from self._next_events()
             except BaseException as error:
                 if self.run.stop_after(error):
                     while not self.run.released:
-                        self._turn()
-                        self._launch_and_wait()
+                        self._next_events()
                 raise
+
+    def _next_events(self) -> list[StreamEvent]:
+        """Run until there is something to deliver, or to the end."""
+        with self._ctrl_c:
+            while True:
+                self._launch_and_wait()
+                if (events := self._turn()) or self.run.released:
+                    return events
 
     def _turn(self) -> list[StreamEvent]:
         while not self._bell.empty():

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
+from eventgraph.core.errors import NodeTimeout
 from eventgraph.core.state import Task
 from eventgraph.engine.attempt import Attempt
 from eventgraph.engine.draft import private
@@ -65,11 +66,18 @@ class TaskRunner:
             state = LazyState(self.visit.reader, self.received)
             self.visit.emit(kind(self.step, self.node, *fields, send=self.send, state=state))
 
+    def timed_out(self, deadline: float) -> Failed:
+        own = deadline < self.visit.deadline
+        why = f"it timed out after {self.plan.timeout:g} s" if own else "its subgraph timed out"
+        return raised(NodeTimeout(why, node=self.node), self.node)
+
     def _attempts(self) -> Fiber[Outcome]:
         journal, body = self.run.journal, self.plan.body
         for number in count(1):
             outcome: Outcome
-            if isinstance(body, Function):
+            if self.visit.deadline < inf and monotonic() >= self.visit.deadline:
+                outcome, us = self.timed_out(self.visit.deadline), 0
+            elif isinstance(body, Function):
                 attempt = Attempt(self, body, number)
                 outcome = yield attempt
                 attempt.is_over, us = True, attempt.us

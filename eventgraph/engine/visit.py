@@ -113,6 +113,8 @@ class Visit:
 
     def _unsave(self, task: TaskRunner, error: EventgraphError) -> None:
         """A reducer refused the task's result. Drop it, so that a mended node runs again."""
+        if task.send is None and self.frame.send_tasks:
+            return  # It was accepted before, and the Sends that have begun stand on it.
         fault = fault_of(_failure(error).cause)
         self.run.journal.record(ev.TaskFailed(*task.address, error=fault))
 

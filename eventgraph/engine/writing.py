@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from eventgraph.core.channels import Channels
 from eventgraph.core.codec.outside import admit
 from eventgraph.core.codec.wire import Mismatch, Reading
 from eventgraph.core.errors import InvalidValue, NestedSend, UnknownChannel, UnknownNode, suggest
@@ -14,11 +15,13 @@ from eventgraph.graph.commands import Command, Send
 from eventgraph.graph.program import Program
 
 
-def result_of(program: Program, node: str, is_send: bool, returned: Any) -> Done:
+def result_of(
+    program: Program, node: str, is_send: bool, returned: Any, received: Channels
+) -> Done:
     if returned is None:
         return Done()
     if type(returned) is dict or isinstance(returned, Mapping):
-        return Done(node_writes(program, node, returned.items()))
+        return Done(_mapping_writes(program, node, returned, received))
     if not isinstance(returned, Command):
         sends = returned if isinstance(returned, list | tuple) else [returned]
         fans_out = any(isinstance(send, Send) for send in sends)
@@ -27,7 +30,10 @@ def result_of(program: Program, node: str, is_send: bool, returned: Any) -> Done
             + ("Return Command(sends=[...])." if fans_out else _RETURNS),
             node=node,
         )
-    writes = node_writes(program, node, _pairs(node, returned.update))
+    if isinstance(returned.update, Mapping):
+        writes = _mapping_writes(program, node, returned.update, received)
+    else:
+        writes = node_writes(program, node, _pairs(node, returned.update))
     sends = _listed(returned.sends)
     if sends and is_send:
         raise NestedSend(
@@ -38,7 +44,7 @@ def result_of(program: Program, node: str, is_send: bool, returned: Any) -> Done
     goto = None
     if returned.goto is not None:
         goto = [END if to == END else _node(program, node, to) for to in _listed(returned.goto)]
-    return Done(writes, goto, [_dispatch(program, node, send) for send in sends])
+    return Done(writes, goto, [_dispatch(program, node, send, received) for send in sends])
 
 
 _RETURNS = "Return None, a dict of writes, or a Command."
@@ -51,8 +57,6 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _pairs(node: str, update: Any) -> Iterable[tuple[str, Any]]:
-    if isinstance(update, Mapping):
-        return update.items()
     pairs = _listed(update)
     if all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         return pairs
@@ -72,14 +76,27 @@ def _node(program: Program, sender: str, target: Any) -> str:
     )
 
 
-def _dispatch(program: Program, sender: str, send: Any) -> Dispatch:
+def _dispatch(program: Program, sender: str, send: Any, received: Channels) -> Dispatch:
     if not (isinstance(send, Send) and isinstance(send.input, Mapping)):
         raise InvalidValue(
             f"Each of the sends of node {sender!r} must be Send(node, {{channel: value}}).",
             node=sender,
         )
     target = _node(program, sender, send.node)
-    return Dispatch(target, node_writes(program, sender, send.input.items()))
+    return Dispatch(target, _mapping_writes(program, sender, send.input, received))
+
+
+def _mapping_writes(
+    program: Program, node: str, values: Mapping[str, Any], received: Channels
+) -> list[Write]:
+    # `{**state, ...}` hands back the None of each unwritten channel, whatever its declared type.
+    echoes_state = len(values) > 1 and values.keys() == program.channels.keys()
+    return [
+        Write(channel, None, replace=True)
+        if echoes_state and value is None and received.cells[channel].value is None
+        else _write(program, channel, value, node)
+        for channel, value in values.items()
+    ]
 
 
 def node_writes(program: Program, node: str, pairs: Iterable[tuple[str, Any]]) -> list[Write]:
@@ -121,6 +138,8 @@ def _write(program: Program, channel: str, value: Any, node: str | None) -> Writ
 
 def written_value(program: Program, write: Write) -> Any:
     """What was handed to the channel: the inverse of encoding a write."""
+    if write.replace and write.value is None:
+        return None
     plan = program.channels[write.channel]
     try:
         value = (plan.shape if write.replace else plan.write_shape).decode(write.value, Reading())

@@ -160,7 +160,7 @@ def _function(name: str, function: Any) -> Function:
         takes_context = (
             second is not None
             and second.kind in (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-            and (second.default is Parameter.empty or second.name == "ctx")
+            and (second.default is Parameter.empty or second.name in ("ctx", "context"))
         )
         declared.bind(*[None] * (1 + takes_context))
     except ValueError:

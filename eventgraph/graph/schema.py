@@ -5,7 +5,8 @@ from contextlib import suppress
 from copy import copy
 from decimal import Decimal
 from inspect import iscoroutinefunction, signature
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from msgspec import UNSET, Struct
 
@@ -53,9 +54,19 @@ def plan_channels(schema: Any) -> dict[str, ChannelPlan]:
 
 
 def _annotated(hint: Any) -> Channel:
-    notes = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
-    reducers = [note for note in notes if callable(note) and not isinstance(note, type)]
+    reducers = _reducers(hint)
     return Channel(hint, reducer=reducers[-1]) if reducers else Channel(hint)
+
+
+def _reducers(hint: Any) -> list[Reducer]:
+    """Those that annotate `hint`, also behind an alias or in a union."""
+    origin, arguments = get_origin(hint) or hint, get_args(hint)
+    if origin is Annotated:
+        own = [note for note in arguments[1:] if callable(note) and not isinstance(note, type)]
+        return _reducers(arguments[0]) + own
+    if origin is Union or origin is UnionType:
+        return [reducer for member in arguments for reducer in _reducers(member)]
+    return _reducers(origin.__value__) if type(origin).__name__ == "TypeAliasType" else []
 
 
 def _plan(name: str, channel: Channel) -> ChannelPlan:

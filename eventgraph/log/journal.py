@@ -2,13 +2,13 @@
 
 import threading
 import time
+from collections import deque
 from copy import copy
-from types import TracebackType
 
 from eventgraph.core import events as ev
 from eventgraph.core import snapshots
 from eventgraph.core.codec.wire import Wire, to_json
-from eventgraph.core.errors import ThreadBusy
+from eventgraph.core.errors import EventgraphError, ThreadBusy
 from eventgraph.core.fold import apply
 from eventgraph.core.state import Thread
 from eventgraph.core.status import Status
@@ -50,7 +50,6 @@ class SnapshotPace:
 class Journal:
     """Any OS thread may record while it holds `lock`; what it records then commits together.
 
-    `with journal:` holds the lock for a block that must be recorded whole or not at all.
     `thread` runs ahead of the file until `flush` returns, so nothing from it is reported earlier.
     """
 
@@ -66,33 +65,24 @@ class Journal:
         self.status = start.thread.status
         """As it was when opened, with a dead owner's thread shown as crashed."""
         self.is_new = not start.thread.position
-        self.torn = False
-        """An exception cut a block short, so `thread` is not to be trusted or committed."""
+        self.broken: BaseException | None = None
+        """Why nothing more can be committed: a commit failed, or recording was cut short."""
         self._target, self._hash = target, start.hash
         self._queue, self._topologies = queue, topologies
         self.lock = threading.RLock()
         self._buffer: list[ev.Event] = []
         self._urgent = self._unsummarised = False
         self._adopted: dict[str, bytes] = {}
-        self._ticket: Ticket | None = None
+        self._unchecked: deque[Ticket] = deque()
         self._pace = SnapshotPace(start.folded_bytes)
         self._deleted = isinstance(target, NewThread) and target.deleted
-
-    def __enter__(self) -> None:
-        self.lock.acquire()
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self.torn |= kind is not None
-        self.lock.release()
 
     def record(self, event: ev.Event) -> None:
         try:
             apply(self.thread, event, self._topologies)
             self._buffer.append(event)
-        except BaseException:  # Ctrl-C can land anywhere.
-            self.torn = True
+        except BaseException as error:
+            self.broken = self.broken or error
             raise
         self._urgent = True
         if type(event) is ev.Claimed:
@@ -103,15 +93,12 @@ class Journal:
     def record_progress(self, node: str, send: int | None, scope: int, value: Wire) -> None:
         """Progress waits for the next commit, and a task's consecutive values share one event."""
         last = self._buffer[-1] if self._buffer else None
-        if type(last) is ev.Progressed and (last.node, last.send, last.scope) == (
-            node,
-            send,
-            scope,
-        ):
+        task = node, send, scope
+        if type(last) is ev.Progressed and (last.node, last.send, last.scope) == task:
             last.values.append(value)
         else:
             urgent = self._urgent
-            self.record(ev.Progressed(node, send, scope, values=[value]))
+            self.record(ev.Progressed(*task, values=[value]))
             self._urgent = urgent
 
     def flush(self, *, progress: bool = False) -> None:
@@ -122,33 +109,50 @@ class Journal:
 
     def flush_dated(self, time_us: int) -> None:
         """Like `flush`, for events that first happened at another time."""
-        with self:
-            self._ticket = self._queue.submit(self._take_append(time_us))
+        with self.lock:
+            self._submit(time_us)
         self.flush()
 
     def seal(self, *, progress: bool = False) -> Ticket | None:
         """Queue what is recorded. Returns the ticket still to wait for; then call `check`."""
-        with self:
-            if self._buffer and (self._urgent or progress) and not self.torn:
-                self._ticket = self._queue.submit(self._take_append(time.time_ns() // 1000))
-            return self._ticket if self._ticket and not self._ticket.done else None
+        with self.lock:
+            if self._buffer and (self._urgent or progress) and not self.broken:
+                self._submit(time.time_ns() // 1000)
+            return self._unchecked[-1] if self._unchecked else None
 
     def check(self) -> None:
-        """Raise if a commit failed. Every later one then fails too, since it builds on it."""
-        ticket = self._ticket
-        if ticket is None or not ticket.done:
-            return
-        if ticket.error:
-            error = copy(ticket.error)
-            error.thread = self.name
-            raise error from ticket.error.__cause__
-        if ticket.thread is None:
-            raise ThreadBusy(
+        """Raise if any commit has failed, or ever will."""
+        with self.lock:
+            unchecked = self._unchecked
+            while unchecked and unchecked[0].done:
+                ticket = unchecked.popleft()
+                if ticket.thread is not None:
+                    self._target = ticket.thread
+                elif not self.broken:  # The later ones fail only because they build on this.
+                    self.broken = self._failure(ticket)
+            if self.broken:
+                raise self.broken
+
+    def _submit(self, time_us: int) -> None:
+        if self._unchecked and isinstance(self._target, NewThread):
+            self._queue.wait(self._unchecked[0])  # The first commit gives the thread its id.
+            self.check()
+        try:
+            self._unchecked.append(self._queue.submit(self._take_append(time_us)))
+        except BaseException as error:
+            self.broken = error
+            raise
+
+    def _failure(self, ticket: Ticket) -> EventgraphError:
+        if ticket.error is None:
+            return ThreadBusy(
                 f"Another caller got to thread {self.name!r} first, and this call changed nothing "
                 "further. Look at its state, then try again.",
                 thread=self.name,
             )
-        self._target = ticket.thread
+        error = copy(ticket.error)  # Every thread of the batch was given the same one.
+        error.thread, error.__cause__ = self.name, ticket.error.__cause__
+        return error
 
     @property
     def id(self) -> int:

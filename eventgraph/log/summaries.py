@@ -13,7 +13,10 @@ from eventgraph.log.views import Interrupt, ThreadInfo, to_time
 
 def summarise(thread: Thread, time_us: int) -> Summary:
     waiting = thread.waiting() if thread.status is Status.INTERRUPTED else ()
-    rows = [(w.id, w.question.value if w.question else None, w.path, w.kind) for w in waiting]
+    rows = [
+        (w.id, w.question and w.question.value, w.path, w.kind, w.question and w.question.refusal)
+        for w in waiting
+    ]
     return Summary(
         thread.position,
         time_us,
@@ -26,7 +29,7 @@ def summarise(thread: Thread, time_us: int) -> Summary:
 
 def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:
     """Raises `msgspec.DecodeError` if the summary is damaged."""
-    row = tuple[str, Wire, list[str], str]
+    row = tuple[str, Wire, list[str], str, str | None]
     rows = msgspec.json.decode(summary.interrupts, type=list[row]) if summary.interrupts else []
     return ThreadInfo(
         thread=listing.name,
@@ -36,6 +39,6 @@ def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:
         checkpoint_id=checkpoint_id(listing.name, listing.last),
         created=to_time(listing.created_us),
         updated=to_time(listing.summary.time_us),
-        interrupts=[Interrupt(id, path[0], plain(v), path, kind) for id, v, path, kind in rows],
+        interrupts=[Interrupt(id, path[0], plain(v), path, *rest) for id, v, path, *rest in rows],
         forked_from=listing.parent and checkpoint_id(listing.parent, listing.base),
     )

@@ -37,6 +37,8 @@ class Interrupt:
     """The nodes from `node` down to the one that waits."""
     kind: str = "question"
     """One of "question", "effect" (one in doubt) and "breakpoint"."""
+    refusal: str | None = None
+    """If it is asked again because its type's own checks refused the last answer: why."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,7 @@ def interrupts_of(thread: Thread, scope: int = TOP) -> list[Interrupt]:
             plain(waiting.question.value) if waiting.question else None,
             list(waiting.path),
             waiting.kind,
+            waiting.question.refusal if waiting.question else None,
         )
         for waiting in thread.waiting(scope)
     ]

@@ -3,7 +3,9 @@
 import dataclasses
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any, get_type_hints
+from copy import deepcopy
+from functools import cached_property
+from typing import Any, Union, get_type_hints
 
 import msgspec
 
@@ -15,6 +17,8 @@ class RecordClass:
 
     frozen = True
     takes_extra_fields = False
+    validates_json = False
+    """Whether `validate` wants outside data as it came, and not converted field by field."""
 
     def __init__(self, cls: Any) -> None:
         self.cls = cls
@@ -52,6 +56,14 @@ class _Dataclass(RecordClass):
             field.name: field.init and field.default is field.default_factory is dataclasses.MISSING
             for field in dataclasses.fields(self.cls)
         }
+
+    def parts(self, value: Any, names: Iterable[str]) -> dict[str, Any]:
+        parts = super().parts(value, names)
+        for name in getattr(value, "__dict__", parts).keys() - parts.keys():
+            derived = isinstance(getattr(self.cls, name, None), cached_property)
+            if not derived and name != "__orig_class__":
+                _check_kept(name, vars(value), vars(self.restore(parts)))
+        return parts
 
     def validate(self, parts: dict[str, Any]) -> Any:
         return self.cls(**{k: v for k, v in parts.items() if k not in self._derived})
@@ -96,6 +108,8 @@ class _Struct(RecordClass):
 
 
 class _Pydantic(RecordClass):
+    validates_json = True
+
     def __init__(self, cls: Any) -> None:
         super().__init__(cls)
         self.frozen = bool(cls.model_config.get("frozen")) and not cls.__private_attributes__
@@ -106,27 +120,67 @@ class _Pydantic(RecordClass):
 
     def hints(self) -> Mapping[str, Any]:
         self.cls.model_rebuild(raise_errors=False)
-        return {name: field.annotation for name, field in self.cls.model_fields.items()}
+        hints = {name: field.annotation for name, field in self.cls.model_fields.items()}
+        if self.cls.model_config.get("use_enum_values"):
+            return {name: Union[hint, Any] for name, hint in hints.items()}  # noqa: UP007
+        return hints
 
     def parts(self, value: Any, names: Iterable[str]) -> dict[str, Any]:
         parts = super().parts(value, names) | (value.__pydantic_extra__ or {})
-        private = value.__pydantic_private__
-        if private and private != self.restore(parts).__pydantic_private__:
-            raise Mismatch("its private attributes would be lost; make them fields")
+        if private := value.__pydantic_private__:
+            restored = self.restore(parts).__pydantic_private__
+            for name in private:
+                _check_kept(name, private, restored)
         return parts
 
-    def validate(self, parts: dict[str, Any]) -> Any:
+    def validate(self, parts: Any) -> Any:
         return self.cls.model_validate(parts, by_name=True)
 
     def restore(self, parts: dict[str, Any]) -> Any:
-        return self.cls.model_construct(**parts)
+        value = self.cls.__new__(self.cls)
+        self._fill(value, _scratch(self.cls, parts), None)
+        if self.cls.__pydantic_post_init__:  # It sets the private attributes up.
+            value.model_post_init(None)
+            self._fill(value, parts, value.__pydantic_private__)
+        return value
+
+    def _fill(self, value: Any, parts: dict[str, Any], private: dict[str, Any] | None) -> None:
+        declared = self.cls.model_fields
+        fields = {
+            name: parts[name] if name in parts else field.get_default(call_default_factory=True)
+            for name, field in declared.items()
+        }
+        extra = {name: part for name, part in parts.items() if name not in declared}
+        # Which fields were set is not stored. One that holds its default is taken to be unset.
+        unset = {name for name, field in declared.items() if _is_default(fields[name], field)}
+        value.__setstate__(
+            {
+                "__dict__": fields,
+                "__pydantic_fields_set__": parts.keys() - unset,
+                "__pydantic_extra__": extra if self.takes_extra_fields else None,
+                "__pydantic_private__": private,
+            }
+        )
+
+
+def _is_default(part: Any, field: Any) -> bool:
+    if field.default_factory in (list, dict, set):
+        return not part
+    return isinstance(part, type(field.default)) and bool(part == field.default)
+
+
+def _check_kept(name: str, original: Mapping[str, Any], restored: Mapping[str, Any]) -> None:
+    """An attribute that is no field must be one that building the object sets up again."""
+    value = original[name]
+    comparable = type(value).__eq__ is not object.__eq__
+    if name not in restored or (comparable and (restored[name] == value) is not True):
+        raise Mismatch(f"its attribute {name!r} would be lost; make it a field")
 
 
 def _scratch(cls: type, parts: dict[str, Any]) -> dict[str, Any]:
-    """Arguments that `__post_init__` may change in place without harming the stored fields."""
-    if not hasattr(cls, "__post_init__"):
-        return parts
-    return {k: v.copy() if isinstance(v, list | dict | set) else v for k, v in parts.items()}
+    """Arguments that a post-init hook may change in place without harming the stored fields."""
+    hooked = hasattr(cls, "__post_init__") or getattr(cls, "__pydantic_post_init__", None)
+    return deepcopy(parts) if hooked else parts
 
 
 def record_class(cls: type) -> RecordClass | None:

@@ -21,7 +21,7 @@ from typing import (
 import msgspec
 
 from eventgraph.core.codec.classes import RecordClass, record_class
-from eventgraph.core.codec.records import EnumShape, FieldsShape, RecordShape
+from eventgraph.core.codec.records import EnumShape, FieldsShape, RecordShape, TextShape
 from eventgraph.core.codec.scalars import BY_TYPE
 from eventgraph.core.codec.shapes import (
     ANY,
@@ -213,7 +213,15 @@ def _foreign(cls: type) -> Shape:
     if cls is object or getattr(cls, "_is_protocol", False):
         return ANY
 
+    if cls.__module__ == "pydantic.networks" and hasattr(cls, "unicode_string"):
+        return TextShape(cls)
+
     def check(value: Any) -> Any:
+        if type(value) is cls:
+            raise TypeError(
+                f"a {cls.__name__} cannot be stored. Declare a list, dict, set, tuple, dataclass, "
+                "Struct or pydantic model in its place"
+            )
         # A pydantic marker such as `EmailStr` validates into instances of another class.
         if not isinstance(value, cls) and not hasattr(cls, "__get_pydantic_core_schema__"):
             raise TypeError(f"expected {cls.__name__}, got {type(value).__name__}")

@@ -79,7 +79,10 @@ class RecordShape(FieldsShape):
         validate = reading.lax and tag_of(wire) != NAMED  # A named value was an instance already.
         # Each reader gets a mutable object of its own, so nothing inside needs freezing.
         inside = reading if record.frozen else Reading(lax=reading.lax)
-        parts = self._decode_parts(_unnamed(self, wire), inside)
+        if validate and record.validates_json:
+            parts = ANY.decode(wire, Reading())
+        else:
+            parts = self._decode_parts(_unnamed(self, wire), inside)
         for name in record.constants:
             parts.pop(name, None)
         reading.shareable &= record.frozen
@@ -110,6 +113,24 @@ class EnumShape(Shape):
         except (ValueError, TypeError):
             choices = ", ".join(repr(member.value) for member in self.cls)
             raise WrongType(f"{self.name} ({choices})", value) from None
+
+
+class TextShape(Shape):
+    """A class that its text rebuilds, such as one of pydantic's URLs."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls, self.name = cls, cls.__name__
+
+    def encode(self, value: Any, depth: int = 0) -> Wire:
+        if type(value) is not self.cls:
+            raise WrongType(self.name, value)
+        return ANY.encode(str(value))
+
+    def decode(self, wire: Wire, reading: Reading) -> Any:
+        try:
+            return self.cls(wire)
+        except (ValueError, TypeError):
+            raise WrongType(self.name, wire) from None
 
 
 def _unnamed(shape: Shape, wire: Wire) -> Wire:
