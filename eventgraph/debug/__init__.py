@@ -17,10 +17,24 @@ if TYPE_CHECKING:
         diff_steps,
         diff_threads,
     )
+    from eventgraph.debug.diagrams import to_dot, to_mermaid
     from eventgraph.debug.drawings import Drawing, DrawnEdge, DrawnNode, draw, draw_graph
+    from eventgraph.debug.exports import export_lines, export_thread, import_thread, open_export
+    from eventgraph.debug.otlp import export_otlp
+    from eventgraph.debug.readiness import Stranded, check
+    from eventgraph.debug.redaction import REDACTED, Redaction, redact
+    from eventgraph.debug.replaying.replayer import replay
+    from eventgraph.debug.replaying.reports import Divergence, Failure, ReplayReport
+    from eventgraph.debug.searching import Hit, search
     from eventgraph.debug.statistics import NodeStats, stats
+    from eventgraph.debug.tables import export_sqlite
     from eventgraph.debug.transitions import ChannelWrite
+    from eventgraph.debug.upkeep import Pruning, backup, prune, rebuild
     from eventgraph.debug.values import Difference, differences
+    from eventgraph.debug.verification import Problem, Verification, verify
+    from eventgraph.debug.whatif.branches import Branch, branch_off, what_if
+    from eventgraph.debug.whatif.replies import reuse_replies
+    from eventgraph.debug.wording import difference_lines, word_diff
 
 _MODULES = {
     "attribution": ("Item", "blame", "blame_items", "writes_after"),
@@ -33,33 +47,79 @@ _MODULES = {
         "diff_steps",
         "diff_threads",
     ),
+    "diagrams": ("to_dot", "to_mermaid"),
     "drawings": ("Drawing", "DrawnEdge", "DrawnNode", "draw", "draw_graph"),
+    "exports": ("export_lines", "export_thread", "import_thread", "open_export"),
+    "otlp": ("export_otlp",),
+    "readiness": ("Stranded", "check"),
+    "redaction": ("REDACTED", "Redaction", "redact"),
+    "replaying.replayer": ("replay",),
+    "replaying.reports": ("Divergence", "Failure", "ReplayReport"),
+    "searching": ("Hit", "search"),
     "statistics": ("NodeStats", "stats"),
+    "tables": ("export_sqlite",),
     "transitions": ("ChannelWrite",),
+    "upkeep": ("Pruning", "backup", "prune", "rebuild"),
     "values": ("Difference", "differences"),
+    "verification": ("Problem", "Verification", "verify"),
+    "whatif.branches": ("Branch", "branch_off", "what_if"),
+    "whatif.replies": ("reuse_replies",),
+    "wording": ("difference_lines", "word_diff"),
 }
 
 __all__ = [
+    "REDACTED",
+    "Branch",
     "ChannelDiff",
     "ChannelWrite",
     "Diff",
     "Difference",
+    "Divergence",
     "Drawing",
     "DrawnEdge",
     "DrawnNode",
+    "Failure",
+    "Hit",
     "Item",
     "Move",
     "NodeStats",
+    "Problem",
+    "Pruning",
+    "Redaction",
+    "ReplayReport",
+    "Stranded",
     "ThreadDiff",
+    "Verification",
+    "backup",
     "blame",
     "blame_items",
+    "branch_off",
+    "check",
     "diff_states",
     "diff_steps",
     "diff_threads",
+    "difference_lines",
     "differences",
     "draw",
     "draw_graph",
+    "export_lines",
+    "export_otlp",
+    "export_sqlite",
+    "export_thread",
+    "import_thread",
+    "open_export",
+    "prune",
+    "rebuild",
+    "redact",
+    "replay",
+    "reuse_replies",
+    "search",
     "stats",
+    "to_dot",
+    "to_mermaid",
+    "verify",
+    "what_if",
+    "word_diff",
     "writes_after",
 ]
 

@@ -41,7 +41,7 @@ def writes_after(log: Log, thread: str, channel: str, position: int) -> Iterator
     """The writes to `channel` that take effect past `position`, oldest first, read as needed."""
     threads = log._threads
     for transition in transitions(threads.lineage(thread), threads.topologies, position):
-        yield from (write for write, _, _ in transition.applied() if write.channel == channel)
+        yield from (each.write for each in transition.applied() if each.write.channel == channel)
 
 
 def blame_items(log: Log, thread: str, channel: str, *, at: int | str | None = None) -> list[Item]:
@@ -64,7 +64,7 @@ def blame_items(log: Log, thread: str, channel: str, *, at: int | str | None = N
 def _origins_after(
     origins: list[ChannelWrite | None], applied: Applied
 ) -> list[ChannelWrite | None]:
-    write, old, new = applied
+    write, _, old, new = applied
     added = new.appended_since(old.version)
     op, operand = ("append", added) if added is not None else diff(old.value, new.value)
     if op == "append":

@@ -11,7 +11,6 @@ from eventgraph.debug.transitions import ChannelWrite, Source, transitions
 from eventgraph.debug.values import Difference, differences
 from eventgraph.log.lineage import Lineage
 from eventgraph.log.log import Log
-from eventgraph.log.positions import LATEST
 from eventgraph.log.views import ThreadState
 
 
@@ -99,8 +98,7 @@ def _shared(left: Lineage, right: Lineage) -> int:
     def parted(position: int) -> bool:
         return left.commit_at(position) != right.commit_at(position)
 
-    ends = [last.last if (last := side.commit_at(LATEST)) else 0 for side in (left, right)]
-    return bisect_left(range(1, min(ends) + 1), True, key=parted)
+    return bisect_left(range(1, min(left.length(), right.length()) + 1), True, key=parted)
 
 
 def _moves(log: Log, thread: str, after: int) -> Iterator[Move]:

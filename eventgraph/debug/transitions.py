@@ -39,12 +39,13 @@ class ChannelWrite(Struct, frozen=True):
 
 class Applied(NamedTuple):
     write: ChannelWrite
+    stored: ev.Write
     old: Cell
     new: Cell
 
 
 class Transition(NamedTuple):
-    """An event that applies writes to the thread's own graph, and that graph just before it."""
+    """An event that applies writes, and its graph's frame just before it."""
 
     position: int
     step: int
@@ -66,7 +67,7 @@ class Transition(NamedTuple):
             channels.write(write, reducer, next(changes) if needs_change(write, reducer) else None)
             value = plain(write.value)
             made = ChannelWrite(name, channels.counter, *place, node, send, value, write.replace)
-            yield Applied(made, old, channels.cells[name])
+            yield Applied(made, write, old, channels.cells[name])
 
     def _writes(self) -> list[tuple[str | None, int | None, ev.Write]]:
         if self.source == "step":

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from inspect import iscoroutine
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 from uuid import UUID, uuid5
 
 from eventgraph.core import events as ev
@@ -62,6 +62,12 @@ class EffectCall:
         self.has_result = False
         self.result: Any = None
         self._name, self._shape = key, shape_of(returns)
+        self._is_reused = False
+
+    @property
+    def task(self) -> tuple[str, int | None, int]:
+        """The node, Send and scope of the task that calls, as its events give them."""
+        return self._attempt.task.address
 
     @property
     def usage(self) -> Usage:
@@ -77,7 +83,15 @@ class EffectCall:
         """Give the result. If that happens before the function is called, it is not called."""
         self.result, self.has_result = result, True
 
-    def pause(self, status: Status) -> None:
+    def reuse(self, stored: Wire, *, lax: bool = False) -> None:
+        """`supply` stored data, as the declared type. Its tokens do not count as spent.
+
+        With `lax` it may be a person's JSON spelling of that type.
+        """
+        self.supply(self._rebuilt(stored, lax=lax))
+        self._is_reused = True
+
+    def pause(self, status: Status) -> NoReturn:
         """Do not begin. The thread pauses with `status`, and the task runs again on `resume`."""
         self._attempt.halted = Halted(status)
         raise Halt
@@ -163,7 +177,7 @@ class EffectCall:
             # It has happened, so it is not logged as failed: it stays in doubt.
             raise refusal(self._attempt, mismatch, f"The result of effect {self.key!r}") from None
         usage = getattr(self.result, "usage", None)
-        usage = usage if isinstance(usage, Usage) else None
+        usage = usage if isinstance(usage, Usage) and not self._is_reused else None
         if usage is not None and (accumulator := self._attempt.run.options.usage):
             accumulator.add(usage)
         with self._attempt.recording(new_work=False):
@@ -174,17 +188,15 @@ class EffectCall:
         with self._attempt.recording(new_work=False):
             self._record(ev.EffectFailed, error=fault)
 
-    def _rebuilt(self, wire: Wire) -> Any:
+    def _rebuilt(self, wire: Wire, *, lax: bool = False) -> Any:
         try:
-            return self._shape.decode(wire, Reading())
+            return self._shape.decode(wire, Reading(lax=lax))
         except Mismatch as mismatch:
             subject = f"The recorded result of effect {self.key!r} (recover's `fresh` discards it)"
             raise refusal(self._attempt, mismatch, subject) from None
 
     def _record(self, kind: type[ev.EffectEvent], **fields: Any) -> None:
-        event = kind(
-            *self._attempt.task.address, key=self.key, occurrence=self.occurrence, **fields
-        )
+        event = kind(*self.task, key=self.key, occurrence=self.occurrence, **fields)
         self._attempt.run.journal.record(event)
 
 
@@ -210,6 +222,13 @@ def nesting(context: "Context") -> str:
     """A prefix for what an effect's function asks or does, which a replay of it will skip."""
     outer = _enclosing(context)
     return f"{outer.key}#{outer.occurrence}/" if outer else ""
+
+
+def is_nested(slot: str, effects: Collection[str]) -> bool:
+    """Whether an effect's or a question's slot lies inside one of these effects' slots."""
+    name = slot[1:] if slot.startswith("?") else slot.partition(":")[2]
+    outers = (outer.partition(":") for outer in effects)
+    return any(name.startswith(f"{key}#{occurrence}/") for occurrence, _, key in outers)
 
 
 def idempotency_key(context: "Context", key: str) -> str:

@@ -50,6 +50,12 @@ def raised(cause: Exception, node: str, subject: str | None = None) -> Failed:
     return Failed(cause, error)
 
 
+def cause_of(error: EventgraphError) -> Exception:
+    """What the user's code raised, if that is what `error` reports. Otherwise `error`."""
+    cause = error.__cause__ if isinstance(error, NodeFailed) else None
+    return cause if isinstance(cause, Exception) else error
+
+
 def fault_of(error: BaseException) -> Fault:
     from traceback import format_exception  # Only failures pay for this import.
 

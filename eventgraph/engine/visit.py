@@ -7,12 +7,21 @@ from typing import TYPE_CHECKING
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
-from eventgraph.core.errors import EventgraphError, NodeFailed
+from eventgraph.core.errors import EventgraphError
 from eventgraph.core.rules import Breakpoint, gate, route_step
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.engine import subgraphs
 from eventgraph.engine.draft import Draft, private
-from eventgraph.engine.outcomes import ASKED, STOPPED, Done, Failed, Halted, Outcome, fault_of
+from eventgraph.engine.outcomes import (
+    ASKED,
+    STOPPED,
+    Done,
+    Failed,
+    Halted,
+    Outcome,
+    cause_of,
+    fault_of,
+)
 from eventgraph.engine.reading import LazyState, Reader
 from eventgraph.engine.results import result_at
 from eventgraph.engine.routing import choose, input_events
@@ -75,7 +84,7 @@ class Visit:
                 tasks += sent
             self._commit(tasks, draft)
         except EventgraphError as error:
-            return _failure(error)
+            return Failed(cause_of(error), error)
         return None
 
     def _wave(self, tasks: Sequence[TaskRunner], draft: Draft) -> Fiber[Failed | Halted | None]:
@@ -113,7 +122,7 @@ class Visit:
 
     def _unsave(self, task: TaskRunner, error: EventgraphError) -> None:
         """A reducer refused the task's result. Drop it, so that a mended node runs again."""
-        fault = fault_of(_failure(error).cause)
+        fault = fault_of(cause_of(error))
         self.run.journal.record(ev.TaskFailed(*task.address, error=fault))
 
     def _commit(self, tasks: Sequence[TaskRunner], draft: Draft) -> None:
@@ -147,7 +156,7 @@ class Visit:
             writes = subgraphs.outputs(self.program, host.node, subgraph, inner.frame.exports)
         except EventgraphError as error:
             error.node = error.node or host.node
-            return _failure(error)
+            return Failed(cause_of(error), error)
         return Done(
             writes, ending=None if outcome.status is Status.COMPLETED else inner.frame.ending
         )
@@ -169,8 +178,3 @@ def _result(task: TaskRunner) -> ev.TaskCompleted:
     result = task.folded().result
     assert result is not None
     return result
-
-
-def _failure(error: EventgraphError) -> Failed:
-    cause = error.__cause__ if isinstance(error, NodeFailed) else None
-    return Failed(cause if isinstance(cause, Exception) else error, error)

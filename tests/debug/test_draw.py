@@ -1,7 +1,7 @@
 import pytest
 
 from eventgraph import END, START, Command, Engine, NodeFailed, Send
-from eventgraph.debug import draw, draw_graph
+from eventgraph.debug import draw, draw_graph, to_dot, to_mermaid
 from tests.engines import chain, graph_of
 
 
@@ -51,3 +51,17 @@ def test_an_earlier_step_and_a_graph_that_never_ran(log):
     assert [node.name for node in drawing.nodes if node.state == "next"] == ["judge"]
     assert taken(drawing)["judge", "plan", "route"] == 0
     assert set(taken(draw_graph(looping())).values()) == {0}
+
+
+def test_mermaid_and_dot_mark_the_path(log):
+    mermaid, dot = to_mermaid(draw(log, "t")), to_dot(draw(log, "t"))
+    assert 'n1 ==>|"send x4"| n2' in mermaid
+    assert 'n3 -.->|"stop"| n5' in mermaid
+    assert 'n4_1["inner (failed)"]:::failed' in mermaid
+    assert 'n1 -> n2 [label="send x4", style=dashed, penwidth=2' in dot
+
+
+def test_names_stay_text():
+    drawing = draw_graph(chain(**{'a"]\n<b>\\N&lt;': lambda s: None}))
+    assert 'n1["a#34;#93;#92;n#60;b#62;#92;N#38;lt#59;"]' in to_mermaid(drawing)
+    assert r'label="a\"]\\n<b>\\N&amp;lt;"' in to_dot(drawing)

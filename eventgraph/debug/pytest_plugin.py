@@ -1,0 +1,61 @@
+"""The pytest plugin that turns a folder of exported runs into regression tests.
+
+```python
+@pytest.mark.recorded_runs("runs")
+def test_recorded_runs(recorded_run):
+    recorded_run.replay(graph)
+```
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from eventgraph import debug
+from eventgraph.graph.builder import Graph
+
+
+@dataclass(frozen=True)
+class RecordedRun:
+    """One export file."""
+
+    path: Path
+
+    def replay(self, graph: Graph, **options: Any) -> "debug.ReplayReport":
+        """Takes the options of `eventgraph.debug.replay`, and fails the test on a divergence."""
+        report = debug.replay(graph, self.path, **options)
+        if report.ok:
+            return report
+        __tracebackhide__ = True
+        raise AssertionError(f"{self.path.name}: {report}") from report.error
+
+
+@pytest.fixture
+def recorded_run(request: pytest.FixtureRequest) -> RecordedRun:
+    """Each export in the folder of the test's `recorded_runs` mark, in turn."""
+    if not hasattr(request, "param"):
+        pytest.fail('Name the folder: @pytest.mark.recorded_runs("runs").', pytrace=False)
+    return RecordedRun(request.param)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "recorded_runs(folder, pattern='*.jsonl'): run the test once for each exported run there. "
+        "The folder is relative to the test's file.",
+    )
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if mark := metafunc.definition.get_closest_marker("recorded_runs"):
+        paths = _exports(metafunc.definition.path.parent, *mark.args, **mark.kwargs)
+        metafunc.parametrize("recorded_run", paths, ids=[p.stem for p in paths], indirect=True)
+
+
+def _exports(beside: Path, folder: str | Path, pattern: str = "*.jsonl") -> list[Path]:
+    paths = sorted((beside / folder).glob(pattern))
+    if not paths:  # pytest would skip the test, and a mistyped folder would pass unseen.
+        pytest.fail(f"No file in {beside / folder} matches {pattern!r}.", pytrace=False)
+    return paths

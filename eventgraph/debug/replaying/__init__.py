@@ -1,0 +1,1 @@
+"""Running today's code against a recording, task by task."""

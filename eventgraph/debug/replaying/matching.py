@@ -1,0 +1,119 @@
+"""Whether what today's code did is what the log holds. A redacted span matches anything."""
+
+import re
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from msgspec import UNSET
+
+from eventgraph.core.codec.outside import plain
+from eventgraph.core.codec.shapes import dict_wire
+from eventgraph.core.codec.wire import Wire, equivalent
+from eventgraph.core.events import Fault, Write
+from eventgraph.debug.redaction import REDACTED
+from eventgraph.debug.replaying.reports import Divergence, Kind
+from eventgraph.debug.values import differences
+from eventgraph.engine.outcomes import fault_of
+
+_ADDRESS = re.compile(r"(?<= at )0x[0-9A-Fa-f]+")
+
+
+class Differs(Exception):
+    """A divergence, before its place is known."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        summary: str,
+        recorded: Any = UNSET,
+        replayed: Any = UNSET,
+        error: Exception | None = None,
+    ) -> None:
+        super().__init__(summary)
+        sides = {"recorded": recorded, "replayed": replayed}
+        self.at = partial(Divergence, kind=kind, summary=summary, error=error, **sides)
+        """Takes the fields of a `Place`."""
+
+
+def mismatch(kind: Kind, summary: str, recorded: Wire, replayed: Wire) -> Differs | None:
+    if equivalent(recorded, replayed):
+        return None
+    old, new = plain(recorded), plain(replayed)
+    if not differences(old, new):  # Only the names of classes differ, which plain data lacks.
+        return Differs(kind, summary, recorded, replayed)
+    new = _redacted_like(old, new)
+    return Differs(kind, summary, old, new) if differences(old, new) else None
+
+
+def expect(kind: Kind, summary: str, recorded: Wire, replayed: Wire) -> None:
+    if found := mismatch(kind, summary, recorded, replayed):
+        raise found
+
+
+def expect_failure(recorded: Fault | None, error: Exception | None) -> None:
+    """Raise unless both sides succeed, or fail with one type and message."""
+    old = _described(recorded)
+    if _redacted_like(old, _described(_fault(error))) != old:
+        raise failing(recorded, error)
+
+
+def failing(recorded: Fault | None, error: Exception | None) -> Differs:
+    """One side fails where the other does not, or does in another way."""
+    if error is None:
+        summary = "it no longer fails. If that is the fix, recover the thread."
+    else:
+        summary = "it fails in another way." if recorded else "it fails, and did not then."
+    sides = _described(recorded), _described(_fault(error))
+    return Differs("failure", summary, *sides, error)
+
+
+def by_channel(writes: Iterable[Write]) -> Wire:
+    """Writes as a node would return them. The order of different channels does not count."""
+    values: dict[str, list[Wire]] = {}
+    for write in writes:
+        value = {"Replace": write.value} if write.replace else write.value
+        values.setdefault(write.channel, []).append(value)
+    return dict_wire([(k, v[0] if len(v) == 1 else {"writes": v}) for k, v in values.items()])
+
+
+def _fault(error: Exception | None) -> Fault | None:
+    return None if error is None else fault_of(error)
+
+
+def _described(fault: Fault | None) -> Any:
+    return _ADDRESS.sub("0x", f"{fault.type}: {fault.message}") if fault else UNSET
+
+
+def _redacted_like(old: Any, new: Any) -> Any:
+    """`new`, with each text that fits a redacted one of `old` replaced by that one."""
+    if type(old) is not type(new):
+        return new
+    if isinstance(old, str | bytes):
+        mark: Any = REDACTED if isinstance(old, str) else REDACTED.encode()
+        return old if mark in old and _fits(old.split(mark), new) else new
+    if isinstance(old, list | tuple):
+        return type(new)([*map(_redacted_like, old, new), *new[len(old) :]])
+    if isinstance(old, set | frozenset):
+        return type(new)(_twin(item, old) for item in new)
+    if isinstance(old, dict):
+        keys = {key: _twin(key, old) for key in new}
+        return {keys[key]: _redacted_like(old.get(keys[key]), new[key]) for key in new}
+    return new
+
+
+def _twin(item: Any, olds: Any) -> Any:
+    if item in olds:
+        return item
+    return next((old for old in olds if _redacted_like(old, item) == old), item)
+
+
+def _fits(pieces: list[Any], text: Any) -> bool:
+    """Whether `text`, a string or bytes, is these pieces, with anything between them."""
+    first, *middle, last = pieces
+    position = len(first)
+    for piece in middle:
+        if (position := text.find(piece, position)) < 0:
+            return False
+        position += len(piece)
+    return bool(text.startswith(first) and text[position:].endswith(last))

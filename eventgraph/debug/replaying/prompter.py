@@ -1,0 +1,122 @@
+"""Serves one attempt its recorded effects and answers, and notes where it leaves the script."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from eventgraph.core import events as ev
+from eventgraph.core.codec.outside import plain
+from eventgraph.core.codec.wire import Wire
+from eventgraph.core.state import Task, effect_slot
+from eventgraph.core.status import Status
+from eventgraph.debug.replaying.faults import rebuild
+from eventgraph.debug.replaying.matching import Differs, failing, mismatch
+from eventgraph.debug.replaying.reports import Kind
+from eventgraph.debug.replaying.takes import Take
+from eventgraph.engine.effects import EffectCall, is_nested
+from eventgraph.models.durable import REQUEST
+
+
+class Prompter:
+    def __init__(self, task: Task, take: Take, *, concurrent: bool) -> None:
+        """`concurrent` lets calls with one key come in another order than the recorded one."""
+        self._task, self._take, self._concurrent = task, take, concurrent
+        self._reached: set[str] = set()
+        self.differs: Differs | None = None
+        """The first departure. It is not raised, since the node might catch it."""
+
+    def blank_task(self) -> Task:
+        """The task for the engine to see.
+
+        No effect has a result, so each comes to `intercept`. Every answer is unbound, so the
+        engine gives it and tells `hear` which question it went to.
+        """
+        task, pending = self._task, self._take.asked
+        effects = {s: replace(e, in_flight=False, completed=None) for s, e in task.effects.items()}
+        questions = {
+            slot: replace(question, unbound=True)
+            for slot, question in task.questions.items()
+            if not (pending and pending.slot == slot)
+        }
+        return Task(task.position, effects=effects, questions=questions)
+
+    @contextmanager
+    def intercept(self, call: EffectCall) -> Iterator[None]:
+        """Every way through here supplies a result or raises, so no function is ever called."""
+        slot = self._slot_of(call)
+        if slot is None:
+            call.pause(Status.CANCELLED)
+        self._reached.add(slot)
+        if completed := self._task.effects[slot].completed:
+            call.reuse(completed.result)
+        elif self._take.asked and self._waits_in(slot):
+            call.pause(Status.INTERRUPTED)
+        elif fault := self._take.faults.get(slot):
+            raise rebuild(fault)
+        else:  # The node went on without it, so it had stopped waiting.
+            raise TimeoutError(f"Effect {call.key!r} never ended in the recording.")
+        yield
+
+    def hear(self, event: ev.Event) -> None:
+        if not isinstance(event, ev.Asked | ev.Reworded):
+            return
+        self._reached.add(event.slot)
+        recorded, pending = self._task.questions.get(event.slot), self._take.asked
+        if recorded is None:
+            self._note(self._beyond("question", "it asks a new question.", event.question))
+            return
+        self._note(mismatch("question", "its question differs.", recorded.value, event.question))
+        if isinstance(event, ev.Asked) and not (pending and pending.slot == event.slot):
+            summary = "the recorded answer does not fit the type that it asks for."
+            self._note(Differs("question", summary, plain(recorded.answer)))
+
+    def check_nothing_is_left_out(self) -> None:
+        effects, questions = self._task.effects, self._task.questions
+        for slot in self._take.required:
+            if slot in self._reached or is_nested(slot, effects):
+                continue
+            if effect := effects.get(slot):
+                kind, what, shown = _call(effect.key, effect.arguments)
+                raise Differs(kind, f"it no longer makes {what}.", plain(shown))
+            if question := questions.get(slot):
+                raise Differs("question", "it no longer asks this.", plain(question.value))
+
+    def _slot_of(self, call: EffectCall) -> str | None:
+        """The recorded effect that this call is. If there is none, that is noted."""
+        slot, effects = effect_slot(call.key, call.occurrence), self._task.effects
+        kind, what, shown = _call(call.key, call.arguments)
+        slots = [slot] if slot in effects else []
+        if self._concurrent:
+            slots += (other for other, effect in effects.items() if effect.key == call.key)
+        first = None
+        for candidate in (each for each in slots if each not in self._reached):
+            *_, recorded = _call(call.key, effects[candidate].arguments)
+            differs = mismatch(kind, f"{what} differs.", recorded, shown)
+            if differs is None:
+                return candidate
+            first = first or differs
+        self._note(first or self._beyond(kind, f"it newly makes {what}.", shown))
+        return None
+
+    def _waits_in(self, slot: str) -> bool:
+        """Whether the effect is in doubt, or its function asked the open question."""
+        asked, effect = self._take.asked, self._task.effects[slot]
+        return effect.in_flight or bool(asked and is_nested(asked.slot, [slot]))
+
+    def _beyond(self, kind: Kind, summary: str, shown: Wire) -> Differs:
+        """It does what the log lacks, perhaps by getting past the failure that the log ends on."""
+        if self._take.fault and self._reached.issuperset(self._task.effects):
+            return failing(self._take.fault, None)
+        return Differs(kind, summary, UNSET, plain(shown))
+
+    def _note(self, differs: Differs | None) -> None:
+        self.differs = self.differs or differs
+
+
+def _call(key: str, arguments: Wire) -> tuple[Kind, str, Wire]:
+    """The kind of a divergence in this call, its name in a sentence, and what to compare."""
+    if request := arguments["kwargs"].get(REQUEST):
+        return "model_request", f"the model request {key!r}", request
+    return "effect", f"the call of effect {key!r}", arguments

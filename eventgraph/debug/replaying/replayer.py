@@ -1,0 +1,123 @@
+"""Following a thread's events, and having each step checked just before it commits."""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+from eventgraph.core import events as ev
+from eventgraph.core.errors import InvalidArgument, UnknownNode, suggest
+from eventgraph.core.state import Thread
+from eventgraph.core.topology import Topology
+from eventgraph.debug.replaying.checker import Checker, Diverged
+from eventgraph.debug.replaying.reports import ReplayReport
+from eventgraph.debug.replaying.scopes import Scope
+from eventgraph.debug.replaying.stage import Stage, Wrap
+from eventgraph.debug.replaying.takes import End, Take
+from eventgraph.debug.replaying.upcoming import upcoming
+from eventgraph.debug.sources import Source, opened
+from eventgraph.graph.builder import Graph
+from eventgraph.graph.program import Program, compile_graph
+from eventgraph.log.log import Log
+from eventgraph.log.replay import ends_step
+
+
+def replay(
+    graph: Graph,
+    log: Source,
+    thread: str | None = None,
+    *,
+    first: int = 0,
+    last: int | None = None,
+    node: str | None = None,
+    context: Any = None,
+    wrap: Wrap | None = None,
+) -> ReplayReport:
+    """Run today's code against a recorded thread, and report the first difference.
+
+    `log` is a `Log`, or the path of a log or an export; `thread` may be left out if there
+    is only one, as in an export. Effects, model replies and answers come from the log, which is
+    not written. **Code outside effects runs for real**, one task at a time, on this OS thread.
+
+    `first` and `last` bound the steps, and `node` picks one node or subgraph. `context` reaches
+    `ctx.context`. `wrap` decorates each node function that runs, for a debugger or a profiler.
+    """
+    program = compile_graph(graph)
+    if first < 0 or (last is not None and last < first):
+        raise InvalidArgument(f"Steps {first} to {last} are no range. They count up from 0.")
+    if node is not None and node not in (known := set(_node_names(program.topology))):
+        raise UnknownNode(f"The graph has no node {node!r}. {suggest(node, known)}", target=node)
+    with opened(log) as source:
+        name = _only_thread(source) if thread is None else thread
+        report = ReplayReport(name)
+        folded, events = upcoming(source, name, first)
+        with closing(Stage(source._threads, context, wrap)) as stage, suppress(Diverged):
+            follower = _Follower(program, folded, Checker(folded, stage, report, node))
+            for author, event in events:
+                follower.follow(event, author)
+                if last is not None and ends_step(event) == last:
+                    break
+            else:
+                follower.finish()
+    return report
+
+
+def _only_thread(log: Log) -> str:
+    threads = log.threads(limit=2)
+    if len(threads) != 1:
+        raise InvalidArgument(f"The log {log.path!r} does not hold just one thread, so name one.")
+    return threads[0].thread
+
+
+def _node_names(topology: Topology) -> Iterator[str]:
+    for name, spec in topology.nodes.items():
+        yield name
+        if spec.subgraph:
+            yield from _node_names(spec.subgraph)
+
+
+class _Follower:
+    """Sees each event before the fold applies it to `thread`."""
+
+    def __init__(self, program: Program, thread: Thread, checker: Checker) -> None:
+        self._thread, self._checker = thread, checker
+        self._scopes = {ev.TOP: Scope(thread.top, program)}
+        self._hosts: dict[int, tuple[Scope, ev.TaskKey]] = {}
+
+    def follow(self, event: ev.Event, author: str) -> None:
+        """`author` is the thread that recorded the event, which may be an ancestor."""
+        if isinstance(event, ev.TaskEvent):
+            self._follow_task(event, author)
+        elif isinstance(event, ev.Routed):
+            self._checker.commit(self._scope(event.scope), event)
+            self._end_step(event.scope)
+        elif isinstance(event, ev.Abandoned):
+            self._end_step(ev.TOP)
+        elif isinstance(event, ev.Updated):
+            self._checker.commit(self._scopes[ev.TOP], event)
+            for take in (take for scope in self._scopes.values() for take in scope.takes.values()):
+                take.required = []  # On other values, a task may go another way.
+
+    def finish(self) -> None:
+        scopes = {number: self._scope(number) for number in self._thread.frames}
+        released = self._thread.released
+        self._checker.unfinished(scopes, scopes[ev.TOP], released.error if released else None)
+
+    def _follow_task(self, event: ev.TaskEvent, author: str) -> None:
+        scope, key = self._scope(event.scope), (event.node, event.send)
+        if key not in scope.takes or scope.frame.task(*key) is None:
+            scope.takes[key] = Take()
+        scope.takes[key].follow(event)
+        if isinstance(event, ev.TaskCompleted | ev.TaskFailed | ev.Asked):
+            scope.takes[key].end = End(event, scope.frame.channels, author, self._thread.seed)
+        elif isinstance(event, ev.SubgraphEntered):
+            self._hosts[self._thread.position + 1] = scope, key
+
+    def _scope(self, number: int) -> Scope:
+        if number not in self._scopes:
+            self._scopes[number] = Scope(self._thread.frames[number], self._hosts.pop(number))
+        return self._scopes[number]
+
+    def _end_step(self, number: int) -> None:
+        self._scopes[number].takes.clear()
+        if number == ev.TOP:
+            self._scopes = {ev.TOP: self._scopes[ev.TOP]}

@@ -1,0 +1,129 @@
+"""Runs one attempt with the engine's own `Attempt` and `Context`, on this OS thread."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from functools import partial
+from typing import Any, TypeVar
+
+from eventgraph.core.channels import Channels
+from eventgraph.core.events import TOP, Event, TaskKey
+from eventgraph.core.state import Frame, Thread
+from eventgraph.debug.replaying.prompter import Prompter
+from eventgraph.debug.replaying.takes import Take
+from eventgraph.engine.attempt import Attempt
+from eventgraph.engine.bridge import Bridge
+from eventgraph.engine.calls import Start
+from eventgraph.engine.options import Options
+from eventgraph.engine.outcomes import STOPPED, Outcome
+from eventgraph.engine.reading import Reader
+from eventgraph.engine.run import Run
+from eventgraph.engine.task import TaskRunner
+from eventgraph.engine.visit import Visit
+from eventgraph.engine.workers import Workers
+from eventgraph.graph.program import Function
+from eventgraph.log.commits import Ticket
+from eventgraph.log.journal import Journal
+from eventgraph.log.replay import Replayed
+from eventgraph.log.threads import Threads
+
+T = TypeVar("T")
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class Stage:
+    """The driver of a replay's attempts. Its async nodes share one loop, as an engine's do."""
+
+    def __init__(self, threads: Threads, context: Any, wrap: Wrap | None) -> None:
+        self._threads, self._context, self._wrap = threads, context, wrap
+        self._loop = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self.bridge = Bridge(Workers(), threads.queue)
+
+    def perform(
+        self,
+        reader: Reader,
+        step: int,
+        key: TaskKey,
+        received: Channels,
+        take: Take,
+        prompter: Prompter,
+    ) -> Outcome:
+        """`step` is how many steps the task's graph had committed."""
+        (node, send), end = key, take.end
+        function = reader.program.nodes[node].body
+        assert end is not None
+        assert isinstance(function, Function)
+        if self._wrap:
+            function = Function(
+                self._wrap(function.call), function.takes_context, function.is_async
+            )
+        task = prompter.blank_task()
+        frame = Frame(reader.program.topology, received, step, tasks={node: task})
+        frame.send_tasks = {} if send is None else {send: task}
+        thread = Thread(frames={TOP: frame}, seed=end.seed)
+        journal = _Unwritten(end.thread, thread, self._threads, prompter.hear)
+        options = Options(1, 1, context=self._context, interceptors=[prompter.intercept])
+        run = _Rehearsal(self._threads, Start(journal, reader, options, "run", []), self)
+        runner = TaskRunner(Visit(run, reader, TOP, lambda _event: None), node, send, received)
+        attempt = Attempt(runner, function, take.number)
+        try:
+            if function.is_async:
+                self.spawn(attempt, None)
+            else:
+                copy_context().run(attempt.call)
+        finally:
+            attempt.is_over = True
+        return run.outcome()
+
+    def spawn(self, attempt: Attempt, awaitable: Awaitable[Any] | None) -> None:
+        attempt.run.report(attempt, _off_loop(partial(self._loop.run, attempt.acall(awaitable))))
+
+    def wake(self) -> None:
+        """Nothing waits."""
+
+    def close(self) -> None:
+        _off_loop(self._loop.close)
+
+
+def _off_loop(function: Callable[[], T]) -> T:
+    """Call it here, unless this OS thread is already running a loop, as a notebook's is."""
+    if asyncio._get_running_loop() is None:
+        return function()
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+class _Unwritten(Journal):
+    """Shows its events to a listener, and neither folds nor stores them."""
+
+    def __init__(
+        self, name: str, thread: Thread, threads: Threads, hear: Callable[[Event], None]
+    ) -> None:
+        super().__init__(name, 0, Replayed(thread), threads.queue, threads.topologies)
+        self._hear = hear
+
+    def record(self, event: Event) -> None:
+        self._hear(event)
+
+    def seal(self, *, progress: bool = False) -> Ticket | None:
+        return None
+
+
+class _Rehearsal(Run):
+    """A run that never claims its thread or takes a step. It only receives one outcome."""
+
+    def __init__(self, threads: Threads, start: Start, stage: Stage) -> None:
+        super().__init__(threads, start, stage, streaming=False)
+        self._reported: Outcome = STOPPED
+
+    def report(self, attempt: Attempt, outcome: Outcome) -> None:
+        self._reported = outcome
+
+    def progressed(self) -> None:
+        """There is nothing to store."""
+
+    def outcome(self) -> Outcome:
+        if self._abort:
+            raise self._abort
+        return self._reported

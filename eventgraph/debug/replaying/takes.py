@@ -1,0 +1,58 @@
+"""What the log says of a task's last attempt, beyond what the fold keeps."""
+
+from dataclasses import dataclass, field
+
+from eventgraph.core import events as ev
+from eventgraph.core.channels import Channels
+from eventgraph.core.state import effect_slot
+
+
+@dataclass(frozen=True)
+class End:
+    """How an attempt ended, and the circumstances that it ran in."""
+
+    event: ev.TaskCompleted | ev.TaskFailed | ev.Asked
+    channels: Channels
+    thread: str
+    seed: str
+
+
+@dataclass
+class Take:
+    """Only a task's last attempt is replayed, since the thread stands on no other."""
+
+    number: int = 1
+    end: End | None = None
+    """None while it runs, and so for good if it was cut off."""
+    faults: dict[str, ev.Fault] = field(default_factory=dict)
+    """Of the effects that raised, by slot."""
+    required: list[str] = field(default_factory=list)
+    """The slots that it is known to have reached. What it recalled is not logged again."""
+
+    @property
+    def fault(self) -> ev.Fault | None:
+        event = self.end and self.end.event
+        return event.error if isinstance(event, ev.TaskFailed) else None
+
+    @property
+    def asked(self) -> ev.Asked | None:
+        event = self.end and self.end.event
+        return event if isinstance(event, ev.Asked) else None
+
+    def follow(self, event: ev.TaskEvent) -> None:
+        match event:
+            case ev.TaskStarted():
+                # An answered task goes the same way again. After a failure, it need not.
+                self.required = self.required if self.asked else []
+                self.number, self.end = 1, None
+            case ev.TaskRetried():
+                self.number, self.end, self.required = event.attempt + 1, None, []
+            case ev.EffectsDiscarded():
+                self.end = None
+            case ev.EffectStarted():
+                self.required.append(slot := effect_slot(event.key, event.occurrence))
+                self.faults.pop(slot, None)
+            case ev.EffectFailed():
+                self.faults[effect_slot(event.key, event.occurrence)] = event.error
+            case ev.Asked() | ev.Reworded():
+                self.required.append(event.slot)

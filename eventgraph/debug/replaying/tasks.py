@@ -1,0 +1,71 @@
+"""Checking one task against today's graph. Each function raises `Differs`."""
+
+from eventgraph.core import events as ev
+from eventgraph.core.codec.wire import Wire
+from eventgraph.core.errors import EventgraphError
+from eventgraph.core.state import Task
+from eventgraph.debug.replaying.matching import by_channel, expect, expect_failure
+from eventgraph.debug.replaying.prompter import Prompter
+from eventgraph.debug.replaying.scopes import Scope
+from eventgraph.debug.replaying.stage import Stage
+from eventgraph.engine import subgraphs
+from eventgraph.engine.draft import private
+from eventgraph.engine.outcomes import Done, Failed, cause_of
+
+
+def check_function(stage: Stage, scope: Scope, key: ev.TaskKey, task: Task) -> Exception | None:
+    """Run the task's last attempt again. Gives the exception, if it fails as it did."""
+    (node, send), take = key, scope.takes[key]
+    assert take.end is not None
+    prompter = Prompter(task, take, concurrent=scope.function(node).is_async)
+    received = scope.received(take.end.channels, send)
+    scope.reader.state(received)  # A value that no longer fits its type is not the node's fault.
+    outcome = stage.perform(scope.reader, scope.frame.step, key, received, take, prompter)
+    if prompter.differs:
+        raise prompter.differs
+    error = outcome.cause if isinstance(outcome, Failed) else None
+    if take.fault and isinstance(outcome, Done):
+        error = _refusal(scope, key, outcome)
+    expect_failure(take.fault, error)
+    if isinstance(outcome, Done) and not take.fault:
+        prompter.check_nothing_is_left_out()
+        _check_result(task, outcome)
+    return error
+
+
+def check_inputs(outer: Scope, key: ev.TaskKey, recorded: list[ev.Write]) -> None:
+    host, send = key
+    received = outer.received(outer.frame.channels, send)
+    writes = subgraphs.inputs(outer.reader, received, host, outer.subgraph(host))
+    expect("write", "its subgraph's input differs.", by_channel(recorded), by_channel(writes))
+
+
+def check_outputs(outer: Scope, host: str, task: Task, exports: list[ev.Write]) -> None:
+    writes = subgraphs.outputs(outer.reader.program, host, outer.subgraph(host), exports)
+    expect("write", "its subgraph's output differs.", by_channel(task.writes), by_channel(writes))
+
+
+def _check_result(task: Task, done: Done) -> None:
+    assert task.result is not None
+    expect("write", "its writes differ.", by_channel(task.writes), by_channel(done.writes))
+    expect("route", "its Command differs.", _command(task.result), _command(done))
+
+
+def _command(result: ev.TaskCompleted | Done) -> Wire:
+    sends = [{"node": send.node, "input": by_channel(send.input)} for send in result.sends]
+    return {"goto": result.goto and sorted(result.goto), "sends": sends}
+
+
+def _refusal(scope: Scope, key: ev.TaskKey, done: Done) -> Exception | None:
+    """What a reducer raises on the task's result, which the log shows as the task's failure."""
+    node, _ = key
+    tasks = scope.frame.in_order()
+    earlier = tasks[: [other for other, _ in tasks].index(key)]
+    try:
+        channels = scope.written(scope.widened(scope.frame.channels), earlier)
+        channels = private(scope.reader, channels, done.writes, node)
+        for dispatch in done.sends:
+            private(scope.reader, channels, dispatch.input, node)
+    except EventgraphError as error:
+        return cause_of(error)
+    return None

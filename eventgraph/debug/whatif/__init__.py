@@ -1,0 +1,1 @@
+"""Going on live from a changed past."""

@@ -1,0 +1,43 @@
+"""Answering a model request from another thread's recording."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+
+import msgspec
+
+from eventgraph.core.codec.wire import Wire
+from eventgraph.core.events import EffectCompleted
+from eventgraph.engine.effects import EffectCall
+from eventgraph.engine.options import Interceptor
+from eventgraph.log.log import Log
+from eventgraph.models.durable import REQUEST
+
+
+def reuse_replies(log: Log, thread: str, *, after: int = 0) -> Interceptor:
+    """An interceptor that serves the model replies that `thread` got past position `after`.
+
+    Each goes once to a request that equals its own, so a node that asks again gets a new reply.
+    """
+    replies: dict[bytes, deque[Wire]] = {}
+    for effect in log.effects(thread, after=after):
+        if is_model_call(effect.stored_arguments) and isinstance(effect.end, EffectCompleted):
+            replies.setdefault(_digest(effect.stored_arguments), deque()).append(effect.end.result)
+
+    @contextmanager
+    def intercept(call: EffectCall) -> Iterator[None]:
+        if is_model_call(call.arguments) and not call.has_result:
+            with suppress(LookupError):
+                call.reuse(replies[_digest(call.arguments)].popleft())
+        yield
+
+    return intercept
+
+
+def is_model_call(arguments: Wire) -> bool:
+    return REQUEST in arguments["kwargs"]
+
+
+def _digest(arguments: Wire) -> bytes:
+    return sha256(msgspec.json.encode(arguments, order="sorted")).digest()

@@ -1,0 +1,99 @@
+import threading
+from datetime import date
+
+import pytest
+
+import eventgraph as eg
+from eventgraph import Engine, Usage, UsageAccumulator
+from eventgraph.debug import replay, what_if
+from eventgraph.models import Message, Reply, ScriptedProvider, call_model
+from tests.engines import chain, parallel
+
+
+def says(*texts):
+    return ScriptedProvider([Reply(Message("assistant", t), usage=Usage(10, 1)) for t in texts])
+
+
+@pytest.fixture
+def world():
+    provider, posted = says("draft", "title", "live"), []
+
+    def model(prompt):
+        return lambda s, ctx: {"log": call_model(ctx, provider, prompt(s)).message.content}
+
+    graph = chain(
+        look=lambda s, ctx: {"log": str(ctx.effect("when", date, 2020, 1, 1, returns=date))},
+        write=model(lambda s: f"Write about {s['x']}"),
+        ask=lambda s, ctx: {"log": ctx.interrupt("ok?", returns=str)},
+        name=model(lambda s: "Give a title"),
+        post=lambda s, ctx: ctx.effect("post", posted.append, list(s["log"])),
+    )
+    with Engine(graph, ":memory:") as engine:
+        engine.run({"x": "cats"}, thread="t")
+        engine.resume("t", "yes")
+        yield engine, provider, posted
+
+
+def test_only_a_changed_request_goes_to_the_model(world):
+    engine, provider, posted = world
+    spent = UsageAccumulator()
+    result = what_if(engine, "t", values={"x": "dogs"}, options={"usage": spent})
+    assert result.values["log"] == ["2020-01-01", "live"]
+    assert (len(provider.requests), spent.total_tokens, len(posted)) == (3, 11, 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "log"),
+    [
+        ({"answer": "no"}, ["2020-01-01", "draft", "no", "title"]),
+        ({"reply": "mine", "node": "name"}, ["2020-01-01", "draft", "yes", "mine"]),
+        ({"at": 3, "values": {"log": ["set"]}}, ["set", "title"]),
+        ({"result": "1999-12-31"}, ["1999-12-31", "draft"]),
+        ({"at": 3}, ["2020-01-01", "draft", "yes", "title"]),
+    ],
+)
+def test_each_kind_of_change(world, change, log):
+    engine, provider, posted = world
+    spent, source = UsageAccumulator(), engine.log.events("t")
+    result = what_if(engine, "t", to="f", options={"usage": spent}, **change)
+    assert (result.thread, result.values["log"]) == ("f", log)
+    assert (len(provider.requests), spent.total_tokens) == (2, 0)
+    assert posted[1:] == ([log] if result.status == "completed" else [])
+    assert engine.log.events("t") == source
+    assert replay(engine.graph, engine.log, "f").ok
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"answer": 5},
+        {"at": 4, "answer": "no"},
+        {"result": 1, "key": "other"},
+        {"values": {"nope": 1}},
+        {"at": 5, "values": {"x": 1}},
+        {"answer": "no", "reply": "too"},
+    ],
+)
+def test_a_refused_change_leaves_no_fork(world, change):
+    engine, *_ = world
+    with pytest.raises(eg.EventgraphError):
+        what_if(engine, "t", **change)
+    assert [info.thread for info in engine.log.threads()] == ["t"]
+
+
+def test_an_effect_under_way_beside_the_edit_is_not_repeated():
+    began, edited, charges = threading.Event(), threading.Event(), []
+
+    def charge():
+        charges.append(began.set())
+        return edited.wait(30)
+
+    def look(state, ctx):
+        began.wait(30)
+        return {"x": ctx.effect("look", edited.set)}
+
+    graph = parallel(pay=lambda s, ctx: {"log": ctx.effect("charge", charge)}, look=look)
+    with Engine(graph, ":memory:") as engine:
+        engine.run(thread="t")
+        result = what_if(engine, "t", result="other", key="look")
+    assert (result.values, len(charges)) == ({"x": "other", "log": [True]}, 1)
