@@ -52,6 +52,8 @@ class EventLine(_Line, frozen=True, tag="event"):
 class End(_Line, frozen=True, tag="end"):
     """Shows that nothing was cut off."""
 
+    events: int
+
 
 Line: TypeAlias = Header | ThreadLine | GraphLine | EventLine | End
 

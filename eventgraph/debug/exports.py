@@ -10,6 +10,7 @@ from eventgraph.debug import export_format as lines
 from eventgraph.debug.files import FilePath, apart_from, new_file
 from eventgraph.debug.importing import Importer
 from eventgraph.debug.progress import Meter, OnProgress
+from eventgraph.debug.selection import select_threads
 from eventgraph.log.log import Log
 from eventgraph.log.positions import check_thread_id
 from eventgraph.log.threads import Threads
@@ -58,7 +59,7 @@ def import_thread(
     reader = lines.Reader(apart_from(log, path), os.fspath(path), line_chars_max, progress)
     with log._threads.store.edit() as editor:
         name = Importer(Threads(editor), reader, to).run()
-    return next(info for info in log.threads(name_contains=name) if info.thread == name)
+    return select_threads(log, name)[0]
 
 
 def open_export(path: FilePath) -> Log:
@@ -76,7 +77,7 @@ def _lines(threads: Threads, name: str, progress: OnProgress | None) -> Iterator
     lineage = threads.lineage(name)
     meter, digests = Meter(lineage.length(), progress), set()
     yield lines.Header(lines.VERSION)
-    for entry in entries(lineage, 0):
+    for entry in meter.over(entries(lineage, 0)):
         event = entry.event
         if entry.position == 1 or type(event) is Forked:
             holder = lineage.holder(entry.position)
@@ -85,5 +86,4 @@ def _lines(threads: Threads, name: str, progress: OnProgress | None) -> Iterator
             digests.add(event.digest)
             yield lines.GraphLine(event.digest, threads.topologies(event.digest))
         yield lines.EventLine(entry.position, cast(AnyEvent, event), entry.time)
-        meter.advance(1)
-    yield lines.End()
+    yield lines.End(entry.position)

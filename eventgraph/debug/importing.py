@@ -37,9 +37,9 @@ class Importer:
         for line in self._reader:
             try:
                 self._take(line)
+            except _Misplaced as error:
+                raise self._reader.error(str(error)) from None
             except (*MALFORMED, ArithmeticError, RecursionError, CorruptLog) as error:
-                if isinstance(error, _Misplaced):
-                    raise self._reader.error(str(error)) from None
                 problem = f"it does not follow from what precedes it ({error!r})"
                 raise self._reader.error(problem) from error
         if not self._ended:
@@ -57,7 +57,7 @@ class Importer:
             case ThreadLine() if self._target.deleted:
                 self._begin(line)
             case End() if self._journal and not self._target.deleted:
-                self._end(self._journal)
+                self._end(self._journal, line)
             case _:
                 raise _Misplaced("such a line cannot stand there")
 
@@ -92,8 +92,10 @@ class Importer:
         journal.record(event)
         self._time, self._pending = line.time, self._pending + 1
 
-    def _end(self, journal: Journal) -> None:
+    def _end(self, journal: Journal, line: End) -> None:
         thread = journal.thread
+        if line.events != thread.position:
+            raise _Misplaced(f"it counts {line.events} events, and there were {thread.position}")
         if thread.owner and self._threads.store.is_alive(thread.owner):
             journal.record(Released(Status.CRASHED))  # That owner runs the original, not this copy.
         self._commit(journal)
@@ -107,5 +109,5 @@ class Importer:
         self._pending = 0
 
 
-class _Misplaced(ValueError):
-    pass
+class _Misplaced(Exception):
+    """A line is well formed, but wrong where it stands."""

@@ -1,7 +1,9 @@
 """Telling a caller how far a long job has got."""
 
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias, TypeVar
+
+T = TypeVar("T")
 
 OnProgress: TypeAlias = Callable[[int, int], object]
 """Called now and then with how much of the work is done, and how much there is."""
@@ -19,3 +21,9 @@ class Meter:
         if self._report and self._done >= self._due:
             self._due = min(self._done + self._total // _REPORTS, self._total)
             self._report(min(self._done, self._total), self._total)
+
+    def over(self, items: Iterable[T]) -> Iterator[T]:
+        """The items, each of which counts for one once it is dealt with."""
+        for item in items:
+            yield item
+            self.advance(1)

@@ -2,7 +2,9 @@
 
 from hashlib import sha256
 
-from eventgraph.core.snapshots import LAYOUT
+from eventgraph.core.snapshots import LAYOUT, dump
+from eventgraph.core.state import Thread
+from eventgraph.log.store import Commit, Snapshot
 
 
 def root_hash(thread: str) -> bytes:
@@ -19,3 +21,9 @@ def commit_hash(
 def snapshot_digest(commit: bytes, state: bytes) -> bytes:
     """Ties a snapshot to the commit that it ends at, and to the code that can read it."""
     return sha256(LAYOUT + commit + state).digest()
+
+
+def snapshot_of(thread: Thread, commit: Commit) -> Snapshot:
+    """Of a thread that is folded up to the end of `commit`."""
+    state = dump(thread)
+    return Snapshot(thread.position, thread.step, state, snapshot_digest(commit.hash, state))

@@ -6,13 +6,12 @@ from copy import copy
 from types import TracebackType
 
 from eventgraph.core import events as ev
-from eventgraph.core import snapshots
 from eventgraph.core.codec.wire import Wire, to_json
 from eventgraph.core.errors import ThreadBusy
 from eventgraph.core.fold import apply
 from eventgraph.core.state import Thread
 from eventgraph.core.status import Status
-from eventgraph.log.chain import commit_hash, snapshot_digest
+from eventgraph.log.chain import commit_hash, snapshot_of
 from eventgraph.log.commits import CommitQueue, Ticket
 from eventgraph.log.replay import Replayed
 from eventgraph.log.store import Append, Commit, NewThread, Snapshot
@@ -38,13 +37,13 @@ class SnapshotPace:
         self._unsnapped_bytes += len(commit.events)
         if self._unsnapped_bytes < self._due:
             return None
-        state = snapshots.dump(thread)
-        self._due = max(2 * len(state), SNAPSHOT_BYTES_MIN)
+        snapshot = snapshot_of(thread, commit)
+        self._due = max(2 * len(snapshot.state), SNAPSHOT_BYTES_MIN)
         if self._unsnapped_bytes < self._due:
             self._due = max(self._due, self._unsnapped_bytes * 3 // 2)
             return None
         self._unsnapped_bytes = 0
-        return Snapshot(thread.position, thread.step, state, snapshot_digest(commit.hash, state))
+        return snapshot
 
 
 class Journal:

@@ -68,9 +68,6 @@ class Log:
 
         `since` and `before` bound `updated`. For the next page, pass the last line as `after`.
         """
-        if status is not None and status not in set(Status):
-            known = [known.value for known in Status]
-            raise InvalidArgument(f"{status!r} is not a status. {suggest(status, known)}")
         query = Query(
             graph=graph,
             name_contains=name_contains,
@@ -79,7 +76,7 @@ class Log:
             before_us=to_microseconds(before) if before else None,
             after=_page_key(after),
         )
-        found = list_threads(self._threads, query, Status(status) if status else None)
+        found = list_threads(self._threads, query, None if status is None else check_status(status))
         return list(islice(found, limit))
 
     def inbox(
@@ -171,6 +168,13 @@ class Log:
 
     def __repr__(self) -> str:
         return f"Log({self.path!r}{', readonly=True' * self.readonly})"
+
+
+def check_status(status: Status | str) -> Status:
+    if status not in set(Status):
+        known = [known.value for known in Status]
+        raise InvalidArgument(f"{status!r} is not a status. {suggest(status, known)}")
+    return Status(status)
 
 
 def check_durability(durability: object) -> None:

@@ -83,6 +83,8 @@ class Threads:
             journal.flush()
         except ThreadBusy:
             self.lineage(name)  # Raises if it was the parent that vanished.
+            if self.store.find(to) is None:
+                raise  # The parent was redacted or replaced meanwhile.
             message = f"Thread {to!r} exists already. Give the fork another name, or none."
             raise ThreadExists(message, thread=to) from None
         return journal

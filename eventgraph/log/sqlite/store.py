@@ -34,9 +34,11 @@ SELECT id, name, parent, base, coalesce(CAST(position AS INTEGER), 0)
 FROM threads LEFT JOIN summaries ON thread = id WHERE
 """
 _COMMIT = "SELECT position, last, step, time_us, CAST(events AS BLOB), hash FROM commits WHERE"
+# There may be very many, so casts stand in for `_checked`.
 _HEADS = """
-SELECT t.id, t.name, t.parent, t.base, t.deleted,
-       coalesce(c.last, t.base), coalesce(c.time_us, t.created_us), coalesce(c.hash, x'')
+SELECT t.id, CAST(t.name AS TEXT), CAST(t.parent AS INTEGER), CAST(t.base AS INTEGER), t.deleted,
+       CAST(coalesce(c.last, t.base) AS INTEGER), CAST(coalesce(c.time_us, 0) AS INTEGER),
+       CAST(coalesce(c.hash, '') AS BLOB)
 FROM threads t LEFT JOIN commits c ON c.rowid =
     (SELECT rowid FROM commits WHERE thread = t.id ORDER BY position DESC LIMIT 1)
 ORDER BY t.id
@@ -180,7 +182,7 @@ class SqliteStore:
         )
 
     def recache(self, thread: int, snapshots: Iterable[Snapshot]) -> None:
-        with self._transaction() as connection:
+        with self._writer as connection:
             connection.execute("DELETE FROM snapshots WHERE thread = ?", (thread,))
             for snapshot in snapshots:
                 writes.add_snapshot(connection, thread, snapshot)
@@ -188,10 +190,12 @@ class SqliteStore:
     def digests(self) -> Sequence[str]:
         return [digest for (digest,) in self._reader.rows("SELECT digest FROM topologies")]
 
-    def replace_topology(self, old: str, digest: str, text: bytes) -> None:
-        with self._transaction() as connection:
-            connection.execute("DELETE FROM topologies WHERE digest = ?", (old,))
+    def add_topology(self, digest: str, text: bytes) -> None:
+        with self._writer as connection:
             writes.add_topology(connection, digest, text)
+
+    def drop_topology(self, digest: str) -> None:
+        self._writer.rows("DELETE FROM topologies WHERE digest = ?", (digest,))
 
     def version(self) -> object:
         return self._reader.rows("PRAGMA data_version")[0][0], self._writes

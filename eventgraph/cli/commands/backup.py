@@ -1,0 +1,23 @@
+"""`eventgraph backup`."""
+
+import click
+
+from eventgraph.cli import options
+from eventgraph.cli.commands.shared.upkeep import overwrite, report
+from eventgraph.cli.logs import open_to_read
+from eventgraph.debug.upkeep import backup
+
+
+@click.command("backup")
+@click.argument("file")
+@overwrite
+@options.db
+@options.as_json
+def command(file: str, overwrite: bool, db: str, as_json: bool) -> None:
+    """Copy the log to FILE, while runs go on.
+
+    The copy is a log itself, in one file.
+    """
+    with open_to_read(db) as log:
+        backup(log, file, overwrite=overwrite)
+    report({"file": file}, f"Copied the log to {file}.", as_json=as_json)

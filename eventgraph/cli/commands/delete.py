@@ -1,0 +1,23 @@
+"""`eventgraph delete`."""
+
+import click
+
+from eventgraph.cli import options
+from eventgraph.cli.commands.shared.upkeep import confirm, report, yes
+from eventgraph.cli.logs import open_to_write
+from eventgraph.debug.selection import select_threads
+
+
+@click.command("delete")
+@click.argument("thread")
+@yes
+@options.db
+@options.as_json
+def command(thread: str, yes: bool, db: str, as_json: bool) -> None:
+    """Delete a thread that is not running. Its forks stay whole."""
+    with open_to_write(db) as log:
+        if not yes:
+            for info in select_threads(log, thread):
+                confirm(f"Delete {thread!r}, which is {info.status} at step {info.step}?")
+        log.delete(thread)
+    report({"deleted": thread}, f"Deleted {thread!r}.", as_json=as_json)

@@ -1,0 +1,134 @@
+"""Working out what a redaction would change. Nothing is written here."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from eventgraph.core.codec.wire import to_json
+from eventgraph.core.errors import InvalidArgument
+from eventgraph.core.events import Event
+from eventgraph.debug.progress import Meter, OnProgress
+from eventgraph.debug.redaction.rewriting import Rewriter
+from eventgraph.debug.redaction.secret import Secret, Span, blank
+from eventgraph.debug.redaction.streams import Leaf, Stream
+from eventgraph.debug.redaction.values import Irreplaceable, Place
+from eventgraph.log.lineage import Lineage
+from eventgraph.log.replay import MALFORMED
+from eventgraph.log.store import Commit, Head
+from eventgraph.log.threads import Threads
+
+Spans: TypeAlias = defaultdict[Leaf, set[Span]]
+
+
+@dataclass(frozen=True)
+class Edits:
+    """What changes in one stored thread."""
+
+    head: Head
+    first: int
+    """The position of the first commit whose hash changes."""
+    commits: dict[int, bytes]
+    """The new events of its commits, by position."""
+    positions: list[int]
+    """Of the events that change, inherited ones included."""
+
+
+class Plan:
+    """Two passes, since only a later event shows that a string was the beginning of the secret."""
+
+    def __init__(self, secret: Secret) -> None:
+        self._secret = secret
+        self._found: dict[Head, dict[int, Spans]] = {}
+        """For each thread, what its history shows to be in it or its ancestors, by their ids."""
+
+    def search(self, threads: Threads, progress: OnProgress | None = None) -> None:
+        """Read the threads that have changed since the last call."""
+        known, heads = self._found, threads.store.heads()
+        meter = Meter(sum(head.last for head in heads), progress)
+        self._found = {
+            head: known[head] if head in known else self._search(threads, head, meter)
+            for head in heads
+        }
+
+    def edits(self, threads: Threads) -> list[Edits]:
+        """For each thread that has to be chained anew, ancestors first."""
+        spans, edited = self._merged(), dict[int, Edits]()
+        for head in self._found:
+            holder = threads.lineage_of(head.id).holder(head.base)
+            inherits = holder.id in edited and edited[holder.id].first <= head.base
+            if head.hash and (inherits or head.id in spans):
+                commits, positions = self._rewrite(threads, head, spans)
+                first = head.base + 1 if inherits else min(commits, default=head.base + 1)
+                edited[head.id] = Edits(head, first, commits, positions)
+        return list(edited.values())
+
+    def _merged(self) -> dict[int, Spans]:
+        merged: dict[int, Spans] = {}
+        for found in self._found.values():
+            for thread, leaves in found.items():
+                spans = merged.setdefault(thread, defaultdict(set))
+                for leaf, more in leaves.items():
+                    spans[leaf] |= more
+        return merged
+
+    def _search(self, threads: Threads, head: Head, meter: Meter) -> dict[int, Spans]:
+        if self._secret.spans(head.name):
+            raise InvalidArgument(
+                f"The text is part of the name of thread {head.name!r}, which cannot be changed. "
+                "Delete that thread and its forks, then redact again. To keep a thread that is no "
+                "fork, first export it and import it under another name. Nothing was changed."
+            )
+        found: defaultdict[int, Spans] = defaultdict(lambda: defaultdict(set))
+        if not head.hash:
+            return found
+        lineage = threads.lineage_of(head.id)
+        streams: defaultdict[Place, Stream] = defaultdict(lambda: Stream(self._secret))
+
+        def note(place: Place, leaf: Leaf, text: str) -> str:
+            for where, span in streams[place].feed(leaf, text):
+                found[lineage.holder(where[0]).id][where].add(span)
+            return text
+
+        rewriter = Rewriter(self._secret, threads.topologies, note)
+        for commit, events, changed in _rewritten(lineage, rewriter):
+            if changed:  # By a key, say, or a traceback.
+                found.setdefault(lineage.holder(commit.position).id, defaultdict(set))
+            meter.advance(len(events))
+        return found
+
+    def _rewrite(
+        self, threads: Threads, head: Head, spans: dict[int, Spans]
+    ) -> tuple[dict[int, bytes], list[int]]:
+        lineage = threads.lineage_of(head.id)
+
+        def edit(_place: Place, leaf: Leaf, text: str) -> str:
+            leaves = spans.get(lineage.holder(leaf[0]).id)
+            return blank(text, leaves[leaf]) if leaves and leaf in leaves else text
+
+        rewriter = Rewriter(self._secret, threads.topologies, edit)
+        commits, positions = {}, []
+        for commit, events, changed in _rewritten(lineage, rewriter):
+            positions += changed
+            if changed and commit.position > head.base:
+                commits[commit.position] = to_json(events)
+        return commits, positions
+
+
+def _rewritten(
+    lineage: Lineage, rewriter: Rewriter
+) -> Iterator[tuple[Commit, list[Event], list[int]]]:
+    """Each commit, with its new events and the positions of those that differ."""
+    for commit, events in lineage.read():
+        try:
+            new = [rewriter.rewrite(event) for event in events]
+        except Irreplaceable as error:
+            raise InvalidArgument(
+                f"In thread {lineage.row.name!r}, at position {rewriter.position}, the text is "
+                f"{error}, which cannot be replaced. Delete that thread and its forks, then "
+                "redact again. Nothing was changed."
+            ) from None
+        except MALFORMED:
+            raise lineage.damage(rewriter.position, "it cannot be folded once redacted") from None
+        pairs = enumerate(zip(events, new, strict=True), commit.position)
+        yield commit, new, [position for position, (a, b) in pairs if a != b]

@@ -1,0 +1,152 @@
+"""One thread's events, with a secret taken out.
+
+The thread is folded twice, as it is and as it will be. That gives every change its context, and
+shows that the new events still follow from each other.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, TypeVar
+
+from msgspec import UNSET, Struct
+from msgspec.structs import fields, replace
+
+from eventgraph.core import events as ev
+from eventgraph.core.channels import needs_change
+from eventgraph.core.codec.wire import Wire, identical, to_json
+from eventgraph.core.fold import apply
+from eventgraph.core.state import Thread
+from eventgraph.debug.redaction.graphs import scrubbed_topology
+from eventgraph.debug.redaction.secret import Secret
+from eventgraph.debug.redaction.streams import Leaf
+from eventgraph.debug.redaction.values import Place, Scrubber
+from eventgraph.log.topologies import Topologies
+
+S = TypeVar("S", bound=Struct)
+
+NAMESPACE = "eventgraph.redaction"
+"""Of the `Extension` event that ends a redacted thread, with the data `{"positions": [...]}`."""
+
+# The log's own words and ids, and what `Rewriter._special` sees to. Any other field is scrubbed,
+# so that one which is added to an event later is not missed.
+_NOT_TEXT = {"owner", "seed", "digest", "call", "status", "when", "op"}
+_SPECIAL = {"changes", "arguments", "expects"}
+
+
+class Rewriter:
+    """Takes a thread's events in order. `edit` gives the new form of each string of a value."""
+
+    def __init__(
+        self, secret: Secret, topologies: Topologies, edit: Callable[[Place, Leaf, str], str]
+    ) -> None:
+        self._secret, self._topologies, self._edit = secret, topologies, edit
+        self._scrubber = Scrubber(secret, self._edit_next)
+        self._old, self._new = Thread(), Thread()
+        self._strings = 0
+
+    @property
+    def position(self) -> int:
+        """Of the event that is next, or being rewritten."""
+        return self._old.position + 1
+
+    def rewrite(self, event: ev.Event) -> ev.Event:
+        self._strings = 0
+        is_ours = type(event) is ev.Extension and event.namespace == NAMESPACE
+        new = event if is_ours else self._struct(self._special(event), _place(event))
+        apply(self._new, new, self._topologies)
+        apply(self._old, event, self._topologies)
+        return new
+
+    def _edit_next(self, place: Place, text: str) -> str:
+        self._strings += 1
+        return self._edit(place, (self.position, self._strings), text)
+
+    def _struct(self, struct: S, place: Place) -> S:
+        kind: type = type(struct)
+        scrubbed = {}
+        for name, is_value in _fields(kind):
+            if part := getattr(struct, name):
+                scrub = self._scrubber.value if is_value else self._part
+                scrubbed[name] = scrub(part, place)
+        return replace(struct, **scrubbed)
+
+    def _part(self, part: Any, place: Place) -> Any:
+        if type(part) is str:
+            return self._secret.hide(part)
+        if type(part) is list:
+            return [self._part(item, place) for item in part]
+        if type(part) is dict:
+            return {self._secret.hide(key): self._part(item, place) for key, item in part.items()}
+        return self._struct(part, place) if isinstance(part, Struct) else part
+
+    def _special(self, event: ev.Event) -> ev.Event:
+        match event:
+            case ev.Routed() | ev.Updated() if event.changes:
+                return replace(event, changes=list(self._changes(event)))
+            case ev.EffectStarted():
+                return self._with_arguments(event)
+            case ev.Asked() if self._secret.spans(to_json(event.expects).decode()):
+                return replace(event, expects="unchecked")  # The node still checks its answer.
+            case ev.GraphAdopted():
+                topology = self._topologies(event.digest)
+                if (scrubbed := scrubbed_topology(topology, self._secret)) != topology:
+                    return replace(event, digest=self._topologies.offer(scrubbed))
+        return event
+
+    def _with_arguments(self, event: ev.EffectStarted) -> ev.EffectStarted:
+        place = "arguments", event.key
+        if event.op is None:
+            return replace(event, arguments=self._scrubber.value(event.arguments, place))
+        old = self._old.precedents.latest.get(event.key)
+        new = self._new.precedents.latest.get(self._secret.hide(event.key))
+        op, arguments = self._scrubber.change(event.op, event.arguments, old, new, place)
+        return replace(event, op=op, arguments=arguments)
+
+    def _changes(self, event: ev.Routed | ev.Updated) -> Iterator[ev.Change]:
+        scope, changes = getattr(event, "scope", ev.TOP), iter(event.changes)
+        specs = self._old.frames[scope].topology.channels
+        old, new = (thread.frames[scope].channels.copy() for thread in (self._old, self._new))
+        pairs = zip(_applied(self._old, event), _applied(self._new, event), strict=True)
+        for write, new_write in pairs:
+            name, reducer = write.channel, specs[write.channel].reducer
+            change = new_change = None
+            if needs_change(write, reducer):
+                change = next(changes)
+                # Reading a list joins it, and an append has no need of it.
+                before = [
+                    None if change.op == "append" else c.cells[name].value for c in (old, new)
+                ]
+                new_change = self._change(change, write, new_write, before, (scope, name))
+                yield new_change
+            old.write(write, reducer, change)
+            new.write(new_write, reducer, new_change)
+
+    def _change(
+        self, change: ev.Change, write: ev.Write, new: ev.Write, before: list[Wire], place: Place
+    ) -> ev.Change:
+        implied = change.value is UNSET
+        operand = write.value if implied else change.value
+        op, operand = self._scrubber.change(change.op, operand, before[0], before[1], place)
+        return ev.Change(op, UNSET if implied and identical(operand, new.value) else operand)
+
+
+def _place(event: ev.Event) -> Place:
+    if type(event) is ev.ChannelWritten:
+        return event.type, event.scope, event.channel
+    return event.type, *(getattr(event, name, None) for name in ("scope", "node", "send"))
+
+
+def _applied(thread: Thread, event: ev.Event) -> list[ev.Write]:
+    if type(event) is ev.StepCommitted:
+        return [write for _, task in thread.frames[event.scope].in_order() for write in task.writes]
+    return thread.staged
+
+
+@cache
+def _fields(kind: type[Struct]) -> list[tuple[str, bool]]:
+    """The fields to scrub, and whether each holds a user's value."""
+    return [
+        (field.name, field.type in (Wire, list[Wire]))
+        for field in fields(kind)
+        if field.name not in _NOT_TEXT | _SPECIAL and field.type not in (int, bool, float)
+    ]

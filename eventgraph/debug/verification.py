@@ -1,0 +1,119 @@
+"""Checking a log: its storage, every hash, and each cache against a fresh fold."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from hashlib import sha256
+
+from eventgraph.core.errors import CorruptLog, UnknownThread
+from eventgraph.core.state import Thread
+from eventgraph.core.status import Status
+from eventgraph.debug.progress import Meter, OnProgress
+from eventgraph.log.chain import snapshot_of
+from eventgraph.log.log import Log
+from eventgraph.log.positions import LATEST
+from eventgraph.log.replay import refold
+from eventgraph.log.store import Commit, Head, Snapshot, Store, Summary
+from eventgraph.log.summaries import summarise
+from eventgraph.log.threads import Threads
+
+__all__ = ["Problem", "Verification", "verify"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    thread: str | None
+    """None for damage to the file itself."""
+    position: int | None
+    """Of the thread's first bad event, or of the cache."""
+    message: str
+    in_cache: bool = False
+    """No event is harmed, and `rebuild` repairs it."""
+
+
+@dataclass(frozen=True)
+class Verification:
+    threads: int
+    events: int
+    problems: list[Problem]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+def verify(log: Log, *, progress: OnProgress | None = None) -> Verification:
+    """Read the whole log, a thread at a time, while runs go on. Nothing is written."""
+    threads, heads = log._threads, list[Head]()
+    problems = list[Problem]()
+    try:
+        heads += threads.store.heads()
+        meter = Meter(sum(head.last - head.base for head in heads), progress)
+        for head in heads:
+            problems += _problems(threads, head, meter)
+        for line in threads.store.housekeeping.check():
+            problems.append(Problem(None, None, f"The file is damaged: {line}."))
+    except CorruptLog as error:
+        problems.append(Problem(None, None, str(error)))
+    living = sum(not head.deleted for head in heads)
+    return Verification(living, sum(head.last - head.base for head in heads), problems)
+
+
+def _problems(threads: Threads, head: Head, meter: Meter) -> Iterator[Problem]:
+    if head.deleted and not head.hash:
+        return  # It only links a fork to an older ancestor.
+    try:
+        for position, cache in _wrong_caches(threads, head, meter):
+            message = (
+                f"Thread {head.name!r} has a {cache} at position {position} that its events do "
+                "not bear out. `rebuild` repairs it."
+            )
+            yield Problem(head.name, position, message, in_cache=True)
+    except UnknownThread:
+        pass  # Deleted meanwhile.
+    except CorruptLog as error:
+        if _still_stored(threads.store, head):
+            yield Problem(head.name, error.position, str(error))
+
+
+def _wrong_caches(threads: Threads, head: Head, meter: Meter) -> Iterator[tuple[int, str]]:
+    """A cache that is missing is not wrong. Both are read first, as the thread may be growing."""
+    summary, stored = None, _fingerprints(threads.store, head.id)
+    try:
+        summary = threads.store.summary(head.id)
+    except CorruptLog:
+        yield head.last, "summary"
+    for thread, commit in refold(threads.lineage_of(head.id), threads.topologies):
+        position = thread.position
+        if position in stored and stored.pop(position) != _fingerprint(snapshot_of(thread, commit)):
+            yield position, "snapshot"
+        if summary and _contradicts(summary, thread, commit, head):
+            yield summary.position, "summary"
+        meter.advance(commit.last - commit.position + 1)
+    yield from ((position, "snapshot") for position in stored)
+
+
+def _contradicts(summary: Summary, thread: Thread, commit: Commit, head: Head) -> bool:
+    if summary.position == thread.position:
+        return summary != summarise(thread, commit.time_us)
+    # Only a run in progress leaves its summary behind.
+    return summary.position < thread.position == head.last and thread.status is not Status.RUNNING
+
+
+def _fingerprints(store: Store, thread: int) -> dict[int, object]:
+    found, position = {}, LATEST
+    while snapshot := store.snapshot(thread, position, LATEST):
+        found[snapshot.position], position = _fingerprint(snapshot), snapshot.position - 1
+    return found
+
+
+def _fingerprint(snapshot: Snapshot) -> object:
+    return snapshot.step, snapshot.digest, sha256(snapshot.state).digest()
+
+
+def _still_stored(store: Store, head: Head) -> bool:
+    """Deleting or redacting a thread while it is read looks like damage."""
+    try:
+        last = store.commit_at(head.id, head.last)
+    except CorruptLog:
+        return True
+    return last.hash == head.hash if last else not head.hash

@@ -1,0 +1,121 @@
+"""The commands that search, export and look after a log."""
+
+import os
+
+import pytest
+
+from tests.debug.upkeep_support import asking, counter, run, sql
+
+SECRET = "sk-Zq81xWv47KpL09"
+
+
+@pytest.fixture
+def db(cli):
+    path = cli.folder / "eventgraph.db"
+    run(counter(2, f"\x1b[2J{SECRET}"), path, "done")
+    run(asking(), path, "asks")
+    return path
+
+
+pytestmark = pytest.mark.usefixtures("db")
+
+
+def names(cli, *args):
+    return [line["thread"] for line in cli.lines("threads", *args)]
+
+
+def typed(cli, *args, lines):
+    """Runs with a terminal for its input, and gives the exit status and stdout."""
+    keyboard, terminal = os.openpty()
+    with cli.start(*args, stdin=terminal, start_new_session=True) as child:
+        for cue, line in lines:
+            seen = ""
+            while cue not in seen:
+                seen += child.stderr.read(1) or pytest.fail(f"No {cue!r} in {seen!r}")
+            os.write(keyboard, f"{line}\n".encode())
+        stdout, _ = child.communicate()
+    os.close(keyboard)
+    os.close(terminal)
+    return child.returncode, stdout
+
+
+def test_search(cli):
+    assert [hit["step"] for hit in cli.lines("search", SECRET.upper())] == [1, 2]
+    done = cli("search", SECRET, "--limit", "1")
+    assert rf"\x1b[2J{SECRET} 0" in done.stdout
+    assert "--limit" in done.stderr
+    assert cli("search", "--", "-absent").stderr == "No hits.\n"
+
+
+def test_export_and_import(cli):
+    cli("export", "done", "-o", "done.jsonl")
+    assert cli("export", "done").stdout == (cli.folder / "done.jsonl").read_text()
+    assert cli.lines("export", "done")[0] == {"kind": "eventgraph", "version": 1}
+    assert "--overwrite" in cli("export", "done", "-o", "done.jsonl", exits=2).stderr
+    assert "exists already" in cli("import", "done.jsonl", exits=2).stderr
+    assert cli.json("import", "done.jsonl", "--db", "new.db", "--to", "t")["thread"] == "t"
+    assert cli.json("export", "--sqlite", "flat.db") == {"threads": 2, "file": "flat.db"}
+
+
+@pytest.mark.parametrize(
+    "args", ["", "done asks", "done -o a --sqlite b", "--sqlite eventgraph.db", "--otlp nowhere"]
+)
+def test_bad_exports(cli, args):
+    assert cli("export", *args.split(), exits=2).stdout == ""
+
+
+def test_verify_rebuild_and_backup(cli, db):
+    assert cli.json("backup", "copy.db") == {"file": "copy.db"}
+    sql(db, "UPDATE summaries SET graph = 'other'")
+    assert "`rebuild` repairs it" in cli("verify", exits=1).stdout
+    assert cli.json("rebuild") == {"ok": True, "problems": []}
+    sql(db, "UPDATE commits SET events = replace(events, '09 1', '09 7')")
+    (problem,) = cli.json("verify", exits=1)["problems"]
+    assert (problem["thread"], problem["position"]) == ("done", 10)
+    assert "sound: 2 threads" in cli("verify", "--db", "copy.db").stdout
+
+
+def test_a_terminal_gets_a_progress_bar(cli):
+    assert "Verifying" in cli.on_terminal("verify")
+
+
+def test_delete_and_prune_ask_first(cli):
+    assert "--yes" in cli("delete", "done", exits=2).stderr
+    assert "--yes" in cli("prune", "--older-than", "0s", exits=2).stderr
+    assert typed(cli, "delete", "done", lines=[("[y/N]", "n")])[0] == 1
+    assert cli.json("prune", "--older-than", "0s", "--dry-run")["threads"] == ["done"]
+    assert names(cli) == ["asks", "done"]
+    assert "Deleted 1 thread." in cli("prune", "--older-than", "0s", "--yes").stdout
+    assert typed(cli, "delete", "asks", lines=[("[y/N]", "y")]) == (0, "Deleted 'asks'.\n")
+    assert names(cli) == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_redact_leaves_no_trace_in_any_file(cli, db, encoding):
+    cli("search", SECRET)
+    done = cli("redact", "--yes", stdin=f"{SECRET}\r\n".encode(encoding))
+    assert (done.stdout, done.stderr) == ("Redacted 2 events in 1 thread.\n", "")
+    assert list(cli.folder.glob("eventgraph.db*")) == [db]
+    assert SECRET.encode() not in db.read_bytes()
+    cli("verify")
+
+
+def test_redact_at_a_prompt(cli):
+    lines = [("Secret:", SECRET), ("[y/N]", "y")]
+    assert typed(cli, "redact", lines=lines) == (0, "Redacted 2 events in 1 thread.\n")
+
+
+@pytest.mark.parametrize(
+    ("args", "stdin"),
+    [
+        ([SECRET], ""),
+        ([f"--{SECRET}"], ""),
+        ([], SECRET),
+        (["--yes"], f"{SECRET}\nmore"),
+        (["--yes"], ""),
+    ],
+)
+def test_a_refused_redaction_does_not_show_the_secret(cli, db, args, stdin):
+    done = cli("redact", *args, stdin=stdin.encode(), exits=2)
+    assert SECRET not in done.stdout + done.stderr
+    assert SECRET.encode() in db.read_bytes()

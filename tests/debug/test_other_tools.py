@@ -1,0 +1,179 @@
+"""Runs as flat tables, and as OpenTelemetry traces."""
+
+import json
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+import eventgraph as eg
+from eventgraph import Engine, Log, Retry, Usage
+from eventgraph.agents import create_react_graph
+from eventgraph.debug.exports import export_thread, open_export
+from eventgraph.debug.otlp import export_otlp
+from eventgraph.debug.tables import export_sqlite
+from eventgraph.log.views import to_microseconds
+from eventgraph.models import ScriptedProvider, ToolCall
+from tests.debug.upkeep_support import asking, counter, run, sql
+from tests.engines import chain
+
+
+def add(a: int, b: int) -> int:
+    """Add two numbers."""
+    return a + b
+
+
+@pytest.fixture
+def log(db):
+    script = [ToolCall("add", {"a": 1, "b": 2}), "It is three."]
+    agent = create_react_graph(ScriptedProvider(script, usage=Usage(10, 5)), [add])
+    with Log(db, durability="normal") as opened:
+        run(agent, opened, "agent", {"messages": "A private question"})
+        yield opened
+
+
+def test_tables_are_flat_and_searchable(log, tmp_path):
+    export_sqlite(log, flat := tmp_path / "flat.db")
+    assert sql(flat, "SELECT thread, status, graph FROM threads") == [
+        ("agent", "completed", "react")
+    ]
+    assert sql(flat, "SELECT count(*) FROM events") == [(len(log.events("agent")),)]
+    calls = "SELECT model, input_tokens, stop_reason, reply FROM model_calls"
+    assert sql(flat, calls)[1] == ("scripted", 10, "end", "It is three.")
+    matches = "SELECT type FROM events WHERE rowid IN (SELECT rowid FROM events_fts('private'))"
+    assert ("write",) in sql(flat, matches)
+
+
+def test_text_stays_text_and_the_log_keeps_its_wal(log, db, tmp_path):
+    value = ["007", "'); DROP TABLE events; --", "a\0b\ud800", 2**80, {"a": 1, "A": 2}]
+    run(chain(a=lambda state: None), log, "007", {"x": value})
+    export_sqlite(log, flat := tmp_path / "flat.db", ["007", "007"])
+    assert sql(flat, "SELECT thread FROM threads") == [("007",)]
+    ((stored,),) = sql(flat, "SELECT value FROM channels WHERE channel = 'x'")
+    assert json.loads(stored)[:2] == value[:2]
+    assert r"a\x00b\ud800" in sql(flat, "SELECT text FROM events WHERE channel = 'x'")[0][0]
+    assert db.with_name(f"{db.name}-wal").exists()
+    with pytest.raises(eg.UnknownThread):
+        export_sqlite(log, tmp_path / "other.db", "00")
+
+
+class Collector(HTTPServer):
+    status = 200
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.paths, self.spans, self.raw = set(), [], b""
+
+    def named(self, name):
+        return [span for span in self.spans if span.name == name]
+
+    def ancestry(self, span):
+        by_id = {each.span_id: each for each in self.spans}
+        above = self.ancestry(by_id[span.parent_span_id]) if span.parent_span_id else []
+        return [*above, span.name]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.paths.add(self.path)
+        self.server.raw += body
+        for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
+            self.server.spans += [span for scope in resource.scope_spans for span in scope.spans]
+        self.send_response(self.server.status)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    def log_message(self, *_args):
+        pass
+
+
+@pytest.fixture
+def collector(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with Collector() as server:
+        thread = threading.Thread(target=server.serve_forever, args=[0.01])
+        thread.start()
+        yield server
+        server.shutdown()
+        thread.join()
+
+
+def attributes(span):
+    return {a.key: getattr(a.value, a.value.WhichOneof("value")) for a in span.attributes}
+
+
+def test_an_agent_is_a_trace_with_its_recorded_times_and_no_content(log, collector):
+    assert export_otlp(log, collector.url) == len(collector.spans)
+    assert collector.paths == {"/v1/traces"}
+    assert len({span.trace_id for span in collector.spans}) == 1
+    (root,), events = collector.named("invoke_workflow react"), log.events("agent")
+    times = [to_microseconds(entry.time) * 1000 for entry in (events[0], events[-1])]
+    assert [root.start_time_unix_nano, root.end_time_unix_nano] == times
+    chat, (tool,) = collector.named("chat scripted")[0], collector.named("execute_tool add")
+    assert collector.ancestry(chat) == [root.name, "model", chat.name]
+    assert attributes(tool)["gen_ai.tool.name"] == "add"
+    assert attributes(chat).items() >= {
+        ("gen_ai.operation.name", "chat"),
+        ("gen_ai.conversation.id", "agent"),
+        ("gen_ai.usage.input_tokens", 10),
+        ("gen_ai.usage.output_tokens", 5),
+    }
+    assert b"private" not in collector.raw
+
+
+def test_no_span_is_dropped_and_ids_repeat(log, collector):
+    run(counter(600), log, "long")
+    assert export_otlp(log, f"{collector.url}/custom", "long") == 601
+    export_otlp(log, f"{collector.url}/custom", "long")
+    assert (len(collector.spans), len({span.span_id for span in collector.spans})) == (1202, 601)
+    assert collector.paths == {"/custom"}
+
+
+def test_a_failure_shows_with_its_retries(log, collector):
+    retry = Retry(tries=2, pause=0)
+    with pytest.raises(eg.NodeFailed):
+        run(chain(divide=(lambda state: 1 / 0, {"retry": retry})), log, "fails")
+    export_otlp(log, collector.url, "fails")
+    task, call = collector.spans
+    assert attributes(task)["error.type"] == attributes(call)["error.type"] == "ZeroDivisionError"
+    assert task.status.message == "division by zero"
+    assert [event.name for event in task.events] == ["exception"] * 2
+
+
+def test_a_fork_sends_only_its_own_calls_and_subgraphs_nest(log, collector):
+    with Engine(chain(host=asking()), log) as engine:
+        engine.run(thread="t")
+        engine.resume(engine.fork("t", to="fork").thread, "yes")
+    export_otlp(log, collector.url, "fork")
+    assert collector.ancestry(collector.spans[0]) == ["invoke_workflow graph", "host", "ask"]
+    assert len(collector.spans) == 3
+
+
+def test_a_crashed_call_ends_in_an_error(log, collector, tmp_path):
+    run(chain(a=lambda state: export_thread(log, "t", tmp_path / "t.jsonl")), log, "t")
+    with open_export(tmp_path / "t.jsonl") as crashed:
+        export_otlp(crashed, collector.url)
+    assert [attributes(span)["error.type"] for span in collector.spans] == ["crashed"] * 2
+
+
+def test_a_refusal_is_an_error(log, collector):
+    collector.status = 400
+    with pytest.raises(eg.EventgraphError, match="took 0 spans"):
+        export_otlp(log, collector.url)
+
+
+@pytest.mark.parametrize("url", ["", "collector:4318", "grpc://collector", "http://", "http://a:b"])
+def test_an_address_is_required(log, url, monkeypatch):
+    monkeypatch.setitem(sys.modules, "eventgraph.debug.otlp_sender", None)  # Nothing can be sent.
+    with pytest.raises(eg.InvalidArgument, match="URL"):
+        export_otlp(log, url)
+
+
+def test_a_missing_extra_is_installed_from_where_eventgraph_came(log, collector, monkeypatch):
+    monkeypatch.setitem(sys.modules, "eventgraph.debug.otlp_sender", None)
+    with pytest.raises(eg.EventgraphError, match=r"pip install '(eventgraph\[otlp\] @ |\.\[otlp)"):
+        export_otlp(log, collector.url)

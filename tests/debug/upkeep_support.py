@@ -1,0 +1,38 @@
+"""Logs to look after, and ways to harm and inspect them."""
+
+import apsw
+
+from eventgraph import END, Channel, Engine, append
+from tests.engines import chain
+
+
+def counter(steps, note="note"):
+    def count(state):
+        return {"x": state["x"] + 1, "log": [f"{note} {state['x']}"]}
+
+    graph = chain({"x": Channel(int, initial=0), "log": Channel(reducer=append)}, count=count)
+    graph.add_conditional_edges("count", lambda state: "count" if state["x"] < steps else END)
+    return graph
+
+
+def asking():
+    return chain(ask=lambda state, ctx: {"log": [ctx.interrupt({"about": state["x"]})]})
+
+
+def run(graph, log, thread, input=None, **options):
+    with Engine(graph, log, durability="normal") as engine:
+        return engine.run(input, thread=thread, **options)
+
+
+def sql(db, statement, *parameters):
+    """On a second apsw connection, which is safe beside an open log."""
+    connection = apsw.Connection(str(db))
+    try:
+        return connection.execute(statement, parameters).fetchall()
+    finally:
+        connection.close()
+
+
+def everything(log):
+    """Each thread's events and state."""
+    return {t.thread: (log.events(t.thread), log.state(t.thread)) for t in log.threads()}
