@@ -19,6 +19,6 @@ def opened(source: Source) -> AbstractContextManager[Log]:
     try:
         return Log(source, readonly=True)
     except CorruptLog:
-        if Path(source).suffix in (".db", ".sqlite", ".sqlite3"):
+        if Path(source).suffix in (".db", ".sqlite", ".sqlite3"):  # A damaged log, then.
             raise
     return open_export(source)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,12 +61,14 @@ def command(
         raise click.UsageError("Give a THREAD, an export FILE or --all, and only one of them.")
     steps_through = pdb and (steps is not None or node is not None)
     narrowing: dict[str, Any] = {**(steps or {}), "node": node}
+    wrap = debugger.stop_inside if steps_through else None
     loaded, status = import_graph(graph), Exit.OK
     is_export = target is not None and _is_export(target, db)
     with debug.open_export(str(target)) if is_export else open_to_read(db) as log:
-        threads = _threads_of(log, loaded.name) if every else [None if is_export else target]
+        threads: Sequence[str | None] = [None if is_export else target]
+        if every:
+            threads = _threads_of(log, loaded.name, narrowing.get("first", 0))
         for thread in threads:
-            wrap = debugger.stop_inside if steps_through else None
             report = debug.replay(loaded, log, thread, wrap=wrap, **narrowing)
             _print(report, as_json)
             if pdb and not steps_through and report.error:
@@ -84,17 +87,19 @@ def _is_export(target: str, db: str) -> bool:
         return all(info.thread != target for info in log.threads(name_contains=target))
 
 
-def _threads_of(log: Log, graph: str) -> list[str | None]:
+def _threads_of(log: Log, graph: str, step: int) -> list[str]:
+    """Those that have got as far as `step`, oldest first."""
     if infos := log.threads(graph=graph):
-        return [info.thread for info in reversed(infos)]
+        return [info.thread for info in reversed(infos) if info.step + 1 >= step]
     raise click.UsageError(f"No thread follows a graph named {graph!r}.")
 
 
 def _print(report: "ReplayReport", as_json: bool) -> None:
-    if report.error:
-        output.remark(fault_of(report.error).traceback.rstrip())
+    traceback = fault_of(report.error).traceback if report.error else None
     if not as_json:
         print_marked(str(report).split("\n"))
+        if traceback:
+            output.block(traceback.rstrip())
         return
     divergence, failure = report.divergence, report.failure
     output.json_line(
@@ -103,6 +108,7 @@ def _print(report: "ReplayReport", as_json: bool) -> None:
             "ok": report.ok,
             "divergence": divergence and _divergence_data(divergence),
             "failure": failure and {**_place_data(failure), **asdict(failure.fault)},
+            "traceback": traceback,
             "tasks": report.tasks,
             "skipped": report.skipped,
         }

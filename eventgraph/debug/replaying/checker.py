@@ -35,7 +35,7 @@ class Checker:
         if isinstance(event, ev.StepCommitted):
             for key, task in scope.frame.in_order():
                 self._task(scope, key, task)
-        elif isinstance(scope.origin, tuple) and self._selects(scope.origin[0], scope.origin[1][0]):
+        elif isinstance(scope.origin, tuple) and self._selects(scope, START):
             with self._at(*scope.origin):
                 tasks.check_inputs(*scope.origin, self._thread.staged)
         channels = self._reducers(scope, event)
@@ -124,20 +124,23 @@ class Checker:
         return self._only in (None, node, *scope.hosts)
 
     def _skip(self, scope: Scope, key: ev.TaskKey, reason: str) -> None:
-        self._report.skipped.append(f"{Place(*self._place(scope, key)).where}: {reason}.")
+        self._report.skipped.append(f"{self._place(scope, key).where}: {reason}.")
 
     def _note_failure(
         self, scope: Scope, key: ev.TaskKey, fault: ev.Fault | None, error: Exception | None
     ) -> None:
         if fault and error and not self._report.failure:
-            self._report.failure = Failure(*self._place(scope, key), fault, error)
+            self._report.failure = Failure(
+                **vars(self._place(scope, key)), fault=fault, error=error
+            )
 
-    def _place(self, scope: Scope, key: ev.TaskKey) -> tuple[int, tuple[str, ...], int | None]:
+    def _place(self, scope: Scope, key: ev.TaskKey) -> Place:
         path = (*scope.hosts, key[0])
-        return self._thread.step + (path != (START,)), path, key[1]
+        return Place(self._thread.step + (path != (START,)), path, key[1])
 
     @contextmanager
     def _at(self, scope: Scope, key: ev.TaskKey) -> Iterator[None]:
+        """Whatever goes wrong in the block is a divergence at this task."""
         try:
             yield
             return
@@ -147,7 +150,7 @@ class Checker:
             differs = Differs("graph", " ".join(error.differences))
         except EventgraphError as error:
             differs = failing(None, cause_of(error))
-        self._report.divergence = differs.at(*self._place(scope, key))
+        self._report.divergence = differs.at(self._place(scope, key))
         raise Diverged
 
 

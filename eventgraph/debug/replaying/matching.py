@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec import UNSET
@@ -12,28 +12,25 @@ from eventgraph.core.codec.shapes import dict_wire
 from eventgraph.core.codec.wire import Wire, equivalent
 from eventgraph.core.events import Fault, Write
 from eventgraph.debug.redaction import REDACTED
-from eventgraph.debug.replaying.reports import Divergence, Kind
+from eventgraph.debug.replaying.reports import Divergence, Kind, Place
 from eventgraph.debug.values import differences
 from eventgraph.engine.outcomes import fault_of
 
 _ADDRESS = re.compile(r"(?<= at )0x[0-9A-Fa-f]+")
 
 
+@dataclass(eq=False)
 class Differs(Exception):
     """A divergence, before its place is known."""
 
-    def __init__(
-        self,
-        kind: Kind,
-        summary: str,
-        recorded: Any = UNSET,
-        replayed: Any = UNSET,
-        error: Exception | None = None,
-    ) -> None:
-        super().__init__(summary)
-        sides = {"recorded": recorded, "replayed": replayed}
-        self.at = partial(Divergence, kind=kind, summary=summary, error=error, **sides)
-        """Takes the fields of a `Place`."""
+    kind: Kind
+    summary: str
+    recorded: Any = UNSET
+    replayed: Any = UNSET
+    error: Exception | None = None
+
+    def at(self, place: Place) -> Divergence:
+        return Divergence(**vars(place), **vars(self))
 
 
 def mismatch(kind: Kind, summary: str, recorded: Wire, replayed: Wire) -> Differs | None:
