@@ -5,8 +5,9 @@ import pytest
 
 import eventgraph as eg
 from eventgraph import Engine, Usage, UsageAccumulator
+from eventgraph.agents import create_react_graph
 from eventgraph.debug import replay, what_if
-from eventgraph.models import Message, Reply, ScriptedProvider, call_model
+from eventgraph.models import Message, Reply, ScriptedProvider, ToolCall, call_model
 from tests.engines import chain, parallel
 
 
@@ -97,3 +98,26 @@ def test_an_effect_under_way_beside_the_edit_is_not_repeated():
         engine.run(thread="t")
         result = what_if(engine, "t", result="other", key="look")
     assert (result.values, len(charges)) == ({"x": "other", "log": [True]}, 1)
+
+
+def test_an_agent_with_another_tool_result_or_another_tool_call():
+    cities = []
+
+    async def weather(city: str) -> str:
+        """Look up the weather."""
+        cities.append(city)
+        return "sunny"
+
+    def echo(request):
+        return f"It is {request.messages[-1].content}."
+
+    call = ToolCall("weather", {"city": "Paris"})
+    graph = create_react_graph(ScriptedProvider([call, echo, echo, echo]), [weather])
+    with Engine(graph, ":memory:") as engine:
+        engine.run({"messages": "Weather?"}, thread="t")
+        rainy = what_if(engine, "t", result="rainy", key="tool:weather")
+        assert (rainy.values["messages"][-1].content, cities) == ("It is rainy.", ["Paris"])
+        rome = Message("assistant", tool_calls=(ToolCall("weather", {"city": "Rome"}),))
+        what_if(engine, "t", reply=rome)
+        assert all(replay(graph, engine.log, info.thread).ok for info in engine.log.threads())
+    assert cities == ["Paris", "Rome"]
