@@ -1,0 +1,118 @@
+"""The dialogues that lead to a write, and what follows one."""
+
+from collections.abc import Callable
+from functools import partial
+
+from textual.app import App
+
+from eventgraph import (
+    EventgraphError,
+    InvalidResume,
+    Log,
+    RunResult,
+    Status,
+    ThreadInfo,
+    ThreadState,
+)
+from eventgraph.debug.families import thread_info
+from eventgraph.debug.recording import Recording
+from eventgraph.tui.desk import Desk, verb_for
+from eventgraph.tui.loader import Loader
+from eventgraph.tui.screens.confirm import Confirm
+from eventgraph.tui.spot import Place
+
+
+class Clerk:
+    """The forms are imported when they are first needed: a text editor is slow to import."""
+
+    def __init__(
+        self, app: App[None], log: Log, desk: Desk, written: Callable[[str | None], None]
+    ) -> None:
+        """`written` is told of each write, with the thread to land on if there is one."""
+        self._app, self._log, self._desk, self._written = app, log, desk, written
+        self._opener: Loader[Callable[[], object]] = Loader(
+            app, lambda show: show(), self._complain
+        )
+        self.running: set[str] = set()
+
+    def answer(self, thread: str, question: str | None = None) -> None:
+        """The thread's first open question, unless one is named."""
+        self._opener.request(partial(self._answer_form, thread, question))
+
+    def fork(self, cursor: Place, channel: str | None) -> None:
+        self._opener.request(partial(self._fork_form, cursor, channel))
+
+    def go_on(self, thread: str) -> None:
+        self._opener.request(lambda: partial(self._offer_to_go_on, thread_info(self._log, thread)))
+
+    def stop(self) -> None:
+        self._desk.control.cancel()
+
+    def _answer_form(self, thread: str, id: str | None) -> Callable[[], object]:
+        from eventgraph.tui.screens.answer import AnswerForm
+
+        recording = Recording(self._log, thread)
+        info, questions = recording.info, recording.moment(recording.head).questions
+        question = next((each for each in questions if id in (None, each.id)), None)
+        if question is None or not info.interrupts:
+            hint = " A breakpoint takes none: press r on the thread." * bool(info.interrupts)
+            raise InvalidResume(f"Nothing waits for an answer in {thread}.{hint}", thread=thread)
+        runs = self._desk.can_run(info) and len(questions) == 1
+        form = partial(AnswerForm, self._desk, thread, question, runs=runs)
+        return lambda: self._app.push_screen(form(), partial(self._answered, runs))
+
+    def _fork_form(self, cursor: Place, channel: str | None) -> Callable[[], object]:
+        from eventgraph.tui.screens.fork import ForkForm, ForkPoint
+
+        point = ForkPoint.read(self._log, cursor, channel)
+        return lambda: self._app.push_screen(ForkForm(self._desk, point), self._forked)
+
+    def _answered(self, runs: bool, state: ThreadState | None) -> None:
+        if state is None:
+            return
+        self._written(None)
+        if runs:
+            self._run(state.thread, state.status)
+        elif not state.interrupts:
+            command = self._desk.command("resume", state.thread)
+            self._app.notify(f"To go on:\n{command}", title="Answered", timeout=10)
+
+    def _forked(self, state: ThreadState | None) -> None:
+        if state is not None:
+            self._written(state.thread)
+            self._app.notify("Press r to run it." if verb_for(state.status) else "", title="Forked")
+
+    def _offer_to_go_on(self, info: ThreadInfo) -> None:
+        if (verb := verb_for(info.status)) is None:
+            self._app.notify(f"{info.thread} is {info.status}, so there is nothing to continue.")
+            return
+        title = f"{verb.capitalize()} {info.thread}"
+        if self._desk.can_run(info):
+            message = f"Runs the graph {info.graph} in this process, and appends what it does."
+            confirm, then = (
+                Confirm(title, message, verb),
+                partial(self._run, info.thread, info.status),
+            )
+        else:
+            command = self._desk.command(verb, info.thread)
+            message = f"To run it here, name the graph {info.graph} with --graph. Or from a shell:"
+            confirm = Confirm(title, message, "copy the command", command=command)
+            then = partial(self._app.copy_to_clipboard, command)
+        self._app.push_screen(confirm, lambda is_confirmed: then() if is_confirmed else None)
+
+    def _run(self, thread: str, status: Status) -> None:
+        def ended(outcome: RunResult | EventgraphError) -> None:
+            self.running.discard(thread)
+            self._written(None)
+            if isinstance(outcome, EventgraphError):
+                self._complain(outcome)
+            else:
+                self._app.notify(f"{thread} is {outcome.status}.")
+
+        self.running.add(thread)
+        Loader[RunResult](self._app, ended, ended).request(
+            partial(self._desk.go_on, thread, status)
+        )
+
+    def _complain(self, error: EventgraphError) -> None:
+        self._app.notify(str(error), severity="error")

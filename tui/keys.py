@@ -1,0 +1,88 @@
+"""Every key, once. The bindings, the help, the palette and the footer are all made from these."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from textual.binding import Binding, BindingType
+
+
+class Key(NamedTuple):
+    keys: str
+    """As Textual names them."""
+    shown: str
+    action: str
+    help: str
+    hint: str = ""
+    """Its word in the footer."""
+    writes: bool = False
+
+
+IN_LISTS = (
+    Key("j,down", "j ↓", "move(1)", "Next row"),
+    Key("k,up", "k ↑", "move(-1)", "Previous row"),
+    Key("pagedown", "PgDn", "page(1)", "Next page"),
+    Key("pageup", "PgUp", "page(-1)", "Previous page"),
+    Key("g,home", "g", "first", "First row, thread or event"),
+    Key("G,end", "G", "last", "Last row, thread or event"),
+    Key("enter", "Enter", "choose", "Open, unfold or go there", "open"),
+)
+
+COPYING = (
+    Key("y", "y", "copy", "Copy the selected value as JSON", "copy"),
+    Key("w", "w", "save", "Save the selected value to a file", "save"),
+)
+
+GROUPS = {
+    "Travel": (
+        Key("h,left", "h ←", "step(-1)", "Previous step"),
+        Key("l,right", "l →", "step(1)", "Next step"),
+        Key("comma", ",", "event(-1)", "Previous event"),
+        Key("full_stop", ".", "event(1)", "Next event"),
+        Key("colon", ":", "go_to", "Go to a step, #event or thread", "go to"),
+        Key("exclamation_mark", "!", "trouble", "Next failure, retry or question"),
+        Key("less_than_sign", "<", "write(-1)", "Previous write to the selected channel"),
+        Key("greater_than_sign", ">", "write(1)", "Next write to the selected channel"),
+        Key("slash", "/", "search", "Filter the threads, or search this one", "search"),
+        Key("n", "n", "hit(1)", "Next search hit"),
+        Key("N", "N", "hit(-1)", "Previous search hit"),
+        Key("F", "F", "follow", "Follow the thread live, or stop", "follow"),
+    ),
+    "Look": (
+        Key("s", "s", "tab('State')", "State: the channels and their versions", "state"),
+        Key("d", "d", "tab('Diff')", "Diff: what the step changed, or since the mark", "diff"),
+        Key("e", "e", "tab('Event')", "Event: the raw event"),
+        Key("b", "b", "tab('Blame')", "Blame: who wrote the selected channel", "blame"),
+        Key("t", "t", "tab('Chat')", "Chat: messages, tool calls and tokens"),
+        Key("p", "p", "tab('Graph')", "Graph: the path taken"),
+        Key("o", "o", "tab('Work')", "Work: tasks in time, retries and tracebacks"),
+        Key("x", "x", "request", "The exact request behind a model's reply", "request"),
+        Key("m", "m", "mark", "Mark this position, or clear the mark", "mark"),
+        Key("c", "c", "compare", "Compare with the mark, or a fork with its parent", "compare"),
+        *COPYING,
+        Key("Y", "Y", "copy_position", "Copy the cursor's checkpoint id"),
+    ),
+    "Act": (
+        Key("i", "i", "app.inbox", "Inbox: the open questions of all threads", "inbox"),
+        Key("a", "a", "answer", "Answer the open question", "answer", writes=True),
+        Key("f", "f", "fork", "Fork here, with edits if wanted", "fork", writes=True),
+        Key("r", "r", "go_on", "Resume or recover the thread", "run", writes=True),
+    ),
+    "Window": (
+        Key("tab", "Tab", "pane(1)", "Next pane", "pane"),
+        Key("shift+tab", "Shift+Tab", "pane(-1)", "Previous pane"),
+        Key("escape", "Esc", "back", "Back: clear the search, the zoom or the filter", "back"),
+        Key("z", "z", "zoom", "Zoom the pane", "zoom"),
+        Key("T", "T", "app.toggle_dark", "Light or dark"),
+        Key("question_mark", "?", "help", "Help for this pane", "help"),
+        Key("ctrl+p", "Ctrl+P", "app.command_palette", "Command palette"),
+        Key("q", "q", "app.quit", "Quit", "quit"),
+    ),
+}
+
+
+def in_browser(*, writable: bool = True) -> list[Key]:
+    return [key for group in GROUPS.values() for key in group if writable or not key.writes]
+
+
+def bindings(keys: Iterable[Key]) -> list[BindingType]:
+    return [Binding(key.keys, key.action, key.help, show=False) for key in keys]

@@ -1,0 +1,61 @@
+"""Reading the log off the UI's thread."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from textual.dom import DOMNode
+
+from eventgraph import EventgraphError
+
+T = TypeVar("T")
+
+
+class Loader(Generic[T]):
+    """One read at a time. Of those asked for meanwhile, only the last is made.
+
+    `show` and `fail` are called on the UI's thread. A read's error never closes the app.
+    """
+
+    def __init__(
+        self,
+        owner: DOMNode,
+        show: Callable[[T], object],
+        fail: Callable[[EventgraphError], object],
+    ) -> None:
+        self._owner, self._show, self._fail = owner, show, fail
+        self._wanted: Callable[[], T] | None = None
+        self._is_stale = False
+        self.is_busy = False
+
+    def request(self, read: Callable[[], T]) -> None:
+        self._wanted = read
+        if not self.is_busy:
+            self.is_busy = True
+            self._owner.run_worker(self._drain)  # type: ignore[arg-type]
+
+    def drop(self) -> None:
+        """Show nothing of what has been asked for so far."""
+        self._wanted, self._is_stale = None, True
+
+    async def _drain(self) -> None:
+        try:
+            while read := self._wanted:
+                self._wanted, self._is_stale = None, False
+                await self._load(read)
+        finally:
+            self.is_busy = False
+
+    async def _load(self, read: Callable[[], T]) -> None:
+        try:
+            result = await asyncio.to_thread(read)
+        except EventgraphError as error:
+            if self._is_wanted:
+                self._fail(error)
+        else:
+            if self._is_wanted:
+                self._show(result)
+
+    @property
+    def _is_wanted(self) -> bool:
+        return self._owner.is_attached and self._owner.app.is_running and not self._is_stale

@@ -1,0 +1,270 @@
+"""The main screen: it turns keys into moves of the cursor, and scenes into panes."""
+
+from functools import partial
+from typing import ClassVar
+
+from msgspec import UNSET
+from textual.app import ComposeResult
+from textual.binding import BindingType
+
+from eventgraph import EventgraphError, Log
+from eventgraph.debug.stored import Wire
+from eventgraph.debug.text import safe_line
+from eventgraph.tui import cursor, hints, keys
+from eventgraph.tui.clerk import Clerk
+from eventgraph.tui.navigator import Navigator
+from eventgraph.tui.rows import Answer, Blame, Row, ShowRequest, Travel, Unfold
+from eventgraph.tui.scene import Scene
+from eventgraph.tui.screens.prompt import Prompt
+from eventgraph.tui.screens.reader import Reader
+from eventgraph.tui.screens.rows import RowScreen
+from eventgraph.tui.text import BAD
+from eventgraph.tui.views.compare import Comparison, show_comparison
+from eventgraph.tui.views.help import show_help
+from eventgraph.tui.views.request import read_call, show_request
+from eventgraph.tui.views.threads import parse_filter
+from eventgraph.tui.widgets.bar import Bar
+from eventgraph.tui.widgets.footer import Footer
+from eventgraph.tui.widgets.header import Header
+from eventgraph.tui.widgets.panes import Panes
+from eventgraph.tui.widgets.rowlist import RowList
+from eventgraph.tui.widgets.timeline import Moved
+
+_FILTER_HINT = 'Part of an id, status:failed, graph:NAME, text:"words in any event"'
+
+
+class Browser(RowScreen[None]):
+    """Without a `clerk` nothing can be written."""
+
+    BINDINGS: ClassVar[list[BindingType]] = keys.bindings(keys.in_browser())
+
+    def __init__(self, log: Log, clerk: Clerk | None) -> None:
+        super().__init__()
+        self._log, self._clerk = log, clerk
+        self._header, self._footer = Header(log, writable=clerk is not None), Footer()
+        self._panes, self._bar = Panes(log), Bar(log)
+        self.navigator = Navigator(self, log, self._panes.room, self._show, self._show_error)
+
+    def compose(self) -> ComposeResult:
+        yield from (self._header, self._panes, self._bar, self._footer)
+
+    def open(self, thread: str) -> None:
+        self._panes.threads.point_at(thread)
+        self.navigator.open(thread)
+
+    def land_on(self, thread: str) -> None:
+        self.open(thread)
+        self._panes.threads.rewind()
+        self._panes.activate(self._panes.timeline)
+
+    def reload(self) -> None:
+        """The log has changed."""
+        self.navigator.refresh()
+        self._panes.threads.reload()
+        self._header.reload()
+        self._bar.survey()
+
+    def selected_value(self) -> Wire:
+        if self._panes.active is not self._panes.timeline:
+            return super().selected_value()
+        return self.navigator.scene.event if self.navigator.scene else UNSET
+
+    # What the panes report
+
+    def on_moved(self, message: Moved) -> None:
+        self.navigator.move(message.motion)
+
+    def on_row_list_resized(self) -> None:
+        self.navigator.reload()
+
+    def on_descendant_focus(self) -> None:
+        self._show_hints()
+
+    def on_row_list_selected(self, message: RowList.Selected) -> None:
+        if message.source is self._panes.threads and message.row.key:
+            self.open(message.row.value)
+        elif message.row.channel not in (None, self.navigator.choices.channel):
+            self.navigator.choose(channel=message.row.channel)
+
+    def on_row_list_chosen(self, message: RowList.Chosen) -> None:
+        if message.source is self._panes.threads and message.row.key:
+            self.open(message.row.value)
+            self._panes.activate(self._panes.timeline)
+        elif message.source is self._panes.timeline:
+            self._unfold(not self.navigator.choices.unfolded)
+        else:
+            self._carry_out(message.row)
+
+    # Travel
+
+    def action_step(self, count: int) -> None:
+        self._panes.reveal_thread()
+        self.navigator.move(cursor.by_steps(count))
+
+    def action_event(self, count: int) -> None:
+        self._unfold(True)
+        self.navigator.move(cursor.by_events(count))
+
+    def action_follow(self) -> None:
+        self.navigator.toggle_following()
+
+    def action_go_to(self) -> None:
+        self.app.push_screen(Prompt("Go to", "A step, #event, thread or thread@event", self._go_to))
+
+    def action_trouble(self) -> None:
+        self._unfold(True)
+        self.navigator.seek(cursor.next_trouble, "This thread has no failure, retry or question.")
+
+    def action_write(self, way: int) -> None:
+        if (scene := self.navigator.scene) and (channel := scene.channel) is not None:
+            seek = cursor.next_write(channel) if way > 0 else cursor.previous_write(channel)
+            self.navigator.choose(channel=channel)
+            self.navigator.seek(seek, f"No {'later' if way > 0 else 'earlier'} write to {channel}.")
+
+    def action_search(self) -> None:
+        panes = self._panes
+        if panes.active is panes.threads:
+            typed = panes.threads.wanted.typed
+            prompt = Prompt("Filter the threads", _FILTER_HINT, self._filter, text=typed)
+        else:
+            hint = "Literal text, in any case. Then n and N go from hit to hit"
+            prompt = Prompt("Search this thread", hint, self._search, text=panes.detail.highlighted)
+        self.app.push_screen(prompt)
+
+    def action_hit(self, way: int) -> None:
+        if text := self._panes.detail.highlighted or self._panes.threads.wanted.text:
+            self._panes.highlight(text)
+            self._unfold(True)
+            seek = cursor.next_hit(text, backwards=way < 0)
+            self.navigator.seek(seek, f"No event of this thread holds {text}.")
+
+    # Look
+
+    def action_tab(self, tab: str) -> None:
+        self._panes.reveal_detail()
+        self.navigator.choose(tab=tab)
+        if tab == "Blame" and (scene := self.navigator.scene):  # It stays while the cursor moves.
+            self.navigator.choose(channel=scene.channel)
+
+    def action_request(self) -> None:
+        row = self._panes.detail.row if self._panes.active is self._panes.detail else None
+        self._show_request(row.intent if row and isinstance(row.intent, ShowRequest) else None)
+
+    def action_mark(self) -> None:
+        if scene := self.navigator.scene:
+            mark = None if self.navigator.choices.mark == scene.place else scene.place
+            self.navigator.choose(mark=mark)
+            self.notify("Marked. Move, then press d or c." if mark else "The mark is cleared.")
+
+    def action_compare(self) -> None:
+        if scene := self.navigator.scene:
+            read = partial(Comparison.read, self._log, self.navigator.choices.mark, scene.place)
+            self.app.push_screen(Reader("Compare", read, show_comparison))
+
+    def action_copy_position(self) -> None:
+        if scene := self.navigator.scene:
+            self.app.copy_to_clipboard(safe_line(scene.place.checkpoint_id))
+            self.notify(f"Copied {scene.place.checkpoint_id}.")
+
+    # Act
+
+    def action_answer(self) -> None:
+        if self._clerk and (thread := self.navigator.thread):
+            self._clerk.answer(thread)
+
+    def action_fork(self) -> None:
+        if self._clerk and (scene := self.navigator.scene):
+            self._clerk.fork(scene.place, scene.channel)
+
+    def action_go_on(self) -> None:
+        if self._clerk and (thread := self.navigator.thread):
+            self._clerk.go_on(thread)
+            self.navigator.move(cursor.to_head)
+
+    # Window
+
+    def action_pane(self, way: int) -> None:
+        self._panes.cycle(way)
+
+    def action_zoom(self) -> None:
+        self._panes.toggle_class("-zoomed")
+
+    def action_back(self) -> None:
+        panes = self._panes
+        self.navigator.stop_seeking()
+        if panes.detail.highlighted:
+            panes.highlight("")
+        elif panes.has_class("-zoomed"):
+            self.action_zoom()
+        elif panes.active is not panes.threads:
+            panes.cycle(-1)
+        elif panes.threads.wanted.typed:
+            panes.threads.rewind()
+
+    def action_help(self) -> None:
+        view = partial(show_help, writable=self._clerk is not None)
+        self.app.push_screen(Reader("Help", lambda: str(self._panes.active.id), view))
+
+    def _show(self, scene: Scene) -> None:
+        mark = self.navigator.choices.mark
+        self._header.show(scene)
+        self._panes.timeline.show_scene(scene)
+        self._panes.detail.show_scene(scene)
+        self._bar.show(
+            scene, mark=mark.step if mark and mark.thread == scene.place.thread else None
+        )
+        self._show_hints()
+
+    def _show_error(self, error: EventgraphError) -> None:
+        if self.navigator.scene is None:
+            self._header.show(None)
+            self._bar.show(None)
+            self._panes.timeline.show([])
+        self._panes.detail.say(str(error), BAD)
+
+    def _show_hints(self) -> None:
+        pane, scene = self._panes.active.id, self.navigator.scene
+        offered = hints.hints_for(pane, scene, writable=self._clerk is not None)
+        self._footer.show(offered, always=hints.ALWAYS)
+
+    def _unfold(self, unfolded: bool) -> None:
+        self._panes.reveal_thread()
+        self._panes.timeline.unfolded = unfolded
+        self.navigator.choose(unfolded=unfolded)
+
+    def _carry_out(self, row: Row) -> None:
+        match row.intent:
+            case Unfold(key, count):
+                self.navigator.choose(folds={**self.navigator.choices.folds, key: count})
+            case Travel(position):
+                self.navigator.move(cursor.to_position(position))
+            case Blame(channel):
+                self.navigator.choose(channel=channel)
+            case Answer(thread, question) if self._clerk:
+                self._clerk.answer(thread, question)
+            case ShowRequest() as request:
+                self._show_request(request)
+
+    def _show_request(self, request: ShowRequest | None) -> None:
+        if scene := self.navigator.scene:
+            read = partial(read_call, self._log, scene.place, request)
+            self.app.push_screen(Reader("Request", read, show_request))
+
+    def _filter(self, typed: str) -> None:
+        self._panes.threads.filter(parse_filter(typed))
+
+    def _search(self, text: str) -> None:
+        self._panes.highlight(text)
+        if text:
+            self.navigator.choose(tab="Event")
+            self.action_hit(1)
+
+    def _go_to(self, typed: str) -> None:
+        if not (typed := typed.strip()):
+            return
+        thread, motion = cursor.parse_target(self._log, typed)
+        if thread is not None:
+            self.land_on(thread)
+        if motion is not None:
+            self._unfold(not typed.isdecimal())
+            self.navigator.move(motion)

@@ -1,0 +1,89 @@
+"""Forking a thread, with edits to its state."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Self
+
+from textual.app import ComposeResult
+from textual.widgets import Input, Label, TextArea
+
+from eventgraph import InvalidArgument, InvalidValue, Log, ThreadInfo, ThreadState
+from eventgraph.core.jsontext import parse_json
+from eventgraph.debug.families import thread_infos
+from eventgraph.debug.recording import Recording
+from eventgraph.debug.stored import Wire, as_json, glimpse, identical
+from eventgraph.debug.text import safe_line
+from eventgraph.tui.desk import Desk
+from eventgraph.tui.screens.form import Form
+from eventgraph.tui.spot import Place
+from eventgraph.tui.widgets.footer import Hint
+
+_SHORT_CHARS_MAX = 1000
+_SELECTED_CHARS_MAX = 50_000
+
+
+@dataclass(frozen=True)
+class ForkPoint:
+    source: ThreadInfo
+    place: Place
+    values: dict[str, Wire]
+    """Those that are offered for editing: the selected channel's first, then the short ones."""
+    name: str
+    """A name that is free."""
+
+    @classmethod
+    def read(cls, log: Log, cursor: Place, channel: str | None) -> Self:
+        """At the input, step or update that made the state which is seen at the cursor."""
+        recording = Recording(log, cursor.thread)
+        if (position := recording.settled(cursor.position)) is None:
+            raise InvalidArgument("Nothing has been committed yet here. Press l, then fork.")
+        top = recording.moment(position).top
+        values = {}
+        for name, held in sorted(top.channels.items(), key=lambda item: item[0] != channel):
+            limit = _SELECTED_CHARS_MAX if name == channel else _SHORT_CHARS_MAX
+            if held.spec and len(glimpse(held.value, limit)) < limit:
+                values[name] = held.value
+        names = (safe_line(f"{cursor.thread}-fork{n if n > 1 else ''}") for n in count(1))
+        free = next(name for name in names if not any(thread_infos(log, [name])))
+        return cls(recording.info, Place(cursor.thread, position, top.step), values, free)
+
+
+class ForkForm(Form[ThreadState]):
+    def __init__(self, desk: Desk, point: ForkPoint) -> None:
+        title = f"Fork {point.place.thread} after step {point.place.step}"
+        super().__init__(title, Hint("Ctrl+S", "fork", "submit"), Hint("Tab", "next"))
+        self._desk, self._point = desk, point
+        self._new_name = Input(point.name, compact=True)
+        self._editor = TextArea(as_json(point.values), compact=True)
+
+    def fields(self) -> ComposeResult:
+        yield Label("New thread")
+        yield self._new_name
+        yield Label("State. Each value that you change replaces its channel's")
+        yield self._editor
+
+    def on_mount(self) -> None:
+        self.preview()
+
+    def plan(self) -> tuple[str, Callable[[], ThreadState]]:
+        point, typed = self._point, parse_json(self._editor.text, "The state")
+        if not isinstance(typed, dict):
+            raise InvalidValue('The state is a JSON object, such as {"channel": "value"}.')
+        edits = {
+            name: value
+            for name, value in typed.items()
+            if name not in point.values or not identical(point.values[name], value)
+        }
+        at, to = point.place.checkpoint_id, self._new_name.value
+        outlook = f"Appends a fork of {at}, " + (
+            f"then replaces {', '.join(edits)}." if edits else "with no edits."
+        )
+        return outlook, partial(self._desk.fork, point.source, at, to, edits)
+
+    def on_text_area_changed(self) -> None:
+        self.preview()
+
+    def on_input_submitted(self) -> None:
+        self.action_submit()

@@ -1,0 +1,108 @@
+"""The open questions of all threads, oldest first."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.content import Content
+from textual.screen import ModalScreen
+
+from eventgraph import EventgraphError, Interrupt, Log, ThreadInfo
+from eventgraph.debug.text import preview, value_data
+from eventgraph.tui import keys
+from eventgraph.tui.loader import Loader
+from eventgraph.tui.screens.rows import RowScreen
+from eventgraph.tui.sheet import Sheet
+from eventgraph.tui.text import BAD, FAINT, NAME, STRONG, WAITING, age, line, shortened
+from eventgraph.tui.views.state import show_question
+from eventgraph.tui.widgets.footer import Footer, Hint
+from eventgraph.tui.widgets.page import Document, Page
+
+_QUESTIONS_MAX = 300  # More come in as these are answered.
+_KINDS = {"question": "", "effect": "in doubt: ", "breakpoint": "breakpoint"}
+
+
+class Inbox(RowScreen[str], ModalScreen[str]):
+    """Dismissed with a thread, if the user wants to see one."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        ("escape,q,i", "dismiss"),
+        ("a", "answer"),
+        *keys.bindings(keys.COPYING),
+    ]
+
+    def __init__(self, log: Log, answer: Callable[[str, str], object] | None) -> None:
+        super().__init__()
+        self._log, self._answer = log, answer
+        self._questions: list[tuple[ThreadInfo, Interrupt]] = []
+        self._list, self._question = Page(id="inbox"), Document(id="question")
+        self._loader = Loader(self, self._arrived, self._failed)
+
+    def compose(self) -> ComposeResult:
+        self._list.border_title, self._question.border_title = "Inbox", "Question"
+        yield self._list
+        yield self._question
+        yield Footer(
+            *[Hint("a", "answer", "answer")] * (self._answer is not None),
+            Hint("Enter", "open the thread"),
+            Hint("y", "copy", "copy"),
+            Hint("Esc", "back", "dismiss"),
+        )
+
+    def on_mount(self) -> None:
+        self.reload()
+
+    def reload(self) -> None:
+        self._loader.request(lambda: self._log.inbox(limit=_QUESTIONS_MAX + 1))
+
+    def action_answer(self) -> None:
+        if self._answer and self._questions:
+            info, waiting = self._questions[self._list.index]
+            self._answer(info.thread, waiting.id)
+
+    def on_row_list_selected(self) -> None:
+        self._question.fill(self._show_question)
+
+    def on_row_list_chosen(self) -> None:
+        if self._questions:
+            self.dismiss(self._questions[self._list.index][0].thread)
+
+    def _arrived(self, threads: list[ThreadInfo]) -> None:
+        found = [(info, waiting) for info in threads for waiting in info.interrupts]
+        self._questions = found[:_QUESTIONS_MAX]
+        count = f"the oldest {_QUESTIONS_MAX}" if len(found) > _QUESTIONS_MAX else len(found)
+        self._list.border_title = f"Inbox ({count})"
+        self._list.fill(self._show_list)
+        self._question.fill(self._show_question)
+
+    def _failed(self, error: EventgraphError) -> None:
+        self._questions = []
+        self._list.fill(lambda sheet: sheet.note(str(error), BAD))
+
+    def _show_list(self, sheet: Sheet) -> None:
+        if not self._questions:
+            sheet.note("No open questions. Esc goes back.")
+        threads = _column([info.thread for info, _ in self._questions], sheet.width // 4)
+        nodes = _column([" > ".join(each.path) for _, each in self._questions], sheet.width // 5)
+        for (info, waiting), thread, node in zip(self._questions, threads, nodes, strict=True):
+            asked = "" if waiting.kind == "breakpoint" else preview(waiting.value, sheet.width)
+            sheet.add(
+                thread.stylize(STRONG),
+                node.stylize(NAME),
+                (_KINDS[waiting.kind], WAITING),
+                asked,
+                right=(age(info.updated), FAINT),
+                key=(info.thread, waiting.id),
+                value=value_data(waiting.value),
+            )
+
+    def _show_question(self, sheet: Sheet) -> None:
+        if self._questions and (row := self._list.row):
+            show_question(sheet, row.value, row.key or ())
+
+
+def _column(names: list[str], cells_max: int) -> list[Content]:
+    cells = [line(shortened(name, cells_max)) for name in names]
+    width = max((cell.cell_length for cell in cells), default=0) + 2
+    return [cell.truncate(width, pad=True) for cell in cells]

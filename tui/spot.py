@@ -1,0 +1,77 @@
+"""The cursor at rest: what the views may ask about one position."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from eventgraph import Entry
+from eventgraph.debug import Drawing
+from eventgraph.debug.moments import Moment
+from eventgraph.debug.recording import Recording
+from eventgraph.debug.steps import StepRecord, TaskPath, scope_of
+from eventgraph.tui.blames import Blames
+
+
+@dataclass(frozen=True)
+class Place:
+    """A position that is remembered, such as the mark."""
+
+    thread: str
+    position: int
+    step: int
+
+    @property
+    def checkpoint_id(self) -> str:
+        return f"{self.thread}@{self.position}"
+
+
+@dataclass(frozen=True)
+class Spot:
+    """Each fact is read when a view first asks for it."""
+
+    recording: Recording
+    position: int
+    blames: Blames
+    selected: str | None = None
+    """The channel that the user last selected."""
+    mark: Place | None = None
+    drawing: Drawing | None = None
+
+    @cached_property
+    def entry(self) -> Entry:
+        return self.recording.entry(self.position)
+
+    @cached_property
+    def step(self) -> StepRecord:
+        return self.recording.step_at(self.position)
+
+    @cached_property
+    def moment(self) -> Moment:
+        return self.recording.moment(self.position)
+
+    @property
+    def place(self) -> Place:
+        return Place(self.recording.thread, self.position, self.latest_work.number)
+
+    @property
+    def is_head(self) -> bool:
+        return self.position == self.recording.head
+
+    @property
+    def latest_work(self) -> StepRecord:
+        """The cursor's step or, where all that follows a step is the end of its run, that step."""
+        step = self.step
+        is_epilogue = step.number and not (step.tasks or step.writers or step.committed)
+        return self.recording.step(step.number - 1) if is_epilogue else step
+
+    @property
+    def hosts(self) -> TaskPath:
+        """The tasks whose subgraphs the cursor is in."""
+        return self.step.hosts.get(scope_of(self.entry.event), ())
+
+    @property
+    def channel(self) -> str | None:
+        """The selected channel, or else the one that was written last."""
+        channels = self.moment.top.channels
+        if self.selected in channels:
+            return self.selected
+        return max(channels, key=lambda name: channels[name].version, default=None)

@@ -1,0 +1,147 @@
+"""Styled lines. All text reaches the screen through `line`, which makes it harmless."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import groupby
+
+from rich.cells import cell_len
+from textual.content import Content
+
+from eventgraph import END, START, Status, ThreadInfo, Usage
+from eventgraph.core.events import TaskKey
+from eventgraph.debug.text import safe_line, safe_text
+
+Part = str | tuple[str, str] | Content
+"""Plain text, text with its style, or a finished line."""
+
+GOOD = "$text-success"
+BAD = "$text-error"
+WAITING = "$text-warning"
+NAME = "$text-primary"
+KEY = "bold $text-accent"
+FAINT = "$foreground 60%"
+FUTURE = "not bold $foreground 40%"
+STRONG = "bold"
+
+_PART_CHARS_MAX = 1000  # No terminal is wider.
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_STATUS_WORDS = {
+    Status.COMPLETED: ("done", GOOD),
+    Status.RUNNING: ("running", f"bold {NAME}"),
+    Status.INTERRUPTED: ("waiting", WAITING),
+    Status.STEP_LIMIT: ("limit", WAITING),
+    Status.SAFE_POINT: ("paused", WAITING),
+    Status.BUDGET_EXHAUSTED: ("budget", WAITING),
+    Status.ABANDONED: ("dropped", FAINT),
+    Status.BARRIER_STALLED: ("STALLED", BAD),
+    Status.FAILURE_EXIT: ("EXITED", BAD),
+    Status.FAILED: ("FAILED", BAD),
+    Status.CRASHED: ("CRASHED", BAD),
+    Status.CANCELLED: ("STOPPED", BAD),
+}
+
+
+def line(*parts: Part) -> Content:
+    """The parts as one line, in which neither markup nor control characters mean anything."""
+    return Content.assemble(*map(_harmless, parts))
+
+
+def _harmless(part: Part) -> Part:
+    if isinstance(part, Content):
+        return part
+    if isinstance(part, str):
+        return safe_line(part[:_PART_CHARS_MAX])
+    return safe_line(part[0][:_PART_CHARS_MAX]), part[1]
+
+
+def spread(left: Part, right: Part, width: int) -> Content:
+    """`left`, cut to fit, and `right` at the far edge. That never takes more than half."""
+    right = line(right)
+    if not right:
+        return line(left).truncate(width, ellipsis=True)
+    left = line(left)
+    right = right.truncate(max(width // 2, width - left.cell_length - 1), ellipsis=True)
+    room = max(width - right.cell_length - 1, 1)
+    return line(left.truncate(room, ellipsis=True, pad=True), " ", right)
+
+
+def shortened(name: str, width: int) -> str:
+    """Cut in the middle, since ids tend to differ at their ends."""
+    name = safe_line(name)
+    if cell_len(name) <= width:
+        return name
+    kept = width - 1
+    while cell_len(short := f"{name[: kept - kept // 2]}…{name[len(name) - kept // 2 :]}") > width:
+        if (kept := kept - 1) < 0:
+            return ""
+    return short
+
+
+def wrapped(text: str, width: int, lines_max: int) -> tuple[list[str], bool]:
+    """The text's first lines at that width, and whether more follow."""
+    width = max(width, 8)
+    lines = _wrapped(text[: (width + 1) * (lines_max + 1)], width)
+    return lines[:lines_max], len(lines) > lines_max
+
+
+@lru_cache(maxsize=256)
+def _wrapped(text: str, width: int) -> list[str]:
+    lines = []
+    for each in safe_text(text).split("\n"):
+        lines += [each] if cell_len(each) <= width else [c.plain for c in Content(each).wrap(width)]
+    return lines
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f}ms" if seconds >= 0.001 else "<1ms"
+    return f"{seconds:.1f}s" if seconds < 120 else _roughly(seconds)
+
+
+def age(time: datetime) -> str:
+    return _roughly((datetime.now(UTC) - time).total_seconds())
+
+
+def _roughly(seconds: float) -> str:
+    spans = (f"{seconds // size:.0f}{unit}" for unit, size in _SECONDS.items() if seconds >= size)
+    return next(spans, "now")
+
+
+def tokens(usage: Usage) -> str:
+    if usage.total_tokens is None:
+        return "tokens not reported"
+    return f"{usage.input_tokens:,} in, {usage.output_tokens:,} out"
+
+
+def status_word(status: Status) -> tuple[str, str]:
+    """A short word and its style. Capitals mark trouble where there is no colour."""
+    return _STATUS_WORDS[status]
+
+
+def standing(info: ThreadInfo) -> tuple[str, str]:
+    """Like `status_word`, but a thread with nothing left to answer is only paused."""
+    is_answered = info.status is Status.INTERRUPTED and not info.interrupts
+    return status_word(Status.SAFE_POINT if is_answered else info.status)
+
+
+def node_name(name: str) -> str:
+    return {START: "start", END: "end"}.get(name, name)
+
+
+def task_name(task: TaskKey | None) -> str:
+    """A node, with the number of its Send if it is one. A write with no task is the caller's."""
+    if task is None:
+        return "the caller"
+    node, send = task
+    return node if send is None else f"{node}[{send}]"
+
+
+def names(nodes: Iterable[str]) -> str:
+    """Names with their repeats counted, as in "plan, read x40"."""
+    runs = ((node_name(name), len(list(run))) for name, run in groupby(nodes))
+    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in runs)

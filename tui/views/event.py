@@ -1,0 +1,111 @@
+"""One event: in a line, and whole."""
+
+from typing import Any
+
+import msgspec
+from textual.content import Content
+
+from eventgraph import Entry, Status
+from eventgraph.core import events as ev
+from eventgraph.debug.stored import glimpse
+from eventgraph.tui.rows import ShowRequest
+from eventgraph.tui.sheet import Sheet
+from eventgraph.tui.spot import Spot
+from eventgraph.tui.text import (
+    BAD,
+    FAINT,
+    GOOD,
+    NAME,
+    WAITING,
+    Part,
+    counted,
+    duration,
+    line,
+    names,
+    status_word,
+    task_name,
+)
+from eventgraph.tui.views.state import hosts_name
+
+
+def show_event(sheet: Sheet, spot: Spot) -> None:
+    entry = spot.entry
+    data = event_data(entry)
+    clock = f"{entry.time.astimezone():%Y-%m-%d %H:%M:%S.%f}"[:-3]
+    sheet.heading(f"#{entry.position} {entry.event.type}", right=(clock, FAINT), value=data)
+    if spot.hosts:
+        sheet.note(f"inside {hosts_name(spot)}")
+    for name, value in data.items():
+        if name not in ("type", "error"):
+            sheet.value((name, NAME), value, ("event", name))
+    for reply in spot.step.replies:
+        if entry.position in (reply.call, reply.position):
+            sheet.gap()
+            sheet.add(("x shows the exact request", FAINT), intent=ShowRequest(reply.message))
+    if error := getattr(entry.event, "error", None):
+        sheet.gap()
+        sheet.fault(error, ("event", "error"))
+
+
+def event_data(entry: Entry) -> dict[str, Any]:
+    """As it is stored."""
+    data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(entry.event))
+    return data
+
+
+def describe(event: ev.Event) -> Content:
+    if isinstance(event, ev.TaskEvent):
+        return line((task_name((event.node, event.send)), NAME), " ", *_of_task(event))
+    return line(*_of_thread(event))
+
+
+def _of_task(event: ev.TaskEvent) -> list[Part]:
+    match event:
+        case ev.TaskCompleted(sends=[_, *_] as sends):
+            return [("done", GOOD), f", {counted(len(sends), 'Send')}"]
+        case ev.TaskCompleted(us=microseconds):
+            return [("done", GOOD), (f" {duration(microseconds / 1e6)}", FAINT)]
+        case ev.TaskRetried(error=error):
+            return [("retries", WAITING), (f" {error.type}", FAINT)]
+        case ev.TaskFailed(error=error):
+            return [("FAILED", BAD), (f" {error.type}", FAINT)]
+        case ev.Asked(question=question):
+            return [("asks ", WAITING), (glimpse(question), FAINT)]
+        case ev.Answered(answer=answer):
+            return ["is told ", (glimpse(answer), FAINT)]
+        case ev.EffectStarted(key=key):
+            return ["calls ", key]
+        case ev.EffectCompleted(key=key, result=result):
+            return [f"← {key} ", (glimpse(result), FAINT)]
+        case ev.EffectFailed(key=key, error=error):
+            return [(f"← {key} FAILED", BAD), (f" {error.type}", FAINT)]
+        case ev.Progressed(values=values):
+            return ["progress ", (glimpse(values), FAINT)]
+        case ev.SubgraphEntered():
+            return ["enters subgraph"]
+    return [event.type.replace("_", " ")]
+
+
+def _of_thread(event: ev.Event) -> list[Part]:
+    match event:
+        case ev.ChannelWritten(channel=channel, value=value):
+            return [f"write {channel} ", (glimpse(value), FAINT)]
+        case ev.Routed(next=ready):
+            word = "commit" if isinstance(event, ev.StepCommitted) else "input"
+            return [word, (f" → {names(ready) or 'end'}", FAINT)]
+        case ev.Claimed(call=call):
+            return [(f"{call} begins", FAINT)]
+        case ev.Released(status=status):
+            return [
+                ("ends " if status is Status.COMPLETED else "stops ", FAINT),
+                status_word(status),
+            ]
+        case ev.Forked(parent=parent):
+            return [f"forked from {parent}"]
+        case ev.BreakpointHit(when=when, node=node):
+            return [(f"breakpoint {when} {node}", WAITING)]
+        case ev.Extension(namespace=namespace):
+            return [f"record {namespace}"]
+        case ev.GraphAdopted(digest=digest):
+            return [(f"graph {digest[:8]}", FAINT)]
+    return [event.type]

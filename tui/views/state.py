@@ -1,0 +1,83 @@
+"""The channels at the cursor, under whatever has stopped the thread there."""
+
+from eventgraph import Status
+from eventgraph.debug.moments import OpenQuestion, Scope
+from eventgraph.debug.stored import Wire, parts, size
+from eventgraph.tui.rows import Answer, Key
+from eventgraph.tui.sheet import Sheet
+from eventgraph.tui.spot import Spot
+from eventgraph.tui.text import BAD, FAINT, NAME, WAITING, line, names, task_name, tokens
+
+_LISTED_MAX = 50
+
+
+def show_state(sheet: Sheet, spot: Spot) -> None:
+    moment = spot.moment
+    show_stoppage(sheet, spot)
+    if moment.inner:
+        sheet.heading(f"Inside {hosts_name(spot)}", right=(f"step {moment.inner.step}", FAINT))
+        _channels(sheet, moment.inner, ("inner",), blamable=False)
+        sheet.heading("The thread's own state")
+    sheet.gap()
+    _channels(sheet, moment.top, ("state",), blamable=True)
+    sheet.gap()
+    if moment.top.ready:
+        sheet.add(("next: ", FAINT), names(moment.top.ready))
+    if moment.usage.total_tokens:
+        sheet.add(("tokens this run: ", FAINT), tokens(moment.usage))
+
+
+def show_stoppage(sheet: Sheet, spot: Spot) -> None:
+    """The failure or the open questions, if the thread stands at any."""
+    released = spot.moment.released
+    if released and released.error:
+        where = f" in {released.node}" if released.node else ""
+        sheet.heading((f"✗ {released.status.capitalize()}{where}", BAD))
+        sheet.fault(released.error, ("failure",))
+    if spot.is_head and spot.recording.info.status is Status.CRASHED:
+        sheet.heading(("✗ Crashed", BAD))
+        sheet.note("Its process is gone. Press r to recover it.")
+    for question in spot.moment.questions[:_LISTED_MAX]:
+        answer = Answer(spot.recording.thread, question.id) if spot.is_head else None
+        hint = "a answers" if answer else question.id
+        sheet.heading((f"? {asker(question)}", WAITING), right=(hint, FAINT), intent=answer)
+        show_question(sheet, question.value, ("question", question.id))
+
+
+def show_question(sheet: Sheet, question: Wire, key: Key) -> None:
+    if isinstance(question, str):
+        sheet.paragraph(question, key, lines=_LISTED_MAX, indent=2)
+    elif isinstance(question, dict) and 0 < size(question) <= _LISTED_MAX:
+        for name, part in parts(question):
+            sheet.value((f"{name}:", FAINT), part, (*key, name))
+    else:
+        sheet.value("", question, key)
+
+
+def show_pending(sheet: Sheet, scope: Scope, key: Key) -> None:
+    if scope.pending:
+        sheet.heading(("Pending", WAITING), right=("until the step commits", FAINT))
+    for index, (task, channel, value) in enumerate(scope.pending[:_LISTED_MAX]):
+        by = (f"by {task_name(task)}", FAINT)
+        sheet.value((channel, NAME), value, (*key, "pending", index), right=by, channel=channel)
+    if len(scope.pending) > _LISTED_MAX:
+        sheet.note(f"… {len(scope.pending) - _LISTED_MAX:,} more", indent=2)
+
+
+def asker(question: OpenQuestion) -> str:
+    return " > ".join(question.path) + (": effect in doubt" if question.kind == "effect" else "")
+
+
+def hosts_name(spot: Spot) -> str:
+    return " > ".join(map(task_name, spot.hosts))
+
+
+def _channels(sheet: Sheet, scope: Scope, key: Key, *, blamable: bool) -> None:
+    for name, held in scope.channels.items():
+        label = line((name, f"bold {NAME}" if held.version else FAINT))
+        version = (f"v{held.version}", FAINT)
+        channel = name if blamable else None
+        sheet.value(label, held.value, (*key, name), right=version, channel=channel)
+    if not scope.channels:
+        sheet.note("This graph has no channels.")
+    show_pending(sheet, scope, key)

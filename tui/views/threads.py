@@ -1,0 +1,84 @@
+"""The thread list: its filter, and its rows."""
+
+import shlex
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from eventgraph import InvalidArgument, Log, Status, ThreadInfo
+from eventgraph.core.errors import suggest
+from eventgraph.debug import families
+from eventgraph.debug.families import Member, PageStart, ThreadFilter, ThreadPage
+from eventgraph.tui.sheet import Sheet
+from eventgraph.tui.text import FAINT, age, line, shortened, standing, status_word
+
+PAGE_THREADS = 100
+
+_HITS_MAX = 1000
+_LEVELS_DRAWN_MAX = 4
+_STATUSES = {status_word(each)[0].lower(): each for each in Status} | {s.value: s for s in Status}
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A filter as it was typed, and what it means."""
+
+    typed: str = ""
+    filter: ThreadFilter = field(default_factory=ThreadFilter)
+    text: str | None = None
+    """What some event of the thread must hold."""
+
+
+def parse_filter(typed: str) -> Wanted:
+    """`status:`, `graph:` and `text:` terms. All else is part of the thread's id."""
+    try:
+        words = shlex.split(typed)
+    except ValueError:
+        words = typed.split()
+    pairs = (word.partition(":") for word in words)
+    terms = {
+        name: value for name, _, value in pairs if name in ("status", "graph", "text") and value
+    }
+    name = " ".join(word for word in words if word.partition(":")[0] not in terms)
+    status = terms.get("status", "").lower()
+    if status and status not in _STATUSES:
+        raise InvalidArgument(f"{status!r} is not a status. {suggest(status, _STATUSES)}")
+    wanted = ThreadFilter(name or None, _STATUSES.get(status), terms.get("graph"))
+    return Wanted(typed.strip(), wanted, terms.get("text"))
+
+
+def read_page(log: Log, wanted: Wanted, start: PageStart) -> ThreadPage:
+    """Unfiltered, a page also has the ancestors of its threads, for them to stand under."""
+    if wanted.text is not None:
+        infos = families.thread_infos(log, _mentioning(log, wanted.text))
+        return ThreadPage(list(filter(wanted.filter.admits, infos)), None, None)
+    page = families.thread_page(log, wanted.filter, start, PAGE_THREADS)
+    return (
+        page if wanted.typed else page._replace(threads=families.with_ancestors(log, page.threads))
+    )
+
+
+@lru_cache(maxsize=1)  # The list is read again and again while it is on the screen.
+def _mentioning(log: Log, text: str) -> list[str]:
+    from eventgraph.debug.searching import search
+
+    return list(dict.fromkeys(hit.thread for hit in search(log, text, limit=_HITS_MAX)))
+
+
+def show_threads(sheet: Sheet, threads: list[ThreadInfo]) -> None:
+    for member in families.nested(threads):
+        info = member.info
+        word, style = standing(info)
+        facts = line((word, style), (f" {age(info.updated):>3}", FAINT))
+        if sheet.width >= 60:
+            about = f"{shortened(info.graph, 16)}  {f'step {info.step}':>9}  "
+            facts = line((about, FAINT), " " * (7 - len(word)), facts)
+        twigs = _twigs(member)
+        name = shortened(info.thread, sheet.width - facts.cell_length - len(twigs) - 1)
+        sheet.add((twigs, FAINT), name, right=facts, key=(info.thread,), value=info.thread)
+
+
+def _twigs(member: Member) -> str:
+    if not member.branches:
+        return "↳ " if families.parent_of(member.info) else ""
+    *outer, has_sibling = member.branches[-_LEVELS_DRAWN_MAX:]
+    return "".join("│" if more else " " for more in outer) + ("├ " if has_sibling else "└ ")

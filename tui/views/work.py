@@ -1,0 +1,101 @@
+"""A step's tasks as bars in time, with their retries and failures."""
+
+from textual.content import Content
+
+from eventgraph.debug.steps import Outcome, StepRecord, TaskRecord, Try
+from eventgraph.tui.rows import Travel, Unfold
+from eventgraph.tui.sheet import Sheet
+from eventgraph.tui.spot import Spot
+from eventgraph.tui.text import (
+    BAD,
+    FAINT,
+    FUTURE,
+    GOOD,
+    NAME,
+    WAITING,
+    Part,
+    counted,
+    duration,
+    line,
+    shortened,
+    task_name,
+)
+
+_TASKS_AT_FIRST = 100
+_FAULTS_MAX = 20
+_RESULT_CELLS = 9
+_LOOKS: dict[Outcome, tuple[str, str, str]] = {
+    "completed": ("━", GOOD, ""),
+    "running": ("┅", NAME, "running"),
+    "retried": ("x", WAITING, "retries"),
+    "failed": ("x", BAD, "FAILED"),
+    "asked": ("?", WAITING, "asks"),
+    "stopped": ("┅", FAINT, "cut off"),
+}
+"""The cell, the style and the word of each way in which a try can stand."""
+
+
+def show_work(sheet: Sheet, spot: Spot) -> None:
+    step = spot.latest_work
+    if not step.tasks:
+        sheet.note("No task has run here. Press l for the next step.")
+        return
+    extent = f"{counted(len(step.tasks), 'task')} in {duration(step.seconds)}"
+    sheet.heading(f"Step {step.number}", right=(extent, FAINT))
+    shown = sheet.folds.get(("work",), _TASKS_AT_FIRST)
+    tasks = [task for task in step.tasks[:shown] if task.tries]
+    labels = ["  " * (len(task.path) - 1) + task_name(task.path[-1]) for task in tasks]
+    label_cells = min(
+        max((line(label).cell_length for label in labels), default=0), sheet.width // 3
+    )
+    for task, label in zip(tasks, labels, strict=True):
+        last = task.tries[-1]
+        _, style, word = _LOOKS[last.outcome]
+        name = line(shortened(label, label_cells)).truncate(label_cells, pad=True)
+        text = line(name, " ", _bar(task, step, sheet.width - label_cells - _RESULT_CELLS - 1))
+        sheet.add(
+            text.stylize(FUTURE) if task.first > spot.position else text,
+            right=(word, style) if word else (duration(last.end - last.start), FAINT),
+            key=("work", task.first),
+            intent=Travel(last.position),
+        )
+    if len(step.tasks) > shown:
+        sheet.add(
+            (f"… {len(step.tasks) - shown:,} more", FAINT), intent=Unfold(("work",), shown * 5)
+        )
+    _faults(sheet, step)
+
+
+def _bar(task: TaskRecord, step: StepRecord, cells: int) -> Content:
+    """Dots fill the waits: for a free slot, before a retry, or for an answer."""
+
+    def cell(seconds: float) -> int:
+        return round(min(seconds / step.seconds, 1) * cells) if step.seconds > 0 else 0
+
+    parts: list[Part] = []
+    drawn = 0
+    for index, each in enumerate(task.tries):
+        start = max(min(cell(each.start), cells - len(task.tries) + index), drawn)
+        end = cells if each.outcome == "running" else cell(each.end)
+        drawn, gap = max(end, start + 1), start - drawn
+        parts += [(("·" if index else " ") * gap, FAINT), _stretch(each, drawn - start)]
+    return line(*parts)
+
+
+def _stretch(attempt: Try, cells: int) -> Part:
+    tip, style, _ = _LOOKS[attempt.outcome]
+    return (tip if tip == "┅" else "━") * (cells - 1) + tip, style
+
+
+def _faults(sheet: Sheet, step: StepRecord) -> None:
+    faults = [
+        (task, number, each, each.error)
+        for task in step.tasks
+        for number, each in enumerate(task.tries, 1)
+        if each.error
+    ]
+    for task, number, each, error in faults[-_FAULTS_MAX:]:
+        _, style, word = _LOOKS[each.outcome]
+        title = f"{task_name(task.path[-1])}, try {number}"
+        sheet.heading(title, right=(word, style), intent=Travel(each.position))
+        sheet.fault(error, ("fault", each.position))

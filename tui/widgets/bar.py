@@ -1,0 +1,111 @@
+"""The whole thread as one line, to click or drag along."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import groupby
+
+from textual import events
+from textual.content import Content
+from textual.widget import Widget
+
+from eventgraph import Log
+from eventgraph.tui import cursor, landmarks
+from eventgraph.tui.landmarks import Landmarks
+from eventgraph.tui.loader import Loader
+from eventgraph.tui.scene import Scene
+from eventgraph.tui.text import BAD, FAINT, FUTURE, KEY, NAME, STRONG, WAITING, line
+from eventgraph.tui.widgets.timeline import Moved
+
+_SIGN_STYLES = {
+    landmarks.FORK: KEY,
+    landmarks.RETRY: WAITING,
+    landmarks.QUESTION: WAITING,
+    landmarks.FAILURE: BAD,
+}
+"""Where two share a cell, the later is drawn."""
+
+_LEAD = " 0 "
+
+
+class Bar(Widget):
+    ALLOW_SELECT = False
+
+    def __init__(self, log: Log) -> None:
+        super().__init__()
+        self._log = log
+        self._scene: Scene | None = None
+        self._landmarks: Landmarks | None = None
+        self._mark: int | None = None
+        self._loader = Loader(self, self._read_some, lambda _error: None)  # The panes report it.
+
+    def show(self, scene: Scene | None, *, mark: int | None = None) -> None:
+        self._scene, self._mark = scene, mark
+        if scene and not (self._landmarks and self._landmarks.thread == scene.place.thread):
+            self._landmarks = Landmarks(self._log, scene.place.thread)
+            self.survey()
+        self.refresh()
+
+    def survey(self) -> None:
+        """Look for signs in what has been appended."""
+        if self._landmarks:
+            self._loader.request(self._landmarks.read_on)
+
+    def render(self) -> Content:
+        if self._scene is None or self._landmarks is None:
+            return Content()
+        here = self._cell(self._scene.place.step)
+        cells = [("━", NAME)] * here + [("─", FUTURE)] * (self._cells - here)
+        for sign, style in _SIGN_STYLES.items():
+            for cell in self._cells_of(self._landmarks.signs.get(sign, [])):
+                cells[cell] = sign, f"bold {style}"
+        if self._mark is not None:
+            cells[self._cell(self._mark)] = "m", STRONG
+        cells[here] = "●", KEY
+        return line((_LEAD, FAINT), *_runs(cells), (self._tail, FAINT))
+
+    def on_mouse_down(self, event: events.MouseDown) -> None:
+        self.capture_mouse()
+        self._drag(event)
+
+    def on_mouse_move(self, event: events.MouseMove) -> None:
+        if self.app.mouse_captured is self:
+            self._drag(event)
+
+    def on_mouse_up(self) -> None:
+        self.release_mouse()
+
+    def _drag(self, event: events.MouseEvent) -> None:
+        share = (event.x - len(_LEAD)) / max(self._cells - 1, 1)
+        self.post_message(Moved(cursor.to_step(round(share * self._last))))
+
+    def _read_some(self, is_more: bool) -> None:
+        if is_more:
+            self.survey()
+        else:
+            self.refresh()
+
+    @property
+    def _last(self) -> int:
+        return self._scene.last_step if self._scene else 0
+
+    @property
+    def _tail(self) -> str:
+        return f" {self._last:,} "
+
+    @property
+    def _cells(self) -> int:
+        return max(self.size.width - len(_LEAD) - len(self._tail), 1)
+
+    def _cell(self, step: int) -> int:
+        return min(step, self._last) * (self._cells - 1) // max(self._last, 1)
+
+    def _cells_of(self, steps: list[int]) -> Iterator[int]:
+        """The cells in which any of the steps lie, however many steps there are."""
+        index = 0
+        while index < len(steps):
+            yield (cell := self._cell(steps[index]))
+            index = bisect_left(steps, cell + 1, index, key=self._cell)
+
+
+def _runs(cells: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    return ((sign * len(list(run)), style) for (sign, style), run in groupby(cells))

@@ -1,0 +1,143 @@
+"""The one list that every pane is made of. It draws only the rows that can be seen."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from textual import events
+from textual.binding import BindingType
+from textual.content import Content
+from textual.geometry import Size
+from textual.message import Message
+from textual.scroll_view import ScrollView
+from textual.strip import Strip
+from textual.style import Style
+from textual.visual import Visual
+
+from eventgraph.tui import keys
+from eventgraph.tui.rows import Key, Row
+from eventgraph.tui.text import KEY, line
+
+_MARGIN_ROWS = 3
+_STRIPS_KEPT = 1000
+_HIT = "$background on $warning"
+
+
+class RowList(ScrollView, can_focus=True, inherit_bindings=False):
+    BINDINGS: ClassVar[list[BindingType]] = keys.bindings(keys.IN_LISTS)
+    COMPONENT_CLASSES: ClassVar[set[str]] = {"row-list--selected"}
+    ALLOW_SELECT = False
+
+    @dataclass
+    class Selected(Message):
+        """The user moved to this row."""
+
+        source: "RowList"
+        row: Row
+
+    @dataclass
+    class Chosen(Message):
+        """The user pressed Enter on this row, or clicked it again."""
+
+        source: "RowList"
+        row: Row
+
+    @dataclass
+    class Resized(Message):
+        """Its rows need laying out again."""
+
+    def __init__(self, *, id: str | None = None) -> None:
+        super().__init__(id=id)
+        self.rows: Sequence[Row] = ()
+        self.index = 0
+        self.highlighted = ""
+        """The text to pick out, in any case."""
+        self._strips: dict[tuple[object, ...], Strip] = {}
+        self.auto_links = False
+
+    @property
+    def row(self) -> Row | None:
+        return self.rows[self.index] if self.rows else None
+
+    @property
+    def text_width(self) -> int:
+        """Without the selection's gutter, and the scrollbar's."""
+        return max(self.size.width - 2, 20)
+
+    def show(self, rows: Sequence[Row], *, select: Key | None = None) -> None:
+        """Rows that were there before stay in their place, and so does the selection."""
+        places = {row.key: index for index, row in enumerate(rows) if row.key is not None}
+        old, top = self.row, self.scroll_offset.y
+        kept = places.get(old.key) if old and old.key else None
+        index = places.get(select, kept) if select else kept
+        top += 0 if kept is None else kept - self.index
+        self.rows = rows
+        self.virtual_size = Size(0, len(rows))
+        self.select(self.index if index is None else index, top=top, reveal=select is not None)
+
+    def select(self, index: int, *, top: int | None = None, reveal: bool = True) -> None:
+        self.index = max(min(index, len(self.rows) - 1), 0)
+        top, height = self.scroll_offset.y if top is None else top, self.size.height
+        if reveal:
+            margin = min(_MARGIN_ROWS, (height - 1) // 2)
+            top = max(min(top, self.index - margin), self.index + margin + 1 - height)
+        self.scroll_target_y = self.scroll_y = max(min(top, len(self.rows) - height), 0)
+        self.refresh()
+
+    def render_line(self, y: int) -> Strip:
+        index = self.scroll_offset.y + y
+        text = self.rows[index].text if index < len(self.rows) else Content()
+        is_selected = index == self.index and bool(self.rows) and self.shows_selection
+        style = self.get_visual_style("row-list--selected") if is_selected else self.visual_style
+        look = text.plain, *text.spans, is_selected, style, self.size.width, self.highlighted
+        if look not in self._strips:
+            if len(self._strips) > _STRIPS_KEPT:
+                self._strips.clear()
+            self._strips[look] = self._strip(line(("▌" if is_selected else " ", KEY), text), style)
+        return self._strips[look]
+
+    @property
+    def shows_selection(self) -> bool:
+        return True
+
+    def action_move(self, rows: int) -> None:
+        self.select(self.index + rows)
+        if self.row:
+            self.post_message(self.Selected(self, self.row))
+
+    def action_page(self, pages: int) -> None:
+        self.action_move(pages * max(self.size.height - 1, 1))
+
+    def action_first(self) -> None:
+        self.action_move(-self.index)
+
+    def action_last(self) -> None:
+        self.action_move(len(self.rows) - 1 - self.index)
+
+    def action_choose(self) -> None:
+        if self.row:
+            self.post_message(self.Chosen(self, self.row))
+
+    def on_click(self, event: events.Click) -> None:
+        offset = event.get_content_offset(self)
+        if offset is not None and (index := self.scroll_offset.y + offset.y) < len(self.rows):
+            self.click_row(index)
+
+    def click_row(self, index: int) -> None:
+        if index == self.index:
+            self.action_choose()
+        else:
+            self.select(index, reveal=False)  # It stays under the pointer, for a second click.
+            self.post_message(self.Selected(self, self.rows[index]))
+
+    def on_resize(self) -> None:
+        self.select(self.index)
+        self.post_message(self.Resized())
+
+    def _strip(self, text: Content, style: Style) -> Strip:
+        if self.highlighted:
+            pattern = re.compile(re.escape(self.highlighted), re.IGNORECASE)
+            text = text.highlight_regex(pattern, style=_HIT)
+        width = self.size.width
+        return Visual.to_strips(self, text.truncate(width), width, 1, style, pad=True)[0]

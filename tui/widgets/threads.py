@@ -1,0 +1,127 @@
+"""The list of threads, a page at a time."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from eventgraph import EventgraphError, Log, ThreadInfo
+from eventgraph.debug.families import PageStart, ThreadPage, thread_count
+from eventgraph.tui.loader import Loader
+from eventgraph.tui.sheet import Sheet
+from eventgraph.tui.text import BAD, FAINT, counted, line
+from eventgraph.tui.views.threads import Wanted, read_page, show_threads
+from eventgraph.tui.widgets.rowlist import RowList
+
+_NO_THREADS = (
+    "This log has no threads yet. They appear here as soon as they start. Try:\n\n"
+    "eventgraph demo --db demo.db"
+)
+
+
+@dataclass(frozen=True)
+class _Listing:
+    page: ThreadPage
+    total: int
+
+
+class Threads(RowList):
+    """Posts `Selected` for whichever thread a new page or filter lands on, too."""
+
+    def __init__(self, log: Log) -> None:
+        super().__init__(id="threads")
+        self.wanted = Wanted()
+        self._log, self._start = log, PageStart()
+        self._listing: _Listing | None = None
+        self._open: str | None = None
+        self._landing: int | None = 0
+        """The row to land on once the page is read."""
+        self._loader = Loader(self, self._arrived, self._failed)
+        self.border_title = "Threads"
+
+    def on_mount(self) -> None:
+        self.reload()
+
+    def reload(self) -> None:
+        self._loader.request(partial(self._read, self.wanted, self._start))
+
+    def filter(self, wanted: Wanted) -> None:
+        self.wanted = wanted
+        self._turn(PageStart(), landing=0)
+
+    def point_at(self, thread: str) -> None:
+        """Select this thread, now or as soon as it is listed."""
+        self._open, self._landing = thread, None
+        self._lay_out(reveal=True)
+
+    def rewind(self) -> None:
+        """Back to the newest threads, unfiltered, with the same one open."""
+        self.wanted = Wanted()
+        self._turn(PageStart(), landing=None)
+
+    @property
+    def shows_selection(self) -> bool:
+        return self.row is not None and self.row.key is not None and self.row.value == self._open
+
+    def action_move(self, rows: int) -> None:
+        page = self._listing.page if self._listing else ThreadPage([], None, None)
+        if rows > 0 and page.older and self.index == len(self.rows) - 1:
+            self._turn(page.older, landing=0)
+        elif rows < 0 and page.newer and self.index == 0:
+            self._turn(page.newer, landing=-1)
+        elif page.threads:
+            super().action_move(rows)
+
+    def action_first(self) -> None:
+        self._turn(PageStart(), landing=0)
+
+    def action_last(self) -> None:
+        is_last = self._listing and not self._listing.page.older
+        self._turn(self._start if is_last else PageStart(backwards=True), landing=-1)
+
+    def on_resize(self) -> None:
+        self._lay_out()
+
+    def _turn(self, start: PageStart, *, landing: int | None) -> None:
+        self._start, self._landing = start, landing
+        self._loader.drop()
+        self.reload()
+
+    def _read(self, wanted: Wanted, start: PageStart) -> _Listing:
+        return _Listing(read_page(self._log, wanted, start), thread_count(self._log))
+
+    def _arrived(self, listing: _Listing) -> None:
+        is_new = self._open not in [info.thread for info in self._threads]
+        self._listing = listing
+        if not listing.page.newer:
+            self._start = PageStart()
+        self._lay_out(reveal=is_new)
+        if self._landing is not None and listing.page.threads:
+            self.select(self._landing % len(self.rows))
+            self._landing = None
+            self.post_message(self.Selected(self, self.rows[self.index]))
+
+    def _failed(self, error: EventgraphError) -> None:
+        self._listing = None
+        self._say(str(error), BAD)
+
+    @property
+    def _threads(self) -> list[ThreadInfo]:
+        return self._listing.page.threads if self._listing else []
+
+    def _lay_out(self, *, reveal: bool = False) -> None:
+        if self._listing is None:
+            return
+        (threads, newer, older), typed = self._listing.page, self.wanted.typed
+        self.border_title = f"Threads ({self._listing.total:,})"
+        found = counted(len(threads), "match", "matches") if typed and not (newer or older) else ""
+        self.border_subtitle = line(f"/{typed}  {found}".rstrip() if typed else "")
+        if not threads:
+            self._say("No thread matches. Esc clears the filter." if typed else _NO_THREADS, FAINT)
+            return
+        sheet = Sheet(self.text_width)
+        show_threads(sheet, threads)
+        self.show(sheet.rows, select=(self._open,) if reveal else None)
+
+    def _say(self, message: str, style: str) -> None:
+        sheet = Sheet(self.text_width)
+        sheet.note(message, style)
+        self.show(sheet.rows)
