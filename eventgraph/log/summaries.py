@@ -39,6 +39,6 @@ def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:
         checkpoint_id=checkpoint_id(listing.name, listing.last),
         created=to_time(listing.created_us),
         updated=to_time(listing.summary.time_us),
-        interrupts=[Interrupt(id, path[0], plain(v), path, *rest) for id, v, path, *rest in rows],
+        interrupts=[Interrupt(id, at[0], plain(v), at, kind, why) for id, v, at, kind, why in rows],
         forked_from=listing.parent and checkpoint_id(listing.parent, listing.base),
     )

@@ -172,7 +172,7 @@ def _is_default(part: Any, field: Any) -> bool:
 def _check_kept(name: str, original: Mapping[str, Any], restored: Mapping[str, Any]) -> None:
     """An attribute that is no field must be one that building the object sets up again."""
     value = original[name]
-    comparable = type(value).__eq__ is not object.__eq__
+    comparable = any("__eq__" in vars(base) for base in type(value).__mro__[:-1])
     if name not in restored or (comparable and (restored[name] == value) is not True):
         raise Mismatch(f"its attribute {name!r} would be lost; make it a field")
 
