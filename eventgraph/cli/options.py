@@ -24,7 +24,7 @@ def age(text: str) -> datetime:
         raise ValueError(f"{text!r} is too long ago.") from None
 
 
-def _place(text: str) -> int | str:
+def place(text: str) -> int | str:
     return int(text) if re.fullmatch(r"-?\d+", text) else text
 
 
@@ -52,7 +52,7 @@ as_json = click.option(
     "--json", "as_json", is_flag=True, callback=_reserve_stdout, help="Print JSON, and only JSON."
 )
 at = click.option(
-    "--at", type=_place, metavar="STEP", help="A step number or checkpoint id. Default: the end."
+    "--at", type=place, metavar="STEP", help="A step number or checkpoint id. Default: the end."
 )
 limit = click.option("--limit", type=click.IntRange(1, 2**31), metavar="N", help="List at most N.")
 interrupt = click.option(

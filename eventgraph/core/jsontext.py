@@ -55,6 +55,8 @@ def _hint(text: str, position: int) -> str:
     before, rest = text[:position].rstrip(), text[position:]
     if rest.startswith(("'", "\u201c", "\u201d", "\u2018")):
         return ' Put text in straight double quotes: "like this".'
+    if rest.startswith("```"):
+        return " Remove the Markdown fence around it."
     if rest.startswith(("//", "/*", "#")):
         return " JSON has no comments."
     if before.endswith(",") and rest.startswith(("}", "]")):

@@ -19,7 +19,7 @@ from eventgraph.core.state import Effect, Task, Thread, effect_slot
 from eventgraph.core.status import Status
 from eventgraph.core.usage import Usage
 from eventgraph.engine.borrowing import Borrowing, borrowable
-from eventgraph.engine.outcomes import ASKED, Halt, Halted, fault_of
+from eventgraph.engine.outcomes import STOPPED, Halt, Halted, fault_of
 from eventgraph.engine.questions import ask, refusal, shown
 
 if TYPE_CHECKING:
@@ -119,15 +119,15 @@ class EffectCall:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around the function itself. Anything but an error or a question leaves it in doubt."""
+        """Around the function itself. Anything but an error or a pause leaves it in doubt."""
         token = _running.set(self)
         try:
             yield
         except (Exception, Halt) as error:
             if isinstance(error, Exception):
                 self._fail(fault_of(error))
-            elif self._attempt.halted is ASKED:
-                self._fail(ev.Fault("Interrupt", "it asked a question"))
+            elif self._attempt.halted not in (None, STOPPED):
+                self._fail(ev.Fault("Interrupt", "it paused the thread"))
             raise
         finally:
             with suppress(ValueError):  # A coroutine that is collected ends in another context.

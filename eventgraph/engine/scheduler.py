@@ -77,7 +77,7 @@ class Scheduler(Generic[J]):
         if self._deadlines:
             for job in [job for job, deadline in self._deadlines.items() if deadline <= now]:
                 self.finish(job, job.give_up())
-        while self._sleepers and (self.stopping or self._sleepers[0][0] <= now):
+        while self._sleepers and self._sleepers[0][0] <= now:
             self._runnable.append((heapq.heappop(self._sleepers)[2], None))
         while self._runnable:
             self._resume(*self._runnable.popleft())
@@ -108,6 +108,8 @@ class Scheduler(Generic[J]):
     def stop(self, deadline: float) -> None:
         """Start nothing more, and wait for the running jobs until `deadline` at most."""
         self.stopping = True
+        while self._sleepers:
+            self._runnable.append((self._sleepers.pop()[2], None))
         while self._queued:
             self._runnable.append((self._queued.popleft()[1], STOPPED))
         for job in self._running:

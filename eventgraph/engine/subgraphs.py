@@ -1,10 +1,15 @@
 """What crosses between a graph and a subgraph. Values are checked again against their new type."""
 
+from contextlib import suppress
+
 from eventgraph.core.channels import Channels
+from eventgraph.core.codec.outside import plain
 from eventgraph.core.codec.wire import Mismatch
+from eventgraph.core.errors import InvalidValue
 from eventgraph.core.events import Write
 from eventgraph.engine.reading import Reader
 from eventgraph.engine.writing import node_writes, written_value
+from eventgraph.graph.channels import Replace
 from eventgraph.graph.program import Program, Subgraph
 
 
@@ -29,9 +34,21 @@ def _takes_none(program: Program, channel: str) -> bool:
 
 
 def outputs(outer: Program, host: str, subgraph: Subgraph, exports: list[Write]) -> list[Write]:
-    pairs = [
-        (subgraph.output_map[write.channel], written_value(subgraph.program, write))
+    return [
+        _output(outer, host, subgraph, write)
         for write in exports
         if write.channel in subgraph.output_map and not (write.replace and write.value is None)
     ]
-    return node_writes(outer, host, pairs)
+
+
+def _output(outer: Program, host: str, subgraph: Subgraph, write: Write) -> Write:
+    target, inner = subgraph.output_map[write.channel], subgraph.program
+    try:
+        return node_writes(outer, host, [(target, written_value(inner, write))])[0]
+    except InvalidValue:
+        # Where plain data means the same to the subgraph, as with messages, the host may hold that.
+        data = Replace(plain(write.value)) if write.replace else plain(write.value)
+        with suppress(InvalidValue):
+            node_writes(inner, host, [(write.channel, data)])
+            return node_writes(outer, host, [(target, data)])[0]
+        raise

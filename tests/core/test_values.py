@@ -140,6 +140,27 @@ class Model(pydantic.BaseModel, extra="allow"):
         return name + "!"
 
 
+class Hooked(pydantic.BaseModel, use_enum_values=True):
+    notes: dict[str, list[int]]
+    color: Color
+    url: pydantic.HttpUrl
+    id_: int = pydantic.Field(alias="id")
+    id: str = pydantic.Field(alias="name")
+
+    def model_post_init(self, context):
+        self.notes["a"].append(0)
+
+
+@dataclass
+class Scaled:
+    notes: dict[str, list[int]]
+    factor: InitVar[int] = 1
+
+    def __post_init__(self, factor):
+        self.notes["a"].append(0)
+        self.scale = factor
+
+
 class Pair(NamedTuple):
     left: int
     right: Color
@@ -170,6 +191,8 @@ TYPED = [
     (dict[Point, Color], {Point(1.0): Color.RED}),
     (Model, Model(Name="a", lines=[Line("b")], more=(1,))),
     (Pair, Pair(1, Color.RED)),
+    (Hooked, Hooked(notes={"a": []}, color=Color.RED, url="http://a.test", id=1, name="s")),
+    (Scaled, Scaled({"a": []})),
     (Order, {"lines": [Line("a")]}),
     (tuple[int, Line], (1, Line("a"))),
     (Sequence[Line], (Line("a"),)),
@@ -239,6 +262,8 @@ class Text(str):
         (Any, deque(), ""),
         (Any, Pair(1, Color.RED), ""),
         (int, True, ""),
+        (deque, deque(), ""),
+        (Scaled, Scaled({"a": []}, factor=10), ""),
         (int, 1.0, ""),
         (str, None, ""),
         (date, datetime(2020, 1, 1), ""),
@@ -294,6 +319,7 @@ def test_a_refused_value_is_not_saved_so_a_mended_node_recovers(open_engine):
         (tuple[Color, set[int]], ["red", [1]], (Color.RED, {1})),
         (dict[int, date], {"1": "2020-01-02"}, {1: date(2020, 1, 2)}),
         (Model, {"name": "a"}, Model(Name="a")),
+        (Model, {"Name": "a"}, Model(Name="a")),
         (Path | str, "a", "a"),
         (Path, "a", Path("a")),
     ],

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -244,3 +245,80 @@ def test_an_interceptor_may_supply_the_result(acting, open_engine):
     pay = World()
     result = open_engine(chain(a=acting(pay))).run({"x": 1}, interceptors=[canned])
     assert (result.values["log"], pay.calls) == ([["pay", [1]]], [])
+
+
+def test_a_budget_pause_inside_an_effect_leaves_no_doubt(open_engine):
+    def node(state, ctx):
+        ctx.effect("tool", lambda: ctx.effect("model", Reply, Usage(1), returns=Reply) and None)
+
+    engine = open_engine(chain(a=node))
+    assert engine.run(thread="t", token_budget=0).status == "budget_exhausted"
+    assert engine.resume("t").status == "completed"
+
+
+def test_a_subgraph_is_not_run_again_because_a_reducer_refused_its_result(open_engine):
+    pay, bug = World(), World(OSError)
+    inner = chain(a=lambda state, ctx: {"x": ctx.effect("pay", pay)})
+    schema = {"x": eg.Channel(reducer=lambda old, new: bug() and new)}
+    engine = open_engine(chain(schema, s=inner))
+    with pytest.raises(NodeFailed, match="reducer"):
+        engine.run(thread="t")
+    assert (engine.recover("t").values, len(pay.calls)) == ({"x": 1}, 1)
+
+
+def test_an_effect_in_flight_ends_although_another_branch_has_ended_the_node(open_engine):
+    pay = World()
+
+    async def node(state, ctx):
+        began, failed = asyncio.Event(), asyncio.Event()
+
+        async def slow():
+            began.set()
+            await failed.wait()
+            await asyncio.sleep(0.02)
+            return pay()
+
+        async def other():
+            if ctx.attempt == 1:
+                await began.wait()
+                failed.set()
+                raise OSError
+
+        return {"x": await asyncio.gather(ctx.aeffect("pay", slow), other())}
+
+    result = open_engine(chain(a=(node, {"retry": Retry(pause=0)}))).run()
+    assert (result.values["x"], len(pay.calls)) == ([1, None], 1)
+
+
+def test_a_cancelled_run_still_saves_the_result_of_a_quick_sync_effect(open_engine):
+    control = eg.RunControl()
+
+    def pay():
+        control.cancel()
+        time.sleep(0.05)
+        return "paid"
+
+    async def node(state, ctx):
+        return {"x": await ctx.aeffect("pay", pay)}
+
+    engine = open_engine(chain(a=node))
+    broken(engine, eg.RunCancelled, control=control)
+    assert engine.recover("t").values["x"] == "paid"
+
+
+def test_no_effect_runs_unless_its_start_is_stored(open_engine):
+    pay = World()
+    graph = chain(fan=lambda state: Command(sends=[Send("pay", {"x": n}) for n in range(40)]))
+    graph.add_node("pay", lambda state, ctx: {"log": ctx.effect("pay", pay, state["x"])})
+    engine = open_engine(graph)
+    store = engine.log._threads.store
+    append, fill = store.append, World(None, None, eg.StorageError("the disk is full"))
+
+    def slow_disk(batch):
+        time.sleep(0.002)
+        return fill() and append(batch)
+
+    store.append = slow_disk
+    with pytest.raises(eg.StorageError, match="full"):
+        engine.run(thread="t")
+    assert set(pay.calls) <= {tuple(effect.args) for effect in engine.log.effects("t")}

@@ -1,7 +1,7 @@
 import pytest
 
 from eventgraph import Channel, Command, GraphChanged, Replace, Send, append
-from tests.engines import chain
+from tests.engines import chain, parallel
 
 SCHEMA = {"x": Channel(), "log": Channel(reducer=append)}
 
@@ -77,3 +77,10 @@ def test_a_value_that_no_longer_fits_can_be_replaced(paused, open_engine):
     engine = open_engine(chain(SCHEMA | {"log": Channel(list[int], reducer=append)}, b=ask))
     engine.update_state("t", {"log": Replace([1])})
     assert engine.resume("t", 2).values == {"x": 2, "log": [1]}
+
+
+def test_a_saved_result_that_no_longer_fits_is_not_committed(open_engine):
+    open_engine(parallel(SCHEMA, a=write, b=ask)).run(thread="t")
+    schema = SCHEMA | {"log": Channel(list[int], reducer=append)}
+    with pytest.raises(GraphChanged, match="stored write to channel 'log'"):
+        open_engine(parallel(schema, a=write, b=ask)).resume("t", 1)

@@ -60,7 +60,9 @@ def test_answers_are_all_checked_before_any_is_stored_even_without_the_graph(ope
 def test_an_answer_that_the_class_itself_refuses_is_asked_for_again(open_engine):
     engine = open_engine(chain(a=lambda s, ctx: {"x": ctx.interrupt("?", returns=Verdict).limit}))
     engine.run(thread="t")
-    assert engine.resume("t", {"choice": "no", "limit": -1}).interrupted
+    (again,) = engine.resume("t", {"choice": "no", "limit": -1}).interrupts
+    assert "negative" in again.refusal
+    assert engine.log.inbox()[0].interrupts == [again]
     assert engine.resume("t", {"choice": "no", "limit": 1}).values["x"] == 1
 
 

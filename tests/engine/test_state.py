@@ -1,6 +1,7 @@
 """Reducers, and state that cannot be changed behind the log."""
 
 import copy
+import heapq
 import json
 import operator
 from dataclasses import dataclass
@@ -215,3 +216,22 @@ def test_a_sends_input_goes_through_a_custom_reducer_privately(open_engine):
 def test_a_wrong_kind_of_result_says_what_to_return(returned, message, open_engine):
     with pytest.raises(InvalidValue, match=message):
         open_engine(chain(a=lambda state: returned)).run()
+
+
+def test_a_reducer_counts_inside_an_optional_too(open_engine):
+    schema = TypedDict("Schema", {"log": Annotated[list[int], append] | None})  # noqa: UP013
+    result = open_engine(chain(schema, a=lambda state: {"log": [2]})).run({"log": [1]})
+    assert result.values["log"] == [1, 2]
+
+
+def test_a_node_may_hand_back_the_whole_state(open_engine):
+    schema = {"a": Channel(int), "unwritten": Channel(str)}
+    result = open_engine(chain(schema, n=lambda state: {**state, "a": 2})).run()
+    assert result.values == {"a": 2, "unwritten": None}
+
+
+def test_a_heap_operation_on_state_reaches_no_other_task(open_engine):
+    def pop(state):
+        return {"log": heapq.heappop(state["x"])}
+
+    assert open_engine(chain(a=pop, b=pop)).run({"x": [1, 2]}).values["log"] == [1, 1]

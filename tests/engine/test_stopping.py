@@ -1,7 +1,11 @@
 """Retries, time-outs, cancellation and safe points."""
 
 import asyncio
+import signal
+import sys
 import threading
+import time
+from itertools import count
 
 import pytest
 
@@ -188,3 +192,80 @@ def test_a_safe_point_beats_the_step_limit_and_loses_to_a_question(open_engine):
     assert "b" not in {getattr(e.event, "node", None) for e in engine.log.events(result.thread)}
     control = RunControl()
     assert engine.run({"x": 1}, control=control, context=control).interrupted
+
+
+def test_ctrl_c_at_any_moment_is_logged_and_repeats_no_effect(db):
+    """Calls the SIGINT handler at every 23rd Python call, a run for each."""
+    paid = []
+    graph = chain(a=lambda s, ctx: ctx.effect("pay", paid.append, ctx.thread), b=lambda s: None)
+    graph.add_conditional_edges("b", lambda state: eg.END)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with eg.Engine(graph, db, durability="normal") as engine:
+        for moment in count(0, 23):
+            calls, thread = count(), f"t{moment}"
+
+            def press(frame, event, argument, calls=calls, moment=moment):
+                ours = signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+                if event == "call" and ours and next(calls) == moment:
+                    signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+
+            sys.setprofile(press)
+            try:
+                engine.run(thread=thread)
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.setprofile(None)
+            assert engine.state(thread).status in ("cancelled", "completed")
+            engine.ensure(thread=thread)
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert moment > 200
+    assert len(paid) == len(set(paid))
+
+
+def test_a_cancellation_during_the_first_commit_is_logged_as_one(db):
+    async def main():
+        async with AsyncEngine(chain(a=forever), db) as engine:
+            store, loop = engine.log._threads.store, asyncio.get_running_loop()
+            task, append = asyncio.create_task(engine.run(thread="t")), store.append
+
+            def cancelling(batch):
+                store.append = append
+                loop.call_soon_threadsafe(task.cancel)
+                time.sleep(0.02)
+                return append(batch)
+
+            store.append = cancelling
+            await asyncio.wait([task])
+            assert (task.cancelled(), (await engine.state("t")).status) == (True, "cancelled")
+
+    asyncio.run(main())
+
+
+def test_a_time_out_holds_while_the_driver_is_kept_from_watching(open_engine):
+    async def blocks(state, ctx):
+        time.sleep(0.05)
+        ctx.effect("late", pytest.fail)
+
+    with pytest.raises(NodeFailed, match=r"timed out after 0\.01 s"):
+        open_engine(chain(a=(blocks, {"timeout": 0.01}))).run()
+
+
+def test_no_attempt_begins_after_its_subgraph_has_timed_out(open_engine):
+    attempts = []
+    inner = chain(a=(failing(OSError(), attempts), {"retry": Retry(pause=30)}))
+    with pytest.raises(NodeFailed, match="subgraph timed out"):
+        open_engine(chain(s=(inner, {"timeout": 0.2}))).run()
+    assert attempts in ([], [1])
+
+
+def test_an_async_node_that_calls_its_own_sync_engine_is_told_why_not():
+    async def node(state):
+        engine.run()
+
+    with (
+        eg.Engine(chain(a=node), ":memory:") as engine,
+        pytest.raises(NodeFailed, match="own sync"),
+    ):
+        engine.run()

@@ -16,9 +16,9 @@ from eventgraph.cli.views import names
 @click.argument("thread")
 @click.argument("other", required=False)
 @click.option(
-    "--from", "before", type=options._place, metavar="STEP", help="Default: the step before --to."
+    "--from", "before", type=options.place, metavar="STEP", help="Default: the step before --to."
 )
-@click.option("--to", "after", type=options._place, metavar="STEP", help="Default: the end.")
+@click.option("--to", "after", type=options.place, metavar="STEP", help="Default: the end.")
 @options.db
 @options.as_json
 def command(

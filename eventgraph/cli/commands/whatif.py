@@ -20,7 +20,7 @@ _JSON = "JSON|@FILE|-"
 @click.argument("thread")
 @click.option(
     "--at",
-    type=options._place,
+    type=options.place,
     default="0",
     metavar="STEP",
     help="The step or checkpoint after which things change. Default: 0, the first input.",
