@@ -15,13 +15,17 @@ import pytest
 
 import eventgraph as eg
 from eventgraph import END, Channel, Command, Engine, Log, Send, append
+from eventgraph.agents import create_react_graph
 from eventgraph.core.codec.outside import plain
 from eventgraph.core.events import Extension, Progressed
+from eventgraph.debug import replay
 from eventgraph.debug.exports import export_lines
 from eventgraph.debug.redaction import NAMESPACE, REDACTED, redact
 from eventgraph.debug.searching import search
 from eventgraph.debug.verification import verify
+from eventgraph.models import ScriptedProvider, ToolCall, model_calls
 from tests.debug.upkeep_support import asking, counter, everything, run, sql
+from tests.engine import test_random_graphs as random_graphs
 from tests.engines import chain
 
 SECRET = "sk-Zq81xWv47KpL09mNb3Tc"
@@ -190,6 +194,7 @@ def test_a_secret_that_grows_through_a_custom_reducer(log, db, kind, lead):
     rest = [lead, f"{lead} ", f"{lead} ", f"{lead}  ", f"{lead}  >"]
     assert [text.replace(REDACTED, "") for text in texts] == rest
     assert_gone(log, db, SECRET[:9], SECRET[9:16], SECRET[16:])
+    assert replay(graph, log, "t").divergence is None
 
 
 def test_effect_arguments_stored_as_changes_and_borrowed(log, db):
@@ -205,6 +210,24 @@ def test_effect_arguments_stored_as_changes_and_borrowed(log, db):
         for n, text in enumerate([PADDING, *[PADDING + REDACTED] * 3])
     ]
     assert_gone(log, db, SECRET[:9])
+
+
+def test_an_agent_replays_without_a_false_divergence(log, db):
+    phrase = "correct horse battery staple"  # A reply streams word by word.
+
+    def sign_in(password: str) -> str:
+        """Sign in."""
+        return f"Accepted {password}"
+
+    script = [ToolCall("sign_in", {"password": phrase}), f"I used {phrase} for you."]
+    agent = create_react_graph(ScriptedProvider(script), [sign_in], instructions=f"Use {phrase}.")
+    run(agent, log, "t", {"messages": f"{PADDING} It is {phrase}"})
+    redact(log, phrase)
+    assert_gone(log, db, *phrase.split())
+    *_, last = model_calls(log, "t")
+    assert last.request.messages[0].content == f"Use {REDACTED}."
+    assert last.reply.message.content == f"I used {REDACTED} for you."
+    assert replay(agent, log, "t").divergence is None
 
 
 def test_a_paused_thread_resumes_without_asking_or_acting_again(log):
@@ -239,6 +262,27 @@ def test_forks_at_any_position_and_deleted_ancestors_are_chained_anew(log, db, s
     assert_gone(log, db, SECRET)
     for name, notes in before.items():
         assert log.state(name).values["log"] == [note.replace(SECRET, REDACTED) for note in notes]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_every_state_of_a_random_graph_is_as_before_but_for_the_secret(log, seed, monkeypatch):
+    def states():
+        places = [f"t@{entry.position}" for entry in entries]
+        arguments = [effect.args for effect in log.effects("t")]
+        return repr([[log.state("t", at=at) for at in places], arguments])
+
+    monkeypatch.setattr("eventgraph.log.journal.SNAPSHOT_BYTES_MIN", 1)
+    values = [SECRET, (1, SECRET), {SECRET: [1]}, {2: SECRET.encode()}, PADDING + SECRET, None]
+    monkeypatch.setattr(random_graphs, "VALUES", values)
+    with Engine(random_graphs.random_graph(random.Random(seed)), log) as engine:
+        for _ in range(2):
+            list(random_graphs.stream_to_the_end(engine, engine.stream(thread="t"), "t"))
+    entries = log.events("t")[::5]
+    assert verify(log).ok
+    before = states()
+    redact(log, SECRET)
+    assert verify(log).ok
+    assert states() == before.replace(SECRET, REDACTED)
 
 
 def test_what_a_deleted_thread_left_behind_is_erased(log, db):

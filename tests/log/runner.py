@@ -22,10 +22,8 @@ def mark(name):
 
 def hold(state, ctx):
     if ctx.context.get("hold"):
-        if ctx.context["hold"] == "fork" and (child := os.fork()):
-            print(child, flush=True)
-        else:
-            print("holding", flush=True)
+        child = os.fork() if ctx.context["hold"] == "fork" else None
+        os.write(1, f"{child or 'holding'}\n".encode())  # At once, or two lines may interleave.
         time.sleep(60)
 
 

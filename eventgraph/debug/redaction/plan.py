@@ -15,8 +15,9 @@ from eventgraph.debug.redaction.streams import Leaf, Stream
 from eventgraph.debug.redaction.values import Irreplaceable, Place
 from eventgraph.log.lineage import Lineage
 from eventgraph.log.replay import MALFORMED
-from eventgraph.log.store import Commit, Head
+from eventgraph.log.store import Commit, Head, Store
 from eventgraph.log.threads import Threads
+from eventgraph.log.topologies import Topologies
 
 Spans: TypeAlias = defaultdict[Leaf, set[Span]]
 
@@ -37,12 +38,17 @@ class Edits:
 class Plan:
     """Two passes, since only a later event shows that a string was the beginning of the secret."""
 
-    def __init__(self, secret: Secret) -> None:
-        self._secret = secret
+    def __init__(self, secret: Secret, store: Store) -> None:
+        self.secret = secret
+        self.topologies = Topologies(store)
+        """Its `texts` are the scrubbed topologies that the new events name."""
+        self.edits: list[Edits] = []
+        """For each thread that has to be chained anew, ancestors first."""
         self._found: dict[Head, dict[int, Spans]] = {}
         """For each thread, what its history shows to be in it or its ancestors, by their ids."""
+        self._spans: dict[int, Spans] = {}
 
-    def search(self, threads: Threads, progress: OnProgress | None = None) -> None:
+    def update(self, threads: Threads, progress: OnProgress | None = None) -> None:
         """Read the threads that have changed since the last call."""
         known, heads = self._found, threads.store.heads()
         meter = Meter(sum(head.last for head in heads), progress)
@@ -50,18 +56,17 @@ class Plan:
             head: known[head] if head in known else self._search(threads, head, meter)
             for head in heads
         }
-
-    def edits(self, threads: Threads) -> list[Edits]:
-        """For each thread that has to be chained anew, ancestors first."""
-        spans, edited = self._merged(), dict[int, Edits]()
-        for head in self._found:
-            holder = threads.lineage_of(head.id).holder(head.base)
-            inherits = holder.id in edited and edited[holder.id].first <= head.base
+        spans = self._merged()
+        still_good = {edits.head: edits for edits in self.edits} if spans == self._spans else {}
+        self._spans, edited = spans, dict[int, Edits]()
+        for head in heads:
+            stem = (
+                edited.get(threads.lineage_of(head.id).holder(head.base).id) if head.base else None
+            )
+            inherits = stem is not None and stem.first <= head.base
             if head.hash and (inherits or head.id in spans):
-                commits, positions = self._rewrite(threads, head, spans)
-                first = head.base + 1 if inherits else min(commits, default=head.base + 1)
-                edited[head.id] = Edits(head, first, commits, positions)
-        return list(edited.values())
+                edited[head.id] = still_good.get(head) or self._edits(threads, head, inherits)
+        self.edits = list(edited.values())
 
     def _merged(self) -> dict[int, Spans]:
         merged: dict[int, Spans] = {}
@@ -73,7 +78,7 @@ class Plan:
         return merged
 
     def _search(self, threads: Threads, head: Head, meter: Meter) -> dict[int, Spans]:
-        if self._secret.spans(head.name):
+        if self.secret.spans(head.name):
             raise InvalidArgument(
                 f"The text is part of the name of thread {head.name!r}, which cannot be changed. "
                 "Delete that thread and its forks, then redact again. To keep a thread that is no "
@@ -83,36 +88,35 @@ class Plan:
         if not head.hash:
             return found
         lineage = threads.lineage_of(head.id)
-        streams: defaultdict[Place, Stream] = defaultdict(lambda: Stream(self._secret))
+        streams: defaultdict[Place, Stream] = defaultdict(lambda: Stream(self.secret))
 
         def note(place: Place, leaf: Leaf, text: str) -> str:
             for where, span in streams[place].feed(leaf, text):
                 found[lineage.holder(where[0]).id][where].add(span)
             return text
 
-        rewriter = Rewriter(self._secret, threads.topologies, note)
+        rewriter = Rewriter(self.secret, self.topologies, note)
         for commit, events, changed in _rewritten(lineage, rewriter):
             if changed:  # By a key, say, or a traceback.
                 found.setdefault(lineage.holder(commit.position).id, defaultdict(set))
             meter.advance(len(events))
         return found
 
-    def _rewrite(
-        self, threads: Threads, head: Head, spans: dict[int, Spans]
-    ) -> tuple[dict[int, bytes], list[int]]:
+    def _edits(self, threads: Threads, head: Head, inherits: bool) -> Edits:
         lineage = threads.lineage_of(head.id)
 
         def edit(_place: Place, leaf: Leaf, text: str) -> str:
-            leaves = spans.get(lineage.holder(leaf[0]).id)
+            leaves = self._spans.get(lineage.holder(leaf[0]).id)
             return blank(text, leaves[leaf]) if leaves and leaf in leaves else text
 
-        rewriter = Rewriter(self._secret, threads.topologies, edit)
+        rewriter = Rewriter(self.secret, self.topologies, edit)
         commits, positions = {}, []
         for commit, events, changed in _rewritten(lineage, rewriter):
             positions += changed
             if changed and commit.position > head.base:
                 commits[commit.position] = to_json(events)
-        return commits, positions
+        first = min(commits) if commits and not inherits else head.base + 1
+        return Edits(head, first, commits, positions)
 
 
 def _rewritten(

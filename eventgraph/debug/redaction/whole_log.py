@@ -50,12 +50,12 @@ def redact(
 def _redact(
     threads: Threads, secret: Secret, dry_run: bool, progress: OnProgress | None
 ) -> Redaction:
-    plan = Plan(secret)
-    plan.search(threads, progress)  # The long part, before any writer has to wait.
+    plan = Plan(secret, threads.store)
+    plan.update(threads, progress)  # The long part, before any writer has to wait.
     if dry_run:
-        return Redaction(_positions(plan.edits(threads)), erased=False)
+        return Redaction(_positions(plan.edits), erased=False)
     with threads.store.edit() as editor:
-        edited = _carry_out(plan, secret, editor)
+        _carry_out(plan, editor)
     try:
         erased = threads.store.housekeeping.compact()
     except StorageError as error:
@@ -63,35 +63,33 @@ def _redact(
             f"The events are redacted, but their old bytes are still in the file. {error} "
             "Then redact again."
         ) from None
-    return Redaction(_positions(edited), erased)
+    return Redaction(_positions(plan.edits), erased)
 
 
-def _carry_out(plan: Plan, secret: Secret, editor: Editor) -> list[Edits]:
+def _carry_out(plan: Plan, editor: Editor) -> None:
     threads = Threads(editor)
-    plan.search(threads)
-    edited = plan.edits(threads)
-    _replace_topologies(threads, editor, secret)
-    for edits in edited:
+    plan.update(threads)
+    _replace_topologies(plan, editor)
+    for edits in plan.edits:
         _rechain(threads, editor, edits)
         if not edits.head.deleted:
             journal = threads.open(edits.head.name)
             journal.record(Extension(NAMESPACE, {"positions": edits.positions}))
             journal.flush()
         recache(threads, editor, edits.head)
-    return edited
 
 
-def _replace_topologies(threads: Threads, editor: Editor, secret: Secret) -> None:
-    """Also those that only deleted threads followed. The plan has offered the new ones."""
+def _replace_topologies(plan: Plan, editor: Editor) -> None:
+    """Also those that only deleted threads followed."""
     for digest in editor.digests():
-        topology = threads.topologies(digest)
+        topology = plan.topologies(digest)
         try:
-            clean = scrubbed_topology(topology, secret) == topology
+            clean = scrubbed_topology(topology, plan.secret) == topology
         except Irreplaceable:
             clean = False
         if not clean:
             editor.drop_topology(digest)
-    for digest, text in threads.topologies.texts.items():
+    for digest, text in plan.topologies.texts.items():
         editor.add_topology(digest, text)
 
 
