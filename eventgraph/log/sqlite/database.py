@@ -123,6 +123,7 @@ def open_writer(path: Path, label: str, durability: Durability) -> Database:
     database = connect(str(path), apsw.SQLITE_OPEN_READWRITE, label)
     try:
         with database as connection:
+            connection.pragma("page_size", schema.PAGE_BYTES)  # Only a new file heeds it.
             _use_wal(connection)
             connection.pragma("synchronous", durability)
             connection.pragma("fullfsync", durability == "full")

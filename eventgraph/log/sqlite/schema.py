@@ -3,6 +3,23 @@
 APPLICATION_ID = int.from_bytes(b"EVGR")
 FORMAT_VERSION = 1
 
+PAGE_BYTES = 1024
+"""A commit rewrites whole pages, and a row that overflows a small page wastes little."""
+
+POSITION_MAX = 2**32 - 1
+
+
+def commit_id(thread: str, position: str) -> str:
+    """SQL for a commit's key. With both parts in the rowid, a commit has no index to write."""
+    return f"(({thread} << 32) + min({position}, {POSITION_MAX}))"
+
+
+def last_commit(thread: str, columns: str, position: str = str(POSITION_MAX)) -> str:
+    """SQL that selects from the thread's last commit that starts at or before `position`."""
+    ids = f"({thread} << 32) AND {commit_id(thread, position)}"
+    return f"SELECT {columns} FROM commits WHERE id BETWEEN {ids} ORDER BY id DESC LIMIT 1"
+
+
 RECORD = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
@@ -19,14 +36,14 @@ CREATE UNIQUE INDEX threads_by_name ON threads (name) WHERE NOT deleted;
 CREATE INDEX threads_by_parent ON threads (parent) WHERE parent IS NOT NULL;
 
 CREATE TABLE commits (
+    id INTEGER PRIMARY KEY,  -- (thread << 32) + position
     thread INTEGER NOT NULL REFERENCES threads,
     position INTEGER NOT NULL,
     last INTEGER NOT NULL,
     step INTEGER NOT NULL,
     time_us INTEGER NOT NULL,
     hash BLOB NOT NULL,
-    events TEXT NOT NULL,
-    UNIQUE (thread, position)
+    events TEXT NOT NULL
 );
 
 CREATE TABLE topologies (digest TEXT PRIMARY KEY, topology TEXT NOT NULL);
@@ -38,7 +55,9 @@ SELECT threads.name AS thread,
        json_extract(item.value, '$.type') AS type,
        json_extract(item.value, '$.node') AS node,
        item.value AS event
-FROM threads JOIN commits ON commits.thread = threads.id, json_each(commits.events) AS item
+FROM threads
+JOIN commits ON commits.id BETWEEN threads.id << 32 AND (threads.id << 32) + {POSITION_MAX},
+     json_each(commits.events) AS item
 WHERE NOT threads.deleted;
 """
 

@@ -14,6 +14,7 @@ from eventgraph.core.errors import CorruptLog, StorageError
 from eventgraph.log.sqlite import database, schema, writes
 from eventgraph.log.sqlite.housekeeping import SqliteHousekeeping
 from eventgraph.log.sqlite.owners import Owners
+from eventgraph.log.sqlite.schema import commit_id, last_commit
 from eventgraph.log.store import (
     Append,
     Commit,
@@ -33,22 +34,25 @@ _THREAD = """
 SELECT id, name, parent, base, coalesce(CAST(position AS INTEGER), 0)
 FROM threads LEFT JOIN summaries ON thread = id WHERE
 """
-_COMMIT = "SELECT position, last, step, time_us, CAST(events AS BLOB), hash FROM commits WHERE"
+_COMMIT = "position, last, step, time_us, CAST(events AS BLOB), hash"
+_COMMIT_AT = last_commit("?1", _COMMIT, "?2")
+_COMMITS = f"""
+SELECT {_COMMIT} FROM commits
+WHERE id BETWEEN {commit_id("?1", "?2")} AND {commit_id("?1", "?3")} ORDER BY id LIMIT ?4
+"""
 # There may be very many, so casts stand in for `_checked`.
-_HEADS = """
+_HEADS = f"""
 SELECT t.id, CAST(t.name AS TEXT), CAST(t.parent AS INTEGER), CAST(t.base AS INTEGER), t.deleted,
        CAST(coalesce(c.last, t.base) AS INTEGER), CAST(coalesce(c.time_us, 0) AS INTEGER),
        CAST(coalesce(c.hash, '') AS BLOB)
-FROM threads t LEFT JOIN commits c ON c.rowid =
-    (SELECT rowid FROM commits WHERE thread = t.id ORDER BY position DESC LIMIT 1)
+FROM threads t LEFT JOIN commits c ON c.id = ({last_commit("t.id", "id")})
 ORDER BY t.id
 """
-_LISTING = """
+_LISTING = f"""
 SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us,
        s.position, s.time_us, s.status, s.graph, s.owner, CAST(s.interrupts AS BLOB)
 FROM summaries s JOIN threads t ON t.id = s.thread LEFT JOIN threads p ON p.id = t.parent
-CROSS JOIN commits c ON c.rowid =
-    (SELECT rowid FROM commits WHERE thread = t.id ORDER BY position DESC LIMIT 1)
+CROSS JOIN commits c ON c.id = ({last_commit("t.id", "id")})
 WHERE NOT t.deleted
 """
 _FILTERS = {
@@ -98,12 +102,10 @@ class SqliteStore:
         return [Head(*row) for row in self._reader.rows(_HEADS)]
 
     def read(self, thread: int, first: int, last: int, limit: int) -> list[Commit]:
-        sql = f"{_COMMIT} thread = ? AND position BETWEEN ? AND ? ORDER BY position LIMIT ?"
-        return [Commit(*row) for row in self._reader.rows(sql, (thread, first, last, limit))]
+        return [Commit(*row) for row in self._reader.rows(_COMMITS, (thread, first, last, limit))]
 
     def commit_at(self, thread: int, position: int) -> Commit | None:
-        sql = f"{_COMMIT} thread = ? AND position <= ? ORDER BY position DESC LIMIT 1"
-        return self._one(Commit, sql, (thread, position))
+        return self._one(Commit, _COMMIT_AT, (thread, position))
 
     def snapshot(self, thread: int, position: int, before_step: int) -> Snapshot | None:
         sql = """
@@ -177,7 +179,7 @@ class SqliteStore:
     def rewrite(self, thread: int, commit: Commit) -> None:
         self._writer.rows(
             "UPDATE commits SET events = CAST(? AS TEXT), hash = ?"
-            " WHERE thread = ? AND position = ?",
+            f" WHERE id = {commit_id('?', '?')}",
             (commit.events, commit.hash, thread, commit.position),
         )
 

@@ -3,23 +3,24 @@
 import apsw
 from msgspec.structs import astuple
 
+from eventgraph.log.sqlite.schema import POSITION_MAX, commit_id, last_commit
 from eventgraph.log.store import Append, NewThread, Snapshot, Summary
 
-_LAST_HASH = "SELECT hash FROM commits WHERE thread = ?1 ORDER BY position DESC LIMIT 1"
+_LAST_HASH = last_commit("?1", "hash")
 # The compare-and-swap, in one statement: after any other hash, the position is NULL and refused.
 _INSERT_COMMIT = f"""
-INSERT INTO commits (thread, position, last, step, time_us, events, hash)
-VALUES (?1, iif(({_LAST_HASH}) IS ?8, ?2, NULL), ?3, ?4, ?5, CAST(?6 AS TEXT), ?7)
+INSERT INTO commits (id, thread, position, last, step, time_us, events, hash)
+VALUES ({commit_id("?1", "?2")}, ?1, iif(({_LAST_HASH}) IS ?8, ?2, NULL),
+        ?3, ?4, ?5, CAST(?6 AS TEXT), ?7)
 """
 _PUT_SUMMARY = "INSERT OR REPLACE INTO summaries SELECT ?1, ?2, ?3, ?4, ?5, ?6, CAST(?7 AS TEXT)"
-_FORK_POINT = """
+_FORK_POINT = f"""
 WITH RECURSIVE line (id, parent, base) AS (
     SELECT id, parent, base FROM threads WHERE id = ?1
     UNION SELECT t.id, t.parent, t.base FROM threads t, line
     WHERE t.id = line.parent AND line.base >= ?2
 )
-SELECT hash FROM commits WHERE thread = (SELECT id FROM line WHERE base < ?2) AND position <= ?2
-ORDER BY position DESC LIMIT 1
+SELECT ({last_commit("line.id", "hash", "?2")}) FROM line WHERE base < ?2
 """
 
 
@@ -66,8 +67,7 @@ def add_topology(connection: apsw.Connection, digest: str, text: bytes) -> None:
 
 def repair_summary(connection: apsw.Connection, thread: int, summary: Summary) -> None:
     connection.execute(
-        f"{_PUT_SUMMARY} WHERE ?2 ="
-        " (SELECT last FROM commits WHERE thread = ?1 ORDER BY position DESC LIMIT 1)"
+        f"{_PUT_SUMMARY} WHERE ?2 = ({last_commit('?1', 'last')})"
         " AND NOT (SELECT deleted FROM threads WHERE id = ?1)",
         (thread, *astuple(summary)),
     )
@@ -97,7 +97,7 @@ def _already_stored(connection: apsw.Connection, append: Append) -> int | None:
     target, commit = append.thread, append.commit
     by_name = "(SELECT id FROM threads WHERE name = ? AND NOT deleted)"
     which, key = (by_name, target.name) if isinstance(target, NewThread) else ("?", target)
-    sql = f"SELECT thread FROM commits WHERE thread = {which} AND position = ? AND hash = ?"
+    sql = f"SELECT thread FROM commits WHERE id = {commit_id(which, '?')} AND hash = ?"
     thread: int | None = connection.execute(sql, (key, commit.position, commit.hash)).get
     return thread
 
@@ -111,9 +111,9 @@ def _prune(connection: apsw.Connection, thread: int) -> int | None:
     ).get or (None, False, None)
     if not deleted:
         return None
-    for table in ("commits", "snapshots"):
-        sql = f"DELETE FROM {table} WHERE thread = ? AND position > ?"
-        connection.execute(sql, (thread, needed or 0))
+    unneeded = f"id > {commit_id('?1', '?2')} AND id <= {commit_id('?1', str(POSITION_MAX))}"
+    for rows in (f"commits WHERE {unneeded}", "snapshots WHERE thread = ?1 AND position > ?2"):
+        connection.execute(f"DELETE FROM {rows}", (thread, needed or 0))
     if needed is not None:
         return None
     connection.execute("DELETE FROM threads WHERE id = ?", (thread,))
