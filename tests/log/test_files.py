@@ -1,6 +1,8 @@
 """Opening files."""
 
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -74,3 +76,27 @@ def test_an_engine_leaves_open_a_log_that_it_was_given():
         assert log.state("t").status == "interrupted"
     with pytest.raises(StorageError, match="closed"):
         log.state("t")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs locks that belong to a descriptor")
+def test_a_look_through_the_standard_sqlite3_module_loses_no_later_commit(db):
+    def listed_elsewhere():
+        code = "import sys, eventgraph; print(len(eventgraph.Log(sys.argv[1]).threads()))"
+        return int(subprocess.check_output([sys.executable, "-c", code, db]))
+
+    with Engine(GRAPH, db) as engine:
+        engine.run()
+        with closing(sqlite3.connect(db)) as connection:
+            assert connection.execute("SELECT count(DISTINCT thread) FROM events").fetchone() == (
+                1,
+            )
+        assert listed_elsewhere() == 1
+        engine.run()
+        assert listed_elsewhere() == 2
+
+
+def test_a_log_that_is_never_closed_still_ends_as_one_file(db):
+    code = "import sys, eventgraph; log = eventgraph.Log(sys.argv[1]); log.threads()"
+    subprocess.run([sys.executable, "-c", code, db], check=True)
+    Log(db).threads()
+    assert list(contents(db.parent)) == ["runs.db"]

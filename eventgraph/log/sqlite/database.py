@@ -1,6 +1,7 @@
 """Opening a log file without harming it, and SQLite's errors in our words."""
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -13,22 +14,20 @@ import apsw
 
 from eventgraph.core.errors import CorruptLog, StorageError
 from eventgraph.log.sqlite import schema
+from eventgraph.log.sqlite.guard import Guard, files_lock
 from eventgraph.log.store import Durability
 
 MEMORY = ":memory:"
 BUSY_TIMEOUT_S = 60.0
 WAL_BYTES_KEPT = 8 * 2**20
 
-# Closing any descriptor of a file drops this process's SQLite locks on it. So no connection may
-# be opened between creating a file and closing it.
-_opening = threading.Lock()
-
 
 class Database:
     """One connection. `with database as connection:` gives it to one OS thread at a time."""
 
-    def __init__(self, connection: apsw.Connection, label: str) -> None:
+    def __init__(self, connection: apsw.Connection, label: str, guard: Guard | None = None) -> None:
         self._connection: apsw.Connection | None = connection
+        self.guard = guard
         self._label, self._pid = label, os.getpid()
         self._lock = threading.RLock()
 
@@ -58,8 +57,16 @@ class Database:
     def close(self) -> None:
         with self._lock:
             connection, self._connection = self._connection, None
-            if connection is not None and self._pid == os.getpid():
+            if connection is None or self._pid != os.getpid():
+                return
+            if self.guard:
+                self.guard.leave(lambda: connection.close(force=True))
+            else:
                 connection.close(force=True)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.close()
 
 
 @contextmanager
@@ -106,21 +113,21 @@ def open_reader(path: Path, label: str) -> Database:
     try:
         with database as connection:
             if not _is_log(connection, label):
-                connection.close()
+                database.close()
                 return open_memory()
             if not _has_caches(connection):
                 connection.execute(schema.CACHES.format(schema="temp")).fetchall()
     except BaseException:
         database.close()
         raise
-    return database
+    return _guarded(database)
 
 
 def open_writer(path: Path, label: str, durability: Durability) -> Database:
     """Creates the log if it is missing. Refuses any other file untouched."""
     create(path, label)
     open_reader(path, label).close()
-    database = connect(str(path), apsw.SQLITE_OPEN_READWRITE, label)
+    database = connect(path, apsw.SQLITE_OPEN_READWRITE, label)
     try:
         with database as connection:
             connection.pragma("page_size", schema.PAGE_BYTES)  # Only a new file heeds it.
@@ -135,11 +142,17 @@ def open_writer(path: Path, label: str, durability: Durability) -> Database:
     except BaseException:
         database.close()
         raise
+    return _guarded(database)
+
+
+def _guarded(database: Database) -> Database:
+    if database.guard:
+        database.guard.lock()
     return database
 
 
 def create(path: Path, label: str) -> None:
-    with _opening:
+    with files_lock:  # Closing the new file would drop the locks of a connection to it.
         try:
             os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
         except FileExistsError:
@@ -162,29 +175,30 @@ def _check_is_file(path: Path, label: str) -> None:
 
 def _connect_gently(path: Path, label: str) -> Database:
     if any(Path(f"{path}-{side}").exists() for side in ("wal", "journal")):
-        return connect(str(path), apsw.SQLITE_OPEN_READONLY, label)
+        return connect(path, apsw.SQLITE_OPEN_READONLY, label)
     if os.access(path, os.W_OK) and os.access(path.parent, os.W_OK):
         # Reading creates the -wal and -shm files, and only a writable connection removes them.
-        return connect(str(path), apsw.SQLITE_OPEN_READWRITE, label)
+        return connect(path, apsw.SQLITE_OPEN_READWRITE, label)
     if os.access(path.parent, os.W_OK):
-        return connect(str(path), apsw.SQLITE_OPEN_READONLY, label)
+        return connect(path, apsw.SQLITE_OPEN_READONLY, label)
     # Immutable mode ignores the WAL, so it is right only because there is none.
-    flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
-    return connect(f"{path.as_uri()}?immutable=1", flags, label)
+    return connect(path, apsw.SQLITE_OPEN_READONLY, label, immutable=True)
 
 
-def connect(name: str, flags: int, label: str) -> Database:
+def connect(path: Path, flags: int, label: str, *, immutable: bool = False) -> Database:
+    uri = path.absolute().as_uri() + "?immutable=1" * immutable
     try:
-        with _opening:
-            connection = apsw.Connection(name, flags=flags)
-    except apsw.Error as error:
+        with files_lock:
+            connection = apsw.Connection(uri, flags=flags | apsw.SQLITE_OPEN_URI)
+            guard = Guard.join(path)
+    except (apsw.Error, OSError) as error:
         raise translate(error, label) from error
     connection.set_busy_handler(wait_for_lock)
     # A stranger's log must not run anything of its own.
     connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
     connection.config(apsw.SQLITE_DBCONFIG_ENABLE_VIEW, 0)
     connection.config(apsw.SQLITE_DBCONFIG_TRUSTED_SCHEMA, 0)
-    return Database(connection, label)
+    return Database(connection, label, guard)
 
 
 def wait_for_lock(tries: int) -> bool:

@@ -35,7 +35,7 @@ class SqliteIndex:
         if path.is_symlink():
             raise CorruptLog(f"The index {str(path)!r} is a link to some other file.")
         database.create(path, str(path))
-        self._database = database.connect(str(path), apsw.SQLITE_OPEN_READWRITE, str(path))
+        self._database = database.connect(path, apsw.SQLITE_OPEN_READWRITE, str(path))
         try:
             with self._database as connection:
                 connection.set_busy_timeout(_BUSY_TIMEOUT_MS)

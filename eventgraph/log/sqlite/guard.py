@@ -1,0 +1,81 @@
+"""Keeps a log's WAL alive when other code in this process opens the same file.
+
+SQLite says "I am using this WAL" with POSIX locks, and closing any descriptor of a file drops all
+of a process's POSIX locks on it. After one look through Python's own `sqlite3`, the WAL would be
+deleted under us, and later commits lost. Linux has locks that belong to one descriptor, so there
+we hold the same two ranges with those as well.
+"""
+
+import atexit
+import os
+import struct
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+_RANGES = {"": (0x40000002, 510), "-shm": (128, 1)}  # SQLite's shared lock; its dead man's switch.
+
+files_lock = threading.RLock()
+"""Held to open a connection, and to close any descriptor of a log."""
+
+
+class Guard:
+    """One for each file in the process, since closing its own descriptors drops locks too."""
+
+    def __init__(self, path: Path, file: tuple[int, int]) -> None:
+        self._path, self._file, self._pid = path, file, os.getpid()
+        self._users = 0
+        self._descriptors: dict[str, int] = {}
+
+    @classmethod
+    def join(cls, path: Path) -> "Guard":
+        """Call it for each new connection, and `leave` in the end."""
+        status = path.stat()
+        file = status.st_dev, status.st_ino
+        with files_lock:
+            guard = _guards.get(file)
+            if guard is None or guard._pid != os.getpid():
+                guard = _guards[file] = cls(path, file)
+            guard._users += 1
+            return guard
+
+    def lock(self) -> None:
+        """Call it once a connection has read from the file."""
+        if sys.platform == "linux" and Path(f"{self._path}-shm").exists():
+            with files_lock, suppress(OSError):
+                for side in _RANGES.keys() - self._descriptors.keys():
+                    self._descriptors[side] = os.open(f"{self._path}{side}", os.O_RDONLY)
+                self._set_locks(held=True)
+
+    def leave(self, disconnect: Callable[[], object]) -> None:
+        """The last connection must be free to fold in the WAL as it closes."""
+        with files_lock, ExitStack() as afterwards:
+            self._users -= 1
+            if not self._users:
+                del _guards[self._file]
+                self._set_locks(held=False)
+                for descriptor in self._descriptors.values():
+                    afterwards.callback(os.close, descriptor)
+            disconnect()
+
+    def _set_locks(self, *, held: bool) -> None:
+        if sys.platform == "linux" and self._pid == os.getpid():
+            import fcntl
+
+            kind = fcntl.F_RDLCK if held else fcntl.F_UNLCK
+            for side, descriptor in self._descriptors.items():
+                request = struct.pack("hhqqi4x", kind, os.SEEK_SET, *_RANGES[side], 0)
+                with suppress(OSError):  # Not every file system has such locks.
+                    fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
+
+
+_guards: dict[tuple[int, int], Guard] = {}
+
+
+@atexit.register
+def _unlock_all() -> None:
+    """So that a log which was never closed still ends up as one file."""
+    for guard in list(_guards.values()):
+        guard._set_locks(held=False)
