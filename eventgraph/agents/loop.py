@@ -68,7 +68,7 @@ class ToolLoop:
         return Command(sends=sends) if sends else Command(goto="model")
 
     def _run_call(self, state: State, ctx: Context) -> Writes | Awaitable[Writes]:
-        message = run_call(ctx, self._tools, state[_CALL])
+        message = run_call(ctx, self._tools, state[_CALL], self.model.provider)
         return {self._channel: [message]} if isinstance(message, Message) else self._await(message)
 
     async def _await(self, message: Awaitable[Message]) -> Writes:

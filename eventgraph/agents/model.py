@@ -9,14 +9,18 @@ from eventgraph.models.durable import acall_model
 from eventgraph.models.messages import Message
 from eventgraph.models.provider import Provider
 from eventgraph.models.request import Request, ToolSpec
+from eventgraph.models.supervisor import Phase, Speaker, Supervisor
 
 
 @dataclass(frozen=True)
 class Model:
+    """A built-in node keeps it as its `model`, which is where the strict runtime looks for it."""
+
     provider: Provider
     instructions: str
     name: str = ""
     """Empty means the provider's."""
+    phase: Phase = ""
 
     def __post_init__(self) -> None:
         if not isinstance(self.provider, Provider):
@@ -30,4 +34,7 @@ class Model:
     ) -> Message:
         system = [Message("system", self.instructions)] if self.instructions else []
         request = Request((*system, *messages), tools, model=self.name)
-        return (await acall_model(ctx, self.provider, request)).message
+        provider = self.provider
+        if isinstance(provider, Supervisor):
+            provider = provider.serving(Speaker(self.instructions, self.phase))
+        return (await acall_model(ctx, provider, request)).message

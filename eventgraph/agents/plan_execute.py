@@ -19,6 +19,7 @@ from eventgraph.graph.files import NodeTypes
 from eventgraph.models.channel import Messages, as_message
 from eventgraph.models.messages import Message
 from eventgraph.models.provider import Provider
+from eventgraph.models.supervisor import Phase
 
 
 def create_plan_execute_graph(
@@ -77,17 +78,17 @@ def plan_execute_node_types(
     """
     usable = by_name(tools).values()
 
-    def model_of(spec: dict[str, Any], prompt: str) -> Model:
-        return Model(provider, spec.get("prompt", prompt), spec.get("model", model))
+    def model_of(spec: dict[str, Any], prompt: str, phase: Phase) -> Model:
+        return Model(provider, spec.get("prompt", prompt), spec.get("model", model), phase)
 
     def executor(_name: str, spec: dict[str, Any]) -> Graph:
         max_calls = spec.get("max_step_iterations", max_step_iterations)
-        return executor_graph(model_of(spec, executor_prompt), usable, max_calls)
+        return executor_graph(model_of(spec, executor_prompt, "executor"), usable, max_calls)
 
     return {
-        "planner": lambda _name, spec: _Planner(model_of(spec, planner_prompt)),
+        "planner": lambda _name, spec: _Planner(model_of(spec, planner_prompt, "planner")),
         "executor": executor,
-        "responder": lambda _name, spec: _Responder(model_of(spec, responder_prompt)),
+        "responder": lambda _name, spec: _Responder(model_of(spec, responder_prompt, "responder")),
     }
 
 

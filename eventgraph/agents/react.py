@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from eventgraph.agents.compacting import CompactingLoop
 from eventgraph.agents.loop import STEPS_PER_ROUND, State, ToolLoop
 from eventgraph.agents.model import Model
 from eventgraph.core.topology import START
@@ -17,15 +18,21 @@ def create_react_graph(
     *,
     instructions: str = "",
     max_model_calls: int = 50,
+    compact_at: int | None = None,
     name: str = "react",
 ) -> Graph:
     """An agent over the channel `messages`, whose answer is the output's `final_response`.
 
     `instructions` precede each request as a system message, and are not part of the state. After
     `max_model_calls` the run pauses as `step_limit`, and each `resume` allows as many again.
+    Past `compact_at` tokens, `compact_history` shortens `messages` before the next call.
     """
     check_count("max_model_calls", max_model_calls, least=1)
-    loop = ToolLoop(Model(provider, instructions), tools, "messages")
+    model = Model(provider, instructions)
+    if compact_at is None:
+        loop = ToolLoop(model, tools, "messages")
+    else:
+        loop = CompactingLoop(model, tools, "messages", compact_at)
     graph = Graph(
         loop.channels,
         name=name,

@@ -12,6 +12,7 @@ from eventgraph.engine.attempt import Attempt
 from eventgraph.engine.calls import Calls
 from eventgraph.engine.options import (
     DEFAULT_MAX_CONCURRENCY,
+    Interceptor,
     Options,
     RunOptions,
     check_count,
@@ -50,6 +51,8 @@ class BaseEngine:
         self._threads = self.log._threads
         self._calls = Calls(program, self._threads, ignore_unknown_input=ignore_unknown_input)
         self._max_steps, self._max_concurrency = program.max_steps, max_concurrency
+        self._interceptors: list[Interceptor] = []
+        """Entered in every run, after the call's own. The strict runtime attaches itself here."""
         self._workers = Workers()
         self._bridges: list[Bridge] = []
         self._lock = threading.Lock()
@@ -60,7 +63,9 @@ class BaseEngine:
             raise StorageError(f"The log {self.log.path!r} is open read-only, so nothing can run.")
         if not self._stop_threads.alive:
             raise StorageError("This engine is closed. Build a new one.")
-        return resolve(given, max_steps=self._max_steps, max_concurrency=self._max_concurrency)
+        options = resolve(given, max_steps=self._max_steps, max_concurrency=self._max_concurrency)
+        options.interceptors = [*options.interceptors, *self._interceptors]
+        return options
 
     @property
     def _bridge(self) -> "Bridge":

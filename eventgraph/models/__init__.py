@@ -2,6 +2,7 @@
 
 from eventgraph.models.anthropic.provider import AnthropicProvider
 from eventgraph.models.channel import Messages
+from eventgraph.models.compaction import Compaction, compact_history
 from eventgraph.models.durable import acall_model, call_model
 from eventgraph.models.errors import (
     BrokenReply,
@@ -18,10 +19,12 @@ from eventgraph.models.recorded import ModelCall, model_calls
 from eventgraph.models.reply import Delta, Reply
 from eventgraph.models.request import Request, Settings, ToolSpec
 from eventgraph.models.scripted import ScriptedProvider
+from eventgraph.models.tokens import estimate_tokens
 
 __all__ = [
     "AnthropicProvider",
     "BrokenReply",
+    "Compaction",
     "ConnectionFailed",
     "Delta",
     "ErrorResponse",
@@ -41,6 +44,8 @@ __all__ = [
     "ToolSpec",
     "acall_model",
     "call_model",
+    "compact_history",
+    "estimate_tokens",
     "model_calls",
     "to_message",
 ]

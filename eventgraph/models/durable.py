@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from eventgraph.engine.context import Context
+from eventgraph.models.blocking import on_worker
 from eventgraph.models.channel import Said, as_message
 from eventgraph.models.message_dicts import MessageLike
 from eventgraph.models.messages import Message
 from eventgraph.models.provider import Provider
 from eventgraph.models.reply import Delta, OnDelta, Reply, settle
 from eventgraph.models.request import Request
+from eventgraph.models.supervisor import Supervisor
 
 Prompt: TypeAlias = Request | Iterable[Said] | MessageLike | str
 
@@ -30,11 +32,11 @@ def call_model(
     `ctx.progress` as a string, and each piece of reasoning as `{"reasoning": text}`. `key` names
     the effect, for `fresh=`.
     """
+    if isinstance(provider, Supervisor):
+        return provider.call(ctx, _request(provider, prompt), key=key, stream=stream)
 
     def complete(model_request: Request) -> Reply:
-        with _relaying(ctx) as relay:
-            reply = provider.complete(model_request, relay if stream else None)
-        return settle(reply, model_request.messages)
+        return relayed(ctx, provider, model_request, stream=stream)
 
     return ctx.effect(key, complete, **_effect_options(provider, prompt))
 
@@ -43,6 +45,8 @@ async def acall_model(
     ctx: Context, provider: Provider, prompt: Prompt, *, key: str = "model", stream: bool = True
 ) -> Reply:
     """`call_model` for an async node. Cancelling it ends the call at once."""
+    if isinstance(provider, Supervisor):
+        return await on_worker(call_model, ctx, provider, prompt, key=key, stream=stream)
 
     async def complete(model_request: Request) -> Reply:
         with _relaying(ctx) as relay:
@@ -52,12 +56,23 @@ async def acall_model(
     return await ctx.aeffect(key, complete, **_effect_options(provider, prompt))
 
 
-def _effect_options(provider: Provider, prompt: Prompt) -> dict[str, Any]:
+def relayed(ctx: Context, provider: Provider, request: Request, *, stream: bool) -> Reply:
+    """What happens inside the effect: the provider's reply, with its text as progress."""
+    with _relaying(ctx) as relay:
+        reply = provider.complete(request, relay if stream else None)
+    return settle(reply, request.messages)
+
+
+def _request(provider: Provider, prompt: Prompt) -> Request:
     if not isinstance(prompt, Request):
         said = [prompt] if isinstance(prompt, str | Mapping | Message) else prompt
         prompt = Request(tuple(map(as_message, said)))
+    return provider.prepare(prompt)
+
+
+def _effect_options(provider: Provider, prompt: Prompt) -> dict[str, Any]:
     # By keyword, since the log stores a dict as its changes but a list's items whole.
-    return {REQUEST: provider.prepare(prompt), "repeatable": True, "returns": Reply}
+    return {REQUEST: _request(provider, prompt), "repeatable": True, "returns": Reply}
 
 
 @contextmanager

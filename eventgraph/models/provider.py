@@ -1,13 +1,11 @@
 """The seam between eventgraph and a language model."""
 
-import asyncio
 from abc import ABC, abstractmethod
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from typing import Self
 
 from msgspec.structs import replace
 
+from eventgraph.models.blocking import on_worker
 from eventgraph.models.reply import OnDelta, Reply
 from eventgraph.models.request import Request
 
@@ -31,11 +29,7 @@ class Provider(ABC):
 
     async def acomplete(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
         """Await `complete`. Unless overridden, it and `on_delta` run in a worker thread."""
-        # Not the loop's own pool, whose few threads would make concurrent calls queue.
-        worker = ThreadPoolExecutor(1, "eventgraph-model")
-        pending = worker.submit(copy_context().run, self.complete, request, on_delta)
-        worker.shutdown(wait=False)
-        return await asyncio.wrap_future(pending)
+        return await on_worker(self.complete, request, on_delta)
 
     def prepare(self, request: Request) -> Request:
         """Return `request` as it will be sent, with this provider's defaults filled in.

@@ -5,13 +5,18 @@ from dataclasses import dataclass
 from inspect import isawaitable, iscoroutine
 from typing import Any
 
+from msgspec.structs import replace
+
 from eventgraph.agents.tools.approval import approved_arguments
 from eventgraph.agents.tools.definition import Tool
 from eventgraph.agents.tools.jsontypes import to_text
 from eventgraph.agents.tools.results import ToolError, error_result, failure, result
 from eventgraph.core.errors import suggest
 from eventgraph.engine.context import Context
+from eventgraph.models.blocking import on_worker
 from eventgraph.models.messages import Message, ToolCall
+from eventgraph.models.provider import Provider
+from eventgraph.models.supervisor import Supervisor
 
 
 def effect_key(call: ToolCall) -> str:
@@ -19,18 +24,35 @@ def effect_key(call: ToolCall) -> str:
 
 
 def run_call(
-    ctx: Context, tools: Mapping[str, Tool[..., Any]], call: ToolCall
+    ctx: Context, tools: Mapping[str, Tool[..., Any]], call: ToolCall, provider: Provider
 ) -> Message | Awaitable[Message]:
     """The call's one result, which for an async tool is still to be awaited.
 
     A sync tool runs here and not under a coroutine, so that a cancelled run, which cannot stop
-    it, can at least save its result.
+    it, can at least save its result. A `provider` that supervises has its say before and after.
     """
     try:
         cleared = _clear(ctx, tools, call)
     except ToolError as refusal:
         return error_result(call, str(refusal))
+    if isinstance(provider, Supervisor):
+        supervised = _arun_supervised if cleared.tool.is_async else _run_supervised
+        return supervised(ctx, cleared, provider)
     return cleared.arun(ctx) if cleared.tool.is_async else cleared.run(ctx)
+
+
+def _run_supervised(ctx: Context, cleared: "_Cleared", supervisor: Supervisor) -> Message:
+    supervisor.before_tool(ctx, cleared.approved)
+    message = cleared.run(ctx)
+    supervisor.after_tool(ctx, cleared.approved, message)
+    return message
+
+
+async def _arun_supervised(ctx: Context, cleared: "_Cleared", supervisor: Supervisor) -> Message:
+    await on_worker(supervisor.before_tool, ctx, cleared.approved)
+    message = await cleared.arun(ctx)
+    await on_worker(supervisor.after_tool, ctx, cleared.approved, message)
+    return message
 
 
 def _clear(ctx: Context, tools: Mapping[str, Tool[..., Any]], call: ToolCall) -> "_Cleared":
@@ -58,6 +80,10 @@ class _Cleared:
     tool: Tool[..., Any]
     arguments: dict[str, Any]
     invoke: Callable[[], Any]
+
+    @property
+    def approved(self) -> ToolCall:
+        return replace(self.call, arguments=self.arguments)
 
     def run(self, ctx: Context) -> Message:
         key, repeatable = effect_key(self.call), self.tool.repeatable
