@@ -212,7 +212,7 @@ def test_an_effect_fails_again_with_its_class_and_message(log):
     assert isinstance(report.error, Declined)
 
 
-def test_retries_run_once_and_do_not_sleep(log):
+def test_retries_run_again_and_do_not_sleep(log):
     attempts = []
 
     def node(state, ctx):
@@ -227,7 +227,63 @@ def test_retries_run_once_and_do_not_sleep(log):
     log.fork("t", to="fork")
     attempts.clear()
     assert replay(chain(a=(node, {"retry": Retry(pause=999)})), log, "fork", context="c").ok
-    assert attempts == [(3, "c", threading.current_thread())]
+    assert attempts == [(n, "c", threading.current_thread()) for n in (1, 2, 3)]
+
+
+def test_an_attempt_that_was_retried_is_checked(log):
+    def graph(function=never, *, first="a", caught=(), tries=2):
+        def node(state, ctx):
+            try:
+                return {"x": ctx.effect("get", function, first if ctx.attempt == 1 else "b")}
+            except caught:
+                return {"x": "fallback"}
+
+        return chain(a=(node, {"retry": Retry(tries, pause=0)}))
+
+    record(graph({"b": 1}.__getitem__), log)
+    assert replay(graph(), log, "t").ok
+    assert replay(graph(first="c"), log, "t").divergence.kind == "effect"
+    assert "attempt 1 no longer fails" in str(replay(graph(caught=KeyError), log, "t"))
+    report = replay(graph(tries=1), log, "t")
+    assert "no longer retried" in str(report)
+    assert isinstance(report.error, KeyError)
+
+
+def test_a_retried_attempt_gets_the_result_that_was_discarded_after_it(log):
+    seen = []
+
+    def graph(function):
+        def node(state, ctx):
+            seen.append(ctx.effect("get", function))
+            return {"x": int(seen[-1])}
+
+        return chain(a=(node, {"retry": Retry(pause=0, fresh=["get"])}))
+
+    record(graph(iter(["one", "1"]).__next__), log)
+    assert replay(graph(never), log, "t").ok
+    assert seen == ["one", "1"] * 2
+
+
+def test_a_passing_failure_outside_effects_may_recur_or_not(log):
+    def graph(function, *errors):
+        pending = list(errors)
+
+        def node(state, ctx):
+            if pending:
+                raise pending.pop()
+            return {"x": ctx.effect("get", function)}
+
+        return chain(a=(node, {"retry": Retry(pause=0)}))
+
+    record(graph(int, OSError()), log)
+    assert replay(graph(never, OSError()), log, "t").ok
+    assert replay(graph(never), log, "t").ok
+
+
+def test_a_step_beyond_the_end_is_named_as_it_was_given(log):
+    record(chain(a=writes(1)), log)
+    with pytest.raises(eg.UnknownCheckpoint, match="no step 99"):
+        replay(chain(a=writes(1)), log, "t", first=99)
 
 
 def test_a_time_out_and_its_effect_in_doubt(log):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from msgspec import UNSET
@@ -50,8 +51,8 @@ def expect(kind: Kind, summary: str, recorded: Wire, replayed: Wire) -> None:
 
 def expect_failure(recorded: Fault | None, error: Exception | None) -> None:
     """Raise unless both sides succeed, or fail with one type and message."""
-    old = _described(recorded)
-    if _redacted_like(old, _described(_fault(error))) != old:
+    old = described(recorded)
+    if _redacted_like(old, described(_fault(error))) != old:
         raise failing(recorded, error)
 
 
@@ -61,7 +62,7 @@ def failing(recorded: Fault | None, error: Exception | None) -> Differs:
         summary = "it no longer fails. If that is the fix, recover the thread."
     else:
         summary = "it fails in another way." if recorded else "it fails, and did not then."
-    sides = _described(recorded), _described(_fault(error))
+    sides = described(recorded), described(_fault(error))
     return Differs("failure", summary, *sides, error)
 
 
@@ -78,7 +79,7 @@ def _fault(error: Exception | None) -> Fault | None:
     return None if error is None else fault_of(error)
 
 
-def _described(fault: Fault | None) -> Any:
+def described(fault: Fault | None) -> Any:
     return _ADDRESS.sub("0x", f"{fault.type}: {fault.message}") if fault else UNSET
 
 
@@ -89,17 +90,20 @@ def _redacted_like(old: Any, new: Any) -> Any:
     if isinstance(old, str | bytes):
         mark: Any = REDACTED if isinstance(old, str) else REDACTED.encode()
         return old if mark in old and _fits(old.split(mark), new) else new
+    if isinstance(old, PurePath):
+        return old if _redacted_like(str(old), str(new)) == str(old) else new
     if isinstance(old, list | tuple):
         return type(new)([*map(_redacted_like, old, new), *new[len(old) :]])
     if isinstance(old, set | frozenset):
-        return type(new)(_twin(item, old) for item in new)
+        return type(new)(twin(item, old) for item in new)
     if isinstance(old, dict):
-        keys = {key: _twin(key, old) for key in new}
+        keys = {key: twin(key, old) for key in new}
         return {keys[key]: _redacted_like(old.get(keys[key]), new[key]) for key in new}
     return new
 
 
-def _twin(item: Any, olds: Any) -> Any:
+def twin(item: Any, olds: Any) -> Any:
+    """The one of `olds` that is `item`, or `item` redacted. Failing that, `item` itself."""
     if item in olds:
         return item
     return next((old for old in olds if _redacted_like(old, item) == old), item)

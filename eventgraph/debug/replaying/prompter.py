@@ -12,7 +12,7 @@ from eventgraph.core.codec.wire import Wire
 from eventgraph.core.state import Task, effect_slot
 from eventgraph.core.status import Status
 from eventgraph.debug.replaying.faults import rebuild
-from eventgraph.debug.replaying.matching import Differs, failing, mismatch
+from eventgraph.debug.replaying.matching import Differs, failing, mismatch, twin
 from eventgraph.debug.replaying.reports import Kind
 from eventgraph.debug.replaying.takes import Take
 from eventgraph.engine.effects import EffectCall, is_nested
@@ -23,6 +23,7 @@ class Prompter:
     def __init__(self, task: Task, take: Take, *, concurrent: bool) -> None:
         """`concurrent` lets calls with one key come in another order than the recorded one."""
         self._task, self._take, self._concurrent = task, take, concurrent
+        self._keys = dict.fromkeys(effect.key for effect in task.effects.values())
         self._reached: set[str] = set()
         self.differs: Differs | None = None
         """The first departure. It is not raised, since the node might catch it."""
@@ -85,14 +86,15 @@ class Prompter:
 
     def _slot_of(self, call: EffectCall) -> str | None:
         """The recorded effect that this call is. If there is none, that is noted."""
-        slot, effects = effect_slot(call.key, call.occurrence), self._task.effects
-        kind, what, shown = _call(call.key, call.arguments)
+        effects, key = self._task.effects, twin(call.key, self._keys)
+        slot = effect_slot(key, call.occurrence)
+        kind, what, shown = _call(key, call.arguments)
         slots = [slot] if slot in effects else []
         if self._concurrent:
-            slots += (other for other, effect in effects.items() if effect.key == call.key)
+            slots += (other for other, effect in effects.items() if effect.key == key)
         first = None
         for candidate in (each for each in slots if each not in self._reached):
-            *_, recorded = _call(call.key, effects[candidate].arguments)
+            *_, recorded = _call(key, effects[candidate].arguments)
             differs = mismatch(kind, f"{what} differs.", recorded, shown)
             if differs is None:
                 return candidate

@@ -104,11 +104,15 @@ class _Follower:
 
     def _follow_task(self, event: ev.TaskEvent, author: str) -> None:
         scope, key = self._scope(event.scope), (event.node, event.send)
-        if key not in scope.takes or scope.frame.task(*key) is None:
+        task = scope.frame.task(*key)
+        if key not in scope.takes or task is None:
             scope.takes[key] = Take()
-        scope.takes[key].follow(event)
+        take, circumstances = scope.takes[key], (scope.frame.channels, author, self._thread.seed)
+        if isinstance(event, ev.TaskRetried) and task:
+            take.keep_retried(End(event, *circumstances), task)
+        take.follow(event)
         if isinstance(event, ev.TaskCompleted | ev.TaskFailed | ev.Asked):
-            scope.takes[key].end = End(event, scope.frame.channels, author, self._thread.seed)
+            take.end = End(event, *circumstances)
         elif isinstance(event, ev.SubgraphEntered):
             self._hosts[self._thread.position + 1] = scope, key
 

@@ -2,25 +2,30 @@
 
 from eventgraph.core import events as ev
 from eventgraph.core.codec.wire import Wire
-from eventgraph.core.errors import EventgraphError
+from eventgraph.core.errors import EventgraphError, NodeTimeout
 from eventgraph.core.state import Task
-from eventgraph.debug.replaying.matching import by_channel, expect, expect_failure
+from eventgraph.debug.replaying.matching import (
+    Differs,
+    by_channel,
+    described,
+    expect,
+    expect_failure,
+)
 from eventgraph.debug.replaying.prompter import Prompter
 from eventgraph.debug.replaying.scopes import Scope
 from eventgraph.debug.replaying.stage import Stage
+from eventgraph.debug.replaying.takes import Take
 from eventgraph.engine import subgraphs
 from eventgraph.engine.draft import private
-from eventgraph.engine.outcomes import Done, Failed, cause_of
+from eventgraph.engine.outcomes import Done, Failed, Outcome, cause_of
 
 
 def check_function(stage: Stage, scope: Scope, key: ev.TaskKey, task: Task) -> Exception | None:
-    """Run the task's last attempt again. Gives the exception, if it fails as it did."""
-    (node, send), take = key, scope.takes[key]
-    assert take.end is not None
-    prompter = Prompter(task, take, concurrent=scope.function(node).is_async)
-    received = scope.received(take.end.channels, send)
-    scope.reader.state(received)  # A value that no longer fits its type is not the node's fault.
-    outcome = stage.perform(scope.reader, scope.frame.step, key, received, take, prompter)
+    """Run the task's attempts again. Gives the exception, if the last one fails as it did."""
+    take = scope.takes[key]
+    for earlier, as_it_was in take.retried:
+        _check_retried(stage, scope, key, earlier, as_it_was)
+    outcome, prompter = _perform(stage, scope, key, take, task)
     if prompter.differs:
         raise prompter.differs
     error = outcome.cause if isinstance(outcome, Failed) else None
@@ -43,6 +48,38 @@ def check_inputs(outer: Scope, key: ev.TaskKey, recorded: list[ev.Write]) -> Non
 def check_outputs(outer: Scope, host: str, task: Task, exports: list[ev.Write]) -> None:
     writes = subgraphs.outputs(outer.reader.program, host, outer.subgraph(host), exports)
     expect("write", "its subgraph's output differs.", by_channel(task.writes), by_channel(writes))
+
+
+def _perform(
+    stage: Stage, scope: Scope, key: ev.TaskKey, take: Take, task: Task
+) -> tuple[Outcome, Prompter]:
+    node, send = key
+    assert take.end is not None
+    prompter = Prompter(task, take, concurrent=scope.function(node).is_async)
+    received = scope.received(take.end.channels, send)
+    scope.reader.state(received)  # A value that no longer fits its type is not the node's fault.
+    return stage.perform(scope.reader, scope.frame.step, key, received, take, prompter), prompter
+
+
+def _check_retried(stage: Stage, scope: Scope, key: ev.TaskKey, take: Take, task: Task) -> None:
+    """The attempt may fail in any way, since the thread kept nothing of it but its effects.
+
+    It need not fail at all, unless an effect made it: a failure outside effects comes and goes.
+    """
+    assert take.fault is not None
+    if take.fault.type == NodeTimeout.__name__:
+        return
+    outcome, prompter = _perform(stage, scope, key, take, task)
+    if prompter.differs and prompter.differs.kind != "failure":
+        raise prompter.differs
+    if isinstance(outcome, Failed) and not prompter.differs:
+        retry = scope.reader.program.nodes[key[0]].retry
+        if retry is None or take.number >= retry.tries:
+            summary = f"its attempt {take.number} fails, and is no longer retried."
+            raise Differs("failure", summary, error=outcome.cause)
+    elif any(described(fault) == described(take.fault) for fault in take.faults.values()):
+        summary = f"its attempt {take.number} no longer fails with its effect."
+        raise Differs("failure", summary, described(take.fault))
 
 
 def _check_result(task: Task, done: Done) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from eventgraph.core.errors import UnknownCheckpoint
 from eventgraph.core.events import Event
 from eventgraph.core.state import Thread
 from eventgraph.log.log import Log
@@ -15,7 +16,11 @@ def upcoming(log: Log, name: str, step: int) -> tuple[Thread, Iterator[tuple[str
     The thread is one object. It takes in each event when the next is asked for.
     """
     lineage, topologies = log._threads.lineage(name), log._threads.topologies
-    start = replay(lineage, topologies, step - 1).thread.position if step else 1
+    try:
+        start = replay(lineage, topologies, step - 1).thread.position if step else 1
+    except UnknownCheckpoint:  # It names the step before the one that was asked for.
+        message = f"Thread {name!r} has no step {step}. It has steps 0 to {log.state(name).step}."
+        raise UnknownCheckpoint(message, thread=name, at=step) from None
     folding = walk(lineage, topologies, start - 1)
     thread, _ = next(folding)
 
