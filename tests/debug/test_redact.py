@@ -1,13 +1,16 @@
 """Redaction reaches every place where a secret may stand, and leaves a log that works."""
 
+import html
 import json
 import random
+import re
+import shlex
 import subprocess
 import sys
 from base64 import b64encode
 from pathlib import PurePosixPath
 from typing import Literal
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 from uuid import UUID
 
 import apsw
@@ -106,6 +109,14 @@ def test_a_secret_leaves_every_kind_of_event_and_every_file(log, db, monkeypatch
         lambda text: json.dumps(json.dumps(text)),
         lambda text: repr(text.encode()),
         lambda text: quote(text, safe=""),
+        lambda text: quote(quote_plus(json.dumps(text)[1:-1])),
+        lambda text: re.sub("%..", lambda match: match[0].lower(), quote(text)),
+        lambda text: json.dumps(json.dumps(json.dumps(text))),
+        lambda text: json.dumps(text).replace("e4", "E4").replace("/", r"\u002f"),
+        lambda text: text.encode().hex(),
+        html.escape,
+        re.escape,
+        shlex.quote,
     ],
 )
 def test_escaped_forms(log, spell):
@@ -128,6 +139,21 @@ def test_a_value_that_an_error_abbreviates(log, db):
         run(chain({"x": Channel(int)}, a=lambda state: {"x": long}), log, "t")
     redact(log, long)
     assert_gone(log, db, long[:8], long[-8:])
+
+
+def test_a_beginning_or_end_beside_an_ellipsis(log):
+    run(chain(a=lambda state: {"x": f"{SECRET[:12]}… or …{SECRET[-9:]}"}), log, "t")
+    redact(log, SECRET)
+    assert log.state("t").values["x"] == f"{REDACTED}… or …{REDACTED}"
+
+
+def test_a_redacted_path_or_effect_key_replays(log):
+    def node(state, ctx):
+        return {"x": ctx.effect(f"get {SECRET}", str, PurePosixPath("/keys", SECRET))}
+
+    run(chain(a=node), log, "t")
+    redact(log, SECRET)
+    assert replay(chain(a=node), log, "t").divergence is None
 
 
 def test_tagged_values_keep_their_types(log, db):

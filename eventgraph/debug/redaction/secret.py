@@ -1,11 +1,11 @@
 """The spellings that a secret takes on its way into a log."""
 
-import json
 import re
 from base64 import b64encode, urlsafe_b64encode
 from collections.abc import Iterable, Iterator
+from html.entities import html5
+from itertools import groupby
 from typing import TypeAlias
-from urllib.parse import quote, quote_plus
 
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.errors import InvalidArgument
@@ -18,6 +18,14 @@ Span: TypeAlias = tuple[int, int]
 _SECRET_CHARS_MIN = 4
 _PART_CHARS_MIN = 8  # A shorter part of a secret could be anything.
 _PART_CHARS_MAX = 256
+_ESCAPE_CHARS_MAX = 32
+_SLASHES_MAX = 8  # What quoting three times over makes of one.
+_SLASH = r"(?:\\|%(?:25)?5[Cc])"
+_SHORT_FORMS = {
+    " ": r"\+|%2[Bb]",
+    "'": r"""'\\*"'\\*"'|'\\+''""",  # Inside a shell's single quotes.
+    **{char: _SLASH + letter for char, letter in zip("\b\f\n\r\t", "bfnrt", strict=True)},
+}
 
 
 class Secret:
@@ -28,13 +36,14 @@ class Secret:
                 f"{REDACTED!r}. Nothing was changed."
             )
         self.text = text
-        spellings = {*_escaped({text, *_escaped([text])}), *_encoded(text)}
-        self.longest = max(map(len, spellings))
-        self._whole = re.compile(_any_of(spellings))
+        encoded = set(_encoded(text))
+        escaped_chars = sum(1 if _is_plain(char) else _ESCAPE_CHARS_MAX for char in text)
+        self.longest = max(escaped_chars, *map(len, encoded))
+        self._whole = re.compile(f"{_escaped(text)}|{_any_of(encoded)}")
         self._cut = re.compile(f"{self._whole.pattern}|{_shortened(text)}")
 
     def spans(self, text: str) -> list[Span]:
-        pattern = self._cut if "..." in text else self._whole
+        pattern = self._cut if "..." in text or "…" in text else self._whole
         return [match.span() for match in pattern.finditer(text)]
 
     def hide(self, text: str) -> str:
@@ -55,23 +64,51 @@ def _any_of(spellings: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
 
 
-def _escaped(texts: Iterable[str]) -> Iterator[str]:
-    """As Python, JSON and URLs quote them."""
-    for text in texts:
-        yield text
-        for literal in (repr(text)[1:-1], ascii(text)[1:-1], repr(text.encode())[2:-1]):
-            yield literal
-            yield re.sub(r"\\?'", r"\\'", literal)  # As in a longer text with both quotes.
-        for string in (json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]):
-            yield string
-            yield string.replace("/", r"\/")
-        yield from (quote(text), quote(text, safe=""), quote_plus(text))
+def _escaped(text: str) -> str:
+    """A pattern for `text`, however Python, JSON, URLs, HTML or a shell quote it.
+
+    Encoders disagree on which characters to escape, so each character may take any of its forms.
+    """
+    parts = []
+    for char, repeats in groupby(text):
+        count = len(list(repeats))
+        if _is_plain(char):
+            parts.append(char * count)
+        elif char == "\\":  # As one run, since there are many ways to divide one.
+            parts.append(f"(?:{'|'.join(_forms(char))}){{{count},{count * _SLASHES_MAX}}}")
+        else:
+            parts.append(f"(?:{_SLASH}{{0,{_SLASHES_MAX}}}(?:{'|'.join(_forms(char))})){{{count}}}")
+    return "".join(parts)
+
+
+def _is_plain(char: str) -> bool:
+    return char.isascii() and char.isalnum()
+
+
+def _forms(char: str) -> Iterator[str]:
+    """Patterns for one character, longest first. They come after any number of backslashes."""
+    code, data, slashes = ord(char), char.encode(), f"{_SLASH}{{1,{_SLASHES_MAX}}}"
+    units = char.encode("utf-16-be").hex(" ", 2).split()
+    names = [name.rstrip(";") for name, named in html5.items() if named == char]
+    entities = dict.fromkeys([f"#0*{code}", f"#x0*{code:x}", *names])
+    yield f"&(?:amp;)?(?i:{'|'.join(entities)});"
+    yield "".join(f"%(?:25)?(?i:{byte:02x})" for byte in data)
+    if char != "\\":
+        escapes = [
+            slashes.join(f"u{unit}" for unit in units),
+            slashes.join(f"x{byte:02x}" for byte in data),
+            f"x{code:02x}|u{code:08x}",
+        ]
+        yield f"{_SLASH}(?i:{'|'.join(escapes)})"
+    if char in _SHORT_FORMS:
+        yield _SHORT_FORMS[char]
+    yield re.escape(char)
 
 
 def _encoded(text: str) -> Iterator[str]:
-    """As bytes, which are matched as Latin-1, and inside base64, as in a Basic credential."""
+    """As bytes (matched as Latin-1), in hex, and inside base64, as in a Basic credential."""
     data = text.encode()
-    yield data.decode("latin-1")
+    yield from (data.decode("latin-1"), data.hex(), data.hex().upper())
     yield text.encode("utf-16-le").decode("latin-1")
     for skipped in range(3):  # Only whole groups of three bytes are free of their neighbours.
         groups = data[skipped:][: (len(data) - skipped) // 3 * 3]
@@ -84,4 +121,4 @@ def _shortened(text: str) -> str:
     lengths = range(_PART_CHARS_MIN, min(len(text), _PART_CHARS_MAX))
     beginnings = _any_of({text, *(text[:length] for length in lengths)})
     ends = _any_of({text, *(text[-length:] for length in lengths)})
-    return rf"(?:{beginnings})(?=\.\.\.)|(?<=\.\.\.)(?:{ends})"
+    return rf"(?:{beginnings})(?=\.\.\.|…)|(?:(?<=\.\.\.)|(?<=…))(?:{ends})"
