@@ -49,7 +49,13 @@ def reserve_stdout(ctx: click.Context) -> None:
 
 def json_line(data: Any) -> None:
     """One line of ASCII JSON. The command must have been given `--json`."""
-    _write(json.dumps(data), click.get_current_context().meta[_JSON_STREAM])
+    json_lines([data])
+
+
+def json_lines(records: Iterable[Any]) -> None:
+    """Like `json_line` for each, in one write."""
+    if text := "\n".join(map(json.dumps, records)):
+        _write(text, click.get_current_context().meta[_JSON_STREAM])
 
 
 def line(*cells: str | Cell) -> None:
@@ -65,15 +71,14 @@ def block(text: str) -> None:
 def table(rows: Iterable[Sequence[str | Cell]], *, header: Sequence[str] = ()) -> None:
     """Aligned columns. Only the last is ever cut, to fit a terminal, so that ids can be copied."""
     titles = [[Cell(title.upper(), "cyan") for title in header]] if header else []
-    lines = [*titles, *([_safe(cell) for cell in row] for row in rows)]
-    columns = list(zip(*lines, strict=True))[:-1]
-    widths = [max(cell_len(cell.text) for cell in column) for column in columns]
+    if not (lines := [*titles, *rows]):
+        return
+    *columns, last = zip(*lines, strict=True)
+    widths, padded = zip(*map(_padded, columns), strict=True) if columns else ((), ())
     room = _room_after(sum(widths) + len(_GAP) * len(widths))
-    for *cells, last in lines:
-        if room and cell_len(last.text) > room:
-            last = Cell(set_cell_size(last.text, room - 1) + "…", last.colour)
-        padded = zip(cells, widths, strict=True)
-        line(*(Cell(set_cell_size(cell.text, width), cell.colour) for cell, width in padded), last)
+    ends = {cell: _styled(_cut(_safe(cell), room)) for cell in set(last)}
+    cells = zip(*padded, map(ends.__getitem__, last), strict=True)
+    _write("\n".join(_GAP.join(row).rstrip() for row in cells), sys.stdout)
 
 
 def remark(text: str) -> None:
@@ -84,6 +89,23 @@ def error(message: str) -> None:
     click.echo(f"{click.style('Error:', fg='red', bold=True)} {safe_text(message)}", err=True)
 
 
+def _padded(column: Sequence[str | Cell]) -> tuple[int, Iterable[str]]:
+    """The column's width and its texts. Most cells repeat, so each is formatted once."""
+    safe = {cell: _safe(cell) for cell in set(column)}
+    width = max(cell_len(cell.text) for cell in safe.values())
+    texts = {
+        cell: _styled(Cell(set_cell_size(text, width), colour))
+        for cell, (text, colour) in safe.items()
+    }
+    return width, map(texts.__getitem__, column)
+
+
+def _cut(cell: Cell, room: int | None) -> Cell:
+    if room and cell_len(cell.text) > room:
+        return Cell(set_cell_size(cell.text, room - 1) + "…", cell.colour)
+    return cell
+
+
 def _room_after(cells: int) -> int | None:
     if not sys.stdout.isatty():
         return None
@@ -91,7 +113,7 @@ def _room_after(cells: int) -> int | None:
 
 
 def _safe(cell: str | Cell) -> Cell:
-    text, colour = Cell(cell) if isinstance(cell, str) else cell
+    text, colour = (cell, None) if isinstance(cell, str) else cell
     return Cell(safe_line(text), colour)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from functools import cache
 from itertools import groupby
 from typing import Any
 
@@ -28,6 +29,7 @@ def print_state(state: ThreadState, *, as_json: bool) -> None:
         output.line(title, asker(waiting), question(waiting, _QUESTION_CHARS_MAX))
 
 
+@cache
 def status_cell(status: Status) -> Cell:
     is_neutral = status in (Status.RUNNING, Status.ABANDONED)
     return Cell(status.value, None if is_neutral else _COLOURS[Exit.of_run(status)])
@@ -49,10 +51,10 @@ def names(nodes: Iterable[str]) -> str:
 
 def ago(time: datetime) -> str:
     seconds = (datetime.now(UTC) - time).total_seconds()
-    ages = (
-        f"{seconds // size:.0f}{unit} ago" for unit, size in _SECONDS.items() if seconds >= size
-    )
-    return next(ages, "now")
+    for unit, size in _SECONDS.items():
+        if seconds >= size:
+            return f"{seconds // size:.0f}{unit} ago"
+    return "now"
 
 
 def clock(time: datetime) -> str:

@@ -62,7 +62,7 @@ def _with_value_data(record: Any) -> Any:
         return replace(record, value=value_data(record.value))
     if isinstance(record, ThreadState):
         record = replace(record, values={k: value_data(v) for k, v in record.values.items()})
-    if isinstance(record, ThreadState | ThreadInfo):
+    if isinstance(record, ThreadState | ThreadInfo) and record.interrupts:
         return replace(record, interrupts=list(map(_with_value_data, record.interrupts)))
     return record
 

@@ -47,6 +47,13 @@ def test_search(cli):
     assert cli("search", "--", "-absent").stderr == "No hits.\n"
 
 
+def test_json_lists_are_whole_where_tables_are_cut(cli, db):
+    run(counter(1001, "many"), db, "long", max_steps=2000)
+    assert len(cli.lines("search", "many")) == len(cli.lines("blame", "long", "log")) == 1001
+    assert "more than these 100" in cli("search", "many").stderr
+    assert "the last 1,000 writes" in cli("blame", "long", "log").stderr
+
+
 def test_export_and_import(cli):
     cli("export", "done", "-o", "done.jsonl")
     assert cli("export", "done").stdout == (cli.folder / "done.jsonl").read_text()

@@ -3,9 +3,9 @@
 import click
 
 from eventgraph.cli import options
-from eventgraph.cli.commands.shared.upkeep import overwrite, report
 from eventgraph.cli.logs import open_to_read
-from eventgraph.debug.upkeep import backup
+from eventgraph.cli.upkeep import overwrite, report
+from eventgraph.debug import backup
 
 
 @click.command("backup")

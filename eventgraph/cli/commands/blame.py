@@ -20,17 +20,24 @@ _ORIGIN_FIELDS = ("version", "step", "position", "source", "node", "send")
 @click.option(
     "--limit",
     type=click.IntRange(0, 2**31),
-    default=_WRITES_SHOWN,
     metavar="N",
-    help=f"List the last N writes, or all for 0. Default: {_WRITES_SHOWN}.",
+    help=f"List the last N writes, or all for 0. Default: {_WRITES_SHOWN}, or all with --json.",
 )
 @options.at
 @options.db
 @options.as_json
 def command(
-    thread: str, channel: str, items: bool, limit: int, at: int | str | None, db: str, as_json: bool
+    thread: str,
+    channel: str,
+    items: bool,
+    limit: int | None,
+    at: int | str | None,
+    db: str,
+    as_json: bool,
 ) -> None:
     """List who wrote a channel, with the step and version of each write."""
+    if limit is None:
+        limit = 0 if as_json else _WRITES_SHOWN
     with open_to_read(db) as log:
         if items:
             _print_items(debug.blame_items(log, thread, channel, at=at), as_json)
@@ -43,8 +50,7 @@ def command(
 
 def _print_writes(writes: list[debug.ChannelWrite], as_json: bool) -> None:
     if as_json:
-        for write in writes:
-            output.json_line(write_data(write))
+        output.json_lines(map(write_data, writes))
     elif writes:
         rows = ((*_origin(w), "Replace " * w.replace + _shown(w.value)) for w in writes)
         output.table(rows, header=("step", "node", "version", "wrote"))

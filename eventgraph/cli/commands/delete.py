@@ -3,8 +3,8 @@
 import click
 
 from eventgraph.cli import options
-from eventgraph.cli.commands.shared.upkeep import confirm, report, yes
 from eventgraph.cli.logs import open_to_write
+from eventgraph.cli.upkeep import confirm, report, yes
 from eventgraph.debug.selection import select_threads
 
 

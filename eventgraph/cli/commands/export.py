@@ -7,9 +7,9 @@ import click
 
 from eventgraph import Log
 from eventgraph.cli import options, output
-from eventgraph.cli.commands.shared.upkeep import count, overwrite, progress_bar, report
 from eventgraph.cli.logs import open_to_read
-from eventgraph.debug.exports import export_lines, export_thread
+from eventgraph.cli.upkeep import count, overwrite, progress_bar, report
+from eventgraph.debug import export_lines, export_thread
 
 
 @click.command("export")
@@ -70,7 +70,7 @@ def _to_file(log: Log, thread: str, file: str, overwrite: bool, as_json: bool) -
 def _to_sqlite(
     log: Log, threads: tuple[str, ...], file: str, overwrite: bool, as_json: bool
 ) -> None:
-    from eventgraph.debug.tables import export_sqlite  # Slow to import.
+    from eventgraph.debug import export_sqlite  # Slow to import.
 
     with progress_bar("Exporting") as progress:
         done = export_sqlite(log, file, threads or None, overwrite=overwrite, progress=progress)
@@ -79,7 +79,7 @@ def _to_sqlite(
 
 
 def _to_otlp(log: Log, threads: tuple[str, ...], url: str, as_json: bool) -> None:
-    from eventgraph.debug.otlp import export_otlp  # Slow to import.
+    from eventgraph.debug import export_otlp  # Slow to import.
 
     with progress_bar("Sending") as progress:
         spans = export_otlp(log, url, threads or None, progress=progress)

@@ -4,8 +4,8 @@ import click
 
 from eventgraph import Log
 from eventgraph.cli import options
-from eventgraph.cli.commands.shared.upkeep import progress_bar, report
-from eventgraph.debug.exports import import_thread
+from eventgraph.cli.upkeep import progress_bar, report
+from eventgraph.debug import import_thread
 from eventgraph.debug.text import record_data
 
 

@@ -5,11 +5,11 @@ from datetime import datetime
 import click
 
 from eventgraph.cli import options, output
-from eventgraph.cli.commands.shared.upkeep import confirm, count, dry_run, report, yes
 from eventgraph.cli.logs import open_to_read, open_to_write
+from eventgraph.cli.upkeep import confirm, count, dry_run, report, yes
 from eventgraph.cli.views import ago, status_cell
 from eventgraph.core.status import FINISHED
-from eventgraph.debug.upkeep import Pruning, prune
+from eventgraph.debug import Pruning, prune
 
 
 @click.command("prune")

@@ -3,9 +3,9 @@
 import click
 
 from eventgraph.cli import options
-from eventgraph.cli.commands.shared.upkeep import progress_bar, report_problems
 from eventgraph.cli.logs import open_to_write
-from eventgraph.debug.upkeep import rebuild
+from eventgraph.cli.upkeep import progress_bar, report_problems
+from eventgraph.debug import rebuild
 
 
 @click.command("rebuild")

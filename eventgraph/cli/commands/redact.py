@@ -7,10 +7,10 @@ import click
 
 from eventgraph import InvalidArgument
 from eventgraph.cli import options, output
-from eventgraph.cli.commands.shared.upkeep import confirm, count, dry_run, progress_bar, report, yes
 from eventgraph.cli.exits import Exit
 from eventgraph.cli.logs import open_to_read, open_to_write
-from eventgraph.debug.redaction import Redaction, redact
+from eventgraph.cli.upkeep import confirm, count, dry_run, progress_bar, report, yes
+from eventgraph.debug import Redaction, redact
 
 
 # Click would repeat a stray argument in its error, and that argument is likely the secret.

@@ -6,9 +6,9 @@ import click
 import msgspec
 
 from eventgraph.cli import options, output
-from eventgraph.cli.commands.shared.upkeep import progress_bar
 from eventgraph.cli.logs import open_to_read
-from eventgraph.debug.searching import Hit, search
+from eventgraph.cli.upkeep import progress_bar
+from eventgraph.debug import Hit, search
 
 _HITS_SHOWN = 100
 
@@ -22,19 +22,19 @@ _HITS_SHOWN = 100
 def command(text: str, thread: str | None, limit: int | None, db: str, as_json: bool) -> None:
     """List the events that hold TEXT, taken literally but in any case.
 
-    Without --limit, the first 100 are listed.
+    Without --limit, the table has the first 100, and --json has all.
     """
-    limit = limit or _HITS_SHOWN
+    if limit is None and not as_json:
+        limit = _HITS_SHOWN
     with open_to_read(db) as log, progress_bar("Indexing") as progress:
-        hits = search(log, text, thread=thread, limit=limit + 1, progress=progress)
+        hits = search(log, text, thread=thread, limit=limit and limit + 1, progress=progress)
     if as_json:
-        for hit in hits[:limit]:
-            output.json_line(msgspec.to_builtins(hit))
+        output.json_lines(map(msgspec.to_builtins, hits[:limit]))
     elif hits:
         output.table(map(_row, hits[:limit]), header=("thread", "step", "node", "event", "text"))
     else:
         output.remark("No hits.")
-    if len(hits) > limit:
+    if limit and len(hits) > limit:
         output.remark(f"There are more than these {limit}. Raise --limit to see them.")
 
 

@@ -39,8 +39,7 @@ def command(
     with open_to_read(db) as log:
         found = log.threads(status=status, graph=graph, since=since, before=before, limit=limit)
     if as_json:
-        for info in found:
-            output.json_line(record_data(info))
+        output.json_lines(map(record_data, found))
     elif found:
         output.table(map(_row, found), header=_HEADER)
     else:

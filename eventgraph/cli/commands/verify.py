@@ -5,9 +5,9 @@ from dataclasses import asdict
 import click
 
 from eventgraph.cli import options
-from eventgraph.cli.commands.shared.upkeep import count, progress_bar, report_problems
 from eventgraph.cli.logs import open_to_read
-from eventgraph.debug.verification import verify
+from eventgraph.cli.upkeep import count, progress_bar, report_problems
+from eventgraph.debug import verify
 
 
 @click.command("verify")

@@ -1,10 +1,10 @@
-"""What the commands that look after a log share. With no `__init__`, this folder is no command."""
+"""What the commands that look after a log share."""
 
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,7 +13,9 @@ from eventgraph.cli import output
 from eventgraph.cli.exits import Exit
 from eventgraph.debug.progress import OnProgress
 from eventgraph.debug.text import safe_line
-from eventgraph.debug.verification import Problem
+
+if TYPE_CHECKING:
+    from eventgraph.debug import Problem
 
 yes = click.option("--yes", is_flag=True, help="Do not ask first.")
 dry_run = click.option("--dry-run", is_flag=True, help="Only say what would change.")
@@ -49,7 +51,7 @@ def report(data: dict[str, Any], sentence: str, *, as_json: bool) -> None:
 
 
 def report_problems(
-    problems: Sequence[Problem], data: dict[str, Any], if_none: str, *, as_json: bool
+    problems: Sequence["Problem"], data: dict[str, Any], if_none: str, *, as_json: bool
 ) -> None:
     """Exits 1 if there are any."""
     if as_json:
