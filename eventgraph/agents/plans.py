@@ -2,64 +2,89 @@
 
 import json
 import re
+import warnings
+from ast import literal_eval
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
-_OPENING = re.compile(r'(?<![\w\])])\[(?=\s*["{\]])')  # Not a subscript, as in `row["name"]`.
-_ITEM = re.compile(r"^([ \t]*)(?:\**(?:step +)?\d+[.):]\**|[-*+•]) +(?:\[[ x]\] +)?(\S.*)", re.I)
+_OPENING = re.compile(r"""(?<![\w\])])\[(?=\s*["'{\]])""")  # Not a subscript, as in `row["name"]`.
+_ITEM = re.compile(
+    r"^(?P<indent>[ \t]*)(?:#+ +)?"
+    r"(?:(?P<number>\**(?:step +)?\d+[.):]\**)(?: +|(?=[^\W\d]))|[-*+•] +)"
+    r"(?:\[[ x]\] +)?(?P<step>\S.*)",
+    re.IGNORECASE,
+)
+_STEP_KEYS = ("description", "step", "task", "action")
+_CLOSINGS_TRIED = 20
 
 
 class _Array(NamedTuple):
     """In the order of preference."""
 
     stands_alone: bool
-    length: int
     position: int
     steps: list[str]
 
 
 def parse_plan(text: str) -> list[str]:
-    """The steps of a JSON array or, failing that, of a numbered or bulleted list. Else none.
+    """The steps of a JSON array, or of a numbered or bulleted list. Else none.
 
-    Of several arrays, one on lines of its own wins, then the longest, then the last.
+    An array on lines of its own wins; then a list of several items; then the last array that
+    stands in prose, where brackets are as likely to hold an example as the plan.
     """
-    best = max(_arrays(text), default=None)
-    if best and (best.steps or best.stands_alone):
-        return best.steps
-    return _listed(text)
+    arrays = [array for array in _arrays(text) if array.steps or array.stands_alone]
+    best, listed = max(arrays, default=None), _listed(text)
+    return best.steps if best and (best.stands_alone or len(listed) < 2) else listed
 
 
 def _arrays(text: str) -> Iterator[_Array]:
-    decoder, end = json.JSONDecoder(strict=False), 0
+    end = 0
     while opening := _OPENING.search(text, end):
         start = opening.start()
-        try:
-            items, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError):
-            end = opening.end()
-            continue
+        items, end = _array_at(text, start) or (None, opening.end())
         before = text[text.rfind("\n", 0, start) + 1 : start]
         after = text[end:].partition("\n")[0]
-        steps = [step for item in items if (step := _step(item))]
-        if not _ITEM.match(before + "["):
-            alone = (before + after).strip("` \t\r") in ("", "json")
-            yield _Array(alone, len(steps), start, steps)
+        item = _ITEM.match(before + "[")
+        if items is not None and not (item and item["number"]):
+            introduced = not item and re.search(r"(plan|steps)\W*:\W*$", before, re.IGNORECASE)
+            alone = (before + after).strip("` \t\r") in ("", "json") or bool(introduced)
+            yield _Array(alone, start, [step for each in items if (step := _step(each))])
+
+
+def _array_at(text: str, start: int) -> tuple[list[Any], int] | None:
+    """The items and the end of an array, which may also be spelled as in Python."""
+    with suppress(ValueError, RecursionError):
+        return json.JSONDecoder(strict=False).raw_decode(text, start)
+    for closing in islice(re.compile("]").finditer(text, start), _CLOSINGS_TRIED):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            with warnings.catch_warnings(action="ignore"):
+                items = literal_eval(text[start : closing.end()])
+            return list(items), closing.end()
+    return None
 
 
 def _step(item: Any) -> str:
-    """Some models give objects, under keys of their own choosing. The step is the longest text."""
-    values = item.values() if isinstance(item, dict) else [item]
-    return max((value.strip() for value in values if isinstance(value, str)), key=len, default="")
+    """Some models give objects. The step is under a usual key, or else it is the longest text."""
+    fields = item if isinstance(item, dict) else {"step": item}
+    texts = {key: value.strip() for key, value in fields.items() if isinstance(value, str)}
+    usual = (texts[key] for key in _STEP_KEYS if texts.get(key) and not texts[key].isdecimal())
+    return next(usual, None) or max(texts.values(), key=len, default="")
 
 
 def _listed(text: str) -> list[str]:
+    lines = [(line, _ITEM.match(line)) for line in text.splitlines()]
+    numbered = any(item and item["number"] for _, item in lines)
     steps: list[str] = []
-    margin = 0
-    for item in filter(None, map(_ITEM.match, text.splitlines())):
-        indent, step = len(item[1]), item[2].strip()
-        if steps and indent > margin + 1:  # One space only aligns "9." with "10.".
-            steps[-1] += f"\n- {step}"
-        else:
-            steps.append(step)
-            margin = indent
+    margin, is_open = 0, False
+    for line, item in lines:
+        indent = len(line) - len(line.lstrip())
+        if is_open and line.strip() and indent > margin + 1:  # One space aligns "9." with "10.".
+            steps[-1] += f"\n- {item['step'].strip()}" if item else f" {line.strip()}"
+        elif item and (item["number"] or not numbered):
+            steps.append(item["step"].strip())
+            margin, is_open = indent, True
+        elif line.strip():
+            is_open = False
     return steps

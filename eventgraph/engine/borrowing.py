@@ -13,6 +13,7 @@ from eventgraph.core.codec.wire import Wire, deeper, tagged
 from eventgraph.engine.reading import Reader
 
 _LEAD_IN = 3  # Items that may precede the run, such as a system message.
+_LEAD_OUT = 3  # Any more would be stored again at each call; unborrowed, they are a small change.
 _SCALARS_WORTH_BORROWING = 16
 
 
@@ -41,7 +42,8 @@ class Borrowing(Flattening):
                     most = min(len(items) - offset, len(held) - start)
                     length = next(compress(count(), differs), most)
                     scalar = first is None or isinstance(first, str | int | float)
-                    if not scalar or length >= _SCALARS_WORTH_BORROWING:
+                    near_end = len(items) - offset - length <= _LEAD_OUT
+                    if near_end and (not scalar or length >= _SCALARS_WORTH_BORROWING):
                         return offset, channel, start, length
         return None
 

@@ -19,6 +19,15 @@ from eventgraph.agents.plans import parse_plan
         "  • a\r\n\r\n  • b\r\n",
         "- [ ] a\n- [ ] b",
         "**Step 1:** a\nStep 2: b",
+        'The tools are ["search", "calc", "mail"].\n1. a\n2. b',
+        'The format is ["step 1", "step 2", "step 3"]. So: ["a", "b"]',
+        '[{"step": "a", "tool": "calculator"}, {"task": "b", "why": "because"}]',
+        "1. a\n2. b\n\nNotes:\n- careful",
+        '- Here: ["a", "b"]',
+        "['a', 'b']",
+        '["a", "b",]',
+        "1.a\n2.b",
+        "### 1. a\n### 2. b",
     ],
 )
 def test_plan_is_found(text):
@@ -31,6 +40,7 @@ def test_plan_is_found(text):
         ('["use x[0] and ]", "say \\"[hi]\\""]', ["use x[0] and ]", 'say "[hi]"']),
         ('1. Sort ["b", "a"]\n2. Print', ['Sort ["b", "a"]', "Print"]),
         ('[{"step": "1", "step_description": "Check"}]', ["Check"]),
+        ('1. Call f with\n   {"tags": ["x"]}\n2. Go', ['Call f with {"tags": ["x"]}', "Go"]),
         ("1. Pack\n   - socks\n2. Go", ["Pack\n- socks", "Go"]),
         ("Nothing to do:\n- it is trivial\n[]", []),
         ("No plan is needed [really].", []),

@@ -6,7 +6,7 @@ from textwrap import dedent
 from typing import NamedTuple
 
 # Each matches a whole section, and captures the entries in it.
-_GOOGLE = re.compile(r"^ *(?:Args|Arguments|Parameters): *\n((?:.+\n?)+)", re.MULTILINE)
+_GOOGLE = re.compile(r"^ *(?:Args|Arguments|Parameters): *\n((?:.+\n?|\n(?= +\S))+)", re.MULTILINE)
 _NUMPY = re.compile(r"^Parameters\n-+\n((?:(?!.*\n-+$).*\n?)+)", re.MULTILINE)
 _SPHINX = re.compile(r"^((?::(?:param|type) .*\n?(?: +.*\n?)*)+)", re.MULTILINE)
 
@@ -38,7 +38,8 @@ def parse_docstring(text: str) -> Docstring:
 def _block(text: str) -> list[str]:
     """The lines up to the first that is indented less than the first."""
     margin = text[: len(text) - len(text.lstrip(" "))]
-    return list(takewhile(lambda line: line.startswith(margin), text.splitlines(keepends=True)))
+    lines = text.splitlines(keepends=True)
+    return list(takewhile(lambda line: line.startswith(margin) or (margin and line == "\n"), lines))
 
 
 def _entries(block: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Between Python's types and the JSON that a model reads and writes."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -22,8 +22,23 @@ def object_schema(fields: Mapping[str, Any]) -> dict[str, Any]:
         raise TypeError(f"{cls.__name__} has no JSON form")
 
     schemas, named = msgspec.json.schema_components(fields.values(), schema_hook=other_schema)
-    schema = {"type": "object", "properties": dict(zip(fields, schemas, strict=True))}
-    return schema | {"$defs": named | definitions} if named or definitions else schema
+    schema: dict[str, Any] = {
+        "type": "object",
+        "properties": dict(zip(fields, schemas, strict=True)),
+    }
+    if named or definitions:
+        schema["$defs"] = named | definitions
+    _give_items(schema)
+    return schema
+
+
+def _give_items(schema: Any) -> None:
+    """OpenAI refuses an array's schema that says nothing of its items."""
+    if isinstance(schema, dict) and schema.get("type") == "array" and not schema.get("items"):
+        schema["items"] = {}
+    if isinstance(schema, dict | list):
+        for part in schema.values() if isinstance(schema, dict) else schema:
+            _give_items(part)
 
 
 def from_json(data: Any, hint: Any) -> Any:
@@ -39,6 +54,8 @@ def to_text(value: object) -> str:
     """Text as it is, and anything else as JSON or, failing that, as its `repr`."""
     if isinstance(value, str):
         return str.__str__(value)
+    if isinstance(value, Generator):
+        value = list(value)
     try:
         return json.dumps(msgspec.to_builtins(value, enc_hook=_other_to_json), ensure_ascii=False)
     except (TypeError, ValueError, RecursionError):

@@ -8,8 +8,6 @@ from math import isfinite
 from types import SimpleNamespace
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
-import msgspec
-
 from eventgraph.agents.tools.jsontypes import from_json, object_schema
 from eventgraph.agents.tools.results import ToolError
 from eventgraph.core.errors import suggest
@@ -26,10 +24,12 @@ class Parameters:
         # What a partial has bound, such as a client, is no more the model's than the context is.
         self._bound = function.keywords if isinstance(function, partial) else {}
         self._named = {
-            p.name: p
+            p.name: _without_field(p)
             for p in declared
             if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in self._bound
         }
+        fields = [p.name for p in declared if self._named.get(p.name, p) is not p]
+        self._field_defaults = {name: self._named[name].default for name in fields}
         namespace = getattr(unwrap(underlying(function)), "__globals__", {})
         hints = {name: _hint(p, namespace) for name, p in self._named.items()}
         self._contexts = [name for name, hint in hints.items() if hint in _CONTEXT_HINTS]
@@ -51,13 +51,15 @@ class Parameters:
         values = deepcopy(dict(arguments))  # The function's own to change.
         problems = list(self._misnamed(arguments))
         for name in (name for name in self._hints if name in values):
+            if values[name] is None and self._named[name].default is None:
+                continue
             try:
                 values[name] = from_json(values[name], self._hints[name])
-            except msgspec.ValidationError as error:
-                problems.append(f"{name!r}: {error}.")
+            except Exception as error:  # A class's own checks may raise anything.
+                problems.append(f"{name!r}: {str(error) or type(error).__name__}.")
         if problems:
             raise ToolError(" ".join(["Invalid arguments.", *problems]))
-        values |= dict.fromkeys(self._contexts, ctx)
+        values = deepcopy(self._field_defaults) | values | dict.fromkeys(self._contexts, ctx)
         positional = [
             values.pop(name, p.default)
             for name, p in self._named.items()
@@ -81,6 +83,16 @@ def underlying(function: Callable[..., Any]) -> Callable[..., Any]:
     while isinstance(function, partial):
         function = function.func
     return function if hasattr(function, "__name__") else function.__call__  # type: ignore[operator]
+
+
+def _without_field(parameter: Parameter) -> Parameter:
+    """`q: str = Field("x")` has the default "x", and not pydantic's description of it."""
+    field = parameter.default
+    if type(field).__name__ != "FieldInfo":
+        return parameter
+    required = field.is_required()
+    default = Parameter.empty if required else field.get_default(call_default_factory=True)
+    return parameter.replace(default=default)
 
 
 def _hint(parameter: Parameter, namespace: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ class ToolError(EventgraphError):
     """Raise it in a tool to give the model just this message as an error result."""
 
 
-def failure(error: Exception) -> dict[str, str]:
+def failure(error: Exception | SystemExit) -> dict[str, str]:
     """The outcome of a tool that raised. That of one that returned is its text."""
     fault = fault_of(error)
     if isinstance(error, ToolError):
@@ -23,7 +23,7 @@ def failure(error: Exception) -> dict[str, str]:
 def result(call: ToolCall, outcome: Any, note: str = "") -> Message:
     """The message for an outcome, which is any value where a person settled a call in doubt."""
     match outcome:
-        case {"error": str(text)} if text:
+        case {"error": str(text), **rest} if text and rest.keys() <= {"traceback"}:
             return error_result(call, text + note)
     return Message("tool", to_text(outcome) + note, tool_call_id=call.id, name=call.name)
 

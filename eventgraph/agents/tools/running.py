@@ -64,7 +64,10 @@ def _clear(ctx: Context, tools: Mapping[str, Tool[..., Any]], call: ToolCall) ->
     invoke = tool.parameters.bind(arguments, ctx)  # Nobody is asked about a call that cannot run.
     if tool.approval:
         arguments = approved_arguments(ctx, call)
-        invoke = tool.parameters.bind(arguments, ctx)
+        try:
+            invoke = tool.parameters.bind(arguments, ctx)
+        except ToolError as error:
+            raise ToolError(f"{_edited(arguments)} The call was not run. {error}") from None
     return _Cleared(call, tool, arguments, invoke)
 
 
@@ -101,18 +104,21 @@ class _Cleared:
                 value.close()
                 raise TypeError("a tool that returns a coroutine must be an `async def`")
             return to_text(value)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return failure(error)
 
     async def _aoutcome(self, _logged_arguments: object) -> Any:
         try:
             value = self.invoke()
             return to_text(await value if isawaitable(value) else value)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return failure(error)
 
     def _result(self, outcome: Any) -> Message:
         if self.arguments == self.call.arguments:
             return result(self.call, outcome)
-        note = f"\n\n(The user changed the arguments to {to_text(self.arguments)}.)"
-        return result(self.call, outcome, note)
+        return result(self.call, outcome, f"\n\n({_edited(self.arguments)})")
+
+
+def _edited(arguments: dict[str, Any]) -> str:
+    return f"The user changed the arguments to {to_text(arguments)}."

@@ -10,6 +10,7 @@ from eventgraph import (
     Engine,
     EventgraphError,
     Interrupt,
+    InvalidArgument,
     InvalidValue,
     Status,
     StreamEvent,
@@ -37,6 +38,7 @@ class Session:
                 import_module("readline")  # Gives `input` line editing and history.
         output.remark(f"Thread {self._thread!r} of {self._engine.log.path}. /quit leaves it.")
         if state := self._state():
+            self._check_graph()
             self._transcript.recall(state.values)
             if state.status not in FINISHED and not _question(state):
                 self._go_on(state)
@@ -45,6 +47,14 @@ class Session:
                 self._exchange(self._state())
         state = self._state()
         return Exit.of_run(state.status) if state else Exit.OK
+
+    def _check_graph(self) -> None:
+        began_with, ours = self._engine.log.topology(self._thread).name, self._engine.graph.name
+        if began_with != ours:
+            raise InvalidArgument(
+                f"Thread {self._thread!r} is a chat with {began_with!r}, and this agent is "
+                f"{ours!r}. Name that graph, or start another chat with --thread."
+            )
 
     def _exchange(self, state: ThreadState | None) -> None:
         if state is None or state.status in FINISHED:
@@ -60,7 +70,7 @@ class Session:
                 self._go_on(state)
 
     def _say(self, text: str) -> None:
-        if text:
+        if text and text != "/abandon":
             said = {"messages": [{"role": "user", "content": text}]}
             self._follow(self._engine.stream(said, thread=self._thread))
 

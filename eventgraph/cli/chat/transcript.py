@@ -37,7 +37,7 @@ class Transcript:
                 self.end_line()
                 output.remark(f"[{event.node} failed, and is tried again: {event.cause}]")
             case NodeCompleted(send=int(send)):
-                self._show_call(event.state.get("tool_call"), (*steps, event.step, send))
+                self._show_call(event.state, (*steps, event.step, send))
             case NodeCompleted():
                 self.end_line()
 
@@ -59,11 +59,14 @@ class Transcript:
         self._is_mid_line = True
         click.echo(safe_text(text), nl=False)
 
-    def _show_call(self, call: object, task: tuple[int, ...]) -> None:
+    def _show_call(self, state: Mapping[str, Any], task: tuple[int, ...]) -> None:
         # Each resume tells again of the step's finished tasks.
-        if isinstance(call, ToolCall) and task not in self._shown_calls:
+        if isinstance(call := state.get("tool_call"), ToolCall) and task not in self._shown_calls:
             self._shown_calls.add(task)
-            output.remark(f"[{call.name} {preview(call.arguments)}]")
+            lasts = (value[-1] for value in state.values() if isinstance(value, list) and value)
+            errors = (m.content for m in lasts if isinstance(m, Message) and m.is_error)
+            failure = "".join(f" {preview(text)}" for text in errors)
+            output.remark(f"[{call.name} {preview(call.arguments)}]{failure}")
 
 
 def _messages(values: Mapping[str, Any]) -> list[Message]:

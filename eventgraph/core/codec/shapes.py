@@ -392,9 +392,16 @@ class UnionShape(Shape):
     def _nearest(self, mismatches: list[Mismatch], value: Any) -> Mismatch:
         """The complaint of the member that got furthest into the value."""
         best = max(mismatches, key=lambda m: (len(m.path), not isinstance(m, WrongType)))
+        if not best.path and sum(not isinstance(m, WrongType) for m in mismatches) > 1:
+            return Mismatch(f"it fits none of {' | '.join(map(_spelled, self.members))}")
         return (
             WrongType(self.name, value) if isinstance(best, WrongType) and not best.path else best
         )
+
+
+def _spelled(shape: Shape) -> str:
+    fields = getattr(shape, "fields", None)
+    return f"{shape.name}{{{', '.join(fields)}}}" if fields else shape.name
 
 
 def fits(shape: Shape, wire: Wire) -> bool:

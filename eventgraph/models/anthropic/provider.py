@@ -1,7 +1,10 @@
 """Writing requests in the Messages format."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+from msgspec.structs import replace
 
 from eventgraph.models.anthropic.reader import MessagesReader
 from eventgraph.models.http.provider import HttpProvider
@@ -53,7 +56,7 @@ class AnthropicProvider(HttpProvider):
 def _turns(messages: Iterable[Message]) -> list[_Json]:
     """Group messages into turns that alternate, none of them empty, with tool results first."""
     turns: list[_Json] = []
-    for message in messages:
+    for message in _with_acceptable_ids(messages):
         role = "assistant" if message.role == "assistant" else "user"
         blocks = _blocks(message)
         if turns and turns[-1]["role"] == role:
@@ -63,6 +66,22 @@ def _turns(messages: Iterable[Message]) -> list[_Json]:
     for turn in turns:
         turn["content"].sort(key=lambda block: block["type"] != "tool_result")
     return turns
+
+
+def _with_acceptable_ids(messages: Iterable[Message]) -> Iterator[Message]:
+    """The API refuses a call id with odd characters, or one used twice, as other servers give."""
+    latest: dict[str | None, str] = {}
+    used: set[str] = set()
+    for message in messages:
+        for call in message.tool_calls:
+            id = re.sub(r"[^A-Za-z0-9_-]", "_", call.id)
+            while id in used:
+                id += f"_{len(used)}"
+            latest[call.id] = id
+            used.add(id)
+        calls = tuple(replace(call, id=latest[call.id]) for call in message.tool_calls)
+        answered = latest.get(message.tool_call_id, message.tool_call_id)
+        yield replace(message, tool_calls=calls, tool_call_id=answered)
 
 
 def _blocks(message: Message) -> list[_Json]:

@@ -93,6 +93,9 @@ class MessagesReader(ReplyReader):
     def finish(self) -> Reply | None:
         if not (self._stop_reason or (self._began and self.ended)):
             return None
+        bare = any(b.type == "tool_use" and not (b.partial_json or b.input) for b in self._blocks)
+        if bare and not self._stop_reason:
+            return None  # It would run a call with its defaults.
         content = "".join(block.text for block in self._blocks)
         calls = tuple(
             ToolCall.parse(block.name, block.partial_json or block.input, id=block.id or "")
@@ -123,6 +126,7 @@ class MessagesReader(ReplyReader):
         if event.content_block is not None:
             self._open[event.index] = event.content_block
             self._start(event.content_block)
+            self.called |= event.content_block.type == "tool_use"
             return
         if event.index not in self._open:
             raise msgspec.ValidationError(f"Block {event.index} was never started")

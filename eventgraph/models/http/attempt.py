@@ -38,7 +38,7 @@ class Attempt:
         self.timed_out = False
         """Whether the request was sent and the server then fell silent."""
         self.spoke = False
-        """Whether any of the model's text has arrived."""
+        """Whether any of the model's text, or of a call, has arrived."""
 
     @property
     def done(self) -> bool:
@@ -109,6 +109,7 @@ class Attempt:
 
     def _deliver(self) -> None:
         deltas, self._reader.deltas = self._reader.deltas, []
+        self.spoke |= self._reader.called
         for delta in deltas:
             if delta.text or delta.reasoning:
                 self.spoke = True

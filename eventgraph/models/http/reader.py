@@ -11,6 +11,8 @@ class ReplyReader(ABC):
     def __init__(self) -> None:
         self.deltas: list[Delta] = []
         """The text read since the caller last emptied this list."""
+        self.called = False
+        """Whether any part of a tool call has arrived."""
         self.ended = False
         """Whether the server has said that nothing follows."""
 

@@ -75,9 +75,9 @@ class ChatReader(ReplyReader):
         self._usage = UNREPORTED
 
     def read_event(self, data: object) -> None:
-        chunk = msgspec.convert(data, _Chunk)
+        chunk = msgspec.convert(data, _Chunk, strict=False)
         self._model = chunk.model or self._model
-        if chunk.usage is not None:
+        if chunk.usage and chunk.usage != _Counts():
             self._usage = _usage(chunk.usage)
         for choice in chunk.choices or ():
             if not choice.index:
@@ -85,12 +85,15 @@ class ChatReader(ReplyReader):
 
     def read_whole(self, data: object) -> None:
         self.read_event(data)
+        self._finish_reason = self._finish_reason or "stop"
         self.ended = True
 
     def finish(self) -> Reply | None:
         reason = self._finish_reason
         if not (self._began and (reason or self.ended)) or reason in _GAVE_UP:
             return None
+        if not reason and self._calls.lacks_arguments:
+            return None  # Some servers give no reason, but this would run a call with its defaults.
         self._say(self._tags.close())
         calls = self._calls.calls()
         content = "".join(delta.text for delta in self._said)
@@ -103,7 +106,7 @@ class ChatReader(ReplyReader):
 
     def _read_choice(self, choice: _Choice) -> None:
         self._finish_reason = choice.finish_reason or self._finish_reason
-        if choice.delta is not None:
+        if choice.delta is not None and (choice.delta != _Piece() or choice.message is None):
             self._read_piece(choice.delta)
         elif choice.message is not None and not self._began:
             calls = enumerate(choice.message.tool_calls or ())
@@ -124,6 +127,7 @@ class ChatReader(ReplyReader):
         self._refused |= bool(piece.refusal)
         for fragment in piece.tool_calls or ():
             self._calls.add(fragment)
+            self.called = True
 
     def _say(self, delta: Delta) -> None:
         self._said.append(delta)

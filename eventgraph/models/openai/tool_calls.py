@@ -4,7 +4,7 @@ By the protocol, a fragment's index says which call it belongs to. Local servers
 index 0, or no index, or no id, so a fragment is also judged by what it holds.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -48,11 +48,21 @@ class ToolCallAssembler:
         draft = self._candidate(part)
         if draft is None or _starts_another(part, draft):
             self._drafts.append(part)
+        elif part.arguments.lstrip().startswith("{") and _is_object(draft.arguments):
+            if draft.arguments.strip() == "{}":  # It only held the place.
+                draft.arguments = part.arguments
+            else:
+                self._drafts.append(replace(part, name=part.name or draft.name))
         else:
             draft.id = draft.id or part.id
             draft.name = draft.name or part.name
             draft.arguments += part.arguments
             draft.extra = draft.extra or part.extra
+
+    @property
+    def lacks_arguments(self) -> bool:
+        """Whether the last call has a name and, so far, nothing else."""
+        return any(draft.name and not draft.arguments for draft in self._drafts[-1:])
 
     def calls(self) -> tuple[ToolCall, ...]:
         """Return the calls so far, leaving out the empty fragments that some servers pad with."""
