@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.engine.context import Context
 from eventgraph.models.durable import acall_model
@@ -37,4 +39,6 @@ class Model:
         provider = self.provider
         if isinstance(provider, Supervisor):
             provider = provider.serving(Speaker(self.instructions, self.phase))
-        return (await acall_model(ctx, provider, request)).message
+        reply = await acall_model(ctx, provider, request)
+        cut_off = reply.stop_reason == "length" and not reply.message.tool_calls
+        return replace(reply.message, partial=True) if cut_off else reply.message

@@ -17,6 +17,7 @@ from eventgraph.graph.builder import Graph
 from eventgraph.graph.channels import Channel, Replace, append
 from eventgraph.graph.files import NodeTypes
 from eventgraph.models.channel import Messages, as_message
+from eventgraph.models.errors import BrokenReply
 from eventgraph.models.messages import Message
 from eventgraph.models.provider import Provider
 from eventgraph.models.supervisor import Phase
@@ -99,9 +100,15 @@ class _Planner:
     async def __call__(self, state: State, ctx: Context) -> Writes:
         objective = _objective(state)
         reply = await self.model.reply(ctx, [Message("user", objective)])
+        plan = parse_plan(reply.content)
+        if reply.partial and not plan:
+            raise BrokenReply(
+                "The plan was cut off by the token limit. Raise `max_tokens`, or ask again with "
+                "recover(fresh=['model'])."
+            )
         return {
-            "objective": objective,
-            "plan": parse_plan(reply.content),
+            **({"objective": objective} if "objective" in state else {}),
+            "plan": plan,
             "past_steps": Replace([]),
             "final_response": None,
         }
@@ -112,7 +119,8 @@ class _Responder:
     model: Model
 
     async def __call__(self, state: State, ctx: Context) -> Writes:
-        text = (await self.model.reply(ctx, [Message("user", briefing(state))])).content
+        known = {**state, "objective": state.get("objective") or _objective(state)}
+        text = (await self.model.reply(ctx, [Message("user", briefing(known))])).content
         # A dict, since the channels of a topology file have no type and hold only plain data.
         return {"final_response": text, "messages": [{"role": "assistant", "content": text}]}
 

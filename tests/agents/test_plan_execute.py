@@ -2,7 +2,7 @@ import pytest
 
 from eventgraph import END, START, NodeFailed, Usage, load_graph
 from eventgraph.agents import create_plan_execute_graph, plan_empty, plan_execute_node_types, tool
-from eventgraph.models import Message, ScriptedProvider, ToolCall
+from eventgraph.models import Message, Reply, ScriptedProvider, ToolCall
 from tests.agents.scripts import GO, add, contents
 
 ADD = ToolCall("add", {"a": 1, "b": 2})
@@ -113,3 +113,10 @@ def test_node_types_serve_a_topology_file(open_engine):
     assert result.values["messages"][-1] == {"role": "assistant", "content": "Three."}
     first = provider.requests[0]
     assert (first.model, first.messages[0].content) == ("big", "Think.")
+
+
+def test_a_plan_that_was_cut_off_is_not_taken_for_an_empty_one(agent):
+    engine, _ = agent(Reply(Message("assistant", '["a", "b'), "length"), "[]", "Nothing to do.")
+    with pytest.raises(NodeFailed, match="cut off"):
+        engine.run(GO, thread="t")
+    assert engine.recover("t", fresh=["model"]).output["final_response"] == "Nothing to do."

@@ -5,6 +5,7 @@ import threading
 from dataclasses import dataclass
 from datetime import date
 
+import pydantic
 import pytest
 
 from eventgraph import Context, InvalidResume, RunCancelled, RunControl
@@ -234,3 +235,52 @@ def test_history_with_missing_and_stray_results_is_made_sendable(agent):
     engine.run({"messages": history})
     sent = contents(provider.requests[0].messages)
     assert sent == ["Go.", "", "Error: This call has no result.", "Well?"]
+
+
+@dataclass
+class Positive:
+    n: int
+
+    def __post_init__(self):
+        assert self.n > 0
+
+
+def test_any_refusal_of_arguments_and_even_an_exit_is_an_error_result(agent):
+    def check(value: Positive): ...
+
+    def leave():
+        raise SystemExit(2)
+
+    engine, _ = agent([check, leave], calls(("check", {"value": {"n": -1}}), ("leave", {})))
+    assert [message.is_error for message in results(engine.run(GO).values["messages"])] == [
+        True
+    ] * 2
+
+
+def test_parameters_as_people_declare_them(agent):
+    def find(tags: list, text: str = pydantic.Field("all"), limit: int = None):  # noqa: RUF013
+        """Find things.
+
+        Args:
+            tags: Which ones.
+
+            limit: How many.
+        """
+        yield from (text, limit)
+
+    engine, provider = agent([find], calls(("find", {"tags": [], "limit": None})))
+    assert contents(results(engine.run(GO).values["messages"])) == ['["all", null]']
+    (spec,) = provider.requests[0].tools
+    properties = spec.parameters["properties"]
+    assert (spec.description, properties["tags"]["items"]) == ("Find things.", {})
+    assert properties["limit"]["description"] == "How many."
+
+
+def test_a_call_abandoned_midway_says_what_it_had_done(agent):
+    def order(ctx: Context):
+        ctx.effect("pay", int)
+        ctx.interrupt("Ship it?")
+
+    engine, _ = agent([order], calls(("order", {})))
+    engine.run(GO, thread="t")
+    assert "after: pay" in engine.abandon("t").values["messages"][-1].content

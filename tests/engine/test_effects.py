@@ -322,3 +322,15 @@ def test_no_effect_runs_unless_its_start_is_stored(open_engine):
     with pytest.raises(eg.StorageError, match="full"):
         engine.run(thread="t")
     assert set(pay.calls) <= {tuple(effect.args) for effect in engine.log.effects("t")}
+
+
+def test_a_filtered_list_from_state_is_not_stored_again_at_each_call(open_engine):
+    def node(state, ctx):
+        ctx.effect("see", lambda items: None, items=state["log"][:1] + state["log"][2:])
+        return {"log": [{"text": f"<{ctx.step}>" * 30}]}
+
+    graph = chain(a=node)
+    graph.add_conditional_edges("a", lambda state: "a" if len(state["log"]) < 40 else END)
+    engine = open_engine(graph)
+    engine.run(thread="t")
+    assert repr(engine.log.events("t")).count("<9>" * 30) == 2

@@ -153,3 +153,14 @@ def test_overload_in_a_stream_is_retried_only_before_the_first_word(read, server
         read(stream([*events[:4], OVERLOADED]))
     assert (caught.value.status, caught.value.code) == (529, "overloaded_error")
     assert len(server.requests) == 3
+
+
+def test_call_ids_from_other_servers_are_made_acceptable(write):
+    turn = [
+        Message("assistant", "", [ToolCall("f", {}, "functions.f:0")]),
+        Message("tool", "ok", tool_call_id="functions.f:0"),
+    ]
+    _, *turns = write(Request([HI, *turn, *turn]))["messages"]
+    blocks = [each["content"][0] for each in turns]
+    ids = [block.get("id") or block["tool_use_id"] for block in blocks]
+    assert ids == ["functions_f_0"] * 2 + ["functions_f_0_1"] * 2

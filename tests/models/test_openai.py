@@ -211,3 +211,32 @@ def test_error_in_mid_stream_is_raised_though_done_follows(read, server):
     assert caught.value.retryable
     assert caught.value.maybe_accepted
     assert len(server.requests) == 1
+
+
+def test_a_call_with_no_arguments_yet_is_not_complete_without_a_stop_reason(read):
+    with pytest.raises(BrokenReply):
+        read(stream([chunk(tool_calls=[fragment("purge", "", index=0, id="c")]), "[DONE]"]))
+
+
+def test_calls_to_one_tool_under_one_id_and_index_are_told_apart(read):
+    def call(n):
+        return fragment("f", "", index=0, id="call_0"), fragment(None, f'{{"a": {n}}}', index=0)
+
+    made = read(calling(*call(1), *call(2))).message.tool_calls
+    assert [(each.name, each.arguments) for each in made] == [("f", {"a": 1}), ("f", {"a": 2})]
+
+
+def test_empty_arguments_may_only_hold_the_place(read):
+    reply = read(calling(fragment("f", {}, index=0), fragment(None, '{"a": 1}', index=0)))
+    assert [call.arguments for call in reply.message.tool_calls] == [{"a": 1}]
+
+
+def test_empty_usage_does_not_erase_the_counts(read):
+    counts = {"usage": {"prompt_tokens": 3.0, "completion_tokens": 4}}
+    assert read(stream([chunk("stop", content="x"), counts, {"usage": {}}])).usage.total_tokens == 7
+
+
+def test_an_error_during_a_tool_call_is_not_retried(read, server):
+    with pytest.raises(ErrorResponse):
+        read(stream([chunk(tool_calls=[fragment("f", "{")]), {"error": {"message": "boom"}}]))
+    assert len(server.requests) == 1
