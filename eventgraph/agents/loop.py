@@ -85,7 +85,5 @@ def _salvage(call: ToolCall, task: AbandonedTask | None) -> Message:
         return error_result(call, "The call was interrupted. It may or may not have taken effect.")
     if task and task.results:
         done = ", ".join(key.rpartition("/")[2] for key in task.results)
-        return error_result(
-            call, f"The turn was abandoned midway through this call, after: {done}."
-        )
+        return error_result(call, f"The turn was abandoned midway through it, after: {done}.")
     return error_result(call, "The turn was abandoned before this call was carried out.")

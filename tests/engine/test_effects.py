@@ -333,4 +333,4 @@ def test_a_filtered_list_from_state_is_not_stored_again_at_each_call(open_engine
     graph.add_conditional_edges("a", lambda state: "a" if len(state["log"]) < 40 else END)
     engine = open_engine(graph)
     engine.run(thread="t")
-    assert repr(engine.log.events("t")).count("<9>" * 30) == 2
+    assert repr(engine.log.events("t")).count("<9>" * 30) == 1
