@@ -28,6 +28,8 @@ def differences(before: Any, after: Any) -> list[Difference]:
 
 
 def _differences(before: Any, after: Any, path: Path) -> Iterator[Difference]:
+    if before is after:
+        return
     if isinstance(before, dict) and isinstance(after, dict):
         for key in before | after:
             sides = before.get(key, UNSET), after.get(key, UNSET)

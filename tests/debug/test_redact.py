@@ -337,6 +337,8 @@ def test_a_dry_run_changes_nothing(log, db):
         ("4111111111111111", "t", "a", 4111111111111111, "a number"),
         (str(UUID(int=7)), "t", "a", UUID(int=7), "type uuid"),
         ("abc", "t", "a", None, "at least 4"),
+        ("args", "t", "a", None, "stored with"),
+        ("user", "t", "a", None, "stored with"),
     ],
 )
 def test_what_cannot_be_replaced_is_refused_unseen(log, secret, thread, node, value, why):

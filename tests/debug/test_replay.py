@@ -280,6 +280,13 @@ def test_a_passing_failure_outside_effects_may_recur_or_not(log):
     assert replay(graph(never), log, "t").ok
 
 
+def test_a_divergence_without_sides_shows_none(log):
+    record(chain(a=writes(1)), log)
+    found = replay(chain(b=writes(1)), log, "t", first=1).divergence
+    assert (found.kind, found.differences) == ("graph", [])
+    assert "UNSET" not in str(found)
+
+
 def test_a_step_beyond_the_end_is_named_as_it_was_given(log):
     record(chain(a=writes(1)), log)
     with pytest.raises(eg.UnknownCheckpoint, match="no step 99"):

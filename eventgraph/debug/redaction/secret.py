@@ -18,6 +18,10 @@ Span: TypeAlias = tuple[int, int]
 _SECRET_CHARS_MIN = 4
 _PART_CHARS_MIN = 8  # A shorter part of a secret could be anything.
 _PART_CHARS_MAX = 256
+_OWN_WORDS = (
+    *("kwargs", "model_request", "messages", "role", "system", "user", "assistant"),
+    *("content", "tool_calls", "tool_call_id", "name", "arguments"),
+)
 _ESCAPE_CHARS_MAX = 32
 _SLASHES_MAX = 8  # What quoting three times over makes of one.
 _SLASH = r"(?:\\|%(?:25)?5[Cc])"
@@ -34,6 +38,11 @@ class Secret:
             raise InvalidArgument(
                 f"A secret is text of at least {_SECRET_CHARS_MIN} characters, and no part of "
                 f"{REDACTED!r}. Nothing was changed."
+            )
+        if any(text in word for word in _OWN_WORDS):
+            raise InvalidArgument(
+                "The text is part of a word that effects and messages are stored with, which "
+                "could not be read without it. Give a longer text. Nothing was changed."
             )
         self.text = text
         encoded = set(_encoded(text))
