@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Annotated, Any, TypedDict
 
-from common import THREAD, Message, Peer, Setup
+from common import TEXT, THREAD, Message, Peer, Setup, look_up
 
 from eventgraph import END, START, AsyncEngine, Command, Engine, Graph, Log, Send, append
 
@@ -115,6 +115,41 @@ class Adapter(Peer):
 
     def history(self) -> Callable[[], int]:
         return lambda: len(self.log.history(THREAD))
+
+    def react(self, turns: int) -> Callable[[], int]:
+        from eventgraph.agents import create_react_graph
+        from eventgraph.models import Provider, Reply, ToolCall
+        from eventgraph.models import Message as Said
+
+        class Instant(Provider):
+            def complete(self, request: Any, on_delta: Any = None) -> Reply:
+                if request.messages[-1].role == "tool":
+                    return Reply(Said("assistant", TEXT))
+                call = ToolCall("look_up", {"key": "k"}, f"call_{len(request.messages)}")
+                return Reply(Said("assistant", tool_calls=(call,)))
+
+        engine = Engine(create_react_graph(Instant(), [look_up]), self.log)
+
+        def run() -> int:
+            for _ in range(turns):
+                result = engine.run({"messages": [("user", TEXT)]}, thread=THREAD)
+            return len(result.values["messages"])
+
+        return run
+
+    def fork_chain(self, depth: int, steps: int) -> Callable[[], int]:
+        graph = Graph(Counter)
+        graph.add_node("step", increment)
+        graph.add_edge(START, "step")
+        graph.add_conditional_edges("step", lambda state: "step" if state["n"] % steps else END)
+        engine = Engine(graph, self.log)
+        thread = engine.run({"n": 0}).thread
+        for _ in range(depth):
+            thread = engine.run(thread=engine.fork(thread).thread).thread
+        self.log.close()
+        self.log = Log(self.setup.path, durability=self.setup.sync)
+        reopened = Engine(graph, self.log)
+        return lambda: reopened.state(thread).values["n"]
 
     def close(self) -> None:
         self.log.close()

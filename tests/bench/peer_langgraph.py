@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, TypedDict
 
 import aiosqlite
-from common import THREAD, Message, Peer, Setup
+from common import TEXT, THREAD, Message, Peer, Setup, look_up
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import END, START, StateGraph
@@ -126,6 +126,51 @@ class Adapter(Peer):
     def history(self) -> Callable[[], int]:
         graph = self._chat_graph([])
         return lambda: sum(1 for _ in graph.get_state_history(config()))
+
+    def react(self, turns: int) -> Callable[[], int] | None:
+        from langchain_core.language_models import BaseChatModel
+        from langchain_core.messages import AIMessage
+        from langchain_core.outputs import ChatGeneration, ChatResult
+        from langgraph.prebuilt import create_react_agent
+
+        class Instant(BaseChatModel):
+            @property
+            def _llm_type(self) -> str:
+                return "instant"
+
+            def bind_tools(self, tools: Any, **options: Any) -> Any:
+                return self
+
+            def _generate(self, messages: Any, *args: Any, **options: Any) -> ChatResult:
+                call = {"name": "look_up", "args": {"key": "k"}, "id": f"call_{len(messages)}"}
+                answers = messages[-1].type == "tool"
+                reply = AIMessage(TEXT) if answers else AIMessage("", tool_calls=[call])
+                return ChatResult(generations=[ChatGeneration(message=reply)])
+
+        agent = create_react_agent(Instant(), [look_up], checkpointer=self.saver)
+
+        def run() -> int:
+            for _ in range(turns):
+                state = agent.invoke({"messages": [("user", TEXT)]}, config(), durability="sync")
+            return len(state["messages"])
+
+        return run
+
+    def fork_chain(self, depth: int, steps: int) -> Callable[[], int] | None:
+        builder: Any = StateGraph(Counter)
+        builder.add_node("step", increment)
+        builder.add_edge(START, "step")
+        builder.add_conditional_edges("step", lambda state: "step" if state["n"] % steps else END)
+        graph = builder.compile(self.saver)
+        graph.invoke({"n": 0}, config(), durability="sync")
+        for _ in range(depth):
+            branch = graph.update_state(graph.get_state(config()).config, None, as_node="__copy__")
+            graph.invoke({}, branch, durability="sync")
+        self.saver.conn.close()
+        self.saver = SqliteSaver(self.setup.connect())
+        self.saver.setup()
+        reopened = builder.compile(self.saver)
+        return lambda: reopened.get_state(config()).values["n"]
 
     def close(self) -> None:
         self.saver.conn.close()

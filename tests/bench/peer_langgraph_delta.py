@@ -18,4 +18,5 @@ class DeltaItems(peer_langgraph.Counter):
 
 class Adapter(peer_langgraph.Adapter):
     schema = DeltaItems
-    skips = frozenset({"loop", "short", "concurrent", "import"})  # These use no list channel.
+    # These use no list channel of ours.
+    skips = frozenset({"loop", "short", "concurrent", "import", "react", "fork_chain"})
