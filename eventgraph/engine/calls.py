@@ -26,6 +26,7 @@ from eventgraph.engine import refusals
 from eventgraph.engine.effects import discards
 from eventgraph.engine.options import Options
 from eventgraph.engine.reading import Reader
+from eventgraph.engine.recent import Recent
 from eventgraph.engine.results import RunResult, result_at
 from eventgraph.engine.routing import input_events, update_events
 from eventgraph.engine.salvage import salvage
@@ -33,7 +34,7 @@ from eventgraph.engine.writing import caller_writes, written_value
 from eventgraph.graph.program import Program
 from eventgraph.log.answers import check_answers
 from eventgraph.log.journal import Journal
-from eventgraph.log.positions import new_thread_id
+from eventgraph.log.positions import check_thread_id, new_thread_id
 from eventgraph.log.threads import Threads
 from eventgraph.log.views import ThreadState, state_of
 
@@ -47,19 +48,26 @@ class Start(Struct):
     call: Literal["run", "resume", "recover"]
     events: list[ev.Event]
     """To follow its claim."""
+    recent: Recent | None = None
+    """Takes the journal and the reader back, if the run completes."""
 
 
 class Calls:
     def __init__(self, program: Program, threads: Threads, *, ignore_unknown_input: bool) -> None:
         self._program, self._threads = program, threads
         self._ignore_unknown = ignore_unknown_input
+        self._recent = Recent(threads)
         self._digest = threads.topologies.offer(program.topology)
 
     def run(self, input: Any, thread: str | None, options: Options) -> Start:
-        journal = self._threads.open(new_thread_id() if thread is None else thread, create=True)
+        name = new_thread_id() if thread is None else thread
+        check_thread_id(name)
+        journal, reader = self._recent.take(name) or (self._threads.open(name, create=True), None)
         if journal.status not in FINISHED:
             raise refusals.of_run(journal)
-        return self._turn(journal, self._writes(input), options)
+        start = self._turn(journal, self._writes(input), options, reader)
+        start.recent = self._recent
+        return start
 
     def resume(
         self,
@@ -147,9 +155,15 @@ class Calls:
         replayed, status = self._threads.load(self._threads.lineage(thread), at)
         return self._state(thread, replayed.thread, status)
 
-    def _turn(self, journal: Journal, writes: list[ev.Write], options: Options) -> Start:
+    def _turn(
+        self,
+        journal: Journal,
+        writes: list[ev.Write],
+        options: Options,
+        reader: Reader | None = None,
+    ) -> Start:
         self._adopt(journal, options.renames)
-        reader = Reader(self._program)
+        reader = reader or Reader(self._program)
         events = input_events(reader, journal.thread.top.channels, writes)
         return Start(journal, reader, options, "run", events)
 

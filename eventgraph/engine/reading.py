@@ -17,6 +17,9 @@ PRIVATE = -(2**62)
 """A counter for a copy that is thrown away, so that its versions are never taken for real ones."""
 
 
+_CONTAINERS = frozenset({FrozenList, FrozenDict, tuple})
+
+
 class _MissingChannel(UnknownChannel, KeyError):
     __str__ = Exception.__str__  # KeyError would quote it.
 
@@ -97,13 +100,17 @@ class Reader:
 
     def copies(self, channels: Channels) -> dict[str, Any]:
         """Every value, as ordinary lists and dicts that are the caller's to keep."""
-        declared = self.program.channels
-        return {
-            name: self._decode(name, cell.value, Reading())
-            if name in declared
-            else plain(cell.value)
-            for name, cell in channels.cells.items()
-        }
+        return {name: self._copy(name, cell) for name, cell in channels.cells.items()}
+
+    def _copy(self, name: str, cell: Cell) -> Any:
+        plan = self.program.channels.get(name)
+        if plan is None:
+            return plain(cell.value)
+        if plan.spec.reducer == "append" and name in self._latest:
+            view = self.view(name, cell)
+            if view.shareable and _CONTAINERS.isdisjoint(map(type, view.value)):
+                return list(view.value)  # Frozen objects, such as messages, need no rebuilding.
+        return self._decode(name, cell.value, Reading())
 
     def known(self, name: str, cell: Cell) -> View | None:
         """The view of `cell`, if it has been made already."""

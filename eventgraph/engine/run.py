@@ -16,9 +16,10 @@ from eventgraph.core.status import Status
 from eventgraph.engine.attempt import Attempt
 from eventgraph.engine.calls import Start
 from eventgraph.engine.outcomes import STOPPED, Failed, Halted, Outcome, fault_of
+from eventgraph.engine.reading import LazyState
 from eventgraph.engine.results import RunResult, result_at
 from eventgraph.engine.scheduler import Fiber, Scheduler
-from eventgraph.engine.stream import StreamEvent
+from eventgraph.engine.stream import StreamEvent, last_event
 from eventgraph.engine.visit import Visit
 from eventgraph.log.threads import Threads
 
@@ -156,10 +157,15 @@ class Run:
         return True
 
     def result(self) -> RunResult:
-        return result_at(self.journal, self._start.reader, self._status(), self._visit.trace)
+        start = self._start
+        result = result_at(self.journal, start.reader, self._status(), self._visit.trace)
+        if start.recent and result.status is Status.COMPLETED:
+            start.recent.keep(self.journal, start.reader)
+        return result
 
     def last_event(self) -> StreamEvent:
-        return self._visit.last_event(self._status())
+        state = LazyState(self._start.reader, self._visit.frame.channels)
+        return last_event(self.result(), state)
 
     def _fiber(self) -> Fiber[None]:
         start, record = self._start, self.journal.record

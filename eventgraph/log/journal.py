@@ -66,7 +66,7 @@ class Journal:
         self.is_new = not start.thread.position
         self.broken: BaseException | None = None
         """Why nothing more can be committed: a commit failed, or recording was cut short."""
-        self._target, self._hash = target, start.hash
+        self._target, self.hash = target, start.hash
         self._queue, self._topologies = queue, topologies
         self.lock = threading.RLock()
         self._buffer: list[ev.Event] = []
@@ -162,9 +162,9 @@ class Journal:
     def _take_append(self, now: int) -> Append:
         thread, events = self.thread, to_json(self._buffer)
         fields = thread.position - len(self._buffer) + 1, thread.position, thread.step, now, events
-        previous, self._hash = self._hash, commit_hash(self._hash, *fields)
+        previous, self.hash = self.hash, commit_hash(self.hash, *fields)
         listed = self._unsummarised or thread.status is not Status.RUNNING
-        commit = Commit(*fields, self._hash)
+        commit = Commit(*fields, self.hash)
         append = Append(
             self._target,
             previous,

@@ -89,6 +89,12 @@ class Threads:
             raise ThreadExists(message, thread=to) from None
         return journal
 
+    def is_current(self, journal: Journal) -> bool:
+        """Whether the thread still ends with the last commit of this journal."""
+        row = self.store.find(journal.name)
+        last = row and row.id == journal.id and self.store.commit_at(row.id, LATEST)
+        return bool(last and last.hash == journal.hash)
+
     def journal(self, name: str, target: int | NewThread, start: Replayed) -> Journal:
         return Journal(name, target, start, self.queue, self.topologies)
 

@@ -60,5 +60,7 @@ class Request(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
         messages: object = self.messages
         if isinstance(messages, str | Mapping | Message):
             raise InvalidArgument("Give a list of messages: [{'role': 'user', 'content': ...}].")
-        force_setattr(self, "messages", tuple(map(to_message, self.messages)))
+        given = tuple(self.messages)
+        ready = {Message}.issuperset(map(type, given))  # Saves a call for each of a long chat's.
+        force_setattr(self, "messages", given if ready else tuple(map(to_message, given)))
         force_setattr(self, "tools", tuple(self.tools))

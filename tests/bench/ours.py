@@ -118,8 +118,8 @@ class Adapter(Peer):
 
     def react(self, turns: int) -> Callable[[], int]:
         from eventgraph.agents import create_react_graph
-        from eventgraph.models import Provider, Reply, ToolCall
         from eventgraph.models import Message as Said
+        from eventgraph.models import Provider, Reply, ToolCall
 
         class Instant(Provider):
             def complete(self, request: Any, on_delta: Any = None) -> Reply:

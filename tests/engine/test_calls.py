@@ -212,3 +212,17 @@ def test_a_subgraph_failure_exit_or_stall_ends_the_parent(open_engine):
     assert result.output["_eventgraph"] == {"failure_exit": {"node": "quit", "code": "no"}}
     stalls = chain(a=lambda s: None, join=(lambda s: None, {"wait_for": ["a", "join"]}))
     assert open_engine(parallel(s=stalls)).run().barrier_stalled
+
+
+def test_a_long_thread_kept_between_turns_follows_what_others_did_to_it(open_engine):
+    graph = chain(a=lambda state: {"log": len(state["log"])})
+    engine, other = open_engine(graph), open_engine(graph)
+    for _ in range(30):
+        engine.run(thread="t")
+    other.run(thread="t")
+    assert engine.run(thread="t").values["log"] == list(range(32))
+    with pytest.raises(eg.UnknownChannel):
+        engine.run({"log": [0], "typo": 1}, thread="t")
+    assert engine.run(thread="t").values == other.state("t").values
+    other.log.delete("t")
+    assert engine.run(thread="t").values["log"] == [0]

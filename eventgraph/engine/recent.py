@@ -1,0 +1,30 @@
+"""Long threads that have just finished a turn, kept folded for the next one. Only a cache."""
+
+from collections import OrderedDict
+
+from eventgraph.engine.reading import Reader
+from eventgraph.log.journal import Journal
+from eventgraph.log.threads import Threads
+
+_THREADS_KEPT = 16
+_EVENTS_WORTH_KEEPING = 100
+
+
+class Recent:
+    """Whoever takes a thread has it alone, and keeps it again only after a clean end."""
+
+    def __init__(self, threads: Threads) -> None:
+        self._threads = threads
+        self._kept: OrderedDict[str, tuple[Journal, Reader]] = OrderedDict()
+
+    def keep(self, journal: Journal, reader: Reader) -> None:
+        if journal.thread.position >= _EVENTS_WORTH_KEEPING:
+            journal.status, journal.is_new = journal.thread.status, False
+            self._kept[journal.name] = journal, reader
+            if len(self._kept) > _THREADS_KEPT:
+                self._kept.popitem(last=False)
+
+    def take(self, thread: str) -> tuple[Journal, Reader] | None:
+        """None unless it is kept, and the log still ends where its journal does."""
+        kept = self._kept.pop(thread, None)
+        return kept if kept and self._threads.is_current(kept[0]) else None
