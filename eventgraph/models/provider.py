@@ -19,6 +19,11 @@ class Provider(ABC):
     model: str = ""
     """The model for requests that name none."""
 
+    @property
+    def identity(self) -> str:
+        """How a receipt names this provider. It is logged, so it must hold no secret."""
+        return type(self).__name__
+
     @abstractmethod
     def complete(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
         """Return the model's whole reply, or raise a `ModelError`.

@@ -73,6 +73,10 @@ class HttpProvider(Provider):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.model!r} at {self._endpoint}>"
 
+    @property
+    def identity(self) -> str:
+        return f"{super().identity} at {self._endpoint}"
+
     def complete(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
         from eventgraph.models.http.transport import send  # httpx is slow to import.
 

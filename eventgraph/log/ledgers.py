@@ -1,0 +1,91 @@
+"""Ledgers: named sequences of extension events that belong to no run.
+
+A ledger is stored like a thread that only forks stand on. So it is chained, verified, backed up
+and redacted with the threads, but never listed, run or pruned.
+"""
+
+import threading
+from collections.abc import Iterator
+from typing import cast
+
+from eventgraph.core.codec.wire import Wire
+from eventgraph.core.errors import ThreadBusy
+from eventgraph.core.events import Extension, GraphAdopted
+from eventgraph.core.state import Thread
+from eventgraph.core.topology import Topology
+from eventgraph.log.chain import root_hash
+from eventgraph.log.lineage import Lineage
+from eventgraph.log.log import Log
+from eventgraph.log.replay import Replayed, replay
+from eventgraph.log.sqlite.store import SqliteStore
+from eventgraph.log.store import NewThread, Store
+from eventgraph.log.threads import Threads
+
+_MARK = "\0"
+"""Ends a ledger's stored name. No thread's can hold it, so none can pose as one, even imported."""
+
+_NO_GRAPH = Topology("ledger", {}, {}, {}, {})
+_FIRST = 2
+"""The position of entry 0, which follows the event that adopts `_NO_GRAPH`."""
+
+
+class Ledgers:
+    """A log's ledgers. Each comes to exist with its first entry, and counts its entries from 0."""
+
+    def __init__(self, log: Log) -> None:
+        self._threads = log._threads
+        self._ids: dict[str, int] = {}
+        self._last_seen = 0
+        self._lock = threading.Lock()
+
+    def names(self) -> list[str]:
+        return list(self._catch_up(self._threads.store))
+
+    def length(self, name: str) -> int:
+        lineage = self._lineage(name)
+        return max(lineage.length() - _FIRST + 1, 0) if lineage else 0
+
+    def read(self, name: str, start: int = 0) -> Iterator[Extension]:
+        """The entries from `start` on. Raises `CorruptLog` in place of a damaged one."""
+        if lineage := self._lineage(name):
+            for commit, events in lineage.read(_FIRST + start):
+                if commit.position >= _FIRST + start:
+                    yield from cast(list[Extension], events)
+
+    def append(self, name: str, at: int, namespace: str, data: Wire) -> bool:
+        """Store entry `at` durably. False if that is not the next one, and nothing is stored."""
+        lineage = self._lineage(name) or self._create(name)
+        end = replay(lineage, self._threads.topologies)
+        if end.thread.position != _FIRST + at - 1:
+            return False
+        journal = self._threads.journal(lineage.row.name, lineage.row.id, end)
+        journal.record(Extension(namespace, data))
+        try:
+            journal.flush()
+        except ThreadBusy:
+            return False
+        return True
+
+    def _lineage(self, name: str) -> Lineage | None:
+        found = self._ids.get(name) or self._catch_up(self._threads.store).get(name)
+        return self._threads.lineage_of(found) if found else None
+
+    def _create(self, name: str) -> Lineage:
+        with self._threads.store.edit() as editor:  # No index keeps two from taking one name.
+            if (found := self._catch_up(editor).get(name)) is None:
+                threads, stored = Threads(editor), name + _MARK
+                start = Replayed(Thread(), root_hash(stored))
+                journal = threads.journal(stored, NewThread(stored, deleted=True), start)
+                journal.record(GraphAdopted(threads.topologies.offer(_NO_GRAPH)))
+                journal.flush()
+                found = journal.id
+        return self._threads.lineage_of(found)
+
+    def _catch_up(self, store: Store) -> dict[str, int]:
+        """Look only at the threads that are new, since ids never go down."""
+        sql = "SELECT id, CAST(name AS TEXT) FROM threads WHERE id > ? AND deleted"
+        rows = cast(SqliteStore, store)._reader.rows(sql, (self._last_seen,))
+        with self._lock:
+            self._ids = self._ids | {name[:-1]: id for id, name in rows if name.endswith(_MARK)}
+            self._last_seen = max([self._last_seen, *(id for id, _ in rows)])
+            return self._ids

@@ -1,0 +1,51 @@
+"""The strict runtime: a host decides what a model is sent, and the log proves it."""
+
+from eventgraph.models.compaction import compact_history
+from eventgraph.strict.auditing import Finding, Verdict, audit
+from eventgraph.strict.epochs import Artifact, ContextEpoch
+from eventgraph.strict.errors import (
+    ContextTooLarge,
+    EpochError,
+    FeedConflict,
+    HookBlocked,
+    HostSteppedError,
+    NotAttached,
+    Redacted,
+    StrictError,
+    Tampered,
+)
+from eventgraph.strict.feed import Feed
+from eventgraph.strict.hooks import Action, Hook
+from eventgraph.strict.profile import RecordedProfile, StrictRuntimeProfile
+from eventgraph.strict.receipts import Outcome, Receipt, receipts
+from eventgraph.strict.records import Record, Trust
+from eventgraph.strict.stepper import Stepper
+
+__all__ = [
+    "Action",
+    "Artifact",
+    "ContextEpoch",
+    "ContextTooLarge",
+    "EpochError",
+    "Feed",
+    "FeedConflict",
+    "Finding",
+    "Hook",
+    "HookBlocked",
+    "HostSteppedError",
+    "NotAttached",
+    "Outcome",
+    "Receipt",
+    "Record",
+    "RecordedProfile",
+    "Redacted",
+    "Stepper",
+    "StrictError",
+    "StrictRuntimeProfile",
+    "Tampered",
+    "Trust",
+    "Verdict",
+    "audit",
+    "compact_history",
+    "receipts",
+]

@@ -1,0 +1,129 @@
+"""Rebuilding a thread's requests from records and epochs, and checking them against receipts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cache
+
+from msgspec.structs import replace
+
+from eventgraph.core import events as ev
+from eventgraph.core.codec.wire import Wire
+from eventgraph.log.effects import EffectRecord
+from eventgraph.log.ledgers import Ledgers
+from eventgraph.log.log import Log
+from eventgraph.models.durable import REQUEST
+from eventgraph.models.request import Request
+from eventgraph.strict.chain import Chain, Inspected
+from eventgraph.strict.epochs import ContextEpoch, messages_of
+from eventgraph.strict.errors import EpochError, NotAttached, Redacted, Tampered
+from eventgraph.strict.lanes import History, Lane
+from eventgraph.strict.receipts import Receipt, receipts
+from eventgraph.strict.stored import altered, digest_of, from_wire, to_wire
+
+
+class Verdict(StrEnum):
+    VERIFIED = "verified"
+    REDACTED = "redacted"
+    TAMPERED = "tampered"
+    MISSING = "missing"
+    """The log lacks the epoch, as it does for an imported thread."""
+    UNRECEIPTED = "unreceipted"
+    """The call did not go through a profile."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What the audit found of one model call."""
+
+    thread: str
+    position: int
+    step: int
+    node: str
+    verdict: Verdict
+    problem: str | None = None
+    receipt: Receipt | None = None
+    epoch: ContextEpoch | None = None
+    request: Request | None = None
+    """What was sent, if the call is verified."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether the log accounts for the call: it is verified, or was redacted."""
+        return self.verdict in (Verdict.VERIFIED, Verdict.REDACTED)
+
+
+def audit(log: Log, thread: str, *, after: int = 0) -> Iterator[Finding]:
+    """A finding for each model call begun past position `after`. No graph or model is needed."""
+    auditor = _Auditor(log, thread)
+    for effect in log.effects(thread, after=after):
+        end = effect.end
+        was_refused = isinstance(end, ev.EffectFailed) and end.error.type == NotAttached.__name__
+        if REQUEST in effect.stored_arguments["kwargs"] and not was_refused:
+            yield auditor.finding(effect)
+
+
+class _Auditor:
+    """Reads each lane and feed once, unless a running thread makes calls meanwhile."""
+
+    def __init__(self, log: Log, thread: str) -> None:
+        self._log, self._thread, self._ledgers = log, thread, Ledgers(log)
+        self._receipts: dict[int, Receipt] = {}
+        self._read_to = 0
+        self._history, self._feed = cache(self._read_history), cache(self._read_feed)
+
+    def finding(self, effect: EffectRecord) -> Finding:
+        place = self._thread, effect.position, effect.step, effect.node
+        if (receipt := self._receipt(effect.position)) is None:
+            problem = "The call has no receipt, so it did not go through a profile."
+            return Finding(*place, Verdict.UNRECEIPTED, problem)
+        epoch = None
+        try:
+            epoch = self._epoch(receipt)
+            request = self._rebuilt(epoch, receipt, effect.stored_arguments["kwargs"][REQUEST])
+            _check_reply(receipt, effect)
+        except EpochError as error:
+            verdicts = {Redacted: Verdict.REDACTED, Tampered: Verdict.TAMPERED}
+            return Finding(
+                *place, verdicts.get(type(error), Verdict.MISSING), str(error), receipt, epoch
+            )
+        return Finding(*place, Verdict.VERIFIED, None, receipt, epoch, request)
+
+    def _receipt(self, position: int) -> Receipt | None:
+        if position > self._read_to:
+            self._read_to = self._log._threads.lineage(self._thread).length()
+            self._receipts = {each.position: each for each in receipts(self._log, self._thread)}
+            self._history.cache_clear()
+            self._feed.cache_clear()
+        return self._receipts.get(position)
+
+    def _epoch(self, receipt: Receipt) -> ContextEpoch:
+        bound = [receipt.owner, receipt.lane, receipt.epoch, receipt.provider, receipt.model]
+        if isinstance(fault := altered(bound, "The receipt"), Redacted):
+            raise fault
+        history = self._history(receipt.owner, receipt.lane)
+        if receipt.epoch not in history.epochs:
+            raise EpochError(f"This log has no epoch {receipt.epoch:.12} of {receipt.owner!r}.")
+        return history.epoch(receipt.epoch)
+
+    def _rebuilt(self, epoch: ContextEpoch, receipt: Receipt, presented: Wire) -> Request:
+        chain, found = self._feed(epoch.owner, epoch.feed)
+        records = chain.matching(epoch, found[epoch.start : epoch.end])
+        rest, subject = presented | {"messages": []}, "The request, or its receipt,"
+        request = replace(from_wire(Request, rest, subject), messages=messages_of(epoch, records))
+        if (digest_of(to_wire(request)), request.model) != (receipt.request_digest, receipt.model):
+            raise altered([rest, receipt.request_digest], subject)
+        return request
+
+    def _read_history(self, owner: str, lane: str) -> History:
+        return Lane(self._ledgers, owner, lane).history()
+
+    def _read_feed(self, owner: str, feed: str) -> tuple[Chain, list[Inspected]]:
+        chain = Chain(self._ledgers, owner, feed)
+        return chain, list(chain.inspect(0, chain.length()))
+
+
+def _check_reply(receipt: Receipt, effect: EffectRecord) -> None:
+    end, digest = effect.end, receipt.reply_digest
+    if isinstance(end, ev.EffectCompleted) and digest not in (None, digest_of(end.result)):
+        raise altered([end.result, digest], "The reply")

@@ -1,0 +1,113 @@
+"""One model call: assemble, before-hooks, dispatch receipt, provider, outcome receipt."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NoReturn
+
+from eventgraph.engine.context import Context
+from eventgraph.engine.effects import EffectCall
+from eventgraph.engine.outcomes import fault_of
+from eventgraph.models.durable import relayed
+from eventgraph.models.errors import ModelError
+from eventgraph.models.provider import Provider
+from eventgraph.models.reply import Reply
+from eventgraph.models.request import Request
+from eventgraph.models.supervisor import Speaker
+from eventgraph.strict.assembly import Limits, assemble
+from eventgraph.strict.errors import NotAttached
+from eventgraph.strict.hooks import Action, Hook, run_hooks
+from eventgraph.strict.lanes import Lane, turn_of
+from eventgraph.strict.receipts import DISPATCH, OUTCOME, Outcome
+from eventgraph.strict.stored import digest_of, to_wire
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """What a profile demands of every call."""
+
+    provider: Provider
+    """The raw one, with its own retries turned off."""
+    limits: Limits
+    hooks: Sequence[Hook]
+
+
+class _Doubt(BaseException):
+    """Passes the effect by, which would log an `Exception` as failed and so run again."""
+
+    def __init__(self, cause: BaseException) -> None:
+        self.cause = cause
+
+
+@dataclass
+class Dispatch:
+    """`send` is the effect's function, and works only inside `receipted`, its interceptor."""
+
+    policy: Policy
+    ctx: Context
+    presented: Request
+    speaker: Speaker | None
+    stream: bool
+    _cleared: Request | None = None
+
+    @contextmanager
+    def receipted(self, call: EffectCall, lane: Lane) -> Iterator[None]:
+        self._clear(call, lane)
+        try:
+            yield
+        except _Doubt as doubt:
+            self._close(call, Outcome.NEEDS_RECONCILIATION, error=_text(doubt.cause))
+            _reconcile(call, doubt.cause)
+        except ModelError as error:
+            self._close(call, Outcome.FAILED, error=_text(error))
+            raise
+        self._close(call, Outcome.SUCCEEDED, reply=digest_of(to_wire(call.result)))
+
+    def send(self, **_logged: Request) -> Reply:
+        if self._cleared is None:
+            raise NotAttached("Nothing was sent. Call profile.attach(engine) before running.")
+        try:
+            return relayed(self.ctx, self.policy.provider, self._cleared, stream=self.stream)
+        except BaseException as error:
+            if isinstance(error, ModelError) and not error.maybe_accepted:
+                raise
+            raise _Doubt(error) from None
+
+    def _clear(self, call: EffectCall, lane: Lane) -> None:
+        ctx, policy = self.ctx, self.policy
+        history, turn = lane.history(), turn_of(self.presented.messages)
+        epoch, request = assemble(lane, history, self.presented, policy.limits)
+        history.check_turn(epoch, turn)
+        action = Action("before_model", lane.owner, ctx.thread, ctx.node, epoch, request)
+        run_hooks(policy.hooks, ctx, action)
+        lane.bind_turn(history, epoch, turn)
+        self._record(
+            call,
+            DISPATCH,
+            owner=lane.owner,
+            lane=lane.name,
+            epoch=epoch.id,
+            request_digest=digest_of(to_wire(request)),
+            provider=policy.provider.identity,
+            model=request.model,
+        )
+        self._cleared = request
+
+    def _close(self, call: EffectCall, outcome: Outcome, **facts: str) -> None:
+        self._record(call, OUTCOME, outcome=outcome.value, **facts)
+
+    def _record(self, call: EffectCall, namespace: str, **facts: str) -> None:
+        self.ctx.record(namespace, {"key": call.key, "occurrence": call.occurrence, **facts})
+
+
+def _reconcile(call: EffectCall, cause: BaseException) -> NoReturn:
+    """Ask now what recovery would ask about the effect, unless the run is stopping anyway."""
+    if isinstance(cause, Exception):
+        with call._attempt.recording(new_work=True) as task:
+            call._settle(task, task.effects[call._slot])
+    raise cause
+
+
+def _text(error: BaseException) -> str:
+    fault = fault_of(error)
+    return f"{fault.type}: {fault.message}" if isinstance(error, Exception) else "It was stopped."

@@ -1,0 +1,126 @@
+"""A lane: the epochs that have been active for one conversation, one after another."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from eventgraph.core.codec.wire import Wire
+from eventgraph.core.errors import CorruptLog
+from eventgraph.log.ledgers import Ledgers
+from eventgraph.models.messages import Message
+from eventgraph.strict.chain import Chain
+from eventgraph.strict.epochs import ContextEpoch, check_claim
+from eventgraph.strict.errors import HostSteppedError, Tampered
+from eventgraph.strict.stored import altered, digest_of, from_wire, ledger_name, to_wire
+
+HOST_LANE = ""
+"""The lane of `profile.activate`. The stepper has one more for each of its feeds."""
+
+_KIND = "epochs"
+_ACTIVATED = "strict.epoch"
+_DISPATCHED = "strict.turn"
+
+
+@dataclass
+class History:
+    """A lane, folded."""
+
+    owner: str
+    length: int = 0
+    active_id: str | None = None
+    artifacts: Wire = None
+    """The active epoch's, which the next one's entry leaves out if they are the same."""
+    epochs: dict[str, Wire] = field(default_factory=dict)
+    turns: dict[str, str] = field(default_factory=dict)
+    """For each epoch, the turn that its first dispatch presented."""
+
+    def apply(self, namespace: str, data: Wire) -> None:
+        self.length += 1
+        if namespace == _ACTIVATED:
+            self.active_id, self.artifacts = data["id"], data.get("artifacts", self.artifacts)
+            self.epochs[data["id"]] = data["epoch"] | {"artifacts": self.artifacts}
+        elif namespace == _DISPATCHED:
+            self.turns[data["epoch"]] = data["turn"]
+
+    def active(self) -> ContextEpoch | None:
+        return self.epoch(self.active_id) if self.active_id else None
+
+    def epoch(self, id: str) -> ContextEpoch:
+        """Raises `Tampered` or `Redacted` unless it still has that id."""
+        wire, subject = self.epochs[id], f"Epoch {id:.12} of owner {self.owner!r}"
+        epoch = from_wire(ContextEpoch, wire, subject, owner=self.owner)
+        if epoch.id != id:
+            raise altered([id, wire], subject, owner=self.owner)
+        return epoch
+
+    def check_turn(self, epoch: ContextEpoch, turn: str) -> None:
+        if turn and self.turns.get(epoch.id, turn) != turn:
+            raise HostSteppedError(
+                f"The graph has assistant or tool messages that are newer than the first dispatch "
+                f"of epoch {epoch.id:.12}, so sending it again would repeat that turn. Under the "
+                "host-stepped contract, the host appends the last reply and its tool results, "
+                "activates an epoch that covers them, then calls `recover`. "
+                "`attach(..., stepper=Stepper())` does that for you.",
+                owner=self.owner,
+            )
+
+
+class Lane:
+    def __init__(self, ledgers: Ledgers, owner: str, name: str = HOST_LANE) -> None:
+        self.owner, self.name = owner, name
+        self._ledgers, self._ledger = ledgers, ledger_name(_KIND, owner, name)
+
+    def history(self) -> History:
+        history = History(self.owner)
+        try:
+            for event in self._ledgers.read(self._ledger):
+                history.apply(event.namespace, event.data)
+        except (CorruptLog, KeyError) as error:
+            message = f"The epochs of owner {self.owner!r} have been changed in the log."
+            raise Tampered(message, owner=self.owner) from error
+        return history
+
+    def chain_of(self, epoch: ContextEpoch) -> Chain:
+        return Chain(self._ledgers, self.owner, epoch.feed)
+
+    def activate(self, epoch: ContextEpoch, predecessor: ContextEpoch | None = None) -> None:
+        """Check the epoch's claim and its records, and make it the active one."""
+        while True:
+            history = self.history()
+            is_active = history.active_id == epoch.id
+            if epoch.extends and (predecessor or not is_active):
+                check_claim(epoch, predecessor or history.active())
+            found = list(self.chain_of(epoch).inspect(epoch.start, epoch.end))
+            self.chain_of(epoch).matching(epoch, found)
+            if epoch.extends and predecessor:  # Unlike the active one, nobody has checked it.
+                self.chain_of(epoch).matching(predecessor, found[: predecessor.end - epoch.start])
+            if is_active or self._append(history, _ACTIVATED, _entry(epoch, history)):
+                return
+
+    def bind_turn(self, history: History, epoch: ContextEpoch, turn: str) -> None:
+        """Note that the epoch is dispatched for this turn, unless it has been for another."""
+        entry = {"epoch": epoch.id, "turn": turn}
+        while epoch.id not in history.turns and not self._append(history, _DISPATCHED, entry):
+            history = self.history()
+        history.check_turn(epoch, turn)
+
+    def _append(self, history: History, namespace: str, data: Wire) -> bool:
+        return self._ledgers.append(self._ledger, history.length, namespace, data)
+
+
+def turn_of(presented: Sequence[Message]) -> str:
+    """Stands for the assistant and tool messages that a graph presents. Empty if it has none."""
+    said = [to_wire(message) for message in presented if message.role in ("assistant", "tool")]
+    return digest_of(said) if said else ""
+
+
+def active_owners(ledgers: Ledgers) -> list[str]:
+    names = (json.loads(name) for name in ledgers.names() if ledgers.length(name))
+    return [owner for kind, owner, lane in names if (kind, lane) == (_KIND, HOST_LANE)]
+
+
+def _entry(epoch: ContextEpoch, history: History) -> Wire:
+    fields = to_wire(epoch)
+    artifacts = fields.pop("artifacts", [])
+    entry = {"id": epoch.id, "epoch": fields}
+    return entry if artifacts == history.artifacts else entry | {"artifacts": artifacts}

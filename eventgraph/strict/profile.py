@@ -1,0 +1,149 @@
+"""The profiles, which are the host's whole handle on the runtime."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Self
+
+from eventgraph.core.errors import InvalidArgument, InvalidGraph
+from eventgraph.engine.base import BaseEngine
+from eventgraph.engine.options import check_count
+from eventgraph.log.ledgers import Ledgers
+from eventgraph.log.log import Log
+from eventgraph.models.provider import Provider
+from eventgraph.models.supervisor import Supervisor
+from eventgraph.strict.assembly import Limits
+from eventgraph.strict.attachment import Attachment, built_in_models, is_attachment
+from eventgraph.strict.dispatch import Policy
+from eventgraph.strict.epochs import ContextEpoch
+from eventgraph.strict.errors import EpochError
+from eventgraph.strict.feed import Feed
+from eventgraph.strict.hooks import Action, Hook
+from eventgraph.strict.lanes import Lane, active_owners
+from eventgraph.strict.provider import ProfileProvider
+from eventgraph.strict.stepper import Stepper
+from eventgraph.strict.stored import check_name
+
+LogLike = Log | str | os.PathLike[str]
+
+
+class Profile:
+    """What both profiles do. All their state is in the log, so a new one goes on from there."""
+
+    def __init__(
+        self, provider: Provider, log: LogLike, limits: Limits, hooks: tuple[Hook, ...]
+    ) -> None:
+        if not isinstance(provider, Provider) or isinstance(provider, Supervisor):
+            raise InvalidArgument(f"A profile needs a raw Provider, not {type(provider).__name__}.")
+        self._policy = Policy(provider.without_retries(), limits, hooks)
+        self.provider: Provider = ProfileProvider(self._policy)
+        """The one to build graphs with."""
+        self.log = log if isinstance(log, Log) else Log(log)
+        self._owns_log = self.log is not log
+        self._ledgers = Ledgers(self.log)
+
+    def feed(self, owner: str, name: str) -> Feed:
+        """That owner's feed of that name. It is empty until something is appended."""
+        return Feed(self._ledgers, owner, name)
+
+    def activate(
+        self, owner: str, epoch: ContextEpoch, predecessor: ContextEpoch | None = None
+    ) -> None:
+        """Make `epoch` what the owner's next model call is built from.
+
+        Its claim to extend is checked against `predecessor`, or else the active epoch. If that
+        or its records fail their check, it raises `EpochError` and the active epoch stays.
+        """
+        if not (isinstance(epoch, ContextEpoch) and isinstance(predecessor, ContextEpoch | None)):
+            raise InvalidArgument("An epoch is a ContextEpoch, as `feed.epoch()` gives.")
+        if epoch.owner != owner:
+            message = f"Epoch {epoch.id:.12} belongs to {epoch.owner!r}, not to {owner!r}."
+            raise EpochError(message, owner=owner)
+        Lane(self._ledgers, owner).activate(epoch, predecessor)
+
+    def active(self, owner: str) -> ContextEpoch | None:
+        """The epoch that was last activated for the owner, by any process."""
+        check_name("An owner", owner)
+        return Lane(self._ledgers, owner).history().active()
+
+    def attach(
+        self,
+        engine: BaseEngine,
+        *,
+        owner: str | Callable[[str], str] | None = None,
+        stepper: Stepper | None = None,
+    ) -> None:
+        """Take the model calls of the engine's later runs through this profile.
+
+        `owner` is a name, or a function of the thread's id. By default it is the only owner with
+        an active epoch, or else `EpochError` is raised. Raises `InvalidGraph` if a built-in node
+        holds another provider. Attaching again replaces the earlier `owner` and `stepper`.
+        """
+        if not _same_log(engine.log, self.log):
+            raise InvalidArgument(f"The engine is on {engine.log!r}. Build it on `profile.log`.")
+        if not isinstance(stepper, Stepper | None):
+            raise InvalidArgument(f"`stepper` is a Stepper(), not {stepper!r}.")
+        for node, model in built_in_models(engine._calls._program):
+            if model.provider is not self.provider:
+                message = f"Node {node!r} holds another provider. Give it `profile.provider`."
+                raise InvalidGraph(message, node=node)
+        if owner is None:
+            owner = self._only_owner()
+        elif not callable(owner):
+            check_name("An owner", owner)
+        attachment = Attachment(self._policy, self.log, self._ledgers, owner, stepper)
+        others = (each for each in engine._interceptors if not is_attachment(each, self._policy))
+        engine._interceptors = [*others, attachment]
+
+    def close(self) -> None:
+        """Closes the log, if the profile was given a path."""
+        if self._owns_log:
+            self.log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    def _only_owner(self) -> str:
+        if len(owners := active_owners(self._ledgers)) != 1:
+            raise EpochError(
+                f"{len(owners)} owners have an active epoch, so there is no default. Pass owner=."
+            )
+        return owners[0]
+
+
+class StrictRuntimeProfile(Profile):
+    """Sends only active epochs, within a ceiling, past the host's hooks, and keeps receipts.
+
+    `required` names the artifacts that every epoch must have. A bare function among `hooks` is
+    mandatory at every point.
+    """
+
+    def __init__(
+        self,
+        provider: Provider,
+        log: LogLike,
+        *,
+        max_input_tokens: int,
+        hooks: Iterable[Hook | Callable[[Action], object]] = (),
+        required: Iterable[str] = (),
+    ) -> None:
+        check_count("max_input_tokens", max_input_tokens, least=1)
+        names = (required,) if isinstance(required, str) else tuple(required)
+        for name in names:
+            check_name("A required artifact's name", name)
+        checked = tuple(hook if isinstance(hook, Hook) else Hook(hook) for hook in hooks)
+        super().__init__(provider, log, Limits(max_input_tokens, names), checked)
+
+
+class RecordedProfile(Profile):
+    """Keeps epochs and receipts, with no hooks, required artifacts or ceiling."""
+
+    def __init__(self, provider: Provider, log: LogLike) -> None:
+        super().__init__(provider, log, Limits(), ())
+
+
+def _same_log(a: Log, b: Log) -> bool:
+    paths = {os.path.realpath(os.path.expanduser(log.path)) for log in (a, b)}  # noqa: PTH111
+    return a is b or (len(paths) == 1 and a.path != ":memory:")
