@@ -40,15 +40,13 @@ class EventgraphApp(App[None]):
         self._reloaded = time.monotonic()
 
     def get_default_screen(self) -> Screen[None]:
-        self.browser = Browser(self._log_file, self._clerk)
+        self.browser = Browser(self._log_file, self._clerk, self._first_thread)
         return self.browser
 
     def on_load(self) -> None:
         next(self._changes)  # Before the first read, so that no commit is missed.
 
     def on_ready(self) -> None:
-        if self._first_thread is not None:
-            self.browser.land_on(self._first_thread)
         self.set_interval(_POLL_S, self.poll)
 
     def on_unmount(self) -> None:
@@ -61,7 +59,8 @@ class EventgraphApp(App[None]):
         self._watch_log.request(partial(next, self._changes, True))
 
     def notify(self, message: str, **options: Any) -> None:
-        """Every notice is plain, harmless text."""
+        """Every notice is plain, harmless text, and takes the place of the last."""
+        self.clear_notifications()
         super().notify(safe_text(message[:_NOTICE_CHARS_MAX]), **{**options, "markup": False})
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:

@@ -80,7 +80,7 @@ class Clerk:
     def _forked(self, state: ThreadState | None) -> None:
         if state is not None:
             self._written(state.thread)
-            self._app.notify("Press r to run it." if verb_for(state.status) else "", title="Forked")
+            self._app.notify("Forked." + " Press r to run it." * bool(verb_for(state.status)))
 
     def _offer_to_go_on(self, info: ThreadInfo) -> None:
         if (verb := verb_for(info.status)) is None:

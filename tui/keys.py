@@ -49,15 +49,15 @@ GROUPS = {
     ),
     "Look": (
         Key("s", "s", "tab('State')", "State: the channels and their versions", "state"),
-        Key("d", "d", "tab('Diff')", "Diff: what the step changed, or since the mark", "diff"),
+        Key("d", "d", "tab('Diff')", "Diff: of this step, or since the mark", "diff"),
         Key("e", "e", "tab('Event')", "Event: the raw event"),
         Key("b", "b", "tab('Blame')", "Blame: who wrote the selected channel", "blame"),
         Key("t", "t", "tab('Chat')", "Chat: messages, tool calls and tokens"),
         Key("p", "p", "tab('Graph')", "Graph: the path taken"),
-        Key("o", "o", "tab('Work')", "Work: tasks in time, retries and tracebacks"),
+        Key("o", "o", "tab('Work')", "Work: tasks in time, with their failures"),
         Key("x", "x", "request", "The exact request behind a model's reply", "request"),
         Key("m", "m", "mark", "Mark this position, or clear the mark", "mark"),
-        Key("c", "c", "compare", "Compare with the mark, or a fork with its parent", "compare"),
+        Key("c", "c", "compare", "Compare with the mark, or a fork's parent", "compare"),
         *COPYING,
         Key("Y", "Y", "copy_position", "Copy the cursor's checkpoint id"),
     ),
@@ -70,12 +70,12 @@ GROUPS = {
     "Window": (
         Key("tab", "Tab", "pane(1)", "Next pane", "pane"),
         Key("shift+tab", "Shift+Tab", "pane(-1)", "Previous pane"),
-        Key("escape", "Esc", "back", "Back: clear the search, the zoom or the filter", "back"),
+        Key("escape", "Esc", "back", "Back, or clear a search, zoom or filter", "back"),
         Key("z", "z", "zoom", "Zoom the pane", "zoom"),
         Key("T", "T", "app.toggle_dark", "Light or dark"),
         Key("question_mark", "?", "help", "Help for this pane", "help"),
         Key("ctrl+p", "Ctrl+P", "app.command_palette", "Command palette"),
-        Key("q", "q", "app.quit", "Quit", "quit"),
+        Key("q,ctrl+c", "q", "app.quit", "Quit", "quit"),
     ),
 }
 

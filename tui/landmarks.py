@@ -14,7 +14,7 @@ Signs = dict[str, list[int]]
 
 FAILURE, QUESTION, RETRY, FORK = "✗", "?", "r", "f"
 
-_EVENTS_AT_ONCE = 4000
+_EVENTS_AT_ONCE = 2000
 _FORKS_MAX = 100
 _SIGNS: dict[type[ev.Event], str] = {
     ev.TaskFailed: FAILURE,

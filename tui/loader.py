@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 from textual.dom import DOMNode
@@ -26,6 +27,7 @@ class Loader(Generic[T]):
         self._owner, self._show, self._fail = owner, show, fail
         self._wanted: Callable[[], T] | None = None
         self._is_stale = False
+        self._thread = ThreadPoolExecutor(1)  # Its own, so that no slow read holds up another.
         self.is_busy = False
 
     def request(self, read: Callable[[], T]) -> None:
@@ -48,10 +50,10 @@ class Loader(Generic[T]):
 
     async def _load(self, read: Callable[[], T]) -> None:
         try:
-            result = await asyncio.to_thread(read)
-        except EventgraphError as error:
+            result = await asyncio.get_running_loop().run_in_executor(self._thread, read)
+        except (Exception, SystemExit) as error:  # A user's node may raise anything.
             if self._is_wanted:
-                self._fail(error)
+                self._fail(_explained(error))
         else:
             if self._is_wanted:
                 self._show(result)
@@ -59,3 +61,7 @@ class Loader(Generic[T]):
     @property
     def _is_wanted(self) -> bool:
         return self._owner.is_attached and self._owner.app.is_running and not self._is_stale
+
+
+def _explained(error: BaseException) -> EventgraphError:
+    return error if isinstance(error, EventgraphError) else EventgraphError(f"Unexpected {error!r}")

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from textual.dom import DOMNode
+from textual.widget import Widget
 
 from eventgraph import EventgraphError, Log
 from eventgraph.debug import Drawing, draw
@@ -17,6 +17,7 @@ from eventgraph.tui.scene import Choices, Room, Scene, Traveller
 from eventgraph.tui.spot import Place
 
 _EVENTS_SOUGHT_AT_ONCE = 5000
+_EVENTS_SOUGHT_IN_SILENCE = 10 * _EVENTS_SOUGHT_AT_ONCE
 
 
 class Navigator:
@@ -24,7 +25,7 @@ class Navigator:
 
     def __init__(
         self,
-        owner: DOMNode,
+        owner: Widget,
         log: Log,
         room: Callable[[], Room],
         show: Callable[[Scene], None],
@@ -43,6 +44,10 @@ class Navigator:
     @property
     def thread(self) -> str | None:
         return self._traveller.thread if self._traveller else None
+
+    @property
+    def is_seeking(self) -> bool:
+        return self._seeks.is_busy
 
     def open(self, thread: str) -> None:
         """With the cursor at its head."""
@@ -77,9 +82,7 @@ class Navigator:
         """Move to what it finds, or else say that it is `missing`. Any other move gives it up."""
         if self.scene:
             self.stop_seeking()
-            self._seeks.request(
-                partial(self._seek_on, self._sought(seek, self.scene.place), missing)
-            )
+            self._keep_seeking(self._sought(seek, self.scene.place), missing, 0)
 
     def stop_seeking(self) -> None:
         self._seeks.drop()
@@ -103,12 +106,18 @@ class Navigator:
     def _sought(self, seek: Seek, start: Place) -> Iterator[int | None]:
         yield from seek(Recording(self._log, start.thread), start.position)
 
-    def _seek_on(self, found: Iterator[int | None], missing: str) -> Callable[[], None]:
-        """Reads one stretch, and gives what the UI's thread is to do next."""
+    def _seek_on(self, found: Iterator[int | None], missing: str, read: int) -> Callable[[], None]:
+        """Reads one more stretch, and gives what the UI's thread is to do next."""
         count = 0
-        for count, position in enumerate(islice(found, _EVENTS_SOUGHT_AT_ONCE), 1):  # noqa: B007
+        for position in islice(found, _EVENTS_SOUGHT_AT_ONCE):
             if position is not None:
                 return partial(self.move, to_position(position))
+            count += 1
         if count < _EVENTS_SOUGHT_AT_ONCE:
             return partial(self._owner.app.notify, missing)
-        return partial(self._seeks.request, partial(self._seek_on, found, missing))
+        return partial(self._keep_seeking, found, missing, read + count)
+
+    def _keep_seeking(self, found: Iterator[int | None], missing: str, read: int) -> None:
+        if read == _EVENTS_SOUGHT_IN_SILENCE:
+            self._owner.app.notify("Still looking. Esc gives up.")
+        self._seeks.request(partial(self._seek_on, found, missing, read))

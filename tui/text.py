@@ -78,6 +78,13 @@ def shortened(name: str, width: int) -> str:
     return short
 
 
+def column(names: Iterable[str], cells_max: int) -> list[Content]:
+    """The names at one width, with a space to spare."""
+    cells = [line(shortened(name, cells_max)) for name in names]
+    width = max((cell.cell_length for cell in cells), default=0) + 1
+    return [cell.truncate(width, pad=True) for cell in cells]
+
+
 def wrapped(text: str, width: int, lines_max: int) -> tuple[list[str], bool]:
     """The text's first lines at that width, and whether more follow."""
     width = max(width, 8)
@@ -87,9 +94,14 @@ def wrapped(text: str, width: int, lines_max: int) -> tuple[list[str], bool]:
 
 @lru_cache(maxsize=256)
 def _wrapped(text: str, width: int) -> list[str]:
+    """A line that is broken keeps its indentation."""
     lines = []
     for each in safe_text(text).split("\n"):
-        lines += [each] if cell_len(each) <= width else [c.plain for c in Content(each).wrap(width)]
+        if cell_len(each) <= width:
+            lines.append(each)
+            continue
+        margin = min(len(each) - len(each.lstrip(" ")), width // 2)
+        lines += [" " * margin + part.plain for part in Content(each[margin:]).wrap(width - margin)]
     return lines
 
 

@@ -12,6 +12,7 @@ from eventgraph.core.errors import UnknownThread
 from eventgraph.core.status import Status
 from eventgraph.log.listing import list_threads
 from eventgraph.log.log import Log
+from eventgraph.log.positions import LATEST
 from eventgraph.log.sqlite.store import SqliteStore
 from eventgraph.log.store import Query
 from eventgraph.log.views import ThreadInfo, to_microseconds
@@ -52,6 +53,7 @@ def thread_page(log: Log, wanted: ThreadFilter, start: PageStart, size: int) -> 
     query = Query(
         graph=wanted.graph,
         name_contains=wanted.name_contains,
+        before_us=LATEST,  # With no bound on the time, SQLite sorts every thread for each page.
         oldest_first=start.backwards,
         after=(to_microseconds(start.after.updated), start.after.thread) if start.after else None,
     )

@@ -44,6 +44,8 @@ class OpenQuestion(Struct, frozen=True):
     value: Wire
     expects: Wire
     """A sketch of the answer's type."""
+    refusal: str | None
+    """Why the node did not take the last answer."""
 
 
 class Scope(Struct, frozen=True):
@@ -82,7 +84,7 @@ class Moments:
         thread = self._folded(position)
         inner = thread.frames.get(scope) if scope != ev.TOP else None
         questions = [
-            OpenQuestion(each.id, each.path, each.kind, asked.value, asked.expects)
+            OpenQuestion(each.id, each.path, each.kind, asked.value, asked.expects, asked.refusal)
             for each in thread.waiting()
             if (asked := each.question)
         ]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
 
-from eventgraph.core.errors import CorruptLog
+from eventgraph.core.errors import CorruptLog, UnknownThread
 from eventgraph.core.events import TOP
 from eventgraph.debug.families import position_of, thread_info
 from eventgraph.debug.moments import Moment, Moments
@@ -34,11 +34,16 @@ class Recording:
         self._moments = Moments(self._lineage, log._threads.topologies)
         self._steps: dict[int, StepRecord] = {}
         self.moment = lru_cache(maxsize=4)(self._moment)
-        self.refresh()
+        self.info = thread_info(log, thread)
+        self._end_at(position_of(self.info.checkpoint_id))
 
     def refresh(self) -> None:
-        """Take in what has been appended."""
-        self.info = thread_info(self.log, self.thread)
+        """Take in what has been appended. Raises `UnknownThread` once the thread is deleted."""
+        info = thread_info(self.log, self.thread)
+        if info.created != self.info.created:
+            message = f"Thread {self.thread!r} has been deleted, and another has taken its id."
+            raise UnknownThread(message, thread=self.thread)
+        self.info = info
         if not self.damage:
             self._end_at(position_of(self.info.checkpoint_id))
 

@@ -52,7 +52,7 @@ class RecordedReply(Struct, frozen=True):
     usage: Usage
 
 
-class StepRecord(Struct):
+class StepRecord(Struct, eq=False):
     """The events after the commit of one step, up to and with that of the next.
 
     So a step holds the input or update that led to it, and a thread's last may be uncommitted.

@@ -7,14 +7,16 @@ from typing import Any
 
 from msgspec import UNSET
 
+from eventgraph.core.arguments import BORROWED
 from eventgraph.core.changes import diff
 from eventgraph.core.codec.outside import plain
 from eventgraph.core.codec.shapes import dict_pairs
 from eventgraph.core.codec.wire import NAMED, Wire, identical, tag_of
+from eventgraph.core.errors import CorruptLog
 from eventgraph.debug.text import preview, safe_line, value_data
 from eventgraph.debug.values import Difference, differences
 
-__all__ = ["Wire", "as_json", "changes", "glimpse", "identical", "parts", "plain", "size"]
+__all__ = ["Wire", "as_json", "changes", "glimpse", "identical", "parts", "size"]
 
 _COLLECTIONS = ("tuple", "set", "frozenset")
 
@@ -41,13 +43,13 @@ def glimpse(value: Wire, chars_max: int = 80) -> str:
     return preview(_beginning(value, iter(range(chars_max))), chars_max)
 
 
-def as_json(value: Wire) -> str:
-    """Indented JSON that reads back exactly, and holds nothing that a terminal would act on."""
+def as_json(value: Wire, *, indent: int | None = 2) -> str:
+    """JSON that reads back exactly, and holds nothing that a terminal would act on."""
 
     def escaped(match: re.Match[str]) -> str:
         return match[0] if safe_line(match[0]) == match[0] else f"\\u{ord(match[0]):04x}"
 
-    return re.sub(r"[^\n -~]", escaped, json.dumps(value, indent=2, ensure_ascii=False))
+    return re.sub(r"[^\n -~]", escaped, json.dumps(value, indent=indent, ensure_ascii=False))
 
 
 def changes(before: Wire, after: Wire) -> list[Difference]:
@@ -72,6 +74,9 @@ def _stored(value: Any) -> Wire:
 def _bare(value: Wire) -> Wire:
     while tag_of(value) == NAMED:
         value = value["v"][1]
+    if tag_of(value) == BORROWED:
+        before, channel, start, stop, after = value["v"]
+        return [*before, f"<{channel}[{start}:{stop}]>", *after]
     return value["v"] if tag_of(value) in _COLLECTIONS else value
 
 
@@ -83,4 +88,7 @@ def _beginning(value: Wire, budget: Iterator[int]) -> Any:
     if type(value) is dict and not tag_of(value):
         pairs = zip(value.items(), budget, strict=False)
         return {key: _beginning(item, budget) for (key, item), _ in pairs}
-    return plain(value)
+    try:
+        return plain(value)
+    except CorruptLog:  # In a raw event, a change to a tagged value only looks like one.
+        return value

@@ -3,12 +3,16 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+from rich.cells import cell_len
+from textual import events
+from textual.keys import _character_to_key
+
 from eventgraph import Log
 from eventgraph.tui.app import EventgraphApp
 from eventgraph.tui.desk import Desk
 
 WIDE, NARROW = (120, 30), (80, 24)
-PATIENCE_S = 60
+PATIENCE_S = 5
 
 
 class User:
@@ -21,20 +25,58 @@ class User:
 
     @property
     def screen(self):
-        return "\n".join(self.lines)
+        """Its text, with each run of spaces as one."""
+        screen = "\n".join(" ".join(line.split()) for line in self.lines)
+        assert "Unexpected" not in screen, screen
+        return screen
+
+    async def sees(self, *texts, without=()):
+        """Waits until the screen holds all of `texts`, and nothing of `without`."""
+
+        def is_so():
+            screen = self.screen
+            return all(t in screen for t in texts) and not any(t in screen for t in without)
+
+        await self.until(is_so, f"{texts} without {without}")
+
+    async def until(self, is_so, what=""):
+        deadline = asyncio.get_running_loop().time() + PATIENCE_S
+        while not is_so():
+            assert asyncio.get_running_loop().time() < deadline, f"{what}\n{self.screen}"
+            await self.pilot.pause(0.005)
 
     async def press(self, *keys):
         for key in keys:
-            await self.pilot.press(key)
+            self.strike(key)
             await self.settle()
 
+    async def type(self, text):
+        for character in text:
+            self.strike(character)
+        await self.settle()
+
+    def strike(self, key):
+        """Without the pilot's wait for an idle CPU, which a busy machine never has."""
+        is_character = len(key) == 1
+        name = _character_to_key(key) if is_character else key
+        self.app.post_message(events.Key(name, key if is_character else None))
+
+    async def click(self, text):
+        """On the last place where the screen shows `text`."""
+        await self.sees(text)
+        y, line = [(y, line) for y, line in enumerate(self.lines) if text in line][-1]
+        await self.pilot.click(offset=(cell_len(line[: line.rindex(text)]), y))
+        await self.settle()
+
     async def settle(self):
-        """Until no message is queued and nothing is being read, twice over."""
+        """Until nothing has been read, laid out or queued for a few turns of the event loop."""
         calm = 0
-        while calm < 2:
+        while calm < 3:
             await self.pilot.pause(0)
-            calm = 0 if any(not worker.is_finished for worker in self.app.workers) else calm + 1
-            await asyncio.sleep(0.002)
+            reading = [worker for worker in self.app.workers if not worker.is_finished]
+            queued = any(node.message_queue_size for node in (self.app, self.app.screen))
+            calm = 0 if reading or queued else calm + 1
+            await asyncio.gather(*(worker.wait() for worker in reading), return_exceptions=True)
 
 
 @asynccontextmanager

@@ -15,7 +15,7 @@ from eventgraph.tui.answers import Suggestion, suggestions
 from eventgraph.tui.desk import Desk
 from eventgraph.tui.screens.form import Form
 from eventgraph.tui.sheet import Sheet
-from eventgraph.tui.text import FAINT
+from eventgraph.tui.text import BAD, FAINT
 from eventgraph.tui.views.state import asker, show_question
 from eventgraph.tui.widgets.footer import Hint
 from eventgraph.tui.widgets.page import Document, Page
@@ -40,7 +40,7 @@ class AnswerForm(Form[ThreadState]):
         yield self._editor
 
     def on_mount(self) -> None:
-        self.query_one(Document).fill(lambda sheet: show_question(sheet, self._question.value, ()))
+        self.query_one(Document).fill(self._show_question)
         self._choices.fill(self._show_choices)
         self._choices.styles.height = min(len(self._suggestions), 5)
         self._load_draft()
@@ -77,6 +77,11 @@ class AnswerForm(Form[ThreadState]):
             before = draft[: draft.index('""') + 1].split("\n")
             self._editor.move_cursor((len(before) - 1, len(before[-1])))
         self.preview()
+
+    def _show_question(self, sheet: Sheet) -> None:
+        if self._question.refusal:
+            sheet.note(f"The last answer was refused: {self._question.refusal}", BAD)
+        show_question(sheet, self._question.value, ())
 
     def _show_choices(self, sheet: Sheet) -> None:
         for each in self._suggestions:

@@ -34,19 +34,27 @@ _FILTER_HINT = 'Part of an id, status:failed, graph:NAME, text:"words in any eve
 
 
 class Browser(RowScreen[None]):
-    """Without a `clerk` nothing can be written."""
+    """Opens at the thread `first`, or at the newest. Without a `clerk` nothing can be written."""
 
+    AUTO_FOCUS = ""
     BINDINGS: ClassVar[list[BindingType]] = keys.bindings(keys.in_browser())
 
-    def __init__(self, log: Log, clerk: Clerk | None) -> None:
+    def __init__(self, log: Log, clerk: Clerk | None, first: str | None) -> None:
         super().__init__()
-        self._log, self._clerk = log, clerk
+        self._log, self._clerk, self._first = log, clerk, first
         self._header, self._footer = Header(log, writable=clerk is not None), Footer()
         self._panes, self._bar = Panes(log), Bar(log)
         self.navigator = Navigator(self, log, self._panes.room, self._show, self._show_error)
 
     def compose(self) -> ComposeResult:
         yield from (self._header, self._panes, self._bar, self._footer)
+
+    def on_mount(self) -> None:
+        if self._first is None:
+            self._panes.threads.action_first()
+            self._panes.activate(self._panes.threads)
+        else:
+            self.land_on(self._first)
 
     def open(self, thread: str) -> None:
         self._panes.threads.point_at(thread)
@@ -191,8 +199,9 @@ class Browser(RowScreen[None]):
 
     def action_back(self) -> None:
         panes = self._panes
-        self.navigator.stop_seeking()
-        if panes.detail.highlighted:
+        if self.navigator.is_seeking:
+            self.navigator.stop_seeking()
+        elif panes.detail.highlighted:
             panes.highlight("")
         elif panes.has_class("-zoomed"):
             self.action_zoom()

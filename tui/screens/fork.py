@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import count, starmap
+from textwrap import indent
 from typing import Self
 
 from textual.app import ComposeResult
@@ -20,6 +21,7 @@ from eventgraph.tui.screens.form import Form
 from eventgraph.tui.spot import Place
 from eventgraph.tui.widgets.footer import Hint
 
+_LINE_CHARS_MAX = 60
 _SHORT_CHARS_MAX = 1000
 _SELECTED_CHARS_MAX = 50_000
 
@@ -56,12 +58,12 @@ class ForkForm(Form[ThreadState]):
         super().__init__(title, Hint("Ctrl+S", "fork", "submit"), Hint("Tab", "next"))
         self._desk, self._point = desk, point
         self._new_name = Input(point.name, compact=True)
-        self._editor = TextArea(as_json(point.values), compact=True)
+        self._editor = TextArea(_editable(point.values), compact=True)
 
     def fields(self) -> ComposeResult:
         yield Label("New thread")
         yield self._new_name
-        yield Label("State. Each value that you change replaces its channel's")
+        yield Label("State: what you change here is written to the fork")
         yield self._editor
 
     def on_mount(self) -> None:
@@ -87,3 +89,13 @@ class ForkForm(Form[ThreadState]):
 
     def on_input_submitted(self) -> None:
         self.action_submit()
+
+
+def _editable(values: dict[str, Wire]) -> str:
+    """JSON in which a short value keeps to one line."""
+
+    def entry(name: str, value: Wire) -> str:
+        text = as_json(value, indent=None)
+        return f"{as_json(name)}: {text if len(text) <= _LINE_CHARS_MAX else as_json(value)}"
+
+    return "{\n" + indent(",\n".join(starmap(entry, values.items())), "  ") + "\n}"

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.content import Content
 from textual.screen import ModalScreen
 
 from eventgraph import EventgraphError, Interrupt, Log, ThreadInfo
@@ -14,7 +13,7 @@ from eventgraph.tui import keys
 from eventgraph.tui.loader import Loader
 from eventgraph.tui.screens.rows import RowScreen
 from eventgraph.tui.sheet import Sheet
-from eventgraph.tui.text import BAD, FAINT, NAME, STRONG, WAITING, age, line, shortened
+from eventgraph.tui.text import BAD, FAINT, NAME, STRONG, WAITING, age, column
 from eventgraph.tui.views.state import show_question
 from eventgraph.tui.widgets.footer import Footer, Hint
 from eventgraph.tui.widgets.page import Document, Page
@@ -83,13 +82,15 @@ class Inbox(RowScreen[str], ModalScreen[str]):
     def _show_list(self, sheet: Sheet) -> None:
         if not self._questions:
             sheet.note("No open questions. Esc goes back.")
-        threads = _column([info.thread for info, _ in self._questions], sheet.width // 4)
-        nodes = _column([" > ".join(each.path) for _, each in self._questions], sheet.width // 5)
+        threads = column([info.thread for info, _ in self._questions], sheet.width // 4)
+        nodes = column([" > ".join(each.path) for _, each in self._questions], sheet.width // 5)
         for (info, waiting), thread, node in zip(self._questions, threads, nodes, strict=True):
             asked = "" if waiting.kind == "breakpoint" else preview(waiting.value, sheet.width)
             sheet.add(
                 thread.stylize(STRONG),
+                " ",
                 node.stylize(NAME),
+                " ",
                 (_KINDS[waiting.kind], WAITING),
                 asked,
                 right=(age(info.updated), FAINT),
@@ -100,9 +101,3 @@ class Inbox(RowScreen[str], ModalScreen[str]):
     def _show_question(self, sheet: Sheet) -> None:
         if self._questions and (row := self._list.row):
             show_question(sheet, row.value, row.key or ())
-
-
-def _column(names: list[str], cells_max: int) -> list[Content]:
-    cells = [line(shortened(name, cells_max)) for name in names]
-    width = max((cell.cell_length for cell in cells), default=0) + 2
-    return [cell.truncate(width, pad=True) for cell in cells]

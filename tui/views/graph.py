@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from textual.content import Content
 
-from eventgraph import START
+from eventgraph import END, START
 from eventgraph.core import events as ev
 from eventgraph.debug import Drawing, DrawnEdge, DrawnNode
 from eventgraph.tui.sheet import Sheet
@@ -65,6 +65,7 @@ def _picture(
     labels = {
         node.name: _label(node, spot, node.name in current, node.name in loops, wires[node.name])
         for node in drawing.nodes
+        if node.name != END or wires[END]
     }
     layout, canvas = (
         lay_out({name: text.cell_length for name, text in labels.items()}, pairs),
@@ -102,7 +103,8 @@ def _edges(sheet: Sheet, spot: Spot, drawing: Drawing) -> None:
     sheet.heading(("Edges", FAINT), right=("times taken" * spot.is_head, FAINT))
     for edge in drawing.edges:
         is_taken = _is_reached(edge, spot)
-        how = ", ".join(edge.labels) or ("" if edge.kind == "edge" else edge.kind)
+        labels = ", ".join(label for label in edge.labels if label != edge.target)
+        how = f"if {labels}" if labels else "" if edge.kind == "edge" else edge.kind
         way = f"{node_name(edge.source)} → {node_name(edge.target)}"
         times = f"{edge.taken:,}" if spot.is_head else "✓"
         text = line(way, (f"  {how}", KEY if is_taken else FAINT))

@@ -1,9 +1,12 @@
 """What a pane is for, and then every key."""
 
+from itertools import zip_longest
+
 from eventgraph.tui import keys
 from eventgraph.tui.sheet import Sheet
-from eventgraph.tui.text import KEY
+from eventgraph.tui.text import KEY, STRONG, line
 
+_COLUMN_CELLS = 54
 _PANES = {
     "threads": (
         "Newest first, with forks under the thread that they came from. Press / to filter by part "
@@ -23,8 +26,17 @@ _PANES = {
 def show_help(sheet: Sheet, pane: str, *, writable: bool) -> None:
     sheet.heading(pane.capitalize())
     sheet.note(_PANES[pane], "")
-    for title, group in {"Move": keys.IN_LISTS, **keys.GROUPS}.items():
-        sheet.heading(title)
-        for key in group:
-            if writable or not key.writes:
-                sheet.add((f"{key.shown:<10}", KEY), key.help, indent=1)
+    groups = {"Move": keys.IN_LISTS, **keys.GROUPS}
+    lines = []
+    for title, group in groups.items():
+        lines += [line(), line((title, STRONG))]
+        lines += [line((f" {k.shown:<10}", KEY), k.help) for k in group if writable or not k.writes]
+    if sheet.width < 2 * _COLUMN_CELLS:
+        left, right = lines, []
+    else:
+        half = min(
+            (i for i, each in enumerate(lines) if not each), key=lambda i: abs(2 * i - len(lines))
+        )
+        left, right = lines[:half], lines[half:]
+    for ours, theirs in zip_longest(left, right, fillvalue=line()):
+        sheet.add(ours.truncate(_COLUMN_CELLS, pad=True) if theirs else ours, theirs)

@@ -4,7 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from math import floor, inf
 from statistics import fmean
+
+from eventgraph import END
 
 Point = tuple[int, int]
 Edge = tuple[str, str]
@@ -30,6 +33,14 @@ class _Item:
     above: "list[_Link]" = field(default_factory=list)
     below: "list[_Link]" = field(default_factory=list)
 
+    @property
+    def is_node(self) -> bool:
+        return self.name is not None
+
+    @property
+    def middle(self) -> int:
+        return self.x + self.width // 2
+
 
 @dataclass(eq=False)
 class _Link:
@@ -43,8 +54,30 @@ class _Link:
     corners: list[Point] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class _Run:
+    """Items that stand side by side, and where each would have the run start."""
+
+    items: list[_Item]
+    wishes: list[float]
+
+    @property
+    def start(self) -> int:
+        """Wires give way to nodes."""
+        pairs = zip(self.items, self.wishes, strict=True)
+        return floor(fmean([wish for item, wish in pairs if item.is_node] or self.wishes))
+
+    @property
+    def end(self) -> int:
+        return self.start + sum(item.width + _GAP for item in self.items)
+
+    def joined(self, following: "_Run") -> "_Run":
+        theirs = [wish - (self.end - self.start) for wish in following.wishes]
+        return _Run(self.items + following.items, self.wishes + theirs)
+
+
 def lay_out(widths: Mapping[str, int], edges: Sequence[Edge]) -> Layout:
-    """The first node goes at the top and the last at the bottom. No edge may be a self-loop."""
+    """The first node goes at the top, and END at the bottom. No edge may be a self-loop."""
     depths = _depths(list(widths), edges)
     items = {name: _Item(name, width) for name, width in widths.items()}
     layers: dict[int, list[_Item]] = defaultdict(list)
@@ -78,7 +111,9 @@ def _depths(nodes: list[str], edges: Sequence[Edge]) -> dict[str, int]:
         for target in targets[source]:
             if rank[target] > rank[source]:
                 depths[target] = max(depths[target], depths[source] + 1)
-    return depths | {nodes[-1]: max(depths[name] for name in nodes[:-1]) + 1}
+    if END in depths:
+        depths[END] = max(depth for name, depth in depths.items() if name != END) + 1
+    return depths
 
 
 def _forward_order(nodes: list[str], targets: Mapping[str, list[str]]) -> list[str]:
@@ -116,50 +151,45 @@ def _chain(
 
 def _place(layer: list[_Item]) -> None:
     """Put each item under what leads to it, as nearly as its neighbours allow."""
-
-    def under(item: _Item, default: float) -> float:
-        return fmean([link.upper.x + link.upper.width // 2 for link in item.above] or [default])
-
-    layer.sort(key=lambda item: under(item, float("inf")))
+    layer.sort(key=lambda item: fmean([link.upper.middle for link in item.above] or [inf]))
     for upper in {link.upper for item in layer for link in item.above}:
         upper.below.sort(key=lambda link: layer.index(link.lower))
-        for link, x in zip(upper.below, _ports(upper, len(upper.below)), strict=True):
+        for link, x in zip(upper.below, _ports(upper), strict=True):
             link.top = x
-    runs: list[tuple[list[_Item], list[float]]] = []  # Items that touch, and where each wants it.
+    runs: list[_Run] = []
     for item in layer:
-        wish = fmean([link.top for link in item.above] or [_end(runs) + item.width / 2])
-        runs.append(([item], [wish - item.width // 2]))
-        while len(runs) > 1 and fmean(runs[-1][1]) < _end(runs[:-1]):
-            (items, wishes), (more, theirs) = runs[-2], runs.pop()
-            wishes += [each - _extent(items) for each in theirs]
-            items += more
-    for items, wishes in runs:
-        for index, item in enumerate(items):
-            item.x = int(fmean(wishes) // 1) + _extent(items[:index])
+        run = _Run([item], [_wish(item) if item.above else runs[-1].end if runs else 0])
+        while runs and run.start < runs[-1].end:
+            run = runs.pop().joined(run)
+        runs.append(run)
+    for run in runs:
+        x = run.start
+        for item in run.items:
+            item.x, x = x, x + item.width + _GAP
             _receive(item)
 
 
-def _extent(items: list[_Item]) -> int:
-    return sum(item.width + _GAP for item in items)
+def _wish(item: _Item) -> float:
+    """Where its left end would be. A node lines up with nodes rather than with wires."""
+    nodes = [link.upper.middle for link in item.above if item.is_node and link.upper.is_node]
+    return fmean(nodes or [link.top for link in item.above]) - item.width // 2
 
 
-def _end(runs: list[tuple[list[_Item], list[float]]]) -> float:
-    return fmean(runs[-1][1]) + _extent(runs[-1][0]) if runs else 0
-
-
-def _ports(item: _Item, count: int) -> list[int]:
+def _ports(item: _Item) -> list[int]:
+    count = len(item.below)
     stride = 2 if 2 * count - 1 <= item.width else 1
-    first = item.x + item.width // 2 - stride * (count - 1) // 2
+    first = item.middle - stride * (count - 1) // 2
     return [first + stride * index for index in range(count)]
 
 
 def _receive(item: _Item) -> None:
-    """Wires come straight down where they all can."""
+    """Each wire comes straight down, or else to the nearest cell that is left for it."""
     item.above.sort(key=lambda link: link.top)
-    tops = [link.top for link in item.above]
-    fits = all(item.x <= x < item.x + item.width for x in tops)
-    for link, x in zip(item.above, tops if fits else _ports(item, len(tops)), strict=True):
-        link.bottom = x
+    margin = int(item.width >= len(item.above) + 2)
+    free, last = item.x + margin, item.x + item.width - margin - len(item.above)
+    for index, link in enumerate(item.above):
+        link.bottom = min(max(link.top, free), last + index)
+        free = link.bottom + 1
 
 
 def _wire(links: list[_Link], y: int) -> int:
@@ -172,7 +202,7 @@ def _wire(links: list[_Link], y: int) -> int:
         link = next((each for each in waiting if each.bottom not in tops), waiting[0])
         waiting.remove(link)
         rows[link] = 1 + max((rows[other] for other in rows if _overlap(link, other)), default=-1)
-    rises = any(link.rises and link.upper.name is not None for link in rows)  # Room for arrows.
+    rises = any(link.rises and link.upper.is_node for link in rows)  # Room for arrows.
     last = y + rises + max(rows.values(), default=-1) + 1
     for link in links:
         turn = y + rises + rows.get(link, -rises)

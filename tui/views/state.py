@@ -6,7 +6,7 @@ from eventgraph.debug.stored import Wire, parts, size
 from eventgraph.tui.rows import Answer, Key
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Spot
-from eventgraph.tui.text import BAD, FAINT, NAME, WAITING, line, names, task_name, tokens
+from eventgraph.tui.text import BAD, FAINT, NAME, WAITING, column, names, task_name, tokens
 
 _LISTED_MAX = 50
 
@@ -36,11 +36,10 @@ def show_stoppage(sheet: Sheet, spot: Spot) -> None:
         sheet.fault(released.error, ("failure",))
     if spot.is_head and spot.recording.info.status is Status.CRASHED:
         sheet.heading(("✗ Crashed", BAD))
-        sheet.note("Its process is gone. Press r to recover it.")
+        sheet.note("Its process is gone. What it had saved is kept, so it can be recovered.")
     for question in spot.moment.questions[:_LISTED_MAX]:
         answer = Answer(spot.recording.thread, question.id) if spot.is_head else None
-        hint = "a answers" if answer else question.id
-        sheet.heading((f"? {asker(question)}", WAITING), right=(hint, FAINT), intent=answer)
+        sheet.heading((f"? {asker(question)}", WAITING), right=(question.id, FAINT), intent=answer)
         show_question(sheet, question.value, ("question", question.id))
 
 
@@ -73,8 +72,9 @@ def hosts_name(spot: Spot) -> str:
 
 
 def _channels(sheet: Sheet, scope: Scope, key: Key, *, blamable: bool) -> None:
-    for name, held in scope.channels.items():
-        label = line((name, f"bold {NAME}" if held.version else FAINT))
+    labels = column(scope.channels, sheet.width // 3)
+    for label, (name, held) in zip(labels, scope.channels.items(), strict=True):
+        label = label.stylize(f"bold {NAME}" if held.version else FAINT)
         version = (f"v{held.version}", FAINT)
         channel = name if blamable else None
         sheet.value(label, held.value, (*key, name), right=version, channel=channel)

@@ -9,7 +9,7 @@ from eventgraph.core.errors import suggest
 from eventgraph.debug import families
 from eventgraph.debug.families import Member, PageStart, ThreadFilter, ThreadPage
 from eventgraph.tui.sheet import Sheet
-from eventgraph.tui.text import FAINT, age, line, shortened, standing, status_word
+from eventgraph.tui.text import FAINT, age, counted, line, shortened, standing, status_word
 
 PAGE_THREADS = 100
 
@@ -70,7 +70,7 @@ def show_threads(sheet: Sheet, threads: list[ThreadInfo]) -> None:
         word, style = standing(info)
         facts = line((word, style), (f" {age(info.updated):>3}", FAINT))
         if sheet.width >= 60:
-            about = f"{shortened(info.graph, 16)}  {f'step {info.step}':>9}  "
+            about = f"{shortened(info.graph, 16)}  {counted(info.step, 'step'):>13}  "
             facts = line((about, FAINT), " " * (7 - len(word)), facts)
         twigs = _twigs(member)
         name = shortened(info.thread, sheet.width - facts.cell_length - len(twigs) - 1)

@@ -1,9 +1,12 @@
 """The steps around the cursor, with the cursor's own unfolded into its events if wanted."""
 
+from functools import lru_cache
 from itertools import islice
 
+from textual.content import Content
+
 from eventgraph.debug.steps import StepRecord, scope_of
-from eventgraph.tui.rows import Travel
+from eventgraph.tui.rows import Row, Travel
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Spot
 from eventgraph.tui.text import (
@@ -17,11 +20,11 @@ from eventgraph.tui.text import (
     duration,
     line,
     names,
+    spread,
     standing,
 )
 from eventgraph.tui.views.event import describe
 
-_CELLS_FOR_FIGURES = 12
 _EVENTS_NEARBY_MAX = 20_000  # So that a thread of very wide steps opens at once, too.
 _CALLER_DID = {"input": "input", "updated": "edit", "forked": "fork", "abandoned": "abandoned"}
 
@@ -35,13 +38,19 @@ def show_timeline(sheet: Sheet, spot: Spot, *, unfolded: bool, reach: int) -> No
         max(here.number - reach_steps, 0), min(here.number + reach_steps, last) + 1
     ):
         is_here = number == here.number
-        _step(sheet, spot, recording.step(number), len(str(last)), is_here and not unfolded)
+        step = recording.step(number)
+        word = None if step.committed else standing(recording.info)
+        text = _step(step, word, len(str(last)), sheet.width, step.first > spot.position)
+        is_current = is_here and not unfolded
+        sheet.rows.append(Row(text, ("step", number), Travel(step.last), current=is_current))
         if is_here and unfolded:
             _events(sheet, spot, reach)
 
 
-def _step(sheet: Sheet, spot: Spot, step: StepRecord, digits: int, is_current: bool) -> None:
-    did = [word for kind, word in _CALLER_DID.items() if kind in step.kinds]
+@lru_cache(maxsize=256)  # After a scrub, nearly every row is as it was.
+def _step(step: StepRecord, word: Part | None, digits: int, width: int, is_future: bool) -> Content:
+    """An uncommitted step has a `word` for how its thread stands."""
+    did = [each for kind, each in _CALLER_DID.items() if kind in step.kinds]
     nodes = names(task.path[0][0] for task in step.tasks if len(task.path) == 1)
     number = f"{step.number:>{digits}}" if step.committed or nodes else " " * digits
     title = line(
@@ -51,11 +60,8 @@ def _step(sheet: Sheet, spot: Spot, step: StepRecord, digits: int, is_current: b
         nodes or ("" if did else "end", FAINT),
         (" ⊞" * (len(step.hosts) > 1), FAINT),
     )
-    note = line(*_notes(spot, step, roomy=sheet.width - title.cell_length >= _CELLS_FOR_FIGURES))
-    if step.first > spot.position:
-        title, note = title.stylize(FUTURE), note.stylize(FUTURE)
-    travel = Travel(step.last)
-    sheet.add(title, right=note, key=("step", step.number), intent=travel, current=is_current)
+    text = spread(title, word or _figures(step, width - title.cell_length - 2), width)
+    return text.stylize(FUTURE) if is_future else text
 
 
 def _sign(step: StepRecord) -> Part:
@@ -68,17 +74,13 @@ def _sign(step: StepRecord) -> Part:
     return ("f", KEY) if "forked" in step.kinds else " "
 
 
-def _notes(spot: Spot, step: StepRecord, *, roomy: bool) -> list[Part]:
-    if not step.committed:
-        return [standing(spot.recording.info)]
-    notes: list[Part] = []
-    if retries := step.count("retried"):
-        notes.append((counted(retries, "retry", "retries"), WAITING))
-    elif roomy and step.tokens:
-        notes.append((f"{step.tokens:,} tok", FAINT))
-    if roomy and step.tasks:
-        notes.append((f" {duration(step.seconds):>5}", FAINT))
-    return notes
+def _figures(step: StepRecord, room: int) -> Content:
+    """Where there is no room for all, the duration goes first, then the tokens."""
+    retries = step.count("retried")
+    needed = line((counted(retries, "retry", "retries") if retries else "", WAITING))
+    cost = line(needed, (f" {step.tokens:,} tok" if step.tokens else "", FAINT))
+    full = line(cost, (f" {duration(step.seconds):>5}" if step.tasks else "", FAINT))
+    return next((note for note in (full, cost) if note.cell_length <= room), needed)
 
 
 def _events(sheet: Sheet, spot: Spot, reach: int) -> None:

@@ -14,10 +14,10 @@ from eventgraph.tui.text import (
     NAME,
     WAITING,
     Part,
+    column,
     counted,
     duration,
     line,
-    shortened,
     task_name,
 )
 
@@ -44,15 +44,12 @@ def show_work(sheet: Sheet, spot: Spot) -> None:
     sheet.heading(f"Step {step.number}", right=(extent, FAINT))
     shown = sheet.folds.get(("work",), _TASKS_AT_FIRST)
     tasks = [task for task in step.tasks[:shown] if task.tries]
-    labels = ["  " * (len(task.path) - 1) + task_name(task.path[-1]) for task in tasks]
-    label_cells = min(
-        max((line(label).cell_length for label in labels), default=0), sheet.width // 3
-    )
+    indented = ("  " * (len(task.path) - 1) + task_name(task.path[-1]) for task in tasks)
+    labels = column(indented, sheet.width // 3)
     for task, label in zip(tasks, labels, strict=True):
         last = task.tries[-1]
         _, style, word = _LOOKS[last.outcome]
-        name = line(shortened(label, label_cells)).truncate(label_cells, pad=True)
-        text = line(name, " ", _bar(task, step, sheet.width - label_cells - _RESULT_CELLS - 1))
+        text = line(label, _bar(task, step, sheet.width - label.cell_length - _RESULT_CELLS))
         sheet.add(
             text.stylize(FUTURE) if task.first > spot.position else text,
             right=(word, style) if word else (duration(last.end - last.start), FAINT),

@@ -1,5 +1,6 @@
 """The whole thread as one line, to click or drag along."""
 
+import time
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import groupby
@@ -25,6 +26,7 @@ _SIGN_STYLES = {
 """Where two share a cell, the later is drawn."""
 
 _LEAD = " 0 "
+_LULL_S = 0.3
 
 
 class Bar(Widget):
@@ -36,10 +38,11 @@ class Bar(Widget):
         self._scene: Scene | None = None
         self._landmarks: Landmarks | None = None
         self._mark: int | None = None
+        self._shown_at = 0.0
         self._loader = Loader(self, self._read_some, lambda _error: None)  # The panes report it.
 
     def show(self, scene: Scene | None, *, mark: int | None = None) -> None:
-        self._scene, self._mark = scene, mark
+        self._scene, self._mark, self._shown_at = scene, mark, time.monotonic()
         if scene and not (self._landmarks and self._landmarks.thread == scene.place.thread):
             self._landmarks = Landmarks(self._log, scene.place.thread)
             self.survey()
@@ -79,10 +82,12 @@ class Bar(Widget):
         self.post_message(Moved(cursor.to_step(round(share * self._last))))
 
     def _read_some(self, is_more: bool) -> None:
-        if is_more:
-            self.survey()
-        else:
+        if not is_more:
             self.refresh()
+        elif time.monotonic() - self._shown_at < _LULL_S:  # Scrubbing comes first.
+            self.set_timer(_LULL_S, self.survey)
+        else:
+            self.survey()
 
     @property
     def _last(self) -> int:

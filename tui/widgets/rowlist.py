@@ -62,8 +62,8 @@ class RowList(ScrollView, can_focus=True, inherit_bindings=False):
 
     @property
     def text_width(self) -> int:
-        """Without the selection's gutter, and the scrollbar's."""
-        return max(self.size.width - 2, 20)
+        """Without the selection's gutter, a margin and the scrollbar."""
+        return max(self.size.width - 2 - self.styles.scrollbar_size_vertical, 20)
 
     def show(self, rows: Sequence[Row], *, select: Key | None = None) -> None:
         """Rows that were there before stay in their place, and so does the selection."""
@@ -71,7 +71,8 @@ class RowList(ScrollView, can_focus=True, inherit_bindings=False):
         old, top = self.row, self.scroll_offset.y
         kept = places.get(old.key) if old and old.key else None
         index = places.get(select, kept) if select else kept
-        top += 0 if kept is None else kept - self.index
+        if top and kept is not None:  # At the very top, new rows come into view instead.
+            top += kept - self.index
         self.rows = rows
         self.virtual_size = Size(0, len(rows))
         self.select(self.index if index is None else index, top=top, reveal=select is not None)

@@ -32,13 +32,10 @@ class Threads(RowList):
         self._log, self._start = log, PageStart()
         self._listing: _Listing | None = None
         self._open: str | None = None
-        self._landing: int | None = 0
+        self._landing: int | None = None
         """The row to land on once the page is read."""
         self._loader = Loader(self, self._arrived, self._failed)
         self.border_title = "Threads"
-
-    def on_mount(self) -> None:
-        self.reload()
 
     def reload(self) -> None:
         self._loader.request(partial(self._read, self.wanted, self._start))

@@ -1,5 +1,6 @@
 """`eventgraph tui`."""
 
+import gc
 import sys
 
 import click
@@ -46,6 +47,7 @@ def browse(db: str, thread: str | None, *, graph: str | None, read_only: bool = 
 
         desk = None if read_only else Desk(db, import_graph(graph) if graph else None, command_for)
         app = EventgraphApp(log, desk, thread=thread)
+        gc.freeze()  # Or each full collection walks all that was imported, and a scrub stutters.
         app.run()
     if app.return_code:
         click.get_current_context().exit(app.return_code)

@@ -1,0 +1,29 @@
+import shutil
+
+import pytest
+
+from tests.tui import shop
+from tests.tui.driving import NARROW, WIDE
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(params=[WIDE, NARROW], ids=["120x30", "80x24"])
+def size(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def built_shop(tmp_path_factory):
+    path = tmp_path_factory.mktemp("shop") / "runs.db"
+    shop.build(path)
+    return path
+
+
+@pytest.fixture
+def shop_db(built_shop, db):
+    shutil.copy(built_shop, db)
+    return db

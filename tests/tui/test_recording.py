@@ -1,0 +1,127 @@
+"""What the panes stand on, without Textual: positions, steps, pages, and how much is read."""
+
+import random
+
+import pytest
+
+from eventgraph import END, START, Channel, Engine, Graph, Log, append
+from eventgraph.core.codec.outside import plain
+from eventgraph.debug import families
+from eventgraph.debug.families import PageStart, ThreadFilter
+from eventgraph.debug.recording import Recording
+from eventgraph.debug.stored import glimpse
+from eventgraph.log.sqlite.store import SqliteStore
+from eventgraph.tui import cursor
+from eventgraph.tui.scene import TABS, Choices, Room, Traveller
+
+ROOM = Room(36, 50, 27)
+
+
+def values(moment):
+    return {name: plain(held.value) for name, held in moment.top.channels.items()}
+
+
+def looping(steps):
+    graph = Graph({"items": Channel(list[str], reducer=append)})
+    graph.add_node("add", lambda _, ctx: {"items": f"item {ctx.step} " + "x" * 400})
+    graph.add_edge(START, "add")
+    graph.add_conditional_edges("add", lambda s: "add" if len(s["items"]) < steps else END)
+    return graph
+
+
+@pytest.fixture(scope="module")
+def long_log():
+    with Engine(looping(3000), ":memory:") as engine:
+        engine.run(thread="long", max_steps=3000)
+        yield engine.log
+
+
+def test_every_position_in_any_order_has_the_log_s_own_state(shop_db):
+    with Log(shop_db, readonly=True) as log:
+        for info in log.threads():
+            recording = Recording(log, info.thread)
+            for position in random.Random(0).choices(range(1, recording.head + 1), k=150):
+                state = log.state(info.thread, at=f"{info.thread}@{position}")
+                assert values(recording.moment(position)) == state.values
+
+
+def test_steps_end_where_the_history_says_in_a_fork_taken_anywhere(shop_db):
+    with Log(shop_db) as log:
+        for position in range(1, Recording(log, "order-15").head + 1):
+            fork = log.fork("order-15", at=f"order-15@{position}").thread
+            for line in reversed(log.history(fork)):
+                assert f"{fork}@{Recording(log, fork).step(line.step).last}" == line.checkpoint_id
+            recording = Recording(log, fork)
+            assert recording.step(recording.last_step).last == recording.head
+
+
+def test_every_tab_can_show_every_position(shop_db):
+    with Log(shop_db) as log:
+        log.fork("order-15", at="order-15@1", to="early")
+        for info in log.threads():
+            traveller = Traveller(log, info.thread)
+            for position in range(1, Recording(log, info.thread).head + 1):
+                traveller.move(cursor.to_position(position))
+                for tab in TABS:
+                    scene = traveller.look(Choices(tab, unfolded=bool(position % 2)), ROOM, None)
+                    assert [row.current for row in scene.timeline].count(True) == 1
+                    assert all(row.text.cell_length <= ROOM.detail_width for row in scene.detail)
+
+
+def test_bookmarks_give_the_same_state_as_a_fresh_fold(long_log):
+    recording = Recording(long_log, "long")
+    for step in (3000, 2999, 700, 2000, 701, 1):
+        moment = recording.moment(recording.step(step).last)
+        assert values(moment) == long_log.state("long", at=step).values
+
+
+@pytest.mark.parametrize("tab", ["State", "Diff", "Blame", "Chat"])
+def test_a_scrub_reads_little_of_a_long_thread_without_snapshots(long_log, monkeypatch, tab):
+    traveller, commits = Traveller(long_log, "long"), []
+    traveller.look(Choices(tab), ROOM, None)
+    read = SqliteStore.read
+    monkeypatch.setattr(SqliteStore, "read", lambda *a: commits.extend(got := read(*a)) or got)
+    for _ in range(10):
+        traveller.move(cursor.by_steps(-1))
+        scene = traveller.look(Choices(tab), ROOM, None)
+    assert scene.place.step == 2991
+    assert len(commits) < 10 * 1500
+
+
+def test_a_held_key_reads_only_where_it_ends(long_log):
+    traveller = Traveller(long_log, "long")
+    for _ in range(50):
+        traveller.move(cursor.by_steps(-1))
+    assert traveller.look(Choices(), ROOM, None).place.step == 2951
+    assert traveller._recording.moment.cache_info().misses == 1
+
+
+def test_pages_meet_in_both_directions_and_forks_bring_their_parents():
+    with Engine(looping(1), ":memory:") as engine:
+        log = engine.log
+        for index in range(7):
+            engine.run(thread=f"t{index}")
+        log.fork("t0", to="child")
+        log.fork("child", to="grandchild")
+        names = [info.thread for info in log.threads()]
+        for backwards in (False, True):
+            start, seen = PageStart(backwards=backwards), []
+            while start:
+                page = families.thread_page(log, ThreadFilter(), start, 4)
+                listed = [info.thread for info in page.threads]
+                seen, start = (
+                    (listed + seen, page.newer) if backwards else (seen + listed, page.older)
+                )
+            assert seen == names
+        newest = families.with_ancestors(log, log.threads(limit=3))
+        assert [(each.info.thread, len(each.branches)) for each in families.nested(newest)] == [
+            ("t0", 0),
+            ("child", 1),
+            ("grandchild", 2),
+            ("t6", 0),
+        ]
+
+
+def test_a_glimpse_shows_the_start_of_a_stored_value():
+    assert glimpse([{"$": "tuple", "v": [1, 2]}, *range(10**6)], 16) == "[[1, 2], 0, 1, …"
+    assert glimpse({"$": "decimal", "v": "1.50"}) == "1.50"
