@@ -29,6 +29,7 @@ from eventgraph.core.errors import (
     UnknownCheckpoint,
     UnknownNode,
     UnknownThread,
+    ValidationError,
 )
 from eventgraph.core.status import Status
 from eventgraph.core.topology import END, START
@@ -127,6 +128,7 @@ __all__ = [
     "UnknownThread",
     "Usage",
     "UsageAccumulator",
+    "ValidationError",
     "add",
     "append",
     "load_graph",

@@ -1,7 +1,8 @@
 """Every error that eventgraph raises, by whose problem it is.
 
 The caller's:  InvalidArgument, UnknownThread, UnknownCheckpoint, ThreadExists, ThreadBusy,
-               PendingInterrupts, IncompleteRun, InvalidResume, NothingToRecover, InputChanged
+               PendingInterrupts, IncompleteRun, InvalidResume, NothingToRecover, InputChanged,
+               ValidationError
 The graph's:   InvalidGraph, GraphChanged, UnknownChannel, UnknownNode, NoRoute, NestedSend,
                InvalidValue, LimitExceeded
 A run's:       NodeFailed, RunCancelled; inside a node, NodeTimeout, FrozenState, EffectChanged
@@ -27,6 +28,10 @@ class EventgraphError(Exception):
 
 class InvalidArgument(EventgraphError, ValueError):
     """An argument is of the wrong kind or out of range."""
+
+
+class ValidationError(InvalidArgument):
+    """The thread is not the caller's to change: it is a delegated child, or another agent's."""
 
 
 class UnknownThread(EventgraphError, LookupError):

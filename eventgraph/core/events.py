@@ -214,6 +214,8 @@ class Asked(TaskEvent, frozen=True, kw_only=True, tag="asked"):
     """A sketch of the answer's type."""
     refusal: str | None = None
     """Why the last answer to this question was not taken."""
+    child: str | None = None
+    """The slot of the child whose question this is, if the task only passes it on."""
 
 
 class Reworded(TaskEvent, frozen=True, kw_only=True, tag="reworded"):
@@ -258,6 +260,34 @@ class EffectsDiscarded(TaskEvent, frozen=True, kw_only=True, tag="effects_discar
     keys: list[str]
 
 
+class ChildEvent(TaskEvent, frozen=True, kw_only=True):
+    slot: str
+    """That of the effect which runs the child."""
+
+
+class ChildStarted(ChildEvent, frozen=True, kw_only=True, tag="child_started"):
+    """The task delegates to a thread of its own, which is known by this event's position."""
+
+    agent: str
+    call_id: str | None = None
+    thread: str | None = None
+    """Set if the task only runs a thread of this name, and does not own it."""
+    reached: int = 0
+    """How far that thread had got already."""
+
+
+class ChildAdvanced(ChildEvent, frozen=True, kw_only=True, tag="child_advanced"):
+    reached: int
+    usage: Usage | None = None
+    """What the child has used since the last such event."""
+
+
+class ChildStopped(ChildEvent, frozen=True, kw_only=True, tag="child_stopped"):
+    status: Status
+    open: list[str] = []
+    """The slots of the questions that it still waits on. Its others are dropped."""
+
+
 class Extension(Event, frozen=True, tag="extension"):
     """A record of a layer above the engine. The fold passes over it."""
 
@@ -292,5 +322,8 @@ AnyEvent: TypeAlias = (
     | EffectCompleted
     | EffectFailed
     | EffectsDiscarded
+    | ChildStarted
+    | ChildAdvanced
+    | ChildStopped
     | Extension
 )

@@ -1,12 +1,21 @@
 """The fold: the one function from events to state, for live runs and replays alike."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from eventgraph.core import events as ev
 from eventgraph.core.arguments import resolve
 from eventgraph.core.channels import Channels, needs_change
 from eventgraph.core.evolution import adopt
-from eventgraph.core.state import Effect, Frame, Pause, Question, Task, Thread, effect_slot
+from eventgraph.core.state import (
+    Delegate,
+    Effect,
+    Frame,
+    Pause,
+    Question,
+    Task,
+    Thread,
+    effect_slot,
+)
 from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
 from eventgraph.core.usage import Usage
@@ -170,7 +179,7 @@ def _asked(thread: Thread, event: ev.Asked) -> None:
     if old := task.questions.get(event.slot):  # Later answers followed from the old question.
         task.questions = {s: q for s, q in task.questions.items() if q.position < old.position}
     task.questions[event.slot] = Question(
-        thread.position, event.question, event.expects, event.refusal
+        thread.position, event.question, event.expects, event.refusal, event.child
     )
 
 
@@ -210,6 +219,26 @@ def _effects_discarded(thread: Thread, event: ev.EffectsDiscarded) -> None:
             effect.completed = None
 
 
+def _child_started(thread: Thread, event: ev.ChildStarted) -> None:
+    task = _task(thread, event)
+    task.children[event.slot] = Delegate(thread.position, event, event.reached)
+    _drop_relayed(task, event.slot, ())
+
+
+def _child_advanced(thread: Thread, event: ev.ChildAdvanced) -> None:
+    _task(thread, event).children[event.slot].reached = event.reached
+    if event.usage is not None:
+        thread.usage += event.usage
+
+
+def _child_stopped(thread: Thread, event: ev.ChildStopped) -> None:
+    _drop_relayed(_task(thread, event), event.slot, event.open)
+
+
+def _drop_relayed(task: Task, child: str, kept: Collection[str]) -> None:
+    task.questions = {s: q for s, q in task.questions.items() if q.child != child or s in kept}
+
+
 _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
     ev.Claimed: _claimed,
     ev.Released: _released,
@@ -231,4 +260,7 @@ _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
     ev.EffectCompleted: _effect_ended,
     ev.EffectFailed: _effect_ended,
     ev.EffectsDiscarded: _effects_discarded,
+    ev.ChildStarted: _child_started,
+    ev.ChildAdvanced: _child_advanced,
+    ev.ChildStopped: _child_stopped,
 }

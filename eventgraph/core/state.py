@@ -10,6 +10,7 @@ from eventgraph.core.channels import Channels
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import (
     TOP,
+    ChildStarted,
     Dispatch,
     EffectCompleted,
     Ending,
@@ -28,6 +29,7 @@ class Question(Struct):
     value: Wire
     expects: Wire
     refusal: str | None = None
+    child: str | None = None
     answered: bool = False
     answer: Wire = None
     unbound: bool = False
@@ -52,6 +54,14 @@ def question_slot(turn: int, within: str) -> str:
     return f"?{within}{turn}"
 
 
+class Delegate(Struct):
+    """A task's child, as far as this thread has logged it."""
+
+    position: int
+    start: ChildStarted
+    reached: int
+
+
 class Task(Struct):
     """A task of the step in flight."""
 
@@ -60,12 +70,17 @@ class Task(Struct):
     result: TaskCompleted | None = None
     questions: dict[str, Question] = {}
     effects: dict[str, Effect] = {}
+    children: dict[str, Delegate] = {}
     inner: int | None = None
     """The scope of the subgraph that it is visiting."""
 
     @property
     def parked(self) -> bool:
-        return any(not question.answered for question in self.questions.values())
+        """Whether it waits for an answer, and has none to take to a child."""
+        questions = self.questions.values()
+        return any(not q.answered for q in questions) and not any(
+            q.answered and q.child for q in questions
+        )
 
 
 class Pause(Struct, frozen=True):
@@ -171,6 +186,13 @@ class Thread(Struct):
     @property
     def step(self) -> int:
         return self.top.step if self.frames else 0
+
+    def delegates(self) -> Iterator[Delegate]:
+        """The children of the unfinished tasks."""
+        for frame in self.frames.values():
+            for _, task in frame.in_order():
+                if task.result is None:
+                    yield from task.children.values()
 
     def waiting(self, scope: int = TOP, hosts: tuple[str, ...] = ()) -> Iterator[Waiting]:
         """What waits for a person in `scope` and below, in task order."""

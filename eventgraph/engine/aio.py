@@ -175,7 +175,7 @@ class AsyncEngine(BaseEngine):
 
 class _Driver:
     def __init__(self, engine: AsyncEngine, start: Start, *, streaming: bool) -> None:
-        self._engine, self.bridge = engine, engine._bridge
+        self._engine, self.bridge, self.log = engine, engine._bridge, engine.log
         self.loop = asyncio.get_running_loop()
         self._bell, self.ended = asyncio.Event(), asyncio.Event()
         self.run = Run(engine._threads, start, self, streaming=streaming)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from eventgraph.core.errors import InvalidArgument
+from eventgraph.core.state import Thread
 from eventgraph.core.status import Status
 
 if TYPE_CHECKING:
@@ -12,10 +13,13 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def within_budget(budget: int, call: "EffectCall") -> Iterator[None]:
-    """Pause before an effect that spends tokens, once the run has used `budget` of them."""
+def within_budget(budget: int, call: "EffectCall", payer: Thread | None = None) -> Iterator[None]:
+    """Pause before an effect that spends tokens, once the run has used `budget` of them.
+
+    The budget may instead be that of `payer`, a thread that has delegated to this one.
+    """
     if call.spends_tokens:
-        spent = call.usage.total_tokens
+        spent = (payer or call).usage.total_tokens
         if spent is None:
             raise InvalidArgument(
                 "The token budget cannot be kept, because the model's server did not report "

@@ -28,7 +28,7 @@ from eventgraph.engine.options import Options
 from eventgraph.engine.reading import Reader
 from eventgraph.engine.results import RunResult, result_at
 from eventgraph.engine.routing import input_events, update_events
-from eventgraph.engine.salvage import salvage
+from eventgraph.engine.salvage import salvage, salvages
 from eventgraph.engine.writing import caller_writes, written_value
 from eventgraph.graph.program import Program
 from eventgraph.log.answers import check_answers
@@ -100,8 +100,8 @@ class Calls:
         return start
 
     def ensure(self, input: Any, thread: str, options: Options) -> Start | RunResult:
-        journal, writes = self._threads.open(thread, create=True), self._writes(input)
-        state, status = journal.thread, journal.status
+        journal = options.link.journal if options.link else self._threads.open(thread, create=True)
+        state, status, writes = journal.thread, journal.status, self._writes(input)
         if journal.is_new:
             return self._turn(journal, writes, options)
         if options.renames:
@@ -124,10 +124,10 @@ class Calls:
         if journal.status in FINISHED:
             raise refusals.of_abandon(journal)
         kept: list[ev.Event] = []
-        if self._program.on_abandon:
+        if salvages(self._program):
             with suppress(GraphChanged):  # Abandoning is the way out of that.
                 self._adopt(journal, None)
-                kept = salvage(self._program, journal.thread.top)
+                kept = salvage(self._program, journal.thread)
         return self._store(journal, [ev.Abandoned(), *kept], Status.ABANDONED)
 
     def update_state(

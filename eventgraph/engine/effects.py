@@ -219,6 +219,22 @@ def _enclosing(context: "Context") -> EffectCall | None:
     return call if call and call.context is context else None
 
 
+def enclosing_slot(context: "Context") -> str:
+    """The slot of the effect whose function is running."""
+    outer = _enclosing(context)
+    assert outer is not None
+    return outer._slot
+
+
+def forget(context: "Context", key: str) -> None:
+    """Before an attempt first calls the effect `key`, discard what earlier attempts got of it."""
+    attempt, key = context._attempt, nesting(context) + key
+    with attempt.recording(new_work=True) as task:
+        stale = any(effect.completed and effect.key == key for effect in task.effects.values())
+        if stale and not context._occurrences[key]:
+            attempt.run.journal.record(ev.EffectsDiscarded(*attempt.task.address, keys=[key]))
+
+
 def nesting(context: "Context") -> str:
     """A prefix for what an effect's function asks or does, which a replay of it will skip."""
     outer = _enclosing(context)

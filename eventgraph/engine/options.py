@@ -13,6 +13,7 @@ from eventgraph.engine.control import RunControl, UsageAccumulator
 
 if TYPE_CHECKING:
     from eventgraph.engine.effects import EffectCall
+    from eventgraph.engine.link import Link
 
 DEFAULT_MAX_CONCURRENCY = 64
 
@@ -34,6 +35,8 @@ class RunOptions(TypedDict, total=False):
     renames: Mapping[str, str] | None
     """`{old: new}` for nodes, channels and reducers renamed since the thread last ran."""
     interceptors: Sequence[Interceptor]
+    link: "Link | None"
+    """Has `ensure` run the child thread that this holds open. For the layer of subagents."""
 
 
 class Options(Struct):
@@ -45,6 +48,7 @@ class Options(Struct):
     context: Any = None
     renames: Mapping[str, str] | None = None
     interceptors: Sequence[Interceptor] = ()
+    link: "Link | None" = None
 
     def __post_init__(self) -> None:
         check_count("max_steps", self.max_steps, least=0)

@@ -20,6 +20,7 @@ from eventgraph.engine.results import RunResult, result_at
 from eventgraph.engine.scheduler import Fiber, Scheduler
 from eventgraph.engine.stream import StreamEvent
 from eventgraph.engine.visit import Visit
+from eventgraph.log.log import Log
 from eventgraph.log.threads import Threads
 
 if TYPE_CHECKING:
@@ -35,6 +36,9 @@ class Driver(Protocol):
 
     @property
     def bridge(self) -> "Bridge": ...
+
+    @property
+    def log(self) -> Log: ...
 
     def wake(self) -> None:
         """Have `Run.advance` called soon. From any OS thread."""
@@ -207,7 +211,7 @@ class Run:
         with suppress(EventgraphError):
             if queued := self.journal.seal():
                 self._threads.queue.wait(queued)
-            journal = self._threads.open(self.journal.name)
+            journal = self._threads.reopen(self._threads.lineage(self.journal.name))
             if journal.thread.owner == self._owner:
                 fault = fault_of(error) if isinstance(error, Exception) else None
                 journal.record(

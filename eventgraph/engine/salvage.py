@@ -3,23 +3,45 @@
 from collections.abc import Iterator
 
 from eventgraph.core.codec.outside import plain
-from eventgraph.core.events import Event
-from eventgraph.core.state import Frame
+from eventgraph.core.events import Event, Write
+from eventgraph.core.state import Frame, Thread
+from eventgraph.engine import subgraphs
 from eventgraph.engine.reading import Reader
 from eventgraph.engine.routing import update_events
 from eventgraph.engine.writing import caller_writes, written_value
 from eventgraph.graph.abandoned import AbandonedTask
-from eventgraph.graph.program import Program
+from eventgraph.graph.program import Program, Subgraph
 
 
-def salvage(program: Program, frame: Frame) -> list[Event]:
-    """The update that the graph's `on_abandon` asks for."""
-    if program.on_abandon is None:
-        return []
-    reader = Reader(program)
-    values = program.on_abandon(reader.state(frame.channels), list(_tasks(program, frame)))
-    writes = caller_writes(program, values, ignore_unknown=False)
-    return update_events(reader, frame.channels, writes) if writes else []
+def salvages(program: Program) -> bool:
+    """Whether the graph, or one inside it, has an `on_abandon`."""
+    inner = (plan.body for plan in program.nodes.values() if isinstance(plan.body, Subgraph))
+    return program.on_abandon is not None or any(salvages(body.program) for body in inner)
+
+
+def salvage(program: Program, thread: Thread) -> list[Event]:
+    """The update that the graph and its subgraphs ask for."""
+    writes = _kept(program, thread, thread.top)
+    return update_events(Reader(program), thread.top.channels, writes) if writes else []
+
+
+def _kept(program: Program, thread: Thread, frame: Frame) -> list[Write]:
+    writes: list[Write] = []
+    for (node, _), task in frame.in_order():
+        body = program.nodes[node].body
+        if task.inner is None or not (isinstance(body, Subgraph) and salvages(body.program)):
+            continue
+        if task.result is None:
+            inner = thread.frames[task.inner]
+            exports = inner.exports + _kept(body.program, thread, inner)
+            writes += subgraphs.outputs(program, node, body, exports)
+        elif program.on_abandon is None:  # Otherwise it is shown these, and decides.
+            writes += task.writes
+    if program.on_abandon:
+        state = Reader(program).state(frame.channels)
+        values = program.on_abandon(state, list(_tasks(program, frame)))
+        writes += caller_writes(program, values, ignore_unknown=False)
+    return writes
 
 
 def _tasks(program: Program, frame: Frame) -> Iterator[AbandonedTask]:

@@ -165,7 +165,7 @@ class Engine(BaseEngine):
 
 class _Driver:
     def __init__(self, engine: Engine, start: Start, *, streaming: bool) -> None:
-        self._engine = engine
+        self._engine, self.log = engine, engine.log
         self._bell: SimpleQueue[None] = SimpleQueue()
         self.run = Run(engine._threads, start, self, streaming=streaming)
         self._ctrl_c = OrderlyInterrupt(self.run)

@@ -47,13 +47,15 @@ class Visit:
         self.scope, self.frame = scope, run.journal.thread.frames[scope]
         self.emit, self.deadline = emit, deadline
         self.trace: list[str] = []
+        self.steps_left = 0
 
     def steps(self, steps_left: int) -> Fiber[Failed | Halted]:
         """Run steps until the graph ends, pauses or fails."""
         control = self.run.options.control if self.scope == ev.TOP else None
+        self.steps_left = steps_left
         while True:
             safe_point = control is not None and control.safe_point_requested
-            stop = gate(self.frame, steps_left=steps_left, safe_point=safe_point)
+            stop = gate(self.frame, steps_left=self.steps_left, safe_point=safe_point)
             if isinstance(stop, Breakpoint):
                 self.run.journal.record(ev.BreakpointHit(*stop, self.scope))
             elif stop:
@@ -63,7 +65,7 @@ class Visit:
             elif trouble := (yield from self._step()):
                 return trouble
             else:
-                steps_left -= 1
+                self.steps_left -= 1
                 if control and self.run.streaming:
                     yield Sleep(0)  # Let the consumer see this step, and stop the run on it.
 

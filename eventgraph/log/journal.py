@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from copy import copy
 
 from eventgraph.core import events as ev
@@ -66,6 +67,8 @@ class Journal:
         self.is_new = not start.thread.position
         self.broken: BaseException | None = None
         """Why nothing more can be committed: a commit failed, or recording was cut short."""
+        self.on_commit: Callable[[list[ev.Event]], None] | None = None
+        """Hears each commit's events once it is queued, so what it queues is stored no sooner."""
         self._target, self._hash = target, start.hash
         self._queue, self._topologies = queue, topologies
         self.lock = threading.RLock()
@@ -137,7 +140,10 @@ class Journal:
             self._queue.wait(self._unchecked[0])  # The first commit gives the thread its id.
             self.check()
         try:
+            events = self._buffer
             self._unchecked.append(self._queue.submit(self._take_append(time_us)))
+            if self.on_commit:
+                self.on_commit(events)
         except BaseException as error:
             self.broken = error
             raise

@@ -12,7 +12,7 @@ from eventgraph.core.events import AnyEvent, Event, Forked
 from eventgraph.core.state import Thread
 from eventgraph.log.chain import commit_hash, root_hash, snapshot_digest
 from eventgraph.log.positions import LATEST, checkpoint_id
-from eventgraph.log.store import Commit, Store, ThreadRow
+from eventgraph.log.store import Call, Commit, Store, ThreadRow
 
 _PAGE_COMMITS = 256
 
@@ -48,6 +48,11 @@ class Lineage:
     def holder(self, position: int) -> ThreadRow:
         """The thread, ours or an ancestor, that stores this position."""
         return next(row for row, last in self._segments if position <= last)
+
+    def child(self, position: int) -> ThreadRow | None:
+        """The thread delegated to at this position: our own, or else the nearest ancestor's."""
+        callers = (row for row, last in reversed(self._segments) if position <= last)
+        return next(filter(None, (self._store.child(Call(r.id, position)) for r in callers)), None)
 
     def hash_before(self, position: int) -> bytes:
         """What the commit that starts at `position` follows in the chain."""

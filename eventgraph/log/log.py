@@ -12,6 +12,7 @@ from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
 from eventgraph.log import timeline
 from eventgraph.log.answers import check_answers
+from eventgraph.log.children import delegations
 from eventgraph.log.effects import EffectRecord, effects
 from eventgraph.log.listing import list_threads
 from eventgraph.log.positions import LATEST, check_thread_id
@@ -19,6 +20,7 @@ from eventgraph.log.sqlite.store import SqliteStore
 from eventgraph.log.store import Durability, Query
 from eventgraph.log.threads import Threads, busy
 from eventgraph.log.views import (
+    Child,
     Entry,
     Step,
     ThreadInfo,
@@ -113,6 +115,15 @@ class Log:
         """The effects begun past position `after`, each with its whole arguments and its end."""
         return effects(self._threads.lineage(thread), self._threads.topologies, min(after, LATEST))
 
+    def children(self, thread: str) -> list[Child]:
+        """The subagents' threads that it delegated to, in order. A fork has those it inherits."""
+        lineage = self._threads.lineage(thread)
+        return [
+            Child(row.name, start.agent, len(self._threads.callers(row)), start.call_id)
+            for _, start, row in delegations(lineage)
+            if (named := self._threads.store.find(row.name)) and named.id == row.id
+        ]
+
     def changes(self, *, timeout: float) -> Iterator[bool]:
         """Yields True at once and after each commit by any process; False after each `timeout`."""
         seen: object = None
@@ -145,10 +156,11 @@ class Log:
         return plain_state_of(thread, journal.thread, journal.status)
 
     def delete(self, thread: str) -> None:
-        """Delete a thread that is not running. Its forks stay whole."""
+        """Delete a thread that is not running, with its children. Its forks stay whole."""
         check_thread_id(thread)
         store = self._threads.store
         row = store.find(thread) or self._threads.lineage(thread).row
+        self._threads.check_own(row)
         last = store.commit_at(row.id, LATEST)
         try:
             running = self._threads.load(self._threads.lineage(thread))[1] is Status.RUNNING

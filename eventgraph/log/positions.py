@@ -20,6 +20,10 @@ def check_thread_id(thread: str) -> None:
         )
 
 
+def child_thread_id(parent: str, agent: str, position: int) -> str:
+    return f"{parent}/{agent}.{position}"
+
+
 def checkpoint_id(thread: str, position: int) -> str:
     return f"{thread}@{position}"
 

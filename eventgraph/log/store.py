@@ -22,6 +22,8 @@ class ThreadRow(Struct, frozen=True):
     """The positions up to here are the parent's."""
     reached: int = 0
     """A position that the thread is known to have, so that a lost tail is noticed."""
+    caller: int | None = None
+    """The thread that delegated to this one."""
 
 
 class Head(Struct, frozen=True, gc=False):
@@ -69,12 +71,20 @@ class Snapshot(Struct, frozen=True):
     digest: bytes
 
 
+class Call(Struct, frozen=True):
+    """The place in a thread at which it delegated."""
+
+    caller: int
+    position: int
+
+
 class NewThread(Struct, frozen=True):
     name: str
     parent: int | None = None
     base: int = 0
     deleted: bool = False
     """It is only for forks to stand on, and does not take its name."""
+    call: Call | None = None
 
 
 class Append(Struct, frozen=True):
@@ -98,6 +108,7 @@ class Listing(Struct, frozen=True):
     """This and the next two come from the thread's last commit, not from the cache."""
     step: int
     time_us: int
+    caller: str | None
 
 
 class Query(Struct, frozen=True, kw_only=True):
@@ -108,6 +119,7 @@ class Query(Struct, frozen=True, kw_only=True):
     parent: str | None = None
     name_contains: str | None = None
     with_interrupts: bool = False
+    """Only threads whose questions are answered on them, which a child's are not."""
     since_us: int | None = None
     before_us: int | None = None
     oldest_first: bool = False
@@ -131,6 +143,9 @@ class Store(Protocol):
 
     def row(self, thread: int) -> ThreadRow | None:
         """Also finds a deleted thread that forks still stand on."""
+
+    def child(self, call: Call) -> ThreadRow | None:
+        """The thread delegated to there. Also finds a deleted one that its caller's forks need."""
 
     def heads(self) -> Sequence[Head]:
         """Every thread that `row` finds, each before its forks."""
@@ -157,7 +172,10 @@ class Store(Protocol):
         """Repair a summary, unless the thread has moved on."""
 
     def delete(self, thread: int, expected: bytes | None) -> bool:
-        """Delete the thread if its last commit has that hash, keeping what its forks need."""
+        """Delete the thread and its children, if its last commit has that hash.
+
+        What its forks need is kept.
+        """
 
     def edit(self) -> AbstractContextManager["Editor"]:
         """Keep other writers waiting, for changes that are stored whole or not at all."""

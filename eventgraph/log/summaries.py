@@ -41,4 +41,5 @@ def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:
         updated=to_time(listing.summary.time_us),
         interrupts=[Interrupt(id, at[0], plain(v), at, kind, why) for id, v, at, kind, why in rows],
         forked_from=listing.parent and checkpoint_id(listing.parent, listing.base),
+        delegated_by=listing.caller,
     )

@@ -2,18 +2,24 @@
 
 import os
 
-from eventgraph.core.errors import ThreadBusy, ThreadExists, UnknownThread, suggest
+from eventgraph.core.errors import ThreadBusy, ThreadExists, UnknownThread, ValidationError, suggest
 from eventgraph.core.events import Forked
 from eventgraph.core.fold import settled_status
-from eventgraph.core.state import Thread
+from eventgraph.core.state import Delegate, Thread
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.log.chain import root_hash
 from eventgraph.log.commits import CommitQueue
 from eventgraph.log.journal import Journal
 from eventgraph.log.lineage import Lineage
-from eventgraph.log.positions import LATEST, check_thread_id, new_thread_id
+from eventgraph.log.positions import (
+    LATEST,
+    check_thread_id,
+    checkpoint_id,
+    child_thread_id,
+    new_thread_id,
+)
 from eventgraph.log.replay import Replayed, replay
-from eventgraph.log.store import NewThread, Query, Store
+from eventgraph.log.store import Call, NewThread, Query, Store, ThreadRow
 from eventgraph.log.topologies import Topologies
 
 _NAMES_SUGGESTED_FROM = 200
@@ -57,11 +63,46 @@ class Threads:
             # The owner did not die: it finished while we were reading.
 
     def open(self, name: str, *, create: bool = False) -> Journal:
-        """A journal at the thread's end. Raises `ThreadBusy` if the thread is running."""
+        """A journal at the end of a thread that is neither running nor a delegated child."""
         check_thread_id(name)
         if create and self.store.find(name) is None:
-            return self.journal(name, NewThread(name), Replayed(Thread(), root_hash(name)))
+            return self._begin(NewThread(name))
         lineage = self.lineage(name)
+        self.check_own(lineage.row)
+        return self.reopen(lineage)
+
+    def open_child(self, parent: Journal, delegate: Delegate) -> Journal:
+        """A journal for a child of `parent`. One that `parent` only inherited is forked first."""
+        call = Call(parent.id, delegate.position)
+        if row := self.store.child(call):
+            return self.reopen(Lineage(self.store, row))
+        name = child_thread_id(parent.name, delegate.start.agent, delegate.position)
+        if self.store.find(name):
+            message = f"A child needs the name {name!r}, which is taken. Delete that thread."
+            raise ThreadExists(message, thread=name)
+        if delegate.reached and (row := self.lineage_of(parent.id).child(delegate.position)):
+            source = Lineage(self.store, row)
+            at = checkpoint_id(row.name, min(delegate.reached, source.length()))
+            return self._fork(source, at, name, call)
+        return self._begin(NewThread(name, call=call))
+
+    def check_own(self, row: ThreadRow) -> None:
+        """Raise `ValidationError` if the thread is a delegated child."""
+        if callers := self.callers(row):
+            raise ValidationError(
+                f"Thread {row.name!r} is a delegated child, so it can only be read or forked. Run, "
+                f"answer or delete {callers[-1].name!r} instead. Nothing was stored.",
+                thread=row.name,
+            )
+
+    def callers(self, row: ThreadRow) -> list[ThreadRow]:
+        """The thread that delegated to this one, then the one above that, and so on."""
+        caller = self.store.row(row.caller) if row.caller and row.caller < row.id else None
+        return [caller, *self.callers(caller)] if caller else []
+
+    def reopen(self, lineage: Lineage) -> Journal:
+        """A journal at the thread's end. Raises `ThreadBusy` if the thread is running."""
+        name = lineage.row.name
         replayed, status = self.load(lineage)
         if status is Status.RUNNING:
             raise busy(name)
@@ -70,13 +111,16 @@ class Threads:
         return journal
 
     def fork(self, name: str, at: int | str | None, to: str | None) -> Journal:
-        """Store a fork, and return its journal."""
+        """Store a fork, with forks of the children under way there, and return its journal."""
         to = new_thread_id() if to is None else to
         check_thread_id(to)
-        lineage = self.lineage(name)
+        return self._fork(self.lineage(name), at, to, None)
+
+    def _fork(self, lineage: Lineage, at: int | str | None, to: str, call: Call | None) -> Journal:
+        name = lineage.row.name
         replayed = replay(lineage, self.topologies, at)
         replayed.folded_bytes = 0  # No snapshot: a fork's size does not depend on its history.
-        target = NewThread(to, lineage.row.id, replayed.thread.position)
+        target = NewThread(to, lineage.row.id, replayed.thread.position, call=call)
         journal = self.journal(to, target, replayed)
         journal.record(Forked(name, os.urandom(8).hex()))
         try:
@@ -87,7 +131,14 @@ class Threads:
                 raise  # The parent was redacted or replaced meanwhile.
             message = f"Thread {to!r} exists already. Give the fork another name, or none."
             raise ThreadExists(message, thread=to) from None
+        for delegate in journal.thread.delegates():
+            if delegate.reached and delegate.start.thread is None:
+                self.open_child(journal, delegate)
+        journal.status = journal.thread.status
         return journal
+
+    def _begin(self, new: NewThread) -> Journal:
+        return self.journal(new.name, new, Replayed(Thread(), root_hash(new.name)))
 
     def journal(self, name: str, target: int | NewThread, start: Replayed) -> Journal:
         return Journal(name, target, start, self.queue, self.topologies)

@@ -76,6 +76,18 @@ class ThreadInfo:
     interrupts: list[Interrupt]
     forked_from: str | None
     """For a fork, the checkpoint id that it was taken at."""
+    delegated_by: str | None = None
+    """For a subagent's thread, its parent, which alone continues it."""
+
+
+class Child(Struct, frozen=True):
+    """A subagent's thread. It is plain data, which can be stored and used in another process."""
+
+    thread: str
+    agent: str
+    depth: int = 0
+    """How many parents stand above it."""
+    tool_call_id: str | None = None
 
 
 class Step(Struct, frozen=True):

@@ -30,10 +30,13 @@ CREATE TABLE threads (
     parent INTEGER REFERENCES threads,
     base INTEGER NOT NULL,
     created_us INTEGER NOT NULL,
-    deleted INTEGER NOT NULL DEFAULT 0
+    deleted INTEGER NOT NULL DEFAULT 0,
+    caller INTEGER REFERENCES threads,
+    call INTEGER
 );
 CREATE UNIQUE INDEX threads_by_name ON threads (name) WHERE NOT deleted;
 CREATE INDEX threads_by_parent ON threads (parent) WHERE parent IS NOT NULL;
+CREATE UNIQUE INDEX threads_by_call ON threads (caller, call) WHERE caller IS NOT NULL;
 
 CREATE TABLE commits (
     id INTEGER PRIMARY KEY,  -- (thread << 32) + position

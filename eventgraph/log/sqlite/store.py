@@ -17,6 +17,7 @@ from eventgraph.log.sqlite.owners import Owners
 from eventgraph.log.sqlite.schema import commit_id, last_commit
 from eventgraph.log.store import (
     Append,
+    Call,
     Commit,
     Durability,
     Editor,
@@ -31,7 +32,7 @@ from eventgraph.log.store import (
 T = TypeVar("T")
 
 _THREAD = """
-SELECT id, name, parent, base, coalesce(CAST(position AS INTEGER), 0)
+SELECT id, name, parent, base, coalesce(CAST(position AS INTEGER), 0), caller
 FROM threads LEFT JOIN summaries ON thread = id WHERE
 """
 _COMMIT = "position, last, step, time_us, CAST(events AS BLOB), hash"
@@ -49,9 +50,10 @@ FROM threads t LEFT JOIN commits c ON c.id = ({last_commit("t.id", "id")})
 ORDER BY t.id
 """
 _LISTING = f"""
-SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us,
+SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us, k.name,
        s.position, s.time_us, s.status, s.graph, s.owner, CAST(s.interrupts AS BLOB)
 FROM summaries s JOIN threads t ON t.id = s.thread LEFT JOIN threads p ON p.id = t.parent
+LEFT JOIN threads k ON k.id = t.caller
 CROSS JOIN commits c ON c.id = ({last_commit("t.id", "id")})
 WHERE NOT t.deleted
 """
@@ -98,6 +100,10 @@ class SqliteStore:
     def row(self, thread: int) -> ThreadRow | None:
         return self._one(ThreadRow, f"{_THREAD} id = ?", (thread,))
 
+    def child(self, call: Call) -> ThreadRow | None:
+        sql = f"{_THREAD} caller = ? AND call = ?"
+        return self._one(ThreadRow, sql, (call.caller, call.position))
+
     def heads(self) -> Sequence[Head]:
         return [Head(*row) for row in self._reader.rows(_HEADS)]
 
@@ -125,7 +131,7 @@ class SqliteStore:
         values = msgspec.structs.asdict(query)
         terms = [term for name, term in _FILTERS.items() if values[name] is not None]
         if query.with_interrupts:
-            terms.append("s.interrupts IS NOT NULL")
+            terms.append("s.interrupts IS NOT NULL AND t.caller IS NULL")
         if query.with_interrupts or query.status not in (None, "completed"):
             terms.append("s.status != 'completed'")  # Says that the partial index serves.
         beyond, order = (">", "ASC") if query.oldest_first else ("<", "DESC")
@@ -136,7 +142,7 @@ class SqliteStore:
             )
         sql = f"{' AND '.join([_LISTING, *terms])} ORDER BY s.time_us {order}, t.name {order}"
         return [
-            self._checked(Listing, (*row[:4], self._checked(Summary, row[7:]), *row[4:7]))
+            self._checked(Listing, (*row[:4], self._checked(Summary, row[8:]), *row[4:8]))
             for row in self._reader.rows(f"{sql} LIMIT :limit", values | {"limit": limit})
         ]
 

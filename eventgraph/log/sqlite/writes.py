@@ -22,6 +22,11 @@ WITH RECURSIVE line (id, parent, base) AS (
 )
 SELECT ({last_commit("line.id", "hash", "?2")}) FROM line WHERE base < ?2
 """
+_FAMILY = """
+WITH RECURSIVE family (id) AS (SELECT ?1 UNION SELECT t.id FROM threads t, family f
+                               WHERE t.caller = f.id)
+SELECT id FROM family
+"""
 
 
 def add_commit(connection: apsw.Connection, append: Append) -> int | None:
@@ -30,10 +35,11 @@ def add_commit(connection: apsw.Connection, append: Append) -> int | None:
         if isinstance(target, NewThread):
             if target.parent is not None and _fork_point(connection, target) != append.expected:
                 return None  # The parent was deleted or redacted since it was read.
+            call = astuple(target.call) if target.call else (None, None)
             connection.execute(
-                "INSERT INTO threads (name, parent, base, deleted, created_us)"
-                " VALUES (?, ?, ?, ?, ?)",
-                (*astuple(target), commit.time_us),
+                "INSERT INTO threads (name, parent, base, deleted, caller, call, created_us)"
+                " VALUES (?, ?, ?, ?, ?, ?, ?)",
+                (target.name, target.parent, target.base, target.deleted, *call, commit.time_us),
             )
             thread, expected = connection.last_insert_rowid(), None
         elif append.summary and not _is_live(connection, target):
@@ -76,11 +82,11 @@ def repair_summary(connection: apsw.Connection, thread: int, summary: Summary) -
 def delete_thread(connection: apsw.Connection, thread: int, expected: bytes | None) -> bool:
     if connection.execute(_LAST_HASH, (thread,)).get != expected:
         return False
-    connection.execute("UPDATE threads SET deleted = 1 WHERE id = ?", (thread,))
-    connection.execute("DELETE FROM summaries WHERE thread = ?", (thread,))
-    ancestor: int | None = thread
-    while ancestor is not None:
-        ancestor = _prune(connection, ancestor)
+    connection.execute(f"UPDATE threads SET deleted = 1 WHERE id IN ({_FAMILY})", (thread,))
+    connection.execute(f"DELETE FROM summaries WHERE thread IN ({_FAMILY})", (thread,))
+    unneeded = [thread]
+    while unneeded:
+        unneeded += _prune(connection, unneeded.pop())
     return True
 
 
@@ -102,19 +108,24 @@ def _already_stored(connection: apsw.Connection, append: Append) -> int | None:
     return thread
 
 
-def _prune(connection: apsw.Connection, thread: int) -> int | None:
-    """Remove what no fork needs of a deleted thread. If that is all of it, gives its parent."""
-    parent, deleted, needed = connection.execute(
-        "SELECT parent, deleted, (SELECT max(base) FROM threads WHERE parent = ?1)"
-        " FROM threads WHERE id = ?1",
+def _prune(connection: apsw.Connection, thread: int) -> list[int]:
+    """Remove what no fork needs of a deleted thread. Gives the threads that it has let go of.
+
+    A child is kept whole for as long as the event that delegated to it is.
+    """
+    parent, is_loose, needed = connection.execute(
+        "SELECT parent, deleted AND caller IS NULL,"
+        " (SELECT max(base) FROM threads WHERE parent = ?1) FROM threads WHERE id = ?1",
         (thread,),
     ).get or (None, False, None)
-    if not deleted:
-        return None
+    if not is_loose:
+        return []
+    sql = "UPDATE threads SET caller = NULL WHERE caller = ? AND call > ? RETURNING id"
+    children = [child for (child,) in connection.execute(sql, (thread, needed or 0))]
     unneeded = f"id > {commit_id('?1', '?2')} AND id <= {commit_id('?1', str(POSITION_MAX))}"
     for rows in (f"commits WHERE {unneeded}", "snapshots WHERE thread = ?1 AND position > ?2"):
         connection.execute(f"DELETE FROM {rows}", (thread, needed or 0))
     if needed is not None:
-        return None
+        return children
     connection.execute("DELETE FROM threads WHERE id = ?", (thread,))
-    return parent
+    return children if parent is None else [parent, *children]
