@@ -1,16 +1,52 @@
-"""Tools, and ready-made graphs in which a model uses them."""
+"""Tools, ready-made graphs in which a model uses them, and typed subagents."""
 
 from eventgraph.agents.executor import plan_empty
 from eventgraph.agents.plan_execute import create_plan_execute_graph, plan_execute_node_types
 from eventgraph.agents.react import create_react_graph
+from eventgraph.agents.subagents.agent import TypedAgent
+from eventgraph.agents.subagents.bound import BoundAgent
+from eventgraph.agents.subagents.delegation import Delegation
+from eventgraph.agents.subagents.outcomes import (
+    Blocked,
+    Failed,
+    NotStarted,
+    Outcome,
+    OutputInvalid,
+    Refused,
+    Reported,
+    StepLimitReached,
+    Suspended,
+    TokenLimitReached,
+)
+from eventgraph.agents.subagents.team import SubagentRefused
 from eventgraph.agents.tools.definition import Tool, tool
 from eventgraph.agents.tools.mcp import McpTools
 from eventgraph.agents.tools.results import ToolError
+from eventgraph.core.errors import InvalidResume, NothingToRecover, ValidationError
+from eventgraph.log.views import Child
 
 __all__ = [
+    "Blocked",
+    "BoundAgent",
+    "Child",
+    "Delegation",
+    "Failed",
+    "InvalidResume",
     "McpTools",
+    "NotStarted",
+    "NothingToRecover",
+    "Outcome",
+    "OutputInvalid",
+    "Refused",
+    "Reported",
+    "StepLimitReached",
+    "SubagentRefused",
+    "Suspended",
+    "TokenLimitReached",
     "Tool",
     "ToolError",
+    "TypedAgent",
+    "ValidationError",
     "create_plan_execute_graph",
     "create_react_graph",
     "plan_empty",

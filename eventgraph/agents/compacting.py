@@ -5,6 +5,7 @@ from typing import Any
 
 from eventgraph.agents.loop import State, ToolLoop, Writes
 from eventgraph.agents.model import Model
+from eventgraph.agents.subagents.team import Team
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.engine.context import Context
 from eventgraph.engine.options import check_count
@@ -18,7 +19,12 @@ class CompactingLoop(ToolLoop):
     """The summary replaces the old messages in the state. Earlier steps still hold them."""
 
     def __init__(
-        self, model: Model, tools: Iterable[Callable[..., Any]], channel: str, max_tokens: int
+        self,
+        model: Model,
+        tools: Iterable[Callable[..., Any]],
+        channel: str,
+        team: Team | None,
+        max_tokens: int,
     ) -> None:
         check_count("compact_at", max_tokens, least=1)
         if isinstance(model.provider, Supervisor):
@@ -26,7 +32,7 @@ class CompactingLoop(ToolLoop):
                 "A profile sends its epoch and trims nothing, so `compact_at` cannot serve it. "
                 "Have the host append a summary, and activate an epoch that starts there."
             )
-        super().__init__(model, tools, channel)
+        super().__init__(model, tools, channel, team)
         self._max_tokens = max_tokens
 
     async def _reply(self, state: State, ctx: Context) -> Writes:

@@ -1,6 +1,7 @@
 """The executor of plan-and-execute: a subgraph that carries out the first step of the plan."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any, TypedDict
 
@@ -8,6 +9,7 @@ from eventgraph.agents.loop import STEPS_PER_ROUND, State, ToolLoop, Writes
 from eventgraph.agents.model import Model
 from eventgraph.core.topology import END, START
 from eventgraph.engine.options import check_count
+from eventgraph.graph.abandoned import AbandonedTask
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.channels import Channel, append
 from eventgraph.models.messages import Message
@@ -35,7 +37,8 @@ def executor_graph(model: Model, tools: Iterable[Callable[..., Any]], max_calls:
 
     loop = ToolLoop(model, tools, _SCRATCH)
     steps = STEPS_PER_ROUND * max_calls + 2
-    graph = Graph(SHARED_CHANNELS | loop.channels, name="executor", max_steps=steps)
+    channels, on_abandon = SHARED_CHANNELS | loop.channels, partial(_on_abandon, loop)
+    graph = Graph(channels, name="executor", max_steps=steps, on_abandon=on_abandon)
     graph.add_node("begin", _begin)
     loop.add_to(graph, then="finish")
     graph.add_node("finish", _finish)
@@ -68,6 +71,16 @@ def _finish(state: State) -> Writes:
     return {"plan": rest, "past_steps": [PastStep(step=step, result=_result(state[_SCRATCH]))]}
 
 
+def _on_abandon(loop: ToolLoop, state: State, tasks: list[AbandonedTask]) -> Writes:
+    """Keep the results of the step's tools, as a past step."""
+    messages = [*state[_SCRATCH], *loop.on_abandon(state, tasks).get(_SCRATCH, ())]
+    results = [message for message in messages if message.role == "tool"]
+    if not (results and state["plan"]):
+        return {}
+    result = f"The step was abandoned. Its tool results were:\n{_listed(results)}"
+    return {"past_steps": [PastStep(step=state["plan"][0], result=result)]}
+
+
 def _result(messages: Sequence[Message]) -> str:
     if messages[-1].role == "assistant":
         return messages[-1].content
@@ -75,7 +88,11 @@ def _result(messages: Sequence[Message]) -> str:
     return (
         f"The step is unfinished: it reached the limit of {_replies(messages)} model calls "
         "(max_step_iterations). The last tool results were:\n"
-    ) + "\n".join(f"{message.name}: {message.content}" for message in reversed(last_results))
+    ) + _listed(reversed(last_results))
+
+
+def _listed(results: Iterable[Message]) -> str:
+    return "\n".join(f"{message.name}: {message.content}" for message in results)
 
 
 def _replies(messages: Sequence[Message]) -> int:

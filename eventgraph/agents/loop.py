@@ -1,13 +1,14 @@
 """The loop that every agent is built on: the model replies, its calls run, it replies again."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Container, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from eventgraph.agents.conversation import open_calls, sendable
 from eventgraph.agents.model import Model
 from eventgraph.agents.tools.definition import by_name
 from eventgraph.agents.tools.results import error_result, result
 from eventgraph.agents.tools.running import effect_key, run_call
+from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.topology import END
 from eventgraph.engine.context import Context
 from eventgraph.graph.abandoned import AbandonedTask
@@ -16,6 +17,9 @@ from eventgraph.graph.channels import Channel, append
 from eventgraph.graph.commands import Command, Send
 from eventgraph.models.channel import Messages
 from eventgraph.models.messages import Message, ToolCall
+
+if TYPE_CHECKING:
+    from eventgraph.agents.subagents.team import Team
 
 State = Mapping[str, Any]
 Writes = dict[str, Any]
@@ -33,9 +37,18 @@ class ToolLoop:
     waiting alone for its approval, and written in call order.
     """
 
-    def __init__(self, model: Model, tools: Iterable[Callable[..., Any]], channel: str) -> None:
-        self.model, self._tools, self._channel = model, by_name(tools), channel
-        self._specs = tuple(tool.spec for tool in self._tools.values())
+    def __init__(
+        self,
+        model: Model,
+        tools: Iterable[Callable[..., Any]],
+        channel: str,
+        team: "Team | None" = None,
+    ) -> None:
+        self.model, self.team, self._tools, self._channel = model, team, by_name(tools), channel
+        self._tasks = team.specs if team else {}
+        for name in self._tools.keys() & self._tasks.keys():
+            raise InvalidArgument(f"The subagents need the tool name {name!r}. Rename that tool.")
+        self._specs = (*(tool.spec for tool in self._tools.values()), *self._tasks.values())
         self.channels = {channel: Channel(Messages, reducer=append), _CALL: Channel(ToolCall)}
 
     def add_to(self, graph: Graph, *, then: str = END) -> None:
@@ -52,7 +65,7 @@ class ToolLoop:
         """Give each open call its result: the real one, if the tool ran."""
         begun = {task.input[_CALL].id: task for task in tasks if task.input}
         calls = open_calls(state[self._channel])
-        results = [_salvage(call, begun.get(call.id)) for call in calls]
+        results = [_salvage(call, begun.get(call.id), self._tasks) for call in calls]
         return {self._channel: results} if results else {}
 
     async def _reply(self, state: State, ctx: Context) -> Writes:
@@ -68,19 +81,24 @@ class ToolLoop:
         return Command(sends=sends) if sends else Command(goto="model")
 
     def _run_call(self, state: State, ctx: Context) -> Writes | Awaitable[Writes]:
-        message = run_call(ctx, self._tools, state[_CALL], self.model.provider)
+        call, tools = state[_CALL], self._tools
+        if self.team and call.name not in tools:
+            tools = tools | self.team.tools_for(call, state[self._channel])
+        message = run_call(ctx, tools, call, self.model.provider)
         return {self._channel: [message]} if isinstance(message, Message) else self._await(message)
 
     async def _await(self, message: Awaitable[Message]) -> Writes:
         return {self._channel: [await message]}
 
 
-def _salvage(call: ToolCall, task: AbandonedTask | None) -> Message:
+def _salvage(call: ToolCall, task: AbandonedTask | None, task_tools: Container[str]) -> Message:
     if task and task.writes:
         message: Message = task.writes[0][1][0]
         return message
     if task and effect_key(call) in task.results:
         return result(call, task.results[effect_key(call)])
+    if task and call.name in task_tools:
+        return error_result(call, "The subagent was abandoned. It may have done part of the task.")
     if task and task.in_doubt:
         return error_result(call, "The call was interrupted. It may or may not have taken effect.")
     if task and task.results:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -23,6 +24,8 @@ class Model:
     name: str = ""
     """Empty means the provider's."""
     phase: Phase = ""
+    schema: dict[str, Any] | None = None
+    """Of its replies, for a server that can hold a model to one."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.provider, Provider):
@@ -35,7 +38,7 @@ class Model:
         self, ctx: Context, messages: Iterable[Message], tools: tuple[ToolSpec, ...] = ()
     ) -> Message:
         system = [Message("system", self.instructions)] if self.instructions else []
-        request = Request((*system, *messages), tools, model=self.name)
+        request = Request((*system, *messages), tools, model=self.name, schema=self.schema)
         provider = self.provider
         if isinstance(provider, Supervisor):
             provider = provider.serving(Speaker(self.instructions, self.phase))

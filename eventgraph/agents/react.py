@@ -6,6 +6,9 @@ from typing import Any
 from eventgraph.agents.compacting import CompactingLoop
 from eventgraph.agents.loop import STEPS_PER_ROUND, State, ToolLoop
 from eventgraph.agents.model import Model
+from eventgraph.agents.subagents.agent import Subagent
+from eventgraph.agents.subagents.delegation import Delegation
+from eventgraph.agents.subagents.graphs import team_of
 from eventgraph.core.topology import START
 from eventgraph.engine.options import check_count
 from eventgraph.graph.builder import Graph
@@ -19,6 +22,8 @@ def create_react_graph(
     instructions: str = "",
     max_model_calls: int = 50,
     compact_at: int | None = None,
+    subagents: Iterable[Subagent] = (),
+    delegation: Delegation | None = None,
     name: str = "react",
 ) -> Graph:
     """An agent over the channel `messages`, whose answer is the output's `final_response`.
@@ -26,13 +31,15 @@ def create_react_graph(
     `instructions` precede each request as a system message, and are not part of the state. After
     `max_model_calls` the run pauses as `step_limit`, and each `resume` allows as many again.
     Past `compact_at` tokens, `compact_history` shortens `messages` before the next call.
+    The model can give tasks to `subagents`, within the bounds of `delegation`.
     """
     check_count("max_model_calls", max_model_calls, least=1)
     model = Model(provider, instructions)
+    team = team_of(subagents, provider, delegation or Delegation())
     if compact_at is None:
-        loop = ToolLoop(model, tools, "messages")
+        loop = ToolLoop(model, tools, "messages", team)
     else:
-        loop = CompactingLoop(model, tools, "messages", compact_at)
+        loop = CompactingLoop(model, tools, "messages", team, compact_at)
     graph = Graph(
         loop.channels,
         name=name,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from eventgraph.core.errors import EventgraphError
 from eventgraph.core.state import Task
 from eventgraph.engine.context import Context
+from eventgraph.engine.control import RunControl
 from eventgraph.engine.outcomes import STOPPED, Halt, Halted, Outcome, raised, refused
 from eventgraph.engine.writing import result_of
 from eventgraph.graph.program import Function
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 
 class Attempt:
     """Runs on any OS thread or event loop, and reports its outcome to its run."""
+
+    children: tuple[RunControl, ...] = ()
+    """Of the child threads that it runs, which are cancelled with it."""
 
     def __init__(self, task: "TaskRunner", function: Function, number: int) -> None:
         self.task: TaskRunner = task
@@ -114,6 +118,8 @@ class Attempt:
     def cancel(self) -> None:
         if self.interrupt:
             self.interrupt()
+        for child in self.children:
+            child.cancel()
 
     def give_up(self) -> Outcome:
         self.is_over = True

@@ -90,11 +90,10 @@ class Link:
             if own := given.get("control"):
                 own._cancellers.add(control.cancel)
                 stack.callback(own._cancellers.discard, control.cancel)
-            if not attempt.function.is_async and attempt.interrupt is None:
-                attempt.interrupt = control.cancel  # A coroutine is cancelled as any other.
-                stack.callback(setattr, attempt, "interrupt", None)
-            if attempt.is_over or attempt.run.is_stopping or (own and own.cancelled):
-                control.cancel()
+                if own.cancelled:
+                    control.cancel()
+            with attempt.recording(new_work=True):
+                attempt.children += (control,)
             steps_left = attempt.task.visit.steps_left
             yield given | {
                 "max_steps": min(given.get("max_steps", steps_left), steps_left),

@@ -3,25 +3,30 @@
 from collections.abc import Iterator
 
 from eventgraph.core.events import ChildAdvanced, ChildStarted
+from eventgraph.core.state import Delegate
 from eventgraph.log.lineage import Lineage
 from eventgraph.log.store import ThreadRow
 from eventgraph.log.timeline import entries
 
 
-def delegations(lineage: Lineage) -> Iterator[tuple[int, ChildStarted, ThreadRow]]:
-    """Each child, with the position and the event that started it."""
-    starts: dict[int, ChildStarted] = {}
-    latest: dict[tuple[object, ...], int] = {}
-    heard_of: set[int] = set()
+def delegates(lineage: Lineage) -> list[Delegate]:
+    """What the thread has logged of each child of its own, over its whole history."""
+    found: list[Delegate] = []
+    latest: dict[tuple[object, ...], Delegate] = {}
     for entry in entries(lineage, 0):
         if isinstance(event := entry.event, ChildStarted | ChildAdvanced):
             name = event.scope, event.node, event.send, event.slot
-            if isinstance(event, ChildAdvanced):
-                heard_of.add(latest[name])
-            else:
-                starts[entry.position], latest[name] = event, entry.position
-    for position, start in starts.items():
-        row = lineage.child(position)
+            if isinstance(event, ChildStarted):
+                latest[name] = Delegate(entry.position, event, event.reached)
+                found.append(latest[name])
+            latest[name].reached = event.reached
+    return [delegate for delegate in found if delegate.start.thread is None]
+
+
+def children(lineage: Lineage) -> Iterator[tuple[Delegate, ThreadRow]]:
+    """Those that are stored, with their rows. A fork's may be deleted ones."""
+    for delegate in delegates(lineage):
+        row = lineage.child(delegate.position)
         # A fork taken before a child's first commit has no share in that child.
-        if row and (position in heard_of or row.caller == lineage.row.id):
-            yield position, start, row
+        if row and (delegate.reached or row.caller == lineage.row.id):
+            yield delegate, row

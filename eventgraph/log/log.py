@@ -12,7 +12,7 @@ from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
 from eventgraph.log import timeline
 from eventgraph.log.answers import check_answers
-from eventgraph.log.children import delegations
+from eventgraph.log.children import children
 from eventgraph.log.effects import EffectRecord, effects
 from eventgraph.log.listing import list_threads
 from eventgraph.log.positions import LATEST, check_thread_id
@@ -117,11 +117,11 @@ class Log:
 
     def children(self, thread: str) -> list[Child]:
         """The subagents' threads that it delegated to, in order. A fork has those it inherits."""
-        lineage = self._threads.lineage(thread)
+        threads = self._threads
         return [
-            Child(row.name, start.agent, len(self._threads.callers(row)), start.call_id)
-            for _, start, row in delegations(lineage)
-            if (named := self._threads.store.find(row.name)) and named.id == row.id
+            Child(row.name, logged.start.agent, len(threads.callers(row)), logged.start.call_id)
+            for logged, row in children(threads.lineage(thread))
+            if (living := threads.store.find(row.name)) and living.id == row.id
         ]
 
     def changes(self, *, timeout: float) -> Iterator[bool]:

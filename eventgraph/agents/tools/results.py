@@ -12,6 +12,12 @@ class ToolError(EventgraphError):
     """Raise it in a tool to give the model just this message as an error result."""
 
 
+class Escalation(EventgraphError):
+    """An async tool's error that fails the run, in place of going to the model."""
+
+    retryable = True
+
+
 def failure(error: Exception | SystemExit) -> dict[str, str]:
     """The outcome of a tool that raised. That of one that returned is its text."""
     fault = fault_of(error)

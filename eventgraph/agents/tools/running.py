@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from eventgraph.agents.tools.approval import approved_arguments
 from eventgraph.agents.tools.definition import Tool
 from eventgraph.agents.tools.jsontypes import to_text
-from eventgraph.agents.tools.results import ToolError, error_result, failure, result
+from eventgraph.agents.tools.results import Escalation, ToolError, error_result, failure, result
 from eventgraph.core.errors import suggest
 from eventgraph.engine.context import Context
 from eventgraph.models.blocking import on_worker
@@ -111,6 +111,8 @@ class _Cleared:
         try:
             value = self.invoke()
             return to_text(await value if isawaitable(value) else value)
+        except Escalation:
+            raise
         except (Exception, SystemExit) as error:
             return failure(error)
 

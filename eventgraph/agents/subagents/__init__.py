@@ -1,0 +1,1 @@
+"""Typed agents, run on their own or as the children of another agent."""

@@ -1,0 +1,141 @@
+"""`BoundAgent`: an agent with its provider and its log."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Generic, Self, Unpack, cast
+
+from eventgraph.agents.subagents.agent import In, Out, TypedAgent
+from eventgraph.agents.subagents.calls import AgentCall
+from eventgraph.agents.subagents.continuations import Recovery, Resumption
+from eventgraph.agents.subagents.delegation import Delegation
+from eventgraph.agents.subagents.graphs import runnable
+from eventgraph.agents.subagents.outcomes import NotStarted, Outcome, Refused, Reported
+from eventgraph.agents.subagents.runs import DelegatedRun, LinkedRun, NamedRun, NewRun
+from eventgraph.core.codec.declared import shape_of
+from eventgraph.core.codec.outside import admit
+from eventgraph.core.codec.wire import Mismatch, Reading
+from eventgraph.engine.context import Context
+from eventgraph.engine.effects import forget
+from eventgraph.engine.link import Link
+from eventgraph.engine.options import RunOptions
+from eventgraph.log.log import Log
+from eventgraph.log.positions import new_thread_id
+from eventgraph.log.views import Child
+from eventgraph.models.provider import Provider
+
+
+class BoundAgent(Generic[In, Out]):
+    """Safe to share between OS threads and event loops. Every call takes the engine's options."""
+
+    def __init__(
+        self, agent: TypedAgent[In, Out], provider: Provider, log: Log | str | os.PathLike[str]
+    ) -> None:
+        self._runnable = runnable(agent, provider, agent.delegation or Delegation())
+        self.agent, self.provider, self.graph = agent, provider, self._runnable.graph
+        self.log = log if isinstance(log, Log) else Log(log)
+        self._owns_log = self.log is not log
+
+    def run(
+        self, input: In, *, thread: str | None = None, **options: Unpack[RunOptions]
+    ) -> Outcome[Out]:
+        """Run on a new thread or, with `thread`, start it, continue it or give its stored outcome.
+
+        A failure that left work to recover is an outcome. Any other raises, and deletes a thread
+        that the caller did not name.
+
+        In a node, pass `context=ctx`. The agent's questions then pause the node's thread, its
+        usage counts there, and without `thread` it is a delegated child of that thread.
+        """
+        input, ctx = self._checked(input), options.get("context")
+        if not isinstance(ctx, Context):
+            return self._call(input, thread, options).perform()
+
+        def perform(_logged_input: object) -> list[Outcome[Out]]:
+            return [self._linked_call(input, thread, options, Link(ctx)).perform()]
+
+        key, how = self._effect(ctx)
+        return ctx.effect(key, perform, input, **how)[0]
+
+    async def arun(
+        self, input: In, *, thread: str | None = None, **options: Unpack[RunOptions]
+    ) -> Outcome[Out]:
+        """`run`, awaited."""
+        input, ctx = self._checked(input), options.get("context")
+        if not isinstance(ctx, Context):
+            return await self._call(input, thread, options).aperform()
+
+        async def perform(_logged_input: object) -> list[Outcome[Out]]:
+            return [await self._linked_call(input, thread, options, Link(ctx)).aperform()]
+
+        key, how = self._effect(ctx)
+        return (await ctx.aeffect(key, perform, input, **how))[0]
+
+    def resume(
+        self, child: Child, answers: Mapping[str, Any], **options: Unpack[RunOptions]
+    ) -> Outcome[Out]:
+        """Answer any of a suspended child's questions, by id. The rest stay parked.
+
+        Raises `InvalidResume` if an id is not pending or the child is not suspended, and
+        `ValidationError` if it is delegated or another agent's.
+        """
+        return Resumption(self._runnable, self.log, options, child, answers).perform()
+
+    async def aresume(
+        self, child: Child, answers: Mapping[str, Any], **options: Unpack[RunOptions]
+    ) -> Outcome[Out]:
+        """`resume`, awaited."""
+        return await Resumption(self._runnable, self.log, options, child, answers).aperform()
+
+    def recover(self, child: Child, **options: Unpack[RunOptions]) -> Outcome[Out]:
+        """Continue a failed, cancelled or crashed child. No finished work runs again.
+
+        Raises `NothingToRecover` for any other, and `ValidationError` as `resume` does.
+        """
+        return Recovery(self._runnable, self.log, options, child).perform()
+
+    async def arecover(self, child: Child, **options: Unpack[RunOptions]) -> Outcome[Out]:
+        """`recover`, awaited."""
+        return await Recovery(self._runnable, self.log, options, child).aperform()
+
+    def close(self) -> None:
+        """Close the log, if it was given as a path."""
+        if self._owns_log:
+            self.log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<BoundAgent {self.agent.id!r} on {self.log.path!r}>"
+
+    def _checked(self, input: Any) -> In:
+        """The input as its declared type, of which it may be the JSON spelling."""
+        shape = shape_of(self.agent.input)
+        try:
+            return cast(In, shape.decode(admit(shape, input), Reading()))
+        except Mismatch as mismatch:
+            raise mismatch.error(f"The input of agent {self.agent.id!r}") from None
+
+    def _call(self, input: In, thread: str | None, options: RunOptions) -> AgentCall:
+        if thread is None:
+            return NewRun(self._runnable, self.log, options, input, new_thread_id())
+        return NamedRun(self._runnable, self.log, options, input, thread)
+
+    def _linked_call(
+        self, input: In, thread: str | None, options: RunOptions, link: Link
+    ) -> AgentCall:
+        if thread is None:
+            return DelegatedRun(self._runnable, options, input, link, None)
+        return LinkedRun(self._runnable, self.log, options, input, thread, link)
+
+    def _effect(self, ctx: Context) -> tuple[str, dict[str, Any]]:
+        """The effect that logs the outcome for replay. A live run always asks the child's thread.
+
+        The outcome goes in a list, or its `usage` would be counted a second time.
+        """
+        key, outcome = f"agent:{self.agent.id}", Reported[self.agent.output] | Refused | NotStarted  # type: ignore[name-defined]
+        forget(ctx, key)
+        return key, {"repeatable": True, "returns": list[outcome]}  # type: ignore[valid-type]

@@ -1,0 +1,95 @@
+"""How a call on an agent ends: values to `match` on."""
+
+from typing import Generic, Literal, TypeAlias, TypeVar
+
+from msgspec import Struct
+
+from eventgraph.core.usage import Usage
+from eventgraph.log.views import Child, Interrupt
+
+R = TypeVar("R")
+
+
+class Failed(Struct, frozen=True):
+    """Something raised. The child's log has the traceback."""
+
+    message: str
+    type: str = ""
+    """The name of the exception's class."""
+
+    def __str__(self) -> str:
+        return f"it failed with {self.type}: {self.message}"
+
+
+class OutputInvalid(Struct, frozen=True):
+    """The answer did not fit the output type, and nor did its correction, which is `text`."""
+
+    problems: list[str]
+    text: str
+
+    def __str__(self) -> str:
+        return f"its report was invalid: {'; '.join(self.problems)}"
+
+
+class StepLimitReached(Struct, frozen=True):
+    """Its own limit, or what its parent had left."""
+
+    steps: int
+    """How many it has taken."""
+
+    def __str__(self) -> str:
+        return f"it reached its step limit after {self.steps} steps"
+
+
+class TokenLimitReached(Struct, frozen=True):
+    """Its own budget, or its parent's."""
+
+    tokens: int | None
+    """How many it has used."""
+
+    def __str__(self) -> str:
+        return f"it reached its token limit after {self.tokens} tokens"
+
+
+class Blocked(Struct, frozen=True):
+    """A guardrail objected."""
+
+    message: str
+    stage: Literal["input", "output"]
+
+    def __str__(self) -> str:
+        return f"a guardrail blocked its {self.stage}: {self.message}"
+
+
+Reason: TypeAlias = Failed | OutputInvalid | StepLimitReached | TokenLimitReached | Blocked
+
+
+class Reported(Struct, Generic[R], frozen=True):
+    report: R
+    child: Child
+    usage: Usage = Usage()
+    """As in every outcome: of the child's whole run, its own children included."""
+
+
+class Suspended(Struct, frozen=True):
+    """It waits for answers or, with no `interrupts`, at a safe point."""
+
+    child: Child
+    interrupts: list[Interrupt]
+    usage: Usage = Usage()
+
+
+class Refused(Struct, frozen=True):
+    child: Child
+    reason: Reason
+    usage: Usage = Usage()
+
+
+class NotStarted(Struct, frozen=True):
+    """No child came to exist."""
+
+    reason: Reason
+    usage: Usage = Usage()
+
+
+Outcome: TypeAlias = Reported[R] | Suspended | Refused | NotStarted

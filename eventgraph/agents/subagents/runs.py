@@ -1,0 +1,100 @@
+"""The ways to run an agent on an input: anew, by a thread's name, or as a task's child."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from eventgraph.agents.subagents.calls import AgentCall, Runnable
+from eventgraph.agents.subagents.guardrails import objection
+from eventgraph.agents.subagents.outcomes import Blocked
+from eventgraph.agents.tools.jsontypes import to_text
+from eventgraph.core.errors import EventgraphError, RunCancelled
+from eventgraph.core.status import Status
+from eventgraph.engine.link import Link
+from eventgraph.engine.options import RunOptions
+from eventgraph.log.journal import Journal
+from eventgraph.log.log import Log
+from eventgraph.log.views import Child
+
+
+class NamedRun(AgentCall):
+    """Starts the thread, continues it, or gives its stored outcome."""
+
+    def __init__(
+        self, runnable: Runnable, log: Log, options: RunOptions, input: Any, thread: str
+    ) -> None:
+        super().__init__(runnable, log, options)
+        self._input = input
+        self.child = Child(thread, self.agent.id)
+
+    def open(self) -> Journal | Blocked:
+        journal = self.check_is_ours(self.log._threads.open(self.child.thread, create=True))
+        return (self._objection() if journal.is_new else None) or journal
+
+    def make(self, engine: Any, options: RunOptions) -> Any:
+        input = {"messages": to_text(self._input)}
+        return engine.ensure(input, thread=self.child.thread, **options)
+
+    def _objection(self) -> Blocked | None:
+        return objection(self.agent.input_guardrails, self._input, "input")
+
+
+class NewRun(NamedRun):
+    """Only an outcome tells the caller the thread's name, so without one the thread is deleted."""
+
+    @contextmanager
+    def around(self, options: RunOptions) -> Iterator[RunOptions]:
+        try:
+            yield options
+        except BaseException as error:
+            with suppress(EventgraphError):  # It may never have been stored.
+                self.log.delete(self.child.thread)
+            if isinstance(error, RunCancelled):
+                raise RunCancelled(f"The run of agent {self.agent.id!r} was cancelled.") from None
+            if isinstance(error, EventgraphError):
+                error.thread = None
+            raise
+
+
+class LinkedRun(NamedRun):
+    """A named thread that a task runs. Its questions and its usage reach the task's thread."""
+
+    def __init__(
+        self, runnable: Runnable, log: Log, options: RunOptions, input: Any, thread: str, link: Link
+    ) -> None:
+        super().__init__(runnable, log, options, input, thread)
+        self._link = link
+
+    def open(self) -> Journal | Blocked:
+        if self._link.is_new and isinstance(opened := super().open(), Blocked):
+            return opened
+        return self.check_is_ours(self._link.borrow(self.agent.id, self.log, self.child.thread))
+
+    @contextmanager
+    def around(self, options: RunOptions) -> Iterator[RunOptions]:
+        with self._link.holding(options) as capped:
+            try:
+                yield capped
+            except RunCancelled:
+                self.ended(Status.CANCELLED)
+                raise
+
+    def ended(self, status: Status) -> None:
+        self._link.stopped(status)
+
+
+class DelegatedRun(LinkedRun):
+    """A thread of the task's own, in the same log."""
+
+    def __init__(
+        self, runnable: Runnable, options: RunOptions, input: Any, link: Link, call_id: str | None
+    ) -> None:
+        super().__init__(runnable, link.log, options, input, "", link)
+        self._call_id = call_id
+
+    def open(self) -> Journal | Blocked:
+        if self._link.is_new and (blocked := self._objection()):
+            return blocked
+        journal = self._link.delegate(self.agent.id, self._call_id)
+        self.child = Child(journal.name, self.agent.id, self._link.depth, self._call_id)
+        return journal

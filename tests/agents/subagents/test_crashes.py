@@ -1,0 +1,69 @@
+"""A parent killed with SIGKILL, against a server that counts requests."""
+
+import subprocess
+import sys
+import threading
+from collections import Counter
+
+from eventgraph.core.events import Asked, TaskCompleted
+from eventgraph.debug import replay, verify
+from eventgraph.models import ToolCall
+from tests.agents.scripts import contents, results
+from tests.agents.subagents.cast import tasks
+from tests.agents.subagents.victim import build
+from tests.models.servers import ModelServer, Says
+
+SCRIPTS = {
+    "boss": [Says(calls=tasks("quick", "payer", "slow").tool_calls), Says("All done.")],
+    "quick": [Says("Quick.")],
+    "payer": [Says(calls=[ToolCall("pay", {"amount": 1}, "c0")]), Says("Paid.")],
+    "slow": [Says(calls=[ToolCall("tick", {}, "c0")]), Says("Slow.")],
+}
+
+
+def turn_of(request):
+    messages = request.json["messages"]
+    return messages[0]["content"], sum(message["role"] == "assistant" for message in messages)
+
+
+def wait_until_one_has_reported_and_one_waits(log):
+    for _ in log.changes(timeout=0.05):
+        seen = {(type(e.event), getattr(e.event, "send", None)) for e in log.events("t")}
+        if {(TaskCompleted, 0), (Asked, 1)} <= seen:
+            return
+
+
+def test_a_parent_with_three_children_survives_sigkill(open_engine, log, db, request):
+    in_mid_call, killed = threading.Event(), threading.Event()
+
+    def respond(received):
+        name, turn = turn_of(received)
+        if (name, turn) == ("slow", 1):
+            in_mid_call.set()
+            killed.wait(60)
+        return SCRIPTS[name][turn]
+
+    with ModelServer(otherwise=respond) as server:
+        command = [sys.executable, "-m", "tests.agents.subagents.victim", db, server.url]
+        with subprocess.Popen(command, cwd=request.config.rootpath) as victim:
+            try:
+                assert in_mid_call.wait(60)
+                wait_until_one_has_reported_and_one_waits(log)
+            finally:
+                victim.kill()
+        killed.set()
+        children = log.children("t")
+        statuses = {child.agent: log.state(child.thread).status for child in children}
+        assert statuses == {"quick": "completed", "payer": "interrupted", "slow": "crashed"}
+
+        engine = open_engine(build(server.url))
+        assert engine.recover("t").interrupt_value["tool"] == "pay"
+        result = engine.resume("t", True)
+
+    assert contents(results(result.values["messages"])) == ["Quick.", "Paid.", "Slow."]
+    assert (log.children("t"), len(log.threads())) == (children, 4)
+    sent = Counter(map(turn_of, server.requests))
+    assert (len(sent), [turn for turn in sent if sent[turn] > 1]) == (7, [("slow", 1)])
+    assert (result.usage.input_tokens, result.usage.output_tokens) == (70, 35)
+    assert verify(log).ok
+    assert replay(build(server.url), log, "t").ok

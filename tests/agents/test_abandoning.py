@@ -1,0 +1,43 @@
+"""What is kept of an agent inside a subgraph, when its thread is abandoned."""
+
+import pytest
+
+from eventgraph import Channel, append
+from eventgraph.agents import create_plan_execute_graph, create_react_graph, tool
+from eventgraph.models import Messages, ScriptedProvider
+from tests.agents.scripts import GO, add, calls, contents, results
+from tests.engines import chain, parallel
+
+SCHEMA = {"messages": Channel(Messages, reducer=append)}
+TOOLS = [add, tool(add, name="ask", approval=True)]
+SCRIPT = [
+    calls(("add", {"a": 1, "b": 1})),
+    calls(("add", {"a": 2, "b": 2}), ("ask", {"a": 3, "b": 3})),
+]
+
+
+@pytest.mark.parametrize("levels", [1, 2])
+def test_a_react_subgraph_keeps_the_results_of_the_tools_that_ran(open_engine, levels):
+    graph = create_react_graph(ScriptedProvider([*SCRIPT, "Hello."]), TOOLS)
+    for _ in range(levels):
+        graph = chain(SCHEMA, inner=graph)
+    engine = open_engine(graph)
+    assert engine.run(GO, thread="t").interrupted
+    two, four, never = contents(results(engine.abandon("t").values["messages"]))
+    assert (two, four, "abandoned" in never) == ("2", "4", True)
+    assert len(engine.run(GO, thread="t").values["messages"]) == 8
+
+
+def test_so_does_one_that_finished_in_the_dropped_step(open_engine):
+    agent = create_react_graph(ScriptedProvider([SCRIPT[0], "Two."]), TOOLS)
+    engine = open_engine(parallel(SCHEMA, agent=agent, wait=lambda _, ctx: ctx.interrupt("?")))
+    engine.run(GO, thread="t")
+    assert contents(engine.abandon("t").values["messages"]) == ["Go.", "", "2", "Two."]
+
+
+def test_plan_and_execute_keeps_them_as_a_past_step(open_engine):
+    provider = ScriptedProvider(['["Add up"]', *SCRIPT])
+    engine = open_engine(create_plan_execute_graph(provider, TOOLS, "", "", ""))
+    engine.run(GO, thread="t")
+    (past,) = engine.abandon("t").values["past_steps"]
+    assert (past["step"], past["result"].splitlines()[1:3]) == ("Add up", ["add: 2", "add: 4"])
