@@ -5,20 +5,21 @@ and redacted with the threads, but never listed, run or pruned.
 """
 
 import threading
+import time
 from collections.abc import Iterator
 from typing import cast
 
-from eventgraph.core.codec.wire import Wire
-from eventgraph.core.errors import ThreadBusy
+from eventgraph.core.codec.wire import Wire, to_json
 from eventgraph.core.events import Extension, GraphAdopted
 from eventgraph.core.state import Thread
 from eventgraph.core.topology import Topology
-from eventgraph.log.chain import root_hash
+from eventgraph.log.chain import commit_hash, root_hash
 from eventgraph.log.lineage import Lineage
 from eventgraph.log.log import Log
-from eventgraph.log.replay import Replayed, replay
+from eventgraph.log.positions import LATEST
+from eventgraph.log.replay import Replayed
 from eventgraph.log.sqlite.store import SqliteStore
-from eventgraph.log.store import NewThread, Store
+from eventgraph.log.store import Append, Commit, NewThread, Store
 from eventgraph.log.threads import Threads
 
 _MARK = "\0"
@@ -55,16 +56,21 @@ class Ledgers:
     def append(self, name: str, at: int, namespace: str, data: Wire) -> bool:
         """Store entry `at` durably. False if that is not the next one, and nothing is stored."""
         lineage = self._lineage(name) or self._create(name)
-        end = replay(lineage, self._threads.topologies)
-        if end.thread.position != _FIRST + at - 1:
+        last, position = lineage.commit_at(LATEST), _FIRST + at
+        if last is None:
+            raise lineage.damage(1, "its events are missing")
+        if last.last != position - 1:
             return False
-        journal = self._threads.journal(lineage.row.name, lineage.row.id, end)
-        journal.record(Extension(namespace, data))
-        try:
-            journal.flush()
-        except ThreadBusy:
-            return False
-        return True
+        # No `Journal`: there is nothing to fold, and no summary to keep.
+        fields = (
+            position,
+            position,
+            0,
+            time.time_ns() // 1000,
+            to_json([Extension(namespace, data)]),
+        )
+        commit = Commit(*fields, commit_hash(last.hash, *fields))
+        return self._threads.store.append([Append(lineage.row.id, last.hash, commit)]) != [None]
 
     def _lineage(self, name: str) -> Lineage | None:
         found = self._ids.get(name) or self._catch_up(self._threads.store).get(name)

@@ -8,7 +8,7 @@ from functools import cache
 from msgspec.structs import replace
 
 from eventgraph.core import events as ev
-from eventgraph.core.codec.wire import Wire
+from eventgraph.core.codec.wire import Wire, tagged
 from eventgraph.log.effects import EffectRecord
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
@@ -109,7 +109,10 @@ class _Auditor:
     def _rebuilt(self, epoch: ContextEpoch, receipt: Receipt, presented: Wire) -> Request:
         chain, found = self._feed(epoch.owner, epoch.feed)
         records = chain.matching(epoch, found[epoch.start : epoch.end])
-        rest, subject = presented | {"messages": []}, "The request, or its receipt,"
+        rest, subject = (
+            presented | {"messages": tagged("tuple", [])},
+            "The request, or its receipt,",
+        )
         request = replace(from_wire(Request, rest, subject), messages=messages_of(epoch, records))
         if (digest_of(to_wire(request)), request.model) != (receipt.request_digest, receipt.model):
             raise altered([rest, receipt.request_digest], subject)
