@@ -412,3 +412,17 @@ def test_a_log_in_memory():
         assert redact(log, SECRET).erased
         assert SECRET.encode() not in b"".join(export_lines(log, "fork"))
         assert verify(log).ok
+
+
+def test_redaction_never_makes_an_effect_run_again(log):
+    def pay(state, ctx):
+        ctx.effect(f"pay {SECRET}", int)
+        ctx.interrupt("ok?")
+
+    with Engine(chain(pay=pay), log) as engine:
+        engine.run(thread="t")
+        with pytest.raises(eg.InvalidArgument, match="would then run again"):
+            redact(log, SECRET)
+        engine.resume("t", True)
+    redact(log, SECRET)
+    assert SECRET not in repr(log.events("t"))
