@@ -37,6 +37,7 @@ class Context:
         self._attempt: Attempt = attempt
         self._questions: Counter[str] = Counter()
         self._occurrences: Counter[str] = Counter()
+        self._redacted_keys: list[str] | None = None
 
     @property
     def cancelled(self) -> bool:

@@ -15,6 +15,7 @@ from eventgraph.core.codec.records import FieldsShape, RecordShape
 from eventgraph.core.codec.shapes import LiteralShape, Shape, UnionShape, is_text
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire, equivalent
 from eventgraph.core.errors import EffectChanged, InvalidArgument
+from eventgraph.core.redacted import REDACTED, stands_for
 from eventgraph.core.state import Effect, Task, Thread, effect_slot
 from eventgraph.core.status import Status
 from eventgraph.core.usage import Usage
@@ -100,6 +101,7 @@ class EffectCall:
     def logged(self) -> Iterator[None]:
         """Around the call. If `has_result` is set on entry, there is nothing to call."""
         with self._attempt.recording(new_work=True) as task:
+            self.key = self._key_as_stored(task)
             self.occurrence = self.context._occurrences[self.key]
             self.context._occurrences[self.key] += 1
             if earlier := task.effects.get(self._slot):
@@ -136,6 +138,17 @@ class EffectCall:
     @property
     def _slot(self) -> str:
         return effect_slot(self.key, self.occurrence)
+
+    def _key_as_stored(self, task: Task) -> str:
+        """An effect whose key had a secret redacted from it must still be found."""
+        context = self.context
+        if context._redacted_keys is None:
+            context._redacted_keys = [e.key for e in task.effects.values() if REDACTED in e.key]
+        for key in context._redacted_keys:
+            own, its = (effect_slot(k, context._occurrences[k]) for k in (self.key, key))
+            if own not in task.effects and its in task.effects and stands_for(key, self.key):
+                return key
+        return self.key
 
     def _recall(self, task: Task, earlier: Effect) -> None:
         if earlier.in_flight and not self.repeatable:

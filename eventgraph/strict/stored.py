@@ -9,11 +9,12 @@ from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire, to_json
 from eventgraph.core.errors import InvalidArgument
+from eventgraph.core.redacted import REDACTED
 from eventgraph.strict.errors import EpochError, Redacted, Tampered
 
 T = TypeVar("T")
 
-_REDACTED = b"[REDACTED]"
+_REDACTED = REDACTED.encode()
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
 

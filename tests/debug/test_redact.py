@@ -414,15 +414,16 @@ def test_a_log_in_memory():
         assert verify(log).ok
 
 
-def test_redaction_never_makes_an_effect_run_again(log):
+def test_an_effect_is_found_again_although_its_key_was_redacted(log):
+    calls = []
+
     def pay(state, ctx):
-        ctx.effect(f"pay {SECRET}", int)
+        ctx.effect(f"pay {SECRET}", lambda: calls.append("first"))
         ctx.interrupt("ok?")
+        ctx.effect("pay another", lambda: calls.append("second"))
 
     with Engine(chain(pay=pay), log) as engine:
         engine.run(thread="t")
-        with pytest.raises(eg.InvalidArgument, match="would then run again"):
-            redact(log, SECRET)
-        engine.resume("t", True)
-    redact(log, SECRET)
-    assert SECRET not in repr(log.events("t"))
+        redact(log, SECRET)
+        assert engine.resume("t", True).status == "completed"
+    assert calls == ["first", "second"]

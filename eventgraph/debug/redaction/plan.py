@@ -100,12 +100,6 @@ class Plan:
             if changed:  # By a key, say, or a traceback.
                 found.setdefault(lineage.holder(commit.position).id, defaultdict(set))
             meter.advance(len(events))
-        if rewriter.loses_an_effect and not head.deleted:
-            raise InvalidArgument(
-                f"The text is in the key of an effect of the unfinished thread {head.name!r}, "
-                "which would then run again. Finish or abandon that thread, then redact again. "
-                "Nothing was changed."
-            )
         return found
 
     def _edits(self, threads: Threads, head: Head, inherits: bool) -> Edits:

@@ -49,13 +49,6 @@ class Rewriter:
         """Of the event that is next, or being rewritten."""
         return self._old.position + 1
 
-    @property
-    def loses_an_effect(self) -> bool:
-        """Whether an unfinished task has an effect that its node would no longer find by key."""
-        frames = self._old.frames.values()
-        tasks = (task for frame in frames for _, task in frame.in_order() if task.result is None)
-        return any(self._secret.spans(e.key) for task in tasks for e in task.effects.values())
-
     def rewrite(self, event: ev.Event) -> ev.Event:
         self._strings = 0
         is_ours = type(event) is ev.Extension and event.namespace == NAMESPACE

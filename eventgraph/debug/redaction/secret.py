@@ -9,9 +9,7 @@ from typing import TypeAlias
 
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.errors import InvalidArgument
-
-REDACTED = "[REDACTED]"
-"""What stands in a stored string where a secret, or a piece of one, stood."""
+from eventgraph.core.redacted import REDACTED
 
 Span: TypeAlias = tuple[int, int]
 

@@ -9,7 +9,8 @@ from eventgraph.core.codec.outside import plain
 from eventgraph.core.codec.scalars import BY_TAG
 from eventgraph.core.codec.shapes import ANY
 from eventgraph.core.codec.wire import TAG, Wire, tagged
-from eventgraph.debug.redaction.secret import REDACTED, Secret
+from eventgraph.core.redacted import REDACTED
+from eventgraph.debug.redaction.secret import Secret
 
 Place: TypeAlias = tuple[Hashable, ...]
 """What a value is part of, then the keys that lead to it. It names a stream of strings."""

@@ -12,7 +12,7 @@ from eventgraph.core.codec.outside import plain
 from eventgraph.core.codec.shapes import dict_wire
 from eventgraph.core.codec.wire import Wire, equivalent
 from eventgraph.core.events import Fault, Write
-from eventgraph.debug.redaction import REDACTED
+from eventgraph.core.redacted import stands_for
 from eventgraph.debug.replaying.reports import Divergence, Kind, Place
 from eventgraph.debug.values import differences
 from eventgraph.engine.outcomes import fault_of
@@ -88,8 +88,7 @@ def _redacted_like(old: Any, new: Any) -> Any:
     if type(old) is not type(new):
         return new
     if isinstance(old, str | bytes):
-        mark: Any = REDACTED if isinstance(old, str) else REDACTED.encode()
-        return old if mark in old and _fits(old.split(mark), new) else new
+        return old if stands_for(old, new) else new
     if isinstance(old, PurePath):
         return old if _redacted_like(str(old), str(new)) == str(old) else new
     if isinstance(old, list | tuple):
@@ -107,14 +106,3 @@ def twin(item: Any, olds: Any) -> Any:
     if item in olds:
         return item
     return next((old for old in olds if _redacted_like(old, item) == old), item)
-
-
-def _fits(pieces: list[Any], text: Any) -> bool:
-    """Whether `text`, a string or bytes, is these pieces, with anything between them."""
-    first, *middle, last = pieces
-    position = len(first)
-    for piece in middle:
-        if (position := text.find(piece, position)) < 0:
-            return False
-        position += len(piece)
-    return bool(text.startswith(first) and text[position:].endswith(last))
