@@ -1,9 +1,12 @@
 """The writes to a channel around the cursor, kept for as long as the cursor stays among them."""
 
+from msgspec.structs import replace
+
 from eventgraph.debug import ChannelWrite, blame
 from eventgraph.debug.recording import Recording
+from eventgraph.debug.text import value_data
 
-WRITES_EACH_WAY = 20
+WRITES_EACH_WAY = 12
 
 _WRITES_READ = 200
 _STEPS_READ_AHEAD = 80
@@ -16,7 +19,7 @@ class Blames:
         self._writes: list[ChannelWrite] = []
 
     def around(self, channel: str, position: int, version: int) -> list[ChannelWrite]:
-        """Oldest first. The one that made `version` is among them, and later ones may be."""
+        """Oldest first, with values as stored. The one that made `version` is among them."""
         recording = self._recording
         if channel != self._channel or not self._covers(version):
             ahead = min(recording.step_at(position).number + _STEPS_READ_AHEAD, recording.last_step)
@@ -33,5 +36,6 @@ class Blames:
 
     def _read(self, channel: str, position: int) -> None:
         log, thread = self._recording.log, self._recording.thread
-        self._writes = blame(log, thread, channel, at=f"{thread}@{position}", limit=_WRITES_READ)
+        writes = blame(log, thread, channel, at=f"{thread}@{position}", limit=_WRITES_READ)
+        self._writes = [replace(write, value=value_data(write.value)) for write in writes]
         self._channel = channel

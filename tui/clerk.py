@@ -43,16 +43,24 @@ class Clerk:
         self._opener.request(partial(self._fork_form, cursor, channel))
 
     def go_on(self, thread: str) -> None:
-        self._opener.request(lambda: partial(self._offer_to_go_on, thread_info(self._log, thread)))
+        self._opener.request(lambda: partial(self._offer_to_go_on, self._own(thread)))
 
     def stop(self) -> None:
         self._desk.control.cancel()
 
+    def _own(self, thread: str) -> ThreadInfo:
+        """Raises for a subagent's thread, which only its parent continues."""
+        info = thread_info(self._log, thread)
+        if info.delegated_by:
+            message = f"{thread} is answered and continued through {info.delegated_by}."
+            raise InvalidResume(message, thread=thread)
+        return info
+
     def _answer_form(self, thread: str, id: str | None) -> Callable[[], object]:
         from eventgraph.tui.screens.answer import AnswerForm
 
-        recording = Recording(self._log, thread)
-        info, questions = recording.info, recording.moment(recording.head).questions
+        info, recording = self._own(thread), Recording(self._log, thread)
+        questions = recording.moment(recording.head).questions
         question = next((each for each in questions if id in (None, each.id)), None)
         if question is None or not info.interrupts:
             hint = " A breakpoint takes none: press r on the thread." * bool(info.interrupts)

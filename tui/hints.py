@@ -28,6 +28,8 @@ def hints_for(pane: str | None, scene: Scene | None, *, writable: bool) -> list[
 
 def _urgent(scene: Scene) -> str:
     """What the thread is waiting for someone to press."""
+    if scene.info.delegated_by:
+        return ""
     if any(waiting.kind != "breakpoint" for waiting in scene.info.interrupts):
         return "a"
     return "r" if verb_for(scene.info.status) else "F" if scene.unseen else ""

@@ -93,7 +93,12 @@ def thread_infos(log: Log, threads: Iterable[str]) -> Iterator[ThreadInfo]:
 
 
 def parent_of(info: ThreadInfo) -> str | None:
-    """The thread that this one is listed under."""
+    """The thread that this one is listed under: the one that delegated to it, or its origin."""
+    return info.delegated_by or origin_of(info)
+
+
+def origin_of(info: ThreadInfo) -> str | None:
+    """The thread that this one was forked from."""
     return info.forked_from.rpartition("@")[0] if info.forked_from else None
 
 
@@ -122,8 +127,8 @@ def nested(threads: list[ThreadInfo]) -> Iterator[Member]:
         while info and info.thread not in placed:
             placed.add(info.thread)
             parent = by_name.get(parent_of(info) or "")
-            if parent and parent.created >= info.created:  # It took a deleted parent's name.
-                parent = None
+            if parent and not info.delegated_by and parent.created > info.created:
+                parent = None  # It has only taken the name of a deleted one.
             children[parent.thread if parent else None].append(info)
             info = parent
     stack = [Member(root, ()) for root in reversed(children[None])]

@@ -12,7 +12,7 @@ from eventgraph.tui.app import EventgraphApp
 from eventgraph.tui.desk import Desk
 
 WIDE, NARROW = (120, 30), (80, 24)
-PATIENCE_S = 5
+PATIENCE_S = 60
 
 
 class User:

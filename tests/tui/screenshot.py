@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from tests.tui import shop
 from tests.tui.driving import using
 
-PICTURES = {"tui.svg": ("order-17", "h,,,p"), "tui-chat.svg": ("chat-2", "")}
+PICTURES = {"tui.svg": ("order-17", "h,,p"), "tui-chat.svg": ("chat-2", "")}
 """The thread that each shows, and the keys that are pressed there."""
 
 _PACE_S = 0.04

@@ -1,6 +1,7 @@
 """What the panes stand on, without Textual: positions, steps, pages, and how much is read."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -120,6 +121,14 @@ def test_pages_meet_in_both_directions_and_forks_bring_their_parents():
             ("grandchild", 2),
             ("t6", 0),
         ]
+
+
+def test_a_subagent_s_thread_stands_under_its_caller_and_not_its_origin(shop_db):
+    with Log(shop_db, readonly=True) as log:
+        infos = [families.thread_info(log, name) for name in ("order-15", "order-17", "what-if")]
+    infos[2] = replace(infos[2], delegated_by="order-17")
+    assert [each.info.thread for each in families.nested(infos) if each.branches] == ["what-if"]
+    assert [each.info.thread for each in families.nested(infos)][1:] == ["order-17", "what-if"]
 
 
 def test_a_glimpse_shows_the_start_of_a_stored_value():

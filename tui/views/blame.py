@@ -2,7 +2,6 @@
 
 from eventgraph.debug import ChannelWrite
 from eventgraph.debug.stored import glimpse
-from eventgraph.debug.text import value_data
 from eventgraph.tui.blames import WRITES_EACH_WAY
 from eventgraph.tui.rows import Blame, Travel
 from eventgraph.tui.sheet import Sheet
@@ -35,7 +34,6 @@ def show_blame(sheet: Sheet, spot: Spot) -> None:
 
 def _write(sheet: Sheet, write: ChannelWrite, *, is_current: bool, now: int) -> None:
     by = write.source if write.node is None else task_name((write.node, write.send))
-    value = value_data(write.value)
     title = line(
         "● " if is_current else "  ",
         (f"v{write.version}", STRONG),
@@ -43,12 +41,12 @@ def _write(sheet: Sheet, write: ChannelWrite, *, is_current: bool, now: int) -> 
         (by, NAME),
         (" replaced it" * write.replace, FAINT),
     )
-    brief = line("    ", (glimpse(value, sheet.width), FAINT))
+    brief = line("    ", (glimpse(write.value, sheet.width), FAINT))
     for part, text in enumerate((title, brief)):
         sheet.add(
             text.stylize(FUTURE) if write.position > now else text,
             key=("blame", write.version, part),
             intent=Travel(write.position),
-            value=value,
+            value=write.value,
             current=is_current and not part,
         )

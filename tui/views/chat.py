@@ -11,7 +11,18 @@ from eventgraph.debug.stored import Wire, parts
 from eventgraph.tui.rows import Key, ShowRequest, Unfold
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Spot
-from eventgraph.tui.text import BAD, FAINT, GOOD, KEY, NAME, WAITING, line, task_name, tokens
+from eventgraph.tui.text import (
+    BAD,
+    FAINT,
+    GOOD,
+    KEY,
+    NAME,
+    WAITING,
+    counted,
+    line,
+    task_name,
+    tokens,
+)
 from eventgraph.tui.views.state import show_stoppage
 
 _MESSAGES_AT_FIRST = 20
@@ -27,10 +38,7 @@ def show_chat(sheet: Sheet, spot: Spot) -> None:
     replies = list(replies_back(spot.recording, spot.position, shown * _STEPS_PER_MESSAGE))
     channel, messages = conversation(spot.moment, spot.selected) or (None, [])
     messages = messages or [reply.message for reply in reversed(replies)]
-    start = max(len(messages) - shown, 0)
-    if start:
-        more = Unfold(("chat",), shown * 3)
-        sheet.add((f"… {start:,} earlier messages", FAINT), intent=more, value=messages)
+    start = show_earlier(sheet, messages, ("chat",), _MESSAGES_AT_FIRST)
     for index, message in enumerate(messages[start:], start):
         request = ShowRequest(message, messages[index + 1 :].count(message))
         reply = reply_behind(request, replies)
@@ -62,6 +70,15 @@ def replies_back(recording: Recording, position: int, steps: int | None) -> Iter
 def reply_behind(request: ShowRequest, replies: Iterable[RecordedReply]) -> RecordedReply | None:
     alike = (reply for reply in replies if reply.message == request.message)
     return next(islice(alike, request.later, None), None)
+
+
+def show_earlier(sheet: Sheet, messages: list[Wire], key: Key, at_first: int) -> int:
+    """A row for the messages that are too early to be shown. Returns how many they are."""
+    shown = sheet.folds.get(key, at_first)
+    if hidden := max(len(messages) - shown, 0):
+        text = f"… {counted(hidden, 'earlier message')}"
+        sheet.add((text, FAINT), intent=Unfold(key, shown * 3), value=messages)
+    return hidden
 
 
 def show_message(sheet: Sheet, message: Wire, key: Key, *, right: str = "", **row: Any) -> None:

@@ -9,7 +9,7 @@ from textual.content import Content
 
 from eventgraph import InvalidArgument, Log
 from eventgraph.debug import Move, diff_threads
-from eventgraph.debug.families import parent_of, position_of, thread_info
+from eventgraph.debug.families import origin_of, position_of, thread_info
 from eventgraph.debug.moments import Scope
 from eventgraph.debug.recording import Recording
 from eventgraph.debug.stored import Wire, glimpse
@@ -42,7 +42,7 @@ class Comparison:
 
 
 def _end_of_parent(log: Log, thread: str) -> Place:
-    if (parent := parent_of(thread_info(log, thread))) is None:
+    if (parent := origin_of(thread_info(log, thread))) is None:
         raise InvalidArgument(
             "This thread is no fork. Press m to mark a position in any thread, then c at another."
         )

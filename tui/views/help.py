@@ -9,7 +9,7 @@ from eventgraph.tui.text import KEY, STRONG, line
 _COLUMN_CELLS = 54
 _PANES = {
     "threads": (
-        "Newest first, with forks under the thread that they came from. Press / to filter by part "
+        "Newest first, with forks and subagents under their parents. Press / to filter by part "
         'of an id, status:failed, graph:NAME, or text:"words in any event".'
     ),
     "timeline": (

@@ -4,13 +4,16 @@ from itertools import takewhile
 
 from eventgraph import InvalidArgument, Log
 from eventgraph.debug.recording import Recording
+from eventgraph.debug.stored import parts
 from eventgraph.debug.text import value_data
 from eventgraph.models import ModelCall, model_calls
 from eventgraph.tui.rows import ShowRequest
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Place
 from eventgraph.tui.text import FAINT, NAME, counted, tokens
-from eventgraph.tui.views.chat import replies_back, reply_behind, show_message
+from eventgraph.tui.views.chat import replies_back, reply_behind, show_earlier, show_message
+
+_MESSAGES_AT_FIRST = 200
 
 
 def read_call(log: Log, cursor: Place, wanted: ShowRequest | None) -> ModelCall:
@@ -29,9 +32,10 @@ def read_call(log: Log, cursor: Place, wanted: ShowRequest | None) -> ModelCall:
 
 def show_request(sheet: Sheet, call: ModelCall) -> None:
     request = call.request
+    data = value_data(request)
     title = request.model or "Request"
     extent = f"{counted(len(request.messages), 'message')}, {counted(len(request.tools), 'tool')}"
-    sheet.heading(title, right=(extent, FAINT), value=value_data(request))
+    sheet.heading(title, right=(extent, FAINT), value=data)
     settings = {k: v for k, v in value_data(request.settings).items() if v is not None}
     for name, value in {**settings, "schema": request.schema}.items():
         if value is not None:
@@ -39,8 +43,10 @@ def show_request(sheet: Sheet, call: ModelCall) -> None:
     for tool in request.tools:
         spec = {"description": tool.description, "parameters": tool.parameters}
         sheet.value((f"tool {tool.name}", NAME), spec, ("tool", tool.name), open_levels=0)
-    for index, message in enumerate(request.messages):
-        show_message(sheet, value_data(message), ("message", index))
+    messages = [message for _, message in parts(data["messages"])]
+    start = show_earlier(sheet, messages, ("messages",), _MESSAGES_AT_FIRST)
+    for index, message in enumerate(messages[start:], start):
+        show_message(sheet, message, ("messages", index))
     if reply := call.reply:
         cost = f"stop: {reply.stop_reason} · {tokens(reply.usage)}"
         sheet.heading("Reply", right=(cost, FAINT), value=value_data(reply))

@@ -56,7 +56,7 @@ def _step(step: StepRecord, word: Part | None, digits: int, width: int, is_futur
     title = line(
         _sign(step),
         (f" {number} ", FAINT),
-        (" ".join(did) + " " * bool(did), f"italic {FAINT}"),
+        (", ".join(did) + " · " * bool(did and nodes), f"italic {FAINT}"),
         nodes or ("" if did else "end", FAINT),
         (" ⊞" * (len(step.hosts) > 1), FAINT),
     )

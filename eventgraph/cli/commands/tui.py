@@ -1,6 +1,7 @@
 """`eventgraph tui`."""
 
 import gc
+import os
 import sys
 
 import click
@@ -42,6 +43,7 @@ def browse(db: str, thread: str | None, *, graph: str | None, read_only: bool = 
             log.events(thread, limit=0)  # Raises for a thread that is not there.
         if not has_terminal():
             raise InvalidArgument("The interface needs a terminal. Try `eventgraph threads`.")
+        os.environ.setdefault("TEXTUAL_FPS", "240")  # Each key waits for the next frame.
         from eventgraph.tui.app import EventgraphApp
         from eventgraph.tui.desk import Desk
 
