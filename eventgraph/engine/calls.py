@@ -56,7 +56,7 @@ class Calls:
     def __init__(self, program: Program, threads: Threads, *, ignore_unknown_input: bool) -> None:
         self._program, self._threads = program, threads
         self._ignore_unknown = ignore_unknown_input
-        self._recent = Recent(threads)
+        self._recent = Recent(threads.store)
         self._digest = threads.topologies.offer(program.topology)
 
     def run(self, input: Any, thread: str | None, options: Options) -> Start:

@@ -137,12 +137,6 @@ class Threads:
         journal.status = journal.thread.status
         return journal
 
-    def is_current(self, journal: Journal) -> bool:
-        """Whether the thread still ends with the last commit of this journal."""
-        row = self.store.find(journal.name)
-        last = row and row.id == journal.id and self.store.commit_at(row.id, LATEST)
-        return bool(last and last.hash == journal.hash)
-
     def _begin(self, new: NewThread) -> Journal:
         return self.journal(new.name, new, Replayed(Thread(), root_hash(new.name)))
 
