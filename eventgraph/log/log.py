@@ -121,7 +121,7 @@ class Log:
         return [
             Child(row.name, logged.start.agent, len(threads.callers(row)), logged.start.call_id)
             for logged, row in children(threads.lineage(thread))
-            if (living := threads.store.find(row.name)) and living.id == row.id
+            if threads.is_living(row)
         ]
 
     def changes(self, *, timeout: float) -> Iterator[bool]:

@@ -86,6 +86,11 @@ class Threads:
             return self._fork(source, at, name, call)
         return self._begin(NewThread(name, call=call))
 
+    def is_living(self, row: ThreadRow) -> bool:
+        """Whether the thread is more than a deleted one that a fork stands on."""
+        named = self.store.find(row.name)
+        return named is not None and named.id == row.id
+
     def check_own(self, row: ThreadRow) -> None:
         """Raise `ValidationError` if the thread is a delegated child."""
         if callers := self.callers(row):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, Generic, Self, Unpack, cast
+from typing import Any, Generic, Self, Unpack
 
 from eventgraph.agents.subagents.agent import In, Out, TypedAgent
 from eventgraph.agents.subagents.calls import AgentCall
@@ -11,9 +11,6 @@ from eventgraph.agents.subagents.delegation import Delegation
 from eventgraph.agents.subagents.graphs import runnable
 from eventgraph.agents.subagents.outcomes import NotStarted, Outcome, Refused, Reported
 from eventgraph.agents.subagents.runs import DelegatedRun, LinkedRun, NamedRun, NewRun
-from eventgraph.core.codec.declared import shape_of
-from eventgraph.core.codec.outside import admit
-from eventgraph.core.codec.wire import Mismatch, Reading
 from eventgraph.engine.context import Context
 from eventgraph.engine.effects import forget
 from eventgraph.engine.link import Link
@@ -46,8 +43,7 @@ class BoundAgent(Generic[In, Out]):
         In a node, pass `context=ctx`. The agent's questions then pause the node's thread, its
         usage counts there, and without `thread` it is a delegated child of that thread.
         """
-        input, ctx = self._checked(input), options.get("context")
-        if not isinstance(ctx, Context):
+        if not isinstance(ctx := options.get("context"), Context):
             return self._call(input, thread, options).perform()
 
         def perform(_logged_input: object) -> list[Outcome[Out]]:
@@ -60,8 +56,7 @@ class BoundAgent(Generic[In, Out]):
         self, input: In, *, thread: str | None = None, **options: Unpack[RunOptions]
     ) -> Outcome[Out]:
         """`run`, awaited."""
-        input, ctx = self._checked(input), options.get("context")
-        if not isinstance(ctx, Context):
+        if not isinstance(ctx := options.get("context"), Context):
             return await self._call(input, thread, options).aperform()
 
         async def perform(_logged_input: object) -> list[Outcome[Out]]:
@@ -110,14 +105,6 @@ class BoundAgent(Generic[In, Out]):
 
     def __repr__(self) -> str:
         return f"<BoundAgent {self.agent.id!r} on {self.log.path!r}>"
-
-    def _checked(self, input: Any) -> In:
-        """The input as its declared type, of which it may be the JSON spelling."""
-        shape = shape_of(self.agent.input)
-        try:
-            return cast(In, shape.decode(admit(shape, input), Reading()))
-        except Mismatch as mismatch:
-            raise mismatch.error(f"The input of agent {self.agent.id!r}") from None
 
     def _call(self, input: In, thread: str | None, options: RunOptions) -> AgentCall:
         if thread is None:

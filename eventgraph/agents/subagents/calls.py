@@ -114,7 +114,7 @@ class AgentCall(ABC):
             return False
         thread = threads.load(threads.lineage(self.child.thread))[0].thread
         fault = thread.released and thread.released.error
-        if not fault or thread.position == began:
+        if not fault or thread.position <= began:
             return False
         self._outcome = Refused(self.child, Failed(fault.message, fault.type), thread.usage)
         self.ended(Status.FAILED)

@@ -8,6 +8,9 @@ from eventgraph.agents.subagents.calls import AgentCall, Runnable
 from eventgraph.agents.subagents.guardrails import objection
 from eventgraph.agents.subagents.outcomes import Blocked
 from eventgraph.agents.tools.jsontypes import to_text
+from eventgraph.core.codec.declared import shape_of
+from eventgraph.core.codec.outside import admit
+from eventgraph.core.codec.wire import Mismatch, Reading
 from eventgraph.core.errors import EventgraphError, RunCancelled
 from eventgraph.core.status import Status
 from eventgraph.engine.link import Link
@@ -24,7 +27,7 @@ class NamedRun(AgentCall):
         self, runnable: Runnable, log: Log, options: RunOptions, input: Any, thread: str
     ) -> None:
         super().__init__(runnable, log, options)
-        self._input = input
+        self._input = self._checked(input)
         self.child = Child(thread, self.agent.id)
 
     def open(self) -> Journal | Blocked:
@@ -34,6 +37,14 @@ class NamedRun(AgentCall):
     def make(self, engine: Any, options: RunOptions) -> Any:
         input = {"messages": to_text(self._input)}
         return engine.ensure(input, thread=self.child.thread, **options)
+
+    def _checked(self, input: Any) -> Any:
+        """The input as its declared type, of which it may be the JSON spelling."""
+        shape = shape_of(self.agent.input)
+        try:
+            return shape.decode(admit(shape, input), Reading())
+        except Mismatch as mismatch:
+            raise mismatch.error(f"The input of agent {self.agent.id!r}") from None
 
     def _objection(self) -> Blocked | None:
         return objection(self.agent.input_guardrails, self._input, "input")

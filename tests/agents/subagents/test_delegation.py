@@ -287,3 +287,41 @@ def test_a_fork_at_any_position_asks_only_for_the_replies_that_it_lacks(boss):
         assert (answer(result), result.usage) == ("tock", whole.usage)
         assert len(provider.requests) - before == 4 - fork.usage.input_tokens // 10
         assert len(engine.log.children(fork.thread)) == 1
+
+
+def test_a_childs_tool_in_doubt_is_settled_through_the_parent(boss):
+    control = RunControl()
+
+    async def post() -> str:
+        control.cancel()
+        await asyncio.Event().wait()
+
+    provider = model(boss=[tasks("a"), echo], a=[calls(("post", {})), echo])
+    engine = boss(provider, agent("a", tools=[post]))
+    with pytest.raises(RunCancelled):
+        engine.run(GO, thread="t", control=control)
+    (doubt,) = engine.recover("t").interrupts
+    assert (doubt.kind, doubt.value["effect"]) == ("effect", "tool:post")
+    assert answer(engine.resume("t", {"result": "posted"})) == "posted"
+
+
+def test_abandoning_the_parent_says_that_the_child_may_have_acted(boss):
+    engine = boss(model(boss=[tasks("a")], a=[PAY]), agent("a", tools=[pay]))
+    engine.run(GO, thread="t")
+    assert "may have done part" in engine.abandon("t").values["messages"][-1].content
+    assert engine.log.inbox() == []
+
+
+def test_a_changed_child_fails_the_parent_and_is_not_told_to_its_model(boss):
+    script = model(
+        boss=[tasks("a"), echo], a=[calls(("task_b", {"name": "x"})), echo], b=[PAY, echo]
+    )
+
+    def with_input(kind):
+        low = agent("b", input=kind, tools=[pay])
+        return boss(script, agent("a", subagents=[low]), max_depth=2, on_refusal="fail")
+
+    with_input(Topic).run(GO, thread="t")
+    with pytest.raises(NodeFailed, match="another input"):
+        with_input(dict[str, str]).resume("t", True)
+    assert answer(with_input(Topic).recover("t")) == "paid 1"

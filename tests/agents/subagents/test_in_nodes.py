@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from eventgraph import NodeFailed, RunCancelled, RunControl, Usage, UsageAccumulator
-from eventgraph.agents import Reported, tool
+from eventgraph import NodeFailed, Retry, RunCancelled, RunControl, Usage, UsageAccumulator
+from eventgraph.agents import Child, Reported, tool
 from eventgraph.debug import replay
 from tests.agents.scripts import calls
 from tests.agents.subagents.cast import Finding, agent, echo, failing_once, model, pay
@@ -89,3 +89,28 @@ def test_one_node_runs_several_children_at_once(open_engine, log):
         result = engine.resume("t", True)
     assert (result.values["x"], result.usage) == (["paid 1"] * 2, Usage(40, 20))
     assert len(log.children("t")) == 2
+
+
+def test_what_a_child_used_while_its_parent_was_away_counts_once(open_engine, log, node_of):
+    bound = agent("a", tools=[pay]).bind(model(a=[PAY, echo]), log)
+    engine = open_engine(chain(n=node_of(bound, "job")), log)
+    engine.run(thread="t")
+    bound.resume(Child("job", "a"), {log.state("job").interrupts[0].id: True})
+    result = engine.resume("t", False)
+    assert (result.values["x"], result.usage) == ("'paid 1'", Usage(20, 10))
+
+
+def test_a_retry_after_a_time_out_goes_on_with_the_same_child(open_engine, log, node_of):
+    stuck = [True]
+
+    @tool(repeatable=True)
+    async def wait() -> str:
+        if stuck and stuck.pop():
+            await asyncio.Event().wait()
+        return "waited"
+
+    bound = agent("a", tools=[wait]).bind(model(a=[calls(("wait", {})), echo]), log)
+    options = {"timeout": 0.5, "retry": Retry(tries=50, pause=0)}
+    result = open_engine(chain(n=(node_of(bound, None), options)), log).run(thread="t")
+    assert (result.values["x"], result.usage) == ("'waited'", Usage(20, 10))
+    assert len(log.children("t")) == 1
