@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -12,8 +12,6 @@ from eventgraph.core.errors import UnknownThread
 from eventgraph.core.status import Status
 from eventgraph.log.listing import list_threads
 from eventgraph.log.log import Log
-from eventgraph.log.positions import LATEST
-from eventgraph.log.sqlite.store import SqliteStore
 from eventgraph.log.store import Query
 from eventgraph.log.views import ThreadInfo, to_microseconds
 
@@ -53,7 +51,6 @@ def thread_page(log: Log, wanted: ThreadFilter, start: PageStart, size: int) -> 
     query = Query(
         graph=wanted.graph,
         name_contains=wanted.name_contains,
-        before_us=LATEST,  # With no bound on the time, SQLite sorts every thread for each page.
         oldest_first=start.backwards,
         after=(to_microseconds(start.after.updated), start.after.thread) if start.after else None,
     )
@@ -69,8 +66,7 @@ def thread_page(log: Log, wanted: ThreadFilter, start: PageStart, size: int) -> 
 
 
 def thread_count(log: Log) -> int:
-    store = cast(SqliteStore, log._threads.store)
-    return int(store._reader.rows("SELECT count(*) FROM threads WHERE NOT deleted")[0][0])
+    return log._threads.store.count()
 
 
 def thread_info(log: Log, thread: str) -> ThreadInfo:

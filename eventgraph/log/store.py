@@ -163,6 +163,9 @@ class Store(Protocol):
 
     def page(self, query: Query, limit: int) -> Sequence[Listing]: ...
 
+    def count(self) -> int:
+        """How many threads there are, deleted ones aside."""
+
     def unlisted(self) -> Sequence[str]:
         """The threads whose summary is missing."""
 

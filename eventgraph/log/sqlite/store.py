@@ -130,6 +130,8 @@ class SqliteStore:
     def page(self, query: Query, limit: int) -> Sequence[Listing]:
         values = msgspec.structs.asdict(query)
         terms = [term for name, term in _FILTERS.items() if values[name] is not None]
+        if query.parent is None:  # Without a bound, SQLite sorts every thread for each page.
+            terms.append("s.time_us >= 0")
         if query.with_interrupts:
             terms.append("s.interrupts IS NOT NULL AND t.caller IS NULL")
         if query.with_interrupts or query.status not in (None, "completed"):
@@ -145,6 +147,9 @@ class SqliteStore:
             self._checked(Listing, (*row[:4], self._checked(Summary, row[8:]), *row[4:8]))
             for row in self._reader.rows(f"{sql} LIMIT :limit", values | {"limit": limit})
         ]
+
+    def count(self) -> int:
+        return int(self._reader.rows("SELECT count(*) FROM threads WHERE NOT deleted")[0][0])
 
     def unlisted(self) -> Sequence[str]:
         live = "FROM threads WHERE NOT deleted"
