@@ -35,7 +35,10 @@ class ModelCall:
 
     @cached_property
     def request(self) -> Request:
-        """Exactly what the provider was given. It is rebuilt when first read."""
+        """Exactly what the provider was given. It is rebuilt when first read.
+
+        A strict profile sends its epoch in place of the messages: `strict.audit_call` has those.
+        """
         return _rebuilt(Request, self._stored_request)
 
 

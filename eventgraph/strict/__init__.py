@@ -1,7 +1,7 @@
 """The strict runtime: a host decides what a model is sent, and the log proves it."""
 
 from eventgraph.models.compaction import compact_history
-from eventgraph.strict.auditing import Finding, Verdict, audit
+from eventgraph.strict.auditing import Finding, Verdict, audit, audit_call
 from eventgraph.strict.epochs import Artifact, ContextEpoch
 from eventgraph.strict.errors import (
     ContextTooLarge,
@@ -46,6 +46,7 @@ __all__ = [
     "Trust",
     "Verdict",
     "audit",
+    "audit_call",
     "compact_history",
     "receipts",
 ]

@@ -35,7 +35,8 @@ def assemble(
         raise EpochError(
             f"{subject} cannot be sent with settings that replace {overlaid}.", **facts
         )
-    request = replace(presented, messages=messages_of(epoch, lane.chain_of(epoch).covered(epoch)))
+    records = (link.message() for link in lane.chain(epoch.feed).covered(epoch))
+    request = replace(presented, messages=messages_of(epoch, records))
     limit = limits.max_input_tokens
     if limit is not None and (tokens := estimate_tokens(request)) > limit:
         raise ContextTooLarge(

@@ -6,16 +6,17 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeGuard
 
-from eventgraph.agents.model import Model
 from eventgraph.engine.context import Context
 from eventgraph.engine.effects import EffectCall
-from eventgraph.graph.program import Program, Subgraph
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
 from eventgraph.strict.dispatch import Dispatch, Policy
 from eventgraph.strict.lanes import Lane
 from eventgraph.strict.stepper import Stepper, step
 from eventgraph.strict.stored import check_name
+
+Owner = str | Callable[[str], str]
+"""A name, or a function from a thread's id to one."""
 
 _dispatch: ContextVar[Dispatch | None] = ContextVar("dispatch", default=None)
 
@@ -27,7 +28,7 @@ class Attachment:
     policy: Policy
     log: Log
     ledgers: Ledgers
-    owner: str | Callable[[str], str]
+    owner: Owner
     stepper: Stepper | None
 
     def __call__(self, call: EffectCall) -> AbstractContextManager[None]:
@@ -37,7 +38,12 @@ class Attachment:
         return nullcontext()
 
     def owner_of(self, ctx: Context) -> str:
-        owner = self.owner(ctx.thread) if callable(self.owner) else self.owner
+        """A delegated child has the owner of the thread at the top."""
+        if not callable(self.owner):
+            return self.owner
+        threads = self.log._threads
+        row = threads.lineage(ctx.thread).row
+        owner = self.owner([row, *threads.callers(row)][-1].name)
         check_name(f"The owner of thread {ctx.thread!r}", owner)
         return owner
 
@@ -69,14 +75,3 @@ def owner_in(ctx: Context, policy: Policy) -> str | None:
 
 def is_attachment(interceptor: object, policy: Policy) -> TypeGuard[Attachment]:
     return isinstance(interceptor, Attachment) and interceptor.policy is policy
-
-
-def built_in_models(program: Program) -> Iterator[tuple[str, Model]]:
-    """Each built-in node at any depth, with its model."""
-    for name, node in program.nodes.items():
-        if isinstance(node.body, Subgraph):
-            yield from built_in_models(node.body.program)
-        else:
-            holder = getattr(node.body.call, "__self__", node.body.call)
-            if isinstance(model := getattr(holder, "model", None), Model):
-                yield name, model

@@ -53,8 +53,20 @@ class Finding:
         return self.verdict in (Verdict.VERIFIED, Verdict.REDACTED)
 
 
-def audit(log: Log, thread: str, *, after: int = 0) -> Iterator[Finding]:
-    """A finding for each model call begun past position `after`. No graph or model is needed."""
+def audit(log: Log, thread: str) -> Iterator[Finding]:
+    """A finding for each model call of the thread, then of its subagents. It needs no graph."""
+    yield from _findings(log, thread, 0)
+    for child in log.children(thread):
+        yield from audit(log, child.thread)
+
+
+def audit_call(log: Log, thread: str, position: int) -> Finding | None:
+    """The finding for the model call that began at `position`, if one did."""
+    finding = next(_findings(log, thread, position - 1), None)
+    return finding if finding and finding.position == position else None
+
+
+def _findings(log: Log, thread: str, after: int) -> Iterator[Finding]:
     auditor = _Auditor(log, thread)
     for effect in log.effects(thread, after=after):
         end = effect.end
@@ -108,7 +120,7 @@ class _Auditor:
 
     def _rebuilt(self, epoch: ContextEpoch, receipt: Receipt, presented: Wire) -> Request:
         chain, found = self._feed(epoch.owner, epoch.feed)
-        records = chain.matching(epoch, found[epoch.start : epoch.end])
+        records = (link.message() for link in chain.matching(epoch, found[epoch.start : epoch.end]))
         rest, subject = (
             presented | {"messages": tagged("tuple", [])},
             "The request, or its receipt,",

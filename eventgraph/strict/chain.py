@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from eventgraph.core.codec.wire import Wire
+from eventgraph.core.codec.wire import Wire, equivalent
 from eventgraph.core.errors import CorruptLog
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.models.messages import Message
@@ -15,7 +15,23 @@ from eventgraph.strict.stored import altered, digest_of, from_wire, ledger_name,
 
 _NAMESPACE = "strict.record"
 
-Inspected: TypeAlias = Record | EpochError
+
+class Link(NamedTuple):
+    """A stored record that its digest vouches for. Most readers never need it rebuilt."""
+
+    wire: Wire
+
+    def message(self) -> Message:
+        return from_wire(Message, self.wire["message"], "A record")
+
+    def record(self) -> Record:
+        return from_wire(Record, self.wire, "A record")
+
+    def holds(self, message: Message) -> bool:
+        return equivalent(self.wire["message"], to_wire(message))
+
+
+Inspected: TypeAlias = Link | EpochError
 """A record, or what is wrong with it."""
 
 
@@ -30,7 +46,7 @@ class Chain:
     def length(self) -> int:
         return self._ledgers.length(self._ledger)
 
-    def link(self, position: int, trust: Trust, message: Message) -> Record | None:
+    def add(self, position: int, trust: Trust, message: Message) -> Record | None:
         """Store the next record. None if another writer has taken that position meanwhile."""
         body = {
             "position": position,
@@ -39,9 +55,8 @@ class Chain:
             "previous": self.digest_at(position - 1) if position else "",
         }
         wire = body | {"digest": self._digest(body)}
-        if self._ledgers.append(self._ledger, position, _NAMESPACE, wire):
-            return from_wire(Record, wire, self._subject(position))
-        return None
+        is_stored = self._ledgers.append(self._ledger, position, _NAMESPACE, wire)
+        return Link(wire).record() if is_stored else None
 
     def digest_at(self, position: int) -> str:
         """As it was stored, so that the chain goes on past a redacted record."""
@@ -63,26 +78,29 @@ class Chain:
                 yield self._tampered(position)
                 position += 1
 
-    def intact(self, found: Sequence[Inspected]) -> list[Record]:
+    def intact(self, found: Sequence[Inspected]) -> list[Link]:
         """The records, if all are sound and linked. Tampering is reported before redaction."""
         faults = [each for each in found if isinstance(each, EpochError)]
         for a, b in pairwise(found):
-            if isinstance(a, Record) and isinstance(b, Record) and a.digest != b.previous:
-                faults.append(self._tampered(a.position))
+            if type(a) is Link and type(b) is Link and a.wire["digest"] != b.wire["previous"]:
+                faults.append(self._tampered(a.wire["position"]))
         if faults:
             raise min(faults, key=lambda fault: isinstance(fault, Redacted))
-        return [each for each in found if isinstance(each, Record)]
+        return [each for each in found if isinstance(each, Link)]
 
-    def covered(self, epoch: ContextEpoch) -> list[Record]:
+    def read(self, start: int, end: int) -> list[Link]:
+        return self.intact(list(self.inspect(start, end)))
+
+    def covered(self, epoch: ContextEpoch) -> list[Link]:
         """The epoch's records, read afresh and checked."""
         return self.matching(epoch, list(self.inspect(epoch.start, epoch.end)))
 
-    def matching(self, epoch: ContextEpoch, found: Sequence[Inspected]) -> list[Record]:
+    def matching(self, epoch: ContextEpoch, found: Sequence[Inspected]) -> list[Link]:
         """What was found in the epoch's range, if it is what the epoch's digest stands for."""
         records = self.intact(found)
         if (end := epoch.start + len(records)) != epoch.end:
             raise self._tampered(end, "is missing")
-        if epoch.digest != (records[-1].digest if records else ""):
+        if epoch.digest != (records[-1].wire["digest"] if records else ""):
             raise self._tampered(end - 1, f"is not the one that epoch {epoch.id:.12} ends with")
         return records
 
@@ -90,7 +108,7 @@ class Chain:
         body = {key: value for key, value in wire.items() if key != "digest"}
         if wire.get("digest") != self._digest(body) or wire["position"] != position:
             return altered(wire, self._subject(position), **self._facts(position))
-        return from_wire(Record, wire, self._subject(position))
+        return Link(wire)
 
     def _digest(self, body: Wire) -> str:
         return digest_of([self._owner, self._feed, body])

@@ -1,6 +1,6 @@
 """Epochs: exactly what a model may be sent. No I/O."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -9,7 +9,6 @@ from msgspec.structs import force_setattr
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.models.messages import Message
 from eventgraph.strict.errors import EpochError
-from eventgraph.strict.records import Record
 from eventgraph.strict.stored import check_name, digest_of, to_wire
 
 Kind = Literal["instruction", "document", "constraint"]
@@ -59,7 +58,7 @@ def checked_artifacts(artifacts: Iterable[Artifact]) -> tuple[Artifact, ...]:
     return checked
 
 
-def messages_of(epoch: ContextEpoch, records: Sequence[Record]) -> tuple[Message, ...]:
+def messages_of(epoch: ContextEpoch, records: Iterable[Message]) -> tuple[Message, ...]:
     """Instructions, documents, the records, constraints. Receipts depend on this exact layout."""
 
     def of(kind: Kind) -> list[Artifact]:
@@ -68,7 +67,7 @@ def messages_of(epoch: ContextEpoch, records: Sequence[Record]) -> tuple[Message
     return (
         *(Message("system", each.text) for each in of("instruction")),
         *(Message("user", f"[Document: {each.name}]\n{each.text}") for each in of("document")),
-        *(record.message for record in records),
+        *records,
         *(Message("system", each.text) for each in of("constraint")),
     )
 

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable
 
-from eventgraph.core.codec.wire import equivalent
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.engine.options import check_count
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.models.channel import Said, as_message
 from eventgraph.models.messages import Message
-from eventgraph.strict.chain import Chain
+from eventgraph.strict.chain import Chain, Link
 from eventgraph.strict.epochs import Artifact, ContextEpoch
 from eventgraph.strict.errors import FeedConflict
 from eventgraph.strict.records import Record, Trust, trust_of
-from eventgraph.strict.stored import check_name, to_wire
+from eventgraph.strict.stored import check_name
 
 
 class Feed:
@@ -46,12 +45,12 @@ class Feed:
             length = len(self)
             if at is not None and at != length:
                 return self._repeated(message, at, length)
-            if record := self._chain.link(length, trust, message):
+            if record := self._chain.add(length, trust, message):
                 return record
 
     def records(self, start: int = 0, end: int | None = None) -> list[Record]:
         """Raises `Tampered` or `Redacted`, naming the record, unless all are as first stored."""
-        return self._chain.intact(list(self._chain.inspect(*self._range(start, end))))
+        return [link.record() for link in self._chain.read(*self._range(start, end))]
 
     def epoch(
         self,
@@ -81,8 +80,8 @@ class Feed:
         problem = f"lies beyond its end, {length}"
         if at < length:
             (held,) = self._chain.inspect(at, at + 1)
-            if isinstance(held, Record) and equivalent(to_wire(held.message), to_wire(message)):
-                return held
+            if isinstance(held, Link) and held.holds(message):
+                return held.record()
             problem = "holds another record"
         raise FeedConflict(
             f"Position {at} of {self._chain} {problem}. Nothing was stored.",

@@ -80,20 +80,20 @@ class Lane:
             raise Tampered(message, owner=self.owner) from error
         return history
 
-    def chain_of(self, epoch: ContextEpoch) -> Chain:
-        return Chain(self._ledgers, self.owner, epoch.feed)
+    def chain(self, feed: str) -> Chain:
+        return Chain(self._ledgers, self.owner, feed)
 
     def activate(self, epoch: ContextEpoch, predecessor: ContextEpoch | None = None) -> None:
         """Check the epoch's claim and its records, and make it the active one."""
+        chain = self.chain(epoch.feed)
         while True:
             history = self.history()
             is_active = history.active_id == epoch.id
             if epoch.extends and (predecessor or not is_active):
                 check_claim(epoch, predecessor or history.active())
-            found = list(self.chain_of(epoch).inspect(epoch.start, epoch.end))
-            self.chain_of(epoch).matching(epoch, found)
+            links = chain.covered(epoch)
             if epoch.extends and predecessor:  # Unlike the active one, nobody has checked it.
-                self.chain_of(epoch).matching(predecessor, found[: predecessor.end - epoch.start])
+                chain.matching(predecessor, links[: predecessor.end - epoch.start])
             if is_active or self._append(history, _ACTIVATED, _entry(epoch, history)):
                 return
 

@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import Self
+from typing import Any, Self
 
-from eventgraph.core.errors import InvalidArgument, InvalidGraph
+from eventgraph.agents.subagents.bound import BoundAgent
+from eventgraph.core.errors import InvalidArgument
 from eventgraph.engine.base import BaseEngine
-from eventgraph.engine.options import check_count
+from eventgraph.engine.options import Interceptor, check_count
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
 from eventgraph.models.provider import Provider
 from eventgraph.models.supervisor import Supervisor
 from eventgraph.strict.assembly import Limits
-from eventgraph.strict.attachment import Attachment, built_in_models, is_attachment
+from eventgraph.strict.attachment import Attachment, Owner, is_attachment
+from eventgraph.strict.consumers import check_consumers
 from eventgraph.strict.dispatch import Policy
 from eventgraph.strict.epochs import ContextEpoch
 from eventgraph.strict.errors import EpochError
@@ -66,11 +68,7 @@ class Profile:
         return Lane(self._ledgers, owner).history().active()
 
     def attach(
-        self,
-        engine: BaseEngine,
-        *,
-        owner: str | Callable[[str], str] | None = None,
-        stepper: Stepper | None = None,
+        self, engine: BaseEngine, *, owner: Owner | None = None, stepper: Stepper | None = None
     ) -> None:
         """Take the model calls of the engine's later runs through this profile.
 
@@ -78,21 +76,28 @@ class Profile:
         an active epoch, or else `EpochError` is raised. Raises `InvalidGraph` if a built-in node
         holds another provider. Attaching again replaces the earlier `owner` and `stepper`.
         """
-        if not _same_log(engine.log, self.log):
-            raise InvalidArgument(f"The engine is on {engine.log!r}. Build it on `profile.log`.")
+        attachment = self.interceptor(engine, owner=owner, stepper=stepper)
+        others = (each for each in engine._interceptors if not is_attachment(each, self._policy))
+        engine._interceptors = [*others, attachment]
+
+    def interceptor(
+        self,
+        runner: BaseEngine | BoundAgent[Any, Any],
+        *,
+        owner: Owner | None = None,
+        stepper: Stepper | None = None,
+    ) -> Interceptor:
+        """What `attach` installs, for the `interceptors=` of a call, such as a bound agent's."""
+        if not _same_log(runner.log, self.log):
+            raise InvalidArgument(f"{runner!r} is on another log. Build it on `profile.log`.")
         if not isinstance(stepper, Stepper | None):
             raise InvalidArgument(f"`stepper` is a Stepper(), not {stepper!r}.")
-        for node, model in built_in_models(engine._calls._program):
-            if model.provider is not self.provider:
-                message = f"Node {node!r} holds another provider. Give it `profile.provider`."
-                raise InvalidGraph(message, node=node)
+        check_consumers(runner.graph, self.provider)
         if owner is None:
             owner = self._only_owner()
         elif not callable(owner):
             check_name("An owner", owner)
-        attachment = Attachment(self._policy, self.log, self._ledgers, owner, stepper)
-        others = (each for each in engine._interceptors if not is_attachment(each, self._policy))
-        engine._interceptors = [*others, attachment]
+        return Attachment(self._policy, self.log, self._ledgers, owner, stepper)
 
     def close(self) -> None:
         """Closes the log, if the profile was given a path."""

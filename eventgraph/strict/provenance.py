@@ -12,20 +12,28 @@ from eventgraph.core.errors import InvalidArgument
 from eventgraph.log.log import Log
 from eventgraph.models.channel import as_message
 from eventgraph.models.messages import Message
+from eventgraph.strict.stored import digest_of, to_wire
 
 
 class Provenance:
     """Holds the messages that were a run's input, or a model's stored reply."""
 
     def __init__(self, log: Log, thread: str) -> None:
-        self._wires = list(_inputs_and_replies(log, thread))
+        self._unread = list(_inputs_and_replies(log, thread))
+        self._known: set[str] = set()
 
     def __contains__(self, message: Message) -> bool:
-        for wire in reversed(self._wires):  # What is asked about is nearly always recent.
+        key = _key(message)
+        while key not in self._known and self._unread:  # What is asked for is nearly always recent.
             with suppress(InvalidArgument):  # Input that is no message.
-                if message in (known := as_message(plain(wire)), replace(known, name=None)):
-                    return True
-        return False
+                known = as_message(plain(self._unread.pop()))
+                # A planner presents its objective without the speaker's name.
+                self._known |= {_key(known), _key(replace(known, name=None))}
+        return key in self._known
+
+
+def _key(message: Message) -> str:
+    return digest_of(to_wire(replace(message, partial=False)))  # Agents mark cut-off replies so.
 
 
 def _inputs_and_replies(log: Log, thread: str) -> Iterator[Wire]:

@@ -9,6 +9,7 @@ from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
 from eventgraph.models.messages import Message
 from eventgraph.models.supervisor import Speaker
+from eventgraph.strict.chain import Link
 from eventgraph.strict.epochs import Artifact, ContextEpoch, checked_artifacts, obstacle
 from eventgraph.strict.errors import EpochError, Redacted
 from eventgraph.strict.feed import Feed
@@ -16,7 +17,6 @@ from eventgraph.strict.lanes import Lane
 from eventgraph.strict.provenance import Provenance
 
 _INSTRUCTIONS = "agent instructions"
-_BRIEFED_BY_CODE = ("executor", "responder")
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,15 @@ def step(
     start, kept = len(feed), 0
     with suppress(Redacted):  # That epoch is spent. The thread's own text has been redacted too.
         active = lane.history().active()
-        held = [record.message for record in feed.records(active.start if active else 0)]
-        if held == list(conversation[: len(held)]):
+        held = lane.chain(name).read(active.start if active else 0, start)
+        if len(held) <= len(conversation) and all(map(Link.holds, held, conversation)):
             start, kept = start - len(held), len(held)
-    _check_sources(stepper, Provenance(log, ctx.thread), speaker, conversation, kept)
+    known = Provenance(log, ctx.thread)
+    for index, message in enumerate(conversation[kept:], kept):
+        # A loop presents only those results that answer a call.
+        is_own = message.role == "tool" or index == _composed(ctx, speaker, conversation)
+        if message.role == "system" or not (is_own or message in known or stepper.accept(message)):
+            raise _unaccounted(index, message, owner)
     for position, message in enumerate(conversation[kept:], start + kept):
         feed.append(message, at=position)
     _activate(feed, lane, active, start, (*stepper.artifacts, *own))
@@ -71,21 +76,21 @@ def _feed_name(ctx: Context, speaker: Speaker) -> str:
     return f"{ctx.thread}/{speaker.phase or 'agent'}@{scope}" if scope else ctx.thread
 
 
-def _check_sources(
-    stepper: Stepper, known: Provenance, speaker: Speaker, messages: Sequence[Message], first: int
-) -> None:
-    for index, message in enumerate(messages[first:], first):
-        is_briefing = index == 0 and speaker.phase in _BRIEFED_BY_CODE
-        is_result = message.role == "tool"  # A loop presents only those that answer a call.
-        if message.role == "system" or not (
-            is_briefing or is_result or message in known or stepper.accept(message)
-        ):
-            raise EpochError(
-                f"The stepper will not record message {index} ({message.role}: "
-                f"{message.content!r:.60}). It takes a run's input, the model's replies and their "
-                "tools' results, and no system text. Nothing was sent. Remove the message, "
-                "make it an artifact, or let it in with Stepper(accept=...)."
-            )
+def _composed(ctx: Context, speaker: Speaker, conversation: Sequence[Message]) -> int | None:
+    """The index of the message that built-in code wrote: a briefing, or a request to correct."""
+    if speaker.phase in ("executor", "responder"):
+        return 0
+    return len(conversation) - 1 if (speaker.phase, ctx.node) == ("", "correct") else None
+
+
+def _unaccounted(index: int, message: Message, owner: str) -> EpochError:
+    return EpochError(
+        f"The stepper will not record message {index} ({message.role}: {message.content!r:.60}). "
+        "It takes a run's input, the model's replies and their tools' results, and no system text. "
+        "Nothing was sent. Remove the message, make it an artifact, or let it in with "
+        "Stepper(accept=...).",
+        owner=owner,
+    )
 
 
 def _activate(

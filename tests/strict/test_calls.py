@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from eventgraph import Engine, InvalidArgument, InvalidGraph, Retry, debug
+from eventgraph import Engine, InvalidArgument, InvalidGraph, Retry, RunCancelled, RunControl, debug
 from eventgraph.agents import create_plan_execute_graph, create_react_graph
-from eventgraph.models import Request, Settings, call_model
+from eventgraph.models import AnthropicProvider, Request, Settings, call_model
 from eventgraph.strict import (
     Artifact,
     ContextTooLarge,
@@ -19,6 +19,7 @@ from eventgraph.strict import (
 )
 from tests.agents.scripts import GO, add
 from tests.engines import chain
+from tests.models import wire
 from tests.models.servers import Response, Says, error
 from tests.strict.hosts import ADDS, begin, connect, fails_with, sent, verdicts
 
@@ -195,6 +196,36 @@ def test_a_call_that_its_node_gave_up_on_is_in_doubt(profile, attached, server):
     finally:
         released.set()
     assert len(server.requests) <= 1
+
+
+def test_a_call_cancelled_in_mid_reply_is_in_doubt(profile, attached, server, log):
+    control, released = RunControl(), threading.Event()
+
+    def chunks():
+        yield wire.sse(wire.chunk(content="Half"))
+        control.cancel()
+        released.wait(60)
+        yield wire.sse(wire.chunk(content=" done"))
+
+    server.script.append(Response(chunks()))
+    begin(profile, "Hi")
+    engine = attached(profile)
+    with pytest.raises(RunCancelled):
+        engine.run(GO, thread="t", control=control)
+    released.set()
+    assert engine.recover("t").interrupts[0].kind == "effect"
+    assert [receipt.outcome for receipt in receipts(log, "t")] == ["needs_reconciliation"]
+    assert len(server.requests) == 1
+
+
+def test_the_anthropic_format_gets_only_the_epoch_too(attached, server, log):
+    profile = RecordedProfile(AnthropicProvider(base_url=server.url, model="m", api_key=""), log)
+    begin(profile, "Hi", artifacts=[Artifact("a", "First."), Artifact("z", "Last.", "constraint")])
+    attached(profile).run({"messages": [("system", "SMUGGLED"), "SMUGGLED"]}, thread="t")
+    (request,) = server.requests
+    assert b"SMUGGLED" not in request.body
+    assert "Last." in str(request.json["system"])
+    assert verdicts(log) == ["verified"]
 
 
 def test_two_owners_run_at_once(profile, server, log):

@@ -2,11 +2,12 @@ from itertools import cycle
 
 import pytest
 
-from eventgraph import Engine, debug
+from eventgraph import Channel, Engine, append, debug
 from eventgraph.agents import create_plan_execute_graph, create_react_graph
-from eventgraph.models import Message, ScriptedProvider
+from eventgraph.models import Message, Messages, ScriptedProvider
 from eventgraph.strict import Artifact, EpochError, RecordedProfile, Stepper, audit
 from tests.agents.scripts import GO, add
+from tests.engines import chain
 from tests.models.servers import Says
 from tests.strict.hosts import ADDS, fails_with, sent, verdicts
 
@@ -52,6 +53,15 @@ def test_text_from_elsewhere_blocks_the_call(profile, attached, server, role):
         assert engine.recover("t").status == "completed"
 
 
+def test_a_planner_takes_no_objective_from_a_node(profile, attached, server):
+    planner = create_plan_execute_graph(profile.provider, [], "", "", "")
+    schema = {"messages": Channel(Messages, reducer=append)}
+    graph = chain(schema, smuggle=lambda _state: {"messages": "SMUGGLED"}, plan=planner)
+    with fails_with(EpochError, "will not record"):
+        attached(profile, graph, **STEPPED).run(GO)
+    assert server.requests == []
+
+
 def test_each_plan_phase_has_its_own_feed(profile, attached, server, log):
     server.script += [Says('["one", "two"]'), ADDS]
     graph = create_plan_execute_graph(profile.provider, [add], "Plan.", "Do.", "Answer.")
@@ -92,6 +102,5 @@ def test_500_turns_cost_linear_space(log):
             if turn % 250 == 249:
                 log._threads.store.housekeeping.compact()
                 sizes.append(size())
-    print(sizes)
     assert sizes[1] < 2.2 * sizes[0]
     assert sizes[1] < 500 * 5000
