@@ -26,6 +26,11 @@ class Travel:
 
 
 @dataclass(frozen=True)
+class Open:
+    thread: str
+
+
+@dataclass(frozen=True)
 class Blame:
     channel: str
 
@@ -44,7 +49,7 @@ class ShowRequest:
     later: int = 0
 
 
-Intent: TypeAlias = Unfold | Travel | Blame | Answer | ShowRequest
+Intent: TypeAlias = Unfold | Travel | Open | Blame | Answer | ShowRequest
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,9 +50,11 @@ class EventLine(_Line, frozen=True, tag="event"):
 
 
 class End(_Line, frozen=True, tag="end"):
-    """Shows that nothing was cut off."""
+    """Ends a thread, and shows that nothing was cut off."""
 
     events: int
+    children: list[tuple[int, str]] = []
+    """The position and the agent of each child. Their lines follow, each ended in this way."""
 
 
 Line: TypeAlias = Header | ThreadLine | GraphLine | EventLine | End

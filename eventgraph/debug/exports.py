@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from typing import cast
 
 from eventgraph.core.codec.wire import to_json
-from eventgraph.core.events import AnyEvent, Forked, GraphAdopted
+from eventgraph.core.events import AnyEvent, ChildStarted, Forked, GraphAdopted
 from eventgraph.debug import export_format as lines
 from eventgraph.debug.files import FilePath, apart_from, new_file
 from eventgraph.debug.importing import Importer
 from eventgraph.debug.progress import Meter, OnProgress
 from eventgraph.debug.selection import select_threads
+from eventgraph.log.children import children
+from eventgraph.log.lineage import Lineage
 from eventgraph.log.log import Log
 from eventgraph.log.positions import check_thread_id
 from eventgraph.log.threads import Threads
@@ -28,7 +30,7 @@ def export_thread(
     overwrite: bool = False,
     progress: OnProgress | None = None,
 ) -> None:
-    """Write the thread, with its graphs and the history that it inherits, one event a line.
+    """Write the thread, its graphs, the history that it inherits and its children, an event a line.
 
     The file appears whole or not at all, and the same events always give the same bytes.
     """
@@ -63,7 +65,7 @@ def import_thread(
 
 
 def open_export(path: FilePath) -> Log:
-    """A log in memory whose one thread, `log.threads()[0]`, is the exported one."""
+    """A log in memory that holds the exported thread, and no others but its children."""
     log = Log(":memory:")
     try:
         import_thread(log, path)
@@ -75,8 +77,14 @@ def open_export(path: FilePath) -> Log:
 
 def _lines(threads: Threads, name: str, progress: OnProgress | None) -> Iterator[lines.Line]:
     lineage = threads.lineage(name)
-    meter, digests = Meter(lineage.length(), progress), set()
     yield lines.Header(lines.VERSION)
+    yield from _thread_lines(threads, lineage, progress, set())
+
+
+def _thread_lines(
+    threads: Threads, lineage: Lineage, progress: OnProgress | None, digests: set[str]
+) -> Iterator[lines.Line]:
+    meter, delegates = Meter(lineage.length(), progress), False
     for entry in meter.over(entries(lineage, 0)):
         event = entry.event
         if entry.position == 1 or type(event) is Forked:
@@ -85,5 +93,10 @@ def _lines(threads: Threads, name: str, progress: OnProgress | None) -> Iterator
         if type(event) is GraphAdopted and event.digest not in digests:
             digests.add(event.digest)
             yield lines.GraphLine(event.digest, threads.topologies(event.digest))
+        delegates |= type(event) is ChildStarted
         yield lines.EventLine(entry.position, cast(AnyEvent, event), entry.time)
-    yield lines.End(entry.position)
+    found = children(lineage) if delegates else ()
+    rows = {(d.position, d.start.agent): row for d, row in found if d.position <= entry.position}
+    yield lines.End(entry.position, list(rows))
+    for row in rows.values():
+        yield from _thread_lines(threads, threads.lineage_of(row.id), None, digests)

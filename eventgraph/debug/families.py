@@ -9,9 +9,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from eventgraph.core.errors import UnknownThread
+from eventgraph.core.events import ChildEvent
 from eventgraph.core.status import Status
 from eventgraph.log.listing import list_threads
 from eventgraph.log.log import Log
+from eventgraph.log.positions import checkpoint_id
 from eventgraph.log.store import Query
 from eventgraph.log.views import ThreadInfo, to_microseconds
 
@@ -96,6 +98,18 @@ def parent_of(info: ThreadInfo) -> str | None:
 def origin_of(info: ThreadInfo) -> str | None:
     """The thread that this one was forked from."""
     return info.forked_from.rpartition("@")[0] if info.forked_from else None
+
+
+def child_of(log: Log, thread: str, position: int, event: ChildEvent) -> str | None:
+    """The thread that the event at `position` is about, if it exists."""
+    threads, lineage = log._threads, log._threads.lineage(thread)
+    folded = threads.load(lineage, checkpoint_id(thread, position))[0].thread
+    task = folded.frames[event.scope].task(event.node, event.send)
+    assert task is not None
+    child = task.children[event.slot]
+    named = child.start.thread
+    row = threads.store.find(named) if named else lineage.child(child.position)
+    return row.name if row and threads.is_living(row) else None
 
 
 def position_of(checkpoint_id: str) -> int:

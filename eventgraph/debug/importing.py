@@ -11,9 +11,9 @@ from eventgraph.core.status import Status
 from eventgraph.debug.export_format import End, EventLine, GraphLine, Line, Reader, ThreadLine
 from eventgraph.log.chain import root_hash
 from eventgraph.log.journal import Journal
-from eventgraph.log.positions import check_thread_id
+from eventgraph.log.positions import check_thread_id, child_thread_id
 from eventgraph.log.replay import MALFORMED, Replayed, replay
-from eventgraph.log.store import NewThread
+from eventgraph.log.store import Call, NewThread
 from eventgraph.log.threads import Threads
 from eventgraph.log.views import plain_state_of, to_microseconds
 
@@ -30,7 +30,10 @@ class Importer:
         self._target = NewThread("", deleted=True)
         self._time: datetime | None = None
         self._pending = 0
-        self._ended = False
+        self._call: Call | None = None
+        self._awaited: list[tuple[str, Call]] = []
+        """The children still to come, with their names here. The next is last."""
+        self._name, self._ended = "", False
 
     def run(self) -> str:
         """Returns the thread's name."""
@@ -44,7 +47,7 @@ class Importer:
                 raise self._reader.error(problem) from error
         if not self._ended:
             raise self._reader.error("the file is cut off there")
-        return self._target.name
+        return self._name
 
     def _take(self, line: Line) -> None:
         if self._ended:
@@ -75,7 +78,8 @@ class Importer:
             self._commit(self._journal)
             parent = self._journal.id
             start = replay(self._threads.lineage_of(parent), self._threads.topologies)
-        self._target = NewThread(name, parent, start.thread.position, deleted=line.ancestor)
+        call = None if line.ancestor else self._call
+        self._target = NewThread(name, parent, start.thread.position, line.ancestor, call)
         self._journal = self._threads.journal(name, self._target, start)
 
     def _add(self, journal: Journal, line: EventLine) -> None:
@@ -100,7 +104,16 @@ class Importer:
             journal.record(Released(Status.CRASHED))  # That owner runs the original, not this copy.
         self._commit(journal)
         plain_state_of(journal.name, thread, thread.status)  # Refuses a malformed value.
-        self._ended = True
+        self._name = self._name or journal.name
+        self._awaited += [
+            (child_thread_id(journal.name, agent, position), Call(journal.id, position))
+            for position, agent in reversed(line.children)
+        ]
+        if self._awaited:
+            self._to, self._call = self._awaited.pop()
+            self._journal, self._target = None, NewThread("", deleted=True)
+        else:
+            self._ended = True
 
     def _commit(self, journal: Journal) -> None:
         if not (self._pending and self._time):

@@ -47,7 +47,8 @@ def prune(
 ) -> Pruning:
     """Delete the threads last updated before that time, all or none, and shrink the file.
 
-    Only finished ones go, unless `statuses` says otherwise. Their forks stay whole.
+    Only finished ones go, unless `statuses` says otherwise. Their forks stay whole. A delegated
+    child goes with its parent, and never by itself.
     """
     doomed = {check_status(status) for status in statuses}
     if Status.RUNNING in doomed:
@@ -55,7 +56,8 @@ def prune(
     store, query = log._threads.store, Query(before_us=to_microseconds(before))
 
     def find(threads: Threads) -> list[ThreadInfo]:
-        return [info for info in list_threads(threads, query, None) if info.status in doomed]
+        listed = list_threads(threads, query, None)
+        return [info for info in listed if info.status in doomed and not info.delegated_by]
 
     size = store.housekeeping.size()
     if dry_run:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from eventgraph.core.errors import CorruptLog, UnknownThread
-from eventgraph.core.state import Thread
+from eventgraph.core.state import Delegate, Thread
 from eventgraph.core.status import Status
 from eventgraph.debug.progress import Meter, OnProgress
 from eventgraph.log.chain import snapshot_of
@@ -17,6 +17,8 @@ from eventgraph.log.summaries import summarise
 from eventgraph.log.threads import Threads
 
 __all__ = ["Problem", "Verification", "verify"]
+
+_Folding = Iterator[tuple[Thread, Commit]]
 
 
 @dataclass(frozen=True)
@@ -61,13 +63,20 @@ def verify(log: Log, *, progress: OnProgress | None = None) -> Verification:
 def _problems(threads: Threads, head: Head, meter: Meter) -> Iterator[Problem]:
     if head.deleted and not head.hash:
         return  # It only links a fork to an older ancestor.
+    begun: dict[int, Delegate] = {}
     try:
-        for position, cache in _wrong_caches(threads, head, meter):
+        lineage = threads.lineage_of(head.id)
+        folding = _noting_children(refold(lineage, threads.topologies), begun)
+        for position, cache in _wrong_caches(threads, head, folding, meter):
             message = (
                 f"Thread {head.name!r} has a {cache} at position {position} that its events do "
                 "not bear out. `rebuild` repairs it."
             )
             yield Problem(head.name, position, message, in_cache=True)
+        for delegate in () if head.deleted else begun.values():
+            row = lineage.child(delegate.position)
+            if (threads.lineage_of(row.id).length() if row else 0) < delegate.reached:
+                raise lineage.damage(delegate.position, "the child begun there has lost events")
     except UnknownThread:
         pass  # Deleted meanwhile.
     except CorruptLog as error:
@@ -75,14 +84,24 @@ def _problems(threads: Threads, head: Head, meter: Meter) -> Iterator[Problem]:
             yield Problem(head.name, error.position, str(error))
 
 
-def _wrong_caches(threads: Threads, head: Head, meter: Meter) -> Iterator[tuple[int, str]]:
+def _noting_children(folding: _Folding, begun: dict[int, Delegate]) -> _Folding:
+    """Collect the thread's own children, whose `reached` the fold goes on to update."""
+    for thread, commit in folding:
+        if b'"child_started"' in commit.events:
+            begun |= {d.position: d for d in thread.delegates() if d.start.thread is None}
+        yield thread, commit
+
+
+def _wrong_caches(
+    threads: Threads, head: Head, folding: _Folding, meter: Meter
+) -> Iterator[tuple[int, str]]:
     """A cache that is missing is not wrong. Both are read first, as the thread may be growing."""
     summary, stored = None, _fingerprints(threads.store, head.id)
     try:
         summary = threads.store.summary(head.id)
     except CorruptLog:
         yield head.last, "summary"
-    for thread, commit in refold(threads.lineage_of(head.id), threads.topologies):
+    for thread, commit in folding:
         position = thread.position
         if position in stored and stored.pop(position) != _fingerprint(snapshot_of(thread, commit)):
             yield position, "snapshot"

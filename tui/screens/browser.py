@@ -13,7 +13,7 @@ from eventgraph.debug.text import safe_line
 from eventgraph.tui import cursor, hints, keys
 from eventgraph.tui.clerk import Clerk
 from eventgraph.tui.navigator import Navigator
-from eventgraph.tui.rows import Answer, Blame, Row, ShowRequest, Travel, Unfold
+from eventgraph.tui.rows import Answer, Blame, Open, Row, ShowRequest, Travel, Unfold
 from eventgraph.tui.scene import Scene
 from eventgraph.tui.screens.prompt import Prompt
 from eventgraph.tui.screens.reader import Reader
@@ -247,6 +247,8 @@ class Browser(RowScreen[None]):
                 self.navigator.choose(folds={**self.navigator.choices.folds, key: count})
             case Travel(position):
                 self.navigator.move(cursor.to_position(position))
+            case Open(thread):
+                self.land_on(thread)
             case Blame(channel):
                 self.navigator.choose(channel=channel)
             case Answer(thread, question) if self._clerk:

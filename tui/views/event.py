@@ -7,8 +7,9 @@ from textual.content import Content
 
 from eventgraph import Entry, Status
 from eventgraph.core import events as ev
+from eventgraph.debug.families import child_of
 from eventgraph.debug.stored import glimpse
-from eventgraph.tui.rows import ShowRequest
+from eventgraph.tui.rows import Open, ShowRequest
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Spot
 from eventgraph.tui.text import (
@@ -35,6 +36,10 @@ def show_event(sheet: Sheet, spot: Spot) -> None:
     sheet.heading(f"#{entry.position} {entry.event.type}", right=(clock, FAINT), value=data)
     if spot.hosts:
         sheet.note(f"inside {hosts_name(spot)}")
+    if isinstance(entry.event, ev.ChildEvent) and (
+        child := child_of(spot.recording.log, spot.recording.thread, entry.position, entry.event)
+    ):
+        sheet.add(("open ", FAINT), child, intent=Open(child))
     for name, value in data.items():
         if name not in ("type", "error"):
             sheet.value((name, NAME), value, ("event", name))
@@ -83,6 +88,12 @@ def _of_task(event: ev.TaskEvent) -> list[Part]:
             return ["progress ", (glimpse(values), FAINT)]
         case ev.SubgraphEntered():
             return ["enters subgraph"]
+        case ev.ChildStarted(agent=agent):
+            return ["delegates to ", agent]
+        case ev.ChildAdvanced(reached=reached):
+            return [(f"child at #{reached}", FAINT)]
+        case ev.ChildStopped(status=status):
+            return ["child ", status_word(status)]
     return [event.type.replace("_", " ")]
 
 

@@ -14,7 +14,7 @@ from eventgraph.debug.selection import select_threads
 @options.db
 @options.as_json
 def command(thread: str, yes: bool, db: str, as_json: bool) -> None:
-    """Delete a thread that is not running. Its forks stay whole."""
+    """Delete a thread that is not running, with its subagents' threads. Its forks stay whole."""
     with open_to_write(db) as log:
         if not yes:
             for info in select_threads(log, thread):

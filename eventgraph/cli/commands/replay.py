@@ -126,4 +126,5 @@ def _divergence_data(found: "Divergence") -> dict[str, Any]:
 
 
 def _place_data(place: "Divergence | Failure") -> dict[str, Any]:
-    return {"step": place.step, "node": place.node, "path": place.path, "send": place.send}
+    data = {"step": place.step, "node": place.node, "path": place.path, "send": place.send}
+    return data | {"child": place.child} if place.child else data

@@ -11,7 +11,7 @@ from eventgraph.cli.logs import open_to_read
 from eventgraph.cli.views import ago, status_cell
 from eventgraph.debug.text import record_data
 
-_HEADER = ("thread", "status", "graph", "step", "updated", "forked from")
+_HEADER = ("thread", "status", "graph", "step", "updated", "origin")
 
 
 @click.command("threads")
@@ -47,5 +47,6 @@ def command(
 
 
 def _row(info: ThreadInfo) -> Sequence[str | output.Cell]:
-    status, origin = status_cell(info.status), info.forked_from or ""
+    status = status_cell(info.status)
+    origin = f"child of {info.delegated_by}" if info.delegated_by else info.forked_from or ""
     return info.thread, status, info.graph, str(info.step), ago(info.updated), origin

@@ -73,7 +73,7 @@ def _carry_out(plan: Plan, editor: Editor) -> None:
     for edits in plan.edits:
         _rechain(threads, editor, edits)
         if not edits.head.deleted:
-            journal = threads.open(edits.head.name)
+            journal = threads.reopen(threads.lineage_of(edits.head.id))
             journal.record(Extension(NAMESPACE, {"positions": edits.positions}))
             journal.flush()
         recache(threads, editor, edits.head)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from itertools import islice
 from typing import Any
 
 from eventgraph.core import events as ev
@@ -12,13 +13,17 @@ from eventgraph.debug.replaying.checker import Checker, Diverged
 from eventgraph.debug.replaying.reports import ReplayReport
 from eventgraph.debug.replaying.scopes import Scope
 from eventgraph.debug.replaying.stage import Stage, Wrap
+from eventgraph.debug.replaying.subagents import Path, graph_named, subagents
 from eventgraph.debug.replaying.takes import End, Take
 from eventgraph.debug.replaying.upcoming import upcoming
 from eventgraph.debug.sources import Source, opened
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import Program, compile_graph
+from eventgraph.log.children import children
+from eventgraph.log.listing import list_threads
 from eventgraph.log.log import Log
 from eventgraph.log.replay import ends_step
+from eventgraph.log.store import Query
 
 
 def replay(
@@ -38,19 +43,23 @@ def replay(
     is only one, as in an export. Effects, model replies and answers come from the log, which is
     not written. **Code outside effects runs for real**, one task at a time, on this OS thread.
 
+    The thread's delegated children are replayed after it. To replay only one, name it.
+
     `first` and `last` bound the steps, and `node` picks one node or subgraph. `context` reaches
     `ctx.context`. `wrap` decorates each node function that runs, for a debugger or a profiler.
     """
-    program = compile_graph(graph)
     if first < 0 or (last is not None and last < first):
         raise InvalidArgument(f"Steps {first} to {last} are no range. They count up from 0.")
-    if node is not None and node not in (known := set(_node_names(program.topology))):
-        raise UnknownNode(f"The graph has no node {node!r}. {suggest(node, known)}", target=node)
     with opened(log) as source:
         name = _only_thread(source) if thread is None else thread
-        report = ReplayReport(name)
+        if source._threads.lineage(name).row.caller:
+            graph = graph_named(graph, source.topology(name).name) or graph
+        program, report = compile_graph(graph), ReplayReport(name)
+        if node is not None and node not in (known := set(_node_names(program.topology))):
+            message = f"The graph has no node {node!r}. {suggest(node, known)}"
+            raise UnknownNode(message, target=node)
         folded, events = upcoming(source, name, first)
-        with closing(Stage(source._threads, context, wrap)) as stage, suppress(Diverged):
+        with closing(Stage(source, context, wrap)) as stage, suppress(Diverged):
             follower = _Follower(program, folded, Checker(folded, stage, report, node))
             for author, event in events:
                 follower.follow(event, author)
@@ -58,11 +67,31 @@ def replay(
                     break
             else:
                 follower.finish()
+            begun = {at: path for at, path in follower.children.items() if node in (None, *path)}
+            _replay_children(program, source, begun, report, context=context, wrap=wrap)
     return report
 
 
+def _replay_children(
+    program: Program, log: Log, begun: dict[int, Path], report: ReplayReport, **options: Any
+) -> None:
+    if not begun:
+        return
+    graphs = dict(subagents(program))
+    for delegate, row in children(log._threads.lineage(report.thread)):
+        if not (report.ok and (path := begun.get(delegate.position))):
+            continue
+        if not log._threads.is_living(row):
+            report.skipped.append(f"child {row.name!r}: it has been deleted.")
+        elif path in graphs:
+            report.include(replay(graphs[path], log, row.name, **options))
+        else:
+            report.skipped.append(f"child {row.name!r}: replay it with its agent's `graph`.")
+
+
 def _only_thread(log: Log) -> str:
-    threads = log.threads(limit=2)
+    listed = list_threads(log._threads, Query(), None)
+    threads = list(islice((info for info in listed if not info.delegated_by), 2))
     if len(threads) != 1:
         raise InvalidArgument(f"The log {log.path!r} does not hold just one thread, so name one.")
     return threads[0].thread
@@ -82,6 +111,8 @@ class _Follower:
         self._thread, self._checker = thread, checker
         self._scopes = {ev.TOP: Scope(thread.top, program)}
         self._hosts: dict[int, tuple[Scope, ev.TaskKey]] = {}
+        self.children: dict[int, Path] = {}
+        """By the position at which each began: the path to its node, then its agent."""
 
     def follow(self, event: ev.Event, author: str) -> None:
         """`author` is the thread that recorded the event, which may be an ancestor."""
@@ -115,6 +146,8 @@ class _Follower:
             take.end = End(event, *circumstances)
         elif isinstance(event, ev.SubgraphEntered):
             self._hosts[self._thread.position + 1] = scope, key
+        elif isinstance(event, ev.ChildStarted):
+            self.children[self._thread.position + 1] = *scope.hosts, event.node, event.agent
 
     def _scope(self, number: int) -> Scope:
         if number not in self._scopes:

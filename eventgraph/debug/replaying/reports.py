@@ -1,7 +1,7 @@
 """What a replay finds."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from eventgraph.core.events import Fault
@@ -23,6 +23,8 @@ class Place:
     path: tuple[str, ...]
     """The node, after the hosts of the subgraphs that it is in. START stands for the caller."""
     send: int | None
+    child: str | None = field(default=None, kw_only=True)
+    """The subagent's thread that the place is in, if it is in one."""
 
     @property
     def node(self) -> str:
@@ -31,7 +33,8 @@ class Place:
     @property
     def where(self) -> str:
         send = "" if self.send is None else f" (Send {self.send})"
-        return f"step {self.step}, node {' > '.join(map(repr, self.path))}{send}"
+        child = "" if self.child is None else f"child {self.child!r}, "
+        return f"{child}step {self.step}, node {' > '.join(map(repr, self.path))}{send}"
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class ReplayReport:
     divergence: Divergence | None = None
     failure: Failure | None = None
     tasks: int = 0
-    """How many node functions ran."""
+    """How many node functions ran, those of its children included."""
     skipped: list[str] = field(default_factory=list)
     """What could not be run again, and why."""
 
@@ -90,6 +93,13 @@ class ReplayReport:
         """The exception that the replay ended on, whether or not the log has it."""
         ending = self.divergence or self.failure
         return ending.error if ending else None
+
+    def include(self, child: "ReplayReport") -> None:
+        """Add what the replay of one of the thread's children found."""
+        self.tasks += child.tasks
+        self.skipped += (f"child {child.thread!r}, {note}" for note in child.skipped)
+        if found := child.divergence:
+            self.divergence = replace(found, child=found.child or child.thread)
 
     def __str__(self) -> str:
         return "\n".join(self._lines())

@@ -25,6 +25,7 @@ from eventgraph.engine.workers import Workers
 from eventgraph.graph.program import Function
 from eventgraph.log.commits import Ticket
 from eventgraph.log.journal import Journal
+from eventgraph.log.log import Log
 from eventgraph.log.replay import Replayed
 from eventgraph.log.threads import Threads
 
@@ -35,10 +36,10 @@ Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 class Stage:
     """The driver of a replay's attempts. Its async nodes share one loop, as an engine's do."""
 
-    def __init__(self, threads: Threads, context: Any, wrap: Wrap | None) -> None:
-        self._threads, self._context, self._wrap = threads, context, wrap
+    def __init__(self, log: Log, context: Any, wrap: Wrap | None) -> None:
+        self.log, self._threads, self._context, self._wrap = log, log._threads, context, wrap
         self._loop = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        self.bridge = Bridge(Workers(), threads.queue)
+        self.bridge = Bridge(Workers(), self._threads.queue)
 
     def perform(
         self,
