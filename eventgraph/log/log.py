@@ -1,7 +1,6 @@
 """`Log`: everything that can be done with threads without their graph."""
 
 import os
-import time
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from itertools import islice
@@ -28,8 +27,6 @@ from eventgraph.log.views import (
     plain_state_of,
     to_microseconds,
 )
-
-_POLL_S = 0.02
 
 
 class Log:
@@ -128,9 +125,7 @@ class Log:
         """Yields True at once and after each commit by any process; False after each `timeout`."""
         seen: object = None
         while True:
-            deadline = time.monotonic() + timeout
-            while (now := self._threads.store.version()) == seen and time.monotonic() < deadline:
-                time.sleep(_POLL_S)
+            now = self._threads.store.wait(seen, timeout)
             changed, seen = now != seen, now
             yield changed
 

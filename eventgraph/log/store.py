@@ -60,6 +60,8 @@ class Summary(Struct, frozen=True):
     graph: str
     owner: str | None
     interrupts: bytes | None
+    due_us: int | None = None
+    """From when a worker has something to do for the thread."""
 
 
 class Snapshot(Struct, frozen=True):
@@ -122,6 +124,7 @@ class Query(Struct, frozen=True, kw_only=True):
     """Only threads whose questions are answered on them, which a child's are not."""
     since_us: int | None = None
     before_us: int | None = None
+    due_by_us: int | None = None
     oldest_first: bool = False
     after: tuple[int, str] | None = None
     """The summary time and name of the last thread of the previous page."""
@@ -183,8 +186,11 @@ class Store(Protocol):
     def edit(self) -> AbstractContextManager["Editor"]:
         """Keep other writers waiting, for changes that are stored whole or not at all."""
 
-    def version(self) -> object:
-        """A value that differs after any commit, by any process."""
+    def wait(self, seen: object, timeout: float) -> object:
+        """The store's version, as soon as it is not `seen`, or else after `timeout` seconds.
+
+        A version differs after any commit, by any process, and is never None.
+        """
 
     def claim(self) -> str:
         """A new owner's name, alive until `release` or this store's end."""

@@ -74,11 +74,14 @@ CREATE TABLE IF NOT EXISTS {schema}.summaries (
     status TEXT NOT NULL,
     graph TEXT NOT NULL,
     owner TEXT,
-    interrupts TEXT
+    interrupts TEXT,
+    due_us INTEGER
 );
 CREATE INDEX IF NOT EXISTS {schema}.summaries_by_time ON summaries (time_us);
 CREATE INDEX IF NOT EXISTS {schema}.summaries_unfinished ON summaries (time_us)
     WHERE status != 'completed';
+CREATE INDEX IF NOT EXISTS {schema}.summaries_due ON summaries (time_us, due_us)
+    WHERE due_us IS NOT NULL;
 
 CREATE TABLE IF NOT EXISTS {schema}.snapshots (
     thread INTEGER NOT NULL,

@@ -1,6 +1,7 @@
 """The store protocol on one SQLite file."""
 
 import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
@@ -31,6 +32,8 @@ from eventgraph.log.store import (
 
 T = TypeVar("T")
 
+_POLL_S = 0.02
+
 _THREAD = """
 SELECT id, name, parent, base, coalesce(CAST(position AS INTEGER), 0), caller
 FROM threads LEFT JOIN summaries ON thread = id WHERE
@@ -51,7 +54,7 @@ ORDER BY t.id
 """
 _LISTING = f"""
 SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us, k.name,
-       s.position, s.time_us, s.status, s.graph, s.owner, CAST(s.interrupts AS BLOB)
+       s.position, s.time_us, s.status, s.graph, s.owner, CAST(s.interrupts AS BLOB), s.due_us
 FROM summaries s JOIN threads t ON t.id = s.thread LEFT JOIN threads p ON p.id = t.parent
 LEFT JOIN threads k ON k.id = t.caller
 CROSS JOIN commits c ON c.id = ({last_commit("t.id", "id")})
@@ -64,6 +67,7 @@ _FILTERS = {
     "name_contains": "instr(lower(t.name), lower(:name_contains))",
     "since_us": "s.time_us >= :since_us",
     "before_us": "s.time_us < :before_us",
+    "due_by_us": "s.due_us <= :due_by_us",
 }
 
 
@@ -161,7 +165,7 @@ class SqliteStore:
 
     def summary(self, thread: int) -> Summary | None:
         sql = """
-            SELECT position, time_us, status, graph, owner, CAST(interrupts AS BLOB)
+            SELECT position, time_us, status, graph, owner, CAST(interrupts AS BLOB), due_us
             FROM summaries WHERE thread = ?
         """
         return self._one(Summary, sql, (thread,))
@@ -210,8 +214,14 @@ class SqliteStore:
     def drop_topology(self, digest: str) -> None:
         self._writer.rows("DELETE FROM topologies WHERE digest = ?", (digest,))
 
-    def version(self) -> object:
-        return self._reader.rows("PRAGMA data_version")[0][0], self._writes
+    def wait(self, seen: object, timeout: float) -> object:
+        deadline = time.monotonic() + timeout
+        while True:
+            version = self._reader.rows("PRAGMA data_version")[0][0], self._writes
+            left = deadline - time.monotonic()
+            if version != seen or left <= 0:
+                return version
+            time.sleep(min(left, _POLL_S))
 
     def claim(self) -> str:
         return self._owners.claim()

@@ -13,7 +13,9 @@ INSERT INTO commits (id, thread, position, last, step, time_us, events, hash)
 VALUES ({commit_id("?1", "?2")}, ?1, iif(({_LAST_HASH}) IS ?8, ?2, NULL),
         ?3, ?4, ?5, CAST(?6 AS TEXT), ?7)
 """
-_PUT_SUMMARY = "INSERT OR REPLACE INTO summaries SELECT ?1, ?2, ?3, ?4, ?5, ?6, CAST(?7 AS TEXT)"
+_PUT_SUMMARY = """
+INSERT OR REPLACE INTO summaries SELECT ?1, ?2, ?3, ?4, ?5, ?6, CAST(?7 AS TEXT), ?8
+"""
 _FORK_POINT = f"""
 WITH RECURSIVE line (id, parent, base) AS (
     SELECT id, parent, base FROM threads WHERE id = ?1
