@@ -31,6 +31,7 @@ from eventgraph.core.errors import (
     UnknownThread,
     ValidationError,
 )
+from eventgraph.core.limits import Limits
 from eventgraph.core.status import Status
 from eventgraph.core.topology import END, START
 from eventgraph.core.usage import Usage
@@ -95,6 +96,7 @@ __all__ = [
     "InvalidResume",
     "InvalidValue",
     "LimitExceeded",
+    "Limits",
     "Log",
     "NestedSend",
     "NoRoute",

@@ -130,8 +130,8 @@ class LimitExceeded(EventgraphError):
     limit: int
 
 
-class ValueTooDeep(InvalidValue, LimitExceeded):
-    """A value is nested too deeply to store, or contains itself."""
+class ValueTooLarge(InvalidValue, LimitExceeded):
+    """A value is too large or too deeply nested to store, or contains itself."""
 
 
 class NodeFailed(EventgraphError):

@@ -12,6 +12,7 @@ from eventgraph.core.state import Task
 from eventgraph.engine.context import Context
 from eventgraph.engine.control import RunControl
 from eventgraph.engine.outcomes import STOPPED, Halt, Halted, Outcome, raised, refused
+from eventgraph.engine.remote import call_remotely
 from eventgraph.engine.writing import result_of
 from eventgraph.graph.program import Function
 
@@ -36,8 +37,8 @@ class Attempt:
         """Set once the node has been told to wait, in case it swallows the signal."""
         self.refusal: EventgraphError | None = None
         """An error that the context raised, and that the caller should get as it is."""
-        self.interrupt: Callable[[], None] | None = None
-        """Cancels the coroutine, if there is one."""
+        self.interrupt: Callable[[], object] | None = None
+        """Cancels the coroutine or the remote call, if there is one."""
         self.is_over = self.is_inline = False
         self.effects_in_flight: set[Awaitable[None]] = set()
 
@@ -70,6 +71,8 @@ class Attempt:
 
     def _invoke(self) -> Any:
         function, state = self.function, self.task.state()
+        if function.remote:
+            return call_remotely(self, state)
         return (
             function.call(state, Context(self)) if function.takes_context else function.call(state)
         )

@@ -18,6 +18,7 @@ from eventgraph.engine.options import (
     check_count,
     resolve,
 )
+from eventgraph.engine.remote import check_executor
 from eventgraph.engine.workers import Workers
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import compile_graph
@@ -25,6 +26,8 @@ from eventgraph.log.log import Log, check_durability
 from eventgraph.log.store import Durability
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     from eventgraph.engine.bridge import Bridge
 
 
@@ -37,15 +40,17 @@ class BaseEngine:
         durability: Durability = "full",
         ignore_unknown_input: bool = False,
         max_concurrency: int = DEFAULT_MAX_CONCURRENCY,
+        executor: "Executor | None" = None,
     ) -> None:
         """Checks the graph, then opens `log`: a path, ":memory:" or a `Log`.
 
-        A `Log` keeps its own durability, and stays open when the engine closes.
+        A `Log` keeps its own durability, and stays open when the engine closes. So does the
+        `executor`, which runs the nodes that were added with `remote=True`.
         """
         program = compile_graph(graph)
         check_durability(durability)
         check_count("max_concurrency", max_concurrency, least=1)
-        self.graph = graph
+        self.graph, self._executor = graph, check_executor(executor)
         self.log = log if isinstance(log, Log) else Log(log, durability=durability)
         self._owns_log = self.log is not log
         self._threads = self.log._threads
@@ -65,6 +70,7 @@ class BaseEngine:
             raise StorageError("This engine is closed. Build a new one.")
         options = resolve(given, max_steps=self._max_steps, max_concurrency=self._max_concurrency)
         options.interceptors = [*options.interceptors, *self._interceptors]
+        options.executor = self._executor
         return options
 
     @property

@@ -32,6 +32,11 @@ class Borrowing(Flattening):
             return tagged("tuple", items) if type(value) is tuple else items
         return super().encode(value, depth)
 
+    def own_items(self, items: Sequence[Any]) -> Sequence[Any]:
+        """Those that are not stored as a reference."""
+        offset, _, _, length = self._run(items) or (0, "", 0, 0)
+        return [*items[:offset], *items[offset + length :]] if length else items
+
     def _run(self, items: Sequence[Any]) -> tuple[int, str, int, int] | None:
         """Frozen items are matched by identity, in loops that run in C."""
         for offset, first in enumerate(items[:_LEAD_IN]):

@@ -94,7 +94,9 @@ class Calls:
         if update:
             events += update_events(reader, journal.thread.top.channels, self._writes(update))
         _check_types(reader, journal.thread.top, values=not update)
-        events += check_answers(thread, journal.thread, answers, unbound=bool(update))
+        events += check_answers(
+            thread, journal.thread, answers, self._program.limits, unbound=bool(update)
+        )
         return Start(journal, reader, options, "resume", events)
 
     def recover(self, thread: str, fresh: Collection[str], options: Options) -> Start:

@@ -11,6 +11,7 @@ from eventgraph.core.codec.shapes import ListShape
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire, identical
 from eventgraph.core.errors import EventgraphError, InvalidValue
 from eventgraph.core.events import Change, Write
+from eventgraph.core.limits import check_value
 from eventgraph.engine.outcomes import raised
 from eventgraph.engine.reading import PRIVATE, Reader
 
@@ -41,10 +42,11 @@ class Draft:
         view = self._reader.view(name, cell)
         old = view.value if view.shareable else self._reader.rebuilt(name, cell)
         new = plan.reducer(old, plan.write_shape.decode(write.value, Reading()))
-        if view.shareable and isinstance(plan.shape, ListShape) and _extends(new, old):
-            op, operand = "append", plan.shape.encode(new[len(old) :])
-        else:
-            op, operand = diff(cell.value, plan.shape.encode(new))
+        extends = view.shareable and isinstance(plan.shape, ListShape) and _extends(new, old)
+        new = new[len(old) :] if extends else new
+        check_value(new, self._reader.program.limits)
+        wire = plan.shape.encode(new)
+        op, operand = ("append", wire) if extends else diff(cell.value, wire)
         return Change(op) if _is_the_write(op, operand, write.value) else Change(op, operand)
 
 

@@ -185,11 +185,8 @@ class EffectCall:
             error = InvalidArgument(f"Effect {self.key!r} is async. Use `await ctx.aeffect(...)`.")
             self._fail(fault_of(error))
             raise error
-        try:
-            wire = self._shape.encode(self.result)
-        except Mismatch as mismatch:
-            # It has happened, so it is not logged as failed: it stays in doubt.
-            raise refusal(self._attempt, mismatch, f"The result of effect {self.key!r}") from None
+        # It has happened, so if its result is refused it is not logged as failed, but in doubt.
+        wire = shown(self._attempt, self.result, f"result of effect {self.key!r}", self._shape)
         usage = getattr(self.result, "usage", None)
         usage = usage if isinstance(usage, Usage) and not self._is_reused else None
         if usage is not None and (accumulator := self._attempt.run.options.usage):

@@ -12,6 +12,8 @@ from eventgraph.engine.budget import within_budget
 from eventgraph.engine.control import RunControl, UsageAccumulator
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     from eventgraph.engine.effects import EffectCall
     from eventgraph.engine.link import Link
 
@@ -49,6 +51,7 @@ class Options(Struct):
     renames: Mapping[str, str] | None = None
     interceptors: Sequence[Interceptor] = ()
     link: "Link | None" = None
+    executor: "Executor | None" = None
 
     def __post_init__(self) -> None:
         check_count("max_steps", self.max_steps, least=0)
@@ -62,7 +65,7 @@ class Options(Struct):
             raise InvalidArgument(f"`usage` is a UsageAccumulator, not {self.usage!r}.")
 
 
-_NAMES = frozenset(Options.__struct_fields__)
+_NAMES = RunOptions.__optional_keys__
 
 
 def resolve(given: RunOptions, *, max_steps: int, max_concurrency: int) -> Options:

@@ -8,7 +8,9 @@ from eventgraph.core.codec.sketch import sketch
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire, equivalent
 from eventgraph.core.errors import EventgraphError
 from eventgraph.core.events import Asked, Reworded
+from eventgraph.core.limits import check_value
 from eventgraph.core.state import Task
+from eventgraph.engine.borrowing import Borrowing
 from eventgraph.engine.outcomes import ASKED, Halt, storable
 
 if TYPE_CHECKING:
@@ -37,8 +39,10 @@ def ask(attempt: "Attempt", task: Task, slot: str, question: Wire, shape: Shape)
 
 
 def shown(attempt: "Attempt", value: Any, what: str, shape: Shape = SHOWN) -> Wire:
-    """Encode a value that is only ever shown and compared."""
+    """Encode a value, by default as one that is only ever shown and compared."""
+    stored = shape.own_items if isinstance(shape, Borrowing) else None
     try:
+        check_value(value, attempt.task.program.limits, stored)
         return shape.encode(value)
     except Mismatch as mismatch:
         raise refusal(attempt, mismatch, f"The {what}") from None

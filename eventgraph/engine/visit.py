@@ -28,6 +28,7 @@ from eventgraph.engine.routing import choose, input_events
 from eventgraph.engine.scheduler import All, Fiber, Sleep
 from eventgraph.engine.stream import StepCompleted, StreamEvent, SubgraphEvent, last_event
 from eventgraph.engine.task import TaskRunner
+from eventgraph.engine.writing import check_sends
 from eventgraph.graph.program import Subgraph
 
 if TYPE_CHECKING:
@@ -115,6 +116,7 @@ class Visit:
         for sender in senders:
             for send in _result(sender).sends:
                 try:
+                    check_sends(self.program, sender.node, len(tasks) + 1)
                     received = private(self.reader, channels, send.input, sender.node)
                 except EventgraphError as error:
                     self._unsave(sender, error)
@@ -123,7 +125,7 @@ class Visit:
         return tasks
 
     def _unsave(self, task: TaskRunner, error: EventgraphError) -> None:
-        """A reducer refused the task's result. Drop it, so that a mended node runs again."""
+        """A reducer or a limit refused its result. Drop that, so that a mended node runs again."""
         if task.send is None and self.frame.send_tasks:
             return  # It was accepted before, and the Sends that have begun stand on it.
         fault = fault_of(cause_of(error))

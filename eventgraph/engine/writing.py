@@ -1,13 +1,22 @@
 """From what nodes return, and what callers pass, to checked writes."""
 
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 from eventgraph.core.channels import Channels
 from eventgraph.core.codec.outside import admit
 from eventgraph.core.codec.wire import Mismatch, Reading
-from eventgraph.core.errors import InvalidValue, NestedSend, UnknownChannel, UnknownNode, suggest
+from eventgraph.core.errors import (
+    InvalidValue,
+    LimitExceeded,
+    NestedSend,
+    UnknownChannel,
+    UnknownNode,
+    suggest,
+)
 from eventgraph.core.events import Dispatch, Write
+from eventgraph.core.limits import check_value
 from eventgraph.core.topology import END
 from eventgraph.engine.outcomes import Done
 from eventgraph.graph.channels import Replace
@@ -34,7 +43,8 @@ def result_of(
         writes = _mapping_writes(program, node, returned.update, received)
     else:
         writes = node_writes(program, node, _pairs(node, returned.update))
-    sends = _listed(returned.sends)
+    sends = _listed(returned.sends, program.limits.sends + 1)
+    check_sends(program, node, len(sends))
     if sends and is_send:
         raise NestedSend(
             f"Node {node!r} was started by a Send, so it cannot return Sends. Fan out from a "
@@ -50,10 +60,21 @@ def result_of(
 _RETURNS = "Return None, a dict of writes, or a Command."
 
 
-def _listed(value: Any) -> list[Any]:
+def check_sends(program: Program, node: str, count: int) -> None:
+    if count > (limit := program.limits.sends):
+        raise LimitExceeded(
+            f"Node {node!r} takes its step past {limit:,} Sends. Give each Send a batch, or raise "
+            "the graph's Limits(sends=...).",
+            node=node,
+            limit=limit,
+        )
+
+
+def _listed(value: Any, most: int | None = None) -> list[Any]:
     if value is None:
         return []
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    many = isinstance(value, Iterable) and not isinstance(value, str)
+    return list(islice(value, most)) if many else [value]
 
 
 def _pairs(node: str, update: Any) -> Iterable[tuple[str, Any]]:
@@ -129,6 +150,7 @@ def _write(program: Program, channel: str, value: Any, node: str | None) -> Writ
     replace = type(value) is Replace
     shape, value = (plan.shape, value.value) if replace else (plan.write_shape, value)
     try:
+        check_value(value, program.limits)
         wire = admit(shape, value) if node is None else shape.encode(value)
     except Mismatch as mismatch:
         subject = f"The value that {_writer(node)} wrote to channel {channel!r}"

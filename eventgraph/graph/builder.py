@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from eventgraph.core.limits import Limits
 from eventgraph.graph.abandoned import AbandonedTask
 from eventgraph.graph.channels import Channel
 from eventgraph.graph.retry import Retry
@@ -26,6 +27,7 @@ class Node(Struct, frozen=True):
     input_map: Mapping[str, str] | None
     output_map: Mapping[str, str] | None
     max_steps: int | None
+    remote: bool
 
 
 class Condition(NamedTuple):
@@ -40,7 +42,8 @@ class Graph:
     `schema` is a TypedDict, whose keys may be `Annotated[type, reducer]`, or `{name: Channel}`.
     `outputs` adds flat keys to a result's `output`, each a function of the final values.
     `max_steps` is the step limit of a call, or a visit, that sets none. `on_abandon(state, tasks)`
-    may return writes that keep something of the step that `abandon` drops.
+    may return writes that keep something of the step that `abandon` drops. `limits`, which is
+    also an attribute, holds for its subgraphs too.
     """
 
     def __init__(
@@ -51,8 +54,9 @@ class Graph:
         outputs: Mapping[str, Callable[[Any], Any]] | None = None,
         max_steps: int = 1000,
         on_abandon: OnAbandon | None = None,
+        limits: Limits | None = None,
     ) -> None:
-        self.name = name
+        self.name, self.limits = name, limits or Limits()
         self._max_steps, self._on_abandon = max_steps, on_abandon
         self._schema = schema
         self._outputs = dict(outputs or {})
@@ -74,13 +78,14 @@ class Graph:
         input_map: Mapping[str, str] | None = None,
         output_map: Mapping[str, str] | None = None,
         max_steps: int | None = None,
+        remote: bool = False,
     ) -> None:
         """Add `f(state)` or `f(state, ctx)`, sync or async, or a graph to run as one task.
 
         `timeout` is in seconds, for each attempt. `wait_for` makes the node a barrier, ready once
         all those nodes have led to it. `failure_exit` is a code: the run ends with it after this
-        node. The last three are for a subgraph: `input_map` is `{outer: inner}`, `output_map` is
-        `{inner: outer}`, and `max_steps` bounds each visit.
+        node. For a subgraph, `input_map` is `{outer: inner}`, `output_map` is `{inner: outer}`,
+        and `max_steps` bounds each visit. A `remote` function runs on the engine's executor.
         """
         self._nodes.append(
             Node(
@@ -95,6 +100,7 @@ class Graph:
                 input_map,
                 output_map,
                 max_steps,
+                remote,
             )
         )
 

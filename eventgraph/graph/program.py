@@ -7,7 +7,8 @@ from typing import Any
 from msgspec import Struct
 
 from eventgraph.core.codec.shapes import is_text
-from eventgraph.core.errors import InvalidGraph, suggest
+from eventgraph.core.errors import InvalidGraph, LimitExceeded, suggest
+from eventgraph.core.limits import Limits
 from eventgraph.core.rules import check_signal
 from eventgraph.core.topology import END, START, NodeSpec, Topology
 from eventgraph.graph.builder import Condition, Graph, Node, OnAbandon, Route
@@ -19,6 +20,7 @@ class Function(Struct, frozen=True):
     call: Callable[..., Any]
     takes_context: bool
     is_async: bool
+    remote: bool = False
 
 
 class Subgraph(Struct, frozen=True):
@@ -47,6 +49,7 @@ class Program(Struct, frozen=True):
     outputs: dict[str, Callable[[Any], Any]]
     max_steps: int
     on_abandon: OnAbandon | None
+    limits: Limits
 
 
 def compile_graph(graph: Graph, hosts: tuple[Graph, ...] = ()) -> Program:
@@ -57,6 +60,15 @@ def compile_graph(graph: Graph, hosts: tuple[Graph, ...] = ()) -> Program:
         raise InvalidGraph(f"A graph's name is text, not {graph.name!r}.")
     if type(graph._max_steps) is not int or graph._max_steps < 1:
         raise InvalidGraph(f"A graph's max_steps is a positive integer, not {graph._max_steps!r}.")
+    limits = (hosts[0] if hosts else graph).limits
+    if not isinstance(limits, Limits):
+        raise InvalidGraph(f"A graph's limits are a Limits, not {limits!r}.")
+    if len(hosts) > limits.subgraph_depth:
+        raise LimitExceeded(
+            f"Graph {hosts[0].name!r} nests subgraphs more than {limits.subgraph_depth} deep. "
+            "Flatten them, or raise its Limits(subgraph_depth=...).",
+            limit=limits.subgraph_depth,
+        )
     channels = plan_channels(graph._schema)
     if clash := graph._outputs.keys() & {"channels", "global_version", "_eventgraph"}:
         raise InvalidGraph(f"The output key {min(clash)!r} is reserved. Choose another name.")
@@ -82,7 +94,7 @@ def compile_graph(graph: Graph, hosts: tuple[Graph, ...] = ()) -> Program:
     _check_structure(topology)
     outputs = dict(graph._outputs)
     return Program(
-        topology, channels, nodes, conditions, outputs, graph._max_steps, graph._on_abandon
+        topology, channels, nodes, conditions, outputs, graph._max_steps, graph._on_abandon, limits
     )
 
 
@@ -103,6 +115,8 @@ def _check_node(node: Node, earlier: Collection[str]) -> None:
         problem = f"has failure_exit={node.failure_exit!r}. Give a code, such as 'refused'"
     elif not (node.max_steps is None or (type(node.max_steps) is int and node.max_steps > 0)):
         problem = f"has max_steps={node.max_steps!r}. Give a positive integer"
+    elif node.remote and isinstance(node.body, Graph):
+        problem = "is a subgraph, which cannot be remote. Mark the nodes inside it"
     if problem:
         raise InvalidGraph(f"Node {name!r} {problem}.", node=name)
 
@@ -113,7 +127,7 @@ def _body(node: Node, outer: Collection[str], hosts: tuple[Graph, ...]) -> Funct
             if getattr(node, option) is not None:
                 message = f"Node {node.name!r} has {option}, which only a subgraph takes."
                 raise InvalidGraph(message, node=node.name)
-        return _function(node.name, node.body)
+        return _function(node.name, node.body, remote=bool(node.remote))
     if node.body in hosts:
         message = f"Node {node.name!r} holds a graph that contains it. Loop with an edge instead."
         raise InvalidGraph(message, node=node.name)
@@ -151,7 +165,7 @@ def _is_async(function: Any) -> bool:
     return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
 
 
-def _function(name: str, function: Any) -> Function:
+def _function(name: str, function: Any, *, remote: bool) -> Function:
     try:
         declared = signature(function)
         parameters = list(declared.parameters.values())
@@ -171,7 +185,8 @@ def _function(name: str, function: Any) -> Function:
             f"got {function!r}.",
             node=name,
         ) from None
-    return Function(function, takes_context, _is_async(function))
+    # Whatever a remote function is, its runner blocks while it waits.
+    return Function(function, takes_context, _is_async(function) and not remote, remote)
 
 
 def _known(name: Any, nodes: Collection[str], sentinel: str, where: str) -> str:

@@ -6,13 +6,14 @@ from typing import Any
 from eventgraph.core.codec.outside import OFFERED
 from eventgraph.core.codec.sketch import from_sketch
 from eventgraph.core.codec.wire import Mismatch, Reading
-from eventgraph.core.errors import InvalidAnswer, InvalidResume
+from eventgraph.core.errors import InvalidAnswer, InvalidResume, LimitExceeded
 from eventgraph.core.events import Answered
+from eventgraph.core.limits import Limits, check_value
 from eventgraph.core.state import Thread
 
 
 def check_answers(
-    name: str, thread: Thread, answers: Mapping[str, Any], *, unbound: bool = False
+    name: str, thread: Thread, answers: Mapping[str, Any], limits: Limits, *, unbound: bool = False
 ) -> list[Answered]:
     """The events that store these answers. Raises unless every one is good."""
     if not isinstance(answers, Mapping):
@@ -33,10 +34,13 @@ def check_answers(
             )
         node = waiting.path[-1]
         try:
+            check_value(answer, limits)
             wire = OFFERED.encode(answer)
             from_sketch(waiting.question.expects).decode(wire, Reading(lax=True))
         except Mismatch as mismatch:
             error = mismatch.error(f"The answer to {question_id!r}, asked by node {node!r},")
+            if isinstance(error, LimitExceeded):
+                raise error from None
             raise InvalidAnswer(
                 f"{error} Nothing was stored.",
                 thread=name,

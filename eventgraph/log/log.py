@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, Self
 
 from eventgraph.core.errors import CorruptLog, InvalidArgument, InvalidResume, suggest
+from eventgraph.core.limits import Limits
 from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
 from eventgraph.log import timeline
@@ -145,7 +146,7 @@ class Log:
         if journal.status is not Status.INTERRUPTED:
             message = f"Thread {thread!r} is {journal.status}, so it has no question to answer."
             raise InvalidResume(message, thread=thread)
-        for event in check_answers(thread, journal.thread, answers):
+        for event in check_answers(thread, journal.thread, answers, Limits()):
             journal.record(event)
         journal.flush()
         return plain_state_of(thread, journal.thread, journal.status)

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from eventgraph.core.errors import InvalidValue, ValueTooDeep
+from eventgraph.core.errors import InvalidValue, ValueTooLarge
 
 Wire: TypeAlias = Any
 """JSON data, never changed once built. `{"$": tag, "v": data}` stands for what JSON lacks."""
@@ -81,18 +81,30 @@ class WrongType(Mismatch):
         return f"expected {expected}, got {got}"
 
 
-class TooDeep(Mismatch):
+class PastLimit(Mismatch):
+    """Takes the limit."""
+
+    complaint: str
+
     def error(self, subject: str, **facts: Any) -> InvalidValue:
-        return ValueTooDeep(
-            f"{subject} contains itself, or is nested more than {DEPTH_MAX} deep. Flatten it.",
-            path=self.path,
-            limit=DEPTH_MAX,
-            **facts,
-        )
+        (limit,) = self.args
+        message = f"{subject} {self.complaint.format(limit)}"
+        return ValueTooLarge(message, path=self.path, limit=limit, **facts)
+
+
+class TooDeep(PastLimit):
+    complaint = "contains itself, or is nested more than {} deep. Flatten it."
+
+
+class TooLarge(PastLimit):
+    complaint = (
+        "is larger than {:,} bytes. Keep it in a file and store the path, or raise the graph's "
+        "Limits(value_size=...)."
+    )
 
 
 def deeper(depth: int) -> int:
     """The depth of a container's items."""
     if depth >= DEPTH_MAX:
-        raise TooDeep
+        raise TooDeep(DEPTH_MAX)
     return depth + 1

@@ -7,6 +7,8 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from eventgraph.core.channels import Channels
 from eventgraph.core.events import TOP, Event, TaskKey
 from eventgraph.core.state import Frame, Thread
@@ -56,9 +58,7 @@ class Stage:
         assert end is not None
         assert isinstance(function, Function)
         if self._wrap:
-            function = Function(
-                self._wrap(function.call), function.takes_context, function.is_async
-            )
+            function = replace(function, call=self._wrap(function.call))
         task = prompter.blank_task()
         frame = Frame(reader.program.topology, received, step, tasks={node: task})
         frame.send_tasks = {} if send is None else {send: task}

@@ -1,0 +1,86 @@
+"""Bounds that stop a runaway graph before it has used up the machine."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct, structs
+
+from eventgraph.core.codec.declared import shape_of
+from eventgraph.core.codec.records import RecordShape
+from eventgraph.core.codec.wire import DEPTH_MAX, TooDeep, TooLarge
+from eventgraph.core.errors import InvalidArgument
+
+Stored = Callable[[Sequence[Any]], Sequence[Any]]
+"""Gives the items of a list or tuple that will really be stored."""
+
+_ITEM_SIZE = 8
+_SMALL = frozenset({int, float, bool, type(None)})
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """Going past one of these raises `LimitExceeded`, and stores nothing of what did."""
+
+    value_size: int = 2**27
+    """Of one stored value. Text and bytes count their length, and each item 8 more."""
+    value_depth: int = DEPTH_MAX
+    """How deeply a value may nest. The default is also the most that every reader copes with."""
+    sends: int = 100_000
+    """In one step."""
+    subgraph_depth: int = 32
+
+    def __post_init__(self) -> None:
+        for name, value in structs.asdict(self).items():
+            if type(value) is not int or value < 1:
+                raise InvalidArgument(f"The limit `{name}` is a positive integer, not {value!r}.")
+        if self.value_depth > DEPTH_MAX:
+            raise InvalidArgument(f"The limit `value_depth` can be {DEPTH_MAX} at most.")
+
+
+def check_value(value: Any, limits: Limits, stored: Stored | None = None) -> None:
+    """Raises a `Mismatch` for a value past the limits, without making a copy of it."""
+    kind = type(value)
+    if kind in _SMALL or (kind is str and len(value) <= limits.value_size):
+        return
+    _Scales(limits, stored).weigh((value,), -1, -_ITEM_SIZE)
+
+
+class _Scales:
+    """Weighs a shared part once, so that a value that doubles at each level is refused at once."""
+
+    __slots__ = ("_known", "_limits", "_stored")
+
+    def __init__(self, limits: Limits, stored: Stored | None) -> None:
+        self._limits, self._stored = limits, stored
+        self._known: dict[tuple[int, int], tuple[int, object]] = {}
+
+    def weigh(self, items: Iterable[Any], depth: int, size: int = 0) -> int:
+        most = self._limits.value_size
+        for item in items:
+            kind = type(item)
+            size += _ITEM_SIZE
+            if kind is str or kind is bytes:
+                size += len(item)
+            elif kind not in _SMALL:
+                size += self._whole(item, depth + 1)
+            if size > most:
+                raise TooLarge(most)
+        return size
+
+    def _whole(self, value: Any, depth: int) -> int:
+        key = id(value), depth
+        if key not in self._known:
+            parts = self._parts(value)
+            if parts is not None and depth >= self._limits.value_depth:
+                raise TooDeep(self._limits.value_depth)
+            self._known[key] = self.weigh(parts or (), depth), value  # Held, so its id stays.
+        return self._known[key][0]
+
+    def _parts(self, value: Any) -> Collection[Any] | None:
+        if isinstance(value, dict):
+            return [*value, *value.values()]
+        if isinstance(value, list | tuple):
+            return self._stored(value) if self._stored else value
+        if isinstance(value, set | frozenset):
+            return value
+        shape = shape_of(type(value))
+        return shape.parts(value).values() if isinstance(shape, RecordShape) else None
