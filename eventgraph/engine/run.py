@@ -173,7 +173,7 @@ class Run:
 
     def _fiber(self) -> Fiber[None]:
         start, record = self._start, self.journal.record
-        self._owner = self._threads.store.claim()
+        self._owner = self.journal.owner = self._threads.store.claim()
         record(ev.Claimed(self._owner, start.call))
         for event in start.events:
             record(event)
@@ -219,6 +219,7 @@ class Run:
                 self._threads.queue.wait(queued)
             journal = self._threads.reopen(self._threads.lineage(self.journal.name))
             if journal.thread.owner == self._owner:
+                journal.owner = self._owner
                 fault = fault_of(error) if isinstance(error, Exception) else None
                 journal.record(
                     ev.Released(Status.FAILED if fault else Status.CANCELLED, None, fault)

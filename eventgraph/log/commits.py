@@ -39,12 +39,13 @@ class CommitQueue:
         # Tickets leave the queue last. If Ctrl-C lands here the next waiter repeats the write,
         # which the store accepts.
         try:
-            threads = self._store.append([ticket.append for ticket in batch])
+            outcomes = self._store.append([ticket.append for ticket in batch])
         except StorageError as error:
-            for ticket in batch:
-                ticket.error, ticket.done = error, True
-        else:
-            for ticket, thread in zip(batch, threads, strict=True):
-                ticket.thread, ticket.done = thread, True
+            outcomes = [error] * len(batch)
+        for ticket, outcome in zip(batch, outcomes, strict=True):
+            if isinstance(outcome, StorageError):
+                ticket.error, ticket.done = outcome, True
+            else:
+                ticket.thread, ticket.done = outcome, True
         for _ in batch:
             self._queued.popleft()

@@ -67,6 +67,8 @@ class Journal:
         self.is_new = not start.thread.position
         self.broken: BaseException | None = None
         """Why nothing more can be committed: a commit failed, or recording was cut short."""
+        self.owner: str | None = None
+        """The claim that its commits are made under."""
         self.on_commit: Callable[[list[ev.Event]], None] | None = None
         """Hears each commit's events once it is queued, so what it queues is stored no sooner."""
         self._target, self.hash = target, start.hash
@@ -178,6 +180,7 @@ class Journal:
             summarise(thread, now) if listed and not self._deleted else None,
             self._pace.after(commit, thread),
             self._adopted,
+            self.owner,
         )
         self._buffer, self._adopted = [], {}
         self._urgent = self._unsummarised = False

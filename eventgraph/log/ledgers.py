@@ -18,7 +18,6 @@ from eventgraph.log.lineage import Lineage
 from eventgraph.log.log import Log
 from eventgraph.log.positions import LATEST
 from eventgraph.log.replay import Replayed
-from eventgraph.log.sqlite.store import SqliteStore
 from eventgraph.log.store import Append, Commit, NewThread, Store
 from eventgraph.log.threads import Threads
 
@@ -89,8 +88,7 @@ class Ledgers:
 
     def _catch_up(self, store: Store) -> dict[str, int]:
         """Look only at the threads that are new, since ids never go down."""
-        sql = "SELECT id, CAST(name AS TEXT) FROM threads WHERE id > ? AND deleted"
-        rows = cast(SqliteStore, store)._reader.rows(sql, (self._last_seen,))
+        rows = store.deleted(self._last_seen)
         with self._lock:
             self._ids = self._ids | {name[:-1]: id for id, name in rows if name.endswith(_MARK)}
             self._last_seen = max([self._last_seen, *(id for id, _ in rows)])

@@ -9,6 +9,7 @@ from typing import Literal, Protocol, TypeAlias
 
 from msgspec import Struct
 
+from eventgraph.core.errors import StorageError
 from eventgraph.log.housekeeping import Housekeeping
 
 Durability: TypeAlias = Literal["full", "normal"]
@@ -98,6 +99,8 @@ class Append(Struct, frozen=True):
     summary: Summary | None = None
     snapshot: Snapshot | None = None
     topologies: dict[str, bytes] = {}
+    owner: str | None = None
+    """The claim that it is made under, if a run makes it."""
 
 
 class Listing(Struct, frozen=True):
@@ -136,9 +139,10 @@ class Store(Protocol):
     @property
     def housekeeping(self) -> Housekeeping: ...
 
-    def append(self, batch: Sequence[Append]) -> list[int | None]:
+    def append(self, batch: Sequence[Append]) -> Sequence[int | StorageError | None]:
         """Store the batch durably. Gives each one's thread id, or None where it lost a race.
 
+        A store that can lose a claim gives an error for each append that is made under it.
         Repeating an append that is already stored succeeds.
         """
 
@@ -152,6 +156,9 @@ class Store(Protocol):
 
     def heads(self) -> Sequence[Head]:
         """Every thread that `row` finds, each before its forks."""
+
+    def deleted(self, after: int) -> Sequence[tuple[int, str]]:
+        """The id and name of each deleted thread that is kept, and whose id is above `after`."""
 
     def read(self, thread: int, first: int, last: int, limit: int) -> list[Commit]:
         """The commits that start at positions `first` to `last`, in order."""
@@ -193,7 +200,7 @@ class Store(Protocol):
         """
 
     def claim(self) -> str:
-        """A new owner's name, alive until `release` or this store's end."""
+        """A new owner's name, alive until `release`, or until this store or its connection ends."""
 
     def release(self, owner: str, *, logged: bool) -> None:
         """`logged` says whether the log already shows that the owner is done."""

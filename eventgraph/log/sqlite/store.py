@@ -111,6 +111,10 @@ class SqliteStore:
     def heads(self) -> Sequence[Head]:
         return [Head(*row) for row in self._reader.rows(_HEADS)]
 
+    def deleted(self, after: int) -> Sequence[tuple[int, str]]:
+        sql = "SELECT id, CAST(name AS TEXT) FROM threads WHERE id > ? AND deleted"
+        return self._reader.rows(sql, (after,))
+
     def read(self, thread: int, first: int, last: int, limit: int) -> list[Commit]:
         return [Commit(*row) for row in self._reader.rows(_COMMITS, (thread, first, last, limit))]
 
