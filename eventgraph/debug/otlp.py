@@ -9,7 +9,7 @@ from eventgraph.core.errors import EventgraphError, InvalidArgument
 from eventgraph.debug.progress import Meter, OnProgress
 from eventgraph.debug.selection import select_threads
 from eventgraph.debug.spans import spans_of
-from eventgraph.log.extras import missing_extra
+from eventgraph.extras import missing_extra
 from eventgraph.log.log import Log
 
 __all__ = ["export_otlp"]

@@ -1,26 +1,5 @@
-"""Saying how to install an extra."""
+"""The former place of `eventgraph.extras`."""
 
-import json
-import shlex
-from importlib.metadata import PackageNotFoundError, distribution
+from eventgraph.extras import missing_extra
 
-from eventgraph.core.errors import EventgraphError
-
-
-def missing_extra(extra: str, purpose: str) -> EventgraphError:
-    # Never by name alone: on the package index, "eventgraph" is another project.
-    source = _source()
-    requirement = shlex.quote(f"eventgraph[{extra}] @ {source}" if source else f".[{extra}]")
-    where = "" if source else ", in eventgraph's source folder"
-    return EventgraphError(f"{purpose} needs the `{extra}` extra{where}: pip install {requirement}")
-
-
-def _source() -> str | None:
-    """The folder, file or repository that this installation came from."""
-    try:
-        origin = json.loads(distribution("eventgraph").read_text("direct_url.json") or "{}")
-    except PackageNotFoundError:
-        return None
-    if vcs := origin.get("vcs_info"):
-        return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
-    return str(origin["url"]) if origin else None
+__all__ = ["missing_extra"]

@@ -1,6 +1,6 @@
 """The ways in which a model call fails."""
 
-from eventgraph.core.errors import EventgraphError
+from eventgraph.core.errors import EventgraphError, LimitExceeded
 
 
 class ModelError(EventgraphError):
@@ -32,6 +32,12 @@ class BrokenReply(ModelError):
     """The reply ended early or cannot be read."""
 
     retryable = True
+
+
+class ReplyTooLarge(BrokenReply, LimitExceeded):
+    """The body of the response outgrew the provider's `max_reply_bytes`."""
+
+    retryable = False
 
 
 class ScriptExhausted(ModelError):

@@ -5,6 +5,7 @@ import sys
 
 import uvicorn
 from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
 
 server = MCPServer("shop", log_level="CRITICAL")
 
@@ -23,6 +24,16 @@ def shop_name() -> str:
 @server.tool()
 def die() -> None:
     os._exit(1)
+
+
+@server.tool(name="pages.read")
+async def read_pages(ctx: Context) -> str:
+    await ctx.report_progress(1)  # So the result comes as an event of a stream.
+    return "x" * 2**21
+
+
+for name in "pages_read", "long" * 20 + "1", "long" * 20 + "2":
+    server.add_tool(lambda: None, name=name)
 
 
 if len(sys.argv) > 1:

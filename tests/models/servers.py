@@ -11,6 +11,7 @@ call in flight. `otherwise` is the entry for every request after the script's en
 """
 
 import json
+import socket
 import threading
 from collections import deque
 from collections.abc import Iterable
@@ -26,6 +27,7 @@ class Received:
     path: str
     headers: dict[str, str]
     body: bytes
+    connection: socket.socket
 
     @property
     def json(self):
@@ -96,6 +98,17 @@ class ModelServer:
     def __exit__(self, *_):
         self._http.shutdown()
         self._http.server_close()
+        self.hang_up()
+
+    @property
+    def connections(self):
+        return {request.connection for request in self.requests}
+
+    def hang_up(self):
+        """Close every connection, as a server does to idle ones."""
+        for connection in self.connections:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
     def _respond(self, request):
         with self._lock:
@@ -114,14 +127,18 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def handle(self):
+        with suppress(ConnectionError):  # The client may have been cancelled or killed.
+            super().handle()
+
     def do_POST(self):
         self.close_connection = True
         body = self.rfile.read(int(self.headers["Content-Length"]))
         headers = {name.lower(): value for name, value in self.headers.items()}
-        response = self.server.respond(Received(self.path, headers, body))
+        response = self.server.respond(Received(self.path, headers, body, self.connection))
         if response.status is not None:
-            with suppress(ConnectionError):  # The client may have been cancelled or killed.
-                self._send(response)
+            self._send(response)
+            self.close_connection = response.cut
 
     def _send(self, response):
         self.send_response(response.status)

@@ -1,10 +1,13 @@
 """What holds for a call in either format, through either driver."""
 
 import asyncio
+import gzip
 import subprocess
 import sys
 import threading
+import zlib
 
+import httpx
 import pytest
 
 from eventgraph.core.errors import InvalidArgument
@@ -69,18 +72,34 @@ def test_success_that_is_no_reply_is_an_error(read, response):
         read(response)
 
 
-def test_endless_response_is_refused(read, monkeypatch):
-    monkeypatch.setattr("eventgraph.models.http.attempt.RESPONSE_BYTES_MAX", 1000)
-    with pytest.raises(BrokenReply, match="over 1000 bytes"):
-        read(Response(iter(lambda: b" " * 100, None)))
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("encoding", "pack"),
+    [
+        ("gzip", lambda chunks: [gzip.compress(b"".join(chunks))]),
+        ("gzip", lambda chunks: map(gzip.compress, chunks)),
+        ("Deflate", lambda chunks: [bytes([byte]) for byte in zlib.compress(b"".join(chunks))]),
+        ("utf-8", lambda chunks: [b"\xef\xbb\xbf", *chunks]),
+    ],
+)
+def test_packed_reply_is_unpacked(server, connect, streamed, encoding, pack):
+    text, headers = "é" * 100_000 + " end", {"Content-Encoding": encoding}
+    server.otherwise = lambda request: Response(pack(Says(text)(request).chunks), headers=headers)
+    assert connect().complete(HI, [].append if streamed else None).message.content == text
 
 
-def test_error_from_the_callback_ends_the_call(server, connect, complete):
+def test_packing_that_was_not_asked_for_is_named(read):
+    with pytest.raises(BrokenReply, match="packed as br"):
+        read(Response([b"\x0b\x02\x80{}\x03"], headers={"Content-Encoding": "br"}))
+
+
+@pytest.mark.parametrize("kind", [ValueError, httpx.ReadError])
+def test_error_from_the_callback_ends_the_call(server, connect, complete, kind):
     def stop(delta):
-        raise ValueError(delta.text)
+        raise kind(delta.text)
 
     server.otherwise = Says("One two")
-    with pytest.raises(ValueError, match="One"):
+    with pytest.raises(kind, match="One"):
         complete(connect(), on_delta=stop)
     assert len(server.requests) == 1
 

@@ -32,7 +32,9 @@ def test_environment_supplies_the_defaults(provider_type, server, complete, monk
         ({"base_url": "localhost:8080"}, "HTTP URL"),
         ({"base_url": "http://localhost:port"}, "HTTP URL"),
         ({"api_key": f"{KEY}\nmore"}, "one line"),
+        ({"base_url": "http://a..test"}, "HTTP URL"),
         ({"retries": -1}, "retries"),
+        ({"max_reply_bytes": 0}, "max_reply_bytes"),
     ],
 )
 def test_bad_option_is_refused_when_the_provider_is_built(connect, options, says):
@@ -80,3 +82,16 @@ def test_loopback_server_is_reached_without_the_proxy(server, connect, complete,
         monkeypatch.setenv("no_proxy", "")
         assert complete(connect()).message.content == "Hi"
     assert not proxy.requests
+
+
+def test_unusable_proxy_variable_is_named(server, connect, complete, monkeypatch):
+    monkeypatch.setattr("eventgraph.models.http.connections.is_loopback", lambda host: False)
+    monkeypatch.setenv("all_proxy", server.url.replace("http", "socks"))
+    with pytest.raises(ModelError, match="proxy or SSL_CERT variables") as caught:
+        complete(connect(retries=0))
+    assert not caught.value.maybe_accepted
+
+
+def test_patience_may_be_endless(server, connect, complete):
+    server.script.append(Says("Hi"))
+    assert complete(connect(timeout_s=float("inf"))).message.content == "Hi"

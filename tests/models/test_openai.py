@@ -40,7 +40,7 @@ def test_request_has_the_documented_form(write):
     ]
     settings = Settings(temperature=0, max_tokens=9, stop=["."], tool_choice="f", extra={"seed": 1})
     call = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"é": 1}'}}
-    tool = {"name": "f", "description": "Do.", "parameters": {"type": "object"}}
+    tool = {"name": "f", "description": "Do.", "parameters": {"type": "object", "properties": {}}}
     assert write(Request(messages, [ToolSpec(**tool)], settings, "other")) == {
         "model": "other",
         "messages": [

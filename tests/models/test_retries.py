@@ -5,7 +5,7 @@ from email.utils import formatdate
 
 import pytest
 
-from eventgraph.models import ConnectionFailed, ErrorResponse
+from eventgraph.models import ConnectionFailed, ErrorResponse, Message, Request
 from tests.models.servers import Response, Says, error, whole
 
 HANG_UP = Response(status=None)
@@ -117,3 +117,26 @@ def test_without_retries_sends_once_and_leaves_the_original_alone(server, connec
         with pytest.raises(ErrorResponse):
             complete(caller)
         assert len(server.requests) == total
+
+
+SPENT = {"type": "rate_limit_error", "details": {"error_code": "enforced_spend_limit_reached"}}
+NO_CREDIT = {"type": "insufficient_quota", "code": "credit_balance_exhausted"}
+
+
+@pytest.mark.parametrize(
+    ("response", "attempts"),
+    [
+        (error(409), 3),
+        (error(400, headers={"X-Should-Retry": "true"}), 3),
+        (error(503, headers={"X-Should-Retry": "false"}), 1),
+        (whole({"error": SPENT}, 429), 1),
+        (whole({"error": NO_CREDIT}, 429), 1),
+        (whole({"error": NO_CREDIT}, 429, {"Retry-After": "0"}), 3),
+        (whole({"error": {"type": "request_too_large"}}), 1),
+    ],
+)
+def test_the_vendors_own_rules_say_what_is_worth_a_retry(server, connect, response, attempts):
+    server.otherwise = response
+    with pytest.raises(ErrorResponse) as caught:
+        connect().complete(Request([Message("user", "Hi")]))
+    assert (len(server.requests), caught.value.retryable) == (attempts, attempts > 1)

@@ -1,8 +1,8 @@
 """The tools of an MCP server, through the official client."""
 
 import asyncio
-import re
 import shlex
+from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
@@ -15,7 +15,9 @@ from eventgraph.agents.tools.definition import Tool, tool
 from eventgraph.agents.tools.jsontypes import to_text
 from eventgraph.agents.tools.results import ToolError
 from eventgraph.core.errors import EventgraphError, InvalidArgument, suggest
+from eventgraph.extras import missing_extra
 from eventgraph.models.http.endpoint import is_loopback
+from eventgraph.models.http.names import acceptable_name, distinct_name
 
 if TYPE_CHECKING:  # The client is optional, and takes seconds to import.
     import mcp
@@ -23,6 +25,10 @@ if TYPE_CHECKING:  # The client is optional, and takes seconds to import.
     from mcp_types import CallToolResult, ContentBlock
 
 Tools = list[Tool[..., Any]]
+
+_EVENT_BYTES_MAX = 128 * 2**20  # The client's own 1 MiB is less than one screenshot.
+_EMPTY_CURSOR_SINCE = "2026-07-28"
+"""From this version of the protocol "" is a cursor. Earlier servers end their list with it."""
 
 
 @dataclass(repr=False)
@@ -47,7 +53,7 @@ class McpTools:
 
     def __enter__(self) -> Tools:
         if find_spec("mcp") is None:
-            raise EventgraphError("MCP tools need eventgraph's `mcp` extra. Install it.")
+            raise missing_extra("mcp", "Using MCP tools")
         from anyio.from_thread import start_blocking_portal
 
         with ExitStack() as exits:
@@ -58,7 +64,8 @@ class McpTools:
             # Shown an error of the block, the client would wrap it in an exception group.
             exits.callback(connection.__exit__, None, None, None)
             self._check_names([each.name for each in offered])
-            tools = [self._tool(portal, client, each) for each in offered]
+            names = _acceptable([self.prefix + each.name for each in offered])
+            tools = [self._tool(portal, client, *pair) for pair in zip(offered, names, strict=True)]
             self._exits = exits.pop_all()
         return tools
 
@@ -78,12 +85,7 @@ class McpTools:
         async with AsyncExitStack() as exits:
             client = Client(await self._transport(exits), read_timeout_seconds=self.timeout_s)
             await exits.enter_async_context(client)
-            page = await client.list_tools()
-            offered = list(page.tools)
-            while page.next_cursor:
-                page = await client.list_tools(cursor=page.next_cursor)
-                offered += page.tools
-            yield client, offered
+            yield client, await _list_tools(client)
 
     async def _transport(self, exits: AsyncExitStack) -> Any:
         import httpx2
@@ -97,7 +99,12 @@ class McpTools:
                 headers=self.headers, timeout=self.timeout_s, trust_env=proxied
             )
             await exits.enter_async_context(http)
-            return streamable_http_client(server, http_client=http, keep_open_on_network_error=True)
+            return streamable_http_client(
+                server,
+                http_client=http,
+                max_sse_event_size=_EVENT_BYTES_MAX,
+                keep_open_on_network_error=True,
+            )
         command, *args = shlex.split(server) if isinstance(server, str) else map(str, server)
         return StdioServerParameters(command=command, args=args, env=dict(self.env or {}))
 
@@ -109,7 +116,7 @@ class McpTools:
                 raise InvalidArgument(f"The MCP server has no tool {name!r}. {hint}")
 
     def _tool(
-        self, portal: "BlockingPortal", client: "mcp.Client", offered: "mcp.Tool"
+        self, portal: "BlockingPortal", client: "mcp.Client", offered: "mcp.Tool", shown_as: str
     ) -> Tool[..., Any]:
         name = offered.name
 
@@ -119,12 +126,35 @@ class McpTools:
 
         return tool(
             call,
-            name=re.sub(r"[^A-Za-z0-9_-]", "_", self.prefix + name)[:64],
+            name=shown_as,
             description=offered.description,
             schema=offered.input_schema,
             approval=name in _chosen(self.approval, [name]),
             repeatable=name in _chosen(self.repeatable, [name]),
         )
+
+
+async def _list_tools(client: "mcp.Client") -> list["mcp.Tool"]:
+    tools: dict[str, mcp.Tool] = {}
+    spent: set[str | None] = (
+        {None} if client.protocol_version >= _EMPTY_CURSOR_SINCE else {None, ""}
+    )
+    cursor = None
+    while True:
+        page = await client.list_tools(cursor=cursor)
+        tools |= {each.name: each for each in page.tools}
+        if (cursor := page.next_cursor) in spent:
+            return list(tools.values())
+        spent.add(cursor)
+
+
+def _acceptable(names: Sequence[str]) -> list[str]:
+    """MCP allows dots and 128 characters, so two of its names may come to the same."""
+    plain = {name: acceptable_name(name) for name in names}
+    uses = Counter(plain.values())
+    return [
+        new if new == old or uses[new] == 1 else distinct_name(old) for old, new in plain.items()
+    ]
 
 
 def _chosen(choice: bool | Collection[str], offered: Collection[str]) -> set[str]:

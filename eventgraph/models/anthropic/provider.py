@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from eventgraph.models.anthropic.reader import MessagesReader
+from eventgraph.models.http.names import acceptable_name
 from eventgraph.models.http.provider import HttpProvider
 from eventgraph.models.messages import Message, Thought
 from eventgraph.models.request import Request, Settings, ToolSpec
@@ -34,7 +35,7 @@ class AnthropicProvider(HttpProvider):
 
     def _body(self, request: Request, *, stream: bool) -> _Json:
         settings = request.settings
-        system = [m.content for m in request.messages if m.role == "system" and m.content]
+        system = [m.content for m in request.messages if m.role == "system" and m.content.strip()]
         body: _Json = {
             "model": request.model,
             "system": "\n\n".join(system) or None,
@@ -65,6 +66,9 @@ def _turns(messages: Iterable[Message]) -> list[_Json]:
             turns.append({"role": role, "content": blocks})
     for turn in turns:
         turn["content"].sort(key=lambda block: block["type"] != "tool_result")
+    match turns:  # The API refuses to continue a reply that ends in a blank.
+        case [*_, {"role": "assistant", "content": [*_, {"type": "text"} as last]}]:
+            last["text"] = last["text"].rstrip()
     return turns
 
 
@@ -91,9 +95,8 @@ def _blocks(message: Message) -> list[_Json]:
     if message.content.strip():  # The API refuses a text block that is blank.
         blocks.append({"type": "text", "text": message.content})
     for call in message.tool_calls:
-        blocks.append(
-            {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
-        )
+        name = acceptable_name(call.name)
+        blocks.append({"type": "tool_use", "id": call.id, "name": name, "input": call.arguments})
     if blocks:  # It also refuses a turn that ends in thinking, and thinking that is unsigned.
         for thought in message.thoughts:
             if thought.signature:
@@ -115,7 +118,8 @@ def _thinking(thought: Thought) -> _Json:
 
 
 def _tool(tool: ToolSpec) -> _Json:
-    return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+    schema = {"type": "object", **tool.parameters}
+    return {"name": tool.name, "description": tool.description, "input_schema": schema}
 
 
 def _tool_choice(choice: str | None) -> _Json | None:

@@ -1,5 +1,7 @@
 """Reading replies in the Messages format."""
 
+from collections import defaultdict
+from io import StringIO
 from typing import Any
 
 import msgspec
@@ -20,6 +22,7 @@ _STOP_REASONS: dict[str | None, StopReason] = {
     "model_context_window_exceeded": "length",
     "refusal": "refusal",
 }
+_GROWING = ("text", "thinking", "partial_json", "signature")
 
 
 class _Block(Struct):
@@ -67,7 +70,10 @@ class MessagesReader(ReplyReader):
     def __init__(self) -> None:
         super().__init__()
         self._blocks: list[_Block] = []
-        self._open: dict[int, _Block] = {}
+        self._open: dict[int, int] = {}
+        """The position in `_blocks` that each of the stream's indexes stands for."""
+        self._added: defaultdict[tuple[int, str], StringIO] = defaultdict(StringIO)
+        """What the deltas add to a field of a block. `+=` would take quadratic time."""
         self._counts = _Counts()
         self._model = ""
         self._stop_reason: str | None = None
@@ -93,6 +99,10 @@ class MessagesReader(ReplyReader):
     def finish(self) -> Reply | None:
         if not (self._stop_reason or (self._began and self.ended)):
             return None
+        while self._added:
+            (position, name), added = self._added.popitem()
+            block = self._blocks[position]
+            setattr(block, name, (getattr(block, name) or "") + added.getvalue())
         bare = any(b.type == "tool_use" and not (b.partial_json or b.input) for b in self._blocks)
         if bare and not self._stop_reason:
             return None  # It would run a call with its defaults.
@@ -124,17 +134,16 @@ class MessagesReader(ReplyReader):
 
     def _read_block_event(self, event: _BlockEvent) -> None:
         if event.content_block is not None:
-            self._open[event.index] = event.content_block
+            self._open[event.index] = len(self._blocks)
             self._start(event.content_block)
             self.called |= event.content_block.type == "tool_use"
             return
         if event.index not in self._open:
             raise msgspec.ValidationError(f"Block {event.index} was never started")
-        block, delta = self._open[event.index], event.delta
-        block.text += delta.text
-        block.thinking += delta.thinking
-        block.partial_json += delta.partial_json
-        block.signature = (block.signature or "") + (delta.signature or "")
+        position, delta = self._open[event.index], event.delta
+        for name in _GROWING:
+            if piece := getattr(delta, name):
+                self._added[position, name].write(piece)
         self.deltas.append(Delta(delta.text, delta.thinking))
 
     def _start(self, block: _Block) -> None:

@@ -18,11 +18,12 @@ WAIT_S_MAX = 60.0
 
 @dataclass(frozen=True)
 class Patience:
-    """How long and how often a provider tries."""
+    """How long and how often a provider tries, and how much it reads."""
 
     timeout_s: float
     retries: int
     backoff_s: float
+    max_reply_bytes: int
 
 
 @dataclass(repr=False)
@@ -41,7 +42,14 @@ class Call:
     def attempt(self) -> Attempt:
         """Begin the next attempt."""
         self._attempts += 1
-        return Attempt(self.endpoint, self.new_reader(), self.on_delta)
+        return Attempt(
+            self.endpoint, self.new_reader(), self.on_delta, self.patience.max_reply_bytes
+        )
+
+    @property
+    def is_on_last_attempt(self) -> bool:
+        """If so, it must not risk a used connection, which the server may be closing."""
+        return self._attempts > self.patience.retries
 
     def judge(self, attempt: Attempt) -> Reply | float:
         """Return the reply, or the seconds to wait before another attempt, or raise the error."""
@@ -62,7 +70,7 @@ class Call:
         return (
             error.retryable
             and not was_at_work
-            and self._attempts <= self.patience.retries
+            and not self.is_on_last_attempt
             and (error.retry_after_s or 0) <= WAIT_S_MAX
         )
 

@@ -56,7 +56,8 @@ def is_loopback(host: str) -> bool:
 def _split(url: str) -> SplitResult:
     try:
         parts = urlsplit(url.strip())
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+        host = (parts.hostname or "").encode("idna")  # A socket would raise on "a..b".
+        if parts.scheme in ("http", "https") and host and parts.port != 0:
             return parts
     except ValueError:
         pass

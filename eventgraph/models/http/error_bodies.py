@@ -16,11 +16,16 @@ _STATUS_BY_CODE = {
     "billing_error": 402,
     "permission_error": 403,
     "not_found_error": 404,
+    "conflict_error": 409,
+    "request_too_large": 413,
+    "insufficient_quota": 429,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
     "timeout_error": 504,
     "overloaded_error": 529,
 }
+# Both vendors report an empty account with the status of a rate limit.
+_OUT_OF_FUNDS = frozenset({"insufficient_quota", "enforced_spend_limit_reached"})
 
 
 class Complaint(NamedTuple):
@@ -29,6 +34,7 @@ class Complaint(NamedTuple):
     message: str
     code: str | None = None
     status: int = 500
+    out_of_funds: bool = False
 
 
 def is_error(data: object) -> bool:
@@ -46,11 +52,23 @@ def read_complaint(body: str) -> Complaint:
         case {"error": dict(error)} | [{"error": dict(error)}] | dict(error):
             message = error.get("message") or error.get("error") or error.get("detail") or body
             code, kind = error.get("code"), error.get("type")
-            names = [name for name in (code, kind) if isinstance(name, str)]
+            details = error.get("details")
+            detail = details.get("error_code") if isinstance(details, dict) else None
+            names = [name for name in (detail, code, kind) if isinstance(name, str)]
             statuses = [code] if isinstance(code, int) and 400 <= code < 600 else []
             statuses += [_STATUS_BY_CODE[name] for name in names if name in _STATUS_BY_CODE]
-            return Complaint(str(message), next(iter(names), None), next(iter(statuses), 500))
+            name, status = next(iter(names), None), next(iter(statuses), 500)
+            return Complaint(str(message), name, status, not _OUT_OF_FUNDS.isdisjoint(names))
     return Complaint(body)
+
+
+def is_passing(status: int, said: Complaint, headers: Mapping[str, str]) -> bool:
+    """Whether the same request may succeed later."""
+    if (advice := headers.get("x-should-retry")) in ("true", "false"):
+        return advice == "true"
+    if said.out_of_funds:
+        return read_retry_after(headers) is not None
+    return status in (408, 409, 429) or status >= 500
 
 
 def read_retry_after(headers: Mapping[str, str]) -> float | None:

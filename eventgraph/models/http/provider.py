@@ -20,7 +20,7 @@ from eventgraph.models.request import Request, Settings
 
 
 class HttpProvider(Provider):
-    """A model behind an HTTP API. It holds no connection, so there is nothing to close."""
+    """A model behind an HTTP API. Providers share idle connections, so none needs closing."""
 
     _env_prefix: ClassVar[str]
     _vendor_url: ClassVar[str]
@@ -40,14 +40,16 @@ class HttpProvider(Provider):
         timeout_s: float = 600.0,
         retries: int = 2,
         backoff_s: float = 0.5,
+        max_reply_bytes: int = 128 * 2**20,
     ) -> None:
         """Check the arguments, raising `InvalidArgument`. Nothing is sent yet.
 
         `model`, `base_url` and `api_key` default to their environment variables; `api_key=""`
         sends no key. `settings` apply wherever a request leaves a choice. A request's schema is
         sent only with `structured_output`, since not every server takes one. `timeout_s` bounds
-        each silence of the server. A 408, 429, 5xx or failed connection is tried up to `retries`
-        more times, after the wait that the server asks for, or else `backoff_s`, doubling.
+        each silence of the server. A 408, 409, 429, 5xx or failed connection is tried up to
+        `retries` more times, after the wait that the server asks for, or else `backoff_s`,
+        doubling. A response of over `max_reply_bytes`, unpacked, raises `LimitExceeded`.
         """
         prefix = self._env_prefix
         model = model or os.environ.get(f"{prefix}_MODEL")
@@ -62,10 +64,12 @@ class HttpProvider(Provider):
             )
         if not (timeout_s > 0 and retries >= 0 and backoff_s >= 0):
             raise InvalidArgument("timeout_s must be above 0, and retries and backoff_s not below.")
+        if not max_reply_bytes > 0:
+            raise InvalidArgument("max_reply_bytes must be above 0.")
         self.model = model
         self._settings = (settings or Settings()).over(self._default_settings)
         self._structured_output = structured_output
-        self._patience = Patience(timeout_s, retries, backoff_s)
+        self._patience = Patience(timeout_s, retries, backoff_s, max_reply_bytes)
         self._endpoint = Endpoint(
             base_url or self._vendor_url, self._path, {**self._headers(api_key), **(headers or {})}
         )

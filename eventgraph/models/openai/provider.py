@@ -1,12 +1,18 @@
 """Writing requests in the Chat Completions format."""
 
 import json
+import re
 from typing import Any
 
+from msgspec.structs import replace
+
+from eventgraph.models.http.names import acceptable_name
 from eventgraph.models.http.provider import HttpProvider
 from eventgraph.models.messages import REASONING_FIELDS, Message, ToolCall
 from eventgraph.models.openai.reader import ChatReader
 from eventgraph.models.request import Request, ToolSpec
+
+_ID_CHARS_MAX = 40
 
 
 class OpenAIProvider(HttpProvider):
@@ -28,9 +34,10 @@ class OpenAIProvider(HttpProvider):
         settings = request.settings
         # OpenAI's reasoning models refuse the older name, and many other servers know no other.
         is_vendor = self._endpoint.host.endswith((".openai.com", ".openai.azure.com"))
+        messages = map(_for_vendor, request.messages) if is_vendor else request.messages
         body: dict[str, Any] = {
             "model": request.model,
-            "messages": [_message(message) for message in request.messages],
+            "messages": [_message(message) for message in messages],
             "temperature": settings.temperature,
             "top_p": settings.top_p,
             "max_completion_tokens" if is_vendor else "max_tokens": settings.max_tokens,
@@ -45,6 +52,21 @@ class OpenAIProvider(HttpProvider):
         if stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         return body
+
+
+def _for_vendor(message: Message) -> Message:
+    """OpenAI refuses ids and names that other servers, and so earlier turns, may have given."""
+
+    def short(id: str) -> str:
+        return id if len(id) <= _ID_CHARS_MAX else acceptable_name(id, _ID_CHARS_MAX)
+
+    calls = (replace(c, id=short(c.id), name=acceptable_name(c.name)) for c in message.tool_calls)
+    return replace(
+        message,
+        name=message.name and re.sub(r"[\s<|\\/>]", "_", message.name),
+        tool_calls=tuple(calls),
+        tool_call_id=message.tool_call_id and short(message.tool_call_id),
+    )
 
 
 def _message(message: Message) -> dict[str, Any]:
@@ -69,7 +91,10 @@ def _tool_call(call: ToolCall) -> dict[str, Any]:
 
 
 def _tool(tool: ToolSpec) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    schema = dict(tool.parameters)  # Without both keys, OpenAI refuses the whole request.
+    schema.setdefault("type", "object")
+    schema.setdefault("properties", {})
+    function = {"name": tool.name, "description": tool.description, "parameters": schema}
     return {"type": "function", "function": function}
 
 

@@ -1,5 +1,7 @@
 """Reading replies in the Chat Completions format."""
 
+from io import StringIO
+
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
@@ -66,7 +68,7 @@ class ChatReader(ReplyReader):
         super().__init__()
         self._tags = ThinkTags()
         self._calls = ToolCallAssembler()
-        self._said: list[Delta] = []
+        self._content, self._reasoning = StringIO(), StringIO()
         self._reasoning_field: str | None = None
         self._finish_reason: str | None = None
         self._began = False
@@ -96,12 +98,11 @@ class ChatReader(ReplyReader):
             return None  # Some servers give no reason, but this would run a call with its defaults.
         self._say(self._tags.close())
         calls = self._calls.calls()
-        content = "".join(delta.text for delta in self._said)
-        thought = Thought("".join(delta.reasoning for delta in self._said), self._reasoning_field)
+        thought = Thought(self._reasoning.getvalue(), self._reasoning_field)
         # A server that wants reasoning back with its calls wants it even when it was empty.
         thoughts = (thought,) if thought.text or (calls and thought.origin) else ()
         stop_reason = "refusal" if self._refused else _STOP_REASONS.get(reason, "other")
-        message = Message("assistant", content, calls, thoughts=thoughts)
+        message = Message("assistant", self._content.getvalue(), calls, thoughts=thoughts)
         return Reply(message, stop_reason, self._model, self._usage)
 
     def _read_choice(self, choice: _Choice) -> None:
@@ -130,7 +131,8 @@ class ChatReader(ReplyReader):
             self.called = True
 
     def _say(self, delta: Delta) -> None:
-        self._said.append(delta)
+        self._content.write(delta.text)
+        self._reasoning.write(delta.reasoning)
         self.deltas.append(delta)
 
 

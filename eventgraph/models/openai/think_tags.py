@@ -14,6 +14,8 @@ class ThinkTags:
     """
 
     def __init__(self) -> None:
+        self._blanks: list[str] = []
+        """What came before the first word or tag."""
         self._held = ""
         self._state: Callable[[str], Delta] = self._undecided
 
@@ -24,7 +26,9 @@ class ThinkTags:
 
     def close(self) -> Delta:
         """Return what was held back."""
-        return Delta(reasoning=self._held) if self._state == self._thinking else Delta(self._held)
+        if self._state == self._undecided:
+            return Delta("".join(self._blanks) + self._held)
+        return Delta(reasoning=self._held)
 
     def _undecided(self, text: str) -> Delta:
         start = text.lstrip()
@@ -32,10 +36,11 @@ class ThinkTags:
             self._state = self._thinking
             return self._thinking(start.removeprefix(_OPEN))
         if _OPEN.startswith(start):
-            self._held = text
+            self._blanks.append(text.removesuffix(start))
+            self._held = start
             return Delta()
         self._state = self._answering
-        return Delta(text)
+        return Delta("".join(self._blanks) + text)
 
     def _thinking(self, text: str) -> Delta:
         reasoning, closed, rest = text.partition(_CLOSE)

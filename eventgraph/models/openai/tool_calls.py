@@ -4,7 +4,6 @@ By the protocol, a fragment's index says which call it belongs to. Local servers
 index 0, or no index, or no id, so a fragment is also judged by what it holds.
 """
 
-from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -27,13 +26,29 @@ class Fragment(Struct):
     extra_content: dict[str, Any] | None = None
 
 
-@dataclass
 class _Draft:
-    index: int | None
-    id: str
-    name: str
-    arguments: str
-    extra: dict[str, Any] | None
+    def __init__(self, fragment: Fragment) -> None:
+        function = fragment.function or _Function()
+        given = "" if function.arguments is None else function.arguments
+        self.index, self.extra = fragment.index, fragment.extra_content
+        self.id, self.name = str(fragment.id or ""), function.name or ""
+        text = given if isinstance(given, str) else msgspec.json.encode(given).decode()
+        self.pieces = [text] if text else []
+        self.last_mark = text.rstrip()[-1:]
+
+    @property
+    def arguments(self) -> str:
+        return "".join(self.pieces)
+
+    def extend(self, part: "_Draft") -> None:
+        self.id = self.id or part.id
+        self.name = self.name or part.name
+        self.extra = self.extra or part.extra
+        self.pieces += part.pieces
+        self.last_mark = part.last_mark or self.last_mark
+
+    def is_whole(self) -> bool:
+        return self.last_mark == "}" and ToolCall.parse("", self.arguments).error is None
 
 
 class ToolCallAssembler:
@@ -41,49 +56,46 @@ class ToolCallAssembler:
 
     def __init__(self) -> None:
         self._drafts: list[_Draft] = []
+        self._latest: dict[tuple[int | None, str], _Draft] = {}
+        """By index and id, of which None and "" stand for any."""
 
     def add(self, fragment: Fragment) -> None:
         """Start a call with `fragment`, or extend the one that it belongs to."""
-        part = _as_draft(fragment)
-        draft = self._candidate(part)
+        part = _Draft(fragment)
+        draft = self._latest.get((part.index, part.id)) or self._latest.get((part.index, ""))
         if draft is None or _starts_another(part, draft):
-            self._drafts.append(part)
-        elif part.arguments.lstrip().startswith("{") and _is_object(draft.arguments):
+            self._start(part)
+        elif part.arguments.lstrip().startswith("{") and draft.is_whole():
             if draft.arguments.strip() == "{}":  # It only held the place.
-                draft.arguments = part.arguments
+                draft.pieces, draft.last_mark = part.pieces, part.last_mark
             else:
-                self._drafts.append(replace(part, name=part.name or draft.name))
+                part.name = part.name or draft.name
+                self._start(part)
         else:
-            draft.id = draft.id or part.id
-            draft.name = draft.name or part.name
-            draft.arguments += part.arguments
-            draft.extra = draft.extra or part.extra
+            draft.extend(part)
+            if draft.id:
+                self._note(draft, draft.id)
 
     @property
     def lacks_arguments(self) -> bool:
         """Whether the last call has a name and, so far, nothing else."""
-        return any(draft.name and not draft.arguments for draft in self._drafts[-1:])
+        return any(draft.name and not draft.pieces for draft in self._drafts[-1:])
 
     def calls(self) -> tuple[ToolCall, ...]:
         """Return the calls so far, leaving out the empty fragments that some servers pad with."""
         return tuple(
             ToolCall.parse(draft.name, draft.arguments, id=draft.id, extra=draft.extra)
             for draft in self._drafts
-            if draft.name or draft.arguments
+            if draft.name or draft.pieces
         )
 
-    def _candidate(self, part: _Draft) -> _Draft | None:
-        at_index = [draft for draft in self._drafts if part.index in (None, draft.index)]
-        with_id = [draft for draft in at_index if part.id and draft.id == part.id]
-        return next(reversed(with_id or at_index), None)
+    def _start(self, draft: _Draft) -> None:
+        self._drafts.append(draft)
+        self._note(draft, "")
+        self._note(draft, draft.id)
 
-
-def _as_draft(fragment: Fragment) -> _Draft:
-    function = fragment.function or _Function()
-    arguments = "" if function.arguments is None else function.arguments
-    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-    id = str(fragment.id or "")
-    return _Draft(fragment.index, id, function.name or "", text, fragment.extra_content)
+    def _note(self, draft: _Draft, id: str) -> None:
+        self._latest[draft.index, id] = self._latest[None, id] = draft
 
 
 def _starts_another(part: _Draft, draft: _Draft) -> bool:
@@ -92,10 +104,6 @@ def _starts_another(part: _Draft, draft: _Draft) -> bool:
     if part.name != draft.name or (part.id and draft.id and part.id != draft.id):
         return True
     # The same name again: a second call to that tool, or a server that names every fragment.
-    if part.id and not part.arguments:
+    if part.id and not part.pieces:
         return False
-    return _is_object(draft.arguments)
-
-
-def _is_object(text: str) -> bool:
-    return text.rstrip().endswith("}") and ToolCall.parse("", text).error is None
+    return draft.is_whole()
