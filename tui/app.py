@@ -7,6 +7,7 @@ from typing import Any
 
 from textual.app import App, SystemCommand
 from textual.screen import Screen
+from textual.theme import Theme
 
 from eventgraph import Log
 from eventgraph.debug.text import safe_text
@@ -22,6 +23,19 @@ from eventgraph.tui.text import names
 _POLL_S = 0.2
 _RELOAD_S = 2.0  # Ages move on, and a process that dies commits nothing.
 _NOTICE_CHARS_MAX = 500
+_LIGHT = Theme(  # In place of Textual's, whose amber on grey is hard to read.
+    name="textual-light",
+    primary="#0969da",
+    accent="#bc4c00",
+    warning="#bf8700",
+    error="#cf222e",
+    success="#1a7f37",
+    foreground="#101418",
+    background="#ffffff",
+    surface="#f0f2f5",
+    panel="#e6e9ed",
+    dark=False,
+)
 
 
 class EventgraphApp(App[None]):
@@ -33,6 +47,7 @@ class EventgraphApp(App[None]):
 
     def __init__(self, log: Log, desk: Desk | None = None, *, thread: str | None = None) -> None:
         super().__init__()
+        self.register_theme(_LIGHT)
         self._log_file, self._first_thread = log, thread
         self._clerk = Clerk(self, log, desk, self._written) if desk else None
         self._changes = log.changes(timeout=0)
@@ -66,8 +81,9 @@ class EventgraphApp(App[None]):
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         if screen is self.browser:
             for key in keys.in_browser(writable=self._clerk is not None):
-                run = partial(self.run_action, key.action, screen)
-                yield SystemCommand(key.help, f"Key: {key.shown}", run)
+                if key.action != "app.command_palette":
+                    run = partial(self.run_action, key.action, screen)
+                    yield SystemCommand(key.help, f"Key: {key.shown}", run)
         yield SystemCommand("Choose a theme", "", self.action_change_theme)
 
     def action_inbox(self) -> None:

@@ -52,7 +52,7 @@ class Clerk:
         """Raises for a subagent's thread, which only its parent continues."""
         info = thread_info(self._log, thread)
         if info.delegated_by:
-            message = f"{thread} is answered and continued through {info.delegated_by}."
+            message = f"{thread} is answered and continued through {info.delegated_by}: press u."
             raise InvalidResume(message, thread=thread)
         return info
 
@@ -84,6 +84,8 @@ class Clerk:
         elif not state.interrupts:
             command = self._desk.command("resume", state.thread)
             self._app.notify(f"To go on:\n{command}", title="Answered", timeout=10)
+        else:
+            self._app.notify(f"Answered. {state.thread} has {len(state.interrupts):,} more open.")
 
     def _forked(self, state: ThreadState | None) -> None:
         if state is not None:
@@ -103,7 +105,10 @@ class Clerk:
             )
         else:
             command = self._desk.command(verb, info.thread)
-            message = f"To run it here, name the graph {info.graph} with --graph. Or from a shell:"
+            message = (
+                f"GRAPH is where the graph {info.graph} is defined: file.py:name or module:name. "
+                "To run it here, start with --graph GRAPH. Or from a shell:"
+            )
             confirm = Confirm(title, message, "copy the command", command=command)
             then = partial(self._app.copy_to_clipboard, command)
         self._app.push_screen(confirm, lambda is_confirmed: then() if is_confirmed else None)

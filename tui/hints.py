@@ -1,35 +1,51 @@
-"""Which keys the browser's footer offers, most useful first."""
+"""Which keys the browser's footer offers: those that do something here, most useful first."""
 
+from eventgraph import Status
 from eventgraph.tui import keys
 from eventgraph.tui.desk import verb_for
 from eventgraph.tui.scene import Scene
 from eventgraph.tui.widgets.footer import Hint
 
-_STEP, _EVENT, _WRITE = Hint("h/l", "step"), Hint(",/.", "event"), Hint("</>", "write")
-_BY_KEY = {key.shown: Hint(key.shown, key.hint, key.action) for key in keys.in_browser()}
+_BY_KEY = {key.shown: Hint(key.shown, key.hint, key.action) for key in keys.in_browser()} | {
+    "h/l": Hint("h/l", "step"),
+    ",/.": Hint(",/.", "event"),
+    "</>": Hint("</>", "write"),
+    "open": Hint("Enter", "open"),
+    "unfold": Hint("Enter", "unfold"),
+    "filter": Hint("/", "filter", "search"),
+}
+_OF_TAB = {"Blame": "</>", "Chat": "x"}
 
 ALWAYS = (_BY_KEY["?"], _BY_KEY["q"])
 
 
-def hints_for(pane: str | None, scene: Scene | None, *, writable: bool) -> list[Hint]:
+def hints_for(
+    pane: str | None, scene: Scene | None, *, writable: bool, has_parent: bool, has_mark: bool
+) -> list[Hint]:
+    if scene is None:
+        return [] if pane == "threads" else [_BY_KEY["Esc"]]
+    urgent, of_tab = _urgent(scene), _OF_TAB.get(scene.tab, "")
+    family = f"{'v' * bool(scene.child)} {'u' * has_parent}"
+    compare = "c" * bool(has_mark or scene.info.forked_from)
     if pane == "threads":
-        usual = [Hint("Enter", "open"), _BY_KEY["/"]._replace(word="filter"), _STEP]
-        more = "icf:Fz"
+        shown = f"open filter {urgent} h/l i {compare} f : Tab z"
     elif pane == "timeline":
-        usual, more = [_STEP, _EVENT], "db/Fifmcz"
+        shown = f"h/l {urgent} {family} {of_tab} Tab Esc ,/. {compare} d b / f i m z"
     else:
-        usual, more = [_STEP, Hint("Enter", "unfold")], "ybdfz/i"
-    shown = [*_urgent(scene), *more] if scene else ["i"]
-    allowed = {key.shown for key in keys.in_browser(writable=writable)}
-    of_tab = {"Blame": [_WRITE], "Chat": [_BY_KEY["x"]]}.get(scene.tab, []) if scene else []
-    hints = [_BY_KEY[key] for key in dict.fromkeys(shown) if key in allowed]
-    return [*usual, *(of_tab if pane != "threads" else ()), *hints]
+        shown = f"h/l {urgent} {family} {of_tab} unfold Esc y {compare} b d f z / i"
+    barred = {key.shown for key in keys.in_browser() if key.writes and not writable}
+    return [_BY_KEY[key] for key in shown.split() if key not in barred]
 
 
 def _urgent(scene: Scene) -> str:
     """What the thread is waiting for someone to press."""
-    if scene.info.delegated_by:
+    info = scene.info
+    if scene.is_damaged:
         return ""
-    if any(waiting.kind != "breakpoint" for waiting in scene.info.interrupts):
+    if not scene.following and (scene.unseen or info.status is Status.RUNNING):
+        return "F"
+    if info.delegated_by:
+        return ""
+    if any(waiting.kind != "breakpoint" for waiting in info.interrupts):
         return "a"
-    return "r" if verb_for(scene.info.status) else "F" if scene.unseen else ""
+    return "r" if verb_for(info.status) else ""

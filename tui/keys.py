@@ -45,6 +45,8 @@ GROUPS = {
         Key("slash", "/", "search", "Filter the threads, or search this one", "search"),
         Key("n", "n", "hit(1)", "Next search hit"),
         Key("N", "N", "hit(-1)", "Previous search hit"),
+        Key("v", "v", "child", "Visit the subagent at the cursor", "subagent"),
+        Key("u", "u", "parent", "Up to a subagent's or a fork's parent", "parent"),
         Key("F", "F", "follow", "Follow the thread live, or stop", "follow"),
     ),
     "Look": (

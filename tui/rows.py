@@ -27,7 +27,10 @@ class Travel:
 
 @dataclass(frozen=True)
 class Open:
+    """Another thread, at a position or else at its head."""
+
     thread: str
+    position: int | None = None
 
 
 @dataclass(frozen=True)

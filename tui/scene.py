@@ -11,7 +11,7 @@ from eventgraph.debug.recording import Recording
 from eventgraph.debug.stored import Wire
 from eventgraph.tui.blames import Blames
 from eventgraph.tui.cursor import Motion
-from eventgraph.tui.rows import Row
+from eventgraph.tui.rows import Open, Row
 from eventgraph.tui.sheet import Folds, Sheet
 from eventgraph.tui.spot import Place, Spot
 from eventgraph.tui.text import BAD
@@ -21,6 +21,7 @@ from eventgraph.tui.views.diff import show_diff
 from eventgraph.tui.views.event import event_data, show_event
 from eventgraph.tui.views.graph import show_graph
 from eventgraph.tui.views.state import show_state
+from eventgraph.tui.views.subagents import way_into
 from eventgraph.tui.views.timeline import show_timeline
 from eventgraph.tui.views.work import show_work
 
@@ -67,6 +68,10 @@ class Scene:
     tab: str
     channel: str | None
     event: Wire
+    child: Open | None
+    """The way into the subagent that is nearest to the cursor."""
+    is_damaged: bool
+    """The thread is longer than `head`, but cannot be read further."""
     timeline: list[Row]
     detail: list[Row]
 
@@ -76,7 +81,7 @@ class Scene:
 
     @property
     def is_live(self) -> bool:
-        return self.following and self.info.status is Status.RUNNING
+        return self.following and not self.is_damaged and self.info.status is Status.RUNNING
 
 
 class Traveller:
@@ -155,6 +160,8 @@ class Traveller:
             tab=tab,
             channel=spot.channel,
             event=event_data(spot.entry),
+            child=way_into(spot, child) if (child := spot.subagent) else None,
+            is_damaged=recording.damage is not None,
             timeline=timeline.rows,
             detail=detail.rows,
         )

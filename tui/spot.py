@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from eventgraph import Entry
+from eventgraph import Entry, Status
 from eventgraph.debug import Drawing
 from eventgraph.debug.moments import Moment
 from eventgraph.debug.recording import Recording
 from eventgraph.debug.steps import StepRecord, TaskPath, scope_of
 from eventgraph.tui.blames import Blames
+from eventgraph.tui.children import Subagent, subagents
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,18 @@ class Spot:
     def moment(self) -> Moment:
         return self.recording.moment(self.position)
 
+    @cached_property
+    def subagents(self) -> list[Subagent]:
+        return subagents(self.recording, self.latest_work, self.position)
+
+    @property
+    def subagent(self) -> Subagent | None:
+        """That of the cursor's task, or else the step's first unfinished one, or else its first."""
+        event = self.entry.event
+        own = [child for child in self.subagents if child.belongs_to(event)]
+        unfinished = [child for child in self.subagents if child.status is not Status.COMPLETED]
+        return next(iter(own[-1:] or unfinished or self.subagents), None)
+
     @property
     def place(self) -> Place:
         return Place(self.recording.thread, self.position, self.latest_work.number)
@@ -70,8 +83,9 @@ class Spot:
 
     @property
     def channel(self) -> str | None:
-        """The selected channel, or else the one that was written last."""
+        """The selected channel, or else the cursor's event's, or else the one written last."""
         channels = self.moment.top.channels
-        if self.selected in channels:
-            return self.selected
+        for name in (self.selected, getattr(self.entry.event, "channel", None)):
+            if name in channels:
+                return name
         return max(channels, key=lambda name: channels[name].version, default=None)

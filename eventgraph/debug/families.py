@@ -9,11 +9,10 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from eventgraph.core.errors import UnknownThread
-from eventgraph.core.events import ChildEvent
+from eventgraph.core.events import ChildStarted
 from eventgraph.core.status import Status
 from eventgraph.log.listing import list_threads
 from eventgraph.log.log import Log
-from eventgraph.log.positions import checkpoint_id
 from eventgraph.log.store import Query
 from eventgraph.log.views import ThreadInfo, to_microseconds
 
@@ -100,15 +99,10 @@ def origin_of(info: ThreadInfo) -> str | None:
     return info.forked_from.rpartition("@")[0] if info.forked_from else None
 
 
-def child_of(log: Log, thread: str, position: int, event: ChildEvent) -> str | None:
-    """The thread that the event at `position` is about, if it exists."""
-    threads, lineage = log._threads, log._threads.lineage(thread)
-    folded = threads.load(lineage, checkpoint_id(thread, position))[0].thread
-    task = folded.frames[event.scope].task(event.node, event.send)
-    assert task is not None
-    child = task.children[event.slot]
-    named = child.start.thread
-    row = threads.store.find(named) if named else lineage.child(child.position)
+def child_of(log: Log, thread: str, position: int, start: ChildStarted) -> str | None:
+    """The thread that the event at `position` delegated to, if it exists."""
+    threads, named = log._threads, start.thread
+    row = threads.store.find(named) if named else threads.lineage(thread).child(position)
     return row.name if row and threads.is_living(row) else None
 
 

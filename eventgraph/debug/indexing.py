@@ -25,7 +25,7 @@ class Stretch(NamedTuple):
 
 
 def stretches_with(
-    threads: Threads, wanted: str, only: int | None, progress: OnProgress | None
+    threads: Threads, wanted: str, only: int | None, progress: OnProgress | None, *, use_index: bool
 ) -> Iterator[Stretch]:
     """Where the case-folded text may stand, in the order in which hits are listed."""
     heads = {head.id: head for head in threads.store.heads()}
@@ -34,7 +34,7 @@ def stretches_with(
         for thread, head in heads.items()
         if not head.deleted
     }
-    found = _ask_index(threads, marks, wanted, progress)
+    found = _ask_index(threads, marks, wanted, progress) if use_index else None
     if found is None:
         found = [(thread, first, last) for thread, (first, last, _) in marks.items()]
     ranges: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)

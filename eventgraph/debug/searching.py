@@ -43,19 +43,21 @@ def search(
     *,
     thread: str | None = None,
     limit: int | None = 100,
+    index: bool = True,
     progress: OnProgress | None = None,
 ) -> list[Hit]:
     """The events that hold `text`, taken literally but in any case; the latest thread first.
 
     What a fork inherits is found under the thread that it came from, unless that is deleted or
     the fork is named as `thread`. The index beside the log is brought up to date first, which
-    `progress` follows. Where there can be none, the log is scanned, for the same hits.
+    `progress` follows. Where there can be none, or without `index`, the log is scanned for the
+    same hits, and nothing is written.
     """
     if not text:
         raise InvalidArgument("There is no text to search for.")
     threads, wanted = log._threads, text.casefold()
     only = None if thread is None else threads.lineage(thread).row.id
-    stretches = stretches_with(threads, wanted, only, progress)
+    stretches = stretches_with(threads, wanted, only, progress, use_index=index)
     return list(islice((hit for each in stretches for hit in _hits(threads, each, wanted)), limit))
 
 

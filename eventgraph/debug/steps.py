@@ -74,6 +74,10 @@ class StepRecord(Struct, eq=False):
     writers: dict[tuple[int, str], list[str | None]] = {}
     """The nodes that wrote, by scope and channel. None is the caller."""
     replies: list[RecordedReply] = []
+    effects: list[str] = []
+    """The key of each effect that began."""
+    asides: list[Entry] = []
+    """What it logged of its children, and for the layers above the engine."""
 
     def count(self, outcome: Outcome) -> int:
         return sum(each.outcome == outcome for task in self.tasks for each in task.tries)
@@ -113,6 +117,8 @@ class _StepReader:
         self._previous, step.last = entry, entry.position
         if scope == ev.TOP:
             step.kinds.add(event.type)
+        if isinstance(event, ev.ChildEvent | ev.Extension):
+            step.asides.append(entry)
         match event:
             case ev.TaskEvent():
                 self._read_task(event, entry.position)
@@ -135,6 +141,7 @@ class _StepReader:
             case ev.Progressed(values=values):
                 task.streamed += (value for value in values if isinstance(value, str))
             case ev.EffectStarted():
+                self.step.effects.append(event.key)
                 self._calls[task.path, event.key, event.occurrence] = position
             case ev.EffectCompleted():
                 task.streamed.clear()

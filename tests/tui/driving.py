@@ -55,6 +55,11 @@ class User:
             self.strike(character)
         await self.settle()
 
+    async def go_to(self, target):
+        await self.press(":")
+        await self.type(target)
+        await self.press("enter")
+
     def strike(self, key):
         """Without the pilot's wait for an idle CPU, which a busy machine never has."""
         is_character = len(key) == 1

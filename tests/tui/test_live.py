@@ -65,8 +65,8 @@ def graph_of(node, **options):
 async def test_an_empty_log_says_what_to_do_and_then_fills_and_empties(db, size):
     with Engine(graph_of(lambda _: {"n": 1}), db) as engine:
         async with using(db, size) as user:
-            await user.sees("This log has no threads", "eventgraph demo")
-            await user.press(*"jGlh.xmcyYafrn!<", "enter", "escape")
+            await user.sees("This log has no threads", "eventgraph demo", without=["Timeline"])
+            await user.press(*"jGlh.xmcyYafrn!<uv", "enter", "escape")
             engine.run(thread="first")
             await user.sees("Threads (1)", "first > step 1 of 1")
             await user.press("enter")

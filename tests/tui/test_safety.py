@@ -122,8 +122,9 @@ async def test_a_damaged_thread_is_shown_as_far_as_it_is_whole(shop_db, size, te
     connection.execute("UPDATE commits SET events = replace(events, ?, 'x')", (text,))
     connection.close()
     async with using(shop_db, size, thread="order-17") as user:
-        await user.sees("is damaged at")
+        await user.sees("is damaged at", "order-17", without=["a answer", "HEAD"])
         if text != "A-17":
+            assert user.screen.count("DAMAGED") == 2
             await user.press("g", "l")
             await user.sees("amount 400")
         await user.press("escape", "j", "enter")

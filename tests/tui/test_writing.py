@@ -32,7 +32,7 @@ def one_node(node):
 async def test_the_inbox_approves_and_rejects_across_threads(shop_db, size):
     async with using(shop_db, size) as user:
         await user.press("i")
-        await user.sees("Inbox (2)", "chat-2 tool", "order-17 approve", 'tool: "send_refund"')
+        await user.sees("Inbox (2)", "chat-2 tool", "order-17 approve", '→ send_refund {"order"')
         await user.press("a", "j", "j", "enter")
         await user.type("too late")
         await user.sees('Appends the answer {"reject": "too late"}')
@@ -145,12 +145,16 @@ async def test_the_threads_of_another_graph_are_not_run(shop_db):
     assert state(shop_db, "chat-2").status == "interrupted"
 
 
-async def test_read_only_has_no_key_that_writes(shop_db, size):
+async def test_read_only_writes_nothing_to_the_log_or_beside_it(shop_db, size):
     before = shop_db.read_bytes()
     async with using(shop_db, size, thread="order-17", read_only=True) as user:
         await user.press("a", "f", "r")
         await user.sees("read-only", "? approve", without=["Appends", "Resume", "a answer", "fork"])
         await user.press("i", "a")
         await user.sees("Inbox (2)", without=["Appends", "a answer"])
+        await user.press("escape", "escape", "/")
+        await user.type('text:"paid 75"')
+        await user.press("enter")
+        await user.sees("what-if", "1 match")
     assert shop_db.read_bytes() == before
     assert [file.name for file in shop_db.parent.iterdir()] == [shop_db.name]

@@ -8,6 +8,7 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from eventgraph import EventgraphError, Log
+from eventgraph.debug.families import parent_of, position_of
 from eventgraph.debug.stored import Wire
 from eventgraph.debug.text import safe_line
 from eventgraph.tui import cursor, hints, keys
@@ -21,7 +22,6 @@ from eventgraph.tui.screens.rows import RowScreen
 from eventgraph.tui.text import BAD
 from eventgraph.tui.views.compare import Comparison, show_comparison
 from eventgraph.tui.views.help import show_help
-from eventgraph.tui.views.request import read_call, show_request
 from eventgraph.tui.views.threads import parse_filter
 from eventgraph.tui.widgets.bar import Bar
 from eventgraph.tui.widgets.footer import Footer
@@ -43,8 +43,10 @@ class Browser(RowScreen[None]):
         super().__init__()
         self._log, self._clerk, self._first = log, clerk, first
         self._header, self._footer = Header(log, writable=clerk is not None), Footer()
-        self._panes, self._bar = Panes(log), Bar(log)
+        self._panes, self._bar = Panes(log, writable=clerk is not None), Bar(log)
         self.navigator = Navigator(self, log, self._panes.room, self._show, self._show_error)
+        self._ways_back: dict[str, Open] = {}
+        """For each subagent's thread, the place from which it was last visited."""
 
     def compose(self) -> ComposeResult:
         yield from (self._header, self._panes, self._bar, self._footer)
@@ -128,6 +130,21 @@ class Browser(RowScreen[None]):
             seek = cursor.next_write(channel) if way > 0 else cursor.previous_write(channel)
             self.navigator.choose(channel=channel)
             self.navigator.seek(seek, f"No {'later' if way > 0 else 'earlier'} write to {channel}.")
+
+    def action_child(self) -> None:
+        row = self._panes.detail.row if self._panes.active is self._panes.detail else None
+        if row and isinstance(row.intent, Open):
+            self._visit(row.intent)
+        elif (scene := self.navigator.scene) and scene.child:
+            self._visit(scene.child)
+        else:
+            self.notify("No subagent has begun in this step.")
+
+    def action_parent(self) -> None:
+        if (scene := self.navigator.scene) and (way := self._way_up(scene)):
+            self._go(way)
+        else:
+            self.notify("This thread is neither a subagent's nor a fork.")
 
     def action_search(self) -> None:
         panes = self._panes
@@ -226,14 +243,21 @@ class Browser(RowScreen[None]):
 
     def _show_error(self, error: EventgraphError) -> None:
         if self.navigator.scene is None:
-            self._header.show(None)
+            self._header.show(None, thread=self.navigator.thread)
             self._bar.show(None)
             self._panes.timeline.show([])
         self._panes.detail.say(str(error), BAD)
+        self._show_hints()
 
     def _show_hints(self) -> None:
         pane, scene = self._panes.active.id, self.navigator.scene
-        offered = hints.hints_for(pane, scene, writable=self._clerk is not None)
+        offered = hints.hints_for(
+            pane,
+            scene,
+            writable=self._clerk is not None,
+            has_parent=bool(scene and self._way_up(scene)),
+            has_mark=self.navigator.choices.mark is not None,
+        )
         self._footer.show(offered, always=hints.ALWAYS)
 
     def _unfold(self, unfolded: bool) -> None:
@@ -247,8 +271,8 @@ class Browser(RowScreen[None]):
                 self.navigator.choose(folds={**self.navigator.choices.folds, key: count})
             case Travel(position):
                 self.navigator.move(cursor.to_position(position))
-            case Open(thread):
-                self.land_on(thread)
+            case Open() as child:
+                self._visit(child)
             case Blame(channel):
                 self.navigator.choose(channel=channel)
             case Answer(thread, question) if self._clerk:
@@ -256,10 +280,32 @@ class Browser(RowScreen[None]):
             case ShowRequest() as request:
                 self._show_request(request)
 
-    def _show_request(self, request: ShowRequest | None) -> None:
+    def _visit(self, child: Open) -> None:
         if scene := self.navigator.scene:
-            read = partial(read_call, self._log, scene.place, request)
-            self.app.push_screen(Reader("Request", read, show_request))
+            position = None if scene.is_head else scene.place.position
+            self._ways_back[child.thread] = Open(scene.place.thread, position)
+        self._go(child)
+
+    def _way_up(self, scene: Scene) -> Open | None:
+        info = scene.info
+        if info.thread in self._ways_back:
+            return self._ways_back[info.thread]
+        if (parent := parent_of(info)) is None:
+            return None
+        origin = None if info.delegated_by else info.forked_from
+        return Open(parent, position_of(origin) if origin else None)
+
+    def _go(self, way: Open) -> None:
+        self.land_on(way.thread)
+        if way.position is not None:
+            self.navigator.move(cursor.to_position(way.position))
+
+    def _show_request(self, request: ShowRequest | None) -> None:
+        from eventgraph.tui.views.request import read_exchange, show_exchange  # Slow to import.
+
+        if scene := self.navigator.scene:
+            read = partial(read_exchange, self._log, scene.place, request)
+            self.app.push_screen(Reader("Request", read, show_exchange))
 
     def _filter(self, typed: str) -> None:
         self._panes.threads.filter(parse_filter(typed))

@@ -19,6 +19,7 @@ from eventgraph.debug.text import safe_line
 from eventgraph.tui.desk import Desk
 from eventgraph.tui.screens.form import Form
 from eventgraph.tui.spot import Place
+from eventgraph.tui.text import line
 from eventgraph.tui.widgets.footer import Hint
 
 _LINE_CHARS_MAX = 60
@@ -32,6 +33,8 @@ class ForkPoint:
     place: Place
     values: dict[str, Wire]
     """Those that are offered for editing: the selected channel's first, then the short ones."""
+    omitted: list[str]
+    """The channels whose values are too long for that."""
     name: str
     """A name that is free."""
 
@@ -49,7 +52,8 @@ class ForkPoint:
                 values[name] = held.value
         names = (safe_line(f"{cursor.thread}-fork{n if n > 1 else ''}") for n in count(1))
         free = next(name for name in names if not any(thread_infos(log, [name])))
-        return cls(recording.info, Place(cursor.thread, position, top.step), values, free)
+        omitted = [name for name, held in top.channels.items() if held.spec and name not in values]
+        return cls(recording.info, Place(cursor.thread, position, top.step), values, omitted, free)
 
 
 class ForkForm(Form[ThreadState]):
@@ -65,6 +69,8 @@ class ForkForm(Form[ThreadState]):
         yield self._new_name
         yield Label("State: what you change here is written to the fork")
         yield self._editor
+        if self._point.omitted:
+            yield Label(line(f"Too long to show, and kept: {', '.join(self._point.omitted)}"))
 
     def on_mount(self) -> None:
         self.preview()

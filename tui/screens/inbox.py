@@ -8,13 +8,14 @@ from textual.binding import BindingType
 from textual.screen import ModalScreen
 
 from eventgraph import EventgraphError, Interrupt, Log, ThreadInfo
+from eventgraph.debug.stored import glimpse
 from eventgraph.debug.text import preview, value_data
 from eventgraph.tui import keys
 from eventgraph.tui.loader import Loader
 from eventgraph.tui.screens.rows import RowScreen
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.text import BAD, FAINT, NAME, STRONG, WAITING, age, column
-from eventgraph.tui.views.state import show_question
+from eventgraph.tui.views.state import show_question, tool_call_in
 from eventgraph.tui.widgets.footer import Footer, Hint
 from eventgraph.tui.widgets.page import Document, Page
 
@@ -85,14 +86,13 @@ class Inbox(RowScreen[str], ModalScreen[str]):
         threads = column([info.thread for info, _ in self._questions], sheet.width // 4)
         nodes = column([" > ".join(each.path) for _, each in self._questions], sheet.width // 5)
         for (info, waiting), thread, node in zip(self._questions, threads, nodes, strict=True):
-            asked = "" if waiting.kind == "breakpoint" else preview(waiting.value, sheet.width)
             sheet.add(
                 thread.stylize(STRONG),
                 " ",
                 node.stylize(NAME),
                 " ",
                 (_KINDS[waiting.kind], WAITING),
-                asked,
+                _brief(waiting, sheet.width),
                 right=(age(info.updated), FAINT),
                 key=(info.thread, waiting.id),
                 value=value_data(waiting.value),
@@ -101,3 +101,10 @@ class Inbox(RowScreen[str], ModalScreen[str]):
     def _show_question(self, sheet: Sheet) -> None:
         if self._questions and (row := self._list.row):
             show_question(sheet, row.value, row.key or ())
+
+
+def _brief(waiting: Interrupt, width: int) -> str:
+    if call := tool_call_in(value_data(waiting.value)):
+        name, arguments = call
+        return f"→ {name} {glimpse(arguments, width)}"
+    return "" if waiting.kind == "breakpoint" else preview(waiting.value, width)

@@ -8,6 +8,8 @@ from eventgraph.debug.moments import Moment
 from eventgraph.debug.recording import Recording
 from eventgraph.debug.steps import RecordedReply
 from eventgraph.debug.stored import Wire, parts
+from eventgraph.tui.children import Subagent, subagents
+from eventgraph.tui.receipts import epoch_of_call
 from eventgraph.tui.rows import Key, ShowRequest, Unfold
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Spot
@@ -18,12 +20,13 @@ from eventgraph.tui.text import (
     KEY,
     NAME,
     WAITING,
+    Part,
     counted,
-    line,
     task_name,
     tokens,
 )
-from eventgraph.tui.views.state import show_stoppage
+from eventgraph.tui.views.state import show_arguments, show_stoppage
+from eventgraph.tui.views.subagents import show_subagent
 
 _MESSAGES_AT_FIRST = 20
 _STEPS_PER_MESSAGE = 3  # How far back to look for the call behind a reply.
@@ -34,17 +37,27 @@ _LINES_OF_THOUGHT = 3
 
 
 def show_chat(sheet: Sheet, spot: Spot) -> None:
-    shown = sheet.folds.get(("chat",), _MESSAGES_AT_FIRST)
-    replies = list(replies_back(spot.recording, spot.position, shown * _STEPS_PER_MESSAGE))
+    recording, shown = spot.recording, sheet.folds.get(("chat",), _MESSAGES_AT_FIRST)
+    replies = list(replies_back(recording, spot.position, shown * _STEPS_PER_MESSAGE))
     channel, messages = conversation(spot.moment, spot.selected) or (None, [])
     messages = messages or [reply.message for reply in reversed(replies)]
+    delegated = _delegated(spot, replies)
     start = show_earlier(sheet, messages, ("chat",), _MESSAGES_AT_FIRST)
     for index, message in enumerate(messages[start:], start):
         request = ShowRequest(message, messages[index + 1 :].count(message))
         reply = reply_behind(request, replies)
         cost = f"step {reply.step} · {tokens(reply.usage)}" if reply else ""
-        intent = request if _role(message) == "assistant" else None
-        show_message(sheet, message, ("chat", index), right=cost, intent=intent, channel=channel)
+        key, intent = ("chat", index), request if _role(message) == "assistant" else None
+        _show_speech(sheet, message, key, right=cost, intent=intent, channel=channel)
+        for number, call in enumerate(_tool_calls(message)):
+            if reply and (child := delegated.get((reply.call, str(call.get("id"))))):
+                show_subagent(sheet, spot, child, _call_label(call))
+                show_arguments(sheet, call.get("arguments", {}), (*key, "call", number))
+            else:
+                _show_call(sheet, call, (*key, "call", number))
+        if reply and (epoch := epoch_of_call(recording, recording.step(reply.step), reply.call)):
+            text = f"sent from epoch {epoch}", FAINT
+            sheet.add(right=text, key=(*key, "epoch"), intent=request)
     _streams(sheet, spot)
     if not sheet.rows:
         sheet.note("No conversation here. Messages and model replies appear in this pane.")
@@ -81,8 +94,15 @@ def show_earlier(sheet: Sheet, messages: list[Wire], key: Key, at_first: int) ->
     return hidden
 
 
-def show_message(sheet: Sheet, message: Wire, key: Key, *, right: str = "", **row: Any) -> None:
+def show_message(sheet: Sheet, message: Wire, key: Key) -> None:
     """A message in its stored form, or as near to it as a user's own dict comes."""
+    _show_speech(sheet, message, key)
+    for number, call in enumerate(_tool_calls(message)):
+        _show_call(sheet, call, (*key, "call", number))
+
+
+def _show_speech(sheet: Sheet, message: Wire, key: Key, *, right: str = "", **row: Any) -> None:
+    """All of a message but its tool calls."""
     role = _role(message)
     if not role:
         sheet.value("", message, key)
@@ -102,10 +122,35 @@ def show_message(sheet: Sheet, message: Wire, key: Key, *, right: str = "", **ro
         sheet.paragraph(content, (*key, "text"), lines=lines, indent=2, **row)
     elif content:
         sheet.value("", content, (*key, "text"))
-    for index, call in enumerate(_dicts(message.get("tool_calls"))):
-        call = call["function"] if isinstance(call.get("function"), dict) else call
-        label = line((f"→ {call.get('name')}", KEY))
-        sheet.value(label, call.get("arguments", {}), (*key, "call", index))
+
+
+def _tool_calls(message: Wire) -> list[dict[str, Wire]]:
+    calls = _dicts(message.get("tool_calls")) if _role(message) else []
+    return [each["function"] if isinstance(each.get("function"), dict) else each for each in calls]
+
+
+def _call_label(call: dict[str, Wire]) -> Part:
+    return f"→ {call.get('name')}", KEY
+
+
+def _show_call(sheet: Sheet, call: dict[str, Wire], key: Key) -> None:
+    sheet.value(_call_label(call), call.get("arguments", {}), key)
+
+
+def _delegated(spot: Spot, replies: list[RecordedReply]) -> dict[tuple[int, str], Subagent]:
+    """By the position of a model call, and the id of a tool call in its reply.
+
+    Servers reuse ids, so a child belongs to the last reply before it that has its id.
+    """
+    found, recording = {}, spot.recording
+    for number in range(replies[-1].step, spot.step.number + 1) if replies else ():
+        for child in subagents(recording, recording.step(number), spot.position):
+            id = child.start.call_id
+            for reply in (each for each in replies if each.position < child.position):
+                if id and any(call.get("id") == id for call in _tool_calls(reply.message)):
+                    found[reply.call, id] = child
+                    break
+    return found
 
 
 def _streams(sheet: Sheet, spot: Spot) -> None:

@@ -7,9 +7,9 @@ from textual.content import Content
 
 from eventgraph import Entry, Status
 from eventgraph.core import events as ev
-from eventgraph.debug.families import child_of
 from eventgraph.debug.stored import glimpse
-from eventgraph.tui.rows import Open, ShowRequest
+from eventgraph.tui.receipts import dispatched_epoch
+from eventgraph.tui.rows import ShowRequest
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Spot
 from eventgraph.tui.text import (
@@ -27,6 +27,7 @@ from eventgraph.tui.text import (
     task_name,
 )
 from eventgraph.tui.views.state import hosts_name
+from eventgraph.tui.views.subagents import show_subagents
 
 
 def show_event(sheet: Sheet, spot: Spot) -> None:
@@ -36,10 +37,6 @@ def show_event(sheet: Sheet, spot: Spot) -> None:
     sheet.heading(f"#{entry.position} {entry.event.type}", right=(clock, FAINT), value=data)
     if spot.hosts:
         sheet.note(f"inside {hosts_name(spot)}")
-    if isinstance(entry.event, ev.ChildEvent) and (
-        child := child_of(spot.recording.log, spot.recording.thread, entry.position, entry.event)
-    ):
-        sheet.add(("open ", FAINT), child, intent=Open(child))
     for name, value in data.items():
         if name not in ("type", "error"):
             sheet.value((name, NAME), value, ("event", name))
@@ -47,6 +44,7 @@ def show_event(sheet: Sheet, spot: Spot) -> None:
         if entry.position in (reply.call, reply.position):
             sheet.gap()
             sheet.add(("x shows the exact request", FAINT), intent=ShowRequest(reply.message))
+    show_subagents(sheet, spot, [each for each in spot.subagents if each.belongs_to(entry.event)])
     if error := getattr(entry.event, "error", None):
         sheet.gap()
         sheet.fault(error, ("event", "error"))
@@ -82,6 +80,8 @@ def _of_task(event: ev.TaskEvent) -> list[Part]:
             return ["calls ", key]
         case ev.EffectCompleted(key=key, result=result):
             return [f"← {key} ", (glimpse(result), FAINT)]
+        case ev.EffectFailed(key=key, error=ev.Fault(type="Interrupt", traceback="")):
+            return [f"← {key} ", ("paused", WAITING)]
         case ev.EffectFailed(key=key, error=error):
             return [(f"← {key} FAILED", BAD), (f" {error.type}", FAINT)]
         case ev.Progressed(values=values):
@@ -115,8 +115,12 @@ def _of_thread(event: ev.Event) -> list[Part]:
             return [f"forked from {parent}"]
         case ev.BreakpointHit(when=when, node=node):
             return [(f"breakpoint {when} {node}", WAITING)]
-        case ev.Extension(namespace=namespace):
-            return [f"record {namespace}"]
+        case ev.Extension() if epoch := dispatched_epoch(event):
+            return ["receipt: epoch ", (epoch, FAINT)]
+        case ev.Extension(namespace="strict.outcome", data={"outcome": str(outcome)}):
+            return [f"receipt: {outcome.replace('_', ' ')}"]
+        case ev.Extension(namespace=namespace, data=data):
+            return [f"record {namespace} ", (glimpse(data), FAINT)]
         case ev.GraphAdopted(digest=digest):
             return [(f"graph {digest[:8]}", FAINT)]
     return [event.type]

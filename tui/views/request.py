@@ -1,27 +1,48 @@
-"""The exact request behind a model's reply."""
+"""The exact request behind a model's reply, with its receipt if a strict profile sent it."""
 
+from dataclasses import dataclass
 from itertools import takewhile
 
 from eventgraph import InvalidArgument, Log
 from eventgraph.debug.recording import Recording
-from eventgraph.debug.stored import parts
+from eventgraph.debug.stored import Wire, parts
 from eventgraph.debug.text import value_data
 from eventgraph.models import ModelCall, model_calls
+from eventgraph.strict import Finding, Outcome, Verdict, audit_call
+from eventgraph.tui.receipts import ID_CHARS, call_after, dispatched_epoch, epoch_of_call
 from eventgraph.tui.rows import ShowRequest
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Place
-from eventgraph.tui.text import FAINT, NAME, counted, tokens
+from eventgraph.tui.text import BAD, FAINT, GOOD, NAME, WAITING, counted, tokens
 from eventgraph.tui.views.chat import replies_back, reply_behind, show_earlier, show_message
 
 _MESSAGES_AT_FIRST = 200
+_VERDICT_STYLES = {Verdict.VERIFIED: GOOD, Verdict.REDACTED: WAITING}
+_OUTCOME_STYLES = {Outcome.SUCCEEDED: GOOD, Outcome.FAILED: BAD}
 
 
-def read_call(log: Log, cursor: Place, wanted: ShowRequest | None) -> ModelCall:
-    """The call that gave a reply or, with none named, the last call up to the cursor."""
+@dataclass(frozen=True)
+class Exchange:
+    call: ModelCall
+    finding: Finding | None
+    """What an audit says of the call, if it has a receipt."""
+
+
+def read_exchange(log: Log, cursor: Place, wanted: ShowRequest | None) -> Exchange:
     recording = Recording(log, cursor.thread)
+    call = _find_call(recording, cursor, wanted)
+    has_receipt = epoch_of_call(recording, recording.step_at(call.position), call.position)
+    return Exchange(call, audit_call(log, cursor.thread, call.position) if has_receipt else None)
+
+
+def _find_call(recording: Recording, cursor: Place, wanted: ShowRequest | None) -> ModelCall:
+    """The call that gave a reply or, with none named, the last call up to the cursor."""
+    log = recording.log
     if wanted is None:  # A call of this step may have no reply.
+        entry = recording.entry(cursor.position)
+        last = (dispatched_epoch(entry.event) and call_after(recording, entry)) or cursor.position
         calls = model_calls(log, cursor.thread, after=recording.step_at(cursor.position).first - 1)
-        if begun := list(takewhile(lambda call: call.position <= cursor.position, calls)):
+        if begun := list(takewhile(lambda call: call.position <= last, calls)):
             return begun[-1]
     replies = replies_back(recording, cursor.position, None)
     if reply := reply_behind(wanted, replies) if wanted else next(replies, None):
@@ -30,8 +51,11 @@ def read_call(log: Log, cursor: Place, wanted: ShowRequest | None) -> ModelCall:
     raise InvalidArgument(f"No recorded model call {what}.")
 
 
-def show_request(sheet: Sheet, call: ModelCall) -> None:
-    request = call.request
+def show_exchange(sheet: Sheet, exchange: Exchange) -> None:
+    call, finding = exchange.call, exchange.finding
+    if finding:
+        _show_finding(sheet, finding)
+    request = finding.request if finding and finding.request else call.request
     data = value_data(request)
     title = request.model or "Request"
     extent = f"{counted(len(request.messages), 'message')}, {counted(len(request.tools), 'tool')}"
@@ -56,3 +80,35 @@ def show_request(sheet: Sheet, call: ModelCall) -> None:
     if call.error:
         sheet.heading("The call failed")
         sheet.fault(call.error, ("error",))
+
+
+def _show_finding(sheet: Sheet, finding: Finding) -> None:
+    def fact(name: str, text: str, value: Wire, style: str = "") -> None:
+        sheet.add((f"{name:<10}", NAME), (text, style), indent=2, key=("fact", name), value=value)
+
+    receipt, epoch, style = (
+        finding.receipt,
+        finding.epoch,
+        _VERDICT_STYLES.get(finding.verdict, BAD),
+    )
+    verdict = finding.verdict.upper() if style == BAD else finding.verdict.value
+    sheet.heading("Receipt: ", (verdict, style), value=value_data(receipt))
+    if finding.problem:
+        sheet.note(finding.problem, style, indent=2)
+    if receipt:
+        outcome = receipt.outcome.replace("_", " ") + f": {receipt.error}" * bool(receipt.error)
+        fact("outcome", outcome, outcome, _OUTCOME_STYLES.get(receipt.outcome, WAITING))
+        fact("provider", receipt.provider, receipt.provider)
+        fact("request", receipt.request_digest[:ID_CHARS], receipt.request_digest)
+        fact("epoch", f"{receipt.epoch[:ID_CHARS]} of {receipt.owner}", receipt.epoch)
+    if epoch:
+        records = f"{counted(epoch.end - epoch.start, 'record')} from number {epoch.start:,}"
+        fact("feed", f"{epoch.feed}: {records}", value_data(epoch))
+        if epoch.artifacts:
+            listed = ", ".join(f"{each.name} ({each.kind})" for each in epoch.artifacts)
+            fact("artifacts", listed, value_data(epoch.artifacts))
+        if epoch.extends:
+            fact("extends", epoch.extends[:ID_CHARS], epoch.extends)
+    if finding.request is None:
+        sheet.gap()
+        sheet.note("What was sent cannot be rebuilt. This is only what the graph presented:", style)

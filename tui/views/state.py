@@ -6,7 +6,8 @@ from eventgraph.debug.stored import Wire, parts, size
 from eventgraph.tui.rows import Answer, Key
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Spot
-from eventgraph.tui.text import BAD, FAINT, NAME, WAITING, column, names, task_name, tokens
+from eventgraph.tui.text import BAD, FAINT, KEY, NAME, WAITING, column, names, task_name, tokens
+from eventgraph.tui.views.subagents import show_subagents
 
 _LISTED_MAX = 50
 
@@ -14,6 +15,7 @@ _LISTED_MAX = 50
 def show_state(sheet: Sheet, spot: Spot) -> None:
     moment = spot.moment
     show_stoppage(sheet, spot)
+    show_subagents(sheet, spot, spot.subagents)
     if moment.inner:
         sheet.heading(f"Inside {hosts_name(spot)}", right=(f"step {moment.inner.step}", FAINT))
         _channels(sheet, moment.inner, ("inner",), blamable=False)
@@ -34,7 +36,7 @@ def show_stoppage(sheet: Sheet, spot: Spot) -> None:
         where = f" in {released.node}" if released.node else ""
         sheet.heading((f"✗ {released.status.capitalize()}{where}", BAD))
         sheet.fault(released.error, ("failure",))
-    if spot.is_head and spot.recording.info.status is Status.CRASHED:
+    if spot.is_head and not spot.recording.damage and spot.recording.info.status is Status.CRASHED:
         sheet.heading(("✗ Crashed", BAD))
         sheet.note("Its process is gone. What it had saved is kept, so it can be recovered.")
     for question in spot.moment.questions[:_LISTED_MAX]:
@@ -44,13 +46,33 @@ def show_stoppage(sheet: Sheet, spot: Spot) -> None:
 
 
 def show_question(sheet: Sheet, question: Wire, key: Key) -> None:
-    if isinstance(question, str):
+    if call := tool_call_in(question):
+        tool, arguments = call
+        sheet.add((f"→ {tool}", KEY), indent=2, key=key, value=question)
+        show_arguments(sheet, arguments, key)
+    elif isinstance(question, str):
         sheet.paragraph(question, key, lines=_LISTED_MAX, indent=2)
     elif isinstance(question, dict) and 0 < size(question) <= _LISTED_MAX:
         for name, part in parts(question):
             sheet.value((f"{name}:", FAINT), part, (*key, name))
     else:
         sheet.value("", question, key)
+
+
+def tool_call_in(question: Wire) -> tuple[str, Wire] | None:
+    """The name and the arguments, if the question is an agent's request to approve a call."""
+    match question:
+        case {"tool": str(name), "arguments": dict(arguments), "call_id": _} if len(question) == 3:
+            return name, arguments
+    return None
+
+
+def show_arguments(sheet: Sheet, arguments: Wire, key: Key) -> None:
+    if isinstance(arguments, dict) and size(arguments) <= _LISTED_MAX:
+        for name, part in parts(arguments):
+            sheet.value((f"{name}:", FAINT), part, (*key, name), indent=2)
+    else:
+        sheet.value("", arguments, (*key, "arguments"), indent=2)
 
 
 def show_pending(sheet: Sheet, scope: Scope, key: Key) -> None:

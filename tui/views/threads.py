@@ -2,7 +2,6 @@
 
 import shlex
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 from eventgraph import InvalidArgument, Log, Status, ThreadInfo
 from eventgraph.core.errors import suggest
@@ -46,10 +45,10 @@ def parse_filter(typed: str) -> Wanted:
     return Wanted(typed.strip(), wanted, terms.get("text"))
 
 
-def read_page(log: Log, wanted: Wanted, start: PageStart) -> ThreadPage:
+def read_page(log: Log, wanted: Wanted, start: PageStart, among: list[str] | None) -> ThreadPage:
     """Unfiltered, a page also has the ancestors of its threads, for them to stand under."""
-    if wanted.text is not None:
-        infos = families.thread_infos(log, _mentioning(log, wanted.text))
+    if among is not None:
+        infos = families.thread_infos(log, among)
         return ThreadPage(list(filter(wanted.filter.admits, infos)), None, None)
     page = families.thread_page(log, wanted.filter, start, PAGE_THREADS)
     return (
@@ -57,11 +56,13 @@ def read_page(log: Log, wanted: Wanted, start: PageStart) -> ThreadPage:
     )
 
 
-@lru_cache(maxsize=1)  # The list is read again and again while it is on the screen.
-def _mentioning(log: Log, text: str) -> list[str]:
+def mentioning(log: Log, text: str, *, index: bool) -> list[str]:
+    """Without `index` the log is scanned, and no file is written."""
     from eventgraph.debug.searching import search
 
-    return list(dict.fromkeys(hit.thread for hit in search(log, text, limit=_HITS_MAX)))
+    return list(
+        dict.fromkeys(hit.thread for hit in search(log, text, limit=_HITS_MAX, index=index))
+    )
 
 
 def show_threads(sheet: Sheet, threads: list[ThreadInfo]) -> None:
@@ -73,7 +74,10 @@ def show_threads(sheet: Sheet, threads: list[ThreadInfo]) -> None:
             about = f"{shortened(info.graph, 16)}  {counted(info.step, 'step'):>13}  "
             facts = line((about, FAINT), " " * (7 - len(word)), facts)
         twigs = _twigs(member)
-        name = shortened(info.thread, sheet.width - facts.cell_length - len(twigs) - 1)
+        above = f"{info.delegated_by}/" if member.branches and info.delegated_by else ""
+        name = shortened(
+            info.thread.removeprefix(above), sheet.width - facts.cell_length - len(twigs) - 1
+        )
         sheet.add((twigs, FAINT), name, right=facts, key=(info.thread,), value=info.thread)
 
 

@@ -6,6 +6,7 @@ from itertools import islice
 from textual.content import Content
 
 from eventgraph.debug.steps import StepRecord, scope_of
+from eventgraph.tui.children import delegated_tokens
 from eventgraph.tui.rows import Row, Travel
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Spot
@@ -26,6 +27,8 @@ from eventgraph.tui.text import (
 from eventgraph.tui.views.event import describe
 
 _EVENTS_NEARBY_MAX = 20_000  # So that a thread of very wide steps opens at once, too.
+_DAMAGED = "DAMAGED", BAD
+_TOOL = "tool:"  # What the key of a tool call's effect begins with.
 _CALLER_DID = {"input": "input", "updated": "edit", "forked": "fork", "abandoned": "abandoned"}
 
 
@@ -39,7 +42,9 @@ def show_timeline(sheet: Sheet, spot: Spot, *, unfolded: bool, reach: int) -> No
     ):
         is_here = number == here.number
         step = recording.step(number)
-        word = None if step.committed else standing(recording.info)
+        word = (
+            None if step.committed else _DAMAGED if recording.damage else standing(recording.info)
+        )
         text = _step(step, word, len(str(last)), sheet.width, step.first > spot.position)
         is_current = is_here and not unfolded
         sheet.rows.append(Row(text, ("step", number), Travel(step.last), current=is_current))
@@ -52,6 +57,11 @@ def _step(step: StepRecord, word: Part | None, digits: int, width: int, is_futur
     """An uncommitted step has a `word` for how its thread stands."""
     did = [each for kind, each in _CALLER_DID.items() if kind in step.kinds]
     nodes = names(task.path[0][0] for task in step.tasks if len(task.path) == 1)
+    tools = dict.fromkeys(key.removeprefix(_TOOL) for key in step.effects if key.startswith(_TOOL))
+    if tools and nodes.startswith(
+        "tools, tool"
+    ):  # An agent's dispatcher, and a Send for each call.
+        nodes = "tools"
     number = f"{step.number:>{digits}}" if step.committed or nodes else " " * digits
     title = line(
         _sign(step),
@@ -59,6 +69,7 @@ def _step(step: StepRecord, word: Part | None, digits: int, width: int, is_futur
         (", ".join(did) + " · " * bool(did and nodes), f"italic {FAINT}"),
         nodes or ("" if did else "end", FAINT),
         (" ⊞" * (len(step.hosts) > 1), FAINT),
+        (f" → {', '.join(tools)}" if tools else "", FAINT),
     )
     text = spread(title, word or _figures(step, width - title.cell_length - 2), width)
     return text.stylize(FUTURE) if is_future else text
@@ -78,7 +89,8 @@ def _figures(step: StepRecord, room: int) -> Content:
     """Where there is no room for all, the duration goes first, then the tokens."""
     retries = step.count("retried")
     needed = line((counted(retries, "retry", "retries") if retries else "", WAITING))
-    cost = line(needed, (f" {step.tokens:,} tok" if step.tokens else "", FAINT))
+    tokens = step.tokens + delegated_tokens(step)
+    cost = line(needed, (f" {tokens:,} tok" if tokens else "", FAINT))
     full = line(cost, (f" {duration(step.seconds):>5}" if step.tasks else "", FAINT))
     return next((note for note in (full, cost) if note.cell_length <= room), needed)
 

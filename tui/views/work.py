@@ -20,6 +20,7 @@ from eventgraph.tui.text import (
     line,
     task_name,
 )
+from eventgraph.tui.views.subagents import show_subagents
 
 _TASKS_AT_FIRST = 100
 _FAULTS_MAX = 20
@@ -60,6 +61,7 @@ def show_work(sheet: Sheet, spot: Spot) -> None:
         sheet.add(
             (f"… {len(step.tasks) - shown:,} more", FAINT), intent=Unfold(("work",), shown * 5)
         )
+    show_subagents(sheet, spot, spot.subagents)
     _faults(sheet, step)
 
 

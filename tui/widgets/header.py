@@ -23,6 +23,7 @@ class Header(Widget):
         super().__init__()
         self._log, self._writable = log, writable
         self._scene: Scene | None = None
+        self._unread: str | None = None
         self._questions = 0
         self._loader = Loader(self, self._counted, lambda _error: None)  # The panes report it.
         self.auto_links = False
@@ -30,8 +31,9 @@ class Header(Widget):
     def on_mount(self) -> None:
         self.reload()
 
-    def show(self, scene: Scene | None) -> None:
-        self._scene = scene
+    def show(self, scene: Scene | None, *, thread: str | None = None) -> None:
+        """With no scene, `thread` is one that cannot be read."""
+        self._scene, self._unread = scene, thread
         self.refresh()
 
     def reload(self) -> None:
@@ -54,7 +56,7 @@ class Header(Widget):
         """Where they do not all fit, the file goes first, and then the event."""
         file = (shortened(Path(self._log.path).name, _FILE_CELLS_MAX), FAINT)
         if (scene := self._scene) is None:
-            return line(file)
+            return _joined([file, (self._unread, STRONG)] if self._unread else [file])
         thread, step = scene.place.thread, f"step {scene.place.step:,} of {scene.last_step:,}"
         event = f"event {scene.place.position:,} of {scene.head:,}"
         wanted = min(line(thread).cell_length, _NAME_CELLS_MIN)
@@ -84,6 +86,8 @@ def _joined(crumbs: list[Part]) -> Content:
 def _mode(scene: Scene) -> Content:
     if scene.is_live:
         return line((" LIVE ", "bold $text-success on $success-muted"))
+    if scene.is_head and scene.is_damaged:
+        return line((" DAMAGED ", "bold $text-error on $error-muted"))
     if scene.is_head:
         return line((" HEAD ", "bold $text-primary on $primary-muted"))
     steps, events = scene.last_step - scene.place.step, scene.head - scene.place.position

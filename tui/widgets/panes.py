@@ -15,9 +15,10 @@ from eventgraph.tui.widgets.timeline import Timeline
 class Panes(Container):
     """It only says which pane is `active`. The style sheet hides what does not fit beside it."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, *, writable: bool) -> None:
         super().__init__(classes="-on-threads")
-        self.threads, self.timeline, self.detail = Threads(log), Timeline(), Detail()
+        self.threads = Threads(log, writable=writable)
+        self.timeline, self.detail = Timeline(), Detail()
         self.active: RowList = self.threads
 
     def compose(self) -> ComposeResult:
@@ -47,6 +48,9 @@ class Panes(Container):
 
     def room(self) -> Room:
         return Room(self.timeline.text_width, self.detail.text_width, self.timeline.size.height + 1)
+
+    def on_threads_counted(self, message: Threads.Counted) -> None:
+        self.set_class(not message.total, "-empty")
 
     def on_descendant_focus(self, event: events.DescendantFocus) -> None:
         pane = event.widget

@@ -16,7 +16,7 @@ from textual.style import Style
 from textual.visual import Visual
 
 from eventgraph.tui import keys
-from eventgraph.tui.rows import Key, Row
+from eventgraph.tui.rows import Key, Open, Row
 from eventgraph.tui.text import KEY, line
 
 _MARGIN_ROWS = 3
@@ -131,6 +131,8 @@ class RowList(ScrollView, can_focus=True, inherit_bindings=False):
         else:
             self.select(index, reveal=False)  # It stays under the pointer, for a second click.
             self.post_message(self.Selected(self, self.rows[index]))
+            if isinstance(self.rows[index].intent, Open):  # It looks like a link, and acts as one.
+                self.action_choose()
 
     def on_resize(self) -> None:
         self.select(self.index)

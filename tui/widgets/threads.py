@@ -3,17 +3,19 @@
 from dataclasses import dataclass
 from functools import partial
 
+from textual.message import Message
+
 from eventgraph import EventgraphError, Log, ThreadInfo
 from eventgraph.debug.families import PageStart, ThreadPage, thread_count
 from eventgraph.tui.loader import Loader
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.text import BAD, FAINT, counted, line
-from eventgraph.tui.views.threads import Wanted, read_page, show_threads
+from eventgraph.tui.views.threads import Wanted, mentioning, read_page, show_threads
 from eventgraph.tui.widgets.rowlist import RowList
 
 _NO_THREADS = (
-    "This log has no threads yet. They appear here as soon as they start. Try:\n\n"
-    "eventgraph demo --db demo.db"
+    "This log has no threads yet. They appear here as soon as they start.\n\n"
+    "For a log to play with, quit and run: eventgraph demo"
 )
 
 
@@ -26,10 +28,17 @@ class _Listing:
 class Threads(RowList):
     """Posts `Selected` for whichever thread a new page or filter lands on, too."""
 
-    def __init__(self, log: Log) -> None:
+    @dataclass
+    class Counted(Message):
+        """So many threads are in the log."""
+
+        total: int
+
+    def __init__(self, log: Log, *, writable: bool) -> None:
         super().__init__(id="threads")
         self.wanted = Wanted()
-        self._log, self._start = log, PageStart()
+        self._log, self._writable, self._start = log, writable, PageStart()
+        self._hits: tuple[Wanted, list[str]] | None = None
         self._listing: _Listing | None = None
         self._open: str | None = None
         self._landing: int | None = None
@@ -43,6 +52,9 @@ class Threads(RowList):
     def filter(self, wanted: Wanted) -> None:
         self.wanted = wanted
         self._turn(PageStart(), landing=0)
+        if wanted.text is not None:
+            self._listing = None
+            self._say("Searching every thread…", FAINT)
 
     def point_at(self, thread: str) -> None:
         """Select this thread, now or as soon as it is listed."""
@@ -83,11 +95,21 @@ class Threads(RowList):
         self.reload()
 
     def _read(self, wanted: Wanted, start: PageStart) -> _Listing:
-        return _Listing(read_page(self._log, wanted, start), thread_count(self._log))
+        page = read_page(self._log, wanted, start, self._mentioning(wanted))
+        return _Listing(page, thread_count(self._log))
+
+    def _mentioning(self, wanted: Wanted) -> list[str] | None:
+        """The log is searched each time a filter is entered, and not at each of its commits."""
+        if wanted.text is None:
+            return None
+        if self._hits is None or self._hits[0] is not wanted:
+            self._hits = wanted, mentioning(self._log, wanted.text, index=self._writable)
+        return self._hits[1]
 
     def _arrived(self, listing: _Listing) -> None:
         is_new = self._open not in [info.thread for info in self._threads]
         self._listing = listing
+        self.post_message(self.Counted(listing.total))
         if not listing.page.newer:
             self._start = PageStart()
         self._lay_out(reveal=is_new)

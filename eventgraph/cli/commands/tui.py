@@ -16,7 +16,7 @@ from eventgraph.cli.logs import open_to_read
 @click.command("tui")
 @click.argument("thread", required=False)
 @click.option("--graph", metavar="GRAPH", help="Lets you resume and recover this graph's threads.")
-@click.option("--read-only", is_flag=True, help="Offer no key that writes to the log.")
+@click.option("--read-only", is_flag=True, help="Write nothing to the log, or beside it.")
 @options.db
 def command(thread: str | None, graph: str | None, read_only: bool, db: str) -> None:
     """Browse threads, travel in time, answer questions and fork.
@@ -36,7 +36,8 @@ def browse(db: str, thread: str | None, *, graph: str | None, read_only: bool = 
     """Run the interface until the user quits."""
 
     def command_for(verb: str, thread: str) -> str:
-        return command_line(verb, graph or "GRAPH", thread, db=db)
+        """Only the threads of other graphs than `graph` need one."""
+        return command_line(verb, "GRAPH", thread, db=db)
 
     with open_to_read(db) as log:
         if thread is not None:
