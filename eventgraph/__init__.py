@@ -1,5 +1,6 @@
 """Durable agent workflows on an append-only SQLite log."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from eventgraph.core.errors import (
@@ -30,6 +31,7 @@ from eventgraph.core.errors import (
     UnknownNode,
     UnknownThread,
     ValidationError,
+    WaitTimeout,
 )
 from eventgraph.core.limits import Limits
 from eventgraph.core.status import Status
@@ -60,14 +62,15 @@ from eventgraph.log.views import Entry, Interrupt, Step, ThreadInfo, ThreadState
 
 if TYPE_CHECKING:
     from eventgraph.engine.aio import AsyncEngine
+    from eventgraph.engine.unattended.worker import Worker
 else:
+    # asyncio and logging are slow to import.
+    _LATE = {"AsyncEngine": "engine.aio", "Worker": "engine.unattended.worker"}
 
     def __getattr__(name: str) -> object:
-        if name != "AsyncEngine":
+        if name not in _LATE:
             raise AttributeError(f"module 'eventgraph' has no attribute {name!r}")
-        from eventgraph.engine.aio import AsyncEngine  # asyncio is slow to import.
-
-        return AsyncEngine
+        return getattr(import_module(f"eventgraph.{_LATE[name]}"), name)
 
 
 __all__ = [
@@ -131,6 +134,8 @@ __all__ = [
     "Usage",
     "UsageAccumulator",
     "ValidationError",
+    "WaitTimeout",
+    "Worker",
     "add",
     "append",
     "load_graph",

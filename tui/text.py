@@ -33,6 +33,8 @@ _STATUS_WORDS = {
     Status.STEP_LIMIT: ("limit", WAITING),
     Status.SAFE_POINT: ("paused", WAITING),
     Status.BUDGET_EXHAUSTED: ("budget", WAITING),
+    Status.SLEEPING: ("asleep", WAITING),
+    Status.SUBMITTED: ("queued", WAITING),
     Status.ABANDONED: ("dropped", FAINT),
     Status.BARRIER_STALLED: ("STALLED", BAD),
     Status.FAILURE_EXIT: ("EXITED", BAD),

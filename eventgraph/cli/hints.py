@@ -2,8 +2,9 @@
 
 import os
 import shlex
+from datetime import UTC, datetime
 
-from eventgraph import Status, ThreadState
+from eventgraph import Interrupt, Status, ThreadState
 from eventgraph.cli import options, output
 from eventgraph.core.status import BROKEN, PAUSED
 from eventgraph.debug.text import safe_line
@@ -25,7 +26,7 @@ def say_how_to_go_on(state: ThreadState, *, db: str, graph: str = "GRAPH") -> No
     def say(advice: str, name: str, **flags: str) -> None:
         output.remark(f"{advice}:\n  {command_line(name, graph, state.thread, db=db, **flags)}")
 
-    questions = [waiting for waiting in state.interrupts if waiting.kind != "breakpoint"]
+    questions = [waiting for waiting in state.interrupts if _takes_an_answer(waiting)]
     if questions:
         first = questions[0]
         which = {"interrupt": first.id} if len(questions) > 1 else {}
@@ -38,8 +39,15 @@ def say_how_to_go_on(state: ThreadState, *, db: str, graph: str = "GRAPH") -> No
         say("Mend the cause, then", "recover")
     elif state.status in BROKEN:
         say("To go on", "recover")
+    elif state.status in (Status.SUBMITTED, Status.SLEEPING):
+        say("To go on here, without a worker", "resume")
     elif state.status in PAUSED:
         say("To go on", "resume")
+
+
+def _takes_an_answer(waiting: Interrupt) -> bool:
+    is_late = waiting.deadline is not None and waiting.deadline <= datetime.now(UTC)
+    return waiting.kind != "breakpoint" and not is_late
 
 
 def _quote(word: str) -> str:

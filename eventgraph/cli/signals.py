@@ -1,7 +1,7 @@
-"""Ctrl-C and SIGTERM, as the cancellation of a run."""
+"""Ctrl-C and SIGTERM, as a request to stop."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from eventgraph import RunControl
@@ -11,17 +11,24 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @contextmanager
 def cancel_on_signal() -> Iterator[RunControl]:
-    """Gives a control that the first signal cancels. A second one ends the process."""
+    """Gives a control that the first signal cancels."""
     control = RunControl()
+    with on_signal(control.cancel):
+        yield control
 
-    def cancel(*_signal: object) -> None:
+
+@contextmanager
+def on_signal(stop: Callable[[], None]) -> Iterator[None]:
+    """The first signal calls `stop`. A second one ends the process."""
+
+    def handle(*_signal: object) -> None:
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_DFL)
-        control.cancel()
+        stop()
 
-    previous = {number: signal.signal(number, cancel) for number in _SIGNALS}
+    previous = {number: signal.signal(number, handle) for number in _SIGNALS}
     try:
-        yield control
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

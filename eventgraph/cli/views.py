@@ -29,9 +29,14 @@ def print_state(state: ThreadState, *, as_json: bool) -> None:
         output.line(title, asker(waiting), question(waiting, _QUESTION_CHARS_MAX))
 
 
+def print_fault(state: ThreadState) -> None:
+    if fault := state.error:
+        output.block(fault.traceback.rstrip() or f"{fault.type}: {fault.message}")
+
+
 @cache
 def status_cell(status: Status) -> Cell:
-    is_neutral = status in (Status.RUNNING, Status.ABANDONED)
+    is_neutral = status in (Status.RUNNING, Status.SUBMITTED, Status.ABANDONED)
     return Cell(status.value, None if is_neutral else _COLOURS[Exit.of_run(status)])
 
 
@@ -50,11 +55,18 @@ def names(nodes: Iterable[str]) -> str:
 
 
 def ago(time: datetime) -> str:
+    """Such as "3m ago", or "in 2h" for a time to come."""
     seconds = (datetime.now(UTC) - time).total_seconds()
     for unit, size in _SECONDS.items():
         if seconds >= size:
             return f"{seconds // size:.0f}{unit} ago"
+        if -seconds >= size:
+            return f"in {-seconds / size:.0f}{unit}"
     return "now"
+
+
+def deadline(time: datetime | None) -> str:
+    return f"{clock(time)} ({ago(time)})" if time else ""
 
 
 def clock(time: datetime) -> str:
@@ -65,6 +77,8 @@ def _facts(state: ThreadState) -> Iterable[str]:
     yield f"step {state.step}"
     if state.next_nodes:
         yield f"next: {names(state.next_nodes)}"
+    if state.deadline:
+        yield f"until {deadline(state.deadline)}"
     if state.usage.total_tokens:
         yield f"{state.usage.total_tokens:,} tokens"
 

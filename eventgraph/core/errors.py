@@ -2,7 +2,7 @@
 
 The caller's:  InvalidArgument, UnknownThread, UnknownCheckpoint, ThreadExists, ThreadBusy,
                PendingInterrupts, IncompleteRun, InvalidResume, NothingToRecover, InputChanged,
-               ValidationError
+               ValidationError, WaitTimeout
 The graph's:   InvalidGraph, GraphChanged, UnknownChannel, UnknownNode, NoRoute, NestedSend,
                InvalidValue, LimitExceeded
 A run's:       NodeFailed, RunCancelled; inside a node, NodeTimeout, FrozenState, EffectChanged
@@ -78,6 +78,12 @@ class NothingToRecover(EventgraphError):
 
 class InputChanged(EventgraphError):
     """`ensure` was given another input than the thread's last run had."""
+
+
+class WaitTimeout(EventgraphError, TimeoutError):
+    """`wait` ran out of time. The thread goes on."""
+
+    status: str
 
 
 class InvalidGraph(EventgraphError):

@@ -76,11 +76,17 @@ class Event(_Data, frozen=True, tag_field="type"):
 # The thread
 
 
+class Submitted(Event, frozen=True, tag="submitted"):
+    """The input that follows is left for a worker to run."""
+
+
 class Claimed(Event, frozen=True, tag="claimed"):
     """A running call took the thread. It is running for as long as `owner` is alive."""
 
     owner: str
     call: Literal["run", "resume", "recover"]
+    worker: bool = False
+    """A worker made the call, and no person."""
 
 
 class Released(Event, frozen=True, tag="released"):
@@ -216,6 +222,23 @@ class Asked(TaskEvent, frozen=True, kw_only=True, tag="asked"):
     """Why the last answer to this question was not taken."""
     child: str | None = None
     """The slot of the child whose question this is, if the task only passes it on."""
+    deadline_us: int | None = None
+    """When it times out, in microseconds since 1970."""
+
+
+class Slept(TaskEvent, frozen=True, kw_only=True, tag="slept"):
+    """A sleep began. The fold keeps it as a question that only time can answer."""
+
+    slot: str
+    """Its turn among the task's sleeps ("~0", "~1")."""
+    deadline_us: int
+    child: str | None = None
+
+
+class Woke(TaskEvent, frozen=True, kw_only=True, tag="woke"):
+    """The deadline of a sleep or of a question has passed."""
+
+    slot: str
 
 
 class Reworded(TaskEvent, frozen=True, kw_only=True, tag="reworded"):
@@ -280,6 +303,8 @@ class ChildAdvanced(ChildEvent, frozen=True, kw_only=True, tag="child_advanced")
     reached: int
     usage: Usage | None = None
     """What the child has used since the last such event."""
+    progressed: bool = False
+    """Whether a task has ended since, in the child or below it."""
 
 
 class ChildStopped(ChildEvent, frozen=True, kw_only=True, tag="child_stopped"):
@@ -299,7 +324,8 @@ class Extension(Event, frozen=True, tag="extension"):
 
 
 AnyEvent: TypeAlias = (
-    Claimed
+    Submitted
+    | Claimed
     | Released
     | GraphAdopted
     | Forked
@@ -316,6 +342,8 @@ AnyEvent: TypeAlias = (
     | Progressed
     | SubgraphEntered
     | Asked
+    | Slept
+    | Woke
     | Reworded
     | Answered
     | EffectStarted

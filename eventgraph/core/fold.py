@@ -44,11 +44,18 @@ def settled_status(thread: Thread) -> Status | None:
     return None if frame.tasks else Status.SAFE_POINT
 
 
+def _submitted(thread: Thread, _event: ev.Submitted) -> None:
+    thread.status, thread.released = Status.SUBMITTED, None
+    thread.cut = thread.shelved = False
+
+
 def _claimed(thread: Thread, event: ev.Claimed) -> None:
+    thread.crashes = thread.crashes + 1 if thread.status is Status.RUNNING else 0
     thread.status, thread.owner = Status.RUNNING, event.owner
-    thread.released, thread.cut = None, False
+    thread.released, thread.by_worker = None, event.worker
+    thread.cut = thread.shelved = False
     thread.seed = thread.seed or event.owner
-    if event.call == "resume":
+    if event.call == "resume" and not event.worker:  # A breakpoint waits for a person.
         for frame in thread.frames.values():
             frame.pause = None
 
@@ -58,8 +65,8 @@ def _released(thread: Thread, event: ev.Released) -> None:
 
 
 def _forked(thread: Thread, event: ev.Forked) -> None:
-    thread.seed, thread.staged = event.seed, []
-    if thread.status is Status.RUNNING:
+    thread.seed, thread.staged, thread.shelved = event.seed, [], True
+    if thread.status in (Status.RUNNING, Status.SUBMITTED):
         thread.status = settled_status(thread) or Status.CRASHED
         thread.owner, thread.cut = None, True
 
@@ -157,6 +164,7 @@ def _task_started(thread: Thread, event: ev.TaskStarted) -> None:
 
 def _task_completed(thread: Thread, event: ev.TaskCompleted) -> None:
     _task(thread, event).result = event
+    thread.crashes = 0
 
 
 def _task_failed(thread: Thread, event: ev.TaskFailed) -> None:
@@ -179,8 +187,24 @@ def _asked(thread: Thread, event: ev.Asked) -> None:
     if old := task.questions.get(event.slot):  # Later answers followed from the old question.
         task.questions = {s: q for s, q in task.questions.items() if q.position < old.position}
     task.questions[event.slot] = Question(
-        thread.position, event.question, event.expects, event.refusal, event.child
+        thread.position,
+        event.question,
+        event.expects,
+        event.refusal,
+        event.child,
+        event.deadline_us,
     )
+
+
+def _slept(thread: Thread, event: ev.Slept) -> None:
+    sleep = Question(thread.position, None, None, child=event.child, deadline_us=event.deadline_us)
+    _task(thread, event).questions[event.slot] = sleep
+
+
+def _woke(thread: Thread, event: ev.Woke) -> None:
+    question = _task(thread, event).questions[event.slot]
+    question.answered = question.timed_out = True
+    thread.released = None
 
 
 def _reworded(thread: Thread, event: ev.Reworded) -> None:
@@ -191,12 +215,14 @@ def _reworded(thread: Thread, event: ev.Reworded) -> None:
 def _answered(thread: Thread, event: ev.Answered) -> None:
     question = _task(thread, event).questions[event.slot]
     question.answered, question.answer, question.unbound = True, event.answer, event.unbound
-    thread.released = None
+    thread.released, thread.shelved = None, False
 
 
 def _effect_started(thread: Thread, event: ev.EffectStarted) -> None:
     task, slot = _task(thread, event), effect_slot(event.key, event.occurrence)
     earlier = task.effects.get(slot)
+    if earlier is None:
+        thread.crashes = 0
     stored = thread.precedents.restore(event.key, event.op, event.arguments)
     arguments = resolve(stored, thread.frames[event.scope].channels)
     task.effects[slot] = Effect(event.key, arguments, (earlier or thread).seed)
@@ -227,6 +253,8 @@ def _child_started(thread: Thread, event: ev.ChildStarted) -> None:
 
 def _child_advanced(thread: Thread, event: ev.ChildAdvanced) -> None:
     _task(thread, event).children[event.slot].reached = event.reached
+    if event.progressed:
+        thread.crashes = 0
     if event.usage is not None:
         thread.usage += event.usage
 
@@ -240,6 +268,7 @@ def _drop_relayed(task: Task, child: str, kept: Collection[str]) -> None:
 
 
 _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
+    ev.Submitted: _submitted,
     ev.Claimed: _claimed,
     ev.Released: _released,
     ev.Forked: _forked,
@@ -254,6 +283,8 @@ _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
     ev.TaskFailed: _task_failed,
     ev.SubgraphEntered: _subgraph_entered,
     ev.Asked: _asked,
+    ev.Slept: _slept,
+    ev.Woke: _woke,
     ev.Reworded: _reworded,
     ev.Answered: _answered,
     ev.EffectStarted: _effect_started,

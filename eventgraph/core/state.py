@@ -23,14 +23,22 @@ from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
 from eventgraph.core.usage import Usage
 
+QUESTION, SLEEP = "?", "~"
+"""What their slots begin with. A question about an effect in doubt has that effect's slot."""
+
 
 class Question(Struct):
+    """What a task waits for. A sleep is one that nobody is shown, and that always times out."""
+
     position: int
     value: Wire
     expects: Wire
     refusal: str | None = None
     child: str | None = None
+    deadline_us: int | None = None
     answered: bool = False
+    timed_out: bool = False
+    """It counts as answered, by its deadline."""
     answer: Wire = None
     unbound: bool = False
 
@@ -47,11 +55,6 @@ class Effect(Struct):
 def effect_slot(key: str, occurrence: int) -> str:
     """An effect's name within its task, and that of the question about it when it is in doubt."""
     return f"{occurrence}:{key}"
-
-
-def question_slot(turn: int, within: str) -> str:
-    """A question's name within its task: its turn, in the node or `within` an effect."""
-    return f"?{within}{turn}"
 
 
 class Delegate(Struct):
@@ -81,6 +84,16 @@ class Task(Struct):
         return any(not q.answered for q in questions) and not any(
             q.answered and q.child for q in questions
         )
+
+    @property
+    def asks(self) -> bool:
+        """Whether it has an open question that is more than a sleep."""
+        return any(not (q.answered or s.startswith(SLEEP)) for s, q in self.questions.items())
+
+    def deadlines(self) -> dict[str, int]:
+        """Of its sleeps and open questions, by slot."""
+        waits = () if self.result else self.questions.items()
+        return {s: q.deadline_us for s, q in waits if q.deadline_us is not None and not q.answered}
 
 
 class Pause(Struct, frozen=True):
@@ -137,7 +150,7 @@ class Frame(Struct):
 
 
 class Waiting(Struct, frozen=True):
-    """An unanswered question or, without `question`, a breakpoint inside a subgraph."""
+    """An unanswered question, a sleep or, without `question`, a breakpoint inside a subgraph."""
 
     position: int
     path: tuple[str, ...]
@@ -155,7 +168,9 @@ class Waiting(Struct, frozen=True):
     def kind(self) -> str:
         if self.question is None:
             return "breakpoint"
-        return "question" if self.slot.startswith("?") else "effect"
+        if self.slot.startswith(SLEEP):
+            return "sleep"
+        return "question" if self.slot.startswith(QUESTION) else "effect"
 
 
 class Thread(Struct):
@@ -170,6 +185,12 @@ class Thread(Struct):
     """How the last call ended, unless an answer has come in since."""
     cut: bool = False
     """This is a fork of a run in progress, which `resume` and `recover` may both continue."""
+    by_worker: bool = False
+    """Whether the last call was a worker's."""
+    shelved: bool = False
+    """This is a fork that nobody has run or answered, so no worker takes it."""
+    crashes: int = 0
+    """How many runners in a row, before the last one, died with no task ended or effect begun."""
     seed: str = ""
     """Random, and new in each fork. Idempotency keys derive from it."""
     staged: list[Write] = []
@@ -187,6 +208,18 @@ class Thread(Struct):
     def step(self) -> int:
         return self.top.step if self.frames else 0
 
+    @property
+    def deadline_us(self) -> int | None:
+        """When the first of its sleeps ends, or of its open questions times out."""
+        deadlines = [
+            deadline
+            for frame in self.frames.values()
+            for task in (*frame.tasks.values(), *frame.send_tasks.values())
+            if task.questions
+            for deadline in task.deadlines().values()
+        ]
+        return min(deadlines) if deadlines else None
+
     def delegates(self) -> Iterator[Delegate]:
         """The children of the unfinished tasks."""
         for frame in self.frames.values():
@@ -194,8 +227,12 @@ class Thread(Struct):
                 if task.result is None:
                     yield from task.children.values()
 
-    def waiting(self, scope: int = TOP, hosts: tuple[str, ...] = ()) -> Iterator[Waiting]:
+    def waiting(self, scope: int = TOP) -> Iterator[Waiting]:
         """What waits for a person in `scope` and below, in task order."""
+        return (waiting for waiting in self.waits(scope) if waiting.kind != "sleep")
+
+    def waits(self, scope: int = TOP, hosts: tuple[str, ...] = ()) -> Iterator[Waiting]:
+        """Like `waiting`, with the sleeps."""
         for (node, send), task in self.frames[scope].in_order():
             path = (*hosts, node)
             for slot, question in task.questions.items():
@@ -204,4 +241,4 @@ class Thread(Struct):
             if task.inner is not None:
                 if pause := self.frames[task.inner].pause:
                     yield Waiting(pause.position, (*path, pause.node), task.inner)
-                yield from self.waiting(task.inner, path)
+                yield from self.waits(task.inner, path)

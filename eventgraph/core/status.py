@@ -13,6 +13,8 @@ class Status(StrEnum):
     STEP_LIMIT = "step_limit"
     SAFE_POINT = "safe_point"
     BUDGET_EXHAUSTED = "budget_exhausted"
+    SLEEPING = "sleeping"
+    SUBMITTED = "submitted"
 
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -30,7 +32,14 @@ FINISHED = frozenset(
 """`run` starts a further turn on these."""
 
 PAUSED = frozenset(
-    {Status.INTERRUPTED, Status.STEP_LIMIT, Status.SAFE_POINT, Status.BUDGET_EXHAUSTED}
+    {
+        Status.INTERRUPTED,
+        Status.STEP_LIMIT,
+        Status.SAFE_POINT,
+        Status.BUDGET_EXHAUSTED,
+        Status.SLEEPING,
+        Status.SUBMITTED,
+    }
 )
 """`resume` continues these."""
 

@@ -125,7 +125,9 @@ class _Visit:
     def follow(self, event: ev.TaskEvent | ev.Routed, position: int) -> None:
         if isinstance(event, ev.Routed):
             self._commit(event, position)
-        elif isinstance(event, ev.TaskStarted | ev.TaskCompleted | ev.TaskFailed | ev.Asked):
+        elif isinstance(
+            event, ev.TaskStarted | ev.TaskCompleted | ev.TaskFailed | ev.Asked | ev.Slept
+        ):
             self.tasks[event.node, event.send] = event
             self.sheet.begin(event.node, position)
 
@@ -138,7 +140,7 @@ class _Visit:
             if (node := nodes.get(event.node)) and node.state != "failed":
                 if isinstance(event, ev.TaskFailed):
                     node.state = "failed"
-                elif isinstance(event, ev.Asked):
+                elif isinstance(event, ev.Asked | ev.Slept):
                     node.state = "waiting"
 
     def _commit(self, event: ev.Routed, position: int) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
 from contextlib import aclosing, suppress
+from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any, Self, TypeVar, Unpack
 
@@ -18,6 +19,7 @@ from eventgraph.engine.outcomes import STOPPED
 from eventgraph.engine.results import RunResult
 from eventgraph.engine.run import Run
 from eventgraph.engine.stream import StreamEvent
+from eventgraph.log.awaiting import Vigil
 from eventgraph.log.views import ThreadState
 
 T = TypeVar("T")
@@ -98,6 +100,23 @@ class AsyncEngine(BaseEngine):
     ) -> Stream:
         """See `Engine.stream_recover`."""
         return self._stream(thread, self._calls.recover, thread, fresh, self._options(options))
+
+    async def submit(
+        self,
+        input: Values | None = None,
+        *,
+        thread: str | None = None,
+        renames: Mapping[str, str] | None = None,
+    ) -> ThreadState:
+        """See `Engine.submit`."""
+        return await self._call(thread, self._calls.submit, input, thread, renames)
+
+    async def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> RunResult:
+        """See `Engine.wait`."""
+        vigil = Vigil(self._threads, thread, timeout)
+        while (journal := await self._call(thread, vigil.look)) is None:
+            await asyncio.sleep(await self._call(thread, vigil.next_pause))
+        return await self._call(thread, self._calls.stored_result, journal)
 
     async def abandon(self, thread: str) -> ThreadState:
         """See `Engine.abandon`."""

@@ -5,6 +5,7 @@ Nothing here is stored until everything has been checked.
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from math import inf
 from typing import Any, Literal
 
 from msgspec import UNSET, Struct
@@ -33,6 +34,7 @@ from eventgraph.engine.salvage import salvage, salvages
 from eventgraph.engine.writing import caller_writes, written_value
 from eventgraph.graph.program import Program
 from eventgraph.log.answers import check_answers
+from eventgraph.log.clock import now_us
 from eventgraph.log.journal import Journal
 from eventgraph.log.positions import check_thread_id, new_thread_id
 from eventgraph.log.threads import Threads
@@ -50,6 +52,7 @@ class Start(Struct):
     """To follow its claim."""
     recent: Recent | None = None
     """Takes the journal and the reader back, if the run completes."""
+    by_worker: bool = False
 
 
 class Calls:
@@ -67,6 +70,23 @@ class Calls:
             raise refusals.of_run(journal)
         start = self._turn(journal, self._writes(input), options, reader)
         start.recent = self._recent
+        return start
+
+    def submit(
+        self, input: Any, thread: str | None, renames: Mapping[str, str] | None
+    ) -> ThreadState:
+        journal = self._threads.open(new_thread_id() if thread is None else thread, create=True)
+        if journal.status not in FINISHED:
+            raise refusals.of_run(journal)
+        writes = self._writes(input)
+        self._adopt(journal, renames)
+        events = input_events(Reader(self._program), journal.thread.top.channels, writes)
+        return self._store(journal, [ev.Submitted(), *events], Status.SUBMITTED)
+
+    def take(self, journal: Journal, options: Options) -> Start:
+        """A worker's call, on a thread that is due."""
+        start = self._go_on(journal, "resume" if journal.status in PAUSED else "recover", options)
+        start.by_worker = True
         return start
 
     def resume(
@@ -125,9 +145,16 @@ class Calls:
         if status is Status.ABANDONED:
             return self._turn(journal, writes, options)
         asks = status is Status.INTERRUPTED and any(w.question for w in state.waiting())
-        if status in FINISHED or (asks and state.released):
-            return result_at(journal, Reader(self._program), status, [])
+        is_late = (state.deadline_us or inf) <= now_us()
+        if status in FINISHED or (asks and state.released and not is_late):
+            return self.stored_result(journal)
         return self._go_on(journal, "resume" if status in PAUSED else "recover", options)
+
+    def stored_result(self, journal: Journal) -> RunResult:
+        """What the call that last ran the thread returned, or raised."""
+        if journal.status in BROKEN:
+            raise refusals.of_result(journal)
+        return result_at(journal, Reader(self._program), journal.status, [])
 
     def abandon(self, thread: str) -> ThreadState:
         journal = self._threads.open(thread)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from datetime import timedelta
 from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -11,8 +12,8 @@ from eventgraph.core.codec.shapes import ANY
 from eventgraph.core.codec.wire import Mismatch
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.events import Extension
-from eventgraph.core.state import question_slot
-from eventgraph.engine import effects
+from eventgraph.core.state import QUESTION, SLEEP
+from eventgraph.engine import effects, timers
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.questions import ask, shown
 from eventgraph.engine.stream import NodeProgress
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from eventgraph.engine.attempt import Attempt
 
 T = TypeVar("T")
+D = TypeVar("D")
 
 
 class Context:
@@ -35,7 +37,7 @@ class Context:
         """Counts from 1, anew in each `resume` or `recover`."""
         self.context: Any = attempt.run.options.context
         self._attempt: Attempt = attempt
-        self._questions: Counter[str] = Counter()
+        self._turns: Counter[str] = Counter()
         self._occurrences: Counter[str] = Counter()
         self._redacted_keys: list[str] | None = None
 
@@ -59,18 +61,47 @@ class Context:
     @overload
     def interrupt(self, question: Any, *, returns: type[T]) -> T: ...
     @overload
-    def interrupt(self, question: Any, *, returns: Any = Any) -> Any: ...
-    def interrupt(self, question: Any, *, returns: Any = Any) -> Any:
+    def interrupt(
+        self, question: Any, *, returns: type[T], timeout: float | timedelta | None, default: D
+    ) -> T | D: ...
+    @overload
+    def interrupt(
+        self,
+        question: Any,
+        *,
+        returns: Any = Any,
+        timeout: float | timedelta | None = None,
+        default: Any = None,
+    ) -> Any: ...
+    def interrupt(
+        self,
+        question: Any,
+        *,
+        returns: Any = Any,
+        timeout: float | timedelta | None = None,
+        default: Any = None,
+    ) -> Any:
         """Give the answer to `question`, or pause the task until there is one.
 
         The node runs again from its top when answered, so put what must happen once in an effect.
+        With no answer `timeout` seconds after it was asked, it takes none, and gives `default`.
         """
         wire, shape = shown(self._attempt, question, "question"), shape_of(returns)
         with self._attempt.recording(new_work=True) as task:
-            within = effects.nesting(self)
-            slot = question_slot(self._questions[within], within)
-            self._questions[within] += 1
-            return ask(self._attempt, task, slot, wire, shape)
+            slot = self._next_slot(QUESTION)
+            return ask(self._attempt, task, slot, wire, shape, timeout, default)
+
+    def sleep(self, seconds: float | timedelta) -> None:
+        """Pause the task until a deadline, which is logged and so outlives the process.
+
+        The node runs again from its top when it wakes, and this call then returns at once.
+        """
+        with self._attempt.recording(new_work=True) as task:
+            timers.sleep(self._attempt, task, self._next_slot(SLEEP), seconds)
+
+    async def asleep(self, seconds: float | timedelta) -> None:
+        """`sleep` for an async node."""
+        self.sleep(seconds)
 
     def effect(
         self,
@@ -139,6 +170,12 @@ class Context:
             self._attempt.run.journal.record(
                 Extension(namespace, wire, *self._attempt.task.address)
             )
+
+    def _next_slot(self, kind: str) -> str:
+        """The name of a question or a sleep: its turn, in the node or within an effect."""
+        prefix = kind + effects.nesting(self)
+        self._turns[prefix] += 1
+        return f"{prefix}{self._turns[prefix] - 1}"
 
     def __repr__(self) -> str:
         return f"<Context {self.thread!r}, step {self.step}, node {self.node!r}>"

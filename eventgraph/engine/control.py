@@ -16,6 +16,7 @@ class RunControl:
         self.cancelled = False
         self.safe_point_requested = False
         self._cancellers: set[Callable[[], object]] = set()
+        self._wakers: set[Callable[[], object]] = set()
 
     def cancel(self) -> None:
         """Stop now. The call raises `RunCancelled`, and the thread is recoverable."""
@@ -24,8 +25,13 @@ class RunControl:
             cancel()
 
     def request_safe_point(self) -> None:
-        """Let the step in flight commit, then return `safe_point`. `resume` goes on from there."""
+        """Let the step in flight commit, then return `safe_point`. `resume` goes on from there.
+
+        A sleep is not waited out: the call returns `sleeping`.
+        """
         self.safe_point_requested = True
+        for wake in self._wakers.copy():
+            wake()
 
 
 class UsageAccumulator:

@@ -16,7 +16,7 @@ from eventgraph.core.codec.shapes import LiteralShape, Shape, UnionShape, is_tex
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire, equivalent
 from eventgraph.core.errors import EffectChanged, InvalidArgument
 from eventgraph.core.redacted import REDACTED, stands_for
-from eventgraph.core.state import Effect, Task, Thread, effect_slot
+from eventgraph.core.state import QUESTION, SLEEP, Effect, Task, Thread, effect_slot
 from eventgraph.core.status import Status
 from eventgraph.core.usage import Usage
 from eventgraph.engine.borrowing import Borrowing, borrowable
@@ -253,7 +253,7 @@ def nesting(context: "Context") -> str:
 
 def is_nested(slot: str, effects: Collection[str]) -> bool:
     """Whether an effect's or a question's slot lies inside one of these effects' slots."""
-    name = slot[1:] if slot.startswith("?") else slot.partition(":")[2]
+    name = slot[1:] if slot.startswith((QUESTION, SLEEP)) else slot.partition(":")[2]
     outers = (outer.partition(":") for outer in effects)
     return any(name.startswith(f"{key}#{occurrence}/") for occurrence, _, key in outers)
 

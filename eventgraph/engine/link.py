@@ -1,7 +1,7 @@
 """What ties a child thread to the task that runs it."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, reduce
 from operator import add
@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from eventgraph.core import events as ev
 from eventgraph.core.errors import ThreadBusy
-from eventgraph.core.state import Delegate, Waiting
+from eventgraph.core.state import QUESTION, SLEEP, Delegate, Question, Waiting
 from eventgraph.core.status import Status
 from eventgraph.engine.budget import within_budget
 from eventgraph.engine.control import RunControl
 from eventgraph.engine.effects import enclosing_slot, nesting
 from eventgraph.engine.options import RunOptions
-from eventgraph.engine.outcomes import ASKED, Halt
+from eventgraph.engine.outcomes import Halt, Halted
 from eventgraph.log import timeline
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
@@ -31,8 +31,8 @@ _BUSY_POLL_S = 0.02
 class Link:
     """Made inside the effect that runs the child. `open` it, then `ensure` within `holding`.
 
-    The parent logs each of the child's commits with its usage, and asks the child's questions as
-    its own. So the parent's fold never needs the child's events.
+    The parent logs each of the child's commits with its usage, and takes its questions and sleeps
+    as its own. So the parent's fold never needs the child's events.
     """
 
     journal: Journal
@@ -98,33 +98,40 @@ class Link:
             yield given | {
                 "max_steps": min(given.get("max_steps", steps_left), steps_left),
                 "control": control,
+                "park": True,
                 "context": parent.context,
                 "interceptors": interceptors,
                 "link": self,
             }
 
     def stopped(self, status: Status) -> None:
-        """Log how the child's run ended. If it waits for answers, so does the task."""
-        waits = self.journal.thread.waiting() if status is Status.INTERRUPTED else ()
+        """Log how the child's run ended. If it waits for answers or sleeps, so does the task."""
+        is_waiting = status in (Status.INTERRUPTED, Status.SLEEPING)
+        waits = self.journal.thread.waits() if is_waiting else ()
         questions = {self._relay_slot(waiting): waiting.question for waiting in waits}
         with self._attempt.recording(new_work=status is Status.CANCELLED) as task:
             record, child = self._parent.record, self._slot
             record(ev.ChildStopped(*self._task, slot=child, status=status, open=list(questions)))
             for slot, asked in questions.items():
                 if asked and slot not in task.questions:
-                    record(
-                        ev.Asked(
-                            *self._task,
-                            slot=slot,
-                            question=asked.value,
-                            expects=asked.expects,
-                            refusal=asked.refusal,
-                            child=child,
-                        )
-                    )
+                    record(self._relayed(slot, asked))
             if questions:
-                self._attempt.halted = ASKED
+                self._attempt.halted = Halted(status)
                 raise Halt
+
+    def _relayed(self, slot: str, asked: Question) -> ev.Asked | ev.Slept:
+        deadline = asked.deadline_us
+        if slot.startswith(SLEEP) and deadline is not None:
+            return ev.Slept(*self._task, slot=slot, deadline_us=deadline, child=self._slot)
+        return ev.Asked(
+            *self._task,
+            slot=slot,
+            question=asked.value,
+            expects=asked.expects,
+            refusal=asked.refusal,
+            child=self._slot,
+            deadline_us=deadline,
+        )
 
     @property
     def _child(self) -> Delegate:
@@ -134,12 +141,14 @@ class Link:
         self.journal = journal = self._when_free(opener)
         if journal.thread.position > self._child.reached:  # It went on after we stopped logging.
             missed = timeline.entries(log._threads.lineage(journal.name), self._child.reached)
-            self._record(self._advance(entry.event for entry in missed))
+            self._record(self._advance([entry.event for entry in missed]))
         journal.on_commit = self._committed
-        for waiting in list(journal.thread.waiting()) if not journal.is_new else ():
+        for waiting in list(journal.thread.waits()) if not journal.is_new else ():
             relayed = self._attempt.task.folded.questions.get(self._relay_slot(waiting))
-            if relayed and relayed.answered:
-                task = waiting.path[-1], waiting.send, waiting.scope
+            task = waiting.path[-1], waiting.send, waiting.scope
+            if relayed and relayed.timed_out:
+                journal.record(ev.Woke(*task, slot=waiting.slot))
+            elif relayed and relayed.answered:
                 journal.record(ev.Answered(*task, slot=waiting.slot, answer=relayed.answer))
         return journal
 
@@ -162,15 +171,22 @@ class Link:
             self._parent.record(advance)
             self._parent.seal()
 
-    def _advance(self, events: Iterable[ev.Event]) -> ev.ChildAdvanced:
+    def _advance(self, events: list[ev.Event]) -> ev.ChildAdvanced:
         spending = (e for e in events if isinstance(e, ev.EffectCompleted | ev.ChildAdvanced))
         used = [event.usage for event in spending if event.usage is not None]
         usage, reached = reduce(add, used) if used else None, self.journal.thread.position
-        return ev.ChildAdvanced(*self._task, slot=self._slot, reached=reached, usage=usage)
+        progressed = any(
+            type(e) is ev.TaskCompleted or (type(e) is ev.ChildAdvanced and e.progressed)
+            for e in events
+        )
+        return ev.ChildAdvanced(
+            *self._task, slot=self._slot, reached=reached, usage=usage, progressed=progressed
+        )
 
     def _relay_slot(self, waiting: Waiting) -> str:
         """Like the child's slot it tells the question's kind, and it lies within our effect."""
-        return f"{'?' if waiting.kind == 'question' else '0:'}{self._within}@{waiting.id}"
+        kind = {"question": QUESTION, "sleep": SLEEP}.get(waiting.kind, "0:")
+        return f"{kind}{self._within}@{waiting.id}"
 
     def _record(self, event: ev.Event) -> None:
         with self._attempt.recording(new_work=True):

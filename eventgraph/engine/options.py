@@ -30,6 +30,8 @@ class RunOptions(TypedDict, total=False):
     """Pause as `budget_exhausted` before a model call, once the run has used this many tokens."""
     max_concurrency: int
     """How many tasks may run at once. Default: the engine's."""
+    park: bool
+    """Return `sleeping` once only sleeps are left to wait for, in place of waiting."""
     control: RunControl | None
     usage: UsageAccumulator | None
     context: Any
@@ -45,6 +47,7 @@ class Options(Struct):
     max_concurrency: int
     max_steps: int
     token_budget: int | None = None
+    park: bool = False
     control: RunControl | None = None
     usage: UsageAccumulator | None = None
     context: Any = None

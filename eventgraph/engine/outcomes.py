@@ -30,6 +30,7 @@ class Halted(Struct, frozen=True):
 Outcome: TypeAlias = Done | Failed | Halted
 
 ASKED = Halted(Status.INTERRUPTED)
+ASLEEP = Halted(Status.SLEEPING)
 STOPPED = Halted(Status.CANCELLED)
 
 

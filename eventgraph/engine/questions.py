@@ -1,5 +1,6 @@
 """Asking from inside a task, and handing over the answer."""
 
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from eventgraph.core.codec.outside import SHOWN
@@ -12,27 +13,45 @@ from eventgraph.core.limits import check_value
 from eventgraph.core.state import Task
 from eventgraph.engine.borrowing import Borrowing
 from eventgraph.engine.outcomes import ASKED, Halt, storable
+from eventgraph.log.clock import deadline_after
 
 if TYPE_CHECKING:
     from eventgraph.engine.attempt import Attempt
 
 
-def ask(attempt: "Attempt", task: Task, slot: str, question: Wire, shape: Shape) -> Any:
+def ask(
+    attempt: "Attempt",
+    task: Task,
+    slot: str,
+    question: Wire,
+    shape: Shape,
+    timeout: float | timedelta | None = None,
+    default: Any = None,
+) -> Any:
     """The answer in `slot`, if it is an answer to this question. Otherwise asks, and halts."""
     journal, address = attempt.run.journal, attempt.task.address
-    asked, why = task.questions.get(slot), None
+    asked, why, deadline = task.questions.get(slot), None, None
     if asked and asked.answered and (asked.unbound or equivalent(asked.value, question)):
         # The answer passed the type's sketch. If the class's own checks refuse it, ask again.
         try:
-            answer = shape.decode(asked.answer, Reading(lax=True))
+            answer = default if asked.timed_out else shape.decode(asked.answer, Reading(lax=True))
         except Mismatch as mismatch:
-            why = storable(str(mismatch.error("The answer")))
+            why, deadline = storable(str(mismatch.error("The answer"))), asked.deadline_us
         else:
             if asked.unbound:
                 journal.record(Reworded(*address, slot=slot, question=question))
             return answer
+    if deadline is None and timeout is not None:
+        deadline = deadline_after("timeout", timeout)
     journal.record(
-        Asked(*address, slot=slot, question=question, expects=sketch(shape), refusal=why)
+        Asked(
+            *address,
+            slot=slot,
+            question=question,
+            expects=sketch(shape),
+            refusal=why,
+            deadline_us=deadline,
+        )
     )
     attempt.halted = ASKED
     raise Halt

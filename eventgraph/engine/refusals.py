@@ -4,8 +4,10 @@ from eventgraph.core.errors import (
     EventgraphError,
     IncompleteRun,
     InvalidResume,
+    NodeFailed,
     NothingToRecover,
     PendingInterrupts,
+    RunCancelled,
 )
 from eventgraph.core.status import BROKEN, FINISHED, Status
 from eventgraph.log.journal import Journal
@@ -36,6 +38,18 @@ def of_abandon(journal: Journal) -> EventgraphError:
     return _refusal(NothingToRecover, journal, "there is no run to abandon")
 
 
+def of_result(journal: Journal) -> EventgraphError:
+    name, released = journal.name, journal.thread.released
+    if released and (fault := released.error):
+        where = f" in node {released.node!r}" if released.node else ""
+        message = f"Thread {name!r} has failed{where} with {fault.type}: {fault.message}"
+        error = NodeFailed(message, thread=name, node=released.node)
+        error.add_note(f"{fault.traceback}Mend the cause, then recover it.")
+        return error
+    kind = RunCancelled if journal.status is Status.CANCELLED else IncompleteRun
+    return _refusal(kind, journal, "it has no result")
+
+
 def _refusal(kind: type[EventgraphError], journal: Journal, problem: str) -> EventgraphError:
     status = journal.status
     interrupts = interrupts_of(journal.thread) if status is Status.INTERRUPTED else []
@@ -46,6 +60,8 @@ def _refusal(kind: type[EventgraphError], journal: Journal, problem: str) -> Eve
         way_on = "Answer with `resume`"
     elif status in FINISHED:
         stands, way_on = f"has finished ({status})", "Start a further turn with `run`, or fork it"
+    elif status in (Status.SUBMITTED, Status.SLEEPING):
+        stands, way_on = f"is {status}", "Leave it to a worker, or continue it with `resume`"
     elif status in BROKEN:
         stands, way_on = f"was broken off ({status})", "Continue it with `recover`"
     else:

@@ -1,6 +1,7 @@
 """`RunResult`: what a running call returns."""
 
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Literal, TypeVar, overload
 
 import msgspec
@@ -18,7 +19,7 @@ from eventgraph.engine.reading import Reader
 from eventgraph.graph.channels import ChannelKey
 from eventgraph.log.journal import Journal
 from eventgraph.log.positions import checkpoint_id
-from eventgraph.log.views import Interrupt, interrupts_of
+from eventgraph.log.views import Interrupt, interrupts_of, to_deadline
 
 T = TypeVar("T")
 
@@ -38,6 +39,8 @@ class RunResult:
     breakpoint: Literal["before", "after"] | None
     interrupt_node: str | None
     """The node at the breakpoint, or that of the first question."""
+    deadline: datetime | None
+    """When the first of the thread's sleeps ends, or of its open questions times out."""
     _channels: Channels = field(repr=False, compare=False)
     _flat: dict[str, Any] = field(repr=False, compare=False)
 
@@ -153,6 +156,7 @@ def result_at(
         usage=thread.usage,
         breakpoint=frame.pause.when if frame.pause else None,
         interrupt_node=waits.node if waits else None,
+        deadline=to_deadline(thread.deadline_us),
         _channels=frame.channels,
         _flat=flat,
     )

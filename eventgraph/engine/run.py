@@ -11,11 +11,11 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from eventgraph.core import events as ev
-from eventgraph.core.errors import EventgraphError, RunCancelled
+from eventgraph.core.errors import EventgraphError, RunCancelled, StorageError, ThreadBusy
 from eventgraph.core.status import Status
 from eventgraph.engine.attempt import Attempt
 from eventgraph.engine.calls import Start
-from eventgraph.engine.outcomes import STOPPED, Failed, Halted, Outcome, fault_of
+from eventgraph.engine.outcomes import ASLEEP, STOPPED, Failed, Halted, Outcome, fault_of
 from eventgraph.engine.reading import LazyState
 from eventgraph.engine.results import RunResult, result_at
 from eventgraph.engine.scheduler import Fiber, Scheduler
@@ -65,12 +65,15 @@ class Run:
         self._outcome: Failed | Halted = STOPPED
         self._abort: BaseException | None = None
         self._progress_timer: threading.Timer | None = None
-        self.released = False
+        self._has_claim = self.released = False
         self.is_stopping = False
+        self.is_held_up = False
+        """A task has failed or waits, so its step would not commit even if the sleepers woke."""
 
     def __enter__(self) -> None:
         if control := self.options.control:
             control._cancellers.add(self._cancel)
+            control._wakers.add(self.driver.wake)
             self.is_stopping = control.cancelled
 
     def __exit__(
@@ -79,14 +82,19 @@ class Run:
         """Gives the claim up, whatever state the run is in."""
         if self.options.control:
             self.options.control._cancellers.discard(self._cancel)
+            self.options.control._wakers.discard(self.driver.wake)
         if timer := self._progress_timer:
             timer.cancel()
         if self._owner and not self.released and not sys.is_finalizing():
             with self.journal.lock:
                 self.journal.broken = self.journal.broken or error
                 self._scheduler.cut_off()
-            self._threads.store.release(self._owner, logged=False)
-            self._log_end_afresh(error)
+            lost_race = isinstance(error, ThreadBusy) and not self._has_claim
+            self._threads.store.release(self._owner, logged=lost_race)
+            # A worker's thread has not failed with its store. It reads crashed, and is taken again.
+            is_outage = self._start.by_worker and isinstance(error, StorageError | ThreadBusy)
+            if not (lost_race or is_outage):
+                self._log_end_afresh(error)
 
     @property
     def may_run_inline(self) -> bool:
@@ -105,6 +113,12 @@ class Run:
     def _must_stop(self) -> bool:
         return self.is_stopping and not self._scheduler.stopping
 
+    @property
+    def _parks(self) -> bool:
+        """Whether the caller would rather have `sleeping` than wait."""
+        control = self.options.control
+        return self.options.park or (control is not None and control.safe_point_requested)
+
     def advance(self) -> list[StreamEvent]:
         """Take in what has happened. Returns stream events, to be delivered after the flush."""
         with self.journal.lock:
@@ -114,6 +128,9 @@ class Run:
                 while self._reports:
                     self._scheduler.finish(*self._reports.popleft())
                 self._scheduler.advance(monotonic())
+                while self._scheduler.only_naps and (self.is_held_up or self._parks):
+                    self._scheduler.end_naps()
+                    self._scheduler.advance(monotonic())
             except BaseException as error:
                 self.journal.broken = self.journal.broken or error  # Half a step is recorded.
                 raise
@@ -122,6 +139,7 @@ class Run:
             return events
 
     def flushed(self) -> None:
+        self._has_claim = True
         if self._scheduler.done and self._owner:
             self._threads.store.release(self._owner, logged=True)
             self.released = True
@@ -174,11 +192,17 @@ class Run:
     def _fiber(self) -> Fiber[None]:
         start, record = self._start, self.journal.record
         self._owner = self.journal.owner = self._threads.store.claim()
-        record(ev.Claimed(self._owner, start.call))
+        record(ev.Claimed(self._owner, start.call, start.by_worker))
         for event in start.events:
             record(event)
-        self._outcome = outcome = yield from self._visit.steps(self.options.max_steps)
+        outcome = yield from self._visit.steps(self.options.max_steps)
+        while outcome == ASLEEP and not self._parks and self.journal.thread.deadline_us:
+            self.is_held_up = False  # Whatever cut the naps short has passed.
+            outcome = yield from self._visit.steps(self._visit.steps_left)
+        self._outcome = outcome
         if isinstance(outcome, Failed):
+            if start.by_worker and isinstance(outcome.cause, StorageError):
+                raise outcome.cause
             record(ev.Released(Status.FAILED, outcome.error.node, fault_of(outcome.cause)))
         else:
             record(ev.Released(outcome.status))

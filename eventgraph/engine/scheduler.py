@@ -1,7 +1,7 @@
 """Runs generators ("fibers") side by side, so that steps, tasks and retries read as plain code.
 
-A fiber yields what it waits for: a `Job`, a `Sleep`, or `All` of some other fibers. The scheduler
-itself never blocks and never runs a job; a driver does both.
+A fiber yields what it waits for: a `Job`, a `Sleep`, a `Nap`, or `All` of some other fibers. The
+scheduler itself never blocks and never runs a job; a driver does both.
 """
 
 import heapq
@@ -34,13 +34,19 @@ class Sleep(NamedTuple):
     until: float
 
 
+class Nap(NamedTuple):
+    """A sleep that need not be waited out. Answered with `STOPPED` if it is cut short."""
+
+    until: float
+
+
 class All(NamedTuple):
     """Answered with the list of what the fibers returned."""
 
     fibers: Sequence["Fiber[Any]"]
 
 
-Fiber: TypeAlias = Generator[Job | Sleep | All, Any, T]
+Fiber: TypeAlias = Generator[Job | Sleep | Nap | All, Any, T]
 
 
 class _Strand:
@@ -64,6 +70,7 @@ class Scheduler(Generic[J]):
         self._running: dict[J, _Strand] = {}
         self._deadlines: dict[J, float] = {}
         self._sleepers: list[tuple[float, int, _Strand]] = []
+        self._nappers: list[tuple[float, int, _Strand]] = []
         self._ties = count()
 
     def finish(self, job: J, outcome: Outcome) -> None:
@@ -77,8 +84,9 @@ class Scheduler(Generic[J]):
         if self._deadlines:
             for job in [job for job, deadline in self._deadlines.items() if deadline <= now]:
                 self.finish(job, job.give_up())
-        while self._sleepers and self._sleepers[0][0] <= now:
-            self._runnable.append((heapq.heappop(self._sleepers)[2], None))
+        for heap in (self._sleepers, self._nappers):
+            while heap and heap[0][0] <= now:
+                self._runnable.append((heapq.heappop(heap)[2], None))
         while self._runnable:
             self._resume(*self._runnable.popleft())
 
@@ -98,16 +106,30 @@ class Scheduler(Generic[J]):
         if self._runnable:
             return 0
         alarm = min(self._deadlines.values(), default=inf)
-        return min(alarm, self._sleepers[0][0]) if self._sleepers else alarm
+        for heap in (self._sleepers, self._nappers):
+            if heap:
+                alarm = min(alarm, heap[0][0])
+        return alarm
 
     @property
     def is_lone(self) -> bool:
         """Whether a single job is all that there is to wait for."""
-        return len(self._running) == 1 and not (self._queued or self._sleepers or self._deadlines)
+        others = self._queued or self._sleepers or self._nappers or self._deadlines
+        return len(self._running) == 1 and not others
+
+    @property
+    def only_naps(self) -> bool:
+        """Whether naps are all that there is to wait for."""
+        return bool(self._nappers) and not (self._running or self._queued or self._sleepers)
+
+    def end_naps(self) -> None:
+        while self._nappers:
+            self._runnable.append((self._nappers.pop()[2], STOPPED))
 
     def stop(self, deadline: float) -> None:
         """Start nothing more, and wait for the running jobs until `deadline` at most."""
         self.stopping = True
+        self.end_naps()
         while self._sleepers:
             self._runnable.append((self._sleepers.pop()[2], None))
         while self._queued:
@@ -132,8 +154,9 @@ class Scheduler(Generic[J]):
             self._runnable += [(_Strand(f, strand, i), None) for i, f in enumerate(wanted.fibers)]
         elif self.stopping:
             self._runnable.append((strand, STOPPED))
-        elif type(wanted) is Sleep:
-            heapq.heappush(self._sleepers, (wanted.until, next(self._ties), strand))
+        elif type(wanted) is Sleep or type(wanted) is Nap:
+            heap = self._sleepers if type(wanted) is Sleep else self._nappers
+            heapq.heappush(heap, (wanted.until, next(self._ties), strand))
         else:
             self._queued.append((wanted, strand))
 

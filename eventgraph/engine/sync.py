@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Collection, Generator, Iterator, Mapping
 from contextlib import suppress
 from contextvars import copy_context
+from datetime import timedelta
 from functools import cached_property
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -18,6 +19,7 @@ from eventgraph.engine.results import RunResult
 from eventgraph.engine.run import Run
 from eventgraph.engine.sigint import OrderlyInterrupt
 from eventgraph.engine.stream import StreamEvent
+from eventgraph.log.awaiting import Vigil
 from eventgraph.log.views import ThreadState
 
 if TYPE_CHECKING:
@@ -109,6 +111,23 @@ class Engine(BaseEngine):
         """`recover`, as events."""
         resolved = self._options(options)
         return self._stream(lambda: self._calls.recover(thread, fresh, resolved))
+
+    def submit(
+        self,
+        input: Values | None = None,
+        *,
+        thread: str | None = None,
+        renames: Mapping[str, str] | None = None,
+    ) -> ThreadState:
+        """Like `run`, but only log the input, for a `Worker` to run. `wait` gives the result."""
+        return self._calls.submit(input, thread, renames)
+
+    def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> RunResult:
+        """The result of a thread that runs elsewhere, once it ends or waits for a person.
+
+        Raises `NodeFailed` or `RunCancelled` as `run` would, and `WaitTimeout` after `timeout`.
+        """
+        return self._calls.stored_result(Vigil(self._threads, thread, timeout).block())
 
     def abandon(self, thread: str) -> ThreadState:
         """Drop an unfinished run's uncommitted step, so that `run` may follow."""

@@ -11,10 +11,20 @@ from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
 from eventgraph.core.errors import NodeTimeout
 from eventgraph.core.state import Task
+from eventgraph.engine import timers
 from eventgraph.engine.attempt import Attempt
 from eventgraph.engine.draft import private
 from eventgraph.engine.effects import discards
-from eventgraph.engine.outcomes import ASKED, Done, Failed, Halted, Outcome, fault_of, raised
+from eventgraph.engine.outcomes import (
+    ASKED,
+    ASLEEP,
+    Done,
+    Failed,
+    Halted,
+    Outcome,
+    fault_of,
+    raised,
+)
 from eventgraph.engine.reading import LazyState, State
 from eventgraph.engine.scheduler import Fiber, Sleep
 from eventgraph.engine.stream import NodeCompleted, NodeRetry, NodeStarted, StreamEvent
@@ -41,6 +51,8 @@ class TaskRunner:
     def announce(self) -> None:
         """The stream hears of every task. The log hears of those that will really run."""
         task = self.visit.frame.task(self.node, self.send)
+        if task and task.questions:
+            timers.wake(self, task)
         if task is None or not (task.result or task.parked):
             self.run.journal.record(ev.TaskStarted(*self.address))
             task = self.visit.frame.task(self.node, self.send)
@@ -51,10 +63,18 @@ class TaskRunner:
     def fiber(self) -> Fiber[Failed | Halted | None]:
         """Gives None once the task has a saved result."""
         task = self.folded
-        if task.result is None:
-            outcome = ASKED if task.questions and task.parked else (yield from self._attempts())
-            if not isinstance(outcome, Done):
+        while task.result is None:
+            outcome: Outcome
+            if task.questions and task.parked:
+                outcome = ASKED if task.asks else ASLEEP
+            else:
+                outcome = yield from self._attempts()
+            if isinstance(outcome, Done):
+                break
+            if outcome not in (ASKED, ASLEEP) or not (yield from timers.wait_out(self)):
+                self.run.is_held_up = True
                 return outcome
+            self.run.journal.record(ev.TaskStarted(*self.address))
         if self.run.streaming:
             reader = self.visit.reader
             own = LazyState(reader, partial(private, reader, self.received, task.writes, self.node))

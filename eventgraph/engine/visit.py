@@ -14,6 +14,7 @@ from eventgraph.engine import subgraphs
 from eventgraph.engine.draft import Draft, private
 from eventgraph.engine.outcomes import (
     ASKED,
+    ASLEEP,
     STOPPED,
     Done,
     Failed,
@@ -102,7 +103,7 @@ class Visit:
             return STOPPED
         if any(outcomes):
             troubles = [outcome for outcome in outcomes if outcome]
-            return min(troubles, key=lambda t: (not isinstance(t, Failed), t != ASKED))
+            return min(troubles, key=lambda t: (not isinstance(t, Failed), t != ASKED, t == ASLEEP))
         for task in tasks:
             try:
                 draft.write(task.folded.writes, task.node)

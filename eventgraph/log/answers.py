@@ -10,6 +10,8 @@ from eventgraph.core.errors import InvalidAnswer, InvalidResume, LimitExceeded
 from eventgraph.core.events import Answered
 from eventgraph.core.limits import Limits, check_value
 from eventgraph.core.state import Thread
+from eventgraph.log.clock import now_us
+from eventgraph.log.views import to_time
 
 
 def check_answers(
@@ -29,6 +31,14 @@ def check_answers(
             raise InvalidResume(
                 f"{question_id!r} {why} in thread {name!r}. Open questions: {open_ids}. "
                 "Nothing was stored.",
+                thread=name,
+                interrupt_id=question_id,
+            )
+        if (deadline := waiting.question.deadline_us) is not None and deadline <= now_us():
+            raise InvalidResume(
+                f"{question_id!r} in thread {name!r} timed out at "
+                f"{to_time(deadline):%Y-%m-%d %H:%M:%S} UTC, so it takes no answer. A worker, or "
+                "`resume` without one, goes on with its default. Nothing was stored.",
                 thread=name,
                 interrupt_id=question_id,
             )

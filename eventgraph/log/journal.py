@@ -22,6 +22,8 @@ from eventgraph.log.topologies import Topologies
 SNAPSHOT_BYTES_MIN = 64 * 1024
 """Less log than this folds in a millisecond or two, and is not worth a snapshot."""
 
+_LISTED_WHILE_RUNNING = frozenset({ev.Claimed, ev.Slept, ev.Woke})
+
 
 class SnapshotPace:
     """A snapshot is taken once the log since the last is twice the state's size.
@@ -89,7 +91,7 @@ class Journal:
             self.broken = self.broken or error
             raise
         self._urgent = True
-        if type(event) is ev.Claimed:
+        if type(event) in _LISTED_WHILE_RUNNING:
             self._unsummarised = True
         elif type(event) is ev.GraphAdopted:
             self._adopted[event.digest] = self._topologies.texts[event.digest]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from eventgraph.core.errors import UnknownThread
 from eventgraph.core.status import Status
-from eventgraph.log.store import Listing, Query, Summary
+from eventgraph.log.store import Listing, Query, Store, Summary
 from eventgraph.log.summaries import describe, summarise
 from eventgraph.log.threads import Threads
 from eventgraph.log.views import ThreadInfo
@@ -17,18 +17,26 @@ _PAGE_THREADS = 200
 
 
 def list_threads(threads: Threads, query: Query, status: Status | None) -> Iterator[ThreadInfo]:
+    restore_summaries(threads)
+    if status is not None:  # Only a lock tells these two apart.
+        query = replace(query, status="running" if status is Status.CRASHED else status.value)
+    for listing in listings(threads.store, query):
+        with suppress(UnknownThread):  # Deleted meanwhile.
+            info = _info(threads, listing)
+            if status in (None, info.status):
+                yield info
+
+
+def restore_summaries(threads: Threads) -> None:
     for name in threads.store.unlisted():
         with suppress(UnknownThread):
             _refold(threads, name)
-    if status is not None:  # Only a lock tells these two apart.
-        query = replace(query, status="running" if status is Status.CRASHED else status.value)
+
+
+def listings(store: Store, query: Query) -> Iterator[Listing]:
     while True:
-        page = threads.store.page(query, _PAGE_THREADS)
-        for listing in page:
-            with suppress(UnknownThread):  # Deleted meanwhile.
-                info = _info(threads, listing)
-                if status in (None, info.status):
-                    yield info
+        page = store.page(query, _PAGE_THREADS)
+        yield from page
         if len(page) < _PAGE_THREADS:
             return
         query = replace(query, after=(page[-1].summary.time_us, page[-1].name))
@@ -36,7 +44,7 @@ def list_threads(threads: Threads, query: Query, status: Status | None) -> Itera
 
 def _info(threads: Threads, listing: Listing) -> ThreadInfo:
     summary = listing.summary
-    with suppress(ValueError, IndexError, msgspec.DecodeError):
+    with suppress(ValueError, IndexError, OverflowError, msgspec.DecodeError):
         status = Status(summary.status)
         if status is not Status.RUNNING and summary.position == listing.last:
             return describe(listing, summary, status)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
 from eventgraph.log import timeline
 from eventgraph.log.answers import check_answers
+from eventgraph.log.awaiting import Vigil
 from eventgraph.log.children import children
 from eventgraph.log.effects import EffectRecord, effects
 from eventgraph.log.listing import list_threads
@@ -141,7 +142,7 @@ class Log:
         return plain_state_of(journal.name, journal.thread, journal.thread.status)
 
     def answer(self, thread: str, answers: Mapping[str, Any]) -> ThreadState:
-        """Record `{question id: answer}`, all or none, for the next `resume` or `ensure`."""
+        """Record `{question id: answer}`, all or none, for a worker, `resume` or `ensure`."""
         journal = self._threads.open(thread)
         if journal.status is not Status.INTERRUPTED:
             message = f"Thread {thread!r} is {journal.status}, so it has no question to answer."
@@ -149,6 +150,11 @@ class Log:
         for event in check_answers(thread, journal.thread, answers, Limits()):
             journal.record(event)
         journal.flush()
+        return plain_state_of(thread, journal.thread, journal.status)
+
+    def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> ThreadState:
+        """The state, once the thread has ended or waits for a person. Else `WaitTimeout`."""
+        journal = Vigil(self._threads, thread, timeout).block()
         return plain_state_of(thread, journal.thread, journal.status)
 
     def delete(self, thread: str) -> None:

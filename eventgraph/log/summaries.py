@@ -4,33 +4,53 @@ import msgspec
 
 from eventgraph.core.codec.outside import plain
 from eventgraph.core.codec.wire import Wire, to_json
-from eventgraph.core.state import Thread
+from eventgraph.core.due import due_us
+from eventgraph.core.state import Thread, Waiting
 from eventgraph.core.status import Status
 from eventgraph.log.positions import checkpoint_id
 from eventgraph.log.store import Listing, Summary
-from eventgraph.log.views import Interrupt, ThreadInfo, to_time
+from eventgraph.log.views import Interrupt, ThreadInfo, to_deadline, to_time
+
+
+class _Open(msgspec.Struct, array_like=True):
+    """An `Interrupt`, as it is stored."""
+
+    id: str
+    path: list[str]
+    kind: str
+    value: Wire = None
+    refusal: str | None = None
+    deadline_us: int | None = None
+
+
+class _Waits(msgspec.Struct):
+    """What `Summary.interrupts` holds."""
+
+    open: list[_Open] = []
+    deadline_us: int | None = None
+
+
+_NO_WAITS = _Waits()
 
 
 def summarise(thread: Thread, time_us: int) -> Summary:
     waiting = thread.waiting() if thread.status is Status.INTERRUPTED else ()
-    rows = [
-        (w.id, w.question and w.question.value, w.path, w.kind, w.question and w.question.refusal)
-        for w in waiting
-    ]
+    waits = _Waits(list(map(_stored, waiting)), thread.deadline_us)
     return Summary(
         thread.position,
         time_us,
         thread.status.value,
         thread.top.topology.name,
         thread.owner,
-        to_json(rows) if rows else None,
+        None if waits == _NO_WAITS else to_json(waits),
+        due_us(thread),
     )
 
 
 def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:
     """Raises `msgspec.DecodeError` if the summary is damaged."""
-    row = tuple[str, Wire, list[str], str, str | None]
-    rows = msgspec.json.decode(summary.interrupts, type=list[row]) if summary.interrupts else []
+    stored = summary.interrupts
+    waits = msgspec.json.decode(stored, type=_Waits) if stored else _NO_WAITS
     return ThreadInfo(
         thread=listing.name,
         status=status,
@@ -39,7 +59,19 @@ def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:
         checkpoint_id=checkpoint_id(listing.name, listing.last),
         created=to_time(listing.created_us),
         updated=to_time(listing.summary.time_us),
-        interrupts=[Interrupt(id, at[0], plain(v), at, kind, why) for id, v, at, kind, why in rows],
+        interrupts=list(map(_shown, waits.open)),
         forked_from=listing.parent and checkpoint_id(listing.parent, listing.base),
         delegated_by=listing.caller,
+        deadline=to_deadline(waits.deadline_us),
     )
+
+
+def _stored(waiting: Waiting) -> _Open:
+    asked = waiting.question
+    details = (asked.value, asked.refusal, asked.deadline_us) if asked else ()
+    return _Open(waiting.id, list(waiting.path), waiting.kind, *details)
+
+
+def _shown(row: _Open) -> Interrupt:
+    value, deadline = plain(row.value), to_deadline(row.deadline_us)
+    return Interrupt(row.id, row.path[0], value, row.path, row.kind, row.refusal, deadline)

@@ -21,6 +21,10 @@ def to_time(time_us: int) -> datetime:
     return _EPOCH + time_us * _MICROSECOND
 
 
+def to_deadline(deadline_us: int | None) -> datetime | None:
+    return None if deadline_us is None else to_time(deadline_us)
+
+
 def to_microseconds(time: datetime) -> int:
     return (time.astimezone(UTC) - _EPOCH) // _MICROSECOND
 
@@ -39,6 +43,8 @@ class Interrupt:
     """One of "question", "effect" (one in doubt) and "breakpoint"."""
     refusal: str | None = None
     """If it is asked again because its type's own checks refused the last answer: why."""
+    deadline: datetime | None = None
+    """When it times out, and takes no answer any more."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,8 @@ class ThreadState:
     error: Fault | None = None
     """Why a failed thread failed."""
     failed_node: str | None = None
+    deadline: datetime | None = None
+    """When the first of its sleeps ends, or of its open questions times out."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,8 @@ class ThreadInfo:
     """For a fork, the checkpoint id that it was taken at."""
     delegated_by: str | None = None
     """For a subagent's thread, its parent, which alone continues it."""
+    deadline: datetime | None = None
+    """When the first of its sleeps ends, or of its open questions times out."""
 
 
 class Child(Struct, frozen=True):
@@ -122,6 +132,7 @@ def interrupts_of(thread: Thread, scope: int = TOP) -> list[Interrupt]:
             list(waiting.path),
             waiting.kind,
             waiting.question.refusal if waiting.question else None,
+            to_deadline(waiting.question.deadline_us) if waiting.question else None,
         )
         for waiting in thread.waiting(scope)
     ]
@@ -142,6 +153,7 @@ def state_of(name: str, thread: Thread, status: Status, values: dict[str, Any]) 
         usage=thread.usage,
         error=thread.released.error if thread.released else None,
         failed_node=thread.released.node if thread.released else None,
+        deadline=to_deadline(thread.deadline_us),
     )
 
 

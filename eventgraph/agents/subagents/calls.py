@@ -127,7 +127,7 @@ class AgentCall(ABC):
     def _outcome_of(self, result: RunResult) -> Outcome[Any]:
         child, usage = self.child, result.usage
         match result.status:
-            case Status.INTERRUPTED | Status.SAFE_POINT:
+            case Status.INTERRUPTED | Status.SAFE_POINT | Status.SLEEPING:
                 return Suspended(child, result.interrupts, usage)
             case Status.STEP_LIMIT:
                 return Refused(child, StepLimitReached(self.log.state(child.thread).step), usage)

@@ -42,7 +42,7 @@ class Resumption(_Continuation):
 
     def open(self) -> Journal:
         journal = super().open()
-        if journal.status not in (Status.INTERRUPTED, Status.SAFE_POINT):
+        if journal.status not in (Status.INTERRUPTED, Status.SAFE_POINT, Status.SLEEPING):
             message = f"Thread {journal.name!r} is {journal.status}, not suspended."
             raise InvalidResume(f"{message} Nothing was stored.", thread=journal.name)
         return journal

@@ -1,10 +1,13 @@
 """`eventgraph inbox`."""
 
+from collections.abc import Sequence
+
 import click
 
+from eventgraph import Interrupt, ThreadInfo
 from eventgraph.cli import options, output
 from eventgraph.cli.logs import open_to_read
-from eventgraph.cli.views import ago, asker, question
+from eventgraph.cli.views import ago, asker, deadline, question
 from eventgraph.debug.text import record_data
 
 
@@ -21,10 +24,13 @@ def command(limit: int | None, db: str, as_json: bool) -> None:
         for info, waiting in found:
             output.json_line({"thread": info.thread, "graph": info.graph, **record_data(waiting)})
     elif found:
-        rows = (
-            (info.thread, waiting.id, ago(info.updated), asker(waiting), question(waiting))
-            for info, waiting in found
-        )
-        output.table(rows, header=("thread", "id", "since", "node", "question"))
+        timed = any(waiting.deadline for _, waiting in found)
+        header = "thread", "id", "since", *(["until"] if timed else []), "node", "question"
+        output.table((_row(*pair, timed=timed) for pair in found), header=header)
     else:
         output.remark("No open questions.")
+
+
+def _row(info: ThreadInfo, waiting: Interrupt, *, timed: bool) -> Sequence[str | output.Cell]:
+    until = [deadline(waiting.deadline)] if timed else []
+    return info.thread, waiting.id, ago(info.updated), *until, asker(waiting), question(waiting)

@@ -2,10 +2,10 @@
 
 import click
 
-from eventgraph.cli import options, output
+from eventgraph.cli import options
 from eventgraph.cli.hints import say_how_to_go_on
 from eventgraph.cli.logs import open_to_read
-from eventgraph.cli.views import print_state
+from eventgraph.cli.views import print_fault, print_state
 
 
 @click.command("show")
@@ -23,7 +23,6 @@ def command(thread: str, at: int | str | None, db: str, as_json: bool) -> None:
     print_state(state, as_json=as_json)
     if as_json:
         return
-    if fault := state.error:
-        output.block(fault.traceback.rstrip() or f"{fault.type}: {fault.message}")
+    print_fault(state)
     if at is None:
         say_how_to_go_on(state, db=db)

@@ -8,10 +8,10 @@ import click
 from eventgraph import Status, ThreadInfo
 from eventgraph.cli import options, output
 from eventgraph.cli.logs import open_to_read
-from eventgraph.cli.views import ago, status_cell
+from eventgraph.cli.views import ago, deadline, status_cell
 from eventgraph.debug.text import record_data
 
-_HEADER = ("thread", "status", "graph", "step", "updated", "origin")
+_HEADER = ("thread", "status", "graph", "step", "updated")
 
 
 @click.command("threads")
@@ -41,12 +41,15 @@ def command(
     if as_json:
         output.json_lines(map(record_data, found))
     elif found:
-        output.table(map(_row, found), header=_HEADER)
+        timed = any(info.deadline for info in found)
+        header = *_HEADER, *(["until"] if timed else []), "origin"
+        output.table((_row(info, timed=timed) for info in found), header=header)
     else:
         output.remark("No threads.")
 
 
-def _row(info: ThreadInfo) -> Sequence[str | output.Cell]:
+def _row(info: ThreadInfo, *, timed: bool) -> Sequence[str | output.Cell]:
     status = status_cell(info.status)
     origin = f"child of {info.delegated_by}" if info.delegated_by else info.forked_from or ""
-    return info.thread, status, info.graph, str(info.step), ago(info.updated), origin
+    until = [deadline(info.deadline)] if timed else []
+    return info.thread, status, info.graph, str(info.step), ago(info.updated), *until, origin

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from eventgraph.core import events as ev
 from eventgraph.core.codec.outside import plain
 from eventgraph.core.codec.wire import Wire
-from eventgraph.core.state import Task, effect_slot
+from eventgraph.core.state import Question, Task, effect_slot
 from eventgraph.core.status import Status
 from eventgraph.debug.replaying.faults import rebuild
 from eventgraph.debug.replaying.matching import Differs, failing, mismatch, twin
@@ -25,10 +25,11 @@ class Prompter:
         self._task, self._take, self._concurrent = task, take, concurrent
         self._keys = dict.fromkeys(effect.key for effect in task.effects.values())
         self._reached: set[str] = set()
+        self.blank_task = self._blank()
         self.differs: Differs | None = None
         """The first departure. It is not raised, since the node might catch it."""
 
-    def blank_task(self) -> Task:
+    def _blank(self) -> Task:
         """The task for the engine to see.
 
         No effect has a result, so each comes to `intercept`. Every answer is unbound, so the
@@ -61,8 +62,18 @@ class Prompter:
         yield
 
     def hear(self, event: ev.Event) -> None:
-        if not isinstance(event, ev.Asked | ev.Reworded):
-            return
+        if isinstance(event, ev.Slept):
+            self._hear_sleep(event.slot)
+        elif isinstance(event, ev.Asked | ev.Reworded):
+            self._hear_question(event)
+
+    def _hear_sleep(self, slot: str) -> None:
+        """Every sleep is over at once, but for the one that the log ends in."""
+        pending = self._take.asked
+        is_over = not (pending and pending.slot == slot)
+        self.blank_task.questions[slot] = Question(0, None, None, answered=is_over)
+
+    def _hear_question(self, event: ev.Asked | ev.Reworded) -> None:
         self._reached.add(event.slot)
         recorded, pending = self._task.questions.get(event.slot), self._take.asked
         if recorded is None:
@@ -83,6 +94,8 @@ class Prompter:
                 raise Differs(kind, f"it no longer makes {what}.", plain(shown))
             if question := questions.get(slot):
                 raise Differs("question", "it no longer asks this.", plain(question.value))
+        if isinstance(self._take.asked, ev.Slept):
+            raise Differs("question", "it no longer sleeps where the log ends.")
 
     def _slot_of(self, call: EffectCall) -> str | None:
         """The recorded effect that this call is. If there is none, that is noted."""

@@ -142,7 +142,7 @@ class _Follower:
         if isinstance(event, ev.TaskRetried) and task:
             take.keep_retried(End(event, *circumstances), task)
         take.follow(event)
-        if isinstance(event, ev.TaskCompleted | ev.TaskFailed | ev.Asked):
+        if isinstance(event, ev.TaskCompleted | ev.TaskFailed | ev.Asked | ev.Slept):
             take.end = End(event, *circumstances)
         elif isinstance(event, ev.SubgraphEntered):
             self._hosts[self._thread.position + 1] = scope, key

@@ -59,7 +59,7 @@ class Stage:
         assert isinstance(function, Function)
         if self._wrap:
             function = replace(function, call=self._wrap(function.call))
-        task = prompter.blank_task()
+        task = prompter.blank_task
         frame = Frame(reader.program.topology, received, step, tasks={node: task})
         frame.send_tasks = {} if send is None else {send: task}
         thread = Thread(frames={TOP: frame}, seed=end.seed)

@@ -13,7 +13,7 @@ from eventgraph.core.state import Task, effect_slot
 class End:
     """How an attempt ended, and the circumstances that it ran in."""
 
-    event: ev.TaskCompleted | ev.TaskFailed | ev.TaskRetried | ev.Asked
+    event: ev.TaskCompleted | ev.TaskFailed | ev.TaskRetried | ev.Asked | ev.Slept
     channels: Channels
     thread: str
     seed: str
@@ -42,9 +42,10 @@ class Take:
         return event.error if isinstance(event, ev.TaskFailed | ev.TaskRetried) else None
 
     @property
-    def asked(self) -> ev.Asked | None:
+    def asked(self) -> ev.Asked | ev.Slept | None:
+        """The question or the sleep that it ended on."""
         event = self.end and self.end.event
-        return event if isinstance(event, ev.Asked) else None
+        return event if isinstance(event, ev.Asked | ev.Slept) else None
 
     def keep_retried(self, end: End, task: Task) -> None:
         """Copies are kept, since the fold and `follow` go on changing the originals."""

@@ -1,0 +1,224 @@
+"""`Worker`: runs whatever is due in a log."""
+
+import logging
+import threading
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import Unpack
+
+from eventgraph.core.errors import CorruptLog, InvalidArgument, StorageError
+from eventgraph.core.events import Released
+from eventgraph.core.status import Status
+from eventgraph.engine.options import RunOptions, check_count
+from eventgraph.engine.sync import Engine
+from eventgraph.engine.unattended.backlog import SWEEP_S, Backlog
+from eventgraph.engine.unattended.job import CRASHES_IN_COMPANY, Job, Untaken
+from eventgraph.engine.workers import Workers
+from eventgraph.log.listing import restore_summaries
+from eventgraph.log.store import Listing
+
+DEFAULT_CONCURRENCY = 16
+DEFAULT_MAX_CRASHES = 5
+
+_NEWS_S = 0.02
+"""The least time between two looks at a log that others keep writing."""
+_BACKOFF_S_MIN, _BACKOFF_S_MAX = 0.1, 5.0
+
+logger = logging.getLogger("eventgraph.worker")
+
+
+class Worker:
+    """Runs the threads of these engines' graphs that are submitted, crashed, answered or awake.
+
+    It runs up to `concurrency` at once, each with `options`, and marks one as failed after
+    `max_crashes` in a row. Any number of workers may share a log. What it does goes to the
+    logger "eventgraph.worker".
+    """
+
+    def __init__(
+        self,
+        *engines: Engine,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        max_crashes: int = DEFAULT_MAX_CRASHES,
+        **options: Unpack[RunOptions],
+    ) -> None:
+        check_count("concurrency", concurrency, least=1)
+        check_count("max_crashes", max_crashes, least=CRASHES_IN_COMPANY + 1)
+        for name in options.keys() & {"control", "park", "link"}:
+            raise InvalidArgument(f"A worker sets `{name}` itself. To end its runs, call `stop`.")
+        self._engines = _by_graph(engines)
+        engines[0]._options(options)  # Raises now what every run would.
+        self._concurrency, self._max_crashes, self._options = concurrency, max_crashes, options
+        self._threads = engines[0]._threads
+        self._backlog = Backlog(self._threads.store, self._engines)
+        self._jobs: dict[str, Job] = {}
+        self._suspects: dict[str, Listing] = {}
+        self._news: SimpleQueue[Job | None] = SimpleQueue()
+        """A job that has ended, or None for any other reason to look again."""
+        self._backoff_s = self._retry_at = 0.0
+        self._is_stopping = False
+        self._running = threading.Lock()
+
+    def run(self, *, drain: bool = False) -> None:
+        """Work until `stop` or, with `drain`, until nothing is due or running here."""
+        if not self._running.acquire(blocking=False):
+            raise InvalidArgument("This worker is running already. Raise its `concurrency`.")
+        pool, ended = Workers(), threading.Event()
+        try:
+            restore_summaries(self._threads)
+            pool.submit(partial(self._watch, ended))
+            while not self._is_stopping:
+                if drain and not self._jobs:
+                    self._backlog.sweep_next()
+                alarm = self._fill(pool)
+                if drain and not (self._jobs or self._backoff_s):
+                    break
+                self._hear(alarm)
+        finally:
+            ended.set()
+            self._wind_down()
+            pool.close()
+            self._running.release()
+
+    def stop(self) -> None:
+        """Have `run` return, once each thread is at a safe point, where any worker continues it.
+
+        It is permanent, and callable from any OS thread or a signal handler.
+        """
+        self._is_stopping = True
+        self._news.put(None)
+
+    def _watch(self, ended: threading.Event) -> None:
+        seen: object = None
+        while not ended.wait(_NEWS_S):
+            try:
+                version = self._threads.store.wait(seen, SWEEP_S)
+            except StorageError:
+                ended.wait(SWEEP_S)  # The next sweep meets it too, and says so.
+            else:
+                if version != seen:
+                    seen = version
+                    self._news.put(None)
+
+    def _fill(self, pool: Workers) -> float:
+        """Start jobs while there is room. Gives the time at which to try again."""
+        if monotonic() < self._retry_at:
+            return self._retry_at
+        try:
+            while self._has_room():
+                if self._suspects:
+                    self._start(pool, self._suspects.pop(next(iter(self._suspects))), alone=True)
+                elif listing := self._backlog.take(self._jobs):
+                    self._start(pool, listing, alone=False)
+                else:
+                    if not self._jobs:
+                        self._note_recovery()
+                    return self._backlog.alarm
+        except CorruptLog:
+            raise
+        except StorageError as error:
+            self._note_outage(error)
+            return self._retry_at
+        return monotonic() + SWEEP_S
+
+    def _has_room(self) -> bool:
+        jobs = self._jobs.values()
+        if self._suspects or any(job.needs_solitude for job in jobs):
+            return not jobs
+        return len(jobs) < self._concurrency
+
+    def _start(self, pool: Workers, listing: Listing, *, alone: bool) -> None:
+        job = Job(self._engines[listing.summary.graph], listing, alone=alone)
+
+        def perform() -> None:
+            job.perform(self._options, self._max_crashes)
+            self._news.put(job)
+
+        pool.submit(perform)
+        self._jobs[job.thread] = job
+
+    def _hear(self, alarm: float) -> None:
+        """Wait for news, until `alarm` at most, and take in all that there is."""
+        with suppress(Empty):
+            news = self._news.get(timeout=max(alarm - monotonic(), 0))
+            self._backlog.note_change()
+            while True:
+                if news and self._jobs.pop(news.thread, None):
+                    self._settle(news)
+                news = self._news.get_nowait()
+
+    def _settle(self, job: Job) -> None:
+        end, error = job.end, job.error
+        if isinstance(end, Released):
+            self._note_recovery()
+            _report(job.thread, end)
+        elif end is Untaken.GONE:
+            self._backlog.note_rival()
+        elif end is Untaken.SUSPECT:
+            _say(logging.WARNING, job.thread, Status.CRASHED, "crashed again, so it will run alone")
+            self._suspects[job.thread] = job.listing
+            self._request_safe_points()
+        elif isinstance(error, StorageError) and not isinstance(error, CorruptLog):
+            self._note_outage(error)
+        else:
+            self._backlog.pass_over(job.listing)
+            _say(logging.ERROR, job.thread, None, f"passed over: {type(error).__name__}: {error}")
+
+    def _note_outage(self, error: StorageError) -> None:
+        if monotonic() < self._retry_at:
+            return
+        if not self._backoff_s:
+            logger.warning("The log is unavailable. Trying until it is back. %s", error)
+        self._backoff_s = min(max(2 * self._backoff_s, _BACKOFF_S_MIN), _BACKOFF_S_MAX)
+        self._retry_at = monotonic() + self._backoff_s
+        self._backlog.sweep_next()
+
+    def _note_recovery(self) -> None:
+        if self._backoff_s:
+            logger.warning("The log is back.")
+            self._backoff_s = 0.0
+
+    def _request_safe_points(self) -> None:
+        for job in self._jobs.values():
+            job.control.request_safe_point()
+
+    def _wind_down(self) -> None:
+        self._request_safe_points()
+        while self._jobs:
+            self._hear(monotonic() + SWEEP_S)
+
+    def __repr__(self) -> str:
+        return f"<Worker of {', '.join(map(repr, self._engines))}>"
+
+
+def _by_graph(engines: tuple[Engine, ...]) -> dict[str, Engine]:
+    if not engines or not all(isinstance(engine, Engine) for engine in engines):
+        raise InvalidArgument(
+            "A worker takes an `Engine` for each graph, as in Worker(Engine(graph, log)). "
+            "That runs async nodes too."
+        )
+    if any(engine.log is not engines[0].log for engine in engines):
+        raise InvalidArgument("A worker's engines share one log. Give them all the same `Log`.")
+    name, count = Counter(engine.graph.name for engine in engines).most_common(1)[0]
+    if count > 1:
+        raise InvalidArgument(
+            f"{count} of the graphs are named {name!r}, and a worker finds a thread's graph by "
+            "its name. Give each its own, with Graph(..., name=...)."
+        )
+    return {engine.graph.name: engine for engine in engines}
+
+
+def _report(thread: str, end: Released) -> None:
+    if fault := end.error:
+        where = f" in {end.node!r}" if end.node else ""
+        _say(logging.ERROR, thread, end.status, f"failed{where}: {fault.type}: {fault.message}")
+    else:
+        _say(logging.INFO, thread, end.status, end.status.value)
+
+
+def _say(level: int, thread: str, status: Status | None, text: str) -> None:
+    facts = {"eventgraph_thread": thread, "eventgraph_status": status}
+    logger.log(level, "Thread %r: %s", thread, text, extra=facts)

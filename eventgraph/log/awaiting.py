@@ -1,0 +1,61 @@
+"""Waiting until a thread needs no more of a worker."""
+
+import time
+from datetime import timedelta
+from math import inf
+
+from eventgraph.core.due import due_us
+from eventgraph.core.errors import WaitTimeout
+from eventgraph.core.status import Status
+from eventgraph.log.clock import now_us, to_seconds
+from eventgraph.log.journal import Journal
+from eventgraph.log.threads import Threads
+
+_PAUSE_S_MIN, _PAUSE_S_MAX = 0.002, 0.1
+
+
+class Vigil:
+    """`look`, and sleep for `next_pause` until that gives the thread.
+
+    A look reads one summary. That costs less than hearing of every commit to a busy log.
+    """
+
+    def __init__(self, threads: Threads, name: str, timeout: float | timedelta | None) -> None:
+        self._threads, self._name = threads, name
+        self._timeout = inf if timeout is None else to_seconds("timeout", timeout)
+        self._began = time.monotonic()
+
+    def block(self) -> Journal:
+        while (journal := self.look()) is None:
+            time.sleep(self.next_pause())
+        return journal
+
+    def look(self) -> Journal | None:
+        """The thread, only to be read, if it has ended or waits for a person."""
+        threads = self._threads
+        lineage = threads.lineage(self._name)
+        summary = threads.store.summary(lineage.row.id)
+        if summary and _goes_on(summary.status, summary.due_us):
+            return None
+        replayed, status = threads.load(lineage)
+        if _goes_on(status, due_us(replayed.thread)):
+            return None
+        return threads.journal(self._name, lineage.row.id, replayed)
+
+    def next_pause(self) -> float:
+        """Raises `WaitTimeout` once the time is up."""
+        waited = time.monotonic() - self._began
+        if waited < self._timeout:
+            return min(max(waited / 10, _PAUSE_S_MIN), _PAUSE_S_MAX, self._timeout - waited)
+        _, status = self._threads.load(self._threads.lineage(self._name))
+        advice = "Wait again" if status is Status.RUNNING else "See that a worker runs its graph"
+        raise WaitTimeout(
+            f"Thread {self._name!r} is still {status} after {self._timeout:g} s. {advice}.",
+            thread=self._name,
+            status=status,
+        )
+
+
+def _goes_on(status: str, due: int | None) -> bool:
+    """A question that has time left is a person's turn, though it would time out without one."""
+    return due is not None and (status != Status.INTERRUPTED or due <= now_us())
