@@ -106,8 +106,8 @@ class Clerk:
         else:
             command = self._desk.command(verb, info.thread)
             message = (
-                f"GRAPH is where the graph {info.graph} is defined: file.py:name or module:name. "
-                "To run it here, start with --graph GRAPH. Or from a shell:"
+                f"This needs the code of the graph {info.graph}. Start the interface with --graph "
+                "GRAPH, or run the command below. GRAPH is file.py:name or module:name."
             )
             confirm = Confirm(title, message, "copy the command", command=command)
             then = partial(self._app.copy_to_clipboard, command)

@@ -25,8 +25,7 @@ class AnswerForm(Form[ThreadState]):
     AUTO_FOCUS = "#choices"
 
     def __init__(self, desk: Desk, thread: str, question: OpenQuestion, *, runs: bool) -> None:
-        hints = Hint("Enter", "choose"), Hint("Ctrl+S", "send", "submit"), Hint("Tab", "next")
-        super().__init__(f"{thread} > {asker(question)}", *hints)
+        super().__init__(f"{thread} > {asker(question)}")
         self._desk, self._thread, self._question, self._runs = desk, thread, question, runs
         self._suggestions = suggestions(question)
         self._drafts = ["" if s.is_text else as_json(s.value) for s in self._suggestions]
@@ -61,6 +60,9 @@ class AnswerForm(Form[ThreadState]):
         elif self.focused is self._choices:
             self._editor.focus()
 
+    def on_descendant_focus(self) -> None:
+        self._offer_keys()
+
     def on_text_area_changed(self) -> None:
         self._drafts[self._loaded] = self._editor.text
         self.preview()
@@ -69,10 +71,21 @@ class AnswerForm(Form[ThreadState]):
     def _suggestion(self) -> Suggestion:
         return self._suggestions[self._loaded]
 
+    def _offer_keys(self) -> None:
+        send = Hint("Ctrl+S", "send", "submit")
+        if self.focused is self._editor:
+            self.offer(send, Hint("Shift+Tab", "other answers"))
+        elif self._suggestion.is_whole:
+            self.offer(Hint("Enter", "send", "submit"), Hint("j/k", "choose"))
+        else:
+            self.offer(Hint("Enter", "edit"), send, Hint("j/k", "choose"))
+
     def _load_draft(self) -> None:
         self._loaded = self._choices.index
         self._editor.load_text(draft := self._drafts[self._loaded])
         self._editor.disabled = self._suggestion.is_whole
+        self.set_class(self._suggestion.is_whole, "-brief")
+        self._offer_keys()
         if '""' in draft:  # Put the caret in the first blank.
             before = draft[: draft.index('""') + 1].split("\n")
             self._editor.move_cursor((len(before) - 1, len(before[-1])))

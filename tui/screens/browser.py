@@ -229,7 +229,8 @@ class Browser(RowScreen[None]):
 
     def action_help(self) -> None:
         view = partial(show_help, writable=self._clerk is not None)
-        self.app.push_screen(Reader("Help", lambda: str(self._panes.active.id), view))
+        pane = str(self._panes.active.id)
+        self.app.push_screen(Reader("Help", lambda: pane, view, has_values=False))
 
     def _show(self, scene: Scene) -> None:
         mark = self.navigator.choices.mark

@@ -58,8 +58,7 @@ class ForkPoint:
 
 class ForkForm(Form[ThreadState]):
     def __init__(self, desk: Desk, point: ForkPoint) -> None:
-        title = f"Fork {point.place.thread} after step {point.place.step}"
-        super().__init__(title, Hint("Ctrl+S", "fork", "submit"), Hint("Tab", "next"))
+        super().__init__(f"Fork {point.place.thread} after step {point.place.step}")
         self._desk, self._point = desk, point
         self._new_name = Input(point.name, compact=True)
         self._editor = TextArea(_editable(point.values), compact=True)
@@ -73,6 +72,7 @@ class ForkForm(Form[ThreadState]):
             yield Label(line(f"Too long to show, and kept: {', '.join(self._point.omitted)}"))
 
     def on_mount(self) -> None:
+        self.offer(Hint("Ctrl+S", "fork", "submit"), Hint("Tab", "next"))
         self.preview()
 
     def plan(self) -> tuple[str, Callable[[], ThreadState]]:

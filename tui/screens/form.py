@@ -25,9 +25,9 @@ class Form(ModalScreen[T]):
         Binding("ctrl+s", "submit", priority=True),
     ]
 
-    def __init__(self, title: str, *hints: Hint) -> None:
+    def __init__(self, title: str) -> None:
         super().__init__()
-        self._title, self._hints = title, hints
+        self._title, self._footer = title, Footer()
         self._outlook = Static(id="outlook")
         self._writer: Loader[T] = Loader(self, self._written, self._refuse)
 
@@ -43,7 +43,10 @@ class Form(ModalScreen[T]):
             dialog.border_title = line(self._title)
             yield from self.fields()
             yield self._outlook
-            yield Footer(*self._hints, Hint("Esc", "cancel", "cancel"))
+            yield self._footer
+
+    def offer(self, *hints: Hint) -> None:
+        self._footer.show(hints, always=[Hint("Esc", "cancel", "cancel")])
 
     def preview(self) -> None:
         try:

@@ -27,20 +27,27 @@ class Reader(RowScreen[None], ModalScreen[None], Generic[T]):
         *keys.bindings(keys.COPYING),
     ]
 
-    def __init__(self, title: str, read: Callable[[], T], view: Callable[[Sheet, T], None]) -> None:
+    def __init__(
+        self,
+        title: str,
+        read: Callable[[], T],
+        view: Callable[[Sheet, T], None],
+        *,
+        has_values: bool = True,
+    ) -> None:
         super().__init__()
-        self._read, self._view = read, view
+        self._read, self._view, self._has_values = read, view, has_values
         self._page = Document()
         self._page.border_title = title
 
     def compose(self) -> ComposeResult:
         yield self._page
-        yield Footer(
-            Hint("Esc", "back", "dismiss"),
-            Hint("j/k", "move"),
+        of_values = [
             Hint("Enter", "unfold"),
-            *(Hint(key.shown, key.hint, key.action) for key in keys.COPYING),
-        )
+            *(Hint(k.shown, k.hint, k.action) for k in keys.COPYING),
+        ]
+        moves = Hint("Esc", "back", "dismiss"), Hint("j/k", "move"), Hint("PgDn", "more")
+        yield Footer(*moves, *of_values * self._has_values)
 
     def on_mount(self) -> None:
         self._page.fill(lambda sheet: sheet.note("Reading…"))

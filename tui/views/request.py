@@ -57,7 +57,7 @@ def show_exchange(sheet: Sheet, exchange: Exchange) -> None:
         _show_finding(sheet, finding)
     request = finding.request if finding and finding.request else call.request
     data = value_data(request)
-    title = request.model or "Request"
+    title = f"Request to {request.model}" if request.model else "Request"
     extent = f"{counted(len(request.messages), 'message')}, {counted(len(request.tools), 'tool')}"
     sheet.heading(title, right=(extent, FAINT), value=data)
     settings = {k: v for k, v in value_data(request.settings).items() if v is not None}

@@ -1,5 +1,6 @@
 """The steps around the cursor, with the cursor's own unfolded into its events if wanted."""
 
+import re
 from functools import lru_cache
 from itertools import islice
 
@@ -29,6 +30,7 @@ from eventgraph.tui.views.event import describe
 _EVENTS_NEARBY_MAX = 20_000  # So that a thread of very wide steps opens at once, too.
 _DAMAGED = "DAMAGED", BAD
 _TOOL = "tool:"  # What the key of a tool call's effect begins with.
+_AGENT_TOOLS = re.compile(r"tools, tool( x\d+)?")  # A dispatcher, and a Send for each call.
 _CALLER_DID = {"input": "input", "updated": "edit", "forked": "fork", "abandoned": "abandoned"}
 
 
@@ -58,9 +60,7 @@ def _step(step: StepRecord, word: Part | None, digits: int, width: int, is_futur
     did = [each for kind, each in _CALLER_DID.items() if kind in step.kinds]
     nodes = names(task.path[0][0] for task in step.tasks if len(task.path) == 1)
     tools = dict.fromkeys(key.removeprefix(_TOOL) for key in step.effects if key.startswith(_TOOL))
-    if tools and nodes.startswith(
-        "tools, tool"
-    ):  # An agent's dispatcher, and a Send for each call.
+    if _AGENT_TOOLS.fullmatch(nodes):
         nodes = "tools"
     number = f"{step.number:>{digits}}" if step.committed or nodes else " " * digits
     title = line(

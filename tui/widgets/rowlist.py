@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from textual import events
 from textual.binding import BindingType
-from textual.content import Content
+from textual.content import Content, Span
 from textual.geometry import Size
 from textual.message import Message
 from textual.scroll_view import ScrollView
@@ -21,7 +21,19 @@ from eventgraph.tui.text import KEY, line
 
 _MARGIN_ROWS = 3
 _STRIPS_KEPT = 1000
+_BLANK = Content()
 _HIT = "$background on $warning"
+
+
+class _Look(NamedTuple):
+    """All that decides how a line is drawn."""
+
+    text: str
+    spans: tuple[Span, ...]
+    is_selected: bool
+    style: Style
+    width: int
+    highlighted: str
 
 
 class RowList(ScrollView, can_focus=True, inherit_bindings=False):
@@ -53,7 +65,8 @@ class RowList(ScrollView, can_focus=True, inherit_bindings=False):
         self.index = 0
         self.highlighted = ""
         """The text to pick out, in any case."""
-        self._strips: dict[tuple[object, ...], Strip] = {}
+        self._strips: dict[_Look, Strip] = {}
+        self._drawn: dict[int, _Look] = {}
         self.auto_links = False
 
     @property
@@ -84,18 +97,16 @@ class RowList(ScrollView, can_focus=True, inherit_bindings=False):
             margin = min(_MARGIN_ROWS, (height - 1) // 2)
             top = max(min(top, self.index - margin), self.index + margin + 1 - height)
         self.scroll_target_y = self.scroll_y = max(min(top, len(self.rows) - height), 0)
-        self.refresh()
+        for y in range(height):  # Painting is most of what a key costs.
+            if self._look(y) != self._drawn.get(y):
+                self.refresh_line(self.scroll_offset.y + y)
 
     def render_line(self, y: int) -> Strip:
-        index = self.scroll_offset.y + y
-        text = self.rows[index].text if index < len(self.rows) else Content()
-        is_selected = index == self.index and bool(self.rows) and self.shows_selection
-        style = self.get_visual_style("row-list--selected") if is_selected else self.visual_style
-        look = text.plain, *text.spans, is_selected, style, self.size.width, self.highlighted
+        self._drawn[y] = look = self._look(y)
         if look not in self._strips:
             if len(self._strips) > _STRIPS_KEPT:
                 self._strips.clear()
-            self._strips[look] = self._strip(line(("▌" if is_selected else " ", KEY), text), style)
+            self._strips[look] = self._strip(look)
         return self._strips[look]
 
     @property
@@ -138,9 +149,18 @@ class RowList(ScrollView, can_focus=True, inherit_bindings=False):
         self.select(self.index)
         self.post_message(self.Resized())
 
-    def _strip(self, text: Content, style: Style) -> Strip:
-        if self.highlighted:
-            pattern = re.compile(re.escape(self.highlighted), re.IGNORECASE)
+    def _look(self, y: int) -> _Look:
+        index = self.scroll_offset.y + y
+        text = self.rows[index].text if index < len(self.rows) else _BLANK
+        is_selected = index == self.index and bool(self.rows) and self.shows_selection
+        style = self.get_visual_style("row-list--selected") if is_selected else self.visual_style
+        spans = tuple(text.spans)
+        return _Look(text.plain, spans, is_selected, style, self.size.width, self.highlighted)
+
+    def _strip(self, look: _Look) -> Strip:
+        text = line(("▌" if look.is_selected else " ", KEY), Content(look.text, list(look.spans)))
+        if look.highlighted:
+            pattern = re.compile(re.escape(look.highlighted), re.IGNORECASE)
             text = text.highlight_regex(pattern, style=_HIT)
-        width = self.size.width
-        return Visual.to_strips(self, text.truncate(width), width, 1, style, pad=True)[0]
+        text = text.truncate(look.width)
+        return Visual.to_strips(self, text, look.width, 1, look.style, pad=True)[0]

@@ -44,6 +44,7 @@ class Threads(RowList):
         self._landing: int | None = None
         """The row to land on once the page is read."""
         self._loader = Loader(self, self._arrived, self._failed)
+        self._titles = "Threads", ""
         self.border_title = "Threads"
 
     def reload(self) -> None:
@@ -59,7 +60,7 @@ class Threads(RowList):
     def point_at(self, thread: str) -> None:
         """Select this thread, now or as soon as it is listed."""
         self._open, self._landing = thread, None
-        self._lay_out(reveal=True)
+        self.show(self.rows, select=(thread,))
 
     def rewind(self) -> None:
         """Back to the newest threads, unfiltered, with the same one open."""
@@ -130,9 +131,11 @@ class Threads(RowList):
         if self._listing is None:
             return
         (threads, newer, older), typed = self._listing.page, self.wanted.typed
-        self.border_title = f"Threads ({self._listing.total:,})"
         found = counted(len(threads), "match", "matches") if typed and not (newer or older) else ""
-        self.border_subtitle = line(f"/{typed}  {found}".rstrip() if typed else "")
+        titles = f"Threads ({self._listing.total:,})", f"/{typed}  {found}".rstrip() * bool(typed)
+        if titles != self._titles:  # To set one repaints the whole pane.
+            self._titles = titles
+            self.border_title, self.border_subtitle = map(line, titles)
         if not threads:
             self._say("No thread matches. Esc clears the filter." if typed else _NO_THREADS, FAINT)
             return
