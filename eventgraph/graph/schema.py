@@ -10,7 +10,8 @@ from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from msgspec import UNSET, Struct
 
-from eventgraph.core.codec.declared import is_typed_dict, shape_of, typed_dict_fields
+from eventgraph.core.codec.declared import shape_of
+from eventgraph.core.codec.hints import is_typed_dict, typed_dict_fields
 from eventgraph.core.codec.outside import admit
 from eventgraph.core.codec.records import FieldsShape, RecordShape
 from eventgraph.core.codec.shapes import (

@@ -8,7 +8,7 @@ from typing import Any, get_type_hints
 import msgspec
 
 from eventgraph.agents.tools.jsontypes import from_json, object_schema
-from eventgraph.core.codec.declared import is_typed_dict, typed_dict_fields
+from eventgraph.core.codec.hints import is_typed_dict, typed_dict_fields
 
 
 class Unfit(Exception):

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from functools import cached_property
-from typing import Any, Union, get_type_hints
+from typing import Any, Union
 
 import msgspec
 
+from eventgraph.core.codec.hints import hints_of
 from eventgraph.core.codec.wire import Mismatch
 
 
@@ -30,8 +31,7 @@ class RecordClass:
         return {name: name not in self.cls._field_defaults for name in self.cls._fields}
 
     def hints(self) -> Mapping[str, Any]:
-        names = {self.cls.__name__: self.cls}
-        return get_type_hints(self.cls, localns=names, include_extras=True)
+        return hints_of(self.cls)
 
     def parts(self, value: Any, names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(value, name) for name in names}
@@ -85,11 +85,16 @@ class _Struct(RecordClass):
         self.frozen = config.frozen
         if config.tag is not None:
             self.constants = {config.tag_field: config.tag}
-        fields = msgspec.structs.fields(cls) if config.omit_defaults else ()
-        self._omitted = {field.name: field.default for field in fields}
+        # `msgspec.structs.fields` fails on a class that names itself from inside a function.
+        last_first = reversed(cls.__struct_fields__), reversed(cls.__struct_defaults__)
+        self._defaults = dict(zip(*last_first, strict=False))
+        self._omitted = self._defaults if config.omit_defaults else {}
 
     def fields(self) -> Mapping[str, bool]:
-        return {field.name: field.required for field in msgspec.structs.fields(self.cls)}
+        return {
+            name: self._defaults.get(name, msgspec.NODEFAULT) is msgspec.NODEFAULT
+            for name in self.cls.__struct_fields__
+        }
 
     def parts(self, value: Any, names: Iterable[str]) -> dict[str, Any]:
         parts = super().parts(value, names)

@@ -1,6 +1,6 @@
 """Compile a declared type into its shape."""
 
-from collections import abc
+from collections import Counter, abc, defaultdict
 from collections.abc import Callable
 from enum import Enum
 from functools import lru_cache, partial
@@ -9,22 +9,29 @@ from types import NoneType, UnionType
 from typing import (
     Annotated,
     Any,
+    ForwardRef,
     Literal,
     NamedTuple,
-    TypeVar,
     Union,
     get_args,
     get_origin,
-    get_type_hints,
 )
 
 import msgspec
 
-from eventgraph.core.codec.classes import RecordClass, record_class
+from eventgraph.core.codec.classes import record_class
+from eventgraph.core.codec.hints import (
+    is_typed_dict,
+    qualifier,
+    specialised,
+    substitute,
+    typed_dict_fields,
+)
 from eventgraph.core.codec.records import EnumShape, FieldsShape, RecordShape, TextShape
 from eventgraph.core.codec.scalars import BY_TYPE
 from eventgraph.core.codec.shapes import (
     ANY,
+    AnyShape,
     CollectionShape,
     DictShape,
     GuardedShape,
@@ -35,10 +42,16 @@ from eventgraph.core.codec.shapes import (
     TupleShape,
     UnionShape,
 )
+from eventgraph.core.codec.wire import Mismatch, Wire
 from eventgraph.core.errors import InvalidGraph
 
-Bindings = dict[Any, Any]
-"""What each type variable of a generic class stands for."""
+_PATHS = [kind for kind in BY_TYPE if issubclass(kind, PurePath)]
+_LISTS = (list, abc.MutableSequence)
+_DICTS = (dict, abc.Mapping, abc.MutableMapping)
+_ABSTRACT = (abc.Sequence, abc.Set, abc.MutableSet, abc.Iterable, abc.Collection)
+_CONTAINERS = (*_LISTS, *_DICTS, *_ABSTRACT, tuple, set, frozenset)
+_SELF_NESTING_MAX = 12
+"""Of one generic class within itself, as in `Box[Box[int]]`."""
 
 
 class Accepting(NamedTuple):
@@ -48,88 +61,59 @@ class Accepting(NamedTuple):
 
 
 def shape_of(declared: Any) -> Shape:
-    """The shape of a type annotation. Raises `InvalidGraph` if a name in it cannot be resolved."""
+    """The shape of a type annotation. Raises `InvalidGraph` if it cannot be resolved."""
     if declared is Any:
         return ANY
+    if isinstance(declared, str):
+        raise InvalidGraph(f"The type {declared!r} is text. Give the type itself, without quotes.")
     try:
         hash(declared)
     except TypeError:
-        return _Compiler().shape(declared, {})
+        return _Compiler().shape(declared)
     return _cached_shape(declared, repr(declared))
 
 
 @lru_cache(maxsize=1024)
 def _cached_shape(declared: Any, _spelling: str) -> Shape:
     # `A | B` equals `B | A`, but the order decides how their values are stored.
-    return _Compiler().shape(declared, {})
-
-
-def is_typed_dict(cls: object) -> bool:
-    """Unlike `typing.is_typeddict`, this also knows the one from typing_extensions."""
-    return isinstance(cls, type) and issubclass(cls, dict) and hasattr(cls, "__required_keys__")
-
-
-def typed_dict_fields(cls: Any) -> dict[str, tuple[Any, bool]]:
-    """Each key's type, less `Required` and its kin, and whether the key is required."""
-    names = {cls.__name__: cls}
-    hints = _resolved(cls, partial(get_type_hints, cls, localns=names, include_extras=True))
-    fields = {}
-    for name, hint in hints.items():
-        required = name in cls.__required_keys__
-        while (qualifier := _qualifier(hint)) is not None:
-            required = {"Required": True, "NotRequired": False}.get(qualifier, required)
-            hint = get_args(hint)[0]
-        fields[name] = hint, required
-    return fields
-
-
-def _qualifier(hint: Any) -> str | None:
-    name = getattr(get_origin(hint), "_name", None)
-    return name if name in ("Required", "NotRequired", "ReadOnly", "Final") else None
-
-
-def _resolved(cls: type, read: Callable[[], Any]) -> Any:
-    try:
-        return read()
-    except NameError as error:
-        raise InvalidGraph(
-            f"The annotations of {cls.__name__} cannot be resolved: {error}. "
-            "Define or import that name at the top level of the module."
-        ) from error
+    return _Compiler().shape(declared)
 
 
 class _Compiler:
     def __init__(self) -> None:
-        self._named: dict[tuple[Any, str], Shape] = {}
+        self._named: defaultdict[str, list[tuple[object, Shape]]] = defaultdict(list)
+        """The classes and aliases met so far, by spelling. Not every one can be hashed."""
+        self._open: Counter[Any] = Counter()
 
-    def shape(self, declared: Any, bindings: Bindings) -> Shape:
+    def shape(self, declared: Any) -> Shape:
         origin, arguments = get_origin(declared) or declared, get_args(declared)
-        if isinstance(declared, TypeVar):
-            return bindings.get(declared, ANY)  # type: ignore[no-any-return]
         if origin is Annotated:
-            return self._annotated(arguments[0], arguments[1:], bindings)
+            return self._annotated(arguments[0], arguments[1:])
         if origin is Literal:
             return _literal(*arguments)
         if origin is Union or origin is UnionType:
-            members = [a for a in arguments if a is not msgspec.UnsetType]
-            return UnionShape([self.shape(member, bindings) for member in members])
+            return UnionShape([self.shape(a) for a in arguments if a is not msgspec.UnsetType])
         if hasattr(declared, "__supertype__"):  # A NewType.
-            return self.shape(declared.__supertype__, bindings)
-        if _qualifier(declared):
-            return self.shape(arguments[0], bindings)
-        inner = [self.shape(argument, bindings) for argument in arguments if argument is not ...]
+            return self.shape(declared.__supertype__)
+        if qualifier(declared):
+            return self.shape(arguments[0])
         if type(origin).__name__ == "TypeAliasType":
-            return self._alias(origin, inner)
+            return self._once(declared, self._alias)
         if declared is None or declared is NoneType:
             return ScalarShape(NoneType)
+        if isinstance(declared, str | ForwardRef):
+            return _Quoted(declared if isinstance(declared, str) else declared.__forward_arg__)
         if declared is Any or not isinstance(origin, type):
             return ANY
-        if origin is tuple and arguments and arguments[-1] is not ...:
+        if origin not in _CONTAINERS:
+            return self._once(declared, self._class)
+        inner = [self.shape(argument) for argument in arguments if argument is not ...]
+        if origin is tuple and hasattr(declared, "__args__") and ... not in arguments:
             return TupleShape(inner)
-        return _container(origin, inner) or self._class(origin, inner)
+        return _container(origin, inner)
 
-    def _annotated(self, base: Any, notes: tuple[Any, ...], bindings: Bindings) -> Shape:
-        shape = self.shape(base, bindings)
+    def _annotated(self, base: Any, notes: tuple[Any, ...]) -> Shape:
+        shape = self.shape(base)
         for note in notes:
             if isinstance(note, Accepting):
                 shape = GuardedShape(shape, note.convert)
@@ -139,68 +123,89 @@ class _Compiler:
                     shape = GuardedShape(shape, partial(_constrained, Annotated[kind, note]))
         return shape
 
-    def _alias(self, alias: Any, arguments: list[Shape]) -> Shape:
-        key = alias, repr([argument.name for argument in arguments])
-        if key not in self._named:
-            # A guard that does nothing gives an alias that refers to itself something to hold.
-            self._named[key] = placeholder = GuardedShape(ANY, lambda value: value)
-            placeholder.name = alias.__name__
-            bindings = dict(zip(alias.__type_params__, arguments, strict=False))
-            self._named[key] = placeholder.inner = self.shape(alias.__value__, bindings)
-        return self._named[key]
+    def _once(self, declared: Any, build: Callable[[Any, Any], Shape]) -> Shape:
+        for known, shape in reversed(self._named[repr(declared)]):
+            if known == declared:
+                return shape
+        origin = get_origin(declared) or declared
+        if self._open[origin] == _SELF_NESTING_MAX:
+            raise InvalidGraph(
+                f"{origin.__name__} holds itself with ever new type arguments, so its type has no "
+                "end. Give the inner one the same arguments, or Any."
+            )
+        self._open[origin] += 1
+        shape = self._remember(declared, build(declared, origin))
+        self._open[origin] -= 1
+        return shape
 
-    def _class(self, cls: type, arguments: list[Shape]) -> Shape:
-        key = cls, repr([argument.name for argument in arguments])
-        if key in self._named:
-            return self._named[key]
+    def _remember(self, declared: Any, shape: Shape) -> Shape:
+        self._named[repr(declared)].append((declared, shape))
+        return shape
+
+    def _alias(self, declared: Any, alias: Any) -> Shape:
+        # A guard that does nothing gives an alias that refers to itself something to hold.
+        placeholder = GuardedShape(ANY, lambda value: value)
+        placeholder.name = alias.__name__
+        self._remember(declared, placeholder)
+        meaning = substitute(alias.__value__, alias.__type_params__, get_args(declared))
+        placeholder.inner = self.shape(meaning)
+        return placeholder.inner
+
+    def _class(self, declared: Any, cls: type) -> Shape:
         if issubclass(cls, Enum):
             return EnumShape(cls)
         if cls is bool or cls in BY_TYPE or any(cls in kind.__mro__[:-1] for kind in _PATHS):
             return ScalarShape(cls)
-        bindings = dict(zip(getattr(cls, "__parameters__", ()), arguments, strict=False))
         if is_typed_dict(cls):
-            fields = typed_dict_fields(cls)
+            fields = typed_dict_fields(declared)
             hints = {name: hint for name, (hint, _) in fields.items()}
             required = frozenset(name for name, (_, needed) in fields.items() if needed)
             shape = FieldsShape(cls.__name__, required)
-        elif record := _resolved(cls, partial(record_class, cls)):
-            hints = _resolved(cls, partial(_record_hints, record))
+        elif record := record_class(cls):
+            written = record.hints()
+            hints = specialised({f: written.get(f, Any) for f in record.fields()}, declared)
             shape = RecordShape(record)
             shape.fields.update({k: _literal(value) for k, value in record.constants.items()})
         else:
             return _foreign(cls)
-        self._named[key] = shape
-        shape.fields.update({name: self.shape(hint, bindings) for name, hint in hints.items()})
+        self._remember(declared, shape)
+        shape.fields.update({name: self.shape(hint) for name, hint in hints.items()})
         return shape
 
 
-_PATHS = [kind for kind in BY_TYPE if issubclass(kind, PurePath)]
+class _Quoted(AnyShape):
+    """A name in quotes that no class can resolve, as in a recursive alias. It takes plain data."""
 
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        self._text = text
 
-def _record_hints(record: RecordClass) -> dict[str, Any]:
-    hints = record.hints()
-    return {name: hints.get(name, Any) for name in record.fields()}
+    def encode_other(self, value: Any, depth: int) -> Wire:
+        raise Mismatch(
+            f"this {type(value).__name__} cannot be stored, since its type {self._text!r} is "
+            "only a name in quotes. Declare the type itself"
+        )
 
 
 def _literal(*values: Any) -> Shape:
     return LiteralShape([(v, ANY.encode(v.value if isinstance(v, Enum) else v)) for v in values])
 
 
-def _container(origin: type, arguments: list[Shape]) -> Shape | None:
+def _container(origin: type, arguments: list[Shape]) -> Shape:
     item = arguments[0] if arguments else ANY
-    if origin in (list, abc.MutableSequence):
+    if origin in _LISTS:
         return ListShape(item)
     if origin in (tuple, set, frozenset):
         return CollectionShape(origin, item)
-    if origin in (dict, abc.Mapping, abc.MutableMapping):
-        return DictShape(item, arguments[1] if arguments else ANY)
+    if origin in _DICTS:
+        return DictShape(item, arguments[1] if arguments[1:] else ANY)
     sequences = [ListShape(item), CollectionShape(tuple, item)]
     sets = [CollectionShape(set, item), CollectionShape(frozenset, item)]
     if origin is abc.Sequence:
         return UnionShape(sequences)
     if origin in (abc.Set, abc.MutableSet):
         return UnionShape(sets)
-    return UnionShape(sequences + sets) if origin in (abc.Iterable, abc.Collection) else None
+    return UnionShape(sequences + sets)
 
 
 def _constrained(constraint: Any, value: Any) -> Any:

@@ -76,6 +76,8 @@ class WrongType(Mismatch):
         kind = type(value).__name__.removeprefix("Frozen")
         if isinstance(value, list | dict):
             kind = kind.lower()
+        if kind == expected:
+            return f"expected {expected}, got another class of that name. Define it only once"
         simple = isinstance(value, str | float | bool) or (type(value) is int and abs(value) < 1e99)
         got = "None" if value is None else f"{kind} {reprlib.repr(value)}" if simple else kind
         return f"expected {expected}, got {got}"
