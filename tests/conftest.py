@@ -1,11 +1,35 @@
+import os
+
 import pytest
 
+from tests import postgres
 from tests.engines import KINDS
 
 
 @pytest.fixture
 def db(tmp_path):
     return tmp_path / "runs.db"
+
+
+@pytest.fixture(scope="session")
+def server():
+    """This test process's own PostgreSQL server. A test that stops it must start it again."""
+    if missing := postgres.what_is_missing():
+        (pytest.fail if os.environ.get("REQUIRE_POSTGRES") else pytest.skip)(missing)
+    with postgres.Server() as server:
+        yield server
+
+
+@pytest.fixture
+def url(server):
+    """Of a database that holds no log yet."""
+    return server.empty_database()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def location(request, db):
+    """Where a new log can be. The test runs once with each store."""
+    return str(db) if request.param == "sqlite" else request.getfixturevalue("url")
 
 
 @pytest.fixture(params=list(KINDS))

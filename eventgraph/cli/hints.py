@@ -2,18 +2,20 @@
 
 import os
 import shlex
+from contextlib import suppress
 from datetime import UTC, datetime
 
-from eventgraph import Interrupt, Status, ThreadState
+from eventgraph import Interrupt, InvalidArgument, Status, ThreadState
 from eventgraph.cli import options, output
 from eventgraph.core.status import BROKEN, PAUSED
 from eventgraph.debug.text import safe_line
+from eventgraph.log.locations import shown
 
 
 def command_line(name: str, *arguments: str, db: str, **flags: str) -> str:
-    """An `eventgraph` command that can be pasted into a shell."""
-    if db != (os.environ.get(options.DB_VARIABLE) or options.DB_DEFAULT):
-        flags = {"db": db, **flags}
+    """An `eventgraph` command that can be pasted into a shell. It holds no password."""
+    if not _is_default(db):
+        flags = {"db": shown(db), **flags}
     named = [word for flag, value in flags.items() for word in (f"--{flag}", value)]
     dashed = any(argument.startswith("-") for argument in arguments)
     words = [*named, "--", *arguments] if dashed else [*arguments, *named]
@@ -43,6 +45,12 @@ def say_how_to_go_on(state: ThreadState, *, db: str, graph: str = "GRAPH") -> No
         say("To go on here, without a worker", "resume")
     elif state.status in PAUSED:
         say("To go on", "resume")
+
+
+def _is_default(db: str) -> bool:
+    with suppress(InvalidArgument):
+        return shown(db) == shown(os.environ.get(options.DB_VARIABLE) or options.DB_DEFAULT)
+    return False
 
 
 def _takes_an_answer(waiting: Interrupt) -> bool:

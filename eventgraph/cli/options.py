@@ -43,7 +43,7 @@ def _reserve_stdout(ctx: click.Context, _option: click.Parameter, as_json: bool)
 
 db = click.option(
     "--db",
-    metavar="FILE",
+    metavar="FILE|URL",
     envvar=DB_VARIABLE,
     default=DB_DEFAULT,
     help=f"The log. Default: ${DB_VARIABLE}, else {DB_DEFAULT}.",

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from eventgraph.core.errors import CorruptLog
 from eventgraph.debug.exports import open_export
+from eventgraph.log.locations import is_url
 from eventgraph.log.log import Log
 
 Source: TypeAlias = Log | str | os.PathLike[str]
@@ -19,6 +20,6 @@ def opened(source: Source) -> AbstractContextManager[Log]:
     try:
         return Log(source, readonly=True)
     except CorruptLog:
-        if Path(source).suffix in (".db", ".sqlite", ".sqlite3"):  # A damaged log, then.
-            raise
+        if is_url(os.fspath(source)) or Path(source).suffix in (".db", ".sqlite", ".sqlite3"):
+            raise  # A damaged log, then.
     return open_export(source)

@@ -1,5 +1,6 @@
 """An audit in a child process, which is killed once half of its files are read."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -12,14 +13,15 @@ _READS_AT_ONCE = 4
 
 def kill_halfway(db: str, thread: str, folder: str, report: str) -> int:
     """Returns the id that the process had."""
-    command = [sys.executable, "-P", "-m", __name__, db, thread, folder, report]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+    command = [sys.executable, "-P", "-m", __name__, thread, folder, report]
+    env = os.environ | {"EVENTGRAPH_DB": db}  # Others can see a command line, and so a password.
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdout is not None
         try:
             is_halfway = child.stdout.readline()
         finally:
             child.kill()
-    if not is_halfway or child.returncode != -signal.SIGKILL:
+    if not is_halfway or child.returncode == 0:
         raise EventgraphError(f"The audit of {folder!r} ended before the kill. Has it any files?")
     return child.pid
 
@@ -40,4 +42,4 @@ def _run_until_halfway(db: str, thread: str, folder: str, report: str) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    _run_until_halfway(*sys.argv[1:])
+    _run_until_halfway(os.environ["EVENTGRAPH_DB"], *sys.argv[1:])

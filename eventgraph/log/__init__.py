@@ -1,1 +1,1 @@
-"""The log: threads of events in one file, readable without the code that wrote them."""
+"""The log: threads of events in a file or a database, readable without the code that wrote them."""

@@ -51,7 +51,7 @@ class Housekeeping(Protocol):
         """Fill this empty file with a log of everything committed, while writers go on."""
 
     def compact(self) -> bool:
-        """Erase what was deleted or rewritten, and the index. False if a reader held some back."""
+        """Erase what was deleted or rewritten, and the index. False if some of it may remain."""
 
     def open_index(self) -> TextIndex: ...
 

@@ -10,15 +10,17 @@ from eventgraph.core.errors import CorruptLog, InvalidArgument, InvalidResume, s
 from eventgraph.core.limits import Limits
 from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
+from eventgraph.extras import missing_extra
 from eventgraph.log import timeline
 from eventgraph.log.answers import check_answers
 from eventgraph.log.awaiting import Vigil
 from eventgraph.log.children import children
 from eventgraph.log.effects import EffectRecord, effects
 from eventgraph.log.listing import list_threads
+from eventgraph.log.locations import Address, locate
 from eventgraph.log.positions import LATEST, check_thread_id
 from eventgraph.log.sqlite.store import SqliteStore
-from eventgraph.log.store import Durability, Query
+from eventgraph.log.store import Durability, Query, Store
 from eventgraph.log.threads import Threads, busy
 from eventgraph.log.views import (
     Child,
@@ -32,9 +34,9 @@ from eventgraph.log.views import (
 
 
 class Log:
-    """A file of threads, or ":memory:". Safe to share between OS threads.
+    """Threads in a file, in ":memory:" or at a postgresql:// URL. Safe to share between OS threads.
 
-    Classes in stored values are shown as plain data. With `readonly`, the file is never created
+    Classes in stored values are shown as plain data. With `readonly`, the log is never created
     or changed. `durability="full"` survives power loss, and "normal" a crash of the process.
     """
 
@@ -46,12 +48,11 @@ class Log:
         durability: Durability = "full",
     ) -> None:
         check_durability(durability)
-        location = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
-        if not location or "\0" in location:
-            raise InvalidArgument(f"A log is a file's path or ':memory:', not {path!r}.")
-        self.path, self.readonly = location, readonly
-        store = SqliteStore(os.path.expanduser(location), readonly=readonly, durability=durability)  # noqa: PTH111
-        self._threads = Threads(store)
+        location = locate(path)
+        self.path = path = location if isinstance(location, str) else location.url
+        """Without a URL's password, which a traceback with variables must not find here either."""
+        self.readonly = readonly
+        self._threads = Threads(_open_store(location, readonly, durability))
 
     def threads(
         self,
@@ -194,6 +195,16 @@ def check_status(status: Status | str) -> Status:
 def check_durability(durability: object) -> None:
     if durability not in ("full", "normal"):
         raise InvalidArgument(f"`durability` is 'full' or 'normal', not {durability!r}.")
+
+
+def _open_store(location: str | Address, readonly: bool, durability: Durability) -> Store:
+    if isinstance(location, str):
+        return SqliteStore(os.path.expanduser(location), readonly=readonly, durability=durability)  # noqa: PTH111
+    try:
+        from eventgraph.log.postgres.store import PostgresStore
+    except ImportError as error:
+        raise missing_extra("postgres", "A log on PostgreSQL") from error
+    return PostgresStore(location, readonly=readonly)
 
 
 def _page_key(last: ThreadInfo | None) -> tuple[int, str] | None:

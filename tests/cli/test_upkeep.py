@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from tests.debug.upkeep_support import asking, counter, run, sql
+from tests.debug.upkeep_support import asking, counter, run
+from tests.stores import sql
 
 SECRET = "sk-Zq81xWv47KpL09"
 

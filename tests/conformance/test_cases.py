@@ -1,8 +1,9 @@
 import json
+from contextlib import ExitStack
 
 import pytest
 
-from eventgraph import EventgraphError, UnknownThread
+from eventgraph import Engine, EventgraphError, Log, UnknownThread
 from tests.conformance.cases import CASES, build, make_call, observe
 from tests.conformance.script import Scripts
 
@@ -14,6 +15,28 @@ def test_the_corpus_is_whole():
 @pytest.mark.parametrize("reopen", [False, True], ids=["kept-open", "reopened"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_case(case, reopen, open_engine):
+    play(case, open_engine, reopen=reopen)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_case_on_postgres(case, postgres_log):
+    for info in postgres_log.threads():
+        postgres_log.delete(info.thread)
+    with ExitStack() as engines:
+
+        def open_engine(graph, **options):
+            return engines.enter_context(Engine(graph, postgres_log, **options))
+
+        play(case, open_engine, reopen=True)
+
+
+@pytest.fixture(scope="module")
+def postgres_log(server):
+    with Log(server.empty_database("conformance")) as log:
+        yield log
+
+
+def play(case, open_engine, *, reopen):
     scripts = Scripts()
     graph = build(case["graph"], scripts)
     lenient = "undeclared_input" in case["tags"]

@@ -16,8 +16,9 @@ from eventgraph.debug.otlp import export_otlp
 from eventgraph.debug.tables import export_sqlite
 from eventgraph.log.views import to_microseconds
 from eventgraph.models import ScriptedProvider, ToolCall
-from tests.debug.upkeep_support import asking, counter, run, sql
+from tests.debug.upkeep_support import asking, counter, run
 from tests.engines import chain
+from tests.stores import sql
 
 
 def add(a: int, b: int) -> int:

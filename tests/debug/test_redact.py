@@ -27,9 +27,10 @@ from eventgraph.debug.redaction import NAMESPACE, REDACTED, redact
 from eventgraph.debug.searching import search
 from eventgraph.debug.verification import verify
 from eventgraph.models import ScriptedProvider, ToolCall, model_calls
-from tests.debug.upkeep_support import asking, counter, everything, run, sql
+from tests.debug.upkeep_support import asking, counter, everything, run
 from tests.engine import test_random_graphs as random_graphs
 from tests.engines import chain
+from tests.stores import sql
 
 SECRET = "sk-Zq81xWv47KpL09mNb3Tc"
 AWKWARD = "pä'ss\"w\\ört/Xy 77😀Qq"

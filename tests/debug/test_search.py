@@ -8,8 +8,9 @@ import pytest
 import eventgraph as eg
 from eventgraph import Engine, Log
 from eventgraph.debug.searching import search
-from tests.debug.upkeep_support import asking, counter, run, sql
+from tests.debug.upkeep_support import asking, counter, run
 from tests.engines import chain
+from tests.stores import sql
 
 TEXTS = [
     'say "hello" OR NOT (this) AND *that* NEAR/2 col:umn ^100%_',

@@ -9,8 +9,9 @@ from eventgraph import Log
 from eventgraph.debug.searching import search
 from eventgraph.debug.upkeep import backup, prune, rebuild
 from eventgraph.debug.verification import verify
-from tests.debug.upkeep_support import asking, counter, everything, run, sql
+from tests.debug.upkeep_support import asking, counter, everything, run
 from tests.engines import chain
+from tests.stores import sql
 
 
 @pytest.fixture

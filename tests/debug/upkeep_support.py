@@ -1,7 +1,5 @@
 """Logs to look after, and ways to harm and inspect them."""
 
-import apsw
-
 from eventgraph import END, Channel, Engine, append
 from tests.engines import chain
 
@@ -22,15 +20,6 @@ def asking():
 def run(graph, log, thread, input=None, **options):
     with Engine(graph, log, durability="normal") as engine:
         return engine.run(input, thread=thread, **options)
-
-
-def sql(db, statement, *parameters):
-    """On a second apsw connection, which is safe beside an open log."""
-    connection = apsw.Connection(str(db))
-    try:
-        return connection.execute(statement, parameters).fetchall()
-    finally:
-        connection.close()
 
 
 def everything(log):

@@ -1,4 +1,4 @@
-"""A process for the tests of this folder: `python -m tests.log.runner DB ROLE`."""
+"""A process for the tests of this folder: `python -m tests.log.runner LOG MARKS ROLE`."""
 
 import os
 import sys
@@ -37,8 +37,8 @@ LONE = chain(first=mark("first"), hold=hold)
 ASKS = chain(confirm=confirm)
 
 
-def main(db, role):
-    context = {"marks": f"{db}.marks", "hold": role}
+def main(db, marks, role):
+    context = {"marks": marks, "hold": role}
     with Engine({"answer": ASKS, "parallel": WORK}.get(role, LONE), db) as engine:
         if role != "answer":
             return engine.run(thread="t", context=context)

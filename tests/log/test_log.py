@@ -1,14 +1,14 @@
-"""What a `Log` does without a graph."""
+"""What a `Log` does without a graph, on each store."""
 
-import sqlite3
-from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
 
 import eventgraph as eg
 from eventgraph import END, Engine, Log
+from eventgraph.log.locations import is_url
 from tests.engines import chain
+from tests.stores import sql
 
 
 def counter(steps):
@@ -17,26 +17,21 @@ def counter(steps):
     return graph
 
 
-def sql(db, statement, *parameters):
-    with closing(sqlite3.connect(db)) as connection, connection:
-        return connection.execute(statement, parameters).fetchall()
-
-
 @pytest.fixture
-def filled(db):
+def filled(location):
     """A log with the threads done, asks and fails, and the fork `child` of done at step 2."""
 
     def moody(state, ctx):
         return {"x": ctx.interrupt({"ok": (1,)}) if state["x"] else 1 / 0}
 
-    with Engine(counter(4), db, durability="normal") as engine:
+    with Engine(counter(4), location, durability="normal") as engine:
         engine.run(thread="done")
         engine.fork("done", at=2, to="child")
-    with Engine(chain(b=moody), db, durability="normal") as engine:
+    with Engine(chain(b=moody), location, durability="normal") as engine:
         engine.run({"x": 1}, thread="asks")
         with pytest.raises(eg.NodeFailed):
             engine.run(thread="fails")
-    return db
+    return location
 
 
 def test_threads_are_listed_newest_first_filtered_and_paged(filled):
@@ -104,14 +99,20 @@ def test_without_its_caches_a_log_says_the_same(harm, readonly, filled):
 
     before = everything()
     sql(filled, harm)
+    if readonly and harm.startswith("DROP") and is_url(filled):  # Only a writer can restore it.
+        with pytest.raises(eg.CorruptLog, match="`rebuild` repairs it"):
+            everything()
+        Log(filled).close()
     assert everything() == before
 
 
-def test_a_damaged_snapshot_is_passed_over(db):
-    with Engine(counter(700), db, durability="normal") as engine:
+def test_a_damaged_snapshot_is_passed_over(location):
+    with Engine(counter(700), location, durability="normal") as engine:
         engine.run(thread="t")
-    assert sql(db, "UPDATE snapshots SET state = replace(state, '\"x\":[', '\"x\":[1') RETURNING 1")
-    with Log(db) as log:
+    assert sql(
+        location, "UPDATE snapshots SET state = replace(state, '\"x\":[', '\"x\":[1') RETURNING 1"
+    )
+    with Log(location) as log:
         assert log.state("t").versions["x"] == log.state("t", at=700).values["x"] == 700
 
 
@@ -147,7 +148,7 @@ def test_forks_outlive_a_deleted_parent_whose_name_is_free_again(filled):
     "harm",
     [
         "UPDATE commits SET events = replace(events, '\"value\":3', '\"value\":8') WHERE step = 3",
-        "UPDATE commits SET time_us = 'x' WHERE step = 3",
+        "UPDATE commits SET time_us = 7 WHERE step = 3",
         "DELETE FROM commits WHERE step = 3",
         "DELETE FROM commits WHERE step >= 3",
     ],
@@ -169,9 +170,9 @@ def test_a_moved_fork_point_is_noticed(filled):
         log.state("child")
 
 
-@pytest.mark.parametrize("thread", ["a b/'\"c", "名前@3", "-x"])
-def test_any_text_is_a_thread_id(thread):
-    with Engine(counter(1), ":memory:") as engine:
+@pytest.mark.parametrize("thread", ["a b/'\"c", "名前@3", "-x", "long" * 1000], ids=range(4))
+def test_any_text_is_a_thread_id(thread, location):
+    with Engine(counter(1), location) as engine:
         result = engine.run(thread=thread)
         assert engine.state(thread, at=result.checkpoint_id).thread == thread
 

@@ -12,16 +12,18 @@ import pytest
 
 import eventgraph as eg
 from eventgraph import Engine, Log
+from eventgraph.log.locations import is_url
 from tests.engines import chain
 from tests.log.runner import ASKS, LONE, WORK
+from tests.waiting import until
 
 
 @pytest.fixture
-def start(db):
+def start(location, marks):
     with ExitStack() as stack:
 
         def popen(role):
-            command = [sys.executable, "-W", "ignore", "-m", "tests.log.runner", str(db), role]
+            command = [sys.executable, "-Wignore", "-m", "tests.log.runner", location, marks, role]
             pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
             process = subprocess.Popen(
                 command,
@@ -49,18 +51,26 @@ def wait_for_a_result(log):
             return
 
 
+def end_of(log):
+    """A file's lock is free at once. A server takes a moment to see that a connection has ended."""
+    if is_url(log.path):
+        until(lambda: log.state("t").status != "running")
+    return log.state("t").status
+
+
 @pytest.mark.parametrize(("role", "graph"), [("parallel", WORK), ("lone", LONE)])
 @pytest.mark.parametrize(
     ("sent", "status"), [(signal.SIGKILL, "crashed"), (signal.SIGINT, "cancelled")]
 )
 def test_a_thread_is_busy_until_its_process_ends_and_then_recovers(
-    sent, status, role, graph, start, db, marks
+    sent, status, role, graph, start, location, db, marks
 ):
     process = start(role)
     assert process.stdout.readline() == "holding\n"
-    link = db.with_name("link.db")
-    link.symlink_to(db)
-    with Engine(graph, link) as engine:
+    if db.exists():  # Under another name, it is the same log.
+        location = db.with_name("link.db")
+        location.symlink_to(db)
+    with Engine(graph, location) as engine:
         wait_for_a_result(engine.log)
         assert [info.status for info in engine.log.threads(status="running")] == ["running"]
         for call in (engine.recover, engine.resume, engine.abandon, engine.log.delete):
@@ -69,28 +79,28 @@ def test_a_thread_is_busy_until_its_process_ends_and_then_recovers(
         process.send_signal(sent)
         process.wait(20)
         files = set(db.parent.iterdir())
-        assert engine.state("t").status == engine.log.threads(status=status)[0].status == status
+        assert end_of(engine.log) == engine.log.threads(status=status)[0].status == status
         assert set(db.parent.iterdir()) == files
         assert engine.recover("t", context={"marks": marks}).values["log"] == ["first"]
     assert marks.read_text() == "first\n"
     assert not list(db.parent.glob("*-owner-*"))
 
 
-def test_a_forked_child_does_not_keep_its_dead_parent_alive(start, db):
+def test_a_forked_child_does_not_keep_its_dead_parent_alive(start, location):
     process = start("fork")
     child = int(min(process.stdout.readline(), process.stdout.readline()))
     try:
         process.kill()
         process.wait()
-        with Log(db, readonly=True) as log:
-            assert log.state("t").status == "crashed"
+        with Log(location, readonly=True) as log:
+            assert end_of(log) == "crashed"
     finally:
         os.kill(child, signal.SIGKILL)
 
 
-def test_of_two_processes_that_answer_at_once_one_acts(start, db, marks):
+def test_of_two_processes_that_answer_at_once_one_acts(start, location, marks):
     threads = [f"t{n}" for n in range(30)]
-    with Engine(ASKS, db, durability="normal") as engine:
+    with Engine(ASKS, location, durability="normal") as engine:
         for thread in threads:
             engine.run(thread=thread)
         rivals = [start("answer"), start("answer")]
@@ -104,7 +114,7 @@ def test_of_two_processes_that_answer_at_once_one_acts(start, db, marks):
     assert marks.read_text() == "confirm\n" * len(threads)
 
 
-def test_one_engine_serves_many_os_threads_and_each_thread_once(db):
+def test_one_engine_serves_many_os_threads_and_each_thread_once(location):
     runs = []
 
     def attempt(thread):
@@ -115,7 +125,7 @@ def test_one_engine_serves_many_os_threads_and_each_thread_once(db):
 
     graph = chain(a=lambda s, ctx: runs.append(ctx.thread) or {"log": 1}, b=lambda s: {"log": 2})
     threads = [f"t{n // 4:02}" for n in range(200)]
-    with Engine(graph, db, durability="normal") as engine, ThreadPoolExecutor(8) as pool:
+    with Engine(graph, location, durability="normal") as engine, ThreadPoolExecutor(8) as pool:
         assert list(pool.map(attempt, threads)) == [[1, 2]] * 200
     assert sorted(runs) == threads[::4]
 

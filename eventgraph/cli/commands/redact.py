@@ -11,6 +11,16 @@ from eventgraph.cli.exits import Exit
 from eventgraph.cli.logs import open_to_read, open_to_write
 from eventgraph.cli.upkeep import confirm, count, dry_run, progress_bar, report, yes
 from eventgraph.debug import Redaction, redact
+from eventgraph.log.locations import is_url
+
+_LEFT_IN_FILE = (
+    "Another program is reading the log, so the old bytes are still in the file and its WAL. "
+    "End that program, then redact again."
+)
+_LEFT_ON_SERVER = (
+    "No event holds the secret any more, but the server's WAL, replicas and backups may. Only the "
+    "server's owner can erase those, so treat the secret as exposed."
+)
 
 
 # Click would repeat a stray argument in its error, and that argument is likely the secret.
@@ -25,8 +35,8 @@ from eventgraph.debug import Redaction, redact
 def command(ctx: click.Context, dry_run: bool, yes: bool, db: str, as_json: bool) -> None:
     """Remove a secret from every thread, and from the file's bytes.
 
-    The secret is read from a prompt, or from one line on standard input. Exits 1 if a reader
-    kept old bytes from being erased.
+    The secret is read from a prompt, or from one line on standard input. Exits 1 if old bytes
+    may remain: a reader held them back, or the log is on a server.
     """
     if ctx.args:
         raise click.UsageError(
@@ -44,10 +54,7 @@ def command(ctx: click.Context, dry_run: bool, yes: bool, db: str, as_json: bool
     data = {"positions": done.positions, "erased": done.erased, "dry_run": dry_run}
     report(data, f"{'Would redact' if dry_run else 'Redacted'} {_extent(done)}.", as_json=as_json)
     if not (dry_run or done.erased):
-        output.error(
-            "Another program is reading the log, so the old bytes are still in the file and its "
-            "WAL. End that program, then redact again."
-        )
+        output.error(_LEFT_ON_SERVER if is_url(db) else _LEFT_IN_FILE)
         ctx.exit(Exit.FAILED)
 
 

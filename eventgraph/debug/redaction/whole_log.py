@@ -27,7 +27,10 @@ class Redaction:
     positions: dict[str, list[int]]
     """The events that changed, inherited ones included, in each thread that was chained anew."""
     erased: bool
-    """Whether the old bytes have left the files. If a reader held them back, redact again."""
+    """Whether the old bytes have left the files. If a reader held them back, redact again.
+
+    Never on PostgreSQL, whose WAL and replicas are out of reach.
+    """
 
 
 def redact(

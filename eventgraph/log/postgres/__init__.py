@@ -1,0 +1,1 @@
+"""The store protocol on a PostgreSQL database. Imported only when a log is named by URL."""
