@@ -16,10 +16,11 @@ from eventgraph import (
 )
 from eventgraph.debug.families import thread_info
 from eventgraph.debug.recording import Recording
-from eventgraph.tui.desk import Desk, verb_for
+from eventgraph.tui.desk import Desk, takes_an_answer, verb_for
 from eventgraph.tui.loader import Loader
 from eventgraph.tui.screens.confirm import Confirm
 from eventgraph.tui.spot import Place
+from eventgraph.tui.text import clock, has_passed
 
 
 class Clerk:
@@ -60,10 +61,12 @@ class Clerk:
         from eventgraph.tui.screens.answer import AnswerForm
 
         info, recording = self._own(thread), Recording(self._log, thread)
-        questions = recording.moment(recording.head).questions
+        asked = recording.moment(recording.head).questions
+        questions = [each for each in asked if not has_passed(each.deadline)]
         question = next((each for each in questions if id in (None, each.id)), None)
         if question is None or not info.interrupts:
-            hint = " A breakpoint takes none: press r on the thread." * bool(info.interrupts)
+            why = "The question has timed out" if asked != questions else "A breakpoint takes none"
+            hint = f" {why}: press r on the thread." * bool(info.interrupts)
             raise InvalidResume(f"Nothing waits for an answer in {thread}.{hint}", thread=thread)
         runs = self._desk.can_run(info) and len(questions) == 1
         form = partial(AnswerForm, self._desk, thread, question, runs=runs)
@@ -83,7 +86,9 @@ class Clerk:
             self._run(state.thread, state.status)
         elif not state.interrupts:
             command = self._desk.command("resume", state.thread)
-            self._app.notify(f"To go on:\n{command}", title="Answered", timeout=10)
+            self._app.notify(
+                f"To go on, unless a worker does:\n{command}", title="Answered", timeout=10
+            )
         else:
             self._app.notify(f"Answered. {state.thread} has {len(state.interrupts):,} more open.")
 
@@ -97,18 +102,17 @@ class Clerk:
             self._app.notify(f"{info.thread} is {info.status}, so there is nothing to continue.")
             return
         title = f"{verb.capitalize()} {info.thread}"
+        then: Callable[[], None]
         if self._desk.can_run(info):
             message = f"Runs the graph {info.graph} in this process, and appends what it does."
-            confirm, then = (
-                Confirm(title, message, verb),
-                partial(self._run, info.thread, info.status),
-            )
+            confirm = Confirm(title, message + _caveat(info), verb)
+            then = partial(self._run, info.thread, info.status)
         else:
             command = self._desk.command(verb, info.thread)
             message = (
                 f"This needs the code of the graph {info.graph}. Start the interface with --graph "
                 "GRAPH, or run the command below. GRAPH is file.py:name or module:name."
-            )
+            ) + _caveat(info)
             confirm = Confirm(title, message, "copy the command", command=command)
             then = partial(self._app.copy_to_clipboard, command)
         self._app.push_screen(confirm, lambda is_confirmed: then() if is_confirmed else None)
@@ -129,3 +133,12 @@ class Clerk:
 
     def _complain(self, error: EventgraphError) -> None:
         self._app.notify(str(error), severity="error")
+
+
+def _caveat(info: ThreadInfo) -> str:
+    """Why to continue the thread may not be what the user wants."""
+    if takes_an_answer(info):
+        return " Its question stays open: to answer it, go back and press a."
+    if info.status is Status.SLEEPING and info.deadline and not has_passed(info.deadline):
+        return f" It will still sleep until {clock(info.deadline)}."
+    return ""

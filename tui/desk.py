@@ -19,11 +19,13 @@ from eventgraph import (
 from eventgraph.core.status import BROKEN, PAUSED
 from eventgraph.debug.overwriting import overwrite_channels, read_value
 from eventgraph.debug.stored import Wire
+from eventgraph.tui.text import has_passed
 
 
 @dataclass(frozen=True)
 class Desk:
-    path: str
+    path: str = field(repr=False)
+    """A URL may hold a password."""
     graph: Graph | None
     command: Callable[[str, str], str]
     """Gives the shell command that applies a verb, such as "resume", to a thread."""
@@ -62,6 +64,11 @@ class Desk:
             return
         with Engine(self.graph, log) as engine:  # It knows the whole of each channel's type.
             engine.update_state(fork, {k: Replace(read_value(k, v)) for k, v in edits.items()})
+
+
+def takes_an_answer(info: ThreadInfo) -> bool:
+    questions = (each for each in info.interrupts if each.kind != "breakpoint")
+    return any(not has_passed(each.deadline) for each in questions)
 
 
 def verb_for(status: Status) -> str | None:

@@ -2,7 +2,7 @@
 
 from eventgraph import Status
 from eventgraph.tui import keys
-from eventgraph.tui.desk import verb_for
+from eventgraph.tui.desk import takes_an_answer, verb_for
 from eventgraph.tui.scene import Scene
 from eventgraph.tui.widgets.footer import Hint
 
@@ -46,6 +46,6 @@ def _urgent(scene: Scene) -> str:
         return "F"
     if info.delegated_by:
         return ""
-    if any(waiting.kind != "breakpoint" for waiting in info.interrupts):
+    if takes_an_answer(info):
         return "a"
     return "r" if verb_for(info.status) else ""

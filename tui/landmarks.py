@@ -12,7 +12,7 @@ from eventgraph.debug.recording import Recording
 Signs = dict[str, list[int]]
 """The steps that have each sign, in order."""
 
-FAILURE, QUESTION, RETRY, FORK = "✗", "?", "r", "f"
+FAILURE, QUESTION, RETRY, SLEEP, FORK = "✗", "?", "r", "z", "f"
 
 _EVENTS_AT_ONCE = 2000
 _FORKS_MAX = 100
@@ -21,6 +21,7 @@ _SIGNS: dict[type[ev.Event], str] = {
     ev.Asked: QUESTION,
     ev.BreakpointHit: QUESTION,
     ev.TaskRetried: RETRY,
+    ev.Slept: SLEEP,
     ev.Forked: FORK,
 }
 

@@ -33,8 +33,8 @@ _STATUS_WORDS = {
     Status.STEP_LIMIT: ("limit", WAITING),
     Status.SAFE_POINT: ("paused", WAITING),
     Status.BUDGET_EXHAUSTED: ("budget", WAITING),
-    Status.SLEEPING: ("asleep", WAITING),
-    Status.SUBMITTED: ("queued", WAITING),
+    Status.SLEEPING: ("sleeping", WAITING),
+    Status.SUBMITTED: ("submitted", NAME),
     Status.ABANDONED: ("dropped", FAINT),
     Status.BARRIER_STALLED: ("STALLED", BAD),
     Status.FAILURE_EXIT: ("EXITED", BAD),
@@ -119,6 +119,19 @@ def duration(seconds: float) -> str:
 
 def age(time: datetime) -> str:
     return _roughly((datetime.now(UTC) - time).total_seconds())
+
+
+def clock(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def has_passed(deadline: datetime | None) -> bool:
+    return deadline is not None and deadline <= datetime.now(UTC)
+
+
+def time_left(deadline: datetime) -> str:
+    seconds = (deadline - datetime.now(UTC)).total_seconds()
+    return f"in {_roughly(max(seconds, 1))}" if seconds > 0 else "due"
 
 
 def _roughly(seconds: float) -> str:

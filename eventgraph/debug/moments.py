@@ -1,6 +1,7 @@
 """A thread at any one position, quickly enough to scrub through."""
 
 from collections.abc import Iterator
+from datetime import datetime
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -10,12 +11,13 @@ from msgspec.structs import astuple
 from eventgraph.core import events as ev
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.fold import Topologies, apply
-from eventgraph.core.state import Frame, Thread
+from eventgraph.core.state import Frame, Question, Thread, Waiting
 from eventgraph.core.topology import ChannelSpec
 from eventgraph.core.usage import Usage
 from eventgraph.log.lineage import Lineage
 from eventgraph.log.positions import LATEST
 from eventgraph.log.replay import MALFORMED, ends_step
+from eventgraph.log.views import to_deadline
 
 _BOOKMARK_EVERY_EVENTS = 512
 _BOOKMARKS_MAX = 256
@@ -38,6 +40,8 @@ class PendingWrite(NamedTuple):
 
 
 class OpenQuestion(Struct, frozen=True):
+    """Or a sleep, which only its deadline answers."""
+
     id: str
     path: tuple[str, ...]
     kind: str
@@ -46,6 +50,9 @@ class OpenQuestion(Struct, frozen=True):
     """A sketch of the answer's type."""
     refusal: str | None
     """Why the node did not take the last answer."""
+    deadline: datetime | None
+    agent: str | None
+    """The subagent that waits, if the task only passes that on."""
 
 
 class Scope(Struct, frozen=True):
@@ -65,6 +72,7 @@ class Moment(Struct, frozen=True):
     inner: Scope | None
     """The subgraph that the event belongs to."""
     questions: list[OpenQuestion]
+    sleeps: list[OpenQuestion]
     released: ev.Released | None
     usage: Usage
 
@@ -83,14 +91,12 @@ class Moments:
     def at(self, position: int, scope: int) -> Moment:
         thread = self._folded(position)
         inner = thread.frames.get(scope) if scope != ev.TOP else None
-        questions = [
-            OpenQuestion(each.id, each.path, each.kind, asked.value, asked.expects, asked.refusal)
-            for each in thread.waiting()
-            if (asked := each.question)
-        ]
+        waits = [_opened(thread, each, each.question) for each in thread.waits() if each.question]
+        questions = [each for each in waits if each.kind != "sleep"]
+        sleeps = [each for each in waits if each.kind == "sleep"]
         top = _scope(thread.top, [] if inner else thread.staged)
         visit = _scope(inner, thread.staged) if inner else None
-        return Moment(position, top, visit, questions, thread.released, thread.usage)
+        return Moment(position, top, visit, questions, sleeps, thread.released, thread.usage)
 
     def _folded(self, position: int) -> Thread:
         thread, self._last = self._nearest(position), Thread()  # An error may leave it half done.
@@ -135,6 +141,21 @@ def _copy(part: Any) -> Any:
     if type(part) is dict:
         return {key: _copy(item) for key, item in part.items()}
     return part.copy() if type(part) is list else part
+
+
+def _opened(thread: Thread, waiting: Waiting, asked: Question) -> OpenQuestion:
+    task = thread.frames[waiting.scope].task(waiting.path[-1], waiting.send)
+    child = task.children.get(asked.child) if task and asked.child else None
+    return OpenQuestion(
+        waiting.id,
+        waiting.path,
+        waiting.kind,
+        asked.value,
+        asked.expects,
+        asked.refusal,
+        to_deadline(asked.deadline_us),
+        child.start.agent if child else None,
+    )
 
 
 def _scope(frame: Frame, staged: list[ev.Write]) -> Scope:

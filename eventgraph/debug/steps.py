@@ -11,7 +11,7 @@ from eventgraph.core.usage import Usage
 from eventgraph.log.replay import ends_step
 from eventgraph.log.views import Entry
 
-Outcome = Literal["running", "completed", "retried", "failed", "asked", "stopped"]
+Outcome = Literal["running", "completed", "retried", "failed", "asked", "slept", "stopped"]
 TaskPath = tuple[ev.TaskKey, ...]
 """A task, after the hosts of the subgraphs that it is in."""
 
@@ -20,6 +20,7 @@ _OUTCOMES: dict[type[ev.Event], Outcome] = {
     ev.TaskRetried: "retried",
     ev.TaskFailed: "failed",
     ev.Asked: "asked",
+    ev.Slept: "slept",
 }
 
 
@@ -134,7 +135,7 @@ class _StepReader:
         match event:
             case ev.TaskStarted():
                 task.tries.append(Try(now, now, position))
-            case ev.TaskCompleted() | ev.TaskRetried() | ev.TaskFailed() | ev.Asked():
+            case ev.TaskCompleted() | ev.TaskRetried() | ev.TaskFailed() | ev.Asked() | ev.Slept():
                 self._end_try(task, event, position)
             case ev.SubgraphEntered():
                 self.step.hosts[position] = task.path

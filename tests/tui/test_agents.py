@@ -16,6 +16,7 @@ async def test_a_key_or_a_click_leads_into_a_child_and_u_leads_back(db, size):
     agents.delegate(db)
     async with using(db, size, thread="desk") as user:
         await user.sees("→ task ↳ finder 898 tok done", "↳ payer 449 tok waiting", "v subagent")
+        await user.sees("? tool ↳ payer")
         await user.press("v")
         await user.sees("desk/payer.", "Refund A-17.", "u parent", without=["a answer"])
         await user.press("u")

@@ -16,7 +16,7 @@ from eventgraph.tui.desk import Desk
 from eventgraph.tui.screens.form import Form
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.text import BAD, FAINT
-from eventgraph.tui.views.state import asker, show_question
+from eventgraph.tui.views.state import asker, show_deadline, show_question
 from eventgraph.tui.widgets.footer import Hint
 from eventgraph.tui.widgets.page import Document, Page
 
@@ -94,6 +94,7 @@ class AnswerForm(Form[ThreadState]):
     def _show_question(self, sheet: Sheet) -> None:
         if self._question.refusal:
             sheet.note(f"The last answer was refused: {self._question.refusal}", BAD)
+        show_deadline(sheet, "Times out at", self._question.deadline)
         show_question(sheet, self._question.value, ())
 
     def _show_choices(self, sheet: Sheet) -> None:

@@ -14,8 +14,19 @@ from eventgraph.tui import keys
 from eventgraph.tui.loader import Loader
 from eventgraph.tui.screens.rows import RowScreen
 from eventgraph.tui.sheet import Sheet
-from eventgraph.tui.text import BAD, FAINT, NAME, STRONG, WAITING, age, column
-from eventgraph.tui.views.state import show_question, tool_call_in
+from eventgraph.tui.text import (
+    BAD,
+    FAINT,
+    NAME,
+    STRONG,
+    WAITING,
+    Part,
+    age,
+    column,
+    has_passed,
+    time_left,
+)
+from eventgraph.tui.views.state import show_deadline, show_question, tool_call_in
 from eventgraph.tui.widgets.footer import Footer, Hint
 from eventgraph.tui.widgets.page import Document, Page
 
@@ -93,7 +104,7 @@ class Inbox(RowScreen[str], ModalScreen[str]):
                 " ",
                 (_KINDS[waiting.kind], WAITING),
                 _brief(waiting, sheet.width),
-                right=(age(info.updated), FAINT),
+                right=_when(info, waiting),
                 key=(info.thread, waiting.id),
                 value=value_data(waiting.value),
             )
@@ -101,6 +112,15 @@ class Inbox(RowScreen[str], ModalScreen[str]):
     def _show_question(self, sheet: Sheet) -> None:
         if self._questions and (row := self._list.row):
             show_question(sheet, row.value, row.key or ())
+            show_deadline(sheet, "Times out at", self._questions[self._list.index][1].deadline)
+
+
+def _when(info: ThreadInfo, waiting: Interrupt) -> Part:
+    if waiting.deadline is None:
+        return age(info.updated), FAINT
+    if has_passed(waiting.deadline):
+        return "timed out", FAINT
+    return f"times out {time_left(waiting.deadline)}", WAITING
 
 
 def _brief(waiting: Interrupt, width: int) -> str:

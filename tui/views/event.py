@@ -7,7 +7,9 @@ from textual.content import Content
 
 from eventgraph import Entry, Status
 from eventgraph.core import events as ev
+from eventgraph.core.state import SLEEP
 from eventgraph.debug.stored import glimpse
+from eventgraph.log.views import to_time
 from eventgraph.tui.receipts import dispatched_epoch
 from eventgraph.tui.rows import ShowRequest
 from eventgraph.tui.sheet import Sheet
@@ -19,6 +21,7 @@ from eventgraph.tui.text import (
     NAME,
     WAITING,
     Part,
+    clock,
     counted,
     duration,
     line,
@@ -33,8 +36,8 @@ from eventgraph.tui.views.subagents import show_subagents
 def show_event(sheet: Sheet, spot: Spot) -> None:
     entry = spot.entry
     data = event_data(entry)
-    clock = f"{entry.time.astimezone():%Y-%m-%d %H:%M:%S.%f}"[:-3]
-    sheet.heading(f"#{entry.position} {entry.event.type}", right=(clock, FAINT), value=data)
+    time = f"{entry.time.astimezone():%Y-%m-%d %H:%M:%S.%f}"[:-3]
+    sheet.heading(f"#{entry.position} {entry.event.type}", right=(time, FAINT), value=data)
     if spot.hosts:
         sheet.note(f"inside {hosts_name(spot)}")
     for name, value in data.items():
@@ -74,6 +77,10 @@ def _of_task(event: ev.TaskEvent) -> list[Part]:
             return [("FAILED", BAD), (f" {error.type}", FAINT)]
         case ev.Asked(question=question):
             return [("asks ", WAITING), (glimpse(question), FAINT)]
+        case ev.Slept(deadline_us=deadline):
+            return [("sleeps", WAITING), (f" until {clock(to_time(deadline))}", FAINT)]
+        case ev.Woke(slot=slot):
+            return ["wakes" if slot.startswith(SLEEP) else "times out"]
         case ev.Answered(answer=answer):
             return ["is told ", (glimpse(answer), FAINT)]
         case ev.EffectStarted(key=key):
@@ -108,7 +115,7 @@ def _of_thread(event: ev.Event) -> list[Part]:
             return [(f"{call} begins", FAINT)]
         case ev.Released(status=status):
             return [
-                ("ends " if status is Status.COMPLETED else "stops ", FAINT),
+                ("ends: " if status is Status.COMPLETED else "stops: ", FAINT),
                 status_word(status),
             ]
         case ev.Forked(parent=parent):

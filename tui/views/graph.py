@@ -19,6 +19,7 @@ _LOOKS = {
     "cursor": ("●", "bold $text-accent on $accent-muted"),
     "failed": ("✗", "bold $text-error on $error-muted"),
     "waiting": ("?", "bold $text-warning on $warning-muted"),
+    "sleeping": ("z", "bold $text-warning on $warning-muted"),
     "visited": ("✓", "$text-success on $success-muted"),
     "unvisited": ("○", f"{FAINT} on $panel"),
 }
@@ -90,7 +91,10 @@ def _picture(
 
 def _label(node: DrawnNode, spot: Spot, is_current: bool, loops: bool, wires: int) -> Content:
     if spot.is_head and node.state in ("failed", "waiting"):
-        sign, style = _LOOKS[node.state]
+        asks = any(node.name in each.path for each in spot.moment.questions)
+        sleeps = any(node.name in each.path for each in spot.moment.sleeps)
+        is_asleep = node.state == "waiting" and sleeps and not asks
+        sign, style = _LOOKS["sleeping" if is_asleep else node.state]
     else:
         reached = "visited" if _is_reached(node, spot) else "unvisited"
         sign, style = _LOOKS["cursor" if is_current else reached]

@@ -14,7 +14,8 @@ _PANES = {
     ),
     "timeline": (
         "A row for each step. Enter unfolds it into its events. Rows after the cursor are dim. "
-        "Signs here and on the bar:\n✗ failure, ? question, r retry, f fork, ⊞ subgraph, m mark."
+        "Signs here and on the bar:\n✗ failure, ? question, r retry, z sleep, f fork, "
+        "⊞ subgraph, m mark."
     ),
     "detail": (
         "What the thread was at the cursor. Each tab's key is underlined. Enter unfolds a value, "

@@ -1,12 +1,26 @@
 """The channels at the cursor, under whatever has stopped the thread there."""
 
+from datetime import datetime
+
 from eventgraph import Status
 from eventgraph.debug.moments import OpenQuestion, Scope
 from eventgraph.debug.stored import Wire, parts, size
 from eventgraph.tui.rows import Answer, Key
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Spot
-from eventgraph.tui.text import BAD, FAINT, KEY, NAME, WAITING, column, names, task_name, tokens
+from eventgraph.tui.text import (
+    BAD,
+    FAINT,
+    KEY,
+    NAME,
+    WAITING,
+    clock,
+    column,
+    names,
+    task_name,
+    time_left,
+    tokens,
+)
 from eventgraph.tui.views.subagents import show_subagents
 
 _LISTED_MAX = 50
@@ -30,19 +44,35 @@ def show_state(sheet: Sheet, spot: Spot) -> None:
 
 
 def show_stoppage(sheet: Sheet, spot: Spot) -> None:
-    """The failure or the open questions, if the thread stands at any."""
+    """The failure, the sleeps or the open questions, if the thread stands at any."""
     released = spot.moment.released
     if released and released.error:
         where = f" in {released.node}" if released.node else ""
         sheet.heading((f"✗ {released.status.capitalize()}{where}", BAD))
         sheet.fault(released.error, ("failure",))
-    if spot.is_head and not spot.recording.damage and spot.recording.info.status is Status.CRASHED:
+    status = spot.recording.info.status if spot.is_head and not spot.recording.damage else None
+    if status is Status.SUBMITTED:
+        sheet.heading(("Submitted", NAME))
+        sheet.note("It waits for a worker: eventgraph worker GRAPH")
+    if status is Status.CRASHED:
         sheet.heading(("✗ Crashed", BAD))
         sheet.note("Its process is gone. What it had saved is kept, so it can be recovered.")
+    for sleep in spot.moment.sleeps[:_LISTED_MAX]:
+        sheet.heading((f"z {asker(sleep)}", WAITING))
+        show_deadline(sheet, "Sleeps until", sleep.deadline, is_now=spot.is_head)
     for question in spot.moment.questions[:_LISTED_MAX]:
         answer = Answer(spot.recording.thread, question.id) if spot.is_head else None
         sheet.heading((f"? {asker(question)}", WAITING), right=(question.id, FAINT), intent=answer)
         show_question(sheet, question.value, ("question", question.id))
+        show_deadline(sheet, "Times out at", question.deadline, is_now=spot.is_head)
+
+
+def show_deadline(
+    sheet: Sheet, what: str, deadline: datetime | None, *, is_now: bool = True
+) -> None:
+    if deadline:
+        left = f" ({time_left(deadline)})" * is_now
+        sheet.note(f"{what} {clock(deadline)}{left}", WAITING, indent=2)
 
 
 def show_question(sheet: Sheet, question: Wire, key: Key) -> None:
@@ -86,7 +116,8 @@ def show_pending(sheet: Sheet, scope: Scope, key: Key) -> None:
 
 
 def asker(question: OpenQuestion) -> str:
-    return " > ".join(question.path) + (": effect in doubt" if question.kind == "effect" else "")
+    path = " > ".join(question.path) + f" ↳ {question.agent}" * bool(question.agent)
+    return path + ": effect in doubt" * (question.kind == "effect")
 
 
 def hosts_name(spot: Spot) -> str:

@@ -8,7 +8,16 @@ from eventgraph.core.errors import suggest
 from eventgraph.debug import families
 from eventgraph.debug.families import Member, PageStart, ThreadFilter, ThreadPage
 from eventgraph.tui.sheet import Sheet
-from eventgraph.tui.text import FAINT, age, counted, line, shortened, standing, status_word
+from eventgraph.tui.text import (
+    FAINT,
+    age,
+    counted,
+    line,
+    shortened,
+    standing,
+    status_word,
+    time_left,
+)
 
 PAGE_THREADS = 100
 
@@ -69,16 +78,22 @@ def show_threads(sheet: Sheet, threads: list[ThreadInfo]) -> None:
     for member in families.nested(threads):
         info = member.info
         word, style = standing(info)
-        facts = line((word, style), (f" {age(info.updated):>3}", FAINT))
+        facts = line((word, style), (f" {_when(info):>3}", FAINT))
         if sheet.width >= 60:
             about = f"{shortened(info.graph, 16)}  {counted(info.step, 'step'):>13}  "
-            facts = line((about, FAINT), " " * (7 - len(word)), facts)
+            facts = line((about, FAINT), (f"{word:<9}", style), (f"{_when(info):>7}", FAINT))
         twigs = _twigs(member)
         above = f"{info.delegated_by}/" if member.branches and info.delegated_by else ""
         name = shortened(
             info.thread.removeprefix(above), sheet.width - facts.cell_length - len(twigs) - 1
         )
         sheet.add((twigs, FAINT), name, right=facts, key=(info.thread,), value=info.thread)
+
+
+def _when(info: ThreadInfo) -> str:
+    """How long until its sleep or time-out ends, or else how long since it changed."""
+    is_waiting = info.status in (Status.SLEEPING, Status.INTERRUPTED)
+    return time_left(info.deadline) if info.deadline and is_waiting else age(info.updated)
 
 
 def _twigs(member: Member) -> str:

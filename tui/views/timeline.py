@@ -82,6 +82,8 @@ def _sign(step: StepRecord) -> Part:
         return "?", WAITING
     if step.count("retried"):
         return "r", WAITING
+    if step.count("slept"):
+        return "z", WAITING
     return ("f", KEY) if "forked" in step.kinds else " "
 
 

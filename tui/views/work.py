@@ -31,6 +31,7 @@ _LOOKS: dict[Outcome, tuple[str, str, str]] = {
     "retried": ("x", WAITING, "retries"),
     "failed": ("x", BAD, "FAILED"),
     "asked": ("?", WAITING, "asks"),
+    "slept": ("z", WAITING, "sleeps"),
     "stopped": ("┅", FAINT, "cut off"),
 }
 """The cell, the style and the word of each way in which a try can stand."""
@@ -66,7 +67,7 @@ def show_work(sheet: Sheet, spot: Spot) -> None:
 
 
 def _bar(task: TaskRecord, step: StepRecord, cells: int) -> Content:
-    """Dots fill the waits: for a free slot, before a retry, or for an answer."""
+    """Dots fill the waits: for a free slot, before a retry, in a sleep, or for an answer."""
 
     def cell(seconds: float) -> int:
         return round(min(seconds / step.seconds, 1) * cells) if step.seconds > 0 else 0

@@ -19,6 +19,7 @@ from eventgraph.tui.widgets.timeline import Moved
 
 _SIGN_STYLES = {
     landmarks.FORK: KEY,
+    landmarks.SLEEP: WAITING,
     landmarks.RETRY: WAITING,
     landmarks.QUESTION: WAITING,
     landmarks.FAILURE: BAD,
