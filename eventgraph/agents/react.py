@@ -29,7 +29,7 @@ def create_react_graph(
     """An agent over the channel `messages`, whose answer is the output's `final_response`.
 
     `instructions` precede each request as a system message, and are not part of the state. After
-    `max_model_calls` the run pauses as `step_limit`, and each `resume` allows as many again.
+    `max_model_calls` in a turn it pauses as `step_limit`, and resuming that allows as many again.
     Past `compact_at` tokens, `compact_history` shortens `messages` before the next call.
     The model can give tasks to `subagents`, within the bounds of `delegation`.
     """

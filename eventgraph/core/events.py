@@ -164,6 +164,15 @@ class ChannelWritten(Event, frozen=True, tag="write"):
     scope: int = TOP
 
 
+class ChannelShared(Event, frozen=True, tag="shared"):
+    """A write to a subgraph's input, of the value that a channel of its host's graph holds."""
+
+    channel: str
+    scope: int
+    source: str
+    source_scope: int = TOP
+
+
 # Tasks
 
 
@@ -335,6 +344,7 @@ AnyEvent: TypeAlias = (
     | StepCommitted
     | BreakpointHit
     | ChannelWritten
+    | ChannelShared
     | TaskStarted
     | TaskCompleted
     | TaskRetried

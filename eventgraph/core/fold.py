@@ -87,6 +87,7 @@ def _turn_started(thread: Thread, event: ev.TurnStarted) -> None:
     writes, thread.staged = thread.staged, []
     _write(frame, writes, event.changes)
     _advance(thread, frame, event)
+    frame.turn_step = frame.step
     if event.scope == ev.TOP:
         thread.input, thread.usage = writes, Usage()
 
@@ -145,6 +146,11 @@ def _breakpoint_hit(thread: Thread, event: ev.BreakpointHit) -> None:
 def _channel_written(thread: Thread, event: ev.ChannelWritten) -> None:
     write = ev.Write(event.channel, event.value, event.replace)
     (thread.staged if event.node is None else _task(thread, event).writes).append(write)
+
+
+def _channel_shared(thread: Thread, event: ev.ChannelShared) -> None:
+    source = thread.frames[event.source_scope].channels.cells[event.source]
+    thread.staged.append(ev.Write(event.channel, source.value))
 
 
 def _task(thread: Thread, event: ev.TaskEvent | ev.ChannelWritten) -> Task:
@@ -278,6 +284,7 @@ _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
     ev.StepCommitted: _step_committed,
     ev.BreakpointHit: _breakpoint_hit,
     ev.ChannelWritten: _channel_written,
+    ev.ChannelShared: _channel_shared,
     ev.TaskStarted: _task_started,
     ev.TaskCompleted: _task_completed,
     ev.TaskFailed: _task_failed,

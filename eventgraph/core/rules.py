@@ -9,6 +9,8 @@ from eventgraph.core.state import Frame
 from eventgraph.core.status import Status
 from eventgraph.core.topology import END, START, Topology
 
+STEPS_PER_CALL = 1000
+
 Condition = Callable[[str], list[str]]
 """Gives the targets that a source's condition chooses."""
 
@@ -16,6 +18,13 @@ Condition = Callable[[str], list[str]]
 class Breakpoint(NamedTuple):
     when: Literal["before", "after"]
     node: str
+
+
+def steps_allowed(frame: Frame, per_turn: int | None) -> int:
+    """For a call that sets no limit. Only a pause at a graph's own limit renews that limit."""
+    if per_turn is None:
+        return STEPS_PER_CALL
+    return per_turn - (frame.step - frame.turn_step) % per_turn
 
 
 def gate(frame: Frame, *, steps_left: int, safe_point: bool) -> Breakpoint | Status | None:

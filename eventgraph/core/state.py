@@ -109,6 +109,8 @@ class Frame(Struct):
     channels: Channels
     step: int = 0
     """How many steps have committed."""
+    turn_step: int = 0
+    """How many had when the last input came."""
     ready: list[str] = []
     signals: dict[str, list[str]] = {}
     reached_end: bool = False

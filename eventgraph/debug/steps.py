@@ -125,6 +125,8 @@ class _StepReader:
                 self._read_task(event, entry.position)
             case ev.ChannelWritten(channel=channel, node=node):
                 step.writers.setdefault((scope, channel), []).append(node)
+            case ev.ChannelShared(channel=channel):
+                step.writers.setdefault((scope, channel), []).append(None)
             case ev.Routed() | ev.Updated():
                 step.commits.setdefault(scope, []).append(entry.position)
             case ev.Released() | ev.Claimed() | ev.Forked():

@@ -55,7 +55,7 @@ class BaseEngine:
         self._owns_log = self.log is not log
         self._threads = self.log._threads
         self._calls = Calls(program, self._threads, ignore_unknown_input=ignore_unknown_input)
-        self._max_steps, self._max_concurrency = program.max_steps, max_concurrency
+        self._max_concurrency = max_concurrency
         self._interceptors: list[Interceptor] = []
         """Entered in every run, after the call's own. The strict runtime attaches itself here."""
         self._workers = Workers()
@@ -68,7 +68,7 @@ class BaseEngine:
             raise StorageError(f"The log {self.log.path!r} is open read-only, so nothing can run.")
         if not self._stop_threads.alive:
             raise StorageError("This engine is closed. Build a new one.")
-        options = resolve(given, max_steps=self._max_steps, max_concurrency=self._max_concurrency)
+        options = resolve(given, max_concurrency=self._max_concurrency)
         options.interceptors = [*options.interceptors, *self._interceptors]
         options.executor = self._executor
         return options

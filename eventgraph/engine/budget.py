@@ -1,8 +1,10 @@
 """The token budget, as an interceptor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.state import Thread
@@ -10,21 +12,33 @@ from eventgraph.core.status import Status
 
 if TYPE_CHECKING:
     from eventgraph.engine.effects import EffectCall
+    from eventgraph.engine.options import Interceptor
 
 
-@contextmanager
-def within_budget(budget: int, call: "EffectCall", payer: Thread | None = None) -> Iterator[None]:
-    """Pause before an effect that spends tokens, once the run has used `budget` of them.
+class TokenBudget(Struct, frozen=True):
+    """Pauses before an effect that spends tokens, once this many are used."""
 
-    The budget may instead be that of `payer`, a thread that has delegated to this one.
-    """
-    if call.spends_tokens:
-        spent = (payer or call).usage.total_tokens
-        if spent is None:
-            raise InvalidArgument(
-                "The token budget cannot be kept, because the model's server did not report "
-                "its usage. Recover the thread without `token_budget`."
-            )
-        if spent >= budget:
-            call.pause(Status.BUDGET_EXHAUSTED)
-    yield
+    tokens: int
+    payer: Thread | None = None
+    """The thread whose usage counts, if that is one above the thread that spends."""
+
+    @contextmanager
+    def __call__(self, call: "EffectCall") -> Iterator[None]:
+        if call.spends_tokens:
+            spent = (self.payer or call).usage.total_tokens
+            if spent is None:
+                raise InvalidArgument(
+                    "The token budget cannot be kept, because the model's server did not report "
+                    "its usage. Recover the thread with `token_budget=None`."
+                )
+            if spent >= self.tokens:
+                call.pause(Status.BUDGET_EXHAUSTED)
+        yield
+
+
+def handed_down(interceptors: Iterable["Interceptor"], parent: Thread) -> list["Interceptor"]:
+    """A parent's interceptors for its child. Each budget goes on counting where it was set."""
+    return [
+        TokenBudget(each.tokens, each.payer or parent) if isinstance(each, TokenBudget) else each
+        for each in interceptors
+    ]

@@ -11,7 +11,7 @@ from eventgraph.core import events as ev
 from eventgraph.core.errors import ThreadBusy
 from eventgraph.core.state import QUESTION, SLEEP, Delegate, Question, Waiting
 from eventgraph.core.status import Status
-from eventgraph.engine.budget import within_budget
+from eventgraph.engine.budget import handed_down
 from eventgraph.engine.control import RunControl
 from eventgraph.engine.effects import enclosing_slot, nesting
 from eventgraph.engine.options import RunOptions
@@ -81,10 +81,7 @@ class Link:
     def holding(self, given: RunOptions) -> Iterator[RunOptions]:
         """Gives the child's options: `given`, within what the parent has left."""
         attempt, parent, control = self._attempt, self._attempt.run.options, RunControl()
-        interceptors = [*given.get("interceptors", ()), *parent.interceptors]
-        if parent.token_budget is not None:
-            payer = self._parent.thread
-            interceptors.insert(0, partial(within_budget, parent.token_budget, payer=payer))
+        inherited = handed_down(parent.interceptors, self._parent.thread)
         self._given = given
         with ExitStack() as stack:
             if own := given.get("control"):
@@ -100,7 +97,7 @@ class Link:
                 "control": control,
                 "park": True,
                 "context": parent.context,
-                "interceptors": interceptors,
+                "interceptors": [*given.get("interceptors", ()), *inherited],
                 "link": self,
             }
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from msgspec import Struct
 
 from eventgraph.core.errors import InvalidArgument, suggest
-from eventgraph.engine.budget import within_budget
+from eventgraph.engine.budget import TokenBudget
 from eventgraph.engine.control import RunControl, UsageAccumulator
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ class RunOptions(TypedDict, total=False):
 
 class Options(Struct):
     max_concurrency: int
-    max_steps: int
+    max_steps: int | None = None
     token_budget: int | None = None
     park: bool = False
     control: RunControl | None = None
@@ -57,11 +56,12 @@ class Options(Struct):
     executor: "Executor | None" = None
 
     def __post_init__(self) -> None:
-        check_count("max_steps", self.max_steps, least=0)
+        if self.max_steps is not None:
+            check_count("max_steps", self.max_steps, least=0)
         check_count("max_concurrency", self.max_concurrency, least=1)
         if self.token_budget is not None:
             check_count("token_budget", self.token_budget, least=0)
-            self.interceptors = [partial(within_budget, self.token_budget), *self.interceptors]
+            self.interceptors = [TokenBudget(self.token_budget), *self.interceptors]
         if not isinstance(self.control, RunControl | None):
             raise InvalidArgument(f"`control` is a RunControl, not {self.control!r}.")
         if not isinstance(self.usage, UsageAccumulator | None):
@@ -71,10 +71,10 @@ class Options(Struct):
 _NAMES = RunOptions.__optional_keys__
 
 
-def resolve(given: RunOptions, *, max_steps: int, max_concurrency: int) -> Options:
+def resolve(given: RunOptions, *, max_concurrency: int) -> Options:
     for name in given.keys() - _NAMES:
         raise TypeError(f"Unexpected keyword argument {name!r}. {suggest(name, _NAMES)}")
-    values: dict[str, Any] = {"max_steps": max_steps, "max_concurrency": max_concurrency, **given}
+    values: dict[str, Any] = {"max_concurrency": max_concurrency, **given}
     return Options(**values)
 
 

@@ -4,13 +4,15 @@ from contextlib import suppress
 
 from eventgraph.core.channels import Channels
 from eventgraph.core.codec.outside import plain
-from eventgraph.core.codec.wire import Mismatch
+from eventgraph.core.codec.wire import Mismatch, identical, to_json
 from eventgraph.core.errors import InvalidValue
-from eventgraph.core.events import Write
+from eventgraph.core.events import ChannelShared, ChannelWritten, Event, Write
 from eventgraph.engine.reading import Reader
 from eventgraph.engine.writing import node_writes, written_value
 from eventgraph.graph.channels import Replace
 from eventgraph.graph.program import Program, Subgraph
+
+_BYTES_WORTH_SHARING = 256
 
 
 def inputs(outer: Reader, received: Channels, host: str, subgraph: Subgraph) -> list[Write]:
@@ -22,6 +24,18 @@ def inputs(outer: Reader, received: Channels, host: str, subgraph: Subgraph) -> 
         elif subgraph.program.channels[target].spec.reducer == "overwrite":
             writes.append(Write(target, None))  # Any channel may be None before its first write.
     return writes
+
+
+def by_reference(event: Event, subgraph: Subgraph, outer: Channels, outer_scope: int) -> Event:
+    """An input's event, without a large value that the host's graph holds already.
+
+    Otherwise a growing list, such as a conversation, would be stored again at each visit.
+    """
+    if type(event) is ChannelWritten and len(to_json(event.value)) >= _BYTES_WORTH_SHARING:
+        for source, target in subgraph.input_map.items():
+            if target == event.channel and identical(event.value, outer.cells[source].value):
+                return ChannelShared(target, event.scope, source, outer_scope)
+    return event
 
 
 def _takes_none(program: Program, channel: str) -> bool:

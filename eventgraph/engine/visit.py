@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
 from eventgraph.core.errors import EventgraphError
-from eventgraph.core.rules import Breakpoint, gate, route_step
+from eventgraph.core.rules import Breakpoint, gate, route_step, steps_allowed
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.engine import subgraphs
 from eventgraph.engine.draft import Draft, private
@@ -51,10 +51,12 @@ class Visit:
         self.trace: list[str] = []
         self.steps_left = 0
 
-    def steps(self, steps_left: int) -> Fiber[Failed | Halted]:
+    def steps(self, limit: int | None) -> Fiber[Failed | Halted]:
         """Run steps until the graph ends, pauses or fails."""
         control = self.run.options.control if self.scope == ev.TOP else None
-        self.steps_left = steps_left
+        self.steps_left = (
+            steps_allowed(self.frame, self.program.max_steps) if limit is None else limit
+        )
         while True:
             safe_point = control is not None and control.safe_point_requested
             stop = gate(self.frame, steps_left=self.steps_left, safe_point=safe_point)
@@ -180,7 +182,7 @@ class Visit:
         journal.record(ev.SubgraphEntered(*host.address))
         scope = journal.thread.position
         for event in input_events(reader, frames[scope].channels, writes, scope):
-            journal.record(event)
+            journal.record(subgraphs.by_reference(event, subgraph, self.frame.channels, self.scope))
         return scope
 
 

@@ -41,7 +41,8 @@ class Graph:
 
     `schema` is a TypedDict, whose keys may be `Annotated[type, reducer]`, or `{name: Channel}`.
     `outputs` adds flat keys to a result's `output`, each a function of the final values.
-    `max_steps` is the step limit of a call, or a visit, that sets none. `on_abandon(state, tasks)`
+    `max_steps` bounds a turn, or a visit, across its questions and failures, unless the call sets
+    a limit. Resuming from that pause allows as many again. `on_abandon(state, tasks)`
     may return writes that keep something of the step that `abandon` drops. `limits`, which is
     also an attribute, holds for its subgraphs too.
     """
@@ -52,7 +53,7 @@ class Graph:
         *,
         name: str = "graph",
         outputs: Mapping[str, Callable[[Any], Any]] | None = None,
-        max_steps: int = 1000,
+        max_steps: int | None = None,
         on_abandon: OnAbandon | None = None,
         limits: Limits | None = None,
     ) -> None:

@@ -27,7 +27,7 @@ class Subgraph(Struct, frozen=True):
     program: "Program"
     input_map: Mapping[str, str]
     output_map: Mapping[str, str]
-    max_steps: int
+    max_steps: int | None
 
 
 class NodePlan(Struct, frozen=True):
@@ -47,7 +47,7 @@ class Program(Struct, frozen=True):
     nodes: dict[str, NodePlan]
     conditions: dict[str, ConditionPlan]
     outputs: dict[str, Callable[[Any], Any]]
-    max_steps: int
+    max_steps: int | None
     on_abandon: OnAbandon | None
     limits: Limits
 
@@ -58,7 +58,7 @@ def compile_graph(graph: Graph, hosts: tuple[Graph, ...] = ()) -> Program:
         raise InvalidGraph(f"Expected a Graph, got {type(graph).__name__}.")
     if not is_text(graph.name):
         raise InvalidGraph(f"A graph's name is text, not {graph.name!r}.")
-    if type(graph._max_steps) is not int or graph._max_steps < 1:
+    if not _is_limit(graph._max_steps):
         raise InvalidGraph(f"A graph's max_steps is a positive integer, not {graph._max_steps!r}.")
     limits = (hosts[0] if hosts else graph).limits
     if not isinstance(limits, Limits):
@@ -113,12 +113,16 @@ def _check_node(node: Node, earlier: Collection[str]) -> None:
         problem = f"has timeout={node.timeout!r}. Give a positive number of seconds"
     elif not (node.failure_exit is None or is_text(node.failure_exit)):
         problem = f"has failure_exit={node.failure_exit!r}. Give a code, such as 'refused'"
-    elif not (node.max_steps is None or (type(node.max_steps) is int and node.max_steps > 0)):
+    elif not _is_limit(node.max_steps):
         problem = f"has max_steps={node.max_steps!r}. Give a positive integer"
     elif node.remote and isinstance(node.body, Graph):
         problem = "is a subgraph, which cannot be remote. Mark the nodes inside it"
     if problem:
         raise InvalidGraph(f"Node {name!r} {problem}.", node=name)
+
+
+def _is_limit(steps: object) -> bool:
+    return steps is None or (type(steps) is int and steps > 0)
 
 
 def _body(node: Node, outer: Collection[str], hosts: tuple[Graph, ...]) -> Function | Subgraph:
@@ -140,7 +144,7 @@ def _body(node: Node, outer: Collection[str], hosts: tuple[Graph, ...]) -> Funct
         program,
         _channel_map(node, "input_map", outer, inner),
         _channel_map(node, "output_map", inner, outer),
-        node.max_steps or program.max_steps,
+        node.max_steps,
     )
 
 

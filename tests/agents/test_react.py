@@ -5,6 +5,7 @@ import pytest
 
 from eventgraph import Engine, NodeFailed, Usage
 from eventgraph.agents import create_react_graph, tool
+from eventgraph.debug import redact, replay, verify
 from eventgraph.models import Message, Messages, ScriptedProvider, ToolCall, model_calls
 from tests.agents.scripts import GO, add, contents
 from tests.engines import chain
@@ -35,6 +36,22 @@ def test_bound_on_model_calls_pauses_resumably(open_engine):
     assert (engine.run(GO, thread="t").status, len(provider.requests)) == ("step_limit", 3)
     assert (engine.resume("t").status, len(provider.requests)) == ("step_limit", 6)
     assert engine.resume("t").output["final_response"] == "Done."
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_bound_holds_for_a_turn_across_approvals_and_failures(open_engine, nested):
+    provider = ScriptedProvider(["Hello.", ADD, OSError("down"), *repeat(ADD, 9)])
+    graph = create_react_graph(provider, [tool(add, approval=True)], max_model_calls=3)
+    engine = open_engine(chain(Outer, agent=graph) if nested else graph)
+    engine.run(GO, thread="t")
+    engine.run(GO, thread="t")
+    with pytest.raises(NodeFailed):
+        engine.resume("t", True)
+    for go_on, replies in ((engine.recover, 3), (engine.resume, 6)):
+        result = go_on("t")
+        while result.interrupted:
+            result = engine.resume("t", True)
+        assert (result.status, len(provider.requests)) == ("step_limit", 2 + replies)
 
 
 def test_token_budget_pauses_resumably(open_engine):
@@ -86,10 +103,13 @@ def test_agent_is_a_subgraph_whose_questions_and_usage_reach_the_parent(open_eng
     assert (result.values["length"], result.usage.total_tokens) == (4, 30)
 
 
-def test_long_conversation_costs_linear_space(tmp_path):
+@pytest.mark.parametrize("levels", [0, 2])
+def test_long_conversation_costs_linear_space(tmp_path, levels):
     def size(turns):
         script = (entry for n in count() for entry in (ADD, f"Answer {n}. {'a' * 200}"))
         graph = create_react_graph(ScriptedProvider(script), [add], instructions="Rule. " * 200)
+        for _ in range(levels):
+            graph = chain(Outer, agent=graph)
         path = tmp_path / f"{turns}.db"
         with Engine(graph, path, durability="normal") as engine:
             for n in range(turns):
@@ -99,3 +119,16 @@ def test_long_conversation_costs_linear_space(tmp_path):
         return path.stat().st_size
 
     assert size(80) < 2.3 * size(40)
+
+
+def test_a_conversation_that_a_subgraph_shares_is_resumed_replayed_and_redacted(open_engine):
+    provider = ScriptedProvider([ADD, "Three."])
+    graph = chain(Outer, agent=create_react_graph(provider, [tool(add, approval=True)]))
+    engine, long = open_engine(graph), "Go on. " * 100
+    engine.run({"messages": f"{long}hunter2"}, thread="t")
+    assert "shared" in [entry.event.type for entry in engine.log.events("t")]
+    assert replay(graph, engine.log, "t").ok
+    redact(engine.log, "hunter2")
+    assert engine.resume("t", True).values["messages"][-1].content == "Three."
+    sent = provider.requests[-1].messages[0].content
+    assert (sent.startswith(long), "hunter2" in sent, verify(engine.log).ok) == (True, False, True)

@@ -9,7 +9,7 @@ from eventgraph import NodeFailed, Retry, RunCancelled, RunControl, Usage, Usage
 from eventgraph.agents import Child, Reported, tool
 from eventgraph.debug import replay
 from tests.agents.scripts import calls
-from tests.agents.subagents.cast import Finding, agent, echo, failing_once, model, pay
+from tests.agents.subagents.cast import Finding, agent, echo, failing_once, model, pay, tick
 from tests.engines import chain
 
 PAY = calls(("pay", {"amount": 1}))
@@ -54,6 +54,15 @@ def test_a_stored_outcome_costs_the_parent_nothing(open_engine, log, node_of):
     bound = agent("a").bind(model(a=["Done."]), log)
     engine = open_engine(chain(n=node_of(bound, "job")), log)
     assert [engine.run().usage.total_tokens for _ in range(2)] == [15, 0]
+
+
+def test_what_it_used_before_is_not_held_against_the_parents_budget(open_engine, log, node_of):
+    bound = agent("a", tools=[tick]).bind(
+        model(a=[calls(("tick", {})), failing_once("Done.")]), log
+    )
+    assert bound.run("Go.", thread="job").usage.total_tokens == 15
+    result = open_engine(chain(n=node_of(bound, "job")), log).run(token_budget=10)
+    assert (result.values["x"], result.usage.total_tokens) == ("'Done.'", 15)
 
 
 def test_cancelling_the_parent_cancels_it(open_engine, log, node_of):
