@@ -13,7 +13,7 @@ from eventgraph.core.topology import END
 from eventgraph.engine.context import Context
 from eventgraph.graph.abandoned import AbandonedTask
 from eventgraph.graph.builder import Graph
-from eventgraph.graph.channels import Channel, append
+from eventgraph.graph.channels import Channel
 from eventgraph.graph.commands import Command, Send
 from eventgraph.models.channel import Messages
 from eventgraph.models.messages import Message, ToolCall
@@ -49,7 +49,7 @@ class ToolLoop:
         for name in self._tools.keys() & self._tasks.keys():
             raise InvalidArgument(f"The subagents need the tool name {name!r}. Rename that tool.")
         self._specs = (*(tool.spec for tool in self._tools.values()), *self._tasks.values())
-        self.channels = {channel: Channel(Messages, reducer=append), _CALL: Channel(ToolCall)}
+        self.channels = {channel: Channel(Messages), _CALL: Channel(ToolCall)}
 
     def add_to(self, graph: Graph, *, then: str = END) -> None:
         """Add the nodes, and go to `then` after a reply with no calls.

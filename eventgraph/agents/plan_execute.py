@@ -14,7 +14,7 @@ from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.topology import END, START
 from eventgraph.engine.context import Context
 from eventgraph.graph.builder import Graph
-from eventgraph.graph.channels import Channel, Replace, append
+from eventgraph.graph.channels import Channel, Replace
 from eventgraph.graph.files import NodeTypes
 from eventgraph.models.channel import Messages, as_message
 from eventgraph.models.errors import BrokenReply
@@ -39,7 +39,7 @@ def create_plan_execute_graph(
     it to `messages`. Each prompt is a system message. An empty `model` means the provider's.
     """
     channels = {
-        "messages": Channel(Messages, reducer=append),
+        "messages": Channel(Messages),
         **SHARED_CHANNELS,
         "final_response": Channel(str | None),
     }

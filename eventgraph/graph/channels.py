@@ -39,13 +39,14 @@ BUILT_IN: dict[str, Reducer] = {f.__name__: f for f in (overwrite, append, merge
 class Channel:
     """A named part of the state.
 
-    `reducer` is `overwrite`, `append`, `merge`, `add` or any `f(old, new)`. Without `initial`, an
-    overwritten channel starts as None, and a reduced one as its type's empty value.
+    `reducer` is `overwrite`, `append`, `merge`, `add` or any `f(old, new)`. By default it is the
+    one that annotates `type`, or else `overwrite`. Without `initial`, an overwritten channel starts
+    as None, and a reduced one as its type's empty value.
     """
 
     type: Any = Any
     _: KW_ONLY
-    reducer: Reducer = overwrite
+    reducer: Reducer | None = None
     initial: Any = UNSET
 
 

@@ -28,7 +28,7 @@ from eventgraph.core.codec.shapes import (
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire
 from eventgraph.core.errors import InvalidGraph
 from eventgraph.core.topology import CUSTOM, ChannelSpec
-from eventgraph.graph.channels import BUILT_IN, Channel, Reducer
+from eventgraph.graph.channels import BUILT_IN, Channel, Reducer, overwrite
 
 _NUMBERS = (int, float, Decimal)
 
@@ -44,7 +44,7 @@ class ChannelPlan(Struct, frozen=True):
 
 def plan_channels(schema: Any) -> dict[str, ChannelPlan]:
     if is_typed_dict(schema):
-        declared = {name: _annotated(hint) for name, (hint, _) in typed_dict_fields(schema).items()}
+        declared = {name: Channel(hint) for name, (hint, _) in typed_dict_fields(schema).items()}
     elif isinstance(schema, Mapping):
         declared = dict(schema)
     else:
@@ -52,11 +52,6 @@ def plan_channels(schema: Any) -> dict[str, ChannelPlan]:
             f"A graph's schema is a TypedDict or a dict of Channels, not {schema!r}."
         )
     return {name: _plan(name, channel) for name, channel in declared.items()}
-
-
-def _annotated(hint: Any) -> Channel:
-    reducers = _reducers(hint)
-    return Channel(hint, reducer=reducers[-1]) if reducers else Channel(hint)
 
 
 def _reducers(hint: Any) -> list[Reducer]:
@@ -76,6 +71,8 @@ def _plan(name: str, channel: Channel) -> ChannelPlan:
     if not isinstance(channel, Channel):
         raise InvalidGraph(f"Channel {name!r} must be declared as Channel(type), not {channel!r}.")
     reducer = channel.reducer
+    if reducer is None:
+        reducer = [overwrite, *_reducers(channel.type)][-1]
     label = next((label for label, function in BUILT_IN.items() if function is reducer), None)
     declared = shape_of(channel.type)
     if label is None:

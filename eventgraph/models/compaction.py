@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.usage import Usage
 from eventgraph.engine.context import Context
 from eventgraph.engine.options import check_count
@@ -11,7 +12,9 @@ from eventgraph.models.channel import Said, as_message
 from eventgraph.models.durable import call_model
 from eventgraph.models.messages import Message
 from eventgraph.models.provider import Provider
+from eventgraph.models.reply import Reply
 from eventgraph.models.request import Request
+from eventgraph.models.supervisor import Supervisor
 from eventgraph.models.tokens import estimate_tokens
 
 LABEL = "[Summary of the earlier conversation, written by a model]"
@@ -53,7 +56,8 @@ def compact_history(
 
     System messages stay, and so do the last `recent_keep` messages, with any more that it takes
     to keep a tool call with its results. No model is called within the budget, or if nothing is
-    old enough, and an empty summary replaces nothing. With `ctx` the call is durable.
+    old enough. A summary that is empty, cut off or refused replaces nothing. With `ctx` the call
+    is durable.
     """
     check_count("max_tokens", max_tokens, least=1)
     check_count("recent_keep", recent_keep, least=0)
@@ -63,17 +67,26 @@ def compact_history(
     old = [message for message in history[:cut] if message.role != "system"]
     if all(message.content.startswith(LABEL) for message in old):
         return Compaction(history, 0, None, tokens, tokens, Usage())
-    transcript = "\n\n".join(line for message in old for line in _lines(message))
-    request = Request((Message("system", _INSTRUCTIONS), Message("user", transcript)))
-    if ctx is None:
-        reply = provider.complete(request)
-    else:
-        reply = call_model(ctx, provider, request, key="summary", stream=False)
-    if not (summary := reply.message.content.strip()):
+    reply = _summarise(old, provider, ctx)
+    summary = reply.message.content.strip()
+    if not summary or reply.stop_reason in ("length", "refusal"):
         return Compaction(history, 0, None, tokens, tokens, reply.usage)
     system = [message for message in history[:cut] if message.role == "system"]
     kept = [*system, Message("user", f"{LABEL}\n{summary}"), *history[cut:]]
     return Compaction(kept, len(old), summary, tokens, estimate_tokens(kept), reply.usage)
+
+
+def _summarise(old: Sequence[Message], provider: Provider, ctx: Context | None) -> Reply:
+    if isinstance(provider, Supervisor):
+        raise InvalidArgument(
+            "A profile's provider would send its epoch in place of these messages. Have the host "
+            "summarise them with the raw provider, and append the summary to a feed."
+        )
+    transcript = "\n\n".join(line for message in old for line in _lines(message))
+    request = Request((Message("system", _INSTRUCTIONS), Message("user", transcript)))
+    if ctx is None:
+        return provider.complete(request)
+    return call_model(ctx, provider, request, key="summary", stream=False)
 
 
 def _cut(history: Sequence[Message], recent_keep: int) -> int:

@@ -1,4 +1,10 @@
-"""The strict runtime: a host decides what a model is sent, and the log proves it."""
+"""The strict runtime: a host decides what a model is sent, and the log proves it.
+
+What is stored: `records` in a `feed`, linked by `chain`; `epochs` over them, activated in `lanes`.
+A call: `provider` makes it an effect, and `attachment` intercepts that. The `stepper` may act for
+the host, then `dispatch` runs `assembly` and `hooks`, and leaves `receipts` for `auditing`.
+`profile` is the host's handle on all of it.
+"""
 
 from eventgraph.models.compaction import compact_history
 from eventgraph.strict.auditing import Finding, Verdict, audit, audit_call

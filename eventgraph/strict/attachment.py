@@ -10,10 +10,10 @@ from eventgraph.engine.context import Context
 from eventgraph.engine.effects import EffectCall
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
+from eventgraph.strict.checks import check_name
 from eventgraph.strict.dispatch import Dispatch, Policy
 from eventgraph.strict.lanes import Lane
-from eventgraph.strict.stepper import Stepper, step
-from eventgraph.strict.stored import check_name
+from eventgraph.strict.stepper import Step, Stepper
 
 Owner = str | Callable[[str], str]
 """A name, or a function from a thread's id to one."""
@@ -33,8 +33,9 @@ class Attachment:
 
     def __call__(self, call: EffectCall) -> AbstractContextManager[None]:
         dispatch = _dispatch.get()
-        if dispatch and dispatch.policy is self.policy and not call.has_result:
-            return dispatch.receipted(call, self._lane(dispatch))
+        # One that is intercepted already has met another attachment, or is running a hook.
+        if dispatch and dispatch.policy is self.policy and not dispatch.is_intercepted:
+            return dispatch.receipted(call, lambda: self._lane(call, dispatch))
         return nullcontext()
 
     def owner_of(self, ctx: Context) -> str:
@@ -47,12 +48,13 @@ class Attachment:
         check_name(f"The owner of thread {ctx.thread!r}", owner)
         return owner
 
-    def _lane(self, dispatch: Dispatch) -> Lane:
-        ctx, speaker, owner = dispatch.ctx, dispatch.speaker, self.owner_of(dispatch.ctx)
-        if self.stepper and speaker:
-            messages = dispatch.presented.messages
-            return step(self.stepper, self.log, self.ledgers, owner, ctx, speaker, messages)
-        return Lane(self.ledgers, owner)
+    def _lane(self, call: EffectCall, dispatch: Dispatch) -> Lane:
+        owner = self.owner_of(call.context)
+        if not (self.stepper and dispatch.speaker):
+            return Lane(self.ledgers, owner)
+        step = Step(self.stepper, self.ledgers, owner, call, dispatch.speaker)
+        step.take(self.log, dispatch.presented.messages)
+        return step.lane
 
 
 @contextmanager

@@ -16,10 +16,10 @@ from eventgraph.models.durable import REQUEST
 from eventgraph.models.request import Request
 from eventgraph.strict.chain import Chain, Inspected
 from eventgraph.strict.epochs import ContextEpoch, messages_of
-from eventgraph.strict.errors import EpochError, NotAttached, Redacted, Tampered
+from eventgraph.strict.errors import EpochError, Redacted, Tampered
 from eventgraph.strict.lanes import History, Lane
-from eventgraph.strict.receipts import Receipt, receipts
-from eventgraph.strict.stored import altered, digest_of, from_wire, to_wire
+from eventgraph.strict.receipts import Dispatches, Receipt
+from eventgraph.strict.stored import altered, bears_redaction, digest_of, from_wire, to_wire
 
 
 class Verdict(StrEnum):
@@ -30,6 +30,9 @@ class Verdict(StrEnum):
     """The log lacks the epoch, as it does for an imported thread."""
     UNRECEIPTED = "unreceipted"
     """The call did not go through a profile."""
+
+
+_VERDICTS = {Redacted: Verdict.REDACTED, Tampered: Verdict.TAMPERED}
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,8 @@ def audit_call(log: Log, thread: str, position: int) -> Finding | None:
 def _findings(log: Log, thread: str, after: int) -> Iterator[Finding]:
     auditor = _Auditor(log, thread)
     for effect in log.effects(thread, after=after):
-        end = effect.end
-        was_refused = isinstance(end, ev.EffectFailed) and end.error.type == NotAttached.__name__
-        if REQUEST in effect.stored_arguments["kwargs"] and not was_refused:
-            yield auditor.finding(effect)
+        if REQUEST in effect.stored_arguments["kwargs"] and (finding := auditor.finding(effect)):
+            yield finding
 
 
 class _Auditor:
@@ -80,13 +81,16 @@ class _Auditor:
 
     def __init__(self, log: Log, thread: str) -> None:
         self._log, self._thread, self._ledgers = log, thread, Ledgers(log)
-        self._receipts: dict[int, Receipt] = {}
-        self._read_to = 0
+        self._dispatches = Dispatches(log, thread)
         self._history, self._feed = cache(self._read_history), cache(self._read_feed)
 
-    def finding(self, effect: EffectRecord) -> Finding:
+    def finding(self, effect: EffectRecord) -> Finding | None:
+        """None if the call provably sent nothing."""
+        dispatches = self._dispatches_past(effect.position)
+        if effect.position in dispatches.unsent:
+            return None
         place = self._thread, effect.position, effect.step, effect.node
-        if (receipt := self._receipt(effect.position)) is None:
+        if (receipt := dispatches.receipts.get(effect.position)) is None:
             problem = "The call has no receipt, so it did not go through a profile."
             return Finding(*place, Verdict.UNRECEIPTED, problem)
         epoch = None
@@ -95,24 +99,21 @@ class _Auditor:
             request = self._rebuilt(epoch, receipt, effect.stored_arguments["kwargs"][REQUEST])
             _check_reply(receipt, effect)
         except EpochError as error:
-            verdicts = {Redacted: Verdict.REDACTED, Tampered: Verdict.TAMPERED}
-            return Finding(
-                *place, verdicts.get(type(error), Verdict.MISSING), str(error), receipt, epoch
-            )
+            verdict = _VERDICTS.get(type(error), Verdict.MISSING)
+            return Finding(*place, verdict, str(error), receipt, epoch)
         return Finding(*place, Verdict.VERIFIED, None, receipt, epoch, request)
 
-    def _receipt(self, position: int) -> Receipt | None:
-        if position > self._read_to:
-            self._read_to = self._log._threads.lineage(self._thread).length()
-            self._receipts = {each.position: each for each in receipts(self._log, self._thread)}
+    def _dispatches_past(self, position: int) -> Dispatches:
+        if position > self._dispatches.read_to:
+            self._dispatches = Dispatches(self._log, self._thread)
             self._history.cache_clear()
             self._feed.cache_clear()
-        return self._receipts.get(position)
+        return self._dispatches
 
     def _epoch(self, receipt: Receipt) -> ContextEpoch:
         bound = [receipt.owner, receipt.lane, receipt.epoch, receipt.provider, receipt.model]
-        if isinstance(fault := altered(bound, "The receipt"), Redacted):
-            raise fault
+        if bears_redaction(bound):
+            raise altered(bound, "The receipt")
         history = self._history(receipt.owner, receipt.lane)
         if receipt.epoch not in history.epochs:
             raise EpochError(f"This log has no epoch {receipt.epoch:.12} of {receipt.owner!r}.")
@@ -121,10 +122,8 @@ class _Auditor:
     def _rebuilt(self, epoch: ContextEpoch, receipt: Receipt, presented: Wire) -> Request:
         chain, found = self._feed(epoch.owner, epoch.feed)
         records = (link.message() for link in chain.matching(epoch, found[epoch.start : epoch.end]))
-        rest, subject = (
-            presented | {"messages": tagged("tuple", [])},
-            "The request, or its receipt,",
-        )
+        rest = presented | {"messages": tagged("tuple", [])}
+        subject = "The request, or its receipt,"
         request = replace(from_wire(Request, rest, subject), messages=messages_of(epoch, records))
         if (digest_of(to_wire(request)), request.model) != (receipt.request_digest, receipt.model):
             raise altered([rest, receipt.request_digest], subject)
@@ -140,5 +139,9 @@ class _Auditor:
 
 def _check_reply(receipt: Receipt, effect: EffectRecord) -> None:
     end, digest = effect.end, receipt.reply_digest
-    if isinstance(end, ev.EffectCompleted) and digest not in (None, digest_of(end.result)):
+    if not isinstance(end, ev.EffectCompleted):
+        return
+    # A reply that a person supplied has no digest.
+    is_altered = digest != digest_of(end.result) if digest else bears_redaction(end.result)
+    if is_altered:
         raise altered([end.result, digest], "The reply")

@@ -1,6 +1,6 @@
 """One model call: assemble, before-hooks, dispatch receipt, provider, outcome receipt."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
@@ -17,8 +17,8 @@ from eventgraph.models.supervisor import Speaker
 from eventgraph.strict.assembly import Limits, assemble
 from eventgraph.strict.errors import NotAttached
 from eventgraph.strict.hooks import Action, Hook, run_hooks
-from eventgraph.strict.lanes import Lane, turn_of
-from eventgraph.strict.receipts import DISPATCH, OUTCOME, Outcome
+from eventgraph.strict.lanes import HOST_LANE, Lane, turn_of
+from eventgraph.strict.receipts import DISPATCH, OUTCOME, UNSENT, Outcome
 from eventgraph.strict.stored import digest_of, to_wire
 
 
@@ -48,11 +48,15 @@ class Dispatch:
     presented: Request
     speaker: Speaker | None
     stream: bool
+    is_intercepted: bool = False
     _cleared: Request | None = None
+    _is_sent: bool = False
 
     @contextmanager
-    def receipted(self, call: EffectCall, lane: Lane) -> Iterator[None]:
-        self._clear(call, lane)
+    def receipted(self, call: EffectCall, open_lane: Callable[[], Lane]) -> Iterator[None]:
+        self.is_intercepted = True
+        if not call.has_result:
+            self._cleared = self._clear(call, open_lane())
         try:
             yield
         except _Doubt as doubt:
@@ -61,11 +65,15 @@ class Dispatch:
         except ModelError as error:
             self._close(call, Outcome.FAILED, error=_text(error))
             raise
-        self._close(call, Outcome.SUCCEEDED, reply=digest_of(to_wire(call.result)))
+        if self._is_sent:
+            self._close(call, Outcome.SUCCEEDED, reply=digest_of(to_wire(call.result)))
+        else:
+            self._record(call, UNSENT)
 
     def send(self, **_logged: Request) -> Reply:
         if self._cleared is None:
             raise NotAttached("Nothing was sent. Call profile.attach(engine) before running.")
+        self._is_sent = True
         try:
             return relayed(self.ctx, self.policy.provider, self._cleared, stream=self.stream)
         except BaseException as error:
@@ -73,14 +81,18 @@ class Dispatch:
                 raise
             raise _Doubt(error) from None
 
-    def _clear(self, call: EffectCall, lane: Lane) -> None:
-        ctx, policy = self.ctx, self.policy
-        history, turn = lane.history(), turn_of(self.presented.messages)
+    def _clear(self, call: EffectCall, lane: Lane) -> Request:
+        """The request, once nothing has blocked it and its receipt is recorded."""
+        ctx, policy, history = self.ctx, self.policy, lane.history()
         epoch, request = assemble(lane, history, self.presented, policy.limits)
-        history.check_turn(epoch, turn)
+        # The stepper makes each epoch from the turn that is presented, so the two cannot part.
+        turn = turn_of(self.presented.messages) if lane.name == HOST_LANE else None
+        if turn is not None:
+            history.check_turn(epoch, turn)
         action = Action("before_model", lane.owner, ctx.thread, ctx.node, epoch, request)
         run_hooks(policy.hooks, ctx, action)
-        lane.bind_turn(history, epoch, turn)
+        if turn is not None:
+            lane.bind_turn(history, epoch, turn)
         self._record(
             call,
             DISPATCH,
@@ -91,7 +103,7 @@ class Dispatch:
             provider=policy.provider.identity,
             model=request.model,
         )
-        self._cleared = request
+        return request
 
     def _close(self, call: EffectCall, outcome: Outcome, **facts: str) -> None:
         self._record(call, OUTCOME, outcome=outcome.value, **facts)

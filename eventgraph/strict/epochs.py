@@ -8,8 +8,9 @@ from msgspec.structs import force_setattr
 
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.models.messages import Message
+from eventgraph.strict.checks import check_name, listed
 from eventgraph.strict.errors import EpochError
-from eventgraph.strict.stored import check_name, digest_of, to_wire
+from eventgraph.strict.stored import digest_of, to_wire
 
 Kind = Literal["instruction", "document", "constraint"]
 
@@ -23,6 +24,8 @@ class Artifact(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         check_name("An artifact's name", self.name)
+        if not isinstance(self.text, str):
+            raise InvalidArgument(f"Artifact {self.name!r} holds text, not {self.text!r:.80}.")
         if self.kind not in (kinds := get_args(Kind)):
             raise InvalidArgument(f"{self.kind!r} is no kind. {suggest(self.kind, kinds)}")
 
@@ -50,7 +53,7 @@ class ContextEpoch(Struct, frozen=True):
 
 
 def checked_artifacts(artifacts: Iterable[Artifact]) -> tuple[Artifact, ...]:
-    checked = tuple(artifacts)
+    checked = listed("artifacts", artifacts)
     if not all(isinstance(artifact, Artifact) for artifact in checked):
         raise InvalidArgument("`artifacts` is a list of Artifact(name, text, kind).")
     if len(set(names := [artifact.name for artifact in checked])) < len(names):

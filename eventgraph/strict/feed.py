@@ -8,10 +8,10 @@ from eventgraph.log.ledgers import Ledgers
 from eventgraph.models.channel import Said, as_message
 from eventgraph.models.messages import Message
 from eventgraph.strict.chain import Chain, Link
-from eventgraph.strict.epochs import Artifact, ContextEpoch
+from eventgraph.strict.checks import check_name
+from eventgraph.strict.epochs import Artifact, ContextEpoch, checked_artifacts
 from eventgraph.strict.errors import FeedConflict
 from eventgraph.strict.records import Record, Trust, trust_of
-from eventgraph.strict.stored import check_name
 
 
 class Feed:
@@ -74,7 +74,8 @@ class Feed:
         start, end = self._range(start, end)
         digest = self._chain.digest_at(end - 1) if end > start else ""
         claim = extends.id if extends else None
-        return ContextEpoch(self.owner, self.name, start, end, digest, tuple(artifacts), claim)
+        artifacts = checked_artifacts(artifacts)
+        return ContextEpoch(self.owner, self.name, start, end, digest, artifacts, claim)
 
     def _repeated(self, message: Message, at: int, length: int) -> Record:
         problem = f"lies beyond its end, {length}"

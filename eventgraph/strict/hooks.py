@@ -16,6 +16,7 @@ from eventgraph.engine.outcomes import fault_of
 from eventgraph.models.messages import Message, ToolCall
 from eventgraph.models.reply import Reply
 from eventgraph.models.request import Request
+from eventgraph.strict.checks import listed
 from eventgraph.strict.epochs import ContextEpoch
 from eventgraph.strict.errors import HookBlocked
 
@@ -58,9 +59,12 @@ class Hook:
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise InvalidArgument(f"A hook is a function of an Action, not {self.function!r}.")
-        if not 0 < self.timeout_s <= threading.TIMEOUT_MAX:
-            raise InvalidArgument(f"A hook's timeout_s is finite and above 0: {self.timeout_s!r}.")
-        object.__setattr__(self, "on", (self.on,) if isinstance(self.on, str) else tuple(self.on))
+        timeout_s = self.timeout_s
+        if not (isinstance(timeout_s, int | float) and 0 < timeout_s <= threading.TIMEOUT_MAX):
+            raise InvalidArgument(f"A hook's timeout_s is finite and above 0, not {timeout_s!r}.")
+        object.__setattr__(self, "on", listed("on", self.on))
+        if not self.on:
+            raise InvalidArgument(f"Hook {self.name!r} would never run. Name its points in `on`.")
         for point in self.on:
             if point not in _POINTS:
                 raise InvalidArgument(f"{point!r} is no hook point. {suggest(point, _POINTS)}")
@@ -98,9 +102,11 @@ def _objection(hook: Hook, action: Action) -> str | None:
     if error := verdict.exception():
         fault = fault_of(error)
         return f"failed with {fault.type}: {fault.message}"
-    match verdict.result():
+    match answer := verdict.result():
         case None | True:
             return None
         case str(reason) if reason:
             return f"refused: {reason}"
-    return "refused."
+        case False | "":
+            return "refused."
+    return f"returned {answer!r:.80}, and only None and True allow."

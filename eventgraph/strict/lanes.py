@@ -88,6 +88,8 @@ class Lane:
         chain = self.chain(epoch.feed)
         while True:
             history = self.history()
+            if epoch.id in history.epochs:
+                history.epoch(epoch.id)  # Storing it again would undo a redaction, or hide damage.
             is_active = history.active_id == epoch.id
             if epoch.extends and (predecessor or not is_active):
                 check_claim(epoch, predecessor or history.active())

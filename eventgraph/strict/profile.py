@@ -14,6 +14,7 @@ from eventgraph.models.provider import Provider
 from eventgraph.models.supervisor import Supervisor
 from eventgraph.strict.assembly import Limits
 from eventgraph.strict.attachment import Attachment, Owner, is_attachment
+from eventgraph.strict.checks import check_name, listed
 from eventgraph.strict.consumers import check_consumers
 from eventgraph.strict.dispatch import Policy
 from eventgraph.strict.epochs import ContextEpoch
@@ -23,7 +24,6 @@ from eventgraph.strict.hooks import Action, Hook
 from eventgraph.strict.lanes import Lane, active_owners
 from eventgraph.strict.provider import ProfileProvider
 from eventgraph.strict.stepper import Stepper
-from eventgraph.strict.stored import check_name
 
 LogLike = Log | str | os.PathLike[str]
 
@@ -76,6 +76,11 @@ class Profile:
         an active epoch, or else `EpochError` is raised. Raises `InvalidGraph` if a built-in node
         holds another provider. Attaching again replaces the earlier `owner` and `stepper`.
         """
+        if isinstance(engine, BoundAgent):
+            raise InvalidArgument(
+                "A bound agent has no engine. Give its calls "
+                "interceptors=[profile.interceptor(agent, owner=...)]."
+            )
         attachment = self.interceptor(engine, owner=owner, stepper=stepper)
         others = (each for each in engine._interceptors if not is_attachment(each, self._policy))
         engine._interceptors = [*others, attachment]
@@ -88,6 +93,8 @@ class Profile:
         stepper: Stepper | None = None,
     ) -> Interceptor:
         """What `attach` installs, for the `interceptors=` of a call, such as a bound agent's."""
+        if not isinstance(runner, BaseEngine | BoundAgent):
+            raise InvalidArgument(f"A profile attaches to an engine, not to {runner!r:.80}.")
         if not _same_log(runner.log, self.log):
             raise InvalidArgument(f"{runner!r} is on another log. Build it on `profile.log`.")
         if not isinstance(stepper, Stepper | None):
@@ -135,10 +142,10 @@ class StrictRuntimeProfile(Profile):
         required: Iterable[str] = (),
     ) -> None:
         check_count("max_input_tokens", max_input_tokens, least=1)
-        names = (required,) if isinstance(required, str) else tuple(required)
+        names = listed("required", required)
         for name in names:
             check_name("A required artifact's name", name)
-        checked = tuple(hook if isinstance(hook, Hook) else Hook(hook) for hook in hooks)
+        checked = tuple(h if isinstance(h, Hook) else Hook(h) for h in listed("hooks", hooks))
         super().__init__(provider, log, Limits(max_input_tokens, names), checked)
 
 

@@ -48,5 +48,6 @@ class ProfileProvider(Supervisor):
         self._pass("after_tool", ctx, call=call, result=result)
 
     def _pass(self, point: Point, ctx: Context, **facts: Any) -> None:
-        action = Action(point, owner_in(ctx, self._policy), ctx.thread, ctx.node, **facts)
-        run_hooks(self._policy.hooks, ctx, action)
+        if hooks := self._policy.hooks:
+            owner = owner_in(ctx, self._policy)
+            run_hooks(hooks, ctx, Action(point, owner, ctx.thread, ctx.node, **facts))

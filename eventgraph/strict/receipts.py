@@ -4,14 +4,20 @@ from enum import StrEnum
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from eventgraph.core import events as ev
 from eventgraph.core.codec.outside import plain
 from eventgraph.log.log import Log
+from eventgraph.strict.errors import NotAttached
 
 DISPATCH = "strict.dispatch"
 """Precedes the start of the call's effect, and is durable before anything is sent."""
 OUTCOME = "strict.outcome"
+UNSENT = "strict.unsent"
+"""Follows a call whose reply another interceptor supplied, as that of a what-if does."""
+
+_BOUND = ("owner", "lane", "epoch", "request_digest", "provider", "model")
 
 
 class Outcome(StrEnum):
@@ -24,7 +30,7 @@ class Outcome(StrEnum):
     """It was in doubt, and a person supplied the reply."""
 
 
-class Receipt(Struct):
+class Receipt(Struct, frozen=True):
     """One dispatch. Sending again, for any reason, gives another."""
 
     position: int
@@ -41,39 +47,59 @@ class Receipt(Struct):
     error: str | None = None
 
 
-_BOUND = ("owner", "lane", "epoch", "request_digest", "provider", "model")
-
-
 def receipts(log: Log, thread: str) -> list[Receipt]:
     """The thread's receipts in order, with those of its subgraphs and those that it inherits."""
-    found: list[Receipt] = []
-    announced: dict[object, dict[str, Any]] = {}
-    latest: dict[object, Receipt] = {}
-    for entry in log.scan(thread):
-        match event := entry.event:
-            case ev.Claimed():
-                announced.clear()  # The call was stopped between its receipt and its start.
-            case ev.Extension(namespace=namespace, data=data) if namespace in (DISPATCH, OUTCOME):
-                call = event.scope, event.node, event.send, data.get("key"), data.get("occurrence")
-                if namespace == DISPATCH:
-                    announced[call] = plain(data)
-                elif receipt := latest.get(call):
-                    receipt.reply_digest, receipt.error = data.get("reply"), data.get("error")
-            case ev.EffectEvent():
-                call = event.scope, event.node, event.send, event.key, event.occurrence
-                if isinstance(event, ev.EffectStarted):
-                    latest.pop(call, None)
-                    if fields := announced.pop(call, None):
-                        bound = {name: fields.get(name, "") for name in _BOUND}
-                        latest[call] = Receipt(entry.position, **bound)
-                        found.append(latest[call])
-                elif receipt := latest.get(call):
-                    receipt.outcome = _outcome(event)
-    return found
+    return list(Dispatches(log, thread).receipts.values())
 
 
-def _outcome(end: ev.EffectEvent) -> Outcome:
-    """From the effect's end, which is what recovery goes by."""
-    if isinstance(end, ev.EffectCompleted):
-        return Outcome.SETTLED if end.settled else Outcome.SUCCEEDED
-    return Outcome.FAILED
+class Dispatches:
+    """What a thread's events say of its calls, each known by the position of its start."""
+
+    def __init__(self, log: Log, thread: str) -> None:
+        self.receipts: dict[int, Receipt] = {}
+        self.unsent: set[int] = set()
+        self.read_to = 0
+        self._announced: dict[object, dict[str, Any]] = {}
+        self._started: dict[object, int] = {}
+        for entry in log.scan(thread):
+            self.read_to = entry.position
+            match event := entry.event:
+                case ev.Claimed():
+                    self._announced.clear()  # It was stopped between its receipt and its start.
+                case ev.Extension() if event.namespace in (DISPATCH, OUTCOME, UNSENT):
+                    self._note(event, plain(event.data))
+                case ev.EffectEvent():
+                    self._follow(event)
+
+    def _note(self, event: ev.Extension, facts: dict[str, Any]) -> None:
+        call = event.scope, event.node, event.send, facts.get("key"), facts.get("occurrence")
+        if event.namespace == DISPATCH:
+            self._announced[call] = {name: facts.get(name, "") for name in _BOUND}
+        elif event.namespace == OUTCOME:
+            self._amend(call, reply_digest=facts.get("reply"), error=facts.get("error"))
+        else:
+            self._void(call)
+
+    def _follow(self, event: ev.EffectEvent) -> None:
+        """The outcome is taken from the effect's end, which is what recovery goes by."""
+        call = event.scope, event.node, event.send, event.key, event.occurrence
+        match event:
+            case ev.EffectStarted():
+                self._started[call] = position = self.read_to
+                if bound := self._announced.pop(call, None):
+                    self.receipts[position] = Receipt(position, **bound)
+            case ev.EffectCompleted(settled=settled):
+                self._amend(call, outcome=Outcome.SETTLED if settled else Outcome.SUCCEEDED)
+            case ev.EffectFailed(error=error) if error.type == NotAttached.__name__:
+                self._void(call)
+            case ev.EffectFailed():
+                self._amend(call, outcome=Outcome.FAILED)
+
+    def _amend(self, call: object, **fields: Any) -> None:
+        if (position := self._started.get(call)) in self.receipts:
+            self.receipts[position] = replace(self.receipts[position], **fields)
+
+    def _void(self, call: object) -> None:
+        if position := self._started.get(call):
+            self.receipts.pop(position, None)
+            self.unsent.add(position)

@@ -45,7 +45,8 @@ def trust_of(message: Message, claimed: Trust | str | None) -> Trust:
             "pass trust='host'; otherwise append it as a user message."
         )
     if claimed not in (None, *Trust):
-        raise InvalidArgument(f"{claimed!r} is no trust class. {suggest(claimed, list(Trust))}")
+        hint = suggest(claimed, map(str, Trust))
+        raise InvalidArgument(f"{claimed!r} is no trust class. {hint}")
     if claimed not in (None, fitting):
         raise InvalidArgument(f"A record of trust '{claimed}' cannot be a {message.role} message.")
     return fitting

@@ -3,8 +3,12 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from inspect import iscoroutinefunction
 
+from eventgraph.agents.conversation import sendable
+from eventgraph.core.errors import InvalidArgument
 from eventgraph.engine.context import Context
+from eventgraph.engine.effects import EffectCall
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
 from eventgraph.models.messages import Message
@@ -32,48 +36,85 @@ class Stepper:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "artifacts", checked_artifacts(self.artifacts))
+        if not callable(self.accept) or iscoroutinefunction(self.accept):
+            raise InvalidArgument(f"`accept` is a sync function of a Message, not {self.accept!r}.")
 
 
-def step(
-    stepper: Stepper,
-    log: Log,
-    ledgers: Ledgers,
-    owner: str,
-    ctx: Context,
-    speaker: Speaker,
-    presented: Sequence[Message],
-) -> Lane:
-    """Bring the conversation's own feed up to `presented`, and give the lane that has it active.
+class Step:
+    """The stepper's work before one call.
 
     It goes by what is stored, so after a crash at any point it does only what is left.
     """
-    name = _feed_name(ctx, speaker)
-    feed, lane = Feed(ledgers, owner, name), Lane(ledgers, owner, name)
-    own = [Artifact(_INSTRUCTIONS, speaker.instructions)] if speaker.instructions else []
-    conversation, active = presented[len(own) :], None
-    start, kept = len(feed), 0
-    with suppress(Redacted):  # That epoch is spent. The thread's own text has been redacted too.
-        active = lane.history().active()
-        held = lane.chain(name).read(active.start if active else 0, start)
-        if len(held) <= len(conversation) and all(map(Link.holds, held, conversation)):
-            start, kept = start - len(held), len(held)
-    known = Provenance(log, ctx.thread)
-    for index, message in enumerate(conversation[kept:], kept):
-        # A loop presents only those results that answer a call.
-        is_own = message.role == "tool" or index == _composed(ctx, speaker, conversation)
-        if message.role == "system" or not (is_own or message in known or stepper.accept(message)):
-            raise _unaccounted(index, message, owner)
-    for position, message in enumerate(conversation[kept:], start + kept):
-        feed.append(message, at=position)
-    _activate(feed, lane, active, start, (*stepper.artifacts, *own))
-    return lane
+
+    def __init__(
+        self, stepper: Stepper, ledgers: Ledgers, owner: str, call: EffectCall, speaker: Speaker
+    ) -> None:
+        self._stepper, self._speaker, self._ctx = stepper, speaker, call.context
+        name = _feed_name(call, speaker)
+        self._feed, self.lane = Feed(ledgers, owner, name), Lane(ledgers, owner, name)
+
+    def take(self, log: Log, presented: Sequence[Message]) -> None:
+        """Bring the conversation's own feed up to `presented`, and make that active in `lane`."""
+        instructions = self._speaker.instructions
+        own = [Artifact(_INSTRUCTIONS, instructions)] if instructions else []
+        conversation = presented[len(own) :]
+        active, start, held = self._so_far(conversation)
+        self._vet(Provenance(log, self._ctx.thread), conversation, held)
+        for position, message in enumerate(conversation[held:], start + held):
+            self._feed.append(message, at=position)
+        self._activate(active, start, (*self._stepper.artifacts, *own))
+
+    def _so_far(self, conversation: Sequence[Message]) -> tuple[ContextEpoch | None, int, int]:
+        """The active epoch, where the conversation starts in the feed, and how much of it is there.
+
+        One that has been rewritten or redacted starts anew, at the feed's end.
+        """
+        end = len(self._feed)
+        with suppress(Redacted):
+            active = self.lane.history().active()
+            start = active.start if active else 0
+            links = self.lane.chain(self._feed.name).read(start, end)
+            if len(links) <= len(conversation) and all(map(Link.holds, links, conversation)):
+                return active, start, len(links)
+        return None, end, 0
+
+    def _vet(self, known: Provenance, conversation: Sequence[Message], held: int) -> None:
+        composed = _composed(self._ctx, self._speaker, conversation)
+        for index, message in enumerate(conversation[held:], held):
+            if message.role == "system":
+                raise self._refusal(index, message, "Make it one of the stepper's artifacts.")
+            if index == composed or message in known or _is_filler(message, conversation):
+                continue
+            if not self._stepper.accept(message):
+                raise self._refusal(index, message, "Let it in with Stepper(accept=...).")
+
+    def _refusal(self, index: int, message: Message, remedy: str) -> EpochError:
+        return EpochError(
+            f"The stepper will not record message {index} ({message.role}: "
+            f"{message.content!r:.60}). It takes a run's input, the model's replies and their "
+            f"tools' results, and no system text. Nothing was sent. {remedy} Or remove it.",
+            owner=self._feed.owner,
+            feed=self._feed.name,
+        )
+
+    def _activate(
+        self, active: ContextEpoch | None, start: int, artifacts: tuple[Artifact, ...]
+    ) -> None:
+        if active and (active.end, active.artifacts) == (len(self._feed), artifacts):
+            return
+        epoch = self._feed.epoch(extends=active, start=start, artifacts=artifacts)
+        if active and obstacle(epoch, active):
+            epoch = self._feed.epoch(start=start, artifacts=artifacts)
+        self.lane.activate(epoch)
 
 
-def _feed_name(ctx: Context, speaker: Speaker) -> str:
-    node, send, scope = ctx._attempt.task.address
+def _feed_name(call: EffectCall, speaker: Speaker) -> str:
+    """The prefix keeps a thread from writing to the host's feed of the same name."""
+    node, send, scope = call.task
+    name = f"stepper/{call.context.thread}"
     if speaker.phase in ("planner", "responder"):  # Each of their calls stands alone.
-        return f"{ctx.thread}/{node}@{scope}.{ctx.step}{'' if send is None else f'.{send}'}"
-    return f"{ctx.thread}/{speaker.phase or 'agent'}@{scope}" if scope else ctx.thread
+        return f"{name}/{node}@{scope}.{call.context.step}{'' if send is None else f'.{send}'}"
+    return f"{name}/{speaker.phase or 'agent'}@{scope}" if scope else name
 
 
 def _composed(ctx: Context, speaker: Speaker, conversation: Sequence[Message]) -> int | None:
@@ -83,22 +124,6 @@ def _composed(ctx: Context, speaker: Speaker, conversation: Sequence[Message]) -
     return len(conversation) - 1 if (speaker.phase, ctx.node) == ("", "correct") else None
 
 
-def _unaccounted(index: int, message: Message, owner: str) -> EpochError:
-    return EpochError(
-        f"The stepper will not record message {index} ({message.role}: {message.content!r:.60}). "
-        "It takes a run's input, the model's replies and their tools' results, and no system text. "
-        "Nothing was sent. Remove the message, make it an artifact, or let it in with "
-        "Stepper(accept=...).",
-        owner=owner,
-    )
-
-
-def _activate(
-    feed: Feed, lane: Lane, active: ContextEpoch | None, start: int, artifacts: tuple[Artifact, ...]
-) -> None:
-    if active and (active.start, active.end, active.artifacts) == (start, len(feed), artifacts):
-        return
-    epoch = feed.epoch(extends=active, start=start, artifacts=artifacts)
-    if active and obstacle(epoch, active):
-        epoch = feed.epoch(start=start, artifacts=artifacts)
-    lane.activate(epoch)
+def _is_filler(message: Message, conversation: Sequence[Message]) -> bool:
+    """Whether it is what a loop presents for a call that has no result."""
+    return message.role == "tool" and message in sendable(m for m in conversation if m.tool_calls)

@@ -6,9 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from eventgraph.core.codec.declared import shape_of
-from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire, to_json
-from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.redacted import REDACTED
 from eventgraph.strict.errors import EpochError, Redacted, Tampered
 
@@ -39,9 +37,13 @@ def digest_of(wire: Wire) -> str:
     return sha256(_canonical(wire)).hexdigest()
 
 
+def bears_redaction(wire: Wire) -> bool:
+    return _REDACTED in to_json(wire)
+
+
 def altered(wire: Wire, subject: str, **facts: Any) -> EpochError:
     """The error for data that its digest no longer vouches for, though the log's chain is whole."""
-    if _REDACTED in to_json(wire):
+    if bears_redaction(wire):
         return Redacted(f"{subject} has been redacted.", **facts)
     return Tampered(f"{subject} has been changed since it was stored.", **facts)
 
@@ -49,8 +51,3 @@ def altered(wire: Wire, subject: str, **facts: Any) -> EpochError:
 def ledger_name(kind: str, owner: str, name: str) -> str:
     """No two owners share one, whatever their names hold."""
     return to_json([kind, owner, name]).decode()
-
-
-def check_name(what: str, name: object) -> None:
-    if not (is_text(name) and name):
-        raise InvalidArgument(f"{what} is non-empty text, not {name!r}.")

@@ -15,6 +15,7 @@ from eventgraph import (
     Retry,
     add,
     append,
+    overwrite,
 )
 from tests.engines import chain, graph_of
 
@@ -102,3 +103,10 @@ def test_retry_pauses_grow_to_their_limit():
 def test_a_senseless_retry_is_refused(options):
     with pytest.raises(InvalidArgument, match=next(iter(options))):
         Retry(**options)
+
+
+@pytest.mark.parametrize(("reducer", "held"), [(None, [1, 2]), (overwrite, [2])])
+def test_a_channel_takes_the_reducer_that_annotates_its_type_unless_given_one(reducer, held):
+    schema = {"x": Channel(Annotated[list[int], append], reducer=reducer)}
+    with Engine(chain(schema, a=lambda state: {"x": [2]}), ":memory:") as engine:
+        assert engine.run({"x": [1]}).values["x"] == held

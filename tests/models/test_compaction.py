@@ -2,7 +2,7 @@ import pytest
 
 from eventgraph import InvalidArgument, Usage
 from eventgraph.agents import create_react_graph
-from eventgraph.models import Message, ScriptedProvider, compact_history
+from eventgraph.models import Message, Reply, ScriptedProvider, compact_history
 from eventgraph.strict import RecordedProfile
 from tests.agents.scripts import add, calls, contents
 
@@ -47,8 +47,11 @@ def test_a_call_whose_result_is_to_come_stays():
     assert done.messages[1:] == [TWO_CALLS]
 
 
-def test_an_empty_summary_replaces_nothing():
-    assert compact_history(CHAT, ScriptedProvider([" "]), max_tokens=10).messages == CHAT
+@pytest.mark.parametrize(("text", "stop"), [(" ", "end"), ("They", "length"), ("No.", "refusal")])
+def test_an_unusable_summary_replaces_nothing(text, stop):
+    provider = ScriptedProvider([Reply(Message("assistant", text), stop)])
+    done = compact_history(CHAT, provider, max_tokens=10)
+    assert (done.messages, done.compacted) == (CHAT, False)
 
 
 def test_react_compacts_durably(open_engine):
@@ -68,3 +71,5 @@ def test_a_profile_is_never_compacted():
     profile = RecordedProfile(ScriptedProvider([]), ":memory:")
     with profile, pytest.raises(InvalidArgument, match="trims nothing"):
         create_react_graph(profile.provider, compact_at=100)
+    with pytest.raises(InvalidArgument, match="raw provider"):
+        compact_history(CHAT, profile.provider, max_tokens=10)

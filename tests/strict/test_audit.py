@@ -1,11 +1,13 @@
 import pytest
 
-from eventgraph import debug
+from eventgraph import Engine, debug
 from eventgraph.agents import create_react_graph
-from eventgraph.strict import Artifact, Redacted, Tampered, audit
+from eventgraph.strict import Artifact, Redacted, Stepper, Tampered, audit, receipts
 from tests.agents.scripts import GO, add
 from tests.cli.shell import Shell
+from tests.models.servers import error
 from tests.strict.hosts import (
+    ADDS,
     begin,
     connect,
     edit_and_rechain,
@@ -72,6 +74,40 @@ def test_a_redacted_epoch_cannot_dispatch(engine, server, log, secret):
     assert (len(server.requests), verdicts(log)) == (1, ["redacted"])
 
 
+def test_activating_a_redacted_epoch_again_does_not_revive_it(engine, profile, log):
+    redacted = profile.active("alice")
+    debug.redact(log, "A clerk.")
+    for _ in "while it is active", "and after another":
+        with pytest.raises(Redacted):
+            profile.activate("alice", redacted)
+        profile.activate("alice", profile.feed("alice", "chat").epoch())
+    assert verdicts(log) == ["redacted"]
+
+
+def test_a_supplied_reply_reads_as_redacted_too(engine, server, log):
+    server.script.append(error(500))
+    engine.run(GO, thread="u")
+    engine.resume("u", {"result": {"message": {"role": "assistant", "content": "sk-very-secret"}}})
+    debug.redact(log, "sk-very-secret")
+    assert verdicts(log, "u") == ["redacted"]
+
+
+def test_a_what_if_accounts_only_for_what_it_sent(profile, server, log):
+    server.script.append(ADDS)
+    with Engine(create_react_graph(profile.provider, [add]), log) as engine:
+        profile.attach(engine, owner="alice", stepper=Stepper())
+        engine.run(GO, thread="t")
+        reused = debug.what_if(engine, "t").thread
+        changed = debug.what_if(engine, "t", result="4").thread
+        engine.run(GO, thread=debug.what_if(engine, "t", reply="Made up.").thread)
+    assert verdicts(log, reused) == receipts(log, reused) == []
+    assert verdicts(log, changed) == ["verified"] * 2
+    assert [sent(request)[1:][-2:] for request in server.requests[2:]] == [
+        [("assistant", None), ("tool", "4")],
+        [("assistant", "Made up."), ("user", "Go.")],
+    ]
+
+
 def test_redaction_does_not_cover_for_tampering(engine, log, db):
     debug.redact(log, "Hello.")
     edit_rows(db, "100 euros", "[REDACTED]")
@@ -93,3 +129,6 @@ def test_the_command(engine, cli, db, log):
     edit_rows(db, "100 euros", "900 euros")
     assert "Record 1 of feed 'chat'" in cli("audit", "t", "--db", db, exits=1).stdout
     cli("audit", "nobody", "--db", db, exits=2)
+    cli("audit", "t", "--db", db, "--requests", exits=2)
+    edit_rows(db, "Go.", "No.")
+    assert cli("audit", "t", "--db", db, exits=1).stdout == ""

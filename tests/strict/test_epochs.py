@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from eventgraph import InvalidArgument
 from eventgraph.models import ScriptedProvider
-from eventgraph.strict import Artifact, EpochError, RecordedProfile
+from eventgraph.strict import Artifact, EpochError, RecordedProfile, Stepper
 from tests.strict.hosts import begin
 
 A, B = Artifact("a", "First."), Artifact("b", "Second.")
@@ -75,8 +75,24 @@ def test_a_claim_needs_a_real_predecessor(profile):
 
 
 @pytest.mark.parametrize(
-    "options", [{"start": -1}, {"end": 3}, {"artifacts": ["a"]}, {"artifacts": [A, A]}]
+    "options", [{"start": -1}, {"end": 3}, *({"artifacts": a} for a in (["a"], [A, A], A))]
 )
 def test_a_malformed_epoch_is_refused(feed, options):
     with pytest.raises(InvalidArgument):
         feed.epoch(**options)
+
+
+def test_other_malformed_arguments_are_refused(profile, new_profile):
+    async def later(_message):
+        return False
+
+    for build in (
+        lambda: Artifact("a", b"bytes"),
+        lambda: Stepper(accept=True),
+        lambda: Stepper(accept=later),
+        lambda: new_profile(hooks=print),
+        lambda: new_profile(required=None),
+        lambda: profile.attach("engine", owner="alice"),
+    ):
+        with pytest.raises(InvalidArgument):
+            build()

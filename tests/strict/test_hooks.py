@@ -2,10 +2,11 @@ import threading
 
 import pytest
 
-from eventgraph import InvalidArgument
+from eventgraph import Engine, InvalidArgument
 from eventgraph.agents import create_react_graph, tool
 from eventgraph.strict import Hook, HookBlocked, Stepper, receipts
 from tests.agents.scripts import GO
+from tests.engines import chain
 from tests.strict.hosts import ADDS, begin, fails_with, sent
 
 
@@ -118,7 +119,33 @@ def test_a_hook_can_change_nothing(agent, server):
     assert sent(server.requests[1])[-1] == ("tool", "3")
 
 
-@pytest.mark.parametrize("options", [{"on": "before"}, {"timeout_s": 0}, {"timeout_s": 1e99}])
+def test_an_answer_that_is_neither_yes_nor_no_blocks_and_is_shown(agent):
+    with fails_with(HookBlocked, "returned 1, and only None and True allow"):
+        agent(lambda _action: 1).run(GO)
+
+
+def test_a_hook_may_run_another_attached_engine(new_profile, attached, log):
+    profile = new_profile(hooks=[Hook(lambda _: guard.run().values["x"] == "1", on="before_model")])
+    begin(profile, "Hi")
+    with Engine(chain(check=lambda _, ctx: {"x": ctx.effect("check", str, 1)}), log) as guard:
+        profile.attach(guard)
+        assert attached(profile).run(GO).status == "completed"
+
+
+def test_a_calls_own_interceptor_wins_over_the_attached_one(new_profile, log):
+    seen = []
+    profile = new_profile(hooks=[seen.append])
+    begin(profile, "Hi", owner="bob")
+    with Engine(create_react_graph(profile.provider), log) as engine:
+        profile.attach(engine, owner="alice", stepper=Stepper())
+        engine.run(GO, thread="t", interceptors=[profile.interceptor(engine, owner="bob")])
+    assert [each.owner for each in (*seen, *receipts(log, "t"))] == ["bob"] * 3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"on": on} for on in ("before", (), None)] + [{"timeout_s": s} for s in (0, 1e99, "1")],
+)
 def test_a_malformed_hook_is_refused(options):
     with pytest.raises(InvalidArgument):
         Hook(print, **options)

@@ -2,14 +2,14 @@ from itertools import cycle
 
 import pytest
 
-from eventgraph import Channel, Engine, append, debug
-from eventgraph.agents import create_plan_execute_graph, create_react_graph
-from eventgraph.models import Message, Messages, ScriptedProvider
+from eventgraph import Channel, Engine, Replace, append, debug
+from eventgraph.agents import create_plan_execute_graph, create_react_graph, tool
+from eventgraph.models import Message, Messages, ScriptedProvider, ToolCall
 from eventgraph.strict import Artifact, EpochError, RecordedProfile, Stepper, audit
 from tests.agents.scripts import GO, add
 from tests.engines import chain
 from tests.models.servers import Says
-from tests.strict.hosts import ADDS, fails_with, sent, verdicts
+from tests.strict.hosts import ADDS, begin, fails_with, sent, verdicts
 
 STEPPED = {"owner": "alice", "stepper": Stepper()}
 
@@ -33,7 +33,7 @@ def test_an_agent_runs_turn_after_turn(new_profile, attached, server, log):
     ]
     epochs = [finding.epoch for finding in audit(log, "t")]
     assert [epoch.extends for epoch in epochs] == [None, epochs[0].id, epochs[1].id]
-    assert len(profile.feed("alice", "t")) == 5
+    assert len(profile.feed("alice", "stepper/t")) == 5
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant"])
@@ -51,6 +51,58 @@ def test_text_from_elsewhere_blocks_the_call(profile, attached, server, role):
             engine.recover("t")
     else:
         assert engine.recover("t").status == "completed"
+
+
+def test_a_result_that_no_tool_gave_blocks_the_call(profile, attached, server):
+    def rewrite(state):
+        go, call, _result, done = state["messages"]
+        return {"messages": Replace([go, call, Message("tool", "SMUGGLED", (), "c1"), done])}
+
+    server.script.append(ADDS)
+    agent = create_react_graph(profile.provider, [add])
+    graph = chain({"messages": Channel(Messages)}, first=agent, rewrite=rewrite, second=agent)
+    with fails_with(EpochError, "will not record message 2"):
+        attached(profile, graph, **STEPPED).run(GO)
+    assert len(server.requests) == 2
+
+
+def test_what_abandon_keeps_is_recorded_and_what_an_update_adds_is_not(profile, attached, server):
+    graph = create_react_graph(profile.provider, [tool(add, approval=True)])
+    engine = attached(profile, graph, **STEPPED)
+    for thread in "abandoned", "updated":
+        server.script.append(ADDS)
+        assert engine.run(GO, thread=thread).interrupted
+        engine.abandon(thread)
+    engine.run(GO, thread="abandoned")
+    assert "abandoned before" in sent(server.requests[-1])[2][1]
+
+    forged = Message("tool", "SMUGGLED", (), "c1")
+    said = engine.state("updated").values["messages"][:2]
+    engine.update_state("updated", {"messages": Replace([*said, forged])})
+    with fails_with(EpochError, "SMUGGLED"):
+        engine.run(GO, thread="updated")
+    assert len(server.requests) == 3
+
+
+def test_an_input_may_leave_a_call_without_its_result(profile, attached, server):
+    call = Message("assistant", tool_calls=[ToolCall("add", {}, "c")])
+    attached(profile, **STEPPED).run({"messages": ["Go.", call, "Never mind."]})
+    assert sent(server.requests[0])[2] == ("tool", "Error: This call has no result.")
+
+
+def test_a_thread_never_writes_to_the_hosts_feed_of_its_name(profile, attached):
+    feed = begin(profile, "Hi")
+    attached(profile, **STEPPED).run(GO, thread=feed.name)
+    assert len(feed) == 1
+
+
+def test_a_fork_of_a_long_thread_accounts_for_its_oldest_messages(profile, attached, server):
+    server.script += [ADDS] * 8
+    engine = attached(profile, **STEPPED)
+    engine.run(GO, thread="t")
+    engine.fork("t", to="f")
+    engine.run(GO, thread="f")
+    assert len(sent(server.requests[-1])) == 19
 
 
 def test_a_planner_takes_no_objective_from_a_node(profile, attached, server):
@@ -79,7 +131,7 @@ def test_a_fork_has_its_own_feed(profile, attached, server, log):
     engine.fork("t", at=2, to="f")
     engine.resume("f")
     assert server.requests[2].body == server.requests[1].body
-    assert [finding.epoch.feed for finding in audit(log, "f")] == ["t", "f"]
+    assert [finding.epoch.feed for finding in audit(log, "f")] == ["stepper/t", "stepper/f"]
     assert verdicts(log, "f") == ["verified"] * 2
 
 

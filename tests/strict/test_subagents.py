@@ -1,7 +1,7 @@
 import pytest
 from msgspec import Struct
 
-from eventgraph import InvalidGraph
+from eventgraph import InvalidArgument, InvalidGraph
 from eventgraph.agents import Refused, TypedAgent, create_react_graph
 from eventgraph.models import ToolCall
 from eventgraph.strict import Hook, Stepper, audit
@@ -29,7 +29,8 @@ def test_a_child_passes_the_same_boundaries_on_its_own_feed(new_profile, attache
     (child,) = log.children("t")
     assert [action.call.name for action in seen if action.call] == ["task", "add"]
     assert {action.owner for action in seen} == {"alice"}
-    assert [finding.epoch.feed for finding in audit(log, "t")] == ["t"] * 2 + [child.thread] * 3
+    feeds = [finding.epoch.feed for finding in audit(log, "t")]
+    assert feeds == ["stepper/t"] * 2 + [f"stepper/{child.thread}"] * 3
     assert verdicts(log) == ["verified"] * len(server.requests)
     assert b"Go." not in server.requests[3].body
     assert "does not fit the schema" in sent(server.requests[3])[-1][1]
@@ -66,6 +67,8 @@ def test_a_standalone_agent_takes_the_interceptor(profile, server, log):
     agent = ADDER.bind(profile.provider, log)
     assert isinstance(agent.run("1+2"), Refused)
     assert server.requests == []
+    with pytest.raises(InvalidArgument, match="interceptors="):
+        profile.attach(agent, owner="alice")
     strictly = profile.interceptor(agent, owner="alice", stepper=Stepper())
     outcome = agent.run("1+2", interceptors=[strictly])
     assert (outcome.report, verdicts(log, outcome.child.thread)) == (Total(3), ["verified"])

@@ -33,6 +33,8 @@ def command(ctx: click.Context, thread: str, requests: bool, db: str, as_json: b
     """
     from eventgraph.strict import audit  # It brings asyncio, which `--help` has no need of.
 
+    if requests and not as_json:
+        raise click.UsageError("--requests needs --json.")
     lines, ok = [], True
     with open_to_read(db) as log:
         try:
@@ -44,8 +46,10 @@ def command(ctx: click.Context, thread: str, requests: bool, db: str, as_json: b
             ok = False
     if as_json:
         output.json_lines(lines)
-    else:
+    elif lines:
         _show(lines)
+    elif ok:
+        output.line("No model calls.")
     ctx.exit(Exit.OK if ok else Exit.FAILED)
 
 
@@ -56,11 +60,11 @@ def _data(finding: "Finding", with_request: bool) -> dict[str, Any]:
 
 
 def _show(lines: list[dict[str, Any]]) -> None:
-    output.table(map(_row, lines), header=_HEADER if lines else ())
+    output.table(map(_row, lines), header=_HEADER)
     for problem in dict.fromkeys(line["problem"] for line in lines if line["problem"]):
         output.line(problem)
     counts = Counter(line["verdict"] for line in lines)
-    output.line(", ".join(f"{n:,} {verdict}" for verdict, n in counts.items()) or "No model calls.")
+    output.line(", ".join(f"{n:,} {verdict}" for verdict, n in counts.items()))
 
 
 def _row(line: dict[str, Any]) -> list[str | output.Cell]:
