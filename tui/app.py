@@ -9,7 +9,7 @@ from textual.app import App, SystemCommand
 from textual.screen import Screen
 from textual.theme import Theme
 
-from eventgraph import Log
+from eventgraph import EventgraphError, Log
 from eventgraph.debug.text import safe_text
 from eventgraph.tui import keys
 from eventgraph.tui.clerk import Clerk
@@ -51,7 +51,7 @@ class EventgraphApp(App[None]):
         self._log_file, self._first_thread = log, thread
         self._clerk = Clerk(self, log, desk, self._written) if desk else None
         self._changes = log.changes(timeout=0)
-        self._watch_log = Loader(self, self._polled, lambda _error: None)  # The panes report it.
+        self._watch_log = Loader(self, self._polled, self._lost_watch)
         self._reloaded = time.monotonic()
 
     def get_default_screen(self) -> Screen[None]:
@@ -71,7 +71,7 @@ class EventgraphApp(App[None]):
         self._log_file.close()
 
     def poll(self) -> None:
-        self._watch_log.request(partial(next, self._changes, True))
+        self._watch_log.request(lambda: next(self._changes))
 
     def notify(self, message: str, **options: Any) -> None:
         """Every notice is plain, harmless text, and takes the place of the last."""
@@ -100,6 +100,11 @@ class EventgraphApp(App[None]):
     def _polled(self, has_changed: bool) -> None:
         if has_changed or time.monotonic() - self._reloaded > _RELOAD_S:
             self._reload()
+
+    def _lost_watch(self, _error: EventgraphError) -> None:
+        """An error ends a generator. The panes report it, and go on trying."""
+        self._changes = self._log_file.changes(timeout=0)
+        self._polled(False)
 
     def _reload(self) -> None:
         self._reloaded = time.monotonic()

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from textual.dom import DOMNode
 
-from eventgraph import EventgraphError
+from eventgraph import CorruptLog, EventgraphError, StorageError
 
 T = TypeVar("T")
 
@@ -61,6 +61,11 @@ class Loader(Generic[T]):
     @property
     def _is_wanted(self) -> bool:
         return self._owner.is_attached and self._owner.app.is_running and not self._is_stale
+
+
+def is_outage(error: EventgraphError) -> bool:
+    """Whether the log cannot be reached for now, so that the same read may yet succeed."""
+    return isinstance(error, StorageError) and not isinstance(error, CorruptLog)
 
 
 def _explained(error: BaseException) -> EventgraphError:

@@ -12,7 +12,7 @@ from eventgraph import EventgraphError, Log
 from eventgraph.debug import Drawing, draw
 from eventgraph.debug.recording import Recording
 from eventgraph.tui.cursor import Motion, Seek, to_position
-from eventgraph.tui.loader import Loader
+from eventgraph.tui.loader import Loader, is_outage
 from eventgraph.tui.scene import Choices, Room, Scene, Traveller
 from eventgraph.tui.spot import Place
 
@@ -33,12 +33,13 @@ class Navigator:
     ) -> None:
         self.scene: Scene | None = None
         self.choices = Choices()
-        self._owner, self._log, self._room, self._show = owner, log, room, show
+        self._owner, self._log, self._room = owner, log, room
+        self._show, self._fail = show, fail
         self._traveller: Traveller | None = None
         self._drawing: Drawing | None = None
         self._drawn_to = 0
         self._scenes = Loader(owner, self._arrived, fail)
-        self._drawings = Loader(owner, self._drawn, fail)
+        self._drawings = Loader(owner, self._drawn, self._not_drawn)
         self._seeks: Loader[Callable[[], None]] = Loader(owner, lambda then: then(), fail)
 
     @property
@@ -102,6 +103,11 @@ class Navigator:
     def _drawn(self, drawing: Drawing) -> None:
         self._drawing = drawing
         self.reload()
+
+    def _not_drawn(self, error: EventgraphError) -> None:
+        if is_outage(error):  # The next scene asks again.
+            self._drawn_to = 0
+        self._fail(error)
 
     def _sought(self, seek: Seek, start: Place) -> Iterator[int | None]:
         yield from seek(Recording(self._log, start.thread), start.position)

@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import pytest
@@ -9,6 +10,21 @@ from tests.tui.driving import NARROW, WIDE
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def collect_once():
+    """Painting makes so many objects that the collector would walk the whole heap in each test."""
+    gc.disable()
+    yield
+    gc.collect(0)
+    gc.enable()
+
+
+@pytest.fixture
+def quick_polls(monkeypatch):
+    monkeypatch.setattr("eventgraph.tui.app._POLL_S", 0.05)
+    monkeypatch.setattr("eventgraph.tui.app._RELOAD_S", 0.2)
 
 
 @pytest.fixture(params=[WIDE, NARROW], ids=["120x30", "80x24"])

@@ -43,7 +43,7 @@ class User:
         deadline = asyncio.get_running_loop().time() + PATIENCE_S
         while not is_so():
             assert asyncio.get_running_loop().time() < deadline, f"{what}\n{self.screen}"
-            await self.pilot.pause(0.005)
+            await asyncio.sleep(0.01)
 
     async def press(self, *keys):
         for key in keys:
@@ -75,13 +75,20 @@ class User:
 
     async def settle(self):
         """Until nothing has been read, laid out or queued for a few turns of the event loop."""
-        calm = 0
+        timers, calm = list(self.app._timers), 0
+        for timer in timers:  # On a busy machine, one poll's reads would run into the next's.
+            timer.pause()
         while calm < 3:
             await self.pilot.pause(0)
+            screen = self.app.screen
+            if laying_out := screen._layout_required:
+                screen._on_timer_update()  # Now, and not at the next frame.
             reading = [worker for worker in self.app.workers if not worker.is_finished]
-            queued = any(node.message_queue_size for node in (self.app, self.app.screen))
-            calm = 0 if reading or queued else calm + 1
+            queued = any(node.message_queue_size for node in (self.app, screen))
+            calm = 0 if reading or queued or laying_out else calm + 1
             await asyncio.gather(*(worker.wait() for worker in reading), return_exceptions=True)
+        for timer in timers:
+            timer.resume()
 
 
 @asynccontextmanager

@@ -9,7 +9,7 @@ import pytest
 from eventgraph import START, Channel, Engine, Graph, Log
 from tests.tui.driving import using
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("quick_polls")]
 
 RUNNER = """
 import sys

@@ -14,6 +14,7 @@ from eventgraph.debug.stored import glimpse
 from eventgraph.log.sqlite.store import SqliteStore
 from eventgraph.tui import cursor
 from eventgraph.tui.scene import TABS, Choices, Room, Traveller
+from tests.tui import agents, timers
 
 ROOM = Room(36, 50, 27)
 
@@ -57,7 +58,10 @@ def test_steps_end_where_the_history_says_in_a_fork_taken_anywhere(shop_db):
 
 
 def test_every_tab_can_show_every_position(shop_db):
+    timers.build(shop_db)
+    agents.delegate(shop_db)
     with Log(shop_db) as log:
+        log.delete("chat-2")  # It is the start of chat-1.
         log.fork("order-15", at="order-15@1", to="early")
         for info in log.threads():
             traveller = Traveller(log, info.thread)

@@ -122,7 +122,7 @@ async def test_a_damaged_thread_is_shown_as_far_as_it_is_whole(shop_db, size, te
     connection.execute("UPDATE commits SET events = replace(events, ?, 'x')", (text,))
     connection.close()
     async with using(shop_db, size, thread="order-17") as user:
-        await user.sees("is damaged at", "order-17", without=["a answer", "HEAD"])
+        await user.sees("is damaged at", "order-17", without=["a answer", "HEAD", "OFFLINE"])
         if text != "A-17":
             assert user.screen.count("DAMAGED") == 2
             await user.press("g", "l")

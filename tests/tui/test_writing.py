@@ -7,7 +7,7 @@ import pytest
 from eventgraph import START, Channel, Engine, Graph, InvalidValue, Log
 from eventgraph.core.events import Answered
 from tests.tui import shop
-from tests.tui.driving import using
+from tests.tui.driving import NARROW, WIDE, using
 
 pytestmark = pytest.mark.anyio
 
@@ -35,11 +35,11 @@ async def test_the_inbox_approves_and_rejects_across_threads(shop_db, size):
         await user.sees("Inbox (2)", "chat-2 tool", "order-17 approve", '→ send_refund {"order"')
         await user.press("a", "j", "j", "enter")
         await user.type("too late")
-        await user.sees('Appends the answer {"reject": "too late"}')
+        await user.sees('Appends the answer {"reject": "too late"}', without=["Enter send"])
         await user.press("ctrl+s")
         await user.sees("Inbox (1)", "eventgraph resume GRAPH chat-2")
         await user.press("a")
-        await user.sees("refund: 400", "Appends the answer true")
+        await user.sees("refund: 400", "Appends the answer true", "Enter send")
         await user.press("enter")
         await user.sees("No open questions.")
     assert answers(shop_db, "chat-2") == [{"reject": "too late"}]
@@ -103,7 +103,11 @@ async def test_settling_an_effect_in_doubt(db, size):
     assert state(db, "t").values["result"] == 1
 
 
-@pytest.mark.parametrize("graph", [None, shop.refund_graph()], ids=["alone", "with its graph"])
+@pytest.mark.parametrize(
+    ("size", "graph"),
+    [(NARROW, None), (WIDE, shop.refund_graph())],
+    ids=["alone", "with its graph"],
+)
 async def test_forking_with_an_edit(shop_db, size, graph):
     async with using(shop_db, size, thread="order-17", graph=graph) as user:
         await user.press("h", "h", "h", "f")
@@ -136,6 +140,12 @@ async def test_a_recovery_that_fails_again_is_reported(shop_db):
         await user.sees("Recover order-16")
         await user.press("enter", "o")
         await user.sees("lookup, try 2")
+
+
+async def test_resuming_warns_of_a_question_that_it_leaves_open(shop_db):
+    async with using(shop_db, thread="order-17") as user:
+        await user.press("r")
+        await user.sees("Its question stays open")
 
 
 async def test_the_threads_of_another_graph_are_not_run(shop_db):

@@ -13,6 +13,7 @@ from eventgraph.debug.stored import Wire
 from eventgraph.debug.text import safe_line
 from eventgraph.tui import cursor, hints, keys
 from eventgraph.tui.clerk import Clerk
+from eventgraph.tui.loader import is_outage
 from eventgraph.tui.navigator import Navigator
 from eventgraph.tui.rows import Answer, Blame, Open, Row, ShowRequest, Travel, Unfold
 from eventgraph.tui.scene import Scene
@@ -247,6 +248,8 @@ class Browser(RowScreen[None]):
             self._header.show(None, thread=self.navigator.thread)
             self._bar.show(None)
             self._panes.timeline.show([])
+        if is_outage(error):
+            self._header.go_offline()
         self._panes.detail.say(str(error), BAD)
         self._show_hints()
 

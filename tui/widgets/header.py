@@ -7,6 +7,7 @@ from textual.style import Style
 from textual.widget import Widget
 
 from eventgraph import Log
+from eventgraph.log.locations import is_url
 from eventgraph.tui.loader import Loader
 from eventgraph.tui.scene import Scene
 from eventgraph.tui.text import FAINT, STRONG, WAITING, Part, counted, line, shortened
@@ -14,6 +15,7 @@ from eventgraph.tui.text import FAINT, STRONG, WAITING, Part, counted, line, sho
 _COUNTED_MAX = 99
 _NAME_CELLS_MIN = 12
 _FILE_CELLS_MAX = 24
+_OFFLINE = " OFFLINE ", "bold $text-error on $error-muted"
 
 
 class Header(Widget):
@@ -25,6 +27,7 @@ class Header(Widget):
         self._scene: Scene | None = None
         self._unread: str | None = None
         self._questions = 0
+        self._is_offline = False
         self._loader = Loader(self, self._counted, lambda _error: None)  # The panes report it.
         self.auto_links = False
 
@@ -33,7 +36,12 @@ class Header(Widget):
 
     def show(self, scene: Scene | None, *, thread: str | None = None) -> None:
         """With no scene, `thread` is one that cannot be read."""
-        self._scene, self._unread = scene, thread
+        self._scene, self._unread, self._is_offline = scene, thread, False
+        self.refresh()
+
+    def go_offline(self) -> None:
+        """Until the next scene, what is on the screen may be out of date."""
+        self._is_offline = True
         self.refresh()
 
     def reload(self) -> None:
@@ -43,7 +51,7 @@ class Header(Widget):
         count = f"{_COUNTED_MAX}+" if self._questions > _COUNTED_MAX else self._questions
         inbox = line((f"inbox {count}", f"bold {WAITING}" if self._questions else FAINT))
         right = line(
-            _mode(self._scene) if self._scene else "",
+            _OFFLINE if self._is_offline else _mode(self._scene) if self._scene else "",
             ("  read-only" * (not self._writable), FAINT),
             "  ",
             inbox.stylize(Style.from_meta({"@click": "app.inbox"})),
@@ -54,7 +62,7 @@ class Header(Widget):
 
     def _crumbs(self, room: int) -> Content:
         """Where they do not all fit, the file goes first, and then the event."""
-        file = (shortened(Path(self._log.path).name, _FILE_CELLS_MAX), FAINT)
+        file = (shortened(_log_name(self._log.path), _FILE_CELLS_MAX), FAINT)
         if (scene := self._scene) is None:
             return _joined([file, (self._unread, STRONG)] if self._unread else [file])
         thread, step = scene.place.thread, f"step {scene.place.step:,} of {scene.last_step:,}"
@@ -77,6 +85,13 @@ class Header(Widget):
     def _counted(self, questions: int) -> None:
         self._questions = questions
         self.refresh()
+
+
+def _log_name(path: str) -> str:
+    """A file without its folder, or a URL's server and database."""
+    if not is_url(path):
+        return Path(path).name
+    return path.partition("://")[2].partition("?")[0].rpartition("@")[2] or "PostgreSQL"
 
 
 def _joined(crumbs: list[Part]) -> Content:

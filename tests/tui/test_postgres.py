@@ -1,0 +1,59 @@
+"""A log on PostgreSQL: it outlasts an outage, and its password is never shown."""
+
+import base64
+import re
+
+import pytest
+
+from eventgraph import Engine, Log
+from eventgraph.tui.desk import Desk
+from tests.tui import shop
+from tests.tui.driving import using
+from tests.tui.terminal import Terminal
+
+
+@pytest.mark.anyio
+@pytest.mark.usefixtures("quick_polls")
+async def test_searching_forking_and_following_through_an_outage(server, url):
+    shop.build(url)
+    async with using(url, graph=shop.refund_graph()) as user:
+        await user.sees(f"127.0.0.1:{server.port}/runs > order-17", "Threads (6)", "inbox 2")
+        await user.press("/")
+        await user.type('text:"paid 75"')
+        await user.press("enter")
+        await user.sees("what-if > step", "1 match")
+        await user.press("escape", "g", "f", "enter")
+        await user.sees("order-17-fork > step")
+        await user.go_to("order-17")
+        server.stop(crash=True)
+        try:
+            await user.sees("OFFLINE", without=["HEAD"])
+            await user.press("a")
+            assert server.password not in user.screen
+        finally:
+            server.start()
+        with Engine(shop.refund_graph(), url) as engine:
+            engine.resume("order-17", True)
+        await user.sees('receipt "paid 400"', "HEAD", "Threads (7)", "inbox 1")
+
+
+def test_the_password_is_neither_drawn_nor_copied(server, url):
+    shop.build(url)
+    with Terminal("tui", "order-17", "--db", url) as terminal:
+        terminal.expect("? approve")
+        for key, shown in [("a", "Approve"), ("\r", "Answered"), ("r", "copy the command")]:
+            terminal.type(key)
+            terminal.expect(shown)
+        terminal.type("\r")
+        terminal.expect("\x1b]52;c;")
+        assert terminal.quit()[0] == 0
+    copied = base64.b64decode(re.search(rb"\x1b]52;c;(.*?)\a", terminal.output)[1]).decode()
+    public = url.replace(f":{server.password}", "")
+    assert copied == f"eventgraph resume GRAPH order-17 --db {public}"
+    assert server.password.encode() not in terminal.output
+    with Log(url, readonly=True) as log:
+        assert log.state("order-17").interrupts == []
+
+
+def test_a_traceback_with_variables_would_not_show_the_password():
+    assert "hunter2" not in repr(Desk("postgresql://ada:hunter2@127.0.0.1/runs", None, print))
