@@ -21,6 +21,8 @@ from eventgraph.log.topologies import Topologies
 
 SNAPSHOT_BYTES_MIN = 64 * 1024
 """Less log than this folds in a millisecond or two, and is not worth a snapshot."""
+SNAPSHOT_BYTES_MAX = 2**29
+"""A store's rows end at about 1 GB. A larger state is folded from its events instead."""
 
 _LISTED_WHILE_RUNNING = frozenset({ev.Claimed, ev.Slept, ev.Woke})
 
@@ -46,7 +48,7 @@ class SnapshotPace:
             self._due = max(self._due, self._unsnapped_bytes * 3 // 2)
             return None
         self._unsnapped_bytes = 0
-        return snapshot
+        return snapshot if len(snapshot.state) <= SNAPSHOT_BYTES_MAX else None
 
 
 class Journal:

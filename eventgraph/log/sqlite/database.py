@@ -1,25 +1,30 @@
-"""Opening a log file without harming it, and SQLite's errors in our words."""
+"""Opening a log file without harming it."""
 
 import os
 import sys
 import threading
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any
+from weakref import WeakSet
 
 import apsw
 
-from eventgraph.core.errors import CorruptLog, StorageError
-from eventgraph.log.sqlite import schema
-from eventgraph.log.sqlite.guard import Guard, files_lock
+from eventgraph.core.errors import InvalidArgument, StorageError
+from eventgraph.log.sqlite import layout, schema, wal
+from eventgraph.log.sqlite.errors import foreign, forked, translate
+from eventgraph.log.sqlite.guard import Guard, file_id, files_lock
 from eventgraph.log.store import Durability
 
 MEMORY = ":memory:"
-BUSY_TIMEOUT_S = 60.0
-WAL_BYTES_KEPT = 8 * 2**20
+
+_PATH_BYTES_MAX = 504
+"""SQLite's 512 on Unix, less "-journal"."""
+_open: "WeakSet[Database]" = WeakSet()
+_inherited: "list[Database]" = []
+"""The connections to files that were open when this process was forked."""
 
 
 class Database:
@@ -28,25 +33,34 @@ class Database:
     def __init__(self, connection: apsw.Connection, label: str, guard: Guard | None = None) -> None:
         self._connection: apsw.Connection | None = connection
         self.guard = guard
+        self.turn: wal.Turn | None = None
+        """A writer's, held whenever it has the connection."""
         self._label, self._pid = label, os.getpid()
         self._lock = threading.RLock()
+        self._was_idle = False
 
     def __enter__(self) -> apsw.Connection:
         if self._pid != os.getpid():
-            raise StorageError(
-                f"The log {self._label!r} was opened before this process was forked, and SQLite "
-                "would lose commits. Start processes with 'spawn', and open the log in each."
-            )
+            raise forked(self._label)
         self._lock.acquire()
-        if self._connection is None:
-            self._lock.release()
-            raise StorageError(f"The log {self._label!r} is closed. Open it again.")
+        try:
+            if self._connection is None:
+                raise StorageError(f"The log {self._label!r} is closed. Open it again.")
+            if self.turn:
+                self.turn.take()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
         return self._connection
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._lock.release()
+        try:
+            if self.turn and self._connection and not self._connection.in_transaction:
+                self.turn.give_up()
+        finally:
+            self._lock.release()
         if isinstance(error, apsw.Error | UnicodeDecodeError):
             raise translate(error, self._label) from error
 
@@ -55,18 +69,56 @@ class Database:
             return connection.execute(sql, parameters).fetchall()
 
     def close(self) -> None:
-        with self._lock:
+        if self._pid != os.getpid():
+            return
+        with self._lock, files_lock:
             connection, self._connection = self._connection, None
-            if connection is None or self._pid != os.getpid():
+            if connection is None:
                 return
-            if self.guard:
-                self.guard.leave(lambda: connection.close(force=True))
-            else:
-                connection.close(force=True)
+            _open.discard(self)
+            self._close_turn()
+            with suppress(apsw.Error):  # What could not be folded in stays in the WAL.
+                if self.guard:
+                    self.guard.leave(lambda: connection.close(force=True))
+                else:
+                    connection.close(force=True)
 
     def __del__(self) -> None:
         if not sys.is_finalizing():
             self.close()
+
+    def _close_turn(self) -> None:
+        turn, self.turn = self.turn, None
+        if turn:
+            turn.close()
+
+    def _disown(self) -> None:
+        """In a forked child, whose end must not fold in or delete a WAL that it has no lock on."""
+        self._close_turn()
+        if self._connection and self._lock.acquire(blocking=False):
+            self._connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+            self._was_idle = not self._connection.in_transaction
+
+
+def _after_fork() -> None:
+    for database in list(_open):
+        database._disown()
+        _inherited.append(database)
+    _open.clear()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _close_inherited(path: Path, label: str) -> None:
+    """While one is open, SQLite believes that this process holds its parent's locks on the file."""
+    for database in _inherited:
+        if database._connection and database.guard and database.guard.file == file_id(path):
+            if not database._was_idle:
+                raise forked(label)
+            database._connection.close(force=True)
+            database._connection = None
 
 
 @contextmanager
@@ -80,26 +132,6 @@ def transaction(connection: apsw.Connection) -> Iterator[None]:
             connection.execute("ROLLBACK")
 
 
-def translate(error: Exception, label: str) -> StorageError:
-    if isinstance(error, apsw.NotADBError):
-        return _foreign(label)
-    if isinstance(error, apsw.CorruptError | apsw.SQLError | UnicodeDecodeError):
-        return CorruptLog(f"The log {label!r} is damaged ({error}). Restore it from a backup.")
-    if isinstance(error, apsw.FullError):
-        advice = "the disk is full. Make room, then recover the thread"
-    elif isinstance(error, apsw.BusyError):
-        advice = f"another program has kept it locked for {BUSY_TIMEOUT_S:g} s. End that program"
-    elif isinstance(error, apsw.ReadOnlyError | apsw.CantOpenError | apsw.PermissionsError):
-        advice = f"{error}. Check the permissions of the file and of its folder"
-    else:
-        advice = f"{error}. Check the disk and its free space, then recover the thread"
-    return StorageError(f"The log {label!r} cannot be used: {advice}.")
-
-
-def _foreign(label: str) -> CorruptLog:
-    return CorruptLog(f"{label!r} is not an eventgraph log, and was left as it is. Check the path.")
-
-
 def open_memory() -> Database:
     database = Database(apsw.Connection(MEMORY), MEMORY)
     database.rows(schema.RECORD + schema.CACHES.format(schema="main"))
@@ -108,14 +140,16 @@ def open_memory() -> Database:
 
 def open_reader(path: Path, label: str) -> Database:
     """A connection that leaves the file as it is, and leaves no side files behind."""
+    _check_length(path, label)
     _check_is_file(path, label)
     database = _connect_gently(path, label)
     try:
         with database as connection:
-            if not _is_log(connection, label):
+            if not layout.is_log(connection, label):
                 database.close()
                 return open_memory()
-            if not _has_caches(connection):
+            layout.check_record(connection, label)
+            if not layout.has_caches(connection):
                 connection.execute(schema.CACHES.format(schema="temp")).fetchall()
     except BaseException:
         database.close()
@@ -125,20 +159,32 @@ def open_reader(path: Path, label: str) -> Database:
 
 def open_writer(path: Path, label: str, durability: Durability) -> Database:
     """Creates the log if it is missing. Refuses any other file untouched."""
+    _check_length(path, label)
     create(path, label)
     open_reader(path, label).close()
+    if path.stat().st_nlink > 1:
+        raise StorageError(
+            f"The log {label!r} has a hard link, and SQLite would keep a WAL for each of its names "
+            "and lose commits. Remove the other name, or write to a copy."
+        )
     database = connect(path, apsw.SQLITE_OPEN_READWRITE, label)
     try:
         with database as connection:
             connection.pragma("page_size", schema.PAGE_BYTES)  # Only a new file heeds it.
-            _use_wal(connection)
+            wal.switch_on(connection)
             connection.pragma("synchronous", durability)
             connection.pragma("fullfsync", durability == "full")
-            connection.pragma("journal_size_limit", WAL_BYTES_KEPT)
-            if not _has_caches(connection):
-                connection.execute("BEGIN IMMEDIATE")
-                record = "" if _is_log(connection, label) else schema.RECORD
-                connection.execute(record + schema.CACHES.format(schema="main") + "COMMIT")
+            is_complete = layout.has_caches(connection)  # The first read, which makes the WAL.
+        try:
+            database.turn = wal.Turn(path)
+        except OSError as error:
+            raise translate(error, label) from error
+        if durability == "full":
+            with database as connection:
+                wal.make_durable(connection)
+        if not is_complete:
+            with database as connection, transaction(connection):
+                layout.complete(connection, label)
     except BaseException:
         database.close()
         raise
@@ -165,18 +211,32 @@ def create(path: Path, label: str) -> None:
             raise StorageError(message) from error
 
 
+def _check_length(path: Path, label: str) -> None:
+    if sys.platform != "win32" and len(bytes(path)) > _PATH_BYTES_MAX:
+        raise InvalidArgument(
+            f"The log {label!r} has a full path of {len(bytes(path))} bytes, and SQLite allows "
+            f"{_PATH_BYTES_MAX}. Choose a shorter one."
+        )
+
+
 def _check_is_file(path: Path, label: str) -> None:
     if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises where this says no.
         problem = "is a folder, not a log file" if os.path.isdir(path) else "does not exist"  # noqa: PTH112
         raise StorageError(f"The log {label!r} {problem}. Check the path.")
     if path.stat().st_size == 1:  # SQLite would take it for an empty database.
-        raise _foreign(label)
+        raise foreign(label)
 
 
 def _connect_gently(path: Path, label: str) -> Database:
-    if any(Path(f"{path}-{side}").exists() for side in ("wal", "journal")):
+    is_writable = os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
+    has_wal, has_journal = (os.path.lexists(f"{path}-{side}") for side in ("wal", "journal"))
+    if has_journal and is_writable:
+        # A crash has cut short the switch to WAL mode, and nothing reads until that is rolled back.
+        _refuse_foreign(path, label)
+        return connect(path, apsw.SQLITE_OPEN_READWRITE, label)
+    if has_wal or has_journal:
         return connect(path, apsw.SQLITE_OPEN_READONLY, label)
-    if os.access(path, os.W_OK) and os.access(path.parent, os.W_OK):
+    if is_writable:
         # Reading creates the -wal and -shm files, and only a writable connection removes them.
         return connect(path, apsw.SQLITE_OPEN_READWRITE, label)
     if os.access(path.parent, os.W_OK):
@@ -185,60 +245,31 @@ def _connect_gently(path: Path, label: str) -> Database:
     return connect(path, apsw.SQLITE_OPEN_READONLY, label, immutable=True)
 
 
+def _refuse_foreign(path: Path, label: str) -> None:
+    """By a look at the file alone. If its header is torn, only the rollback can tell."""
+    with (
+        closing(connect(path, apsw.SQLITE_OPEN_READONLY, label, immutable=True)) as database,
+        database as connection,
+        suppress(apsw.Error),
+    ):
+        layout.is_log(connection, label)
+
+
 def connect(path: Path, flags: int, label: str, *, immutable: bool = False) -> Database:
     uri = path.absolute().as_uri() + "?immutable=1" * immutable
     try:
         with files_lock:
+            _close_inherited(path, label)
             connection = apsw.Connection(uri, flags=flags | apsw.SQLITE_OPEN_URI)
-            guard = Guard.join(path)
+            _open.add(database := Database(connection, label, Guard.join(path)))
     except (apsw.Error, OSError) as error:
         raise translate(error, label) from error
-    connection.set_busy_handler(wait_for_lock)
-    # A stranger's log must not run anything of its own.
-    connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
-    connection.config(apsw.SQLITE_DBCONFIG_ENABLE_VIEW, 0)
-    connection.config(apsw.SQLITE_DBCONFIG_TRUSTED_SCHEMA, 0)
-    return Database(connection, label, guard)
-
-
-def wait_for_lock(tries: int) -> bool:
-    # SQLite's own handler backs off to 100 ms, so a busy writer starves the others, and it
-    # sleeps where Ctrl-C cannot reach.
-    pause_s = 0.001
-    time.sleep(pause_s)
-    return tries * pause_s < BUSY_TIMEOUT_S
-
-
-def _use_wal(connection: apsw.Connection) -> None:
-    tries = 0
-    while True:
-        try:
-            connection.pragma("journal_mode", "wal")
-            return
-        except apsw.BusyError:  # Two creators meet, and SQLite skips the busy handler.
-            tries += 1
-            if not wait_for_lock(tries):
-                raise
-
-
-def _is_log(connection: apsw.Connection, label: str) -> bool:
-    """False for an empty database. Raises for one that is not ours to open."""
-    application, version, tables = connection.execute(
-        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)"
-        " FROM pragma_application_id, pragma_user_version"
-    ).get
-    if (application, version, tables) == (0, 0, 0):
-        return False
-    if application != schema.APPLICATION_ID:
-        raise _foreign(label)
-    if version != schema.FORMAT_VERSION:
-        raise CorruptLog(
-            f"The log {label!r} has format {version}, and this eventgraph reads format "
-            f"{schema.FORMAT_VERSION}. It was left as it is. A newer eventgraph may open it."
-        )
-    return True
-
-
-def _has_caches(connection: apsw.Connection) -> bool:
-    names = {name for (name,) in connection.execute("SELECT name FROM sqlite_schema")}
-    return names >= schema.CACHE_TABLES
+    with database:
+        connection.set_busy_handler(wal.wait_for_lock)
+        # A stranger's log must not run anything of its own.
+        connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
+        connection.config(apsw.SQLITE_DBCONFIG_ENABLE_VIEW, 0)
+        connection.config(apsw.SQLITE_DBCONFIG_TRUSTED_SCHEMA, 0)
+        connection.pragma("cell_size_check", True)
+        connection.pragma("checkpoint_fullfsync", True)  # A reader may be the last to close.
+    return database

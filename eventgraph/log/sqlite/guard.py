@@ -21,22 +21,26 @@ files_lock = threading.RLock()
 """Held to open a connection, and to close any descriptor of a log."""
 
 
+def file_id(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
 class Guard:
     """One for each file in the process, since closing its own descriptors drops locks too."""
 
     def __init__(self, path: Path, file: tuple[int, int]) -> None:
-        self._path, self._file, self._pid = path, file, os.getpid()
+        self._path, self.file = path, file
         self._users = 0
         self._descriptors: dict[str, int] = {}
 
     @classmethod
     def join(cls, path: Path) -> "Guard":
         """Call it for each new connection, and `leave` in the end."""
-        status = path.stat()
-        file = status.st_dev, status.st_ino
+        file = file_id(path)
         with files_lock:
             guard = _guards.get(file)
-            if guard is None or guard._pid != os.getpid():
+            if guard is None:
                 guard = _guards[file] = cls(path, file)
             guard._users += 1
             return guard
@@ -54,14 +58,14 @@ class Guard:
         with files_lock, ExitStack() as afterwards:
             self._users -= 1
             if not self._users:
-                del _guards[self._file]
+                del _guards[self.file]
                 self._set_locks(held=False)
                 for descriptor in self._descriptors.values():
                     afterwards.callback(os.close, descriptor)
             disconnect()
 
     def _set_locks(self, *, held: bool) -> None:
-        if sys.platform == "linux" and self._pid == os.getpid():
+        if sys.platform == "linux":
             import fcntl
 
             kind = fcntl.F_RDLCK if held else fcntl.F_UNLCK
@@ -72,6 +76,22 @@ class Guard:
 
 
 _guards: dict[tuple[int, int], Guard] = {}
+
+
+def _disown_after_fork() -> None:
+    """The locks are the parent's: they are not to be released, nor to outlive it."""
+    while _guards:
+        for descriptor in _guards.popitem()[1]._descriptors.values():
+            os.close(descriptor)
+    files_lock.release()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=files_lock.acquire,
+        after_in_parent=files_lock.release,
+        after_in_child=_disown_after_fork,
+    )
 
 
 @atexit.register

@@ -10,7 +10,7 @@ from pathlib import Path
 import apsw
 
 from eventgraph.core.errors import StorageError
-from eventgraph.log.sqlite import database
+from eventgraph.log.sqlite import database, wal
 from eventgraph.log.sqlite.database import Database
 from eventgraph.log.sqlite.index import SqliteIndex, remove_index
 
@@ -78,5 +78,5 @@ class SqliteHousekeeping:
             except apsw.BusyError:
                 return False
             finally:
-                connection.set_busy_handler(database.wait_for_lock)
+                connection.set_busy_handler(wal.wait_for_lock)
         return True

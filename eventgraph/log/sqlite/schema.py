@@ -64,7 +64,8 @@ JOIN commits ON commits.id BETWEEN threads.id << 32 AND (threads.id << 32) + {PO
 WHERE NOT threads.deleted;
 """
 
-CACHE_TABLES = frozenset({"summaries", "snapshots"})
+RECORD_OBJECTS = "threads", "threads_by_name", "threads_by_call", "commits", "topologies"
+CACHE_TABLES = "summaries", "snapshots"
 
 CACHES = """
 CREATE TABLE IF NOT EXISTS {schema}.summaries (
@@ -75,7 +76,8 @@ CREATE TABLE IF NOT EXISTS {schema}.summaries (
     graph TEXT NOT NULL,
     owner TEXT,
     interrupts TEXT,
-    due_us INTEGER
+    due_us INTEGER,
+    checksum INTEGER NOT NULL
 );
 CREATE INDEX IF NOT EXISTS {schema}.summaries_by_time ON summaries (time_us);
 CREATE INDEX IF NOT EXISTS {schema}.summaries_unfinished ON summaries (time_us)

@@ -3,16 +3,18 @@
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
 from pathlib import Path
 from typing import Any, TypeVar
 
 import apsw
 import msgspec
+from msgspec.structs import asdict, replace
 
 from eventgraph.core.errors import CorruptLog, StorageError
-from eventgraph.log.sqlite import database, schema, writes
+from eventgraph.log.sqlite import database, summaries, writes
+from eventgraph.log.sqlite.errors import damaged
 from eventgraph.log.sqlite.housekeeping import SqliteHousekeeping
 from eventgraph.log.sqlite.owners import Owners
 from eventgraph.log.sqlite.schema import commit_id, last_commit
@@ -34,10 +36,7 @@ T = TypeVar("T")
 
 _POLL_S = 0.02
 
-_THREAD = """
-SELECT id, name, parent, base, coalesce(CAST(position AS INTEGER), 0), caller
-FROM threads LEFT JOIN summaries ON thread = id WHERE
-"""
+_THREAD = "SELECT id, name, parent, base, 0, caller FROM threads WHERE id ="
 _COMMIT = "position, last, step, time_us, CAST(events AS BLOB), hash"
 _COMMIT_AT = last_commit("?1", _COMMIT, "?2")
 _COMMITS = f"""
@@ -54,7 +53,7 @@ ORDER BY t.id
 """
 _LISTING = f"""
 SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us, k.name,
-       s.position, s.time_us, s.status, s.graph, s.owner, CAST(s.interrupts AS BLOB), s.due_us
+       {summaries.COLUMNS}
 FROM summaries s JOIN threads t ON t.id = s.thread LEFT JOIN threads p ON p.id = t.parent
 LEFT JOIN threads k ON k.id = t.caller
 CROSS JOIN commits c ON c.id = ({last_commit("t.id", "id")})
@@ -79,7 +78,7 @@ class SqliteStore:
         self._writes, self._editing = 0, False
         # Every spelling of the path must find the same side files.
         path = None if location == database.MEMORY else Path(os.path.realpath(location))
-        self._owners = Owners(path)
+        self._owners, self._overlay = Owners(path), summaries.Overlay()
         if path is None:
             self._writer = self._reader = database.open_memory()
         elif readonly:
@@ -89,7 +88,7 @@ class SqliteStore:
             self._reader = database.open_reader(path, location)
         self.housekeeping = SqliteHousekeeping(path, self._reader, self._writer)
 
-    def append(self, batch: Sequence[Append]) -> list[int | None]:
+    def append(self, batch: Sequence[Append]) -> list[int | StorageError | None]:
         only = batch[0]
         if len(batch) == 1 and not (only.summary or only.snapshot or only.topologies):
             with self._writer as connection:  # One statement is a transaction of its own.
@@ -99,14 +98,17 @@ class SqliteStore:
             return [writes.add_commit(connection, append) for append in batch]
 
     def find(self, name: str) -> ThreadRow | None:
-        return self._one(ThreadRow, f"{_THREAD} name = ? AND NOT deleted", (name,))
+        row = self._thread("(SELECT id FROM threads WHERE name = ? AND NOT deleted)", name)
+        if row and row.name != name:
+            raise damaged(self._label, f"the name {name!r} leads to another thread")
+        return row
 
     def row(self, thread: int) -> ThreadRow | None:
-        return self._one(ThreadRow, f"{_THREAD} id = ?", (thread,))
+        return self._thread("?", thread)
 
     def child(self, call: Call) -> ThreadRow | None:
-        sql = f"{_THREAD} caller = ? AND call = ?"
-        return self._one(ThreadRow, sql, (call.caller, call.position))
+        which = "(SELECT id FROM threads WHERE caller = ? AND call = ?)"
+        return self._thread(which, call.caller, call.position)
 
     def heads(self) -> Sequence[Head]:
         return [Head(*row) for row in self._reader.rows(_HEADS)]
@@ -136,7 +138,7 @@ class SqliteStore:
         return next((text for (text,) in self._reader.rows(sql, (digest,))), None)
 
     def page(self, query: Query, limit: int) -> Sequence[Listing]:
-        values = msgspec.structs.asdict(query)
+        values = asdict(query)
         terms = [term for name, term in _FILTERS.items() if values[name] is not None]
         if query.parent is None:  # Without a bound, SQLite sorts every thread for each page.
             terms.append("s.time_us >= 0")
@@ -151,15 +153,16 @@ class SqliteStore:
                 f"s.time_us {beyond}= :time AND (s.time_us, t.name) {beyond} (:time, :name)"
             )
         sql = f"{' AND '.join([_LISTING, *terms])} ORDER BY s.time_us {order}, t.name {order}"
-        return [
-            self._checked(Listing, (*row[:4], self._checked(Summary, row[8:]), *row[4:8]))
-            for row in self._reader.rows(f"{sql} LIMIT :limit", values | {"limit": limit})
-        ]
+        rows = self._reader.rows(f"{sql} LIMIT :limit", values | {"limit": limit})
+        return [self._listing(row) for row in rows]
 
     def count(self) -> int:
         return int(self._reader.rows("SELECT count(*) FROM threads WHERE NOT deleted")[0][0])
 
     def unlisted(self) -> Sequence[str]:
+        if self._readonly:
+            with self._reader as connection:
+                self._overlay.lift_if_stale(connection)
         live = "FROM threads WHERE NOT deleted"
         counts = f"SELECT (SELECT count(*) {live}) = (SELECT count(*) FROM summaries)"
         if self._reader.rows(counts)[0][0]:
@@ -168,21 +171,18 @@ class SqliteStore:
         return [name for (name,) in self._reader.rows(sql)]
 
     def summary(self, thread: int) -> Summary | None:
-        sql = """
-            SELECT position, time_us, status, graph, owner, CAST(interrupts AS BLOB), due_us
-            FROM summaries WHERE thread = ?
-        """
-        return self._one(Summary, sql, (thread,))
+        sql = f"SELECT {summaries.COLUMNS} FROM summaries s WHERE thread = ?"
+        for row in self._reader.rows(sql, (thread,)):
+            if summary := summaries.from_row(row):
+                return summary
+            raise damaged(self._label, "a summary does not match its checksum")
+        return None
 
     def summarise(self, thread: int, summary: Summary) -> None:
         with self._writer as connection:
-            if self._readonly and not connection.table_exists("temp", "summaries"):
-                # A temporary table hides the file's, and takes the repair in its place.
-                connection.execute(
-                    schema.CACHES.format(schema="temp") + "DROP TABLE temp.snapshots;"
-                    "INSERT INTO temp.summaries SELECT * FROM main.summaries"
-                )
-            writes.repair_summary(connection, thread, summary)
+            if self._readonly:
+                self._overlay.spread(connection)
+            summaries.repair(connection, thread, summary)
 
     def delete(self, thread: int, expected: bytes | None) -> bool:
         with self._transaction() as connection:
@@ -250,6 +250,19 @@ class SqliteStore:
             with nullcontext() if self._editing else database.transaction(connection):
                 yield connection
 
+    def _thread(self, which: str, *parameters: Any) -> ThreadRow | None:
+        row = self._one(ThreadRow, f"{_THREAD} {which}", parameters)
+        with suppress(CorruptLog):  # A damaged cache keeps nobody from the events.
+            if row and (summary := self.summary(row.id)):
+                return replace(row, reached=summary.position)
+        return row
+
+    def _listing(self, row: Sequence[Any]) -> Listing:
+        # In place of a damaged summary, one that has to be made anew.
+        summary = summaries.from_row(row[8:]) or Summary(0, row[6], "", "", None, None)
+        listing: Listing = self._checked(Listing, (*row[:4], summary, *row[4:8]))
+        return listing
+
     def _one(self, kind: type[T], sql: str, parameters: tuple[Any, ...]) -> T | None:
         rows = self._reader.rows(sql, parameters)
         return self._checked(kind, rows[0]) if rows else None
@@ -261,5 +274,4 @@ class SqliteStore:
                 dict(zip(kind.__struct_fields__, row, strict=True)), kind, builtin_types=[bytes]
             )
         except msgspec.ValidationError as error:
-            message = f"The log {self._label!r} is damaged ({error}). Restore it from a backup."
-            raise CorruptLog(message) from error
+            raise damaged(self._label, error) from error

@@ -3,18 +3,19 @@
 import apsw
 from msgspec.structs import astuple
 
+from eventgraph.core.errors import StorageError
+from eventgraph.log.sqlite import summaries
+from eventgraph.log.sqlite.errors import too_large
 from eventgraph.log.sqlite.schema import POSITION_MAX, commit_id, last_commit
-from eventgraph.log.store import Append, NewThread, Snapshot, Summary
+from eventgraph.log.store import Append, NewThread, Snapshot
 
+_ROW_OVERHEAD_BYTES = 1000
 _LAST_HASH = last_commit("?1", "hash")
 # The compare-and-swap, in one statement: after any other hash, the position is NULL and refused.
 _INSERT_COMMIT = f"""
 INSERT INTO commits (id, thread, position, last, step, time_us, events, hash)
 VALUES ({commit_id("?1", "?2")}, ?1, iif(({_LAST_HASH}) IS ?8, ?2, NULL),
         ?3, ?4, ?5, CAST(?6 AS TEXT), ?7)
-"""
-_PUT_SUMMARY = """
-INSERT OR REPLACE INTO summaries SELECT ?1, ?2, ?3, ?4, ?5, ?6, CAST(?7 AS TEXT), ?8
 """
 _FORK_POINT = f"""
 WITH RECURSIVE line (id, parent, base) AS (
@@ -31,8 +32,12 @@ SELECT id FROM family
 """
 
 
-def add_commit(connection: apsw.Connection, append: Append) -> int | None:
+def add_commit(connection: apsw.Connection, append: Append) -> int | StorageError | None:
     commit, target = append.commit, append.thread
+    most = connection.limit(apsw.SQLITE_LIMIT_LENGTH) - _ROW_OVERHEAD_BYTES
+    questions = append.summary.interrupts if append.summary else None
+    if (size := max(len(commit.events), len(questions or b""))) > most:
+        return too_large(size, most)  # Not raised: the rest of the batch is other threads'.
     try:
         if isinstance(target, NewThread):
             if target.parent is not None and _fork_point(connection, target) != append.expected:
@@ -52,7 +57,7 @@ def add_commit(connection: apsw.Connection, append: Append) -> int | None:
     except apsw.ConstraintError:
         return _already_stored(connection, append)
     if append.summary:
-        connection.execute(_PUT_SUMMARY, (thread, *astuple(append.summary)))
+        summaries.put(connection, thread, append.summary)
     if append.snapshot:
         add_snapshot(connection, thread, append.snapshot)
     for digest, text in append.topologies.items():
@@ -69,16 +74,11 @@ def add_snapshot(connection: apsw.Connection, thread: int, snapshot: Snapshot) -
 
 
 def add_topology(connection: apsw.Connection, digest: str, text: bytes) -> None:
-    sql = "INSERT OR IGNORE INTO topologies VALUES (?, CAST(? AS TEXT))"
+    sql = """
+        INSERT INTO topologies VALUES (?1, CAST(?2 AS TEXT))
+        ON CONFLICT DO UPDATE SET topology = excluded.topology WHERE topology != excluded.topology
+    """  # The update mends a damaged copy.
     connection.execute(sql, (digest, text))
-
-
-def repair_summary(connection: apsw.Connection, thread: int, summary: Summary) -> None:
-    connection.execute(
-        f"{_PUT_SUMMARY} WHERE ?2 = ({last_commit('?1', 'last')})"
-        " AND NOT (SELECT deleted FROM threads WHERE id = ?1)",
-        (thread, *astuple(summary)),
-    )
 
 
 def delete_thread(connection: apsw.Connection, thread: int, expected: bytes | None) -> bool:
