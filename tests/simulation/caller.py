@@ -1,0 +1,79 @@
+"""A program that takes a thread through its turns, and remembers nothing between two calls."""
+
+from eventgraph import NodeCompleted, StepCompleted, UnknownThread
+from tests.simulation.world import Note
+
+THREAD, FORK = "t", "fork"
+_CALLS_MAX = 500
+_COMPARED = "status", "values", "versions", "usage"
+
+
+class Caller:
+    def __init__(self, life, turns):
+        self._life, self._rng, self._turns = life, life.rng, turns
+
+    def finish(self):
+        """From whatever the log holds, to the end. Gives what must not depend on the way there."""
+        for _ in range(_CALLS_MAX):
+            engine = self._life.engine()
+            state = self._state(engine, THREAD)
+            status, turn = (state.status, state.values["turn"]) if state else ("completed", 0)
+            if status in ("interrupted", "step_limit"):
+                self._resume(engine, state)
+            elif status not in ("completed", "barrier_stalled"):
+                self._recover(engine, turn)
+            elif turn < self._turns:
+                self._call(engine, "run", {"turn": turn + 1}, thread=THREAD)
+            else:
+                self._shown(state)
+                self._shown(self._state(engine, FORK) or engine.fork(THREAD, at=1, to=FORK))
+                return {name: getattr(state, name) for name in _COMPARED} | {
+                    "steps": [step.nodes for step in engine.log.history(THREAD)],
+                    "threads": len(engine.log.threads()),
+                }
+        raise AssertionError("the thread never ends")
+
+    def _resume(self, engine, state):
+        asked = [each for each in state.interrupts if each.kind != "breakpoint"]
+        chosen = self._rng.sample(asked, self._rng.randint(1, len(asked))) if asked else []
+        answers = {each.id: self._answer(each) for each in chosen}
+        if answers and self._rng.random() < 0.3:
+            self._shown(engine.log.answer(THREAD, answers))
+            answers = {}
+        self._call(engine, "resume", THREAD, answers=answers)
+
+    def _answer(self, question):
+        if question.kind == "question":
+            return question.value if isinstance(question.value, str) else True
+        (argument,) = question.value["arguments"]["args"]
+        work = argument if isinstance(argument, str) else argument["work"][::-1]
+        self._life.figures["effects in doubt"] += 1
+        return {"result": work} if self._life.world.done[work] else "retry"
+
+    def _recover(self, engine, turn):
+        if self._rng.random() < 0.3:
+            self._shown(engine.ensure({"turn": turn}, thread=THREAD))
+        else:
+            self._call(engine, "recover", THREAD)
+
+    def _call(self, engine, verb, *arguments, **options):
+        options["max_steps"] = self._rng.choice([1, 100, 100, 100])
+        if self._rng.random() < 0.5:
+            self._shown(getattr(engine, verb)(*arguments, **options))
+            return
+        stream = getattr(engine, "stream" if verb == "run" else f"stream_{verb}")
+        for event in stream(*arguments, **options):
+            if isinstance(event, NodeCompleted):
+                self._life.note(Note("finished", set(event.state["trail"])))
+            elif isinstance(event, StepCompleted):
+                self._life.note(Note("shown", (THREAD, event.step, dict(event.state))))
+        self._shown(event.result)
+
+    def _shown(self, state):
+        self._life.note(Note("shown", (state.thread, state.checkpoint_id, dict(state.values))))
+
+    def _state(self, engine, thread):
+        try:
+            return engine.state(thread)
+        except UnknownThread:
+            return None

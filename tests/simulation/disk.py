@@ -1,0 +1,158 @@
+"""A disk that records what SQLite does to it, fails on cue, and loses power.
+
+`Disk` is an apsw VFS over real files. `Platter` plays its record back, and so gives the files that
+a kill or a power loss would have left at any moment.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import apsw
+
+SECTOR_BYTES = 512
+
+
+class Operation(NamedTuple):
+    kind: str
+    """One of "write", "truncate", "delete", "sync" and "failed sync"."""
+    file: str
+    offset: int = 0
+    data: bytes = b""
+
+
+@dataclass
+class Fault:
+    """After `skip` calls of its kind, the next `count` fail."""
+
+    kind: str
+    skip: int
+    count: int
+    struck: bool = False
+
+    def strikes(self, *kinds):
+        if self.kind not in kinds:
+            return False
+        self.skip -= 1
+        is_due = -self.count <= self.skip < 0
+        self.struck |= is_due
+        return is_due
+
+
+class Disk(apsw.VFS):
+    """While it is entered, every new connection uses it."""
+
+    def __init__(self):
+        self.record, self.fault = None, None
+
+    def __enter__(self):
+        super().__init__("simulated", "", makedefault=True)
+        return self
+
+    def __exit__(self, *_error):
+        self.unregister()
+
+    def fails(self, *kinds):
+        return self.fault is not None and self.fault.strikes(*kinds)
+
+    def xOpen(self, name, flags):
+        return _File(self, name, flags) if name else super().xOpen(name, flags)
+
+    def xDelete(self, name, syncdir):
+        super().xDelete(name, False)
+        self.record(Operation("delete", Path(name).name))
+
+
+class _File(apsw.VFSFile):
+    def __init__(self, disk, name, flags):
+        super().__init__("unix", name, flags)
+        self._disk = disk
+        self._name = Path(name if isinstance(name, str) else name.filename()).name
+
+    def xLock(self, level):
+        try:
+            super().xLock(level)
+        except apsw.IOError:  # On a read-only file. SQLite would go on, but apsw would raise it.
+            raise apsw.BusyError from None
+
+    def xRead(self, amount, offset):
+        if self._disk.fails("read error"):
+            raise apsw.IOError("disk I/O error")
+        return super().xRead(amount, offset)
+
+    def xWrite(self, data, offset):
+        fails = self._disk.fails("full disk", "write error")
+        data = bytes(data[: len(data) // 2] if fails else data)
+        super().xWrite(data, offset)
+        self._disk.record(Operation("write", self._name, offset, data))
+        if fails and self._disk.fault.kind == "full disk":
+            raise apsw.FullError("database or disk is full")
+        if fails:
+            raise apsw.IOError("disk I/O error")
+
+    def xTruncate(self, size):
+        super().xTruncate(size)
+        self._disk.record(Operation("truncate", self._name, size))
+
+    def xSync(self, flags):
+        fails = self._disk.fails("failed sync")
+        self._disk.record(Operation("failed sync" if fails else "sync", self._name))
+        if fails:
+            raise apsw.IOError("disk I/O error")
+
+
+@dataclass
+class Platter:
+    """`cached` is what a program reads, and `durable` what is sure to outlast a power loss."""
+
+    cached: dict[str, bytes] = field(default_factory=dict)
+    durable: dict[str, bytes] = field(default_factory=dict)
+    unsynced: list[Operation] = field(default_factory=list)
+
+    def play(self, operation, rng):
+        if operation.kind not in ("sync", "failed sync"):
+            _apply(self.cached, operation)
+            self.unsynced.append(operation)
+            return
+        earlier, self.unsynced = self.unsynced, []
+        # SQLite syncs the folder too, with the first sync of a side file.
+        syncs_folder = operation.file.endswith(("-wal", "-journal"))
+        for each in earlier:
+            if each.kind == "delete" and syncs_folder:
+                _apply(self.durable, each)
+            elif each.file != operation.file:
+                self.unsynced.append(each)
+            elif operation.kind == "sync" or rng.random() < 0.8:
+                _apply(self.durable, each)  # Linux forgets the writes that a failed sync lost.
+
+    def after_kill(self):
+        return Platter(dict(self.cached), dict(self.durable), list(self.unsynced))
+
+    def after_power_loss(self, rng):
+        """Each unsynced write is kept, lost, or torn into sectors that are kept, lost or noise."""
+        files, undeleted = dict(self.durable), set()
+        luck = rng.choice([0, 0.5, 0.9, 0.9])
+        for operation in self.unsynced:
+            if operation.file in undeleted:
+                continue  # That went to a new file, whose name is lost.
+            if rng.random() < luck:
+                _apply(files, operation)
+            elif operation.kind == "delete":
+                undeleted.add(operation.file)
+            elif luck:
+                for start in range(0, len(operation.data), SECTOR_BYTES):
+                    sector = operation.data[start : start + SECTOR_BYTES]
+                    if data := rng.choice([sector, b"", rng.randbytes(len(sector))]):
+                        _apply(
+                            files,
+                            Operation("write", operation.file, operation.offset + start, data),
+                        )
+        return Platter(files, dict(files))
+
+
+def _apply(files, operation):
+    kind, file, offset, data = operation
+    old = files.pop(file, b"")
+    if kind != "delete":
+        rest = old[offset + len(data) :] if kind == "write" else b""
+        files[file] = old[:offset].ljust(offset, b"\0") + data + rest

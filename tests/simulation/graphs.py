@@ -1,0 +1,141 @@
+"""Random graphs. What a task does depends only on the state that it is given."""
+
+from itertools import repeat
+
+from eventgraph import END, START, Channel, Command, Context, Graph, Retry, Send, Usage, append
+from eventgraph.agents import TypedAgent, create_react_graph, tool
+from eventgraph.models import Message, Messages, ScriptedProvider, ToolCall
+from tests.simulation.world import Note, receipt
+
+SCHEMA = {
+    "turn": Channel(),
+    "item": Channel(),
+    "trail": Channel(reducer=append),
+    "window": Channel(list, reducer=lambda old, new: (old + new)[-3:]),
+}
+_ACTS = ["ask", "once", "once", "safe", "progress", "raise", "refused"]
+
+
+class Drawing:
+    """`note` is told of each piece of work as it is done. `features` names what was drawn."""
+
+    def __init__(self, rng, note):
+        self._rng, self._note = rng, note
+        self.features = set()
+        self.graph = self._graph("g", depth=0)
+
+    def _draws(self, feature, chance):
+        if drawn := self._rng.random() < chance:
+            self.features.add(feature)
+        return drawn
+
+    def _graph(self, path, depth):
+        rng, graph = self._rng, Graph(SCHEMA)
+        names = [f"n{n}" for n in range(rng.randint(1, 2) if depth else rng.randint(2, 4))]
+        has_barrier = len(names) > 1 and self._draws("barrier", 0.4)
+        graph.add_node("worker", self._body(f"{path}/worker", depth + 1), retry=Retry(pause=0))
+        if has_barrier:
+            join = self._node(f"{path}/join")
+            graph.add_node("join", join, retry=Retry(pause=0), wait_for=names[:2])
+        for index, name in enumerate(names):
+            pauses = {
+                f"interrupt_{w}": self._draws("breakpoint", 0.06) for w in ("before", "after")
+            }
+            sends = rng.randint(1, 3) if not depth and self._draws("sends", 0.25) else 0
+            place = f"{path}/{name}"
+            body = self._node(place, sends) if sends else self._body(place, depth)
+            graph.add_node(name, body, retry=Retry(pause=0), **pauses)
+            later = [*names[index + 1 :], END]
+            graph.add_conditional_edges(name, lambda s, to=later: to[len(s["trail"]) % len(to)])
+            if has_barrier and index < 2:
+                graph.add_edge(name, "join")
+        for name in names[: rng.randint(1, 2)]:
+            graph.add_edge(START, name)
+        return graph
+
+    def _body(self, path, depth):
+        if depth < 2 and self._draws("subgraph", 0.15):
+            return self._graph(path, depth + 1)
+        if not depth and self._draws("agent", 0.12):
+            return self._agent(path)
+        return self._node(path)
+
+    def _did(self, work):
+        self._note(Note("did", work))
+        return work
+
+    def _node(self, path, sends=0):
+        acts = self._rng.sample(_ACTS, self._rng.choice([0, 1, 1, 2]))
+        self.features.update(acts)
+
+        def node(state, ctx):
+            given = [path, dict(state)]
+            for act in acts:
+                given.append(self._act(act, ctx, receipt(act, given)))
+            work = self._did(receipt("task", given))
+            return Command(
+                update={"trail": [work], "window": [work[5:]]},
+                sends=[Send("worker", {"item": f"{work[5:]}.{n}"}) for n in range(sends)],
+            )
+
+        return node
+
+    def _act(self, act, ctx, work):
+        if act == "ask":
+            return ctx.interrupt(work)
+        if act in ("once", "safe"):
+            result = ctx.effect(act, self._did, work, repeatable=act == "safe")
+            self._note(Note("finished", {work}))
+            return result
+        if act == "progress":
+            ctx.progress("working")
+        elif act == "raise" and ctx.attempt == 1:
+            raise OSError("try again")
+        elif act == "refused":
+            try:
+                ctx.effect(act, int, "no number", repeatable=True)
+            except ValueError:
+                return act
+        return None
+
+    def _agent(self, path):
+        """A ReAct agent with parallel tools, an approval and perhaps subagents, as a subgraph."""
+
+        def pay(work: str) -> str:
+            return self._did(work[::-1])
+
+        def look(work: str, ctx: Context) -> str:
+            ctx.progress("looking")
+            return self._did(work[::-1])
+
+        tools = [tool(pay, approval=self._draws("approval", 0.5)), tool(look, repeatable=True)]
+        helper = TypedAgent("helper", "Helps.", prompt="helper", tools=tools)
+        helpers = [helper] if self._draws("subagent", 0.5) else []
+        plan = self._rng.sample(["pay", "look"], self._rng.randint(1, 2))
+        delegations = self._rng.randint(1, 2) * len(helpers)
+
+        def reply(request):
+            said = [path, *(message.content for message in request.messages)]
+            text = self._did(receipt("safe", said))
+            if request.messages[-1].role == "tool":
+                return text
+            kinds = {"pay": "once", "look": "safe"}
+            # Spelt backwards, a receipt can be an argument without seeming to be saved.
+            calls = [(name, {"work": receipt(kinds[name], text)[::-1]}) for name in plan]
+            if delegations and not request.messages[0].content.startswith("helper"):
+                calls[1:] = [
+                    ("task", {"subagent_type": "helper", "description": f"{text[5:]}.{n}"})
+                    for n in range(delegations)
+                ]
+            return Message(
+                "assistant", text, tool_calls=[ToolCall(*c, f"c{n}") for n, c in enumerate(calls)]
+            )
+
+        provider = ScriptedProvider(repeat(reply), usage=Usage(10, 5))
+        graph = Graph(SCHEMA | {"messages": Channel(Messages, reducer=append)})
+        graph.add_node("brief", lambda s: {"messages": receipt("brief", path, dict(s))})
+        graph.add_node("react", create_react_graph(provider, tools, subagents=helpers))
+        graph.add_node("report", lambda s: {"trail": [s["messages"][-1].content]})
+        for source, target in [(START, "brief"), ("brief", "react"), ("react", "report")]:
+            graph.add_edge(source, target)
+        return graph

@@ -1,0 +1,104 @@
+"""One process's life: it finds some files, checks them, and runs the thread to its end."""
+
+import threading
+from contextlib import suppress
+
+from eventgraph import EventgraphError, Log, StorageError
+from eventgraph.debug import verify
+from tests.engines import KINDS
+from tests.simulation.caller import Caller
+from tests.simulation.world import Note, receipts_in
+
+
+class Life:
+    """Its `timeline` has every disk operation and every note, in the order in which they happened.
+
+    So a crash at any moment is a prefix of it, and nothing needs to be killed.
+    """
+
+    def __init__(self, scenario, platter, world, rng):
+        self.rng, self.world, self.figures = rng, world.copy(), scenario.figures
+        self.start, self.timeline = (platter, world), []
+        self._scenario = scenario
+        self._log = self._engine = None
+
+    def note(self, note):
+        self.timeline.append(note)
+        self.world.play(note)
+
+    def live(self, fault=None):
+        """Gives the thread's outcome. A `fault` that strikes is reported, mended and recovered."""
+        disk = self._scenario.disk
+        self._lay_files()
+        try:
+            disk.record, disk.fault = self.timeline.append, fault
+            try:
+                outcome = self._finish()
+            except EventgraphError as error:
+                if not (fault and fault.struck):
+                    raise
+                _check_is_reported(fault, error)
+                disk.fault = None
+                self._stop_engine()
+                outcome = self._finish()
+            disk.fault = None
+            assert verify(self._log).problems == []
+        finally:
+            self._close()
+        assert self.world.repeated == [], "finished work ran again"
+        return outcome
+
+    def engine(self):
+        """Now and then a new one, on a log that is opened anew."""
+        if self.rng.random() < 0.05:
+            self._close()
+        scenario = self._scenario
+        if self._engine is None:
+            self._log = self._log or Log(scenario.path, durability=scenario.durability)
+            self._engine = KINDS[scenario.driver](
+                scenario.graph, self._log, max_concurrency=scenario.concurrency
+            )
+        return self._engine
+
+    def _finish(self):
+        self._check_nothing_is_lost(self.engine().log)
+        return Caller(self, self._scenario.turns).finish()
+
+    def _check_nothing_is_lost(self, log):
+        saved = receipts_in(log)
+        assert self.world.finished <= saved, "acknowledged work is lost"
+        for (thread, _), (at, values) in self.world.shown.items():
+            found = None
+            with suppress(LookupError):
+                found = log.state(thread, at=at).values
+            assert found == values, "an acknowledged state is lost"
+        self.note(Note("finished", saved))
+
+    def _lay_files(self):
+        folder, files = self._scenario.path.parent, dict(self.start[0].cached)
+        for path in folder.iterdir():
+            path.unlink()
+        if files and self.rng.random() < 0.3:  # It is never synced, so it may hold anything.
+            files[f"{self._scenario.path.name}-shm"] = self.rng.randbytes(256) * 128
+        for name, data in files.items():
+            (folder / name).write_bytes(data)
+
+    def _stop_engine(self):
+        """Whoever settles an effect in doubt must wait until it can no longer happen."""
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.close()
+        for thread in set(threading.enumerate()) - self._scenario.bystanders:
+            with suppress(RuntimeError):  # It is only just starting.
+                thread.join(60)
+
+    def _close(self):
+        self._stop_engine()
+        log, self._log = self._log, None
+        if log:
+            log.close()
+
+
+def _check_is_reported(fault, error):
+    assert type(error) is StorageError, f"a {fault.kind} was reported as {error!r}"
+    assert fault.kind != "full disk" or "disk is full" in str(error), error

@@ -1,0 +1,138 @@
+"""The processes of the storm: writers that compete for the same threads, and a reader."""
+
+import fcntl
+import os
+import random
+import signal
+import time
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+
+import eventgraph as eg
+from eventgraph import END, START, Channel, Command, Engine, Graph, Log, Send
+from eventgraph.cli.signals import cancel_on_signal
+
+ROUNDS, PARTS, OPEN_THREADS = 3, 2, 12
+EXPECTED = [
+    f"{round}.{name}"
+    for round in range(ROUNDS)
+    for name in ["split", *(f"part{n}" for n in range(PARTS)), "pay"]
+]
+
+
+def mark(path, line):
+    with path.open("a") as file:
+        file.write(f"{line}\n")
+
+
+def marks(folder, thread):
+    """(task or payment, process id) for each time that one was done."""
+    path = folder / "marks" / thread
+    return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
+
+
+@contextmanager
+def working(ctx, task):
+    """The lock is the storm's own, and so does not depend on the log's."""
+    path = ctx.context / "marks" / ctx.thread
+    with Path(f"{path}.{task}").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            mark(ctx.context / "faults", f"thread {ctx.thread} has two runners in {task}")
+        time.sleep(0.002)
+        yield
+    mark(path, f"{task} {os.getpid()}")
+
+
+def split(state, ctx):
+    with working(ctx, task := f"{state['round']}.split"):
+        sends = [Send("part", {"part": n}) for n in range(PARTS)]
+        return Command(update={"done": [task]}, sends=sends)
+
+
+def part(state, ctx):
+    with working(ctx, task := f"{state['round']}.part{state['part']}"):
+        return {"done": [task], "bulk": os.urandom(1000).hex()}
+
+
+def pay(state, ctx):
+    def transfer(payment):
+        mark(ctx.context / "marks" / ctx.thread, f"{payment} {os.getpid()}")
+
+    if state["round"] == 1:
+        ctx.interrupt("go on?")
+    with working(ctx, task := f"{state['round']}.pay"):
+        ctx.effect("transfer", transfer, f"payment{state['round']}")
+        return {"done": [task], "round": 1}
+
+
+GRAPH = Graph(
+    {
+        "round": Channel(int, reducer=eg.add, initial=0),
+        "done": Channel(reducer=eg.append),
+        "part": Channel(),
+        "bulk": Channel(),
+    },
+    name="storm",
+)
+for node in (split, part, pay):
+    GRAPH.add_node(node.__name__, node)
+GRAPH.add_edge(START, "split")
+GRAPH.add_edge("split", "pay")
+GRAPH.add_conditional_edges("pay", lambda state: "split" if state["round"] < ROUNDS else END)
+
+
+def finish(engine, folder, thread, **options):
+    result = engine.ensure(thread=thread, context=folder, **options)
+    while result.interrupted:
+        answers = {each.id: _answer(folder, thread, each) for each in result.interrupts}
+        result = engine.resume(thread, answers=answers, context=folder, **options)
+    mark(folder / "acknowledged", thread)
+
+
+def _answer(folder, thread, question):
+    if question.kind == "question":
+        return True
+    (payment,) = question.value["arguments"]["args"]
+    return {"result": None} if payment in dict(marks(folder, thread)) else "retry"
+
+
+def write(folder, path, tally):
+    """Until it is stopped. `tally` has each lane's next thread, and counts `ThreadBusy` last."""
+    rng = random.Random(os.getpid())
+    # As the command line does, or as a program does that knows nothing of signals.
+    handling = cancel_on_signal() if rng.random() < 0.5 else nullcontext()
+    with _reporting(folder), handling as control, Engine(GRAPH, path) as engine:
+        while not (control and control.cancelled):
+            lane = rng.randrange(OPEN_THREADS)
+            number = tally[lane]
+            try:
+                finish(engine, folder, f"t{lane}-{number}", control=control)
+                tally[lane] = number + 1
+            except (eg.ThreadBusy, eg.InvalidResume):
+                tally[-1] += 1
+                time.sleep(0.005)
+
+
+def read(folder, path):
+    """Opens the log again and again. Whatever it is shown must be a state that a run passes."""
+    with _reporting(folder):
+        while True:
+            with Log(path, readonly=True) as log:
+                log.inbox()
+                for info in log.threads(limit=5):
+                    done = log.state(info.thread).values["done"]
+                    assert done == EXPECTED[: len(done)], done
+            time.sleep(0.05)
+
+
+@contextmanager
+def _reporting(folder):
+    try:
+        with suppress(KeyboardInterrupt, eg.RunCancelled):
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])
+            yield
+    except Exception as error:
+        mark(folder / "faults", repr(error))
+        raise
