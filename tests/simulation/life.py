@@ -100,5 +100,8 @@ class Life:
 
 
 def _check_is_reported(fault, error):
-    assert type(error) is StorageError, f"a {fault.kind} was reported as {error!r}"
+    cause = error
+    while isinstance(cause.__cause__, EventgraphError):  # In a subagent, it fails a node.
+        cause = cause.__cause__
+    assert type(cause) is StorageError, f"a {fault.kind} was reported as {error!r}"
     assert fault.kind != "full disk" or "disk is full" in str(error), error

@@ -60,6 +60,9 @@ class AgentCall(ABC):
         """Entered around the engine's call. A failure that is an outcome does not reach it."""
         return nullcontext(options)
 
+    def may_be_outcome(self, error: BaseException) -> bool:
+        return True
+
     def ended(self, status: Status) -> None:  # noqa: B027
         """The run has come to an outcome."""
 
@@ -103,8 +106,8 @@ class AgentCall(ABC):
         with self.around(limits) as options:
             try:
                 yield options
-            except Exception:
-                if not self._fail(began):
+            except Exception as error:
+                if not (self.may_be_outcome(error) and self._fail(began)):
                     raise
 
     def _fail(self, began: int) -> bool:

@@ -11,7 +11,7 @@ from eventgraph.agents.tools.jsontypes import to_text
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.outside import admit
 from eventgraph.core.codec.wire import Mismatch, Reading
-from eventgraph.core.errors import EventgraphError, RunCancelled
+from eventgraph.core.errors import EventgraphError, RunCancelled, StorageError
 from eventgraph.core.status import Status
 from eventgraph.engine.link import Link
 from eventgraph.engine.options import RunOptions
@@ -89,6 +89,12 @@ class LinkedRun(NamedRun):
             except RunCancelled:
                 self.ended(Status.CANCELLED)
                 raise
+
+    def may_be_outcome(self, error: BaseException) -> bool:
+        """The log's trouble is not the child's. The parent fails, and can be recovered."""
+        if isinstance(error, StorageError):
+            return False
+        return error.__cause__ is None or self.may_be_outcome(error.__cause__)
 
     def ended(self, status: Status) -> None:
         self._link.stopped(status)

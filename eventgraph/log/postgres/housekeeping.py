@@ -13,7 +13,9 @@ from eventgraph.log.postgres.schema import TABLES
 from eventgraph.log.postgres.server import LOCK_TIMEOUT_S, Connection, rows
 from eventgraph.log.postgres.writer import Writer
 from eventgraph.log.sqlite import database as sqlite
+from eventgraph.log.sqlite import summaries
 from eventgraph.log.sqlite.schema import commit_id
+from eventgraph.log.store import Summary
 
 READERS_WAIT_S = 5
 """How long `compact` waits for a table. Everyone else queues behind it meanwhile."""
@@ -98,4 +100,8 @@ def _copy(source: Connection, file: sqlite.Database, table: str) -> None:
     with source.cursor("backup", binary=True) as cursor, file as connection:
         cursor.itersize = _ROWS_AT_ONCE
         cursor.execute(f"SELECT {', '.join(names)} FROM {table} ORDER BY 1, 2")
-        connection.executemany(insert, cursor)
+        if table == "summaries":  # A file keeps a checksum with each.
+            for thread, *fields in cursor:
+                summaries.put(connection, thread, Summary(*fields))
+        else:
+            connection.executemany(insert, cursor)
