@@ -187,6 +187,8 @@ class Worker:
 
     def _wind_down(self) -> None:
         self._request_safe_points()
+        if self._jobs:
+            logger.warning("Stopping, once each running thread is at a safe point.")
         while self._jobs:
             self._hear(monotonic() + SWEEP_S)
 

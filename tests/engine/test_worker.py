@@ -1,0 +1,171 @@
+"""Workers in this process. `tests/cli/test_worker.py` kills real ones."""
+
+import logging
+import threading
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+import eventgraph as eg
+from eventgraph import Engine, Log, Worker
+from tests.engines import chain
+from tests.waiting import until
+
+
+@contextmanager
+def working(*engines, **options):
+    worker = Worker(*engines, **options)
+    background = threading.Thread(target=worker.run)
+    background.start()
+    try:
+        yield worker
+    finally:
+        worker.stop()
+        background.join()
+
+
+@pytest.fixture
+def engine_of(location):
+    """Each engine has a `Log` of its own, as if it were in another process."""
+    with ExitStack() as stack:
+        yield lambda graph: stack.enter_context(Engine(graph, location, durability="normal"))
+
+
+def statuses(log):
+    return {info.thread: info.status for info in log.threads()}
+
+
+def test_submit_checks_and_logs_the_input_and_runs_nothing(open_engine):
+    engine = open_engine(chain(a=lambda state: {"log": state["x"]}))
+    with pytest.raises(eg.UnknownChannel):
+        engine.submit({"y": 1}, thread="t")
+    state = engine.submit({"x": 1}, thread="t")
+    assert (state.status, state.values, state.next_nodes) == (
+        "submitted",
+        {"x": 1, "log": []},
+        ["a"],
+    )
+    for call in (engine.submit, engine.run):
+        with pytest.raises(eg.IncompleteRun, match="worker"):
+            call(thread="t")
+    with pytest.raises(eg.WaitTimeout, match="still submitted"):
+        engine.wait("t", timeout=0)
+    assert engine.ensure({"x": 1}, thread="t").values["log"] == [1]
+    assert engine.wait("t").values["log"] == [1]
+
+
+def test_a_worker_runs_what_is_submitted_answered_or_awake(engine_of):
+    def errand(state, ctx):
+        ctx.sleep(0.01)
+        unanswered = ctx.interrupt("Anyone?", timeout=0, default="nobody")
+        return {"log": [ctx.context, unanswered, ctx.interrupt("Go?")]}
+
+    caller = engine_of(chain(a=errand))
+    with working(engine_of(chain(a=errand)), context="secret"):
+        caller.submit(thread="t")
+        asked = caller.wait("t", timeout=60)
+        assert asked.interrupt_value == "Go?"
+        caller.log.answer("t", {asked.interrupt_id: "yes"})
+        assert caller.wait("t", timeout=60).values["log"] == ["secret", "nobody", "yes"]
+
+
+def test_several_workers_run_each_thread_once_and_within_their_bounds(engine_of):
+    runs, inside, peaks = [], [], []
+
+    def node(state, ctx):
+        inside.append(ctx.context)
+        peaks.append(inside.count(ctx.context))
+        threading.Event().wait(0.002)
+        runs.append(ctx.thread)
+        inside.remove(ctx.context)
+
+    caller, names = engine_of(graph := chain(a=node)), [f"t{n:02}" for n in range(60)]
+    for name in names:
+        caller.submit(thread=name)
+    with ExitStack() as stack:
+        for n in range(3):
+            stack.enter_context(working(engine_of(graph), concurrency=2, context=n))
+        assert {caller.wait(name, timeout=60).status for name in names} == {"completed"}
+    assert (sorted(runs), max(peaks) <= 2) == (names, True)
+
+
+def test_a_worker_leaves_what_is_a_persons_or_another_graphs(engine_of):
+    graph = chain(a=lambda state: {"log": 1 / state["x"]}, b=(print, {"interrupt_before": True}))
+    other = chain(a=lambda state: None)
+    other.name = "other"
+    engine = engine_of(graph)
+    engine.submit({"x": 0}, thread="fails")
+    engine.submit({"x": 1}, thread="pauses")
+    engine.fork("pauses", to="fork")
+    engine_of(other).submit(thread="foreign")
+    fork = engine.state("fork")
+    for _ in range(2):
+        Worker(engine).run(drain=True)
+    assert statuses(engine.log) == {
+        "fails": "failed",
+        "pauses": "interrupted",
+        "fork": fork.status,
+        "foreign": "submitted",
+    }
+    assert engine.state("fork") == fork
+    with pytest.raises(eg.NodeFailed, match="ZeroDivisionError"):
+        engine.wait("fails")
+
+
+def test_sleeping_threads_hold_no_os_thread(db):
+    with Engine(chain(a=lambda state, ctx: ctx.sleep(3600)), db, durability="normal") as engine:
+        for _ in range(50):
+            engine.submit()
+        before = threading.active_count()
+        with working(engine, concurrency=2):
+            until(lambda: set(statuses(engine.log).values()) == {"sleeping"})
+            assert threading.active_count() - before < 10
+
+
+def test_a_stopped_worker_leaves_its_threads_at_safe_points_for_the_next(engine_of, caplog):
+    def stop(state):
+        first.stop()
+        until(lambda: "safe point" in caplog.text)
+
+    engine = engine_of(chain(a=stop, b=lambda state: {"log": "b"}))
+    engine.submit(thread="t")
+    (first := Worker(engine)).run()
+    assert (engine.state("t").status, engine.state("t").next_nodes) == ("safe_point", ["b"])
+    Worker(engine).run(drain=True)
+    assert engine.state("t").values["log"] == ["b"]
+
+
+def test_a_thread_that_the_graph_cannot_continue_is_reported_once(db, caplog):
+    with Log(db) as log, Engine(chain(old=print), log) as old, Engine(chain(new=print), log) as new:
+        old.submit(thread="t")
+        with caplog.at_level(logging.ERROR):
+            Worker(new).run(drain=True)
+        assert statuses(log) == {"t": "submitted"}
+    (message,) = caplog.messages
+    assert "GraphChanged" in message
+
+
+def test_a_worker_outlives_a_restart_of_the_server(server, url):
+    restarts = [server.restart]
+
+    def node(state):
+        while restarts:
+            restarts.pop()(crash=True)
+        return {"log": "done"}
+
+    with Engine(chain(a=node), url) as engine:
+        engine.submit(thread="t")
+        Worker(engine).run(drain=True)
+        assert engine.state("t").values["log"] == ["done"]
+
+
+def test_arguments_are_checked(db):
+    with Engine(chain(a=print), db) as one, Engine(chain(b=print), one.log) as twin:
+        for engines, options, problem in [
+            ((), {}, "takes an `Engine`"),
+            ((one, twin), {}, "named 'graph'"),
+            ((one,), {"concurrency": 0}, "concurrency"),
+            ((one,), {"control": eg.RunControl()}, "call `stop`"),
+        ]:
+            with pytest.raises(eg.InvalidArgument, match=problem):
+                Worker(*engines, **options)
