@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 
 from eventgraph import InvalidValue
@@ -6,7 +8,11 @@ from eventgraph.core.jsontext import parse_json
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_any_unicode_encoding_and_line_ending_is_read(encoding):
-    assert parse_json('{\r\n"a": "é"\r\n}\r\n'.encode(encoding), "in") == {"a": "é"}
+    assert parse_json('{\r\n"a": "é"\r\n}\r\n\x1a'.encode(encoding), "in") == {"a": "é"}
+
+
+def test_zero_is_not_too_small():
+    assert parse_json("[0.0, -0.00, 0E-999]", "in") == [0, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -16,7 +22,14 @@ def test_any_unicode_encoding_and_line_ending_is_read(encoding):
         (b"{'a': 1}", "double quotes"),
         (b'{"a": 1, "a": 2}', "'a' appears twice"),
         (b"1e999", "too large"),
+        (b"1e-999", "too small"),
         (b" \n", "empty"),
+        (rb'{"path": "C:\Users"}', "Double each backslash"),
+        (b'"a\nb"', "line break"),
+        (b'{"a": 1}\n{"a": 2}', "several values"),
+        ('{"a":\u00a01}'.encode(), "NO-BREAK SPACE"),
+        (gzip.compress(b"{}", mtime=0), "gzip. Unpack it"),
+        (rb"{\rtf1\ansi {}}", "rich text"),
         ('"é"'.encode("cp1252"), "UTF-8"),
         (b"[" * 100_000, "nested"),
     ],

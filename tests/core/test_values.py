@@ -27,6 +27,7 @@ import pydantic
 import pytest
 
 from eventgraph import Channel, Engine, InvalidValue, LimitExceeded, Log
+from tests.capped import run_capped
 from tests.engines import chain
 
 T = TypeVar("T")
@@ -62,6 +63,8 @@ UNTYPED = [
     datetime(2021, 10, 31, 2, 30, tzinfo=PARIS, fold=1),
     datetime(2021, 1, 1, tzinfo=UTC),
     datetime(2021, 1, 1, tzinfo=timezone(timedelta(hours=-5), "EST")),
+    datetime(2021, 1, 1, tzinfo=timezone(timedelta(hours=1), "")),
+    datetime(2021, 1, 1, tzinfo=timezone(timedelta(hours=1), "\udce9")),
     datetime(2021, 1, 1, 0, 0, 0, 1),
     timedelta(days=-1, microseconds=1),
     Decimal("1.10"),
@@ -260,6 +263,7 @@ class Text(str):
         (Any, OrderedDict(a=1), ""),
         (dict, defaultdict(list), ""),
         (Any, deque(), ""),
+        (Any, time(tzinfo=timezone(timedelta(microseconds=1))), ""),
         (Any, Pair(1, Color.RED), ""),
         (int, True, ""),
         (deque, deque(), ""),
@@ -300,6 +304,36 @@ def test_the_deepest_value_allowed_comes_back(db):
     assert store(Any, value, db)[2] == value
 
 
+@dataclass
+class Sum:
+    rest: "Sum | Product | Negated | None"
+    kind: Literal["sum"] = "sum"
+
+
+@dataclass
+class Product:
+    rest: "Sum | Product | Negated | None"
+    kind: Literal["product"] = "product"
+
+
+@dataclass
+class Negated:
+    rest: "Sum | Product | Negated | None"
+    twice: bool = False
+
+
+def test_a_deep_tree_of_unions_takes_no_exponential_time():
+    code = """
+from tests.core.test_values import *
+shape, tree = shape_of(Sum | Product | Negated), None
+for _ in range(40):
+    tree = Product(Negated(tree))
+print(shape.decode(shape.encode(tree), Reading()) == tree)
+"""
+    imports = "from eventgraph.core.codec.outside import Reading, shape_of"
+    assert run_capped(imports + code, memory_mib=1024, cpu_s=20) == ["True"]
+
+
 def test_a_refused_value_is_not_saved_so_a_mended_node_recovers(open_engine):
     values = iter(["wrong", 1])
     engine = open_engine(chain({"x": Channel(int)}, a=lambda state: {"x": next(values)}))
@@ -320,13 +354,33 @@ def test_a_refused_value_is_not_saved_so_a_mended_node_recovers(open_engine):
         (dict[int, date], {"1": "2020-01-02"}, {1: date(2020, 1, 2)}),
         (Model, {"name": "a"}, Model(Name="a")),
         (Model, {"Name": "a"}, Model(Name="a")),
+        (int, 1200.0, 1200),
+        (int | float, 1200.0, 1200.0),
+        (Decimal, 19.99, Decimal("19.99")),
         (Path | str, "a", "a"),
         (Path, "a", Path("a")),
     ],
 )
 def test_input_may_be_the_json_spelling_of_its_type(declared, spelled, value):
     with Engine(chain({"x": Channel(declared)}, a=lambda state: None), ":memory:") as engine:
-        assert engine.run({"x": spelled}).values["x"] == value
+        assert repr(engine.run({"x": spelled}).values["x"]) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("declared", "spelled", "message"),
+    [
+        (date | None, "01/02/2024", "Write it like 2030-01-31"),
+        (Decimal, "1.234,50", "Write it like 1234.50"),
+        (Decimal, 12345678901234567890.12, "Put it in quotes"),
+        (int, 1.5, "expected int"),
+        (int, 1e22, "expected int"),
+        (dict[float, str], {"1.5": "a", "1.50": "b"}, "the key 1.5 appears twice"),
+    ],
+)
+def test_input_that_would_need_a_guess_is_refused_with_the_cause(declared, spelled, message):
+    graph = chain({"x": Channel(declared)}, a=lambda state: None)
+    with Engine(graph, ":memory:") as engine, pytest.raises(InvalidValue, match=message):
+        engine.run({"x": spelled})
 
 
 @pytest.mark.parametrize(("declared", "value"), [(int, "1"), (Line, Twin("a")), (Any, Line("a"))])

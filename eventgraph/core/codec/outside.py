@@ -6,7 +6,17 @@ from typing import Any
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.records import RecordShape
 from eventgraph.core.codec.shapes import ANY, AnyShape, Shape
-from eventgraph.core.codec.wire import NAMED, Mismatch, Reading, TooDeep, Wire, deeper, tagged
+from eventgraph.core.codec.wire import (
+    DEPTH_MAX,
+    NAMED,
+    Mismatch,
+    Reading,
+    TooDeep,
+    Wire,
+    deeper,
+    tagged,
+)
+from eventgraph.core.errors import CorruptLog
 
 
 class Flattening(AnyShape):
@@ -48,3 +58,13 @@ def admit(shape: Shape, value: Any) -> Wire:
 def plain(wire: Wire) -> Any:
     """The Python value of stored data, with any class as the dict of its fields."""
     return ANY.decode(wire, Reading())
+
+
+def check_stored(wire: Wire) -> None:
+    """Raise `CorruptLog` unless data that claims to be a stored value can be read as one."""
+    try:
+        ANY.encode(plain(wire))
+    except (TooDeep, RecursionError):
+        raise CorruptLog(f"A stored value is nested more than {DEPTH_MAX} deep.") from None
+    except Mismatch as mismatch:
+        raise CorruptLog(f"A stored value is malformed: {mismatch}.") from None

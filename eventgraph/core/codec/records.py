@@ -6,7 +6,7 @@ from typing import Any
 
 from eventgraph.core.codec.classes import RecordClass
 from eventgraph.core.codec.frozen import FrozenDict
-from eventgraph.core.codec.shapes import ANY, Shape, dict_pairs, dict_wire, is_dict
+from eventgraph.core.codec.shapes import ANY, LiteralShape, Shape, dict_pairs, dict_wire, is_dict
 from eventgraph.core.codec.wire import NAMED, Mismatch, Reading, Wire, WrongType, deeper, tag_of
 from eventgraph.core.errors import suggest
 
@@ -38,16 +38,24 @@ class FieldsShape(Shape):
     def _convert(
         self, parts: Mapping[str, Any], convert: Callable[[Shape, Any], Any]
     ) -> dict[str, Any]:
-        converted = {}
-        for name, part in parts.items():
-            if name not in self.fields and not (self.open and type(name) is str):
+        # What tells the members of a union apart is checked before any other field is entered.
+        # Else each member would walk the whole of a tree, and so again at every level of it.
+        converted, fields = dict(parts), self.fields
+        literals, others = [], []
+        for name in parts:
+            if type(shape := fields.get(name)) is LiteralShape:
+                literals.append(name)
+            elif shape or (self.open and type(name) is str):
+                others.append(name)
+            else:
                 raise _UnknownField(self, name)
-            try:
-                converted[name] = convert(self.fields.get(name, ANY), part)
-            except Mismatch as mismatch:
-                raise mismatch.within(f".{name}") from None
         if missing := self.required - converted.keys():
             raise Mismatch(f"{self.name} lacks its field {min(missing)!r}")
+        try:
+            for name in literals + others:
+                converted[name] = convert(fields.get(name, ANY), parts[name])
+        except Mismatch as mismatch:
+            raise mismatch.within(f".{name}") from None
         return converted
 
 

@@ -1,14 +1,18 @@
 """The stored spelling of each scalar that JSON lacks."""
 
+import re
 from base64 import b64decode, b64encode
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 from uuid import UUID
 
 from eventgraph.core.codec.wire import Mismatch, Wire
+
+_ESCAPED = re.compile(r"(?:[^\\]++|\\[\\nrtxuU])*+")
 
 
 class Scalar(NamedTuple):
@@ -32,6 +36,8 @@ def _write_clock(value: datetime | time) -> Wire:
             raise Mismatch("its time zone cannot be stored; use zoneinfo.ZoneInfo(key)")
         if zone.tzname(None) != timezone(offset).tzname(None):
             details["name"] = zone.tzname(None)
+        if offset and abs(offset) < timedelta(seconds=1):  # `fromisoformat` may read it as UTC.
+            raise Mismatch("a time zone less than a second from UTC cannot be stored")
     return [value.isoformat(), details] if details else value.isoformat()
 
 
@@ -46,21 +52,24 @@ def _read_clock(kind: type[datetime] | type[time], data: Wire) -> datetime | tim
             return value.replace(tzinfo=ZoneInfo(details["zone"]))
         except ZoneInfoNotFoundError:
             return value  # A log must open on any machine. The offset keeps the instant.
-    if details.get("name") and (offset := value.utcoffset()) is not None:
+    if details.get("name") is not None and (offset := value.utcoffset()) is not None:
         return value.replace(tzinfo=timezone(offset, details["name"]))
     return value
+
+
+def _unescape(data: str) -> str:
+    if not _ESCAPED.fullmatch(data):  # The codec would only warn, and guess.
+        raise ValueError("it has an unknown escape")
+    return data.encode("ascii").decode("unicode_escape")
 
 
 SCALARS = (
     Scalar("int", int, hex, lambda data: int(data, 16)),
     Scalar("float", float, repr, float),
+    Scalar("str", str, lambda value: value.encode("unicode_escape").decode(), _unescape),
     Scalar(
-        "str",
-        str,
-        lambda value: value.encode("unicode_escape").decode(),
-        lambda data: data.encode().decode("unicode_escape"),
+        "bytes", bytes, lambda value: b64encode(value).decode(), partial(b64decode, validate=True)
     ),
-    Scalar("bytes", bytes, lambda value: b64encode(value).decode(), b64decode),
     Scalar("datetime", datetime, _write_clock, lambda data: _read_clock(datetime, data)),
     Scalar("time", time, _write_clock, lambda data: _read_clock(time, data)),
     Scalar("date", date, date.isoformat, date.fromisoformat),

@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import PurePath
+from sys import float_info
 from typing import Any
 from uuid import UUID
 
@@ -17,6 +18,7 @@ from eventgraph.core.codec.wire import (
     NAMED,
     TAG,
     Mismatch,
+    Misspelled,
     Reading,
     TooDeep,
     Wire,
@@ -30,7 +32,15 @@ from eventgraph.core.codec.wire import (
 from eventgraph.core.errors import CorruptLog
 
 _INT_LIMIT = 2**63  # SQLite's JSON functions round larger integers.
-_SPELLED_AS_TEXT = (datetime, date, time, timedelta, Decimal, UUID)
+_EXAMPLES = {
+    datetime: "2030-01-31T14:30:00Z",
+    date: "2030-01-31",
+    time: "14:30:00",
+    timedelta: "P1DT2H30M",
+    Decimal: "1234.50",
+    UUID: "123e4567-e89b-12d3-a456-426614174000",
+}
+"""The types that JSON spells as text."""
 
 
 class Shape(ABC):
@@ -93,8 +103,7 @@ class AnyShape(Shape):
         if container := self._by_type.get(kind):
             return container.encode(value, depth)
         if scalar := BY_TYPE.get(kind):
-            data = scalar.write(value)
-            return tagged(scalar.tag, self.encode(data) if type(data) is str else data)
+            return tagged(scalar.tag, self.encode(scalar.write(value)))
         if isinstance(value, FrozenDict):
             return self._dict.encode(value, depth)
         return self.encode_other(value, depth)
@@ -117,15 +126,23 @@ class AnyShape(Shape):
             return self._dict.decode(wire, reading)
         try:
             tag, data = wire[TAG], wire["v"]
-            if tag == NAMED and reading.lax:
-                raise Mismatch(f"a {data[0]} can be rebuilt only where its type is declared")
             if tag == NAMED:
-                return self.decode(data[1], reading)
+                return self._decode_named(data, reading)
             if container := self._by_tag.get(tag):
+                if type(data) is not list:
+                    raise TypeError(f"a {tag} is stored as a list")
                 return container.decode(wire, reading)
             return BY_TAG[tag].read(self.decode(data, Reading()))
         except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
             raise CorruptLog(f"A stored value is malformed: {error!r}.") from error
+
+    def _decode_named(self, data: Wire, reading: Reading) -> Any:
+        match data:
+            case [str(name), _] if reading.lax:
+                raise Mismatch(f"a {name} can be rebuilt only where its type is declared")
+            case [str(), bare]:
+                return self.decode(bare, reading)
+        raise TypeError("a named value is stored as its name and its data")
 
 
 class ScalarShape(Shape):
@@ -149,12 +166,28 @@ class ScalarShape(Shape):
         value = ANY.decode(wire, reading) if tag_of(wire) else wire
         if type(value) in self._kinds:
             return value
-        if reading.lax and type(value) is str and issubclass(self.kind, PurePath):
-            return self._kinds[0](value)
-        if reading.lax and self.kind in _SPELLED_AS_TEXT:
-            with suppress(msgspec.ValidationError):
-                return msgspec.convert(value, self.kind)
+        if reading.lax:
+            return self._from_json(value)
         raise WrongType(self.name, value)
+
+    def _from_json(self, value: Any) -> Any:
+        kind = self.kind
+        if type(value) is str and issubclass(kind, PurePath):
+            return self._kinds[0](value)
+        if type(value) is float and kind is int and value.is_integer() and abs(value) < 2**53:
+            return int(value)  # JSON has one kind of number, and spreadsheets write 12 as 12.0.
+        if type(value) is float and kind is Decimal and _may_be_rounded(value):
+            raise Misspelled(self.name, value, "Put it in quotes, or it may lose digits")
+        if kind in _EXAMPLES:
+            with suppress(msgspec.ValidationError, UnicodeError):
+                return msgspec.convert(value, kind)
+            if type(value) is str:
+                raise Misspelled(self.name, value, f"Write it like {_EXAMPLES[kind]}")
+        raise WrongType(self.name, value)
+
+
+def _may_be_rounded(number: float) -> bool:
+    return float(f"{number:.{float_info.dig}g}") != number
 
 
 class LiteralShape(Shape):
@@ -316,7 +349,10 @@ class DictShape(Shape):
         result = {}
         try:
             for key, item in pairs:
-                result[self._decode_key(key, reading)] = self.value.decode(item, reading)
+                decoded = self._decode_key(key, reading)
+                if reading.lax and decoded in result:
+                    raise Mismatch(f"the key {decoded!r} appears twice")
+                result[decoded] = self.value.decode(item, reading)
         except Mismatch as mismatch:
             raise mismatch.within(f"[{key!r}]") from None
         return FrozenDict(result) if reading.frozen else result
@@ -391,12 +427,10 @@ class UnionShape(Shape):
 
     def _nearest(self, mismatches: list[Mismatch], value: Any) -> Mismatch:
         """The complaint of the member that got furthest into the value."""
-        best = max(mismatches, key=lambda m: (len(m.path), not isinstance(m, WrongType)))
+        best = max(mismatches, key=lambda m: (len(m.path), type(m) is not WrongType))
         if not best.path and sum(not isinstance(m, WrongType) for m in mismatches) > 1:
             return Mismatch(f"it fits none of {' | '.join(map(_spelled, self.members))}")
-        return (
-            WrongType(self.name, value) if isinstance(best, WrongType) and not best.path else best
-        )
+        return WrongType(self.name, value) if type(best) is WrongType and not best.path else best
 
 
 def _spelled(shape: Shape) -> str:

@@ -72,7 +72,7 @@ class WrongType(Mismatch):
     """Takes the expected type's name and the value. Unions raise many, so the text is lazy."""
 
     def __str__(self) -> str:
-        expected, value = self.args
+        expected, value = self.args[:2]
         kind = type(value).__name__.removeprefix("Frozen")
         if isinstance(value, list | dict):
             kind = kind.lower()
@@ -81,6 +81,13 @@ class WrongType(Mismatch):
         simple = isinstance(value, str | float | bool) or (type(value) is int and abs(value) < 1e99)
         got = "None" if value is None else f"{kind} {reprlib.repr(value)}" if simple else kind
         return f"expected {expected}, got {got}"
+
+
+class Misspelled(WrongType):
+    """Also takes advice on how JSON spells the expected type."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}. {self.args[2]}"
 
 
 class PastLimit(Mismatch):
