@@ -12,13 +12,16 @@ from typing import Annotated, TypeAlias
 import msgspec
 from msgspec import Meta, Struct
 
-from eventgraph.core.errors import InvalidValue, LimitExceeded
+from eventgraph.core.errors import InvalidArgument, InvalidValue, LimitExceeded
 from eventgraph.core.events import AnyEvent
+from eventgraph.core.jsontext import END_OF_FILE, check_is_text
 from eventgraph.core.topology import Topology
 from eventgraph.debug.progress import Meter, OnProgress
 
 VERSION = 1
 LINE_CHARS_MAX = 256 * 2**20
+
+_PIECE_CHARS = 2**20
 
 
 class _Line(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
@@ -66,6 +69,10 @@ class Reader:
     def __init__(
         self, path: Path, label: str, line_chars_max: int, progress: OnProgress | None
     ) -> None:
+        if type(line_chars_max) is not int or line_chars_max < 1:
+            raise InvalidArgument(
+                f"`line_chars_max` is a positive integer, not {line_chars_max!r}."
+            )
         self._path, self._label, self._progress = path, label, progress
         self._line_chars_max = line_chars_max
         self._number = 0
@@ -88,6 +95,8 @@ class Reader:
         )
 
     def _check_header(self, text: str) -> None:
+        if not text:
+            raise InvalidValue(f"{self._label!r} is empty, where an export was expected.")
         try:
             version = msgspec.json.decode(text, type=Header).version
         except (ValueError, RecursionError, msgspec.DecodeError):
@@ -102,21 +111,33 @@ class Reader:
         try:
             with self._path.open("rb") as file:
                 meter = Meter(os.fstat(file.fileno()).st_size, self._progress)
-                encoding = json.detect_encoding(file.peek(4)[:4])
+                check_is_text(start := file.peek(), repr(self._label))
+                encoding = json.detect_encoding(start[:4])
                 # Bad UTF-8 is let through, for the line that holds it to be refused.
                 with io.TextIOWrapper(file, encoding, "surrogateescape") as text:
-                    for line in iter(partial(text.readline, self._line_chars_max + 1), ""):
-                        self._number += 1
-                        self._check_length(line)
+                    for line in iter(partial(self._read_line, text), ""):
                         meter.advance(len(line))
-                        if stripped := line.strip(" \t\n\ufeff\x1a"):
+                        if stripped := line.strip(f" \t\n\ufeff{END_OF_FILE}"):
                             yield stripped
         except UnicodeError:
             raise self.error("the UTF-16 text after it is damaged") from None
         except OSError as error:
             raise InvalidValue(f"{self._label!r} cannot be read: {error.strerror}.") from error
 
-    def _check_length(self, line: str) -> None:
-        if len(line) > (limit := self._line_chars_max):
-            problem = f"it is longer than `line_chars_max`, {limit:,} characters"
-            raise LimitExceeded(str(self.error(problem)), limit=limit)
+    def _read_line(self, text: io.TextIOWrapper) -> str:
+        """In pieces, so that a line that is too long is refused before it is joined."""
+        pieces, length, limit = list[str](), 0, self._line_chars_max
+        while piece := text.readline(_PIECE_CHARS):
+            self._number += not pieces
+            pieces.append(piece)
+            ended = piece.endswith("\n")
+            length += len(piece) - ended
+            if length > limit:
+                problem = (
+                    f"it is longer than {limit:,} characters. If that is intended, raise "
+                    "--line-chars-max (line_chars_max=)"
+                )
+                raise LimitExceeded(str(self.error(problem)), limit=limit)
+            if ended:
+                break
+        return "".join(pieces)

@@ -7,7 +7,7 @@ from typing import cast
 from eventgraph.core.codec.wire import to_json
 from eventgraph.core.events import AnyEvent, ChildStarted, Forked, GraphAdopted
 from eventgraph.debug import export_format as lines
-from eventgraph.debug.files import FilePath, apart_from, new_file
+from eventgraph.debug.files import FilePath, apart_from, expanded, new_file
 from eventgraph.debug.importing import Importer
 from eventgraph.debug.progress import Meter, OnProgress
 from eventgraph.debug.selection import select_threads
@@ -54,21 +54,23 @@ def import_thread(
     """Add an exported thread, with its times, whole or not at all. Other writers wait meanwhile.
 
     Raises `ThreadExists` if its name is taken; `to` gives it another. Its ancestors come as
-    history only, and take no names. A thread that was running reads as crashed.
+    history only, and take no names. A thread that was running reads as crashed. A line of more
+    than `line_chars_max` characters raises `LimitExceeded`.
     """
     if to is not None:
         check_thread_id(to)
-    reader = lines.Reader(apart_from(log, path), os.fspath(path), line_chars_max, progress)
+    apart_from(log, path)  # Its result is no use here: a pipe has no real path.
+    reader = lines.Reader(expanded(path), os.fspath(path), line_chars_max, progress)
     with log._threads.store.edit() as editor:
         name = Importer(Threads(editor), reader, to).run()
     return select_threads(log, name)[0]
 
 
-def open_export(path: FilePath) -> Log:
+def open_export(path: FilePath, *, line_chars_max: int = lines.LINE_CHARS_MAX) -> Log:
     """A log in memory that holds the exported thread, and no others but its children."""
     log = Log(":memory:")
     try:
-        import_thread(log, path)
+        import_thread(log, path, line_chars_max=line_chars_max)
     except BaseException:
         log.close()
         raise

@@ -13,12 +13,17 @@ from eventgraph.log.log import Log
 FilePath: TypeAlias = str | os.PathLike[str]
 
 
+def expanded(path: FilePath) -> Path:
+    """With `~` as the home folder. Unlike `Path.expanduser`, it lets "~draft" be a file's name."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def apart_from(log: Log, path: FilePath) -> Path:
     """The real path of a file that is safe to open or replace.
 
     Merely opening and closing a database that this process has open drops SQLite's locks on it.
     """
-    real, label = Path(os.path.realpath(Path(path).expanduser())), os.fspath(path)
+    real, label = Path(os.path.realpath(expanded(path))), os.fspath(path)
     if log._threads.store.housekeeping.owns(real):
         raise InvalidArgument(f"{label!r} is the log, or one of its side files. Name another file.")
     if any(os.path.lexists(f"{real}-{side}") for side in ("wal", "journal")):

@@ -1,13 +1,17 @@
 """Writing an export's events to a log, through the same journal that first wrote them."""
 
 from datetime import datetime
+from itertools import chain
 
 from msgspec.structs import replace
 
-from eventgraph.core.errors import CorruptLog, ThreadExists
-from eventgraph.core.events import Event, Forked, GraphAdopted, Released
+from eventgraph.core import events as ev
+from eventgraph.core.codec.outside import check_stored
+from eventgraph.core.codec.sketch import from_sketch
+from eventgraph.core.errors import CorruptLog, InvalidArgument, ThreadExists
 from eventgraph.core.state import Thread
 from eventgraph.core.status import Status
+from eventgraph.core.topology import Topology
 from eventgraph.debug.export_format import End, EventLine, GraphLine, Line, Reader, ThreadLine
 from eventgraph.log.chain import root_hash
 from eventgraph.log.journal import Journal
@@ -30,6 +34,7 @@ class Importer:
         self._target = NewThread("", deleted=True)
         self._time: datetime | None = None
         self._pending = 0
+        self._scopes = {ev.TOP}
         self._call: Call | None = None
         self._awaited: list[tuple[str, Call]] = []
         """The children still to come, with their names here. The next is last."""
@@ -42,7 +47,10 @@ class Importer:
                 self._take(line)
             except _Misplaced as error:
                 raise self._reader.error(str(error)) from None
-            except (*MALFORMED, ArithmeticError, RecursionError, CorruptLog) as error:
+            except (CorruptLog, InvalidArgument) as error:
+                problem = str(error).rstrip(".")
+                raise self._reader.error(problem[:1].lower() + problem[1:]) from error
+            except (*MALFORMED, ArithmeticError, RecursionError) as error:
                 problem = f"it does not follow from what precedes it ({error!r})"
                 raise self._reader.error(problem) from error
         if not self._ended:
@@ -56,6 +64,7 @@ class Importer:
             case EventLine() if self._journal:
                 self._add(self._journal, line)
             case GraphLine():  # An editor that reorders keys changes the digest.
+                _check_initial_values(line.topology)
                 self._digests[line.digest] = self._threads.topologies.offer(line.topology)
             case ThreadLine() if self._target.deleted:
                 self._begin(line)
@@ -86,13 +95,18 @@ class Importer:
         position = journal.thread.position + 1
         if line.position != position:
             raise _Misplaced(f"it has event {line.position}, where event {position} belongs")
-        if (type(line.event) is Forked) != (position == self._target.base + 1 > 1):
+        if (type(line.event) is ev.Forked) != (position == self._target.base + 1 > 1):
             raise _Misplaced("a fork's own events begin with 'forked', and no others do")
         if self._pending and (line.time != self._time or self._pending == _COMMIT_EVENTS_MAX):
             self._commit(journal)
-        event: Event = line.event
-        if type(event) is GraphAdopted:
+        event: ev.Event = line.event
+        if type(event) is ev.GraphAdopted:
             event = replace(event, digest=self._digests[event.digest])
+        if (scope := getattr(event, "scope", ev.TOP)) not in self._scopes:
+            raise _Misplaced(f"no subgraph was entered at position {scope}, which is its scope")
+        if type(event) is ev.SubgraphEntered:
+            self._scopes.add(position)
+        _check_values(event)
         journal.record(event)
         self._time, self._pending = line.time, self._pending + 1
 
@@ -101,7 +115,7 @@ class Importer:
         if line.events != thread.position:
             raise _Misplaced(f"it counts {line.events} events, and there were {thread.position}")
         if thread.owner and self._threads.store.is_alive(thread.owner):
-            journal.record(Released(Status.CRASHED))  # That owner runs the original, not this copy.
+            journal.record(ev.Released(Status.CRASHED))  # That owner runs only the original.
         self._commit(journal)
         plain_state_of(journal.name, thread, thread.status)  # Refuses a malformed value.
         self._name = self._name or journal.name
@@ -111,6 +125,7 @@ class Importer:
         ]
         if self._awaited:
             self._to, self._call = self._awaited.pop()
+            self._scopes = {ev.TOP}
             self._journal, self._target = None, NewThread("", deleted=True)
         else:
             self._ended = True
@@ -120,6 +135,32 @@ class Importer:
             raise _Misplaced("the thread before it has no events")
         journal.flush_dated(to_microseconds(self._time))
         self._pending = 0
+
+
+def _check_values(event: ev.Event) -> None:
+    """The fold never looks into a value, so a malformed one would fail only when it is read."""
+    match event:
+        case ev.ChannelWritten(value=value) | ev.EffectCompleted(result=value):
+            check_stored(value)
+        case ev.Answered(answer=value) | ev.Reworded(question=value):
+            check_stored(value)
+        case ev.Asked():
+            check_stored(event.question)
+            from_sketch(event.expects)
+        case ev.Progressed():
+            for value in event.values:
+                check_stored(value)
+        case ev.TaskCompleted():
+            for write in chain.from_iterable(send.input for send in event.sends):
+                check_stored(write.value)
+
+
+def _check_initial_values(topology: Topology) -> None:
+    for channel in topology.channels.values():
+        check_stored(channel.initial)
+    for node in topology.nodes.values():
+        if node.subgraph:
+            _check_initial_values(node.subgraph)
 
 
 class _Misplaced(Exception):

@@ -1,6 +1,9 @@
 """A thread goes out as JSON Lines, and comes back the same."""
 
+import bz2
+import gzip
 import json
+import lzma
 import os
 
 import pytest
@@ -11,6 +14,7 @@ from eventgraph.debug.exports import export_lines, export_thread, import_thread,
 from eventgraph.debug.tables import export_sqlite
 from eventgraph.debug.upkeep import backup
 from eventgraph.debug.verification import verify
+from tests.capped import run_capped
 from tests.debug.upkeep_support import asking, counter, everything, run
 from tests.engines import chain
 
@@ -107,7 +111,13 @@ def test_a_file_with_any_line_missing_or_cut_stores_nothing(file, tmp_path):
         (b'"version":1', b'"version":2', "format 2"),
         ("ß".encode(), b"\xdf", "line 6: it is not UTF-8"),
         (b'"asked","node":"ask"', b'"asked","node":"other"', "does not follow"),
-        (b'"v":"AP8="', b'"v":7', "malformed"),
+        (b'"v":"AP8="', b'"v":7', "line 6: a stored value is malformed"),
+        (b'"v":"AP8="', b'"v":"!!"', "line 6: a stored value is malformed"),
+        pytest.param(
+            b'"value":', b'"value":' + b"[" * 200 + b"]" * 200 + b',"was":', "128 deep", id="deep"
+        ),
+        (b'"started",', b'"progress","values":[],"scope":4,', "no subgraph was entered"),
+        (b'"name":"t"', b'"name":""', "line 2: a thread's id is non-empty"),
         (b'{"kind":"end"', b'{"kind":"end","events":7}\n{"kind":"end"', "one file at a time"),
     ],
 )
@@ -118,8 +128,47 @@ def test_a_bad_file_is_refused_with_the_reason(file, old, new, why):
 
 
 def test_a_line_has_a_limit(log, file):
-    with pytest.raises(eg.LimitExceeded, match="line 3"):
-        import_thread(log, file, to="again", line_chars_max=100)
+    longest = max(map(len, file.read_text(encoding="utf-8").split("\n")))
+    with pytest.raises(eg.LimitExceeded, match=r"at line \d.*--line-chars-max") as caught:
+        import_thread(log, file, to="again", line_chars_max=longest - 1)
+    assert caught.value.limit == longest - 1
+    assert import_thread(log, file, to="again", line_chars_max=longest).thread == "again"
+    with pytest.raises(eg.InvalidArgument, match="line_chars_max"):
+        open_export(file, line_chars_max=0)
+
+
+def test_a_line_without_end_is_refused_under_a_cap_on_memory_and_time(file, tmp_path):
+    code = """
+import sys
+from eventgraph import LimitExceeded, Log
+from eventgraph.debug import import_thread
+with Log(":memory:") as log:
+    try:
+        import_thread(log, sys.argv[1])
+    except LimitExceeded as error:
+        print(error.limit, log.threads())
+    print(import_thread(log, sys.argv[2]).status)
+"""
+    with (endless := tmp_path / "endless.jsonl").open("wb") as sparse:
+        sparse.writelines(file.read_bytes().splitlines(keepends=True)[:-1])
+        sparse.truncate(2**32)
+    printed = run_capped(code, endless, file, memory_mib=512, cpu_s=20)
+    endless.unlink()
+    assert printed == ["268435456 []", "interrupted"]
+
+
+def test_a_line_of_several_megabytes_comes_back(log, tmp_path):
+    run(asking(), log, "long", {"x": "é" * 3_000_000})
+    export_thread(log, "long", tmp_path / "long.jsonl")
+    with open_export(tmp_path / "long.jsonl") as copy:
+        assert copy.state("long") == log.state("long")
+
+
+@pytest.mark.parametrize("packer", [gzip, bz2, lzma])
+def test_a_compressed_file_is_named_as_such_and_not_unpacked(file, packer):
+    file.write_bytes(packer.compress(file.read_bytes()))
+    with pytest.raises(eg.InvalidValue, match=r"is compressed with \w+\. Unpack it first"):
+        open_export(file)
 
 
 def test_the_log_itself_is_not_opened_as_an_export(log, db):
