@@ -15,6 +15,7 @@ from eventgraph.cli.exits import Exit
 from eventgraph.cli.findings import difference_data, print_marked, sides_data
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.logs import open_to_read
+from eventgraph.core.codec.shapes import is_text
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.log.locations import is_url
 
@@ -82,7 +83,7 @@ def _is_export(target: str, db: str) -> bool:
     """A thread wins over a file of the same name."""
     if not (os.path.isfile(target) or target.endswith(".jsonl")):  # noqa: PTH113 - never raises
         return False
-    if not (is_url(db) or Path(db).exists()):
+    if not is_text(target) or not (is_url(db) or Path(db).exists()):
         return True
     with open_to_read(db) as log:
         return all(info.thread != target for info in log.threads(name_contains=target))

@@ -46,11 +46,12 @@ class SqliteHousekeeping:
 
     def backup(self, path: Path) -> None:
         # VACUUM INTO leaves out free pages, and makes one file that needs no WAL.
+        sql, name = "VACUUM INTO CAST(? AS TEXT)", os.fsencode(path)  # A name need not be UTF-8.
         if self._path is None:
-            self._reader.rows("VACUUM INTO ?", (str(path),))
+            self._reader.rows(sql, (name,))
             return
         with closing(database.open_reader(self._path, str(self._path))) as source:
-            source.rows("VACUUM INTO ?", (str(path),))
+            source.rows(sql, (name,))
 
     def compact(self) -> bool:
         self.drop_index()
