@@ -15,7 +15,7 @@ $(1)/bin/python -m pip install --quiet --disable-pip-version-check $(2)
 @touch $@
 endef
 
-.PHONY: help demo test test-live lint bench screenshot
+.PHONY: help demo test test-live fuzz lint bench screenshot
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -29,6 +29,9 @@ test: .venv/.has-test ## Run the tests
 
 test-live: .venv/.has-test ## Run the tests that need a real model
 	PYTHON="$(CURDIR)/$(BIN)/python" tests/live/run $(ARGS)
+
+fuzz: .venv/.has-test ## Try each parser's properties on new random cases, for FUZZ_SECONDS each
+	FUZZ_SECONDS=$(or $(FUZZ_SECONDS),20) $(BIN)/python -m pytest tests/fuzz $(ARGS)
 
 lint: .venv/.has-test .venv/.has-lint ## Check style, types and layers
 	$(BIN)/ruff check .

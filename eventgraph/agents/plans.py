@@ -16,8 +16,12 @@ _ITEM = re.compile(
     r"(?:\[[ x]\] +)?(?P<step>\S.*)",
     re.IGNORECASE,
 )
+_INTRODUCTION = re.compile(r"(plan|steps)\W*:\W*$", re.IGNORECASE)
+_TEXT_OR_CLOSING = re.compile(r"""(["'])(?:\\.|(?!\1)[^\\\n])*+\1|\\.|]""")
 _STEP_KEYS = ("description", "step", "task", "action")
-_CLOSINGS_TRIED = 20
+# A model that is stuck repeats itself to its token limit. These keep the search linear.
+_OPENINGS_TRIED, _CLOSINGS_TRIED, _TOKENS_SCANNED = 200, 20, 2000
+_INTRODUCTION_CHARS = 80
 
 
 class _Array(NamedTuple):
@@ -41,14 +45,16 @@ def parse_plan(text: str) -> list[str]:
 
 def _arrays(text: str) -> Iterator[_Array]:
     end = 0
-    while opening := _OPENING.search(text, end):
+    for _ in range(_OPENINGS_TRIED):
+        if not (opening := _OPENING.search(text, end)):
+            return
         start = opening.start()
         items, end = _array_at(text, start) or (None, opening.end())
         before = text[text.rfind("\n", 0, start) + 1 : start]
         after = text[end:].partition("\n")[0]
         item = _ITEM.match(before + "[")
         if items is not None and not (item and item["number"]):
-            introduced = not item and re.search(r"(plan|steps)\W*:\W*$", before, re.IGNORECASE)
+            introduced = not item and _INTRODUCTION.search(before[-_INTRODUCTION_CHARS:])
             alone = (before + after).strip("` \t\r") in ("", "json") or bool(introduced)
             yield _Array(alone, start, [step for each in items if (step := _step(each))])
 
@@ -57,7 +63,9 @@ def _array_at(text: str, start: int) -> tuple[list[Any], int] | None:
     """The items and the end of an array, which may also be spelled as in Python."""
     with suppress(ValueError, RecursionError):
         return json.JSONDecoder(strict=False).raw_decode(text, start)
-    for closing in islice(re.compile("]").finditer(text, start), _CLOSINGS_TRIED):
+    tokens = islice(_TEXT_OR_CLOSING.finditer(text, start), _TOKENS_SCANNED)
+    closings = (token for token in tokens if token[0] == "]")
+    for closing in islice(closings, _CLOSINGS_TRIED):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             with warnings.catch_warnings(action="ignore"):
                 items = literal_eval(text[start : closing.end()])
@@ -68,9 +76,14 @@ def _array_at(text: str, start: int) -> tuple[list[Any], int] | None:
 def _step(item: Any) -> str:
     """Some models give objects. The step is under a usual key, or else it is the longest text."""
     fields = item if isinstance(item, dict) else {"step": item}
-    texts = {key: value.strip() for key, value in fields.items() if isinstance(value, str)}
+    texts = {key: _mended(value).strip() for key, value in fields.items() if isinstance(value, str)}
     usual = (texts[key] for key in _STEP_KEYS if texts.get(key) and not texts[key].isdecimal())
     return next(usual, None) or max(texts.values(), key=len, default="")
+
+
+def _mended(text: str) -> str:
+    """An escape can spell half of a surrogate pair, which no request could carry."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _listed(text: str) -> list[str]:

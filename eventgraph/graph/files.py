@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from os import PathLike
 from pathlib import Path
+from sys import float_info
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -63,7 +64,7 @@ class _Exit(_Strict):
 
 class _Policy(_Strict):
     max_retries: Annotated[int, Meta(ge=0)] = 0
-    initial_delay_ms: Annotated[float, Meta(ge=0)] = 1000
+    initial_delay_ms: Annotated[float, Meta(ge=0, le=float_info.max)] = 1000
     backoff_multiplier: Annotated[float, Meta(ge=0)] = 2
     max_delay_ms: Annotated[float, Meta(ge=0)] = 30_000
 
@@ -170,7 +171,7 @@ class _Loader:
 def _convert(data: Any, kind: type[T], where: str) -> T:
     try:
         return msgspec.convert(data, kind)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise InvalidGraph(f"{where} is malformed: {error}.") from None
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from eventgraph.agents.plans import parse_plan
+from tests.capped import run_capped
 
 
 @pytest.mark.parametrize(
@@ -45,9 +46,23 @@ def test_plan_is_found(text):
         ("Nothing to do:\n- it is trivial\n[]", []),
         ("No plan is needed [really].", []),
         ("", []),
+        (repr(["use x[0]"] * 30), ["use x[0]"] * 30),
+        ('["half of \\ud83d"]', ["half of \ufffd"]),
+        ("['\\ud83d\\ude00']", ["\U0001f600"]),
         ('[{"a":' * 1200, []),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_awkward_replies(text, plan):
     assert parse_plan(text) == plan
+
+
+def test_a_model_that_repeats_itself_does_not_stall_the_search():
+    code = """
+import sys
+from eventgraph.agents.plans import parse_plan
+for unit in sys.argv[1:]:
+    print(parse_plan("1. a\\n2. b\\n\\nSo " + unit * 100_000))
+"""
+    units = ['["', "['a',", '["a"] ', '[{"a":']
+    assert run_capped(code, *units, memory_mib=512, cpu_s=20) == ["['a', 'b']"] * len(units)

@@ -27,6 +27,8 @@ def test_a_file_gives_a_graph_named_after_it(encoding, tmp_path):
     [
         ({"schema_version": 2}, "schema_version"),
         ({"edgs": []}, "edgs"),
+        ({"\ud800": []}, "malformed"),
+        ({"retry_policy": {"initial_delay_ms": float("inf")}}, "initial_delay_ms"),
         ({"nodes": {"greet": {"type": "sai"}}}, "'greet'.*Did you mean 'say'"),
         ({"channels": {"log": {"reducer": "apend"}}}, "Did you mean 'append'"),
         ({"interrupt_before": ["gret"]}, "interrupt_before.*Did you mean 'greet'"),

@@ -6,8 +6,10 @@ from itertools import chain, repeat
 
 import pytest
 
-from eventgraph import LimitExceeded
+from eventgraph import LimitExceeded, Usage
 from eventgraph.models import BrokenReply, Message, Request
+from eventgraph.models.anthropic.reader import MessagesReader
+from eventgraph.models.openai.reader import ChatReader
 from tests.capped import run_capped
 from tests.models import wire
 from tests.models.servers import Response, Says
@@ -86,3 +88,11 @@ def test_the_limit_is_settable_and_exact(server, connect, complete, streamed):
     assert isinstance(caught.value, BrokenReply)
     assert (caught.value.limit, caught.value.retryable) == (size - 1, False)
     assert len(server.requests) == 3
+
+
+@pytest.mark.parametrize(
+    ("reader", "reply"), [(ChatReader, wire.openai_reply), (MessagesReader, wire.anthropic_reply)]
+)
+def test_an_impossible_token_count_is_unreported(reader, reply):
+    (reading := reader()).read_whole(reply("Hi", [], (-1, 2**70)))
+    assert reading.finish().usage == Usage(None, None, None, None)

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
 from eventgraph.core.usage import Usage
-from eventgraph.models.http.reader import ReplyReader
+from eventgraph.models.http.reader import ReplyReader, reported_usage
 from eventgraph.models.messages import Message, Thought, ToolCall
 from eventgraph.models.reply import Delta, Reply, StopReason
 
@@ -155,7 +155,7 @@ def _usage(counts: _Counts) -> Usage:
     """Here `input_tokens` leaves out what went through the cache, which `Usage` includes."""
     cached = counts.cache_read_input_tokens
     through_cache = (cached or 0) + (counts.cache_creation_input_tokens or 0)
-    return Usage(
+    return reported_usage(
         None if counts.input_tokens is None else counts.input_tokens + through_cache,
         counts.output_tokens,
         cached,

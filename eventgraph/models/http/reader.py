@@ -2,7 +2,15 @@
 
 from abc import ABC, abstractmethod
 
+from eventgraph.core.usage import Usage
 from eventgraph.models.reply import Delta, Reply
+
+_TOKENS_MAX = 2**40
+
+
+def reported_usage(*counts: int | None) -> Usage:
+    """An impossible count, such as -1, is unreported: it would throw off every sum and budget."""
+    return Usage(*(n if n is not None and 0 <= n < _TOKENS_MAX else None for n in counts))
 
 
 class ReplyReader(ABC):

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from eventgraph.core.usage import Usage
-from eventgraph.models.http.reader import ReplyReader
+from eventgraph.models.http.reader import ReplyReader, reported_usage
 from eventgraph.models.messages import REASONING_FIELDS, Message, Thought
 from eventgraph.models.openai.think_tags import ThinkTags
 from eventgraph.models.openai.tool_calls import Fragment, ToolCallAssembler
@@ -137,7 +137,7 @@ class ChatReader(ReplyReader):
 
 
 def _usage(counts: _Counts) -> Usage:
-    return Usage(
+    return reported_usage(
         counts.prompt_tokens,
         counts.completion_tokens,
         (counts.prompt_tokens_details or _Details()).cached_tokens,
