@@ -86,5 +86,6 @@ def in_browser(*, writable: bool = True) -> list[Key]:
     return [key for group in GROUPS.values() for key in group if writable or not key.writes]
 
 
-def bindings(keys: Iterable[Key]) -> list[BindingType]:
-    return [Binding(key.keys, key.action, key.help, show=False) for key in keys]
+def bindings(keys: Iterable[Key], *, at_once: bool = False) -> list[BindingType]:
+    """With `at_once`, a key has had its effect before the next is looked at."""
+    return [Binding(key.keys, key.action, key.help, show=False, priority=at_once) for key in keys]

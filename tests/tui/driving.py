@@ -80,6 +80,7 @@ class User:
             timer.pause()
         while calm < 3:
             await self.pilot.pause(0)
+            assert self.app.return_code is None, "The interface has ended."
             screen = self.app.screen
             if laying_out := screen._layout_required:
                 screen._on_timer_update()  # Now, and not at the next frame.

@@ -152,6 +152,14 @@ async def test_searching_a_thread(shop_db, size):
         await user.sees("No event of this thread holds .*")
 
 
+async def test_keys_that_arrive_in_one_burst_reach_their_prompt_and_close_it_once(shop_db):
+    async with using(shop_db) as user:
+        await user.type([*":chat-1", "enter", "enter"])
+        await user.sees("chat-1 > step 5 of 5", without=["Go to"])
+        await user.type([*"/refunded", "enter"])
+        await user.sees("[Event]", "refunded 40", without=["Search this thread"])
+
+
 async def test_comparing_a_fork_with_its_parent_and_with_the_mark(shop_db, size):
     async with using(shop_db, size, thread="what-if") as user:
         await user.press("c")

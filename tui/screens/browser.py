@@ -38,7 +38,8 @@ class Browser(RowScreen[None]):
     """Opens at the thread `first`, or at the newest. Without a `clerk` nothing can be written."""
 
     AUTO_FOCUS = ""
-    BINDINGS: ClassVar[list[BindingType]] = keys.bindings(keys.in_browser())
+    BINDINGS: ClassVar[list[BindingType]] = keys.bindings(keys.in_browser(), at_once=True)
+    """Or text that arrives in one burst with the key of its prompt would be taken for keys."""
 
     def __init__(self, log: Log, clerk: Clerk | None, first: str | None) -> None:
         super().__init__()
@@ -119,8 +120,9 @@ class Browser(RowScreen[None]):
     def action_follow(self) -> None:
         self.navigator.toggle_following()
 
-    def action_go_to(self) -> None:
-        self.app.push_screen(Prompt("Go to", "A step, #event, thread or thread@event", self._go_to))
+    async def action_go_to(self) -> None:
+        hint = "A step, #event, thread or thread@event"
+        await self.app.push_screen(Prompt("Go to", hint, self._go_to))
 
     def action_trouble(self) -> None:
         self._unfold(True)
@@ -147,7 +149,7 @@ class Browser(RowScreen[None]):
         else:
             self.notify("This thread is neither a subagent's nor a fork.")
 
-    def action_search(self) -> None:
+    async def action_search(self) -> None:
         panes = self._panes
         if panes.active is panes.threads:
             typed = panes.threads.wanted.typed
@@ -155,7 +157,7 @@ class Browser(RowScreen[None]):
         else:
             hint = "Literal text, in any case. Then n and N go from hit to hit"
             prompt = Prompt("Search this thread", hint, self._search, text=panes.detail.highlighted)
-        self.app.push_screen(prompt)
+        await self.app.push_screen(prompt)
 
     def action_hit(self, way: int) -> None:
         if text := self._panes.detail.highlighted or self._panes.threads.wanted.text:

@@ -5,14 +5,14 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Vertical
-from textual.screen import ModalScreen
 from textual.widgets import Static
 
+from eventgraph.tui.screens.dialog import Dialog
 from eventgraph.tui.text import STRONG, line
 from eventgraph.tui.widgets.footer import Footer, Hint
 
 
-class Confirm(ModalScreen[bool]):
+class Confirm(Dialog[bool]):
     BINDINGS: ClassVar[list[BindingType]] = [
         ("enter", "dismiss(True)"),
         ("escape", "dismiss(False)"),

@@ -6,18 +6,18 @@ from typing import ClassVar, TypeVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical
-from textual.screen import ModalScreen
 from textual.widgets import Static
 
 from eventgraph import EventgraphError
 from eventgraph.tui.loader import Loader
+from eventgraph.tui.screens.dialog import Dialog
 from eventgraph.tui.text import BAD, FAINT, line
 from eventgraph.tui.widgets.footer import Footer, Hint
 
 T = TypeVar("T")
 
 
-class Form(ModalScreen[T]):
+class Form(Dialog[T]):
     """It is dismissed with what the write returned. If that is refused, what was typed stays."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -60,7 +60,7 @@ class Form(ModalScreen[T]):
         except EventgraphError as error:
             self._refuse(error)
         else:
-            if not self._writer.is_busy:
+            if self.is_active and not self._writer.is_busy:
                 self._writer.request(write)
 
     def action_cancel(self) -> None:

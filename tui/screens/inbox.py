@@ -5,13 +5,13 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.screen import ModalScreen
 
 from eventgraph import EventgraphError, Interrupt, Log, ThreadInfo
 from eventgraph.debug.stored import glimpse
 from eventgraph.debug.text import preview, value_data
 from eventgraph.tui import keys
 from eventgraph.tui.loader import Loader
+from eventgraph.tui.screens.dialog import Dialog
 from eventgraph.tui.screens.rows import RowScreen
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.text import (
@@ -34,7 +34,7 @@ _QUESTIONS_MAX = 300  # More come in as these are answered.
 _KINDS = {"question": "", "effect": "in doubt: ", "breakpoint": "breakpoint"}
 
 
-class Inbox(RowScreen[str], ModalScreen[str]):
+class Inbox(RowScreen[str], Dialog[str]):
     """Dismissed with a thread, if the user wants to see one."""
 
     BINDINGS: ClassVar[list[BindingType]] = [

@@ -6,15 +6,15 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Vertical
-from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
 from eventgraph import EventgraphError
 from eventgraph.debug.text import safe_line
+from eventgraph.tui.screens.dialog import Dialog
 from eventgraph.tui.text import BAD, FAINT, line
 
 
-class Prompt(ModalScreen[None]):
+class Prompt(Dialog[None]):
     """If `accept` raises, the prompt says why and keeps what was typed."""
 
     BINDINGS: ClassVar[list[BindingType]] = [("escape", "dismiss")]
@@ -33,7 +33,12 @@ class Prompt(ModalScreen[None]):
             yield self._input
             yield self._hint
 
+    def on_mount(self) -> None:
+        self.set_focus(self._input)  # At once, for what has been typed ahead.
+
     def on_input_submitted(self, event: Input.Submitted) -> None:
+        if not self.is_active:
+            return
         try:
             self._accept(event.value)
         except EventgraphError as error:

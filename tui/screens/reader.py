@@ -5,11 +5,11 @@ from typing import ClassVar, Generic, TypeVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.screen import ModalScreen
 
 from eventgraph import EventgraphError
 from eventgraph.tui import keys
 from eventgraph.tui.loader import Loader
+from eventgraph.tui.screens.dialog import Dialog
 from eventgraph.tui.screens.rows import RowScreen
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.text import BAD
@@ -19,7 +19,7 @@ from eventgraph.tui.widgets.page import Document
 T = TypeVar("T")
 
 
-class Reader(RowScreen[None], ModalScreen[None], Generic[T]):
+class Reader(RowScreen[None], Dialog[None], Generic[T]):
     """Shows `view` of what `read` gives, which may take its time."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
