@@ -15,7 +15,7 @@ from eventgraph.agents.subagents.runs import DelegatedRun
 from eventgraph.agents.subagents.schemas import Unfit, convert, schema_of
 from eventgraph.agents.tools.definition import Tool, tool
 from eventgraph.agents.tools.jsontypes import object_schema, to_text
-from eventgraph.agents.tools.results import Escalation, ToolError
+from eventgraph.agents.tools.results import Escalation, ToolError, cut_short
 from eventgraph.core.errors import EventgraphError, InvalidArgument, suggest
 from eventgraph.engine.context import Context
 from eventgraph.engine.link import Link
@@ -52,8 +52,11 @@ class Team:
         """The task tools, for this one call. They are repeatable, since a child is durable."""
 
         async def task(_ctx: Context, /, **_arguments: Any) -> str:
-            self._check_bounds(call, messages)
-            member, input = self._assignment(call)
+            try:
+                self._check_bounds(call, messages)
+                member, input = self._assignment(call)
+            except ToolError as refusal:
+                raise (refusal if Link(_ctx).is_new else cut_short(refusal)) from None
             return self._report(member.agent.id, await self._delegate(_ctx, member, input, call))
 
         return dict.fromkeys(self.specs, tool(task, repeatable=True))

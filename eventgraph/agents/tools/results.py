@@ -18,6 +18,11 @@ class Escalation(EventgraphError):
     retryable = True
 
 
+def cut_short(refusal: ToolError) -> ToolError:
+    """The refusal of a call that had begun, which must not read as if nothing was done."""
+    return ToolError(f"{refusal} An earlier attempt had begun, and may have taken effect.")
+
+
 def failure(error: Exception | SystemExit) -> dict[str, str]:
     """The outcome of a tool that raised. That of one that returned is its text."""
     fault = fault_of(error)

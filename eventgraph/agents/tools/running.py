@@ -3,14 +3,22 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from inspect import isawaitable, iscoroutine
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
 from eventgraph.agents.tools.approval import approved_arguments
 from eventgraph.agents.tools.definition import Tool
+from eventgraph.agents.tools.earlier import Earlier
 from eventgraph.agents.tools.jsontypes import to_text
-from eventgraph.agents.tools.results import Escalation, ToolError, error_result, failure, result
+from eventgraph.agents.tools.results import (
+    Escalation,
+    ToolError,
+    cut_short,
+    error_result,
+    failure,
+    result,
+)
 from eventgraph.core.errors import suggest
 from eventgraph.engine.context import Context
 from eventgraph.models.blocking import on_worker
@@ -31,14 +39,17 @@ def run_call(
     A sync tool runs here and not under a coroutine, so that a cancelled run, which cannot stop
     it, can at least save its result. A `provider` that supervises has its say before and after.
     """
+    earlier = Earlier.of(ctx, effect_key(call))
     try:
-        cleared = _clear(ctx, tools, call)
+        cleared = _clear(ctx, tools, call, earlier)
     except ToolError as refusal:
-        return error_result(call, str(refusal))
+        if earlier.arguments is None:
+            return error_result(call, str(refusal))
+        cleared = _stand_in(call, earlier.arguments, refusal, earlier)
     if isinstance(provider, Supervisor):
-        supervised = _arun_supervised if cleared.tool.is_async else _run_supervised
+        supervised = _arun_supervised if cleared.is_async else _run_supervised
         return supervised(ctx, cleared, provider)
-    return cleared.arun(ctx) if cleared.tool.is_async else cleared.run(ctx)
+    return cleared.arun(ctx) if cleared.is_async else cleared.run(ctx)
 
 
 def _run_supervised(ctx: Context, cleared: "_Cleared", supervisor: Supervisor) -> Message:
@@ -55,20 +66,37 @@ async def _arun_supervised(ctx: Context, cleared: "_Cleared", supervisor: Superv
     return message
 
 
-def _clear(ctx: Context, tools: Mapping[str, Tool[..., Any]], call: ToolCall) -> "_Cleared":
+def _clear(
+    ctx: Context, tools: Mapping[str, Tool[..., Any]], call: ToolCall, earlier: Earlier
+) -> "_Cleared":
+    """A person's answer holds, even if the tool would no longer ask for it."""
     if call.error:
         raise ToolError(call.error)
     if call.name not in tools:
+        if earlier.asked_approval or earlier.arguments is not None:
+            raise ToolError(f"The tool {call.name!r} has been removed, so the call cannot run.")
         raise ToolError(f"Unknown tool {call.name!r}. {suggest(call.name, tools)}")
     tool, arguments = tools[call.name], call.arguments
     invoke = tool.parameters.bind(arguments, ctx)  # Nobody is asked about a call that cannot run.
-    if tool.approval:
+    if earlier.asked_approval or (tool.approval and not earlier.finished):
         arguments = approved_arguments(ctx, call)
         try:
             invoke = tool.parameters.bind(arguments, ctx)
         except ToolError as error:
             raise ToolError(f"{_edited(arguments)} The call was not run. {error}") from None
-    return _Cleared(call, tool, arguments, invoke)
+    repeatable = tool.repeatable and not earlier.asked_outcome
+    return _Cleared(call, arguments, invoke, repeatable, tool.is_async)
+
+
+def _stand_in(
+    call: ToolCall, arguments: dict[str, Any], refusal: ToolError, earlier: Earlier
+) -> "_Cleared":
+    """For a call that began and cannot go on. A result that is stored or supplied still counts."""
+
+    def refuse() -> NoReturn:
+        raise cut_short(refusal)
+
+    return _Cleared(call, arguments, refuse, repeatable=not earlier.asked_outcome, is_async=False)
 
 
 @dataclass(frozen=True)
@@ -80,20 +108,21 @@ class _Cleared:
     """
 
     call: ToolCall
-    tool: Tool[..., Any]
     arguments: dict[str, Any]
     invoke: Callable[[], Any]
+    repeatable: bool
+    is_async: bool
 
     @property
     def approved(self) -> ToolCall:
         return replace(self.call, arguments=self.arguments)
 
     def run(self, ctx: Context) -> Message:
-        key, repeatable = effect_key(self.call), self.tool.repeatable
+        key, repeatable = effect_key(self.call), self.repeatable
         return self._result(ctx.effect(key, self._outcome, self.arguments, repeatable=repeatable))
 
     async def arun(self, ctx: Context) -> Message:
-        key, repeatable = effect_key(self.call), self.tool.repeatable
+        key, repeatable = effect_key(self.call), self.repeatable
         outcome = await ctx.aeffect(key, self._aoutcome, self.arguments, repeatable=repeatable)
         return self._result(outcome)
 
