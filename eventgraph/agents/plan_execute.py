@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any
 
 from eventgraph.agents.executor import SHARED_CHANNELS, briefing, executor_graph, plan_empty
@@ -13,6 +12,7 @@ from eventgraph.agents.tools.definition import by_name
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.topology import END, START
 from eventgraph.engine.context import Context
+from eventgraph.graph.abandoned import AbandonedTask
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.channels import Channel, Replace
 from eventgraph.graph.files import NodeTypes
@@ -43,8 +43,8 @@ def create_plan_execute_graph(
         **SHARED_CHANNELS,
         "final_response": Channel(str | None),
     }
-    outputs = {"final_response": itemgetter("final_response")}
-    graph = Graph(channels, name="plan_execute", outputs=outputs)
+    outputs = {"final_response": _final_response}
+    graph = Graph(channels, name="plan_execute", outputs=outputs, on_abandon=_on_abandon)
     node_types = plan_execute_node_types(
         provider,
         tools,
@@ -123,6 +123,21 @@ class _Responder:
         text = (await self.model.reply(ctx, [Message("user", briefing(known))])).content
         # A dict, since the channels of a topology file have no type and hold only plain data.
         return {"final_response": text, "messages": [{"role": "assistant", "content": text}]}
+
+
+def _final_response(state: State) -> str | None:
+    """This turn's. Until the planner has finished, the channel still holds the last turn's."""
+    match state["messages"]:
+        case [*_, last] if last.role == "assistant" and state["final_response"] is not None:
+            return str(state["final_response"])
+    return None
+
+
+def _on_abandon(state: State, tasks: list[AbandonedTask]) -> Writes:
+    """Keep a step that had finished, and leave no earlier answer to pass for this turn's."""
+    kept = dict(write for task in tasks if task.node == "executor" for write in task.writes or ())
+    is_stale = state["final_response"] != _final_response(state)
+    return kept | {"final_response": None} if is_stale else kept
 
 
 def _objective(state: State) -> str:

@@ -1,5 +1,7 @@
 """What is kept of an agent inside a subgraph, when its thread is abandoned."""
 
+from itertools import repeat
+
 import pytest
 
 from eventgraph import Channel, append
@@ -41,3 +43,26 @@ def test_plan_and_execute_keeps_them_as_a_past_step(open_engine):
     engine.run(GO, thread="t")
     (past,) = engine.abandon("t").values["past_steps"]
     assert (past["step"], past["result"].splitlines()[1:3]) == ("Add up", ["add: 2", "add: 4"])
+
+
+def test_plan_and_execute_abandoned_at_any_position_takes_a_new_turn(open_engine):
+    def answer(request):
+        prompt, asked, *rounds = contents(request.messages)
+        replies = {"plan": '["Add up"]', "do": "Added." if rounds else SCRIPT[0]}
+        return replies.get(prompt, asked.partition("\n")[0])
+
+    graph = create_plan_execute_graph(ScriptedProvider(repeat(answer)), TOOLS, "plan", "do", "say")
+    engine = open_engine(graph, ":memory:")
+    engine.run({"messages": "First."}, thread="t")
+    first_turn, kept = engine.log.events("t")[-1].position, []
+    engine.run({"messages": "Second."}, thread="t")
+    for entry in engine.log.events("t", after=first_turn):
+        if (fork := engine.fork("t", at=f"t@{entry.position}")).next_nodes:
+            values = engine.abandon(fork.thread).values
+            assert values["final_response"] is None
+            if values["objective"] == "Second.":
+                kept.append(len(values["past_steps"]))
+            result = engine.run({"messages": "Third."}, thread=fork.thread)
+            assert result.output["final_response"] == "Objective: Third."
+            assert result.values["past_steps"] == [{"step": "Add up", "result": "Added."}]
+    assert (kept == sorted(kept), set(kept)) == (True, {0, 1})
