@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from eventgraph.agents.checks import check_kind, listed
 from eventgraph.agents.compacting import CompactingLoop
 from eventgraph.agents.loop import STEPS_PER_ROUND, State, ToolLoop
 from eventgraph.agents.model import Model
@@ -34,8 +35,9 @@ def create_react_graph(
     The model can give tasks to `subagents`, within the bounds of `delegation`.
     """
     check_count("max_model_calls", max_model_calls, least=1)
+    check_kind("delegation", delegation, Delegation | None, "a Delegation(...)")
     model = Model(provider, instructions)
-    team = team_of(subagents, provider, delegation or Delegation())
+    team = team_of(listed("subagents", subagents), provider, delegation or Delegation())
     if compact_at is None:
         loop = ToolLoop(model, tools, "messages", team)
     else:

@@ -1,7 +1,7 @@
 """Shortening a conversation, by having a model summarise its beginning."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from eventgraph.core.errors import InvalidArgument
@@ -61,6 +61,8 @@ def compact_history(
     """
     check_count("max_tokens", max_tokens, least=1)
     check_count("recent_keep", recent_keep, least=0)
+    if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
+        raise InvalidArgument(f"`messages` is a list of messages, not {messages!r:.80}.")
     history = [as_message(message) for message in messages]
     tokens = estimate_tokens(history)
     cut = _cut(history, recent_keep) if tokens > max_tokens else 0

@@ -6,9 +6,10 @@ from typing import Literal, get_args
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
+from eventgraph.agents.checks import listed
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.models.messages import Message
-from eventgraph.strict.checks import check_name, listed
+from eventgraph.strict.checks import check_name
 from eventgraph.strict.errors import EpochError
 from eventgraph.strict.stored import digest_of, to_wire
 

@@ -10,13 +10,13 @@ from dataclasses import KW_ONLY, dataclass
 from inspect import iscoroutine
 from typing import Literal, get_args
 
+from eventgraph.agents.checks import listed
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.engine.context import Context
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.models.messages import Message, ToolCall
 from eventgraph.models.reply import Reply
 from eventgraph.models.request import Request
-from eventgraph.strict.checks import listed
 from eventgraph.strict.epochs import ContextEpoch
 from eventgraph.strict.errors import HookBlocked
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
+from eventgraph.agents.checks import listed
 from eventgraph.agents.subagents.bound import BoundAgent
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.engine.base import BaseEngine
@@ -14,7 +15,7 @@ from eventgraph.models.provider import Provider
 from eventgraph.models.supervisor import Supervisor
 from eventgraph.strict.assembly import Limits
 from eventgraph.strict.attachment import Attachment, Owner, is_attachment
-from eventgraph.strict.checks import check_name, listed
+from eventgraph.strict.checks import check_name
 from eventgraph.strict.consumers import check_consumers
 from eventgraph.strict.dispatch import Policy
 from eventgraph.strict.epochs import ContextEpoch

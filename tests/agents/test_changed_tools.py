@@ -46,7 +46,8 @@ def test_a_tool_removed_while_it_awaits_approval_gives_an_error_result(react):
 
 
 @pytest.mark.parametrize(
-    ("answer", "said"), [(False, "Error: The user rejected"), ({"arguments": {"a": 5, "b": 5}}, "10")]
+    ("answer", "said"),
+    [(False, "Error: The user rejected"), ({"arguments": {"a": 5, "b": 5}}, "10")],
 )
 def test_an_answer_holds_though_the_tool_needs_no_approval_any_more(react, answer, said):
     react(GUARDED).run(GO, thread="t")

@@ -73,3 +73,9 @@ def test_a_profile_is_never_compacted():
         create_react_graph(profile.provider, compact_at=100)
     with pytest.raises(InvalidArgument, match="raw provider"):
         compact_history(CHAT, profile.provider, max_tokens=10)
+
+
+@pytest.mark.parametrize("messages", ["Hello.", {"role": "user", "content": "Hello."}, SYSTEM])
+def test_one_message_is_not_taken_for_a_conversation(messages):
+    with pytest.raises(InvalidArgument, match="list of messages"):
+        compact_history(messages, ScriptedProvider([]))

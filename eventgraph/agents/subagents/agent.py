@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 
+from eventgraph.agents.checks import check_kind, listed
 from eventgraph.agents.subagents.delegation import Delegation
 from eventgraph.agents.subagents.schemas import schema_of
 from eventgraph.core.errors import InvalidArgument
@@ -62,6 +63,12 @@ class TypedAgent(Generic[In, Out]):
             raise InvalidArgument(
                 f"{self.id!r} cannot name an agent. Use up to 59 letters, digits, '_' and '-'."
             )
+        for name in ("tools", "input_guardrails", "output_guardrails", "subagents"):
+            object.__setattr__(self, name, listed(name, getattr(self, name)))
+        check_kind("description", self.description, str, "text")
+        check_kind("prompt", self.prompt, str, "text")
+        check_kind("model", self.model, str | Provider, "a model's name or a Provider")
+        check_kind("delegation", self.delegation, Delegation | None, "a Delegation(...)")
         check_count("max_steps", self.max_steps, least=1)
         if self.token_budget is not None:
             check_count("token_budget", self.token_budget, least=0)

@@ -325,3 +325,9 @@ def test_a_changed_child_fails_the_parent_and_is_not_told_to_its_model(boss):
     with pytest.raises(NodeFailed, match="another input"):
         with_input(dict[str, str]).resume("t", True)
     assert answer(with_input(Topic).recover("t")) == "paid 1"
+
+
+@pytest.mark.parametrize("options", [{"subagents": agent("a")}, {"delegation": {"max_depth": 2}}])
+def test_a_malformed_team_is_refused_at_build(options):
+    with pytest.raises(InvalidArgument, match=next(iter(options))):
+        create_react_graph(model(), **options)

@@ -240,11 +240,34 @@ def test_another_agents_child_is_refused_whatever_its_label_says(bind):
 
 
 @pytest.mark.parametrize(
-    "options", [{"id": "a b"}, {"max_steps": 0}, {"output": complex}, {"input_guardrails": [1]}]
+    "options",
+    [
+        {"id": "a b"},
+        {"description": None},
+        {"prompt": ["Be brief."]},
+        {"model": None},
+        {"max_steps": 0},
+        {"output": complex},
+        {"input_guardrails": [1]},
+        {"output_guardrails": len},
+        {"subagents": TypedAgent("b", "")},
+        {"delegation": {"max_depth": 2}},
+    ],
 )
 def test_a_bad_description_is_refused_at_once(options):
     with pytest.raises(InvalidArgument):
         TypedAgent(**{"id": "a", "description": "", **options})
+
+
+def test_guardrails_and_tools_may_come_from_a_generator():
+    guarded = agent("a", input_guardrails=(check for check in [lambda _: "No."]))
+    with guarded.bind(model(), ":memory:") as bound:
+        assert bound.run("Go.") == NotStarted(Blocked("No.", "input"))
+    equipped, provider = agent("a", tools=iter([pay])), model(a=["Done."])
+    for _ in range(2):
+        with equipped.bind(provider, ":memory:") as bound:
+            bound.run("Go.")
+    assert [len(request.tools) for request in provider.requests] == [1, 1]
 
 
 TYPED = """
