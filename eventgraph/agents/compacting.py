@@ -1,6 +1,7 @@
 """A tool loop that keeps its conversation within a budget."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from eventgraph.agents.loop import State, ToolLoop, Writes
@@ -9,10 +10,14 @@ from eventgraph.agents.subagents.team import Team
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.engine.context import Context
 from eventgraph.engine.options import check_count
-from eventgraph.graph.channels import Replace
+from eventgraph.graph.channels import Channel, Replace
 from eventgraph.models.blocking import on_worker
-from eventgraph.models.compaction import compact_history
+from eventgraph.models.compaction import LABEL, compact_history
+from eventgraph.models.messages import Message
 from eventgraph.models.supervisor import Supervisor
+
+_SUMMARISED = "summarised_task_calls"
+"""Those of the open turn that the summary replaced, which still count towards its bound."""
 
 
 class CompactingLoop(ToolLoop):
@@ -34,6 +39,8 @@ class CompactingLoop(ToolLoop):
             )
         super().__init__(model, tools, channel, team)
         self._max_tokens = max_tokens
+        if team:
+            self.channels[_SUMMARISED] = Channel(int, initial=0)
 
     async def _reply(self, state: State, ctx: Context) -> Writes:
         channel, provider = self._channel, self.model.provider
@@ -43,4 +50,18 @@ class CompactingLoop(ToolLoop):
         if not history.compacted:
             return await super()._reply(state, ctx)
         writes = await super()._reply({**state, channel: history.messages}, ctx)
+        if self.team:
+            turns = map(_since_user, (state[channel], history.messages))
+            before, after = map(self.team.count_calls, turns)
+            writes[_SUMMARISED] = self._unseen(state) + before - after
         return writes | {channel: Replace([*history.messages, *writes[channel]])}
+
+    def _unseen(self, state: State) -> int:
+        said = (
+            message.content for message in reversed(state[self._channel]) if message.role == "user"
+        )
+        return state[_SUMMARISED] if next(said, "").startswith(LABEL) else 0
+
+
+def _since_user(messages: Sequence[Message]) -> Iterable[Message]:
+    return takewhile(lambda message: message.role != "user", reversed(messages))

@@ -83,9 +83,13 @@ class ToolLoop:
     def _run_call(self, state: State, ctx: Context) -> Writes | Awaitable[Writes]:
         call, tools = state[_CALL], self._tools
         if self.team and call.name not in tools:
-            tools = tools | self.team.tools_for(call, state[self._channel])
+            tools = tools | self.team.tools_for(call, state[self._channel], self._unseen(state))
         message = run_call(ctx, tools, call, self.model.provider)
         return {self._channel: [message]} if isinstance(message, Message) else self._await(message)
+
+    def _unseen(self, state: State) -> int:
+        """How many task calls of this turn have left the conversation."""
+        return 0
 
     async def _await(self, message: Awaitable[Message]) -> Writes:
         return {self._channel: [await message]}

@@ -1,7 +1,7 @@
 """A parent's subagents, as the task tools that its model sees."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import Any
 from weakref import WeakValueDictionary
@@ -48,12 +48,17 @@ class Team:
         self.specs |= {name: _typed_spec(name, member) for name, member in self._typed.items()}
         self._slots = WeakValueDictionary[object, asyncio.Semaphore]()
 
-    def tools_for(self, call: ToolCall, messages: Sequence[Message]) -> dict[str, Tool[..., Any]]:
-        """The task tools, for this one call. They are repeatable, since a child is durable."""
+    def tools_for(
+        self, call: ToolCall, messages: Sequence[Message], unseen: int
+    ) -> dict[str, Tool[..., Any]]:
+        """The task tools, for this one call. They are repeatable, since a child is durable.
+
+        `unseen` is how many of the turn's task calls are no longer in `messages`.
+        """
 
         async def task(_ctx: Context, /, **_arguments: Any) -> str:
             try:
-                self._check_bounds(call, messages)
+                self._check_bounds(call, messages, unseen)
                 member, input = self._assignment(call)
             except ToolError as refusal:
                 raise (refusal if Link(_ctx).is_new else cut_short(refusal)) from None
@@ -61,15 +66,16 @@ class Team:
 
         return dict.fromkeys(self.specs, tool(task, repeatable=True))
 
-    def _check_bounds(self, call: ToolCall, messages: Sequence[Message]) -> None:
+    def count_calls(self, messages: Iterable[Message]) -> int:
+        return sum(call.name in self.specs for message in messages for call in message.tool_calls)
+
+    def _check_bounds(self, call: ToolCall, messages: Sequence[Message], unseen: int) -> None:
         if not self._bounds.max_depth:
             raise ToolError("The depth limit allows no subagents here. Do the work yourself.")
         reply, *earlier = (m for m in _this_turn(messages) if m.role == "assistant")
-        before = [each for message in earlier for each in message.tool_calls]
-        before += takewhile(lambda each: each.id != call.id, reply.tool_calls)
-        if sum(each.name in self.specs for each in before) >= (
-            limit := self._bounds.max_task_calls
-        ):
+        beside = takewhile(lambda each: each.id != call.id, reply.tool_calls)
+        made = unseen + self.count_calls(earlier) + sum(each.name in self.specs for each in beside)
+        if made >= (limit := self._bounds.max_task_calls):
             raise ToolError(f"The limit of {limit} task calls in a turn is reached. Go on without.")
 
     def _assignment(self, call: ToolCall) -> tuple[Runnable, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from itertools import repeat
 
 import pytest
 
@@ -24,6 +25,7 @@ from eventgraph.agents import (
     tool,
 )
 from eventgraph.debug import verify
+from eventgraph.models import ScriptedProvider
 from tests.agents.scripts import GO, calls, contents
 from tests.agents.subagents.cast import (
     Finding,
@@ -331,3 +333,24 @@ def test_a_changed_child_fails_the_parent_and_is_not_told_to_its_model(boss):
 def test_a_malformed_team_is_refused_at_build(options):
     with pytest.raises(InvalidArgument, match=next(iter(options))):
         create_react_graph(model(), **options)
+
+
+def test_a_summary_does_not_reset_the_bound_on_task_calls(open_engine, log):
+    def answer(request):
+        if request.messages[0].content != "boss":
+            return "A report, or a summary. " * 10
+        return "Done." if request.messages[-1].is_error else tasks("scout")
+
+    graph = create_react_graph(
+        ScriptedProvider(repeat(answer)),
+        instructions="boss",
+        subagents=[agent("scout")],
+        delegation=Delegation(max_task_calls=6),
+        compact_at=100,
+        max_model_calls=8,
+    )
+    engine = open_engine(graph, log)
+    for children in (6, 12):
+        result = engine.run(GO, thread="t")
+        assert "Go." not in contents(result.values["messages"])
+        assert (result.status, len(log.children("t"))) == ("completed", children)
