@@ -13,7 +13,6 @@ if TYPE_CHECKING:
         Diff,
         Move,
         ThreadDiff,
-        diff_states,
         diff_steps,
         diff_threads,
     )
@@ -30,11 +29,10 @@ if TYPE_CHECKING:
     from eventgraph.debug.tables import export_sqlite
     from eventgraph.debug.transitions import ChannelWrite
     from eventgraph.debug.upkeep import Pruning, backup, prune, rebuild
-    from eventgraph.debug.values import Difference, differences
+    from eventgraph.debug.values import Difference
     from eventgraph.debug.verification import Problem, Verification, verify
     from eventgraph.debug.whatif.branches import Branch, branch_off, what_if
     from eventgraph.debug.whatif.replies import reuse_replies
-    from eventgraph.debug.wording import difference_lines, word_diff
 
 _MODULES = {
     "attribution": ("Item", "blame", "blame_items", "writes_after"),
@@ -43,7 +41,6 @@ _MODULES = {
         "Diff",
         "Move",
         "ThreadDiff",
-        "diff_states",
         "diff_steps",
         "diff_threads",
     ),
@@ -60,11 +57,10 @@ _MODULES = {
     "tables": ("export_sqlite",),
     "transitions": ("ChannelWrite",),
     "upkeep": ("Pruning", "backup", "prune", "rebuild"),
-    "values": ("Difference", "differences"),
+    "values": ("Difference",),
     "verification": ("Problem", "Verification", "verify"),
     "whatif.branches": ("Branch", "branch_off", "what_if"),
     "whatif.replies": ("reuse_replies",),
-    "wording": ("difference_lines", "word_diff"),
 }
 
 __all__ = [
@@ -95,11 +91,8 @@ __all__ = [
     "blame_items",
     "branch_off",
     "check",
-    "diff_states",
     "diff_steps",
     "diff_threads",
-    "difference_lines",
-    "differences",
     "draw",
     "draw_graph",
     "export_lines",
@@ -119,7 +112,6 @@ __all__ = [
     "to_mermaid",
     "verify",
     "what_if",
-    "word_diff",
     "writes_after",
 ]
 

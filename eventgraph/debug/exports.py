@@ -19,8 +19,6 @@ from eventgraph.log.threads import Threads
 from eventgraph.log.timeline import entries
 from eventgraph.log.views import ThreadInfo
 
-__all__ = ["export_lines", "export_thread", "import_thread", "open_export"]
-
 
 def export_thread(
     log: Log,

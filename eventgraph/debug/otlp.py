@@ -12,8 +12,6 @@ from eventgraph.debug.spans import spans_of
 from eventgraph.extras import missing_extra
 from eventgraph.log.log import Log
 
-__all__ = ["export_otlp"]
-
 _SPANS_PER_REQUEST = 500
 
 

@@ -15,8 +15,6 @@ from eventgraph.log.positions import checkpoint_id
 from eventgraph.log.threads import Threads
 from eventgraph.log.timeline import entries
 
-__all__ = ["Hit", "search"]
-
 _CONTEXT_CHARS = 40
 
 

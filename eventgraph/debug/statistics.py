@@ -25,7 +25,7 @@ class NodeStats(Struct):
     effects: int = 0
     seconds: float = 0.0
     """Of the attempts that completed or failed. The log has no time for one that paused."""
-    seconds_max: float = 0.0
+    max_seconds: float = 0.0
     usage: Usage = field(default_factory=Usage)
 
 
@@ -76,7 +76,7 @@ def _count(node: NodeStats, event: ev.TaskEvent) -> None:
             node.retries += isinstance(event, ev.TaskRetried)
             node.failures += isinstance(event, ev.TaskFailed)
             node.seconds += event.us / 1e6
-            node.seconds_max = max(node.seconds_max, event.us / 1e6)
+            node.max_seconds = max(node.max_seconds, event.us / 1e6)
         case ev.Asked():
             node.questions += 1
         case ev.EffectStarted():

@@ -17,8 +17,6 @@ from eventgraph.log.log import Log
 from eventgraph.log.views import ThreadInfo
 from eventgraph.models.recorded import model_calls
 
-__all__ = ["export_sqlite"]
-
 _Rows: TypeAlias = Iterator[tuple[object, ...]]
 
 # Declared, since guessed types would turn "007" into 7. The order is that of the rows below.

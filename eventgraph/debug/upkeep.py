@@ -19,8 +19,6 @@ from eventgraph.log.summaries import summarise
 from eventgraph.log.threads import Threads
 from eventgraph.log.views import ThreadInfo, to_microseconds
 
-__all__ = ["Pruning", "backup", "prune", "rebuild"]
-
 _THREADS_PER_EDIT = 100
 
 

@@ -16,8 +16,6 @@ from eventgraph.log.store import Commit, Head, Snapshot, Store, Summary
 from eventgraph.log.summaries import summarise
 from eventgraph.log.threads import Threads
 
-__all__ = ["Problem", "Verification", "verify"]
-
 _Folding = Iterator[tuple[Thread, Commit]]
 
 

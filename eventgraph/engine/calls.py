@@ -130,7 +130,8 @@ class Calls:
         return start
 
     def ensure(self, input: Any, thread: str, options: Options) -> Start | RunResult:
-        journal = options.link.journal if options.link else self._threads.open(thread, create=True)
+        link = options._link
+        journal = link.journal if link else self._threads.open(thread, create=True)
         state, status, writes = journal.thread, journal.status, self._writes(input)
         if journal.is_new:
             return self._turn(journal, writes, options)

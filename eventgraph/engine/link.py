@@ -98,7 +98,7 @@ class Link:
                 "park": True,
                 "context": parent.context,
                 "interceptors": [*given.get("interceptors", ()), *inherited],
-                "link": self,
+                "_link": self,
             }
 
     def stopped(self, status: Status) -> None:

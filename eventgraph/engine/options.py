@@ -38,7 +38,7 @@ class RunOptions(TypedDict, total=False):
     renames: Mapping[str, str] | None
     """`{old: new}` for nodes, channels and reducers renamed since the thread last ran."""
     interceptors: Sequence[Interceptor]
-    link: "Link | None"
+    _link: "Link | None"
     """Has `ensure` run the child thread that this holds open. For the layer of subagents."""
 
 
@@ -52,7 +52,7 @@ class Options(Struct):
     context: Any = None
     renames: Mapping[str, str] | None = None
     interceptors: Sequence[Interceptor] = ()
-    link: "Link | None" = None
+    _link: "Link | None" = None
     executor: "Executor | None" = None
 
     def __post_init__(self) -> None:

@@ -29,6 +29,7 @@ from eventgraph.engine.reading import LazyState, State
 from eventgraph.engine.scheduler import Fiber, Sleep
 from eventgraph.engine.stream import NodeCompleted, NodeRetry, NodeStarted, StreamEvent
 from eventgraph.graph.program import Function
+from eventgraph.graph.retry import pause_after
 
 if TYPE_CHECKING:
     from eventgraph.engine.visit import Visit
@@ -131,7 +132,7 @@ class TaskRunner:
         if retry is None or self.run.is_stopping or monotonic() >= self.visit.deadline:
             return failure, None
         try:
-            return failure, retry.pause_after(number, failure.cause)
+            return failure, pause_after(retry, number, failure.cause)
         except Exception as error:
             error.__context__ = failure.cause
             return raised(error, self.node, f"The retry condition of node {self.node!r}"), None

@@ -40,16 +40,15 @@ class Retry:
         if isinstance(self.fresh, str):
             object.__setattr__(self, "fresh", (self.fresh,))
 
-    def pause_after(self, attempt: int, error: Exception) -> float | None:
-        """Seconds to wait after failed attempt number `attempt`, or None to give up."""
-        if attempt >= self.tries or (isinstance(error, EventgraphError) and not error.retryable):
-            return None
-        when = self.when
-        if when and not (
-            isinstance(error, when) if isinstance(when, type | tuple) else when(error)
-        ):
-            return None
-        try:
-            return float(min(self.pause * self.factor ** (attempt - 1), self.max_pause))
-        except OverflowError:
-            return self.max_pause if self.pause else 0.0
+
+def pause_after(retry: Retry, attempt: int, error: Exception) -> float | None:
+    """Seconds to wait after failed attempt number `attempt`, or None to give up."""
+    if attempt >= retry.tries or (isinstance(error, EventgraphError) and not error.retryable):
+        return None
+    when = retry.when
+    if when and not (isinstance(error, when) if isinstance(when, type | tuple) else when(error)):
+        return None
+    try:
+        return float(min(retry.pause * retry.factor ** (attempt - 1), retry.max_pause))
+    except OverflowError:
+        return retry.max_pause if retry.pause else 0.0

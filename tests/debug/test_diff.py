@@ -2,7 +2,8 @@ import pytest
 from msgspec import UNSET
 
 from eventgraph import Engine
-from eventgraph.debug import diff_steps, diff_threads, differences
+from eventgraph.debug import diff_steps, diff_threads
+from eventgraph.debug.values import differences
 from tests.engines import chain
 
 

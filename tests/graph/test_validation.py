@@ -17,6 +17,7 @@ from eventgraph import (
     append,
     overwrite,
 )
+from eventgraph.graph.retry import pause_after
 from tests.engines import chain, graph_of
 
 
@@ -95,7 +96,7 @@ def test_a_default_argument_is_not_taken_for_the_context():
 
 def test_retry_pauses_grow_to_their_limit():
     retry = Retry(tries=5000, pause=1, factor=2, max_pause=5)
-    pauses = [retry.pause_after(n, OSError()) for n in (1, 2, 3, 4, 4000, 5000)]
+    pauses = [pause_after(retry, n, OSError()) for n in (1, 2, 3, 4, 4000, 5000)]
     assert pauses == [1, 2, 4, 5, 5, None]
 
 

@@ -10,6 +10,7 @@ from eventgraph.cli import options, output
 from eventgraph.cli.findings import difference_data, print_marked, write_data
 from eventgraph.cli.logs import open_to_read
 from eventgraph.cli.views import names
+from eventgraph.debug.wording import difference_lines
 
 
 @click.command("diff")
@@ -45,7 +46,7 @@ def _show_steps(diff: debug.Diff, as_json: bool) -> None:
         return
     output.line(f"step {diff.steps[0]} ({diff.before}) -> step {diff.steps[1]} ({diff.after})")
     for each in diff.channels:
-        print_marked(debug.difference_lines(each.differences, each.channel))
+        print_marked(difference_lines(each.differences, each.channel))
     if diff.unchanged:
         output.line(f"= {', '.join(diff.unchanged)}")
 

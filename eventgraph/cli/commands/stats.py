@@ -30,7 +30,7 @@ def command(threads: tuple[str, ...], db: str, as_json: bool) -> None:
 
 def _row(node: debug.NodeStats) -> Sequence[str]:
     counts = map(_count, (node.completed, node.retries, node.failures))
-    times = map(_duration, (node.seconds, node.seconds_max))
+    times = map(_duration, (node.seconds, node.max_seconds))
     tokens = map(_count, (node.usage.input_tokens, node.usage.output_tokens))
     return node.graph, " > ".join(node.path), *counts, *times, *tokens
 

@@ -10,7 +10,7 @@ from eventgraph.core.errors import InvalidArgument, UnknownNode, suggest
 from eventgraph.core.state import Thread
 from eventgraph.core.topology import Topology
 from eventgraph.debug.replaying.checker import Checker, Diverged
-from eventgraph.debug.replaying.reports import ReplayReport
+from eventgraph.debug.replaying.reports import ReplayReport, include
 from eventgraph.debug.replaying.scopes import Scope
 from eventgraph.debug.replaying.stage import Stage, Wrap
 from eventgraph.debug.replaying.subagents import Path, graph_named, subagents
@@ -84,7 +84,7 @@ def _replay_children(
         if not log._threads.is_living(row):
             report.skipped.append(f"child {row.name!r}: it has been deleted.")
         elif path in graphs:
-            report.include(replay(graphs[path], log, row.name, **options))
+            include(report, replay(graphs[path], log, row.name, **options))
         else:
             report.skipped.append(f"child {row.name!r}: replay it with its agent's `graph`.")
 

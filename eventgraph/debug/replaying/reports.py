@@ -94,13 +94,6 @@ class ReplayReport:
         ending = self.divergence or self.failure
         return ending.error if ending else None
 
-    def include(self, child: "ReplayReport") -> None:
-        """Add what the replay of one of the thread's children found."""
-        self.tasks += child.tasks
-        self.skipped += (f"child {child.thread!r}, {note}" for note in child.skipped)
-        if found := child.divergence:
-            self.divergence = replace(found, child=found.child or child.thread)
-
     def __str__(self) -> str:
         return "\n".join(self._lines())
 
@@ -114,3 +107,11 @@ class ReplayReport:
             cause = f"{failure.fault.type}: {failure.fault.message}"
             yield safe_line(f"It fails as recorded at {failure.where}, with {cause}")
         yield from (safe_line(f"Not run: {note}") for note in self.skipped)
+
+
+def include(report: ReplayReport, child: ReplayReport) -> None:
+    """Add what the replay of one of the thread's children found."""
+    report.tasks += child.tasks
+    report.skipped += (f"child {child.thread!r}, {note}" for note in child.skipped)
+    if found := child.divergence:
+        report.divergence = replace(found, child=found.child or child.thread)

@@ -47,7 +47,7 @@ class Worker:
     ) -> None:
         check_count("concurrency", concurrency, least=1)
         check_count("max_crashes", max_crashes, least=CRASHES_IN_COMPANY + 1)
-        for name in options.keys() & {"control", "park", "link"}:
+        for name in options.keys() & {"control", "park"}:
             raise InvalidArgument(f"A worker sets `{name}` itself. To end its runs, call `stop`.")
         self._engines = _by_graph(engines)
         engines[0]._options(options)  # Raises now what every run would.

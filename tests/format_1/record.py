@@ -1,0 +1,54 @@
+"""How fixtures/format-1 was made: `python -m tests.format_1.record FOLDER`.
+
+The stored files are never made again. A later format gets a folder of its own.
+"""
+
+import json
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from unittest import mock
+
+from eventgraph import Engine, Log, NodeFailed, Worker, debug
+from eventgraph.strict import RecordedProfile, Stepper
+from tests.format_1.program import PADDING, agent_graph, model, order_graph
+from tests.format_1.reading import states
+
+
+def record(path):
+    with Log(path) as log, Engine(order_graph(), log) as engine:
+        for thread in ("completed", "paused", "failed", "crashed", "abandoned", "deleted"):
+            engine.run(thread=thread)
+        with suppress(NodeFailed):
+            engine.resume("completed", "large", update={"total": 1}, context="fail")
+        engine.recover("completed", fresh=["label"])
+        with suppress(NodeFailed):
+            engine.resume("failed", "large", context="fail")
+        engine.abandon("abandoned")
+        engine.fork("deleted", at=1, to="fork")
+        log.delete("deleted")
+        engine.submit({"total": 10}, thread="refused")
+        Worker(engine).run(drain=True)
+        engine.resume("refused")
+        engine.submit(thread="submitted")
+
+        profile = RecordedProfile(model(), log)
+        with Engine(agent_graph(profile.provider), log) as agent:
+            profile.attach(agent, owner="shop", stepper=Stepper())
+            agent.run({"messages": f"{PADDING} Refund order 7."}, thread="agent")
+
+    if not os.fork():
+        Engine(order_graph(), path).resume("crashed", "large", context="crash")
+    os.wait()
+    with Log(path) as log:
+        debug.redact(log, str(Path(__file__).parents[2]))  # Tracebacks name this folder.
+        debug.export_thread(log, "agent", path.with_name("agent.jsonl"))
+        path.with_name("states.json").write_text(json.dumps(states(log), indent=0) + "\n")
+    for lock in path.parent.glob("*-owner-*"):
+        lock.unlink()
+
+
+if __name__ == "__main__":
+    with mock.patch("eventgraph.log.journal.SNAPSHOT_BYTES_MIN", 4096):
+        record(Path(sys.argv[1], "log.db"))
