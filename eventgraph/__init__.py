@@ -55,7 +55,6 @@ from eventgraph.engine.sync import Engine
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.channels import Channel, ChannelKey, Replace, add, append, merge, overwrite
 from eventgraph.graph.commands import Command, Send
-from eventgraph.graph.files import load_graph
 from eventgraph.graph.retry import Retry
 from eventgraph.log.log import Log
 from eventgraph.log.views import Entry, Interrupt, Step, ThreadInfo, ThreadState
@@ -63,9 +62,14 @@ from eventgraph.log.views import Entry, Interrupt, Step, ThreadInfo, ThreadState
 if TYPE_CHECKING:
     from eventgraph.engine.aio import AsyncEngine
     from eventgraph.engine.unattended.worker import Worker
+    from eventgraph.graph.files import load_graph
 else:
-    # asyncio and logging are slow to import.
-    _LATE = {"AsyncEngine": "engine.aio", "Worker": "engine.unattended.worker"}
+    # asyncio, logging and json are slow to import.
+    _LATE = {
+        "AsyncEngine": "engine.aio",
+        "Worker": "engine.unattended.worker",
+        "load_graph": "graph.files",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _LATE:

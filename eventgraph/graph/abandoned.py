@@ -1,11 +1,11 @@
 """What a graph's `on_abandon` function is shown."""
 
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 
-@dataclass(frozen=True)
-class AbandonedTask:
+
+class AbandonedTask(Struct, frozen=True):
     """A task of the step that `abandon` drops, with what it had got done."""
 
     node: str

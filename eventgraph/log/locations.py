@@ -2,8 +2,9 @@
 
 import os
 import re
-from dataclasses import dataclass, field
 from urllib.parse import unquote
+
+from msgspec import Struct
 
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.errors import InvalidArgument
@@ -16,35 +17,31 @@ _SECRET_KEYS = {
     "scram_server_key",
 }
 # Also what was meant as a URL, which an error about a file would print whole.
-_NO_FILE = re.compile(
-    r"""
+_NO_FILE = r"""(?xi)
     \w\w://                                # Any scheme.
     | (^|/) \W* postgres(ql)? (\+\w+)? :/  # As `Path` leaves it.
     | ^ [^@]* \w\w : [^@/\\]+ @            # A user and a password.
     | (^|\s) (password|dbname) \s* =       # libpq's other notation.
-    """,
-    re.VERBOSE | re.IGNORECASE,
-)
+"""
 _HOST = r"(?:\[[^\]@/?]*\]|[^\[\]:,@/?]*)(?::[0-9]*)?"
 # Stricter than libpq, which takes the rest of a password with @ or / in it for a host, and says so.
-_URL = re.compile(
-    rf"""
+_URL = rf"""(?x)
     (?P<scheme> (?i:postgres(?:ql)?) :// )
     (?: (?P<user> [^:@/?]* ) (?: : (?P<password> (?: [^@/?] | \?(?!\w+=) )* ) )? @ )?
     (?P<place> {_HOST} (?: ,{_HOST} )* (?: /[^@?]* )? )
     (?: \? (?P<query> (?: [\w%]+ = [^&]* (?: &|$ ) )* ) )?
-    """,
-    re.VERBOSE,
-)
+"""
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(Struct, frozen=True):
     """A PostgreSQL database."""
 
     url: str
     """Without its secrets. It still works where the environment supplies them."""
-    secrets: dict[str, str] = field(repr=False)
+    secrets: dict[str, str]
+
+    def __repr__(self) -> str:
+        return f"Address({self.url!r})"
 
 
 def locate(log: object) -> str | Address:
@@ -62,7 +59,7 @@ def locate(log: object) -> str | Address:
 
 def is_url(log: str) -> bool:
     """Whether it is meant for a server, well formed or not."""
-    return _NO_FILE.search(log) is not None
+    return re.search(_NO_FILE, log) is not None
 
 
 def shown(log: str) -> str:
@@ -80,7 +77,7 @@ def malformed_url() -> InvalidArgument:
 
 
 def _address(url: str) -> Address:
-    parts = _URL.fullmatch(url.strip())
+    parts = re.fullmatch(_URL, url.strip())
     if not (parts and is_text(url)) or re.search("\0|%00|%(?![0-9A-Fa-f]{2})", url):
         raise malformed_url()
     secrets = {"password": unquote(parts["password"])} if parts["password"] else {}

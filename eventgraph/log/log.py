@@ -10,7 +10,6 @@ from eventgraph.core.errors import CorruptLog, InvalidArgument, InvalidResume, s
 from eventgraph.core.limits import Limits
 from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
-from eventgraph.extras import missing_extra
 from eventgraph.log import timeline
 from eventgraph.log.answers import check_answers
 from eventgraph.log.awaiting import Vigil
@@ -203,6 +202,8 @@ def _open_store(location: str | Address, readonly: bool, durability: Durability)
     try:
         from eventgraph.log.postgres.store import PostgresStore
     except ImportError as error:
+        from eventgraph.extras import missing_extra  # Slow to import.
+
         raise missing_extra("postgres", "A log on PostgreSQL") from error
     return PostgresStore(location, readonly=readonly)
 
