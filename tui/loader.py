@@ -27,7 +27,6 @@ class Loader(Generic[T]):
         self._owner, self._show, self._fail = owner, show, fail
         self._wanted: Callable[[], T] | None = None
         self._is_stale = False
-        self._thread = ThreadPoolExecutor(1)  # Its own, so that no slow read holds up another.
         self.is_busy = False
 
     def request(self, read: Callable[[], T]) -> None:
@@ -41,16 +40,18 @@ class Loader(Generic[T]):
         self._wanted, self._is_stale = None, True
 
     async def _drain(self) -> None:
+        thread = ThreadPoolExecutor(1)  # Its own, so that no slow read holds up another.
         try:
             while read := self._wanted:
                 self._wanted, self._is_stale = None, False
-                await self._load(read)
+                await self._load(read, thread)
         finally:
             self.is_busy = False
+            thread.shutdown(wait=False)
 
-    async def _load(self, read: Callable[[], T]) -> None:
+    async def _load(self, read: Callable[[], T], thread: ThreadPoolExecutor) -> None:
         try:
-            result = await asyncio.get_running_loop().run_in_executor(self._thread, read)
+            result = await asyncio.get_running_loop().run_in_executor(thread, read)
         except (Exception, SystemExit) as error:  # A user's node may raise anything.
             if self._is_wanted:
                 self._fail(_explained(error))
