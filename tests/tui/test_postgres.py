@@ -4,8 +4,10 @@ import base64
 import re
 
 import pytest
+from click.testing import CliRunner
 
 from eventgraph import Engine, Log
+from eventgraph.cli.commands.tui import command
 from eventgraph.tui.desk import Desk
 from tests.tui import shop
 from tests.tui.driving import using
@@ -57,3 +59,9 @@ def test_the_password_is_neither_drawn_nor_copied(server, url):
 
 def test_a_traceback_with_variables_would_not_show_the_password():
     assert "hunter2" not in repr(Desk("postgresql://ada:hunter2@127.0.0.1/runs", None, print))
+
+
+def test_a_url_in_place_of_a_thread_is_explained_and_not_repeated(shop_db):
+    done = CliRunner().invoke(command, ["postgresql://ada:hunter2@host/runs", "--db", str(shop_db)])
+    assert (done.exit_code, "after --db" in done.output) == (2, True)
+    assert "hunter2" not in done.output
