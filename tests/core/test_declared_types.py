@@ -7,6 +7,7 @@ from typing import Annotated, Generic, NamedTuple, NotRequired, TypedDict, TypeV
 import msgspec
 import pydantic
 import pytest
+from typing_extensions import TypeAliasType
 
 from eventgraph import Channel, Engine, InvalidGraph, InvalidValue, append
 from tests.engines import chain
@@ -83,6 +84,7 @@ def written(declared, value):
         return engine.state("t").values["x"]
 
 
+Pairs = TypeAliasType("Pairs", list[tuple[T, T]], type_params=(T,))
 LINE = Line("a")
 One, Other = local_class(), local_class()
 
@@ -100,6 +102,7 @@ One, Other = local_class(), local_class()
         (Slot[Line], Slot(LINE)),
         (Model[Line], Model[Line](item=LINE)),
         (Box[Box[Line]], Box(Box(LINE))),
+        (Pairs[Line], [(LINE, LINE)]),
         (One | Other, Other(1)),
         (tuple[Box[One], Box[Other]], (Box(One(1)), Box(Other(1)))),
     ],

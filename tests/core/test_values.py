@@ -372,6 +372,8 @@ def test_input_may_be_the_json_spelling_of_its_type(declared, spelled, value):
         (date | None, "01/02/2024", "Write it like 2030-01-31"),
         (Decimal, "1.234,50", "Write it like 1234.50"),
         (Decimal, 12345678901234567890.12, "Put it in quotes"),
+        (dict[Decimal, int], {"sNaN": 1}, "Write it like"),
+        (Level, Decimal("sNaN"), "expected Level"),
         (int, 1.5, "expected int"),
         (int, 1e22, "expected int"),
         (dict[float, str], {"1.5": "a", "1.50": "b"}, "the key 1.5 appears twice"),

@@ -118,7 +118,7 @@ class EnumShape(Shape):
         value = ANY.decode(_unnamed(self, wire), Reading())
         try:
             return self.cls(value)
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, ArithmeticError):  # A signalling NaN fails to compare.
             choices = ", ".join(repr(member.value) for member in self.cls)
             raise WrongType(f"{self.name} ({choices})", value) from None
 

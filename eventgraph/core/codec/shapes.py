@@ -179,8 +179,10 @@ class ScalarShape(Shape):
         if type(value) is float and kind is Decimal and _may_be_rounded(value):
             raise Misspelled(self.name, value, "Put it in quotes, or it may lose digits")
         if kind in _EXAMPLES:
-            with suppress(msgspec.ValidationError, UnicodeError):
-                return msgspec.convert(value, kind)
+            with suppress(msgspec.ValidationError, UnicodeError, TypeError):
+                converted: object = msgspec.convert(value, kind)
+                hash(converted)  # Refuses the Decimal "sNaN", which no dict or set can hold.
+                return converted
             if type(value) is str:
                 raise Misspelled(self.name, value, f"Write it like {_EXAMPLES[kind]}")
         raise WrongType(self.name, value)
