@@ -15,7 +15,7 @@ $(1)/bin/python -m pip install --quiet --disable-pip-version-check $(2)
 @touch $@
 endef
 
-.PHONY: help demo test test-live fuzz lint bench screenshot
+.PHONY: help demo test test-live soak fuzz lint bench screenshot
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -32,6 +32,11 @@ test-live: .venv/.has-test ## Run the tests that need a real model
 
 fuzz: .venv/.has-test ## Try each parser's properties on new random cases, for FUZZ_SECONDS each
 	FUZZ_SECONDS=$(or $(FUZZ_SECONDS),20) $(BIN)/python -m pytest tests/fuzz $(ARGS)
+
+soak: .venv/.has-test ## Crash 10,000 simulated runs, kill 500 processes, damage every byte of a log
+	$(BIN)/python -m tests.simulation --crashes 10000
+	$(BIN)/python -m tests.soak.storm --kills 500
+	$(BIN)/python -m tests.soak.damage
 
 lint: .venv/.has-test .venv/.has-lint ## Check style, types and layers
 	$(BIN)/ruff check .

@@ -74,8 +74,10 @@ def test_a_fault_in_the_module_has_its_file_and_line(cli, fault):
 
 
 @pytest.mark.parametrize(("text", "hint"), [('{"note": []}', "'notes'"), ('{"n": "x"}', "int")])
-def test_input_that_the_graph_refuses_is_bad_usage(cli, text, hint):
-    assert hint in cli("run", "flows.py:simple", "--input", text, exits=2).stderr
+@pytest.mark.parametrize("verb", ["run", "submit"])
+def test_input_that_the_graph_refuses_is_bad_usage_and_creates_no_log(cli, verb, text, hint):
+    assert hint in cli(verb, "flows.py:simple", "--input", text, exits=2).stderr
+    assert list(cli.folder.glob("*.db*")) == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

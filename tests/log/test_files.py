@@ -1,13 +1,16 @@
 """Opening files."""
 
+import shutil
 import sqlite3
 import subprocess
 import sys
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from eventgraph import CorruptLog, Engine, Log, StorageError
+from eventgraph import CorruptLog, Engine, InvalidArgument, Log, StorageError
 from tests.engines import chain
 
 GRAPH = chain(a=lambda state, ctx: {"x": ctx.interrupt("?")})
@@ -100,3 +103,100 @@ def test_a_log_that_is_never_closed_still_ends_as_one_file(db):
     subprocess.run([sys.executable, "-c", code, db], check=True)
     Log(db).threads()
     assert list(contents(db.parent)) == ["runs.db"]
+
+
+def crashed_copy(db, script):
+    """The files as a crash would leave them, in the middle of a transaction that has spilled."""
+    source = db.parent / "source" / db.name
+    source.parent.mkdir()
+    with closing(sqlite3.connect(source)) as connection:
+        connection.executescript(
+            f"PRAGMA cache_size = 1; {script}; INSERT INTO t VALUES (zeroblob(99999))"
+        )
+        for path in source.parent.iterdir():
+            shutil.copy(path, db.parent)
+    shutil.rmtree(source.parent)
+
+
+def test_another_programs_unfinished_transaction_is_left_to_it(db):
+    crashed_copy(db, "CREATE TABLE t (a); BEGIN")
+    before = contents(db.parent)
+    with pytest.raises(CorruptLog, match="not an eventgraph log"):
+        Log(db)
+    assert contents(db.parent) == before
+    assert "runs.db-journal" in before
+
+
+@pytest.mark.parametrize("readonly", [True, False])
+def test_a_log_whose_creation_was_cut_short_opens(readonly, db):
+    crashed_copy(db, "BEGIN; CREATE TABLE t (a)")
+    with Log(db, readonly=readonly) as log:
+        assert log.threads() == []
+
+
+def test_a_log_with_two_names_is_not_written_to(db):
+    Log(db).close()
+    db.with_name("twin.db").hardlink_to(db)
+    with pytest.raises(StorageError, match="hard link"):
+        Log(db)
+    Log(db, readonly=True).close()
+
+
+@pytest.mark.parametrize("side", ["", "-wal"])
+def test_no_run_begins_on_a_log_that_was_deleted_while_open(side, db):
+    with Engine(GRAPH, db) as engine:
+        Path(f"{db}{side}").unlink()
+        with pytest.raises(StorageError, match="moved or deleted"):
+            engine.run()
+
+
+@pytest.mark.parametrize(
+    "name", ["a b'\"c.db", "名前?mode=ro#%41.db", "file:x", "\udcff.db"], ids=ascii
+)
+def test_a_path_means_just_what_it_says(name, tmp_path):
+    with Engine(GRAPH, tmp_path / name, durability="normal") as engine:
+        engine.run(thread="t")
+    with Log(tmp_path / name, readonly=True) as log:
+        assert log.state("t").interrupts
+    assert list(contents(tmp_path)) == [name]
+
+
+def test_the_longest_path_works_and_a_longer_one_says_why(tmp_path):
+    folder = tmp_path.resolve() / ("f" * 200) / ("g" * 150)
+    folder.mkdir(parents=True)
+    longest = folder / ("h" * (503 - len(bytes(folder))))
+    with Engine(GRAPH, longest, durability="normal") as engine:
+        assert engine.run().interrupted
+    with pytest.raises(InvalidArgument, match="SQLite allows 504"):
+        Log(f"{longest}h")
+
+
+def test_a_log_in_a_read_only_place_can_be_read_and_says_why_it_cannot_be_written():
+    code = """if True:
+        import os, sys, eventgraph
+        eventgraph.Log(":memory:").threads()  # Another user may be unable to import.
+        if os.getuid() == 0:
+            os.setuid(65534)
+        print(eventgraph.Log(sys.argv[1], readonly=True).state("t").status)
+        try:
+            eventgraph.Log(sys.argv[1])
+        except eventgraph.StorageError as error:
+            print(error)
+    """
+    with tempfile.TemporaryDirectory() as folder:  # Another user cannot reach `tmp_path`.
+        db = Path(folder, "runs.db")
+        with Engine(GRAPH, db, durability="normal") as engine:
+            engine.run(thread="t")
+        db.chmod(0o444)
+        db.parent.chmod(0o555)
+        status, error = subprocess.check_output([sys.executable, "-c", code, db]).splitlines()
+    assert status == b"interrupted"
+    assert b"Check the permissions" in error
+
+
+@pytest.mark.parametrize("text", ["\udcff", "\0", "%", "'"], ids=ascii)
+def test_any_text_may_be_searched_for_in_the_thread_list(text):
+    with Engine(GRAPH, ":memory:") as engine:
+        engine.run(thread="t")
+        for name in ("name_contains", "graph", "forked_from"):
+            assert engine.log.threads(**{name: text}) == []

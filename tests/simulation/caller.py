@@ -18,7 +18,7 @@ class Caller:
             engine = self._life.engine()
             state = self._state(engine, THREAD)
             status, turn = (state.status, state.values["turn"]) if state else ("completed", 0)
-            if status in ("interrupted", "step_limit"):
+            if status in ("interrupted", "step_limit", "sleeping"):
                 self._resume(engine, state)
             elif status not in ("completed", "barrier_stalled"):
                 self._recover(engine, turn)

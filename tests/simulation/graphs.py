@@ -13,7 +13,7 @@ SCHEMA = {
     "trail": Channel(reducer=append),
     "window": Channel(list, reducer=lambda old, new: (old + new)[-3:]),
 }
-_ACTS = ["ask", "once", "once", "safe", "progress", "raise", "refused"]
+_ACTS = ["ask", "once", "once", "safe", "progress", "raise", "refused", "sleep"]
 
 
 class Drawing:
@@ -89,6 +89,8 @@ class Drawing:
             return result
         if act == "progress":
             ctx.progress("working")
+        elif act == "sleep":
+            ctx.sleep(0)
         elif act == "raise" and ctx.attempt == 1:
             raise OSError("try again")
         elif act == "refused":

@@ -42,7 +42,8 @@ class Life:
                 self._stop_engine()
                 outcome = self._finish()
             disk.fault = None
-            assert verify(self._log).problems == []
+            problems = verify(self._log).problems
+            assert not problems, f"the log does not verify: {problems}"
         finally:
             self._close()
         assert self.world.repeated == [], "finished work ran again"

@@ -12,6 +12,8 @@ from unittest.mock import patch
 import apsw
 
 from eventgraph.engine.sync import _Driver
+from eventgraph.log.chain import snapshot_of
+from eventgraph.log.journal import SnapshotPace
 from tests.simulation.disk import Disk, Fault, Operation, Platter
 from tests.simulation.graphs import Drawing
 from tests.simulation.life import Life
@@ -49,7 +51,8 @@ class Scenario:
         self.driver = rng.choice(["sync", "sync", "sync", "async"])
         self.is_ordered = self.driver == "sync" and rng.random() < 0.8
         """Whether the seed picks the order in which sync tasks finish, or the OS does."""
-        self._snapshot_bytes, self._checkpoint_pages = rng.choice([1, 2**16]), rng.choice([9, 999])
+        self._snapshots = rng.choice([_snapshot_always, SnapshotPace.after])
+        self._checkpoint_pages = rng.choice([9, 999])
         self.figures, self.story = Counter(graphs=1), []
 
     @contextmanager
@@ -69,13 +72,16 @@ class Scenario:
         rng = self._rng
         undisturbed = self.live(Platter(), World())
         self._crash(undisturbed, _boundaries(undisturbed.timeline) | self._inside(undisturbed, 12))
+        if self.durability == "full":
+            self._crash(undisturbed, set(rng.sample(_before_syncs(undisturbed), 2)), twice=True)
         for kind in _FAULTS * 2:
             fault = Fault(kind, rng.randrange(_calls(undisturbed, kind)), rng.choice([1, 3, 10**9]))
             self.story = [repr(fault)]
             life = self.live(Platter(), World(), fault)
             if fault.struck:
                 self.figures[kind] += 1
-                self._crash(life, self._inside(life, 1) | _after_failed_sync(life.timeline))
+                # A commit that was reported as failed may be whole on the disk.
+                self._crash(life, self._inside(life, 1) | _first(life, "failed sync"))
 
     def live(self, platter, world, fault=None):
         self._life = life = Life(self, platter, world, random.Random(self._rng.random()))
@@ -85,22 +91,28 @@ class Scenario:
         assert outcome == self._undisturbed, _difference(outcome, self._undisturbed)
         return life
 
-    def _crash(self, life, moments):
-        """Crash the life at each of these moments and recover, which may crash in its turn."""
+    def _crash(self, life, moments, *, twice=False, power_loss=0.7):
+        """Crash the life at each of these moments and recover, which may crash in its turn.
+
+        `twice` is a kill, and then a power loss as soon as the recovery has read the log.
+        """
         rng, story = self._rng, self.story
         platter, world = life.start[0].after_kill(), life.start[1].copy()
         for moment, entry in enumerate(life.timeline, 1):
             platter.play(entry, rng) if isinstance(entry, Operation) else world.play(entry)
             if moment not in moments:
                 continue
-            loses_power = self.durability == "full" and rng.random() < 0.7
+            loses_power = self.durability == "full" and not twice and rng.random() < power_loss
             kind = "power loss" if loses_power else "kill"
             self.story = [*story, f"{kind} at {moment}"]
             left = platter.after_power_loss(rng) if loses_power else platter.after_kill()
             recovery = self.live(left, world)
             self.figures.update(["crashes", kind, *["crashes after trouble"] * bool(story)])
-            if rng.random() < 0.15:
+            if twice:
+                self._crash(recovery, _first(recovery, "finished"), power_loss=1)
+            elif rng.random() < 0.15:
                 self._crash(recovery, {min(self._inside(recovery, 3))})
+        self.story = story
 
     def _inside(self, life, count):
         return {self._rng.randint(1, len(life.timeline)) for _ in range(count)}
@@ -119,7 +131,7 @@ class Scenario:
         return dict.fromkeys(clocks, lambda: 1.0) | {
             "apsw.connection_hooks": [*apsw.connection_hooks, watch],
             "eventgraph.engine.run.PROGRESS_BATCH_S": 3600,
-            "eventgraph.log.journal.SNAPSHOT_BYTES_MIN": self._snapshot_bytes,
+            "eventgraph.log.journal.SnapshotPace.after": self._snapshots,
             # apsw reports each error of a VFS here, as well as to SQLite.
             "sys.unraisablehook": lambda report, default=sys.unraisablehook: (
                 isinstance(report.exc_value, apsw.Error) or default(report)
@@ -147,6 +159,10 @@ class Scenario:
         return launch
 
 
+def _snapshot_always(_pace, commit, thread):
+    return snapshot_of(thread, commit)
+
+
 def _boundaries(timeline):
     """The moments just before each commit, and those between it and the first thing it allows."""
     moments, committing = set(), False
@@ -158,9 +174,12 @@ def _boundaries(timeline):
     return moments
 
 
-def _after_failed_sync(timeline):
-    """The commit that was reported as failed may be whole on the disk."""
-    return set([n for n, entry in enumerate(timeline, 1) if entry.kind == "failed sync"][:1])
+def _before_syncs(life):
+    return [n for n, entry in enumerate(life.timeline) if entry.kind == "sync"]
+
+
+def _first(life, kind):
+    return set([n for n, entry in enumerate(life.timeline, 1) if entry.kind == kind][:1])
 
 
 def _calls(life, fault):

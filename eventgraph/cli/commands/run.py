@@ -4,10 +4,10 @@ from functools import partial
 
 import click
 
-from eventgraph import Engine
 from eventgraph.cli import options
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.inputs import read_values
+from eventgraph.cli.logs import open_to_run
 from eventgraph.cli.running import Runner
 from eventgraph.log.positions import new_thread_id
 
@@ -34,6 +34,6 @@ def command(
     GRAPH is file.py:name or module:name.
     """
     values = read_values(input, "--input")
-    with Engine(import_graph(graph), db) as engine:
+    with open_to_run(import_graph(graph), db, values, thread) as engine:
         stream = partial(engine.stream, values)
         Runner(engine, graph, thread, as_json).finish(stream, max_steps=max_steps, renames=renames)

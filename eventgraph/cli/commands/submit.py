@@ -2,11 +2,11 @@
 
 import click
 
-from eventgraph import Engine
 from eventgraph.cli import options, output
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.hints import command_line
 from eventgraph.cli.inputs import read_values
+from eventgraph.cli.logs import open_to_run
 from eventgraph.cli.views import print_state
 from eventgraph.cli.waiting import wait_and_report
 
@@ -33,7 +33,7 @@ def command(
     GRAPH is file.py:name or module:name.
     """
     values = read_values(input, "--input")
-    with Engine(import_graph(graph), db) as engine:
+    with open_to_run(import_graph(graph), db, values, thread) as engine:
         state = engine.submit(values, thread=thread, renames=renames)
         if wait:
             output.remark(f"Waiting for a worker to run thread {state.thread!r}.")

@@ -68,6 +68,14 @@ class Database:
         with self as connection:
             return connection.execute(sql, parameters).fetchall()
 
+    def check_is_in_place(self) -> None:
+        """SQLite would go on committing to a file that nobody can open."""
+        if self.guard and not self.guard.is_in_place:
+            raise StorageError(
+                f"The log {self._label!r} or its -wal file was moved or deleted while it was open, "
+                "and further commits would be lost. Close it, and open it again."
+            )
+
     def close(self) -> None:
         if self._pid != os.getpid():
             return

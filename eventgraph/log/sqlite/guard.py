@@ -45,6 +45,13 @@ class Guard:
             guard._users += 1
             return guard
 
+    @property
+    def is_in_place(self) -> bool:
+        try:
+            return file_id(self._path) == self.file and os.path.lexists(f"{self._path}-wal")
+        except OSError:
+            return False
+
     def lock(self) -> None:
         """Call it once a connection has read from the file."""
         if sys.platform == "linux" and Path(f"{self._path}-shm").exists():

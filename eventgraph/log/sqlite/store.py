@@ -1,6 +1,7 @@
 """The store protocol on one SQLite file."""
 
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -35,6 +36,8 @@ from eventgraph.log.store import (
 T = TypeVar("T")
 
 _POLL_S = 0.02
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_TIME_US_MAX = 2**57  # In the year 6536.
 
 _THREAD = "SELECT id, name, parent, base, 0, caller FROM threads WHERE id ="
 _COMMIT = "position, last, step, time_us, CAST(events AS BLOB), hash"
@@ -45,8 +48,9 @@ WHERE id BETWEEN {commit_id("?1", "?2")} AND {commit_id("?1", "?3")} ORDER BY id
 """
 # There may be very many, so casts stand in for `_checked`.
 _HEADS = f"""
-SELECT t.id, CAST(t.name AS TEXT), CAST(t.parent AS INTEGER), CAST(t.base AS INTEGER), t.deleted,
-       CAST(coalesce(c.last, t.base) AS INTEGER), CAST(coalesce(c.time_us, 0) AS INTEGER),
+SELECT t.id, CAST(coalesce(t.name, '') AS TEXT), CAST(t.parent AS INTEGER),
+       CAST(coalesce(t.base, 0) AS INTEGER), t.deleted,
+       CAST(coalesce(c.last, t.base, 0) AS INTEGER), CAST(coalesce(c.time_us, 0) AS INTEGER),
        CAST(coalesce(c.hash, '') AS BLOB)
 FROM threads t LEFT JOIN commits c ON c.id = ({last_commit("t.id", "id")})
 ORDER BY t.id
@@ -139,6 +143,8 @@ class SqliteStore:
 
     def page(self, query: Query, limit: int) -> Sequence[Listing]:
         values = asdict(query)
+        if any(isinstance(value, str) and _SURROGATE.search(value) for value in values.values()):
+            return []  # SQLite takes no such text, so no name has it.
         terms = [term for name, term in _FILTERS.items() if values[name] is not None]
         if query.parent is None:  # Without a bound, SQLite sorts every thread for each page.
             terms.append("s.time_us >= 0")
@@ -228,6 +234,7 @@ class SqliteStore:
             time.sleep(min(left, _POLL_S))
 
     def claim(self) -> str:
+        self._writer.check_is_in_place()
         return self._owners.claim()
 
     def release(self, owner: str, *, logged: bool) -> None:
@@ -261,6 +268,8 @@ class SqliteStore:
         # In place of a damaged summary, one that has to be made anew.
         summary = summaries.from_row(row[8:]) or Summary(0, row[6], "", "", None, None)
         listing: Listing = self._checked(Listing, (*row[:4], summary, *row[4:8]))
+        if not all(0 <= us < _TIME_US_MAX for us in (listing.created_us, summary.time_us)):
+            raise damaged(self._label, f"thread {listing.name!r} has an impossible time")
         return listing
 
     def _one(self, kind: type[T], sql: str, parameters: tuple[Any, ...]) -> T | None:

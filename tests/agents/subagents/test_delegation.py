@@ -12,6 +12,7 @@ from eventgraph import (
     NodeFailed,
     RunCancelled,
     RunControl,
+    StorageError,
     Usage,
     UsageAccumulator,
 )
@@ -354,3 +355,14 @@ def test_a_summary_does_not_reset_the_bound_on_task_calls(open_engine, log):
         result = engine.run(GO, thread="t")
         assert "Go." not in contents(result.values["messages"])
         assert (result.status, len(log.children("t"))) == ("completed", children)
+
+
+def test_a_storage_error_in_a_child_is_never_told_to_the_model(boss):
+    errors = [StorageError("disk I/O error")]
+    provider = model(
+        boss=[tasks("writer"), echo], writer=[lambda _: errors.pop() if errors else "Words."]
+    )
+    engine = boss(provider, agent("writer"))
+    with pytest.raises(NodeFailed, match="disk I/O error"):
+        engine.run(GO, thread="t")
+    assert answer(engine.recover("t")) == "Words."

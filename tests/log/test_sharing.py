@@ -1,0 +1,100 @@
+"""One file among processes: busy writers, forks, another SQLite, and no room."""
+
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import apsw
+import pytest
+
+from eventgraph import Engine, Log, StorageError
+from eventgraph.log import journal
+from eventgraph.log.sqlite import wal
+from tests.engines import chain
+from tests.log.sharers import GRAPH
+
+
+@pytest.fixture
+def start(db, pytestconfig):
+    with ExitStack() as stack:
+
+        def popen(role):
+            command = [sys.executable, "-W", "ignore", "-m", "tests.log.sharers", role, db]
+            pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
+            process = subprocess.Popen(command, cwd=pytestconfig.rootpath, text=True, **pipes)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield popen
+
+
+def names(db):
+    with Log(db) as log:
+        return {info.thread for info in log.threads()}
+
+
+def test_the_wal_stays_bounded_among_writers_that_never_pause(start, db):
+    writers = [start("write") for _ in range(4)]
+    assert [writer.stdout.readline() for writer in writers] == ["ready\n"] * 4
+    for writer in writers:
+        print(file=writer.stdin, flush=True)
+    assert max(int(writer.stdout.read()) for writer in writers) < wal.BYTES_KEPT
+    assert len(names(db)) == 400
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs locks that belong to a descriptor")
+def test_a_look_through_sqlite3_in_the_middle_of_a_commit_lets_no_writer_in(start, db, monkeypatch):
+    with Engine(GRAPH, db) as engine:
+        looker = start("look_within_a_commit")
+        assert looker.stdout.readline() == "looked\n"
+        with monkeypatch.context() as patch:
+            patch.setattr(wal, "BUSY_TIMEOUT_S", 0.01)
+            with pytest.raises(StorageError, match="another program has kept it locked"):
+                engine.run(thread="t")
+        looker.kill()
+        assert engine.run(thread="t").status == "completed"
+
+
+def test_a_forked_child_is_refused_its_parents_log_and_may_open_its_own(start, db):
+    assert "was forked" in start("outlive_the_parents_log").stdout.read()
+    assert names(db) == {"parent", "child", "later"}
+
+
+def test_a_child_forked_in_the_middle_of_a_commit_cannot_open_the_log(start):
+    assert "was forked" in start("fork_within_a_commit").stdout.read()
+
+
+def test_a_disk_that_takes_no_more_is_reported_and_the_thread_recovers_once_it_does(start):
+    error, status = start("fill_the_disk").stdout.read().splitlines()
+    assert "free space, then recover" in error
+    assert status == "completed"
+
+
+def test_a_commit_over_sqlites_limit_fails_no_other_in_its_transaction(db):
+    with Engine(chain(a=lambda state: None), db) as engine:
+        threads = engine.log._threads
+        with threads.store._writer as connection:
+            connection.limit(apsw.SQLITE_LIMIT_LENGTH, 20_000)
+        starts = [
+            engine._calls.run({"x": "x" * size}, f"t{size}", engine._options({}))
+            for size in (30_000, 3)
+        ]
+        for each in starts:
+            for event in each.events:
+                each.journal.record(event)
+            each.journal.seal()
+        with pytest.raises(StorageError, match="over SQLite's limit"):
+            starts[0].journal.flush()
+        starts[1].journal.flush()
+    assert names(db) == {"t3"}
+
+
+@pytest.mark.parametrize(("most", "is_taken"), [(2**29, True), (10_000, False)])
+def test_a_snapshot_that_is_too_large_is_left_out(most, is_taken, db, monkeypatch):
+    monkeypatch.setattr(journal, "SNAPSHOT_BYTES_MAX", most)
+    with Engine(GRAPH, db, durability="normal") as engine:
+        for _ in range(8):
+            engine.run(thread="t")
+        assert bool(engine.log._threads.store.snapshot(1, 1000, 1000)) == is_taken
+        assert engine.log.state("t").step == 8
