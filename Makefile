@@ -15,7 +15,7 @@ $(1)/bin/python -m pip install --quiet --disable-pip-version-check $(2)
 @touch $@
 endef
 
-.PHONY: help demo test test-live soak fuzz lint bench screenshot
+.PHONY: help demo test test-live test-install soak fuzz lint bench screenshot
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -46,6 +46,9 @@ lint: .venv/.has-test .venv/.has-lint ## Check style, types and layers
 
 bench: .venv-bench/.has-peers ## Measure eventgraph beside its peers
 	cd tests/bench && ../../.venv-bench/bin/python peers.py --engine ours $(ARGS)
+
+test-install: ## Install from a wheel, an sdist and git, with pip and uv, and try each
+	$(PYTHON) -m tests.installing $(ARGS)
 
 screenshot: .venv/.has-project ## Take the pictures of the terminal interface again
 	$(BIN)/python -m tests.tui.screenshot docs

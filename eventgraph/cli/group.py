@@ -27,6 +27,8 @@ class Commands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] != "search" and any(map(_is_stray_url, ["", *args], args)):
+            ctx.fail("A log's URL goes after --db.")  # Any other error would show its password.
         known = self.list_commands(ctx)
         if args[0] not in known and not ctx.resilient_parsing:
             ctx.fail(f"No such command {args[0]!r}. {suggest(args[0], known)}")
@@ -40,6 +42,10 @@ class Commands(click.Group):
         except EventgraphError as error:
             output.error(str(error))
             ctx.exit(Exit.USAGE)
+
+
+def _is_stray_url(previous: str, argument: str) -> bool:
+    return previous != "--db" and argument.lower().startswith(("postgresql://", "postgres://"))
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -36,7 +36,8 @@ class Threads:
         if row := self.store.find(name):
             return Lineage(self.store, row)
         recent = [listing.name for listing in self.store.page(Query(), _NAMES_SUGGESTED_FROM)]
-        raise UnknownThread(f"The log has no thread {name!r}. {suggest(name, recent)}", thread=name)
+        hint = suggest(name, recent or self.store.unlisted()[:_NAMES_SUGGESTED_FROM])
+        raise UnknownThread(f"The log has no thread {name!r}. {hint}", thread=name)
 
     def lineage_of(self, thread: int) -> Lineage:
         """By the store's id, which also finds a deleted thread that forks stand on."""

@@ -31,6 +31,7 @@ def test_the_commands_work_and_never_show_the_password(cli, server, url):
     command("fork", "t", "--at", "0")
     command("replay", "asks.py:graph", "t")
     command("show", "missing", exits=2)
+    command("show", url, exits=2)
     redacted = command("redact", "--yes", stdin=b"hush-hush-now", exits=1)
     assert "server's WAL" in redacted.stderr
     assert [done.args for done in said if server.password in done.stdout + done.stderr] == []

@@ -25,8 +25,6 @@ def command(thread: str | None, graph: str | None, read_only: bool, db: str) -> 
     """
     if graph and read_only:
         raise click.UsageError("--graph is for running threads, which --read-only forbids.")
-    if thread and thread.lower().startswith(("postgresql://", "postgres://")):
-        raise click.UsageError("A log's URL goes after --db.")  # Unquoted: it may hold a password.
     browse(db, thread, graph=graph, read_only=read_only)
 
 
