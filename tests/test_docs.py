@@ -92,3 +92,18 @@ def test_the_format_page_has_every_event_and_field():
         (row,) = [row for row in rows if row.startswith(f"| `{event.__struct_config__.tag}` |")]
         fields = set(event.__struct_fields__) - {"node", "send", "scope"}
         assert {field for field in fields if f"`{field}`" not in row} == set(), row
+
+
+def test_each_guarantee_names_a_test_that_exists():
+    page = (ROOT / "docs" / "guarantees.md").read_text(encoding="utf-8")
+    cited = re.findall(r"\[(\w+)\]\(\.\./(tests/[\w/]+\.py)\)", page)
+    sources = {file: (ROOT / file).read_text(encoding="utf-8") for _, file in cited}
+    assert cited
+    assert [name for name, file in cited if f"def test_{name}" not in sources[file]] == []
+
+
+def test_the_guarantees_give_each_limit_its_default():
+    page = (ROOT / "docs" / "guarantees.md").read_text(encoding="utf-8")
+    limits = eventgraph.Limits()
+    for name in limits.__struct_fields__:
+        assert f"| `Limits({name}=)` | {getattr(limits, name):,} " in page

@@ -1,8 +1,9 @@
 """One file among processes: busy writers, forks, another SQLite, and no room."""
 
+import sqlite3
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import apsw
 import pytest
@@ -54,6 +55,18 @@ def test_a_look_through_sqlite3_in_the_middle_of_a_commit_lets_no_writer_in(star
                 engine.run(thread="t")
         looker.kill()
         assert engine.run(thread="t").status == "completed"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs locks that belong to a descriptor")
+def test_an_open_transaction_of_sqlite3_stops_a_run_that_it_would_undo(db, monkeypatch):
+    monkeypatch.setattr(wal, "BUSY_TIMEOUT_S", 0.01)
+    with Engine(GRAPH, db) as engine, closing(sqlite3.connect(db)) as connection:
+        connection.executescript("BEGIN; CREATE TABLE notes (text)")
+        with pytest.raises(StorageError, match="Other code in this process is writing"):
+            engine.run(thread="t")
+        connection.commit()
+        engine.run(thread="t")
+    assert names(db) == {"t"}
 
 
 def test_a_forked_child_is_refused_its_parents_log_and_may_open_its_own(start, db):

@@ -22,6 +22,8 @@ MEMORY = ":memory:"
 
 _PATH_BYTES_MAX = 504
 """SQLite's 512 on Unix, less "-journal"."""
+_STRAY_TRIES = 1000
+"""About a second: it may be the caller's own transaction, which will not end."""
 _open: "WeakSet[Database]" = WeakSet()
 _inherited: "list[Database]" = []
 """The connections to files that were open when this process was forked."""
@@ -46,8 +48,9 @@ class Database:
         try:
             if self._connection is None:
                 raise StorageError(f"The log {self._label!r} is closed. Open it again.")
-            if self.turn:
+            if self.turn and not self._connection.in_transaction:
                 self.turn.take()
+                self._wait_for_strays()
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
@@ -94,6 +97,17 @@ class Database:
     def __del__(self) -> None:
         if not sys.is_finalizing():
             self.close()
+
+    def _wait_for_strays(self) -> None:
+        tries = 0
+        while self.guard and self.guard.is_written_here():
+            tries += 1
+            if tries > _STRAY_TRIES or not wal.wait_for_lock(tries):
+                raise StorageError(
+                    f"Other code in this process is writing to the log {self._label!r}, perhaps "
+                    "through `sqlite3`, and would undo our commits. End its transaction, then "
+                    "recover the thread."
+                )
 
     def _close_turn(self) -> None:
         turn, self.turn = self.turn, None

@@ -15,7 +15,12 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+if sys.platform == "linux":
+    import fcntl
+
 _RANGES = {"": (0x40000002, 510), "-shm": (128, 1)}  # SQLite's shared lock; its dead man's switch.
+_FLOCK = struct.Struct("hhqqi4x")
+_WRITE_LOCK_BYTE = 120
 
 files_lock = threading.RLock()
 """Held to open a connection, and to close any descriptor of a log."""
@@ -52,6 +57,17 @@ class Guard:
         except OSError:
             return False
 
+    def is_written_here(self) -> bool:
+        """Whether any SQLite in this process has the write lock. Ours cannot see another's."""
+        if sys.platform == "linux" and (descriptor := self._descriptors.get("-shm")) is not None:
+            request = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, _WRITE_LOCK_BYTE, 1, 0)
+            try:
+                kind, *_, pid = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, request))
+            except OSError:  # Not every file system has such locks.
+                return False
+            return bool(kind != fcntl.F_UNLCK and pid == os.getpid())
+        return False
+
     def lock(self) -> None:
         """Call it once a connection has read from the file."""
         if sys.platform == "linux" and Path(f"{self._path}-shm").exists():
@@ -73,11 +89,9 @@ class Guard:
 
     def _set_locks(self, *, held: bool) -> None:
         if sys.platform == "linux":
-            import fcntl
-
             kind = fcntl.F_RDLCK if held else fcntl.F_UNLCK
             for side, descriptor in self._descriptors.items():
-                request = struct.pack("hhqqi4x", kind, os.SEEK_SET, *_RANGES[side], 0)
+                request = _FLOCK.pack(kind, os.SEEK_SET, *_RANGES[side], 0)
                 with suppress(OSError):  # Not every file system has such locks.
                     fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
 
