@@ -84,8 +84,10 @@ def _facts(state: ThreadState) -> Iterable[str]:
 
 
 def _sized(value: Any) -> str:
-    """A preview, led by the value's size if it was cut."""
+    """A preview, led by the value's size if it was cut. A list then shows its newest item."""
     text = preview(value, _VALUE_CHARS_MAX)
+    if text.endswith("…") and isinstance(value, list) and len(value) > 1:
+        return f"({len(value):,} items) […, {preview(value[-1], _VALUE_CHARS_MAX)}]"
     if text.endswith("…") and isinstance(value, str | list | dict):
         return f"({len(value):,} {'characters' if isinstance(value, str) else 'items'}) {text}"
     return text

@@ -1,13 +1,14 @@
 """A graph as the log records it: its structure, without its code."""
 
 from hashlib import sha256
+from typing import Final
 
 from msgspec import Struct
 
 from eventgraph.core.codec.wire import Wire
 
-START = "__start__"
-END = "__end__"
+START: Final = "__start__"
+END: Final = "__end__"
 
 BUILT_IN_REDUCERS = frozenset({"overwrite", "append", "merge", "add"})
 CUSTOM = "custom:"

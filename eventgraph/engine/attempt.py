@@ -13,6 +13,7 @@ from eventgraph.engine.context import Context
 from eventgraph.engine.control import RunControl
 from eventgraph.engine.outcomes import STOPPED, Halt, Halted, Outcome, raised, refused
 from eventgraph.engine.remote import call_remotely
+from eventgraph.engine.slips import explain_none
 from eventgraph.engine.writing import result_of
 from eventgraph.graph.program import Function
 
@@ -70,7 +71,8 @@ class Attempt:
         return outcome
 
     def _invoke(self) -> Any:
-        function, state = self.function, self.task.state()
+        function = self.function
+        state = self._state = self.task.state()
         if function.remote:
             return call_remotely(self, state)
         return (
@@ -81,7 +83,7 @@ class Attempt:
         task = self.task
         try:
             return self.halted or result_of(
-                task.program, task.node, task.send is not None, returned, task.received
+                task.program, task.node, task.send is not None, returned, task.received, self._state
             )
         except EventgraphError as error:
             return refused(error)
@@ -90,7 +92,11 @@ class Attempt:
         if isinstance(error, Exception):
             if self.halted:
                 return self.halted
-            return refused(self.refusal) if error is self.refusal else raised(error, self.task.node)
+            if error is self.refusal:
+                return refused(self.refusal)
+            failure = raised(error, self.task.node)
+            explain_none(failure, self.task.received)
+            return failure
         if isinstance(error, KeyboardInterrupt | SystemExit):
             self.run.abort(error)
         elif self.halted or self.is_over or self.run.is_stopping:

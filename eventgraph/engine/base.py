@@ -22,6 +22,7 @@ from eventgraph.engine.remote import check_executor
 from eventgraph.engine.workers import Workers
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import compile_graph
+from eventgraph.graph.signposts import ON_ENGINE, no_attribute
 from eventgraph.log.log import Log, check_durability
 from eventgraph.log.store import Durability
 
@@ -96,6 +97,11 @@ class BaseEngine:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.graph.name!r} on {self.log.path!r}>"
+
+    if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
+
+        def __getattr__(self, name: str) -> object:
+            raise no_attribute(self, name, ON_ENGINE)
 
 
 def _stop(workers: Workers, bridges: list["Bridge"]) -> None:

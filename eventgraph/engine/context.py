@@ -177,6 +177,14 @@ class Context:
         self._turns[prefix] += 1
         return f"{prefix}{self._turns[prefix] - 1}"
 
+    if not TYPE_CHECKING:
+
+        def __getitem__(self, key: object) -> object:
+            raise TypeError(
+                "A node's second argument is a Context, not a dict. It has the thread's id as "
+                "`thread`, and what the call passed for its nodes as `context`."
+            )
+
     def __repr__(self) -> str:
         return f"<Context {self.thread!r}, step {self.step}, node {self.node!r}>"
 

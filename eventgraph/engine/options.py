@@ -9,6 +9,7 @@ from msgspec import Struct
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.engine.budget import TokenBudget
 from eventgraph.engine.control import RunControl, UsageAccumulator
+from eventgraph.graph.signposts import IN_CALLS
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -73,7 +74,8 @@ _NAMES = RunOptions.__optional_keys__
 
 def resolve(given: RunOptions, *, max_concurrency: int) -> Options:
     for name in given.keys() - _NAMES:
-        raise TypeError(f"Unexpected keyword argument {name!r}. {suggest(name, _NAMES)}")
+        hint = IN_CALLS.get(name) or suggest(name, _NAMES - {"link"})
+        raise TypeError(f"Unexpected keyword argument {name!r}. {hint}")
     values: dict[str, Any] = {"max_concurrency": max_concurrency, **given}
     return Options(**values)
 

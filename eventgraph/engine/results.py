@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import msgspec
 
@@ -116,6 +116,14 @@ class RunResult:
     def channel_raw(self, key: str | ChannelKey[Any]) -> Any:
         """The value as the JSON data that the log holds."""
         return msgspec.json.decode(to_json(self._wire(self._known(key))))
+
+    if not TYPE_CHECKING:
+
+        def __getitem__(self, key: object) -> object:
+            raise TypeError(
+                "A RunResult is not a dict. The state is its `values`, and the open questions "
+                "are its `interrupts`."
+            )
 
     def _known(self, key: str | ChannelKey[Any]) -> str:
         name = _name(key)

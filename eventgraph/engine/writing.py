@@ -19,18 +19,21 @@ from eventgraph.core.events import Dispatch, Write
 from eventgraph.core.limits import check_value
 from eventgraph.core.topology import END
 from eventgraph.engine.outcomes import Done
+from eventgraph.engine.reading import State
+from eventgraph.engine.slips import check_nothing_repeats
 from eventgraph.graph.channels import Replace
 from eventgraph.graph.commands import Command, Send
 from eventgraph.graph.program import Program
 
 
 def result_of(
-    program: Program, node: str, is_send: bool, returned: Any, received: Channels
+    program: Program, node: str, is_send: bool, returned: Any, received: Channels, state: State
 ) -> Done:
+    """`state` is what the node was given, as its view of `received`."""
     if returned is None:
         return Done()
     if type(returned) is dict or isinstance(returned, Mapping):
-        return Done(_mapping_writes(program, node, returned, received))
+        return Done(_mapping_writes(program, node, returned, received, state))
     if not isinstance(returned, Command):
         sends = returned if isinstance(returned, list | tuple) else [returned]
         fans_out = any(isinstance(send, Send) for send in sends)
@@ -40,9 +43,11 @@ def result_of(
             node=node,
         )
     if isinstance(returned.update, Mapping):
-        writes = _mapping_writes(program, node, returned.update, received)
+        writes = _mapping_writes(program, node, returned.update, received, state)
     else:
-        writes = node_writes(program, node, _pairs(node, returned.update))
+        pairs = _pairs(node, returned.update)
+        check_nothing_repeats(program, node, pairs, state)
+        writes = node_writes(program, node, pairs)
     sends = _listed(returned.sends, program.limits.sends + 1)
     check_sends(program, node, len(sends))
     if sends and is_send:
@@ -54,7 +59,7 @@ def result_of(
     goto = None
     if returned.goto is not None:
         goto = [END if to == END else _node(program, node, to) for to in _listed(returned.goto)]
-    return Done(writes, goto, [_dispatch(program, node, send, received) for send in sends])
+    return Done(writes, goto, [_dispatch(program, node, send, received, state) for send in sends])
 
 
 _RETURNS = "Return None, a dict of writes, or a Command."
@@ -97,19 +102,31 @@ def _node(program: Program, sender: str, target: Any) -> str:
     )
 
 
-def _dispatch(program: Program, sender: str, send: Any, received: Channels) -> Dispatch:
+def _dispatch(
+    program: Program, sender: str, send: Any, received: Channels, state: State
+) -> Dispatch:
     if not (isinstance(send, Send) and isinstance(send.input, Mapping)):
         raise InvalidValue(
             f"Each of the sends of node {sender!r} must be Send(node, {{channel: value}}).",
             node=sender,
         )
     target = _node(program, sender, send.node)
-    return Dispatch(target, _mapping_writes(program, sender, send.input, received))
+    for channel in send.input:
+        if channel not in program.channels:
+            raise UnknownChannel(
+                f"There is no channel {channel!r}, which node {sender!r} sends to {target!r}. Each "
+                "key of a Send's input is a channel, so declare it in the graph's schema. "
+                + suggest(channel, program.channels),
+                node=sender,
+                channel=channel,
+            )
+    return Dispatch(target, _mapping_writes(program, sender, send.input, received, state))
 
 
 def _mapping_writes(
-    program: Program, node: str, values: Mapping[str, Any], received: Channels
+    program: Program, node: str, values: Mapping[str, Any], received: Channels, state: State
 ) -> list[Write]:
+    check_nothing_repeats(program, node, values.items(), state)
     # `{**state, ...}` hands back the None of each unwritten channel, whatever its declared type.
     echoes_state = len(values) > 1 and values.keys() == program.channels.keys()
     return [

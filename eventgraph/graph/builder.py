@@ -1,7 +1,7 @@
 """`Graph`: a workflow as its author declares it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import Struct
 
@@ -9,6 +9,7 @@ from eventgraph.core.limits import Limits
 from eventgraph.graph.abandoned import AbandonedTask
 from eventgraph.graph.channels import Channel
 from eventgraph.graph.retry import Retry
+from eventgraph.graph.signposts import ON_GRAPH, no_attribute
 
 OnAbandon = Callable[[Any, list[AbandonedTask]], Mapping[str, Any] | None]
 Route = Callable[[Any], Any]
@@ -121,3 +122,8 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {len(self._nodes)} nodes>"
+
+    if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
+
+        def __getattr__(self, name: str) -> object:
+            raise no_attribute(self, name, ON_GRAPH)

@@ -13,7 +13,7 @@ from eventgraph.core.rules import check_signal
 from eventgraph.core.topology import END, START, NodeSpec, Topology
 from eventgraph.graph.builder import Condition, Graph, Node, OnAbandon, Route
 from eventgraph.graph.retry import Retry
-from eventgraph.graph.schema import ChannelPlan, plan_channels
+from eventgraph.graph.schema import ChannelPlan, can_take, plan_channels
 
 
 class Function(Struct, frozen=True):
@@ -239,6 +239,9 @@ def _condition(
         raise InvalidGraph(message, node=source)
     if not callable(route) or _is_async(route):
         message = f"{where} must be a plain function route(state). Do async work in a node."
+        raise InvalidGraph(message, node=source)
+    if not can_take(route, 1):
+        message = f"{where} is called as route(state), so it can require no other argument."
         raise InvalidGraph(message, node=source)
     if routes is None:
         return ConditionPlan(route, None)

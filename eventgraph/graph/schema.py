@@ -90,20 +90,23 @@ def _plan(name: str, channel: Channel) -> ChannelPlan:
     return ChannelPlan(spec, shape, write_shape, reducer)
 
 
-def _check_reducer(name: str, reducer: Reducer) -> None:
+def can_take(function: Any, count: int) -> bool:
+    """Whether `function` can be called with that many positional arguments."""
     try:
-        signature(reducer).bind(None, None)
+        signature(function).bind(*[None] * count)
     except ValueError:
-        return  # A built-in such as `max` has no signature to check.
+        pass  # A built-in such as `max` has no signature to check.
     except TypeError:
-        pass
-    else:
-        if not iscoroutinefunction(reducer):
-            return
-    raise InvalidGraph(
-        f"The reducer of channel {name!r} must be overwrite, append, merge, add or a plain "
-        f"function f(old, new), not {reducer!r}."
-    )
+        return False
+    return True
+
+
+def _check_reducer(name: str, reducer: Reducer) -> None:
+    if not can_take(reducer, 2) or iscoroutinefunction(reducer):
+        raise InvalidGraph(
+            f"The reducer of channel {name!r} must be overwrite, append, merge, add or a plain "
+            f"function f(old, new), not {reducer!r}."
+        )
 
 
 def _members(shape: Shape) -> list[Shape]:

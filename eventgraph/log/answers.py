@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from eventgraph.core.codec.outside import OFFERED
+from eventgraph.core.codec.records import FieldsShape
+from eventgraph.core.codec.shapes import Shape, UnionShape
 from eventgraph.core.codec.sketch import from_sketch
 from eventgraph.core.codec.wire import Mismatch, Reading
 from eventgraph.core.errors import InvalidAnswer, InvalidResume, LimitExceeded
@@ -43,16 +45,17 @@ def check_answers(
                 interrupt_id=question_id,
             )
         node = waiting.path[-1]
+        expected = from_sketch(waiting.question.expects)
         try:
             check_value(answer, limits)
             wire = OFFERED.encode(answer)
-            from_sketch(waiting.question.expects).decode(wire, Reading(lax=True))
+            expected.decode(wire, Reading(lax=True))
         except Mismatch as mismatch:
             error = mismatch.error(f"The answer to {question_id!r}, asked by node {node!r},")
             if isinstance(error, LimitExceeded):
                 raise error from None
             raise InvalidAnswer(
-                f"{error} Nothing was stored.",
+                f"{error} {_spelled_out(expected)}Nothing was stored.",
                 thread=name,
                 node=node,
                 interrupt_id=question_id,
@@ -61,3 +64,13 @@ def check_answers(
         task = node, waiting.send, waiting.scope
         events.append(Answered(*task, slot=waiting.slot, answer=wire, unbound=unbound))
     return events
+
+
+def _spelled_out(shape: Shape) -> str:
+    """A sentence for each class that may be the answer, since who answers may not see the code."""
+    if isinstance(shape, UnionShape):
+        return "".join(map(_spelled_out, shape.members))
+    if not isinstance(shape, FieldsShape):
+        return ""
+    fields = ", ".join(f'"{name}": {field.name}' for name, field in shape.fields.items())
+    return f"{shape.name} is {{{fields}}}. "

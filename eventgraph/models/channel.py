@@ -3,9 +3,11 @@
 from typing import Annotated, TypeAlias
 
 from eventgraph.core.codec.declared import Accepting
+from eventgraph.core.errors import InvalidArgument
 from eventgraph.graph.channels import append
 from eventgraph.models.message_dicts import MessageLike, to_message
 from eventgraph.models.messages import Message
+from eventgraph.models.reply import Reply
 
 Said: TypeAlias = MessageLike | str | tuple[str, str]
 """A message, its dict, a (role, content) pair, or just the text that a user says."""
@@ -18,6 +20,8 @@ def as_message(value: Said) -> Message:
             return Message("user", value)
         case (str(role), str(content)):
             return to_message({"role": role, "content": content})
+        case Reply():
+            raise InvalidArgument("A Reply is not a message. Give its `message`.")
     return to_message(value)
 
 

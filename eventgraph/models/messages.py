@@ -1,6 +1,7 @@
 """The messages of a conversation, in a form that belongs to no vendor."""
 
-from typing import Any, Literal, Self, get_args
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 import msgspec
 from msgspec import Struct
@@ -83,6 +84,20 @@ class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     partial: bool = False
     """Whether this is only what had arrived when a call failed or was cancelled."""
     thoughts: tuple[Thought, ...] = ()
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            role: Role,
+            content: str = "",
+            tool_calls: Iterable[ToolCall] = (),
+            tool_call_id: str | None = None,
+            name: str | None = None,
+            is_error: bool = False,
+            partial: bool = False,
+            thoughts: Iterable[Thought] = (),
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         # Given lists, a message would differ from its own copy read back from the log.

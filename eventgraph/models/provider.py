@@ -5,6 +5,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
+from eventgraph.core.errors import InvalidArgument
 from eventgraph.models.blocking import on_worker
 from eventgraph.models.reply import OnDelta, Reply
 from eventgraph.models.request import Request
@@ -41,6 +42,11 @@ class Provider(ABC):
 
         This is the form to record. Preparing it again changes nothing.
         """
+        if not isinstance(request, Request):
+            raise InvalidArgument(
+                f"A provider takes a Request, not a {type(request).__name__}: "
+                "Request([Message('user', text)])."
+            )
         return replace(request, model=request.model or self.model)
 
     def without_retries(self) -> Self:

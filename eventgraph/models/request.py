@@ -1,13 +1,13 @@
 """What a model is asked."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct
 from msgspec.structs import asdict, force_setattr, replace
 
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.models.message_dicts import to_message
+from eventgraph.models.message_dicts import MessageLike, to_message
 from eventgraph.models.messages import Message
 
 
@@ -31,6 +31,19 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True, repr_omit_
     """`"auto"`, `"none"`, `"required"`, or the name of the tool that must be called."""
     extra: dict[str, Any] | None = None
     """Further fields of the request body, in the server's own terms. None removes a field."""
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            *,
+            temperature: float | None = None,
+            top_p: float | None = None,
+            max_tokens: int | None = None,
+            stop: str | list[str] | tuple[str, ...] | None = None,
+            tool_choice: str | None = None,
+            extra: dict[str, Any] | None = None,
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         stop: object = self.stop
@@ -56,6 +69,17 @@ class Request(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     schema: dict[str, Any] | None = None
     """A JSON schema for the reply, sent only by a provider built with `structured_output`."""
 
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            messages: Iterable[MessageLike],
+            tools: Iterable[ToolSpec] = (),
+            settings: Settings = ...,
+            model: str = "",
+            schema: dict[str, Any] | None = None,
+        ) -> None: ...
+
     def __post_init__(self) -> None:
         messages: object = self.messages
         if isinstance(messages, str | Mapping | Message):
@@ -64,3 +88,9 @@ class Request(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
         ready = {Message}.issuperset(map(type, given))  # Saves a call for each of a long chat's.
         force_setattr(self, "messages", given if ready else tuple(map(to_message, given)))
         force_setattr(self, "tools", tuple(self.tools))
+        for spec in self.tools:
+            if not isinstance(spec, ToolSpec):
+                raise InvalidArgument(
+                    f"A request's tools are ToolSpecs, not {spec!r:.80}. "
+                    "For a function, give tool(function).spec."
+                )

@@ -146,3 +146,14 @@ def test_the_environment_names_the_log(cli):
     cli.env["EVENTGRAPH_DB"] = "other.db"
     assert "--db" not in next_command(cli("run", "flows.py:stopping", exits=3))
     assert [path.name for path in cli.folder.glob("*.db")] == ["other.db"]
+
+
+def test_a_long_list_shows_its_newest_item(cli):
+    messages = json.dumps({"messages": ["An opening that goes on. " * 20, "The last word."]})
+    (cli.folder / "talk.py").write_text(
+        "from eventgraph.agents import create_react_graph\n"
+        "from eventgraph.models import ScriptedProvider\n"
+        "graph = create_react_graph(ScriptedProvider(['The answer.']))\n"
+    )
+    shown = cli("run", "talk.py:graph", "--input", messages).stdout
+    assert '(3 items) […, {"role": "assistant", "content": "The answer."}]' in shown

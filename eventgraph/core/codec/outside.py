@@ -9,6 +9,7 @@ from eventgraph.core.codec.shapes import ANY, AnyShape, Shape
 from eventgraph.core.codec.wire import (
     DEPTH_MAX,
     NAMED,
+    Declined,
     Mismatch,
     Reading,
     TooDeep,
@@ -49,10 +50,16 @@ def admit(shape: Shape, value: Any) -> Wire:
         return shape.encode(value)
     except TooDeep:
         raise
-    except Mismatch:
+    except Mismatch as mismatch:
         if shape is ANY:
             raise
-    return shape.encode(shape.decode(OFFERED.encode(value), Reading(lax=True)))
+        as_given = mismatch
+    try:
+        return shape.encode(shape.decode(OFFERED.encode(value), Reading(lax=True)))
+    except Mismatch:
+        if isinstance(as_given, Declined):
+            raise as_given from None
+        raise
 
 
 def plain(wire: Wire) -> Any:

@@ -17,6 +17,7 @@ from eventgraph.core.codec.scalars import BY_TAG, BY_TYPE
 from eventgraph.core.codec.wire import (
     NAMED,
     TAG,
+    Declined,
     Mismatch,
     Misspelled,
     Reading,
@@ -29,7 +30,7 @@ from eventgraph.core.codec.wire import (
     tagged,
     to_json,
 )
-from eventgraph.core.errors import CorruptLog
+from eventgraph.core.errors import CorruptLog, InvalidArgument
 
 _INT_LIMIT = 2**63  # SQLite's JSON functions round larger integers.
 _EXAMPLES = {
@@ -466,7 +467,8 @@ class GuardedShape(Shape):
         try:
             return self._guard(value)
         except (ValueError, TypeError, msgspec.ValidationError) as error:
-            raise Mismatch(str(error).rstrip(".")) from error
+            kind = Declined if isinstance(error, InvalidArgument) else Mismatch
+            raise kind(str(error).rstrip(".")) from error
 
 
 ANY = AnyShape()

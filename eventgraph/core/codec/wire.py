@@ -90,6 +90,10 @@ class Misspelled(WrongType):
         return f"{super().__str__()}. {self.args[2]}"
 
 
+class Declined(Mismatch):
+    """An `Accepting` function has said, in the user's terms, why it does not take the value."""
+
+
 class PastLimit(Mismatch):
     """Takes the limit."""
 
