@@ -67,14 +67,14 @@ class Reader:
     """The lines after the header, one at a time. `label` names the file in errors."""
 
     def __init__(
-        self, path: Path, label: str, line_chars_max: int, progress: OnProgress | None
+        self, path: Path, label: str, max_line_chars: int, progress: OnProgress | None
     ) -> None:
-        if type(line_chars_max) is not int or line_chars_max < 1:
+        if type(max_line_chars) is not int or max_line_chars < 1:
             raise InvalidArgument(
-                f"`line_chars_max` is a positive integer, not {line_chars_max!r}."
+                f"`max_line_chars` is a positive integer, not {max_line_chars!r}."
             )
         self._path, self._label, self._progress = path, label, progress
-        self._line_chars_max = line_chars_max
+        self._max_line_chars = max_line_chars
         self._number = 0
 
     def __iter__(self) -> Iterator[Line]:
@@ -126,7 +126,7 @@ class Reader:
 
     def _read_line(self, text: io.TextIOWrapper) -> str:
         """In pieces, so that a line that is too long is refused before it is joined."""
-        pieces, length, limit = list[str](), 0, self._line_chars_max
+        pieces, length, limit = list[str](), 0, self._max_line_chars
         while piece := text.readline(_PIECE_CHARS):
             self._number += not pieces
             pieces.append(piece)
@@ -135,7 +135,7 @@ class Reader:
             if length > limit:
                 problem = (
                     f"it is longer than {limit:,} characters. If that is intended, raise "
-                    "--line-chars-max (line_chars_max=)"
+                    "--max-line-chars (max_line_chars=)"
                 )
                 raise LimitExceeded(str(self.error(problem)), limit=limit)
             if ended:

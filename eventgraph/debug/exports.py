@@ -46,29 +46,29 @@ def import_thread(
     path: FilePath,
     *,
     to: str | None = None,
-    line_chars_max: int = lines.LINE_CHARS_MAX,
+    max_line_chars: int = lines.LINE_CHARS_MAX,
     progress: OnProgress | None = None,
 ) -> ThreadInfo:
     """Add an exported thread, with its times, whole or not at all. Other writers wait meanwhile.
 
     Raises `ThreadExists` if its name is taken; `to` gives it another. Its ancestors come as
     history only, and take no names. A thread that was running reads as crashed. A line of more
-    than `line_chars_max` characters raises `LimitExceeded`.
+    than `max_line_chars` characters raises `LimitExceeded`.
     """
     if to is not None:
         check_thread_id(to)
     apart_from(log, path)  # Its result is no use here: a pipe has no real path.
-    reader = lines.Reader(expanded(path), os.fspath(path), line_chars_max, progress)
+    reader = lines.Reader(expanded(path), os.fspath(path), max_line_chars, progress)
     with log._threads.store.edit() as editor:
         name = Importer(Threads(editor), reader, to).run()
     return select_threads(log, name)[0]
 
 
-def open_export(path: FilePath, *, line_chars_max: int = lines.LINE_CHARS_MAX) -> Log:
+def open_export(path: FilePath, *, max_line_chars: int = lines.LINE_CHARS_MAX) -> Log:
     """A log in memory that holds the exported thread, and no others but its children."""
     log = Log(":memory:")
     try:
-        import_thread(log, path, line_chars_max=line_chars_max)
+        import_thread(log, path, max_line_chars=max_line_chars)
     except BaseException:
         log.close()
         raise

@@ -9,7 +9,7 @@ class ModelError(EventgraphError):
     maybe_accepted: bool = True
     """False only if no attempt can have reached the model, so that resending repeats nothing."""
     attempts: int = 1
-    retry_after_s: float | None = None
+    retry_after: float | None = None
     """How long the server asked its caller to wait."""
 
 

@@ -54,14 +54,14 @@ class Hook:
     _: KW_ONLY
     on: Point | Collection[Point] = _POINTS
     mandatory: bool = True
-    timeout_s: float = 30.0
+    timeout: float = 30.0
 
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise InvalidArgument(f"A hook is a function of an Action, not {self.function!r}.")
-        timeout_s = self.timeout_s
-        if not (isinstance(timeout_s, int | float) and 0 < timeout_s <= threading.TIMEOUT_MAX):
-            raise InvalidArgument(f"A hook's timeout_s is finite and above 0, not {timeout_s!r}.")
+        timeout = self.timeout
+        if not (isinstance(timeout, int | float) and 0 < timeout <= threading.TIMEOUT_MAX):
+            raise InvalidArgument(f"A hook's timeout is finite and above 0, not {timeout!r}.")
         object.__setattr__(self, "on", listed("on", self.on))
         if not self.on:
             raise InvalidArgument(f"Hook {self.name!r} would never run. Name its points in `on`.")
@@ -97,8 +97,8 @@ def _objection(hook: Hook, action: Action) -> str | None:
 
     # A daemon, since a hook that never returns must not keep the process from ending.
     threading.Thread(None, copy_context().run, "eventgraph-hook", [ask], daemon=True).start()
-    if not wait([verdict], hook.timeout_s).done:
-        return f"timed out after {hook.timeout_s:g} s."
+    if not wait([verdict], hook.timeout).done:
+        return f"timed out after {hook.timeout:g} s."
     if error := verdict.exception():
         fault = fault_of(error)
         return f"failed with {fault.type}: {fault.message}"

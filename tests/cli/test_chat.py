@@ -215,3 +215,8 @@ def test_long_file_is_read_in_parts(folder, tmp_path):
     (tmp_path / "root" / "long").write_text(("x" * 5000 + "\n") * 100)
     text = folder.read_file("long")
     assert (len(text) < 10_000, text.endswith("(There is more.)")) == (True, True)
+
+
+def test_a_file_that_windows_saved_as_utf_16_is_text(folder, tmp_path):
+    (tmp_path / "root" / "notes").write_text("Straße\r\n", encoding="utf-16")
+    assert folder.read_file("notes") == "1: Straße\n"

@@ -56,7 +56,7 @@ def test_a_file_may_be_in_the_home_folder_or_a_pipe(cli):
     cli.env["HOME"] = str(home)
     cli("run", "flows.py:simple", "--thread", "t", "--input", "@~/in.json")
     command = "eventgraph import <(eventgraph export t) --db other.db"
-    assert "longer than 50" in cli.paste(f"{command} --line-chars-max 50", exits=2).stderr
+    assert "longer than 50" in cli.paste(f"{command} --max-line-chars 50", exits=2).stderr
     cli.paste(command)
     assert cli.json("show", "t", "--db", "other.db")["values"]["n"] == 2
 

@@ -129,12 +129,12 @@ def test_a_bad_file_is_refused_with_the_reason(file, old, new, why):
 
 def test_a_line_has_a_limit(log, file):
     longest = max(map(len, file.read_text(encoding="utf-8").split("\n")))
-    with pytest.raises(eg.LimitExceeded, match=r"at line \d.*--line-chars-max") as caught:
-        import_thread(log, file, to="again", line_chars_max=longest - 1)
+    with pytest.raises(eg.LimitExceeded, match=r"at line \d.*--max-line-chars") as caught:
+        import_thread(log, file, to="again", max_line_chars=longest - 1)
     assert caught.value.limit == longest - 1
-    assert import_thread(log, file, to="again", line_chars_max=longest).thread == "again"
-    with pytest.raises(eg.InvalidArgument, match="line_chars_max"):
-        open_export(file, line_chars_max=0)
+    assert import_thread(log, file, to="again", max_line_chars=longest).thread == "again"
+    with pytest.raises(eg.InvalidArgument, match="max_line_chars"):
+        open_export(file, max_line_chars=0)
 
 
 def test_a_line_without_end_is_refused_under_a_cap_on_memory_and_time(file, tmp_path):

@@ -19,7 +19,7 @@ def live_options():
         "model": os.environ.get("EVENTGRAPH_LIVE_MODEL", "local"),
         "api_key": os.environ.get("EVENTGRAPH_LIVE_KEY", ""),
         "settings": SETTINGS,
-        "timeout_s": 180,
+        "timeout": 180,
     }
 
 

@@ -30,7 +30,7 @@ def provider_type(request):
 @pytest.fixture
 def connect(provider_type, server):
     """Build a provider for `server` that retries without waiting."""
-    defaults = {"base_url": server.url, "model": "m", "backoff_s": 0}
+    defaults = {"base_url": server.url, "model": "m", "backoff": 0}
     return lambda **options: provider_type(**defaults | options)
 
 

@@ -94,4 +94,4 @@ def test_unusable_proxy_variable_is_named(server, connect, complete, monkeypatch
 
 def test_patience_may_be_endless(server, connect, complete):
     server.script.append(Says("Hi"))
-    assert complete(connect(timeout_s=float("inf"))).message.content == "Hi"
+    assert complete(connect(timeout=float("inf"))).message.content == "Hi"

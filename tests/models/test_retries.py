@@ -31,7 +31,7 @@ def waits(monkeypatch):
 
 def test_passing_failures_are_retried_with_growing_waits(server, connect, complete, waits):
     server.script += [error(408), error(429), error(500), error(529), HANG_UP, Says("Fine.")]
-    assert complete(connect(retries=5, backoff_s=1)).message.content == "Fine."
+    assert complete(connect(retries=5, backoff=1)).message.content == "Fine."
     assert [2**n / 2 <= wait <= 2**n for n, wait in enumerate(waits)] == [True] * 5
     assert len({request.body for request in server.requests}) == 1
 
@@ -57,7 +57,7 @@ def test_long_retry_after_is_left_to_the_caller(read, waits):
     tomorrow = formatdate(time.time() + 86_400, usegmt=True)
     with pytest.raises(ErrorResponse) as caught:
         read(error(429, headers={"Retry-After": tomorrow}))
-    assert caught.value.retry_after_s > 80_000
+    assert caught.value.retry_after > 80_000
     assert not waits
 
 
@@ -105,7 +105,7 @@ def test_silent_server_may_be_at_work_so_is_not_asked_again(server, connect, com
     release = threading.Event()
     server.otherwise = lambda request: release.wait(30) and HANG_UP
     with pytest.raises(ConnectionFailed, match="ReadTimeout") as caught:
-        complete(connect(timeout_s=0.3))
+        complete(connect(timeout=0.3))
     release.set()
     assert (caught.value.attempts, caught.value.maybe_accepted) == (1, True)
 

@@ -17,7 +17,7 @@ ADDS = Says(calls=[ToolCall("add", {"a": 1, "b": 2}, "c1")])
 
 
 def connect(url):
-    return OpenAIProvider(base_url=url, model="m", api_key="", backoff_s=0)
+    return OpenAIProvider(base_url=url, model="m", api_key="", backoff=0)
 
 
 def begin(profile, *messages, owner="alice", **options):

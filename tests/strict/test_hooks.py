@@ -48,7 +48,7 @@ def objector(request):
         "times out": lambda _action: released.wait(60),
         "is async": later,
     }
-    yield lambda **options: Hook(functions[request.param], timeout_s=0.05, **options)
+    yield lambda **options: Hook(functions[request.param], timeout=0.05, **options)
     released.set()
 
 
@@ -144,7 +144,7 @@ def test_a_calls_own_interceptor_wins_over_the_attached_one(new_profile, log):
 
 @pytest.mark.parametrize(
     "options",
-    [{"on": on} for on in ("before", (), None)] + [{"timeout_s": s} for s in (0, 1e99, "1")],
+    [{"on": on} for on in ("before", (), None)] + [{"timeout": s} for s in (0, 1e99, "1")],
 )
 def test_a_malformed_hook_is_refused(options):
     with pytest.raises(InvalidArgument):

@@ -48,7 +48,7 @@ class McpTools:
     prefix: str = ""
     env: Mapping[str, str] | None = None
     headers: Mapping[str, str] | None = None
-    timeout_s: float = 600.0
+    timeout: float = 600.0
     _exits: ExitStack = field(default_factory=ExitStack, init=False)
 
     def __enter__(self) -> Tools:
@@ -83,7 +83,7 @@ class McpTools:
         from mcp import Client
 
         async with AsyncExitStack() as exits:
-            client = Client(await self._transport(exits), read_timeout_seconds=self.timeout_s)
+            client = Client(await self._transport(exits), read_timeout_seconds=self.timeout)
             await exits.enter_async_context(client)
             yield client, await _list_tools(client)
 
@@ -95,9 +95,7 @@ class McpTools:
         server = self.server
         if isinstance(server, str) and server.startswith(("http://", "https://")):
             proxied = not is_loopback(httpx2.URL(server).host)
-            http = httpx2.AsyncClient(
-                headers=self.headers, timeout=self.timeout_s, trust_env=proxied
-            )
+            http = httpx2.AsyncClient(headers=self.headers, timeout=self.timeout, trust_env=proxied)
             await exits.enter_async_context(http)
             return streamable_http_client(
                 server,

@@ -1,5 +1,6 @@
 """Read-only tools over one folder. Their docstrings are written for a model."""
 
+import codecs
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -73,6 +74,8 @@ def _lines(file: Path) -> Iterator[tuple[int, str]]:
         data = file.read_bytes()
     except OSError as error:
         raise ToolError(f"{file.name!r} cannot be read: {error.strerror}.") from None
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        data = data.decode("utf-16", errors="replace").encode()
     if b"\0" in data:
         raise ToolError(f"{file.name!r} is not text.")
     return enumerate((line.decode(errors="replace") for line in data.splitlines()), 1)

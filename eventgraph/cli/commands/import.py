@@ -14,7 +14,7 @@ from eventgraph.debug.text import record_data
 @click.argument("file", type=click.Path(exists=True, dir_okay=False))
 @click.option("--to", metavar="ID", help="The new thread. Default: the exported one's name.")
 @click.option(
-    "--line-chars-max",
+    "--max-line-chars",
     type=click.IntRange(1),
     default=LINE_CHARS_MAX,
     metavar="N",
@@ -22,12 +22,12 @@ from eventgraph.debug.text import record_data
 )
 @options.db
 @options.as_json
-def command(file: str, to: str | None, line_chars_max: int, db: str, as_json: bool) -> None:
+def command(file: str, to: str | None, max_line_chars: int, db: str, as_json: bool) -> None:
     """Add an exported thread to the log, whole or not at all.
 
     The log is created if it is missing. A name that is taken is refused.
     """
     with Log(db) as log, progress_bar("Importing") as progress:
-        info = import_thread(log, file, to=to, line_chars_max=line_chars_max, progress=progress)
+        info = import_thread(log, file, to=to, max_line_chars=max_line_chars, progress=progress)
     sentence = f"Imported {info.thread!r}: {info.status}, at step {info.step}."
     report(record_data(info), sentence, as_json=as_json)

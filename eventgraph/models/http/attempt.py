@@ -168,7 +168,7 @@ class Attempt:
             f"{self._endpoint} {verb} {status}: {self._quote(said.message) or '(no message)'}",
             status=status,
             code=said.code and self._quote(said.code),
-            retry_after_s=read_retry_after(self._headers),
+            retry_after=read_retry_after(self._headers),
             retryable=is_passing(status, said, {} if in_reply else self._headers),
             # A time-out or a 5xx may come from a gateway whose model is still at work.
             maybe_accepted=in_reply or status in (408, 499) or status >= 500,

@@ -20,9 +20,9 @@ WAIT_S_MAX = 60.0
 class Patience:
     """How long and how often a provider tries, and how much it reads."""
 
-    timeout_s: float
+    timeout: float
     retries: int
-    backoff_s: float
+    backoff: float
     max_reply_bytes: int
 
 
@@ -59,7 +59,7 @@ class Call:
             return settle(reply, self.request.messages)
         self._maybe_accepted |= outcome.maybe_accepted
         if self._may_retry(attempt, outcome):
-            return self._backoff_s() if outcome.retry_after_s is None else outcome.retry_after_s
+            return self._backoff_s() if outcome.retry_after is None else outcome.retry_after
         outcome.maybe_accepted = self._maybe_accepted
         outcome.attempts = self._attempts
         raise outcome
@@ -71,9 +71,9 @@ class Call:
             error.retryable
             and not was_at_work
             and not self.is_on_last_attempt
-            and (error.retry_after_s or 0) <= WAIT_S_MAX
+            and (error.retry_after or 0) <= WAIT_S_MAX
         )
 
     def _backoff_s(self) -> float:
-        doubled_s = self.patience.backoff_s * 2.0 ** min(self._attempts - 1, 32)
+        doubled_s = self.patience.backoff * 2.0 ** min(self._attempts - 1, 32)
         return min(doubled_s, WAIT_S_MAX) * random.uniform(0.5, 1)

@@ -37,18 +37,18 @@ class HttpProvider(Provider):
         settings: Settings | None = None,
         structured_output: bool = False,
         headers: Mapping[str, str] | None = None,
-        timeout_s: float = 600.0,
+        timeout: float = 600.0,
         retries: int = 2,
-        backoff_s: float = 0.5,
+        backoff: float = 0.5,
         max_reply_bytes: int = 128 * 2**20,
     ) -> None:
         """Check the arguments, raising `InvalidArgument`. Nothing is sent yet.
 
         `model`, `base_url` and `api_key` default to their environment variables; `api_key=""`
         sends no key. `settings` apply wherever a request leaves a choice. A request's schema is
-        sent only with `structured_output`, since not every server takes one. `timeout_s` bounds
+        sent only with `structured_output`, since not every server takes one. `timeout` bounds
         each silence of the server. A 408, 409, 429, 5xx or failed connection is tried up to
-        `retries` more times, after the wait that the server asks for, or else `backoff_s`,
+        `retries` more times, after the wait that the server asks for, or else `backoff`,
         doubling. A response of over `max_reply_bytes`, unpacked, raises `LimitExceeded`.
         """
         prefix = self._env_prefix
@@ -62,14 +62,14 @@ class HttpProvider(Provider):
                 f"Pass api_key= or set {prefix}_API_KEY; "
                 f"or, for a server of your own, pass base_url= or set {prefix}_BASE_URL."
             )
-        if not (timeout_s > 0 and retries >= 0 and backoff_s >= 0):
-            raise InvalidArgument("timeout_s must be above 0, and retries and backoff_s not below.")
+        if not (timeout > 0 and retries >= 0 and backoff >= 0):
+            raise InvalidArgument("timeout must be above 0, and retries and backoff not below.")
         if not max_reply_bytes > 0:
             raise InvalidArgument("max_reply_bytes must be above 0.")
         self.model = model
         self._settings = (settings or Settings()).over(self._default_settings)
         self._structured_output = structured_output
-        self._patience = Patience(timeout_s, retries, backoff_s, max_reply_bytes)
+        self._patience = Patience(timeout, retries, backoff, max_reply_bytes)
         self._endpoint = Endpoint(
             base_url or self._vendor_url, self._path, {**self._headers(api_key), **(headers or {})}
         )

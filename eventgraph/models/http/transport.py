@@ -82,14 +82,14 @@ async def _aexchange(call: Call, attempt: Attempt) -> AsyncGenerator[bytes, None
 
 
 def _request(call: Call) -> dict[str, Any]:
-    timeout_s = min(call.patience.timeout_s, _TIMEOUT_S_MAX)
+    timeout = min(call.patience.timeout, _TIMEOUT_S_MAX)
     usual = {"content-type": "application/json", "accept-encoding": "gzip"}
     return {
         "method": "POST",
         "url": call.endpoint.url,
         "content": call.body,
         "headers": usual | call.endpoint.headers,
-        "timeout": httpx.Timeout(timeout_s, connect=min(timeout_s, _CONNECT_TIMEOUT_S)),
+        "timeout": httpx.Timeout(timeout, connect=min(timeout, _CONNECT_TIMEOUT_S)),
     }
 
 
