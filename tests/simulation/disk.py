@@ -108,6 +108,10 @@ class Platter:
     cached: dict[str, bytes] = field(default_factory=dict)
     durable: dict[str, bytes] = field(default_factory=dict)
     unsynced: list[Operation] = field(default_factory=list)
+    has_dropped: bool = False
+    """A failed sync has lost writes that can still be read, and that no later sync stores."""
+    has_misled: bool = False
+    """A new process has read those. No log is promised to survive a power loss after that."""
 
     def play(self, operation, rng):
         if operation.kind not in ("sync", "failed sync"):
@@ -123,10 +127,13 @@ class Platter:
             elif each.file != operation.file:
                 self.unsynced.append(each)
             elif operation.kind == "sync" or rng.random() < 0.8:
-                _apply(self.durable, each)  # Linux forgets the writes that a failed sync lost.
+                _apply(self.durable, each)
+            else:
+                self.has_dropped = True  # As on Linux.
 
     def after_kill(self):
-        return Platter(dict(self.cached), dict(self.durable), list(self.unsynced))
+        copies = dict(self.cached), dict(self.durable), list(self.unsynced)
+        return Platter(*copies, self.has_dropped, has_misled=self.has_dropped)
 
     def after_power_loss(self, rng):
         """Each unsynced write is kept, lost, or torn into sectors that are kept, lost or noise."""
