@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from pathlib import Path
 
 from eventgraph import START, Channel, Command, Graph, Send, append
@@ -48,3 +49,19 @@ def die_once_at_three(state):
     if tries(state) == 1 and state["n"] == 3:
         os.kill(os.getpid(), signal.SIGKILL)
     return {"done": state["n"]}
+
+
+class RefusedError(Exception):
+    """Like the errors of many clients, it cannot be rebuilt from its `args`."""
+
+    def __init__(self, message, *, code):
+        super().__init__(message)
+        self.code, self.connection = code, threading.Lock()
+
+
+def refuse(state):
+    raise RefusedError("Not today.", code=429)
+
+
+def return_a_lock(state):
+    return {"done": threading.Lock()}

@@ -83,6 +83,19 @@ def test_questions_and_effects_fail_clearly_with_or_without_one(node, name, exec
     assert not calls(tmp_path)
 
 
+def test_what_cannot_travel_back_fails_its_own_task_and_no_other(executor):
+    def run(node):
+        with Engine(heavy.fan_out(node, timeout=60), ":memory:", executor=executor) as engine:
+            return engine.run({"n": 1})
+
+    with pytest.raises(NodeFailed, match="RefusedError: Not today") as caught:
+        run(heavy.refuse)
+    assert (type(caught.value.__cause__), caught.value.__cause__.code) == (heavy.RefusedError, 429)
+    with pytest.raises(NodeFailed, match=r"cannot be sent back.*lock"):
+        run(heavy.return_a_lock)
+    assert run(heavy.square).status == "completed"
+
+
 def test_a_killed_dask_worker_loses_only_its_task_in_flight(dask, tmp_path):
     graph = heavy.fan_out(heavy.die_once_at_three)
     with Engine(graph, ":memory:", executor=dask, max_concurrency=1) as engine:
