@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from eventgraph import Engine, Graph, Log
+from eventgraph import Engine, Graph, InvalidArgument, Log
 from eventgraph.engine.writing import caller_writes
 from eventgraph.graph.program import compile_graph
 from eventgraph.log.positions import check_thread_id
@@ -24,3 +24,8 @@ def open_to_run(graph: Graph, db: str, input: Any, thread: str | None) -> Engine
             check_thread_id(thread)
         caller_writes(compile_graph(graph), input, ignore_unknown=False)
     return Engine(graph, db)
+
+
+def check_is_shared(db: str) -> None:
+    if db == ":memory:":
+        raise InvalidArgument("No other process can see a log in memory. Name a file or a URL.")

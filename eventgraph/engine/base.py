@@ -69,6 +69,8 @@ class BaseEngine:
             raise StorageError(f"The log {self.log.path!r} is open read-only, so nothing can run.")
         if not self._stop_threads.alive:
             raise StorageError("This engine is closed. Build a new one.")
+        if self.log._is_closed:
+            raise StorageError(f"The log {self.log.path!r} is closed. Open it again.")
         options = resolve(given, max_concurrency=self._max_concurrency)
         options.interceptors = [*options.interceptors, *self._interceptors]
         options.executor = self._executor

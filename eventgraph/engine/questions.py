@@ -31,6 +31,8 @@ def ask(
     """The answer in `slot`, if it is an answer to this question. Otherwise asks, and halts."""
     journal, address = attempt.run.journal, attempt.task.address
     asked, why, deadline = task.questions.get(slot), None, None
+    if asked and asked.timed_out and timeout in (0, timedelta(0)):
+        return default  # Nobody sees it, and one that changes would be asked without end.
     if asked and asked.answered and (asked.unbound or equivalent(asked.value, question)):
         # The answer passed the type's sketch. If the class's own checks refuse it, ask again.
         try:

@@ -22,6 +22,7 @@ from eventgraph.engine.scheduler import Fiber, Scheduler
 from eventgraph.engine.stream import StreamEvent, last_event
 from eventgraph.engine.visit import Visit
 from eventgraph.log.log import Log
+from eventgraph.log.store import is_outage
 from eventgraph.log.threads import Threads
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 CANCEL_GRACE_S = 1.0
 """How long a cancelled run waits for its tasks, and still saves their results."""
 PROGRESS_BATCH_S = 0.25
+_CAUSES_MAX = 32
 
 
 class Driver(Protocol):
@@ -92,8 +94,8 @@ class Run:
             lost_race = isinstance(error, ThreadBusy) and not self._has_claim
             self._threads.store.release(self._owner, logged=lost_race)
             # A worker's thread has not failed with its store. It reads crashed, and is taken again.
-            is_outage = self._start.by_worker and isinstance(error, StorageError | ThreadBusy)
-            if not (lost_race or is_outage):
+            is_cut_off = self._start.by_worker and isinstance(error, StorageError | ThreadBusy)
+            if not (lost_race or is_cut_off):
                 self._log_end_afresh(error)
 
     @property
@@ -199,13 +201,25 @@ class Run:
         while outcome == ASLEEP and not self._parks and self.journal.thread.deadline_us:
             self.is_held_up = False  # Whatever cut the naps short has passed.
             outcome = yield from self._visit.steps(self._visit.steps_left)
+        if start.by_worker and outcome == Halted(Status.SAFE_POINT) and not self._visit.steps_left:
+            outcome = Halted(Status.STEP_LIMIT)  # Or the next worker would renew the limit.
         self._outcome = outcome
         if isinstance(outcome, Failed):
-            if start.by_worker and isinstance(outcome.cause, StorageError):
-                raise outcome.cause
+            if start.by_worker and (outage := self._childs_outage(outcome.cause)):
+                raise outage
             record(ev.Released(Status.FAILED, outcome.error.node, fault_of(outcome.cause)))
         else:
             record(ev.Released(outcome.status))
+
+    def _childs_outage(self, error: BaseException | None) -> StorageError | None:
+        """Our own shows in the next commit. Any other log that a node opens is its own affair."""
+        if next(self.journal.thread.delegates(), None) is None:
+            return None
+        for _ in range(_CAUSES_MAX):  # The layers between the child and its task wrap the error.
+            if is_outage(error):
+                return error
+            error = error and error.__cause__
+        return None
 
     def _cancel(self) -> None:
         self.is_stopping = True

@@ -1,5 +1,6 @@
-"""Checking answers against a thread's open questions. It needs no graph."""
+"""Checking and storing answers to a thread's open questions. It needs no graph."""
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,12 +9,38 @@ from eventgraph.core.codec.records import FieldsShape
 from eventgraph.core.codec.shapes import Shape, UnionShape
 from eventgraph.core.codec.sketch import from_sketch
 from eventgraph.core.codec.wire import Mismatch, Reading
-from eventgraph.core.errors import InvalidAnswer, InvalidResume, LimitExceeded
+from eventgraph.core.errors import InvalidAnswer, InvalidResume, LimitExceeded, ThreadBusy
 from eventgraph.core.events import Answered
 from eventgraph.core.limits import Limits, check_value
 from eventgraph.core.state import Thread
+from eventgraph.core.status import Status
 from eventgraph.log.clock import now_us
+from eventgraph.log.journal import Journal
+from eventgraph.log.threads import Threads
 from eventgraph.log.views import to_time
+
+WORKER_WAIT_S = 10.0
+_WORKER_POLL_S = 0.05
+
+
+def store_answers(threads: Threads, name: str, answers: Mapping[str, Any]) -> Journal:
+    """A worker takes a thread at its first answer, so a second may have to wait for its turn."""
+    deadline = time.monotonic() + WORKER_WAIT_S
+    while True:
+        try:
+            return _store(threads.open(name), answers)
+        except ThreadBusy:
+            replayed, status = threads.load(threads.lineage(name))
+            if status is Status.RUNNING and not replayed.thread.by_worker:
+                raise
+        check_answers(name, replayed.thread, answers, Limits())
+        if time.monotonic() >= deadline:
+            raise ThreadBusy(
+                f"A worker has been running other tasks of thread {name!r} for "
+                f"{WORKER_WAIT_S:g} s. `wait` for it, then answer again. Nothing was stored.",
+                thread=name,
+            )
+        time.sleep(_WORKER_POLL_S)
 
 
 def check_answers(
@@ -74,3 +101,14 @@ def _spelled_out(shape: Shape) -> str:
         return ""
     fields = ", ".join(f'"{name}": {field.name}' for name, field in shape.fields.items())
     return f"{shape.name} is {{{fields}}}. "
+
+
+def _store(journal: Journal, answers: Mapping[str, Any]) -> Journal:
+    name = journal.name
+    if journal.status is not Status.INTERRUPTED:
+        message = f"Thread {name!r} is {journal.status}, so it has no question to answer."
+        raise InvalidResume(message, thread=name)
+    for event in check_answers(name, journal.thread, answers, Limits()):
+        journal.record(event)
+    journal.flush()
+    return journal

@@ -10,6 +10,7 @@ from eventgraph.core.status import Status
 from eventgraph.log.clock import now_us, to_seconds
 from eventgraph.log.journal import Journal
 from eventgraph.log.threads import Threads
+from eventgraph.log.views import to_time
 
 _PAUSE_S_MIN, _PAUSE_S_MAX = 0.002, 0.1
 
@@ -47,8 +48,10 @@ class Vigil:
         waited = time.monotonic() - self._began
         if waited < self._timeout:
             return min(max(waited / 10, _PAUSE_S_MIN), _PAUSE_S_MAX, self._timeout - waited)
-        _, status = self._threads.load(self._threads.lineage(self._name))
+        replayed, status = self._threads.load(self._threads.lineage(self._name))
         advice = "Wait again" if status is Status.RUNNING else "See that a worker runs its graph"
+        if (due := due_us(replayed.thread) or 0) > now_us():
+            advice = f"It wakes at {to_time(due):%Y-%m-%d %H:%M:%S} UTC"
         raise WaitTimeout(
             f"Thread {self._name!r} is still {status} after {self._timeout:g} s. {advice}.",
             thread=self._name,

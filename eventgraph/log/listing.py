@@ -30,7 +30,7 @@ def list_threads(threads: Threads, query: Query, status: Status | None) -> Itera
 def restore_summaries(threads: Threads) -> None:
     for name in threads.store.unlisted():
         with suppress(UnknownThread):
-            _refold(threads, name)
+            refold(threads, name)
 
 
 def listings(store: Store, query: Query) -> Iterator[Listing]:
@@ -52,7 +52,7 @@ def _info(threads: Threads, listing: Listing) -> ThreadInfo:
             return describe(listing, summary, status)
         if status is Status.RUNNING and _unmoved(threads, listing):
             return describe(listing, summary, Status.CRASHED)
-    return describe(listing, *_refold(threads, listing.name))
+    return describe(listing, *refold(threads, listing.name))
 
 
 def _unmoved(threads: Threads, listing: Listing) -> bool:
@@ -60,7 +60,8 @@ def _unmoved(threads: Threads, listing: Listing) -> bool:
     return threads.lineage(listing.name).row.reached == listing.summary.position
 
 
-def _refold(threads: Threads, name: str) -> tuple[Summary, Status]:
+def refold(threads: Threads, name: str) -> tuple[Summary, Status]:
+    """Make the thread's summary anew from its events, and store it."""
     lineage = threads.lineage(name)
     replayed, status = threads.load(lineage)
     summary = summarise(replayed.thread, replayed.time_us)

@@ -6,12 +6,11 @@ from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any, Self
 
-from eventgraph.core.errors import CorruptLog, InvalidArgument, InvalidResume, suggest
-from eventgraph.core.limits import Limits
+from eventgraph.core.errors import CorruptLog, InvalidArgument, suggest
 from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
 from eventgraph.log import timeline
-from eventgraph.log.answers import check_answers
+from eventgraph.log.answers import store_answers
 from eventgraph.log.awaiting import Vigil
 from eventgraph.log.children import children
 from eventgraph.log.effects import EffectRecord, effects
@@ -50,7 +49,7 @@ class Log:
         location = locate(path)
         self.path = path = location if isinstance(location, str) else location.url
         """Without a URL's password, which a traceback with variables must not find here either."""
-        self.readonly = readonly
+        self.readonly, self._is_closed = readonly, False
         self._threads = Threads(_open_store(location, readonly, durability))
 
     def threads(
@@ -142,14 +141,11 @@ class Log:
         return plain_state_of(journal.name, journal.thread, journal.thread.status)
 
     def answer(self, thread: str, answers: Mapping[str, Any]) -> ThreadState:
-        """Record `{question id: answer}`, all or none, for a worker, `resume` or `ensure`."""
-        journal = self._threads.open(thread)
-        if journal.status is not Status.INTERRUPTED:
-            message = f"Thread {thread!r} is {journal.status}, so it has no question to answer."
-            raise InvalidResume(message, thread=thread)
-        for event in check_answers(thread, journal.thread, answers, Limits()):
-            journal.record(event)
-        journal.flush()
+        """Record `{question id: answer}`, all or none, for a worker, `resume` or `ensure`.
+
+        If a worker is running the thread's other tasks, it waits some seconds for them.
+        """
+        journal = store_answers(self._threads, thread, answers)
         return plain_state_of(thread, journal.thread, journal.status)
 
     def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> ThreadState:
@@ -172,6 +168,7 @@ class Log:
             raise busy(thread)
 
     def close(self) -> None:
+        self._is_closed = True
         self._threads.store.close()
 
     def __enter__(self) -> Self:

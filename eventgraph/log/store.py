@@ -5,11 +5,11 @@ A store knows nothing of events or graphs. Its errors are `StorageError`s.
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, Protocol, TypeAlias, TypeGuard
 
 from msgspec import Struct
 
-from eventgraph.core.errors import StorageError
+from eventgraph.core.errors import CorruptLog, StorageError
 from eventgraph.log.housekeeping import Housekeeping
 
 Durability: TypeAlias = Literal["full", "normal"]
@@ -225,3 +225,8 @@ class Editor(Store, Protocol):
     def add_topology(self, digest: str, text: bytes) -> None: ...
 
     def drop_topology(self, digest: str) -> None: ...
+
+
+def is_outage(error: BaseException | None) -> TypeGuard[StorageError]:
+    """Whether a store's error may pass by itself."""
+    return isinstance(error, StorageError) and not isinstance(error, CorruptLog)

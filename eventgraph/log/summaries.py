@@ -9,7 +9,7 @@ from eventgraph.core.state import Thread, Waiting
 from eventgraph.core.status import Status
 from eventgraph.log.positions import checkpoint_id
 from eventgraph.log.store import Listing, Summary
-from eventgraph.log.views import Interrupt, ThreadInfo, to_deadline, to_time
+from eventgraph.log.views import Interrupt, ThreadInfo, end_of_wait, to_deadline, to_time
 
 
 class _Open(msgspec.Struct, array_like=True):
@@ -62,7 +62,7 @@ def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:
         interrupts=list(map(_shown, waits.open)),
         forked_from=listing.parent and checkpoint_id(listing.parent, listing.base),
         delegated_by=listing.caller,
-        deadline=to_deadline(waits.deadline_us),
+        deadline=end_of_wait(status, waits.deadline_us),
     )
 
 

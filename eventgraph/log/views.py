@@ -25,6 +25,11 @@ def to_deadline(deadline_us: int | None) -> datetime | None:
     return None if deadline_us is None else to_time(deadline_us)
 
 
+def end_of_wait(status: Status, deadline_us: int | None) -> datetime | None:
+    """No deadline wakes a thread that has failed or was cancelled."""
+    return None if status in (Status.FAILED, Status.CANCELLED) else to_deadline(deadline_us)
+
+
 def to_microseconds(time: datetime) -> int:
     return (time.astimezone(UTC) - _EPOCH) // _MICROSECOND
 
@@ -153,7 +158,7 @@ def state_of(name: str, thread: Thread, status: Status, values: dict[str, Any]) 
         usage=thread.usage,
         error=thread.released.error if thread.released else None,
         failed_node=thread.released.node if thread.released else None,
-        deadline=to_deadline(thread.deadline_us),
+        deadline=end_of_wait(status, thread.deadline_us),
     )
 
 

@@ -48,6 +48,12 @@ def test_a_caller_waits_for_the_result_of_a_worker(cli, engine):
         assert '"status":"completed"' in worker.stdout.readline().replace(" ", "")
 
 
+def test_a_refused_worker_creates_no_log_and_a_log_in_memory_is_refused(cli, engine):
+    cli(*WORKER, "--concurrency", "0", "--db", "new.db", exits=2)
+    assert not (cli.folder / "new.db").exists()
+    assert "in memory" in cli("submit", "jobs.py:graph", "--db", ":memory:", exits=2).stderr
+
+
 def test_sigterm_stops_it_at_a_safe_point(cli, engine):
     engine.submit({"x": "held"}, thread="t")
     with cli.start(*WORKER) as worker:

@@ -123,6 +123,26 @@ def test_a_question_takes_an_answer_until_its_deadline_and_then_its_default(open
     assert engine.ensure(thread="ensured").values["x"] == "too late"
 
 
+def test_a_question_that_keeps_changing_and_has_no_time_gives_its_default(open_engine):
+    wordings = iter(range(5))
+
+    def node(state, ctx):
+        return {"x": ctx.interrupt(next(wordings), timeout=0, default="nobody")}
+
+    assert open_engine(chain(a=node)).run().values["x"] == "nobody"
+
+
+def test_only_a_thread_that_will_wake_says_when(open_engine):
+    engine = open_engine(parallel(a=sleeper(DAY), b=lambda state: {"log": 1 / state["x"]}))
+    wakes = engine.run({"x": 1}, thread="sleeps", park=True).deadline
+    with pytest.raises(eg.WaitTimeout, match=f"wakes at {wakes:%Y-%m-%d %H:%M:%S} UTC"):
+        engine.wait("sleeps", timeout=0)
+    with pytest.raises(eg.NodeFailed):
+        engine.run({"x": 0}, thread="fails")
+    assert engine.state("fails").deadline is None
+    assert [info.deadline for info in engine.log.threads()] == [None, wakes]
+
+
 def test_replay_waits_for_nothing(open_engine, later, monkeypatch):
     engine = open_engine(graph := chain(nap=sleeper(DAY), ask=patient))
     engine.run(thread="t", park=True)

@@ -5,10 +5,14 @@ import threading
 from contextlib import ExitStack, contextmanager
 
 import pytest
+from msgspec.structs import replace
 
 import eventgraph as eg
 from eventgraph import Engine, Log, Worker
-from tests.engines import chain
+from eventgraph.agents import TypedAgent, create_react_graph
+from eventgraph.log import answers
+from eventgraph.models import ScriptedProvider, ToolCall
+from tests.engines import chain, parallel
 from tests.waiting import until
 
 
@@ -157,6 +161,101 @@ def test_a_worker_outlives_a_restart_of_the_server(server, url):
         engine.submit(thread="t")
         Worker(engine).run(drain=True)
         assert engine.state("t").values["log"] == ["done"]
+
+
+def test_an_outage_that_only_a_subagent_meets_fails_no_thread(db, monkeypatch):
+    task = ToolCall("task", {"subagent_type": "child", "description": "Work."})
+    provider = ScriptedProvider([task, "I worked.", "It worked."])
+    graph = create_react_graph(provider, subagents=[TypedAgent("child", "Works.")])
+
+    def fail_once(call):
+        monkeypatch.undo()
+        raise eg.StorageError("The log cannot be read.")
+
+    with Engine(graph, db) as engine:
+        engine.submit({"messages": "Go."}, thread="t")
+        monkeypatch.setattr(engine._threads.store, "child", fail_once)
+        Worker(engine).run(drain=True)
+        assert engine.wait("t").output["final_response"] == "It worked."
+
+
+def test_a_second_answer_waits_for_the_worker_that_the_first_has_woken(engine_of, monkeypatch):
+    free = threading.Event()
+
+    def slow(state, ctx):
+        return {"log": [ctx.interrupt("First?"), free.wait(60)]}
+
+    engine = engine_of(parallel(a=slow, b=lambda state, ctx: {"log": ctx.interrupt("Second?")}))
+    engine.submit(thread="t")
+    with working(engine):
+        first, second = engine.wait("t", timeout=60).interrupts
+        engine.log.answer("t", {first.id: 1})
+        until(lambda: engine.state("t").status == "running")
+        with pytest.raises(eg.InvalidResume, match="not pending"):
+            engine.log.answer("t", {first.id: 1})
+        monkeypatch.setattr(answers, "WORKER_WAIT_S", 0)
+        with pytest.raises(eg.ThreadBusy, match="answer again"):
+            engine.log.answer("t", {second.id: 2})
+        monkeypatch.setattr(answers, "WORKER_WAIT_S", 60)
+        threading.Timer(0.1, free.set).start()
+        engine.log.answer("t", {second.id: 2})
+        assert engine.wait("t", timeout=60).values["log"] == [1, True, 2]
+
+
+def test_trouble_with_another_log_is_the_nodes_failure_and_no_outage(db, tmp_path):
+    with Engine(chain(a=lambda state: Log(tmp_path / "none.db", readonly=True)), db) as engine:
+        engine.submit(thread="t")
+        Worker(engine).run(drain=True)
+        assert engine.state("t").error.type == "StorageError"
+
+
+@pytest.mark.parametrize("closed", ["engine", "log"])
+def test_a_worker_ends_with_its_engine_or_its_log(closed, db):
+    def close(state):
+        (engine if closed == "engine" else log).close()
+
+    with Log(db) as log, Engine(chain(a=close), log) as engine:
+        engine.submit()
+        with pytest.raises(eg.StorageError, match="is closed"):
+            Worker(engine).run()
+
+
+def test_stopping_a_worker_does_not_renew_a_graphs_step_limit(db, caplog):
+    def stop(state):
+        worker.stop()
+        until(lambda: "safe point" in caplog.text)
+
+    graph = eg.Graph({"x": eg.Channel()}, max_steps=1)
+    graph.add_node("a", stop)
+    graph.add_edge(eg.START, "a")
+    graph.add_edge("a", "a")
+    with Engine(graph, db) as engine:
+        engine.submit(thread="t")
+        (worker := Worker(engine)).run()
+        assert engine.state("t").status == "step_limit"
+
+
+def test_a_summary_that_wrongly_offers_a_thread_is_mended(engine_of):
+    engine = engine_of(chain(a=lambda state: None))
+    engine.run(thread="t")
+    store = engine._threads.store
+    right = store.summary(id := store.find("t").id)
+    store.summarise(id, replace(right, status="submitted", due_us=0))
+    Worker(engine).run(drain=True)
+    assert store.summary(id) == right
+
+
+def test_a_name_that_has_gone_to_another_graph_since_it_was_listed_is_left(engine_of):
+    def swap(state):
+        engine.log.delete("second")
+        engine_of(other).submit(thread="second")
+
+    engine, other = engine_of(chain(a=swap)), chain(a=print)
+    other.name = "other"
+    for name in ("first", "second"):
+        engine.submit(thread=name)
+    Worker(engine, concurrency=1).run(drain=True)
+    assert statuses(engine.log) == {"first": "completed", "second": "submitted"}
 
 
 def test_arguments_are_checked(db):

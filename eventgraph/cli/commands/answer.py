@@ -17,7 +17,7 @@ from eventgraph.cli.views import print_state
 @options.db
 @options.as_json
 def command(thread: str, answer: str, interrupt: str | None, db: str, as_json: bool) -> None:
-    """Record an answer for the next resume. No node runs.
+    """Record an answer for a worker or the next resume. No node runs.
 
     ANSWER is JSON, @FILE, or - for standard input.
     """
@@ -34,4 +34,9 @@ def _first_question(state: ThreadState) -> str:
         if waiting.kind != "breakpoint":
             return waiting.id
     message = f"Thread {state.thread!r} ({state.status}) has no open question."
+    if state.status == "running":
+        message = (
+            f"Thread {state.thread!r} is running. Name the question with --interrupt, or `wait` "
+            "to see which are still open. Nothing was stored."
+        )
     raise InvalidResume(message, thread=state.thread)

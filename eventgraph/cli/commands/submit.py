@@ -6,7 +6,7 @@ from eventgraph.cli import options, output
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.hints import command_line
 from eventgraph.cli.inputs import read_values
-from eventgraph.cli.logs import open_to_run
+from eventgraph.cli.logs import check_is_shared, open_to_run
 from eventgraph.cli.views import print_state
 from eventgraph.cli.waiting import wait_and_report
 
@@ -32,6 +32,7 @@ def command(
 
     GRAPH is file.py:name or module:name.
     """
+    check_is_shared(db)
     values = read_values(input, "--input")
     with open_to_run(import_graph(graph), db, values, thread) as engine:
         state = engine.submit(values, thread=thread, renames=renames)

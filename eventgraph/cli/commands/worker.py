@@ -9,6 +9,7 @@ import click
 from eventgraph import Engine, Log, Worker
 from eventgraph.cli import options, output
 from eventgraph.cli.graphs import import_graph
+from eventgraph.cli.logs import check_is_shared
 from eventgraph.cli.signals import on_signal
 from eventgraph.cli.views import clock
 from eventgraph.debug.text import safe_line
@@ -50,9 +51,17 @@ def command(
     one at once.
     """
     imported = [import_graph(graph) for graph in dict.fromkeys(graphs)]
-    with Log(db) as log, ExitStack() as stack:
-        engines = [stack.enter_context(Engine(graph, log)) for graph in imported]
-        worker = Worker(*engines, concurrency=concurrency, max_crashes=max_crashes, renames=renames)
+    check_is_shared(db)
+    with ExitStack() as stack:
+
+        def worker_on(log: Log) -> Worker:
+            engines = [stack.enter_context(Engine(graph, log)) for graph in imported]
+            return Worker(
+                *engines, concurrency=concurrency, max_crashes=max_crashes, renames=renames
+            )
+
+        worker_on(stack.enter_context(Log(":memory:")))  # So that a refusal creates no log.
+        worker = worker_on(log := stack.enter_context(Log(db)))
         logger.addHandler(_Printer(as_json=as_json))
         logger.setLevel(logging.INFO)
         logger.propagate = False

@@ -11,6 +11,7 @@ from eventgraph.engine.options import RunOptions
 from eventgraph.engine.sync import Engine
 from eventgraph.log.clock import now_us
 from eventgraph.log.journal import Journal
+from eventgraph.log.listing import refold
 from eventgraph.log.store import Listing
 
 CRASHES_IN_COMPANY = 2
@@ -54,7 +55,10 @@ class Job:
         if lineage.row.reached > self.listing.summary.position:
             return Untaken.GONE
         self._journal = journal = threads.reopen(lineage)
-        if not is_due(journal.thread, now_us()):
+        # Its name may have gone to another graph's thread since it was listed.
+        is_ours = journal.thread.top.topology.name == engine.graph.name
+        if not (is_ours and is_due(journal.thread, now_us())):
+            refold(threads, self.thread)  # A summary that is wrong would offer it for ever.
             return Untaken.GONE
         crashes = journal.thread.crashes + 1 if journal.status is Status.CRASHED else 0
         if crashes >= max_crashes:

@@ -18,7 +18,7 @@ from eventgraph.engine.unattended.backlog import SWEEP_S, Backlog
 from eventgraph.engine.unattended.job import CRASHES_IN_COMPANY, Job, Untaken
 from eventgraph.engine.workers import Workers
 from eventgraph.log.listing import restore_summaries
-from eventgraph.log.store import Listing
+from eventgraph.log.store import Listing, is_outage
 
 DEFAULT_CONCURRENCY = 16
 DEFAULT_MAX_CRASHES = 5
@@ -50,8 +50,8 @@ class Worker:
         for name in options.keys() & {"control", "park"}:
             raise InvalidArgument(f"A worker sets `{name}` itself. To end its runs, call `stop`.")
         self._engines = _by_graph(engines)
-        engines[0]._options(options)  # Raises now what every run would.
         self._concurrency, self._max_crashes, self._options = concurrency, max_crashes, options
+        self._check_engines()
         self._threads = engines[0]._threads
         self._backlog = Backlog(self._threads.store, self._engines)
         self._jobs: dict[str, Job] = {}
@@ -71,6 +71,7 @@ class Worker:
             restore_summaries(self._threads)
             pool.submit(partial(self._watch, ended))
             while not self._is_stopping:
+                self._check_engines()
                 if drain and not self._jobs:
                     self._backlog.sweep_next()
                 alarm = self._fill(pool)
@@ -90,6 +91,11 @@ class Worker:
         """
         self._is_stopping = True
         self._news.put(None)
+
+    def _check_engines(self) -> None:
+        """Raise what every run would. A closed engine or log is no outage to wait out."""
+        for engine in self._engines.values():
+            engine._options(self._options)
 
     def _watch(self, ended: threading.Event) -> None:
         seen: object = None
@@ -161,7 +167,7 @@ class Worker:
             _say(logging.WARNING, job.thread, Status.CRASHED, "crashed again, so it will run alone")
             self._suspects[job.thread] = job.listing
             self._request_safe_points()
-        elif isinstance(error, StorageError) and not isinstance(error, CorruptLog):
+        elif is_outage(error):
             self._note_outage(error)
         else:
             self._backlog.pass_over(job.listing)
