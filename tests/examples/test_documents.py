@@ -1,0 +1,54 @@
+import shutil
+
+import pytest
+
+from eventgraph import Engine, NodeFailed, NodeRetry
+from eventgraph.debug import replay
+from eventgraph.examples.documents import WordCounter, build
+from eventgraph.models import ScriptedProvider
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "papers"
+    (folder / "folder.md").mkdir(parents=True)
+    (folder / "a.md").write_text("Kettles and teapots.")
+    (folder / "b.txt").write_bytes(b"Teapots \xff")
+    (folder / "c.png").write_text("pictures")
+    return folder
+
+
+def test_each_document_is_retried_and_indexed_and_replays_without_the_folder(folder, open_engine):
+    graph = build(WordCounter())
+    engine = open_engine(graph)
+    events = list(engine.stream({"folder": str(folder)}, thread="t"))
+    assert sorted(event.send for event in events if isinstance(event, NodeRetry)) == [0, 1]
+    assert events[-1].result.values["index"] == {"kettles": ["a.md"], "teapots": ["a.md", "b.txt"]}
+    shutil.rmtree(folder)
+    assert replay(graph, engine.log, "t").ok
+
+
+def test_an_unreadable_reply_is_asked_for_again(folder, db):
+    model = ScriptedProvider(["Certainly!", "[1]", '["Tea", "tea"]', '["tea"]'])
+    with Engine(build(model), db) as engine:
+        assert engine.run({"folder": str(folder)}).values["index"] == {"tea": ["a.md", "b.txt"]}
+
+
+def test_recovery_asks_only_about_the_document_that_failed(folder, db):
+    model = ScriptedProvider(['["first"]', RuntimeError("no funds"), '["second"]'])
+    with Engine(build(model), db, max_concurrency=1) as engine:
+        with pytest.raises(NodeFailed, match="no funds"):
+            engine.run({"folder": str(folder)}, thread="t")
+        assert engine.recover("t").values["index"] == {"first": ["a.md"], "second": ["b.txt"]}
+
+
+def test_a_further_turn_on_an_empty_folder_empties_the_index(folder, db):
+    with Engine(build(ScriptedProvider(['["tea"]'] * 2)), db) as engine:
+        assert engine.run({"folder": str(folder)}, thread="t").values["index"]
+        assert engine.run({"folder": str(folder / "folder.md")}, thread="t").values["index"] == {}
+
+
+@pytest.mark.parametrize(("input", "cause"), [({}, "needs the input"), ({"folder": "no"}, "/no'")])
+def test_a_missing_folder_is_named(input, cause, db):
+    with Engine(build(WordCounter()), db) as engine, pytest.raises(NodeFailed, match=cause):
+        engine.run(input)
