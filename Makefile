@@ -42,7 +42,8 @@ soak: .venv/.has-test ## Crash 10,000 simulated runs, kill 500 processes, damage
 lint: .venv/.has-test .venv/.has-lint ## Check style, types and layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict eventgraph
+	$(BIN)/mypy --strict eventgraph tests/typed
+	$(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
 
 bench: .venv-bench/.has-peers ## Measure eventgraph beside its peers
