@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from eventgraph import Engine, Log
-from eventgraph.cli.commands.tui import command
+from eventgraph.cli import main
 from eventgraph.tui.desk import Desk
 from tests.tui import shop
 from tests.tui.driving import using
@@ -61,7 +61,7 @@ def test_a_traceback_with_variables_would_not_show_the_password():
     assert "hunter2" not in repr(Desk("postgresql://ada:hunter2@127.0.0.1/runs", None, print))
 
 
-def test_a_url_in_place_of_a_thread_is_explained_and_not_repeated(shop_db):
-    done = CliRunner().invoke(command, ["postgresql://ada:hunter2@host/runs", "--db", str(shop_db)])
+def test_a_url_in_place_of_a_thread_is_explained_and_not_repeated():
+    done = CliRunner().invoke(main, ["tui", "postgresql://ada:hunter2@host/runs"])
     assert (done.exit_code, "after --db" in done.output) == (2, True)
     assert "hunter2" not in done.output
