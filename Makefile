@@ -43,7 +43,7 @@ lint: .venv/.has-test .venv/.has-lint ## Check style, types and layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict eventgraph tests/typed
-	$(BIN)/pyright --pythonpath $(BIN)/python
+	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
 
 bench: .venv-bench/.has-peers ## Measure eventgraph beside its peers
