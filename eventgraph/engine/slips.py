@@ -1,7 +1,6 @@
 """Two slips in a node that would otherwise go unnoticed, or unexplained."""
 
 from collections.abc import Iterable
-from dataclasses import is_dataclass
 from operator import is_
 from typing import Any
 
@@ -16,7 +15,7 @@ from eventgraph.graph.program import Program
 def check_nothing_repeats(
     program: Program, node: str, writes: Iterable[tuple[str, Any]], state: dict[str, Any]
 ) -> None:
-    """Refuse a write that would append a channel's messages, or other records, to themselves."""
+    """Refuse a write that would append a channel's messages, or other Structs, to themselves."""
     for channel, value in writes:
         # `dict.get` leaves a value that the node has not read unbuilt.
         if (
@@ -35,13 +34,12 @@ def check_nothing_repeats(
 
 
 def _begins_with(written: list[Any], held: Any) -> bool:
-    """Whether these are the very objects. For text and numbers, that may be chance."""
+    """Whether these are the very objects. Plain data is appended as it is written."""
     if not (isinstance(held, list) and 0 < len(held) <= len(written)):
         return False
     if len(written) == 1 and written is not held:
         return False  # `[items[-1]]` repeats one item on purpose.
-    are_records = isinstance(held[0], dict | Struct) or is_dataclass(held[0])
-    return are_records and all(map(is_, held, written))
+    return isinstance(held[0], Struct) and all(map(is_, held, written))
 
 
 def explain_none(failure: Failed, received: Channels) -> None:

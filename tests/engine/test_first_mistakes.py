@@ -110,10 +110,9 @@ def test_a_conversation_is_not_appended_to_itself(node, messages):
         run(node, {"messages": messages})
 
 
-def test_nor_is_a_list_of_dicts():
+def test_plain_data_is_appended_whatever_it_repeats():
     schema = {"rows": Channel(list[dict], reducer=append)}
-    with pytest.raises(InvalidValue, match="a second time"):
-        run(lambda state: state, {"rows": [{"a": 1}]}, schema)
+    assert run(lambda state: state, {"rows": [{"a": 1}]}, schema).values["rows"] == [{"a": 1}] * 2
 
 
 @pytest.mark.parametrize(
