@@ -37,8 +37,9 @@ from eventgraph.core.limits import Limits
 from eventgraph.core.status import Status
 from eventgraph.core.topology import END, START
 from eventgraph.core.usage import Usage
-from eventgraph.engine.context import Context
 from eventgraph.engine.control import RunControl, UsageAccumulator
+from eventgraph.engine.drivers.sync import Engine
+from eventgraph.engine.durable.context import Context
 from eventgraph.engine.results import RunResult
 from eventgraph.engine.stream import (
     Completed,
@@ -51,7 +52,6 @@ from eventgraph.engine.stream import (
     StreamEvent,
     SubgraphEvent,
 )
-from eventgraph.engine.sync import Engine
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.channels import Channel, ChannelKey, Replace, add, append, merge, overwrite
 from eventgraph.graph.commands import Command, Send
@@ -60,13 +60,13 @@ from eventgraph.log.log import Log
 from eventgraph.log.views import Entry, Interrupt, Step, ThreadInfo, ThreadState
 
 if TYPE_CHECKING:
-    from eventgraph.engine.aio import AsyncEngine
+    from eventgraph.engine.drivers.aio import AsyncEngine
     from eventgraph.engine.unattended.worker import Worker
     from eventgraph.graph.files import load_graph
 else:
     # asyncio, logging and json are slow to import.
     _LATE = {
-        "AsyncEngine": "engine.aio",
+        "AsyncEngine": "engine.drivers.aio",
         "Worker": "engine.unattended.worker",
         "load_graph": "graph.files",
     }

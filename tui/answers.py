@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from eventgraph.debug.moments import OpenQuestion
-from eventgraph.debug.stored import Wire, glimpse
+from eventgraph.debug.browsing.moments import OpenQuestion
+from eventgraph.debug.browsing.stored import Wire, glimpse
 
 _BLANKS: dict[str, Wire] = {
     "str": "",

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from eventgraph.debug import ChannelWrite, blame
-from eventgraph.debug.recording import Recording
+from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.text import value_data
 
 WRITES_EACH_WAY = 12

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from eventgraph import Status
 from eventgraph.core import events as ev
-from eventgraph.debug.families import child_of
-from eventgraph.debug.recording import Recording
-from eventgraph.debug.steps import StepRecord
+from eventgraph.debug.browsing.families import child_of
+from eventgraph.debug.browsing.recording import Recording
+from eventgraph.debug.browsing.steps import StepRecord
 
 
 @dataclass

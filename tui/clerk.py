@@ -14,8 +14,8 @@ from eventgraph import (
     ThreadInfo,
     ThreadState,
 )
-from eventgraph.debug.families import thread_info
-from eventgraph.debug.recording import Recording
+from eventgraph.debug.browsing.families import thread_info
+from eventgraph.debug.browsing.recording import Recording
 from eventgraph.tui.desk import Desk, takes_an_answer, verb_for
 from eventgraph.tui.loader import Loader
 from eventgraph.tui.screens.confirm import Confirm

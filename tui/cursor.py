@@ -9,9 +9,9 @@ from eventgraph import Entry, Log
 from eventgraph.core import events as ev
 from eventgraph.core.status import BROKEN
 from eventgraph.debug import blame, writes_after
-from eventgraph.debug.contents import text_of
-from eventgraph.debug.families import thread_info, thread_infos
-from eventgraph.debug.recording import Recording
+from eventgraph.debug.browsing.families import thread_info, thread_infos
+from eventgraph.debug.browsing.recording import Recording
+from eventgraph.debug.searching.contents import text_of
 
 Motion: TypeAlias = Callable[[Recording, int], int]
 """Quick, whatever the length of the thread."""

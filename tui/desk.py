@@ -17,8 +17,8 @@ from eventgraph import (
     ThreadState,
 )
 from eventgraph.core.status import BROKEN, PAUSED
-from eventgraph.debug.overwriting import overwrite_channels, read_value
-from eventgraph.debug.stored import Wire
+from eventgraph.debug.browsing.overwriting import overwrite_channels, read_value
+from eventgraph.debug.browsing.stored import Wire
 from eventgraph.tui.text import has_passed
 
 

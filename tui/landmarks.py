@@ -6,8 +6,8 @@ from itertools import islice
 
 from eventgraph import CorruptLog, Log
 from eventgraph.core import events as ev
-from eventgraph.debug.families import position_of
-from eventgraph.debug.recording import Recording
+from eventgraph.debug.browsing.families import position_of
+from eventgraph.debug.browsing.recording import Recording
 
 Signs = dict[str, list[int]]
 """The steps that have each sign, in order."""

@@ -10,7 +10,7 @@ from textual.widget import Widget
 
 from eventgraph import EventgraphError, Log
 from eventgraph.debug import Drawing, draw
-from eventgraph.debug.recording import Recording
+from eventgraph.debug.browsing.recording import Recording
 from eventgraph.tui.cursor import Motion, Seek, to_position
 from eventgraph.tui.loader import Loader, is_outage
 from eventgraph.tui.scene import Choices, Room, Scene, Traveller

@@ -2,8 +2,8 @@
 
 from eventgraph import Entry
 from eventgraph.core import events as ev
-from eventgraph.debug.recording import Recording
-from eventgraph.debug.steps import StepRecord
+from eventgraph.debug.browsing.recording import Recording
+from eventgraph.debug.browsing.steps import StepRecord
 
 ID_CHARS = 12
 """Of an epoch's id, as `eventgraph audit` shows it."""

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from msgspec import UNSET
 from textual.content import Content
 
-from eventgraph.debug.stored import Wire
+from eventgraph.debug.browsing.stored import Wire
 
 Key: TypeAlias = tuple[Hashable, ...]
 

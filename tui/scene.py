@@ -7,8 +7,8 @@ from functools import cached_property
 
 from eventgraph import CorruptLog, Log, Status, ThreadInfo
 from eventgraph.debug import Drawing
-from eventgraph.debug.recording import Recording
-from eventgraph.debug.stored import Wire
+from eventgraph.debug.browsing.recording import Recording
+from eventgraph.debug.browsing.stored import Wire
 from eventgraph.tui.blames import Blames
 from eventgraph.tui.cursor import Motion
 from eventgraph.tui.rows import Open, Row

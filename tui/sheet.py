@@ -7,7 +7,7 @@ from typing import Any
 from rich.cells import cell_len
 
 from eventgraph.core.events import Fault
-from eventgraph.debug.stored import Wire, glimpse, parts, size
+from eventgraph.debug.browsing.stored import Wire, glimpse, parts, size
 from eventgraph.tui.rows import Key, Row, Unfold
 from eventgraph.tui.text import BAD, FAINT, STRONG, Part, counted, line, spread, wrapped
 

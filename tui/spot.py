@@ -5,9 +5,9 @@ from functools import cached_property
 
 from eventgraph import Entry, Status
 from eventgraph.debug import Drawing
-from eventgraph.debug.moments import Moment
-from eventgraph.debug.recording import Recording
-from eventgraph.debug.steps import StepRecord, TaskPath, scope_of
+from eventgraph.debug.browsing.moments import Moment
+from eventgraph.debug.browsing.recording import Recording
+from eventgraph.debug.browsing.steps import StepRecord, TaskPath, scope_of
 from eventgraph.tui.blames import Blames
 from eventgraph.tui.children import Subagent, subagents
 

@@ -8,7 +8,7 @@ from eventgraph.agents.loop import State, ToolLoop, Writes
 from eventgraph.agents.model import Model
 from eventgraph.agents.subagents.team import Team
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.engine.context import Context
+from eventgraph.engine.durable.context import Context
 from eventgraph.engine.options import check_count
 from eventgraph.graph.channels import Channel, Replace
 from eventgraph.models.blocking import on_worker

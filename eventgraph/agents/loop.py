@@ -10,7 +10,7 @@ from eventgraph.agents.tools.results import error_result, result
 from eventgraph.agents.tools.running import effect_key, run_call
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.topology import END
-from eventgraph.engine.context import Context
+from eventgraph.engine.durable.context import Context
 from eventgraph.graph.abandoned import AbandonedTask
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.channels import Channel

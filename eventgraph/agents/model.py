@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.engine.context import Context
+from eventgraph.engine.durable.context import Context
 from eventgraph.models.durable import acall_model
 from eventgraph.models.messages import Message
 from eventgraph.models.provider import Provider

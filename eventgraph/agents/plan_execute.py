@@ -11,7 +11,7 @@ from eventgraph.agents.plans import parse_plan
 from eventgraph.agents.tools.definition import by_name
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.topology import END, START
-from eventgraph.engine.context import Context
+from eventgraph.engine.durable.context import Context
 from eventgraph.graph.abandoned import AbandonedTask
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.channels import Channel, Replace

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from eventgraph import Engine, Graph, InvalidArgument, Log
-from eventgraph.engine.writing import caller_writes
+from eventgraph.engine.values.writing import caller_writes
 from eventgraph.graph.program import compile_graph
 from eventgraph.log.positions import check_thread_id
 

@@ -7,8 +7,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from eventgraph.debug.attribution import Item, blame, blame_items, writes_after
-    from eventgraph.debug.comparison import (
+    from eventgraph.debug.drawing.diagrams import to_dot, to_mermaid
+    from eventgraph.debug.drawing.drawings import Drawing, DrawnEdge, DrawnNode, draw, draw_graph
+    from eventgraph.debug.exchange.exports import (
+        export_lines,
+        export_thread,
+        import_thread,
+        open_export,
+    )
+    from eventgraph.debug.exchange.otlp import export_otlp
+    from eventgraph.debug.exchange.tables import export_sqlite
+    from eventgraph.debug.history.attribution import Item, blame, blame_items, writes_after
+    from eventgraph.debug.history.comparison import (
         ChannelDiff,
         Diff,
         Move,
@@ -16,27 +26,22 @@ if TYPE_CHECKING:
         diff_steps,
         diff_threads,
     )
-    from eventgraph.debug.diagrams import to_dot, to_mermaid
-    from eventgraph.debug.drawings import Drawing, DrawnEdge, DrawnNode, draw, draw_graph
-    from eventgraph.debug.exports import export_lines, export_thread, import_thread, open_export
-    from eventgraph.debug.otlp import export_otlp
+    from eventgraph.debug.history.statistics import NodeStats, stats
+    from eventgraph.debug.history.transitions import ChannelWrite
+    from eventgraph.debug.history.values import Difference
     from eventgraph.debug.readiness import Stranded, check
     from eventgraph.debug.redaction import REDACTED, Redaction, redact
     from eventgraph.debug.replaying.replayer import replay
     from eventgraph.debug.replaying.reports import Divergence, Failure, ReplayReport
-    from eventgraph.debug.searching import Hit, search
-    from eventgraph.debug.statistics import NodeStats, stats
-    from eventgraph.debug.tables import export_sqlite
-    from eventgraph.debug.transitions import ChannelWrite
-    from eventgraph.debug.upkeep import Pruning, backup, prune, rebuild
-    from eventgraph.debug.values import Difference
-    from eventgraph.debug.verification import Problem, Verification, verify
+    from eventgraph.debug.searching.hits import Hit, search
+    from eventgraph.debug.upkeep.maintenance import Pruning, backup, prune, rebuild
+    from eventgraph.debug.upkeep.verification import Problem, Verification, verify
     from eventgraph.debug.whatif.branches import Branch, branch_off, what_if
     from eventgraph.debug.whatif.replies import reuse_replies
 
 _MODULES = {
-    "attribution": ("Item", "blame", "blame_items", "writes_after"),
-    "comparison": (
+    "history.attribution": ("Item", "blame", "blame_items", "writes_after"),
+    "history.comparison": (
         "ChannelDiff",
         "Diff",
         "Move",
@@ -44,21 +49,21 @@ _MODULES = {
         "diff_steps",
         "diff_threads",
     ),
-    "diagrams": ("to_dot", "to_mermaid"),
-    "drawings": ("Drawing", "DrawnEdge", "DrawnNode", "draw", "draw_graph"),
-    "exports": ("export_lines", "export_thread", "import_thread", "open_export"),
-    "otlp": ("export_otlp",),
+    "drawing.diagrams": ("to_dot", "to_mermaid"),
+    "drawing.drawings": ("Drawing", "DrawnEdge", "DrawnNode", "draw", "draw_graph"),
+    "exchange.exports": ("export_lines", "export_thread", "import_thread", "open_export"),
+    "exchange.otlp": ("export_otlp",),
     "readiness": ("Stranded", "check"),
     "redaction": ("REDACTED", "Redaction", "redact"),
     "replaying.replayer": ("replay",),
     "replaying.reports": ("Divergence", "Failure", "ReplayReport"),
-    "searching": ("Hit", "search"),
-    "statistics": ("NodeStats", "stats"),
-    "tables": ("export_sqlite",),
-    "transitions": ("ChannelWrite",),
-    "upkeep": ("Pruning", "backup", "prune", "rebuild"),
-    "values": ("Difference",),
-    "verification": ("Problem", "Verification", "verify"),
+    "searching.hits": ("Hit", "search"),
+    "history.statistics": ("NodeStats", "stats"),
+    "exchange.tables": ("export_sqlite",),
+    "history.transitions": ("ChannelWrite",),
+    "upkeep.maintenance": ("Pruning", "backup", "prune", "rebuild"),
+    "history.values": ("Difference",),
+    "upkeep.verification": ("Problem", "Verification", "verify"),
     "whatif.branches": ("Branch", "branch_off", "what_if"),
     "whatif.replies": ("reuse_replies",),
 }

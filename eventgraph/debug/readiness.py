@@ -8,8 +8,8 @@ from eventgraph.core.events import TOP
 from eventgraph.core.evolution import adopt, obstacles
 from eventgraph.core.state import Thread
 from eventgraph.core.status import FINISHED, Status
-from eventgraph.debug.sources import Source, opened
-from eventgraph.engine.reading import Reader
+from eventgraph.debug.exchange.sources import Source, opened
+from eventgraph.engine.values.reading import Reader
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import Program, Subgraph, compile_graph
 from eventgraph.log.log import Log

@@ -24,14 +24,14 @@ from eventgraph.core.evolution import obstacles
 from eventgraph.core.state import Frame, Thread
 from eventgraph.core.status import BROKEN, FINISHED, PAUSED, Status
 from eventgraph.engine import refusals
-from eventgraph.engine.effects import discards
+from eventgraph.engine.durable.effects import discards
 from eventgraph.engine.options import Options
-from eventgraph.engine.reading import Reader
 from eventgraph.engine.recent import Recent
 from eventgraph.engine.results import RunResult, result_at
-from eventgraph.engine.routing import input_events, update_events
 from eventgraph.engine.salvage import salvage, salvages
-from eventgraph.engine.writing import caller_writes, written_value
+from eventgraph.engine.stepping.routing import input_events, update_events
+from eventgraph.engine.values.reading import Reader
+from eventgraph.engine.values.writing import caller_writes, written_value
 from eventgraph.graph.program import Program
 from eventgraph.log.answers import check_answers
 from eventgraph.log.clock import now_us

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from msgspec import Struct
 
 from eventgraph.core.errors import InvalidArgument, suggest
-from eventgraph.engine.budget import TokenBudget
 from eventgraph.engine.control import RunControl, UsageAccumulator
+from eventgraph.engine.durable.budget import TokenBudget
 from eventgraph.graph.signposts import IN_CALLS
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-    from eventgraph.engine.effects import EffectCall
-    from eventgraph.engine.link import Link
+    from eventgraph.engine.durable.effects import EffectCall
+    from eventgraph.engine.durable.link import Link
 
 DEFAULT_MAX_CONCURRENCY = 64
 

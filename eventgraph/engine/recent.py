@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from eventgraph.engine.reading import Reader
+from eventgraph.engine.values.reading import Reader
 from eventgraph.log.journal import Journal
 from eventgraph.log.positions import LATEST
 from eventgraph.log.store import Store

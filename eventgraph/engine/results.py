@@ -15,7 +15,7 @@ from eventgraph.core.errors import UnknownChannel, suggest
 from eventgraph.core.events import TOP, Ending
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.core.usage import Usage
-from eventgraph.engine.reading import Reader
+from eventgraph.engine.values.reading import Reader
 from eventgraph.graph.channels import ChannelKey
 from eventgraph.log.journal import Journal
 from eventgraph.log.positions import checkpoint_id

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from eventgraph.core.codec.outside import plain
 from eventgraph.core.events import Event, Write
 from eventgraph.core.state import Frame, Thread
-from eventgraph.engine import subgraphs
-from eventgraph.engine.reading import Reader
-from eventgraph.engine.routing import update_events
-from eventgraph.engine.writing import caller_writes, written_value
+from eventgraph.engine.stepping import subgraphs
+from eventgraph.engine.stepping.routing import update_events
+from eventgraph.engine.values.reading import Reader
+from eventgraph.engine.values.writing import caller_writes, written_value
 from eventgraph.graph.abandoned import AbandonedTask
 from eventgraph.graph.program import Program, Subgraph
 

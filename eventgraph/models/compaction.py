@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.usage import Usage
-from eventgraph.engine.context import Context
+from eventgraph.engine.durable.context import Context
 from eventgraph.engine.options import check_count
 from eventgraph.models.channel import Said, as_message
 from eventgraph.models.durable import call_model

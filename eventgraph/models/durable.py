@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from eventgraph.engine.context import Context
+from eventgraph.engine.durable.context import Context
 from eventgraph.models.blocking import on_worker
 from eventgraph.models.channel import Said, as_message
 from eventgraph.models.message_dicts import MessageLike

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from eventgraph.engine.context import Context
+from eventgraph.engine.durable.context import Context
 from eventgraph.models.messages import Message, ToolCall
 from eventgraph.models.provider import Provider
 from eventgraph.models.reply import Reply

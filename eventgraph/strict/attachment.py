@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeGuard
 
-from eventgraph.engine.context import Context
-from eventgraph.engine.effects import EffectCall
+from eventgraph.engine.durable.context import Context
+from eventgraph.engine.durable.effects import EffectCall
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
 from eventgraph.strict.checks import check_name

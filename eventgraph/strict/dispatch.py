@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
 
-from eventgraph.engine.context import Context
-from eventgraph.engine.effects import EffectCall
-from eventgraph.engine.outcomes import fault_of
+from eventgraph.engine.durable.context import Context
+from eventgraph.engine.durable.effects import EffectCall
+from eventgraph.engine.stepping.outcomes import fault_of
 from eventgraph.models.durable import relayed
 from eventgraph.models.errors import ModelError
 from eventgraph.models.provider import Provider

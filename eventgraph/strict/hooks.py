@@ -12,8 +12,8 @@ from typing import Literal, get_args
 
 from eventgraph.agents.checks import listed
 from eventgraph.core.errors import InvalidArgument, suggest
-from eventgraph.engine.context import Context
-from eventgraph.engine.outcomes import fault_of
+from eventgraph.engine.durable.context import Context
+from eventgraph.engine.stepping.outcomes import fault_of
 from eventgraph.models.messages import Message, ToolCall
 from eventgraph.models.reply import Reply
 from eventgraph.models.request import Request

@@ -7,7 +7,7 @@ from typing import Any, Self
 from eventgraph.agents.checks import listed
 from eventgraph.agents.subagents.bound import BoundAgent
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.engine.base import BaseEngine
+from eventgraph.engine.drivers.base import BaseEngine
 from eventgraph.engine.options import Interceptor, check_count
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log

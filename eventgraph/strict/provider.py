@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from eventgraph.engine.context import Context
+from eventgraph.engine.durable.context import Context
 from eventgraph.models.durable import REQUEST
 from eventgraph.models.messages import Message, ToolCall
 from eventgraph.models.reply import OnDelta, Reply

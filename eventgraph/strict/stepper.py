@@ -7,8 +7,8 @@ from inspect import iscoroutinefunction
 
 from eventgraph.agents.conversation import sendable
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.engine.context import Context
-from eventgraph.engine.effects import EffectCall
+from eventgraph.engine.durable.context import Context
+from eventgraph.engine.durable.effects import EffectCall
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
 from eventgraph.models.messages import Message

@@ -22,10 +22,10 @@ from eventgraph.agents import create_react_graph
 from eventgraph.core.codec.outside import plain
 from eventgraph.core.events import Extension, Progressed
 from eventgraph.debug import replay
-from eventgraph.debug.exports import export_lines
+from eventgraph.debug.exchange.exports import export_lines
 from eventgraph.debug.redaction import NAMESPACE, REDACTED, redact
-from eventgraph.debug.searching import search
-from eventgraph.debug.verification import verify
+from eventgraph.debug.searching.hits import search
+from eventgraph.debug.upkeep.verification import verify
 from eventgraph.models import ScriptedProvider, ToolCall, model_calls
 from tests.debug.upkeep_support import asking, counter, everything, run
 from tests.engine import test_random_graphs as random_graphs

@@ -108,7 +108,7 @@ def test_cancel_saves_finished_results_and_stops_the_rest(open_engine):
 
 
 def test_cancel_does_not_wait_for_ever_for_a_sync_node(open_engine, monkeypatch):
-    monkeypatch.setattr("eventgraph.engine.run.CANCEL_GRACE_S", 0.01)
+    monkeypatch.setattr("eventgraph.engine.stepping.run.CANCEL_GRACE_S", 0.01)
     control, release = RunControl(), threading.Event()
     engine = open_engine(chain(a=lambda state: control.cancel() or (release.wait() and None)))
     with pytest.raises(eg.RunCancelled):
@@ -269,3 +269,10 @@ def test_an_async_node_that_calls_its_own_sync_engine_is_told_why_not():
         pytest.raises(NodeFailed, match="own sync"),
     ):
         engine.run()
+
+
+def test_a_logged_traceback_begins_in_the_node(open_engine):
+    engine = open_engine(chain(a=lambda state: 1 / 0))
+    with pytest.raises(eg.NodeFailed):
+        engine.run(thread="t")
+    assert engine.state("t").error.traceback.count("  File ") == 1

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import apsw
 
-from eventgraph.engine.sync import _Driver
+from eventgraph.engine.drivers.sync import _Driver
 from eventgraph.log.chain import snapshot_of
 from eventgraph.log.journal import SnapshotPace
 from tests.simulation.disk import Disk, Fault, Operation, Platter
@@ -131,7 +131,7 @@ class Scenario:
         ]
         return dict.fromkeys(clocks, lambda: 1.0) | {
             "apsw.connection_hooks": [*apsw.connection_hooks, watch],
-            "eventgraph.engine.run.PROGRESS_BATCH_S": 3600,
+            "eventgraph.engine.stepping.run.PROGRESS_BATCH_S": 3600,
             "eventgraph.log.journal.SnapshotPace.after": self._snapshots,
             # apsw reports each error of a VFS here, as well as to SQLite.
             "sys.unraisablehook": lambda report, default=sys.unraisablehook: (

@@ -4,8 +4,8 @@ import pytest
 
 from eventgraph import StorageError, Usage
 from eventgraph.core import snapshots
-from eventgraph.engine.effects import EffectCall
-from eventgraph.engine.task import TaskRunner
+from eventgraph.engine.durable.effects import EffectCall
+from eventgraph.engine.stepping.task import TaskRunner
 from eventgraph.log.sqlite import database, wal
 from eventgraph.log.sqlite.store import SqliteStore
 from tests.simulation.scenario import Failure, Scenario, simulate

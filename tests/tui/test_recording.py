@@ -7,10 +7,10 @@ import pytest
 
 from eventgraph import END, START, Channel, Engine, Graph, Log, append
 from eventgraph.core.codec.outside import plain
-from eventgraph.debug import families
-from eventgraph.debug.families import PageStart, ThreadFilter
-from eventgraph.debug.recording import Recording
-from eventgraph.debug.stored import glimpse
+from eventgraph.debug.browsing import families
+from eventgraph.debug.browsing.families import PageStart, ThreadFilter
+from eventgraph.debug.browsing.recording import Recording
+from eventgraph.debug.browsing.stored import glimpse
 from eventgraph.log.sqlite.store import SqliteStore
 from eventgraph.tui import cursor
 from eventgraph.tui.scene import TABS, Choices, Room, Traveller

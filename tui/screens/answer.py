@@ -8,8 +8,8 @@ from textual.widgets import TextArea
 
 from eventgraph import ThreadState
 from eventgraph.core.jsontext import parse_json
-from eventgraph.debug.moments import OpenQuestion
-from eventgraph.debug.stored import as_json
+from eventgraph.debug.browsing.moments import OpenQuestion
+from eventgraph.debug.browsing.stored import as_json
 from eventgraph.debug.text import preview
 from eventgraph.tui.answers import Suggestion, suggestions
 from eventgraph.tui.desk import Desk

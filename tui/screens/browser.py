@@ -8,8 +8,8 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from eventgraph import EventgraphError, Log
-from eventgraph.debug.families import parent_of, position_of
-from eventgraph.debug.stored import Wire
+from eventgraph.debug.browsing.families import parent_of, position_of
+from eventgraph.debug.browsing.stored import Wire
 from eventgraph.debug.text import safe_line
 from eventgraph.tui import cursor, hints, keys
 from eventgraph.tui.clerk import Clerk

@@ -12,9 +12,9 @@ from textual.widgets import Input, Label, TextArea
 
 from eventgraph import InvalidArgument, InvalidValue, Log, ThreadInfo, ThreadState
 from eventgraph.core.jsontext import parse_json
-from eventgraph.debug.families import thread_infos
-from eventgraph.debug.recording import Recording
-from eventgraph.debug.stored import Wire, as_json, glimpse, identical
+from eventgraph.debug.browsing.families import thread_infos
+from eventgraph.debug.browsing.recording import Recording
+from eventgraph.debug.browsing.stored import Wire, as_json, glimpse, identical
 from eventgraph.debug.text import safe_line
 from eventgraph.tui.desk import Desk
 from eventgraph.tui.screens.form import Form

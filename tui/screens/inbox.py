@@ -7,7 +7,7 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from eventgraph import EventgraphError, Interrupt, Log, ThreadInfo
-from eventgraph.debug.stored import glimpse
+from eventgraph.debug.browsing.stored import glimpse
 from eventgraph.debug.text import preview, value_data
 from eventgraph.tui import keys
 from eventgraph.tui.loader import Loader

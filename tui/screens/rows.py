@@ -8,7 +8,7 @@ from msgspec import UNSET
 from textual.screen import Screen
 
 from eventgraph import InvalidArgument
-from eventgraph.debug.stored import Wire, as_json
+from eventgraph.debug.browsing.stored import Wire, as_json
 from eventgraph.tui.screens.prompt import Prompt
 from eventgraph.tui.text import counted
 from eventgraph.tui.widgets.rowlist import RowList

@@ -1,7 +1,7 @@
 """Who wrote the selected channel, newest first."""
 
 from eventgraph.debug import ChannelWrite
-from eventgraph.debug.stored import glimpse
+from eventgraph.debug.browsing.stored import glimpse
 from eventgraph.tui.blames import WRITES_EACH_WAY
 from eventgraph.tui.rows import Blame, Travel
 from eventgraph.tui.sheet import Sheet

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from eventgraph.debug.moments import Moment
-from eventgraph.debug.recording import Recording
-from eventgraph.debug.steps import RecordedReply
-from eventgraph.debug.stored import Wire, parts
+from eventgraph.debug.browsing.moments import Moment
+from eventgraph.debug.browsing.recording import Recording
+from eventgraph.debug.browsing.steps import RecordedReply
+from eventgraph.debug.browsing.stored import Wire, parts
 from eventgraph.tui.children import Subagent, subagents
 from eventgraph.tui.receipts import epoch_of_call
 from eventgraph.tui.rows import Key, ShowRequest, Unfold

@@ -9,10 +9,10 @@ from textual.content import Content
 
 from eventgraph import InvalidArgument, Log
 from eventgraph.debug import Move, diff_threads
-from eventgraph.debug.families import origin_of, position_of, thread_info
-from eventgraph.debug.moments import Scope
-from eventgraph.debug.recording import Recording
-from eventgraph.debug.stored import Wire, glimpse
+from eventgraph.debug.browsing.families import origin_of, position_of, thread_info
+from eventgraph.debug.browsing.moments import Scope
+from eventgraph.debug.browsing.recording import Recording
+from eventgraph.debug.browsing.stored import Wire, glimpse
 from eventgraph.debug.text import value_data
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Place

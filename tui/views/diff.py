@@ -6,10 +6,10 @@ from msgspec import UNSET
 
 from eventgraph.core.events import TOP
 from eventgraph.debug import Difference
-from eventgraph.debug.moments import Held, Scope
-from eventgraph.debug.recording import Recording
-from eventgraph.debug.steps import scope_of
-from eventgraph.debug.stored import changes
+from eventgraph.debug.browsing.moments import Held, Scope
+from eventgraph.debug.browsing.recording import Recording
+from eventgraph.debug.browsing.steps import scope_of
+from eventgraph.debug.browsing.stored import changes
 from eventgraph.tui.rows import Key, Unfold
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Spot

@@ -8,7 +8,7 @@ from textual.content import Content
 from eventgraph import Entry, Status
 from eventgraph.core import events as ev
 from eventgraph.core.state import SLEEP
-from eventgraph.debug.stored import glimpse
+from eventgraph.debug.browsing.stored import glimpse
 from eventgraph.log.views import to_time
 from eventgraph.tui.receipts import dispatched_epoch
 from eventgraph.tui.rows import ShowRequest

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from eventgraph import InvalidArgument, Log
-from eventgraph.debug.recording import Recording
-from eventgraph.debug.stored import Wire, parts
+from eventgraph.debug.browsing.recording import Recording
+from eventgraph.debug.browsing.stored import Wire, parts
 from eventgraph.debug.text import value_data
 from eventgraph.models import ModelCall, model_calls
 from eventgraph.strict import Finding, Outcome, Verdict, audit_call

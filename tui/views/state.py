@@ -3,8 +3,8 @@
 from datetime import datetime
 
 from eventgraph import Status
-from eventgraph.debug.moments import OpenQuestion, Scope
-from eventgraph.debug.stored import Wire, parts, size
+from eventgraph.debug.browsing.moments import OpenQuestion, Scope
+from eventgraph.debug.browsing.stored import Wire, parts, size
 from eventgraph.tui.rows import Answer, Key
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Spot

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from eventgraph import InvalidArgument, Log, Status, ThreadInfo
 from eventgraph.core.errors import suggest
-from eventgraph.debug import families
-from eventgraph.debug.families import Member, PageStart, ThreadFilter, ThreadPage
+from eventgraph.debug.browsing import families
+from eventgraph.debug.browsing.families import Member, PageStart, ThreadFilter, ThreadPage
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.text import (
     FAINT,
@@ -67,7 +67,7 @@ def read_page(log: Log, wanted: Wanted, start: PageStart, among: list[str] | Non
 
 def mentioning(log: Log, text: str, *, index: bool) -> list[str]:
     """Without `index` the log is scanned, and no file is written."""
-    from eventgraph.debug.searching import search
+    from eventgraph.debug.searching.hits import search
 
     return list(
         dict.fromkeys(hit.thread for hit in search(log, text, limit=_HITS_MAX, index=index))

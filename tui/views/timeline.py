@@ -6,7 +6,7 @@ from itertools import islice
 
 from textual.content import Content
 
-from eventgraph.debug.steps import StepRecord, scope_of
+from eventgraph.debug.browsing.steps import StepRecord, scope_of
 from eventgraph.tui.children import delegated_tokens
 from eventgraph.tui.rows import Row, Travel
 from eventgraph.tui.sheet import Sheet

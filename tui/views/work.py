@@ -2,7 +2,7 @@
 
 from textual.content import Content
 
-from eventgraph.debug.steps import Outcome, StepRecord, TaskRecord, Try
+from eventgraph.debug.browsing.steps import Outcome, StepRecord, TaskRecord, Try
 from eventgraph.tui.rows import Travel, Unfold
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Spot

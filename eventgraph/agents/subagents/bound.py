@@ -11,9 +11,9 @@ from eventgraph.agents.subagents.delegation import Delegation
 from eventgraph.agents.subagents.graphs import runnable
 from eventgraph.agents.subagents.outcomes import NotStarted, Outcome, Refused, Reported
 from eventgraph.agents.subagents.runs import DelegatedRun, LinkedRun, NamedRun, NewRun
-from eventgraph.engine.context import Context
-from eventgraph.engine.effects import forget
-from eventgraph.engine.link import Link
+from eventgraph.engine.durable.context import Context
+from eventgraph.engine.durable.effects import forget
+from eventgraph.engine.durable.link import Link
 from eventgraph.engine.options import RunOptions
 from eventgraph.log.log import Log
 from eventgraph.log.positions import new_thread_id

@@ -20,10 +20,10 @@ from eventgraph.agents.subagents.outcomes import (
 )
 from eventgraph.core.errors import ValidationError
 from eventgraph.core.status import Status
-from eventgraph.engine.aio import AsyncEngine
+from eventgraph.engine.drivers.aio import AsyncEngine
+from eventgraph.engine.drivers.sync import Engine
 from eventgraph.engine.options import RunOptions, check_count
 from eventgraph.engine.results import RunResult
-from eventgraph.engine.sync import Engine
 from eventgraph.graph.builder import Graph
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log

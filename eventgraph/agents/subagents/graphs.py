@@ -17,7 +17,7 @@ from eventgraph.agents.subagents.schemas import Unfit, schema_of
 from eventgraph.agents.subagents.team import Team
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.topology import START
-from eventgraph.engine.context import Context
+from eventgraph.engine.durable.context import Context
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.channels import Channel
 from eventgraph.graph.commands import Command

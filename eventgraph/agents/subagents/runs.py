@@ -13,7 +13,7 @@ from eventgraph.core.codec.outside import admit
 from eventgraph.core.codec.wire import Mismatch, Reading
 from eventgraph.core.errors import EventgraphError, RunCancelled, StorageError
 from eventgraph.core.status import Status
-from eventgraph.engine.link import Link
+from eventgraph.engine.durable.link import Link
 from eventgraph.engine.options import RunOptions
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log

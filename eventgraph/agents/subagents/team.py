@@ -17,8 +17,8 @@ from eventgraph.agents.tools.definition import Tool, tool
 from eventgraph.agents.tools.jsontypes import object_schema, to_text
 from eventgraph.agents.tools.results import Escalation, ToolError, cut_short
 from eventgraph.core.errors import EventgraphError, InvalidArgument, suggest
-from eventgraph.engine.context import Context
-from eventgraph.engine.link import Link
+from eventgraph.engine.durable.context import Context
+from eventgraph.engine.durable.link import Link
 from eventgraph.models.messages import Message, ToolCall
 from eventgraph.models.request import ToolSpec
 

@@ -3,7 +3,7 @@
 from typing import Any, TypedDict
 
 from eventgraph.agents.tools.results import ToolError
-from eventgraph.engine.context import Context
+from eventgraph.engine.durable.context import Context
 from eventgraph.models.messages import ToolCall
 
 

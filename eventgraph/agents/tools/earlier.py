@@ -5,7 +5,7 @@ from typing import Any
 
 from eventgraph.core.codec.outside import plain
 from eventgraph.core.state import QUESTION, effect_slot
-from eventgraph.engine.context import Context
+from eventgraph.engine.durable.context import Context
 
 _APPROVAL = f"{QUESTION}0"  # A tool's own questions lie within its effect.
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 from eventgraph.agents.tools.jsontypes import from_json, object_schema
 from eventgraph.agents.tools.results import ToolError
 from eventgraph.core.errors import suggest
-from eventgraph.engine.context import Context
+from eventgraph.engine.durable.context import Context
 
 
 class Parameters:

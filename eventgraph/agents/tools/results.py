@@ -4,7 +4,7 @@ from typing import Any
 
 from eventgraph.agents.tools.jsontypes import to_text
 from eventgraph.core.errors import EventgraphError
-from eventgraph.engine.outcomes import fault_of
+from eventgraph.engine.stepping.outcomes import fault_of
 from eventgraph.models.messages import Message, ToolCall
 
 

@@ -20,7 +20,7 @@ from eventgraph.agents.tools.results import (
     result,
 )
 from eventgraph.core.errors import suggest
-from eventgraph.engine.context import Context
+from eventgraph.engine.durable.context import Context
 from eventgraph.models.blocking import on_worker
 from eventgraph.models.messages import Message, ToolCall
 from eventgraph.models.provider import Provider

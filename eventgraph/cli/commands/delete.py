@@ -5,7 +5,7 @@ import click
 from eventgraph.cli import options
 from eventgraph.cli.logs import open_to_write
 from eventgraph.cli.upkeep import confirm, report, yes
-from eventgraph.debug.selection import select_threads
+from eventgraph.debug.exchange.selection import select_threads
 
 
 @click.command("delete")

@@ -10,7 +10,7 @@ from eventgraph.cli import options, output
 from eventgraph.cli.findings import difference_data, print_marked, write_data
 from eventgraph.cli.logs import open_to_read
 from eventgraph.cli.views import names
-from eventgraph.debug.wording import difference_lines
+from eventgraph.debug.history.wording import difference_lines
 
 
 @click.command("diff")

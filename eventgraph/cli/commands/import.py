@@ -6,7 +6,7 @@ from eventgraph import Log
 from eventgraph.cli import options
 from eventgraph.cli.upkeep import progress_bar, report
 from eventgraph.debug import import_thread
-from eventgraph.debug.export_format import LINE_CHARS_MAX
+from eventgraph.debug.exchange.export_format import LINE_CHARS_MAX
 from eventgraph.debug.text import record_data
 
 

@@ -16,7 +16,7 @@ from eventgraph.cli.findings import difference_data, print_marked, sides_data
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.logs import open_to_read
 from eventgraph.core.codec.shapes import is_text
-from eventgraph.engine.outcomes import fault_of
+from eventgraph.engine.stepping.outcomes import fault_of
 from eventgraph.log.locations import is_url
 
 if TYPE_CHECKING:

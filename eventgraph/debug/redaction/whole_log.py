@@ -12,7 +12,7 @@ from eventgraph.debug.redaction.plan import Edits, Plan
 from eventgraph.debug.redaction.rewriting import NAMESPACE
 from eventgraph.debug.redaction.secret import Secret
 from eventgraph.debug.redaction.values import Irreplaceable
-from eventgraph.debug.upkeep import recache
+from eventgraph.debug.upkeep.maintenance import recache
 from eventgraph.log.chain import commit_hash
 from eventgraph.log.log import Log
 from eventgraph.log.positions import LATEST

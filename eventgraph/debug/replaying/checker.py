@@ -8,14 +8,14 @@ from eventgraph.core.channels import Channels
 from eventgraph.core.errors import EventgraphError, GraphChanged, NodeTimeout
 from eventgraph.core.state import Task, Thread
 from eventgraph.core.topology import START
+from eventgraph.debug.history.transitions import Transition
 from eventgraph.debug.replaying import steps, tasks
 from eventgraph.debug.replaying.matching import Differs, expect_failure, failing
 from eventgraph.debug.replaying.reports import Failure, Place, ReplayReport
 from eventgraph.debug.replaying.scopes import Scope
 from eventgraph.debug.replaying.stage import Stage
 from eventgraph.debug.replaying.takes import Take
-from eventgraph.debug.transitions import Transition
-from eventgraph.engine.outcomes import cause_of
+from eventgraph.engine.stepping.outcomes import cause_of
 
 
 class Diverged(Exception):

@@ -13,9 +13,9 @@ from eventgraph.core.codec.shapes import dict_wire
 from eventgraph.core.codec.wire import Wire, equivalent
 from eventgraph.core.events import Fault, Write
 from eventgraph.core.redacted import stands_for
+from eventgraph.debug.history.values import differences
 from eventgraph.debug.replaying.reports import Divergence, Kind, Place
-from eventgraph.debug.values import differences
-from eventgraph.engine.outcomes import fault_of
+from eventgraph.engine.stepping.outcomes import fault_of
 
 _ADDRESS = re.compile(r"(?<= at )0x[0-9A-Fa-f]+")
 

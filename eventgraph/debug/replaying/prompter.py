@@ -15,7 +15,7 @@ from eventgraph.debug.replaying.faults import rebuild
 from eventgraph.debug.replaying.matching import Differs, failing, mismatch, twin
 from eventgraph.debug.replaying.reports import Kind
 from eventgraph.debug.replaying.takes import Take
-from eventgraph.engine.effects import EffectCall, is_nested
+from eventgraph.engine.durable.effects import EffectCall, is_nested
 from eventgraph.models.durable import REQUEST
 
 

@@ -9,6 +9,7 @@ from eventgraph.core import events as ev
 from eventgraph.core.errors import InvalidArgument, UnknownNode, suggest
 from eventgraph.core.state import Thread
 from eventgraph.core.topology import Topology
+from eventgraph.debug.exchange.sources import Source, opened
 from eventgraph.debug.replaying.checker import Checker, Diverged
 from eventgraph.debug.replaying.reports import ReplayReport, include
 from eventgraph.debug.replaying.scopes import Scope
@@ -16,7 +17,6 @@ from eventgraph.debug.replaying.stage import Stage, Wrap
 from eventgraph.debug.replaying.subagents import Path, graph_named, subagents
 from eventgraph.debug.replaying.takes import End, Take
 from eventgraph.debug.replaying.upcoming import upcoming
-from eventgraph.debug.sources import Source, opened
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import Program, compile_graph
 from eventgraph.log.children import children

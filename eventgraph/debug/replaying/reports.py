@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from eventgraph.core.events import Fault
+from eventgraph.debug.history.values import Difference, differences
+from eventgraph.debug.history.wording import difference_lines
 from eventgraph.debug.text import safe_line
-from eventgraph.debug.values import Difference, differences
-from eventgraph.debug.wording import difference_lines
 
 Kind = Literal[
     "write", "route", "question", "effect", "model_request", "reducer", "failure", "graph"

@@ -9,8 +9,8 @@ from eventgraph.core.events import TaskKey, Write
 from eventgraph.core.state import Frame, Task
 from eventgraph.debug.replaying.matching import Differs
 from eventgraph.debug.replaying.takes import Take
-from eventgraph.engine.draft import private
-from eventgraph.engine.reading import Reader
+from eventgraph.engine.values.draft import private
+from eventgraph.engine.values.reading import Reader
 from eventgraph.graph.program import Function, Program, Subgraph
 
 

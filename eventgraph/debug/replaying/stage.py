@@ -14,16 +14,16 @@ from eventgraph.core.events import TOP, Event, TaskKey
 from eventgraph.core.state import Frame, Thread
 from eventgraph.debug.replaying.prompter import Prompter
 from eventgraph.debug.replaying.takes import Take
-from eventgraph.engine.attempt import Attempt
-from eventgraph.engine.bridge import Bridge
 from eventgraph.engine.calls import Start
+from eventgraph.engine.drivers.bridge import Bridge
+from eventgraph.engine.drivers.pool import ThreadPool
 from eventgraph.engine.options import Options
-from eventgraph.engine.outcomes import STOPPED, Outcome
-from eventgraph.engine.reading import Reader
-from eventgraph.engine.run import Run
-from eventgraph.engine.task import TaskRunner
-from eventgraph.engine.visit import Visit
-from eventgraph.engine.workers import Workers
+from eventgraph.engine.stepping.attempt import Attempt
+from eventgraph.engine.stepping.outcomes import STOPPED, Outcome
+from eventgraph.engine.stepping.run import Run
+from eventgraph.engine.stepping.task import TaskRunner
+from eventgraph.engine.stepping.visit import Visit
+from eventgraph.engine.values.reading import Reader
 from eventgraph.graph.program import Function
 from eventgraph.log.commits import Ticket
 from eventgraph.log.journal import Journal
@@ -41,7 +41,7 @@ class Stage:
     def __init__(self, log: Log, context: Any, wrap: Wrap | None) -> None:
         self.log, self._threads, self._context, self._wrap = log, log._threads, context, wrap
         self._loop = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        self.bridge = Bridge(Workers(), self._threads.queue)
+        self.bridge = Bridge(ThreadPool(), self._threads.queue)
 
     def perform(
         self,

@@ -8,11 +8,11 @@ from eventgraph.core.channels import Channels, needs_change
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.rules import route_input, route_step
 from eventgraph.core.topology import END
+from eventgraph.debug.history.transitions import Applied
 from eventgraph.debug.replaying.matching import Differs, expect
 from eventgraph.debug.replaying.scopes import Scope
-from eventgraph.debug.transitions import Applied
-from eventgraph.engine.draft import private
-from eventgraph.engine.routing import choose
+from eventgraph.engine.stepping.routing import choose
+from eventgraph.engine.values.draft import private
 
 
 def check_reducer(scope: Scope, applied: Applied, writer: str) -> None:

@@ -15,9 +15,9 @@ from eventgraph.debug.replaying.prompter import Prompter
 from eventgraph.debug.replaying.scopes import Scope
 from eventgraph.debug.replaying.stage import Stage
 from eventgraph.debug.replaying.takes import Take
-from eventgraph.engine import subgraphs
-from eventgraph.engine.draft import private
-from eventgraph.engine.outcomes import Done, Failed, Outcome, cause_of
+from eventgraph.engine.stepping import subgraphs
+from eventgraph.engine.stepping.outcomes import Done, Failed, Outcome, cause_of
+from eventgraph.engine.values.draft import private
 
 
 def check_function(stage: Stage, scope: Scope, key: ev.TaskKey, task: Task) -> Exception | None:

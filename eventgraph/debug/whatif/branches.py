@@ -10,9 +10,9 @@ from eventgraph.core.status import BROKEN, FINISHED
 from eventgraph.debug.whatif import edits
 from eventgraph.debug.whatif.bystanders import end_bystanders
 from eventgraph.debug.whatif.replies import reuse_replies
+from eventgraph.engine.drivers.sync import Engine
 from eventgraph.engine.options import RunOptions
 from eventgraph.engine.results import RunResult
-from eventgraph.engine.sync import Engine
 from eventgraph.log.log import Log
 from eventgraph.log.positions import checkpoint_id
 from eventgraph.log.replay import replay

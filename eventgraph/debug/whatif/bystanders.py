@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from eventgraph.core import events as ev
 from eventgraph.core.state import effect_slot
-from eventgraph.engine.effects import is_nested
+from eventgraph.engine.durable.effects import is_nested
 from eventgraph.log.log import Log
 
 

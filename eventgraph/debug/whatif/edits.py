@@ -10,7 +10,7 @@ from eventgraph.core.codec.outside import OFFERED
 from eventgraph.core.codec.wire import Mismatch
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.debug.whatif.replies import is_model_call
-from eventgraph.engine.effects import EffectCall
+from eventgraph.engine.durable.effects import EffectCall
 from eventgraph.engine.options import Interceptor
 from eventgraph.graph.channels import Replace
 from eventgraph.log.effects import EffectRecord

@@ -9,7 +9,7 @@ import msgspec
 
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import EffectCompleted
-from eventgraph.engine.effects import EffectCall
+from eventgraph.engine.durable.effects import EffectCall
 from eventgraph.engine.options import Interceptor
 from eventgraph.log.log import Log
 from eventgraph.models.durable import REQUEST

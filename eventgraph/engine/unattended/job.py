@@ -7,8 +7,8 @@ from eventgraph.core.errors import ThreadBusy, UnknownThread
 from eventgraph.core.events import Fault, Released
 from eventgraph.core.status import Status
 from eventgraph.engine.control import RunControl
+from eventgraph.engine.drivers.sync import Engine
 from eventgraph.engine.options import RunOptions
-from eventgraph.engine.sync import Engine
 from eventgraph.log.clock import now_us
 from eventgraph.log.journal import Journal
 from eventgraph.log.listing import refold

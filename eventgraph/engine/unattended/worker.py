@@ -12,11 +12,11 @@ from typing import Unpack
 from eventgraph.core.errors import CorruptLog, InvalidArgument, StorageError
 from eventgraph.core.events import Released
 from eventgraph.core.status import Status
+from eventgraph.engine.drivers.pool import ThreadPool
+from eventgraph.engine.drivers.sync import Engine
 from eventgraph.engine.options import RunOptions, check_count
-from eventgraph.engine.sync import Engine
 from eventgraph.engine.unattended.backlog import SWEEP_S, Backlog
 from eventgraph.engine.unattended.job import CRASHES_IN_COMPANY, Job, Untaken
-from eventgraph.engine.workers import Workers
 from eventgraph.log.listing import restore_summaries
 from eventgraph.log.store import Listing, is_outage
 
@@ -66,7 +66,7 @@ class Worker:
         """Work until `stop` or, with `drain`, until nothing is due or running here."""
         if not self._running.acquire(blocking=False):
             raise InvalidArgument("This worker is running already. Raise its `concurrency`.")
-        pool, ended = Workers(), threading.Event()
+        pool, ended = ThreadPool(), threading.Event()
         try:
             restore_summaries(self._threads)
             pool.submit(partial(self._watch, ended))
@@ -109,7 +109,7 @@ class Worker:
                     seen = version
                     self._news.put(None)
 
-    def _fill(self, pool: Workers) -> float:
+    def _fill(self, pool: ThreadPool) -> float:
         """Start jobs while there is room. Gives the time at which to try again."""
         if monotonic() < self._retry_at:
             return self._retry_at
@@ -136,7 +136,7 @@ class Worker:
             return not jobs
         return len(jobs) < self._concurrency
 
-    def _start(self, pool: Workers, listing: Listing, *, alone: bool) -> None:
+    def _start(self, pool: ThreadPool, listing: Listing, *, alone: bool) -> None:
         job = Job(self._engines[listing.summary.graph], listing, alone=alone)
 
         def perform() -> None:

@@ -1,0 +1,1 @@
+"""Random access to threads, steps and values, as the terminal interface needs it."""

@@ -1,0 +1,1 @@
+"""A graph with the path taken, as data and as diagram source."""

@@ -1,0 +1,1 @@
+"""What changed, and who changed it: diff, blame and statistics."""

@@ -1,0 +1,1 @@
+"""Checking a log, and looking after it."""

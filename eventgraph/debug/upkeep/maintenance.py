@@ -1,0 +1,103 @@
+"""Looking after the file: rebuilding its caches, copying it, and making it smaller."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import islice
+
+from eventgraph.core.errors import CorruptLog, InvalidArgument, UnknownThread
+from eventgraph.core.status import FINISHED, Status
+from eventgraph.debug.files import FilePath, new_file
+from eventgraph.debug.progress import Meter, OnProgress
+from eventgraph.debug.upkeep.verification import Problem
+from eventgraph.log.journal import SnapshotPace
+from eventgraph.log.listing import list_threads
+from eventgraph.log.log import Log, check_status
+from eventgraph.log.replay import refold
+from eventgraph.log.store import Editor, Head, Query, Snapshot
+from eventgraph.log.summaries import summarise
+from eventgraph.log.threads import Threads
+from eventgraph.log.views import ThreadInfo, to_microseconds
+
+_THREADS_PER_EDIT = 100
+
+
+@dataclass(frozen=True)
+class Pruning:
+    threads: list[ThreadInfo]
+    """Those deleted or, in a dry run, those that would be."""
+    bytes_before: int
+    bytes_after: int
+
+
+def backup(log: Log, path: FilePath, *, overwrite: bool = False) -> None:
+    """Copy all that is committed into one file, which is a log. Runs go on meanwhile."""
+    with new_file(log, path, overwrite=overwrite) as draft:
+        log._threads.store.housekeeping.backup(draft)
+
+
+def prune(
+    log: Log,
+    *,
+    before: datetime,
+    statuses: Collection[Status | str] = FINISHED,
+    dry_run: bool = False,
+) -> Pruning:
+    """Delete the threads last updated before that time, all or none, and shrink the file.
+
+    Only finished ones go, unless `statuses` says otherwise. Their forks stay whole. A delegated
+    child goes with its parent, and never by itself.
+    """
+    doomed = {check_status(status) for status in statuses}
+    if Status.RUNNING in doomed:
+        raise InvalidArgument("A running thread cannot be pruned. Let it end, or cancel it.")
+    store, query = log._threads.store, Query(before_us=to_microseconds(before))
+
+    def find(threads: Threads) -> list[ThreadInfo]:
+        listed = list_threads(threads, query, None)
+        return [info for info in listed if info.status in doomed and not info.delegated_by]
+
+    size = store.housekeeping.size()
+    if dry_run:
+        return Pruning(find(log._threads), size, size)
+    with store.edit() as editor:
+        found = find(Threads(editor))
+        heads = {head.name: head for head in editor.heads() if not head.deleted}
+        for info in found:
+            editor.delete(heads[info.thread].id, heads[info.thread].hash)
+    store.housekeeping.compact()
+    return Pruning(found, size, store.housekeeping.size())
+
+
+def rebuild(log: Log, *, progress: OnProgress | None = None) -> list[Problem]:
+    """Make every cache anew from the events. Returns the threads that are too damaged for it."""
+    store, problems = log._threads.store, []
+    heads = store.heads()
+    meter, pending = Meter(sum(head.last for head in heads), progress), iter(heads)
+    while batch := list(islice(pending, _THREADS_PER_EDIT)):
+        with store.edit() as editor:
+            threads = Threads(editor)
+            for head in batch:
+                try:
+                    recache(threads, editor, head)
+                except CorruptLog as error:
+                    problems.append(Problem(head.name, error.position, str(error)))
+                except UnknownThread:
+                    pass  # Deleted meanwhile.
+                meter.advance(head.last)
+    store.housekeeping.drop_index()
+    return problems
+
+
+def recache(threads: Threads, editor: Editor, head: Head) -> None:
+    """Replace the thread's snapshots and summary with those of a fresh fold."""
+
+    def snapshots() -> Iterator[Snapshot]:
+        pace = SnapshotPace()
+        for thread, commit in refold(threads.lineage_of(head.id), threads.topologies):
+            if snapshot := pace.after(commit, thread):
+                yield snapshot
+        # Only now: a damaged thread keeps its summary, which is how a lost tail is noticed.
+        editor.summarise(head.id, summarise(thread, commit.time_us))
+
+    editor.recache(head.id, snapshots() if head.hash else ())

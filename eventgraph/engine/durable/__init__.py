@@ -1,0 +1,1 @@
+"""What a node does through its `Context`: effects, questions, sleeps and children."""

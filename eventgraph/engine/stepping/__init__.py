@@ -1,0 +1,1 @@
+"""A run, from its claim down to one call of a node. Nothing here waits: a driver does."""

@@ -1,0 +1,78 @@
+"""How an attempt, a task or a graph's run can end."""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from eventgraph.core.errors import EventgraphError, NodeFailed
+from eventgraph.core.events import Dispatch, Ending, Fault, Write
+from eventgraph.core.status import Status
+
+
+class Done(Struct, frozen=True, gc=False):
+    writes: list[Write] = []
+    goto: list[str] | None = None
+    sends: list[Dispatch] = []
+    ending: Ending | None = None
+
+
+class Failed(Struct, frozen=True):
+    cause: Exception
+    """What was raised, which is what a `Retry` judges."""
+    error: EventgraphError
+    """What the caller gets."""
+
+
+class Halted(Struct, frozen=True):
+    status: Status
+
+
+Outcome: TypeAlias = Done | Failed | Halted
+
+ASKED = Halted(Status.INTERRUPTED)
+ASLEEP = Halted(Status.SLEEPING)
+STOPPED = Halted(Status.CANCELLED)
+
+
+class Halt(BaseException):
+    """Unwinds a node that must wait or stop. Not an `Exception`, so that nodes let it pass."""
+
+
+def refused(error: EventgraphError) -> Failed:
+    """The engine did not accept what a task did."""
+    return Failed(error, error)
+
+
+def raised(cause: Exception, node: str, subject: str | None = None) -> Failed:
+    """The user's code raised: the node's own or, with `subject`, code that served it."""
+    subject = subject or f"Node {node!r}"
+    error = NodeFailed(f"{subject} raised {type(cause).__name__}: {_message(cause)}", node=node)
+    error.__cause__ = cause
+    return Failed(cause, error)
+
+
+def cause_of(error: EventgraphError) -> Exception:
+    """What the user's code raised, if that is what `error` reports. Otherwise `error`."""
+    cause = error.__cause__ if isinstance(error, NodeFailed) else None
+    return cause if isinstance(cause, Exception) else error
+
+
+def fault_of(error: BaseException) -> Fault:
+    from traceback import format_exception  # Only failures pay for this import.
+
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_globals.get("__name__", "").startswith("eventgraph.engine."):
+        trace = trace.tb_next  # Begin at the user's code.
+    text = "".join(format_exception(type(error), error, trace)) if trace else ""
+    return Fault(type(error).__name__, storable(_message(error)), storable(text))
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its message cannot be shown)"
+
+
+def storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

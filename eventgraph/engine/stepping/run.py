@@ -1,0 +1,265 @@
+"""One running call, from its claim to its release. It never waits: its driver does."""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Awaitable
+from contextlib import suppress
+from math import inf
+from time import monotonic
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Protocol
+
+from eventgraph.core import events as ev
+from eventgraph.core.errors import EventgraphError, RunCancelled, StorageError, ThreadBusy
+from eventgraph.core.status import Status
+from eventgraph.engine.calls import Start
+from eventgraph.engine.results import RunResult, result_at
+from eventgraph.engine.stepping.attempt import Attempt
+from eventgraph.engine.stepping.outcomes import ASLEEP, STOPPED, Failed, Halted, Outcome, fault_of
+from eventgraph.engine.stepping.scheduler import Fiber, Scheduler
+from eventgraph.engine.stepping.visit import Visit
+from eventgraph.engine.stream import StreamEvent, last_event
+from eventgraph.engine.values.reading import LazyState
+from eventgraph.log.log import Log
+from eventgraph.log.store import is_outage
+from eventgraph.log.threads import Threads
+
+if TYPE_CHECKING:
+    from eventgraph.engine.drivers.bridge import Bridge
+
+CANCEL_GRACE_S = 1.0
+"""How long a cancelled run waits for its tasks, and still saves their results."""
+PROGRESS_BATCH_S = 0.25
+_CAUSES_MAX = 32
+
+
+class Driver(Protocol):
+    """What a run needs from whoever waits for it."""
+
+    @property
+    def bridge(self) -> "Bridge": ...
+
+    @property
+    def log(self) -> Log: ...
+
+    def wake(self) -> None:
+        """Have `Run.advance` called soon. From any OS thread."""
+
+    def spawn(self, attempt: Attempt, awaitable: Awaitable[Any] | None) -> None:
+        """Run `attempt.acall` on an event loop, and report its outcome. From any OS thread."""
+
+
+class Run:
+    """Inside `with run:`, until it is `released`, a driver repeats: `advance`, flush the journal,
+    `flushed`, deliver the events, start `take_attempts`, and wait to be woken.
+    """
+
+    def __init__(self, threads: Threads, start: Start, driver: Driver, *, streaming: bool) -> None:
+        self.journal, self.options = start.journal, start.options
+        self.driver, self.streaming = driver, streaming
+        self._threads, self._start = threads, start
+        self._owner: str | None = None
+        self._reports: deque[tuple[Attempt, Outcome]] = deque()
+        self._outbox: list[StreamEvent] = []
+        self._visit = Visit(self, start.reader, ev.TOP, self._outbox.append)
+        self._scheduler: Scheduler[Attempt] = Scheduler(self._fiber(), self.options.max_concurrency)
+        self._outcome: Failed | Halted = STOPPED
+        self._abort: BaseException | None = None
+        self._progress_timer: threading.Timer | None = None
+        self._has_claim = self.released = False
+        self.is_stopping = False
+        self.is_held_up = False
+        """A task has failed or waits, so its step would not commit even if the sleepers woke."""
+
+    def __enter__(self) -> None:
+        if control := self.options.control:
+            control._cancellers.add(self._cancel)
+            control._wakers.add(self.driver.wake)
+            self.is_stopping = control.cancelled
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        """Gives the claim up, whatever state the run is in."""
+        if self.options.control:
+            self.options.control._cancellers.discard(self._cancel)
+            self.options.control._wakers.discard(self.driver.wake)
+        if timer := self._progress_timer:
+            timer.cancel()
+        if self._owner and not self.released and not sys.is_finalizing():
+            with self.journal.lock:
+                self.journal.broken = self.journal.broken or error
+                self._scheduler.cut_off()
+            lost_race = isinstance(error, ThreadBusy) and not self._has_claim
+            self._threads.store.release(self._owner, logged=lost_race)
+            # A worker's thread has not failed with its store. It reads crashed, and is taken again.
+            is_cut_off = self._start.by_worker and isinstance(error, StorageError | ThreadBusy)
+            if not (lost_race or is_cut_off):
+                self._log_end_afresh(error)
+
+    @property
+    def may_run_inline(self) -> bool:
+        """Whether the driver has nothing to watch while the one attempt runs."""
+        return self._scheduler.is_lone and not (self.streaming or self.options.control)
+
+    @property
+    def timeout(self) -> float | None:
+        """How long the driver may wait for `wake`."""
+        if self._reports or self.released or self._must_stop:
+            return 0
+        alarm = self._scheduler.alarm
+        return None if alarm == inf else min(max(alarm - monotonic(), 0), threading.TIMEOUT_MAX)
+
+    @property
+    def _must_stop(self) -> bool:
+        return self.is_stopping and not self._scheduler.stopping
+
+    @property
+    def _parks(self) -> bool:
+        """Whether the caller would rather have `sleeping` than wait."""
+        control = self.options.control
+        return self.options.park or (control is not None and control.safe_point_requested)
+
+    def advance(self) -> list[StreamEvent]:
+        """Take in what has happened. Returns stream events, to be delivered after the flush."""
+        with self.journal.lock:
+            try:
+                if self._must_stop:
+                    self._stop(CANCEL_GRACE_S)
+                while self._reports:
+                    self._scheduler.finish(*self._reports.popleft())
+                self._scheduler.advance(monotonic())
+                while self._scheduler.only_naps and (self.is_held_up or self._parks):
+                    self._scheduler.end_naps()
+                    self._scheduler.advance(monotonic())
+            except BaseException as error:
+                self.journal.broken = self.journal.broken or error  # Half a step is recorded.
+                raise
+            events = self._outbox.copy()
+            self._outbox.clear()
+            return events
+
+    def flushed(self) -> None:
+        self._has_claim = True
+        if self._scheduler.done and self._owner:
+            self._threads.store.release(self._owner, logged=True)
+            self.released = True
+
+    def take_attempts(self) -> list[Attempt]:
+        return [] if self.is_stopping else self._scheduler.take_jobs(monotonic())
+
+    def report(self, attempt: Attempt, outcome: Outcome) -> None:
+        now = monotonic()
+        attempt.us = round((now - attempt.began) * 1e6)
+        if now > attempt.deadline:  # The driver may have been kept from noticing.
+            outcome = attempt.give_up()
+        self._reports.append((attempt, outcome))
+        if not attempt.is_inline:
+            self.driver.wake()
+
+    def progressed(self) -> None:
+        """Called with the journal held: see that progress is delivered now, and stored soon."""
+        if self.streaming:
+            self.driver.wake()
+        if self._progress_timer is None:
+            self._progress_timer = threading.Timer(PROGRESS_BATCH_S, self._store_progress)
+            self._progress_timer.daemon = True
+            self._progress_timer.start()
+
+    def abort(self, error: BaseException) -> None:
+        """Stop, then raise something like KeyboardInterrupt to the caller. Takes no lock."""
+        self._abort = self._abort or error
+        self._cancel()
+
+    def stop_after(self, error: BaseException) -> bool:
+        """The driver was cut short. Says whether it should see the stopped run to its end."""
+        if isinstance(error, Exception) or self.journal.broken or sys.is_finalizing():
+            return False
+        # A consumer that leaves waits for its tasks, so that none is left running.
+        self._stop(inf if isinstance(error, GeneratorExit) else CANCEL_GRACE_S)
+        return True
+
+    def result(self) -> RunResult:
+        start = self._start
+        result = result_at(self.journal, start.reader, self._status(), self._visit.trace)
+        if start.recent and result.status is Status.COMPLETED:
+            start.recent.keep(self.journal, start.reader)
+        return result
+
+    def last_event(self) -> StreamEvent:
+        state = LazyState(self._start.reader, self._visit.frame.channels)
+        return last_event(self.result(), state)
+
+    def _fiber(self) -> Fiber[None]:
+        start, record = self._start, self.journal.record
+        self._owner = self.journal.owner = self._threads.store.claim()
+        record(ev.Claimed(self._owner, start.call, start.by_worker))
+        for event in start.events:
+            record(event)
+        outcome = yield from self._visit.steps(self.options.max_steps)
+        while outcome == ASLEEP and not self._parks and self.journal.thread.deadline_us:
+            self.is_held_up = False  # Whatever cut the naps short has passed.
+            outcome = yield from self._visit.steps(self._visit.steps_left)
+        if start.by_worker and outcome == Halted(Status.SAFE_POINT) and not self._visit.steps_left:
+            outcome = Halted(Status.STEP_LIMIT)  # Or the next worker would renew the limit.
+        self._outcome = outcome
+        if isinstance(outcome, Failed):
+            if start.by_worker and (outage := self._childs_outage(outcome.cause)):
+                raise outage
+            record(ev.Released(Status.FAILED, outcome.error.node, fault_of(outcome.cause)))
+        else:
+            record(ev.Released(outcome.status))
+
+    def _childs_outage(self, error: BaseException | None) -> StorageError | None:
+        """Our own shows in the next commit. Any other log that a node opens is its own affair."""
+        if next(self.journal.thread.delegates(), None) is None:
+            return None
+        for _ in range(_CAUSES_MAX):  # The layers between the child and its task wrap the error.
+            if is_outage(error):
+                return error
+            error = error and error.__cause__
+        return None
+
+    def _cancel(self) -> None:
+        self.is_stopping = True
+        self.driver.wake()
+
+    def _stop(self, grace_s: float) -> None:
+        self.is_stopping = True
+        self._scheduler.stop(monotonic() + grace_s)
+
+    def _status(self) -> Status:
+        """The status to return. Raises where the run has none."""
+        name, outcome = self.journal.name, self._outcome
+        if self._abort:
+            raise self._abort
+        if isinstance(outcome, Failed):
+            outcome.error.thread = name
+            outcome.error.add_note(f"Thread {name!r} has failed. Mend the cause, then recover it.")
+            raise outcome.error
+        if outcome == STOPPED:
+            raise RunCancelled(
+                f"Thread {name!r} was cancelled. `recover` continues it.", thread=name
+            )
+        return outcome.status
+
+    def _store_progress(self) -> None:
+        with self.journal.lock:
+            self._progress_timer = None
+        with suppress(BaseException):  # The run's next commit raises it.
+            self.journal.flush(progress=True)
+
+    def _log_end_afresh(self, error: BaseException | None) -> None:
+        """Our fold is not to be trusted, so start from the file. Failing that, it reads crashed."""
+        with suppress(EventgraphError):
+            if queued := self.journal.seal():
+                self._threads.queue.wait(queued)
+            journal = self._threads.reopen(self._threads.lineage(self.journal.name))
+            if journal.thread.owner == self._owner:
+                journal.owner = self._owner
+                fault = fault_of(error) if isinstance(error, Exception) else None
+                journal.record(
+                    ev.Released(Status.FAILED if fault else Status.CANCELLED, None, fault)
+                )
+                journal.flush()

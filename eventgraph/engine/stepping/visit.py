@@ -1,0 +1,192 @@
+"""One graph's steps during one call: the thread's own graph, or a visit to a subgraph."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import inf
+from typing import TYPE_CHECKING
+
+from eventgraph.core import events as ev
+from eventgraph.core.channels import Channels
+from eventgraph.core.errors import EventgraphError
+from eventgraph.core.rules import Breakpoint, gate, route_step, steps_allowed
+from eventgraph.core.status import FINISHED, Status
+from eventgraph.engine.results import result_at
+from eventgraph.engine.stepping import subgraphs
+from eventgraph.engine.stepping.outcomes import (
+    ASKED,
+    ASLEEP,
+    STOPPED,
+    Done,
+    Failed,
+    Halted,
+    Outcome,
+    cause_of,
+    fault_of,
+)
+from eventgraph.engine.stepping.routing import choose, input_events
+from eventgraph.engine.stepping.scheduler import All, Fiber, Sleep
+from eventgraph.engine.stepping.task import TaskRunner
+from eventgraph.engine.stream import StepCompleted, StreamEvent, SubgraphEvent, last_event
+from eventgraph.engine.values.draft import Draft, private
+from eventgraph.engine.values.reading import LazyState, Reader
+from eventgraph.engine.values.writing import check_sends
+from eventgraph.graph.program import Subgraph
+
+if TYPE_CHECKING:
+    from eventgraph.engine.stepping.run import Run
+
+
+class Visit:
+    def __init__(
+        self,
+        run: "Run",
+        reader: Reader,
+        scope: int,
+        emit: Callable[[StreamEvent], None],
+        deadline: float = inf,
+    ) -> None:
+        self.run, self.reader, self.program = run, reader, reader.program
+        self.scope, self.frame = scope, run.journal.thread.frames[scope]
+        self.emit, self.deadline = emit, deadline
+        self.trace: list[str] = []
+        self.steps_left = 0
+
+    def steps(self, limit: int | None) -> Fiber[Failed | Halted]:
+        """Run steps until the graph ends, pauses or fails."""
+        control = self.run.options.control if self.scope == ev.TOP else None
+        self.steps_left = (
+            steps_allowed(self.frame, self.program.max_steps) if limit is None else limit
+        )
+        while True:
+            safe_point = control is not None and control.safe_point_requested
+            stop = gate(self.frame, steps_left=self.steps_left, safe_point=safe_point)
+            if isinstance(stop, Breakpoint):
+                self.run.journal.record(ev.BreakpointHit(*stop, self.scope))
+            elif stop:
+                return Halted(stop)
+            elif self.run.is_stopping:
+                return STOPPED
+            elif trouble := (yield from self._step()):
+                return trouble
+            else:
+                self.steps_left -= 1
+                if control and self.run.streaming:
+                    yield Sleep(0)  # Let the consumer see this step, and stop the run on it.
+
+    def last_event(self, status: Status) -> StreamEvent:
+        result = result_at(self.run.journal, self.reader, status, self.trace, self.scope)
+        return last_event(result, LazyState(self.reader, self.frame.channels))
+
+    def _step(self) -> Fiber[Failed | Halted | None]:
+        frame = self.frame
+        draft = Draft(self.reader, frame.channels)
+        tasks = [TaskRunner(self, node, None, frame.channels) for node in frame.ready]
+        try:
+            if trouble := (yield from self._wave(tasks, draft)):
+                return trouble
+            if sent := self._sent(tasks, draft.channels):
+                if trouble := (yield from self._wave(sent, draft)):
+                    return trouble
+                tasks += sent
+            self._commit(tasks, draft)
+        except EventgraphError as error:
+            return Failed(cause_of(error), error)
+        return None
+
+    def _wave(self, tasks: Sequence[TaskRunner], draft: Draft) -> Fiber[Failed | Halted | None]:
+        """Run each task to its own end. If all succeed, write their results to `draft`."""
+        for task in tasks:
+            task.announce()
+        if len(tasks) == 1:
+            outcomes = [(yield from tasks[0].fiber())]
+        else:
+            outcomes = yield All([task.fiber() for task in tasks])
+        if self.run.is_stopping:
+            return STOPPED
+        if any(outcomes):
+            troubles = [outcome for outcome in outcomes if outcome]
+            return min(troubles, key=lambda t: (not isinstance(t, Failed), t != ASKED, t == ASLEEP))
+        for task in tasks:
+            try:
+                draft.write(task.folded.writes, task.node)
+            except EventgraphError as error:
+                self._unsave(task, error)
+                raise
+        return None
+
+    def _sent(self, senders: Sequence[TaskRunner], channels: Channels) -> list[TaskRunner]:
+        tasks: list[TaskRunner] = []
+        for sender in senders:
+            for send in _result(sender).sends:
+                try:
+                    check_sends(self.program, sender.node, len(tasks) + 1)
+                    received = private(self.reader, channels, send.input, sender.node)
+                except EventgraphError as error:
+                    self._unsave(sender, error)
+                    raise
+                tasks.append(TaskRunner(self, send.node, len(tasks), received))
+        return tasks
+
+    def _unsave(self, task: TaskRunner, error: EventgraphError) -> None:
+        """A reducer or a limit refused its result. Drop that, so that a mended node runs again."""
+        if task.send is None and self.frame.send_tasks:
+            return  # It was accepted before, and the Sends that have begun stand on it.
+        fault = fault_of(cause_of(error))
+        self.run.journal.record(ev.TaskFailed(*task.address, error=fault))
+
+    def _commit(self, tasks: Sequence[TaskRunner], draft: Draft) -> None:
+        frame = self.frame
+        condition = partial(choose, self.reader, draft.channels)
+        results, trace = [], []
+        for task in tasks:
+            results.append(_result(task))
+            trace.append(task.node if task.send is None else f"{task.node}[send]")
+        routing = route_step(frame, results, condition)
+        self.run.journal.record(
+            ev.StepCommitted(
+                frame.step + 1, trace, scope=self.scope, changes=draft.changes, **routing
+            )
+        )
+        self.trace += trace
+        if self.run.streaming:
+            state = LazyState(self.reader, frame.channels)
+            self.emit(StepCompleted(frame.step, [task.node for task in tasks], state=state))
+
+    def descend(self, host: TaskRunner, subgraph: Subgraph, deadline: float) -> Fiber[Outcome]:
+        """Run the subgraph of `host`, from its start or from where it had got to."""
+        reader = Reader(subgraph.program)
+        try:
+            scope = self._enter(host, subgraph, reader)
+            inner = Visit(self.run, reader, scope, partial(host.emit, SubgraphEvent), deadline)
+            outcome = yield from inner.steps(subgraph.max_steps)
+            if isinstance(outcome, Failed) or outcome == STOPPED:
+                return outcome
+            if self.run.streaming:
+                inner.emit(inner.last_event(outcome.status))
+            if outcome.status not in FINISHED:
+                return outcome
+            writes = subgraphs.outputs(self.program, host.node, subgraph, inner.frame.exports)
+        except EventgraphError as error:
+            error.node = error.node or host.node
+            return Failed(cause_of(error), error)
+        return Done(
+            writes, ending=None if outcome.status is Status.COMPLETED else inner.frame.ending
+        )
+
+    def _enter(self, host: TaskRunner, subgraph: Subgraph, reader: Reader) -> int:
+        journal, task = self.run.journal, host.folded
+        frames = journal.thread.frames
+        if task.inner is not None and (frames[task.inner].ready or frames[task.inner].ending):
+            return task.inner
+        writes = subgraphs.inputs(self.reader, host.received, host.node, subgraph)
+        journal.record(ev.SubgraphEntered(*host.address))
+        scope = journal.thread.position
+        for event in input_events(reader, frames[scope].channels, writes, scope):
+            journal.record(subgraphs.by_reference(event, subgraph, self.frame.channels, self.scope))
+        return scope
+
+
+def _result(task: TaskRunner) -> ev.TaskCompleted:
+    result = task.folded.result
+    assert result is not None
+    return result

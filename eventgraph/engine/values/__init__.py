@@ -1,0 +1,1 @@
+"""Channel values on their way to and from users' code."""

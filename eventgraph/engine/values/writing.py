@@ -1,0 +1,192 @@
+"""From what nodes return, and what callers pass, to checked writes."""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+from eventgraph.core.channels import Channels
+from eventgraph.core.codec.outside import admit
+from eventgraph.core.codec.wire import Mismatch, Reading
+from eventgraph.core.errors import (
+    InvalidValue,
+    LimitExceeded,
+    NestedSend,
+    UnknownChannel,
+    UnknownNode,
+    suggest,
+)
+from eventgraph.core.events import Dispatch, Write
+from eventgraph.core.limits import check_value
+from eventgraph.core.topology import END
+from eventgraph.engine.stepping.outcomes import Done
+from eventgraph.engine.values.reading import State
+from eventgraph.engine.values.slips import check_nothing_repeats
+from eventgraph.graph.channels import Replace
+from eventgraph.graph.commands import Command, Send
+from eventgraph.graph.program import Program
+
+
+def result_of(
+    program: Program, node: str, is_send: bool, returned: Any, received: Channels, state: State
+) -> Done:
+    """`state` is what the node was given, as its view of `received`."""
+    if returned is None:
+        return Done()
+    if type(returned) is dict or isinstance(returned, Mapping):
+        return Done(_mapping_writes(program, node, returned, received, state))
+    if not isinstance(returned, Command):
+        sends = returned if isinstance(returned, list | tuple) else [returned]
+        fans_out = any(isinstance(send, Send) for send in sends)
+        raise InvalidValue(
+            f"Node {node!r} returned a {type(returned).__name__}. "
+            + ("Return Command(sends=[...])." if fans_out else _RETURNS),
+            node=node,
+        )
+    if isinstance(returned.update, Mapping):
+        writes = _mapping_writes(program, node, returned.update, received, state)
+    else:
+        pairs = _pairs(node, returned.update)
+        check_nothing_repeats(program, node, pairs, state)
+        writes = node_writes(program, node, pairs)
+    sends = _listed(returned.sends, program.limits.sends + 1)
+    check_sends(program, node, len(sends))
+    if sends and is_send:
+        raise NestedSend(
+            f"Node {node!r} was started by a Send, so it cannot return Sends. Fan out from a "
+            "later node, or make it a subgraph.",
+            node=node,
+        )
+    goto = None
+    if returned.goto is not None:
+        goto = [END if to == END else _node(program, node, to) for to in _listed(returned.goto)]
+    return Done(writes, goto, [_dispatch(program, node, send, received, state) for send in sends])
+
+
+_RETURNS = "Return None, a dict of writes, or a Command."
+
+
+def check_sends(program: Program, node: str, count: int) -> None:
+    if count > (limit := program.limits.sends):
+        raise LimitExceeded(
+            f"Node {node!r} takes its step past {limit:,} Sends. Give each Send a batch, or raise "
+            "the graph's Limits(sends=...).",
+            node=node,
+            limit=limit,
+        )
+
+
+def _listed(value: Any, most: int | None = None) -> list[Any]:
+    if value is None:
+        return []
+    many = isinstance(value, Iterable) and not isinstance(value, str)
+    return list(islice(value, most)) if many else [value]
+
+
+def _pairs(node: str, update: Any) -> Iterable[tuple[str, Any]]:
+    pairs = _listed(update)
+    if all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        return pairs
+    message = f"The update of node {node!r} must be a dict, or a list of (channel, value) pairs."
+    raise InvalidValue(message, node=node)
+
+
+def _node(program: Program, sender: str, target: Any) -> str:
+    if isinstance(target, str) and target in program.nodes:
+        return str.__str__(target)  # A StrEnum's member becomes its text.
+    hint = "Put Sends in Command(sends=...)." if isinstance(target, Send) else None
+    raise UnknownNode(
+        f"Node {sender!r} leads to {target!r}, which is not a node. "
+        + (hint or suggest(target, program.nodes)),
+        node=sender,
+        target=target,
+    )
+
+
+def _dispatch(
+    program: Program, sender: str, send: Any, received: Channels, state: State
+) -> Dispatch:
+    if not (isinstance(send, Send) and isinstance(send.input, Mapping)):
+        raise InvalidValue(
+            f"Each of the sends of node {sender!r} must be Send(node, {{channel: value}}).",
+            node=sender,
+        )
+    target = _node(program, sender, send.node)
+    for channel in send.input:
+        if channel not in program.channels:
+            raise UnknownChannel(
+                f"There is no channel {channel!r}, which node {sender!r} sends to {target!r}. Each "
+                "key of a Send's input is a channel, so declare it in the graph's schema. "
+                + suggest(channel, program.channels),
+                node=sender,
+                channel=channel,
+            )
+    return Dispatch(target, _mapping_writes(program, sender, send.input, received, state))
+
+
+def _mapping_writes(
+    program: Program, node: str, values: Mapping[str, Any], received: Channels, state: State
+) -> list[Write]:
+    check_nothing_repeats(program, node, values.items(), state)
+    # `{**state, ...}` hands back the None of each unwritten channel, whatever its declared type.
+    echoes_state = len(values) > 1 and values.keys() == program.channels.keys()
+    return [
+        Write(channel, None, replace=True)
+        if echoes_state and value is None and received.cells[channel].value is None
+        else _write(program, channel, value, node)
+        for channel, value in values.items()
+    ]
+
+
+def node_writes(program: Program, node: str, pairs: Iterable[tuple[str, Any]]) -> list[Write]:
+    return [_write(program, channel, value, node) for channel, value in pairs]
+
+
+def caller_writes(program: Program, values: Any, *, ignore_unknown: bool) -> list[Write]:
+    """An input or an update, where a value may also be the JSON spelling of its type."""
+    if not isinstance(values, Mapping | None):
+        raise InvalidValue(
+            f"Input is a dict of {{channel: value}}, not a {type(values).__name__}. "
+            f"The channels are {', '.join(map(repr, program.channels)) or 'none'}."
+        )
+    return [
+        _write(program, channel, value, None)
+        for channel, value in (values or {}).items()
+        if not ignore_unknown or channel in program.channels
+    ]
+
+
+def _write(program: Program, channel: str, value: Any, node: str | None) -> Write:
+    plan = program.channels.get(channel) if isinstance(channel, str) else None
+    if plan is None:
+        raise UnknownChannel(
+            f"There is no channel {channel!r}, which {_writer(node)} wrote to. "
+            + suggest(channel, program.channels),
+            node=node,
+            channel=channel,
+        )
+    replace = type(value) is Replace
+    shape, value = (plan.shape, value.value) if replace else (plan.write_shape, value)
+    try:
+        check_value(value, program.limits)
+        wire = admit(shape, value) if node is None else shape.encode(value)
+    except Mismatch as mismatch:
+        subject = f"The value that {_writer(node)} wrote to channel {channel!r}"
+        raise mismatch.error(subject, node=node, channel=channel) from None
+    return Write(str.__str__(channel), wire, replace)
+
+
+def written_value(program: Program, write: Write) -> Any:
+    """What was handed to the channel: the inverse of encoding a write."""
+    if write.replace and write.value is None:
+        return None
+    plan = program.channels[write.channel]
+    try:
+        value = (plan.shape if write.replace else plan.write_shape).decode(write.value, Reading())
+    except Mismatch as mismatch:
+        subject = f"A stored write to channel {write.channel!r}"
+        raise mismatch.error(subject, channel=write.channel) from None
+    return Replace(value) if write.replace else value
+
+
+def _writer(node: str | None) -> str:
+    return "the caller" if node is None else f"node {node!r}"
