@@ -48,7 +48,8 @@ def outlive_the_parents_log(db):
         print(error, flush=True)
     again = Engine(GRAPH, db)
     again.run(thread="child")
-    subprocess.run([sys.executable, "-m", "eventgraph", "verify", "--db", db], check=True)
+    elsewhere = "import sys, eventgraph; eventgraph.Log(sys.argv[1]).fork('child', to='other')"
+    subprocess.run([sys.executable, "-c", elsewhere, db], check=True)
     again.run(thread="later")
     os._exit(0)
 

@@ -71,7 +71,7 @@ def test_an_open_transaction_of_sqlite3_stops_a_run_that_it_would_undo(db, monke
 
 def test_a_forked_child_is_refused_its_parents_log_and_may_open_its_own(start, db):
     assert "was forked" in start("outlive_the_parents_log").stdout.read()
-    assert names(db) == {"parent", "child", "later"}
+    assert names(db) == {"parent", "child", "other", "later"}
 
 
 def test_a_child_forked_in_the_middle_of_a_commit_cannot_open_the_log(start):
