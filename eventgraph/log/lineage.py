@@ -96,7 +96,8 @@ class Lineage:
                 for commit in page:
                     try:
                         fields = position, commit.last, commit.step, commit.time_us, commit.events
-                        whole = commit.hash == commit_hash(previous, *fields)
+                        expected = position, commit_hash(previous, *fields)
+                        whole = (commit.position, commit.hash) == expected
                         events = decode(commit.events) if whole else []
                     except (TypeError, OverflowError, RecursionError, msgspec.DecodeError) as error:
                         raise self.damage(position, f"its events cannot be read: {error}") from None

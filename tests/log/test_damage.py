@@ -84,6 +84,15 @@ def test_a_name_never_leads_to_another_threads_state(db):
         log.state("fork-b")
 
 
+@pytest.mark.parametrize("column", ["position", "last", "step", "time_us", "hash", "events"])
+def test_a_commit_with_a_column_of_another_type_is_damage(column, db):
+    sql(db, f"UPDATE commits SET {column} = 'x'")
+    with Log(db) as log:
+        assert not verify(log).ok
+        with pytest.raises(CorruptLog):
+            log.state("t")
+
+
 def test_an_impossible_time_is_damage(db):
     sql(db, "UPDATE threads SET created_us = 1 << 62")
     with Log(db) as log, pytest.raises(CorruptLog, match="impossible time"):
