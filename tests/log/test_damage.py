@@ -85,8 +85,9 @@ def test_a_name_never_leads_to_another_threads_state(db):
 
 
 @pytest.mark.parametrize("column", ["position", "last", "step", "time_us", "hash", "events"])
-def test_a_commit_with_a_column_of_another_type_is_damage(column, db):
-    sql(db, f"UPDATE commits SET {column} = 'x'")
+@pytest.mark.parametrize("value", ["'x'", "-1", "1"])
+def test_a_commit_with_a_changed_column_is_damage(column, value, db):
+    sql(db, f"UPDATE commits SET {column} = {value}")
     with Log(db) as log:
         assert not verify(log).ok
         with pytest.raises(CorruptLog):

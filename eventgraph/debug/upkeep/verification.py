@@ -130,7 +130,8 @@ def _fingerprint(snapshot: Snapshot) -> object:
 def _still_stored(store: Store, head: Head) -> bool:
     """Deleting or redacting a thread while it is read looks like damage."""
     try:
-        last = store.commit_at(head.id, head.last)
+        # The thread may have grown since, or `head.last` may be the very thing that is damaged.
+        found = [store.commit_at(head.id, position) for position in (head.last, LATEST)]
     except CorruptLog:
         return True
-    return last.hash == head.hash if last else not head.hash
+    return any((commit.hash if commit else b"") == head.hash for commit in found)
