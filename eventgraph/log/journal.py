@@ -19,7 +19,7 @@ from eventgraph.log.store import Append, Commit, NewThread, Snapshot
 from eventgraph.log.summaries import summarise
 from eventgraph.log.topologies import Topologies
 
-SNAPSHOT_BYTES_MIN = 64 * 1024
+SNAPSHOT_BYTES_MIN = 16 * 1024
 """Less log than this folds in a millisecond or two, and is not worth a snapshot."""
 SNAPSHOT_BYTES_MAX = 2**29
 """A store's rows end at about 1 GB. A larger state is folded from its events instead."""

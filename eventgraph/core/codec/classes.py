@@ -12,6 +12,8 @@ import msgspec
 from eventgraph.core.codec.hints import hints_of
 from eventgraph.core.codec.wire import Mismatch
 
+_ATOMS = frozenset({str, int, float, bool, type(None)})
+
 
 class RecordClass:
     """A NamedTuple, and the base of the other families."""
@@ -185,7 +187,9 @@ def _check_kept(name: str, original: Mapping[str, Any], restored: Mapping[str, A
 def _scratch(cls: type, parts: dict[str, Any]) -> dict[str, Any]:
     """Arguments that a post-init hook may change in place without harming the stored fields."""
     hooked = hasattr(cls, "__post_init__") or getattr(cls, "__pydantic_post_init__", None)
-    return deepcopy(parts) if hooked else parts
+    if not hooked:
+        return parts
+    return {name: part if type(part) in _ATOMS else deepcopy(part) for name, part in parts.items()}
 
 
 def record_class(cls: type) -> RecordClass | None:

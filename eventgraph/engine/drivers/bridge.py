@@ -66,12 +66,8 @@ class Bridge:
         """`Journal.flush`. The runs that flush in one turn of the loop share a transaction."""
         if (ticket := journal.seal()) and not ticket.done:
             loop = asyncio.get_running_loop()
-            if loop not in self._waiting:
-                self._waiting[loop] = []
-                loop.call_soon(self._commit_waiting, loop)
-            future = loop.create_future()
-            self._waiting[loop].append((ticket, future))
-            await future
+            if not self._is_alone_on(loop):
+                await self._commit_soon(loop, ticket)
             if not ticket.done:
                 self._queue.wait(ticket)
         journal.check()
@@ -121,6 +117,20 @@ class Bridge:
                 raise
             put_off.append(error)
             return _unwrap(work.result())
+
+    def _is_alone_on(self, loop: Loop) -> bool:
+        """Whether blocking the loop holds nobody up, which saves two changes of OS thread."""
+        if loop is not self._background or len(self._tasks) > 1:
+            return False
+        return len(asyncio.all_tasks(loop)) == 2  # The caller, and what keeps the loop open.
+
+    def _commit_soon(self, loop: Loop, ticket: Ticket) -> "asyncio.Future[None]":
+        if loop not in self._waiting:
+            self._waiting[loop] = []
+            loop.call_soon(self._commit_waiting, loop)
+        future = loop.create_future()
+        self._waiting[loop].append((ticket, future))
+        return future
 
     def _commit_waiting(self, loop: Loop) -> None:
         waiting = self._waiting.pop(loop)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import compress, count, islice, repeat
 from operator import is_, is_not
-from typing import Any
+from typing import Any, TypeAlias
 
 from eventgraph.core.arguments import BORROWED
 from eventgraph.core.channels import Channels
@@ -16,11 +16,15 @@ _LEAD_IN = 3  # Items that may precede the run, such as a system message.
 _LEAD_OUT = 3  # Any more would be stored again at each call; unborrowed, they are a small change.
 _SCALARS_WORTH_BORROWING = 16
 
+_Run: TypeAlias = tuple[int, str, int, int]
+"""Where it begins in the list, the channel, where it begins in that, and its length."""
+
 
 class Borrowing(Flattening):
     def __init__(self, lists: dict[str, FrozenList]) -> None:
         super().__init__()
         self._lists = lists
+        self._found: tuple[object, _Run | None] = None, None
 
     def encode(self, value: Any, depth: int = 0) -> Wire:
         if type(value) in (list, FrozenList, tuple) and (run := self._run(value)):
@@ -37,7 +41,13 @@ class Borrowing(Flattening):
         offset, _, _, length = self._run(items) or (0, "", 0, 0)
         return [*items[:offset], *items[offset + length :]] if length else items
 
-    def _run(self, items: Sequence[Any]) -> tuple[int, str, int, int] | None:
+    def _run(self, items: Sequence[Any]) -> _Run | None:
+        """A list is weighed and then encoded, and one search serves both."""
+        if items is not self._found[0] and (run := self._search(items)):
+            self._found = items, run
+        return self._found[1] if items is self._found[0] else None
+
+    def _search(self, items: Sequence[Any]) -> _Run | None:
         """Frozen items are matched by identity, in loops that run in C."""
         for offset, first in enumerate(items[:_LEAD_IN]):
             for channel, held in self._lists.items():
