@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from eventgraph import EventgraphError
-from eventgraph.cli import commands, output
+from eventgraph.cli import commands, completion, output
 from eventgraph.cli.exits import Exit
 from eventgraph.core.errors import suggest
 
@@ -27,10 +27,12 @@ class Commands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
+        if ctx.resilient_parsing:
+            return super().resolve_command(ctx, completion.rejoined(args))
         if args[0] != "search" and any(map(_is_stray_url, ["", *args], args)):
             ctx.fail("A log's URL goes after --db.")  # Any other error would show its password.
         known = self.list_commands(ctx)
-        if args[0] not in known and not ctx.resilient_parsing:
+        if args[0] not in known:
             ctx.fail(f"No such command {args[0]!r}. {suggest(args[0], known)}")
         return super().resolve_command(ctx, args)
 

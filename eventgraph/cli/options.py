@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import click
 
-from eventgraph.cli import output
+from eventgraph.cli import completion, output
 
 DB_VARIABLE = "EVENTGRAPH_DB"
 DB_DEFAULT = "eventgraph.db"
@@ -36,7 +36,7 @@ def _rename(text: str) -> tuple[str, str]:
 
 
 def _reserve_stdout(ctx: click.Context, _option: click.Parameter, as_json: bool) -> bool:
-    if as_json:
+    if as_json and not ctx.resilient_parsing:  # Completions go to stdout too.
         output.reserve_stdout(ctx)
     return as_json
 
@@ -46,6 +46,7 @@ db = click.option(
     metavar="FILE|URL",
     envvar=DB_VARIABLE,
     default=DB_DEFAULT,
+    shell_complete=completion.files,
     help=f"The log. Default: ${DB_VARIABLE}, else {DB_DEFAULT}.",
 )
 as_json = click.option(

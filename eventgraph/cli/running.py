@@ -26,6 +26,7 @@ from eventgraph import (
 )
 from eventgraph.cli import output
 from eventgraph.cli.exits import Exit
+from eventgraph.cli.failures import brief, failed_sends
 from eventgraph.cli.hints import say_how_to_go_on
 from eventgraph.cli.progress import live_progress
 from eventgraph.cli.signals import cancel_on_signal
@@ -89,7 +90,9 @@ class Runner:
     def _report_failure(self, error: BaseException) -> Exit:
         state = self._print()
         if state.error and state.error.traceback:
-            output.remark(state.error.traceback.rstrip())
+            output.remark(brief(state.error.traceback))
+        for line in failed_sends(self.engine.log, state):
+            output.remark(line)
         output.error(_message(error))
         self._hint(state)
         return Exit.FAILED

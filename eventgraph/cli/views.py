@@ -29,11 +29,6 @@ def print_state(state: ThreadState, *, as_json: bool) -> None:
         output.line(title, asker(waiting), question(waiting, _QUESTION_CHARS_MAX))
 
 
-def print_fault(state: ThreadState) -> None:
-    if fault := state.error:
-        output.block(fault.traceback.rstrip() or f"{fault.type}: {fault.message}")
-
-
 @cache
 def status_cell(status: Status) -> Cell:
     is_neutral = status in (Status.RUNNING, Status.SUBMITTED, Status.ABANDONED)

@@ -8,8 +8,9 @@ import click
 from eventgraph import Log, WaitTimeout
 from eventgraph.cli import output
 from eventgraph.cli.exits import Exit
+from eventgraph.cli.failures import print_fault
 from eventgraph.cli.hints import say_how_to_go_on
-from eventgraph.cli.views import print_fault, print_state
+from eventgraph.cli.views import print_state
 
 
 def wait_and_report(
@@ -24,6 +25,6 @@ def wait_and_report(
     with suppress(output.ReaderLeft):  # The exit status is still the run's.
         print_state(state, as_json=as_json)
         if not as_json:
-            print_fault(state)
+            print_fault(log, state)
     say_how_to_go_on(state, db=log.path, graph=graph)
     click.get_current_context().exit(status)

@@ -7,7 +7,7 @@ import time
 from datetime import date
 from pathlib import Path
 
-from eventgraph import END, START, Channel, Graph, append
+from eventgraph import END, START, Channel, Command, Graph, Send, append
 
 NASTY = "\x1b]0;title\x07\x9b31m\u202e[/x][bold]"
 
@@ -77,6 +77,16 @@ def spite(state, ctx):
     raise ValueError(NASTY + "\udcff")
 
 
+def spread(state):
+    return Command(sends=[Send("divide", {"n": n}) for n in state["x"]])
+
+
+def divide(state, ctx):
+    if state["n"] < 0 and Path("mended").exists():
+        return
+    ctx.effect("divide", divmod, 1, max(state["n"], 0))
+
+
 simple = chain(count, name="simple")
 asking = chain(count, ask, name="asking")
 renamed = chain(count, ask_too, name="asking")
@@ -87,6 +97,13 @@ holding = chain(count, hold)
 chatty = chain(chatter)
 stopping = chain(count, interrupt_before=True)
 giving_up = chain(count, failure_exit="no_luck")
+
+spreading = chain(spread)
+spreading.add_node("divide", divide)
+
+hosting = chain(count)
+hosting.add_node("inner", spreading)
+hosting.add_edge("count", "inner")
 
 two_questions = chain(ask)
 two_questions.add_node("ask_too", ask_too)

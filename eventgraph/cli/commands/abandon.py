@@ -3,15 +3,15 @@
 import click
 
 from eventgraph import Engine
-from eventgraph.cli import options
+from eventgraph.cli import completion, options
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.logs import open_to_write
 from eventgraph.cli.views import print_state
 
 
 @click.command("abandon")
-@click.argument("graph")
-@click.argument("thread")
+@click.argument("graph", shell_complete=completion.files)
+@click.argument("thread", shell_complete=completion.threads)
 @options.db
 @options.as_json
 def command(graph: str, thread: str, db: str, as_json: bool) -> None:

@@ -3,7 +3,7 @@
 import click
 
 from eventgraph import InvalidResume, ThreadState
-from eventgraph.cli import options
+from eventgraph.cli import completion, options
 from eventgraph.cli.hints import say_how_to_go_on
 from eventgraph.cli.inputs import read_json
 from eventgraph.cli.logs import open_to_write
@@ -11,7 +11,7 @@ from eventgraph.cli.views import print_state
 
 
 @click.command("answer")
-@click.argument("thread")
+@click.argument("thread", shell_complete=completion.threads)
 @click.argument("answer")
 @options.interrupt
 @options.db

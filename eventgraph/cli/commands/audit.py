@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from eventgraph import CorruptLog
-from eventgraph.cli import options, output
+from eventgraph.cli import completion, options, output
 from eventgraph.cli.exits import Exit
 from eventgraph.cli.logs import open_to_read
 
@@ -20,7 +20,7 @@ _COLOURS = {"verified": "green", "redacted": "yellow"}
 
 
 @click.command("audit")
-@click.argument("thread")
+@click.argument("thread", shell_complete=completion.threads)
 @click.option("--requests", is_flag=True, help="With --json, add each rebuilt request.")
 @options.db
 @options.as_json

@@ -2,14 +2,14 @@
 
 import click
 
-from eventgraph.cli import options
+from eventgraph.cli import completion, options
 from eventgraph.cli.logs import open_to_read
 from eventgraph.cli.upkeep import overwrite, report
 from eventgraph.debug import backup
 
 
 @click.command("backup")
-@click.argument("file")
+@click.argument("file", shell_complete=completion.files)
 @overwrite
 @options.db
 @options.as_json

@@ -3,7 +3,7 @@
 import click
 
 from eventgraph import debug
-from eventgraph.cli import options, output
+from eventgraph.cli import completion, options, output
 from eventgraph.cli.findings import write_data, writer
 from eventgraph.cli.logs import open_to_read
 from eventgraph.debug.text import preview, value_data
@@ -14,7 +14,7 @@ _ORIGIN_FIELDS = ("version", "step", "position", "source", "node", "send")
 
 
 @click.command("blame")
-@click.argument("thread")
+@click.argument("thread", shell_complete=completion.threads)
 @click.argument("channel")
 @click.option("--items", is_flag=True, help="Show who added each item that the list holds.")
 @click.option(

@@ -5,12 +5,12 @@ from pathlib import Path
 import click
 
 from eventgraph import Engine
-from eventgraph.cli import options
+from eventgraph.cli import completion, options
 from eventgraph.cli.graphs import import_graph
 
 
 @click.command("chat")
-@click.argument("graph", required=False)
+@click.argument("graph", required=False, shell_complete=completion.files)
 @click.option("--thread", default="chat", metavar="THREAD", help="Default: chat.")
 @click.option(
     "--folder",

@@ -5,7 +5,7 @@ from dataclasses import asdict
 import click
 
 from eventgraph import debug
-from eventgraph.cli import options, output
+from eventgraph.cli import completion, options, output
 from eventgraph.cli.exits import Exit
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.logs import open_to_read
@@ -13,7 +13,7 @@ from eventgraph.cli.views import status_cell
 
 
 @click.command("check")
-@click.argument("graph")
+@click.argument("graph", shell_complete=completion.files)
 @click.option("--name", help="The graph's name in the log, if it has been renamed.")
 @options.renames
 @options.db

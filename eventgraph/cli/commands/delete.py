@@ -2,14 +2,14 @@
 
 import click
 
-from eventgraph.cli import options
+from eventgraph.cli import completion, options
 from eventgraph.cli.logs import open_to_write
 from eventgraph.cli.upkeep import confirm, report, yes
 from eventgraph.debug.exchange.selection import select_threads
 
 
 @click.command("delete")
-@click.argument("thread")
+@click.argument("thread", shell_complete=completion.threads)
 @yes
 @options.db
 @options.as_json

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from eventgraph.cli import options, output
+from eventgraph.cli import completion, options, output
 from eventgraph.cli.commands.tui import browse, has_terminal
 from eventgraph.cli.exits import Exit
 from eventgraph.cli.hints import command_line
@@ -20,7 +20,12 @@ from eventgraph.log.positions import new_thread_id
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     default=Path(encodings.__file__).parent,
 )
-@click.option("--db", metavar="FILE", help="Keep the log in this file. Default: a temporary one.")
+@click.option(
+    "--db",
+    metavar="FILE",
+    shell_complete=completion.files,
+    help="Keep the log in this file. Default: a temporary one.",
+)
 @click.option(
     "--report",
     type=click.Path(dir_okay=False, path_type=Path),

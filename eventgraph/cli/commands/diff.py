@@ -6,7 +6,7 @@ import click
 from msgspec.structs import asdict
 
 from eventgraph import debug
-from eventgraph.cli import options, output
+from eventgraph.cli import completion, options, output
 from eventgraph.cli.findings import difference_data, print_marked, write_data
 from eventgraph.cli.logs import open_to_read
 from eventgraph.cli.views import names
@@ -14,8 +14,8 @@ from eventgraph.debug.history.wording import difference_lines
 
 
 @click.command("diff")
-@click.argument("thread")
-@click.argument("other", required=False)
+@click.argument("thread", shell_complete=completion.threads)
+@click.argument("other", required=False, shell_complete=completion.threads)
 @click.option(
     "--from", "before", type=options.place, metavar="STEP", help="Default: the step before --to."
 )

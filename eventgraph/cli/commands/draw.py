@@ -4,14 +4,19 @@ import click
 import msgspec
 
 from eventgraph import debug
-from eventgraph.cli import options, output
+from eventgraph.cli import completion, options, output
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.logs import open_to_read
 
 
 @click.command("draw")
-@click.argument("thread", required=False)
-@click.option("--graph", metavar="GRAPH", help="Draw this graph as declared, not a thread's.")
+@click.argument("thread", required=False, shell_complete=completion.threads)
+@click.option(
+    "--graph",
+    metavar="GRAPH",
+    shell_complete=completion.files,
+    help="Draw this graph as declared, not a thread's.",
+)
 @click.option(
     "--format",
     "language",

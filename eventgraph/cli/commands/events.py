@@ -6,7 +6,7 @@ from contextlib import suppress
 import click
 
 from eventgraph import Entry, Log
-from eventgraph.cli import options, output
+from eventgraph.cli import completion, options, output
 from eventgraph.cli.logs import open_to_read
 from eventgraph.cli.views import clock
 from eventgraph.debug.text import preview, record_data
@@ -15,7 +15,7 @@ _WAIT_S = 60.0
 
 
 @click.command("events")
-@click.argument("thread")
+@click.argument("thread", shell_complete=completion.threads)
 @click.option(
     "--after", type=click.IntRange(0), default=0, metavar="N", help="Start past position N."
 )

@@ -6,16 +6,28 @@ import sys
 import click
 
 from eventgraph import Log
-from eventgraph.cli import options, output
+from eventgraph.cli import completion, options, output
 from eventgraph.cli.logs import open_to_read
 from eventgraph.cli.upkeep import count, overwrite, progress_bar, report
 from eventgraph.debug import export_lines, export_thread
 
 
 @click.command("export")
-@click.argument("threads", metavar="[THREAD]...", nargs=-1)
-@click.option("-o", "--output", "file", metavar="FILE", help="Write the JSON Lines to this file.")
-@click.option("--sqlite", metavar="FILE", help="Write flat, searchable tables to a new database.")
+@click.argument("threads", metavar="[THREAD]...", nargs=-1, shell_complete=completion.threads)
+@click.option(
+    "-o",
+    "--output",
+    "file",
+    metavar="FILE",
+    shell_complete=completion.files,
+    help="Write the JSON Lines to this file.",
+)
+@click.option(
+    "--sqlite",
+    metavar="FILE",
+    shell_complete=completion.files,
+    help="Write flat, searchable tables to a new database.",
+)
 @click.option("--otlp", metavar="URL", help="Send traces to this OpenTelemetry collector.")
 @overwrite
 @options.db

@@ -2,14 +2,14 @@
 
 import click
 
-from eventgraph.cli import options
+from eventgraph.cli import completion, options
 from eventgraph.cli.hints import say_how_to_go_on
 from eventgraph.cli.logs import open_to_write
 from eventgraph.cli.views import print_state
 
 
 @click.command("fork")
-@click.argument("thread")
+@click.argument("thread", shell_complete=completion.threads)
 @options.at
 @click.option("--to", metavar="ID", help="The new thread. Default: a random id.")
 @options.db

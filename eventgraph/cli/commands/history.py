@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import click
 
 from eventgraph import Step
-from eventgraph.cli import options, output
+from eventgraph.cli import completion, options, output
 from eventgraph.cli.logs import open_to_read
 from eventgraph.cli.views import clock, names
 from eventgraph.debug.text import record_data
 
 
 @click.command("history")
-@click.argument("thread")
+@click.argument("thread", shell_complete=completion.threads)
 @options.db
 @options.as_json
 def command(thread: str, db: str, as_json: bool) -> None:

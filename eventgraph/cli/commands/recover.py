@@ -5,15 +5,15 @@ from functools import partial
 import click
 
 from eventgraph import Engine
-from eventgraph.cli import options
+from eventgraph.cli import completion, options
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.logs import open_to_write
 from eventgraph.cli.running import Runner
 
 
 @click.command("recover")
-@click.argument("graph")
-@click.argument("thread")
+@click.argument("graph", shell_complete=completion.files)
+@click.argument("thread", shell_complete=completion.threads)
 @click.option(
     "--fresh", metavar="KEY", multiple=True, help="Discard this effect's results. Repeatable."
 )

@@ -10,8 +10,9 @@ import click
 from msgspec.structs import asdict
 
 from eventgraph import Log, debug
-from eventgraph.cli import options, output
+from eventgraph.cli import completion, options, output
 from eventgraph.cli.exits import Exit
+from eventgraph.cli.failures import brief
 from eventgraph.cli.findings import difference_data, print_marked, sides_data
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.logs import open_to_read
@@ -32,8 +33,10 @@ def _steps(text: str) -> dict[str, int]:
 
 
 @click.command("replay")
-@click.argument("graph")
-@click.argument("target", metavar="[THREAD|FILE]", required=False)
+@click.argument("graph", shell_complete=completion.files)
+@click.argument(
+    "target", metavar="[THREAD|FILE]", required=False, shell_complete=completion.threads_or_files
+)
 @click.option("--all", "every", is_flag=True, help="Every thread of a graph with this one's name.")
 @click.option("--step", "steps", type=_steps, metavar="N|A..B", help="Only these steps.")
 @click.option("--node", metavar="NAME", help="Only this node, or this subgraph.")
@@ -101,7 +104,7 @@ def _print(report: "ReplayReport", as_json: bool) -> None:
     if not as_json:
         print_marked(str(report).split("\n"))
         if traceback:
-            output.block(traceback.rstrip())
+            output.block(brief(traceback))
         return
     divergence, failure = report.divergence, report.failure
     output.json_line(

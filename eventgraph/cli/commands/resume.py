@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from eventgraph import Engine
-from eventgraph.cli import options
+from eventgraph.cli import completion, options
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.inputs import read_json, read_values
 from eventgraph.cli.logs import open_to_write
@@ -14,8 +14,8 @@ from eventgraph.cli.running import Runner
 
 
 @click.command("resume")
-@click.argument("graph")
-@click.argument("thread")
+@click.argument("graph", shell_complete=completion.files)
+@click.argument("thread", shell_complete=completion.threads)
 @click.option("--answer", metavar="JSON|@FILE|-", help="The answer to an open question.")
 @options.interrupt
 @click.option("--update", metavar="JSON|@FILE|-", help="Channel values to write first.")

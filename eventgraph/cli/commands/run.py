@@ -4,7 +4,7 @@ from functools import partial
 
 import click
 
-from eventgraph.cli import options
+from eventgraph.cli import completion, options
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.inputs import read_values
 from eventgraph.cli.logs import open_to_run
@@ -13,7 +13,7 @@ from eventgraph.log.positions import new_thread_id
 
 
 @click.command("run")
-@click.argument("graph")
+@click.argument("graph", shell_complete=completion.files)
 @click.option("--input", metavar="JSON|@FILE|-", help="An object of channel values.")
 @click.option("--thread", metavar="ID", default=new_thread_id, help="Default: a new, random id.")
 @options.max_steps

@@ -2,14 +2,15 @@
 
 import click
 
-from eventgraph.cli import options
+from eventgraph.cli import completion, options
+from eventgraph.cli.failures import print_fault
 from eventgraph.cli.hints import say_how_to_go_on
 from eventgraph.cli.logs import open_to_read
-from eventgraph.cli.views import print_fault, print_state
+from eventgraph.cli.views import print_state
 
 
 @click.command("show")
-@click.argument("thread")
+@click.argument("thread", shell_complete=completion.threads)
 @options.at
 @options.db
 @options.as_json
@@ -20,9 +21,9 @@ def command(thread: str, at: int | str | None, db: str, as_json: bool) -> None:
     """
     with open_to_read(db) as log:
         state = log.state(thread, at=at)
-    print_state(state, as_json=as_json)
-    if as_json:
-        return
-    print_fault(state)
+        print_state(state, as_json=as_json)
+        if as_json:
+            return
+        print_fault(log, state)
     if at is None:
         say_how_to_go_on(state, db=db)

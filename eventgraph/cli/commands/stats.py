@@ -6,14 +6,14 @@ import click
 from msgspec.structs import asdict
 
 from eventgraph import debug
-from eventgraph.cli import options, output
+from eventgraph.cli import completion, options, output
 from eventgraph.cli.logs import open_to_read
 
 _HEADER = ("graph", "node", "done", "retries", "failed", "time", "slowest", "in", "out")
 
 
 @click.command("stats")
-@click.argument("threads", metavar="[THREAD]...", nargs=-1)
+@click.argument("threads", metavar="[THREAD]...", nargs=-1, shell_complete=completion.threads)
 @options.db
 @options.as_json
 def command(threads: tuple[str, ...], db: str, as_json: bool) -> None:

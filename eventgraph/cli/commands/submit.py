@@ -2,7 +2,7 @@
 
 import click
 
-from eventgraph.cli import options, output
+from eventgraph.cli import completion, options, output
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.hints import command_line
 from eventgraph.cli.inputs import read_values
@@ -12,7 +12,7 @@ from eventgraph.cli.waiting import wait_and_report
 
 
 @click.command("submit")
-@click.argument("graph")
+@click.argument("graph", shell_complete=completion.files)
 @click.option("--input", metavar="JSON|@FILE|-", help="An object of channel values.")
 @click.option("--thread", metavar="ID", help="Default: a new, random id.")
 @click.option("--wait", is_flag=True, help="Wait for a worker's result, and exit as `run` does.")

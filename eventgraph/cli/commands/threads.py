@@ -6,7 +6,7 @@ from datetime import datetime
 import click
 
 from eventgraph import Status, ThreadInfo
-from eventgraph.cli import options, output
+from eventgraph.cli import completion, options, output
 from eventgraph.cli.logs import open_to_read
 from eventgraph.cli.views import ago, deadline, status_cell
 from eventgraph.debug.text import record_data
@@ -15,7 +15,12 @@ _HEADER = ("thread", "status", "graph", "step", "updated")
 
 
 @click.command("threads")
-@click.option("--status", metavar="STATUS", help=f"One of {', '.join(Status)}.")
+@click.option(
+    "--status",
+    metavar="STATUS",
+    shell_complete=completion.statuses,
+    help=f"One of {', '.join(Status)}.",
+)
 @click.option("--graph", metavar="NAME", help="Only threads of the graph with this name.")
 @click.option(
     "--newer-than", "since", type=options.age, metavar="AGE", help="Updated within, say, 2h or 7d."

@@ -7,15 +7,20 @@ import sys
 import click
 
 from eventgraph import InvalidArgument
-from eventgraph.cli import options
+from eventgraph.cli import completion, options
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.hints import command_line
 from eventgraph.cli.logs import open_to_read
 
 
 @click.command("tui")
-@click.argument("thread", required=False)
-@click.option("--graph", metavar="GRAPH", help="Lets you resume and recover this graph's threads.")
+@click.argument("thread", required=False, shell_complete=completion.threads)
+@click.option(
+    "--graph",
+    metavar="GRAPH",
+    shell_complete=completion.files,
+    help="Lets you resume and recover this graph's threads.",
+)
 @click.option("--read-only", is_flag=True, help="Write nothing to the log, or beside it.")
 @options.db
 def command(thread: str | None, graph: str | None, read_only: bool, db: str) -> None:

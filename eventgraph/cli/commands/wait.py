@@ -2,13 +2,13 @@
 
 import click
 
-from eventgraph.cli import options
+from eventgraph.cli import completion, options
 from eventgraph.cli.logs import open_to_read
 from eventgraph.cli.waiting import wait_and_report
 
 
 @click.command("wait")
-@click.argument("thread")
+@click.argument("thread", shell_complete=completion.threads)
 @click.option("--timeout", type=float, metavar="SECONDS", help="Then exit 3. Default: no limit.")
 @options.db
 @options.as_json

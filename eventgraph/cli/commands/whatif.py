@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from eventgraph import Engine, debug
-from eventgraph.cli import options
+from eventgraph.cli import completion, options
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.inputs import read_json, read_values
 from eventgraph.cli.logs import open_to_write
@@ -16,8 +16,8 @@ _JSON = "JSON|@FILE|-"
 
 
 @click.command("whatif")
-@click.argument("graph")
-@click.argument("thread")
+@click.argument("graph", shell_complete=completion.files)
+@click.argument("thread", shell_complete=completion.threads)
 @click.option(
     "--at",
     type=options.place,

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import click
 
 from eventgraph import Engine, Log, Worker
-from eventgraph.cli import options, output
+from eventgraph.cli import completion, options, output
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.logs import check_is_shared
 from eventgraph.cli.signals import on_signal
@@ -17,7 +17,9 @@ from eventgraph.engine.unattended.worker import DEFAULT_CONCURRENCY, DEFAULT_MAX
 
 
 @click.command("worker")
-@click.argument("graphs", metavar="GRAPH...", nargs=-1, required=True)
+@click.argument(
+    "graphs", metavar="GRAPH...", nargs=-1, required=True, shell_complete=completion.files
+)
 @click.option(
     "--concurrency",
     type=int,
