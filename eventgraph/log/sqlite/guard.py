@@ -4,6 +4,9 @@ SQLite says "I am using this WAL" with POSIX locks, and closing any descriptor o
 of a process's POSIX locks on it. After one look through Python's own `sqlite3`, the WAL would be
 deleted under us, and later commits lost. Linux has locks that belong to one descriptor, so there
 we hold the same two ranges with those as well.
+
+The same goes the other way: our closing drops that code's locks. So while it has the WAL open we go
+on holding ours. Otherwise it would be left with a deleted WAL, and delete a later one as it closed.
 """
 
 import atexit
@@ -12,8 +15,10 @@ import struct
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import closing, suppress
 from pathlib import Path
+
+import apsw
 
 if sys.platform == "linux":
     import fcntl
@@ -21,6 +26,7 @@ if sys.platform == "linux":
 _RANGES = {"": (0x40000002, 510), "-shm": (128, 1)}  # SQLite's shared lock; its dead man's switch.
 _FLOCK = struct.Struct("hhqqi4x")
 _WRITE_LOCK_BYTE = 120
+_TO_WRITE = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_URI
 
 files_lock = threading.RLock()
 """Held to open a connection, and to close any descriptor of a log."""
@@ -28,6 +34,14 @@ files_lock = threading.RLock()
 
 def file_id(path: Path) -> tuple[int, int]:
     status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _opened_by(descriptor: int) -> tuple[int, int] | None:
+    try:
+        status = os.fstat(descriptor)
+    except OSError:
+        return None
     return status.st_dev, status.st_ino
 
 
@@ -44,6 +58,7 @@ class Guard:
         """Call it for each new connection, and `leave` in the end."""
         file = file_id(path)
         with files_lock:
+            _retire_unneeded()
             guard = _guards.get(file)
             if guard is None:
                 guard = _guards[file] = cls(path, file)
@@ -78,14 +93,48 @@ class Guard:
 
     def leave(self, disconnect: Callable[[], object]) -> None:
         """The last connection must be free to fold in the WAL as it closes."""
-        with files_lock, ExitStack() as afterwards:
+        with files_lock:
             self._users -= 1
-            if not self._users:
-                del _guards[self.file]
+            if self._users:
+                disconnect()
+                return
+            sharers = self._sharers()
+            if len(sharers) <= 1:  # All of apsw's connections share one.
                 self._set_locks(held=False)
-                for descriptor in self._descriptors.values():
-                    afterwards.callback(os.close, descriptor)
-            disconnect()
+            try:
+                disconnect()
+            finally:
+                if self._sharers(among=sharers):
+                    self._set_locks(held=True)
+                    self._fold_in_wal()
+                else:
+                    self._retire()
+
+    def _sharers(self, among: list[int] | None = None) -> list[int]:
+        """The process's other descriptors of the `-shm` file."""
+        if (own := self._descriptors.get("-shm")) is None:
+            return []
+        if among is None:
+            with suppress(OSError):
+                among = [int(path.name) for path in Path("/proc/self/fd").iterdir()]
+        file = _opened_by(own)
+        return [other for other in among or () if other != own and _opened_by(other) == file]
+
+    def _fold_in_wal(self) -> None:
+        """As the last connection would have, had our locks let it."""
+        if self.is_in_place:
+            with (
+                suppress(apsw.Error),
+                closing(apsw.Connection(self._path.as_uri(), flags=_TO_WRITE)) as connection,
+            ):
+                connection.pragma("checkpoint_fullfsync", True)
+                connection.pragma("wal_checkpoint")
+
+    def _retire(self) -> None:
+        del _guards[self.file]
+        self._set_locks(held=False)
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
 
     def _set_locks(self, *, held: bool) -> None:
         if sys.platform == "linux":
@@ -97,6 +146,16 @@ class Guard:
 
 
 _guards: dict[tuple[int, int], Guard] = {}
+
+
+def _retire_unneeded() -> None:
+    """The guards that stayed for other code's connections, once those are closed."""
+    for guard in list(_guards.values()):
+        if not guard._users:
+            with files_lock:
+                if guard._descriptors and not (guard._users or guard._sharers()):
+                    guard._retire()
+                    guard._fold_in_wal()
 
 
 def _disown_after_fork() -> None:
@@ -118,5 +177,6 @@ if sys.platform != "win32":
 @atexit.register
 def _unlock_all() -> None:
     """So that a log which was never closed still ends up as one file."""
+    _retire_unneeded()
     for guard in list(_guards.values()):
         guard._set_locks(held=False)
