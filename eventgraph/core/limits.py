@@ -1,6 +1,8 @@
 """Bounds that stop a runaway graph before it has used up the machine."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from decimal import Decimal
+from pathlib import PurePath
 from typing import Any
 
 from msgspec import Struct, structs
@@ -14,14 +16,15 @@ Stored = Callable[[Sequence[Any]], Sequence[Any]]
 """Gives the items of a list or tuple that will really be stored."""
 
 _ITEM_SIZE = 8
-_SMALL = frozenset({int, float, bool, type(None)})
+_SMALL = frozenset({float, bool, type(None)})
+_WORD_BITS = 64
 
 
 class Limits(Struct, frozen=True, kw_only=True):
     """Going past one of these raises `LimitExceeded`, and stores nothing of what did."""
 
     value_size: int = 2**27
-    """Of one stored value. Text and bytes count their length, and each item 8 more."""
+    """Of one value. Text, bytes, paths and long numbers count their length, each item 8 more."""
     value_depth: int = DEPTH_MAX
     """How deeply a value may nest. The default is also the most that every reader copes with."""
     sends: int = 100_000
@@ -39,7 +42,10 @@ class Limits(Struct, frozen=True, kw_only=True):
 def check_value(value: Any, limits: Limits, stored: Stored | None = None) -> None:
     """Raises a `Mismatch` for a value past the limits, without making a copy of it."""
     kind = type(value)
-    if kind in _SMALL or (kind is str and len(value) <= limits.value_size):
+    if kind is int:
+        if value.bit_length() <= _WORD_BITS:
+            return
+    elif kind in _SMALL or (kind is str and len(value) <= limits.value_size):
         return
     _Scales(limits, stored).weigh((value,), -1, -_ITEM_SIZE)
 
@@ -60,6 +66,9 @@ class _Scales:
             size += _ITEM_SIZE
             if kind is str or kind is bytes:
                 size += len(item)
+            elif kind is int:
+                if item.bit_length() > _WORD_BITS:
+                    size += item.bit_length() // 8
             elif kind not in _SMALL:
                 size += self._whole(item, depth + 1)
             if size > most:
@@ -72,7 +81,8 @@ class _Scales:
             parts = self._parts(value)
             if parts is not None and depth >= self._limits.value_depth:
                 raise TooDeep(self._limits.value_depth)
-            self._known[key] = self.weigh(parts or (), depth), value  # Held, so its id stays.
+            size = _length(value) if parts is None else self.weigh(parts, depth)
+            self._known[key] = size, value  # Held, so its id stays.
         return self._known[key][0]
 
     def _parts(self, value: Any) -> Collection[Any] | None:
@@ -84,3 +94,8 @@ class _Scales:
             return value
         shape = shape_of(type(value))
         return shape.parts(value).values() if isinstance(shape, RecordShape) else None
+
+
+def _length(scalar: Any) -> int:
+    """Of those that are stored as text of any length."""
+    return len(str(scalar)) if isinstance(scalar, Decimal | PurePath) else 0

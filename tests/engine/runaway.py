@@ -25,6 +25,7 @@ def nested(levels):
 RUNAWAYS = {
     "long text": lambda ctx: {"x": "a" * 2**28},
     "one text many times": lambda ctx: {"x": ["a" * 2**20] * 2**20},
+    "one number many times": lambda ctx: {"x": [1 << 2**23] * 2**14},
     "doubling": lambda ctx: {"x": doubling(60)},
     "deep": lambda ctx: {"x": nested(5000)},
     "question": lambda ctx: ctx.interrupt(doubling(60)),

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
@@ -43,10 +45,14 @@ class Page:
     [
         (str, "a" * 100, "a" * 101),
         (bytes, b"a" * 100, b"a" * 101),
+        (int, 2**799, 2**807),
+        (Decimal, Decimal("1" * 100), Decimal("1" * 101)),
+        (Path, Path("a" * 100), Path("a" * 101)),
         (list[int], [0] * 12, [0] * 13),
         (dict[str, str], {"a" * 42: "b" * 42}, {"a" * 43: "b" * 42}),
         (Page, Page("a" * 92), Page("a" * 93)),
     ],
+    ids=lambda value: type(value).__name__,
 )
 def test_the_size_of_a_value(kind, largest, larger):
     graph = limited(chain({"x": Channel(kind)}, idle=lambda state: None), value_size=100)
