@@ -31,6 +31,12 @@ def look_within_a_commit(db):
         sys.stdin.readline()
 
 
+def die_after_a_run(db):
+    engine = Engine(GRAPH, db)
+    engine.run(thread="killed")
+    os._exit(0)
+
+
 def outlive_the_parents_log(db):
     """A forked child opens the log once its parent has closed it, and dies without closing it."""
     engine = Engine(GRAPH, db)

@@ -94,6 +94,21 @@ def test_a_commit_with_a_changed_column_is_damage(column, value, db):
             log.state("t")
 
 
+@pytest.mark.parametrize(
+    ("harm", "finding"),
+    [
+        ("DELETE FROM threads", "but no row"),
+        ("UPDATE threads SET deleted = 1", "marked as deleted"),
+        ("UPDATE commits SET last = 0", "ends before it begins"),
+    ],
+)
+def test_damage_that_looks_like_a_deletion_is_found(harm, finding, db):
+    sql(db, harm)
+    with Log(db, readonly=True) as log:
+        (problem,) = verify(log).problems
+    assert finding in problem.message
+
+
 def test_an_impossible_time_is_damage(db):
     sql(db, "UPDATE threads SET created_us = 1 << 62")
     with Log(db) as log, pytest.raises(CorruptLog, match="impossible time"):

@@ -196,3 +196,19 @@ def test_upkeep(url, tmp_path):
         pruned = debug.prune(log, before=datetime.now(UTC))
         assert [info.thread for info in pruned.threads] == ["done"]
         assert log.events("fork") == before["fork"][0]
+
+
+@pytest.mark.parametrize(
+    ("harm", "finding"),
+    [
+        ("DELETE FROM threads", "but no row"),
+        ("UPDATE threads SET deleted = true", "marked as deleted"),
+        ("UPDATE commits SET last = 0", "ends before it begins"),
+    ],
+)
+def test_damage_that_looks_like_a_deletion_is_found(harm, finding, url):
+    run(asking(), url, "t", {"x": 1})
+    sql(url, harm)
+    with Log(url, readonly=True) as log:
+        (problem,) = debug.verify(log).problems
+    assert finding in problem.message

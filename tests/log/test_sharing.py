@@ -9,6 +9,7 @@ import apsw
 import pytest
 
 from eventgraph import Engine, Log, StorageError
+from eventgraph.debug import backup, verify
 from eventgraph.log import journal
 from eventgraph.log.sqlite import wal
 from tests.engines import chain
@@ -69,6 +70,28 @@ def test_an_open_transaction_of_sqlite3_stops_a_run_that_it_would_undo(db, monke
     assert names(db) == {"t"}
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs locks that belong to a descriptor")
+@pytest.mark.parametrize("connect", [sqlite3.connect, apsw.Connection], ids=["sqlite3", "apsw"])
+def test_a_connection_that_outlives_the_log_loses_no_later_commit(connect, start, db):
+    with Engine(GRAPH, db) as engine:
+        engine.run(thread="first")
+        connection = connect(str(db))
+        assert connection.execute("SELECT count(*) FROM threads").fetchall() == [(1,)]
+    copy = db.with_name("copy.db")
+    subprocess.run(["cp", db, copy], check=True)
+    assert names(copy) == {"first"}
+    with Engine(GRAPH, db) as engine:
+        engine.run(thread="second")
+    elsewhere = "import sys, eventgraph; eventgraph.Log(sys.argv[1]).close()"
+    subprocess.run([sys.executable, "-c", elsewhere, db], check=True)
+    assert start("die_after_a_run").wait() == 0
+    assert connection.execute("SELECT count(*) FROM threads").fetchall() == [(3,)]
+    connection.close()
+    with Log(db) as log:
+        assert (len(log.threads()), verify(log).ok) == (3, True)
+    assert not list(db.parent.glob("*-wal"))
+
+
 def test_a_forked_child_is_refused_its_parents_log_and_may_open_its_own(start, db):
     assert "was forked" in start("outlive_the_parents_log").stdout.read()
     assert names(db) == {"parent", "child", "other", "later"}
@@ -82,6 +105,18 @@ def test_a_disk_that_takes_no_more_is_reported_and_the_thread_recovers_once_it_d
     error, status = start("fill_the_disk").stdout.read().splitlines()
     assert "free space, then recover" in error
     assert status == "completed"
+
+
+def test_a_backup_with_no_room_names_the_copy_and_not_the_log(db, monkeypatch):
+    def no_room(_cursor, statement, _bindings):
+        if "VACUUM" in statement:
+            raise apsw.FullError
+        return True
+
+    with Log(db) as log:
+        monkeypatch.setattr(apsw, "connection_hooks", [lambda new: new.set_exec_trace(no_room)])
+        with pytest.raises(StorageError, match=r"copy\.db' cannot be written: No space"):
+            backup(log, db.with_name("copy.db"))
 
 
 def test_a_commit_over_sqlites_limit_fails_no_other_in_its_transaction(db):

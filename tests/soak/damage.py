@@ -66,6 +66,10 @@ class Specimen:
         # The lists are not checked against the events, unless by `verify`.
         if answers.get("verify") is not True:
             wrong -= {"verify", "threads", "inbox"}
+        # A result needs a write, and one byte of SQLite's header makes a sound file read-only.
+        unread = [name for name in refused if not name.startswith("the result")]
+        if unread and answers.get("verify") is True:
+            raise Wrong(f"With {harm}, the log verifies, and yet {unread[0]} is refused")
         if wrong:
             name = min(wrong)
             raise Wrong(f"With {harm}, {name} is {answers[name]}, not {self._truth[name]}")

@@ -21,6 +21,8 @@ def translate(error: Exception, label: str) -> StorageError:
         return damaged(label, error)
     if isinstance(error, apsw.FullError):
         advice = "the disk is full. Make room, then recover the thread"
+    elif getattr(error, "extendedresult", None) == apsw.SQLITE_IOERR_SHMSIZE:
+        advice = "the disk is full, and even reading needs 32 KiB beside the log. Make room"
     elif isinstance(error, apsw.BusyError):
         advice = f"another program has kept it locked for {BUSY_TIMEOUT_S:g} s. End that program"
     elif isinstance(error, apsw.ReadOnlyError | apsw.CantOpenError | apsw.PermissionsError):

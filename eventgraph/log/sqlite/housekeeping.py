@@ -1,5 +1,6 @@
 """The care of a log file and its side files."""
 
+import errno
 import os
 import re
 import time
@@ -10,14 +11,25 @@ from pathlib import Path
 import apsw
 
 from eventgraph.core.errors import StorageError
-from eventgraph.log.sqlite import database, wal
+from eventgraph.log.sqlite import database, layout, wal
 from eventgraph.log.sqlite.database import Database
 from eventgraph.log.sqlite.index import SqliteIndex, remove_index
+from eventgraph.log.sqlite.schema import POSITION_MAX
 
 READERS_WAIT_S = 5.0
 """How long `compact` waits for readers to let go of the WAL."""
 
 _SIDE_FILE = r"(-search)?(-wal|-shm|-journal)?|-owner-[0-9a-f]{16}"
+_WITHOUT_A_ROW = """
+SELECT DISTINCT id >> 32 FROM commits WHERE id >> 32 NOT IN (SELECT id FROM threads) LIMIT 10
+"""
+_BACKWARDS = f"""
+SELECT DISTINCT id >> 32 FROM commits
+WHERE coalesce(CAST(last AS INTEGER), 0) < id & {POSITION_MAX} LIMIT 10
+"""
+_HIDDEN = """
+SELECT name FROM threads WHERE deleted AND id IN (SELECT thread FROM main.summaries) LIMIT 10
+"""
 
 
 class SqliteHousekeeping:
@@ -42,16 +54,22 @@ class SqliteHousekeeping:
         return int(self._reader.rows(sql)[0][0])
 
     def check(self) -> Sequence[str]:
-        return [line for (line,) in self._reader.rows("PRAGMA integrity_check(10)") if line != "ok"]
+        rows = self._reader.rows
+        lines = [line for (line,) in rows("PRAGMA integrity_check(10)") if line != "ok"]
+        lines += [f"thread {id} has commits, but no row" for (id,) in rows(_WITHOUT_A_ROW)]
+        lines += [f"a commit of thread {id} ends before it begins" for (id,) in rows(_BACKWARDS)]
+        with self._reader as connection:
+            hidden = rows(_HIDDEN) if layout.has_caches(connection) else []
+        return lines + [
+            f"thread {name!r} is marked as deleted, but is listed" for (name,) in hidden
+        ]
 
     def backup(self, path: Path) -> None:
-        # VACUUM INTO leaves out free pages, and makes one file that needs no WAL.
-        sql, name = "VACUUM INTO CAST(? AS TEXT)", os.fsencode(path)  # A name need not be UTF-8.
         if self._path is None:
-            self._reader.rows(sql, (name,))
+            _copy(self._reader, path)
             return
         with closing(database.open_reader(self._path, str(self._path))) as source:
-            source.rows(sql, (name,))
+            _copy(source, path)
 
     def compact(self) -> bool:
         self.drop_index()
@@ -81,3 +99,13 @@ class SqliteHousekeeping:
             finally:
                 connection.set_busy_handler(wal.wait_for_lock)
         return True
+
+
+def _copy(source: Database, path: Path) -> None:
+    """VACUUM INTO leaves out free pages, and makes one file that needs no WAL."""
+    with source as connection:
+        try:
+            # A name need not be UTF-8.
+            connection.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(path),))
+        except apsw.FullError as error:  # The copy's disk, and not the log's.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
