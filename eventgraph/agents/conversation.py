@@ -1,6 +1,6 @@
 """Matching the tool calls of a conversation with their results."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from eventgraph.agents.tools.results import error_result
 from eventgraph.models.messages import Message, ToolCall
@@ -16,25 +16,33 @@ def open_calls(messages: Sequence[Message]) -> list[ToolCall]:
     return []
 
 
-def sendable(messages: Iterable[Message]) -> Iterator[Message]:
+def sendable(messages: Iterable[Message]) -> list[Message]:
     """The conversation as servers demand it: each reply followed by one result for each call.
 
     An agent's own messages are so already. A caller's input or update may part a call from its
-    result, or give it none or two.
+    result, or give it none or two. It sees the whole conversation before each model call, so the
+    usual path through its loop calls no Python function.
     """
+    sent: list[Message] = []
     waiting: dict[str | None, ToolCall] = {}
     held: list[Message] = []
     for message in messages:
         if message.role == "assistant":
-            yield from _close(waiting, held)
-            waiting, held = {call.id: call for call in message.tool_calls}, []
-            yield message
+            if waiting:
+                sent += map(_no_result, waiting.values())
+                waiting = {}
+            if held:
+                sent += held
+                held = []
+            for call in message.tool_calls:
+                waiting[call.id] = call
+            sent.append(message)
         elif message.role != "tool":
             held.append(message)
         elif waiting.pop(message.tool_call_id, None):
-            yield message
-    yield from _close(waiting, held)
+            sent.append(message)
+    return [*sent, *map(_no_result, waiting.values()), *held]
 
 
-def _close(waiting: dict[str | None, ToolCall], held: list[Message]) -> list[Message]:
-    return [*(error_result(call, "This call has no result.") for call in waiting.values()), *held]
+def _no_result(call: ToolCall) -> Message:
+    return error_result(call, "This call has no result.")

@@ -47,7 +47,8 @@ class Provider(ABC):
                 f"A provider takes a Request, not a {type(request).__name__}: "
                 "Request([Message('user', text)])."
             )
-        return replace(request, model=request.model or self.model)
+        model = request.model or self.model
+        return request if model == request.model else replace(request, model=model)
 
     def without_retries(self) -> Self:
         """Return a provider like this one that sends each request at most once."""
