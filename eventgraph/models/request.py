@@ -1,7 +1,7 @@
 """What a model is asked."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 from msgspec.structs import asdict, force_setattr, replace
@@ -50,12 +50,13 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True, repr_omit_
         if isinstance(stop, str | list):
             force_setattr(self, "stop", (stop,) if isinstance(stop, str) else tuple(stop))
 
-    def over(self, defaults: Self) -> Self:
-        """Return these settings, with those of `defaults` wherever these leave a choice."""
-        chosen = {name: value for name, value in asdict(self).items() if value is not None}
-        if self.extra is not None and defaults.extra is not None:
-            chosen["extra"] = {**defaults.extra, **self.extra}
-        return replace(defaults, **chosen)
+
+def with_defaults(settings: Settings, defaults: Settings) -> Settings:
+    """Return `settings`, with those of `defaults` wherever they leave a choice."""
+    chosen = {name: value for name, value in asdict(settings).items() if value is not None}
+    if settings.extra is not None and defaults.extra is not None:
+        chosen["extra"] = {**defaults.extra, **settings.extra}
+    return replace(defaults, **chosen)
 
 
 class Request(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):

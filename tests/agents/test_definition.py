@@ -77,15 +77,15 @@ def test_arguments_become_their_declared_types():
 
     assert draw.spec.parameters["$defs"].keys() == {"Point", "Colour", "Line"}
     arguments = {"n": "3", "at": [{"x": 1}], "colour": "red", "to": "a.png", "how": "a"}
-    made = draw.parameters.bind({**arguments, "order": {"lines": [{"item": "pen"}]}}, None)()
+    made = draw._parameters.bind({**arguments, "order": {"lines": [{"item": "pen"}]}}, None)()
     assert made == (3, [Point(1)], Colour.RED, Order(lines=[Line(item="pen")]), Path("a.png"))
     with pytest.raises(ToolError, match="lines"):
-        draw.parameters.bind({**arguments, "order": {}}, None)
+        draw._parameters.bind({**arguments, "order": {}}, None)
 
 
 def test_every_fault_in_the_arguments_is_named():
     with pytest.raises(ToolError, match=r"no parameter 'c'.*'b' is missing.*'a': Expected `int`"):
-        tool(add).parameters.bind({"a": "many", "c": 1}, None)
+        tool(add)._parameters.bind({"a": "many", "c": 1}, None)
 
 
 def test_what_a_partial_binds_is_neither_shown_nor_settable():
@@ -96,7 +96,7 @@ def test_what_a_partial_binds_is_neither_shown_nor_settable():
     assert (fetcher.name, list(fetcher.spec.parameters["properties"])) == ("fetch", ["url"])
     for hidden in "token", "ctx":
         with pytest.raises(ToolError, match=f"no parameter '{hidden}'"):
-            fetcher.parameters.bind({"url": "u", hidden: "x"}, None)
+            fetcher._parameters.bind({"url": "u", hidden: "x"}, None)
 
 
 def test_methods_and_callable_objects_are_tools():
@@ -107,7 +107,11 @@ def test_methods_and_callable_objects_are_tools():
         def stock(self, item: str): ...
 
     buy, stock = tool(Shop()), tool(Shop().stock)
-    assert (buy.name, buy.spec.description, buy.is_async) == ("Shop", "Buy a thing.", True)
+    assert (buy.name, buy.spec.description, buy._parameters.is_async) == (
+        "Shop",
+        "Buy a thing.",
+        True,
+    )
     assert (stock.name, stock.spec.parameters["required"]) == ("stock", ["item"])
 
 

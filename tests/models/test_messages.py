@@ -15,6 +15,7 @@ from eventgraph.models import (
     ToolSpec,
     to_message,
 )
+from eventgraph.models.request import with_defaults
 
 FULL = Message(
     "assistant",
@@ -113,5 +114,5 @@ def test_request_takes_dicts_but_not_a_bare_string():
 
 def test_settings_lie_over_defaults():
     defaults = Settings(temperature=1, max_tokens=9, extra={"a": 1, "b": 1})
-    merged = Settings(temperature=0, stop="END", extra={"b": 2}).over(defaults)
+    merged = with_defaults(Settings(temperature=0, stop="END", extra={"b": 2}), defaults)
     assert merged == Settings(temperature=0, max_tokens=9, stop=("END",), extra={"a": 1, "b": 2})

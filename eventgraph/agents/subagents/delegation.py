@@ -30,7 +30,8 @@ class Delegation:
                 f"`on_refusal` is 'tool_error' or 'fail', not {self.on_refusal!r}."
             )
 
-    def below(self, own: "Delegation | None") -> "Delegation":
-        """A child's bounds: its own or else these, and never deeper than these allow."""
-        bounds = own or self
-        return replace(bounds, max_depth=max(min(bounds.max_depth, self.max_depth - 1), 0))
+
+def below(parent: Delegation, own: Delegation | None) -> Delegation:
+    """A child's bounds: its own or else its parent's, and never deeper than those allow."""
+    bounds = own or parent
+    return replace(bounds, max_depth=max(min(bounds.max_depth, parent.max_depth - 1), 0))

@@ -9,7 +9,7 @@ from eventgraph.agents.loop import State, ToolLoop, Writes
 from eventgraph.agents.model import Model
 from eventgraph.agents.subagents.agent import Subagent, TypedAgent
 from eventgraph.agents.subagents.calls import Runnable
-from eventgraph.agents.subagents.delegation import Delegation
+from eventgraph.agents.subagents.delegation import Delegation, below
 from eventgraph.agents.subagents.guardrails import objection
 from eventgraph.agents.subagents.outcomes import Blocked, OutputInvalid
 from eventgraph.agents.subagents.reports import read_report
@@ -57,7 +57,7 @@ def team_of(subagents: Iterable[Subagent], provider: Provider, bounds: Delegatio
             raise InvalidArgument(
                 f"A subagent is a TypedAgent or a BoundAgent, not {member!r:.80}."
             )
-        members.append(runnable(agent, own, bounds.below(agent.delegation)))
+        members.append(runnable(agent, own, below(bounds, agent.delegation)))
     return Team(members, bounds) if members else None
 
 

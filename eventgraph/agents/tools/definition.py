@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from inspect import getdoc, iscoroutinefunction, unwrap
+from inspect import getdoc
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from eventgraph.agents.tools.docstrings import parse_docstring
@@ -26,16 +26,11 @@ class Tool(Generic[P, R]):
     function: Callable[P, R]
     approval: bool
     repeatable: bool
-    parameters: Parameters = field(repr=False)
+    _parameters: Parameters = field(repr=False)
 
     @property
     def name(self) -> str:
         return self.spec.name
-
-    @property
-    def is_async(self) -> bool:
-        code = underlying(self.function)
-        return iscoroutinefunction(code) or iscoroutinefunction(unwrap(code))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)

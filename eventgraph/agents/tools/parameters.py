@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from functools import partial
-from inspect import Parameter, Signature, signature, unwrap
+from inspect import Parameter, Signature, iscoroutinefunction, signature, unwrap
 from math import isfinite
 from types import SimpleNamespace
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
@@ -19,6 +19,8 @@ class Parameters:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
+        code = underlying(function)
+        self.is_async = iscoroutinefunction(code) or iscoroutinefunction(unwrap(code))
         declared = signature(function).parameters.values()
         self._takes_any = any(p.kind is Parameter.VAR_KEYWORD for p in declared)
         # What a partial has bound, such as a client, is no more the model's than the context is.
@@ -30,7 +32,7 @@ class Parameters:
         }
         fields = [p.name for p in declared if self._named.get(p.name, p) is not p]
         self._field_defaults = {name: self._named[name].default for name in fields}
-        namespace = getattr(unwrap(underlying(function)), "__globals__", {})
+        namespace = getattr(unwrap(code), "__globals__", {})
         hints = {name: _hint(p, namespace) for name, p in self._named.items()}
         self._contexts = [name for name, hint in hints.items() if hint in _CONTEXT_HINTS]
         self._hints = {name: hint for name, hint in hints.items() if name not in self._contexts}

@@ -77,15 +77,15 @@ def _clear(
             raise ToolError(f"The tool {call.name!r} has been removed, so the call cannot run.")
         raise ToolError(f"Unknown tool {call.name!r}. {suggest(call.name, tools)}")
     tool, arguments = tools[call.name], call.arguments
-    invoke = tool.parameters.bind(arguments, ctx)  # Nobody is asked about a call that cannot run.
+    invoke = tool._parameters.bind(arguments, ctx)  # Nobody is asked about a call that cannot run.
     if earlier.asked_approval or (tool.approval and not earlier.finished):
         arguments = approved_arguments(ctx, call)
         try:
-            invoke = tool.parameters.bind(arguments, ctx)
+            invoke = tool._parameters.bind(arguments, ctx)
         except ToolError as error:
             raise ToolError(f"{_edited(arguments)} The call was not run. {error}") from None
     repeatable = tool.repeatable and not earlier.asked_outcome
-    return _Cleared(call, arguments, invoke, repeatable, tool.is_async)
+    return _Cleared(call, arguments, invoke, repeatable, tool._parameters.is_async)
 
 
 def _stand_in(

@@ -16,7 +16,7 @@ from eventgraph.models.http.endpoint import Endpoint
 from eventgraph.models.http.reader import ReplyReader
 from eventgraph.models.provider import Provider
 from eventgraph.models.reply import OnDelta, Reply
-from eventgraph.models.request import Request, Settings
+from eventgraph.models.request import Request, Settings, with_defaults
 
 
 class HttpProvider(Provider):
@@ -67,7 +67,7 @@ class HttpProvider(Provider):
         if not max_reply_bytes > 0:
             raise InvalidArgument("max_reply_bytes must be above 0.")
         self.model = model
-        self._settings = (settings or Settings()).over(self._default_settings)
+        self._settings = with_defaults(settings or Settings(), self._default_settings)
         self._structured_output = structured_output
         self._patience = Patience(timeout, retries, backoff, max_reply_bytes)
         self._endpoint = Endpoint(
@@ -94,7 +94,7 @@ class HttpProvider(Provider):
     def prepare(self, request: Request) -> Request:
         return replace(
             super().prepare(request),
-            settings=request.settings.over(self._settings),
+            settings=with_defaults(request.settings, self._settings),
             schema=request.schema if self._structured_output else None,
         )
 
