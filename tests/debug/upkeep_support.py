@@ -1,6 +1,8 @@
 """Logs to look after, and ways to harm and inspect them."""
 
-from eventgraph import END, Channel, Engine, append
+from eventgraph import END, Channel, Engine, Log, Usage, append
+from eventgraph.agents import create_react_graph
+from eventgraph.models import ScriptedProvider, ToolCall
 from tests.engines import chain
 
 
@@ -25,3 +27,17 @@ def run(graph, log, thread, input=None, **options):
 def everything(log):
     """Each thread's events and state."""
     return {t.thread: (log.events(t.thread), log.state(t.thread)) for t in log.threads()}
+
+
+def agent_log(db):
+    """A log with the thread "agent", which has called a tool."""
+
+    def add(a: int, b: int) -> int:
+        """Add two numbers."""
+        return a + b
+
+    script = [ToolCall("add", {"a": 1, "b": 2}), "It is three."]
+    agent = create_react_graph(ScriptedProvider(script, usage=Usage(10, 5)), [add])
+    log = Log(db, durability="normal")
+    run(agent, log, "agent", {"messages": "A private question"})
+    return log

@@ -1,6 +1,5 @@
-"""Runs as flat tables, and as OpenTelemetry traces."""
+"""Runs as OpenTelemetry traces."""
 
-import json
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -9,55 +8,18 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 import eventgraph as eg
-from eventgraph import Engine, Log, Retry, Usage
-from eventgraph.agents import create_react_graph
+from eventgraph import Engine, Retry
 from eventgraph.debug.exchange.exports import export_thread, open_export
 from eventgraph.debug.exchange.otlp import export_otlp
-from eventgraph.debug.exchange.tables import export_sqlite
 from eventgraph.log.views import to_microseconds
-from eventgraph.models import ScriptedProvider, ToolCall
-from tests.debug.upkeep_support import asking, counter, run
+from tests.debug.upkeep_support import agent_log, asking, counter, run
 from tests.engines import chain
-from tests.stores import sql
-
-
-def add(a: int, b: int) -> int:
-    """Add two numbers."""
-    return a + b
 
 
 @pytest.fixture
 def log(db):
-    script = [ToolCall("add", {"a": 1, "b": 2}), "It is three."]
-    agent = create_react_graph(ScriptedProvider(script, usage=Usage(10, 5)), [add])
-    with Log(db, durability="normal") as opened:
-        run(agent, opened, "agent", {"messages": "A private question"})
+    with agent_log(db) as opened:
         yield opened
-
-
-def test_tables_are_flat_and_searchable(log, tmp_path):
-    export_sqlite(log, flat := tmp_path / "flat.db")
-    assert sql(flat, "SELECT thread, status, graph FROM threads") == [
-        ("agent", "completed", "react")
-    ]
-    assert sql(flat, "SELECT count(*) FROM events") == [(len(log.events("agent")),)]
-    calls = "SELECT model, input_tokens, stop_reason, reply FROM model_calls"
-    assert sql(flat, calls)[1] == ("scripted", 10, "end", "It is three.")
-    matches = "SELECT type FROM events WHERE rowid IN (SELECT rowid FROM events_fts('private'))"
-    assert ("write",) in sql(flat, matches)
-
-
-def test_text_stays_text_and_the_log_keeps_its_wal(log, db, tmp_path):
-    value = ["007", "'); DROP TABLE events; --", "a\0b\ud800", 2**80, {"a": 1, "A": 2}]
-    run(chain(a=lambda state: None), log, "007", {"x": value})
-    export_sqlite(log, flat := tmp_path / "flat.db", ["007", "007"])
-    assert sql(flat, "SELECT thread FROM threads") == [("007",)]
-    ((stored,),) = sql(flat, "SELECT value FROM channels WHERE channel = 'x'")
-    assert json.loads(stored)[:2] == value[:2]
-    assert r"a\x00b\ud800" in sql(flat, "SELECT text FROM events WHERE channel = 'x'")[0][0]
-    assert db.with_name(f"{db.name}-wal").exists()
-    with pytest.raises(eg.UnknownThread):
-        export_sqlite(log, tmp_path / "other.db", "00")
 
 
 class Collector(HTTPServer):
