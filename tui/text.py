@@ -35,12 +35,12 @@ _STATUS_WORDS = {
     Status.BUDGET_EXHAUSTED: ("budget", WAITING),
     Status.SLEEPING: ("sleeping", WAITING),
     Status.SUBMITTED: ("submitted", NAME),
-    Status.ABANDONED: ("dropped", FAINT),
+    Status.ABANDONED: ("abandoned", FAINT),
     Status.BARRIER_STALLED: ("STALLED", BAD),
     Status.FAILURE_EXIT: ("EXITED", BAD),
     Status.FAILED: ("FAILED", BAD),
     Status.CRASHED: ("CRASHED", BAD),
-    Status.CANCELLED: ("STOPPED", BAD),
+    Status.CANCELLED: ("CANCELLED", BAD),
 }
 
 
