@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from eventgraph.debug import ChannelWrite, blame
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.text import value_data
+from eventgraph.log.positions import checkpoint_id
 
 WRITES_EACH_WAY = 12
 
@@ -36,6 +37,6 @@ class Blames:
 
     def _read(self, channel: str, position: int) -> None:
         log, thread = self._recording.log, self._recording.thread
-        writes = blame(log, thread, channel, at=f"{thread}@{position}", limit=_WRITES_READ)
+        writes = blame(log, thread, channel, at=checkpoint_id(thread, position), limit=_WRITES_READ)
         self._writes = [replace(write, value=value_data(write.value)) for write in writes]
         self._channel = channel

@@ -14,7 +14,7 @@ from eventgraph import (
     ThreadInfo,
     ThreadState,
 )
-from eventgraph.debug.browsing.families import thread_info
+from eventgraph.debug.browsing.lookup import thread_info
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.tui.desk import Desk, takes_an_answer, verb_for
 from eventgraph.tui.loader import Loader

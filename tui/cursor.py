@@ -9,9 +9,10 @@ from eventgraph import Entry, Log
 from eventgraph.core import events as ev
 from eventgraph.core.status import BROKEN
 from eventgraph.debug import blame, writes_after
-from eventgraph.debug.browsing.families import thread_info, thread_infos
+from eventgraph.debug.browsing.lookup import thread_info, thread_infos
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.searching.contents import text_of
+from eventgraph.log.positions import checkpoint_id
 
 Motion: TypeAlias = Callable[[Recording, int], int]
 """Quick, whatever the length of the thread."""
@@ -79,7 +80,7 @@ def next_hit(text: str, *, backwards: bool = False) -> Seek:
 def previous_write(channel: str) -> Seek:
     def seek(recording: Recording, position: int) -> Iterator[int | None]:
         if position > 1:
-            at = f"{recording.thread}@{position - 1}"
+            at = checkpoint_id(recording.thread, position - 1)
             for write in blame(recording.log, recording.thread, channel, at=at, limit=1):
                 yield write.position
 

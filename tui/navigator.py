@@ -11,6 +11,7 @@ from textual.widget import Widget
 from eventgraph import EventgraphError, Log
 from eventgraph.debug import Drawing, draw
 from eventgraph.debug.browsing.recording import Recording
+from eventgraph.log.positions import checkpoint_id
 from eventgraph.tui.cursor import Motion, Seek, to_position
 from eventgraph.tui.loader import Loader, is_outage
 from eventgraph.tui.scene import Choices, Room, Scene, Traveller
@@ -98,7 +99,8 @@ class Navigator:
         self._show(scene)
         if scene.tab == "Graph" and scene.head != self._drawn_to:
             self._drawn_to, thread = scene.head, scene.place.thread
-            self._drawings.request(partial(draw, self._log, thread, at=f"{thread}@{scene.head}"))
+            head = checkpoint_id(thread, scene.head)
+            self._drawings.request(partial(draw, self._log, thread, at=head))
 
     def _drawn(self, drawing: Drawing) -> None:
         self._drawing = drawing

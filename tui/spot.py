@@ -8,6 +8,7 @@ from eventgraph.debug import Drawing
 from eventgraph.debug.browsing.moments import Moment
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.browsing.steps import StepRecord, TaskPath, scope_of
+from eventgraph.log.positions import checkpoint_id
 from eventgraph.tui.blames import Blames
 from eventgraph.tui.children import Subagent, subagents
 
@@ -22,7 +23,7 @@ class Place:
 
     @property
     def checkpoint_id(self) -> str:
-        return f"{self.thread}@{self.position}"
+        return checkpoint_id(self.thread, self.position)
 
 
 @dataclass(frozen=True)

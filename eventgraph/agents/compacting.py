@@ -1,9 +1,9 @@
 """A tool loop that keeps its conversation within a budget."""
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from eventgraph.agents.conversation import since_user
 from eventgraph.agents.loop import State, ToolLoop, Writes
 from eventgraph.agents.model import Model
 from eventgraph.agents.subagents.team import Team
@@ -13,7 +13,6 @@ from eventgraph.engine.options import check_count
 from eventgraph.graph.channels import Channel, Replace
 from eventgraph.models.blocking import on_worker
 from eventgraph.models.compaction import LABEL, compact_history
-from eventgraph.models.messages import Message
 from eventgraph.models.supervisor import Supervisor
 
 _SUMMARISED = "summarised_task_calls"
@@ -51,7 +50,7 @@ class CompactingLoop(ToolLoop):
             return await super()._reply(state, ctx)
         writes = await super()._reply({**state, channel: history.messages}, ctx)
         if self.team:
-            turns = map(_since_user, (state[channel], history.messages))
+            turns = map(since_user, (state[channel], history.messages))
             before, after = map(self.team.count_calls, turns)
             writes[_SUMMARISED] = self._unseen(state) + before - after
         return writes | {channel: Replace([*history.messages, *writes[channel]])}
@@ -61,7 +60,3 @@ class CompactingLoop(ToolLoop):
             message.content for message in reversed(state[self._channel]) if message.role == "user"
         )
         return state[_SUMMARISED] if next(said, "").startswith(LABEL) else 0
-
-
-def _since_user(messages: Sequence[Message]) -> Iterable[Message]:
-    return takewhile(lambda message: message.role != "user", reversed(messages))

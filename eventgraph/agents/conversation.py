@@ -1,6 +1,7 @@
 """Matching the tool calls of a conversation with their results."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 
 from eventgraph.agents.tools.results import error_result
 from eventgraph.models.messages import Message, ToolCall
@@ -14,6 +15,11 @@ def open_calls(messages: Sequence[Message]) -> list[ToolCall]:
             return [call for call in message.tool_calls if call.id not in answered]
         answered.add(message.tool_call_id)
     return []
+
+
+def since_user(messages: Sequence[Message]) -> Iterator[Message]:
+    """The messages after the user's last, newest first."""
+    return takewhile(lambda message: message.role != "user", reversed(messages))
 
 
 def sendable(messages: Iterable[Message]) -> list[Message]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
+from eventgraph.core.codec.wire import Wire
 from eventgraph.engine.durable.context import Context
 from eventgraph.models.blocking import on_worker
 from eventgraph.models.channel import Said, as_message
@@ -61,6 +62,11 @@ def relayed(ctx: Context, provider: Provider, request: Request, *, stream: bool)
     with _relaying(ctx) as relay:
         reply = provider.complete(request, relay if stream else None)
     return settle(reply, request.messages)
+
+
+def stored_request(arguments: Wire) -> Wire:
+    """The request among an effect's stored arguments, or None if it is no model call."""
+    return arguments["kwargs"].get(REQUEST)
 
 
 def _request(provider: Provider, prompt: Prompt) -> Request:

@@ -10,7 +10,7 @@ from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.wire import Reading, Wire
 from eventgraph.log.effects import EffectRecord
 from eventgraph.log.log import Log
-from eventgraph.models.durable import REQUEST
+from eventgraph.models.durable import stored_request
 from eventgraph.models.messages import Message
 from eventgraph.models.reply import Reply
 from eventgraph.models.request import Request
@@ -45,7 +45,7 @@ class ModelCall:
 def model_calls(log: Log, thread: str, *, after: int = 0) -> Iterator[ModelCall]:
     """The model calls begun past position `after`, in order, those of subgraphs included."""
     for effect in log.effects(thread, after=after):
-        request = effect.stored_arguments["kwargs"].get(REQUEST)
+        request = stored_request(effect.stored_arguments)
         if request is None:
             continue
         end = effect.end

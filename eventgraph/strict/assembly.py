@@ -15,13 +15,13 @@ _PROMPT_FIELDS = frozenset({"messages", "system", "prompt", "input", "model", "t
 
 
 @dataclass(frozen=True)
-class Limits:
+class Demands:
     max_input_tokens: int | None = None
     required: tuple[str, ...] = ()
 
 
 def assemble(
-    lane: Lane, history: History, presented: Request, limits: Limits
+    lane: Lane, history: History, presented: Request, demands: Demands
 ) -> tuple[ContextEpoch, Request]:
     """The active epoch, and `presented` with that epoch's messages in place of its own."""
     owner, epoch = lane.owner, history.active()
@@ -29,7 +29,7 @@ def assemble(
         message = f"Owner {owner!r} has no active epoch. Call profile.activate(owner, epoch)."
         raise EpochError(message, owner=owner)
     facts, subject = {"owner": owner, "feed": epoch.feed}, f"Epoch {epoch.id:.12} of {owner!r}"
-    if missing := sorted({*limits.required} - {artifact.name for artifact in epoch.artifacts}):
+    if missing := sorted({*demands.required} - {artifact.name for artifact in epoch.artifacts}):
         raise EpochError(f"{subject} lacks the required artifacts {missing}.", **facts)
     if overlaid := sorted(_PROMPT_FIELDS.intersection(presented.settings.extra or ())):
         raise EpochError(
@@ -37,7 +37,7 @@ def assemble(
         )
     records = (link.message() for link in lane.chain(epoch.feed).covered(epoch))
     request = replace(presented, messages=messages_of(epoch, records))
-    limit = limits.max_input_tokens
+    limit = demands.max_input_tokens
     if limit is not None and (tokens := estimate_tokens(request)) > limit:
         raise ContextTooLarge(
             f"{subject} comes to about {tokens} tokens, and max_input_tokens is {limit}. Nothing "

@@ -12,7 +12,7 @@ from eventgraph.core.codec.wire import Wire, tagged
 from eventgraph.log.effects import EffectRecord
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
-from eventgraph.models.durable import REQUEST
+from eventgraph.models.durable import stored_request
 from eventgraph.models.request import Request
 from eventgraph.strict.chain import Chain, Inspected
 from eventgraph.strict.epochs import ContextEpoch, messages_of
@@ -72,7 +72,8 @@ def audit_call(log: Log, thread: str, position: int) -> Finding | None:
 def _findings(log: Log, thread: str, after: int) -> Iterator[Finding]:
     auditor = _Auditor(log, thread)
     for effect in log.effects(thread, after=after):
-        if REQUEST in effect.stored_arguments["kwargs"] and (finding := auditor.finding(effect)):
+        is_model_call = stored_request(effect.stored_arguments) is not None
+        if is_model_call and (finding := auditor.finding(effect)):
             yield finding
 
 
@@ -96,7 +97,7 @@ class _Auditor:
         epoch = None
         try:
             epoch = self._epoch(receipt)
-            request = self._rebuilt(epoch, receipt, effect.stored_arguments["kwargs"][REQUEST])
+            request = self._rebuilt(epoch, receipt, stored_request(effect.stored_arguments))
             _check_reply(receipt, effect)
         except EpochError as error:
             verdict = _VERDICTS.get(type(error), Verdict.MISSING)

@@ -14,7 +14,7 @@ from eventgraph.models.provider import Provider
 from eventgraph.models.reply import Reply
 from eventgraph.models.request import Request
 from eventgraph.models.supervisor import Speaker
-from eventgraph.strict.assembly import Limits, assemble
+from eventgraph.strict.assembly import Demands, assemble
 from eventgraph.strict.errors import NotAttached
 from eventgraph.strict.hooks import Action, Hook, run_hooks
 from eventgraph.strict.lanes import HOST_LANE, Lane, turn_of
@@ -28,7 +28,7 @@ class Policy:
 
     provider: Provider
     """The raw one, with its own retries turned off."""
-    limits: Limits
+    demands: Demands
     hooks: Sequence[Hook]
 
 
@@ -84,7 +84,7 @@ class Dispatch:
     def _clear(self, call: EffectCall, lane: Lane) -> Request:
         """The request, once nothing has blocked it and its receipt is recorded."""
         ctx, policy, history = self.ctx, self.policy, lane.history()
-        epoch, request = assemble(lane, history, self.presented, policy.limits)
+        epoch, request = assemble(lane, history, self.presented, policy.demands)
         # The stepper makes each epoch from the turn that is presented, so the two cannot part.
         turn = turn_of(self.presented.messages) if lane.name == HOST_LANE else None
         if turn is not None:

@@ -13,7 +13,7 @@ from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
 from eventgraph.models.provider import Provider
 from eventgraph.models.supervisor import Supervisor
-from eventgraph.strict.assembly import Limits
+from eventgraph.strict.assembly import Demands
 from eventgraph.strict.attachment import Attachment, Owner, is_attachment
 from eventgraph.strict.checks import check_name
 from eventgraph.strict.consumers import check_consumers
@@ -33,11 +33,11 @@ class Profile:
     """What both profiles do. All their state is in the log, so a new one goes on from there."""
 
     def __init__(
-        self, provider: Provider, log: LogLike, limits: Limits, hooks: tuple[Hook, ...]
+        self, provider: Provider, log: LogLike, demands: Demands, hooks: tuple[Hook, ...]
     ) -> None:
         if not isinstance(provider, Provider) or isinstance(provider, Supervisor):
             raise InvalidArgument(f"A profile needs a raw Provider, not {type(provider).__name__}.")
-        self._policy = Policy(provider.without_retries(), limits, hooks)
+        self._policy = Policy(provider.without_retries(), demands, hooks)
         self.provider: Provider = ProfileProvider(self._policy)
         """The one to build graphs with."""
         self.log = log if isinstance(log, Log) else Log(log)
@@ -147,14 +147,14 @@ class StrictRuntimeProfile(Profile):
         for name in names:
             check_name("A required artifact's name", name)
         checked = tuple(h if isinstance(h, Hook) else Hook(h) for h in listed("hooks", hooks))
-        super().__init__(provider, log, Limits(max_input_tokens, names), checked)
+        super().__init__(provider, log, Demands(max_input_tokens, names), checked)
 
 
 class RecordedProfile(Profile):
     """Keeps epochs and receipts, with no hooks, required artifacts or ceiling."""
 
     def __init__(self, provider: Provider, log: LogLike) -> None:
-        super().__init__(provider, log, Limits(), ())
+        super().__init__(provider, log, Demands(), ())
 
 
 def _same_log(a: Log, b: Log) -> bool:

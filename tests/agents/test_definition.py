@@ -107,11 +107,8 @@ def test_methods_and_callable_objects_are_tools():
         def stock(self, item: str): ...
 
     buy, stock = tool(Shop()), tool(Shop().stock)
-    assert (buy.name, buy.spec.description, buy._parameters.is_async) == (
-        "Shop",
-        "Buy a thing.",
-        True,
-    )
+    assert (buy.name, buy.spec.description) == ("Shop", "Buy a thing.")
+    assert buy._parameters.is_async
     assert (stock.name, stock.spec.parameters["required"]) == ("stock", ["item"])
 
 

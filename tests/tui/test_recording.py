@@ -7,8 +7,9 @@ import pytest
 
 from eventgraph import END, START, Channel, Engine, Graph, Log, append
 from eventgraph.core.codec.outside import plain
-from eventgraph.debug.browsing import families
-from eventgraph.debug.browsing.families import PageStart, ThreadFilter
+from eventgraph.debug.browsing.families import nested, with_ancestors
+from eventgraph.debug.browsing.lookup import thread_info
+from eventgraph.debug.browsing.pages import PageStart, ThreadFilter, thread_page
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.browsing.stored import glimpse
 from eventgraph.log.sqlite.store import SqliteStore
@@ -112,14 +113,14 @@ def test_pages_meet_in_both_directions_and_forks_bring_their_parents():
         for backwards in (False, True):
             start, seen = PageStart(backwards=backwards), []
             while start:
-                page = families.thread_page(log, ThreadFilter(), start, 4)
+                page = thread_page(log, ThreadFilter(), start, 4)
                 listed = [info.thread for info in page.threads]
                 seen, start = (
                     (listed + seen, page.newer) if backwards else (seen + listed, page.older)
                 )
             assert seen == names
-        newest = families.with_ancestors(log, log.threads(limit=3))
-        assert [(each.info.thread, len(each.branches)) for each in families.nested(newest)] == [
+        newest = with_ancestors(log, log.threads(limit=3))
+        assert [(each.info.thread, len(each.branches)) for each in nested(newest)] == [
             ("t0", 0),
             ("child", 1),
             ("grandchild", 2),
@@ -129,10 +130,10 @@ def test_pages_meet_in_both_directions_and_forks_bring_their_parents():
 
 def test_a_subagent_s_thread_stands_under_its_caller_and_not_its_origin(shop_db):
     with Log(shop_db, readonly=True) as log:
-        infos = [families.thread_info(log, name) for name in ("order-15", "order-17", "what-if")]
+        infos = [thread_info(log, name) for name in ("order-15", "order-17", "what-if")]
     infos[2] = replace(infos[2], delegated_by="order-17")
-    assert [each.info.thread for each in families.nested(infos) if each.branches] == ["what-if"]
-    assert [each.info.thread for each in families.nested(infos)][1:] == ["order-17", "what-if"]
+    assert [each.info.thread for each in nested(infos) if each.branches] == ["what-if"]
+    assert [each.info.thread for each in nested(infos)][1:] == ["order-17", "what-if"]
 
 
 def test_a_glimpse_shows_the_start_of_a_stored_value():

@@ -12,7 +12,7 @@ from textual.widgets import Input, Label, TextArea
 
 from eventgraph import InvalidArgument, InvalidValue, Log, ThreadInfo, ThreadState
 from eventgraph.core.jsontext import parse_json
-from eventgraph.debug.browsing.families import thread_infos
+from eventgraph.debug.browsing.lookup import thread_infos
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.browsing.stored import Wire, as_json, glimpse, identical
 from eventgraph.debug.text import safe_line

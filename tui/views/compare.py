@@ -9,15 +9,17 @@ from textual.content import Content
 
 from eventgraph import InvalidArgument, Log
 from eventgraph.debug import Move, diff_threads
-from eventgraph.debug.browsing.families import origin_of, position_of, thread_info
+from eventgraph.debug.browsing.families import origin_of, position_of
+from eventgraph.debug.browsing.lookup import thread_info
 from eventgraph.debug.browsing.moments import Scope
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.browsing.stored import Wire, glimpse
+from eventgraph.debug.history.wording import path_text
 from eventgraph.debug.text import value_data
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Place
 from eventgraph.tui.text import FAINT, NAME, STRONG, WAITING, line, names, wrapped
-from eventgraph.tui.views.diff import changed_channels, path_name
+from eventgraph.tui.views.diff import changed_channels
 
 _LINES_PER_VALUE = 4
 _LISTED_MAX = 30
@@ -68,7 +70,7 @@ def show_comparison(sheet: Sheet, comparison: Comparison) -> None:
     changed = list(changed_channels(*comparison.states))
     for name, _, _, found in changed:
         for each in found[:_LISTED_MAX]:
-            label = name + path_name(each)
+            label = name + path_text(each.path)
             _columns(sheet, *(_value(label, side, column) for side in (each.before, each.after)))
         if len(found) > _LISTED_MAX:
             sheet.note(f"… {len(found) - _LISTED_MAX:,} more differences in {name}")

@@ -10,6 +10,7 @@ from eventgraph.debug.browsing.moments import Held, Scope
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.browsing.steps import scope_of
 from eventgraph.debug.browsing.stored import changes
+from eventgraph.debug.history.wording import path_text
 from eventgraph.tui.rows import Key, Unfold
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Spot
@@ -55,10 +56,6 @@ def changed_channels(
             yield name, old, new, found
 
 
-def path_name(difference: Difference) -> str:
-    return "".join(f"[{part}]" if type(part) is int else f".{part}" for part in difference.path)
-
-
 def _scope(sheet: Sheet, before: Scope | None, after: Scope, writers: Callable[[str], str]) -> None:
     changed = list(changed_channels(before, after))
     for name, old, new, found in changed:
@@ -84,7 +81,7 @@ def _differences(sheet: Sheet, channel: str, found: list[Difference]) -> None:
     for index, each in enumerate(found[:shown]):
         for sign, side, style in (("-", each.before, BAD), ("+", each.after, GOOD)):
             if side is not UNSET:
-                label = line((sign, style), (f" {path_name(each)}".rstrip(), FAINT))
+                label = line((sign, style), (f" {path_text(each.path)}".rstrip(), FAINT))
                 sheet.value(label, side, (*key, index, sign), style=style, channel=channel)
     if len(found) > shown:
         more = (f"… {len(found) - shown:,} more", FAINT)

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from eventgraph import InvalidArgument, Log, Status, ThreadInfo
 from eventgraph.core.errors import suggest
-from eventgraph.debug.browsing import families
-from eventgraph.debug.browsing.families import Member, PageStart, ThreadFilter, ThreadPage
+from eventgraph.debug.browsing.families import Member, nested, parent_of, with_ancestors
+from eventgraph.debug.browsing.lookup import thread_infos
+from eventgraph.debug.browsing.pages import PageStart, ThreadFilter, ThreadPage, thread_page
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.text import (
     FAINT,
@@ -57,12 +58,10 @@ def parse_filter(typed: str) -> Wanted:
 def read_page(log: Log, wanted: Wanted, start: PageStart, among: list[str] | None) -> ThreadPage:
     """Unfiltered, a page also has the ancestors of its threads, for them to stand under."""
     if among is not None:
-        infos = families.thread_infos(log, among)
+        infos = thread_infos(log, among)
         return ThreadPage(list(filter(wanted.filter.admits, infos)), None, None)
-    page = families.thread_page(log, wanted.filter, start, PAGE_THREADS)
-    return (
-        page if wanted.typed else page._replace(threads=families.with_ancestors(log, page.threads))
-    )
+    page = thread_page(log, wanted.filter, start, PAGE_THREADS)
+    return page if wanted.typed else page._replace(threads=with_ancestors(log, page.threads))
 
 
 def mentioning(log: Log, text: str, *, index: bool) -> list[str]:
@@ -75,7 +74,7 @@ def mentioning(log: Log, text: str, *, index: bool) -> list[str]:
 
 
 def show_threads(sheet: Sheet, threads: list[ThreadInfo]) -> None:
-    for member in families.nested(threads):
+    for member in nested(threads):
         info = member.info
         word, style = standing(info)
         facts = line((word, style), (f" {_when(info):>3}", FAINT))
@@ -98,6 +97,6 @@ def _when(info: ThreadInfo) -> str:
 
 def _twigs(member: Member) -> str:
     if not member.branches:
-        return "↳ " if families.parent_of(member.info) else ""
+        return "↳ " if parent_of(member.info) else ""
     *outer, has_sibling = member.branches[-_LEVELS_DRAWN_MAX:]
     return "".join("│" if more else " " for more in outer) + ("├ " if has_sibling else "└ ")

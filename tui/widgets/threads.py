@@ -6,7 +6,7 @@ from functools import partial
 from textual.message import Message
 
 from eventgraph import EventgraphError, Log, ThreadInfo
-from eventgraph.debug.browsing.families import PageStart, ThreadPage, thread_count
+from eventgraph.debug.browsing.pages import PageStart, ThreadPage, thread_count
 from eventgraph.tui.loader import Loader
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.text import BAD, FAINT, counted, line

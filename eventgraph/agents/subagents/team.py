@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
+from eventgraph.agents.conversation import since_user
 from eventgraph.agents.subagents.calls import Runnable
 from eventgraph.agents.subagents.delegation import Delegation
 from eventgraph.agents.subagents.outcomes import NotStarted, Outcome, Refused, Reported
@@ -121,7 +122,7 @@ class Team:
 def _this_turn(messages: Sequence[Message]) -> list[Message]:
     """Newest first, from the last reply on. An update may have put a user's message after it."""
     last = max(index for index, message in enumerate(messages) if message.role == "assistant")
-    return list(takewhile(lambda message: message.role != "user", messages[last::-1]))
+    return list(since_user(messages[: last + 1]))
 
 
 def _text_spec(members: dict[str, Runnable]) -> ToolSpec:

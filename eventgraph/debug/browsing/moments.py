@@ -65,7 +65,7 @@ class Scope(Struct, frozen=True):
 
 
 class Moment(Struct, frozen=True):
-    """A thread just after one event. Its values are as stored: see `debug.stored`."""
+    """A thread just after one event. Its values are as stored: see `stored.py`."""
 
     position: int
     top: Scope

@@ -7,7 +7,8 @@ from itertools import islice
 
 from eventgraph.core.errors import CorruptLog, UnknownThread
 from eventgraph.core.events import TOP
-from eventgraph.debug.browsing.families import position_of, thread_info
+from eventgraph.debug.browsing.families import position_of
+from eventgraph.debug.browsing.lookup import thread_info
 from eventgraph.debug.browsing.moments import Moment, Moments
 from eventgraph.debug.browsing.steps import StepRecord, read_step, scope_of
 from eventgraph.log import timeline

@@ -6,9 +6,9 @@ from typing import cast
 
 from eventgraph.core.codec.wire import to_json
 from eventgraph.core.events import AnyEvent, ChildStarted, Forked, GraphAdopted
+from eventgraph.debug.browsing.lookup import thread_info
 from eventgraph.debug.exchange import export_format as lines
 from eventgraph.debug.exchange.importing import Importer
-from eventgraph.debug.exchange.selection import select_threads
 from eventgraph.debug.files import FilePath, apart_from, expanded, new_file
 from eventgraph.debug.progress import Meter, OnProgress
 from eventgraph.log.children import children
@@ -61,7 +61,7 @@ def import_thread(
     reader = lines.Reader(expanded(path), os.fspath(path), max_line_chars, progress)
     with log._threads.store.edit() as editor:
         name = Importer(Threads(editor), reader, to).run()
-    return select_threads(log, name)[0]
+    return thread_info(log, name)
 
 
 def open_export(path: FilePath, *, max_line_chars: int = lines.LINE_CHARS_MAX) -> Log:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from eventgraph.debug.browsing.lookup import thread_info
 from eventgraph.log.log import Log
 from eventgraph.log.views import ThreadInfo
 
@@ -10,8 +11,5 @@ def select_threads(log: Log, names: str | Iterable[str] | None) -> list[ThreadIn
     """Those threads, each once, or all of them for None. Raises `UnknownThread`."""
     if names is None:
         return log.threads()
-    chosen: list[ThreadInfo] = []
-    for name in dict.fromkeys([names] if isinstance(names, str) else names):
-        log._threads.lineage(name)  # For its error.
-        chosen += (info for info in log.threads(name_contains=name) if info.thread == name)
-    return chosen
+    unique = dict.fromkeys([names] if isinstance(names, str) else names)
+    return [thread_info(log, name) for name in unique]

@@ -15,7 +15,7 @@ _WORDS_ALIGNED_MAX = 5000  # Aligning takes quadratic time.
 def difference_lines(found: Iterable[Difference], name: str = "") -> Iterator[str]:
     """One terminal-safe line each: `+` added, `-` removed, `~` changed. `name` begins each path."""
     for each in found:
-        where = _path(name, each.path)
+        where = _where(name, each.path)
         before, after = (preview(side, _VALUE_CHARS_MAX) for side in (each.before, each.after))
         if each.kind == "added":
             yield f"+ {where}{after}"
@@ -66,10 +66,14 @@ def _cut(text: str, chars_each_end: int) -> str:
     return f"{text[:chars_each_end]}…{text[-chars_each_end:]}"
 
 
-def _path(name: str, path: Path) -> str:
-    steps = (
+def path_text(path: Path) -> str:
+    """Such as `[0].content`."""
+    return "".join(
         f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{preview(key)}]"
         for key in path
     )
-    text = safe_line(name + "".join(steps)).removeprefix(".")
+
+
+def _where(name: str, path: Path) -> str:
+    text = safe_line(name + path_text(path)).removeprefix(".")
     return text and f"{text}: "

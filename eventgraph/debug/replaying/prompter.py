@@ -16,7 +16,7 @@ from eventgraph.debug.replaying.matching import Differs, failing, mismatch, twin
 from eventgraph.debug.replaying.reports import Kind
 from eventgraph.debug.replaying.takes import Take
 from eventgraph.engine.durable.effects import EffectCall, is_nested
-from eventgraph.models.durable import REQUEST
+from eventgraph.models.durable import stored_request
 
 
 class Prompter:
@@ -132,6 +132,6 @@ class Prompter:
 
 def _call(key: str, arguments: Wire) -> tuple[Kind, str, Wire]:
     """The kind of a divergence in this call, its name in a sentence, and what to compare."""
-    if request := arguments["kwargs"].get(REQUEST):
+    if request := stored_request(arguments):
         return "model_request", f"the model request {key!r}", request
     return "effect", f"the call of effect {key!r}", arguments

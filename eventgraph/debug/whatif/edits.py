@@ -9,7 +9,6 @@ from eventgraph.core import events as ev
 from eventgraph.core.codec.outside import OFFERED
 from eventgraph.core.codec.wire import Mismatch
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.debug.whatif.replies import is_model_call
 from eventgraph.engine.durable.effects import EffectCall
 from eventgraph.engine.options import Interceptor
 from eventgraph.graph.channels import Replace
@@ -17,6 +16,7 @@ from eventgraph.log.effects import EffectRecord
 from eventgraph.log.log import Log
 from eventgraph.log.replay import walk
 from eventgraph.models.channel import as_message
+from eventgraph.models.durable import stored_request
 from eventgraph.models.messages import Message
 from eventgraph.models.reply import Reply, settle
 
@@ -64,14 +64,14 @@ def edit_answer(past: Past, answer: Any) -> Edit:
 
 
 def edit_result(past: Past, result: Any) -> Edit:
-    effect = next((e for e in _effects(past) if not is_model_call(e.stored_arguments)), None)
+    effect = next((e for e in _effects(past) if not stored_request(e.stored_arguments)), None)
     if effect is None:
         raise past.lacks("tool call or effect")
     return _replacing(effect, result)
 
 
 def edit_reply(past: Past, reply: Any) -> Edit:
-    effect = next((e for e in _effects(past) if is_model_call(e.stored_arguments)), None)
+    effect = next((e for e in _effects(past) if stored_request(e.stored_arguments)), None)
     if effect is None:
         raise past.lacks("model call")
     if not isinstance(reply, Reply):

@@ -12,7 +12,7 @@ from eventgraph.core.events import EffectCompleted
 from eventgraph.engine.durable.effects import EffectCall
 from eventgraph.engine.options import Interceptor
 from eventgraph.log.log import Log
-from eventgraph.models.durable import REQUEST
+from eventgraph.models.durable import stored_request
 
 
 def reuse_replies(log: Log, thread: str, *, after: int = 0) -> Interceptor:
@@ -22,21 +22,17 @@ def reuse_replies(log: Log, thread: str, *, after: int = 0) -> Interceptor:
     """
     replies: dict[bytes, deque[Wire]] = {}
     for effect in log.effects(thread, after=after):
-        if is_model_call(effect.stored_arguments) and isinstance(effect.end, EffectCompleted):
+        if stored_request(effect.stored_arguments) and isinstance(effect.end, EffectCompleted):
             replies.setdefault(_digest(effect.stored_arguments), deque()).append(effect.end.result)
 
     @contextmanager
     def intercept(call: EffectCall) -> Iterator[None]:
-        if is_model_call(call.arguments) and not call.has_result:
+        if stored_request(call.arguments) and not call.has_result:
             with suppress(LookupError):
                 call.reuse(replies[_digest(call.arguments)].popleft())
         yield
 
     return intercept
-
-
-def is_model_call(arguments: Wire) -> bool:
-    return REQUEST in arguments["kwargs"]
 
 
 def _digest(arguments: Wire) -> bytes:
