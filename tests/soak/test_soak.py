@@ -1,6 +1,7 @@
 """A little of what `make soak` does at length."""
 
 import random
+import re
 import subprocess
 import sys
 
@@ -17,6 +18,8 @@ def test_a_changed_byte_or_a_cut_gives_an_error_or_the_right_answer(tmp_path):
     specimen, rng = Specimen(tmp_path), random.Random(1)
     for offset in rng.sample(range(len(specimen.whole)), 50):
         specimen.change(offset, rng)
+    for value in re.finditer(rb"note \d", specimen.whole):  # Only a hash can notice these.
+        specimen.change(value.start(), rng)
     for length in rng.sample(range(1, len(specimen.whole)), 10):
         specimen.cut(length)
     assert len(specimen.figures) == 2
