@@ -134,7 +134,8 @@ def check_signal(topology: Topology, source: str, barrier: str) -> None:
     if wait_for and source not in wait_for:
         raise InvalidGraph(
             f"Node {barrier!r} waits for {list(wait_for)}, but {source!r} leads to it too. "
-            f"Add {source!r} to its wait_for, or go there with Command(goto=...).",
+            f"If {source!r} runs before it, add it to its wait_for. To loop back to it, use "
+            "Command(goto=...).",
             node=barrier,
         )
 

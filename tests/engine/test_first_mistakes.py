@@ -6,10 +6,12 @@ from typing import Annotated, TypedDict
 import pytest
 
 from eventgraph import (
+    START,
     AsyncEngine,
     Channel,
     Command,
     Engine,
+    Graph,
     InvalidArgument,
     InvalidGraph,
     InvalidResume,
@@ -196,3 +198,13 @@ def test_a_refused_answer_spells_out_the_classes_that_would_do(open_engine):
     engine.run({"messages": "hi"}, thread="t")
     with pytest.raises(InvalidResume, match=r'Rejection is \{"reject": str\}\. Edit is \{"argu'):
         engine.resume("t", "yes")
+
+
+def test_a_failure_says_which_send_it_was(open_engine):
+    graph = Graph({"n": Channel(int)})
+    graph.add_node("fan", lambda _: Command(sends=[Send("divide", {"n": n}) for n in (2, 1, 0)]))
+    graph.add_node("divide", lambda state: {"n": 2 // state["n"]})
+    graph.add_edge(START, "fan")
+    with pytest.raises(NodeFailed) as caught:
+        open_engine(graph).run()
+    assert "in the Send divide[2]" in caught.value.__notes__[0]

@@ -115,6 +115,11 @@ class TaskRunner:
             fault = fault_of(outcome.cause)
             if pause is None:
                 journal.record(ev.TaskFailed(*self.address, error=fault, us=us))
+                if self.send is not None:
+                    outcome.error.add_note(
+                        f"It failed in the Send {self.node}[{self.send}]. "
+                        "`eventgraph show` gives that Send's input."
+                    )
                 break
             journal.record(
                 ev.TaskRetried(*self.address, attempt=number, error=fault, pause=pause, us=us)
