@@ -99,7 +99,7 @@ def test_a_commit_with_a_changed_column_is_damage(column, value, db):
     [
         ("DELETE FROM threads", "but no row"),
         ("UPDATE threads SET deleted = 1", "marked as deleted"),
-        ("UPDATE commits SET last = 0", "ends before it begins"),
+        ("UPDATE commits SET last = 0", "damaged at position 1"),
     ],
 )
 def test_damage_that_looks_like_a_deletion_is_found(harm, finding, db):

@@ -203,7 +203,7 @@ def test_upkeep(url, tmp_path):
     [
         ("DELETE FROM threads", "but no row"),
         ("UPDATE threads SET deleted = true", "marked as deleted"),
-        ("UPDATE commits SET last = 0", "ends before it begins"),
+        ("UPDATE commits SET last = 0", "damaged at position 1"),
     ],
 )
 def test_damage_that_looks_like_a_deletion_is_found(harm, finding, url):

@@ -25,7 +25,6 @@ _WITHOUT_A_ROW = """
 SELECT DISTINCT thread FROM commits
 WHERE NOT EXISTS (SELECT FROM threads WHERE id = thread) ORDER BY thread LIMIT 10
 """
-_BACKWARDS = "SELECT DISTINCT thread FROM commits WHERE last < position ORDER BY thread LIMIT 10"
 _HIDDEN = "SELECT id FROM threads JOIN summaries ON thread = id WHERE deleted ORDER BY id LIMIT 10"
 _FILE_COLUMNS = {
     "threads": "id name parent base created_us deleted caller call",
@@ -56,7 +55,6 @@ class PostgresHousekeeping:
         """The server's pages are not checked: that is for `pg_amcheck`."""
         rows = self._readers.rows
         lines = [f"thread {id} has commits, but no row" for (id,) in rows(_WITHOUT_A_ROW)]
-        lines += [f"a commit of thread {id} ends before it begins" for (id,) in rows(_BACKWARDS)]
         return lines + [
             f"thread {id} is marked as deleted, but is listed" for (id,) in rows(_HIDDEN)
         ]

@@ -101,7 +101,9 @@ def test_redaction_reaches_the_children_and_the_family_goes_on(engine, log, db):
 def test_verify_notices_a_lost_child(engine, log, db):
     with closing(apsw.Connection(str(db))) as connection:
         connection.execute("DELETE FROM threads WHERE name = ?", (named(log, "low"),))
-    assert [problem.thread for problem in verify(log).problems] == [named(log, "mid")]
+    in_the_parent, in_the_file = verify(log).problems
+    assert in_the_parent.thread == named(log, "mid")
+    assert "has commits, but no row" in in_the_file.message
 
 
 def test_what_if_gives_a_child_another_answer(engine):
