@@ -11,7 +11,8 @@ from pathlib import Path
 from unittest import mock
 
 from eventgraph import Engine, Log, NodeFailed, Worker, debug
-from eventgraph.strict import RecordedProfile, Stepper
+from eventgraph.strict import Artifact, RecordedProfile, Stepper
+from tests.format_1.depot import depot_graph, gate_graph, hosted_graph, hosted_profile, keeper
 from tests.format_1.program import PADDING, agent_graph, model, order_graph
 from tests.format_1.reading import states
 
@@ -38,6 +39,10 @@ def record(path):
             profile.attach(agent, owner="shop", stepper=Stepper())
             agent.run({"messages": f"{PADDING} Refund order 7."}, thread="agent")
 
+        record_depot(log)
+        record_gate(log)
+        record_hosted(log)
+
     if not os.fork():
         Engine(order_graph(), path).resume("crashed", "large", context="crash")
     os.wait()
@@ -47,6 +52,40 @@ def record(path):
         path.with_name("states.json").write_text(json.dumps(states(log), indent=0) + "\n")
     for lock in path.parent.glob("*-owner-*"):
         lock.unlink()
+
+
+def record_depot(log):
+    with Engine(depot_graph(log), log) as engine:
+        for thread in ("stalled", "miscounted"):
+            keeper(log).run("Open it.", thread=f"vault of {thread}")
+            engine.run({"text": PADDING}, thread=thread)
+            with suppress(NodeFailed):
+                engine.resume(thread, context="fail")
+            engine.recover(thread)
+            engine.resume(thread, True)
+            engine.resume(thread, {"count": -1})
+        engine.resume("stalled", {"count": 2}, update={"text": "Counted twice."})
+
+
+def record_gate(log):
+    with Engine(gate_graph("porter"), log) as engine:
+        engine.run(thread="turned away")
+        engine.run({"text": "Knock."}, thread="renamed")
+    with Engine(gate_graph("guard"), log) as engine:
+        engine.update_state("renamed", {"text": " Knock."}, renames={"porter": "guard"})
+
+
+def record_hosted(log):
+    profile = hosted_profile(log)
+    feed = profile.feed("kiosk", "chat")
+    feed.append({"role": "user", "content": "When do you open?"})
+    profile.activate("kiosk", feed.epoch(artifacts=[Artifact("role", "Be brief.")]))
+    with Engine(hosted_graph(profile.provider), log) as engine:
+        profile.attach(engine, owner="kiosk")
+        engine.run(thread="settled")
+        engine.resume("settled", {"result": {"message": {"role": "assistant", "content": "At 9."}}})
+        engine.run(thread="answered")
+        engine.run(thread="unsent", interceptors=[debug.reuse_replies(log, "answered")])
 
 
 if __name__ == "__main__":

@@ -5,9 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+from msgspec import inspect
 
 from eventgraph import Engine, Log, Worker, debug
-from eventgraph.strict import RecordedProfile, Stepper, audit
+from eventgraph.core.events import AnyEvent
+from eventgraph.strict import RecordedProfile, Stepper, audit, receipts
+from tests.format_1.depot import depot_graph, gate_graph, hosted_graph, hosted_profile
 from tests.format_1.program import EXACT, Bag, Size, agent_graph, model, order_graph
 from tests.format_1.reading import states
 from tests.stores import sql
@@ -19,6 +22,10 @@ EVENT_TYPES = """
     started completed retry failed progress subgraph asked slept woke answered reworded
     effect_started effect_completed effect_failed effects_discarded
     child_started child_advanced child_stopped extension
+"""
+NAMESPACES = """
+    shop.note depot.note model.partial eventgraph.redaction strict.dispatch strict.outcome
+    strict.unsent strict.hook strict.record strict.epoch strict.turn
 """
 
 
@@ -34,9 +41,39 @@ def engine(log):
         yield opened
 
 
-def test_it_has_every_event_type_of_its_format(log, db):
-    stored = sql(db, "SELECT DISTINCT value ->> 'type' FROM commits, json_each(events)")
-    assert {kind for (kind,) in stored} == set(EVENT_TYPES.split())
+@pytest.fixture
+def events(log, db):
+    return [json.loads(e) for (e,) in sql(db, "SELECT value FROM commits, json_each(events)")]
+
+
+def field_uses(kind, values):
+    """Each field of a type and of the types inside it, with whether any of `values` stores it."""
+    match kind:
+        case inspect.UnionType(types=types):
+            for each in types:
+                yield from field_uses(each, values)
+        case inspect.ListType(item_type=item):
+            yield from field_uses(item, [each for value in values for each in value or ()])
+        case inspect.StructType(cls=cls, tag=tag, fields=fields):
+            own = [value for value in values if value and (not tag or value["type"] == tag)]
+            for field in fields:
+                held = [value[field.encode_name] for value in own if field.encode_name in value]
+                yield f"{cls.__name__}.{field.name}", any(each != field.default for each in held)
+                yield from field_uses(field.type, held)
+
+
+def test_it_has_every_event_type_of_its_format(events):
+    assert {event["type"] for event in events} == set(EVENT_TYPES.split())
+
+
+def test_it_has_every_field_of_every_event_with_more_than_its_default(events):
+    """A field that a later release adds needs a log of that release, to be read here too."""
+    uses = list(field_uses(inspect.type_info(AnyEvent), events))
+    assert {field for field, is_stored in uses if is_stored} == {field for field, _ in uses}
+
+
+def test_it_has_every_namespace_of_the_upper_layers(events):
+    assert {e["namespace"] for e in events if e["type"] == "extension"} == set(NAMESPACES.split())
 
 
 def test_it_verifies_and_reads_as_it_did_with_its_caches_and_without(log):
@@ -83,6 +120,33 @@ def test_its_strict_agent_goes_on_through_its_child_and_passes_the_audit(log):
     assert result.output["final_response"] == "Done: Done: Refunded 7."
     assert (len(provider.requests), result.usage.total_tokens) == (2, 60)
     assert {finding.verdict for finding in audit(log, "agent")} == {"verified"}
+
+
+def test_its_refused_answer_is_put_right_two_subgraphs_deep(log):
+    with Engine(depot_graph(log), log) as engine:
+        (question,) = engine.state("miscounted").interrupts
+        assert "never negative" in question.refusal
+        assert question.deadline.year > 3000
+        result = engine.resume("miscounted", {"count": 3})
+    assert result.values["notes"] == ["left", "right", "Unlocked.", "3 crates"]
+    assert result.barrier_stalled
+
+
+def test_its_renamed_thread_opens_the_barrier_that_its_input_signalled(log):
+    with Engine(gate_graph("guard"), log) as engine:
+        result = engine.resume("renamed", "Ada")
+    assert result.values == {"text": "Knock. Knock.", "notes": ["Ada", "entered"]}
+
+
+def test_its_hosted_calls_keep_their_receipts_and_their_epoch(log):
+    outcomes = {t: [r.outcome for r in receipts(log, t)] for t in ("settled", "answered", "unsent")}
+    assert outcomes == {"settled": ["settled"], "answered": ["succeeded"], "unsent": []}
+    assert [finding.verdict for finding in audit(log, "answered")] == ["verified"]
+    profile = hosted_profile(log)
+    with Engine(hosted_graph(profile.provider), log) as engine:
+        profile.attach(engine, owner="kiosk")
+        engine.run(thread="new")
+    assert receipts(log, "new")[0].request_digest == receipts(log, "answered")[0].request_digest
 
 
 def test_its_export_imports():
