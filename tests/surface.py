@@ -14,6 +14,11 @@ from typing import get_args
 import click
 
 from eventgraph.cli import main
+from eventgraph.core import events
+from eventgraph.core.topology import ChannelSpec, NodeSpec, Topology
+from eventgraph.engine.durable.effects import EffectCall
+from eventgraph.graph.abandoned import AbandonedTask
+from eventgraph.log.effects import EffectRecord
 
 LIST = Path(__file__).parents[1] / "fixtures" / "surface.txt"
 PACKAGES = ["eventgraph", *(f"eventgraph.{n}" for n in ("models", "agents", "strict", "debug"))]
@@ -21,10 +26,32 @@ PACKAGES = ["eventgraph", *(f"eventgraph.{n}" for n in ("models", "agents", "str
 _ONLY_HANDED_OUT = {"BoundAgent", "Context", "Feed", "Tool"}
 """Their constructors are not for users."""
 
+UNEXPORTED = {
+    "fault": (events.Fault, "type message traceback"),
+    "effect": (EffectRecord, "position step node key args kwargs result start end"),
+    "effect call": (
+        EffectCall,
+        "context key occurrence arguments repeatable has_result result supply",
+    ),
+    "abandoned task": (AbandonedTask, "node input writes results in_doubt"),
+    "topology": (Topology, "name channels nodes edges conditions"),
+    "topology channel": (ChannelSpec, "type reducer initial"),
+    "topology node": (NodeSpec, "wait_for failure_exit interrupt_before interrupt_after subgraph"),
+}
+"""What public calls hand out, with the members that docs/api.md promises."""
+
+_EVENT_PARTS = {
+    "change": events.Change,
+    "send": events.Dispatch,
+    "send input": events.Write,
+    "ending": events.Ending,
+    "stall": events.Stall,
+}
+
 _HEADING = """\
 # What programs may rely on. A later release may add to this list, and may take nothing from it.
 # An argument is given by position or by name up to the *, and by name after it. = marks a default,
-# and < a base class.
+# and < a base class. A name in brackets is an object that calls hand out, whose class is private.
 """
 
 
@@ -34,6 +61,9 @@ def current():
     for package in map(import_module, PACKAGES):
         for name in package.__all__:
             found |= _describe(f"{package.__name__}.{name}", getattr(package, name))
+    for name, cls, members in _unexported():
+        described = _describe(f"[{name}]", cls)
+        found |= {key: described[key] for m in members if (key := f"[{name}].{m}") in described}
     context = click.Context(main)
     for name in main.list_commands(context):
         found[f"$ eventgraph {name}"] = _flags(main.get_command(context, name))
@@ -63,6 +93,15 @@ def breaks(old, new):
             yield f"{name} takes its arguments in another order"
 
 
+def _unexported():
+    for name, (cls, members) in UNEXPORTED.items():
+        yield name, cls, members.split()
+    for cls in get_args(events.AnyEvent):
+        yield f"event {cls.__struct_config__.tag}", cls, ["type", *cls.__struct_fields__]
+    for name, cls in _EVENT_PARTS.items():
+        yield name, cls, cls.__struct_fields__
+
+
 def _by_position(arguments):
     leading = arguments[: arguments.index("*")] if "*" in arguments else arguments
     return [word.rstrip("=") for word in leading if not word.startswith(("**", "<"))]
@@ -79,7 +118,8 @@ def _describe(name, thing):
             for member in [*inspect.get_annotations(base), *vars(base), *_assigned(base)]:
                 if not member.startswith("_"):
                     value = getattr(thing, member, None)
-                    found[f"{name}.{member}"] = _arguments(value) if callable(value) else []
+                    is_method = callable(value) and not inspect.isclass(value)
+                    found[f"{name}.{member}"] = _arguments(value) if is_method else []
     return found
 
 

@@ -1,8 +1,11 @@
 """A program written against a release keeps working in every later one."""
 
+import re
+from pathlib import Path
+
 import pytest
 
-from tests.surface import breaks, current, listed
+from tests.surface import UNEXPORTED, breaks, current, listed
 
 
 def test_nothing_that_is_listed_has_gone():
@@ -11,6 +14,14 @@ def test_nothing_that_is_listed_has_gone():
 
 def test_nothing_becomes_public_unlisted():
     assert current() == listed(), "If it is meant to be public for good: python -m tests.surface"
+
+
+@pytest.mark.parametrize("name", UNEXPORTED)
+def test_what_the_manual_promises_of_an_unexported_object_is_listed(name):
+    manual = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+    (row,) = re.findall(rf"^\| An? {name} \|.*\|(.*)\|$", manual, re.MULTILINE)
+    members = {key.partition(".")[2] for key in listed() if key.startswith(f"[{name}].")}
+    assert set(re.findall(r"`(\w+)[`(]", row)) == members
 
 
 @pytest.mark.parametrize(
