@@ -18,7 +18,7 @@ def test_nothing_becomes_public_unlisted():
 
 @pytest.mark.parametrize("name", UNEXPORTED)
 def test_what_the_manual_promises_of_an_unexported_object_is_listed(name):
-    manual = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+    manual = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
     (row,) = re.findall(rf"^\| An? {name} \|.*\|(.*)\|$", manual, re.MULTILINE)
     members = {key.partition(".")[2] for key in listed() if key.startswith(f"[{name}].")}
     assert set(re.findall(r"`(\w+)[`(]", row)) == members
