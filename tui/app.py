@@ -10,6 +10,7 @@ from textual.screen import Screen
 from textual.theme import Theme
 
 from eventgraph import EventgraphError, Log
+from eventgraph.debug.phrases import names
 from eventgraph.debug.text import safe_text
 from eventgraph.tui import keys
 from eventgraph.tui.clerk import Clerk
@@ -18,7 +19,6 @@ from eventgraph.tui.loader import Loader
 from eventgraph.tui.screens.browser import Browser
 from eventgraph.tui.screens.confirm import Confirm
 from eventgraph.tui.screens.inbox import Inbox
-from eventgraph.tui.text import names
 
 _POLL_S = 0.2
 _RELOAD_S = 2.0  # Ages move on, and a process that dies commits nothing.

@@ -23,7 +23,7 @@ class Subagent:
         """Whether the event is about this child, or is another of the task that runs it."""
         if isinstance(event, ev.ChildEvent):
             return _slot(event) == _slot(self.start)
-        return isinstance(event, ev.TaskEvent) and _task(event) == _task(self.start)
+        return isinstance(event, ev.TaskEvent) and event.address == self.start.address
 
 
 def subagents(recording: Recording, step: StepRecord, position: int) -> list[Subagent]:
@@ -60,9 +60,5 @@ def _tokens(event: ev.ChildAdvanced) -> int:
     return (event.usage.total_tokens or 0) if event.usage else 0
 
 
-def _task(event: ev.TaskEvent) -> tuple[object, ...]:
-    return event.scope, event.node, event.send
-
-
 def _slot(event: ev.ChildEvent) -> tuple[object, ...]:
-    return *_task(event), event.slot
+    return *event.address, event.slot

@@ -16,11 +16,11 @@ from eventgraph import (
 )
 from eventgraph.debug.browsing.lookup import thread_info
 from eventgraph.debug.browsing.recording import Recording
+from eventgraph.debug.phrases import clock, has_passed
 from eventgraph.tui.desk import Desk, takes_an_answer, verb_for
 from eventgraph.tui.loader import Loader
 from eventgraph.tui.screens.confirm import Confirm
 from eventgraph.tui.spot import Place
-from eventgraph.tui.text import clock, has_passed
 
 
 class Clerk:

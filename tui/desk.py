@@ -19,7 +19,7 @@ from eventgraph import (
 from eventgraph.core.status import BROKEN, PAUSED
 from eventgraph.debug.browsing.overwriting import overwrite_channels, read_value
 from eventgraph.debug.browsing.stored import Wire
-from eventgraph.tui.text import has_passed
+from eventgraph.debug.phrases import has_passed
 
 
 @dataclass(frozen=True)

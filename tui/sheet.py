@@ -57,7 +57,7 @@ class Sheet:
             self._more(f"{len(text):,} characters in all", key, lines, indent, row)
 
     def fault(self, error: Fault, key: Key, *, indent: int = 0) -> None:
-        summary = f"{error.type}: {error.message}"
+        summary = str(error)
         self.paragraph(summary, (*key, "error"), lines=_SHORT_LINES, style=BAD, indent=indent)
         if traceback := error.traceback.rstrip():
             self.paragraph(traceback, key, lines=_TRACEBACK_LINES, style=FAINT, indent=indent)

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import lru_cache
-from itertools import groupby
 
 from rich.cells import cell_len
 from textual.content import Content
 
-from eventgraph import END, START, Status, ThreadInfo, Usage
+from eventgraph import Status, ThreadInfo, Usage
 from eventgraph.core.events import TaskKey
+from eventgraph.debug.phrases import SECONDS
 from eventgraph.debug.text import safe_line, safe_text
 
 Part = str | tuple[str, str] | Content
@@ -25,7 +25,6 @@ FUTURE = "not bold $foreground 40%"
 STRONG = "bold"
 
 _PART_CHARS_MAX = 1000  # No terminal is wider.
-_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _STATUS_WORDS = {
     Status.COMPLETED: ("done", GOOD),
     Status.RUNNING: ("running", f"bold {NAME}"),
@@ -121,21 +120,13 @@ def age(time: datetime) -> str:
     return _roughly((datetime.now(UTC) - time).total_seconds())
 
 
-def clock(time: datetime) -> str:
-    return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
-
-
-def has_passed(deadline: datetime | None) -> bool:
-    return deadline is not None and deadline <= datetime.now(UTC)
-
-
 def time_left(deadline: datetime) -> str:
     seconds = (deadline - datetime.now(UTC)).total_seconds()
     return f"in {_roughly(max(seconds, 1))}" if seconds > 0 else "due"
 
 
 def _roughly(seconds: float) -> str:
-    spans = (f"{seconds // size:.0f}{unit}" for unit, size in _SECONDS.items() if seconds >= size)
+    spans = (f"{seconds // size:.0f}{unit}" for unit, size in SECONDS.items() if seconds >= size)
     return next(spans, "now")
 
 
@@ -156,19 +147,9 @@ def standing(info: ThreadInfo) -> tuple[str, str]:
     return status_word(Status.SAFE_POINT if is_answered else info.status)
 
 
-def node_name(name: str) -> str:
-    return {START: "start", END: "end"}.get(name, name)
-
-
 def task_name(task: TaskKey | None) -> str:
     """A node, with the number of its Send if it is one. A write with no task is the caller's."""
     if task is None:
         return "the caller"
     node, send = task
     return node if send is None else f"{node}[{send}]"
-
-
-def names(nodes: Iterable[str]) -> str:
-    """Names with their repeats counted, as in "plan, read x40"."""
-    runs = ((node_name(name), len(list(run))) for name, run in groupby(nodes))
-    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in runs)

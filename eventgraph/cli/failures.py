@@ -22,7 +22,7 @@ _OUR_FRAMES = re.compile(rf"^{_OUR_FRAME}(?:{_OUR_FRAME}|{_CONTEXTLIB_FRAME})*",
 
 def print_fault(log: Log, state: ThreadState) -> None:
     if fault := state.error:
-        cause = brief(fault.traceback) or f"{fault.type}: {fault.message}"
+        cause = brief(fault.traceback) or str(fault)
         output.block("\n".join([cause, *failed_sends(log, state)]))
 
 

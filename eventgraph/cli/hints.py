@@ -3,11 +3,11 @@
 import os
 import shlex
 from contextlib import suppress
-from datetime import UTC, datetime
 
 from eventgraph import Interrupt, InvalidArgument, Status, ThreadState
 from eventgraph.cli import options, output
 from eventgraph.core.status import BROKEN, PAUSED
+from eventgraph.debug.phrases import has_passed
 from eventgraph.debug.text import safe_line
 from eventgraph.log.locations import shown
 
@@ -54,8 +54,7 @@ def _is_default(db: str) -> bool:
 
 
 def _takes_an_answer(waiting: Interrupt) -> bool:
-    is_late = waiting.deadline is not None and waiting.deadline <= datetime.now(UTC)
-    return waiting.kind != "breakpoint" and not is_late
+    return waiting.kind != "breakpoint" and not has_passed(waiting.deadline)
 
 
 def _quote(word: str) -> str:

@@ -3,19 +3,18 @@
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import cache
-from itertools import groupby
 from typing import Any
 
 from eventgraph import Interrupt, Status, ThreadState
 from eventgraph.cli import output
 from eventgraph.cli.exits import Exit
 from eventgraph.cli.output import Cell
+from eventgraph.debug.phrases import SECONDS, clock, names
 from eventgraph.debug.text import preview, record_data
 
 _VALUE_CHARS_MAX = 200
 _QUESTION_CHARS_MAX = 4000
 _COLOURS = {Exit.OK: "green", Exit.FAILED: "red", Exit.PAUSED: "yellow"}
-_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def print_state(state: ThreadState, *, as_json: bool) -> None:
@@ -43,16 +42,10 @@ def question(waiting: Interrupt, chars_max: int = _VALUE_CHARS_MAX) -> str:
     return "" if waiting.kind == "breakpoint" else preview(waiting.value, chars_max)
 
 
-def names(nodes: Iterable[str]) -> str:
-    """A list of names, with repeats counted: "plan, read x40"."""
-    runs = ((name, len(list(run))) for name, run in groupby(nodes))
-    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in runs)
-
-
 def ago(time: datetime) -> str:
     """Such as "3m ago", or "in 2h" for a time to come."""
     seconds = (datetime.now(UTC) - time).total_seconds()
-    for unit, size in _SECONDS.items():
+    for unit, size in SECONDS.items():
         if seconds >= size:
             return f"{seconds // size:.0f}{unit} ago"
         if -seconds >= size:
@@ -62,10 +55,6 @@ def ago(time: datetime) -> str:
 
 def deadline(time: datetime | None) -> str:
     return f"{clock(time)} ({ago(time)})" if time else ""
-
-
-def clock(time: datetime) -> str:
-    return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
 def _facts(state: ThreadState) -> Iterable[str]:

@@ -14,6 +14,9 @@ TOP = 0
 TaskKey: TypeAlias = tuple[str, int | None]
 """A task within its step: the node, and which Send of the step it is, if one."""
 
+Address: TypeAlias = tuple[str, int | None, int]
+"""A task's key, and its scope."""
+
 
 class _Data(Struct, frozen=True, omit_defaults=True, gc=False):
     """Holds JSON data only, so it is in no cycle, and the garbage collector can skip it."""
@@ -64,6 +67,9 @@ class Fault(_Data, frozen=True):
     type: str
     message: str
     traceback: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}"
 
 
 class Event(_Data, frozen=True, tag_field="type"):
@@ -180,6 +186,10 @@ class TaskEvent(Event, frozen=True):
     node: str
     send: int | None = None
     scope: int = TOP
+
+    @property
+    def address(self) -> Address:
+        return self.node, self.send, self.scope
 
 
 class TaskStarted(TaskEvent, frozen=True, tag="started"):

@@ -42,7 +42,7 @@ def of_result(journal: Journal) -> EventgraphError:
     name, released = journal.name, journal.thread.released
     if released and (fault := released.error):
         where = f" in node {released.node!r}" if released.node else ""
-        message = f"Thread {name!r} has failed{where} with {fault.type}: {fault.message}"
+        message = f"Thread {name!r} has failed{where} with {fault}"
         error = NodeFailed(message, thread=name, node=released.node)
         error.add_note(f"{fault.traceback}Mend the cause, then recover it.")
         return error

@@ -15,7 +15,7 @@ def delegates(lineage: Lineage) -> list[Delegate]:
     latest: dict[tuple[object, ...], Delegate] = {}
     for entry in entries(lineage, 0):
         if isinstance(event := entry.event, ChildStarted | ChildAdvanced):
-            name = event.scope, event.node, event.send, event.slot
+            name = *event.address, event.slot
             if isinstance(event, ChildStarted):
                 latest[name] = Delegate(entry.position, event, event.reached)
                 found.append(latest[name])

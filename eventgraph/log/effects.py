@@ -53,7 +53,7 @@ def effects(lineage: Lineage, topologies: Topologies, after: int) -> Iterator[Ef
     for thread, event in walk(lineage, topologies, after):
         if isinstance(event, ev.EffectEvent):
             slot = effect_slot(event.key, event.occurrence)
-            name = event.scope, event.node, event.send, slot
+            name = *event.address, slot
             if isinstance(event, ev.EffectStarted):
                 task = thread.frames[event.scope].task(event.node, event.send)
                 assert task is not None

@@ -102,7 +102,7 @@ class Journal:
         """Progress waits for the next commit, and a task's consecutive values share one event."""
         last = self._buffer[-1] if self._buffer else None
         task = node, send, scope
-        if type(last) is ev.Progressed and (last.node, last.send, last.scope) == task:
+        if type(last) is ev.Progressed and last.address == task:
             last.values.append(value)
         else:
             urgent = self._urgent

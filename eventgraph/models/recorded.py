@@ -63,7 +63,7 @@ def _streamed(log: Log, thread: str, effect: EffectRecord) -> Iterator[str]:
         event = entry.event
         if isinstance(event, ev.Claimed | ev.Released):
             return
-        if isinstance(event, ev.TaskEvent) and (event.node, event.send, event.scope) == task:
+        if isinstance(event, ev.TaskEvent) and event.address == task:
             if not isinstance(event, ev.Progressed):
                 return
             yield from (value for value in event.values if isinstance(value, str))

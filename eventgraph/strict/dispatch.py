@@ -122,4 +122,4 @@ def _reconcile(call: EffectCall, cause: BaseException) -> NoReturn:
 
 def _text(error: BaseException) -> str:
     fault = fault_of(error)
-    return f"{fault.type}: {fault.message}" if isinstance(error, Exception) else "It was stopped."
+    return str(fault) if isinstance(error, Exception) else "It was stopped."

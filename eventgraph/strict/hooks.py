@@ -101,7 +101,7 @@ def _objection(hook: Hook, action: Action) -> str | None:
         return f"timed out after {hook.timeout:g} s."
     if error := verdict.exception():
         fault = fault_of(error)
-        return f"failed with {fault.type}: {fault.message}"
+        return f"failed with {fault}"
     match answer := verdict.result():
         case None | True:
             return None

@@ -72,7 +72,7 @@ class Dispatches:
                     self._follow(event)
 
     def _note(self, event: ev.Extension, facts: dict[str, Any]) -> None:
-        call = event.scope, event.node, event.send, facts.get("key"), facts.get("occurrence")
+        call = event.node, event.send, event.scope, facts.get("key"), facts.get("occurrence")
         if event.namespace == DISPATCH:
             self._announced[call] = {name: facts.get(name, "") for name in _BOUND}
         elif event.namespace == OUTCOME:
@@ -82,7 +82,7 @@ class Dispatches:
 
     def _follow(self, event: ev.EffectEvent) -> None:
         """The outcome is taken from the effect's end, which is what recovery goes by."""
-        call = event.scope, event.node, event.send, event.key, event.occurrence
+        call = *event.address, event.key, event.occurrence
         match event:
             case ev.EffectStarted():
                 self._started[call] = position = self.read_to

@@ -15,10 +15,11 @@ from eventgraph.debug.browsing.moments import Scope
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.browsing.stored import Wire, glimpse
 from eventgraph.debug.history.wording import path_text
+from eventgraph.debug.phrases import names
 from eventgraph.debug.text import value_data
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Place
-from eventgraph.tui.text import FAINT, NAME, STRONG, WAITING, line, names, wrapped
+from eventgraph.tui.text import FAINT, NAME, STRONG, WAITING, line, wrapped
 from eventgraph.tui.views.diff import changed_channels
 
 _LINES_PER_VALUE = 4

@@ -11,10 +11,11 @@ from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.browsing.steps import scope_of
 from eventgraph.debug.browsing.stored import changes
 from eventgraph.debug.history.wording import path_text
+from eventgraph.debug.phrases import names
 from eventgraph.tui.rows import Key, Unfold
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Spot
-from eventgraph.tui.text import BAD, FAINT, GOOD, NAME, counted, line, names
+from eventgraph.tui.text import BAD, FAINT, GOOD, NAME, counted, line
 from eventgraph.tui.views.state import hosts_name, show_pending
 
 _DIFFERENCES_AT_FIRST = 20

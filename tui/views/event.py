@@ -9,6 +9,7 @@ from eventgraph import Entry, Status
 from eventgraph.core import events as ev
 from eventgraph.core.state import SLEEP
 from eventgraph.debug.browsing.stored import glimpse
+from eventgraph.debug.phrases import clock, names
 from eventgraph.log.views import to_time
 from eventgraph.tui.receipts import dispatched_epoch
 from eventgraph.tui.rows import ShowRequest
@@ -21,11 +22,9 @@ from eventgraph.tui.text import (
     NAME,
     WAITING,
     Part,
-    clock,
     counted,
     duration,
     line,
-    names,
     status_word,
     task_name,
 )

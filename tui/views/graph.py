@@ -8,9 +8,10 @@ from textual.content import Content
 from eventgraph import END, START
 from eventgraph.core import events as ev
 from eventgraph.debug import Drawing, DrawnEdge, DrawnNode
+from eventgraph.debug.phrases import node_name
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Spot
-from eventgraph.tui.text import FAINT, FUTURE, GOOD, KEY, line, node_name, shortened
+from eventgraph.tui.text import FAINT, FUTURE, GOOD, KEY, line, shortened
 from eventgraph.tui.views.canvas import Canvas
 from eventgraph.tui.views.layout import lay_out
 

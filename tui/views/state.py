@@ -5,22 +5,11 @@ from datetime import datetime
 from eventgraph import Status
 from eventgraph.debug.browsing.moments import OpenQuestion, Scope
 from eventgraph.debug.browsing.stored import Wire, parts, size
+from eventgraph.debug.phrases import clock, names
 from eventgraph.tui.rows import Answer, Key
 from eventgraph.tui.sheet import Sheet
 from eventgraph.tui.spot import Spot
-from eventgraph.tui.text import (
-    BAD,
-    FAINT,
-    KEY,
-    NAME,
-    WAITING,
-    clock,
-    column,
-    names,
-    task_name,
-    time_left,
-    tokens,
-)
+from eventgraph.tui.text import BAD, FAINT, KEY, NAME, WAITING, column, task_name, time_left, tokens
 from eventgraph.tui.views.subagents import show_subagents
 
 _LISTED_MAX = 50

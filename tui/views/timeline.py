@@ -7,6 +7,7 @@ from itertools import islice
 from textual.content import Content
 
 from eventgraph.debug.browsing.steps import StepRecord, scope_of
+from eventgraph.debug.phrases import names
 from eventgraph.tui.children import delegated_tokens
 from eventgraph.tui.rows import Row, Travel
 from eventgraph.tui.sheet import Sheet
@@ -21,7 +22,6 @@ from eventgraph.tui.text import (
     counted,
     duration,
     line,
-    names,
     spread,
     standing,
 )

@@ -28,7 +28,7 @@ def failure(error: Exception | SystemExit) -> dict[str, str]:
     fault = fault_of(error)
     if isinstance(error, ToolError):
         return {"error": fault.message}
-    return {"error": f"{fault.type}: {fault.message}", "traceback": fault.traceback}
+    return {"error": str(fault), "traceback": fault.traceback}
 
 
 def result(call: ToolCall, outcome: Any, note: str = "") -> Message:

@@ -9,8 +9,8 @@ from eventgraph import debug
 from eventgraph.cli import completion, options, output
 from eventgraph.cli.findings import difference_data, print_marked, write_data
 from eventgraph.cli.logs import open_to_read
-from eventgraph.cli.views import names
 from eventgraph.debug.history.wording import difference_lines
+from eventgraph.debug.phrases import names
 
 
 @click.command("diff")

@@ -8,7 +8,7 @@ import click
 from eventgraph import Entry, Log
 from eventgraph.cli import completion, options, output
 from eventgraph.cli.logs import open_to_read
-from eventgraph.cli.views import clock
+from eventgraph.debug.phrases import clock
 from eventgraph.debug.text import preview, record_data
 
 _WAIT_S = 60.0

@@ -8,7 +8,7 @@ import click
 from eventgraph import Step
 from eventgraph.cli import completion, options, output
 from eventgraph.cli.logs import open_to_read
-from eventgraph.cli.views import clock, names
+from eventgraph.debug.phrases import clock, names
 from eventgraph.debug.text import record_data
 
 

@@ -11,7 +11,7 @@ from eventgraph.cli import completion, options, output
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.logs import check_is_shared
 from eventgraph.cli.signals import on_signal
-from eventgraph.cli.views import clock
+from eventgraph.debug.phrases import clock
 from eventgraph.debug.text import safe_line
 from eventgraph.engine.unattended.worker import DEFAULT_CONCURRENCY, DEFAULT_MAX_CRASHES, logger
 

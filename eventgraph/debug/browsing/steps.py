@@ -107,7 +107,7 @@ class _StepReader:
     def __init__(self, step: StepRecord) -> None:
         self.step = step
         self._previous: Entry | None = None
-        self._tasks: dict[tuple[int, str, int | None], TaskRecord] = {}
+        self._tasks: dict[ev.Address, TaskRecord] = {}
         self._calls: dict[tuple[TaskPath, str, int], int] = {}
 
     def read(self, entry: Entry) -> None:
@@ -152,7 +152,7 @@ class _StepReader:
 
     def _task(self, event: ev.TaskEvent, position: int) -> TaskRecord:
         """A node that a subgraph's loop has come back to is a new task."""
-        key = event.scope, event.node, event.send
+        key = event.address
         task, commits = self._tasks.get(key), self.step.commits.get(event.scope, [0])
         if task is None or (event.scope != ev.TOP and task.first < commits[-1]):
             path = (*self.step.hosts.get(event.scope, ()), (event.node, event.send))

@@ -66,7 +66,7 @@ class _Tracer:
 
     def note_scope(self, entry: Entry) -> None:
         if type(entry.event) is ev.SubgraphEntered:
-            self._hosts[entry.position] = _task_key(entry.event)
+            self._hosts[entry.position] = entry.event.address
 
     def take(self, entry: Entry) -> Iterator[Span]:
         event = entry.event
@@ -79,14 +79,14 @@ class _Tracer:
             case ev.Released() if call := self._open.get(_CALL):
                 call.attributes["eventgraph.status"], call.error = event.status.value, event.error
                 yield from self.close_all(None)
-            case ev.TaskStarted() if _task_key(event) not in self._open:
+            case ev.TaskStarted() if event.address not in self._open:
                 attributes: Attributes = {"eventgraph.send": event.send}
                 parent = self._hosts[event.scope]
-                self._begin(_task_key(event), parent, entry, event.node, attributes)
-            case ev.TaskRetried() if task := self._open.get(_task_key(event)):
+                self._begin(event.address, parent, entry, event.node, attributes)
+            case ev.TaskRetried() if task := self._open.get(event.address):
                 task.retries.append((entry.time, event.error))
             case ev.TaskCompleted() | ev.TaskFailed():
-                yield from self._close(_task_key(event), getattr(event, "error", None))
+                yield from self._close(event.address, getattr(event, "error", None))
             case ev.EffectStarted():
                 yield from self._close(_effect_key(event), None)  # An attempt that timed out.
                 self._begin_effect(entry, event)
@@ -116,7 +116,7 @@ class _Tracer:
             attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool}
         else:
             name, attributes = f"effect {event.key}", {}
-        self._begin(_effect_key(event), _task_key(event), entry, name, attributes)
+        self._begin(_effect_key(event), event.address, entry, name, attributes)
 
     def _begin(
         self, key: _Key, parent: _Key, entry: Entry, name: str, attributes: Attributes
@@ -151,9 +151,5 @@ def _describe_model_call(call: ModelCall) -> tuple[str, Attributes]:
     return f"chat {model}".strip(), attributes
 
 
-def _task_key(event: ev.TaskEvent) -> _Key:
-    return event.scope, event.node, event.send
-
-
 def _effect_key(event: ev.EffectEvent) -> _Key:
-    return *_task_key(event), event.key, event.occurrence
+    return *event.address, event.key, event.occurrence

@@ -105,7 +105,7 @@ def _model_calls(log: Log, chosen: list[ThreadInfo]) -> _Rows:
                 text = _storable(reply.message.content)
                 yield *place, reply.model, *tokens, reply.stop_reason, text, None
             else:
-                error = call.error and f"{call.error.type}: {call.error.message}"
+                error = call.error and str(call.error)
                 yield *place, call.request.model, None, None, None, None, error
 
 

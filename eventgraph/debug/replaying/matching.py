@@ -80,7 +80,7 @@ def _fault(error: Exception | None) -> Fault | None:
 
 
 def described(fault: Fault | None) -> Any:
-    return _ADDRESS.sub("0x", f"{fault.type}: {fault.message}") if fault else UNSET
+    return _ADDRESS.sub("0x", str(fault)) if fault else UNSET
 
 
 def _redacted_like(old: Any, new: Any) -> Any:

@@ -104,7 +104,7 @@ class ReplayReport:
             return
         yield f"Thread {self.thread!r} matches: {self.tasks:,} task{'s' * (self.tasks != 1)} ran."
         if failure := self.failure:
-            cause = f"{failure.fault.type}: {failure.fault.message}"
+            cause = str(failure.fault)
             yield safe_line(f"It fails as recorded at {failure.where}, with {cause}")
         yield from (safe_line(f"Not run: {note}") for note in self.skipped)
 

@@ -39,7 +39,7 @@ def _values(event: ev.Event) -> list[Wire]:
         case ev.Extension():
             return [event.data]
         case ev.TaskFailed() | ev.TaskRetried() | ev.EffectFailed() | ev.Released() if event.error:
-            return [f"{event.error.type}: {event.error.message}", event.error.traceback]
+            return [str(event.error), event.error.traceback]
     return []
 
 

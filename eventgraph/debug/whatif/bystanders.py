@@ -27,13 +27,13 @@ def end_bystanders(log: Log, source: str, fork: str, edited: ev.EffectStarted | 
         if not under_way or isinstance(event, ev.Claimed | ev.Released):
             break
         if isinstance(event, ev.EffectEvent):
-            name = event.node, event.send, event.scope, effect_slot(event.key, event.occurrence)
+            name = *event.address, effect_slot(event.key, event.occurrence)
             if name in under_way and isinstance(event, ev.EffectCompleted):
                 journal.record(replace(event, usage=None))
             under_way.discard(name)
     journal.flush()
 
 
-def _encloses(task: tuple[str, int | None, int], slot: str, inner: ev.EffectStarted) -> bool:
-    same_task = task == (inner.node, inner.send, inner.scope)
+def _encloses(task: ev.Address, slot: str, inner: ev.EffectStarted) -> bool:
+    same_task = task == inner.address
     return same_task and is_nested(effect_slot(inner.key, inner.occurrence), [slot])

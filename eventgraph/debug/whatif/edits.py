@@ -90,7 +90,7 @@ def _replacing(effect: EffectRecord, result: Any) -> Edit:
     except Mismatch as mismatch:
         raise mismatch.error(f"The result for effect {effect.key!r}") from None
     start, unused = effect.start, [stored]
-    wanted = (start.node, start.send, start.scope), start.key, start.occurrence
+    wanted = start.address, start.key, start.occurrence
 
     @contextmanager
     def substitute(call: EffectCall) -> Iterator[None]:

@@ -66,7 +66,7 @@ class EffectCall:
         self._is_reused = False
 
     @property
-    def task(self) -> tuple[str, int | None, int]:
+    def task(self) -> ev.Address:
         """The node, Send and scope of the task that calls, as its events give them."""
         return self._attempt.task.address
 

@@ -44,7 +44,7 @@ class TaskRunner:
         self.node, self.send, self.received = node, send, received
         self.plan = visit.program.nodes[node]
         self.step: int = visit.frame.step + 1
-        self.address: tuple[str, int | None, int] = node, send, visit.scope
+        self.address: ev.Address = node, send, visit.scope
 
     def state(self) -> State:
         return self.visit.reader.state(self.received)
