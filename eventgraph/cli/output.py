@@ -5,7 +5,8 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TextIO
 
 import click
@@ -56,6 +57,15 @@ def json_lines(records: Iterable[Any]) -> None:
     """Like `json_line` for each, in one write."""
     if text := "\n".join(map(json.dumps, records)):
         _write(text, click.get_current_context().meta[_JSON_STREAM])
+
+
+def raw_json_lines(lines: Iterable[bytes]) -> None:
+    """Lines of JSON in UTF-8, for a file or a pipe."""
+    if sys.platform == "win32":  # PowerShell's `>` would garble all but ASCII.
+        lines = (f"{json.dumps(json.loads(line))}\n".encode() for line in lines)
+    with _writing_to(sys.stdout):
+        sys.stdout.buffer.writelines(lines)
+        sys.stdout.flush()
 
 
 def line(*cells: str | Cell) -> None:
@@ -122,9 +132,18 @@ def _styled(cell: Cell) -> str:
 
 
 def _write(text: str, stream: TextIO) -> None:
-    try:
+    with _writing_to(stream):
         click.echo(text, stream)
-    except BrokenPipeError:
+
+
+@contextmanager
+def _writing_to(stream: TextIO) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
         # What is still buffered would raise again when the stream is closed.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        raise ReaderLeft from None
+        if isinstance(error, BrokenPipeError):
+            raise ReaderLeft from None
+        message = f"The output cannot be written: {error.strerror}. Send it somewhere else."
+        raise click.ClickException(message) from None

@@ -50,6 +50,11 @@ def check_value(value: Any, limits: Limits, stored: Stored | None = None) -> Non
     _Scales(limits, stored).weigh((value,), -1, -_ITEM_SIZE)
 
 
+def check_together(values: Iterable[Any], limits: Limits) -> None:
+    """Like `check_value`, for values that share one limit of size."""
+    _Scales(limits, None).weigh(values, -1, -_ITEM_SIZE)
+
+
 class _Scales:
     """Weighs a shared part once, so that a value that doubles at each level is refused at once."""
 

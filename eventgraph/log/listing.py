@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from eventgraph.core.errors import UnknownThread
+from eventgraph.core.errors import CorruptLog, UnknownThread
 from eventgraph.core.status import Status
 from eventgraph.log.store import Listing, Query, Store, Summary
 from eventgraph.log.summaries import describe, summarise
@@ -29,7 +29,7 @@ def list_threads(threads: Threads, query: Query, status: Status | None) -> Itera
 
 def restore_summaries(threads: Threads) -> None:
     for name in threads.store.unlisted():
-        with suppress(UnknownThread):
+        with suppress(UnknownThread, CorruptLog):  # `verify` names it.
             refold(threads, name)
 
 

@@ -20,7 +20,7 @@ _SECRET_KEYS = {
 _NO_FILE = r"""(?xi)
     \w\w://                                # Any scheme.
     | (^|/) \W* postgres(ql)? (\+\w+)? :/  # As `Path` leaves it.
-    | ^ [^@]* \w\w : [^@/\\]+ @            # A user and a password.
+    | ^ [^@]* \w\w (?<!\b\d\d) (?<!\dT\d\d) : [^@/\\]+ @  # A user and a password, but not a time.
     | (^|\s) (password|dbname) \s* =       # libpq's other notation.
 """
 _HOST = r"(?:\[[^\]@/?]*\]|[^\[\]:,@/?]*)(?::[0-9]*)?"

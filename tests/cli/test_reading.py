@@ -2,6 +2,7 @@ import json
 import os
 import signal
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 
@@ -98,3 +99,12 @@ def test_a_closed_pipe_is_quiet(cli, command, status):
         os.close(writer)
         assert "Pipe" not in child.communicate()[1]
     assert child.returncode == status
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="it needs a device that is always full")
+@pytest.mark.parametrize("command", ["export t", "export t --json", "show t", "threads --json"])
+def test_output_with_no_room_is_an_error(cli, command):
+    cli("run", "flows.py:simple", "--thread", "t", "--input", '{"n": 1}')
+    complaint = cli.paste(f"eventgraph {command} >/dev/full", exits=1).stderr
+    assert complaint.startswith("Error: The output cannot be written: No space left")
+    assert len(complaint.splitlines()) == 1

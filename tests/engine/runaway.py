@@ -34,6 +34,10 @@ RUNAWAYS = {
     "result": lambda ctx: ctx.effect("make", doubling, 60, repeatable=True),
     "a Send's input": lambda ctx: Command(sends=[Send("work", {"x": doubling(60)})]),
     "endless Sends": lambda ctx: Command(sends=itertools.repeat(Send("work"))),
+    "one text in many Sends": lambda ctx: Command(sends=[Send("work", {"x": "a" * 2**20})] * 50000),
+    "endless goto": lambda ctx: Command(goto=itertools.repeat("work")),
+    "endless update": lambda ctx: Command(update=(("x", n) for n in itertools.count())),
+    "an effect's key": lambda ctx: ctx.effect("a" * 2**28, int),
 }
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Past a limit comes `LimitExceeded`, and the thread stays usable."""
 
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from eventgraph import (
     InvalidArgument,
     LimitExceeded,
     Limits,
+    NodeFailed,
     Send,
     append,
 )
@@ -138,3 +140,17 @@ def test_a_subgraph_is_held_to_its_hosts_limits():
 def test_a_limit_that_cannot_hold_is_refused(limits):
     with pytest.raises(InvalidArgument, match=next(iter(limits))):
         Limits(**limits)
+
+
+def test_a_long_exception_is_stored_with_its_two_ends(open_engine):
+    def fail(state):
+        raise ValueError("first" + "a" * 10**6 + "last")
+
+    engine = open_engine(chain(fail=fail))
+    with pytest.raises(NodeFailed) as caught:
+        engine.run(thread="t")
+    assert len(str(caught.value.__cause__)) == 10**6 + 9
+    fault = engine.state("t").error
+    assert re.fullmatch(r"firsta+\n\(900,009 characters are left out\)\na+last", fault.message)
+    assert "in fail" in fault.traceback
+    assert len(fault.traceback) < 101_000

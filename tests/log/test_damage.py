@@ -153,3 +153,12 @@ def test_a_strangers_triggers_never_run_and_a_users_additions_do_no_harm(db):
     with Engine(GRAPH, db, durability="normal") as engine:
         engine.resume("t", 1)
         assert engine.log.state("t").values["x"] == 1
+
+
+def test_a_damaged_thread_without_a_summary_hides_no_other(db):
+    with Engine(GRAPH, db) as engine:
+        engine.run(thread="whole")
+    sql(db, "UPDATE commits SET hash = x'00' WHERE thread = 1; DROP TABLE summaries")
+    with Log(db) as log:
+        assert [info.thread for info in log.inbox()] == ["whole"]
+        assert [problem.thread for problem in verify(log).problems] == ["t"]

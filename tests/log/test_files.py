@@ -200,3 +200,40 @@ def test_any_text_may_be_searched_for_in_the_thread_list(text):
         engine.run(thread="t")
         for name in ("name_contains", "graph", "forked_from"):
             assert engine.log.threads(**{name: text}) == []
+
+
+def test_a_log_that_is_moved_while_open_keeps_its_threads(db):
+    with Engine(GRAPH, db) as engine:
+        engine.run(thread="t")
+        moved = db.rename(db.with_name("moved.db"))
+    with Log(moved) as log:
+        assert log.state("t").status == "interrupted"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda engine: engine.submit(),
+        lambda engine: engine.fork("t"),
+        lambda engine: engine.update_state("t", {"x": 1}),
+        lambda engine: engine.log.answer("t", {engine.state("t").interrupts[0].id: 1}),
+    ],
+)
+def test_nothing_is_acknowledged_by_a_deleted_log(call, db):
+    with Engine(GRAPH, db) as engine:
+        engine.run(thread="t")
+        db.unlink()
+        with pytest.raises(StorageError, match="moved or deleted"):
+            call(engine)
+
+
+def test_a_run_whose_log_is_deleted_under_it_does_not_succeed(db):
+    graph = chain(a=lambda state: db.unlink())
+    with Engine(graph, db) as engine, pytest.raises(StorageError, match="moved or deleted"):
+        engine.run()
+
+
+@pytest.mark.parametrize("name", ["meeting 10:30@home.db", "2030-01-31T10:30@home.db"])
+def test_a_time_in_a_file_name_is_no_password(name, tmp_path):
+    Log(tmp_path / name).close()
+    assert (tmp_path / name).exists()

@@ -70,7 +70,7 @@ def _to_stdout(log: Log, thread: str, as_json: bool) -> None:
             for line in lines:
                 output.line(line.decode().rstrip())
         else:
-            sys.stdout.buffer.writelines(lines)
+            output.raw_json_lines(lines)
 
 
 def _to_file(log: Log, thread: str, file: str, overwrite: bool, as_json: bool) -> None:

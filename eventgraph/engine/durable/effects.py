@@ -32,7 +32,7 @@ _KEYS = UUID("6f1d7c52-0c1b-4b7e-9a55-2f0e6b1d8a43")
 
 
 class EffectCall:
-    """One occurrence of an effect. An interceptor may read it, `supply` its result, or `pause`."""
+    """One occurrence of an effect. An interceptor may read it, or `supply` its result."""
 
     def __init__(
         self,
@@ -50,6 +50,7 @@ class EffectCall:
             )
         self.context = context
         self._attempt: Attempt = context._attempt
+        shown(self._attempt, key, "key of an effect")
         self.key, self.occurrence = nesting(context) + key, 0
         self.repeatable = repeatable
         visit = self._attempt.task.visit

@@ -8,6 +8,8 @@ from eventgraph.core.errors import EventgraphError, NodeFailed
 from eventgraph.core.events import Dispatch, Ending, Fault, Write
 from eventgraph.core.status import Status
 
+_FAULT_CHARS_MAX = 100_000
+
 
 class Done(Struct, frozen=True, gc=False):
     writes: list[Write] = []
@@ -64,14 +66,22 @@ def fault_of(error: BaseException) -> Fault:
     while trace and trace.tb_frame.f_globals.get("__name__", "").startswith("eventgraph.engine."):
         trace = trace.tb_next  # Begin at the user's code.
     text = "".join(format_exception(type(error), error, trace)) if trace else ""
-    return Fault(type(error).__name__, storable(_message(error)), storable(text))
+    return Fault(type(error).__name__, storable(_message(error)), storable(_shortened(text)))
 
 
 def _message(error: BaseException) -> str:
     try:
-        return str(error)
+        return _shortened(str(error))
     except Exception:
         return "(its message cannot be shown)"
+
+
+def _shortened(text: str) -> str:
+    """An exception may quote a whole document. Its two ends say what went wrong."""
+    if (extra := len(text) - _FAULT_CHARS_MAX) <= 0:
+        return text
+    half = _FAULT_CHARS_MAX // 2
+    return f"{text[:half]}\n({extra:,} characters are left out)\n{text[-half:]}"
 
 
 def storable(text: str) -> str:

@@ -1,6 +1,6 @@
 """From what nodes return, and what callers pass, to checked writes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from itertools import islice
 from typing import Any
 
@@ -16,7 +16,7 @@ from eventgraph.core.errors import (
     suggest,
 )
 from eventgraph.core.events import Dispatch, Write
-from eventgraph.core.limits import check_value
+from eventgraph.core.limits import check_together, check_value
 from eventgraph.core.topology import END
 from eventgraph.engine.stepping.outcomes import Done
 from eventgraph.engine.values.reading import State
@@ -45,7 +45,7 @@ def result_of(
     if isinstance(returned.update, Mapping):
         writes = _mapping_writes(program, node, returned.update, received, state)
     else:
-        pairs = _pairs(node, returned.update)
+        pairs = _pairs(node, _finite(program, node, "update", returned.update))
         check_nothing_repeats(program, node, pairs, state)
         writes = node_writes(program, node, pairs)
     sends = _listed(returned.sends, program.limits.sends + 1)
@@ -56,9 +56,11 @@ def result_of(
             "later node, or make it a subgraph.",
             node=node,
         )
+    _check_inputs(program, node, sends)
     goto = None
     if returned.goto is not None:
-        goto = [END if to == END else _node(program, node, to) for to in _listed(returned.goto)]
+        targets = _finite(program, node, "goto", returned.goto)
+        goto = [END if to == END else _node(program, node, to) for to in targets]
     return Done(writes, goto, [_dispatch(program, node, send, received, state) for send in sends])
 
 
@@ -75,6 +77,16 @@ def check_sends(program: Program, node: str, count: int) -> None:
         )
 
 
+def _check_inputs(program: Program, node: str, sends: list[Any]) -> None:
+    """They are one event, in which each Send has its own copy of what they share."""
+    inputs = (s.input for s in sends if isinstance(s, Send) and isinstance(s.input, Mapping))
+    values = [v.value if type(v) is Replace else v for each in inputs for v in each.values()]
+    try:
+        check_together(values, program.limits)
+    except Mismatch as mismatch:
+        raise mismatch.error(f"The input of all the Sends of node {node!r}", node=node) from None
+
+
 def _listed(value: Any, most: int | None = None) -> list[Any]:
     if value is None:
         return []
@@ -82,8 +94,18 @@ def _listed(value: Any, most: int | None = None) -> list[Any]:
     return list(islice(value, most)) if many else [value]
 
 
-def _pairs(node: str, update: Any) -> Iterable[tuple[str, Any]]:
-    pairs = _listed(update)
+def _finite(program: Program, node: str, field: str, value: Any) -> list[Any]:
+    """A generator may never end."""
+    if isinstance(value, Sized):
+        return _listed(value)
+    limit = program.limits.sends
+    if len(items := _listed(value, limit + 1)) > limit:
+        message = f"The `{field}` of node {node!r} yields over {limit:,} items. Give it a list."
+        raise LimitExceeded(message, node=node, limit=limit)
+    return items
+
+
+def _pairs(node: str, pairs: list[Any]) -> Iterable[tuple[str, Any]]:
     if all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         return pairs
     message = f"The update of node {node!r} must be a dict, or a list of (channel, value) pairs."

@@ -87,6 +87,9 @@ class Database:
             if connection is None:
                 return
             _open.discard(self)
+            if self.turn and self.guard and self.guard.has_left:
+                with suppress(apsw.Error):  # SQLite folds no WAL into a file that has moved.
+                    connection.wal_checkpoint()
             self._close_turn()
             with suppress(apsw.Error):  # What could not be folded in stays in the WAL.
                 if self.guard:

@@ -72,6 +72,11 @@ class Guard:
         except OSError:
             return False
 
+    @property
+    def has_left(self) -> bool:
+        """Whether the file is gone from its path, and no other has taken over its side files."""
+        return not os.path.lexists(self._path)
+
     def is_written_here(self) -> bool:
         """Whether any SQLite in this process has the write lock. Ours cannot see another's."""
         if sys.platform == "linux" and (descriptor := self._descriptors.get("-shm")) is not None:

@@ -94,6 +94,8 @@ class SqliteStore:
 
     def append(self, batch: Sequence[Append]) -> list[int | StorageError | None]:
         only = batch[0]
+        if any(append.summary for append in batch):  # Each call begins and ends with one.
+            self._writer.check_is_in_place()
         if len(batch) == 1 and not (only.summary or only.snapshot or only.topologies):
             with self._writer as connection:  # One statement is a transaction of its own.
                 self._writes += 1
