@@ -115,6 +115,23 @@ def test_an_impossible_time_is_damage(db):
         log.threads()
 
 
+@pytest.mark.parametrize("time", ["created_us + 1", "1 << 62", "'noon'"])
+def test_a_changed_time_of_creation_is_found(time, db):
+    sql(db, f"UPDATE threads SET created_us = {time}")
+    with Log(db, readonly=True) as log:
+        (problem,) = verify(log).problems
+    assert "not as old as its first commit" in problem.message
+
+
+@pytest.mark.parametrize("column", ["status", "graph"])
+def test_a_summary_whose_text_became_a_blob_is_found_and_mended(column, db):
+    sql(db, f"UPDATE summaries SET {column} = CAST({column} AS BLOB)")
+    with Log(db) as log:
+        assert [problem.in_cache for problem in verify(log).problems] == [True]
+        rebuild(log)
+        assert len(log.threads(status="interrupted", graph=GRAPH.name)) == 1
+
+
 def test_a_new_run_mends_a_damaged_topology(db):
     sql(db, "UPDATE topologies SET topology = '{}'")
     with Log(db) as log:

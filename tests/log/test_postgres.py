@@ -212,3 +212,11 @@ def test_damage_that_looks_like_a_deletion_is_found(harm, finding, url):
     with Log(url, readonly=True) as log:
         (problem,) = debug.verify(log).problems
     assert finding in problem.message
+
+
+def test_a_changed_time_of_creation_is_found(url):
+    run(asking(), url, "t", {"x": 1})
+    sql(url, "UPDATE threads SET created_us = created_us + 1")
+    with Log(url, readonly=True) as log:
+        (problem,) = debug.verify(log).problems
+    assert "not as old as its first commit" in problem.message

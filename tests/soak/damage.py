@@ -85,8 +85,8 @@ class Specimen:
         with log, Engine(GRAPH, log) as engine:
             calls = {
                 "verify": lambda: verify(log).ok,
-                "threads": lambda: [_line(info) for info in log.threads()],
-                "inbox": lambda: [_line(info) for info in log.inbox()],
+                "threads": log.threads,
+                "inbox": log.inbox,
             }
             for thread in THREADS:
                 calls[f"the state of {thread}"] = partial(log.state, thread)
@@ -95,10 +95,6 @@ class Specimen:
             calls["the result of asks"] = lambda: engine.resume("asks", True).values
             calls["the result of fork"] = lambda: engine.resume("fork").values
             return {name: _attempt(call) for name, call in calls.items()}
-
-
-def _line(info):
-    return info.thread, info.status, info.graph, info.checkpoint_id, info.interrupts, info.updated
 
 
 def _attempt(call):

@@ -25,6 +25,10 @@ _WITHOUT_A_ROW = """
 SELECT DISTINCT thread FROM commits
 WHERE NOT EXISTS (SELECT FROM threads WHERE id = thread) ORDER BY thread LIMIT 10
 """
+_MISDATED = """
+SELECT id FROM threads JOIN commits ON thread = id AND position = base + 1
+WHERE created_us != time_us ORDER BY id LIMIT 10
+"""
 _HIDDEN = "SELECT id FROM threads JOIN summaries ON thread = id WHERE deleted ORDER BY id LIMIT 10"
 _FILE_COLUMNS = {
     "threads": "id name parent base created_us deleted caller call",
@@ -55,6 +59,7 @@ class PostgresHousekeeping:
         """The server's pages are not checked: that is for `pg_amcheck`."""
         rows = self._readers.rows
         lines = [f"thread {id} has commits, but no row" for (id,) in rows(_WITHOUT_A_ROW)]
+        lines += [f"thread {id} is not as old as its first commit" for (id,) in rows(_MISDATED)]
         return lines + [
             f"thread {id} is marked as deleted, but is listed" for (id,) in rows(_HIDDEN)
         ]

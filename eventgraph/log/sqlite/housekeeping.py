@@ -14,6 +14,7 @@ from eventgraph.core.errors import StorageError
 from eventgraph.log.sqlite import database, layout, wal
 from eventgraph.log.sqlite.database import Database
 from eventgraph.log.sqlite.index import SqliteIndex, remove_index
+from eventgraph.log.sqlite.schema import commit_id
 
 READERS_WAIT_S = 5.0
 """How long `compact` waits for readers to let go of the WAL."""
@@ -21,6 +22,10 @@ READERS_WAIT_S = 5.0
 _SIDE_FILE = r"(-search)?(-wal|-shm|-journal)?|-owner-[0-9a-f]{16}"
 _WITHOUT_A_ROW = """
 SELECT DISTINCT id >> 32 FROM commits WHERE id >> 32 NOT IN (SELECT id FROM threads) LIMIT 10
+"""
+_MISDATED = f"""
+SELECT t.id FROM threads t JOIN commits c ON c.id = {commit_id("t.id", "t.base + 1")}
+WHERE t.created_us IS NOT c.time_us LIMIT 10
 """
 _HIDDEN = """
 SELECT name FROM threads WHERE deleted AND id IN (SELECT thread FROM main.summaries) LIMIT 10
@@ -52,6 +57,7 @@ class SqliteHousekeeping:
         rows = self._reader.rows
         lines = [line for (line,) in rows("PRAGMA integrity_check(10)") if line != "ok"]
         lines += [f"thread {id} has commits, but no row" for (id,) in rows(_WITHOUT_A_ROW)]
+        lines += [f"thread {id} is not as old as its first commit" for (id,) in rows(_MISDATED)]
         with self._reader as connection:
             hidden = rows(_HIDDEN) if layout.has_caches(connection) else []
         return lines + [

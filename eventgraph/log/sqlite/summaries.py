@@ -12,11 +12,13 @@ from eventgraph.log.sqlite import layout, schema
 from eventgraph.log.sqlite.schema import last_commit
 from eventgraph.log.store import Summary
 
-# The texts are read as bytes, since a damaged one need not be UTF-8.
-COLUMNS = """
-s.thread, s.position, s.time_us, CAST(s.status AS BLOB), CAST(s.graph AS BLOB),
-CAST(s.owner AS BLOB), CAST(s.interrupts AS BLOB), s.due_us, s.checksum
-"""
+# A text is read as bytes, since a damaged one need not be UTF-8. One that has turned into a blob
+# would match no filter, so it is made to fail the checksum.
+_TEXTS = ", ".join(
+    f"iif(typeof(s.{name}) = 'blob', 0, CAST(s.{name} AS BLOB))"
+    for name in ("status", "graph", "owner", "interrupts")
+)
+COLUMNS = f"s.thread, s.position, s.time_us, {_TEXTS}, s.due_us, s.checksum"
 _PUT = """
 INSERT OR REPLACE INTO summaries
 SELECT ?1, ?2, ?3, CAST(?4 AS TEXT), CAST(?5 AS TEXT), CAST(?6 AS TEXT), CAST(?7 AS TEXT), ?8, ?9
