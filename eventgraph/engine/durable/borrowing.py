@@ -24,7 +24,7 @@ class Borrowing(Flattening):
     def __init__(self, lists: dict[str, FrozenList]) -> None:
         super().__init__()
         self._lists = lists
-        self._found: tuple[object, _Run | None] = None, None
+        self._searched: dict[int, tuple[_Run | None, object]] = {}
 
     def encode(self, value: Any, depth: int = 0) -> Wire:
         if type(value) in (list, FrozenList, tuple) and (run := self._run(value)):
@@ -43,22 +43,24 @@ class Borrowing(Flattening):
 
     def _run(self, items: Sequence[Any]) -> _Run | None:
         """A list is weighed and then encoded, and one search serves both."""
-        if items is not self._found[0] and (run := self._search(items)):
-            self._found = items, run
-        return self._found[1] if items is self._found[0] else None
+        if id(items) not in self._searched:
+            self._searched[id(items)] = self._search(items), items  # Held, so its id stays.
+        return self._searched[id(items)][0]
 
     def _search(self, items: Sequence[Any]) -> _Run | None:
         """Frozen items are matched by identity, in loops that run in C."""
         for offset, first in enumerate(items[:_LEAD_IN]):
+            scalar = first is None or isinstance(first, str | int | float)
+            least = max(len(items) - offset - _LEAD_OUT, _SCALARS_WORTH_BORROWING if scalar else 1)
+            if least > len(items) - offset:
+                continue
             for channel, held in self._lists.items():
                 start = next(compress(count(), map(is_, held, repeat(first))), None)
                 if start is not None:
                     differs = map(is_not, islice(items, offset, None), islice(held, start, None))
                     most = min(len(items) - offset, len(held) - start)
                     length = next(compress(count(), differs), most)
-                    scalar = first is None or isinstance(first, str | int | float)
-                    near_end = len(items) - offset - length <= _LEAD_OUT
-                    if near_end and (not scalar or length >= _SCALARS_WORTH_BORROWING):
+                    if length >= least:
                         return offset, channel, start, length
         return None
 
