@@ -26,7 +26,7 @@ def sendable(messages: Iterable[Message]) -> list[Message]:
     """The conversation as servers demand it: each reply followed by one result for each call.
 
     An agent's own messages are so already. A caller's input or update may part a call from its
-    result, or give it none or two. It sees the whole conversation before each model call, so the
+    result, or give it none or two. It may see a long conversation before each model call, so the
     usual path through its loop calls no Python function.
     """
     sent: list[Message] = []
@@ -48,6 +48,21 @@ def sendable(messages: Iterable[Message]) -> list[Message]:
         elif waiting.pop(message.tool_call_id, None):
             sent.append(message)
     return [*sent, *map(_no_result, waiting.values()), *held]
+
+
+class Sendables:
+    """`sendable`, which skips the conversation that it last gave if the next begins with it."""
+
+    def __init__(self) -> None:
+        self._last: list[Message] = []
+
+    def of(self, messages: list[Message]) -> list[Message]:
+        last = self._last  # Read once: other threads of the graph replace it.
+        known = messages[: len(last)]
+        if known != last:
+            known = []
+        self._last = sent = known + sendable(messages[len(known) :])
+        return sent
 
 
 def _no_result(call: ToolCall) -> Message:

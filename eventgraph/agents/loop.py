@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Container, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from eventgraph.agents.conversation import open_calls, sendable
+from eventgraph.agents.conversation import Sendables, open_calls
 from eventgraph.agents.model import Model
 from eventgraph.agents.tools.definition import by_name
 from eventgraph.agents.tools.results import error_result, result
@@ -50,6 +50,7 @@ class ToolLoop:
             raise InvalidArgument(f"The subagents need the tool name {name!r}. Rename that tool.")
         self._specs = (*(tool.spec for tool in self._tools.values()), *self._tasks.values())
         self.channels = {channel: Channel(Messages), _CALL: Channel(ToolCall)}
+        self._sendables = Sendables()
 
     def add_to(self, graph: Graph, *, then: str = END) -> None:
         """Add the nodes, and go to `then` after a reply with no calls.
@@ -69,7 +70,7 @@ class ToolLoop:
         return {self._channel: results} if results else {}
 
     async def _reply(self, state: State, ctx: Context) -> Writes:
-        messages = sendable(state[self._channel])
+        messages = self._sendables.of(state[self._channel])
         return {self._channel: [await self.model.reply(ctx, messages, self._specs)]}
 
     def _route(self, state: State) -> str:

@@ -1,0 +1,27 @@
+"""Skipping the part of a conversation that was sent before changes nothing of what is sent."""
+
+import random
+
+from eventgraph.agents.conversation import Sendables, sendable
+from eventgraph.models import Message, ToolCall
+
+
+def any_message(rng):
+    calls = tuple(ToolCall("add", {}, id) for id in rng.sample("ab", rng.randrange(3)))
+    result = Message("tool", "3", tool_call_id=rng.choice("ab"))
+    return rng.choice([Message("user", "Go."), Message("assistant", tool_calls=calls), result])
+
+
+def test_it_sends_what_a_full_pass_would():
+    rng, sendables, messages = random.Random(0), Sendables(), []
+    for _ in range(3000):
+        kept = rng.choice([messages, sendable(messages), messages[: rng.randrange(8)]])
+        messages = kept + [any_message(rng) for _ in range(rng.randrange(4))]
+        assert sendables.of(messages) == sendable(messages)
+
+
+def test_it_sends_the_very_messages_that_it_was_given():
+    """The log stores those as a reference to their channel."""
+    sendables, said = Sendables(), Message("user", "Go.")
+    sendables.of([Message("user", "Go.")])
+    assert sendables.of([said])[0] is said
