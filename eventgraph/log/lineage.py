@@ -27,12 +27,11 @@ class Lineage:
     def __init__(self, store: Store, row: ThreadRow) -> None:
         self._store, self.row = store, row
         self._segments = [_Segment(row, LATEST)]
-        while row.parent is not None:
-            parent = store.row(row.parent) if row.parent < row.id else None
-            if parent is None:
-                raise self.damage(1, "the thread that it was forked from is missing")
+        for parent in () if row.parent is None else store.ancestors(row):
             self._segments.insert(0, _Segment(parent, min(row.base, self._segments[0].last)))
             row = parent
+        if row.parent is not None:
+            raise self.damage(1, "the thread that it was forked from is missing")
 
     def shares(self, thread: str, position: int) -> bool:
         """Whether that position of that thread is one of ours, if it exists."""

@@ -151,6 +151,9 @@ class Store(Protocol):
     def row(self, thread: int) -> ThreadRow | None:
         """Also finds a deleted thread that forks still stand on."""
 
+    def ancestors(self, fork: ThreadRow) -> Sequence[ThreadRow]:
+        """Its parent, then that one's, as far as each exists and is older. Without `reached`."""
+
     def child(self, call: Call) -> ThreadRow | None:
         """The thread delegated to there. Also finds a deleted one that its caller's forks need."""
 

@@ -37,6 +37,14 @@ _THREAD = """
 SELECT id, name, parent, base, coalesce(position, 0), caller
 FROM threads LEFT JOIN summaries ON thread = id WHERE
 """
+_ANCESTORS = """
+WITH RECURSIVE line AS (
+    SELECT id, name, parent, base, caller FROM threads WHERE id = %(parent)s AND id < %(fork)s
+    UNION ALL SELECT t.id, t.name, t.parent, t.base, t.caller FROM threads t, line
+    WHERE t.id = line.parent AND t.id < line.id
+)
+SELECT id, name, parent, base, 0, caller FROM line ORDER BY id DESC
+"""
 _COMMIT = "position, last, step, time_us, events, hash"
 _COMMIT_AT = last_commit("%(thread)s", _COMMIT, "%(position)s")
 _COMMITS = f"""
@@ -84,6 +92,10 @@ class PostgresStore:
 
     def row(self, thread: int) -> ThreadRow | None:
         return self._thread("id = %(thread)s", thread=thread)
+
+    def ancestors(self, fork: ThreadRow) -> Sequence[ThreadRow]:
+        found = self._rows(_ANCESTORS, parent=fork.parent, fork=fork.id)
+        return [ThreadRow(id, _text(name), *rest) for id, name, *rest in found]
 
     def child(self, call: Call) -> ThreadRow | None:
         return self._thread("caller = %(caller)s AND call = %(position)s", **asdict(call))

@@ -40,6 +40,14 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _TIME_US_MAX = 2**57  # In the year 6536.
 
 _THREAD = "SELECT id, name, parent, base, 0, caller FROM threads WHERE id ="
+_ANCESTORS = """
+WITH RECURSIVE line AS (
+    SELECT id, name, parent, base, caller FROM threads WHERE id = ? AND id < ?
+    UNION ALL SELECT t.id, t.name, t.parent, t.base, t.caller FROM threads t, line
+    WHERE t.id = line.parent AND t.id < line.id
+)
+SELECT id, name, parent, base, 0, caller FROM line ORDER BY id DESC
+"""
 _COMMIT = "position, last, step, time_us, CAST(events AS BLOB), hash"
 _COMMIT_AT = last_commit("?1", _COMMIT, "?2")
 _COMMITS = f"""
@@ -111,6 +119,10 @@ class SqliteStore:
 
     def row(self, thread: int) -> ThreadRow | None:
         return self._thread("?", thread)
+
+    def ancestors(self, fork: ThreadRow) -> Sequence[ThreadRow]:
+        rows = self._reader.rows(_ANCESTORS, (fork.parent, fork.id))
+        return [self._checked(ThreadRow, row) for row in rows]
 
     def child(self, call: Call) -> ThreadRow | None:
         which = "(SELECT id FROM threads WHERE caller = ? AND call = ?)"
