@@ -67,6 +67,11 @@ def crowded(threads: int) -> float:
             return measure.short(peer, 500)["wall_s"] / 500
 
 
+def open_and_read(path: Path) -> None:
+    with ours.Log(path) as log:
+        log.state(THREAD)
+
+
 def reopen(steps: int) -> float:
     """The mean over threads of about this length, since it varies with the last snapshot."""
     times = []
@@ -74,8 +79,7 @@ def reopen(steps: int) -> float:
         peer.loop(steps)()
         for _ in range(20):
             steps += 17
-            peer.log.state(THREAD)
-            times.append(measure.timed(partial(peer.log.state, THREAD))[1]["wall_s"])
+            times.append(measure.timed(partial(open_and_read, peer.setup.path))[1]["wall_s"])
             engine = ours.Engine(ours.looping(ours.Counter, ours.increment, steps), peer.log)
             engine.run(thread=THREAD)
     return sum(times) / len(times)

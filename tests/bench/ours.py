@@ -39,6 +39,7 @@ def looping(schema: type, node: Callable[..., Any], steps: int) -> Graph:
 class Adapter(Peer):
     imports = ("eventgraph",)
     chat_schema: type = Chat
+    keeps_engine = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -128,10 +129,12 @@ class Adapter(Peer):
                 call = ToolCall("look_up", {"key": "k"}, f"call_{len(request.messages)}")
                 return Reply(Said("assistant", tool_calls=(call,)))
 
-        engine = Engine(create_react_graph(Instant(), [look_up]), self.log)
+        graph = create_react_graph(Instant(), [look_up])
+        kept = Engine(graph, self.log)
 
         def run() -> int:
             for _ in range(turns):
+                engine = kept if self.keeps_engine else Engine(graph, self.log)
                 result = engine.run({"messages": [("user", TEXT)]}, thread=THREAD)
             return len(result.values["messages"])
 
