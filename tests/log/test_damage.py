@@ -123,6 +123,14 @@ def test_a_changed_time_of_creation_is_found(time, db):
     assert "not as old as its first commit" in problem.message
 
 
+@pytest.mark.parametrize("harm", ["id = id + 1 WHERE position = 1", "thread = 2"])
+def test_a_commit_under_the_wrong_key_is_found(harm, db):
+    sql(db, f"UPDATE commits SET {harm}")
+    with Log(db, readonly=True) as log:
+        (problem, *_) = verify(log).problems
+    assert "thread 1 has a commit under the wrong key" in problem.message
+
+
 @pytest.mark.parametrize("column", ["status", "graph"])
 def test_a_summary_whose_text_became_a_blob_is_found_and_mended(column, db):
     sql(db, f"UPDATE summaries SET {column} = CAST({column} AS BLOB)")

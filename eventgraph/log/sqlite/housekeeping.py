@@ -20,13 +20,19 @@ READERS_WAIT_S = 5.0
 """How long `compact` waits for readers to let go of the WAL."""
 
 _SIDE_FILE = r"(-search)?(-wal|-shm|-journal)?|-owner-[0-9a-f]{16}"
-_WITHOUT_A_ROW = """
-SELECT DISTINCT id >> 32 FROM commits WHERE id >> 32 NOT IN (SELECT id FROM threads) LIMIT 10
-"""
-_MISDATED = f"""
-SELECT t.id FROM threads t JOIN commits c ON c.id = {commit_id("t.id", "t.base + 1")}
-WHERE t.created_us IS NOT c.time_us LIMIT 10
-"""
+# What no hash covers: each finding, and a query for the threads that have it.
+_FINDINGS = {
+    "has commits, but no row": """
+        SELECT DISTINCT id >> 32 FROM commits WHERE id >> 32 NOT IN (SELECT id FROM threads)
+    """,
+    "has a commit under the wrong key": f"""
+        SELECT DISTINCT id >> 32 FROM commits WHERE id IS NOT {commit_id("thread", "position")}
+    """,
+    "is not as old as its first commit": f"""
+        SELECT t.id FROM threads t JOIN commits c ON c.id = {commit_id("t.id", "t.base + 1")}
+        WHERE t.created_us IS NOT c.time_us
+    """,
+}
 _HIDDEN = """
 SELECT name FROM threads WHERE deleted AND id IN (SELECT thread FROM main.summaries) LIMIT 10
 """
@@ -56,8 +62,8 @@ class SqliteHousekeeping:
     def check(self) -> Sequence[str]:
         rows = self._reader.rows
         lines = [line for (line,) in rows("PRAGMA integrity_check(10)") if line != "ok"]
-        lines += [f"thread {id} has commits, but no row" for (id,) in rows(_WITHOUT_A_ROW)]
-        lines += [f"thread {id} is not as old as its first commit" for (id,) in rows(_MISDATED)]
+        for finding, sql in _FINDINGS.items():
+            lines += [f"thread {id} {finding}" for (id,) in rows(f"{sql} LIMIT 10")]
         with self._reader as connection:
             hidden = rows(_HIDDEN) if layout.has_caches(connection) else []
         return lines + [
