@@ -85,15 +85,15 @@ class ToolLoop:
         call, tools = state[_CALL], self._tools
         if self.team and call.name not in tools:
             tools = tools | self.team.tools_for(call, state[self._channel], self._unseen(state))
-        message = run_call(ctx, tools, call, self.model.provider)
-        return {self._channel: [message]} if isinstance(message, Message) else self._await(message)
+        outcome = run_call(ctx, tools, call, self.model.provider)
+        return {self._channel: [outcome]} if isinstance(outcome, Message) else self._await(outcome)
 
     def _unseen(self, state: State) -> int:
         """How many task calls of this turn have left the conversation."""
         return 0
 
-    async def _await(self, message: Awaitable[Message]) -> Writes:
-        return {self._channel: [await message]}
+    async def _await(self, run: Callable[[], Awaitable[Message]]) -> Writes:
+        return {self._channel: [await run()]}
 
 
 def _salvage(call: ToolCall, task: AbandonedTask | None, task_tools: Container[str]) -> Message:

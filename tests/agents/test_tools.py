@@ -1,6 +1,7 @@
 """How the calls of a reply run."""
 
 import asyncio
+import gc
 import threading
 from dataclasses import dataclass
 from datetime import date
@@ -220,6 +221,25 @@ def test_sync_tool_that_ends_as_the_run_is_cancelled_is_saved(agent):
     with pytest.raises(RunCancelled):
         engine.run(GO, thread="t", control=control)
     assert (engine.recover("t").status, runs) == ("completed", [1])
+
+
+def test_async_tool_that_is_cancelled_before_it_begins_leaves_no_warning(agent, recwarn):
+    control = RunControl()
+
+    @dataclass
+    class Order:
+        def __post_init__(self):  # As the arguments are checked.
+            control.cancel()
+
+    async def ship(order: Order):
+        return "shipped"
+
+    engine, _ = agent([ship], ToolCall("ship", {"order": {}}))
+    with pytest.raises(RunCancelled):
+        engine.run(GO, thread="t", control=control)
+    assert contents(results(engine.recover("t").values["messages"])) == ["shipped"]
+    gc.collect()
+    assert not recwarn.list
 
 
 def test_message_given_with_an_approval_follows_the_results(agent, send):

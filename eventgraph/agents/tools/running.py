@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from inspect import isawaitable, iscoroutine
 from typing import Any, NoReturn
 
@@ -33,8 +34,8 @@ def effect_key(call: ToolCall) -> str:
 
 def run_call(
     ctx: Context, tools: Mapping[str, Tool[..., Any]], call: ToolCall, provider: Provider
-) -> Message | Awaitable[Message]:
-    """The call's one result, which for an async tool is still to be awaited.
+) -> Message | Callable[[], Awaitable[Message]]:
+    """The call's one result, or for an async tool a function that gets it.
 
     A sync tool runs here and not under a coroutine, so that a cancelled run, which cannot stop
     it, can at least save its result. A `provider` that supervises has its say before and after.
@@ -46,10 +47,11 @@ def run_call(
         if earlier.arguments is None:
             return error_result(call, str(refusal))
         cleared = _stand_in(call, earlier.arguments, refusal, earlier)
-    if isinstance(provider, Supervisor):
-        supervised = _arun_supervised if cleared.is_async else _run_supervised
-        return supervised(ctx, cleared, provider)
-    return cleared.arun(ctx) if cleared.is_async else cleared.run(ctx)
+    if not isinstance(provider, Supervisor):
+        return partial(cleared.arun, ctx) if cleared.is_async else cleared.run(ctx)
+    if cleared.is_async:
+        return partial(_arun_supervised, ctx, cleared, provider)
+    return _run_supervised(ctx, cleared, provider)
 
 
 def _run_supervised(ctx: Context, cleared: "_Cleared", supervisor: Supervisor) -> Message:
