@@ -53,13 +53,15 @@ class Ledgers:
                     yield from cast(list[Extension], events)
 
     def append(self, name: str, at: int, namespace: str, data: Wire) -> bool:
-        """Store entry `at` durably. False if that is not the next one, and nothing is stored."""
+        """Store entry `at` durably. False if another writer has, and nothing is stored."""
         lineage = self._lineage(name) or self._create(name)
         last, position = lineage.commit_at(LATEST), _FIRST + at
         if last is None:
             raise lineage.damage(1, "its events are missing")
-        if last.last != position - 1:
+        if last.last >= position:
             return False
+        if last.last < position - 1:
+            raise lineage.disorder(last.last + 1)
         # No `Journal`: there is nothing to fold, and no summary to keep.
         fields = (
             position,
@@ -69,7 +71,10 @@ class Ledgers:
             to_json([Extension(namespace, data)]),
         )
         commit = Commit(*fields, commit_hash(last.hash, *fields))
-        return self._threads.store.append([Append(lineage.row.id, last.hash, commit)]) != [None]
+        (stored,) = self._threads.store.append([Append(lineage.row.id, last.hash, commit)])
+        if stored is None and lineage.commit_at(LATEST) == last:
+            raise lineage.disorder(position)
+        return stored is not None
 
     def _lineage(self, name: str) -> Lineage | None:
         found = self._ids.get(name) or self._catch_up(self._threads.store).get(name)

@@ -114,6 +114,10 @@ class Lineage:
             if position <= (max(row.reached, row.base + 1) if last == LATEST else last):
                 raise self.damage(position, "the events from there on are missing")
 
+    def disorder(self, position: int) -> CorruptLog:
+        """For what looks like another writer's commit, but is not there on a second look."""
+        return self.damage(position, "its commits are stored out of order")
+
     def damage(self, position: int, problem: str) -> CorruptLog:
         name = self.row.name
         intact = checkpoint_id(name, position - 1)

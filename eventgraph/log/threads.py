@@ -47,6 +47,7 @@ class Threads:
 
     def load(self, lineage: Lineage, at: int | str | None = None) -> tuple[Replayed, Status]:
         """The folded thread, and its status once a dead owner is accounted for."""
+        reached = None
         while True:
             replayed = replay(lineage, self.topologies, at)
             thread = replayed.thread
@@ -61,7 +62,9 @@ class Threads:
             if at is not None:
                 settled = settled_status(thread)
                 return replayed, settled if settled in FINISHED else Status.RUNNING
-            # The owner did not die: it finished while we were reading.
+            if thread.position == reached:
+                raise lineage.disorder(thread.position + 1)
+            reached = thread.position  # The owner did not die: it finished while we were reading.
 
     def open(self, name: str, *, create: bool = False) -> Journal:
         """A journal at the end of a thread that is neither running nor a delegated child."""

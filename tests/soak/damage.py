@@ -49,8 +49,12 @@ class Specimen:
         assert EventgraphError not in self._truth.values()
 
     def change(self, offset, rng):
+        bits = rng.choice([1 << rng.randrange(8), rng.randrange(1, 256)])
+        self.put(offset, self.whole[offset] ^ bits)
+
+    def put(self, offset, value):
         data = bytearray(self.whole)
-        data[offset] ^= rng.choice([1 << rng.randrange(8), rng.randrange(1, 256)])
+        data[offset] = value
         self._check(data, f"byte {offset} changed from {self.whole[offset]} to {data[offset]}")
 
     def cut(self, length):

@@ -23,3 +23,13 @@ def test_a_changed_byte_or_a_cut_gives_an_error_or_the_right_answer(tmp_path):
     for length in rng.sample(range(1, len(specimen.whole)), 10):
         specimen.cut(length)
     assert len(specimen.figures) == 2
+
+
+def test_a_tree_that_points_at_a_wrong_page_hangs_no_call(tmp_path):
+    """A scan and a search then disagree about where a thread ends."""
+    specimen = Specimen(tmp_path)
+    commits_root, pages = 6 * 1024, len(specimen.whole) // 1024
+    assert specimen.whole[commits_root] == 5  # An inner page, whose byte 11 names its last child.
+    for page in range(1, pages + 1):
+        specimen.put(commits_root + 11, page)
+    assert specimen.figures["refused, at least in part"] == pages - 1
