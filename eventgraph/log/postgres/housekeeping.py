@@ -21,15 +21,19 @@ READERS_WAIT_S = 5
 """How long `compact` waits for a table. Everyone else queues behind it meanwhile."""
 
 _ROWS_AT_ONCE = 200
-_WITHOUT_A_ROW = """
-SELECT DISTINCT thread FROM commits
-WHERE NOT EXISTS (SELECT FROM threads WHERE id = thread) ORDER BY thread LIMIT 10
-"""
-_MISDATED = """
-SELECT id FROM threads JOIN commits ON thread = id AND position = base + 1
-WHERE created_us != time_us ORDER BY id LIMIT 10
-"""
-_HIDDEN = "SELECT id FROM threads JOIN summaries ON thread = id WHERE deleted ORDER BY id LIMIT 10"
+# What no hash covers: each finding, and a query for the threads that have it.
+_FINDINGS = {
+    "has commits, but no row": """
+        SELECT DISTINCT thread FROM commits WHERE NOT EXISTS (SELECT FROM threads WHERE id = thread)
+    """,
+    "is not as old as its first commit": """
+        SELECT id FROM threads JOIN commits ON thread = id AND position = base + 1
+        WHERE created_us != time_us
+    """,
+    "is marked as deleted, but is listed": """
+        SELECT id FROM threads JOIN summaries ON thread = id WHERE deleted
+    """,
+}
 _FILE_COLUMNS = {
     "threads": "id name parent base created_us deleted caller call",
     "commits": "thread position last step time_us hash events",
@@ -57,11 +61,10 @@ class PostgresHousekeeping:
 
     def check(self) -> Sequence[str]:
         """The server's pages are not checked: that is for `pg_amcheck`."""
-        rows = self._readers.rows
-        lines = [f"thread {id} has commits, but no row" for (id,) in rows(_WITHOUT_A_ROW)]
-        lines += [f"thread {id} is not as old as its first commit" for (id,) in rows(_MISDATED)]
-        return lines + [
-            f"thread {id} is marked as deleted, but is listed" for (id,) in rows(_HIDDEN)
+        return [
+            f"thread {id} {finding}"
+            for finding, sql in _FINDINGS.items()
+            for (id,) in self._readers.rows(f"{sql} ORDER BY 1 LIMIT 10")
         ]
 
     def backup(self, path: Path) -> None:

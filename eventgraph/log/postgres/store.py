@@ -95,7 +95,7 @@ class PostgresStore:
 
     def ancestors(self, fork: ThreadRow) -> Sequence[ThreadRow]:
         found = self._rows(_ANCESTORS, parent=fork.parent, fork=fork.id)
-        return [ThreadRow(id, _text(name), *rest) for id, name, *rest in found]
+        return [_thread_row(*row) for row in found]
 
     def child(self, call: Call) -> ThreadRow | None:
         return self._thread("caller = %(caller)s AND call = %(position)s", **asdict(call))
@@ -244,7 +244,7 @@ class PostgresStore:
 
     def _thread(self, condition: str, **parameters: object) -> ThreadRow | None:
         found = self._rows(f"{_THREAD} {condition}", **parameters)
-        return next((ThreadRow(id, _text(name), *rest) for id, name, *rest in found), None)
+        return next((_thread_row(*row) for row in found), None)
 
 
 def _close(server: Server, changes: Changes, readers: Readers, writer: Writer) -> None:
@@ -261,6 +261,10 @@ def _lock_order(append: Append) -> tuple[int, str]:
 
 def _text(stored: bytes) -> str:
     return stored.decode(errors="replace")
+
+
+def _thread_row(id: int, name: bytes, *rest: Any) -> ThreadRow:
+    return ThreadRow(id, _text(name), *rest)
 
 
 def _summary(
