@@ -5,7 +5,8 @@ The caller's:  InvalidArgument, UnknownThread, UnknownCheckpoint, ThreadExists, 
                ValidationError, WaitTimeout
 The graph's:   InvalidGraph, GraphChanged, UnknownChannel, UnknownNode, NoRoute, NestedSend,
                InvalidValue, LimitExceeded
-A run's:       NodeFailed, RunCancelled; inside a node, NodeTimeout, FrozenState, EffectChanged
+A run's:       NodeFailed, RunCancelled; inside a node, NodeTimeout, FrozenState, EffectChanged;
+               from an effect's function, InDoubt
 The log's:     StorageError, CorruptLog
 """
 
@@ -162,6 +163,15 @@ class EffectChanged(EventgraphError):
     """A recorded effect was called again with other arguments."""
 
     key: str
+
+
+class InDoubt(EventgraphError):
+    """An effect's function raises it if it cannot tell whether it acted, as after a time-out.
+
+    The thread pauses, and asks. For a repeatable effect it is an error like any other.
+    """
+
+    retryable = True
 
 
 class StorageError(EventgraphError):

@@ -85,6 +85,9 @@ class Event(_Data, frozen=True, tag_field="type"):
 class Submitted(Event, frozen=True, tag="submitted"):
     """The input that follows is left for a worker to run."""
 
+    code: str = ""
+    """As on `Claimed`."""
+
 
 class Claimed(Event, frozen=True, tag="claimed"):
     """A running call took the thread. It is running for as long as `owner` is alive."""
@@ -93,6 +96,10 @@ class Claimed(Event, frozen=True, tag="claimed"):
     call: Literal["run", "resume", "recover"]
     worker: bool = False
     """A worker made the call, and no person."""
+    context: bool = False
+    """The call had a `context`, which is never stored."""
+    code: str = ""
+    """A fingerprint of a graph that has no name of its own, if it differs from the last one."""
 
 
 class Released(Event, frozen=True, tag="released"):

@@ -44,8 +44,9 @@ def settled_status(thread: Thread) -> Status | None:
     return None if frame.tasks else Status.SAFE_POINT
 
 
-def _submitted(thread: Thread, _event: ev.Submitted) -> None:
+def _submitted(thread: Thread, event: ev.Submitted) -> None:
     thread.status, thread.released = Status.SUBMITTED, None
+    thread.code, thread.needs_context = event.code or thread.code, False
     thread.cut = thread.shelved = False
 
 
@@ -55,6 +56,8 @@ def _claimed(thread: Thread, event: ev.Claimed) -> None:
     thread.released, thread.by_worker = None, event.worker
     thread.cut = thread.shelved = False
     thread.seed = thread.seed or event.owner
+    thread.code = event.code or thread.code
+    thread.needs_context = event.context or (thread.needs_context and event.call != "run")
     if event.call == "resume" and not event.worker:  # A breakpoint waits for a person.
         for frame in thread.frames.values():
             frame.pause = None
@@ -66,6 +69,7 @@ def _released(thread: Thread, event: ev.Released) -> None:
 
 def _forked(thread: Thread, event: ev.Forked) -> None:
     thread.seed, thread.staged, thread.shelved = event.seed, [], True
+    thread.last_answer = None
     if thread.status in (Status.RUNNING, Status.SUBMITTED):
         thread.status = settled_status(thread) or Status.CRASHED
         thread.owner, thread.cut = None, True
@@ -89,7 +93,7 @@ def _turn_started(thread: Thread, event: ev.TurnStarted) -> None:
     _advance(thread, frame, event)
     frame.turn_step = frame.step
     if event.scope == ev.TOP:
-        thread.input, thread.usage = writes, Usage()
+        thread.input, thread.usage, thread.last_answer = writes, Usage(), None
 
 
 def _step_committed(thread: Thread, event: ev.StepCommitted) -> None:
@@ -162,6 +166,7 @@ def _task_started(thread: Thread, event: ev.TaskStarted) -> None:
     frame = thread.frames[event.scope]
     if task := frame.task(event.node, event.send):
         task.writes = []  # A fork may have cut in between these and their completion.
+        task.has_new_answer = False
     elif event.send is None:
         frame.tasks[event.node] = Task(thread.position)
     else:
@@ -219,9 +224,12 @@ def _reworded(thread: Thread, event: ev.Reworded) -> None:
 
 
 def _answered(thread: Thread, event: ev.Answered) -> None:
-    question = _task(thread, event).questions[event.slot]
+    task = _task(thread, event)
+    question = task.questions[event.slot]
     question.answered, question.answer, question.unbound = True, event.answer, event.unbound
-    thread.released, thread.shelved = None, False
+    task.has_new_answer, thread.last_answer, thread.shelved = True, event, False
+    if thread.status is Status.INTERRUPTED:  # A thread that has failed keeps its error.
+        thread.released = None
 
 
 def _effect_started(thread: Thread, event: ev.EffectStarted) -> None:

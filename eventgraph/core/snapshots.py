@@ -7,7 +7,7 @@ import msgspec
 from eventgraph.core.channels import Cell
 from eventgraph.core.state import Thread
 
-LAYOUT = b"3"
+LAYOUT = b"4"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 

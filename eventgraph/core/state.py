@@ -10,6 +10,7 @@ from eventgraph.core.channels import Channels
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import (
     TOP,
+    Answered,
     ChildStarted,
     Dispatch,
     EffectCompleted,
@@ -76,6 +77,8 @@ class Task(Struct):
     children: dict[str, Delegate] = {}
     inner: int | None = None
     """The scope of the subgraph that it is visiting."""
+    has_new_answer: bool = False
+    """One of its questions has been answered since it last started."""
 
     @property
     def parked(self) -> bool:
@@ -193,6 +196,12 @@ class Thread(Struct):
     """This is a fork that nobody has run or answered, so no worker takes it."""
     crashes: int = 0
     """How many runners in a row, before the last one, died with no task ended or effect begun."""
+    needs_context: bool = False
+    """Whether a call of the current run had a `context`."""
+    code: str = ""
+    """The fingerprint of the graph that last ran it, if that has no name of its own."""
+    last_answer: Answered | None = None
+    """Of the current run, so that a request which is sent twice can be recognised."""
     seed: str = ""
     """Random, and new in each fork. Idempotency keys derive from it."""
     staged: list[Write] = []

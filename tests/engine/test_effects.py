@@ -334,3 +334,23 @@ def test_a_filtered_list_from_state_is_not_stored_again_at_each_call(open_engine
     engine = open_engine(graph)
     engine.run(thread="t")
     assert repr(engine.log.events("t")).count("<9>" * 30) == 1
+
+
+@pytest.mark.parametrize(("answer", "calls", "log"), [("retry", 2, [2]), ({"result": 7}, 1, [7])])
+def test_a_function_that_may_have_acted_is_asked_about_and_not_retried(
+    open_engine, acting, answer, calls, log
+):
+    world = World(eg.InDoubt("no reply in 5 s"))
+    engine = open_engine(chain(a=(acting(world), {"retry": Retry(tries=3)})))
+    (question,) = engine.run({"x": 1}, thread="t").interrupts
+    assert (question.kind, question.value["reason"]) == ("effect", "no reply in 5 s")
+    assert len(world.calls) == 1
+    assert engine.resume("t", answer).values["log"] == log
+    assert len(world.calls) == calls
+
+
+def test_a_repeatable_function_that_may_have_acted_only_fails(open_engine, acting):
+    engine = open_engine(chain(a=acting(World(eg.InDoubt("no reply")), repeatable=True)))
+    with pytest.raises(NodeFailed, match="no reply"):
+        engine.run({"x": 1}, thread="t")
+    assert engine.recover("t").values["log"] == [2]

@@ -14,7 +14,7 @@ from eventgraph.core.codec.outside import SHOWN, plain
 from eventgraph.core.codec.records import FieldsShape, RecordShape
 from eventgraph.core.codec.shapes import LiteralShape, Shape, UnionShape, is_text
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire, equivalent
-from eventgraph.core.errors import EffectChanged, InvalidArgument
+from eventgraph.core.errors import EffectChanged, InDoubt, InvalidArgument
 from eventgraph.core.redacted import REDACTED, stands_for
 from eventgraph.core.state import QUESTION, SLEEP, Effect, Task, Thread, effect_slot
 from eventgraph.core.status import Status
@@ -127,7 +127,10 @@ class EffectCall:
         try:
             yield
         except (Exception, Halt) as error:
-            if isinstance(error, Exception):
+            if isinstance(error, InDoubt) and not self.repeatable:
+                with self._attempt.recording(new_work=False) as task:
+                    self._settle(task, task.effects[self._slot], fault_of(error).message)
+            elif isinstance(error, Exception):
                 self._fail(fault_of(error))
             elif self._attempt.halted not in (None, STOPPED):
                 self._fail(ev.Fault("Interrupt", "it paused the thread"))
@@ -168,14 +171,19 @@ class EffectCall:
                 key=self.key,
             )
 
-    def _settle(self, task: Task, earlier: Effect) -> None:
+    def _settle(self, task: Task, earlier: Effect, reason: str = "") -> None:
+        """Ask what became of an effect in doubt, or take the answer."""
         question = {
             "effect": self.key,
             "arguments": earlier.arguments,
             "question": 'This effect began, and may or may not have happened. Answer "retry" to '
             'run it again, or {"result": value} if it did happen.',
         }
-        answer = ask(self._attempt, task, self._slot, question, _settlement(self._shape))
+        if reason:
+            question["reason"] = reason
+        asked = task.questions.get(self._slot)  # A later attempt does not know the reason.
+        wire = asked.value if asked else question
+        answer = ask(self._attempt, task, self._slot, wire, _settlement(self._shape))
         if answer != "retry":
             self.supply(answer["result"])
             self._complete(settled=True)
