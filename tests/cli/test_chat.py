@@ -99,6 +99,17 @@ def test_without_a_model_it_says_how_to_start_one(chat, tmp_path):
     assert not (tmp_path / "eventgraph.db").exists()
 
 
+def test_another_server_gets_only_the_key_that_is_named_for_it(chat, server):
+    server.otherwise = Says("Hello.")
+    env = {"OPENAI_API_KEY": "vendors", "OWN_KEY": "own", "OPENAI_MODEL": "m"}
+    chat("Hi\n", "--base-url", server.url, env=env)
+    chat("Hi\n", "--base-url", server.url, "--api-key-env", "OWN_KEY", env=env)
+    assert [each.headers.get("authorization") for each in server.requests] == [None, "Bearer own"]
+
+    status, _, err = chat("", "--base-url", server.url, "--api-key-env", "sk-slip", env=env)
+    assert (status, "--api-key-env" in err, "sk-slip" in err) == (2, True, False)
+
+
 def test_anthropics_variables_choose_its_format(chat, server):
     server.script.append(Says("Hello."))
     assert chat("Hi\n", "--model", "m", env={"ANTHROPIC_BASE_URL": server.url})[1] == "Hello.\n"

@@ -15,13 +15,67 @@ def test_environment_supplies_the_defaults(provider_type, server, complete, monk
         monkeypatch.setenv(f"{vendor}_{name}", value)
     server.otherwise = Says("Hi")
     complete(provider_type())
-    complete(provider_type(api_key="", model="given", headers={"X-Team": "a"}))
+    complete(provider_type(api_key=f"{KEY}\n", model="given", headers={"X-Team": "a"}))
 
     implicit, explicit = server.requests
     name, value = ("authorization", f"Bearer {KEY}") if vendor == "OPENAI" else ("x-api-key", KEY)
-    assert (implicit.json["model"], implicit.headers[name]) == ("env", value)
+    assert (implicit.json["model"], explicit.headers[name]) == ("env", value)
     assert (explicit.json["model"], explicit.headers["x-team"]) == ("given", "a")
-    assert name not in explicit.headers
+    assert name not in implicit.headers
+
+
+@pytest.fixture
+def vendor_host(provider_type, monkeypatch):
+    """The vendor's host, whose key is in the environment."""
+    vendor = provider_type.__name__.removesuffix("Provider")
+    monkeypatch.setenv(f"{vendor.upper()}_API_KEY", f"{KEY}\n")
+    return f"api.{vendor.lower()}.com"
+
+
+@pytest.mark.parametrize(
+    ("url", "gets_key"),
+    [
+        ("", True),
+        ("https://{}/v1", True),
+        ("HTTPS://{}:443/v1/", True),
+        ("https://other.{}/v1", False),
+        ("http://{}/v1", False),
+        ("https://{}:8443/v1", False),
+        ("https://{}.example.test/v1", False),
+        ("https://not{}/v1", False),
+        ("https://{}@example.test/v1", False),
+        ("https://example.test\\@{}/v1", False),
+        ("https://example.test\\.{}/v1", False),
+        ("https://example.test/{}", False),
+        ("https://example.test#.{}", False),
+    ],
+)
+def test_key_from_the_environment_is_for_the_vendor_alone(connect, vendor_host, url, gets_key):
+    provider = connect(base_url=url.format(vendor_host))  # It is only built: nothing is sent.
+    assert (KEY in str(provider._endpoint.headers)) == gets_key
+
+
+def test_openais_regions_get_its_key(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    provider = OpenAIProvider(base_url="https://EU.api.openai.com/v1", model="m")  # Only built.
+    assert KEY in str(provider._endpoint.headers)
+
+
+def test_server_that_demands_a_key_gets_advice_and_not_the_vendors(
+    server, connect, complete, vendor_host
+):
+    server.script.append(error(401, "Who are you?"))
+    with pytest.raises(ModelError, match=f"sent only to https://{vendor_host}.* api_key="):
+        complete(connect())
+    assert KEY not in repr(server.requests)
+
+
+def test_key_does_not_follow_a_redirect(server, connect, complete):
+    with ModelServer() as other:
+        server.script.append(Response(status=307, headers={"Location": other.url}))
+        with pytest.raises(ModelError, match="307"):
+            complete(connect(api_key=KEY))
+    assert not other.requests
 
 
 @pytest.mark.parametrize(

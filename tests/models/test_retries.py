@@ -74,7 +74,7 @@ def test_long_retry_after_is_left_to_the_caller(read, waits):
     ],
 )
 def test_refusal_says_what_the_server_said_and_is_final(server, read, response):
-    with pytest.raises(ErrorResponse, match=rf"{response.status}: Too long\.$") as caught:
+    with pytest.raises(ErrorResponse, match=rf"(?m){response.status}: Too long\.$") as caught:
         read(response)
     assert not caught.value.retryable
     assert not caught.value.maybe_accepted

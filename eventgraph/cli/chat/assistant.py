@@ -14,7 +14,8 @@ To use a model on this machine, install Ollama, then:
   ollama pull qwen3
   eventgraph chat --base-url http://localhost:11434/v1 --model qwen3
 llama.cpp, vLLM and LM Studio work too, at their own URLs.
-For a hosted one, set OPENAI_API_KEY or ANTHROPIC_API_KEY, and pass --model."""
+For OpenAI or Anthropic, set OPENAI_API_KEY or ANTHROPIC_API_KEY, and pass --model.
+For another host, pass --base-url, and --api-key-env with the variable that holds its key."""
 
 _INSTRUCTIONS = (
     "You answer questions about the files in a folder, which your tools can read but not change. "
@@ -22,13 +23,21 @@ _INSTRUCTIONS = (
 )
 
 
-def connect(vendor: str | None, model: str | None, base_url: str | None) -> Provider:
+def connect(
+    vendor: str | None, model: str | None, base_url: str | None, key_variable: str | None
+) -> Provider:
     """The provider that the options or the environment describe. Nothing is sent yet."""
+    api_key = None if key_variable is None else os.environ.get(key_variable, "")
+    if api_key == "":
+        # The name is not quoted, since it may be the key itself, given by mistake.
+        raise InvalidArgument(
+            "--api-key-env takes the name of an environment variable that is set."
+        )
     if vendor is None and not base_url and _is_set_up("ANTHROPIC") and not _is_set_up("OPENAI"):
         vendor = "anthropic"
     kind = AnthropicProvider if vendor == "anthropic" else OpenAIProvider
     try:
-        return kind(model=model, base_url=base_url)
+        return kind(model=model, base_url=base_url, api_key=api_key)
     except InvalidArgument as error:
         raise InvalidArgument(f"No model is set up. {error}\n\n{_HOW_TO_START_A_MODEL}") from None
 

@@ -20,6 +20,11 @@ from eventgraph.cli.graphs import import_graph
 @click.option("--model", metavar="NAME", help="Default: $OPENAI_MODEL or $ANTHROPIC_MODEL.")
 @click.option("--base-url", metavar="URL", help="Default: $OPENAI_BASE_URL or $ANTHROPIC_BASE_URL.")
 @click.option(
+    "--api-key-env",
+    metavar="VARIABLE",
+    help="The variable that holds the server's key. Default: the vendor's, for its own hosts only.",
+)
+@click.option(
     "--provider",
     type=click.Choice(["openai", "anthropic"]),
     help="The server's format. Default: openai, unless only Anthropic's variables are set.",
@@ -32,6 +37,7 @@ def command(
     folder: Path | None,
     model: str | None,
     base_url: str | None,
+    api_key_env: str | None,
     provider: str | None,
     db: str,
     as_json: bool,
@@ -46,10 +52,11 @@ def command(
     from eventgraph.cli.chat.session import Session
 
     if graph is None:
-        agent = assistant_graph(connect(provider, model, base_url), folder or Path(), Path(db))
-    elif folder or model or base_url or provider:
+        connected = connect(provider, model, base_url, api_key_env)
+        agent = assistant_graph(connected, folder or Path(), Path(db))
+    elif folder or model or base_url or api_key_env or provider:
         raise click.UsageError(
-            "--folder, --model, --base-url and --provider are for the built-in agent. "
+            "--folder, --model, --base-url, --api-key-env and --provider are for the built-in agent. "
             "GRAPH brings its own model and tools."
         )
     else:

@@ -20,12 +20,14 @@ _TOOL_CHOICES = {"auto": "auto", "none": "none", "required": "any"}
 class AnthropicProvider(HttpProvider):
     """Anthropic, or any server that offers its Messages API.
 
-    Reads `ANTHROPIC_API_KEY`, `ANTHROPIC_BASE_URL` and `ANTHROPIC_MODEL`. A `base_url` may end
-    in `/v1` or not. The API demands a `max_tokens`, which defaults to 4,096.
+    Reads `ANTHROPIC_BASE_URL`, `ANTHROPIC_MODEL` and, for Anthropic's own hosts,
+    `ANTHROPIC_API_KEY`. A `base_url` may end in `/v1` or not. The API demands a `max_tokens`,
+    which defaults to 4,096.
     """
 
     _env_prefix = "ANTHROPIC"
     _vendor_url = "https://api.anthropic.com"
+    _vendor_hosts = ("api.anthropic.com",)
     _path = "/v1/messages"
     _reader = MessagesReader
     _default_settings = Settings(max_tokens=4096)

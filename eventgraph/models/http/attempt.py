@@ -164,8 +164,11 @@ class Attempt:
         in_reply = self._status < 300
         status = said.status if in_reply else self._status
         verb = "broke off its reply with error" if in_reply else "answered"
+        message = f"{self._endpoint} {verb} {status}: {self._quote(said.message) or '(no message)'}"
+        if status in (401, 403) and self._endpoint.key_advice:
+            message += f"\n{self._endpoint.key_advice}"
         return ErrorResponse(
-            f"{self._endpoint} {verb} {status}: {self._quote(said.message) or '(no message)'}",
+            message,
             status=status,
             code=said.code and self._quote(said.code),
             retry_after=read_retry_after(self._headers),

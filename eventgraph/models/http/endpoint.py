@@ -1,7 +1,7 @@
 """Where requests go, with the secrets that it takes to get there."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from ipaddress import ip_address
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
@@ -15,10 +15,14 @@ _PLACEHOLDER_CHARS_MAX = 7
 class Endpoint:
     """A URL and its headers. `str` gives the URL without credentials or query.
 
-    Raises `InvalidArgument`, which quotes neither, if they cannot be sent.
+    Raises `InvalidArgument`, which quotes neither, if they cannot be sent. `key_advice` is added
+    to the error if the server demands a key.
     """
 
-    def __init__(self, base_url: str, path: str, headers: Mapping[str, str]) -> None:
+    def __init__(
+        self, base_url: str, path: str, headers: Mapping[str, str], key_advice: str = ""
+    ) -> None:
+        self.key_advice = key_advice
         base = _split(base_url)
         self._parts = base._replace(path=_join(base.path, path))
         self.url = self._parts.geturl()
@@ -42,6 +46,15 @@ class Endpoint:
         named = [*self.headers.items(), *parse_qsl(self._parts.query)]
         secrets = {value.rpartition(" ")[2] for name, value in named if _SECRET_NAME.search(name)}
         return {*secrets, unquote(self._parts.password or "")} - {""}
+
+
+def is_https_to(url: str, hosts: Collection[str]) -> bool:
+    """Whether `url` names exactly one of `hosts`, over HTTPS on its usual port.
+
+    All that precedes the path must match, so that no parser of URLs can find another host in it.
+    """
+    parts = _split(url)
+    return parts.scheme == "https" and parts.netloc.lower().removesuffix(":443") in hosts
 
 
 def is_loopback(host: str) -> bool:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.models.http.call import Call, Patience
-from eventgraph.models.http.endpoint import Endpoint
+from eventgraph.models.http.endpoint import Endpoint, is_https_to
 from eventgraph.models.http.reader import ReplyReader
 from eventgraph.models.provider import Provider
 from eventgraph.models.reply import OnDelta, Reply
@@ -24,6 +24,8 @@ class HttpProvider(Provider):
 
     _env_prefix: ClassVar[str]
     _vendor_url: ClassVar[str]
+    _vendor_hosts: ClassVar[tuple[str, ...]]
+    """The only hosts that get the key from the environment."""
     _path: ClassVar[str]
     _reader: ClassVar[type[ReplyReader]]
     _default_settings: ClassVar[Settings] = Settings()
@@ -44,8 +46,10 @@ class HttpProvider(Provider):
     ) -> None:
         """Check the arguments, raising `InvalidArgument`. Nothing is sent yet.
 
-        `model`, `base_url` and `api_key` default to their environment variables; `api_key=""`
-        sends no key. `settings` apply wherever a request leaves a choice. A request's schema is
+        `model` and `base_url` default to their environment variables. So does `api_key`, but only
+        for the vendor's own hosts: any other server gets the key that is passed, or none.
+
+        `settings` apply wherever a request leaves a choice. A request's schema is
         sent only with `structured_output`, since not every server takes one. `timeout` bounds
         each silence of the server. A 408, 409, 429, 5xx or failed connection is tried up to
         `retries` more times, after the wait that the server asks for, or else `backoff`,
@@ -54,7 +58,8 @@ class HttpProvider(Provider):
         prefix = self._env_prefix
         model = model or os.environ.get(f"{prefix}_MODEL")
         base_url = base_url or os.environ.get(f"{prefix}_BASE_URL")
-        api_key = (os.environ.get(f"{prefix}_API_KEY", "") if api_key is None else api_key).strip()
+        url = base_url or self._vendor_url
+        api_key, key_advice = self._key_for(url, api_key)
         if not model:
             raise InvalidArgument(f"Name a model: pass model=, or set {prefix}_MODEL.")
         if not (api_key or base_url):
@@ -70,9 +75,8 @@ class HttpProvider(Provider):
         self._settings = with_defaults(settings or Settings(), self._default_settings)
         self._structured_output = structured_output
         self._patience = Patience(timeout, retries, backoff, max_reply_bytes)
-        self._endpoint = Endpoint(
-            base_url or self._vendor_url, self._path, {**self._headers(api_key), **(headers or {})}
-        )
+        all_headers = {**self._headers(api_key), **(headers or {})}
+        self._endpoint = Endpoint(url, self._path, all_headers, key_advice)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.model!r} at {self._endpoint}>"
@@ -110,6 +114,18 @@ class HttpProvider(Provider):
     @abstractmethod
     def _body(self, request: Request, *, stream: bool) -> dict[str, Any]:
         """Return a prepared request in the format. Fields that are None will be left out."""
+
+    def _key_for(self, url: str, given: str | None) -> tuple[str, str]:
+        """The key to send, which may be empty, and what to advise if the server demands one."""
+        variable = f"{self._env_prefix}_API_KEY"
+        if given is not None:
+            return given.strip(), ""
+        if is_https_to(url, self._vendor_hosts):
+            return os.environ.get(variable, "").strip(), ""
+        return "", (
+            f"{variable} is sent only to {self._vendor_url}. Give this server's key as api_key=, "
+            "or to `eventgraph chat` with --api-key-env."
+        )
 
     def _call(self, request: Request, on_delta: OnDelta | None) -> Call:
         request = self.prepare(request)

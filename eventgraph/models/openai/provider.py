@@ -13,17 +13,19 @@ from eventgraph.models.openai.reader import ChatReader
 from eventgraph.models.request import Request, ToolSpec
 
 _ID_CHARS_MAX = 40
+_REGIONS = ("ae", "au", "ca", "eu", "gb", "in", "jp", "kr", "sg", "us")
 
 
 class OpenAIProvider(HttpProvider):
     """OpenAI, or any server compatible with it, such as Ollama, llama.cpp, vLLM or LM Studio.
 
-    Reads `OPENAI_API_KEY`, `OPENAI_BASE_URL` and `OPENAI_MODEL`. A `base_url` includes the
-    version, as in `http://localhost:11434/v1`.
+    Reads `OPENAI_BASE_URL`, `OPENAI_MODEL` and, for OpenAI's own hosts, `OPENAI_API_KEY`. A
+    `base_url` includes the version, as in `http://localhost:11434/v1`.
     """
 
     _env_prefix = "OPENAI"
     _vendor_url = "https://api.openai.com/v1"
+    _vendor_hosts = ("api.openai.com", *(f"{region}.api.openai.com" for region in _REGIONS))
     _path = "/chat/completions"
     _reader = ChatReader
 
