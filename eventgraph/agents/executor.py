@@ -82,6 +82,11 @@ def _on_abandon(loop: ToolLoop, state: State, tasks: list[AbandonedTask]) -> Wri
 
 
 def _result(messages: Sequence[Message]) -> str:
+    if messages[-1].partial:
+        return (
+            "The step is unfinished: its reply was cut off by the token limit or a filter. "
+            f"It began:\n{messages[-1].content}"
+        )
     if messages[-1].role == "assistant":
         return messages[-1].content
     last_results = list(takewhile(lambda message: message.role == "tool", reversed(messages)))

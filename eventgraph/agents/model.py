@@ -11,6 +11,7 @@ from eventgraph.engine.durable.context import Context
 from eventgraph.models.durable import acall_model
 from eventgraph.models.messages import Message
 from eventgraph.models.provider import Provider
+from eventgraph.models.reply import is_cut_off
 from eventgraph.models.request import Request, ToolSpec
 from eventgraph.models.supervisor import Phase, Speaker, Supervisor
 
@@ -43,5 +44,6 @@ class Model:
         if isinstance(provider, Supervisor):
             provider = provider.serving(Speaker(self.instructions, self.phase))
         reply = await acall_model(ctx, provider, request)
-        cut_off = reply.stop_reason == "length" and not reply.message.tool_calls
+        # A reply from an older log, or one that a person supplied, may lack the mark.
+        cut_off = is_cut_off(reply) and not reply.message.tool_calls
         return replace(reply.message, partial=True) if cut_off else reply.message

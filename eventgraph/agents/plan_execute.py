@@ -99,13 +99,7 @@ class _Planner:
 
     async def __call__(self, state: State, ctx: Context) -> Writes:
         objective = _objective(state)
-        reply = await self.model.reply(ctx, [Message("user", objective)])
-        plan = parse_plan(reply.content)
-        if reply.partial and not plan:
-            raise BrokenReply(
-                "The plan was cut off by the token limit. Raise `max_tokens`, or ask again with "
-                "recover(fresh=['model'])."
-            )
+        plan = parse_plan(await _whole_reply(self.model, ctx, objective, "plan"))
         return {
             **({"objective": objective} if "objective" in state else {}),
             "plan": plan,
@@ -120,9 +114,19 @@ class _Responder:
 
     async def __call__(self, state: State, ctx: Context) -> Writes:
         known = {**state, "objective": state.get("objective") or _objective(state)}
-        text = (await self.model.reply(ctx, [Message("user", briefing(known))])).content
+        text = await _whole_reply(self.model, ctx, briefing(known), "answer")
         # A dict, since the channels of a topology file have no type and hold only plain data.
         return {"final_response": text, "messages": [{"role": "assistant", "content": text}]}
+
+
+async def _whole_reply(model: Model, ctx: Context, prompt: str, what: str) -> str:
+    reply = await model.reply(ctx, [Message("user", prompt)])
+    if reply.partial:
+        raise BrokenReply(
+            f"The {what} was cut off by the token limit or a filter. Raise `max_tokens` and "
+            "recover, or ask again with recover(fresh=['model'])."
+        )
+    return reply.content
 
 
 def _final_response(state: State) -> str | None:

@@ -29,6 +29,7 @@ def create_react_graph(
 ) -> Graph:
     """An agent over the channel `messages`, whose answer is the output's `final_response`.
 
+    That is None if the reply was cut off, which leaves it in `messages`, marked `partial`.
     `instructions` precede each request as a system message, and are not part of the state. After
     `max_model_calls` in a turn it pauses as `step_limit`, and resuming that allows as many again.
     Past `compact_at` tokens, `compact_history` shortens `messages` before the next call.
@@ -57,6 +58,6 @@ def create_react_graph(
 
 def _final_response(values: State) -> str | None:
     match values["messages"]:
-        case [*_, last] if last.role == "assistant" and not last.tool_calls:
+        case [*_, last] if last.role == "assistant" and not (last.tool_calls or last.partial):
             return str(last.content)
     return None

@@ -12,7 +12,7 @@ from eventgraph.models.channel import Said, as_message
 from eventgraph.models.durable import call_model
 from eventgraph.models.messages import Message
 from eventgraph.models.provider import Provider
-from eventgraph.models.reply import Reply
+from eventgraph.models.reply import Reply, is_cut_off
 from eventgraph.models.request import Request
 from eventgraph.models.supervisor import Supervisor
 from eventgraph.models.tokens import estimate_tokens
@@ -71,7 +71,7 @@ def compact_history(
         return Compaction(history, 0, None, tokens, tokens, Usage())
     reply = _summarise(old, provider, ctx)
     summary = reply.message.content.strip()
-    if not summary or reply.stop_reason in ("length", "refusal"):
+    if not summary or is_cut_off(reply):
         return Compaction(history, 0, None, tokens, tokens, reply.usage)
     system = [message for message in history[:cut] if message.role == "system"]
     kept = [*system, Message("user", f"{LABEL}\n{summary}"), *history[cut:]]

@@ -82,7 +82,7 @@ class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     is_error: bool = False
     """Whether a tool message reports a failure."""
     partial: bool = False
-    """Whether this is only what had arrived when a call failed or was cancelled."""
+    """Whether it was cut off: by the token limit or a filter, or by a failed or cancelled call."""
     thoughts: tuple[Thought, ...] = ()
 
     if TYPE_CHECKING:

@@ -40,17 +40,25 @@ class Reply(Struct, frozen=True, omit_defaults=True):
     usage: Usage = UNREPORTED
 
 
-def settle(reply: Reply, conversation: Sequence[Message]) -> Reply:
-    """Return `reply` with tool calls that are safe to act on. Settling twice changes nothing.
+def is_cut_off(reply: Reply) -> bool:
+    """Whether something stopped the model before it had finished its answer."""
+    return reply.message.partial or reply.stop_reason in _CUT_OFF
 
-    Every call gets an id that is unique in the reply, and one that may have been cut off gets
-    an `error`. A new id depends on `conversation` alone: it is the same whenever that
-    conversation is replayed, and differs from turn to turn.
+
+def settle(reply: Reply, conversation: Sequence[Message]) -> Reply:
+    """Return `reply` in a form that is safe to act on. Settling twice changes nothing.
+
+    A message that was cut off is marked `partial`, and its last call gets an `error`. Every call
+    gets an id that is unique in the reply. A new id depends on `conversation` alone: it is the
+    same whenever that conversation is replayed, and differs from turn to turn.
     """
+    if is_cut_off(reply):
+        reply = replace(reply, message=replace(reply.message, partial=True))
     calls = list(_with_unique_ids(reply.message.tool_calls, conversation))
     if not calls:
         return reply
-    if error := _CUT_OFF.get(reply.stop_reason):
+    if reply.message.partial:
+        error = _CUT_OFF.get(reply.stop_reason, "The call was cut off, so it was not run.")
         # Even if the arguments parse: some servers close the JSON themselves, or send `{}`.
         calls[-1] = replace(calls[-1], error=error)
     return replace(

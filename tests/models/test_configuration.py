@@ -3,7 +3,7 @@ import traceback
 import pytest
 
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.models import ModelError
+from eventgraph.models import ModelError, OpenAIProvider
 from tests.models.servers import ModelServer, Response, Says, error, stream
 
 KEY = "sk-very-secret-key"

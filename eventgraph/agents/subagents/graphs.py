@@ -24,6 +24,11 @@ from eventgraph.graph.commands import Command
 from eventgraph.models.messages import Message
 from eventgraph.models.provider import Provider
 
+_ASK_FOR_SHORTER = Message(
+    "user",
+    "Your answer was cut off. Do not continue it: give a shorter, complete one in its place.",
+)
+
 
 def runnable(agent: TypedAgent[Any, Any], provider: Provider, bounds: Delegation) -> Runnable:
     provider, name = (provider, agent.model) if isinstance(agent.model, str) else (agent.model, "")
@@ -73,17 +78,25 @@ class _Report:
     agent: TypedAgent[Any, Any]
 
     def __call__(self, state: State) -> Writes | Command:
-        text = state["messages"][-1].content
+        reply = state["messages"][-1]
         try:
-            report = read_report(text, self.agent.output)
+            report = read_report(_whole_text(reply), self.agent.output)
         except Unfit as unfit:
             if state["corrected"]:
-                return {"refusal": OutputInvalid(unfit.problems, text)}
-            return Command(
-                update={"messages": _complaint(unfit), "corrected": True}, goto="correct"
-            )
+                return {"refusal": OutputInvalid(unfit.problems, reply.content)}
+            complaint = _ASK_FOR_SHORTER if reply.partial else _complaint(unfit)
+            return Command(update={"messages": complaint, "corrected": True}, goto="correct")
         blocked = objection(self.agent.output_guardrails, report, "output")
         return {"refusal": blocked} if blocked else {"report": report}
+
+
+def _whole_text(reply: Message) -> str:
+    """The start of an answer is no report, even if it holds a value that fits the type."""
+    if reply.partial:
+        raise Unfit(["the reply was cut off by the token limit or a filter"])
+    if reply.tool_calls:
+        raise Unfit(["the reply calls a tool in place of answering"])
+    return reply.content
 
 
 def _complaint(unfit: Unfit) -> Message:

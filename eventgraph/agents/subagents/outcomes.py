@@ -22,7 +22,7 @@ class Failed(Struct, frozen=True):
 
 
 class OutputInvalid(Struct, frozen=True):
-    """The answer did not fit the output type, and nor did its correction, which is `text`."""
+    """The answer was cut off or did not fit its type, and its correction, `text`, failed too."""
 
     problems: list[str]
     text: str

@@ -47,6 +47,8 @@ class Transcript:
             if last.role == "assistant" and last.content != self._last_text:
                 self._write(last.content)
                 self.end_line()
+            if last.partial:
+                output.remark("[The reply was cut off by the token limit or a filter.]")
         self._last_text = ""
 
     def end_line(self) -> None:

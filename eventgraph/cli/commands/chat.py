@@ -56,8 +56,8 @@ def command(
         agent = assistant_graph(connected, folder or Path(), Path(db))
     elif folder or model or base_url or api_key_env or provider:
         raise click.UsageError(
-            "--folder, --model, --base-url, --api-key-env and --provider are for the built-in agent. "
-            "GRAPH brings its own model and tools."
+            "--folder, --model, --base-url, --api-key-env and --provider are for the built-in "
+            "agent. GRAPH brings its own model and tools."
         )
     else:
         agent = import_graph(graph)

@@ -9,19 +9,10 @@ from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
 from eventgraph.core.usage import Usage
-from eventgraph.models.http.reader import ReplyReader, reported_usage
+from eventgraph.models.http.reader import ReplyReader, reported_usage, stop_reason_of
 from eventgraph.models.messages import Message, Thought, ToolCall
-from eventgraph.models.reply import Delta, Reply, StopReason
+from eventgraph.models.reply import Delta, Reply
 
-_STOP_REASONS: dict[str | None, StopReason] = {
-    None: "end",
-    "end_turn": "end",
-    "stop_sequence": "end",
-    "tool_use": "end",  # Whether there are calls is better told from the calls.
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "refusal": "refusal",
-}
 _GROWING = ("text", "thinking", "partial_json", "signature")
 
 
@@ -117,9 +108,9 @@ class MessagesReader(ReplyReader):
             for position, block in enumerate(self._blocks)
             if block.type in ("thinking", "redacted_thinking")
         )
-        message = Message("assistant", content, calls, thoughts=thoughts)
-        stop_reason = _STOP_REASONS.get(self._stop_reason, "other")
-        return Reply(message, stop_reason, self._model, _usage(self._counts))
+        is_paused = self._stop_reason == "pause_turn"  # The server stopped its own tool loop.
+        message = Message("assistant", content, calls, partial=is_paused, thoughts=thoughts)
+        return Reply(message, stop_reason_of(self._stop_reason), self._model, _usage(self._counts))
 
     def _read_reply(self, data: object) -> None:
         reply = msgspec.convert(data, _Reply)

@@ -3,7 +3,29 @@
 from abc import ABC, abstractmethod
 
 from eventgraph.core.usage import Usage
-from eventgraph.models.reply import Delta, Reply
+from eventgraph.models.reply import Delta, Reply, StopReason
+
+# One table serves both formats, since gateways pass on the word of the model behind them.
+_STOP_WORDS: dict[StopReason, tuple[str, ...]] = {
+    # Whether there are calls is better told from the calls.
+    "end": ("stop", "end_turn", "stop_sequence", "tool_calls", "tool_use"),
+    "length": (
+        "length",
+        "model_length",
+        "max_tokens",
+        "max_output_tokens",
+        "model_context_window_exceeded",
+    ),
+    "refusal": (
+        "refusal",
+        "content_filter",
+        "content_filtered",
+        "guardrail_intervened",
+        "safety",
+        "recitation",
+    ),
+}
+_STOP_REASONS = {word: reason for reason, words in _STOP_WORDS.items() for word in words}
 
 _TOKENS_MAX = 2**40
 
@@ -35,3 +57,8 @@ class ReplyReader(ABC):
     @abstractmethod
     def finish(self) -> Reply | None:
         """Return the reply, or None if what was read falls short of one."""
+
+
+def stop_reason_of(word: str | None) -> StopReason:
+    """Translate a server's reason for stopping. Some servers give none for a whole reply."""
+    return _STOP_REASONS.get(word.lower(), "other") if word else "end"

@@ -7,20 +7,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from eventgraph.core.usage import Usage
-from eventgraph.models.http.reader import ReplyReader, reported_usage
+from eventgraph.models.http.reader import ReplyReader, reported_usage, stop_reason_of
 from eventgraph.models.messages import REASONING_FIELDS, Message, Thought
 from eventgraph.models.openai.think_tags import ThinkTags
 from eventgraph.models.openai.tool_calls import Fragment, ToolCallAssembler
-from eventgraph.models.reply import UNREPORTED, Delta, Reply, StopReason
+from eventgraph.models.reply import UNREPORTED, Delta, Reply
 
-_STOP_REASONS: dict[str | None, StopReason] = {
-    None: "end",
-    "stop": "end",
-    "tool_calls": "end",  # Whether there are calls is better told from the calls.
-    "length": "length",
-    "model_length": "length",
-    "content_filter": "refusal",
-}
 _GAVE_UP = ("error", "abort", "insufficient_system_resource")
 
 
@@ -101,12 +93,13 @@ class ChatReader(ReplyReader):
         thought = Thought(self._reasoning.getvalue(), self._reasoning_field)
         # A server that wants reasoning back with its calls wants it even when it was empty.
         thoughts = (thought,) if thought.text or (calls and thought.origin) else ()
-        stop_reason = "refusal" if self._refused else _STOP_REASONS.get(reason, "other")
+        stop_reason = "refusal" if self._refused else stop_reason_of(reason)
         message = Message("assistant", self._content.getvalue(), calls, thoughts=thoughts)
         return Reply(message, stop_reason, self._model, self._usage)
 
     def _read_choice(self, choice: _Choice) -> None:
-        self._finish_reason = choice.finish_reason or self._finish_reason
+        if stop_reason_of(self._finish_reason) in ("end", "other"):  # No later chunk undoes a cut.
+            self._finish_reason = choice.finish_reason or self._finish_reason
         if choice.delta is not None and (choice.delta != _Piece() or choice.message is None):
             self._read_piece(choice.delta)
         elif choice.message is not None and not self._began:
