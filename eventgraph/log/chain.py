@@ -18,9 +18,15 @@ def commit_hash(
     return sha256(b"%b%d %d %d %d %b" % (previous, position, last, step, time_us, events)).digest()
 
 
-def snapshot_digest(commit: bytes, state: bytes) -> bytes:
+def snapshot_digest(commit: bytes, state: bytes, layout: bytes = LAYOUT) -> bytes:
     """Ties a snapshot to the commit that it ends at, and to the code that can read it."""
-    return sha256(LAYOUT + commit + state).digest()
+    return sha256(layout + commit + state).digest()
+
+
+def is_outdated(snapshot: Snapshot, commit: Commit) -> bool:
+    """Whether an earlier release took it at this commit. It is then intact, but never used."""
+    earlier = (b"%d" % layout for layout in reversed(range(1, int(LAYOUT))))
+    return any(snapshot.digest == snapshot_digest(commit.hash, snapshot.state, n) for n in earlier)
 
 
 def snapshot_of(thread: Thread, commit: Commit) -> Snapshot:

@@ -1,5 +1,6 @@
 """One thread's commits, through the threads that it was forked from, checked as they are read."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -99,7 +100,7 @@ class Lineage:
                         whole = (commit.position, commit.hash) == expected
                         events = decode(commit.events) if whole else []
                     except (TypeError, OverflowError, RecursionError, msgspec.DecodeError) as error:
-                        raise self.damage(position, f"its events cannot be read: {error}") from None
+                        raise self._unreadable(position, error) from None
                     if not events or len(events) != commit.last - commit.position + 1:
                         raise self.damage(position, "an event there was changed or removed")
                     if position == row.base + 1 and (type(events[0]) is Forked) != (position > 1):
@@ -128,6 +129,23 @@ class Lineage:
             thread=name,
             position=position,
         )
+
+    def _unreadable(self, position: int, error: Exception) -> CorruptLog:
+        """Events are decoded only once their hash is right, so an unknown word is no damage."""
+        if (unknown := unknown_word(error)) is None:
+            return self.damage(position, f"its events cannot be read: {error}")
+        return CorruptLog(
+            f"Thread {self.row.name!r} was written by a newer release of eventgraph: the commit at "
+            f"position {position} has {unknown}, which this one does not know. Upgrade eventgraph.",
+            thread=self.row.name,
+            position=position,
+        )
+
+
+def unknown_word(error: Exception) -> str | None:
+    """What a decoder refused, if that was a type of event, a status or another fixed word."""
+    found = re.fullmatch(r"Invalid (?:enum )?value ('\w+') - at `.*\.(\w+)`", str(error))
+    return f"the {found[2]} {found[1]}" if found else None
 
 
 @cache

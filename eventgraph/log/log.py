@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any, Self
@@ -162,8 +163,11 @@ class Log:
         last = store.commit_at(row.id, LATEST)
         try:
             running = self._threads.load(self._threads.lineage(thread))[1] is Status.RUNNING
-        except CorruptLog:
-            running = False  # A damaged thread can be deleted, too.
+        except CorruptLog:  # A thread that cannot be read can be deleted, too.
+            running = False
+            with suppress(CorruptLog):
+                summary = store.summary(row.id)
+                running = bool(summary and summary.owner and store.is_alive(summary.owner))
         if running or not store.delete(row.id, last.hash if last else None):
             raise busy(thread)
 

@@ -14,6 +14,9 @@ from eventgraph.log.housekeeping import Housekeeping
 
 Durability: TypeAlias = Literal["full", "normal"]
 
+FORMAT_VERSION = 2
+"""Of the tables, the events and the exports. Each earlier format is read too."""
+
 
 class ThreadRow(Struct, frozen=True):
     id: int
@@ -193,6 +196,19 @@ class Store(Protocol):
         What its forks need is kept.
         """
 
+    def offer(self, thread: int, token: str, body: bytes) -> None:
+        """Leave a message for the thread's runner, unless the thread is deleted.
+
+        An offer is no part of the record. A crash, a redaction or the thread's deletion may drop
+        it, and no copy has it, so only the thread's events show that it was accepted.
+        """
+
+    def take_offers(self, thread: int) -> list[tuple[str, bytes]]:
+        """Remove and give each token and body, oldest first. Without any, it only reads."""
+
+    def withdraw(self, thread: int, token: str) -> bool:
+        """Remove an offer. False if it was no longer there."""
+
     def edit(self) -> AbstractContextManager["Editor"]:
         """Keep other writers waiting, for changes that are stored whole or not at all."""
 
@@ -228,6 +244,27 @@ class Editor(Store, Protocol):
     def add_topology(self, digest: str, text: bytes) -> None: ...
 
     def drop_topology(self, digest: str) -> None: ...
+
+    def drop_offers(self) -> None:
+        """Of every thread."""
+
+
+def check_format(label: str, version: str) -> int:
+    """The stored version as a number. Raises for a format that this release cannot read."""
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
+        raise CorruptLog(
+            f"The log {label!r} has format {version or 'unknown'}, and this eventgraph reads "
+            f"formats up to {FORMAT_VERSION}. It was left as it is. A newer eventgraph may open it."
+        )
+    return int(version)
+
+
+def claimed_by_earlier_release(label: str, thread: str) -> StorageError:
+    return StorageError(
+        f"The log {label!r} must be migrated to format {FORMAT_VERSION} before this release can "
+        f"write to it, but a process of an earlier release is running its thread {thread!r}. Stop "
+        "that process, then try again. The log was left as it is, and can be opened read-only."
+    )
 
 
 def is_outage(error: BaseException | None) -> TypeGuard[StorageError]:

@@ -58,7 +58,7 @@ def test_json_lists_are_whole_where_tables_are_cut(cli, db):
 def test_export_and_import(cli):
     cli("export", "done", "-o", "done.jsonl")
     assert cli("export", "done").stdout == (cli.folder / "done.jsonl").read_text()
-    assert cli.lines("export", "done")[0] == {"kind": "eventgraph", "version": 1}
+    assert cli.lines("export", "done")[0] == {"kind": "eventgraph", "version": 2}
     assert "--overwrite" in cli("export", "done", "-o", "done.jsonl", exits=2).stderr
     assert "exists already" in cli("import", "done.jsonl", exits=2).stderr
     assert cli.json("import", "done.jsonl", "--db", "new.db", "--to", "t")["thread"] == "t"

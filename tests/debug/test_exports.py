@@ -113,7 +113,8 @@ def test_a_file_with_any_line_missing_or_cut_stores_nothing(file, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "why"),
     [
-        (b'"version":1', b'"version":2', "format 2"),
+        (b'"version":2', b'"version":99', "format 99"),
+        (b'"type":"started"', b'"type":"beamed"', "type 'beamed' is unknown. If a newer release"),
         ("ß".encode(), b"\xdf", "line 6: it is not UTF-8"),
         (b'"asked","node":"ask"', b'"asked","node":"other"', "does not follow"),
         (b'"v":"AP8="', b'"v":7', "line 6: a stored value is malformed"),

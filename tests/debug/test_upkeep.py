@@ -18,7 +18,7 @@ from tests.stores import sql
 def log(db, monkeypatch):
     monkeypatch.setattr("eventgraph.log.journal.SNAPSHOT_BYTES_MIN", 1)
     with Log(db, durability="normal") as opened:
-        run(counter(9), opened, "done")
+        run(counter(20), opened, "done")
         opened.fork("done", at=2, to="fork")
         run(asking(), opened, "asks", {"x": "this"})
         yield opened

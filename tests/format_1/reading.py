@@ -1,6 +1,23 @@
-"""A log's states, in a form that JSON holds exactly."""
+"""The stored logs, and a log's states in a form that JSON holds exactly."""
 
+import gzip
+import shutil
 from hashlib import sha256
+from pathlib import Path
+
+from eventgraph.log.locations import is_url
+from tests.stores import sql
+
+FOLDER = Path(__file__).parents[2] / "fixtures" / "format-1"
+
+
+def lay_out(location):
+    """Put the stored log of that kind of store there."""
+    if is_url(str(location)):
+        sql(location, gzip.decompress((FOLDER / "postgres.sql.gz").read_bytes()).decode())
+    else:
+        shutil.copy(FOLDER / "log.db", location)
+    return location
 
 
 def states(log):

@@ -1,5 +1,6 @@
 """How fixtures/format-1 was made: `python -m tests.format_1.record FOLDER`.
 
+postgres.sql.gz is `pg_dump --rows-per-insert=100` of the same calls, made on a PostgreSQL log.
 The stored files are never made again. A later format gets a folder of its own.
 """
 

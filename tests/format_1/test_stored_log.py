@@ -1,8 +1,7 @@
 """A log that the first release stored opens, whole, in every later one."""
 
 import json
-import shutil
-from pathlib import Path
+import re
 
 import pytest
 from msgspec import inspect
@@ -12,10 +11,9 @@ from eventgraph.core.events import AnyEvent
 from eventgraph.strict import RecordedProfile, Stepper, audit, receipts
 from tests.format_1.depot import depot_graph, gate_graph, hosted_graph, hosted_profile
 from tests.format_1.program import EXACT, Bag, Size, agent_graph, model, order_graph
-from tests.format_1.reading import states
+from tests.format_1.reading import FOLDER, lay_out, states
 from tests.stores import sql
 
-FOLDER = Path(__file__).parents[2] / "fixtures" / "format-1"
 EXPECTED = json.loads((FOLDER / "states.json").read_text())
 EVENT_TYPES = """
     graph submitted claimed released write shared input step updated abandoned forked breakpoint
@@ -30,8 +28,8 @@ NAMESPACES = """
 
 
 @pytest.fixture
-def log(db):
-    with Log(shutil.copy(FOLDER / "log.db", db)) as opened:
+def log(location):
+    with Log(lay_out(location)) as opened:
         yield opened
 
 
@@ -42,8 +40,9 @@ def engine(log):
 
 
 @pytest.fixture
-def events(log, db):
-    return [json.loads(e) for (e,) in sql(db, "SELECT value FROM commits, json_each(events)")]
+def events(db):
+    rows = sql(lay_out(db), "SELECT value FROM commits, json_each(events)")
+    return [json.loads(event) for (event,) in rows]
 
 
 def field_uses(kind, values):
@@ -66,10 +65,11 @@ def test_it_has_every_event_type_of_its_format(events):
     assert {event["type"] for event in events} == set(EVENT_TYPES.split())
 
 
-def test_it_has_every_field_of_every_event_with_more_than_its_default(events):
-    """A field that a later release adds needs a log of that release, to be read here too."""
+def test_it_has_every_field_of_every_event_but_those_that_the_page_gives_to_format_2(events):
     uses = list(field_uses(inspect.type_info(AnyEvent), events))
-    assert {field for field, is_stored in uses if is_stored} == {field for field, _ in uses}
+    later = {field for field, _ in uses} - {field for field, is_stored in uses if is_stored}
+    page = (FOLDER.parents[1] / "docs" / "log-format.md").read_text(encoding="utf-8")
+    assert {field.partition(".")[2] for field in later} == set(re.findall(r"`(\w+)`²", page))
 
 
 def test_it_has_every_namespace_of_the_upper_layers(events):

@@ -121,7 +121,7 @@ def test_reading_creates_nothing(url):
 @pytest.mark.parametrize(
     ("change", "problem"),
     [
-        ("UPDATE log_format SET version = 2", "has format 2"),
+        ("UPDATE log_format SET version = 99", "has format 99"),
         ("DROP TABLE log_format", "not an eventgraph log"),
     ],
 )

@@ -17,8 +17,9 @@ from eventgraph.core.events import AnyEvent
 from eventgraph.core.jsontext import END_OF_FILE, check_is_text
 from eventgraph.core.topology import Topology
 from eventgraph.debug.progress import Meter, OnProgress
+from eventgraph.log.lineage import unknown_word
+from eventgraph.log.store import FORMAT_VERSION
 
-VERSION = 1
 LINE_CHARS_MAX = 256 * 2**20
 
 _PIECE_CHARS = 2**20
@@ -86,7 +87,9 @@ class Reader:
             except UnicodeError:
                 raise self.error("it is not UTF-8 or UTF-16 text. Save it as UTF-8") from None
             except (msgspec.DecodeError, RecursionError) as error:
-                raise self.error(str(error)) from None
+                unknown = unknown_word(error)
+                newer = f"{unknown} is unknown. If a newer release wrote it, upgrade eventgraph"
+                raise self.error(newer if unknown else str(error)) from None
 
     def error(self, problem: str) -> InvalidValue:
         return InvalidValue(
@@ -102,10 +105,13 @@ class Reader:
         except (ValueError, RecursionError, msgspec.DecodeError):
             raise InvalidValue(
                 f"{self._label!r} is not an export, which has one JSON object a line and begins "
-                f"with {msgspec.json.encode(Header(VERSION)).decode()}."
+                f"with {msgspec.json.encode(Header(FORMAT_VERSION)).decode()}."
             ) from None
-        if version != VERSION:
-            raise self.error(f"it has format {version}, and this eventgraph reads format {VERSION}")
+        if not 1 <= version <= FORMAT_VERSION:
+            raise self.error(
+                f"it has format {version}, and this eventgraph reads formats up to "
+                f"{FORMAT_VERSION}. A newer eventgraph may import it"
+            )
 
     def _texts(self) -> Iterator[str]:
         try:

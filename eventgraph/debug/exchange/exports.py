@@ -15,6 +15,7 @@ from eventgraph.log.children import children
 from eventgraph.log.lineage import Lineage
 from eventgraph.log.log import Log
 from eventgraph.log.positions import check_thread_id
+from eventgraph.log.store import FORMAT_VERSION
 from eventgraph.log.threads import Threads
 from eventgraph.log.timeline import entries
 from eventgraph.log.views import ThreadInfo
@@ -77,7 +78,7 @@ def open_export(path: FilePath, *, max_line_chars: int = lines.LINE_CHARS_MAX) -
 
 def _lines(threads: Threads, name: str, progress: OnProgress | None) -> Iterator[lines.Line]:
     lineage = threads.lineage(name)
-    yield lines.Header(lines.VERSION)
+    yield lines.Header(FORMAT_VERSION)
     yield from _thread_lines(threads, lineage, progress, set())
 
 

@@ -73,6 +73,7 @@ def _carry_out(plan: Plan, editor: Editor) -> None:
     threads = Threads(editor)
     plan.update(threads)
     _replace_topologies(plan, editor)
+    editor.drop_offers()
     for edits in plan.edits:
         _rechain(threads, editor, edits)
         if not edits.head.deleted:

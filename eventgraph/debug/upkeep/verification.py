@@ -8,7 +8,7 @@ from eventgraph.core.errors import CorruptLog, UnknownThread
 from eventgraph.core.state import Delegate, Thread
 from eventgraph.core.status import Status
 from eventgraph.debug.progress import Meter, OnProgress
-from eventgraph.log.chain import snapshot_of
+from eventgraph.log.chain import is_outdated, snapshot_of
 from eventgraph.log.log import Log
 from eventgraph.log.positions import LATEST
 from eventgraph.log.replay import refold
@@ -93,7 +93,7 @@ def _noting_children(folding: _Folding, begun: dict[int, Delegate]) -> _Folding:
 def _wrong_caches(
     threads: Threads, head: Head, folding: _Folding, meter: Meter
 ) -> Iterator[tuple[int, str]]:
-    """A cache that is missing is not wrong. Both are read first, as the thread may be growing."""
+    """A missing or outdated cache is not wrong. Both are read first, as the thread may grow."""
     summary, stored = None, _fingerprints(threads.store, head.id)
     try:
         summary = threads.store.summary(head.id)
@@ -119,7 +119,10 @@ def _contradicts(summary: Summary, thread: Thread, commit: Commit, head: Head) -
 def _fingerprints(store: Store, thread: int) -> dict[int, object]:
     found, position = {}, LATEST
     while snapshot := store.snapshot(thread, position, LATEST):
-        found[snapshot.position], position = _fingerprint(snapshot), snapshot.position - 1
+        commit = store.commit_at(thread, snapshot.position)
+        if not (commit and is_outdated(snapshot, commit)):
+            found[snapshot.position] = _fingerprint(snapshot)
+        position = snapshot.position - 1
     return found
 
 

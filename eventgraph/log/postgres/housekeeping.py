@@ -87,7 +87,7 @@ class PostgresHousekeeping:
             connection = session.connection
             try:
                 rows(connection, f"SET lock_timeout = '{READERS_WAIT_S}s'")
-                connection.execute(f"VACUUM (FULL, ANALYZE) {', '.join(TABLES)}")
+                connection.execute(f"VACUUM (FULL, ANALYZE) {', '.join(TABLES)}, offered_answers")
             except LockNotAvailable:
                 pass  # The server's own vacuum will free the space for reuse.
             finally:

@@ -5,12 +5,13 @@ whatever the database's encoding and locale.
 """
 
 from eventgraph.core.errors import CorruptLog
-from eventgraph.log.postgres.server import Connection, rows
-
-FORMAT_VERSION = 1
+from eventgraph.log.postgres import sessions
+from eventgraph.log.postgres.server import Connection, rows, value
+from eventgraph.log.store import FORMAT_VERSION, check_format, claimed_by_earlier_release
 
 _CREATION_LOCK = int.from_bytes(b"EVGR")
 
+# As format 1 had it. What came later is in `_ADDITIONS`.
 _RECORD = rf"""
 CREATE TABLE log_format AS SELECT {FORMAT_VERSION} AS version;
 
@@ -92,7 +93,26 @@ _CACHES = {
     """,
 }
 
+_ADDITIONS = {
+    "threads.copied": "ALTER TABLE threads ADD COLUMN copied text",
+    "offered_answers": """
+        CREATE UNLOGGED TABLE offered_answers (
+            id bigint PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
+            thread bigint NOT NULL,
+            token bytea NOT NULL,
+            body bytea NOT NULL
+        );
+        ALTER TABLE offered_answers ALTER body SET STATISTICS 0;
+    """,
+}
+"""Each later table, index or `table.column`, with the SQL that adds it. New ones go last.
+
+A writer adds those that a log lacks, and a new log gets them in the same way. A read-only log may
+lack any of them.
+"""
+
 TABLES = ("threads", "commits", "topologies", *_CACHES)
+"""Those that every format has."""
 
 
 def last_commit(thread: str, columns: str, position: str | None = None) -> str:
@@ -106,40 +126,57 @@ def encoded(text: str | None) -> bytes | None:
     return None if text is None else text.encode(errors="surrogatepass")
 
 
-def existing_tables(connection: Connection, label: str) -> set[str]:
-    """None at all if there is no log yet. Raises for a schema that is not ours to open."""
+def stored_layout(connection: Connection, label: str) -> tuple[int | None, set[str]]:
+    """The format, or None if there is no log yet, and each table, index and `table.column`.
+
+    Raises for a schema that is not ours to open.
+    """
     sql = """
-        SELECT relname::text, relkind = 'r'
-        FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = 'eventgraph'
+        SELECT relname::text, relkind IN ('r', 'i'),
+               ARRAY(SELECT relname || '.' || attname FROM pg_attribute WHERE attrelid = c.oid)
+        FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = 'eventgraph'
     """
     if not (relations := rows(connection, sql)):
-        return set()
-    tables = {name for name, is_table in relations if is_table}
-    if "log_format" not in tables:
+        return None, set()
+    parts = {part for name, counts, columns in relations if counts for part in (name, *columns)}
+    if "log_format" not in parts:
         raise CorruptLog(
             f"The schema `eventgraph` of {label!r} is not an eventgraph log, and was left as it "
             "is. Name another database."
         )
     found = rows(connection, "SELECT version::text FROM eventgraph.log_format")
-    if (version := ", ".join(str(text) for (text,) in found)) != str(FORMAT_VERSION):
-        raise CorruptLog(
-            f"The log {label!r} has format {version or 'unknown'}, and this eventgraph reads "
-            f"format {FORMAT_VERSION}. It was left as it is. A newer eventgraph may open it."
-        )
-    return tables
+    return check_format(label, ", ".join(str(text) for (text,) in found)), parts
 
 
-def create_missing(connection: Connection, label: str) -> None:
-    """Of several that open a new log at once, one creates it, and the others wait."""
-    if existing_tables(connection, label) >= _CACHES.keys():
+def complete(connection: Connection, label: str) -> None:
+    """Create or migrate the log. Of several that try at once, one does, and the others wait."""
+    wanted = _CACHES | _ADDITIONS
+    version, parts = stored_layout(connection, label)
+    if version == FORMAT_VERSION and parts >= wanted.keys():
         return
     with connection.transaction():
         connection.execute(f"SELECT pg_advisory_xact_lock({_CREATION_LOCK})")
         # IF NOT EXISTS would ask for a privilege that the owner of an empty schema may lack.
         if not rows(connection, "SELECT FROM pg_namespace WHERE nspname = 'eventgraph'"):
             connection.execute("CREATE SCHEMA eventgraph")
-        if not (tables := existing_tables(connection, label)):
+        version, parts = stored_layout(connection, label)
+        if version is None:
             connection.execute(_RECORD)
-        for name, statements in _CACHES.items():
-            if name not in tables:
+        # Writers take this lock first, so none claims a thread or deadlocks with what follows.
+        connection.execute("LOCK commits IN EXCLUSIVE MODE")
+        if version != FORMAT_VERSION and "summaries" in parts:
+            _check_is_unclaimed(connection, label)
+        for name, statements in wanted.items():
+            if name not in parts:
                 connection.execute(statements)
+        connection.execute(f"UPDATE log_format SET version = {FORMAT_VERSION}")
+
+
+def _check_is_unclaimed(connection: Connection, label: str) -> None:
+    sql = """
+        SELECT name, owner FROM summaries JOIN threads ON id = thread
+        WHERE status != 'completed' AND owner IS NOT NULL
+    """
+    for name, owner in rows(connection, sql):
+        if value(connection, sessions.IS_ALIVE, sessions.keys(owner.decode(errors="replace"))):
+            raise claimed_by_earlier_release(label, name.decode(errors="replace"))

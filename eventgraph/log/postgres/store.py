@@ -159,6 +159,27 @@ class PostgresStore:
         with self._writer.transaction(alone=True) as session:
             return writes.delete_thread(session.connection, thread, expected)
 
+    def offer(self, thread: int, token: str, body: bytes) -> None:
+        sql = """
+            INSERT INTO offered_answers (thread, token, body)
+            SELECT id, %(token)s, %(body)s FROM threads WHERE id = %(thread)s AND NOT deleted
+        """
+        with self._writer.transaction(announce=False):  # So it cannot overlap a deletion.
+            self._writer.rows(sql, {"thread": thread, "token": encoded(token), "body": body})
+
+    def take_offers(self, thread: int) -> list[tuple[str, bytes]]:
+        offers = "FROM offered_answers WHERE thread = %(thread)s"
+        if not self._rows(f"SELECT 1 {offers} LIMIT 1", thread=thread):
+            return []
+        taken = self._writer.rows(f"DELETE {offers} RETURNING id, token, body", {"thread": thread})
+        return [(_text(token), body) for _, token, body in sorted(taken)]
+
+    def withdraw(self, thread: int, token: str) -> bool:
+        sql = """
+            DELETE FROM offered_answers WHERE thread = %(thread)s AND token = %(token)s RETURNING id
+        """
+        return bool(self._writer.rows(sql, {"thread": thread, "token": encoded(token)}))
+
     @contextmanager
     def edit(self) -> Iterator[Editor]:
         with self._writer.transaction(alone=True):
@@ -190,6 +211,9 @@ class PostgresStore:
         sql = "DELETE FROM topologies WHERE digest = %(digest)s"
         self._writer.rows(sql, {"digest": encoded(digest)})
 
+    def drop_offers(self) -> None:
+        self._writer.rows("DELETE FROM offered_answers")
+
     def wait(self, seen: object, timeout: float) -> object:
         return self._changes.wait(seen, timeout)
 
@@ -215,10 +239,10 @@ class PostgresStore:
         label = self._server.label
         if not self._readonly:
             with self._writer.session() as session:
-                schema.create_missing(session.connection, label)
+                schema.complete(session.connection, label)
             return
         with self._readers.connection() as connection:
-            if not schema.existing_tables(connection, label):
+            if schema.stored_layout(connection, label)[0] is None:
                 raise StorageError(
                     f"The log {label!r} does not exist yet. Check the URL. The first thread that "
                     "is run, submitted or imported there creates it."

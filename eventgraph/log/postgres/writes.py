@@ -52,7 +52,8 @@ SELECT ({last_commit("line.id", "hash", "%(base)s")}) FROM line WHERE base < %(b
 _MARK_FAMILY_DELETED = """
 WITH RECURSIVE family (id) AS (
     SELECT %(thread)s::bigint UNION SELECT t.id FROM threads t, family WHERE t.caller = family.id
-), marked AS (UPDATE threads SET deleted = true WHERE id = ANY (ARRAY(TABLE family)))
+), marked AS (UPDATE threads SET deleted = true WHERE id = ANY (ARRAY(TABLE family))
+), offers AS (DELETE FROM offered_answers WHERE thread = ANY (ARRAY(TABLE family)))
 DELETE FROM summaries WHERE thread = ANY (ARRAY(TABLE family))
 """
 

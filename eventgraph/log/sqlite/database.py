@@ -16,6 +16,7 @@ from eventgraph.core.errors import InvalidArgument, StorageError
 from eventgraph.log.sqlite import layout, schema, wal
 from eventgraph.log.sqlite.errors import foreign, forked, translate
 from eventgraph.log.sqlite.guard import Guard, file_id, files_lock
+from eventgraph.log.sqlite.owners import Owners
 from eventgraph.log.store import Durability
 
 MEMORY = ":memory:"
@@ -159,7 +160,8 @@ def transaction(connection: apsw.Connection) -> Iterator[None]:
 
 def open_memory() -> Database:
     database = Database(apsw.Connection(MEMORY), MEMORY)
-    database.rows(schema.RECORD + schema.CACHES.format(schema="main"))
+    with database as connection:
+        layout.complete(connection, MEMORY)
     return database
 
 
@@ -170,7 +172,7 @@ def open_reader(path: Path, label: str) -> Database:
     database = _connect_gently(path, label)
     try:
         with database as connection:
-            if not layout.is_log(connection, label):
+            if layout.format_of(connection, label) is None:
                 database.close()
                 return open_memory()
             layout.check_record(connection, label)
@@ -183,7 +185,7 @@ def open_reader(path: Path, label: str) -> Database:
 
 
 def open_writer(path: Path, label: str, durability: Durability) -> Database:
-    """Creates the log if it is missing. Refuses any other file untouched."""
+    """Creates a missing log, and migrates an older one. Refuses any other file untouched."""
     _check_length(path, label)
     create(path, label)
     open_reader(path, label).close()
@@ -199,7 +201,7 @@ def open_writer(path: Path, label: str, durability: Durability) -> Database:
             wal.switch_on(connection)
             connection.pragma("synchronous", durability)
             connection.pragma("fullfsync", durability == "full")
-            is_complete = layout.has_caches(connection)  # The first read, which makes the WAL.
+            is_complete = layout.is_complete(connection, label)  # The first read makes the WAL.
         try:
             database.turn = wal.Turn(path)
         except OSError as error:
@@ -209,7 +211,7 @@ def open_writer(path: Path, label: str, durability: Durability) -> Database:
                 wal.make_durable(connection)
         if not is_complete:
             with database as connection, transaction(connection):
-                layout.complete(connection, label)
+                layout.complete(connection, label, Owners(path).is_alive)
     except BaseException:
         database.close()
         raise
@@ -277,7 +279,7 @@ def _refuse_foreign(path: Path, label: str) -> None:
         database as connection,
         suppress(apsw.Error),
     ):
-        layout.is_log(connection, label)
+        layout.format_of(connection, label)
 
 
 def connect(path: Path, flags: int, label: str, *, immutable: bool = False) -> Database:

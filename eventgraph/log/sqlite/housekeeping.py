@@ -4,8 +4,8 @@ import errno
 import os
 import re
 import time
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import apsw
@@ -109,9 +109,21 @@ class SqliteHousekeeping:
 
 def _copy(source: Database, path: Path) -> None:
     """VACUUM INTO leaves out free pages, and makes one file that needs no WAL."""
-    with source as connection:
-        try:
-            # A name need not be UTF-8.
-            connection.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(path),))
-        except apsw.FullError as error:  # The copy's disk, and not the log's.
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+    with source as connection, _on_the_copys_disk():
+        # A name need not be UTF-8.
+        connection.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(path),))
+    copy = database.connect(path, apsw.SQLITE_OPEN_READWRITE, str(path))
+    with closing(copy), copy as connection, _on_the_copys_disk():
+        connection.pragma("journal_mode", "memory")  # A copy that fails is thrown away.
+        connection.pragma("secure_delete", True)
+        with database.transaction(connection):
+            layout.complete(connection, str(path))
+            connection.execute("DELETE FROM offered_answers")
+
+
+@contextmanager
+def _on_the_copys_disk() -> Iterator[None]:
+    try:
+        yield
+    except apsw.FullError as error:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error

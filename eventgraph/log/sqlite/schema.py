@@ -1,7 +1,6 @@
 """The tables of a log file. docs/log-format.md explains them."""
 
 APPLICATION_ID = int.from_bytes(b"EVGR")
-FORMAT_VERSION = 1
 
 PAGE_BYTES = 1024
 """A commit rewrites whole pages, and a row that overflows a small page wastes little."""
@@ -20,9 +19,9 @@ def last_commit(thread: str, columns: str, position: str = str(POSITION_MAX)) ->
     return f"SELECT {columns} FROM commits WHERE id BETWEEN {ids} ORDER BY id DESC LIMIT 1"
 
 
+# As format 1 had it. What came later is in `ADDITIONS`.
 RECORD = f"""
 PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
 
 CREATE TABLE threads (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -62,6 +61,23 @@ FROM threads
 JOIN commits ON commits.id BETWEEN threads.id << 32 AND (threads.id << 32) + {POSITION_MAX},
      json_each(commits.events) AS item
 WHERE NOT threads.deleted;
+"""
+
+ADDITIONS = {
+    "threads.copied": "ALTER TABLE threads ADD COLUMN copied TEXT",
+    "offered_answers": """
+        CREATE TABLE offered_answers (
+            id INTEGER PRIMARY KEY,
+            thread INTEGER NOT NULL,
+            token TEXT NOT NULL,
+            body BLOB NOT NULL
+        )
+    """,
+}
+"""Each later table, index or `table.column`, with the SQL that adds it. New ones go last.
+
+A writer adds those that a log lacks, and a new log gets them in the same way. A read-only log may
+lack any of them. An entry never changes, since a table that differs from it counts as altered.
 """
 
 RECORD_OBJECTS = "threads", "threads_by_name", "threads_by_call", "commits", "topologies"

@@ -208,6 +208,28 @@ class SqliteStore:
         with self._transaction() as connection:
             return writes.delete_thread(connection, thread, expected)
 
+    def offer(self, thread: int, token: str, body: bytes) -> None:
+        sql = """
+            INSERT INTO offered_answers (thread, token, body)
+            SELECT id, ?2, ?3 FROM threads WHERE id = ?1 AND NOT deleted
+        """
+        with self._transaction() as connection:
+            connection.execute(sql, (thread, token, body))
+
+    def take_offers(self, thread: int) -> list[tuple[str, bytes]]:
+        offers = "FROM offered_answers WHERE thread = ?"
+        if not self._reader.rows(f"SELECT 1 {offers} LIMIT 1", (thread,)):
+            return []
+        with self._transaction() as connection:
+            taken = connection.execute(f"DELETE {offers} RETURNING id, token, body", (thread,))
+            return [(token, body) for _, token, body in sorted(taken)]
+
+    def withdraw(self, thread: int, token: str) -> bool:
+        with self._transaction() as connection:
+            sql = "DELETE FROM offered_answers WHERE thread = ? AND token = ?"
+            connection.execute(sql, (thread, token))
+            return connection.changes() > 0
+
     @contextmanager
     def edit(self) -> Iterator[Editor]:
         with self._transaction():
@@ -237,6 +259,9 @@ class SqliteStore:
 
     def drop_topology(self, digest: str) -> None:
         self._writer.rows("DELETE FROM topologies WHERE digest = ?", (digest,))
+
+    def drop_offers(self) -> None:
+        self._writer.rows("DELETE FROM offered_answers")
 
     def wait(self, seen: object, timeout: float) -> object:
         deadline = time.monotonic() + timeout

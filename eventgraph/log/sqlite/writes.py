@@ -85,7 +85,8 @@ def delete_thread(connection: apsw.Connection, thread: int, expected: bytes | No
     if connection.execute(_LAST_HASH, (thread,)).get != expected:
         return False
     connection.execute(f"UPDATE threads SET deleted = 1 WHERE id IN ({_FAMILY})", (thread,))
-    connection.execute(f"DELETE FROM summaries WHERE thread IN ({_FAMILY})", (thread,))
+    for table in ("summaries", "offered_answers"):
+        connection.execute(f"DELETE FROM {table} WHERE thread IN ({_FAMILY})", (thread,))
     unneeded = [thread]
     while unneeded:
         unneeded += _prune(connection, unneeded.pop())
