@@ -1,11 +1,15 @@
 """An MCP server: over stdio or, given a listening socket's descriptor, over HTTP."""
 
+import asyncio
 import os
 import sys
+from pathlib import Path
 
 import uvicorn
+from mcp import MCPError
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
+from starlette.responses import Response
 
 server = MCPServer("shop", log_level="CRITICAL")
 
@@ -22,8 +26,14 @@ def shop_name() -> str:
 
 
 @server.tool()
-def die() -> None:
-    os._exit(1)
+async def pay(ledger: str, then: str) -> None:
+    with Path(ledger).open("a") as file:
+        file.write("x")
+    if then == "die":
+        os._exit(1)
+    if then == "refuse":
+        raise MCPError(-32603, "No funds.")
+    await asyncio.Event().wait()
 
 
 @server.tool(name="pages.read")
@@ -36,7 +46,18 @@ for name in "pages_read", "long" * 20 + "1", "long" * 20 + "2":
     server.add_tool(lambda: None, name=name)
 
 
+app = server.streamable_http_app()
+
+
+async def gateway(scope, receive, send):
+    """Gives up on the calls of `pay`, for a client that asks for that."""
+    if {(b"x-gateway", b"slow"), (b"mcp-name", b"pay")} <= set(scope.get("headers", ())):
+        await Response(status_code=504)(scope, receive, send)
+    else:
+        await app(scope, receive, send)
+
+
 if len(sys.argv) > 1:
-    uvicorn.run(server.streamable_http_app(), fd=int(sys.argv[1]), log_level="critical")
+    uvicorn.run(gateway, fd=int(sys.argv[1]), log_level="critical")
 else:
     server.run()

@@ -54,7 +54,8 @@ def tool(function: Callable[..., Any] | None = None, **options: Unpack[_Options]
     `name`, `description` and `schema` come from the function's name, docstring and type hints,
     unless given. A parameter of type `Context`, or an unannotated `ctx`, gets the task's context
     and is hidden from the model. With `approval`, each call waits for a person's answer. A call
-    that a crash caught in flight is in doubt, unless the tool is `repeatable`.
+    that a crash caught in flight, that timed out or that lost its connection is in doubt, unless
+    the tool is `repeatable`.
     """
     if function is None:
         return partial(tool, **options)

@@ -12,14 +12,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from eventgraph.agents.tools.definition import Tool, tool
+from eventgraph.agents.tools.doubt import GATEWAY_GAVE_UP, is_unsent
 from eventgraph.agents.tools.jsontypes import to_text
 from eventgraph.agents.tools.results import ToolError
-from eventgraph.core.errors import EventgraphError, InvalidArgument, suggest
+from eventgraph.core.errors import EventgraphError, InDoubt, InvalidArgument, suggest
 from eventgraph.extras import missing_extra
 from eventgraph.models.http.endpoint import is_loopback
 from eventgraph.models.http.names import acceptable_name, distinct_name
 
 if TYPE_CHECKING:  # The client is optional, and takes seconds to import.
+    import httpx2
     import mcp
     from anyio.from_thread import BlockingPortal
     from mcp_types import CallToolResult, ContentBlock
@@ -27,6 +29,8 @@ if TYPE_CHECKING:  # The client is optional, and takes seconds to import.
 Tools = list[Tool[..., Any]]
 
 _EVENT_BYTES_MAX = 128 * 2**20  # The client's own 1 MiB is less than one screenshot.
+_UNREAD_ANSWERS = ("Unexpected content type", "server answered a request with 202")
+"""The client reports these under the code of a server's refusal."""
 _EMPTY_CURSOR_SINCE = "2026-07-28"
 """From this version of the protocol "" is a cursor. Earlier servers end their list with it."""
 
@@ -39,6 +43,7 @@ class McpTools:
     stdio server, which gets `env` and only the most basic of this process's variables. `approval`
     and `repeatable` hold for all tools, or name some; what a server says of itself is not trusted.
     `prefix` goes before each name. The client has a thread of its own, so any engine can use it.
+    A call that gets no answer within `timeout`, or loses its connection, is in doubt.
     """
 
     server: str | Sequence[str | Path]
@@ -96,6 +101,7 @@ class McpTools:
         if isinstance(server, str) and server.startswith(("http://", "https://")):
             proxied = not is_loopback(httpx2.URL(server).host)
             http = httpx2.AsyncClient(headers=self.headers, timeout=self.timeout, trust_env=proxied)
+            http.event_hooks["response"].append(_fail_if_gateway_gave_up)
             await exits.enter_async_context(http)
             return streamable_http_client(
                 server,
@@ -120,7 +126,12 @@ class McpTools:
 
         async def call(**arguments: Any) -> str:
             pending = portal.start_task_soon(partial(client.call_tool, name, arguments))
-            return _text(await asyncio.wrap_future(pending))
+            try:
+                result = await asyncio.wrap_future(pending)
+            except Exception as error:
+                failure = ToolError if _is_refusal(error) else InDoubt
+                raise failure(f"{type(error).__name__}: {error}") from error
+            return _text(result)
 
         return tool(
             call,
@@ -130,6 +141,31 @@ class McpTools:
             approval=name in _chosen(self.approval, [name]),
             repeatable=name in _chosen(self.repeatable, [name]),
         )
+
+
+async def _fail_if_gateway_gave_up(response: "httpx2.Response") -> None:
+    """The client would drop the status, and report an error as if the server had answered."""
+    import httpx2
+
+    if response.status_code in GATEWAY_GAVE_UP:
+        raise httpx2.ReadError(f"A gateway answered {response.status_code}.")
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether the call was never sent, or the server answered it with an error of its own.
+
+    An answer that cannot be read, or that does not fit the tool's schema, is neither.
+    """
+    from mcp import MCPError
+    from mcp_types import CONNECTION_CLOSED, PARSE_ERROR, REQUEST_TIMEOUT
+
+    if not isinstance(error, MCPError):
+        return False
+    # Failing to reconnect to a stream has the same cause as failing to send, but other words.
+    if is_unsent(error.__cause__) and error.message.startswith("HTTP request failed"):
+        return True
+    is_unanswered = error.code in (CONNECTION_CLOSED, PARSE_ERROR, REQUEST_TIMEOUT)
+    return not (is_unanswered or error.message.startswith(_UNREAD_ANSWERS))
 
 
 async def _list_tools(client: "mcp.Client") -> list["mcp.Tool"]:

@@ -9,7 +9,7 @@ from eventgraph.models.messages import Message, ToolCall
 
 
 class ToolError(EventgraphError):
-    """Raise it in a tool to give the model just this message as an error result."""
+    """Raise it in a tool to give the model just this message as an error result, never in doubt."""
 
 
 class Escalation(EventgraphError):

@@ -1,5 +1,6 @@
 """One tool call as a task: checked, approved, then run as an effect."""
 
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from eventgraph.agents.tools.approval import approved_arguments
 from eventgraph.agents.tools.definition import Tool
+from eventgraph.agents.tools.doubt import may_have_acted
 from eventgraph.agents.tools.earlier import Earlier
 from eventgraph.agents.tools.jsontypes import to_text
 from eventgraph.agents.tools.results import (
@@ -20,8 +22,9 @@ from eventgraph.agents.tools.results import (
     failure,
     result,
 )
-from eventgraph.core.errors import suggest
+from eventgraph.core.errors import InDoubt, suggest
 from eventgraph.engine.durable.context import Context
+from eventgraph.engine.stepping.outcomes import fault_of
 from eventgraph.models.blocking import on_worker
 from eventgraph.models.messages import Message, ToolCall
 from eventgraph.models.provider import Provider
@@ -106,7 +109,7 @@ class _Cleared:
     """A call that may run.
 
     Its errors are caught inside the effect. An effect that raised would run again after a crash,
-    though the tool may have done half of its work.
+    though the tool may have done half of its work. Only `InDoubt` is raised, which asks a person.
     """
 
     call: ToolCall
@@ -129,6 +132,7 @@ class _Cleared:
         return self._result(outcome)
 
     def _outcome(self, _logged_arguments: object) -> Any:
+        handled = sys.exception()
         try:
             value = self.invoke()
             if iscoroutine(value):
@@ -136,16 +140,25 @@ class _Cleared:
                 raise TypeError("a tool that returns a coroutine must be an `async def`")
             return to_text(value)
         except (Exception, SystemExit) as error:
-            return failure(error)
+            return self._failure(error, handled)
 
     async def _aoutcome(self, _logged_arguments: object) -> Any:
+        handled = sys.exception()
         try:
             value = self.invoke()
             return to_text(await value if isawaitable(value) else value)
         except Escalation:
             raise
         except (Exception, SystemExit) as error:
+            return self._failure(error, handled)
+
+    def _failure(self, error: Exception | SystemExit, handled: BaseException | None) -> Any:
+        """Given an error result, the model would be free to make the call again."""
+        if self.repeatable or not may_have_acted(error, handled):
             return failure(error)
+        if isinstance(error, InDoubt):
+            raise error
+        raise InDoubt(str(fault_of(error))) from error
 
     def _result(self, outcome: Any) -> Message:
         if self.arguments == self.call.arguments:

@@ -18,9 +18,10 @@ class Question(NamedTuple):
 def question_for(waiting: Interrupt) -> Question:
     match waiting.value:
         case {"effect": key, "arguments": arguments} if waiting.kind == "effect":
+            reason = f" ({waiting.value['reason']})" if "reason" in waiting.value else ""
             return Question(
-                f"{key} {_whole(arguments['args'] or arguments['kwargs'])} was interrupted, and "
-                "may or may not have happened.\n"
+                f"{key} {_whole(arguments['args'] or arguments['kwargs'])} was interrupted"
+                f"{reason}, and may or may not have happened.\n"
                 "r to run it again, or d [RESULT] if it was done",
                 _settlement,
             )
