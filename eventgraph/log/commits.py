@@ -1,10 +1,14 @@
 """Group commit: whoever waits first writes everything that is queued, in one transaction."""
 
+import sys
 import threading
 from collections import deque
 
 from eventgraph.core.errors import StorageError
 from eventgraph.log.store import Append, Store
+
+WRITE_EVENT = "eventgraph.write"
+"""The audit event before a change to a log that outlives the process, for a replay to refuse."""
 
 
 class Ticket:
@@ -20,12 +24,19 @@ class Ticket:
 
 
 class CommitQueue:
+    is_audited = False
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._queued: deque[Ticket] = deque()
         self._writing = threading.Lock()
 
+    def audit(self) -> None:
+        if self.is_audited:
+            sys.audit(WRITE_EVENT)
+
     def submit(self, append: Append) -> Ticket:
+        self.audit()
         self._queued.append(ticket := Ticket(append))
         return ticket
 

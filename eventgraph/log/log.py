@@ -52,6 +52,7 @@ class Log:
         """Without a URL's password, which a traceback with variables must not find here either."""
         self.readonly, self._is_closed = readonly, False
         self._threads = Threads(_open_store(location, readonly, durability))
+        self._threads.queue.is_audited = path != ":memory:"
 
     def threads(
         self,
@@ -157,6 +158,7 @@ class Log:
     def delete(self, thread: str) -> None:
         """Delete a thread that is not running, with its children. Its forks stay whole."""
         check_thread_id(thread)
+        self._threads.queue.audit()
         store = self._threads.store
         row = store.find(thread) or self._threads.lineage(thread).row
         self._threads.check_own(row)

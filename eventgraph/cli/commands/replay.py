@@ -58,7 +58,8 @@ def command(
     """Run today's code against a recorded thread or an export, and show the first difference.
 
     Model replies, tool results, effects and answers come from the log, which is not written.
-    Code outside effects runs for real. The exit status is 0 if it matches, and 1 if not.
+    Code outside effects runs, but may not use the network, start a program or change a file.
+    The exit status is 0 if it matches, and 1 if not.
     """
     from eventgraph.cli import debugger  # pdb is slow to import.
 

@@ -141,17 +141,20 @@ class Checker:
     @contextmanager
     def _at(self, scope: Scope, key: ev.TaskKey) -> Iterator[None]:
         """Whatever goes wrong in the block is a divergence at this task."""
+        guard, place = self._stage.guard, self._place(scope, key)
+        differs = None
         try:
-            yield
-            return
+            with guard.at(place):
+                yield
         except Differs as error:
             differs = error
         except GraphChanged as error:
             differs = Differs("graph", " ".join(error.differences))
         except EventgraphError as error:
             differs = failing(None, cause_of(error))
-        self._report.divergence = differs.at(self._place(scope, key))
-        raise Diverged
+        if found := guard.refused or (differs and differs.at(place)):
+            self._report.divergence = found
+            raise Diverged
 
 
 def _results(scope: Scope) -> list[ev.TaskCompleted]:

@@ -41,7 +41,8 @@ def replay(
 
     `log` is a `Log`, or the path of a log or an export; `thread` may be left out if there
     is only one, as in an export. Effects, model replies and answers come from the log, which is
-    not written. **Code outside effects runs for real**, one task at a time, on this OS thread.
+    not written. Code outside effects runs one task at a time, on this OS thread. If it tries to use
+    the network, start a program or change a file, that is refused, and is the divergence.
 
     The thread's delegated children are replayed after it. To replay only one, name it.
 
@@ -69,6 +70,9 @@ def replay(
                 follower.finish()
             begun = {at: path for at, path in follower.children.items() if node in (None, *path)}
             _replay_children(program, source, begun, report, context=context, wrap=wrap)
+        if report.ok:
+            report.skipped += stage.guard.left_running()
+            report.divergence = stage.guard.refused
     return report
 
 

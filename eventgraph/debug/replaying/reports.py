@@ -10,7 +10,15 @@ from eventgraph.debug.history.wording import difference_lines
 from eventgraph.debug.text import safe_line
 
 Kind = Literal[
-    "write", "route", "question", "effect", "model_request", "reducer", "failure", "graph"
+    "write",
+    "route",
+    "question",
+    "effect",
+    "model_request",
+    "reducer",
+    "failure",
+    "graph",
+    "offline",
 ]
 
 _DIFFERENCES_SHOWN_MAX = 20

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from eventgraph.core.channels import Channels
 from eventgraph.core.events import TOP, Event, TaskKey
 from eventgraph.core.state import Frame, Thread
+from eventgraph.debug.replaying.offline import Guard, new_loop
 from eventgraph.debug.replaying.prompter import Prompter
 from eventgraph.debug.replaying.takes import Take
 from eventgraph.engine.calls import Start
@@ -40,7 +41,8 @@ class Stage:
 
     def __init__(self, log: Log, context: Any, wrap: Wrap | None) -> None:
         self.log, self._threads, self._context, self._wrap = log, log._threads, context, wrap
-        self._loop = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._loop = asyncio.Runner(loop_factory=new_loop)
+        self.guard = Guard()
         self.bridge = Bridge(ThreadPool(), self._threads.queue)
 
     def perform(
@@ -79,7 +81,8 @@ class Stage:
         return run.outcome()
 
     def spawn(self, attempt: Attempt, awaitable: Awaitable[Any] | None) -> None:
-        attempt.run.report(attempt, _off_loop(partial(self._loop.run, attempt.acall(awaitable))))
+        run = partial(self._loop.run, attempt.acall(awaitable), context=copy_context())
+        attempt.run.report(attempt, _off_loop(run))
 
     def wake(self) -> None:
         """Nothing waits."""

@@ -1,0 +1,341 @@
+"""Keeping the user's code from acting on the world during a replay.
+
+A context variable marks the guarded code, so the rest of the process is not affected. It is handed
+on to the threads, pool jobs and asyncio tasks that this code starts. An audit hook sees most acts,
+and a few methods that raise no audit event are wrapped. Python cannot remove an audit hook, so the
+first replay installs both for good. This stops mistakes, and is no sandbox.
+"""
+
+import asyncio
+import gc
+import inspect
+import linecache
+import sys
+import sysconfig
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass, replace
+from functools import cache, partial, wraps
+from importlib import import_module
+from itertools import takewhile
+from types import FrameType
+from typing import Any, NoReturn
+
+from msgspec import UNSET
+
+from eventgraph.debug.replaying import acts
+from eventgraph.debug.replaying.reports import Divergence, Place
+from eventgraph.log.commits import WRITE_EVENT
+
+_LEFT_RUNNING_WAIT_S = 2.0
+_POLL_S = 0.005
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_POOLS = ("concurrent.futures.", "multiprocessing.", "eventgraph.engine.")
+"""Their threads serve any caller, so their jobs are guarded instead."""
+
+Function = Callable[..., Any]
+Line = tuple[str, int]
+
+
+class RefusedInReplay(PermissionError):
+    """An `OSError`, so that libraries close what they had opened."""
+
+
+class _RefusedAgain(BaseException):
+    """Not an `Exception`, so that it ends a loop which retries until the server answers."""
+
+
+class Guard:
+    """What the user's code tried to do in one replay."""
+
+    def __init__(self) -> None:
+        with _installing:
+            _install()
+        self.files = acts.Files()
+        self.refused: Divergence | None = None
+        """The first refusal. It is kept here, since the code may catch the exception."""
+        self.started: dict[Callable[[], bool], _Watch] = {}
+        """Threads and pool jobs, each by a function that tells whether it has ended."""
+
+    @contextmanager
+    def at(self, place: Place) -> Iterator[None]:
+        """Guard the block. After a refusal, whatever the block raises is only its consequence."""
+        token = _watch.set(_Watch(self, place))
+        try:
+            yield
+        except BaseException as error:
+            if not self.refused or isinstance(error, KeyboardInterrupt):
+                raise
+        finally:
+            _watch.reset(token)
+            self._forget_ended()
+
+    def left_running(self) -> list[str]:
+        """Wait a little for what the code started and did not wait for. Says what still runs."""
+        deadline = time.monotonic() + _LEFT_RUNNING_WAIT_S
+        while self.started and not self.refused and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+            self._forget_ended()
+        watches = self.started.copy().values()
+        notes = (f"{w.place.where}: the rest of a thread that it left running." for w in watches)
+        return list(dict.fromkeys(notes))
+
+    def _forget_ended(self) -> None:
+        for has_ended in self.started.copy():
+            if has_ended():
+                del self.started[has_ended]
+
+
+@dataclass(frozen=True)
+class _Watch:
+    guard: Guard
+    place: Place
+    origin: Line | None = None
+    """The user's line that started this thread, job or task, whose own stack may have none."""
+
+    def handed_on(self) -> "_Watch":
+        return replace(self, origin=self.line())
+
+    def line(self) -> Line | None:
+        """A program that is installed as a package is told from its libraries by calling them."""
+        frames, origin = list(_stack()), _here.origin or self.origin
+        found = next(filter(_is_users, frames), None)
+        if found is None and origin is None:
+            found = next((each for each in reversed(frames) if _is_installed(each)), None)
+        return (found.f_code.co_filename, found.f_lineno) if found else origin
+
+    def refuse(self, act: str) -> NoReturn:
+        line = self.line()
+        summary = (
+            f"it {act} outside an effect{f', at {line[0]}:{line[1]}' if line else ''}. "
+            "A replay refuses that. Do it in a node's `ctx.effect`."
+        )
+        message = f"At {self.place.where}: {summary}"
+        if self.guard.refused:
+            raise _RefusedAgain(message)
+        error, source = RefusedInReplay(message), line and linecache.getline(*line).strip()
+        self.guard.refused = Divergence(
+            **vars(self.place),
+            kind="offline",
+            summary=summary,
+            recorded=UNSET,
+            replayed=source or UNSET,
+            error=error,
+        )
+        raise error
+
+
+class _ThisThread(threading.local):
+    is_collecting = False
+    origin: Line | None = None
+    """That of the job it runs. `asyncio.to_thread` brings a context that has an older one."""
+
+
+_watch: ContextVar[_Watch | None] = ContextVar("replay", default=None)
+_installing = threading.Lock()
+_here = _ThisThread()
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    """An event loop whose tasks know which of the user's lines started them."""
+
+    def create_task(loop: Any, coroutine: Any, context: Any = None, **options: Any) -> Any:
+        if context is None and (watch := _watch.get()):
+            context = copy_context()
+            context.run(_watch.set, watch.handed_on())
+        return asyncio.Task(coroutine, loop=loop, context=context, **options)
+
+    loop = asyncio.new_event_loop()
+    loop.set_task_factory(create_task)
+    return loop
+
+
+def _stack() -> Iterator[FrameType]:
+    """The frames of the guarded code, innermost first."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if (module := _module(frame)) != __name__:
+            if module.startswith("eventgraph.debug.replaying."):
+                return
+            yield frame
+        frame = frame.f_back
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_ours(frame: FrameType) -> bool:
+    package, _, rest = _module(frame).partition(".")
+    return package == "eventgraph" and not rest.startswith("examples")
+
+
+def _is_installed(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return ("/site-packages/" in file or "/dist-packages/" in file) and not _is_ours(frame)
+
+
+def _is_users(frame: FrameType) -> bool:
+    is_standard = frame.f_code.co_filename.startswith((_STANDARD_LIBRARY, "<frozen "))
+    return not (is_standard or _is_ours(frame) or _is_installed(frame))
+
+
+def _is_excused(event: str) -> bool:
+    """Whether a library acts for itself here, and not for the user's code."""
+    if _here.is_collecting:  # The garbage collector finalizes objects of the whole process.
+        return True
+    for frame in takewhile(lambda frame: not _is_users(frame), _stack()):
+        module, code = _module(frame), frame.f_code
+        if module.startswith("eventgraph.log.") and event != WRITE_EVENT:
+            return True
+        # An import writes bytecode, and many libraries probe the machine as they load.
+        if code.co_filename.startswith("<frozen importlib") and event not in acts.NETWORK:
+            return True
+        if event in acts.FILES and (
+            (module.partition(".")[0], code.co_name) == ("logging", "emit")
+            # `rmtree` was judged by its root. The names below are relative to descriptors.
+            or (module == "shutil" and code.co_name.startswith("_rmtree"))
+        ):
+            return True
+    return False
+
+
+def _judge(watch: _Watch, event: str, act: str | None) -> None:
+    if act and not _is_excused(event):
+        watch.refuse(act)
+
+
+def _hear(watch: _Watch, event: str, arguments: tuple[Any, ...]) -> None:
+    if event == WRITE_EVENT:
+        _judge(watch, event, "writes to a log")
+    elif event in acts.FILES:
+        _judge(watch, event, acts.FILES[event](watch.guard.files, *arguments))
+    else:
+        _judge(watch, event, (acts.NETWORK.get(event) or acts.MACHINE[event])(*arguments))
+
+
+def _start_thread(watch: _Watch, start: Function, thread: Any) -> None:
+    """The thread stays guarded for its whole life, which may be longer than the replay's."""
+    starter = next((name for name in map(_module, _stack()) if name != "threading"), "")
+    is_followed = not (starter.startswith(_POOLS) or _is_excused("thread"))
+    if is_followed:
+        thread.run = partial(_run_aside, watch.handed_on(), thread.run)
+    start(thread)
+    if is_followed:
+        watch.guard.started[lambda: not thread.is_alive()] = watch
+
+
+def _run_job(watch: _Watch, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    token, outer = _watch.set(watch), _here.origin
+    _here.origin = watch.origin
+    try:
+        return function(*args, **kwargs)
+    except _RefusedAgain as error:  # It would end a thread of a `multiprocessing` pool.
+        raise RefusedInReplay(*error.args) from None
+    finally:
+        _here.origin = outer
+        _watch.reset(token)
+
+
+def _run_aside(watch: _Watch, function: Function, /, *args: Any) -> None:
+    """For a function that has no caller to raise to. The replay may be over, so it prints."""
+    try:
+        _run_job(watch, function, *args)
+    except Exception as error:
+        if not watch.guard.refused:
+            raise
+        print(f"A thread of a replay ended on {error!r}", file=sys.stderr)
+
+
+def _submit(watch: _Watch, method: Function, pool: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a method of a thread pool or a future, with the functions that it takes guarded."""
+    bound, watch = inspect.signature(method).bind(pool, *args, **kwargs), watch.handed_on()
+    for name, function in bound.arguments.items():
+        if name in ("fn", "func", "callback", "error_callback", "initializer") and function:
+            is_job = name in ("fn", "func") and method.__name__ != "add_done_callback"
+            bound.arguments[name] = partial(_run_job if is_job else _run_aside, watch, function)
+    pending = method(*bound.args, **bound.kwargs)
+    if has_ended := getattr(pending, "done", None) or getattr(pending, "ready", None):
+        watch.guard.started[has_ended] = watch
+    return pending
+
+
+def _submit_to_pool(watch: _Watch, method: Function, pool: Any, /, *args: Any, **kw: Any) -> Any:
+    if not isinstance(pool, import_module("multiprocessing.pool").ThreadPool):
+        _judge(watch, "os.fork", "gives work to another process")
+        return method(pool, *args, **kw)
+    return _submit(watch, method, pool, *args, **kw)
+
+
+def _like(event: str, act: acts.Describe | str) -> Function:
+    """For a method that is to be judged as if it raised this audit event."""
+
+    def call(watch: _Watch, method: Function, /, *args: Any, **kwargs: Any) -> Any:
+        _judge(watch, event, act if isinstance(act, str) else act(*args))
+        return method(*args, **kwargs)
+
+    return call
+
+
+_uses_socket = _like("socket.sendmsg", acts.uses)
+_uses_postgres = _like("socket.connect", "uses a PostgreSQL server")
+_WRAPPED: list[tuple[str, str, Function]] = [
+    # These resolve a host's name before they raise their audit event.
+    ("socket.socket", "connect connect_ex", _like("socket.connect", acts.connects)),
+    ("socket.socket", "sendto", _like("socket.sendto", acts.sends_to)),
+    ("socket.socket", "send sendall sendfile accept", _uses_socket),
+    ("socket.socket", "recv recv_into recvfrom recvfrom_into recvmsg recvmsg_into", _uses_socket),
+    ("ssl.SSLSocket", "send write read", _uses_socket),
+    ("psycopg.Connection", "_get_connection_params wait", _uses_postgres),
+    ("psycopg.AsyncConnection", "_get_connection_params wait", _uses_postgres),
+    ("multiprocessing.process.BaseProcess", "start", _like("os.fork", "starts a process")),
+    (
+        "concurrent.futures.ProcessPoolExecutor",
+        "submit",
+        _like("os.fork", "gives work to another process"),
+    ),
+    ("threading.Thread", "start", _start_thread),
+    ("concurrent.futures.ThreadPoolExecutor", "__init__ submit", _submit),
+    ("concurrent.futures.Future", "add_done_callback", _submit),
+    ("multiprocessing.pool.ThreadPool", "__init__", _submit),
+    ("multiprocessing.pool.Pool", "apply_async imap imap_unordered", _submit_to_pool),
+    ("multiprocessing.pool.Pool", "map map_async starmap starmap_async", _submit_to_pool),
+]
+
+
+def _wrap(owner: type, name: str, guarded: Function) -> None:
+    found, current = inspect.getattr_static(owner, name), _watch.get
+    method = found.__func__ if isinstance(found, classmethod) else found
+
+    @wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if watch := current():
+            return guarded(watch, method, *args, **kwargs)
+        return method(*args, **kwargs)
+
+    setattr(owner, name, classmethod(wrapper) if isinstance(found, classmethod) else wrapper)
+
+
+@cache
+def _install() -> None:
+    """The hooks hold what they need, since Python empties this module before it stops them."""
+    events = {*acts.NETWORK, *acts.MACHINE, *acts.FILES, WRITE_EVENT}
+    current, here = _watch.get, _here
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in events and (watch := current()):
+            _hear(watch, event, arguments)
+
+    def note_collection(phase: str, _info: object) -> None:
+        here.is_collecting = phase == "start"
+
+    for path, names, guarded in _WRAPPED:
+        module, _, owner = path.rpartition(".")
+        for name in names.split():
+            with suppress(ImportError, AttributeError):  # psycopg and ssl are optional.
+                _wrap(getattr(import_module(module), owner), name, guarded)
+    gc.callbacks.append(note_collection)
+    sys.addaudithook(hook)
