@@ -2,9 +2,10 @@
 
 import os
 import shlex
+from collections.abc import Iterable
 from contextlib import suppress
 
-from eventgraph import Interrupt, InvalidArgument, Status, ThreadState
+from eventgraph import Interrupt, InvalidArgument, Status, ThreadInfo, ThreadState
 from eventgraph.cli import options, output
 from eventgraph.core.status import BROKEN, PAUSED
 from eventgraph.debug.phrases import has_passed
@@ -45,6 +46,15 @@ def say_how_to_go_on(state: ThreadState, *, db: str, graph: str = "GRAPH") -> No
         say("To go on here, without a worker", "resume")
     elif state.status in PAUSED:
         say("To go on", "resume")
+
+
+def say_why_copies_wait(threads: Iterable[ThreadInfo], *, db: str) -> None:
+    if first := next((info for info in threads if info.copied), None):
+        output.remark(
+            "Workers leave a copy, since its original may do the same work. Continuing or "
+            "answering it takes it up, and so does:\n"
+            f"  {command_line('takeup', first.thread, db=db)}"
+        )
 
 
 def _is_default(db: str) -> bool:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from eventgraph import Interrupt, Status, ThreadState
+from eventgraph import Interrupt, Status, ThreadInfo, ThreadState
 from eventgraph.cli import output
 from eventgraph.cli.exits import Exit
 from eventgraph.cli.output import Cell
@@ -32,6 +32,10 @@ def print_state(state: ThreadState, *, as_json: bool) -> None:
 def status_cell(status: Status) -> Cell:
     is_neutral = status in (Status.RUNNING, Status.SUBMITTED, Status.ABANDONED)
     return Cell(status.value, None if is_neutral else _COLOURS[Exit.of_run(status)])
+
+
+def copy_mark(info: ThreadInfo) -> str:
+    return f"copy from {info.copied}" if info.copied else ""
 
 
 def asker(waiting: Interrupt) -> str:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from eventgraph.debug.replaying.replayer import replay
     from eventgraph.debug.replaying.reports import Divergence, Failure, ReplayReport
     from eventgraph.debug.searching.hits import Hit, search
-    from eventgraph.debug.upkeep.maintenance import Pruning, backup, prune, rebuild
+    from eventgraph.debug.upkeep.maintenance import Pruning, backup, prune, rebuild, take_up
     from eventgraph.debug.upkeep.verification import Problem, Verification, verify
     from eventgraph.debug.whatif.branches import Branch, branch_off, what_if
     from eventgraph.debug.whatif.replies import reuse_replies
@@ -61,7 +61,7 @@ _MODULES = {
     "history.statistics": ("NodeStats", "stats"),
     "exchange.tables": ("export_sqlite",),
     "history.transitions": ("ChannelWrite",),
-    "upkeep.maintenance": ("Pruning", "backup", "prune", "rebuild"),
+    "upkeep.maintenance": ("Pruning", "backup", "prune", "rebuild", "take_up"),
     "history.values": ("Difference",),
     "upkeep.verification": ("Problem", "Verification", "verify"),
     "whatif.branches": ("Branch", "branch_off", "what_if"),
@@ -113,6 +113,7 @@ __all__ = [
     "reuse_replies",
     "search",
     "stats",
+    "take_up",
     "to_dot",
     "to_mermaid",
     "verify",

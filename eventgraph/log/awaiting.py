@@ -36,12 +36,15 @@ class Vigil:
         threads = self._threads
         lineage = threads.lineage(self._name)
         summary = threads.store.summary(lineage.row.id)
-        if summary and _goes_on(summary.status, summary.due_us):
+        is_left = lineage.row.copied or any(row.copied for row in threads.callers(lineage.row))
+        if summary and not is_left and _goes_on(summary.status, summary.due_us):
             return None
         replayed, status = threads.load(lineage)
-        if _goes_on(status, due_us(replayed.thread)):
+        if not is_left and _goes_on(status, due_us(replayed.thread)):
             return None
-        return threads.journal(self._name, lineage.row.id, replayed)
+        journal = threads.journal(self._name, lineage.row.id, replayed)
+        journal.status = status
+        return journal
 
     def next_pause(self) -> float:
         """Raises `WaitTimeout` once the time is up."""

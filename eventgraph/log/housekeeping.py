@@ -48,7 +48,10 @@ class Housekeeping(Protocol):
         """What is wrong with the storage itself, below the level of commits."""
 
     def backup(self, path: Path) -> None:
-        """Fill this empty file with a log of everything committed, while writers go on."""
+        """Fill this empty file with a log of everything committed, while writers go on.
+
+        Its threads are marked as copies.
+        """
 
     def compact(self) -> bool:
         """Erase what was deleted or rewritten, and the index. False if some of it may remain."""

@@ -25,6 +25,8 @@ SNAPSHOT_BYTES_MAX = 2**29
 """A store's rows end at about 1 GB. A larger state is folded from its events instead."""
 
 _LISTED_WHILE_RUNNING = frozenset({ev.Claimed, ev.Slept, ev.Woke})
+_TAKING_UP = frozenset({ev.Claimed, ev.Submitted, ev.Answered})
+"""With one of these, someone has chosen to go on with a copy."""
 
 
 class SnapshotPace:
@@ -73,6 +75,8 @@ class Journal:
         """Why nothing more can be committed: a commit failed, or recording was cut short."""
         self.owner: str | None = None
         """The claim that its commits are made under."""
+        self.is_copy = False
+        """It came from an import or a backup, and nobody has taken it up."""
         self.on_commit: Callable[[list[ev.Event]], None] | None = None
         """Hears each commit's events once it is queued, so what it queues is stored no sooner."""
         self._target, self.hash = target, start.hash
@@ -177,6 +181,8 @@ class Journal:
         previous, self.hash = self.hash, commit_hash(self.hash, *fields)
         listed = self._unsummarised or thread.status is not Status.RUNNING
         commit = Commit(*fields, self.hash)
+        takes_up = self.is_copy and any(type(event) in _TAKING_UP for event in self._buffer)
+        self.is_copy &= not takes_up
         append = Append(
             self._target,
             previous,
@@ -185,6 +191,7 @@ class Journal:
             self._pace.after(commit, thread),
             self._adopted,
             self.owner,
+            takes_up,
         )
         self._buffer, self._adopted = [], {}
         self._urgent = self._unsummarised = False

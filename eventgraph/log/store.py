@@ -13,6 +13,7 @@ from eventgraph.core.errors import CorruptLog, StorageError
 from eventgraph.log.housekeeping import Housekeeping
 
 Durability: TypeAlias = Literal["full", "normal"]
+Copied: TypeAlias = Literal["import", "backup"]
 
 FORMAT_VERSION = 2
 """Of the tables, the events and the exports. Each earlier format is read too."""
@@ -28,6 +29,8 @@ class ThreadRow(Struct, frozen=True):
     """A position that the thread is known to have, so that a lost tail is noticed."""
     caller: int | None = None
     """The thread that delegated to this one."""
+    copied: Copied | None = None
+    """What made it as a copy, until someone takes it up. A child has no mark of its own."""
 
 
 class Head(Struct, frozen=True, gc=False):
@@ -91,6 +94,7 @@ class NewThread(Struct, frozen=True):
     deleted: bool = False
     """It is only for forks to stand on, and does not take its name."""
     call: Call | None = None
+    copied: Copied | None = None
 
 
 class Append(Struct, frozen=True):
@@ -104,6 +108,8 @@ class Append(Struct, frozen=True):
     topologies: dict[str, bytes] = {}
     owner: str | None = None
     """The claim that it is made under, if a run makes it."""
+    takes_up: bool = False
+    """With it, the thread stops being a copy."""
 
 
 class Listing(Struct, frozen=True):
@@ -117,6 +123,7 @@ class Listing(Struct, frozen=True):
     step: int
     time_us: int
     caller: str | None
+    copied: Copied | None
 
 
 class Query(Struct, frozen=True, kw_only=True):
@@ -131,6 +138,7 @@ class Query(Struct, frozen=True, kw_only=True):
     since_us: int | None = None
     before_us: int | None = None
     due_by_us: int | None = None
+    """Only threads that a worker may take by then, which a copy is not."""
     oldest_first: bool = False
     after: tuple[int, str] | None = None
     """The summary time and name of the last thread of the previous page."""
@@ -155,7 +163,10 @@ class Store(Protocol):
         """Also finds a deleted thread that forks still stand on."""
 
     def ancestors(self, fork: ThreadRow) -> Sequence[ThreadRow]:
-        """Its parent, then that one's, as far as each exists and is older. Without `reached`."""
+        """Its parent, then that one's, as far as each exists and is older.
+
+        Their `reached` and `copied` are left out.
+        """
 
     def child(self, call: Call) -> ThreadRow | None:
         """The thread delegated to there. Also finds a deleted one that its caller's forks need."""
@@ -247,6 +258,19 @@ class Editor(Store, Protocol):
 
     def drop_offers(self) -> None:
         """Of every thread."""
+
+    def take_up(self, thread: int) -> None:
+        """Remove the thread's mark as a copy."""
+
+
+def added_column(table: str, key: str, column: str, kind: str) -> str:
+    """SQL for a column of the row with the id `key`, which is NULL if the log lacks that column.
+
+    A name that the inner table lacks resolves to the outer one. So a read-only log needs no other
+    query before its migration than after it.
+    """
+    inner = f"SELECT {column} FROM {table} AS added WHERE added.id = {key}"
+    return f"(SELECT ({inner}) FROM (SELECT CAST(NULL AS {kind}) AS {column}) AS lacking)"
 
 
 def check_format(label: str, version: str) -> int:

@@ -6,7 +6,7 @@ from eventgraph.core.codec.outside import plain
 from eventgraph.core.codec.wire import Wire, to_json
 from eventgraph.core.due import due_us
 from eventgraph.core.state import Thread, Waiting
-from eventgraph.core.status import Status
+from eventgraph.core.status import FINISHED, Status
 from eventgraph.log.positions import checkpoint_id
 from eventgraph.log.store import Listing, Summary
 from eventgraph.log.views import Interrupt, ThreadInfo, end_of_wait, to_deadline, to_time
@@ -63,6 +63,7 @@ def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:
         forked_from=listing.parent and checkpoint_id(listing.parent, listing.base),
         delegated_by=listing.caller,
         deadline=end_of_wait(status, waits.deadline_us),
+        copied=None if status in FINISHED else listing.copied,
     )
 
 

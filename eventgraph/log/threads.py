@@ -116,7 +116,7 @@ class Threads:
         if status is Status.RUNNING:
             raise busy(name)
         journal = self.journal(name, lineage.row.id, replayed)
-        journal.status = status
+        journal.status, journal.is_copy = status, lineage.row.copied is not None
         return journal
 
     def fork(self, name: str, at: int | str | None, to: str | None) -> Journal:

@@ -1,6 +1,6 @@
 """What a log shows of its threads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -93,6 +93,8 @@ class ThreadInfo:
     """For a subagent's thread, its parent, which alone continues it."""
     deadline: datetime | None = None
     """When the first of its sleeps ends, or of its open questions times out."""
+    copied: str | None = field(default=None, compare=False)
+    """On an unfinished copy, "import" or "backup". Workers leave it until it is taken up."""
 
 
 class Child(Struct, frozen=True):

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tests.cli.shell import next_command
 from tests.debug.upkeep_support import asking, counter, run
 from tests.stores import sql
 
@@ -70,6 +71,19 @@ def test_export_and_import(cli):
 )
 def test_bad_exports(cli, args):
     assert cli("export", *args.split(), exits=2).stdout == ""
+
+
+def test_a_copy_says_why_it_waits_and_how_to_take_it_up(cli):
+    cli("export", "asks", "-o", "asks.jsonl")
+    hint = next_command(cli("import", "asks.jsonl", "--to", "twin"))
+    for listing in (cli("threads"), cli("inbox")):
+        assert (listing.stdout.count("copy from import"), next_command(listing)) == (1, hint)
+    assert hint in cli("show", "twin").stderr
+    cli("backup", "copy.db")
+    assert cli.paste(hint).stdout == "Took up 1 unfinished thread.\n"
+    assert "copy" not in cli("threads").stdout
+    assert "--all" in cli("takeup", "--db", "copy.db", exits=2).stderr
+    assert sorted(cli.json("takeup", "--all", "--db", "copy.db")["threads"]) == ["asks", "twin"]
 
 
 def test_verify_rebuild_and_backup(cli, db):

@@ -91,6 +91,8 @@ def show_threads(sheet: Sheet, threads: list[ThreadInfo]) -> None:
 
 def _when(info: ThreadInfo) -> str:
     """How long until its sleep or time-out ends, or else how long since it changed."""
+    if info.copied:  # No worker will wake it.
+        return "copy"
     is_waiting = info.status in (Status.SLEEPING, Status.INTERRUPTED)
     return time_left(info.deadline) if info.deadline and is_waiting else age(info.updated)
 

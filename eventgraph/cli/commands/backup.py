@@ -16,7 +16,7 @@ from eventgraph.debug import backup
 def command(file: str, overwrite: bool, db: str, as_json: bool) -> None:
     """Copy the log to FILE, while runs go on.
 
-    The copy is a log itself, in one file.
+    The copy is a log itself, in one file. Workers leave its threads until `eventgraph takeup`.
     """
     with open_to_read(db) as log:
         backup(log, file, overwrite=overwrite)

@@ -4,6 +4,7 @@ import click
 
 from eventgraph import Log
 from eventgraph.cli import options
+from eventgraph.cli.hints import say_why_copies_wait
 from eventgraph.cli.upkeep import progress_bar, report
 from eventgraph.debug import import_thread
 from eventgraph.debug.exchange.export_format import LINE_CHARS_MAX
@@ -31,3 +32,5 @@ def command(file: str, to: str | None, max_line_chars: int, db: str, as_json: bo
         info = import_thread(log, file, to=to, max_line_chars=max_line_chars, progress=progress)
     sentence = f"Imported {info.thread!r}: {info.status}, at step {info.step}."
     report(record_data(info), sentence, as_json=as_json)
+    if not as_json:
+        say_why_copies_wait([info], db=db)

@@ -6,8 +6,9 @@ import click
 
 from eventgraph import Interrupt, ThreadInfo
 from eventgraph.cli import options, output
+from eventgraph.cli.hints import say_why_copies_wait
 from eventgraph.cli.logs import open_to_read
-from eventgraph.cli.views import ago, asker, deadline, question
+from eventgraph.cli.views import ago, asker, copy_mark, deadline, question
 from eventgraph.debug.text import record_data
 
 
@@ -27,10 +28,12 @@ def command(limit: int | None, db: str, as_json: bool) -> None:
         timed = any(waiting.deadline for _, waiting in found)
         header = "thread", "id", "since", *(["until"] if timed else []), "node", "question"
         output.table((_row(*pair, timed=timed) for pair in found), header=header)
+        say_why_copies_wait(threads, db=db)
     else:
         output.remark("No open questions.")
 
 
 def _row(info: ThreadInfo, waiting: Interrupt, *, timed: bool) -> Sequence[str | output.Cell]:
     until = [deadline(waiting.deadline)] if timed else []
-    return info.thread, waiting.id, ago(info.updated), *until, asker(waiting), question(waiting)
+    thread = f"{info.thread} ({copy_mark(info)})" if info.copied else info.thread
+    return thread, waiting.id, ago(info.updated), *until, asker(waiting), question(waiting)

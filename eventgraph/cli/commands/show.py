@@ -4,9 +4,10 @@ import click
 
 from eventgraph.cli import completion, options
 from eventgraph.cli.failures import print_fault
-from eventgraph.cli.hints import say_how_to_go_on
+from eventgraph.cli.hints import say_how_to_go_on, say_why_copies_wait
 from eventgraph.cli.logs import open_to_read
 from eventgraph.cli.views import print_state
+from eventgraph.debug.browsing.lookup import thread_infos
 
 
 @click.command("show")
@@ -25,5 +26,7 @@ def command(thread: str, at: int | str | None, db: str, as_json: bool) -> None:
         if as_json:
             return
         print_fault(log, state)
+        if at is None and log._threads.lineage(thread).row.copied:
+            say_why_copies_wait(thread_infos(log, [thread]), db=db)
     if at is None:
         say_how_to_go_on(state, db=db)

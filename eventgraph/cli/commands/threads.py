@@ -7,8 +7,9 @@ import click
 
 from eventgraph import Status, ThreadInfo
 from eventgraph.cli import completion, options, output
+from eventgraph.cli.hints import say_why_copies_wait
 from eventgraph.cli.logs import open_to_read
-from eventgraph.cli.views import ago, deadline, status_cell
+from eventgraph.cli.views import ago, copy_mark, deadline, status_cell
 from eventgraph.debug.text import record_data
 
 _HEADER = ("thread", "status", "graph", "step", "updated")
@@ -49,6 +50,7 @@ def command(
         timed = any(info.deadline for info in found)
         header = *_HEADER, *(["until"] if timed else []), "origin"
         output.table((_row(info, timed=timed) for info in found), header=header)
+        say_why_copies_wait(found, db=db)
     else:
         output.remark("No threads.")
 
@@ -56,5 +58,6 @@ def command(
 def _row(info: ThreadInfo, *, timed: bool) -> Sequence[str | output.Cell]:
     status = status_cell(info.status)
     origin = f"child of {info.delegated_by}" if info.delegated_by else info.forked_from or ""
+    origin = ", ".join(filter(None, [copy_mark(info), origin]))
     until = [deadline(info.deadline)] if timed else []
     return info.thread, status, info.graph, str(info.step), ago(info.updated), *until, origin

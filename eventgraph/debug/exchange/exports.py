@@ -53,8 +53,8 @@ def import_thread(
     """Add an exported thread, with its times, whole or not at all. Other writers wait meanwhile.
 
     Raises `ThreadExists` if its name is taken; `to` gives it another. Its ancestors come as
-    history only, and take no names. A thread that was running reads as crashed. A line of more
-    than `max_line_chars` characters raises `LimitExceeded`.
+    history only, and take no names. A thread that was running reads as crashed. Workers leave
+    it until it is taken up. A line of more than `max_line_chars` characters raises `LimitExceeded`.
     """
     if to is not None:
         check_thread_id(to)

@@ -24,7 +24,7 @@ from eventgraph.log.chain import root_hash
 from eventgraph.log.journal import Journal
 from eventgraph.log.positions import check_thread_id, child_thread_id
 from eventgraph.log.replay import MALFORMED, Replayed, replay
-from eventgraph.log.store import Call, NewThread
+from eventgraph.log.store import Call, Copied, NewThread
 from eventgraph.log.threads import Threads
 from eventgraph.log.views import plain_state_of, to_microseconds
 
@@ -95,7 +95,8 @@ class Importer:
             parent = self._journal.id
             start = replay(self._threads.lineage_of(parent), self._threads.topologies)
         call = None if line.ancestor else self._call
-        self._target = NewThread(name, parent, start.thread.position, line.ancestor, call)
+        copied: Copied | None = None if line.ancestor or call else "import"
+        self._target = NewThread(name, parent, start.thread.position, line.ancestor, call, copied)
         self._journal = self._threads.journal(name, self._target, start)
 
     def _add(self, journal: Journal, line: EventLine) -> None:

@@ -1,12 +1,13 @@
 """Looking after the file: rebuilding its caches, copying it, and making it smaller."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import islice
 
 from eventgraph.core.errors import CorruptLog, InvalidArgument, UnknownThread
 from eventgraph.core.status import FINISHED, Status
+from eventgraph.debug.exchange.selection import select_threads
 from eventgraph.debug.files import FilePath, new_file
 from eventgraph.debug.progress import Meter, OnProgress
 from eventgraph.debug.upkeep.verification import Problem
@@ -31,9 +32,29 @@ class Pruning:
 
 
 def backup(log: Log, path: FilePath, *, overwrite: bool = False) -> None:
-    """Copy all that is committed into one file, which is a log. Runs go on meanwhile."""
+    """Copy all that is committed into one file, which is a log. Runs go on meanwhile.
+
+    Workers leave the threads of the copy until they are taken up.
+    """
     with new_file(log, path, overwrite=overwrite) as draft:
         log._threads.store.housekeeping.backup(draft)
+
+
+def take_up(log: Log, threads: str | Iterable[str] | None = None) -> list[ThreadInfo]:
+    """Let workers continue these threads of an import or a backup, or all of them for None.
+
+    It is for copies whose originals will not go on. Returns the unfinished ones that it took up.
+    """
+    chosen = select_threads(log, threads)
+    with log._threads.store.edit() as editor:
+        edited, taken = Threads(editor), []
+        for info in chosen:
+            if (row := editor.find(info.thread)) and threads is not None:
+                edited.check_own(row)
+            if row and row.copied:
+                editor.take_up(row.id)
+                taken += [replace(info, copied=None)] if info.copied else []
+    return taken
 
 
 def prune(

@@ -52,7 +52,7 @@ class Job:
     def _continue(self, given: RunOptions, max_crashes: int) -> Released | Untaken:
         engine, threads = self._engine, self._engine._threads
         lineage = threads.lineage(self.thread)
-        if lineage.row.reached > self.listing.summary.position:
+        if lineage.row.copied or lineage.row.reached > self.listing.summary.position:
             return Untaken.GONE
         self._journal = journal = threads.reopen(lineage)
         # Its name may have gone to another graph's thread since it was listed.

@@ -15,6 +15,7 @@ from eventgraph.log.postgres.writer import Writer
 from eventgraph.log.sqlite import database as sqlite
 from eventgraph.log.sqlite import summaries
 from eventgraph.log.sqlite.schema import commit_id
+from eventgraph.log.sqlite.writes import mark_as_backup
 from eventgraph.log.store import Summary
 
 READERS_WAIT_S = 5
@@ -80,6 +81,7 @@ class PostgresHousekeeping:
             with file as connection, sqlite.transaction(connection):
                 for table in TABLES:
                     _copy(source, file, table)
+                mark_as_backup(connection)
 
     def compact(self) -> bool:
         """Rewrites the tables. Never True: the server's WAL and replicas keep the old bytes."""

@@ -6,12 +6,13 @@ from typing import Any
 from msgspec.structs import asdict
 
 from eventgraph.log.postgres.schema import encoded, last_commit
-from eventgraph.log.store import Query
+from eventgraph.log.store import Query, added_column
 
 SUMMARY = "s.position, s.time_us, s.status, s.graph, s.owner, s.interrupts, s.due_us"
+COPIED = added_column("threads", "t.id", "copied", "text")
 
 _LISTING = f"""
-SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us, k.name, {SUMMARY}
+SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us, k.name, {COPIED}, {SUMMARY}
 FROM summaries s JOIN threads t ON t.id = s.thread LEFT JOIN threads p ON p.id = t.parent
 LEFT JOIN threads k ON k.id = t.caller
 CROSS JOIN LATERAL ({last_commit("t.id", "last, step, time_us")}) c
@@ -26,7 +27,7 @@ _FILTERS = {
     "name_contains": "position(%(name_contains)s IN t.lower_name) > 0",
     "since_us": "s.time_us >= %(since_us)s",
     "before_us": "s.time_us < %(before_us)s",
-    "due_by_us": "s.due_us <= %(due_by_us)s",
+    "due_by_us": f"s.due_us <= %(due_by_us)s AND {COPIED} IS NULL",
 }
 _REPAIR_COLUMNS = {
     "thread": "bigint",

@@ -13,7 +13,7 @@ from eventgraph.log.locations import Address
 from eventgraph.log.postgres import schema, sessions, writes
 from eventgraph.log.postgres.changes import Changes
 from eventgraph.log.postgres.housekeeping import PostgresHousekeeping
-from eventgraph.log.postgres.listing import SUMMARY, page_query
+from eventgraph.log.postgres.listing import COPIED, SUMMARY, page_query
 from eventgraph.log.postgres.readers import Readers
 from eventgraph.log.postgres.schema import encoded, last_commit
 from eventgraph.log.postgres.server import Server, TransientError
@@ -33,9 +33,9 @@ from eventgraph.log.store import (
     ThreadRow,
 )
 
-_THREAD = """
-SELECT id, name, parent, base, coalesce(position, 0), caller
-FROM threads LEFT JOIN summaries ON thread = id WHERE
+_THREAD = f"""
+SELECT id, name, parent, base, coalesce(position, 0), caller, {COPIED}
+FROM threads t LEFT JOIN summaries ON thread = id WHERE
 """
 _ANCESTORS = """
 WITH RECURSIVE line AS (
@@ -214,6 +214,10 @@ class PostgresStore:
     def drop_offers(self) -> None:
         self._writer.rows("DELETE FROM offered_answers")
 
+    def take_up(self, thread: int) -> None:
+        with self._writer.session() as session:
+            writes.take_up(session.connection, thread)
+
     def wait(self, seen: object, timeout: float) -> object:
         return self._changes.wait(seen, timeout)
 
@@ -298,9 +302,9 @@ def _summary(
 
 
 def _listing(name: bytes, parent: bytes | None, *rest: Any) -> Listing:
-    base, created_us, last, step, time_us, caller, *summary = rest
+    base, created_us, last, step, time_us, caller, copied, *summary = rest
     origin = _text(name), _optional(parent), base, created_us
-    return Listing(*origin, _summary(*summary), last, step, time_us, _optional(caller))
+    return Listing(*origin, _summary(*summary), last, step, time_us, _optional(caller), copied)
 
 
 def _optional(stored: bytes | None) -> str | None:

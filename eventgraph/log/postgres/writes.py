@@ -16,8 +16,9 @@ BY_NAME = "sha256(name) = sha256(%(name)s) AND NOT deleted"
 _LAST_HASH = last_commit("%(thread)s", "hash")
 _IS_LIVE = "(SELECT NOT deleted FROM threads WHERE id = %(thread)s)"
 _INSERT_THREAD = """
-INSERT INTO threads (name, lower_name, parent, base, deleted, caller, call, created_us)
-VALUES (%(name)s, %(lower)s, %(parent)s, %(base)s, %(deleted)s, %(caller)s, %(call)s, %(time_us)s)
+INSERT INTO threads (name, lower_name, parent, base, deleted, caller, call, created_us, copied)
+VALUES (%(name)s, %(lower)s, %(parent)s, %(base)s, %(deleted)s, %(caller)s, %(call)s, %(time_us)s,
+        %(copied)s)
 ON CONFLICT DO NOTHING RETURNING id
 """
 # The compare-and-swap. Of two that both see the expected hash, the key lets one through.
@@ -73,7 +74,13 @@ def add_commit(connection: Connection, append: Append) -> int | None:
         add_snapshot(connection, thread, append.snapshot)
     for digest, text in append.topologies.items():
         add_topology(connection, digest, text)
+    if append.takes_up:
+        take_up(connection, thread)
     return thread
+
+
+def take_up(connection: Connection, thread: int) -> None:
+    rows(connection, "UPDATE threads SET copied = NULL WHERE id = %(thread)s", {"thread": thread})
 
 
 def already_stored(connection: Connection, append: Append) -> int | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import apsw
 
 from eventgraph.core.errors import StorageError
-from eventgraph.log.sqlite import database, layout, wal
+from eventgraph.log.sqlite import database, layout, wal, writes
 from eventgraph.log.sqlite.database import Database
 from eventgraph.log.sqlite.index import SqliteIndex, remove_index
 from eventgraph.log.sqlite.schema import commit_id
@@ -119,6 +119,7 @@ def _copy(source: Database, path: Path) -> None:
         with database.transaction(connection):
             layout.complete(connection, str(path))
             connection.execute("DELETE FROM offered_answers")
+            writes.mark_as_backup(connection)
 
 
 @contextmanager

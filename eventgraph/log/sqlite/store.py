@@ -31,6 +31,7 @@ from eventgraph.log.store import (
     Snapshot,
     Summary,
     ThreadRow,
+    added_column,
 )
 
 T = TypeVar("T")
@@ -39,14 +40,15 @@ _POLL_S = 0.02
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TIME_US_MAX = 2**57  # In the year 6536.
 
-_THREAD = "SELECT id, name, parent, base, 0, caller FROM threads WHERE id ="
+_COPIED = added_column("threads", "t.id", "copied", "TEXT")
+_THREAD = f"SELECT id, name, parent, base, 0, caller, {_COPIED} FROM threads t WHERE id ="
 _ANCESTORS = """
 WITH RECURSIVE line AS (
     SELECT id, name, parent, base, caller FROM threads WHERE id = ? AND id < ?
     UNION ALL SELECT t.id, t.name, t.parent, t.base, t.caller FROM threads t, line
     WHERE t.id = line.parent AND t.id < line.id
 )
-SELECT id, name, parent, base, 0, caller FROM line ORDER BY id DESC
+SELECT id, name, parent, base, 0, caller, NULL FROM line ORDER BY id DESC
 """
 _COMMIT = "position, last, step, time_us, CAST(events AS BLOB), hash"
 _COMMIT_AT = last_commit("?1", _COMMIT, "?2")
@@ -64,7 +66,7 @@ FROM threads t LEFT JOIN commits c ON c.id = ({last_commit("t.id", "id")})
 ORDER BY t.id
 """
 _LISTING = f"""
-SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us, k.name,
+SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us, k.name, {_COPIED},
        {summaries.COLUMNS}
 FROM summaries s JOIN threads t ON t.id = s.thread LEFT JOIN threads p ON p.id = t.parent
 LEFT JOIN threads k ON k.id = t.caller
@@ -78,7 +80,7 @@ _FILTERS = {
     "name_contains": "instr(lower(t.name), lower(:name_contains))",
     "since_us": "s.time_us >= :since_us",
     "before_us": "s.time_us < :before_us",
-    "due_by_us": "s.due_us <= :due_by_us",
+    "due_by_us": f"s.due_us <= :due_by_us AND {_COPIED} IS NULL",
 }
 
 
@@ -104,7 +106,9 @@ class SqliteStore:
         only = batch[0]
         if any(append.summary for append in batch):  # Each call begins and ends with one.
             self._writer.check_is_in_place()
-        if len(batch) == 1 and not (only.summary or only.snapshot or only.topologies):
+        if len(batch) == 1 and not (
+            only.summary or only.snapshot or only.topologies or only.takes_up
+        ):
             with self._writer as connection:  # One statement is a transaction of its own.
                 self._writes += 1
                 return [writes.add_commit(connection, only)]
@@ -263,6 +267,10 @@ class SqliteStore:
     def drop_offers(self) -> None:
         self._writer.rows("DELETE FROM offered_answers")
 
+    def take_up(self, thread: int) -> None:
+        with self._writer as connection:
+            writes.take_up(connection, thread)
+
     def wait(self, seen: object, timeout: float) -> object:
         deadline = time.monotonic() + timeout
         while True:
@@ -305,8 +313,8 @@ class SqliteStore:
 
     def _listing(self, row: Sequence[Any]) -> Listing:
         # In place of a damaged summary, one that has to be made anew.
-        summary = summaries.from_row(row[8:]) or Summary(0, row[6], "", "", None, None)
-        listing: Listing = self._checked(Listing, (*row[:4], summary, *row[4:8]))
+        summary = summaries.from_row(row[9:]) or Summary(0, row[6], "", "", None, None)
+        listing: Listing = self._checked(Listing, (*row[:4], summary, *row[4:9]))
         if not all(0 <= us < _TIME_US_MAX for us in (listing.created_us, summary.time_us)):
             raise damaged(self._label, f"thread {listing.name!r} has an impossible time")
         return listing

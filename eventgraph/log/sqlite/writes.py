@@ -43,10 +43,11 @@ def add_commit(connection: apsw.Connection, append: Append) -> int | StorageErro
             if target.parent is not None and _fork_point(connection, target) != append.expected:
                 return None  # The parent was deleted or redacted since it was read.
             call = astuple(target.call) if target.call else (None, None)
+            origin = target.name, target.parent, target.base, target.deleted, target.copied
             connection.execute(
-                "INSERT INTO threads (name, parent, base, deleted, caller, call, created_us)"
-                " VALUES (?, ?, ?, ?, ?, ?, ?)",
-                (target.name, target.parent, target.base, target.deleted, *call, commit.time_us),
+                "INSERT INTO threads (name, parent, base, deleted, copied, caller, call,"
+                " created_us) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                (*origin, *call, commit.time_us),
             )
             thread, expected = connection.last_insert_rowid(), None
         elif append.summary and not _is_live(connection, target):
@@ -62,7 +63,17 @@ def add_commit(connection: apsw.Connection, append: Append) -> int | StorageErro
         add_snapshot(connection, thread, append.snapshot)
     for digest, text in append.topologies.items():
         add_topology(connection, digest, text)
+    if append.takes_up:
+        take_up(connection, thread)
     return thread
+
+
+def take_up(connection: apsw.Connection, thread: int) -> None:
+    connection.execute("UPDATE threads SET copied = NULL WHERE id = ?", (thread,))
+
+
+def mark_as_backup(connection: apsw.Connection) -> None:
+    connection.execute("UPDATE threads SET copied = 'backup' WHERE caller IS NULL AND NOT deleted")
 
 
 def add_snapshot(connection: apsw.Connection, thread: int, snapshot: Snapshot) -> None:
