@@ -38,7 +38,7 @@ class BoundAgent(Generic[In, Out]):
         """Run on a new thread or, with `thread`, start it, continue it or give its stored outcome.
 
         A failure that left work to recover is an outcome. Any other raises, and deletes a thread
-        that the caller did not name.
+        that the caller did not name, unless an effect that is not repeatable had begun in it.
 
         In a node, pass `context=ctx`. The agent's questions then pause the node's thread, its
         usage counts there, and without `thread` it is a delegated child of that thread.

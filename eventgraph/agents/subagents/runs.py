@@ -11,7 +11,7 @@ from eventgraph.agents.tools.jsontypes import to_text
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.outside import admit
 from eventgraph.core.codec.wire import Mismatch, Reading
-from eventgraph.core.errors import EventgraphError, RunCancelled, StorageError
+from eventgraph.core.errors import EventgraphError, RunCancelled, StorageError, UnknownThread
 from eventgraph.core.status import Status
 from eventgraph.engine.durable.link import Link
 from eventgraph.engine.options import RunOptions
@@ -51,20 +51,34 @@ class NamedRun(AgentCall):
 
 
 class NewRun(NamedRun):
-    """Only an outcome tells the caller the thread's name, so without one the thread is deleted."""
+    """Without an outcome the thread is deleted, unless it is the record of a tool having acted."""
 
     @contextmanager
     def around(self, options: RunOptions) -> Iterator[RunOptions]:
         try:
             yield options
         except BaseException as error:
+            thread = self.child.thread
+            if _has_acted(self.log, thread):
+                error.add_note(f"The agent may have acted, so thread {thread!r} is kept.")
+                raise
             with suppress(EventgraphError):  # It may never have been stored.
-                self.log.delete(self.child.thread)
+                self.log.delete(thread)
             if isinstance(error, RunCancelled):
                 raise RunCancelled(f"The run of agent {self.agent.id!r} was cancelled.") from None
             if isinstance(error, EventgraphError):
                 error.thread = None
             raise
+
+
+def _has_acted(log: Log, thread: str) -> bool:
+    """Whether an effect that is not repeatable began, in the thread or in one of its children."""
+    try:
+        return any(not effect.start.repeatable for effect in log.effects(thread)) or any(
+            _has_acted(log, child.thread) for child in log.children(thread)
+        )
+    except EventgraphError as error:
+        return not isinstance(error, UnknownThread)  # A thread that cannot be read may have.
 
 
 class LinkedRun(NamedRun):

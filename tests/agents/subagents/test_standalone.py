@@ -33,6 +33,7 @@ from eventgraph.agents import (
     TokenLimitReached,
     TypedAgent,
     ValidationError,
+    tool,
 )
 from tests.agents.scripts import calls
 from tests.agents.subagents.cast import (
@@ -188,6 +189,7 @@ def test_a_named_run_starts_recovers_or_gives_its_stored_outcome(bind):
 
 
 def test_a_cancelled_run_deletes_only_a_thread_that_nobody_can_name(bind, log):
+    @tool(repeatable=True)
     def cancel(ctx) -> None:
         ctx.context.cancel()
 
@@ -200,10 +202,30 @@ def test_a_cancelled_run_deletes_only_a_thread_that_nobody_can_name(bind, log):
     assert bound.recover(Child("t", "a")).report == "Done."
 
 
-def test_cancelling_the_asyncio_task_deletes_the_thread(log):
+@pytest.mark.parametrize("is_delegated", [False, True])
+def test_a_cancelled_run_that_has_acted_keeps_its_record(bind, is_delegated):
+    paid = []
+
+    def charge(ctx) -> None:
+        paid.append(ctx.context.cancel())
+
+    payer, script = agent("a", tools=[charge]), {"a": [calls(("charge", {})), "Done."]}
+    if is_delegated:
+        payer = agent("b", subagents=[payer])
+        script["b"] = [calls(("task", {"subagent_type": "a", "description": "Go."})), "Done."]
+    bound = bind(payer, model(**script))
+    with pytest.raises(RunCancelled) as raised:
+        bound.run("Go.", control=(control := RunControl()), context=control)
+    outcome = bound.recover(Child(raised.value.thread, payer.id), context=RunControl())
+    assert (isinstance(outcome, Reported | Suspended), len(paid)) == (True, 1)
+
+
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_cancelling_the_asyncio_task_deletes_the_thread_unless_it_acted(log, repeatable):
     async def main():
         began = asyncio.Event()
 
+        @tool(repeatable=repeatable)
         async def wait() -> None:
             began.set()
             await asyncio.Event().wait()
@@ -216,7 +238,7 @@ def test_cancelling_the_asyncio_task_deletes_the_thread(log):
             await running
 
     asyncio.run(main())
-    assert log.threads() == []
+    assert len(log.threads()) == (not repeatable)
 
 
 def test_a_safe_point_suspends_with_no_question(bind):
