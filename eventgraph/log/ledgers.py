@@ -1,13 +1,18 @@
 """Ledgers: named sequences of extension events that belong to no run.
 
 A ledger is stored like a thread that only forks stand on. So it is chained, verified, backed up
-and redacted with the threads, but never listed, run or pruned.
+and redacted with the threads, but never listed or run. It is deleted only if it copies a thread's
+conversation, and then with that thread.
 """
 
+import re
 import threading
 import time
 from collections.abc import Iterator
-from typing import cast
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, cast
+
+import msgspec
 
 from eventgraph.core.codec.wire import Wire, to_json
 from eventgraph.core.events import Extension, GraphAdopted
@@ -15,14 +20,21 @@ from eventgraph.core.state import Thread
 from eventgraph.core.topology import Topology
 from eventgraph.log.chain import commit_hash, root_hash
 from eventgraph.log.lineage import Lineage
-from eventgraph.log.log import Log
 from eventgraph.log.positions import LATEST
 from eventgraph.log.replay import Replayed
-from eventgraph.log.store import Append, Commit, NewThread, Store
+from eventgraph.log.store import Append, Commit, Editor, NewThread, Store, ThreadRow
 from eventgraph.log.threads import Threads
+
+if TYPE_CHECKING:
+    from eventgraph.log.log import Log
 
 _MARK = "\0"
 """Ends a ledger's stored name. No thread's can hold it, so none can pose as one, even imported."""
+
+OF_THREAD = "stepper/"
+"""A ledger named `[kind, owner, OF_THREAD + thread]`, in JSON, belongs to that thread."""
+_PART = re.compile(r"/[^/]*@\d+(\.\d+)*$")
+"""May follow the thread's name, for a ledger of one of its subgraphs or tasks."""
 
 _NO_GRAPH = Topology("ledger", {}, {}, {}, {})
 _FIRST = 2
@@ -32,7 +44,7 @@ _FIRST = 2
 class Ledgers:
     """A log's ledgers. Each comes to exist with its first entry, and counts its entries from 0."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: "Log") -> None:
         self._threads = log._threads
         self._ids: dict[str, int] = {}
         self._last_seen = 0
@@ -77,12 +89,21 @@ class Ledgers:
         return stored is not None
 
     def _lineage(self, name: str) -> Lineage | None:
-        found = self._ids.get(name) or self._catch_up(self._threads.store).get(name)
-        return self._threads.lineage_of(found) if found else None
+        row = self._row(self._threads.store, name)
+        return Lineage(self._threads.store, row) if row else None
+
+    def _row(self, store: Store, name: str) -> ThreadRow | None:
+        """A known id may be that of a ledger which has gone with its thread since."""
+        row = store.row(known) if (known := self._ids.get(name)) else None
+        if row is None and (found := self._catch_up(store).get(name)):
+            row = store.row(found)
+        return row
 
     def _create(self, name: str) -> Lineage:
         with self._threads.store.edit() as editor:  # No index keeps two from taking one name.
-            if (found := self._catch_up(editor).get(name)) is None:
+            if row := self._row(editor, name):
+                found = row.id
+            else:
                 threads, stored = Threads(editor), name + _MARK
                 start = Replayed(Thread(), root_hash(stored))
                 journal = threads.journal(stored, NewThread(stored, deleted=True), start)
@@ -98,3 +119,30 @@ class Ledgers:
             self._ids = self._ids | {name[:-1]: id for id, name in rows if name.endswith(_MARK)}
             self._last_seen = max([self._last_seen, *(id for id, _ in rows)])
             return self._ids
+
+
+@contextmanager
+def dropping_ledgers(editor: Editor) -> Iterator[None]:
+    """Around a deletion of threads, whose own ledgers then go in the same transaction.
+
+    While forks stand on a deleted thread its ledgers stay, since the forks' receipts cite them.
+    """
+    owned = {id: path for id, name in editor.deleted(0) if (path := _thread_path(name))}
+    before = {head.name for head in editor.heads()} if owned else set()
+    yield
+    heads = editor.heads() if owned else ()
+    gone = before - {head.name for head in heads}
+    for head in heads:
+        path = owned.get(head.id)
+        if path and (path if path in before else _PART.sub("", path)) in gone:
+            editor.delete(head.id, head.hash)
+
+
+def _thread_path(stored_name: str) -> str | None:
+    """The thread's name, and any `_PART`, if this is a ledger that belongs to a thread."""
+    if stored_name.endswith(_MARK):
+        with suppress(msgspec.DecodeError):
+            match msgspec.json.decode(stored_name.removesuffix(_MARK)):
+                case [_, _, str(last)] if last.startswith(OF_THREAD):
+                    return last.removeprefix(OF_THREAD)
+    return None

@@ -15,6 +15,7 @@ from eventgraph.log.answers import store_answers
 from eventgraph.log.awaiting import Vigil
 from eventgraph.log.children import children
 from eventgraph.log.effects import EffectRecord, effects
+from eventgraph.log.ledgers import dropping_ledgers
 from eventgraph.log.listing import list_threads
 from eventgraph.log.locations import Address, locate
 from eventgraph.log.positions import LATEST, check_thread_id
@@ -170,8 +171,9 @@ class Log:
             with suppress(CorruptLog):
                 summary = store.summary(row.id)
                 running = bool(summary and summary.owner and store.is_alive(summary.owner))
-        if running or not store.delete(row.id, last.hash if last else None):
-            raise busy(thread)
+        with store.edit() as editor, dropping_ledgers(editor):
+            if running or not editor.delete(row.id, last.hash if last else None):
+                raise busy(thread)
 
     def close(self) -> None:
         self._is_closed = True

@@ -9,7 +9,7 @@ from eventgraph.agents.conversation import sendable
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.engine.durable.context import Context
 from eventgraph.engine.durable.effects import EffectCall
-from eventgraph.log.ledgers import Ledgers
+from eventgraph.log.ledgers import OF_THREAD, Ledgers
 from eventgraph.log.log import Log
 from eventgraph.models.messages import Message
 from eventgraph.models.supervisor import Speaker
@@ -109,9 +109,9 @@ class Step:
 
 
 def _feed_name(call: EffectCall, speaker: Speaker) -> str:
-    """The prefix keeps a thread from writing to the host's feed of the same name."""
+    """The prefix keeps it apart from the host's feeds, and has it deleted with its thread."""
     node, send, scope = call.task
-    name = f"stepper/{call.context.thread}"
+    name = f"{OF_THREAD}{call.context.thread}"
     if speaker.phase in ("planner", "responder"):  # Each of their calls stands alone.
         return f"{name}/{node}@{scope}.{call.context.step}{'' if send is None else f'.{send}'}"
     return f"{name}/{speaker.phase or 'agent'}@{scope}" if scope else name

@@ -12,6 +12,7 @@ from eventgraph.debug.files import FilePath, new_file
 from eventgraph.debug.progress import Meter, OnProgress
 from eventgraph.debug.upkeep.verification import Problem
 from eventgraph.log.journal import SnapshotPace
+from eventgraph.log.ledgers import dropping_ledgers
 from eventgraph.log.listing import list_threads
 from eventgraph.log.log import Log, check_status
 from eventgraph.log.replay import refold
@@ -81,7 +82,7 @@ def prune(
     size = store.housekeeping.size()
     if dry_run:
         return Pruning(find(log._threads), size, size)
-    with store.edit() as editor:
+    with store.edit() as editor, dropping_ledgers(editor):
         found = find(Threads(editor))
         heads = {head.name: head for head in editor.heads() if not head.deleted}
         for info in found:
