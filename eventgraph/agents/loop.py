@@ -17,6 +17,7 @@ from eventgraph.graph.channels import Channel
 from eventgraph.graph.commands import Command, Send
 from eventgraph.models.channel import Messages
 from eventgraph.models.messages import Message, ToolCall
+from eventgraph.models.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from eventgraph.agents.subagents.team import Team
@@ -66,7 +67,9 @@ class ToolLoop:
         """Give each open call its result: the real one, if the tool ran."""
         begun = {task.input[_CALL].id: task for task in tasks if task.input}
         calls = open_calls(state[self._channel])
-        results = [_salvage(call, begun.get(call.id), self._tasks) for call in calls]
+        provider = self.model.provider
+        is_vetted = isinstance(provider, Supervisor) and provider.vets_results
+        results = [_salvage(call, begun.get(call.id), self._tasks, is_vetted) for call in calls]
         return {self._channel: results} if results else {}
 
     async def _reply(self, state: State, ctx: Context) -> Writes:
@@ -96,11 +99,15 @@ class ToolLoop:
         return {self._channel: [await run()]}
 
 
-def _salvage(call: ToolCall, task: AbandonedTask | None, task_tools: Container[str]) -> Message:
+def _salvage(
+    call: ToolCall, task: AbandonedTask | None, task_tools: Container[str], is_vetted: bool
+) -> Message:
     if task and task.writes:
         message: Message = task.writes[0][1][0]
         return message
     if task and effect_key(call) in task.results:
+        if is_vetted:
+            return error_result(call, "The tool ran, but the host has withheld its result.")
         return result(call, task.results[effect_key(call)])
     if task and call.name in task_tools:
         return error_result(call, "The subagent was abandoned. It may have done part of the task.")

@@ -24,6 +24,9 @@ class Speaker(Struct, frozen=True):
 class Supervisor(Provider):
     """Its methods may block, so async code calls them on a worker thread."""
 
+    vets_results: bool = False
+    """Whether `after_tool` may object, so that a result is withheld until it has passed."""
+
     @abstractmethod
     def call(self, ctx: Context, request: Request, *, key: str, stream: bool) -> Reply:
         """Make the durable call, in place of `call_model`."""

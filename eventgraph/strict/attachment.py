@@ -51,6 +51,8 @@ class Attachment:
     def _lane(self, call: EffectCall, dispatch: Dispatch) -> Lane:
         owner = self.owner_of(call.context)
         if not (self.stepper and dispatch.speaker):
+            row = self.log._threads.lineage(call.context.thread).row
+            dispatch.is_delegated = row.caller is not None
             return Lane(self.ledgers, owner)
         step = Step(self.stepper, self.ledgers, owner, call, dispatch.speaker)
         step.take(self.log, dispatch.presented.messages)

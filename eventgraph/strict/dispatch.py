@@ -21,6 +21,8 @@ from eventgraph.strict.lanes import HOST_LANE, Lane, turn_of
 from eventgraph.strict.receipts import DISPATCH, OUTCOME, UNSENT, Outcome
 from eventgraph.strict.stored import digest_of, to_wire
 
+_LATER_PHASES = ("executor", "responder")
+
 
 @dataclass(frozen=True, eq=False)
 class Policy:
@@ -49,6 +51,7 @@ class Dispatch:
     speaker: Speaker | None
     stream: bool
     is_intercepted: bool = False
+    is_delegated: bool = False
     _cleared: Request | None = None
     _is_sent: bool = False
 
@@ -86,7 +89,7 @@ class Dispatch:
         ctx, policy, history = self.ctx, self.policy, lane.history()
         epoch, request = assemble(lane, history, self.presented, policy.demands)
         # The stepper makes each epoch from the turn that is presented, so the two cannot part.
-        turn = turn_of(self.presented.messages) if lane.name == HOST_LANE else None
+        turn = self._turn() if lane.name == HOST_LANE else None
         if turn is not None:
             history.check_turn(epoch, turn)
         action = Action("before_model", lane.owner, ctx.thread, ctx.node, epoch, request)
@@ -104,6 +107,10 @@ class Dispatch:
             model=request.model,
         )
         return request
+
+    def _turn(self) -> str:
+        is_later_phase = self.speaker is not None and self.speaker.phase in _LATER_PHASES
+        return turn_of(self.presented.messages, is_briefed=is_later_phase or self.is_delegated)
 
     def _close(self, call: EffectCall, outcome: Outcome, **facts: str) -> None:
         self._record(call, OUTCOME, outcome=outcome.value, **facts)

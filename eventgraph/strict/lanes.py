@@ -56,9 +56,9 @@ class History:
     def check_turn(self, epoch: ContextEpoch, turn: str) -> None:
         if turn and self.turns.get(epoch.id, turn) != turn:
             raise HostSteppedError(
-                f"The graph has assistant or tool messages that are newer than the first dispatch "
-                f"of epoch {epoch.id:.12}, so sending it again would repeat that turn. Under the "
-                "host-stepped contract, the host appends the last reply and its tool results, "
+                "The graph has replies, tool results or a task that are newer than the first "
+                f"dispatch of epoch {epoch.id:.12}, so sending it again would repeat that turn. "
+                "Under the host-stepped contract, the host appends those messages, "
                 "activates an epoch that covers them, then calls `recover`. "
                 "`attach(..., stepper=Stepper())` does that for you.",
                 owner=self.owner,
@@ -110,10 +110,16 @@ class Lane:
         return self._ledgers.append(self._ledger, history.length, namespace, data)
 
 
-def turn_of(presented: Sequence[Message]) -> str:
-    """Stands for the assistant and tool messages that a graph presents. Empty if it has none."""
-    said = [to_wire(message) for message in presented if message.role in ("assistant", "tool")]
-    return digest_of(said) if said else ""
+def turn_of(presented: Sequence[Message], *, is_briefed: bool) -> str:
+    """Stands for the assistant and tool messages that a graph presents. Empty if it has none.
+
+    A subagent or a plan phase `is_briefed`: it begins with a task that a model wrote, which then
+    stands for its turn.
+    """
+    said = [message for message in presented if message.role in ("assistant", "tool")]
+    if is_briefed and not said:
+        said = list(presented)
+    return digest_of([to_wire(message) for message in said]) if said else ""
 
 
 def active_owners(ledgers: Ledgers) -> list[str]:

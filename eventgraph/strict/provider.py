@@ -20,6 +20,7 @@ class ProfileProvider(Supervisor):
     def __init__(self, policy: Policy, speaker: Speaker | None = None) -> None:
         self._policy, self._speaker = policy, speaker
         self.model = policy.provider.model
+        self.vets_results = any(hook.mandatory and "after_tool" in hook.on for hook in policy.hooks)
 
     def prepare(self, request: Request) -> Request:
         return self._policy.provider.prepare(request)

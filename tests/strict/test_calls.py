@@ -147,6 +147,15 @@ def test_react_stops_at_its_second_call_until_the_host_steps(new_profile, attach
     assert debug.replay(create_react_graph(restarted.provider, [add]), log, "t").ok
 
 
+@pytest.mark.parametrize("plan", ['["Add."]', "[]"])
+def test_a_later_plan_phase_is_not_sent_the_planners_epoch(profile, attached, server, plan):
+    server.script.append(Says(plan))
+    begin(profile, "Make a plan.")
+    with fails_with(HostSteppedError):
+        attached(profile, create_plan_execute_graph(profile.provider, [], "P", "E", "R")).run(GO)
+    assert len(server.requests) == 1
+
+
 def test_the_contracts_error_is_never_retried(profile, attached, log):
     def two_turns(state, ctx):
         reply = call_model(ctx, profile.provider, "Go.")

@@ -107,6 +107,16 @@ def test_recovery_passes_the_hook_again_and_repeats_nothing(agent, server, ran, 
     assert (ran, len(server.requests)) == (["tool"], 2)
 
 
+def test_abandoning_does_not_give_the_model_a_blocked_result(agent, server, ran):
+    engine = agent(Hook(lambda _action: "It is secret.", on="after_tool"))
+    with fails_with(HookBlocked):
+        engine.run(GO, thread="t")
+    engine.abandon("t")
+    engine.run(GO, thread="t")
+    withheld = "Error: The tool ran, but the host has withheld its result."
+    assert (sent(server.requests[1])[2], ran) == (("tool", withheld), ["tool"])
+
+
 def test_a_hook_can_change_nothing(agent, server):
     def meddle(action):
         if action.request:

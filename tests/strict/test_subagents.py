@@ -1,13 +1,13 @@
 import pytest
 from msgspec import Struct
 
-from eventgraph import InvalidArgument, InvalidGraph
-from eventgraph.agents import Refused, TypedAgent, create_react_graph
+from eventgraph import InvalidArgument, InvalidGraph, NodeFailed
+from eventgraph.agents import Delegation, Refused, TypedAgent, create_react_graph
 from eventgraph.models import ToolCall
 from eventgraph.strict import Hook, Stepper, audit
 from tests.agents.scripts import GO, add
 from tests.models.servers import Says, error
-from tests.strict.hosts import ADDS, connect, sent, verdicts
+from tests.strict.hosts import ADDS, begin, connect, sent, verdicts
 
 
 class Total(Struct):
@@ -35,6 +35,21 @@ def test_a_child_passes_the_same_boundaries_on_its_own_feed(new_profile, attache
     assert b"Go." not in server.requests[3].body
     assert "does not fit the schema" in sent(server.requests[3])[-1][1]
     assert b"Three." not in server.requests[4].body
+
+
+def test_without_a_stepper_a_child_is_not_sent_its_parents_epoch(profile, attached, server):
+    server.script += [DELEGATES, Says('{"total": 3}')]
+    feed = begin(profile, "For the parent only.")
+    failing = Delegation(on_refusal="fail")
+    graph = create_react_graph(profile.provider, subagents=[ADDER], delegation=failing)
+    engine = attached(profile, graph)
+    with pytest.raises(NodeFailed, match="host-stepped"):
+        engine.run(GO, thread="t")
+    feed.append("1+2")
+    profile.activate("alice", feed.epoch(start=1))
+    with pytest.raises(NodeFailed, match="host-stepped"):  # The parent's next call.
+        engine.recover("t")
+    assert [sent(request) for request in server.requests[1:]] == [[("user", "1+2")]]
 
 
 def test_a_childs_blocked_call_never_arrives(new_profile, attached, server):
