@@ -24,11 +24,16 @@ class RecordedRun:
     path: Path
 
     def replay(self, graph: Graph, **options: Any) -> "debug.ReplayReport":
-        """Takes the options of `eventgraph.debug.replay`, and fails the test on a divergence."""
+        """Takes the options of `eventgraph.debug.replay`, and fails the test on a divergence.
+
+        It also fails if none of the recorded tasks could be run, since that tests nothing.
+        """
         report = debug.replay(graph, self.path, **options)
+        __tracebackhide__ = True
+        if report.ok and report.skipped and not report.tasks:
+            raise AssertionError(f"{self.path.name} has no task that can be run again. {report}")
         if report.ok:
             return report
-        __tracebackhide__ = True
         raise AssertionError(f"{self.path.name}: {report}") from report.error
 
 

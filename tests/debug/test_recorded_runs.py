@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from eventgraph import Engine, debug
+from eventgraph.debug.pytest_plugin import RecordedRun
 from eventgraph.models import OpenAIProvider
 from tests.engines import chain
 from tests.live import weather
@@ -72,6 +73,15 @@ def test_the_plugin_as_a_user_meets_it(tmp_path, folder, shown):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert done.returncode != 0
     assert [text for text in shown if text not in done.stdout] == []
+
+
+def test_a_recording_in_which_nothing_can_run_fails(tmp_path):
+    path = tmp_path / "t.jsonl"
+    graph = chain(a=lambda state: debug.export_thread(engine.log, "t", path) and None)
+    with Engine(graph, ":memory:") as engine:
+        engine.run(thread="t")
+    with pytest.raises(AssertionError, match="no task that can be run"):
+        RecordedRun(path).replay(graph)
 
 
 def test_every_public_name_is_there():

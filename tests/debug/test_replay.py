@@ -184,8 +184,111 @@ def test_a_failure_that_was_recovered_is_history(log):
     record(chain(a=lambda s: 1 / 0), log)
     with Engine(chain(a=writes(1)), log) as engine:
         engine.recover("t")
-    assert replay(chain(a=writes(1)), log, "t").ok
+    report = replay(chain(a=writes(1)), log, "t")
+    assert report.ok
+    assert "Not run: step 1, node 'a': its failure with ZeroDivisionError" in str(report)
     assert replay(chain(a=lambda s: 1 / 0), log, "t").divergence.kind == "failure"
+
+
+def failing_once(result=None):
+    errors = [OSError("down")]
+
+    def function(*_args):
+        if errors:
+            raise errors.pop()
+        return result
+
+    return function
+
+
+def test_an_abandoned_step_and_a_subgraphs_failed_visit_are_listed(log):
+    graph = chain(a=asks("ok?"))
+    with Engine(graph, log) as engine:
+        engine.run(thread="t")
+        engine.abandon("t")
+    assert replay(graph, log, "t").skipped == ["step 1, node 'a': its step was abandoned."]
+    log.delete("t")
+    graph = chain(host=(chain(a=doing(failing_once())), {"retry": Retry(pause=0)}))
+    record(graph, log)
+    assert "'host': the step at which its visit 1 failed" in str(replay(graph, log, "t"))
+
+
+def doing(function):
+    return lambda state, ctx: ctx.effect("do", function)
+
+
+@pytest.mark.parametrize("way_on", ["retry", "recover", "retry and recover", "crash", "none"])
+def test_dropping_an_effect_that_a_later_attempt_only_recalled(way_on, open_engine, location):
+    def graph(mail, *, charges=True):
+        def node(state, ctx):
+            if charges:
+                ctx.effect("charge", str)
+            ctx.effect("mail", mail, repeatable=True)
+
+        return chain(a=(node, {"retry": Retry(2, pause=0)} if "retry" in way_on else {}))
+
+    failures = [OSError()] * {"retry and recover": 3, "crash": 0}.get(way_on, 1)
+
+    def mail():
+        if failures:
+            raise failures.pop()
+
+    engine, thread = open_engine(graph(mail), location), "t"
+    try:
+        engine.run(thread="t")
+    except NodeFailed:
+        if way_on != "none":
+            engine.recover("t")
+    if way_on == "crash":
+        at = [e.position for e in engine.log.events("t") if e.event.type == "effect_started"][-1]
+        engine.resume(thread := engine.fork("t", at=f"t@{at}").thread)
+    assert replay(graph(never), engine.log, thread).ok
+    report = replay(graph(never, charges=False), engine.log, thread)
+    assert "no longer makes the call of effect 'charge'" in str(report)
+
+
+def test_an_effect_that_ends_otherwise_after_a_pause_may_change_the_way(log):
+    def graph(function):
+        def node(state, ctx):
+            try:
+                ctx.effect("get", function)
+            except OSError:
+                ctx.effect("fallback", str)
+            ctx.interrupt("ok?")
+
+        return chain(a=node)
+
+    record(graph(failing_once()), log, "yes")
+    assert replay(graph(never), log, "t").ok
+
+
+def test_attempts_before_a_resume_are_checked(log):
+    def graph(function=never, *, tries=2):
+        def node(state, ctx):
+            ctx.effect("get", function)
+            ctx.interrupt("ok?")
+
+        return chain(a=(node, {"retry": Retry(tries, pause=0)}))
+
+    record(graph(failing_once()), log, "yes")
+    assert replay(graph(), log, "t").ok
+    assert "no longer retried" in str(replay(graph(tries=1), log, "t"))
+
+
+def test_the_attempt_before_an_update_is_checked(log):
+    def graph(to):
+        def node(state, ctx):
+            if state["x"] == "draft":
+                ctx.effect("notify", str, to)
+            ctx.interrupt("ok?")
+
+        return chain(a=node)
+
+    with Engine(graph("editor"), log) as engine:
+        engine.run({"x": "draft"}, thread="t")
+        engine.resume("t", "yes", update={"x": "final"})
+    assert replay(graph("editor"), log, "t").ok
+    assert replay(graph("everyone"), log, "t").divergence.kind == "effect"
 
 
 class Declined(LookupError):
@@ -307,7 +410,8 @@ def test_a_time_out_and_its_effect_in_doubt(log):
         assert replay(graph(never), log, "t").ok
         engine.resume("t", {"result": 7})
     report = replay(graph(never), log, "t")
-    assert (report.ok, report.tasks, report.skipped) == (True, 1, [])
+    assert (report.ok, report.tasks) == (True, 1)
+    assert report.skipped == ["step 1, node 'a': its failure with NodeTimeout, since recovered."]
 
 
 def test_nested_effects_and_their_questions(log):

@@ -27,7 +27,8 @@ def test_a_conformance_case(case):
             report = replay(graph, engine.log, info.thread)
             # A script's `fail` counts its own runs, outside any effect.
             assert report.ok or "Fail: " in str(report.divergence), report
-            assert report.skipped == []
+            history = ("since recovered.", "abandoned.", "failed.")
+            assert all(note.endswith(history) for note in report.skipped), report
 
 
 @pytest.mark.parametrize("seed", range(20))

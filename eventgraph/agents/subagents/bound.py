@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any, Generic, Self, Unpack
 
 from eventgraph.agents.subagents.agent import In, Out, TypedAgent
@@ -11,14 +12,19 @@ from eventgraph.agents.subagents.delegation import Delegation
 from eventgraph.agents.subagents.graphs import runnable
 from eventgraph.agents.subagents.outcomes import NotStarted, Outcome, Refused, Reported
 from eventgraph.agents.subagents.runs import DelegatedRun, LinkedRun, NamedRun, NewRun
+from eventgraph.core.state import effect_slot
 from eventgraph.engine.durable.context import Context
 from eventgraph.engine.durable.effects import forget
 from eventgraph.engine.durable.link import Link
 from eventgraph.engine.options import RunOptions
+from eventgraph.graph.builder import Graph
 from eventgraph.log.log import Log
 from eventgraph.log.positions import new_thread_id
 from eventgraph.log.views import Child
 from eventgraph.models.provider import Provider
+
+agent_graphs: ContextVar[dict[str, Graph] | None] = ContextVar("agent_graphs", default=None)
+"""Where a replay collects the graph of each agent that a node runs, by its effect's slot."""
 
 
 class BoundAgent(Generic[In, Out]):
@@ -125,4 +131,6 @@ class BoundAgent(Generic[In, Out]):
         """
         key, outcome = f"agent:{self.agent.id}", Reported[self.agent.output] | Refused | NotStarted  # type: ignore[name-defined]
         forget(ctx, key)
+        if (graphs := agent_graphs.get()) is not None:
+            graphs[effect_slot(key, ctx._occurrences[key])] = self.graph
         return key, {"repeatable": True, "returns": list[outcome]}  # type: ignore[valid-type]

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
-from eventgraph.core.errors import EventgraphError, GraphChanged, NodeTimeout
+from eventgraph.core.errors import EventgraphError, GraphChanged
 from eventgraph.core.state import Task, Thread
 from eventgraph.core.topology import START
 from eventgraph.debug.history.transitions import Transition
@@ -16,6 +16,7 @@ from eventgraph.debug.replaying.scopes import Scope
 from eventgraph.debug.replaying.stage import Stage
 from eventgraph.debug.replaying.takes import Take
 from eventgraph.engine.stepping.outcomes import cause_of
+from eventgraph.graph.builder import Graph
 
 
 class Diverged(Exception):
@@ -29,6 +30,8 @@ class Checker:
         self, thread: Thread, stage: Stage, report: ReplayReport, only: str | None
     ) -> None:
         self._thread, self._stage, self._report, self._only = thread, stage, report, only
+        self.child_graphs: dict[int, Graph] = {}
+        """Of the agents that nodes ran, by the position at which each one's child began."""
 
     def commit(self, scope: Scope, event: ev.Routed | ev.Updated) -> None:
         """Check an input, a step or an update."""
@@ -53,7 +56,7 @@ class Checker:
         if fault and begun and all(task.result for _, task in begun):
             self._failed_route(scope, fault)
         elif fault and not begun and isinstance(scope.origin, tuple):
-            self._skip(*scope.origin, "it failed between its subgraph's steps")
+            self.skip(*scope.origin, "it failed between its subgraph's steps")
 
     def _task(self, scope: Scope, key: ev.TaskKey, task: Task) -> None:
         take = scope.takes.get(key, Take())
@@ -63,15 +66,23 @@ class Checker:
             if task.inner is not None:
                 tasks.check_outputs(scope, key[0], task, self._thread.frames[task.inner].exports)
             elif take.end is None:
-                self._skip(scope, key, "the log does not hold its end")
-            elif take.fault and take.fault.type == NodeTimeout.__name__:
-                self._skip(scope, key, "it timed out")
+                self.skip(scope, key, "the log does not hold its end")
+            elif tasks.timed_out(take):
+                self.skip(scope, key, "it timed out")
             elif scope.frame.topology.nodes[key[0]].subgraph:
-                self._skip(scope, key, "it failed before its subgraph began")
+                self.skip(scope, key, "it failed before its subgraph began")
             else:
                 self._report.tasks += 1
+                for earlier in (each for each, _ in take.retried if tasks.timed_out(each)):
+                    self.skip(scope, key, f"its attempt {earlier.number} timed out")
                 error = tasks.check_function(self._stage, scope, key, task)
+                self._note_agents(task)
                 self._note_failure(scope, key, take.fault, error)
+
+    def _note_agents(self, task: Task) -> None:
+        for slot, graph in self._stage.agents.items():
+            if child := task.children.get(slot):
+                self.child_graphs[child.position] = graph
 
     def _reducers(self, scope: Scope, event: ev.Routed | ev.Updated) -> Channels:
         """Gives the channels as the log has them after the event."""
@@ -123,8 +134,9 @@ class Checker:
     def _selects(self, scope: Scope, node: str) -> bool:
         return self._only in (None, node, *scope.hosts)
 
-    def _skip(self, scope: Scope, key: ev.TaskKey, reason: str) -> None:
-        self._report.skipped.append(f"{self._place(scope, key).where}: {reason}.")
+    def skip(self, scope: Scope, key: ev.TaskKey, reason: str) -> None:
+        if self._selects(scope, key[0]):
+            self._report.skipped.append(f"{self._place(scope, key).where}: {reason}.")
 
     def _note_failure(
         self, scope: Scope, key: ev.TaskKey, fault: ev.Fault | None, error: Exception | None

@@ -61,7 +61,8 @@ def replay(
             raise UnknownNode(message, target=node)
         folded, events = upcoming(source, name, first)
         with closing(Stage(source, context, wrap)) as stage, suppress(Diverged):
-            follower = _Follower(program, folded, Checker(folded, stage, report, node))
+            checker = Checker(folded, stage, report, node)
+            follower = _Follower(program, folded, checker)
             for author, event in events:
                 follower.follow(event, author)
                 if last is not None and ends_step(event) == last:
@@ -69,7 +70,9 @@ def replay(
             else:
                 follower.finish()
             begun = {at: path for at, path in follower.children.items() if node in (None, *path)}
-            _replay_children(program, source, begun, report, context=context, wrap=wrap)
+            members = dict(subagents(program)) if begun else {}
+            graphs = {at: checker.child_graphs.get(at, members.get(begun[at])) for at in begun}
+            _replay_children(graphs, source, report, context=context, wrap=wrap)
         if report.ok:
             report.skipped += stage.guard.left_running()
             report.divergence = stage.guard.refused
@@ -77,18 +80,18 @@ def replay(
 
 
 def _replay_children(
-    program: Program, log: Log, begun: dict[int, Path], report: ReplayReport, **options: Any
+    graphs: dict[int, Graph | None], log: Log, report: ReplayReport, **options: Any
 ) -> None:
-    if not begun:
+    """`graphs` has today's graph, if it is known, by the position at which each child began."""
+    if not graphs:
         return
-    graphs = dict(subagents(program))
     for delegate, row in children(log._threads.lineage(report.thread)):
-        if not (report.ok and (path := begun.get(delegate.position))):
+        if not (report.ok and delegate.position in graphs):
             continue
         if not log._threads.is_living(row):
             report.skipped.append(f"child {row.name!r}: it has been deleted.")
-        elif path in graphs:
-            include(report, replay(graphs[path], log, row.name, **options))
+        elif graph := graphs[delegate.position]:
+            include(report, replay(graph, log, row.name, **options))
         else:
             report.skipped.append(f"child {row.name!r}: replay it with its agent's `graph`.")
 
@@ -126,11 +129,15 @@ class _Follower:
             self._checker.commit(self._scope(event.scope), event)
             self._end_step(event.scope)
         elif isinstance(event, ev.Abandoned):
+            top = self._scopes[ev.TOP]
+            for key in top.takes:
+                self._checker.skip(top, key, "its step was abandoned")
             self._end_step(ev.TOP)
         elif isinstance(event, ev.Updated):
             self._checker.commit(self._scopes[ev.TOP], event)
-            for take in (take for scope in self._scopes.values() for take in scope.takes.values()):
-                take.required = []  # On other values, a task may go another way.
+            for scope in self._scopes.values():
+                for key, take in scope.takes.items():
+                    take.note_update(scope.frame.task(*key))
 
     def finish(self) -> None:
         scopes = {number: self._scope(number) for number in self._thread.frames}
@@ -145,6 +152,13 @@ class _Follower:
         take, circumstances = scope.takes[key], (scope.frame.channels, author, self._thread.seed)
         if isinstance(event, ev.TaskRetried) and task:
             take.keep_retried(End(event, *circumstances), task)
+        if scope.frame.topology.nodes[event.node].subgraph:
+            if isinstance(event, ev.TaskRetried):
+                self._checker.skip(
+                    scope, key, f"the step at which its visit {event.attempt} failed"
+                )
+        elif isinstance(event, ev.TaskStarted) and take.failure:
+            self._checker.skip(scope, key, f"its failure with {take.failure.type}, since recovered")
         take.follow(event)
         if isinstance(event, ev.TaskCompleted | ev.TaskFailed | ev.Asked | ev.Slept):
             take.end = End(event, *circumstances)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from eventgraph.agents.subagents.bound import agent_graphs
 from eventgraph.core.channels import Channels
 from eventgraph.core.events import TOP, Event, TaskKey
 from eventgraph.core.state import Frame, Thread
@@ -25,6 +26,7 @@ from eventgraph.engine.stepping.run import Run
 from eventgraph.engine.stepping.task import TaskRunner
 from eventgraph.engine.stepping.visit import Visit
 from eventgraph.engine.values.reading import Reader
+from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import Function
 from eventgraph.log.commits import Ticket
 from eventgraph.log.journal import Journal
@@ -43,6 +45,8 @@ class Stage:
         self.log, self._threads, self._context, self._wrap = log, log._threads, context, wrap
         self._loop = asyncio.Runner(loop_factory=new_loop)
         self.guard = Guard()
+        self.agents: dict[str, Graph] = {}
+        """The graphs of the agents that the latest attempt ran, by their effects' slots."""
         self.bridge = Bridge(ThreadPool(), self._threads.queue)
 
     def perform(
@@ -71,6 +75,8 @@ class Stage:
         runner = TaskRunner(Visit(run, reader, TOP, lambda _event: None), node, send, received)
         runner.folded = task
         attempt = Attempt(runner, function, take.number)
+        self.agents = {}
+        token = agent_graphs.set(self.agents)
         try:
             if function.is_async:
                 self.spawn(attempt, None)
@@ -78,6 +84,7 @@ class Stage:
                 copy_context().run(attempt.call)
         finally:
             attempt.is_over = True
+            agent_graphs.reset(token)
         return run.outcome()
 
     def spawn(self, attempt: Attempt, awaitable: Awaitable[Any] | None) -> None:

@@ -16,7 +16,7 @@ from eventgraph.debug.replaying.scopes import Scope
 from eventgraph.debug.replaying.stage import Stage
 from eventgraph.debug.replaying.takes import Take
 from eventgraph.engine.stepping import subgraphs
-from eventgraph.engine.stepping.outcomes import Done, Failed, Outcome, cause_of
+from eventgraph.engine.stepping.outcomes import Done, Failed, Outcome, cause_of, fault_of
 from eventgraph.engine.values.draft import private
 
 
@@ -24,7 +24,20 @@ def check_function(stage: Stage, scope: Scope, key: ev.TaskKey, task: Task) -> E
     """Run the task's attempts again. Gives the exception, if the last one fails as it did."""
     take = scope.takes[key]
     for earlier, as_it_was in take.retried:
-        _check_retried(stage, scope, key, earlier, as_it_was)
+        if earlier.asked:
+            _check_attempt(stage, scope, key, earlier, as_it_was)
+        elif not timed_out(earlier):
+            _check_retried(stage, scope, key, earlier, as_it_was)
+    return _check_attempt(stage, scope, key, take, task)
+
+
+def timed_out(take: Take) -> bool:
+    return take.fault is not None and take.fault.type == NodeTimeout.__name__
+
+
+def _check_attempt(
+    stage: Stage, scope: Scope, key: ev.TaskKey, take: Take, task: Task
+) -> Exception | None:
     outcome, prompter = _perform(stage, scope, key, take, task)
     if prompter.differs:
         raise prompter.differs
@@ -35,7 +48,17 @@ def check_function(stage: Stage, scope: Scope, key: ev.TaskKey, task: Task) -> E
     if isinstance(outcome, Done) and not take.fault:
         prompter.check_nothing_is_left_out()
         _check_result(task, outcome)
+    elif take.fault:
+        _check_calls_before_failure(scope, key, take, prompter)
     return error
+
+
+def _check_calls_before_failure(
+    scope: Scope, key: ev.TaskKey, take: Take, prompter: Prompter
+) -> None:
+    """When one branch of an async node fails, how far the others have got is a matter of time."""
+    if not (take.faults and scope.function(key[0]).is_async):
+        prompter.check_nothing_is_left_out()
 
 
 def check_inputs(outer: Scope, key: ev.TaskKey, recorded: list[ev.Write]) -> None:
@@ -67,8 +90,6 @@ def _check_retried(stage: Stage, scope: Scope, key: ev.TaskKey, take: Take, task
     It need not fail at all, unless an effect made it: a failure outside effects comes and goes.
     """
     assert take.fault is not None
-    if take.fault.type == NodeTimeout.__name__:
-        return
     outcome, prompter = _perform(stage, scope, key, take, task)
     if prompter.differs and prompter.differs.kind != "failure":
         raise prompter.differs
@@ -77,9 +98,13 @@ def _check_retried(stage: Stage, scope: Scope, key: ev.TaskKey, take: Take, task
         if retry is None or take.number >= retry.tries:
             summary = f"its attempt {take.number} fails, and is no longer retried."
             raise Differs("failure", summary, error=outcome.cause)
+        if described(fault_of(outcome.cause)) == described(take.fault):
+            _check_calls_before_failure(scope, key, take, prompter)
     elif any(described(fault) == described(take.fault) for fault in take.faults.values()):
         summary = f"its attempt {take.number} no longer fails with its effect."
         raise Differs("failure", summary, described(take.fault))
+    elif isinstance(outcome, Done):
+        prompter.check_nothing_is_left_out()
 
 
 def _check_result(task: Task, done: Done) -> None:

@@ -50,6 +50,17 @@ def test_its_questions_failures_and_usage_reach_the_parent(open_engine, log, nod
     assert [info.thread for info in log.threads()] == ([thread] if thread else [])
 
 
+def test_replay_checks_the_child_that_a_node_ran(open_engine, log, node_of):
+    def graph(tools):
+        return chain(n=node_of(agent("a", tools=tools).bind(model(a=["Done."]), log), None))
+
+    open_engine(graph([pay]), log).run(thread="t")
+    report = replay(graph([pay]), log, "t")
+    assert (report.ok, report.skipped) == (True, [])
+    found = replay(graph([]), log, "t").divergence
+    assert (found.child, found.kind) == (log.threads(graph="a")[0].thread, "model_request")
+
+
 def test_a_stored_outcome_costs_the_parent_nothing(open_engine, log, node_of):
     bound = agent("a").bind(model(a=["Done."]), log)
     engine = open_engine(chain(n=node_of(bound, "job")), log)
