@@ -103,8 +103,27 @@ def test_a_failure_shows_with_its_retries(log, collector):
     export_otlp(log, collector.url, "fails")
     task, call = collector.spans
     assert attributes(task)["error.type"] == attributes(call)["error.type"] == "ZeroDivisionError"
-    assert task.status.message == "division by zero"
+    assert task.status.message == "ZeroDivisionError"
     assert [event.name for event in task.events] == ["exception"] * 2
+
+
+def test_an_error_goes_without_the_values_that_it_quotes(log, collector):
+    def parse(text):
+        try:
+            return float(text)
+        except ValueError as cause:
+            error = ExceptionGroup(text, [KeyError(text, "private literal")])
+            error.add_note(f"For\n  {text}")
+            raise error from cause
+
+    node = (lambda state, ctx: ctx.effect("parse", parse, state["x"]), {"retry": Retry(2, pause=0)})
+    with Engine(chain(a=node), log) as engine, pytest.raises(eg.NodeFailed):
+        engine.run({"x": "private value"}, thread="fails")
+    export_otlp(log, collector.url, "fails")
+    assert b"private" not in collector.raw
+    sent = attributes(collector.named("a")[0].events[-1])
+    assert sent["exception.type"] == "ExceptionGroup"
+    assert sent["exception.stacktrace"].count(", in parse") == 2
 
 
 def test_a_fork_sends_only_its_own_calls_and_subgraphs_nest(log, collector):

@@ -26,6 +26,8 @@ def export_otlp(
 
     `url` is an OTLP/HTTP endpoint; without a path, "/v1/traces" is added. Headers and time-outs
     come from OpenTelemetry's environment variables. It needs the `otlp` extra.
+
+    Names and error types are sent. Values, prompts, replies and error messages are not.
     """
     endpoint = _endpoint(url)
     try:

@@ -1,5 +1,6 @@
 """Our spans, handed to OpenTelemetry's exporter. The only module that needs the `otlp` extra."""
 
+import re
 from collections.abc import Iterable
 from datetime import datetime
 
@@ -15,6 +16,7 @@ from eventgraph.debug.exchange.spans import Span
 from eventgraph.log.views import to_microseconds
 
 _SCOPE = InstrumentationScope("eventgraph")
+_FRAME = re.compile(r'^[ |]+File "[^"\n]+", line \d+, in [\w<>]+$', re.MULTILINE)
 
 
 class Sender:
@@ -45,7 +47,7 @@ class Sender:
             attributes={key: value for key, value in attributes.items() if value is not None},
             events=[_exception(*fault) for fault in faults],
             kind=SpanKind.CLIENT if span.calls_a_model else SpanKind.INTERNAL,
-            status=Status(StatusCode.ERROR, error.message) if error else Status(),
+            status=Status(StatusCode.ERROR, error.type) if error else Status(),
             start_time=_nanoseconds(span.start),
             end_time=_nanoseconds(span.end),
             instrumentation_scope=_SCOPE,
@@ -57,11 +59,9 @@ def _context(span: Span) -> SpanContext:
 
 
 def _exception(time: datetime, fault: Fault) -> Event:
-    attributes = {
-        "exception.type": fault.type,
-        "exception.message": fault.message,
-        "exception.stacktrace": fault.traceback,
-    }
+    """Messages, notes and lines of source are left out, since they quote values."""
+    frames = "\n".join(_FRAME.findall(fault.traceback))
+    attributes = {"exception.type": fault.type, "exception.stacktrace": frames}
     return Event("exception", attributes, _nanoseconds(time))
 
 

@@ -1,7 +1,7 @@
 """A thread as spans in time, named and described as OpenTelemetry's GenAI conventions ask.
 
 Each running call is a trace, which holds its tasks, which hold their effects and subgraphs' tasks.
-No value, prompt or reply is part of a span. Error messages are.
+No value, prompt or reply is sent, and of an error only its type and its frames.
 """
 
 from collections.abc import Iterator
