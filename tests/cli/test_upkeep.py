@@ -1,7 +1,9 @@
 """The commands that search, export and look after a log."""
 
 import os
+from contextlib import closing
 
+import apsw
 import pytest
 
 from tests.cli.shell import next_command
@@ -120,6 +122,12 @@ def test_redact_leaves_no_trace_in_any_file(cli, db, encoding):
     assert list(cli.folder.glob("eventgraph.db*")) == [db]
     assert SECRET.encode() not in db.read_bytes()
     cli("verify")
+
+
+def test_redact_fails_while_a_reader_keeps_the_old_bytes(cli, db):
+    with closing(apsw.Connection(str(db))) as reader:
+        reader.execute("BEGIN; SELECT count(*) FROM commits").fetchall()
+        assert "redact again" in cli("redact", "--yes", stdin=SECRET.encode(), exits=1).stderr
 
 
 def test_redact_at_a_prompt(cli):

@@ -400,7 +400,8 @@ def test_it_says_when_a_reader_holds_the_old_bytes_back(log, db, monkeypatch):
     run(counter(2, SECRET), log, "t")
     reader = apsw.Connection(str(db))
     reader.execute("BEGIN; SELECT count(*) FROM commits").fetchall()
-    assert not redact(log, SECRET).erased
+    with pytest.raises(eg.StorageError, match="old bytes are still in the file"):
+        redact(log, SECRET)
     reader.close()
     assert redact(log, SECRET).erased
     assert_gone(log, db, SECRET)

@@ -11,12 +11,8 @@ from eventgraph.cli.exits import Exit
 from eventgraph.cli.logs import open_to_read, open_to_write
 from eventgraph.cli.upkeep import confirm, count, dry_run, progress_bar, report, yes
 from eventgraph.debug import Redaction, redact
-from eventgraph.log.locations import is_url
+from eventgraph.debug.redaction.whole_log import NotErased
 
-_LEFT_IN_FILE = (
-    "Another program is reading the log, so the old bytes are still in the file and its WAL. "
-    "End that program, then redact again."
-)
 _LEFT_ON_SERVER = (
     "No event holds the secret any more, but the server's WAL, replicas and backups may. Only the "
     "server's owner can erase those, so treat the secret as exposed."
@@ -49,12 +45,16 @@ def command(ctx: click.Context, dry_run: bool, yes: bool, db: str, as_json: bool
             with progress_bar("Searching") as progress:
                 found = redact(log, secret, dry_run=True, progress=progress)
             confirm(f"Rewrite {_extent(found)}, and erase the old bytes? It cannot be undone.")
-        with progress_bar("Searching") as progress:
-            done = redact(log, secret, dry_run=dry_run, progress=progress)
+        try:
+            with progress_bar("Searching") as progress:
+                done = redact(log, secret, dry_run=dry_run, progress=progress)
+        except NotErased as error:
+            output.error(str(error))
+            ctx.exit(Exit.FAILED)
     data = {"positions": done.positions, "erased": done.erased, "dry_run": dry_run}
     report(data, f"{'Would redact' if dry_run else 'Redacted'} {_extent(done)}.", as_json=as_json)
     if not (dry_run or done.erased):
-        output.error(_LEFT_ON_SERVER if is_url(db) else _LEFT_IN_FILE)
+        output.error(_LEFT_ON_SERVER)
         ctx.exit(Exit.FAILED)
 
 

@@ -14,6 +14,7 @@ from eventgraph.debug.redaction.secret import Secret
 from eventgraph.debug.redaction.values import Irreplaceable
 from eventgraph.debug.upkeep.maintenance import recache
 from eventgraph.log.chain import commit_hash
+from eventgraph.log.locations import is_url
 from eventgraph.log.log import Log
 from eventgraph.log.positions import LATEST
 from eventgraph.log.store import Editor
@@ -22,15 +23,16 @@ from eventgraph.log.threads import Threads
 _PAGE_COMMITS = 256
 
 
+class NotErased(StorageError):
+    """The events are redacted, but the file still has their old bytes."""
+
+
 @dataclass(frozen=True)
 class Redaction:
     positions: dict[str, list[int]]
     """The events that changed, inherited ones included, in each thread that was chained anew."""
     erased: bool
-    """Whether the old bytes have left the files. If a reader held them back, redact again.
-
-    Never on PostgreSQL, whose WAL and replicas are out of reach.
-    """
+    """False for a dry run, and on PostgreSQL, whose WAL and replicas are out of reach."""
 
 
 def redact(
@@ -40,19 +42,19 @@ def redact(
 
     All threads change or none. Each that does is chained anew, and gets an `Extension` event that
     lists the positions. Raises `ThreadBusy` if one of them is running, `CorruptLog` if any thread
-    is damaged, and `InvalidArgument` if the secret is a name or a number. No error shows it.
+    is damaged, and `InvalidArgument` if the secret is a name or a number. Raises `StorageError` if
+    the events are redacted but the file still has their old bytes. No error shows the secret.
     """
     hidden = Secret(secret)
     try:
-        return _redact(log._threads, hidden, dry_run, progress)
+        return _redact(log, hidden, dry_run, progress)
     except EventgraphError as error:
         facts = {k: hidden.hide(v) if isinstance(v, str) else v for k, v in vars(error).items()}
         raise type(error)(hidden.hide(str(error)), **facts) from None
 
 
-def _redact(
-    threads: Threads, secret: Secret, dry_run: bool, progress: OnProgress | None
-) -> Redaction:
+def _redact(log: Log, secret: Secret, dry_run: bool, progress: OnProgress | None) -> Redaction:
+    threads = log._threads
     plan = Plan(secret, threads.store)
     plan.update(threads, progress)  # The long part, before any writer has to wait.
     if dry_run:
@@ -61,8 +63,10 @@ def _redact(
         _carry_out(plan, editor)
     try:
         erased = threads.store.housekeeping.compact()
+        if not (erased or is_url(log.path)):
+            raise StorageError("Another program is reading the log. End that program.")
     except StorageError as error:
-        raise StorageError(
+        raise NotErased(
             f"The events are redacted, but their old bytes are still in the file. {error} "
             "Then redact again."
         ) from None
