@@ -135,6 +135,12 @@ class Server:
         self.stop(crash=crash)
         self.start()
 
+    def become_replica(self):
+        """Restart as a standby that follows no primary."""
+        self.stop()
+        (self._folder / "data" / "standby.signal").touch()
+        self.start()
+
     def _create(self):
         (self._folder / "password").write_text(self.password)
         if user := self._as_owner().get("user"):

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -46,10 +46,21 @@ def new_file(log: Log, path: FilePath, *, overwrite: bool) -> Iterator[Path]:
                 os.fsync(file.fileno())
             _check_is_free(target, label, overwrite)  # Writing may have taken minutes.
             draft.replace(target)
+            _sync_folder(target.parent)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise StorageError(f"{label!r} cannot be written: {error.strerror}.") from error
+
+
+def _sync_folder(folder: Path) -> None:
+    """So that a new name outlasts a power loss. Not every system can open or sync a folder."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _check_is_free(target: Path, label: str, overwrite: bool) -> None:

@@ -12,6 +12,7 @@ from eventgraph import Engine, Log, debug
 from eventgraph.log.locations import shown
 from tests.debug.upkeep_support import asking, counter, everything, run
 from tests.engines import chain
+from tests.postgres import Server
 from tests.stores import sql
 from tests.waiting import until
 
@@ -88,6 +89,20 @@ def test_a_commit_elsewhere_wakes_a_waiting_log_even_after_its_connection_was_lo
             run(counter(1), url, thread)
             assert store.wait(seen, 60) != seen
             server.disconnect()
+
+
+@pytest.mark.usefixtures("server")  # It skips the test where there is no PostgreSQL.
+def test_a_replica_does_not_take_a_runner_that_it_cannot_see_for_dead():
+    def look(state):
+        own.become_replica()
+        with Log(url, readonly=True) as log:
+            seen.extend([log.state("t").status, log.threads()[0].status])
+
+    with Server() as own, Engine(chain(look=look), url := own.empty_database()) as engine:
+        seen = []
+        with pytest.raises(eg.StorageError):
+            engine.run(thread="t")
+    assert seen == ["running", "running"]
 
 
 def test_connections_are_bounded_and_closed(server, url):

@@ -16,10 +16,14 @@ import psycopg
 from eventgraph.log.postgres.server import Connection, rows
 
 IS_ALIVE = """
-SELECT NOT pg_try_advisory_xact_lock_shared(%(token)s)
-       AND pg_try_advisory_xact_lock_shared(%(owner)s)
+SELECT pg_is_in_recovery()
+       OR NOT pg_try_advisory_xact_lock_shared(%(token)s)
+          AND pg_try_advisory_xact_lock_shared(%(owner)s)
 """
-"""To be asked on any other connection, with `keys`. Those who ask do not hinder each other."""
+"""To be asked on any other connection, with `keys`. Those who ask do not hinder each other.
+
+A replica does not see the primary's locks, so it never declares an owner dead.
+"""
 
 RESIGNED_MAX = 32
 """The server has room for only so many locks, so beyond this the needless ones are freed."""
