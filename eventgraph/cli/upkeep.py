@@ -13,6 +13,7 @@ from eventgraph.cli import output
 from eventgraph.cli.exits import Exit
 from eventgraph.debug.progress import OnProgress
 from eventgraph.debug.text import safe_line
+from eventgraph.log.locations import is_url
 
 if TYPE_CHECKING:
     from eventgraph.debug import Problem
@@ -61,6 +62,18 @@ def report_problems(
             output.line(sentence)
     if problems:
         click.get_current_context().exit(Exit.FAILED)
+
+
+def report_bytes_left(db: str) -> None:
+    """After a deletion that could not be erased. In a file that is a failure, and exits 1."""
+    if is_url(db):
+        output.remark("The server's files, WAL, replicas and backups may still hold the bytes.")
+        return
+    output.error(
+        "Another program is reading the log, so the deleted bytes are still in the file and its "
+        "WAL. End that program. The next one that opens the log to write erases them."
+    )
+    click.get_current_context().exit(Exit.FAILED)
 
 
 def count(number: int, noun: str) -> str:

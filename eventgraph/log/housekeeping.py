@@ -53,8 +53,11 @@ class Housekeeping(Protocol):
         Its threads are marked as copies.
         """
 
-    def compact(self) -> bool:
+    def erase(self) -> bool:
         """Erase what was deleted or rewritten, and the index. False if some of it may remain."""
+
+    def compact(self) -> bool:
+        """Like `erase`, and give the free space back. It rewrites the whole log."""
 
     def open_index(self) -> TextIndex: ...
 

@@ -2,26 +2,25 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any, Self
 
-from eventgraph.core.errors import CorruptLog, InvalidArgument, suggest
+from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
 from eventgraph.log import timeline
 from eventgraph.log.answers import store_answers
 from eventgraph.log.awaiting import Vigil
 from eventgraph.log.children import children
+from eventgraph.log.deletion import delete_thread
 from eventgraph.log.effects import EffectRecord, effects
-from eventgraph.log.ledgers import dropping_ledgers
 from eventgraph.log.listing import list_threads
 from eventgraph.log.locations import Address, locate
-from eventgraph.log.positions import LATEST, check_thread_id
+from eventgraph.log.positions import LATEST
 from eventgraph.log.sqlite.store import SqliteStore
 from eventgraph.log.store import Durability, Query, Store
-from eventgraph.log.threads import Threads, busy
+from eventgraph.log.threads import Threads
 from eventgraph.log.views import (
     Child,
     Entry,
@@ -156,24 +155,13 @@ class Log:
         journal = Vigil(self._threads, thread, timeout).block()
         return plain_state_of(thread, journal.thread, journal.status)
 
-    def delete(self, thread: str) -> None:
-        """Delete a thread that is not running, with its children. Its forks stay whole."""
-        check_thread_id(thread)
-        self._threads.queue.audit()
-        store = self._threads.store
-        row = store.find(thread) or self._threads.lineage(thread).row
-        self._threads.check_own(row)
-        last = store.commit_at(row.id, LATEST)
-        try:
-            running = self._threads.load(self._threads.lineage(thread))[1] is Status.RUNNING
-        except CorruptLog:  # A thread that cannot be read can be deleted, too.
-            running = False
-            with suppress(CorruptLog):
-                summary = store.summary(row.id)
-                running = bool(summary and summary.owner and store.is_alive(summary.owner))
-        with store.edit() as editor, dropping_ledgers(editor):
-            if running or not editor.delete(row.id, last.hash if last else None):
-                raise busy(thread)
+    def delete(self, thread: str) -> bool:
+        """Delete a thread that is not running, with its children. Its forks stay whole.
+
+        Returns whether its bytes have left the log's files. If another program's read holds them
+        back, they go when that ends. On PostgreSQL, whose files are the server's, it is False.
+        """
+        return delete_thread(self._threads, thread)
 
     def close(self) -> None:
         self._is_closed = True

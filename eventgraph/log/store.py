@@ -256,6 +256,12 @@ class Editor(Store, Protocol):
 
     def drop_topology(self, digest: str) -> None: ...
 
+    def cut(self, thread: int, position: int) -> int:
+        """Drop what a deleted thread has after `position`, or after its last fork point if later.
+
+        Returns the later of the two.
+        """
+
     def drop_offers(self) -> None:
         """Of every thread."""
 

@@ -4,11 +4,14 @@
 a kill or a power loss would have left at any moment.
 """
 
+import errno
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import apsw
+
+from eventgraph.log.sqlite import wal
 
 SECTOR_BYTES = 512
 
@@ -47,10 +50,21 @@ class Disk(apsw.VFS):
 
     def __enter__(self):
         super().__init__("simulated", "", makedefault=True)
+        self._write_again, wal.write_again = wal.write_again, self._record_writing_again
         return self
 
     def __exit__(self, *_error):
+        wal.write_again = self._write_again
         self.unregister()
+
+    def _record_writing_again(self, path):
+        """The one write to a log's files that does not go through SQLite."""
+        self._write_again(path)
+        self.record(Operation("write", path.name, 0, path.read_bytes()))
+        fails = self.fails("failed sync")
+        self.record(Operation("failed sync" if fails else "sync", path.name))
+        if fails:
+            raise OSError(errno.EIO, "Input/output error")
 
     def fails(self, *kinds):
         return self.fault is not None and self.fault.strikes(*kinds)
@@ -108,10 +122,6 @@ class Platter:
     cached: dict[str, bytes] = field(default_factory=dict)
     durable: dict[str, bytes] = field(default_factory=dict)
     unsynced: list[Operation] = field(default_factory=list)
-    has_dropped: bool = False
-    """A failed sync has lost writes that can still be read, and that no later sync stores."""
-    has_misled: bool = False
-    """A new process has read those. No log is promised to survive a power loss after that."""
 
     def play(self, operation, rng):
         if operation.kind not in ("sync", "failed sync"):
@@ -127,16 +137,16 @@ class Platter:
             elif each.file != operation.file:
                 self.unsynced.append(each)
             elif operation.kind == "sync" or rng.random() < 0.8:
-                _apply(self.durable, each)
-            else:
-                self.has_dropped = True  # As on Linux.
+                _apply(self.durable, each)  # As on Linux, the rest can be read but is never stored.
 
     def after_kill(self):
-        copies = dict(self.cached), dict(self.durable), list(self.unsynced)
-        return Platter(*copies, self.has_dropped, has_misled=self.has_dropped)
+        return Platter(dict(self.cached), dict(self.durable), list(self.unsynced))
 
     def after_power_loss(self, rng):
-        """Each unsynced write is kept, lost, or torn into sectors that are kept, lost or noise."""
+        """Each unsynced write is kept, lost, or torn into sectors that are kept, lost or noise.
+
+        Writing the bytes that a sector already holds does not harm it, as SQLite assumes too.
+        """
         files, undeleted = dict(self.durable), set()
         luck = rng.choice([0, 0.5, 0.9, 0.9])
         for operation in self.unsynced:
@@ -149,11 +159,11 @@ class Platter:
             elif luck:
                 for start in range(0, len(operation.data), SECTOR_BYTES):
                     sector = operation.data[start : start + SECTOR_BYTES]
+                    offset = operation.offset + start
+                    if files.get(operation.file, b"")[offset : offset + len(sector)] == sector:
+                        continue
                     if data := rng.choice([sector, b"", rng.randbytes(len(sector))]):
-                        _apply(
-                            files,
-                            Operation("write", operation.file, operation.offset + start, data),
-                        )
+                        _apply(files, Operation("write", operation.file, offset, data))
         return Platter(files, dict(files))
 
 

@@ -103,7 +103,6 @@ class Scenario:
             if moment not in moments:
                 continue
             loses_power = self.durability == "full" and not twice and rng.random() < power_loss
-            loses_power &= not platter.has_misled
             kind = "power loss" if loses_power else "kill"
             self.story = [*story, f"{kind} at {moment}"]
             left = platter.after_power_loss(rng) if loses_power else platter.after_kill()

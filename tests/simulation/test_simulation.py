@@ -38,7 +38,7 @@ def commits_are_not_synced(plant):
 
 
 def a_dead_writers_commit_is_not_synced(plant):
-    plant(wal, "make_durable", lambda connection: None)
+    plant(wal, "make_durable", lambda *_: None)
 
 
 def an_effect_in_doubt_runs_again(plant):
@@ -90,7 +90,7 @@ def a_snapshot_is_wrong(plant):
         (an_effect_in_doubt_runs_again, "ran again"),
         (an_effects_result_is_forgotten, "ran again"),
         (a_saved_task_runs_again, "ran again|differs|does not verify"),
-        (a_failed_commit_passes_for_stored, "ThreadBusy|is lost"),
+        (a_failed_commit_passes_for_stored, "ThreadBusy|is lost|differs"),
         (a_snapshot_is_wrong, "differs in usage|does not verify"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

@@ -6,7 +6,7 @@ import click
 
 from eventgraph.cli import options, output
 from eventgraph.cli.logs import open_to_read, open_to_write
-from eventgraph.cli.upkeep import confirm, count, dry_run, report, yes
+from eventgraph.cli.upkeep import confirm, count, dry_run, report, report_bytes_left, yes
 from eventgraph.cli.views import ago, status_cell
 from eventgraph.core.status import FINISHED
 from eventgraph.debug import Pruning, prune
@@ -52,6 +52,8 @@ def command(
         "dry_run": dry_run,
     }
     report(data, _sentence(done, dry_run), as_json=as_json)
+    if done.threads and not (dry_run or done.erased):
+        report_bytes_left(db)
 
 
 def _sentence(done: Pruning, dry_run: bool) -> str:

@@ -11,8 +11,8 @@ from eventgraph.debug.exchange.selection import select_threads
 from eventgraph.debug.files import FilePath, new_file
 from eventgraph.debug.progress import Meter, OnProgress
 from eventgraph.debug.upkeep.verification import Problem
+from eventgraph.log.deletion import already_deleted, delete_all
 from eventgraph.log.journal import SnapshotPace
-from eventgraph.log.ledgers import dropping_ledgers
 from eventgraph.log.listing import list_threads
 from eventgraph.log.log import Log, check_status
 from eventgraph.log.replay import refold
@@ -30,6 +30,8 @@ class Pruning:
     """Those deleted or, in a dry run, those that would be."""
     bytes_before: int
     bytes_after: int
+    erased: bool = False
+    """Whether their bytes have left the log's files, as `Log.delete` returns it."""
 
 
 def backup(log: Log, path: FilePath, *, overwrite: bool = False) -> None:
@@ -82,13 +84,14 @@ def prune(
     size = store.housekeeping.size()
     if dry_run:
         return Pruning(find(log._threads), size, size)
-    with store.edit() as editor, dropping_ledgers(editor):
+    with store.edit() as editor:
         found = find(Threads(editor))
-        heads = {head.name: head for head in editor.heads() if not head.deleted}
-        for info in found:
-            editor.delete(heads[info.thread].id, heads[info.thread].hash)
-    store.housekeeping.compact()
-    return Pruning(found, size, store.housekeeping.size())
+        hashes = {head.id: head.hash for head in editor.heads()}
+        rows = filter(None, (editor.find(info.thread) for info in found))
+        delete_all(editor, {row: hashes[row.id] for row in rows})
+    with already_deleted():
+        erased = store.housekeeping.compact()
+    return Pruning(found, size, store.housekeeping.size(), erased)
 
 
 def rebuild(log: Log, *, progress: OnProgress | None = None) -> list[Problem]:

@@ -83,6 +83,10 @@ class PostgresHousekeeping:
                     _copy(source, file, table)
                 mark_as_backup(connection)
 
+    def erase(self) -> bool:
+        """No query finds a deleted row. Only `compact` takes its bytes from the tables' files."""
+        return False
+
     def compact(self) -> bool:
         """Rewrites the tables. Never True: the server's WAL and replicas keep the old bytes."""
         with self._writer.session() as session:

@@ -211,6 +211,10 @@ class PostgresStore:
         sql = "DELETE FROM topologies WHERE digest = %(digest)s"
         self._writer.rows(sql, {"digest": encoded(digest)})
 
+    def cut(self, thread: int, position: int) -> int:
+        with self._writer.session() as session:
+            return writes.cut(session.connection, thread, position)
+
     def drop_offers(self) -> None:
         self._writer.rows("DELETE FROM offered_answers")
 

@@ -128,10 +128,20 @@ def delete_thread(connection: Connection, thread: int, expected: bytes | None) -
     if value(connection, _LAST_HASH, {"thread": thread}) != expected:
         return False
     rows(connection, _MARK_FAMILY_DELETED, {"thread": thread})
-    unneeded = [thread]
+    _prune_all(connection, [thread])
+    return True
+
+
+def cut(connection: Connection, thread: int, position: int) -> int:
+    sql = "SELECT max(base) FROM threads WHERE parent = %(thread)s"
+    position = max(position, value(connection, sql, {"thread": thread}) or 0)
+    _prune_all(connection, _drop_after(connection, thread, position))
+    return position
+
+
+def _prune_all(connection: Connection, unneeded: list[int]) -> None:
     while unneeded:
         unneeded += _prune(connection, unneeded.pop())
-    return True
 
 
 def _add_thread(connection: Connection, new: NewThread, append: Append) -> int | None:
@@ -152,7 +162,7 @@ def _add_thread(connection: Connection, new: NewThread, append: Append) -> int |
 def _prune(connection: Connection, thread: int) -> list[int]:
     """Remove what no fork needs of a deleted thread. Gives the threads that it has let go of.
 
-    A child is kept whole for as long as the event that delegated to it is.
+    A child is kept for as long as the event that delegated to it is.
     """
     sql = """
         SELECT parent, (SELECT max(base) FROM threads WHERE parent = %(thread)s) FROM threads
@@ -161,13 +171,18 @@ def _prune(connection: Connection, thread: int) -> list[int]:
     if not (loose := rows(connection, sql, {"thread": thread})):
         return []
     [(parent, needed)] = loose
+    children = _drop_after(connection, thread, needed or 0)
+    if needed is not None:
+        return children
+    rows(connection, "DELETE FROM threads WHERE id = %(thread)s", {"thread": thread})
+    return children if parent is None else [parent, *children]
+
+
+def _drop_after(connection: Connection, thread: int, position: int) -> list[int]:
+    """Gives the children that were begun after it, which now have no caller."""
     sql = """
         WITH commits AS (DELETE FROM commits WHERE thread = %(thread)s AND position > %(kept)s),
              snapshots AS (DELETE FROM snapshots WHERE thread = %(thread)s AND position > %(kept)s)
         UPDATE threads SET caller = NULL WHERE caller = %(thread)s AND call > %(kept)s RETURNING id
     """
-    children = [id for (id,) in rows(connection, sql, {"thread": thread, "kept": needed or 0})]
-    if needed is not None:
-        return children
-    rows(connection, "DELETE FROM threads WHERE id = %(thread)s", {"thread": thread})
-    return children if parent is None else [parent, *children]
+    return [id for (id,) in rows(connection, sql, {"thread": thread, "kept": position})]

@@ -204,11 +204,10 @@ def open_writer(path: Path, label: str, durability: Durability) -> Database:
             is_complete = layout.is_complete(connection, label)  # The first read makes the WAL.
         try:
             database.turn = wal.Turn(path)
+            with database as connection:
+                wal.make_durable(connection, path)
         except OSError as error:
             raise translate(error, label) from error
-        if durability == "full":
-            with database as connection:
-                wal.make_durable(connection)
         if not is_complete:
             with database as connection, transaction(connection):
                 layout.complete(connection, label, Owners(path).is_alive)
@@ -298,5 +297,6 @@ def connect(path: Path, flags: int, label: str, *, immutable: bool = False) -> D
         connection.config(apsw.SQLITE_DBCONFIG_ENABLE_VIEW, 0)
         connection.config(apsw.SQLITE_DBCONFIG_TRUSTED_SCHEMA, 0)
         connection.pragma("cell_size_check", True)
+        connection.pragma("secure_delete", True)  # Also zeroes where a row stood before it moved.
         connection.pragma("checkpoint_fullfsync", True)  # A reader may be the last to close.
     return database

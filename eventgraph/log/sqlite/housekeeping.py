@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -17,7 +18,10 @@ from eventgraph.log.sqlite.index import SqliteIndex, remove_index
 from eventgraph.log.sqlite.schema import commit_id
 
 READERS_WAIT_S = 5.0
-"""How long `compact` waits for readers to let go of the WAL."""
+"""How long `erase` waits for readers to let go of the WAL."""
+
+_PATIENCE_MS = 20
+_PAUSE_S = 0.1
 
 _SIDE_FILE = r"(-search)?(-wal|-shm|-journal)?|-owner-[0-9a-f]{16}"
 # What no hash covers: each finding, and a query for the threads that have it.
@@ -43,6 +47,8 @@ class SqliteHousekeeping:
 
     def __init__(self, path: Path | None, reader: Database, writer: Database) -> None:
         self._path, self._reader, self._writer = path, reader, writer
+        self._is_erasing = False
+        """Whether the WAL holds deleted bytes, and an OS thread is waiting to empty it."""
 
     def owns(self, path: Path) -> bool:
         if self._path is None:
@@ -77,13 +83,30 @@ class SqliteHousekeeping:
         with closing(database.open_reader(self._path, str(self._path))) as source:
             _copy(source, path)
 
+    def erase(self) -> bool:
+        """A deletion zeroes its rows, so only the index and the WAL still have them."""
+        if self._writer.rows("SELECT 1 FROM needs_vacuum"):
+            return self.compact()
+        self.drop_index()
+        with self._writer as connection:
+            if self._is_erasing:  # That reader has been waited for already.
+                self._is_erasing = not wal.empty(connection, _PATIENCE_MS)
+                return not self._is_erasing
+        deadline = time.monotonic() + READERS_WAIT_S
+        while True:
+            with self._writer as connection:
+                if wal.empty(connection, _PATIENCE_MS):
+                    return True
+                if time.monotonic() >= deadline:
+                    self._is_erasing = True
+                    threading.Thread(target=self._finish_erasing, daemon=True).start()
+                    return False
+            time.sleep(_PAUSE_S)
+
     def compact(self) -> bool:
         self.drop_index()
-        self._writer.rows("VACUUM")
-        deadline = time.monotonic() + READERS_WAIT_S
-        while not (emptied := self._empty_wal()) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        return emptied
+        self._writer.rows("VACUUM; DELETE FROM needs_vacuum")
+        return self.erase()
 
     def open_index(self) -> SqliteIndex:
         if self._path is None:
@@ -94,17 +117,20 @@ class SqliteHousekeeping:
         if self._path is not None:
             remove_index(Path(f"{self._path}-search"))
 
-    def _empty_wal(self) -> bool:
-        """One try. Waiting inside SQLite would keep every writer waiting too."""
-        with self._writer as connection:
-            connection.set_busy_handler(None)
-            try:
-                connection.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
-            except apsw.BusyError:
-                return False
-            finally:
-                connection.set_busy_handler(wal.wait_for_lock)
-        return True
+    def close(self) -> None:
+        """After this last try, the next writer that opens the log empties the WAL."""
+        self._try_erasing()
+        self._is_erasing = False
+
+    def _finish_erasing(self) -> None:
+        while self._is_erasing:
+            time.sleep(_PAUSE_S)
+            self._try_erasing()
+
+    def _try_erasing(self) -> None:
+        if self._is_erasing:
+            with suppress(StorageError), self._writer as connection:
+                self._is_erasing = self._is_erasing and not wal.empty(connection)
 
 
 def _copy(source: Database, path: Path) -> None:
@@ -115,7 +141,6 @@ def _copy(source: Database, path: Path) -> None:
     copy = database.connect(path, apsw.SQLITE_OPEN_READWRITE, str(path))
     with closing(copy), copy as connection, _on_the_copys_disk():
         connection.pragma("journal_mode", "memory")  # A copy that fails is thrown away.
-        connection.pragma("secure_delete", True)
         with database.transaction(connection):
             layout.complete(connection, str(path))
             connection.execute("DELETE FROM offered_answers")

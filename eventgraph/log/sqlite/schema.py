@@ -73,6 +73,8 @@ ADDITIONS = {
             body BLOB NOT NULL
         )
     """,
+    # It has a row while free space may hold what was written without `secure_delete`.
+    "needs_vacuum": "CREATE TABLE needs_vacuum AS SELECT 1 AS flag FROM threads LIMIT 1",
 }
 """Each later table, index or `table.column`, with the SQL that adds it. New ones go last.
 

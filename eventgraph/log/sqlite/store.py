@@ -264,6 +264,10 @@ class SqliteStore:
     def drop_topology(self, digest: str) -> None:
         self._writer.rows("DELETE FROM topologies WHERE digest = ?", (digest,))
 
+    def cut(self, thread: int, position: int) -> int:
+        with self._writer as connection:
+            return writes.cut(connection, thread, position)
+
     def drop_offers(self) -> None:
         self._writer.rows("DELETE FROM offered_answers")
 
@@ -292,6 +296,7 @@ class SqliteStore:
 
     def close(self) -> None:
         self._reader.close()
+        self.housekeeping.close()
         self._writer.close()  # Last, since the last connection must be able to fold in the WAL.
         self._owners.close()
 

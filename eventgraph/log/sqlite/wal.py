@@ -8,6 +8,7 @@ SQLite has a write lock of its own, but two things call for another around it:
   the same file, as Python's `sqlite3` does. Two processes would then write the same frames.
 """
 
+import errno
 import os
 import sys
 import time
@@ -21,6 +22,7 @@ BYTES_KEPT = 8 * 2**20
 """A WAL that has grown past this, behind a slow reader, is cut back when it starts over."""
 
 _PAUSE_S = 0.001
+_PIECE_BYTES = 2**20
 
 
 def wait_for_lock(tries: int) -> bool:
@@ -43,11 +45,52 @@ def switch_on(connection: apsw.Connection) -> None:
     connection.pragma("journal_size_limit", BYTES_KEPT)
 
 
-def make_durable(connection: apsw.Connection) -> None:
-    """A writer that was killed before its sync leaves a commit that can be read, and yet lost."""
-    # A checkpoint begins with that sync. Without room for the rest, the log must still open.
-    with suppress(apsw.FullError, apsw.BusyError):
-        connection.wal_checkpoint()
+def make_durable(connection: apsw.Connection, log: Path) -> None:
+    """Put on the disk what earlier writers left in the WAL, and empty it unless it is being read.
+
+    A writer that was killed before its sync leaves a commit that can be read, and yet lost. If
+    its sync failed, Linux may even show writes that it has dropped, and that no later sync stores.
+    So the WAL is written again, before a checkpoint or a commit builds on it.
+    """
+    wal = Path(f"{log}-wal")
+    if not wal.stat().st_size:
+        return
+    connection.execute("BEGIN IMMEDIATE")  # Keeps out writers that do not take turns with ours.
+    try:
+        write_again(wal)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        return  # Without room, the log must still open.
+    finally:
+        connection.execute("ROLLBACK")
+    with suppress(apsw.FullError):
+        empty(connection)
+
+
+def write_again(path: Path) -> None:
+    """Each byte keeps its value, so a write that is torn does no harm."""
+    with path.open("r+b") as file:
+        while piece := file.read(_PIECE_BYTES):
+            file.seek(-len(piece), os.SEEK_CUR)
+            file.write(piece)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def empty(connection: apsw.Connection, patience_ms: int = 0) -> bool:
+    """Fold the WAL into the log and cut it to nothing. False if a reader still needs it.
+
+    Every other writer waits for as long as this one does.
+    """
+    connection.set_busy_timeout(patience_ms)
+    try:
+        connection.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
+    except apsw.BusyError:
+        return False
+    finally:
+        connection.set_busy_handler(wait_for_lock)
+    return True
 
 
 if sys.platform == "win32":

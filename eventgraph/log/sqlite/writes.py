@@ -98,10 +98,20 @@ def delete_thread(connection: apsw.Connection, thread: int, expected: bytes | No
     connection.execute(f"UPDATE threads SET deleted = 1 WHERE id IN ({_FAMILY})", (thread,))
     for table in ("summaries", "offered_answers"):
         connection.execute(f"DELETE FROM {table} WHERE thread IN ({_FAMILY})", (thread,))
-    unneeded = [thread]
+    _prune_all(connection, [thread])
+    return True
+
+
+def cut(connection: apsw.Connection, thread: int, position: int) -> int:
+    sql = "SELECT max(base) FROM threads WHERE parent = ?"
+    position = max(position, connection.execute(sql, (thread,)).get or 0)
+    _prune_all(connection, _drop_after(connection, thread, position))
+    return position
+
+
+def _prune_all(connection: apsw.Connection, unneeded: list[int]) -> None:
     while unneeded:
         unneeded += _prune(connection, unneeded.pop())
-    return True
 
 
 def _fork_point(connection: apsw.Connection, fork: NewThread) -> object:
@@ -125,7 +135,7 @@ def _already_stored(connection: apsw.Connection, append: Append) -> int | None:
 def _prune(connection: apsw.Connection, thread: int) -> list[int]:
     """Remove what no fork needs of a deleted thread. Gives the threads that it has let go of.
 
-    A child is kept whole for as long as the event that delegated to it is.
+    A child is kept for as long as the event that delegated to it is.
     """
     parent, is_loose, needed = connection.execute(
         "SELECT parent, deleted AND caller IS NULL,"
@@ -134,12 +144,18 @@ def _prune(connection: apsw.Connection, thread: int) -> list[int]:
     ).get or (None, False, None)
     if not is_loose:
         return []
-    sql = "UPDATE threads SET caller = NULL WHERE caller = ? AND call > ? RETURNING id"
-    children = [child for (child,) in connection.execute(sql, (thread, needed or 0))]
-    unneeded = f"id > {commit_id('?1', '?2')} AND id <= {commit_id('?1', str(POSITION_MAX))}"
-    for rows in (f"commits WHERE {unneeded}", "snapshots WHERE thread = ?1 AND position > ?2"):
-        connection.execute(f"DELETE FROM {rows}", (thread, needed or 0))
+    children = _drop_after(connection, thread, needed or 0)
     if needed is not None:
         return children
     connection.execute("DELETE FROM threads WHERE id = ?", (thread,))
     return children if parent is None else [parent, *children]
+
+
+def _drop_after(connection: apsw.Connection, thread: int, position: int) -> list[int]:
+    """Gives the children that were begun after it, which now have no caller."""
+    sql = "UPDATE threads SET caller = NULL WHERE caller = ? AND call > ? RETURNING id"
+    children = [child for (child,) in connection.execute(sql, (thread, position))]
+    unneeded = f"id > {commit_id('?1', '?2')} AND id <= {commit_id('?1', str(POSITION_MAX))}"
+    for rows in (f"commits WHERE {unneeded}", "snapshots WHERE thread = ?1 AND position > ?2"):
+        connection.execute(f"DELETE FROM {rows}", (thread, position))
+    return children
