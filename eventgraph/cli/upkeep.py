@@ -13,6 +13,7 @@ from eventgraph.cli import output
 from eventgraph.cli.exits import Exit
 from eventgraph.debug.progress import OnProgress
 from eventgraph.debug.text import safe_line
+from eventgraph.log.housekeeping import NotErased
 from eventgraph.log.locations import is_url
 
 if TYPE_CHECKING:
@@ -64,16 +65,19 @@ def report_problems(
         click.get_current_context().exit(Exit.FAILED)
 
 
-def report_bytes_left(db: str) -> None:
-    """After a deletion that could not be erased. In a file that is a failure, and exits 1."""
+@contextmanager
+def failing_unless_erased() -> Iterator[None]:
+    """Bytes that stay in the file are no mistake of the caller's, so the command exits 1."""
+    try:
+        yield
+    except NotErased as error:
+        output.error(str(error))
+        click.get_current_context().exit(Exit.FAILED)
+
+
+def say_what_a_server_keeps(db: str) -> None:
     if is_url(db):
         output.remark("The server's files, WAL, replicas and backups may still hold the bytes.")
-        return
-    output.error(
-        "Another program is reading the log, so the deleted bytes are still in the file and its "
-        "WAL. End that program. The next one that opens the log to write erases them."
-    )
-    click.get_current_context().exit(Exit.FAILED)
 
 
 def count(number: int, noun: str) -> str:

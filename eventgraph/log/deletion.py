@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 
 from eventgraph.core.errors import CorruptLog, StorageError, UnknownCheckpoint
 from eventgraph.core.status import Status
+from eventgraph.log.housekeeping import NotErased
 from eventgraph.log.ledgers import dropping_ledgers
 from eventgraph.log.lineage import Lineage
 from eventgraph.log.positions import LATEST, check_thread_id, checkpoint_id
@@ -13,8 +14,7 @@ from eventgraph.log.store import Call, Editor, ThreadRow
 from eventgraph.log.threads import Threads, busy
 
 
-def delete_thread(threads: Threads, name: str) -> bool:
-    """Returns whether its bytes have left the store's files."""
+def delete_thread(threads: Threads, name: str) -> None:
     check_thread_id(name)
     threads.queue.audit()
     store = threads.store
@@ -26,7 +26,7 @@ def delete_thread(threads: Threads, name: str) -> bool:
     with store.edit() as editor:
         delete_all(editor, {row: last.hash if last else None})
     with already_deleted():
-        return store.housekeeping.erase()
+        store.housekeeping.erase()
 
 
 @contextmanager
@@ -35,9 +35,9 @@ def already_deleted() -> Iterator[None]:
     try:
         yield
     except StorageError as error:
-        raise type(error)(
-            f"The deletion is stored, but the old bytes are not erased yet. {error} "
-            "`prune` then erases them."
+        raise NotErased(
+            f"The deletion is stored, but the old bytes are still in the file. {error} "
+            "Then any `prune` erases them."
         ) from error
 
 

@@ -9,8 +9,14 @@ from typing import Protocol, TypeAlias
 
 from msgspec import Struct
 
+from eventgraph.core.errors import StorageError
+
 Mark: TypeAlias = tuple[int, int, bytes]
 """The first and last position that are indexed of a thread, and the hash of the last commit."""
+
+
+class NotErased(StorageError):
+    """A deletion or a redaction is stored, but the log's files still have the old bytes."""
 
 
 class Block(Struct, frozen=True):
@@ -54,7 +60,10 @@ class Housekeeping(Protocol):
         """
 
     def erase(self) -> bool:
-        """Erase what was deleted or rewritten, and the index. False if some of it may remain."""
+        """Erase what was deleted or rewritten, and the index, or raise.
+
+        False if the files are a server's, and so out of reach.
+        """
 
     def compact(self) -> bool:
         """Like `erase`, and give the free space back. It rewrites the whole log."""

@@ -155,13 +155,13 @@ class Log:
         journal = Vigil(self._threads, thread, timeout).block()
         return plain_state_of(thread, journal.thread, journal.status)
 
-    def delete(self, thread: str) -> bool:
+    def delete(self, thread: str) -> None:
         """Delete a thread that is not running, with its children. Its forks stay whole.
 
-        Returns whether its bytes have left the log's files. If another program's read holds them
-        back, they go when that ends. On PostgreSQL, whose files are the server's, it is False.
+        Its bytes leave the log's files, unless those are a PostgreSQL server's. If another
+        program's read holds them back it raises `StorageError`, and they go when that read ends.
         """
-        return delete_thread(self._threads, thread)
+        delete_thread(self._threads, thread)
 
     def close(self) -> None:
         self._is_closed = True

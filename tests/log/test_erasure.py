@@ -41,11 +41,11 @@ def stored(location):
 
 
 def delete(log, thread):
-    return log.delete(thread)
+    log.delete(thread)
 
 
 def prune(log, thread):
-    return debug.prune(log, before=datetime.now(UTC), statuses=[log.state(thread).status]).erased
+    debug.prune(log, before=datetime.now(UTC), statuses=[log.state(thread).status])
 
 
 @contextmanager
@@ -72,7 +72,7 @@ def test_its_name_values_and_caches_are_gone_while_the_log_is_open(
     with Log(location, readonly=True) as reader:
         assert list(debug.search(reader, SECRET))
         assert SECRET.encode() in stored(location)
-        assert remove(engine.log, f"of {SECRET}") == (not is_url(location))
+        remove(engine.log, f"of {SECRET}")
         left = stored(location)
         assert [part for part in (b"zq8", b"1xw", b"v47") if part in left] == []
         assert [hit.thread for hit in debug.search(reader, "note 1")] == ["other"]
@@ -93,7 +93,7 @@ def test_no_page_keeps_a_copy_of_a_row_that_was_moved(db):
         for name in rng.choices(names, k=1500):
             engine.update_state(name, {"log": name[:5] * rng.randrange(40)})
         for name in (gone := rng.sample(names, 400)):
-            assert engine.log.delete(name)
+            engine.log.delete(name)
         found = {name.decode() for name in re.findall(rb"<\d{3}>", stored(db))}
     assert found == {name[:5] for name in set(names) - set(gone)}
 
@@ -103,7 +103,7 @@ def test_what_an_earlier_release_left_in_free_space_goes_with_the_first_deletion
     sql(db, "CREATE TABLE moved AS SELECT * FROM commits; DROP TABLE moved")
     with Log(db) as log:
         assert b" Knock." in stored(db)
-        assert log.delete("renamed")
+        log.delete("renamed")
         assert b" Knock." not in stored(db)
     assert sql(db, "SELECT * FROM needs_vacuum") == []
 
@@ -114,7 +114,8 @@ def test_bytes_that_a_reader_holds_back_go_when_it_ends(remove, db):
     with Log(db) as log:
         run(asking(), log, "t", {"x": SECRET})
         with reading(db):
-            assert not remove(log, "t")
+            with pytest.raises(eg.StorageError, match=r"deletion is stored.*is reading"):
+                remove(log, "t")
             assert run(counter(1), log, "other").status == "completed"
             assert SECRET.encode() in stored(db)
         until(lambda: SECRET.encode() not in stored(db))

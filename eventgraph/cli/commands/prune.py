@@ -6,7 +6,15 @@ import click
 
 from eventgraph.cli import options, output
 from eventgraph.cli.logs import open_to_read, open_to_write
-from eventgraph.cli.upkeep import confirm, count, dry_run, report, report_bytes_left, yes
+from eventgraph.cli.upkeep import (
+    confirm,
+    count,
+    dry_run,
+    failing_unless_erased,
+    report,
+    say_what_a_server_keeps,
+    yes,
+)
 from eventgraph.cli.views import ago, status_cell
 from eventgraph.core.status import FINISHED
 from eventgraph.debug import Pruning, prune
@@ -37,7 +45,7 @@ def command(
     before: datetime, statuses: tuple[str, ...], dry_run: bool, yes: bool, db: str, as_json: bool
 ) -> None:
     """Delete old threads, and shrink the file. Their forks stay whole."""
-    with (open_to_read if dry_run else open_to_write)(db) as log:
+    with (open_to_read if dry_run else open_to_write)(db) as log, failing_unless_erased():
         if not (yes or dry_run):
             doomed = prune(log, before=before, statuses=statuses, dry_run=True).threads
             if doomed:
@@ -52,8 +60,8 @@ def command(
         "dry_run": dry_run,
     }
     report(data, _sentence(done, dry_run), as_json=as_json)
-    if done.threads and not (dry_run or done.erased):
-        report_bytes_left(db)
+    if done.threads and not dry_run:
+        say_what_a_server_keeps(db)
 
 
 def _sentence(done: Pruning, dry_run: bool) -> str:

@@ -9,9 +9,16 @@ from eventgraph import InvalidArgument
 from eventgraph.cli import options, output
 from eventgraph.cli.exits import Exit
 from eventgraph.cli.logs import open_to_read, open_to_write
-from eventgraph.cli.upkeep import confirm, count, dry_run, progress_bar, report, yes
+from eventgraph.cli.upkeep import (
+    confirm,
+    count,
+    dry_run,
+    failing_unless_erased,
+    progress_bar,
+    report,
+    yes,
+)
 from eventgraph.debug import Redaction, redact
-from eventgraph.debug.redaction.whole_log import NotErased
 
 _LEFT_ON_SERVER = (
     "No event holds the secret any more, but the server's WAL, replicas and backups may. Only the "
@@ -45,12 +52,8 @@ def command(ctx: click.Context, dry_run: bool, yes: bool, db: str, as_json: bool
             with progress_bar("Searching") as progress:
                 found = redact(log, secret, dry_run=True, progress=progress)
             confirm(f"Rewrite {_extent(found)}, and erase the old bytes? It cannot be undone.")
-        try:
-            with progress_bar("Searching") as progress:
-                done = redact(log, secret, dry_run=dry_run, progress=progress)
-        except NotErased as error:
-            output.error(str(error))
-            ctx.exit(Exit.FAILED)
+        with failing_unless_erased(), progress_bar("Searching") as progress:
+            done = redact(log, secret, dry_run=dry_run, progress=progress)
     data = {"positions": done.positions, "erased": done.erased, "dry_run": dry_run}
     report(data, f"{'Would redact' if dry_run else 'Redacted'} {_extent(done)}.", as_json=as_json)
     if not (dry_run or done.erased):

@@ -14,17 +14,13 @@ from eventgraph.debug.redaction.secret import Secret
 from eventgraph.debug.redaction.values import Irreplaceable
 from eventgraph.debug.upkeep.maintenance import recache
 from eventgraph.log.chain import commit_hash
-from eventgraph.log.locations import is_url
+from eventgraph.log.housekeeping import NotErased
 from eventgraph.log.log import Log
 from eventgraph.log.positions import LATEST
 from eventgraph.log.store import Editor
 from eventgraph.log.threads import Threads
 
 _PAGE_COMMITS = 256
-
-
-class NotErased(StorageError):
-    """The events are redacted, but the file still has their old bytes."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +59,6 @@ def _redact(log: Log, secret: Secret, dry_run: bool, progress: OnProgress | None
         _carry_out(plan, editor)
     try:
         erased = threads.store.housekeeping.compact()
-        if not (erased or is_url(log.path)):
-            raise StorageError("Another program is reading the log. End that program.")
     except StorageError as error:
         raise NotErased(
             f"The events are redacted, but their old bytes are still in the file. {error} "

@@ -30,8 +30,6 @@ class Pruning:
     """Those deleted or, in a dry run, those that would be."""
     bytes_before: int
     bytes_after: int
-    erased: bool = False
-    """Whether their bytes have left the log's files, as `Log.delete` returns it."""
 
 
 def backup(log: Log, path: FilePath, *, overwrite: bool = False) -> None:
@@ -70,7 +68,7 @@ def prune(
     """Delete the threads last updated before that time, all or none, and shrink the file.
 
     Only finished ones go, unless `statuses` says otherwise. Their forks stay whole. A delegated
-    child goes with its parent, and never by itself.
+    child goes with its parent, and never by itself. Their bytes are erased as by `Log.delete`.
     """
     doomed = {check_status(status) for status in statuses}
     if Status.RUNNING in doomed:
@@ -90,8 +88,8 @@ def prune(
         rows = filter(None, (editor.find(info.thread) for info in found))
         delete_all(editor, {row: hashes[row.id] for row in rows})
     with already_deleted():
-        erased = store.housekeeping.compact()
-    return Pruning(found, size, store.housekeeping.size(), erased)
+        store.housekeeping.compact()
+    return Pruning(found, size, store.housekeeping.size())
 
 
 def rebuild(log: Log, *, progress: OnProgress | None = None) -> list[Problem]:

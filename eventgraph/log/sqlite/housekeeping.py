@@ -88,19 +88,16 @@ class SqliteHousekeeping:
         if self._writer.rows("SELECT 1 FROM needs_vacuum"):
             return self.compact()
         self.drop_index()
-        with self._writer as connection:
-            if self._is_erasing:  # That reader has been waited for already.
-                self._is_erasing = not wal.empty(connection, _PATIENCE_MS)
-                return not self._is_erasing
         deadline = time.monotonic() + READERS_WAIT_S
         while True:
             with self._writer as connection:
                 if wal.empty(connection, _PATIENCE_MS):
                     return True
                 if time.monotonic() >= deadline:
-                    self._is_erasing = True
-                    threading.Thread(target=self._finish_erasing, daemon=True).start()
-                    return False
+                    if not self._is_erasing:
+                        self._is_erasing = True
+                        threading.Thread(target=self._finish_erasing, daemon=True).start()
+                    raise StorageError("Another program is reading the log. End that program.")
             time.sleep(_PAUSE_S)
 
     def compact(self) -> bool:
