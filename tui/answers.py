@@ -1,8 +1,9 @@
 """The answers that a question's type suggests."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from eventgraph.core.state import is_held
 from eventgraph.debug.browsing.moments import OpenQuestion
 from eventgraph.debug.browsing.stored import Wire, glimpse
 
@@ -32,7 +33,11 @@ class Suggestion:
 
 
 def suggestions(question: OpenQuestion) -> list[Suggestion]:
-    return list(_suggest(question.expects, question))
+    found = list(_suggest(question.expects, question))
+    if question.kind == "effect" and is_held(question.value):
+        retry, result = found  # The one that does not act comes first, under the cursor.
+        return [replace(result, label="Give it a result"), replace(retry, label="Run it for real")]
+    return found
 
 
 def _suggest(expects: Wire, question: OpenQuestion) -> Iterator[Suggestion]:

@@ -20,6 +20,7 @@ from eventgraph.core.status import BROKEN, PAUSED
 from eventgraph.debug.browsing.overwriting import overwrite_channels, read_value
 from eventgraph.debug.browsing.stored import Wire
 from eventgraph.debug.phrases import has_passed
+from eventgraph.log.forks import EffectChoices
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,19 @@ class Desk:
         with Log(self.path) as log:
             return log.answer(thread, {question: answer})
 
-    def fork(self, source: ThreadInfo, at: str, to: str, edits: Mapping[str, Wire]) -> ThreadState:
+    def fork(
+        self,
+        source: ThreadInfo,
+        at: str,
+        to: str,
+        edits: Mapping[str, Wire],
+        *,
+        experiment: bool,
+        effects: EffectChoices,
+    ) -> ThreadState:
         """If the edits are refused, no fork is left."""
         with Log(self.path) as log:
-            fork = log.fork(source.thread, at=at, to=to)
+            fork = log.fork(source.thread, at=at, to=to, experiment=experiment, effects=effects)
             try:
                 if edits:
                     self._edit(log, source, to, edits)

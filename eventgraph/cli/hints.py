@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from eventgraph import Interrupt, InvalidArgument, Status, ThreadInfo, ThreadState
 from eventgraph.cli import options, output
+from eventgraph.core.state import is_held
 from eventgraph.core.status import BROKEN, PAUSED
 from eventgraph.debug.phrases import has_passed
 from eventgraph.debug.text import safe_line
@@ -33,7 +34,10 @@ def say_how_to_go_on(state: ThreadState, *, db: str, graph: str = "GRAPH") -> No
     if questions:
         first = questions[0]
         which = {"interrupt": first.id} if len(questions) > 1 else {}
-        if first.kind == "effect":
+        if first.kind == "effect" and is_held(first.value):
+            advice = """To give the held effect a result (to run it for real, answer '"retry"')"""
+            say(advice, "resume", **which, answer='{"result": JSON}')
+        elif first.kind == "effect":
             advice = """To run the effect again (if it did happen, answer '{"result": ...}')"""
             say(advice, "resume", **which, answer='"retry"')
         else:

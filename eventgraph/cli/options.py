@@ -2,10 +2,12 @@
 
 import re
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 import click
 
 from eventgraph.cli import completion, output
+from eventgraph.cli.inputs import read_json
 
 DB_VARIABLE = "EVENTGRAPH_DB"
 DB_DEFAULT = "eventgraph.db"
@@ -33,6 +35,16 @@ def _rename(text: str) -> tuple[str, str]:
     if not (old and new):
         raise ValueError(f"{text!r} is not of the form OLD=NEW.")
     return old, new
+
+
+def _effect_choice(text: str) -> tuple[str, Any]:
+    """Keys and JSON may both hold "=", so the text is split where a choice begins."""
+    if match := re.fullmatch(r"(.+?)=(live|held|recorded|\{.*|@.+)", text, re.DOTALL):
+        key, choice = match.groups()
+        return key, choice if choice.isalpha() else read_json(choice, "--effect")
+    raise ValueError(
+        f"""{text!r} is not KEY=live, KEY=held, KEY=recorded or KEY='{{"result": ...}}'."""
+    )
 
 
 def _reserve_stdout(ctx: click.Context, _option: click.Parameter, as_json: bool) -> bool:
@@ -70,4 +82,14 @@ renames = click.option(
     multiple=True,
     callback=lambda _ctx, _option, pairs: dict(pairs),
     help="A node, channel or reducer renamed since the thread last ran. Repeatable.",
+)
+effects = click.option(
+    "--effect",
+    "effects",
+    type=_effect_choice,
+    metavar="KEY=CHOICE",
+    multiple=True,
+    callback=lambda _ctx, _option, pairs: dict(pairs),
+    help='live, held, recorded, or {"result": JSON} for a stub. The KEY * is every other '
+    "unrepeatable effect. Repeatable.",
 )

@@ -72,6 +72,28 @@ class Fault(_Data, frozen=True):
         return f"{self.type}: {self.message}"
 
 
+class Stub(_Data, frozen=True):
+    """A result that a caller gave for an effect, in the caller's spelling."""
+
+    key: str
+    result: Wire
+    task: int | None = None
+    """If set, it is for one call only: `occurrence`, in the task that started at this position."""
+    occurrence: int = 0
+
+
+class EffectPolicy(_Data, frozen=True):
+    """How a fork treats its effects. The lists hold the caller's choices, by key."""
+
+    experiment: bool = False
+    live: list[str] = []
+    held: list[str] = []
+    recorded: list[str] = []
+    stubs: list[Stub] = []
+    later_steps: int = 0
+    """How many steps the source had begun past the fork point, for when it cannot be read."""
+
+
 class Event(_Data, frozen=True, tag_field="type"):
     @property
     def type(self) -> str:
@@ -100,6 +122,8 @@ class Claimed(Event, frozen=True, tag="claimed"):
     """The call had a `context`, which is never stored."""
     code: str = ""
     """A fingerprint of a graph that has no name of its own, if it differs from the last one."""
+    experiment: bool = False
+    """An experiment runs the thread as its subagent, so the thread is an experiment too."""
 
 
 class Released(Event, frozen=True, tag="released"):
@@ -122,6 +146,8 @@ class Forked(Event, frozen=True, tag="forked"):
 
     parent: str
     seed: str
+    effects: EffectPolicy | None = None
+    """Left out where it has only defaults."""
 
 
 class Updated(Event, frozen=True, tag="updated"):
@@ -240,7 +266,7 @@ class Asked(TaskEvent, frozen=True, kw_only=True, tag="asked"):
     """A question, whose id derives from this event's position."""
 
     slot: str
-    """Its turn among the task's questions ("?0", "?1"), or an effect in doubt ("0:key")."""
+    """Its turn among the task's questions ("?0", "?1"), or a held or doubtful effect ("0:key")."""
     question: Wire
     expects: Wire = None
     """A sketch of the answer's type."""
@@ -292,13 +318,15 @@ class EffectStarted(EffectEvent, frozen=True, kw_only=True, tag="effect_started"
     op: str | None = None
     """If set, `arguments` is a change to those of the last such event with this key."""
     repeatable: bool = False
+    supplied: bool = False
+    """Its function is not called: the result is a recorded one, a stub or an answer."""
 
 
 class EffectCompleted(EffectEvent, frozen=True, kw_only=True, tag="effect_completed"):
     result: Wire
     usage: Usage | None = None
     settled: bool = False
-    """The result is a person's answer about an effect in doubt, in their spelling."""
+    """The result is a person's answer about a held or doubtful effect, in their spelling."""
 
 
 class EffectFailed(EffectEvent, frozen=True, kw_only=True, tag="effect_failed"):

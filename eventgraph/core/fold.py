@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Collection, Iterable
 
+from msgspec.structs import replace
+
 from eventgraph.core import events as ev
 from eventgraph.core.arguments import resolve
 from eventgraph.core.channels import Channels, needs_change
+from eventgraph.core.codec.wire import equivalent
 from eventgraph.core.evolution import adopt
 from eventgraph.core.state import (
+    RETRY,
     Delegate,
     Effect,
     Frame,
@@ -16,7 +20,7 @@ from eventgraph.core.state import (
     Thread,
     effect_slot,
 )
-from eventgraph.core.status import Status
+from eventgraph.core.status import FINISHED, Status
 from eventgraph.core.topology import Topology
 from eventgraph.core.usage import Usage
 
@@ -58,6 +62,8 @@ def _claimed(thread: Thread, event: ev.Claimed) -> None:
     thread.seed = thread.seed or event.owner
     thread.code = event.code or thread.code
     thread.needs_context = event.context or (thread.needs_context and event.call != "run")
+    if event.experiment and thread.policy is None:
+        thread.policy = ev.EffectPolicy(experiment=True)
     if event.call == "resume" and not event.worker:  # A breakpoint waits for a person.
         for frame in thread.frames.values():
             frame.pause = None
@@ -73,6 +79,12 @@ def _forked(thread: Thread, event: ev.Forked) -> None:
     if thread.status in (Status.RUNNING, Status.SUBMITTED):
         thread.status = settled_status(thread) or Status.CRASHED
         thread.owner, thread.cut = None, True
+    thread.policy = event.effects or ev.EffectPolicy()
+    later = max(thread.policy.later_steps, thread.status not in FINISHED)
+    thread.source_steps = max(thread.source_steps, thread.step + later)
+    for _, task in thread.tasks():
+        for effect in task.effects.values():
+            effect.allowed = False
 
 
 def _updated(thread: Thread, event: ev.Updated) -> None:
@@ -239,8 +251,11 @@ def _effect_started(thread: Thread, event: ev.EffectStarted) -> None:
         thread.crashes = 0
     stored = thread.precedents.restore(event.key, event.op, event.arguments)
     arguments = resolve(stored, thread.frames[event.scope].channels)
-    task.effects[slot] = Effect(event.key, arguments, (earlier or thread).seed)
-    task.questions.pop(slot, None)
+    task.effects[slot] = effect = Effect(event.key, arguments, (earlier or thread).seed)
+    if question := task.questions.pop(slot, None):
+        effect.allowed = question.answer == RETRY
+    elif earlier and earlier.allowed:
+        effect.allowed = equivalent(earlier.arguments, arguments)
 
 
 def _effect_ended(thread: Thread, event: ev.EffectCompleted | ev.EffectFailed) -> None:
@@ -251,6 +266,10 @@ def _effect_ended(thread: Thread, event: ev.EffectCompleted | ev.EffectFailed) -
         task.effects[slot].completed = event
         if event.usage is not None:
             thread.usage += event.usage
+        if (policy := thread.policy) and policy.stubs:  # A stub for one call is used up.
+            call = task.position, event.key, event.occurrence
+            left = [s for s in policy.stubs if (s.task, s.key, s.occurrence) != call]
+            thread.policy = replace(policy, stubs=left)
 
 
 def _effects_discarded(thread: Thread, event: ev.EffectsDiscarded) -> None:

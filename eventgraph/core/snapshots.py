@@ -7,7 +7,7 @@ import msgspec
 from eventgraph.core.channels import Cell
 from eventgraph.core.state import Thread
 
-LAYOUT = b"4"
+LAYOUT = b"5"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 

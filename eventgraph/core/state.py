@@ -10,10 +10,12 @@ from eventgraph.core.channels import Channels
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import (
     TOP,
+    Address,
     Answered,
     ChildStarted,
     Dispatch,
     EffectCompleted,
+    EffectPolicy,
     Ending,
     Released,
     TaskCompleted,
@@ -25,7 +27,10 @@ from eventgraph.core.topology import Topology
 from eventgraph.core.usage import Usage
 
 QUESTION, SLEEP = "?", "~"
-"""What their slots begin with. A question about an effect in doubt has that effect's slot."""
+"""What their slots begin with. A question about a held or doubtful effect has its slot."""
+
+RETRY = "retry"
+"""The answer that runs a held effect, or one in doubt."""
 
 
 class Question(Struct):
@@ -51,11 +56,23 @@ class Effect(Struct):
     """The thread's seed when the effect first began, which its idempotency key keeps."""
     in_flight: bool = True
     completed: EffectCompleted | None = None
+    allowed: bool = False
+    """A person told this very thread to run it with these arguments, so it is not held again."""
 
 
 def effect_slot(key: str, occurrence: int) -> str:
     """An effect's name within its task, and that of the question about it when it is in doubt."""
     return f"{occurrence}:{key}"
+
+
+def is_about_effect(slot: str) -> bool:
+    """Whether the question in this slot is about a held effect or one in doubt."""
+    return not slot.startswith((QUESTION, SLEEP))
+
+
+def is_held(question: Wire) -> bool:
+    """Whether a question about an effect is about one that has not begun."""
+    return isinstance(question, dict) and question.get("held") is True
 
 
 class Delegate(Struct):
@@ -202,6 +219,10 @@ class Thread(Struct):
     """The fingerprint of the graph that last ran it, if that has no name of its own."""
     last_answer: Answered | None = None
     """Of the current run, so that a request which is sent twice can be recognised."""
+    policy: EffectPolicy | None = None
+    """Set in a fork, and in the subagent of an experiment."""
+    source_steps: int = 0
+    """How many steps a fork's sources had begun when it was taken."""
     seed: str = ""
     """Random, and new in each fork. Idempotency keys derive from it."""
     staged: list[Write] = []
@@ -231,12 +252,17 @@ class Thread(Struct):
         ]
         return min(deadlines) if deadlines else None
 
+    def tasks(self) -> Iterator[tuple[Address, Task]]:
+        """Those of the step in flight, with those of its subgraphs."""
+        for scope, frame in self.frames.items():
+            for key, task in frame.in_order():
+                yield (*key, scope), task
+
     def delegates(self) -> Iterator[Delegate]:
         """The children of the unfinished tasks."""
-        for frame in self.frames.values():
-            for _, task in frame.in_order():
-                if task.result is None:
-                    yield from task.children.values()
+        for _, task in self.tasks():
+            if task.result is None:
+                yield from task.children.values()
 
     def waiting(self, scope: int = TOP) -> Iterator[Waiting]:
         """What waits for a person in `scope` and below, in task order."""

@@ -35,6 +35,7 @@ from eventgraph.engine.values.writing import caller_writes, written_value
 from eventgraph.graph.program import Program
 from eventgraph.log.answers import check_answers
 from eventgraph.log.clock import now_us
+from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.journal import Journal
 from eventgraph.log.positions import check_thread_id, new_thread_id
 from eventgraph.log.threads import Threads
@@ -177,8 +178,16 @@ class Calls:
         events = update_events(Reader(self._program), channels, self._writes(values))
         return self._store(journal, events, journal.status)
 
-    def fork(self, thread: str, at: int | str | None, to: str | None) -> ThreadState:
-        journal = self._threads.fork(thread, at, to)
+    def fork(
+        self,
+        thread: str,
+        at: int | str | None,
+        to: str | None,
+        experiment: bool,
+        effects: EffectChoices | None,
+    ) -> ThreadState:
+        policy = policy_of(self._threads, thread, effects, experiment=experiment)
+        journal = self._threads.fork(thread, at, to, policy)
         return self._state(journal.name, journal.thread, journal.thread.status)
 
     def state(self, thread: str, at: int | str | None) -> ThreadState:

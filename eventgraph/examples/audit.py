@@ -73,7 +73,9 @@ def publish(state: Audit, ctx: Context) -> dict[str, Any]:
         Path(path).write_text(text, encoding="utf-8")
 
     if approved := ctx.interrupt(question, returns=bool):
-        ctx.effect("write", write, state["report"], repeatable=True)  # Twice is as good as once.
+        ctx.effect(
+            "write", write, state["report"]
+        )  # Not repeatable, so that no fork overwrites it.
     return {"written": approved}
 
 

@@ -39,7 +39,7 @@ def play(folder: Path, db: str, report: Path, thread: str) -> Iterator[Scene]:
         )
         yield _recover(engine, thread)
         yield _answer(engine, thread, report)
-        yield _fork(engine, thread)
+        yield _fork(engine, thread, report)
         yield check(engine.log, thread, finished)
 
 
@@ -83,17 +83,20 @@ def _answer(engine: Engine, thread: str, report: Path) -> Scene:
     )
 
 
-def _fork(engine: Engine, thread: str) -> Scene:
+def _fork(engine: Engine, thread: str, report: Path) -> Scene:
     fork = engine.fork(thread, at=_STEP_OF_THE_READS, to=f"{thread}-fork")
-    inherited = _reads(engine.log, fork.thread)
-    engine.resume(fork.thread)
-    engine.resume(fork.thread, False)
+    inherited, written = _reads(engine.log, fork.thread), report.stat().st_mtime_ns
+    (question,) = engine.resume(fork.thread).interrupts
+    held = engine.resume(fork.thread, answers={question.id: True}).interrupts
+    for effect in held:
+        engine.resume(fork.thread, answers={effect.id: {"result": None}})
     reads = _reads(engine.log, fork.thread) - inherited
     return Scene(
         "fork",
-        "Thread {thread} went on from step {step}, read {reads} files, asked again and was "
-        "told no. It is {status}.",
-        _standing(engine, fork.thread, step=fork.step, reads=reads.total()),
+        "Thread {thread} went on from step {step}, read {reads} files and was told yes too. "
+        "It held {held} write, which its source had done, and was told to skip it. It is {status}.",
+        _standing(engine, fork.thread, step=fork.step, reads=reads.total(), held=len(held)),
+        ok=len(held) == 1 and report.stat().st_mtime_ns == written,
     )
 
 

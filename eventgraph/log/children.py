@@ -10,7 +10,7 @@ from eventgraph.log.timeline import entries
 
 
 def delegates(lineage: Lineage) -> list[Delegate]:
-    """What the thread has logged of each child of its own, over its whole history."""
+    """What the thread has logged of each child, over its whole history."""
     found: list[Delegate] = []
     latest: dict[tuple[object, ...], Delegate] = {}
     for entry in entries(lineage, 0):
@@ -20,11 +20,11 @@ def delegates(lineage: Lineage) -> list[Delegate]:
                 latest[name] = Delegate(entry.position, event, event.reached)
                 found.append(latest[name])
             latest[name].reached = event.reached
-    return [delegate for delegate in found if delegate.start.thread is None]
+    return found
 
 
 def children(lineage: Lineage) -> Iterator[tuple[Delegate, ThreadRow]]:
-    """Those that are stored, with their rows. A fork's may be deleted ones."""
+    """Those that it owns and that are stored, with their rows. A fork's may be deleted ones."""
     for delegate in delegates(lineage):
         row = lineage.child(delegate.position)
         # A fork taken before a child's first commit has no share in that child.

@@ -15,6 +15,7 @@ from eventgraph.log.awaiting import Vigil
 from eventgraph.log.children import children
 from eventgraph.log.deletion import delete_thread
 from eventgraph.log.effects import EffectRecord, effects
+from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.listing import list_threads
 from eventgraph.log.locations import Address, locate
 from eventgraph.log.positions import LATEST
@@ -133,13 +134,25 @@ class Log:
             yield changed
 
     def fork(
-        self, thread: str, *, at: int | str | None = None, to: str | None = None
+        self,
+        thread: str,
+        *,
+        at: int | str | None = None,
+        to: str | None = None,
+        experiment: bool = False,
+        effects: EffectChoices | None = None,
     ) -> ThreadState:
         """Start the thread `to` with this one's history up to `at`. Only a pointer is stored.
 
         No node runs, and the source is unchanged, even while it is running.
+
+        The fork holds an unrepeatable effect that its source has performed since: it pauses, and
+        asks. An `experiment` gives a call that the source made its recorded result, and holds
+        every other unrepeatable one. `effects` chooses by key instead: "live", "held", "recorded"
+        or `{"result": value}`. The key "*" stands for every other unrepeatable effect.
         """
-        journal = self._threads.fork(thread, at, to)
+        policy = policy_of(self._threads, thread, effects, experiment=experiment)
+        journal = self._threads.fork(thread, at, to, policy)
         return plain_state_of(journal.name, journal.thread, journal.thread.status)
 
     def answer(self, thread: str, answers: Mapping[str, Any]) -> ThreadState:

@@ -45,7 +45,7 @@ class Interrupt:
     path: list[str]
     """The nodes from `node` down to the one that waits."""
     kind: str = "question"
-    """One of "question", "effect" (one in doubt) and "breakpoint"."""
+    """One of "question", "effect" (held, or in doubt) and "breakpoint"."""
     refusal: str | None = None
     """If it is asked again because its type's own checks refused the last answer: why."""
     deadline: datetime | None = None

@@ -57,7 +57,7 @@ def test_plan_and_execute_abandoned_at_any_position_takes_a_new_turn(open_engine
     first_turn, kept = engine.log.events("t")[-1].position, []
     engine.run({"messages": "Second."}, thread="t")
     for entry in engine.log.events("t", after=first_turn):
-        if (fork := engine.fork("t", at=f"t@{entry.position}")).next_nodes:
+        if (fork := engine.fork("t", at=f"t@{entry.position}", effects={"*": "live"})).next_nodes:
             values = engine.abandon(fork.thread).values
             assert values["final_response"] is None
             if values["objective"] == "Second.":

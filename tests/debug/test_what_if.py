@@ -8,6 +8,7 @@ from eventgraph import Engine, Usage, UsageAccumulator
 from eventgraph.agents import create_react_graph
 from eventgraph.debug import replay, what_if
 from eventgraph.models import Message, Reply, ScriptedProvider, ToolCall, call_model
+from tests.cli.shell import Shell
 from tests.engines import chain, parallel
 
 
@@ -59,7 +60,9 @@ def test_each_kind_of_change(world, change, log):
     result = what_if(engine, "t", to="f", options={"usage": spent}, **change)
     assert (result.thread, result.values["log"]) == ("f", log)
     assert (len(provider.requests), spent.total_tokens) == (2, 0)
-    assert posted[1:] == ([log] if result.status == "completed" else [])
+    assert len(posted) == 1
+    is_held = any(each.kind == "effect" for each in result.interrupts)
+    assert is_held == (log[-1] in ("title", "mine") and log != posted[0])
     assert engine.log.events("t") == source
     assert replay(engine.graph, engine.log, "f").ok
 
@@ -118,6 +121,41 @@ def test_an_agent_with_another_tool_result_or_another_tool_call():
         rainy = what_if(engine, "t", result="rainy", key="tool:weather")
         assert (rainy.values["messages"][-1].content, cities) == ("It is rainy.", ["Paris"])
         rome = Message("assistant", tool_calls=(ToolCall("weather", {"city": "Rome"}),))
-        what_if(engine, "t", reply=rome)
+        assert what_if(engine, "t", reply=rome).interrupt_value["effect"] == "tool:weather"
+        assert cities == ["Paris"]
+        what_if(engine, "t", reply=rome, effects={"tool:weather": "live"})
         assert all(replay(graph, engine.log, info.thread).ok for info in engine.log.threads())
     assert cities == ["Paris", "Rome"]
+
+
+SHOP = """
+from eventgraph import START, Channel, Graph
+
+def pay(amount):
+    with open("paid", "a") as file:
+        file.write(f"{amount} ")
+    return "receipt"
+
+graph = Graph({"amount": Channel(int), "receipt": Channel(str)}, name="shop")
+graph.add_node("pay", lambda s, ctx: {"receipt": ctx.effect("tool:pay", pay, s["amount"])})
+graph.add_edge(START, "pay")
+"""
+
+
+def test_the_commands_pay_only_when_told_to(tmp_path):
+    cli, paid = Shell(tmp_path), tmp_path / "paid"
+    (tmp_path / "shop.py").write_text(SHOP)
+    cli("run", "shop.py:graph", "--thread", "t", "--input", '{"amount": 5}')
+    six = "whatif", "shop.py:graph", "t", "--values", '{"amount": 6}'
+    assert "held effect" in cli(*six, exits=3).stderr
+    stubbed = cli.json(*six, "--effect", 'tool:pay={"result": "a=b"}')
+    assert stubbed["values"]["receipt"] == "a=b"
+    assert "KEY=live" in cli(*six, "--effect", "tool:pay=skip", exits=2).stderr
+    slip = cli("whatif", "shop.py:graph", "t", "--key", "pay", "--result", '"x"', exits=2)
+    assert "Did you mean 'tool:pay'" in slip.stderr
+    for name, flags, exits in [("f", [], 3), ("e", ["--experiment"], 0)]:
+        cli("fork", "t", "--at", "0", "--to", name, *flags)
+        cli("resume", "shop.py:graph", name, exits=exits)
+    assert paid.read_text() == "5 "
+    cli(*six, "--effect", "*=live")
+    assert paid.read_text() == "5 6 "

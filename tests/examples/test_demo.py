@@ -27,6 +27,7 @@ def test_the_kill_is_midway_and_the_log_agrees(cli):
     assert 20 <= kill["finished"] < 40
     assert (recover["reads"], recover["duplicates"]) == (40 - kill["finished"], 1)
     assert (fork["reads"], checked["files"], checked["read_twice"]) == (0, 40, 0)
+    assert (fork["held"], fork["status"]) == (1, "completed")
     assert (cli.folder / "report.txt").stat().st_size == answer["bytes"]
     with Log(cli.folder / "demo.db", readonly=True) as log:
         events = [entry.event for entry in log.events(kill["thread"])]

@@ -98,8 +98,10 @@ def test_a_what_if_accounts_only_for_what_it_sent(profile, server, log):
         profile.attach(engine, owner="alice", stepper=Stepper())
         engine.run(GO, thread="t")
         reused = debug.what_if(engine, "t").thread
-        changed = debug.what_if(engine, "t", result="4").thread
-        engine.run(GO, thread=debug.what_if(engine, "t", reply="Made up.").thread)
+        assert debug.what_if(engine, "t", result="4").interrupt_value["held"]
+        live = {"model": "live"}  # A strict call is not repeatable.
+        changed = debug.what_if(engine, "t", result="4", effects=live).thread
+        engine.run(GO, thread=debug.what_if(engine, "t", reply="Made up.", effects=live).thread)
     assert verdicts(log, reused) == receipts(log, reused) == []
     assert verdicts(log, changed) == ["verified"] * 2
     assert [sent(request)[1:][-2:] for request in server.requests[2:]] == [

@@ -128,7 +128,7 @@ def test_a_fork_has_its_own_feed(profile, attached, server, log):
     server.script.append(ADDS)
     engine = attached(profile, **STEPPED)
     engine.run(GO, thread="t")
-    engine.fork("t", at=2, to="f")
+    engine.fork("t", at=2, to="f", effects={"model": "live"})
     engine.resume("f")
     assert server.requests[2].body == server.requests[1].body
     assert [finding.epoch.feed for finding in audit(log, "f")] == ["stepper/t", "stepper/f"]

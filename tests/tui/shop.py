@@ -138,7 +138,7 @@ def build(path, pace_s=0.0):
         engine.resume("chat-1", True)
     with Engine(refund_graph(pace_s), path, durability="normal") as engine:
         engine.run({"order": "A-15", "items": ["kettle", "toaster"]}, thread="order-15")
-        engine.fork("order-15", at=2, to="what-if")
+        engine.fork("order-15", at=2, to="what-if", effects={"pay": "live"})
         engine.update_state("what-if", {"amount": 10})
         engine.resume("what-if")
         with suppress(NodeFailed):

@@ -168,3 +168,36 @@ async def test_read_only_writes_nothing_to_the_log_or_beside_it(shop_db, size):
         await user.sees("what-if", "1 match")
     assert shop_db.read_bytes() == before
     assert [file.name for file in shop_db.parent.iterdir()] == [shop_db.name]
+
+
+@pytest.mark.parametrize("size", [WIDE, NARROW])
+async def test_forking_an_experiment_with_a_choice_and_settling_what_it_holds(db, size):
+    paid = []
+    graph = Graph({"receipt": Channel()}, name="pay")
+    graph.add_node("pay", lambda s, ctx: {"receipt": ctx.effect("charge", paid.append, 5)})
+    graph.add_edge(START, "pay")
+    with Engine(graph, db) as engine:
+        engine.run(thread="t")
+    async with using(db, size, thread="t", graph=graph) as user:
+        await user.press("h", "h", "f")
+        await user.sees("Fork t after step 0", '{"charge": "default", "*": "default"}')
+        await user.press("tab", "tab")
+        await user.type('{"charge": "hold"}')
+        await user.press("tab", "space", "ctrl+s")
+        await user.sees("The choice for effect 'charge' is")
+        await user.press("shift+tab")
+        await user.type('{"charge": "held"}')
+        await user.sees("recorded results")
+        await user.press("ctrl+s")
+        await user.sees("t-fork > step")
+        await user.press("r")
+        await user.sees("Runs the graph pay")
+        await user.press("enter")
+        await user.sees("effect held")
+        await user.press("a")
+        await user.sees("Give it a result", "Run it for real")
+        await user.press("ctrl+s")
+        await user.sees("t-fork is completed")
+    with Log(db) as log:
+        (forked,) = (e.event for e in log.events("t-fork") if e.event.type == "forked")
+    assert (paid, forked.effects.experiment, forked.effects.held) == ([5], True, ["charge"])

@@ -1,21 +1,23 @@
-"""Forking a thread, with edits to its state."""
+"""Forking a thread, with edits to its state and choices for its effects."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, starmap
+from itertools import count, islice, starmap
 from textwrap import indent
 from typing import Self
 
 from textual.app import ComposeResult
-from textual.widgets import Input, Label, TextArea
+from textual.widgets import Checkbox, Input, Label, TextArea
 
 from eventgraph import InvalidArgument, InvalidValue, Log, ThreadInfo, ThreadState
+from eventgraph.core.events import EffectStarted
 from eventgraph.core.jsontext import parse_json
 from eventgraph.debug.browsing.lookup import thread_infos
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.browsing.stored import Wire, as_json, glimpse, identical
 from eventgraph.debug.text import safe_line
+from eventgraph.log.forks import ANY_UNREPEATABLE, own_key
 from eventgraph.tui.desk import Desk
 from eventgraph.tui.screens.form import Form
 from eventgraph.tui.spot import Place
@@ -25,6 +27,9 @@ from eventgraph.tui.widgets.footer import Hint
 _LINE_CHARS_MAX = 60
 _SHORT_CHARS_MAX = 1000
 _SELECTED_CHARS_MAX = 50_000
+_EVENTS_SCANNED_MAX = 10_000
+_KEYS_OFFERED_MAX = 8
+_NO_CHOICE = "default"
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class ForkPoint:
     """The channels whose values are too long for that."""
     name: str
     """A name that is free."""
+    effects: list[str]
+    """The keys of the first effects after the place."""
 
     @classmethod
     def read(cls, log: Log, cursor: Place, channel: str | None) -> Self:
@@ -53,7 +60,12 @@ class ForkPoint:
         names = (safe_line(f"{cursor.thread}-fork{n if n > 1 else ''}") for n in count(1))
         free = next(name for name in names if not any(thread_infos(log, [name])))
         omitted = [name for name, held in top.channels.items() if held.spec and name not in values]
-        return cls(recording.info, Place(cursor.thread, position, top.step), values, omitted, free)
+        later = (
+            entry.event for entry in islice(recording.scan(after=position), _EVENTS_SCANNED_MAX)
+        )
+        keys = dict.fromkeys(own_key(e.key) for e in later if isinstance(e, EffectStarted))
+        place = Place(cursor.thread, position, top.step)
+        return cls(recording.info, place, values, omitted, free, list(keys)[:_KEYS_OFFERED_MAX])
 
 
 class ForkForm(Form[ThreadState]):
@@ -62,6 +74,9 @@ class ForkForm(Form[ThreadState]):
         self._desk, self._point = desk, point
         self._new_name = Input(point.name, compact=True)
         self._editor = TextArea(_editable(point.values), compact=True)
+        choices = dict.fromkeys([*point.effects, ANY_UNREPEATABLE], _NO_CHOICE)
+        self._effects = Input(as_json(choices, indent=None), compact=True, id="effects")
+        self._experiment = Checkbox("Experiment: run no unrepeatable effect unasked", compact=True)
 
     def fields(self) -> ComposeResult:
         yield Label("New thread")
@@ -70,6 +85,9 @@ class ForkForm(Form[ThreadState]):
         yield self._editor
         if self._point.omitted:
             yield Label(line(f"Too long to show, and kept: {', '.join(self._point.omitted)}"))
+        yield Label('Effects: "live", "held", "recorded" or {"result": ...}')
+        yield self._effects
+        yield self._experiment
 
     def on_mount(self) -> None:
         self.offer(Hint("Ctrl+S", "fork", "submit"), Hint("Tab", "next"))
@@ -88,9 +106,26 @@ class ForkForm(Form[ThreadState]):
         outlook = f"Appends a fork of {at}, " + (
             f"then replaces {', '.join(edits)}." if edits else "with no edits."
         )
-        return outlook, partial(self._desk.fork, point.source, at, to, edits)
+        choices = parse_json(self._effects.value or "{}", "The choice of effects")
+        if not isinstance(choices, dict):
+            raise InvalidValue('The choice of effects is a JSON object, such as {"pay": "held"}.')
+        effects = {key: choice for key, choice in choices.items() if choice != _NO_CHOICE}
+        if experiment := self._experiment.value:
+            outlook += " Calls that the source made get their recorded results."
+        else:
+            outlook += " It asks before it repeats an effect of the source."
+        if live := [key for key, choice in effects.items() if choice == "live"]:
+            outlook += f" These run unasked: {', '.join(live)}."
+        fork = partial(self._desk.fork, experiment=experiment, effects=effects)
+        return outlook, partial(fork, point.source, at, to, edits)
 
     def on_text_area_changed(self) -> None:
+        self.preview()
+
+    def on_input_changed(self) -> None:
+        self.preview()
+
+    def on_checkbox_changed(self) -> None:
         self.preview()
 
     def on_input_submitted(self) -> None:

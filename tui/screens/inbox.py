@@ -7,6 +7,7 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from eventgraph import EventgraphError, Interrupt, Log, ThreadInfo
+from eventgraph.core.state import is_held
 from eventgraph.debug.browsing.stored import glimpse
 from eventgraph.debug.phrases import has_passed
 from eventgraph.debug.text import preview, value_data
@@ -92,7 +93,7 @@ class Inbox(RowScreen[str], Dialog[str]):
                 " ",
                 node.stylize(NAME),
                 " ",
-                (_KINDS[waiting.kind], WAITING),
+                ("held: " if _is_held(waiting) else _KINDS[waiting.kind], WAITING),
                 _brief(waiting, sheet.width),
                 right=_when(info, waiting),
                 key=(info.thread, waiting.id),
@@ -111,6 +112,10 @@ def _when(info: ThreadInfo, waiting: Interrupt) -> Part:
     if has_passed(waiting.deadline):
         return "timed out", FAINT
     return f"times out {time_left(waiting.deadline)}", WAITING
+
+
+def _is_held(waiting: Interrupt) -> bool:
+    return waiting.kind == "effect" and is_held(waiting.value)
 
 
 def _brief(waiting: Interrupt, width: int) -> str:

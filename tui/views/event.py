@@ -82,6 +82,8 @@ def _of_task(event: ev.TaskEvent) -> list[Part]:
             return ["wakes" if slot.startswith(SLEEP) else "times out"]
         case ev.Answered(answer=answer):
             return ["is told ", (glimpse(answer), FAINT)]
+        case ev.EffectStarted(key=key, supplied=True):
+            return ["skips ", key, (", whose result is given", FAINT)]
         case ev.EffectStarted(key=key):
             return ["calls ", key]
         case ev.EffectCompleted(key=key, result=result):
@@ -117,6 +119,8 @@ def _of_thread(event: ev.Event) -> list[Part]:
                 ("ends: " if status is Status.COMPLETED else "stops: ", FAINT),
                 status_word(status),
             ]
+        case ev.Forked(parent=parent, effects=ev.EffectPolicy(experiment=True)):
+            return [f"experiment on {parent}"]
         case ev.Forked(parent=parent):
             return [f"forked from {parent}"]
         case ev.BreakpointHit(when=when, node=node):

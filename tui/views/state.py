@@ -3,6 +3,7 @@
 from datetime import datetime
 
 from eventgraph import Status
+from eventgraph.core.state import is_held
 from eventgraph.debug.browsing.moments import OpenQuestion, Scope
 from eventgraph.debug.browsing.stored import Wire, parts, size
 from eventgraph.debug.phrases import clock, names
@@ -106,7 +107,9 @@ def show_pending(sheet: Sheet, scope: Scope, key: Key) -> None:
 
 def asker(question: OpenQuestion) -> str:
     path = " > ".join(question.path) + f" ↳ {question.agent}" * bool(question.agent)
-    return path + ": effect in doubt" * (question.kind == "effect")
+    if question.kind != "effect":
+        return path
+    return f"{path}: effect {'held' if is_held(question.value) else 'in doubt'}"
 
 
 def hosts_name(spot: Spot) -> str:

@@ -120,7 +120,7 @@ class BoundAgent(Generic[In, Out]):
     def _linked_call(
         self, input: In, thread: str | None, options: RunOptions, link: Link
     ) -> AgentCall:
-        if thread is None:
+        if thread is None or link.in_experiment:  # An experiment changes no thread but its own.
             return DelegatedRun(self._runnable, options, input, link, None)
         return LinkedRun(self._runnable, self.log, options, input, thread, link)
 

@@ -17,6 +17,14 @@ class Question(NamedTuple):
 
 def question_for(waiting: Interrupt) -> Question:
     match waiting.value:
+        case {"effect": key, "arguments": arguments, "held": True, "reason": why} if (
+            waiting.kind == "effect"
+        ):
+            return Question(
+                f"{key} {_whole(arguments['args'] or arguments['kwargs'])} is held: {why}.\n"
+                "r to run it for real, or d [RESULT] to go on as if it was done",
+                _settlement,
+            )
         case {"effect": key, "arguments": arguments} if waiting.kind == "effect":
             reason = f" ({waiting.value['reason']})" if "reason" in waiting.value else ""
             return Question(

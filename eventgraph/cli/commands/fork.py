@@ -1,5 +1,7 @@
 """`eventgraph fork`."""
 
+from typing import Any
+
 import click
 
 from eventgraph.cli import completion, options
@@ -12,14 +14,21 @@ from eventgraph.cli.views import print_state
 @click.argument("thread", shell_complete=completion.threads)
 @options.at
 @click.option("--to", metavar="ID", help="The new thread. Default: a random id.")
+@click.option(
+    "--experiment",
+    is_flag=True,
+    help="Reuse recorded results, and hold other unrepeatable effects.",
+)
+@options.effects
 @options.db
 @options.as_json
-def command(thread: str, at: int | str | None, to: str | None, db: str, as_json: bool) -> None:
+def command(thread: str, db: str, as_json: bool, **how: Any) -> None:
     """Start a new thread from any point of this one's history.
 
-    No node runs, and THREAD is unchanged.
+    No node runs, and THREAD is unchanged. The fork asks before it runs an unrepeatable effect
+    that THREAD has performed since that point.
     """
     with open_to_write(db) as log:
-        state = log.fork(thread, at=at, to=to)
+        state = log.fork(thread, **how)
     print_state(state, as_json=as_json)
     say_how_to_go_on(state, db=db)

@@ -32,6 +32,7 @@ _JSON = "JSON|@FILE|-"
 @click.option("--node", metavar="NAME", help="The next answer, result or reply in this node.")
 @click.option("--key", metavar="KEY", help="The next result or reply of this effect.")
 @click.option("--to", metavar="ID", help="The new thread. Default: a random id.")
+@options.effects
 @options.max_steps
 @options.renames
 @options.db
@@ -49,10 +50,10 @@ def command(
     as_json: bool,
     **change: Any,
 ) -> None:
-    """Fork a thread with one thing changed, and run the fork live.
+    """Fork a thread with one thing changed, and run the fork as an experiment.
 
-    A model request that is unchanged gets its recorded reply. Tools and other effects after the
-    fork run for real.
+    A call that THREAD also made gets its recorded result. Any other runs if it is repeatable, as a
+    model call is. If not, the fork pauses and asks. --effect chooses otherwise.
     """
     texts = {"answer": answer, "result": result, "reply": reply}
     change |= {name: read_json(t, f"--{name}") for name, t in texts.items() if t is not None}

@@ -38,6 +38,8 @@ class ThreadLine(_Line, frozen=True, tag="thread"):
 
     name: str
     ancestor: bool = False
+    performed: list[tuple[str, int]] | None = None
+    """For a fork: how often its sources had performed each effect after the fork point."""
 
 
 class GraphLine(_Line, frozen=True, tag="graph"):

@@ -12,6 +12,7 @@ from eventgraph.debug.exchange.importing import Importer
 from eventgraph.debug.files import FilePath, apart_from, expanded, new_file
 from eventgraph.debug.progress import Meter, OnProgress
 from eventgraph.log.children import children
+from eventgraph.log.forks import PerformedEffects
 from eventgraph.log.lineage import Lineage
 from eventgraph.log.log import Log
 from eventgraph.log.positions import check_thread_id
@@ -90,7 +91,10 @@ def _thread_lines(
         event = entry.event
         if entry.position == 1 or type(event) is Forked:
             holder = lineage.holder(entry.position)
-            yield lines.ThreadLine(holder.name, ancestor=holder.id != lineage.row.id)
+            is_own = holder.id == lineage.row.id
+            is_fork = is_own and type(event) is Forked
+            performed = PerformedEffects(threads, holder.id).summary() if is_fork else None
+            yield lines.ThreadLine(holder.name, not is_own, performed)
         if type(event) is GraphAdopted and event.digest not in digests:
             digests.add(event.digest)
             yield lines.GraphLine(event.digest, threads.topologies(event.digest))

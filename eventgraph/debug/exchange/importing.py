@@ -21,6 +21,7 @@ from eventgraph.debug.exchange.export_format import (
     ThreadLine,
 )
 from eventgraph.log.chain import root_hash
+from eventgraph.log.forks import PERFORMED
 from eventgraph.log.journal import Journal
 from eventgraph.log.positions import check_thread_id, child_thread_id
 from eventgraph.log.replay import MALFORMED, Replayed, replay
@@ -94,6 +95,10 @@ class Importer:
             self._commit(self._journal)
             parent = self._journal.id
             start = replay(self._threads.lineage_of(parent), self._threads.topologies)
+            if line.performed is not None:
+                self._journal.record(ev.Extension(PERFORMED, list(map(list, line.performed))))
+                self._pending += 1
+                self._commit(self._journal)
         call = None if line.ancestor else self._call
         copied: Copied | None = None if line.ancestor or call else "import"
         self._target = NewThread(name, parent, start.thread.position, line.ancestor, call, copied)
@@ -155,6 +160,9 @@ def _check_values(event: ev.Event) -> None:
         case ev.Asked():
             check_stored(event.question)
             from_sketch(event.expects)
+        case ev.Forked(effects=ev.EffectPolicy(stubs=stubs)):
+            for stub in stubs:
+                check_stored(stub.result)
         case ev.Progressed():
             for value in event.values:
                 check_stored(value)

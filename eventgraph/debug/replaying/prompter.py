@@ -9,13 +9,14 @@ from msgspec.structs import replace
 from eventgraph.core import events as ev
 from eventgraph.core.codec.outside import plain
 from eventgraph.core.codec.wire import Wire
-from eventgraph.core.state import Question, Task, effect_slot
+from eventgraph.core.state import Question, Task, effect_slot, is_about_effect, is_held
 from eventgraph.core.status import Status
 from eventgraph.debug.replaying.faults import rebuild
 from eventgraph.debug.replaying.matching import Differs, failing, mismatch, twin
 from eventgraph.debug.replaying.reports import Kind
 from eventgraph.debug.replaying.takes import Take
 from eventgraph.engine.durable.effects import EffectCall, is_nested
+from eventgraph.engine.durable.policy import Treatment, default_treatment
 from eventgraph.models.durable import stored_request
 
 
@@ -23,7 +24,16 @@ class Prompter:
     def __init__(self, task: Task, take: Take, *, concurrent: bool) -> None:
         """`concurrent` lets calls with one key come in another order than the recorded one."""
         self._task, self._take, self._concurrent = task, take, concurrent
-        self._keys = dict.fromkeys(effect.key for effect in task.effects.values())
+        self._held = {
+            slot: question.value
+            for slot, question in task.questions.items()
+            if is_about_effect(slot) and not question.child and is_held(question.value)
+        }
+        self._calls = {slot: (e.key, e.arguments) for slot, e in task.effects.items()} | {
+            slot: (asked["effect"], asked["arguments"]) for slot, asked in self._held.items()
+        }
+        """The key and the arguments of each effect that began or was held."""
+        self._keys = dict.fromkeys(key for key, _ in self._calls.values())
         self._reached: set[str] = set()
         self.blank_task = self._blank()
         self.differs: Differs | None = None
@@ -40,7 +50,7 @@ class Prompter:
         questions = {
             slot: replace(question, unbound=True)
             for slot, question in task.questions.items()
-            if not (pending and pending.slot == slot)
+            if not (pending and pending.slot == slot) and slot not in self._held
         }
         return Task(task.position, effects=effects, questions=questions)
 
@@ -51,10 +61,13 @@ class Prompter:
         if slot is None:
             call.pause(Status.CANCELLED)
         self._reached.add(slot)
+        treatment = default_treatment(
+            "replay", has_result=self._has_outcome(slot), repeatable=call.repeatable
+        )
+        if treatment is Treatment.HELD:
+            call.pause(Status.INTERRUPTED)
         if completed := self._task.effects[slot].completed:
             call.reuse(completed.result)
-        elif self._take.asked and self._waits_in(slot):
-            call.pause(Status.INTERRUPTED)
         elif fault := self._take.faults.get(slot):
             raise rebuild(fault)
         else:  # The node went on without it, so it had stopped waiting.
@@ -89,8 +102,8 @@ class Prompter:
         for slot in self._take.required:
             if slot in self._reached or is_nested(slot, effects):
                 continue
-            if effect := effects.get(slot):
-                kind, what, shown = _call(effect.key, effect.arguments)
+            if slot in self._calls:
+                kind, what, shown = _call(*self._calls[slot])
                 raise Differs(kind, f"it no longer makes {what}.", plain(shown))
             if question := questions.get(slot):
                 raise Differs("question", "it no longer asks this.", plain(question.value))
@@ -99,15 +112,15 @@ class Prompter:
 
     def _slot_of(self, call: EffectCall) -> str | None:
         """The recorded effect that this call is. If there is none, that is noted."""
-        effects, key = self._task.effects, twin(call.key, self._keys)
+        calls, key = self._calls, twin(call.key, self._keys)
         slot = effect_slot(key, call.occurrence)
         kind, what, shown = _call(key, call.arguments)
-        slots = [slot] if slot in effects else []
+        slots = [slot] if slot in calls else []
         if self._concurrent:
-            slots += (other for other, effect in effects.items() if effect.key == key)
+            slots += (other for other, (its_key, _) in calls.items() if its_key == key)
         first = None
         for candidate in (each for each in slots if each not in self._reached):
-            *_, recorded = _call(key, effects[candidate].arguments)
+            *_, recorded = _call(key, calls[candidate][1])
             differs = mismatch(kind, f"{what} differs.", recorded, shown)
             if differs is None:
                 return candidate
@@ -115,10 +128,14 @@ class Prompter:
         self._note(first or self._beyond(kind, f"it newly makes {what}.", shown))
         return None
 
-    def _waits_in(self, slot: str) -> bool:
-        """Whether the effect is in doubt, or its function asked the open question."""
+    def _has_outcome(self, slot: str) -> bool:
+        """False if the effect is held or in doubt, or its function asked the open question."""
+        if slot in self._held:
+            return False
         asked, effect = self._take.asked, self._task.effects[slot]
-        return effect.in_flight or bool(asked and is_nested(asked.slot, [slot]))
+        if effect.completed or not asked:
+            return True
+        return not (effect.in_flight or is_nested(asked.slot, [slot]))
 
     def _beyond(self, kind: Kind, summary: str, shown: Wire) -> Differs:
         """It does what the log lacks, perhaps by getting past the failure that the log ends on."""

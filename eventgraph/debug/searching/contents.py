@@ -36,6 +36,8 @@ def _values(event: ev.Event) -> list[Wire]:
             return [event.key, _added(event.op or "overwrite", event.arguments)]
         case ev.EffectCompleted():
             return [event.result]
+        case ev.Forked(effects=ev.EffectPolicy(stubs=stubs)):
+            return [[stub.key, stub.result] for stub in stubs]
         case ev.Extension():
             return [event.data]
         case ev.TaskFailed() | ev.TaskRetried() | ev.EffectFailed() | ev.Released() if event.error:

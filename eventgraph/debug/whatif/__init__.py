@@ -1,1 +1,1 @@
-"""Going on live from a changed past."""
+"""Experiments on a changed past."""

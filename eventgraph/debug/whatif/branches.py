@@ -1,4 +1,4 @@
-"""Forking with one edit, and going on live."""
+"""Forking with one edit, and running the fork as an experiment."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,10 +9,10 @@ from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.status import BROKEN, FINISHED
 from eventgraph.debug.whatif import edits
 from eventgraph.debug.whatif.bystanders import end_bystanders
-from eventgraph.debug.whatif.replies import reuse_replies
 from eventgraph.engine.drivers.sync import Engine
 from eventgraph.engine.options import RunOptions
 from eventgraph.engine.results import RunResult
+from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.log import Log
 from eventgraph.log.positions import checkpoint_id
 from eventgraph.log.replay import replay
@@ -35,6 +35,8 @@ class Change(TypedDict, total=False):
     """Only an answer, result or reply in this node."""
     key: str | None
     """Only a result or reply of the effect with this key."""
+    effects: EffectChoices | None
+    """By an effect's key: "live", "held", "recorded" or `{"result": value}`."""
     to: str | None
     """The fork's name."""
 
@@ -58,14 +60,14 @@ _EDITS = {
 def what_if(
     engine: Engine, thread: str, *, options: RunOptions | None = None, **change: Unpack[Change]
 ) -> RunResult:
-    """Fork `thread` with one change, and run the fork live. `options` are those of `resume`.
+    """Fork `thread` with one change, and run the fork as an experiment.
 
-    A model request that the source also made gets its recorded reply, and costs no tokens. Every
-    other effect after the fork runs for real, as in any fork.
+    A call that the source also made gets its recorded result, and costs no tokens. Any other runs
+    if it is repeatable, as a model call is. If not, it is held: the fork pauses, and asks.
+    `effects` chooses otherwise, as for `Log.fork`. `options` are those of `resume`.
     """
     with branch_off(engine.log, thread, **change) as branch:
         arguments: dict[str, Any] = {**(options or {}), **branch.arguments}
-        arguments["interceptors"] += (options or {}).get("interceptors", ())
         return engine.resume(branch.thread, **arguments)
 
 
@@ -77,12 +79,14 @@ def branch_off(log: Log, thread: str, **change: Unpack[Change]) -> Iterator[Bran
     if (status := log.state(thread, at=place).status) in FINISHED | BROKEN:
         message = f"Thread {thread!r} is {status} there, so no step follows. Give an earlier one."
         raise InvalidArgument(message, thread=thread)
-    reuse = reuse_replies(log, thread, after=edit.position + bool(edit.replaces))
-    fork = log.fork(thread, at=place, to=change.get("to")).thread
+    policy = policy_of(log._threads, thread, change.get("effects"), experiment=True)
+    if edit.stub:
+        policy.stubs.append(edit.stub)
+    fork = log._threads.fork(thread, place, change.get("to"), policy).name
     end_bystanders(log, thread, fork, edit.replaces)
     length = log._threads.lineage(fork).length()
     try:
-        yield Branch(fork, {**edit.arguments, "interceptors": [*edit.interceptors, reuse]})
+        yield Branch(fork, edit.arguments)
     finally:
         if log._threads.lineage(fork).length() == length:
             log.delete(fork)

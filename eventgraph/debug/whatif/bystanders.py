@@ -14,13 +14,12 @@ def end_bystanders(log: Log, source: str, fork: str, edited: ev.EffectStarted | 
     They did happen, once, so they are not left in doubt. One that encloses the edit is.
     """
     journal = log._threads.open(fork)
-    thread, base = journal.thread, journal.thread.position - 1
+    base = log._threads.lineage(fork).row.base
     under_way = {
-        (*key, scope, slot)
-        for scope, frame in thread.frames.items()
-        for key, task in frame.in_order()
+        (*address, slot)
+        for address, task in journal.thread.tasks()
         for slot, effect in task.effects.items()
-        if effect.in_flight and not (edited and _encloses((*key, scope), slot, edited))
+        if effect.in_flight and not (edited and _encloses(address, slot, edited))
     }
     for entry in log.scan(source, after=base):
         event = entry.event

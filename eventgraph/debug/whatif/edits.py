@@ -1,20 +1,17 @@
 """Each kind of edit: where it forks, and what it gives to `resume`."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from eventgraph.core import events as ev
-from eventgraph.core.codec.outside import OFFERED
-from eventgraph.core.codec.wire import Mismatch
-from eventgraph.core.errors import InvalidArgument
-from eventgraph.engine.durable.effects import EffectCall
-from eventgraph.engine.options import Interceptor
+from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.graph.channels import Replace
 from eventgraph.log.effects import EffectRecord
+from eventgraph.log.forks import own_key, stub_of
 from eventgraph.log.log import Log
-from eventgraph.log.replay import walk
+from eventgraph.log.positions import checkpoint_id
+from eventgraph.log.replay import replay, walk
 from eventgraph.models.channel import as_message
 from eventgraph.models.durable import stored_request
 from eventgraph.models.messages import Message
@@ -35,7 +32,13 @@ class Past:
         key = f" {self.key!r}" if self.key else ""
         node = f" in node {self.node!r}" if self.node else ""
         message = f"Thread {self.thread!r} has no {what}{key}{node} after that place."
-        return InvalidArgument(f"{message} Start from an earlier step.", thread=self.thread)
+        keys = {effect.key for effect in self.log.effects(self.thread)} if self.key else set()
+        if self.key and self.key not in keys:
+            meant = [key for key in keys if self.key in (own_key(key), key.partition(":")[2])]
+            advice = f"Did you mean {min(meant)!r}?" if meant else suggest(self.key, keys)
+        else:
+            advice = "Start from an earlier step, if it has one there."
+        return InvalidArgument(f"{message} {advice}", thread=self.thread)
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Edit:
     position: int
     """The last event that the fork keeps."""
     arguments: dict[str, Any] = field(default_factory=dict)
-    interceptors: list[Interceptor] = field(default_factory=list)
+    stub: ev.Stub | None = None
     replaces: ev.EffectStarted | None = None
 
 
@@ -67,7 +70,7 @@ def edit_result(past: Past, result: Any) -> Edit:
     effect = next((e for e in _effects(past) if not stored_request(e.stored_arguments)), None)
     if effect is None:
         raise past.lacks("tool call or effect")
-    return _replacing(effect, result)
+    return _replacing(past, effect, result)
 
 
 def edit_reply(past: Past, reply: Any) -> Edit:
@@ -76,7 +79,7 @@ def edit_reply(past: Past, reply: Any) -> Edit:
         raise past.lacks("model call")
     if not isinstance(reply, Reply):
         reply = Reply(Message("assistant", reply) if isinstance(reply, str) else as_message(reply))
-    return _replacing(effect, settle(reply, ()))
+    return _replacing(past, effect, settle(reply, ()))
 
 
 def _effects(past: Past) -> Iterator[EffectRecord]:
@@ -84,18 +87,11 @@ def _effects(past: Past) -> Iterator[EffectRecord]:
     return (e for e in effects if past.node in (None, e.node) and past.key in (None, e.key))
 
 
-def _replacing(effect: EffectRecord, result: Any) -> Edit:
-    try:
-        stored = OFFERED.encode(result)
-    except Mismatch as mismatch:
-        raise mismatch.error(f"The result for effect {effect.key!r}") from None
-    start, unused = effect.start, [stored]
-    wanted = start.address, start.key, start.occurrence
-
-    @contextmanager
-    def substitute(call: EffectCall) -> Iterator[None]:
-        if unused and (call.task, call.key, call.occurrence) == wanted:
-            call.reuse(unused.pop(), lax=True)
-        yield
-
-    return Edit(effect.position - 1, interceptors=[substitute], replaces=start)
+def _replacing(past: Past, effect: EffectRecord, result: Any) -> Edit:
+    threads, start, position = past.log._threads, effect.start, effect.position - 1
+    place = checkpoint_id(past.thread, position)
+    thread = replay(threads.lineage(past.thread), threads.topologies, place).thread
+    task = thread.frames[start.scope].task(start.node, start.send)
+    assert task is not None
+    stub = stub_of(start.key, result, task.position, start.occurrence)
+    return Edit(position, stub=stub, replaces=start)

@@ -3,14 +3,12 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from hashlib import sha256
-
-import msgspec
 
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import EffectCompleted
 from eventgraph.engine.durable.effects import EffectCall
 from eventgraph.engine.options import Interceptor
+from eventgraph.log.forks import digest_of
 from eventgraph.log.log import Log
 from eventgraph.models.durable import stored_request
 
@@ -23,17 +21,15 @@ def reuse_replies(log: Log, thread: str, *, after: int = 0) -> Interceptor:
     replies: dict[bytes, deque[Wire]] = {}
     for effect in log.effects(thread, after=after):
         if stored_request(effect.stored_arguments) and isinstance(effect.end, EffectCompleted):
-            replies.setdefault(_digest(effect.stored_arguments), deque()).append(effect.end.result)
+            replies.setdefault(digest_of("", effect.stored_arguments), deque()).append(
+                effect.end.result
+            )
 
     @contextmanager
     def intercept(call: EffectCall) -> Iterator[None]:
         if stored_request(call.arguments) and not call.has_result:
             with suppress(LookupError):
-                call.reuse(replies[_digest(call.arguments)].popleft())
+                call.reuse(replies[digest_of("", call.arguments)].popleft())
         yield
 
     return intercept
-
-
-def _digest(arguments: Wire) -> bytes:
-    return sha256(msgspec.json.encode(arguments, order="sorted")).digest()

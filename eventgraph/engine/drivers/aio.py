@@ -20,6 +20,7 @@ from eventgraph.engine.stepping.outcomes import STOPPED
 from eventgraph.engine.stepping.run import Run
 from eventgraph.engine.stream import StreamEvent
 from eventgraph.log.awaiting import Vigil
+from eventgraph.log.forks import EffectChoices
 from eventgraph.log.views import ThreadState
 
 T = TypeVar("T")
@@ -123,10 +124,16 @@ class AsyncEngine(BaseEngine):
         return await self._call(thread, self._calls.abandon, thread)
 
     async def fork(
-        self, thread: str, *, at: int | str | None = None, to: str | None = None
+        self,
+        thread: str,
+        *,
+        at: int | str | None = None,
+        to: str | None = None,
+        experiment: bool = False,
+        effects: EffectChoices | None = None,
     ) -> ThreadState:
         """See `Engine.fork`."""
-        return await self._call(thread, self._calls.fork, thread, at, to)
+        return await self._call(thread, self._calls.fork, thread, at, to, experiment, effects)
 
     async def update_state(
         self, thread: str, values: Values, *, renames: Mapping[str, str] | None = None

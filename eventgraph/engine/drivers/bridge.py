@@ -86,6 +86,8 @@ class Bridge:
         attempt.effects_in_flight.add(ended)
         put_off: list[asyncio.CancelledError] = []
         try:
+            if attempt.last_reader or call.must_read_sources:
+                await self._read_sources(call, attempt)
             with call.logged():
                 if not call.has_result:
                     await self.flush(journal)
@@ -102,6 +104,20 @@ class Bridge:
             await self.flush(journal)
             if put_off:
                 raise put_off[0]
+
+    async def _read_sources(self, call: EffectCall, attempt: "Attempt") -> None:
+        """Off the loop. Concurrent effects take turns, to begin in the order of their calls."""
+        before = attempt.last_reader
+        attempt.last_reader = done = asyncio.get_running_loop().create_future()
+        try:
+            if before:
+                await asyncio.shield(before)
+            if call.must_read_sources:
+                await self.offload(call.read_sources)
+        finally:
+            if attempt.last_reader is done:
+                attempt.last_reader = None
+            _resolve(done, None)
 
     async def _see_through(
         self, function: Callable[[], T], attempt: "Attempt", put_off: list[asyncio.CancelledError]

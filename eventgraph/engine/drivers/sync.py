@@ -20,6 +20,7 @@ from eventgraph.engine.stepping.attempt import Attempt
 from eventgraph.engine.stepping.run import Run
 from eventgraph.engine.stream import StreamEvent
 from eventgraph.log.awaiting import Vigil
+from eventgraph.log.forks import EffectChoices
 from eventgraph.log.views import ThreadState
 
 if TYPE_CHECKING:
@@ -134,10 +135,19 @@ class Engine(BaseEngine):
         return self._calls.abandon(thread)
 
     def fork(
-        self, thread: str, *, at: int | str | None = None, to: str | None = None
+        self,
+        thread: str,
+        *,
+        at: int | str | None = None,
+        to: str | None = None,
+        experiment: bool = False,
+        effects: EffectChoices | None = None,
     ) -> ThreadState:
-        """Start the thread `to` with this one's history up to a step number or checkpoint id."""
-        return self._calls.fork(thread, at, to)
+        """Start the thread `to` with this one's history up to a step number or checkpoint id.
+
+        `Log.fork` says how it treats effects, and what `experiment` and `effects` change.
+        """
+        return self._calls.fork(thread, at, to, experiment, effects)
 
     def update_state(
         self, thread: str, values: Values, *, renames: Mapping[str, str] | None = None

@@ -122,6 +122,7 @@ class Context:
             raise InvalidArgument(f"Effect {key!r} is async. Use `await ctx.aeffect(...)`.")
         call = EffectCall(self, key, function, args, kwargs, repeatable, returns)
         journal = self._attempt.run.journal
+        call.read_sources()
         try:
             with call.logged():
                 if not call.has_result:

@@ -16,10 +16,11 @@ from eventgraph.core.codec.shapes import LiteralShape, Shape, UnionShape, is_tex
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire, equivalent
 from eventgraph.core.errors import EffectChanged, InDoubt, InvalidArgument
 from eventgraph.core.redacted import REDACTED, stands_for
-from eventgraph.core.state import QUESTION, SLEEP, Effect, Task, Thread, effect_slot
+from eventgraph.core.state import QUESTION, RETRY, SLEEP, Effect, Task, Thread, effect_slot, is_held
 from eventgraph.core.status import Status
 from eventgraph.core.usage import Usage
 from eventgraph.engine.durable.borrowing import Borrowing, borrowable
+from eventgraph.engine.durable.policy import ForkPolicy, PlannedCall, Treatment
 from eventgraph.engine.durable.questions import ask, refusal, shown
 from eventgraph.engine.stepping.outcomes import STOPPED, Halt, Halted, fault_of
 
@@ -64,7 +65,7 @@ class EffectCall:
         self.has_result = False
         self.result: Any = None
         self._name, self._shape = key, shape_of(returns)
-        self._is_reused = False
+        self._is_reused = self._is_allowed = self._is_answer = False
 
     @property
     def task(self) -> ev.Address:
@@ -98,6 +99,16 @@ class EffectCall:
         self._attempt.halted = Halted(status)
         raise Halt
 
+    @property
+    def must_read_sources(self) -> bool:
+        policy = self._attempt.run.policy
+        return policy is not None and policy.must_read(self.key, repeatable=self.repeatable)
+
+    def read_sources(self) -> None:
+        """In a fork, read what its sources did. It blocks, and comes before `logged`."""
+        if policy := self._attempt.run.policy:
+            policy.read(self.key, repeatable=self.repeatable)
+
     @contextmanager
     def logged(self) -> Iterator[None]:
         """Around the call. If `has_result` is set on entry, there is nothing to call."""
@@ -107,7 +118,10 @@ class EffectCall:
             self.context._occurrences[self.key] += 1
             if earlier := task.effects.get(self._slot):
                 self._recall(task, earlier)
-        if self.has_result:
+            is_recalled = self.has_result
+            if not is_recalled and (task.questions or self._attempt.run.policy):
+                self._follow_policy(task)
+        if is_recalled:
             yield
             return
         with ExitStack() as interceptors:
@@ -116,9 +130,15 @@ class EffectCall:
             with self._attempt.recording(new_work=True):
                 precedents = self._attempt.run.journal.thread.precedents
                 op, stored = precedents.shorten(self.key, self._stored)
-                self._record(ev.EffectStarted, arguments=stored, op=op, repeatable=self.repeatable)
+                self._record(
+                    ev.EffectStarted,
+                    arguments=stored,
+                    op=op,
+                    repeatable=self.repeatable,
+                    supplied=self.has_result,
+                )
             yield
-            self._complete(settled=False)
+            self._complete(settled=self._is_answer)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -155,8 +175,10 @@ class EffectCall:
         return self.key
 
     def _recall(self, task: Task, earlier: Effect) -> None:
-        if earlier.in_flight and not self.repeatable:
+        self._is_allowed = earlier.allowed and equivalent(earlier.arguments, self.arguments)
+        if earlier.in_flight and not self.repeatable and self._held_question(task) is None:
             self._settle(task, earlier)
+            self._is_allowed = equivalent(earlier.arguments, self.arguments)
         if earlier.completed is None:
             return
         if equivalent(earlier.arguments, self.arguments):
@@ -184,9 +206,62 @@ class EffectCall:
         asked = task.questions.get(self._slot)  # A later attempt does not know the reason.
         wire = asked.value if asked else question
         answer = ask(self._attempt, task, self._slot, wire, _settlement(self._shape))
-        if answer != "retry":
+        if answer != RETRY:
             self.supply(answer["result"])
             self._complete(settled=True)
+
+    def _follow_policy(self, task: Task) -> None:
+        """Supply a recorded result or a stub, hold the call, or leave it to run."""
+        if held := self._held_question(task):  # The answer holds, whoever runs the thread now.
+            self._hold(task, held["reason"])
+        elif policy := self._attempt.run.policy:
+            self._decide(task, policy)
+
+    def _decide(self, task: Task, policy: ForkPolicy) -> None:
+        has_asked = any(is_nested(slot, [self._slot]) for slot in task.questions)
+        decision = policy.decide(
+            PlannedCall(
+                self.key,
+                self.occurrence,
+                self.arguments,
+                self.repeatable,
+                self.task,
+                task.position,
+                self.spends_tokens,
+                has_asked,
+            )
+        )
+        if decision.treatment in (Treatment.RECORDED, Treatment.STUBBED):
+            is_stub = decision.treatment is Treatment.STUBBED
+            try:
+                self.supply(self._shape.decode(decision.result, Reading(lax=is_stub)))
+                self._is_reused = True
+            except Mismatch as mismatch:
+                if is_stub:
+                    subject = f"The stub of effect {self.key!r} (fork again with another)"
+                    raise refusal(self._attempt, mismatch, subject) from None
+                decision = policy.without_result(repeatable=self.repeatable)
+        if decision.treatment is Treatment.HELD and not self._is_allowed:
+            self._hold(task, decision.reason)
+
+    def _held_question(self, task: Task) -> Wire:
+        asked = task.questions.get(self._slot)
+        return asked.value if asked and is_held(asked.value) else None
+
+    def _hold(self, task: Task, reason: str) -> None:
+        """Ask whether to run an effect that has not begun, or take the answer."""
+        question = {
+            "effect": self.key,
+            "arguments": self.arguments,
+            "held": True,
+            "reason": reason,
+            "question": 'This effect has not run. Answer "retry" to run it for real, or '
+            '{"result": value} to go on as if it had given that.',
+        }
+        answer = ask(self._attempt, task, self._slot, question, _settlement(self._shape))
+        if answer != RETRY:
+            self.supply(answer["result"])
+            self._is_reused = self._is_answer = True
 
     def _complete(self, *, settled: bool) -> None:
         if iscoroutine(self.result):
@@ -223,7 +298,7 @@ class EffectCall:
 def _settlement(result: Shape) -> Shape:
     happened = FieldsShape('{"result": value}', frozenset({"result"}))
     happened.fields["result"] = result
-    return UnionShape([LiteralShape([("retry", "retry")]), happened])
+    return UnionShape([LiteralShape([(RETRY, RETRY)]), happened])
 
 
 def _brief(arguments: Wire) -> str:

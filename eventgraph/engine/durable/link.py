@@ -14,11 +14,14 @@ from eventgraph.core.status import Status
 from eventgraph.engine.control import RunControl
 from eventgraph.engine.durable.budget import handed_down
 from eventgraph.engine.durable.effects import enclosing_slot, nesting
+from eventgraph.engine.durable.policy import ForkPolicy
 from eventgraph.engine.options import RunOptions
 from eventgraph.engine.stepping.outcomes import Halt, Halted
 from eventgraph.log import timeline
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
+from eventgraph.log.store import Call
+from eventgraph.log.threads import is_experiment
 
 if TYPE_CHECKING:
     from eventgraph.engine.durable.context import Context
@@ -37,6 +40,8 @@ class Link:
 
     journal: Journal
     """The child's, once it is open."""
+    policy: ForkPolicy | None = None
+    """For the child's effects, if a thread above it is a fork."""
 
     def __init__(self, context: "Context") -> None:
         self._attempt = attempt = context._attempt
@@ -50,6 +55,11 @@ class Link:
         return self._slot not in self._attempt.task.folded.children
 
     @property
+    def in_experiment(self) -> bool:
+        policy = self._attempt.run.policy
+        return policy is not None and policy.is_experiment
+
+    @property
     def depth(self) -> int:
         """That of a child which the task owns."""
         threads = self.log._threads
@@ -57,7 +67,7 @@ class Link:
 
     def delegate(self, agent: str, call_id: str | None) -> Journal:
         """Open the task's own child, which is the same one in every attempt. It blocks."""
-        if self.is_new:
+        if self.is_new or self._lacks_own_copy():
             self._record(
                 ev.ChildStarted(*self._task, slot=self._slot, agent=agent, call_id=call_id)
             )
@@ -134,8 +144,18 @@ class Link:
     def _child(self) -> Delegate:
         return self._attempt.task.folded.children[self._slot]
 
+    def _lacks_own_copy(self) -> bool:
+        """Whether it has been running a named thread that the fork could not take along."""
+        call = Call(self._parent.id, self._child.position)
+        return bool(self._child.start.thread) and self.log._threads.store.child(call) is None
+
     def _attach(self, log: Log, opener: Callable[[], Journal]) -> Journal:
         self.journal = journal = self._when_free(opener)
+        above = self._attempt.run.policy
+        if above and (above.is_experiment or not is_experiment(journal.thread)):
+            self.policy = above.below(self._task, journal)
+        else:  # A named thread may be a fork itself.
+            self.policy = ForkPolicy.of(log._threads, journal)
         if journal.thread.position > self._child.reached:  # It went on after we stopped logging.
             missed = timeline.entries(log._threads.lineage(journal.name), self._child.reached)
             self._record(self._advance([entry.event for entry in missed]))

@@ -27,6 +27,8 @@ class Attempt:
 
     children: tuple[RunControl, ...] = ()
     """Of the child threads that it runs, which are cancelled with it."""
+    last_reader: Awaitable[None] | None = None
+    """Ends once the latest of its async effects has read the sources of its fork."""
 
     def __init__(self, task: "TaskRunner", function: Function, number: int) -> None:
         self.task: TaskRunner = task

@@ -14,6 +14,7 @@ from eventgraph.core import events as ev
 from eventgraph.core.errors import EventgraphError, RunCancelled, StorageError, ThreadBusy
 from eventgraph.core.status import Status
 from eventgraph.engine.calls import Start
+from eventgraph.engine.durable.policy import ForkPolicy
 from eventgraph.engine.results import RunResult, result_at
 from eventgraph.engine.stepping.attempt import Attempt
 from eventgraph.engine.stepping.outcomes import ASLEEP, STOPPED, Failed, Halted, Outcome, fault_of
@@ -59,6 +60,9 @@ class Run:
         self.journal, self.options = start.journal, start.options
         self.driver, self.streaming = driver, streaming
         self._threads, self._start = threads, start
+        link = self.options._link
+        self.policy = link.policy if link else ForkPolicy.of(threads, self.journal)
+        """Decides for the effects of a fork, and of its subagents."""
         self._owner: str | None = None
         self._reports: deque[tuple[Attempt, Outcome]] = deque()
         self._outbox: list[StreamEvent] = []
@@ -194,7 +198,8 @@ class Run:
     def _fiber(self) -> Fiber[None]:
         start, record = self._start, self.journal.record
         self._owner = self.journal.owner = self._threads.store.claim()
-        record(ev.Claimed(self._owner, start.call, start.by_worker))
+        in_experiment = self.options._link is not None and self.options._link.in_experiment
+        record(ev.Claimed(self._owner, start.call, start.by_worker, experiment=in_experiment))
         for event in start.events:
             record(event)
         outcome = yield from self._visit.steps(self.options.max_steps)

@@ -94,7 +94,7 @@ def test_redaction_reaches_the_children_and_the_family_goes_on(engine, log, db):
     redact(log, "hunter2")
     events = [entry for info in log.threads() for entry in log.events(info.thread)]
     assert ("hunter2" in repr(events), verify(log).ok) == (False, True)
-    for thread in ("t", "fork"):
+    for thread in ("fork", "t"):  # In the other order, the fork would hold the payment.
         assert engine.resume(thread, True).usage == Usage(70, 35)
 
 

@@ -1,0 +1,422 @@
+"""What a caller chooses for a fork's effects, and what its sources did after the fork point.
+
+A fork's first event holds the choices. What the sources did is never copied: it is read from their
+own events when the fork reaches an effect. So forking stays one small write, and a source that
+goes on later is seen too. `engine/durable/policy.py` decides from both.
+"""
+
+import re
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+from eventgraph.core import events as ev
+from eventgraph.core.codec.outside import OFFERED
+from eventgraph.core.codec.shapes import is_text
+from eventgraph.core.codec.wire import Mismatch, Wire
+from eventgraph.core.errors import CorruptLog, InvalidArgument, UnknownThread
+from eventgraph.core.limits import Limits, check_value
+from eventgraph.core.redacted import REDACTED, stands_for
+from eventgraph.core.state import Delegate, Task, Thread, effect_slot
+from eventgraph.log.lineage import Lineage
+from eventgraph.log.positions import LATEST
+from eventgraph.log.replay import MALFORMED, walk
+from eventgraph.log.threads import Threads
+from eventgraph.log.timeline import entries
+
+EffectChoices: TypeAlias = Mapping[str, Literal["live", "held", "recorded"] | Mapping[str, Any]]
+"""By an effect's key: "live", "held", "recorded", or `{"result": value}` for a stub."""
+
+ANY_UNREPEATABLE = "*"
+"""The key of a choice for every unrepeatable effect that has none of its own."""
+
+TaskPath: TypeAlias = tuple[ev.TaskKey, ...]
+"""A task, after the tasks that host its subgraph or that delegated to its thread."""
+
+PERFORMED = "eventgraph.performed"
+"""Of the `Extension` that follows the fork point in the source of an imported fork.
+
+An export holds no events of the source past that point. It holds `[[key, count], ...]` instead.
+"""
+
+_ENCLOSING = re.compile(r"#\d+/")
+
+
+def own_key(key: str) -> str:
+    """The key as its caller wrote it, without the effects that enclose it."""
+    return _ENCLOSING.split(key)[-1]
+
+
+def stub_of(key: str, result: Any, task: int | None = None, occurrence: int = 0) -> ev.Stub:
+    try:
+        check_value(result, Limits())
+        return ev.Stub(key, OFFERED.encode(result), task, occurrence)
+    except Mismatch as mismatch:
+        raise mismatch.error(f"The result for effect {key!r}") from None
+
+
+def policy_of(
+    threads: Threads, source: str, choices: EffectChoices | None, *, experiment: bool
+) -> ev.EffectPolicy:
+    """The stored form of a caller's choices for a fork of `source`. Raises unless each is good."""
+    if not isinstance(choices, Mapping | None) or not all(map(is_text, choices or ())):
+        example = "{'pay': 'live'}"
+        raise InvalidArgument(f"`effects` is a dict such as {example}, not {choices!r:.80}.")
+    if type(experiment) is not bool:
+        raise InvalidArgument(f"`experiment` is True or False, not {experiment!r:.80}.")
+    policy = ev.EffectPolicy(experiment)
+    keys = {"live": policy.live, "held": policy.held, "recorded": policy.recorded}
+    for key, choice in (choices or {}).items():
+        if isinstance(choice, Mapping) and choice.keys() == {"result"}:
+            policy.stubs.append(stub_of(key, choice["result"]))
+        elif isinstance(choice, str) and choice in keys:
+            keys[choice].append(key)
+        else:
+            raise InvalidArgument(
+                f'The choice for effect {key!r} is "live", "held", "recorded" or '
+                f'{{"result": value}}, not {choice!r:.80}.'
+            )
+    _check_keys(threads, source, set(choices or ()) - {ANY_UNREPEATABLE})
+    return policy
+
+
+def _check_keys(threads: Threads, source: str, keys: set[str]) -> None:
+    """A fork may reach effects that its source never did, so only a plain slip is refused."""
+    if not keys:
+        return
+    effects = LoggedEffects(threads, threads.lineage(source).row.id, 0)
+    effects.catch_up()
+    known = {own_key(call.key) for call in effects.calls}
+    for key in sorted(keys - known):
+        for meant in sorted(known):
+            if key.lower() in (meant.lower(), meant.partition(":")[2].lower()):
+                message = f"Thread {source!r} has no effect {key!r}. Did you mean {meant!r}?"
+                raise InvalidArgument(message, thread=source)
+
+
+class TaskPaths:
+    """Finds the path of a task, which is the same in a fork and its source. Scopes are not."""
+
+    def __init__(self, prefix: TaskPath) -> None:
+        self._hosts = {ev.TOP: prefix}
+
+    def of(self, thread: Thread, address: ev.Address) -> TaskPath:
+        node, send, scope = address
+        if scope not in self._hosts:
+            self._hosts = {ev.TOP: self._hosts[ev.TOP]}
+            for outer in sorted(thread.frames):  # A subgraph's scope is above its host's.
+                for key, task in thread.frames[outer].in_order():
+                    if task.inner is not None:
+                        self._hosts[task.inner] = (*self._hosts[outer], key)
+        return (*self._hosts[scope], (node, send))
+
+
+def digest_of(key: str, arguments: Wire) -> bytes:
+    """What makes two calls of an effect the same."""
+    return sha256(msgspec.json.encode([key, arguments], order="sorted")).digest()
+
+
+@dataclass(eq=False)
+class LoggedCall:
+    """One start of an effect, and what came of it."""
+
+    origin: tuple[int, int]
+    """The id of the thread that stores it, and its position. Forks that inherit it share both."""
+    key: str
+    occurrence: int
+    path: TaskPath
+    digest: bytes
+    repeatable: bool
+    supplied: bool
+    failed: bool = False
+    completed: ev.EffectCompleted | None = None
+    """Kept only if the results were asked for."""
+    delegates: bool = False
+    """Its function ran a subagent."""
+    enclosed: list["LoggedCall"] = field(default_factory=list)
+    """The calls that its function made, those of subagents included."""
+
+
+class LoggedEffects:
+    """The effects of a thread past a position, with those of its subagents."""
+
+    def __init__(
+        self,
+        threads: Threads,
+        thread: int,
+        after: int,
+        *,
+        with_results: bool = False,
+        prefix: TaskPath = (),
+    ) -> None:
+        self.calls: list[LoggedCall] = []
+        self.before_last_turn = 0
+        """How many of `calls` precede the latest input."""
+        self.is_whole = True
+        """False once part of it is found deleted or damaged, so that it may have done anything."""
+        self.position = after
+        """How far it has been read."""
+        self._threads, self._thread = threads, thread
+        self._with_results, self._prefix = with_results, prefix
+        self._children: dict[int, LoggedEffects] = {}
+        self._unended: dict[tuple[int, str], LoggedCall] = {}
+        self._enclosed: dict[tuple[int, str], list[LoggedCall]] = defaultdict(list)
+
+    def catch_up(self) -> list[LoggedCall]:
+        """Read what has been logged since the last call, and return the new calls."""
+        known = len(self.calls)
+        try:
+            lineage = self._threads.lineage_of(self._thread)
+            if not self._threads.is_living(lineage.row):
+                self.is_whole = False
+            elif lineage.length() != self.position:
+                self._read(lineage)
+        except (UnknownThread, CorruptLog):
+            self.is_whole = False
+        return self.calls[known:]
+
+    def _read(self, lineage: Lineage) -> None:
+        paths, advanced = TaskPaths(self._prefix), dict[int, LoggedEffects]()
+        reached: dict[int, int] | None = None  # How far each child had got where this read begins.
+        for thread, event in walk(lineage, self._threads.topologies, max(self.position - 1, 0)):
+            if reached is None:
+                reached = {each.position: each.reached for each in thread.delegates()}
+            if thread.position <= self.position:
+                continue
+            self.position = thread.position
+            if isinstance(event, ev.TurnStarted) and event.scope == ev.TOP:
+                self._read_children(advanced, list(advanced))
+                self.before_last_turn = len(self.calls)
+            if not isinstance(event, ev.EffectEvent | ev.ChildAdvanced):
+                continue
+            task = thread.frames[event.scope].task(event.node, event.send)
+            assert task is not None
+            path = paths.of(thread, event.address)
+            if isinstance(event, ev.ChildAdvanced):
+                delegate = task.children[event.slot]
+                after = reached.get(delegate.position, delegate.start.reached)
+                if child := self._child(lineage, delegate, after, path):
+                    advanced[delegate.position] = child
+                continue
+            if not isinstance(event, ev.EffectStarted):
+                self._read_children(advanced, [each.position for each in task.children.values()])
+            self._follow(task, event, (lineage.holder(thread.position).id, thread.position), path)
+        self._read_children(advanced, list(advanced))
+
+    def _follow(
+        self, task: Task, event: ev.EffectEvent, origin: tuple[int, int], path: TaskPath
+    ) -> None:
+        slot = effect_slot(event.key, event.occurrence)
+        call = self._unended.pop((task.position, slot), None)
+        start = event if isinstance(event, ev.EffectStarted) else None
+        if start or call is None:  # Without a start, it began before the part that is read.
+            repeatable, supplied = (start.repeatable, start.supplied) if start else (False, False)
+            is_compared = self._with_results or not repeatable
+            digest = digest_of(event.key, task.effects[slot].arguments) if is_compared else b""
+            call = LoggedCall(
+                origin, event.key, event.occurrence, path, digest, repeatable, supplied
+            )
+            self.calls.append(call)
+            for outer in _ENCLOSING.finditer(event.key):
+                self._enclosed[task.position, event.key[: outer.end()]].append(call)
+        if start:
+            self._unended[task.position, slot] = call
+        elif not isinstance(event, ev.EffectCompleted):
+            call.failed = True
+        elif self._with_results:
+            call.completed, call.delegates = event, slot in task.children
+            call.enclosed = self._enclosed.pop(
+                (task.position, f"{call.key}#{call.occurrence}/"), []
+            )
+            if call.delegates and (child := self._children.get(task.children[slot].position)):
+                call.enclosed += child.calls
+
+    def _child(
+        self, lineage: Lineage, delegate: Delegate, after: int, path: TaskPath
+    ) -> "LoggedEffects | None":
+        if delegate.position not in self._children:
+            name = delegate.start.thread
+            row = lineage.child(delegate.position) or (name and self._threads.store.find(name))
+            if not row:  # It was deleted, or is a named thread in another log.
+                self.is_whole = False
+                return None
+            self._children[delegate.position] = LoggedEffects(
+                self._threads, row.id, after, with_results=self._with_results, prefix=path
+            )
+        return self._children[delegate.position]
+
+    def _read_children(self, advanced: dict[int, "LoggedEffects"], positions: list[int]) -> None:
+        for position in positions:
+            if child := advanced.pop(position, None):
+                self.calls += child.catch_up()
+                self.is_whole &= child.is_whole
+
+
+def _sources(threads: Threads, fork: int) -> Iterator[tuple[int, int]]:
+    """The thread that was forked, then its own source and so on, each with the fork point in it."""
+    row, position = threads.lineage_of(fork).row, LATEST
+    for parent in () if row.parent is None else threads.store.ancestors(row):
+        position = min(position, row.base)
+        yield parent.id, position
+        row = parent
+
+
+class PerformedEffects:
+    """What a fork's sources have done since the fork point. One that raised is not counted.
+
+    A call of the fork's own, in a turn before the current one, cancels one of theirs out. So the
+    later turns of a fork that lives on are its own work.
+    """
+
+    def __init__(self, threads: Threads, fork: int) -> None:
+        self._threads, self._fork = threads, fork
+        self._sources: list[LoggedEffects] | None = None
+        self._own: Counter[str | bytes] | None = None
+        self._theirs: Counter[str | bytes] = Counter()
+        self._imported: Counter[str | bytes] = Counter()
+        self._redacted: list[str] = []
+        self.is_whole = True
+        """Whether every source could be read."""
+
+    def catch_up(self) -> None:
+        """Read the log. The sources may still be running."""
+        threads = self._threads
+        before = None if self._sources is None else [each.position for each in self._sources]
+        if self._sources is None:
+            self._sources = [LoggedEffects(threads, *source) for source in self._all_sources()]
+        for source in self._sources:
+            source.catch_up()
+        self.is_whole = all(source.is_whole for source in self._sources)
+        if before != [source.position for source in self._sources]:
+            calls = {call.origin: call for source in self._sources for call in source.calls}
+            done = (call for call in calls.values() if not call.supplied)
+            self._theirs = _tally(done) + self._imported
+            self._redacted = [key for key, _ in self._by_key() if REDACTED in key]
+        if self._theirs and self._own is None:
+            own = LoggedEffects(threads, self._fork, threads.lineage_of(self._fork).row.base)
+            self._own = _tally(own.catch_up()[: own.before_last_turn])
+
+    def include(self, key: str, arguments: Wire) -> bool:
+        """Whether a source has performed an effect with this key, whatever its arguments."""
+        name, own = own_key(key), self._own or Counter()
+        names = [name, *(stored for stored in self._redacted if stands_for(stored, name))]
+        if self._theirs[digest := digest_of(key, arguments)] > own[digest]:
+            return True
+        return any(self._theirs[each] > own[each] for each in names)
+
+    def summary(self) -> list[tuple[str, int]] | None:
+        """What an export carries along, unless a source cannot be read."""
+        self.catch_up()
+        return self._by_key() if self.is_whole else None
+
+    def _by_key(self) -> list[tuple[str, int]]:
+        return sorted((key, count) for key, count in self._theirs.items() if isinstance(key, str))
+
+    def _all_sources(self) -> Iterator[tuple[int, int]]:
+        """A fork of a subagent's thread also has the sources of the thread above that one."""
+        for thread, position in _sources(self._threads, self._fork):
+            lineage = self._threads.lineage_of(thread)
+            if (imported := self._summary_in(lineage, position)) is not None:
+                self._imported = imported  # It covers the farther sources too.
+                return
+            yield thread, position
+            for top in self._threads.callers(lineage.row)[-1:]:
+                yield from _sources(self._threads, top.id)
+
+    def _summary_in(self, source: Lineage, after: int) -> Counter[str | bytes] | None:
+        if not self._threads.is_living(source.row):
+            with suppress(CorruptLog, *MALFORMED):
+                for entry in entries(source, max(after, source.row.base)):
+                    if (
+                        isinstance(event := entry.event, ev.Extension)
+                        and event.namespace == PERFORMED
+                    ):
+                        return Counter({str(key): int(count) for key, count in event.data})
+        return None
+
+
+def _tally(calls: Iterable[LoggedCall]) -> Counter[str | bytes]:
+    """By key, and by digest."""
+    done = (call for call in calls if not call.failed)
+    return Counter(name for call in done for name in (own_key(call.key), call.digest))
+
+
+class RecordedResults:
+    """The results that a fork's sources got after the fork point. Each goes to one call."""
+
+    def __init__(self, calls: Iterable[LoggedCall] = ()) -> None:
+        self._unused = dict.fromkeys(call for call in calls if call.completed)
+        self._queues: dict[object, deque[LoggedCall]] = defaultdict(deque)
+        for call in self._unused:
+            for match in _matches(call.digest, call.path, call.occurrence):
+                self._queues[match].append(call)
+
+    @classmethod
+    def read(cls, threads: Threads, fork: int) -> "RecordedResults":
+        """Those that the fork has not had yet. A nearer source's come before a farther one's."""
+        results, start = cls(), None
+        sources = list(_sources(threads, fork))
+        for thread, position in reversed(sources):
+            calls = LoggedEffects(threads, thread, position, with_results=True).catch_up()
+            if start is not None and results._unused:
+                is_same = start == position
+                results._drop(calls if is_same else _calls_of(threads, thread, start))
+            results, start = cls([*calls, *results._unused]), position
+        if results._unused:
+            results._drop(_calls_of(threads, fork, sources[0][1]))
+        return results
+
+    def take(
+        self, digest: bytes, path: TaskPath, occurrence: int, *, from_any_node: bool
+    ) -> LoggedCall | None:
+        """The earliest of those that match the call most closely."""
+        for match in _matches(digest, path, occurrence)[: 3 if from_any_node else 2]:
+            queue = self._queues.get(match)
+            while queue:
+                if (call := queue.popleft()) in self._unused:
+                    del self._unused[call]
+                    return call
+        return None
+
+    def skip_enclosed(self, call: LoggedCall) -> None:
+        """The call's function does not run, so the results that it got are for no other call."""
+        for inner in _within(call):
+            self._unused.pop(inner, None)
+
+    def _drop(self, calls: Iterable[LoggedCall]) -> None:
+        """Take out the counterpart of each call that a fork of these sources has completed."""
+        for own in (call for call in calls if call.completed):
+            taken = self.take(own.digest, own.path, own.occurrence, from_any_node=own.supplied)
+            if taken and own.supplied:
+                self.skip_enclosed(taken)
+
+
+def enclosed_names(call: LoggedCall) -> set[str]:
+    """Every name under which a caller can choose for an effect that this call's function made."""
+    return {name for inner in _within(call) for name in names_of(inner.key, inner.repeatable)}
+
+
+def names_of(key: str, repeatable: bool) -> list[str]:
+    """The keys of the choices that apply to an effect, the closest first."""
+    return [key, own_key(key), *([] if repeatable else [ANY_UNREPEATABLE])]
+
+
+def _within(call: LoggedCall) -> Iterator[LoggedCall]:
+    for inner in call.enclosed:
+        yield inner
+        if inner.delegates:
+            yield from inner.enclosed
+
+
+def _calls_of(threads: Threads, thread: int, after: int) -> list[LoggedCall]:
+    return LoggedEffects(threads, thread, after, with_results=True).catch_up()
+
+
+def _matches(digest: bytes, path: TaskPath, occurrence: int) -> list[object]:
+    """From the closest: in this very task, in any task of its node, and in any node."""
+    return [(digest, path, occurrence), (digest, tuple(node for node, _ in path)), digest]
