@@ -61,6 +61,16 @@ class Ending(_Data, frozen=True):
     stalls: list[Stall] = []
 
 
+class Rerouting(_Data, frozen=True):
+    """What runs next, in place of what the last step or input chose. The fields are `Routed`'s."""
+
+    routes: dict[str, list[str]] = {}
+    next: list[str] = []
+    signals: dict[str, list[str]] = {}
+    reached_end: bool = False
+    ending: Ending | None = None
+
+
 class Fault(_Data, frozen=True):
     """An exception, as text."""
 
@@ -154,6 +164,8 @@ class Updated(Event, frozen=True, tag="updated"):
     """Applies the caller's writes that precede it."""
 
     changes: list[Change] = []
+    rerouting: Rerouting | None = None
+    """Set by a what-if whose values lead a condition elsewhere."""
 
 
 class Abandoned(Event, frozen=True, tag="abandoned"):

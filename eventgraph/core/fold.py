@@ -88,8 +88,12 @@ def _forked(thread: Thread, event: ev.Forked) -> None:
 
 
 def _updated(thread: Thread, event: ev.Updated) -> None:
-    _write(thread.top, thread.staged, event.changes)
+    frame = thread.top
+    _write(frame, thread.staged, event.changes)
     thread.staged = []
+    if new := event.rerouting:
+        frame.ready, frame.signals = new.next, new.signals
+        frame.reached_end, frame.ending = new.reached_end, new.ending
 
 
 def _abandoned(thread: Thread, _event: ev.Abandoned) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple, TypedDict
 
 from eventgraph.core.errors import InvalidGraph
-from eventgraph.core.events import Ending, Stall, TaskCompleted
+from eventgraph.core.events import Ending, Rerouting, Stall, TaskCompleted
 from eventgraph.core.state import Frame
 from eventgraph.core.status import Status
 from eventgraph.core.topology import END, START, Topology
@@ -13,6 +13,9 @@ STEPS_PER_CALL = 1000
 
 Condition = Callable[[str], list[str]]
 """Gives the targets that a source's condition chooses."""
+
+Reroute = Callable[[Topology, Condition], Rerouting | None]
+"""Routes the last step or input again. None means that what it chose stands."""
 
 
 class Breakpoint(NamedTuple):

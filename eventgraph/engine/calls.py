@@ -113,7 +113,8 @@ class Calls:
         events: list[ev.Event] = []
         reader = Reader(self._program)
         if update:
-            events += update_events(reader, journal.thread.top.channels, self._writes(update))
+            channels, writes = journal.thread.top.channels, self._writes(update)
+            events += update_events(reader, channels, writes, options._reroute)
         _check_types(reader, journal.thread.top, values=not update)
         events += check_answers(
             thread, journal.thread, answers, self._program.limits, unbound=bool(update)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from msgspec import Struct
 
 from eventgraph.core.errors import InvalidArgument, suggest
+from eventgraph.core.rules import Reroute
 from eventgraph.engine.control import RunControl, UsageAccumulator
 from eventgraph.engine.durable.budget import TokenBudget
 from eventgraph.graph.signposts import IN_CALLS
@@ -41,6 +42,8 @@ class RunOptions(TypedDict, total=False):
     interceptors: Sequence[Interceptor]
     _link: "Link | None"
     """Has `ensure` run the child thread that this holds open. For the layer of subagents."""
+    _reroute: Reroute | None
+    """Has `resume` decide anew, after its `update`, what runs next. For a what-if."""
 
 
 class Options(Struct):
@@ -54,6 +57,7 @@ class Options(Struct):
     renames: Mapping[str, str] | None = None
     interceptors: Sequence[Interceptor] = ()
     _link: "Link | None" = None
+    _reroute: Reroute | None = None
     executor: "Executor | None" = None
 
     def __post_init__(self) -> None:
@@ -74,7 +78,7 @@ _NAMES = RunOptions.__optional_keys__
 
 def resolve(given: RunOptions, *, max_concurrency: int) -> Options:
     for name in given.keys() - _NAMES:
-        hint = IN_CALLS.get(name) or suggest(name, _NAMES - {"link"})
+        hint = IN_CALLS.get(name) or suggest(name, (each for each in _NAMES if each[0] != "_"))
         raise TypeError(f"Unexpected keyword argument {name!r}. {hint}")
     values: dict[str, Any] = {"max_concurrency": max_concurrency, **given}
     return Options(**values)

@@ -6,10 +6,10 @@ import pytest
 import eventgraph as eg
 from eventgraph import Engine, Usage, UsageAccumulator
 from eventgraph.agents import create_react_graph
-from eventgraph.debug import replay, what_if
+from eventgraph.debug import branch_off, draw, replay, what_if
 from eventgraph.models import Message, Reply, ScriptedProvider, ToolCall, call_model
 from tests.cli.shell import Shell
-from tests.engines import chain, parallel
+from tests.engines import chain, graph_of, parallel
 
 
 def says(*texts):
@@ -159,3 +159,38 @@ def test_the_commands_pay_only_when_told_to(tmp_path):
     assert paid.read_text() == "5 "
     cli(*six, "--effect", "*=live")
     assert paid.read_text() == "5 6 "
+
+
+@pytest.mark.parametrize("at", [0, 1])
+@pytest.mark.parametrize(("amount", "log"), [(7, ["pay"]), (400, ["review"]), (0, [])])
+def test_new_values_reach_the_condition_after_their_step(open_engine, at, amount, log):
+    def route(state):
+        return eg.END if not state["x"] else "review" if state["x"] > 100 else "pay"
+
+    graph = graph_of(pay=lambda s: {"log": "pay"}, review=lambda s: {"log": "review"})
+    if at:
+        graph.add_node("price", lambda s: {"x": 5})
+        graph.add_edge(eg.START, "price")
+    graph.add_conditional_edges("price" if at else eg.START, route)
+    engine = open_engine(graph)
+    engine.run({"x": 5}, thread="t")
+    with branch_off(engine.log, "t", at=at, values={"x": amount}, to="f") as branch:
+        result = engine.resume(branch.thread, **branch.arguments)
+    assert (result.status, engine.log.state("f").values["log"]) == ("completed", log)
+    assert replay(graph, engine.log, "f").ok
+    taken = [e.target for e in draw(engine.log, "f").edges if e.kind == "route" and e.taken]
+    assert taken == (log or [eg.END])
+
+
+def test_an_experiment_that_is_killed_is_recovered_as_one(tmp_path):
+    cli, killer = Shell(tmp_path), "import os, signal\nos.kill(os.getpid(), signal.SIGKILL)"
+    source = SHOP.replace('START, "pay"', '"wait", "pay"')
+    source += 'graph.add_node("wait", lambda s: exec(open("hook").read()))\n'
+    (tmp_path / "shop.py").write_text(source + 'graph.add_edge(START, "wait")\n')
+    (tmp_path / "hook").write_text("")
+    cli("run", "shop.py:graph", "--thread", "t", "--input", '{"amount": 5}')
+    (tmp_path / "hook").write_text(killer)
+    cli("whatif", "shop.py:graph", "t", "--to", "f", exits=-9)
+    (tmp_path / "hook").write_text("")
+    assert cli.json("recover", "shop.py:graph", "f")["values"]["receipt"] == "receipt"
+    assert (tmp_path / "paid").read_text() == "5 "

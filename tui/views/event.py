@@ -112,6 +112,8 @@ def _of_thread(event: ev.Event) -> list[Part]:
         case ev.Routed(next=ready):
             word = "commit" if isinstance(event, ev.StepCommitted) else "input"
             return [word, (f" → {names(ready) or 'end'}", FAINT)]
+        case ev.Updated(rerouting=ev.Rerouting(next=ready)):
+            return ["updated", (f" → {names(ready) or 'end'}", FAINT)]
         case ev.Claimed(call=call):
             return [(f"{call} begins", FAINT)]
         case ev.Released(status=status):

@@ -62,6 +62,8 @@ def draw(log: Log, thread: str, *, at: int | str | None = None) -> Drawing:
     for position, event in zip(range(1, end.position + 1), events, strict=False):
         if isinstance(event, ev.GraphAdopted):
             visits[ev.TOP].topology = topologies(event.digest)
+        elif isinstance(event, ev.Updated) and event.rerouting:
+            visits[ev.TOP].reroute(event.rerouting.routes, position)
         elif isinstance(event, ev.Abandoned):
             visits[ev.TOP].tasks.clear()
         elif isinstance(event, ev.TaskEvent | ev.Routed) and (visit := visits.get(event.scope)):
@@ -99,6 +101,11 @@ class _Sheet:
             if target == END:
                 self.begin(END, position)
 
+    def take_back(self, source: str, target: str) -> None:
+        if (edge := self._edges.get((source, target, "route"))) and edge.taken:
+            edge.taken -= 1
+            edge.first = edge.first if edge.taken else None
+
     def begin(self, name: str, position: int) -> None:
         if node := self.nodes.get(name):
             node.first = node.first or position
@@ -121,6 +128,17 @@ class _Visit:
         self.sheet, self.topology = sheet, topology
         self.tasks: dict[ev.TaskKey, ev.TaskEvent] = {}
         """The latest news of each task of the step in flight."""
+        self._routes: dict[str, list[str]] = {}
+
+    def reroute(self, routes: dict[str, list[str]], position: int) -> None:
+        """Draw these in place of the routes of the last commit."""
+        for source, targets in self._routes.items():
+            for target in targets:
+                self.sheet.take_back(source, target)
+        for source, targets in routes.items():
+            for target in targets:
+                self.sheet.take(source, target, "route", position)
+        self._routes = routes
 
     def follow(self, event: ev.TaskEvent | ev.Routed, position: int) -> None:
         if isinstance(event, ev.Routed):
@@ -154,6 +172,7 @@ class _Visit:
             for target, kind in self._ways_out(result, event):
                 self.sheet.take(result.node, target, kind, position)
         self.tasks.clear()
+        self._routes = event.routes
 
     def _ways_out(
         self, result: ev.TaskCompleted, event: ev.Routed

@@ -24,7 +24,7 @@ class Change(TypedDict, total=False):
     at: int | str
     """A step number or checkpoint id. Default: 0, the first input."""
     values: Mapping[str, Any]
-    """Set at `at`, without their reducers."""
+    """Set at `at`, without their reducers. The conditions after that step see them."""
     answer: Any
     """In place of the first answer after `at`."""
     result: Any

@@ -4,8 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from eventgraph.core import events as ev
 from eventgraph.core.errors import InvalidArgument, suggest
+from eventgraph.core.rules import Condition, Reroute, route_input, route_step
+from eventgraph.core.state import Thread
+from eventgraph.core.topology import END, Topology
 from eventgraph.graph.channels import Replace
 from eventgraph.log.effects import EffectRecord
 from eventgraph.log.forks import own_key, stub_of
@@ -27,6 +32,10 @@ class Past:
     position: int
     node: str | None
     key: str | None
+
+    def thread_at(self, position: int) -> Thread:
+        threads, place = self.log._threads, checkpoint_id(self.thread, position)
+        return replay(threads.lineage(self.thread), threads.topologies, place).thread
 
     def lacks(self, what: str) -> InvalidArgument:
         key = f" {self.key!r}" if self.key else ""
@@ -52,7 +61,41 @@ class Edit:
 
 def edit_values(past: Past, values: Mapping[str, Any]) -> Edit:
     update = {name: v if isinstance(v, Replace) else Replace(v) for name, v in values.items()}
-    return Edit(past.position, {"update": update})
+    return Edit(past.position, {"update": update, "_reroute": _rerouter(past)})
+
+
+def _rerouter(past: Past) -> Reroute | None:
+    """Asks the conditions after the last step or input again, unless the next step has begun."""
+    frame = past.thread_at(past.position).top
+    if frame.tasks:
+        return None
+    is_input, before = frame.step == frame.turn_step, frame
+    if not is_input:
+        threads = past.log._threads
+        commit = replay(threads.lineage(past.thread), threads.topologies, frame.step).thread
+        before = past.thread_at(commit.position - 1).top
+    results = [task.result for _, task in before.in_order() if task.result]
+    sources = {result.node for result in results if result.goto is None}
+    if not (is_input or sources & before.topology.conditions.keys()):
+        return None
+    named = {*before.signals, *(name for r in results for name in (r.node, *(r.goto or ())))}
+
+    def reroute(topology: Topology, condition: Condition) -> ev.Rerouting | None:
+        if is_input:
+            routing = route_input(topology, condition)
+        elif missing := named - {END} - topology.nodes.keys():
+            raise InvalidArgument(
+                f"This graph has no node {min(missing)!r}, so it cannot route step {frame.step} "
+                "again with the new values. Start from an earlier step.",
+                thread=past.thread,
+            )
+        else:
+            routing = route_step(replace(before, topology=topology), results, condition)
+        new = ev.Rerouting(**routing)
+        is_same = (new.next, new.signals, new.ending) == (frame.ready, frame.signals, frame.ending)
+        return None if is_same or not new.routes else new
+
+    return reroute
 
 
 def edit_answer(past: Past, answer: Any) -> Edit:
@@ -88,10 +131,8 @@ def _effects(past: Past) -> Iterator[EffectRecord]:
 
 
 def _replacing(past: Past, effect: EffectRecord, result: Any) -> Edit:
-    threads, start, position = past.log._threads, effect.start, effect.position - 1
-    place = checkpoint_id(past.thread, position)
-    thread = replay(threads.lineage(past.thread), threads.topologies, place).thread
-    task = thread.frames[start.scope].task(start.node, start.send)
+    start, position = effect.start, effect.position - 1
+    task = past.thread_at(position).frames[start.scope].task(start.node, start.send)
     assert task is not None
     stub = stub_of(start.key, result, task.position, start.occurrence)
     return Edit(position, stub=stub, replaces=start)

@@ -6,7 +6,7 @@ from typing import Any
 from eventgraph.core.channels import Channels
 from eventgraph.core.errors import NoRoute, suggest
 from eventgraph.core.events import TOP, ChannelWritten, Event, TurnStarted, Updated, Write
-from eventgraph.core.rules import route_input
+from eventgraph.core.rules import Reroute, route_input
 from eventgraph.core.topology import END
 from eventgraph.engine.stepping.outcomes import raised
 from eventgraph.engine.values.draft import Draft
@@ -60,8 +60,13 @@ def input_events(
     return [*_written(writes, scope), TurnStarted(scope=scope, changes=draft.changes, **routing)]
 
 
-def update_events(reader: Reader, channels: Channels, writes: list[Write]) -> list[Event]:
-    return [*_written(writes, TOP), Updated(_drafted(reader, channels, writes).changes)]
+def update_events(
+    reader: Reader, channels: Channels, writes: list[Write], reroute: Reroute | None = None
+) -> list[Event]:
+    draft = _drafted(reader, channels, writes)
+    condition = partial(choose, reader, draft.channels)
+    rerouting = reroute(reader.program.topology, condition) if reroute else None
+    return [*_written(writes, TOP), Updated(draft.changes, rerouting)]
 
 
 def _drafted(reader: Reader, channels: Channels, writes: list[Write]) -> Draft:
