@@ -44,3 +44,9 @@ def open_engine(request, db):
     yield build
     for engine in engines:
         engine.close()
+
+
+@pytest.fixture
+def any_engine(open_engine, location):
+    """Like `open_engine`. The test runs with each driver on each store."""
+    return lambda graph, **options: open_engine(graph, location, **options)

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 
-from eventgraph import START, AsyncEngine, Channel, Engine, Graph, append
+from eventgraph import START, AsyncEngine, Channel, Engine, Graph, StorageError, append
 
 
 class Awaited:
@@ -68,3 +68,12 @@ def parallel(schema=None, /, **nodes):
     for name in nodes:
         graph.add_edge(START, name)
     return graph
+
+
+def is_closing(engine):
+    """Whether it refuses new runs. `stream` makes that check, and runs nothing until it is read."""
+    try:
+        engine.stream()
+    except StorageError:
+        return True
+    return False

@@ -14,6 +14,7 @@ from eventgraph import (
     ThreadInfo,
     ThreadState,
 )
+from eventgraph.core.status import PAUSED
 from eventgraph.debug.browsing.lookup import thread_info
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.phrases import clock, has_passed
@@ -68,7 +69,7 @@ class Clerk:
             why = "The question has timed out" if asked != questions else "A breakpoint takes none"
             hint = f" {why}: press r on the thread." * bool(info.interrupts)
             raise InvalidResume(f"Nothing waits for an answer in {thread}.{hint}", thread=thread)
-        runs = self._desk.can_run(info) and len(questions) == 1
+        runs = self._desk.can_run(info) and len(questions) == 1 and info.status in PAUSED
         form = partial(AnswerForm, self._desk, thread, question, runs=runs)
         return lambda: self._app.push_screen(form(), partial(self._answered, runs))
 
@@ -84,6 +85,8 @@ class Clerk:
         self._written(None)
         if runs:
             self._run(state.thread, state.status)
+        elif state.status is Status.RUNNING:
+            self._app.notify(f"Answered. {state.thread} goes on.")
         elif not state.interrupts:
             command = self._desk.command("resume", state.thread)
             self._app.notify(

@@ -8,7 +8,7 @@ from eventgraph.agents.executor import SHARED_CHANNELS, briefing, executor_graph
 from eventgraph.agents.loop import State, Writes
 from eventgraph.agents.model import Model
 from eventgraph.agents.plans import parse_plan
-from eventgraph.agents.tools.definition import by_name
+from eventgraph.agents.tools.definition import by_name, signatures
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.topology import END, START
 from eventgraph.engine.durable.context import Context
@@ -45,6 +45,11 @@ def create_plan_execute_graph(
     }
     outputs = {"final_response": _final_response}
     graph = Graph(channels, name="plan_execute", outputs=outputs, on_abandon=_on_abandon)
+    tools, prompts = (
+        list(by_name(tools).values()),
+        (planner_prompt, executor_prompt, responder_prompt),
+    )
+    graph._default_name, graph._made_from = graph.name, (*prompts, *signatures(tools))
     node_types = plan_execute_node_types(
         provider,
         tools,

@@ -10,6 +10,7 @@ from eventgraph.agents.model import Model
 from eventgraph.agents.subagents.agent import Subagent
 from eventgraph.agents.subagents.delegation import Delegation
 from eventgraph.agents.subagents.graphs import team_of
+from eventgraph.agents.tools.definition import by_name, signatures
 from eventgraph.core.topology import START
 from eventgraph.engine.options import check_count
 from eventgraph.graph.builder import Graph
@@ -38,7 +39,8 @@ def create_react_graph(
     check_count("max_model_calls", max_model_calls, least=1)
     check_kind("delegation", delegation, Delegation | None, "a Delegation(...)")
     model = Model(provider, instructions)
-    team = team_of(listed("subagents", subagents), provider, delegation or Delegation())
+    tools, subagents = list(by_name(tools).values()), listed("subagents", subagents)
+    team = team_of(subagents, provider, delegation or Delegation())
     if compact_at is None:
         loop = ToolLoop(model, tools, "messages", team)
     else:
@@ -50,6 +52,7 @@ def create_react_graph(
         max_steps=STEPS_PER_ROUND * max_model_calls,
         on_abandon=loop.on_abandon,
     )
+    graph._default_name, graph._made_from = "react", (instructions, *signatures(tools))
     loop.add_to(graph)
     graph.add_edge(START, "model")
     graph.add_edge("tool", "model")

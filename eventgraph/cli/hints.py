@@ -27,21 +27,24 @@ def command_line(name: str, *arguments: str, db: str, **flags: str) -> str:
 def say_how_to_go_on(state: ThreadState, *, db: str, graph: str = "GRAPH") -> None:
     """Remark on the command that continues the thread, if one does."""
 
-    def say(advice: str, name: str, **flags: str) -> None:
-        output.remark(f"{advice}:\n  {command_line(name, graph, state.thread, db=db, **flags)}")
+    def say(advice: str, name: str, target: str = state.thread, **flags: str) -> None:
+        output.remark(f"{advice}:\n  {command_line(name, graph, target, db=db, **flags)}")
 
     questions = [waiting for waiting in state.interrupts if _takes_an_answer(waiting)]
     if questions:
         first = questions[0]
-        which = {"interrupt": first.id} if len(questions) > 1 else {}
+        advice, answer = "To answer, with your answer in place of JSON", "JSON"
         if first.kind == "effect" and is_held(first.value):
             advice = """To give the held effect a result (to run it for real, answer '"retry"')"""
-            say(advice, "resume", **which, answer='{"result": JSON}')
+            answer = '{"result": JSON}'
         elif first.kind == "effect":
             advice = """To run the effect again (if it did happen, answer '{"result": ...}')"""
-            say(advice, "resume", **which, answer='"retry"')
+            answer = '"retry"'
+        question = f"{state.thread}:{first.id}"
+        if state.status is Status.RUNNING:
+            output.remark(f"{advice}:\n  {command_line('answer', question, answer, db=db)}")
         else:
-            say("To answer, with your answer in place of JSON", "resume", **which, answer="JSON")
+            say(advice, "resume", question, answer=answer)
     elif state.status is Status.FAILED:
         say("Mend the cause, then", "recover")
     elif state.status in BROKEN:

@@ -69,7 +69,7 @@ at = click.option(
 )
 limit = click.option("--limit", type=click.IntRange(1, 2**31), metavar="N", help="List at most N.")
 interrupt = click.option(
-    "--interrupt", metavar="ID", help="The question to answer. Default: the first open one."
+    "--interrupt", metavar="ID", help="The question to answer, as in THREAD:ID."
 )
 max_steps = click.option(
     "--max-steps", type=click.IntRange(0), metavar="N", help="Pause after N more steps."

@@ -160,12 +160,21 @@ class Forked(Event, frozen=True, tag="forked"):
     """Left out where it has only defaults."""
 
 
+class Inward(_Data, frozen=True):
+    """A channel of a paused subgraph, which takes the new value of the thread's `source`."""
+
+    scope: int
+    channel: str
+    source: str
+
+
 class Updated(Event, frozen=True, tag="updated"):
     """Applies the caller's writes that precede it."""
 
     changes: list[Change] = []
     rerouting: Rerouting | None = None
     """Set by a what-if whose values lead a condition elsewhere."""
+    inward: list[Inward] = []
 
 
 class Abandoned(Event, frozen=True, tag="abandoned"):
@@ -288,6 +297,15 @@ class Asked(TaskEvent, frozen=True, kw_only=True, tag="asked"):
     """The slot of the child whose question this is, if the task only passes it on."""
     deadline_us: int | None = None
     """When it times out, in microseconds since 1970."""
+    timeout_us: int | None = None
+    """How long it is to be open for."""
+
+
+class Postponed(TaskEvent, frozen=True, kw_only=True, tag="postponed"):
+    """A question has a later deadline, because nobody could be shown it until now."""
+
+    slot: str
+    deadline_us: int
 
 
 class Slept(TaskEvent, frozen=True, kw_only=True, tag="slept"):
@@ -317,6 +335,8 @@ class Answered(TaskEvent, frozen=True, kw_only=True, tag="answered"):
     answer: Wire
     unbound: bool = False
     """It came with an update, so it holds even if that changes the question."""
+    bare: bool = False
+    """Its giver named no question, so a second copy of the request could reach the next one."""
 
 
 class EffectEvent(TaskEvent, frozen=True, kw_only=True):
@@ -409,6 +429,7 @@ AnyEvent: TypeAlias = (
     | Progressed
     | SubgraphEntered
     | Asked
+    | Postponed
     | Slept
     | Woke
     | Reworded

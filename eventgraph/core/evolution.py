@@ -1,5 +1,6 @@
 """Moving a thread onto an edited graph: what stands in the way, and the move itself."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
 from msgspec.structs import replace
@@ -25,13 +26,15 @@ def _obstacles(
 ) -> Iterator[str]:
     frame = thread.frames[scope]
     node_name, channel_name = _namers(frame, new, renames)
+    mendable = _troubled_channels(frame)
     for name in _written_channels(frame):
         old, spec = frame.topology.channels.get(name), new.channels.get(channel_name[name])
         if spec is None:
             if old and not finished:
                 yield f"the written channel {name!r}{inside} is gone"
-        elif old is None or finished:
-            if not _suits(spec.reducer, frame.channels.cells[name].value):
+        elif old is None or finished or name in mendable:
+            cell = frame.channels.cells[name]
+            if cell.version and not _suits(spec.reducer, cell.value):
                 yield f"the value of {name!r}{inside} does not suit the reducer {spec.reducer!r}"
         elif not _same_reducer(old.reducer, spec.reducer, renames):
             yield f"the reducer of {name!r}{inside} was {old.reducer!r} and is {spec.reducer!r}"
@@ -55,8 +58,30 @@ def _obstacles(
 
 
 def _same_reducer(old: str, new: str, renames: Renames) -> bool:
-    function = old.removeprefix(CUSTOM)
-    return new == old or (old != function and new == CUSTOM + renames.get(function, function))
+    if not (old.startswith(CUSTOM) and new.startswith(CUSTOM)):
+        return new == old
+    old, new = old.removeprefix(CUSTOM), new.removeprefix(CUSTOM)
+    if new in (old, renames.get(old)):
+        return True
+    # A reducer with no name is called like `<lambda py311 3f2a9c01>`, after its bytecode. That says
+    # nothing under another Python, and format 1 has only the first word.
+    was, now = old.strip("<>").split(), new.strip("<>").split()
+    return was[:1] == now[:1] and was[1:2] != now[1:2]
+
+
+def _troubled_channels(frame: Frame) -> set[str]:
+    """Those on which the step in flight may have failed, so that a new reducer is the mend."""
+    tasks = [task for _, task in frame.in_order()]
+    writers = Counter(
+        name for task in tasks if task.result for name in {write.channel for write in task.writes}
+    )
+    specs = frame.topology.channels
+    contested = (name for name, count in writers.items() if count > 1)
+    refused = (name for task in tasks for name in task.refused if name in specs)
+    return {
+        *(name for name in contested if specs[name].reducer == "overwrite"),
+        *(name for name in refused if specs[name].reducer.startswith(CUSTOM)),
+    }
 
 
 def _suits(reducer: str, value: Wire) -> bool:

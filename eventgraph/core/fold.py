@@ -94,6 +94,10 @@ def _updated(thread: Thread, event: ev.Updated) -> None:
     if new := event.rerouting:
         frame.ready, frame.signals = new.next, new.signals
         frame.reached_end, frame.ending = new.reached_end, new.ending
+    for each in event.inward:
+        inner, value = thread.frames[each.scope], thread.top.channels.cells[each.source].value
+        _write(inner, [ev.Write(each.channel, value, replace=True)], ())
+        inner.exports = [write for write in inner.exports if write.channel != each.channel]
 
 
 def _abandoned(thread: Thread, _event: ev.Abandoned) -> None:
@@ -196,6 +200,7 @@ def _task_completed(thread: Thread, event: ev.TaskCompleted) -> None:
 
 def _task_failed(thread: Thread, event: ev.TaskFailed) -> None:
     task = _task(thread, event)
+    task.refused = [write.channel for write in task.writes] if task.result else []
     task.writes, task.result = [], None
 
 
@@ -220,7 +225,12 @@ def _asked(thread: Thread, event: ev.Asked) -> None:
         event.refusal,
         event.child,
         event.deadline_us,
+        event.timeout_us,
     )
+
+
+def _postponed(thread: Thread, event: ev.Postponed) -> None:
+    _task(thread, event).questions[event.slot].deadline_us = event.deadline_us
 
 
 def _slept(thread: Thread, event: ev.Slept) -> None:
@@ -244,8 +254,7 @@ def _answered(thread: Thread, event: ev.Answered) -> None:
     question = task.questions[event.slot]
     question.answered, question.answer, question.unbound = True, event.answer, event.unbound
     task.has_new_answer, thread.last_answer, thread.shelved = True, event, False
-    if thread.status is Status.INTERRUPTED:  # A thread that has failed keeps its error.
-        thread.released = None
+    thread.released = None
 
 
 def _effect_started(thread: Thread, event: ev.EffectStarted) -> None:
@@ -321,6 +330,7 @@ _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
     ev.TaskFailed: _task_failed,
     ev.SubgraphEntered: _subgraph_entered,
     ev.Asked: _asked,
+    ev.Postponed: _postponed,
     ev.Slept: _slept,
     ev.Woke: _woke,
     ev.Reworded: _reworded,

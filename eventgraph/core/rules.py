@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple, TypedDict
 
+from eventgraph.core.codec.wire import Wire, equivalent
 from eventgraph.core.errors import InvalidGraph
 from eventgraph.core.events import Ending, Rerouting, Stall, TaskCompleted
-from eventgraph.core.state import Frame
+from eventgraph.core.state import Frame, Task
 from eventgraph.core.status import Status
 from eventgraph.core.topology import END, START, Topology
 
@@ -45,6 +46,33 @@ def gate(frame: Frame, *, steps_left: int, safe_point: bool) -> Breakpoint | Sta
     for node in frame.ready:
         if frame.topology.nodes[node].interrupt_before and node not in frame.passed:
             return Breakpoint("before", node)
+    return None
+
+
+def send_gate(frame: Frame) -> Breakpoint | None:
+    """The breakpoint that holds the step's Sends back. Each node has one, however many it gets."""
+    if frame.send_tasks:
+        return None
+    for node in dict.fromkeys(send.node for send in frame.sends()):
+        pauses_due = 2 if node in frame.ready else 1
+        if frame.topology.nodes[node].interrupt_before and frame.passed.count(node) < pauses_due:
+            return Breakpoint("before", node)
+    return None
+
+
+def contested_writes(
+    tasks: Sequence[Task], is_guarded: Callable[[str], bool]
+) -> tuple[str, list[int]] | None:
+    """The first guarded channel that parallel tasks leave different, and which of them wrote it."""
+    left: dict[str, dict[int, Wire]] = {}
+    for index, task in enumerate(tasks):
+        for write in task.writes:
+            if is_guarded(write.channel):
+                left.setdefault(write.channel, {})[index] = write.value
+    for channel, values in left.items():
+        first, *others = values.values()
+        if not all(equivalent(first, other) for other in others):
+            return channel, list(values)
     return None
 
 

@@ -42,6 +42,7 @@ class Question(Struct):
     refusal: str | None = None
     child: str | None = None
     deadline_us: int | None = None
+    timeout_us: int | None = None
     answered: bool = False
     timed_out: bool = False
     """It counts as answered, by its deadline."""
@@ -96,6 +97,8 @@ class Task(Struct):
     """The scope of the subgraph that it is visiting."""
     has_new_answer: bool = False
     """One of its questions has been answered since it last started."""
+    refused: list[str] = []
+    """The channels of its last result, if the step dropped that."""
 
     @property
     def parked(self) -> bool:
@@ -138,7 +141,7 @@ class Frame(Struct):
     pause_after: str | None = None
     """The node whose `interrupt_after` is due."""
     passed: list[str] = []
-    """The ready nodes that have had their `interrupt_before`."""
+    """The nodes that have had their `interrupt_before`: once if ready, and once if sent to."""
     pause: Pause | None = None
     tasks: dict[str, Task] = {}
     """The first wave, by node."""
@@ -158,6 +161,12 @@ class Frame(Struct):
                 return []
             sends += task.result.sends
         return sends
+
+    @property
+    def next_nodes(self) -> list[str]:
+        """Those that a resume enters. At a Send's breakpoint, the ready ones have already run."""
+        sent = [send.node for send in self.sends()] if self.pause else []
+        return list(dict.fromkeys(sent or self.ready))
 
     def in_order(self) -> list[tuple[TaskKey, Task]]:
         """The tasks that have started, in task order."""
@@ -245,8 +254,7 @@ class Thread(Struct):
         """When the first of its sleeps ends, or of its open questions times out."""
         deadlines = [
             deadline
-            for frame in self.frames.values()
-            for task in (*frame.tasks.values(), *frame.send_tasks.values())
+            for task in self._tasks()
             if task.questions
             for deadline in task.deadlines().values()
         ]
@@ -257,6 +265,21 @@ class Thread(Struct):
         for scope, frame in self.frames.items():
             for key, task in frame.in_order():
                 yield (*key, scope), task
+
+    @property
+    def asks(self) -> bool:
+        """Whether any question is open."""
+        return any(task.questions and task.asks for task in self._tasks())
+
+    @property
+    def has_untaken_answer(self) -> bool:
+        """Whether a task that could go on has not run since it was answered."""
+        return any(t.has_new_answer and not (t.parked or t.result) for t in self._tasks())
+
+    def _tasks(self) -> Iterator[Task]:
+        for frame in self.frames.values():
+            yield from frame.tasks.values()
+            yield from frame.send_tasks.values()
 
     def delegates(self) -> Iterator[Delegate]:
         """The children of the unfinished tasks."""

@@ -51,6 +51,8 @@ def value_data(value: Any) -> Any:
 def record_data(record: Record) -> dict[str, Any]:
     """What `Log` returned, as JSON data: its own times in ISO 8601, its values as `value_data`."""
     data: dict[str, Any] = msgspec.to_builtins(_with_value_data(record))
+    for interrupt in [data] if isinstance(record, Interrupt) else data.get("interrupts", ()):
+        del interrupt["thread"]  # The record that holds it has that.
     if isinstance(record, ThreadState):
         usage = record.usage
         data["usage"] = {**msgspec.structs.asdict(usage), "total_tokens": usage.total_tokens}

@@ -17,6 +17,7 @@ from eventgraph.core.errors import (
     GraphChanged,
     InputChanged,
     InvalidArgument,
+    InvalidGraph,
     InvalidResume,
     InvalidValue,
 )
@@ -29,11 +30,14 @@ from eventgraph.engine.options import Options
 from eventgraph.engine.recent import Recent
 from eventgraph.engine.results import RunResult, result_at
 from eventgraph.engine.salvage import salvage, salvages
-from eventgraph.engine.stepping.routing import input_events, update_events
+from eventgraph.engine.stepping.routing import input_events
+from eventgraph.engine.updates import checked_update
 from eventgraph.engine.values.reading import Reader
 from eventgraph.engine.values.writing import caller_writes, written_value
+from eventgraph.graph.builder import Graph
+from eventgraph.graph.fingerprints import graph_fingerprint
 from eventgraph.graph.program import Program
-from eventgraph.log.answers import check_answers
+from eventgraph.log.answers import Paused, Target, check_answers, question_for, target_of
 from eventgraph.log.clock import now_us
 from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.journal import Journal
@@ -54,11 +58,17 @@ class Start(Struct):
     recent: Recent | None = None
     """Takes the journal and the reader back, if the run completes."""
     by_worker: bool = False
+    code: str = ""
+    """The fingerprint for its claim to store."""
 
 
 class Calls:
-    def __init__(self, program: Program, threads: Threads, *, ignore_unknown_input: bool) -> None:
+    def __init__(
+        self, graph: Graph, program: Program, threads: Threads, *, ignore_unknown_input: bool
+    ) -> None:
         self._program, self._threads = program, threads
+        self._fingerprint = graph_fingerprint(graph)
+        self._outlines = [(each, each._outline) for each in graph._with_subgraphs()]
         self._ignore_unknown = ignore_unknown_input
         self._recent = Recent(threads.store)
         self._digest = threads.topologies.offer(program.topology)
@@ -82,7 +92,27 @@ class Calls:
         writes = self._writes(input)
         self._adopt(journal, renames)
         events = input_events(Reader(self._program), journal.thread.top.channels, writes)
-        return self._store(journal, [ev.Submitted(), *events], Status.SUBMITTED)
+        return self._store(
+            journal, [ev.Submitted(self._new_code(journal)), *events], Status.SUBMITTED
+        )
+
+    def check_is_ours(self, journal: Journal, renames: Mapping[str, str] | None) -> None:
+        """Raise `GraphChanged` if the thread shares nothing with this graph but a default name."""
+        code, old, new = journal.thread.code, journal.thread.top.topology, self._program.topology
+        if self._fingerprint is None or self._fingerprint.matches(code):
+            return
+        gone = {*old.nodes, *old.channels} - {*new.nodes, *new.channels}
+        if gone & set(renames or ()):
+            return  # The caller says that this graph is that one, edited.
+        if not code and old.nodes.keys() == new.nodes.keys():
+            return  # Format 1 has no fingerprints.
+        raise GraphChanged(
+            f"Thread {journal.name!r} was begun by other code than this graph's, and both have the "
+            f"default name {old.name!r}. If it is the same graph, continue this thread with "
+            "`resume` or `recover`. Give each graph a `name`, and workers follow its edits.",
+            thread=journal.name,
+            differences=["the code of a graph with no name"],
+        )
 
     def take(self, journal: Journal, options: Options) -> Start:
         """A worker's call, on a thread that is due."""
@@ -92,34 +122,42 @@ class Calls:
 
     def resume(
         self,
-        thread: str,
+        paused: Paused,
         answer: Any,
         answers: Mapping[str, Any] | None,
         update: Any,
         options: Options,
     ) -> Start:
-        journal = self._threads.open(thread)
+        target = target_of(self._threads, paused)
+        journal = self._threads.open(thread := target.thread)
         if not _allows(journal, PAUSED):
             raise refusals.of_resume(journal)
+        if answer is UNSET and not answers:
+            _check_no_new_breakpoint(target, journal.thread)
+        _check_context(journal, options)
         self._adopt(journal, options.renames)
         if answer is not UNSET:
             if answers:
                 raise InvalidResume("Give `answer` or `answers`, not both.", thread=thread)
-            first = next((w for w in journal.thread.waiting() if w.question), None)
-            if first is None:
+            if (question := question_for(target, journal.thread, answer)) is None:
                 raise refusals.of_answer(journal)
-            answers = {first.id: answer}
+            answers = {question: answer}
         answers = {} if answers is None else answers
         events: list[ev.Event] = []
         reader = Reader(self._program)
         if update:
-            channels, writes = journal.thread.top.channels, self._writes(update)
-            events += update_events(reader, channels, writes, options._reroute)
+            writes = self._writes(update)
+            events += checked_update(thread, journal.thread, reader, writes, options._reroute)
         _check_types(reader, journal.thread.top, values=not update)
         events += check_answers(
-            thread, journal.thread, answers, self._program.limits, unbound=bool(update)
+            thread,
+            journal.thread,
+            answers,
+            self._program.limits,
+            unbound=bool(update),
+            bare=answer is not UNSET and target.is_bare,
         )
-        return Start(journal, reader, options, "resume", events)
+        return Start(journal, reader, options, "resume", events, code=self._new_code(journal))
 
     def recover(self, thread: str, fresh: Collection[str], options: Options) -> Start:
         journal = self._threads.open(thread)
@@ -147,11 +185,13 @@ class Calls:
             )
         if status is Status.ABANDONED:
             return self._turn(journal, writes, options)
-        asks = status is Status.INTERRUPTED and any(w.question for w in state.waiting())
+        at_breakpoint = any(frame.pause for frame in state.frames.values())
+        waits = status is Status.INTERRUPTED and (at_breakpoint or any(state.waiting()))
         is_late = (state.deadline_us or inf) <= now_us()
-        if status in FINISHED or (asks and state.released and not is_late):
+        if status in FINISHED or (waits and state.released and not is_late):
             return self.stored_result(journal)
-        return self._go_on(journal, "resume" if status in PAUSED else "recover", options)
+        resumes = status in PAUSED and not at_breakpoint  # Only a resume passes a breakpoint.
+        return self._go_on(journal, "resume" if resumes else "recover", options)
 
     def stored_result(self, journal: Journal) -> RunResult:
         """What the call that last ran the thread returned, or raised."""
@@ -175,8 +215,7 @@ class Calls:
     ) -> ThreadState:
         journal = self._threads.open(thread)
         self._adopt(journal, renames)
-        channels = journal.thread.top.channels
-        events = update_events(Reader(self._program), channels, self._writes(values))
+        events = checked_update(thread, journal.thread, Reader(self._program), self._writes(values))
         return self._store(journal, events, journal.status)
 
     def fork(
@@ -205,21 +244,32 @@ class Calls:
         self._adopt(journal, options.renames)
         reader = reader or Reader(self._program)
         events = input_events(reader, journal.thread.top.channels, writes)
-        return Start(journal, reader, options, "run", events)
+        return Start(journal, reader, options, "run", events, code=self._new_code(journal))
 
     def _go_on(
         self, journal: Journal, call: Literal["resume", "recover"], options: Options
     ) -> Start:
+        _check_context(journal, options)
         self._adopt(journal, options.renames)
         reader = Reader(self._program)
         _check_types(reader, journal.thread.top, values=True)
-        return Start(journal, reader, options, call, [])
+        return Start(journal, reader, options, call, [], code=self._new_code(journal))
+
+    def _new_code(self, journal: Journal) -> str:
+        code = str(self._fingerprint or "")
+        return "" if code == journal.thread.code else code
 
     def _writes(self, values: Any) -> list[ev.Write]:
         return caller_writes(self._program, values, ignore_unknown=self._ignore_unknown)
 
     def _adopt(self, journal: Journal, renames: Mapping[str, str] | None) -> None:
         """Put the thread on this engine's graph, if it is on another."""
+        for graph, outline in self._outlines:
+            if graph._outline != outline:
+                raise InvalidGraph(
+                    f"Graph {graph.name!r} was edited after this engine was built, and the engine "
+                    "would run it as it was. Build a new engine on it. Nothing was stored."
+                )
         if journal.thread.graph == self._digest:
             return
         renames = dict(renames or {})
@@ -260,6 +310,29 @@ def _check_types(reader: Reader, frame: Frame, *, values: bool) -> None:
         except InvalidValue as error:
             message = f"{error} Restore the channel's type, or abandon the run."
             raise GraphChanged(message, differences=[str(error)]) from None
+
+
+def _check_no_new_breakpoint(target: Target, thread: Thread) -> None:
+    """A resume that says what it saw passes no breakpoint which came after that."""
+    seen = int(target.question[1:]) if target.seen is None and target.question else target.seen
+    for frame in thread.frames.values():
+        if seen is not None and frame.pause and frame.pause.position > seen:
+            raise InvalidResume(
+                f"Thread {target.thread!r} has gone on since then, to the breakpoint "
+                f"{frame.pause.when} {frame.pause.node!r}. Look at it, and resume that state. "
+                "Nothing was stored.",
+                thread=target.thread,
+            )
+
+
+def _check_context(journal: Journal, options: Options) -> None:
+    if journal.thread.needs_context and options.context is None:
+        raise InvalidArgument(
+            f"The run of thread {journal.name!r} had a `context`, which is never stored, and this "
+            "call has none. Pass it again, as in resume(..., context=...) or Worker(engine, "
+            "context=...). If no node needs it any more, pass context={}. Nothing was stored.",
+            thread=journal.name,
+        )
 
 
 def _allows(journal: Journal, statuses: Collection[Status]) -> bool:

@@ -52,7 +52,7 @@ def of_result(journal: Journal) -> EventgraphError:
 
 def _refusal(kind: type[EventgraphError], journal: Journal, problem: str) -> EventgraphError:
     status = journal.status
-    interrupts = interrupts_of(journal.thread) if status is Status.INTERRUPTED else []
+    interrupts = interrupts_of(journal.name, journal.thread) if status is Status.INTERRUPTED else []
     questions = [f"{i.id} from {i.node!r}" for i in interrupts if i.kind != "breakpoint"]
     if questions:
         more = ", ..." if len(questions) > 5 else ""

@@ -19,7 +19,7 @@ from eventgraph.engine.values.reading import Reader
 from eventgraph.graph.channels import ChannelKey
 from eventgraph.log.journal import Journal
 from eventgraph.log.positions import checkpoint_id
-from eventgraph.log.views import Interrupt, interrupts_of, to_deadline
+from eventgraph.log.views import SHOW_QUESTIONS, Interrupt, interrupts_of, to_deadline
 
 T = TypeVar("T")
 
@@ -151,14 +151,14 @@ def result_at(
     flat = {key: project(values) for key, project in reader.program.outputs.items()}
     if frame.ending and status in (Status.BARRIER_STALLED, Status.FAILURE_EXIT):
         flat["_eventgraph"] = {status.value: _details(frame.ending)}
-    interrupts = interrupts_of(thread, scope) if status is Status.INTERRUPTED else []
+    interrupts = interrupts_of(journal.name, thread, scope) if status in SHOW_QUESTIONS else []
     waits = frame.pause or (interrupts[0] if interrupts else None)
     return RunResult(
         thread=journal.name,
         status=status,
         values=values,
         execution_trace=trace,
-        next_nodes=[] if status in FINISHED else list(frame.ready),
+        next_nodes=[] if status in FINISHED else frame.next_nodes,
         interrupts=interrupts,
         checkpoint_id=checkpoint_id(journal.name, thread.position),
         usage=thread.usage,

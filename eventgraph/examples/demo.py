@@ -75,7 +75,7 @@ def _recover(engine: Engine, thread: str) -> Scene:
 
 
 def _answer(engine: Engine, thread: str, report: Path) -> Scene:
-    engine.resume(thread, True)
+    engine.resume(engine.state(thread), True)
     return Scene(
         "answer",
         "Told yes, it wrote {bytes:,} bytes to {report}. The thread is {status}.",
@@ -87,9 +87,9 @@ def _fork(engine: Engine, thread: str, report: Path) -> Scene:
     fork = engine.fork(thread, at=_STEP_OF_THE_READS, to=f"{thread}-fork")
     inherited, written = _reads(engine.log, fork.thread), report.stat().st_mtime_ns
     (question,) = engine.resume(fork.thread).interrupts
-    held = engine.resume(fork.thread, answers={question.id: True}).interrupts
+    held = engine.resume(question, True).interrupts
     for effect in held:
-        engine.resume(fork.thread, answers={effect.id: {"result": None}})
+        engine.resume(effect, {"result": None})
     reads = _reads(engine.log, fork.thread) - inherited
     return Scene(
         "fork",

@@ -1,6 +1,6 @@
 """`Graph`: a workflow as its author declares it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import Struct
@@ -38,7 +38,7 @@ class Condition(NamedTuple):
 
 
 class Graph:
-    """Channels, nodes and edges. It is checked, and copied, when an engine is built on it.
+    """Channels, nodes and edges. An engine checks it when built, and refuses later edits.
 
     `schema` is a TypedDict, whose keys may be `Annotated[type, reducer]`, or `{name: Channel}`.
     `outputs` adds flat keys to a result's `output`, each a function of the final values.
@@ -65,6 +65,9 @@ class Graph:
         self._nodes: list[Node] = []
         self._edges: list[tuple[str, str]] = []
         self._conditions: list[Condition] = []
+        self._default_name = "graph"
+        self._made_from: tuple[object, ...] = ()
+        """What a factory was given. It tells apart the graphs that keep its default name."""
 
     def add_node(
         self,
@@ -119,6 +122,17 @@ class Graph:
         labels are the names of nodes, or END.
         """
         self._conditions.append(Condition(source, route, routes))
+
+    @property
+    def _outline(self) -> tuple[object, ...]:
+        """Differs after any edit, since nodes, edges and conditions can only be added."""
+        return self.name, self.limits, len(self._nodes), len(self._edges), len(self._conditions)
+
+    def _with_subgraphs(self) -> Iterator["Graph"]:
+        yield self
+        for node in self._nodes:
+            if isinstance(node.body, Graph):
+                yield from node.body._with_subgraphs()
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {len(self._nodes)} nodes>"

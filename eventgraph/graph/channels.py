@@ -13,7 +13,7 @@ Reducer = Callable[[Any, Any], Any]
 
 
 def overwrite(old: T, new: T) -> T:
-    """Keep the last write. The default reducer."""
+    """Keep the last write. Once declared, that also settles between parallel tasks."""
     return new
 
 
@@ -40,8 +40,9 @@ class Channel:
     """A named part of the state.
 
     `reducer` is `overwrite`, `append`, `merge`, `add` or any `f(old, new)`. By default it is the
-    one that annotates `type`, or else `overwrite`. Without `initial`, an overwritten channel starts
-    as None, and a reduced one as its type's empty value.
+    one that annotates `type`. With none, a write replaces the value, and parallel tasks must not
+    differ on it. Without `initial`, such a channel or an overwritten one starts as None, and any
+    other as its type's empty value.
     """
 
     type: Any = Any

@@ -29,6 +29,7 @@ from eventgraph.core.codec.wire import Mismatch, Reading, Wire
 from eventgraph.core.errors import InvalidGraph
 from eventgraph.core.topology import CUSTOM, ChannelSpec
 from eventgraph.graph.channels import BUILT_IN, Channel, Reducer, overwrite
+from eventgraph.graph.fingerprints import reducer_name
 
 _NUMBERS = (int, float, Decimal)
 
@@ -40,6 +41,8 @@ class ChannelPlan(Struct, frozen=True):
     write_shape: Shape
     """Of what is handed to its reducer."""
     reducer: Reducer
+    has_declared_reducer: bool
+    """If not, parallel tasks may not write different values to it."""
 
 
 def plan_channels(schema: Any) -> dict[str, ChannelPlan]:
@@ -70,14 +73,13 @@ def _plan(name: str, channel: Channel) -> ChannelPlan:
         raise InvalidGraph(f"A channel's name is non-empty text, not {name!r}.")
     if not isinstance(channel, Channel):
         raise InvalidGraph(f"Channel {name!r} must be declared as Channel(type), not {channel!r}.")
-    reducer = channel.reducer
-    if reducer is None:
-        reducer = [overwrite, *_reducers(channel.type)][-1]
+    reducers = _reducers(channel.type) if channel.reducer is None else [channel.reducer]
+    reducer = reducers[-1] if reducers else overwrite
     label = next((label for label, function in BUILT_IN.items() if function is reducer), None)
     declared = shape_of(channel.type)
     if label is None:
         _check_reducer(name, reducer)
-        label = CUSTOM + getattr(reducer, "__name__", type(reducer).__name__)
+        label = CUSTOM + reducer_name(reducer)
         shape, write_shape = declared, _custom_writes(declared, reducer)
     elif shapes := _built_in_shapes(label, declared):
         shape, write_shape = shapes
@@ -87,7 +89,7 @@ def _plan(name: str, channel: Channel) -> ChannelPlan:
             "`append` is for lists, `merge` for dicts and `add` for numbers."
         )
     spec = ChannelSpec(declared.name, label, _initial(name, channel, label, shape))
-    return ChannelPlan(spec, shape, write_shape, reducer)
+    return ChannelPlan(spec, shape, write_shape, reducer, bool(reducers))
 
 
 def can_take(function: Any, count: int) -> bool:

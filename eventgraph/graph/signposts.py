@@ -9,7 +9,7 @@ ON_GRAPH = {
     "set_finish_point": "Use add_edge(node, END).",
 }
 ON_ENGINE = {
-    "invoke": "Use run(input, thread=...), and resume(thread, answer) after a question.",
+    "invoke": "Use run(input, thread=...), and resume(result, answer) after a question.",
     "ainvoke": "Use run(input, thread=...) of an AsyncEngine.",
     "astream": "Use stream(input, thread=...) of an AsyncEngine.",
     "get_state": "Use state(thread).",

@@ -1,50 +1,187 @@
-"""Checking and storing answers to a thread's open questions. It needs no graph."""
+"""Answers to a thread's open questions: which one is meant, is it good, and how it is stored.
 
+None of this needs the graph. Only its runner appends to a running thread, so an answer to one is
+left in the store's mailbox as an offer. The runner appends it, and whoever answered waits to see
+that in the thread.
+"""
+
+import os
+import re
 import time
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import msgspec
 
 from eventgraph.core.codec.outside import OFFERED
 from eventgraph.core.codec.records import FieldsShape
 from eventgraph.core.codec.shapes import Shape, UnionShape
 from eventgraph.core.codec.sketch import from_sketch
-from eventgraph.core.codec.wire import Mismatch, Reading
+from eventgraph.core.codec.wire import Mismatch, Reading, equivalent, to_json
 from eventgraph.core.errors import InvalidAnswer, InvalidResume, LimitExceeded, ThreadBusy
 from eventgraph.core.events import Answered
 from eventgraph.core.limits import Limits, check_value
-from eventgraph.core.state import Thread
+from eventgraph.core.state import Thread, Waiting
 from eventgraph.core.status import Status
+from eventgraph.log import timeline
 from eventgraph.log.clock import now_us
 from eventgraph.log.journal import Journal
+from eventgraph.log.positions import check_thread_id, parse_checkpoint_id
 from eventgraph.log.threads import Threads
-from eventgraph.log.views import to_time
+from eventgraph.log.views import Interrupt, to_time
 
-WORKER_WAIT_S = 10.0
-_WORKER_POLL_S = 0.05
+RUNNER_WAIT_S = 10.0
+"""How long an offer waits for a runner that does not take it."""
+MAILBOX_POLL_S = 0.05
+
+_QUESTION_ADDRESS = re.compile(r"(.+):(q[0-9]+)", re.DOTALL)
 
 
-def store_answers(threads: Threads, name: str, answers: Mapping[str, Any]) -> Journal:
-    """A worker takes a thread at its first answer, so a second may have to wait for its turn."""
-    deadline = time.monotonic() + WORKER_WAIT_S
-    while True:
-        try:
-            return _store(threads.open(name), answers)
-        except ThreadBusy:
+class Seen(Protocol):
+    """A `RunResult`, `ThreadState` or `ThreadInfo`: a thread as somebody saw it."""
+
+    @property
+    def thread(self) -> str: ...
+    @property
+    def interrupts(self) -> list[Interrupt]: ...
+    @property
+    def checkpoint_id(self) -> str: ...
+
+
+Paused: TypeAlias = str | Interrupt | Seen
+"""A thread's name, or what names its question too: "THREAD:q12", an `Interrupt`, or a result."""
+
+
+class Target(NamedTuple):
+    thread: str
+    question: str | None = None
+    """The id of the question that an answer is for, if the caller named one."""
+    seen: int | None = None
+    """The position up to which the caller saw the thread, if that is known."""
+
+    @property
+    def is_bare(self) -> bool:
+        return self.question is None and self.seen is None
+
+
+def target_of(threads: Threads, paused: Paused) -> Target:
+    if isinstance(paused, Interrupt):
+        return Target(paused.thread, paused.id)
+    if isinstance(paused, str):
+        check_thread_id(paused)
+        address = _QUESTION_ADDRESS.fullmatch(paused)
+        if address is None or threads.store.find(paused):
+            return Target(paused)
+        return Target(address[1], address[2])
+    if place := parse_checkpoint_id(getattr(paused, "checkpoint_id", None)):
+        questions = (each.id for each in paused.interrupts if each.kind != "breakpoint")
+        return Target(paused.thread, next(questions, None), place[1])
+    return Target(paused)  # type: ignore[arg-type]  # Opening it says what a thread's name is.
+
+
+def question_for(target: Target, thread: Thread, answer: Any) -> str | None:
+    """The id of the question that a single answer goes to. None if there is none to go to."""
+    if not target.is_bare:
+        return target.question
+    first = next((waiting for waiting in thread.waiting() if waiting.question), None)
+    if first and _could_be_a_repeat(thread, first, answer):
+        raise InvalidResume(
+            f"Thread {target.thread!r} has just had this same answer, and now asks for another "
+            f"approval, {first.id!r}. In case it was sent twice, it is not taken. To give it, name "
+            f"the question: pass the result that shows it, or {f'{target.thread}:{first.id}'!r}, "
+            "in place of the thread. Nothing was stored.",
+            thread=target.thread,
+            interrupt_id=first.id,
+        )
+    return first.id if first else None
+
+
+def _could_be_a_repeat(thread: Thread, waiting: Waiting, answer: Any) -> bool:
+    """An approval is a question about an effect, or one whose declared type includes `bool`."""
+    match waiting.question and waiting.question.expects:
+        case "bool":
+            is_approval = True
+        case ["union", list(members)] if "bool" in members:
+            is_approval = True
+        case _:
+            is_approval = waiting.kind == "effect"
+    if not (is_approval and thread.last_answer and thread.last_answer.bare):
+        return False
+    try:
+        return equivalent(OFFERED.encode(answer), thread.last_answer.answer)
+    except Mismatch:
+        return False
+
+
+def store_answers(
+    threads: Threads, name: str, answers: Mapping[str, Any], *, bare: bool = False
+) -> tuple[Thread, Status]:
+    """Returns the thread once the answers are in it."""
+    deadline = time.monotonic() + RUNNER_WAIT_S
+    while time.monotonic() < deadline:
+        with suppress(ThreadBusy):
+            journal = threads.open(name)
+            _store(journal, answers, bare)
+            return journal.thread, journal.status
+        if taken := _offer(threads, name, answers, bare, deadline):
+            return taken
+    raise ThreadBusy(
+        f"The process that runs thread {name!r} has not taken the answer in {RUNNER_WAIT_S:g} s. "
+        "It may be stopped or overloaded. Look at the thread, then answer again.",
+        thread=name,
+    )
+
+
+def _offer(
+    threads: Threads, name: str, answers: Mapping[str, Any], bare: bool, deadline: float
+) -> tuple[Thread, Status] | None:
+    """None if the runner left, or the question closed, before these answers were taken."""
+    lineage = threads.lineage(name)
+    replayed, status = threads.load(lineage)
+    if status is not Status.RUNNING:
+        return None
+    events, since = (
+        check_answers(name, replayed.thread, answers, Limits(), bare=bare),
+        replayed.thread.position,
+    )
+    offered, token = dict(zip(answers, events, strict=True)), os.urandom(8).hex()
+    threads.store.offer(lineage.row.id, token, to_json(offered))
+    try:
+        while status is Status.RUNNING and time.monotonic() < deadline:
+            if not offered or not offered.keys() <= {w.id for w in replayed.thread.waiting()}:
+                break
+            time.sleep(MAILBOX_POLL_S)
             replayed, status = threads.load(threads.lineage(name))
-            if status is Status.RUNNING and not replayed.thread.by_worker:
-                raise
-        check_answers(name, replayed.thread, answers, Limits())
-        if time.monotonic() >= deadline:
-            raise ThreadBusy(
-                f"A worker has been running other tasks of thread {name!r} for "
-                f"{WORKER_WAIT_S:g} s. `wait` for it, then answer again. Nothing was stored.",
-                thread=name,
-            )
-        time.sleep(_WORKER_POLL_S)
+    finally:
+        threads.store.withdraw(lineage.row.id, token)
+    later = (entry.event for entry in timeline.entries(threads.lineage(name), since))
+    stored = {to_json(event) for event in later if isinstance(event, Answered)}
+    if not stored.issuperset(map(to_json, events)):
+        return None
+    replayed, status = threads.load(threads.lineage(name))
+    return replayed.thread, status
+
+
+def offered_answers(thread: Thread, offer: bytes) -> list[Answered]:
+    """For the runner: the events of an offer, or none unless all its questions are still open."""
+    try:
+        answers = msgspec.json.decode(offer, type=dict[str, Answered])
+    except msgspec.DecodeError:
+        return []
+    pending = {w.id: (w.path[-1], w.send, w.scope, w.slot) for w in thread.waiting() if w.question}
+    are_open = all(pending.get(id) == (*each.address, each.slot) for id, each in answers.items())
+    return list(answers.values()) if are_open else []
 
 
 def check_answers(
-    name: str, thread: Thread, answers: Mapping[str, Any], limits: Limits, *, unbound: bool = False
+    name: str,
+    thread: Thread,
+    answers: Mapping[str, Any],
+    limits: Limits,
+    *,
+    unbound: bool = False,
+    bare: bool = False,
 ) -> list[Answered]:
     """The events that store these answers. Raises unless every one is good."""
     if not isinstance(answers, Mapping):
@@ -63,7 +200,9 @@ def check_answers(
                 thread=name,
                 interrupt_id=question_id,
             )
-        if (deadline := waiting.question.deadline_us) is not None and deadline <= now_us():
+        # While a thread runs, its runner says when a question has timed out.
+        deadline = None if thread.status is Status.RUNNING else waiting.question.deadline_us
+        if deadline is not None and deadline <= now_us():
             raise InvalidResume(
                 f"{question_id!r} in thread {name!r} timed out at "
                 f"{to_time(deadline):%Y-%m-%d %H:%M:%S} UTC, so it takes no answer. A worker, or "
@@ -89,7 +228,7 @@ def check_answers(
                 path=error.path,
             ) from None
         task = node, waiting.send, waiting.scope
-        events.append(Answered(*task, slot=waiting.slot, answer=wire, unbound=unbound))
+        events.append(Answered(*task, slot=waiting.slot, answer=wire, unbound=unbound, bare=bare))
     return events
 
 
@@ -103,12 +242,11 @@ def _spelled_out(shape: Shape) -> str:
     return f"{shape.name} is {{{fields}}}. "
 
 
-def _store(journal: Journal, answers: Mapping[str, Any]) -> Journal:
-    name = journal.name
-    if journal.status is not Status.INTERRUPTED:
+def _store(journal: Journal, answers: Mapping[str, Any], bare: bool) -> None:
+    name, status = journal.name, journal.status
+    if not (status is Status.INTERRUPTED or (status is Status.CRASHED and journal.thread.asks)):
         message = f"Thread {name!r} is {journal.status}, so it has no question to answer."
         raise InvalidResume(message, thread=name)
-    for event in check_answers(name, journal.thread, answers, Limits()):
+    for event in check_answers(name, journal.thread, answers, Limits(), bare=bare):
         journal.record(event)
     journal.flush()
-    return journal

@@ -1,18 +1,25 @@
 """Waiting until a thread needs no more of a worker."""
 
 import time
+from contextlib import suppress
 from datetime import timedelta
 from math import inf
 
+import msgspec
+
 from eventgraph.core.due import due_us
 from eventgraph.core.errors import WaitTimeout
+from eventgraph.core.state import Thread
 from eventgraph.core.status import Status
 from eventgraph.log.clock import now_us, to_seconds
 from eventgraph.log.journal import Journal
+from eventgraph.log.store import Summary
+from eventgraph.log.summaries import asks_while_running
 from eventgraph.log.threads import Threads
 from eventgraph.log.views import to_time
 
 _PAUSE_S_MIN, _PAUSE_S_MAX = 0.002, 0.1
+_HOLD_UP_US_MAX = 1_000_000
 
 
 class Vigil:
@@ -37,10 +44,12 @@ class Vigil:
         lineage = threads.lineage(self._name)
         summary = threads.store.summary(lineage.row.id)
         is_left = lineage.row.copied or any(row.copied for row in threads.callers(lineage.row))
-        if summary and not is_left and _goes_on(summary.status, summary.due_us):
+        goes_on = summary and _goes_on(summary.status, summary.due_us) and not _may_hurry(summary)
+        if goes_on and not is_left:
             return None
         replayed, status = threads.load(lineage)
-        if not is_left and _goes_on(status, due_us(replayed.thread)):
+        hurries = status is Status.RUNNING and _hurries(replayed.thread)
+        if not (is_left or hurries) and _goes_on(status, due_us(replayed.thread)):
             return None
         journal = threads.journal(self._name, lineage.row.id, replayed)
         journal.status = status
@@ -65,3 +74,19 @@ class Vigil:
 def _goes_on(status: str, due: int | None) -> bool:
     """A question that has time left is a person's turn, though it would time out without one."""
     return due is not None and (status != Status.INTERRUPTED or due <= now_us())
+
+
+def _may_hurry(summary: Summary) -> bool:
+    with suppress(msgspec.DecodeError):
+        return asks_while_running(summary)
+    return False
+
+
+def _hurries(thread: Thread) -> bool:
+    """Whether a question's time is running out while the tasks beside it hold the pause up."""
+    for waiting in thread.waiting():
+        if (asked := waiting.question) and asked.deadline_us and asked.timeout_us:
+            left_us = asked.deadline_us - now_us()
+            if 0 < left_us < asked.timeout_us - min(asked.timeout_us // 5, _HOLD_UP_US_MAX):
+                return True
+    return False

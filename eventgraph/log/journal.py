@@ -24,7 +24,7 @@ SNAPSHOT_BYTES_MIN = 16 * 1024
 SNAPSHOT_BYTES_MAX = 2**29
 """A store's rows end at about 1 GB. A larger state is folded from its events instead."""
 
-_LISTED_WHILE_RUNNING = frozenset({ev.Claimed, ev.Slept, ev.Woke})
+_LISTED_WHILE_RUNNING = frozenset({ev.Claimed, ev.Slept, ev.Woke, ev.Postponed})
 _TAKING_UP = frozenset({ev.Claimed, ev.Submitted, ev.Answered})
 """With one of these, someone has chosen to go on with a copy."""
 
@@ -73,6 +73,8 @@ class Journal:
         self.is_new = not start.thread.position
         self.broken: BaseException | None = None
         """Why nothing more can be committed: a commit failed, or recording was cut short."""
+        self.has_asked = start.thread.asks
+        """A question may be open. Only the first of many makes the commit update the listing."""
         self.owner: str | None = None
         """The claim that its commits are made under."""
         self.is_copy = False
@@ -99,6 +101,8 @@ class Journal:
         self._urgent = True
         if type(event) in _LISTED_WHILE_RUNNING:
             self._unsummarised = True
+        elif type(event) is ev.Asked and not self.has_asked:
+            self._unsummarised = self.has_asked = True
         elif type(event) is ev.GraphAdopted:
             self._adopted[event.digest] = self._topologies.texts[event.digest]
 
@@ -180,6 +184,8 @@ class Journal:
         fields = thread.position - len(self._buffer) + 1, thread.position, thread.step, now, events
         previous, self.hash = self.hash, commit_hash(self.hash, *fields)
         listed = self._unsummarised or thread.status is not Status.RUNNING
+        if listed and self.has_asked:
+            self.has_asked = thread.asks  # As the summary will say.
         commit = Commit(*fields, self.hash)
         takes_up = self.is_copy and any(type(event) in _TAKING_UP for event in self._buffer)
         self.is_copy &= not takes_up

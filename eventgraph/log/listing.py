@@ -1,5 +1,6 @@
 """The thread list and the inbox, read from summaries, which are repaired where they are wrong."""
 
+import dataclasses
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -9,9 +10,9 @@ from msgspec.structs import replace
 from eventgraph.core.errors import CorruptLog, UnknownThread
 from eventgraph.core.status import Status
 from eventgraph.log.store import Listing, Query, Store, Summary
-from eventgraph.log.summaries import describe, summarise
+from eventgraph.log.summaries import asks_while_running, describe, summarise
 from eventgraph.log.threads import Threads
-from eventgraph.log.views import ThreadInfo
+from eventgraph.log.views import ThreadInfo, interrupts_of
 
 _PAGE_THREADS = 200
 
@@ -49,10 +50,16 @@ def _info(threads: Threads, listing: Listing) -> ThreadInfo:
         if status is not Status.RUNNING and summary.position == listing.last:
             return describe(listing, summary, status)
         if status is Status.RUNNING and threads.store.is_alive(summary.owner or ""):
-            return describe(listing, summary, status)
+            info = describe(listing, summary, status)
+            return _with_questions(threads, info) if asks_while_running(summary) else info
         if status is Status.RUNNING and _unmoved(threads, listing):
             return describe(listing, summary, Status.CRASHED)
     return describe(listing, *refold(threads, listing.name))
+
+
+def _with_questions(threads: Threads, info: ThreadInfo) -> ThreadInfo:
+    replayed, _ = threads.load(threads.lineage(info.thread))
+    return dataclasses.replace(info, interrupts=interrupts_of(info.thread, replayed.thread))
 
 
 def _unmoved(threads: Threads, listing: Listing) -> bool:

@@ -1,16 +1,16 @@
 """`Log`: everything that can be done with threads without their graph."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any, Self
 
-from eventgraph.core.errors import InvalidArgument, suggest
+from eventgraph.core.errors import InvalidArgument, InvalidResume, suggest
 from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
 from eventgraph.log import timeline
-from eventgraph.log.answers import store_answers
+from eventgraph.log.answers import Paused, store_answers, target_of
 from eventgraph.log.awaiting import Vigil
 from eventgraph.log.children import children
 from eventgraph.log.deletion import delete_thread
@@ -87,7 +87,7 @@ class Log:
     ) -> list[ThreadInfo]:
         """The threads that have open questions, longest waiting first."""
         query = Query(with_interrupts=True, oldest_first=True, after=_page_key(after))
-        found = list_threads(self._threads, query, Status.INTERRUPTED)
+        found = list_threads(self._threads, query, None)
         return list(islice((info for info in found if info.interrupts), limit))
 
     def state(self, thread: str, *, at: int | str | None = None) -> ThreadState:
@@ -155,13 +155,17 @@ class Log:
         journal = self._threads.fork(thread, at, to, policy)
         return plain_state_of(journal.name, journal.thread, journal.thread.status)
 
-    def answer(self, thread: str, answers: Mapping[str, Any]) -> ThreadState:
-        """Record `{question id: answer}`, all or none, for a worker, `resume` or `ensure`.
+    def answer(self, thread: Paused, answers: Any) -> ThreadState:
+        """Record answers, all or none, for the thread's runner, a worker, `resume` or `ensure`.
 
-        If a worker is running the thread's other tasks, it waits some seconds for them.
+        With a thread's name, `answers` is `{question id: answer}`. With what names a question (an
+        `Interrupt`, a result or state that shows it first, or "THREAD:q12"), it is the answer.
         """
-        journal = store_answers(self._threads, thread, answers)
-        return plain_state_of(thread, journal.thread, journal.status)
+        name, question, seen = target_of(self._threads, thread)
+        if question is None and seen is not None:
+            raise InvalidResume(f"That shows no open question of thread {name!r}.", thread=name)
+        given = answers if question is None else {question: answers}
+        return plain_state_of(name, *store_answers(self._threads, name, given))
 
     def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> ThreadState:
         """The state, once the thread has ended or waits for a person. Else `WaitTimeout`."""

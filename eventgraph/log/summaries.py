@@ -28,6 +28,8 @@ class _Waits(msgspec.Struct):
 
     open: list[_Open] = []
     deadline_us: int | None = None
+    asks: bool | msgspec.UnsetType = msgspec.UNSET
+    """It runs, and had a question open. They come and go too fast to be listed here."""
 
 
 _NO_WAITS = _Waits()
@@ -36,6 +38,8 @@ _NO_WAITS = _Waits()
 def summarise(thread: Thread, time_us: int) -> Summary:
     waiting = thread.waiting() if thread.status is Status.INTERRUPTED else ()
     waits = _Waits(list(map(_stored, waiting)), thread.deadline_us)
+    if thread.status is Status.RUNNING and thread.asks:
+        waits.asks = True
     return Summary(
         thread.position,
         time_us,
@@ -45,6 +49,11 @@ def summarise(thread: Thread, time_us: int) -> Summary:
         None if waits == _NO_WAITS else to_json(waits),
         due_us(thread),
     )
+
+
+def asks_while_running(summary: Summary) -> bool:
+    stored = summary.interrupts if summary.status == Status.RUNNING else None
+    return stored is not None and msgspec.json.decode(stored, type=_Waits).asks is True
 
 
 def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:
@@ -59,7 +68,7 @@ def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:
         checkpoint_id=checkpoint_id(listing.name, listing.last),
         created=to_time(listing.created_us),
         updated=to_time(listing.summary.time_us),
-        interrupts=list(map(_shown, waits.open)),
+        interrupts=[_shown(listing.name, row) for row in waits.open],
         forked_from=listing.parent and checkpoint_id(listing.parent, listing.base),
         delegated_by=listing.caller,
         deadline=end_of_wait(status, waits.deadline_us),
@@ -73,6 +82,6 @@ def _stored(waiting: Waiting) -> _Open:
     return _Open(waiting.id, list(waiting.path), waiting.kind, *details)
 
 
-def _shown(row: _Open) -> Interrupt:
+def _shown(thread: str, row: _Open) -> Interrupt:
     value, deadline = plain(row.value), to_deadline(row.deadline_us)
-    return Interrupt(row.id, row.path[0], value, row.path, row.kind, row.refusal, deadline)
+    return Interrupt(row.id, row.path[0], value, row.path, row.kind, row.refusal, deadline, thread)

@@ -16,6 +16,9 @@ from eventgraph.log.positions import checkpoint_id
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
+SHOW_QUESTIONS = (Status.INTERRUPTED, Status.RUNNING)
+"""The questions of a thread that has broken off come up again once it is recovered."""
+
 
 def to_time(time_us: int) -> datetime:
     return _EPOCH + time_us * _MICROSECOND
@@ -50,6 +53,8 @@ class Interrupt:
     """If it is asked again because its type's own checks refused the last answer: why."""
     deadline: datetime | None = None
     """When it times out, and takes no answer any more."""
+    thread: str = field(default="", compare=False, repr=False)
+    """With this, it can stand for its thread in `resume` and `answer`."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +135,7 @@ class Entry(Struct, frozen=True):
     event: Event
 
 
-def interrupts_of(thread: Thread, scope: int = TOP) -> list[Interrupt]:
+def interrupts_of(name: str, thread: Thread, scope: int = TOP) -> list[Interrupt]:
     return [
         Interrupt(
             waiting.id,
@@ -140,6 +145,7 @@ def interrupts_of(thread: Thread, scope: int = TOP) -> list[Interrupt]:
             waiting.kind,
             waiting.question.refusal if waiting.question else None,
             to_deadline(waiting.question.deadline_us) if waiting.question else None,
+            name,
         )
         for waiting in thread.waiting(scope)
     ]
@@ -154,8 +160,8 @@ def state_of(name: str, thread: Thread, status: Status, values: dict[str, Any]) 
         values=values,
         versions={channel: cell.version for channel, cell in frame.channels.cells.items()},
         global_version=frame.channels.counter,
-        interrupts=interrupts_of(thread) if status is Status.INTERRUPTED else [],
-        next_nodes=[] if status in FINISHED else list(frame.ready),
+        interrupts=interrupts_of(name, thread) if status in SHOW_QUESTIONS else [],
+        next_nodes=[] if status in FINISHED else frame.next_nodes,
         checkpoint_id=checkpoint_id(name, thread.position),
         usage=thread.usage,
         error=thread.released.error if thread.released else None,

@@ -50,7 +50,7 @@ def test_the_bound_holds_for_a_turn_across_approvals_and_failures(open_engine, n
     for go_on, replies in ((engine.recover, 3), (engine.resume, 6)):
         result = go_on("t")
         while result.interrupted:
-            result = engine.resume("t", True)
+            result = engine.resume(result, True)
         assert (result.status, len(provider.requests)) == ("step_limit", 2 + replies)
 
 

@@ -86,10 +86,11 @@ def test_every_bad_end_exits_1_with_its_object_and_reason(cli, graph, status, re
 
 def test_a_wrong_verb_names_the_right_one(cli):
     cli("run", "flows.py:asking", "--thread", "t", exits=3)
+    id = cli.lines("inbox")[0]["id"]
     for wrong in (["run", "flows.py:asking", "--thread"], ["recover", "flows.py:asking"]):
         refused = cli(*wrong, "t", "--json", exits=2)
         assert refused.stdout == ""
-        assert next_command(refused) == "eventgraph resume flows.py:asking t --answer JSON"
+        assert next_command(refused) == f"eventgraph resume flows.py:asking t:{id} --answer JSON"
 
 
 def test_an_abandoned_run_makes_way_for_a_new_one(cli):
@@ -157,3 +158,30 @@ def test_a_long_list_shows_its_newest_item(cli):
     )
     shown = cli("run", "talk.py:graph", "--input", messages).stdout
     assert '(3 items) […, {"role": "assistant", "content": "The answer."}]' in shown
+
+
+APPROVING = """
+from eventgraph import START, Channel, Graph
+
+graph = Graph({"paid": Channel(list)}, name="approving")
+graph.add_node("pay", lambda s, ctx: {"paid": [ctx.interrupt(n, returns=bool) for n in (5, 5000)]})
+graph.add_edge(START, "pay")
+"""
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize("verb", ["resume", "answer"])
+def test_an_approval_typed_twice_approves_once(cli, verb, is_named):
+    def approve(target, exits):
+        if verb == "resume":
+            return cli("resume", "pay.py:graph", target, "--answer", "true", exits=exits)
+        answered = cli("answer", target, "true", exits=2 if exits == 2 else 0)
+        return answered if exits == 2 else cli("resume", "pay.py:graph", "t", exits=exits)
+
+    (cli.folder / "pay.py").write_text(APPROVING)
+    hint = next_command(cli("run", "pay.py:graph", "--thread", "t", exits=3))
+    target = hint.split()[3] if is_named else "t"
+    hint = next_command(approve(target, exits=3))
+    assert ("not pending" if is_named else "sent twice") in approve(target, exits=2).stderr
+    assert [question["value"] for question in cli.lines("inbox")] == [5000]
+    approve(hint.split()[3], exits=0)

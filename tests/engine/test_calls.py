@@ -1,7 +1,10 @@
 """Which call suits which thread, and what each returns."""
 
+import asyncio
 import contextlib
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 
@@ -36,10 +39,10 @@ def bring_to(status, engine):
 
 CALLS = {
     "run": lambda engine: engine.run({"x": 1}, thread="t"),
-    "resume": lambda engine: engine.resume("t"),
-    "answer": lambda engine: engine.resume("t", True),
-    "recover": lambda engine: engine.recover("t"),
-    "ensure": lambda engine: engine.ensure({"x": 1}, thread="t"),
+    "resume": lambda engine: engine.resume("t", context="fine"),
+    "answer": lambda engine: engine.resume("t", True, context="fine"),
+    "recover": lambda engine: engine.recover("t", context="fine"),
+    "ensure": lambda engine: engine.ensure({"x": 1}, thread="t", context="fine"),
     "abandon": lambda engine: engine.abandon("t"),
 }
 OK, ASKS, GONE = "completed", "interrupted", "abandoned"
@@ -226,3 +229,46 @@ def test_a_long_thread_kept_between_turns_follows_what_others_did_to_it(open_eng
     assert engine.run(thread="t").values == other.state("t").values
     other.log.delete("t")
     assert engine.run(thread="t").values["log"] == [0]
+
+
+@pytest.mark.parametrize(
+    ("status", "call"), [("interrupted", "resume"), ("failed", "recover"), ("failed", "ensure")]
+)
+def test_a_run_that_had_a_context_does_not_go_on_without_one(status, call, any_engine):
+    engine = any_engine(chain(a=lambda state: None, b=moody))
+    bring_to(status, engine)
+    go_on = {
+        "resume": partial(engine.resume, "t", True),
+        "recover": partial(engine.recover, "t"),
+        "ensure": partial(engine.ensure, {"x": 1}, thread="t"),
+    }[call]
+    before = engine.state("t")
+    with pytest.raises(eg.InvalidArgument, match="had a `context`"):
+        go_on()
+    assert engine.state("t") == before
+    assert go_on(context={}).status == "completed"
+    assert engine.run(thread="t", max_steps=1).status == "step_limit"
+    assert engine.resume("t").status == "completed"  # The new turn had none.
+
+
+@pytest.mark.parametrize("ending", ["returns", "raises"])
+def test_a_context_variable_stays_in_the_async_node_that_set_it(ending, location):
+    role = ContextVar("role", default="guest")
+
+    async def migrate(state, ctx):
+        role.set("admin")
+        await asyncio.sleep(0)
+        if ending == "raises" and ctx.attempt == 1:
+            raise TimeoutError
+        return {"log": role.get()}
+
+    async def report(state):
+        return {"log": role.get()}
+
+    async def main():
+        role.set("caller")
+        graph = chain(a=(migrate, {"retry": eg.Retry(tries=2, pause=0)}), b=report)
+        async with eg.AsyncEngine(graph, location) as engine:
+            return [*(await engine.run()).values["log"], role.get()]
+
+    assert asyncio.run(main()) == ["admin", "caller", "caller"]

@@ -1,6 +1,20 @@
+import re
+from functools import partial
+
 import pytest
 
-from eventgraph import Channel, Command, GraphChanged, Replace, Send, append
+from eventgraph import (
+    END,
+    Channel,
+    Command,
+    GraphChanged,
+    InvalidGraph,
+    Limits,
+    NodeFailed,
+    Replace,
+    Send,
+    append,
+)
 from tests.engines import chain, parallel
 
 SCHEMA = {"x": Channel(), "log": Channel(reducer=append)}
@@ -84,3 +98,61 @@ def test_a_saved_result_that_no_longer_fits_is_not_committed(open_engine):
     schema = SCHEMA | {"log": Channel(list[int], reducer=append)}
     with pytest.raises(GraphChanged, match="stored write to channel 'log'"):
         open_engine(parallel(schema, a=write, b=ask)).resume("t", 1)
+
+
+@pytest.mark.parametrize("edit", ["node", "edge", "condition", "limits", "subgraph"])
+def test_an_edit_after_the_engine_was_built_is_not_ignored(edit, any_engine):
+    graph = chain(a=write, b=(inner := chain(c=ask)))
+    engine = any_engine(graph)
+    paused = engine.run(thread="t")
+    match edit:
+        case "node":
+            graph.add_node("late", write)
+        case "edge":
+            graph.add_edge("b", END)
+        case "condition":
+            graph.add_conditional_edges("b", lambda state: END)
+        case "limits":
+            graph.limits = Limits(value_size=10_000)
+        case "subgraph":
+            inner.add_node("late", write)
+    for call in (engine.run, engine.submit, lambda: engine.resume(paused, 1)):
+        with pytest.raises(InvalidGraph, match="Build a new engine"):
+            call()
+    assert any_engine(graph).resume(paused, 1).values["x"] == 1
+
+
+def summing(reducer):
+    return chain({"n": Channel(int, reducer=reducer), "x": Channel()}, a=lambda s: {"n": 2}, b=ask)
+
+
+def capped(limit, old, new):
+    return min(limit, old + new)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (lambda old, new: old + new, lambda old, new: old * new),
+        (lambda old, new: old + new + 1, lambda old, new: old + new + 2),
+        (partial(capped, 5), partial(max, 5)),
+    ],
+)
+def test_a_changed_reducer_with_no_name_is_noticed(old, new, any_engine):
+    paused = any_engine(summing(old)).run(thread="t")
+    engine = any_engine(summing(new))
+    with pytest.raises(GraphChanged, match="reducer of 'n'") as caught:
+        engine.resume(paused, 1)
+    was, now = re.findall("custom:(<.*?>)", str(caught.value))
+    assert engine.resume(paused, 1, renames={was: now}).status == "completed"
+
+
+def test_a_lambda_reducer_may_move_and_rename_its_arguments(any_engine):
+    paused = any_engine(summing(lambda old, new: old + new)).run(thread="t")
+    assert any_engine(summing(lambda a, b: a + b)).resume(paused, 1).values["n"] == 2
+
+
+def test_a_lambda_reducer_that_raised_can_be_mended(any_engine):
+    with pytest.raises(NodeFailed, match="ZeroDivisionError"):
+        any_engine(summing(lambda old, new: 1 // (2 - new))).run({"n": 1}, thread="t")
+    assert any_engine(summing(lambda old, new: old + new)).recover("t").values["n"] == 3

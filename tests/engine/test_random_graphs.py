@@ -11,7 +11,7 @@ from eventgraph import END, START, Channel, Command, Engine, Graph, Log, Replace
 
 VALUES = [1, "a", (1, 2), {"k": [1]}, {2: b"x"}, None, 2.5, {"$": "set"}]
 SCHEMA = {
-    "last": Channel(),
+    "last": Channel(reducer=eg.overwrite),
     "items": Channel(reducer=eg.append),
     "table": Channel(reducer=eg.merge),
     "count": Channel(reducer=eg.add),

@@ -104,7 +104,7 @@ def test_cancel_saves_finished_results_and_stops_the_rest(open_engine):
         engine.run(thread="t", control=control, context=True)
     assert engine.state("t").status == "cancelled"
     mended = open_engine(parallel(stuck=stuck, quick=quick, retried=lambda state: None))
-    assert (mended.recover("t").status, runs) == ("completed", [True])
+    assert (mended.recover("t", context=False).status, runs) == ("completed", [True])
 
 
 def test_cancel_does_not_wait_for_ever_for_a_sync_node(open_engine, monkeypatch):
@@ -129,12 +129,12 @@ def test_keyboard_interrupt_in_a_node_or_a_route_is_logged(open_engine):
     engine = open_engine(graph)
     for call in (
         lambda: engine.run(thread="t", context=lambda: route(None) or troubles.append(0)),
-        lambda: troubles.append(KeyboardInterrupt) or engine.recover("t"),
+        lambda: troubles.append(KeyboardInterrupt) or engine.recover("t", context=dict),
     ):
         with pytest.raises(KeyboardInterrupt):
             call()
         assert engine.log.state("t").status == "cancelled"
-    assert engine.recover("t").status == "completed"
+    assert engine.recover("t", context=dict).status == "completed"
 
 
 def test_a_cancelled_asyncio_task_leaves_the_thread_recoverable(db):

@@ -1,7 +1,9 @@
 """Workers in this process. `tests/cli/test_worker.py` kills real ones."""
 
 import logging
+import runpy
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -10,9 +12,8 @@ from msgspec.structs import replace
 import eventgraph as eg
 from eventgraph import Engine, Log, Worker
 from eventgraph.agents import TypedAgent, create_react_graph
-from eventgraph.log import answers
 from eventgraph.models import ScriptedProvider, ToolCall
-from tests.engines import chain, parallel
+from tests.engines import chain, is_closing, parallel
 from tests.waiting import until
 
 
@@ -179,7 +180,7 @@ def test_an_outage_that_only_a_subagent_meets_fails_no_thread(db, monkeypatch):
         assert engine.wait("t").output["final_response"] == "It worked."
 
 
-def test_a_second_answer_waits_for_the_worker_that_the_first_has_woken(engine_of, monkeypatch):
+def test_a_second_answer_reaches_the_worker_that_the_first_has_woken(engine_of):
     free = threading.Event()
 
     def slow(state, ctx):
@@ -189,17 +190,145 @@ def test_a_second_answer_waits_for_the_worker_that_the_first_has_woken(engine_of
     engine.submit(thread="t")
     with working(engine):
         first, second = engine.wait("t", timeout=60).interrupts
-        engine.log.answer("t", {first.id: 1})
+        engine.log.answer(first, 1)
         until(lambda: engine.state("t").status == "running")
         with pytest.raises(eg.InvalidResume, match="not pending"):
-            engine.log.answer("t", {first.id: 1})
-        monkeypatch.setattr(answers, "WORKER_WAIT_S", 0)
-        with pytest.raises(eg.ThreadBusy, match="answer again"):
-            engine.log.answer("t", {second.id: 2})
-        monkeypatch.setattr(answers, "WORKER_WAIT_S", 60)
-        threading.Timer(0.1, free.set).start()
-        engine.log.answer("t", {second.id: 2})
+            engine.log.answer(first, 1)
+        assert engine.log.answer(second, 2).status == "running"
+        free.set()
         assert engine.wait("t", timeout=60).values["log"] == [1, True, 2]
+
+
+def test_wait_gives_a_question_whose_time_is_running_out_beside_a_slow_task(engine_of):
+    free = threading.Event()
+
+    def ask(state, ctx):
+        return {"x": ctx.interrupt("Stop?", timeout=5, default="unseen")}
+
+    engine = engine_of(parallel(ask=ask, slow=lambda state: {"log": free.wait(60)}))
+    engine.submit(thread="t")
+    with working(engine):
+        asked = engine.wait("t", timeout=60)
+        assert (asked.status, asked.interrupt_value) == ("running", "Stop?")
+        engine.log.answer(asked, "seen")
+        free.set()
+        assert engine.wait("t", timeout=60).values["x"] == "seen"
+
+
+def test_under_a_worker_a_question_times_out_beside_a_running_task(engine_of):
+    defaulted = threading.Event()
+
+    def ask(state, ctx):
+        ctx.interrupt("Stop?", timeout=0.05)
+        defaulted.set()
+
+    engine = engine_of(parallel(ask=ask, slow=lambda state: {"x": defaulted.wait(60)}))
+    engine.submit(thread="t")
+    Worker(engine).run(drain=True)
+    assert engine.state("t").values["x"] is True
+
+
+def acting(word):
+    return lambda state: {"x": word}
+
+
+class Actor:
+    def __init__(self, word):
+        self.word = word
+
+    def __call__(self, state):
+        return {"x": self.word}
+
+
+def archive() -> str:
+    return "archived"
+
+
+def erase() -> str:
+    return "erased"
+
+
+def agent(*tools, **options):
+    return create_react_graph(ScriptedProvider(["Done."]), tools, **options)
+
+
+STRANGERS = {
+    "body": (lambda: chain(a=lambda s: {"x": 1}), lambda: chain(a=lambda s: {"x": 2})),
+    "closure": (lambda: chain(a=acting("archive")), lambda: chain(a=acting("erase"))),
+    "object": (lambda: chain(a=Actor("archive")), lambda: chain(a=Actor("erase"))),
+    "called": (
+        lambda: chain(a=lambda s: {"x": archive()}),
+        lambda: chain(a=lambda s: {"x": erase()}),
+    ),
+    "subgraph": (lambda: chain(a=chain(b=acting("1"))), lambda: chain(a=chain(b=acting("2")))),
+    "tools": (lambda: agent(archive), lambda: agent(erase)),
+    "prompt": (lambda: agent(instructions="Archive."), lambda: agent(instructions="Erase.")),
+}
+
+
+@pytest.mark.parametrize("difference", STRANGERS)
+def test_a_worker_leaves_another_graph_that_has_the_default_name(difference, engine_of, caplog):
+    ours, theirs = STRANGERS[difference]
+    submitted = engine_of(ours()).submit(thread="t")
+    Worker(engine_of(theirs())).run(drain=True)
+    assert engine_of(ours()).state("t") == submitted
+    assert "Give each graph a `name`" in caplog.text
+
+    Worker(engine := engine_of(ours())).run(drain=True)
+    assert engine.state("t").status == "completed"
+
+
+@pytest.mark.parametrize(("folder", "word"), [("first", "edited"), ("moved", "same")])
+def test_a_graph_with_no_name_can_be_edited_in_place_or_moved(folder, word, engine_of, tmp_path):
+    def load(folder, word):
+        path = tmp_path / folder / "flow.py"
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(f"def act(state):\n    return {{'x': {word!r}}}\n")
+        return engine_of(chain(a=runpy.run_path(str(path))["act"]))
+
+    load("first", "same").submit(thread="t")
+    Worker(engine := load(folder, word)).run(drain=True)
+    assert engine.state("t").values["x"] == word
+
+
+def test_only_a_worker_with_a_context_takes_a_run_that_had_one(engine_of, caplog):
+    engine = engine_of(chain(a=lambda state, ctx: {"x": [ctx.interrupt("?"), ctx.context]}))
+    engine.log.answer(engine.run(thread="t", context="tenant"), 1)
+    Worker(engine).run(drain=True)
+    assert engine.state("t").status == "interrupted"
+    assert "had a `context`" in caplog.text
+    Worker(engine, context="tenant").run(drain=True)
+    assert engine.state("t").values["x"] == [1, "tenant"]
+
+
+def test_a_thread_whose_engine_closed_under_a_worker_is_left_to_the_next(engine_of):
+    began, free, paid = threading.Event(), threading.Event(), []
+
+    def pay(amount):
+        began.set()
+        free.wait(60)
+        paid.append(amount)
+
+    def work(engine):
+        with pytest.raises(eg.StorageError, match="closed"):
+            Worker(engine).run()
+
+    def node(state, ctx):
+        ctx.effect("first", pay, 1)
+        ctx.effect("second", pay, 2)
+
+    engine = engine_of(chain(a=node))
+    engine.submit(thread="t")
+    with ThreadPoolExecutor() as pool:
+        worked = pool.submit(work, engine)
+        began.wait(60)
+        closed = pool.submit(engine.close)
+        until(lambda: is_closing(engine))
+        free.set()
+        closed.result(), worked.result()
+    assert paid == [1]
+    Worker(engine := engine_of(chain(a=node))).run(drain=True)
+    assert (engine.state("t").status, paid) == ("completed", [1, 2])
 
 
 def test_trouble_with_another_log_is_the_nodes_failure_and_no_outage(db, tmp_path):

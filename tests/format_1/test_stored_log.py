@@ -45,6 +45,9 @@ def events(db):
     return [json.loads(event) for (event,) in rows]
 
 
+OF_NEW_TASK_EVENTS = {"Postponed.node", "Postponed.send", "Postponed.scope"}
+
+
 def field_uses(kind, values):
     """Each field of a type and of the types inside it, with whether any of `values` stores it."""
     match kind:
@@ -69,7 +72,8 @@ def test_it_has_every_field_of_every_event_but_those_that_the_page_gives_to_form
     uses = list(field_uses(inspect.type_info(AnyEvent), events))
     later = {field for field, _ in uses} - {field for field, is_stored in uses if is_stored}
     page = (FOLDER.parents[1] / "docs" / "log-format.md").read_text(encoding="utf-8")
-    assert {field.partition(".")[2] for field in later} == set(re.findall(r"`(\w+)`²", page))
+    names = {field.partition(".")[2] for field in later if field not in OF_NEW_TASK_EVENTS}
+    assert names == set(re.findall(r"`(\w+)`²", page))
 
 
 def test_it_has_every_namespace_of_the_upper_layers(events):

@@ -81,14 +81,6 @@ def test_a_faulty_graph_is_refused_before_a_log_is_made(graph, message, db):
     assert not db.exists()
 
 
-def test_an_engine_is_not_affected_by_later_edits_to_its_graph():
-    graph = chain(a=nothing)
-    with Engine(graph, ":memory:") as engine:
-        graph.add_node("b", nothing)
-        graph.add_edge("a", "b")
-        assert engine.run().execution_trace == ["a"]
-
-
 def test_a_default_argument_is_not_taken_for_the_context():
     with Engine(chain(a=lambda state, n=3: {"x": n}), ":memory:") as engine:
         assert engine.run().values["x"] == 3

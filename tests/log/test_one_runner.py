@@ -158,4 +158,4 @@ def test_a_run_that_cannot_log_its_end_gives_its_claim_up(db):
         with pytest.raises(eg.StorageError, match="disk is full"):
             engine.recover("t", context=lambda: limit_pages(1))
         limit_pages(10**6)
-        assert engine.recover("t").status == "completed"
+        assert engine.recover("t", context=False).status == "completed"

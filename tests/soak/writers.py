@@ -72,7 +72,7 @@ GRAPH = Graph(
         "round": Channel(int, reducer=eg.add, initial=0),
         "done": Channel(reducer=eg.append),
         "part": Channel(),
-        "bulk": Channel(),
+        "bulk": Channel(reducer=eg.overwrite),
     },
     name="storm",
 )

@@ -78,6 +78,8 @@ def _of_task(event: ev.TaskEvent) -> list[Part]:
             return [("asks ", WAITING), (glimpse(question), FAINT)]
         case ev.Slept(deadline_us=deadline):
             return [("sleeps", WAITING), (f" until {clock(to_time(deadline))}", FAINT)]
+        case ev.Postponed(deadline_us=deadline):
+            return [("still asks", WAITING), (f" until {clock(to_time(deadline))}", FAINT)]
         case ev.Woke(slot=slot):
             return ["wakes" if slot.startswith(SLEEP) else "times out"]
         case ev.Answered(answer=answer):

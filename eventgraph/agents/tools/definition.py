@@ -111,3 +111,8 @@ def by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool[..., Any]
         if tools.setdefault(each.name, each) is not each:
             raise InvalidArgument(f"Two tools are named {each.name!r}. Give one tool(f, name=...).")
     return tools
+
+
+def signatures(tools: Iterable[Callable[..., Any]]) -> list[tuple[str, Callable[..., Any]]]:
+    """The name and function of each tool, by which two agents with no name are told apart."""
+    return [(name, each.function) for name, each in by_name(tools).items()]

@@ -9,7 +9,7 @@ from eventgraph import Engine
 from eventgraph.cli import completion, options
 from eventgraph.cli.graphs import import_graph
 from eventgraph.cli.inputs import read_json, read_values
-from eventgraph.cli.logs import open_to_write
+from eventgraph.cli.logs import open_to_write, question_named
 from eventgraph.cli.running import Runner
 
 
@@ -36,12 +36,13 @@ def command(
 ) -> None:
     """Continue a paused thread, with an answer if it asked.
 
-    GRAPH is file.py:name or module:name.
+    GRAPH is file.py:name or module:name. THREAD:ID, as in t1:q12, names the question.
     """
     given = {"update": read_values(update, "--update"), **_answering(answer, interrupt)}
     with open_to_write(db) as log, Engine(import_graph(graph), log) as engine:
-        stream = partial(engine.stream_resume, **given)
-        Runner(engine, graph, thread, as_json).finish(stream, max_steps=max_steps, renames=renames)
+        runner = Runner(engine, graph, question_named(log, thread, interrupt).thread, as_json)
+        stream = partial(engine.stream_resume, thread, **given)
+        runner.finish(lambda thread, **run: stream(**run), max_steps=max_steps, renames=renames)
 
 
 def _answering(answer: str | None, interrupt: str | None) -> dict[str, Any]:

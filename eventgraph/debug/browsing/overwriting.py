@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from eventgraph.core.codec.outside import plain
 from eventgraph.core.codec.wire import Wire
-from eventgraph.core.errors import CorruptLog, InvalidValue, UnknownChannel, suggest
+from eventgraph.core.errors import CorruptLog, IncompleteRun, InvalidValue, UnknownChannel, suggest
 from eventgraph.core.events import ChannelWritten, Updated
+from eventgraph.core.state import Frame
 from eventgraph.core.topology import ChannelSpec
 from eventgraph.log.log import Log
 
@@ -32,9 +33,26 @@ def overwrite_channels(log: Log, thread: str, values: Mapping[str, Wire]) -> Non
             message = f"There is no channel {name!r}. {suggest(name, specs)}"
             raise UnknownChannel(message, thread=thread, channel=name)
         _check(name, specs[name], read_value(name, value))
+        _check_not_undone(thread, journal.thread.top, name)
         journal.record(ChannelWritten(name, value, replace=True))
     journal.record(Updated())
     journal.flush()
+
+
+def _check_not_undone(thread: str, frame: Frame, channel: str) -> None:
+    """Which channels a subgraph takes in and gives back, only the graph knows."""
+    adds = frame.topology.channels[channel].reducer in ("append", "add")
+    for (node, _), task in frame.in_order():
+        older = [write for write in task.writes if task.result and write.channel == channel]
+        in_subgraph = task.inner is not None and task.result is None
+        if in_subgraph or any(write.replace or not adds for write in older):
+            raise IncompleteRun(
+                f"Node {node!r} is part of a step that is under way, and could undo a new value of "
+                f"{channel!r}. Fork at step {frame.step}, and set it there.",
+                thread=thread,
+                node=node,
+                channel=channel,
+            )
 
 
 def read_value(channel: str, value: Wire) -> object:

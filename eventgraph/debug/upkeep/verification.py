@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from hashlib import sha256
 
+from msgspec.structs import replace
+
 from eventgraph.core.errors import CorruptLog, UnknownThread
 from eventgraph.core.state import Delegate, Thread
 from eventgraph.core.status import Status
@@ -111,7 +113,10 @@ def _wrong_caches(
 
 def _contradicts(summary: Summary, thread: Thread, commit: Commit, head: Head) -> bool:
     if summary.position == thread.position:
-        return summary != summarise(thread, commit.time_us)
+        due = summarise(thread, commit.time_us)
+        if thread.status is Status.RUNNING:  # Format 1 does not say whether such a thread asks.
+            due = replace(due, interrupts=summary.interrupts)
+        return summary != due
     # Only a run in progress leaves its summary behind.
     return summary.position < thread.position == head.last and thread.status is not Status.RUNNING
 

@@ -1,9 +1,19 @@
 """`AsyncEngine`: the driver that awaits."""
 
 import asyncio
+import types
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Collection,
+    Coroutine,
+    Generator,
+    Mapping,
+)
 from contextlib import aclosing, suppress
+from contextvars import copy_context
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any, Self, TypeVar, Unpack
@@ -11,7 +21,7 @@ from typing import Any, Self, TypeVar, Unpack
 from msgspec import UNSET
 
 from eventgraph.engine.calls import Start
-from eventgraph.engine.drivers.base import BaseEngine
+from eventgraph.engine.drivers.base import CLOSE_WAIT_S, BaseEngine
 from eventgraph.engine.drivers.bridge import call_on
 from eventgraph.engine.options import RunOptions
 from eventgraph.engine.results import RunResult
@@ -19,6 +29,7 @@ from eventgraph.engine.stepping.attempt import Attempt
 from eventgraph.engine.stepping.outcomes import STOPPED
 from eventgraph.engine.stepping.run import Run
 from eventgraph.engine.stream import StreamEvent
+from eventgraph.log.answers import Paused
 from eventgraph.log.awaiting import Vigil
 from eventgraph.log.forks import EffectChoices
 from eventgraph.log.views import ThreadState
@@ -46,7 +57,7 @@ class AsyncEngine(BaseEngine):
 
     async def resume(
         self,
-        thread: str,
+        thread: Paused,
         answer: Any = UNSET,
         *,
         answers: Values | None = None,
@@ -85,7 +96,7 @@ class AsyncEngine(BaseEngine):
 
     def stream_resume(
         self,
-        thread: str,
+        thread: Paused,
         answer: Any = UNSET,
         *,
         answers: Values | None = None,
@@ -145,14 +156,18 @@ class AsyncEngine(BaseEngine):
         """See `Engine.state`."""
         return await self._call(thread, self._calls.state, thread, at)
 
-    async def close(self) -> None:
+    async def close(self, *, timeout: float | timedelta = CLOSE_WAIT_S) -> None:
         """See `Engine.close`."""
+        for pause in self._let_effects_end(timeout):
+            await asyncio.sleep(pause)
         for reference, driver in list(self._streams.items()):
             if stream := reference():
                 with suppress(RuntimeError):  # Another task is inside it.
                     await stream.aclose()
             else:
                 await driver.wait_for_end()
+        for pause in self._let_runs_end():
+            await asyncio.sleep(pause)
         await self._call(None, self._close)
 
     aclose = close
@@ -168,11 +183,11 @@ class AsyncEngine(BaseEngine):
         """The streams that hold a claim."""
         return {}
 
-    async def _call(self, thread: str | None, function: Callable[..., T], *arguments: Any) -> T:
+    async def _call(self, thread: Paused | None, function: Callable[..., T], *arguments: Any) -> T:
         # asyncio closes a stream that its consumer dropped a little later. Wait for that, so that
         # `break` followed by `recover` does not find the thread busy.
         for reference, driver in list(self._streams.items()):
-            if reference() is None and thread == driver.run.journal.name:
+            if reference() is None and getattr(thread, "thread", thread) == driver.run.journal.name:
                 await driver.wait_for_end()
         return await self._bridge.offload(partial(function, *arguments))
 
@@ -182,7 +197,9 @@ class AsyncEngine(BaseEngine):
             pass
         return driver.run.result()
 
-    def _stream(self, thread: str | None, begin: Callable[..., Start], *arguments: Any) -> Stream:
+    def _stream(
+        self, thread: Paused | None, begin: Callable[..., Start], *arguments: Any
+    ) -> Stream:
         async def events() -> Stream:
             driver = _Driver(self, await self._call(thread, begin, *arguments), streaming=True)
             self._streams[reference] = driver
@@ -217,7 +234,7 @@ class _Driver:
             await self.ended.wait()
 
     async def drive(self) -> Stream:
-        with self.run:
+        with self._engine._active(self.run), self.run:
             try:
                 while not self.run.released:
                     for event in await self._turn():
@@ -259,10 +276,28 @@ class _Driver:
         caller = asyncio.current_task()
         requests = caller.cancelling() if caller else 0
         try:
-            outcome = await attempt.acall(None, passing=asyncio.CancelledError)
+            outcome = await _in_own_context(attempt.acall(None, passing=asyncio.CancelledError))
         except asyncio.CancelledError as error:
             if caller and caller.cancelling() > requests:
                 self.run.report(attempt, STOPPED)
                 raise
             outcome = attempt.outcome_of(error)
         self.run.report(attempt, outcome)
+
+
+@types.coroutine
+def _in_own_context(coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+    """Await with a copy of the context variables, as a task would have, without being one."""
+    context = copy_context()
+    proceed: Callable[[Any], Any] = coroutine.send
+    given: Any = None
+    while True:
+        try:
+            awaited = context.run(proceed, given)
+        except StopIteration as returned:
+            result: T = returned.value
+            return result
+        try:
+            proceed, given = coroutine.send, (yield awaited)
+        except BaseException as error:
+            proceed, given = coroutine.throw, error

@@ -1,5 +1,6 @@
 """`Engine`: the driver that blocks."""
 
+import time
 from collections.abc import Awaitable, Callable, Collection, Generator, Iterator, Mapping
 from contextlib import suppress
 from contextvars import copy_context
@@ -12,13 +13,14 @@ from weakref import WeakSet
 from msgspec import UNSET
 
 from eventgraph.engine.calls import Start
-from eventgraph.engine.drivers.base import BaseEngine
+from eventgraph.engine.drivers.base import CLOSE_WAIT_S, BaseEngine
 from eventgraph.engine.drivers.sigint import OrderlyInterrupt
 from eventgraph.engine.options import RunOptions
 from eventgraph.engine.results import RunResult
 from eventgraph.engine.stepping.attempt import Attempt
 from eventgraph.engine.stepping.run import Run
 from eventgraph.engine.stream import StreamEvent
+from eventgraph.log.answers import Paused
 from eventgraph.log.awaiting import Vigil
 from eventgraph.log.forks import EffectChoices
 from eventgraph.log.views import ThreadState
@@ -48,14 +50,18 @@ class Engine(BaseEngine):
 
     def resume(
         self,
-        thread: str,
+        thread: Paused,
         answer: Any = UNSET,
         *,
         answers: Values | None = None,
         update: Values | None = None,
         **options: Unpack[RunOptions],
     ) -> RunResult:
-        """Continue a paused thread. `answer` goes to its first open question, `answers` by id.
+        """Continue a paused thread. `answer` goes to one question, `answers` by id.
+
+        In place of the thread's name, pass the result or `Interrupt` that showed the question, or
+        "THREAD:q12": an answer that is sent twice then cannot reach the next question. With a
+        bare name it goes to the first open one, unless it may be an approval sent twice.
 
         `update` is written first. Raises `InvalidResume`, and stores nothing, if the thread is
         not paused or any answer is wrong.
@@ -95,7 +101,7 @@ class Engine(BaseEngine):
 
     def stream_resume(
         self,
-        thread: str,
+        thread: Paused,
         answer: Any = UNSET,
         *,
         answers: Values | None = None,
@@ -159,11 +165,18 @@ class Engine(BaseEngine):
         """The thread now, or at a step number or checkpoint id, with values of their types."""
         return self._calls.state(thread, at)
 
-    def close(self) -> None:
-        """Cancel the streams that were left open, and close the log if the engine opened it."""
+    def close(self, *, timeout: float | timedelta = CLOSE_WAIT_S) -> None:
+        """Cancel the runs in progress, and close the log if the engine opened it.
+
+        Effects in flight first get `timeout` seconds to end and be recorded. No new one begins.
+        """
+        for pause in self._let_effects_end(timeout):
+            time.sleep(pause)
         for stream in list(self._streams):
             with suppress(ValueError):  # Another OS thread is inside it.
                 stream.close()
+        for pause in self._let_runs_end():
+            time.sleep(pause)
         self._close()
 
     def __enter__(self) -> Self:
@@ -210,7 +223,7 @@ class _Driver:
         self.bridge.spawn(self.bridge.background(), attempt, awaitable)
 
     def drive(self) -> Iterator[StreamEvent]:
-        with self.run:
+        with self._engine._active(self.run), self.run:
             try:
                 while not self.run.released:
                     yield from self._next_events()

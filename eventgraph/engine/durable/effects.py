@@ -27,6 +27,7 @@ from eventgraph.engine.stepping.outcomes import STOPPED, Halt, Halted, fault_of
 if TYPE_CHECKING:
     from eventgraph.engine.durable.context import Context
     from eventgraph.engine.stepping.attempt import Attempt
+    from eventgraph.engine.stepping.run import Run
 
 _running: ContextVar["EffectCall | None"] = ContextVar("effect", default=None)
 _KEYS = UUID("6f1d7c52-0c1b-4b7e-9a55-2f0e6b1d8a43")
@@ -127,7 +128,10 @@ class EffectCall:
         with ExitStack() as interceptors:
             for intercept in self._attempt.run.options.interceptors:
                 interceptors.enter_context(intercept(self))
+            run = self._attempt.run
             with self._attempt.recording(new_work=True):
+                if run.is_closing and not _enclosing(self.context):
+                    self.pause(Status.CANCELLED)
                 precedents = self._attempt.run.journal.thread.precedents
                 op, stored = precedents.shorten(self.key, self._stored)
                 self._record(
@@ -137,8 +141,13 @@ class EffectCall:
                     repeatable=self.repeatable,
                     supplied=self.has_result,
                 )
-            yield
-            self._complete(settled=self._is_answer)
+                run.effects_running += 1
+            try:
+                yield
+                self._complete(settled=self._is_answer)
+            finally:
+                with run.journal.lock:
+                    run.effects_running -= 1
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -311,6 +320,12 @@ def _brief(arguments: Wire) -> str:
 def _enclosing(context: "Context") -> EffectCall | None:
     call = _running.get()
     return call if call and call.context is context else None
+
+
+def enclosing_run() -> "Run | None":
+    """The run of the effect whose function is the caller, if one is."""
+    call = _running.get()
+    return call._attempt.run if call else None
 
 
 def enclosing_slot(context: "Context") -> str:

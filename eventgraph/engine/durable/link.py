@@ -16,7 +16,7 @@ from eventgraph.engine.durable.budget import handed_down
 from eventgraph.engine.durable.effects import enclosing_slot, nesting
 from eventgraph.engine.durable.policy import ForkPolicy
 from eventgraph.engine.options import RunOptions
-from eventgraph.engine.stepping.outcomes import Halt, Halted
+from eventgraph.engine.stepping.outcomes import STOPPED, Halt, Halted
 from eventgraph.log import timeline
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
@@ -58,6 +58,10 @@ class Link:
     def in_experiment(self) -> bool:
         policy = self._attempt.run.policy
         return policy is not None and policy.is_experiment
+
+    @property
+    def is_closing(self) -> bool:
+        return self._attempt.run.is_closing
 
     @property
     def depth(self) -> int:
@@ -116,6 +120,8 @@ class Link:
         is_waiting = status in (Status.INTERRUPTED, Status.SLEEPING)
         waits = self.journal.thread.waits() if is_waiting else ()
         questions = {self._relay_slot(waiting): waiting.question for waiting in waits}
+        if status is Status.CANCELLED and self.is_closing:
+            self._attempt.halted = STOPPED
         with self._attempt.recording(new_work=status is Status.CANCELLED) as task:
             record, child = self._parent.record, self._slot
             record(ev.ChildStopped(*self._task, slot=child, status=status, open=list(questions)))
@@ -138,6 +144,7 @@ class Link:
             refusal=asked.refusal,
             child=self._slot,
             deadline_us=deadline,
+            timeout_us=asked.timeout_us,
         )
 
     @property

@@ -13,7 +13,7 @@ from eventgraph.core.limits import check_value
 from eventgraph.core.state import Task
 from eventgraph.engine.durable.borrowing import Borrowing
 from eventgraph.engine.stepping.outcomes import ASKED, Halt, storable
-from eventgraph.log.clock import deadline_after
+from eventgraph.log.clock import deadline_after, to_seconds
 
 if TYPE_CHECKING:
     from eventgraph.engine.stepping.attempt import Attempt
@@ -43,6 +43,7 @@ def ask(
             if asked.unbound:
                 journal.record(Reworded(*address, slot=slot, question=question))
             return answer
+    timeout_us = None if timeout is None else round(to_seconds("timeout", timeout) * 1e6)
     if deadline is None and timeout is not None:
         deadline = deadline_after("timeout", timeout)
     journal.record(
@@ -53,6 +54,7 @@ def ask(
             expects=sketch(shape),
             refusal=why,
             deadline_us=deadline,
+            timeout_us=timeout_us,
         )
     )
     attempt.halted = ASKED

@@ -1,5 +1,6 @@
 """Durable time: logging a sleep, and seeing a task through its deadlines."""
 
+from collections.abc import Iterable
 from datetime import timedelta
 from math import inf
 from time import monotonic
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 _NAP_S_MAX = 30.0
 """The wall clock is read this often, since it runs on while the machine is suspended."""
+_DELAY_S_IGNORED = 0.05
+_SECOND_US = 1_000_000
 
 
 def sleep(attempt: "Attempt", task: Task, slot: str, seconds: float | timedelta) -> None:
@@ -37,16 +40,41 @@ def wake(runner: "TaskRunner", task: Task) -> None:
             runner.run.journal.record(ev.Woke(*runner.address, slot=slot))
 
 
+def postpone(runner: "TaskRunner", task: Task, slots: Iterable[str], least_us: int = 0) -> None:
+    """Give these questions their whole time-outs again, from now."""
+    for slot in slots:
+        question = task.questions[slot]
+        if question.timeout_us and not question.answered:
+            deadline = now_us() + max(question.timeout_us, least_us)
+            if deadline > (question.deadline_us or 0):
+                runner.run.journal.record(
+                    ev.Postponed(*runner.address, slot=slot, deadline_us=deadline)
+                )
+
+
 def wait_out(runner: "TaskRunner") -> Fiber[bool]:
-    """Wait for the task's first deadline, for as long as the run does. Says whether it woke."""
-    run, task = runner.run, runner.folded
-    if not (deadlines := task.deadlines()):
+    """Wait for an answer or a deadline, for as long as the run does. Says whether one came.
+
+    A caller of `run` learns of a question only when the call returns. So until then the question
+    does not time out, and the time that other tasks took is given back to it.
+    """
+    run, task, began = runner.run, runner.folded, monotonic()
+    is_timed_visit = runner.visit.deadline < inf
+    if not (task.deadlines() or (task.asks and not is_timed_visit)):
         return False
     run.is_held_up |= task.asks
-    while (left_s := (min(deadlines.values()) - now_us()) / 1e6) > 0:
-        if (yield Nap(monotonic() + min(left_s, _NAP_S_MAX))):
+    unseen = [slot for slot, asked in task.questions.items() if run.is_unseen(asked)]
+    while not (task.has_new_answer and not task.parked):
+        deadlines = task.deadlines()
+        postpone(runner, task, [s for s in unseen if deadlines.get(s, inf) <= now_us()], _SECOND_US)
+        left_s = (min(task.deadlines().values(), default=inf) - now_us()) / 1e6
+        if left_s <= 0:
+            break
+        if (yield Nap(monotonic() + min(left_s, _NAP_S_MAX), for_answer=task.asks)):
+            if monotonic() - began > _DELAY_S_IGNORED:
+                postpone(runner, task, unseen)
             return False
-    if runner.visit.deadline < inf or run.is_stopping:
+    if is_timed_visit or run.is_stopping:
         return False  # Entered anew, a subgraph has its whole time-out, as under a worker.
     wake(runner, task)
     return True

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from math import inf
 from time import monotonic
@@ -12,16 +12,26 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from eventgraph.core import events as ev
 from eventgraph.core.errors import EventgraphError, RunCancelled, StorageError, ThreadBusy
+from eventgraph.core.state import Question
 from eventgraph.core.status import Status
 from eventgraph.engine.calls import Start
 from eventgraph.engine.durable.policy import ForkPolicy
 from eventgraph.engine.results import RunResult, result_at
 from eventgraph.engine.stepping.attempt import Attempt
-from eventgraph.engine.stepping.outcomes import ASLEEP, STOPPED, Failed, Halted, Outcome, fault_of
+from eventgraph.engine.stepping.outcomes import (
+    ASKED,
+    ASLEEP,
+    STOPPED,
+    Failed,
+    Halted,
+    Outcome,
+    fault_of,
+)
 from eventgraph.engine.stepping.scheduler import Fiber, Scheduler
 from eventgraph.engine.stepping.visit import Visit
 from eventgraph.engine.stream import StreamEvent, last_event
 from eventgraph.engine.values.reading import LazyState
+from eventgraph.log.answers import MAILBOX_POLL_S, offered_answers
 from eventgraph.log.log import Log
 from eventgraph.log.store import is_outage
 from eventgraph.log.threads import Threads
@@ -57,6 +67,7 @@ class Run:
     """
 
     def __init__(self, threads: Threads, start: Start, driver: Driver, *, streaming: bool) -> None:
+        self._unseen_from = inf if start.by_worker else start.journal.thread.position
         self.journal, self.options = start.journal, start.options
         self.driver, self.streaming = driver, streaming
         self._threads, self._start = threads, start
@@ -71,14 +82,16 @@ class Run:
         self._outcome: Failed | Halted = STOPPED
         self._abort: BaseException | None = None
         self._progress_timer: threading.Timer | None = None
-        self._has_claim = self.released = False
-        self.is_stopping = False
+        self._mailbox_timer: threading.Timer | None = None
+        self._has_claim = self._has_new_answers = self._is_closing = self._is_cut_off = False
+        self.released = self.is_stopping = False
+        self.effects_running = 0
         self.is_held_up = False
         """A task has failed or waits, so its step would not commit even if the sleepers woke."""
 
     def __enter__(self) -> None:
         if control := self.options.control:
-            control._cancellers.add(self._cancel)
+            control._cancellers.add(self.cancel)
             control._wakers.add(self.driver.wake)
             self.is_stopping = control.cancelled
 
@@ -87,20 +100,41 @@ class Run:
     ) -> None:
         """Gives the claim up, whatever state the run is in."""
         if self.options.control:
-            self.options.control._cancellers.discard(self._cancel)
+            self.options.control._cancellers.discard(self.cancel)
             self.options.control._wakers.discard(self.driver.wake)
-        if timer := self._progress_timer:
+        for timer in filter(None, (self._progress_timer, self._mailbox_timer)):
             timer.cancel()
-        if self._owner and not self.released and not sys.is_finalizing():
-            with self.journal.lock:
-                self.journal.broken = self.journal.broken or error
-                self._scheduler.cut_off()
-            lost_race = isinstance(error, ThreadBusy) and not self._has_claim
-            self._threads.store.release(self._owner, logged=lost_race)
-            # A worker's thread has not failed with its store. It reads crashed, and is taken again.
-            is_cut_off = self._start.by_worker and isinstance(error, StorageError | ThreadBusy)
-            if not (lost_race or is_cut_off):
-                self._log_end_afresh(error)
+        if not (self.released or sys.is_finalizing()):
+            self.cut_off(error)
+
+    def cut_off(self, error: BaseException | None) -> None:
+        """End the run where it stands, and give its claim up. From any OS thread."""
+        with self.journal.lock:
+            if self._owner is None or self.released or self._is_cut_off:
+                return
+            self._is_cut_off = True
+            self.journal.broken = self.journal.broken or error
+            self._scheduler.cut_off()
+        lost_race = isinstance(error, ThreadBusy) and not self._has_claim
+        self._threads.store.release(self._owner, logged=lost_race)
+        # A worker's thread has not failed with its store. It reads crashed, and is taken again.
+        passes = isinstance(error, StorageError | ThreadBusy | RunCancelled)
+        if not (lost_race or (self._start.by_worker and passes)):
+            self._log_end_afresh(error)
+
+    def begin_closing(self) -> None:
+        """Its engine is closing. Let the effects in flight end, and begin no others."""
+        with self.journal.lock:
+            self._is_closing = True
+
+    @property
+    def is_closing(self) -> bool:
+        link = self.options._link
+        return self._is_closing or (link is not None and link.is_closing)
+
+    def is_unseen(self, question: Question) -> bool:
+        """Whether it was asked during this call, whose caller is still waiting to be told."""
+        return question.position > self._unseen_from
 
     @property
     def may_run_inline(self) -> bool:
@@ -120,6 +154,10 @@ class Run:
         return self.is_stopping and not self._scheduler.stopping
 
     @property
+    def _asks_while_running(self) -> bool:
+        return self.journal.has_asked and not self._scheduler.done and self.journal.thread.asks
+
+    @property
     def _parks(self) -> bool:
         """Whether the caller would rather have `sleeping` than wait."""
         control = self.options.control
@@ -131,12 +169,17 @@ class Run:
             try:
                 if self._must_stop:
                     self._stop(CANCEL_GRACE_S)
+                if self._has_new_answers:
+                    self._has_new_answers = False
+                    self._scheduler.rouse()
                 while self._reports:
                     self._scheduler.finish(*self._reports.popleft())
                 self._scheduler.advance(monotonic())
                 while self._scheduler.only_naps and (self.is_held_up or self._parks):
                     self._scheduler.end_naps()
                     self._scheduler.advance(monotonic())
+                if self._mailbox_timer is None and self._asks_while_running:
+                    self._mailbox_timer = _timer(MAILBOX_POLL_S, self._take_offers)
             except BaseException as error:
                 self.journal.broken = self.journal.broken or error  # Half a step is recorded.
                 raise
@@ -167,14 +210,12 @@ class Run:
         if self.streaming:
             self.driver.wake()
         if self._progress_timer is None:
-            self._progress_timer = threading.Timer(PROGRESS_BATCH_S, self._store_progress)
-            self._progress_timer.daemon = True
-            self._progress_timer.start()
+            self._progress_timer = _timer(PROGRESS_BATCH_S, self._store_progress)
 
     def abort(self, error: BaseException) -> None:
         """Stop, then raise something like KeyboardInterrupt to the caller. Takes no lock."""
         self._abort = self._abort or error
-        self._cancel()
+        self.cancel()
 
     def stop_after(self, error: BaseException) -> bool:
         """The driver was cut short. Says whether it should see the stopped run to its end."""
@@ -198,14 +239,25 @@ class Run:
     def _fiber(self) -> Fiber[None]:
         start, record = self._start, self.journal.record
         self._owner = self.journal.owner = self._threads.store.claim()
-        in_experiment = self.options._link is not None and self.options._link.in_experiment
-        record(ev.Claimed(self._owner, start.call, start.by_worker, experiment=in_experiment))
+        link = self.options._link
+        record(
+            ev.Claimed(
+                self._owner,
+                start.call,
+                start.by_worker,
+                context=self.options.context is not None,
+                code=start.code,
+                experiment=link is not None and link.in_experiment,
+            )
+        )
         for event in start.events:
             record(event)
         outcome = yield from self._visit.steps(self.options.max_steps)
-        while outcome == ASLEEP and not self._parks and self.journal.thread.deadline_us:
+        while self._can_go_on(outcome):
             self.is_held_up = False  # Whatever cut the naps short has passed.
             outcome = yield from self._visit.steps(self._visit.steps_left)
+        if start.by_worker and outcome == STOPPED and self._is_closing:
+            outcome = Halted(Status.SAFE_POINT)  # From which the next worker goes on.
         if start.by_worker and outcome == Halted(Status.SAFE_POINT) and not self._visit.steps_left:
             outcome = Halted(Status.STEP_LIMIT)  # Or the next worker would renew the limit.
         self._outcome = outcome
@@ -215,6 +267,32 @@ class Run:
             record(ev.Released(Status.FAILED, outcome.error.node, fault_of(outcome.cause)))
         else:
             record(ev.Released(outcome.status))
+
+    def _can_go_on(self, outcome: Failed | Halted) -> bool:
+        thread = self.journal.thread
+        if outcome in (ASKED, ASLEEP) and thread.has_untaken_answer:
+            return True
+        return outcome == ASLEEP and not self._parks and bool(thread.deadline_us)
+
+    def _take_offers(self) -> None:
+        """Append the answers that others have left for this thread, and look again soon."""
+        offers: list[tuple[str, bytes]] = []
+        with suppress(EventgraphError):  # The run's next commit meets it too.
+            if self._has_claim:
+                offers = self._threads.store.take_offers(self.journal.id)
+        with self.journal.lock:
+            if self._scheduler.done or self.journal.broken:
+                return
+            for _, offer in offers:
+                for event in offered_answers(self.journal.thread, offer):
+                    self.journal.record(event)
+                    self._has_new_answers = True
+            is_wanted = self.journal.has_asked = self.journal.thread.asks
+            self._mailbox_timer = _timer(MAILBOX_POLL_S, self._take_offers) if is_wanted else None
+        if offers:
+            with suppress(BaseException):  # The driver may be held up, as by a stream's consumer.
+                self.journal.flush()
+            self.driver.wake()
 
     def _childs_outage(self, error: BaseException | None) -> StorageError | None:
         """Our own shows in the next commit. Any other log that a node opens is its own affair."""
@@ -226,7 +304,8 @@ class Run:
             error = error and error.__cause__
         return None
 
-    def _cancel(self) -> None:
+    def cancel(self) -> None:
+        """From any OS thread."""
         self.is_stopping = True
         self.driver.wake()
 
@@ -263,8 +342,16 @@ class Run:
             journal = self._threads.reopen(self._threads.lineage(self.journal.name))
             if journal.thread.owner == self._owner:
                 journal.owner = self._owner
-                fault = fault_of(error) if isinstance(error, Exception) else None
+                is_failure = isinstance(error, Exception) and not isinstance(error, RunCancelled)
+                fault = fault_of(error) if error and is_failure else None
                 journal.record(
                     ev.Released(Status.FAILED if fault else Status.CANCELLED, None, fault)
                 )
                 journal.flush()
+
+
+def _timer(seconds: float, function: Callable[[], None]) -> threading.Timer:
+    timer = threading.Timer(seconds, function)
+    timer.daemon = True
+    timer.start()
+    return timer

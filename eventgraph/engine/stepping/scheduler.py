@@ -38,6 +38,8 @@ class Nap(NamedTuple):
     """A sleep that need not be waited out. Answered with `STOPPED` if it is cut short."""
 
     until: float
+    for_answer: bool = False
+    """`rouse` ends it early, as if its time had come."""
 
 
 class All(NamedTuple):
@@ -71,6 +73,7 @@ class Scheduler(Generic[J]):
         self._deadlines: dict[J, float] = {}
         self._sleepers: list[tuple[float, int, _Strand]] = []
         self._nappers: list[tuple[float, int, _Strand]] = []
+        self._awaiting_answers: set[_Strand] = set()
         self._ties = count()
 
     def finish(self, job: J, outcome: Outcome) -> None:
@@ -122,6 +125,12 @@ class Scheduler(Generic[J]):
         """Whether naps are all that there is to wait for."""
         return bool(self._nappers) and not (self._running or self._queued or self._sleepers)
 
+    def rouse(self) -> None:
+        """An answer has come. Let each fiber that waits for one see whether it is its own."""
+        roused = self._awaiting_answers
+        self._runnable += [(nap[2], None) for nap in sorted(self._nappers) if nap[2] in roused]
+        self._nappers = sorted(nap for nap in self._nappers if nap[2] not in roused)
+
     def end_naps(self) -> None:
         while self._nappers:
             self._runnable.append((self._nappers.pop()[2], STOPPED))
@@ -144,6 +153,7 @@ class Scheduler(Generic[J]):
             job.give_up()
 
     def _resume(self, strand: _Strand, value: Any) -> None:
+        self._awaiting_answers.discard(strand)
         try:
             wanted: Any = strand.fiber.send(value)
         except StopIteration as returned:
@@ -157,6 +167,8 @@ class Scheduler(Generic[J]):
         elif type(wanted) is Sleep or type(wanted) is Nap:
             heap = self._sleepers if type(wanted) is Sleep else self._nappers
             heapq.heappush(heap, (wanted.until, next(self._ties), strand))
+            if type(wanted) is Nap and wanted.for_answer:
+                self._awaiting_answers.add(strand)
         else:
             self._queued.append((wanted, strand))
 

@@ -26,6 +26,15 @@ def inputs(outer: Reader, received: Channels, host: str, subgraph: Subgraph) -> 
     return writes
 
 
+def check_input(inner: Program, host: str, write: Write) -> None:
+    """Raise `InvalidValue` unless the subgraph's channel can hold this stored value as it is."""
+    try:
+        written_value(inner, write)
+    except InvalidValue as error:
+        message = f"The update would reach the paused subgraph {host!r}. {error}"
+        raise InvalidValue(f"{message} Nothing was stored.", **vars(error)) from None
+
+
 def by_reference(event: Event, subgraph: Subgraph, outer: Channels, outer_scope: int) -> Event:
     """An input's event, without a large value that the host's graph holds already.
 

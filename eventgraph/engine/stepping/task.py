@@ -11,6 +11,7 @@ from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
 from eventgraph.core.errors import NodeTimeout
 from eventgraph.core.state import Task
+from eventgraph.core.status import BROKEN
 from eventgraph.engine.durable import timers
 from eventgraph.engine.durable.effects import discards
 from eventgraph.engine.stepping.attempt import Attempt
@@ -53,6 +54,8 @@ class TaskRunner:
         """The stream hears of every task. The log hears of those that will really run."""
         task = self.visit.frame.task(self.node, self.send)
         if task and task.questions:
+            if self.run.journal.status in BROKEN:  # It has shown no question since it broke off.
+                timers.postpone(self, task, task.questions)
             timers.wake(self, task)
         if task is None or not (task.result or task.parked):
             self.run.journal.record(ev.TaskStarted(*self.address))

@@ -3,12 +3,19 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
-from eventgraph.core.errors import EventgraphError
-from eventgraph.core.rules import Breakpoint, gate, route_step, steps_allowed
+from eventgraph.core.errors import EventgraphError, InvalidValue
+from eventgraph.core.rules import (
+    Breakpoint,
+    contested_writes,
+    gate,
+    route_step,
+    send_gate,
+    steps_allowed,
+)
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.engine.results import result_at
 from eventgraph.engine.stepping import subgraphs
@@ -34,6 +41,11 @@ from eventgraph.graph.program import Subgraph
 
 if TYPE_CHECKING:
     from eventgraph.engine.stepping.run import Run
+
+
+class _Contest(NamedTuple):
+    writers: list[TaskRunner]
+    error: InvalidValue
 
 
 class Visit:
@@ -85,6 +97,9 @@ class Visit:
             if trouble := (yield from self._wave(tasks, draft)):
                 return trouble
             if sent := self._sent(tasks, draft.channels):
+                if stop := send_gate(frame):
+                    self.run.journal.record(ev.BreakpointHit(*stop, self.scope))
+                    return Halted(Status.INTERRUPTED)
                 if trouble := (yield from self._wave(sent, draft)):
                     return trouble
                 tasks += sent
@@ -95,6 +110,10 @@ class Visit:
 
     def _wave(self, tasks: Sequence[TaskRunner], draft: Draft) -> Fiber[Failed | Halted | None]:
         """Run each task to its own end. If all succeed, write their results to `draft`."""
+        if self._has_ended(tasks) and (contest := self._contest(tasks)):
+            # It failed on this before, and has no reducer yet. The nodes may have been mended.
+            for task in contest.writers:
+                self._unsave(task, contest.error)
         for task in tasks:
             task.announce()
         if len(tasks) == 1:
@@ -106,6 +125,8 @@ class Visit:
         if any(outcomes):
             troubles = [outcome for outcome in outcomes if outcome]
             return min(troubles, key=lambda t: (not isinstance(t, Failed), t != ASKED, t == ASLEEP))
+        if len(tasks) > 1 and (contest := self._contest(tasks)):
+            raise contest.error
         for task in tasks:
             try:
                 draft.write(task.folded.writes, task.node)
@@ -113,6 +134,32 @@ class Visit:
                 self._unsave(task, error)
                 raise
         return None
+
+    def _has_ended(self, tasks: Sequence[TaskRunner]) -> bool:
+        folded = (self.frame.task(task.node, task.send) for task in tasks)
+        return len(tasks) > 1 and all(task and task.result for task in folded)
+
+    def _contest(self, tasks: Sequence[TaskRunner]) -> "_Contest | None":
+        """Whether a wave that has ended would lose a write, in a channel with no reducer."""
+        if tasks[0].send is None and self.frame.send_tasks:
+            return None  # It was accepted before, and the Sends that have begun stand on it.
+        plans = self.program.channels
+        folded = [each for task in tasks if (each := self.frame.task(task.node, task.send))]
+        found = contested_writes(folded, lambda name: not plans[name].has_declared_reducer)
+        if found is None:
+            return None
+        channel, writers = found[0], [tasks[index] for index in found[1]]
+        names = [w.node if w.send is None else f"{w.node}[{w.send}]" for w in writers]
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        error = InvalidValue(
+            f"The parallel tasks {', '.join(map(repr, names[:5]))}{more} wrote different values to "
+            f"channel {channel!r}, which has no reducer, so all but one would be lost. Give it "
+            "one, as in Annotated[list[T], append], or have them write separate channels. To "
+            "keep only the last in task order, declare Annotated[T, overwrite].",
+            node=writers[-1].node,
+            channel=channel,
+        )
+        return _Contest(writers, error)
 
     def _sent(self, senders: Sequence[TaskRunner], channels: Channels) -> list[TaskRunner]:
         tasks: list[TaskRunner] = []

@@ -60,6 +60,7 @@ class Job:
         if not (is_ours and is_due(journal.thread, now_us())):
             refold(threads, self.thread)  # A summary that is wrong would offer it for ever.
             return Untaken.GONE
+        engine._calls.check_is_ours(journal, given.get("renames"))
         crashes = journal.thread.crashes + 1 if journal.status is Status.CRASHED else 0
         if crashes >= max_crashes:
             return _give_up(journal, crashes)

@@ -50,7 +50,7 @@ class Draft:
         return Change(op) if _is_the_write(op, operand, write.value) else Change(op, operand)
 
 
-def private(reader: Reader, channels: Channels, writes: list[Write], node: str) -> Channels:
+def private(reader: Reader, channels: Channels, writes: list[Write], node: str | None) -> Channels:
     """A copy with `writes`, which the thread never sees."""
     draft = Draft(reader, channels)
     draft.channels.counter = PRIVATE

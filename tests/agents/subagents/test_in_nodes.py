@@ -106,7 +106,7 @@ def test_one_node_runs_several_children_at_once(open_engine, log):
     engine = open_engine(chain(n=both), log)
     result = engine.run(thread="t")
     while result.interrupted:
-        result = engine.resume("t", True)
+        result = engine.resume(result, True)
     assert (result.values["x"], result.usage) == (["paid 1"] * 2, Usage(40, 20))
     assert len(log.children("t")) == 2
 

@@ -199,7 +199,7 @@ def test_a_cancelled_run_deletes_only_a_thread_that_nobody_can_name(bind, log):
     assert (raised.value.thread, log.threads()) == (None, [])
     with pytest.raises(RunCancelled):
         bound.run("Go.", thread="t", control=(control := RunControl()), context=control)
-    assert bound.recover(Child("t", "a")).report == "Done."
+    assert bound.recover(Child("t", "a"), context={}).report == "Done."
 
 
 @pytest.mark.parametrize("is_delegated", [False, True])

@@ -1,0 +1,130 @@
+"""A caller's update of a thread whose step is in flight. It is kept or refused, never undone.
+
+Finished tasks and paused subgraphs hold writes that apply when the step commits, which is after the
+update although they are older. And a paused subgraph works on its own copy of the state. So:
+
+- The update of a channel with no reducer also reaches each paused subgraph that took the channel
+  in, and replaces what that subgraph has committed to it.
+- Any other update that an older write would undo is refused. Only a declared `overwrite` lets a
+  finished function's write win, as it lets the last of parallel tasks win.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
+
+from eventgraph.core import events as ev
+from eventgraph.core.channels import Channels
+from eventgraph.core.codec.shapes import dict_pairs
+from eventgraph.core.codec.wire import Wire, equivalent, to_json
+from eventgraph.core.errors import EventgraphError, IncompleteRun
+from eventgraph.core.rules import Reroute
+from eventgraph.core.state import Frame, Thread
+from eventgraph.engine.stepping import subgraphs
+from eventgraph.engine.stepping.routing import update_events
+from eventgraph.engine.values.draft import private
+from eventgraph.engine.values.reading import Reader
+from eventgraph.graph.program import Program, Subgraph
+
+
+def checked_update(
+    name: str,
+    thread: Thread,
+    reader: Reader,
+    writes: list[ev.Write],
+    reroute: Reroute | None = None,
+) -> list[ev.Event]:
+    """The events that store the update. Raises `IncompleteRun` if it would be undone."""
+    program, frame = reader.program, thread.top
+    *written, updated = update_events(reader, frame.channels, writes, reroute)
+    assert isinstance(updated, ev.Updated)
+    if not frame.tasks:
+        return [*written, updated]
+    plain = {w.channel: w for w in writes if not program.channels[w.channel].has_declared_reducer}
+    inward = list(_inward(program, thread, frame, {c: (c, w) for c, w in plain.items()}))
+    after = private(reader, frame.channels, writes, None)
+    for node, older in _older_writes(program, thread, frame, inward):
+        is_subgraph = isinstance(program.nodes[node].body, Subgraph)
+        for write in writes:
+            plan = program.channels[write.channel]
+            if plan.has_declared_reducer and plan.spec.reducer == "overwrite" and not is_subgraph:
+                continue
+            same = [each for each in older if each.channel == write.channel]
+            if same and _is_undone(reader, frame.channels, after, write, same):
+                raise IncompleteRun(
+                    f"Node {node!r} of thread {name!r} has already written channel "
+                    f"{write.channel!r} in the step that is under way, and that write would undo "
+                    "this update when the step commits. Update once the step has ended, or fork "
+                    f"the thread at step {frame.step} and update the fork. Nothing was stored.",
+                    thread=name,
+                    node=node,
+                    channel=write.channel,
+                )
+    return [*written, replace(updated, inward=inward)]
+
+
+def _paused_subgraphs(program: Program, frame: Frame) -> Iterator[tuple[ev.TaskKey, Subgraph, int]]:
+    for key, task in frame.in_order():
+        body = program.nodes[key[0]].body
+        if task.result is None and task.inner is not None and isinstance(body, Subgraph):
+            yield key, body, task.inner
+
+
+def _inward(
+    program: Program, thread: Thread, frame: Frame, updates: Mapping[str, tuple[str, ev.Write]]
+) -> Iterator[ev.Inward]:
+    """`updates` has, for channels of `frame`, the thread's own channel and the write to it."""
+    sends = frame.sends()
+    for (node, send), body, scope in _paused_subgraphs(program, frame):
+        own = set() if send is None else {write.channel for write in sends[send].input}
+        inner = {}
+        for source, target in body.input_map.items():
+            replaces = body.program.channels[target].spec.reducer == "overwrite"
+            if source in updates and source not in own and replaces:
+                inner[target] = channel, write = updates[source]
+                subgraphs.check_input(body.program, node, ev.Write(target, write.value))
+                yield ev.Inward(scope, target, channel)
+        yield from _inward(body.program, thread, thread.frames[scope], inner)
+
+
+def _older_writes(
+    program: Program, thread: Thread, frame: Frame, inward: list[ev.Inward]
+) -> Iterator[tuple[str, list[ev.Write]]]:
+    """What each task of the step has written so far, in the terms of `frame`'s graph."""
+    yield from ((node, task.writes) for (node, _), task in frame.in_order() if task.result)
+    for (node, _), body, scope in _paused_subgraphs(program, frame):
+        inner = thread.frames[scope]
+        replaced = {each.channel for each in inward if each.scope == scope}
+        writes = [write for write in inner.exports if write.channel not in replaced]
+        for _, pending in _older_writes(body.program, thread, inner, inward):
+            writes += pending
+        yield node, subgraphs.outputs(program, node, body, writes)
+
+
+def _is_undone(
+    reader: Reader, before: Channels, after: Channels, update: ev.Write, older: list[ev.Write]
+) -> bool:
+    name = update.channel
+    reducer, updated = reader.program.channels[name].spec.reducer, after.cells[name].value
+    replaces = reducer == "overwrite" or any(write.replace for write in older)
+    if reducer in ("append", "add") and not replaces:
+        return False
+    try:
+        final, without = (
+            private(reader, c, older, None).cells[name].value for c in (after, before)
+        )
+    except EventgraphError:
+        return False  # The step will say why the reducer refuses it.
+    if replaces:
+        return not equivalent(final, updated)
+    # Under any other reducer, a part of the value is undone if it ends as it would have anyway.
+    was, now, will, would = map(_parts, (before.cells[name].value, updated, final, without))
+    given = _parts(update.value) if reducer == "merge" else {}
+    changed = (key for key in now if key in given or now[key] != was.get(key))
+    return any(now[key] != will.get(key) == would.get(key) for key in changed)
+
+
+def _parts(value: Wire) -> dict[bytes, bytes]:
+    """A dict's entries, or any other value as one entry, in a form that compares exactly."""
+    pairs = dict_pairs(value)
+    return {to_json(k): to_json(v) for k, v in ([(None, value)] if pairs is None else pairs)}

@@ -1,0 +1,151 @@
+"""Telling apart code that has no name: a graph with a default name, or a lambda as a reducer.
+
+A fingerprint is a short digest of what functions would do: their bytecode, the functions that they
+hold or call, and the text that they close over. Line numbers, comments and data that a program
+changes as it runs are left out, so two processes that load the same file agree.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from hashlib import sha256
+from os.path import realpath
+from types import CodeType, FunctionType, MethodType
+from typing import NamedTuple
+
+from eventgraph.graph.builder import Graph
+
+_DEPTH_MAX = 16
+_ITEMS_MAX = 1000
+"""A larger list or dict is data, and is not searched for functions."""
+
+
+class GraphFingerprint(NamedTuple):
+    """Graphs that agree in either part are one: it was edited in place, or moved unedited."""
+
+    code: str
+    origin: str
+    """Like `code`, but a function at the top of a module counts by its file and name alone."""
+
+    def __str__(self) -> str:
+        return f"{self.code}.{self.origin}"
+
+    def matches(self, stored: str) -> bool:
+        code, _, origin = stored.partition(".")
+        return code == self.code or origin == self.origin
+
+
+def graph_fingerprint(graph: Graph) -> GraphFingerprint | None:
+    """None for a graph that was given a name, which is then all that identifies it."""
+    if graph.name != graph._default_name:
+        return None
+    return GraphFingerprint(
+        _digest(graph, None),
+        _digest(graph, lambda f: f"{realpath(f.__code__.co_filename)} {f.__qualname__}"),
+    )
+
+
+def reducer_name(reducer: Callable[..., object]) -> str:
+    """Its own name or, for a lambda or a partial, one like `<lambda py311 3f2a9c01>`.
+
+    Bytecode differs between versions of Python, so such a name says which one made it.
+    """
+    name = getattr(reducer, "__name__", type(reducer).__name__)
+    if name != "<lambda>" and not isinstance(reducer, partial):
+        return name
+    python = f"py{sys.version_info.major}{sys.version_info.minor}"
+    return f"<{name.strip('<>')} {python} {_digest(reducer, lambda f: f.__qualname__)[:8]}>"
+
+
+def _digest(value: object, by_name: Callable[[FunctionType], str] | None) -> str:
+    facts = list(_Facts(by_name).of(value, 0))
+    return sha256(ascii(facts).encode()).hexdigest()[:12]
+
+
+class _Facts:
+    """Lists what identifies a value. `by_name` stands in for the code of top-level functions."""
+
+    def __init__(self, by_name: Callable[[FunctionType], str] | None) -> None:
+        self._by_name = by_name
+        self._seen: dict[int, object] = {}
+
+    def of(self, value: object, depth: int) -> Iterator[object]:
+        if isinstance(value, Enum):
+            yield value.name
+        elif isinstance(value, str):
+            yield str.__str__(value)
+        elif depth < _DEPTH_MAX and (type(value) is tuple or id(value) not in self._seen):
+            self._seen[id(value)] = value
+            for part in self._parts(value):
+                yield from self.of(part, depth + 1)
+
+    def _parts(self, value: object) -> Iterator[object]:
+        match value:
+            case Graph():
+                yield from value._made_from
+                yield from ((node.name, node.body) for node in value._nodes)
+                yield from value._edges
+                yield from ((each.source, each.route) for each in value._conditions)
+            case FunctionType():
+                yield from self._function_parts(value)
+            case MethodType():
+                yield from (value.__func__, *_texts_of(value.__self__))
+            case partial():
+                yield from (value.func, value.args, *value.keywords.items())
+            case tuple():
+                yield from value[:_ITEMS_MAX]
+            case list() | dict() if len(value) <= _ITEMS_MAX:
+                items = list(value.values() if isinstance(value, dict) else value)
+                yield from (item for item in items if isinstance(item, FunctionType | partial))
+            case type():
+                yield value.__qualname__
+            case _ if callable(value):
+                yield from (getattr(value, "__qualname__", None), type(value).__call__)
+                yield from _texts_of(value)
+
+    def _function_parts(self, function: FunctionType) -> Iterator[object]:
+        code, module = function.__code__, function.__globals__
+        if str(module.get("__name__")).startswith("eventgraph."):
+            yield function.__qualname__  # An upgrade of this package makes it no other graph.
+            return
+        if self._by_name and "<" not in code.co_qualname + code.co_filename:
+            yield self._by_name(function)
+        else:
+            yield from _code_facts(code)
+            for name in _names_in(code):
+                if isinstance(called := module.get(name), FunctionType):
+                    yield called if called.__globals__ is module else called.__qualname__
+        yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # The variable has no value yet.
+                yield cell.cell_contents
+
+
+def _code_facts(code: CodeType) -> Iterator[str]:
+    yield from (code.co_code.hex(), *code.co_names, *code.co_freevars)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_facts(constant)
+        elif isinstance(constant, frozenset):
+            yield from sorted(map(repr, constant))
+        else:
+            yield repr(constant)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _texts_of(instance: object) -> Iterator[object]:
+    """The class of a user's object, with those of its attributes that are text or functions."""
+    kind = instance if isinstance(instance, type) else type(instance)
+    yield kind.__qualname__
+    attributes: Mapping[str, object] = getattr(instance, "__dict__", {})
+    kinds = FunctionType if kind.__module__.startswith("eventgraph.") else str | Enum | FunctionType
+    if kind is not instance:
+        yield from (value for value in attributes.values() if isinstance(value, kinds))
