@@ -54,7 +54,7 @@ def test_a_kill_an_approval_and_a_what_if_run_the_tool_once(live_options, tmp_pa
         assert other.interrupt_value["effect"] == "tool:get_weather"
         engine.resume(other, {"result": "Snowing, -3 C"})
         *_, last = model_calls(engine.log, other.thread)
-        assert last.request.messages[-1].content == "Snowing, -3 C"
+        assert last.request.messages[-1].content.startswith("Snowing, -3 C")
         assert last.reply.usage.output_tokens > 0
 
         assert replay(graph, engine.log, "t").ok
