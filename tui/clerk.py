@@ -84,7 +84,7 @@ class Clerk:
             return
         self._written(None)
         if runs:
-            self._run(state.thread, state.status)
+            self._run(state.thread, state.status, is_confirmed=False)
         elif state.status is Status.RUNNING:
             self._app.notify(f"Answered. {state.thread} goes on.")
         elif not state.interrupts:
@@ -109,7 +109,7 @@ class Clerk:
         if self._desk.can_run(info):
             message = f"Runs the graph {info.graph} in this process, and appends what it does."
             confirm = Confirm(title, message + _caveat(info), verb)
-            then = partial(self._run, info.thread, info.status)
+            then = partial(self._run, info.thread, info.status, is_confirmed=True)
         else:
             command = self._desk.command(verb, info.thread)
             message = (
@@ -120,7 +120,7 @@ class Clerk:
             then = partial(self._app.copy_to_clipboard, command)
         self._app.push_screen(confirm, lambda is_confirmed: then() if is_confirmed else None)
 
-    def _run(self, thread: str, status: Status) -> None:
+    def _run(self, thread: str, status: Status, *, is_confirmed: bool) -> None:
         def ended(outcome: RunResult | EventgraphError) -> None:
             self.running.discard(thread)
             self._written(None)
@@ -131,7 +131,7 @@ class Clerk:
 
         self.running.add(thread)
         Loader[RunResult](self._app, ended, ended).request(
-            partial(self._desk.go_on, thread, status)
+            partial(self._desk.go_on, thread, status, is_confirmed=is_confirmed)
         )
 
     def _complain(self, error: EventgraphError) -> None:

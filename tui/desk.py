@@ -62,9 +62,12 @@ class Desk:
         """A log may hold the threads of many graphs, and only those of ours are run."""
         return self.graph is not None and self.graph.name == info.graph
 
-    def go_on(self, thread: str, status: Status) -> RunResult:
+    def go_on(self, thread: str, status: Status, *, is_confirmed: bool) -> RunResult:
+        """Unless the user has confirmed it, sharing the default name is not enough for a graph."""
         assert self.graph is not None
         with Engine(self.graph, self.path) as engine:
+            if not is_confirmed:
+                engine._calls.check_is_ours(engine.log._threads.open(thread), None)
             call = engine.recover if status in BROKEN else engine.resume
             return call(thread, control=self.control)
 

@@ -6,6 +6,7 @@ import pytest
 
 from eventgraph import START, Channel, Engine, Graph, InvalidValue, Log
 from eventgraph.core.events import Answered
+from tests.engines import chain
 from tests.tui import shop
 from tests.tui.driving import NARROW, WIDE, using
 
@@ -201,3 +202,17 @@ async def test_forking_an_experiment_with_a_choice_and_settling_what_it_holds(db
     with Log(db) as log:
         (forked,) = (e.event for e in log.events("t-fork") if e.event.type == "forked")
     assert (paid, forked.effects.experiment, forked.effects.held) == ([5], True, ["charge"])
+
+
+async def test_an_answer_does_not_run_another_unnamed_graphs_thread(db):
+    did = []
+    archive = chain(act=lambda s, ctx: ctx.interrupt("Sure?", returns=bool) and did.append("keep"))
+    erase = chain(act=lambda s, ctx: ctx.interrupt("Sure?", returns=bool) and did.append("erase"))
+    with Engine(archive, db) as engine:
+        engine.run(thread="t")
+    async with using(db, thread="t", graph=erase) as user:
+        await user.press("a")
+        await user.sees("Approve")
+        await user.press("enter")
+        await user.sees("was begun by other code")
+    assert did == []
