@@ -170,7 +170,7 @@ def test_what_a_child_did_after_the_fork_point_goes(remove, location):
         script = task, ToolCall("refund", {"order": 7}), SECRET, "Done."
         with Engine(agent(*script), log) as engine:
             engine.run({"messages": "Refund it."}, thread="t")
-            log.fork("t", to="fork")
+            log.fork("t", to="fork", effects={"tool:refund": "live"})
             engine.resume("t", True)
         before = {k: v for k, v in everything(log).items() if k.startswith("fork")}
         remove(log, "t")
