@@ -4,6 +4,8 @@ from typing import Any
 
 REDACTED = "[REDACTED]"
 """What stands in a stored string where a secret, or a piece of one, stood."""
+REDACTION_NAMESPACE = "eventgraph.redaction"
+"""That of the extension event with which a redaction ends each thread that it changed."""
 
 
 def stands_for(stored: Any, text: Any) -> bool:

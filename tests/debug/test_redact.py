@@ -23,7 +23,7 @@ from eventgraph.core.codec.outside import plain
 from eventgraph.core.events import Extension, Progressed
 from eventgraph.debug import replay
 from eventgraph.debug.exchange.exports import export_lines
-from eventgraph.debug.redaction import NAMESPACE, REDACTED, redact
+from eventgraph.debug.redaction import REDACTED, redact
 from eventgraph.debug.searching.hits import search
 from eventgraph.debug.upkeep.verification import verify
 from eventgraph.models import ScriptedProvider, ToolCall, model_calls
@@ -94,7 +94,7 @@ def test_a_secret_leaves_every_kind_of_event_and_every_file(log, db, monkeypatch
     assert log.events("clean") == clean
     assert log.inbox()[0].interrupts[0].value == {REDACTED: f"<{REDACTED}>"}
     assert log.state("failed").error.message == f"bad key {REDACTED}"
-    record = Extension(NAMESPACE, {"positions": done.positions["failed"]})
+    record = Extension("eventgraph.redaction", {"positions": done.positions["failed"]})
     assert log.events("failed")[-1].event == record
     assert redact(log, SECRET).positions == {}
 

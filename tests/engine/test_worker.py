@@ -12,6 +12,7 @@ from msgspec.structs import replace
 import eventgraph as eg
 from eventgraph import Engine, Log, Worker
 from eventgraph.agents import TypedAgent, create_react_graph
+from eventgraph.debug import redact
 from eventgraph.models import ScriptedProvider, ToolCall
 from tests.engines import chain, is_closing, parallel
 from tests.waiting import until
@@ -397,3 +398,14 @@ def test_arguments_are_checked(db):
         ]:
             with pytest.raises(eg.InvalidArgument, match=problem):
                 Worker(*engines, **options)
+
+
+def test_a_worker_passes_no_redacted_value_to_a_node(engine_of, caplog):
+    engine = engine_of(chain(a=lambda state: {"log": state["x"]}))
+    engine.submit({"x": "sk-leaked-key"}, thread="t")
+    redact(engine.log, "sk-leaked-key")
+    Worker(engine).run(drain=True)
+    assert (engine.state("t").status, "was redacted" in caplog.text) == ("submitted", True)
+    engine.update_state("t", {"x": "sk-new-key"})
+    Worker(engine).run(drain=True)
+    assert engine.state("t").values["log"] == ["sk-new-key"]

@@ -1,7 +1,6 @@
 """Removing a secret from a log."""
 
 from eventgraph.core.redacted import REDACTED
-from eventgraph.debug.redaction.rewriting import NAMESPACE
 from eventgraph.debug.redaction.whole_log import Redaction, redact
 
-__all__ = ["NAMESPACE", "REDACTED", "Redaction", "redact"]
+__all__ = ["REDACTED", "Redaction", "redact"]

@@ -15,6 +15,7 @@ from eventgraph.core import events as ev
 from eventgraph.core.channels import needs_change
 from eventgraph.core.codec.wire import Wire, identical, to_json
 from eventgraph.core.fold import apply
+from eventgraph.core.redacted import REDACTION_NAMESPACE
 from eventgraph.core.state import Thread
 from eventgraph.debug.redaction.graphs import scrubbed_topology
 from eventgraph.debug.redaction.secret import Secret
@@ -24,8 +25,6 @@ from eventgraph.log.topologies import Topologies
 
 S = TypeVar("S", bound=Struct)
 
-NAMESPACE = "eventgraph.redaction"
-"""Of the `Extension` event that ends a redacted thread, with the data `{"positions": [...]}`."""
 
 # The log's own words and ids, and what `Rewriter._special` sees to. Any other field is scrubbed,
 # so that one which is added to an event later is not missed.
@@ -51,7 +50,7 @@ class Rewriter:
 
     def rewrite(self, event: ev.Event) -> ev.Event:
         self._strings = 0
-        is_ours = type(event) is ev.Extension and event.namespace == NAMESPACE
+        is_ours = type(event) is ev.Extension and event.namespace == REDACTION_NAMESPACE
         new = event if is_ours else self._struct(self._special(event), _place(event))
         apply(self._new, new, self._topologies)
         apply(self._old, event, self._topologies)

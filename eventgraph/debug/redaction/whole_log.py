@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from eventgraph.core.errors import EventgraphError, StorageError
 from eventgraph.core.events import Extension
+from eventgraph.core.redacted import REDACTION_NAMESPACE
 from eventgraph.debug.progress import OnProgress
 from eventgraph.debug.redaction.graphs import scrubbed_topology
 from eventgraph.debug.redaction.plan import Edits, Plan
-from eventgraph.debug.redaction.rewriting import NAMESPACE
 from eventgraph.debug.redaction.secret import Secret
 from eventgraph.debug.redaction.values import Irreplaceable
 from eventgraph.debug.upkeep.maintenance import recache
@@ -76,7 +76,7 @@ def _carry_out(plan: Plan, editor: Editor) -> None:
         _rechain(threads, editor, edits)
         if not edits.head.deleted:
             journal = threads.reopen(threads.lineage_of(edits.head.id))
-            journal.record(Extension(NAMESPACE, {"positions": edits.positions}))
+            journal.record(Extension(REDACTION_NAMESPACE, {"positions": edits.positions}))
             journal.flush()
         recache(threads, editor, edits.head)
 

@@ -3,16 +3,20 @@
 from enum import Enum, auto
 
 from eventgraph.core.due import is_due
-from eventgraph.core.errors import ThreadBusy, UnknownThread
-from eventgraph.core.events import Fault, Released
+from eventgraph.core.errors import InvalidValue, ThreadBusy, UnknownThread
+from eventgraph.core.events import Extension, Fault, Released
+from eventgraph.core.redacted import REDACTED, REDACTION_NAMESPACE
+from eventgraph.core.snapshots import dump
 from eventgraph.core.status import Status
 from eventgraph.engine.control import RunControl
 from eventgraph.engine.drivers.sync import Engine
 from eventgraph.engine.options import RunOptions
 from eventgraph.log.clock import now_us
 from eventgraph.log.journal import Journal
+from eventgraph.log.lineage import Lineage
 from eventgraph.log.listing import refold
 from eventgraph.log.store import Listing
+from eventgraph.log.timeline import entries
 
 CRASHES_IN_COMPANY = 2
 """After so many in a row a thread runs alone, so that the next crash is nobody else's."""
@@ -61,6 +65,7 @@ class Job:
             refold(threads, self.thread)  # A summary that is wrong would offer it for ever.
             return Untaken.GONE
         engine._calls.check_is_ours(journal, given.get("renames"))
+        _check_not_redacted(lineage, journal)
         crashes = journal.thread.crashes + 1 if journal.status is Status.CRASHED else 0
         if crashes >= max_crashes:
             return _give_up(journal, crashes)
@@ -75,6 +80,19 @@ class Job:
                 raise
         assert journal.thread.released is not None
         return journal.thread.released
+
+
+def _check_not_redacted(lineage: Lineage, journal: Journal) -> None:
+    """Whether to go on with "[REDACTED]" in place of a value is for a person to decide."""
+    for entry in entries(lineage, journal.thread.position - 1):
+        event = entry.event
+        is_last = isinstance(event, Extension) and event.namespace == REDACTION_NAMESPACE
+        if is_last and REDACTED.encode() in dump(journal.thread):
+            raise InvalidValue(
+                f"Thread {journal.name!r} was redacted, and its nodes would be given {REDACTED} as "
+                "a value. Update its state, or continue it with `resume` or `recover`.",
+                thread=journal.name,
+            )
 
 
 def _give_up(journal: Journal, crashes: int) -> Released:
