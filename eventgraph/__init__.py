@@ -34,41 +34,50 @@ from eventgraph.core.errors import (
     ValidationError,
     WaitTimeout,
 )
+from eventgraph.core.events import Usage
 from eventgraph.core.limits import Limits
 from eventgraph.core.status import Status
 from eventgraph.core.topology import END, START
-from eventgraph.core.usage import Usage
-from eventgraph.engine.control import RunControl, UsageAccumulator
-from eventgraph.engine.drivers.sync import Engine
-from eventgraph.engine.durable.context import Context
-from eventgraph.engine.results import RunResult
-from eventgraph.engine.stream import (
+from eventgraph.engine.context import Context
+from eventgraph.engine.options import RunControl, UsageAccumulator
+from eventgraph.engine.results import (
     Completed,
     Interrupted,
     NodeCompleted,
     NodeProgress,
     NodeRetry,
     NodeStarted,
+    RunResult,
     StepCompleted,
     StreamEvent,
     SubgraphEvent,
 )
-from eventgraph.graph.builder import Graph
-from eventgraph.graph.channels import Channel, ChannelKey, Replace, add, append, merge, overwrite
-from eventgraph.graph.commands import Command, Send
-from eventgraph.graph.retry import Retry
+from eventgraph.engine.sync import Engine
+from eventgraph.graph.builder import (
+    Channel,
+    ChannelKey,
+    Command,
+    Graph,
+    Replace,
+    Retry,
+    Send,
+    add,
+    append,
+    merge,
+    overwrite,
+)
 from eventgraph.log.log import Log
 from eventgraph.log.views import Entry, Interrupt, Step, ThreadInfo, ThreadState
 
 if TYPE_CHECKING:
-    from eventgraph.engine.drivers.aio import AsyncEngine
-    from eventgraph.engine.unattended.worker import Worker
+    from eventgraph.engine.aio import AsyncEngine
+    from eventgraph.engine.worker import Worker
     from eventgraph.graph.files import load_graph
 else:
     # asyncio, logging and json are slow to import.
     _LATE = {
-        "AsyncEngine": "engine.drivers.aio",
-        "Worker": "engine.unattended.worker",
+        "AsyncEngine": "engine.aio",
+        "Worker": "engine.worker",
         "load_graph": "graph.files",
     }
 

@@ -16,9 +16,9 @@ import click
 from eventgraph.cli import main
 from eventgraph.core import events
 from eventgraph.core.topology import ChannelSpec, NodeSpec, Topology
-from eventgraph.engine.durable.effects import EffectCall
-from eventgraph.graph.abandoned import AbandonedTask
-from eventgraph.log.effects import EffectRecord
+from eventgraph.engine.effects import EffectCall
+from eventgraph.graph.builder import AbandonedTask
+from eventgraph.log.reader import EffectRecord
 
 LIST = Path(__file__).parents[1] / "fixtures" / "surface.txt"
 PACKAGES = ["eventgraph", *(f"eventgraph.{n}" for n in ("models", "agents", "strict", "debug"))]

@@ -10,15 +10,14 @@ from textual.screen import Screen
 from textual.theme import Theme
 
 from eventgraph import EventgraphError, Log
-from eventgraph.debug.phrases import names
-from eventgraph.debug.text import safe_text
+from eventgraph.debug.text import names, safe_text
 from eventgraph.tui import keys
-from eventgraph.tui.clerk import Clerk
-from eventgraph.tui.desk import Desk
+from eventgraph.tui.clerk import WriteDialogs
 from eventgraph.tui.loader import Loader
 from eventgraph.tui.screens.browser import Browser
-from eventgraph.tui.screens.confirm import Confirm
+from eventgraph.tui.screens.dialogs import Confirm
 from eventgraph.tui.screens.inbox import Inbox
+from eventgraph.tui.writing import LogWriter
 
 _POLL_S = 0.2
 _RELOAD_S = 2.0  # Ages move on, and a process that dies commits nothing.
@@ -45,11 +44,13 @@ class EventgraphApp(App[None]):
     CSS_PATH = "app.tcss"
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-wide")]  # noqa: RUF012 - Textual's own type.
 
-    def __init__(self, log: Log, desk: Desk | None = None, *, thread: str | None = None) -> None:
+    def __init__(
+        self, log: Log, desk: LogWriter | None = None, *, thread: str | None = None
+    ) -> None:
         super().__init__()
         self.register_theme(_LIGHT)
         self._log_file, self._first_thread = log, thread
-        self._clerk = Clerk(self, log, desk, self._written) if desk else None
+        self._clerk = WriteDialogs(self, log, desk, self._written) if desk else None
         self._changes = log.changes(timeout=0)
         self._watch_log = Loader(self, self._polled, self._lost_watch)
         self._reloaded = time.monotonic()

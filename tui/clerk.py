@@ -15,20 +15,20 @@ from eventgraph import (
     ThreadState,
 )
 from eventgraph.core.status import PAUSED
-from eventgraph.debug.browsing.lookup import thread_info
 from eventgraph.debug.browsing.recording import Recording
-from eventgraph.debug.phrases import clock, has_passed
-from eventgraph.tui.desk import Desk, takes_an_answer, verb_for
+from eventgraph.debug.browsing.threads import thread_info
+from eventgraph.debug.text import clock, has_passed
+from eventgraph.tui.cursor import Place
 from eventgraph.tui.loader import Loader
-from eventgraph.tui.screens.confirm import Confirm
-from eventgraph.tui.spot import Place
+from eventgraph.tui.screens.dialogs import Confirm
+from eventgraph.tui.writing import LogWriter, takes_an_answer, verb_for
 
 
-class Clerk:
+class WriteDialogs:
     """The forms are imported when they are first needed: a text editor is slow to import."""
 
     def __init__(
-        self, app: App[None], log: Log, desk: Desk, written: Callable[[str | None], None]
+        self, app: App[None], log: Log, desk: LogWriter, written: Callable[[str | None], None]
     ) -> None:
         """`written` is told of each write, with the thread to land on if there is one."""
         self._app, self._log, self._desk, self._written = app, log, desk, written
@@ -59,7 +59,7 @@ class Clerk:
         return info
 
     def _answer_form(self, thread: str, id: str | None) -> Callable[[], object]:
-        from eventgraph.tui.screens.answer import AnswerForm
+        from eventgraph.tui.screens.forms import AnswerForm
 
         info, recording = self._own(thread), Recording(self._log, thread)
         asked = recording.moment(recording.head).questions
@@ -74,7 +74,7 @@ class Clerk:
         return lambda: self._app.push_screen(form(), partial(self._answered, runs))
 
     def _fork_form(self, cursor: Place, channel: str | None) -> Callable[[], object]:
-        from eventgraph.tui.screens.fork import ForkForm, ForkPoint
+        from eventgraph.tui.screens.forms import ForkForm, ForkPoint
 
         point = ForkPoint.read(self._log, cursor, channel)
         return lambda: self._app.push_screen(ForkForm(self._desk, point), self._forked)

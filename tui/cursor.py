@@ -1,18 +1,298 @@
 """The ways in which the cursor moves. Each gives the new position from the old."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import chain, takewhile
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice, takewhile
 from typing import TypeAlias
 
-from eventgraph import Entry, Log
+from msgspec.structs import replace
+
+from eventgraph import CorruptLog, Entry, Log, Status
 from eventgraph.core import events as ev
 from eventgraph.core.status import BROKEN
-from eventgraph.debug import blame, writes_after
-from eventgraph.debug.browsing.lookup import thread_info, thread_infos
-from eventgraph.debug.browsing.recording import Recording
-from eventgraph.debug.searching.contents import text_of
-from eventgraph.log.positions import checkpoint_id
+from eventgraph.debug import ChannelWrite, Drawing, blame, writes_after
+from eventgraph.debug.browsing.recording import Moment, Recording, StepRecord, TaskPath, scope_of
+from eventgraph.debug.browsing.threads import child_of, position_of, thread_info, thread_infos
+from eventgraph.debug.searching import text_of
+from eventgraph.debug.text import value_data
+from eventgraph.log.views import checkpoint_id
+
+# The writes to a channel around the cursor, kept for as long as the cursor stays among them.
+
+
+WRITES_EACH_WAY = 12
+
+_WRITES_READ = 200
+_STEPS_READ_AHEAD = 80
+
+
+class Blames:
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._channel: str | None = None
+        self._writes: list[ChannelWrite] = []
+
+    def around(self, channel: str, position: int, version: int) -> list[ChannelWrite]:
+        """Oldest first, with values as stored. The one that made `version` is among them."""
+        recording = self._recording
+        if channel != self._channel or not self._covers(version):
+            ahead = min(recording.step_at(position).number + _STEPS_READ_AHEAD, recording.last_step)
+            self._read(channel, recording.step(ahead).last)
+        if not self._covers(version):
+            self._read(channel, position)
+        return self._writes
+
+    def _covers(self, version: int) -> bool:
+        versions = [write.version for write in self._writes]
+        if len(versions) < _WRITES_READ:  # These are the first that were ever made.
+            return version in (0, *versions)
+        return version in versions[WRITES_EACH_WAY:]
+
+    def _read(self, channel: str, position: int) -> None:
+        log, thread = self._recording.log, self._recording.thread
+        writes = blame(log, thread, channel, at=checkpoint_id(thread, position), limit=_WRITES_READ)
+        self._writes = [replace(write, value=value_data(write.value)) for write in writes]
+        self._channel = channel
+
+
+# The steps of a thread that are worth a sign on its bar.
+
+
+Signs = dict[str, list[int]]
+"""The steps that have each sign, in order."""
+
+FAILURE, QUESTION, RETRY, SLEEP, FORK = "✗", "?", "r", "z", "f"
+
+_EVENTS_AT_ONCE = 2000
+_FORKS_MAX = 100
+_SIGNS: dict[type[ev.Event], str] = {
+    ev.TaskFailed: FAILURE,
+    ev.Asked: QUESTION,
+    ev.BreakpointHit: QUESTION,
+    ev.TaskRetried: RETRY,
+    ev.Slept: SLEEP,
+    ev.Forked: FORK,
+}
+
+
+class Landmarks:
+    """Reads the thread a stretch at a time, so that it never holds anything else up."""
+
+    def __init__(self, log: Log, thread: str) -> None:
+        self.log, self.thread = log, thread
+        self.reached = 0
+        self.signs: Signs = defaultdict(list)
+
+    def read_on(self) -> bool:
+        """Returns whether there may be more to read."""
+        start = self.reached
+        with suppress(CorruptLog):  # The panes report it.
+            for entry in islice(self.log.scan(self.thread, after=start), _EVENTS_AT_ONCE):
+                self.reached = entry.position
+                if sign := _SIGNS.get(type(entry.event)):
+                    self._add(sign, entry.step)
+        if self.reached - start == _EVENTS_AT_ONCE:
+            return True
+        self._add_forks()
+        return False
+
+    def _add(self, sign: str, step: int) -> None:
+        steps = self.signs[sign]
+        if steps[-1:] != [step]:
+            steps.append(step)
+
+    def _add_forks(self) -> None:
+        if forks := self.log.threads(forked_from=self.thread, limit=_FORKS_MAX):
+            recording = Recording(self.log, self.thread)
+            places = (position_of(fork.forked_from) for fork in forks if fork.forked_from)
+            steps = {recording.entry(at).step for at in places if at <= self.reached}
+            self.signs[FORK] = sorted({*self.signs[FORK], *steps})
+
+
+# The subagents that a step delegated to, as far as it had logged them at the cursor.
+
+
+@dataclass
+class Subagent:
+    position: int
+    start: ev.ChildStarted
+    thread: str | None
+    """None before its first commit, and once it is deleted."""
+    reached: int
+    status: Status = Status.RUNNING
+    tokens: int = 0
+
+    def belongs_to(self, event: ev.Event) -> bool:
+        """Whether the event is about this child, or is another of the task that runs it."""
+        if isinstance(event, ev.ChildEvent):
+            return _slot(event) == _slot(self.start)
+        return isinstance(event, ev.TaskEvent) and event.address == self.start.address
+
+
+def subagents(recording: Recording, step: StepRecord, position: int) -> list[Subagent]:
+    found: list[Subagent] = []
+    latest: dict[object, Subagent] = {}
+    for entry in step.asides:
+        if entry.position > position:
+            break
+        match event := entry.event:
+            case ev.ChildStarted():
+                thread = child_of(recording.log, recording.thread, entry.position, event)
+                found.append(Subagent(entry.position, event, thread, event.reached))
+                latest[_slot(event)] = found[-1]
+            case ev.ChildAdvanced():
+                child = latest[_slot(event)]
+                child.reached, child.status = event.reached, Status.RUNNING
+                child.tokens += _tokens(event)
+            case ev.ChildStopped():
+                latest[_slot(event)].status = event.status
+    parent = Status.COMPLETED if step.committed else recording.info.status
+    if position >= step.last and parent is not Status.RUNNING:
+        for child in found:
+            if child.status is Status.RUNNING:  # The parent's run ended before the child's did.
+                child.status = parent if parent is Status.CRASHED else Status.CANCELLED
+    return found
+
+
+def delegated_tokens(step: StepRecord) -> int:
+    events = (entry.event for entry in step.asides)
+    return sum(_tokens(event) for event in events if isinstance(event, ev.ChildAdvanced))
+
+
+def _tokens(event: ev.ChildAdvanced) -> int:
+    return (event.usage.total_tokens or 0) if event.usage else 0
+
+
+def _slot(event: ev.ChildEvent) -> tuple[object, ...]:
+    return *event.address, event.slot
+
+
+# Finding the receipts of a strict profile among a step's events, without importing it.
+
+
+ID_CHARS = 12
+"""Of an epoch's id, as `eventgraph audit` shows it."""
+
+
+def dispatched_epoch(event: ev.Event) -> str | None:
+    """The start of the epoch's id, if the event is the receipt that precedes a model call."""
+    match event:
+        case ev.Extension(namespace="strict.dispatch", data={"epoch": epoch}):
+            return str(epoch)[:ID_CHARS]
+    return None
+
+
+def epoch_of_call(recording: Recording, step: StepRecord, position: int) -> str | None:
+    """The same, of the step's model call that began at `position`, if that has a receipt."""
+    for entry in reversed(step.asides):
+        epoch = dispatched_epoch(entry.event) if entry.position < position else None
+        if epoch and call_after(recording, entry) == position:
+            return epoch
+    return None
+
+
+def call_after(recording: Recording, receipt: Entry) -> int | None:
+    """Where the call began that the receipt announces, unless the run was stopped before it."""
+    for entry in recording.scan(after=receipt.position):
+        if isinstance(entry.event, ev.Claimed):
+            break
+        if isinstance(entry.event, ev.EffectStarted) and _task(entry.event) == _task(receipt.event):
+            return entry.position
+    return None
+
+
+def _task(event: ev.Event) -> list[object]:
+    return [getattr(event, name) for name in ("scope", "node", "send")]
+
+
+# The cursor at rest: what the views may ask about one position.
+
+
+@dataclass(frozen=True)
+class Place:
+    """A position that is remembered, such as the mark."""
+
+    thread: str
+    position: int
+    step: int
+
+    @property
+    def checkpoint_id(self) -> str:
+        return checkpoint_id(self.thread, self.position)
+
+
+@dataclass(frozen=True)
+class CursorView:
+    """Each fact is read when a view first asks for it."""
+
+    recording: Recording
+    position: int
+    blames: Blames
+    selected: str | None = None
+    """The channel that the user last selected."""
+    mark: Place | None = None
+    drawing: Drawing | None = None
+
+    @cached_property
+    def entry(self) -> Entry:
+        return self.recording.entry(self.position)
+
+    @cached_property
+    def step(self) -> StepRecord:
+        return self.recording.step_at(self.position)
+
+    @cached_property
+    def moment(self) -> Moment:
+        return self.recording.moment(self.position)
+
+    @cached_property
+    def subagents(self) -> list[Subagent]:
+        return subagents(self.recording, self.latest_work, self.position)
+
+    @property
+    def subagent(self) -> Subagent | None:
+        """That of the cursor's task, or else the step's first unfinished one, or else its first."""
+        event = self.entry.event
+        own = [child for child in self.subagents if child.belongs_to(event)]
+        unfinished = [child for child in self.subagents if child.status is not Status.COMPLETED]
+        return next(iter(own[-1:] or unfinished or self.subagents), None)
+
+    @property
+    def place(self) -> Place:
+        return Place(self.recording.thread, self.position, self.latest_work.number)
+
+    @property
+    def is_head(self) -> bool:
+        return self.position == self.recording.head
+
+    @property
+    def latest_work(self) -> StepRecord:
+        """The cursor's step or, where all that follows a step is the end of its run, that step."""
+        step = self.step
+        is_epilogue = step.number and not (step.tasks or step.writers or step.committed)
+        return self.recording.step(step.number - 1) if is_epilogue else step
+
+    @property
+    def hosts(self) -> TaskPath:
+        """The tasks whose subgraphs the cursor is in."""
+        return self.step.hosts.get(scope_of(self.entry.event), ())
+
+    @property
+    def channel(self) -> str | None:
+        """The selected channel, or else the cursor's event's, or else the one written last."""
+        channels = self.moment.top.channels
+        for name in (self.selected, getattr(self.entry.event, "channel", None)):
+            if name in channels:
+                return name
+        return max(channels, key=lambda name: channels[name].version, default=None)
+
+
+# The ways in which the cursor moves. Each gives the new position from the old.
+
 
 Motion: TypeAlias = Callable[[Recording, int], int]
 """Quick, whatever the length of the thread."""

@@ -11,11 +11,10 @@ from textual.widget import Widget
 from eventgraph import EventgraphError, Log
 from eventgraph.debug import Drawing, draw
 from eventgraph.debug.browsing.recording import Recording
-from eventgraph.log.positions import checkpoint_id
-from eventgraph.tui.cursor import Motion, Seek, to_position
+from eventgraph.log.views import checkpoint_id
+from eventgraph.tui.cursor import Motion, Place, Seek, to_position
 from eventgraph.tui.loader import Loader, is_outage
 from eventgraph.tui.scene import Choices, Room, Scene, Traveller
-from eventgraph.tui.spot import Place
 
 _EVENTS_SOUGHT_AT_ONCE = 5000
 _EVENTS_SOUGHT_IN_SILENCE = 10 * _EVENTS_SOUGHT_AT_ONCE

@@ -1,13 +1,20 @@
 """A row of a pane, and what choosing it asks for."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from itertools import islice
+from typing import Any, TypeAlias
 
 from msgspec import UNSET
+from rich.cells import cell_len
 from textual.content import Content
 
-from eventgraph.debug.browsing.stored import Wire
+from eventgraph.core.events import Fault
+from eventgraph.debug.browsing.values import Wire, glimpse, parts, size
+from eventgraph.tui.text import BAD, FAINT, STRONG, Part, counted, line, spread, wrapped
+
+# A row of a pane, and what choosing it asks for.
+
 
 Key: TypeAlias = tuple[Hashable, ...]
 
@@ -66,3 +73,114 @@ class Row:
     channel: str | None = None
     current: bool = False
     """It stands for the cursor, and is selected when the cursor arrives."""
+
+
+# Laying out rows. A value is cut before it is formatted, and unfolds on request.
+
+
+Folds = Mapping[Key, int]
+"""How many items or lines are shown of the values that the user has folded or unfolded."""
+
+_SHORT_ITEMS = 8
+_SHORT_LINES = 6
+_SHORT_LEVELS = 3
+_UNFOLDED_AT_ONCE = 100
+_TRACEBACK_LINES = 40
+
+
+class Sheet:
+    """The rows of one pane. Further keywords of its methods are fields of `Row`."""
+
+    def __init__(self, width: int, folds: Folds | None = None) -> None:
+        self.width, self.folds = width, folds or {}
+        self.rows: list[Row] = []
+
+    def add(self, *parts: Part, right: Part = "", indent: int = 0, **row: Any) -> None:
+        self.rows.append(Row(spread(line(" " * indent, *parts), right, self.width), **row))
+
+    def gap(self) -> None:
+        if self.rows and self.rows[-1].text:
+            self.add()
+
+    def heading(self, *parts: Part, right: Part = "", **row: Any) -> None:
+        self.gap()
+        self.add(line(*parts).stylize_before(STRONG), right=right, **row)
+
+    def note(self, text: str, style: str = FAINT, indent: int = 0) -> None:
+        """Our own words, whole."""
+        for each in wrapped(text, self.width - indent, _UNFOLDED_AT_ONCE)[0]:
+            self.add((each, style), indent=indent)
+
+    def paragraph(
+        self, text: str, key: Key, *, lines: int, style: str = "", indent: int = 0, **row: Any
+    ) -> None:
+        """Stored text, of which so many `lines` are shown at first."""
+        lines = self.folds.get(key, lines)
+        shown, is_cut = wrapped(text, self.width - indent, lines)
+        row = {"value": text, **row}
+        for number, each in enumerate(shown):
+            self.add((each, style), indent=indent, key=(*key, "line", number), **row)
+        if is_cut:
+            self._more(f"{len(text):,} characters in all", key, lines, indent, row)
+
+    def fault(self, error: Fault, key: Key, *, indent: int = 0) -> None:
+        summary = str(error)
+        self.paragraph(summary, (*key, "error"), lines=_SHORT_LINES, style=BAD, indent=indent)
+        if traceback := error.traceback.rstrip():
+            self.paragraph(traceback, key, lines=_TRACEBACK_LINES, style=FAINT, indent=indent)
+
+    def value(
+        self,
+        label: Part,
+        value: Wire,
+        key: Key,
+        *,
+        right: Part = "",
+        style: str = "",
+        indent: int = 0,
+        open_levels: int = _SHORT_LEVELS,
+        **row: Any,
+    ) -> None:
+        """`label` and the value: on one line if it fits, else as a tree that is open if short."""
+        label, right = line(label), line(right)
+        taken = indent + 3 + label.cell_length + (right.cell_length + 1 if right else 0)
+        room = max(self.width - taken, 8)
+        brief, row = glimpse(value, room + 1), {**row, "value": value}
+        head = {"right": right, "indent": indent, "key": key, **row}
+        if cell_len(brief) <= room or not (size(value) or isinstance(value, str)):
+            self.add("  ", label, " ", (brief, style), **head)
+            return
+        shown = self.folds.get(
+            key, _UNFOLDED_AT_ONCE if open_levels > 0 and self._is_short(value) else 0
+        )
+        head.setdefault("intent", Unfold(key, 0 if shown else _UNFOLDED_AT_ONCE))
+        extent = (_extent(value), FAINT)
+        if not shown:
+            self.add(("▸ ", FAINT), label, " ", extent, " ", (brief, style), **head)
+            return
+        self.add(("▾ ", FAINT), label, " ", extent, **head)
+        row.pop("current", None)
+        if isinstance(value, str):
+            self.paragraph(value, key, lines=shown, style=style, indent=indent + 4, **row)
+            return
+        for name, item in islice(parts(value), shown):
+            place = {"indent": indent + 2, "open_levels": open_levels - 1, **row}
+            del place["value"]
+            self.value((f"{name}:", FAINT), item, (*key, name), style=style, **place)
+        if size(value) > shown:
+            self._more(f"{size(value) - shown:,} more", key, shown, indent + 4, row)
+
+    def _is_short(self, value: Wire) -> bool:
+        if isinstance(value, str):
+            return len(value) <= self.width * _SHORT_LINES and value.count("\n") < _SHORT_LINES
+        return size(value) <= _SHORT_ITEMS
+
+    def _more(self, what: str, key: Key, shown: int, indent: int, row: dict[str, Any]) -> None:
+        row = {**row, "intent": Unfold(key, max(shown * 2, _UNFOLDED_AT_ONCE))}
+        self.add((f"… {what}", FAINT), indent=indent, **row)
+
+
+def _extent(value: Wire) -> str:
+    if isinstance(value, str):
+        return counted(len(value), "char")
+    return counted(size(value), "item" if isinstance(value, list) else "key")

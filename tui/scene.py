@@ -8,24 +8,19 @@ from functools import cached_property
 from eventgraph import CorruptLog, Log, Status, ThreadInfo
 from eventgraph.debug import Drawing
 from eventgraph.debug.browsing.recording import Recording
-from eventgraph.debug.browsing.stored import Wire
-from eventgraph.tui.blames import Blames
-from eventgraph.tui.cursor import Motion
-from eventgraph.tui.rows import Open, Row
-from eventgraph.tui.sheet import Folds, Sheet
-from eventgraph.tui.spot import Place, Spot
+from eventgraph.debug.browsing.values import Wire
+from eventgraph.tui.cursor import Blames, CursorView, Motion, Place
+from eventgraph.tui.rows import Folds, Open, Row, Sheet
 from eventgraph.tui.text import BAD
-from eventgraph.tui.views.blame import show_blame
+from eventgraph.tui.views.changes import show_blame, show_diff
 from eventgraph.tui.views.chat import conversation, show_chat
-from eventgraph.tui.views.diff import show_diff
 from eventgraph.tui.views.event import event_data, show_event
 from eventgraph.tui.views.graph import show_graph
 from eventgraph.tui.views.state import show_state
-from eventgraph.tui.views.subagents import way_into
 from eventgraph.tui.views.timeline import show_timeline
-from eventgraph.tui.views.work import show_work
+from eventgraph.tui.views.work import show_work, way_into
 
-TABS: dict[str, Callable[[Sheet, Spot], None]] = {
+TABS: dict[str, Callable[[Sheet, CursorView], None]] = {
     "State": show_state,
     "Diff": show_diff,
     "Event": show_event,
@@ -138,8 +133,10 @@ class Traveller:
         if self._following or self._position > head:
             self._position = self._seen = head
 
-    def _spot(self, position: int, choices: Choices, drawing: Drawing | None = None) -> Spot:
-        return Spot(self._recording, position, self._blames, choices.channel, choices.mark, drawing)
+    def _spot(self, position: int, choices: Choices, drawing: Drawing | None = None) -> CursorView:
+        return CursorView(
+            self._recording, position, self._blames, choices.channel, choices.mark, drawing
+        )
 
     def _scene(self, choices: Choices, room: Room, drawing: Drawing | None) -> Scene:
         recording, spot = self._recording, self._spot(self._position, choices, drawing)

@@ -9,8 +9,7 @@ from textual.content import Content
 
 from eventgraph import Status, ThreadInfo, Usage
 from eventgraph.core.events import TaskKey
-from eventgraph.debug.phrases import SECONDS
-from eventgraph.debug.text import safe_line, safe_text
+from eventgraph.debug.text import SECONDS, safe_line, safe_text
 
 Part = str | tuple[str, str] | Content
 """Plain text, text with its style, or a finished line."""

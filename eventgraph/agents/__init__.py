@@ -1,11 +1,14 @@
 """Tools, ready-made graphs in which a model uses them, and typed subagents."""
 
-from eventgraph.agents.executor import plan_empty
-from eventgraph.agents.plan_execute import create_plan_execute_graph, plan_execute_node_types
+from eventgraph.agents.mcp import McpTools
+from eventgraph.agents.plan_execute import (
+    create_plan_execute_graph,
+    plan_empty,
+    plan_execute_node_types,
+)
 from eventgraph.agents.react import create_react_graph
-from eventgraph.agents.subagents.agent import TypedAgent
+from eventgraph.agents.subagents.agent import Delegation, TypedAgent
 from eventgraph.agents.subagents.bound import BoundAgent
-from eventgraph.agents.subagents.delegation import Delegation
 from eventgraph.agents.subagents.outcomes import (
     Blocked,
     Failed,
@@ -19,9 +22,7 @@ from eventgraph.agents.subagents.outcomes import (
     TokenLimitReached,
 )
 from eventgraph.agents.subagents.team import SubagentRefused
-from eventgraph.agents.tools.definition import Tool, tool
-from eventgraph.agents.tools.mcp import McpTools
-from eventgraph.agents.tools.results import ToolError
+from eventgraph.agents.tools import Tool, ToolError, tool
 from eventgraph.core.errors import InvalidResume, NothingToRecover, ValidationError
 from eventgraph.log.views import Child
 

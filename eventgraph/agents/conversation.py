@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
-from eventgraph.agents.tools.results import error_result
+from eventgraph.agents.tools import error_result
 from eventgraph.models.messages import Message, ToolCall
 
 

@@ -1,26 +1,63 @@
 """The loop that every agent is built on: the model replies, its calls run, it replies again."""
 
 from collections.abc import Awaitable, Callable, Container, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
-from eventgraph.agents.conversation import Sendables, open_calls
-from eventgraph.agents.model import Model
-from eventgraph.agents.tools.definition import by_name
-from eventgraph.agents.tools.results import error_result, result
-from eventgraph.agents.tools.running import effect_key, run_call
+from msgspec.structs import replace
+
+from eventgraph.agents.conversation import Sendables, open_calls, since_user
+from eventgraph.agents.subagents.team import Team
+from eventgraph.agents.tool_calls import effect_key, run_call
+from eventgraph.agents.tools import by_name, error_result, result
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.topology import END
-from eventgraph.engine.durable.context import Context
-from eventgraph.graph.abandoned import AbandonedTask
-from eventgraph.graph.builder import Graph
-from eventgraph.graph.channels import Channel
-from eventgraph.graph.commands import Command, Send
-from eventgraph.models.channel import Messages
-from eventgraph.models.messages import Message, ToolCall
-from eventgraph.models.supervisor import Supervisor
+from eventgraph.engine.context import Context
+from eventgraph.engine.options import check_count
+from eventgraph.graph.builder import AbandonedTask, Channel, Command, Graph, Replace, Send
+from eventgraph.models.compaction import LABEL, compact_history
+from eventgraph.models.durable import acall_model
+from eventgraph.models.messages import Message, Messages, Request, ToolCall, ToolSpec, is_cut_off
+from eventgraph.models.provider import Phase, Provider, Speaker, Supervisor, on_worker
 
-if TYPE_CHECKING:
-    from eventgraph.agents.subagents.team import Team
+# A model with its instructions, as the nodes of an agent call it.
+
+
+@dataclass(frozen=True)
+class Model:
+    """A built-in node keeps it as its `model`, which is where the strict runtime looks for it."""
+
+    provider: Provider
+    instructions: str
+    name: str = ""
+    """Empty means the provider's."""
+    phase: Phase = ""
+    schema: dict[str, Any] | None = None
+    """Of its replies, for a server that can hold a model to one."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.provider, Provider):
+            raise InvalidArgument(
+                f"An agent needs a Provider, such as OpenAIProvider(model=...), "
+                f"not a {type(self.provider).__name__}."
+            )
+
+    async def reply(
+        self, ctx: Context, messages: Iterable[Message], tools: tuple[ToolSpec, ...] = ()
+    ) -> Message:
+        system = [Message("system", self.instructions)] if self.instructions else []
+        request = Request((*system, *messages), tools, model=self.name, schema=self.schema)
+        provider = self.provider
+        if isinstance(provider, Supervisor):
+            provider = provider.serving(Speaker(self.instructions, self.phase))
+        reply = await acall_model(ctx, provider, request)
+        # A reply from an older log, or one that a person supplied, may lack the mark.
+        cut_off = is_cut_off(reply) and not reply.message.tool_calls
+        return replace(reply.message, partial=True) if cut_off else reply.message
+
+
+# The loop that every agent is built on: the model replies, its calls run, it replies again.
+
 
 State = Mapping[str, Any]
 Writes = dict[str, Any]
@@ -117,3 +154,53 @@ def _salvage(
         done = ", ".join(key.rpartition("/")[2] for key in task.results)
         return error_result(call, f"The turn was abandoned midway through it, after: {done}.")
     return error_result(call, "The turn was abandoned before this call was carried out.")
+
+
+# A tool loop that keeps its conversation within a budget.
+
+
+_SUMMARISED = "summarised_task_calls"
+"""Those of the open turn that the summary replaced, which still count towards its bound."""
+
+
+class CompactingLoop(ToolLoop):
+    """The summary replaces the old messages in the state. Earlier steps still hold them."""
+
+    def __init__(
+        self,
+        model: Model,
+        tools: Iterable[Callable[..., Any]],
+        channel: str,
+        team: Team | None,
+        max_tokens: int,
+    ) -> None:
+        check_count("compact_at", max_tokens, least=1)
+        if isinstance(model.provider, Supervisor):
+            raise InvalidArgument(
+                "A profile sends its epoch and trims nothing, so `compact_at` cannot serve it. "
+                "Have the host append a summary, and activate an epoch that starts there."
+            )
+        super().__init__(model, tools, channel, team)
+        self._max_tokens = max_tokens
+        if team:
+            self.channels[_SUMMARISED] = Channel(int, initial=0)
+
+    async def _reply(self, state: State, ctx: Context) -> Writes:
+        channel, provider = self._channel, self.model.provider
+        history = await on_worker(
+            compact_history, state[channel], provider, max_tokens=self._max_tokens, ctx=ctx
+        )
+        if not history.compacted:
+            return await super()._reply(state, ctx)
+        writes = await super()._reply({**state, channel: history.messages}, ctx)
+        if self.team:
+            turns = map(since_user, (state[channel], history.messages))
+            before, after = map(self.team.count_calls, turns)
+            writes[_SUMMARISED] = self._unseen(state) + before - after
+        return writes | {channel: Replace([*history.messages, *writes[channel]])}
+
+    def _unseen(self, state: State) -> int:
+        said = (
+            message.content for message in reversed(state[self._channel]) if message.role == "user"
+        )
+        return state[_SUMMARISED] if next(said, "").startswith(LABEL) else 0

@@ -1,26 +1,217 @@
 """Plan-and-execute: one model call plans, a tool loop runs each step, and one call answers."""
 
-from collections.abc import Callable, Iterable
+import json
+import re
+import warnings
+from ast import literal_eval
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from itertools import islice, takewhile
+from typing import Any, NamedTuple, TypedDict
 
-from eventgraph.agents.executor import SHARED_CHANNELS, briefing, executor_graph, plan_empty
-from eventgraph.agents.loop import State, Writes
-from eventgraph.agents.model import Model
-from eventgraph.agents.plans import parse_plan
-from eventgraph.agents.tools.definition import by_name, signatures
+from eventgraph.agents.loop import STEPS_PER_ROUND, Model, State, ToolLoop, Writes
+from eventgraph.agents.tools import by_name, signatures
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.topology import END, START
-from eventgraph.engine.durable.context import Context
-from eventgraph.graph.abandoned import AbandonedTask
-from eventgraph.graph.builder import Graph
-from eventgraph.graph.channels import Channel, Replace
+from eventgraph.engine.context import Context
+from eventgraph.engine.options import check_count
+from eventgraph.graph.builder import AbandonedTask, Channel, Graph, Replace, append
 from eventgraph.graph.files import NodeTypes
-from eventgraph.models.channel import Messages, as_message
-from eventgraph.models.errors import BrokenReply
-from eventgraph.models.messages import Message
-from eventgraph.models.provider import Provider
-from eventgraph.models.supervisor import Phase
+from eventgraph.models.messages import Message, Messages, as_message
+from eventgraph.models.provider import BrokenReply, Phase, Provider
+
+# Finding the plan in a planner's reply.
+
+
+_OPENING = re.compile(r"""(?<![\w\])])\[(?=\s*["'{\]])""")  # Not a subscript, as in `row["name"]`.
+_ITEM = re.compile(
+    r"^(?P<indent>[ \t]*)(?:#+ +)?"
+    r"(?:(?P<number>\**(?:step +)?\d+[.):]\**)(?: +|(?=[^\W\d]))|[-*+•] +)"
+    r"(?:\[[ x]\] +)?(?P<step>\S.*)",
+    re.IGNORECASE,
+)
+_INTRODUCTION = re.compile(r"(plan|steps)\W*:\W*$", re.IGNORECASE)
+_TEXT_OR_CLOSING = re.compile(r"""(["'])(?:\\.|(?!\1)[^\\\n])*+\1|\\.|]""")
+_STEP_KEYS = ("description", "step", "task", "action")
+# A model that is stuck repeats itself to its token limit. These keep the search linear.
+_OPENINGS_TRIED, _CLOSINGS_TRIED, _TOKENS_SCANNED = 200, 20, 2000
+_INTRODUCTION_CHARS = 80
+
+
+class _Array(NamedTuple):
+    """In the order of preference."""
+
+    stands_alone: bool
+    position: int
+    steps: list[str]
+
+
+def parse_plan(text: str) -> list[str]:
+    """The steps of a JSON array, or of a numbered or bulleted list. Else none.
+
+    An array on lines of its own wins; then a list of several items; then the last array that
+    stands in prose, where brackets are as likely to hold an example as the plan.
+    """
+    arrays = [array for array in _arrays(text) if array.steps or array.stands_alone]
+    best, listed = max(arrays, default=None), _listed(text)
+    return best.steps if best and (best.stands_alone or len(listed) < 2) else listed
+
+
+def _arrays(text: str) -> Iterator[_Array]:
+    end = 0
+    for _ in range(_OPENINGS_TRIED):
+        if not (opening := _OPENING.search(text, end)):
+            return
+        start = opening.start()
+        items, end = _array_at(text, start) or (None, opening.end())
+        before = text[text.rfind("\n", 0, start) + 1 : start]
+        after = text[end:].partition("\n")[0]
+        item = _ITEM.match(before + "[")
+        if items is not None and not (item and item["number"]):
+            introduced = not item and _INTRODUCTION.search(before[-_INTRODUCTION_CHARS:])
+            alone = (before + after).strip("` \t\r") in ("", "json") or bool(introduced)
+            yield _Array(alone, start, [step for each in items if (step := _step(each))])
+
+
+def _array_at(text: str, start: int) -> tuple[list[Any], int] | None:
+    """The items and the end of an array, which may also be spelled as in Python."""
+    with suppress(ValueError, RecursionError):
+        return json.JSONDecoder(strict=False).raw_decode(text, start)
+    tokens = islice(_TEXT_OR_CLOSING.finditer(text, start), _TOKENS_SCANNED)
+    closings = (token for token in tokens if token[0] == "]")
+    for closing in islice(closings, _CLOSINGS_TRIED):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            with warnings.catch_warnings(action="ignore"):
+                items = literal_eval(text[start : closing.end()])
+            return list(items), closing.end()
+    return None
+
+
+def _step(item: Any) -> str:
+    """Some models give objects. The step is under a usual key, or else it is the longest text."""
+    fields = item if isinstance(item, dict) else {"step": item}
+    texts = {key: _mended(value).strip() for key, value in fields.items() if isinstance(value, str)}
+    usual = (texts[key] for key in _STEP_KEYS if texts.get(key) and not texts[key].isdecimal())
+    return next(usual, None) or max(texts.values(), key=len, default="")
+
+
+def _mended(text: str) -> str:
+    """An escape can spell half of a surrogate pair, which no request could carry."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _listed(text: str) -> list[str]:
+    lines = [(line, _ITEM.match(line)) for line in text.splitlines()]
+    numbered = any(item and item["number"] for _, item in lines)
+    steps: list[str] = []
+    margin, is_open = 0, False
+    for line, item in lines:
+        indent = len(line) - len(line.lstrip())
+        if is_open and line.strip() and indent > margin + 1:  # One space aligns "9." with "10.".
+            steps[-1] += f"\n- {item['step'].strip()}" if item else f" {line.strip()}"
+        elif item and (item["number"] or not numbered):
+            steps.append(item["step"].strip())
+            margin, is_open = indent, True
+        elif line.strip():
+            is_open = False
+    return steps
+
+
+# The executor of plan-and-execute: a subgraph that carries out the first step of the plan.
+
+
+class PastStep(TypedDict):
+    step: str
+    result: str
+
+
+SHARED_CHANNELS = {
+    "objective": Channel(str),
+    "plan": Channel(list[str], initial=[]),
+    "past_steps": Channel(list[PastStep], reducer=append),
+}
+
+_SCRATCH = "step_messages"  # Not `messages`, which would be joined to the outer graph's.
+
+
+def executor_graph(model: Model, tools: Iterable[Callable[..., Any]], max_calls: int) -> Graph:
+    check_count("max_step_iterations", max_calls, least=1)
+
+    def after_tools(state: State) -> str:
+        return "model" if _replies(state[_SCRATCH]) < max_calls else "finish"
+
+    loop = ToolLoop(model, tools, _SCRATCH)
+    steps = STEPS_PER_ROUND * max_calls + 2
+    channels, on_abandon = SHARED_CHANNELS | loop.channels, partial(_on_step_abandoned, loop)
+    graph = Graph(channels, name="executor", max_steps=steps, on_abandon=on_abandon)
+    graph.add_node("begin", _begin)
+    loop.add_to(graph, then="finish")
+    graph.add_node("finish", _finish)
+    # An update may have emptied the plan since the outer graph chose to come here.
+    graph.add_conditional_edges(START, plan_empty, {"empty": END, "has_steps": "begin"})
+    graph.add_edge("begin", "model")
+    graph.add_conditional_edges("tool", after_tools, ["model", "finish"])
+    return graph
+
+
+def plan_empty(state: State) -> str:
+    """The condition that follows the planner and the executor: "empty" or "has_steps"."""
+    return "has_steps" if state["plan"] else "empty"
+
+
+def briefing(state: State) -> str:
+    """The objective and the steps done so far, for a model."""
+    parts = [f"Objective: {state['objective']}"] if state["objective"] else []
+    for number, past in enumerate(state["past_steps"], 1):
+        parts.append(f"Completed step {number}: {past['step']}\nResult: {past['result']}")
+    return "\n\n".join(parts)
+
+
+def _begin(state: State) -> Writes:
+    return {_SCRATCH: f"{briefing(state)}\n\nCurrent step: {state['plan'][0]}".lstrip()}
+
+
+def _finish(state: State) -> Writes:
+    step, *rest = state["plan"]
+    return {"plan": rest, "past_steps": [PastStep(step=step, result=_result(state[_SCRATCH]))]}
+
+
+def _on_step_abandoned(loop: ToolLoop, state: State, tasks: list[AbandonedTask]) -> Writes:
+    """Keep the results of the step's tools, as a past step."""
+    messages = [*state[_SCRATCH], *loop.on_abandon(state, tasks).get(_SCRATCH, ())]
+    results = [message for message in messages if message.role == "tool"]
+    if not (results and state["plan"]):
+        return {}
+    result = f"The step was abandoned. Its tool results were:\n{_numbered(results)}"
+    return {"past_steps": [PastStep(step=state["plan"][0], result=result)]}
+
+
+def _result(messages: Sequence[Message]) -> str:
+    if messages[-1].partial:
+        return (
+            "The step is unfinished: its reply was cut off by the token limit or a filter. "
+            f"It began:\n{messages[-1].content}"
+        )
+    if messages[-1].role == "assistant":
+        return messages[-1].content
+    last_results = list(takewhile(lambda message: message.role == "tool", reversed(messages)))
+    return (
+        f"The step is unfinished: it reached the limit of {_replies(messages)} model calls "
+        "(max_step_iterations). The last tool results were:\n"
+    ) + _numbered(reversed(last_results))
+
+
+def _numbered(results: Iterable[Message]) -> str:
+    return "\n".join(f"{message.name}: {message.content}" for message in results)
+
+
+def _replies(messages: Sequence[Message]) -> int:
+    return sum(message.role == "assistant" for message in messages)
+
+
+# Plan-and-execute: one model call plans, a tool loop runs each step, and one call answers.
 
 
 def create_plan_execute_graph(

@@ -3,14 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from eventgraph.agents.checks import check_kind, listed
-from eventgraph.agents.compacting import CompactingLoop
-from eventgraph.agents.loop import STEPS_PER_ROUND, State, ToolLoop
-from eventgraph.agents.model import Model
-from eventgraph.agents.subagents.agent import Subagent
-from eventgraph.agents.subagents.delegation import Delegation
+from eventgraph.agents.loop import STEPS_PER_ROUND, CompactingLoop, Model, State, ToolLoop
+from eventgraph.agents.schemas import check_kind, listed
+from eventgraph.agents.subagents.agent import Delegation, Subagent
 from eventgraph.agents.subagents.graphs import team_of
-from eventgraph.agents.tools.definition import by_name, signatures
+from eventgraph.agents.tools import by_name, signatures
 from eventgraph.core.topology import START
 from eventgraph.engine.options import check_count
 from eventgraph.graph.builder import Graph

@@ -1,34 +1,44 @@
 """The group that finds the commands, and turns their errors into messages."""
 
-import pkgutil
 from importlib import import_module
 from typing import Any
 
 import click
 
 from eventgraph import EventgraphError
-from eventgraph.cli import commands, completion, output
-from eventgraph.cli.exits import Exit
+from eventgraph.cli import commands, output
+from eventgraph.cli.arguments import rejoined
+from eventgraph.cli.output import Exit
 from eventgraph.core.errors import suggest
+
+_COMMANDS_BY_MODULE = {
+    "run": "run resume recover answer fork abandon submit wait worker chat demo",
+    "read": "threads inbox show history events search tui",
+    "debug": "replay whatif diff blame check stats draw audit",
+    "exchange": "export import takeup",
+    "upkeep": "verify rebuild backup delete prune redact",
+}
+_MODULE_OF = {name: m for m, names in _COMMANDS_BY_MODULE.items() for name in names.split()}
 
 
 class Commands(click.Group):
-    """Each module of `commands` is a command, and is imported only when it is needed."""
+    """Imports a module of `commands` only when one of its commands is needed."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+        return sorted(_MODULE_OF)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        command: click.Command = import_module(f"{commands.__name__}.{cmd_name}").command
+        module = import_module(f"{commands.__name__}.{_MODULE_OF[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if ctx.resilient_parsing:
-            return super().resolve_command(ctx, completion.rejoined(args))
+            return super().resolve_command(ctx, rejoined(args))
         if args[0] != "search" and any(map(_is_stray_url, ["", *args], args)):
             ctx.fail("A log's URL goes after --db.")  # Any other error would show its password.
         known = self.list_commands(ctx)

@@ -7,12 +7,34 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import IntEnum
 from typing import Any, NamedTuple, TextIO
 
 import click
 from rich.cells import cell_len, set_cell_size
 
+from eventgraph import Status
+from eventgraph.core.status import PAUSED
 from eventgraph.debug.text import safe_line, safe_text
+
+# Exit statuses.
+
+
+class Exit(IntEnum):
+    OK = 0
+    FAILED = 1
+    USAGE = 2
+    PAUSED = 3
+
+    @classmethod
+    def of_run(cls, status: Status) -> "Exit":
+        if status is Status.COMPLETED:
+            return cls.OK
+        return cls.PAUSED if status in PAUSED else cls.FAILED
+
+
+# All printing: data to stdout, remarks to stderr. Every text is made safe here.
+
 
 _JSON_STREAM = "eventgraph.json_stream"
 _GAP = "  "

@@ -1,7 +1,10 @@
 """What `run`, `resume` and `recover` share: watch the run, then say how it ended."""
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+import signal
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -15,23 +18,139 @@ from eventgraph import (
     IncompleteRun,
     Interrupted,
     InvalidResume,
+    Log,
+    NodeCompleted,
     NodeFailed,
+    NodeProgress,
+    NodeRetry,
+    NodeStarted,
     NothingToRecover,
     PendingInterrupts,
     RunCancelled,
+    RunControl,
     RunResult,
     Status,
+    StepCompleted,
     StreamEvent,
+    SubgraphEvent,
     ThreadState,
+    WaitTimeout,
 )
 from eventgraph.cli import output
-from eventgraph.cli.exits import Exit
-from eventgraph.cli.failures import brief, failed_sends
-from eventgraph.cli.hints import say_how_to_go_on
-from eventgraph.cli.progress import live_progress
-from eventgraph.cli.signals import cancel_on_signal
-from eventgraph.cli.views import print_state
+from eventgraph.cli.output import Exit
+from eventgraph.cli.views import brief, failed_sends, print_fault, print_state, say_how_to_go_on
+from eventgraph.debug.text import preview, safe_line
 from eventgraph.engine.options import RunOptions
+
+# Ctrl-C and SIGTERM, as a request to stop.
+
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextmanager
+def cancel_on_signal() -> Iterator[RunControl]:
+    """Gives a control that the first signal cancels."""
+    control = RunControl()
+    with on_signal(control.cancel):
+        yield control
+
+
+@contextmanager
+def on_signal(stop: Callable[[], None]) -> Iterator[None]:
+    """The first signal calls `stop`. A second one ends the process."""
+
+    def handle(*_signal: object) -> None:
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        stop()
+
+    previous = {number: signal.signal(number, handle) for number in _SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+# A live line on the terminal that says what a run is doing.
+
+
+class Activity:
+    """The step in flight, from its stream events."""
+
+    def __init__(self) -> None:
+        self._step = 0
+        self._started: Counter[str] = Counter()
+        self._completed: Counter[str] = Counter()
+        self._news = ""
+
+    def update(self, event: StreamEvent) -> None:
+        match event:
+            case NodeStarted():
+                self._step = event.step
+                self._started[event.node] += 1
+            case NodeCompleted():
+                self._completed[event.node] += 1
+            case StepCompleted():
+                self._started, self._completed, self._news = Counter(), Counter(), ""
+            case _:
+                self._news = _news(event) or self._news
+
+    def __str__(self) -> str:
+        tasks = ", ".join(
+            node if count == 1 else f"{node} {self._completed[node]}/{count}"
+            for node, count in self._started.copy().items()  # Rich draws on a thread of its own.
+            if self._completed[node] < count
+        )
+        return safe_line(f"step {self._step}  {tasks}  {self._news}".rstrip())
+
+
+@contextmanager
+def live_progress() -> Iterator[Callable[[StreamEvent], None]]:
+    """Gives the function to call with each event. Nothing is drawn unless stderr is a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda _event: None
+        return
+    # Rich is slow to import, and most runs have nobody watching.
+    from rich.console import Console
+    from rich.live import Live
+    from rich.spinner import Spinner
+    from rich.text import Text
+
+    activity, spinner = Activity(), Spinner("dots", style="cyan")
+
+    def draw() -> Spinner:
+        spinner.update(text=Text(str(activity), no_wrap=True, overflow="ellipsis"))
+        return spinner
+
+    with Live(
+        console=Console(stderr=True),
+        get_renderable=draw,
+        transient=True,
+        refresh_per_second=10,
+        redirect_stdout=sys.stdout.isatty(),
+    ):
+        yield activity.update
+
+
+def _news(event: StreamEvent) -> str:
+    match event:
+        case NodeProgress():
+            return f"{event.node}: {preview(event.value)}"
+        case NodeRetry():
+            cause = type(event.cause).__name__
+            return f"{event.node}: try {event.attempt} raised {cause}, next in {event.pause:g} s"
+        case NodeStarted():
+            return event.node
+        case SubgraphEvent() if inner := _news(event.event):
+            return f"{event.node} > {inner}"
+        case _:
+            return ""
+
+
+# What `run`, `resume` and `recover` share: watch the run, then say how it ended.
+
 
 _WRONG_VERB = (PendingInterrupts, IncompleteRun, InvalidResume, NothingToRecover)
 
@@ -137,3 +256,23 @@ def _reasons(result: RunResult) -> Iterable[str]:
         yield f"Node {failure['node']!r} ended the run with the code {failure['code']!r}."
     for stall in ending.get("barrier_stalled", ()):
         yield f"Node {stall['node']!r} still waits for {', '.join(map(repr, stall['missing']))}."
+
+
+# What `wait` and `submit --wait` share: wait for a thread, then say how it stands.
+
+
+def wait_and_report(
+    log: Log, thread: str, timeout: float | None, *, graph: str = "GRAPH", as_json: bool
+) -> NoReturn:
+    try:
+        state = log.wait(thread, timeout=timeout)
+        status = Exit.of_run(state.status)
+    except WaitTimeout as error:
+        output.remark(str(error))
+        state, status = log.state(thread), Exit.PAUSED
+    with suppress(output.ReaderLeft):  # The exit status is still the run's.
+        print_state(state, as_json=as_json)
+        if not as_json:
+            print_fault(log, state)
+    say_how_to_go_on(state, db=log.path, graph=graph)
+    click.get_current_context().exit(status)

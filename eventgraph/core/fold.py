@@ -5,15 +5,15 @@ from collections.abc import Callable, Collection, Iterable
 from msgspec.structs import replace
 
 from eventgraph.core import events as ev
-from eventgraph.core.arguments import resolve
-from eventgraph.core.channels import Channels, needs_change
+from eventgraph.core.channels import Channels, needs_change, resolve
 from eventgraph.core.codec.wire import equivalent
+from eventgraph.core.events import Usage
 from eventgraph.core.evolution import adopt
 from eventgraph.core.state import (
     RETRY,
-    Delegate,
     Effect,
     Frame,
+    LoggedChild,
     Pause,
     Question,
     Task,
@@ -22,13 +22,12 @@ from eventgraph.core.state import (
 )
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.core.topology import Topology
-from eventgraph.core.usage import Usage
 
-Topologies = Callable[[str], Topology]
+TopologyLookup = Callable[[str], Topology]
 """Finds a topology by its digest."""
 
 
-def apply(thread: Thread, event: ev.Event, topologies: Topologies) -> None:
+def apply(thread: Thread, event: ev.Event, topologies: TopologyLookup) -> None:
     """Advance `thread` by one event. Every prefix of a log folds to a state that can go on."""
     thread.position += 1
     if handler := _HANDLERS.get(type(event)):
@@ -293,7 +292,7 @@ def _effects_discarded(thread: Thread, event: ev.EffectsDiscarded) -> None:
 
 def _child_started(thread: Thread, event: ev.ChildStarted) -> None:
     task = _task(thread, event)
-    task.children[event.slot] = Delegate(thread.position, event, event.reached)
+    task.children[event.slot] = LoggedChild(thread.position, event, event.reached)
     _drop_relayed(task, event.slot, ())
 
 

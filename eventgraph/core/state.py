@@ -1,12 +1,12 @@
 """Everything that is known of a thread at one position. Only `fold.apply` changes it."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct, field
 
-from eventgraph.core.arguments import Precedents
-from eventgraph.core.channels import Channels
+from eventgraph.core.channels import Cell, Channels, LastArguments
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import (
     TOP,
@@ -20,11 +20,14 @@ from eventgraph.core.events import (
     Released,
     TaskCompleted,
     TaskKey,
+    Usage,
     Write,
 )
 from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
-from eventgraph.core.usage import Usage
+
+# Everything that is known of a thread at one position. Only `fold.apply` changes it.
+
 
 QUESTION, SLEEP = "?", "~"
 """What their slots begin with. A question about a held or doubtful effect has its slot."""
@@ -76,7 +79,7 @@ def is_held(question: Wire) -> bool:
     return isinstance(question, dict) and question.get("held") is True
 
 
-class Delegate(Struct):
+class LoggedChild(Struct):
     """A task's child, as far as this thread has logged it."""
 
     position: int
@@ -92,7 +95,7 @@ class Task(Struct):
     result: TaskCompleted | None = None
     questions: dict[str, Question] = {}
     effects: dict[str, Effect] = {}
-    children: dict[str, Delegate] = {}
+    children: dict[str, LoggedChild] = {}
     inner: int | None = None
     """The scope of the subgraph that it is visiting."""
     has_new_answer: bool = False
@@ -237,7 +240,7 @@ class Thread(Struct):
     staged: list[Write] = []
     """A caller's writes, until the event that applies them."""
     input: list[Write] = []
-    precedents: Precedents = field(default_factory=Precedents)
+    precedents: LastArguments = field(default_factory=LastArguments)
     usage: Usage = field(default_factory=Usage)
     """Of the current run, from its input on."""
 
@@ -281,7 +284,7 @@ class Thread(Struct):
             yield from frame.tasks.values()
             yield from frame.send_tasks.values()
 
-    def delegates(self) -> Iterator[Delegate]:
+    def delegates(self) -> Iterator[LoggedChild]:
         """The children of the unfinished tasks."""
         for _, task in self.tasks():
             if task.result is None:
@@ -302,3 +305,52 @@ class Thread(Struct):
                 if pause := self.frames[task.inner].pause:
                     yield Waiting(pause.position, (*path, pause.node), task.inner)
                 yield from self.waits(task.inner, path)
+
+
+# Which threads are a worker's to continue, and from when.
+
+
+AT_ONCE = 0
+
+
+def due_us(thread: Thread) -> int | None:
+    """None if it has finished, or waits for a person. A running thread is due if it crashes."""
+    if thread.shelved:
+        return None
+    match thread.status:
+        case Status.SUBMITTED | Status.RUNNING:
+            return AT_ONCE
+        case Status.SAFE_POINT if thread.by_worker:
+            return AT_ONCE
+        case Status.INTERRUPTED if thread.released is None:  # It has an answer.
+            return AT_ONCE
+        case Status.INTERRUPTED | Status.SLEEPING:
+            return thread.deadline_us
+    return None
+
+
+def is_due(thread: Thread, now_us: int) -> bool:
+    due = due_us(thread)
+    return due is not None and due <= now_us
+
+
+# A folded thread as bytes. Only ever a cache: without it the same state is folded again.
+
+
+LAYOUT = b"5"
+"""Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
+
+
+def _dump_cell(cell: Cell) -> Any:
+    return cell.version, cell.value
+
+
+def _load_cell(_type: type, data: Any) -> Cell:
+    return Cell(*data)
+
+
+dump = msgspec.json.Encoder(enc_hook=_dump_cell).encode
+
+
+def load(body: bytes) -> Thread:
+    return msgspec.json.decode(body, type=Thread, dec_hook=_load_cell)

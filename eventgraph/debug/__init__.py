@@ -7,65 +7,78 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from eventgraph.debug.drawing.diagrams import to_dot, to_mermaid
-    from eventgraph.debug.drawing.drawings import Drawing, DrawnEdge, DrawnNode, draw, draw_graph
-    from eventgraph.debug.exchange.exports import (
-        export_lines,
-        export_thread,
-        import_thread,
-        open_export,
-    )
-    from eventgraph.debug.exchange.otlp import export_otlp
-    from eventgraph.debug.exchange.tables import export_sqlite
-    from eventgraph.debug.history.attribution import Item, blame, blame_items, writes_after
-    from eventgraph.debug.history.comparison import (
+    from eventgraph.debug.blaming import ChannelWrite, Item, blame, blame_items, writes_after
+    from eventgraph.debug.comparison import (
         ChannelDiff,
         Diff,
+        Difference,
         Move,
         ThreadDiff,
         diff_steps,
         diff_threads,
     )
-    from eventgraph.debug.history.statistics import NodeStats, stats
-    from eventgraph.debug.history.transitions import ChannelWrite
-    from eventgraph.debug.history.values import Difference
+    from eventgraph.debug.drawing import (
+        Drawing,
+        DrawnEdge,
+        DrawnNode,
+        draw,
+        draw_graph,
+        to_dot,
+        to_mermaid,
+    )
+    from eventgraph.debug.exports import export_lines, export_thread, import_thread, open_export
+    from eventgraph.debug.otlp import export_otlp
     from eventgraph.debug.readiness import Stranded, check
     from eventgraph.debug.redaction import REDACTED, Redaction, redact
     from eventgraph.debug.replaying.replayer import replay
     from eventgraph.debug.replaying.reports import Divergence, Failure, ReplayReport
-    from eventgraph.debug.searching.hits import Hit, search
-    from eventgraph.debug.upkeep.maintenance import Pruning, backup, prune, rebuild, take_up
-    from eventgraph.debug.upkeep.verification import Problem, Verification, verify
-    from eventgraph.debug.whatif.branches import Branch, branch_off, what_if
-    from eventgraph.debug.whatif.replies import reuse_replies
+    from eventgraph.debug.searching import Hit, search
+    from eventgraph.debug.statistics import NodeStats, stats
+    from eventgraph.debug.tables import export_sqlite
+    from eventgraph.debug.upkeep import (
+        Problem,
+        Pruning,
+        Verification,
+        backup,
+        prune,
+        rebuild,
+        take_up,
+        verify,
+    )
+    from eventgraph.debug.whatif import Branch, branch_off, reuse_replies, what_if
 
 _MODULES = {
-    "history.attribution": ("Item", "blame", "blame_items", "writes_after"),
-    "history.comparison": (
+    "blaming": ("ChannelWrite", "Item", "blame", "blame_items", "writes_after"),
+    "comparison": (
         "ChannelDiff",
         "Diff",
+        "Difference",
         "Move",
         "ThreadDiff",
         "diff_steps",
         "diff_threads",
     ),
-    "drawing.diagrams": ("to_dot", "to_mermaid"),
-    "drawing.drawings": ("Drawing", "DrawnEdge", "DrawnNode", "draw", "draw_graph"),
-    "exchange.exports": ("export_lines", "export_thread", "import_thread", "open_export"),
-    "exchange.otlp": ("export_otlp",),
+    "drawing": ("Drawing", "DrawnEdge", "DrawnNode", "draw", "draw_graph", "to_dot", "to_mermaid"),
+    "exports": ("export_lines", "export_thread", "import_thread", "open_export"),
+    "otlp": ("export_otlp",),
     "readiness": ("Stranded", "check"),
     "redaction": ("REDACTED", "Redaction", "redact"),
     "replaying.replayer": ("replay",),
     "replaying.reports": ("Divergence", "Failure", "ReplayReport"),
-    "searching.hits": ("Hit", "search"),
-    "history.statistics": ("NodeStats", "stats"),
-    "exchange.tables": ("export_sqlite",),
-    "history.transitions": ("ChannelWrite",),
-    "upkeep.maintenance": ("Pruning", "backup", "prune", "rebuild", "take_up"),
-    "history.values": ("Difference",),
-    "upkeep.verification": ("Problem", "Verification", "verify"),
-    "whatif.branches": ("Branch", "branch_off", "what_if"),
-    "whatif.replies": ("reuse_replies",),
+    "searching": ("Hit", "search"),
+    "statistics": ("NodeStats", "stats"),
+    "tables": ("export_sqlite",),
+    "upkeep": (
+        "Problem",
+        "Pruning",
+        "Verification",
+        "backup",
+        "prune",
+        "rebuild",
+        "take_up",
+        "verify",
+    ),
+    "whatif": ("Branch", "branch_off", "reuse_replies", "what_if"),
 }
 
 __all__ = [

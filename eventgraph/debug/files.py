@@ -2,13 +2,18 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from eventgraph.core.errors import InvalidArgument, StorageError
+from eventgraph.debug.browsing.threads import thread_info
 from eventgraph.log.log import Log
+from eventgraph.log.views import ThreadInfo
+
+# Files that users name, which must never turn out to be a live database.
+
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
@@ -70,3 +75,43 @@ def _check_is_free(target: Path, label: str, overwrite: bool) -> None:
         raise InvalidArgument(
             f"{label!r} exists already. Name another file, or pass --overwrite (overwrite=True)."
         )
+
+
+# Telling a caller how far a long job has got.
+
+
+T = TypeVar("T")
+
+OnProgress: TypeAlias = Callable[[int, int], object]
+"""Called now and then with how much of the work is done, and how much there is."""
+
+_REPORTS = 200
+
+
+class Meter:
+    def __init__(self, total: int, report: OnProgress | None) -> None:
+        self._total, self._report = total, report
+        self._done = self._due = 0
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        if self._report and self._done >= self._due:
+            self._due = min(self._done + self._total // _REPORTS, self._total)
+            self._report(min(self._done, self._total), self._total)
+
+    def over(self, items: Iterable[T]) -> Iterator[T]:
+        """The items, each of which counts for one once it is dealt with."""
+        for item in items:
+            yield item
+            self.advance(1)
+
+
+# The threads that a caller names.
+
+
+def select_threads(log: Log, names: str | Iterable[str] | None) -> list[ThreadInfo]:
+    """Those threads, each once, or all of them for None. Raises `UnknownThread`."""
+    if names is None:
+        return log.threads()
+    unique = dict.fromkeys([names] if isinstance(names, str) else names)
+    return [thread_info(log, name) for name in unique]

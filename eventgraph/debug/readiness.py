@@ -8,12 +8,12 @@ from eventgraph.core.events import TOP
 from eventgraph.core.evolution import adopt, obstacles
 from eventgraph.core.state import Thread
 from eventgraph.core.status import FINISHED, Status
-from eventgraph.debug.exchange.sources import Source, opened
-from eventgraph.engine.values.reading import Reader
+from eventgraph.debug.exports import Source, opened
+from eventgraph.engine.reading import StateReader
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import Program, Subgraph, compile_graph
 from eventgraph.log.log import Log
-from eventgraph.log.replay import replay
+from eventgraph.log.reader import fold_to
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def check(
 
 def _reasons(program: Program, log: Log, name: str, renames: Mapping[str, str]) -> list[str]:
     try:
-        thread = replay(log._threads.lineage(name), log._threads.topologies).thread
+        thread = fold_to(log._threads.lineage(name), log._threads.topologies).thread
     except CorruptLog as error:
         return [str(error)]
     if found := obstacles(thread, program.topology, renames, finished=False):
@@ -56,7 +56,7 @@ def _reasons(program: Program, log: Log, name: str, renames: Mapping[str, str]) 
 
 def _misfits(thread: Thread, scope: int, program: Program) -> Iterator[str]:
     """The stored values that break the types that are now declared."""
-    frame, reader = thread.frames[scope], Reader(program)
+    frame, reader = thread.frames[scope], StateReader(program)
     for name in program.channels:
         try:
             reader.view(name, frame.channels.cells[name])

@@ -2,14 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import groupby
 from typing import Any
 
 import msgspec
 
-from eventgraph.core.codec.outside import SHOWN
+from eventgraph.core.codec.untyped import SHOWN
+from eventgraph.core.topology import END, START
 from eventgraph.log.views import Entry, Interrupt, Step, ThreadInfo, ThreadState
+
+# What a log holds, in the forms that are shown: harmless text, previews and JSON data.
+
 
 Record = ThreadState | ThreadInfo | Interrupt | Step | Entry
 
@@ -100,3 +106,27 @@ def _scalar(value: Any, chars_max: int) -> str:
             return json.dumps(value)
         case _:
             return str(value)
+
+
+# Times and lists of nodes, in the words that the commands and the TUI share.
+
+
+SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def clock(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def has_passed(deadline: datetime | None) -> bool:
+    return deadline is not None and deadline <= datetime.now(UTC)
+
+
+def node_name(name: str) -> str:
+    return {START: "start", END: "end"}.get(name, name)
+
+
+def names(nodes: Iterable[str]) -> str:
+    """Names with their repeats counted, as in "plan, read x40"."""
+    runs = ((node_name(name), len(list(run))) for name, run in groupby(nodes))
+    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in runs)

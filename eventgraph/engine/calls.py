@@ -3,6 +3,7 @@
 Nothing here is stored until everything has been checked.
 """
 
+from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from math import inf
@@ -14,43 +15,152 @@ from eventgraph.core import events as ev
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.codec.wire import equivalent
 from eventgraph.core.errors import (
+    EventgraphError,
     GraphChanged,
+    IncompleteRun,
     InputChanged,
     InvalidArgument,
     InvalidGraph,
     InvalidResume,
     InvalidValue,
+    NodeFailed,
+    NothingToRecover,
+    PendingInterrupts,
+    RunCancelled,
 )
 from eventgraph.core.evolution import obstacles
 from eventgraph.core.state import Frame, Thread
 from eventgraph.core.status import BROKEN, FINISHED, PAUSED, Status
-from eventgraph.engine import refusals
-from eventgraph.engine.durable.effects import discards
+from eventgraph.engine.effects import discards
 from eventgraph.engine.options import Options
-from eventgraph.engine.recent import Recent
+from eventgraph.engine.reading import StateReader
 from eventgraph.engine.results import RunResult, result_at
-from eventgraph.engine.salvage import salvage, salvages
-from eventgraph.engine.stepping.routing import input_events
-from eventgraph.engine.updates import checked_update
-from eventgraph.engine.values.reading import Reader
-from eventgraph.engine.values.writing import caller_writes, written_value
+from eventgraph.engine.steps import input_events
+from eventgraph.engine.updates import checked_update, salvage, salvages
+from eventgraph.engine.writing import caller_writes, written_value
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.fingerprints import graph_fingerprint
 from eventgraph.graph.program import Program
-from eventgraph.log.answers import Paused, Target, check_answers, question_for, target_of
-from eventgraph.log.clock import now_us
 from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.journal import Journal
-from eventgraph.log.positions import check_thread_id, new_thread_id
+from eventgraph.log.store import Store
 from eventgraph.log.threads import Threads
-from eventgraph.log.views import ThreadState, state_of
+from eventgraph.log.views import (
+    LATEST,
+    ThreadState,
+    check_thread_id,
+    interrupts_of,
+    new_thread_id,
+    now_us,
+    state_of,
+)
+from eventgraph.log.waiting import Paused, Target, check_answers, question_for, target_of
+
+# The error for a call that does not suit its thread, which names the call that does.
+
+
+def run_refusal(journal: Journal) -> EventgraphError:
+    interrupted = journal.status is Status.INTERRUPTED
+    problem = "it cannot take new input until that run ends, or you abandon it"
+    return _refusal(PendingInterrupts if interrupted else IncompleteRun, journal, problem)
+
+
+def resume_refusal(journal: Journal) -> EventgraphError:
+    return _refusal(InvalidResume, journal, "there is no pause to resume from")
+
+
+def answer_refusal(journal: Journal) -> EventgraphError:
+    return _refusal(InvalidResume, journal, "it takes no answer")
+
+
+def recover_refusal(journal: Journal) -> EventgraphError:
+    interrupted = journal.status is Status.INTERRUPTED
+    kind = PendingInterrupts if interrupted else NothingToRecover
+    return _refusal(kind, journal, "there is nothing to recover")
+
+
+def abandon_refusal(journal: Journal) -> EventgraphError:
+    return _refusal(NothingToRecover, journal, "there is no run to abandon")
+
+
+def result_refusal(journal: Journal) -> EventgraphError:
+    name, released = journal.name, journal.thread.released
+    if released and (fault := released.error):
+        where = f" in node {released.node!r}" if released.node else ""
+        message = f"Thread {name!r} has failed{where} with {fault}"
+        error = NodeFailed(message, thread=name, node=released.node)
+        error.add_note(f"{fault.traceback}Mend the cause, then recover it.")
+        return error
+    kind = RunCancelled if journal.status is Status.CANCELLED else IncompleteRun
+    return _refusal(kind, journal, "it has no result")
+
+
+def _refusal(kind: type[EventgraphError], journal: Journal, problem: str) -> EventgraphError:
+    status = journal.status
+    interrupts = interrupts_of(journal.name, journal.thread) if status is Status.INTERRUPTED else []
+    questions = [f"{i.id} from {i.node!r}" for i in interrupts if i.kind != "breakpoint"]
+    if questions:
+        more = ", ..." if len(questions) > 5 else ""
+        stands = f"is waiting for an answer to {', '.join(questions[:5])}{more}"
+        way_on = "Answer with `resume`"
+    elif status in FINISHED:
+        stands, way_on = f"has finished ({status})", "Start a further turn with `run`, or fork it"
+    elif status in (Status.SUBMITTED, Status.SLEEPING):
+        stands, way_on = f"is {status}", "Leave it to a worker, or continue it with `resume`"
+    elif status in BROKEN:
+        stands, way_on = f"was broken off ({status})", "Continue it with `recover`"
+    else:
+        stands, way_on = f"is paused ({status}) with no open question", "Continue it with `resume`"
+    return kind(
+        f"Thread {journal.name!r} {stands}, so {problem}. {way_on}. Nothing was stored.",
+        thread=journal.name,
+        status=status,
+        interrupts=interrupts,
+    )
+
+
+# Long threads that have just finished a turn, kept folded for the next one. Only a cache.
+
+
+_THREADS_KEPT = 16
+_EVENTS_WORTH_KEEPING = 100
+
+
+class Recent:
+    """Whoever takes a thread has it alone, and keeps it again only after a clean end."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._kept: OrderedDict[str, tuple[Journal, StateReader]] = OrderedDict()
+
+    def keep(self, journal: Journal, reader: StateReader) -> None:
+        if journal.thread.position >= _EVENTS_WORTH_KEEPING:
+            journal.status, journal.is_new = journal.thread.status, False
+            self._kept[journal.name] = journal, reader
+            if len(self._kept) > _THREADS_KEPT:
+                self._kept.popitem(last=False)
+
+    def take(self, thread: str) -> tuple[Journal, StateReader] | None:
+        """None unless it is kept, and the log still ends where its journal does."""
+        kept = self._kept.pop(thread, None)
+        return kept if kept and self._is_current(kept[0]) else None
+
+    def _is_current(self, journal: Journal) -> bool:
+        row = self._store.find(journal.name)
+        last = self._store.commit_at(row.id, LATEST) if row and row.id == journal.id else None
+        return last is not None and last.hash == journal.hash
+
+
+# What each of the engine's calls checks, and which events it begins with.
+#
+# Nothing here is stored until everything has been checked.
 
 
 class Start(Struct):
     """A running call that has passed its checks."""
 
     journal: Journal
-    reader: Reader
+    reader: StateReader
     options: Options
     call: Literal["run", "resume", "recover"]
     events: list[ev.Event]
@@ -78,7 +188,7 @@ class Calls:
         check_thread_id(name)
         journal, reader = self._recent.take(name) or (self._threads.open(name, create=True), None)
         if journal.status not in FINISHED:
-            raise refusals.of_run(journal)
+            raise run_refusal(journal)
         start = self._turn(journal, self._writes(input), options, reader)
         start.recent = self._recent
         return start
@@ -88,10 +198,10 @@ class Calls:
     ) -> ThreadState:
         journal = self._threads.open(new_thread_id() if thread is None else thread, create=True)
         if journal.status not in FINISHED:
-            raise refusals.of_run(journal)
+            raise run_refusal(journal)
         writes = self._writes(input)
         self._adopt(journal, renames)
-        events = input_events(Reader(self._program), journal.thread.top.channels, writes)
+        events = input_events(StateReader(self._program), journal.thread.top.channels, writes)
         return self._store(
             journal, [ev.Submitted(self._new_code(journal)), *events], Status.SUBMITTED
         )
@@ -131,7 +241,7 @@ class Calls:
         target = target_of(self._threads, paused)
         journal = self._threads.open(thread := target.thread)
         if not _allows(journal, PAUSED):
-            raise refusals.of_resume(journal)
+            raise resume_refusal(journal)
         if answer is UNSET and not answers:
             _check_no_new_breakpoint(target, journal.thread)
         _check_context(journal, options)
@@ -140,11 +250,11 @@ class Calls:
             if answers:
                 raise InvalidResume("Give `answer` or `answers`, not both.", thread=thread)
             if (question := question_for(target, journal.thread, answer)) is None:
-                raise refusals.of_answer(journal)
+                raise answer_refusal(journal)
             answers = {question: answer}
         answers = {} if answers is None else answers
         events: list[ev.Event] = []
-        reader = Reader(self._program)
+        reader = StateReader(self._program)
         if update:
             writes = self._writes(update)
             events += checked_update(thread, journal.thread, reader, writes, options._reroute)
@@ -162,7 +272,7 @@ class Calls:
     def recover(self, thread: str, fresh: Collection[str], options: Options) -> Start:
         journal = self._threads.open(thread)
         if not _allows(journal, BROKEN):
-            raise refusals.of_recover(journal)
+            raise recover_refusal(journal)
         start = self._go_on(journal, "recover", options)
         keys = [fresh] if isinstance(fresh, str) else fresh
         for key, _ in journal.thread.top.in_order():
@@ -196,13 +306,13 @@ class Calls:
     def stored_result(self, journal: Journal) -> RunResult:
         """What the call that last ran the thread returned, or raised."""
         if journal.status in BROKEN:
-            raise refusals.of_result(journal)
-        return result_at(journal, Reader(self._program), journal.status, [])
+            raise result_refusal(journal)
+        return result_at(journal, StateReader(self._program), journal.status, [])
 
     def abandon(self, thread: str) -> ThreadState:
         journal = self._threads.open(thread)
         if journal.status in FINISHED:
-            raise refusals.of_abandon(journal)
+            raise abandon_refusal(journal)
         kept: list[ev.Event] = []
         if salvages(self._program):
             with suppress(GraphChanged):  # Abandoning is the way out of that.
@@ -215,7 +325,9 @@ class Calls:
     ) -> ThreadState:
         journal = self._threads.open(thread)
         self._adopt(journal, renames)
-        events = checked_update(thread, journal.thread, Reader(self._program), self._writes(values))
+        events = checked_update(
+            thread, journal.thread, StateReader(self._program), self._writes(values)
+        )
         return self._store(journal, events, journal.status)
 
     def fork(
@@ -239,10 +351,10 @@ class Calls:
         journal: Journal,
         writes: list[ev.Write],
         options: Options,
-        reader: Reader | None = None,
+        reader: StateReader | None = None,
     ) -> Start:
         self._adopt(journal, options.renames)
-        reader = reader or Reader(self._program)
+        reader = reader or StateReader(self._program)
         events = input_events(reader, journal.thread.top.channels, writes)
         return Start(journal, reader, options, "run", events, code=self._new_code(journal))
 
@@ -251,7 +363,7 @@ class Calls:
     ) -> Start:
         _check_context(journal, options)
         self._adopt(journal, options.renames)
-        reader = Reader(self._program)
+        reader = StateReader(self._program)
         _check_types(reader, journal.thread.top, values=True)
         return Start(journal, reader, options, call, [], code=self._new_code(journal))
 
@@ -296,10 +408,12 @@ class Calls:
         return self._state(journal.name, journal.thread, status)
 
     def _state(self, name: str, thread: Thread, status: Status) -> ThreadState:
-        return state_of(name, thread, status, Reader(self._program).copies(thread.top.channels))
+        return state_of(
+            name, thread, status, StateReader(self._program).copies(thread.top.channels)
+        )
 
 
-def _check_types(reader: Reader, frame: Frame, *, values: bool) -> None:
+def _check_types(reader: StateReader, frame: Frame, *, values: bool) -> None:
     """Raise `GraphChanged` if a value or a saved result no longer fits its declared type."""
     if values:
         reader.state(frame.channels)

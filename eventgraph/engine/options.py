@@ -1,5 +1,6 @@
 """The keyword arguments that every running call takes."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -7,16 +8,86 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from msgspec import Struct
 
 from eventgraph.core.errors import InvalidArgument, suggest
+from eventgraph.core.events import Usage
 from eventgraph.core.rules import Reroute
-from eventgraph.engine.control import RunControl, UsageAccumulator
-from eventgraph.engine.durable.budget import TokenBudget
-from eventgraph.graph.signposts import IN_CALLS
+from eventgraph.engine.effects import TokenBudget
+from eventgraph.graph.builder import IN_CALLS
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-    from eventgraph.engine.durable.effects import EffectCall
-    from eventgraph.engine.durable.link import Link
+    from eventgraph.engine.children import ChildRun
+    from eventgraph.engine.effects import EffectCall
+
+
+# What a caller holds to steer a run from outside, and to count its tokens.
+
+
+class RunControl:
+    """Stops the runs that it is given to. Callable from any OS thread, or a signal handler.
+
+    A request is permanent, so give the call that continues the thread a new control, or none.
+    """
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self.safe_point_requested = False
+        self._cancellers: set[Callable[[], object]] = set()
+        self._wakers: set[Callable[[], object]] = set()
+
+    def cancel(self) -> None:
+        """Stop now. The call raises `RunCancelled`, and the thread is recoverable."""
+        self.cancelled = True
+        for cancel in self._cancellers.copy():
+            cancel()
+
+    def request_safe_point(self) -> None:
+        """Let the step in flight commit, then return `safe_point`. `resume` goes on from there.
+
+        A sleep is not waited out: the call returns `sleeping`.
+        """
+        self.safe_point_requested = True
+        for wake in self._wakers.copy():
+            wake()
+
+
+class UsageAccumulator:
+    """Adds up the model replies of the calls that it is given to, whether or not they fail."""
+
+    def __init__(self) -> None:
+        self.usage = Usage()
+        self._lock = threading.Lock()
+
+    def add(self, usage: Usage) -> None:
+        with self._lock:
+            self.usage += usage
+
+    @property
+    def input_tokens(self) -> int | None:
+        return self.usage.input_tokens
+
+    @property
+    def output_tokens(self) -> int | None:
+        return self.usage.output_tokens
+
+    @property
+    def total_tokens(self) -> int | None:
+        return self.usage.total_tokens
+
+    @property
+    def cached_tokens(self) -> int | None:
+        return self.usage.cached_tokens
+
+    @property
+    def reasoning_tokens(self) -> int | None:
+        return self.usage.reasoning_tokens
+
+    def __repr__(self) -> str:
+        return f"<UsageAccumulator {self.usage!r}>"
+
+
+# The keyword arguments that every running call takes.
+
 
 DEFAULT_MAX_CONCURRENCY = 64
 
@@ -40,7 +111,7 @@ class RunOptions(TypedDict, total=False):
     renames: Mapping[str, str] | None
     """`{old: new}` for nodes, channels and reducers renamed since the thread last ran."""
     interceptors: Sequence[Interceptor]
-    _link: "Link | None"
+    _link: "ChildRun | None"
     """Has `ensure` run the child thread that this holds open. For the layer of subagents."""
     _reroute: Reroute | None
     """Has `resume` decide anew, after its `update`, what runs next. For a what-if."""
@@ -56,7 +127,7 @@ class Options(Struct):
     context: Any = None
     renames: Mapping[str, str] | None = None
     interceptors: Sequence[Interceptor] = ()
-    _link: "Link | None" = None
+    _link: "ChildRun | None" = None
     _reroute: Reroute | None = None
     executor: "Executor | None" = None
 

@@ -1,25 +1,34 @@
 """`RunResult`: what a running call returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import msgspec
+from msgspec import Struct
 
 from eventgraph.core.channels import Channels
 from eventgraph.core.codec.declared import shape_of
-from eventgraph.core.codec.outside import SHOWN
 from eventgraph.core.codec.shapes import fits
+from eventgraph.core.codec.untyped import SHOWN
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire, to_json
 from eventgraph.core.errors import UnknownChannel, suggest
-from eventgraph.core.events import TOP, Ending
+from eventgraph.core.events import TOP, Ending, Usage
 from eventgraph.core.status import FINISHED, Status
-from eventgraph.core.usage import Usage
-from eventgraph.engine.values.reading import Reader
-from eventgraph.graph.channels import ChannelKey
+from eventgraph.engine.reading import StateReader
+from eventgraph.graph.builder import ChannelKey
 from eventgraph.log.journal import Journal
-from eventgraph.log.positions import checkpoint_id
-from eventgraph.log.views import SHOW_QUESTIONS, Interrupt, interrupts_of, to_deadline
+from eventgraph.log.views import (
+    SHOW_QUESTIONS,
+    Interrupt,
+    checkpoint_id,
+    interrupts_of,
+    to_deadline,
+)
+
+# `RunResult`: what a running call returns.
+
 
 T = TypeVar("T")
 
@@ -143,7 +152,7 @@ def _name(key: str | ChannelKey[Any]) -> str:
 
 
 def result_at(
-    journal: Journal, reader: Reader, status: Status, trace: list[str], scope: int = TOP
+    journal: Journal, reader: StateReader, status: Status, trace: list[str], scope: int = TOP
 ) -> RunResult:
     thread = journal.thread
     frame = thread.frames[scope]
@@ -174,3 +183,83 @@ def _details(ending: Ending) -> Any:
     if ending.status is Status.FAILURE_EXIT:
         return {"node": ending.node, "code": ending.code}
     return msgspec.to_builtins(ending.stalls)
+
+
+# The events that `stream` yields.
+
+
+class StreamEvent(Struct, frozen=True, kw_only=True):
+    state: Mapping[str, Any]
+    """Read-only, and free when unread. What the node received, unless the event says otherwise."""
+
+    def __repr__(self) -> str:
+        shown = (name for name in self.__struct_fields__ if name != "state")
+        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
+
+
+class NodeStarted(StreamEvent, frozen=True):
+    step: int
+    node: str
+    send: int | None = None
+    """Which Send of the step this task is, if it is one. The other task events have it too."""
+
+
+class NodeProgress(StreamEvent, frozen=True):
+    step: int
+    node: str
+    value: Any
+    send: int | None = None
+
+
+class NodeRetry(StreamEvent, frozen=True):
+    """Try number `attempt` failed. The next begins in `pause` seconds."""
+
+    step: int
+    node: str
+    attempt: int
+    cause: Exception
+    pause: float
+    send: int | None = None
+
+
+class NodeCompleted(StreamEvent, frozen=True):
+    """`state` is this node's own result on the state that it received."""
+
+    step: int
+    node: str
+    send: int | None = None
+
+
+class SubgraphEvent(StreamEvent, frozen=True):
+    """An event of the graph inside `node`."""
+
+    step: int
+    node: str
+    event: StreamEvent
+    send: int | None = None
+
+
+class StepCompleted(StreamEvent, frozen=True):
+    """`nodes` has the node of each task, in task order. `state` is the combined state."""
+
+    step: int
+    nodes: list[str]
+
+
+class Completed(StreamEvent, frozen=True):
+    """The last event of a run that finished. `state` is the last committed state."""
+
+    result: RunResult
+
+
+class Interrupted(StreamEvent, frozen=True):
+    """The last event of a run that paused. `state` is the last committed state."""
+
+    next_nodes: list[str]
+    result: RunResult
+
+
+def last_event(result: RunResult, state: Mapping[str, Any]) -> Completed | Interrupted:
+    if result.status in FINISHED:
+        return Completed(result, state=state)
+    return Interrupted(result.next_nodes, result, state=state)

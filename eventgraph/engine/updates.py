@@ -16,21 +16,33 @@ from msgspec.structs import replace
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
 from eventgraph.core.codec.shapes import dict_pairs
+from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire, equivalent, to_json
 from eventgraph.core.errors import EventgraphError, IncompleteRun
+from eventgraph.core.events import Event, Write
 from eventgraph.core.rules import Reroute
 from eventgraph.core.state import Frame, Thread
-from eventgraph.engine.stepping import subgraphs
-from eventgraph.engine.stepping.routing import update_events
-from eventgraph.engine.values.draft import private
-from eventgraph.engine.values.reading import Reader
+from eventgraph.engine.reading import StateReader
+from eventgraph.engine.steps import check_input, subgraph_outputs, update_events
+from eventgraph.engine.writing import caller_writes, private, written_value
+from eventgraph.graph.builder import AbandonedTask
 from eventgraph.graph.program import Program, Subgraph
+
+# A caller's update of a thread whose step is in flight. It is kept or refused, never undone.
+#
+# Finished tasks and paused subgraphs hold writes that apply when the step commits, which is after
+# the update although they are older. And a paused subgraph works on its own copy of the state. So:
+#
+# - The update of a channel with no reducer also reaches each paused subgraph that took the channel
+#   in, and replaces what that subgraph has committed to it.
+# - Any other update that an older write would undo is refused. Only a declared `overwrite` lets a
+#   finished function's write win, as it lets the last of parallel tasks win.
 
 
 def checked_update(
     name: str,
     thread: Thread,
-    reader: Reader,
+    reader: StateReader,
     writes: list[ev.Write],
     reroute: Reroute | None = None,
 ) -> list[ev.Event]:
@@ -82,7 +94,7 @@ def _inward(
             replaces = body.program.channels[target].spec.reducer == "overwrite"
             if source in updates and source not in own and replaces:
                 inner[target] = channel, write = updates[source]
-                subgraphs.check_input(body.program, node, ev.Write(target, write.value))
+                check_input(body.program, node, ev.Write(target, write.value))
                 yield ev.Inward(scope, target, channel)
         yield from _inward(body.program, thread, thread.frames[scope], inner)
 
@@ -98,11 +110,11 @@ def _older_writes(
         writes = [write for write in inner.exports if write.channel not in replaced]
         for _, pending in _older_writes(body.program, thread, inner, inward):
             writes += pending
-        yield node, subgraphs.outputs(program, node, body, writes)
+        yield node, subgraph_outputs(program, node, body, writes)
 
 
 def _is_undone(
-    reader: Reader, before: Channels, after: Channels, update: ev.Write, older: list[ev.Write]
+    reader: StateReader, before: Channels, after: Channels, update: ev.Write, older: list[ev.Write]
 ) -> bool:
     name = update.channel
     reducer, updated = reader.program.channels[name].spec.reducer, after.cells[name].value
@@ -128,3 +140,51 @@ def _parts(value: Wire) -> dict[bytes, bytes]:
     """A dict's entries, or any other value as one entry, in a form that compares exactly."""
     pairs = dict_pairs(value)
     return {to_json(k): to_json(v) for k, v in ([(None, value)] if pairs is None else pairs)}
+
+
+# What a graph keeps of an abandoned step.
+
+
+def salvages(program: Program) -> bool:
+    """Whether the graph, or one inside it, has an `on_abandon`."""
+    inner = (plan.body for plan in program.nodes.values() if isinstance(plan.body, Subgraph))
+    return program.on_abandon is not None or any(salvages(body.program) for body in inner)
+
+
+def salvage(program: Program, thread: Thread) -> list[Event]:
+    """The update that the graph and its subgraphs ask for."""
+    writes = _kept(program, thread, thread.top)
+    return update_events(StateReader(program), thread.top.channels, writes) if writes else []
+
+
+def _kept(program: Program, thread: Thread, frame: Frame) -> list[Write]:
+    writes: list[Write] = []
+    for (node, _), task in frame.in_order():
+        body = program.nodes[node].body
+        if task.inner is None or not (isinstance(body, Subgraph) and salvages(body.program)):
+            continue
+        if task.result is None:
+            inner = thread.frames[task.inner]
+            exports = inner.exports + _kept(body.program, thread, inner)
+            writes += subgraph_outputs(program, node, body, exports)
+        elif program.on_abandon is None:  # Otherwise it is shown these, and decides.
+            writes += task.writes
+    if program.on_abandon:
+        state = StateReader(program).state(frame.channels)
+        values = program.on_abandon(state, list(_tasks(program, frame)))
+        writes += caller_writes(program, values, ignore_unknown=False)
+    return writes
+
+
+def _tasks(program: Program, frame: Frame) -> Iterator[AbandonedTask]:
+    sends = frame.sends()
+    for (node, send), task in frame.in_order():
+        effects = task.effects.values()
+        sent = None if send is None else sends[send].input
+        yield AbandonedTask(
+            node,
+            None if sent is None else {w.channel: written_value(program, w) for w in sent},
+            [(w.channel, written_value(program, w)) for w in task.writes] if task.result else None,
+            {e.key: plain(e.completed.result) for e in effects if e.completed},
+            [effect.key for effect in effects if effect.in_flight],
+        )

@@ -1,15 +1,200 @@
 """`Graph`: a workflow as its author declares it."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
+from eventgraph.core.errors import EventgraphError, InvalidArgument
 from eventgraph.core.limits import Limits
-from eventgraph.graph.abandoned import AbandonedTask
-from eventgraph.graph.channels import Channel
-from eventgraph.graph.retry import Retry
-from eventgraph.graph.signposts import ON_GRAPH, no_attribute
+
+# Channels and their reducers.
+
+
+T = TypeVar("T")
+K = TypeVar("K")
+
+Reducer = Callable[[Any, Any], Any]
+
+
+def overwrite(old: T, new: T) -> T:
+    """Keep the last write. Once declared, that also settles between parallel tasks."""
+    return new
+
+
+def append(old: list[T], new: list[T] | T) -> list[T]:
+    """Add a list's items, or any other value as one item."""
+    return old + (new if isinstance(new, list) else [new])
+
+
+def merge(old: dict[K, T], new: dict[K, T]) -> dict[K, T]:
+    """Add a dict's keys, replacing those that are there."""
+    return old | new
+
+
+def add(old: Any, new: Any) -> Any:
+    """Add a number."""
+    return old + new
+
+
+BUILT_IN: dict[str, Reducer] = {f.__name__: f for f in (overwrite, append, merge, add)}
+
+
+@dataclass(frozen=True)
+class Channel:
+    """A named part of the state.
+
+    `reducer` is `overwrite`, `append`, `merge`, `add` or any `f(old, new)`. By default it is the
+    one that annotates `type`. With none, a write replaces the value, and parallel tasks must not
+    differ on it. Without `initial`, such a channel or an overwritten one starts as None, and any
+    other as its type's empty value.
+    """
+
+    type: Any = Any
+    _: KW_ONLY
+    reducer: Reducer | None = None
+    initial: Any = UNSET
+
+
+@dataclass(frozen=True)
+class Replace:
+    """A write that sets the channel to `value`, bypassing its reducer."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class ChannelKey(Generic[T]):
+    """A channel's name with the type to read it as: `ChannelKey("notes", list[str])`."""
+
+    name: str
+    type: type[T]
+
+
+# What a node returns to steer the run.
+
+
+class Send(Struct, frozen=True):
+    """Runs `node` later in this step, on the state with `input` written to a private copy."""
+
+    node: str
+    input: Mapping[str, Any] = {}
+
+
+class Command(Struct, frozen=True, kw_only=True):
+    """A node's writes, together with where to go and what to fan out."""
+
+    update: Mapping[str, Any] | Sequence[tuple[str, Any]] | None = None
+    """A dict of writes, or (channel, value) pairs, which may repeat a channel."""
+    goto: str | Sequence[str] | None = None
+    """One or several nodes, or END. Replaces this task's edges and condition."""
+    sends: Sequence[Send] = ()
+
+
+# When a failed node is tried again.
+
+
+@dataclass(frozen=True)
+class Retry:
+    """Up to `tries` attempts. The first wait is `pause` seconds, and each is `factor` times longer.
+
+    `when` limits retries to some errors: exception classes, or a function of the exception.
+    `fresh` names effects whose recorded results are discarded before the next attempt.
+    Questions, cancellation and the engine's own errors are never retried.
+    """
+
+    tries: int = 3
+    pause: float = 1.0
+    factor: float = 2.0
+    max_pause: float = 30.0
+    when: Callable[[Any], bool] | type[Exception] | tuple[type[Exception], ...] | None = None
+    fresh: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if type(self.tries) is not int or self.tries < 1:
+            raise InvalidArgument(
+                f"Retry(tries={self.tries!r}): count the first attempt too, so give 1 or more."
+            )
+        for name in ("pause", "factor", "max_pause"):
+            value = getattr(self, name)
+            if not isinstance(value, int | float) or not value >= 0:
+                raise InvalidArgument(f"Retry({name}={value!r}): give a number, 0 or more.")
+        if math.isinf(self.pause):
+            raise InvalidArgument("Retry(pause=inf) would never try again. Give tries=1 instead.")
+        if not (self.when is None or callable(self.when) or isinstance(self.when, tuple)):
+            raise InvalidArgument("Retry(when=...) takes exception classes, or a function.")
+        if isinstance(self.fresh, str):
+            object.__setattr__(self, "fresh", (self.fresh,))
+
+
+def pause_after(retry: Retry, attempt: int, error: Exception) -> float | None:
+    """Seconds to wait after failed attempt number `attempt`, or None to give up."""
+    if attempt >= retry.tries or (isinstance(error, EventgraphError) and not error.retryable):
+        return None
+    when = retry.when
+    if when and not (isinstance(error, when) if isinstance(when, type | tuple) else when(error)):
+        return None
+    try:
+        return float(min(retry.pause * retry.factor ** (attempt - 1), retry.max_pause))
+    except OverflowError:
+        return retry.max_pause if retry.pause else 0.0
+
+
+# What a graph's `on_abandon` function is shown.
+
+
+class AbandonedTask(Struct, frozen=True):
+    """A task of the step that `abandon` drops, with what it had got done."""
+
+    node: str
+    input: dict[str, Any] | None
+    """That of its Send, if it is one."""
+    writes: list[tuple[str, Any]] | None
+    """None unless it had finished."""
+    results: dict[str, Any]
+    """The last result of each of its effects, by key, as plain data."""
+    in_doubt: list[str]
+    """The keys of its effects that began and never ended."""
+
+
+# What to use in place of a name that a user of LangGraph tries first.
+
+
+_ON_AN_ENGINE = 'An engine runs a graph: Engine(graph, "runs.db").run(input, thread=...).'
+
+ON_GRAPH = {
+    **dict.fromkeys(["compile", "run", "invoke", "ainvoke", "stream", "astream"], _ON_AN_ENGINE),
+    "set_entry_point": "Use add_edge(START, node).",
+    "set_conditional_entry_point": "Use add_conditional_edges(START, route).",
+    "set_finish_point": "Use add_edge(node, END).",
+}
+ON_ENGINE = {
+    "invoke": "Use run(input, thread=...), and resume(result, answer) after a question.",
+    "ainvoke": "Use run(input, thread=...) of an AsyncEngine.",
+    "astream": "Use stream(input, thread=...) of an AsyncEngine.",
+    "get_state": "Use state(thread).",
+    **dict.fromkeys(["history", "get_state_history"], "Use engine.log.history(thread)."),
+}
+IN_CALLS = {
+    "config": "Name the thread with `thread`, and pass what nodes need as `context`.",
+    "thread_id": "Name the thread with `thread`.",
+    "recursion_limit": "Use `max_steps`.",
+    "stream_mode": "A stream yields every kind of event. Pick yours by its class.",
+}
+
+
+def no_attribute(owner: object, name: str, signposts: dict[str, str]) -> AttributeError:
+    """Python's own error for a missing attribute, with the way on if `signposts` has one."""
+    message = f"{type(owner).__name__!r} object has no attribute {name!r}"
+    if name in signposts:
+        return AttributeError(f"{message}. {signposts[name]}", name=name, obj=None)
+    return AttributeError(message, name=name, obj=owner)
+
+
+# `Graph`: a workflow as its author declares it.
+
 
 OnAbandon = Callable[[Any, list[AbandonedTask]], Mapping[str, Any] | None]
 Route = Callable[[Any], Any]

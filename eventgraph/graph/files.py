@@ -11,9 +11,7 @@ from msgspec import UNSET, Meta, Struct, field
 
 from eventgraph.core.errors import InvalidGraph, InvalidValue, suggest
 from eventgraph.core.jsontext import parse_json
-from eventgraph.graph.builder import Graph, Route
-from eventgraph.graph.channels import BUILT_IN, Channel
-from eventgraph.graph.retry import Retry
+from eventgraph.graph.builder import BUILT_IN, Channel, Graph, Retry, Route
 
 T = TypeVar("T")
 NodeTypes = Mapping[str, Callable[[str, dict[str, Any]], "Callable[..., Any] | Graph"]]

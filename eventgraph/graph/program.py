@@ -11,8 +11,7 @@ from eventgraph.core.errors import InvalidGraph, LimitExceeded, suggest
 from eventgraph.core.limits import Limits
 from eventgraph.core.rules import check_signal
 from eventgraph.core.topology import END, START, NodeSpec, Topology
-from eventgraph.graph.builder import Condition, Graph, Node, OnAbandon, Route
-from eventgraph.graph.retry import Retry
+from eventgraph.graph.builder import Condition, Graph, Node, OnAbandon, Retry, Route
 from eventgraph.graph.schema import ChannelPlan, can_take, plan_channels
 
 

@@ -11,9 +11,7 @@ from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 from msgspec import UNSET, Struct
 
 from eventgraph.core.codec.declared import shape_of
-from eventgraph.core.codec.hints import is_typed_dict, typed_dict_fields
-from eventgraph.core.codec.outside import admit
-from eventgraph.core.codec.records import FieldsShape, RecordShape
+from eventgraph.core.codec.records import FieldsShape, RecordShape, is_typed_dict, typed_dict_fields
 from eventgraph.core.codec.shapes import (
     ANY,
     CollectionShape,
@@ -25,10 +23,11 @@ from eventgraph.core.codec.shapes import (
     UnionShape,
     is_text,
 )
+from eventgraph.core.codec.untyped import admit
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire
 from eventgraph.core.errors import InvalidGraph
 from eventgraph.core.topology import CUSTOM, ChannelSpec
-from eventgraph.graph.channels import BUILT_IN, Channel, Reducer, overwrite
+from eventgraph.graph.builder import BUILT_IN, Channel, Reducer, overwrite
 from eventgraph.graph.fingerprints import reducer_name
 
 _NUMBERS = (int, float, Decimal)

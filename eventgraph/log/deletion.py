@@ -5,13 +5,11 @@ from contextlib import contextmanager, suppress
 
 from eventgraph.core.errors import CorruptLog, StorageError, UnknownCheckpoint
 from eventgraph.core.status import Status
-from eventgraph.log.housekeeping import NotErased
 from eventgraph.log.ledgers import dropping_ledgers
-from eventgraph.log.lineage import Lineage
-from eventgraph.log.positions import LATEST, check_thread_id, checkpoint_id
-from eventgraph.log.replay import replay
-from eventgraph.log.store import Call, Editor, ThreadRow
+from eventgraph.log.reader import Lineage, fold_to
+from eventgraph.log.store import Call, Editor, NotErased, ThreadRow
 from eventgraph.log.threads import Threads, busy
+from eventgraph.log.views import LATEST, check_thread_id, checkpoint_id
 
 
 def delete_thread(threads: Threads, name: str) -> None:
@@ -63,7 +61,7 @@ def _trim(threads: Threads, editor: Editor, row: ThreadRow, seen: int) -> None:
     """
     at = checkpoint_id(row.name, editor.cut(row.id, seen))
     with suppress(CorruptLog, UnknownCheckpoint):  # No fork can read a damaged one's children.
-        for delegate in replay(Lineage(editor, row), threads.topologies, at).thread.delegates():
+        for delegate in fold_to(Lineage(editor, row), threads.topologies, at).thread.delegates():
             if child := editor.child(Call(row.id, delegate.position)):
                 _trim(threads, editor, child, max(delegate.reached, child.base + 1))
 

@@ -2,7 +2,7 @@
 
 A fork's first event holds the choices. What the sources did is never copied: it is read from their
 own events when the fork reaches an effect. So forking stays one small write, and a source that
-goes on later is seen too. `engine/durable/policy.py` decides from both.
+goes on later is seen too. `engine/policy.py` decides from both.
 """
 
 import re
@@ -16,18 +16,15 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from eventgraph.core import events as ev
-from eventgraph.core.codec.outside import OFFERED
 from eventgraph.core.codec.shapes import is_text
-from eventgraph.core.codec.wire import Mismatch, Wire
+from eventgraph.core.codec.untyped import OFFERED
+from eventgraph.core.codec.wire import REDACTED, Mismatch, Wire, stands_for
 from eventgraph.core.errors import CorruptLog, InvalidArgument, UnknownThread
 from eventgraph.core.limits import Limits, check_value
-from eventgraph.core.redacted import REDACTED, stands_for
-from eventgraph.core.state import Delegate, Task, Thread, effect_slot
-from eventgraph.log.lineage import Lineage
-from eventgraph.log.positions import LATEST
-from eventgraph.log.replay import MALFORMED, walk
+from eventgraph.core.state import LoggedChild, Task, Thread, effect_slot
+from eventgraph.log.reader import MALFORMED, Lineage, entries, walk
 from eventgraph.log.threads import Threads
-from eventgraph.log.timeline import entries
+from eventgraph.log.views import LATEST
 
 EffectChoices: TypeAlias = Mapping[str, Literal["live", "held", "recorded"] | Mapping[str, Any]]
 """By an effect's key: "live", "held", "recorded", or `{"result": value}` for a stub."""
@@ -237,7 +234,7 @@ class LoggedEffects:
                 call.enclosed += child.calls
 
     def _child(
-        self, lineage: Lineage, delegate: Delegate, after: int, path: TaskPath
+        self, lineage: Lineage, delegate: LoggedChild, after: int, path: TaskPath
     ) -> "LoggedEffects | None":
         if delegate.position not in self._children:
             name = delegate.start.thread

@@ -18,12 +18,19 @@ from eventgraph.core.codec.wire import Wire, to_json
 from eventgraph.core.events import Extension, GraphAdopted
 from eventgraph.core.state import Thread
 from eventgraph.core.topology import Topology
-from eventgraph.log.chain import commit_hash, root_hash
-from eventgraph.log.lineage import Lineage
-from eventgraph.log.positions import LATEST
-from eventgraph.log.replay import Replayed
-from eventgraph.log.store import Append, Commit, Editor, NewThread, Store, ThreadRow
+from eventgraph.log.reader import Folded, Lineage
+from eventgraph.log.store import (
+    Append,
+    Commit,
+    Editor,
+    NewThread,
+    Store,
+    ThreadRow,
+    commit_hash,
+    root_hash,
+)
 from eventgraph.log.threads import Threads
+from eventgraph.log.views import LATEST
 
 if TYPE_CHECKING:
     from eventgraph.log.log import Log
@@ -105,7 +112,7 @@ class Ledgers:
                 found = row.id
             else:
                 threads, stored = Threads(editor), name + _MARK
-                start = Replayed(Thread(), root_hash(stored))
+                start = Folded(Thread(), root_hash(stored))
                 journal = threads.journal(stored, NewThread(stored, deleted=True), start)
                 journal.record(GraphAdopted(threads.topologies.offer(_NO_GRAPH)))
                 journal.flush()

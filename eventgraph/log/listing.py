@@ -31,7 +31,7 @@ def list_threads(threads: Threads, query: Query, status: Status | None) -> Itera
 def restore_summaries(threads: Threads) -> None:
     for name in threads.store.unlisted():
         with suppress(UnknownThread, CorruptLog):  # `verify` names it.
-            refold(threads, name)
+            repair_summary(threads, name)
 
 
 def listings(store: Store, query: Query) -> Iterator[Listing]:
@@ -54,7 +54,7 @@ def _info(threads: Threads, listing: Listing) -> ThreadInfo:
             return _with_questions(threads, info) if asks_while_running(summary) else info
         if status is Status.RUNNING and _unmoved(threads, listing):
             return describe(listing, summary, Status.CRASHED)
-    return describe(listing, *refold(threads, listing.name))
+    return describe(listing, *repair_summary(threads, listing.name))
 
 
 def _with_questions(threads: Threads, info: ThreadInfo) -> ThreadInfo:
@@ -67,7 +67,7 @@ def _unmoved(threads: Threads, listing: Listing) -> bool:
     return threads.lineage(listing.name).row.reached == listing.summary.position
 
 
-def refold(threads: Threads, name: str) -> tuple[Summary, Status]:
+def repair_summary(threads: Threads, name: str) -> tuple[Summary, Status]:
     """Make the thread's summary anew from its events, and store it."""
     lineage = threads.lineage(name)
     replayed, status = threads.load(lineage)

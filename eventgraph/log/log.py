@@ -9,20 +9,16 @@ from typing import Any, Self
 from eventgraph.core.errors import InvalidArgument, InvalidResume, suggest
 from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
-from eventgraph.log import timeline
-from eventgraph.log.answers import Paused, store_answers, target_of
-from eventgraph.log.awaiting import Vigil
-from eventgraph.log.children import children
 from eventgraph.log.deletion import delete_thread
-from eventgraph.log.effects import EffectRecord, effects
 from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.listing import list_threads
 from eventgraph.log.locations import Address, locate
-from eventgraph.log.positions import LATEST
+from eventgraph.log.reader import EffectRecord, children, effects, entries, steps
 from eventgraph.log.sqlite.store import SqliteStore
 from eventgraph.log.store import Durability, Query, Store
 from eventgraph.log.threads import Threads
 from eventgraph.log.views import (
+    LATEST,
     Child,
     Entry,
     Step,
@@ -31,6 +27,7 @@ from eventgraph.log.views import (
     plain_state_of,
     to_microseconds,
 )
+from eventgraph.log.waiting import Paused, ThreadWaiter, store_answers, target_of
 
 
 class Log:
@@ -102,7 +99,7 @@ class Log:
 
     def history(self, thread: str) -> list[Step]:
         """One line for each step, oldest first, so that `history(thread)[n].step == n`."""
-        return list(timeline.steps(self._threads.lineage(thread)))
+        return list(steps(self._threads.lineage(thread)))
 
     def events(self, thread: str, *, after: int = 0, limit: int | None = None) -> list[Entry]:
         """The events past position `after`. A fork's begin with those that it inherits."""
@@ -110,7 +107,7 @@ class Log:
 
     def scan(self, thread: str, *, after: int = 0) -> Iterator[Entry]:
         """Like `events`, but one at a time, in constant memory."""
-        return timeline.entries(self._threads.lineage(thread), min(after, LATEST))
+        return entries(self._threads.lineage(thread), min(after, LATEST))
 
     def effects(self, thread: str, *, after: int = 0) -> Iterator[EffectRecord]:
         """The effects begun past position `after`, each with its whole arguments and its end."""
@@ -169,7 +166,7 @@ class Log:
 
     def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> ThreadState:
         """The state, once the thread has ended or waits for a person. Else `WaitTimeout`."""
-        journal = Vigil(self._threads, thread, timeout).block()
+        journal = ThreadWaiter(self._threads, thread, timeout).block()
         return plain_state_of(thread, journal.thread, journal.status)
 
     def delete(self, thread: str) -> None:

@@ -3,14 +3,88 @@
 A store knows nothing of events or graphs. Its errors are `StorageError`s.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from hashlib import sha256
+from pathlib import Path
 from typing import Literal, Protocol, TypeAlias, TypeGuard
 
 from msgspec import Struct
 
 from eventgraph.core.errors import CorruptLog, StorageError
-from eventgraph.log.housekeeping import Housekeeping
+from eventgraph.core.state import LAYOUT, Thread, dump
+
+# The care of the place where a store keeps its data. Running a thread needs none of it.
+#
+# A store that cannot keep one of these promises raises `StorageError`, and says so.
+
+
+Mark: TypeAlias = tuple[int, int, bytes]
+"""The first and last position that are indexed of a thread, and the hash of the last commit."""
+
+
+class NotErased(StorageError):
+    """A deletion or a redaction is stored, but the log's files still have the old bytes."""
+
+
+class Block(Struct, frozen=True):
+    """The text of some consecutive events of a thread."""
+
+    thread: int
+    first: int
+    mark: Mark
+    """How far the thread is indexed with this block, which ends there."""
+    text: str
+
+
+class TextIndex(Protocol):
+    """Says where a text may stand. A cache, whose answers are checked against the log."""
+
+    def marks(self) -> Mapping[int, Mark]: ...
+
+    def update(self, forgotten: Iterable[int], blocks: Iterable[Block]) -> None:
+        """Forget those threads, then add the blocks."""
+
+    def find(self, text: str) -> Sequence[tuple[int, int, int]] | None:
+        """The thread, first and last position of each block with `text`. None if it cannot say."""
+
+    def close(self) -> None: ...
+
+
+class Housekeeping(Protocol):
+    def owns(self, path: Path) -> bool:
+        """Whether this is, or may become, one of the store's own files."""
+
+    def size(self) -> int:
+        """In bytes."""
+
+    def check(self) -> Sequence[str]:
+        """What is wrong with the storage itself, below the level of commits."""
+
+    def backup(self, path: Path) -> None:
+        """Fill this empty file with a log of everything committed, while writers go on.
+
+        Its threads are marked as copies.
+        """
+
+    def erase(self) -> bool:
+        """Erase what was deleted or rewritten, and the index, or raise.
+
+        False if the files are a server's, and so out of reach.
+        """
+
+    def compact(self) -> bool:
+        """Like `erase`, and give the free space back. It rewrites the whole log."""
+
+    def open_index(self) -> TextIndex: ...
+
+    def drop_index(self) -> None: ...
+
+
+# The store protocol: commits appended at an expected position, and read back by range.
+#
+# A store knows nothing of events or graphs. Its errors are `StorageError`s.
+
 
 Durability: TypeAlias = Literal["full", "normal"]
 Copied: TypeAlias = Literal["import", "backup"]
@@ -300,3 +374,34 @@ def claimed_by_earlier_release(label: str, thread: str) -> StorageError:
 def is_outage(error: BaseException | None) -> TypeGuard[StorageError]:
     """Whether a store's error may pass by itself."""
     return isinstance(error, StorageError) and not isinstance(error, CorruptLog)
+
+
+# The hash chain: each commit's hash covers the one before it.
+
+
+def root_hash(thread: str) -> bytes:
+    """What the first commit of a thread that is no fork follows."""
+    return sha256(thread.encode()).digest()
+
+
+def commit_hash(
+    previous: bytes, position: int, last: int, step: int, time_us: int, events: bytes
+) -> bytes:
+    return sha256(b"%b%d %d %d %d %b" % (previous, position, last, step, time_us, events)).digest()
+
+
+def snapshot_digest(commit: bytes, state: bytes, layout: bytes = LAYOUT) -> bytes:
+    """Ties a snapshot to the commit that it ends at, and to the code that can read it."""
+    return sha256(layout + commit + state).digest()
+
+
+def is_outdated(snapshot: Snapshot, commit: Commit) -> bool:
+    """Whether an earlier release took it at this commit. It is then intact, but never used."""
+    earlier = (b"%d" % layout for layout in reversed(range(1, int(LAYOUT))))
+    return any(snapshot.digest == snapshot_digest(commit.hash, snapshot.state, n) for n in earlier)
+
+
+def snapshot_of(thread: Thread, commit: Commit) -> Snapshot:
+    """Of a thread that is folded up to the end of `commit`."""
+    state = dump(thread)
+    return Snapshot(thread.position, thread.step, state, snapshot_digest(commit.hash, state))

@@ -2,14 +2,19 @@
 
 import msgspec
 
-from eventgraph.core.codec.outside import plain
+from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire, to_json
-from eventgraph.core.due import due_us
-from eventgraph.core.state import Thread, Waiting
+from eventgraph.core.state import Thread, Waiting, due_us
 from eventgraph.core.status import FINISHED, Status
-from eventgraph.log.positions import checkpoint_id
 from eventgraph.log.store import Listing, Summary
-from eventgraph.log.views import Interrupt, ThreadInfo, end_of_wait, to_deadline, to_time
+from eventgraph.log.views import (
+    Interrupt,
+    ThreadInfo,
+    checkpoint_id,
+    end_of_wait,
+    to_deadline,
+    to_time,
+)
 
 
 class _Open(msgspec.Struct, array_like=True):

@@ -14,22 +14,18 @@ from eventgraph.core.errors import (
     suggest,
 )
 from eventgraph.core.fold import settled_status
-from eventgraph.core.state import RETRY, Delegate, Thread, is_about_effect
+from eventgraph.core.state import RETRY, LoggedChild, Thread, is_about_effect
 from eventgraph.core.status import FINISHED, Status
-from eventgraph.log.chain import root_hash
-from eventgraph.log.commits import CommitQueue
-from eventgraph.log.journal import Journal
-from eventgraph.log.lineage import Lineage
-from eventgraph.log.positions import (
+from eventgraph.log.journal import CommitQueue, Journal
+from eventgraph.log.reader import Folded, Lineage, Topologies, fold_to
+from eventgraph.log.store import Call, NewThread, Query, Store, ThreadRow, root_hash
+from eventgraph.log.views import (
     LATEST,
     check_thread_id,
     checkpoint_id,
     child_thread_id,
     new_thread_id,
 )
-from eventgraph.log.replay import Replayed, replay
-from eventgraph.log.store import Call, NewThread, Query, Store, ThreadRow
-from eventgraph.log.topologies import Topologies
 
 _NAMES_SUGGESTED_FROM = 200
 
@@ -54,11 +50,11 @@ class Threads:
             return Lineage(self.store, row)
         raise UnknownThread("The thread has just been deleted.")
 
-    def load(self, lineage: Lineage, at: int | str | None = None) -> tuple[Replayed, Status]:
+    def load(self, lineage: Lineage, at: int | str | None = None) -> tuple[Folded, Status]:
         """The folded thread, and its status once a dead owner is accounted for."""
         reached = None
         while True:
-            replayed = replay(lineage, self.topologies, at)
+            replayed = fold_to(lineage, self.topologies, at)
             thread = replayed.thread
             if thread.owner is None:
                 return replayed, thread.status
@@ -84,7 +80,7 @@ class Threads:
         self.check_own(lineage.row)
         return self.reopen(lineage)
 
-    def open_child(self, parent: Journal, delegate: Delegate) -> Journal:
+    def open_child(self, parent: Journal, delegate: LoggedChild) -> Journal:
         """A journal for a child of `parent`. One that `parent` only inherited is forked first.
 
         So is a named thread, which an experiment must leave as it is.
@@ -103,7 +99,7 @@ class Threads:
             return self._fork(source, at, name, call, policy)
         return self._begin(NewThread(name, call=call))
 
-    def _inherited_child(self, parent: Journal, delegate: Delegate) -> ThreadRow | None:
+    def _inherited_child(self, parent: Journal, delegate: LoggedChild) -> ThreadRow | None:
         row, name = self.lineage_of(parent.id).child(delegate.position), delegate.start.thread
         return row or (self.store.find(name) if name else None)
 
@@ -153,7 +149,7 @@ class Threads:
         policy: ev.EffectPolicy,
     ) -> Journal:
         name = lineage.row.name
-        replayed = replay(lineage, self.topologies, at)
+        replayed = fold_to(lineage, self.topologies, at)
         replayed.folded_bytes = 0  # No snapshot: a fork's size does not depend on its history.
         target = NewThread(to, lineage.row.id, replayed.thread.position, call=call)
         journal = self.journal(to, target, replayed)
@@ -178,9 +174,9 @@ class Threads:
         return journal
 
     def _begin(self, new: NewThread) -> Journal:
-        return self.journal(new.name, new, Replayed(Thread(), root_hash(new.name)))
+        return self.journal(new.name, new, Folded(Thread(), root_hash(new.name)))
 
-    def journal(self, name: str, target: int | NewThread, start: Replayed) -> Journal:
+    def journal(self, name: str, target: int | NewThread, start: Folded) -> Journal:
         return Journal(name, target, start, self.queue, self.topologies)
 
 

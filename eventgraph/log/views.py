@@ -1,17 +1,81 @@
 """What a log shows of its threads."""
 
+import os
+import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from msgspec import Struct
 
-from eventgraph.core.codec.outside import plain
-from eventgraph.core.events import TOP, Event, Fault
+from eventgraph.core.codec.shapes import is_text
+from eventgraph.core.codec.untyped import plain
+from eventgraph.core.errors import InvalidArgument
+from eventgraph.core.events import TOP, Event, Fault, Usage
 from eventgraph.core.state import Thread
 from eventgraph.core.status import FINISHED, Status
-from eventgraph.core.usage import Usage
-from eventgraph.log.positions import checkpoint_id
+
+# Names for threads, and for places in them.
+
+
+LATEST = 2**62
+"""A position or step beyond any real one."""
+
+
+def new_thread_id() -> str:
+    return os.urandom(8).hex()
+
+
+def check_thread_id(thread: str) -> None:
+    if not (is_text(thread) and thread) or "\0" in thread:
+        raise InvalidArgument(
+            f"A thread's id is non-empty text, without NUL or lone surrogates; got {thread!r}."
+        )
+
+
+def child_thread_id(parent: str, agent: str, position: int) -> str:
+    return f"{parent}/{agent}.{position}"
+
+
+def checkpoint_id(thread: str, position: int) -> str:
+    return f"{thread}@{position}"
+
+
+def parse_checkpoint_id(at: object) -> tuple[str, int] | None:
+    thread, _, position = at.rpartition("@") if isinstance(at, str) else ("", "", "")
+    valid = thread and position.isascii() and position.isdecimal() and len(position) < 19
+    return (thread, int(position)) if valid else None
+
+
+# The wall clock, by which deadlines are set and kept.
+
+
+_YEARS_MAX = 1000
+_SECONDS_MAX = _YEARS_MAX * 365 * 86400
+
+
+def now_us() -> int:
+    return time.time_ns() // 1000
+
+
+def to_seconds(name: str, duration: float | timedelta) -> float:
+    """Check the argument `name`, which is a length of time."""
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    is_number = isinstance(seconds, int | float) and not isinstance(seconds, bool)
+    if not (is_number and 0 <= seconds <= _SECONDS_MAX):
+        raise InvalidArgument(
+            f"`{name}` is a number of seconds or a timedelta, from 0 up to {_YEARS_MAX:,} years, "
+            f"not {duration!r}."
+        )
+    return seconds
+
+
+def deadline_after(name: str, duration: float | timedelta) -> int:
+    return now_us() + round(to_seconds(name, duration) * 1e6)
+
+
+# What a log shows of its threads.
+
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)

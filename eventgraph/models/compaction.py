@@ -5,17 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.core.usage import Usage
-from eventgraph.engine.durable.context import Context
+from eventgraph.core.events import Usage
+from eventgraph.engine.context import Context
 from eventgraph.engine.options import check_count
-from eventgraph.models.channel import Said, as_message
 from eventgraph.models.durable import call_model
-from eventgraph.models.messages import Message
-from eventgraph.models.provider import Provider
-from eventgraph.models.reply import Reply, is_cut_off
-from eventgraph.models.request import Request
-from eventgraph.models.supervisor import Supervisor
-from eventgraph.models.tokens import estimate_tokens
+from eventgraph.models.messages import Message, Reply, Request, Said, as_message, is_cut_off
+from eventgraph.models.provider import Provider, Supervisor, estimate_tokens
 
 LABEL = "[Summary of the earlier conversation, written by a model]"
 

@@ -1,13 +1,20 @@
 """The messages of a conversation, in a form that belongs to no vendor."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from hashlib import sha256
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias, get_args
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import force_setattr
+from msgspec.structs import asdict, force_setattr, replace
 
+from eventgraph.core.codec.declared import Accepting
 from eventgraph.core.errors import InvalidArgument, suggest
+from eventgraph.core.events import Usage
+from eventgraph.graph.builder import append
+
+# The messages of a conversation, in a form that belongs to no vendor.
+
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -117,3 +124,255 @@ class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     def reasoning(self) -> str:
         """The readable text of all `thoughts`."""
         return "".join(thought.text for thought in self.thoughts)
+
+
+# Reading messages that users write as plain dicts.
+
+
+MessageLike = Message | Mapping[str, Any]
+
+
+_KEYS = frozenset(Message.__struct_fields__).union(REASONING_FIELDS)
+
+
+def to_message(value: MessageLike) -> Message:
+    """Return `value` as a message, leaving it unchanged.
+
+    A dict may have the form in which messages are stored, or OpenAI's. Raises
+    `InvalidArgument` rather than drop anything that it says, such as an image.
+    """
+    if isinstance(value, Message):
+        return value
+    if not isinstance(value, Mapping) or "role" not in value:
+        raise InvalidArgument(
+            f"A message is a Message or a dict with 'role' and 'content', not {value!r:.80}."
+        )
+    try:
+        return msgspec.convert(_fields(value), Message)
+    except msgspec.ValidationError as error:
+        raise InvalidArgument(f"Invalid message: {error}") from None
+
+
+def _fields(value: Mapping[str, Any]) -> dict[str, Any]:
+    # Dumps of vendors' objects are padded with empty keys, which say nothing.
+    fields = {key: item for key, item in value.items() if item not in (None, [])}
+    for key in fields:
+        if key not in _KEYS:
+            raise InvalidArgument(f"A message has no {key!r}. {suggest(key, _KEYS)}")
+    if fields.get("role") == "developer":
+        fields["role"] = "system"
+    check_role(fields.get("role"))
+    if isinstance(parts := fields.get("content"), list | tuple):
+        fields["content"] = "".join(map(_text, parts))
+    if isinstance(calls := fields.get("tool_calls"), list | tuple):
+        fields["tool_calls"] = [_tool_call(call) for call in calls]
+    for key in REASONING_FIELDS:
+        if text := fields.pop(key, None):
+            fields.setdefault("thoughts", [msgspec.convert({"text": text, "origin": key}, Thought)])
+    return fields
+
+
+def _text(part: object) -> str:
+    match part:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return text
+    raise InvalidArgument(f"Only text parts are supported as content, not {part!r:.80}.")
+
+
+def _tool_call(call: Any) -> ToolCall:
+    match call:
+        case {"function": {"name": str(name)} as function}:
+            id, extra = str(call.get("id") or ""), call.get("extra_content")
+            return ToolCall.parse(name, function.get("arguments"), id=id, extra=extra)
+        case {**fields} if unknown := [k for k in fields if k not in ToolCall.__struct_fields__]:
+            hint = suggest(unknown[0], ToolCall.__struct_fields__)
+            raise InvalidArgument(f"A tool call has no {unknown[0]!r}. {hint}")
+    return msgspec.convert(call, ToolCall)
+
+
+# What a model answers.
+
+
+StopReason = Literal["end", "tool_calls", "length", "refusal", "other"]
+
+UNREPORTED = Usage(None, None, None, None)
+
+_CUT_OFF: dict[StopReason, str] = {
+    "length": "The call was cut off by the token limit, so it was not run.",
+    "refusal": "The call was cut off by a content filter, so it was not run.",
+}
+
+
+class Delta(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    """The next piece of a streamed reply. The pieces add up to its content and its reasoning."""
+
+    text: str = ""
+    reasoning: str = ""
+
+
+OnDelta = Callable[[Delta], object]
+
+
+class Reply(Struct, frozen=True, omit_defaults=True):
+    """A model's whole answer to one request."""
+
+    message: Message
+    stop_reason: StopReason = "end"
+    model: str = ""
+    """The model that answered, which a server may name more exactly than the request did."""
+    usage: Usage = UNREPORTED
+
+
+def is_cut_off(reply: Reply) -> bool:
+    """Whether something stopped the model before it had finished its answer."""
+    return reply.message.partial or reply.stop_reason in _CUT_OFF
+
+
+def settle(reply: Reply, conversation: Sequence[Message]) -> Reply:
+    """Return `reply` in a form that is safe to act on. Settling twice changes nothing.
+
+    A message that was cut off is marked `partial`, and its last call gets an `error`. Every call
+    gets an id that is unique in the reply. A new id depends on `conversation` alone: it is the
+    same whenever that conversation is replayed, and differs from turn to turn.
+    """
+    if is_cut_off(reply):
+        reply = replace(reply, message=replace(reply.message, partial=True))
+    calls = list(_with_unique_ids(reply.message.tool_calls, conversation))
+    if not calls:
+        return reply
+    if reply.message.partial:
+        error = _CUT_OFF.get(reply.stop_reason, "The call was cut off, so it was not run.")
+        # Even if the arguments parse: some servers close the JSON themselves, or send `{}`.
+        calls[-1] = replace(calls[-1], error=error)
+    return replace(
+        reply,
+        message=replace(reply.message, tool_calls=tuple(calls)),
+        stop_reason="tool_calls" if reply.stop_reason == "end" else reply.stop_reason,
+    )
+
+
+def _with_unique_ids(
+    calls: Sequence[ToolCall], conversation: Sequence[Message]
+) -> Iterator[ToolCall]:
+    unusable = {""}
+    for index, call in enumerate(calls):
+        yield replace(call, id=_new_id(index, conversation)) if call.id in unusable else call
+        unusable.add(call.id)
+
+
+def _new_id(index: int, conversation: Sequence[Message]) -> str:
+    # A digest, where a counter would repeat itself once old messages have been summarised away.
+    seed = ascii([index, *((m.role, m.content, m.tool_call_id) for m in conversation)])
+    return f"call_{sha256(seed.encode()).hexdigest()[:16]}"
+
+
+# The type of a channel that holds a conversation.
+
+
+Said: TypeAlias = MessageLike | str | tuple[str, str]
+"""A message, its dict, a (role, content) pair, or just the text that a user says."""
+
+
+def as_message(value: Said) -> Message:
+    """Like `to_message`, but it also takes the two short forms."""
+    match value:
+        case str():
+            return Message("user", value)
+        case (str(role), str(content)):
+            return to_message({"role": role, "content": content})
+        case Reply():
+            raise InvalidArgument("A Reply is not a message. Give its `message`.")
+    return to_message(value)
+
+
+Messages: TypeAlias = Annotated[list[Annotated[Message, Accepting(as_message)]], append]
+"""Declare `messages: Messages`. Nodes read `Message`s, and may write one or a list in any form."""
+
+
+# What a model is asked.
+
+
+class ToolSpec(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    """A tool as a model sees it."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    """The JSON schema of the object that holds the arguments."""
+
+
+class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True, repr_omit_defaults=True):
+    """How a model should answer. None leaves a choice to the provider, then to the server."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    max_tokens: int | None = None
+    stop: tuple[str, ...] | None = None
+    tool_choice: str | None = None
+    """`"auto"`, `"none"`, `"required"`, or the name of the tool that must be called."""
+    extra: dict[str, Any] | None = None
+    """Further fields of the request body, in the server's own terms. None removes a field."""
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            *,
+            temperature: float | None = None,
+            top_p: float | None = None,
+            max_tokens: int | None = None,
+            stop: str | list[str] | tuple[str, ...] | None = None,
+            tool_choice: str | None = None,
+            extra: dict[str, Any] | None = None,
+        ) -> None: ...
+
+    def __post_init__(self) -> None:
+        stop: object = self.stop
+        if isinstance(stop, str | list):
+            force_setattr(self, "stop", (stop,) if isinstance(stop, str) else tuple(stop))
+
+
+def with_defaults(settings: Settings, defaults: Settings) -> Settings:
+    """Return `settings`, with those of `defaults` wherever they leave a choice."""
+    chosen = {name: value for name, value in asdict(settings).items() if value is not None}
+    if settings.extra is not None and defaults.extra is not None:
+        chosen["extra"] = {**defaults.extra, **settings.extra}
+    return replace(defaults, **chosen)
+
+
+class Request(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    """One call to a model. Lists become tuples, and dicts among `messages` become messages."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[ToolSpec, ...] = ()
+    settings: Settings = Settings()
+    model: str = ""
+    """Empty means the provider's."""
+    schema: dict[str, Any] | None = None
+    """A JSON schema for the reply, sent only by a provider built with `structured_output`."""
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            messages: Iterable[MessageLike],
+            tools: Iterable[ToolSpec] = (),
+            settings: Settings = ...,
+            model: str = "",
+            schema: dict[str, Any] | None = None,
+        ) -> None: ...
+
+    def __post_init__(self) -> None:
+        messages: object = self.messages
+        if isinstance(messages, str | Mapping | Message):
+            raise InvalidArgument("Give a list of messages: [{'role': 'user', 'content': ...}].")
+        given = tuple(self.messages)
+        ready = {Message}.issuperset(map(type, given))  # Saves a call for each of a long chat's.
+        force_setattr(self, "messages", given if ready else tuple(map(to_message, given)))
+        force_setattr(self, "tools", tuple(self.tools))
+        for spec in self.tools:
+            if not isinstance(spec, ToolSpec):
+                raise InvalidArgument(
+                    f"A request's tools are ToolSpecs, not {spec!r:.80}. "
+                    "For a function, give tool(function).spec."
+                )

@@ -1,14 +1,91 @@
 """The seam between eventgraph and a language model."""
 
+import asyncio
+import json
+import threading
 from abc import ABC, abstractmethod
-from typing import Self
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextvars import copy_context
+from typing import Literal, ParamSpec, Self, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from eventgraph.core.errors import InvalidArgument
-from eventgraph.models.blocking import on_worker
-from eventgraph.models.reply import OnDelta, Reply
-from eventgraph.models.request import Request
+from eventgraph.core.errors import EventgraphError, InvalidArgument, LimitExceeded
+from eventgraph.engine.context import Context
+from eventgraph.models.messages import Message, OnDelta, Reply, Request, ToolCall
+
+# The ways in which a model call fails.
+
+
+class ModelError(EventgraphError):
+    """A model call gave no reply."""
+
+    maybe_accepted: bool = True
+    """False only if no attempt can have reached the model, so that resending repeats nothing."""
+    attempts: int = 1
+    retry_after: float | None = None
+    """How long the server asked its caller to wait."""
+
+
+class ConnectionFailed(ModelError):
+    """No response arrived: the connection could not be made, was lost, or timed out."""
+
+    retryable = True
+
+
+class ErrorResponse(ModelError):
+    """The server reported an error, by its status or in the middle of a reply."""
+
+    status: int
+    """The HTTP status. For an error inside a reply, the status that the error stands for."""
+    code: str | None = None
+    """The server's own name for the error, such as `context_length_exceeded`."""
+
+
+class BrokenReply(ModelError):
+    """The reply ended early or cannot be read."""
+
+    retryable = True
+
+
+class ReplyTooLarge(BrokenReply, LimitExceeded):
+    """The body of the response outgrew the provider's `max_reply_bytes`."""
+
+    retryable = False
+
+
+class ScriptExhausted(ModelError):
+    """A `ScriptedProvider` was called more often than its script allows."""
+
+    maybe_accepted = False
+
+
+# Awaiting a call that may block for as long as a model takes.
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+async def on_worker(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Like `asyncio.to_thread`, whose few threads would make concurrent calls queue."""
+    pending, context = Future[T](), copy_context()
+
+    def work() -> None:
+        if pending.set_running_or_notify_cancel():
+            try:
+                pending.set_result(context.run(function, *args, **kwargs))
+            except BaseException as error:
+                pending.set_exception(error)
+
+    # A daemon, since a call that nobody awaits any more must not keep the process from ending.
+    threading.Thread(target=work, name="eventgraph-model", daemon=True).start()
+    return await asyncio.wrap_future(pending)
+
+
+# The seam between eventgraph and a language model.
 
 
 class Provider(ABC):
@@ -53,3 +130,71 @@ class Provider(ABC):
     def without_retries(self) -> Self:
         """Return a provider like this one that sends each request at most once."""
         return self
+
+
+# The seam for a provider that takes charge of an agent's calls, as the strict runtime's does.
+
+
+Phase = Literal["", "planner", "executor", "responder"]
+
+
+class Speaker(Struct, frozen=True):
+    """What a built-in node says of itself. It comes from code, never from a graph's state."""
+
+    instructions: str = ""
+    phase: Phase = ""
+
+
+class Supervisor(Provider):
+    """Its methods may block, so async code calls them on a worker thread."""
+
+    vets_results: bool = False
+    """Whether `after_tool` may object, so that a result is withheld until it has passed."""
+
+    @abstractmethod
+    def call(self, ctx: Context, request: Request, *, key: str, stream: bool) -> Reply:
+        """Make the durable call, in place of `call_model`."""
+
+    @abstractmethod
+    def serving(self, speaker: Speaker) -> "Supervisor":
+        """This supervisor, for the calls of one built-in node."""
+
+    @abstractmethod
+    def before_tool(self, ctx: Context, call: ToolCall) -> None:
+        """Raise to keep the tool from running."""
+
+    @abstractmethod
+    def after_tool(self, ctx: Context, call: ToolCall, result: Message) -> None:
+        """Raise to keep the stored result from the graph."""
+
+
+# Estimating the size of a request, without any model's tokenizer.
+
+
+_BYTES_PER_TOKEN = 3  # English prose has about four, and code, JSON and other scripts fewer.
+_TOKENS_PER_MESSAGE = 4
+
+
+def estimate_tokens(prompt: Request | Iterable[Message]) -> int:
+    """A token for every three bytes of UTF-8, and four for each message.
+
+    Tool calls and reasoning count, and so do a request's tools and schema.
+    """
+    if not isinstance(prompt, Request):
+        return sum(map(_message_tokens, prompt))
+    tools = [[tool.name, tool.description, tool.parameters] for tool in prompt.tools]
+    return estimate_tokens(prompt.messages) + _data_tokens(tools) + _data_tokens(prompt.schema)
+
+
+def _message_tokens(message: Message) -> int:
+    calls = [[call.id, call.name, call.arguments] for call in message.tool_calls]
+    text = f"{message.name or ''}{message.content}{message.reasoning}"
+    return _TOKENS_PER_MESSAGE + _text_tokens(text) + _data_tokens(calls)
+
+
+def _data_tokens(data: object) -> int:
+    return _text_tokens(json.dumps(data, ensure_ascii=False, default=str)) if data else 0
+
+
+def _text_tokens(text: str) -> int:
+    return -(-len(text.encode(errors="replace")) // _BYTES_PER_TOKEN)

@@ -8,13 +8,20 @@ from typing import TypeAlias
 from msgspec.structs import replace
 
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.core.usage import Usage
-from eventgraph.models.errors import ScriptExhausted
-from eventgraph.models.message_dicts import MessageLike, to_message
-from eventgraph.models.messages import Message, ToolCall
-from eventgraph.models.provider import Provider
-from eventgraph.models.reply import UNREPORTED, Delta, OnDelta, Reply, settle
-from eventgraph.models.request import Request
+from eventgraph.core.events import Usage
+from eventgraph.models.messages import (
+    UNREPORTED,
+    Delta,
+    Message,
+    MessageLike,
+    OnDelta,
+    Reply,
+    Request,
+    ToolCall,
+    settle,
+    to_message,
+)
+from eventgraph.models.provider import Provider, ScriptExhausted
 
 Answer: TypeAlias = str | ToolCall | MessageLike | Reply | BaseException
 Entry: TypeAlias = Answer | Callable[[Request], Answer]

@@ -7,8 +7,16 @@ the host, then `dispatch` runs `assembly` and `hooks`, and leaves `receipts` for
 """
 
 from eventgraph.models.compaction import compact_history
-from eventgraph.strict.auditing import Finding, Verdict, audit, audit_call
-from eventgraph.strict.epochs import Artifact, ContextEpoch
+from eventgraph.strict.auditing import (
+    Finding,
+    Outcome,
+    Receipt,
+    Verdict,
+    audit,
+    audit_call,
+    receipts,
+)
+from eventgraph.strict.dispatch import Action, Hook
 from eventgraph.strict.errors import (
     ContextTooLarge,
     EpochError,
@@ -20,11 +28,9 @@ from eventgraph.strict.errors import (
     StrictError,
     Tampered,
 )
-from eventgraph.strict.feed import Feed
-from eventgraph.strict.hooks import Action, Hook
+from eventgraph.strict.feeds import Feed
 from eventgraph.strict.profile import RecordedProfile, StrictRuntimeProfile
-from eventgraph.strict.receipts import Outcome, Receipt, receipts
-from eventgraph.strict.records import Record, Trust
+from eventgraph.strict.records import Artifact, ContextEpoch, Record, Trust
 from eventgraph.strict.stepper import Stepper
 
 __all__ = [

@@ -1,25 +1,129 @@
 """One model call: assemble, before-hooks, dispatch receipt, provider, outcome receipt."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NoReturn
+import asyncio
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar, copy_context
+from copy import deepcopy
+from dataclasses import KW_ONLY, dataclass
+from inspect import iscoroutine
+from typing import Any, Literal, NoReturn, TypeGuard, get_args
 
-from eventgraph.engine.durable.context import Context
-from eventgraph.engine.durable.effects import EffectCall
-from eventgraph.engine.stepping.outcomes import fault_of
-from eventgraph.models.durable import relayed
-from eventgraph.models.errors import ModelError
-from eventgraph.models.provider import Provider
-from eventgraph.models.reply import Reply
-from eventgraph.models.request import Request
-from eventgraph.models.supervisor import Speaker
-from eventgraph.strict.assembly import Demands, assemble
-from eventgraph.strict.errors import NotAttached
-from eventgraph.strict.hooks import Action, Hook, run_hooks
-from eventgraph.strict.lanes import HOST_LANE, Lane, turn_of
-from eventgraph.strict.receipts import DISPATCH, OUTCOME, UNSENT, Outcome
-from eventgraph.strict.stored import digest_of, to_wire
+from eventgraph.agents.schemas import listed
+from eventgraph.core.errors import InvalidArgument, suggest
+from eventgraph.engine.context import Context
+from eventgraph.engine.effects import EffectCall
+from eventgraph.engine.outcomes import fault_of
+from eventgraph.log.ledgers import Ledgers
+from eventgraph.log.log import Log
+from eventgraph.models.durable import REQUEST, relayed
+from eventgraph.models.messages import Message, OnDelta, Reply, Request, ToolCall
+from eventgraph.models.provider import ModelError, Provider, Speaker, Supervisor
+from eventgraph.strict.auditing import DISPATCH, OUTCOME, UNSENT, Outcome
+from eventgraph.strict.errors import HookBlocked, NotAttached, check_name
+from eventgraph.strict.feeds import HOST_LANE, Demands, Lane, assemble, turn_of
+from eventgraph.strict.records import ContextEpoch, digest_of, to_wire
+from eventgraph.strict.stepper import Step, Stepper
+
+# Hooks: the host's say before and after each model call and each tool.
+
+
+Point = Literal["before_model", "after_model", "before_tool", "after_tool"]
+
+_POINTS: tuple[Point, ...] = get_args(Point)
+_NAMESPACE = "strict.hook"
+
+
+@dataclass(frozen=True)
+class Action:
+    """What a hook judges. It gets a copy, so it can change nothing."""
+
+    point: Point
+    owner: str | None
+    """None on an engine that is not attached, where a tool may run but no model is called."""
+    thread: str
+    node: str
+    epoch: ContextEpoch | None = None
+    request: Request | None = None
+    """With `epoch`, before a model call: exactly what will be sent."""
+    reply: Reply | None = None
+    call: ToolCall | None = None
+    result: Message | None = None
+
+
+@dataclass(frozen=True)
+class Hook:
+    """`function`, sync or async, allows with None or True, and refuses with False or a reason.
+
+    One that is not `mandatory` is an observer: whatever it does, the action goes ahead.
+    """
+
+    function: Callable[[Action], object]
+    _: KW_ONLY
+    on: Point | Collection[Point] = _POINTS
+    mandatory: bool = True
+    timeout: float = 30.0
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise InvalidArgument(f"A hook is a function of an Action, not {self.function!r}.")
+        timeout = self.timeout
+        if not (isinstance(timeout, int | float) and 0 < timeout <= threading.TIMEOUT_MAX):
+            raise InvalidArgument(f"A hook's timeout is finite and above 0, not {timeout!r}.")
+        object.__setattr__(self, "on", listed("on", self.on))
+        if not self.on:
+            raise InvalidArgument(f"Hook {self.name!r} would never run. Name its points in `on`.")
+        for point in self.on:
+            if point not in _POINTS:
+                raise InvalidArgument(f"{point!r} is no hook point. {suggest(point, _POINTS)}")
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.function, "__name__", type(self.function).__name__))
+
+
+def run_hooks(hooks: Sequence[Hook], ctx: Context, action: Action) -> None:
+    """In order. Every objection is logged, and the first from a mandatory hook is raised."""
+    for hook in hooks:
+        if action.point in hook.on and (objection := _objection(hook, deepcopy(action))):
+            facts = {"hook": hook.name, "point": action.point}
+            ctx.record(_NAMESPACE, facts | {"mandatory": hook.mandatory, "objection": objection})
+            if hook.mandatory:
+                message = f"At {action.point}, hook {hook.name!r} {objection}"
+                raise HookBlocked(message, owner=action.owner, **facts)
+
+
+def _objection(hook: Hook, action: Action) -> str | None:
+    verdict: Future[object] = Future()
+
+    def ask() -> None:
+        try:
+            answer = hook.function(action)
+            verdict.set_result(asyncio.run(answer) if iscoroutine(answer) else answer)
+        except BaseException as error:
+            verdict.set_exception(error)
+
+    # A daemon, since a hook that never returns must not keep the process from ending.
+    threading.Thread(None, copy_context().run, "eventgraph-hook", [ask], daemon=True).start()
+    if not wait([verdict], hook.timeout).done:
+        return f"timed out after {hook.timeout:g} s."
+    if error := verdict.exception():
+        fault = fault_of(error)
+        return f"failed with {fault}"
+    match answer := verdict.result():
+        case None | True:
+            return None
+        case str(reason) if reason:
+            return f"refused: {reason}"
+        case False | "":
+            return "refused."
+    return f"returned {answer!r:.80}, and only None and True allow."
+
+
+# One model call: assemble, before-hooks, dispatch receipt, provider, outcome receipt.
+
 
 _LATER_PHASES = ("executor", "responder")
 
@@ -130,3 +234,115 @@ def _reconcile(call: EffectCall, cause: BaseException) -> NoReturn:
 def _text(error: BaseException) -> str:
     fault = fault_of(error)
     return str(fault) if isinstance(error, Exception) else "It was stopped."
+
+
+# A profile's hold on one engine.
+
+
+Owner = str | Callable[[str], str]
+"""A name, or a function from a thread's id to one."""
+
+_dispatch: ContextVar[Dispatch | None] = ContextVar("dispatch", default=None)
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """The interceptor that takes a profile's model calls through its boundaries."""
+
+    policy: Policy
+    log: Log
+    ledgers: Ledgers
+    owner: Owner
+    stepper: Stepper | None
+
+    def __call__(self, call: EffectCall) -> AbstractContextManager[None]:
+        dispatch = _dispatch.get()
+        # One that is intercepted already has met another attachment, or is running a hook.
+        if dispatch and dispatch.policy is self.policy and not dispatch.is_intercepted:
+            return dispatch.receipted(call, lambda: self._lane(call, dispatch))
+        return nullcontext()
+
+    def owner_of(self, ctx: Context) -> str:
+        """A delegated child has the owner of the thread at the top."""
+        if not callable(self.owner):
+            return self.owner
+        threads = self.log._threads
+        row = threads.lineage(ctx.thread).row
+        owner = self.owner([row, *threads.callers(row)][-1].name)
+        check_name(f"The owner of thread {ctx.thread!r}", owner)
+        return owner
+
+    def _lane(self, call: EffectCall, dispatch: Dispatch) -> Lane:
+        owner = self.owner_of(call.context)
+        if not (self.stepper and dispatch.speaker):
+            row = self.log._threads.lineage(call.context.thread).row
+            dispatch.is_delegated = row.caller is not None
+            return Lane(self.ledgers, owner)
+        step = Step(self.stepper, self.ledgers, owner, call, dispatch.speaker)
+        step.take(self.log, dispatch.presented.messages)
+        return step.lane
+
+
+@contextmanager
+def offering(dispatch: Dispatch) -> Iterator[None]:
+    """Around the effect that is this dispatch, so that the interceptor knows it."""
+    token = _dispatch.set(dispatch)
+    try:
+        yield
+    finally:
+        _dispatch.reset(token)
+
+
+def owner_in(ctx: Context, policy: Policy) -> str | None:
+    """None if the run's engine is not attached."""
+    for interceptor in ctx._attempt.run.options.interceptors:
+        if is_attachment(interceptor, policy):
+            return interceptor.owner_of(ctx)
+    return None
+
+
+def is_attachment(interceptor: object, policy: Policy) -> TypeGuard[Attachment]:
+    return isinstance(interceptor, Attachment) and interceptor.policy is policy
+
+
+# `profile.provider`: all that a graph is given.
+
+
+class ProfileProvider(Supervisor):
+    """Hooks that follow an action run outside its effect, so that no replay can skip them."""
+
+    def __init__(self, policy: Policy, speaker: Speaker | None = None) -> None:
+        self._policy, self._speaker = policy, speaker
+        self.model = policy.provider.model
+        self.vets_results = any(hook.mandatory and "after_tool" in hook.on for hook in policy.hooks)
+
+    def prepare(self, request: Request) -> Request:
+        return self._policy.provider.prepare(request)
+
+    def complete(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
+        raise NotAttached(
+            "Nothing was sent, since a call outside a thread can have no receipt. "
+            "In a node, use call_model(ctx, profile.provider, ...)."
+        )
+
+    def call(self, ctx: Context, request: Request, *, key: str, stream: bool) -> Reply:
+        dispatch = Dispatch(self._policy, ctx, request, self._speaker, stream)
+        logged: dict[str, Any] = {REQUEST: request}
+        with offering(dispatch):
+            reply = ctx.effect(key, dispatch.send, returns=Reply, **logged)
+        self._pass("after_model", ctx, reply=reply)
+        return reply
+
+    def serving(self, speaker: Speaker) -> "ProfileProvider":
+        return ProfileProvider(self._policy, speaker)
+
+    def before_tool(self, ctx: Context, call: ToolCall) -> None:
+        self._pass("before_tool", ctx, call=call)
+
+    def after_tool(self, ctx: Context, call: ToolCall, result: Message) -> None:
+        self._pass("after_tool", ctx, call=call, result=result)
+
+    def _pass(self, point: Point, ctx: Context, **facts: Any) -> None:
+        if hooks := self._policy.hooks:
+            owner = owner_in(ctx, self._policy)
+            run_hooks(hooks, ctx, Action(point, owner, ctx.thread, ctx.node, **facts))

@@ -1,6 +1,9 @@
 """Why the strict runtime refuses. A node's `Retry` never tries again after any of these."""
 
-from eventgraph.core.errors import EventgraphError
+from eventgraph.core.codec.shapes import is_text
+from eventgraph.core.errors import EventgraphError, InvalidArgument
+
+# Why the strict runtime refuses. A node's `Retry` never tries again after any of these.
 
 
 class StrictError(EventgraphError):
@@ -51,3 +54,11 @@ class HookBlocked(StrictError):
 
 class NotAttached(StrictError):
     """A profile's provider was called where it can keep no receipt."""
+
+
+# Checks of what a host passes in.
+
+
+def check_name(what: str, name: object) -> None:
+    if not (is_text(name) and name):
+        raise InvalidArgument(f"{what} is non-empty text, not {name!r}.")

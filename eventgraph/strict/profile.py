@@ -1,30 +1,62 @@
 """The profiles, which are the host's whole handle on the runtime."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
-from eventgraph.agents.checks import listed
+from eventgraph.agents.loop import Model, ToolLoop
+from eventgraph.agents.schemas import listed
 from eventgraph.agents.subagents.bound import BoundAgent
-from eventgraph.core.errors import InvalidArgument
-from eventgraph.engine.drivers.base import BaseEngine
+from eventgraph.core.errors import InvalidArgument, InvalidGraph
 from eventgraph.engine.options import Interceptor, check_count
+from eventgraph.engine.sync import BaseEngine
+from eventgraph.graph.builder import Graph
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
-from eventgraph.models.provider import Provider
-from eventgraph.models.supervisor import Supervisor
-from eventgraph.strict.assembly import Demands
-from eventgraph.strict.attachment import Attachment, Owner, is_attachment
-from eventgraph.strict.checks import check_name
-from eventgraph.strict.consumers import check_consumers
-from eventgraph.strict.dispatch import Policy
-from eventgraph.strict.epochs import ContextEpoch
-from eventgraph.strict.errors import EpochError
-from eventgraph.strict.feed import Feed
-from eventgraph.strict.hooks import Action, Hook
-from eventgraph.strict.lanes import Lane, active_owners
-from eventgraph.strict.provider import ProfileProvider
+from eventgraph.models.provider import Provider, Supervisor
+from eventgraph.strict.dispatch import (
+    Action,
+    Attachment,
+    Hook,
+    Owner,
+    Policy,
+    ProfileProvider,
+    is_attachment,
+)
+from eventgraph.strict.errors import EpochError, check_name
+from eventgraph.strict.feeds import Demands, Feed, Lane, active_owners
+from eventgraph.strict.records import ContextEpoch
 from eventgraph.strict.stepper import Stepper
+
+# Finding the providers that a graph's built-in nodes hold.
+
+
+def check_consumers(graph: Graph, provider: Provider) -> None:
+    """Raise `InvalidGraph` if a built-in node, in a subgraph or subagent too, holds another."""
+    for path, model in _models(graph):
+        if model.provider is not provider:
+            where = " > ".join(path)
+            message = f"Node {where!r} holds another provider. Give it `profile.provider`."
+            raise InvalidGraph(message, node=path[-1])
+
+
+def _models(graph: Graph, *hosts: str) -> Iterator[tuple[tuple[str, ...], Model]]:
+    holders: dict[int, tuple[str, object]] = {}  # A tool loop is behind several nodes.
+    for node in graph._nodes:
+        holder = getattr(node.body, "__self__", node.body)
+        holders.setdefault(id(holder), (node.name, holder))
+    for name, holder in holders.values():
+        if isinstance(holder, Graph):
+            yield from _models(holder, *hosts, name)
+        if isinstance(model := getattr(holder, "model", None), Model):
+            yield (*hosts, name), model
+        if isinstance(holder, ToolLoop) and holder.team:
+            for member in holder.team.members:
+                yield from _models(member.graph, *hosts, member.agent.id)
+
+
+# The profiles, which are the host's whole handle on the runtime.
+
 
 LogLike = Log | str | os.PathLike[str]
 

@@ -13,7 +13,7 @@ import pytest
 
 from eventgraph import AsyncEngine, Engine, EventgraphError, InvalidArgument
 from eventgraph.agents import McpTools, create_react_graph
-from eventgraph.agents.tools.mcp import _list_tools
+from eventgraph.agents.mcp import _list_tools
 from eventgraph.models import ScriptedProvider
 from tests.agents.scripts import GO, calls, contents, results
 

@@ -1,6 +1,6 @@
 import pytest
 
-from eventgraph.agents.plans import parse_plan
+from eventgraph.agents.plan_execute import parse_plan
 from tests.capped import run_capped
 
 
@@ -60,7 +60,7 @@ def test_awkward_replies(text, plan):
 def test_a_model_that_repeats_itself_does_not_stall_the_search():
     code = """
 import sys
-from eventgraph.agents.plans import parse_plan
+from eventgraph.agents.plan_execute import parse_plan
 for unit in sys.argv[1:]:
     print(parse_plan("1. a\\n2. b\\n\\nSo " + unit * 100_000))
 """

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from eventgraph.core.changes import diff, patch
+from eventgraph.core.channels import diff, patch
 
 
 def random_json(rng, depth=0):

@@ -330,7 +330,7 @@ for _ in range(40):
     tree = Product(Negated(tree))
 print(shape.decode(shape.encode(tree), Reading()) == tree)
 """
-    imports = "from eventgraph.core.codec.outside import Reading, shape_of"
+    imports = "from eventgraph.core.codec.untyped import Reading, shape_of"
     assert run_capped(imports + code, memory_mib=1024, cpu_s=20) == ["True"]
 
 

@@ -3,7 +3,7 @@ from msgspec import UNSET
 
 from eventgraph import Engine
 from eventgraph.debug import diff_steps, diff_threads
-from eventgraph.debug.history.values import differences
+from eventgraph.debug.comparison import differences
 from tests.engines import chain
 
 

@@ -10,15 +10,9 @@ import pytest
 
 import eventgraph as eg
 from eventgraph import Engine, Log
-from eventgraph.debug.exchange.exports import (
-    export_lines,
-    export_thread,
-    import_thread,
-    open_export,
-)
-from eventgraph.debug.exchange.tables import export_sqlite
-from eventgraph.debug.upkeep.maintenance import backup
-from eventgraph.debug.upkeep.verification import verify
+from eventgraph.debug.exports import export_lines, export_thread, import_thread, open_export
+from eventgraph.debug.tables import export_sqlite
+from eventgraph.debug.upkeep import backup, verify
 from tests.capped import run_capped
 from tests.debug.upkeep_support import asking, counter, everything, run
 from tests.engines import chain

@@ -9,8 +9,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 import eventgraph as eg
 from eventgraph import Engine, Retry
-from eventgraph.debug.exchange.exports import export_thread, open_export
-from eventgraph.debug.exchange.otlp import export_otlp
+from eventgraph.debug.exports import export_thread, open_export
+from eventgraph.debug.otlp import export_otlp
 from eventgraph.log.views import to_microseconds
 from tests.debug.upkeep_support import agent_log, asking, counter, run
 from tests.engines import chain
@@ -150,14 +150,12 @@ def test_a_refusal_is_an_error(log, collector):
 
 @pytest.mark.parametrize("url", ["", "collector:4318", "grpc://collector", "http://", "http://a:b"])
 def test_an_address_is_required(log, url, monkeypatch):
-    monkeypatch.setitem(
-        sys.modules, "eventgraph.debug.exchange.otlp_sender", None
-    )  # Nothing can be sent.
+    monkeypatch.setitem(sys.modules, "eventgraph.debug.otlp_sender", None)  # Nothing can be sent.
     with pytest.raises(eg.InvalidArgument, match="URL"):
         export_otlp(log, url)
 
 
 def test_a_missing_extra_is_installed_from_where_eventgraph_came(log, collector, monkeypatch):
-    monkeypatch.setitem(sys.modules, "eventgraph.debug.exchange.otlp_sender", None)
+    monkeypatch.setitem(sys.modules, "eventgraph.debug.otlp_sender", None)
     with pytest.raises(eg.EventgraphError, match=r"pip install '(eventgraph\[otlp\] @ |\.\[otlp)"):
         export_otlp(log, collector.url)

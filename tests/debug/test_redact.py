@@ -19,13 +19,13 @@ import pytest
 import eventgraph as eg
 from eventgraph import END, Channel, Command, Engine, Log, Send, append
 from eventgraph.agents import create_react_graph
-from eventgraph.core.codec.outside import plain
+from eventgraph.core.codec.untyped import plain
 from eventgraph.core.events import Extension, Progressed
 from eventgraph.debug import replay
-from eventgraph.debug.exchange.exports import export_lines
+from eventgraph.debug.exports import export_lines
 from eventgraph.debug.redaction import REDACTED, redact
-from eventgraph.debug.searching.hits import search
-from eventgraph.debug.upkeep.verification import verify
+from eventgraph.debug.searching import search
+from eventgraph.debug.upkeep import verify
 from eventgraph.models import ScriptedProvider, ToolCall, model_calls
 from tests.debug.upkeep_support import asking, counter, everything, run
 from tests.engine import test_random_graphs as random_graphs
@@ -396,7 +396,7 @@ def test_a_fork_that_read_its_parent_before_a_redaction_is_not_stored(log, monke
 
 
 def test_it_says_when_a_reader_holds_the_old_bytes_back(log, db, monkeypatch):
-    monkeypatch.setattr("eventgraph.log.sqlite.housekeeping.READERS_WAIT_S", 0)
+    monkeypatch.setattr("eventgraph.log.sqlite.upkeep.READERS_WAIT_S", 0)
     run(counter(2, SECRET), log, "t")
     reader = apsw.Connection(str(db))
     reader.execute("BEGIN; SELECT count(*) FROM commits").fetchall()

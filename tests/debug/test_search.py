@@ -7,7 +7,7 @@ import pytest
 
 import eventgraph as eg
 from eventgraph import Engine, Log
-from eventgraph.debug.searching.hits import search
+from eventgraph.debug.searching import search
 from tests.debug.upkeep_support import asking, counter, run
 from tests.engines import chain
 from tests.stores import sql

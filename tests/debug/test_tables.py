@@ -5,7 +5,7 @@ import json
 import pytest
 
 import eventgraph as eg
-from eventgraph.debug.exchange.tables import export_sqlite
+from eventgraph.debug.tables import export_sqlite
 from tests.debug.upkeep_support import agent_log, run
 from tests.engines import chain
 from tests.stores import sql

@@ -6,9 +6,8 @@ import pytest
 
 import eventgraph as eg
 from eventgraph import Log
-from eventgraph.debug.searching.hits import search
-from eventgraph.debug.upkeep.maintenance import backup, prune, rebuild
-from eventgraph.debug.upkeep.verification import verify
+from eventgraph.debug.searching import search
+from eventgraph.debug.upkeep import backup, prune, rebuild, verify
 from tests.debug.upkeep_support import asking, counter, everything, run
 from tests.engines import chain
 from tests.stores import sql

@@ -23,7 +23,7 @@ from eventgraph import (
     append,
 )
 from eventgraph.agents import create_react_graph, tool
-from eventgraph.graph.signposts import ON_ENGINE, ON_GRAPH
+from eventgraph.graph.builder import ON_ENGINE, ON_GRAPH
 from eventgraph.models import (
     Message,
     Messages,

@@ -108,7 +108,7 @@ def test_cancel_saves_finished_results_and_stops_the_rest(open_engine):
 
 
 def test_cancel_does_not_wait_for_ever_for_a_sync_node(open_engine, monkeypatch):
-    monkeypatch.setattr("eventgraph.engine.stepping.run.CANCEL_GRACE_S", 0.01)
+    monkeypatch.setattr("eventgraph.engine.run.CANCEL_GRACE_S", 0.01)
     control, release = RunControl(), threading.Event()
     engine = open_engine(chain(a=lambda state: control.cancel() or (release.wait() and None)))
     with pytest.raises(eg.RunCancelled):

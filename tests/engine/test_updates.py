@@ -4,7 +4,7 @@ import pytest
 
 from eventgraph import Channel, IncompleteRun, InvalidValue, Replace, append, merge, overwrite
 from eventgraph.debug import replay, verify
-from eventgraph.debug.browsing.overwriting import overwrite_channels
+from eventgraph.debug.browsing.values import overwrite_channels
 from tests.engines import chain, parallel
 
 

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from eventgraph import Engine, InvalidResume, NodeFailed
-from eventgraph.examples.audit import graph
-from eventgraph.examples.files import File, Skipped, list_files, measure
+from eventgraph.examples.audit import File, Skipped, graph, list_files, measure
 
 
 @pytest.fixture

@@ -12,10 +12,9 @@ import msgspec
 import pydantic
 
 from eventgraph import CorruptLog, InvalidValue
-from eventgraph.core.changes import diff, patch
+from eventgraph.core.channels import diff, patch
 from eventgraph.core.codec.declared import shape_of
-from eventgraph.core.codec.outside import admit, check_stored, plain
-from eventgraph.core.codec.sketch import from_sketch, sketch
+from eventgraph.core.codec.untyped import admit, check_stored, from_type_spec, plain, type_spec
 from eventgraph.core.codec.wire import Mismatch, Reading, to_json
 from eventgraph.core.jsontext import parse_json
 from tests.fuzz import drawing
@@ -123,7 +122,7 @@ def test_outside_data_is_refused_or_stored_in_a_form_that_reads_back(rng):
     holder = [stored(shape.encode(draw()))]
     drawing.harm_data(rng, holder)
     given = rng.choice([*holder, drawing.value(rng), typed(rng, 1)[1]()])
-    checker = from_sketch(stored(sketch(shape)))
+    checker = from_type_spec(stored(type_spec(shape)))
     with suppress(Mismatch):
         admit(checker, given)
     try:

@@ -2,7 +2,7 @@
 
 import json
 
-from eventgraph.agents.plans import parse_plan
+from eventgraph.agents.plan_execute import parse_plan
 from eventgraph.core.codec.shapes import is_text
 from tests.fuzz import drawing
 from tests.fuzz.seeds import for_seeds

@@ -8,10 +8,9 @@ from msgspec.structs import astuple
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.wire import Reading
 from eventgraph.models import ModelError, Reply, ToolCall
-from eventgraph.models.anthropic.reader import MessagesReader
-from eventgraph.models.http.attempt import Attempt
-from eventgraph.models.http.endpoint import Endpoint
-from eventgraph.models.openai.reader import ChatReader
+from eventgraph.models.anthropic import MessagesReader
+from eventgraph.models.http.exchange import Attempt, Endpoint
+from eventgraph.models.openai import ChatReader
 from tests.fuzz import drawing
 from tests.fuzz.drawing import cut, several
 from tests.fuzz.seeds import for_seeds

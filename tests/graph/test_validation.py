@@ -17,7 +17,7 @@ from eventgraph import (
     append,
     overwrite,
 )
-from eventgraph.graph.retry import pause_after
+from eventgraph.graph.builder import pause_after
 from tests.engines import chain, graph_of
 
 

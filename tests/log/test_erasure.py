@@ -13,8 +13,8 @@ import pytest
 import eventgraph as eg
 from eventgraph import Engine, Log, debug
 from eventgraph.agents import TypedAgent, create_react_graph
-from eventgraph.log.chain import snapshot_of
 from eventgraph.log.locations import is_url
+from eventgraph.log.store import snapshot_of
 from eventgraph.models import ScriptedProvider, ToolCall
 from tests.cli.shell import Shell
 from tests.debug.upkeep_support import asking, counter, everything, run
@@ -57,7 +57,7 @@ def reading(db):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("eventgraph.log.sqlite.housekeeping.READERS_WAIT_S", 0)
+    monkeypatch.setattr("eventgraph.log.sqlite.upkeep.READERS_WAIT_S", 0)
 
 
 @pytest.mark.parametrize("remove", [delete, prune])
@@ -138,7 +138,7 @@ def test_a_failure_to_erase_says_that_the_thread_is_deleted(db, monkeypatch):
 
     run(asking(), db, "t")
     with Log(db) as log:
-        monkeypatch.setattr("eventgraph.log.sqlite.wal.empty", fail)
+        monkeypatch.setattr("eventgraph.log.sqlite.upkeep.empty", fail)
         with pytest.raises(eg.StorageError, match=r"deletion is stored.*disk is full"):
             log.delete("t")
         assert log.threads() == []

@@ -7,7 +7,7 @@ import pytest
 
 from eventgraph import Engine, Log, StorageError
 from eventgraph.debug import verify
-from eventgraph.log.sqlite import wal
+from eventgraph.log.sqlite import locks as wal
 from tests.engines import chain
 from tests.simulation.disk import Disk, Fault, Operation, Platter
 

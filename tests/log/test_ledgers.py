@@ -7,7 +7,7 @@ import pytest
 
 from eventgraph import Log, debug
 from eventgraph.agents import TypedAgent, create_plan_execute_graph, create_react_graph
-from eventgraph.log.positions import LATEST
+from eventgraph.log.views import LATEST
 from eventgraph.models import ScriptedProvider, ToolCall
 from eventgraph.strict import RecordedProfile, Stepper
 from tests.strict.hosts import verdicts

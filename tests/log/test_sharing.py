@@ -11,7 +11,7 @@ import pytest
 from eventgraph import Engine, Log, StorageError
 from eventgraph.debug import backup, verify
 from eventgraph.log import journal
-from eventgraph.log.sqlite import wal
+from eventgraph.log.sqlite import locks as wal
 from tests.engines import chain
 from tests.log.sharers import GRAPH
 

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.core.usage import Usage
+from eventgraph.core.events import Usage
 from eventgraph.models import BrokenReply, Delta, Message, Reply, Request, Settings, ToolCall
 from tests.models.servers import Response, Says, whole
 

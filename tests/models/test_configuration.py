@@ -139,7 +139,7 @@ def test_loopback_server_is_reached_without_the_proxy(server, connect, complete,
 
 
 def test_unusable_proxy_variable_is_named(server, connect, complete, monkeypatch):
-    monkeypatch.setattr("eventgraph.models.http.connections.is_loopback", lambda host: False)
+    monkeypatch.setattr("eventgraph.models.http.transport.is_loopback", lambda host: False)
     monkeypatch.setenv("all_proxy", server.url.replace("http", "socks"))
     with pytest.raises(ModelError, match="proxy or SSL_CERT variables") as caught:
         complete(connect(retries=0))

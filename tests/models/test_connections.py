@@ -18,7 +18,7 @@ HI = Request([Message("user", "Hi")])
 @pytest.fixture(autouse=True)
 def no_expiry(monkeypatch):
     """A slow machine must not close a connection that a test counts on."""
-    monkeypatch.setattr("eventgraph.models.http.connections.IDLE_S_MAX", 600)
+    monkeypatch.setattr("eventgraph.models.http.transport.IDLE_S_MAX", 600)
     monkeypatch.setattr("eventgraph.models.http.transport._LINGER_S", 600)
 
 
@@ -68,7 +68,7 @@ def test_one_that_the_server_closed_costs_no_attempt(server, connect, ask):
 
 def test_one_that_idled_for_long_is_closed(server, connect, ask, monkeypatch):
     ask(connect())
-    monkeypatch.setattr("eventgraph.models.http.connections.IDLE_S_MAX", -1)
+    monkeypatch.setattr("eventgraph.models.http.transport.IDLE_S_MAX", -1)
     ask(connect())
     assert len(server.connections) == 2
     wait_until_closed(server.requests[0].connection)
@@ -146,7 +146,7 @@ def test_threads_loops_and_cancellations_never_mix_replies(server, connect):
 FORKING = """
 import os, sys
 from eventgraph.models import Message, OpenAIProvider, Request
-from eventgraph.models.http import connections
+from eventgraph.models.http import transport as connections
 connections.IDLE_S_MAX = 600
 provider = OpenAIProvider(model="m", base_url=sys.argv[1], api_key="")
 ask = lambda: provider.complete(Request([Message("user", "Hi")]))

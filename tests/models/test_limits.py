@@ -8,8 +8,8 @@ import pytest
 
 from eventgraph import LimitExceeded, Usage
 from eventgraph.models import BrokenReply, Message, Request
-from eventgraph.models.anthropic.reader import MessagesReader
-from eventgraph.models.openai.reader import ChatReader
+from eventgraph.models.anthropic import MessagesReader
+from eventgraph.models.openai import ChatReader
 from tests.capped import run_capped
 from tests.models import wire
 from tests.models.servers import Response, Says

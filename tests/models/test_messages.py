@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.core.usage import Usage
+from eventgraph.core.events import Usage
 from eventgraph.models import (
     Message,
     Reply,
@@ -15,7 +15,7 @@ from eventgraph.models import (
     ToolSpec,
     to_message,
 )
-from eventgraph.models.request import with_defaults
+from eventgraph.models.messages import with_defaults
 
 FULL = Message(
     "assistant",

@@ -1,6 +1,6 @@
 import pytest
 
-from eventgraph.core.usage import Usage
+from eventgraph.core.events import Usage
 from eventgraph.models import (
     BrokenReply,
     ErrorResponse,

@@ -1,3 +1,4 @@
+import asyncio
 import socket
 import threading
 import time
@@ -17,15 +18,18 @@ def waits(monkeypatch):
     waits = []
 
     class Sync:
-        sleep = waits.append
+        sleep, monotonic = waits.append, time.monotonic
 
     class Async:
+        def __getattr__(self, name):
+            return getattr(asyncio, name)
+
         @staticmethod
         async def sleep(seconds):
             waits.append(seconds)
 
     monkeypatch.setattr("eventgraph.models.http.transport.time", Sync)
-    monkeypatch.setattr("eventgraph.models.http.transport.asyncio", Async)
+    monkeypatch.setattr("eventgraph.models.http.transport.asyncio", Async())
     return waits
 
 

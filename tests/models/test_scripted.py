@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.core.usage import Usage
+from eventgraph.core.events import Usage
 from eventgraph.models import (
     Message,
     Provider,

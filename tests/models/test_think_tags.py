@@ -1,6 +1,6 @@
 import pytest
 
-from eventgraph.models.openai.think_tags import ThinkTags
+from eventgraph.models.openai import ThinkTags
 
 
 @pytest.mark.parametrize(

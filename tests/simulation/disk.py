@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import apsw
 
-from eventgraph.log.sqlite import wal
+from eventgraph.log.sqlite import locks as wal
 
 SECTOR_BYTES = 512
 

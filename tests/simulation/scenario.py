@@ -11,9 +11,9 @@ from unittest.mock import patch
 
 import apsw
 
-from eventgraph.engine.drivers.sync import _Driver
-from eventgraph.log.chain import snapshot_of
+from eventgraph.engine.sync import _Driver
 from eventgraph.log.journal import SnapshotPace
+from eventgraph.log.store import snapshot_of
 from tests.simulation.disk import Disk, Fault, Operation, Platter
 from tests.simulation.graphs import Drawing
 from tests.simulation.life import Life
@@ -130,7 +130,7 @@ class Scenario:
         ]
         return dict.fromkeys(clocks, lambda: 1.0) | {
             "apsw.connection_hooks": [*apsw.connection_hooks, watch],
-            "eventgraph.engine.stepping.run.PROGRESS_BATCH_S": 3600,
+            "eventgraph.engine.run.PROGRESS_BATCH_S": 3600,
             "eventgraph.log.journal.SnapshotPace.after": self._snapshots,
             # apsw reports each error of a VFS here, as well as to SQLite.
             "sys.unraisablehook": lambda report, default=sys.unraisablehook: (

@@ -3,10 +3,11 @@
 import pytest
 
 from eventgraph import StorageError, Usage
-from eventgraph.core import snapshots
-from eventgraph.engine.durable.effects import EffectCall
-from eventgraph.engine.stepping.task import TaskRunner
-from eventgraph.log.sqlite import database, wal
+from eventgraph.engine.effects import EffectCall
+from eventgraph.engine.tasks import TaskRunner
+from eventgraph.log import reader as snapshots
+from eventgraph.log.sqlite import connections as database
+from eventgraph.log.sqlite import store
 from eventgraph.log.sqlite.store import SqliteStore
 from tests.simulation.scenario import Failure, Scenario, simulate
 
@@ -33,12 +34,12 @@ def test_those_seeds_draw_every_feature_and_setting():
 
 
 def commits_are_not_synced(plant):
-    opens = database.open_writer
-    plant(database, "open_writer", lambda path, label, _: opens(path, label, "normal"))
+    opens = store.open_writer
+    plant(store, "open_writer", lambda path, label, _: opens(path, label, "normal"))
 
 
 def a_dead_writers_commit_is_not_synced(plant):
-    plant(wal, "make_durable", lambda *_: None)
+    plant(database, "make_durable", lambda *_: None)
 
 
 def an_effect_in_doubt_runs_again(plant):

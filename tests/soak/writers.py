@@ -10,7 +10,7 @@ from pathlib import Path
 
 import eventgraph as eg
 from eventgraph import END, START, Channel, Command, Engine, Graph, Log, Send
-from eventgraph.cli.signals import cancel_on_signal
+from eventgraph.cli.running import cancel_on_signal
 
 ROUNDS, PARTS, OPEN_THREADS = 3, 2, 12
 EXPECTED = [

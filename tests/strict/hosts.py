@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from eventgraph import NodeFailed
-from eventgraph.log.chain import commit_hash, root_hash
-from eventgraph.log.positions import LATEST
+from eventgraph.log.store import commit_hash, root_hash
+from eventgraph.log.views import LATEST
 from eventgraph.models import OpenAIProvider, ToolCall
 from eventgraph.strict import audit
 from tests.models.servers import Says

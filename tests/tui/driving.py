@@ -9,7 +9,7 @@ from textual.keys import _character_to_key
 
 from eventgraph import Log
 from eventgraph.tui.app import EventgraphApp
-from eventgraph.tui.desk import Desk
+from eventgraph.tui.writing import LogWriter
 
 WIDE, NARROW = (120, 30), (80, 24)
 PATIENCE_S = 60
@@ -94,7 +94,7 @@ class User:
 
 @asynccontextmanager
 async def using(path, size=WIDE, *, thread=None, graph=None, read_only=False):
-    desk = Desk(str(path), graph, lambda verb, thread: f"eventgraph {verb} GRAPH {thread}")
+    desk = LogWriter(str(path), graph, lambda verb, thread: f"eventgraph {verb} GRAPH {thread}")
     app = EventgraphApp(Log(path, readonly=True), None if read_only else desk, thread=thread)
     async with app.run_test(size=size, notifications=True) as pilot:
         user = User(pilot)

@@ -7,8 +7,7 @@ import pytest
 
 from eventgraph import END, START
 from eventgraph.tui.text import line
-from eventgraph.tui.views.canvas import Canvas
-from eventgraph.tui.views.layout import lay_out
+from eventgraph.tui.views.graph import Canvas, lay_out
 
 
 def test_a_loop_is_drawn_with_an_arrow_back_up():

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from eventgraph import Engine, Log
 from eventgraph.cli import main
-from eventgraph.tui.desk import Desk
+from eventgraph.tui.writing import LogWriter
 from tests.tui import shop
 from tests.tui.driving import using
 from tests.tui.terminal import Terminal
@@ -58,7 +58,7 @@ def test_the_password_is_neither_drawn_nor_copied(server, url):
 
 
 def test_a_traceback_with_variables_would_not_show_the_password():
-    assert "hunter2" not in repr(Desk("postgresql://ada:hunter2@127.0.0.1/runs", None, print))
+    assert "hunter2" not in repr(LogWriter("postgresql://ada:hunter2@127.0.0.1/runs", None, print))
 
 
 def test_a_url_in_place_of_a_thread_is_explained_and_not_repeated():

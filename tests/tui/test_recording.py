@@ -6,12 +6,17 @@ from dataclasses import replace
 import pytest
 
 from eventgraph import END, START, Channel, Engine, Graph, Log, append
-from eventgraph.core.codec.outside import plain
-from eventgraph.debug.browsing.families import nested, with_ancestors
-from eventgraph.debug.browsing.lookup import thread_info
-from eventgraph.debug.browsing.pages import PageStart, ThreadFilter, thread_page
+from eventgraph.core.codec.untyped import plain
 from eventgraph.debug.browsing.recording import Recording
-from eventgraph.debug.browsing.stored import glimpse
+from eventgraph.debug.browsing.threads import (
+    PageStart,
+    ThreadFilter,
+    nested,
+    thread_info,
+    thread_page,
+    with_ancestors,
+)
+from eventgraph.debug.browsing.values import glimpse
 from eventgraph.log.sqlite.store import SqliteStore
 from eventgraph.tui import cursor
 from eventgraph.tui.scene import TABS, Choices, Room, Traveller

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from eventgraph import Engine, Log, Worker
-from eventgraph.log import clock
+from eventgraph.log import views as clock
 from tests.tui import timers
 from tests.tui.driving import using
 
@@ -53,7 +53,7 @@ async def test_a_question_that_has_timed_out_takes_no_answer(db, monkeypatch):
     graph, long_ago_us = timers.reminder_graph(), (time.time_ns() // 1000) - 3600 * 10**6
     with monkeypatch.context() as patch, Engine(graph, db) as engine:
         patch.setattr(clock, "now_us", lambda: long_ago_us)
-        patch.setattr("eventgraph.engine.durable.timers.now_us", lambda: long_ago_us)
+        patch.setattr("eventgraph.engine.questions.now_us", lambda: long_ago_us)
         engine.run({"sleep": 0.0, "timeout": 60.0}, thread="late")
     async with using(db, thread="late", graph=graph) as user:
         await user.sees("waiting due", "(due)", "r run", without=["a answer"])

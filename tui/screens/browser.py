@@ -8,28 +8,23 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from eventgraph import EventgraphError, Log
-from eventgraph.debug.browsing.families import parent_of, position_of
-from eventgraph.debug.browsing.stored import Wire
+from eventgraph.debug.browsing.threads import parent_of, position_of
+from eventgraph.debug.browsing.values import Wire
 from eventgraph.debug.text import safe_line
-from eventgraph.tui import cursor, hints, keys
-from eventgraph.tui.clerk import Clerk
+from eventgraph.tui import cursor, keys
+from eventgraph.tui.clerk import WriteDialogs
 from eventgraph.tui.loader import is_outage
 from eventgraph.tui.navigator import Navigator
 from eventgraph.tui.rows import Answer, Blame, Open, Row, ShowRequest, Travel, Unfold
 from eventgraph.tui.scene import Scene
-from eventgraph.tui.screens.prompt import Prompt
-from eventgraph.tui.screens.reader import Reader
-from eventgraph.tui.screens.rows import RowScreen
+from eventgraph.tui.screens.dialogs import Prompt, RowScreen, TextScreen, show_help
 from eventgraph.tui.text import BAD
-from eventgraph.tui.views.compare import Comparison, show_comparison
-from eventgraph.tui.views.help import show_help
-from eventgraph.tui.views.threads import parse_filter
-from eventgraph.tui.widgets.bar import Bar
-from eventgraph.tui.widgets.footer import Footer
-from eventgraph.tui.widgets.header import Header
+from eventgraph.tui.views.changes import Comparison, show_comparison
+from eventgraph.tui.widgets.bars import ALWAYS, Footer, Header, hints_for
 from eventgraph.tui.widgets.panes import Panes
 from eventgraph.tui.widgets.rowlist import RowList
-from eventgraph.tui.widgets.timeline import Moved
+from eventgraph.tui.widgets.threads import parse_filter
+from eventgraph.tui.widgets.timeline import Bar, Moved
 
 _FILTER_HINT = 'Part of an id, status:failed, graph:NAME, text:"words in any event"'
 
@@ -41,7 +36,7 @@ class Browser(RowScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = keys.bindings(keys.in_browser(), at_once=True)
     """Or text that arrives in one burst with the key of its prompt would be taken for keys."""
 
-    def __init__(self, log: Log, clerk: Clerk | None, first: str | None) -> None:
+    def __init__(self, log: Log, clerk: WriteDialogs | None, first: str | None) -> None:
         super().__init__()
         self._log, self._clerk, self._first = log, clerk, first
         self._header, self._footer = Header(log, writable=clerk is not None), Footer()
@@ -187,7 +182,7 @@ class Browser(RowScreen[None]):
     def action_compare(self) -> None:
         if scene := self.navigator.scene:
             read = partial(Comparison.read, self._log, self.navigator.choices.mark, scene.place)
-            self.app.push_screen(Reader("Compare", read, show_comparison))
+            self.app.push_screen(TextScreen("Compare", read, show_comparison))
 
     def action_copy_position(self) -> None:
         if scene := self.navigator.scene:
@@ -233,7 +228,7 @@ class Browser(RowScreen[None]):
     def action_help(self) -> None:
         view = partial(show_help, writable=self._clerk is not None)
         pane = str(self._panes.active.id)
-        self.app.push_screen(Reader("Help", lambda: pane, view, has_values=False))
+        self.app.push_screen(TextScreen("Help", lambda: pane, view, has_values=False))
 
     def _show(self, scene: Scene) -> None:
         mark = self.navigator.choices.mark
@@ -257,14 +252,14 @@ class Browser(RowScreen[None]):
 
     def _show_hints(self) -> None:
         pane, scene = self._panes.active.id, self.navigator.scene
-        offered = hints.hints_for(
+        offered = hints_for(
             pane,
             scene,
             writable=self._clerk is not None,
             has_parent=bool(scene and self._way_up(scene)),
             has_mark=self.navigator.choices.mark is not None,
         )
-        self._footer.show(offered, always=hints.ALWAYS)
+        self._footer.show(offered, always=ALWAYS)
 
     def _unfold(self, unfolded: bool) -> None:
         self._panes.reveal_thread()
@@ -307,11 +302,14 @@ class Browser(RowScreen[None]):
             self.navigator.move(cursor.to_position(way.position))
 
     def _show_request(self, request: ShowRequest | None) -> None:
-        from eventgraph.tui.views.request import read_exchange, show_exchange  # Slow to import.
+        from eventgraph.tui.views.chat import (
+            read_exchange,
+            show_exchange,  # Slow to import.
+        )
 
         if scene := self.navigator.scene:
             read = partial(read_exchange, self._log, scene.place, request)
-            self.app.push_screen(Reader("Request", read, show_exchange))
+            self.app.push_screen(TextScreen("Request", read, show_exchange))
 
     def _filter(self, typed: str) -> None:
         self._panes.threads.filter(parse_filter(typed))

@@ -8,18 +8,16 @@ from textual.binding import BindingType
 
 from eventgraph import EventgraphError, Interrupt, Log, ThreadInfo
 from eventgraph.core.state import is_held
-from eventgraph.debug.browsing.stored import glimpse
-from eventgraph.debug.phrases import has_passed
-from eventgraph.debug.text import preview, value_data
+from eventgraph.debug.browsing.values import glimpse
+from eventgraph.debug.text import has_passed, preview, value_data
 from eventgraph.tui import keys
 from eventgraph.tui.loader import Loader
-from eventgraph.tui.screens.dialog import Dialog
-from eventgraph.tui.screens.rows import RowScreen
-from eventgraph.tui.sheet import Sheet
+from eventgraph.tui.rows import Sheet
+from eventgraph.tui.screens.dialogs import Dialog, RowScreen
 from eventgraph.tui.text import BAD, FAINT, NAME, STRONG, WAITING, Part, age, column, time_left
 from eventgraph.tui.views.state import show_deadline, show_question, tool_call_in
-from eventgraph.tui.widgets.footer import Footer, Hint
-from eventgraph.tui.widgets.page import Document, Page
+from eventgraph.tui.widgets.bars import Footer, Hint
+from eventgraph.tui.widgets.rowlist import Document, Page
 
 _QUESTIONS_MAX = 300  # More come in as these are answered.
 _KINDS = {"question": "", "effect": "in doubt: ", "breakpoint": "breakpoint"}

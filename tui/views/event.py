@@ -8,13 +8,11 @@ from textual.content import Content
 from eventgraph import Entry, Status
 from eventgraph.core import events as ev
 from eventgraph.core.state import SLEEP
-from eventgraph.debug.browsing.stored import glimpse
-from eventgraph.debug.phrases import clock, names
+from eventgraph.debug.browsing.values import glimpse
+from eventgraph.debug.text import clock, names
 from eventgraph.log.views import to_time
-from eventgraph.tui.receipts import dispatched_epoch
-from eventgraph.tui.rows import ShowRequest
-from eventgraph.tui.sheet import Sheet
-from eventgraph.tui.spot import Spot
+from eventgraph.tui.cursor import CursorView, dispatched_epoch
+from eventgraph.tui.rows import Sheet, ShowRequest
 from eventgraph.tui.text import (
     BAD,
     FAINT,
@@ -29,10 +27,10 @@ from eventgraph.tui.text import (
     task_name,
 )
 from eventgraph.tui.views.state import hosts_name
-from eventgraph.tui.views.subagents import show_subagents
+from eventgraph.tui.views.work import show_subagents
 
 
-def show_event(sheet: Sheet, spot: Spot) -> None:
+def show_event(sheet: Sheet, spot: CursorView) -> None:
     entry = spot.entry
     data = event_data(entry)
     time = f"{entry.time.astimezone():%Y-%m-%d %H:%M:%S.%f}"[:-3]

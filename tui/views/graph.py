@@ -1,19 +1,290 @@
 """The graph, with the path taken as far as the cursor, and the cursor's own nodes marked."""
 
-from collections import Counter
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from math import floor, inf
+from statistics import fmean
 
 from textual.content import Content
 
 from eventgraph import END, START
 from eventgraph.core import events as ev
 from eventgraph.debug import Drawing, DrawnEdge, DrawnNode
-from eventgraph.debug.phrases import node_name
-from eventgraph.tui.sheet import Sheet
-from eventgraph.tui.spot import Spot
-from eventgraph.tui.text import FAINT, FUTURE, GOOD, KEY, line, shortened
-from eventgraph.tui.views.canvas import Canvas
-from eventgraph.tui.views.layout import lay_out
+from eventgraph.debug.text import node_name
+from eventgraph.tui.cursor import CursorView
+from eventgraph.tui.rows import Sheet
+from eventgraph.tui.text import FAINT, FUTURE, GOOD, KEY, Part, line, shortened
+
+# Placing a directed graph on a grid of cells: nodes in layers, and wires between them.
+
+
+Point = tuple[int, int]
+Edge = tuple[str, str]
+
+_GAP = 2
+
+
+@dataclass(frozen=True)
+class Layout:
+    nodes: dict[str, Point]
+    """Where each node's left end is."""
+    wires: dict[Edge, list[Point]]
+    """The corners of each edge, from the cell beside its source to that beside its target."""
+
+
+@dataclass(eq=False)
+class _Item:
+    """A node or, without a name, the place where an edge passes through a layer."""
+
+    name: str | None
+    width: int = 1
+    x: int = 0
+    above: "list[_Link]" = field(default_factory=list)
+    below: "list[_Link]" = field(default_factory=list)
+
+    @property
+    def is_node(self) -> bool:
+        return self.name is not None
+
+    @property
+    def middle(self) -> int:
+        return self.x + self.width // 2
+
+
+@dataclass(eq=False)
+class _Link:
+    """An edge's way from one layer to the next."""
+
+    upper: _Item
+    lower: _Item
+    rises: bool
+    top: int = 0
+    bottom: int = 0
+    corners: list[Point] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Items that stand side by side, and where each would have the run start."""
+
+    items: list[_Item]
+    wishes: list[float]
+
+    @property
+    def start(self) -> int:
+        """Wires give way to nodes."""
+        pairs = zip(self.items, self.wishes, strict=True)
+        return floor(fmean([wish for item, wish in pairs if item.is_node] or self.wishes))
+
+    @property
+    def end(self) -> int:
+        return self.start + sum(item.width + _GAP for item in self.items)
+
+    def joined(self, following: "_Run") -> "_Run":
+        theirs = [wish - (self.end - self.start) for wish in following.wishes]
+        return _Run(self.items + following.items, self.wishes + theirs)
+
+
+def lay_out(widths: Mapping[str, int], edges: Sequence[Edge]) -> Layout:
+    """The first node goes at the top, and END at the bottom. No edge may be a self-loop."""
+    depths = _depths(list(widths), edges)
+    items = {name: _Item(name, width) for name, width in widths.items()}
+    layers: dict[int, list[_Item]] = defaultdict(list)
+    for name, item in items.items():
+        layers[depths[name]].append(item)
+    chains = {edge: _chain(edge, items, depths, layers) for edge in edges}
+    nodes: dict[str, Point] = {}
+    y = 0
+    for depth in sorted(layers):
+        _place(layers[depth])
+        if depth:
+            y = _wire([link for item in layers[depth] for link in item.above], y + 1)
+        nodes |= {item.name: (item.x, y) for item in layers[depth] if item.name is not None}
+    left = min(item.x for layer in layers.values() for item in layer)
+    wires = {}
+    for (source, target), chain in chains.items():
+        corners = [(x - left, y) for link in chain for x, y in link.corners]
+        wires[source, target] = corners if depths[source] < depths[target] else corners[::-1]
+    return Layout({name: (x - left, y) for name, (x, y) in nodes.items()}, wires)
+
+
+def _depths(nodes: list[str], edges: Sequence[Edge]) -> dict[str, int]:
+    """The longest way to each node, leaving out the edges that close a loop."""
+    targets: dict[str, list[str]] = defaultdict(list)
+    for source, target in edges:
+        targets[source].append(target)
+    order = _forward_order(nodes, targets)
+    depths = dict.fromkeys(nodes, 1) | {nodes[0]: 0}
+    rank = {name: index for index, name in enumerate(order)}
+    for source in order:
+        for target in targets[source]:
+            if rank[target] > rank[source]:
+                depths[target] = max(depths[target], depths[source] + 1)
+    if END in depths:
+        depths[END] = max(depth for name, depth in depths.items() if name != END) + 1
+    return depths
+
+
+def _forward_order(nodes: list[str], targets: Mapping[str, list[str]]) -> list[str]:
+    """Reversed depth-first finishing order, in which only the edges of loops point backwards."""
+    finished: list[str] = []
+    seen: set[str] = set()
+    stack = [("", iter(nodes))]
+    while stack:
+        following = next((each for each in stack[-1][1] if each not in seen), None)
+        if following is None:
+            finished.append(stack.pop()[0])
+        else:
+            seen.add(following)
+            stack.append((following, iter(targets[following])))
+    return finished[-2::-1]
+
+
+def _chain(
+    edge: Edge, items: dict[str, _Item], depths: dict[str, int], layers: dict[int, list[_Item]]
+) -> list[_Link]:
+    upper, lower = sorted(edge, key=depths.__getitem__)
+    passes = []
+    for depth in range(depths[upper] + 1, depths[lower]):
+        passes.append(_Item(None))
+        layers[depth].append(passes[-1])
+    links = [
+        _Link(*pair, rises=upper != edge[0])
+        for pair in pairwise([items[upper], *passes, items[lower]])
+    ]
+    for link in links:
+        link.upper.below.append(link)
+        link.lower.above.append(link)
+    return links
+
+
+def _place(layer: list[_Item]) -> None:
+    """Put each item under what leads to it, as nearly as its neighbours allow."""
+    layer.sort(key=lambda item: fmean([link.upper.middle for link in item.above] or [inf]))
+    for upper in {link.upper for item in layer for link in item.above}:
+        upper.below.sort(key=lambda link: layer.index(link.lower))
+        for link, x in zip(upper.below, _ports(upper), strict=True):
+            link.top = x
+    runs: list[_Run] = []
+    for item in layer:
+        run = _Run([item], [_wish(item) if item.above else runs[-1].end if runs else 0])
+        while runs and run.start < runs[-1].end:
+            run = runs.pop().joined(run)
+        runs.append(run)
+    for run in runs:
+        x = run.start
+        for item in run.items:
+            item.x, x = x, x + item.width + _GAP
+            _receive(item)
+
+
+def _wish(item: _Item) -> float:
+    """Where its left end would be. A node lines up with nodes rather than with wires."""
+    nodes = [link.upper.middle for link in item.above if item.is_node and link.upper.is_node]
+    return fmean(nodes or [link.top for link in item.above]) - item.width // 2
+
+
+def _ports(item: _Item) -> list[int]:
+    count = len(item.below)
+    stride = 2 if 2 * count - 1 <= item.width else 1
+    first = item.middle - stride * (count - 1) // 2
+    return [first + stride * index for index in range(count)]
+
+
+def _receive(item: _Item) -> None:
+    """Each wire comes straight down, or else to the nearest cell that is left for it."""
+    item.above.sort(key=lambda link: link.top)
+    margin = int(item.width >= len(item.above) + 2)
+    free, last = item.x + margin, item.x + item.width - margin - len(item.above)
+    for index, link in enumerate(item.above):
+        link.bottom = min(max(link.top, free), last + index)
+        free = link.bottom + 1
+
+
+def _wire(links: list[_Link], y: int) -> int:
+    """Give each link that moves sideways a row to do it in. Returns the row of the next layer."""
+    rows: dict[_Link, int] = {}
+    waiting = [link for link in links if link.top != link.bottom]
+    waiting.sort(key=lambda link: link.top if link.bottom < link.top else -link.top)
+    while waiting:
+        tops = {link.top for link in waiting}  # A wire must leave a column before another enters.
+        link = next((each for each in waiting if each.bottom not in tops), waiting[0])
+        waiting.remove(link)
+        rows[link] = 1 + max((rows[other] for other in rows if _overlap(link, other)), default=-1)
+    rises = any(link.rises and link.upper.is_node for link in rows)  # Room for arrows.
+    last = y + rises + max(rows.values(), default=-1) + 1
+    for link in links:
+        turn = y + rises + rows.get(link, -rises)
+        link.corners = [(link.top, y), (link.top, turn), (link.bottom, turn), (link.bottom, last)]
+    return last + 1
+
+
+def _overlap(a: _Link, b: _Link) -> bool:
+    return max(min(a.top, a.bottom), min(b.top, b.bottom)) <= min(
+        max(a.top, a.bottom), max(b.top, b.bottom)
+    )
+
+
+# A grid of cells on which wires join and cross.
+
+
+_UP, _DOWN, _LEFT, _RIGHT = 1, 2, 4, 8
+_LIGHT = " │││─╯╮┤─╰╭├─┴┬┼"
+_HEAVY = " ┃┃┃━┛┓┫━┗┏┣━┻┳╋"
+"""Indexed by the sum of the directions in which a cell is joined."""
+
+
+class Canvas:
+    def __init__(self) -> None:
+        self._joints: dict[Point, int] = defaultdict(int)
+        self._cells: dict[Point, tuple[str, str]] = {}
+        self._labels: dict[Point, Content] = {}
+
+    def wire(self, corners: Sequence[Point], style: str, *, heavy: bool, rises: bool) -> None:
+        """A line through the corners, with an arrow at the last. Later wires lie on top."""
+        (x, y), way = corners[0], -1 if rises else 1
+        points = [(x, y - way), *_points(corners)]
+        for before, here, after in zip(points, points[1:], points[2:], strict=False):
+            self._joints[here] |= _towards(here, before) | _towards(here, after)
+            self._cells[here] = (_HEAVY if heavy else _LIGHT)[self._joints[here]], style
+        self._cells[points[-1]] = ("▲▼" if heavy else "△▽")[not rises], style
+
+    def label(self, place: Point, text: Content) -> None:
+        self._labels[place] = text
+
+    def lines(self) -> list[Content]:
+        rows: dict[int, dict[int, tuple[str, str] | Content]] = defaultdict(dict)
+        for (x, y), cell in (self._cells | self._labels).items():
+            rows[y][x] = cell
+        return [line(*_parts(rows[y])) for y in range(max(rows) + 1)]
+
+
+def _points(corners: Sequence[Point]) -> Iterator[Point]:
+    yield corners[0]
+    for (x, y), (to_x, to_y) in pairwise(corners):
+        while (x, y) != (to_x, to_y):
+            x, y = x + (to_x > x) - (to_x < x), y + (to_y > y) - (to_y < y)
+            yield x, y
+
+
+def _towards(here: Point, there: Point) -> int:
+    if here[0] == there[0]:
+        return _UP if there[1] < here[1] else _DOWN
+    return _LEFT if there[0] < here[0] else _RIGHT
+
+
+def _parts(row: dict[int, tuple[str, str] | Content]) -> Iterator[Part]:
+    reached = 0
+    for x, cell in sorted(row.items()):
+        yield " " * (x - reached)
+        yield cell
+        reached = x + (cell.cell_length if isinstance(cell, Content) else 1)
+
+
+# The graph, with the path taken as far as the cursor, and the cursor's own nodes marked.
+
 
 _NAME_CELLS_MAX = 20
 _LOOKS = {
@@ -26,7 +297,7 @@ _LOOKS = {
 }
 
 
-def show_graph(sheet: Sheet, spot: Spot) -> None:
+def show_graph(sheet: Sheet, spot: CursorView) -> None:
     drawing = spot.drawing
     if drawing is None:
         sheet.note("Reading the path that the thread took…")
@@ -42,7 +313,7 @@ def show_graph(sheet: Sheet, spot: Spot) -> None:
         _edges(sheet, spot, drawing)
 
 
-def _at_cursor(spot: Spot, depth: int) -> Collection[str]:
+def _at_cursor(spot: CursorView, depth: int) -> Collection[str]:
     """The nodes that the cursor is in, in the graph that lies `depth` subgraphs down."""
     event = spot.entry.event
     if depth < len(spot.hosts):
@@ -57,7 +328,7 @@ def _at_cursor(spot: Spot, depth: int) -> Collection[str]:
 
 
 def _picture(
-    sheet: Sheet, spot: Spot, drawing: Drawing, current: Collection[str], *, follow: bool
+    sheet: Sheet, spot: CursorView, drawing: Drawing, current: Collection[str], *, follow: bool
 ) -> None:
     loops = {edge.source for edge in drawing.edges if edge.source == edge.target}
     edges = [edge for edge in drawing.edges if edge.source != edge.target]
@@ -90,7 +361,7 @@ def _picture(
         sheet.add(text[pan:], indent=max(spare // 2, 0), key=key, current=is_current)
 
 
-def _label(node: DrawnNode, spot: Spot, is_current: bool, loops: bool, wires: int) -> Content:
+def _label(node: DrawnNode, spot: CursorView, is_current: bool, loops: bool, wires: int) -> Content:
     if spot.is_head and node.state in ("failed", "waiting"):
         asks = any(node.name in each.path for each in spot.moment.questions)
         sleeps = any(node.name in each.path for each in spot.moment.sleeps)
@@ -104,7 +375,7 @@ def _label(node: DrawnNode, spot: Spot, is_current: bool, loops: bool, wires: in
     return line((text.center(wires), style))
 
 
-def _edges(sheet: Sheet, spot: Spot, drawing: Drawing) -> None:
+def _edges(sheet: Sheet, spot: CursorView, drawing: Drawing) -> None:
     sheet.heading(("Edges", FAINT), right=("times taken" * spot.is_head, FAINT))
     for edge in drawing.edges:
         is_taken = _is_reached(edge, spot)
@@ -116,5 +387,5 @@ def _edges(sheet: Sheet, spot: Spot, drawing: Drawing) -> None:
         sheet.add(text if is_taken else text.stylize(FUTURE), right=(times * is_taken, GOOD))
 
 
-def _is_reached(part: DrawnNode | DrawnEdge, spot: Spot) -> bool:
+def _is_reached(part: DrawnNode | DrawnEdge, spot: CursorView) -> bool:
     return part.first is not None and part.first <= spot.position

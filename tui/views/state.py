@@ -4,19 +4,18 @@ from datetime import datetime
 
 from eventgraph import Status
 from eventgraph.core.state import is_held
-from eventgraph.debug.browsing.moments import OpenQuestion, Scope
-from eventgraph.debug.browsing.stored import Wire, parts, size
-from eventgraph.debug.phrases import clock, names
-from eventgraph.tui.rows import Answer, Key
-from eventgraph.tui.sheet import Sheet
-from eventgraph.tui.spot import Spot
+from eventgraph.debug.browsing.recording import OpenQuestion, Scope
+from eventgraph.debug.browsing.values import Wire, parts, size
+from eventgraph.debug.text import clock, names
+from eventgraph.tui.cursor import CursorView
+from eventgraph.tui.rows import Answer, Key, Sheet
 from eventgraph.tui.text import BAD, FAINT, KEY, NAME, WAITING, column, task_name, time_left, tokens
-from eventgraph.tui.views.subagents import show_subagents
+from eventgraph.tui.views.work import show_subagents
 
 _LISTED_MAX = 50
 
 
-def show_state(sheet: Sheet, spot: Spot) -> None:
+def show_state(sheet: Sheet, spot: CursorView) -> None:
     moment = spot.moment
     show_stoppage(sheet, spot)
     show_subagents(sheet, spot, spot.subagents)
@@ -33,7 +32,7 @@ def show_state(sheet: Sheet, spot: Spot) -> None:
         sheet.add(("tokens this run: ", FAINT), tokens(moment.usage))
 
 
-def show_stoppage(sheet: Sheet, spot: Spot) -> None:
+def show_stoppage(sheet: Sheet, spot: CursorView) -> None:
     """The failure, the sleeps or the open questions, if the thread stands at any."""
     released = spot.moment.released
     if released and released.error:
@@ -112,7 +111,7 @@ def asker(question: OpenQuestion) -> str:
     return f"{path}: effect {'held' if is_held(question.value) else 'in doubt'}"
 
 
-def hosts_name(spot: Spot) -> str:
+def hosts_name(spot: CursorView) -> str:
     return " > ".join(map(task_name, spot.hosts))
 
 

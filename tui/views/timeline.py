@@ -6,12 +6,10 @@ from itertools import islice
 
 from textual.content import Content
 
-from eventgraph.debug.browsing.steps import StepRecord, scope_of
-from eventgraph.debug.phrases import names
-from eventgraph.tui.children import delegated_tokens
-from eventgraph.tui.rows import Row, Travel
-from eventgraph.tui.sheet import Sheet
-from eventgraph.tui.spot import Spot
+from eventgraph.debug.browsing.recording import StepRecord, scope_of
+from eventgraph.debug.text import names
+from eventgraph.tui.cursor import CursorView, delegated_tokens
+from eventgraph.tui.rows import Row, Sheet, Travel
 from eventgraph.tui.text import (
     BAD,
     FAINT,
@@ -34,7 +32,7 @@ _AGENT_TOOLS = re.compile(r"tools, tool( x\d+)?")  # A dispatcher, and a Send fo
 _CALLER_DID = {"input": "input", "updated": "edit", "forked": "fork", "abandoned": "abandoned"}
 
 
-def show_timeline(sheet: Sheet, spot: Spot, *, unfolded: bool, reach: int) -> None:
+def show_timeline(sheet: Sheet, spot: CursorView, *, unfolded: bool, reach: int) -> None:
     """Up to `reach` rows on each side of the cursor."""
     recording, here = spot.recording, spot.step
     reach_steps = min(reach, max(_EVENTS_NEARBY_MAX // (here.last - here.first + 1), 2))
@@ -97,7 +95,7 @@ def _figures(step: StepRecord, room: int) -> Content:
     return next((note for note in (full, cost) if note.cell_length <= room), needed)
 
 
-def _events(sheet: Sheet, spot: Spot, reach: int) -> None:
+def _events(sheet: Sheet, spot: CursorView, reach: int) -> None:
     step = spot.step
     first, last = max(step.first, spot.position - reach), min(step.last, spot.position + reach)
     for entry in islice(spot.recording.scan(after=first - 1), last - first + 1):

@@ -2,10 +2,9 @@
 
 from textual.content import Content
 
-from eventgraph.debug.browsing.steps import Outcome, StepRecord, TaskRecord, Try
-from eventgraph.tui.rows import Travel, Unfold
-from eventgraph.tui.sheet import Sheet
-from eventgraph.tui.spot import Spot
+from eventgraph.debug.browsing.recording import Outcome, StepRecord, TaskRecord, Try
+from eventgraph.tui.cursor import CursorView, Subagent
+from eventgraph.tui.rows import Open, Sheet, Travel, Unfold
 from eventgraph.tui.text import (
     BAD,
     FAINT,
@@ -18,9 +17,50 @@ from eventgraph.tui.text import (
     counted,
     duration,
     line,
+    status_word,
     task_name,
 )
-from eventgraph.tui.views.subagents import show_subagents
+
+# Rows that lead into a subagent's thread.
+
+
+_LISTED_MAX = 50
+
+
+def show_subagents(sheet: Sheet, spot: CursorView, children: list[Subagent]) -> None:
+    if children:
+        sheet.heading("Subagents", right=("v opens one", FAINT))
+    for child in children[:_LISTED_MAX]:
+        show_subagent(sheet, spot, child)
+    if len(children) > _LISTED_MAX:
+        sheet.note(f"… {len(children) - _LISTED_MAX:,} more", indent=2)
+
+
+def show_subagent(sheet: Sheet, spot: CursorView, child: Subagent, call: Part = "") -> None:
+    """`call` is the tool call that began it, if that is to be named."""
+    sheet.add(
+        line(call, " ") if call else "",
+        ("↳ ", FAINT),
+        (child.start.agent, f"underline {NAME}" if child.thread else FAINT),
+        indent=2,
+        right=line(
+            (f"{child.tokens:,} tok " * bool(child.tokens), FAINT), status_word(child.status)
+        ),
+        key=("subagent", child.position),
+        intent=way_into(spot, child),
+        value=child.thread,
+    )
+
+
+def way_into(spot: CursorView, child: Subagent) -> Open | None:
+    """From the past, the child opens where it stood then."""
+    if child.thread is None:
+        return None
+    return Open(child.thread, None if spot.is_head else child.reached)
+
+
+# A step's tasks as bars in time, with their retries and failures.
+
 
 _TASKS_AT_FIRST = 100
 _FAULTS_MAX = 20
@@ -37,7 +77,7 @@ _LOOKS: dict[Outcome, tuple[str, str, str]] = {
 """The cell, the style and the word of each way in which a try can stand."""
 
 
-def show_work(sheet: Sheet, spot: Spot) -> None:
+def show_work(sheet: Sheet, spot: CursorView) -> None:
     step = spot.latest_work
     if not step.tasks:
         sheet.note("No task has run here. Press l for the next step.")

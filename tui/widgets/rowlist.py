@@ -1,7 +1,7 @@
 """The one list that every pane is made of. It draws only the rows that can be seen."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -16,8 +16,11 @@ from textual.style import Style
 from textual.visual import Visual
 
 from eventgraph.tui import keys
-from eventgraph.tui.rows import Key, Open, Row
+from eventgraph.tui.rows import Key, Open, Row, Sheet, Unfold
 from eventgraph.tui.text import KEY, line
+
+# The one list that every pane is made of. It draws only the rows that can be seen.
+
 
 _MARGIN_ROWS = 3
 _STRIPS_KEPT = 1000
@@ -164,3 +167,41 @@ class RowList(ScrollView, can_focus=True, inherit_bindings=False):
             text = text.highlight_regex(pattern, style=_HIT)
         text = text.truncate(look.width)
         return Visual.to_strips(self, text, look.width, 1, look.style, pad=True)[0]
+
+
+# Rows that lay themselves out again when they are resized, or a value in them is unfolded.
+
+
+class Page(RowList):
+    def __init__(self, *, id: str | None = None) -> None:
+        super().__init__(id=id)
+        self._fill: Callable[[Sheet], object] = lambda _sheet: None
+        self._folds: dict[Key, int] = {}
+
+    def fill(self, view: Callable[[Sheet], object]) -> None:
+        """`view` runs on the UI's thread, so it must not read the log."""
+        self._fill = view
+        self._lay_out()
+
+    def action_choose(self) -> None:
+        if self.row and isinstance(intent := self.row.intent, Unfold):
+            self._folds[intent.key] = intent.count
+            self._lay_out()
+        else:
+            super().action_choose()
+
+    def on_resize(self) -> None:
+        self._lay_out()
+
+    def _lay_out(self) -> None:
+        sheet = Sheet(self.text_width, self._folds)
+        self._fill(sheet)
+        self.show(sheet.rows)
+
+
+class Document(Page):
+    """A page for reading, which shows a selection only while it has the focus."""
+
+    @property
+    def shows_selection(self) -> bool:
+        return self.has_focus

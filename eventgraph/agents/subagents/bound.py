@@ -5,22 +5,26 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, Generic, Self, Unpack
 
-from eventgraph.agents.subagents.agent import In, Out, TypedAgent
-from eventgraph.agents.subagents.calls import AgentCall
-from eventgraph.agents.subagents.continuations import Recovery, Resumption
-from eventgraph.agents.subagents.delegation import Delegation
+from eventgraph.agents.subagents.agent import Delegation, In, Out, TypedAgent
+from eventgraph.agents.subagents.calls import (
+    AgentCall,
+    DelegatedRun,
+    LinkedRun,
+    NamedRun,
+    NewRun,
+    Recovery,
+    Resumption,
+)
 from eventgraph.agents.subagents.graphs import runnable
 from eventgraph.agents.subagents.outcomes import NotStarted, Outcome, Refused, Reported
-from eventgraph.agents.subagents.runs import DelegatedRun, LinkedRun, NamedRun, NewRun
 from eventgraph.core.state import effect_slot
-from eventgraph.engine.durable.context import Context
-from eventgraph.engine.durable.effects import forget
-from eventgraph.engine.durable.link import Link
+from eventgraph.engine.children import ChildRun
+from eventgraph.engine.context import Context
+from eventgraph.engine.effects import forget
 from eventgraph.engine.options import RunOptions
 from eventgraph.graph.builder import Graph
 from eventgraph.log.log import Log
-from eventgraph.log.positions import new_thread_id
-from eventgraph.log.views import Child
+from eventgraph.log.views import Child, new_thread_id
 from eventgraph.models.provider import Provider
 
 agent_graphs: ContextVar[dict[str, Graph] | None] = ContextVar("agent_graphs", default=None)
@@ -53,7 +57,7 @@ class BoundAgent(Generic[In, Out]):
             return self._call(input, thread, options).perform()
 
         def perform(_logged_input: object) -> list[Outcome[Out]]:
-            return [self._linked_call(input, thread, options, Link(ctx)).perform()]
+            return [self._linked_call(input, thread, options, ChildRun(ctx)).perform()]
 
         key, how = self._effect(ctx)
         return ctx.effect(key, perform, input, **how)[0]
@@ -66,7 +70,7 @@ class BoundAgent(Generic[In, Out]):
             return await self._call(input, thread, options).aperform()
 
         async def perform(_logged_input: object) -> list[Outcome[Out]]:
-            return [await self._linked_call(input, thread, options, Link(ctx)).aperform()]
+            return [await self._linked_call(input, thread, options, ChildRun(ctx)).aperform()]
 
         key, how = self._effect(ctx)
         return (await ctx.aeffect(key, perform, input, **how))[0]
@@ -118,7 +122,7 @@ class BoundAgent(Generic[In, Out]):
         return NamedRun(self._runnable, self.log, options, input, thread)
 
     def _linked_call(
-        self, input: In, thread: str | None, options: RunOptions, link: Link
+        self, input: In, thread: str | None, options: RunOptions, link: ChildRun
     ) -> AgentCall:
         if thread is None or link.in_experiment:  # An experiment changes no thread but its own.
             return DelegatedRun(self._runnable, options, input, link, None)

@@ -1,28 +1,73 @@
 """The graph that an agent runs: the tool loop, then a check of its report."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from eventgraph.agents.loop import State, ToolLoop, Writes
-from eventgraph.agents.model import Model
-from eventgraph.agents.subagents.agent import Subagent, TypedAgent
+from eventgraph.agents.loop import Model, State, ToolLoop, Writes
+from eventgraph.agents.schemas import Unfit, convert, schema_of
+from eventgraph.agents.subagents.agent import Delegation, Subagent, TypedAgent, below, objection
 from eventgraph.agents.subagents.calls import Runnable
-from eventgraph.agents.subagents.delegation import Delegation, below
-from eventgraph.agents.subagents.guardrails import objection
 from eventgraph.agents.subagents.outcomes import Blocked, OutputInvalid
-from eventgraph.agents.subagents.reports import read_report
-from eventgraph.agents.subagents.schemas import Unfit, schema_of
 from eventgraph.agents.subagents.team import Team
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.topology import START
-from eventgraph.engine.durable.context import Context
-from eventgraph.graph.builder import Graph
-from eventgraph.graph.channels import Channel
-from eventgraph.graph.commands import Command
+from eventgraph.engine.context import Context
+from eventgraph.graph.builder import Channel, Command, Graph
 from eventgraph.models.messages import Message
 from eventgraph.models.provider import Provider
+
+# Finding the typed report in a model's reply.
+
+
+_FENCED = re.compile(r"```[\w-]*[ \t]*\n(.*?)```", re.DOTALL)
+_OPENING = re.compile(r'\{(?=\s*["}])|\[')
+_DECODER = json.JSONDecoder(strict=False)
+
+
+def read_report(text: str, kind: Any) -> Any:
+    """The first JSON value that fits `kind`: the whole reply, then in fences, then in prose.
+
+    Of several in fences or in prose the last is tried first, since a model may quote its input or
+    correct itself. Raises `Unfit`, with the problems of the longest.
+    """
+    if kind is str:
+        return text
+    unfit: list[tuple[int, Unfit]] = []
+    for data, length in [*_whole(text), *reversed(list(_embedded(text)))]:
+        try:
+            return convert(data, kind)
+        except Unfit as error:
+            unfit.append((length, error))
+    if not unfit:
+        raise Unfit(["the reply holds no valid JSON"])
+    raise max(unfit, key=lambda found: found[0])[1]
+
+
+def _whole(text: str) -> Iterator[tuple[Any, int]]:
+    for block in (text, *reversed(_FENCED.findall(text))):
+        with suppress(ValueError, RecursionError):
+            yield _DECODER.decode(block), len(block)
+
+
+def _embedded(text: str) -> Iterator[tuple[Any, int]]:
+    end = 0
+    while opening := _OPENING.search(text, end):
+        try:
+            data, end = _DECODER.raw_decode(text, opening.start())
+        except json.JSONDecodeError as error:
+            end = max(error.pos, opening.end())  # A part of broken JSON is no report.
+        except (ValueError, RecursionError):
+            return
+        else:
+            yield data, end - opening.start()
+
+
+# The graph that an agent runs: the tool loop, then a check of its report.
+
 
 _ASK_FOR_SHORTER = Message(
     "user",

@@ -4,7 +4,7 @@ from typing import Generic, Literal, TypeAlias, TypeVar
 
 from msgspec import Struct
 
-from eventgraph.core.usage import Usage
+from eventgraph.core.events import Usage
 from eventgraph.log.views import Child, Interrupt
 
 R = TypeVar("R")

@@ -9,19 +9,15 @@ from weakref import WeakValueDictionary
 from msgspec import Struct
 
 from eventgraph.agents.conversation import since_user
-from eventgraph.agents.subagents.calls import Runnable
-from eventgraph.agents.subagents.delegation import Delegation
+from eventgraph.agents.schemas import Unfit, convert, object_schema, schema_of, to_text
+from eventgraph.agents.subagents.agent import Delegation
+from eventgraph.agents.subagents.calls import DelegatedRun, Runnable
 from eventgraph.agents.subagents.outcomes import NotStarted, Outcome, Refused, Reported
-from eventgraph.agents.subagents.runs import DelegatedRun
-from eventgraph.agents.subagents.schemas import Unfit, convert, schema_of
-from eventgraph.agents.tools.definition import Tool, tool
-from eventgraph.agents.tools.jsontypes import object_schema, to_text
-from eventgraph.agents.tools.results import Escalation, ToolError, cut_short
+from eventgraph.agents.tools import Escalation, Tool, ToolError, cut_short, tool
 from eventgraph.core.errors import EventgraphError, InvalidArgument, suggest
-from eventgraph.engine.durable.context import Context
-from eventgraph.engine.durable.link import Link
-from eventgraph.models.messages import Message, ToolCall
-from eventgraph.models.request import ToolSpec
+from eventgraph.engine.children import ChildRun
+from eventgraph.engine.context import Context
+from eventgraph.models.messages import Message, ToolCall, ToolSpec
 
 TASK = "task"
 
@@ -62,7 +58,7 @@ class Team:
                 self._check_bounds(call, messages, unseen)
                 member, input = self._assignment(call)
             except ToolError as refusal:
-                raise (refusal if Link(_ctx).is_new else cut_short(refusal)) from None
+                raise (refusal if ChildRun(_ctx).is_new else cut_short(refusal)) from None
             return self._report(member.agent.id, await self._delegate(_ctx, member, input, call))
 
         return dict.fromkeys(self.specs, tool(task, repeatable=True))
@@ -99,7 +95,7 @@ class Team:
         slots = self._slots.setdefault(parent, asyncio.Semaphore(self._bounds.max_live_children))
         async with slots:
             try:
-                return await DelegatedRun(member, {}, input, Link(ctx), call.id).aperform()
+                return await DelegatedRun(member, {}, input, ChildRun(ctx), call.id).aperform()
             except EventgraphError as error:  # A changed graph, say. The model cannot mend that.
                 raise Escalation(f"Subagent {member.agent.id!r} cannot run: {error}") from error
 

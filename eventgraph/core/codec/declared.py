@@ -19,16 +19,18 @@ from typing import (
 
 import msgspec
 
-from eventgraph.core.codec.classes import record_class
-from eventgraph.core.codec.hints import (
+from eventgraph.core.codec.records import (
+    EnumShape,
+    FieldsShape,
+    RecordShape,
+    TextShape,
     is_typed_dict,
     qualifier,
+    record_class,
     specialised,
     substitute,
     typed_dict_fields,
 )
-from eventgraph.core.codec.records import EnumShape, FieldsShape, RecordShape, TextShape
-from eventgraph.core.codec.scalars import BY_TYPE
 from eventgraph.core.codec.shapes import (
     ANY,
     AnyShape,
@@ -42,7 +44,7 @@ from eventgraph.core.codec.shapes import (
     TupleShape,
     UnionShape,
 )
-from eventgraph.core.codec.wire import Mismatch, Wire
+from eventgraph.core.codec.wire import BY_TYPE, Mismatch, Wire
 from eventgraph.core.errors import InvalidGraph
 
 _PATHS = [kind for kind in BY_TYPE if issubclass(kind, PurePath)]

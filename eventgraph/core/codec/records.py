@@ -1,14 +1,315 @@
 """Shapes with a name of their own: TypedDicts, record classes and enums."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
 from enum import Enum
-from typing import Any
+from functools import cached_property
+from inspect import get_annotations
+from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from eventgraph.core.codec.classes import RecordClass
-from eventgraph.core.codec.frozen import FrozenDict
+import msgspec
+
 from eventgraph.core.codec.shapes import ANY, LiteralShape, Shape, dict_pairs, dict_wire, is_dict
-from eventgraph.core.codec.wire import NAMED, Mismatch, Reading, Wire, WrongType, deeper, tag_of
-from eventgraph.core.errors import suggest
+from eventgraph.core.codec.wire import (
+    NAMED,
+    FrozenDict,
+    Mismatch,
+    Reading,
+    Wire,
+    WrongType,
+    deeper,
+    tag_of,
+)
+from eventgraph.core.errors import InvalidGraph, suggest
+
+# Reading the annotations of a class, with its type variables filled in.
+
+
+def is_typed_dict(declared: object) -> bool:
+    """Unlike `typing.is_typeddict`, this also knows `Page[int]`, and typing_extensions' kind."""
+    cls = get_origin(declared) or declared
+    return isinstance(cls, type) and issubclass(cls, dict) and hasattr(cls, "__required_keys__")
+
+
+def typed_dict_fields(declared: Any) -> dict[str, tuple[Any, bool]]:
+    """Each key's type, less `Required` and its kin, and whether the key is required."""
+    cls = get_origin(declared) or declared
+    fields = {}
+    for name, hint in specialised(hints_of(cls), declared).items():
+        required = name in cls.__required_keys__
+        while (word := qualifier(hint)) is not None:
+            required = {"Required": True, "NotRequired": False}.get(word, required)
+            hint = get_args(hint)[0]
+        fields[name] = hint, required
+    return fields
+
+
+def qualifier(hint: Any) -> str | None:
+    """The word around a field's type that says nothing of its values, if there is one."""
+    name = getattr(get_origin(hint), "_name", None)
+    return name if name in ("Required", "NotRequired", "ReadOnly", "Final") else None
+
+
+def hints_of(cls: type) -> dict[str, Any]:
+    """The annotations of `cls` and its bases. Wherever it was defined, it may name itself."""
+    with _resolving(cls):
+        return get_type_hints(cls, localns={cls.__name__: cls}, include_extras=True)
+
+
+@contextmanager
+def _resolving(cls: type) -> Iterator[None]:
+    problem = f"The annotations of {cls.__name__} cannot be resolved"
+    try:
+        yield
+    except NameError as error:
+        raise InvalidGraph(
+            f"{problem}: {error}. Define or import that name at the top level of the module: "
+            "quotes and `from __future__ import annotations` hide the names inside a function."
+        ) from error
+    except (AttributeError, SyntaxError, TypeError) as error:
+        raise InvalidGraph(f"{problem}: {error}.") from error
+
+
+def specialised(hints: Mapping[str, Any], declared: Any) -> dict[str, Any]:
+    """The hints of a class's fields, as they are in `declared`, such as `Box[int]`."""
+    return {name: _as_seen_from(declared, name, hint) for name, hint in hints.items()}
+
+
+def _as_seen_from(declared: Any, field: str, hint: Any) -> Any:
+    if not _variables(hint):
+        return hint
+    cls = get_origin(declared) or declared
+    for base in vars(cls).get("__orig_bases__", cls.__bases__):
+        if _inherits(cls, get_origin(base) or base, field):
+            hint = _as_seen_from(base, field, hint)
+            break
+    return substitute(hint, getattr(cls, "__parameters__", ()), get_args(declared))
+
+
+def _inherits(cls: type, base: Any, field: str) -> bool:
+    if is_typed_dict(cls):  # It holds a copy of its bases' annotations.
+        return is_typed_dict(base) and field in base.__annotations__
+    declares = (field in get_annotations(ancestor) for ancestor in getattr(base, "__mro__", ()))
+    return field not in get_annotations(cls) and any(declares)
+
+
+def substitute(hint: Any, variables: tuple[Any, ...], arguments: tuple[Any, ...]) -> Any:
+    """`hint` with each variable replaced by its argument, or by `Any` if it has none."""
+    used = _variables(hint)
+    if not used or not all(isinstance(variable, TypeVar) for variable in (*used, *variables)):
+        return hint  # With a ParamSpec or TypeVarTuple, arguments do not pair off with variables.
+    bound = dict(zip(variables, arguments, strict=False))
+    filling = tuple(bound.get(variable, Any) for variable in used)
+    return filling[0] if isinstance(hint, TypeVar) else hint[filling]
+
+
+def _variables(hint: Any) -> tuple[Any, ...]:
+    if isinstance(hint, TypeVar):
+        return (hint,)
+    return getattr(hint, "__parameters__", ()) if get_origin(hint) else ()
+
+
+# How each family of record classes (dataclass, Struct, pydantic, NamedTuple) is taken apart.
+
+
+_ATOMS = frozenset({str, int, float, bool, type(None)})
+
+
+class RecordClass:
+    """A NamedTuple, and the base of the other families."""
+
+    frozen = True
+    takes_extra_fields = False
+    validates_json = False
+    """Whether `validate` wants outside data as it came, and not converted field by field."""
+
+    def __init__(self, cls: Any) -> None:
+        self.cls = cls
+        self.constants: Mapping[str, Any] = {}
+        """Stored beside the fields, to tell this class from others in a union."""
+
+    def fields(self) -> Mapping[str, bool]:
+        """Each field's name, and whether it is required."""
+        return {name: name not in self.cls._field_defaults for name in self.cls._fields}
+
+    def hints(self) -> Mapping[str, Any]:
+        return hints_of(self.cls)
+
+    def parts(self, value: Any, names: Iterable[str]) -> dict[str, Any]:
+        return {name: getattr(value, name) for name in names}
+
+    def validate(self, parts: dict[str, Any]) -> Any:
+        """Build an instance from outside data, with the class's own checks and conversions."""
+        return self.cls(**parts)
+
+    def restore(self, parts: dict[str, Any]) -> Any:
+        """Build the instance that `parts` came from: its fields are not converted again."""
+        return self.cls(**parts)
+
+
+class _Dataclass(RecordClass):
+    def __init__(self, cls: Any) -> None:
+        super().__init__(cls)
+        self.frozen = cls.__dataclass_params__.frozen
+        self._derived = {field.name for field in dataclasses.fields(cls) if not field.init}
+
+    def fields(self) -> Mapping[str, bool]:
+        return {
+            field.name: field.init and field.default is field.default_factory is dataclasses.MISSING
+            for field in dataclasses.fields(self.cls)
+        }
+
+    def parts(self, value: Any, names: Iterable[str]) -> dict[str, Any]:
+        parts = super().parts(value, names)
+        for name in getattr(value, "__dict__", parts).keys() - parts.keys():
+            derived = isinstance(getattr(self.cls, name, None), cached_property)
+            if not derived and name != "__orig_class__":
+                _check_kept(name, vars(value), vars(self.restore(parts)))
+        return parts
+
+    def validate(self, parts: dict[str, Any]) -> Any:
+        return self.cls(**{k: v for k, v in parts.items() if k not in self._derived})
+
+    def restore(self, parts: dict[str, Any]) -> Any:
+        try:
+            value = self.validate(_scratch(self.cls, parts))
+        except Exception:  # It needs an InitVar, or its __post_init__ rejects its own output.
+            value = object.__new__(self.cls)
+        for name, part in parts.items():
+            object.__setattr__(value, name, part)
+        return value
+
+
+class _Struct(RecordClass):
+    def __init__(self, cls: Any) -> None:
+        super().__init__(cls)
+        config = cls.__struct_config__
+        self.frozen = config.frozen
+        if config.tag is not None:
+            self.constants = {config.tag_field: config.tag}
+        # `msgspec.structs.fields` fails on a class that names itself from inside a function.
+        last_first = reversed(cls.__struct_fields__), reversed(cls.__struct_defaults__)
+        self._defaults = dict(zip(*last_first, strict=False))
+        self._omitted = self._defaults if config.omit_defaults else {}
+
+    def fields(self) -> Mapping[str, bool]:
+        return {
+            name: self._defaults.get(name, msgspec.NODEFAULT) is msgspec.NODEFAULT
+            for name in self.cls.__struct_fields__
+        }
+
+    def parts(self, value: Any, names: Iterable[str]) -> dict[str, Any]:
+        parts = super().parts(value, names)
+        return {
+            name: part
+            for name, part in parts.items()
+            if part is not msgspec.UNSET and part is not self._omitted.get(name, msgspec.UNSET)
+        }
+
+    def restore(self, parts: dict[str, Any]) -> Any:
+        value = self.cls(**_scratch(self.cls, parts))
+        if hasattr(self.cls, "__post_init__"):
+            for name, part in parts.items():
+                msgspec.structs.force_setattr(value, name, part)
+        return value
+
+
+class _Pydantic(RecordClass):
+    validates_json = True
+
+    def __init__(self, cls: Any) -> None:
+        super().__init__(cls)
+        self.frozen = bool(cls.model_config.get("frozen")) and not cls.__private_attributes__
+        self.takes_extra_fields = cls.model_config.get("extra") == "allow"
+
+    def fields(self) -> Mapping[str, bool]:
+        return {name: field.is_required() for name, field in self.cls.model_fields.items()}
+
+    def hints(self) -> Mapping[str, Any]:
+        self.cls.model_rebuild(raise_errors=False)
+        hints = {name: field.annotation for name, field in self.cls.model_fields.items()}
+        if self.cls.model_config.get("use_enum_values"):
+            return {name: Union[hint, Any] for name, hint in hints.items()}  # noqa: UP007
+        return hints
+
+    def parts(self, value: Any, names: Iterable[str]) -> dict[str, Any]:
+        parts = super().parts(value, names) | (value.__pydantic_extra__ or {})
+        if private := value.__pydantic_private__:
+            restored = self.restore(parts).__pydantic_private__
+            for name in private:
+                _check_kept(name, private, restored)
+        return parts
+
+    def validate(self, parts: Any) -> Any:
+        return self.cls.model_validate(parts, by_name=True)
+
+    def restore(self, parts: dict[str, Any]) -> Any:
+        value = self.cls.__new__(self.cls)
+        self._fill(value, _scratch(self.cls, parts), None)
+        if self.cls.__pydantic_post_init__:  # It sets the private attributes up.
+            value.model_post_init(None)
+            self._fill(value, parts, value.__pydantic_private__)
+        return value
+
+    def _fill(self, value: Any, parts: dict[str, Any], private: dict[str, Any] | None) -> None:
+        declared = self.cls.model_fields
+        fields = {
+            name: parts[name] if name in parts else field.get_default(call_default_factory=True)
+            for name, field in declared.items()
+        }
+        extra = {name: part for name, part in parts.items() if name not in declared}
+        # Which fields were set is not stored. One that holds its default is taken to be unset.
+        unset = {name for name, field in declared.items() if _is_default(fields[name], field)}
+        value.__setstate__(
+            {
+                "__dict__": fields,
+                "__pydantic_fields_set__": parts.keys() - unset,
+                "__pydantic_extra__": extra if self.takes_extra_fields else None,
+                "__pydantic_private__": private,
+            }
+        )
+
+
+def _is_default(part: Any, field: Any) -> bool:
+    if field.default_factory in (list, dict, set):
+        return not part
+    return isinstance(part, type(field.default)) and bool(part == field.default)
+
+
+def _check_kept(name: str, original: Mapping[str, Any], restored: Mapping[str, Any]) -> None:
+    """An attribute that is no field must be one that building the object sets up again."""
+    value = original[name]
+    comparable = any("__eq__" in vars(base) for base in type(value).__mro__[:-1])
+    if name not in restored or (comparable and (restored[name] == value) is not True):
+        raise Mismatch(f"its attribute {name!r} would be lost; make it a field")
+
+
+def _scratch(cls: type, parts: dict[str, Any]) -> dict[str, Any]:
+    """Arguments that a post-init hook may change in place without harming the stored fields."""
+    hooked = hasattr(cls, "__post_init__") or getattr(cls, "__pydantic_post_init__", None)
+    if not hooked:
+        return parts
+    return {name: part if type(part) in _ATOMS else deepcopy(part) for name, part in parts.items()}
+
+
+def record_class(cls: type) -> RecordClass | None:
+    """The family that `cls` belongs to, if any."""
+    if issubclass(cls, msgspec.Struct):
+        return _Struct(cls)
+    if dataclasses.is_dataclass(cls):
+        return _Dataclass(cls)
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return RecordClass(cls)
+    pydantic = sys.modules.get("pydantic")  # Whoever has a model has imported it.
+    if pydantic and issubclass(cls, pydantic.BaseModel):
+        return _Pydantic(cls)
+    return None
+
+
+# Shapes with a name of their own: TypedDicts, record classes and enums.
 
 
 class FieldsShape(Shape):

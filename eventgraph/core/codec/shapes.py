@@ -12,12 +12,14 @@ from uuid import UUID
 
 import msgspec
 
-from eventgraph.core.codec.frozen import FrozenDict, FrozenList
-from eventgraph.core.codec.scalars import BY_TAG, BY_TYPE
 from eventgraph.core.codec.wire import (
+    BY_TAG,
+    BY_TYPE,
     NAMED,
     TAG,
     Declined,
+    FrozenDict,
+    FrozenList,
     Mismatch,
     Misspelled,
     Reading,

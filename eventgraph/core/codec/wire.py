@@ -1,11 +1,60 @@
 """The vocabulary of stored values: tags, equality, and what a conversion can report."""
 
+import re
 import reprlib
-from typing import Any, TypeAlias
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from functools import partial
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+from uuid import UUID
 
 import msgspec
 
-from eventgraph.core.errors import InvalidValue, ValueTooLarge
+from eventgraph.core.errors import FrozenState, InvalidValue, ValueTooLarge
+
+# Lists and dicts that refuse changes, yet still are `list` and `dict` to other libraries.
+
+
+def _refusal(kind: str, example: str) -> Callable[..., NoReturn]:
+    def refuse(*_args: object, **_kwargs: object) -> NoReturn:
+        raise FrozenState(
+            f"This {kind} is part of the state, which changes only through the log. "
+            f"Return the change from the node instead, as in `return {example}`, "
+            f"or work on a copy: `{kind}(value)`."
+        )
+
+    return refuse
+
+
+class FrozenList(list[Any]):
+    """A read-only list. Slices, sums and copies of it are ordinary lists."""
+
+    __slots__ = ()
+    _refuse: Any = _refusal("list", '{"channel": [item]}')
+    append = extend = insert = remove = pop = clear = sort = reverse = _refuse
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+class FrozenDict(dict[Any, Any]):
+    """A read-only dict. Unions and copies of it are ordinary dicts."""
+
+    __slots__ = ()
+    _refuse: Any = _refusal("dict", '{"channel": value}')
+    update = setdefault = pop = popitem = clear = _refuse
+    __setitem__ = __delitem__ = __ior__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+# The vocabulary of stored values: tags, equality, and what a conversion can report.
+
 
 Wire: TypeAlias = Any
 """JSON data, never changed once built. `{"$": tag, "v": data}` stands for what JSON lacks."""
@@ -121,3 +170,105 @@ def deeper(depth: int) -> int:
     if depth >= DEPTH_MAX:
         raise TooDeep(DEPTH_MAX)
     return depth + 1
+
+
+# The stored spelling of each scalar that JSON lacks.
+
+
+_ESCAPED = re.compile(r"(?:[^\\]++|\\[\\nrtxuU])*+")
+
+
+class Scalar(NamedTuple):
+    tag: str
+    type: type
+    write: Callable[[Any], Wire]
+    read: Callable[[Wire], Any]
+
+
+def _write_clock(value: datetime | time) -> Wire:
+    """ISO text, or `[text, details]` for what ISO leaves out."""
+    from zoneinfo import ZoneInfo  # Slow to import, and rarely needed.
+
+    details: dict[str, Wire] = {"fold": 1} if value.fold else {}
+    zone = value.tzinfo
+    if isinstance(zone, ZoneInfo) and zone.key:
+        details["zone"] = zone.key
+    elif zone is not None:
+        offset = zone.utcoffset(None)
+        if offset is None:
+            raise Mismatch("its time zone cannot be stored; use zoneinfo.ZoneInfo(key)")
+        if zone.tzname(None) != timezone(offset).tzname(None):
+            details["name"] = zone.tzname(None)
+        if offset and abs(offset) < timedelta(seconds=1):  # `fromisoformat` may read it as UTC.
+            raise Mismatch("a time zone less than a second from UTC cannot be stored")
+    return [value.isoformat(), details] if details else value.isoformat()
+
+
+def _read_clock(kind: type[datetime] | type[time], data: Wire) -> datetime | time:
+    from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+    details: dict[str, Wire]
+    text, details = data if type(data) is list else [data, {}]
+    value = kind.fromisoformat(text).replace(fold=details.get("fold", 0))
+    if "zone" in details:
+        try:
+            return value.replace(tzinfo=ZoneInfo(details["zone"]))
+        except ZoneInfoNotFoundError:
+            return value  # A log must open on any machine. The offset keeps the instant.
+    if details.get("name") is not None and (offset := value.utcoffset()) is not None:
+        return value.replace(tzinfo=timezone(offset, details["name"]))
+    return value
+
+
+def _unescape(data: str) -> str:
+    if not _ESCAPED.fullmatch(data):  # The codec would only warn, and guess.
+        raise ValueError("it has an unknown escape")
+    return data.encode("ascii").decode("unicode_escape")
+
+
+SCALARS = (
+    Scalar("int", int, hex, lambda data: int(data, 16)),
+    Scalar("float", float, repr, float),
+    Scalar("str", str, lambda value: value.encode("unicode_escape").decode(), _unescape),
+    Scalar(
+        "bytes", bytes, lambda value: b64encode(value).decode(), partial(b64decode, validate=True)
+    ),
+    Scalar("datetime", datetime, _write_clock, lambda data: _read_clock(datetime, data)),
+    Scalar("time", time, _write_clock, lambda data: _read_clock(time, data)),
+    Scalar("date", date, date.isoformat, date.fromisoformat),
+    Scalar(
+        "timedelta",
+        timedelta,
+        lambda value: [value.days, value.seconds, value.microseconds],
+        lambda data: timedelta(*data),
+    ),
+    Scalar("decimal", Decimal, str, Decimal),
+    Scalar("uuid", UUID, str, UUID),
+    Scalar("path", type(Path()), str, Path),
+    Scalar("posix_path", PurePosixPath, str, PurePosixPath),
+    Scalar("windows_path", PureWindowsPath, str, PureWindowsPath),
+)
+BY_TYPE = {scalar.type: scalar for scalar in SCALARS}
+BY_TAG = {scalar.tag: scalar for scalar in SCALARS}
+
+
+# The mark that redaction leaves in place of a secret, and what text with that mark stands for.
+
+
+REDACTED = "[REDACTED]"
+"""What stands in a stored string where a secret, or a piece of one, stood."""
+REDACTION_NAMESPACE = "eventgraph.redaction"
+"""That of the extension event with which a redaction ends each thread that it changed."""
+
+
+def stands_for(stored: Any, text: Any) -> bool:
+    """Whether `stored` is `text` with some spans redacted. Both are strings, or both bytes."""
+    first, *middle = stored.split(REDACTED if isinstance(stored, str) else REDACTED.encode())
+    if not middle:
+        return False
+    last, position = middle.pop(), len(first)
+    for piece in middle:
+        if (position := text.find(piece, position)) < 0:
+            return False
+        position += len(piece)
+    return bool(text.startswith(first) and text[position:].endswith(last))

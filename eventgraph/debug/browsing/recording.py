@@ -1,20 +1,362 @@
 """Random access to one thread, by step or by event, at a cost that ignores its length."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from datetime import datetime
 from functools import lru_cache
 from itertools import islice
+from typing import Any, Literal, NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from eventgraph.core import events as ev
+from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import CorruptLog, UnknownThread
-from eventgraph.core.events import TOP
-from eventgraph.debug.browsing.families import position_of
-from eventgraph.debug.browsing.lookup import thread_info
-from eventgraph.debug.browsing.moments import Moment, Moments
-from eventgraph.debug.browsing.steps import StepRecord, read_step, scope_of
-from eventgraph.log import timeline
+from eventgraph.core.events import TOP, Usage
+from eventgraph.core.fold import TopologyLookup, apply
+from eventgraph.core.state import Frame, Question, Thread, Waiting
+from eventgraph.core.topology import ChannelSpec
+from eventgraph.debug.browsing.threads import position_of, thread_info
 from eventgraph.log.log import Log
-from eventgraph.log.replay import ends_step
-from eventgraph.log.views import Entry
+from eventgraph.log.reader import MALFORMED, Lineage, ends_step, entries
+from eventgraph.log.views import LATEST, Entry, to_deadline
+
+# A thread at any one position, quickly enough to scrub through.
+
+
+_BOOKMARK_EVERY_EVENTS = 512
+_BOOKMARKS_MAX = 256
+
+
+class Held(NamedTuple):
+    """What a channel holds. `spec` is None once the graph has dropped the channel."""
+
+    value: Wire
+    version: int
+    spec: ChannelSpec | None
+
+
+class PendingWrite(NamedTuple):
+    """A write that has yet to take effect. A caller's has no task."""
+
+    task: ev.TaskKey | None
+    channel: str
+    value: Wire
+
+
+class OpenQuestion(Struct, frozen=True):
+    """Or a sleep, which only its deadline answers."""
+
+    id: str
+    path: tuple[str, ...]
+    kind: str
+    value: Wire
+    expects: Wire
+    """A sketch of the answer's type."""
+    refusal: str | None
+    """Why the node did not take the last answer."""
+    deadline: datetime | None
+    agent: str | None
+    """The subagent that waits, if the task only passes that on."""
+
+
+class Scope(Struct, frozen=True):
+    """The thread's own graph, or one visit to a subgraph."""
+
+    step: int
+    channels: dict[str, Held]
+    pending: list[PendingWrite]
+    ready: list[str]
+
+
+class Moment(Struct, frozen=True):
+    """A thread just after one event. Its values are as stored: see `stored.py`."""
+
+    position: int
+    top: Scope
+    inner: Scope | None
+    """The subgraph that the event belongs to."""
+    questions: list[OpenQuestion]
+    sleeps: list[OpenQuestion]
+    released: ev.Released | None
+    usage: Usage
+
+
+class Moments:
+    """Folds from the nearest of the log's snapshots, its own bookmarks, and where it last was.
+
+    The log takes no snapshot of a state that only grows, such as a long conversation's.
+    """
+
+    def __init__(self, lineage: Lineage, topologies: TopologyLookup) -> None:
+        self._lineage, self._topologies = lineage, topologies
+        self._bookmarks: dict[int, Thread] = {}
+        self._last = Thread()
+
+    def at(self, position: int, scope: int) -> Moment:
+        thread = self._folded(position)
+        inner = thread.frames.get(scope) if scope != ev.TOP else None
+        waits = [_opened(thread, each, each.question) for each in thread.waits() if each.question]
+        questions = [each for each in waits if each.kind != "sleep"]
+        sleeps = [each for each in waits if each.kind == "sleep"]
+        top = _scope(thread.top, [] if inner else thread.staged)
+        visit = _scope(inner, thread.staged) if inner else None
+        return Moment(position, top, visit, questions, sleeps, thread.released, thread.usage)
+
+    def _folded(self, position: int) -> Thread:
+        thread, self._last = self._nearest(position), Thread()  # An error may leave it half done.
+        marked = thread.position
+        try:
+            for event in islice(self._events(after=marked), position - marked):
+                apply(thread, event, self._topologies)
+                is_due = thread.position - marked >= _BOOKMARK_EVERY_EVENTS
+                if is_due and ends_step(event) is not None:
+                    marked = self._bookmark(thread)
+        except MALFORMED as error:
+            raise self._lineage.damage(thread.position, repr(error)) from error
+        self._last = thread
+        return thread
+
+    def _events(self, *, after: int) -> Iterator[ev.Event]:
+        for commit, events in self._lineage.read(after + 1):
+            yield from events[max(after - commit.position + 1, 0) :]
+
+    def _nearest(self, position: int) -> Thread:
+        marked = max((each for each in self._bookmarks if each <= position), default=0)
+        is_ahead = marked <= self._last.position <= position
+        thread = self._last if is_ahead else _copy(self._bookmarks.get(marked, Thread()))
+        if position - thread.position > 2 * _BOOKMARK_EVERY_EVENTS:
+            snapshot = self._lineage.snapshot(position, LATEST)
+            if snapshot and snapshot.position > thread.position:
+                self._bookmark(snapshot)
+                return snapshot
+        return thread
+
+    def _bookmark(self, thread: Thread) -> int:
+        self._bookmarks[thread.position] = _copy(thread)
+        if len(self._bookmarks) > _BOOKMARKS_MAX:
+            del self._bookmarks[max(self._bookmarks, key=lambda at: abs(at - thread.position))]
+        return thread.position
+
+
+def _copy(part: Any) -> Any:
+    """A copy for the fold to change. Cells and the items of lists never change, so are shared."""
+    if isinstance(part, Struct) and not part.__struct_config__.frozen:
+        return type(part)(*map(_copy, astuple(part)))
+    if type(part) is dict:
+        return {key: _copy(item) for key, item in part.items()}
+    return part.copy() if type(part) is list else part
+
+
+def _opened(thread: Thread, waiting: Waiting, asked: Question) -> OpenQuestion:
+    task = thread.frames[waiting.scope].task(waiting.path[-1], waiting.send)
+    child = task.children.get(asked.child) if task and asked.child else None
+    return OpenQuestion(
+        waiting.id,
+        waiting.path,
+        waiting.kind,
+        asked.value,
+        asked.expects,
+        asked.refusal,
+        to_deadline(asked.deadline_us),
+        child.start.agent if child else None,
+    )
+
+
+def _scope(frame: Frame, staged: list[ev.Write]) -> Scope:
+    specs = frame.topology.channels
+    channels = {
+        name: Held(cell.value, cell.version, specs.get(name))
+        for name, cell in frame.channels.cells.items()
+    }
+    pending = [PendingWrite(None, write.channel, write.value) for write in staged]
+    for key, task in frame.in_order():
+        pending += (PendingWrite(key, write.channel, write.value) for write in task.writes)
+    return Scope(frame.step, channels, pending, frame.ready)
+
+
+# What happened in one step: its tasks in time, its writes and its model replies.
+
+
+Outcome = Literal["running", "completed", "retried", "failed", "asked", "slept", "stopped"]
+TaskPath = tuple[ev.TaskKey, ...]
+"""A task, after the hosts of the subgraphs that it is in."""
+
+_OUTCOMES: dict[type[ev.Event], Outcome] = {
+    ev.TaskCompleted: "completed",
+    ev.TaskRetried: "retried",
+    ev.TaskFailed: "failed",
+    ev.Asked: "asked",
+    ev.Slept: "slept",
+}
+
+
+class Try(Struct):
+    """One attempt at a task, in seconds of its step."""
+
+    start: float
+    end: float
+    position: int
+    """Of the event that ended it or, until then, of the one that began it."""
+    outcome: Outcome = "running"
+    error: ev.Fault | None = None
+
+
+class TaskRecord(Struct):
+    path: TaskPath
+    first: int
+    tries: list[Try] = []
+    streamed: list[str] = []
+    """The text that it has sent as progress, since its last effect or attempt ended."""
+
+
+class RecordedReply(Struct, frozen=True):
+    """A model's reply. `call` is the position at which its request was logged."""
+
+    call: int
+    position: int
+    step: int
+    message: Wire
+    usage: Usage
+
+
+class StepRecord(Struct, eq=False):
+    """The events after the commit of one step, up to and with that of the next.
+
+    So a step holds the input or update that led to it, and a thread's last may be uncommitted.
+    """
+
+    number: int
+    first: int
+    last: int
+    committed: bool = False
+    seconds: float = 0.0
+    """For how long a call was at work on it. The waits between calls do not count."""
+    kinds: set[str] = set()
+    """The types of its events, outside subgraphs."""
+    tasks: list[TaskRecord] = []
+    hosts: dict[int, TaskPath] = {}
+    """The task that each scope is a visit of."""
+    commits: dict[int, list[int]] = {}
+    """For each scope, the positions at which writes took effect."""
+    writers: dict[tuple[int, str], list[str | None]] = {}
+    """The nodes that wrote, by scope and channel. None is the caller."""
+    replies: list[RecordedReply] = []
+    effects: list[str] = []
+    """The key of each effect that began."""
+    asides: list[Entry] = []
+    """What it logged of its children, and for the layers above the engine."""
+
+    def count(self, outcome: Outcome) -> int:
+        return sum(each.outcome == outcome for task in self.tasks for each in task.tries)
+
+    @property
+    def tokens(self) -> int:
+        return sum(reply.usage.total_tokens or 0 for reply in self.replies)
+
+
+def scope_of(event: ev.Event) -> int:
+    return getattr(event, "scope", ev.TOP)
+
+
+def read_step(number: int, first: int, entries: Iterable[Entry]) -> StepRecord:
+    """Sum up `entries`, which begin at position `first`, as far as the commit of step `number`."""
+    reader = _StepReader(StepRecord(number, first, first - 1, hosts={ev.TOP: ()}))
+    for entry in entries:
+        reader.read(entry)
+        if ends_step(entry.event) == number:
+            reader.step.committed = True
+            break
+    return reader.step
+
+
+class _StepReader:
+    def __init__(self, step: StepRecord) -> None:
+        self.step = step
+        self._previous: Entry | None = None
+        self._tasks: dict[ev.Address, TaskRecord] = {}
+        self._calls: dict[tuple[TaskPath, str, int], int] = {}
+
+    def read(self, entry: Entry) -> None:
+        step, event, scope = self.step, entry.event, scope_of(entry.event)
+        if self._previous and self._tasks and not isinstance(event, ev.Claimed | ev.Forked):
+            is_idle = isinstance(self._previous.event, ev.Released | ev.Answered | ev.Forked)
+            step.seconds += 0 if is_idle else (entry.time - self._previous.time).total_seconds()
+        self._previous, step.last = entry, entry.position
+        if scope == ev.TOP:
+            step.kinds.add(event.type)
+        if isinstance(event, ev.ChildEvent | ev.Extension):
+            step.asides.append(entry)
+        match event:
+            case ev.TaskEvent():
+                self._read_task(event, entry.position)
+            case ev.ChannelWritten(channel=channel, node=node):
+                step.writers.setdefault((scope, channel), []).append(node)
+            case ev.ChannelShared(channel=channel):
+                step.writers.setdefault((scope, channel), []).append(None)
+            case ev.Routed() | ev.Updated():
+                step.commits.setdefault(scope, []).append(entry.position)
+            case ev.Released() | ev.Claimed() | ev.Forked():
+                self._stop_tasks()
+
+    def _read_task(self, event: ev.TaskEvent, position: int) -> None:
+        now, task = self.step.seconds, self._task(event, position)
+        match event:
+            case ev.TaskStarted():
+                task.tries.append(Try(now, now, position))
+            case ev.TaskCompleted() | ev.TaskRetried() | ev.TaskFailed() | ev.Asked() | ev.Slept():
+                self._end_try(task, event, position)
+            case ev.SubgraphEntered():
+                self.step.hosts[position] = task.path
+            case ev.Progressed(values=values):
+                task.streamed += (value for value in values if isinstance(value, str))
+            case ev.EffectStarted():
+                self.step.effects.append(event.key)
+                self._calls[task.path, event.key, event.occurrence] = position
+            case ev.EffectCompleted():
+                task.streamed.clear()
+                self._read_result(task, event, position)
+
+    def _task(self, event: ev.TaskEvent, position: int) -> TaskRecord:
+        """A node that a subgraph's loop has come back to is a new task."""
+        key = event.address
+        task, commits = self._tasks.get(key), self.step.commits.get(event.scope, [0])
+        if task is None or (event.scope != ev.TOP and task.first < commits[-1]):
+            path = (*self.step.hosts.get(event.scope, ()), (event.node, event.send))
+            self._tasks[key] = task = TaskRecord(path, position)
+            self.step.tasks.append(task)
+        return task
+
+    def _end_try(self, task: TaskRecord, event: ev.TaskEvent, position: int) -> None:
+        """A commit's time says when it ended, and its own duration when it really began."""
+        now = self.step.seconds
+        is_open = task.tries and task.tries[-1].outcome == "running"
+        began = task.tries.pop().start if is_open else now
+        if microseconds := getattr(event, "us", 0):
+            began = max(now - microseconds / 1e6, 0.0)
+        error = getattr(event, "error", None)
+        task.tries.append(Try(began, now, position, _OUTCOMES[type(event)], error))
+        task.streamed.clear()
+        if isinstance(event, ev.TaskRetried):
+            task.tries.append(Try(now + event.pause, now + event.pause, position))
+
+    def _read_result(self, task: TaskRecord, event: ev.EffectCompleted, position: int) -> None:
+        call = self._calls.get((task.path, event.key, event.occurrence))
+        match event.result:
+            case {"message": {"role": "assistant"} as message} if call and event.usage:
+                reply = RecordedReply(call, position, self.step.number, message, event.usage)
+                self.step.replies.append(reply)
+
+    def _stop_tasks(self) -> None:
+        for task in self._tasks.values():
+            if task.tries and (last := task.tries[-1]).outcome == "running":
+                last.end = self.step.seconds
+                last.outcome, last.start = "stopped", min(last.start, last.end)
+
+
+# Random access to one thread, by step or by event, at a cost that ignores its length.
+
 
 _STEPS_KEPT = 512
 _STEPS_READ_BACK = 16
@@ -87,7 +429,7 @@ class Recording:
 
     def scan(self, *, after: int) -> Iterator[Entry]:
         """The events from there to the head. Any OS thread may call this and `scan_back`."""
-        return islice(timeline.entries(self._lineage, after), max(self.head - after, 0))
+        return islice(entries(self._lineage, after), max(self.head - after, 0))
 
     def scan_back(self, *, before: int) -> Iterator[Entry]:
         for last in range(before - 1, 0, -_EVENTS_READ_BACK):

@@ -13,15 +13,38 @@ from msgspec.structs import fields, replace
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import needs_change
-from eventgraph.core.codec.wire import Wire, identical, to_json
+from eventgraph.core.codec.wire import REDACTION_NAMESPACE, Wire, identical, to_json
 from eventgraph.core.fold import apply
-from eventgraph.core.redacted import REDACTION_NAMESPACE
 from eventgraph.core.state import Thread
-from eventgraph.debug.redaction.graphs import scrubbed_topology
-from eventgraph.debug.redaction.secret import Secret
-from eventgraph.debug.redaction.streams import Leaf
-from eventgraph.debug.redaction.values import Place, Scrubber
-from eventgraph.log.topologies import Topologies
+from eventgraph.core.topology import Topology
+from eventgraph.debug.redaction.secret import Irreplaceable, Leaf, Place, Scrubber, Secret
+from eventgraph.log.reader import Topologies
+
+# Stored topologies, with a secret taken out of their initial values.
+
+
+def scrubbed_topology(topology: Topology, secret: Secret) -> Topology:
+    """Raises `Irreplaceable` if the secret is in a name, which the user's code must match."""
+    scrubber = Scrubber(secret, lambda _place, text: secret.hide(text))
+    channels = {
+        name: replace(spec, type=secret.hide(spec.type), initial=scrubber.value(spec.initial, ()))
+        for name, spec in topology.channels.items()
+    }
+    nodes = {
+        name: replace(spec, subgraph=spec.subgraph and scrubbed_topology(spec.subgraph, secret))
+        for name, spec in topology.nodes.items()
+    }
+    scrubbed = replace(topology, channels=channels, nodes=nodes)
+    if secret.spans(to_json(scrubbed).decode()):
+        raise Irreplaceable("part of a name in the graph")
+    return scrubbed
+
+
+# One thread's events, with a secret taken out.
+#
+# The thread is folded twice, as it is and as it will be. That gives every change its context, and
+# shows that the new events still follow from each other.
+
 
 S = TypeVar("S", bound=Struct)
 

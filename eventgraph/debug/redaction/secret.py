@@ -2,14 +2,20 @@
 
 import re
 from base64 import b64encode, urlsafe_b64encode
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from html.entities import html5
 from itertools import groupby
 from typing import TypeAlias
 
-from eventgraph.core.codec.shapes import is_text
+from eventgraph.core.channels import BORROWED, diff, patch
+from eventgraph.core.codec.shapes import ANY, is_text
+from eventgraph.core.codec.untyped import plain
+from eventgraph.core.codec.wire import BY_TAG, REDACTED, TAG, Wire, tagged
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.core.redacted import REDACTED
+
+# The spellings that a secret takes on its way into a log.
+
 
 Span: TypeAlias = tuple[int, int]
 
@@ -129,3 +135,142 @@ def _shortened(text: str) -> str:
     beginnings = _any_of({text, *(text[:length] for length in lengths)})
     ends = _any_of({text, *(text[-length:] for length in lengths)})
     return rf"(?:{beginnings})(?=\.\.\.|…)|(?:(?<=\.\.\.)|(?<=…))(?:{ends})"
+
+
+# Finding a secret that no one string holds whole.
+#
+# The strings that follow each other in one place, such as a task's progress or a channel's writes,
+# are a stream. A string may go on where the last one ended, or repeat it and add to it.
+
+
+Leaf: TypeAlias = tuple[int, int]
+"""A string in a thread: its event's position, and its turn among that event's strings."""
+
+Finding: TypeAlias = tuple[Leaf, Span]
+
+
+class Stream:
+    def __init__(self, secret: Secret) -> None:
+        self._secret = secret
+        self._tail = ""
+        """The end of the strings so far, long enough to hold all but the end of the secret."""
+        self._chunks: deque[tuple[Leaf, int]] = deque(maxlen=secret.longest)
+        self._latest = ""
+        self._versions: deque[tuple[Leaf, int]] = deque(maxlen=secret.longest)
+        """The strings that the latest one grew from, and itself, each with its length."""
+
+    def feed(self, leaf: Leaf, text: str) -> list[Finding]:
+        """Where the secret stands in this string, and in earlier ones that it completes."""
+        if not text:
+            return []
+        if not text.startswith(self._latest):
+            self._versions.clear()
+        for recent in (self._chunks, self._versions):
+            recent.append((leaf, len(text)))
+        findings = [*self._in_versions(text), *self._across_chunks(text)]
+        reach = self._secret.longest
+        self._latest, self._tail = text, (self._tail + text[-reach:])[-reach:]
+        return findings
+
+    def _in_versions(self, text: str) -> Iterator[Finding]:
+        for start, stop in self._secret.spans(text):
+            for leaf, length in self._versions:
+                if start < length:
+                    yield leaf, (start, min(stop, length))
+
+    def _across_chunks(self, text: str) -> Iterator[Finding]:
+        seam = len(self._tail)
+        for start, stop in self._secret.spans(self._tail + text[: self._secret.longest]):
+            if start < seam < stop:
+                end = seam + len(text)
+                for leaf, length in reversed(self._chunks):
+                    begin = end - length
+                    if start < end:
+                        yield leaf, (max(start - begin, 0), min(stop - begin, length))
+                    end = begin
+
+
+# Stored values, and changes to them, with a secret taken out of every string.
+
+
+Place: TypeAlias = tuple[Hashable, ...]
+"""What a value is part of, then the keys that lead to it. It names a stream of strings."""
+
+
+class Irreplaceable(Exception):
+    """The secret is something that `REDACTED` cannot stand for. The argument says what."""
+
+
+class Scrubber:
+    """`edit` gives the new form of each string, and is called in a repeatable order."""
+
+    def __init__(self, secret: Secret, edit: Callable[[Place, str], str]) -> None:
+        self._secret, self._edit = secret, edit
+
+    def value(self, wire: Wire, place: Place) -> Wire:
+        kind = type(wire)
+        if kind is str:
+            return self._edit(place, wire)
+        if kind is list:
+            return [self.value(item, place) for item in wire]
+        if kind is dict and TAG in wire:
+            return tagged(wire[TAG], self._tagged_data(wire, place))
+        if kind is dict:
+            return {new: self.value(wire[key], (*place, key)) for key, new in self._keys(wire)}
+        if (kind is int or kind is float) and str(wire) == self._secret.text:
+            raise Irreplaceable("a number")
+        return wire
+
+    def change(
+        self, op: str, operand: Wire, old: Wire, scrubbed_old: Wire, place: Place
+    ) -> tuple[str, Wire]:
+        """The change that takes `scrubbed_old` to the scrubbed outcome of this change to `old`."""
+        if op in ("overwrite", "append"):
+            return op, self.value(operand, place)
+        if op == "splice":
+            start, stop, items, tail = operand
+            return op, [start, stop, self.value(items, place), tail]
+        if op == "edit" and TAG not in old and TAG not in operand[0]:
+            return op, self._edits(operand[0], operand[1], old, scrubbed_old, place)
+        # A piece of a string, or of a tagged value, means nothing without the rest.
+        new = patch(old, op, operand)
+        scrubbed = self.value(new, place)
+        untouched = (scrubbed_old, scrubbed) == (old, new)
+        return (op, operand) if untouched else diff(scrubbed_old, scrubbed)
+
+    def _edits(
+        self, edits: Wire, dropped: list[str], old: Wire, scrubbed_old: Wire, place: Place
+    ) -> Wire:
+        names = dict(self._keys(old | edits))
+        changes = {}
+        for key, (op, operand) in edits.items():
+            before = old.get(key), scrubbed_old.get(names[key])
+            changes[names[key]] = list(self.change(op, operand, *before, (*place, key)))
+        return [changes, [names[key] for key in dropped]]
+
+    def _keys(self, keys: dict[str, Wire]) -> Iterable[tuple[str, str]]:
+        """Each key with its new form. No two become one."""
+        taken = set()
+        for key in keys:
+            if (new := self._secret.hide(key)) != key:
+                while new in keys or new in taken:
+                    new += REDACTED
+                taken.add(new)
+            yield key, new
+
+    def _tagged_data(self, wire: Wire, place: Place) -> Wire:
+        tag, data = wire[TAG], wire["v"]
+        if tag == "bytes":
+            text = self._edit(place, plain(wire).decode("latin-1"))
+            return ANY.encode(text.encode("latin-1"))["v"]
+        if tag == "str":
+            return BY_TAG[tag].write(self._edit(place, plain(wire)))
+        if tag == BORROWED:
+            before, *run, after = data
+            return [self.value(before, place), *run, self.value(after, place)]
+        if tag not in BY_TAG or tag.endswith("path"):
+            return self.value(data, place)
+        text = self._secret.text
+        if text == data or (tag == "int" and text.isdecimal() and hex(int(text)) == data):
+            raise Irreplaceable(f"a value of type {tag}")
+        return data

@@ -1,24 +1,157 @@
 """Carrying a redaction out: events, hashes, graphs, caches, and what the file still holds."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from msgspec.structs import replace
 
-from eventgraph.core.errors import EventgraphError, StorageError
-from eventgraph.core.events import Extension
-from eventgraph.core.redacted import REDACTION_NAMESPACE
-from eventgraph.debug.progress import OnProgress
-from eventgraph.debug.redaction.graphs import scrubbed_topology
-from eventgraph.debug.redaction.plan import Edits, Plan
-from eventgraph.debug.redaction.secret import Secret
-from eventgraph.debug.redaction.values import Irreplaceable
-from eventgraph.debug.upkeep.maintenance import recache
-from eventgraph.log.chain import commit_hash
-from eventgraph.log.housekeeping import NotErased
+from eventgraph.core.codec.wire import REDACTION_NAMESPACE, to_json
+from eventgraph.core.errors import EventgraphError, InvalidArgument, StorageError
+from eventgraph.core.events import Event, Extension
+from eventgraph.debug.files import Meter, OnProgress
+from eventgraph.debug.redaction.rewriting import Rewriter, scrubbed_topology
+from eventgraph.debug.redaction.secret import (
+    Irreplaceable,
+    Leaf,
+    Place,
+    Secret,
+    Span,
+    Stream,
+    blank,
+)
+from eventgraph.debug.upkeep import recache
 from eventgraph.log.log import Log
-from eventgraph.log.positions import LATEST
-from eventgraph.log.store import Editor
+from eventgraph.log.reader import MALFORMED, Lineage, Topologies
+from eventgraph.log.store import Commit, Editor, Head, NotErased, Store, commit_hash
 from eventgraph.log.threads import Threads
+from eventgraph.log.views import LATEST
+
+# Working out what a redaction would change. Nothing is written here.
+
+
+Spans: TypeAlias = defaultdict[Leaf, set[Span]]
+
+
+@dataclass(frozen=True)
+class Edits:
+    """What changes in one stored thread."""
+
+    head: Head
+    first: int
+    """The position of the first commit whose hash changes."""
+    commits: dict[int, bytes]
+    """The new events of its commits, by position."""
+    positions: list[int]
+    """Of the events that change, inherited ones included."""
+
+
+class Plan:
+    """Two passes, since only a later event shows that a string was the beginning of the secret."""
+
+    def __init__(self, secret: Secret, store: Store) -> None:
+        self.secret = secret
+        self.topologies = Topologies(store)
+        """Its `texts` are the scrubbed topologies that the new events name."""
+        self.edits: list[Edits] = []
+        """For each thread that has to be chained anew, ancestors first."""
+        self._found: dict[Head, dict[int, Spans]] = {}
+        """For each thread, what its history shows to be in it or its ancestors, by their ids."""
+        self._spans: dict[int, Spans] = {}
+
+    def update(self, threads: Threads, progress: OnProgress | None = None) -> None:
+        """Read the threads that have changed since the last call."""
+        known, heads = self._found, threads.store.heads()
+        meter = Meter(sum(head.last for head in heads), progress)
+        self._found = {
+            head: known[head] if head in known else self._search(threads, head, meter)
+            for head in heads
+        }
+        spans = self._merged()
+        still_good = {edits.head: edits for edits in self.edits} if spans == self._spans else {}
+        self._spans, edited = spans, dict[int, Edits]()
+        for head in heads:
+            stem = (
+                edited.get(threads.lineage_of(head.id).holder(head.base).id) if head.base else None
+            )
+            inherits = stem is not None and stem.first <= head.base
+            if head.hash and (inherits or head.id in spans):
+                edited[head.id] = still_good.get(head) or self._edits(threads, head, inherits)
+        self.edits = list(edited.values())
+
+    def _merged(self) -> dict[int, Spans]:
+        merged: dict[int, Spans] = {}
+        for found in self._found.values():
+            for thread, leaves in found.items():
+                spans = merged.setdefault(thread, defaultdict(set))
+                for leaf, more in leaves.items():
+                    spans[leaf] |= more
+        return merged
+
+    def _search(self, threads: Threads, head: Head, meter: Meter) -> dict[int, Spans]:
+        if self.secret.spans(head.name):
+            raise InvalidArgument(
+                f"The text is part of the name of thread {head.name!r}, which cannot be changed. "
+                "Delete that thread and its forks, then redact again. To keep a thread that is no "
+                "fork, first export it and import it under another name. Nothing was changed."
+            )
+        found: defaultdict[int, Spans] = defaultdict(lambda: defaultdict(set))
+        if not head.hash:
+            return found
+        lineage = threads.lineage_of(head.id)
+        streams: defaultdict[Place, Stream] = defaultdict(lambda: Stream(self.secret))
+
+        def note(place: Place, leaf: Leaf, text: str) -> str:
+            for where, span in streams[place].feed(leaf, text):
+                found[lineage.holder(where[0]).id][where].add(span)
+            return text
+
+        rewriter = Rewriter(self.secret, self.topologies, note)
+        for commit, events, changed in _rewritten(lineage, rewriter):
+            if changed:  # By a key, say, or a traceback.
+                found.setdefault(lineage.holder(commit.position).id, defaultdict(set))
+            meter.advance(len(events))
+        return found
+
+    def _edits(self, threads: Threads, head: Head, inherits: bool) -> Edits:
+        lineage = threads.lineage_of(head.id)
+
+        def edit(_place: Place, leaf: Leaf, text: str) -> str:
+            leaves = self._spans.get(lineage.holder(leaf[0]).id)
+            return blank(text, leaves[leaf]) if leaves and leaf in leaves else text
+
+        rewriter = Rewriter(self.secret, self.topologies, edit)
+        commits, positions = {}, []
+        for commit, events, changed in _rewritten(lineage, rewriter):
+            positions += changed
+            if changed and commit.position > head.base:
+                commits[commit.position] = to_json(events)
+        first = min(commits) if commits and not inherits else head.base + 1
+        return Edits(head, first, commits, positions)
+
+
+def _rewritten(
+    lineage: Lineage, rewriter: Rewriter
+) -> Iterator[tuple[Commit, list[Event], list[int]]]:
+    """Each commit, with its new events and the positions of those that differ."""
+    for commit, events in lineage.read():
+        try:
+            new = [rewriter.rewrite(event) for event in events]
+        except Irreplaceable as error:
+            raise InvalidArgument(
+                f"In thread {lineage.row.name!r}, at position {rewriter.position}, the text is "
+                f"{error}, which cannot be replaced. Delete that thread and its forks, then "
+                "redact again. Nothing was changed."
+            ) from None
+        except MALFORMED:
+            raise lineage.damage(rewriter.position, "it cannot be folded once redacted") from None
+        pairs = enumerate(zip(events, new, strict=True), commit.position)
+        yield commit, new, [position for position, (a, b) in pairs if a != b]
+
+
+# Carrying a redaction out: events, hashes, graphs, caches, and what the file still holds.
+
 
 _PAGE_COMMITS = 256
 

@@ -10,8 +10,11 @@ import asyncio
 import gc
 import inspect
 import linecache
+import os
+import socket
 import sys
 import sysconfig
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,14 +24,163 @@ from dataclasses import dataclass, replace
 from functools import cache, partial, wraps
 from importlib import import_module
 from itertools import takewhile
+from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
 from msgspec import UNSET
 
-from eventgraph.debug.replaying import acts
 from eventgraph.debug.replaying.reports import Divergence, Place
-from eventgraph.log.commits import WRITE_EVENT
+from eventgraph.log.journal import WRITE_EVENT
+
+# Which of Python's audit events act on the world, and how to say each in a sentence.
+
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_SINKS = (os.devnull, "/dev/stdout", "/dev/stderr", "/dev/tty")
+
+Describe = Callable[..., str | None]
+"""Takes an event's arguments. Gives what the code does, or None if that is harmless."""
+
+
+def _address(address: Any) -> str:
+    if isinstance(address, tuple):
+        return ":".join(_address(part) for part in address[:2] if part is not None)
+    return address.decode(errors="replace") if isinstance(address, bytes) else str(address)
+
+
+def connects(_socket: object, address: Any = None, *_rest: object) -> str:
+    return f"connects to {_address(address)}"
+
+
+def sends_to(sock: socket.socket, *arguments: Any) -> str | None:
+    """The address is the last argument. Without one, the socket is connected."""
+    address = arguments[-1] if arguments else None
+    return uses(sock) if address is None else f"sends to {_address(address)}"
+
+
+def uses(sock: socket.socket, *_rest: object) -> str | None:
+    """A socket pair, with which an event loop wakes itself, has no name at either end."""
+    try:
+        peer = sock.getpeername()
+    except OSError:
+        return "uses a socket"
+    ends = peer or sock.getsockname()
+    return f"uses a connection to {_address(ends)}" if ends else None
+
+
+def _looks_up(host: Any, port: Any = None, *_rest: object) -> str:
+    return f"looks up the address {_address(host if port is None else (host, port))}"
+
+
+def _starts(program: Any, *_rest: object) -> str:
+    """Its arguments are left out, since they may hold a secret."""
+    return f"starts the program {_address(program)!r}"
+
+
+NETWORK: dict[str, Describe] = {
+    "socket.connect": connects,
+    "socket.sendto": sends_to,
+    "socket.sendmsg": sends_to,
+    "socket.getaddrinfo": _looks_up,
+    "socket.gethostbyname": _looks_up,
+    "socket.gethostbyaddr": _looks_up,
+    "socket.getnameinfo": _looks_up,
+}
+
+MACHINE: dict[str, Describe] = {
+    "socket.bind": lambda _socket, address: f"listens at {_address(address)}",
+    "subprocess.Popen": _starts,
+    "os.exec": _starts,
+    "os.posix_spawn": _starts,
+    "os.system": lambda _command: "runs a shell command",
+    "os.fork": lambda: "starts a process",
+    "os.forkpty": lambda: "starts a process",
+    "os.kill": lambda pid, signal: f"signals process {pid}" if signal else None,
+    "os.killpg": lambda group, signal: f"signals process group {group}" if signal else None,
+}
+
+
+class Files:
+    """The file events of one replay. What it makes with `tempfile` is its own to change."""
+
+    def __init__(self) -> None:
+        # The first `gettempdir` writes a file, so it must not be left to the guarded code.
+        self._temporary, self._own = Path(tempfile.gettempdir()).resolve(), set[Path]()
+
+    def reserve(self, path: Any) -> None:
+        if (entry := _entry(path)).parent == self._temporary:
+            self._own.add(entry)
+
+    def open(self, path: Any, _mode: object, flags: int) -> str | None:
+        if not flags & _WRITING or path in _SINKS or _is_directory(path):
+            return None  # `tempfile` opens a directory, to make a file that has no name.
+        return self._act("writes", path, follows_links=True)
+
+    def open_database(self, database: Any) -> str | None:
+        name = os.fsdecode(database)
+        is_uri = name.startswith("file:")
+        if name in ("", ":memory:") or (
+            is_uri and any(word in name for word in (":memory:", "mode=memory", "mode=ro"))
+        ):
+            return None
+        return self._act("opens for writing the database", name, follows_links=True)
+
+    def make_directory(self, path: Any, *_rest: object) -> str | None:
+        return None if _is_directory(path) else self._act("makes the directory", path)
+
+    def delete(self, path: Any, *_rest: object) -> str | None:
+        return self._act("deletes", path)
+
+    def change(self, path: Any, *_rest: object) -> str | None:
+        return self._act("changes", path, follows_links=True)
+
+    def move(self, source: Any, target: Any, *_rest: object) -> str | None:
+        return self._act("writes", target) or self._act("changes", source)
+
+    def link(self, _source: object, target: Any, *_rest: object) -> str | None:
+        return self._act("writes", target)
+
+    def _act(self, verb: str, path: Any, *, follows_links: bool = False) -> str | None:
+        if isinstance(path, int):  # A descriptor, which was judged when it was opened.
+            return None
+        entry = Path(os.path.realpath(os.fsdecode(path))) if follows_links else _entry(path)
+        is_own = not self._own.isdisjoint([entry, *entry.parents])
+        return None if is_own else f"{verb} {os.fsdecode(path)!r}"
+
+
+FILES: dict[str, Describe] = {
+    "tempfile.mkstemp": Files.reserve,
+    "tempfile.mkdtemp": Files.reserve,
+    "open": Files.open,
+    "sqlite3.connect": Files.open_database,
+    "os.mkdir": Files.make_directory,
+    "os.rename": Files.move,
+    "os.link": Files.move,
+    "os.symlink": Files.link,
+    **dict.fromkeys(["os.remove", "os.rmdir", "shutil.rmtree"], Files.delete),
+    **dict.fromkeys(["os.truncate", "os.chmod", "os.chown", "os.utime"], Files.change),
+    **dict.fromkeys(["os.chflags", "os.setxattr", "os.removexattr"], Files.change),
+}
+
+
+def _entry(path: Any) -> Path:
+    """The absolute path of the name itself, even if it is a link."""
+    named = Path(os.fsdecode(path))
+    return Path(os.path.normpath(Path(os.path.realpath(named.parent), named.name)))
+
+
+def _is_directory(path: Any) -> bool:
+    return not isinstance(path, int) and os.path.isdir(path)  # noqa: PTH112 - takes bytes too
+
+
+# Keeping the user's code from acting on the world during a replay.
+#
+# A context variable marks the guarded code, so the rest of the process is not affected. It is
+# handed on to the threads, pool jobs and asyncio tasks that this code starts. An audit hook sees
+# most acts, and a few methods that raise no audit event are wrapped. Python cannot remove an audit
+# hook, so the first replay installs both for good. This stops mistakes, and is no sandbox.
+
 
 _LEFT_RUNNING_WAIT_S = 2.0
 _POLL_S = 0.005
@@ -54,7 +206,7 @@ class Guard:
     def __init__(self) -> None:
         with _installing:
             _install()
-        self.files = acts.Files()
+        self.files = Files()
         self.refused: Divergence | None = None
         """The first refusal. It is kept here, since the code may catch the exception."""
         self.started: dict[Callable[[], bool], _Watch] = {}
@@ -192,9 +344,9 @@ def _is_excused(event: str) -> bool:
         if module.startswith("eventgraph.log.") and event != WRITE_EVENT:
             return True
         # An import writes bytecode, and many libraries probe the machine as they load.
-        if code.co_filename.startswith("<frozen importlib") and event not in acts.NETWORK:
+        if code.co_filename.startswith("<frozen importlib") and event not in NETWORK:
             return True
-        if event in acts.FILES and (
+        if event in FILES and (
             (module.partition(".")[0], code.co_name) == ("logging", "emit")
             # `rmtree` was judged by its root. The names below are relative to descriptors.
             or (module == "shutil" and code.co_name.startswith("_rmtree"))
@@ -211,10 +363,10 @@ def _judge(watch: _Watch, event: str, act: str | None) -> None:
 def _hear(watch: _Watch, event: str, arguments: tuple[Any, ...]) -> None:
     if event == WRITE_EVENT:
         _judge(watch, event, "writes to a log")
-    elif event in acts.FILES:
-        _judge(watch, event, acts.FILES[event](watch.guard.files, *arguments))
+    elif event in FILES:
+        _judge(watch, event, FILES[event](watch.guard.files, *arguments))
     else:
-        _judge(watch, event, (acts.NETWORK.get(event) or acts.MACHINE[event])(*arguments))
+        _judge(watch, event, (NETWORK.get(event) or MACHINE[event])(*arguments))
 
 
 def _start_thread(watch: _Watch, start: Function, thread: Any) -> None:
@@ -270,7 +422,7 @@ def _submit_to_pool(watch: _Watch, method: Function, pool: Any, /, *args: Any, *
     return _submit(watch, method, pool, *args, **kw)
 
 
-def _like(event: str, act: acts.Describe | str) -> Function:
+def _like(event: str, act: Describe | str) -> Function:
     """For a method that is to be judged as if it raised this audit event."""
 
     def call(watch: _Watch, method: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -280,12 +432,12 @@ def _like(event: str, act: acts.Describe | str) -> Function:
     return call
 
 
-_uses_socket = _like("socket.sendmsg", acts.uses)
+_uses_socket = _like("socket.sendmsg", uses)
 _uses_postgres = _like("socket.connect", "uses a PostgreSQL server")
 _WRAPPED: list[tuple[str, str, Function]] = [
     # These resolve a host's name before they raise their audit event.
-    ("socket.socket", "connect connect_ex", _like("socket.connect", acts.connects)),
-    ("socket.socket", "sendto", _like("socket.sendto", acts.sends_to)),
+    ("socket.socket", "connect connect_ex", _like("socket.connect", connects)),
+    ("socket.socket", "sendto", _like("socket.sendto", sends_to)),
     ("socket.socket", "send sendall sendfile accept", _uses_socket),
     ("socket.socket", "recv recv_into recvfrom recvfrom_into recvmsg recvmsg_into", _uses_socket),
     ("ssl.SSLSocket", "send write read", _uses_socket),
@@ -322,7 +474,7 @@ def _wrap(owner: type, name: str, guarded: Function) -> None:
 @cache
 def _install() -> None:
     """The hooks hold what they need, since Python empties this module before it stops them."""
-    events = {*acts.NETWORK, *acts.MACHINE, *acts.FILES, WRITE_EVENT}
+    events = {*NETWORK, *MACHINE, *FILES, WRITE_EVENT}
     current, here = _watch.get, _here
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:

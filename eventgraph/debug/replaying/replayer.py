@@ -5,25 +5,73 @@ from contextlib import closing, suppress
 from itertools import islice
 from typing import Any
 
+from eventgraph.agents.loop import ToolLoop
 from eventgraph.core import events as ev
-from eventgraph.core.errors import InvalidArgument, UnknownNode, suggest
+from eventgraph.core.errors import InvalidArgument, UnknownCheckpoint, UnknownNode, suggest
+from eventgraph.core.events import Event
 from eventgraph.core.state import Thread
 from eventgraph.core.topology import Topology
-from eventgraph.debug.exchange.sources import Source, opened
-from eventgraph.debug.replaying.checker import Checker, Diverged
+from eventgraph.debug.exports import Source, opened
+from eventgraph.debug.replaying.checks import Checker, Diverged, Scope
+from eventgraph.debug.replaying.host import End, RecordedAttempt, ReplayHost, Wrap
 from eventgraph.debug.replaying.reports import ReplayReport, include
-from eventgraph.debug.replaying.scopes import Scope
-from eventgraph.debug.replaying.stage import Stage, Wrap
-from eventgraph.debug.replaying.subagents import Path, graph_named, subagents
-from eventgraph.debug.replaying.takes import End, Take
-from eventgraph.debug.replaying.upcoming import upcoming
 from eventgraph.graph.builder import Graph
-from eventgraph.graph.program import Program, compile_graph
-from eventgraph.log.children import children
+from eventgraph.graph.program import Program, Subgraph, compile_graph
 from eventgraph.log.listing import list_threads
 from eventgraph.log.log import Log
-from eventgraph.log.replay import ends_step
+from eventgraph.log.reader import children, ends_step, entries, fold_to, walk
 from eventgraph.log.store import Query
+
+# A thread's events, each seen before it is folded.
+
+
+def upcoming(log: Log, name: str, step: int) -> tuple[Thread, Iterator[tuple[str, Event]]]:
+    """The thread just before `step`, and the events from there, each with its author's name.
+
+    The thread is one object. It takes in each event when the next is asked for.
+    """
+    lineage, topologies = log._threads.lineage(name), log._threads.topologies
+    try:
+        start = fold_to(lineage, topologies, step - 1).thread.position if step else 1
+    except UnknownCheckpoint:  # It names the step before the one that was asked for.
+        message = f"Thread {name!r} has no step {step}. It has steps 0 to {log.state(name).step}."
+        raise UnknownCheckpoint(message, thread=name, at=step) from None
+    folding = walk(lineage, topologies, start - 1)
+    thread, _ = next(folding)
+
+    def events() -> Iterator[tuple[str, Event]]:
+        for entry in entries(lineage, start):
+            yield lineage.holder(entry.position).name, entry.event
+            if next(folding, None) is None:  # The thread is running, and the scan saw further.
+                return
+
+    return thread, events()
+
+
+# Finding today's graphs of the subagents that a graph delegates to.
+
+
+Path = tuple[str, ...]
+
+
+def subagents(program: Program, hosts: Path = ()) -> Iterator[tuple[Path, Graph]]:
+    """Each graph, under the path to a node that can run it followed by the agent's id."""
+    for name, node in program.nodes.items():
+        if isinstance(node.body, Subgraph):
+            yield from subagents(node.body.program, (*hosts, name))
+        elif isinstance(loop := getattr(node.body.call, "__self__", None), ToolLoop) and loop.team:
+            yield from (((*hosts, name, each.agent.id), each.graph) for each in loop.team.members)
+
+
+def graph_named(graph: Graph, name: str) -> Graph | None:
+    """This graph or a subagent's, at any depth."""
+    if graph.name == name:
+        return graph
+    found = (graph_named(inner, name) for _, inner in subagents(compile_graph(graph)))
+    return next(filter(None, found), None)
+
+
+# Following a thread's events, and having each step checked just before it commits.
 
 
 def replay(
@@ -60,7 +108,7 @@ def replay(
             message = f"The graph has no node {node!r}. {suggest(node, known)}"
             raise UnknownNode(message, target=node)
         folded, events = upcoming(source, name, first)
-        with closing(Stage(source, context, wrap)) as stage, suppress(Diverged):
+        with closing(ReplayHost(source, context, wrap)) as stage, suppress(Diverged):
             checker = Checker(folded, stage, report, node)
             follower = _Follower(program, folded, checker)
             for author, event in events:
@@ -148,7 +196,7 @@ class _Follower:
         scope, key = self._scope(event.scope), (event.node, event.send)
         task = scope.frame.task(*key)
         if key not in scope.takes or task is None:
-            scope.takes[key] = Take()
+            scope.takes[key] = RecordedAttempt()
         take, circumstances = scope.takes[key], (scope.frame.channels, author, self._thread.seed)
         if isinstance(event, ev.TaskRetried) and task:
             take.keep_retried(End(event, *circumstances), task)

@@ -1,7 +1,7 @@
 """The store protocol on one PostgreSQL database."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
 from typing import Any
@@ -10,15 +10,11 @@ from msgspec.structs import asdict
 
 from eventgraph.core.errors import StorageError
 from eventgraph.log.locations import Address
-from eventgraph.log.postgres import schema, sessions, writes
-from eventgraph.log.postgres.changes import Changes
-from eventgraph.log.postgres.housekeeping import PostgresHousekeeping
-from eventgraph.log.postgres.listing import COPIED, SUMMARY, page_query
-from eventgraph.log.postgres.readers import Readers
+from eventgraph.log.postgres import schema
+from eventgraph.log.postgres.connections import IS_ALIVE, Changes, Readers, Session, Writer, keys
 from eventgraph.log.postgres.schema import encoded, last_commit
-from eventgraph.log.postgres.server import Server, TransientError
-from eventgraph.log.postgres.sessions import Session
-from eventgraph.log.postgres.writer import Writer
+from eventgraph.log.postgres.server import Connection, Server, TransientError, rows, value
+from eventgraph.log.postgres.upkeep import PostgresHousekeeping
 from eventgraph.log.store import (
     Append,
     Call,
@@ -31,7 +27,264 @@ from eventgraph.log.store import (
     Snapshot,
     Summary,
     ThreadRow,
+    added_column,
 )
+
+# The query behind a page of the thread list.
+
+
+SUMMARY = "s.position, s.time_us, s.status, s.graph, s.owner, s.interrupts, s.due_us"
+COPIED = added_column("threads", "t.id", "copied", "text")
+
+_LISTING = f"""
+SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us, k.name, {COPIED}, {SUMMARY}
+FROM summaries s JOIN threads t ON t.id = s.thread LEFT JOIN threads p ON p.id = t.parent
+LEFT JOIN threads k ON k.id = t.caller
+CROSS JOIN LATERAL ({last_commit("t.id", "last, step, time_us")}) c
+WHERE NOT t.deleted
+"""
+_FILTERS = {
+    "status": "s.status = %(status)s",
+    "graph": "s.graph = %(graph)s",
+    "parent": """t.parent = (
+        SELECT id FROM threads WHERE sha256(name) = sha256(%(parent)s) AND NOT deleted
+    )""",
+    "name_contains": "position(%(name_contains)s IN t.lower_name) > 0",
+    "since_us": "s.time_us >= %(since_us)s",
+    "before_us": "s.time_us < %(before_us)s",
+    "due_by_us": f"s.due_us <= %(due_by_us)s AND {COPIED} IS NULL",
+}
+_REPAIR_COLUMNS = {
+    "thread": "bigint",
+    "position": "bigint",
+    "time_us": "bigint",
+    "status": "bytea",
+    "graph": "bytea",
+    "owner": "bytea",
+    "interrupts": "bytea",
+    "due_us": "bigint",
+}
+# It hides the table, as the latest of each thread's stored and repaired summaries.
+_WITH_REPAIRS = f"""
+WITH summaries AS (
+    SELECT DISTINCT ON (thread) * FROM (
+        SELECT *, false AS repaired FROM eventgraph.summaries UNION ALL SELECT *, true FROM unnest(
+            {", ".join(f"%(all_{name})s::{kind}[]" for name, kind in _REPAIR_COLUMNS.items())}
+        )
+    ) AS either ORDER BY thread, position DESC, repaired DESC
+)
+"""
+
+
+def page_query(
+    query: Query, limit: int, repairs: Collection[Mapping[str, Any]]
+) -> tuple[str, dict[str, Any]]:
+    """The SQL and its parameters. `repairs` are rows of `summaries` that could not be stored."""
+    values = {k: encoded(v) if isinstance(v, str) else v for k, v in asdict(query).items()}
+    terms = [term for name, term in _FILTERS.items() if values[name] is not None]
+    if query.name_contains:
+        values["name_contains"] = bytes.lower(values["name_contains"] or b"")
+    if query.with_interrupts:
+        terms.append("s.interrupts IS NOT NULL AND t.caller IS NULL")
+    if query.with_interrupts or query.status not in (None, "completed"):
+        terms.append("s.status != 'completed'")  # Says that the partial index serves.
+    beyond, order = (">", "ASC") if query.oldest_first else ("<", "DESC")
+    if query.after:
+        values["time"], values["name"] = query.after[0], encoded(query.after[1])
+        terms.append(
+            f"s.time_us {beyond}= %(time)s AND (s.time_us, t.name) {beyond} (%(time)s, %(name)s)"
+        )
+    sql = f"{' AND '.join([_LISTING, *terms])} ORDER BY s.time_us {order}, t.name {order}"
+    if repairs:
+        sql = _WITH_REPAIRS + sql
+        values |= {f"all_{name}": [row[name] for row in repairs] for name in _REPAIR_COLUMNS}
+    return f"{sql} LIMIT {limit:d}", values
+
+
+# The statements that add commits and remove threads. Callers bring the transaction.
+#
+# Appends run side by side, and unique keys settle their races. All else runs alone.
+
+
+BY_NAME = "sha256(name) = sha256(%(name)s) AND NOT deleted"
+
+_LAST_HASH = last_commit("%(thread)s", "hash")
+_IS_LIVE = "(SELECT NOT deleted FROM threads WHERE id = %(thread)s)"
+_INSERT_THREAD = """
+INSERT INTO threads (name, lower_name, parent, base, deleted, caller, call, created_us, copied)
+VALUES (%(name)s, %(lower)s, %(parent)s, %(base)s, %(deleted)s, %(caller)s, %(call)s, %(time_us)s,
+        %(copied)s)
+ON CONFLICT DO NOTHING RETURNING id
+"""
+# The compare-and-swap. Of two that both see the expected hash, the key lets one through.
+_INSERT_COMMIT = f"""
+INSERT INTO commits (thread, position, last, step, time_us, events, hash)
+SELECT %(thread)s, %(position)s, %(last)s, %(step)s, %(time_us)s, %(events)s, %(hash)s
+WHERE ({_LAST_HASH}) IS NOT DISTINCT FROM %(expected)s AND (NOT %(listed)s OR {_IS_LIVE})
+ON CONFLICT DO NOTHING RETURNING thread
+"""
+_INSERT_SUMMARY = """
+INSERT INTO summaries AS old SELECT %(thread)s, %(position)s, %(time_us)s, %(status)s, %(graph)s,
+                                    %(owner)s, %(interrupts)s, %(due_us)s
+"""
+_OR_REPLACE_SUMMARY = """
+ON CONFLICT (thread) DO UPDATE SET (position, time_us, status, graph, owner, interrupts, due_us) =
+    (%(position)s, %(time_us)s, %(status)s, %(graph)s, %(owner)s, %(interrupts)s, %(due_us)s)
+"""
+# `old` is the latest row. If this statement does not see it, an append has just written it.
+_REPAIR_SUMMARY = f"""
+{_INSERT_SUMMARY} WHERE %(position)s = ({last_commit("%(thread)s", "last")}) AND {_IS_LIVE}
+{_OR_REPLACE_SUMMARY}
+WHERE old.position = (SELECT position FROM summaries WHERE thread = %(thread)s)
+"""
+_FORK_POINT = f"""
+WITH RECURSIVE line (id, parent, base) AS (
+    SELECT id, parent, base FROM threads WHERE id = %(parent)s
+    UNION SELECT t.id, t.parent, t.base FROM threads t, line
+    WHERE t.id = line.parent AND line.base >= %(base)s
+)
+SELECT ({last_commit("line.id", "hash", "%(base)s")}) FROM line WHERE base < %(base)s
+"""
+_MARK_FAMILY_DELETED = """
+WITH RECURSIVE family (id) AS (
+    SELECT %(thread)s::bigint UNION SELECT t.id FROM threads t, family WHERE t.caller = family.id
+), marked AS (UPDATE threads SET deleted = true WHERE id = ANY (ARRAY(TABLE family))
+), offers AS (DELETE FROM offered_answers WHERE thread = ANY (ARRAY(TABLE family)))
+DELETE FROM summaries WHERE thread = ANY (ARRAY(TABLE family))
+"""
+
+
+def add_commit(connection: Connection, append: Append) -> int | None:
+    target = append.thread
+    if isinstance(target, NewThread):
+        thread, expected = _add_thread(connection, target, append), None
+    else:
+        thread, expected = target, append.expected
+    guard = {"thread": thread, "expected": expected, "listed": append.summary is not None}
+    if thread is None or not rows(connection, _INSERT_COMMIT, asdict(append.commit) | guard):
+        return already_stored(connection, append)
+    if append.summary:
+        rows(connection, _INSERT_SUMMARY + _OR_REPLACE_SUMMARY, summary_row(thread, append.summary))
+    if append.snapshot:
+        add_snapshot(connection, thread, append.snapshot)
+    for digest, text in append.topologies.items():
+        add_topology(connection, digest, text)
+    if append.takes_up:
+        take_up(connection, thread)
+    return thread
+
+
+def take_up(connection: Connection, thread: int) -> None:
+    rows(connection, "UPDATE threads SET copied = NULL WHERE id = %(thread)s", {"thread": thread})
+
+
+def already_stored(connection: Connection, append: Append) -> int | None:
+    target = append.thread
+    parameters: dict[str, Any] = {"position": append.commit.position, "hash": append.commit.hash}
+    if isinstance(target, NewThread):
+        which, parameters["name"] = (
+            f"(SELECT id FROM threads WHERE {BY_NAME})",
+            encoded(target.name),
+        )
+    else:
+        which, parameters["thread"] = "%(thread)s", target
+    sql = f"""
+        SELECT thread FROM commits
+        WHERE thread = {which} AND position = %(position)s AND hash = %(hash)s
+    """
+    thread: int | None = value(connection, sql, parameters)
+    return thread
+
+
+def add_snapshot(connection: Connection, thread: int, snapshot: Snapshot) -> None:
+    sql = """
+        INSERT INTO snapshots VALUES (%(thread)s, %(position)s, %(step)s, %(state)s, %(digest)s)
+        ON CONFLICT (thread, position)
+        DO UPDATE SET step = excluded.step, state = excluded.state, digest = excluded.digest
+    """
+    rows(connection, sql, asdict(snapshot) | {"thread": thread})
+
+
+def add_topology(connection: Connection, digest: str, text: bytes) -> None:
+    sql = "INSERT INTO topologies VALUES (%(digest)s, %(text)s) ON CONFLICT DO NOTHING"
+    rows(connection, sql, {"digest": encoded(digest), "text": text})
+
+
+def summary_row(thread: int, summary: Summary) -> dict[str, Any]:
+    texts = {name: encoded(getattr(summary, name)) for name in ("status", "graph", "owner")}
+    return {"thread": thread, **asdict(summary), **texts}
+
+
+def repair_summary(connection: Connection, thread: int, summary: Summary) -> None:
+    rows(connection, _REPAIR_SUMMARY, summary_row(thread, summary))
+
+
+def delete_thread(connection: Connection, thread: int, expected: bytes | None) -> bool:
+    if value(connection, _LAST_HASH, {"thread": thread}) != expected:
+        return False
+    rows(connection, _MARK_FAMILY_DELETED, {"thread": thread})
+    _prune_all(connection, [thread])
+    return True
+
+
+def cut(connection: Connection, thread: int, position: int) -> int:
+    sql = "SELECT max(base) FROM threads WHERE parent = %(thread)s"
+    position = max(position, value(connection, sql, {"thread": thread}) or 0)
+    _prune_all(connection, _drop_after(connection, thread, position))
+    return position
+
+
+def _prune_all(connection: Connection, unneeded: list[int]) -> None:
+    while unneeded:
+        unneeded += _prune(connection, unneeded.pop())
+
+
+def _add_thread(connection: Connection, new: NewThread, append: Append) -> int | None:
+    name = new.name.encode()
+    row = asdict(new) | {
+        "name": name,
+        "lower": name.lower(),
+        "caller": new.call and new.call.caller,
+        "call": new.call and new.call.position,
+        "time_us": append.commit.time_us,
+    }
+    if new.parent is not None and value(connection, _FORK_POINT, row) != append.expected:
+        return None  # The parent was deleted or redacted since it was read.
+    thread: int | None = value(connection, _INSERT_THREAD, row)
+    return thread
+
+
+def _prune(connection: Connection, thread: int) -> list[int]:
+    """Remove what no fork needs of a deleted thread. Gives the threads that it has let go of.
+
+    A child is kept for as long as the event that delegated to it is.
+    """
+    sql = """
+        SELECT parent, (SELECT max(base) FROM threads WHERE parent = %(thread)s) FROM threads
+        WHERE id = %(thread)s AND deleted AND caller IS NULL
+    """
+    if not (loose := rows(connection, sql, {"thread": thread})):
+        return []
+    [(parent, needed)] = loose
+    children = _drop_after(connection, thread, needed or 0)
+    if needed is not None:
+        return children
+    rows(connection, "DELETE FROM threads WHERE id = %(thread)s", {"thread": thread})
+    return children if parent is None else [parent, *children]
+
+
+def _drop_after(connection: Connection, thread: int, position: int) -> list[int]:
+    """Gives the children that were begun after it, which now have no caller."""
+    sql = """
+        WITH commits AS (DELETE FROM commits WHERE thread = %(thread)s AND position > %(kept)s),
+             snapshots AS (DELETE FROM snapshots WHERE thread = %(thread)s AND position > %(kept)s)
+        UPDATE threads SET caller = NULL WHERE caller = %(thread)s AND call > %(kept)s RETURNING id
+    """
+    return [id for (id,) in rows(connection, sql, {"thread": thread, "kept": position})]
+
+
+# The store protocol on one PostgreSQL database.
+
 
 _THREAD = f"""
 SELECT id, name, parent, base, coalesce(position, 0), caller, {COPIED}
@@ -88,7 +341,7 @@ class PostgresStore:
         return self._append(batch)
 
     def find(self, name: str) -> ThreadRow | None:
-        return self._thread(writes.BY_NAME, name=encoded(name))
+        return self._thread(BY_NAME, name=encoded(name))
 
     def row(self, thread: int) -> ThreadRow | None:
         return self._thread("id = %(thread)s", thread=thread)
@@ -149,15 +402,15 @@ class PostgresStore:
     def summarise(self, thread: int, summary: Summary) -> None:
         if not self._readonly:
             with self._writer.transaction(announce=False) as session:
-                writes.repair_summary(session.connection, thread, summary)
+                repair_summary(session.connection, thread, summary)
         elif (stored := self.summary(thread)) != summary and (
             stored is None or stored.position <= summary.position
         ):
-            self._repairs[thread] = writes.summary_row(thread, summary)
+            self._repairs[thread] = summary_row(thread, summary)
 
     def delete(self, thread: int, expected: bytes | None) -> bool:
         with self._writer.transaction(alone=True) as session:
-            return writes.delete_thread(session.connection, thread, expected)
+            return delete_thread(session.connection, thread, expected)
 
     def offer(self, thread: int, token: str, body: bytes) -> None:
         sql = """
@@ -198,14 +451,14 @@ class PostgresStore:
         self._writer.rows("DELETE FROM snapshots WHERE thread = %(thread)s", {"thread": thread})
         with self._writer.session() as session:
             for snapshot in snapshots:
-                writes.add_snapshot(session.connection, thread, snapshot)
+                add_snapshot(session.connection, thread, snapshot)
 
     def digests(self) -> Sequence[str]:
         return [_text(digest) for (digest,) in self._rows("SELECT digest FROM topologies")]
 
     def add_topology(self, digest: str, text: bytes) -> None:
         with self._writer.session() as session:
-            writes.add_topology(session.connection, digest, text)
+            add_topology(session.connection, digest, text)
 
     def drop_topology(self, digest: str) -> None:
         sql = "DELETE FROM topologies WHERE digest = %(digest)s"
@@ -213,14 +466,14 @@ class PostgresStore:
 
     def cut(self, thread: int, position: int) -> int:
         with self._writer.session() as session:
-            return writes.cut(session.connection, thread, position)
+            return cut(session.connection, thread, position)
 
     def drop_offers(self) -> None:
         self._writer.rows("DELETE FROM offered_answers")
 
     def take_up(self, thread: int) -> None:
         with self._writer.session() as session:
-            writes.take_up(session.connection, thread)
+            take_up(session.connection, thread)
 
     def wait(self, seen: object, timeout: float) -> object:
         return self._changes.wait(seen, timeout)
@@ -238,7 +491,7 @@ class PostgresStore:
     def is_alive(self, owner: str) -> bool:
         if self._writer.gave(owner) and owner not in self._running:
             return False
-        return bool(self._readers.rows(sessions.IS_ALIVE, sessions.keys(owner))[0][0])
+        return bool(self._readers.rows(IS_ALIVE, keys(owner))[0][0])
 
     def close(self) -> None:
         self._close()
@@ -265,8 +518,8 @@ class PostgresStore:
 
     def _add(self, session: Session, append: Append) -> int | StorageError | None:
         if append.owner is None or session.gave(append.owner):
-            return writes.add_commit(session.connection, append)
-        return writes.already_stored(session.connection, append) or StorageError(
+            return add_commit(session.connection, append)
+        return already_stored(session.connection, append) or StorageError(
             f"This run has lost its connection to the log {self._server.label!r}, and with it its "
             "claim, so it can store nothing more. The thread reads as crashed: recover it."
         )

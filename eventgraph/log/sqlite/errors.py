@@ -3,7 +3,7 @@
 import apsw
 
 from eventgraph.core.errors import CorruptLog, StorageError
-from eventgraph.log.sqlite.wal import BUSY_TIMEOUT_S
+from eventgraph.log.sqlite.locks import BUSY_TIMEOUT_S
 
 _SIGNS_OF_DAMAGE = (
     apsw.CorruptError,

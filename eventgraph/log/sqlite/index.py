@@ -9,8 +9,8 @@ from pathlib import Path
 import apsw
 
 from eventgraph.core.errors import CorruptLog, StorageError
-from eventgraph.log.housekeeping import Block, Mark
-from eventgraph.log.sqlite import database
+from eventgraph.log.sqlite.connections import connect, create, transaction
+from eventgraph.log.store import Block, Mark
 
 _LAYOUT = 1
 """Change it whenever the tables or the indexed text change, and older indexes are rebuilt."""
@@ -34,8 +34,8 @@ class SqliteIndex:
     def __init__(self, path: Path) -> None:
         if path.is_symlink():
             raise CorruptLog(f"The index {str(path)!r} is a link to some other file.")
-        database.create(path, str(path))
-        self._database = database.connect(path, apsw.SQLITE_OPEN_READWRITE, str(path))
+        create(path, str(path))
+        self._database = connect(path, apsw.SQLITE_OPEN_READWRITE, str(path))
         try:
             with self._database as connection:
                 connection.set_busy_timeout(_BUSY_TIMEOUT_MS)
@@ -79,7 +79,7 @@ class SqliteIndex:
 
     @contextmanager
     def _transaction(self) -> Iterator[apsw.Connection]:
-        with self._database as connection, database.transaction(connection):
+        with self._database as connection, transaction(connection):
             yield connection
 
 

@@ -14,11 +14,29 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from eventgraph.core.errors import CorruptLog, StorageError
-from eventgraph.log.sqlite import database, summaries, writes
+from eventgraph.log.sqlite.connections import (
+    MEMORY,
+    open_memory,
+    open_reader,
+    open_writer,
+    transaction,
+)
 from eventgraph.log.sqlite.errors import damaged
-from eventgraph.log.sqlite.housekeeping import SqliteHousekeeping
-from eventgraph.log.sqlite.owners import Owners
+from eventgraph.log.sqlite.locks import Owners
 from eventgraph.log.sqlite.schema import commit_id, last_commit
+from eventgraph.log.sqlite.upkeep import SqliteHousekeeping
+from eventgraph.log.sqlite.writes import (
+    COLUMNS,
+    Overlay,
+    add_commit,
+    add_snapshot,
+    add_topology,
+    cut,
+    delete_thread,
+    from_row,
+    repair,
+    take_up,
+)
 from eventgraph.log.store import (
     Append,
     Call,
@@ -67,7 +85,7 @@ ORDER BY t.id
 """
 _LISTING = f"""
 SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us, k.name, {_COPIED},
-       {summaries.COLUMNS}
+       {COLUMNS}
 FROM summaries s JOIN threads t ON t.id = s.thread LEFT JOIN threads p ON p.id = t.parent
 LEFT JOIN threads k ON k.id = t.caller
 CROSS JOIN commits c ON c.id = ({last_commit("t.id", "id")})
@@ -91,15 +109,15 @@ class SqliteStore:
         self._label, self._readonly = location, readonly
         self._writes, self._editing = 0, False
         # Every spelling of the path must find the same side files.
-        path = None if location == database.MEMORY else Path(os.path.realpath(location))
-        self._owners, self._overlay = Owners(path), summaries.Overlay()
+        path = None if location == MEMORY else Path(os.path.realpath(location))
+        self._owners, self._overlay = Owners(path), Overlay()
         if path is None:
-            self._writer = self._reader = database.open_memory()
+            self._writer = self._reader = open_memory()
         elif readonly:
-            self._writer = self._reader = database.open_reader(path, location)
+            self._writer = self._reader = open_reader(path, location)
         else:
-            self._writer = database.open_writer(path, location, durability)
-            self._reader = database.open_reader(path, location)
+            self._writer = open_writer(path, location, durability)
+            self._reader = open_reader(path, location)
         self.housekeeping = SqliteHousekeeping(path, self._reader, self._writer)
 
     def append(self, batch: Sequence[Append]) -> list[int | StorageError | None]:
@@ -111,9 +129,9 @@ class SqliteStore:
         ):
             with self._writer as connection:  # One statement is a transaction of its own.
                 self._writes += 1
-                return [writes.add_commit(connection, only)]
+                return [add_commit(connection, only)]
         with self._transaction() as connection:
-            return [writes.add_commit(connection, append) for append in batch]
+            return [add_commit(connection, append) for append in batch]
 
     def find(self, name: str) -> ThreadRow | None:
         row = self._thread("(SELECT id FROM threads WHERE name = ? AND NOT deleted)", name)
@@ -195,9 +213,9 @@ class SqliteStore:
         return [name for (name,) in self._reader.rows(sql)]
 
     def summary(self, thread: int) -> Summary | None:
-        sql = f"SELECT {summaries.COLUMNS} FROM summaries s WHERE thread = ?"
+        sql = f"SELECT {COLUMNS} FROM summaries s WHERE thread = ?"
         for row in self._reader.rows(sql, (thread,)):
-            if summary := summaries.from_row(row):
+            if summary := from_row(row):
                 return summary
             raise damaged(self._label, "a summary does not match its checksum")
         return None
@@ -206,11 +224,11 @@ class SqliteStore:
         with self._writer as connection:
             if self._readonly:
                 self._overlay.spread(connection)
-            summaries.repair(connection, thread, summary)
+            repair(connection, thread, summary)
 
     def delete(self, thread: int, expected: bytes | None) -> bool:
         with self._transaction() as connection:
-            return writes.delete_thread(connection, thread, expected)
+            return delete_thread(connection, thread, expected)
 
     def offer(self, thread: int, token: str, body: bytes) -> None:
         sql = """
@@ -252,28 +270,28 @@ class SqliteStore:
         with self._writer as connection:
             connection.execute("DELETE FROM snapshots WHERE thread = ?", (thread,))
             for snapshot in snapshots:
-                writes.add_snapshot(connection, thread, snapshot)
+                add_snapshot(connection, thread, snapshot)
 
     def digests(self) -> Sequence[str]:
         return [digest for (digest,) in self._reader.rows("SELECT digest FROM topologies")]
 
     def add_topology(self, digest: str, text: bytes) -> None:
         with self._writer as connection:
-            writes.add_topology(connection, digest, text)
+            add_topology(connection, digest, text)
 
     def drop_topology(self, digest: str) -> None:
         self._writer.rows("DELETE FROM topologies WHERE digest = ?", (digest,))
 
     def cut(self, thread: int, position: int) -> int:
         with self._writer as connection:
-            return writes.cut(connection, thread, position)
+            return cut(connection, thread, position)
 
     def drop_offers(self) -> None:
         self._writer.rows("DELETE FROM offered_answers")
 
     def take_up(self, thread: int) -> None:
         with self._writer as connection:
-            writes.take_up(connection, thread)
+            take_up(connection, thread)
 
     def wait(self, seen: object, timeout: float) -> object:
         deadline = time.monotonic() + timeout
@@ -306,7 +324,7 @@ class SqliteStore:
             raise StorageError(f"The log {self._label!r} is open read-only.")
         with self._writer as connection:
             self._writes += 1
-            with nullcontext() if self._editing else database.transaction(connection):
+            with nullcontext() if self._editing else transaction(connection):
                 yield connection
 
     def _thread(self, which: str, *parameters: Any) -> ThreadRow | None:
@@ -318,7 +336,7 @@ class SqliteStore:
 
     def _listing(self, row: Sequence[Any]) -> Listing:
         # In place of a damaged summary, one that has to be made anew.
-        summary = summaries.from_row(row[9:]) or Summary(0, row[6], "", "", None, None)
+        summary = from_row(row[9:]) or Summary(0, row[6], "", "", None, None)
         listing: Listing = self._checked(Listing, (*row[:4], summary, *row[4:9]))
         if not all(0 <= us < _TIME_US_MAX for us in (listing.created_us, summary.time_us)):
             raise damaged(self._label, f"thread {listing.name!r} has an impossible time")

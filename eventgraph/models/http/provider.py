@@ -4,19 +4,38 @@ import copy
 import dataclasses
 import json
 import os
+import re
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
+from zlib import crc32
 
 from msgspec.structs import replace
 
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.models.http.call import Call, Patience
-from eventgraph.models.http.endpoint import Endpoint, is_https_to
-from eventgraph.models.http.reader import ReplyReader
+from eventgraph.models.http.exchange import Call, Endpoint, Patience, ReplyReader, is_https_to
+from eventgraph.models.messages import OnDelta, Reply, Request, Settings, with_defaults
 from eventgraph.models.provider import Provider
-from eventgraph.models.reply import OnDelta, Reply
-from eventgraph.models.request import Request, Settings, with_defaults
+
+# Names that both vendors accept for a tool.
+
+
+NAME_CHARS_MAX = 64
+
+
+def acceptable_name(name: str, chars_max: int = NAME_CHARS_MAX) -> str:
+    """`name` in letters, digits, `_` and `-`. One that is too long ends in a checksum of it."""
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name) or "_"
+    return plain if len(plain) <= chars_max else distinct_name(name, chars_max)
+
+
+def distinct_name(name: str, chars_max: int = NAME_CHARS_MAX) -> str:
+    """An acceptable name that tells `name` from those that read alike once made acceptable."""
+    checksum = f"_{crc32(ascii(name).encode()):08x}"
+    return acceptable_name(name[: chars_max - len(checksum)], chars_max) + checksum
+
+
+# A provider that speaks HTTP, leaving the wire format to its subclass.
 
 
 class HttpProvider(Provider):

@@ -1,0 +1,564 @@
+"""`eventgraph audit`."""
+
+import os
+import pdb
+import re
+import sys
+from bdb import BdbQuit
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from inspect import iscoroutinefunction
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+from msgspec import structs
+
+from eventgraph import CorruptLog, Engine, Log, debug
+from eventgraph.cli import arguments, output
+from eventgraph.cli.arguments import (
+    files,
+    import_graph,
+    open_to_read,
+    open_to_write,
+    read_json,
+    read_values,
+    threads,
+    threads_or_files,
+)
+from eventgraph.cli.output import Exit
+from eventgraph.cli.running import Runner
+from eventgraph.cli.views import (
+    brief,
+    difference_data,
+    print_marked,
+    sides_data,
+    status_cell,
+    write_data,
+    writer,
+)
+from eventgraph.core.codec.shapes import is_text
+from eventgraph.debug.comparison import difference_lines
+from eventgraph.debug.text import names, preview, value_data
+from eventgraph.engine.outcomes import fault_of
+from eventgraph.log.locations import is_url
+
+if TYPE_CHECKING:
+    from eventgraph.debug import Divergence, Failure, ReplayReport
+    from eventgraph.strict import Finding
+
+
+# pdb, for a replay.
+
+
+def post_mortem(error: Exception) -> None:
+    pdb.post_mortem(error.__traceback__)
+
+
+def stop_inside(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a node, so that the debugger stops as it is entered."""
+
+    def traced(*args: Any) -> Any:
+        sys.settrace(_tracer())
+        try:
+            return function(*args)
+        except BdbQuit:
+            raise SystemExit(Exit.FAILED) from None
+        finally:
+            sys.settrace(None)
+
+    async def traced_async(*args: Any) -> Any:
+        sys.settrace(_tracer())
+        try:
+            return await function(*args)
+        except BdbQuit:
+            raise SystemExit(Exit.FAILED) from None
+        finally:
+            sys.settrace(None)
+
+    return traced_async if iscoroutinefunction(function) else traced
+
+
+def _tracer() -> Callable[..., Any]:
+    """`Pdb.runcall` does the same, but cannot await, and takes `quit` for a return of None."""
+    debugger = pdb.Pdb()
+    debugger.reset()
+    return debugger.trace_dispatch
+
+
+def _steps(text: str) -> dict[str, int]:
+    match = re.fullmatch(r"(\d+)|(\d*)\.\.(\d*)", text)
+    if not match:
+        raise ValueError(f"{text!r} is not a step or a range such as 3, 3..7, 3.. or ..7.")
+    bounds = {"first": match[1] or match[2], "last": match[1] or match[3]}
+    return {name: int(bound) for name, bound in bounds.items() if bound}
+
+
+@click.command("replay")
+@click.argument("graph", shell_complete=files)
+@click.argument("target", metavar="[THREAD|FILE]", required=False, shell_complete=threads_or_files)
+@click.option("--all", "every", is_flag=True, help="Every thread of a graph with this one's name.")
+@click.option("--step", "steps", type=_steps, metavar="N|A..B", help="Only these steps.")
+@click.option("--node", metavar="NAME", help="Only this node, or this subgraph.")
+@click.option(
+    "--pdb", is_flag=True, help="Debug the failure or, with --step or --node, each task that runs."
+)
+@arguments.db
+@arguments.as_json
+def replay_command(
+    graph: str,
+    target: str | None,
+    every: bool,
+    steps: dict[str, int] | None,
+    node: str | None,
+    pdb: bool,
+    db: str,
+    as_json: bool,
+) -> None:
+    """Run today's code against a recorded thread or an export, and show the first difference.
+
+    Model replies, tool results, effects and answers come from the log, which is not written.
+    Code outside effects runs, but may not use the network, start a program or change a file.
+    The exit status is 0 if it matches, and 1 if not.
+    """
+
+    if every == (target is not None):
+        raise click.UsageError("Give a THREAD, an export FILE or --all, and only one of them.")
+    steps_through = pdb and (steps is not None or node is not None)
+    narrowing: dict[str, Any] = {**(steps or {}), "node": node}
+    wrap = stop_inside if steps_through else None
+    loaded, status = import_graph(graph), Exit.OK
+    is_export = target is not None and _is_export(target, db)
+    with debug.open_export(str(target)) if is_export else open_to_read(db) as log:
+        threads: Sequence[str | None] = [None if is_export else target]
+        if every:
+            threads = _threads_of(log, loaded.name, narrowing.get("first", 0))
+        for thread in threads:
+            report = debug.replay(loaded, log, thread, wrap=wrap, **narrowing)
+            _print(report, as_json)
+            if pdb and not steps_through and report.error:
+                post_mortem(report.error)
+            status = status if report.ok else Exit.FAILED
+    click.get_current_context().exit(status)
+
+
+def _is_export(target: str, db: str) -> bool:
+    """A thread wins over a file of the same name."""
+    if not (os.path.isfile(target) or target.endswith(".jsonl")):  # noqa: PTH113 - never raises
+        return False
+    if not is_text(target) or not (is_url(db) or Path(db).exists()):
+        return True
+    with open_to_read(db) as log:
+        return all(info.thread != target for info in log.threads(name_contains=target))
+
+
+def _threads_of(log: Log, graph: str, step: int) -> list[str]:
+    """Those that have got as far as `step`, oldest first."""
+    if infos := log.threads(graph=graph):
+        return [info.thread for info in reversed(infos) if info.step + 1 >= step]
+    raise click.UsageError(f"No thread follows a graph named {graph!r}.")
+
+
+def _print(report: "ReplayReport", as_json: bool) -> None:
+    traceback = fault_of(report.error).traceback if report.error else None
+    if not as_json:
+        print_marked(str(report).split("\n"))
+        if traceback:
+            output.block(brief(traceback))
+        return
+    divergence, failure = report.divergence, report.failure
+    output.json_line(
+        {
+            "thread": report.thread,
+            "ok": report.ok,
+            "divergence": divergence and _divergence_data(divergence),
+            "failure": failure and {**_place_data(failure), **structs.asdict(failure.fault)},
+            "traceback": traceback,
+            "tasks": report.tasks,
+            "skipped": report.skipped,
+        }
+    )
+
+
+def _divergence_data(found: "Divergence") -> dict[str, Any]:
+    return {
+        **_place_data(found),
+        "kind": found.kind,
+        "summary": found.summary,
+        **sides_data(recorded=found.recorded, replayed=found.replayed),
+        "differences": list(map(difference_data, found.differences)),
+    }
+
+
+def _place_data(place: "Divergence | Failure") -> dict[str, Any]:
+    data = {"step": place.step, "node": place.node, "path": place.path, "send": place.send}
+    return data | {"child": place.child} if place.child else data
+
+
+_JSON = "JSON|@FILE|-"
+
+
+@click.command("whatif")
+@click.argument("graph", shell_complete=files)
+@click.argument("thread", shell_complete=threads)
+@click.option(
+    "--at",
+    type=arguments.place,
+    default="0",
+    metavar="STEP",
+    help="The step or checkpoint after which things change. Default: 0, the first input.",
+)
+@click.option("--values", metavar=_JSON, help="Channel values to set there.")
+@click.option("--answer", metavar=_JSON, help="In place of the next answer.")
+@click.option("--result", metavar=_JSON, help="In place of the next tool's or effect's result.")
+@click.option("--reply", metavar=_JSON, help="Text or a message, in place of the next model reply.")
+@click.option("--node", metavar="NAME", help="The next answer, result or reply in this node.")
+@click.option("--key", metavar="KEY", help="The next result or reply of this effect.")
+@click.option("--to", metavar="ID", help="The new thread. Default: a random id.")
+@arguments.effects
+@arguments.max_steps
+@arguments.renames
+@arguments.db
+@arguments.as_json
+def whatif_command(
+    graph: str,
+    thread: str,
+    values: str | None,
+    answer: str | None,
+    result: str | None,
+    reply: str | None,
+    max_steps: int | None,
+    renames: dict[str, str],
+    db: str,
+    as_json: bool,
+    **change: Any,
+) -> None:
+    """Fork a thread with one thing changed, and run the fork as an experiment.
+
+    A call that THREAD also made gets its recorded result. Any other runs if it is repeatable, as a
+    model call is. If not, the fork pauses and asks. --effect chooses otherwise.
+    """
+    texts = {"answer": answer, "result": result, "reply": reply}
+    change |= {name: read_json(t, f"--{name}") for name, t in texts.items() if t is not None}
+    if values is not None:
+        change["values"] = read_values(values, "--values")
+    with (
+        open_to_write(db) as log,
+        Engine(import_graph(graph), log) as engine,
+        debug.branch_off(log, thread, **change) as branch,
+    ):
+        stream = partial(engine.stream_resume, **branch.arguments)
+        runner = Runner(engine, graph, branch.thread, as_json)
+        runner.finish(stream, max_steps=max_steps, renames=renames)
+
+
+@click.command("diff")
+@click.argument("thread", shell_complete=threads)
+@click.argument("other", required=False, shell_complete=threads)
+@click.option(
+    "--from", "before", type=arguments.place, metavar="STEP", help="Default: the step before --to."
+)
+@click.option("--to", "after", type=arguments.place, metavar="STEP", help="Default: the end.")
+@arguments.db
+@arguments.as_json
+def diff_command(
+    thread: str,
+    other: str | None,
+    before: int | str | None,
+    after: int | str | None,
+    db: str,
+    as_json: bool,
+) -> None:
+    """Compare two steps of THREAD, or THREAD and OTHER from where they part."""
+    if other is not None and (before, after) != (None, None):
+        raise click.UsageError("--from and --to are steps of one thread. Leave out OTHER.")
+    with open_to_read(db) as log:
+        if other is None:
+            _show_steps(debug.diff_steps(log, thread, before, after), as_json)
+        else:
+            _show_threads(debug.diff_threads(log, thread, other), as_json)
+
+
+def _show_steps(diff: debug.Diff, as_json: bool) -> None:
+    if as_json:
+        output.json_line(_diff_data(diff))
+        return
+    output.line(f"step {diff.steps[0]} ({diff.before}) -> step {diff.steps[1]} ({diff.after})")
+    for each in diff.channels:
+        print_marked(difference_lines(each.differences, each.channel))
+    if diff.unchanged:
+        output.line(f"= {', '.join(diff.unchanged)}")
+
+
+def _show_threads(diff: debug.ThreadDiff, as_json: bool) -> None:
+    if as_json:
+        moves = [[move and _move_data(move) for move in pair] for pair in diff.moves]
+        output.json_line({**structs.asdict(diff), "moves": moves, "ends": _diff_data(diff.ends)})
+        return
+    if diff.moves:
+        output.table([diff.threads, *(tuple(map(_move_text, pair)) for pair in diff.moves)])
+    else:
+        output.line("Both made the same steps.")
+    output.line("…" * diff.truncated)
+    _show_steps(diff.ends, as_json)
+
+
+def _move_text(move: debug.Move | None) -> str:
+    if move is None:
+        return ""
+    wrote = names(write.channel for write in move.writes) or "nothing"
+    return f"{move.step} {names(move.nodes) or f'({move.source})'}: wrote {wrote}"
+
+
+def _move_data(move: debug.Move) -> dict[str, Any]:
+    return {**structs.asdict(move), "writes": list(map(write_data, move.writes))}
+
+
+def _diff_data(diff: debug.Diff) -> dict[str, Any]:
+    channels = [
+        {**structs.asdict(each), "differences": list(map(difference_data, each.differences))}
+        for each in diff.channels
+    ]
+    return {**structs.asdict(diff), "channels": channels}
+
+
+_WRITES_SHOWN = 1000
+_VALUE_CHARS_MAX = 200
+_ORIGIN_FIELDS = ("version", "step", "position", "source", "node", "send")
+
+
+@click.command("blame")
+@click.argument("thread", shell_complete=threads)
+@click.argument("channel")
+@click.option("--items", is_flag=True, help="Show who added each item that the list holds.")
+@click.option(
+    "--limit",
+    type=click.IntRange(0, 2**31),
+    metavar="N",
+    help=f"List the last N writes, or all for 0. Default: {_WRITES_SHOWN}, or all with --json.",
+)
+@arguments.at
+@arguments.db
+@arguments.as_json
+def blame_command(
+    thread: str,
+    channel: str,
+    items: bool,
+    limit: int | None,
+    at: int | str | None,
+    db: str,
+    as_json: bool,
+) -> None:
+    """List who wrote a channel, with the step and version of each write."""
+    if limit is None:
+        limit = 0 if as_json else _WRITES_SHOWN
+    with open_to_read(db) as log:
+        if items:
+            _print_items(debug.blame_items(log, thread, channel, at=at), as_json)
+            return
+        writes = debug.blame(log, thread, channel, at=at, limit=limit + 1 if limit else None)
+    _print_writes(writes[-limit:], as_json)
+    if 0 < limit < len(writes):
+        output.remark(f"These are the last {limit:,} writes. For all, pass --limit 0.")
+
+
+def _print_writes(writes: list[debug.ChannelWrite], as_json: bool) -> None:
+    if as_json:
+        output.json_lines(map(write_data, writes))
+    elif writes:
+        rows = ((*_origin(w), "Replace " * w.replace + _shown(w.value)) for w in writes)
+        output.table(rows, header=("step", "node", "version", "wrote"))
+    else:
+        output.remark("Nothing has written that channel.")
+
+
+def _print_items(items: list[debug.Item], as_json: bool) -> None:
+    if as_json:
+        for item in items:
+            origin = {name: getattr(item.write, name, None) for name in _ORIGIN_FIELDS}
+            output.json_line({"index": item.index, "value": value_data(item.value), **origin})
+    else:
+        rows = ((str(item.index), *_origin(item.write), _shown(item.value)) for item in items)
+        output.table(rows, header=("item", "step", "node", "version", "value"))
+
+
+def _origin(write: debug.ChannelWrite | None) -> tuple[str, str, str]:
+    return (str(write.step), writer(write), str(write.version)) if write else ("", "(initial)", "0")
+
+
+def _shown(value: object) -> str:
+    return preview(value, _VALUE_CHARS_MAX)
+
+
+@click.command("check")
+@click.argument("graph", shell_complete=files)
+@click.option("--name", help="The graph's name in the log, if it has been renamed.")
+@arguments.renames
+@arguments.db
+@arguments.as_json
+def check_command(
+    graph: str, name: str | None, renames: dict[str, str], db: str, as_json: bool
+) -> None:
+    """List the unfinished threads that GRAPH could not continue, and why.
+
+    No node runs. The exit status is 1 if there are any.
+    """
+    loaded = import_graph(graph)
+    name = loaded.name if name is None else name
+    with open_to_read(db) as log:
+        found = debug.check(loaded, log, renames=renames, name=name)
+        is_known = bool(log.threads(graph=name, limit=1))
+    for each in found:
+        if as_json:
+            output.json_line(asdict(each))
+        else:
+            output.line(each.thread, status_cell(each.status), "; ".join(each.reasons))
+    if found:
+        click.get_current_context().exit(Exit.FAILED)
+    if is_known:
+        output.remark(f"It can continue every unfinished thread of {name!r}.")
+    else:
+        output.remark(f"No thread follows a graph named {name!r}. After a rename, pass --name.")
+
+
+_STATS_HEADER = ("graph", "node", "done", "retries", "failed", "time", "slowest", "in", "out")
+
+
+@click.command("stats")
+@click.argument("threads", metavar="[THREAD]...", nargs=-1, shell_complete=threads)
+@arguments.db
+@arguments.as_json
+def stats_command(threads: tuple[str, ...], db: str, as_json: bool) -> None:
+    """Show time, retries and tokens by node, for some threads or for all."""
+    with open_to_read(db) as log:
+        nodes = debug.stats(log, threads or None)
+    if as_json:
+        for node in nodes:
+            usage = {**structs.asdict(node.usage), "total_tokens": node.usage.total_tokens}
+            output.json_line({"node": node.path[-1], **structs.asdict(node), "usage": usage})
+    else:
+        output.table(map(_stats_row, nodes), header=_STATS_HEADER)
+
+
+def _stats_row(node: debug.NodeStats) -> Sequence[str]:
+    counts = map(_count, (node.completed, node.retries, node.failures))
+    times = map(_duration, (node.seconds, node.max_seconds))
+    tokens = map(_count, (node.usage.input_tokens, node.usage.output_tokens))
+    return node.graph, " > ".join(node.path), *counts, *times, *tokens
+
+
+def _count(count: int | None) -> str:
+    return "?" if count is None else f"{count:,}"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:,.1f} s"
+
+
+@click.command("draw")
+@click.argument("thread", required=False, shell_complete=threads)
+@click.option(
+    "--graph",
+    metavar="GRAPH",
+    shell_complete=files,
+    help="Draw this graph as declared, not a thread's.",
+)
+@click.option(
+    "--format",
+    "language",
+    type=click.Choice(["mermaid", "dot"]),
+    default="mermaid",
+    help="Default: mermaid.",
+)
+@arguments.at
+@arguments.db
+@arguments.as_json
+def draw_command(
+    thread: str | None,
+    graph: str | None,
+    language: str,
+    at: int | str | None,
+    db: str,
+    as_json: bool,
+) -> None:
+    """Draw a thread's graph, with the path that it took."""
+    if thread is not None and graph is None:
+        with open_to_read(db) as log:
+            drawing = debug.draw(log, thread, at=at)
+    elif graph is not None and (thread, at) == (None, None):
+        drawing = debug.draw_graph(import_graph(graph))
+    else:
+        raise click.UsageError("Give either THREAD, with or without --at, or --graph.")
+    if as_json:
+        output.json_line(msgspec.to_builtins(drawing))
+    else:
+        output.block((debug.to_dot if language == "dot" else debug.to_mermaid)(drawing).rstrip())
+
+
+_FIELDS = ("thread", "position", "step", "node", "verdict", "problem", "receipt")
+_AUDIT_HEADER = ("call", "step", "node", "verdict", "epoch", "outcome", "model")
+_COLOURS = {"verified": "green", "redacted": "yellow"}
+
+
+@click.command("audit")
+@click.argument("thread", shell_complete=threads)
+@click.option("--requests", is_flag=True, help="With --json, add each rebuilt request.")
+@arguments.db
+@arguments.as_json
+@click.pass_context
+def audit_command(ctx: click.Context, thread: str, requests: bool, db: str, as_json: bool) -> None:
+    """Rebuild each model request from records and epochs, and check it against its receipt.
+
+    Subagents' calls are included. Exits 1 unless every call is verified or redacted, and names
+    what is wrong.
+    """
+    from eventgraph.strict import audit  # It brings asyncio, which `--help` has no need of.
+
+    if requests and not as_json:
+        raise click.UsageError("--requests needs --json.")
+    lines, ok = [], True
+    with open_to_read(db) as log:
+        try:
+            for finding in audit(log, thread):
+                ok &= finding.ok
+                lines.append(_data(finding, requests))
+        except CorruptLog as error:
+            output.error(str(error))
+            ok = False
+    if as_json:
+        output.json_lines(lines)
+    elif lines:
+        _show(lines)
+    elif ok:
+        output.line("No model calls.")
+    ctx.exit(Exit.OK if ok else Exit.FAILED)
+
+
+def _data(finding: "Finding", with_request: bool) -> dict[str, Any]:
+    names = [*_FIELDS, "request"] if with_request else _FIELDS
+    data: dict[str, Any] = msgspec.to_builtins({name: getattr(finding, name) for name in names})
+    return data
+
+
+def _show(lines: list[dict[str, Any]]) -> None:
+    output.table(map(_audit_row, lines), header=_AUDIT_HEADER)
+    for problem in dict.fromkeys(line["problem"] for line in lines if line["problem"]):
+        output.line(problem)
+    counts = Counter(line["verdict"] for line in lines)
+    output.line(", ".join(f"{n:,} {verdict}" for verdict, n in counts.items()))
+
+
+def _audit_row(line: dict[str, Any]) -> list[str | output.Cell]:
+    receipt, verdict = line["receipt"] or {}, line["verdict"]
+    return [
+        f"{line['thread']}@{line['position']}",
+        str(line["step"]),
+        line["node"],
+        output.Cell(verdict, _COLOURS.get(verdict, "red")),
+        receipt.get("epoch", "")[:12],
+        receipt.get("outcome", ""),
+        receipt.get("model", ""),
+    ]

@@ -1,0 +1,144 @@
+"""`eventgraph takeup`."""
+
+import json
+import sys
+
+import click
+
+from eventgraph import Log
+from eventgraph.cli import arguments, output
+from eventgraph.cli.arguments import files, open_to_read, open_to_write, threads
+from eventgraph.cli.views import count, overwrite, progress_bar, report, say_why_copies_wait
+from eventgraph.debug import export_lines, export_thread, import_thread, take_up
+from eventgraph.debug.exports import LINE_CHARS_MAX
+from eventgraph.debug.text import record_data
+
+
+@click.command("export")
+@click.argument("threads", metavar="[THREAD]...", nargs=-1, shell_complete=threads)
+@click.option(
+    "-o",
+    "--output",
+    "file",
+    metavar="FILE",
+    shell_complete=files,
+    help="Write the JSON Lines to this file.",
+)
+@click.option(
+    "--sqlite",
+    metavar="FILE",
+    shell_complete=files,
+    help="Write flat, searchable tables to a new database.",
+)
+@click.option("--otlp", metavar="URL", help="Send traces to this OpenTelemetry collector.")
+@overwrite
+@arguments.db
+@arguments.as_json
+def export_command(
+    threads: tuple[str, ...],
+    file: str | None,
+    sqlite: str | None,
+    otlp: str | None,
+    overwrite: bool,
+    db: str,
+    as_json: bool,
+) -> None:
+    """Print a thread as JSON Lines, for `import` and `replay`.
+
+    --sqlite and --otlp take any number of threads, and all of them if none is named.
+    """
+    if sum(target is not None for target in (file, sqlite, otlp)) > 1:
+        raise click.UsageError("Give only one of --output, --sqlite and --otlp.")
+    if sqlite is None and otlp is None and len(threads) != 1:
+        raise click.UsageError("Name one THREAD, or pass --sqlite or --otlp.")
+    with open_to_read(db) as log:
+        if sqlite is not None:
+            _to_sqlite(log, threads, sqlite, overwrite, as_json)
+        elif otlp is not None:
+            _to_otlp(log, threads, otlp, as_json)
+        elif file is not None and file != "-":
+            _to_file(log, threads[0], file, overwrite, as_json)
+        else:
+            _to_stdout(log, threads[0], as_json)
+
+
+def _to_stdout(log: Log, thread: str, as_json: bool) -> None:
+    with progress_bar("Exporting", shown=not sys.stdout.isatty()) as progress:
+        lines = export_lines(log, thread, progress=progress)
+        if as_json:
+            for line in lines:
+                output.json_line(json.loads(line))
+        elif sys.stdout.isatty():
+            for line in lines:
+                output.line(line.decode().rstrip())
+        else:
+            output.raw_json_lines(lines)
+
+
+def _to_file(log: Log, thread: str, file: str, overwrite: bool, as_json: bool) -> None:
+    with progress_bar("Exporting") as progress:
+        export_thread(log, thread, file, overwrite=overwrite, progress=progress)
+    report({"thread": thread, "file": file}, f"Exported {thread!r} to {file}.", as_json=as_json)
+
+
+def _to_sqlite(
+    log: Log, threads: tuple[str, ...], file: str, overwrite: bool, as_json: bool
+) -> None:
+    from eventgraph.debug import export_sqlite  # Slow to import.
+
+    with progress_bar("Exporting") as progress:
+        done = export_sqlite(log, file, threads or None, overwrite=overwrite, progress=progress)
+    sentence = f"Exported {count(len(done), 'thread')} to {file}."
+    report({"threads": len(done), "file": file}, sentence, as_json=as_json)
+
+
+def _to_otlp(log: Log, threads: tuple[str, ...], url: str, as_json: bool) -> None:
+    from eventgraph.debug import export_otlp  # Slow to import.
+
+    with progress_bar("Sending") as progress:
+        spans = export_otlp(log, url, threads or None, progress=progress)
+    report({"spans": spans}, f"Sent {count(spans, 'span')}.", as_json=as_json)
+
+
+@click.command("import")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False))
+@click.option("--to", metavar="ID", help="The new thread. Default: the exported one's name.")
+@click.option(
+    "--max-line-chars",
+    type=click.IntRange(1),
+    default=LINE_CHARS_MAX,
+    metavar="N",
+    help=f"Refuse a longer line. Default: {LINE_CHARS_MAX:,}.",
+)
+@arguments.db
+@arguments.as_json
+def import_command(file: str, to: str | None, max_line_chars: int, db: str, as_json: bool) -> None:
+    """Add an exported thread to the log, whole or not at all.
+
+    The log is created if it is missing. A name that is taken is refused.
+    """
+    with Log(db) as log, progress_bar("Importing") as progress:
+        info = import_thread(log, file, to=to, max_line_chars=max_line_chars, progress=progress)
+    sentence = f"Imported {info.thread!r}: {info.status}, at step {info.step}."
+    report(record_data(info), sentence, as_json=as_json)
+    if not as_json:
+        say_why_copies_wait([info], db=db)
+
+
+@click.command("takeup")
+@click.argument("threads", metavar="[THREAD]...", nargs=-1, shell_complete=threads)
+@click.option("--all", "every", is_flag=True, help="Every copy, as after restoring a backup.")
+@arguments.db
+@arguments.as_json
+def takeup_command(threads: tuple[str, ...], every: bool, db: str, as_json: bool) -> None:
+    """Let workers continue threads of an import or a backup.
+
+    Workers leave such copies, since the originals may do the same work.
+    """
+    if bool(threads) == every:
+        raise click.UsageError("Name the threads, or pass --all, but not both.")
+    with open_to_write(db) as log:
+        names = [info.thread for info in take_up(log, threads or None)]
+    report(
+        {"threads": names}, f"Took up {count(len(names), 'unfinished thread')}.", as_json=as_json
+    )

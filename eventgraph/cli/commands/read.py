@@ -1,0 +1,289 @@
+"""`eventgraph tui`."""
+
+import gc
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime
+
+import click
+import msgspec
+
+from eventgraph import Entry, Interrupt, InvalidArgument, Log, Status, Step, ThreadInfo
+from eventgraph.cli import arguments, output
+from eventgraph.cli.arguments import files, import_graph, open_to_read, statuses, threads
+from eventgraph.cli.views import (
+    ago,
+    asker,
+    command_line,
+    copy_mark,
+    deadline,
+    print_fault,
+    print_state,
+    progress_bar,
+    question,
+    say_how_to_go_on,
+    say_why_copies_wait,
+    status_cell,
+)
+from eventgraph.debug import Hit, search
+from eventgraph.debug.browsing.threads import thread_infos
+from eventgraph.debug.text import clock, names, preview, record_data
+
+_HEADER = ("thread", "status", "graph", "step", "updated")
+
+
+@click.command("threads")
+@click.option(
+    "--status",
+    metavar="STATUS",
+    shell_complete=statuses,
+    help=f"One of {', '.join(Status)}.",
+)
+@click.option("--graph", metavar="NAME", help="Only threads of the graph with this name.")
+@click.option(
+    "--newer-than",
+    "since",
+    type=arguments.age,
+    metavar="AGE",
+    help="Updated within, say, 2h or 7d.",
+)
+@click.option(
+    "--older-than", "before", type=arguments.age, metavar="AGE", help="Not updated for that long."
+)
+@arguments.limit
+@arguments.db
+@arguments.as_json
+def threads_command(
+    status: str | None,
+    graph: str | None,
+    since: datetime | None,
+    before: datetime | None,
+    limit: int | None,
+    db: str,
+    as_json: bool,
+) -> None:
+    """List threads, most recently updated first."""
+    with open_to_read(db) as log:
+        found = log.threads(status=status, graph=graph, since=since, before=before, limit=limit)
+    if as_json:
+        output.json_lines(map(record_data, found))
+    elif found:
+        timed = any(info.deadline for info in found)
+        header = *_HEADER, *(["until"] if timed else []), "origin"
+        output.table((_thread_row(info, timed=timed) for info in found), header=header)
+        say_why_copies_wait(found, db=db)
+    else:
+        output.remark("No threads.")
+
+
+def _thread_row(info: ThreadInfo, *, timed: bool) -> Sequence[str | output.Cell]:
+    status = status_cell(info.status)
+    origin = f"child of {info.delegated_by}" if info.delegated_by else info.forked_from or ""
+    origin = ", ".join(filter(None, [copy_mark(info), origin]))
+    until = [deadline(info.deadline)] if timed else []
+    return info.thread, status, info.graph, str(info.step), ago(info.updated), *until, origin
+
+
+@click.command("inbox")
+@arguments.limit
+@arguments.db
+@arguments.as_json
+def inbox_command(limit: int | None, db: str, as_json: bool) -> None:
+    """List the open questions of all threads, oldest first."""
+    with open_to_read(db) as log:
+        threads = log.inbox(limit=limit)
+    found = [(info, waiting) for info in threads for waiting in info.interrupts][:limit]
+    if as_json:
+        for info, waiting in found:
+            output.json_line({"thread": info.thread, "graph": info.graph, **record_data(waiting)})
+    elif found:
+        timed = any(waiting.deadline for _, waiting in found)
+        header = "thread", "id", "since", *(["until"] if timed else []), "node", "question"
+        output.table((_question_row(*pair, timed=timed) for pair in found), header=header)
+        say_why_copies_wait(threads, db=db)
+    else:
+        output.remark("No open questions.")
+
+
+def _question_row(
+    info: ThreadInfo, waiting: Interrupt, *, timed: bool
+) -> Sequence[str | output.Cell]:
+    until = [deadline(waiting.deadline)] if timed else []
+    thread = f"{info.thread} ({copy_mark(info)})" if info.copied else info.thread
+    return thread, waiting.id, ago(info.updated), *until, asker(waiting), question(waiting)
+
+
+@click.command("show")
+@click.argument("thread", shell_complete=threads)
+@arguments.at
+@arguments.db
+@arguments.as_json
+def show_command(thread: str, at: int | str | None, db: str, as_json: bool) -> None:
+    """Show a thread's state, now or at an earlier step.
+
+    Long values are cut. --json has them whole.
+    """
+    with open_to_read(db) as log:
+        state = log.state(thread, at=at)
+        print_state(state, as_json=as_json)
+        if as_json:
+            return
+        print_fault(log, state)
+        if at is None and log._threads.lineage(thread).row.copied:
+            say_why_copies_wait(thread_infos(log, [thread]), db=db)
+    if at is None:
+        say_how_to_go_on(state, db=db)
+
+
+@click.command("history")
+@click.argument("thread", shell_complete=threads)
+@arguments.db
+@arguments.as_json
+def history_command(thread: str, db: str, as_json: bool) -> None:
+    """List a thread's steps: what ran, and what it wrote."""
+    with open_to_read(db) as log:
+        steps = log.history(thread)
+    if as_json:
+        for step in steps:
+            output.json_line(record_data(step))
+    else:
+        output.table(map(_step_row, steps), header=("step", "time", "checkpoint", "ran", "wrote"))
+
+
+def _step_row(step: Step) -> Sequence[str]:
+    ran = names(re.sub(r"\[send\]$", "", task) for task in step.nodes) or "(input)"
+    return str(step.step), clock(step.time), step.checkpoint_id, ran, names(step.writes)
+
+
+_WAIT_S = 60.0
+
+
+@click.command("events")
+@click.argument("thread", shell_complete=threads)
+@click.option(
+    "--after", type=click.IntRange(0), default=0, metavar="N", help="Start past position N."
+)
+@click.option("--follow", "-f", is_flag=True, help="Keep printing new events, until Ctrl-C.")
+@arguments.db
+@arguments.as_json
+def events_command(thread: str, after: int, follow: bool, db: str, as_json: bool) -> None:
+    """List a thread's events: position, step, time, type and fields."""
+    with open_to_read(db) as log:
+        if follow:
+            with suppress(KeyboardInterrupt):
+                _print(_tail(log, thread, after), as_json)
+        else:
+            _print(log.scan(thread, after=after), as_json)
+
+
+def _tail(log: Log, thread: str, after: int) -> Iterator[Entry]:
+    for _ in log.changes(timeout=_WAIT_S):
+        for entry in log.scan(thread, after=after):
+            after = entry.position
+            yield entry
+
+
+def _print(entries: Iterator[Entry], as_json: bool) -> None:
+    for entry in entries:
+        data = record_data(entry)
+        if as_json:
+            output.json_line(data)
+            continue
+        fields = {key: value for key, value in data["event"].items() if key != "type"}
+        output.line(
+            f"{entry.position:>5} {entry.step:>4}",
+            clock(entry.time),
+            output.Cell(f"{entry.event.type:<17}", "cyan"),
+            " ".join(f"{key}={preview(value)}" for key, value in fields.items()),
+        )
+
+
+_HITS_SHOWN = 100
+
+
+@click.command("search")
+@click.argument("text")
+@click.option("--thread", metavar="ID", help="Only this thread, with what it inherits.")
+@arguments.limit
+@arguments.db
+@arguments.as_json
+def search_command(
+    text: str, thread: str | None, limit: int | None, db: str, as_json: bool
+) -> None:
+    """List the events that hold TEXT, taken literally but in any case.
+
+    Without --limit, the table has the first 100, and --json has all.
+    """
+    if limit is None and not as_json:
+        limit = _HITS_SHOWN
+    with open_to_read(db) as log, progress_bar("Indexing") as progress:
+        hits = search(log, text, thread=thread, limit=limit and limit + 1, progress=progress)
+    if as_json:
+        output.json_lines(map(msgspec.to_builtins, hits[:limit]))
+    elif hits:
+        output.table(
+            map(_hit_row, hits[:limit]), header=("thread", "step", "node", "event", "text")
+        )
+    else:
+        output.remark("No hits.")
+    if limit and len(hits) > limit:
+        output.remark(f"There are more than these {limit}. Raise --limit to see them.")
+
+
+def _hit_row(hit: Hit) -> Sequence[str]:
+    return hit.thread, str(hit.step), hit.node or "", hit.type, " ".join(hit.snippet.split())
+
+
+@click.command("tui")
+@click.argument("thread", required=False, shell_complete=threads)
+@click.option(
+    "--graph",
+    metavar="GRAPH",
+    shell_complete=files,
+    help="Lets you resume and recover this graph's threads.",
+)
+@click.option("--read-only", is_flag=True, help="Write nothing to the log, or beside it.")
+@arguments.db
+def tui_command(thread: str | None, graph: str | None, read_only: bool, db: str) -> None:
+    """Browse threads, travel in time, answer questions and fork.
+
+    It opens at THREAD, or else at the newest. GRAPH is file.py:name or module:name.
+    """
+    if graph and read_only:
+        raise click.UsageError("--graph is for running threads, which --read-only forbids.")
+    browse(db, thread, graph=graph, read_only=read_only)
+
+
+def has_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def browse(db: str, thread: str | None, *, graph: str | None, read_only: bool = False) -> None:
+    """Run the interface until the user quits."""
+
+    def command_for(verb: str, thread: str) -> str:
+        """Only the threads of other graphs than `graph` need one."""
+        return command_line(verb, "GRAPH", thread, db=db)
+
+    with open_to_read(db) as log:
+        if thread is not None:
+            log.events(thread, limit=0)  # Raises for a thread that is not there.
+        if not has_terminal():
+            raise InvalidArgument("The interface needs a terminal. Try `eventgraph threads`.")
+        os.environ.setdefault("TEXTUAL_FPS", "240")  # Each key waits for the next frame.
+        from eventgraph.tui.app import EventgraphApp
+        from eventgraph.tui.writing import LogWriter
+
+        desk = (
+            None
+            if read_only
+            else LogWriter(db, import_graph(graph) if graph else None, command_for)
+        )
+        app = EventgraphApp(log, desk, thread=thread)
+        gc.freeze()  # Or each full collection walks all that was imported, and a scrub stutters.
+        app.run()
+    if app.return_code:
+        click.get_current_context().exit(app.return_code)

@@ -1,0 +1,150 @@
+"""How threads descend from each other, by forking and by delegation."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from eventgraph.core.errors import UnknownThread
+from eventgraph.core.events import ChildStarted
+from eventgraph.core.status import Status
+from eventgraph.log.listing import list_threads
+from eventgraph.log.log import Log
+from eventgraph.log.store import Query
+from eventgraph.log.views import ThreadInfo, to_microseconds
+
+# A named thread's line of the thread list, without reading the whole list.
+
+
+def thread_info(log: Log, thread: str) -> ThreadInfo:
+    """One thread's line of the list, found by the time under which it is listed."""
+    queries = [Query(name_contains=thread)]  # A scan, in case the thread has just moved on.
+    if listed := log._threads.store.summary(log._threads.lineage(thread).row.id):
+        queries.insert(0, Query(since_us=listed.time_us, before_us=listed.time_us + 1))
+    for query in queries:
+        for info in list_threads(log._threads, query, None):
+            if info.thread == thread:
+                return info
+    raise UnknownThread(f"Thread {thread!r} has been deleted.", thread=thread)
+
+
+def thread_infos(log: Log, threads: Iterable[str]) -> Iterator[ThreadInfo]:
+    """Of those that still exist."""
+    for thread in threads:
+        with suppress(UnknownThread):
+            yield thread_info(log, thread)
+
+
+# The thread list, a page at a time in either direction.
+
+
+class ThreadFilter(Struct, frozen=True):
+    name_contains: str | None = None
+    status: Status | None = None
+    graph: str | None = None
+
+    def admits(self, info: ThreadInfo) -> bool:
+        is_named = (self.name_contains or "").lower() in info.thread.lower()
+        return is_named and self.status in (None, info.status) and self.graph in (None, info.graph)
+
+
+class PageStart(Struct, frozen=True):
+    """Where a page begins: just past the thread `after`, or else at one end of the list."""
+
+    after: ThreadInfo | None = None
+    backwards: bool = False
+    """The page reaches from there towards newer threads."""
+
+
+class ThreadPage(NamedTuple):
+    threads: list[ThreadInfo]
+    """Newest first."""
+    newer: PageStart | None
+    older: PageStart | None
+
+
+def thread_page(log: Log, wanted: ThreadFilter, start: PageStart, size: int) -> ThreadPage:
+    query = Query(
+        graph=wanted.graph,
+        name_contains=wanted.name_contains,
+        oldest_first=start.backwards,
+        after=(to_microseconds(start.after.updated), start.after.thread) if start.after else None,
+    )
+    found = list(islice(list_threads(log._threads, query, wanted.status), size + 1))
+    if start.after and not found:  # They have all moved up, or been deleted.
+        return thread_page(log, wanted, PageStart(), size)
+    threads = found[:size]
+    behind = PageStart(threads[0], not start.backwards) if start.after else None
+    ahead = PageStart(threads[-1], start.backwards) if len(found) > size else None
+    if start.backwards:
+        return ThreadPage(threads[::-1], newer=ahead, older=behind)
+    return ThreadPage(threads, newer=behind, older=ahead)
+
+
+def thread_count(log: Log) -> int:
+    return log._threads.store.count()
+
+
+# How threads descend from each other, by forking and by delegation.
+
+
+class Member(NamedTuple):
+    info: ThreadInfo
+    branches: tuple[bool, ...]
+    """For each level below its root, whether another sibling follows there."""
+
+
+def parent_of(info: ThreadInfo) -> str | None:
+    """The thread that this one is listed under: the one that delegated to it, or its origin."""
+    return info.delegated_by or origin_of(info)
+
+
+def origin_of(info: ThreadInfo) -> str | None:
+    """The thread that this one was forked from."""
+    return info.forked_from.rpartition("@")[0] if info.forked_from else None
+
+
+def child_of(log: Log, thread: str, position: int, start: ChildStarted) -> str | None:
+    """The thread that the event at `position` delegated to, if it exists."""
+    threads, named = log._threads, start.thread
+    row = threads.store.find(named) if named else threads.lineage(thread).child(position)
+    return row.name if row and threads.is_living(row) else None
+
+
+def position_of(checkpoint_id: str) -> int:
+    return int(checkpoint_id.rpartition("@")[2])
+
+
+def with_ancestors(log: Log, threads: Iterable[ThreadInfo]) -> list[ThreadInfo]:
+    """The threads, then those of their ancestors that were not among them."""
+    family = list(threads)
+    seen: set[str | None] = {None, *(info.thread for info in family)}
+    for info in family:  # It grows meanwhile.
+        if (parent := parent_of(info)) and parent not in seen:
+            seen.add(parent)
+            family += thread_infos(log, [parent])
+    return family
+
+
+def nested(threads: list[ThreadInfo]) -> Iterator[Member]:
+    """Each thread under its parent. A family stands where its first member stood."""
+    by_name = {info.thread: info for info in threads}
+    children: dict[str | None, list[ThreadInfo]] = defaultdict(list)
+    placed: set[str] = set()
+    for first in threads:
+        info: ThreadInfo | None = first
+        while info and info.thread not in placed:
+            placed.add(info.thread)
+            parent = by_name.get(parent_of(info) or "")
+            if parent and not info.delegated_by and parent.created > info.created:
+                parent = None  # It has only taken the name of a deleted one.
+            children[parent.thread if parent else None].append(info)
+            info = parent
+    stack = [Member(root, ()) for root in reversed(children[None])]
+    while stack:
+        yield (member := stack.pop())
+        for index, child in enumerate(reversed(children[member.info.thread])):
+            stack.append(Member(child, (*member.branches, index > 0)))

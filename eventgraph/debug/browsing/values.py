@@ -1,0 +1,166 @@
+"""Setting a thread's channels without its graph."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from msgspec import UNSET
+
+from eventgraph.core.channels import BORROWED, diff
+from eventgraph.core.codec.shapes import dict_pairs
+from eventgraph.core.codec.untyped import plain
+from eventgraph.core.codec.wire import NAMED, Wire, identical, tag_of
+from eventgraph.core.errors import CorruptLog, IncompleteRun, InvalidValue, UnknownChannel, suggest
+from eventgraph.core.events import ChannelWritten, Updated
+from eventgraph.core.state import Frame
+from eventgraph.core.topology import ChannelSpec
+from eventgraph.debug.comparison import Difference, differences
+from eventgraph.debug.text import preview, safe_line, value_data
+from eventgraph.log.log import Log
+
+# Looking into a stored value one level at a time, so that the cost follows what is shown.
+
+
+__all__ = ["Wire", "as_json", "changes", "glimpse", "identical", "parts", "size"]
+
+_COLLECTIONS = ("tuple", "set", "frozenset")
+
+
+def parts(value: Wire) -> Iterator[tuple[int | str, Wire]]:
+    """The items of a collection by index, or of a dict by the text of their key."""
+    value = _bare(value)
+    if type(value) is list:
+        yield from enumerate(value)
+    for key, item in dict_pairs(value) or ():
+        yield (key if type(key) is str else glimpse(key)), item
+
+
+def size(value: Wire) -> int:
+    """How many `parts` it has."""
+    value = _bare(value)
+    if tag_of(value):
+        return len(value["v"]) if tag_of(value) == "dict" else 0
+    return len(value) if isinstance(value, list | dict) else 0
+
+
+def glimpse(value: Wire, chars_max: int = 80) -> str:
+    """Its `preview`."""
+    return preview(_beginning(value, iter(range(chars_max))), chars_max)
+
+
+def as_json(value: Wire, *, indent: int | None = 2) -> str:
+    """JSON that reads back exactly, and holds nothing that a terminal would act on."""
+
+    def escaped(match: re.Match[str]) -> str:
+        return match[0] if safe_line(match[0]) == match[0] else f"\\u{ord(match[0]):04x}"
+
+    return re.sub(r"[^\n -~]", escaped, json.dumps(value, indent=indent, ensure_ascii=False))
+
+
+def changes(before: Wire, after: Wire) -> list[Difference]:
+    """Their `differences`, with stored values as sides. A list that only grew is not decoded."""
+    if type(before) is type(after) is list:
+        op, added = diff(before, after)
+        if op == "append":
+            items = enumerate(added, len(before))
+            return [Difference("added", (index,), UNSET, item) for index, item in items]
+    elif before is not UNSET and after is not UNSET and identical(before, after):
+        return []
+    return [
+        Difference(each.kind, each.path, _stored(each.before), _stored(each.after))
+        for each in differences(plain(before), plain(after))
+    ]
+
+
+def _stored(value: Any) -> Wire:
+    return value if value is UNSET else value_data(value)
+
+
+def _bare(value: Wire) -> Wire:
+    while tag_of(value) == NAMED:
+        value = value["v"][1]
+    if tag_of(value) == BORROWED:
+        before, channel, start, stop, after = value["v"]
+        return [*before, f"<{channel}[{start}:{stop}]>", *after]
+    return value["v"] if tag_of(value) in _COLLECTIONS else value
+
+
+def _beginning(value: Wire, budget: Iterator[int]) -> Any:
+    """The plain value, cut off once it has had as many parts as `budget`."""
+    value = _bare(value)
+    if type(value) is list:
+        return [_beginning(item, budget) for item, _ in zip(value, budget, strict=False)]
+    if type(value) is dict and not tag_of(value):
+        pairs = zip(value.items(), budget, strict=False)
+        return {key: _beginning(item, budget) for (key, item), _ in pairs}
+    try:
+        return plain(value)
+    except CorruptLog:  # In a raw event, a change to a tagged value only looks like one.
+        return value
+
+
+# Setting a thread's channels without its graph.
+
+
+_KINDS: dict[str, tuple[type, ...]] = {
+    "bool": (bool,),
+    "int": (int,),
+    "float": (float, int),
+    "str": (str,),
+    "list": (list,),
+    "dict": (dict,),
+}
+_KIND_OF_REDUCER = {"append": "list", "merge": "dict"}
+
+
+def overwrite_channels(log: Log, thread: str, values: Mapping[str, Wire]) -> None:
+    """Write stored values past their reducers, all or none, as `Replace` does.
+
+    The log knows a channel's type only by name, so only a value's outermost type is checked.
+    """
+    journal = log._threads.open(thread)
+    specs = journal.thread.top.topology.channels
+    for name, value in values.items():
+        if name not in specs:
+            message = f"There is no channel {name!r}. {suggest(name, specs)}"
+            raise UnknownChannel(message, thread=thread, channel=name)
+        _check(name, specs[name], read_value(name, value))
+        _check_not_undone(thread, journal.thread.top, name)
+        journal.record(ChannelWritten(name, value, replace=True))
+    journal.record(Updated())
+    journal.flush()
+
+
+def _check_not_undone(thread: str, frame: Frame, channel: str) -> None:
+    """Which channels a subgraph takes in and gives back, only the graph knows."""
+    adds = frame.topology.channels[channel].reducer in ("append", "add")
+    for (node, _), task in frame.in_order():
+        older = [write for write in task.writes if task.result and write.channel == channel]
+        in_subgraph = task.inner is not None and task.result is None
+        if in_subgraph or any(write.replace or not adds for write in older):
+            raise IncompleteRun(
+                f"Node {node!r} is part of a step that is under way, and could undo a new value of "
+                f"{channel!r}. Fork at step {frame.step}, and set it there.",
+                thread=thread,
+                node=node,
+                channel=channel,
+            )
+
+
+def read_value(channel: str, value: Wire) -> object:
+    """The plain value of what a person typed in the stored form."""
+    try:
+        return plain(value)
+    except CorruptLog:
+        message = f'In the value of {channel!r}, an object with the key "$" is no tagged value.'
+        raise InvalidValue(message, channel=channel) from None
+
+
+def _check(name: str, spec: ChannelSpec, value: object) -> None:
+    declared = "" if "|" in spec.type else spec.type.partition("[")[0]
+    fallback = "float" if spec.reducer == "add" and spec.type == "Any" else declared
+    kind = _KIND_OF_REDUCER.get(spec.reducer, fallback)
+    if kind in _KINDS and type(value) not in _KINDS[kind]:
+        message = f"Channel {name!r} takes {kind}, not {type(value).__name__}."
+        raise InvalidValue(message, channel=name)

@@ -1,0 +1,276 @@
+"""Diff: two places in one thread, or two threads from where they part."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from difflib import SequenceMatcher
+from itertools import dropwhile, islice, zip_longest
+from typing import Any, Literal
+
+from msgspec import UNSET, Struct
+
+from eventgraph.core.events import StepCommitted
+from eventgraph.debug.blaming import ChannelWrite, Source, transitions
+from eventgraph.debug.text import preview, safe_line
+from eventgraph.log.log import Log
+from eventgraph.log.reader import Lineage
+from eventgraph.log.views import ThreadState
+
+# Where two plain values differ.
+
+
+_ITEMS_ALIGNED_MAX = 2000  # Aligning takes quadratic time. Longer runs are compared in order.
+
+Path = tuple[Any, ...]
+
+
+class Difference(Struct, frozen=True):
+    """One place where two values differ. A side that has nothing there is `msgspec.UNSET`."""
+
+    kind: Literal["added", "removed", "changed"]
+    path: Path
+    """The keys and indexes that lead there. A removed item has its old index."""
+    before: Any
+    after: Any
+
+
+def differences(before: Any, after: Any) -> list[Difference]:
+    """The smallest parts that differ. Unlike `==`, it tells 1 from 1.0, and takes NaN for NaN."""
+    return list(_differences(before, after, ()))
+
+
+def _differences(before: Any, after: Any, path: Path) -> Iterator[Difference]:
+    if before is after:
+        return
+    if isinstance(before, dict) and isinstance(after, dict):
+        for key in before | after:
+            sides = before.get(key, UNSET), after.get(key, UNSET)
+            yield from _differences(*sides, (*path, key))
+    elif type(before) is type(after) and isinstance(before, list | tuple):
+        for old, new in _aligned(before, after):
+            sides = UNSET if old is None else before[old], UNSET if new is None else after[new]
+            yield from _differences(*sides, (*path, old if new is None else new))
+    elif before is UNSET:
+        yield Difference("added", path, before, after)
+    elif after is UNSET:
+        yield Difference("removed", path, before, after)
+    elif type(before) is not type(after) or (before != after and repr(before) != repr(after)):
+        yield Difference("changed", path, before, after)
+
+
+def _aligned(
+    before: Sequence[Any], after: Sequence[Any]
+) -> Iterator[tuple[int | None, int | None]]:
+    """The indexes of the items that may differ, paired where one seems to replace the other."""
+    old, new = list(map(repr, before)), list(map(repr, after))
+    shared = shared_length(old, new)
+    if min(len(old), len(new)) - shared > _ITEMS_ALIGNED_MAX:
+        yield from zip_longest(range(shared, len(old)), range(shared, len(new)))
+        return
+    for tag, *bounds in SequenceMatcher(None, old[shared:], new[shared:]).get_opcodes():
+        if tag != "equal":
+            old_start, old_stop, new_start, new_stop = (shared + bound for bound in bounds)
+            yield from zip_longest(range(old_start, old_stop), range(new_start, new_stop))
+
+
+def shared_length(old: Sequence[str], new: Sequence[str]) -> int:
+    """How many leading items are equal."""
+    unequal = (i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)
+    return next(unequal, min(len(old), len(new)))
+
+
+# Differences as lines for people. Changed text is shown word by word.
+
+
+_CONTEXT_CHARS = 40
+_VALUE_CHARS_MAX = 400
+_WORDS_ALIGNED_MAX = 5000  # Aligning takes quadratic time.
+
+
+def difference_lines(found: Iterable[Difference], name: str = "") -> Iterator[str]:
+    """One terminal-safe line each: `+` added, `-` removed, `~` changed. `name` begins each path."""
+    for each in found:
+        where = _where(name, each.path)
+        before, after = (preview(side, _VALUE_CHARS_MAX) for side in (each.before, each.after))
+        if each.kind == "added":
+            yield f"+ {where}{after}"
+        elif each.kind == "removed":
+            yield f"- {where}{before}"
+        elif isinstance(each.before, str) and isinstance(each.after, str):
+            yield f"~ {where}{word_diff(each.before, each.after)}"
+        elif before == after:
+            yield f"~ {where}{type(each.before).__name__} -> {type(each.after).__name__} {after}"
+        else:
+            yield f"~ {where}{before} -> {after}"
+
+
+def word_diff(before: str, after: str) -> str:
+    """A terminal-safe line such as `Answer in [-English-]{+French+}.`, with long context cut."""
+    pieces = []
+    for old, new in _stretches(_words(before), _words(after)):
+        if old == new:
+            pieces.append(_cut(old, _CONTEXT_CHARS))
+        else:
+            old, new = _cut(old, _VALUE_CHARS_MAX // 2), _cut(new, _VALUE_CHARS_MAX // 2)
+            pieces += [f"[-{old}-]" if old else "", f"{{+{new}+}}" if new else ""]
+    return safe_line("".join(pieces))
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+|\s+|.", text)
+
+
+def _stretches(old: list[str], new: list[str]) -> Iterator[tuple[str, str]]:
+    """The two texts in pairs of pieces, each pair either equal or a replacement."""
+    head = shared_length(old, new)
+    tail = shared_length(old[head:][::-1], new[head:][::-1])
+    ends = "".join(old[:head]), "".join(old[len(old) - tail :])
+    old, new = old[head : len(old) - tail], new[head : len(new) - tail]
+    yield ends[0], ends[0]
+    if max(len(old), len(new)) > _WORDS_ALIGNED_MAX:
+        yield "".join(old), "".join(new)
+    else:
+        for _, a, b, c, d in SequenceMatcher(str.isspace, old, new).get_opcodes():
+            yield "".join(old[a:b]), "".join(new[c:d])
+    yield ends[1], ends[1]
+
+
+def _cut(text: str, chars_each_end: int) -> str:
+    if len(text) <= 2 * chars_each_end:
+        return text
+    return f"{text[:chars_each_end]}…{text[-chars_each_end:]}"
+
+
+def path_text(path: Path) -> str:
+    """Such as `[0].content`."""
+    return "".join(
+        f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{preview(key)}]"
+        for key in path
+    )
+
+
+def _where(name: str, path: Path) -> str:
+    text = safe_line(name + path_text(path)).removeprefix(".")
+    return text and f"{text}: "
+
+
+# Diff: two places in one thread, or two threads from where they part.
+
+
+class ChannelDiff(Struct, frozen=True):
+    channel: str
+    versions: tuple[int | None, int | None]
+    """Before and after. None on a side whose graph lacks the channel."""
+    differences: list[Difference]
+
+
+class Diff(Struct, frozen=True):
+    """How the values differ between two checkpoints."""
+
+    before: str
+    after: str
+    steps: tuple[int, int]
+    channels: list[ChannelDiff]
+    unchanged: list[str]
+
+
+class Move(Struct, frozen=True):
+    """An input, a step or an update."""
+
+    source: Source
+    step: int
+    position: int
+    nodes: list[str]
+    """A step's part of the execution trace."""
+    writes: list[ChannelWrite]
+
+
+Pair = tuple[Move | None, Move | None]
+
+
+class ThreadDiff(Struct, frozen=True):
+    """Two threads, from their first move that differs."""
+
+    threads: tuple[str, str]
+    shared: int
+    """How many events they share through forking."""
+    moves: list[Pair]
+    """Side by side. Empty if they made the same moves."""
+    truncated: bool
+    ends: Diff
+    """Between their latest states."""
+
+
+def diff_states(before: ThreadState, after: ThreadState) -> Diff:
+    """Compare two states that a `Log` gave, of one thread or of two."""
+    channels, unchanged = [], []
+    for name in before.values | after.values:
+        if found := differences(before.values.get(name, UNSET), after.values.get(name, UNSET)):
+            versions = before.versions.get(name), after.versions.get(name)
+            channels.append(ChannelDiff(name, versions, found))
+        else:
+            unchanged.append(name)
+    steps = before.step, after.step
+    return Diff(before.checkpoint_id, after.checkpoint_id, steps, channels, unchanged)
+
+
+def diff_steps(
+    log: Log, thread: str, before: int | str | None = None, after: int | str | None = None
+) -> Diff:
+    """Compare two step numbers or checkpoint ids.
+
+    `after` defaults to the thread's end, and `before` to the step before `after`.
+    """
+    later = log.state(thread, at=after)
+    earlier = log.state(thread, at=max(later.step - 1, 0) if before is None else before)
+    return diff_states(earlier, later)
+
+
+def diff_threads(log: Log, left: str, right: str, *, limit: int = 100) -> ThreadDiff:
+    """Compare a fork with its parent, or any two threads. Gives at most `limit` pairs of moves."""
+    shared = _shared(log._threads.lineage(left), log._threads.lineage(right))
+    pairs = _side_by_side(_moves(log, left, shared), _moves(log, right, shared))
+    moves = list(islice(dropwhile(_alike, pairs), limit + 1))
+    ends = diff_states(log.state(left), log.state(right))
+    return ThreadDiff((left, right), shared, moves[:limit], len(moves) > limit, ends)
+
+
+def _shared(left: Lineage, right: Lineage) -> int:
+    """A commit's hash covers all that precedes it, so the parting is found by bisection."""
+
+    def parted(position: int) -> bool:
+        return left.commit_at(position) != right.commit_at(position)
+
+    return bisect_left(range(1, min(left.length(), right.length()) + 1), True, key=parted)
+
+
+def _moves(log: Log, thread: str, after: int) -> Iterator[Move]:
+    for each in transitions(log._threads.lineage(thread), log._threads.topologies, after):
+        nodes = each.event.trace if isinstance(each.event, StepCommitted) else []
+        writes = [applied.write for applied in each.applied()]
+        yield Move(each.source, each.step, each.position, nodes, writes)
+
+
+def _side_by_side(lefts: Iterator[Move], rights: Iterator[Move]) -> Iterator[Pair]:
+    """Steps face steps. An input or an update that one side lacks faces nothing."""
+    left, right = next(lefts, None), next(rights, None)
+    while left or right:
+        pair = left, right
+        if left and right and (left.source == "step") != (right.source == "step"):
+            pair = (None, right) if left.source == "step" else (left, None)
+        yield pair
+        left = next(lefts, None) if pair[0] else left
+        right = next(rights, None) if pair[1] else right
+
+
+def _alike(pair: Pair) -> bool:
+    left, right = pair
+    return bool(left and right and not differences(_substance(left), _substance(right)))
+
+
+def _substance(move: Move) -> list[object]:
+    return [
+        move.source,
+        move.nodes,
+        *([w.node, w.channel, w.value, w.replace] for w in move.writes),
+    ]

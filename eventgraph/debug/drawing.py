@@ -1,0 +1,280 @@
+"""A drawing as Mermaid or DOT source. Names are only ever labels, and are escaped."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from eventgraph.core import events as ev
+from eventgraph.core.topology import END, START, NodeSpec, Topology
+from eventgraph.debug.text import safe_line
+from eventgraph.graph.builder import Graph
+from eventgraph.graph.program import compile_graph
+from eventgraph.log.log import Log
+from eventgraph.log.reader import fold_to
+
+# A graph's nodes and edges, with the path that a thread took through them.
+
+
+EdgeKind = Literal["edge", "route", "goto", "send"]
+
+
+class DrawnNode(Struct):
+    name: str
+    spec: NodeSpec
+    inner: "Drawing | None" = None
+    """Its subgraph, with all visits added up."""
+    runs: int = 0
+    """How many of its tasks committed."""
+    first: int | None = None
+    """The position at which it first began, so that one drawing serves every earlier cursor."""
+    state: Literal["next", "waiting", "failed"] | None = None
+    """How it stands in the step that has not committed."""
+
+
+class DrawnEdge(Struct):
+    source: str
+    target: str
+    kind: EdgeKind
+    """A goto, a Send, and a route that the graph does not list are known only once taken."""
+    labels: list[str] = []
+    taken: int = 0
+    first: int | None = None
+    """The position at which it was first taken."""
+
+
+class Drawing(Struct):
+    """`nodes` begins with START and ends with END."""
+
+    name: str
+    nodes: list[DrawnNode]
+    edges: list[DrawnEdge]
+
+
+def draw_graph(graph: Graph) -> Drawing:
+    """The graph as declared."""
+    return _Sheet(compile_graph(graph).topology).drawing()
+
+
+def draw(log: Log, thread: str, *, at: int | str | None = None) -> Drawing:
+    """The graph that the thread follows at `at`, with the path taken up to there."""
+    lineage, topologies = log._threads.lineage(thread), log._threads.topologies
+    end = fold_to(lineage, topologies, at).thread
+    top = _Sheet(end.top.topology)
+    visits = {ev.TOP: _Visit(top, end.top.topology)}
+    events = (event for _, events in lineage.read() for event in events)
+    for position, event in zip(range(1, end.position + 1), events, strict=False):
+        if isinstance(event, ev.GraphAdopted):
+            visits[ev.TOP].topology = topologies(event.digest)
+        elif isinstance(event, ev.Updated) and event.rerouting:
+            visits[ev.TOP].reroute(event.rerouting.routes, position)
+        elif isinstance(event, ev.Abandoned):
+            visits[ev.TOP].tasks.clear()
+        elif isinstance(event, ev.TaskEvent | ev.Routed) and (visit := visits.get(event.scope)):
+            if not isinstance(event, ev.SubgraphEntered):
+                visit.follow(event, position)
+            elif inner := visit.sheet.inner.get(event.node):
+                visits[position] = _Visit(inner, inner.topology)
+    for scope, frame in end.frames.items():
+        if visit := visits.get(scope):
+            visit.mark(frame.ready)
+    return top.drawing()
+
+
+class _Sheet:
+    """A drawing in the making. What an earlier graph had, and this one lacks, is left out."""
+
+    def __init__(self, topology: Topology) -> None:
+        self.topology = topology
+        specs = {START: NodeSpec(), **topology.nodes, END: NodeSpec()}
+        self.nodes = {name: DrawnNode(name, spec) for name, spec in specs.items()}
+        self.inner = {name: _Sheet(spec.subgraph) for name, spec in specs.items() if spec.subgraph}
+        self._edges: dict[tuple[str, str, EdgeKind], DrawnEdge] = {}
+        for source, targets in topology.edges.items():
+            for target in targets:
+                self._edge(source, target, "edge")
+        for source, routes in topology.conditions.items():
+            for label, targets in routes.items():
+                for target in targets:
+                    self._edge(source, target, "route").labels.append(label)
+
+    def take(self, source: str, target: str, kind: EdgeKind, position: int) -> None:
+        if source in self.nodes and target in self.nodes:
+            edge = self._edge(source, target, kind)
+            edge.taken, edge.first = edge.taken + 1, edge.first or position
+            if target == END:
+                self.begin(END, position)
+
+    def take_back(self, source: str, target: str) -> None:
+        if (edge := self._edges.get((source, target, "route"))) and edge.taken:
+            edge.taken -= 1
+            edge.first = edge.first if edge.taken else None
+
+    def begin(self, name: str, position: int) -> None:
+        if node := self.nodes.get(name):
+            node.first = node.first or position
+
+    def drawing(self) -> Drawing:
+        for name, sheet in self.inner.items():
+            self.nodes[name].inner = sheet.drawing()
+        return Drawing(self.topology.name, list(self.nodes.values()), list(self._edges.values()))
+
+    def _edge(self, source: str, target: str, kind: EdgeKind) -> DrawnEdge:
+        if (source, target, kind) not in self._edges:
+            self._edges[source, target, kind] = DrawnEdge(source, target, kind)
+        return self._edges[source, target, kind]
+
+
+class _Visit:
+    """One scope's events, on their way to its sheet."""
+
+    def __init__(self, sheet: _Sheet, topology: Topology) -> None:
+        self.sheet, self.topology = sheet, topology
+        self.tasks: dict[ev.TaskKey, ev.TaskEvent] = {}
+        """The latest news of each task of the step in flight."""
+        self._routes: dict[str, list[str]] = {}
+
+    def reroute(self, routes: dict[str, list[str]], position: int) -> None:
+        """Draw these in place of the routes of the last commit."""
+        for source, targets in self._routes.items():
+            for target in targets:
+                self.sheet.take_back(source, target)
+        for source, targets in routes.items():
+            for target in targets:
+                self.sheet.take(source, target, "route", position)
+        self._routes = routes
+
+    def follow(self, event: ev.TaskEvent | ev.Routed, position: int) -> None:
+        if isinstance(event, ev.Routed):
+            self._commit(event, position)
+        elif isinstance(
+            event, ev.TaskStarted | ev.TaskCompleted | ev.TaskFailed | ev.Asked | ev.Slept
+        ):
+            self.tasks[event.node, event.send] = event
+            self.sheet.begin(event.node, position)
+
+    def mark(self, ready: list[str]) -> None:
+        nodes = self.sheet.nodes
+        for name in ready:
+            if name in nodes:
+                nodes[name].state = "next"
+        for event in self.tasks.values():
+            if (node := nodes.get(event.node)) and node.state != "failed":
+                if isinstance(event, ev.TaskFailed):
+                    node.state = "failed"
+                elif isinstance(event, ev.Asked | ev.Slept):
+                    node.state = "waiting"
+
+    def _commit(self, event: ev.Routed, position: int) -> None:
+        results = [task for task in self.tasks.values() if isinstance(task, ev.TaskCompleted)]
+        if isinstance(event, ev.TurnStarted):
+            results = [ev.TaskCompleted(START)]
+            self.sheet.begin(START, position)
+        for result in results:
+            if node := self.sheet.nodes.get(result.node):
+                node.runs += 1
+            for target, kind in self._ways_out(result, event):
+                self.sheet.take(result.node, target, kind, position)
+        self.tasks.clear()
+        self._routes = event.routes
+
+    def _ways_out(
+        self, result: ev.TaskCompleted, event: ev.Routed
+    ) -> Iterator[tuple[str, EdgeKind]]:
+        yield from ((send.node, "send") for send in result.sends)
+        if result.goto is not None:
+            yield from ((target, "goto") for target in result.goto)
+        else:
+            yield from ((target, "edge") for target in self.topology.edges.get(result.node, ()))
+            yield from ((target, "route") for target in event.routes.get(result.node, ()))
+
+
+# A drawing as Mermaid or DOT source. Names are only ever labels, and are escaped.
+
+
+_TAKEN = "#2e7d32"
+_FILLS = {"ran": "#c8e6c9", "next": "#bbdefb", "waiting": "#fff59d", "failed": "#ffcdd2"}
+_ENDS = {START: "START", END: "END"}
+
+
+def to_mermaid(drawing: Drawing) -> str:
+    """A flowchart. The edges that were taken are thick, and the others dotted unless static."""
+    styles = [f"classDef {state} fill:{fill},color:#000" for state, fill in _FILLS.items()]
+    return "\n  ".join(["flowchart TD", *_mermaid(drawing, "n"), *styles]) + "\n"
+
+
+def to_dot(drawing: Drawing) -> str:
+    """A Graphviz digraph. The edges that were taken are thick, and those not static dashed."""
+    return "\n  ".join([f"digraph {_dot_text(drawing.name)} {{", *_dot(drawing, "n")]) + "\n}\n"
+
+
+def _mermaid(drawing: Drawing, prefix: str) -> Iterator[str]:
+    ids = _ids(drawing, prefix)
+    for node in drawing.nodes:
+        own, label, state = ids[node.name], _mermaid_text(_node_label(node)), _state(node)
+        shape = f"([{label}])" if node.name in _ENDS else f"[{label}]"
+        yield own + shape + (f":::{state}" if state else "")
+        if node.inner:
+            yield f"subgraph {own}_inside [{_mermaid_text(node.name)}]"
+            yield from (f"  {line}" for line in _mermaid(node.inner, f"{own}_"))
+            yield "end"
+            yield f"{own} -.- {own}_inside"
+    for edge in drawing.edges:
+        arrow = "==>" if edge.taken else "-->" if edge.kind == "edge" else "-.->"
+        if label := _edge_label(edge):
+            arrow += f"|{_mermaid_text(label)}|"
+        yield f"{ids[edge.source]} {arrow} {ids[edge.target]}"
+
+
+def _dot(drawing: Drawing, prefix: str) -> Iterator[str]:
+    ids = _ids(drawing, prefix)
+    for node in drawing.nodes:
+        own, state = ids[node.name], _state(node)
+        shape = "oval" if node.name in _ENDS else "box"
+        fill = f', style=filled, fillcolor="{_FILLS[state]}"' if state else ""
+        yield f"{own} [label={_dot_text(_node_label(node))}, shape={shape}{fill}];"
+        if node.inner:
+            yield f"subgraph cluster_{own} {{"
+            yield f"  label={_dot_text(node.name)};"
+            yield from (f"  {line}" for line in _dot(node.inner, f"{own}_"))
+            yield "}"
+            yield f"{own} -> {own}_0 [style=dotted, arrowhead=none];"
+    for edge in drawing.edges:
+        style = "" if edge.kind == "edge" else ", style=dashed"
+        style += f', penwidth=2, color="{_TAKEN}"' if edge.taken else ""
+        label = _dot_text(_edge_label(edge))
+        yield f"{ids[edge.source]} -> {ids[edge.target]} [label={label}{style}];"
+
+
+def _ids(drawing: Drawing, prefix: str) -> dict[str, str]:
+    return {node.name: f"{prefix}{index}" for index, node in enumerate(drawing.nodes)}
+
+
+def _state(node: DrawnNode) -> str | None:
+    return node.state or ("ran" if node.first else None)
+
+
+def _node_label(node: DrawnNode) -> str:
+    state = f" ({node.state})" if node.state else ""
+    return _ENDS.get(node.name) or f"{node.name}{_times(node.runs)}{state}"
+
+
+def _edge_label(edge: DrawnEdge) -> str:
+    name = edge.kind if edge.kind in ("goto", "send") else ", ".join(edge.labels)
+    return f"{name}{_times(edge.taken)}".strip()
+
+
+def _times(count: int) -> str:
+    return f" x{count}" if count > 1 else ""
+
+
+def _mermaid_text(text: str) -> str:
+    """Mermaid reads HTML, Markdown and its own directives inside quotes, but not in entities."""
+    escaped = re.sub(r"[^\w ,()]|\b_|_\b", lambda match: f"#{ord(match[0])};", safe_line(text))
+    return f'"{escaped}"'
+
+
+def _dot_text(text: str) -> str:
+    escaped = safe_line(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+    return f'"{escaped}"'

@@ -1,1 +1,0 @@
-"""A graph with the path taken, as data and as diagram source."""

@@ -1,1 +1,0 @@
-"""Threads out of a log and back in: export files, flat tables and traces."""

@@ -1,1 +1,0 @@
-"""What changed, and who changed it: diff, blame and statistics."""

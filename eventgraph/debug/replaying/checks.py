@@ -1,0 +1,432 @@
+"""Going through a step in task order, and giving each finding its place."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from msgspec import to_builtins
+from msgspec.structs import replace
+
+from eventgraph.core import events as ev
+from eventgraph.core.channels import Channels, needs_change
+from eventgraph.core.codec.wire import Wire
+from eventgraph.core.errors import EventgraphError, GraphChanged, NodeTimeout
+from eventgraph.core.events import TaskKey, Write
+from eventgraph.core.rules import route_input, route_step
+from eventgraph.core.state import Frame, Task, Thread
+from eventgraph.core.topology import END, START
+from eventgraph.debug.blaming import Applied, Transition
+from eventgraph.debug.replaying.host import RecordedAttempt, RecordedEffects, ReplayHost
+from eventgraph.debug.replaying.reports import (
+    Differs,
+    Failure,
+    Place,
+    ReplayReport,
+    by_channel,
+    described,
+    expect,
+    expect_failure,
+    failing,
+)
+from eventgraph.engine.outcomes import Done, Failed, Outcome, cause_of, fault_of
+from eventgraph.engine.reading import StateReader
+from eventgraph.engine.steps import choose, subgraph_inputs, subgraph_outputs
+from eventgraph.engine.writing import private
+from eventgraph.graph.builder import Graph
+from eventgraph.graph.program import Function, Program, Subgraph
+
+# A recorded frame, beside the part of today's graph that stands for it.
+
+
+@dataclass
+class Scope:
+    """`frame` is the fold's own, so it moves on with the log."""
+
+    frame: Frame
+    origin: "Program | tuple[Scope, TaskKey]"
+    """Today's graph or, for a subgraph, the task that hosts it."""
+    takes: dict[TaskKey, RecordedAttempt] = field(default_factory=dict)
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        if isinstance(self.origin, Program):
+            return ()
+        outer, (host, _) = self.origin
+        return (*outer.hosts, host)
+
+    @cached_property
+    def reader(self) -> StateReader:
+        if isinstance(self.origin, Program):
+            return StateReader(self.origin)
+        outer, (host, _) = self.origin
+        return StateReader(outer.subgraph(host).program)
+
+    def body(self, node: str) -> Function | Subgraph:
+        if node not in self.reader.program.nodes:
+            raise Differs("graph", f"the graph has no node {node!r}.")
+        return self.reader.program.nodes[node].body
+
+    def subgraph(self, node: str) -> Subgraph:
+        if not isinstance(body := self.body(node), Subgraph):
+            raise Differs("graph", f"the node {node!r} is no longer a subgraph.")
+        return body
+
+    def function(self, node: str) -> Function:
+        if not isinstance(body := self.body(node), Function):
+            raise Differs("graph", f"the node {node!r} has become a subgraph.")
+        return body
+
+    def widened(self, channels: Channels) -> Channels:
+        """With the initial value of each channel that only today's graph has."""
+        initial = Channels.initial(self.reader.program.topology.channels)
+        return Channels(initial.cells | channels.cells, channels.counter)
+
+    def received(self, channels: Channels, send: int | None) -> Channels:
+        """What a task got, where its step began on `channels`. For a Send, reducers run."""
+        channels = self.widened(channels)
+        if send is None:
+            return channels
+        frame = self.frame
+        channels = self.written(channels, (((n, None), frame.tasks[n]) for n in frame.ready))
+        dispatch = frame.sends()[send]
+        return private(self.reader, channels, self._declared(dispatch.input), dispatch.node)
+
+    def written(self, channels: Channels, tasks: Iterable[tuple[TaskKey, Task]]) -> Channels:
+        """`channels` after these tasks' recorded writes, by today's reducers."""
+        for (node, _), task in tasks:
+            channels = private(self.reader, channels, self._declared(task.writes), node)
+        return channels
+
+    def _declared(self, writes: list[Write]) -> list[Write]:
+        return [write for write in writes if write.channel in self.reader.program.channels]
+
+
+# Checking what happens between tasks: reducers and routes. Each function raises `Differs`.
+
+
+def check_reducer(scope: Scope, applied: Applied, writer: str) -> None:
+    name = applied.stored.channel
+    plan = scope.reader.program.channels.get(name)
+    if plan is None:
+        raise Differs("graph", f"the graph has no channel {name!r}.")
+    reducer = scope.frame.topology.channels[name].reducer
+    if plan.spec.reducer != reducer or needs_change(applied.stored, reducer):
+        channels = private(scope.reader, Channels({name: applied.old}), [applied.stored], writer)
+        summary = f"the reducer of channel {name!r} makes something else of its write."
+        expect("reducer", summary, applied.new.value, channels.cells[name].value)
+
+
+def chosen_after(scope: Scope, channels: Channels, source: str) -> list[str]:
+    """Where today's condition leads, if the source has one."""
+    has_condition = source in scope.reader.program.conditions
+    return choose(scope.reader, channels, source) if has_condition else []
+
+
+def check_route(scope: Scope, source: str, chosen: list[str], event: ev.Routed) -> None:
+    """An edge and a condition that lead to the same node are the same."""
+    old = [*scope.frame.topology.edges.get(source, ()), *event.routes.get(source, ())]
+    new = [*scope.reader.program.topology.edges.get(source, ()), *chosen]
+    expect("route", "it leads elsewhere.", _targets(old), _targets(new))
+
+
+def check_next(
+    scope: Scope, results: list[ev.TaskCompleted], chosen: dict[str, list[str]], event: ev.Routed
+) -> None:
+    """With the routes alike, barriers and failure exits can still make a difference."""
+    topology = scope.reader.program.topology
+    if isinstance(event, ev.TurnStarted):
+        routing = route_input(topology, chosen.__getitem__)
+    else:
+        for barrier in scope.frame.signals:
+            scope.body(barrier)
+        routing = route_step(replace(scope.frame, topology=topology), results, chosen.__getitem__)
+    old, new = _sequel(event.next, event.ending), _sequel(routing["next"], routing["ending"])
+    expect("route", "what follows its step differs.", old, new)
+
+
+def _targets(nodes: list[str]) -> Wire:
+    return {"next": sorted(set(nodes) - {END}) or [END]}
+
+
+def _sequel(nodes: list[str], ending: ev.Ending | None) -> Wire:
+    return {"next": nodes, "ending": to_builtins(ending)}
+
+
+# Checking one task against today's graph. Each function raises `Differs`.
+
+
+def check_function(
+    stage: ReplayHost, scope: Scope, key: ev.TaskKey, task: Task
+) -> Exception | None:
+    """Run the task's attempts again. Gives the exception, if the last one fails as it did."""
+    take = scope.takes[key]
+    for earlier, as_it_was in take.retried:
+        if earlier.asked:
+            _check_attempt(stage, scope, key, earlier, as_it_was)
+        elif not timed_out(earlier):
+            _check_retried(stage, scope, key, earlier, as_it_was)
+    return _check_attempt(stage, scope, key, take, task)
+
+
+def timed_out(take: RecordedAttempt) -> bool:
+    return take.fault is not None and take.fault.type == NodeTimeout.__name__
+
+
+def _check_attempt(
+    stage: ReplayHost, scope: Scope, key: ev.TaskKey, take: RecordedAttempt, task: Task
+) -> Exception | None:
+    outcome, prompter = _perform(stage, scope, key, take, task)
+    if prompter.differs:
+        raise prompter.differs
+    error = outcome.cause if isinstance(outcome, Failed) else None
+    if take.fault and isinstance(outcome, Done):
+        error = _refusal(scope, key, outcome)
+    expect_failure(take.fault, error)
+    if isinstance(outcome, Done) and not take.fault:
+        prompter.check_nothing_is_left_out()
+        _check_result(task, outcome)
+    elif take.fault:
+        _check_calls_before_failure(scope, key, take, prompter)
+    return error
+
+
+def _check_calls_before_failure(
+    scope: Scope, key: ev.TaskKey, take: RecordedAttempt, prompter: RecordedEffects
+) -> None:
+    """When one branch of an async node fails, how far the others have got is a matter of time."""
+    if not (take.faults and scope.function(key[0]).is_async):
+        prompter.check_nothing_is_left_out()
+
+
+def check_inputs(outer: Scope, key: ev.TaskKey, recorded: list[ev.Write]) -> None:
+    host, send = key
+    received = outer.received(outer.frame.channels, send)
+    writes = subgraph_inputs(outer.reader, received, host, outer.subgraph(host))
+    expect("write", "its subgraph's input differs.", by_channel(recorded), by_channel(writes))
+
+
+def check_outputs(outer: Scope, host: str, task: Task, exports: list[ev.Write]) -> None:
+    writes = subgraph_outputs(outer.reader.program, host, outer.subgraph(host), exports)
+    expect("write", "its subgraph's output differs.", by_channel(task.writes), by_channel(writes))
+
+
+def _perform(
+    stage: ReplayHost, scope: Scope, key: ev.TaskKey, take: RecordedAttempt, task: Task
+) -> tuple[Outcome, RecordedEffects]:
+    node, send = key
+    assert take.end is not None
+    prompter = RecordedEffects(task, take, concurrent=scope.function(node).is_async)
+    received = scope.received(take.end.channels, send)
+    scope.reader.state(received)  # A value that no longer fits its type is not the node's fault.
+    return stage.perform(scope.reader, scope.frame.step, key, received, take, prompter), prompter
+
+
+def _check_retried(
+    stage: ReplayHost, scope: Scope, key: ev.TaskKey, take: RecordedAttempt, task: Task
+) -> None:
+    """The attempt may fail in any way, since the thread kept nothing of it but its effects.
+
+    It need not fail at all, unless an effect made it: a failure outside effects comes and goes.
+    """
+    assert take.fault is not None
+    outcome, prompter = _perform(stage, scope, key, take, task)
+    if prompter.differs and prompter.differs.kind != "failure":
+        raise prompter.differs
+    if isinstance(outcome, Failed) and not prompter.differs:
+        retry = scope.reader.program.nodes[key[0]].retry
+        if retry is None or take.number >= retry.tries:
+            summary = f"its attempt {take.number} fails, and is no longer retried."
+            raise Differs("failure", summary, error=outcome.cause)
+        if described(fault_of(outcome.cause)) == described(take.fault):
+            _check_calls_before_failure(scope, key, take, prompter)
+    elif any(described(fault) == described(take.fault) for fault in take.faults.values()):
+        summary = f"its attempt {take.number} no longer fails with its effect."
+        raise Differs("failure", summary, described(take.fault))
+    elif isinstance(outcome, Done):
+        prompter.check_nothing_is_left_out()
+
+
+def _check_result(task: Task, done: Done) -> None:
+    assert task.result is not None
+    expect("write", "its writes differ.", by_channel(task.writes), by_channel(done.writes))
+    expect("route", "its Command differs.", _command(task.result), _command(done))
+
+
+def _command(result: ev.TaskCompleted | Done) -> Wire:
+    sends = [{"node": send.node, "input": by_channel(send.input)} for send in result.sends]
+    return {"goto": result.goto and sorted(result.goto), "sends": sends}
+
+
+def _refusal(scope: Scope, key: ev.TaskKey, done: Done) -> Exception | None:
+    """What a reducer raises on the task's result, which the log shows as the task's failure."""
+    node, _ = key
+    tasks = scope.frame.in_order()
+    earlier = tasks[: [other for other, _ in tasks].index(key)]
+    try:
+        channels = scope.written(scope.widened(scope.frame.channels), earlier)
+        channels = private(scope.reader, channels, done.writes, node)
+        for dispatch in done.sends:
+            private(scope.reader, channels, dispatch.input, node)
+    except EventgraphError as error:
+        return cause_of(error)
+    return None
+
+
+# Going through a step in task order, and giving each finding its place.
+
+
+class Diverged(Exception):
+    """Ends the replay. The report has the divergence."""
+
+
+class Checker:
+    """`thread` is the fold's own, and stands just before the event that is being checked."""
+
+    def __init__(
+        self, thread: Thread, stage: ReplayHost, report: ReplayReport, only: str | None
+    ) -> None:
+        self._thread, self._stage, self._report, self._only = thread, stage, report, only
+        self.child_graphs: dict[int, Graph] = {}
+        """Of the agents that nodes ran, by the position at which each one's child began."""
+
+    def commit(self, scope: Scope, event: ev.Routed | ev.Updated) -> None:
+        """Check an input, a step or an update."""
+        if isinstance(event, ev.StepCommitted):
+            for key, task in scope.frame.in_order():
+                self._task(scope, key, task)
+        elif isinstance(scope.origin, tuple) and self._selects(scope, START):
+            with self._at(*scope.origin):
+                check_inputs(*scope.origin, self._thread.staged)
+        channels = self._reducers(scope, event)
+        if isinstance(event, ev.Routed):
+            self._routes(scope, channels, event)
+
+    def unfinished(self, scopes: dict[int, Scope], scope: Scope, fault: ev.Fault | None) -> None:
+        """Check the step that the log ends in. `fault` is what it failed with, if it did."""
+        begun = scope.frame.in_order()
+        for key, task in begun:
+            if task.inner is not None and not task.result:
+                self.unfinished(
+                    scopes, scopes[task.inner], scope.takes.get(key, RecordedAttempt()).fault
+                )
+            else:
+                self._task(scope, key, task)
+        if fault and begun and all(task.result for _, task in begun):
+            self._failed_route(scope, fault)
+        elif fault and not begun and isinstance(scope.origin, tuple):
+            self.skip(*scope.origin, "it failed between its subgraph's steps")
+
+    def _task(self, scope: Scope, key: ev.TaskKey, task: Task) -> None:
+        take = scope.takes.get(key, RecordedAttempt())
+        if not self._selects(scope, key[0]):
+            return
+        with self._at(scope, key):
+            if task.inner is not None:
+                check_outputs(scope, key[0], task, self._thread.frames[task.inner].exports)
+            elif take.end is None:
+                self.skip(scope, key, "the log does not hold its end")
+            elif timed_out(take):
+                self.skip(scope, key, "it timed out")
+            elif scope.frame.topology.nodes[key[0]].subgraph:
+                self.skip(scope, key, "it failed before its subgraph began")
+            else:
+                self._report.tasks += 1
+                for earlier in (each for each, _ in take.retried if timed_out(each)):
+                    self.skip(scope, key, f"its attempt {earlier.number} timed out")
+                error = check_function(self._stage, scope, key, task)
+                self._note_agents(task)
+                self._note_failure(scope, key, take.fault, error)
+
+    def _note_agents(self, task: Task) -> None:
+        for slot, graph in self._stage.agents.items():
+            if child := task.children.get(slot):
+                self.child_graphs[child.position] = graph
+
+    def _reducers(self, scope: Scope, event: ev.Routed | ev.Updated) -> Channels:
+        """Gives the channels as the log has them after the event."""
+        thread, channels = self._thread, scope.frame.channels.copy()
+        change = Transition(thread.position, thread.step, event, scope.frame, thread.staged)
+        for applied in change.applied():
+            write = applied.write
+            channels.cells[write.channel] = applied.new
+            if self._selects(scope, node := write.node or START):
+                with self._at(scope, (node, write.send)):
+                    check_reducer(scope, applied, node)
+        return channels
+
+    def _routes(self, scope: Scope, channels: Channels, event: ev.Routed) -> None:
+        results = (
+            [ev.TaskCompleted(START)] if isinstance(event, ev.TurnStarted) else _results(scope)
+        )
+        chosen = {}
+        for source in self._sources(scope, results):
+            with self._at(scope, (source, None)):
+                chosen[source] = chosen_after(scope, scope.widened(channels), source)
+                check_route(scope, source, chosen[source], event)
+        if self._only is None:
+            with self._at(scope, (results[0].node, None)):
+                check_next(scope, results, chosen, event)
+
+    def _failed_route(self, scope: Scope, fault: ev.Fault) -> None:
+        """Every task succeeded, so it was a condition that raised."""
+        sources = self._sources(scope, _results(scope))
+        for source in sources:
+            with self._at(scope, (source, None)):
+                channels = scope.written(
+                    scope.widened(scope.frame.channels), scope.frame.in_order()
+                )
+                try:
+                    chosen_after(scope, channels, source)
+                except EventgraphError as error:
+                    expect_failure(fault, cause_of(error))
+                    self._note_failure(scope, (source, None), fault, cause_of(error))
+                    return
+        if sources and self._only is None:
+            with self._at(scope, (sources[0], None)):
+                expect_failure(fault, None)
+
+    def _sources(self, scope: Scope, results: list[ev.TaskCompleted]) -> list[str]:
+        routed = dict.fromkeys(result.node for result in results if result.goto is None)
+        return [source for source in routed if self._selects(scope, source)]
+
+    def _selects(self, scope: Scope, node: str) -> bool:
+        return self._only in (None, node, *scope.hosts)
+
+    def skip(self, scope: Scope, key: ev.TaskKey, reason: str) -> None:
+        if self._selects(scope, key[0]):
+            self._report.skipped.append(f"{self._place(scope, key).where}: {reason}.")
+
+    def _note_failure(
+        self, scope: Scope, key: ev.TaskKey, fault: ev.Fault | None, error: Exception | None
+    ) -> None:
+        if fault and error and not self._report.failure:
+            self._report.failure = Failure(
+                **vars(self._place(scope, key)), fault=fault, error=error
+            )
+
+    def _place(self, scope: Scope, key: ev.TaskKey) -> Place:
+        path = (*scope.hosts, key[0])
+        return Place(self._thread.step + (path != (START,)), path, key[1])
+
+    @contextmanager
+    def _at(self, scope: Scope, key: ev.TaskKey) -> Iterator[None]:
+        """Whatever goes wrong in the block is a divergence at this task."""
+        guard, place = self._stage.guard, self._place(scope, key)
+        differs = None
+        try:
+            with guard.at(place):
+                yield
+        except Differs as error:
+            differs = error
+        except GraphChanged as error:
+            differs = Differs("graph", " ".join(error.differences))
+        except EventgraphError as error:
+            differs = failing(None, cause_of(error))
+        if found := guard.refused or (differs and differs.at(place)):
+            self._report.divergence = found
+            raise Diverged
+
+
+def _results(scope: Scope) -> list[ev.TaskCompleted]:
+    return [task.result for _, task in scope.frame.in_order() if task.result]

@@ -1,0 +1,296 @@
+"""Finding a text in threads. An index only says where to look: every hit is read from the log."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import accumulate, islice, takewhile
+from typing import NamedTuple
+
+from msgspec import UNSET
+
+from eventgraph.core import events as ev
+from eventgraph.core.channels import BORROWED
+from eventgraph.core.codec.untyped import plain
+from eventgraph.core.codec.wire import NAMED, TAG, Wire
+from eventgraph.core.errors import CorruptLog, InvalidArgument, StorageError, UnknownThread
+from eventgraph.debug.files import Meter, OnProgress
+from eventgraph.log.log import Log
+from eventgraph.log.reader import entries
+from eventgraph.log.store import Block, Head, Mark, TextIndex
+from eventgraph.log.threads import Threads
+from eventgraph.log.views import checkpoint_id
+
+# What an event says, as text to search: its values and errors, without the log's own words.
+
+
+SEPARATOR = "\x1f"
+"""Between two texts, so that no match runs from one into the next."""
+
+
+def text_of(event: ev.Event) -> str:
+    """Every key, string and number in the event."""
+    if type(event) is ev.Progressed:
+        return "".join(_texts(event.values, keys=False))  # Chunks read on from one to the next.
+    return SEPARATOR.join(_texts(_values(event), keys=True))
+
+
+def _values(event: ev.Event) -> list[Wire]:
+    match event:
+        case ev.ChannelWritten():
+            return [event.value]
+        case ev.TaskCompleted():
+            return [write.value for send in event.sends for write in send.input]
+        case ev.Routed() | ev.Updated():
+            return [_added(c.op, c.value) for c in event.changes if c.value is not UNSET]
+        case ev.Asked() | ev.Reworded():
+            return [event.question]
+        case ev.Answered():
+            return [event.answer]
+        case ev.EffectStarted():
+            return [event.key, _added(event.op or "overwrite", event.arguments)]
+        case ev.EffectCompleted():
+            return [event.result]
+        case ev.Forked(effects=ev.EffectPolicy(stubs=stubs)):
+            return [[stub.key, stub.result] for stub in stubs]
+        case ev.Extension():
+            return [event.data]
+        case ev.TaskFailed() | ev.TaskRetried() | ev.EffectFailed() | ev.Released() if event.error:
+            return [str(event.error), event.error.traceback]
+    return []
+
+
+def _added(op: str, operand: Wire) -> Wire:
+    """The part of a change that is new data."""
+    if op == "splice":
+        return operand[2]
+    if op == "edit":
+        return [[key, _added(*edit)] for key, edit in operand[0].items()]
+    return operand
+
+
+def _texts(wire: Wire, *, keys: bool) -> Iterator[str]:
+    kind = type(wire)
+    if kind is str:
+        yield wire
+    elif kind is int or kind is float:
+        yield str(wire)
+    elif kind is list:
+        for item in wire:
+            yield from _texts(item, keys=keys)
+    elif kind is dict and TAG in wire:
+        yield from _texts(_untagged(wire), keys=keys)
+    elif kind is dict:
+        for key, item in wire.items():
+            if keys:
+                yield key
+            yield from _texts(item, keys=keys)
+
+
+def _untagged(wire: Wire) -> Wire:
+    tag, data = wire[TAG], wire.get("v")
+    if tag == "bytes":
+        return plain(wire).decode(errors="replace")
+    if tag == "str":
+        return plain(wire)
+    if tag == BORROWED:
+        return [data[0], data[-1]]
+    return data[1] if tag == NAMED else data
+
+
+# Keeping the search index in step with the log, and asking it which events to read.
+
+
+_BLOCK_EVENTS = 256
+_BLOCK_CHARS = 16_000
+
+
+class Stretch(NamedTuple):
+    """Consecutive events of a thread."""
+
+    thread: int
+    first: int
+    last: int
+
+
+def stretches_with(
+    threads: Threads, wanted: str, only: int | None, progress: OnProgress | None, *, use_index: bool
+) -> Iterator[Stretch]:
+    """Where the case-folded text may stand, in the order in which hits are listed."""
+    heads = {head.id: head for head in threads.store.heads()}
+    marks = {
+        thread: (_first_own(head, heads), head.last, head.hash)
+        for thread, head in heads.items()
+        if not head.deleted
+    }
+    found = _ask_index(threads, marks, wanted, progress) if use_index else None
+    if found is None:
+        found = [(thread, first, last) for thread, (first, last, _) in marks.items()]
+    ranges: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+    for thread, first, last in found:
+        if thread in marks and only in (None, thread):
+            ranges[thread].append((first, last))
+    if only in marks and (inherited := marks[only][0] - 1):
+        ranges[only].append((1, inherited))
+    for thread in sorted(ranges, key=lambda thread: (heads[thread].time_us, thread), reverse=True):
+        for first, last in sorted(ranges[thread]):
+            yield Stretch(thread, first, last)
+
+
+def _first_own(head: Head, heads: Mapping[int, Head]) -> int:
+    """The first position that no living ancestor answers for."""
+    base = head.base
+    while head.parent and (parent := heads.get(head.parent)) and parent.id < head.id:
+        if not parent.deleted:
+            break
+        head, base = parent, min(base, parent.base)
+    return base + 1
+
+
+def _ask_index(
+    threads: Threads, marks: Mapping[int, Mark], wanted: str, progress: OnProgress | None
+) -> Sequence[tuple[int, int, int]] | None:
+    housekeeping = threads.store.housekeeping
+    try:
+        with closing(housekeeping.open_index()) as index:
+            _update(index, threads, marks, progress)
+            return index.find(wanted)
+    except CorruptLog:
+        with suppress(StorageError):
+            housekeeping.drop_index()  # The next search builds a new one.
+    except StorageError:
+        pass  # It cannot be written, or another search is writing it.
+    return None
+
+
+def _update(
+    index: TextIndex, threads: Threads, marks: Mapping[int, Mark], progress: OnProgress | None
+) -> None:
+    indexed = index.marks()
+    forgotten = [thread for thread in indexed if thread not in marks]
+    behind = []
+    for thread, mark in marks.items():
+        if (old := indexed.get(thread)) == mark:
+            continue
+        if old and old[0] == mark[0] and _still_holds(threads, thread, old):
+            behind.append(Stretch(thread, old[1] + 1, mark[1]))
+        else:
+            forgotten += [thread] if old else []
+            behind.append(Stretch(thread, mark[0], mark[1]))
+    meter = Meter(sum(each.last - each.first + 1 for each in behind), progress)
+    blocks = (_blocks(threads, each, marks[each.thread][0], meter) for each in behind)
+    index.update(forgotten, (block for each in blocks for block in each))
+
+
+def _still_holds(threads: Threads, thread: int, mark: Mark) -> bool:
+    """One hash vouches for all before it, so redaction or another file cannot pass unnoticed."""
+    with suppress(CorruptLog, UnknownThread):
+        commit = threads.lineage_of(thread).commit_at(mark[1])
+        return commit is not None and commit.hash == mark[2]
+    return False
+
+
+def _blocks(threads: Threads, stretch: Stretch, start: int, meter: Meter) -> Iterator[Block]:
+    thread, first, _ = stretch
+    texts: list[str] = []
+    chars, mark = 0, (start, 0, b"")
+    with suppress(CorruptLog, UnknownThread):
+        for commit, events in threads.lineage_of(thread).read(first):
+            new = [text_of(event) for event in events[max(first - commit.position, 0) :]]
+            mark = start, commit.position + len(events) - 1, commit.hash
+            texts += new
+            chars += sum(map(len, new))
+            meter.advance(len(new))
+            if len(texts) >= _BLOCK_EVENTS or chars >= _BLOCK_CHARS:
+                yield Block(thread, first, mark, _joined(texts))
+                first, texts, chars = mark[1] + 1, [], 0
+    if texts:
+        yield Block(thread, first, mark, _joined(texts))
+
+
+def _joined(texts: list[str]) -> str:
+    return SEPARATOR.join(dict.fromkeys(texts)).casefold()
+
+
+# Finding a text in threads. An index only says where to look: every hit is read from the log.
+
+
+_CONTEXT_CHARS = 40
+
+
+@dataclass(frozen=True)
+class Hit:
+    """An event that holds the text."""
+
+    thread: str
+    step: int
+    node: str | None
+    position: int
+    checkpoint_id: str
+    time: datetime
+    type: str
+    """The event's."""
+    snippet: str
+    span: tuple[int, int]
+    """Where in the snippet the text stands."""
+
+
+def search(
+    log: Log,
+    text: str,
+    *,
+    thread: str | None = None,
+    limit: int | None = 100,
+    index: bool = True,
+    progress: OnProgress | None = None,
+) -> list[Hit]:
+    """The events that hold `text`, taken literally but in any case; the latest thread first.
+
+    What a fork inherits is found under the thread that it came from, unless that is deleted or
+    the fork is named as `thread`. The index beside the log is brought up to date first, which
+    `progress` follows. Where there can be none, or without `index`, the log is scanned for the
+    same hits, and nothing is written.
+    """
+    if not text:
+        raise InvalidArgument("There is no text to search for.")
+    threads, wanted = log._threads, text.casefold()
+    only = None if thread is None else threads.lineage(thread).row.id
+    stretches = stretches_with(threads, wanted, only, progress, use_index=index)
+    return list(islice((hit for each in stretches for hit in _hits(threads, each, wanted)), limit))
+
+
+def _hits(threads: Threads, stretch: Stretch, wanted: str) -> Iterator[Hit]:
+    # What precedes damage is still worth finding, and `verify` reports the rest.
+    with suppress(CorruptLog, UnknownThread):
+        lineage = threads.lineage_of(stretch.thread)
+        name, found = lineage.row.name, entries(lineage, stretch.first - 1)
+        for entry in takewhile(lambda entry: entry.position <= stretch.last, found):
+            event, position = entry.event, entry.position
+            if wanted in (text := text_of(event)).casefold():
+                place = name, entry.step, getattr(event, "node", None), position
+                when = checkpoint_id(name, position), entry.time
+                yield Hit(*place, *when, event.type, *_snippet(text, wanted))
+
+
+def _snippet(text: str, wanted: str) -> tuple[str, tuple[int, int]]:
+    start, stop = _span(text, wanted)
+    before = text[:start].rpartition(SEPARATOR)[2]
+    after = text[stop:].partition(SEPARATOR)[0]
+    if len(before) > _CONTEXT_CHARS:
+        before = "…" + before[-_CONTEXT_CHARS:]
+    if len(after) > _CONTEXT_CHARS:
+        after = after[:_CONTEXT_CHARS] + "…"
+    snippet = before + text[start:stop] + after
+    storable = snippet.encode(errors="replace").decode()  # A lone surrogate becomes "?".
+    return storable, (len(before), len(snippet) - len(after))
+
+
+def _span(text: str, wanted: str) -> tuple[int, int]:
+    folded = text.casefold()
+    start = folded.index(wanted)
+    stop = start + len(wanted)
+    if len(folded) == len(text):
+        return start, stop
+    ends = list(accumulate(len(char.casefold()) for char in text))  # "ß" folds to "ss".
+    return sum(end <= start for end in ends), sum(end < stop for end in ends) + 1

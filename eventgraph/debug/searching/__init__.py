@@ -1,1 +1,0 @@
-"""Finding a text in threads."""

@@ -1,0 +1,116 @@
+"""Threads as flat tables in a database of their own, for Datasette and plain SQL."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from datetime import datetime
+from typing import Any, TypeAlias
+
+from eventgraph.core.codec.untyped import SHOWN
+from eventgraph.core.codec.wire import to_json
+from eventgraph.core.errors import StorageError
+from eventgraph.debug.files import FilePath, Meter, OnProgress, new_file, select_threads
+from eventgraph.debug.searching import SEPARATOR, text_of
+from eventgraph.log.log import Log
+from eventgraph.log.views import ThreadInfo
+from eventgraph.models.durable import model_calls
+
+_Rows: TypeAlias = Iterator[tuple[object, ...]]
+
+# Declared, since guessed types would turn "007" into 7. The order is that of the rows below.
+_PLACE = {"thread": str, "position": int, "step": int}
+_COLUMNS: dict[str, dict[str, Any]] = {
+    "threads": {"thread": str, "status": str, "graph": str, "step": int}
+    | {"created": str, "updated": str, "forked_from": str},
+    "channels": {"thread": str, "channel": str, "version": int, "value": str},
+    "events": _PLACE
+    | {"time": str, "type": str, "node": str, "channel": str, "text": str, "event": str},
+    "model_calls": _PLACE
+    | {"node": str, "model": str, "input_tokens": int, "output_tokens": int}
+    | {"stop_reason": str, "reply": str, "error": str},
+}
+
+
+def export_sqlite(
+    log: Log,
+    path: FilePath,
+    threads: str | Iterable[str] | None = None,
+    *,
+    overwrite: bool = False,
+    progress: OnProgress | None = None,
+) -> list[ThreadInfo]:
+    """Write those threads, or all, to a new database with full-text search. Returns them.
+
+    The file appears whole or not at all. It is not a log: nothing reads it back.
+    """
+    from sqlite_utils import Database  # Slow to import.
+
+    chosen = select_threads(log, threads)
+    meter = Meter(sum(log._threads.lineage(info.thread).length() for info in chosen), progress)
+    rows = {
+        "threads": _threads(chosen),
+        "channels": _channels(log, chosen),
+        "events": _events(log, chosen, meter),
+        "model_calls": _model_calls(log, chosen),
+    }
+    # The standard sqlite3 module would cost the log its locks, so it only ever sees the draft.
+    with new_file(log, path, overwrite=overwrite) as draft, closing(Database(draft)) as database:
+        try:
+            database.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+            for name, columns in _COLUMNS.items():
+                table = database.table(name)
+                if name == "threads":
+                    table.create(columns, pk="thread")
+                else:
+                    table.create(columns, foreign_keys=[("thread", "threads", "thread")])
+                table.insert_all(dict(zip(columns, row, strict=True)) for row in rows[name])
+            database.table("events").create_index(["thread", "position"], unique=True)
+            database.table("events").enable_fts(["text"])
+        except sqlite3.Error as error:
+            raise StorageError(f"{str(path)!r} cannot be written: {error}.") from error
+    return chosen
+
+
+def _threads(chosen: list[ThreadInfo]) -> _Rows:
+    for info in chosen:
+        times = _time(info.created), _time(info.updated)
+        yield info.thread, info.status.value, info.graph, info.step, *times, info.forked_from
+
+
+def _channels(log: Log, chosen: list[ThreadInfo]) -> _Rows:
+    for info in chosen:
+        state = log.state(info.thread)
+        for name, value in state.values.items():
+            yield info.thread, name, state.versions[name], to_json(SHOWN.encode(value)).decode()
+
+
+def _events(log: Log, chosen: list[ThreadInfo], meter: Meter) -> _Rows:
+    for info in chosen:
+        for entry in meter.over(log.scan(info.thread)):
+            event = entry.event
+            place = info.thread, entry.position, entry.step, _time(entry.time)
+            names = event.type, getattr(event, "node", None), getattr(event, "channel", None)
+            text = _storable(text_of(event).replace(SEPARATOR, "\n"))
+            yield *place, *names, text, to_json(event).decode()
+
+
+def _model_calls(log: Log, chosen: list[ThreadInfo]) -> _Rows:
+    for info in chosen:
+        for call in model_calls(log, info.thread):
+            place = info.thread, call.position, call.step, call.node
+            if reply := call.reply:
+                tokens = reply.usage.input_tokens, reply.usage.output_tokens
+                text = _storable(reply.message.content)
+                yield *place, reply.model, *tokens, reply.stop_reason, text, None
+            else:
+                error = call.error and str(call.error)
+                yield *place, call.request.model, None, None, None, None, error
+
+
+def _time(time: datetime) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def _storable(text: str) -> str:
+    """SQLite refuses a lone surrogate, and its functions stop at a NUL."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")

@@ -1,1 +1,0 @@
-"""Checking a log, and looking after it."""

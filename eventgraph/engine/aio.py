@@ -1,0 +1,301 @@
+"""`AsyncEngine`: the driver that awaits."""
+
+import asyncio
+import types
+import weakref
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Collection,
+    Coroutine,
+    Generator,
+    Mapping,
+)
+from contextlib import aclosing, suppress
+from contextvars import copy_context
+from datetime import timedelta
+from functools import cached_property, partial
+from typing import Any, Self, TypeVar, Unpack
+
+from msgspec import UNSET
+
+from eventgraph.engine.bridge import call_on
+from eventgraph.engine.calls import Start
+from eventgraph.engine.options import RunOptions
+from eventgraph.engine.outcomes import STOPPED
+from eventgraph.engine.results import RunResult, StreamEvent
+from eventgraph.engine.run import Run
+from eventgraph.engine.sync import CLOSE_WAIT_S, BaseEngine
+from eventgraph.engine.tasks import Attempt
+from eventgraph.log.forks import EffectChoices
+from eventgraph.log.views import ThreadState
+from eventgraph.log.waiting import Paused, ThreadWaiter
+
+T = TypeVar("T")
+Stream = AsyncGenerator[StreamEvent, None]
+Values = Mapping[str, Any]
+
+
+class AsyncEngine(BaseEngine):
+    """`Engine`, awaited. The disk and sync nodes are kept off the event loop."""
+
+    async def run(
+        self,
+        input: Values | None = None,
+        *,
+        thread: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> RunResult:
+        """See `Engine.run`."""
+        resolved = self._options(options)
+        return await self._finish(
+            await self._call(thread, self._calls.run, input, thread, resolved)
+        )
+
+    async def resume(
+        self,
+        thread: Paused,
+        answer: Any = UNSET,
+        *,
+        answers: Values | None = None,
+        update: Values | None = None,
+        **options: Unpack[RunOptions],
+    ) -> RunResult:
+        """See `Engine.resume`."""
+        arguments = thread, answer, answers, update, self._options(options)
+        return await self._finish(await self._call(thread, self._calls.resume, *arguments))
+
+    async def recover(
+        self, thread: str, *, fresh: Collection[str] = (), **options: Unpack[RunOptions]
+    ) -> RunResult:
+        """See `Engine.recover`."""
+        resolved = self._options(options)
+        return await self._finish(
+            await self._call(thread, self._calls.recover, thread, fresh, resolved)
+        )
+
+    async def ensure(
+        self, input: Values | None = None, *, thread: str, **options: Unpack[RunOptions]
+    ) -> RunResult:
+        """See `Engine.ensure`."""
+        start = await self._call(thread, self._calls.ensure, input, thread, self._options(options))
+        return start if isinstance(start, RunResult) else await self._finish(start)
+
+    def stream(
+        self,
+        input: Values | None = None,
+        *,
+        thread: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Stream:
+        """See `Engine.stream`."""
+        return self._stream(thread, self._calls.run, input, thread, self._options(options))
+
+    def stream_resume(
+        self,
+        thread: Paused,
+        answer: Any = UNSET,
+        *,
+        answers: Values | None = None,
+        update: Values | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Stream:
+        """See `Engine.stream_resume`."""
+        resolved = self._options(options)
+        return self._stream(thread, self._calls.resume, thread, answer, answers, update, resolved)
+
+    def stream_recover(
+        self, thread: str, *, fresh: Collection[str] = (), **options: Unpack[RunOptions]
+    ) -> Stream:
+        """See `Engine.stream_recover`."""
+        return self._stream(thread, self._calls.recover, thread, fresh, self._options(options))
+
+    async def submit(
+        self,
+        input: Values | None = None,
+        *,
+        thread: str | None = None,
+        renames: Mapping[str, str] | None = None,
+    ) -> ThreadState:
+        """See `Engine.submit`."""
+        return await self._call(thread, self._calls.submit, input, thread, renames)
+
+    async def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> RunResult:
+        """See `Engine.wait`."""
+        vigil = ThreadWaiter(self._threads, thread, timeout)
+        while (journal := await self._call(thread, vigil.look)) is None:
+            await asyncio.sleep(await self._call(thread, vigil.next_pause))
+        return await self._call(thread, self._calls.stored_result, journal)
+
+    async def abandon(self, thread: str) -> ThreadState:
+        """See `Engine.abandon`."""
+        return await self._call(thread, self._calls.abandon, thread)
+
+    async def fork(
+        self,
+        thread: str,
+        *,
+        at: int | str | None = None,
+        to: str | None = None,
+        experiment: bool = False,
+        effects: EffectChoices | None = None,
+    ) -> ThreadState:
+        """See `Engine.fork`."""
+        return await self._call(thread, self._calls.fork, thread, at, to, experiment, effects)
+
+    async def update_state(
+        self, thread: str, values: Values, *, renames: Mapping[str, str] | None = None
+    ) -> ThreadState:
+        """See `Engine.update_state`."""
+        return await self._call(thread, self._calls.update_state, thread, values, renames)
+
+    async def state(self, thread: str, *, at: int | str | None = None) -> ThreadState:
+        """See `Engine.state`."""
+        return await self._call(thread, self._calls.state, thread, at)
+
+    async def close(self, *, timeout: float | timedelta = CLOSE_WAIT_S) -> None:
+        """See `Engine.close`."""
+        for pause in self._let_effects_end(timeout):
+            await asyncio.sleep(pause)
+        for reference, driver in list(self._streams.items()):
+            if stream := reference():
+                with suppress(RuntimeError):  # Another task is inside it.
+                    await stream.aclose()
+            else:
+                await driver.wait_for_end()
+        for pause in self._let_runs_end():
+            await asyncio.sleep(pause)
+        await self._call(None, self._close)
+
+    aclose = close
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_error: object) -> None:
+        await self.close()
+
+    @cached_property
+    def _streams(self) -> dict["weakref.ref[Stream]", "_Driver"]:
+        """The streams that hold a claim."""
+        return {}
+
+    async def _call(self, thread: Paused | None, function: Callable[..., T], *arguments: Any) -> T:
+        # asyncio closes a stream that its consumer dropped a little later. Wait for that, so that
+        # `break` followed by `recover` does not find the thread busy.
+        for reference, driver in list(self._streams.items()):
+            if reference() is None and getattr(thread, "thread", thread) == driver.run.journal.name:
+                await driver.wait_for_end()
+        return await self._bridge.offload(partial(function, *arguments))
+
+    async def _finish(self, start: Start) -> RunResult:
+        driver = _Driver(self, start, streaming=False)
+        async for _ in driver.drive():
+            pass
+        return driver.run.result()
+
+    def _stream(
+        self, thread: Paused | None, begin: Callable[..., Start], *arguments: Any
+    ) -> Stream:
+        async def events() -> Stream:
+            driver = _Driver(self, await self._call(thread, begin, *arguments), streaming=True)
+            self._streams[reference] = driver
+            try:
+                async with aclosing(driver.drive()) as driven:
+                    async for event in driven:
+                        yield event
+            finally:
+                del self._streams[reference]
+                driver.ended.set()
+            yield driver.run.last_event()
+
+        reference = weakref.ref(stream := events())
+        return stream
+
+
+class _Driver:
+    def __init__(self, engine: AsyncEngine, start: Start, *, streaming: bool) -> None:
+        self._engine, self.bridge, self.log = engine, engine._bridge, engine.log
+        self.loop = asyncio.get_running_loop()
+        self._bell, self.ended = asyncio.Event(), asyncio.Event()
+        self.run = Run(engine._threads, start, self, streaming=streaming)
+
+    def wake(self) -> None:
+        call_on(self.loop, self._bell.set)
+
+    def spawn(self, attempt: Attempt, awaitable: Awaitable[Any] | None) -> None:
+        self.bridge.spawn(self.loop, attempt, awaitable)
+
+    async def wait_for_end(self) -> None:
+        if self.loop is asyncio.get_running_loop():
+            await self.ended.wait()
+
+    async def drive(self) -> Stream:
+        with self._engine._active(self.run), self.run:
+            try:
+                while not self.run.released:
+                    for event in await self._turn():
+                        yield event
+                    await self._launch_and_wait()
+            except BaseException as error:
+                if self.run.stop_after(error):
+                    while not self.run.released:
+                        await self._turn()
+                        await self._launch_and_wait()
+                raise
+
+    async def _turn(self) -> list[StreamEvent]:
+        self._bell.clear()
+        events = self.run.advance()
+        await self.bridge.flush(self.run.journal)
+        self.run.flushed()
+        return events
+
+    async def _launch_and_wait(self) -> None:
+        for attempt in self.run.take_attempts():
+            if self.run.may_run_inline and attempt.function.is_async:
+                await self._run_inline(attempt)
+            else:
+                self._engine._launch(attempt)
+        timeout = self.run.timeout
+        if timeout is None:
+            await self._bell.wait()
+        elif timeout:
+            alarm = self.loop.call_later(timeout, self._bell.set)
+            try:
+                await self._bell.wait()
+            finally:
+                alarm.cancel()
+
+    async def _run_inline(self, attempt: Attempt) -> None:
+        """Await the node in the caller's own task, where a cancellation then lands."""
+        attempt.is_inline = True
+        caller = asyncio.current_task()
+        requests = caller.cancelling() if caller else 0
+        try:
+            outcome = await _in_own_context(attempt.acall(None, passing=asyncio.CancelledError))
+        except asyncio.CancelledError as error:
+            if caller and caller.cancelling() > requests:
+                self.run.report(attempt, STOPPED)
+                raise
+            outcome = attempt.outcome_of(error)
+        self.run.report(attempt, outcome)
+
+
+@types.coroutine
+def _in_own_context(coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+    """Await with a copy of the context variables, as a task would have, without being one."""
+    context = copy_context()
+    proceed: Callable[[Any], Any] = coroutine.send
+    given: Any = None
+    while True:
+        try:
+            awaited = context.run(proceed, given)
+        except StopIteration as returned:
+            result: T = returned.value
+            return result
+        try:
+            proceed, given = coroutine.send, (yield awaited)
+        except BaseException as error:
+            proceed, given = coroutine.throw, error

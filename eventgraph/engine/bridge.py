@@ -1,0 +1,221 @@
+"""Between event loops and blocking work, so that neither a slow disk nor a node stalls a loop."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from inspect import isawaitable, iscoroutinefunction
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from eventgraph.core.errors import InvalidArgument
+from eventgraph.engine.effects import EffectCall
+from eventgraph.engine.outcomes import STOPPED, Outcome
+from eventgraph.engine.pool import ThreadPool
+from eventgraph.engine.run import CANCEL_GRACE_S
+from eventgraph.log.journal import CommitQueue, Journal, Ticket
+
+if TYPE_CHECKING:
+    from eventgraph.engine.tasks import Attempt
+
+T = TypeVar("T")
+Loop = asyncio.AbstractEventLoop
+_Ended = tuple[T | None, BaseException | None]
+
+
+def call_on(loop: Loop, callback: Callable[[], object]) -> None:
+    """Call now on the loop's own thread, else as soon as the loop can. Never if it is closed."""
+    if asyncio._get_running_loop() is loop:
+        callback()
+    else:
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(callback)
+
+
+class Bridge:
+    def __init__(self, pool: ThreadPool, queue: CommitQueue) -> None:
+        self._pool, self._queue = pool, queue
+        self._waiting: dict[Loop, list[tuple[Ticket, asyncio.Future[None]]]] = {}
+        self._tasks: set[asyncio.Task[Outcome]] = set()
+        self._background: Loop | None = None
+        self._stop_background: Callable[[], None] = lambda: None
+        self._starting = threading.Lock()
+
+    async def offload(self, function: Callable[[], T]) -> T:
+        """Call `function` on a worker thread."""
+        return _unwrap(await self._submit(function))
+
+    def _submit(self, function: Callable[[], T]) -> "asyncio.Future[_Ended[T]]":
+        loop, context = asyncio.get_running_loop(), copy_context()
+        future: asyncio.Future[_Ended[T]] = loop.create_future()
+
+        def work() -> None:
+            ended: _Ended[T]
+            try:
+                ended = context.run(function), None
+            except BaseException as error:
+                ended = None, error
+            call_on(loop, partial(_resolve, future, ended))
+
+        self._pool.submit(work)
+        return future
+
+    async def flush(self, journal: Journal) -> None:
+        """`Journal.flush`. The runs that flush in one turn of the loop share a transaction."""
+        if (ticket := journal.seal()) and not ticket.done:
+            loop = asyncio.get_running_loop()
+            if not self._is_alone_on(loop):
+                await self._commit_soon(loop, ticket)
+            if not ticket.done:
+                self._queue.wait(ticket)
+        journal.check()
+
+    async def perform(
+        self,
+        call: EffectCall,
+        attempt: "Attempt",
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        """Make an effect from async code, or replay it."""
+        journal = attempt.run.journal
+        ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        attempt.effects_in_flight.add(ended)
+        put_off: list[asyncio.CancelledError] = []
+        try:
+            if attempt.last_reader or call.must_read_sources:
+                await self._read_sources(call, attempt)
+            with call.logged():
+                if not call.has_result:
+                    await self.flush(journal)
+                    with call.running():
+                        bound = partial(function, *args, **kwargs)
+                        if iscoroutinefunction(function):
+                            result = bound()
+                        else:
+                            result = await self._see_through(bound, attempt, put_off)
+                        call.supply(await result if isawaitable(result) else result)
+        finally:
+            attempt.effects_in_flight.discard(ended)
+            _resolve(ended, None)
+            await self.flush(journal)
+            if put_off:
+                raise put_off[0]
+
+    async def _read_sources(self, call: EffectCall, attempt: "Attempt") -> None:
+        """Off the loop. Concurrent effects take turns, to begin in the order of their calls."""
+        before = attempt.last_reader
+        attempt.last_reader = done = asyncio.get_running_loop().create_future()
+        try:
+            if before:
+                await asyncio.shield(before)
+            if call.must_read_sources:
+                await self.offload(call.read_sources)
+        finally:
+            if attempt.last_reader is done:
+                attempt.last_reader = None
+            _resolve(done, None)
+
+    async def _see_through(
+        self, function: Callable[[], T], attempt: "Attempt", put_off: list[asyncio.CancelledError]
+    ) -> T:
+        """A sync function cannot be cancelled. Waiting a little for it saves its result."""
+        work = self._submit(function)
+        try:
+            return _unwrap(await asyncio.shield(work))
+        except asyncio.CancelledError as error:
+            # Unless the node runs in the caller's task, the run cancels it again when time is up.
+            await asyncio.wait([work], timeout=CANCEL_GRACE_S if attempt.is_inline else None)
+            if not work.done() or isawaitable(work.result()[0]):
+                raise
+            put_off.append(error)
+            return _unwrap(work.result())
+
+    def _is_alone_on(self, loop: Loop) -> bool:
+        """Whether blocking the loop holds nobody up, which saves two changes of OS thread."""
+        if loop is not self._background or len(self._tasks) > 1:
+            return False
+        return len(asyncio.all_tasks(loop)) == 2  # The caller, and what keeps the loop open.
+
+    def _commit_soon(self, loop: Loop, ticket: Ticket) -> "asyncio.Future[None]":
+        if loop not in self._waiting:
+            self._waiting[loop] = []
+            loop.call_soon(self._commit_waiting, loop)
+        future = loop.create_future()
+        self._waiting[loop].append((ticket, future))
+        return future
+
+    def _commit_waiting(self, loop: Loop) -> None:
+        waiting = self._waiting.pop(loop)
+
+        def resolve_all() -> None:
+            for _, future in waiting:
+                _resolve(future, None)
+
+        def work() -> None:
+            with suppress(Exception):  # `flush` finds its ticket undone, and meets it again.
+                for ticket, _ in reversed(waiting):
+                    self._queue.wait(ticket)
+            call_on(loop, resolve_all)
+
+        self._pool.submit(work)
+
+    def spawn(self, loop: Loop, attempt: "Attempt", awaitable: Awaitable[Any] | None) -> None:
+        """Run an attempt as a task of `loop`."""
+
+        def ended(task: asyncio.Task[Outcome]) -> None:
+            self._tasks.discard(task)
+            if task.cancelled() and asyncio.iscoroutine(awaitable):
+                awaitable.close()
+            attempt.run.report(attempt, STOPPED if task.cancelled() else task.result())
+
+        def begin() -> None:
+            task = loop.create_task(attempt.acall(awaitable))
+            self._tasks.add(task)
+            task.add_done_callback(ended)
+            attempt.interrupt = partial(call_on, loop, task.cancel)
+            if attempt.is_over or attempt.run.is_stopping:
+                task.cancel()
+
+        call_on(loop, begin)
+
+    def background(self) -> Loop:
+        """One loop for all the async nodes of a sync engine, so that their clients stay usable."""
+        with self._starting:
+            if self._background is None:
+                runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+                self._background = loop = runner.get_loop()
+                closing = asyncio.Event()
+
+                def serve() -> None:
+                    with runner:
+                        runner.run(closing.wait())
+
+                thread = threading.Thread(target=serve, name="eventgraph-loop", daemon=True)
+                thread.start()
+                self._stop_background = partial(call_on, loop, closing.set)
+            elif asyncio._get_running_loop() is self._background:
+                raise InvalidArgument(
+                    "An async node called its own sync Engine, which would wait for it for ever. "
+                    "Use a subgraph, or make the call with `await asyncio.to_thread(...)`."
+                )
+            return self._background
+
+    def close(self) -> None:
+        with self._starting:
+            self._stop_background()
+            self._background = None  # A run that is still going gets a new one.
+
+
+def _unwrap(ended: _Ended[T]) -> T:
+    result, error = ended
+    if error:
+        raise error
+    return cast(T, result)
+
+
+def _resolve(future: "asyncio.Future[T]", value: T) -> None:
+    if not future.done():
+        future.set_result(value)

@@ -1,1 +1,0 @@
-"""The two engines, which differ only in how they wait, and the OS threads behind them."""

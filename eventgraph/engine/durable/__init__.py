@@ -1,1 +1,0 @@
-"""What a node does through its `Context`: effects, questions, sleeps and children."""

@@ -1,0 +1,401 @@
+"""One graph's steps during one call: the thread's own graph, or a visit to a subgraph."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from math import inf
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from eventgraph.core import events as ev
+from eventgraph.core.channels import Channels
+from eventgraph.core.codec.untyped import plain
+from eventgraph.core.codec.wire import Mismatch, identical, to_json
+from eventgraph.core.errors import EventgraphError, InvalidValue, NoRoute, suggest
+from eventgraph.core.events import (
+    TOP,
+    ChannelShared,
+    ChannelWritten,
+    Event,
+    TurnStarted,
+    Updated,
+    Write,
+)
+from eventgraph.core.rules import (
+    Breakpoint,
+    Reroute,
+    contested_writes,
+    gate,
+    route_input,
+    route_step,
+    send_gate,
+    steps_allowed,
+)
+from eventgraph.core.status import FINISHED, Status
+from eventgraph.core.topology import END
+from eventgraph.engine.outcomes import (
+    ASKED,
+    ASLEEP,
+    STOPPED,
+    Done,
+    Failed,
+    Halted,
+    Outcome,
+    cause_of,
+    fault_of,
+    raised,
+)
+from eventgraph.engine.reading import LazyState, StateReader
+from eventgraph.engine.results import (
+    StepCompleted,
+    StreamEvent,
+    SubgraphEvent,
+    last_event,
+    result_at,
+)
+from eventgraph.engine.scheduler import All, Fiber, Sleep
+from eventgraph.engine.tasks import TaskRunner
+from eventgraph.engine.writing import Draft, check_sends, node_writes, private, written_value
+from eventgraph.graph.builder import Replace, Send
+from eventgraph.graph.program import Program, Subgraph
+
+if TYPE_CHECKING:
+    from eventgraph.engine.run import Run
+
+
+# Calling a graph's conditions, and turning a run's input into events.
+
+
+def choose(reader: StateReader, channels: Channels, source: str) -> list[str]:
+    """The targets that the condition after `source` chooses."""
+    state = reader.state(channels)
+    try:
+        chosen = reader.program.conditions[source].route(state)
+    except Exception as cause:
+        raise raised(cause, source, f"The condition after {source!r}").error from cause
+    return _targets(reader.program, source, chosen)
+
+
+def _targets(program: Program, source: str, label: Any) -> list[str]:
+    routes = program.conditions[source].routes
+    if routes is None:
+        if isinstance(label, str) and (label == END or label in program.nodes):
+            return [str.__str__(label)]
+    else:
+        try:
+            return routes[label]
+        except (KeyError, TypeError):
+            pass
+    if isinstance(label, set | frozenset):
+        label = sorted(label, key=str)
+    if isinstance(label, list | tuple):
+        return [target for each in label for target in _targets(program, source, each)]
+    if isinstance(label, Send):
+        hint = "Return Sends from a node, in Command(sends=[...])."
+    elif routes is not None and "default" in routes:
+        return routes["default"]
+    else:
+        hint = suggest(label, [*program.nodes, END] if routes is None else map(str, routes))
+    raise NoRoute(
+        f"The condition after {source!r} gave {label!r}, which has no route. {hint}",
+        node=source,
+        label=label,
+    )
+
+
+def input_events(
+    reader: StateReader, channels: Channels, writes: list[Write], scope: int = TOP
+) -> list[Event]:
+    draft = _drafted(reader, channels, writes)
+    routing = route_input(reader.program.topology, partial(choose, reader, draft.channels))
+    return [*_written(writes, scope), TurnStarted(scope=scope, changes=draft.changes, **routing)]
+
+
+def update_events(
+    reader: StateReader, channels: Channels, writes: list[Write], reroute: Reroute | None = None
+) -> list[Event]:
+    draft = _drafted(reader, channels, writes)
+    condition = partial(choose, reader, draft.channels)
+    rerouting = reroute(reader.program.topology, condition) if reroute else None
+    return [*_written(writes, TOP), Updated(draft.changes, rerouting)]
+
+
+def _drafted(reader: StateReader, channels: Channels, writes: list[Write]) -> Draft:
+    draft = Draft(reader, channels)
+    draft.write(writes, None)
+    reader.state(draft.channels)  # Raises if a stored value no longer fits its declared type.
+    return draft
+
+
+def _written(writes: list[Write], scope: int) -> list[Event]:
+    return [ChannelWritten(w.channel, w.value, w.replace, scope=scope) for w in writes]
+
+
+# What crosses between a graph and a subgraph. Values are checked again against their new type.
+
+
+_BYTES_WORTH_SHARING = 256
+
+
+def subgraph_inputs(
+    outer: StateReader, received: Channels, host: str, subgraph: Subgraph
+) -> list[Write]:
+    writes = []
+    for source, target in subgraph.input_map.items():
+        value = outer.value(source, received.cells[source])
+        if value is not None or _takes_none(subgraph.program, target):
+            writes += node_writes(subgraph.program, host, [(target, value)])
+        elif subgraph.program.channels[target].spec.reducer == "overwrite":
+            writes.append(Write(target, None))  # Any channel may be None before its first write.
+    return writes
+
+
+def check_input(inner: Program, host: str, write: Write) -> None:
+    """Raise `InvalidValue` unless the subgraph's channel can hold this stored value as it is."""
+    try:
+        written_value(inner, write)
+    except InvalidValue as error:
+        message = f"The update would reach the paused subgraph {host!r}. {error}"
+        raise InvalidValue(f"{message} Nothing was stored.", **vars(error)) from None
+
+
+def by_reference(event: Event, subgraph: Subgraph, outer: Channels, outer_scope: int) -> Event:
+    """An input's event, without a large value that the host's graph holds already.
+
+    Otherwise a growing list, such as a conversation, would be stored again at each visit.
+    """
+    if type(event) is ChannelWritten and len(to_json(event.value)) >= _BYTES_WORTH_SHARING:
+        for source, target in subgraph.input_map.items():
+            if target == event.channel and identical(event.value, outer.cells[source].value):
+                return ChannelShared(target, event.scope, source, outer_scope)
+    return event
+
+
+def _takes_none(program: Program, channel: str) -> bool:
+    plan = program.channels[channel]
+    try:
+        (plan.write_shape if plan.spec.reducer == "append" else plan.shape).encode(None)
+    except Mismatch:
+        return False
+    return True
+
+
+def subgraph_outputs(
+    outer: Program, host: str, subgraph: Subgraph, exports: list[Write]
+) -> list[Write]:
+    return [
+        _output(outer, host, subgraph, write)
+        for write in exports
+        if write.channel in subgraph.output_map and not (write.replace and write.value is None)
+    ]
+
+
+def _output(outer: Program, host: str, subgraph: Subgraph, write: Write) -> Write:
+    target, inner = subgraph.output_map[write.channel], subgraph.program
+    try:
+        return node_writes(outer, host, [(target, written_value(inner, write))])[0]
+    except InvalidValue:
+        # Where plain data means the same to the subgraph, as with messages, the host may hold that.
+        data = Replace(plain(write.value)) if write.replace else plain(write.value)
+        with suppress(InvalidValue):
+            node_writes(inner, host, [(write.channel, data)])
+            return node_writes(outer, host, [(target, data)])[0]
+        raise
+
+
+# One graph's steps during one call: the thread's own graph, or a visit to a subgraph.
+
+
+class _Contest(NamedTuple):
+    writers: list[TaskRunner]
+    error: InvalidValue
+
+
+class GraphRun:
+    def __init__(
+        self,
+        run: "Run",
+        reader: StateReader,
+        scope: int,
+        emit: Callable[[StreamEvent], None],
+        deadline: float = inf,
+    ) -> None:
+        self.run, self.reader, self.program = run, reader, reader.program
+        self.scope, self.frame = scope, run.journal.thread.frames[scope]
+        self.emit, self.deadline = emit, deadline
+        self.trace: list[str] = []
+        self.steps_left = 0
+
+    def steps(self, limit: int | None) -> Fiber[Failed | Halted]:
+        """Run steps until the graph ends, pauses or fails."""
+        control = self.run.options.control if self.scope == ev.TOP else None
+        self.steps_left = (
+            steps_allowed(self.frame, self.program.max_steps) if limit is None else limit
+        )
+        while True:
+            safe_point = control is not None and control.safe_point_requested
+            stop = gate(self.frame, steps_left=self.steps_left, safe_point=safe_point)
+            if isinstance(stop, Breakpoint):
+                self.run.journal.record(ev.BreakpointHit(*stop, self.scope))
+            elif stop:
+                return Halted(stop)
+            elif self.run.is_stopping:
+                return STOPPED
+            elif trouble := (yield from self._step()):
+                return trouble
+            else:
+                self.steps_left -= 1
+                if control and self.run.streaming:
+                    yield Sleep(0)  # Let the consumer see this step, and stop the run on it.
+
+    def last_event(self, status: Status) -> StreamEvent:
+        result = result_at(self.run.journal, self.reader, status, self.trace, self.scope)
+        return last_event(result, LazyState(self.reader, self.frame.channels))
+
+    def _step(self) -> Fiber[Failed | Halted | None]:
+        frame = self.frame
+        draft = Draft(self.reader, frame.channels)
+        tasks = [TaskRunner(self, node, None, frame.channels) for node in frame.ready]
+        try:
+            if trouble := (yield from self._wave(tasks, draft)):
+                return trouble
+            if sent := self._sent(tasks, draft.channels):
+                if stop := send_gate(frame):
+                    self.run.journal.record(ev.BreakpointHit(*stop, self.scope))
+                    return Halted(Status.INTERRUPTED)
+                if trouble := (yield from self._wave(sent, draft)):
+                    return trouble
+                tasks += sent
+            self._commit(tasks, draft)
+        except EventgraphError as error:
+            return Failed(cause_of(error), error)
+        return None
+
+    def _wave(self, tasks: Sequence[TaskRunner], draft: Draft) -> Fiber[Failed | Halted | None]:
+        """Run each task to its own end. If all succeed, write their results to `draft`."""
+        if self._has_ended(tasks) and (contest := self._contest(tasks)):
+            # It failed on this before, and has no reducer yet. The nodes may have been mended.
+            for task in contest.writers:
+                self._unsave(task, contest.error)
+        for task in tasks:
+            task.announce()
+        if len(tasks) == 1:
+            outcomes = [(yield from tasks[0].fiber())]
+        else:
+            outcomes = yield All([task.fiber() for task in tasks])
+        if self.run.is_stopping:
+            return STOPPED
+        if any(outcomes):
+            troubles = [outcome for outcome in outcomes if outcome]
+            return min(troubles, key=lambda t: (not isinstance(t, Failed), t != ASKED, t == ASLEEP))
+        if len(tasks) > 1 and (contest := self._contest(tasks)):
+            raise contest.error
+        for task in tasks:
+            try:
+                draft.write(task.folded.writes, task.node)
+            except EventgraphError as error:
+                self._unsave(task, error)
+                raise
+        return None
+
+    def _has_ended(self, tasks: Sequence[TaskRunner]) -> bool:
+        folded = (self.frame.task(task.node, task.send) for task in tasks)
+        return len(tasks) > 1 and all(task and task.result for task in folded)
+
+    def _contest(self, tasks: Sequence[TaskRunner]) -> "_Contest | None":
+        """Whether a wave that has ended would lose a write, in a channel with no reducer."""
+        if tasks[0].send is None and self.frame.send_tasks:
+            return None  # It was accepted before, and the Sends that have begun stand on it.
+        plans = self.program.channels
+        folded = [each for task in tasks if (each := self.frame.task(task.node, task.send))]
+        found = contested_writes(folded, lambda name: not plans[name].has_declared_reducer)
+        if found is None:
+            return None
+        channel, writers = found[0], [tasks[index] for index in found[1]]
+        names = [w.node if w.send is None else f"{w.node}[{w.send}]" for w in writers]
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        error = InvalidValue(
+            f"The parallel tasks {', '.join(map(repr, names[:5]))}{more} wrote different values to "
+            f"channel {channel!r}, which has no reducer, so all but one would be lost. Give it "
+            "one, as in Annotated[list[T], append], or have them write separate channels. To "
+            "keep only the last in task order, declare Annotated[T, overwrite].",
+            node=writers[-1].node,
+            channel=channel,
+        )
+        return _Contest(writers, error)
+
+    def _sent(self, senders: Sequence[TaskRunner], channels: Channels) -> list[TaskRunner]:
+        tasks: list[TaskRunner] = []
+        for sender in senders:
+            for send in _result(sender).sends:
+                try:
+                    check_sends(self.program, sender.node, len(tasks) + 1)
+                    received = private(self.reader, channels, send.input, sender.node)
+                except EventgraphError as error:
+                    self._unsave(sender, error)
+                    raise
+                tasks.append(TaskRunner(self, send.node, len(tasks), received))
+        return tasks
+
+    def _unsave(self, task: TaskRunner, error: EventgraphError) -> None:
+        """A reducer or a limit refused its result. Drop that, so that a mended node runs again."""
+        if task.send is None and self.frame.send_tasks:
+            return  # It was accepted before, and the Sends that have begun stand on it.
+        fault = fault_of(cause_of(error))
+        self.run.journal.record(ev.TaskFailed(*task.address, error=fault))
+
+    def _commit(self, tasks: Sequence[TaskRunner], draft: Draft) -> None:
+        frame = self.frame
+        condition = partial(choose, self.reader, draft.channels)
+        results, trace = [], []
+        for task in tasks:
+            results.append(_result(task))
+            trace.append(task.node if task.send is None else f"{task.node}[send]")
+        routing = route_step(frame, results, condition)
+        self.run.journal.record(
+            ev.StepCommitted(
+                frame.step + 1, trace, scope=self.scope, changes=draft.changes, **routing
+            )
+        )
+        self.trace += trace
+        if self.run.streaming:
+            state = LazyState(self.reader, frame.channels)
+            self.emit(StepCompleted(frame.step, [task.node for task in tasks], state=state))
+
+    def descend(self, host: TaskRunner, subgraph: Subgraph, deadline: float) -> Fiber[Outcome]:
+        """Run the subgraph of `host`, from its start or from where it had got to."""
+        reader = StateReader(subgraph.program)
+        try:
+            scope = self._enter(host, subgraph, reader)
+            inner = GraphRun(self.run, reader, scope, partial(host.emit, SubgraphEvent), deadline)
+            outcome = yield from inner.steps(subgraph.max_steps)
+            if isinstance(outcome, Failed) or outcome == STOPPED:
+                return outcome
+            if self.run.streaming:
+                inner.emit(inner.last_event(outcome.status))
+            if outcome.status not in FINISHED:
+                return outcome
+            writes = subgraph_outputs(self.program, host.node, subgraph, inner.frame.exports)
+        except EventgraphError as error:
+            error.node = error.node or host.node
+            return Failed(cause_of(error), error)
+        return Done(
+            writes, ending=None if outcome.status is Status.COMPLETED else inner.frame.ending
+        )
+
+    def _enter(self, host: TaskRunner, subgraph: Subgraph, reader: StateReader) -> int:
+        journal, task = self.run.journal, host.folded
+        frames = journal.thread.frames
+        if task.inner is not None and (frames[task.inner].ready or frames[task.inner].ending):
+            return task.inner
+        writes = subgraph_inputs(self.reader, host.received, host.node, subgraph)
+        journal.record(ev.SubgraphEntered(*host.address))
+        scope = journal.thread.position
+        for event in input_events(reader, frames[scope].channels, writes, scope):
+            journal.record(by_reference(event, subgraph, self.frame.channels, self.scope))
+        return scope
+
+
+def _result(task: TaskRunner) -> ev.TaskCompleted:
+    result = task.folded.result
+    assert result is not None
+    return result

@@ -1,0 +1,455 @@
+"""`Engine`: the driver that blocks."""
+
+import os
+import signal
+import threading
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Collection, Generator, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from datetime import timedelta
+from functools import cached_property, partial
+from queue import Empty, SimpleQueue
+from time import monotonic
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Self, Unpack
+from weakref import WeakSet
+
+from msgspec import UNSET
+
+from eventgraph.core.errors import RunCancelled, StorageError
+from eventgraph.engine.calls import Calls, Start
+from eventgraph.engine.context import Context
+from eventgraph.engine.effects import enclosing_run
+from eventgraph.engine.options import (
+    DEFAULT_MAX_CONCURRENCY,
+    Interceptor,
+    Options,
+    RunOptions,
+    check_count,
+    resolve,
+)
+from eventgraph.engine.pool import ThreadPool
+from eventgraph.engine.results import RunResult, StreamEvent
+from eventgraph.engine.run import CANCEL_GRACE_S, Run
+from eventgraph.engine.tasks import Attempt, check_executor
+from eventgraph.graph.builder import ON_ENGINE, Graph, no_attribute
+from eventgraph.graph.program import compile_graph
+from eventgraph.log.forks import EffectChoices
+from eventgraph.log.log import Log, check_durability
+from eventgraph.log.store import Durability
+from eventgraph.log.views import ThreadState, to_seconds
+from eventgraph.log.waiting import Paused, ThreadWaiter
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from eventgraph.engine.bridge import Bridge
+
+
+# Ctrl-C during a sync run.
+#
+# Python raises KeyboardInterrupt between any two instructions, which could leave a lock held or a
+# step half recorded. So while the engine's own code is running, the run is asked to stop instead,
+# and raises it once that is logged.
+
+
+_OURS = ("eventgraph.engine.", "eventgraph.log.", "eventgraph.core.")
+_CALLS_USER_CODE = (Attempt._invoke.__code__, Context.effect.__code__)
+
+
+class OrderlyInterrupt:
+    """Takes the place of Python's default handler, never of one that the program set."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._replaced: Any = None
+        self._pressed = False
+
+    def __enter__(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            handler = signal.getsignal(signal.SIGINT)
+            if handler is signal.default_int_handler or isinstance(handler, OrderlyInterrupt):
+                self._replaced = handler
+                signal.signal(signal.SIGINT, self)
+
+    def __exit__(self, *_error: object) -> None:
+        replaced, self._replaced = self._replaced, None
+        if replaced and (meanwhile := signal.signal(signal.SIGINT, replaced)) is not self:
+            signal.signal(signal.SIGINT, meanwhile)
+
+    def __call__(self, _number: int, frame: FrameType | None) -> None:
+        insisted, self._pressed = self._pressed, True
+        while frame and not frame.f_globals.get("__name__", "").startswith(_OURS):
+            frame = frame.f_back
+        if insisted or frame is None or frame.f_code in _CALLS_USER_CODE:
+            raise KeyboardInterrupt
+        self._run.abort(KeyboardInterrupt())
+
+    def __repr__(self) -> str:
+        return "<eventgraph's handler for Ctrl-C>"
+
+
+# What the sync and the async engine share.
+
+
+CLOSE_WAIT_S = 30.0
+_CLOSE_POLL_S = 0.01
+
+
+class BaseEngine:
+    def __init__(
+        self,
+        graph: Graph,
+        log: Log | str | os.PathLike[str],
+        *,
+        durability: Durability = "full",
+        ignore_unknown_input: bool = False,
+        max_concurrency: int = DEFAULT_MAX_CONCURRENCY,
+        executor: "Executor | None" = None,
+    ) -> None:
+        """Checks the graph, then opens `log`: a path, ":memory:" or a `Log`.
+
+        A `Log` keeps its own durability, and stays open when the engine closes. So does the
+        `executor`, which runs the nodes that were added with `remote=True`.
+        """
+        program = compile_graph(graph)
+        check_durability(durability)
+        check_count("max_concurrency", max_concurrency, least=1)
+        self.graph, self._executor = graph, check_executor(executor)
+        self.log = log if isinstance(log, Log) else Log(log, durability=durability)
+        self._owns_log = self.log is not log
+        self._threads = self.log._threads
+        self._calls = Calls(
+            graph, program, self._threads, ignore_unknown_input=ignore_unknown_input
+        )
+        self._max_concurrency = max_concurrency
+        self._interceptors: list[Interceptor] = []
+        """Entered in every run, after the call's own. The strict runtime attaches itself here."""
+        self._pool = ThreadPool()
+        self._bridges: list[Bridge] = []
+        self._lock = threading.Lock()
+        self._runs: set[Run] = set()
+        self._is_closing = False
+        self._stop_threads = weakref.finalize(self, _stop, self._pool, self._bridges)
+
+    def _options(self, given: RunOptions) -> Options:
+        if self.log.readonly:
+            raise StorageError(f"The log {self.log.path!r} is open read-only, so nothing can run.")
+        if self._is_closing:
+            raise StorageError("This engine is closed. Build a new one.")
+        if self.log._is_closed:
+            raise StorageError(f"The log {self.log.path!r} is closed. Open it again.")
+        options = resolve(given, max_concurrency=self._max_concurrency)
+        options.interceptors = [*options.interceptors, *self._interceptors]
+        options.executor = self._executor
+        return options
+
+    @property
+    def _bridge(self) -> "Bridge":
+        if not self._bridges:
+            from eventgraph.engine.bridge import Bridge  # asyncio is slow to import.
+
+            with self._lock:
+                if not self._bridges:
+                    self._bridges.append(Bridge(self._pool, self._threads.queue))
+        return self._bridges[0]
+
+    def _launch(self, attempt: Attempt) -> None:
+        if attempt.function.is_async:
+            attempt.run.driver.spawn(attempt, None)
+        else:
+            self._pool.submit(partial(copy_context().run, attempt.call))
+
+    @contextmanager
+    def _active(self, run: Run) -> Iterator[None]:
+        self._runs.add(run)
+        try:
+            if self._is_closing:
+                raise StorageError("This engine is closed. Build a new one.")
+            yield
+        finally:
+            self._runs.discard(run)
+
+    def _let_effects_end(self, timeout: float | timedelta) -> Iterator[float]:
+        """Cancel each run once it has no effect in flight. Yields how long to sleep meanwhile."""
+        deadline = monotonic() + to_seconds("timeout", timeout)
+        self._is_closing = True
+        runs = self._runs.copy()
+        for run in runs:
+            run.begin_closing()
+        runs.discard(enclosing_run())  # An effect that closes its own engine cannot end first.
+        while runs:
+            is_late = monotonic() >= deadline
+            for run in [run for run in runs if is_late or not run.effects_running]:
+                run.cancel()
+                runs.discard(run)
+            if runs:
+                yield _CLOSE_POLL_S
+
+    def _let_runs_end(self) -> Iterator[float]:
+        deadline = monotonic() + 1.5 * CANCEL_GRACE_S
+        while self._runs and monotonic() < deadline:
+            yield _CLOSE_POLL_S
+
+    def _close(self) -> None:
+        for run in self._runs.copy():  # Such as one whose sync node holds its caller's OS thread.
+            name = run.journal.name
+            message = (
+                f"Thread {name!r} was cancelled, as its engine closed. `recover` continues it."
+            )
+            run.cut_off(RunCancelled(message, thread=name))
+        self._stop_threads()
+        if self._owns_log:
+            self.log.close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.graph.name!r} on {self.log.path!r}>"
+
+    if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
+
+        def __getattr__(self, name: str) -> object:
+            raise no_attribute(self, name, ON_ENGINE)
+
+
+def _stop(pool: ThreadPool, bridges: list["Bridge"]) -> None:
+    pool.close()
+    for bridge in bridges:
+        bridge.close()
+
+
+# `Engine`: the driver that blocks.
+
+
+Stream = Generator[StreamEvent, None, None]
+Values = Mapping[str, Any]
+
+
+class Engine(BaseEngine):
+    """Runs one graph's threads on one log. Safe to share between OS threads."""
+
+    def run(
+        self,
+        input: Values | None = None,
+        *,
+        thread: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> RunResult:
+        """Start a new thread, or a further turn on a finished one.
+
+        Raises `PendingInterrupts` or `IncompleteRun` if its last run has not finished.
+        """
+        return self._finish(self._calls.run(input, thread, self._options(options)))
+
+    def resume(
+        self,
+        thread: Paused,
+        answer: Any = UNSET,
+        *,
+        answers: Values | None = None,
+        update: Values | None = None,
+        **options: Unpack[RunOptions],
+    ) -> RunResult:
+        """Continue a paused thread. `answer` goes to one question, `answers` by id.
+
+        In place of the thread's name, pass the result or `Interrupt` that showed the question, or
+        "THREAD:q12": an answer that is sent twice then cannot reach the next question. With a
+        bare name it goes to the first open one, unless it may be an approval sent twice.
+
+        `update` is written first. Raises `InvalidResume`, and stores nothing, if the thread is
+        not paused or any answer is wrong.
+        """
+        start = self._calls.resume(thread, answer, answers, update, self._options(options))
+        return self._finish(start)
+
+    def recover(
+        self, thread: str, *, fresh: Collection[str] = (), **options: Unpack[RunOptions]
+    ) -> RunResult:
+        """Continue a failed, cancelled or crashed thread. No finished task runs again.
+
+        `fresh` names effects whose recorded results the unfinished tasks should not reuse.
+        """
+        return self._finish(self._calls.recover(thread, fresh, self._options(options)))
+
+    def ensure(
+        self, input: Values | None = None, *, thread: str, **options: Unpack[RunOptions]
+    ) -> RunResult:
+        """Start the thread, continue it, or return its stored result or open questions.
+
+        Safe to repeat. Raises `InputChanged` if its last run had another input.
+        """
+        start = self._calls.ensure(input, thread, self._options(options))
+        return start if isinstance(start, RunResult) else self._finish(start)
+
+    def stream(
+        self,
+        input: Values | None = None,
+        *,
+        thread: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Stream:
+        """`run`, as events. It begins at the first one; leaving early cancels it."""
+        resolved = self._options(options)
+        return self._stream(lambda: self._calls.run(input, thread, resolved))
+
+    def stream_resume(
+        self,
+        thread: Paused,
+        answer: Any = UNSET,
+        *,
+        answers: Values | None = None,
+        update: Values | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Stream:
+        """`resume`, as events."""
+        resolved = self._options(options)
+        return self._stream(lambda: self._calls.resume(thread, answer, answers, update, resolved))
+
+    def stream_recover(
+        self, thread: str, *, fresh: Collection[str] = (), **options: Unpack[RunOptions]
+    ) -> Stream:
+        """`recover`, as events."""
+        resolved = self._options(options)
+        return self._stream(lambda: self._calls.recover(thread, fresh, resolved))
+
+    def submit(
+        self,
+        input: Values | None = None,
+        *,
+        thread: str | None = None,
+        renames: Mapping[str, str] | None = None,
+    ) -> ThreadState:
+        """Like `run`, but only log the input, for a `Worker` to run. `wait` gives the result."""
+        return self._calls.submit(input, thread, renames)
+
+    def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> RunResult:
+        """The result of a thread that runs elsewhere, once it ends or waits for a person.
+
+        Raises `NodeFailed` or `RunCancelled` as `run` would, and `WaitTimeout` after `timeout`.
+        """
+        return self._calls.stored_result(ThreadWaiter(self._threads, thread, timeout).block())
+
+    def abandon(self, thread: str) -> ThreadState:
+        """Drop an unfinished run's uncommitted step, so that `run` may follow."""
+        return self._calls.abandon(thread)
+
+    def fork(
+        self,
+        thread: str,
+        *,
+        at: int | str | None = None,
+        to: str | None = None,
+        experiment: bool = False,
+        effects: EffectChoices | None = None,
+    ) -> ThreadState:
+        """Start the thread `to` with this one's history up to a step number or checkpoint id.
+
+        `Log.fork` says how it treats effects, and what `experiment` and `effects` change.
+        """
+        return self._calls.fork(thread, at, to, experiment, effects)
+
+    def update_state(
+        self, thread: str, values: Values, *, renames: Mapping[str, str] | None = None
+    ) -> ThreadState:
+        """Write `values` through the reducers. The thread stays as paused or finished as it was."""
+        return self._calls.update_state(thread, values, renames)
+
+    def state(self, thread: str, *, at: int | str | None = None) -> ThreadState:
+        """The thread now, or at a step number or checkpoint id, with values of their types."""
+        return self._calls.state(thread, at)
+
+    def close(self, *, timeout: float | timedelta = CLOSE_WAIT_S) -> None:
+        """Cancel the runs in progress, and close the log if the engine opened it.
+
+        Effects in flight first get `timeout` seconds to end and be recorded. No new one begins.
+        """
+        for pause in self._let_effects_end(timeout):
+            time.sleep(pause)
+        for stream in list(self._streams):
+            with suppress(ValueError):  # Another OS thread is inside it.
+                stream.close()
+        for pause in self._let_runs_end():
+            time.sleep(pause)
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    @cached_property
+    def _streams(self) -> WeakSet[Stream]:
+        return WeakSet()
+
+    def _finish(self, start: Start) -> RunResult:
+        driver = _Driver(self, start, streaming=False)
+        for _ in driver.drive():
+            pass
+        return driver.run.result()
+
+    def _stream(self, begin: Callable[[], Start]) -> Stream:
+        def events() -> Stream:
+            driver = _Driver(self, begin(), streaming=True)
+            yield from driver.drive()
+            yield driver.run.last_event()
+
+        self._streams.add(stream := events())
+        return stream
+
+
+class _Driver:
+    def __init__(self, engine: Engine, start: Start, *, streaming: bool) -> None:
+        self._engine, self.log = engine, engine.log
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        self.run = Run(engine._threads, start, self, streaming=streaming)
+        self._ctrl_c = OrderlyInterrupt(self.run)
+
+    @property
+    def bridge(self) -> "Bridge":
+        return self._engine._bridge
+
+    def wake(self) -> None:
+        self._bell.put(None)
+
+    def spawn(self, attempt: Attempt, awaitable: Awaitable[Any] | None) -> None:
+        self.bridge.spawn(self.bridge.background(), attempt, awaitable)
+
+    def drive(self) -> Iterator[StreamEvent]:
+        with self._engine._active(self.run), self.run:
+            try:
+                while not self.run.released:
+                    yield from self._next_events()
+            except BaseException as error:
+                if self.run.stop_after(error):
+                    while not self.run.released:
+                        self._next_events()
+                raise
+
+    def _next_events(self) -> list[StreamEvent]:
+        """Run until there is something to deliver, or to the end."""
+        with self._ctrl_c:
+            while True:
+                self._launch_and_wait()
+                if (events := self._turn()) or self.run.released:
+                    return events
+
+    def _turn(self) -> list[StreamEvent]:
+        while not self._bell.empty():
+            self._bell.get()
+        events = self.run.advance()
+        self.run.journal.flush()
+        self.run.flushed()
+        return events
+
+    def _launch_and_wait(self) -> None:
+        for attempt in self.run.take_attempts():
+            if self.run.may_run_inline and not attempt.function.is_async:
+                attempt.is_inline = True
+                copy_context().run(attempt.call)
+            else:
+                self._engine._launch(attempt)
+        if (timeout := self.run.timeout) != 0:
+            with suppress(Empty):
+                self._bell.get(timeout=timeout)

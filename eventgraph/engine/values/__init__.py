@@ -1,1 +1,0 @@
-"""Channel values on their way to and from users' code."""

@@ -1,0 +1,412 @@
+"""`Worker`: runs whatever is due in a log."""
+
+import heapq
+import logging
+import random
+import threading
+from collections import Counter, deque
+from collections.abc import Collection, Container, Iterator
+from contextlib import suppress
+from enum import Enum, auto
+from functools import partial
+from itertools import islice
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import Unpack
+
+from eventgraph.core.codec.wire import REDACTED, REDACTION_NAMESPACE
+from eventgraph.core.errors import (
+    CorruptLog,
+    InvalidArgument,
+    InvalidValue,
+    StorageError,
+    ThreadBusy,
+    UnknownThread,
+)
+from eventgraph.core.events import Extension, Fault, Released
+from eventgraph.core.state import dump, is_due
+from eventgraph.core.status import Status
+from eventgraph.engine.options import RunControl, RunOptions, check_count
+from eventgraph.engine.pool import ThreadPool
+from eventgraph.engine.sync import Engine
+from eventgraph.log.journal import Journal
+from eventgraph.log.listing import listings, repair_summary, restore_summaries
+from eventgraph.log.reader import Lineage, entries
+from eventgraph.log.store import Listing, Query, Store, is_outage
+from eventgraph.log.views import now_us
+
+# The threads that a worker could take next, read from the summaries. Only ever a guess.
+
+
+SWEEP_S = 1.0
+"""A runner's death commits nothing, so this often the running threads' owners are probed."""
+
+_THREADS_KEPT = 150
+
+
+class Backlog:
+    """Longest waiting first. The store is read again only when it may have something new."""
+
+    def __init__(self, store: Store, graphs: Collection[str]) -> None:
+        self._store, self._graphs = store, graphs
+        self._found: deque[Listing] = deque()
+        self._passed: dict[str, int] = {}
+        self._is_stale = self._is_contested = False
+        self._next_sweep = 0.0
+        self.alarm = 0.0
+        """When to call `take` again, even if nothing is committed."""
+
+    def take(self, busy: Container[str]) -> Listing | None:
+        if monotonic() >= self.alarm or (self._is_stale and not self._found):
+            self._read(busy)
+        return self._found.popleft() if self._found else None
+
+    def note_change(self) -> None:
+        self._is_stale = True
+
+    def note_rival(self) -> None:
+        """Workers that all take the oldest thread get in each other's way, so spread out."""
+        if not self._is_contested:
+            self._is_contested = True
+            random.shuffle(self._found)
+
+    def pass_over(self, listing: Listing) -> None:
+        """Leave the thread out until somebody changes it."""
+        self._passed[listing.name] = listing.time_us
+
+    def sweep_next(self) -> None:
+        self.alarm = self._next_sweep = 0.0
+
+    def _read(self, busy: Container[str]) -> None:
+        began = monotonic()
+        if probing := began >= self._next_sweep:
+            self._next_sweep = began + SWEEP_S
+        self.alarm = self._next_sweep
+        self._found = deque(islice(self._due(busy, probing=probing), _THREADS_KEPT))
+        self._is_stale, self._is_contested = len(self._found) == _THREADS_KEPT, False
+
+    def _due(self, busy: Container[str], *, probing: bool) -> Iterator[Listing]:
+        """Brings the alarm forward for those that will be due before the next sweep."""
+        now, began = now_us(), monotonic()
+        for listing in self._listings(now + round(SWEEP_S * 1e6)):
+            name, summary = listing.name, listing.summary
+            if listing.caller or name in busy or self._passed.get(name) == listing.time_us:
+                continue
+            if (early_us := (summary.due_us or 0) - now) > 0:
+                self.alarm = min(self.alarm, began + early_us / 1e6)
+            elif summary.status != Status.RUNNING or (probing and self._has_crashed(listing)):
+                yield listing
+
+    def _has_crashed(self, listing: Listing) -> bool:
+        return not self._store.is_alive(listing.summary.owner or "")
+
+    def _listings(self, due_by_us: int) -> Iterator[Listing]:
+        queries = (Query(graph=g, due_by_us=due_by_us, oldest_first=True) for g in self._graphs)
+        each = (listings(self._store, query) for query in queries)
+        return heapq.merge(*each, key=lambda listing: listing.summary.time_us)
+
+
+# A worker's turn on one thread.
+
+
+CRASHES_IN_COMPANY = 2
+"""After so many in a row a thread runs alone, so that the next crash is nobody else's."""
+
+
+class Untaken(Enum):
+    GONE = auto()
+    """Another caller got there first."""
+    SUSPECT = auto()
+    """It has to run alone."""
+
+
+class Job:
+    """After `perform`, it has an `end` or an `error`."""
+
+    def __init__(self, engine: Engine, listing: Listing, *, alone: bool) -> None:
+        self.listing, self.thread = listing, listing.name
+        self.control = RunControl()
+        self.end: Released | Untaken | None = None
+        self.error: BaseException | None = None
+        self._engine, self._alone = engine, alone
+        self._journal: Journal | None = None
+
+    @property
+    def needs_solitude(self) -> bool:
+        """It does until it gets somewhere."""
+        return self._alone and (self._journal is None or self._journal.thread.crashes > 0)
+
+    def perform(self, options: RunOptions, max_crashes: int) -> None:
+        try:
+            self.end = self._continue(options, max_crashes)
+        except (ThreadBusy, UnknownThread):
+            self.end = Untaken.GONE
+        except BaseException as error:
+            self.error = error
+
+    def _continue(self, given: RunOptions, max_crashes: int) -> Released | Untaken:
+        engine, threads = self._engine, self._engine._threads
+        lineage = threads.lineage(self.thread)
+        if lineage.row.copied or lineage.row.reached > self.listing.summary.position:
+            return Untaken.GONE
+        self._journal = journal = threads.reopen(lineage)
+        # Its name may have gone to another graph's thread since it was listed.
+        is_ours = journal.thread.top.topology.name == engine.graph.name
+        if not (is_ours and is_due(journal.thread, now_us())):
+            repair_summary(threads, self.thread)  # A summary that is wrong would offer it for ever.
+            return Untaken.GONE
+        engine._calls.check_is_ours(journal, given.get("renames"))
+        _check_not_redacted(lineage, journal)
+        crashes = journal.thread.crashes + 1 if journal.status is Status.CRASHED else 0
+        if crashes >= max_crashes:
+            return _give_up(journal, crashes)
+        if crashes >= CRASHES_IN_COMPANY and not self._alone:
+            return Untaken.SUSPECT
+        options = engine._options(given | {"control": self.control, "park": True})
+        start = engine._calls.take(journal, options)
+        try:
+            engine._finish(start)
+        except BaseException:
+            if journal.broken or journal.thread.owner:  # Otherwise the log has how it ended.
+                raise
+        assert journal.thread.released is not None
+        return journal.thread.released
+
+
+def _check_not_redacted(lineage: Lineage, journal: Journal) -> None:
+    """Whether to go on with "[REDACTED]" in place of a value is for a person to decide."""
+    for entry in entries(lineage, journal.thread.position - 1):
+        event = entry.event
+        is_last = isinstance(event, Extension) and event.namespace == REDACTION_NAMESPACE
+        if is_last and REDACTED.encode() in dump(journal.thread):
+            raise InvalidValue(
+                f"Thread {journal.name!r} was redacted, and its nodes would be given {REDACTED} as "
+                "a value. Update its state, or continue it with `resume` or `recover`.",
+                thread=journal.name,
+            )
+
+
+def _give_up(journal: Journal, crashes: int) -> Released:
+    unfinished = (node for (node, _), task in journal.thread.top.in_order() if not task.result)
+    message = (
+        f"Gave up after {crashes} crashes in a row with no progress. It probably kills its "
+        "process, as running out of memory does."
+    )
+    journal.record(end := Released(Status.FAILED, next(unfinished, None), Fault("Crash", message)))
+    journal.flush()
+    return end
+
+
+# `Worker`: runs whatever is due in a log.
+
+
+DEFAULT_CONCURRENCY = 16
+DEFAULT_MAX_CRASHES = 5
+
+_NEWS_S = 0.02
+"""The least time between two looks at a log that others keep writing."""
+_BACKOFF_S_MIN, _BACKOFF_S_MAX = 0.1, 5.0
+
+logger = logging.getLogger("eventgraph.worker")
+
+
+class Worker:
+    """Runs the threads of these engines' graphs that are submitted, crashed, answered or awake.
+
+    It runs up to `concurrency` at once, each with `options`, and marks one as failed after
+    `max_crashes` in a row. Any number of workers may share a log. What it does goes to the
+    logger "eventgraph.worker".
+    """
+
+    def __init__(
+        self,
+        *engines: Engine,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        max_crashes: int = DEFAULT_MAX_CRASHES,
+        **options: Unpack[RunOptions],
+    ) -> None:
+        check_count("concurrency", concurrency, least=1)
+        check_count("max_crashes", max_crashes, least=CRASHES_IN_COMPANY + 1)
+        for name in options.keys() & {"control", "park"}:
+            raise InvalidArgument(f"A worker sets `{name}` itself. To end its runs, call `stop`.")
+        self._engines = _by_graph(engines)
+        self._concurrency, self._max_crashes, self._options = concurrency, max_crashes, options
+        self._check_engines()
+        self._threads = engines[0]._threads
+        self._backlog = Backlog(self._threads.store, self._engines)
+        self._jobs: dict[str, Job] = {}
+        self._suspects: dict[str, Listing] = {}
+        self._news: SimpleQueue[Job | None] = SimpleQueue()
+        """A job that has ended, or None for any other reason to look again."""
+        self._backoff_s = self._retry_at = 0.0
+        self._is_stopping = False
+        self._running = threading.Lock()
+
+    def run(self, *, drain: bool = False) -> None:
+        """Work until `stop` or, with `drain`, until nothing is due or running here."""
+        if not self._running.acquire(blocking=False):
+            raise InvalidArgument("This worker is running already. Raise its `concurrency`.")
+        pool, ended = ThreadPool(), threading.Event()
+        try:
+            restore_summaries(self._threads)
+            pool.submit(partial(self._watch, ended))
+            while not self._is_stopping:
+                self._check_engines()
+                if drain and not self._jobs:
+                    self._backlog.sweep_next()
+                alarm = self._fill(pool)
+                if drain and not (self._jobs or self._backoff_s):
+                    break
+                self._hear(alarm)
+        finally:
+            ended.set()
+            self._wind_down()
+            pool.close()
+            self._running.release()
+
+    def stop(self) -> None:
+        """Have `run` return, once each thread is at a safe point, where any worker continues it.
+
+        It is permanent, and callable from any OS thread or a signal handler.
+        """
+        self._is_stopping = True
+        self._news.put(None)
+
+    def _check_engines(self) -> None:
+        """Raise what every run would. A closed engine or log is no outage to wait out."""
+        for engine in self._engines.values():
+            engine._options(self._options)
+
+    def _watch(self, ended: threading.Event) -> None:
+        seen: object = None
+        while not ended.wait(_NEWS_S):
+            try:
+                version = self._threads.store.wait(seen, SWEEP_S)
+            except StorageError:
+                ended.wait(SWEEP_S)  # The next sweep meets it too, and says so.
+            else:
+                if version != seen:
+                    seen = version
+                    self._news.put(None)
+
+    def _fill(self, pool: ThreadPool) -> float:
+        """Start jobs while there is room. Gives the time at which to try again."""
+        if monotonic() < self._retry_at:
+            return self._retry_at
+        try:
+            while self._has_room():
+                if self._suspects:
+                    self._start(pool, self._suspects.pop(next(iter(self._suspects))), alone=True)
+                elif listing := self._backlog.take(self._jobs):
+                    self._start(pool, listing, alone=False)
+                else:
+                    if not self._jobs:
+                        self._note_recovery()
+                    return self._backlog.alarm
+        except CorruptLog:
+            raise
+        except StorageError as error:
+            self._note_outage(error)
+            return self._retry_at
+        return monotonic() + SWEEP_S
+
+    def _has_room(self) -> bool:
+        jobs = self._jobs.values()
+        if self._suspects or any(job.needs_solitude for job in jobs):
+            return not jobs
+        return len(jobs) < self._concurrency
+
+    def _start(self, pool: ThreadPool, listing: Listing, *, alone: bool) -> None:
+        job = Job(self._engines[listing.summary.graph], listing, alone=alone)
+
+        def perform() -> None:
+            job.perform(self._options, self._max_crashes)
+            self._news.put(job)
+
+        pool.submit(perform)
+        self._jobs[job.thread] = job
+
+    def _hear(self, alarm: float) -> None:
+        """Wait for news, until `alarm` at most, and take in all that there is."""
+        with suppress(Empty):
+            news = self._news.get(timeout=max(alarm - monotonic(), 0))
+            self._backlog.note_change()
+            while True:
+                if news and self._jobs.pop(news.thread, None):
+                    self._settle(news)
+                news = self._news.get_nowait()
+
+    def _settle(self, job: Job) -> None:
+        end, error = job.end, job.error
+        if isinstance(end, Released):
+            self._note_recovery()
+            _report(job.thread, end)
+        elif end is Untaken.GONE:
+            self._backlog.note_rival()
+        elif end is Untaken.SUSPECT:
+            _say(logging.WARNING, job.thread, Status.CRASHED, "crashed again, so it will run alone")
+            self._suspects[job.thread] = job.listing
+            self._request_safe_points()
+        elif is_outage(error):
+            self._note_outage(error)
+        else:
+            self._backlog.pass_over(job.listing)
+            _say(logging.ERROR, job.thread, None, f"passed over: {type(error).__name__}: {error}")
+
+    def _note_outage(self, error: StorageError) -> None:
+        if monotonic() < self._retry_at:
+            return
+        if not self._backoff_s:
+            logger.warning("The log is unavailable. Trying until it is back. %s", error)
+        self._backoff_s = min(max(2 * self._backoff_s, _BACKOFF_S_MIN), _BACKOFF_S_MAX)
+        self._retry_at = monotonic() + self._backoff_s
+        self._backlog.sweep_next()
+
+    def _note_recovery(self) -> None:
+        if self._backoff_s:
+            logger.warning("The log is back.")
+            self._backoff_s = 0.0
+
+    def _request_safe_points(self) -> None:
+        for job in self._jobs.values():
+            job.control.request_safe_point()
+
+    def _wind_down(self) -> None:
+        self._request_safe_points()
+        if self._jobs:
+            logger.warning("Stopping, once each running thread is at a safe point.")
+        while self._jobs:
+            self._hear(monotonic() + SWEEP_S)
+
+    def __repr__(self) -> str:
+        return f"<Worker of {', '.join(map(repr, self._engines))}>"
+
+
+def _by_graph(engines: tuple[Engine, ...]) -> dict[str, Engine]:
+    if not engines or not all(isinstance(engine, Engine) for engine in engines):
+        raise InvalidArgument(
+            "A worker takes an `Engine` for each graph, as in Worker(Engine(graph, log)). "
+            "That runs async nodes too."
+        )
+    if any(engine.log is not engines[0].log for engine in engines):
+        raise InvalidArgument("A worker's engines share one log. Give them all the same `Log`.")
+    name, count = Counter(engine.graph.name for engine in engines).most_common(1)[0]
+    if count > 1:
+        raise InvalidArgument(
+            f"{count} of the graphs are named {name!r}, and a worker finds a thread's graph by "
+            "its name. Give each its own, with Graph(..., name=...)."
+        )
+    return {engine.graph.name: engine for engine in engines}
+
+
+def _report(thread: str, end: Released) -> None:
+    if fault := end.error:
+        where = f" in {end.node!r}" if end.node else ""
+        _say(logging.ERROR, thread, end.status, f"failed{where}: {fault.type}: {fault.message}")
+    else:
+        _say(logging.INFO, thread, end.status, end.status.value)
+
+
+def _say(level: int, thread: str, status: Status | None, text: str) -> None:
+    facts = {"eventgraph_thread": thread, "eventgraph_status": status}
+    logger.log(level, "Thread %r: %s", thread, text, extra=facts)

@@ -1,0 +1,123 @@
+"""The care of a log's tables. The files behind them are the server's, and out of reach."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from psycopg.errors import LockNotAvailable
+
+from eventgraph.core.errors import StorageError
+from eventgraph.log.postgres.connections import Readers, Writer
+from eventgraph.log.postgres.schema import TABLES
+from eventgraph.log.postgres.server import LOCK_TIMEOUT_S, Connection, rows
+from eventgraph.log.sqlite.connections import Database, open_writer, transaction
+from eventgraph.log.sqlite.schema import commit_id
+from eventgraph.log.sqlite.writes import mark_as_backup, put
+from eventgraph.log.store import Summary, TextIndex
+
+READERS_WAIT_S = 5
+"""How long `compact` waits for a table. Everyone else queues behind it meanwhile."""
+
+_ROWS_AT_ONCE = 200
+# What no hash covers: each finding, and a query for the threads that have it.
+_FINDINGS = {
+    "has commits, but no row": """
+        SELECT DISTINCT thread FROM commits WHERE NOT EXISTS (SELECT FROM threads WHERE id = thread)
+    """,
+    "is not as old as its first commit": """
+        SELECT id FROM threads JOIN commits ON thread = id AND position = base + 1
+        WHERE created_us != time_us
+    """,
+    "is marked as deleted, but is listed": """
+        SELECT id FROM threads JOIN summaries ON thread = id WHERE deleted
+    """,
+}
+_FILE_COLUMNS = {
+    "threads": "id name parent base created_us deleted caller call",
+    "commits": "thread position last step time_us hash events",
+    "topologies": "digest topology",
+    "summaries": "thread position time_us status graph owner interrupts due_us",
+    "snapshots": "thread position step digest state",
+}
+_FILE_TEXTS = {
+    *("threads.name", "commits.events", "topologies.digest", "topologies.topology"),
+    *("summaries.status", "summaries.graph", "summaries.owner", "summaries.interrupts"),
+    "snapshots.state",
+}
+
+
+class PostgresHousekeeping:
+    def __init__(self, readers: Readers, writer: Writer) -> None:
+        self._readers, self._writer = readers, writer
+
+    def owns(self, path: Path) -> bool:
+        return False
+
+    def size(self) -> int:
+        sizes = " + ".join(f"pg_total_relation_size('{table}')" for table in TABLES)
+        return int(self._readers.rows(f"SELECT {sizes}")[0][0])
+
+    def check(self) -> Sequence[str]:
+        """The server's pages are not checked: that is for `pg_amcheck`."""
+        return [
+            f"thread {id} {finding}"
+            for finding, sql in _FINDINGS.items()
+            for (id,) in self._readers.rows(f"{sql} ORDER BY 1 LIMIT 10")
+        ]
+
+    def backup(self, path: Path) -> None:
+        """The copy is a log file, of one moment."""
+        self._readers.rows("SELECT")  # Gets past the connections that a restart has ended.
+        with (
+            closing(open_writer(path, str(path), "normal")) as file,
+            self._readers.connection() as source,
+            source.transaction(),
+        ):
+            source.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            source.execute(f"LOCK {', '.join(TABLES)} IN ACCESS SHARE MODE")
+            with file as connection, transaction(connection):
+                for table in TABLES:
+                    _copy(source, file, table)
+                mark_as_backup(connection)
+
+    def erase(self) -> bool:
+        """No query finds a deleted row. Only `compact` takes its bytes from the tables' files."""
+        return False
+
+    def compact(self) -> bool:
+        """Rewrites the tables. Never True: the server's WAL and replicas keep the old bytes."""
+        with self._writer.session() as session:
+            connection = session.connection
+            try:
+                rows(connection, f"SET lock_timeout = '{READERS_WAIT_S}s'")
+                connection.execute(f"VACUUM (FULL, ANALYZE) {', '.join(TABLES)}, offered_answers")
+            except LockNotAvailable:
+                pass  # The server's own vacuum will free the space for reuse.
+            finally:
+                rows(connection, f"SET lock_timeout = '{LOCK_TIMEOUT_S}s'")
+        return False
+
+    def open_index(self) -> TextIndex:
+        raise StorageError("A log on PostgreSQL has no search index.")
+
+    def drop_index(self) -> None:
+        pass
+
+
+def _copy(source: Connection, file: Database, table: str) -> None:
+    names = _FILE_COLUMNS[table].split()
+    values = {
+        name: f"CAST(?{number} AS TEXT)" if f"{table}.{name}" in _FILE_TEXTS else f"?{number}"
+        for number, name in enumerate(names, 1)
+    }
+    if table == "commits":
+        values["id"] = commit_id(values["thread"], values["position"])
+    insert = f"INSERT INTO {table} ({', '.join(values)}) VALUES ({', '.join(values.values())})"
+    with source.cursor("backup", binary=True) as cursor, file as connection:
+        cursor.itersize = _ROWS_AT_ONCE
+        cursor.execute(f"SELECT {', '.join(names)} FROM {table} ORDER BY 1, 2")
+        if table == "summaries":  # A file keeps a checksum with each.
+            for thread, *fields in cursor:
+                put(connection, thread, Summary(*fields))
+        else:
+            connection.executemany(insert, cursor)

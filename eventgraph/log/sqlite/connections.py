@@ -1,0 +1,318 @@
+"""Opening a log file without harming it."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+from weakref import WeakSet
+
+import apsw
+
+from eventgraph.core.errors import InvalidArgument, StorageError
+from eventgraph.log.sqlite.errors import foreign, forked, translate
+from eventgraph.log.sqlite.locks import (
+    Guard,
+    Owners,
+    Turn,
+    file_id,
+    files_lock,
+    make_durable,
+    switch_on,
+    wait_for_lock,
+)
+from eventgraph.log.sqlite.schema import (
+    CACHES,
+    PAGE_BYTES,
+    check_record,
+    complete,
+    format_of,
+    has_caches,
+    is_complete,
+)
+from eventgraph.log.store import Durability
+
+MEMORY = ":memory:"
+
+_PATH_BYTES_MAX = 504
+"""SQLite's 512 on Unix, less "-journal"."""
+_STRAY_TRIES = 1000
+"""About a second: it may be the caller's own transaction, which will not end."""
+_open: "WeakSet[Database]" = WeakSet()
+_inherited: "list[Database]" = []
+"""The connections to files that were open when this process was forked."""
+
+
+class Database:
+    """One connection. `with database as connection:` gives it to one OS thread at a time."""
+
+    def __init__(self, connection: apsw.Connection, label: str, guard: Guard | None = None) -> None:
+        self._connection: apsw.Connection | None = connection
+        self.guard = guard
+        self.turn: Turn | None = None
+        """A writer's, held whenever it has the connection."""
+        self._label, self._pid = label, os.getpid()
+        self._lock = threading.RLock()
+        self._was_idle = False
+
+    def __enter__(self) -> apsw.Connection:
+        if self._pid != os.getpid():
+            raise forked(self._label)
+        self._lock.acquire()
+        try:
+            if self._connection is None:
+                raise StorageError(f"The log {self._label!r} is closed. Open it again.")
+            if self.turn and not self._connection.in_transaction:
+                self.turn.take()
+                self._wait_for_strays()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        return self._connection
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        try:
+            if self.turn and self._connection and not self._connection.in_transaction:
+                self.turn.give_up()
+        finally:
+            self._lock.release()
+        if isinstance(error, apsw.Error | UnicodeDecodeError):
+            raise translate(error, self._label) from error
+
+    def rows(self, sql: str, parameters: Any = ()) -> list[Any]:
+        with self as connection:
+            return connection.execute(sql, parameters).fetchall()
+
+    def check_is_in_place(self) -> None:
+        """SQLite would go on committing to a file that nobody can open."""
+        if self.guard and not self.guard.is_in_place:
+            raise StorageError(
+                f"The log {self._label!r} or its -wal file was moved or deleted while it was open, "
+                "and further commits would be lost. Close it, and open it again."
+            )
+
+    def close(self) -> None:
+        if self._pid != os.getpid():
+            return
+        with self._lock, files_lock:
+            connection, self._connection = self._connection, None
+            if connection is None:
+                return
+            _open.discard(self)
+            if self.turn and self.guard and self.guard.has_left:
+                with suppress(apsw.Error):  # SQLite folds no WAL into a file that has moved.
+                    connection.wal_checkpoint()
+            self._close_turn()
+            with suppress(apsw.Error):  # What could not be folded in stays in the WAL.
+                if self.guard:
+                    self.guard.leave(lambda: connection.close(force=True))
+                else:
+                    connection.close(force=True)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.close()
+
+    def _wait_for_strays(self) -> None:
+        tries = 0
+        while self.guard and self.guard.is_written_here():
+            tries += 1
+            if tries > _STRAY_TRIES or not wait_for_lock(tries):
+                raise StorageError(
+                    f"Other code in this process is writing to the log {self._label!r}, perhaps "
+                    "through `sqlite3`, and would undo our commits. End its transaction, then "
+                    "recover the thread."
+                )
+
+    def _close_turn(self) -> None:
+        turn, self.turn = self.turn, None
+        if turn:
+            turn.close()
+
+    def _disown(self) -> None:
+        """In a forked child, whose end must not fold in or delete a WAL that it has no lock on."""
+        self._close_turn()
+        if self._connection and self._lock.acquire(blocking=False):
+            self._connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+            self._was_idle = not self._connection.in_transaction
+
+
+def _after_fork() -> None:
+    for database in list(_open):
+        database._disown()
+        _inherited.append(database)
+    _open.clear()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _close_inherited(path: Path, label: str) -> None:
+    """While one is open, SQLite believes that this process holds its parent's locks on the file."""
+    for database in _inherited:
+        if database._connection and database.guard and database.guard.file == file_id(path):
+            if not database._was_idle:
+                raise forked(label)
+            database._connection.close(force=True)
+            database._connection = None
+
+
+@contextmanager
+def transaction(connection: apsw.Connection) -> Iterator[None]:
+    try:
+        connection.execute("BEGIN IMMEDIATE")
+        yield
+        connection.execute("COMMIT")
+    finally:
+        if connection.in_transaction:
+            connection.execute("ROLLBACK")
+
+
+def open_memory() -> Database:
+    database = Database(apsw.Connection(MEMORY), MEMORY)
+    with database as connection:
+        complete(connection, MEMORY)
+    return database
+
+
+def open_reader(path: Path, label: str) -> Database:
+    """A connection that leaves the file as it is, and leaves no side files behind."""
+    _check_length(path, label)
+    _check_is_file(path, label)
+    database = _connect_gently(path, label)
+    try:
+        with database as connection:
+            if format_of(connection, label) is None:
+                database.close()
+                return open_memory()
+            check_record(connection, label)
+            if not has_caches(connection):
+                connection.execute(CACHES.format(schema="temp")).fetchall()
+    except BaseException:
+        database.close()
+        raise
+    return _guarded(database)
+
+
+def open_writer(path: Path, label: str, durability: Durability) -> Database:
+    """Creates a missing log, and migrates an older one. Refuses any other file untouched."""
+    _check_length(path, label)
+    create(path, label)
+    open_reader(path, label).close()
+    if path.stat().st_nlink > 1:
+        raise StorageError(
+            f"The log {label!r} has a hard link, and SQLite would keep a WAL for each of its names "
+            "and lose commits. Remove the other name, or write to a copy."
+        )
+    database = connect(path, apsw.SQLITE_OPEN_READWRITE, label)
+    try:
+        with database as connection:
+            connection.pragma("page_size", PAGE_BYTES)  # Only a new file heeds it.
+            switch_on(connection)
+            connection.pragma("synchronous", durability)
+            connection.pragma("fullfsync", durability == "full")
+            is_ready = is_complete(connection, label)  # The first read makes the WAL.
+        try:
+            database.turn = Turn(path)
+            with database as connection:
+                make_durable(connection, path)
+        except OSError as error:
+            raise translate(error, label) from error
+        if not is_ready:
+            with database as connection, transaction(connection):
+                complete(connection, label, Owners(path).is_alive)
+    except BaseException:
+        database.close()
+        raise
+    return _guarded(database)
+
+
+def _guarded(database: Database) -> Database:
+    if database.guard:
+        database.guard.lock()
+    return database
+
+
+def create(path: Path, label: str) -> None:
+    with files_lock:  # Closing the new file would drop the locks of a connection to it.
+        try:
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        except FileExistsError:
+            return
+        except OSError as error:
+            advice = (
+                "Create its folder first" if not path.parent.exists() else "Choose another path"
+            )
+            message = f"The log {label!r} cannot be created: {error.strerror}. {advice}."
+            raise StorageError(message) from error
+
+
+def _check_length(path: Path, label: str) -> None:
+    if sys.platform != "win32" and len(bytes(path)) > _PATH_BYTES_MAX:
+        raise InvalidArgument(
+            f"The log {label!r} has a full path of {len(bytes(path))} bytes, and SQLite allows "
+            f"{_PATH_BYTES_MAX}. Choose a shorter one."
+        )
+
+
+def _check_is_file(path: Path, label: str) -> None:
+    if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises where this says no.
+        problem = "is a folder, not a log file" if os.path.isdir(path) else "does not exist"  # noqa: PTH112
+        raise StorageError(f"The log {label!r} {problem}. Check the path.")
+    if path.stat().st_size == 1:  # SQLite would take it for an empty database.
+        raise foreign(label)
+
+
+def _connect_gently(path: Path, label: str) -> Database:
+    is_writable = os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
+    has_wal, has_journal = (os.path.lexists(f"{path}-{side}") for side in ("wal", "journal"))
+    if has_journal and is_writable:
+        # A crash has cut short the switch to WAL mode, and nothing reads until that is rolled back.
+        _refuse_foreign(path, label)
+        return connect(path, apsw.SQLITE_OPEN_READWRITE, label)
+    if has_wal or has_journal:
+        return connect(path, apsw.SQLITE_OPEN_READONLY, label)
+    if is_writable:
+        # Reading creates the -wal and -shm files, and only a writable connection removes them.
+        return connect(path, apsw.SQLITE_OPEN_READWRITE, label)
+    if os.access(path.parent, os.W_OK):
+        return connect(path, apsw.SQLITE_OPEN_READONLY, label)
+    # Immutable mode ignores the WAL, so it is right only because there is none.
+    return connect(path, apsw.SQLITE_OPEN_READONLY, label, immutable=True)
+
+
+def _refuse_foreign(path: Path, label: str) -> None:
+    """By a look at the file alone. If its header is torn, only the rollback can tell."""
+    with (
+        closing(connect(path, apsw.SQLITE_OPEN_READONLY, label, immutable=True)) as database,
+        database as connection,
+        suppress(apsw.Error),
+    ):
+        format_of(connection, label)
+
+
+def connect(path: Path, flags: int, label: str, *, immutable: bool = False) -> Database:
+    uri = path.absolute().as_uri() + "?immutable=1" * immutable
+    try:
+        with files_lock:
+            _close_inherited(path, label)
+            connection = apsw.Connection(uri, flags=flags | apsw.SQLITE_OPEN_URI)
+            _open.add(database := Database(connection, label, Guard.join(path)))
+    except (apsw.Error, OSError) as error:
+        raise translate(error, label) from error
+    with database:
+        connection.set_busy_handler(wait_for_lock)
+        # A stranger's log must not run anything of its own.
+        connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
+        connection.config(apsw.SQLITE_DBCONFIG_ENABLE_VIEW, 0)
+        connection.config(apsw.SQLITE_DBCONFIG_TRUSTED_SCHEMA, 0)
+        connection.pragma("cell_size_check", True)
+        connection.pragma("secure_delete", True)  # Also zeroes where a row stood before it moved.
+        connection.pragma("checkpoint_fullfsync", True)  # A reader may be the last to close.
+    return database

@@ -1,0 +1,153 @@
+"""The care of a log file and its side files."""
+
+import errno
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import apsw
+
+from eventgraph.core.errors import StorageError
+from eventgraph.log.sqlite.connections import Database, connect, open_reader, transaction
+from eventgraph.log.sqlite.index import SqliteIndex, remove_index
+from eventgraph.log.sqlite.locks import empty
+from eventgraph.log.sqlite.schema import commit_id, complete, has_caches
+from eventgraph.log.sqlite.writes import mark_as_backup
+
+READERS_WAIT_S = 5.0
+"""How long `erase` waits for readers to let go of the WAL."""
+
+_PATIENCE_MS = 20
+_PAUSE_S = 0.1
+
+_SIDE_FILE = r"(-search)?(-wal|-shm|-journal)?|-owner-[0-9a-f]{16}"
+# What no hash covers: each finding, and a query for the threads that have it.
+_FINDINGS = {
+    "has commits, but no row": """
+        SELECT DISTINCT id >> 32 FROM commits WHERE id >> 32 NOT IN (SELECT id FROM threads)
+    """,
+    "has a commit under the wrong key": f"""
+        SELECT DISTINCT id >> 32 FROM commits WHERE id IS NOT {commit_id("thread", "position")}
+    """,
+    "is not as old as its first commit": f"""
+        SELECT t.id FROM threads t JOIN commits c ON c.id = {commit_id("t.id", "t.base + 1")}
+        WHERE t.created_us IS NOT c.time_us
+    """,
+}
+_HIDDEN = """
+SELECT name FROM threads WHERE deleted AND id IN (SELECT thread FROM main.summaries) LIMIT 10
+"""
+
+
+class SqliteHousekeeping:
+    """`path` is None for a log in memory."""
+
+    def __init__(self, path: Path | None, reader: Database, writer: Database) -> None:
+        self._path, self._reader, self._writer = path, reader, writer
+        self._is_erasing = False
+        """Whether the WAL holds deleted bytes, and an OS thread is waiting to empty it."""
+
+    def owns(self, path: Path) -> bool:
+        if self._path is None:
+            return False
+        path = Path(os.path.realpath(path))
+        with suppress(OSError):
+            if path.samefile(self._path):
+                return True
+        # Some file systems ignore case, and a side file may not exist yet.
+        pattern = f"{re.escape(str(self._path))}(?:{_SIDE_FILE})"
+        return re.fullmatch(pattern, str(path), re.IGNORECASE) is not None
+
+    def size(self) -> int:
+        sql = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        return int(self._reader.rows(sql)[0][0])
+
+    def check(self) -> Sequence[str]:
+        rows = self._reader.rows
+        lines = [line for (line,) in rows("PRAGMA integrity_check(10)") if line != "ok"]
+        for finding, sql in _FINDINGS.items():
+            lines += [f"thread {id} {finding}" for (id,) in rows(f"{sql} LIMIT 10")]
+        with self._reader as connection:
+            hidden = rows(_HIDDEN) if has_caches(connection) else []
+        return lines + [
+            f"thread {name!r} is marked as deleted, but is listed" for (name,) in hidden
+        ]
+
+    def backup(self, path: Path) -> None:
+        if self._path is None:
+            _copy(self._reader, path)
+            return
+        with closing(open_reader(self._path, str(self._path))) as source:
+            _copy(source, path)
+
+    def erase(self) -> bool:
+        """A deletion zeroes its rows, so only the index and the WAL still have them."""
+        if self._writer.rows("SELECT 1 FROM needs_vacuum"):
+            return self.compact()
+        self.drop_index()
+        deadline = time.monotonic() + READERS_WAIT_S
+        while True:
+            with self._writer as connection:
+                if empty(connection, _PATIENCE_MS):
+                    return True
+                if time.monotonic() >= deadline:
+                    if not self._is_erasing:
+                        self._is_erasing = True
+                        threading.Thread(target=self._finish_erasing, daemon=True).start()
+                    raise StorageError("Another program is reading the log. End that program.")
+            time.sleep(_PAUSE_S)
+
+    def compact(self) -> bool:
+        self.drop_index()
+        self._writer.rows("VACUUM; DELETE FROM needs_vacuum")
+        return self.erase()
+
+    def open_index(self) -> SqliteIndex:
+        if self._path is None:
+            raise StorageError("A log in memory has no place for an index.")
+        return SqliteIndex(Path(f"{self._path}-search"))
+
+    def drop_index(self) -> None:
+        if self._path is not None:
+            remove_index(Path(f"{self._path}-search"))
+
+    def close(self) -> None:
+        """After this last try, the next writer that opens the log empties the WAL."""
+        self._try_erasing()
+        self._is_erasing = False
+
+    def _finish_erasing(self) -> None:
+        while self._is_erasing:
+            time.sleep(_PAUSE_S)
+            self._try_erasing()
+
+    def _try_erasing(self) -> None:
+        if self._is_erasing:
+            with suppress(StorageError), self._writer as connection:
+                self._is_erasing = self._is_erasing and not empty(connection)
+
+
+def _copy(source: Database, path: Path) -> None:
+    """VACUUM INTO leaves out free pages, and makes one file that needs no WAL."""
+    with source as connection, _on_the_copys_disk():
+        # A name need not be UTF-8.
+        connection.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(path),))
+    copy = connect(path, apsw.SQLITE_OPEN_READWRITE, str(path))
+    with closing(copy), copy as connection, _on_the_copys_disk():
+        connection.pragma("journal_mode", "memory")  # A copy that fails is thrown away.
+        with transaction(connection):
+            complete(connection, str(path))
+            connection.execute("DELETE FROM offered_answers")
+            mark_as_backup(connection)
+
+
+@contextmanager
+def _on_the_copys_disk() -> Iterator[None]:
+    try:
+        yield
+    except apsw.FullError as error:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error

@@ -1,0 +1,345 @@
+"""Waiting until a thread needs no more of a worker."""
+
+import os
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import timedelta
+from math import inf
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import msgspec
+
+from eventgraph.core.codec.records import FieldsShape
+from eventgraph.core.codec.shapes import Shape, UnionShape
+from eventgraph.core.codec.untyped import OFFERED, from_type_spec
+from eventgraph.core.codec.wire import Mismatch, Reading, equivalent, to_json
+from eventgraph.core.errors import (
+    InvalidAnswer,
+    InvalidResume,
+    LimitExceeded,
+    ThreadBusy,
+    WaitTimeout,
+)
+from eventgraph.core.events import Answered
+from eventgraph.core.limits import Limits, check_value
+from eventgraph.core.state import Thread, Waiting, due_us
+from eventgraph.core.status import Status
+from eventgraph.log.journal import Journal
+from eventgraph.log.reader import entries
+from eventgraph.log.store import Summary
+from eventgraph.log.summaries import asks_while_running
+from eventgraph.log.threads import Threads
+from eventgraph.log.views import (
+    Interrupt,
+    check_thread_id,
+    now_us,
+    parse_checkpoint_id,
+    to_seconds,
+    to_time,
+)
+
+# Answers to a thread's open questions: which one is meant, is it good, and how it is stored.
+#
+# None of this needs the graph. Only its runner appends to a running thread, so an answer to one is
+# left in the store's mailbox as an offer. The runner appends it, and whoever answered waits to see
+# that in the thread.
+
+
+RUNNER_WAIT_S = 10.0
+"""How long an offer waits for a runner that does not take it."""
+MAILBOX_POLL_S = 0.05
+
+_QUESTION_ADDRESS = re.compile(r"(.+):(q[0-9]+)", re.DOTALL)
+
+
+class Seen(Protocol):
+    """A `RunResult`, `ThreadState` or `ThreadInfo`: a thread as somebody saw it."""
+
+    @property
+    def thread(self) -> str: ...
+    @property
+    def interrupts(self) -> list[Interrupt]: ...
+    @property
+    def checkpoint_id(self) -> str: ...
+
+
+Paused: TypeAlias = str | Interrupt | Seen
+"""A thread's name, or what names its question too: "THREAD:q12", an `Interrupt`, or a result."""
+
+
+class Target(NamedTuple):
+    thread: str
+    question: str | None = None
+    """The id of the question that an answer is for, if the caller named one."""
+    seen: int | None = None
+    """The position up to which the caller saw the thread, if that is known."""
+
+    @property
+    def is_bare(self) -> bool:
+        return self.question is None and self.seen is None
+
+
+def target_of(threads: Threads, paused: Paused) -> Target:
+    if isinstance(paused, Interrupt):
+        return Target(paused.thread, paused.id)
+    if isinstance(paused, str):
+        check_thread_id(paused)
+        address = _QUESTION_ADDRESS.fullmatch(paused)
+        if address is None or threads.store.find(paused):
+            return Target(paused)
+        return Target(address[1], address[2])
+    if place := parse_checkpoint_id(getattr(paused, "checkpoint_id", None)):
+        questions = (each.id for each in paused.interrupts if each.kind != "breakpoint")
+        return Target(paused.thread, next(questions, None), place[1])
+    return Target(paused)  # type: ignore[arg-type]  # Opening it says what a thread's name is.
+
+
+def question_for(target: Target, thread: Thread, answer: Any) -> str | None:
+    """The id of the question that a single answer goes to. None if there is none to go to."""
+    if not target.is_bare:
+        return target.question
+    first = next((waiting for waiting in thread.waiting() if waiting.question), None)
+    if first and _could_be_a_repeat(thread, first, answer):
+        raise InvalidResume(
+            f"Thread {target.thread!r} has just had this same answer, and now asks for another "
+            f"approval, {first.id!r}. In case it was sent twice, it is not taken. To give it, name "
+            f"the question: pass the result that shows it, or {f'{target.thread}:{first.id}'!r}, "
+            "in place of the thread. Nothing was stored.",
+            thread=target.thread,
+            interrupt_id=first.id,
+        )
+    return first.id if first else None
+
+
+def _could_be_a_repeat(thread: Thread, waiting: Waiting, answer: Any) -> bool:
+    """An approval is a question about an effect, or one whose declared type includes `bool`."""
+    match waiting.question and waiting.question.expects:
+        case "bool":
+            is_approval = True
+        case ["union", list(members)] if "bool" in members:
+            is_approval = True
+        case _:
+            is_approval = waiting.kind == "effect"
+    if not (is_approval and thread.last_answer and thread.last_answer.bare):
+        return False
+    try:
+        return equivalent(OFFERED.encode(answer), thread.last_answer.answer)
+    except Mismatch:
+        return False
+
+
+def store_answers(
+    threads: Threads, name: str, answers: Mapping[str, Any], *, bare: bool = False
+) -> tuple[Thread, Status]:
+    """Returns the thread once the answers are in it."""
+    deadline = time.monotonic() + RUNNER_WAIT_S
+    while time.monotonic() < deadline:
+        with suppress(ThreadBusy):
+            journal = threads.open(name)
+            _store(journal, answers, bare)
+            return journal.thread, journal.status
+        if taken := _offer(threads, name, answers, bare, deadline):
+            return taken
+    raise ThreadBusy(
+        f"The process that runs thread {name!r} has not taken the answer in {RUNNER_WAIT_S:g} s. "
+        "It may be stopped or overloaded. Look at the thread, then answer again.",
+        thread=name,
+    )
+
+
+def _offer(
+    threads: Threads, name: str, answers: Mapping[str, Any], bare: bool, deadline: float
+) -> tuple[Thread, Status] | None:
+    """None if the runner left, or the question closed, before these answers were taken."""
+    lineage = threads.lineage(name)
+    replayed, status = threads.load(lineage)
+    if status is not Status.RUNNING:
+        return None
+    events, since = (
+        check_answers(name, replayed.thread, answers, Limits(), bare=bare),
+        replayed.thread.position,
+    )
+    offered, token = dict(zip(answers, events, strict=True)), os.urandom(8).hex()
+    threads.store.offer(lineage.row.id, token, to_json(offered))
+    try:
+        while status is Status.RUNNING and time.monotonic() < deadline:
+            if not offered or not offered.keys() <= {w.id for w in replayed.thread.waiting()}:
+                break
+            time.sleep(MAILBOX_POLL_S)
+            replayed, status = threads.load(threads.lineage(name))
+    finally:
+        threads.store.withdraw(lineage.row.id, token)
+    later = (entry.event for entry in entries(threads.lineage(name), since))
+    stored = {to_json(event) for event in later if isinstance(event, Answered)}
+    if not stored.issuperset(map(to_json, events)):
+        return None
+    replayed, status = threads.load(threads.lineage(name))
+    return replayed.thread, status
+
+
+def offered_answers(thread: Thread, offer: bytes) -> list[Answered]:
+    """For the runner: the events of an offer, or none unless all its questions are still open."""
+    try:
+        answers = msgspec.json.decode(offer, type=dict[str, Answered])
+    except msgspec.DecodeError:
+        return []
+    pending = {w.id: (w.path[-1], w.send, w.scope, w.slot) for w in thread.waiting() if w.question}
+    are_open = all(pending.get(id) == (*each.address, each.slot) for id, each in answers.items())
+    return list(answers.values()) if are_open else []
+
+
+def check_answers(
+    name: str,
+    thread: Thread,
+    answers: Mapping[str, Any],
+    limits: Limits,
+    *,
+    unbound: bool = False,
+    bare: bool = False,
+) -> list[Answered]:
+    """The events that store these answers. Raises unless every one is good."""
+    if not isinstance(answers, Mapping):
+        message = f"`answers` is a dict of {{question id: answer}}, not {type(answers).__name__}."
+        raise InvalidResume(message, thread=name)
+    pending = {waiting.id: waiting for waiting in thread.waiting()}
+    events = []
+    for question_id, answer in answers.items():
+        waiting = pending.get(question_id)
+        if waiting is None or waiting.question is None:
+            open_ids = ", ".join(id for id, other in pending.items() if other.question) or "none"
+            why = "is a breakpoint, which takes no answer," if waiting else "is not pending"
+            raise InvalidResume(
+                f"{question_id!r} {why} in thread {name!r}. Open questions: {open_ids}. "
+                "Nothing was stored.",
+                thread=name,
+                interrupt_id=question_id,
+            )
+        # While a thread runs, its runner says when a question has timed out.
+        deadline = None if thread.status is Status.RUNNING else waiting.question.deadline_us
+        if deadline is not None and deadline <= now_us():
+            raise InvalidResume(
+                f"{question_id!r} in thread {name!r} timed out at "
+                f"{to_time(deadline):%Y-%m-%d %H:%M:%S} UTC, so it takes no answer. A worker, or "
+                "`resume` without one, goes on with its default. Nothing was stored.",
+                thread=name,
+                interrupt_id=question_id,
+            )
+        node = waiting.path[-1]
+        expected = from_type_spec(waiting.question.expects)
+        try:
+            check_value(answer, limits)
+            wire = OFFERED.encode(answer)
+            expected.decode(wire, Reading(lax=True))
+        except Mismatch as mismatch:
+            error = mismatch.error(f"The answer to {question_id!r}, asked by node {node!r},")
+            if isinstance(error, LimitExceeded):
+                raise error from None
+            raise InvalidAnswer(
+                f"{error} {_spelled_out(expected)}Nothing was stored.",
+                thread=name,
+                node=node,
+                interrupt_id=question_id,
+                path=error.path,
+            ) from None
+        task = node, waiting.send, waiting.scope
+        events.append(Answered(*task, slot=waiting.slot, answer=wire, unbound=unbound, bare=bare))
+    return events
+
+
+def _spelled_out(shape: Shape) -> str:
+    """A sentence for each class that may be the answer, since who answers may not see the code."""
+    if isinstance(shape, UnionShape):
+        return "".join(map(_spelled_out, shape.members))
+    if not isinstance(shape, FieldsShape):
+        return ""
+    fields = ", ".join(f'"{name}": {field.name}' for name, field in shape.fields.items())
+    return f"{shape.name} is {{{fields}}}. "
+
+
+def _store(journal: Journal, answers: Mapping[str, Any], bare: bool) -> None:
+    name, status = journal.name, journal.status
+    if not (status is Status.INTERRUPTED or (status is Status.CRASHED and journal.thread.asks)):
+        message = f"Thread {name!r} is {journal.status}, so it has no question to answer."
+        raise InvalidResume(message, thread=name)
+    for event in check_answers(name, journal.thread, answers, Limits(), bare=bare):
+        journal.record(event)
+    journal.flush()
+
+
+# Waiting until a thread needs no more of a worker.
+
+
+_PAUSE_S_MIN, _PAUSE_S_MAX = 0.002, 0.1
+_HOLD_UP_US_MAX = 1_000_000
+
+
+class ThreadWaiter:
+    """`look`, and sleep for `next_pause` until that gives the thread.
+
+    A look reads one summary. That costs less than hearing of every commit to a busy log.
+    """
+
+    def __init__(self, threads: Threads, name: str, timeout: float | timedelta | None) -> None:
+        self._threads, self._name = threads, name
+        self._timeout = inf if timeout is None else to_seconds("timeout", timeout)
+        self._began = time.monotonic()
+
+    def block(self) -> Journal:
+        while (journal := self.look()) is None:
+            time.sleep(self.next_pause())
+        return journal
+
+    def look(self) -> Journal | None:
+        """The thread, only to be read, if it has ended or waits for a person."""
+        threads = self._threads
+        lineage = threads.lineage(self._name)
+        summary = threads.store.summary(lineage.row.id)
+        is_left = lineage.row.copied or any(row.copied for row in threads.callers(lineage.row))
+        goes_on = summary and _goes_on(summary.status, summary.due_us) and not _may_hurry(summary)
+        if goes_on and not is_left:
+            return None
+        replayed, status = threads.load(lineage)
+        hurries = status is Status.RUNNING and _hurries(replayed.thread)
+        if not (is_left or hurries) and _goes_on(status, due_us(replayed.thread)):
+            return None
+        journal = threads.journal(self._name, lineage.row.id, replayed)
+        journal.status = status
+        return journal
+
+    def next_pause(self) -> float:
+        """Raises `WaitTimeout` once the time is up."""
+        waited = time.monotonic() - self._began
+        if waited < self._timeout:
+            return min(max(waited / 10, _PAUSE_S_MIN), _PAUSE_S_MAX, self._timeout - waited)
+        replayed, status = self._threads.load(self._threads.lineage(self._name))
+        advice = "Wait again" if status is Status.RUNNING else "See that a worker runs its graph"
+        if (due := due_us(replayed.thread) or 0) > now_us():
+            advice = f"It wakes at {to_time(due):%Y-%m-%d %H:%M:%S} UTC"
+        raise WaitTimeout(
+            f"Thread {self._name!r} is still {status} after {self._timeout:g} s. {advice}.",
+            thread=self._name,
+            status=status,
+        )
+
+
+def _goes_on(status: str, due: int | None) -> bool:
+    """A question that has time left is a person's turn, though it would time out without one."""
+    return due is not None and (status != Status.INTERRUPTED or due <= now_us())
+
+
+def _may_hurry(summary: Summary) -> bool:
+    with suppress(msgspec.DecodeError):
+        return asks_while_running(summary)
+    return False
+
+
+def _hurries(thread: Thread) -> bool:
+    """Whether a question's time is running out while the tasks beside it hold the pause up."""
+    for waiting in thread.waiting():
+        if (asked := waiting.question) and asked.deadline_us and asked.timeout_us:
+            left_us = asked.deadline_us - now_us()
+            if 0 < left_us < asked.timeout_us - min(asked.timeout_us // 5, _HOLD_UP_US_MAX):
+                return True
+    return False

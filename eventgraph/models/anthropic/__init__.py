@@ -1,1 +1,0 @@
-"""The Messages format, as Anthropic and the servers that imitate it speak it."""

@@ -1,1 +1,0 @@
-"""The Chat Completions format, as OpenAI and the servers that imitate it speak it."""

@@ -1,0 +1,373 @@
+"""Forking a thread, with edits to its state and choices for its effects."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count, islice, starmap
+from textwrap import indent
+from typing import ClassVar, Self, TypeVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Vertical
+from textual.widgets import Checkbox, Input, Label, Static, TextArea
+
+from eventgraph import EventgraphError, InvalidArgument, InvalidValue, Log, ThreadInfo, ThreadState
+from eventgraph.core.events import EffectStarted
+from eventgraph.core.jsontext import parse_json
+from eventgraph.core.state import is_held
+from eventgraph.debug.browsing.recording import OpenQuestion, Recording
+from eventgraph.debug.browsing.threads import thread_infos
+from eventgraph.debug.browsing.values import Wire, as_json, glimpse, identical
+from eventgraph.debug.text import preview, safe_line
+from eventgraph.log.forks import ANY_UNREPEATABLE, own_key
+from eventgraph.tui.cursor import Place
+from eventgraph.tui.loader import Loader
+from eventgraph.tui.rows import Sheet
+from eventgraph.tui.screens.dialogs import Dialog
+from eventgraph.tui.text import BAD, FAINT, line
+from eventgraph.tui.views.state import asker, show_deadline, show_question
+from eventgraph.tui.widgets.bars import Footer, Hint
+from eventgraph.tui.widgets.rowlist import Document, Page
+from eventgraph.tui.writing import LogWriter
+
+# The answers that a question's type suggests.
+
+
+_BLANKS: dict[str, Wire] = {
+    "str": "",
+    "int": 0,
+    "float": 0.0,
+    "bool": False,
+    "list": [],
+    "dict": {},
+}
+_LABELS_BY_FIELD = {
+    "reject": "Reject, with a reason",
+    "arguments": "Edit the arguments",
+    "result": "It happened: give its result",
+}
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    label: str
+    value: Wire
+    is_whole: bool = False
+    """It can be sent as it is."""
+    is_text: bool = False
+    """It is typed bare, and not as JSON."""
+
+
+def suggestions(question: OpenQuestion) -> list[Suggestion]:
+    found = list(_suggest(question.expects, question))
+    if question.kind == "effect" and is_held(question.value):
+        retry, result = found  # The one that does not act comes first, under the cursor.
+        return [replace(result, label="Give it a result"), replace(retry, label="Run it for real")]
+    return found
+
+
+def _suggest(expects: Wire, question: OpenQuestion) -> Iterator[Suggestion]:
+    match expects:
+        case None | "unchecked":
+            yield from _suggest(["union", ["bool", "str"]], question)
+            yield Suggestion("Type JSON", None)
+        case "bool":
+            yield Suggestion("Approve", True, is_whole=True)
+            yield Suggestion("Reject", False, is_whole=True)
+        case "None":
+            yield Suggestion("No value", None, is_whole=True)
+        case "str":
+            yield Suggestion("Type an answer", "", is_text=True)
+        case ["one_of", choices]:
+            for choice in choices:
+                label = "Run it again" if question.kind == "effect" else glimpse(choice)
+                yield Suggestion(label, choice, is_whole=True)
+        case ["union", members]:
+            for member in members:
+                yield from _suggest(member, question)
+        case ["fields", name, fields, *_]:
+            label = _LABELS_BY_FIELD.get(",".join(fields), f"Fill in a {name}")
+            asked = question.value if isinstance(question.value, dict) else {}
+            yield Suggestion(label, {k: asked.get(k, _blank(v)) for k, v in fields.items()})
+        case [kind, *_] | kind:
+            yield Suggestion(f"Type JSON ({kind})", _blank(expects))
+
+
+def _blank(expects: Wire) -> Wire:
+    match expects:
+        case ["fields", _, fields, *_]:
+            return {name: _blank(field) for name, field in fields.items()}
+        case ["one_of", [first, *_]]:
+            return first
+        case [kind, *_] | kind:
+            return _BLANKS.get(kind)
+    return None
+
+
+# A dialog that writes to the log. It says what it will append, and asks once.
+
+
+T = TypeVar("T")
+
+
+class Form(Dialog[T]):
+    """It is dismissed with what the write returned. If that is refused, what was typed stays."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "cancel", priority=True),
+        Binding("ctrl+s", "submit", priority=True),
+    ]
+
+    def __init__(self, title: str) -> None:
+        super().__init__()
+        self._title, self._footer = title, Footer()
+        self._outlook = Static(id="outlook")
+        self._writer: Loader[T] = Loader(self, self._written, self._refuse)
+
+    def fields(self) -> ComposeResult:
+        raise NotImplementedError
+
+    def plan(self) -> tuple[str, Callable[[], T]]:
+        """What would be appended, in words, and the call that does it. Raises if there is none."""
+        raise NotImplementedError
+
+    def compose(self) -> ComposeResult:
+        with Vertical(classes="dialog") as dialog:
+            dialog.border_title = line(self._title)
+            yield from self.fields()
+            yield self._outlook
+            yield self._footer
+
+    def offer(self, *hints: Hint) -> None:
+        self._footer.show(hints, always=[Hint("Esc", "cancel", "cancel")])
+
+    def preview(self) -> None:
+        try:
+            self._outlook.update(line((self.plan()[0], FAINT)))
+        except EventgraphError as error:
+            self._refuse(error)
+
+    def action_submit(self) -> None:
+        try:
+            _, write = self.plan()
+        except EventgraphError as error:
+            self._refuse(error)
+        else:
+            if self.is_active and not self._writer.is_busy:
+                self._writer.request(write)
+
+    def action_cancel(self) -> None:
+        if not self._writer.is_busy:  # It is too late for that.
+            self.dismiss()
+
+    def _written(self, result: T) -> None:
+        self.dismiss(result)
+
+    def _refuse(self, error: EventgraphError) -> None:
+        self._outlook.update(line((str(error), BAD)))
+
+
+# Answering one question.
+
+
+class AnswerForm(Form[ThreadState]):
+    AUTO_FOCUS = "#choices"
+
+    def __init__(self, desk: LogWriter, thread: str, question: OpenQuestion, *, runs: bool) -> None:
+        super().__init__(f"{thread} > {asker(question)}")
+        self._desk, self._thread, self._question, self._runs = desk, thread, question, runs
+        self._suggestions = suggestions(question)
+        self._drafts = ["" if s.is_text else as_json(s.value) for s in self._suggestions]
+        self._loaded = 0
+        self._choices = Page(id="choices")
+        self._editor = TextArea(self._drafts[0], compact=True)
+
+    def fields(self) -> ComposeResult:
+        yield Document(id="question")
+        yield self._choices
+        yield self._editor
+
+    def on_mount(self) -> None:
+        self.query_one(Document).fill(self._show_question)
+        self._choices.fill(self._show_choices)
+        self._choices.styles.height = min(len(self._suggestions), 5)
+        self._load_draft()
+
+    def plan(self) -> tuple[str, Callable[[], ThreadState]]:
+        text, id = self._editor.text, self._question.id
+        answer = text if self._suggestion.is_text else parse_json(text, "The answer")
+        outlook = f"Appends the answer {preview(answer, 40)} to {id}."
+        write = partial(self._desk.answer, self._thread, id, answer)
+        return outlook + " Then the thread runs on." * self._runs, write
+
+    def on_row_list_selected(self) -> None:
+        self._load_draft()
+
+    def on_row_list_chosen(self) -> None:
+        if self.focused is self._choices and self._suggestion.is_whole:
+            self.action_submit()
+        elif self.focused is self._choices:
+            self._editor.focus()
+
+    def on_descendant_focus(self) -> None:
+        self._offer_keys()
+
+    def on_text_area_changed(self) -> None:
+        self._drafts[self._loaded] = self._editor.text
+        self.preview()
+
+    @property
+    def _suggestion(self) -> Suggestion:
+        return self._suggestions[self._loaded]
+
+    def _offer_keys(self) -> None:
+        send = Hint("Ctrl+S", "send", "submit")
+        if self.focused is self._editor:
+            self.offer(send, Hint("Shift+Tab", "other answers"))
+        elif self._suggestion.is_whole:
+            self.offer(Hint("Enter", "send", "submit"), Hint("j/k", "choose"))
+        else:
+            self.offer(Hint("Enter", "edit"), send, Hint("j/k", "choose"))
+
+    def _load_draft(self) -> None:
+        self._loaded = self._choices.index
+        self._editor.load_text(draft := self._drafts[self._loaded])
+        self._editor.disabled = self._suggestion.is_whole
+        self.set_class(self._suggestion.is_whole, "-brief")
+        self._offer_keys()
+        if '""' in draft:  # Put the caret in the first blank.
+            before = draft[: draft.index('""') + 1].split("\n")
+            self._editor.move_cursor((len(before) - 1, len(before[-1])))
+        self.preview()
+
+    def _show_question(self, sheet: Sheet) -> None:
+        if self._question.refusal:
+            sheet.note(f"The last answer was refused: {self._question.refusal}", BAD)
+        show_deadline(sheet, "Times out at", self._question.deadline)
+        show_question(sheet, self._question.value, ())
+
+    def _show_choices(self, sheet: Sheet) -> None:
+        for each in self._suggestions:
+            sheet.add(each.label, ("…" * (not each.is_whole), FAINT))
+
+
+# Forking a thread, with edits to its state and choices for its effects.
+
+
+_LINE_CHARS_MAX = 60
+_SHORT_CHARS_MAX = 1000
+_SELECTED_CHARS_MAX = 50_000
+_EVENTS_SCANNED_MAX = 10_000
+_KEYS_OFFERED_MAX = 8
+_NO_CHOICE = "default"
+
+
+@dataclass(frozen=True)
+class ForkPoint:
+    source: ThreadInfo
+    place: Place
+    values: dict[str, Wire]
+    """Those that are offered for editing: the selected channel's first, then the short ones."""
+    omitted: list[str]
+    """The channels whose values are too long for that."""
+    name: str
+    """A name that is free."""
+    effects: list[str]
+    """The keys of the first effects after the place."""
+
+    @classmethod
+    def read(cls, log: Log, cursor: Place, channel: str | None) -> Self:
+        """At the input, step or update that made the state which is seen at the cursor."""
+        recording = Recording(log, cursor.thread)
+        if (position := recording.settled(cursor.position)) is None:
+            raise InvalidArgument("Nothing has been committed yet here. Press l, then fork.")
+        top = recording.moment(position).top
+        values = {}
+        for name, held in sorted(top.channels.items(), key=lambda item: item[0] != channel):
+            limit = _SELECTED_CHARS_MAX if name == channel else _SHORT_CHARS_MAX
+            if held.spec and len(glimpse(held.value, limit)) < limit:
+                values[name] = held.value
+        names = (safe_line(f"{cursor.thread}-fork{n if n > 1 else ''}") for n in count(1))
+        free = next(name for name in names if not any(thread_infos(log, [name])))
+        omitted = [name for name, held in top.channels.items() if held.spec and name not in values]
+        later = (
+            entry.event for entry in islice(recording.scan(after=position), _EVENTS_SCANNED_MAX)
+        )
+        keys = dict.fromkeys(own_key(e.key) for e in later if isinstance(e, EffectStarted))
+        place = Place(cursor.thread, position, top.step)
+        return cls(recording.info, place, values, omitted, free, list(keys)[:_KEYS_OFFERED_MAX])
+
+
+class ForkForm(Form[ThreadState]):
+    def __init__(self, desk: LogWriter, point: ForkPoint) -> None:
+        super().__init__(f"Fork {point.place.thread} after step {point.place.step}")
+        self._desk, self._point = desk, point
+        self._new_name = Input(point.name, compact=True)
+        self._editor = TextArea(_editable(point.values), compact=True)
+        choices = dict.fromkeys([*point.effects, ANY_UNREPEATABLE], _NO_CHOICE)
+        self._effects = Input(as_json(choices, indent=None), compact=True, id="effects")
+        self._experiment = Checkbox("Experiment: run no unrepeatable effect unasked", compact=True)
+
+    def fields(self) -> ComposeResult:
+        yield Label("New thread")
+        yield self._new_name
+        yield Label("State: what you change here is written to the fork")
+        yield self._editor
+        if self._point.omitted:
+            yield Label(line(f"Too long to show, and kept: {', '.join(self._point.omitted)}"))
+        yield Label('Effects: "live", "held", "recorded" or {"result": ...}')
+        yield self._effects
+        yield self._experiment
+
+    def on_mount(self) -> None:
+        self.offer(Hint("Ctrl+S", "fork", "submit"), Hint("Tab", "next"))
+        self.preview()
+
+    def plan(self) -> tuple[str, Callable[[], ThreadState]]:
+        point, typed = self._point, parse_json(self._editor.text, "The state")
+        if not isinstance(typed, dict):
+            raise InvalidValue('The state is a JSON object, such as {"channel": "value"}.')
+        edits = {
+            name: value
+            for name, value in typed.items()
+            if name not in point.values or not identical(point.values[name], value)
+        }
+        at, to = point.place.checkpoint_id, self._new_name.value
+        outlook = f"Appends a fork of {at}, " + (
+            f"then replaces {', '.join(edits)}." if edits else "with no edits."
+        )
+        choices = parse_json(self._effects.value or "{}", "The choice of effects")
+        if not isinstance(choices, dict):
+            raise InvalidValue('The choice of effects is a JSON object, such as {"pay": "held"}.')
+        effects = {key: choice for key, choice in choices.items() if choice != _NO_CHOICE}
+        if experiment := self._experiment.value:
+            outlook += " Calls that the source made get their recorded results."
+        else:
+            outlook += " It asks before it repeats an effect of the source."
+        if live := [key for key, choice in effects.items() if choice == "live"]:
+            outlook += f" These run unasked: {', '.join(live)}."
+        fork = partial(self._desk.fork, experiment=experiment, effects=effects)
+        return outlook, partial(fork, point.source, at, to, edits)
+
+    def on_text_area_changed(self) -> None:
+        self.preview()
+
+    def on_input_changed(self) -> None:
+        self.preview()
+
+    def on_checkbox_changed(self) -> None:
+        self.preview()
+
+    def on_input_submitted(self) -> None:
+        self.action_submit()
+
+
+def _editable(values: dict[str, Wire]) -> str:
+    """JSON in which a short value keeps to one line."""
+
+    def entry(name: str, value: Wire) -> str:
+        text = as_json(value, indent=None)
+        return f"{as_json(name)}: {text if len(text) <= _LINE_CHARS_MAX else as_json(value)}"
+
+    return "{\n" + indent(",\n".join(starmap(entry, values.items())), "  ") + "\n}"

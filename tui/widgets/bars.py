@@ -1,0 +1,206 @@
+"""Which keys the browser's footer offers: those that do something here, most useful first."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from textual.content import Content
+from textual.style import Style
+from textual.widget import Widget
+
+from eventgraph import Log, Status
+from eventgraph.log.locations import is_url
+from eventgraph.tui import keys
+from eventgraph.tui.loader import Loader
+from eventgraph.tui.scene import Scene
+from eventgraph.tui.text import FAINT, KEY, STRONG, WAITING, Part, counted, line, shortened
+from eventgraph.tui.writing import takes_an_answer, verb_for
+
+# The top line: where the cursor is, and how many questions wait.
+
+
+_COUNTED_MAX = 99
+_NAME_CELLS_MIN = 12
+_FILE_CELLS_MAX = 24
+_OFFLINE = " OFFLINE ", "bold $text-error on $error-muted"
+
+
+class Header(Widget):
+    ALLOW_SELECT = False
+
+    def __init__(self, log: Log, *, writable: bool) -> None:
+        super().__init__()
+        self._log, self._writable = log, writable
+        self._scene: Scene | None = None
+        self._unread: str | None = None
+        self._questions = 0
+        self._is_offline = False
+        self._loader = Loader(self, self._counted, lambda _error: None)  # The panes report it.
+        self.auto_links = False
+
+    def on_mount(self) -> None:
+        self.reload()
+
+    def show(self, scene: Scene | None, *, thread: str | None = None) -> None:
+        """With no scene, `thread` is one that cannot be read."""
+        self._scene, self._unread, self._is_offline = scene, thread, False
+        self.refresh()
+
+    def go_offline(self) -> None:
+        """Until the next scene, what is on the screen may be out of date."""
+        self._is_offline = True
+        self.refresh()
+
+    def reload(self) -> None:
+        self._loader.request(self._count)
+
+    def render(self) -> Content:
+        count = f"{_COUNTED_MAX}+" if self._questions > _COUNTED_MAX else self._questions
+        inbox = line((f"inbox {count}", f"bold {WAITING}" if self._questions else FAINT))
+        right = line(
+            _OFFLINE if self._is_offline else _mode(self._scene) if self._scene else "",
+            ("  read-only" * (not self._writable), FAINT),
+            "  ",
+            inbox.stylize(Style.from_meta({"@click": "app.inbox"})),
+            " ",
+        )
+        room = self.size.width - right.cell_length - 2
+        return line(" ", self._crumbs(room).truncate(room, ellipsis=True, pad=True), " ", right)
+
+    def _crumbs(self, room: int) -> Content:
+        """Where they do not all fit, the file goes first, and then the event."""
+        file = (shortened(_log_name(self._log.path), _FILE_CELLS_MAX), FAINT)
+        if (scene := self._scene) is None:
+            return _joined([file, (self._unread, STRONG)] if self._unread else [file])
+        thread, step = scene.place.thread, f"step {scene.place.step:,} of {scene.last_step:,}"
+        event = f"event {scene.place.position:,} of {scene.head:,}"
+        wanted = min(line(thread).cell_length, _NAME_CELLS_MIN)
+        options: list[tuple[list[Part], list[Part]]] = [
+            ([file], [step, event]),
+            ([], [step, event]),
+            ([], [step]),
+        ]
+        for before, after in options:
+            spare = room - _joined([*before, "", *after]).cell_length
+            if spare >= (line(thread).cell_length if before else wanted):
+                break
+        return _joined([*before, (shortened(thread, max(spare, wanted)), STRONG), *after])
+
+    def _count(self) -> int:
+        return sum(len(info.interrupts) for info in self._log.inbox(limit=_COUNTED_MAX + 1))
+
+    def _counted(self, questions: int) -> None:
+        self._questions = questions
+        self.refresh()
+
+
+def _log_name(path: str) -> str:
+    """A file without its folder, or a URL's server and database."""
+    if not is_url(path):
+        return Path(path).name
+    return path.partition("://")[2].partition("?")[0].rpartition("@")[2] or "PostgreSQL"
+
+
+def _joined(crumbs: list[Part]) -> Content:
+    return line((" > ", FAINT)).join(map(line, crumbs))
+
+
+def _mode(scene: Scene) -> Content:
+    if scene.is_live:
+        return line((" LIVE ", "bold $text-success on $success-muted"))
+    if scene.is_head and scene.is_damaged:
+        return line((" DAMAGED ", "bold $text-error on $error-muted"))
+    if scene.is_head:
+        return line((" HEAD ", "bold $text-primary on $primary-muted"))
+    steps, events = scene.last_step - scene.place.step, scene.head - scene.place.position
+    behind = counted(steps, "step") if steps else counted(events, "event")
+    return line(
+        (" PAST ", "bold $text-warning on $warning-muted"),
+        (f" {behind} behind", FAINT),
+        (f", {scene.unseen:,} new" if scene.unseen else "", WAITING),
+    )
+
+
+# The bottom line: the keys that matter most here, as many as fit.
+
+
+class Hint(NamedTuple):
+    key: str
+    word: str
+    action: str = ""
+    """What a click on it does."""
+
+
+class Footer(Widget):
+    ALLOW_SELECT = False
+
+    def __init__(self, *hints: Hint) -> None:
+        super().__init__()
+        self._hints: Sequence[Hint] = hints
+        self._always: Sequence[Hint] = ()
+        self.auto_links = False
+
+    def show(self, hints: Sequence[Hint], *, always: Sequence[Hint] = ()) -> None:
+        if (hints, always) != (self._hints, self._always):
+            self._hints, self._always = hints, always
+            self.refresh()
+
+    def render(self) -> Content:
+        hints, always = list(map(_hint, self._hints)), list(map(_hint, self._always))
+        while hints and line(*hints, *always).cell_length > self.size.width:
+            hints.pop()
+        return line(*hints, *always)
+
+
+def _hint(hint: Hint) -> Content:
+    text = line(" ", (hint.key, KEY), (f" {hint.word} ", FAINT))
+    action = hint.action if "." in hint.action else f"screen.{hint.action}"
+    return text.stylize(Style.from_meta({"@click": action})) if hint.action else text
+
+
+# Which keys the browser's footer offers: those that do something here, most useful first.
+
+
+_BY_KEY = {key.shown: Hint(key.shown, key.hint, key.action) for key in keys.in_browser()} | {
+    "h/l": Hint("h/l", "step"),
+    ",/.": Hint(",/.", "event"),
+    "</>": Hint("</>", "write"),
+    "open": Hint("Enter", "open"),
+    "unfold": Hint("Enter", "unfold"),
+    "filter": Hint("/", "filter", "search"),
+}
+_OF_TAB = {"Blame": "</>", "Chat": "x"}
+
+ALWAYS = (_BY_KEY["?"], _BY_KEY["q"])
+
+
+def hints_for(
+    pane: str | None, scene: Scene | None, *, writable: bool, has_parent: bool, has_mark: bool
+) -> list[Hint]:
+    if scene is None:
+        return [] if pane == "threads" else [_BY_KEY["Esc"]]
+    urgent, of_tab = _urgent(scene), _OF_TAB.get(scene.tab, "")
+    family = f"{'v' * bool(scene.child)} {'u' * has_parent}"
+    compare = "c" * bool(has_mark or scene.info.forked_from)
+    if pane == "threads":
+        shown = f"open filter {urgent} h/l i {compare} f : Tab z"
+    elif pane == "timeline":
+        shown = f"h/l {urgent} {family} {of_tab} Tab Esc ,/. {compare} d b / f i m z"
+    else:
+        shown = f"h/l {urgent} {family} {of_tab} unfold Esc y {compare} b d f z / i"
+    barred = {key.shown for key in keys.in_browser() if key.writes and not writable}
+    return [_BY_KEY[key] for key in shown.split() if key not in barred]
+
+
+def _urgent(scene: Scene) -> str:
+    """What the thread is waiting for someone to press."""
+    info = scene.info
+    if scene.is_damaged:
+        return ""
+    if not scene.following and (scene.unseen or info.status is Status.RUNNING):
+        return "F"
+    if info.delegated_by:
+        return ""
+    if takes_an_answer(info):
+        return "a"
+    return "r" if verb_for(info.status) else ""
