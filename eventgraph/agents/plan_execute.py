@@ -240,7 +240,6 @@ def create_plan_execute_graph(
         list(by_name(tools).values()),
         (planner_prompt, executor_prompt, responder_prompt),
     )
-    graph._default_name, graph._made_from = graph.name, (*prompts, *signatures(tools))
     node_types = plan_execute_node_types(
         provider,
         tools,
@@ -250,6 +249,8 @@ def create_plan_execute_graph(
         model,
         max_step_iterations,
     )
+    graph._default_name = graph.name
+    graph._made_from = (provider.identity, model, *prompts, *signatures(tools))
     for name, build in node_types.items():
         graph.add_node(name, build(name, {}))
     graph.add_edge(START, "planner")

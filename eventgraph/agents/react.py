@@ -5,7 +5,7 @@ from typing import Any
 
 from eventgraph.agents.loop import STEPS_PER_ROUND, CompactingLoop, Model, State, ToolLoop
 from eventgraph.agents.schemas import check_kind, listed
-from eventgraph.agents.subagents.agent import Delegation, Subagent
+from eventgraph.agents.subagents.agent import Delegation, Subagent, TypedAgent
 from eventgraph.agents.subagents.graphs import team_of
 from eventgraph.agents.tools import by_name, signatures
 from eventgraph.core.topology import START
@@ -49,7 +49,9 @@ def create_react_graph(
         max_steps=STEPS_PER_ROUND * max_model_calls,
         on_abandon=loop.on_abandon,
     )
-    graph._default_name, graph._made_from = "react", (instructions, *signatures(tools))
+    members = tuple((each if isinstance(each, TypedAgent) else each.agent).id for each in subagents)
+    graph._default_name = "react"
+    graph._made_from = (provider.identity, instructions, members, *signatures(tools))
     loop.add_to(graph)
     graph.add_edge(START, "model")
     graph.add_edge("tool", "model")

@@ -323,6 +323,6 @@ def by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool[..., Any]
     return tools
 
 
-def signatures(tools: Iterable[Callable[..., Any]]) -> list[tuple[str, Callable[..., Any]]]:
-    """The name and function of each tool, by which two agents with no name are told apart."""
-    return [(name, each.function) for name, each in by_name(tools).items()]
+def signatures(tools: Iterable[Callable[..., Any]]) -> list[tuple[object, ...]]:
+    """What each tool is, by which two agents with no name are told apart."""
+    return [(t.name, t.function, t.approval, t.repeatable) for t in by_name(tools).values()]

@@ -196,6 +196,8 @@ class Inward(_Data, frozen=True):
     scope: int
     channel: str
     source: str
+    reduces: bool = False
+    """It takes the caller's write through its own built-in reducer instead."""
 
 
 class Updated(Event, frozen=True, tag="updated"):

@@ -88,15 +88,20 @@ def _forked(thread: Thread, event: ev.Forked) -> None:
 
 def _updated(thread: Thread, event: ev.Updated) -> None:
     frame = thread.top
-    _write(frame, thread.staged, event.changes)
-    thread.staged = []
+    writes, thread.staged = thread.staged, []
+    _write(frame, writes, event.changes)
     if new := event.rerouting:
         frame.ready, frame.signals = new.next, new.signals
         frame.reached_end, frame.ending = new.reached_end, new.ending
     for each in event.inward:
-        inner, value = thread.frames[each.scope], thread.top.channels.cells[each.source].value
-        _write(inner, [ev.Write(each.channel, value, replace=True)], ())
-        inner.exports = [write for write in inner.exports if write.channel != each.channel]
+        inner = thread.frames[each.scope]
+        if each.reduces:
+            own = (write for write in writes if write.channel == each.source)
+            _write(inner, [ev.Write(each.channel, write.value) for write in own], ())
+        else:
+            value = frame.channels.cells[each.source].value
+            _write(inner, [ev.Write(each.channel, value, replace=True)], ())
+            inner.exports = [write for write in inner.exports if write.channel != each.channel]
 
 
 def _abandoned(thread: Thread, _event: ev.Abandoned) -> None:

@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from inspect import iscoroutine
 from typing import TYPE_CHECKING, Any, NoReturn
-from uuid import UUID, uuid5
 
 from msgspec import Struct
 
@@ -15,7 +14,15 @@ from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.records import FieldsShape, RecordShape
 from eventgraph.core.codec.shapes import LiteralShape, Shape, UnionShape, is_text
 from eventgraph.core.codec.untyped import SHOWN, plain
-from eventgraph.core.codec.wire import REDACTED, Mismatch, Reading, Wire, equivalent, stands_for
+from eventgraph.core.codec.wire import (
+    REDACTED,
+    Mismatch,
+    Reading,
+    Wire,
+    equivalent,
+    stands_for,
+    to_json,
+)
 from eventgraph.core.errors import EffectChanged, InDoubt, InvalidArgument
 from eventgraph.core.events import Usage
 from eventgraph.core.state import QUESTION, RETRY, SLEEP, Effect, Task, Thread, effect_slot, is_held
@@ -24,6 +31,7 @@ from eventgraph.engine.borrowing import Borrowing, borrowable
 from eventgraph.engine.outcomes import STOPPED, Halt, Halted, fault_of
 from eventgraph.engine.policy import ForkPolicy, PlannedCall, Treatment
 from eventgraph.engine.questions import ask, refusal, shown
+from eventgraph.log.forks import digest_of, idempotency_token
 
 if TYPE_CHECKING:
     from eventgraph.engine.context import Context
@@ -36,7 +44,6 @@ if TYPE_CHECKING:
 
 
 _running: ContextVar["EffectCall | None"] = ContextVar("effect", default=None)
-_KEYS = UUID("6f1d7c52-0c1b-4b7e-9a55-2f0e6b1d8a43")
 
 
 class EffectCall:
@@ -234,12 +241,17 @@ class EffectCall:
 
     def _decide(self, task: Task, policy: ForkPolicy) -> None:
         has_asked = any(is_nested(slot, [self._slot]) for slot in task.questions)
+        token = _token(self._attempt.run.journal.thread, task, self._slot)
+        # One that is safe to repeat only by its idempotency key would act under the fork's new key.
+        is_safe = self.repeatable and not (
+            policy.is_experiment and token.encode() in to_json(self.arguments)
+        )
         decision = policy.decide(
             PlannedCall(
                 self.key,
                 self.occurrence,
-                self.arguments,
-                self.repeatable,
+                digest_of(self.key, self.arguments, token),
+                is_safe,
                 self.task,
                 task.position,
                 self.spends_tokens,
@@ -255,7 +267,7 @@ class EffectCall:
                 if is_stub:
                     subject = f"The stub of effect {self.key!r} (fork again with another)"
                     raise refusal(self._attempt, mismatch, subject) from None
-                decision = policy.without_result(repeatable=self.repeatable)
+                decision = policy.without_result(repeatable=is_safe)
         if decision.treatment is Treatment.HELD and not self._is_allowed:
             self._hold(task, decision.reason)
 
@@ -371,8 +383,11 @@ def idempotency_key(context: "Context", key: str) -> str:
         else:
             key = nesting(context) + key
             slot = effect_slot(key, context._occurrences[key])
-        seed = (task.effects.get(slot) or attempt.run.journal.thread).seed
-        return str(uuid5(_KEYS, f"{seed} {task.position} {slot}"))
+        return _token(attempt.run.journal.thread, task, slot)
+
+
+def _token(thread: Thread, task: Task, slot: str) -> str:
+    return idempotency_token((task.effects.get(slot) or thread).seed, task.position, slot)
 
 
 def discards(

@@ -32,7 +32,6 @@ from eventgraph.log.forks import (
     RecordedResults,
     TaskPath,
     TaskPaths,
-    digest_of,
     enclosed_names,
     names_of,
 )
@@ -78,7 +77,7 @@ class PlannedCall(NamedTuple):
 
     key: str
     occurrence: int
-    arguments: Wire
+    digest: bytes
     repeatable: bool
     address: ev.Address
     task_position: int
@@ -213,9 +212,10 @@ class ForkPolicy:
         """The source's result of the same call, if it can stand for what the function would do."""
         results, path = self._sources.results, self._path(call.address)
         assert results is not None
-        digest = digest_of(call.key, call.arguments)
         with self._sources.taking:
-            logged = results.take(digest, path, call.occurrence, from_any_node=call.is_model_call)
+            logged = results.take(
+                call.digest, path, call.occurrence, from_any_node=call.is_model_call
+            )
             if logged is None or call.has_asked or self._hides_a_change(call, logged):
                 return None
             results.skip_enclosed(logged)
@@ -234,7 +234,7 @@ class ForkPolicy:
     def _objection(self, call: PlannedCall) -> str:
         """Why a plain fork may not run the effect unasked, or nothing if it may."""
         performed = self._sources.performed
-        if performed.include(call.key, call.arguments):
+        if performed.include(call.key, call.digest):
             return _PERFORMED
         # A turn that begins past all that the source had done is the fork's own work.
         overlaps = self._fork.top.turn_step < self._fork.source_steps

@@ -131,6 +131,8 @@ class BaseEngine:
         self._bridges: list[Bridge] = []
         self._lock = threading.Lock()
         self._runs: set[Run] = set()
+        self._closes_after: Run | None = None
+        """The run in whose effect `close` was called, as by a signal handler."""
         self._is_closing = False
         self._stop_threads = weakref.finalize(self, _stop, self._pool, self._bridges)
 
@@ -171,6 +173,8 @@ class BaseEngine:
             yield
         finally:
             self._runs.discard(run)
+            if run is self._closes_after:
+                self._close()
 
     def _let_effects_end(self, timeout: float | timedelta) -> Iterator[float]:
         """Cancel each run once it has no effect in flight. Yields how long to sleep meanwhile."""
@@ -179,7 +183,10 @@ class BaseEngine:
         runs = self._runs.copy()
         for run in runs:
             run.begin_closing()
-        runs.discard(enclosing_run())  # An effect that closes its own engine cannot end first.
+        if (own := enclosing_run()) and own in runs:  # That effect cannot end before this returns.
+            self._closes_after = own
+            own.cancel()
+            runs.remove(own)
         while runs:
             is_late = monotonic() >= deadline
             for run in [run for run in runs if is_late or not run.effects_running]:
@@ -190,10 +197,12 @@ class BaseEngine:
 
     def _let_runs_end(self) -> Iterator[float]:
         deadline = monotonic() + 1.5 * CANCEL_GRACE_S
-        while self._runs and monotonic() < deadline:
+        while self._runs - {self._closes_after} and monotonic() < deadline:
             yield _CLOSE_POLL_S
 
     def _close(self) -> None:
+        if self._closes_after in self._runs:
+            return
         for run in self._runs.copy():  # Such as one whose sync node holds its caller's OS thread.
             name = run.journal.name
             message = (

@@ -10,11 +10,12 @@ update although they are older. And a paused subgraph works on its own copy of t
 """
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from eventgraph.core import events as ev
-from eventgraph.core.channels import Channels
+from eventgraph.core.channels import Cell, Channels
 from eventgraph.core.codec.shapes import dict_pairs
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire, equivalent, to_json
@@ -22,6 +23,7 @@ from eventgraph.core.errors import EventgraphError, IncompleteRun
 from eventgraph.core.events import Event, Write
 from eventgraph.core.rules import Reroute
 from eventgraph.core.state import Frame, Thread
+from eventgraph.core.topology import BUILT_IN_REDUCERS
 from eventgraph.engine.reading import StateReader
 from eventgraph.engine.steps import check_input, subgraph_outputs, update_events
 from eventgraph.engine.writing import caller_writes, private, written_value
@@ -33,8 +35,8 @@ from eventgraph.graph.program import Program, Subgraph
 # Finished tasks and paused subgraphs hold writes that apply when the step commits, which is after
 # the update although they are older. And a paused subgraph works on its own copy of the state. So:
 #
-# - The update of a channel with no reducer also reaches each paused subgraph that took the channel
-#   in, and replaces what that subgraph has committed to it.
+# - The update also reaches each paused subgraph that took the channel in. One that sets the value
+#   replaces what that subgraph has committed to it. A topology file's subgraphs are not reached.
 # - Any other update that an older write would undo is refused. Only a declared `overwrite` lets a
 #   finished function's write win, as it lets the last of parallel tasks win.
 
@@ -52,9 +54,12 @@ def checked_update(
     assert isinstance(updated, ev.Updated)
     if not frame.tasks:
         return [*written, updated]
-    plain = {w.channel: w for w in writes if not program.channels[w.channel].has_declared_reducer}
-    inward = list(_inward(program, thread, frame, {c: (c, w) for c, w in plain.items()}))
     after = private(reader, frame.channels, writes, None)
+    given = {
+        w.channel: _Update(w, program.channels[w.channel].spec.reducer, after.cells[w.channel])
+        for w in writes
+    }
+    inward = list(_inward(program, thread, frame, given))
     for node, older in _older_writes(program, thread, frame, inward):
         is_subgraph = isinstance(program.nodes[node].body, Subgraph)
         for write in writes:
@@ -63,15 +68,7 @@ def checked_update(
                 continue
             same = [each for each in older if each.channel == write.channel]
             if same and _is_undone(reader, frame.channels, after, write, same):
-                raise IncompleteRun(
-                    f"Node {node!r} of thread {name!r} has already written channel "
-                    f"{write.channel!r} in the step that is under way, and that write would undo "
-                    "this update when the step commits. Update once the step has ended, or fork "
-                    f"the thread at step {frame.step} and update the fork. Nothing was stored.",
-                    thread=name,
-                    node=node,
-                    channel=write.channel,
-                )
+                raise _would_be_undone(name, frame, node, write.channel)
     return [*written, replace(updated, inward=inward)]
 
 
@@ -82,21 +79,49 @@ def _paused_subgraphs(program: Program, frame: Frame) -> Iterator[tuple[ev.TaskK
             yield key, body, task.inner
 
 
+class _Update(NamedTuple):
+    """A caller's write, the reducer of its channel, and what that made of it."""
+
+    write: ev.Write
+    reducer: str
+    outcome: Cell
+
+
 def _inward(
-    program: Program, thread: Thread, frame: Frame, updates: Mapping[str, tuple[str, ev.Write]]
+    program: Program, thread: Thread, frame: Frame, updates: Mapping[str, _Update]
 ) -> Iterator[ev.Inward]:
-    """`updates` has, for channels of `frame`, the thread's own channel and the write to it."""
+    """`updates` is by the name that its channel has in `frame`."""
     sends = frame.sends()
     for (node, send), body, scope in _paused_subgraphs(program, frame):
         own = set() if send is None else {write.channel for write in sends[send].input}
-        inner = {}
-        for source, target in body.input_map.items():
-            replaces = body.program.channels[target].spec.reducer == "overwrite"
-            if source in updates and source not in own and replaces:
-                inner[target] = channel, write = updates[source]
+        reached = {
+            target: updates[source]
+            for source, target in body.input_map.items()
+            if source in updates and source not in own and program.updates_reach_subgraphs
+        }
+        for target, (write, reducer, outcome) in reached.items():
+            sets = write.replace or reducer == "overwrite"
+            is_alike = reducer == body.program.channels[target].spec.reducer
+            if not sets and is_alike and reducer in BUILT_IN_REDUCERS:
                 check_input(body.program, node, ev.Write(target, write.value))
-                yield ev.Inward(scope, target, channel)
-        yield from _inward(body.program, thread, thread.frames[scope], inner)
+                yield ev.Inward(scope, target, write.channel, reduces=True)
+            elif sets or all(each.channel != target for each in thread.frames[scope].exports):
+                check_input(body.program, node, ev.Write(target, outcome.value, replace=True))
+                yield ev.Inward(scope, target, write.channel)
+            else:  # Only the subgraph's own reducer could join this with what it has written.
+                raise _would_be_undone(None, thread.top, node, write.channel)
+        yield from _inward(body.program, thread, thread.frames[scope], reached)
+
+
+def _would_be_undone(thread: str | None, frame: Frame, node: str, channel: str) -> IncompleteRun:
+    return IncompleteRun(
+        f"Node {node!r} has already written channel {channel!r} in the step that is under way, and "
+        "could undo this update when the step commits. Update once the step has ended, or fork "
+        f"the thread at step {frame.step} and update the fork. Nothing was stored.",
+        thread=thread,
+        node=node,
+        channel=channel,
+    )
 
 
 def _older_writes(
@@ -106,7 +131,7 @@ def _older_writes(
     yield from ((node, task.writes) for (node, _), task in frame.in_order() if task.result)
     for (node, _), body, scope in _paused_subgraphs(program, frame):
         inner = thread.frames[scope]
-        replaced = {each.channel for each in inward if each.scope == scope}
+        replaced = {each.channel for each in inward if each.scope == scope and not each.reduces}
         writes = [write for write in inner.exports if write.channel not in replaced]
         for _, pending in _older_writes(body.program, thread, inner, inward):
             writes += pending

@@ -250,6 +250,7 @@ class Graph:
         self._nodes: list[Node] = []
         self._edges: list[tuple[str, str]] = []
         self._conditions: list[Condition] = []
+        self._is_from_file = False
         self._default_name = "graph"
         self._made_from: tuple[object, ...] = ()
         """What a factory was given. It tells apart the graphs that keep its default name."""

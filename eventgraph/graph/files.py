@@ -129,7 +129,7 @@ class _Loader:
             for channel, spec in file.channels.items()
         }
         graph = Graph(channels, name=file.name or name)
-        graph._made_from = (repr(file),)
+        graph._is_from_file, graph._made_from = True, (repr(file),)
         for node in file.nodes:
             self._add_node(graph, file, node, f"{where}, at node {node!r},")
         for edge in file.edges:

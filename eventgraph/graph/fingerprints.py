@@ -1,16 +1,19 @@
 """Telling apart code that has no name: a graph with a default name, or a lambda as a reducer.
 
 A fingerprint is a short digest of what functions would do: their bytecode, the functions that they
-hold or call, and the text that they close over. Line numbers, comments and data that a program
-changes as it runs are left out, so two processes that load the same file agree.
+hold or call, and the settings that they close over. Line numbers, comments, and data that the
+functions change as they run are left out, so two processes that load the same file agree.
 """
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from decimal import Decimal
 from enum import Enum
 from functools import partial
 from hashlib import sha256
+from opcode import opmap
 from os.path import realpath
 from types import CodeType, FunctionType, MethodType
 from typing import NamedTuple
@@ -20,6 +23,8 @@ from eventgraph.graph.builder import Graph
 _DEPTH_MAX = 16
 _ITEMS_MAX = 1000
 """A larger list or dict is data, and is not searched for functions."""
+_STORES = {opmap[name] for name in ("STORE_DEREF", "STORE_SUBSCR", "STORE_ATTR")}
+_CHANGING_METHODS = {"clear", "pop", "popitem", "setdefault", "update"}
 
 
 class GraphFingerprint(NamedTuple):
@@ -76,6 +81,8 @@ class _Facts:
             yield value.name
         elif isinstance(value, str):
             yield str.__str__(value)
+        elif type(value) in (bool, int, float, Decimal):
+            yield _spelling(value)
         elif depth < _DEPTH_MAX and (type(value) is tuple or id(value) not in self._seen):
             self._seen[id(value)] = value
             for part in self._parts(value):
@@ -85,7 +92,9 @@ class _Facts:
         match value:
             case Graph():
                 yield from value._made_from
-                yield from ((node.name, node.body) for node in value._nodes)
+                yield from (
+                    (n.name, n.body, n.interrupt_before, n.interrupt_after) for n in value._nodes
+                )
                 yield from value._edges
                 yield from ((each.source, each.route) for each in value._conditions)
             case FunctionType():
@@ -93,7 +102,7 @@ class _Facts:
             case MethodType():
                 yield from (value.__func__, *_texts_of(value.__self__))
             case partial():
-                yield from (value.func, value.args, *value.keywords.items())
+                yield from (value.func, *map(_as_setting, [*value.args, value.keywords]))
             case tuple():
                 yield from value[:_ITEMS_MAX]
             case list() | dict() if len(value) <= _ITEMS_MAX:
@@ -117,10 +126,33 @@ class _Facts:
             for name in _names_in(code):
                 if isinstance(called := module.get(name), FunctionType):
                     yield called if called.__globals__ is module else called.__qualname__
-        yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # The variable has no value yet.
-                yield cell.cell_contents
+                held.append(cell.cell_contents)
+        if _changes_data(code):
+            yield from (value for value in held if not isinstance(value, int | float))
+        else:
+            yield from map(_as_setting, held)
+
+
+def _changes_data(code: CodeType) -> bool:
+    """Whether it may keep a count or a record in what it closes over."""
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return (
+        not _STORES.isdisjoint(code.co_code[::2])
+        or not _CHANGING_METHODS.isdisjoint(code.co_names)
+        or any(map(_changes_data, inner))
+    )
+
+
+def _as_setting(value: object) -> object:
+    """A small dict or a dataclass as a tuple, so that its data counts. Anything else as it is."""
+    if is_dataclass(value) and not isinstance(value, type):
+        return type(value), *(getattr(value, field.name, None) for field in fields(value))
+    if type(value) is dict and len(value) <= _ITEMS_MAX:
+        return tuple(value.items())
+    return value
 
 
 def _code_facts(code: CodeType) -> Iterator[str]:
@@ -131,7 +163,11 @@ def _code_facts(code: CodeType) -> Iterator[str]:
         elif isinstance(constant, frozenset):
             yield from sorted(map(repr, constant))
         else:
-            yield repr(constant)
+            yield _spelling(constant)
+
+
+def _spelling(value: object) -> str:
+    return hex(value) if type(value) is int else repr(value)  # Python prints no huge decimal.
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -49,6 +49,8 @@ class Program(Struct, frozen=True):
     max_steps: int | None
     on_abandon: OnAbandon | None
     limits: Limits
+    updates_reach_subgraphs: bool
+    """False for a topology file, whose format says that they do not."""
 
 
 def compile_graph(graph: Graph, hosts: tuple[Graph, ...] = ()) -> Program:
@@ -93,7 +95,15 @@ def compile_graph(graph: Graph, hosts: tuple[Graph, ...] = ()) -> Program:
     _check_structure(topology)
     outputs = dict(graph._outputs)
     return Program(
-        topology, channels, nodes, conditions, outputs, graph._max_steps, graph._on_abandon, limits
+        topology,
+        channels,
+        nodes,
+        conditions,
+        outputs,
+        graph._max_steps,
+        graph._on_abandon,
+        limits,
+        not graph._is_from_file,
     )
 
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any, Literal, TypeAlias
+from uuid import UUID, uuid5
 
 import msgspec
 
@@ -41,6 +42,7 @@ PERFORMED = "eventgraph.performed"
 An export holds no events of the source past that point. It holds `[[key, count], ...]` instead.
 """
 
+_TOKENS = UUID("6f1d7c52-0c1b-4b7e-9a55-2f0e6b1d8a43")
 _ENCLOSING = re.compile(r"#\d+/")
 
 
@@ -113,9 +115,14 @@ class TaskPaths:
         return (*self._hosts[scope], (node, send))
 
 
-def digest_of(key: str, arguments: Wire) -> bytes:
-    """What makes two calls of an effect the same."""
-    return sha256(msgspec.json.encode([key, arguments], order="sorted")).digest()
+def idempotency_token(seed: str, task_position: int, slot: str) -> str:
+    return str(uuid5(_TOKENS, f"{seed} {task_position} {slot}"))
+
+
+def digest_of(key: str, arguments: Wire, token: str = "") -> bytes:
+    """What makes two calls of an effect the same. Its idempotency `token` is new in each fork."""
+    text = msgspec.json.encode([key, arguments], order="sorted")
+    return sha256(text.replace(token.encode(), b"\0") if token else text).digest()
 
 
 @dataclass(eq=False)
@@ -214,7 +221,10 @@ class LoggedEffects:
         if start or call is None:  # Without a start, it began before the part that is read.
             repeatable, supplied = (start.repeatable, start.supplied) if start else (False, False)
             is_compared = self._with_results or not repeatable
-            digest = digest_of(event.key, task.effects[slot].arguments) if is_compared else b""
+            effect, digest = task.effects[slot], b""
+            if is_compared:
+                token = idempotency_token(effect.seed, task.position, slot)
+                digest = digest_of(event.key, effect.arguments, token)
             call = LoggedCall(
                 origin, event.key, event.occurrence, path, digest, repeatable, supplied
             )
@@ -298,11 +308,11 @@ class PerformedEffects:
             own = LoggedEffects(threads, self._fork, threads.lineage_of(self._fork).row.base)
             self._own = _tally(own.catch_up()[: own.before_last_turn])
 
-    def include(self, key: str, arguments: Wire) -> bool:
+    def include(self, key: str, digest: bytes) -> bool:
         """Whether a source has performed an effect with this key, whatever its arguments."""
         name, own = own_key(key), self._own or Counter()
         names = [name, *(stored for stored in self._redacted if stands_for(stored, name))]
-        if self._theirs[digest := digest_of(key, arguments)] > own[digest]:
+        if self._theirs[digest] > own[digest]:
             return True
         return any(self._theirs[each] > own[each] for each in names)
 

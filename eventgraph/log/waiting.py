@@ -114,9 +114,11 @@ def question_for(target: Target, thread: Thread, answer: Any) -> str | None:
 
 
 def _could_be_a_repeat(thread: Thread, waiting: Waiting, answer: Any) -> bool:
-    """An approval is a question about an effect, or one whose declared type includes `bool`."""
+    """An approval is a question about an effect, or a yes or no, or a choice among fixed words."""
     match waiting.question and waiting.question.expects:
-        case "bool":
+        case None:
+            is_approval = isinstance(answer, bool)
+        case "bool" | ["one_of", _]:
             is_approval = True
         case ["union", list(members)] if "bool" in members:
             is_approval = True
@@ -260,7 +262,8 @@ def _spelled_out(shape: Shape) -> str:
 
 def _store(journal: Journal, answers: Mapping[str, Any], bare: bool) -> None:
     name, status = journal.name, journal.status
-    if not (status is Status.INTERRUPTED or (status is Status.CRASHED and journal.thread.asks)):
+    was_running = status is Status.CRASHED and journal.thread.asks  # It showed its questions.
+    if not (status is Status.INTERRUPTED or (was_running and not bare)):
         message = f"Thread {name!r} is {journal.status}, so it has no question to answer."
         raise InvalidResume(message, thread=name)
     for event in check_answers(name, journal.thread, answers, Limits(), bare=bare):

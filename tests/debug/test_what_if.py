@@ -194,3 +194,19 @@ def test_an_experiment_that_is_killed_is_recovered_as_one(tmp_path):
     (tmp_path / "hook").write_text("")
     assert cli.json("recover", "shop.py:graph", "f")["values"]["receipt"] == "receipt"
     assert (tmp_path / "paid").read_text() == "5 "
+
+
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_a_new_idempotency_key_makes_no_second_charge(repeatable, open_engine):
+    charges = {}
+
+    def pay(state, ctx):
+        key = ctx.idempotency_key("pay")
+        ctx.effect("pay", charges.setdefault, key, state["x"], repeatable=repeatable)
+
+    engine = open_engine(chain(pay=pay))
+    engine.run({"x": 5}, thread="t")
+    with Engine(chain(pay=pay), engine.log) as experiments:
+        assert what_if(experiments, "t", values={"log": ["a note"]}).status == "completed"
+        assert what_if(experiments, "t", values={"x": 6}).interrupt_value["held"]
+    assert list(charges.values()) == [5]

@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
 
 import pytest
 
@@ -47,7 +48,7 @@ def test_a_named_answer_that_is_sent_twice_approves_once(name, any_engine):
     assert (engine.resume("t").status, paid) == ("completed", [5, 5000])
 
 
-@pytest.mark.parametrize("returns", [bool, bool | str])
+@pytest.mark.parametrize("returns", [bool, bool | str, Any, Literal[True, False]])
 def test_a_bare_approval_that_may_be_a_repeat_is_refused(returns, any_engine):
     paid = []
     any_engine(approving(paid, returns)).run(thread="t")

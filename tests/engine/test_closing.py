@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from eventgraph import AsyncEngine, Engine, Log, RunCancelled
+from eventgraph import AsyncEngine, Engine, Log, RunCancelled, StorageError
 from eventgraph.agents import TypedAgent, create_react_graph
 from eventgraph.models import ScriptedProvider, ToolCall
 from tests.engines import chain, is_closing
@@ -106,3 +106,21 @@ def test_a_subagents_tool_is_recorded_too(driver, location):
     assert bank.paid == [1]
     with Engine(graph, location) as engine:
         assert (engine.recover("t").output["final_response"], bank.paid) == ("Done.", [1, 2])
+
+
+def test_closing_from_inside_an_effect_records_it(location):
+    """As a signal handler does, which Python runs in the middle of whatever is running."""
+    paid = []
+
+    def pay():
+        engine.close()
+        paid.append(5)
+
+    graph = chain(a=lambda state, ctx: ctx.effect("pay", pay))
+    engine = Engine(graph, location)
+    with pytest.raises(RunCancelled):
+        engine.run(thread="t")
+    with pytest.raises(StorageError, match="closed"):
+        engine.state("t")
+    with Engine(graph, location) as later:
+        assert (later.recover("t").status, paid) == ("completed", [5])

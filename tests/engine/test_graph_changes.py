@@ -136,6 +136,7 @@ def capped(limit, old, new):
         (lambda old, new: old + new, lambda old, new: old * new),
         (lambda old, new: old + new + 1, lambda old, new: old + new + 2),
         (partial(capped, 5), partial(max, 5)),
+        (partial(capped, 5), partial(capped, 6)),
     ],
 )
 def test_a_changed_reducer_with_no_name_is_noticed(old, new, any_engine):

@@ -54,7 +54,6 @@ UNDONE = {
     "finished subgraph": (parallel(a=chain(c=writing(1)), b=ask), 2),
     "inner sibling": (chain(host=parallel(a=writing(1), b=ask)), 2),
     "not taken in": (paused_after(1, input_map={}), 2),
-    "overwrite": (paused_after(1, {"x": Channel(reducer=overwrite)}), 2),
     "replace": (paused_after(Replace([1]), {"x": Channel(reducer=append)}), [2]),
     "merge": (paused_after({"a": 1}, {"x": Channel(reducer=merge)}), {"a": 2, "b": 2}),
     "custom": (paused_after({"a": 1}, {"x": Channel(dict, reducer=latest)}), {"a": 2, "b": 2}),
@@ -81,8 +80,8 @@ def test_an_update_that_an_older_write_would_undo_is_refused(kind, any_engine):
     [
         (Channel(reducer=append), [1], [2], [2, 1]),
         (Channel(reducer=merge), {"a": 1}, {"b": 2}, {"a": 1, "b": 2}),
-        (Channel(dict, reducer=latest), {"a": 1}, {"b": 2}, {"a": 1, "b": 2}),
-        (Channel(reducer=overwrite), 1, 1, 1),
+        (Channel(reducer=overwrite), 1, 2, 2),
+        (Channel(reducer=append), [1], Replace([2]), [2]),
     ],
 )
 def test_an_update_that_an_older_write_leaves_alone_is_kept(
@@ -90,3 +89,24 @@ def test_an_update_that_an_older_write_leaves_alone_is_kept(
 ):
     engine = any_engine(paused_after(older, {"x": channel}))
     assert engine.resume(engine.run(), 1, update={"x": update}).values["x"] == final
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "old", "update", "rewrite", "final"),
+    [
+        (overwrite, overwrite, 1, 100, lambda x: x + 1, 101),
+        (merge, merge, {"limit": 1}, {"limit": 100}, dict, {"limit": 100}),
+        (latest, latest, {"limit": 1}, {"limit": 100}, dict, {"limit": 100}),
+        (append, append, [1, 2], [3], lambda x: Replace(x[-2:]), [2, 3]),
+        (None, append, [1], [2], Replace, [2]),
+    ],
+)
+def test_a_subgraph_writes_nothing_from_a_stale_copy(
+    outer, inner, old, update, rewrite, final, any_engine
+):
+    subgraph = chain(
+        {"x": Channel(type(old), reducer=inner)}, a=ask, b=lambda s: {"x": rewrite(s["x"])}
+    )
+    engine = any_engine(chain({"x": Channel(reducer=outer)}, host=subgraph))
+    paused = engine.run({"x": Replace(old)})
+    assert engine.resume(paused, 1, update={"x": update}).values["x"] == final

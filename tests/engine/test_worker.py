@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 import eventgraph as eg
 from eventgraph import Engine, Log, Worker
-from eventgraph.agents import TypedAgent, create_react_graph
+from eventgraph.agents import TypedAgent, create_react_graph, tool
 from eventgraph.debug import redact
 from eventgraph.models import ScriptedProvider, ToolCall
 from tests.engines import chain, is_closing, parallel
@@ -262,6 +262,15 @@ STRANGERS = {
         lambda: chain(a=lambda s: {"x": erase()}),
     ),
     "subgraph": (lambda: chain(a=chain(b=acting("1"))), lambda: chain(a=chain(b=acting("2")))),
+    "number": (lambda: chain(a=acting(5)), lambda: chain(a=acting(5000))),
+    "flag": (lambda: chain(a=acting(True)), lambda: chain(a=acting(False))),
+    "dict": (lambda: chain(a=acting({"to": "a"})), lambda: chain(a=acting({"to": "b"}))),
+    "breakpoint": (
+        lambda: chain(a=acting(1)),
+        lambda: chain(a=(acting(1), {"interrupt_before": True})),
+    ),
+    "approval": (lambda: agent(tool(erase, approval=True)), lambda: agent(erase)),
+    "subagents": (lambda: agent(), lambda: agent(subagents=[TypedAgent("clerk", "Files.")])),
     "tools": (lambda: agent(archive), lambda: agent(erase)),
     "prompt": (lambda: agent(instructions="Archive."), lambda: agent(instructions="Erase.")),
 }
