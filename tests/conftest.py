@@ -1,9 +1,15 @@
+"""The fixtures that tests of any package may use."""
+
 import os
+import time
+from contextlib import ExitStack
 
 import pytest
 
 from tests import postgres
 from tests.engines import KINDS
+from tests.processes import calling
+from tests.stores import frequent_snapshots
 
 
 @pytest.fixture
@@ -50,3 +56,38 @@ def open_engine(request, db):
 def any_engine(open_engine, location):
     """Like `open_engine`. The test runs with each driver on each store."""
     return lambda graph, **options: open_engine(graph, location, **options)
+
+
+@pytest.fixture
+def snapshot_pace():
+    """`snapshot_pace(least_bytes)` makes so little log worth a snapshot, until the test ends."""
+    with ExitStack() as stack:
+        yield lambda least_bytes: stack.enter_context(frequent_snapshots(least_bytes))
+
+
+@pytest.fixture
+def spawn():
+    """`spawn(function, *args)` calls it in a child process, which is killed when the test ends."""
+    with ExitStack() as stack:
+        yield lambda function, *args: stack.enter_context(calling(function, *args))
+
+
+class Clock:
+    """The wall clock that dates commits and deadlines. It keeps ticking wherever it is moved."""
+
+    def __init__(self):
+        self._real_ns, self._ahead_ns = time.time_ns, 0
+
+    def time_ns(self):
+        return self._real_ns() + self._ahead_ns
+
+    def move(self, seconds):
+        """Forward, or back if `seconds` is negative."""
+        self._ahead_ns += round(seconds * 10**9)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(time, "time_ns", clock.time_ns)
+    return clock

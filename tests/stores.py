@@ -1,10 +1,38 @@
-"""Plain SQL on the tables of either store."""
+"""What lies under a `Log`: its store, its snapshots, its tables and the pages of its file."""
 
 import re
+from unittest.mock import patch
 
 import apsw
 
+from eventgraph.log.journal import SnapshotPace
 from eventgraph.log.locations import is_url
+from eventgraph.log.store import snapshot_of
+
+PAGE_BYTES = 1024
+
+
+def store_of(log):
+    """The store that `log` reads and writes, for a test to inspect or to make fail."""
+    return log._threads.store
+
+
+def frequent_snapshots(least_bytes=1):
+    """A block in which `least_bytes` of events are worth a snapshot, if the state is small."""
+    return patch("eventgraph.log.journal.SNAPSHOT_BYTES_MIN", least_bytes)
+
+
+def snapshot_with_every_commit():
+    """A block in which each commit stores a snapshot, whatever the state's size."""
+    return patch.object(
+        SnapshotPace, "after", lambda _, commit, thread: snapshot_of(thread, commit)
+    )
+
+
+def root_page(db, name):
+    """The slice of a closed SQLite log that holds the root page of this table or index."""
+    ((page,),) = sql(db, "SELECT rootpage FROM sqlite_schema WHERE name = ?", name)
+    return slice((page - 1) * PAGE_BYTES, page * PAGE_BYTES)
 
 
 def sql(location, statement, *parameters):

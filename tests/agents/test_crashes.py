@@ -1,21 +1,49 @@
 """An agent killed with SIGKILL, against a server that counts requests."""
 
-import signal
-import subprocess
-import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from eventgraph import Engine
+from eventgraph import Engine, NodeCompleted
 from eventgraph.agents import create_react_graph, tool
-from eventgraph.models import ScriptedProvider, ToolCall
+from eventgraph.models import AnthropicProvider, OpenAIProvider, ScriptedProvider, ToolCall
 from tests.agents.scripts import GO, calls, contents, results
-from tests.agents.victim import FORMATS, build
 from tests.models.servers import ModelServer, Says
+from tests.processes import die, run_until_killed
 
 NAMES = ["first", "raises", "last"]
 TOLD = ["first", "Error: OSError: half done", "last"]
+FORMATS = {"openai": OpenAIProvider, "anthropic": AnthropicProvider}
+
+
+def build(folder, url, format, point=None, repeatable=False):
+    def mark(name: str):
+        with (folder / "marks").open("a") as marks:
+            print(name, file=marks)
+        if name == "raises":
+            raise OSError("half done")
+        if point == f"inside {name}":
+            die()
+        return name
+
+    provider = FORMATS[format](base_url=url, model="m", api_key="")
+    return create_react_graph(provider, [tool(mark, repeatable=repeatable)])
+
+
+def die_at(point, folder, url, format):
+    @contextmanager
+    def intercept(call):
+        label = call.key if call.key == "model" else call.arguments["args"][0]["name"]
+        if point == f"before {label}":
+            die()
+        yield
+
+    graph = build(Path(folder), url, format, point)
+    with Engine(graph, Path(folder) / "runs.db", max_concurrency=1) as engine:
+        for event in engine.stream({"messages": "Go."}, thread="t", interceptors=[intercept]):
+            if point == "after reply" and isinstance(event, NodeCompleted):
+                die()
 
 
 @pytest.fixture
@@ -30,9 +58,7 @@ def killed(server, tmp_path, db):
     """Runs the agent until it dies at `point`, and gives an engine on what it left."""
 
     def run(point, format="openai", **options):
-        command = [sys.executable, "-m", "tests.agents.victim", tmp_path, server.url, format, point]
-        died = subprocess.run(command, cwd=Path(__file__).parents[2], timeout=120)
-        assert died.returncode == -signal.SIGKILL
+        run_until_killed(die_at, point, tmp_path, server.url, format)
         return Engine(build(tmp_path, server.url, format, **options), db)
 
     return run

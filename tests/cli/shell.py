@@ -4,8 +4,10 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
+
+from tests.processes import running
 
 COMMAND = [sys.executable, "-P", "-m", "eventgraph"]
 
@@ -33,17 +35,10 @@ class Shell:
         assert done.stdout.isascii()
         return [json.loads(line) for line in done.stdout.splitlines()]
 
-    @contextmanager
     def start(self, *args, **streams):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
         command = [*COMMAND, *args]
-        with subprocess.Popen(
-            command, cwd=self.folder, env=self.env, text=True, **streams
-        ) as child:
-            try:
-                yield child
-            finally:
-                child.kill()
+        return running(command, cwd=self.folder, env=self.env, text=True, **streams)
 
     def on_terminal(self, *args, cue=None, then=None):
         """All that a pseudo-terminal receives. `then` is called once `cue` has been drawn."""

@@ -7,6 +7,7 @@ from eventgraph import END, START, Channel, Command, Engine, Replace, Send, Unkn
 from eventgraph.debug import blame, blame_items, writes_after
 from tests.engine.test_random_graphs import SCHEMA, random_graph, random_write, stream_to_the_end
 from tests.engines import chain, graph_of
+from tests.stores import store_of
 
 
 def fan_out():
@@ -68,8 +69,8 @@ def test_a_renamed_channel_keeps_its_history(db):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_every_version_is_blamed_once_across_snapshots(seed, monkeypatch):
-    monkeypatch.setattr("eventgraph.log.journal.SNAPSHOT_BYTES_MIN", 1)
+def test_every_version_is_blamed_once_across_snapshots(seed, snapshot_pace):
+    snapshot_pace(1)
     rng = random.Random(seed)
     with Engine(random_graph(rng), ":memory:") as engine:
         for _ in range(3):
@@ -84,13 +85,13 @@ def test_every_version_is_blamed_once_across_snapshots(seed, monkeypatch):
             assert [item.value for item in blame_items(log, "t", name)] == state.values[name]
 
 
-def test_a_long_thread_is_read_only_near_the_writes(monkeypatch):
-    monkeypatch.setattr("eventgraph.log.journal.SNAPSHOT_BYTES_MIN", 4096)
+def test_a_long_thread_is_read_only_near_the_writes(snapshot_pace, monkeypatch):
+    snapshot_pace(4096)
     graph = chain({"n": Channel(int), "once": Channel()}, count=lambda s: {"n": s["n"] + 1})
     graph.add_conditional_edges("count", lambda s: "count" if s["n"] < 4000 else END)
     with Engine(graph, ":memory:") as engine:
         engine.run({"n": 0, "once": 1}, thread="t", max_steps=5000)
-        store, pages = engine.log._threads.store, []
+        store, pages = store_of(engine.log), []
         read = store.read
         monkeypatch.setattr(store, "read", lambda *args: pages.append(args) or read(*args))
         assert [w.value for w in blame(engine.log, "t", "once")] == [1]

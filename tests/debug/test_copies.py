@@ -1,6 +1,5 @@
 """Workers leave a thread of an import or a backup until someone takes it up."""
 
-import time
 from collections import Counter
 
 import pytest
@@ -39,16 +38,16 @@ def graph(paid):
 
 
 @pytest.fixture
-def original(graph, location, monkeypatch):
+def original(graph, location, clock):
     """A log with a thread of each kind that is due, and one that waits for an answer."""
     with Engine(graph, location, durability="normal") as engine:
         log = engine.log
         for kind in [*KINDS, "asks"]:
             engine.submit({"x": kind, "log": SECRET}, thread=kind)
             if kind not in ("queued", "crashed"):
-                with monkeypatch.context() as earlier:
-                    earlier.setattr(time, "time_ns", lambda now=time.time_ns: now() - 10**13)
-                    engine.resume(kind, park=True)
+                clock.move(-10_000)
+                engine.resume(kind, park=True)
+                clock.move(10_000)
         log.answer("answered", {log.state("answered").interrupts[0].id: True})
         journal = log._threads.open("crashed")
         journal.record(Claimed("gone.1", "resume"))

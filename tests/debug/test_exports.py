@@ -16,6 +16,7 @@ from eventgraph.debug.upkeep import backup, verify
 from tests.capped import run_capped
 from tests.debug.upkeep_support import asking, counter, everything, run
 from tests.engines import chain
+from tests.stores import store_of
 
 VALUE = ["Straße \u2028 \r\n 😀", b"\0\xff", (1, {2}), 2**80, "\ud800", {"$": 1}]
 
@@ -62,7 +63,7 @@ def test_a_fork_at_any_position_brings_its_history_and_no_more(log, tmp_path):
             assert everything(copy) == {name: (log.events(name), log.state(name))}
             assert verify(copy).ok
             copy.delete(name)
-            assert copy._threads.store.heads() == []
+            assert store_of(copy).heads() == []
 
 
 def test_a_name_that_is_taken_is_refused_unless_another_is_given(log, file):
@@ -101,7 +102,7 @@ def test_a_file_with_any_line_missing_or_cut_stores_nothing(file, tmp_path):
                 file.write_bytes(b"".join([*lines[:index], *rest]))
                 with pytest.raises(eg.InvalidValue, match=r"t\.jsonl"):
                     import_thread(target, file)
-        assert target._threads.store.heads() == target._threads.store.digests() == []
+        assert store_of(target).heads() == store_of(target).digests() == []
 
 
 @pytest.mark.parametrize(

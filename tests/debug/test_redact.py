@@ -61,8 +61,8 @@ def looping(schema, node, steps):
     return graph
 
 
-def test_a_secret_leaves_every_kind_of_event_and_every_file(log, db, monkeypatch):
-    monkeypatch.setattr("eventgraph.log.journal.SNAPSHOT_BYTES_MIN", 1)
+def test_a_secret_leaves_every_kind_of_event_and_every_file(log, db, snapshot_pace):
+    snapshot_pace(1)
 
     def first(state, ctx):
         ctx.progress({"using": SECRET})
@@ -292,13 +292,15 @@ def test_forks_at_any_position_and_deleted_ancestors_are_chained_anew(log, db, s
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_every_state_of_a_random_graph_is_as_before_but_for_the_secret(log, seed, monkeypatch):
+def test_every_state_of_a_random_graph_is_as_before_but_for_the_secret(
+    log, seed, snapshot_pace, monkeypatch
+):
     def states():
         places = [f"t@{entry.position}" for entry in entries]
         arguments = [effect.args for effect in log.effects("t")]
         return repr([[log.state("t", at=at) for at in places], arguments])
 
-    monkeypatch.setattr("eventgraph.log.journal.SNAPSHOT_BYTES_MIN", 1)
+    snapshot_pace(1)
     values = [SECRET, (1, SECRET), {SECRET: [1]}, {2: SECRET.encode()}, PADDING + SECRET, None]
     monkeypatch.setattr(random_graphs, "VALUES", values)
     with Engine(random_graphs.random_graph(random.Random(seed)), log) as engine:

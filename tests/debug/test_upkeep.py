@@ -14,8 +14,8 @@ from tests.stores import sql
 
 
 @pytest.fixture
-def log(db, monkeypatch):
-    monkeypatch.setattr("eventgraph.log.journal.SNAPSHOT_BYTES_MIN", 1)
+def log(db, snapshot_pace):
+    snapshot_pace(1)
     with Log(db, durability="normal") as opened:
         run(counter(20), opened, "done")
         opened.fork("done", at=2, to="fork")

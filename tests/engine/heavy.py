@@ -1,11 +1,11 @@
 """Nodes that another process can import."""
 
 import os
-import signal
 import threading
 from pathlib import Path
 
 from eventgraph import START, Channel, Command, Graph, Send, append
+from tests.processes import die
 
 
 def fan_out(work, **options):
@@ -47,7 +47,7 @@ def fail_once(state):
 
 def die_once_at_three(state):
     if tries(state) == 1 and state["n"] == 3:
-        os.kill(os.getpid(), signal.SIGKILL)
+        die()
     return {"done": state["n"]}
 
 

@@ -10,7 +10,6 @@ import pytest
 import eventgraph as eg
 from eventgraph import Command, InvalidResume, Log, Send
 from eventgraph.debug import replay, verify
-from eventgraph.log import waiting as answers
 from tests.engines import chain, parallel
 from tests.waiting import until
 
@@ -154,7 +153,7 @@ def test_of_rival_answers_only_the_one_that_was_taken_succeeds(any_engine, locat
 def test_an_answer_that_no_runner_takes_is_refused_and_withdrawn(db, monkeypatch):
     beside = Beside()
     monkeypatch.setattr("eventgraph.engine.run.MAILBOX_POLL_S", 60)
-    monkeypatch.setattr(answers, "RUNNER_WAIT_S", 0.1)
+    monkeypatch.setattr("eventgraph.log.waiting.RUNNER_WAIT_S", 0.1)
     with ThreadPoolExecutor() as pool, eg.Engine(beside.graph(), db) as engine:
         running = pool.submit(engine.run, thread="t")
         with pytest.raises(eg.ThreadBusy, match="answer again"):
@@ -163,17 +162,14 @@ def test_an_answer_that_no_runner_takes_is_refused_and_withdrawn(db, monkeypatch
         assert running.result().interrupted
 
 
-def test_a_question_does_not_time_out_while_its_caller_is_held_up(any_engine, monkeypatch):
-    ahead_ns = []
-    monkeypatch.setattr(time, "time_ns", lambda real=time.time_ns: real() + sum(ahead_ns))
-
+def test_a_question_does_not_time_out_while_its_caller_is_held_up(any_engine, clock):
     def ask(state, ctx):
         return {"x": ctx.interrupt("Stop?", timeout=3600, default="unseen")}
 
     def slow(state):
         until(engine.log.inbox)
         time.sleep(0.1)
-        ahead_ns.append(7200 * 10**9)
+        clock.move(7200)
 
     engine = any_engine(parallel(ask=ask, slow=slow))
     assert engine.resume(engine.run(), "seen").values["x"] == "seen"
@@ -191,12 +187,12 @@ def test_a_short_time_out_is_put_off_for_as_long_as_the_call_goes_on(any_engine)
     assert engine.run(thread="t").interrupt_value == "Stop?"
 
 
-def test_a_question_that_a_failure_hid_has_its_time_again(any_engine, monkeypatch):
+def test_a_question_that_a_failure_hid_has_its_time_again(any_engine, clock):
     def ask(state, ctx):
         return {"x": ctx.interrupt("Stop?", timeout=3600, default="unseen")}
 
     with pytest.raises(eg.NodeFailed):
         any_engine(parallel(ask=ask, work=lambda state: 1 / 0)).run(thread="t")
-    monkeypatch.setattr(time, "time_ns", lambda real=time.time_ns: real() + 7200 * 10**9)
+    clock.move(7200)
     engine = any_engine(parallel(ask=ask, work=lambda state: None))
     assert engine.resume(engine.recover("t"), "seen").values["x"] == "seen"

@@ -9,6 +9,7 @@ import pytest
 import eventgraph as eg
 from eventgraph import END, Command, NodeFailed, Retry, Send, Usage
 from tests.engines import chain
+from tests.stores import store_of
 
 
 class Crash(BaseException):
@@ -311,7 +312,7 @@ def test_no_effect_runs_unless_its_start_is_stored(open_engine):
     graph = chain(fan=lambda state: Command(sends=[Send("pay", {"x": n}) for n in range(40)]))
     graph.add_node("pay", lambda state, ctx: {"log": ctx.effect("pay", pay, state["x"])})
     engine = open_engine(graph)
-    store = engine.log._threads.store
+    store = store_of(engine.log)
     append, fill = store.append, World(None, None, eg.StorageError("the disk is full"))
 
     def slow_disk(batch):

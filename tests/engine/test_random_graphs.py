@@ -77,9 +77,9 @@ def stream_to_the_end(engine, stream, thread):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_live_state_is_the_folded_state_with_and_without_snapshots(
-    seed, open_engine, db, monkeypatch
+    seed, open_engine, db, snapshot_pace
 ):
-    monkeypatch.setattr("eventgraph.log.journal.SNAPSHOT_BYTES_MIN", 1)
+    snapshot_pace(1)
     rng = random.Random(seed)
     engine, live = open_engine(random_graph(rng)), {}
     for _ in range(4):

@@ -7,13 +7,14 @@ import pytest
 
 from eventgraph import AsyncEngine, Log
 from tests.engines import chain, parallel
+from tests.stores import store_of
 
 
 class Disk:
     """Holds each commit that contains `mark` until a coroutine has seen it wait."""
 
     def __init__(self, log, mark):
-        self._store, self._mark = log._threads.store, mark
+        self._store, self._mark = store_of(log), mark
         self._append, self._store.append = self._store.append, self.append
         self._waiting, self._seen = threading.Event(), threading.Event()
 

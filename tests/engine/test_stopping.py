@@ -12,6 +12,7 @@ import pytest
 import eventgraph as eg
 from eventgraph import AsyncEngine, NodeFailed, Retry, RunControl
 from tests.engines import chain, parallel
+from tests.stores import store_of
 
 
 def failing(error, attempts):
@@ -227,7 +228,7 @@ def test_ctrl_c_at_any_moment_is_logged_and_repeats_no_effect(db):
 def test_a_cancellation_during_the_first_commit_is_logged_as_one(db):
     async def main():
         async with AsyncEngine(chain(a=forever), db) as engine:
-            store, loop = engine.log._threads.store, asyncio.get_running_loop()
+            store, loop = store_of(engine.log), asyncio.get_running_loop()
             task, append = asyncio.create_task(engine.run(thread="t")), store.append
 
             def cancelling(batch):

@@ -1,6 +1,5 @@
 """Sleeps and time-outs are logged deadlines. The tests move the clock, and wait for none."""
 
-import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -13,17 +12,6 @@ from eventgraph.models import ScriptedProvider, ToolCall
 from tests.engines import chain, graph_of, parallel
 
 DAY = 86400
-
-
-@pytest.fixture
-def later(monkeypatch):
-    """`later(seconds)` moves the wall clock on."""
-
-    def move(seconds):
-        read = time.time_ns
-        monkeypatch.setattr(time, "time_ns", lambda: read() + seconds * 10**9)
-
-    return move
 
 
 def sleeper(seconds):
@@ -58,7 +46,7 @@ def test_a_caller_waits_out_a_sleep_and_effects_before_it_happen_once(open_engin
 
 
 @pytest.mark.parametrize("nested", [False, True])
-def test_the_logged_deadline_holds_across_a_restart(open_engine, later, nested):
+def test_the_logged_deadline_holds_across_a_restart(open_engine, clock, nested):
     def graph(seconds):
         return chain(outer=chain(a=sleeper(seconds))) if nested else chain(a=sleeper(seconds))
 
@@ -70,27 +58,27 @@ def test_the_logged_deadline_holds_across_a_restart(open_engine, later, nested):
     assert engine.state("t").deadline == engine.log.threads()[0].deadline == parked.deadline
     assert engine.log.inbox() == []
     assert engine.resume("t", park=True).deadline == parked.deadline
-    later(DAY)
+    clock.move(DAY)
     result = engine.resume("t")
     assert (result.values["log"], result.deadline) == (["a"], None)
 
 
-def test_sends_sleep_side_by_side_and_hold_no_slot(open_engine, later):
+def test_sends_sleep_side_by_side_and_hold_no_slot(open_engine, clock):
     fan = lambda state: Command(sends=[Send("nap", {"x": n}) for n in range(5)])  # noqa: E731
     graph = graph_of(fan=fan, nap=lambda state, ctx: ctx.sleep(DAY) or {"log": state["x"]})
     graph.add_edge(eg.START, "fan")
     engine = open_engine(graph, max_concurrency=1)
     engine.run(thread="t", park=True)
     assert sum(entry.event.type == "slept" for entry in engine.log.events("t")) == 5
-    later(DAY)
+    clock.move(DAY)
     assert engine.resume("t").values["log"] == [0, 1, 2, 3, 4]
 
 
-def test_a_question_beside_a_sleep_is_shown_at_once(open_engine, later):
+def test_a_question_beside_a_sleep_is_shown_at_once(open_engine, clock):
     engine = open_engine(parallel(nap=sleeper(DAY), ask=lambda s, ctx: {"x": ctx.interrupt("?")}))
     assert engine.run(thread="t").interrupt_value == "?"
     assert engine.resume("t", 1, park=True).status == "sleeping"
-    later(DAY)
+    clock.move(DAY)
     assert engine.resume("t").values == {"x": 1, "log": ["nap"]}
 
 
@@ -108,14 +96,14 @@ def test_a_safe_point_and_a_cancellation_end_the_wait(open_engine):
     assert [info.status for info in engine.log.threads()] == ["cancelled", "sleeping"]
 
 
-def test_a_question_takes_an_answer_until_its_deadline_and_then_its_default(open_engine, later):
+def test_a_question_takes_an_answer_until_its_deadline_and_then_its_default(open_engine, clock):
     engine = open_engine(chain(ask=patient))
     early, late, _ = (engine.run(thread=name) for name in ("early", "late", "ensured"))
     assert late.interrupts[0].deadline == late.deadline == engine.state("late").deadline
     assert engine.resume("late").deadline == late.deadline
     engine.log.answer("early", {early.interrupt_id: True})
 
-    later(DAY)
+    clock.move(DAY)
     with pytest.raises(eg.InvalidResume, match="timed out"):
         engine.resume("late", True)
     assert engine.resume("early").values["x"] is True
@@ -143,18 +131,18 @@ def test_only_a_thread_that_will_wake_says_when(open_engine):
     assert [info.deadline for info in engine.log.threads()] == [None, wakes]
 
 
-def test_replay_waits_for_nothing(open_engine, later, monkeypatch):
+def test_replay_waits_for_nothing(open_engine, clock, monkeypatch):
     engine = open_engine(graph := chain(nap=sleeper(DAY), ask=patient))
     engine.run(thread="t", park=True)
     for _ in range(2):
-        later(DAY)
+        clock.move(DAY)
         result = engine.resume("t")
     assert result.values["x"] == "too late"
     monkeypatch.undo()
     assert replay(graph, engine.log, "t").ok
 
 
-def test_a_sleeping_child_puts_its_parent_to_sleep(open_engine, later):
+def test_a_sleeping_child_puts_its_parent_to_sleep(open_engine, clock):
     @tool
     def wait(ctx: eg.Context) -> str:
         """Wait a day."""
@@ -166,7 +154,7 @@ def test_a_sleeping_child_puts_its_parent_to_sleep(open_engine, later):
     child = TypedAgent("child", "Rests.", tools=[wait])
     engine = open_engine(create_react_graph(provider, subagents=[child]))
     assert engine.run({"messages": "Go."}, thread="t", park=True).status == "sleeping"
-    later(DAY)
+    clock.move(DAY)
     assert engine.resume("t").output["final_response"] == "It rested."
 
 

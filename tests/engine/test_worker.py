@@ -15,6 +15,7 @@ from eventgraph.agents import TypedAgent, create_react_graph, tool
 from eventgraph.debug import redact
 from eventgraph.models import ScriptedProvider, ToolCall
 from tests.engines import chain, is_closing, parallel
+from tests.stores import store_of
 from tests.waiting import until
 
 
@@ -176,7 +177,7 @@ def test_an_outage_that_only_a_subagent_meets_fails_no_thread(db, monkeypatch):
 
     with Engine(graph, db) as engine:
         engine.submit({"messages": "Go."}, thread="t")
-        monkeypatch.setattr(engine._threads.store, "child", fail_once)
+        monkeypatch.setattr(store_of(engine.log), "child", fail_once)
         Worker(engine).run(drain=True)
         assert engine.wait("t").output["final_response"] == "It worked."
 
@@ -377,7 +378,7 @@ def test_stopping_a_worker_does_not_renew_a_graphs_step_limit(db, caplog):
 def test_a_summary_that_wrongly_offers_a_thread_is_mended(engine_of):
     engine = engine_of(chain(a=lambda state: None))
     engine.run(thread="t")
-    store = engine._threads.store
+    store = store_of(engine.log)
     right = store.summary(id := store.find("t").id)
     store.summarise(id, replace(right, status="submitted", due_us=0))
     Worker(engine).run(drain=True)

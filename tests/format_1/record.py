@@ -9,13 +9,13 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
-from unittest import mock
 
 from eventgraph import Engine, Log, NodeFailed, Worker, debug
 from eventgraph.strict import Artifact, RecordedProfile, Stepper
 from tests.format_1.depot import depot_graph, gate_graph, hosted_graph, hosted_profile, keeper
 from tests.format_1.program import PADDING, agent_graph, model, order_graph
 from tests.format_1.reading import states
+from tests.stores import frequent_snapshots
 
 
 def record(path):
@@ -90,5 +90,5 @@ def record_hosted(log):
 
 
 if __name__ == "__main__":
-    with mock.patch("eventgraph.log.journal.SNAPSHOT_BYTES_MIN", 4096):
+    with frequent_snapshots(4096):
         record(Path(sys.argv[1], "log.db"))

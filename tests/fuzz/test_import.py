@@ -22,6 +22,7 @@ from tests.debug.upkeep_support import asking, everything, run
 from tests.engines import chain, graph_of
 from tests.fuzz import drawing
 from tests.fuzz.seeds import for_seeds
+from tests.stores import store_of
 
 RECORDED = Path(__file__).parents[2] / "fixtures" / "runs"
 
@@ -91,7 +92,7 @@ def test_a_damaged_export_stores_nothing_or_a_thread_that_every_reader_can_read(
         try:
             name = import_bytes(log, export)
         except InvalidValue:
-            assert log._threads.store.heads() == log._threads.store.digests() == []
+            assert store_of(log).heads() == store_of(log).digests() == []
             return
         assert debug.verify(log).ok
         ((events, _),) = everything(log).values()

@@ -1,9 +1,6 @@
 """One agent on a real model, through a kill, an approval and a what-if. Its tool runs once."""
 
 import json
-import os
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +9,7 @@ from eventgraph.agents import create_react_graph, tool
 from eventgraph.debug import replay, what_if
 from eventgraph.models import OpenAIProvider, model_calls
 from tests.live.weather import INSTRUCTIONS, QUESTION, SETTINGS
+from tests.processes import die, run_until_killed
 
 
 class Dying(OpenAIProvider):
@@ -19,7 +17,7 @@ class Dying(OpenAIProvider):
 
     def prepare(self, request):
         if request.messages[-1].role == "tool":
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
         return super().prepare(request)
 
 
@@ -34,6 +32,12 @@ def agent(provider, folder):
     return create_react_graph(provider, [get_weather], instructions=INSTRUCTIONS)
 
 
+def approve_and_die(folder, question):
+    """The provider's options come on stdin, since they may hold a key."""
+    provider = Dying(**json.load(sys.stdin), settings=SETTINGS)
+    Engine(agent(provider, Path(folder)), Path(folder, "runs.db")).resume(question, True)
+
+
 def test_a_kill_an_approval_and_a_what_if_run_the_tool_once(live_options, tmp_path):
     calls = tmp_path / "calls.txt"
     graph = agent(OpenAIProvider(**live_options), tmp_path)
@@ -42,8 +46,7 @@ def test_a_kill_an_approval_and_a_what_if_run_the_tool_once(live_options, tmp_pa
         assert (asked.interrupt_value["arguments"], calls.exists()) == ({"city": "Paris"}, False)
 
         server = json.dumps({k: v for k, v in live_options.items() if k != "settings"})
-        command = [sys.executable, "-m", __name__, str(tmp_path), f"t:{asked.interrupt_id}"]
-        assert subprocess.run(command, input=server, text=True).returncode == -signal.SIGKILL
+        run_until_killed(approve_and_die, tmp_path, f"t:{asked.interrupt_id}", stdin=server)
         assert (engine.state("t").status, calls.read_text()) == ("crashed", "Paris\n")
         assert "sunny" in engine.recover("t").output["final_response"].lower()
 
@@ -59,9 +62,3 @@ def test_a_kill_an_approval_and_a_what_if_run_the_tool_once(live_options, tmp_pa
 
         assert replay(graph, engine.log, "t").ok
     assert calls.read_text() == "Paris\n"
-
-
-if __name__ == "__main__":
-    folder, question = Path(sys.argv[1]), sys.argv[2]
-    provider = Dying(**json.load(sys.stdin), settings=SETTINGS)
-    Engine(agent(provider, folder), folder / "runs.db").resume(question, True)

@@ -1,4 +1,4 @@
-"""A process for the tests of this folder: `python -m tests.log.runner LOG MARKS ROLE`."""
+"""What a child process runs, for the tests of who may run a thread."""
 
 import os
 import sys
@@ -37,7 +37,7 @@ LONE = chain(first=mark("first"), hold=hold)
 ASKS = chain(confirm=confirm)
 
 
-def main(db, marks, role):
+def play(role, db, marks):
     context = {"marks": marks, "hold": role}
     with Engine({"answer": ASKS, "parallel": WORK}.get(role, LONE), db) as engine:
         if role != "answer":
@@ -48,7 +48,3 @@ def main(db, marks, role):
             except EventgraphError as error:
                 print(type(error).__name__, flush=True)
         return None
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

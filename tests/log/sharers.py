@@ -1,4 +1,4 @@
-"""Programs that share a log in hard ways: `python -m tests.log.sharers ROLE DB`."""
+"""Functions that share a log in hard ways, each to be called in a child process."""
 
 import os
 import resource
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from eventgraph import Engine, Log, StorageError
 from tests.engines import chain
+from tests.stores import store_of
 
 GRAPH = chain(fill=lambda state: {"x": "x" * 50_000})
 
@@ -24,7 +25,7 @@ def write(db):
 
 
 def look_within_a_commit(db):
-    with Log(db) as log, log._threads.store.edit():
+    with Log(db) as log, store_of(log).edit():
         with closing(sqlite3.connect(db)) as connection:
             connection.execute("SELECT * FROM threads").fetchall()
         print("looked", flush=True)
@@ -61,7 +62,7 @@ def outlive_the_parents_log(db):
 
 
 def fork_within_a_commit(db):
-    with Log(db) as log, log._threads.store.edit():
+    with Log(db) as log, store_of(log).edit():
         if child := os.fork():
             os.waitpid(child, 0)
             return
@@ -82,7 +83,3 @@ def fill_the_disk(db):
             print(error)
         resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         print(engine.recover("t").status)
-
-
-if __name__ == "__main__":
-    globals()[sys.argv[1]](sys.argv[2])

@@ -8,6 +8,7 @@ import pytest
 from eventgraph import CorruptLog, Engine, Log
 from eventgraph.debug import rebuild, verify
 from tests.engines import chain
+from tests.stores import root_page
 
 GRAPH = chain(ask=lambda state, ctx: {"x": ctx.interrupt("pay 10?")})
 
@@ -18,10 +19,7 @@ def sql(db, script):
 
 
 def overwrite_root_page(db, name, change):
-    with closing(sqlite3.connect(db)) as connection:
-        query = "SELECT rootpage FROM sqlite_schema WHERE name = ?"
-        (page,) = connection.execute(query, (name,)).fetchone()
-    data, where = bytearray(db.read_bytes()), slice((page - 1) * 1024, page * 1024)
+    where, data = root_page(db, name), bytearray(db.read_bytes())
     data[where] = change(data[where])
     db.write_bytes(data)
 

@@ -14,13 +14,12 @@ import eventgraph as eg
 from eventgraph import Engine, Log, debug
 from eventgraph.agents import TypedAgent, create_react_graph
 from eventgraph.log.locations import is_url
-from eventgraph.log.store import snapshot_of
 from eventgraph.models import ScriptedProvider, ToolCall
 from tests.cli.shell import Shell
 from tests.debug.upkeep_support import asking, counter, everything, run
 from tests.format_1.program import refund
 from tests.format_1.reading import lay_out
-from tests.stores import sql
+from tests.stores import snapshot_with_every_commit, sql, store_of
 from tests.waiting import until
 
 SECRET = "zq81xwv47"
@@ -61,14 +60,12 @@ def impatient(monkeypatch):
 
 
 @pytest.mark.parametrize("remove", [delete, prune])
-def test_its_name_values_and_caches_are_gone_while_the_log_is_open(
-    remove, location, open_engine, monkeypatch
-):
-    monkeypatch.setattr("eventgraph.log.journal.SnapshotPace.after", snapshot_always)
+def test_its_name_values_and_caches_are_gone_while_the_log_is_open(remove, location, open_engine):
     engine = open_engine(asking(), location)
-    run(counter(2), engine.log, "other")
-    engine.run({"x": f"{SECRET} " * 3000}, thread=f"of {SECRET}")
-    engine.log._threads.store.offer(2, "token", SECRET.encode())
+    with snapshot_with_every_commit():
+        run(counter(2), engine.log, "other")
+        engine.run({"x": f"{SECRET} " * 3000}, thread=f"of {SECRET}")
+    store_of(engine.log).offer(2, "token", SECRET.encode())
     with Log(location, readonly=True) as reader:
         assert list(debug.search(reader, SECRET))
         assert SECRET.encode() in stored(location)
@@ -77,10 +74,6 @@ def test_its_name_values_and_caches_are_gone_while_the_log_is_open(
         assert [part for part in (b"zq8", b"1xw", b"v47") if part in left] == []
         assert [hit.thread for hit in debug.search(reader, "note 1")] == ["other"]
     assert debug.verify(engine.log).ok
-
-
-def snapshot_always(_pace, commit, thread):
-    return snapshot_of(thread, commit)
 
 
 def test_no_page_keeps_a_copy_of_a_row_that_was_moved(db):

@@ -7,7 +7,7 @@ import pytest
 
 from eventgraph import Engine, Log, StorageError
 from eventgraph.debug import verify
-from eventgraph.log.sqlite import locks as wal
+from eventgraph.log.sqlite import locks
 from tests.engines import chain
 from tests.simulation.disk import Disk, Fault, Operation, Platter
 
@@ -86,5 +86,5 @@ def test_a_checkpoint_alone_would_not_do(db, monkeypatch):
 
 def test_writing_again_changes_no_byte(tmp_path):
     (path := tmp_path / "file").write_bytes(data := random.Random(0).randbytes(3 * 2**20 + 5))
-    wal.write_again(path)
+    locks.write_again(path)
     assert path.read_bytes() == data

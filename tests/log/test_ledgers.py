@@ -10,6 +10,7 @@ from eventgraph.agents import TypedAgent, create_plan_execute_graph, create_reac
 from eventgraph.log.views import LATEST
 from eventgraph.models import ScriptedProvider, ToolCall
 from eventgraph.strict import RecordedProfile, Stepper
+from tests.stores import store_of
 from tests.strict.hosts import verdicts
 
 
@@ -26,7 +27,7 @@ def attached(engine, profile):
 
 def stored(log):
     """Every event of every thread and ledger."""
-    store = log._threads.store
+    store = store_of(log)
     return b"".join(c.events for h in store.heads() for c in store.read(h.id, 1, LATEST, 10_000))
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from eventgraph import Log, debug
 from tests.debug.upkeep_support import asking, run
-from tests.stores import sql
+from tests.stores import sql, store_of
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def logs(location):
 
 @pytest.fixture
 def stores(logs):
-    return [log._threads.store for log in logs]
+    return [store_of(log) for log in logs]
 
 
 def test_a_threads_offers_are_taken_once_and_oldest_first(stores):

@@ -2,10 +2,7 @@
 
 import os
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -14,29 +11,14 @@ import eventgraph as eg
 from eventgraph import Engine, Log
 from eventgraph.log.locations import is_url
 from tests.engines import chain
-from tests.log.runner import ASKS, LONE, WORK
+from tests.log.runner import ASKS, LONE, WORK, play
+from tests.stores import store_of
 from tests.waiting import until
 
 
 @pytest.fixture
-def start(location, marks):
-    with ExitStack() as stack:
-
-        def popen(role):
-            command = [sys.executable, "-Wignore", "-m", "tests.log.runner", location, marks, role]
-            pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-            process = subprocess.Popen(
-                command,
-                cwd=Path(__file__).parents[2],
-                text=True,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-                **pipes,
-            )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            return process
-
-        yield popen
+def start(spawn, location, marks):
+    return lambda role: spawn(play, role, location, marks)
 
 
 @pytest.fixture
@@ -132,7 +114,7 @@ def test_one_engine_serves_many_os_threads_and_each_thread_once(location):
 
 def test_a_run_that_cannot_log_its_end_gives_its_claim_up(db):
     def limit_pages(count):
-        engine.log._threads.store._writer.rows(f"PRAGMA max_page_count = {count}")
+        store_of(engine.log)._writer.rows(f"PRAGMA max_page_count = {count}")
 
     def fill(state, ctx):
         if ctx.context:
@@ -141,7 +123,7 @@ def test_a_run_that_cannot_log_its_end_gives_its_claim_up(db):
 
     def fail_another_run():
         """This run holds the same lock all the while."""
-        store = engine.log._threads.store
+        store = store_of(engine.log)
         append = store.append
 
         def refuse(batch):

@@ -13,7 +13,7 @@ from eventgraph.log.locations import shown
 from tests.debug.upkeep_support import asking, counter, everything, run
 from tests.engines import chain
 from tests.postgres import Server
-from tests.stores import sql
+from tests.stores import sql, store_of
 from tests.waiting import until
 
 VALUE = ["Straße \0 😀", b"\0\xff", 1e22, {"b": 1, "a": 2}, 2**80, "\ud800", "\\u0000"]
@@ -81,7 +81,7 @@ def test_an_open_log_outlives_a_crash_of_the_server(server, url):
 def test_a_commit_elsewhere_wakes_a_waiting_log_even_after_its_connection_was_lost(server, url):
     listening = "SELECT 1 FROM pg_stat_activity WHERE query ^@ 'LISTEN' AND state = 'idle'"
     with Log(url) as listener:
-        store = listener._threads.store
+        store = store_of(listener)
         store.wait(None, 0)
         for thread in ("before", "after"):
             until(lambda: sql(url, listening))

@@ -3,7 +3,7 @@
 import sqlite3
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+from contextlib import closing
 
 import apsw
 import pytest
@@ -11,24 +11,16 @@ import pytest
 from eventgraph import Engine, Log, StorageError
 from eventgraph.debug import backup, verify
 from eventgraph.log import journal
-from eventgraph.log.sqlite import locks as wal
+from eventgraph.log.sqlite import locks
 from tests.engines import chain
+from tests.log import sharers
 from tests.log.sharers import GRAPH
+from tests.stores import store_of
 
 
 @pytest.fixture
-def start(db, pytestconfig):
-    with ExitStack() as stack:
-
-        def popen(role):
-            command = [sys.executable, "-W", "ignore", "-m", "tests.log.sharers", role, db]
-            pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
-            process = subprocess.Popen(command, cwd=pytestconfig.rootpath, text=True, **pipes)
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            return process
-
-        yield popen
+def start(spawn, db):
+    return lambda program: spawn(program, db)
 
 
 def names(db):
@@ -37,21 +29,21 @@ def names(db):
 
 
 def test_the_wal_stays_bounded_among_writers_that_never_pause(start, db):
-    writers = [start("write") for _ in range(4)]
+    writers = [start(sharers.write) for _ in range(4)]
     assert [writer.stdout.readline() for writer in writers] == ["ready\n"] * 4
     for writer in writers:
         print(file=writer.stdin, flush=True)
-    assert max(int(writer.stdout.read()) for writer in writers) < wal.BYTES_KEPT
+    assert max(int(writer.stdout.read()) for writer in writers) < locks.BYTES_KEPT
     assert len(names(db)) == 400
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs locks that belong to a descriptor")
 def test_a_look_through_sqlite3_in_the_middle_of_a_commit_lets_no_writer_in(start, db, monkeypatch):
     with Engine(GRAPH, db) as engine:
-        looker = start("look_within_a_commit")
+        looker = start(sharers.look_within_a_commit)
         assert looker.stdout.readline() == "looked\n"
         with monkeypatch.context() as patch:
-            patch.setattr(wal, "BUSY_TIMEOUT_S", 0.01)
+            patch.setattr(locks, "BUSY_TIMEOUT_S", 0.01)
             with pytest.raises(StorageError, match="another program has kept it locked"):
                 engine.run(thread="t")
         looker.kill()
@@ -60,7 +52,7 @@ def test_a_look_through_sqlite3_in_the_middle_of_a_commit_lets_no_writer_in(star
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs locks that belong to a descriptor")
 def test_an_open_transaction_of_sqlite3_stops_a_run_that_it_would_undo(db, monkeypatch):
-    monkeypatch.setattr(wal, "BUSY_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(locks, "BUSY_TIMEOUT_S", 0.01)
     with Engine(GRAPH, db) as engine, closing(sqlite3.connect(db)) as connection:
         connection.executescript("BEGIN; CREATE TABLE notes (text)")
         with pytest.raises(StorageError, match="Other code in this process is writing"):
@@ -84,7 +76,7 @@ def test_a_connection_that_outlives_the_log_loses_no_later_commit(connect, start
         engine.run(thread="second")
     elsewhere = "import sys, eventgraph; eventgraph.Log(sys.argv[1]).close()"
     subprocess.run([sys.executable, "-c", elsewhere, db], check=True)
-    assert start("die_after_a_run").wait() == 0
+    assert start(sharers.die_after_a_run).wait() == 0
     assert connection.execute("SELECT count(*) FROM threads").fetchall() == [(3,)]
     connection.close()
     with Log(db) as log:
@@ -93,16 +85,16 @@ def test_a_connection_that_outlives_the_log_loses_no_later_commit(connect, start
 
 
 def test_a_forked_child_is_refused_its_parents_log_and_may_open_its_own(start, db):
-    assert "was forked" in start("outlive_the_parents_log").stdout.read()
+    assert "was forked" in start(sharers.outlive_the_parents_log).stdout.read()
     assert names(db) == {"parent", "child", "other", "later"}
 
 
 def test_a_child_forked_in_the_middle_of_a_commit_cannot_open_the_log(start):
-    assert "was forked" in start("fork_within_a_commit").stdout.read()
+    assert "was forked" in start(sharers.fork_within_a_commit).stdout.read()
 
 
 def test_a_disk_that_takes_no_more_is_reported_and_the_thread_recovers_once_it_does(start):
-    error, status = start("fill_the_disk").stdout.read().splitlines()
+    error, status = start(sharers.fill_the_disk).stdout.read().splitlines()
     assert "free space, then recover" in error
     assert status == "completed"
 
@@ -144,5 +136,5 @@ def test_a_snapshot_that_is_too_large_is_left_out(most, is_taken, db, monkeypatc
     with Engine(GRAPH, db, durability="normal") as engine:
         for _ in range(8):
             engine.run(thread="t")
-        assert bool(engine.log._threads.store.snapshot(1, 1000, 1000)) == is_taken
+        assert bool(store_of(engine.log).snapshot(1, 1000, 1000)) == is_taken
         assert engine.log.state("t").step == 8

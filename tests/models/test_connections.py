@@ -146,8 +146,8 @@ def test_threads_loops_and_cancellations_never_mix_replies(server, connect):
 FORKING = """
 import os, sys
 from eventgraph.models import Message, OpenAIProvider, Request
-from eventgraph.models.http import transport as connections
-connections.IDLE_S_MAX = 600
+from eventgraph.models.http import transport
+transport.IDLE_S_MAX = 600
 provider = OpenAIProvider(model="m", base_url=sys.argv[1], api_key="")
 ask = lambda: provider.complete(Request([Message("user", "Hi")]))
 ask()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import apsw
 
-from eventgraph.log.sqlite import locks as wal
+from eventgraph.log.sqlite import locks
 
 SECTOR_BYTES = 512
 
@@ -50,11 +50,11 @@ class Disk(apsw.VFS):
 
     def __enter__(self):
         super().__init__("simulated", "", makedefault=True)
-        self._write_again, wal.write_again = wal.write_again, self._record_writing_again
+        self._write_again, locks.write_again = locks.write_again, self._record_writing_again
         return self
 
     def __exit__(self, *_error):
-        wal.write_again = self._write_again
+        locks.write_again = self._write_again
         self.unregister()
 
     def _record_writing_again(self, path):

@@ -5,19 +5,18 @@ import sys
 import tempfile
 import threading
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
 import apsw
 
 from eventgraph.engine.sync import _Driver
-from eventgraph.log.journal import SnapshotPace
-from eventgraph.log.store import snapshot_of
 from tests.simulation.disk import Disk, Fault, Operation, Platter
 from tests.simulation.graphs import Drawing
 from tests.simulation.life import Life
 from tests.simulation.world import Note, World
+from tests.stores import snapshot_with_every_commit
 
 _FAULTS = ["full disk", "write error", "read error", "failed sync"]
 _COMMIT = Note("commit")
@@ -51,7 +50,7 @@ class Scenario:
         self.driver = rng.choice(["sync", "sync", "sync", "async"])
         self.is_ordered = self.driver == "sync" and rng.random() < 0.8
         """Whether the seed picks the order in which sync tasks finish, or the OS does."""
-        self._snapshots = rng.choice([_snapshot_always, SnapshotPace.after])
+        self._snapshots = rng.choice([snapshot_with_every_commit, nullcontext])
         self._checkpoint_pages = rng.choice([9, 999])
         self.figures, self.story = Counter(graphs=1), []
 
@@ -64,6 +63,7 @@ class Scenario:
             self.disk, self.bystanders = stack.enter_context(Disk()), set(threading.enumerate())
             for target, value in self._replacements().items():
                 stack.enter_context(patch(target, value))
+            stack.enter_context(self._snapshots())
             if self.is_ordered:
                 stack.enter_context(patch.object(_Driver, "_launch_and_wait", self._launcher()))
             yield
@@ -131,7 +131,6 @@ class Scenario:
         return dict.fromkeys(clocks, lambda: 1.0) | {
             "apsw.connection_hooks": [*apsw.connection_hooks, watch],
             "eventgraph.engine.run.PROGRESS_BATCH_S": 3600,
-            "eventgraph.log.journal.SnapshotPace.after": self._snapshots,
             # apsw reports each error of a VFS here, as well as to SQLite.
             "sys.unraisablehook": lambda report, default=sys.unraisablehook: (
                 isinstance(report.exc_value, apsw.Error) or default(report)
@@ -157,10 +156,6 @@ class Scenario:
             return None
 
         return launch
-
-
-def _snapshot_always(_pace, commit, thread):
-    return snapshot_of(thread, commit)
 
 
 def _boundaries(timeline):

@@ -5,9 +5,8 @@ import pytest
 from eventgraph import StorageError, Usage
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.tasks import TaskRunner
-from eventgraph.log import reader as snapshots
-from eventgraph.log.sqlite import connections as database
-from eventgraph.log.sqlite import store
+from eventgraph.log import reader
+from eventgraph.log.sqlite import connections, store
 from eventgraph.log.sqlite.store import SqliteStore
 from tests.simulation.scenario import Failure, Scenario, simulate
 
@@ -39,7 +38,7 @@ def commits_are_not_synced(plant):
 
 
 def a_dead_writers_commit_is_not_synced(plant):
-    plant(database, "make_durable", lambda *_: None)
+    plant(connections, "make_durable", lambda *_: None)
 
 
 def an_effect_in_doubt_runs_again(plant):
@@ -73,14 +72,14 @@ def a_failed_commit_passes_for_stored(plant):
 
 
 def a_snapshot_is_wrong(plant):
-    load = snapshots.load
+    load = reader.load
 
     def skew(body):
         thread = load(body)
         thread.usage += Usage(1, 1)
         return thread
 
-    plant(snapshots, "load", skew)
+    plant(reader, "load", skew)
 
 
 @pytest.mark.parametrize(

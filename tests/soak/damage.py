@@ -8,11 +8,11 @@ import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 from eventgraph import END, Engine, EventgraphError, Log
 from eventgraph.debug import verify
 from tests.engines import chain
+from tests.stores import frequent_snapshots, root_page
 
 THREADS = "done", "asks", "fork", "forj"  # The last two are one bit apart.
 
@@ -36,14 +36,12 @@ class Specimen:
 
     def __init__(self, folder):
         self._db, self.figures = folder / "runs.db", Counter()
-        with (
-            patch("eventgraph.log.journal.SNAPSHOT_BYTES_MIN", 1),
-            Engine(GRAPH, self._db) as engine,
-        ):
+        with frequent_snapshots(), Engine(GRAPH, self._db) as engine:
             engine.run({"x": 0}, thread="done")
             engine.run({"x": 10}, thread="asks")
             engine.fork("done", at=2, to="fork")
             engine.fork("done", at=3, to="forj")
+        self.commits_root = root_page(self._db, "commits").start
         self.whole = self._db.read_bytes()
         self._truth = self._answers(self.whole)
         assert EventgraphError not in self._truth.values()

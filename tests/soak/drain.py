@@ -8,7 +8,6 @@ the receipts. So no receipt may appear twice.
 
 import os
 import random
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,11 +18,12 @@ from pathlib import Path
 from eventgraph import Engine, InvalidResume, StorageError, ThreadBusy
 from eventgraph.debug import verify
 from tests.postgres import Server
+from tests.processes import running
 from tests.soak.errands import PARTS, graph
 
 WORKERS = 4
 KILL_EVERY_S, RESTART_EVERY_KILLS = 1.0, 6
-PATIENCE_S = 900
+DRAIN_S_MAX = 900
 
 
 def drain(location, folder, threads, server=None):
@@ -37,15 +37,13 @@ def drain(location, folder, threads, server=None):
         def start():
             command = [sys.executable, "-m", "eventgraph", "worker", "tests.soak.errands:graph"]
             env = os.environ | {"EVENTGRAPH_DB": location, "RECEIPTS": str(receipts)}
-            worker = subprocess.Popen(command, env=env, stdout=output, stderr=output)
-            stack.callback(lambda: (worker.kill(), worker.wait()))
-            return worker
+            return stack.enter_context(running(command, env=env, stdout=output, stderr=output))
 
         output = stack.enter_context((folder / "output").open("ab"))
         workers, began = [start() for _ in range(WORKERS)], time.monotonic()
         next_kill = began + 2 * KILL_EVERY_S
         while len(engine.log.threads(status="completed")) < threads:
-            assert time.monotonic() < began + PATIENCE_S, "The log did not drain."
+            assert time.monotonic() < began + DRAIN_S_MAX, "The log did not drain."
             for info in engine.log.threads(status="failed"):
                 raise AssertionError(engine.state(info.thread))
             _answer(engine.log, receipts, seen)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from tests.soak.damage import Specimen
+from tests.stores import PAGE_BYTES
 
 
 def test_a_short_storm_of_signals_loses_and_repeats_nothing(pytestconfig):
@@ -28,7 +29,7 @@ def test_a_changed_byte_or_a_cut_gives_an_error_or_the_right_answer(tmp_path):
 def test_a_tree_that_points_at_a_wrong_page_hangs_no_call(tmp_path):
     """A scan and a search then disagree about where a thread ends."""
     specimen = Specimen(tmp_path)
-    commits_root, pages = 6 * 1024, len(specimen.whole) // 1024
+    commits_root, pages = specimen.commits_root, len(specimen.whole) // PAGE_BYTES
     assert specimen.whole[commits_root] == 5  # An inner page, whose byte 11 names its last child.
     for page in range(1, pages + 1):
         specimen.put(commits_root + 11, page)

@@ -12,6 +12,7 @@ from eventgraph.log.views import LATEST
 from eventgraph.models import OpenAIProvider, ToolCall
 from eventgraph.strict import audit
 from tests.models.servers import Says
+from tests.stores import store_of
 
 ADDS = Says(calls=[ToolCall("add", {"a": 1, "b": 2}, "c1")])
 
@@ -52,7 +53,7 @@ def edit_rows(db, old, new):
 
 def edit_and_rechain(log, old, new):
     """So that the log's own hashes show nothing."""
-    with log._threads.store.edit() as editor:
+    with store_of(log).edit() as editor:
         for head in editor.heads():
             previous = root_hash(head.name)
             for c in editor.read(head.id, 1, LATEST, 10_000):

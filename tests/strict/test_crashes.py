@@ -1,15 +1,45 @@
 """SIGKILL at each point in the order of a call, against a server that counts requests."""
 
 import signal
-import subprocess
-import sys
-from pathlib import Path
+from contextlib import contextmanager
 
 import pytest
 
+from eventgraph import Engine
+from eventgraph.agents import create_react_graph
+from eventgraph.models import OpenAIProvider
+from eventgraph.strict import Stepper, StrictRuntimeProfile
 from tests.models.servers import Response
+from tests.processes import calling, die
 from tests.strict.hosts import verdicts
-from tests.strict.victim import build
+
+
+@contextmanager
+def build(db, url, reach):
+    """`reach` hears of each point in the order of a call."""
+
+    class Provider(OpenAIProvider):
+        def complete(self, request, on_delta=None):
+            reach("after the dispatch receipt")
+            reply = super().complete(request, on_delta)
+            reach("before the outcome receipt")
+            return reply
+
+    def hook(action):
+        reach(action.point)
+
+    provider = Provider(base_url=url, model="m", api_key="")
+    with (
+        StrictRuntimeProfile(provider, db, max_input_tokens=1000, hooks=[hook]) as profile,
+        Engine(create_react_graph(profile.provider), profile.log) as engine,
+    ):
+        profile.attach(engine, owner=lambda _: reach("assembly") or "alice", stepper=Stepper())
+        yield engine
+
+
+def die_at(point, db, url):
+    with build(db, url, lambda reached: die() if reached == point else None) as engine:
+        engine.run({"messages": "Go."}, thread="t")
 
 
 @pytest.mark.parametrize(
@@ -26,8 +56,7 @@ from tests.strict.victim import build
 def test_no_crash_causes_a_silent_second_send(server, db, point, arrived, in_doubt):
     if point == "inside the server":
         server.script.append(lambda _request: victim.kill() or Response(status=None))
-    command = [sys.executable, "-m", "tests.strict.victim", db, server.url, point]
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as victim:
+    with calling(die_at, point, db, server.url) as victim:
         assert victim.wait(120) == -signal.SIGKILL
     assert len(server.requests) == arrived
 

@@ -8,17 +8,17 @@ from eventgraph import CorruptLog, EventgraphError, Log
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.models import ScriptedProvider
 from eventgraph.strict import RecordedProfile
+from tests.stores import root_page
 from tests.strict.hosts import begin
 
-PAGE, COMMITS_ROOT = 1024, 6 * 1024
 
-
-def child_pointers(data):
+def child_pointers(db):
     """The offset of the low byte of each page number in the root of the `commits` table."""
-    page = data[COMMITS_ROOT : COMMITS_ROOT + PAGE]
+    root = root_page(db, "commits")
+    page = db.read_bytes()[root]
     assert page[0] == 5  # An inner page.
     cells = [int.from_bytes(page[12 + 2 * n : 14 + 2 * n]) for n in range(page[4])]
-    return [COMMITS_ROOT + cell + 3 for cell in [*cells, 8]]
+    return [root.start + cell + 3 for cell in [*cells, 8]]
 
 
 def test_a_tree_that_points_at_a_wrong_page_hangs_no_append(db):
@@ -26,8 +26,7 @@ def test_a_tree_that_points_at_a_wrong_page_hangs_no_append(db):
         feed = begin(profile, *"abcdef")
         for start in range(1, 6):
             profile.activate("alice", feed.epoch(start=start))
-    whole, refusals = db.read_bytes(), []
-    pointers = child_pointers(whole)
+    pointers, whole, refusals = child_pointers(db), db.read_bytes(), []
     for changed, other in product(pointers, repeat=2):
         db.write_bytes(whole[:changed] + whole[other : other + 1] + whole[changed + 1 :])
         try:

@@ -9,6 +9,7 @@ from eventgraph.strict import Artifact, EpochError, RecordedProfile, Stepper, au
 from tests.agents.scripts import GO, add
 from tests.engines import chain
 from tests.models.servers import Says
+from tests.stores import store_of
 from tests.strict.hosts import ADDS, begin, fails_with, sent, verdicts
 
 STEPPED = {"owner": "alice", "stepper": Stepper()}
@@ -146,13 +147,13 @@ def test_a_redacted_thread_goes_on_in_a_new_epoch(profile, attached, server, log
 
 def test_500_turns_cost_linear_space(log):
     profile = RecordedProfile(ScriptedProvider(cycle(["Fine."])), log)
-    size, sizes = log._threads.store.housekeeping.size, []
+    size, sizes = store_of(log).housekeeping.size, []
     with Engine(create_react_graph(profile.provider, instructions="Chat. " * 500), log) as engine:
         profile.attach(engine, **STEPPED)
         for turn in range(500):
             engine.run({"messages": f"Turn {turn}."}, thread="t")
             if turn % 250 == 249:
-                log._threads.store.housekeeping.compact()
+                store_of(log).housekeeping.compact()
                 sizes.append(size())
     assert sizes[1] < 2.2 * sizes[0]
     assert sizes[1] < 500 * 5000

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from eventgraph import START, Channel, Engine, Graph, Log
+from tests.processes import running
 from tests.tui.driving import using
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("quick_polls")]
@@ -33,9 +34,8 @@ def runner(db):
     """Another process, which takes one step for each line that it is sent."""
     Log(db).close()
     pipes = {"stdin": subprocess.PIPE, "bufsize": 0}
-    with subprocess.Popen([sys.executable, "-c", RUNNER, db], **pipes) as process:
+    with running([sys.executable, "-c", RUNNER, db], **pipes) as process:
         yield process
-        process.kill()
 
 
 async def test_following_another_process_until_it_dies(db, size, runner):

@@ -1,11 +1,8 @@
 """Threads that wait for a worker, sleep, or have a question with a time-out."""
 
-import time
-
 import pytest
 
 from eventgraph import Engine, Log, Worker
-from eventgraph.log import views as clock
 from tests.tui import timers
 from tests.tui.driving import using
 
@@ -49,12 +46,12 @@ async def test_a_worker_s_run_is_followed_from_its_submission(db):
         await user.sees("confirm times out")
 
 
-async def test_a_question_that_has_timed_out_takes_no_answer(db, monkeypatch):
-    graph, long_ago_us = timers.reminder_graph(), (time.time_ns() // 1000) - 3600 * 10**6
-    with monkeypatch.context() as patch, Engine(graph, db) as engine:
-        patch.setattr(clock, "now_us", lambda: long_ago_us)
-        patch.setattr("eventgraph.engine.questions.now_us", lambda: long_ago_us)
+async def test_a_question_that_has_timed_out_takes_no_answer(db, clock):
+    graph = timers.reminder_graph()
+    clock.move(-3600)
+    with Engine(graph, db) as engine:
         engine.run({"sleep": 0.0, "timeout": 60.0}, thread="late")
+    clock.move(3600)
     async with using(db, thread="late", graph=graph) as user:
         await user.sees("waiting due", "(due)", "r run", without=["a answer"])
         await user.press("a")

@@ -1,17 +1,17 @@
 """A parent killed with SIGKILL, against a server that counts requests."""
 
-import subprocess
-import sys
 import threading
 from collections import Counter
 
+from eventgraph import Engine
+from eventgraph.agents import create_react_graph
 from eventgraph.core.events import Asked, TaskCompleted
 from eventgraph.debug import replay, verify
-from eventgraph.models import ToolCall
-from tests.agents.scripts import contents, results
-from tests.agents.subagents.cast import tasks
-from tests.agents.subagents.victim import build
+from eventgraph.models import OpenAIProvider, ToolCall
+from tests.agents.scripts import GO, contents, results
+from tests.agents.subagents.cast import agent, pay, tasks, tick
 from tests.models.servers import ModelServer, Says
+from tests.processes import calling
 
 SCRIPTS = {
     "boss": [Says(calls=tasks("quick", "payer", "slow").tool_calls), Says("All done.")],
@@ -19,6 +19,17 @@ SCRIPTS = {
     "payer": [Says(calls=[ToolCall("pay", {"amount": 1}, "c0")]), Says("Paid.")],
     "slow": [Says(calls=[ToolCall("tick", {}, "c0")]), Says("Slow.")],
 }
+
+
+def build(url):
+    provider = OpenAIProvider(base_url=url, model="m", api_key="")
+    subagents = [agent("quick"), agent("payer", tools=[pay]), agent("slow", tools=[tick])]
+    return create_react_graph(provider, instructions="boss", subagents=subagents)
+
+
+def run_parent(db, url):
+    with Engine(build(url), db) as engine:
+        engine.run(GO, thread="t")
 
 
 def turn_of(request):
@@ -33,7 +44,7 @@ def wait_until_one_has_reported_and_one_waits(log):
             return
 
 
-def test_a_parent_with_three_children_survives_sigkill(open_engine, log, db, request):
+def test_a_parent_with_three_children_survives_sigkill(open_engine, log, db):
     in_mid_call, killed = threading.Event(), threading.Event()
 
     def respond(received):
@@ -44,13 +55,9 @@ def test_a_parent_with_three_children_survives_sigkill(open_engine, log, db, req
         return SCRIPTS[name][turn]
 
     with ModelServer(otherwise=respond) as server:
-        command = [sys.executable, "-m", "tests.agents.subagents.victim", db, server.url]
-        with subprocess.Popen(command, cwd=request.config.rootpath) as victim:
-            try:
-                assert in_mid_call.wait(60)
-                wait_until_one_has_reported_and_one_waits(log)
-            finally:
-                victim.kill()
+        with calling(run_parent, db, server.url):
+            assert in_mid_call.wait(60)
+            wait_until_one_has_reported_and_one_waits(log)
         killed.set()
         children = log.children("t")
         statuses = {child.agent: log.state(child.thread).status for child in children}

@@ -12,6 +12,7 @@ from eventgraph.agents import Delegation, ValidationError, create_react_graph
 from eventgraph.debug import export_thread, import_thread, prune, redact, replay, verify, what_if
 from tests.agents.scripts import GO, calls
 from tests.agents.subagents.cast import agent, echo, model, pay, tasks
+from tests.stores import store_of
 
 LATER = datetime.now(UTC) + timedelta(days=1)
 
@@ -86,7 +87,7 @@ def test_prune_takes_children_with_their_parent_and_never_alone(engine, log):
     assert prune(log, before=LATER).threads == []
     engine.resume("t", True)
     assert [info.thread for info in prune(log, before=LATER).threads] == ["t"]
-    assert log._threads.store.heads() == []
+    assert store_of(log).heads() == []
 
 
 def test_redaction_reaches_the_children_and_the_family_goes_on(engine, log, db):

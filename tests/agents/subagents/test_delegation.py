@@ -40,6 +40,7 @@ from tests.agents.subagents.cast import (
     tasks,
     tick,
 )
+from tests.stores import store_of
 
 PAY = calls(("pay", {"amount": 1}))
 
@@ -277,7 +278,7 @@ def test_a_fork_of_the_parent_forks_its_children_and_outlives_it(boss):
     assert (len(provider.requests), verify(log).ok) == (9, True)
     log.delete("f")
     log.delete("g")
-    assert log._threads.store.heads() == []
+    assert store_of(log).heads() == []
 
 
 def test_a_fork_at_any_position_asks_only_for_the_replies_that_it_lacks(boss):
