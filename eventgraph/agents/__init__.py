@@ -7,8 +7,7 @@ from eventgraph.agents.plan_execute import (
     plan_execute_node_types,
 )
 from eventgraph.agents.react import create_react_graph
-from eventgraph.agents.subagents.agent import Delegation, TypedAgent
-from eventgraph.agents.subagents.bound import BoundAgent
+from eventgraph.agents.subagents.agent import BoundAgent, TypedAgent
 from eventgraph.agents.subagents.outcomes import (
     Blocked,
     Failed,
@@ -21,7 +20,7 @@ from eventgraph.agents.subagents.outcomes import (
     Suspended,
     TokenLimitReached,
 )
-from eventgraph.agents.subagents.team import SubagentRefused
+from eventgraph.agents.subagents.team import Delegation, SubagentRefused
 from eventgraph.agents.tools import Tool, ToolError, tool
 from eventgraph.core.errors import InvalidResume, NothingToRecover, ValidationError
 from eventgraph.log.views import Child

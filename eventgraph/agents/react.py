@@ -5,8 +5,8 @@ from typing import Any
 
 from eventgraph.agents.loop import STEPS_PER_ROUND, CompactingLoop, Model, State, ToolLoop
 from eventgraph.agents.schemas import check_kind, listed
-from eventgraph.agents.subagents.agent import Delegation, Subagent, TypedAgent
-from eventgraph.agents.subagents.graphs import team_of
+from eventgraph.agents.subagents.agent import Subagent, TypedAgent, team_of
+from eventgraph.agents.subagents.team import Delegation
 from eventgraph.agents.tools import by_name, signatures
 from eventgraph.core.topology import START
 from eventgraph.engine.options import check_count

@@ -1,7 +1,14 @@
-"""An agent's types as JSON schemas, and a model's JSON checked against them."""
+"""Between Python's types and the JSON that a model reads and writes.
+
+A type goes out to a model as a JSON schema, and a value as text. What comes back is converted to
+the type, with problems worded so that the model can mend them. msgspec does most of the work;
+pydantic models and paths are added through its hooks.
+"""
 
 import json
+import re
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import is_dataclass
 from pathlib import PurePath
 from types import UnionType
@@ -30,7 +37,7 @@ def listed(parameter: str, items: Iterable[T]) -> tuple[T, ...]:
     return (items,) if isinstance(items, str) else tuple(items)  # type: ignore[return-value]
 
 
-# Between Python's types and the JSON that a model reads and writes.
+# Types as schemas, and values as JSON.
 
 
 def object_schema(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,17 +60,17 @@ def object_schema(fields: Mapping[str, Any]) -> dict[str, Any]:
     }
     if named or definitions:
         schema["$defs"] = named | definitions
-    _give_items(schema)
+    _add_missing_items(schema)
     return schema
 
 
-def _give_items(schema: Any) -> None:
+def _add_missing_items(schema: Any) -> None:
     """OpenAI refuses an array's schema that says nothing of its items."""
     if isinstance(schema, dict) and schema.get("type") == "array" and not schema.get("items"):
         schema["items"] = {}
     if isinstance(schema, dict | list):
         for part in schema.values() if isinstance(schema, dict) else schema:
-            _give_items(part)
+            _add_missing_items(part)
 
 
 def from_json(data: Any, hint: Any) -> Any:
@@ -91,10 +98,10 @@ def _other_to_json(value: Any) -> Any:
     return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
 
 
-# An agent's types as JSON schemas, and a model's JSON checked against them.
+# An agent's input and output.
 
 
-class Unfit(Exception):
+class DoesNotFit(Exception):
     """Data does not fit a type."""
 
     def __init__(self, problems: list[str]) -> None:
@@ -103,7 +110,10 @@ class Unfit(Exception):
 
 
 def schema_of(kind: Any) -> dict[str, Any]:
-    """With a class's own fields at the top, where servers want them. Raises `TypeError`."""
+    """The schema of a type, with a class's fields at the top level, where servers want them.
+
+    Raises `TypeError` for a type that has no JSON form.
+    """
     holder = object_schema({"value": kind})
     schema, named = holder["properties"]["value"], holder.get("$defs", {})
     if "$ref" in schema:
@@ -114,12 +124,12 @@ def schema_of(kind: Any) -> dict[str, Any]:
 
 
 def convert(data: Any, kind: Any) -> Any:
-    """Build a `kind`. Raises `Unfit`, with a problem for each field that has one."""
+    """Build a `kind`. Raises `DoesNotFit`, with a problem for each field that has one."""
     try:
         return from_json(data, kind)
     except (msgspec.ValidationError, RecursionError) as error:
         found = list(_field_problems(data, kind)) if isinstance(data, dict) else []
-        raise Unfit(found or [str(error)]) from None
+        raise DoesNotFit(found or [str(error)]) from None
 
 
 def _field_problems(data: dict[str, Any], kind: Any) -> Iterator[str]:
@@ -137,9 +147,55 @@ def _field_problems(data: dict[str, Any], kind: Any) -> Iterator[str]:
 
 
 def _fields(kind: Any) -> dict[str, Any]:
-    """There are none for a pydantic model, whose one error lists every problem."""
+    """The type of each field. A pydantic model gives none, as its error lists every problem."""
     if is_typed_dict(kind):
         return {name: hint for name, (hint, _) in typed_dict_fields(kind).items()}
     if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
         return {field.encode_name: field.type for field in msgspec.structs.fields(kind)}
     return get_type_hints(kind, include_extras=True) if is_dataclass(kind) else {}
+
+
+# Finding a typed value in a model's reply.
+
+
+_FENCED = re.compile(r"```[\w-]*[ \t]*\n(.*?)```", re.DOTALL)
+_OPENING = re.compile(r'\{(?=\s*["}])|\[')
+_DECODER = json.JSONDecoder(strict=False)
+
+
+def find_value(text: str, kind: Any) -> Any:
+    """The first JSON value that fits `kind`: the whole reply, then in fences, then in prose.
+
+    Of several in fences or in prose the last is tried first, since a model may quote its input or
+    correct itself. Raises `DoesNotFit`, with the problems of the longest.
+    """
+    if kind is str:
+        return text
+    failures: list[tuple[int, DoesNotFit]] = []
+    for data, length in [*_whole(text), *reversed(list(_embedded(text)))]:
+        try:
+            return convert(data, kind)
+        except DoesNotFit as error:
+            failures.append((length, error))
+    if not failures:
+        raise DoesNotFit(["the reply holds no valid JSON"])
+    raise max(failures, key=lambda found: found[0])[1]
+
+
+def _whole(text: str) -> Iterator[tuple[Any, int]]:
+    for block in (text, *reversed(_FENCED.findall(text))):
+        with suppress(ValueError, RecursionError):
+            yield _DECODER.decode(block), len(block)
+
+
+def _embedded(text: str) -> Iterator[tuple[Any, int]]:
+    end = 0
+    while opening := _OPENING.search(text, end):
+        try:
+            data, end = _DECODER.raw_decode(text, opening.start())
+        except json.JSONDecodeError as error:
+            end = max(error.pos, opening.end())  # A part of broken JSON is no value.
+        except (ValueError, RecursionError):
+            return
+        else:
+            yield data, end - opening.start()

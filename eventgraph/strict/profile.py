@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from eventgraph.agents.loop import Model, ToolLoop
 from eventgraph.agents.schemas import listed
-from eventgraph.agents.subagents.bound import BoundAgent
+from eventgraph.agents.subagents.agent import BoundAgent
 from eventgraph.core.errors import InvalidArgument, InvalidGraph
 from eventgraph.engine.options import Interceptor, check_count
 from eventgraph.engine.sync import BaseEngine
@@ -50,9 +50,9 @@ def _models(graph: Graph, *hosts: str) -> Iterator[tuple[tuple[str, ...], Model]
             yield from _models(holder, *hosts, name)
         if isinstance(model := getattr(holder, "model", None), Model):
             yield (*hosts, name), model
-        if isinstance(holder, ToolLoop) and holder.team:
-            for member in holder.team.members:
-                yield from _models(member.graph, *hosts, member.agent.id)
+        if isinstance(holder, ToolLoop) and holder.source:
+            for child in holder.source.graphs:
+                yield from _models(child, *hosts, child.name)
 
 
 # The profiles, which are the host's whole handle on the runtime.

@@ -7,7 +7,7 @@ from inspect import iscoroutinefunction
 
 from msgspec.structs import replace
 
-from eventgraph.agents.conversation import sendable
+from eventgraph.agents.loop import sendable
 from eventgraph.core import events as ev
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire

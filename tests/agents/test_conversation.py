@@ -2,7 +2,7 @@
 
 import random
 
-from eventgraph.agents.conversation import Sendables, sendable
+from eventgraph.agents.loop import SendableCache, sendable
 from eventgraph.models import Message, ToolCall
 
 
@@ -13,15 +13,15 @@ def any_message(rng):
 
 
 def test_it_sends_what_a_full_pass_would():
-    rng, sendables, messages = random.Random(0), Sendables(), []
+    rng, cache, messages = random.Random(0), SendableCache(), []
     for _ in range(3000):
         kept = rng.choice([messages, sendable(messages), messages[: rng.randrange(8)]])
         messages = kept + [any_message(rng) for _ in range(rng.randrange(4))]
-        assert sendables.of(messages) == sendable(messages)
+        assert cache.of(messages) == sendable(messages)
 
 
 def test_it_sends_the_very_messages_that_it_was_given():
     """The log stores those as a reference to their channel."""
-    sendables, said = Sendables(), Message("user", "Go.")
-    sendables.of([Message("user", "Go.")])
-    assert sendables.of([said])[0] is said
+    cache, said = SendableCache(), Message("user", "Go.")
+    cache.of([Message("user", "Go.")])
+    assert cache.of([said])[0] is said

@@ -1,75 +1,63 @@
-"""`TypedAgent`: an agent's description, which needs no provider or log."""
+"""Typed agents: their description, their binding to a provider and a log, and their graph.
 
+    critic = TypedAgent("critic", "Reviews a draft.", output=Review)
+    with critic.bind(provider, "agents.db") as bound:
+        outcome = bound.run("Here is the draft: ...")
+
+An agent's graph is the tool loop, followed by a check of its answer. An answer that does not fit
+the output type gets one correction:
+
+    model <-> tools, tool
+      |
+    report <-> correct
+"""
+
+import json
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, replace
 from inspect import iscoroutinefunction
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, Unpack
 
-from eventgraph.agents.schemas import check_kind, listed, schema_of
-from eventgraph.agents.subagents.outcomes import Blocked
+from eventgraph.agents.loop import Model, State, ToolLoop, Writes
+from eventgraph.agents.schemas import DoesNotFit, check_kind, find_value, listed, schema_of
+from eventgraph.agents.subagents.calls import (
+    AgentCall,
+    BuiltAgent,
+    DelegatedRun,
+    NamedRun,
+    NewRun,
+    Recovery,
+    Resumption,
+    RunFromTask,
+    run_guardrails,
+)
+from eventgraph.agents.subagents.outcomes import (
+    Blocked,
+    NotStarted,
+    Outcome,
+    OutputInvalid,
+    Refused,
+    Reported,
+)
+from eventgraph.agents.subagents.team import Delegation, Team, child_bounds
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.engine.options import check_count
+from eventgraph.core.state import effect_slot
+from eventgraph.core.topology import START
+from eventgraph.engine.children import ChildRun
+from eventgraph.engine.context import Context
+from eventgraph.engine.effects import forget
+from eventgraph.engine.options import RunOptions, check_count
+from eventgraph.graph.builder import Channel, Command, Graph
 from eventgraph.log.log import Log
+from eventgraph.log.views import Child, new_thread_id
+from eventgraph.models.messages import Message
 from eventgraph.models.provider import Provider
 
-# Asking an agent's guardrails about a value.
-
-
-def objection(
-    guardrails: Iterable[Callable[[Any], object]], value: Any, stage: Literal["input", "output"]
-) -> Blocked | None:
-    """That of the first guardrail which has one."""
-    for guardrail in guardrails:
-        verdict = guardrail(value)
-        if isinstance(verdict, str):
-            return Blocked(verdict, stage)
-        if verdict is not None:  # Whether True means "safe" or "tripped" is anybody's guess.
-            raise InvalidArgument(f"A guardrail gives a reason to block, or None; got {verdict!r}.")
-    return None
-
-
-# The bounds and the policy of an agent that delegates.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Delegation:
-    """A call past a bound gets a tool error, except that extra children wait for their turn."""
-
-    max_live_children: int = 4
-    max_task_calls: int = 16
-    """In one turn, which a user's message begins."""
-    max_depth: int = 1
-    """How many levels of children there may be below this agent."""
-    max_report_bytes: int = 64 * 1024
-    on_refusal: Literal["tool_error", "fail"] = "tool_error"
-    """With "fail", a child that gives no report fails the parent, whose `recover` continues it."""
-
-    def __post_init__(self) -> None:
-        check_count("max_live_children", self.max_live_children, least=1)
-        check_count("max_task_calls", self.max_task_calls, least=0)
-        check_count("max_depth", self.max_depth, least=0)
-        check_count("max_report_bytes", self.max_report_bytes, least=1)
-        if self.on_refusal not in ("tool_error", "fail"):
-            raise InvalidArgument(
-                f"`on_refusal` is 'tool_error' or 'fail', not {self.on_refusal!r}."
-            )
-
-
-def below(parent: Delegation, own: Delegation | None) -> Delegation:
-    """A child's bounds: its own or else its parent's, and never deeper than those allow."""
-    bounds = own or parent
-    return replace(bounds, max_depth=max(min(bounds.max_depth, parent.max_depth - 1), 0))
-
-
-# `TypedAgent`: an agent's description, which needs no provider or log.
-
-
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Before Python 3.13, `typing.TypeVar` takes no default.
     from typing_extensions import TypeVar
-
-    from eventgraph.agents.subagents.bound import BoundAgent
 
     In = TypeVar("In", default=str)
     Out = TypeVar("Out", default=str)
@@ -135,6 +123,229 @@ class TypedAgent(Generic[In, Out]):
 
     def bind(self, provider: Provider, log: Log | str | os.PathLike[str]) -> "BoundAgent[In, Out]":
         """This agent, ready to run on `log`: a path, ":memory:" or a `Log`."""
-        from eventgraph.agents.subagents.bound import BoundAgent  # It builds on this module.
-
         return BoundAgent(self, provider, log)
+
+
+agent_graphs: ContextVar[dict[str, Graph] | None] = ContextVar("agent_graphs", default=None)
+"""Where a replay collects the graph of each agent that a node runs, by its effect's slot."""
+
+
+class BoundAgent(Generic[In, Out]):
+    """An agent with its provider and its log.
+
+    It is safe to share between OS threads and event loops. Every call takes the engine's options.
+    """
+
+    def __init__(
+        self, agent: TypedAgent[In, Out], provider: Provider, log: Log | str | os.PathLike[str]
+    ) -> None:
+        self._built = _build(agent, provider, agent.delegation or Delegation())
+        self.agent, self.provider, self.graph = agent, provider, self._built.graph
+        self.log = log if isinstance(log, Log) else Log(log)
+        self._owns_log = self.log is not log
+
+    def run(
+        self, input: In, *, thread: str | None = None, **options: Unpack[RunOptions]
+    ) -> Outcome[Out]:
+        """Run on a new thread or, with `thread`, start it, continue it or give its stored outcome.
+
+        A failure that left work to recover is an outcome. Any other raises, and deletes a thread
+        that the caller did not name, unless an effect that is not repeatable had begun in it.
+
+        In a node, pass `context=ctx`. The agent's questions then pause the node's thread, its
+        usage counts there, and without `thread` it is a delegated child of that thread.
+        """
+        if not isinstance(ctx := options.get("context"), Context):
+            return self._call(input, thread, options).perform()
+
+        def perform(_logged_input: object) -> list[Outcome[Out]]:
+            return [self._call_from_task(input, thread, options, ChildRun(ctx)).perform()]
+
+        key, effect_options = self._effect(ctx)
+        return ctx.effect(key, perform, input, **effect_options)[0]
+
+    async def arun(
+        self, input: In, *, thread: str | None = None, **options: Unpack[RunOptions]
+    ) -> Outcome[Out]:
+        """`run`, awaited."""
+        if not isinstance(ctx := options.get("context"), Context):
+            return await self._call(input, thread, options).aperform()
+
+        async def perform(_logged_input: object) -> list[Outcome[Out]]:
+            return [await self._call_from_task(input, thread, options, ChildRun(ctx)).aperform()]
+
+        key, effect_options = self._effect(ctx)
+        return (await ctx.aeffect(key, perform, input, **effect_options))[0]
+
+    def resume(
+        self, child: Child, answers: Mapping[str, Any], **options: Unpack[RunOptions]
+    ) -> Outcome[Out]:
+        """Answer any of a suspended child's questions, by id. The rest stay parked.
+
+        Raises `InvalidResume` if an id is not pending or the child is not suspended, and
+        `ValidationError` if it is delegated or another agent's.
+        """
+        return Resumption(self._built, self.log, options, child, answers).perform()
+
+    async def aresume(
+        self, child: Child, answers: Mapping[str, Any], **options: Unpack[RunOptions]
+    ) -> Outcome[Out]:
+        """`resume`, awaited."""
+        return await Resumption(self._built, self.log, options, child, answers).aperform()
+
+    def recover(self, child: Child, **options: Unpack[RunOptions]) -> Outcome[Out]:
+        """Continue a failed, cancelled or crashed child. No finished work runs again.
+
+        Raises `NothingToRecover` for any other, and `ValidationError` as `resume` does.
+        """
+        return Recovery(self._built, self.log, options, child).perform()
+
+    async def arecover(self, child: Child, **options: Unpack[RunOptions]) -> Outcome[Out]:
+        """`recover`, awaited."""
+        return await Recovery(self._built, self.log, options, child).aperform()
+
+    def close(self) -> None:
+        """Close the log, if it was given as a path."""
+        if self._owns_log:
+            self.log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<BoundAgent {self.agent.id!r} on {self.log.path!r}>"
+
+    def _call(self, input: In, thread: str | None, options: RunOptions) -> AgentCall:
+        if thread is None:
+            return NewRun(self._built, self.log, options, input, new_thread_id())
+        return NamedRun(self._built, self.log, options, input, thread)
+
+    def _call_from_task(
+        self, input: In, thread: str | None, options: RunOptions, child_run: ChildRun
+    ) -> AgentCall:
+        if (
+            thread is None or child_run.in_experiment
+        ):  # An experiment changes no thread but its own.
+            return DelegatedRun(self._built, options, input, child_run, None)
+        return RunFromTask(self._built, self.log, options, input, thread, child_run)
+
+    def _effect(self, ctx: Context) -> tuple[str, dict[str, Any]]:
+        """The effect that logs the outcome for replay. A live run always asks the child's thread.
+
+        The outcome goes in a list, or its `usage` would be counted a second time.
+        """
+        key, outcome = f"agent:{self.agent.id}", Reported[self.agent.output] | Refused | NotStarted  # type: ignore[name-defined]
+        forget(ctx, key)
+        if (graphs := agent_graphs.get()) is not None:
+            graphs[effect_slot(key, ctx._occurrences[key])] = self.graph
+        return key, {"repeatable": True, "returns": list[outcome]}  # type: ignore[valid-type]
+
+
+# An agent's graph.
+
+
+_ASK_FOR_SHORTER = Message(
+    "user",
+    "Your answer was cut off. Do not continue it: give a shorter, complete one in its place.",
+)
+
+
+def _build(agent: TypedAgent[Any, Any], provider: Provider, bounds: Delegation) -> BuiltAgent:
+    provider, name = (provider, agent.model) if isinstance(agent.model, str) else (agent.model, "")
+    schema = None if agent.output is str else schema_of(agent.output)
+    model = Model(provider, _instructions(agent.prompt, schema), name, schema=schema)
+    team = team_of(agent.subagents, provider, bounds)
+    # A server that is held to a schema calls no tools.
+    worker = replace(model, schema=None) if agent.tools or team else model
+    loop = ToolLoop(worker, agent.tools, "messages", team)
+    channels = {
+        "report": Channel(agent.output),
+        "refusal": Channel(OutputInvalid | Blocked | None),
+        "corrected": Channel(bool, initial=False),
+    }
+    graph = Graph(loop.channels | channels, name=agent.id, on_abandon=loop.on_abandon)
+    loop.add_to(graph, then="report")
+    graph.add_node("report", _ReportNode(agent))
+    graph.add_node("correct", _CorrectionNode(model))
+    graph.add_edge(START, "model")
+    graph.add_edge("tool", "model")
+    graph.add_edge("correct", "report")
+    return BuiltAgent(
+        id=agent.id,
+        description=agent.description,
+        graph=graph,
+        input=agent.input,
+        input_guardrails=agent.input_guardrails,
+        max_steps=agent.max_steps,
+        token_budget=agent.token_budget,
+    )
+
+
+def team_of(subagents: Iterable[Subagent], provider: Provider, bounds: Delegation) -> Team | None:
+    """The team of these subagents, or None if there are none. Unbound ones take `provider`."""
+    members = []
+    for member in subagents:
+        if isinstance(member, BoundAgent):
+            agent, own = member.agent, member.provider
+        elif isinstance(member, TypedAgent):
+            agent, own = member, provider
+        else:
+            raise InvalidArgument(
+                f"A subagent is a TypedAgent or a BoundAgent, not {member!r:.80}."
+            )
+        members.append(_build(agent, own, child_bounds(bounds, agent.delegation)))
+    return Team(members, bounds) if members else None
+
+
+def _instructions(prompt: str, schema: dict[str, Any] | None) -> str:
+    if schema is None:
+        return prompt
+    form = f"Give your final answer as JSON that fits this schema:\n{json.dumps(schema)}"
+    return f"{prompt}\n\n{form}".lstrip()
+
+
+@dataclass(frozen=True)
+class _ReportNode:
+    """Reads the last reply as the report. The first that does not fit is sent for correction."""
+
+    agent: TypedAgent[Any, Any]
+
+    def __call__(self, state: State) -> Writes | Command:
+        reply = state["messages"][-1]
+        try:
+            report = find_value(_whole_text(reply), self.agent.output)
+        except DoesNotFit as error:
+            if state["corrected"]:
+                return {"refusal": OutputInvalid(error.problems, reply.content)}
+            complaint = _ASK_FOR_SHORTER if reply.partial else _complaint(error)
+            return Command(update={"messages": complaint, "corrected": True}, goto="correct")
+        blocked = run_guardrails(self.agent.output_guardrails, report, "output")
+        return {"refusal": blocked} if blocked else {"report": report}
+
+
+def _whole_text(reply: Message) -> str:
+    """The start of an answer is no report, even if it holds a value that fits the type."""
+    if reply.partial:
+        raise DoesNotFit(["the reply was cut off by the token limit or a filter"])
+    if reply.tool_calls:
+        raise DoesNotFit(["the reply calls a tool in place of answering"])
+    return reply.content
+
+
+def _complaint(error: DoesNotFit) -> Message:
+    problems = "".join(f"- {problem}\n" for problem in error.problems)
+    request = "Reply with only the corrected JSON."
+    return Message("user", f"Your answer does not fit the schema:\n{problems}{request}")
+
+
+@dataclass(frozen=True)
+class _CorrectionNode:
+    """The one corrective call. It has no tools, so that it cannot become a further round."""
+
+    model: Model
+
+    async def __call__(self, state: State, ctx: Context) -> Writes:
+        return {"messages": [await self.model.reply(ctx, state["messages"])]}

@@ -1,13 +1,23 @@
-"""One call on an agent's thread, from its checks to its outcome, for both kinds of engine."""
+"""One call on an agent's thread, from its checks to its `Outcome`, on either kind of engine.
+
+`AgentCall` holds the sequence: open the thread, call the engine, and turn the result or the
+failure into an outcome. Its subclasses are the kinds of call:
+
+    NamedRun          `run(input, thread=...)`: starts that thread, or continues it
+      NewRun          `run(input)`: a new thread, which a failure deletes
+      RunFromTask     `run(input, thread=..., context=ctx)`: it reports to the task's thread
+        DelegatedRun  a task tool, or `run(input, context=ctx)`: a child of the task's thread
+    Resumption        `resume(child, answers)`
+    Recovery          `recover(child)`
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from eventgraph.agents.schemas import to_text
-from eventgraph.agents.subagents.agent import TypedAgent, objection
 from eventgraph.agents.subagents.outcomes import (
     Blocked,
     Failed,
@@ -24,6 +34,7 @@ from eventgraph.core.codec.untyped import admit
 from eventgraph.core.codec.wire import Mismatch, Reading
 from eventgraph.core.errors import (
     EventgraphError,
+    InvalidArgument,
     InvalidResume,
     NothingToRecover,
     RunCancelled,
@@ -43,13 +54,31 @@ from eventgraph.log.log import Log
 from eventgraph.log.views import Child
 from eventgraph.models.provider import on_worker
 
-# One call on an agent's thread, from its checks to its outcome, for both kinds of engine.
 
+@dataclass(frozen=True, kw_only=True)
+class BuiltAgent:
+    """An agent's graph, with what a caller needs of the `TypedAgent` that it was built from."""
 
-@dataclass(frozen=True)
-class Runnable:
-    agent: TypedAgent[Any, Any]
+    id: str
+    description: str
     graph: Graph
+    input: Any
+    input_guardrails: Sequence[Callable[[Any], object]]
+    max_steps: int
+    token_budget: int | None
+
+
+def run_guardrails(
+    guardrails: Iterable[Callable[[Any], object]], value: Any, stage: Literal["input", "output"]
+) -> Blocked | None:
+    """The objection of the first guardrail that has one."""
+    for guardrail in guardrails:
+        verdict = guardrail(value)
+        if isinstance(verdict, str):
+            return Blocked(verdict, stage)
+        if verdict is not None:  # Whether True means "safe" or "tripped" is anybody's guess.
+            raise InvalidArgument(f"A guardrail gives a reason to block, or None; got {verdict!r}.")
+    return None
 
 
 class AgentCall(ABC):
@@ -58,35 +87,36 @@ class AgentCall(ABC):
     child: Child
     """Set by `open`."""
 
-    def __init__(self, runnable: Runnable, log: Log, options: RunOptions) -> None:
-        self.agent, self.graph, self.log = runnable.agent, runnable.graph, log
+    def __init__(self, agent: BuiltAgent, log: Log, options: RunOptions) -> None:
+        self.agent, self.log = agent, log
         self._options = options
         self._outcome: Outcome[Any]
 
     @abstractmethod
     def open(self) -> Journal | Blocked:
-        """The thread as it stands, if this call may go on with it. It blocks."""
+        """Read the thread, and check that this call may continue it. This blocks on the log."""
 
     @abstractmethod
-    def make(self, engine: Any, options: RunOptions) -> Any:
-        """Call either kind of engine."""
+    def call_engine(self, engine: Any, options: RunOptions) -> Any:
+        """Make the call on a sync or async engine, and return its result or its awaitable."""
 
     def around(self, options: RunOptions) -> AbstractContextManager[RunOptions]:
         """Entered around the engine's call. A failure that is an outcome does not reach it."""
         return nullcontext(options)
 
     def may_be_outcome(self, error: BaseException) -> bool:
+        """Whether this error may be returned as `Refused`, in place of being raised."""
         return True
 
     def ended(self, status: Status) -> None:  # noqa: B027
-        """The run has come to an outcome."""
+        """Called once the run has come to an outcome."""
 
     def perform(self) -> Outcome[Any]:
         opened = self.open()
         if isinstance(opened, Blocked):
             return NotStarted(opened)
-        with self._running(opened) as options, Engine(self.graph, self.log) as engine:
-            self._finish(self.make(engine, options))
+        with self._running(opened) as options, Engine(self.agent.graph, self.log) as engine:
+            self._finish(self.call_engine(engine, options))
         return self._outcome
 
     async def aperform(self) -> Outcome[Any]:
@@ -94,16 +124,16 @@ class AgentCall(ABC):
         if isinstance(opened, Blocked):
             return NotStarted(opened)
         with self._running(opened) as options:
-            async with AsyncEngine(self.graph, self.log) as engine:
-                self._finish(await self.make(engine, options))
+            async with AsyncEngine(self.agent.graph, self.log) as engine:
+                self._finish(await self.call_engine(engine, options))
         return self._outcome
 
-    def check_is_ours(self, journal: Journal) -> Journal:
+    def check_owner(self, journal: Journal) -> Journal:
         if not journal.is_new and (name := journal.thread.top.topology.name) != self.agent.id:
-            raise self.not_ours(journal.name, name)
+            raise self.wrong_owner(journal.name, name)
         return journal
 
-    def not_ours(self, thread: str, owner: str) -> ValidationError:
+    def wrong_owner(self, thread: str, owner: str) -> ValidationError:
         message = f"Thread {thread!r} belongs to {owner!r}, not to agent {self.agent.id!r}."
         return ValidationError(f"{message} Nothing was stored.", thread=thread)
 
@@ -122,10 +152,10 @@ class AgentCall(ABC):
             try:
                 yield options
             except Exception as error:
-                if not (self.may_be_outcome(error) and self._fail(began)):
+                if not (self.may_be_outcome(error) and self._failure_as_outcome(began)):
                     raise
 
-    def _fail(self, began: int) -> bool:
+    def _failure_as_outcome(self, began: int) -> bool:
         """Take the error as an outcome, if this call left the thread failed."""
         threads = self.log._threads
         if threads.store.find(self.child.thread) is None:
@@ -156,35 +186,35 @@ class AgentCall(ABC):
         return Reported(result.values["report"], child, usage)
 
 
-# The ways to go on with a standalone child.
+# Continuing a standalone child.
 
 
 class _Continuation(AgentCall):
-    def __init__(self, runnable: Runnable, log: Log, options: RunOptions, child: Child) -> None:
-        super().__init__(runnable, log, options)
+    def __init__(self, agent: BuiltAgent, log: Log, options: RunOptions, child: Child) -> None:
+        super().__init__(agent, log, options)
         if not isinstance(child, Child):
             raise ValidationError(f"Give the `child` of an outcome, not {child!r:.80}.")
         if child.agent != self.agent.id:
-            raise self.not_ours(child.thread, child.agent)
+            raise self.wrong_owner(child.thread, child.agent)
         if child.depth or child.tool_call_id:
             message = f"Thread {child.thread!r} is a delegated child, so its parent continues it."
             raise ValidationError(message, thread=child.thread)
         self.child = child
 
     def open(self) -> Journal:
-        return self.check_is_ours(self.log._threads.open(self.child.thread))
+        return self.check_owner(self.log._threads.open(self.child.thread))
 
 
 class Resumption(_Continuation):
     def __init__(
         self,
-        runnable: Runnable,
+        agent: BuiltAgent,
         log: Log,
         options: RunOptions,
         child: Child,
         answers: Mapping[str, Any],
     ) -> None:
-        super().__init__(runnable, log, options, child)
+        super().__init__(agent, log, options, child)
         self._answers = answers
 
     def open(self) -> Journal:
@@ -194,7 +224,7 @@ class Resumption(_Continuation):
             raise InvalidResume(f"{message} Nothing was stored.", thread=journal.name)
         return journal
 
-    def make(self, engine: Any, options: RunOptions) -> Any:
+    def call_engine(self, engine: Any, options: RunOptions) -> Any:
         return engine.resume(self.child.thread, answers=self._answers, **options)
 
 
@@ -209,32 +239,32 @@ class Recovery(_Continuation):
             )
         return journal
 
-    def make(self, engine: Any, options: RunOptions) -> Any:
+    def call_engine(self, engine: Any, options: RunOptions) -> Any:
         return engine.recover(self.child.thread, **options)
 
 
-# The ways to run an agent on an input: anew, by a thread's name, or as a task's child.
+# Running an agent on an input.
 
 
 class NamedRun(AgentCall):
     """Starts the thread, continues it, or gives its stored outcome."""
 
     def __init__(
-        self, runnable: Runnable, log: Log, options: RunOptions, input: Any, thread: str
+        self, agent: BuiltAgent, log: Log, options: RunOptions, input: Any, thread: str
     ) -> None:
-        super().__init__(runnable, log, options)
-        self._input = self._checked(input)
+        super().__init__(agent, log, options)
+        self._input = self._converted(input)
         self.child = Child(thread, self.agent.id)
 
     def open(self) -> Journal | Blocked:
-        journal = self.check_is_ours(self.log._threads.open(self.child.thread, create=True))
+        journal = self.check_owner(self.log._threads.open(self.child.thread, create=True))
         return (self._objection() if journal.is_new else None) or journal
 
-    def make(self, engine: Any, options: RunOptions) -> Any:
+    def call_engine(self, engine: Any, options: RunOptions) -> Any:
         input = {"messages": to_text(self._input)}
         return engine.ensure(input, thread=self.child.thread, **options)
 
-    def _checked(self, input: Any) -> Any:
+    def _converted(self, input: Any) -> Any:
         """The input as its declared type, of which it may be the JSON spelling."""
         shape = shape_of(self.agent.input)
         try:
@@ -243,11 +273,11 @@ class NamedRun(AgentCall):
             raise mismatch.error(f"The input of agent {self.agent.id!r}") from None
 
     def _objection(self) -> Blocked | None:
-        return objection(self.agent.input_guardrails, self._input, "input")
+        return run_guardrails(self.agent.input_guardrails, self._input, "input")
 
 
 class NewRun(NamedRun):
-    """Without an outcome the thread is deleted, unless it is the record of a tool having acted."""
+    """A run on a new thread. If the run raises, the thread is deleted, unless a tool has acted."""
 
     @contextmanager
     def around(self, options: RunOptions) -> Iterator[RunOptions]:
@@ -277,29 +307,29 @@ def _has_acted(log: Log, thread: str) -> bool:
         return not isinstance(error, UnknownThread)  # A thread that cannot be read may have.
 
 
-class LinkedRun(NamedRun):
+class RunFromTask(NamedRun):
     """A named thread that a task runs. Its questions and its usage reach the task's thread."""
 
     def __init__(
         self,
-        runnable: Runnable,
+        agent: BuiltAgent,
         log: Log,
         options: RunOptions,
         input: Any,
         thread: str,
-        link: ChildRun,
+        child_run: ChildRun,
     ) -> None:
-        super().__init__(runnable, log, options, input, thread)
-        self._link = link
+        super().__init__(agent, log, options, input, thread)
+        self._child_run = child_run
 
     def open(self) -> Journal | Blocked:
-        if self._link.is_new and isinstance(opened := super().open(), Blocked):
+        if self._child_run.is_new and isinstance(opened := super().open(), Blocked):
             return opened
-        return self.check_is_ours(self._link.borrow(self.agent.id, self.log, self.child.thread))
+        return self.check_owner(self._child_run.borrow(self.agent.id, self.log, self.child.thread))
 
     @contextmanager
     def around(self, options: RunOptions) -> Iterator[RunOptions]:
-        with self._link.holding(options) as capped:
+        with self._child_run.holding(options) as capped:
             try:
                 yield capped
             except RunCancelled:
@@ -307,32 +337,32 @@ class LinkedRun(NamedRun):
                 raise
 
     def may_be_outcome(self, error: BaseException) -> bool:
-        """The log's trouble is not the child's. The parent fails, and can be recovered."""
+        """A storage error is no failure of the child. It fails the parent, which can recover."""
         if isinstance(error, StorageError):
             return False
         return error.__cause__ is None or self.may_be_outcome(error.__cause__)
 
     def ended(self, status: Status) -> None:
-        self._link.stopped(status)
+        self._child_run.stopped(status)
 
 
-class DelegatedRun(LinkedRun):
-    """A thread of the task's own, in the same log."""
+class DelegatedRun(RunFromTask):
+    """A run on a child thread that belongs to the calling task, in the same log."""
 
     def __init__(
         self,
-        runnable: Runnable,
+        agent: BuiltAgent,
         options: RunOptions,
         input: Any,
-        link: ChildRun,
+        child_run: ChildRun,
         call_id: str | None,
     ) -> None:
-        super().__init__(runnable, link.log, options, input, "", link)
+        super().__init__(agent, child_run.log, options, input, "", child_run)
         self._call_id = call_id
 
     def open(self) -> Journal | Blocked:
-        if self._link.is_new and (blocked := self._objection()):
+        if self._child_run.is_new and (blocked := self._objection()):
             return blocked
-        journal = self._link.delegate(self.agent.id, self._call_id)
-        self.child = Child(journal.name, self.agent.id, self._link.depth, self._call_id)
+        journal = self._child_run.delegate(self.agent.id, self._call_id)
+        self.child = Child(journal.name, self.agent.id, self._child_run.depth, self._call_id)
         return journal

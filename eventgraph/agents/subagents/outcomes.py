@@ -32,7 +32,7 @@ class OutputInvalid(Struct, frozen=True):
 
 
 class StepLimitReached(Struct, frozen=True):
-    """Its own limit, or what its parent had left."""
+    """The agent took all the steps of its own limit, or all that its parent had left."""
 
     steps: int
     """How many it has taken."""
@@ -42,7 +42,7 @@ class StepLimitReached(Struct, frozen=True):
 
 
 class TokenLimitReached(Struct, frozen=True):
-    """Its own budget, or its parent's."""
+    """The agent spent its own token budget, or its parent's."""
 
     tokens: int | None
     """How many it has used."""
@@ -65,6 +65,8 @@ Reason: TypeAlias = Failed | OutputInvalid | StepLimitReached | TokenLimitReache
 
 
 class Reported(Struct, Generic[R], frozen=True):
+    """The agent finished, and its report passed every check."""
+
     report: R
     child: Child
     usage: Usage = Usage()
@@ -72,7 +74,7 @@ class Reported(Struct, Generic[R], frozen=True):
 
 
 class Suspended(Struct, frozen=True):
-    """It waits for answers or, with no `interrupts`, at a safe point."""
+    """The agent waits for answers or, with no `interrupts`, at a safe point."""
 
     child: Child
     interrupts: list[Interrupt]
@@ -80,6 +82,8 @@ class Suspended(Struct, frozen=True):
 
 
 class Refused(Struct, frozen=True):
+    """The agent ran, and gave no report."""
+
     child: Child
     reason: Reason
     usage: Usage = Usage()

@@ -1,25 +1,64 @@
-"""A parent's subagents, as the task tools that its model sees."""
+"""Delegation: a parent's subagents, as the task tools that its model sees.
+
+Subagents that take text share the tool `task`. One with a typed input gets its own, `task_<id>`.
+A call to either runs the subagent on a child thread, within the bounds of a `Delegation`, and the
+child's report is the tool's result.
+"""
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
-from eventgraph.agents.conversation import since_user
-from eventgraph.agents.schemas import Unfit, convert, object_schema, schema_of, to_text
-from eventgraph.agents.subagents.agent import Delegation
-from eventgraph.agents.subagents.calls import DelegatedRun, Runnable
+from eventgraph.agents.loop import since_user
+from eventgraph.agents.schemas import DoesNotFit, convert, object_schema, schema_of, to_text
+from eventgraph.agents.subagents.calls import BuiltAgent, DelegatedRun
 from eventgraph.agents.subagents.outcomes import NotStarted, Outcome, Refused, Reported
 from eventgraph.agents.tools import Escalation, Tool, ToolError, cut_short, tool
 from eventgraph.core.errors import EventgraphError, InvalidArgument, suggest
 from eventgraph.engine.children import ChildRun
 from eventgraph.engine.context import Context
+from eventgraph.engine.options import check_count
 from eventgraph.models.messages import Message, ToolCall, ToolSpec
 
-TASK = "task"
+_TASK = "task"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delegation:
+    """The bounds of an agent that delegates.
+
+    A call past a bound gets a tool error, except that extra children wait for their turn.
+    """
+
+    max_live_children: int = 4
+    max_task_calls: int = 16
+    """In one turn, which a user's message begins."""
+    max_depth: int = 1
+    """How many levels of children there may be below this agent."""
+    max_report_bytes: int = 64 * 1024
+    on_refusal: Literal["tool_error", "fail"] = "tool_error"
+    """With "fail", a child that gives no report fails the parent, whose `recover` continues it."""
+
+    def __post_init__(self) -> None:
+        check_count("max_live_children", self.max_live_children, least=1)
+        check_count("max_task_calls", self.max_task_calls, least=0)
+        check_count("max_depth", self.max_depth, least=0)
+        check_count("max_report_bytes", self.max_report_bytes, least=1)
+        if self.on_refusal not in ("tool_error", "fail"):
+            raise InvalidArgument(
+                f"`on_refusal` is 'tool_error' or 'fail', not {self.on_refusal!r}."
+            )
+
+
+def child_bounds(parent: Delegation, own: Delegation | None) -> Delegation:
+    """A child's bounds: its own or else its parent's, and never deeper than those allow."""
+    bounds = own or parent
+    return replace(bounds, max_depth=max(min(bounds.max_depth, parent.max_depth - 1), 0))
 
 
 class SubagentRefused(Escalation):
@@ -28,76 +67,82 @@ class SubagentRefused(Escalation):
     outcome: Refused
 
 
-class _Task(Struct):
+class _TaskArguments(Struct):
     subagent_type: str
     description: str
 
 
 class Team:
-    def __init__(self, members: Sequence[Runnable], bounds: Delegation) -> None:
-        ids = [member.agent.id for member in members]
+    """The `ToolSource` whose tools run subagents."""
+
+    def __init__(self, members: Sequence[BuiltAgent], bounds: Delegation) -> None:
+        ids = [member.id for member in members]
         for twice in (id for id in ids if ids.count(id) > 1):
             raise InvalidArgument(f"Two subagents are named {twice!r}. Give each its own id.")
-        self.members, self._bounds = members, bounds
-        self._text = {m.agent.id: m for m in members if m.agent.input is str}
-        self._typed = {f"{TASK}_{m.agent.id}": m for m in members if m.agent.input is not str}
-        self.specs = {TASK: _text_spec(self._text)} if self._text else {}
+        self._bounds = bounds
+        self.graphs = [member.graph for member in members]
+        self._text = {m.id: m for m in members if m.input is str}
+        self._typed = {f"{_TASK}_{m.id}": m for m in members if m.input is not str}
+        self.specs = {_TASK: _text_spec(self._text)} if self._text else {}
         self.specs |= {name: _typed_spec(name, member) for name, member in self._typed.items()}
-        self._slots = WeakValueDictionary[object, asyncio.Semaphore]()
+        self._semaphores = WeakValueDictionary[object, asyncio.Semaphore]()
 
     def tools_for(
-        self, call: ToolCall, messages: Sequence[Message], unseen: int
+        self, call: ToolCall, messages: Sequence[Message], summarised: int
     ) -> dict[str, Tool[..., Any]]:
-        """The task tools, for this one call. They are repeatable, since a child is durable.
-
-        `unseen` is how many of the turn's task calls are no longer in `messages`.
-        """
+        """The task tools, for this one call. They are repeatable, since a child is durable."""
 
         async def task(_ctx: Context, /, **_arguments: Any) -> str:
             try:
-                self._check_bounds(call, messages, unseen)
+                self._check_bounds(call, messages, summarised)
                 member, input = self._assignment(call)
             except ToolError as refusal:
                 raise (refusal if ChildRun(_ctx).is_new else cut_short(refusal)) from None
-            return self._report(member.agent.id, await self._delegate(_ctx, member, input, call))
+            return self._report(member.id, await self._delegate(_ctx, member, input, call))
 
         return dict.fromkeys(self.specs, tool(task, repeatable=True))
 
     def count_calls(self, messages: Iterable[Message]) -> int:
         return sum(call.name in self.specs for message in messages for call in message.tool_calls)
 
-    def _check_bounds(self, call: ToolCall, messages: Sequence[Message], unseen: int) -> None:
+    def _check_bounds(self, call: ToolCall, messages: Sequence[Message], summarised: int) -> None:
         if not self._bounds.max_depth:
             raise ToolError("The depth limit allows no subagents here. Do the work yourself.")
         reply, *earlier = (m for m in _this_turn(messages) if m.role == "assistant")
-        beside = takewhile(lambda each: each.id != call.id, reply.tool_calls)
-        made = unseen + self.count_calls(earlier) + sum(each.name in self.specs for each in beside)
+        preceding = takewhile(lambda each: each.id != call.id, reply.tool_calls)
+        made = (
+            summarised
+            + self.count_calls(earlier)
+            + sum(each.name in self.specs for each in preceding)
+        )
         if made >= (limit := self._bounds.max_task_calls):
             raise ToolError(f"The limit of {limit} task calls in a turn is reached. Go on without.")
 
-    def _assignment(self, call: ToolCall) -> tuple[Runnable, Any]:
+    def _assignment(self, call: ToolCall) -> tuple[BuiltAgent, Any]:
         try:
             if member := self._typed.get(call.name):
-                is_whole = _is_object(schema_of(member.agent.input))
+                is_whole = _is_object(schema_of(member.input))
                 data = call.arguments if is_whole else call.arguments.get("input")
-                return member, convert(data, member.agent.input)
-            task = convert(call.arguments, _Task)
-        except Unfit as unfit:
-            raise ToolError(f"Invalid arguments: {unfit}.") from None
+                return member, convert(data, member.input)
+            task = convert(call.arguments, _TaskArguments)
+        except DoesNotFit as error:
+            raise ToolError(f"Invalid arguments: {error}.") from None
         if (name := task.subagent_type) not in self._text:
             raise ToolError(f"There is no subagent {name!r}. {suggest(name, self._text)}")
         return self._text[name], task.description
 
     async def _delegate(
-        self, ctx: Context, member: Runnable, input: Any, call: ToolCall
+        self, ctx: Context, member: BuiltAgent, input: Any, call: ToolCall
     ) -> Outcome[Any]:
         parent = asyncio.get_running_loop(), ctx.thread
-        slots = self._slots.setdefault(parent, asyncio.Semaphore(self._bounds.max_live_children))
-        async with slots:
+        semaphore = self._semaphores.setdefault(
+            parent, asyncio.Semaphore(self._bounds.max_live_children)
+        )
+        async with semaphore:
             try:
                 return await DelegatedRun(member, {}, input, ChildRun(ctx), call.id).aperform()
             except EventgraphError as error:  # A changed graph, say. The model cannot mend that.
-                raise Escalation(f"Subagent {member.agent.id!r} cannot run: {error}") from error
+                raise Escalation(f"Subagent {member.id!r} cannot run: {error}") from error
 
     def _report(self, agent: str, outcome: Outcome[Any]) -> str:
         if isinstance(outcome, Refused | NotStarted):
@@ -116,29 +161,29 @@ class Team:
 
 
 def _this_turn(messages: Sequence[Message]) -> list[Message]:
-    """Newest first, from the last reply on. An update may have put a user's message after it."""
+    """The turn up to its last reply, newest first. An update may have added a message since."""
     last = max(index for index, message in enumerate(messages) if message.role == "assistant")
     return list(since_user(messages[: last + 1]))
 
 
-def _text_spec(members: dict[str, Runnable]) -> ToolSpec:
-    listed = "".join(f"\n- {id}: {member.agent.description}" for id, member in members.items())
+def _text_spec(members: dict[str, BuiltAgent]) -> ToolSpec:
+    listed = "".join(f"\n- {id}: {member.description}" for id, member in members.items())
     properties = {
         "subagent_type": {"type": "string", "enum": list(members)},
         "description": {"type": "string", "description": "The task, with all that it needs."},
     }
     return ToolSpec(
-        TASK,
+        _TASK,
         f"Give a task to a subagent, which sees nothing else, and get its report.{listed}",
         {"type": "object", "properties": properties, "required": list(properties)},
     )
 
 
-def _typed_spec(name: str, member: Runnable) -> ToolSpec:
-    schema = schema_of(member.agent.input)
+def _typed_spec(name: str, member: BuiltAgent) -> ToolSpec:
+    schema = schema_of(member.input)
     if not _is_object(schema):
-        schema = object_schema({"input": member.agent.input}) | {"required": ["input"]}
-    return ToolSpec(name, member.agent.description, schema)
+        schema = object_schema({"input": member.input}) | {"required": ["input"]}
+    return ToolSpec(name, member.description, schema)
 
 
 def _is_object(schema: dict[str, Any]) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from msgspec import UNSET, structs
 
-from eventgraph.agents.subagents.bound import agent_graphs
+from eventgraph.agents.subagents.agent import agent_graphs
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
 from eventgraph.core.codec.untyped import plain

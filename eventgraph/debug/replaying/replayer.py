@@ -59,8 +59,10 @@ def subagents(program: Program, hosts: Path = ()) -> Iterator[tuple[Path, Graph]
     for name, node in program.nodes.items():
         if isinstance(node.body, Subgraph):
             yield from subagents(node.body.program, (*hosts, name))
-        elif isinstance(loop := getattr(node.body.call, "__self__", None), ToolLoop) and loop.team:
-            yield from (((*hosts, name, each.agent.id), each.graph) for each in loop.team.members)
+        elif (
+            isinstance(loop := getattr(node.body.call, "__self__", None), ToolLoop) and loop.source
+        ):
+            yield from (((*hosts, name, child.name), child) for child in loop.source.graphs)
 
 
 def graph_named(graph: Graph, name: str) -> Graph | None:
