@@ -39,12 +39,13 @@ soak: .venv/.has-test ## Crash 10,000 simulated runs, kill 500 processes, damage
 	$(BIN)/python -m tests.soak.storm --kills 500
 	$(BIN)/python -m tests.soak.damage
 
-lint: .venv/.has-test .venv/.has-lint ## Check style, types and layers
+lint: .venv/.has-test .venv/.has-lint ## Check style, types, layers and structure
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict eventgraph tests/typed
 	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
+	$(BIN)/python -m tests.structure
 
 bench: .venv-bench/.has-peers ## Measure eventgraph beside its peers
 	cd tests/bench && ../../.venv-bench/bin/python peers.py --engine ours $(ARGS)

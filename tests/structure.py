@@ -1,7 +1,8 @@
 """Checks of the code's structure, which `make lint` runs: `python -m tests.structure`.
 
 - No modules import each other in a cycle, whether at the top, late or under `TYPE_CHECKING`.
-- No package, and no test, uses a private name of another package.
+- No package, and no test, uses a private name of another package. Where two packages define the
+  name, the receiver's annotation or constructor decides whose it is; without one, it passes.
 - No two classes have one name, unless both are exported.
 """
 
@@ -13,6 +14,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 STANDARD_LIBRARY = {"_asdict", "_fields", "_field_defaults", "_make", "_replace"}
+UNTELLING_TYPES = "typing.Any", "typing.Self", "typing.cast"
+BY_STRING = "getattr", "hasattr", "setattr", "delattr", "patch", "patch.object"
 
 
 def read_modules(root):
@@ -61,7 +64,7 @@ def is_private(name):
     return name.startswith("_") and not name.endswith("__") and name not in STANDARD_LIBRARY
 
 
-def private_definitions(tree):
+def definitions(tree):
     for node in ast.walk(tree):
         match node:
             case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
@@ -70,32 +73,99 @@ def private_definitions(tree):
                 yield name
 
 
-def attribute_uses(tree):
-    """Each attribute of something other than `self`, also where it is named in a string."""
-    for node in ast.walk(tree):
+def attribute_uses(scope):
+    """Each attribute with its receiver's source text, also where it is named in a string."""
+    for node in ast.walk(scope):
         match node:
-            case ast.Attribute(ast.Name("self" | "cls")):
-                pass
-            case ast.Attribute(_, name):
-                yield node, name
-            case ast.Call(function, arguments) if ast.unparse(function).endswith("attr"):
-                texts = (each.value for each in arguments[:2] if isinstance(each, ast.Constant))
-                yield from ((node, str(text).rpartition(".")[2]) for text in texts)
+            case ast.Attribute(receiver, name):
+                yield node, ast.unparse(receiver), name
+            case ast.Call(function, [first, *rest]) if ast.unparse(function).endswith(BY_STRING):
+                match first, rest:
+                    case ast.Constant(str(target)), _:
+                        yield node, *target.rpartition(".")[::2]
+                    case _, [ast.Constant(str(name)), *_]:
+                        yield node, ast.unparse(first), name
+
+
+def plain_types(scope):
+    """`{variable: class name}`, where an annotation or a constructor call says so."""
+    types = {}
+
+    def assign(target, value):
+        match target, value:
+            case ast.Tuple(targets), ast.Tuple(values):
+                for pair in zip(targets, values, strict=False):
+                    assign(*pair)
+            case _, ast.Call(ast.Name(name)) if name[0].isupper():
+                types[ast.unparse(target)] = name
+            case _, ast.Name(name) if name in types:
+                types[ast.unparse(target)] = types[name]
+
+    for node in ast.walk(scope):
+        match node:
+            case ast.arg(name, hint) | ast.AnnAssign(ast.Name(name), hint) if hint:
+                types[name] = ast.unparse(hint).strip("'").removesuffix(" | None").split("[")[0]
+    for node in ast.walk(scope):
+        match node:
+            case ast.Assign([target], value) | ast.withitem(value, target) if target:
+                assign(target, value)
+    return types
+
+
+def typed_uses(tree):
+    """Like `attribute_uses`, for private names, with the receiver's class or maker where plain."""
+    for statement in tree.body:
+        is_class = isinstance(statement, ast.ClassDef)
+        fields = {k: v for k, v in plain_types(statement).items() if k.startswith("self.")}
+        for scope in statement.body if is_class else [statement]:
+            types = fields | plain_types(scope)
+            for node, receiver, name in attribute_uses(scope):
+                if is_private(name) and receiver not in ("self", "cls"):
+                    maker = receiver.partition("(")[0] if receiver.endswith(")") else receiver
+                    yield node, types.get(receiver, maker), name
+
+
+def imported_names(tree):
+    """`{name: the dotted path of what it stands for}`."""
+    return {
+        alias.asname or alias.name: ".".join(
+            filter(None, [getattr(node, "module", ""), alias.name])
+        )
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    }
 
 
 def private_uses(modules):
-    owners = defaultdict(set)
+    definers = defaultdict(set)
     for module, (_, tree) in modules.items():
-        for name in private_definitions(tree):
-            owners[name].add(package_of(module))
+        for name in definitions(tree):
+            definers[name].add(package_of(module))
+
+    def owners(origin, name):
+        """The packages that `name` may belong to, if its receiver was imported from `origin`."""
+        if origin in modules:
+            return {package_of(origin)}
+        if origin and not origin.startswith(("eventgraph.", "tests.", *UNTELLING_TYPES)):
+            return set()  # Another library's, such as `os._exit`.
+        return definers[name] & definers[origin.rpartition(".")[2]] or definers[name]
+
     for module, (path, tree) in modules.items():
-        package = package_of(module)
-        for node, name in attribute_uses(tree):
-            if is_private(name) and owners[name] - {"tests"} and package not in owners[name]:
-                yield f"{path}:{node.lineno}: {name} is private to {min(owners[name])}"
+        package, origins = (
+            package_of(module),
+            {name: name for name in modules} | imported_names(tree),
+        )
+        uses = [
+            (node, owners(origins.get(receiver, ""), name), name)
+            for node, receiver, name in typed_uses(tree)
+        ]
         for node, source, name in imports_of(tree, modules):
-            if is_private(name) and source in modules and package_of(source) != package:
-                yield f"{path}:{node.lineno}: {name} is private to {package_of(source)}"
+            if is_private(name) and source in modules:
+                uses.append((node, {package_of(source)}, name))
+        for node, packages, name in uses:
+            if package not in packages and (others := sorted(packages - {"tests"})):
+                yield f"{path}:{node.lineno}: {name} is private to {' or '.join(others)}"
 
 
 def namesakes(modules):
