@@ -95,11 +95,17 @@ def test_the_format_page_has_every_event_and_field():
 
 
 def test_each_guarantee_names_a_test_that_exists():
+    def letters(text):
+        return re.sub(r"[\W_]", "", text.lower())
+
+    def tests_in(file):
+        names = re.findall(r"def test_(\w+)", (ROOT / file).read_text(encoding="utf-8"))
+        return set(map(letters, names))
+
     page = (ROOT / "docs" / "guarantees.md").read_text(encoding="utf-8")
-    cited = re.findall(r"\[(\w+)\]\(\.\./(tests/[\w/]+\.py)\)", page)
-    sources = {file: (ROOT / file).read_text(encoding="utf-8") for _, file in cited}
+    cited = re.findall(r"\[([^]]+)\]\(\.\./(tests/[\w/]+\.py)\)", page)
     assert cited
-    assert [name for name, file in cited if f"def test_{name}" not in sources[file]] == []
+    assert [text for text, file in cited if letters(text) not in tests_in(file)] == []
 
 
 def test_the_guarantees_give_each_limit_its_default():
