@@ -25,7 +25,7 @@ from eventgraph.agents.tools import (
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.errors import InDoubt, suggest
 from eventgraph.core.state import QUESTION, effect_slot
-from eventgraph.engine.context import Context
+from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.models.messages import Message, ToolCall
 from eventgraph.models.provider import Provider, Supervisor, on_worker
@@ -243,11 +243,15 @@ class _Cleared:
 
     def run(self, ctx: Context) -> Message:
         key, repeatable = effect_key(self.call), self.repeatable
-        return self._result(ctx.effect(key, self._outcome, self.arguments, repeatable=repeatable))
+        return self._result(
+            effect_of_kind(ctx, "tool", key, self._outcome, self.arguments, repeatable=repeatable)
+        )
 
     async def arun(self, ctx: Context) -> Message:
         key, repeatable = effect_key(self.call), self.repeatable
-        outcome = await ctx.aeffect(key, self._aoutcome, self.arguments, repeatable=repeatable)
+        outcome = await aeffect_of_kind(
+            ctx, "tool", key, self._aoutcome, self.arguments, repeatable=repeatable
+        )
         return self._result(outcome)
 
     def _outcome(self, _logged_arguments: object) -> Any:

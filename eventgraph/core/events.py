@@ -47,6 +47,9 @@ TaskKey: TypeAlias = tuple[str, int | None]
 Address: TypeAlias = tuple[str, int | None, int]
 """A task's key, and its scope."""
 
+EffectKind: TypeAlias = Literal["plain", "model", "tool", "agent", "http"]
+"""What an effect is: a node's own, or a model call, tool call, agent's run or HTTP request."""
+
 
 class _Data(Struct, frozen=True, omit_defaults=True, gc=False):
     """Holds JSON data only, so it is in no cycle, and the garbage collector can skip it."""
@@ -384,6 +387,8 @@ class EffectStarted(EffectEvent, frozen=True, kw_only=True, tag="effect_started"
     repeatable: bool = False
     supplied: bool = False
     """Its function is not called: the result is a recorded one, a stub or an answer."""
+    kind: EffectKind | None = None
+    """None in format 1. So read the `kind` of the folded `Effect`, or of an `EffectRecord`."""
 
 
 class EffectCompleted(EffectEvent, frozen=True, kw_only=True, tag="effect_completed"):

@@ -19,6 +19,7 @@ from eventgraph.core.state import (
     Task,
     Thread,
     effect_slot,
+    format_1_kind,
 )
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.core.topology import Topology
@@ -268,7 +269,8 @@ def _effect_started(thread: Thread, event: ev.EffectStarted) -> None:
         thread.crashes = 0
     stored = thread.precedents.restore(event.key, event.op, event.arguments)
     arguments = resolve(stored, thread.frames[event.scope].channels)
-    task.effects[slot] = effect = Effect(event.key, arguments, (earlier or thread).seed)
+    kind = event.kind or format_1_kind(event.key, arguments)
+    task.effects[slot] = effect = Effect(event.key, kind, arguments, (earlier or thread).seed)
     if question := task.questions.pop(slot, None):
         effect.allowed = question.answer == RETRY
     elif earlier and earlier.allowed:

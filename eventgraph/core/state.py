@@ -1,5 +1,6 @@
 """Everything that is known of a thread at one position. Only `fold.apply` changes it."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from eventgraph.core.events import (
     ChildStarted,
     Dispatch,
     EffectCompleted,
+    EffectKind,
     EffectPolicy,
     Ending,
     Released,
@@ -55,6 +57,7 @@ class Question(Struct):
 
 class Effect(Struct):
     key: str
+    kind: EffectKind
     arguments: Wire
     seed: str
     """The thread's seed when the effect first began, which its idempotency key keeps."""
@@ -62,6 +65,17 @@ class Effect(Struct):
     completed: EffectCompleted | None = None
     allowed: bool = False
     """A person told this very thread to run it with these arguments, so it is not held again."""
+
+
+def format_1_kind(key: str, arguments: Wire) -> EffectKind:
+    """The kind of an effect that was logged with none, from how the first release spelled it."""
+    match arguments:
+        case {"kwargs": {"model_request": {"messages": _}}}:
+            return "model"
+    own_key = re.split(r"#\d+/", key)[-1]  # Without the effects that enclose it.
+    if own_key.startswith("tool:"):
+        return "tool"
+    return "agent" if own_key.startswith("agent:") else "plain"
 
 
 def effect_slot(key: str, occurrence: int) -> str:
@@ -337,7 +351,7 @@ def is_due(thread: Thread, now_us: int) -> bool:
 # A folded thread as bytes. Only ever a cache: without it the same state is folded again.
 
 
-LAYOUT = b"5"
+LAYOUT = b"6"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 

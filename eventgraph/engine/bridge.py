@@ -4,15 +4,14 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from contextvars import copy_context
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.outcomes import STOPPED, Outcome
-from eventgraph.engine.pool import ThreadPool
+from eventgraph.engine.pool import ThreadPool, resolve, unwrap
 from eventgraph.engine.run import CANCEL_GRACE_S
 from eventgraph.log.journal import CommitQueue, Journal, Ticket
 
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Loop = asyncio.AbstractEventLoop
-_Ended = tuple[T | None, BaseException | None]
 
 
 def call_on(loop: Loop, callback: Callable[[], object]) -> None:
@@ -44,22 +42,7 @@ class Bridge:
 
     async def offload(self, function: Callable[[], T]) -> T:
         """Call `function` on a worker thread."""
-        return _unwrap(await self._submit(function))
-
-    def _submit(self, function: Callable[[], T]) -> "asyncio.Future[_Ended[T]]":
-        loop, context = asyncio.get_running_loop(), copy_context()
-        future: asyncio.Future[_Ended[T]] = loop.create_future()
-
-        def work() -> None:
-            ended: _Ended[T]
-            try:
-                ended = context.run(function), None
-            except BaseException as error:
-                ended = None, error
-            call_on(loop, partial(_resolve, future, ended))
-
-        self._pool.submit(work)
-        return future
+        return await self._pool.offload(function)
 
     async def flush(self, journal: Journal) -> None:
         """`Journal.flush`. The runs that flush in one turn of the loop share a transaction."""
@@ -99,7 +82,7 @@ class Bridge:
                         call.supply(await result if isawaitable(result) else result)
         finally:
             attempt.effects_in_flight.discard(ended)
-            _resolve(ended, None)
+            resolve(ended, None)
             await self.flush(journal)
             if put_off:
                 raise put_off[0]
@@ -116,22 +99,22 @@ class Bridge:
         finally:
             if attempt.last_reader is done:
                 attempt.last_reader = None
-            _resolve(done, None)
+            resolve(done, None)
 
     async def _see_through(
         self, function: Callable[[], T], attempt: "Attempt", put_off: list[asyncio.CancelledError]
     ) -> T:
         """A sync function cannot be cancelled. Waiting a little for it saves its result."""
-        work = self._submit(function)
+        work = self._pool.start(function)
         try:
-            return _unwrap(await asyncio.shield(work))
+            return unwrap(await asyncio.shield(work))
         except asyncio.CancelledError as error:
             # Unless the node runs in the caller's task, the run cancels it again when time is up.
             await asyncio.wait([work], timeout=CANCEL_GRACE_S if attempt.is_inline else None)
             if not work.done() or isawaitable(work.result()[0]):
                 raise
             put_off.append(error)
-            return _unwrap(work.result())
+            return unwrap(work.result())
 
     def _is_alone_on(self, loop: Loop) -> bool:
         """Whether blocking the loop holds nobody up, which saves two changes of OS thread."""
@@ -152,7 +135,7 @@ class Bridge:
 
         def resolve_all() -> None:
             for _, future in waiting:
-                _resolve(future, None)
+                resolve(future, None)
 
         def work() -> None:
             with suppress(Exception):  # `flush` finds its ticket undone, and meets it again.
@@ -207,15 +190,3 @@ class Bridge:
         with self._starting:
             self._stop_background()
             self._background = None  # A run that is still going gets a new one.
-
-
-def _unwrap(ended: _Ended[T]) -> T:
-    result, error = ended
-    if error:
-        raise error
-    return cast(T, result)
-
-
-def _resolve(future: "asyncio.Future[T]", value: T) -> None:
-    if not future.done():
-        future.set_result(value)

@@ -11,7 +11,7 @@ from eventgraph.core.codec.shapes import ANY
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Mismatch
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.core.events import Extension
+from eventgraph.core.events import EffectKind, Extension
 from eventgraph.core.state import QUESTION, SLEEP
 from eventgraph.engine.effects import EffectCall, idempotency_key, nesting
 from eventgraph.engine.questions import ask, shown, sleep
@@ -119,18 +119,9 @@ class Context:
         """
         if iscoroutinefunction(function):
             raise InvalidArgument(f"Effect {key!r} is async. Use `await ctx.aeffect(...)`.")
-        call = EffectCall(self, key, function, args, kwargs, repeatable, returns)
-        journal = self._attempt.run.journal
-        call.read_sources()
-        try:
-            with call.logged():
-                if not call.has_result:
-                    journal.flush()
-                    with call.running():
-                        call.supply(function(*args, **kwargs))
-        finally:
-            journal.flush()
-        return call.result  # type: ignore[no-any-return]
+        return effect_of_kind(
+            self, "plain", key, function, *args, repeatable=repeatable, returns=returns, **kwargs
+        )
 
     @overload
     async def aeffect(
@@ -151,7 +142,7 @@ class Context:
         **kwargs: Any,
     ) -> Any:
         """`effect` for an async node. A sync `function` runs on a worker thread."""
-        call = EffectCall(self, key, function, args, kwargs, repeatable, returns)
+        call = EffectCall(self, "plain", key, function, args, kwargs, repeatable, returns)
         await self._attempt.run.driver.bridge.perform(call, self._attempt, function, args, kwargs)
         return call.result
 
@@ -187,6 +178,49 @@ class Context:
 
     def __repr__(self) -> str:
         return f"<Context {self.thread!r}, step {self.step}, node {self.node!r}>"
+
+
+def effect_of_kind(
+    ctx: Context,
+    kind: EffectKind,
+    key: str,
+    function: Callable[..., T],
+    /,
+    *args: Any,
+    repeatable: bool = False,
+    returns: Any = Any,
+    **kwargs: Any,
+) -> T:
+    """`ctx.effect` for the layers above the engine, which say what kind of effect they make."""
+    call = EffectCall(ctx, kind, key, function, args, kwargs, repeatable, returns)
+    journal = ctx._attempt.run.journal
+    call.read_sources()
+    try:
+        with call.logged():
+            if not call.has_result:
+                journal.flush()
+                with call.running():
+                    call.supply(function(*args, **kwargs))
+    finally:
+        journal.flush()
+    return call.result  # type: ignore[no-any-return]
+
+
+async def aeffect_of_kind(
+    ctx: Context,
+    kind: EffectKind,
+    key: str,
+    function: Callable[..., Awaitable[T]],
+    /,
+    *args: Any,
+    repeatable: bool = False,
+    returns: Any = Any,
+    **kwargs: Any,
+) -> T:
+    """`effect_of_kind` for an async node."""
+    call = EffectCall(ctx, kind, key, function, args, kwargs, repeatable, returns)
+    await ctx._attempt.run.driver.bridge.perform(call, ctx._attempt, function, args, kwargs)
+    return call.result  # type: ignore[no-any-return]
 
 
 def _is_plain(value: Any) -> bool:

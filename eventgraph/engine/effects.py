@@ -52,6 +52,7 @@ class EffectCall:
     def __init__(
         self,
         context: "Context",
+        kind: ev.EffectKind,
         key: str,
         function: Callable[..., Any],
         args: tuple[Any, ...],
@@ -67,7 +68,7 @@ class EffectCall:
         self._attempt: Attempt = context._attempt
         shown(self._attempt, key, "key of an effect")
         self.key, self.occurrence = nesting(context) + key, 0
-        self.repeatable = repeatable
+        self.kind, self.repeatable = kind, repeatable
         visit = self._attempt.task.visit
         committed = visit.frame.channels
         lists = borrowable(visit.reader, committed)
@@ -153,6 +154,7 @@ class EffectCall:
                     op=op,
                     repeatable=self.repeatable,
                     supplied=self.has_result,
+                    kind=self.kind,
                 )
                 run.effects_running += 1
             try:
@@ -254,7 +256,7 @@ class EffectCall:
                 is_safe,
                 self.task,
                 task.position,
-                self.spends_tokens,
+                self.kind == "model",
                 has_asked,
             )
         )
@@ -317,8 +319,8 @@ class EffectCall:
             subject = f"The recorded result of effect {self.key!r} (recover's `fresh` discards it)"
             raise refusal(self._attempt, mismatch, subject) from None
 
-    def _record(self, kind: type[ev.EffectEvent], **fields: Any) -> None:
-        event = kind(*self.task, key=self.key, occurrence=self.occurrence, **fields)
+    def _record(self, event_type: type[ev.EffectEvent], /, **fields: Any) -> None:
+        event = event_type(*self.task, key=self.key, occurrence=self.occurrence, **fields)
         self._attempt.run.journal.record(event)
 
 

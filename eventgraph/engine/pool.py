@@ -4,9 +4,22 @@
 up, and it joins its threads at exit, where one that hangs would keep the process alive.
 """
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+
+if TYPE_CHECKING:
+    import asyncio
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Ended = tuple[T | None, BaseException | None]
+"""What a function returned, or what it raised. A future refuses some errors, as StopIteration."""
 
 _IDLE_S = 30.0
 
@@ -29,6 +42,29 @@ class ThreadPool:
         with self._lock:
             self._jobs.append(job)
             self._wake_one()
+
+    def start(self, function: Callable[[], T]) -> "asyncio.Future[Ended[T]]":
+        """From an event loop, have `function` called with a copy of the context variables."""
+        import asyncio  # It is slow to import.
+
+        loop, context = asyncio.get_running_loop(), copy_context()
+        future: asyncio.Future[Ended[T]] = loop.create_future()
+
+        def work() -> None:
+            ended: Ended[T]
+            try:
+                ended = context.run(function), None
+            except BaseException as error:
+                ended = None, error
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(resolve, future, ended)
+
+        self.submit(work)
+        return future
+
+    async def offload(self, function: Callable[[], T]) -> T:
+        """Await a blocking call. If the caller is cancelled, the call still runs to its end."""
+        return unwrap(await self.start(function))
 
     def close(self) -> None:
         """Let the threads end. Those still in a job are not waited for."""
@@ -75,3 +111,30 @@ class ThreadPool:
                 self._idle.remove(bell)
                 return False
         return bell.acquire()
+
+
+def unwrap(ended: Ended[T]) -> T:
+    result, error = ended
+    if error is not None:
+        raise error
+    return cast(T, result)
+
+
+def resolve(future: "asyncio.Future[Any]", value: object = None) -> None:
+    """Give the future its result, unless it has been cancelled."""
+    if not future.done():
+        future.set_result(value)
+
+
+@cache
+def _shared_pool() -> ThreadPool:
+    return ThreadPool()
+
+
+if hasattr(os, "register_at_fork"):  # A child process has none of the pool's threads.
+    os.register_at_fork(after_in_child=_shared_pool.cache_clear)
+
+
+async def on_worker(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """`offload` for code with no engine. Unlike with `asyncio.to_thread`, calls never queue."""
+    return await _shared_pool().offload(partial(function, *args, **kwargs))

@@ -20,7 +20,7 @@ from msgspec import UNSET
 
 from eventgraph.core.errors import RunCancelled, StorageError
 from eventgraph.engine.calls import Calls, Start
-from eventgraph.engine.context import Context
+from eventgraph.engine.context import effect_of_kind
 from eventgraph.engine.effects import enclosing_run
 from eventgraph.engine.options import (
     DEFAULT_MAX_CONCURRENCY,
@@ -56,7 +56,7 @@ if TYPE_CHECKING:
 
 
 _OURS = ("eventgraph.engine.", "eventgraph.log.", "eventgraph.core.")
-_CALLS_USER_CODE = (Attempt._invoke.__code__, Context.effect.__code__)
+_CALLS_USER_CODE = (Attempt._invoke.__code__, effect_of_kind.__code__)
 
 
 class OrderlyInterrupt:

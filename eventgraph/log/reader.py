@@ -373,6 +373,7 @@ class EffectRecord:
     position: int
     step: int
     start: ev.EffectStarted
+    kind: ev.EffectKind
     stored_arguments: Wire
     end: ev.EffectCompleted | ev.EffectFailed | None = None
 
@@ -409,8 +410,10 @@ def effects(lineage: Lineage, topologies: TopologyLookup, after: int) -> Iterato
             if isinstance(event, ev.EffectStarted):
                 task = thread.frames[event.scope].task(event.node, event.send)
                 assert task is not None
-                arguments = task.effects[slot].arguments
-                unended[name] = EffectRecord(thread.position, thread.step + 1, event, arguments)
+                effect = task.effects[slot]
+                unended[name] = EffectRecord(
+                    thread.position, thread.step + 1, event, effect.kind, effect.arguments
+                )
                 queue.append(unended[name])
             elif isinstance(event, ev.EffectCompleted | ev.EffectFailed) and name in unended:
                 unended.pop(name).end = event

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 from eventgraph.core import events as ev
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.wire import Reading, Wire
-from eventgraph.engine.context import Context
+from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind
 from eventgraph.log.log import Log
 from eventgraph.log.reader import EffectRecord
 from eventgraph.models.messages import (
@@ -31,7 +31,7 @@ from eventgraph.models.provider import Provider, Supervisor, on_worker
 Prompt: TypeAlias = Request | Iterable[Said] | MessageLike | str
 
 REQUEST = "model_request"
-"""The effect's one argument, by whose name a reader of the log knows a model call."""
+"""The name of a model call's one argument."""
 
 PARTIAL = "model.partial"
 """The namespace of the record that holds the text of a reply that broke off."""
@@ -52,7 +52,7 @@ def call_model(
     def complete(model_request: Request) -> Reply:
         return relayed(ctx, provider, model_request, stream=stream)
 
-    return ctx.effect(key, complete, **_effect_options(provider, prompt))
+    return effect_of_kind(ctx, "model", key, complete, **_effect_options(provider, prompt))
 
 
 async def acall_model(
@@ -67,7 +67,7 @@ async def acall_model(
             reply = await provider.acomplete(model_request, relay if stream else None)
         return settle(reply, model_request.messages)
 
-    return await ctx.aeffect(key, complete, **_effect_options(provider, prompt))
+    return await aeffect_of_kind(ctx, "model", key, complete, **_effect_options(provider, prompt))
 
 
 def relayed(ctx: Context, provider: Provider, request: Request, *, stream: bool) -> Reply:
@@ -78,7 +78,7 @@ def relayed(ctx: Context, provider: Provider, request: Request, *, stream: bool)
 
 
 def stored_request(arguments: Wire) -> Wire:
-    """The request among an effect's stored arguments, or None if it is no model call."""
+    """The request among the stored arguments of an effect whose kind is "model"."""
     return arguments["kwargs"].get(REQUEST)
 
 
@@ -147,10 +147,9 @@ class ModelCall:
 def model_calls(log: Log, thread: str, *, after: int = 0) -> Iterator[ModelCall]:
     """The model calls begun past position `after`, in order, those of subgraphs included."""
     for effect in log.effects(thread, after=after):
-        request = stored_request(effect.stored_arguments)
-        if request is None:
+        if effect.kind != "model":
             continue
-        end = effect.end
+        request, end = stored_request(effect.stored_arguments), effect.end
         reply = _rebuilt(Reply, end.result) if isinstance(end, ev.EffectCompleted) else None
         error = end.error if isinstance(end, ev.EffectFailed) else None
         text = "" if reply else "".join(_streamed(log, thread, effect))

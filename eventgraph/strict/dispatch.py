@@ -13,7 +13,7 @@ from typing import Any, Literal, NoReturn, TypeGuard, get_args
 
 from eventgraph.agents.schemas import listed
 from eventgraph.core.errors import InvalidArgument, suggest
-from eventgraph.engine.context import Context
+from eventgraph.engine.context import Context, effect_of_kind
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.log.ledgers import Ledgers
@@ -329,7 +329,7 @@ class ProfileProvider(Supervisor):
         dispatch = Dispatch(self._policy, ctx, request, self._speaker, stream)
         logged: dict[str, Any] = {REQUEST: request}
         with offering(dispatch):
-            reply = ctx.effect(key, dispatch.send, returns=Reply, **logged)
+            reply = effect_of_kind(ctx, "model", key, dispatch.send, returns=Reply, **logged)
         self._pass("after_model", ctx, reply=reply)
         return reply
 

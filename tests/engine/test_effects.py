@@ -1,13 +1,16 @@
 import asyncio
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import pytest
 
 import eventgraph as eg
 from eventgraph import END, Command, NodeFailed, Retry, Send, Usage
+from eventgraph.agents import create_react_graph
+from eventgraph.core.state import format_1_kind
+from eventgraph.models import ScriptedProvider, ToolCall, model_calls
 from tests.engines import chain
 from tests.stores import store_of
 
@@ -355,3 +358,31 @@ def test_a_repeatable_function_that_may_have_acted_only_fails(open_engine, actin
     with pytest.raises(NodeFailed, match="no reply"):
         engine.run({"x": 1}, thread="t")
     assert engine.recover("t").values["log"] == [2]
+
+
+def test_each_effect_is_logged_with_the_kind_that_its_maker_gave(open_engine):
+    def look_up(ctx: eg.Context) -> str:
+        return ctx.effect("tool:inner", lambda model_request: "x", model_request={"messages": []})
+
+    provider = ScriptedProvider([ToolCall("look_up", {}, "c1"), "done"])
+    engine, seen = open_engine(create_react_graph(provider, [look_up])), []
+    watch = [lambda call: nullcontext(seen.append(call.kind))]
+    engine.run({"messages": "hi"}, thread="t", interceptors=watch)
+    kinds = [effect.kind for effect in engine.log.effects("t")]
+    assert kinds == seen == ["model", "tool", "plain", "model"]
+    assert len(list(model_calls(engine.log, "t"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("key", "kwargs", "kind"),
+    [
+        ("model", {"model_request": {"messages": []}}, "model"),
+        ("tool:ask#0/model", {"model_request": {"messages": []}}, "model"),
+        ("tool:pay", {}, "tool"),
+        ("tool:pay#0/agent:clerk", {}, "agent"),
+        ("tool:pay#0/charge", {}, "plain"),
+        ("order", {"model_request": "sedan"}, "plain"),
+    ],
+)
+def test_the_kind_of_a_format_1_effect_is_inferred(key, kwargs, kind):
+    assert format_1_kind(key, {"args": [], "kwargs": kwargs}) == kind

@@ -47,7 +47,7 @@ from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.state import effect_slot
 from eventgraph.core.topology import START
 from eventgraph.engine.children import ChildRun
-from eventgraph.engine.context import Context
+from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind
 from eventgraph.engine.effects import forget
 from eventgraph.engine.options import RunOptions, check_count
 from eventgraph.graph.builder import Channel, Command, Graph
@@ -162,7 +162,7 @@ class BoundAgent(Generic[In, Out]):
             return [self._call_from_task(input, thread, options, ChildRun(ctx)).perform()]
 
         key, effect_options = self._effect(ctx)
-        return ctx.effect(key, perform, input, **effect_options)[0]
+        return effect_of_kind(ctx, "agent", key, perform, input, **effect_options)[0]
 
     async def arun(
         self, input: In, *, thread: str | None = None, **options: Unpack[RunOptions]
@@ -175,7 +175,7 @@ class BoundAgent(Generic[In, Out]):
             return [await self._call_from_task(input, thread, options, ChildRun(ctx)).aperform()]
 
         key, effect_options = self._effect(ctx)
-        return (await ctx.aeffect(key, perform, input, **effect_options))[0]
+        return (await aeffect_of_kind(ctx, "agent", key, perform, input, **effect_options))[0]
 
     def resume(
         self, child: Child, answers: Mapping[str, Any], **options: Unpack[RunOptions]
