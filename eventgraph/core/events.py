@@ -143,6 +143,11 @@ class Event(_Data, frozen=True, tag_field="type"):
         """The event's name in the log."""
         return str(self.__struct_config__.tag)
 
+    @property
+    def scope(self) -> int:
+        """The graph that it belongs to. Only events that can occur in a subgraph store one."""
+        return TOP
+
 
 # The thread
 

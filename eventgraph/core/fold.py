@@ -1,11 +1,13 @@
 """The fold: the one function from events to state, for live runs and replays alike."""
 
 from collections.abc import Callable, Collection, Iterable
+from typing import TypeAlias
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from eventgraph.core import events as ev
-from eventgraph.core.channels import Channels, needs_change, resolve
+from eventgraph.core.channels import Cell, Channels, needs_change, resolve
 from eventgraph.core.codec.wire import equivalent
 from eventgraph.core.events import Usage
 from eventgraph.core.evolution import adopt
@@ -28,14 +30,45 @@ TopologyLookup = Callable[[str], Topology]
 """Finds a topology by its digest."""
 
 
-def apply(thread: Thread, event: ev.Event, topologies: TopologyLookup) -> None:
-    """Advance `thread` by one event. Every prefix of a log folds to a state that can go on."""
+class AppliedWrite(Struct, frozen=True):
+    """A write that has taken effect, with its channel just before and just after it."""
+
+    write: ev.Write
+    scope: int
+    task: ev.TaskKey | None
+    """None for a caller's write, and for a subgraph's input."""
+    old: Cell
+    new: Cell
+
+
+_Report: TypeAlias = list[AppliedWrite] | None
+
+
+def apply(
+    thread: Thread, event: ev.Event, topologies: TopologyLookup, applied: _Report = None
+) -> None:
+    """Advance `thread` by one event. The writes that take effect with it are added to `applied`."""
     thread.position += 1
     if handler := _HANDLERS.get(type(event)):
         handler(thread, event)
+    elif writer := _WRITING_HANDLERS.get(type(event)):
+        writer(thread, event, applied)
     elif isinstance(event, ev.GraphAdopted):
         adopt(thread, topologies(event.digest), event.renames)
         thread.graph = event.digest
+
+
+def writes_due(thread: Thread, event: ev.Routed | ev.Updated) -> list[ev.Write]:
+    """The writes that `event` applies in its scope, in order, if it is the next to be folded."""
+    if type(event) is not ev.StepCommitted:
+        return thread.staged
+    frame = thread.frames[event.scope]
+    writes: list[ev.Write] = []
+    for node in frame.ready:
+        writes += frame.tasks[node].writes
+    for send in range(len(frame.send_tasks)):
+        writes += frame.send_tasks[send].writes
+    return writes
 
 
 def settled_status(thread: Thread) -> Status | None:
@@ -87,22 +120,21 @@ def _forked(thread: Thread, event: ev.Forked) -> None:
             effect.allowed = False
 
 
-def _updated(thread: Thread, event: ev.Updated) -> None:
+def _updated(thread: Thread, event: ev.Updated, applied: _Report) -> None:
     frame = thread.top
     writes, thread.staged = thread.staged, []
-    _write(frame, writes, event.changes)
+    _write(frame, ev.TOP, writes, event.changes, applied)
     if new := event.rerouting:
         frame.ready, frame.signals = new.next, new.signals
         frame.reached_end, frame.ending = new.reached_end, new.ending
     for each in event.inward:
         inner = thread.frames[each.scope]
         if each.reduces:
-            own = (write for write in writes if write.channel == each.source)
-            _write(inner, [ev.Write(each.channel, write.value) for write in own], ())
+            passed = [ev.Write(each.channel, w.value) for w in writes if w.channel == each.source]
         else:
-            value = frame.channels.cells[each.source].value
-            _write(inner, [ev.Write(each.channel, value, replace=True)], ())
+            passed = [ev.Write(each.channel, frame.channels.cells[each.source].value, replace=True)]
             inner.exports = [write for write in inner.exports if write.channel != each.channel]
+        _write(inner, each.scope, passed, (), applied)
 
 
 def _abandoned(thread: Thread, _event: ev.Abandoned) -> None:
@@ -111,24 +143,20 @@ def _abandoned(thread: Thread, _event: ev.Abandoned) -> None:
     thread.cut = False
 
 
-def _turn_started(thread: Thread, event: ev.TurnStarted) -> None:
+def _turn_started(thread: Thread, event: ev.TurnStarted, applied: _Report) -> None:
     frame = thread.frames[event.scope]
     writes, thread.staged = thread.staged, []
-    _write(frame, writes, event.changes)
+    _write(frame, event.scope, writes, event.changes, applied)
     _advance(thread, frame, event)
     frame.turn_step = frame.step
     if event.scope == ev.TOP:
         thread.input, thread.usage, thread.last_answer = writes, Usage(), None
 
 
-def _step_committed(thread: Thread, event: ev.StepCommitted) -> None:
-    frame = thread.frames[event.scope]
-    writes: list[ev.Write] = []
-    for node in frame.ready:
-        writes += frame.tasks[node].writes
-    for send in range(len(frame.send_tasks)):
-        writes += frame.send_tasks[send].writes
-    _write(frame, writes, event.changes)
+def _step_committed(thread: Thread, event: ev.StepCommitted, applied: _Report) -> None:
+    frame, writes = thread.frames[event.scope], writes_due(thread, event)
+    authors = None if applied is None else [key for key, t in frame.in_order() for _ in t.writes]
+    _write(frame, event.scope, writes, event.changes, applied, authors)
     if event.scope != ev.TOP:
         frame.exports += writes
     nodes, ran = frame.topology.nodes, frame.ready
@@ -140,11 +168,23 @@ def _step_committed(thread: Thread, event: ev.StepCommitted) -> None:
             break
 
 
-def _write(frame: Frame, writes: Iterable[ev.Write], changes: Iterable[ev.Change]) -> None:
+def _write(
+    frame: Frame,
+    scope: int,
+    writes: list[ev.Write],
+    changes: Iterable[ev.Change],
+    applied: _Report,
+    authors: list[ev.TaskKey] | None = None,
+) -> None:
+    """Every write goes through here. `authors` has the task of each one, if tasks made them."""
     channels, specs, outcomes = frame.channels.copy(), frame.topology.channels, iter(changes)
+    cells = channels.cells
     for write in writes:
-        reducer = specs[write.channel].reducer
+        reducer, old = specs[write.channel].reducer, cells[write.channel]
         channels.write(write, reducer, next(outcomes) if needs_change(write, reducer) else None)
+        if applied is not None:
+            author = authors[channels.counter - frame.channels.counter - 1] if authors else None
+            applied.append(AppliedWrite(write, scope, author, old, cells[write.channel]))
     frame.channels = channels
 
 
@@ -319,15 +359,18 @@ def _drop_relayed(task: Task, child: str, kept: Collection[str]) -> None:
     task.questions = {s: q for s, q in task.questions.items() if q.child != child or s in kept}
 
 
+_WRITING_HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
+    ev.Updated: _updated,
+    ev.TurnStarted: _turn_started,
+    ev.StepCommitted: _step_committed,
+}
+
 _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
     ev.Submitted: _submitted,
     ev.Claimed: _claimed,
     ev.Released: _released,
     ev.Forked: _forked,
-    ev.Updated: _updated,
     ev.Abandoned: _abandoned,
-    ev.TurnStarted: _turn_started,
-    ev.StepCommitted: _step_committed,
     ev.BreakpointHit: _breakpoint_hit,
     ev.ChannelWritten: _channel_written,
     ev.ChannelShared: _channel_shared,

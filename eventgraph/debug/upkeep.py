@@ -12,7 +12,6 @@ from eventgraph.core.errors import CorruptLog, InvalidArgument, UnknownThread
 from eventgraph.core.state import LoggedChild, Thread
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.debug.files import FilePath, Meter, OnProgress, new_file, select_threads
-from eventgraph.log.deletion import already_deleted, delete_all
 from eventgraph.log.journal import SnapshotPace
 from eventgraph.log.listing import list_threads
 from eventgraph.log.log import Log, check_status
@@ -30,6 +29,7 @@ from eventgraph.log.store import (
 )
 from eventgraph.log.summaries import summarise
 from eventgraph.log.threads import Threads
+from eventgraph.log.upkeep import LogEdit, already_deleted
 from eventgraph.log.views import LATEST, ThreadInfo, to_microseconds
 
 # Checking a log: its storage, every hash, and each cache against a fresh fold.
@@ -230,7 +230,7 @@ def prune(
         found = find(Threads(editor))
         hashes = {head.id: head.hash for head in editor.heads()}
         rows = filter(None, (editor.find(info.thread) for info in found))
-        delete_all(editor, {row: hashes[row.id] for row in rows})
+        LogEdit(editor).delete_all({row: hashes[row.id] for row in rows})
     with already_deleted():
         store.housekeeping.compact()
     return Pruning(found, size, store.housekeeping.size())

@@ -30,12 +30,12 @@ from eventgraph.log.forks import (
     LoggedCall,
     PerformedEffects,
     RecordedResults,
-    TaskPath,
     TaskPaths,
     enclosed_names,
     names_of,
 )
 from eventgraph.log.journal import Journal
+from eventgraph.log.reader import TaskPath
 from eventgraph.log.threads import Threads
 
 RunKind: TypeAlias = Literal["replay", "experiment", "fork"]

@@ -23,18 +23,14 @@ from eventgraph.core.codec.wire import REDACTED, Mismatch, Wire, stands_for
 from eventgraph.core.errors import CorruptLog, InvalidArgument, UnknownThread
 from eventgraph.core.limits import Limits, check_value
 from eventgraph.core.state import LoggedChild, Task, Thread, effect_slot
-from eventgraph.log.reader import MALFORMED, Lineage, entries, walk
-from eventgraph.log.threads import Threads
-from eventgraph.log.views import LATEST
+from eventgraph.log.reader import MALFORMED, TaskPath, ThreadReader
+from eventgraph.log.threads import Readers
 
 EffectChoices: TypeAlias = Mapping[str, Literal["live", "held", "recorded"] | Mapping[str, Any]]
 """By an effect's key: "live", "held", "recorded", or `{"result": value}` for a stub."""
 
 ANY_UNREPEATABLE = "*"
 """The key of a choice for every unrepeatable effect that has none of its own."""
-
-TaskPath: TypeAlias = tuple[ev.TaskKey, ...]
-"""A task, after the tasks that host its subgraph or that delegated to its thread."""
 
 PERFORMED = "eventgraph.performed"
 """Of the `Extension` that follows the fork point in the source of an imported fork.
@@ -60,7 +56,7 @@ def stub_of(key: str, result: Any, task: int | None = None, occurrence: int = 0)
 
 
 def policy_of(
-    threads: Threads, source: str, choices: EffectChoices | None, *, experiment: bool
+    threads: Readers, source: str, choices: EffectChoices | None, *, experiment: bool
 ) -> ev.EffectPolicy:
     """The stored form of a caller's choices for a fork of `source`. Raises unless each is good."""
     if not isinstance(choices, Mapping | None) or not all(map(is_text, choices or ())):
@@ -84,11 +80,11 @@ def policy_of(
     return policy
 
 
-def _check_keys(threads: Threads, source: str, keys: set[str]) -> None:
+def _check_keys(threads: Readers, source: str, keys: set[str]) -> None:
     """A fork may reach effects that its source never did, so only a plain slip is refused."""
     if not keys:
         return
-    effects = LoggedEffects(threads, threads.lineage(source).row.id, 0)
+    effects = LoggedEffects(threads, threads.reader(source).row.id, 0)
     effects.catch_up()
     known = {own_key(call.key) for call in effects.calls}
     for key in sorted(keys - known):
@@ -151,7 +147,7 @@ class LoggedEffects:
 
     def __init__(
         self,
-        threads: Threads,
+        threads: Readers,
         thread: int,
         after: int,
         *,
@@ -175,19 +171,20 @@ class LoggedEffects:
         """Read what has been logged since the last call, and return the new calls."""
         known = len(self.calls)
         try:
-            lineage = self._threads.lineage_of(self._thread)
-            if not self._threads.is_living(lineage.row):
+            reader = self._threads.reader_of(self._thread)
+            if not reader.is_living():
                 self.is_whole = False
-            elif lineage.length() != self.position:
-                self._read(lineage)
+            elif reader.length() != self.position:
+                self._read(reader)
         except (UnknownThread, CorruptLog):
             self.is_whole = False
         return self.calls[known:]
 
-    def _read(self, lineage: Lineage) -> None:
+    def _read(self, reader: ThreadReader) -> None:
         paths, advanced = TaskPaths(self._prefix), dict[int, LoggedEffects]()
         reached: dict[int, int] | None = None  # How far each child had got where this read begins.
-        for thread, event in walk(lineage, self._threads.topologies, max(self.position - 1, 0)):
+        for folded in reader.walk(max(self.position - 1, 0)):
+            thread, event = folded.thread, folded.event
             if reached is None:
                 reached = {each.position: each.reached for each in thread.delegates()}
             if thread.position <= self.position:
@@ -204,12 +201,12 @@ class LoggedEffects:
             if isinstance(event, ev.ChildAdvanced):
                 delegate = task.children[event.slot]
                 after = reached.get(delegate.position, delegate.start.reached)
-                if child := self._child(lineage, delegate, after, path):
+                if child := self._child(reader, delegate, after, path):
                     advanced[delegate.position] = child
                 continue
             if not isinstance(event, ev.EffectStarted):
                 self._read_children(advanced, [each.position for each in task.children.values()])
-            self._follow(task, event, (lineage.holder(thread.position).id, thread.position), path)
+            self._follow(task, event, (reader.holder(thread.position).id, thread.position), path)
         self._read_children(advanced, list(advanced))
 
     def _follow(
@@ -244,16 +241,15 @@ class LoggedEffects:
                 call.enclosed += child.calls
 
     def _child(
-        self, lineage: Lineage, delegate: LoggedChild, after: int, path: TaskPath
+        self, reader: ThreadReader, delegate: LoggedChild, after: int, path: TaskPath
     ) -> "LoggedEffects | None":
         if delegate.position not in self._children:
-            name = delegate.start.thread
-            row = lineage.child(delegate.position) or (name and self._threads.store.find(name))
-            if not row:  # It was deleted, or is a named thread in another log.
+            child = reader.child_at(delegate.position, delegate.start.thread)
+            if child is None:  # It was deleted, or is a named thread in another log.
                 self.is_whole = False
                 return None
             self._children[delegate.position] = LoggedEffects(
-                self._threads, row.id, after, with_results=self._with_results, prefix=path
+                self._threads, child.row.id, after, with_results=self._with_results, prefix=path
             )
         return self._children[delegate.position]
 
@@ -264,15 +260,6 @@ class LoggedEffects:
                 self.is_whole &= child.is_whole
 
 
-def _sources(threads: Threads, fork: int) -> Iterator[tuple[int, int]]:
-    """The thread that was forked, then its own source and so on, each with the fork point in it."""
-    row, position = threads.lineage_of(fork).row, LATEST
-    for parent in () if row.parent is None else threads.store.ancestors(row):
-        position = min(position, row.base)
-        yield parent.id, position
-        row = parent
-
-
 class PerformedEffects:
     """What a fork's sources have done since the fork point. One that raised is not counted.
 
@@ -280,7 +267,7 @@ class PerformedEffects:
     later turns of a fork that lives on are its own work.
     """
 
-    def __init__(self, threads: Threads, fork: int) -> None:
+    def __init__(self, threads: Readers, fork: int) -> None:
         self._threads, self._fork = threads, fork
         self._sources: list[LoggedEffects] | None = None
         self._own: Counter[str | bytes] | None = None
@@ -305,7 +292,7 @@ class PerformedEffects:
             self._theirs = _tally(done) + self._imported
             self._redacted = [key for key, _ in self._by_key() if REDACTED in key]
         if self._theirs and self._own is None:
-            own = LoggedEffects(threads, self._fork, threads.lineage_of(self._fork).row.base)
+            own = LoggedEffects(threads, self._fork, threads.reader_of(self._fork).row.base)
             self._own = _tally(own.catch_up()[: own.before_last_turn])
 
     def include(self, key: str, digest: bytes) -> bool:
@@ -326,19 +313,19 @@ class PerformedEffects:
 
     def _all_sources(self) -> Iterator[tuple[int, int]]:
         """A fork of a subagent's thread also has the sources of the thread above that one."""
-        for thread, position in _sources(self._threads, self._fork):
-            lineage = self._threads.lineage_of(thread)
-            if (imported := self._summary_in(lineage, position)) is not None:
+        for thread, position in self._threads.reader_of(self._fork).sources():
+            reader = self._threads.reader_of(thread)
+            if (imported := self._summary_in(reader, position)) is not None:
                 self._imported = imported  # It covers the farther sources too.
                 return
             yield thread, position
-            for top in self._threads.callers(lineage.row)[-1:]:
-                yield from _sources(self._threads, top.id)
+            for top in reader.callers()[-1:]:
+                yield from self._threads.reader_of(top.id).sources()
 
-    def _summary_in(self, source: Lineage, after: int) -> Counter[str | bytes] | None:
-        if not self._threads.is_living(source.row):
+    def _summary_in(self, source: ThreadReader, after: int) -> Counter[str | bytes] | None:
+        if not source.is_living():
             with suppress(CorruptLog, *MALFORMED):
-                for entry in entries(source, max(after, source.row.base)):
+                for entry in source.entries(max(after, source.row.base)):
                     if (
                         isinstance(event := entry.event, ev.Extension)
                         and event.namespace == PERFORMED
@@ -364,10 +351,10 @@ class RecordedResults:
                 self._queues[match].append(call)
 
     @classmethod
-    def read(cls, threads: Threads, fork: int) -> "RecordedResults":
+    def read(cls, threads: Readers, fork: int) -> "RecordedResults":
         """Those that the fork has not had yet. A nearer source's come before a farther one's."""
         results, start = cls(), None
-        sources = list(_sources(threads, fork))
+        sources = threads.reader_of(fork).sources()
         for thread, position in reversed(sources):
             calls = LoggedEffects(threads, thread, position, with_results=True).catch_up()
             if start is not None and results._unused:
@@ -420,7 +407,7 @@ def _within(call: LoggedCall) -> Iterator[LoggedCall]:
             yield from inner.enclosed
 
 
-def _calls_of(threads: Threads, thread: int, after: int) -> list[LoggedCall]:
+def _calls_of(threads: Readers, thread: int, after: int) -> list[LoggedCall]:
     return LoggedEffects(threads, thread, after, with_results=True).catch_up()
 
 

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import msgspec
 
@@ -32,9 +32,6 @@ from eventgraph.log.store import (
 from eventgraph.log.threads import Threads
 from eventgraph.log.views import LATEST
 
-if TYPE_CHECKING:
-    from eventgraph.log.log import Log
-
 _MARK = "\0"
 """Ends a ledger's stored name. No thread's can hold it, so none can pose as one, even imported."""
 
@@ -51,8 +48,8 @@ _FIRST = 2
 class Ledgers:
     """A log's ledgers. Each comes to exist with its first entry, and counts its entries from 0."""
 
-    def __init__(self, log: "Log") -> None:
-        self._threads = log._threads
+    def __init__(self, threads: Threads) -> None:
+        self._threads = threads
         self._ids: dict[str, int] = {}
         self._last_seen = 0
         self._lock = threading.Lock()
@@ -117,7 +114,7 @@ class Ledgers:
                 journal.record(GraphAdopted(threads.topologies.offer(_NO_GRAPH)))
                 journal.flush()
                 found = journal.id
-        return self._threads.lineage_of(found)
+        return self._threads.reader_of(found)
 
     def _catch_up(self, store: Store) -> dict[str, int]:
         """Look only at the threads that are new, since ids never go down."""

@@ -17,60 +17,92 @@ from eventgraph.log.views import ThreadInfo, interrupts_of
 _PAGE_THREADS = 200
 
 
+class ThreadList:
+    """The threads of a log, as their summaries show them."""
+
+    def __init__(self, threads: Threads) -> None:
+        self._threads, self._store = threads, threads.store
+
+    def infos(self, query: Query, status: Status | None = None) -> Iterator[ThreadInfo]:
+        """The lines that match. A summary that is missing or wrong is repaired on the way."""
+        self.restore_summaries()
+        if status is not None:  # A crashed thread is stored as running: only its claim differs.
+            query = replace(query, status="running" if status is Status.CRASHED else status.value)
+        for listing in self.listings(query):
+            with suppress(UnknownThread):  # Deleted meanwhile.
+                info = self._info(listing)
+                if status in (None, info.status):
+                    yield info
+
+    def listings(self, query: Query) -> Iterator[Listing]:
+        """The stored rows that match, unchecked, read a page at a time."""
+        while True:
+            page = self._store.page(query, _PAGE_THREADS)
+            yield from page
+            if len(page) < _PAGE_THREADS:
+                return
+            query = replace(query, after=(page[-1].summary.time_us, page[-1].name))
+
+    def count(self) -> int:
+        return self._store.count()
+
+    def summary(self, name: str) -> Summary | None:
+        return self._store.summary(self._threads.reader(name).row.id)
+
+    def wait(self, seen: object, timeout: float) -> object:
+        """The log's version, as soon as a commit makes it differ from `seen`, or at `timeout`."""
+        return self._store.wait(seen, timeout)
+
+    def restore_summaries(self) -> None:
+        """Give a summary to each thread that lacks one."""
+        for name in self._store.unlisted():
+            with suppress(UnknownThread, CorruptLog):  # `verify` reports the damage.
+                self.repair_summary(name)
+
+    def repair_summary(self, name: str) -> tuple[Summary, Status]:
+        """Make the thread's summary anew from its events, and store it."""
+        reader = self._threads.reader(name)
+        folded, status = reader.fold_with_status()
+        summary = summarise(folded.thread, folded.time_us)
+        self._store.summarise(reader.row.id, summary)
+        return summary, status
+
+    def _info(self, listing: Listing) -> ThreadInfo:
+        summary = listing.summary
+        with suppress(ValueError, IndexError, OverflowError, msgspec.DecodeError):
+            status = Status(summary.status)
+            if status is not Status.RUNNING and summary.position == listing.last:
+                return describe(listing, summary, status)
+            if status is Status.RUNNING and self._store.is_alive(summary.owner or ""):
+                info = describe(listing, summary, status)
+                return self._with_questions(info) if asks_while_running(summary) else info
+            if status is Status.RUNNING and self._is_unmoved(listing):
+                return describe(listing, summary, Status.CRASHED)
+        return describe(listing, *self.repair_summary(listing.name))
+
+    def _with_questions(self, info: ThreadInfo) -> ThreadInfo:
+        thread = self._threads.reader(info.thread).fold().thread
+        return dataclasses.replace(info, interrupts=interrupts_of(info.thread, thread))
+
+    def _is_unmoved(self, listing: Listing) -> bool:
+        """False if the runner is gone only because it finished while the list was being read."""
+        return self._threads.reader(listing.name).row.reached == listing.summary.position
+
+
+# OLD: these go once their callers use `ThreadList`.
+
+
 def list_threads(threads: Threads, query: Query, status: Status | None) -> Iterator[ThreadInfo]:
-    restore_summaries(threads)
-    if status is not None:  # Only a lock tells these two apart.
-        query = replace(query, status="running" if status is Status.CRASHED else status.value)
-    for listing in listings(threads.store, query):
-        with suppress(UnknownThread):  # Deleted meanwhile.
-            info = _info(threads, listing)
-            if status in (None, info.status):
-                yield info
+    return ThreadList(threads).infos(query, status)
 
 
 def restore_summaries(threads: Threads) -> None:
-    for name in threads.store.unlisted():
-        with suppress(UnknownThread, CorruptLog):  # `verify` names it.
-            repair_summary(threads, name)
+    ThreadList(threads).restore_summaries()
 
 
 def listings(store: Store, query: Query) -> Iterator[Listing]:
-    while True:
-        page = store.page(query, _PAGE_THREADS)
-        yield from page
-        if len(page) < _PAGE_THREADS:
-            return
-        query = replace(query, after=(page[-1].summary.time_us, page[-1].name))
-
-
-def _info(threads: Threads, listing: Listing) -> ThreadInfo:
-    summary = listing.summary
-    with suppress(ValueError, IndexError, OverflowError, msgspec.DecodeError):
-        status = Status(summary.status)
-        if status is not Status.RUNNING and summary.position == listing.last:
-            return describe(listing, summary, status)
-        if status is Status.RUNNING and threads.store.is_alive(summary.owner or ""):
-            info = describe(listing, summary, status)
-            return _with_questions(threads, info) if asks_while_running(summary) else info
-        if status is Status.RUNNING and _unmoved(threads, listing):
-            return describe(listing, summary, Status.CRASHED)
-    return describe(listing, *repair_summary(threads, listing.name))
-
-
-def _with_questions(threads: Threads, info: ThreadInfo) -> ThreadInfo:
-    replayed, _ = threads.load(threads.lineage(info.thread))
-    return dataclasses.replace(info, interrupts=interrupts_of(info.thread, replayed.thread))
-
-
-def _unmoved(threads: Threads, listing: Listing) -> bool:
-    """Whether the owner is gone without a word, and did not just finish while we were reading."""
-    return threads.lineage(listing.name).row.reached == listing.summary.position
+    return ThreadList(Threads(store)).listings(query)
 
 
 def repair_summary(threads: Threads, name: str) -> tuple[Summary, Status]:
-    """Make the thread's summary anew from its events, and store it."""
-    lineage = threads.lineage(name)
-    replayed, status = threads.load(lineage)
-    summary = summarise(replayed.thread, replayed.time_us)
-    threads.store.summarise(lineage.row.id, summary)
-    return summary, status
+    return ThreadList(threads).repair_summary(name)

@@ -9,14 +9,14 @@ from typing import Any, Self
 from eventgraph.core.errors import InvalidArgument, InvalidResume, suggest
 from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
-from eventgraph.log.deletion import delete_thread
 from eventgraph.log.forks import EffectChoices, policy_of
-from eventgraph.log.listing import list_threads
+from eventgraph.log.listing import ThreadList
 from eventgraph.log.locations import Address, locate
-from eventgraph.log.reader import EffectRecord, children, effects, entries, steps
+from eventgraph.log.reader import EffectRecord
 from eventgraph.log.sqlite.store import SqliteStore
 from eventgraph.log.store import Durability, Query, Store
 from eventgraph.log.threads import Threads
+from eventgraph.log.upkeep import Upkeep
 from eventgraph.log.views import (
     LATEST,
     Child,
@@ -27,7 +27,7 @@ from eventgraph.log.views import (
     plain_state_of,
     to_microseconds,
 )
-from eventgraph.log.waiting import Paused, ThreadWaiter, store_answers, target_of
+from eventgraph.log.waiting import Answers, Paused
 
 
 class Log:
@@ -50,6 +50,7 @@ class Log:
         """Without a URL's password, which a traceback with variables must not find here either."""
         self.readonly, self._is_closed = readonly, False
         self._threads = Threads(_open_store(location, readonly, durability))
+        self._list, self._answers = ThreadList(self._threads), Answers(self._threads)
         self._threads.queue.is_audited = path != ":memory:"
 
     def threads(
@@ -76,7 +77,7 @@ class Log:
             before_us=to_microseconds(before) if before else None,
             after=_page_key(after),
         )
-        found = list_threads(self._threads, query, None if status is None else check_status(status))
+        found = self._list.infos(query, None if status is None else check_status(status))
         return list(islice(found, limit))
 
     def inbox(
@@ -84,22 +85,21 @@ class Log:
     ) -> list[ThreadInfo]:
         """The threads that have open questions, longest waiting first."""
         query = Query(with_interrupts=True, oldest_first=True, after=_page_key(after))
-        found = list_threads(self._threads, query, None)
+        found = self._list.infos(query)
         return list(islice((info for info in found if info.interrupts), limit))
 
     def state(self, thread: str, *, at: int | str | None = None) -> ThreadState:
         """The thread now, or at a step number or checkpoint id."""
-        replayed, status = self._threads.load(self._threads.lineage(thread), at)
-        return plain_state_of(thread, replayed.thread, status)
+        folded, status = self._threads.reader(thread).fold_with_status(at)
+        return plain_state_of(thread, folded.thread, status)
 
     def topology(self, thread: str, *, at: int | str | None = None) -> Topology:
         """The structure of the graph that the thread follows."""
-        replayed, _ = self._threads.load(self._threads.lineage(thread), at)
-        return replayed.thread.top.topology
+        return self._threads.reader(thread).fold(at).thread.top.topology
 
     def history(self, thread: str) -> list[Step]:
         """One line for each step, oldest first, so that `history(thread)[n].step == n`."""
-        return list(steps(self._threads.lineage(thread)))
+        return list(self._threads.reader(thread).steps())
 
     def events(self, thread: str, *, after: int = 0, limit: int | None = None) -> list[Entry]:
         """The events past position `after`. A fork's begin with those that it inherits."""
@@ -107,26 +107,25 @@ class Log:
 
     def scan(self, thread: str, *, after: int = 0) -> Iterator[Entry]:
         """Like `events`, but one at a time, in constant memory."""
-        return entries(self._threads.lineage(thread), min(after, LATEST))
+        return self._threads.reader(thread).entries(min(after, LATEST))
 
     def effects(self, thread: str, *, after: int = 0) -> Iterator[EffectRecord]:
         """The effects begun past position `after`, each with its whole arguments and its end."""
-        return effects(self._threads.lineage(thread), self._threads.topologies, min(after, LATEST))
+        return self._threads.reader(thread).effects(min(after, LATEST))
 
     def children(self, thread: str) -> list[Child]:
         """The subagents' threads that it delegated to, in order. A fork has those it inherits."""
-        threads = self._threads
         return [
-            Child(row.name, logged.start.agent, len(threads.callers(row)), logged.start.call_id)
-            for logged, row in children(threads.lineage(thread))
-            if threads.is_living(row)
+            Child(child.name, logged.start.agent, len(child.callers()), logged.start.call_id)
+            for logged, child in self._threads.reader(thread).children()
+            if child.is_living()
         ]
 
     def changes(self, *, timeout: float) -> Iterator[bool]:
         """Yields True at once and after each commit by any process; False after each `timeout`."""
         seen: object = None
         while True:
-            now = self._threads.store.wait(seen, timeout)
+            now = self._list.wait(seen, timeout)
             changed, seen = now != seen, now
             yield changed
 
@@ -158,15 +157,15 @@ class Log:
         With a thread's name, `answers` is `{question id: answer}`. With what names a question (an
         `Interrupt`, a result or state that shows it first, or "THREAD:q12"), it is the answer.
         """
-        name, question, seen = target_of(self._threads, thread)
+        name, question, seen = self._answers.target_of(thread)
         if question is None and seen is not None:
             raise InvalidResume(f"That shows no open question of thread {name!r}.", thread=name)
         given = answers if question is None else {question: answers}
-        return plain_state_of(name, *store_answers(self._threads, name, given))
+        return plain_state_of(name, *self._answers.store(name, given))
 
     def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> ThreadState:
         """The state, once the thread has ended or waits for a person. Else `WaitTimeout`."""
-        journal = ThreadWaiter(self._threads, thread, timeout).block()
+        journal = self._answers.waiter(thread, timeout).block()
         return plain_state_of(thread, journal.thread, journal.status)
 
     def delete(self, thread: str) -> None:
@@ -175,7 +174,7 @@ class Log:
         Its bytes leave the log's files, unless those are a PostgreSQL server's. If another
         program's read holds them back it raises `StorageError`, and they go when that read ends.
         """
-        delete_thread(self._threads, thread)
+        Upkeep(self._threads).delete(thread)
 
     def close(self) -> None:
         self._is_closed = True

@@ -1,32 +1,55 @@
-"""The threads that a thread has delegated to."""
+"""The thread reader: a stored thread as events, as states, as steps, and with its relatives.
+
+Everything that reads a thread does it through a `ThreadReader`, and all folding of stored events
+goes through one loop, `ThreadReader._fold`. In this example the node "count" adds 2 to an input:
+
+    >>> from eventgraph.log.access import read_thread
+    >>> reader = read_thread(log, "t")
+    >>> for each in reader.walk():
+    ...     for applied in each.writes:
+    ...         print(each.event.type, applied.task, applied.old.value, "->", applied.new.value)
+    input None 0 -> 1
+    step ('count', None) 1 -> 3
+    >>> [path for entry, path in reader.entries_with_paths() if entry.event.type == "started"]
+    [(('count', None),)]
+    >>> reader.fold(at=0).thread.top.channels.cells["total"].value
+    1
+
+    To get                                             Call
+    the events, with no fold                           `entries`, `entries_with_paths`
+    each event with its writes and the state after it  `walk`
+    each event with the whole state before it          `follow`
+    the state at a step, a checkpoint or the end       `fold`, `fold_with_status`
+    the state at a position                            `thread_at`, `advance`
+    the state after each commit, without snapshots     `fold_commits`
+    summaries                                          `steps`, `effects`
+    relatives                                          `children`, `child_at`, `callers`, `sources`
+
+A reader checks the hash chain as it goes, and raises `CorruptLog` on reaching damage, not before.
+It keeps no position of its own, so OS threads can share one, and each read sees the latest commit.
+"""
 
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec import Struct
 
 from eventgraph.core import events as ev
+from eventgraph.core.channels import Channels
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire
-from eventgraph.core.errors import CorruptLog, InvalidArgument, UnknownCheckpoint
-from eventgraph.core.events import (
-    TOP,
-    AnyEvent,
-    ChildAdvanced,
-    ChildStarted,
-    Event,
-    Forked,
-    StepCommitted,
-    TurnStarted,
-)
-from eventgraph.core.fold import TopologyLookup, apply
+from eventgraph.core.errors import CorruptLog, InvalidArgument, UnknownCheckpoint, ValidationError
+from eventgraph.core.events import AnyEvent, Event, Forked
+from eventgraph.core.fold import AppliedWrite, TopologyLookup, apply, settled_status
 from eventgraph.core.state import LoggedChild, Thread, effect_slot, load
+from eventgraph.core.status import FINISHED, Status
 from eventgraph.core.topology import Topology, digest_of
 from eventgraph.log.store import (
     Call,
@@ -82,7 +105,7 @@ class _Segment(NamedTuple):
 
 class Lineage:
     def __init__(self, store: Store, row: ThreadRow) -> None:
-        self._store, self.row = store, row
+        self._store, self.row, self.name = store, row, row.name
         self._segments = [_Segment(row, LATEST)]
         for parent in () if row.parent is None else store.ancestors(row):
             self._segments.insert(0, _Segment(parent, min(row.base, self._segments[0].last)))
@@ -100,6 +123,10 @@ class Lineage:
         """The last position so far."""
         last = self.commit_at(LATEST)
         return last.last if last else 0
+
+    def sources(self) -> list[tuple[int, int]]:
+        """The id of the thread that was forked, then of its source, each with the fork point."""
+        return [(row.id, last) for row, last in reversed(self._segments[:-1])]
 
     def holder(self, position: int) -> ThreadRow:
         """The thread, ours or an ancestor, that stores this position."""
@@ -209,14 +236,21 @@ def _decoder() -> Callable[[bytes], Sequence[Event]]:
     return msgspec.json.Decoder(list[AnyEvent]).decode  # Built late: it takes milliseconds.
 
 
-# Folding a stored thread, to its end or to a place in its past.
+# The reader.
 
 
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, StopIteration, AssertionError)
 """What the fold raises on an event that does not follow from those before it."""
 
+TaskPath: TypeAlias = tuple[ev.TaskKey, ...]
+"""A task, after the tasks that host its subgraph, from the outermost down."""
+
+_NO_CHANNELS = Channels({})
+
 
 class Folded(Struct):
+    """A folded thread, with what a journal needs to go on from there."""
+
     thread: Thread
     hash: bytes = b""
     """Of the commit that holds the last event folded."""
@@ -225,145 +259,22 @@ class Folded(Struct):
     """How much log was read after the snapshot."""
 
 
-def fold_to(lineage: Lineage, topologies: TopologyLookup, at: int | str | None = None) -> Folded:
-    """Fold up to `at`: a step number, a checkpoint id, or None for the end."""
-    position, step = _target(lineage, at)
-    thread = lineage.snapshot(position, step) or Thread()
-    result = Folded(thread)
-    # Start at the snapshot's own commit, for its hash, and to check the chain from there.
-    for commit, events in lineage.read(max(thread.position, 1)):
-        result.hash, result.time_us = commit.hash, commit.time_us
-        result.folded_bytes += len(commit.events)
-        if commit.position <= thread.position:
-            events = events[thread.position - commit.position + 1 :]
-        near = commit.last >= position or commit.step >= step
-        try:
-            for event in events:
-                apply(thread, event, topologies)
-                if near and (thread.position == position or ends_step(event) == step):
-                    return result
-        except MALFORMED as error:
-            raise _does_not_follow(lineage, thread, error) from error
-        if thread.position == position:
-            return result
-    if at is None:
-        return result
-    name = lineage.row.name
-    raise UnknownCheckpoint(
-        f"Thread {name!r} has not reached {'step ' * isinstance(at, int)}{at!r}. It has steps 0 to "
-        f"{thread.step}, and its last checkpoint is {checkpoint_id(name, thread.position)!r}.",
-        thread=name,
-        at=at,
-    )
+class FoldedEvent(Struct, frozen=True):
+    """An event with all that the fold knows of it. The first four fields are those of `Entry`."""
 
-
-def walk(
-    lineage: Lineage, topologies: TopologyLookup, after: int = 0
-) -> Iterator[tuple[Thread, Event]]:
-    """Each event past `after`, with the thread just after it: one object, which changes."""
-    thread = lineage.snapshot(after, LATEST) or Thread()
-    for commit, events in lineage.read(thread.position + 1):
-        for event in events[max(thread.position - commit.position + 1, 0) :]:
-            try:
-                apply(thread, event, topologies)
-            except MALFORMED as error:
-                raise _does_not_follow(lineage, thread, error) from error
-            if thread.position > after:
-                yield thread, event
-
-
-def fold_commits(lineage: Lineage, topologies: TopologyLookup) -> Iterator[tuple[Thread, Commit]]:
-    """Each commit of the thread's own, with the thread just after it. No snapshot is used."""
-    thread = Thread()
-    for commit, events in lineage.read():
-        try:
-            for event in events:
-                apply(thread, event, topologies)
-        except MALFORMED as error:
-            raise _does_not_follow(lineage, thread, error) from error
-        if thread.position > lineage.row.base:
-            yield thread, commit
-
-
-def _does_not_follow(lineage: Lineage, thread: Thread, error: Exception) -> CorruptLog:
-    return lineage.damage(thread.position, f"it does not follow from what precedes it ({error!r})")
-
-
-def ends_step(event: Event) -> int | None:
-    """The step of the thread's own graph that this event commits. An input gives 0."""
-    if isinstance(event, StepCommitted | TurnStarted) and event.scope == TOP:
-        return event.step if isinstance(event, StepCommitted) else 0
-    return None
-
-
-def _target(lineage: Lineage, at: int | str | None) -> tuple[int, int]:
-    """The position and the step to stop at, whichever is not LATEST."""
-    name = lineage.row.name
-    if at is None:
-        return LATEST, LATEST
-    if type(at) is not int and not isinstance(at, str):
-        raise InvalidArgument(f"`at` is a step number or a checkpoint id, not {at!r}.")
-    if isinstance(at, int) and at >= 0:
-        return LATEST, min(at, LATEST)
-    parsed = parse_checkpoint_id(at)
-    if parsed and lineage.shares(*parsed):
-        return parsed[1], LATEST
-    raise UnknownCheckpoint(
-        f"{at!r} is no place in thread {name!r}. Give a step number from 0 up, or one of its "
-        f"checkpoint ids, such as {checkpoint_id(name, 1)!r}.",
-        thread=name,
-        at=at,
-    )
-
-
-# A thread as a list of events, or of steps. Neither needs a fold.
-
-
-def entries(lineage: Lineage, after: int) -> Iterator[Entry]:
-    step = None
-    for commit, events in lineage.read(after + 1):
-        if step is None:
-            step = _step_before(lineage, commit.position)
-        time = to_time(commit.time_us)
-        for position, event in enumerate(events, commit.position):
-            step = ends_step(event) or step
-            if position > after:
-                yield Entry(position, step + _is_inside_step(event), time, event)
-
-
-def _step_before(lineage: Lineage, position: int) -> int:
-    before = lineage.commit_at(position - 1)
-    if before is None or before.last < position:
-        return before.step if before else 0
-    # We were forked in the middle of that commit, and its step may be one that we never took.
-    *_, last = islice(entries(lineage, before.position - 1), position - before.position)
-    return last.step - _is_inside_step(last.event)
-
-
-def _is_inside_step(event: ev.Event) -> bool:
-    if isinstance(event, ev.ChannelWritten | ev.Extension) and event.node is not None:
-        return True
-    return isinstance(event, ev.TaskEvent) or getattr(event, "scope", ev.TOP) != ev.TOP
-
-
-def steps(lineage: Lineage) -> Iterator[Step]:
-    name, begun = lineage.row.name, False
-    written: dict[str, None] = {}
-    for commit, events in lineage.read():
-        for position, event in enumerate(events, commit.position):
-            if type(event) is ev.ChannelWritten:
-                if event.scope == ev.TOP and (event.node is not None or not begun):
-                    written[event.channel] = None
-            elif isinstance(event, ev.Routed) and event.scope == ev.TOP:
-                if isinstance(event, ev.StepCommitted) or not begun:
-                    step = event.step if isinstance(event, ev.StepCommitted) else 0
-                    trace = event.trace if isinstance(event, ev.StepCommitted) else []
-                    place = checkpoint_id(name, position), to_time(commit.time_us)
-                    yield Step(step, trace, list(written), event.next, *place)
-                begun, written = True, {}
-
-
-# A thread's effects, each with its whole arguments and its end.
+    position: int
+    step: int
+    time: datetime
+    event: Event
+    path: TaskPath
+    """Of its task. An event of no task has that of its subgraph's host, or else an empty one."""
+    writes: list[AppliedWrite]
+    """Those that took effect with it. Only an input, a step's commit and an update have any."""
+    before: Channels
+    """The channels of the event's scope. These and `after` never change, so they can be kept."""
+    after: Channels
+    thread: Thread
+    """The whole state just after it. A walk has one such object, which the next event changes."""
 
 
 @dataclass
@@ -399,52 +310,323 @@ class EffectRecord:
         return plain(self.end.result) if isinstance(self.end, ev.EffectCompleted) else None
 
 
-def effects(lineage: Lineage, topologies: TopologyLookup, after: int) -> Iterator[EffectRecord]:
-    """In the order of their starts, each once its end is known."""
-    queue: deque[EffectRecord] = deque()
-    unended: dict[tuple[object, ...], EffectRecord] = {}
-    for thread, event in walk(lineage, topologies, after):
-        if isinstance(event, ev.EffectEvent):
-            slot = effect_slot(event.key, event.occurrence)
-            name = *event.address, slot
-            if isinstance(event, ev.EffectStarted):
-                task = thread.frames[event.scope].task(event.node, event.send)
-                assert task is not None
-                effect = task.effects[slot]
-                unended[name] = EffectRecord(
-                    thread.position, thread.step + 1, event, effect.kind, effect.arguments
-                )
-                queue.append(unended[name])
-            elif isinstance(event, ev.EffectCompleted | ev.EffectFailed) and name in unended:
-                unended.pop(name).end = event
-        elif isinstance(event, ev.Abandoned) or ends_step(event) is not None:
-            unended.clear()
-        while queue and (queue[0].end or not unended):
-            yield queue.popleft()
-    yield from queue
+class ThreadReader(Lineage):
+    """One thread, with the history that it inherits. `row` is as it was when this was made."""
+
+    def __init__(self, store: Store, topologies: TopologyLookup, row: ThreadRow) -> None:
+        super().__init__(store, row)
+        self.topologies = topologies
+
+    # Events, without a fold.
+
+    def entries(self, after: int = 0) -> Iterator[Entry]:
+        """The events past position `after`."""
+        step = None
+        for commit, events in self.read(after + 1):
+            if step is None:
+                step = self._step_before(commit.position)
+            time = to_time(commit.time_us)
+            for position, event in enumerate(events, commit.position):
+                step = ends_step(event) or step
+                if position > after:
+                    yield Entry(position, step + _is_inside_step(event), time, event)
+
+    def entries_with_paths(self, after: int = 0) -> Iterator[tuple[Entry, TaskPath]]:
+        """Like `entries`, each with the path that `FoldedEvent.path` describes."""
+        hosts: dict[int, TaskPath] = {}
+        for entry in self.entries(after):
+            yield entry, self._path(entry.position, entry.event, hosts)
+
+    def _step_before(self, position: int) -> int:
+        before = self.commit_at(position - 1)
+        if before is None or before.last < position:
+            return before.step if before else 0
+        # The fork point is inside that commit, whose step may be one that the fork never took.
+        *_, last = islice(self.entries(before.position - 1), position - before.position)
+        return last.step - _is_inside_step(last.event)
+
+    def _path(self, position: int, event: Event, hosts: dict[int, TaskPath]) -> TaskPath:
+        """`hosts` remembers the path of each open scope's host, from one event to the next."""
+        path: TaskPath = ()
+        if (scope := event.scope) != ev.TOP:
+            path = hosts.get(scope) or self._read_host(scope, position, hosts)
+        elif type(event) is ev.StepCommitted:
+            hosts.clear()
+        if isinstance(event, _MAY_NAME_TASK) and event.node is not None:
+            path = (*path, (event.node, event.send))
+            if type(event) is ev.SubgraphEntered:
+                hosts[position] = path
+        return path
+
+    def _read_host(self, scope: int, used_at: int, hosts: dict[int, TaskPath]) -> TaskPath:
+        """A scope is the position of the event that opened it, which may precede what was read."""
+        opening = next(self.entries(scope - 1)).event if 0 < scope < used_at else None
+        return self._path(scope, opening, hosts) if type(opening) is ev.SubgraphEntered else ()
+
+    # The state at one place.
+
+    def fold(self, at: int | str | None = None) -> Folded:
+        """The thread at a step number, at a checkpoint id, or at its end for None."""
+        position, step = self._target(at)
+        folded = Folded(self.snapshot(position, step) or Thread())
+        if self._fold_until(folded, position, step) or at is None:
+            return folded
+        name, end = self.name, folded.thread
+        raise UnknownCheckpoint(
+            f"Thread {name!r} has not reached {'step ' * isinstance(at, int)}{at!r}. It has steps "
+            f"0 to {end.step}, and its last checkpoint is {checkpoint_id(name, end.position)!r}.",
+            thread=name,
+            at=at,
+        )
+
+    def fold_with_status(self, at: int | str | None = None) -> tuple[Folded, Status]:
+        """Like `fold`, with the status to show: a thread whose runner is dead has crashed."""
+        reached = None
+        while True:
+            folded = self.fold(at)
+            thread = folded.thread
+            if thread.owner is None:
+                return folded, thread.status
+            alive = self._store.is_alive(thread.owner)
+            if alive and at is None:
+                return folded, Status.RUNNING
+            if self.length() == thread.position and not alive:
+                return folded, Status.CRASHED
+            if at is not None:
+                settled = settled_status(thread)
+                return folded, settled if settled in FINISHED else Status.RUNNING
+            if thread.position == reached:
+                raise self.disorder(thread.position + 1)
+            reached = thread.position  # The runner did not die: it finished during the fold.
+
+    def thread_at(self, position: int) -> Thread:
+        """The state just after the event at `position`. At 0 it is empty."""
+        return self.fold(checkpoint_id(self.name, position)).thread if position else Thread()
+
+    def advance(self, thread: Thread, position: int) -> None:
+        """Fold an earlier state of this thread on to `position`, or to the end if that is first."""
+        if thread.position < position:
+            self._fold_until(Folded(thread), position, LATEST)
+
+    def _target(self, at: int | str | None) -> tuple[int, int]:
+        """The position and the step to stop at, whichever is not LATEST."""
+        if at is None:
+            return LATEST, LATEST
+        if type(at) is not int and not isinstance(at, str):
+            raise InvalidArgument(f"`at` is a step number or a checkpoint id, not {at!r}.")
+        if isinstance(at, int) and at >= 0:
+            return LATEST, min(at, LATEST)
+        parsed = parse_checkpoint_id(at)
+        if parsed and self.shares(*parsed):
+            return parsed[1], LATEST
+        raise UnknownCheckpoint(
+            f"{at!r} is no place in thread {self.name!r}. Give a step number from 0 up, or one of "
+            f"its checkpoint ids, such as {checkpoint_id(self.name, 1)!r}.",
+            thread=self.name,
+            at=at,
+        )
+
+    def _fold_until(self, folded: Folded, position: int, step: int) -> bool:
+        """Fold up to `position` or the commit of `step`. False if the thread ends before both."""
+        thread = folded.thread
+        # Start at the commit that is already folded, for its hash, and to check the chain from it.
+        for commit, events in self.read(max(thread.position, 1)):
+            folded.hash, folded.time_us = commit.hash, commit.time_us
+            folded.folded_bytes += len(commit.events)
+            if commit.position <= thread.position or commit.last > position:
+                first = commit.position - 1
+                events = events[thread.position - first : position - first]
+            if commit.step >= step and step in (ends := [ends_step(event) for event in events]):
+                self._fold(thread, events[: ends.index(step) + 1])
+                return True
+            self._fold(thread, events)
+            if thread.position == position:
+                return True
+        return False
+
+    def _fold(
+        self, thread: Thread, events: Sequence[Event], applied: list[AppliedWrite] | None = None
+    ) -> None:
+        topologies = self.topologies
+        try:
+            for event in events:
+                apply(thread, event, topologies, applied)
+        except MALFORMED as error:
+            problem = f"it does not follow from what precedes it ({error!r})"
+            raise self.damage(thread.position, problem) from error
+
+    # Events together with states.
+
+    def walk(self, after: int = 0) -> Iterator[FoldedEvent]:
+        """The events past position `after`, each with its writes and the state around it."""
+        thread = self.snapshot(after, LATEST) or Thread()
+        self.advance(thread, after)
+        if thread.position < after:
+            return
+        frames, hosts = thread.frames, dict[int, TaskPath]()
+        for commit, events in self.read(after + 1):
+            time = to_time(commit.time_us)
+            for event in events[thread.position + 1 - commit.position :]:
+                scope, writes = event.scope, list[AppliedWrite]()
+                before = frames[scope].channels if scope in frames else _NO_CHANNELS
+                self._fold(thread, (event,), writes)
+                now = frames[scope].channels if scope in frames else _NO_CHANNELS
+                position, step = thread.position, thread.step + _is_inside_step(event)
+                path = self._path(position, event, hosts)
+                yield FoldedEvent(position, step, time, event, path, writes, before, now, thread)
+
+    def follow(self, thread: Thread) -> Iterator[Entry]:
+        """The events after the state `thread`. Each is folded into it when the next is asked for.
+
+        So while the caller looks at an event, `thread` is the whole state just before it.
+        """
+        for entry in self.entries(thread.position):
+            yield entry
+            self._fold(thread, (entry.event,))
+
+    def fold_commits(self) -> Iterator[tuple[Thread, Commit]]:
+        """Each commit of the thread's own, with the state just after it. No snapshot is used."""
+        thread = Thread()
+        for commit, events in self.read():
+            self._fold(thread, events)
+            if thread.position > self.row.base:
+                yield thread, commit
+
+    def steps(self) -> Iterator[Step]:
+        """The first input and then each committed step, with the writes that took effect in it."""
+        thread, has_input = Thread(), False
+        for commit, events in self.read():
+            folded = 0
+            for index, event in enumerate(events):
+                if not (isinstance(event, ev.Routed) and event.scope == ev.TOP):
+                    continue
+                if isinstance(event, ev.StepCommitted) or not has_input:
+                    applied: list[AppliedWrite] = []
+                    self._fold(thread, events[folded:index])
+                    self._fold(thread, (event,), applied)
+                    folded, has_input = index + 1, True
+                    trace = event.trace if isinstance(event, ev.StepCommitted) else []
+                    written = list({each.write.channel: None for each in applied})
+                    place = checkpoint_id(self.name, thread.position), to_time(commit.time_us)
+                    yield Step(thread.step, trace, written, event.next, *place)
+            self._fold(thread, events[folded:])
+
+    def effects(self, after: int = 0) -> Iterator[EffectRecord]:
+        """The effects begun past `after`, in the order of their starts, each once it has ended."""
+        queue: deque[EffectRecord] = deque()
+        unended: dict[tuple[object, ...], EffectRecord] = {}
+        for each in self.walk(after):
+            if isinstance(event := each.event, ev.EffectEvent):
+                slot = effect_slot(event.key, event.occurrence)
+                name = *event.address, slot
+                if isinstance(event, ev.EffectStarted):
+                    task = each.thread.frames[event.scope].task(event.node, event.send)
+                    assert task is not None
+                    call = task.effects[slot].kind, task.effects[slot].arguments
+                    unended[name] = EffectRecord(each.position, each.step, event, *call)
+                    queue.append(unended[name])
+                elif isinstance(event, ev.EffectCompleted | ev.EffectFailed) and name in unended:
+                    unended.pop(name).end = event
+            elif isinstance(event, ev.Abandoned) or ends_step(event) is not None:
+                unended.clear()
+            while queue and (queue[0].end or not unended):
+                yield queue.popleft()
+        yield from queue
+
+    # Relatives.
+
+    def is_living(self) -> bool:
+        """False for a deleted thread, which is only kept for its forks to stand on."""
+        named = self._store.find(self.name)
+        return named is not None and named.id == self.row.id
+
+    def callers(self) -> list[ThreadRow]:
+        """The thread that delegated to this one, then the one above that, and so on."""
+        return callers_of(self._store, self.row)
+
+    def check_not_delegated(self) -> None:
+        """Raise `ValidationError` for a delegated child, which only its parent may change."""
+        check_not_delegated(self._store, self.row)
+
+    def logged_children(self) -> list[LoggedChild]:
+        """What the thread has logged of each child, over its whole history."""
+        found: list[LoggedChild] = []
+        latest: dict[tuple[object, ...], LoggedChild] = {}
+        for commit, events in self.read():
+            for position, event in enumerate(events, commit.position):
+                if isinstance(event, ev.ChildStarted):
+                    found.append(LoggedChild(position, event, event.reached))
+                    latest[*event.address, event.slot] = found[-1]
+                elif isinstance(event, ev.ChildAdvanced):
+                    latest[*event.address, event.slot].reached = event.reached
+        return found
+
+    def children(self) -> Iterator[tuple[LoggedChild, "ThreadReader"]]:
+        """The children that it owns and that are stored. A fork's may be deleted threads."""
+        for logged in self.logged_children():
+            child = self.child_at(logged.position)
+            # A fork taken before a child's first commit has no share in that child.
+            if child and (logged.reached or child.row.caller == self.row.id):
+                yield logged, child
+
+    def child_at(self, position: int, named: str | None = None) -> "ThreadReader | None":
+        """The child begun at `position`: its own, an ancestor's, or else the thread `named`."""
+        row = self.child(position) or (self._store.find(named) if named else None)
+        return ThreadReader(self._store, self.topologies, row) if row else None
 
 
-# The threads that a thread has delegated to.
+def callers_of(store: Store, row: ThreadRow) -> list[ThreadRow]:
+    """`ThreadReader.callers`, also for a thread that is too damaged to have a reader."""
+    caller = store.row(row.caller) if row.caller and row.caller < row.id else None
+    return [caller, *callers_of(store, caller)] if caller else []
 
 
-def delegates(lineage: Lineage) -> list[LoggedChild]:
-    """What the thread has logged of each child, over its whole history."""
-    found: list[LoggedChild] = []
-    latest: dict[tuple[object, ...], LoggedChild] = {}
-    for entry in entries(lineage, 0):
-        if isinstance(event := entry.event, ChildStarted | ChildAdvanced):
-            name = *event.address, event.slot
-            if isinstance(event, ChildStarted):
-                latest[name] = LoggedChild(entry.position, event, event.reached)
-                found.append(latest[name])
-            latest[name].reached = event.reached
-    return found
+def check_not_delegated(store: Store, row: ThreadRow) -> None:
+    if callers := callers_of(store, row):
+        raise ValidationError(
+            f"Thread {row.name!r} is a delegated child, so it can only be read or forked. Run, "
+            f"answer or delete {callers[-1].name!r} instead. Nothing was stored.",
+            thread=row.name,
+        )
+
+
+def ends_step(event: Event) -> int | None:
+    """The step of the thread's own graph that this event commits. An input gives 0."""
+    if isinstance(event, ev.Routed) and event.scope == ev.TOP:
+        return event.step if isinstance(event, ev.StepCommitted) else 0
+    return None
+
+
+_MAY_NAME_TASK = (ev.TaskEvent, ev.ChannelWritten, ev.Extension)
+
+
+def _is_inside_step(event: Event) -> bool:
+    return (isinstance(event, _MAY_NAME_TASK) and event.node is not None) or event.scope != ev.TOP
+
+
+# OLD: these go once their callers use the reader's methods.
+
+
+def fold_to(lineage: Lineage, _topologies: object, at: int | str | None = None) -> Folded:
+    assert isinstance(lineage, ThreadReader)
+    return lineage.fold(at)
+
+
+def walk(lineage: Lineage, _topologies: object, after: int = 0) -> Iterator[tuple[Thread, Event]]:
+    assert isinstance(lineage, ThreadReader)
+    return ((each.thread, each.event) for each in lineage.walk(after))
+
+
+def fold_commits(lineage: Lineage, _topologies: object) -> Iterator[tuple[Thread, Commit]]:
+    assert isinstance(lineage, ThreadReader)
+    return lineage.fold_commits()
+
+
+def entries(lineage: Lineage, after: int) -> Iterator[Entry]:
+    assert isinstance(lineage, ThreadReader)
+    return lineage.entries(after)
 
 
 def children(lineage: Lineage) -> Iterator[tuple[LoggedChild, ThreadRow]]:
-    """Those that it owns and that are stored, with their rows. A fork's may be deleted ones."""
-    for delegate in delegates(lineage):
-        row = lineage.child(delegate.position)
-        # A fork taken before a child's first commit has no share in that child.
-        if row and (delegate.reached or row.caller == lineage.row.id):
-            yield delegate, row
+    assert isinstance(lineage, ThreadReader)
+    return ((logged, child.row) for logged, child in lineage.children())

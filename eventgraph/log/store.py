@@ -218,7 +218,19 @@ class Query(Struct, frozen=True, kw_only=True):
     """The summary time and name of the last thread of the previous page."""
 
 
-class Store(Protocol):
+class Claims(Protocol):
+    """Tells a running thread from a crashed one, by whether its runner is alive."""
+
+    def claim(self) -> str:
+        """A new owner's name, alive until `release`, or until this store or its connection ends."""
+
+    def release(self, owner: str, *, logged: bool) -> None:
+        """`logged` says whether the log already shows that the owner is done."""
+
+    def is_alive(self, owner: str) -> bool: ...
+
+
+class Store(Claims, Protocol):
     """Safe to use from many OS threads."""
 
     @property
@@ -302,14 +314,6 @@ class Store(Protocol):
 
         A version differs after any commit, by any process, and is never None.
         """
-
-    def claim(self) -> str:
-        """A new owner's name, alive until `release`, or until this store or its connection ends."""
-
-    def release(self, owner: str, *, logged: bool) -> None:
-        """`logged` says whether the log already shows that the owner is done."""
-
-    def is_alive(self, owner: str) -> bool: ...
 
     def close(self) -> None: ...
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Protocol
 
 from eventgraph.core import events as ev
 from eventgraph.core.errors import (
@@ -10,15 +11,13 @@ from eventgraph.core.errors import (
     ThreadBusy,
     ThreadExists,
     UnknownThread,
-    ValidationError,
     suggest,
 )
-from eventgraph.core.fold import settled_status
 from eventgraph.core.state import RETRY, LoggedChild, Thread, is_about_effect
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.log.journal import CommitQueue, Journal
-from eventgraph.log.reader import Folded, Lineage, Topologies, fold_to
-from eventgraph.log.store import Call, NewThread, Query, Store, ThreadRow, root_hash
+from eventgraph.log.reader import Folded, ThreadReader, Topologies, callers_of, check_not_delegated
+from eventgraph.log.store import Call, Claims, NewThread, Query, Store, ThreadRow, root_hash
 from eventgraph.log.views import (
     LATEST,
     check_thread_id,
@@ -30,130 +29,163 @@ from eventgraph.log.views import (
 _NAMES_SUGGESTED_FROM = 200
 
 
-class Threads:
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self.topologies = Topologies(store)
-        self.queue = CommitQueue(store)
+class Readers(Protocol):
+    """Finds threads to read."""
 
-    def lineage(self, name: str) -> Lineage:
-        check_thread_id(name)
-        if row := self.store.find(name):
-            return Lineage(self.store, row)
-        recent = [listing.name for listing in self.store.page(Query(), _NAMES_SUGGESTED_FROM)]
-        hint = suggest(name, recent or self.store.unlisted()[:_NAMES_SUGGESTED_FROM])
-        raise UnknownThread(f"The log has no thread {name!r}. {hint}", thread=name)
+    def reader(self, name: str) -> ThreadReader:
+        """Raises `UnknownThread`, with a suggestion."""
 
-    def lineage_of(self, thread: int) -> Lineage:
+    def find(self, name: str) -> ThreadReader | None: ...
+
+    def reader_of(self, thread: int) -> ThreadReader:
         """By the store's id, which also finds a deleted thread that forks stand on."""
-        if row := self.store.row(thread):
-            return Lineage(self.store, row)
-        raise UnknownThread("The thread has just been deleted.")
 
-    def load(self, lineage: Lineage, at: int | str | None = None) -> tuple[Folded, Status]:
-        """The folded thread, and its status once a dead owner is accounted for."""
-        reached = None
-        while True:
-            replayed = fold_to(lineage, self.topologies, at)
-            thread = replayed.thread
-            if thread.owner is None:
-                return replayed, thread.status
-            alive = self.store.is_alive(thread.owner)
-            if alive and at is None:
-                return replayed, Status.RUNNING
-            last = lineage.commit_at(LATEST)
-            if last and last.last == thread.position and not alive:
-                return replayed, Status.CRASHED
-            if at is not None:
-                settled = settled_status(thread)
-                return replayed, settled if settled in FINISHED else Status.RUNNING
-            if thread.position == reached:
-                raise lineage.disorder(thread.position + 1)
-            reached = thread.position  # The owner did not die: it finished while we were reading.
+
+class Journals(Readers, Protocol):
+    """Opens threads to write. A journal takes no lock: of two writers, the second commit fails."""
+
+    @property
+    def topologies(self) -> Topologies: ...
+
+    @property
+    def queue(self) -> CommitQueue:
+        """What every journal of the log commits through."""
+
+    @property
+    def claims(self) -> Claims: ...
 
     def open(self, name: str, *, create: bool = False) -> Journal:
         """A journal at the end of a thread that is neither running nor a delegated child."""
-        check_thread_id(name)
-        if create and self.store.find(name) is None:
-            return self._begin(NewThread(name))
-        lineage = self.lineage(name)
-        self.check_own(lineage.row)
-        return self.reopen(lineage)
 
-    def open_child(self, parent: Journal, delegate: LoggedChild) -> Journal:
+    def reopen(self, reader: ThreadReader) -> Journal:
+        """A journal at the end of any thread. Raises `ThreadBusy` if the thread is running."""
+
+    def open_child(self, parent: Journal, child: LoggedChild) -> Journal:
         """A journal for a child of `parent`. One that `parent` only inherited is forked first.
 
         So is a named thread, which an experiment must leave as it is.
         """
-        call = Call(parent.id, delegate.position)
-        if row := self.store.child(call):
-            return self.reopen(Lineage(self.store, row))
-        name = child_thread_id(parent.name, delegate.start.agent, delegate.position)
-        if self.store.find(name):
-            message = f"A child needs the name {name!r}, which is taken. Delete that thread."
-            raise ThreadExists(message, thread=name)
-        if delegate.reached and (row := self._inherited_child(parent, delegate)):
-            source = Lineage(self.store, row)
-            at = checkpoint_id(row.name, min(delegate.reached, source.length()))
-            policy = ev.EffectPolicy(experiment=is_experiment(parent.thread))
-            return self._fork(source, at, name, call, policy)
-        return self._begin(NewThread(name, call=call))
 
-    def _inherited_child(self, parent: Journal, delegate: LoggedChild) -> ThreadRow | None:
-        row, name = self.lineage_of(parent.id).child(delegate.position), delegate.start.thread
-        return row or (self.store.find(name) if name else None)
-
-    def is_living(self, row: ThreadRow) -> bool:
-        """Whether the thread is more than a deleted one that a fork stands on."""
-        named = self.store.find(row.name)
-        return named is not None and named.id == row.id
-
-    def check_own(self, row: ThreadRow) -> None:
-        """Raise `ValidationError` if the thread is a delegated child."""
-        if callers := self.callers(row):
-            raise ValidationError(
-                f"Thread {row.name!r} is a delegated child, so it can only be read or forked. Run, "
-                f"answer or delete {callers[-1].name!r} instead. Nothing was stored.",
-                thread=row.name,
-            )
-
-    def callers(self, row: ThreadRow) -> list[ThreadRow]:
-        """The thread that delegated to this one, then the one above that, and so on."""
-        caller = self.store.row(row.caller) if row.caller and row.caller < row.id else None
-        return [caller, *self.callers(caller)] if caller else []
-
-    def reopen(self, lineage: Lineage) -> Journal:
-        """A journal at the thread's end. Raises `ThreadBusy` if the thread is running."""
-        name = lineage.row.name
-        replayed, status = self.load(lineage)
-        if status is Status.RUNNING:
-            raise busy(name)
-        journal = self.journal(name, lineage.row.id, replayed)
-        journal.status, journal.is_copy = status, lineage.row.copied is not None
-        return journal
+    def owns_child(self, parent: Journal, position: int) -> bool:
+        """Whether the child begun at `position` is stored as this very thread's own."""
 
     def fork(
         self, name: str, at: int | str | None, to: str | None, policy: ev.EffectPolicy
     ) -> Journal:
         """Store a fork, with forks of the children under way there, and return its journal."""
+
+    def journal(self, name: str, target: int | NewThread, start: Folded) -> Journal:
+        """A journal that goes on from `start`, with no checks."""
+
+    def is_current(self, journal: Journal) -> bool:
+        """Whether the stored thread still ends with the journal's last commit."""
+
+
+class Threads:
+    """`Readers` and `Journals` over one store. Only the log package sees the store behind them."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.claims: Claims = store
+        self.topologies = Topologies(store)
+        self.queue = CommitQueue(store)
+
+    def reader(self, name: str) -> ThreadReader:
+        if reader := self.find(name):
+            return reader
+        recent = [listing.name for listing in self.store.page(Query(), _NAMES_SUGGESTED_FROM)]
+        hint = suggest(name, recent or self.store.unlisted()[:_NAMES_SUGGESTED_FROM])
+        raise UnknownThread(f"The log has no thread {name!r}. {hint}", thread=name)
+
+    def find(self, name: str) -> ThreadReader | None:
+        check_thread_id(name)
+        row = self.store.find(name)
+        return ThreadReader(self.store, self.topologies, row) if row else None
+
+    def reader_of(self, thread: int) -> ThreadReader:
+        if row := self.store.row(thread):
+            return ThreadReader(self.store, self.topologies, row)
+        raise UnknownThread("The thread has just been deleted.")
+
+    # OLD: these go once their callers use the reader's methods.
+
+    lineage, lineage_of = reader, reader_of
+
+    def load(self, reader: ThreadReader, at: int | str | None = None) -> tuple[Folded, Status]:
+        return reader.fold_with_status(at)
+
+    def is_living(self, row: ThreadRow) -> bool:
+        named = self.store.find(row.name)
+        return named is not None and named.id == row.id
+
+    def check_own(self, row: ThreadRow) -> None:
+        check_not_delegated(self.store, row)
+
+    def callers(self, row: ThreadRow) -> list[ThreadRow]:
+        return callers_of(self.store, row)
+
+    # END OLD
+
+    def open(self, name: str, *, create: bool = False) -> Journal:
+        reader = self.find(name) if create else self.reader(name)
+        if reader is None:
+            return self._begin(NewThread(name))
+        reader.check_not_delegated()
+        return self.reopen(reader)
+
+    def reopen(self, reader: ThreadReader) -> Journal:
+        folded, status = reader.fold_with_status()
+        if status is Status.RUNNING:
+            raise busy(reader.name)
+        journal = self.journal(reader.name, reader.row.id, folded)
+        journal.status, journal.is_copy = status, reader.row.copied is not None
+        return journal
+
+    def open_child(self, parent: Journal, child: LoggedChild) -> Journal:
+        call = Call(parent.id, child.position)
+        if row := self.store.child(call):
+            return self.reopen(ThreadReader(self.store, self.topologies, row))
+        name = child_thread_id(parent.name, child.start.agent, child.position)
+        if self.store.find(name):
+            message = f"A child needs the name {name!r}, which is taken. Delete that thread."
+            raise ThreadExists(message, thread=name)
+        if child.reached and (
+            source := self.reader_of(parent.id).child_at(child.position, child.start.thread)
+        ):
+            at = checkpoint_id(source.name, min(child.reached, source.length()))
+            policy = ev.EffectPolicy(experiment=is_experiment(parent.thread))
+            return self._fork(source, at, name, call, policy)
+        return self._begin(NewThread(name, call=call))
+
+    def owns_child(self, parent: Journal, position: int) -> bool:
+        return self.store.child(Call(parent.id, position)) is not None
+
+    def is_current(self, journal: Journal) -> bool:
+        row = self.store.find(journal.name)
+        last = self.store.commit_at(row.id, LATEST) if row and row.id == journal.id else None
+        return last is not None and last.hash == journal.hash
+
+    def fork(
+        self, name: str, at: int | str | None, to: str | None, policy: ev.EffectPolicy
+    ) -> Journal:
         to = new_thread_id() if to is None else to
         check_thread_id(to)
-        return self._fork(self.lineage(name), at, to, None, policy)
+        return self._fork(self.reader(name), at, to, None, policy)
 
     def _fork(
         self,
-        lineage: Lineage,
+        source: ThreadReader,
         at: int | str | None,
         to: str,
         call: Call | None,
         policy: ev.EffectPolicy,
     ) -> Journal:
-        name = lineage.row.name
-        replayed = fold_to(lineage, self.topologies, at)
-        replayed.folded_bytes = 0  # No snapshot: a fork's size does not depend on its history.
-        target = NewThread(to, lineage.row.id, replayed.thread.position, call=call)
-        journal = self.journal(to, target, replayed)
-        policy = _with_inherited(policy, lineage, replayed.thread)
+        name = source.name
+        folded = source.fold(at)
+        folded.folded_bytes = 0  # No snapshot: a fork's size does not depend on its history.
+        target = NewThread(to, source.row.id, folded.thread.position, call=call)
+        journal = self.journal(to, target, folded)
+        policy = _inheriting(policy, source, folded.thread)
         journal.record(
             ev.Forked(name, os.urandom(8).hex(), None if policy == ev.EffectPolicy() else policy)
         )
@@ -162,7 +194,7 @@ class Threads:
         try:
             journal.flush()
         except ThreadBusy:
-            self.lineage(name)  # Raises if it was the parent that vanished.
+            self.reader(name)  # Raises if it was the parent that vanished.
             if self.store.find(to) is None:
                 raise  # The parent was redacted or replaced meanwhile.
             message = f"Thread {to!r} exists already. Give the fork another name, or none."
@@ -184,7 +216,9 @@ def is_experiment(thread: Thread) -> bool:
     return thread.policy is not None and thread.policy.experiment
 
 
-def _with_inherited(given: ev.EffectPolicy, source: Lineage, thread: Thread) -> ev.EffectPolicy:
+def _inheriting(
+    given: ev.EffectPolicy, source: ThreadReader, thread: Thread
+) -> ev.EffectPolicy:
     """`given`, with what a fork takes over from its source, of which `thread` is the fork point.
 
     A fork of an experiment is one too. It keeps each choice that `given` does not make anew,
@@ -209,7 +243,7 @@ def _with_inherited(given: ev.EffectPolicy, source: Lineage, thread: Thread) -> 
     )
 
 
-def _steps_begun(source: Lineage, thread: Thread) -> int:
+def _steps_begun(source: ThreadReader, thread: Thread) -> int:
     """How many steps the source has committed, and one more if its run has not finished."""
     last = source.commit_at(LATEST)
     if last is None or last.last == thread.position:

@@ -27,7 +27,6 @@ from eventgraph.core.limits import Limits, check_value
 from eventgraph.core.state import Thread, Waiting, due_us
 from eventgraph.core.status import Status
 from eventgraph.log.journal import Journal
-from eventgraph.log.reader import entries
 from eventgraph.log.store import Summary
 from eventgraph.log.summaries import asks_while_running
 from eventgraph.log.threads import Threads
@@ -81,19 +80,78 @@ class Target(NamedTuple):
         return self.question is None and self.seen is None
 
 
-def target_of(threads: Threads, paused: Paused) -> Target:
-    if isinstance(paused, Interrupt):
-        return Target(paused.thread, paused.id)
-    if isinstance(paused, str):
-        check_thread_id(paused)
-        address = _QUESTION_ADDRESS.fullmatch(paused)
-        if address is None or threads.store.find(paused):
-            return Target(paused)
-        return Target(address[1], address[2])
-    if place := parse_checkpoint_id(getattr(paused, "checkpoint_id", None)):
-        questions = (each.id for each in paused.interrupts if each.kind != "breakpoint")
-        return Target(paused.thread, next(questions, None), place[1])
-    return Target(paused)  # type: ignore[arg-type]  # Opening it says what a thread's name is.
+class Answers:
+    """Gives answers to the threads of a log, whether or not a runner has them."""
+
+    def __init__(self, threads: Threads) -> None:
+        self._threads, self._store = threads, threads.store
+
+    def target_of(self, paused: Paused) -> Target:
+        """The thread, and the question if any, that a caller's argument names."""
+        if isinstance(paused, Interrupt):
+            return Target(paused.thread, paused.id)
+        if isinstance(paused, str):
+            check_thread_id(paused)
+            address = _QUESTION_ADDRESS.fullmatch(paused)
+            if address is None or self._store.find(paused):
+                return Target(paused)
+            return Target(address[1], address[2])
+        if place := parse_checkpoint_id(getattr(paused, "checkpoint_id", None)):
+            questions = (each.id for each in paused.interrupts if each.kind != "breakpoint")
+            return Target(paused.thread, next(questions, None), place[1])
+        return Target(paused)  # type: ignore[arg-type]  # Opening it refuses what is no name.
+
+    def store(
+        self, name: str, answers: Mapping[str, Any], *, bare: bool = False
+    ) -> tuple[Thread, Status]:
+        """Store `{question id: answer}`, all or none. Returns the thread once they are in it."""
+        deadline = time.monotonic() + RUNNER_WAIT_S
+        while time.monotonic() < deadline:
+            with suppress(ThreadBusy):
+                journal = self._threads.open(name)
+                _append_answers(journal, answers, bare)
+                return journal.thread, journal.status
+            if taken := self._offer(name, answers, bare, deadline):
+                return taken
+        raise ThreadBusy(
+            f"The process that runs thread {name!r} has not taken the answer in "
+            f"{RUNNER_WAIT_S:g} s. It may be stopped or overloaded. Look at the thread, then "
+            "answer again.",
+            thread=name,
+        )
+
+    def take_offers(self, journal: Journal) -> list[bytes]:
+        """For a runner: remove what others have left for its thread. See `offered_answers`."""
+        return [offer for _, offer in self._store.take_offers(journal.id)]
+
+    def waiter(self, name: str, timeout: float | timedelta | None) -> "ThreadWaiter":
+        return ThreadWaiter(self._threads, name, timeout)
+
+    def _offer(
+        self, name: str, answers: Mapping[str, Any], bare: bool, deadline: float
+    ) -> tuple[Thread, Status] | None:
+        """None if the runner left, or the question closed, before these answers were taken."""
+        thread_id, (thread, status) = self._threads.reader(name).row.id, self._current(name)
+        if status is not Status.RUNNING:
+            return None
+        events, since = check_answers(name, thread, answers, Limits(), bare=bare), thread.position
+        offered, token = dict(zip(answers, events, strict=True)), os.urandom(8).hex()
+        self._store.offer(thread_id, token, to_json(offered))
+        try:
+            while status is Status.RUNNING and time.monotonic() < deadline:
+                if not offered or not offered.keys() <= {each.id for each in thread.waiting()}:
+                    break
+                time.sleep(MAILBOX_POLL_S)
+                thread, status = self._current(name)
+        finally:
+            self._store.withdraw(thread_id, token)
+        later = (entry.event for entry in self._threads.reader(name).entries(since))
+        stored = {to_json(event) for event in later if isinstance(event, Answered)}
+        return self._current(name) if stored.issuperset(map(to_json, events)) else None
+
+    def _current(self, name: str) -> tuple[Thread, Status]:
+        folded, status = self._threads.reader(name).fold_with_status()
+        return folded.thread, status
 
 
 def question_for(target: Target, thread: Thread, answer: Any) -> str | None:
@@ -130,55 +188,6 @@ def _could_be_a_repeat(thread: Thread, waiting: Waiting, answer: Any) -> bool:
         return equivalent(OFFERED.encode(answer), thread.last_answer.answer)
     except Mismatch:
         return False
-
-
-def store_answers(
-    threads: Threads, name: str, answers: Mapping[str, Any], *, bare: bool = False
-) -> tuple[Thread, Status]:
-    """Returns the thread once the answers are in it."""
-    deadline = time.monotonic() + RUNNER_WAIT_S
-    while time.monotonic() < deadline:
-        with suppress(ThreadBusy):
-            journal = threads.open(name)
-            _store(journal, answers, bare)
-            return journal.thread, journal.status
-        if taken := _offer(threads, name, answers, bare, deadline):
-            return taken
-    raise ThreadBusy(
-        f"The process that runs thread {name!r} has not taken the answer in {RUNNER_WAIT_S:g} s. "
-        "It may be stopped or overloaded. Look at the thread, then answer again.",
-        thread=name,
-    )
-
-
-def _offer(
-    threads: Threads, name: str, answers: Mapping[str, Any], bare: bool, deadline: float
-) -> tuple[Thread, Status] | None:
-    """None if the runner left, or the question closed, before these answers were taken."""
-    lineage = threads.lineage(name)
-    replayed, status = threads.load(lineage)
-    if status is not Status.RUNNING:
-        return None
-    events, since = (
-        check_answers(name, replayed.thread, answers, Limits(), bare=bare),
-        replayed.thread.position,
-    )
-    offered, token = dict(zip(answers, events, strict=True)), os.urandom(8).hex()
-    threads.store.offer(lineage.row.id, token, to_json(offered))
-    try:
-        while status is Status.RUNNING and time.monotonic() < deadline:
-            if not offered or not offered.keys() <= {w.id for w in replayed.thread.waiting()}:
-                break
-            time.sleep(MAILBOX_POLL_S)
-            replayed, status = threads.load(threads.lineage(name))
-    finally:
-        threads.store.withdraw(lineage.row.id, token)
-    later = (entry.event for entry in entries(threads.lineage(name), since))
-    stored = {to_json(event) for event in later if isinstance(event, Answered)}
-    if not stored.issuperset(map(to_json, events)):
-        return None
-    replayed, status = threads.load(threads.lineage(name))
-    return replayed.thread, status
 
 
 def offered_answers(thread: Thread, offer: bytes) -> list[Answered]:
@@ -260,7 +269,7 @@ def _spelled_out(shape: Shape) -> str:
     return f"{shape.name} is {{{fields}}}. "
 
 
-def _store(journal: Journal, answers: Mapping[str, Any], bare: bool) -> None:
+def _append_answers(journal: Journal, answers: Mapping[str, Any], bare: bool) -> None:
     name, status = journal.name, journal.status
     was_running = status is Status.CRASHED and journal.thread.asks  # It showed its questions.
     if not (status is Status.INTERRUPTED or (was_running and not bare)):
@@ -297,17 +306,17 @@ class ThreadWaiter:
     def look(self) -> Journal | None:
         """The thread, only to be read, if it has ended or waits for a person."""
         threads = self._threads
-        lineage = threads.lineage(self._name)
-        summary = threads.store.summary(lineage.row.id)
-        is_left = lineage.row.copied or any(row.copied for row in threads.callers(lineage.row))
+        reader = threads.reader(self._name)
+        summary = threads.store.summary(reader.row.id)
+        is_left = reader.row.copied or any(row.copied for row in reader.callers())
         goes_on = summary and _goes_on(summary.status, summary.due_us) and not _may_hurry(summary)
         if goes_on and not is_left:
             return None
-        replayed, status = threads.load(lineage)
-        hurries = status is Status.RUNNING and _hurries(replayed.thread)
-        if not (is_left or hurries) and _goes_on(status, due_us(replayed.thread)):
+        folded, status = reader.fold_with_status()
+        hurries = status is Status.RUNNING and _hurries(folded.thread)
+        if not (is_left or hurries) and _goes_on(status, due_us(folded.thread)):
             return None
-        journal = threads.journal(self._name, lineage.row.id, replayed)
+        journal = threads.journal(self._name, reader.row.id, folded)
         journal.status = status
         return journal
 
@@ -316,9 +325,9 @@ class ThreadWaiter:
         waited = time.monotonic() - self._began
         if waited < self._timeout:
             return min(max(waited / 10, _PAUSE_S_MIN), _PAUSE_S_MAX, self._timeout - waited)
-        replayed, status = self._threads.load(self._threads.lineage(self._name))
+        folded, status = self._threads.reader(self._name).fold_with_status()
         advice = "Wait again" if status is Status.RUNNING else "See that a worker runs its graph"
-        if (due := due_us(replayed.thread) or 0) > now_us():
+        if (due := due_us(folded.thread) or 0) > now_us():
             advice = f"It wakes at {to_time(due):%Y-%m-%d %H:%M:%S} UTC"
         raise WaitTimeout(
             f"Thread {self._name!r} is still {status} after {self._timeout:g} s. {advice}.",
@@ -346,3 +355,16 @@ def _hurries(thread: Thread) -> bool:
             if 0 < left_us < asked.timeout_us - min(asked.timeout_us // 5, _HOLD_UP_US_MAX):
                 return True
     return False
+
+
+# OLD: these go once their callers use `Answers`.
+
+
+def target_of(threads: Threads, paused: Paused) -> Target:
+    return Answers(threads).target_of(paused)
+
+
+def store_answers(
+    threads: Threads, name: str, answers: Mapping[str, Any], *, bare: bool = False
+) -> tuple[Thread, Status]:
+    return Answers(threads).store(name, answers, bare=bare)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from eventgraph.core import events as ev
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire, tagged
-from eventgraph.log.ledgers import Ledgers
+from eventgraph.log.access import ledgers_of
 from eventgraph.log.log import Log
 from eventgraph.log.reader import EffectRecord
 from eventgraph.models.durable import stored_request
@@ -188,7 +188,7 @@ class _Auditor:
     """Reads each lane and feed once, unless a running thread makes calls meanwhile."""
 
     def __init__(self, log: Log, thread: str) -> None:
-        self._log, self._thread, self._ledgers = log, thread, Ledgers(log)
+        self._log, self._thread, self._ledgers = log, thread, ledgers_of(log)
         self._dispatches = Dispatches(log, thread)
         self._history, self._feed = cache(self._read_history), cache(self._read_feed)
 

@@ -11,7 +11,7 @@ from eventgraph.core.errors import InvalidArgument, InvalidGraph
 from eventgraph.engine.options import Interceptor, check_count
 from eventgraph.engine.sync import BaseEngine
 from eventgraph.graph.builder import Graph
-from eventgraph.log.ledgers import Ledgers
+from eventgraph.log.access import ledgers_of
 from eventgraph.log.log import Log
 from eventgraph.models.provider import Provider, Supervisor
 from eventgraph.strict.dispatch import (
@@ -74,7 +74,7 @@ class Profile:
         """The one to build graphs with."""
         self.log = log if isinstance(log, Log) else Log(log)
         self._owns_log = self.log is not log
-        self._ledgers = Ledgers(self.log)
+        self._ledgers = ledgers_of(self.log)
 
     def feed(self, owner: str, name: str) -> Feed:
         """That owner's feed of that name. It is empty until something is appended."""

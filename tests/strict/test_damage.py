@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 
 from eventgraph import CorruptLog, EventgraphError, Log
-from eventgraph.log.ledgers import Ledgers
+from eventgraph.log.access import ledgers_of
 from eventgraph.models import ScriptedProvider
 from eventgraph.strict import RecordedProfile
 from tests.stores import root_page
@@ -40,7 +40,7 @@ def test_a_tree_that_points_at_a_wrong_page_hangs_no_append(db):
 
 
 def test_a_ledger_that_ends_before_what_was_read_of_it_is_damaged(log):
-    ledgers = Ledgers(log)
+    ledgers = ledgers_of(log)
     assert [ledgers.append("notes", 0, "note", text) for text in "ab"] == [True, False]
     with pytest.raises(CorruptLog, match="out of order"):
         ledgers.append("notes", 2, "note", "c")

@@ -1,0 +1,124 @@
+"""Work on a log as a whole: deleting threads, and the access that checking and rewriting need.
+
+This is the one interface that hands the store to an upper layer, because verifying, importing,
+searching and redacting deal in commits and caches. Every change is made inside `edit`:
+
+    with upkeep_of(log).edit() as edit:
+        for head in edit.store.heads():
+            edit.recache(head)
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+from eventgraph.core.errors import CorruptLog, StorageError, UnknownCheckpoint
+from eventgraph.core.status import Status
+from eventgraph.log.journal import SnapshotPace
+from eventgraph.log.ledgers import dropping_ledgers
+from eventgraph.log.listing import ThreadList
+from eventgraph.log.reader import ThreadReader, callers_of, check_not_delegated
+from eventgraph.log.store import Call, Editor, Head, NotErased, Snapshot, ThreadRow
+from eventgraph.log.summaries import summarise
+from eventgraph.log.threads import Journals, Threads, busy
+from eventgraph.log.views import LATEST, check_thread_id
+
+
+class Upkeep:
+    """A log's store and files, with the readers, journals and thread list over them."""
+
+    def __init__(self, threads: Threads) -> None:
+        self.store, self.housekeeping = threads.store, threads.store.housekeeping
+        self.threads: Journals = threads
+        self.listing = ThreadList(threads)
+
+    @contextmanager
+    def edit(self) -> Iterator["LogEdit"]:
+        """Keep other writers waiting, for changes that are stored whole or not at all."""
+        with self.store.edit() as editor:
+            yield LogEdit(editor)
+
+    def delete(self, name: str) -> None:
+        """Delete a thread that is not running, however damaged it is, and erase its bytes."""
+        check_thread_id(name)
+        self.threads.queue.audit()
+        row = self.store.find(name) or self.threads.reader(name).row
+        check_not_delegated(self.store, row)
+        last = self.store.commit_at(row.id, LATEST)
+        if self._is_running(row):
+            raise busy(name)
+        with self.edit() as edit:
+            edit.delete_all({row: last.hash if last else None})
+        with already_deleted():
+            self.housekeeping.erase()
+
+    def _is_running(self, row: ThreadRow) -> bool:
+        """If the thread's events cannot be read, its summary says who runs it."""
+        with suppress(CorruptLog):
+            return self.threads.reader(row.name).fold_with_status()[1] is Status.RUNNING
+        with suppress(CorruptLog):
+            summary = self.store.summary(row.id)
+            return bool(summary and summary.owner and self.store.is_alive(summary.owner))
+        return False
+
+
+class LogEdit(Upkeep):
+    """The log inside one transaction. Its readers and journals see the changes made so far."""
+
+    store: Editor
+
+    def __init__(self, editor: Editor) -> None:
+        super().__init__(Threads(editor))
+
+    def recache(self, head: Head) -> None:
+        """Replace the thread's snapshots and summary with those of a fresh fold."""
+
+        def snapshots() -> Iterator[Snapshot]:
+            pace = SnapshotPace()
+            for thread, commit in self.threads.reader_of(head.id).fold_commits():
+                if snapshot := pace.after(commit, thread):
+                    yield snapshot
+            # Only now: a damaged thread keeps its summary, which is how a lost tail is noticed.
+            self.store.summarise(head.id, summarise(thread, commit.time_us))
+
+        self.store.recache(head.id, snapshots() if head.hash else ())
+
+    def delete_all(self, doomed: Mapping[ThreadRow, bytes | None]) -> None:
+        """Delete these threads, keeping only the history that their forks stand on.
+
+        Each comes with the hash of its last commit, and raises `ThreadBusy` if that has changed.
+        """
+        store = self.store
+        related = [each for row in doomed for each in (row, *store.ancestors(row))]
+        tops = {(callers_of(store, row) or [row])[-1].id for row in related}
+        with dropping_ledgers(store):
+            for row, last in doomed.items():
+                if not store.delete(row.id, last):
+                    raise busy(row.name)
+            for kept in filter(None, map(store.row, tops)):
+                if (named := store.find(kept.name)) is None or named.id != kept.id:
+                    self._trim(kept, 0)
+        self.housekeeping.drop_index()  # Before the commit, so that no crash leaves it behind.
+
+    def _trim(self, row: ThreadRow, seen: int) -> None:
+        """Cut a deleted thread after the position `seen`, or after its last fork point.
+
+        A child that was under way there is cut where it then stood.
+        """
+        end = self.store.cut(row.id, seen)
+        with suppress(CorruptLog, UnknownCheckpoint):  # No fork can read a damaged one's children.
+            thread = ThreadReader(self.store, self.threads.topologies, row).thread_at(end)
+            for logged in thread.delegates():
+                if child := self.store.child(Call(row.id, logged.position)):
+                    self._trim(child, max(logged.reached, child.base + 1))
+
+
+@contextmanager
+def already_deleted() -> Iterator[None]:
+    """Around the erasing that follows a deletion, whose errors must not read as a refusal."""
+    try:
+        yield
+    except StorageError as error:
+        raise NotErased(
+            f"The deletion is stored, but the old bytes are still in the file. {error} "
+            "Then any `prune` erases them."
+        ) from error
