@@ -32,7 +32,7 @@ from eventgraph import (
 )
 from eventgraph.agents import ToolError, create_react_graph, tool
 from eventgraph.cli import output
-from eventgraph.cli.output import Exit
+from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.views import print_state
 from eventgraph.core.jsontext import parse_json
 from eventgraph.core.status import FINISHED, PAUSED
@@ -323,12 +323,12 @@ def _messages(values: Mapping[str, Any]) -> list[Message]:
 # The loop of a chat. All that it knows of the conversation, it reads from the log.
 
 
-class Session:
+class ChatSession:
     def __init__(self, engine: Engine, thread: str, as_json: bool) -> None:
         self._engine, self._thread, self._as_json = engine, thread, as_json
         self._transcript = Transcript()
 
-    def run(self) -> Exit:
+    def run(self) -> ExitStatus:
         """Talk until the person leaves. The exit status is that of the last run."""
         if sys.stdin.isatty():
             with suppress(ImportError):
@@ -343,7 +343,7 @@ class Session:
             while True:
                 self._exchange(self._state())
         state = self._state()
-        return Exit.of_run(state.status) if state else Exit.OK
+        return ExitStatus.of_run(state.status) if state else ExitStatus.OK
 
     def _check_graph(self) -> None:
         began_with, ours = self._engine.log.topology(self._thread).name, self._engine.graph.name

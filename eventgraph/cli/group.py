@@ -1,4 +1,4 @@
-"""The group that finds the commands, and turns their errors into messages."""
+"""The entry point: it loads the command that was named, and turns its errors into messages."""
 
 from importlib import import_module
 from typing import Any
@@ -6,44 +6,36 @@ from typing import Any
 import click
 
 from eventgraph import EventgraphError
-from eventgraph.cli import commands, output
-from eventgraph.cli.arguments import rejoined
-from eventgraph.cli.output import Exit
+from eventgraph.cli import output
+from eventgraph.cli.commands import COMMANDS
+from eventgraph.cli.output import ExitStatus
 from eventgraph.core.errors import suggest
 
-_COMMANDS_BY_MODULE = {
-    "run": "run resume recover answer fork abandon submit wait worker chat demo",
-    "read": "threads inbox show history events search tui",
-    "debug": "replay whatif diff blame check stats draw audit",
-    "exchange": "export import takeup",
-    "upkeep": "verify rebuild backup delete prune redact",
-}
-_MODULE_OF = {name: m for m, names in _COMMANDS_BY_MODULE.items() for name in names.split()}
+_MODULE_OF = {name: module for module, names in COMMANDS.items() for name in names}
 
 
-class Commands(click.Group):
+class _LazyGroup(click.Group):
     """Imports a module of `commands` only when one of its commands is needed."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(_MODULE_OF)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
+        if cmd_name not in _MODULE_OF:
             return None
-        module = import_module(f"{commands.__name__}.{_MODULE_OF[cmd_name]}")
+        module = import_module(f"eventgraph.cli.commands.{_MODULE_OF[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        if ctx.resilient_parsing:
-            return super().resolve_command(ctx, rejoined(args))
+        if ctx.resilient_parsing:  # The shell is asking for completions.
+            return super().resolve_command(ctx, _rejoined(args))
         if args[0] != "search" and any(map(_is_stray_url, ["", *args], args)):
             ctx.fail("A log's URL goes after --db.")  # Any other error would show its password.
-        known = self.list_commands(ctx)
-        if args[0] not in known:
-            ctx.fail(f"No such command {args[0]!r}. {suggest(args[0], known)}")
+        if args[0] not in _MODULE_OF:
+            ctx.fail(f"No such command {args[0]!r}. {suggest(args[0], self.list_commands(ctx))}")
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -53,14 +45,25 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except EventgraphError as error:
             output.error(str(error))
-            ctx.exit(Exit.USAGE)
+            ctx.exit(ExitStatus.USAGE)
+
+
+def _rejoined(words: list[str]) -> list[str]:
+    """Undo Bash's splitting of `flow.py:graph` and `--db=FILE` into three words each."""
+    joined: list[str] = []
+    for word in words:
+        if len(joined) > 1 and joined[-1] in (":", "="):
+            joined[-2:] = ["".join([*joined[-2:], word])]
+        else:
+            joined.append(word)
+    return joined
 
 
 def _is_stray_url(previous: str, argument: str) -> bool:
     return previous != "--db" and argument.lower().startswith(("postgresql://", "postgres://"))
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="eventgraph", message="%(package)s %(version)s")
 def main() -> None:
     """Run durable workflows, and look into their log.

@@ -1,11 +1,15 @@
-"""All printing: data to stdout, remarks to stderr. Every text is made safe here."""
+"""All that a command gives back: data on stdout, remarks on stderr, and its exit status.
+
+Stored text may hold a terminal's control characters, so every function here makes them harmless.
+With `--json`, stdout is kept for JSON alone, whatever a node prints.
+"""
 
 import io
 import json
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, NamedTuple, TextIO
@@ -13,35 +17,29 @@ from typing import Any, NamedTuple, TextIO
 import click
 from rich.cells import cell_len, set_cell_size
 
-from eventgraph import Status
+from eventgraph import InvalidArgument, Status
 from eventgraph.core.status import PAUSED
 from eventgraph.debug.text import safe_line, safe_text
-
-# Exit statuses.
-
-
-class Exit(IntEnum):
-    OK = 0
-    FAILED = 1
-    USAGE = 2
-    PAUSED = 3
-
-    @classmethod
-    def of_run(cls, status: Status) -> "Exit":
-        if status is Status.COMPLETED:
-            return cls.OK
-        return cls.PAUSED if status in PAUSED else cls.FAILED
-
-
-# All printing: data to stdout, remarks to stderr. Every text is made safe here.
-
 
 _JSON_STREAM = "eventgraph.json_stream"
 _GAP = "  "
 _LAST_COLUMN_CELLS_MIN = 20
 
 
-class Cell(NamedTuple):
+class ExitStatus(IntEnum):
+    OK = 0
+    FAILED = 1
+    USAGE = 2
+    PAUSED = 3
+
+    @classmethod
+    def of_run(cls, status: Status) -> "ExitStatus":
+        if status is Status.COMPLETED:
+            return cls.OK
+        return cls.PAUSED if status in PAUSED else cls.FAILED
+
+
+class Coloured(NamedTuple):
     """Text with a colour, as `click.style` names them."""
 
     text: str
@@ -90,7 +88,7 @@ def raw_json_lines(lines: Iterable[bytes]) -> None:
         sys.stdout.flush()
 
 
-def line(*cells: str | Cell) -> None:
+def line(*cells: str | Coloured) -> None:
     """One line of data for people."""
     _write(_GAP.join(_styled(_safe(cell)) for cell in cells).rstrip(), sys.stdout)
 
@@ -100,9 +98,9 @@ def block(text: str) -> None:
     _write(safe_text(text), sys.stdout)
 
 
-def table(rows: Iterable[Sequence[str | Cell]], *, header: Sequence[str] = ()) -> None:
+def table(rows: Iterable[Sequence[str | Coloured]], *, header: Sequence[str] = ()) -> None:
     """Aligned columns. Only the last is ever cut, to fit a terminal, so that ids can be copied."""
-    titles = [[Cell(title.upper(), "cyan") for title in header]] if header else []
+    titles = [[Coloured(title.upper(), "cyan") for title in header]] if header else []
     if not (lines := [*titles, *rows]):
         return
     *columns, last = zip(*lines, strict=True)
@@ -113,6 +111,14 @@ def table(rows: Iterable[Sequence[str | Cell]], *, header: Sequence[str] = ()) -
     _write("\n".join(_GAP.join(row).rstrip() for row in cells), sys.stdout)
 
 
+def report(data: dict[str, Any], sentence: str, *, as_json: bool) -> None:
+    """Say what a command did, as JSON or as a sentence."""
+    if as_json:
+        json_line(data)
+    else:
+        line(sentence)
+
+
 def remark(text: str) -> None:
     click.echo(safe_text(text), err=True)
 
@@ -121,35 +127,57 @@ def error(message: str) -> None:
     click.echo(f"{click.style('Error:', fg='red', bold=True)} {safe_text(message)}", err=True)
 
 
-def _padded(column: Sequence[str | Cell]) -> tuple[int, Iterable[str]]:
+def confirm(question: str) -> None:
+    """Returns only if a person agrees."""
+    if not sys.stdin.isatty():
+        raise InvalidArgument(f"{question} There is no terminal to ask on, so pass --yes.")
+    click.confirm(safe_line(question), abort=True, err=True)
+
+
+@contextmanager
+def progress_bar(title: str, *, shown: bool = True) -> Iterator[Callable[[int, int], None] | None]:
+    """Gives the `progress` of a library call. Nothing is drawn unless stderr is a terminal."""
+    if not (shown and sys.stderr.isatty()):
+        yield None
+        return
+    from rich.console import Console  # Slow to import.
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(title, visible=False)
+        yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)
+
+
+def _padded(column: Sequence[str | Coloured]) -> tuple[int, Iterable[str]]:
     """The column's width and its texts. Most cells repeat, so each is formatted once."""
     safe = {cell: _safe(cell) for cell in set(column)}
     width = max(cell_len(cell.text) for cell in safe.values())
     texts = {
-        cell: _styled(Cell(set_cell_size(text, width), colour))
+        cell: _styled(Coloured(set_cell_size(text, width), colour))
         for cell, (text, colour) in safe.items()
     }
     return width, map(texts.__getitem__, column)
 
 
-def _cut(cell: Cell, room: int | None) -> Cell:
+def _cut(cell: Coloured, room: int | None) -> Coloured:
     if room and cell_len(cell.text) > room:
-        return Cell(set_cell_size(cell.text, room - 1) + "…", cell.colour)
+        return Coloured(set_cell_size(cell.text, room - 1) + "…", cell.colour)
     return cell
 
 
 def _room_after(cells: int) -> int | None:
+    """The width that is left for the last column. Only a terminal limits it."""
     if not sys.stdout.isatty():
         return None
     return max(shutil.get_terminal_size().columns - cells, _LAST_COLUMN_CELLS_MIN)
 
 
-def _safe(cell: str | Cell) -> Cell:
+def _safe(cell: str | Coloured) -> Coloured:
     text, colour = (cell, None) if isinstance(cell, str) else cell
-    return Cell(safe_line(text), colour)
+    return Coloured(safe_line(text), colour)
 
 
-def _styled(cell: Cell) -> str:
+def _styled(cell: Coloured) -> str:
     return click.style(cell.text, fg=cell.colour) if cell.colour else cell.text
 
 

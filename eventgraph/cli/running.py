@@ -1,12 +1,16 @@
-"""What `run`, `resume` and `recover` share: watch the run, then say how it ended."""
+"""Running a thread from the command line: show its progress, then say how it ended.
+
+`run`, `resume`, `recover` and `whatif` each hand their stream to a `WatchedRun`. A run that is
+refused exits 2 and stores nothing. One that began prints its state, however it ended.
+"""
 
 import signal
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import NoReturn
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 import click
 
@@ -18,7 +22,6 @@ from eventgraph import (
     IncompleteRun,
     Interrupted,
     InvalidResume,
-    Log,
     NodeCompleted,
     NodeFailed,
     NodeProgress,
@@ -34,18 +37,122 @@ from eventgraph import (
     StreamEvent,
     SubgraphEvent,
     ThreadState,
-    WaitTimeout,
 )
 from eventgraph.cli import output
-from eventgraph.cli.output import Exit
-from eventgraph.cli.views import brief, failed_sends, print_fault, print_state, say_how_to_go_on
+from eventgraph.cli.hints import say_how_to_go_on
+from eventgraph.cli.output import ExitStatus
+from eventgraph.cli.views import brief, failed_sends, print_state
 from eventgraph.debug.text import preview, safe_line
 from eventgraph.engine.options import RunOptions
 
-# Ctrl-C and SIGTERM, as a request to stop.
-
-
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_WRONG_COMMAND = (PendingInterrupts, IncompleteRun, InvalidResume, NothingToRecover)
+"""The refusals which mean that another command would continue the thread."""
+
+
+@dataclass
+class WatchedRun:
+    """One running call on one thread, with the command's arguments and options."""
+
+    engine: Engine
+    graph: str
+    """The GRAPH argument, which the hint at the next command repeats."""
+    thread: str
+    as_json: bool
+    max_steps: int | None
+    renames: dict[str, str]
+    context: Any
+    _began: bool = field(default=False, init=False)
+
+    def finish(self, stream: Callable[..., Iterable[StreamEvent]]) -> NoReturn:
+        """Follow `stream(**options)` to its end, report, and exit."""
+        options = RunOptions(renames=self.renames, context=self.context)
+        if self.max_steps is not None:
+            options["max_steps"] = self.max_steps
+        try:
+            with cancel_on_signal() as control:
+                result = self._watch(stream(control=control, **options))
+        except (EventgraphError, SystemExit, KeyboardInterrupt) as error:
+            # Bad input and a bad node both raise `InvalidValue`. Only `_began` tells them apart.
+            if self._began or isinstance(error, RunCancelled):
+                status = self._report_failure(error)
+            elif isinstance(error, NodeFailed):
+                status = self._report_failed_input(error)
+            else:
+                status = self._report_refusal(error)
+        else:
+            status = self._report_result(result)
+        click.get_current_context().exit(status)
+
+    def _watch(self, events: Iterable[StreamEvent]) -> RunResult:
+        with _live_progress() as show:
+            for event in events:
+                self._began = True
+                show(event)
+        assert isinstance(event, Completed | Interrupted)
+        return event.result
+
+    def _report_result(self, result: RunResult) -> ExitStatus:
+        state = self._print(at=result.checkpoint_id)
+        for reason in _reasons_for_stopping(result):
+            output.remark(reason)
+        self._hint(state)
+        return ExitStatus.of_run(result.status)
+
+    def _report_failure(self, error: BaseException) -> ExitStatus:
+        state = self._print()
+        if state.error and state.error.traceback:
+            output.remark(brief(state.error.traceback))
+        for line in failed_sends(self.engine.log, state):
+            output.remark(line)
+        output.error(_message(error))
+        self._hint(state)
+        return ExitStatus.FAILED
+
+    def _report_failed_input(self, error: NodeFailed) -> ExitStatus:
+        """A reducer or the first condition raised on the input, so there is no state to print."""
+        if self.as_json:
+            nothing: dict[str, object] = {"values": {}, "interrupts": []}
+            with suppress(output.ReaderLeft):
+                output.json_line({"thread": self.thread, "status": Status.FAILED, **nothing})
+        output.error(f"{error}\nNothing was stored.")
+        return ExitStatus.FAILED
+
+    def _report_refusal(self, error: BaseException) -> ExitStatus:
+        output.error(_message(error))
+        if isinstance(error, _WRONG_COMMAND):
+            self._hint(self.engine.log.state(self.thread))
+        elif isinstance(error, GraphChanged):
+            output.remark("On the command line, a rename is --rename OLD=NEW.")
+        return ExitStatus.USAGE
+
+    def _print(self, at: str | None = None) -> ThreadState:
+        state = self.engine.log.state(self.thread, at=at)
+        with suppress(output.ReaderLeft):  # The exit status is still the run's.
+            print_state(state, as_json=self.as_json)
+        return state
+
+    def _hint(self, state: ThreadState) -> None:
+        db, needs_context = self.engine.log.path, self.context is not None
+        say_how_to_go_on(state, db=db, graph=self.graph, needs_context=needs_context)
+
+
+def _message(error: BaseException) -> str:
+    return str(error) if isinstance(error, EventgraphError) else f"The graph raised {error!r}."
+
+
+def _reasons_for_stopping(result: RunResult) -> Iterable[str]:
+    """Why the run stopped, where its status and questions do not say."""
+    ending = result.output.get("_eventgraph", {})
+    if result.breakpoint:
+        yield f"Paused at the breakpoint {result.breakpoint} {result.interrupt_node!r}."
+    if failure := ending.get("failure_exit"):
+        yield f"Node {failure['node']!r} ended the run with the code {failure['code']!r}."
+    for stall in ending.get("barrier_stalled", ()):
+        yield f"Node {stall['node']!r} still waits for {', '.join(map(repr, stall['missing']))}."
+
+
+# Ctrl-C and SIGTERM
 
 
 @contextmanager
@@ -73,11 +180,11 @@ def on_signal(stop: Callable[[], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-# A live line on the terminal that says what a run is doing.
+# The live line on a terminal
 
 
-class Activity:
-    """The step in flight, from its stream events."""
+class _Activity:
+    """What the step in flight is doing, as its stream events tell it."""
 
     def __init__(self) -> None:
         self._step = 0
@@ -107,7 +214,7 @@ class Activity:
 
 
 @contextmanager
-def live_progress() -> Iterator[Callable[[StreamEvent], None]]:
+def _live_progress() -> Iterator[Callable[[StreamEvent], None]]:
     """Gives the function to call with each event. Nothing is drawn unless stderr is a terminal."""
     if not sys.stderr.isatty():
         yield lambda _event: None
@@ -118,7 +225,7 @@ def live_progress() -> Iterator[Callable[[StreamEvent], None]]:
     from rich.spinner import Spinner
     from rich.text import Text
 
-    activity, spinner = Activity(), Spinner("dots", style="cyan")
+    activity, spinner = _Activity(), Spinner("dots", style="cyan")
 
     def draw() -> Spinner:
         spinner.update(text=Text(str(activity), no_wrap=True, overflow="ellipsis"))
@@ -147,132 +254,3 @@ def _news(event: StreamEvent) -> str:
             return f"{event.node} > {inner}"
         case _:
             return ""
-
-
-# What `run`, `resume` and `recover` share: watch the run, then say how it ended.
-
-
-_WRONG_VERB = (PendingInterrupts, IncompleteRun, InvalidResume, NothingToRecover)
-
-
-@dataclass
-class Runner:
-    """One running call on one thread. `graph` is the GRAPH argument, for the next command."""
-
-    engine: Engine
-    graph: str
-    thread: str
-    as_json: bool
-    _began: bool = False
-
-    def finish(
-        self,
-        stream: Callable[..., Iterable[StreamEvent]],
-        *,
-        max_steps: int | None,
-        renames: dict[str, str],
-    ) -> NoReturn:
-        """Follow `stream(thread=..., **options)` to its end, report, and exit."""
-        options = RunOptions(renames=renames)
-        if max_steps is not None:
-            options["max_steps"] = max_steps
-        try:
-            with cancel_on_signal() as control:
-                result = self._watch(stream(thread=self.thread, control=control, **options))
-        except (EventgraphError, SystemExit, KeyboardInterrupt) as error:
-            # The type cannot tell whose fault it is: input and nodes both cause `InvalidValue`.
-            if self._began or isinstance(error, RunCancelled):
-                status = self._report_failure(error)
-            elif isinstance(error, NodeFailed):
-                status = self._report_false_start(error)
-            else:
-                status = self._report_refusal(error)
-        else:
-            status = self._report_result(result)
-        click.get_current_context().exit(status)
-
-    def _watch(self, events: Iterable[StreamEvent]) -> RunResult:
-        with live_progress() as show:
-            for event in events:
-                self._began = True
-                show(event)
-        assert isinstance(event, Completed | Interrupted)
-        return event.result
-
-    def _report_result(self, result: RunResult) -> Exit:
-        state = self._print(at=result.checkpoint_id)
-        for reason in _reasons(result):
-            output.remark(reason)
-        self._hint(state)
-        return Exit.of_run(result.status)
-
-    def _report_failure(self, error: BaseException) -> Exit:
-        state = self._print()
-        if state.error and state.error.traceback:
-            output.remark(brief(state.error.traceback))
-        for line in failed_sends(self.engine.log, state):
-            output.remark(line)
-        output.error(_message(error))
-        self._hint(state)
-        return Exit.FAILED
-
-    def _report_false_start(self, error: NodeFailed) -> Exit:
-        """A reducer or the first condition raised on the input, so there is no state to print."""
-        if self.as_json:
-            nothing: dict[str, object] = {"values": {}, "interrupts": []}
-            with suppress(output.ReaderLeft):
-                output.json_line({"thread": self.thread, "status": Status.FAILED, **nothing})
-        output.error(f"{error}\nNothing was stored.")
-        return Exit.FAILED
-
-    def _report_refusal(self, error: BaseException) -> Exit:
-        output.error(_message(error))
-        if isinstance(error, _WRONG_VERB):
-            self._hint(self.engine.log.state(self.thread))
-        elif isinstance(error, GraphChanged):
-            output.remark("On the command line, a rename is --rename OLD=NEW.")
-        return Exit.USAGE
-
-    def _print(self, at: str | None = None) -> ThreadState:
-        state = self.engine.log.state(self.thread, at=at)
-        with suppress(output.ReaderLeft):  # The exit status is still the run's.
-            print_state(state, as_json=self.as_json)
-        return state
-
-    def _hint(self, state: ThreadState) -> None:
-        say_how_to_go_on(state, db=self.engine.log.path, graph=self.graph)
-
-
-def _message(error: BaseException) -> str:
-    return str(error) if isinstance(error, EventgraphError) else f"The graph raised {error!r}."
-
-
-def _reasons(result: RunResult) -> Iterable[str]:
-    """Why the run stopped, where its status and questions do not say."""
-    ending = result.output.get("_eventgraph", {})
-    if result.breakpoint:
-        yield f"Paused at the breakpoint {result.breakpoint} {result.interrupt_node!r}."
-    if failure := ending.get("failure_exit"):
-        yield f"Node {failure['node']!r} ended the run with the code {failure['code']!r}."
-    for stall in ending.get("barrier_stalled", ()):
-        yield f"Node {stall['node']!r} still waits for {', '.join(map(repr, stall['missing']))}."
-
-
-# What `wait` and `submit --wait` share: wait for a thread, then say how it stands.
-
-
-def wait_and_report(
-    log: Log, thread: str, timeout: float | None, *, graph: str = "GRAPH", as_json: bool
-) -> NoReturn:
-    try:
-        state = log.wait(thread, timeout=timeout)
-        status = Exit.of_run(state.status)
-    except WaitTimeout as error:
-        output.remark(str(error))
-        state, status = log.state(thread), Exit.PAUSED
-    with suppress(output.ReaderLeft):  # The exit status is still the run's.
-        print_state(state, as_json=as_json)
-        if not as_json:
-            print_fault(log, state)
-    say_how_to_go_on(state, db=log.path, graph=graph)
-    click.get_current_context().exit(status)

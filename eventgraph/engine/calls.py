@@ -443,8 +443,9 @@ def _check_context(journal: Journal, options: Options) -> None:
     if journal.thread.needs_context and options.context is None:
         raise InvalidArgument(
             f"The run of thread {journal.name!r} had a `context`, which is never stored, and this "
-            "call has none. Pass it again, as in resume(..., context=...) or Worker(engine, "
-            "context=...). If no node needs it any more, pass context={}. Nothing was stored.",
+            "call has none. Pass it again, as in resume(..., context=...), Worker(engine, "
+            "context=...) or a command's --context JSON. If no node needs it any more, pass "
+            "context={}. Nothing was stored.",
             thread=journal.name,
         )
 

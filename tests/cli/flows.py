@@ -40,6 +40,10 @@ def ask_too(state, ctx):
     return ask(state, ctx)
 
 
+def sign(state, ctx):
+    return {"x": ctx.context}
+
+
 def fragile(state, ctx):
     pid = ctx.effect("pid", os.getpid)
     if not Path("mended").exists():
@@ -90,6 +94,7 @@ def divide(state, ctx):
 simple = chain(count, name="simple")
 asking = chain(count, ask, name="asking")
 renamed = chain(count, ask_too, name="asking")
+signing = chain(ask, sign, name="signing")
 failing = chain(count, fragile)
 miswriting = chain(miswrite)
 leaving = chain(leave)

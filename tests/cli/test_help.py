@@ -33,4 +33,5 @@ def test_slow_libraries_are_not_imported(cli, args, status):
     cli.env["PYTHONPROFILEIMPORTTIME"] = "1"
     imported = {line.split()[-1] for line in cli(args, exits=status).stderr.splitlines()}
     assert "click" in imported
-    assert imported & {"httpx", "textual", "asyncio", "rich.console"} == set()
+    slow = {"httpx", "textual", "asyncio", "rich.console", "pdb", "charset_normalizer"}
+    assert imported & slow == set()

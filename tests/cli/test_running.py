@@ -185,3 +185,39 @@ def test_an_approval_typed_twice_approves_once(cli, verb, is_named):
     assert ("not pending" if is_named else "sent twice") in approve(target, exits=2).stderr
     assert [question["value"] for question in cli.lines("inbox")] == [5000]
     approve(hint.split()[3], exits=0)
+
+
+def test_a_run_that_had_a_context_goes_on_once_it_is_given_again(cli):
+    run = "run", "flows.py:signing", "--thread", "t"
+    paused = cli(*run, "--context", '"hunter2"', exits=3)
+    assert next_command(paused).endswith("--answer JSON --context CONTEXT")
+    assert "hunter2" not in paused.stdout + paused.stderr
+    resume = "resume", "flows.py:signing", "t", "--answer", "1"
+    assert "--context JSON" in cli(*resume, exits=2).stderr
+    assert cli.json(*resume, "--context", "-", stdin=b'{"key": 1}')["values"]["x"] == {"key": 1}
+    (cli.folder / "context.json").write_text("[2]")
+    whatif = "whatif", "flows.py:signing", "t", "--answer", "2", "--context", "@context.json"
+    assert cli.json(*whatif)["values"]["x"] == [2]
+
+
+def test_a_recovery_and_a_worker_take_a_context(cli):
+    cli("run", "flows.py:failing", "--thread", "t", "--context", "{}", exits=1)
+    (cli.folder / "mended").touch()
+    assert "--context JSON" in cli("recover", "flows.py:failing", "t", exits=2).stderr
+    cli("recover", "flows.py:failing", "t", "--context", "{}")
+    cli("run", "flows.py:signing", "--thread", "w", "--context", "0", exits=3)
+    cli("answer", "w", "1")
+    cli("worker", "flows.py:signing", "--drain", "--context", "3")
+    assert cli.json("show", "w")["values"]["x"] == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--context", "{key}"], "--context is not valid JSON"),
+        (["--context", "-", "--input", "-"], "cannot both read standard input"),
+    ],
+)
+def test_a_bad_context_creates_no_log(cli, flags, cause):
+    assert cause in cli("run", "flows.py:simple", *flags, stdin=b"{}", exits=2).stderr
+    assert not (cli.folder / "eventgraph.db").exists()

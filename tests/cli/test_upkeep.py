@@ -124,6 +124,13 @@ def test_redact_leaves_no_trace_in_any_file(cli, db, encoding):
     cli("verify")
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_redact_guesses_no_encoding(cli, encoding):
+    secret = f"{SECRET}é" if encoding == "cp1252" else SECRET
+    refused = cli("redact", "--yes", stdin=secret.encode(encoding), exits=2)
+    assert "Save it as UTF-8" in refused.stderr
+
+
 def test_redact_fails_while_a_reader_keeps_the_old_bytes(cli, db):
     with closing(apsw.Connection(str(db))) as reader:
         reader.execute("BEGIN; SELECT count(*) FROM commits").fetchall()

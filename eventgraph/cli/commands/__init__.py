@@ -1,4 +1,16 @@
-"""One module for each command, named after it, whose `command` is the click command.
+"""The commands, in modules by topic. `eventgraph NAME` is the function `NAME_command`.
 
-`--help` imports them all, so a slow import (httpx, Textual) belongs inside the command's function.
+To add one, write that function and list its name in `COMMANDS` below. A command loads its whole
+module, and `--help` loads them all, so a slow import belongs inside the function that needs it.
+For the same reason the tools of `eventgraph.debug` are called as `debug.name`, which loads late.
 """
+
+COMMANDS = {
+    "run": ("run", "resume", "recover", "answer", "fork", "abandon", "chat", "demo"),
+    "workers": ("submit", "wait", "worker"),
+    "read": ("threads", "inbox", "show", "history", "events", "search", "tui"),
+    "debug": ("replay", "whatif", "diff", "blame", "check", "stats", "draw", "audit"),
+    "exchange": ("export", "import", "takeup"),
+    "upkeep": ("verify", "rebuild", "backup", "delete", "prune", "redact"),
+}
+"""The commands of each module in this package."""

@@ -1,12 +1,12 @@
-"""`eventgraph audit`."""
+"""Commands that explain recorded runs: replay, vary, compare, measure and check them."""
+
+from __future__ import annotations
 
 import os
-import pdb
 import re
 import sys
-from bdb import BdbQuit
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from functools import partial
 from inspect import iscoroutinefunction
@@ -15,81 +15,33 @@ from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
-from msgspec import structs
+from msgspec import UNSET, structs
 
 from eventgraph import CorruptLog, Engine, Log, debug
-from eventgraph.cli import arguments, output
-from eventgraph.cli.arguments import (
-    files,
+from eventgraph.cli import output, params
+from eventgraph.cli.opening import (
     import_graph,
     open_to_read,
     open_to_write,
-    read_json,
-    read_values,
-    threads,
-    threads_or_files,
 )
-from eventgraph.cli.output import Exit
-from eventgraph.cli.running import Runner
+from eventgraph.cli.output import ExitStatus
+from eventgraph.cli.params import read_json, read_values
+from eventgraph.cli.running import WatchedRun
 from eventgraph.cli.views import (
+    VALUE_CHARS_MAX,
     brief,
-    difference_data,
-    print_marked,
-    sides_data,
     status_cell,
-    write_data,
-    writer,
 )
 from eventgraph.core.codec.shapes import is_text
-from eventgraph.debug.comparison import difference_lines
 from eventgraph.debug.text import names, preview, value_data
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.log.locations import is_url
 
 if TYPE_CHECKING:
-    from eventgraph.debug import Divergence, Failure, ReplayReport
     from eventgraph.strict import Finding
 
 
-# pdb, for a replay.
-
-
-def post_mortem(error: Exception) -> None:
-    pdb.post_mortem(error.__traceback__)
-
-
-def stop_inside(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorates a node, so that the debugger stops as it is entered."""
-
-    def traced(*args: Any) -> Any:
-        sys.settrace(_tracer())
-        try:
-            return function(*args)
-        except BdbQuit:
-            raise SystemExit(Exit.FAILED) from None
-        finally:
-            sys.settrace(None)
-
-    async def traced_async(*args: Any) -> Any:
-        sys.settrace(_tracer())
-        try:
-            return await function(*args)
-        except BdbQuit:
-            raise SystemExit(Exit.FAILED) from None
-        finally:
-            sys.settrace(None)
-
-    return traced_async if iscoroutinefunction(function) else traced
-
-
-def _tracer() -> Callable[..., Any]:
-    """`Pdb.runcall` does the same, but cannot await, and takes `quit` for a return of None."""
-    debugger = pdb.Pdb()
-    debugger.reset()
-    return debugger.trace_dispatch
-
-
-def _steps(text: str) -> dict[str, int]:
+def _parse_steps(text: str) -> dict[str, int]:
     match = re.fullmatch(r"(\d+)|(\d*)\.\.(\d*)", text)
     if not match:
         raise ValueError(f"{text!r} is not a step or a range such as 3, 3..7, 3.. or ..7.")
@@ -98,16 +50,21 @@ def _steps(text: str) -> dict[str, int]:
 
 
 @click.command("replay")
-@click.argument("graph", shell_complete=files)
-@click.argument("target", metavar="[THREAD|FILE]", required=False, shell_complete=threads_or_files)
+@params.graph
+@click.argument(
+    "target",
+    metavar="[THREAD|FILE]",
+    required=False,
+    shell_complete=params.complete_threads_or_files,
+)
 @click.option("--all", "every", is_flag=True, help="Every thread of a graph with this one's name.")
-@click.option("--step", "steps", type=_steps, metavar="N|A..B", help="Only these steps.")
+@click.option("--step", "steps", type=_parse_steps, metavar="N|A..B", help="Only these steps.")
 @click.option("--node", metavar="NAME", help="Only this node, or this subgraph.")
 @click.option(
     "--pdb", is_flag=True, help="Debug the failure or, with --step or --node, each task that runs."
 )
-@arguments.db
-@arguments.as_json
+@params.db
+@params.as_json
 def replay_command(
     graph: str,
     target: str | None,
@@ -124,13 +81,12 @@ def replay_command(
     Code outside effects runs, but may not use the network, start a program or change a file.
     The exit status is 0 if it matches, and 1 if not.
     """
-
     if every == (target is not None):
         raise click.UsageError("Give a THREAD, an export FILE or --all, and only one of them.")
     steps_through = pdb and (steps is not None or node is not None)
     narrowing: dict[str, Any] = {**(steps or {}), "node": node}
-    wrap = stop_inside if steps_through else None
-    loaded, status = import_graph(graph), Exit.OK
+    wrap = _stop_inside if steps_through else None
+    loaded, status = import_graph(graph), ExitStatus.OK
     is_export = target is not None and _is_export(target, db)
     with debug.open_export(str(target)) if is_export else open_to_read(db) as log:
         threads: Sequence[str | None] = [None if is_export else target]
@@ -138,10 +94,10 @@ def replay_command(
             threads = _threads_of(log, loaded.name, narrowing.get("first", 0))
         for thread in threads:
             report = debug.replay(loaded, log, thread, wrap=wrap, **narrowing)
-            _print(report, as_json)
+            _print_replay(report, as_json)
             if pdb and not steps_through and report.error:
-                post_mortem(report.error)
-            status = status if report.ok else Exit.FAILED
+                _post_mortem(report.error)
+            status = status if report.ok else ExitStatus.FAILED
     click.get_current_context().exit(status)
 
 
@@ -156,16 +112,16 @@ def _is_export(target: str, db: str) -> bool:
 
 
 def _threads_of(log: Log, graph: str, step: int) -> list[str]:
-    """Those that have got as far as `step`, oldest first."""
+    """The graph's threads that have got as far as `step`, oldest first."""
     if infos := log.threads(graph=graph):
         return [info.thread for info in reversed(infos) if info.step + 1 >= step]
     raise click.UsageError(f"No thread follows a graph named {graph!r}.")
 
 
-def _print(report: "ReplayReport", as_json: bool) -> None:
+def _print_replay(report: debug.ReplayReport, as_json: bool) -> None:
     traceback = fault_of(report.error).traceback if report.error else None
     if not as_json:
-        print_marked(str(report).split("\n"))
+        _print_marked(str(report).split("\n"))
         if traceback:
             output.block(brief(traceback))
         return
@@ -183,46 +139,88 @@ def _print(report: "ReplayReport", as_json: bool) -> None:
     )
 
 
-def _divergence_data(found: "Divergence") -> dict[str, Any]:
+def _divergence_data(found: debug.Divergence) -> dict[str, Any]:
     return {
         **_place_data(found),
         "kind": found.kind,
         "summary": found.summary,
-        **sides_data(recorded=found.recorded, replayed=found.replayed),
-        "differences": list(map(difference_data, found.differences)),
+        **_sides_data(recorded=found.recorded, replayed=found.replayed),
+        "differences": list(map(_difference_data, found.differences)),
     }
 
 
-def _place_data(place: "Divergence | Failure") -> dict[str, Any]:
+def _place_data(place: debug.Divergence | debug.Failure) -> dict[str, Any]:
     data = {"step": place.step, "node": place.node, "path": place.path, "send": place.send}
     return data | {"child": place.child} if place.child else data
 
 
-_JSON = "JSON|@FILE|-"
+def _post_mortem(error: Exception) -> None:
+    import pdb  # Slow to import.
+
+    pdb.post_mortem(error.__traceback__)
+
+
+def _stop_inside(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a node, so that the debugger stops as it is entered."""
+    from bdb import BdbQuit
+
+    def traced(*args: Any) -> Any:
+        sys.settrace(_tracer())
+        try:
+            return function(*args)
+        except BdbQuit:
+            raise SystemExit(ExitStatus.FAILED) from None
+        finally:
+            sys.settrace(None)
+
+    async def traced_async(*args: Any) -> Any:
+        sys.settrace(_tracer())
+        try:
+            return await function(*args)
+        except BdbQuit:
+            raise SystemExit(ExitStatus.FAILED) from None
+        finally:
+            sys.settrace(None)
+
+    return traced_async if iscoroutinefunction(function) else traced
+
+
+def _tracer() -> Callable[..., Any]:
+    """`Pdb.runcall` does the same, but cannot await, and takes `quit` for a return of None."""
+    import pdb
+
+    debugger = pdb.Pdb()
+    debugger.reset()
+    return debugger.trace_dispatch
 
 
 @click.command("whatif")
-@click.argument("graph", shell_complete=files)
-@click.argument("thread", shell_complete=threads)
+@params.graph
+@params.thread
 @click.option(
     "--at",
-    type=arguments.place,
+    type=params.parse_step,
     default="0",
     metavar="STEP",
     help="The step or checkpoint after which things change. Default: 0, the first input.",
 )
-@click.option("--values", metavar=_JSON, help="Channel values to set there.")
-@click.option("--answer", metavar=_JSON, help="In place of the next answer.")
-@click.option("--result", metavar=_JSON, help="In place of the next tool's or effect's result.")
-@click.option("--reply", metavar=_JSON, help="Text or a message, in place of the next model reply.")
+@click.option("--values", metavar=params.JSON, help="Channel values to set there.")
+@click.option("--answer", metavar=params.JSON, help="In place of the next answer.")
+@click.option(
+    "--result", metavar=params.JSON, help="In place of the next tool's or effect's result."
+)
+@click.option(
+    "--reply", metavar=params.JSON, help="Text or a message, in place of the next model reply."
+)
 @click.option("--node", metavar="NAME", help="The next answer, result or reply in this node.")
 @click.option("--key", metavar="KEY", help="The next result or reply of this effect.")
-@click.option("--to", metavar="ID", help="The new thread. Default: a random id.")
-@arguments.effects
-@arguments.max_steps
-@arguments.renames
-@arguments.db
-@arguments.as_json
+@params.to
+@params.effects
+@params.context
+@params.max_steps
+@params.renames
+@params.db
+@params.as_json
 def whatif_command(
     graph: str,
     thread: str,
@@ -230,6 +228,7 @@ def whatif_command(
     answer: str | None,
     result: str | None,
     reply: str | None,
+    context: Any,
     max_steps: int | None,
     renames: dict[str, str],
     db: str,
@@ -250,20 +249,25 @@ def whatif_command(
         Engine(import_graph(graph), log) as engine,
         debug.branch_off(log, thread, **change) as branch,
     ):
-        stream = partial(engine.stream_resume, **branch.arguments)
-        runner = Runner(engine, graph, branch.thread, as_json)
-        runner.finish(stream, max_steps=max_steps, renames=renames)
+        stream = partial(engine.stream_resume, branch.thread, **branch.arguments)
+        WatchedRun(engine, graph, branch.thread, as_json, max_steps, renames, context).finish(
+            stream
+        )
 
 
 @click.command("diff")
-@click.argument("thread", shell_complete=threads)
-@click.argument("other", required=False, shell_complete=threads)
+@params.thread
+@click.argument("other", required=False, shell_complete=params.complete_threads)
 @click.option(
-    "--from", "before", type=arguments.place, metavar="STEP", help="Default: the step before --to."
+    "--from",
+    "before",
+    type=params.parse_step,
+    metavar="STEP",
+    help="Default: the step before --to.",
 )
-@click.option("--to", "after", type=arguments.place, metavar="STEP", help="Default: the end.")
-@arguments.db
-@arguments.as_json
+@click.option("--to", "after", type=params.parse_step, metavar="STEP", help="Default: the end.")
+@params.db
+@params.as_json
 def diff_command(
     thread: str,
     other: str | None,
@@ -277,23 +281,25 @@ def diff_command(
         raise click.UsageError("--from and --to are steps of one thread. Leave out OTHER.")
     with open_to_read(db) as log:
         if other is None:
-            _show_steps(debug.diff_steps(log, thread, before, after), as_json)
+            _print_diff(debug.diff_steps(log, thread, before, after), as_json)
         else:
-            _show_threads(debug.diff_threads(log, thread, other), as_json)
+            _print_thread_diff(debug.diff_threads(log, thread, other), as_json)
 
 
-def _show_steps(diff: debug.Diff, as_json: bool) -> None:
+def _print_diff(diff: debug.Diff, as_json: bool) -> None:
+    from eventgraph.debug.comparison import difference_lines  # Slow to import.
+
     if as_json:
         output.json_line(_diff_data(diff))
         return
     output.line(f"step {diff.steps[0]} ({diff.before}) -> step {diff.steps[1]} ({diff.after})")
     for each in diff.channels:
-        print_marked(difference_lines(each.differences, each.channel))
+        _print_marked(difference_lines(each.differences, each.channel))
     if diff.unchanged:
         output.line(f"= {', '.join(diff.unchanged)}")
 
 
-def _show_threads(diff: debug.ThreadDiff, as_json: bool) -> None:
+def _print_thread_diff(diff: debug.ThreadDiff, as_json: bool) -> None:
     if as_json:
         moves = [[move and _move_data(move) for move in pair] for pair in diff.moves]
         output.json_line({**structs.asdict(diff), "moves": moves, "ends": _diff_data(diff.ends)})
@@ -303,7 +309,7 @@ def _show_threads(diff: debug.ThreadDiff, as_json: bool) -> None:
     else:
         output.line("Both made the same steps.")
     output.line("…" * diff.truncated)
-    _show_steps(diff.ends, as_json)
+    _print_diff(diff.ends, as_json)
 
 
 def _move_text(move: debug.Move | None) -> str:
@@ -314,24 +320,23 @@ def _move_text(move: debug.Move | None) -> str:
 
 
 def _move_data(move: debug.Move) -> dict[str, Any]:
-    return {**structs.asdict(move), "writes": list(map(write_data, move.writes))}
+    return {**structs.asdict(move), "writes": list(map(_write_data, move.writes))}
 
 
 def _diff_data(diff: debug.Diff) -> dict[str, Any]:
     channels = [
-        {**structs.asdict(each), "differences": list(map(difference_data, each.differences))}
+        {**structs.asdict(each), "differences": list(map(_difference_data, each.differences))}
         for each in diff.channels
     ]
     return {**structs.asdict(diff), "channels": channels}
 
 
 _WRITES_SHOWN = 1000
-_VALUE_CHARS_MAX = 200
 _ORIGIN_FIELDS = ("version", "step", "position", "source", "node", "send")
 
 
 @click.command("blame")
-@click.argument("thread", shell_complete=threads)
+@params.thread
 @click.argument("channel")
 @click.option("--items", is_flag=True, help="Show who added each item that the list holds.")
 @click.option(
@@ -340,9 +345,9 @@ _ORIGIN_FIELDS = ("version", "step", "position", "source", "node", "send")
     metavar="N",
     help=f"List the last N writes, or all for 0. Default: {_WRITES_SHOWN}, or all with --json.",
 )
-@arguments.at
-@arguments.db
-@arguments.as_json
+@params.at
+@params.db
+@params.as_json
 def blame_command(
     thread: str,
     channel: str,
@@ -367,9 +372,12 @@ def blame_command(
 
 def _print_writes(writes: list[debug.ChannelWrite], as_json: bool) -> None:
     if as_json:
-        output.json_lines(map(write_data, writes))
+        output.json_lines(map(_write_data, writes))
     elif writes:
-        rows = ((*_origin(w), "Replace " * w.replace + _shown(w.value)) for w in writes)
+        rows = (
+            (*_origin(w), "Replace " * w.replace + preview(w.value, VALUE_CHARS_MAX))
+            for w in writes
+        )
         output.table(rows, header=("step", "node", "version", "wrote"))
     else:
         output.remark("Nothing has written that channel.")
@@ -381,24 +389,25 @@ def _print_items(items: list[debug.Item], as_json: bool) -> None:
             origin = {name: getattr(item.write, name, None) for name in _ORIGIN_FIELDS}
             output.json_line({"index": item.index, "value": value_data(item.value), **origin})
     else:
-        rows = ((str(item.index), *_origin(item.write), _shown(item.value)) for item in items)
+        rows = (
+            (str(item.index), *_origin(item.write), preview(item.value, VALUE_CHARS_MAX))
+            for item in items
+        )
         output.table(rows, header=("item", "step", "node", "version", "value"))
 
 
 def _origin(write: debug.ChannelWrite | None) -> tuple[str, str, str]:
-    return (str(write.step), writer(write), str(write.version)) if write else ("", "(initial)", "0")
-
-
-def _shown(value: object) -> str:
-    return preview(value, _VALUE_CHARS_MAX)
+    return (
+        (str(write.step), _writer(write), str(write.version)) if write else ("", "(initial)", "0")
+    )
 
 
 @click.command("check")
-@click.argument("graph", shell_complete=files)
+@params.graph
 @click.option("--name", help="The graph's name in the log, if it has been renamed.")
-@arguments.renames
-@arguments.db
-@arguments.as_json
+@params.renames
+@params.db
+@params.as_json
 def check_command(
     graph: str, name: str | None, renames: dict[str, str], db: str, as_json: bool
 ) -> None:
@@ -417,7 +426,7 @@ def check_command(
         else:
             output.line(each.thread, status_cell(each.status), "; ".join(each.reasons))
     if found:
-        click.get_current_context().exit(Exit.FAILED)
+        click.get_current_context().exit(ExitStatus.FAILED)
     if is_known:
         output.remark(f"It can continue every unfinished thread of {name!r}.")
     else:
@@ -428,9 +437,9 @@ _STATS_HEADER = ("graph", "node", "done", "retries", "failed", "time", "slowest"
 
 
 @click.command("stats")
-@click.argument("threads", metavar="[THREAD]...", nargs=-1, shell_complete=threads)
-@arguments.db
-@arguments.as_json
+@params.threads
+@params.db
+@params.as_json
 def stats_command(threads: tuple[str, ...], db: str, as_json: bool) -> None:
     """Show time, retries and tokens by node, for some threads or for all."""
     with open_to_read(db) as log:
@@ -444,13 +453,13 @@ def stats_command(threads: tuple[str, ...], db: str, as_json: bool) -> None:
 
 
 def _stats_row(node: debug.NodeStats) -> Sequence[str]:
-    counts = map(_count, (node.completed, node.retries, node.failures))
+    counts = map(_number, (node.completed, node.retries, node.failures))
     times = map(_duration, (node.seconds, node.max_seconds))
-    tokens = map(_count, (node.usage.input_tokens, node.usage.output_tokens))
+    tokens = map(_number, (node.usage.input_tokens, node.usage.output_tokens))
     return node.graph, " > ".join(node.path), *counts, *times, *tokens
 
 
-def _count(count: int | None) -> str:
+def _number(count: int | None) -> str:
     return "?" if count is None else f"{count:,}"
 
 
@@ -459,11 +468,11 @@ def _duration(seconds: float) -> str:
 
 
 @click.command("draw")
-@click.argument("thread", required=False, shell_complete=threads)
+@click.argument("thread", required=False, shell_complete=params.complete_threads)
 @click.option(
     "--graph",
     metavar="GRAPH",
-    shell_complete=files,
+    shell_complete=params.complete_files,
     help="Draw this graph as declared, not a thread's.",
 )
 @click.option(
@@ -473,9 +482,9 @@ def _duration(seconds: float) -> str:
     default="mermaid",
     help="Default: mermaid.",
 )
-@arguments.at
-@arguments.db
-@arguments.as_json
+@params.at
+@params.db
+@params.as_json
 def draw_command(
     thread: str | None,
     graph: str | None,
@@ -498,16 +507,16 @@ def draw_command(
         output.block((debug.to_dot if language == "dot" else debug.to_mermaid)(drawing).rstrip())
 
 
-_FIELDS = ("thread", "position", "step", "node", "verdict", "problem", "receipt")
+_FINDING_FIELDS = ("thread", "position", "step", "node", "verdict", "problem", "receipt")
 _AUDIT_HEADER = ("call", "step", "node", "verdict", "epoch", "outcome", "model")
-_COLOURS = {"verified": "green", "redacted": "yellow"}
+_VERDICT_COLOURS = {"verified": "green", "redacted": "yellow"}
 
 
 @click.command("audit")
-@click.argument("thread", shell_complete=threads)
+@params.thread
 @click.option("--requests", is_flag=True, help="With --json, add each rebuilt request.")
-@arguments.db
-@arguments.as_json
+@params.db
+@params.as_json
 @click.pass_context
 def audit_command(ctx: click.Context, thread: str, requests: bool, db: str, as_json: bool) -> None:
     """Rebuild each model request from records and epochs, and check it against its receipt.
@@ -524,26 +533,26 @@ def audit_command(ctx: click.Context, thread: str, requests: bool, db: str, as_j
         try:
             for finding in audit(log, thread):
                 ok &= finding.ok
-                lines.append(_data(finding, requests))
+                lines.append(_finding_data(finding, requests))
         except CorruptLog as error:
             output.error(str(error))
             ok = False
     if as_json:
         output.json_lines(lines)
     elif lines:
-        _show(lines)
+        _print_audit(lines)
     elif ok:
         output.line("No model calls.")
-    ctx.exit(Exit.OK if ok else Exit.FAILED)
+    ctx.exit(ExitStatus.OK if ok else ExitStatus.FAILED)
 
 
-def _data(finding: "Finding", with_request: bool) -> dict[str, Any]:
-    names = [*_FIELDS, "request"] if with_request else _FIELDS
-    data: dict[str, Any] = msgspec.to_builtins({name: getattr(finding, name) for name in names})
+def _finding_data(finding: Finding, with_request: bool) -> dict[str, Any]:
+    fields = [*_FINDING_FIELDS, "request"] if with_request else _FINDING_FIELDS
+    data: dict[str, Any] = msgspec.to_builtins({name: getattr(finding, name) for name in fields})
     return data
 
 
-def _show(lines: list[dict[str, Any]]) -> None:
+def _print_audit(lines: list[dict[str, Any]]) -> None:
     output.table(map(_audit_row, lines), header=_AUDIT_HEADER)
     for problem in dict.fromkeys(line["problem"] for line in lines if line["problem"]):
         output.line(problem)
@@ -551,14 +560,46 @@ def _show(lines: list[dict[str, Any]]) -> None:
     output.line(", ".join(f"{n:,} {verdict}" for verdict, n in counts.items()))
 
 
-def _audit_row(line: dict[str, Any]) -> list[str | output.Cell]:
+def _audit_row(line: dict[str, Any]) -> list[str | output.Coloured]:
     receipt, verdict = line["receipt"] or {}, line["verdict"]
     return [
         f"{line['thread']}@{line['position']}",
         str(line["step"]),
         line["node"],
-        output.Cell(verdict, _COLOURS.get(verdict, "red")),
+        output.Coloured(verdict, _VERDICT_COLOURS.get(verdict, "red")),
         receipt.get("epoch", "")[:12],
         receipt.get("outcome", ""),
         receipt.get("model", ""),
     ]
+
+
+# Writes and differences, as several of these commands show them
+
+
+_SIGN_COLOURS = {"+": "green", "-": "red", "~": "yellow"}
+
+
+def _print_marked(lines: Iterable[str]) -> None:
+    """Print lines, in colour where they begin with the sign of a difference."""
+    for text in lines:
+        output.line(output.Coloured(text, _SIGN_COLOURS.get(text.lstrip()[:1])))
+
+
+def _writer(write: debug.ChannelWrite) -> str:
+    if write.node is None:
+        return f"({write.source})"
+    return write.node if write.send is None else f"{write.node}[{write.send}]"
+
+
+def _write_data(write: debug.ChannelWrite) -> dict[str, Any]:
+    return {**structs.asdict(write), "value": value_data(write.value)}
+
+
+def _difference_data(difference: debug.Difference) -> dict[str, Any]:
+    sides = _sides_data(before=difference.before, after=difference.after)
+    return {"kind": difference.kind, "path": value_data(list(difference.path)), **sides}
+
+
+def _sides_data(**sides: Any) -> dict[str, Any]:
+    """A side that has nothing is left out, since null is a value."""
+    return {name: value_data(value) for name, value in sides.items() if value is not UNSET}

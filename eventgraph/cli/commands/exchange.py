@@ -1,39 +1,42 @@
-"""`eventgraph takeup`."""
+"""Commands that move threads into and out of a log."""
 
 import json
 import sys
 
 import click
 
-from eventgraph import Log
-from eventgraph.cli import arguments, output
-from eventgraph.cli.arguments import files, open_to_read, open_to_write, threads
-from eventgraph.cli.views import count, overwrite, progress_bar, report, say_why_copies_wait
-from eventgraph.debug import export_lines, export_thread, import_thread, take_up
+from eventgraph import Log, debug
+from eventgraph.cli import output, params
+from eventgraph.cli.hints import say_why_copies_wait
+from eventgraph.cli.opening import (
+    open_to_read,
+    open_to_write,
+)
+from eventgraph.cli.views import count
 from eventgraph.debug.exports import LINE_CHARS_MAX
 from eventgraph.debug.text import record_data
 
 
 @click.command("export")
-@click.argument("threads", metavar="[THREAD]...", nargs=-1, shell_complete=threads)
+@params.threads
 @click.option(
     "-o",
     "--output",
     "file",
     metavar="FILE",
-    shell_complete=files,
+    shell_complete=params.complete_files,
     help="Write the JSON Lines to this file.",
 )
 @click.option(
     "--sqlite",
     metavar="FILE",
-    shell_complete=files,
+    shell_complete=params.complete_files,
     help="Write flat, searchable tables to a new database.",
 )
 @click.option("--otlp", metavar="URL", help="Send traces to this OpenTelemetry collector.")
-@overwrite
-@arguments.db
-@arguments.as_json
+@params.overwrite
+@params.db
+@params.as_json
 def export_command(
     threads: tuple[str, ...],
     file: str | None,
@@ -63,8 +66,8 @@ def export_command(
 
 
 def _to_stdout(log: Log, thread: str, as_json: bool) -> None:
-    with progress_bar("Exporting", shown=not sys.stdout.isatty()) as progress:
-        lines = export_lines(log, thread, progress=progress)
+    with output.progress_bar("Exporting", shown=not sys.stdout.isatty()) as progress:
+        lines = debug.export_lines(log, thread, progress=progress)
         if as_json:
             for line in lines:
                 output.json_line(json.loads(line))
@@ -76,28 +79,28 @@ def _to_stdout(log: Log, thread: str, as_json: bool) -> None:
 
 
 def _to_file(log: Log, thread: str, file: str, overwrite: bool, as_json: bool) -> None:
-    with progress_bar("Exporting") as progress:
-        export_thread(log, thread, file, overwrite=overwrite, progress=progress)
-    report({"thread": thread, "file": file}, f"Exported {thread!r} to {file}.", as_json=as_json)
+    with output.progress_bar("Exporting") as progress:
+        debug.export_thread(log, thread, file, overwrite=overwrite, progress=progress)
+    output.report(
+        {"thread": thread, "file": file}, f"Exported {thread!r} to {file}.", as_json=as_json
+    )
 
 
 def _to_sqlite(
     log: Log, threads: tuple[str, ...], file: str, overwrite: bool, as_json: bool
 ) -> None:
-    from eventgraph.debug import export_sqlite  # Slow to import.
-
-    with progress_bar("Exporting") as progress:
-        done = export_sqlite(log, file, threads or None, overwrite=overwrite, progress=progress)
+    with output.progress_bar("Exporting") as progress:
+        done = debug.export_sqlite(
+            log, file, threads or None, overwrite=overwrite, progress=progress
+        )
     sentence = f"Exported {count(len(done), 'thread')} to {file}."
-    report({"threads": len(done), "file": file}, sentence, as_json=as_json)
+    output.report({"threads": len(done), "file": file}, sentence, as_json=as_json)
 
 
 def _to_otlp(log: Log, threads: tuple[str, ...], url: str, as_json: bool) -> None:
-    from eventgraph.debug import export_otlp  # Slow to import.
-
-    with progress_bar("Sending") as progress:
-        spans = export_otlp(log, url, threads or None, progress=progress)
-    report({"spans": spans}, f"Sent {count(spans, 'span')}.", as_json=as_json)
+    with output.progress_bar("Sending") as progress:
+        spans = debug.export_otlp(log, url, threads or None, progress=progress)
+    output.report({"spans": spans}, f"Sent {count(spans, 'span')}.", as_json=as_json)
 
 
 @click.command("import")
@@ -110,26 +113,28 @@ def _to_otlp(log: Log, threads: tuple[str, ...], url: str, as_json: bool) -> Non
     metavar="N",
     help=f"Refuse a longer line. Default: {LINE_CHARS_MAX:,}.",
 )
-@arguments.db
-@arguments.as_json
+@params.db
+@params.as_json
 def import_command(file: str, to: str | None, max_line_chars: int, db: str, as_json: bool) -> None:
     """Add an exported thread to the log, whole or not at all.
 
     The log is created if it is missing. A name that is taken is refused.
     """
-    with Log(db) as log, progress_bar("Importing") as progress:
-        info = import_thread(log, file, to=to, max_line_chars=max_line_chars, progress=progress)
+    with Log(db) as log, output.progress_bar("Importing") as progress:
+        info = debug.import_thread(
+            log, file, to=to, max_line_chars=max_line_chars, progress=progress
+        )
     sentence = f"Imported {info.thread!r}: {info.status}, at step {info.step}."
-    report(record_data(info), sentence, as_json=as_json)
+    output.report(record_data(info), sentence, as_json=as_json)
     if not as_json:
         say_why_copies_wait([info], db=db)
 
 
 @click.command("takeup")
-@click.argument("threads", metavar="[THREAD]...", nargs=-1, shell_complete=threads)
+@params.threads
 @click.option("--all", "every", is_flag=True, help="Every copy, as after restoring a backup.")
-@arguments.db
-@arguments.as_json
+@params.db
+@params.as_json
 def takeup_command(threads: tuple[str, ...], every: bool, db: str, as_json: bool) -> None:
     """Let workers continue threads of an import or a backup.
 
@@ -138,7 +143,7 @@ def takeup_command(threads: tuple[str, ...], every: bool, db: str, as_json: bool
     if bool(threads) == every:
         raise click.UsageError("Name the threads, or pass --all, but not both.")
     with open_to_write(db) as log:
-        names = [info.thread for info in take_up(log, threads or None)]
-    report(
+        names = [info.thread for info in debug.take_up(log, threads or None)]
+    output.report(
         {"threads": names}, f"Took up {count(len(names), 'unfinished thread')}.", as_json=as_json
     )

@@ -1,4 +1,4 @@
-"""`eventgraph tui`."""
+"""Commands that read a log. They need no graph, and only `tui` can write."""
 
 import gc
 import os
@@ -11,51 +11,55 @@ from datetime import datetime
 import click
 import msgspec
 
-from eventgraph import Entry, Interrupt, InvalidArgument, Log, Status, Step, ThreadInfo
-from eventgraph.cli import arguments, output
-from eventgraph.cli.arguments import files, import_graph, open_to_read, statuses, threads
+from eventgraph import Entry, Interrupt, InvalidArgument, Log, Status, Step, ThreadInfo, debug
+from eventgraph.cli import output, params
+from eventgraph.cli.hints import command_line, say_how_to_go_on, say_why_copies_wait
+from eventgraph.cli.opening import (
+    import_graph,
+    open_to_read,
+)
 from eventgraph.cli.views import (
     ago,
     asker,
-    command_line,
     copy_mark,
     deadline,
     print_fault,
     print_state,
-    progress_bar,
     question,
-    say_how_to_go_on,
-    say_why_copies_wait,
     status_cell,
 )
-from eventgraph.debug import Hit, search
 from eventgraph.debug.browsing.threads import thread_infos
 from eventgraph.debug.text import clock, names, preview, record_data
 
-_HEADER = ("thread", "status", "graph", "step", "updated")
+_FOLLOW_WAIT_S = 60.0
+_HITS_SHOWN = 100
 
 
 @click.command("threads")
 @click.option(
     "--status",
     metavar="STATUS",
-    shell_complete=statuses,
+    shell_complete=params.complete_statuses,
     help=f"One of {', '.join(Status)}.",
 )
 @click.option("--graph", metavar="NAME", help="Only threads of the graph with this name.")
 @click.option(
     "--newer-than",
     "since",
-    type=arguments.age,
+    type=params.parse_age,
     metavar="AGE",
     help="Updated within, say, 2h or 7d.",
 )
 @click.option(
-    "--older-than", "before", type=arguments.age, metavar="AGE", help="Not updated for that long."
+    "--older-than",
+    "before",
+    type=params.parse_age,
+    metavar="AGE",
+    help="Not updated for that long.",
 )
-@arguments.limit
-@arguments.db
-@arguments.as_json
+@params.limit
+@params.db
+@params.as_json
 def threads_command(
     status: str | None,
     graph: str | None,
@@ -72,14 +76,22 @@ def threads_command(
         output.json_lines(map(record_data, found))
     elif found:
         timed = any(info.deadline for info in found)
-        header = *_HEADER, *(["until"] if timed else []), "origin"
+        header = (
+            "thread",
+            "status",
+            "graph",
+            "step",
+            "updated",
+            *(["until"] if timed else []),
+            "origin",
+        )
         output.table((_thread_row(info, timed=timed) for info in found), header=header)
         say_why_copies_wait(found, db=db)
     else:
         output.remark("No threads.")
 
 
-def _thread_row(info: ThreadInfo, *, timed: bool) -> Sequence[str | output.Cell]:
+def _thread_row(info: ThreadInfo, *, timed: bool) -> Sequence[str | output.Coloured]:
     status = status_cell(info.status)
     origin = f"child of {info.delegated_by}" if info.delegated_by else info.forked_from or ""
     origin = ", ".join(filter(None, [copy_mark(info), origin]))
@@ -88,9 +100,9 @@ def _thread_row(info: ThreadInfo, *, timed: bool) -> Sequence[str | output.Cell]
 
 
 @click.command("inbox")
-@arguments.limit
-@arguments.db
-@arguments.as_json
+@params.limit
+@params.db
+@params.as_json
 def inbox_command(limit: int | None, db: str, as_json: bool) -> None:
     """List the open questions of all threads, oldest first."""
     with open_to_read(db) as log:
@@ -110,17 +122,17 @@ def inbox_command(limit: int | None, db: str, as_json: bool) -> None:
 
 def _question_row(
     info: ThreadInfo, waiting: Interrupt, *, timed: bool
-) -> Sequence[str | output.Cell]:
+) -> Sequence[str | output.Coloured]:
     until = [deadline(waiting.deadline)] if timed else []
     thread = f"{info.thread} ({copy_mark(info)})" if info.copied else info.thread
     return thread, waiting.id, ago(info.updated), *until, asker(waiting), question(waiting)
 
 
 @click.command("show")
-@click.argument("thread", shell_complete=threads)
-@arguments.at
-@arguments.db
-@arguments.as_json
+@params.thread
+@params.at
+@params.db
+@params.as_json
 def show_command(thread: str, at: int | str | None, db: str, as_json: bool) -> None:
     """Show a thread's state, now or at an earlier step.
 
@@ -139,9 +151,9 @@ def show_command(thread: str, at: int | str | None, db: str, as_json: bool) -> N
 
 
 @click.command("history")
-@click.argument("thread", shell_complete=threads)
-@arguments.db
-@arguments.as_json
+@params.thread
+@params.db
+@params.as_json
 def history_command(thread: str, db: str, as_json: bool) -> None:
     """List a thread's steps: what ran, and what it wrote."""
     with open_to_read(db) as log:
@@ -158,35 +170,32 @@ def _step_row(step: Step) -> Sequence[str]:
     return str(step.step), clock(step.time), step.checkpoint_id, ran, names(step.writes)
 
 
-_WAIT_S = 60.0
-
-
 @click.command("events")
-@click.argument("thread", shell_complete=threads)
+@params.thread
 @click.option(
     "--after", type=click.IntRange(0), default=0, metavar="N", help="Start past position N."
 )
 @click.option("--follow", "-f", is_flag=True, help="Keep printing new events, until Ctrl-C.")
-@arguments.db
-@arguments.as_json
+@params.db
+@params.as_json
 def events_command(thread: str, after: int, follow: bool, db: str, as_json: bool) -> None:
     """List a thread's events: position, step, time, type and fields."""
     with open_to_read(db) as log:
         if follow:
             with suppress(KeyboardInterrupt):
-                _print(_tail(log, thread, after), as_json)
+                _print_events(_tail(log, thread, after), as_json)
         else:
-            _print(log.scan(thread, after=after), as_json)
+            _print_events(log.scan(thread, after=after), as_json)
 
 
 def _tail(log: Log, thread: str, after: int) -> Iterator[Entry]:
-    for _ in log.changes(timeout=_WAIT_S):
+    for _ in log.changes(timeout=_FOLLOW_WAIT_S):
         for entry in log.scan(thread, after=after):
             after = entry.position
             yield entry
 
 
-def _print(entries: Iterator[Entry], as_json: bool) -> None:
+def _print_events(entries: Iterator[Entry], as_json: bool) -> None:
     for entry in entries:
         data = record_data(entry)
         if as_json:
@@ -196,20 +205,17 @@ def _print(entries: Iterator[Entry], as_json: bool) -> None:
         output.line(
             f"{entry.position:>5} {entry.step:>4}",
             clock(entry.time),
-            output.Cell(f"{entry.event.type:<17}", "cyan"),
+            output.Coloured(f"{entry.event.type:<17}", "cyan"),
             " ".join(f"{key}={preview(value)}" for key, value in fields.items()),
         )
-
-
-_HITS_SHOWN = 100
 
 
 @click.command("search")
 @click.argument("text")
 @click.option("--thread", metavar="ID", help="Only this thread, with what it inherits.")
-@arguments.limit
-@arguments.db
-@arguments.as_json
+@params.limit
+@params.db
+@params.as_json
 def search_command(
     text: str, thread: str | None, limit: int | None, db: str, as_json: bool
 ) -> None:
@@ -219,8 +225,8 @@ def search_command(
     """
     if limit is None and not as_json:
         limit = _HITS_SHOWN
-    with open_to_read(db) as log, progress_bar("Indexing") as progress:
-        hits = search(log, text, thread=thread, limit=limit and limit + 1, progress=progress)
+    with open_to_read(db) as log, output.progress_bar("Indexing") as progress:
+        hits = debug.search(log, text, thread=thread, limit=limit and limit + 1, progress=progress)
     if as_json:
         output.json_lines(map(msgspec.to_builtins, hits[:limit]))
     elif hits:
@@ -233,20 +239,20 @@ def search_command(
         output.remark(f"There are more than these {limit}. Raise --limit to see them.")
 
 
-def _hit_row(hit: Hit) -> Sequence[str]:
+def _hit_row(hit: "debug.Hit") -> Sequence[str]:
     return hit.thread, str(hit.step), hit.node or "", hit.type, " ".join(hit.snippet.split())
 
 
 @click.command("tui")
-@click.argument("thread", required=False, shell_complete=threads)
+@click.argument("thread", required=False, shell_complete=params.complete_threads)
 @click.option(
     "--graph",
     metavar="GRAPH",
-    shell_complete=files,
+    shell_complete=params.complete_files,
     help="Lets you resume and recover this graph's threads.",
 )
 @click.option("--read-only", is_flag=True, help="Write nothing to the log, or beside it.")
-@arguments.db
+@params.db
 def tui_command(thread: str | None, graph: str | None, read_only: bool, db: str) -> None:
     """Browse threads, travel in time, answer questions and fork.
 
@@ -265,7 +271,7 @@ def browse(db: str, thread: str | None, *, graph: str | None, read_only: bool = 
     """Run the interface until the user quits."""
 
     def command_for(verb: str, thread: str) -> str:
-        """Only the threads of other graphs than `graph` need one."""
+        """The interface runs the threads of `graph` itself, and offers this for the others."""
         return command_line(verb, "GRAPH", thread, db=db)
 
     with open_to_read(db) as log:
@@ -277,13 +283,11 @@ def browse(db: str, thread: str | None, *, graph: str | None, read_only: bool = 
         from eventgraph.tui.app import EventgraphApp
         from eventgraph.tui.writing import LogWriter
 
-        desk = (
-            None
-            if read_only
-            else LogWriter(db, import_graph(graph) if graph else None, command_for)
+        code = import_graph(graph) if graph else None
+        app = EventgraphApp(
+            log, None if read_only else LogWriter(db, code, command_for), thread=thread
         )
-        app = EventgraphApp(log, desk, thread=thread)
-        gc.freeze()  # Or each full collection walks all that was imported, and a scrub stutters.
+        gc.freeze()  # Full collections would walk all that was imported, and make keys stutter.
         app.run()
     if app.return_code:
         click.get_current_context().exit(app.return_code)

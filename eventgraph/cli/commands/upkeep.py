@@ -1,100 +1,113 @@
-"""`eventgraph redact`."""
+"""Commands that look after a log: check it, copy it, and erase parts of it."""
 
-import json
+from __future__ import annotations
+
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import datetime
+from math import inf
+from typing import Any
 
 import click
 
-from eventgraph import InvalidArgument
-from eventgraph.cli import arguments, output
-from eventgraph.cli.arguments import files, open_to_read, open_to_write, threads
-from eventgraph.cli.output import Exit
+from eventgraph import InvalidArgument, debug
+from eventgraph.cli import output, params
+from eventgraph.cli.opening import (
+    open_to_read,
+    open_to_write,
+)
+from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.views import (
     ago,
-    confirm,
     count,
-    dry_run,
-    failing_unless_erased,
-    overwrite,
-    progress_bar,
-    report,
-    report_problems,
-    say_what_a_server_keeps,
     status_cell,
-    yes,
 )
 from eventgraph.core.status import FINISHED
-from eventgraph.debug import Pruning, Redaction, backup, prune, rebuild, redact, verify
 from eventgraph.debug.files import select_threads
+from eventgraph.log.locations import is_url
+from eventgraph.log.store import NotErased
 
 
 @click.command("verify")
-@arguments.db
-@arguments.as_json
+@params.db
+@params.as_json
 def verify_command(db: str, as_json: bool) -> None:
     """Check every hash, and every cache against a fresh fold.
 
     Exits 1 if anything is wrong, and names the first bad event of each damaged thread.
     """
-    with open_to_read(db) as log, progress_bar("Verifying") as progress:
-        found = verify(log, progress=progress)
+    with open_to_read(db) as log, output.progress_bar("Verifying") as progress:
+        found = debug.verify(log, progress=progress)
     sentence = (
         f"The log is sound: {count(found.threads, 'thread')}, {count(found.events, 'event')}."
     )
-    report_problems(found.problems, asdict(found), sentence, as_json=as_json)
+    _report_problems(found.problems, asdict(found), sentence, as_json=as_json)
 
 
 @click.command("rebuild")
-@arguments.db
-@arguments.as_json
+@params.db
+@params.as_json
 def rebuild_command(db: str, as_json: bool) -> None:
     """Make the snapshots, the thread list and the search index anew.
 
     No event changes. Exits 1 if a thread is too damaged to fold.
     """
-    with open_to_write(db) as log, progress_bar("Rebuilding") as progress:
-        problems = rebuild(log, progress=progress)
-    report_problems(problems, {}, "The caches are rebuilt.", as_json=as_json)
+    with open_to_write(db) as log, output.progress_bar("Rebuilding") as progress:
+        problems = debug.rebuild(log, progress=progress)
+    _report_problems(problems, {}, "The caches are rebuilt.", as_json=as_json)
+
+
+def _report_problems(
+    problems: Sequence[debug.Problem], data: dict[str, Any], if_none: str, *, as_json: bool
+) -> None:
+    """Print the problems and exit 1, or print `if_none`."""
+    if as_json:
+        output.json_line({"ok": not problems, **data, "problems": list(map(asdict, problems))})
+    else:
+        for sentence in [problem.message for problem in problems] or [if_none]:
+            output.line(sentence)
+    if problems:
+        click.get_current_context().exit(ExitStatus.FAILED)
 
 
 @click.command("backup")
-@click.argument("file", shell_complete=files)
-@overwrite
-@arguments.db
-@arguments.as_json
+@click.argument("file", shell_complete=params.complete_files)
+@params.overwrite
+@params.db
+@params.as_json
 def backup_command(file: str, overwrite: bool, db: str, as_json: bool) -> None:
     """Copy the log to FILE, while runs go on.
 
     The copy is a log itself, in one file. Workers leave its threads until `eventgraph takeup`.
     """
     with open_to_read(db) as log:
-        backup(log, file, overwrite=overwrite)
-    report({"file": file}, f"Copied the log to {file}.", as_json=as_json)
+        debug.backup(log, file, overwrite=overwrite)
+    output.report({"file": file}, f"Copied the log to {file}.", as_json=as_json)
 
 
 @click.command("delete")
-@click.argument("thread", shell_complete=threads)
-@yes
-@arguments.db
-@arguments.as_json
+@params.thread
+@params.yes
+@params.db
+@params.as_json
 def delete_command(thread: str, yes: bool, db: str, as_json: bool) -> None:
     """Erase a thread that is not running, with its subagents' threads. Its forks stay whole."""
-    with open_to_write(db) as log, failing_unless_erased():
+    with open_to_write(db) as log, _failing_unless_erased():
         if not yes:
             for info in select_threads(log, thread):
-                confirm(f"Delete {thread!r}, which is {info.status} at step {info.step}?")
+                output.confirm(f"Delete {thread!r}, which is {info.status} at step {info.step}?")
         log.delete(thread)
-    report({"deleted": thread}, f"Deleted {thread!r}.", as_json=as_json)
-    say_what_a_server_keeps(db)
+    output.report({"deleted": thread}, f"Deleted {thread!r}.", as_json=as_json)
+    _say_what_a_server_keeps(db)
 
 
 @click.command("prune")
 @click.option(
     "--older-than",
     "before",
-    type=arguments.age,
+    type=params.parse_age,
     metavar="AGE",
     required=True,
     help="Not updated for that long, such as 30d.",
@@ -107,20 +120,20 @@ def delete_command(thread: str, yes: bool, db: str, as_json: bool) -> None:
     default=sorted(map(str, FINISHED)),
     help=f"Repeatable. Default: {', '.join(sorted(FINISHED))}.",
 )
-@dry_run
-@yes
-@arguments.db
-@arguments.as_json
+@params.dry_run
+@params.yes
+@params.db
+@params.as_json
 def prune_command(
     before: datetime, statuses: tuple[str, ...], dry_run: bool, yes: bool, db: str, as_json: bool
 ) -> None:
     """Delete old threads, and shrink the file. Their forks stay whole."""
-    with (open_to_read if dry_run else open_to_write)(db) as log, failing_unless_erased():
+    with (open_to_read if dry_run else open_to_write)(db) as log, _failing_unless_erased():
         if not (yes or dry_run):
-            doomed = prune(log, before=before, statuses=statuses, dry_run=True).threads
+            doomed = debug.prune(log, before=before, statuses=statuses, dry_run=True).threads
             if doomed:
-                confirm(f"Delete {count(len(doomed), 'thread')}? --dry-run lists them.")
-        done = prune(log, before=before, statuses=statuses, dry_run=dry_run)
+                output.confirm(f"Delete {count(len(doomed), 'thread')}? --dry-run lists them.")
+        done = debug.prune(log, before=before, statuses=statuses, dry_run=dry_run)
     if dry_run and not as_json:
         output.table((t.thread, status_cell(t.status), ago(t.updated)) for t in done.threads)
     data = {
@@ -129,12 +142,12 @@ def prune_command(
         "bytes_after": done.bytes_after,
         "dry_run": dry_run,
     }
-    report(data, _sentence(done, dry_run), as_json=as_json)
+    output.report(data, _pruning_sentence(done, dry_run), as_json=as_json)
     if done.threads and not dry_run:
-        say_what_a_server_keeps(db)
+        _say_what_a_server_keeps(db)
 
 
-def _sentence(done: Pruning, dry_run: bool) -> str:
+def _pruning_sentence(done: debug.Pruning, dry_run: bool) -> str:
     threads = count(len(done.threads), "thread")
     if dry_run:
         return f"Would delete {threads}."
@@ -142,6 +155,7 @@ def _sentence(done: Pruning, dry_run: bool) -> str:
     return f"Deleted {threads}. The log had {before:,.1f} MB, and has {after:,.1f} MB."
 
 
+_UNICODE = ["utf_8", "utf_16", "utf_32"]
 _LEFT_ON_SERVER = (
     "No event holds the secret any more, but the server's WAL, replicas and backups may. Only the "
     "server's owner can erase those, so treat the secret as exposed."
@@ -152,10 +166,10 @@ _LEFT_ON_SERVER = (
 @click.command(
     "redact", context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
 )
-@dry_run
-@yes
-@arguments.db
-@arguments.as_json
+@params.dry_run
+@params.yes
+@params.db
+@params.as_json
 @click.pass_context
 def redact_command(ctx: click.Context, dry_run: bool, yes: bool, db: str, as_json: bool) -> None:
     """Remove a secret from every thread, and from the file's bytes.
@@ -171,26 +185,36 @@ def redact_command(ctx: click.Context, dry_run: bool, yes: bool, db: str, as_jso
     with (open_to_read if dry_run else open_to_write)(db) as log:
         secret = _read_secret()
         if not (yes or dry_run):
-            with progress_bar("Searching") as progress:
-                found = redact(log, secret, dry_run=True, progress=progress)
-            confirm(f"Rewrite {_extent(found)}, and erase the old bytes? It cannot be undone.")
-        with failing_unless_erased(), progress_bar("Searching") as progress:
-            done = redact(log, secret, dry_run=dry_run, progress=progress)
+            with output.progress_bar("Searching") as progress:
+                found = debug.redact(log, secret, dry_run=True, progress=progress)
+            output.confirm(
+                f"Rewrite {_extent(found)}, and erase the old bytes? It cannot be undone."
+            )
+        with _failing_unless_erased(), output.progress_bar("Searching") as progress:
+            done = debug.redact(log, secret, dry_run=dry_run, progress=progress)
     data = {"positions": done.positions, "erased": done.erased, "dry_run": dry_run}
-    report(data, f"{'Would redact' if dry_run else 'Redacted'} {_extent(done)}.", as_json=as_json)
+    output.report(
+        data, f"{'Would redact' if dry_run else 'Redacted'} {_extent(done)}.", as_json=as_json
+    )
     if not (dry_run or done.erased):
         output.error(_LEFT_ON_SERVER)
-        ctx.exit(Exit.FAILED)
+        ctx.exit(ExitStatus.FAILED)
 
 
 def _read_secret() -> str:
     if sys.stdin.isatty():
         return str(click.prompt("Secret", hide_input=True, err=True)).strip()
-    data = sys.stdin.buffer.read()
-    try:
-        lines = data.decode(json.detect_encoding(data)).strip().splitlines()
-    except UnicodeDecodeError:
-        raise InvalidArgument("Standard input is not UTF-8 or UTF-16 text.") from None
+    from charset_normalizer import from_bytes  # Slow to import.
+
+    # A guessed code page could give other text than the secret, which would then be missed. The
+    # threshold is lifted because a secret looks like noise.
+    text = from_bytes(sys.stdin.buffer.read(), cp_isolation=_UNICODE, threshold=inf).best()
+    if text is None or "\0" in str(text):
+        raise InvalidArgument(
+            "Standard input is neither UTF-8 text nor UTF-16 with a byte order mark. Save it as "
+            "UTF-8, or type the secret at the prompt. Nothing was changed."
+        )
+    lines = str(text).strip().splitlines()
     if len(lines) != 1:
         raise InvalidArgument(
             f"Standard input has {len(lines)} lines, and must have one: the secret. "
@@ -199,6 +223,21 @@ def _read_secret() -> str:
     return lines[0]
 
 
-def _extent(redaction: Redaction) -> str:
+def _extent(redaction: debug.Redaction) -> str:
     events = sum(map(len, redaction.positions.values()))
     return f"{count(events, 'event')} in {count(len(redaction.positions), 'thread')}"
+
+
+@contextmanager
+def _failing_unless_erased() -> Iterator[None]:
+    """Bytes that stay in the file are no mistake of the caller's, so the command exits 1."""
+    try:
+        yield
+    except NotErased as error:
+        output.error(str(error))
+        click.get_current_context().exit(ExitStatus.FAILED)
+
+
+def _say_what_a_server_keeps(db: str) -> None:
+    if is_url(db):
+        output.remark("The server's files, WAL, replicas and backups may still hold the bytes.")

@@ -1,0 +1,89 @@
+"""Hints on stderr that say which command to type next, in a form that can be pasted."""
+
+import os
+import shlex
+from collections.abc import Iterable
+from contextlib import suppress
+
+from eventgraph import Interrupt, InvalidArgument, Status, ThreadInfo, ThreadState
+from eventgraph.cli import output
+from eventgraph.cli.params import DB_DEFAULT, DB_VARIABLE
+from eventgraph.core.state import is_held
+from eventgraph.core.status import BROKEN, PAUSED
+from eventgraph.debug.text import has_passed, safe_line
+from eventgraph.log.locations import shown
+
+
+def command_line(name: str, *arguments: str, db: str, **flags: str) -> str:
+    """An `eventgraph` command that can be pasted into a shell. It holds no password."""
+    if not _is_default(db):
+        flags = {"db": shown(db), **flags}
+    named = [word for flag, value in flags.items() for word in (f"--{flag}", value)]
+    dashed = any(argument.startswith("-") for argument in arguments)
+    words = [*named, "--", *arguments] if dashed else [*arguments, *named]
+    return " ".join(["eventgraph", name, *map(_quote, words)])
+
+
+def say_how_to_go_on(
+    state: ThreadState, *, db: str, graph: str = "GRAPH", needs_context: bool = False
+) -> None:
+    """Remark on the command that continues the thread, if one does."""
+    context = {"context": "CONTEXT"} if needs_context else {}  # Its value may be a secret.
+
+    def say(advice: str, name: str, target: str = state.thread, **flags: str) -> None:
+        output.remark(
+            f"{advice}:\n  {command_line(name, graph, target, db=db, **flags, **context)}"
+        )
+
+    if first := next(filter(_takes_an_answer, state.interrupts), None):
+        advice, answer = _advice_and_answer(first)
+        question = f"{state.thread}:{first.id}"
+        if state.status is Status.RUNNING:
+            output.remark(f"{advice}:\n  {command_line('answer', question, answer, db=db)}")
+        else:
+            say(advice, "resume", question, answer=answer)
+    elif state.status is Status.FAILED:
+        say("Mend the cause, then", "recover")
+    elif state.status in BROKEN:
+        say("To go on", "recover")
+    elif state.status in (Status.SUBMITTED, Status.SLEEPING):
+        say("To go on here, without a worker", "resume")
+    elif state.status in PAUSED:
+        say("To go on", "resume")
+
+
+def say_why_copies_wait(threads: Iterable[ThreadInfo], *, db: str) -> None:
+    if first := next((info for info in threads if info.copied), None):
+        output.remark(
+            "Workers leave a copy, since its original may do the same work. Continuing or "
+            "answering it takes it up, and so does:\n"
+            f"  {command_line('takeup', first.thread, db=db)}"
+        )
+
+
+def _advice_and_answer(question: Interrupt) -> tuple[str, str]:
+    if question.kind != "effect":
+        return "To answer, with your answer in place of JSON", "JSON"
+    if is_held(question.value):
+        advice = """To give the held effect a result (to run it for real, answer '"retry"')"""
+        return advice, '{"result": JSON}'
+    return """To run the effect again (if it did happen, answer '{"result": ...}')""", '"retry"'
+
+
+def _is_default(db: str) -> bool:
+    with suppress(InvalidArgument):
+        return shown(db) == shown(os.environ.get(DB_VARIABLE) or DB_DEFAULT)
+    return False
+
+
+def _takes_an_answer(waiting: Interrupt) -> bool:
+    return waiting.kind != "breakpoint" and not has_passed(waiting.deadline)
+
+
+def _quote(word: str) -> str:
+    """Control characters are written as octal escapes, which a shell reads inside `$'...'`."""
+    if safe_line(word) == word:
+        return shlex.quote(word)
+    plain = set(range(0x20, 0x7F)) - set(b"\\'")
+    escaped = (chr(byte) if byte in plain else f"\\{byte:03o}" for byte in os.fsencode(word))
+    return f"$'{''.join(escaped)}'"
