@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct
 
 from eventgraph.core.codec.shapes import ANY, dict_pairs, dict_wire
 from eventgraph.core.codec.untyped import plain
-from eventgraph.core.codec.wire import TAG, Wire, identical, to_json
+from eventgraph.core.codec.wire import BORROWED, TAG, Wire, identical, to_json
 from eventgraph.core.events import Change, Write
 from eventgraph.core.topology import BUILT_IN_REDUCERS, ChannelSpec
 
@@ -191,9 +191,6 @@ def needs_change(write: Write, reducer: str) -> bool:
 # Two things make them short. A list may borrow a run of items from a channel. And large arguments
 # are stored as a change to those of the last effect with the same key.
 
-
-BORROWED = "borrowed"
-"""The tag of `[items, channel, start, stop, items]`: a list with a channel's slice inside it."""
 
 _BYTES_WORTH_SHARING = 256
 _KEYS_KEPT = 8

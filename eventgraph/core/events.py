@@ -1,6 +1,20 @@
-"""The events of a thread. Their JSON form is the log format: fields are only ever added."""
+"""The events of a thread. Their JSON form is the log format, so fields are only ever added.
 
-from typing import Literal, TypeAlias
+An event is a frozen struct with a `tag`, which is its `type` in the log:
+
+    class Noted(TaskEvent, frozen=True, kw_only=True, tag="noted"):
+        topic: str
+        note: Value
+
+That class is all that the log, export, import, search, verify, redaction and the TUI need. Each
+field's annotation gives its `Role`, and `core.contents` walks the fields by role, nested ones too.
+A new event also gets a row in docs/log-format.md and, if it changes the state, a handler in
+`core.fold`.
+"""
+
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias, Union
 
 from msgspec import UNSET, Struct
 from msgspec.structs import astuple
@@ -8,7 +22,45 @@ from msgspec.structs import astuple
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.status import Status
 
-# Token counts.
+TOP = 0
+"""The scope of the thread's own graph. A subgraph's is the position of its `SubgraphEntered`."""
+
+TaskKey: TypeAlias = tuple[str, int | None]
+"""A task within its step: the node, and which Send of the step it is, if one."""
+
+Address: TypeAlias = tuple[str, int | None, int]
+"""A task's key, and its scope."""
+
+
+EffectKind: TypeAlias = Literal["plain", "model", "tool", "agent", "http"]
+"""What an effect is: a node's own, or a model call, tool call, agent's run or HTTP request."""
+
+
+class Role(Enum):
+    """What a field holds. Numbers, flags, enums and literals have no role."""
+
+    VALUE = auto()
+    """A user's value, in its stored form."""
+    OPERAND = auto()
+    """The operand of the change that the field `op` beside it names."""
+    ARGUMENTS = auto()
+    """An effect's arguments: a value or, if `op` is set, an operand. Its lists may borrow items."""
+    TYPE_SPEC = auto()
+    """A declared type, as `codec.untyped.type_spec` describes it."""
+    TEXT = auto()
+    """A name or a message from the user's code. Every plain `str` field has this role."""
+    WORD = auto()
+    """An id or a word that the log itself chose, which redaction leaves alone."""
+
+
+Value: TypeAlias = Annotated[Wire, Role.VALUE]
+Operand: TypeAlias = Annotated[Wire, Role.OPERAND]
+Arguments: TypeAlias = Annotated[Wire, Role.ARGUMENTS]
+TypeSpec: TypeAlias = Annotated[Wire, Role.TYPE_SPEC]
+Word: TypeAlias = Annotated[str, Role.WORD]
+
+
+# The parts of events
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -35,22 +87,6 @@ def _sum(a: int | None, b: int | None) -> int | None:
     return None if a is None or b is None else a + b
 
 
-# The events of a thread. Their JSON form is the log format: fields are only ever added.
-
-
-TOP = 0
-"""The scope of the thread's own graph. A subgraph's is the position of its `SubgraphEntered`."""
-
-TaskKey: TypeAlias = tuple[str, int | None]
-"""A task within its step: the node, and which Send of the step it is, if one."""
-
-Address: TypeAlias = tuple[str, int | None, int]
-"""A task's key, and its scope."""
-
-EffectKind: TypeAlias = Literal["plain", "model", "tool", "agent", "http"]
-"""What an effect is: a node's own, or a model call, tool call, agent's run or HTTP request."""
-
-
 class _Data(Struct, frozen=True, omit_defaults=True, gc=False):
     """Holds JSON data only, so it is in no cycle, and the garbage collector can skip it."""
 
@@ -58,14 +94,14 @@ class _Data(Struct, frozen=True, omit_defaults=True, gc=False):
 class Change(_Data, frozen=True):
     """A custom reducer's outcome, as a change to the previous value."""
 
-    op: str
-    value: Wire = UNSET
+    op: Word
+    value: Operand = UNSET
     """Unset where it is the value that was written."""
 
 
 class Write(_Data, frozen=True):
     channel: str
-    value: Wire
+    value: Value
     replace: bool = False
 
 
@@ -119,7 +155,7 @@ class Stub(_Data, frozen=True):
     """A result that a caller gave for an effect, in the caller's spelling."""
 
     key: str
-    result: Wire
+    result: Value
     task: int | None = None
     """If set, it is for one call only: `occurrence`, in the task that started at this position."""
     occurrence: int = 0
@@ -137,7 +173,19 @@ class EffectPolicy(_Data, frozen=True):
     """How many steps the source had begun past the fork point, for when it cannot be read."""
 
 
+class Inward(_Data, frozen=True):
+    """A channel of a paused subgraph, which takes the new value of the thread's `source`."""
+
+    scope: int
+    channel: str
+    source: str
+    reduces: bool = False
+    """It takes the caller's write through its own built-in reducer instead."""
+
+
 class Event(_Data, frozen=True, tag_field="type"):
+    """The base of all events. A subclass without a `tag` only groups others, and is not stored."""
+
     @property
     def type(self) -> str:
         """The event's name in the log."""
@@ -145,11 +193,11 @@ class Event(_Data, frozen=True, tag_field="type"):
 
     @property
     def scope(self) -> int:
-        """The graph that it belongs to. Only events that can occur in a subgraph store one."""
+        """The graph that the event belongs to. Events that occur in subgraphs store it."""
         return TOP
 
 
-# The thread
+# Events of the thread as a whole
 
 
 class Submitted(Event, frozen=True, tag="submitted"):
@@ -162,7 +210,7 @@ class Submitted(Event, frozen=True, tag="submitted"):
 class Claimed(Event, frozen=True, tag="claimed"):
     """A running call took the thread. It is running for as long as `owner` is alive."""
 
-    owner: str
+    owner: Word
     call: Literal["run", "resume", "recover"]
     worker: bool = False
     """A worker made the call, and no person."""
@@ -185,7 +233,7 @@ class Released(Event, frozen=True, tag="released"):
 class GraphAdopted(Event, frozen=True, tag="graph"):
     """From here on the thread follows the topology stored under `digest`."""
 
-    digest: str
+    digest: Word
     renames: dict[str, str] = {}
 
 
@@ -193,19 +241,9 @@ class Forked(Event, frozen=True, tag="forked"):
     """A fork's first own event. The positions before it are those of `parent`."""
 
     parent: str
-    seed: str
+    seed: Word
     effects: EffectPolicy | None = None
     """Left out where it has only defaults."""
-
-
-class Inward(_Data, frozen=True):
-    """A channel of a paused subgraph, which takes the new value of the thread's `source`."""
-
-    scope: int
-    channel: str
-    source: str
-    reduces: bool = False
-    """It takes the caller's write through its own built-in reducer instead."""
 
 
 class Updated(Event, frozen=True, tag="updated"):
@@ -221,7 +259,7 @@ class Abandoned(Event, frozen=True, tag="abandoned"):
     """The uncommitted step was dropped."""
 
 
-# Steps
+# Events of steps
 
 
 class Routed(Event, frozen=True, kw_only=True):
@@ -257,7 +295,7 @@ class ChannelWritten(Event, frozen=True, tag="write"):
     """A write, which takes effect with its step, input or update. A caller's has no `node`."""
 
     channel: str
-    value: Wire
+    value: Value
     replace: bool = False
     node: str | None = None
     send: int | None = None
@@ -273,7 +311,7 @@ class ChannelShared(Event, frozen=True, tag="shared"):
     source_scope: int = TOP
 
 
-# Tasks
+# Events of tasks
 
 
 class TaskEvent(Event, frozen=True):
@@ -316,7 +354,7 @@ class TaskFailed(TaskEvent, frozen=True, kw_only=True, tag="failed"):
 
 
 class Progressed(TaskEvent, frozen=True, kw_only=True, tag="progress"):
-    values: list[Wire]
+    values: list[Value]
 
 
 class SubgraphEntered(TaskEvent, frozen=True, tag="subgraph"):
@@ -328,9 +366,9 @@ class Asked(TaskEvent, frozen=True, kw_only=True, tag="asked"):
 
     slot: str
     """Its turn among the task's questions ("?0", "?1"), or a held or doubtful effect ("0:key")."""
-    question: Wire
-    expects: Wire = None
-    """A sketch of the answer's type."""
+    question: Value
+    expects: TypeSpec = None
+    """The answer's type."""
     refusal: str | None = None
     """Why the last answer to this question was not taken."""
     child: str | None = None
@@ -367,12 +405,12 @@ class Reworded(TaskEvent, frozen=True, kw_only=True, tag="reworded"):
     """An answer that came with an update went to this form of its question."""
 
     slot: str
-    question: Wire
+    question: Value
 
 
 class Answered(TaskEvent, frozen=True, kw_only=True, tag="answered"):
     slot: str
-    answer: Wire
+    answer: Value
     unbound: bool = False
     """It came with an update, so it holds even if that changes the question."""
     bare: bool = False
@@ -385,9 +423,9 @@ class EffectEvent(TaskEvent, frozen=True, kw_only=True):
 
 
 class EffectStarted(EffectEvent, frozen=True, kw_only=True, tag="effect_started"):
-    arguments: Wire
-    """`{"args": [...], "kwargs": {...}}`, shortened as `core.arguments` describes."""
-    op: str | None = None
+    arguments: Arguments
+    """`{"args": [...], "kwargs": {...}}`, shortened as `channels.LastArguments` describes."""
+    op: Word | None = None
     """If set, `arguments` is a change to those of the last such event with this key."""
     repeatable: bool = False
     supplied: bool = False
@@ -397,7 +435,7 @@ class EffectStarted(EffectEvent, frozen=True, kw_only=True, tag="effect_started"
 
 
 class EffectCompleted(EffectEvent, frozen=True, kw_only=True, tag="effect_completed"):
-    result: Wire
+    result: Value
     usage: Usage | None = None
     settled: bool = False
     """The result is a person's answer about a held or doubtful effect, in their spelling."""
@@ -445,43 +483,21 @@ class Extension(Event, frozen=True, tag="extension"):
     """A record of a layer above the engine. The fold passes over it."""
 
     namespace: str
-    data: Wire
+    data: Value
     node: str | None = None
     send: int | None = None
     scope: int = TOP
 
 
-AnyEvent: TypeAlias = (
-    Submitted
-    | Claimed
-    | Released
-    | GraphAdopted
-    | Forked
-    | Updated
-    | Abandoned
-    | TurnStarted
-    | StepCommitted
-    | BreakpointHit
-    | ChannelWritten
-    | ChannelShared
-    | TaskStarted
-    | TaskCompleted
-    | TaskRetried
-    | TaskFailed
-    | Progressed
-    | SubgraphEntered
-    | Asked
-    | Postponed
-    | Slept
-    | Woke
-    | Reworded
-    | Answered
-    | EffectStarted
-    | EffectCompleted
-    | EffectFailed
-    | EffectsDiscarded
-    | ChildStarted
-    | ChildAdvanced
-    | ChildStopped
-    | Extension
-)
+def _stored_types(base: type[Event]) -> Iterator[type[Event]]:
+    for cls in base.__subclasses__():
+        if cls.__struct_config__.tag != cls.__name__:  # msgspec's default, where none is given.
+            yield cls
+        yield from _stored_types(cls)
+
+
+if TYPE_CHECKING:
+    AnyEvent: TypeAlias = Event
+else:
+    AnyEvent = Union[*_stored_types(Event)]
+    """The union of the event types above, for decoders."""

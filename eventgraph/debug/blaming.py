@@ -92,7 +92,7 @@ def transitions(lineage: Lineage, topologies: Topologies, after: int) -> Iterato
     start = fold_to(lineage, topologies, place).thread if after else Thread()
     before, staged = start.frames.get(ev.TOP), start.staged
     for thread, event in walk(lineage, topologies, after):
-        if type(event) in _SOURCES and getattr(event, "scope", ev.TOP) == ev.TOP:
+        if type(event) in _SOURCES and event.scope == ev.TOP:
             assert before is not None
             assert isinstance(event, ev.Routed | ev.Updated)
             yield Transition(thread.position, thread.step, event, before, staged)

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 from functools import partial
-from itertools import chain
 from pathlib import Path
-from typing import Annotated, TypeAlias, cast
+from typing import Annotated, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from eventgraph.core import events as ev
-from eventgraph.core.codec.untyped import check_stored, from_type_spec
+from eventgraph.core.codec.untyped import check_stored
 from eventgraph.core.codec.wire import to_json
+from eventgraph.core.contents import check_values
 from eventgraph.core.errors import (
     CorruptLog,
     InvalidArgument,
@@ -278,11 +278,13 @@ class Importer:
         event: ev.Event = line.event
         if type(event) is ev.GraphAdopted:
             event = replace(event, digest=self._digests[event.digest])
-        if (scope := getattr(event, "scope", ev.TOP)) not in self._scopes:
-            raise _Misplaced(f"no subgraph was entered at position {scope}, which is its scope")
+        if event.scope not in self._scopes:
+            raise _Misplaced(
+                f"no subgraph was entered at position {event.scope}, which is its scope"
+            )
         if type(event) is ev.SubgraphEntered:
             self._scopes.add(position)
-        _check_values(event)
+        check_values(event)
         journal.record(event)
         self._time, self._pending = line.time, self._pending + 1
 
@@ -311,27 +313,6 @@ class Importer:
             raise _Misplaced("the thread before it has no events")
         journal.flush_dated(to_microseconds(self._time))
         self._pending = 0
-
-
-def _check_values(event: ev.Event) -> None:
-    """The fold never looks into a value, so a malformed one would fail only when it is read."""
-    match event:
-        case ev.ChannelWritten(value=value) | ev.EffectCompleted(result=value):
-            check_stored(value)
-        case ev.Answered(answer=value) | ev.Reworded(question=value):
-            check_stored(value)
-        case ev.Asked():
-            check_stored(event.question)
-            from_type_spec(event.expects)
-        case ev.Forked(effects=ev.EffectPolicy(stubs=stubs)):
-            for stub in stubs:
-                check_stored(stub.result)
-        case ev.Progressed():
-            for value in event.values:
-                check_stored(value)
-        case ev.TaskCompleted():
-            for write in chain.from_iterable(send.input for send in event.sends):
-                check_stored(write.value)
 
 
 def _check_initial_values(topology: Topology) -> None:
@@ -426,7 +407,7 @@ def _thread_lines(
             digests.add(event.digest)
             yield GraphLine(event.digest, threads.topologies(event.digest))
         delegates |= type(event) is ChildStarted
-        yield EventLine(entry.position, cast(AnyEvent, event), entry.time)
+        yield EventLine(entry.position, event, entry.time)
     found = children(lineage) if delegates else ()
     rows = {(d.position, d.start.agent): row for d, row in found if d.position <= entry.position}
     yield End(entry.position, list(rows))

@@ -8,12 +8,10 @@ from datetime import datetime
 from itertools import accumulate, islice, takewhile
 from typing import NamedTuple
 
-from msgspec import UNSET
-
 from eventgraph.core import events as ev
-from eventgraph.core.channels import BORROWED
-from eventgraph.core.codec.untyped import plain
-from eventgraph.core.codec.wire import NAMED, TAG, Wire
+from eventgraph.core.codec.untyped import KeyPath, Traversal
+from eventgraph.core.codec.wire import Wire
+from eventgraph.core.contents import contents, new_pieces
 from eventgraph.core.errors import CorruptLog, InvalidArgument, StorageError, UnknownThread
 from eventgraph.debug.files import Meter, OnProgress
 from eventgraph.log.log import Log
@@ -30,73 +28,49 @@ SEPARATOR = "\x1f"
 
 
 def text_of(event: ev.Event) -> str:
-    """Every key, string and number in the event."""
-    if type(event) is ev.Progressed:
-        return "".join(_texts(event.values, keys=False))  # Chunks read on from one to the next.
-    return SEPARATOR.join(_texts(_values(event), keys=True))
+    """Every key, string and number in the event's values, and its error."""
+    if type(event) is ev.Progressed:  # Chunks read on from one to the next.
+        chunks = _Texts(with_keys=False)
+        chunks.value(event.values)
+        return "".join(chunks.found)
+    texts = _Texts(with_keys=True)
+    for content in contents(event):
+        if isinstance(content.holder, ev.EffectStarted | ev.Stub):
+            texts.found.append(content.holder.key)
+        for piece in new_pieces(content.op, content.stored):
+            texts.value(piece)
+    if error := getattr(event, "error", None):
+        texts.found += str(error), error.traceback
+    return SEPARATOR.join(texts.found)
 
 
-def _values(event: ev.Event) -> list[Wire]:
-    match event:
-        case ev.ChannelWritten():
-            return [event.value]
-        case ev.TaskCompleted():
-            return [write.value for send in event.sends for write in send.input]
-        case ev.Routed() | ev.Updated():
-            return [_added(c.op, c.value) for c in event.changes if c.value is not UNSET]
-        case ev.Asked() | ev.Reworded():
-            return [event.question]
-        case ev.Answered():
-            return [event.answer]
-        case ev.EffectStarted():
-            return [event.key, _added(event.op or "overwrite", event.arguments)]
-        case ev.EffectCompleted():
-            return [event.result]
-        case ev.Forked(effects=ev.EffectPolicy(stubs=stubs)):
-            return [[stub.key, stub.result] for stub in stubs]
-        case ev.Extension():
-            return [event.data]
-        case ev.TaskFailed() | ev.TaskRetried() | ev.EffectFailed() | ev.Released() if event.error:
-            return [str(event.error), event.error.traceback]
-    return []
+class _Texts(Traversal):
+    """Collects the leaves of values as text."""
 
+    def __init__(self, *, with_keys: bool) -> None:
+        self.found: list[str] = []
+        self._with_keys = with_keys
 
-def _added(op: str, operand: Wire) -> Wire:
-    """The part of a change that is new data."""
-    if op == "splice":
-        return operand[2]
-    if op == "edit":
-        return [[key, _added(*edit)] for key, edit in operand[0].items()]
-    return operand
+    def keys(self, keys: dict[str, Wire]) -> Iterator[tuple[str, str]]:
+        for key in keys:
+            if self._with_keys:
+                self.found.append(key)
+            yield key, key
 
+    def text(self, text: str, path: KeyPath) -> str:
+        self.found.append(text)
+        return text
 
-def _texts(wire: Wire, *, keys: bool) -> Iterator[str]:
-    kind = type(wire)
-    if kind is str:
-        yield wire
-    elif kind is int or kind is float:
-        yield str(wire)
-    elif kind is list:
-        for item in wire:
-            yield from _texts(item, keys=keys)
-    elif kind is dict and TAG in wire:
-        yield from _texts(_untagged(wire), keys=keys)
-    elif kind is dict:
-        for key, item in wire.items():
-            if keys:
-                yield key
-            yield from _texts(item, keys=keys)
+    def binary(self, data: bytes, path: KeyPath) -> bytes:
+        self.found.append(data.decode(errors="replace"))
+        return b""  # The new value is not used, so there is no need to encode the bytes again.
 
+    def number(self, number: float) -> float:
+        self.found.append(str(number))
+        return number
 
-def _untagged(wire: Wire) -> Wire:
-    tag, data = wire[TAG], wire.get("v")
-    if tag == "bytes":
-        return plain(wire).decode(errors="replace")
-    if tag == "str":
-        return plain(wire)
-    if tag == BORROWED:
-        return [data[0], data[-1]]
-    return data[1] if tag == NAMED else data
+    def scalar(self, tag: str, data: Wire) -> Wire:
+        return self.value(data)
 
 
 # Keeping the search index in step with the log, and asking it which events to read.

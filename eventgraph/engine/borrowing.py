@@ -5,9 +5,9 @@ from itertools import compress, count, islice, repeat
 from operator import is_, is_not
 from typing import Any, TypeAlias
 
-from eventgraph.core.channels import BORROWED, Channels
+from eventgraph.core.channels import Channels
 from eventgraph.core.codec.untyped import Flattening
-from eventgraph.core.codec.wire import FrozenList, Wire, deeper, tagged
+from eventgraph.core.codec.wire import BORROWED, FrozenList, Wire, deeper, tagged
 from eventgraph.engine.reading import StateReader
 
 _LEAD_IN = 3  # Items that may precede the run, such as a system message.

@@ -128,6 +128,15 @@ def test_a_bad_file_is_refused_with_the_reason(file, old, new, why):
         open_export(file)
 
 
+def test_a_malformed_value_in_an_extension_is_refused(log, tmp_path):
+    run(chain(a=lambda state, ctx: ctx.record("audit", {"raw": b"hello"})), log, "noted")
+    exported = b"".join(export_lines(log, "noted"))
+    assert b"aGVsbG8=" in exported
+    (file := tmp_path / "noted.jsonl").write_bytes(exported.replace(b"aGVsbG8=", b"!!"))
+    with pytest.raises(eg.InvalidValue, match="a stored value is malformed"):
+        open_export(file)
+
+
 def test_a_line_has_a_limit(log, file):
     longest = max(map(len, file.read_text(encoding="utf-8").split("\n")))
     with pytest.raises(eg.LimitExceeded, match=r"at line \d.*--max-line-chars") as caught:

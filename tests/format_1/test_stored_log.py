@@ -45,7 +45,8 @@ def events(db):
     return [json.loads(event) for (event,) in rows]
 
 
-OF_NEW_TASK_EVENTS = {"Postponed.node", "Postponed.send", "Postponed.scope"}
+def _is_of_format_1(event_type):
+    return event_type.__struct_config__.tag in EVENT_TYPES.split()
 
 
 def field_uses(kind, values):
@@ -72,7 +73,9 @@ def test_it_has_every_field_of_every_event_but_those_that_the_page_gives_to_form
     uses = list(field_uses(inspect.type_info(AnyEvent), events))
     later = {field for field, _ in uses} - {field for field, is_stored in uses if is_stored}
     page = (FOLDER.parents[1] / "docs" / "log-format.md").read_text(encoding="utf-8")
-    names = {field.partition(".")[2] for field in later if field not in OF_NEW_TASK_EVENTS}
+    new_types = [cls for cls in AnyEvent.__args__ if not _is_of_format_1(cls)]
+    later -= {f"{cls.__name__}.{name}" for cls in new_types for name in ("node", "send", "scope")}
+    names = {field.partition(".")[2] for field in later}
     assert names == set(re.findall(r"`(\w+)`²", page))
 
 

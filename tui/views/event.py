@@ -7,6 +7,7 @@ from textual.content import Content
 
 from eventgraph import Entry, Status
 from eventgraph.core import events as ev
+from eventgraph.core.contents import contents
 from eventgraph.core.state import SLEEP
 from eventgraph.debug.browsing.values import glimpse
 from eventgraph.debug.text import clock, names
@@ -102,7 +103,7 @@ def _of_task(event: ev.TaskEvent) -> list[Part]:
             return [(f"child at #{reached}", FAINT)]
         case ev.ChildStopped(status=status):
             return ["child ", status_word(status)]
-    return [event.type.replace("_", " ")]
+    return _by_type(event)
 
 
 def _of_thread(event: ev.Event) -> list[Part]:
@@ -135,4 +136,10 @@ def _of_thread(event: ev.Event) -> list[Part]:
             return [f"record {namespace} ", (glimpse(data), FAINT)]
         case ev.GraphAdopted(digest=digest):
             return [(f"graph {digest[:8]}", FAINT)]
-    return [event.type]
+    return _by_type(event)
+
+
+def _by_type(event: ev.Event) -> list[Part]:
+    """The line of an event that has no wording of its own: its type, and its values."""
+    values = (each.stored for each in contents(event) if each.role is ev.Role.VALUE)
+    return [event.type.replace("_", " "), *((f" {glimpse(value)}", FAINT) for value in values)]

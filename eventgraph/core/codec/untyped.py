@@ -1,9 +1,16 @@
-"""A shape written as data, so that an answer can be checked without the code that asked."""
+"""Values without their declared types.
 
+Questions, arguments and answers have no declared type where they are stored, and whoever reads a
+log without its code has none for any value. This module stores such values (`SHOWN`, `OFFERED`,
+`admit`), reads them (`plain`, `bare`, `Traversal`), and writes a declared type down as data
+(`type_spec`), so that an answer can be checked without the code that asked.
+"""
+
+from collections.abc import Hashable, Iterable
 from enum import Enum, Flag
 from pathlib import Path, PurePath
 from types import NoneType
-from typing import Any
+from typing import Any, TypeAlias
 
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.records import EnumShape, FieldsShape, RecordShape
@@ -21,20 +28,29 @@ from eventgraph.core.codec.shapes import (
     UnionShape,
 )
 from eventgraph.core.codec.wire import (
+    BORROWED,
+    BY_TAG,
     BY_TYPE,
     DEPTH_MAX,
     NAMED,
+    TAG,
     Declined,
     Mismatch,
     Reading,
     TooDeep,
     Wire,
     deeper,
+    tag_of,
     tagged,
 )
 from eventgraph.core.errors import CorruptLog
 
-# Values that have no declared type where they are stored: questions, arguments, answers, input.
+KeyPath: TypeAlias = tuple[Hashable, ...]
+"""The keys of the objects that lead to a part of a value."""
+
+_COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
+_SCALARS = {s.name: s for s in map(ScalarShape, [*BY_TYPE, bool, NoneType, Path, PurePath])}
+_OPERAND_DEPTH_EXTRA = 2  # Arguments wrap each value in two containers, as a tagged dict does.
 
 
 class Flattening(AnyShape):
@@ -84,21 +100,100 @@ def plain(wire: Wire) -> Any:
     return ANY.decode(wire, Reading())
 
 
-def check_stored(wire: Wire) -> None:
+def bare(wire: Wire) -> Wire:
+    """The value without its outermost tags, where it is named or a collection.
+
+    A collection becomes a list, in which a borrowed slice shows as "<channel[start:stop]>". The
+    items are not looked at, so the cost does not depend on what they hold.
+    """
+    tag = tag_of(wire)
+    if tag == NAMED:
+        return bare(wire["v"][1])
+    if tag == BORROWED:
+        before, channel, start, stop, after = wire["v"]
+        return [*before, f"<{channel}[{start}:{stop}]>", *after]
+    return bare(wire["v"]) if tag in _COLLECTIONS else wire
+
+
+class Traversal:
+    """Visits each leaf of a stored value, through every tag, and builds the value anew.
+
+    A subclass overrides the methods for the leaves that it cares about. Each returns the leaf's
+    new form.
+    """
+
+    def value(self, wire: Wire, path: KeyPath = ()) -> Wire:
+        """Traverse a value. The paths of its leaves begin with `path`."""
+        kind = type(wire)
+        if kind is str:
+            return self.text(wire, path)
+        if kind is list:
+            return [self.value(item, path) for item in wire]
+        if kind is dict and wire.get(TAG) == BORROWED:
+            before, channel, start, stop, after = wire["v"]
+            before, after = self.value(before, path), self.value(after, path)
+            return self.borrowed(before, [channel, start, stop], after)
+        if kind is dict and TAG in wire:
+            return tagged(wire[TAG], self._tagged_data(wire, path))
+        if kind is dict:
+            return {new: self.value(wire[key], (*path, key)) for key, new in self.keys(wire)}
+        return self.number(wire) if kind is int or kind is float else wire
+
+    def keys(self, keys: dict[str, Wire]) -> Iterable[tuple[str, str]]:
+        """Each key of an object, with its new form. The key's item is visited before the next."""
+        return ((key, key) for key in keys)
+
+    def text(self, text: str, path: KeyPath) -> str:
+        """A string, or the text of a path."""
+        return text
+
+    def binary(self, data: bytes, path: KeyPath) -> bytes:
+        return data
+
+    def number(self, number: float) -> float:
+        return number
+
+    def type_name(self, name: str, path: KeyPath) -> str:
+        """The name that says which of several declared types a value has."""
+        return name
+
+    def scalar(self, tag: str, data: Wire) -> Wire:
+        """The stored spelling of a date, a decimal or another scalar that has a syntax."""
+        return data
+
+    def borrowed(self, before: list[Wire], channel_slice: list[Wire], after: list[Wire]) -> Wire:
+        """A list that borrows a slice of a channel, once its own items have been visited."""
+        return tagged(BORROWED, [before, *channel_slice, after])
+
+    def _tagged_data(self, wire: Wire, path: KeyPath) -> Wire:
+        tag, data = wire[TAG], wire.get("v")
+        if tag == "str":
+            return BY_TAG[tag].write(self.text(plain(wire), path))
+        if tag == "bytes":
+            return BY_TAG[tag].write(self.binary(plain(wire), path))
+        if tag == NAMED:
+            return [self.type_name(data[0], path), self.value(data[1], path)]
+        if tag in BY_TAG and not issubclass(BY_TAG[tag].type, PurePath):
+            return self.scalar(tag, data)
+        return self.value(data, path)
+
+
+class _OwnItems(Traversal):
+    """Leaves out the items that lists borrow."""
+
+    def borrowed(self, before: list[Wire], channel_slice: list[Wire], after: list[Wire]) -> Wire:
+        return before + after
+
+
+def check_stored(wire: Wire, *, is_operand: bool = False, may_borrow: bool = False) -> None:
     """Raise `CorruptLog` unless data that claims to be a stored value can be read as one."""
     try:
-        ANY.encode(plain(wire))
+        value = plain(_OwnItems().value(wire) if may_borrow else wire)
+        ANY.encode(value, -_OPERAND_DEPTH_EXTRA if is_operand else 0)
     except (TooDeep, RecursionError):
         raise CorruptLog(f"A stored value is nested more than {DEPTH_MAX} deep.") from None
-    except Mismatch as mismatch:
-        raise CorruptLog(f"A stored value is malformed: {mismatch}.") from None
-
-
-# A shape written as data, so that an answer can be checked without the code that asked.
-
-
-_SCALARS = {s.name: s for s in map(ScalarShape, [*BY_TYPE, bool, NoneType, Path, PurePath])}
-_COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
+    except (Mismatch, LookupError, TypeError, ValueError) as error:
+        raise CorruptLog(f"A stored value is malformed: {error}.") from None
 
 
 def type_spec(shape: Shape, outer: tuple[Shape, ...] = ()) -> Wire:
@@ -137,7 +232,7 @@ def type_spec(shape: Shape, outer: tuple[Shape, ...] = ()) -> Wire:
 
 
 def from_type_spec(data: Wire, named: dict[str, Shape] | None = None) -> Shape:
-    """A shape that checks what the sketched one checks, and reads classes as plain data."""
+    """A shape that checks what the described one checks, and reads classes as plain data."""
     known = {} if named is None else named
 
     def inner(part: Wire) -> Shape:
@@ -172,7 +267,7 @@ def from_type_spec(data: Wire, named: dict[str, Shape] | None = None) -> Shape:
 
 
 class _Unchecked(Shape):
-    """Left to the node that asked, which has the declared type."""
+    """Takes any value: the node that asked has the declared type, and does the checking."""
 
     name = "Any"
 

@@ -62,6 +62,8 @@ Wire: TypeAlias = Any
 TAG = "$"
 NAMED = "as"
 """The tag of `[name, data]`, which picks one of several declared types. Nothing is imported."""
+BORROWED = "borrowed"
+"""The tag of `[items, channel, start, stop, items]`: a list with a channel's slice inside it."""
 
 DEPTH_MAX = 128
 """Deep enough for real data, and shallow enough that every reader's stack copes."""

@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec import UNSET
 
-from eventgraph.core.channels import BORROWED, diff
+from eventgraph.core.channels import diff
 from eventgraph.core.codec.shapes import dict_pairs
-from eventgraph.core.codec.untyped import plain
-from eventgraph.core.codec.wire import NAMED, Wire, identical, tag_of
+from eventgraph.core.codec.untyped import bare, plain
+from eventgraph.core.codec.wire import Wire, identical, tag_of
 from eventgraph.core.errors import CorruptLog, IncompleteRun, InvalidValue, UnknownChannel, suggest
 from eventgraph.core.events import ChannelWritten, Updated
 from eventgraph.core.state import Frame
@@ -24,12 +24,10 @@ from eventgraph.log.log import Log
 
 __all__ = ["Wire", "as_json", "changes", "glimpse", "identical", "parts", "size"]
 
-_COLLECTIONS = ("tuple", "set", "frozenset")
-
 
 def parts(value: Wire) -> Iterator[tuple[int | str, Wire]]:
     """The items of a collection by index, or of a dict by the text of their key."""
-    value = _bare(value)
+    value = bare(value)
     if type(value) is list:
         yield from enumerate(value)
     for key, item in dict_pairs(value) or ():
@@ -38,7 +36,7 @@ def parts(value: Wire) -> Iterator[tuple[int | str, Wire]]:
 
 def size(value: Wire) -> int:
     """How many `parts` it has."""
-    value = _bare(value)
+    value = bare(value)
     if tag_of(value):
         return len(value["v"]) if tag_of(value) == "dict" else 0
     return len(value) if isinstance(value, list | dict) else 0
@@ -77,18 +75,9 @@ def _stored(value: Any) -> Wire:
     return value if value is UNSET else value_data(value)
 
 
-def _bare(value: Wire) -> Wire:
-    while tag_of(value) == NAMED:
-        value = value["v"][1]
-    if tag_of(value) == BORROWED:
-        before, channel, start, stop, after = value["v"]
-        return [*before, f"<{channel}[{start}:{stop}]>", *after]
-    return value["v"] if tag_of(value) in _COLLECTIONS else value
-
-
 def _beginning(value: Wire, budget: Iterator[int]) -> Any:
     """The plain value, cut off once it has had as many parts as `budget`."""
-    value = _bare(value)
+    value = bare(value)
     if type(value) is list:
         return [_beginning(item, budget) for item, _ in zip(value, budget, strict=False)]
     if type(value) is dict and not tag_of(value):

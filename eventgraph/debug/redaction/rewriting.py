@@ -5,15 +5,16 @@ shows that the new events still follow from each other.
 """
 
 from collections.abc import Callable, Iterator
-from functools import cache
-from typing import Any, TypeVar
+from functools import partial
 
-from msgspec import UNSET, Struct
-from msgspec.structs import fields, replace
+from msgspec import UNSET
+from msgspec.structs import replace
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import needs_change
 from eventgraph.core.codec.wire import REDACTION_NAMESPACE, Wire, identical, to_json
+from eventgraph.core.contents import Content, map_contents
+from eventgraph.core.events import Role
 from eventgraph.core.fold import apply
 from eventgraph.core.state import Thread
 from eventgraph.core.topology import Topology
@@ -46,13 +47,8 @@ def scrubbed_topology(topology: Topology, secret: Secret) -> Topology:
 # shows that the new events still follow from each other.
 
 
-S = TypeVar("S", bound=Struct)
-
-
-# The log's own words and ids, and what `Rewriter._special` sees to. Any other field is scrubbed,
-# so that one which is added to an event later is not missed.
-_NOT_TEXT = {"owner", "seed", "digest", "call", "status", "when", "op"}
-_SPECIAL = {"changes", "arguments", "expects"}
+_SELF_CONTAINED = frozenset({Role.VALUE, Role.TEXT, Role.TYPE_SPEC})
+"""The roles whose content can be scrubbed without the value that it changes."""
 
 
 class Rewriter:
@@ -74,7 +70,8 @@ class Rewriter:
     def rewrite(self, event: ev.Event) -> ev.Event:
         self._strings = 0
         is_ours = type(event) is ev.Extension and event.namespace == REDACTION_NAMESPACE
-        new = event if is_ours else self._struct(self._special(event), _place(event))
+        scrub = partial(self._scrubbed, _place(event))
+        new = event if is_ours else map_contents(self._in_context(event), scrub, _SELF_CONTAINED)
         apply(self._new, new, self._topologies)
         apply(self._old, event, self._topologies)
         return new
@@ -83,32 +80,21 @@ class Rewriter:
         self._strings += 1
         return self._edit(place, (self.position, self._strings), text)
 
-    def _struct(self, struct: S, place: Place) -> S:
-        kind: type = type(struct)
-        scrubbed = {}
-        for name, is_value in _fields(kind):
-            if part := getattr(struct, name):
-                scrub = self._scrubber.value if is_value else self._part
-                scrubbed[name] = scrub(part, place)
-        return replace(struct, **scrubbed)
+    def _scrubbed(self, place: Place, content: Content) -> Wire:
+        if content.role is Role.TEXT:
+            return self._secret.hide(content.stored)
+        if content.role is Role.TYPE_SPEC:  # The node that asked still checks its answer.
+            holds_secret = self._secret.spans(to_json(content.stored).decode())
+            return "unchecked" if holds_secret else content.stored
+        return self._scrubber.value(content.stored, place)
 
-    def _part(self, part: Any, place: Place) -> Any:
-        if type(part) is str:
-            return self._secret.hide(part)
-        if type(part) is list:
-            return [self._part(item, place) for item in part]
-        if type(part) is dict:
-            return {self._secret.hide(key): self._part(item, place) for key, item in part.items()}
-        return self._struct(part, place) if isinstance(part, Struct) else part
-
-    def _special(self, event: ev.Event) -> ev.Event:
+    def _in_context(self, event: ev.Event) -> ev.Event:
+        """Scrub what the event says only by reference: its changes, arguments or graph."""
         match event:
             case ev.Routed() | ev.Updated() if event.changes:
                 return replace(event, changes=list(self._changes(event)))
             case ev.EffectStarted():
                 return self._with_arguments(event)
-            case ev.Asked() if self._secret.spans(to_json(event.expects).decode()):
-                return replace(event, expects="unchecked")  # The node still checks its answer.
             case ev.GraphAdopted():
                 topology = self._topologies(event.digest)
                 if (scrubbed := scrubbed_topology(topology, self._secret)) != topology:
@@ -125,7 +111,7 @@ class Rewriter:
         return replace(event, op=op, arguments=arguments)
 
     def _changes(self, event: ev.Routed | ev.Updated) -> Iterator[ev.Change]:
-        scope, changes = getattr(event, "scope", ev.TOP), iter(event.changes)
+        scope, changes = event.scope, iter(event.changes)
         specs = self._old.frames[scope].topology.channels
         old, new = (thread.frames[scope].channels.copy() for thread in (self._old, self._new))
         pairs = zip(_applied(self._old, event), _applied(self._new, event), strict=True)
@@ -155,20 +141,10 @@ class Rewriter:
 def _place(event: ev.Event) -> Place:
     if type(event) is ev.ChannelWritten:
         return event.type, event.scope, event.channel
-    return event.type, *(getattr(event, name, None) for name in ("scope", "node", "send"))
+    return event.type, event.scope, getattr(event, "node", None), getattr(event, "send", None)
 
 
 def _applied(thread: Thread, event: ev.Event) -> list[ev.Write]:
     if type(event) is ev.StepCommitted:
         return [write for _, task in thread.frames[event.scope].in_order() for write in task.writes]
     return thread.staged
-
-
-@cache
-def _fields(kind: type[Struct]) -> list[tuple[str, bool]]:
-    """The fields to scrub, and whether each holds a user's value."""
-    return [
-        (field.name, field.type in (Wire, list[Wire]))
-        for field in fields(kind)
-        if field.name not in _NOT_TEXT | _SPECIAL and field.type not in (int, bool, float)
-    ]

@@ -3,15 +3,15 @@
 import re
 from base64 import b64encode, urlsafe_b64encode
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from html.entities import html5
 from itertools import groupby
 from typing import TypeAlias
 
-from eventgraph.core.channels import BORROWED, diff, patch
-from eventgraph.core.codec.shapes import ANY, is_text
-from eventgraph.core.codec.untyped import plain
-from eventgraph.core.codec.wire import BY_TAG, REDACTED, TAG, Wire, tagged
+from eventgraph.core.channels import diff, patch
+from eventgraph.core.codec.shapes import is_text
+from eventgraph.core.codec.untyped import KeyPath, Traversal
+from eventgraph.core.codec.wire import REDACTED, TAG, Wire
 from eventgraph.core.errors import InvalidArgument
 
 # The spellings that a secret takes on its way into a log.
@@ -193,7 +193,7 @@ class Stream:
 # Stored values, and changes to them, with a secret taken out of every string.
 
 
-Place: TypeAlias = tuple[Hashable, ...]
+Place: TypeAlias = KeyPath
 """What a value is part of, then the keys that lead to it. It names a stream of strings."""
 
 
@@ -201,25 +201,41 @@ class Irreplaceable(Exception):
     """The secret is something that `REDACTED` cannot stand for. The argument says what."""
 
 
-class Scrubber:
+class Scrubber(Traversal):
     """`edit` gives the new form of each string, and is called in a repeatable order."""
 
     def __init__(self, secret: Secret, edit: Callable[[Place, str], str]) -> None:
         self._secret, self._edit = secret, edit
 
-    def value(self, wire: Wire, place: Place) -> Wire:
-        kind = type(wire)
-        if kind is str:
-            return self._edit(place, wire)
-        if kind is list:
-            return [self.value(item, place) for item in wire]
-        if kind is dict and TAG in wire:
-            return tagged(wire[TAG], self._tagged_data(wire, place))
-        if kind is dict:
-            return {new: self.value(wire[key], (*place, key)) for key, new in self._keys(wire)}
-        if (kind is int or kind is float) and str(wire) == self._secret.text:
+    def keys(self, keys: dict[str, Wire]) -> Iterable[tuple[str, str]]:
+        """No two keys become one."""
+        taken = set()
+        for key in keys:
+            if (new := self._secret.hide(key)) != key:
+                while new in keys or new in taken:
+                    new += REDACTED
+                taken.add(new)
+            yield key, new
+
+    def text(self, text: str, path: Place) -> str:
+        return self._edit(path, text)
+
+    def type_name(self, name: str, path: Place) -> str:
+        return self._edit(path, name)
+
+    def binary(self, data: bytes, path: Place) -> bytes:
+        return self._edit(path, data.decode("latin-1")).encode("latin-1")
+
+    def number(self, number: float) -> float:
+        if str(number) == self._secret.text:
             raise Irreplaceable("a number")
-        return wire
+        return number
+
+    def scalar(self, tag: str, data: Wire) -> Wire:
+        text = self._secret.text
+        if text == data or (tag == "int" and text.isdecimal() and hex(int(text)) == data):
+            raise Irreplaceable(f"a value of type {tag}")
+        return data
 
     def change(
         self, op: str, operand: Wire, old: Wire, scrubbed_old: Wire, place: Place
@@ -241,36 +257,9 @@ class Scrubber:
     def _edits(
         self, edits: Wire, dropped: list[str], old: Wire, scrubbed_old: Wire, place: Place
     ) -> Wire:
-        names = dict(self._keys(old | edits))
+        names = dict(self.keys(old | edits))
         changes = {}
         for key, (op, operand) in edits.items():
             before = old.get(key), scrubbed_old.get(names[key])
             changes[names[key]] = list(self.change(op, operand, *before, (*place, key)))
         return [changes, [names[key] for key in dropped]]
-
-    def _keys(self, keys: dict[str, Wire]) -> Iterable[tuple[str, str]]:
-        """Each key with its new form. No two become one."""
-        taken = set()
-        for key in keys:
-            if (new := self._secret.hide(key)) != key:
-                while new in keys or new in taken:
-                    new += REDACTED
-                taken.add(new)
-            yield key, new
-
-    def _tagged_data(self, wire: Wire, place: Place) -> Wire:
-        tag, data = wire[TAG], wire["v"]
-        if tag == "bytes":
-            text = self._edit(place, plain(wire).decode("latin-1"))
-            return ANY.encode(text.encode("latin-1"))["v"]
-        if tag == "str":
-            return BY_TAG[tag].write(self._edit(place, plain(wire)))
-        if tag == BORROWED:
-            before, *run, after = data
-            return [self.value(before, place), *run, self.value(after, place)]
-        if tag not in BY_TAG or tag.endswith("path"):
-            return self.value(data, place)
-        text = self._secret.text
-        if text == data or (tag == "int" and text.isdecimal() and hex(int(text)) == data):
-            raise Irreplaceable(f"a value of type {tag}")
-        return data
