@@ -9,8 +9,9 @@ from msgspec import UNSET
 from rich.cells import cell_len
 from textual.content import Content
 
+from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import Fault
-from eventgraph.debug.browsing.values import Wire, glimpse, parts, size
+from eventgraph.debug.browsing.values import glimpse, parts, size
 from eventgraph.tui.text import BAD, FAINT, STRONG, Part, counted, line, spread, wrapped
 
 # A row of a pane, and what choosing it asks for.

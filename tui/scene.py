@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from eventgraph import CorruptLog, Log, Status, ThreadInfo
+from eventgraph.core.codec.wire import Wire
 from eventgraph.debug import Drawing
 from eventgraph.debug.browsing.recording import Recording
-from eventgraph.debug.browsing.values import Wire
 from eventgraph.tui.cursor import Blames, CursorView, Motion, Place
 from eventgraph.tui.rows import Folds, Open, Row, Sheet
 from eventgraph.tui.text import BAD

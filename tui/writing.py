@@ -16,8 +16,9 @@ from eventgraph import (
     ThreadInfo,
     ThreadState,
 )
+from eventgraph.core.codec.wire import Wire
 from eventgraph.core.status import BROKEN, PAUSED
-from eventgraph.debug.browsing.values import Wire, overwrite_channels, read_value
+from eventgraph.debug.browsing.values import overwrite_channels, read_value
 from eventgraph.debug.text import has_passed
 from eventgraph.log.forks import EffectChoices
 

@@ -21,9 +21,9 @@ from msgspec.structs import replace
 from eventgraph.agents.tool_calls import effect_key, run_call
 from eventgraph.agents.tools import Tool, by_name, error_result, result
 from eventgraph.core.errors import InvalidArgument
+from eventgraph.core.limits import check_count
 from eventgraph.core.topology import END
 from eventgraph.engine.context import Context
-from eventgraph.engine.options import check_count
 from eventgraph.graph.builder import AbandonedTask, Channel, Command, Graph, Replace, Send
 from eventgraph.models.compaction import LABEL, compact_history
 from eventgraph.models.durable import acall_model

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, TypedDict
 from eventgraph.agents.loop import STEPS_PER_ROUND, Model, State, ToolLoop, Writes
 from eventgraph.agents.tools import by_name, signatures
 from eventgraph.core.errors import InvalidArgument
+from eventgraph.core.limits import check_count
 from eventgraph.core.topology import END, START
 from eventgraph.engine.context import Context
-from eventgraph.engine.options import check_count
 from eventgraph.graph.builder import AbandonedTask, Channel, Graph, Replace, append
 from eventgraph.graph.files import NodeTypes
 from eventgraph.models.messages import Message, Messages, as_message

@@ -8,8 +8,8 @@ from eventgraph.agents.schemas import check_kind, listed
 from eventgraph.agents.subagents.agent import Subagent, TypedAgent, team_of
 from eventgraph.agents.subagents.team import Delegation
 from eventgraph.agents.tools import by_name, signatures
+from eventgraph.core.limits import check_count
 from eventgraph.core.topology import START
-from eventgraph.engine.options import check_count
 from eventgraph.graph.builder import Graph
 from eventgraph.models.provider import Provider
 

@@ -1,4 +1,4 @@
-"""Bounds that stop a runaway graph before it has used up the machine."""
+"""Bounds that stop a runaway graph before it has used up the machine, and the checks for them."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from decimal import Decimal
@@ -20,21 +20,27 @@ _SMALL = frozenset({float, bool, type(None)})
 _WORD_BITS = 64
 
 
+def check_count(name: str, value: object, *, least: int, advice: str = "") -> None:
+    """Raise `InvalidArgument` unless the argument called `name` is an integer, `least` or more."""
+    if type(value) is not int or value < least:
+        message = f"`{name}` is an integer of {least} or more, not {value!r}. {advice}"
+        raise InvalidArgument(message.rstrip())
+
+
 class Limits(Struct, frozen=True, kw_only=True):
     """Going past one of these raises `LimitExceeded`, and stores nothing of what did."""
 
     value_size: int = 2**27
-    """Of one value. Text, bytes, paths and long numbers count their length, each item 8 more."""
+    """The size of one value: the length of its text, bytes and long numbers, plus 8 an item."""
     value_depth: int = DEPTH_MAX
     """How deeply a value may nest. The default is also the most that every reader copes with."""
     sends: int = 100_000
-    """In one step."""
+    """How many Sends one step may have."""
     subgraph_depth: int = 32
 
     def __post_init__(self) -> None:
         for name, value in structs.asdict(self).items():
-            if type(value) is not int or value < 1:
-                raise InvalidArgument(f"The limit `{name}` is a positive integer, not {value!r}.")
+            check_count(name, value, least=1)
         if self.value_depth > DEPTH_MAX:
             raise InvalidArgument(f"The limit `value_depth` can be {DEPTH_MAX} at most.")
 
@@ -47,16 +53,16 @@ def check_value(value: Any, limits: Limits, stored: Stored | None = None) -> Non
             return
     elif kind in _SMALL or (kind is str and len(value) <= limits.value_size):
         return
-    _Scales(limits, stored).weigh((value,), -1, -_ITEM_SIZE)
+    _SizeCounter(limits, stored).size_of((value,), -1, -_ITEM_SIZE)
 
 
 def check_together(values: Iterable[Any], limits: Limits) -> None:
     """Like `check_value`, for values that share one limit of size."""
-    _Scales(limits, None).weigh(values, -1, -_ITEM_SIZE)
+    _SizeCounter(limits, None).size_of(values, -1, -_ITEM_SIZE)
 
 
-class _Scales:
-    """Weighs a shared part once, so that a value that doubles at each level is refused at once."""
+class _SizeCounter:
+    """Counts a shared part only once, so a value that doubles at each level is refused quickly."""
 
     __slots__ = ("_known", "_limits", "_stored")
 
@@ -64,7 +70,7 @@ class _Scales:
         self._limits, self._stored = limits, stored
         self._known: dict[tuple[int, int], tuple[int, object]] = {}
 
-    def weigh(self, items: Iterable[Any], depth: int, size: int = 0) -> int:
+    def size_of(self, items: Iterable[Any], depth: int, size: int = 0) -> int:
         most = self._limits.value_size
         for item in items:
             kind = type(item)
@@ -86,8 +92,8 @@ class _Scales:
             parts = self._parts(value)
             if parts is not None and depth >= self._limits.value_depth:
                 raise TooDeep(self._limits.value_depth)
-            size = _length(value) if parts is None else self.weigh(parts, depth)
-            self._known[key] = size, value  # Held, so its id stays.
+            size = _length(value) if parts is None else self.size_of(parts, depth)
+            self._known[key] = size, value  # Holding the value keeps its id from being reused.
         return self._known[key][0]
 
     def _parts(self, value: Any) -> Collection[Any] | None:
@@ -102,5 +108,5 @@ class _Scales:
 
 
 def _length(scalar: Any) -> int:
-    """Of those that are stored as text of any length."""
+    """The length of a scalar that is stored as unbounded text, and 0 for any other."""
     return len(str(scalar)) if isinstance(scalar, Decimal | PurePath) else 0

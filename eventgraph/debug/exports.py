@@ -27,6 +27,7 @@ from eventgraph.core.errors import (
 )
 from eventgraph.core.events import AnyEvent, ChildStarted, Forked, GraphAdopted
 from eventgraph.core.jsontext import END_OF_FILE, check_is_text
+from eventgraph.core.limits import check_count
 from eventgraph.core.state import Thread
 from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
@@ -110,10 +111,7 @@ class ExportReader:
     def __init__(
         self, path: Path, label: str, max_line_chars: int, progress: OnProgress | None
     ) -> None:
-        if type(max_line_chars) is not int or max_line_chars < 1:
-            raise InvalidArgument(
-                f"`max_line_chars` is a positive integer, not {max_line_chars!r}."
-            )
+        check_count("max_line_chars", max_line_chars, least=1)
         self._path, self._label, self._progress = path, label, progress
         self._max_line_chars = max_line_chars
         self._number = 0

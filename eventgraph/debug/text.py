@@ -1,8 +1,12 @@
-"""What a log holds, in the forms that are shown: harmless text, previews and JSON data."""
+"""What a log holds, in the forms that the commands and the TUI show.
+
+Stored text can hold anything, so `safe_line` and `safe_text` make it harmless to a terminal. The
+rest gives values as previews and as JSON data, and words times, counts and lists of nodes.
+"""
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import groupby
@@ -14,10 +18,10 @@ from eventgraph.core.codec.untyped import SHOWN
 from eventgraph.core.topology import END, START
 from eventgraph.log.views import Entry, Interrupt, Step, ThreadInfo, ThreadState
 
-# What a log holds, in the forms that are shown: harmless text, previews and JSON data.
-
-
 Record = ThreadState | ThreadInfo | Interrupt | Step | Entry
+
+SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+"""The length of each unit of time, longest first."""
 
 _UNSAFE = re.compile(
     r"[\x00-\x1f\x7f-\x9f"  # C0, DEL and C1, which start a terminal's escape sequences
@@ -108,18 +112,59 @@ def _scalar(value: Any, chars_max: int) -> str:
             return str(value)
 
 
-# Times and lists of nodes, in the words that the commands and the TUI share.
-
-
-SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+# Times, counts and lists of nodes
 
 
 def clock(time: datetime) -> str:
+    """The local date and time, to the second."""
     return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def age(time: datetime) -> str:
+    """The time since then, such as "3m", or "now"."""
+    return _roughly(_seconds_since(time))
+
+
+def ago(time: datetime) -> str:
+    """Such as "3m ago", "now", or "in 2h" for a time to come."""
+    seconds = _seconds_since(time)
+    if abs(seconds) < 1:
+        return "now"
+    return f"{_roughly(seconds)} ago" if seconds > 0 else f"in {_roughly(-seconds, round)}"
+
+
+def time_left(deadline: datetime) -> str:
+    """Such as "in 2h", or "due"."""
+    seconds = -_seconds_since(deadline)
+    return f"in {_roughly(max(seconds, 1))}" if seconds > 0 else "due"
+
+
+def duration(seconds: float, *, precise: bool = False) -> str:
+    """Such as "12ms", "3.4s" or "5m". For a table of figures, `precise` gives "12.3 ms"."""
+    if precise:
+        return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:,.1f} s"
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f}ms" if seconds >= 0.001 else "<1ms"
+    return f"{seconds:.1f}s" if seconds < 120 else _roughly(seconds)
+
+
+def _seconds_since(time: datetime) -> float:
+    return (datetime.now(UTC) - time).total_seconds()
+
+
+def _roughly(seconds: float, whole: Callable[[float], int] = int) -> str:
+    """A whole number of the longest unit that fits."""
+    spans = (f"{whole(seconds / size)}{unit}" for unit, size in SECONDS.items() if seconds >= size)
+    return next(spans, "now")
 
 
 def has_passed(deadline: datetime | None) -> bool:
     return deadline is not None and deadline <= datetime.now(UTC)
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """Such as "1 step" or "1,200 steps"."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def node_name(name: str) -> str:

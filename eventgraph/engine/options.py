@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.core.events import Usage
+from eventgraph.core.limits import check_count
 from eventgraph.core.rules import Reroute
 from eventgraph.engine.effects import TokenBudget
 from eventgraph.graph.builder import IN_CALLS
@@ -153,8 +154,3 @@ def resolve(given: RunOptions, *, max_concurrency: int) -> Options:
         raise TypeError(f"Unexpected keyword argument {name!r}. {hint}")
     values: dict[str, Any] = {"max_concurrency": max_concurrency, **given}
     return Options(**values)
-
-
-def check_count(name: str, value: object, *, least: int) -> None:
-    if type(value) is not int or value < least:
-        raise InvalidArgument(f"`{name}` is an integer of {least} or more, not {value!r}.")

@@ -19,6 +19,7 @@ from weakref import WeakSet
 from msgspec import UNSET
 
 from eventgraph.core.errors import RunCancelled, StorageError
+from eventgraph.core.limits import check_count
 from eventgraph.engine.calls import Calls, Start
 from eventgraph.engine.context import effect_of_kind
 from eventgraph.engine.effects import enclosing_run
@@ -27,7 +28,6 @@ from eventgraph.engine.options import (
     Interceptor,
     Options,
     RunOptions,
-    check_count,
     resolve,
 )
 from eventgraph.engine.pool import ThreadPool

@@ -24,9 +24,10 @@ from eventgraph.core.errors import (
     UnknownThread,
 )
 from eventgraph.core.events import Extension, Fault, Released
+from eventgraph.core.limits import check_count
 from eventgraph.core.state import dump, is_due
 from eventgraph.core.status import Status
-from eventgraph.engine.options import RunControl, RunOptions, check_count
+from eventgraph.engine.options import RunControl, RunOptions
 from eventgraph.engine.pool import ThreadPool
 from eventgraph.engine.sync import Engine
 from eventgraph.log.journal import Journal

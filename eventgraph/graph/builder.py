@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 from msgspec import UNSET, Struct
 
 from eventgraph.core.errors import EventgraphError, InvalidArgument
-from eventgraph.core.limits import Limits
+from eventgraph.core.limits import Limits, check_count
 
 # Channels and their reducers.
 
@@ -113,10 +113,7 @@ class Retry:
     fresh: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if type(self.tries) is not int or self.tries < 1:
-            raise InvalidArgument(
-                f"Retry(tries={self.tries!r}): count the first attempt too, so give 1 or more."
-            )
+        check_count("tries", self.tries, least=1, advice="Count the first attempt too.")
         for name in ("pause", "factor", "max_pause"):
             value = getattr(self, name)
             if not isinstance(value, int | float) or not value >= 0:

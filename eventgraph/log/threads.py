@@ -216,9 +216,7 @@ def is_experiment(thread: Thread) -> bool:
     return thread.policy is not None and thread.policy.experiment
 
 
-def _inheriting(
-    given: ev.EffectPolicy, source: ThreadReader, thread: Thread
-) -> ev.EffectPolicy:
+def _inheriting(given: ev.EffectPolicy, source: ThreadReader, thread: Thread) -> ev.EffectPolicy:
     """`given`, with what a fork takes over from its source, of which `thread` is the fork point.
 
     A fork of an experiment is one too. It keeps each choice that `given` does not make anew,

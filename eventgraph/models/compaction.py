@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.events import Usage
+from eventgraph.core.limits import check_count
 from eventgraph.engine.context import Context
-from eventgraph.engine.options import check_count
 from eventgraph.models.durable import call_model
 from eventgraph.models.messages import Message, Reply, Request, Said, as_message, is_cut_off
 from eventgraph.models.provider import Provider, Supervisor, estimate_tokens

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from eventgraph.core.codec.wire import Wire, equivalent
 from eventgraph.core.errors import CorruptLog, InvalidArgument
-from eventgraph.engine.options import check_count
+from eventgraph.core.limits import check_count
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.models.messages import Message, Request, Said, as_message
 from eventgraph.models.provider import estimate_tokens

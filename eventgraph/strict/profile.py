@@ -8,7 +8,8 @@ from eventgraph.agents.loop import Model, ToolLoop
 from eventgraph.agents.schemas import listed
 from eventgraph.agents.subagents.agent import BoundAgent
 from eventgraph.core.errors import InvalidArgument, InvalidGraph
-from eventgraph.engine.options import Interceptor, check_count
+from eventgraph.core.limits import check_count
+from eventgraph.engine.options import Interceptor
 from eventgraph.engine.sync import BaseEngine
 from eventgraph.graph.builder import Graph
 from eventgraph.log.access import ledgers_of

@@ -8,8 +8,8 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from eventgraph import EventgraphError, Log
+from eventgraph.core.codec.wire import Wire
 from eventgraph.debug.browsing.threads import parent_of, position_of
-from eventgraph.debug.browsing.values import Wire
 from eventgraph.debug.text import safe_line
 from eventgraph.tui import cursor, keys
 from eventgraph.tui.clerk import WriteDialogs

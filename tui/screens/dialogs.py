@@ -15,7 +15,8 @@ from textual.screen import ModalScreen, Screen
 from textual.widgets import Input, Static
 
 from eventgraph import EventgraphError, InvalidArgument
-from eventgraph.debug.browsing.values import Wire, as_json
+from eventgraph.core.codec.wire import Wire
+from eventgraph.debug.browsing.values import as_json
 from eventgraph.debug.text import safe_line
 from eventgraph.tui import keys
 from eventgraph.tui.loader import Loader

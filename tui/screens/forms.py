@@ -13,12 +13,13 @@ from textual.containers import Vertical
 from textual.widgets import Checkbox, Input, Label, Static, TextArea
 
 from eventgraph import EventgraphError, InvalidArgument, InvalidValue, Log, ThreadInfo, ThreadState
+from eventgraph.core.codec.wire import Wire, identical
 from eventgraph.core.events import EffectStarted
 from eventgraph.core.jsontext import parse_json
 from eventgraph.core.state import is_held
 from eventgraph.debug.browsing.recording import OpenQuestion, Recording
 from eventgraph.debug.browsing.threads import thread_infos
-from eventgraph.debug.browsing.values import Wire, as_json, glimpse, identical
+from eventgraph.debug.browsing.values import as_json, glimpse
 from eventgraph.debug.text import preview, safe_line
 from eventgraph.log.forks import ANY_UNREPEATABLE, own_key
 from eventgraph.tui.cursor import Place

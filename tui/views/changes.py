@@ -9,11 +9,12 @@ from msgspec import UNSET
 from textual.content import Content
 
 from eventgraph import InvalidArgument, Log
+from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import TOP
 from eventgraph.debug import ChannelWrite, Difference, Move, diff_threads
 from eventgraph.debug.browsing.recording import Held, Recording, Scope, scope_of
 from eventgraph.debug.browsing.threads import origin_of, position_of, thread_info
-from eventgraph.debug.browsing.values import Wire, changes, glimpse
+from eventgraph.debug.browsing.values import changes, glimpse
 from eventgraph.debug.comparison import path_text
 from eventgraph.debug.text import names, value_data
 from eventgraph.tui.cursor import WRITES_EACH_WAY, CursorView, Place

@@ -6,8 +6,9 @@ from itertools import islice, takewhile
 from typing import Any
 
 from eventgraph import InvalidArgument, Log
+from eventgraph.core.codec.wire import Wire
 from eventgraph.debug.browsing.recording import Moment, RecordedReply, Recording
-from eventgraph.debug.browsing.values import Wire, parts
+from eventgraph.debug.browsing.values import parts
 from eventgraph.debug.text import value_data
 from eventgraph.models import ModelCall, model_calls
 from eventgraph.strict import Finding, Outcome, Verdict, audit_call

@@ -3,9 +3,10 @@
 from datetime import datetime
 
 from eventgraph import Status
+from eventgraph.core.codec.wire import Wire
 from eventgraph.core.state import is_held
 from eventgraph.debug.browsing.recording import OpenQuestion, Scope
-from eventgraph.debug.browsing.values import Wire, parts, size
+from eventgraph.debug.browsing.values import parts, size
 from eventgraph.debug.text import clock, names
 from eventgraph.tui.cursor import CursorView
 from eventgraph.tui.rows import Answer, Key, Sheet

@@ -44,12 +44,13 @@ from eventgraph.agents.subagents.outcomes import (
 )
 from eventgraph.agents.subagents.team import Delegation, Team, child_bounds
 from eventgraph.core.errors import InvalidArgument
+from eventgraph.core.limits import check_count
 from eventgraph.core.state import effect_slot
 from eventgraph.core.topology import START
 from eventgraph.engine.children import ChildRun
 from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind
 from eventgraph.engine.effects import forget
-from eventgraph.engine.options import RunOptions, check_count
+from eventgraph.engine.options import RunOptions
 from eventgraph.graph.builder import Channel, Command, Graph
 from eventgraph.log.log import Log
 from eventgraph.log.views import Child, new_thread_id

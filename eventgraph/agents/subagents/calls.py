@@ -42,10 +42,11 @@ from eventgraph.core.errors import (
     UnknownThread,
     ValidationError,
 )
+from eventgraph.core.limits import check_count
 from eventgraph.core.status import BROKEN, Status
 from eventgraph.engine.aio import AsyncEngine
 from eventgraph.engine.children import ChildRun
-from eventgraph.engine.options import RunOptions, check_count
+from eventgraph.engine.options import RunOptions
 from eventgraph.engine.results import RunResult
 from eventgraph.engine.sync import Engine
 from eventgraph.graph.builder import Graph

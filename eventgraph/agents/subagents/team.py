@@ -20,9 +20,9 @@ from eventgraph.agents.subagents.calls import BuiltAgent, DelegatedRun
 from eventgraph.agents.subagents.outcomes import NotStarted, Outcome, Refused, Reported
 from eventgraph.agents.tools import Escalation, Tool, ToolError, cut_short, tool
 from eventgraph.core.errors import EventgraphError, InvalidArgument, suggest
+from eventgraph.core.limits import check_count
 from eventgraph.engine.children import ChildRun
 from eventgraph.engine.context import Context
-from eventgraph.engine.options import check_count
 from eventgraph.models.messages import Message, ToolCall, ToolSpec
 
 _TASK = "task"

@@ -22,9 +22,6 @@ from eventgraph.log.log import Log
 # Looking into a stored value one level at a time, so that the cost follows what is shown.
 
 
-__all__ = ["Wire", "as_json", "changes", "glimpse", "identical", "parts", "size"]
-
-
 def parts(value: Wire) -> Iterator[tuple[int | str, Wire]]:
     """The items of a collection by index, or of a dict by the text of their key."""
     value = bare(value)
