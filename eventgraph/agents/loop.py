@@ -25,7 +25,7 @@ from eventgraph.core.limits import check_count
 from eventgraph.core.topology import END
 from eventgraph.engine.context import Context
 from eventgraph.graph.builder import AbandonedTask, Channel, Command, Graph, Replace, Send
-from eventgraph.models.compaction import LABEL, compact_history
+from eventgraph.models.compaction import SUMMARY_LABEL, compact_history
 from eventgraph.models.durable import acall_model
 from eventgraph.models.messages import Message, Messages, Request, ToolCall, ToolSpec, is_cut_off
 from eventgraph.models.provider import Phase, Provider, Speaker, Supervisor, on_worker
@@ -236,7 +236,7 @@ class CompactingLoop(ToolLoop):
         said = (
             message.content for message in reversed(state[self._channel]) if message.role == "user"
         )
-        return state[_SUMMARISED] if next(said, "").startswith(LABEL) else 0
+        return state[_SUMMARISED] if next(said, "").startswith(SUMMARY_LABEL) else 0
 
 
 # Matching the tool calls of a conversation with their results.

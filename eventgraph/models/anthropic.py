@@ -1,4 +1,8 @@
-"""Writing requests in the Messages format."""
+"""Anthropic's Messages API: writing its requests and reading its replies.
+
+A conversation may have begun with another vendor, so requests are put into the form that this API
+insists on: alternating turns, no blank text, and call ids that are plain and unique.
+"""
 
 import re
 from collections import defaultdict
@@ -11,8 +15,8 @@ from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
 from eventgraph.core.events import Usage
-from eventgraph.models.http.exchange import ReplyReader, reported_usage, stop_reason_of
 from eventgraph.models.http.provider import HttpProvider, acceptable_name
+from eventgraph.models.http.reading import ReplyReader, reported_usage, stop_reason_of
 from eventgraph.models.messages import (
     Delta,
     Message,
@@ -23,153 +27,6 @@ from eventgraph.models.messages import (
     ToolCall,
     ToolSpec,
 )
-
-# Reading replies in the Messages format.
-
-
-_GROWING = ("text", "thinking", "partial_json", "signature")
-
-
-class _Block(Struct):
-    """A content block or a delta to one: they share their field names."""
-
-    type: str = ""
-    text: str = ""
-    thinking: str = ""
-    signature: str | None = None
-    data: str = ""
-    id: str | None = None
-    name: str = ""
-    input: Any = None
-    partial_json: str = ""
-
-
-class _Details(Struct):
-    thinking_tokens: int | None = None
-
-
-class _Counts(Struct):
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
-    output_tokens_details: _Details | None = None
-
-
-class _Reply(Struct):
-    content: list[_Block] | None = None
-    model: str | None = None
-    stop_reason: str | None = None
-    usage: _Counts | None = None
-
-
-class _BlockEvent(Struct):
-    index: int = 0
-    content_block: _Block | None = None
-    delta: _Block = field(default_factory=_Block)
-
-
-class MessagesReader(ReplyReader):
-    """Reads text, thinking and tool use. Other blocks and events are passed over."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._blocks: list[_Block] = []
-        self._open: dict[int, int] = {}
-        """The position in `_blocks` that each of the stream's indexes stands for."""
-        self._added: defaultdict[tuple[int, str], StringIO] = defaultdict(StringIO)
-        """What the deltas add to a field of a block. `+=` would take quadratic time."""
-        self._counts = _Counts()
-        self._model = ""
-        self._stop_reason: str | None = None
-        self._began = False
-
-    def read_event(self, data: object) -> None:
-        match data:
-            case {"type": "message_start", "message": message}:
-                self._read_reply(message)
-                # So far that count is a placeholder, which must not pass for the total.
-                self._counts.output_tokens = None
-            case {"type": "content_block_start" | "content_block_delta"}:
-                self._read_block_event(msgspec.convert(data, _BlockEvent))
-            case {"type": "message_delta", "delta": dict(delta), **rest}:
-                self._read_reply({**rest, **delta})
-            case {"type": "message_stop"}:
-                self.ended = True
-
-    def read_whole(self, data: object) -> None:
-        self._read_reply(data)
-        self.ended = True
-
-    def finish(self) -> Reply | None:
-        if not (self._stop_reason or (self._began and self.ended)):
-            return None
-        while self._added:
-            (position, name), added = self._added.popitem()
-            block = self._blocks[position]
-            setattr(block, name, (getattr(block, name) or "") + added.getvalue())
-        bare = any(b.type == "tool_use" and not (b.partial_json or b.input) for b in self._blocks)
-        if bare and not self._stop_reason:
-            return None  # It would run a call with its defaults.
-        content = "".join(block.text for block in self._blocks)
-        calls = tuple(
-            ToolCall.parse(block.name, block.partial_json or block.input, id=block.id or "")
-            for block in self._blocks
-            if block.type == "tool_use"
-        )
-        thoughts = tuple(
-            Thought(block.thinking, block.type, block.signature or block.data, position)
-            for position, block in enumerate(self._blocks)
-            if block.type in ("thinking", "redacted_thinking")
-        )
-        is_paused = self._stop_reason == "pause_turn"  # The server stopped its own tool loop.
-        message = Message("assistant", content, calls, partial=is_paused, thoughts=thoughts)
-        return Reply(message, stop_reason_of(self._stop_reason), self._model, _usage(self._counts))
-
-    def _read_reply(self, data: object) -> None:
-        reply = msgspec.convert(data, _Reply)
-        self._began |= reply.content is not None
-        self._model = reply.model or self._model
-        self._stop_reason = reply.stop_reason or self._stop_reason
-        # Counts are running totals, and each event may leave some out.
-        given = {k: v for k, v in asdict(reply.usage or _Counts()).items() if v is not None}
-        self._counts = replace(self._counts, **given)
-        for block in reply.content or ():
-            self._start(block)
-
-    def _read_block_event(self, event: _BlockEvent) -> None:
-        if event.content_block is not None:
-            self._open[event.index] = len(self._blocks)
-            self._start(event.content_block)
-            self.called |= event.content_block.type == "tool_use"
-            return
-        if event.index not in self._open:
-            raise msgspec.ValidationError(f"Block {event.index} was never started")
-        position, delta = self._open[event.index], event.delta
-        for name in _GROWING:
-            if piece := getattr(delta, name):
-                self._added[position, name].write(piece)
-        self.deltas.append(Delta(delta.text, delta.thinking))
-
-    def _start(self, block: _Block) -> None:
-        self._blocks.append(block)
-        self.deltas.append(Delta(block.text, block.thinking))
-
-
-def _usage(counts: _Counts) -> Usage:
-    """Here `input_tokens` leaves out what went through the cache, which `Usage` includes."""
-    cached = counts.cache_read_input_tokens
-    through_cache = (cached or 0) + (counts.cache_creation_input_tokens or 0)
-    return reported_usage(
-        None if counts.input_tokens is None else counts.input_tokens + through_cache,
-        counts.output_tokens,
-        cached,
-        (counts.output_tokens_details or _Details()).thinking_tokens,
-    )
-
-
-# Writing requests in the Messages format.
-
 
 _Json = dict[str, Any]
 
@@ -188,8 +45,10 @@ class AnthropicProvider(HttpProvider):
     _vendor_url = "https://api.anthropic.com"
     _vendor_hosts = ("api.anthropic.com",)
     _path = "/v1/messages"
-    _reader = MessagesReader
     _default_settings = Settings(max_tokens=4096)
+
+    def _new_reader(self) -> ReplyReader:
+        return MessagesReader()
 
     def _headers(self, api_key: str) -> dict[str, str]:
         return {"anthropic-version": "2023-06-01"} | ({"x-api-key": api_key} if api_key else {})
@@ -287,3 +146,149 @@ def _tool_choice(choice: str | None) -> _Json | None:
     if choice in _TOOL_CHOICES:
         return {"type": _TOOL_CHOICES[choice]}
     return None if choice is None else {"type": "tool", "name": choice}
+
+
+# Reading replies.
+
+
+_STREAMED_FIELDS = ("text", "thinking", "partial_json", "signature")
+
+
+class _ContentBlock(Struct):
+    """A content block or a delta to one: they share their field names."""
+
+    type: str = ""
+    text: str = ""
+    thinking: str = ""
+    signature: str | None = None
+    data: str = ""
+    id: str | None = None
+    name: str = ""
+    input: Any = None
+    partial_json: str = ""
+
+
+class _OutputDetails(Struct):
+    thinking_tokens: int | None = None
+
+
+class _MessagesUsage(Struct):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    output_tokens_details: _OutputDetails | None = None
+
+
+class _WireMessage(Struct):
+    content: list[_ContentBlock] | None = None
+    model: str | None = None
+    stop_reason: str | None = None
+    usage: _MessagesUsage | None = None
+
+
+class _BlockEvent(Struct):
+    index: int = 0
+    content_block: _ContentBlock | None = None
+    delta: _ContentBlock = field(default_factory=_ContentBlock)
+
+
+class MessagesReader(ReplyReader):
+    """Reads text, thinking and tool use. Other blocks and events are passed over."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks: list[_ContentBlock] = []
+        self._open: dict[int, int] = {}
+        """The position in `_blocks` that each of the stream's indexes stands for."""
+        self._added: defaultdict[tuple[int, str], StringIO] = defaultdict(StringIO)
+        """What the deltas add to a field of a block. `+=` would take quadratic time."""
+        self._counts = _MessagesUsage()
+        self._model = ""
+        self._stop_reason: str | None = None
+        self._began = False
+
+    def read_event(self, data: object) -> None:
+        match data:
+            case {"type": "message_start", "message": message}:
+                self._read_reply(message)
+                # So far that count is a placeholder, which must not pass for the total.
+                self._counts.output_tokens = None
+            case {"type": "content_block_start" | "content_block_delta"}:
+                self._read_block_event(msgspec.convert(data, _BlockEvent))
+            case {"type": "message_delta", "delta": dict(delta), **rest}:
+                self._read_reply({**rest, **delta})
+            case {"type": "message_stop"}:
+                self.ended = True
+
+    def read_whole(self, data: object) -> None:
+        self._read_reply(data)
+        self.ended = True
+
+    def finish(self) -> Reply | None:
+        if not (self._stop_reason or (self._began and self.ended)):
+            return None
+        while self._added:
+            (position, name), added = self._added.popitem()
+            block = self._blocks[position]
+            setattr(block, name, (getattr(block, name) or "") + added.getvalue())
+        lacks_arguments = any(
+            b.type == "tool_use" and not (b.partial_json or b.input) for b in self._blocks
+        )
+        if lacks_arguments and not self._stop_reason:
+            return None  # It would run a call with its defaults.
+        content = "".join(block.text for block in self._blocks)
+        calls = tuple(
+            ToolCall.parse(block.name, block.partial_json or block.input, id=block.id or "")
+            for block in self._blocks
+            if block.type == "tool_use"
+        )
+        thoughts = tuple(
+            Thought(block.thinking, block.type, block.signature or block.data, position)
+            for position, block in enumerate(self._blocks)
+            if block.type in ("thinking", "redacted_thinking")
+        )
+        is_paused = self._stop_reason == "pause_turn"  # The server stopped its own tool loop.
+        message = Message("assistant", content, calls, partial=is_paused, thoughts=thoughts)
+        return Reply(message, stop_reason_of(self._stop_reason), self._model, _usage(self._counts))
+
+    def _read_reply(self, data: object) -> None:
+        reply = msgspec.convert(data, _WireMessage)
+        self._began |= reply.content is not None
+        self._model = reply.model or self._model
+        self._stop_reason = reply.stop_reason or self._stop_reason
+        # Counts are running totals, and each event may leave some out.
+        given = {k: v for k, v in asdict(reply.usage or _MessagesUsage()).items() if v is not None}
+        self._counts = replace(self._counts, **given)
+        for block in reply.content or ():
+            self._start(block)
+
+    def _read_block_event(self, event: _BlockEvent) -> None:
+        if event.content_block is not None:
+            self._open[event.index] = len(self._blocks)
+            self._start(event.content_block)
+            self.called |= event.content_block.type == "tool_use"
+            return
+        if event.index not in self._open:
+            raise msgspec.ValidationError(f"Block {event.index} was never started")
+        position, delta = self._open[event.index], event.delta
+        for name in _STREAMED_FIELDS:
+            if piece := getattr(delta, name):
+                self._added[position, name].write(piece)
+        self.deltas.append(Delta(delta.text, delta.thinking))
+
+    def _start(self, block: _ContentBlock) -> None:
+        self._blocks.append(block)
+        self.deltas.append(Delta(block.text, block.thinking))
+
+
+def _usage(counts: _MessagesUsage) -> Usage:
+    """Here `input_tokens` leaves out what went through the cache, which `Usage` includes."""
+    cached = counts.cache_read_input_tokens
+    through_cache = (cached or 0) + (counts.cache_creation_input_tokens or 0)
+    return reported_usage(
+        None if counts.input_tokens is None else counts.input_tokens + through_cache,
+        counts.output_tokens,
+        cached,
+        (counts.output_tokens_details or _OutputDetails()).thinking_tokens,
+    )

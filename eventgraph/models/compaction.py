@@ -12,7 +12,7 @@ from eventgraph.models.durable import call_model
 from eventgraph.models.messages import Message, Reply, Request, Said, as_message, is_cut_off
 from eventgraph.models.provider import Provider, Supervisor, estimate_tokens
 
-LABEL = "[Summary of the earlier conversation, written by a model]"
+SUMMARY_LABEL = "[Summary of the earlier conversation, written by a model]"
 
 _INSTRUCTIONS = (
     "Summarise the conversation below for an assistant that will continue it without seeing it. "
@@ -62,14 +62,14 @@ def compact_history(
     tokens = estimate_tokens(history)
     cut = _cut(history, recent_keep) if tokens > max_tokens else 0
     old = [message for message in history[:cut] if message.role != "system"]
-    if all(message.content.startswith(LABEL) for message in old):
+    if all(message.content.startswith(SUMMARY_LABEL) for message in old):
         return Compaction(history, 0, None, tokens, tokens, Usage())
     reply = _summarise(old, provider, ctx)
     summary = reply.message.content.strip()
     if not summary or is_cut_off(reply):
         return Compaction(history, 0, None, tokens, tokens, reply.usage)
     system = [message for message in history[:cut] if message.role == "system"]
-    kept = [*system, Message("user", f"{LABEL}\n{summary}"), *history[cut:]]
+    kept = [*system, Message("user", f"{SUMMARY_LABEL}\n{summary}"), *history[cut:]]
     return Compaction(kept, len(old), summary, tokens, estimate_tokens(kept), reply.usage)
 
 

@@ -1,4 +1,9 @@
-"""The messages of a conversation, in a form that belongs to no vendor."""
+"""What is said to a model and by it, in a form that belongs to no vendor.
+
+A `Request` holds `Message`s, tools and settings, and a `Reply` holds one message. All are frozen
+structs that the log stores as they are, so their field names are part of its format. The
+`__init__`s under `TYPE_CHECKING` tell type checkers of the looser arguments that are accepted.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
@@ -13,9 +18,6 @@ from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.core.events import Usage
 from eventgraph.graph.builder import append
 
-# The messages of a conversation, in a form that belongs to no vendor.
-
-
 Role = Literal["system", "user", "assistant", "tool"]
 
 REASONING_FIELDS = ("reasoning_content", "reasoning")
@@ -25,7 +27,7 @@ _ROLES = get_args(Role)
 _QUOTED_CHARS_MAX = 500
 
 
-def check_role(role: object) -> None:
+def _check_role(role: object) -> None:
     """Raise `InvalidArgument` unless `role` is a `Role`."""
     if role not in _ROLES:
         raise InvalidArgument(f"{role!r} is not a role. {suggest(role, _ROLES)}")
@@ -110,7 +112,7 @@ class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
         # Given lists, a message would differ from its own copy read back from the log.
         force_setattr(self, "tool_calls", tuple(self.tool_calls))
         force_setattr(self, "thoughts", tuple(self.thoughts))
-        check_role(self.role)
+        _check_role(self.role)
         if not isinstance(self.content, str):
             raise InvalidArgument(f"Content must be text, not {type(self.content).__name__}.")
         if self.tool_calls and self.role != "assistant":
@@ -126,7 +128,7 @@ class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
         return "".join(thought.text for thought in self.thoughts)
 
 
-# Reading messages that users write as plain dicts.
+# Messages as users write them: dicts, pairs and plain text.
 
 
 MessageLike = Message | Mapping[str, Any]
@@ -161,7 +163,7 @@ def _fields(value: Mapping[str, Any]) -> dict[str, Any]:
             raise InvalidArgument(f"A message has no {key!r}. {suggest(key, _KEYS)}")
     if fields.get("role") == "developer":
         fields["role"] = "system"
-    check_role(fields.get("role"))
+    _check_role(fields.get("role"))
     if isinstance(parts := fields.get("content"), list | tuple):
         fields["content"] = "".join(map(_text, parts))
     if isinstance(calls := fields.get("tool_calls"), list | tuple):
@@ -188,85 +190,6 @@ def _tool_call(call: Any) -> ToolCall:
             hint = suggest(unknown[0], ToolCall.__struct_fields__)
             raise InvalidArgument(f"A tool call has no {unknown[0]!r}. {hint}")
     return msgspec.convert(call, ToolCall)
-
-
-# What a model answers.
-
-
-StopReason = Literal["end", "tool_calls", "length", "refusal", "other"]
-
-UNREPORTED = Usage(None, None, None, None)
-
-_CUT_OFF: dict[StopReason, str] = {
-    "length": "The call was cut off by the token limit, so it was not run.",
-    "refusal": "The call was cut off by a content filter, so it was not run.",
-}
-
-
-class Delta(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
-    """The next piece of a streamed reply. The pieces add up to its content and its reasoning."""
-
-    text: str = ""
-    reasoning: str = ""
-
-
-OnDelta = Callable[[Delta], object]
-
-
-class Reply(Struct, frozen=True, omit_defaults=True):
-    """A model's whole answer to one request."""
-
-    message: Message
-    stop_reason: StopReason = "end"
-    model: str = ""
-    """The model that answered, which a server may name more exactly than the request did."""
-    usage: Usage = UNREPORTED
-
-
-def is_cut_off(reply: Reply) -> bool:
-    """Whether something stopped the model before it had finished its answer."""
-    return reply.message.partial or reply.stop_reason in _CUT_OFF
-
-
-def settle(reply: Reply, conversation: Sequence[Message]) -> Reply:
-    """Return `reply` in a form that is safe to act on. Settling twice changes nothing.
-
-    A message that was cut off is marked `partial`, and its last call gets an `error`. Every call
-    gets an id that is unique in the reply. A new id depends on `conversation` alone: it is the
-    same whenever that conversation is replayed, and differs from turn to turn.
-    """
-    if is_cut_off(reply):
-        reply = replace(reply, message=replace(reply.message, partial=True))
-    calls = list(_with_unique_ids(reply.message.tool_calls, conversation))
-    if not calls:
-        return reply
-    if reply.message.partial:
-        error = _CUT_OFF.get(reply.stop_reason, "The call was cut off, so it was not run.")
-        # Even if the arguments parse: some servers close the JSON themselves, or send `{}`.
-        calls[-1] = replace(calls[-1], error=error)
-    return replace(
-        reply,
-        message=replace(reply.message, tool_calls=tuple(calls)),
-        stop_reason="tool_calls" if reply.stop_reason == "end" else reply.stop_reason,
-    )
-
-
-def _with_unique_ids(
-    calls: Sequence[ToolCall], conversation: Sequence[Message]
-) -> Iterator[ToolCall]:
-    unusable = {""}
-    for index, call in enumerate(calls):
-        yield replace(call, id=_new_id(index, conversation)) if call.id in unusable else call
-        unusable.add(call.id)
-
-
-def _new_id(index: int, conversation: Sequence[Message]) -> str:
-    # A digest, where a counter would repeat itself once old messages have been summarised away.
-    seed = ascii([index, *((m.role, m.content, m.tool_call_id) for m in conversation)])
-    return f"call_{sha256(seed.encode()).hexdigest()[:16]}"
-
-
-# The type of a channel that holds a conversation.
 
 
 Said: TypeAlias = MessageLike | str | tuple[str, str]
@@ -376,3 +299,79 @@ class Request(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
                     f"A request's tools are ToolSpecs, not {spec!r:.80}. "
                     "For a function, give tool(function).spec."
                 )
+
+
+# What a model answers.
+
+
+StopReason = Literal["end", "tool_calls", "length", "refusal", "other"]
+
+UNREPORTED = Usage(None, None, None, None)
+
+_CUT_OFF: dict[StopReason, str] = {
+    "length": "The call was cut off by the token limit, so it was not run.",
+    "refusal": "The call was cut off by a content filter, so it was not run.",
+}
+
+
+class Delta(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    """The next piece of a streamed reply. The pieces add up to its content and its reasoning."""
+
+    text: str = ""
+    reasoning: str = ""
+
+
+OnDelta = Callable[[Delta], object]
+
+
+class Reply(Struct, frozen=True, omit_defaults=True):
+    """A model's whole answer to one request."""
+
+    message: Message
+    stop_reason: StopReason = "end"
+    model: str = ""
+    """The model that answered, which a server may name more exactly than the request did."""
+    usage: Usage = UNREPORTED
+
+
+def is_cut_off(reply: Reply) -> bool:
+    """Whether something stopped the model before it had finished its answer."""
+    return reply.message.partial or reply.stop_reason in _CUT_OFF
+
+
+def settle(reply: Reply, conversation: Sequence[Message]) -> Reply:
+    """Return `reply` in a form that is safe to act on. Settling twice changes nothing.
+
+    A message that was cut off is marked `partial`, and its last call gets an `error`. Every call
+    gets an id that is unique in the reply. A new id depends on `conversation` alone: it is the
+    same whenever that conversation is replayed, and differs from turn to turn.
+    """
+    if is_cut_off(reply):
+        reply = replace(reply, message=replace(reply.message, partial=True))
+    calls = list(_with_unique_ids(reply.message.tool_calls, conversation))
+    if not calls:
+        return reply
+    if reply.message.partial:
+        error = _CUT_OFF.get(reply.stop_reason, "The call was cut off, so it was not run.")
+        # Even if the arguments parse: some servers close the JSON themselves, or send `{}`.
+        calls[-1] = replace(calls[-1], error=error)
+    return replace(
+        reply,
+        message=replace(reply.message, tool_calls=tuple(calls)),
+        stop_reason="tool_calls" if reply.stop_reason == "end" else reply.stop_reason,
+    )
+
+
+def _with_unique_ids(
+    calls: Sequence[ToolCall], conversation: Sequence[Message]
+) -> Iterator[ToolCall]:
+    unusable = {""}
+    for index, call in enumerate(calls):
+        yield replace(call, id=_new_id(index, conversation)) if call.id in unusable else call
+        unusable.add(call.id)
+
+
+def _new_id(index: int, conversation: Sequence[Message]) -> str:
+    # A digest, where a counter would repeat itself once old messages have been summarised away.
+    seed = ascii([index, *((m.role, m.content, m.tool_call_id) for m in conversation)])
+    return f"call_{sha256(seed.encode()).hexdigest()[:16]}"

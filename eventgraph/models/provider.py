@@ -1,11 +1,19 @@
-"""The seam between eventgraph and a language model."""
+"""The seam between eventgraph and a language model.
+
+A `Provider` turns a `Request` into a `Reply`, or raises a `ModelError`. It knows nothing of the
+log: `call_model` makes its calls durable.
+
+    class Echo(Provider):
+        def complete(self, request, on_delta=None):
+            return Reply(Message("assistant", request.messages[-1].content))
+"""
 
 import asyncio
 import json
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import closing
 from contextvars import copy_context
 from typing import Literal, ParamSpec, Self, TypeVar
 
@@ -14,7 +22,92 @@ from msgspec.structs import replace
 
 from eventgraph.core.errors import EventgraphError, InvalidArgument, LimitExceeded
 from eventgraph.engine.context import Context
+from eventgraph.engine.pool import ThreadPool
 from eventgraph.models.messages import Message, OnDelta, Reply, Request, ToolCall
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Provider(ABC):
+    """Answers requests. A provider of your own needs only `complete`.
+
+    One provider serves many threads and event loops, at once or in turn.
+    """
+
+    model: str = ""
+    """The model for requests that name none."""
+
+    @property
+    def identity(self) -> str:
+        """How a receipt names this provider. It is logged, so it must hold no secret."""
+        return type(self).__name__
+
+    @abstractmethod
+    def complete(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
+        """Return the model's whole reply, or raise a `ModelError`.
+
+        Given `on_delta`, stream the reply to it if the model can. An exception from `on_delta`
+        ends the call and reaches the caller.
+        """
+
+    async def acomplete(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
+        """Await `complete`. Unless overridden, it and `on_delta` run in a worker thread."""
+        return await on_worker(self.complete, request, on_delta)
+
+    def prepare(self, request: Request) -> Request:
+        """Return `request` as it will be sent, with this provider's defaults filled in.
+
+        This is the form to record. Preparing it again changes nothing.
+        """
+        if not isinstance(request, Request):
+            raise InvalidArgument(
+                f"A provider takes a Request, not a {type(request).__name__}: "
+                "Request([Message('user', text)])."
+            )
+        model = request.model or self.model
+        return request if model == request.model else replace(request, model=model)
+
+    def without_retries(self) -> Self:
+        """Return a provider like this one that sends each request at most once."""
+        return self
+
+
+Phase = Literal["", "planner", "executor", "responder"]
+
+
+class Speaker(Struct, frozen=True):
+    """What a built-in node says of itself. It comes from code, never from a graph's state."""
+
+    instructions: str = ""
+    phase: Phase = ""
+
+
+class Supervisor(Provider):
+    """A provider that takes charge of an agent's model and tool calls, as a strict profile's does.
+
+    Its methods may block, so async code calls them on a worker thread.
+    """
+
+    vets_results: bool = False
+    """Whether `after_tool` may object, so that a result is withheld until it has passed."""
+
+    @abstractmethod
+    def call(self, ctx: Context, request: Request, *, key: str, stream: bool) -> Reply:
+        """Make the durable call, in place of `call_model`."""
+
+    @abstractmethod
+    def serving(self, speaker: Speaker) -> "Supervisor":
+        """This supervisor, for the calls of one built-in node."""
+
+    @abstractmethod
+    def before_tool(self, ctx: Context, call: ToolCall) -> None:
+        """Raise to keep the tool from running."""
+
+    @abstractmethod
+    def after_tool(self, ctx: Context, call: ToolCall, result: Message) -> None:
+        """Raise to keep the stored result from the graph."""
+
 
 # The ways in which a model call fails.
 
@@ -62,112 +155,6 @@ class ScriptExhausted(ModelError):
     maybe_accepted = False
 
 
-# Awaiting a call that may block for as long as a model takes.
-
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-async def on_worker(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Like `asyncio.to_thread`, whose few threads would make concurrent calls queue."""
-    pending, context = Future[T](), copy_context()
-
-    def work() -> None:
-        if pending.set_running_or_notify_cancel():
-            try:
-                pending.set_result(context.run(function, *args, **kwargs))
-            except BaseException as error:
-                pending.set_exception(error)
-
-    # A daemon, since a call that nobody awaits any more must not keep the process from ending.
-    threading.Thread(target=work, name="eventgraph-model", daemon=True).start()
-    return await asyncio.wrap_future(pending)
-
-
-# The seam between eventgraph and a language model.
-
-
-class Provider(ABC):
-    """Answers requests. A provider of your own needs only `complete`.
-
-    One provider serves many threads and event loops, at once or in turn.
-    """
-
-    model: str = ""
-    """The model for requests that name none."""
-
-    @property
-    def identity(self) -> str:
-        """How a receipt names this provider. It is logged, so it must hold no secret."""
-        return type(self).__name__
-
-    @abstractmethod
-    def complete(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
-        """Return the model's whole reply, or raise a `ModelError`.
-
-        Given `on_delta`, stream the reply to it if the model can. An exception from `on_delta`
-        ends the call and reaches the caller.
-        """
-
-    async def acomplete(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
-        """Await `complete`. Unless overridden, it and `on_delta` run in a worker thread."""
-        return await on_worker(self.complete, request, on_delta)
-
-    def prepare(self, request: Request) -> Request:
-        """Return `request` as it will be sent, with this provider's defaults filled in.
-
-        This is the form to record. Preparing it again changes nothing.
-        """
-        if not isinstance(request, Request):
-            raise InvalidArgument(
-                f"A provider takes a Request, not a {type(request).__name__}: "
-                "Request([Message('user', text)])."
-            )
-        model = request.model or self.model
-        return request if model == request.model else replace(request, model=model)
-
-    def without_retries(self) -> Self:
-        """Return a provider like this one that sends each request at most once."""
-        return self
-
-
-# The seam for a provider that takes charge of an agent's calls, as the strict runtime's does.
-
-
-Phase = Literal["", "planner", "executor", "responder"]
-
-
-class Speaker(Struct, frozen=True):
-    """What a built-in node says of itself. It comes from code, never from a graph's state."""
-
-    instructions: str = ""
-    phase: Phase = ""
-
-
-class Supervisor(Provider):
-    """Its methods may block, so async code calls them on a worker thread."""
-
-    vets_results: bool = False
-    """Whether `after_tool` may object, so that a result is withheld until it has passed."""
-
-    @abstractmethod
-    def call(self, ctx: Context, request: Request, *, key: str, stream: bool) -> Reply:
-        """Make the durable call, in place of `call_model`."""
-
-    @abstractmethod
-    def serving(self, speaker: Speaker) -> "Supervisor":
-        """This supervisor, for the calls of one built-in node."""
-
-    @abstractmethod
-    def before_tool(self, ctx: Context, call: ToolCall) -> None:
-        """Raise to keep the tool from running."""
-
-    @abstractmethod
-    def after_tool(self, ctx: Context, call: ToolCall, result: Message) -> None:
-        """Raise to keep the stored result from the graph."""
-
-
 # Estimating the size of a request, without any model's tokenizer.
 
 
@@ -198,3 +185,28 @@ def _data_tokens(data: object) -> int:
 
 def _text_tokens(text: str) -> int:
     return -(-len(text.encode(errors="replace")) // _BYTES_PER_TOKEN)
+
+
+# Calls that may block for as long as a model takes.
+
+
+def start_on_worker(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    """Start a call at once, in the caller's context. It cannot keep the process from ending."""
+    pending, context = Future[T](), copy_context()
+
+    def work() -> None:
+        if pending.set_running_or_notify_cancel():
+            try:
+                pending.set_result(context.run(function, *args, **kwargs))
+            except BaseException as error:
+                pending.set_exception(error)
+
+    # A provider belongs to no engine and is never closed, so its thread ends with the call.
+    with closing(ThreadPool()) as pool:
+        pool.submit(work)
+    return pending
+
+
+async def on_worker(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Like `asyncio.to_thread`, whose few threads would make concurrent calls queue."""
+    return await asyncio.wrap_future(start_on_worker(function, *args, **kwargs))

@@ -53,14 +53,14 @@ class ScriptedProvider(Provider):
 
     def complete(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
         request = self.prepare(request)
-        entry = self._take(request)
+        entry = self._next_entry(request)
         reply = self._reply(entry(request) if callable(entry) else entry)
         if on_delta is not None:
             for delta in _deltas(reply.message):
                 on_delta(delta)
         return settle(replace(reply, model=reply.model or request.model), request.messages)
 
-    def _take(self, request: Request) -> Entry:
+    def _next_entry(self, request: Request) -> Entry:
         with self._lock:
             self.requests.append(request)
             for entry in self._script:

@@ -3,9 +3,9 @@
 import asyncio
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass
 from inspect import iscoroutine
@@ -20,7 +20,7 @@ from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
 from eventgraph.models.durable import REQUEST, relayed
 from eventgraph.models.messages import Message, OnDelta, Reply, Request, ToolCall
-from eventgraph.models.provider import ModelError, Provider, Speaker, Supervisor
+from eventgraph.models.provider import ModelError, Provider, Speaker, Supervisor, start_on_worker
 from eventgraph.strict.auditing import DISPATCH, OUTCOME, UNSENT, Outcome
 from eventgraph.strict.errors import HookBlocked, NotAttached, check_name
 from eventgraph.strict.feeds import HOST_LANE, Demands, Lane, assemble, turn_of
@@ -96,17 +96,13 @@ def run_hooks(hooks: Sequence[Hook], ctx: Context, action: Action) -> None:
 
 
 def _objection(hook: Hook, action: Action) -> str | None:
-    verdict: Future[object] = Future()
+    """Why the hook does not allow the action, or None if it does."""
 
-    def ask() -> None:
-        try:
-            answer = hook.function(action)
-            verdict.set_result(asyncio.run(answer) if iscoroutine(answer) else answer)
-        except BaseException as error:
-            verdict.set_exception(error)
+    def ask() -> object:
+        answer = hook.function(action)
+        return asyncio.run(answer) if iscoroutine(answer) else answer
 
-    # A daemon, since a hook that never returns must not keep the process from ending.
-    threading.Thread(None, copy_context().run, "eventgraph-hook", [ask], daemon=True).start()
+    verdict = start_on_worker(ask)
     if not wait([verdict], hook.timeout).done:
         return f"timed out after {hook.timeout:g} s."
     if error := verdict.exception():

@@ -3,7 +3,8 @@ import traceback
 import pytest
 
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.models import ModelError, OpenAIProvider
+from eventgraph.models import ModelError, OpenAIProvider, Request
+from eventgraph.models.http.provider import build_call
 from tests.models.servers import ModelServer, Response, Says, error, stream
 
 KEY = "sk-very-secret-key"
@@ -52,13 +53,13 @@ def vendor_host(provider_type, monkeypatch):
 )
 def test_key_from_the_environment_is_for_the_vendor_alone(connect, vendor_host, url, gets_key):
     provider = connect(base_url=url.format(vendor_host))  # It is only built: nothing is sent.
-    assert (KEY in str(provider._endpoint.headers)) == gets_key
+    assert (KEY in str(build_call(provider, Request([])).endpoint.headers)) == gets_key
 
 
 def test_openais_regions_get_its_key(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     provider = OpenAIProvider(base_url="https://EU.api.openai.com/v1", model="m")  # Only built.
-    assert KEY in str(provider._endpoint.headers)
+    assert KEY in str(build_call(provider, Request([])).endpoint.headers)
 
 
 def test_server_that_demands_a_key_gets_advice_and_not_the_vendors(
@@ -138,6 +139,16 @@ def test_loopback_server_is_reached_without_the_proxy(server, connect, complete,
     assert not proxy.requests
 
 
+def test_another_server_is_reached_through_the_proxy(server, connect, complete, monkeypatch):
+    monkeypatch.setattr("eventgraph.models.http.transport.is_loopback", lambda host: False)
+    with ModelServer() as proxy:
+        proxy.script.append(Says("Hi"))
+        monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
+        monkeypatch.setenv("no_proxy", "")
+        assert complete(connect(retries=0)).message.content == "Hi"
+    assert not server.requests
+
+
 def test_unusable_proxy_variable_is_named(server, connect, complete, monkeypatch):
     monkeypatch.setattr("eventgraph.models.http.transport.is_loopback", lambda host: False)
     monkeypatch.setenv("all_proxy", server.url.replace("http", "socks"))
@@ -146,6 +157,6 @@ def test_unusable_proxy_variable_is_named(server, connect, complete, monkeypatch
     assert not caught.value.maybe_accepted
 
 
-def test_patience_may_be_endless(server, connect, complete):
+def test_the_timeout_may_be_endless(server, connect, complete):
     server.script.append(Says("Hi"))
     assert complete(connect(timeout=float("inf"))).message.content == "Hi"

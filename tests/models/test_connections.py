@@ -19,7 +19,7 @@ HI = Request([Message("user", "Hi")])
 def no_expiry(monkeypatch):
     """A slow machine must not close a connection that a test counts on."""
     monkeypatch.setattr("eventgraph.models.http.transport.IDLE_S_MAX", 600)
-    monkeypatch.setattr("eventgraph.models.http.transport._LINGER_S", 600)
+    monkeypatch.setattr("eventgraph.models.http.transport.LINGER_S", 600)
 
 
 @pytest.fixture(params=["sync", "async"])
@@ -83,7 +83,7 @@ def test_the_rest_of_an_abandoned_reply_reaches_no_later_call(server, connect, a
 
 
 def test_a_body_left_open_after_its_reply_is_not_waited_for(server, connect, ask, monkeypatch):
-    monkeypatch.setattr("eventgraph.models.http.transport._LINGER_S", 0.01)
+    monkeypatch.setattr("eventgraph.models.http.transport.LINGER_S", 0.01)
     returned, gave_up = threading.Event(), []
 
     def lingering(request):

@@ -1,5 +1,6 @@
 """What a vendor would refuse, and with it every later turn, is not sent."""
 
+import json
 import re
 
 from eventgraph.models import (
@@ -10,6 +11,7 @@ from eventgraph.models import (
     ToolCall,
     ToolSpec,
 )
+from eventgraph.models.http.provider import build_call
 
 CALLS = [ToolCall("tools.search", {}, "x" * 50 + "a"), ToolCall("", {}, "x" * 50 + "b")]
 HISTORY = [
@@ -22,8 +24,13 @@ HISTORY = [
 REQUEST = Request(HISTORY, [ToolSpec("f", "", {})])
 
 
+def body_for(provider):
+    """What it would send. Nothing is sent."""
+    return json.loads(build_call(provider, REQUEST).body)
+
+
 def test_openai():
-    body = OpenAIProvider(model="m", api_key="k")._body(REQUEST, stream=False)
+    body = body_for(OpenAIProvider(model="m", api_key="k"))
     _, user, calling, *results, _ = body["messages"]
     ids = [call["id"] for call in calling["tool_calls"]]
     assert [result["tool_call_id"] for result in results] == ids
@@ -35,14 +42,14 @@ def test_openai():
 
 
 def test_another_server_gets_its_own_ids_back(server):
-    body = OpenAIProvider(model="m", base_url=server.url)._body(REQUEST, stream=False)
+    body = body_for(OpenAIProvider(model="m", base_url=server.url))
     assert body["messages"][3]["tool_call_id"] == CALLS[0].id
 
 
 def test_anthropic():
-    body = AnthropicProvider(model="m", api_key="k")._body(REQUEST, stream=False)
+    body = body_for(AnthropicProvider(model="m", api_key="k"))
     _, calling, _, last = body["messages"]
     assert [block["name"] for block in calling["content"]] == ["tools_search", "_"]
     assert last["content"] == [{"type": "text", "text": "Well,"}]
-    assert body["system"] is None
+    assert "system" not in body
     assert body["tools"][0]["input_schema"] == {"type": "object"}

@@ -1,12 +1,13 @@
-import asyncio
 import socket
 import threading
 import time
 from email.utils import formatdate
+from functools import partial
 
 import pytest
 
 from eventgraph.models import ConnectionFailed, ErrorResponse, Message, Request
+from eventgraph.models.http import transport
 from tests.models.servers import Response, Says, error, whole
 
 HANG_UP = Response(status=None)
@@ -17,19 +18,11 @@ def waits(monkeypatch):
     """The seconds that the drivers ask to sleep, without the sleeping."""
     waits = []
 
-    class Sync:
-        sleep, monotonic = waits.append, time.monotonic
+    async def sleep(seconds):
+        waits.append(seconds)
 
-    class Async:
-        def __getattr__(self, name):
-            return getattr(asyncio, name)
-
-        @staticmethod
-        async def sleep(seconds):
-            waits.append(seconds)
-
-    monkeypatch.setattr("eventgraph.models.http.transport.time", Sync)
-    monkeypatch.setattr("eventgraph.models.http.transport.asyncio", Async())
+    monkeypatch.setattr(transport, "send", partial(transport.send, sleep=waits.append))
+    monkeypatch.setattr(transport, "asend", partial(transport.asend, sleep=sleep))
     return waits
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from eventgraph.models.http.exchange import EventDecoder
+from eventgraph.models.http.reading import EventDecoder
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])

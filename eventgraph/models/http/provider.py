@@ -1,4 +1,8 @@
-"""A provider that speaks HTTP, leaving the wire format to its subclass."""
+"""A provider that speaks HTTP, and leaves the wire format to its subclass.
+
+The subclass gives its vendor's address, the headers and the body of a request, and the class that
+reads a reply. Configuration, the handling of keys and retries are the same for every format.
+"""
 
 import copy
 import dataclasses
@@ -13,29 +17,10 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.models.http.exchange import Call, Endpoint, Patience, ReplyReader, is_https_to
+from eventgraph.models.http.exchange import Endpoint, HttpCall, RetryLimits, is_https_to
+from eventgraph.models.http.reading import ReplyReader
 from eventgraph.models.messages import OnDelta, Reply, Request, Settings, with_defaults
 from eventgraph.models.provider import Provider
-
-# Names that both vendors accept for a tool.
-
-
-NAME_CHARS_MAX = 64
-
-
-def acceptable_name(name: str, chars_max: int = NAME_CHARS_MAX) -> str:
-    """`name` in letters, digits, `_` and `-`. One that is too long ends in a checksum of it."""
-    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name) or "_"
-    return plain if len(plain) <= chars_max else distinct_name(name, chars_max)
-
-
-def distinct_name(name: str, chars_max: int = NAME_CHARS_MAX) -> str:
-    """An acceptable name that tells `name` from those that read alike once made acceptable."""
-    checksum = f"_{crc32(ascii(name).encode()):08x}"
-    return acceptable_name(name[: chars_max - len(checksum)], chars_max) + checksum
-
-
-# A provider that speaks HTTP, leaving the wire format to its subclass.
 
 
 class HttpProvider(Provider):
@@ -46,7 +31,6 @@ class HttpProvider(Provider):
     _vendor_hosts: ClassVar[tuple[str, ...]]
     """The only hosts that get the key from the environment."""
     _path: ClassVar[str]
-    _reader: ClassVar[type[ReplyReader]]
     _default_settings: ClassVar[Settings] = Settings()
 
     def __init__(
@@ -93,7 +77,7 @@ class HttpProvider(Provider):
         self.model = model
         self._settings = with_defaults(settings or Settings(), self._default_settings)
         self._structured_output = structured_output
-        self._patience = Patience(timeout, retries, backoff, max_reply_bytes)
+        self._limits = RetryLimits(timeout, retries, backoff, max_reply_bytes)
         all_headers = {**self._headers(api_key), **(headers or {})}
         self._endpoint = Endpoint(url, self._path, all_headers, key_advice)
 
@@ -107,12 +91,12 @@ class HttpProvider(Provider):
     def complete(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
         from eventgraph.models.http.transport import send  # httpx is slow to import.
 
-        return send(self._call(request, on_delta))
+        return send(build_call(self, request, on_delta))
 
     async def acomplete(self, request: Request, on_delta: OnDelta | None = None) -> Reply:
         from eventgraph.models.http.transport import asend
 
-        return await asend(self._call(request, on_delta))
+        return await asend(build_call(self, request, on_delta))
 
     def prepare(self, request: Request) -> Request:
         return replace(
@@ -123,8 +107,12 @@ class HttpProvider(Provider):
 
     def without_retries(self) -> Self:
         twin = copy.copy(self)
-        twin._patience = dataclasses.replace(self._patience, retries=0)
+        twin._limits = dataclasses.replace(self._limits, retries=0)
         return twin
+
+    @abstractmethod
+    def _new_reader(self) -> ReplyReader:
+        """Return a reader for one reply in the format."""
 
     @abstractmethod
     def _headers(self, api_key: str) -> dict[str, str]:
@@ -146,11 +134,17 @@ class HttpProvider(Provider):
             "or to `eventgraph chat` with --api-key-env."
         )
 
-    def _call(self, request: Request, on_delta: OnDelta | None) -> Call:
-        request = self.prepare(request)
-        body = self._body(request, stream=on_delta is not None)
-        content = _encode(_overlay(body, request.settings.extra or {}))
-        return Call(request, content, self._endpoint, self._patience, self._reader, on_delta)
+
+def build_call(
+    provider: HttpProvider, request: Request, on_delta: OnDelta | None = None
+) -> HttpCall:
+    """The call that `provider` would make for `request`. Nothing is sent."""
+    request = provider.prepare(request)
+    body = provider._body(request, stream=on_delta is not None)
+    content = _encode(_overlay(body, request.settings.extra or {}))
+    return HttpCall(
+        request, content, provider._endpoint, provider._limits, provider._new_reader, on_delta
+    )
 
 
 def _overlay(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
@@ -169,3 +163,21 @@ def _encode(body: dict[str, Any]) -> bytes:
         raise InvalidArgument(f"The request cannot be sent as JSON: {error}") from None
     # Servers refuse lone surrogates, so one odd file name would end a conversation for good.
     return text.encode(errors="replace")
+
+
+# Names that both vendors accept for a tool.
+
+
+_NAME_CHARS_MAX = 64
+
+
+def acceptable_name(name: str, chars_max: int = _NAME_CHARS_MAX) -> str:
+    """`name` in letters, digits, `_` and `-`. One that is too long ends in a checksum of it."""
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name) or "_"
+    return plain if len(plain) <= chars_max else distinct_name(name, chars_max)
+
+
+def distinct_name(name: str, chars_max: int = _NAME_CHARS_MAX) -> str:
+    """An acceptable name that tells `name` from those that read alike once made acceptable."""
+    checksum = f"_{crc32(ascii(name).encode()):08x}"
+    return acceptable_name(name[: chars_max - len(checksum)], chars_max) + checksum

@@ -1,4 +1,10 @@
-"""The two drivers that carry a call over httpx."""
+"""The sync and the async driver that carry an `HttpCall` over httpx, and their idle connections.
+
+Connections outlive a call, and need no closing. A client is lent to one attempt at a time, so it
+holds at most one connection, and one that an error or a cancellation leaves in an unknown state is
+simply closed. A shared httpx client would instead queue its hundred-and-first call, and scan all
+its connections for each.
+"""
 
 import asyncio
 import atexit
@@ -7,34 +13,164 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterator
 from contextlib import aclosing, asynccontextmanager, closing, contextmanager, suppress
 from functools import cache
 from typing import Any, Generic, TypeVar
 
 import httpx
 
-from eventgraph.models.http.exchange import Attempt, Call, Endpoint, is_loopback
+from eventgraph.models.http.exchange import Endpoint, Exchange, HttpCall, is_loopback
 from eventgraph.models.messages import Reply
 
-# Connections that outlive a call, and need no closing.
-#
-# A client is lent to one attempt at a time, so it holds at most one connection, and one that an
-# error or a cancellation leaves in an unknown state is simply closed. A shared httpx client would
-# instead queue its hundred-and-first call, and scan all its connections for each.
+_CONNECT_TIMEOUT_S = 10.0
+_TIMEOUT_S_MAX = 1e6  # A socket refuses infinity.
+LINGER_S = 0.1
+"""How long the end of a body may trail its reply. Only a body that ends frees its connection."""
+_PROBE_AFTER_S = 60
+
+_BEFORE_SENDING = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.InvalidURL)
+_FAILURES = (httpx.RequestError, httpx.InvalidURL, ssl.SSLError)  # httpx lets the last through.
+
+
+def send(call: HttpCall, sleep: Callable[[float], object] = time.sleep) -> Reply:
+    """Carry out `call`, blocking."""
+    while True:
+        attempt = call.attempt()
+        # Fed out here, so that an error of `on_delta` is never taken for the connection's.
+        with closing(_exchange(call, attempt)) as chunks:
+            for chunk in chunks:
+                attempt.feed(chunk)
+        if isinstance(verdict := call.judge(attempt), Reply):
+            return verdict
+        sleep(verdict)
+
+
+async def asend(
+    call: HttpCall, sleep: Callable[[float], Awaitable[object]] = asyncio.sleep
+) -> Reply:
+    """Carry out `call` on the running event loop. Cancelling it closes the connection."""
+    while True:
+        attempt = call.attempt()
+        async with aclosing(_aexchange(call, attempt)) as chunks:
+            async for chunk in chunks:
+                attempt.feed(chunk)
+        if isinstance(verdict := call.judge(attempt), Reply):
+            return verdict
+        await sleep(verdict)
+
+
+def _exchange(call: HttpCall, attempt: Exchange) -> Generator[bytes, None, None]:
+    with (
+        _reporting_to(attempt),
+        _borrowed(call.endpoint, fresh=call.is_on_last_attempt) as client,
+        client.stream(**_request(call), extensions={"trace": _keep_alive}) as response,
+    ):
+        attempt.begin(response.status_code, response.headers)
+        chunks = response.iter_raw()  # httpx would unpack a compressed chunk whole, however large.
+        for chunk in chunks:
+            yield chunk
+            if attempt.done:
+                _linger(response, chunks)
+                return
+
+
+async def _aexchange(call: HttpCall, attempt: Exchange) -> AsyncGenerator[bytes, None]:
+    with _reporting_to(attempt):
+        async with (
+            _aborrowed(call.endpoint, fresh=call.is_on_last_attempt) as client,
+            client.stream(**_request(call), extensions={"trace": _akeep_alive}) as response,
+        ):
+            attempt.begin(response.status_code, response.headers)
+            chunks = response.aiter_raw()
+            async for chunk in chunks:
+                yield chunk
+                if attempt.done:
+                    await _alinger(chunks)
+                    return
+
+
+def _request(call: HttpCall) -> dict[str, Any]:
+    timeout = min(call.limits.timeout, _TIMEOUT_S_MAX)
+    usual = {"content-type": "application/json", "accept-encoding": "gzip"}
+    return {
+        "method": "POST",
+        "url": call.endpoint.url,
+        "content": call.body,
+        "headers": usual | call.endpoint.headers,
+        "timeout": httpx.Timeout(timeout, connect=min(timeout, _CONNECT_TIMEOUT_S)),
+    }
+
+
+def _linger(response: httpx.Response, chunks: Iterator[bytes]) -> None:
+    """Wait briefly for the end of a body whose reply is complete, to keep its connection."""
+
+    def hang_up() -> None:  # httpx cannot shorten the time-out of a body that has begun.
+        connection = response.extensions["network_stream"].get_extra_info("socket")
+        with suppress(OSError):  # An `SSLSocket`'s own `shutdown` is unsafe during a read.
+            socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
+    timer = threading.Timer(LINGER_S, hang_up)
+    timer.start()
+    try:
+        with suppress(*_FAILURES):
+            next(chunks, None)
+    finally:
+        timer.cancel()
+        timer.join()
+
+
+async def _alinger(chunks: AsyncIterator[bytes]) -> None:
+    with suppress(TimeoutError, *_FAILURES):
+        async with asyncio.timeout(LINGER_S):
+            await anext(chunks, None)
+
+
+def _keep_alive(event: str, details: dict[str, Any]) -> None:
+    """Have TCP probe a new connection: routers forget one that is silent while a model thinks.
+
+    This is a trace hook because `socket_options=` needs a transport of our own, and a client that
+    is given a transport ignores the environment's proxies.
+    """
+    if event.endswith(".connect_tcp.complete"):
+        connection = details["return_value"].get_extra_info("socket")
+        with suppress(OSError, AttributeError):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            idle = getattr(socket, "TCP_KEEPALIVE", None) or socket.TCP_KEEPIDLE  # macOS, others.
+            connection.setsockopt(socket.IPPROTO_TCP, idle, _PROBE_AFTER_S)
+
+
+async def _akeep_alive(event: str, details: dict[str, Any]) -> None:
+    _keep_alive(event, details)
+
+
+@contextmanager
+def _reporting_to(attempt: Exchange) -> Iterator[None]:
+    """Hand over httpx's errors as text alone, since the objects hold the request and its key."""
+    try:
+        yield
+    except _FAILURES as error:
+        attempt.fail(
+            f"{type(error).__name__} {error}",
+            sent=not isinstance(error, _BEFORE_SENDING),
+            timed_out=isinstance(error, httpx.TimeoutException),
+        )
+
+
+# Idle connections.
 
 
 Client = TypeVar("Client", httpx.Client, httpx.AsyncClient)
 
 IDLE_S_MAX = 4.0
 """Many servers hang up after five seconds, and a request must not cross that on the wire."""
-IDLE_CLIENTS_MAX = 32
+_IDLE_CLIENTS_MAX = 32
 
 # Loading the certificates is nearly all that a client costs to build.
 _tls_context = cache(httpx.create_ssl_context)
 
 
-class _Shelf(Generic[Client]):
+class _IdleClients(Generic[Client]):
     """Idle clients, oldest first, each with its URL and the time when it was put back."""
 
     def __init__(self) -> None:
@@ -69,48 +205,50 @@ class _Shelf(Generic[Client]):
         self._lock = threading.Lock()
 
 
-_shelf = _Shelf[httpx.Client]()
+_idle_clients = _IdleClients[httpx.Client]()
 _loops: dict[
-    asyncio.AbstractEventLoop, tuple[_Shelf[httpx.AsyncClient], AsyncGenerator[None, None]]
+    asyncio.AbstractEventLoop, tuple[_IdleClients[httpx.AsyncClient], AsyncGenerator[None, None]]
 ] = {}
 
 
 @contextmanager
-def borrowed(endpoint: Endpoint, *, fresh: bool) -> Iterator[httpx.Client]:
+def _borrowed(endpoint: Endpoint, *, fresh: bool) -> Iterator[httpx.Client]:
     """A client for one exchange. A `fresh` one has not been used, and will not be again."""
-    _trim(IDLE_CLIENTS_MAX)
-    client = (None if fresh else _shelf.take(endpoint)) or _new(httpx.Client, endpoint)
+    _trim(_IDLE_CLIENTS_MAX)
+    client = (None if fresh else _idle_clients.take(endpoint)) or _new_client(
+        httpx.Client, endpoint
+    )
     reusable = False
     try:
         yield client
         reusable = not fresh
     finally:
         if reusable:
-            _shelf.put(endpoint, client)
-            _trim(IDLE_CLIENTS_MAX)
+            _idle_clients.put(endpoint, client)
+            _trim(_IDLE_CLIENTS_MAX)
         else:
             client.close()
 
 
 @asynccontextmanager
-async def aborrowed(endpoint: Endpoint, *, fresh: bool) -> AsyncIterator[httpx.AsyncClient]:
-    """`borrowed`, from the running loop's own clients."""
-    shelf = await _shelf_of_loop()
-    await _atrim(shelf, IDLE_CLIENTS_MAX)
-    client = (None if fresh else shelf.take(endpoint)) or _new(httpx.AsyncClient, endpoint)
+async def _aborrowed(endpoint: Endpoint, *, fresh: bool) -> AsyncIterator[httpx.AsyncClient]:
+    """`_borrowed`, from the running loop's own clients."""
+    idle = await _idle_of_loop()
+    await _atrim(idle, _IDLE_CLIENTS_MAX)
+    client = (None if fresh else idle.take(endpoint)) or _new_client(httpx.AsyncClient, endpoint)
     reusable = False
     try:
         yield client
         reusable = not fresh
     finally:
         if reusable:
-            shelf.put(endpoint, client)
-            await _atrim(shelf, IDLE_CLIENTS_MAX)
+            idle.put(endpoint, client)
+            await _atrim(idle, _IDLE_CLIENTS_MAX)
         else:
             await client.aclose()
 
 
-def _new(kind: type[Client], endpoint: Endpoint) -> Client:
+def _new_client(kind: type[Client], endpoint: Endpoint) -> Client:
     try:
         # HTTP_PROXY would capture a loopback address too.
         return kind(verify=_tls_context(), trust_env=not is_loopback(endpoint.host))
@@ -119,170 +257,41 @@ def _new(kind: type[Client], endpoint: Endpoint) -> Client:
 
 
 def _trim(keep: int) -> None:
-    for client in _shelf.evict(keep=keep):
+    for client in _idle_clients.evict(keep=keep):
         client.close()
 
 
-async def _atrim(shelf: _Shelf[httpx.AsyncClient], keep: int) -> None:
-    for client in shelf.evict(keep=keep):
+async def _atrim(idle: _IdleClients[httpx.AsyncClient], keep: int) -> None:
+    for client in idle.evict(keep=keep):
         await client.aclose()
 
 
-async def _shelf_of_loop() -> _Shelf[httpx.AsyncClient]:
+async def _idle_of_loop() -> _IdleClients[httpx.AsyncClient]:
     loop = asyncio.get_running_loop()
     if loop not in _loops:
         for other in list(_loops):
             if other.is_closed():
                 _loops.pop(other, None)
-        shelf = _Shelf[httpx.AsyncClient]()
-        closer = _emptying(shelf)
-        _loops[loop] = shelf, closer
+        idle = _IdleClients[httpx.AsyncClient]()
+        closer = _close_at_shutdown(idle)
+        _loops[loop] = idle, closer
         await anext(closer)
     return _loops[loop][0]
 
 
-async def _emptying(shelf: _Shelf[httpx.AsyncClient]) -> AsyncGenerator[None, None]:
+async def _close_at_shutdown(idle: _IdleClients[httpx.AsyncClient]) -> AsyncGenerator[None, None]:
     """A loop has no exit hook, but `asyncio.run` closes the generators that are still open."""
     try:
         yield
     finally:
-        await _atrim(shelf, 0)
+        await _atrim(idle, 0)
 
 
 def _leave_to_parent() -> None:
-    _shelf.after_fork()
+    _idle_clients.after_fork()
     _trim(0)  # This closes the child's descriptors, and sends nothing.
 
 
 atexit.register(_trim, 0)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_to_parent)
-
-
-# The two drivers that carry a call over httpx.
-
-
-_CONNECT_TIMEOUT_S = 10.0
-_TIMEOUT_S_MAX = 1e6  # A socket refuses infinity.
-_LINGER_S = 0.1
-"""How long the end of a body may trail its reply. Only a body that ends frees its connection."""
-_PROBE_AFTER_S = 60
-
-_BEFORE_SENDING = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.InvalidURL)
-_FAILURES = (httpx.RequestError, httpx.InvalidURL, ssl.SSLError)  # httpx lets the last through.
-
-
-def send(call: Call) -> Reply:
-    """Carry out `call`, blocking."""
-    while True:
-        attempt = call.attempt()
-        # Fed out here, so that an error of `on_delta` is never taken for the connection's.
-        with closing(_exchange(call, attempt)) as chunks:
-            for chunk in chunks:
-                attempt.feed(chunk)
-        if isinstance(verdict := call.judge(attempt), Reply):
-            return verdict
-        time.sleep(verdict)
-
-
-async def asend(call: Call) -> Reply:
-    """Carry out `call` on the running event loop. Cancelling it closes the connection."""
-    while True:
-        attempt = call.attempt()
-        async with aclosing(_aexchange(call, attempt)) as chunks:
-            async for chunk in chunks:
-                attempt.feed(chunk)
-        if isinstance(verdict := call.judge(attempt), Reply):
-            return verdict
-        await asyncio.sleep(verdict)
-
-
-def _exchange(call: Call, attempt: Attempt) -> Generator[bytes, None, None]:
-    with (
-        _reporting_to(attempt),
-        borrowed(call.endpoint, fresh=call.is_on_last_attempt) as client,
-        client.stream(**_request(call), extensions={"trace": _keep_alive}) as response,
-    ):
-        attempt.begin(response.status_code, response.headers)
-        chunks = response.iter_raw()  # httpx would unpack a compressed chunk whole, however large.
-        for chunk in chunks:
-            yield chunk
-            if attempt.done:
-                _linger(response, chunks)
-                return
-
-
-async def _aexchange(call: Call, attempt: Attempt) -> AsyncGenerator[bytes, None]:
-    with _reporting_to(attempt):
-        async with (
-            aborrowed(call.endpoint, fresh=call.is_on_last_attempt) as client,
-            client.stream(**_request(call), extensions={"trace": _akeep_alive}) as response,
-        ):
-            attempt.begin(response.status_code, response.headers)
-            chunks = response.aiter_raw()
-            async for chunk in chunks:
-                yield chunk
-                if attempt.done:
-                    await _alinger(chunks)
-                    return
-
-
-def _request(call: Call) -> dict[str, Any]:
-    timeout = min(call.patience.timeout, _TIMEOUT_S_MAX)
-    usual = {"content-type": "application/json", "accept-encoding": "gzip"}
-    return {
-        "method": "POST",
-        "url": call.endpoint.url,
-        "content": call.body,
-        "headers": usual | call.endpoint.headers,
-        "timeout": httpx.Timeout(timeout, connect=min(timeout, _CONNECT_TIMEOUT_S)),
-    }
-
-
-def _linger(response: httpx.Response, chunks: Iterator[bytes]) -> None:
-    def hang_up() -> None:  # httpx cannot shorten the time-out of a body that has begun.
-        connection = response.extensions["network_stream"].get_extra_info("socket")
-        with suppress(OSError):  # Not its own method, which under TLS is unsafe during a read.
-            socket.socket.shutdown(connection, socket.SHUT_RDWR)
-
-    timer = threading.Timer(_LINGER_S, hang_up)
-    timer.start()
-    try:
-        with suppress(*_FAILURES):
-            next(chunks, None)
-    finally:
-        timer.cancel()
-        timer.join()
-
-
-async def _alinger(chunks: AsyncIterator[bytes]) -> None:
-    with suppress(TimeoutError, *_FAILURES):
-        async with asyncio.timeout(_LINGER_S):
-            await anext(chunks, None)
-
-
-def _keep_alive(event: str, details: dict[str, Any]) -> None:
-    """Routers forget a connection that is silent for minutes, as one is while a model thinks."""
-    if event.endswith(".connect_tcp.complete"):
-        connection = details["return_value"].get_extra_info("socket")
-        with suppress(OSError, AttributeError):
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            idle = getattr(socket, "TCP_KEEPALIVE", None) or socket.TCP_KEEPIDLE  # macOS, others.
-            connection.setsockopt(socket.IPPROTO_TCP, idle, _PROBE_AFTER_S)
-
-
-async def _akeep_alive(event: str, details: dict[str, Any]) -> None:
-    _keep_alive(event, details)
-
-
-@contextmanager
-def _reporting_to(attempt: Attempt) -> Iterator[None]:
-    """Hand over httpx's errors as text alone, since the objects hold the request and its key."""
-    try:
-        yield
-    except _FAILURES as error:
-        attempt.fail(
-            f"{type(error).__name__} {error}",
-            sent=not isinstance(error, _BEFORE_SENDING),
-            timed_out=isinstance(error, httpx.TimeoutException),
-        )
