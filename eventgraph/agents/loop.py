@@ -24,11 +24,12 @@ from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.limits import check_count
 from eventgraph.core.topology import END
 from eventgraph.engine.context import Context
+from eventgraph.engine.pool import on_worker
 from eventgraph.graph.builder import AbandonedTask, Channel, Command, Graph, Replace, Send
 from eventgraph.models.compaction import SUMMARY_LABEL, compact_history
 from eventgraph.models.durable import acall_model
 from eventgraph.models.messages import Message, Messages, Request, ToolCall, ToolSpec, is_cut_off
-from eventgraph.models.provider import Phase, Provider, Speaker, Supervisor, on_worker
+from eventgraph.models.provider import Phase, Provider, Speaker, Supervisor
 
 State = Mapping[str, Any]
 Writes = dict[str, Any]

@@ -27,8 +27,9 @@ from eventgraph.core.errors import InDoubt, suggest
 from eventgraph.core.state import QUESTION, effect_slot
 from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind
 from eventgraph.engine.outcomes import fault_of
+from eventgraph.engine.pool import on_worker
 from eventgraph.models.messages import Message, ToolCall
-from eventgraph.models.provider import Provider, Supervisor, on_worker
+from eventgraph.models.provider import Provider, Supervisor
 
 # Asking a person whether a tool call may run.
 

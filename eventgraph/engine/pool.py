@@ -4,13 +4,12 @@
 up, and it joins its threads at exit, where one that hangs would keep the process alive.
 """
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from contextvars import copy_context
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 if TYPE_CHECKING:
@@ -126,15 +125,7 @@ def resolve(future: "asyncio.Future[Any]", value: object = None) -> None:
         future.set_result(value)
 
 
-@cache
-def _shared_pool() -> ThreadPool:
-    return ThreadPool()
-
-
-if hasattr(os, "register_at_fork"):  # A child process has none of the pool's threads.
-    os.register_at_fork(after_in_child=_shared_pool.cache_clear)
-
-
 async def on_worker(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """`offload` for code with no engine. Unlike with `asyncio.to_thread`, calls never queue."""
-    return await _shared_pool().offload(partial(function, *args, **kwargs))
+    with closing(ThreadPool()) as pool:  # Nobody would close a shared one, so threads would linger.
+        return await pool.offload(partial(function, *args, **kwargs))

@@ -10,6 +10,7 @@ from eventgraph.core import events as ev
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.wire import Reading, Wire
 from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind
+from eventgraph.engine.pool import on_worker
 from eventgraph.log.log import Log
 from eventgraph.log.reader import EffectRecord
 from eventgraph.models.messages import (
@@ -23,7 +24,7 @@ from eventgraph.models.messages import (
     as_message,
     settle,
 )
-from eventgraph.models.provider import Provider, Supervisor, on_worker
+from eventgraph.models.provider import Provider, Supervisor
 
 # The durable model call: a repeatable effect, whose tokens are the node's progress.
 

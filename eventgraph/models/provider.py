@@ -8,25 +8,18 @@ log: `call_model` makes its calls durable.
             return Reply(Message("assistant", request.messages[-1].content))
 """
 
-import asyncio
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from contextlib import closing
-from contextvars import copy_context
-from typing import Literal, ParamSpec, Self, TypeVar
+from collections.abc import Iterable
+from typing import Literal, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from eventgraph.core.errors import EventgraphError, InvalidArgument, LimitExceeded
 from eventgraph.engine.context import Context
-from eventgraph.engine.pool import ThreadPool
+from eventgraph.engine.pool import on_worker
 from eventgraph.models.messages import Message, OnDelta, Reply, Request, ToolCall
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class Provider(ABC):
@@ -185,28 +178,3 @@ def _data_tokens(data: object) -> int:
 
 def _text_tokens(text: str) -> int:
     return -(-len(text.encode(errors="replace")) // _BYTES_PER_TOKEN)
-
-
-# Calls that may block for as long as a model takes.
-
-
-def start_on_worker(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-    """Start a call at once, in the caller's context. It cannot keep the process from ending."""
-    pending, context = Future[T](), copy_context()
-
-    def work() -> None:
-        if pending.set_running_or_notify_cancel():
-            try:
-                pending.set_result(context.run(function, *args, **kwargs))
-            except BaseException as error:
-                pending.set_exception(error)
-
-    # A provider belongs to no engine and is never closed, so its thread ends with the call.
-    with closing(ThreadPool()) as pool:
-        pool.submit(work)
-    return pending
-
-
-async def on_worker(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Like `asyncio.to_thread`, whose few threads would make concurrent calls queue."""
-    return await asyncio.wrap_future(start_on_worker(function, *args, **kwargs))

@@ -3,11 +3,12 @@
 import asyncio
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import wait
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextvars import ContextVar, copy_context
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from inspect import iscoroutine
 from typing import Any, Literal, NoReturn, TypeGuard, get_args
 
@@ -16,11 +17,12 @@ from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.engine.context import Context, effect_of_kind
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.outcomes import fault_of
+from eventgraph.engine.pool import ThreadPool
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
 from eventgraph.models.durable import REQUEST, relayed
 from eventgraph.models.messages import Message, OnDelta, Reply, Request, ToolCall
-from eventgraph.models.provider import ModelError, Provider, Speaker, Supervisor, start_on_worker
+from eventgraph.models.provider import ModelError, Provider, Speaker, Supervisor
 from eventgraph.strict.auditing import DISPATCH, OUTCOME, UNSENT, Outcome
 from eventgraph.strict.errors import HookBlocked, NotAttached, check_name
 from eventgraph.strict.feeds import HOST_LANE, Demands, Lane, assemble, turn_of
@@ -97,12 +99,17 @@ def run_hooks(hooks: Sequence[Hook], ctx: Context, action: Action) -> None:
 
 def _objection(hook: Hook, action: Action) -> str | None:
     """Why the hook does not allow the action, or None if it does."""
+    verdict: Future[object] = Future()
 
-    def ask() -> object:
-        answer = hook.function(action)
-        return asyncio.run(answer) if iscoroutine(answer) else answer
+    def ask() -> None:
+        try:
+            answer = hook.function(action)
+            verdict.set_result(asyncio.run(answer) if iscoroutine(answer) else answer)
+        except BaseException as error:
+            verdict.set_exception(error)
 
-    verdict = start_on_worker(ask)
+    with closing(ThreadPool()) as pool:  # Closing does not wait for a hook that never returns.
+        pool.submit(partial(copy_context().run, ask))
     if not wait([verdict], hook.timeout).done:
         return f"timed out after {hook.timeout:g} s."
     if error := verdict.exception():
