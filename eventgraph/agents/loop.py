@@ -18,8 +18,8 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from eventgraph.agents.tool_calls import effect_key, run_call
-from eventgraph.agents.tools import Tool, by_name, error_result, result
+from eventgraph.agents.tool_calls import effect_key, error_result, result_message, run_call
+from eventgraph.agents.tools import Tool, by_name
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.limits import check_count
 from eventgraph.core.topology import END
@@ -183,7 +183,7 @@ def _abandoned_result(
     if task and effect_key(call) in task.results:
         if is_vetted:
             return error_result(call, "The tool ran, but the host has withheld its result.")
-        return result(call, task.results[effect_key(call)])
+        return result_message(call, task.results[effect_key(call)])
     if task and call.name in task_tools:
         return error_result(call, "The subagent was abandoned. It may have done part of the task.")
     if task and task.in_doubt:

@@ -68,7 +68,7 @@ class McpTools:
             # Shown an error of the block, the client would wrap it in an exception group.
             exits.callback(connection.__exit__, None, None, None)
             self._check_names([each.name for each in offered])
-            names = _acceptable([self.prefix + each.name for each in offered])
+            names = _acceptable_names([self.prefix + each.name for each in offered])
             tools = [self._tool(portal, client, *pair) for pair in zip(offered, names, strict=True)]
             self._exits = exits.pop_all()
         return tools
@@ -89,7 +89,7 @@ class McpTools:
         async with AsyncExitStack() as exits:
             client = Client(await self._transport(exits), read_timeout_seconds=self.timeout)
             await exits.enter_async_context(client)
-            yield client, await _list_tools(client)
+            yield client, await list_all_tools(client)
 
     async def _transport(self, exits: AsyncExitStack) -> Any:
         import httpx2
@@ -167,21 +167,22 @@ def _is_refusal(error: Exception) -> bool:
     return not (is_unanswered or error.message.startswith(_UNREAD_ANSWERS))
 
 
-async def _list_tools(client: "mcp.Client") -> list["mcp.Tool"]:
+async def list_all_tools(client: "mcp.Client") -> list["mcp.Tool"]:
+    """Follow the pages to their end, or until a cursor repeats."""
     tools: dict[str, mcp.Tool] = {}
-    spent: set[str | None] = (
+    seen_cursors: set[str | None] = (
         {None} if client.protocol_version >= _EMPTY_CURSOR_SINCE else {None, ""}
     )
     cursor = None
     while True:
         page = await client.list_tools(cursor=cursor)
         tools |= {each.name: each for each in page.tools}
-        if (cursor := page.next_cursor) in spent:
+        if (cursor := page.next_cursor) in seen_cursors:
             return list(tools.values())
-        spent.add(cursor)
+        seen_cursors.add(cursor)
 
 
-def _acceptable(names: Sequence[str]) -> list[str]:
+def _acceptable_names(names: Sequence[str]) -> list[str]:
     """MCP allows dots and 128 characters, so two of its names may come to the same."""
     plain = {name: acceptable_name(name) for name in names}
     uses = Counter(plain.values())

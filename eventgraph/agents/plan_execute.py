@@ -1,4 +1,11 @@
-"""Plan-and-execute: one model call plans, a tool loop runs each step, and one call answers."""
+"""Plan-and-execute: one model call plans, a tool loop runs each step, and one call answers.
+
+    planner -> executor, once for each step -> responder
+
+The executor is a subgraph with a conversation of its own, which begins with a briefing: the
+objective, the results so far and the current step. Models write plans in many forms, so
+`parse_plan` takes JSON arrays and Markdown lists, alone or in prose.
+"""
 
 import json
 import re
@@ -22,6 +29,226 @@ from eventgraph.graph.files import NodeTypes
 from eventgraph.models.messages import Message, Messages, as_message
 from eventgraph.models.provider import BrokenReply, Phase, Provider
 
+
+class PastStep(TypedDict):
+    step: str
+    result: str
+
+
+_SHARED_CHANNELS = {
+    "objective": Channel(str),
+    "plan": Channel(list[str], initial=[]),
+    "past_steps": Channel(list[PastStep], reducer=append),
+}
+
+_STEP_MESSAGES = "step_messages"  # Not `messages`, which would be joined to the outer graph's.
+
+
+def create_plan_execute_graph(
+    provider: Provider,
+    tools: Iterable[Callable[..., Any]],
+    planner_prompt: str,
+    executor_prompt: str,
+    responder_prompt: str,
+    model: str = "",
+    max_step_iterations: int = 5,
+) -> Graph:
+    """An agent that takes the last user message in `messages` as its objective.
+
+    `planner` fills `plan`; `executor` moves one step at a time to `past_steps`, with at most
+    `max_step_iterations` model calls for each; `responder` writes `final_response`, and appends
+    it to `messages`. Each prompt is a system message. An empty `model` means the provider's.
+    """
+    channels = {
+        "messages": Channel(Messages),
+        **_SHARED_CHANNELS,
+        "final_response": Channel(str | None),
+    }
+    outputs = {"final_response": _final_response}
+    graph = Graph(channels, name="plan_execute", outputs=outputs, on_abandon=_on_abandon)
+    tools = list(by_name(tools).values())
+    prompts = planner_prompt, executor_prompt, responder_prompt
+    graph._default_name = graph.name
+    graph._made_from = (provider.identity, model, *prompts, *signatures(tools))
+    node_types = plan_execute_node_types(provider, tools, *prompts, model, max_step_iterations)
+    for name, build in node_types.items():
+        graph.add_node(name, build(name, {}))
+    graph.add_edge(START, "planner")
+    routes = {"empty": "responder", "has_steps": "executor"}
+    graph.add_conditional_edges("planner", plan_empty, routes)
+    graph.add_conditional_edges("executor", plan_empty, routes)
+    graph.add_edge("responder", END)
+    return graph
+
+
+def plan_execute_node_types(
+    provider: Provider,
+    tools: Iterable[Callable[..., Any]] = (),
+    planner_prompt: str = "",
+    executor_prompt: str = "",
+    responder_prompt: str = "",
+    model: str = "",
+    max_step_iterations: int = 5,
+) -> NodeTypes:
+    """The types `planner`, `executor` and `responder`, for `load_graph`.
+
+    A node's own `prompt`, `model` and `max_step_iterations` replace those given here.
+    """
+    usable = by_name(tools).values()
+
+    def model_of(spec: dict[str, Any], prompt: str, phase: Phase) -> Model:
+        return Model(provider, spec.get("prompt", prompt), spec.get("model", model), phase)
+
+    def executor(_name: str, spec: dict[str, Any]) -> Graph:
+        max_calls = spec.get("max_step_iterations", max_step_iterations)
+        return _executor_graph(model_of(spec, executor_prompt, "executor"), usable, max_calls)
+
+    return {
+        "planner": lambda _name, spec: _Planner(model_of(spec, planner_prompt, "planner")),
+        "executor": executor,
+        "responder": lambda _name, spec: _Responder(model_of(spec, responder_prompt, "responder")),
+    }
+
+
+@dataclass(frozen=True)
+class _Planner:
+    model: Model
+
+    async def __call__(self, state: State, ctx: Context) -> Writes:
+        objective = _objective(state)
+        plan = parse_plan(await _whole_reply(self.model, ctx, objective, "plan"))
+        return {
+            **({"objective": objective} if "objective" in state else {}),
+            "plan": plan,
+            "past_steps": Replace([]),
+            "final_response": None,
+        }
+
+
+@dataclass(frozen=True)
+class _Responder:
+    model: Model
+
+    async def __call__(self, state: State, ctx: Context) -> Writes:
+        known = {**state, "objective": state.get("objective") or _objective(state)}
+        text = await _whole_reply(self.model, ctx, _briefing(known), "answer")
+        # A dict, since the channels of a topology file have no type and hold only plain data.
+        return {"final_response": text, "messages": [{"role": "assistant", "content": text}]}
+
+
+async def _whole_reply(model: Model, ctx: Context, prompt: str, what: str) -> str:
+    reply = await model.reply(ctx, [Message("user", prompt)])
+    if reply.partial:
+        raise BrokenReply(
+            f"The {what} was cut off by the token limit or a filter. Raise `max_tokens` and "
+            "recover, or ask again with recover(fresh=['model'])."
+        )
+    return reply.content
+
+
+def _final_response(state: State) -> str | None:
+    """This turn's answer. Until the planner has finished, the channel holds the last turn's."""
+    match state["messages"]:
+        case [*_, last] if last.role == "assistant" and state["final_response"] is not None:
+            return str(state["final_response"])
+    return None
+
+
+def _on_abandon(state: State, tasks: list[AbandonedTask]) -> Writes:
+    """Keep a step that had finished, and leave no earlier answer to pass for this turn's."""
+    kept = dict(write for task in tasks if task.node == "executor" for write in task.writes or ())
+    is_stale = state["final_response"] != _final_response(state)
+    return kept | {"final_response": None} if is_stale else kept
+
+
+def _objective(state: State) -> str:
+    for message in map(as_message, reversed(state["messages"])):
+        if message.role == "user":
+            return message.content
+    raise InvalidArgument("There is no objective: put a user message in `messages`.")
+
+
+# The executor: a subgraph that carries out the first step of the plan.
+
+
+def _executor_graph(model: Model, tools: Iterable[Callable[..., Any]], max_calls: int) -> Graph:
+    check_count("max_step_iterations", max_calls, least=1)
+
+    def after_tools(state: State) -> str:
+        return "model" if _count_replies(state[_STEP_MESSAGES]) < max_calls else "finish"
+
+    loop = ToolLoop(model, tools, _STEP_MESSAGES)
+    steps = STEPS_PER_ROUND * max_calls + 2
+    channels, on_abandon = _SHARED_CHANNELS | loop.channels, partial(_on_step_abandoned, loop)
+    graph = Graph(channels, name="executor", max_steps=steps, on_abandon=on_abandon)
+    graph.add_node("begin", _begin)
+    loop.add_to(graph, then="finish")
+    graph.add_node("finish", _finish)
+    # An update may have emptied the plan since the outer graph chose to come here.
+    graph.add_conditional_edges(START, plan_empty, {"empty": END, "has_steps": "begin"})
+    graph.add_edge("begin", "model")
+    graph.add_conditional_edges("tool", after_tools, ["model", "finish"])
+    return graph
+
+
+def plan_empty(state: State) -> str:
+    """The condition that follows the planner and the executor: "empty" or "has_steps"."""
+    return "has_steps" if state["plan"] else "empty"
+
+
+def _briefing(state: State) -> str:
+    """The objective and the steps done so far, for a model."""
+    parts = [f"Objective: {state['objective']}"] if state["objective"] else []
+    for number, past in enumerate(state["past_steps"], 1):
+        parts.append(f"Completed step {number}: {past['step']}\nResult: {past['result']}")
+    return "\n\n".join(parts)
+
+
+def _begin(state: State) -> Writes:
+    return {_STEP_MESSAGES: f"{_briefing(state)}\n\nCurrent step: {state['plan'][0]}".lstrip()}
+
+
+def _finish(state: State) -> Writes:
+    step, *rest = state["plan"]
+    return {
+        "plan": rest,
+        "past_steps": [PastStep(step=step, result=_step_result(state[_STEP_MESSAGES]))],
+    }
+
+
+def _on_step_abandoned(loop: ToolLoop, state: State, tasks: list[AbandonedTask]) -> Writes:
+    """Keep the results of the step's tools, as a past step."""
+    messages = [*state[_STEP_MESSAGES], *loop.on_abandon(state, tasks).get(_STEP_MESSAGES, ())]
+    results = [message for message in messages if message.role == "tool"]
+    if not (results and state["plan"]):
+        return {}
+    result = f"The step was abandoned. Its tool results were:\n{_result_lines(results)}"
+    return {"past_steps": [PastStep(step=state["plan"][0], result=result)]}
+
+
+def _step_result(messages: Sequence[Message]) -> str:
+    if messages[-1].partial:
+        return (
+            "The step is unfinished: its reply was cut off by the token limit or a filter. "
+            f"It began:\n{messages[-1].content}"
+        )
+    if messages[-1].role == "assistant":
+        return messages[-1].content
+    last_results = list(takewhile(lambda message: message.role == "tool", reversed(messages)))
+    return (
+        f"The step is unfinished: it reached the limit of {_count_replies(messages)} model calls "
+        "(max_step_iterations). The last tool results were:\n"
+    ) + _result_lines(reversed(last_results))
+
+
+def _result_lines(results: Iterable[Message]) -> str:
+    return "\n".join(f"{message.name}: {message.content}" for message in results)
+
+
+def _count_replies(messages: Sequence[Message]) -> int:
+    return sum(message.role == "assistant" for message in messages)
+
+
 # Finding the plan in a planner's reply.
 
 
@@ -41,7 +268,7 @@ _INTRODUCTION_CHARS = 80
 
 
 class _Array(NamedTuple):
-    """In the order of preference."""
+    """An array found in a reply. The fields are ordered so that the likeliest plan is greatest."""
 
     stands_alone: bool
     position: int
@@ -55,7 +282,7 @@ def parse_plan(text: str) -> list[str]:
     stands in prose, where brackets are as likely to hold an example as the plan.
     """
     arrays = [array for array in _arrays(text) if array.steps or array.stands_alone]
-    best, listed = max(arrays, default=None), _listed(text)
+    best, listed = max(arrays, default=None), _list_items(text)
     return best.steps if best and (best.stands_alone or len(listed) < 2) else listed
 
 
@@ -92,17 +319,21 @@ def _array_at(text: str, start: int) -> tuple[list[Any], int] | None:
 def _step(item: Any) -> str:
     """Some models give objects. The step is under a usual key, or else it is the longest text."""
     fields = item if isinstance(item, dict) else {"step": item}
-    texts = {key: _mended(value).strip() for key, value in fields.items() if isinstance(value, str)}
+    texts = {
+        key: _without_lone_surrogates(value).strip()
+        for key, value in fields.items()
+        if isinstance(value, str)
+    }
     usual = (texts[key] for key in _STEP_KEYS if texts.get(key) and not texts[key].isdecimal())
     return next(usual, None) or max(texts.values(), key=len, default="")
 
 
-def _mended(text: str) -> str:
+def _without_lone_surrogates(text: str) -> str:
     """An escape can spell half of a surrogate pair, which no request could carry."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _listed(text: str) -> list[str]:
+def _list_items(text: str) -> list[str]:
     lines = [(line, _ITEM.match(line)) for line in text.splitlines()]
     numbered = any(item and item["number"] for _, item in lines)
     steps: list[str] = []
@@ -117,232 +348,3 @@ def _listed(text: str) -> list[str]:
         elif line.strip():
             is_open = False
     return steps
-
-
-# The executor of plan-and-execute: a subgraph that carries out the first step of the plan.
-
-
-class PastStep(TypedDict):
-    step: str
-    result: str
-
-
-SHARED_CHANNELS = {
-    "objective": Channel(str),
-    "plan": Channel(list[str], initial=[]),
-    "past_steps": Channel(list[PastStep], reducer=append),
-}
-
-_SCRATCH = "step_messages"  # Not `messages`, which would be joined to the outer graph's.
-
-
-def executor_graph(model: Model, tools: Iterable[Callable[..., Any]], max_calls: int) -> Graph:
-    check_count("max_step_iterations", max_calls, least=1)
-
-    def after_tools(state: State) -> str:
-        return "model" if _replies(state[_SCRATCH]) < max_calls else "finish"
-
-    loop = ToolLoop(model, tools, _SCRATCH)
-    steps = STEPS_PER_ROUND * max_calls + 2
-    channels, on_abandon = SHARED_CHANNELS | loop.channels, partial(_on_step_abandoned, loop)
-    graph = Graph(channels, name="executor", max_steps=steps, on_abandon=on_abandon)
-    graph.add_node("begin", _begin)
-    loop.add_to(graph, then="finish")
-    graph.add_node("finish", _finish)
-    # An update may have emptied the plan since the outer graph chose to come here.
-    graph.add_conditional_edges(START, plan_empty, {"empty": END, "has_steps": "begin"})
-    graph.add_edge("begin", "model")
-    graph.add_conditional_edges("tool", after_tools, ["model", "finish"])
-    return graph
-
-
-def plan_empty(state: State) -> str:
-    """The condition that follows the planner and the executor: "empty" or "has_steps"."""
-    return "has_steps" if state["plan"] else "empty"
-
-
-def briefing(state: State) -> str:
-    """The objective and the steps done so far, for a model."""
-    parts = [f"Objective: {state['objective']}"] if state["objective"] else []
-    for number, past in enumerate(state["past_steps"], 1):
-        parts.append(f"Completed step {number}: {past['step']}\nResult: {past['result']}")
-    return "\n\n".join(parts)
-
-
-def _begin(state: State) -> Writes:
-    return {_SCRATCH: f"{briefing(state)}\n\nCurrent step: {state['plan'][0]}".lstrip()}
-
-
-def _finish(state: State) -> Writes:
-    step, *rest = state["plan"]
-    return {"plan": rest, "past_steps": [PastStep(step=step, result=_result(state[_SCRATCH]))]}
-
-
-def _on_step_abandoned(loop: ToolLoop, state: State, tasks: list[AbandonedTask]) -> Writes:
-    """Keep the results of the step's tools, as a past step."""
-    messages = [*state[_SCRATCH], *loop.on_abandon(state, tasks).get(_SCRATCH, ())]
-    results = [message for message in messages if message.role == "tool"]
-    if not (results and state["plan"]):
-        return {}
-    result = f"The step was abandoned. Its tool results were:\n{_numbered(results)}"
-    return {"past_steps": [PastStep(step=state["plan"][0], result=result)]}
-
-
-def _result(messages: Sequence[Message]) -> str:
-    if messages[-1].partial:
-        return (
-            "The step is unfinished: its reply was cut off by the token limit or a filter. "
-            f"It began:\n{messages[-1].content}"
-        )
-    if messages[-1].role == "assistant":
-        return messages[-1].content
-    last_results = list(takewhile(lambda message: message.role == "tool", reversed(messages)))
-    return (
-        f"The step is unfinished: it reached the limit of {_replies(messages)} model calls "
-        "(max_step_iterations). The last tool results were:\n"
-    ) + _numbered(reversed(last_results))
-
-
-def _numbered(results: Iterable[Message]) -> str:
-    return "\n".join(f"{message.name}: {message.content}" for message in results)
-
-
-def _replies(messages: Sequence[Message]) -> int:
-    return sum(message.role == "assistant" for message in messages)
-
-
-# Plan-and-execute: one model call plans, a tool loop runs each step, and one call answers.
-
-
-def create_plan_execute_graph(
-    provider: Provider,
-    tools: Iterable[Callable[..., Any]],
-    planner_prompt: str,
-    executor_prompt: str,
-    responder_prompt: str,
-    model: str = "",
-    max_step_iterations: int = 5,
-) -> Graph:
-    """An agent that takes the last user message in `messages` as its objective.
-
-    `planner` fills `plan`; `executor` moves one step at a time to `past_steps`, with at most
-    `max_step_iterations` model calls for each; `responder` writes `final_response`, and appends
-    it to `messages`. Each prompt is a system message. An empty `model` means the provider's.
-    """
-    channels = {
-        "messages": Channel(Messages),
-        **SHARED_CHANNELS,
-        "final_response": Channel(str | None),
-    }
-    outputs = {"final_response": _final_response}
-    graph = Graph(channels, name="plan_execute", outputs=outputs, on_abandon=_on_abandon)
-    tools, prompts = (
-        list(by_name(tools).values()),
-        (planner_prompt, executor_prompt, responder_prompt),
-    )
-    node_types = plan_execute_node_types(
-        provider,
-        tools,
-        planner_prompt,
-        executor_prompt,
-        responder_prompt,
-        model,
-        max_step_iterations,
-    )
-    graph._default_name = graph.name
-    graph._made_from = (provider.identity, model, *prompts, *signatures(tools))
-    for name, build in node_types.items():
-        graph.add_node(name, build(name, {}))
-    graph.add_edge(START, "planner")
-    routes = {"empty": "responder", "has_steps": "executor"}
-    graph.add_conditional_edges("planner", plan_empty, routes)
-    graph.add_conditional_edges("executor", plan_empty, routes)
-    graph.add_edge("responder", END)
-    return graph
-
-
-def plan_execute_node_types(
-    provider: Provider,
-    tools: Iterable[Callable[..., Any]] = (),
-    planner_prompt: str = "",
-    executor_prompt: str = "",
-    responder_prompt: str = "",
-    model: str = "",
-    max_step_iterations: int = 5,
-) -> NodeTypes:
-    """The types `planner`, `executor` and `responder`, for `load_graph`.
-
-    A node's own `prompt`, `model` and `max_step_iterations` replace those given here.
-    """
-    usable = by_name(tools).values()
-
-    def model_of(spec: dict[str, Any], prompt: str, phase: Phase) -> Model:
-        return Model(provider, spec.get("prompt", prompt), spec.get("model", model), phase)
-
-    def executor(_name: str, spec: dict[str, Any]) -> Graph:
-        max_calls = spec.get("max_step_iterations", max_step_iterations)
-        return executor_graph(model_of(spec, executor_prompt, "executor"), usable, max_calls)
-
-    return {
-        "planner": lambda _name, spec: _Planner(model_of(spec, planner_prompt, "planner")),
-        "executor": executor,
-        "responder": lambda _name, spec: _Responder(model_of(spec, responder_prompt, "responder")),
-    }
-
-
-@dataclass(frozen=True)
-class _Planner:
-    model: Model
-
-    async def __call__(self, state: State, ctx: Context) -> Writes:
-        objective = _objective(state)
-        plan = parse_plan(await _whole_reply(self.model, ctx, objective, "plan"))
-        return {
-            **({"objective": objective} if "objective" in state else {}),
-            "plan": plan,
-            "past_steps": Replace([]),
-            "final_response": None,
-        }
-
-
-@dataclass(frozen=True)
-class _Responder:
-    model: Model
-
-    async def __call__(self, state: State, ctx: Context) -> Writes:
-        known = {**state, "objective": state.get("objective") or _objective(state)}
-        text = await _whole_reply(self.model, ctx, briefing(known), "answer")
-        # A dict, since the channels of a topology file have no type and hold only plain data.
-        return {"final_response": text, "messages": [{"role": "assistant", "content": text}]}
-
-
-async def _whole_reply(model: Model, ctx: Context, prompt: str, what: str) -> str:
-    reply = await model.reply(ctx, [Message("user", prompt)])
-    if reply.partial:
-        raise BrokenReply(
-            f"The {what} was cut off by the token limit or a filter. Raise `max_tokens` and "
-            "recover, or ask again with recover(fresh=['model'])."
-        )
-    return reply.content
-
-
-def _final_response(state: State) -> str | None:
-    """This turn's. Until the planner has finished, the channel still holds the last turn's."""
-    match state["messages"]:
-        case [*_, last] if last.role == "assistant" and state["final_response"] is not None:
-            return str(state["final_response"])
-    return None
-
-
-def _on_abandon(state: State, tasks: list[AbandonedTask]) -> Writes:
-    """Keep a step that had finished, and leave no earlier answer to pass for this turn's."""
-    kept = dict(write for task in tasks if task.node == "executor" for write in task.writes or ())
-    is_stale = state["final_response"] != _final_response(state)
-    return kept | {"final_response": None} if is_stale else kept
-
-
-def _objective(state: State) -> str:
-    for message in map(as_message, reversed(state["messages"])):
-        if message.role == "user":
-            return message.content
-    raise InvalidArgument("There is no objective: put a user message in `messages`.")

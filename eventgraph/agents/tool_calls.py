@@ -1,4 +1,12 @@
-"""One tool call as a task: checked, approved, then run as an effect."""
+"""One tool call as a task: checked, approved, then run as an effect.
+
+Every call comes to exactly one result message. A call that is invalid or rejected, and a tool that
+raises, give an error result for the model to read. But if the error leaves it unknown whether the
+tool acted, as a time-out does, the call is in doubt, and a person settles it.
+
+The task runs again after each pause or crash, perhaps with a changed tool. What it logged before
+then takes precedence: an approval, the arguments that it began with, and a result.
+"""
 
 import re
 import sys
@@ -8,20 +16,12 @@ from dataclasses import dataclass
 from functools import partial
 from inspect import isawaitable, iscoroutine
 from operator import attrgetter
-from typing import Any, NoReturn, TypedDict
+from typing import Any, NoReturn, Self, TypedDict
 
 from msgspec.structs import replace
 
 from eventgraph.agents.schemas import to_text
-from eventgraph.agents.tools import (
-    Escalation,
-    Tool,
-    ToolError,
-    cut_short,
-    error_result,
-    failure,
-    result,
-)
+from eventgraph.agents.tools import Escalation, Tool, ToolError, bind_call, is_async
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.errors import InDoubt, suggest
 from eventgraph.core.state import QUESTION, effect_slot
@@ -31,9 +31,159 @@ from eventgraph.engine.pool import on_worker
 from eventgraph.models.messages import Message, ToolCall
 from eventgraph.models.provider import Provider, Supervisor
 
-# Asking a person whether a tool call may run.
+
+def effect_key(call: ToolCall) -> str:
+    return f"tool:{call.name}"
 
 
+def run_call(
+    ctx: Context, tools: Mapping[str, Tool[..., Any]], call: ToolCall, provider: Provider
+) -> Message | Callable[[], Awaitable[Message]]:
+    """The call's one result, or for an async tool a function that gets it.
+
+    A sync tool runs here and not under a coroutine, so that a cancelled run, which cannot stop
+    it, can at least save its result. A `provider` that supervises has its say before and after.
+    """
+    earlier = _EarlierAttempts.of(ctx, effect_key(call))
+    try:
+        ready = _prepare(ctx, tools, call, earlier)
+    except ToolError as refusal:
+        if earlier.arguments is None:
+            return error_result(call, str(refusal))
+        ready = _refusing_call(call, earlier.arguments, refusal, earlier)
+    if not isinstance(provider, Supervisor):
+        return partial(ready.arun, ctx) if ready.is_async else ready.run(ctx)
+    if ready.is_async:
+        return partial(_arun_supervised, ctx, ready, provider)
+    return _run_supervised(ctx, ready, provider)
+
+
+def _run_supervised(ctx: Context, ready: "_ReadyCall", supervisor: Supervisor) -> Message:
+    supervisor.before_tool(ctx, ready.approved)
+    message = ready.run(ctx)
+    supervisor.after_tool(ctx, ready.approved, message)
+    return message
+
+
+async def _arun_supervised(ctx: Context, ready: "_ReadyCall", supervisor: Supervisor) -> Message:
+    await on_worker(supervisor.before_tool, ctx, ready.approved)
+    message = await ready.arun(ctx)
+    await on_worker(supervisor.after_tool, ctx, ready.approved, message)
+    return message
+
+
+def _prepare(
+    ctx: Context, tools: Mapping[str, Tool[..., Any]], call: ToolCall, earlier: "_EarlierAttempts"
+) -> "_ReadyCall":
+    """Check the call and get its approval, or raise `ToolError`.
+
+    A person's answer holds, even if the tool would no longer ask for it.
+    """
+    if call.error:
+        raise ToolError(call.error)
+    if call.name not in tools:
+        if earlier.asked_approval or earlier.arguments is not None:
+            raise ToolError(f"The tool {call.name!r} has been removed, so the call cannot run.")
+        raise ToolError(f"Unknown tool {call.name!r}. {suggest(call.name, tools)}")
+    tool, arguments = tools[call.name], call.arguments
+    invoke = bind_call(tool, arguments, ctx)  # Nobody is asked about a call that cannot run.
+    if earlier.asked_approval or (tool.approval and not earlier.finished):
+        arguments = _approved_arguments(ctx, call)
+        try:
+            invoke = bind_call(tool, arguments, ctx)
+        except ToolError as error:
+            raise ToolError(f"{_edited(arguments)} The call was not run. {error}") from None
+    repeatable = tool.repeatable and not earlier.asked_outcome
+    return _ReadyCall(call, arguments, invoke, repeatable, is_async(tool))
+
+
+def _refusing_call(
+    call: ToolCall, arguments: dict[str, Any], refusal: ToolError, earlier: "_EarlierAttempts"
+) -> "_ReadyCall":
+    """For a call that began and cannot go on. A result that is stored or supplied still counts."""
+
+    def refuse() -> NoReturn:
+        raise cut_short(refusal)
+
+    return _ReadyCall(call, arguments, refuse, repeatable=not earlier.asked_outcome, is_async=False)
+
+
+@dataclass(frozen=True)
+class _ReadyCall:
+    """A call that may run.
+
+    Its errors are caught inside the effect. An effect that raised would run again after a crash,
+    though the tool may have done half of its work. Only `InDoubt` is raised, which asks a person.
+    """
+
+    call: ToolCall
+    arguments: dict[str, Any]
+    invoke: Callable[[], Any]
+    repeatable: bool
+    is_async: bool
+
+    @property
+    def approved(self) -> ToolCall:
+        return replace(self.call, arguments=self.arguments)
+
+    def run(self, ctx: Context) -> Message:
+        key, repeatable = effect_key(self.call), self.repeatable
+        return self._result(
+            effect_of_kind(ctx, "tool", key, self._outcome, self.arguments, repeatable=repeatable)
+        )
+
+    async def arun(self, ctx: Context) -> Message:
+        key, repeatable = effect_key(self.call), self.repeatable
+        outcome = await aeffect_of_kind(
+            ctx, "tool", key, self._aoutcome, self.arguments, repeatable=repeatable
+        )
+        return self._result(outcome)
+
+    def _outcome(self, _logged_arguments: object) -> Any:
+        handled = sys.exception()
+        try:
+            value = self.invoke()
+            if iscoroutine(value):
+                value.close()
+                raise TypeError("a tool that returns a coroutine must be an `async def`")
+            return to_text(value)
+        except (Exception, SystemExit) as error:
+            return self._outcome_of_error(error, handled)
+
+    async def _aoutcome(self, _logged_arguments: object) -> Any:
+        handled = sys.exception()
+        try:
+            value = self.invoke()
+            return to_text(await value if isawaitable(value) else value)
+        except Escalation:
+            raise
+        except (Exception, SystemExit) as error:
+            return self._outcome_of_error(error, handled)
+
+    def _outcome_of_error(
+        self, error: Exception | SystemExit, handled: BaseException | None
+    ) -> Any:
+        """Raises `InDoubt` if the tool may have acted: given an error, a model may call again."""
+        if self.repeatable or not _may_have_acted(error, handled):
+            return _failed_outcome(error)
+        if isinstance(error, InDoubt):
+            raise error
+        raise InDoubt(str(fault_of(error))) from error
+
+    def _result(self, outcome: Any) -> Message:
+        if self.arguments == self.call.arguments:
+            return result_message(self.call, outcome)
+        return result_message(self.call, outcome, f"\n\n({_edited(self.arguments)})")
+
+
+def _edited(arguments: dict[str, Any]) -> str:
+    return f"The user changed the arguments to {to_text(arguments)}."
+
+
+# Approval, and what earlier attempts at the call have logged.
+
+
+# A stored question holds the names of these two classes.
 class Rejection(TypedDict):
     reject: str
 
@@ -42,7 +192,7 @@ class Edit(TypedDict):
     arguments: dict[str, Any]
 
 
-def approved_arguments(ctx: Context, call: ToolCall) -> dict[str, Any]:
+def _approved_arguments(ctx: Context, call: ToolCall) -> dict[str, Any]:
     """The arguments to run `call` with. Raises `ToolError` if it is rejected."""
     question = {"tool": call.name, "arguments": call.arguments, "call_id": call.id}
     match ctx.interrupt(question, returns=bool | Rejection | Edit):
@@ -53,6 +203,62 @@ def approved_arguments(ctx: Context, call: ToolCall) -> dict[str, Any]:
         case {"reject": reason} if reason:
             raise ToolError(f"The user rejected this call, so it was not run. Reason: {reason}")
     raise ToolError("The user rejected this call, so it was not run.")
+
+
+_APPROVAL = f"{QUESTION}0"  # A tool's own questions lie within its effect.
+
+
+@dataclass(frozen=True)
+class _EarlierAttempts:
+    """What the task has logged of its call. The tool may have changed since."""
+
+    asked_approval: bool
+    asked_outcome: bool
+    """Whether a person was asked to settle it, as a call in doubt."""
+    arguments: dict[str, Any] | None
+    """The arguments that the call began with, if it began."""
+    finished: bool
+
+    @classmethod
+    def of(cls, ctx: Context, key: str) -> Self:
+        """For the task's one call, whose effect has this key."""
+        task, slot = ctx._attempt.task.folded, effect_slot(key, 0)
+        effect = task.effects.get(slot)
+        return cls(
+            asked_approval=_APPROVAL in task.questions,
+            asked_outcome=slot in task.questions,
+            arguments=plain(effect.arguments)["args"][0] if effect else None,
+            finished=bool(effect and effect.completed),
+        )
+
+
+# A call's outcome, which is logged, and the message that the model gets for it.
+
+
+def cut_short(refusal: ToolError) -> ToolError:
+    """The refusal of a call that had begun, which must not read as if nothing was done."""
+    return ToolError(f"{refusal} An earlier attempt had begun, and may have taken effect.")
+
+
+def _failed_outcome(error: Exception | SystemExit) -> dict[str, str]:
+    """The outcome of a tool that raised. For a tool that returned, the outcome is text."""
+    fault = fault_of(error)
+    if isinstance(error, ToolError):
+        return {"error": fault.message}
+    return {"error": str(fault), "traceback": fault.traceback}
+
+
+def result_message(call: ToolCall, outcome: Any, note: str = "") -> Message:
+    """The message for an outcome, which is any value where a person settled a call in doubt."""
+    match outcome:
+        case {"error": str(text), **rest} if text and rest.keys() <= {"traceback"}:
+            return error_result(call, text + note)
+    return Message("tool", to_text(outcome) + note, tool_call_id=call.id, name=call.name)
+
+
+def error_result(call: ToolCall, text: str) -> Message:
+    # Chat Completions has no error flag, so the text says it too.
+    return Message("tool", f"Error: {text}", tool_call_id=call.id, name=call.name, is_error=True)
 
 
 # Which of a tool's errors leave it unknown whether the tool acted.
@@ -75,7 +281,7 @@ _UNSENT = re.compile("Connect(ion)?Timeout|PoolTimeout|Connect(or)?Error")
 _STATUS_ATTRIBUTES = ("status", "status_code", "response.status_code")
 
 
-def may_have_acted(error: BaseException, handled: BaseException | None = None) -> bool:
+def _may_have_acted(error: BaseException, handled: BaseException | None = None) -> bool:
     """Whether `error`, or one that led to it, is a time-out or a connection that broke.
 
     A `ToolError` is the tool's own verdict, whatever led to it. `handled` is the exception that
@@ -118,177 +324,3 @@ def _is_from_gateway(error: BaseException) -> bool:
             if attrgetter(attribute)(error) in GATEWAY_GAVE_UP:
                 return True
     return False
-
-
-# What earlier attempts at a tool call have logged. The tool may have changed since.
-
-
-_APPROVAL = f"{QUESTION}0"  # A tool's own questions lie within its effect.
-
-
-@dataclass(frozen=True)
-class Earlier:
-    asked_approval: bool
-    asked_outcome: bool
-    """Whether a person was asked to settle it, as a call in doubt."""
-    arguments: dict[str, Any] | None
-    """Those that it began with, if it began."""
-    finished: bool
-
-    @classmethod
-    def of(cls, ctx: Context, key: str) -> "Earlier":
-        """For the task's one call, whose effect has this key."""
-        task, slot = ctx._attempt.task.folded, effect_slot(key, 0)
-        effect = task.effects.get(slot)
-        return cls(
-            asked_approval=_APPROVAL in task.questions,
-            asked_outcome=slot in task.questions,
-            arguments=plain(effect.arguments)["args"][0] if effect else None,
-            finished=bool(effect and effect.completed),
-        )
-
-
-# One tool call as a task: checked, approved, then run as an effect.
-
-
-def effect_key(call: ToolCall) -> str:
-    return f"tool:{call.name}"
-
-
-def run_call(
-    ctx: Context, tools: Mapping[str, Tool[..., Any]], call: ToolCall, provider: Provider
-) -> Message | Callable[[], Awaitable[Message]]:
-    """The call's one result, or for an async tool a function that gets it.
-
-    A sync tool runs here and not under a coroutine, so that a cancelled run, which cannot stop
-    it, can at least save its result. A `provider` that supervises has its say before and after.
-    """
-    earlier = Earlier.of(ctx, effect_key(call))
-    try:
-        cleared = _clear(ctx, tools, call, earlier)
-    except ToolError as refusal:
-        if earlier.arguments is None:
-            return error_result(call, str(refusal))
-        cleared = _stand_in(call, earlier.arguments, refusal, earlier)
-    if not isinstance(provider, Supervisor):
-        return partial(cleared.arun, ctx) if cleared.is_async else cleared.run(ctx)
-    if cleared.is_async:
-        return partial(_arun_supervised, ctx, cleared, provider)
-    return _run_supervised(ctx, cleared, provider)
-
-
-def _run_supervised(ctx: Context, cleared: "_Cleared", supervisor: Supervisor) -> Message:
-    supervisor.before_tool(ctx, cleared.approved)
-    message = cleared.run(ctx)
-    supervisor.after_tool(ctx, cleared.approved, message)
-    return message
-
-
-async def _arun_supervised(ctx: Context, cleared: "_Cleared", supervisor: Supervisor) -> Message:
-    await on_worker(supervisor.before_tool, ctx, cleared.approved)
-    message = await cleared.arun(ctx)
-    await on_worker(supervisor.after_tool, ctx, cleared.approved, message)
-    return message
-
-
-def _clear(
-    ctx: Context, tools: Mapping[str, Tool[..., Any]], call: ToolCall, earlier: Earlier
-) -> "_Cleared":
-    """A person's answer holds, even if the tool would no longer ask for it."""
-    if call.error:
-        raise ToolError(call.error)
-    if call.name not in tools:
-        if earlier.asked_approval or earlier.arguments is not None:
-            raise ToolError(f"The tool {call.name!r} has been removed, so the call cannot run.")
-        raise ToolError(f"Unknown tool {call.name!r}. {suggest(call.name, tools)}")
-    tool, arguments = tools[call.name], call.arguments
-    invoke = tool._parameters.bind(arguments, ctx)  # Nobody is asked about a call that cannot run.
-    if earlier.asked_approval or (tool.approval and not earlier.finished):
-        arguments = approved_arguments(ctx, call)
-        try:
-            invoke = tool._parameters.bind(arguments, ctx)
-        except ToolError as error:
-            raise ToolError(f"{_edited(arguments)} The call was not run. {error}") from None
-    repeatable = tool.repeatable and not earlier.asked_outcome
-    return _Cleared(call, arguments, invoke, repeatable, tool._parameters.is_async)
-
-
-def _stand_in(
-    call: ToolCall, arguments: dict[str, Any], refusal: ToolError, earlier: Earlier
-) -> "_Cleared":
-    """For a call that began and cannot go on. A result that is stored or supplied still counts."""
-
-    def refuse() -> NoReturn:
-        raise cut_short(refusal)
-
-    return _Cleared(call, arguments, refuse, repeatable=not earlier.asked_outcome, is_async=False)
-
-
-@dataclass(frozen=True)
-class _Cleared:
-    """A call that may run.
-
-    Its errors are caught inside the effect. An effect that raised would run again after a crash,
-    though the tool may have done half of its work. Only `InDoubt` is raised, which asks a person.
-    """
-
-    call: ToolCall
-    arguments: dict[str, Any]
-    invoke: Callable[[], Any]
-    repeatable: bool
-    is_async: bool
-
-    @property
-    def approved(self) -> ToolCall:
-        return replace(self.call, arguments=self.arguments)
-
-    def run(self, ctx: Context) -> Message:
-        key, repeatable = effect_key(self.call), self.repeatable
-        return self._result(
-            effect_of_kind(ctx, "tool", key, self._outcome, self.arguments, repeatable=repeatable)
-        )
-
-    async def arun(self, ctx: Context) -> Message:
-        key, repeatable = effect_key(self.call), self.repeatable
-        outcome = await aeffect_of_kind(
-            ctx, "tool", key, self._aoutcome, self.arguments, repeatable=repeatable
-        )
-        return self._result(outcome)
-
-    def _outcome(self, _logged_arguments: object) -> Any:
-        handled = sys.exception()
-        try:
-            value = self.invoke()
-            if iscoroutine(value):
-                value.close()
-                raise TypeError("a tool that returns a coroutine must be an `async def`")
-            return to_text(value)
-        except (Exception, SystemExit) as error:
-            return self._failure(error, handled)
-
-    async def _aoutcome(self, _logged_arguments: object) -> Any:
-        handled = sys.exception()
-        try:
-            value = self.invoke()
-            return to_text(await value if isawaitable(value) else value)
-        except Escalation:
-            raise
-        except (Exception, SystemExit) as error:
-            return self._failure(error, handled)
-
-    def _failure(self, error: Exception | SystemExit, handled: BaseException | None) -> Any:
-        """Given an error result, the model would be free to make the call again."""
-        if self.repeatable or not may_have_acted(error, handled):
-            return failure(error)
-        if isinstance(error, InDoubt):
-            raise error
-        raise InDoubt(str(fault_of(error))) from error
-
-    def _result(self, outcome: Any) -> Message:
-        if self.arguments == self.call.arguments:
-            return result(self.call, outcome)
-        return result(self.call, outcome, f"\n\n({_edited(self.arguments)})")
-
-
-def _edited(arguments: dict[str, Any]) -> str:
-    return f"The user changed the arguments to {to_text(arguments)}."

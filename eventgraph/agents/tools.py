@@ -1,4 +1,9 @@
-"""`tool`: a function, described for a model."""
+"""`tool`: a Python function, described for a model and called with a model's arguments.
+
+The name, the type hints and the docstring become a `ToolSpec`. A model's arguments are converted
+to the declared types, and whatever is wrong with them is worded for the model to mend. Running a
+call durably is the work of `tool_calls`.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -6,15 +11,12 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from inspect import Parameter, Signature, getdoc, iscoroutinefunction, signature, unwrap
-from itertools import takewhile
 from math import isfinite
-from textwrap import dedent
 from types import SimpleNamespace
 from typing import (
     Annotated,
     Any,
     Generic,
-    NamedTuple,
     ParamSpec,
     TypedDict,
     TypeVar,
@@ -25,13 +27,15 @@ from typing import (
     overload,
 )
 
-from eventgraph.agents.schemas import from_json, object_schema, to_text
+from eventgraph.agents.schemas import from_json, object_schema
 from eventgraph.core.errors import EventgraphError, InvalidArgument, suggest
 from eventgraph.engine.context import Context
-from eventgraph.engine.outcomes import fault_of
-from eventgraph.models.messages import Message, ToolCall, ToolSpec
+from eventgraph.models.messages import ToolSpec
 
-# What a tool call comes to: an outcome for the log, and from that a message for the model.
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # What both vendors accept.
 
 
 class ToolError(EventgraphError):
@@ -44,86 +48,129 @@ class Escalation(EventgraphError):
     retryable = True
 
 
-def cut_short(refusal: ToolError) -> ToolError:
-    """The refusal of a call that had begun, which must not read as if nothing was done."""
-    return ToolError(f"{refusal} An earlier attempt had begun, and may have taken effect.")
+@dataclass(frozen=True, eq=False)
+class Tool(Generic[P, R]):
+    """What `tool` gives. Calling it calls the function, and logs nothing."""
+
+    spec: ToolSpec
+    function: Callable[P, R]
+    approval: bool
+    repeatable: bool
+    _parameters: "_Parameters" = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
 
 
-def failure(error: Exception | SystemExit) -> dict[str, str]:
-    """The outcome of a tool that raised. That of one that returned is its text."""
-    fault = fault_of(error)
-    if isinstance(error, ToolError):
-        return {"error": fault.message}
-    return {"error": str(fault), "traceback": fault.traceback}
+class _ToolOptions(TypedDict, total=False):
+    approval: bool
+    repeatable: bool
+    name: str | None
+    description: str | None
+    schema: dict[str, Any] | None
 
 
-def result(call: ToolCall, outcome: Any, note: str = "") -> Message:
-    """The message for an outcome, which is any value where a person settled a call in doubt."""
-    match outcome:
-        case {"error": str(text), **rest} if text and rest.keys() <= {"traceback"}:
-            return error_result(call, text + note)
-    return Message("tool", to_text(outcome) + note, tool_call_id=call.id, name=call.name)
+@overload
+def tool(function: Callable[P, R], **options: Unpack[_ToolOptions]) -> Tool[P, R]: ...
+@overload
+def tool(**options: Unpack[_ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(function: Callable[..., Any] | None = None, **options: Unpack[_ToolOptions]) -> Any:
+    """Make a tool of a sync or async function. Also a decorator, with or without options.
+
+    `name`, `description` and `schema` come from the function's name, docstring and type hints,
+    unless given. A parameter of type `Context`, or an unannotated `ctx`, gets the task's context
+    and is hidden from the model. With `approval`, each call waits for a person's answer. A call
+    that a crash caught in flight, that timed out or that lost its connection is in doubt, unless
+    the tool is `repeatable`.
+    """
+    if function is None:
+        return partial(tool, **options)
+    if isinstance(function, Tool):
+        return _define(function.function, **_options_of(function) | options)
+    return _define(function, **options)
 
 
-def error_result(call: ToolCall, text: str) -> Message:
-    # Chat Completions has no error flag, so the text says it too.
-    return Message("tool", f"Error: {text}", tool_call_id=call.id, name=call.name, is_error=True)
+def _define(
+    function: Callable[P, R],
+    *,
+    approval: bool = False,
+    repeatable: bool = False,
+    name: str | None = None,
+    description: str | None = None,
+    schema: dict[str, Any] | None = None,
+) -> Tool[P, R]:
+    if not callable(function):
+        raise InvalidArgument(f"A tool is a function, not {function!r:.80}.")
+    code = _underlying(function)
+    documented = type(function) if code.__name__ == "__call__" else code
+    name = name or documented.__name__
+    if not _NAME.fullmatch(name):
+        raise InvalidArgument(
+            f"{name!r} cannot name a tool. Pass name=, of up to 64 letters, digits, '_' and '-'."
+        )
+    summary, descriptions = _read_docstring(getdoc(documented) or "")
+    try:
+        parameters = _Parameters(function)
+        schema = schema or parameters.schema(descriptions)
+    except (NameError, TypeError, ValueError) as error:
+        raise InvalidArgument(f"The parameters of tool {name!r} have no schema: {error}") from error
+    spec = ToolSpec(name, description or summary, schema)
+    return Tool(spec, function, approval, repeatable, parameters)
 
 
-# Reading a docstring in Google's, NumPy's or Sphinx's style.
+def _options_of(tool: Tool[..., Any]) -> _ToolOptions:
+    return _ToolOptions(
+        approval=tool.approval,
+        repeatable=tool.repeatable,
+        name=tool.name,
+        description=tool.spec.description,
+        schema=tool.spec.parameters,
+    )
 
 
-# Each matches a whole section, and captures the entries in it.
-_GOOGLE = re.compile(r"^ *(?:Args|Arguments|Parameters): *\n((?:.+\n?|\n(?= +\S))+)", re.MULTILINE)
-_NUMPY = re.compile(r"^Parameters\n-+\n((?:(?!.*\n-+$).*\n?)+)", re.MULTILINE)
-_SPHINX = re.compile(r"^((?::(?:param|type) .*\n?(?: +.*\n?)*)+)", re.MULTILINE)
-
-# Each matches one entry, and captures the parameter's name and its description.
-_STYLES = (
-    (_GOOGLE, re.compile(r"(\w+) *(?:\(.*?\))? *:(.*)", re.DOTALL)),
-    (_NUMPY, re.compile(r"(\w+)[^\n]*\n(.*)", re.DOTALL)),
-    (_SPHINX, re.compile(r":param (?:[^:]* )?(\w+):(.*)", re.DOTALL)),
-)
+def bind_call(
+    tool: Tool[..., Any], arguments: Mapping[str, Any], ctx: Context
+) -> Callable[[], Any]:
+    """The tool's function with a model's arguments. Raises `ToolError` if they do not fit."""
+    return tool._parameters.bind(arguments, ctx)
 
 
-class Docstring(NamedTuple):
-    description: str
-    """All of the text but the section on the parameters."""
-    parameters: dict[str, str]
+def is_async(tool: Tool[..., Any]) -> bool:
+    return tool._parameters.is_async
 
 
-def parse_docstring(text: str) -> Docstring:
-    for section_pattern, entry_pattern in _STYLES:
-        if section := section_pattern.search(text):
-            lines = _block(section[1])
-            entries = filter(None, map(entry_pattern.match, _entries("".join(lines))))
-            rest = text[section.start(1) + sum(map(len, lines)) :]
-            description = f"{text[: section.start()].strip()}\n\n{rest.strip()}".strip()
-            return Docstring(description, {e[1]: " ".join(e[2].split()) for e in entries})
-    return Docstring(text.strip(), {})
+def by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool[..., Any]]:
+    """Tools and plain functions, as tools. Raises `InvalidArgument` if two share a name."""
+    if not isinstance(functions, Iterable):
+        raise InvalidArgument(f"`tools` is a list of functions, not {functions!r:.80}.")
+    tools: dict[str, Tool[..., Any]] = {}
+    for each in map(tool, functions):
+        if tools.setdefault(each.name, each) is not each:
+            raise InvalidArgument(f"Two tools are named {each.name!r}. Give one tool(f, name=...).")
+    return tools
 
 
-def _block(text: str) -> list[str]:
-    """The lines up to the first that is indented less than the first."""
-    margin = text[: len(text) - len(text.lstrip(" "))]
-    lines = text.splitlines(keepends=True)
-    return list(takewhile(lambda line: line.startswith(margin) or (margin and line == "\n"), lines))
-
-
-def _entries(block: str) -> list[str]:
-    """Each line at the margin, with the indented lines that continue it."""
-    return re.split(r"\n(?=\S)", dedent(block))
+def signatures(tools: Iterable[Callable[..., Any]]) -> list[tuple[object, ...]]:
+    """What each tool is, by which two agents with no name are told apart."""
+    return [(t.name, t.function, t.approval, t.repeatable) for t in by_name(tools).values()]
 
 
 # A function's parameters: their schema for a model, and a model's arguments bound to them.
 
 
-class Parameters:
-    """Raises `NameError` for a hint that cannot be resolved."""
+_CONTEXT_HINTS = (Context, Context | None)
+
+
+class _Parameters:
+    """The parameters that a model may set. Raises `NameError` for a hint that is not defined."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        code = underlying(function)
+        code = _underlying(function)
         self.is_async = iscoroutinefunction(code) or iscoroutinefunction(unwrap(code))
         declared = signature(function).parameters.values()
         self._takes_any = any(p.kind is Parameter.VAR_KEYWORD for p in declared)
@@ -181,10 +228,7 @@ class Parameters:
         yield from (f"{name!r} is missing." for name in self._required if name not in arguments)
 
 
-_CONTEXT_HINTS = (Context, Context | None)
-
-
-def underlying(function: Callable[..., Any]) -> Callable[..., Any]:
+def _underlying(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function whose code runs when a partial or a callable object is called."""
     while isinstance(function, partial):
         function = function.func
@@ -219,110 +263,41 @@ def _is_json_scalar(value: Any) -> bool:
     return type(value) in (bool, int, str) or (type(value) is float and isfinite(value))
 
 
-# `tool`: a function, described for a model.
+# A function's docstring.
 
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # What both vendors accept.
-
-
-@dataclass(frozen=True, eq=False)
-class Tool(Generic[P, R]):
-    """What `tool` gives. Calling it calls the function, and logs nothing."""
-
-    spec: ToolSpec
-    function: Callable[P, R]
-    approval: bool
-    repeatable: bool
-    _parameters: Parameters = field(repr=False)
-
-    @property
-    def name(self) -> str:
-        return self.spec.name
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self.function(*args, **kwargs)
+_SECTION = re.compile(
+    r"""^(
+        \w[\w ]*\n-{3,}[ ]*\n (?:(?!.+\n-{3,}[ ]*$).*\n?)*     # NumPy's, up to the next title
+      | (?:\w[\w ]*:[ ]*$|:\w.*) (?:\s*\n[ ]+\S.*)*            # Google's, or one field of Sphinx's
+    )""",
+    re.MULTILINE | re.VERBOSE,
+)
 
 
-class _Options(TypedDict, total=False):
-    approval: bool
-    repeatable: bool
-    name: str | None
-    description: str | None
-    schema: dict[str, Any] | None
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """The description of a tool, and that of each parameter.
 
-
-@overload
-def tool(function: Callable[P, R], **options: Unpack[_Options]) -> Tool[P, R]: ...
-@overload
-def tool(**options: Unpack[_Options]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
-def tool(function: Callable[..., Any] | None = None, **options: Unpack[_Options]) -> Any:
-    """Make a tool of a sync or async function. Also a decorator, with or without options.
-
-    `name`, `description` and `schema` come from the function's name, docstring and type hints,
-    unless given. A parameter of type `Context`, or an unannotated `ctx`, gets the task's context
-    and is hidden from the model. With `approval`, each call waits for a person's answer. A call
-    that a crash caught in flight, that timed out or that lost its connection is in doubt, unless
-    the tool is `repeatable`.
+    The first is all of the text, as written, but for its sections on parameters. The parser gets
+    one section at a time, since from a whole docstring it drops those that it does not know.
     """
-    if function is None:
-        return partial(tool, **options)
-    if isinstance(function, Tool):
-        return _define(function.function, **_options_of(function) | options)
-    return _define(function, **options)
+    passages, parameters = [""], dict[str, str]()
+    for index, part in enumerate(_SECTION.split(text)):
+        found = _parameters_in(part) if index % 2 else {}
+        parameters |= found
+        if found or part.startswith(":type "):
+            passages.append("")
+        else:
+            passages[-1] += part
+    return "\n\n".join(filter(None, map(str.strip, passages))), parameters
 
 
-def _define(
-    function: Callable[P, R],
-    *,
-    approval: bool = False,
-    repeatable: bool = False,
-    name: str | None = None,
-    description: str | None = None,
-    schema: dict[str, Any] | None = None,
-) -> Tool[P, R]:
-    if not callable(function):
-        raise InvalidArgument(f"A tool is a function, not {function!r:.80}.")
-    code = underlying(function)
-    documented = type(function) if code.__name__ == "__call__" else code
-    name = name or documented.__name__
-    if not _NAME.fullmatch(name):
-        raise InvalidArgument(
-            f"{name!r} cannot name a tool. Pass name=, of up to 64 letters, digits, '_' and '-'."
-        )
-    docstring = parse_docstring(getdoc(documented) or "")
-    try:
-        parameters = Parameters(function)
-        schema = schema or parameters.schema(docstring.parameters)
-    except (NameError, TypeError, ValueError) as error:
-        raise InvalidArgument(f"The parameters of tool {name!r} have no schema: {error}") from error
-    spec = ToolSpec(name, description or docstring.description, schema)
-    return Tool(spec, function, approval, repeatable, parameters)
+def _parameters_in(section: str) -> dict[str, str]:
+    from docstring_parser import parse  # Most programs define no tool that needs it.
 
-
-def _options_of(tool: Tool[..., Any]) -> _Options:
-    return _Options(
-        approval=tool.approval,
-        repeatable=tool.repeatable,
-        name=tool.name,
-        description=tool.spec.description,
-        schema=tool.spec.parameters,
-    )
-
-
-def by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool[..., Any]]:
-    """Tools and plain functions, as tools. Raises `InvalidArgument` if two share a name."""
-    if not isinstance(functions, Iterable):
-        raise InvalidArgument(f"`tools` is a list of functions, not {functions!r:.80}.")
-    tools: dict[str, Tool[..., Any]] = {}
-    for each in map(tool, functions):
-        if tools.setdefault(each.name, each) is not each:
-            raise InvalidArgument(f"Two tools are named {each.name!r}. Give one tool(f, name=...).")
-    return tools
-
-
-def signatures(tools: Iterable[Callable[..., Any]]) -> list[tuple[object, ...]]:
-    """What each tool is, by which two agents with no name are told apart."""
-    return [(t.name, t.function, t.approval, t.repeatable) for t in by_name(tools).values()]
+    return {
+        name.strip(): " ".join((parameter.description or "").split())
+        for parameter in parse(f"\n{section}").params  # A first line would lose its indentation.
+        if parameter.args[0] != "attribute"
+        for name in parameter.arg_name.split(",")
+    }

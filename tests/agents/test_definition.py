@@ -12,6 +12,7 @@ import pytest
 
 from eventgraph import Context, InvalidArgument
 from eventgraph.agents import ToolError, create_react_graph, tool
+from eventgraph.agents.tools import bind_call, is_async
 from eventgraph.models import ScriptedProvider, ToolSpec
 from tests.agents.scripts import add
 
@@ -53,6 +54,56 @@ def test_docstring_describes_the_parameters(section):
     }
 
 
+def described(docstring):
+    """The description of a tool with this docstring, then those of its two parameters."""
+
+    def weather(city, days): ...
+
+    weather.__doc__ = docstring
+    spec = tool(weather).spec
+    return spec.description, *(p.get("description") for p in spec.parameters["properties"].values())
+
+
+@pytest.mark.parametrize(
+    ("first", "between", "second"),
+    [
+        (":param city: Where.", ":returns: A forecast.", ":param days: How long."),
+        (
+            ":param city: Where.\n:type city: str",
+            ":raises OSError: Offline.",
+            ":arg days: How long.",
+        ),
+        ("Args:\n    city: Where.", "Returns:\n    A forecast.", "Params:\n    days: How long."),
+        (
+            "Args:\n    city: Where.",
+            "Note:\n    It costs.\n\nAsk first.",
+            "Args:\n  days: How long.",
+        ),
+        (
+            "Parameters\n----------\ncity : str\n    Where.",
+            "Returns\n-------\nstr\n    A forecast.",
+            "Other Parameters\n----------------\ndays : int\n    How long.",
+        ),
+    ],
+)
+def test_no_description_is_lost_around_another_section(first, between, second):
+    for gap in "\n", "\n\n":
+        docstring = gap.join(["Get the weather.\n", first, between, second])
+        assert described(docstring) == (f"Get the weather.\n\n{between}", "Where.", "How long.")
+
+
+def test_numpy_parameters_may_share_a_description():
+    assert described("Parameters\n----------\ncity, days : str\n    Any.") == ("", "Any.", "Any.")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Args:", "Args:\n    none at all", ":param", "Attributes:\n    city: Its own.", "A::\n  b"],
+)
+def test_what_does_not_read_as_parameters_stays_in_the_description(text):
+    assert described(f"Get it.\n\n{text}") == (f"Get it.\n\n{text}", None, None)
+
+
 class Colour(enum.Enum):
     RED = "red"
 
@@ -77,15 +128,15 @@ def test_arguments_become_their_declared_types():
 
     assert draw.spec.parameters["$defs"].keys() == {"Point", "Colour", "Line"}
     arguments = {"n": "3", "at": [{"x": 1}], "colour": "red", "to": "a.png", "how": "a"}
-    made = draw._parameters.bind({**arguments, "order": {"lines": [{"item": "pen"}]}}, None)()
+    made = bind_call(draw, {**arguments, "order": {"lines": [{"item": "pen"}]}}, None)()
     assert made == (3, [Point(1)], Colour.RED, Order(lines=[Line(item="pen")]), Path("a.png"))
     with pytest.raises(ToolError, match="lines"):
-        draw._parameters.bind({**arguments, "order": {}}, None)
+        bind_call(draw, {**arguments, "order": {}}, None)
 
 
 def test_every_fault_in_the_arguments_is_named():
     with pytest.raises(ToolError, match=r"no parameter 'c'.*'b' is missing.*'a': Expected `int`"):
-        tool(add)._parameters.bind({"a": "many", "c": 1}, None)
+        bind_call(tool(add), {"a": "many", "c": 1}, None)
 
 
 def test_what_a_partial_binds_is_neither_shown_nor_settable():
@@ -96,7 +147,7 @@ def test_what_a_partial_binds_is_neither_shown_nor_settable():
     assert (fetcher.name, list(fetcher.spec.parameters["properties"])) == ("fetch", ["url"])
     for hidden in "token", "ctx":
         with pytest.raises(ToolError, match=f"no parameter '{hidden}'"):
-            fetcher._parameters.bind({"url": "u", hidden: "x"}, None)
+            bind_call(fetcher, {"url": "u", hidden: "x"}, None)
 
 
 def test_methods_and_callable_objects_are_tools():
@@ -108,7 +159,7 @@ def test_methods_and_callable_objects_are_tools():
 
     buy, stock = tool(Shop()), tool(Shop().stock)
     assert (buy.name, buy.spec.description) == ("Shop", "Buy a thing.")
-    assert buy._parameters.is_async
+    assert is_async(buy)
     assert (stock.name, stock.spec.parameters["required"]) == ("stock", ["item"])
 
 

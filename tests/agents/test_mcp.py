@@ -13,7 +13,7 @@ import pytest
 
 from eventgraph import AsyncEngine, Engine, EventgraphError, InvalidArgument
 from eventgraph.agents import McpTools, create_react_graph
-from eventgraph.agents.mcp import _list_tools
+from eventgraph.agents.mcp import list_all_tools
 from eventgraph.models import ScriptedProvider
 from tests.agents.scripts import GO, calls, contents, results
 
@@ -134,7 +134,7 @@ def test_pages_are_followed_to_the_end_and_not_in_circles(version, names):
         return SimpleNamespace(tools=[SimpleNamespace(name=name)], next_cursor=following)
 
     client = SimpleNamespace(protocol_version=version, list_tools=list_tools)
-    assert "".join(each.name for each in asyncio.run(_list_tools(client))) == names
+    assert "".join(each.name for each in asyncio.run(list_all_tools(client))) == names
 
 
 def test_the_missing_extra_comes_with_its_install_command(monkeypatch):

@@ -47,13 +47,13 @@ from eventgraph.core.status import BROKEN, Status
 from eventgraph.engine.aio import AsyncEngine
 from eventgraph.engine.children import ChildRun
 from eventgraph.engine.options import RunOptions
+from eventgraph.engine.pool import on_worker
 from eventgraph.engine.results import RunResult
 from eventgraph.engine.sync import Engine
 from eventgraph.graph.builder import Graph
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
 from eventgraph.log.views import Child
-from eventgraph.models.provider import on_worker
 
 
 @dataclass(frozen=True, kw_only=True)

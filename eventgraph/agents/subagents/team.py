@@ -18,7 +18,8 @@ from eventgraph.agents.loop import since_user
 from eventgraph.agents.schemas import DoesNotFit, convert, object_schema, schema_of, to_text
 from eventgraph.agents.subagents.calls import BuiltAgent, DelegatedRun
 from eventgraph.agents.subagents.outcomes import NotStarted, Outcome, Refused, Reported
-from eventgraph.agents.tools import Escalation, Tool, ToolError, cut_short, tool
+from eventgraph.agents.tool_calls import cut_short
+from eventgraph.agents.tools import Escalation, Tool, ToolError, tool
 from eventgraph.core.errors import EventgraphError, InvalidArgument, suggest
 from eventgraph.core.limits import check_count
 from eventgraph.engine.children import ChildRun
