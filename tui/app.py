@@ -12,15 +12,13 @@ from textual.theme import Theme
 from eventgraph import EventgraphError, Log
 from eventgraph.debug.text import names, safe_text
 from eventgraph.tui import keys
-from eventgraph.tui.clerk import WriteDialogs
-from eventgraph.tui.loader import Loader
+from eventgraph.tui.loader import BackgroundLoader
 from eventgraph.tui.screens.browser import Browser
 from eventgraph.tui.screens.dialogs import Confirm
 from eventgraph.tui.screens.inbox import Inbox
+from eventgraph.tui.write_dialogs import WriteDialogs
 from eventgraph.tui.writing import LogWriter
 
-_POLL_S = 0.2
-_RELOAD_S = 2.0  # Ages move on, and a process that dies commits nothing.
 _NOTICE_CHARS_MAX = 500
 _LIGHT = Theme(  # In place of Textual's, whose amber on grey is hard to read.
     name="textual-light",
@@ -38,37 +36,48 @@ _LIGHT = Theme(  # In place of Textual's, whose amber on grey is hard to read.
 
 
 class EventgraphApp(App[None]):
-    """Browses a read-only `log`, which it closes. It writes only through `desk`, if given one."""
+    """Browses a read-only `log`, which it closes. It writes only through `writer`.
+
+    It looks for new commits every `poll_s` seconds. It reloads after `reload_s` even without any,
+    since ages move on, and a process that dies commits nothing.
+    """
 
     TITLE = "eventgraph"
     CSS_PATH = "app.tcss"
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-wide")]  # noqa: RUF012 - Textual's own type.
 
     def __init__(
-        self, log: Log, desk: LogWriter | None = None, *, thread: str | None = None
+        self,
+        log: Log,
+        writer: LogWriter | None = None,
+        *,
+        thread: str | None = None,
+        poll_s: float = 0.2,
+        reload_s: float = 2.0,
     ) -> None:
         super().__init__()
         self.register_theme(_LIGHT)
         self._log_file, self._first_thread = log, thread
-        self._clerk = WriteDialogs(self, log, desk, self._written) if desk else None
+        self._poll_s, self._reload_s = poll_s, reload_s
+        self._writes = WriteDialogs(self, log, writer, self._written) if writer else None
         self._changes = log.changes(timeout=0)
-        self._watch_log = Loader(self, self._polled, self._lost_watch)
+        self._watch_log = BackgroundLoader(self, self._polled, self._lost_watch)
         self._reloaded = time.monotonic()
 
     def get_default_screen(self) -> Screen[None]:
-        self.browser = Browser(self._log_file, self._clerk, self._first_thread)
+        self.browser = Browser(self._log_file, self._writes, self._first_thread)
         return self.browser
 
     def on_load(self) -> None:
         next(self._changes)  # Before the first read, so that no commit is missed.
 
     def on_ready(self) -> None:
-        self.set_interval(_POLL_S, self.poll)
+        self.set_interval(self._poll_s, self.poll)
 
     def on_unmount(self) -> None:
-        """Reads and runs that are still under way end here, or their threads would keep us."""
-        if self._clerk:
-            self._clerk.stop()
+        """End the reads and runs under way, whose OS threads would keep the process alive."""
+        if self._writes:
+            self._writes.stop()
         self._log_file.close()
 
     def poll(self) -> None:
@@ -81,29 +90,29 @@ class EventgraphApp(App[None]):
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         if screen is self.browser:
-            for key in keys.in_browser(writable=self._clerk is not None):
+            for key in keys.in_browser(writable=self._writes is not None):
                 if key.action != "app.command_palette":
                     run = partial(self.run_action, key.action, screen)
                     yield SystemCommand(key.help, f"Key: {key.shown}", run)
         yield SystemCommand("Choose a theme", "", self.action_change_theme)
 
     def action_inbox(self) -> None:
-        answer = self._clerk.answer if self._clerk else None
+        answer = self._writes.answer if self._writes else None
         self.push_screen(Inbox(self._log_file, answer), self._land)
 
     async def action_quit(self) -> None:
-        if not (self._clerk and self._clerk.running):
+        if not (self._writes and self._writes.running):
             self.exit()
             return
-        message = f"Quitting cancels the run of {names(self._clerk.running)}. It can be recovered."
+        message = f"Quitting cancels the run of {names(self._writes.running)}. It can be recovered."
         self.push_screen(Confirm("Quit", message, "quit"), lambda yes: self.exit() if yes else None)
 
     def _polled(self, has_changed: bool) -> None:
-        if has_changed or time.monotonic() - self._reloaded > _RELOAD_S:
+        if has_changed or time.monotonic() - self._reloaded > self._reload_s:
             self._reload()
 
     def _lost_watch(self, _error: EventgraphError) -> None:
-        """An error ends a generator. The panes report it, and go on trying."""
+        """The error has ended the generator of changes, so start another. The panes report it."""
         self._changes = self._log_file.changes(timeout=0)
         self._polled(False)
 

@@ -1,36 +1,41 @@
-"""The ways in which the cursor moves. Each gives the new position from the old."""
+"""The cursor: a position in one thread, what can be read there, and the ways in which it moves.
+
+A view is handed a `CursorView`, and asks it for the event, the step and the state at the cursor.
+A key becomes a `Motion`, which computes the next position, or a `Seek`, which searches for it.
+Nothing here needs Textual.
+"""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice, takewhile
+from itertools import chain, takewhile
 from typing import TypeAlias
 
 from msgspec.structs import replace
 
-from eventgraph import CorruptLog, Entry, Log, Status
+from eventgraph import Entry, Log, Status
 from eventgraph.core import events as ev
 from eventgraph.core.status import BROKEN
 from eventgraph.debug import ChannelWrite, Drawing, blame, writes_after
-from eventgraph.debug.browsing.recording import Moment, Recording, StepRecord, TaskPath, scope_of
-from eventgraph.debug.browsing.threads import child_of, position_of, thread_info, thread_infos
+from eventgraph.debug.browsing.recording import Moment, Recording, StepRecord, TaskPath
+from eventgraph.debug.browsing.threads import child_of, thread_info, thread_infos
 from eventgraph.debug.searching import text_of
 from eventgraph.debug.text import value_data
 from eventgraph.log.views import checkpoint_id
 
-# The writes to a channel around the cursor, kept for as long as the cursor stays among them.
-
-
 WRITES_EACH_WAY = 12
+"""How many writes the Blame tab shows on each side of the cursor."""
+ID_CHARS = 12
+"""How much of an epoch's id is shown, as by `eventgraph audit`."""
 
 _WRITES_READ = 200
 _STEPS_READ_AHEAD = 80
 
 
-class Blames:
+class NearbyWrites:
+    """The writes to one channel around the cursor, kept while the cursor stays among them."""
+
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._channel: str | None = None
@@ -59,65 +64,10 @@ class Blames:
         self._channel = channel
 
 
-# The steps of a thread that are worth a sign on its bar.
-
-
-Signs = dict[str, list[int]]
-"""The steps that have each sign, in order."""
-
-FAILURE, QUESTION, RETRY, SLEEP, FORK = "✗", "?", "r", "z", "f"
-
-_EVENTS_AT_ONCE = 2000
-_FORKS_MAX = 100
-_SIGNS: dict[type[ev.Event], str] = {
-    ev.TaskFailed: FAILURE,
-    ev.Asked: QUESTION,
-    ev.BreakpointHit: QUESTION,
-    ev.TaskRetried: RETRY,
-    ev.Slept: SLEEP,
-    ev.Forked: FORK,
-}
-
-
-class Landmarks:
-    """Reads the thread a stretch at a time, so that it never holds anything else up."""
-
-    def __init__(self, log: Log, thread: str) -> None:
-        self.log, self.thread = log, thread
-        self.reached = 0
-        self.signs: Signs = defaultdict(list)
-
-    def read_on(self) -> bool:
-        """Returns whether there may be more to read."""
-        start = self.reached
-        with suppress(CorruptLog):  # The panes report it.
-            for entry in islice(self.log.scan(self.thread, after=start), _EVENTS_AT_ONCE):
-                self.reached = entry.position
-                if sign := _SIGNS.get(type(entry.event)):
-                    self._add(sign, entry.step)
-        if self.reached - start == _EVENTS_AT_ONCE:
-            return True
-        self._add_forks()
-        return False
-
-    def _add(self, sign: str, step: int) -> None:
-        steps = self.signs[sign]
-        if steps[-1:] != [step]:
-            steps.append(step)
-
-    def _add_forks(self) -> None:
-        if forks := self.log.threads(forked_from=self.thread, limit=_FORKS_MAX):
-            recording = Recording(self.log, self.thread)
-            places = (position_of(fork.forked_from) for fork in forks if fork.forked_from)
-            steps = {recording.entry(at).step for at in places if at <= self.reached}
-            self.signs[FORK] = sorted({*self.signs[FORK], *steps})
-
-
-# The subagents that a step delegated to, as far as it had logged them at the cursor.
-
-
 @dataclass
 class Subagent:
+    """A child that a step delegated to, as far as the step had logged it at the cursor."""
+
     position: int
     start: ev.ChildStarted
     thread: str | None
@@ -171,49 +121,8 @@ def _slot(event: ev.ChildEvent) -> tuple[object, ...]:
     return *event.address, event.slot
 
 
-# Finding the receipts of a strict profile among a step's events, without importing it.
-
-
-ID_CHARS = 12
-"""Of an epoch's id, as `eventgraph audit` shows it."""
-
-
-def dispatched_epoch(event: ev.Event) -> str | None:
-    """The start of the epoch's id, if the event is the receipt that precedes a model call."""
-    match event:
-        case ev.Extension(namespace="strict.dispatch", data={"epoch": epoch}):
-            return str(epoch)[:ID_CHARS]
-    return None
-
-
-def epoch_of_call(recording: Recording, step: StepRecord, position: int) -> str | None:
-    """The same, of the step's model call that began at `position`, if that has a receipt."""
-    for entry in reversed(step.asides):
-        epoch = dispatched_epoch(entry.event) if entry.position < position else None
-        if epoch and call_after(recording, entry) == position:
-            return epoch
-    return None
-
-
-def call_after(recording: Recording, receipt: Entry) -> int | None:
-    """Where the call began that the receipt announces, unless the run was stopped before it."""
-    for entry in recording.scan(after=receipt.position):
-        if isinstance(entry.event, ev.Claimed):
-            break
-        if isinstance(entry.event, ev.EffectStarted) and _task(entry.event) == _task(receipt.event):
-            return entry.position
-    return None
-
-
-def _task(event: ev.Event) -> list[object]:
-    return [getattr(event, name) for name in ("scope", "node", "send")]
-
-
-# The cursor at rest: what the views may ask about one position.
-
-
 @dataclass(frozen=True)
-class Place:
+class ThreadPlace:
     """A position that is remembered, such as the mark."""
 
     thread: str
@@ -227,14 +136,14 @@ class Place:
 
 @dataclass(frozen=True)
 class CursorView:
-    """Each fact is read when a view first asks for it."""
+    """What a view may ask about the cursor's position. Each fact is read on first use."""
 
     recording: Recording
     position: int
-    blames: Blames
+    nearby_writes: NearbyWrites
     selected: str | None = None
     """The channel that the user last selected."""
-    mark: Place | None = None
+    mark: ThreadPlace | None = None
     drawing: Drawing | None = None
 
     @cached_property
@@ -255,15 +164,15 @@ class CursorView:
 
     @property
     def subagent(self) -> Subagent | None:
-        """That of the cursor's task, or else the step's first unfinished one, or else its first."""
+        """The cursor's task's subagent, or else the step's first unfinished one, or its first."""
         event = self.entry.event
         own = [child for child in self.subagents if child.belongs_to(event)]
         unfinished = [child for child in self.subagents if child.status is not Status.COMPLETED]
         return next(iter(own[-1:] or unfinished or self.subagents), None)
 
     @property
-    def place(self) -> Place:
-        return Place(self.recording.thread, self.position, self.latest_work.number)
+    def place(self) -> ThreadPlace:
+        return ThreadPlace(self.recording.thread, self.position, self.latest_work.number)
 
     @property
     def is_head(self) -> bool:
@@ -279,26 +188,32 @@ class CursorView:
     @property
     def hosts(self) -> TaskPath:
         """The tasks whose subgraphs the cursor is in."""
-        return self.step.hosts.get(scope_of(self.entry.event), ())
+        return self.step.hosts.get(self.entry.event.scope, ())
 
     @property
     def channel(self) -> str | None:
         """The selected channel, or else the cursor's event's, or else the one written last."""
         channels = self.moment.top.channels
-        for name in (self.selected, getattr(self.entry.event, "channel", None)):
-            if name in channels:
+        for name in (self.selected, _text_field(self.entry.event, "channel")):
+            if name and name in channels:
                 return name
         return max(channels, key=lambda name: channels[name].version, default=None)
 
 
-# The ways in which the cursor moves. Each gives the new position from the old.
+def _text_field(event: ev.Event, name: str) -> str:
+    """The field `name` of an event of any type, or "" unless it has one that holds text."""
+    value = getattr(event, name, None)
+    return value if isinstance(value, str) else ""
+
+
+# Motions and seeks
 
 
 Motion: TypeAlias = Callable[[Recording, int], int]
-"""Quick, whatever the length of the thread."""
+"""Gives the new position from the old. It is quick, whatever the length of the thread."""
 
 Seek: TypeAlias = Callable[[Recording, int], Iterator[int | None]]
-"""May read the whole thread. It yields None as it goes, so that it can be given up."""
+"""Yields the position that it finds, and None as it reads, so that it can be given up."""
 
 
 def to_position(position: int) -> Motion:
@@ -342,16 +257,16 @@ def parse_target(log: Log, typed: str) -> tuple[str | None, Motion | None]:
 
 
 def next_trouble(recording: Recording, position: int) -> Iterator[int | None]:
-    """A failure, a retry, a question or a breakpoint."""
+    """Seeks a failure, a retry, a question or a breakpoint."""
     return _matching(_onwards(recording, position), _is_trouble)
 
 
 def next_hit(text: str, *, backwards: bool = False) -> Seek:
-    """An event that holds `text`, in any case, in its values or its names."""
+    """Seeks an event that holds `text`, in any case, in its values or its names."""
     wanted, around = text.casefold(), _backwards if backwards else _onwards
 
     def holds(event: ev.Event) -> bool:
-        names = getattr(event, "node", None) or "", getattr(event, "channel", "")
+        names = _text_field(event, "node"), _text_field(event, "channel")
         return any(wanted in each.casefold() for each in (*names, text_of(event)))
 
     return lambda recording, position: _matching(around(recording, position), holds)
@@ -386,7 +301,7 @@ def _matching(entries: Iterator[Entry], test: Callable[[ev.Event], bool]) -> Ite
 
 
 def _onwards(recording: Recording, position: int) -> Iterator[Entry]:
-    """To the head, then round from the start."""
+    """The events from there to the head, then round from the start."""
     again = takewhile(lambda entry: entry.position <= position, recording.scan(after=0))
     return chain(recording.scan(after=position), again)
 
@@ -395,3 +310,37 @@ def _backwards(recording: Recording, position: int) -> Iterator[Entry]:
     from_head = recording.scan_back(before=recording.head + 1)
     again = takewhile(lambda entry: entry.position >= position, from_head)
     return chain(recording.scan_back(before=position), again)
+
+
+# The receipts of the strict runtime, found without importing it
+
+
+def dispatched_epoch(event: ev.Event) -> str | None:
+    """The start of the epoch's id, if the event is the receipt that precedes a model call."""
+    match event:
+        case ev.Extension(namespace="strict.dispatch", data={"epoch": epoch}):
+            return str(epoch)[:ID_CHARS]
+    return None
+
+
+def epoch_of_call(recording: Recording, step: StepRecord, position: int) -> str | None:
+    """The `dispatched_epoch` of the model call that began at `position`, if it has a receipt."""
+    for entry in reversed(step.asides):
+        epoch = dispatched_epoch(entry.event) if entry.position < position else None
+        if epoch and call_after(recording, entry) == position:
+            return epoch
+    return None
+
+
+def call_after(recording: Recording, receipt: Entry) -> int | None:
+    """Where the call began that the receipt announces, unless the run was stopped before it."""
+    for entry in recording.scan(after=receipt.position):
+        if isinstance(entry.event, ev.Claimed):
+            break
+        if isinstance(entry.event, ev.EffectStarted) and _task(entry.event) == _task(receipt.event):
+            return entry.position
+    return None
+
+
+def _task(event: ev.Event) -> list[object]:
+    return [getattr(event, name) for name in ("scope", "node", "send")]

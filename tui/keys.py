@@ -8,12 +8,12 @@ from textual.binding import Binding, BindingType
 
 class Key(NamedTuple):
     keys: str
-    """As Textual names them."""
+    """The keys as Textual names them."""
     shown: str
     action: str
     help: str
     hint: str = ""
-    """Its word in the footer."""
+    """The key's word in the footer."""
     writes: bool = False
 
 

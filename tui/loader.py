@@ -12,8 +12,8 @@ from eventgraph import CorruptLog, EventgraphError, StorageError
 T = TypeVar("T")
 
 
-class Loader(Generic[T]):
-    """One read at a time. Of those asked for meanwhile, only the last is made.
+class BackgroundLoader(Generic[T]):
+    """Makes one read at a time. Of those asked for meanwhile, only the last is made.
 
     `show` and `fail` are called on the UI's thread. A read's error never closes the app.
     """
@@ -40,7 +40,7 @@ class Loader(Generic[T]):
         self._wanted, self._is_stale = None, True
 
     async def _drain(self) -> None:
-        thread = ThreadPoolExecutor(1)  # Its own, so that no slow read holds up another.
+        thread = ThreadPoolExecutor(1)  # Not shared, so that no slow read holds up another.
         try:
             while read := self._wanted:
                 self._wanted, self._is_stale = None, False

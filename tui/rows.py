@@ -1,4 +1,9 @@
-"""A row of a pane, and what choosing it asks for."""
+"""The rows that every pane is made of, and the sheet on which a view lays them out.
+
+A `Row` is one styled line. Its `intent` says what Enter or a click on it asks for, and its `value`
+is what gets copied. A stored value is cut before it is formatted, and unfolds on request, so the
+cost of a pane follows what it shows.
+"""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -12,10 +17,8 @@ from textual.content import Content
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import Fault
 from eventgraph.debug.browsing.values import glimpse, parts, size
-from eventgraph.tui.text import BAD, FAINT, STRONG, Part, counted, line, spread, wrapped
-
-# A row of a pane, and what choosing it asks for.
-
+from eventgraph.debug.text import counted
+from eventgraph.tui.text import BAD, FAINT, STRONG, Part, line, spread, wrapped
 
 Key: TypeAlias = tuple[Hashable, ...]
 
@@ -34,8 +37,8 @@ class Travel:
 
 
 @dataclass(frozen=True)
-class Open:
-    """Another thread, at a position or else at its head."""
+class OpenThread:
+    """Open another thread, at a position or else at its head."""
 
     thread: str
     position: int | None = None
@@ -54,13 +57,13 @@ class Answer:
 
 @dataclass(frozen=True)
 class ShowRequest:
-    """Of the model call that gave `message`, passing over so many `later` ones just like it."""
+    """Show the request that gave `message`, passing over so many `later` equal replies."""
 
     message: Wire
     later: int = 0
 
 
-Intent: TypeAlias = Unfold | Travel | Open | Blame | Answer | ShowRequest
+Intent: TypeAlias = Unfold | Travel | OpenThread | Blame | Answer | ShowRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,10 +76,7 @@ class Row:
     """What is copied or saved."""
     channel: str | None = None
     current: bool = False
-    """It stands for the cursor, and is selected when the cursor arrives."""
-
-
-# Laying out rows. A value is cut before it is formatted, and unfolds on request.
+    """The row stands for the cursor, and is selected when the cursor arrives."""
 
 
 Folds = Mapping[Key, int]
@@ -89,7 +89,7 @@ _UNFOLDED_AT_ONCE = 100
 _TRACEBACK_LINES = 40
 
 
-class Sheet:
+class RowSheet:
     """The rows of one pane. Further keywords of its methods are fields of `Row`."""
 
     def __init__(self, width: int, folds: Folds | None = None) -> None:
@@ -108,7 +108,7 @@ class Sheet:
         self.add(line(*parts).stylize_before(STRONG), right=right, **row)
 
     def note(self, text: str, style: str = FAINT, indent: int = 0) -> None:
-        """Our own words, whole."""
+        """A message of the interface's own, wrapped and not folded."""
         for each in wrapped(text, self.width - indent, _UNFOLDED_AT_ONCE)[0]:
             self.add((each, style), indent=indent)
 

@@ -1,7 +1,6 @@
 """Styled lines. All text reaches the screen through `line`, which makes it harmless."""
 
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from functools import lru_cache
 
 from rich.cells import cell_len
@@ -9,7 +8,7 @@ from textual.content import Content
 
 from eventgraph import Status, ThreadInfo, Usage
 from eventgraph.core.events import TaskKey
-from eventgraph.debug.text import SECONDS, safe_line, safe_text
+from eventgraph.debug.text import safe_line, safe_text
 
 Part = str | tuple[str, str] | Content
 """Plain text, text with its style, or a finished line."""
@@ -56,7 +55,7 @@ def _harmless(part: Part) -> Part:
 
 
 def spread(left: Part, right: Part, width: int) -> Content:
-    """`left`, cut to fit, and `right` at the far edge. That never takes more than half."""
+    """`left`, and `right` at the far edge. If both do not fit, `left` keeps half the width."""
     right = line(right)
     if not right:
         return line(left).truncate(width, ellipsis=True)
@@ -67,7 +66,7 @@ def spread(left: Part, right: Part, width: int) -> Content:
 
 
 def shortened(name: str, width: int) -> str:
-    """Cut in the middle, since ids tend to differ at their ends."""
+    """The name, cut in the middle, since ids tend to differ at their ends."""
     name = safe_line(name)
     if cell_len(name) <= width:
         return name
@@ -79,7 +78,7 @@ def shortened(name: str, width: int) -> str:
 
 
 def column(names: Iterable[str], cells_max: int) -> list[Content]:
-    """The names at one width, with a space to spare."""
+    """The names, padded to one width with a space to spare."""
     cells = [line(shortened(name, cells_max)) for name in names]
     width = max((cell.cell_length for cell in cells), default=0) + 1
     return [cell.truncate(width, pad=True) for cell in cells]
@@ -103,30 +102,6 @@ def _wrapped(text: str, width: int) -> list[str]:
         margin = min(len(each) - len(each.lstrip(" ")), width // 2)
         lines += [" " * margin + part.plain for part in Content(each[margin:]).wrap(width - margin)]
     return lines
-
-
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 0.9995:
-        return f"{seconds * 1000:.0f}ms" if seconds >= 0.001 else "<1ms"
-    return f"{seconds:.1f}s" if seconds < 120 else _roughly(seconds)
-
-
-def age(time: datetime) -> str:
-    return _roughly((datetime.now(UTC) - time).total_seconds())
-
-
-def time_left(deadline: datetime) -> str:
-    seconds = (deadline - datetime.now(UTC)).total_seconds()
-    return f"in {_roughly(max(seconds, 1))}" if seconds > 0 else "due"
-
-
-def _roughly(seconds: float) -> str:
-    spans = (f"{seconds // size:.0f}{unit}" for unit, size in SECONDS.items() if seconds >= size)
-    return next(spans, "now")
 
 
 def tokens(usage: Usage) -> str:

@@ -1,4 +1,4 @@
-"""Everything that the interface appends to a log. Browsing uses a read-only `Log`, and not this."""
+"""Everything that the interface appends to a log. Browsing needs only a read-only `Log`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from eventgraph import (
     RunControl,
     RunResult,
     Status,
+    StorageError,
     ThreadInfo,
     ThreadState,
 )
@@ -25,8 +26,10 @@ from eventgraph.log.forks import EffectChoices
 
 @dataclass(frozen=True)
 class LogWriter:
+    """Opens the log anew for each write, so that browsing never holds it open for writing."""
+
     path: str = field(repr=False)
-    """A URL may hold a password."""
+    """Kept out of the repr, since a URL may hold a password."""
     graph: Graph | None
     command: Callable[[str, str], str]
     """Gives the shell command that applies a verb, such as "resume", to a thread."""
@@ -47,14 +50,17 @@ class LogWriter:
         experiment: bool,
         effects: EffectChoices,
     ) -> ThreadState:
-        """If the edits are refused, no fork is left."""
+        """Fork `source` and write `edits` to the fork, which is deleted if they are refused."""
         with Log(self.path) as log:
             fork = log.fork(source.thread, at=at, to=to, experiment=experiment, effects=effects)
             try:
                 if edits:
                     self._edit(log, source, to, edits)
-            except EventgraphError:
-                log.delete(to)
+            except EventgraphError as refusal:
+                try:
+                    log.delete(to)
+                except StorageError as failure:  # The refusal is still what the user must mend.
+                    refusal.add_note(f"The fork {to!r} may not be wholly deleted: {failure}")
                 raise
             return fork
 
@@ -63,7 +69,11 @@ class LogWriter:
         return self.graph is not None and self.graph.name == info.graph
 
     def go_on(self, thread: str, status: Status, *, is_confirmed: bool) -> RunResult:
-        """Unless the user has confirmed it, sharing the default name is not enough for a graph."""
+        """Resume or recover the thread, in this process.
+
+        Unless the user has confirmed the run, a graph with no name of its own must also be the
+        code that began the thread.
+        """
         assert self.graph is not None
         with Engine(self.graph, self.path) as engine:
             if not is_confirmed:

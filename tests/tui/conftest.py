@@ -21,12 +21,6 @@ def collect_once():
     gc.enable()
 
 
-@pytest.fixture
-def quick_polls(monkeypatch):
-    monkeypatch.setattr("eventgraph.tui.app._POLL_S", 0.05)
-    monkeypatch.setattr("eventgraph.tui.app._RELOAD_S", 0.2)
-
-
 @pytest.fixture(params=[WIDE, NARROW], ids=["120x30", "80x24"])
 def size(request):
     return request.param

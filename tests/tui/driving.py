@@ -12,7 +12,8 @@ from eventgraph.tui.app import EventgraphApp
 from eventgraph.tui.writing import LogWriter
 
 WIDE, NARROW = (120, 30), (80, 24)
-PATIENCE_S = 60
+TIMEOUT_S = 60
+QUICK_POLLS = {"poll_s": 0.05, "reload_s": 0.2}
 
 
 class User:
@@ -40,7 +41,7 @@ class User:
         await self.until(is_so, f"{texts} without {without}")
 
     async def until(self, is_so, what=""):
-        deadline = asyncio.get_running_loop().time() + PATIENCE_S
+        deadline = asyncio.get_running_loop().time() + TIMEOUT_S
         while not is_so():
             assert asyncio.get_running_loop().time() < deadline, f"{what}\n{self.screen}"
             await asyncio.sleep(0.01)
@@ -93,9 +94,11 @@ class User:
 
 
 @asynccontextmanager
-async def using(path, size=WIDE, *, thread=None, graph=None, read_only=False):
-    desk = LogWriter(str(path), graph, lambda verb, thread: f"eventgraph {verb} GRAPH {thread}")
-    app = EventgraphApp(Log(path, readonly=True), None if read_only else desk, thread=thread)
+async def using(path, size=WIDE, *, thread=None, graph=None, read_only=False, **options):
+    writer = LogWriter(str(path), graph, lambda verb, thread: f"eventgraph {verb} GRAPH {thread}")
+    app = EventgraphApp(
+        Log(path, readonly=True), None if read_only else writer, thread=thread, **options
+    )
     async with app.run_test(size=size, notifications=True) as pilot:
         user = User(pilot)
         await user.settle()

@@ -11,7 +11,7 @@ import termios
 import time
 from pathlib import Path
 
-PATIENCE_S = 60
+TIMEOUT_S = 60
 _STYLE = re.compile(rb"\x1b\[[0-9;]*m")
 
 
@@ -39,14 +39,14 @@ class Terminal:
 
     def expect(self, *texts):
         """Read until each text has been drawn, in any style, since the last keys were typed."""
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + TIMEOUT_S
         while not all(text.encode() in self._drawn() for text in texts):
             assert self._read(deadline), f"It ended without {texts}: {self._drawn()[-3000:]}"
 
     def quit(self):
         """Its exit status and its peak memory in MB."""
         self.type("q")
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + TIMEOUT_S
         while self._read(deadline):
             pass
         _, status, usage = os.wait4(self.process.pid, 0)

@@ -8,9 +8,9 @@ import pytest
 
 from eventgraph import START, Channel, Engine, Graph, Log
 from tests.processes import running
-from tests.tui.driving import using
+from tests.tui.driving import QUICK_POLLS, using
 
-pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("quick_polls")]
+pytestmark = pytest.mark.anyio
 
 RUNNER = """
 import sys
@@ -39,7 +39,7 @@ def runner(db):
 
 
 async def test_following_another_process_until_it_dies(db, size, runner):
-    async with using(db, size) as user:
+    async with using(db, size, **QUICK_POLLS) as user:
         await user.sees("job > step 1 of 1", "LIVE")
         await user.press("enter", "t")
         await user.sees("waiting for line 1")
@@ -64,7 +64,7 @@ def graph_of(node, **options):
 
 async def test_an_empty_log_says_what_to_do_and_then_fills_and_empties(db, size):
     with Engine(graph_of(lambda _: {"n": 1}), db) as engine:
-        async with using(db, size) as user:
+        async with using(db, size, **QUICK_POLLS) as user:
             await user.sees("This log has no threads", "eventgraph demo", without=["Timeline"])
             await user.press(*"jGlh.xmcyYafrn!<uv", "enter", "escape")
             engine.run(thread="first")
@@ -79,7 +79,7 @@ async def test_quitting_asks_first_and_then_cancels_our_own_run(db):
     graph = graph_of(lambda _: ended.wait() and None, interrupt_before=True)
     with Engine(graph, db) as engine:
         engine.run(thread="t")
-        async with using(db, thread="t", graph=graph) as user:
+        async with using(db, thread="t", graph=graph, **QUICK_POLLS) as user:
             await user.press("r")
             user.strike("enter")
             await user.sees("LIVE")

@@ -10,15 +10,14 @@ from eventgraph import Engine, Log
 from eventgraph.cli import main
 from eventgraph.tui.writing import LogWriter
 from tests.tui import shop
-from tests.tui.driving import using
+from tests.tui.driving import QUICK_POLLS, using
 from tests.tui.terminal import Terminal
 
 
 @pytest.mark.anyio
-@pytest.mark.usefixtures("quick_polls")
 async def test_searching_forking_and_following_through_an_outage(server, url):
     shop.build(url)
-    async with using(url, graph=shop.refund_graph()) as user:
+    async with using(url, graph=shop.refund_graph(), **QUICK_POLLS) as user:
         await user.sees(f"127.0.0.1:{server.port}/runs > order-17", "Threads (6)", "inbox 2")
         await user.press("/")
         await user.type('text:"paid 75"')

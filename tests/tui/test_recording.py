@@ -3,9 +3,11 @@
 import random
 from dataclasses import replace
 
+import msgspec
 import pytest
 
 from eventgraph import END, START, Channel, Engine, Graph, Log, append
+from eventgraph.core import events as ev
 from eventgraph.core.codec.untyped import plain
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.browsing.threads import (
@@ -19,10 +21,12 @@ from eventgraph.debug.browsing.threads import (
 from eventgraph.debug.browsing.values import glimpse
 from eventgraph.log.sqlite.store import SqliteStore
 from eventgraph.tui import cursor
-from eventgraph.tui.scene import TABS, Choices, Room, Traveller
+from eventgraph.tui.rows import RowSheet
+from eventgraph.tui.scene import TABS, Choices, PaneSizes, SceneReader
+from eventgraph.tui.views.event import describe, show_event
 from tests.tui import agents, timers
 
-ROOM = Room(36, 50, 27)
+SIZES = PaneSizes(36, 50, 27)
 
 
 def values(moment):
@@ -70,13 +74,13 @@ def test_every_tab_can_show_every_position(shop_db):
         log.delete("chat-2")  # It is the start of chat-1.
         log.fork("order-15", at="order-15@1", to="early")
         for info in log.threads():
-            traveller = Traveller(log, info.thread)
+            reader = SceneReader(log, info.thread)
             for position in range(1, Recording(log, info.thread).head + 1):
-                traveller.move(cursor.to_position(position))
+                reader.move(cursor.to_position(position))
                 for tab in TABS:
-                    scene = traveller.look(Choices(tab, unfolded=bool(position % 2)), ROOM, None)
+                    scene = reader.read(Choices(tab, unfolded=bool(position % 2)), SIZES, None)
                     assert [row.current for row in scene.timeline].count(True) == 1
-                    assert all(row.text.cell_length <= ROOM.detail_width for row in scene.detail)
+                    assert all(row.text.cell_length <= SIZES.detail_width for row in scene.detail)
 
 
 def test_bookmarks_give_the_same_state_as_a_fresh_fold(long_log):
@@ -88,23 +92,23 @@ def test_bookmarks_give_the_same_state_as_a_fresh_fold(long_log):
 
 @pytest.mark.parametrize("tab", ["State", "Diff", "Blame", "Chat"])
 def test_a_scrub_reads_little_of_a_long_thread_without_snapshots(long_log, monkeypatch, tab):
-    traveller, commits = Traveller(long_log, "long"), []
-    traveller.look(Choices(tab), ROOM, None)
+    reader, commits = SceneReader(long_log, "long"), []
+    reader.read(Choices(tab), SIZES, None)
     read = SqliteStore.read
     monkeypatch.setattr(SqliteStore, "read", lambda *a: commits.extend(got := read(*a)) or got)
     for _ in range(10):
-        traveller.move(cursor.by_steps(-1))
-        scene = traveller.look(Choices(tab), ROOM, None)
+        reader.move(cursor.by_steps(-1))
+        scene = reader.read(Choices(tab), SIZES, None)
     assert scene.place.step == 2991
     assert len(commits) < 10 * 1500
 
 
 def test_a_held_key_reads_only_where_it_ends(long_log):
-    traveller = Traveller(long_log, "long")
+    reader = SceneReader(long_log, "long")
     for _ in range(50):
-        traveller.move(cursor.by_steps(-1))
-    assert traveller.look(Choices(), ROOM, None).place.step == 2951
-    assert traveller._recording.moment.cache_info().misses == 1
+        reader.move(cursor.by_steps(-1))
+    assert reader.read(Choices(), SIZES, None).place.step == 2951
+    assert reader.recording.moment.cache_info().misses == 1
 
 
 def test_pages_meet_in_both_directions_and_forks_bring_their_parents():
@@ -144,3 +148,50 @@ def test_a_subagent_s_thread_stands_under_its_caller_and_not_its_origin(shop_db)
 def test_a_glimpse_shows_the_start_of_a_stored_value():
     assert glimpse([{"$": "tuple", "v": [1, 2]}, *range(10**6)], 16) == "[[1, 2], 0, 1, …"
     assert glimpse({"$": "decimal", "v": "1.50"}) == "1.50"
+
+
+class Mailed(ev.TaskEvent, frozen=True, kw_only=True, tag="mail_sent"):
+    to: str
+    body: ev.Value
+    error: str = ""
+    bounce: ev.Fault | None = None
+
+
+class Scheduled(ev.Event, frozen=True, tag="scheduled"):
+    every_s: int
+    channel: list[str]
+
+
+@pytest.mark.parametrize(
+    ("event", "in_a_line", "in_detail"),
+    [
+        (
+            Mailed("notify", 2, to="ada", body={"text": "x" * 10**6}),
+            f'notify[2] mail sent to="ada" body={{"text": "{"x" * 29}…',
+            ["#7 mail_sent", 'to "ada"', "1,000,000 chars"],
+        ),
+        (
+            Mailed("notify", to="\x1b", body=None, error="late"),
+            r'notify mail sent to="\u001b" body=null error="late"',
+            ['error "late"'],
+        ),
+        (
+            Mailed("notify", to="", body=1, bounce=ev.Fault("OSError", "full")),
+            'notify mail sent to="" body=1 bounce={"type": "OSError", "message": "full"}',
+            ["OSError: full"],
+        ),
+        (Scheduled(60, ["a"]), 'scheduled every_s=60 channel=["a"]', ["every_s 60"]),
+    ],
+    ids=["a long value", "text called error", "a fault", "of no task"],
+)
+def test_an_event_of_a_new_type_is_shown_by_its_fields(event, in_a_line, in_detail):
+    assert describe(event).plain == in_a_line
+    with Engine(looping(1), ":memory:") as engine:
+        recording = Recording(engine.log, engine.run().thread)
+        stored = recording.entry(7)
+        recording.entry = lambda _position: msgspec.structs.replace(stored, event=event)
+        view, sheet = cursor.CursorView(recording, 7, None), RowSheet(60)
+        show_event(sheet, view)
+        assert view.channel in view.moment.top.channels
+    detail = "\n".join(row.text.plain for row in sheet.rows)
+    assert [text for text in in_detail if text not in detail] == []

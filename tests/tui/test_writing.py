@@ -4,7 +4,7 @@ from typing import Literal
 
 import pytest
 
-from eventgraph import START, Channel, Engine, Graph, InvalidValue, Log
+from eventgraph import START, Channel, Engine, Graph, InvalidValue, Log, StorageError
 from eventgraph.core.events import Answered
 from tests.engines import chain
 from tests.tui import shop
@@ -216,3 +216,15 @@ async def test_an_answer_does_not_run_another_unnamed_graphs_thread(db):
         await user.press("enter")
         await user.sees("was begun by other code")
     assert did == []
+
+
+async def test_a_refused_fork_that_cannot_be_deleted_still_says_why(shop_db, monkeypatch):
+    def delete(_log, _thread):
+        raise StorageError("The disk is full.")
+
+    monkeypatch.setattr(Log, "delete", delete)
+    async with using(shop_db, thread="order-17") as user:
+        await user.press("h", "h", "h", "f", "tab", "down", "end", "left", *["backspace"] * 3)
+        await user.type('"x"')
+        await user.press("ctrl+s")
+        await user.sees("int", "wholly deleted", "is full.", without=["Appends"])

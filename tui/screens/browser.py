@@ -12,38 +12,37 @@ from eventgraph.core.codec.wire import Wire
 from eventgraph.debug.browsing.threads import parent_of, position_of
 from eventgraph.debug.text import safe_line
 from eventgraph.tui import cursor, keys
-from eventgraph.tui.clerk import WriteDialogs
 from eventgraph.tui.loader import is_outage
-from eventgraph.tui.navigator import Navigator
-from eventgraph.tui.rows import Answer, Blame, Open, Row, ShowRequest, Travel, Unfold
-from eventgraph.tui.scene import Scene
+from eventgraph.tui.rows import Answer, Blame, OpenThread, Row, ShowRequest, Travel, Unfold
+from eventgraph.tui.scene import Navigator, ThreadScene
 from eventgraph.tui.screens.dialogs import Prompt, RowScreen, TextScreen, show_help
 from eventgraph.tui.text import BAD
 from eventgraph.tui.views.changes import Comparison, show_comparison
-from eventgraph.tui.widgets.bars import ALWAYS, Footer, Header, hints_for
+from eventgraph.tui.widgets.bars import ALWAYS, Footer, HeaderBar, hints_for
 from eventgraph.tui.widgets.panes import Panes
 from eventgraph.tui.widgets.rowlist import RowList
 from eventgraph.tui.widgets.threads import parse_filter
 from eventgraph.tui.widgets.timeline import Bar, Moved
+from eventgraph.tui.write_dialogs import WriteDialogs
 
 _FILTER_HINT = 'Part of an id, status:failed, graph:NAME, text:"words in any event"'
 
 
 class Browser(RowScreen[None]):
-    """Opens at the thread `first`, or at the newest. Without a `clerk` nothing can be written."""
+    """Opens at the thread `first`, or at the newest. Without `writes` it is read-only."""
 
     AUTO_FOCUS = ""
     BINDINGS: ClassVar[list[BindingType]] = keys.bindings(keys.in_browser(), at_once=True)
-    """Or text that arrives in one burst with the key of its prompt would be taken for keys."""
+    """Each acts at once, so that text pasted right after a prompt's key reaches the prompt."""
 
-    def __init__(self, log: Log, clerk: WriteDialogs | None, first: str | None) -> None:
+    def __init__(self, log: Log, writes: WriteDialogs | None, first: str | None) -> None:
         super().__init__()
-        self._log, self._clerk, self._first = log, clerk, first
-        self._header, self._footer = Header(log, writable=clerk is not None), Footer()
-        self._panes, self._bar = Panes(log, writable=clerk is not None), Bar(log)
-        self.navigator = Navigator(self, log, self._panes.room, self._show, self._show_error)
-        self._ways_back: dict[str, Open] = {}
-        """For each subagent's thread, the place from which it was last visited."""
+        self._log, self._writes, self._first = log, writes, first
+        self._header, self._footer = HeaderBar(log, writable=writes is not None), Footer()
+        self._panes, self._bar = Panes(log, writable=writes is not None), Bar(log)
+        self.navigator = Navigator(self, log, self._panes.sizes, self._show, self._show_error)
+        self._ways_back: dict[str, OpenThread] = {}
+        """For each subagent's thread, the place from which it was last opened."""
 
     def compose(self) -> ComposeResult:
         yield from (self._header, self._panes, self._bar, self._footer)
@@ -65,11 +64,11 @@ class Browser(RowScreen[None]):
         self._panes.activate(self._panes.timeline)
 
     def reload(self) -> None:
-        """The log has changed."""
+        """Read again, since the log has changed."""
         self.navigator.refresh()
         self._panes.threads.reload()
         self._header.reload()
-        self._bar.survey()
+        self._bar.reload()
 
     def selected_value(self) -> Wire:
         if self._panes.active is not self._panes.timeline:
@@ -131,16 +130,16 @@ class Browser(RowScreen[None]):
 
     def action_child(self) -> None:
         row = self._panes.detail.row if self._panes.active is self._panes.detail else None
-        if row and isinstance(row.intent, Open):
-            self._visit(row.intent)
+        if row and isinstance(row.intent, OpenThread):
+            self._open_child(row.intent)
         elif (scene := self.navigator.scene) and scene.child:
-            self._visit(scene.child)
+            self._open_child(scene.child)
         else:
             self.notify("No subagent has begun in this step.")
 
     def action_parent(self) -> None:
         if (scene := self.navigator.scene) and (way := self._way_up(scene)):
-            self._go(way)
+            self._open_at(way)
         else:
             self.notify("This thread is neither a subagent's nor a fork.")
 
@@ -192,16 +191,16 @@ class Browser(RowScreen[None]):
     # Act
 
     def action_answer(self) -> None:
-        if self._clerk and (thread := self.navigator.thread):
-            self._clerk.answer(thread)
+        if self._writes and (thread := self.navigator.thread):
+            self._writes.answer(thread)
 
     def action_fork(self) -> None:
-        if self._clerk and (scene := self.navigator.scene):
-            self._clerk.fork(scene.place, scene.channel)
+        if self._writes and (scene := self.navigator.scene):
+            self._writes.fork(scene.place, scene.channel)
 
     def action_go_on(self) -> None:
-        if self._clerk and (thread := self.navigator.thread):
-            self._clerk.go_on(thread)
+        if self._writes and (thread := self.navigator.thread):
+            self._writes.go_on(thread)
             self.navigator.move(cursor.to_head)
 
     # Window
@@ -226,11 +225,11 @@ class Browser(RowScreen[None]):
             panes.threads.rewind()
 
     def action_help(self) -> None:
-        view = partial(show_help, writable=self._clerk is not None)
+        view = partial(show_help, writable=self._writes is not None)
         pane = str(self._panes.active.id)
         self.app.push_screen(TextScreen("Help", lambda: pane, view, has_values=False))
 
-    def _show(self, scene: Scene) -> None:
+    def _show(self, scene: ThreadScene) -> None:
         mark = self.navigator.choices.mark
         self._header.show(scene)
         self._panes.timeline.show_scene(scene)
@@ -255,7 +254,7 @@ class Browser(RowScreen[None]):
         offered = hints_for(
             pane,
             scene,
-            writable=self._clerk is not None,
+            writable=self._writes is not None,
             has_parent=bool(scene and self._way_up(scene)),
             has_mark=self.navigator.choices.mark is not None,
         )
@@ -272,44 +271,41 @@ class Browser(RowScreen[None]):
                 self.navigator.choose(folds={**self.navigator.choices.folds, key: count})
             case Travel(position):
                 self.navigator.move(cursor.to_position(position))
-            case Open() as child:
-                self._visit(child)
+            case OpenThread() as child:
+                self._open_child(child)
             case Blame(channel):
                 self.navigator.choose(channel=channel)
-            case Answer(thread, question) if self._clerk:
-                self._clerk.answer(thread, question)
+            case Answer(thread, question) if self._writes:
+                self._writes.answer(thread, question)
             case ShowRequest() as request:
                 self._show_request(request)
 
-    def _visit(self, child: Open) -> None:
+    def _open_child(self, child: OpenThread) -> None:
         if scene := self.navigator.scene:
             position = None if scene.is_head else scene.place.position
-            self._ways_back[child.thread] = Open(scene.place.thread, position)
-        self._go(child)
+            self._ways_back[child.thread] = OpenThread(scene.place.thread, position)
+        self._open_at(child)
 
-    def _way_up(self, scene: Scene) -> Open | None:
+    def _way_up(self, scene: ThreadScene) -> OpenThread | None:
         info = scene.info
         if info.thread in self._ways_back:
             return self._ways_back[info.thread]
         if (parent := parent_of(info)) is None:
             return None
         origin = None if info.delegated_by else info.forked_from
-        return Open(parent, position_of(origin) if origin else None)
+        return OpenThread(parent, position_of(origin) if origin else None)
 
-    def _go(self, way: Open) -> None:
+    def _open_at(self, way: OpenThread) -> None:
         self.land_on(way.thread)
         if way.position is not None:
             self.navigator.move(cursor.to_position(way.position))
 
     def _show_request(self, request: ShowRequest | None) -> None:
-        from eventgraph.tui.views.chat import (
-            read_exchange,
-            show_exchange,  # Slow to import.
-        )
+        from eventgraph.tui.views.request import read_request, show_request  # Slow to import.
 
         if scene := self.navigator.scene:
-            read = partial(read_exchange, self._log, scene.place, request)
-            self.app.push_screen(TextScreen("Request", read, show_exchange))
+            read = partial(read_request, self._log, scene.place, request)
+            self.app.push_screen(TextScreen("Request", read, show_request))
 
     def _filter(self, typed: str) -> None:
         self._panes.threads.filter(parse_filter(typed))

@@ -1,4 +1,4 @@
-"""What a pane is for, and then every key."""
+"""The small screens that open over the browser: a confirmation, a prompt, a text and the help."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,22 +17,19 @@ from textual.widgets import Input, Static
 from eventgraph import EventgraphError, InvalidArgument
 from eventgraph.core.codec.wire import Wire
 from eventgraph.debug.browsing.values import as_json
-from eventgraph.debug.text import safe_line
+from eventgraph.debug.text import counted, safe_line
 from eventgraph.tui import keys
-from eventgraph.tui.loader import Loader
-from eventgraph.tui.rows import Sheet
-from eventgraph.tui.text import BAD, FAINT, KEY, STRONG, counted, line
+from eventgraph.tui.loader import BackgroundLoader
+from eventgraph.tui.rows import RowSheet
+from eventgraph.tui.text import BAD, FAINT, KEY, STRONG, line
 from eventgraph.tui.widgets.bars import Footer, Hint
-from eventgraph.tui.widgets.rowlist import Document, RowList
-
-# A screen over the browser.
-
+from eventgraph.tui.widgets.rowlist import RowList, TextPage
 
 T = TypeVar("T")
 
 
 class Dialog(ModalScreen[T]):
-    """It closes once, and closes only itself.
+    """A screen over the browser, which closes once and closes only itself.
 
     Textual's `dismiss` pops whichever screen is on top, which a second quick key or a write that
     ends late would find to be another.
@@ -51,10 +48,9 @@ class Dialog(ModalScreen[T]):
             self._close_on_return()
 
 
-# A question that Enter answers.
-
-
 class Confirm(Dialog[bool]):
+    """A question that Enter answers with yes, and Esc with no."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         ("enter", "dismiss(True)"),
         ("escape", "dismiss(False)"),
@@ -75,11 +71,8 @@ class Confirm(Dialog[bool]):
             )
 
 
-# A question with a one-line answer, at the foot of the screen.
-
-
 class Prompt(Dialog[None]):
-    """If `accept` raises, the prompt says why and keeps what was typed."""
+    """Asks for one line. If `accept` raises, it says why and keeps what was typed."""
 
     BINDINGS: ClassVar[list[BindingType]] = [("escape", "dismiss")]
 
@@ -111,10 +104,9 @@ class Prompt(Dialog[None]):
             self.dismiss()
 
 
-# What every screen of rows can do: copy or save the selected value.
-
-
 class RowScreen(Screen[T]):
+    """A screen of rows, whose selected value can be copied or saved."""
+
     def selected_value(self) -> Wire:
         row = self.focused.row if isinstance(self.focused, RowList) else None
         return row.value if row else UNSET
@@ -146,11 +138,8 @@ class RowScreen(Screen[T]):
         self.notify(f"Saved to {name}.")
 
 
-# Something to read, over the browser: the help, a comparison or a request.
-
-
 class TextScreen(RowScreen[None], Dialog[None], Generic[T]):
-    """Shows `view` of what `read` gives, which may take its time."""
+    """Something to read. `read` runs off the UI's thread, and `view` lays out its result."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         ("escape,q,question_mark", "dismiss"),
@@ -161,13 +150,13 @@ class TextScreen(RowScreen[None], Dialog[None], Generic[T]):
         self,
         title: str,
         read: Callable[[], T],
-        view: Callable[[Sheet, T], None],
+        view: Callable[[RowSheet, T], None],
         *,
         has_values: bool = True,
     ) -> None:
         super().__init__()
         self._read, self._view, self._has_values = read, view, has_values
-        self._page = Document()
+        self._page = TextPage()
         self._page.border_title = title
 
     def compose(self) -> ComposeResult:
@@ -181,16 +170,13 @@ class TextScreen(RowScreen[None], Dialog[None], Generic[T]):
 
     def on_mount(self) -> None:
         self._page.fill(lambda sheet: sheet.note("Reading…"))
-        Loader(self, self._arrived, self._failed).request(self._read)
+        BackgroundLoader(self, self._arrived, self._failed).request(self._read)
 
     def _arrived(self, subject: T) -> None:
         self._page.fill(lambda sheet: self._view(sheet, subject))
 
     def _failed(self, error: EventgraphError) -> None:
         self._page.fill(lambda sheet: sheet.note(str(error), BAD))
-
-
-# What a pane is for, and then every key.
 
 
 _COLUMN_CELLS = 54
@@ -212,7 +198,8 @@ _PANES = {
 }
 
 
-def show_help(sheet: Sheet, pane: str, *, writable: bool) -> None:
+def show_help(sheet: RowSheet, pane: str, *, writable: bool) -> None:
+    """What the pane is for, and then every key."""
     sheet.heading(pane.capitalize())
     sheet.note(_PANES[pane], "")
     groups = {"Move": keys.IN_LISTS, **keys.GROUPS}

@@ -1,4 +1,8 @@
-"""Forking a thread, with edits to its state and choices for its effects."""
+"""The forms that write to the log: one answers a question, and one forks a thread.
+
+As the user types, a form says what it would append. If the write is refused, the form stays open
+with the reason and with what was typed.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -22,98 +26,21 @@ from eventgraph.debug.browsing.threads import thread_infos
 from eventgraph.debug.browsing.values import as_json, glimpse
 from eventgraph.debug.text import preview, safe_line
 from eventgraph.log.forks import ANY_UNREPEATABLE, own_key
-from eventgraph.tui.cursor import Place
-from eventgraph.tui.loader import Loader
-from eventgraph.tui.rows import Sheet
+from eventgraph.tui.cursor import ThreadPlace
+from eventgraph.tui.loader import BackgroundLoader
+from eventgraph.tui.rows import RowSheet
 from eventgraph.tui.screens.dialogs import Dialog
 from eventgraph.tui.text import BAD, FAINT, line
 from eventgraph.tui.views.state import asker, show_deadline, show_question
 from eventgraph.tui.widgets.bars import Footer, Hint
-from eventgraph.tui.widgets.rowlist import Document, Page
+from eventgraph.tui.widgets.rowlist import Page, TextPage
 from eventgraph.tui.writing import LogWriter
-
-# The answers that a question's type suggests.
-
-
-_BLANKS: dict[str, Wire] = {
-    "str": "",
-    "int": 0,
-    "float": 0.0,
-    "bool": False,
-    "list": [],
-    "dict": {},
-}
-_LABELS_BY_FIELD = {
-    "reject": "Reject, with a reason",
-    "arguments": "Edit the arguments",
-    "result": "It happened: give its result",
-}
-
-
-@dataclass(frozen=True)
-class Suggestion:
-    label: str
-    value: Wire
-    is_whole: bool = False
-    """It can be sent as it is."""
-    is_text: bool = False
-    """It is typed bare, and not as JSON."""
-
-
-def suggestions(question: OpenQuestion) -> list[Suggestion]:
-    found = list(_suggest(question.expects, question))
-    if question.kind == "effect" and is_held(question.value):
-        retry, result = found  # The one that does not act comes first, under the cursor.
-        return [replace(result, label="Give it a result"), replace(retry, label="Run it for real")]
-    return found
-
-
-def _suggest(expects: Wire, question: OpenQuestion) -> Iterator[Suggestion]:
-    match expects:
-        case None | "unchecked":
-            yield from _suggest(["union", ["bool", "str"]], question)
-            yield Suggestion("Type JSON", None)
-        case "bool":
-            yield Suggestion("Approve", True, is_whole=True)
-            yield Suggestion("Reject", False, is_whole=True)
-        case "None":
-            yield Suggestion("No value", None, is_whole=True)
-        case "str":
-            yield Suggestion("Type an answer", "", is_text=True)
-        case ["one_of", choices]:
-            for choice in choices:
-                label = "Run it again" if question.kind == "effect" else glimpse(choice)
-                yield Suggestion(label, choice, is_whole=True)
-        case ["union", members]:
-            for member in members:
-                yield from _suggest(member, question)
-        case ["fields", name, fields, *_]:
-            label = _LABELS_BY_FIELD.get(",".join(fields), f"Fill in a {name}")
-            asked = question.value if isinstance(question.value, dict) else {}
-            yield Suggestion(label, {k: asked.get(k, _blank(v)) for k, v in fields.items()})
-        case [kind, *_] | kind:
-            yield Suggestion(f"Type JSON ({kind})", _blank(expects))
-
-
-def _blank(expects: Wire) -> Wire:
-    match expects:
-        case ["fields", _, fields, *_]:
-            return {name: _blank(field) for name, field in fields.items()}
-        case ["one_of", [first, *_]]:
-            return first
-        case [kind, *_] | kind:
-            return _BLANKS.get(kind)
-    return None
-
-
-# A dialog that writes to the log. It says what it will append, and asks once.
-
 
 T = TypeVar("T")
 
 
 class Form(Dialog[T]):
-    """It is dismissed with what the write returned. If that is refused, what was typed stays."""
+    """A dialog that makes one write, and is dismissed with what the write returned."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "cancel", priority=True),
@@ -124,7 +51,7 @@ class Form(Dialog[T]):
         super().__init__()
         self._title, self._footer = title, Footer()
         self._outlook = Static(id="outlook")
-        self._writer: Loader[T] = Loader(self, self._written, self._refuse)
+        self._submission: BackgroundLoader[T] = BackgroundLoader(self, self._written, self._refuse)
 
     def fields(self) -> ComposeResult:
         raise NotImplementedError
@@ -155,42 +82,118 @@ class Form(Dialog[T]):
         except EventgraphError as error:
             self._refuse(error)
         else:
-            if self.is_active and not self._writer.is_busy:
-                self._writer.request(write)
+            if self.is_active and not self._submission.is_busy:
+                self._submission.request(write)
 
     def action_cancel(self) -> None:
-        if not self._writer.is_busy:  # It is too late for that.
+        if not self._submission.is_busy:  # A write that has begun cannot be called back.
             self.dismiss()
 
     def _written(self, result: T) -> None:
         self.dismiss(result)
 
     def _refuse(self, error: EventgraphError) -> None:
-        self._outlook.update(line((str(error), BAD)))
+        notes = getattr(error, "__notes__", ())
+        self._outlook.update(line((" ".join([str(error), *notes]), BAD)))
 
 
-# Answering one question.
+# Answering a question
+
+
+_BLANKS: dict[str, Wire] = {
+    "str": "",
+    "int": 0,
+    "float": 0.0,
+    "bool": False,
+    "list": [],
+    "dict": {},
+}
+_LABELS_BY_FIELD = {
+    "reject": "Reject, with a reason",
+    "arguments": "Edit the arguments",
+    "result": "It happened: give its result",
+}
+
+
+@dataclass(frozen=True)
+class _Suggestion:
+    """An answer that the question's type suggests, or a draft of one."""
+
+    label: str
+    value: Wire
+    is_whole: bool = False
+    """It can be sent as it is."""
+    is_text: bool = False
+    """It is typed bare, and not as JSON."""
+
+
+def _suggestions(question: OpenQuestion) -> list[_Suggestion]:
+    found = list(_suggest(question.expects, question))
+    if question.kind == "effect" and is_held(question.value):
+        retry, result = found  # The choice that runs nothing comes first, under the cursor.
+        return [replace(result, label="Give it a result"), replace(retry, label="Run it for real")]
+    return found
+
+
+def _suggest(expects: Wire, question: OpenQuestion) -> Iterator[_Suggestion]:
+    match expects:
+        case None | "unchecked":
+            yield from _suggest(["union", ["bool", "str"]], question)
+            yield _Suggestion("Type JSON", None)
+        case "bool":
+            yield _Suggestion("Approve", True, is_whole=True)
+            yield _Suggestion("Reject", False, is_whole=True)
+        case "None":
+            yield _Suggestion("No value", None, is_whole=True)
+        case "str":
+            yield _Suggestion("Type an answer", "", is_text=True)
+        case ["one_of", choices]:
+            for choice in choices:
+                label = "Run it again" if question.kind == "effect" else glimpse(choice)
+                yield _Suggestion(label, choice, is_whole=True)
+        case ["union", members]:
+            for member in members:
+                yield from _suggest(member, question)
+        case ["fields", name, fields, *_]:
+            label = _LABELS_BY_FIELD.get(",".join(fields), f"Fill in a {name}")
+            asked = question.value if isinstance(question.value, dict) else {}
+            yield _Suggestion(label, {k: asked.get(k, _blank(v)) for k, v in fields.items()})
+        case [kind, *_] | kind:
+            yield _Suggestion(f"Type JSON ({kind})", _blank(expects))
+
+
+def _blank(expects: Wire) -> Wire:
+    match expects:
+        case ["fields", _, fields, *_]:
+            return {name: _blank(field) for name, field in fields.items()}
+        case ["one_of", [first, *_]]:
+            return first
+        case [kind, *_] | kind:
+            return _BLANKS.get(kind)
+    return None
 
 
 class AnswerForm(Form[ThreadState]):
     AUTO_FOCUS = "#choices"
 
-    def __init__(self, desk: LogWriter, thread: str, question: OpenQuestion, *, runs: bool) -> None:
+    def __init__(
+        self, writer: LogWriter, thread: str, question: OpenQuestion, *, runs: bool
+    ) -> None:
         super().__init__(f"{thread} > {asker(question)}")
-        self._desk, self._thread, self._question, self._runs = desk, thread, question, runs
-        self._suggestions = suggestions(question)
+        self._writer, self._thread, self._question, self._runs = writer, thread, question, runs
+        self._suggestions = _suggestions(question)
         self._drafts = ["" if s.is_text else as_json(s.value) for s in self._suggestions]
         self._loaded = 0
         self._choices = Page(id="choices")
         self._editor = TextArea(self._drafts[0], compact=True)
 
     def fields(self) -> ComposeResult:
-        yield Document(id="question")
+        yield TextPage(id="question")
         yield self._choices
         yield self._editor
 
     def on_mount(self) -> None:
-        self.query_one(Document).fill(self._show_question)
+        self.query_one(TextPage).fill(self._show_question)
         self._choices.fill(self._show_choices)
         self._choices.styles.height = min(len(self._suggestions), 5)
         self._load_draft()
@@ -199,7 +202,7 @@ class AnswerForm(Form[ThreadState]):
         text, id = self._editor.text, self._question.id
         answer = text if self._suggestion.is_text else parse_json(text, "The answer")
         outlook = f"Appends the answer {preview(answer, 40)} to {id}."
-        write = partial(self._desk.answer, self._thread, id, answer)
+        write = partial(self._writer.answer, self._thread, id, answer)
         return outlook + " Then the thread runs on." * self._runs, write
 
     def on_row_list_selected(self) -> None:
@@ -219,7 +222,7 @@ class AnswerForm(Form[ThreadState]):
         self.preview()
 
     @property
-    def _suggestion(self) -> Suggestion:
+    def _suggestion(self) -> _Suggestion:
         return self._suggestions[self._loaded]
 
     def _offer_keys(self) -> None:
@@ -242,18 +245,18 @@ class AnswerForm(Form[ThreadState]):
             self._editor.move_cursor((len(before) - 1, len(before[-1])))
         self.preview()
 
-    def _show_question(self, sheet: Sheet) -> None:
+    def _show_question(self, sheet: RowSheet) -> None:
         if self._question.refusal:
             sheet.note(f"The last answer was refused: {self._question.refusal}", BAD)
         show_deadline(sheet, "Times out at", self._question.deadline)
         show_question(sheet, self._question.value, ())
 
-    def _show_choices(self, sheet: Sheet) -> None:
+    def _show_choices(self, sheet: RowSheet) -> None:
         for each in self._suggestions:
             sheet.add(each.label, ("…" * (not each.is_whole), FAINT))
 
 
-# Forking a thread, with edits to its state and choices for its effects.
+# Forking a thread
 
 
 _LINE_CHARS_MAX = 60
@@ -266,20 +269,22 @@ _NO_CHOICE = "default"
 
 @dataclass(frozen=True)
 class ForkPoint:
+    """What the fork form shows of the place at which it would fork."""
+
     source: ThreadInfo
-    place: Place
+    place: ThreadPlace
     values: dict[str, Wire]
-    """Those that are offered for editing: the selected channel's first, then the short ones."""
+    """The values offered for editing: the selected channel's first, then the short ones."""
     omitted: list[str]
     """The channels whose values are too long for that."""
     name: str
-    """A name that is free."""
+    """A name for the fork that no thread has."""
     effects: list[str]
     """The keys of the first effects after the place."""
 
     @classmethod
-    def read(cls, log: Log, cursor: Place, channel: str | None) -> Self:
-        """At the input, step or update that made the state which is seen at the cursor."""
+    def read(cls, log: Log, cursor: ThreadPlace, channel: str | None) -> Self:
+        """The point is the input, step or update that made the state seen at the cursor."""
         recording = Recording(log, cursor.thread)
         if (position := recording.settled(cursor.position)) is None:
             raise InvalidArgument("Nothing has been committed yet here. Press l, then fork.")
@@ -296,14 +301,14 @@ class ForkPoint:
             entry.event for entry in islice(recording.scan(after=position), _EVENTS_SCANNED_MAX)
         )
         keys = dict.fromkeys(own_key(e.key) for e in later if isinstance(e, EffectStarted))
-        place = Place(cursor.thread, position, top.step)
+        place = ThreadPlace(cursor.thread, position, top.step)
         return cls(recording.info, place, values, omitted, free, list(keys)[:_KEYS_OFFERED_MAX])
 
 
 class ForkForm(Form[ThreadState]):
-    def __init__(self, desk: LogWriter, point: ForkPoint) -> None:
+    def __init__(self, writer: LogWriter, point: ForkPoint) -> None:
         super().__init__(f"Fork {point.place.thread} after step {point.place.step}")
-        self._desk, self._point = desk, point
+        self._writer, self._point = writer, point
         self._new_name = Input(point.name, compact=True)
         self._editor = TextArea(_editable(point.values), compact=True)
         choices = dict.fromkeys([*point.effects, ANY_UNREPEATABLE], _NO_CHOICE)
@@ -348,7 +353,7 @@ class ForkForm(Form[ThreadState]):
             outlook += " It asks before it repeats an effect of the source."
         if live := [key for key, choice in effects.items() if choice == "live"]:
             outlook += f" These run unasked: {', '.join(live)}."
-        fork = partial(self._desk.fork, experiment=experiment, effects=effects)
+        fork = partial(self._writer.fork, experiment=experiment, effects=effects)
         return outlook, partial(fork, point.source, at, to, edits)
 
     def on_text_area_changed(self) -> None:

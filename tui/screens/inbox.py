@@ -9,22 +9,22 @@ from textual.binding import BindingType
 from eventgraph import EventgraphError, Interrupt, Log, ThreadInfo
 from eventgraph.core.state import is_held
 from eventgraph.debug.browsing.values import glimpse
-from eventgraph.debug.text import has_passed, preview, value_data
+from eventgraph.debug.text import age, has_passed, preview, time_left, value_data
 from eventgraph.tui import keys
-from eventgraph.tui.loader import Loader
-from eventgraph.tui.rows import Sheet
+from eventgraph.tui.loader import BackgroundLoader
+from eventgraph.tui.rows import RowSheet
 from eventgraph.tui.screens.dialogs import Dialog, RowScreen
-from eventgraph.tui.text import BAD, FAINT, NAME, STRONG, WAITING, Part, age, column, time_left
+from eventgraph.tui.text import BAD, FAINT, NAME, STRONG, WAITING, Part, column
 from eventgraph.tui.views.state import show_deadline, show_question, tool_call_in
 from eventgraph.tui.widgets.bars import Footer, Hint
-from eventgraph.tui.widgets.rowlist import Document, Page
+from eventgraph.tui.widgets.rowlist import Page, TextPage
 
 _QUESTIONS_MAX = 300  # More come in as these are answered.
 _KINDS = {"question": "", "effect": "in doubt: ", "breakpoint": "breakpoint"}
 
 
 class Inbox(RowScreen[str], Dialog[str]):
-    """Dismissed with a thread, if the user wants to see one."""
+    """It is dismissed with a thread's id if the user chooses to open one."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         ("escape,q,i", "dismiss"),
@@ -36,8 +36,8 @@ class Inbox(RowScreen[str], Dialog[str]):
         super().__init__()
         self._log, self._answer = log, answer
         self._questions: list[tuple[ThreadInfo, Interrupt]] = []
-        self._list, self._question = Page(id="inbox"), Document(id="question")
-        self._loader = Loader(self, self._arrived, self._failed)
+        self._list, self._question = Page(id="inbox"), TextPage(id="question")
+        self._loader = BackgroundLoader(self, self._arrived, self._failed)
 
     def compose(self) -> ComposeResult:
         self._list.border_title, self._question.border_title = "Inbox", "Question"
@@ -80,7 +80,7 @@ class Inbox(RowScreen[str], Dialog[str]):
         self._questions = []
         self._list.fill(lambda sheet: sheet.note(str(error), BAD))
 
-    def _show_list(self, sheet: Sheet) -> None:
+    def _show_list(self, sheet: RowSheet) -> None:
         if not self._questions:
             sheet.note("No open questions. Esc goes back.")
         threads = column([info.thread for info, _ in self._questions], sheet.width // 4)
@@ -98,7 +98,7 @@ class Inbox(RowScreen[str], Dialog[str]):
                 value=value_data(waiting.value),
             )
 
-    def _show_question(self, sheet: Sheet) -> None:
+    def _show_question(self, sheet: RowSheet) -> None:
         if self._questions and (row := self._list.row):
             show_question(sheet, row.value, row.key or ())
             show_deadline(sheet, "Times out at", self._questions[self._list.index][1].deadline)

@@ -1,4 +1,4 @@
-"""Two places side by side: what each did from their first difference, and their states."""
+"""The views of change: the Blame tab, the Diff tab, and two places side by side."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from eventgraph import InvalidArgument, Log
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import TOP
 from eventgraph.debug import ChannelWrite, Difference, Move, diff_threads
-from eventgraph.debug.browsing.recording import Held, Recording, Scope, scope_of
+from eventgraph.debug.browsing.recording import Held, Recording, Scope
 from eventgraph.debug.browsing.threads import origin_of, position_of, thread_info
 from eventgraph.debug.browsing.values import changes, glimpse
 from eventgraph.debug.comparison import path_text
-from eventgraph.debug.text import names, value_data
-from eventgraph.tui.cursor import WRITES_EACH_WAY, CursorView, Place
-from eventgraph.tui.rows import Blame, Key, Sheet, Travel, Unfold
+from eventgraph.debug.text import counted, names, value_data
+from eventgraph.tui.cursor import WRITES_EACH_WAY, CursorView, ThreadPlace
+from eventgraph.tui.rows import Blame, Key, RowSheet, Travel, Unfold
 from eventgraph.tui.text import (
     BAD,
     FAINT,
@@ -27,29 +27,32 @@ from eventgraph.tui.text import (
     NAME,
     STRONG,
     WAITING,
-    counted,
     line,
     task_name,
     wrapped,
 )
 from eventgraph.tui.views.state import hosts_name, show_pending
 
-# Who wrote the selected channel, newest first.
+_DIFFERENCES_AT_FIRST = 20
+_LINES_PER_VALUE = 4
+_LISTED_MAX = 30
+_ABSENT = Held(UNSET, 0, None)
 
 
-def show_blame(sheet: Sheet, spot: CursorView) -> None:
-    channel, channels = spot.channel, spot.moment.top.channels
+def show_blame(sheet: RowSheet, cursor: CursorView) -> None:
+    """Who wrote the selected channel, newest first."""
+    channel, channels = cursor.channel, cursor.moment.top.channels
     if channel is None:
         sheet.note("This graph has no channels.")
         return
     held = channels[channel]
     kind = f"{held.spec.type}, {held.spec.reducer}" if held.spec else ""
     sheet.heading((channel, NAME), right=(kind, FAINT), value=held.value)
-    writes = spot.blames.around(channel, spot.position, held.version)
-    made = sum(write.position <= spot.position for write in writes)
+    writes = cursor.nearby_writes.around(channel, cursor.position, held.version)
+    made = sum(write.position <= cursor.position for write in writes)
     shown = writes[max(made - WRITES_EACH_WAY, 0) : made + WRITES_EACH_WAY]
     for write in reversed(shown):
-        _write(sheet, write, is_current=write.version == held.version, now=spot.position)
+        _show_write(sheet, write, is_current=write.version == held.version, now=cursor.position)
     if not held.version:
         sheet.note("Nothing has written it yet.")
     if made > WRITES_EACH_WAY:
@@ -60,7 +63,7 @@ def show_blame(sheet: Sheet, spot: CursorView) -> None:
         sheet.add(name, right=(f"v{channels[name].version}", FAINT), indent=2, intent=Blame(name))
 
 
-def _write(sheet: Sheet, write: ChannelWrite, *, is_current: bool, now: int) -> None:
+def _show_write(sheet: RowSheet, write: ChannelWrite, *, is_current: bool, now: int) -> None:
     by = write.source if write.node is None else task_name((write.node, write.send))
     title = line(
         "● " if is_current else "  ",
@@ -80,38 +83,32 @@ def _write(sheet: Sheet, write: ChannelWrite, *, is_current: bool, now: int) -> 
         )
 
 
-# What changed: in the cursor's step, or since the mark.
-
-
-_DIFFERENCES_AT_FIRST = 20
-_ABSENT = Held(UNSET, 0, None)
-
-
-def show_diff(sheet: Sheet, spot: CursorView) -> None:
-    step, recording = spot.latest_work, spot.recording
-    if mark := spot.mark:
+def show_diff(sheet: RowSheet, cursor: CursorView) -> None:
+    """What changed in the cursor's step, or since the mark."""
+    step, recording = cursor.latest_work, cursor.recording
+    if mark := cursor.mark:
         is_ours = mark.thread == recording.thread
         marked = recording if is_ours else Recording(recording.log, mark.thread)
         title = f"Mark ({'' if is_ours else mark.thread + ', '}step {mark.step})"
         sheet.heading(f"{title} → step {step.number}")
-        _scope(sheet, marked.moment(mark.position).top, spot.moment.top, lambda _: "")
+        _show_scope(sheet, marked.moment(mark.position).top, cursor.moment.top, lambda _: "")
         return
-    scope = scope_of(spot.entry.event) if spot.moment.inner else TOP
+    scope = cursor.entry.event.scope if cursor.moment.inner else TOP
 
     def writers(channel: str) -> str:
         return names(node or "input" for node in step.writers.get((scope, channel), ()))
 
-    if inner := spot.moment.inner:
-        earlier = [at for at in step.commits.get(scope, ()) if at < spot.position]
-        sheet.heading(f"Inside {hosts_name(spot)}")
-        _scope(sheet, recording.moment(earlier[-1]).inner if earlier else None, inner, writers)
+    if inner := cursor.moment.inner:
+        earlier = [at for at in step.commits.get(scope, ()) if at < cursor.position]
+        sheet.heading(f"Inside {hosts_name(cursor)}")
+        _show_scope(sheet, recording.moment(earlier[-1]).inner if earlier else None, inner, writers)
     else:
         before = f"Step {step.number - 1}" if step.number else "Start"
         sheet.heading(f"{before} → step {step.number}")
-        _scope(sheet, recording.moment(max(step.first - 1, 1)).top, spot.moment.top, writers)
+        _show_scope(sheet, recording.moment(max(step.first - 1, 1)).top, cursor.moment.top, writers)
 
 
-def changed_channels(
+def _changed_channels(
     before: Scope | None, after: Scope
 ) -> Iterator[tuple[str, Held, Held, list[Difference]]]:
     """Each channel whose value differs. With no `before`, each that has been written."""
@@ -122,8 +119,10 @@ def changed_channels(
             yield name, old, new, found
 
 
-def _scope(sheet: Sheet, before: Scope | None, after: Scope, writers: Callable[[str], str]) -> None:
-    changed = list(changed_channels(before, after))
+def _show_scope(
+    sheet: RowSheet, before: Scope | None, after: Scope, writers: Callable[[str], str]
+) -> None:
+    changed = list(_changed_channels(before, after))
     for name, old, new, found in changed:
         sign = "+" if all(each.kind == "added" for each in found) else "~"
         by = writers(name)
@@ -135,13 +134,13 @@ def _scope(sheet: Sheet, before: Scope | None, after: Scope, writers: Callable[[
             value=new.value,
             channel=name,
         )
-        _differences(sheet, name, found)
+        _show_differences(sheet, name, found)
     if (unchanged := len(after.channels) - len(changed)) > 0:
         sheet.note(f"= {counted(unchanged, 'channel')} unchanged")
     show_pending(sheet, after, ("diff",))
 
 
-def _differences(sheet: Sheet, channel: str, found: list[Difference]) -> None:
+def _show_differences(sheet: RowSheet, channel: str, found: list[Difference]) -> None:
     key: Key = ("diff", channel)
     shown = sheet.folds.get(key, _DIFFERENCES_AT_FIRST)
     for index, each in enumerate(found[:shown]):
@@ -154,87 +153,88 @@ def _differences(sheet: Sheet, channel: str, found: list[Difference]) -> None:
         sheet.add(more, indent=2, intent=Unfold(key, shown * 5), channel=channel)
 
 
-# Two places side by side: what each did from their first difference, and their states.
-
-
-_LINES_PER_VALUE = 4
-_LISTED_MAX = 30
-
-
 @dataclass(frozen=True)
 class Comparison:
-    places: tuple[Place, Place]
+    """Two places: what each thread did from their first difference, and their states."""
+
+    places: tuple[ThreadPlace, ThreadPlace]
     states: tuple[Scope, Scope]
     moves: list[tuple[Move | None, Move | None]]
     truncated: bool
 
     @classmethod
-    def read(cls, log: Log, mark: Place | None, right: Place) -> Self:
+    def read(cls, log: Log, mark: ThreadPlace | None, right: ThreadPlace) -> Self:
         """With no mark, a fork is compared with the end of its parent."""
         left = mark or _end_of_parent(log, right.thread)
         first, second = (Recording(log, at.thread).moment(at.position).top for at in (left, right))
         found = diff_threads(log, left.thread, right.thread)
-        moves = [(_by(left, ours), _by(right, theirs)) for ours, theirs in found.moves]
+        moves = [
+            (_if_made_by(left, ours), _if_made_by(right, theirs)) for ours, theirs in found.moves
+        ]
         truncated = found.truncated and any(moves[-1])
         return cls((left, right), (first, second), list(filter(any, moves)), truncated)
 
 
-def _end_of_parent(log: Log, thread: str) -> Place:
+def _end_of_parent(log: Log, thread: str) -> ThreadPlace:
     if (parent := origin_of(thread_info(log, thread))) is None:
         raise InvalidArgument(
             "This thread is no fork. Press m to mark a position in any thread, then c at another."
         )
     info = thread_info(log, parent)
-    return Place(parent, position_of(info.checkpoint_id), info.step)
+    return ThreadPlace(parent, position_of(info.checkpoint_id), info.step)
 
 
-def _by(place: Place, move: Move | None) -> Move | None:
+def _if_made_by(place: ThreadPlace, move: Move | None) -> Move | None:
     return move if move and move.position <= place.position else None
 
 
-def show_comparison(sheet: Sheet, comparison: Comparison) -> None:
+def show_comparison(sheet: RowSheet, comparison: Comparison) -> None:
     column = (sheet.width - 3) // 2
     titles = [[line((at.thread, STRONG), (f"  step {at.step}", FAINT))] for at in comparison.places]
-    _columns(sheet, *titles)
+    _show_columns(sheet, *titles)
     if comparison.moves:
         sheet.heading(("From their first difference", WAITING))
     for pair in comparison.moves:
-        _columns(sheet, *(_move(move, other, column) for move, other in (pair, pair[::-1])))
+        _show_columns(
+            sheet, *(_move_lines(move, other, column) for move, other in (pair, pair[::-1]))
+        )
     if comparison.truncated:
         sheet.note("… and so on")
     sheet.heading(("State", WAITING))
-    changed = list(changed_channels(*comparison.states))
+    changed = list(_changed_channels(*comparison.states))
     for name, _, _, found in changed:
         for each in found[:_LISTED_MAX]:
             label = name + path_text(each.path)
-            _columns(sheet, *(_value(label, side, column) for side in (each.before, each.after)))
+            _show_columns(
+                sheet, *(_value_lines(label, side, column) for side in (each.before, each.after))
+            )
         if len(found) > _LISTED_MAX:
             sheet.note(f"… {len(found) - _LISTED_MAX:,} more differences in {name}")
     if not changed:
         sheet.note("Their states are the same.")
 
 
-def _columns(sheet: Sheet, left: list[Content], right: list[Content]) -> None:
+def _show_columns(sheet: RowSheet, left: list[Content], right: list[Content]) -> None:
     column = (sheet.width - 3) // 2
     for ours, theirs in zip_longest(left, right, fillvalue=Content()):
         sheet.add(ours.truncate(column, ellipsis=True, pad=True), (" │ ", FAINT), theirs)
 
 
-def _move(move: Move | None, other: Move | None, width: int) -> list[Content]:
-    """What the other side wrote as well is faint."""
+def _move_lines(move: Move | None, other: Move | None, width: int) -> list[Content]:
+    """The lines of one side's move. What the other side wrote as well is faint."""
     if move is None:
         return []
     title = f"step {move.step}" if move.source == "step" else move.source
     lines = [line((title, STRONG), "  ", names(move.nodes))]
     shared = [(write.channel, write.value) for write in other.writes] if other else []
     for write in move.writes[:_LISTED_MAX]:
-        texts = _value(write.channel, value_data(write.value), width)
+        texts = _value_lines(write.channel, value_data(write.value), width)
         is_shared = (write.channel, write.value) in shared
         lines += [texts[0].stylize(FAINT)] if is_shared else texts
     return lines
 
 
-def _value(label: str, value: Wire, width: int) -> list[Content]:
+def _value_lines(label: str, value: Wire, width: int) -> list[Content]:
     if value is UNSET:
         return []
     text = f"{label} {glimpse(value, (width - 2) * _LINES_PER_VALUE)}"

@@ -1,59 +1,57 @@
-"""One event: in a line, and whole."""
+"""One event: whole in the Event tab, and as a line of the timeline.
+
+Both are made from the event's fields, so a new type of event needs no change here. To give one
+better words than its type and fields, add a case to `_of_task` or `_of_thread`.
+"""
 
 from typing import Any
 
 import msgspec
+from msgspec import structs
 from textual.content import Content
 
-from eventgraph import Entry, Status
+from eventgraph import Status
 from eventgraph.core import events as ev
-from eventgraph.core.contents import contents
 from eventgraph.core.state import SLEEP
 from eventgraph.debug.browsing.values import glimpse
-from eventgraph.debug.text import clock, names
+from eventgraph.debug.text import clock, counted, duration, names
 from eventgraph.log.views import to_time
 from eventgraph.tui.cursor import CursorView, dispatched_epoch
-from eventgraph.tui.rows import Sheet, ShowRequest
-from eventgraph.tui.text import (
-    BAD,
-    FAINT,
-    GOOD,
-    NAME,
-    WAITING,
-    Part,
-    counted,
-    duration,
-    line,
-    status_word,
-    task_name,
-)
+from eventgraph.tui.rows import RowSheet, ShowRequest
+from eventgraph.tui.text import BAD, FAINT, GOOD, NAME, WAITING, Part, line, status_word, task_name
 from eventgraph.tui.views.state import hosts_name
 from eventgraph.tui.views.work import show_subagents
 
+_FIELD_CHARS_MAX = 40
 
-def show_event(sheet: Sheet, spot: CursorView) -> None:
-    entry = spot.entry
-    data = event_data(entry)
+
+def show_event(sheet: RowSheet, cursor: CursorView) -> None:
+    entry = cursor.entry
+    data = event_data(entry.event)
     time = f"{entry.time.astimezone():%Y-%m-%d %H:%M:%S.%f}"[:-3]
     sheet.heading(f"#{entry.position} {entry.event.type}", right=(time, FAINT), value=data)
-    if spot.hosts:
-        sheet.note(f"inside {hosts_name(spot)}")
+    if cursor.hosts:
+        sheet.note(f"inside {hosts_name(cursor)}")
+    fields = structs.asdict(entry.event)
+    faults = {name: value for name, value in fields.items() if isinstance(value, ev.Fault)}
     for name, value in data.items():
-        if name not in ("type", "error"):
+        if name != "type" and name not in faults:
             sheet.value((name, NAME), value, ("event", name))
-    for reply in spot.step.replies:
+    for reply in cursor.step.replies:
         if entry.position in (reply.call, reply.position):
             sheet.gap()
             sheet.add(("x shows the exact request", FAINT), intent=ShowRequest(reply.message))
-    show_subagents(sheet, spot, [each for each in spot.subagents if each.belongs_to(entry.event)])
-    if error := getattr(entry.event, "error", None):
+    show_subagents(
+        sheet, cursor, [each for each in cursor.subagents if each.belongs_to(entry.event)]
+    )
+    for name, fault in faults.items():
         sheet.gap()
-        sheet.fault(error, ("event", "error"))
+        sheet.fault(fault, ("event", name))
 
 
-def event_data(entry: Entry) -> dict[str, Any]:
-    """As it is stored."""
-    data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(entry.event))
+def event_data(event: ev.Event) -> dict[str, Any]:
+    """The event as it is stored, which is without the fields that have their defaults."""
+    data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(event))
     return data
 
 
@@ -103,14 +101,14 @@ def _of_task(event: ev.TaskEvent) -> list[Part]:
             return [(f"child at #{reached}", FAINT)]
         case ev.ChildStopped(status=status):
             return ["child ", status_word(status)]
-    return _by_type(event)
+    return _from_fields(event, omit=ev.TaskEvent.__struct_fields__)
 
 
 def _of_thread(event: ev.Event) -> list[Part]:
     match event:
         case ev.ChannelWritten(channel=channel, value=value):
             return [f"write {channel} ", (glimpse(value), FAINT)]
-        case ev.Routed(next=ready):
+        case ev.StepCommitted(next=ready) | ev.TurnStarted(next=ready):
             word = "commit" if isinstance(event, ev.StepCommitted) else "input"
             return [word, (f" → {names(ready) or 'end'}", FAINT)]
         case ev.Updated(rerouting=ev.Rerouting(next=ready)):
@@ -136,10 +134,14 @@ def _of_thread(event: ev.Event) -> list[Part]:
             return [f"record {namespace} ", (glimpse(data), FAINT)]
         case ev.GraphAdopted(digest=digest):
             return [(f"graph {digest[:8]}", FAINT)]
-    return _by_type(event)
+    return _from_fields(event)
 
 
-def _by_type(event: ev.Event) -> list[Part]:
-    """The line of an event that has no wording of its own: its type, and its values."""
-    values = (each.stored for each in contents(event) if each.role is ev.Role.VALUE)
-    return [event.type.replace("_", " "), *((f" {glimpse(value)}", FAINT) for value in values)]
+def _from_fields(event: ev.Event, *, omit: tuple[str, ...] = ()) -> list[Part]:
+    """The line of an event that has no words of its own: its type, then the start of each field."""
+    fields = (
+        f" {name}={glimpse(value, _FIELD_CHARS_MAX)}"
+        for name, value in event_data(event).items()
+        if name not in ("type", *omit)
+    )
+    return [event.type.replace("_", " "), ("".join(fields), FAINT)]

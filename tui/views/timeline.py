@@ -6,23 +6,11 @@ from itertools import islice
 
 from textual.content import Content
 
-from eventgraph.debug.browsing.recording import StepRecord, scope_of
-from eventgraph.debug.text import names
+from eventgraph.debug.browsing.recording import StepRecord
+from eventgraph.debug.text import counted, duration, names
 from eventgraph.tui.cursor import CursorView, delegated_tokens
-from eventgraph.tui.rows import Row, Sheet, Travel
-from eventgraph.tui.text import (
-    BAD,
-    FAINT,
-    FUTURE,
-    KEY,
-    WAITING,
-    Part,
-    counted,
-    duration,
-    line,
-    spread,
-    standing,
-)
+from eventgraph.tui.rows import Row, RowSheet, Travel
+from eventgraph.tui.text import BAD, FAINT, FUTURE, KEY, WAITING, Part, line, spread, standing
 from eventgraph.tui.views.event import describe
 
 _EVENTS_NEARBY_MAX = 20_000  # So that a thread of very wide steps opens at once, too.
@@ -32,9 +20,9 @@ _AGENT_TOOLS = re.compile(r"tools, tool( x\d+)?")  # A dispatcher, and a Send fo
 _CALLER_DID = {"input": "input", "updated": "edit", "forked": "fork", "abandoned": "abandoned"}
 
 
-def show_timeline(sheet: Sheet, spot: CursorView, *, unfolded: bool, reach: int) -> None:
+def show_timeline(sheet: RowSheet, cursor: CursorView, *, unfolded: bool, reach: int) -> None:
     """Up to `reach` rows on each side of the cursor."""
-    recording, here = spot.recording, spot.step
+    recording, here = cursor.recording, cursor.step
     reach_steps = min(reach, max(_EVENTS_NEARBY_MAX // (here.last - here.first + 1), 2))
     last = recording.last_step
     for number in range(
@@ -45,15 +33,17 @@ def show_timeline(sheet: Sheet, spot: CursorView, *, unfolded: bool, reach: int)
         word = (
             None if step.committed else _DAMAGED if recording.damage else standing(recording.info)
         )
-        text = _step(step, word, len(str(last)), sheet.width, step.first > spot.position)
+        text = _step_line(step, word, len(str(last)), sheet.width, step.first > cursor.position)
         is_current = is_here and not unfolded
         sheet.rows.append(Row(text, ("step", number), Travel(step.last), current=is_current))
         if is_here and unfolded:
-            _events(sheet, spot, reach)
+            _show_events(sheet, cursor, reach)
 
 
 @lru_cache(maxsize=256)  # After a scrub, nearly every row is as it was.
-def _step(step: StepRecord, word: Part | None, digits: int, width: int, is_future: bool) -> Content:
+def _step_line(
+    step: StepRecord, word: Part | None, digits: int, width: int, is_future: bool
+) -> Content:
     """An uncommitted step has a `word` for how its thread stands."""
     did = [each for kind, each in _CALLER_DID.items() if kind in step.kinds]
     nodes = names(task.path[0][0] for task in step.tasks if len(task.path) == 1)
@@ -95,16 +85,16 @@ def _figures(step: StepRecord, room: int) -> Content:
     return next((note for note in (full, cost) if note.cell_length <= room), needed)
 
 
-def _events(sheet: Sheet, spot: CursorView, reach: int) -> None:
-    step = spot.step
-    first, last = max(step.first, spot.position - reach), min(step.last, spot.position + reach)
-    for entry in islice(spot.recording.scan(after=first - 1), last - first + 1):
-        depth = len(step.hosts.get(scope_of(entry.event), ()))
+def _show_events(sheet: RowSheet, cursor: CursorView, reach: int) -> None:
+    step = cursor.step
+    first, last = max(step.first, cursor.position - reach), min(step.last, cursor.position + reach)
+    for entry in islice(cursor.recording.scan(after=first - 1), last - first + 1):
+        depth = len(step.hosts.get(entry.event.scope, ()))
         number = f"#{entry.position}".rjust(len(str(step.last)) + 1)
         text = line((f"  {number} {'│ ' * depth}", FAINT), describe(entry.event))
         sheet.add(
-            text.stylize(FUTURE) if entry.position > spot.position else text,
+            text.stylize(FUTURE) if entry.position > cursor.position else text,
             key=("event", entry.position),
             intent=Travel(entry.position),
-            current=entry.position == spot.position,
+            current=entry.position == cursor.position,
         )

@@ -1,10 +1,11 @@
-"""A step's tasks as bars in time, with their retries and failures."""
+"""The Work tab: a step's tasks as bars in time, with their subagents, retries and failures."""
 
 from textual.content import Content
 
 from eventgraph.debug.browsing.recording import Outcome, StepRecord, TaskRecord, Try
+from eventgraph.debug.text import counted, duration
 from eventgraph.tui.cursor import CursorView, Subagent
-from eventgraph.tui.rows import Open, Sheet, Travel, Unfold
+from eventgraph.tui.rows import OpenThread, RowSheet, Travel, Unfold
 from eventgraph.tui.text import (
     BAD,
     FAINT,
@@ -14,54 +15,12 @@ from eventgraph.tui.text import (
     WAITING,
     Part,
     column,
-    counted,
-    duration,
     line,
     status_word,
     task_name,
 )
 
-# Rows that lead into a subagent's thread.
-
-
-_LISTED_MAX = 50
-
-
-def show_subagents(sheet: Sheet, spot: CursorView, children: list[Subagent]) -> None:
-    if children:
-        sheet.heading("Subagents", right=("v opens one", FAINT))
-    for child in children[:_LISTED_MAX]:
-        show_subagent(sheet, spot, child)
-    if len(children) > _LISTED_MAX:
-        sheet.note(f"… {len(children) - _LISTED_MAX:,} more", indent=2)
-
-
-def show_subagent(sheet: Sheet, spot: CursorView, child: Subagent, call: Part = "") -> None:
-    """`call` is the tool call that began it, if that is to be named."""
-    sheet.add(
-        line(call, " ") if call else "",
-        ("↳ ", FAINT),
-        (child.start.agent, f"underline {NAME}" if child.thread else FAINT),
-        indent=2,
-        right=line(
-            (f"{child.tokens:,} tok " * bool(child.tokens), FAINT), status_word(child.status)
-        ),
-        key=("subagent", child.position),
-        intent=way_into(spot, child),
-        value=child.thread,
-    )
-
-
-def way_into(spot: CursorView, child: Subagent) -> Open | None:
-    """From the past, the child opens where it stood then."""
-    if child.thread is None:
-        return None
-    return Open(child.thread, None if spot.is_head else child.reached)
-
-
-# A step's tasks as bars in time, with their retries and failures.
-
-
+_SUBAGENTS_MAX = 50
 _TASKS_AT_FIRST = 100
 _FAULTS_MAX = 20
 _RESULT_CELLS = 9
@@ -77,8 +36,8 @@ _LOOKS: dict[Outcome, tuple[str, str, str]] = {
 """The cell, the style and the word of each way in which a try can stand."""
 
 
-def show_work(sheet: Sheet, spot: CursorView) -> None:
-    step = spot.latest_work
+def show_work(sheet: RowSheet, cursor: CursorView) -> None:
+    step = cursor.latest_work
     if not step.tasks:
         sheet.note("No task has run here. Press l for the next step.")
         return
@@ -93,7 +52,7 @@ def show_work(sheet: Sheet, spot: CursorView) -> None:
         _, style, word = _LOOKS[last.outcome]
         text = line(label, _bar(task, step, sheet.width - label.cell_length - _RESULT_CELLS))
         sheet.add(
-            text.stylize(FUTURE) if task.first > spot.position else text,
+            text.stylize(FUTURE) if task.first > cursor.position else text,
             right=(word, style) if word else (duration(last.end - last.start), FAINT),
             key=("work", task.first),
             intent=Travel(last.position),
@@ -102,8 +61,8 @@ def show_work(sheet: Sheet, spot: CursorView) -> None:
         sheet.add(
             (f"… {len(step.tasks) - shown:,} more", FAINT), intent=Unfold(("work",), shown * 5)
         )
-    show_subagents(sheet, spot, spot.subagents)
-    _faults(sheet, step)
+    show_subagents(sheet, cursor, cursor.subagents)
+    _show_faults(sheet, step)
 
 
 def _bar(task: TaskRecord, step: StepRecord, cells: int) -> Content:
@@ -127,7 +86,7 @@ def _stretch(attempt: Try, cells: int) -> Part:
     return (tip if tip == "┅" else "━") * (cells - 1) + tip, style
 
 
-def _faults(sheet: Sheet, step: StepRecord) -> None:
+def _show_faults(sheet: RowSheet, step: StepRecord) -> None:
     faults = [
         (task, number, each, each.error)
         for task in step.tasks
@@ -139,3 +98,35 @@ def _faults(sheet: Sheet, step: StepRecord) -> None:
         title = f"{task_name(task.path[-1])}, try {number}"
         sheet.heading(title, right=(word, style), intent=Travel(each.position))
         sheet.fault(error, ("fault", each.position))
+
+
+def show_subagents(sheet: RowSheet, cursor: CursorView, children: list[Subagent]) -> None:
+    if children:
+        sheet.heading("Subagents", right=("v opens one", FAINT))
+    for child in children[:_SUBAGENTS_MAX]:
+        show_subagent(sheet, cursor, child)
+    if len(children) > _SUBAGENTS_MAX:
+        sheet.note(f"… {len(children) - _SUBAGENTS_MAX:,} more", indent=2)
+
+
+def show_subagent(sheet: RowSheet, cursor: CursorView, child: Subagent, call: Part = "") -> None:
+    """`call` is the tool call that began it, if that is to be named."""
+    sheet.add(
+        line(call, " ") if call else "",
+        ("↳ ", FAINT),
+        (child.start.agent, f"underline {NAME}" if child.thread else FAINT),
+        indent=2,
+        right=line(
+            (f"{child.tokens:,} tok " * bool(child.tokens), FAINT), status_word(child.status)
+        ),
+        key=("subagent", child.position),
+        intent=way_into(cursor, child),
+        value=child.thread,
+    )
+
+
+def way_into(cursor: CursorView, child: Subagent) -> OpenThread | None:
+    """Opens the child's thread. From a cursor in the past, it opens where it stood then."""
+    if child.thread is None:
+        return None
+    return OpenThread(child.thread, None if cursor.is_head else child.reached)

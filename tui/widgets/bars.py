@@ -1,4 +1,4 @@
-"""Which keys the browser's footer offers: those that do something here, most useful first."""
+"""The top line, which says where the cursor is, and the bottom line, which offers keys."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,15 +9,13 @@ from textual.style import Style
 from textual.widget import Widget
 
 from eventgraph import Log, Status
+from eventgraph.debug.text import counted
 from eventgraph.log.locations import is_url
 from eventgraph.tui import keys
-from eventgraph.tui.loader import Loader
-from eventgraph.tui.scene import Scene
-from eventgraph.tui.text import FAINT, KEY, STRONG, WAITING, Part, counted, line, shortened
+from eventgraph.tui.loader import BackgroundLoader
+from eventgraph.tui.scene import ThreadScene
+from eventgraph.tui.text import FAINT, KEY, STRONG, WAITING, Part, line, shortened
 from eventgraph.tui.writing import takes_an_answer, verb_for
-
-# The top line: where the cursor is, and how many questions wait.
-
 
 _COUNTED_MAX = 99
 _NAME_CELLS_MIN = 12
@@ -25,23 +23,27 @@ _FILE_CELLS_MAX = 24
 _OFFLINE = " OFFLINE ", "bold $text-error on $error-muted"
 
 
-class Header(Widget):
+class HeaderBar(Widget):
+    """Where the cursor is, and how many questions wait."""
+
     ALLOW_SELECT = False
 
     def __init__(self, log: Log, *, writable: bool) -> None:
         super().__init__()
         self._log, self._writable = log, writable
-        self._scene: Scene | None = None
+        self._scene: ThreadScene | None = None
         self._unread: str | None = None
         self._questions = 0
         self._is_offline = False
-        self._loader = Loader(self, self._counted, lambda _error: None)  # The panes report it.
+        self._loader = BackgroundLoader(
+            self, self._counted, lambda _error: None
+        )  # The panes report it.
         self.auto_links = False
 
     def on_mount(self) -> None:
         self.reload()
 
-    def show(self, scene: Scene | None, *, thread: str | None = None) -> None:
+    def show(self, scene: ThreadScene | None, *, thread: str | None = None) -> None:
         """With no scene, `thread` is one that cannot be read."""
         self._scene, self._unread, self._is_offline = scene, thread, False
         self.refresh()
@@ -68,7 +70,7 @@ class Header(Widget):
         return line(" ", self._crumbs(room).truncate(room, ellipsis=True, pad=True), " ", right)
 
     def _crumbs(self, room: int) -> Content:
-        """Where they do not all fit, the file goes first, and then the event."""
+        """The file, thread, step and event. To fit, it drops the file and then the event."""
         file = (shortened(_log_name(self._log.path), _FILE_CELLS_MAX), FAINT)
         if (scene := self._scene) is None:
             return _joined([file, (self._unread, STRONG)] if self._unread else [file])
@@ -105,7 +107,7 @@ def _joined(crumbs: list[Part]) -> Content:
     return line((" > ", FAINT)).join(map(line, crumbs))
 
 
-def _mode(scene: Scene) -> Content:
+def _mode(scene: ThreadScene) -> Content:
     if scene.is_live:
         return line((" LIVE ", "bold $text-success on $success-muted"))
     if scene.is_head and scene.is_damaged:
@@ -121,9 +123,6 @@ def _mode(scene: Scene) -> Content:
     )
 
 
-# The bottom line: the keys that matter most here, as many as fit.
-
-
 class Hint(NamedTuple):
     key: str
     word: str
@@ -132,6 +131,8 @@ class Hint(NamedTuple):
 
 
 class Footer(Widget):
+    """As many of its hints as fit. Those given as `always` are never dropped."""
+
     ALLOW_SELECT = False
 
     def __init__(self, *hints: Hint) -> None:
@@ -158,9 +159,6 @@ def _hint(hint: Hint) -> Content:
     return text.stylize(Style.from_meta({"@click": action})) if hint.action else text
 
 
-# Which keys the browser's footer offers: those that do something here, most useful first.
-
-
 _BY_KEY = {key.shown: Hint(key.shown, key.hint, key.action) for key in keys.in_browser()} | {
     "h/l": Hint("h/l", "step"),
     ",/.": Hint(",/.", "event"),
@@ -175,8 +173,9 @@ ALWAYS = (_BY_KEY["?"], _BY_KEY["q"])
 
 
 def hints_for(
-    pane: str | None, scene: Scene | None, *, writable: bool, has_parent: bool, has_mark: bool
+    pane: str | None, scene: ThreadScene | None, *, writable: bool, has_parent: bool, has_mark: bool
 ) -> list[Hint]:
+    """The keys that do something in this pane and scene, most useful first."""
     if scene is None:
         return [] if pane == "threads" else [_BY_KEY["Esc"]]
     urgent, of_tab = _urgent(scene), _OF_TAB.get(scene.tab, "")
@@ -192,8 +191,8 @@ def hints_for(
     return [_BY_KEY[key] for key in shown.split() if key not in barred]
 
 
-def _urgent(scene: Scene) -> str:
-    """What the thread is waiting for someone to press."""
+def _urgent(scene: ThreadScene) -> str:
+    """The key that the thread is waiting for someone to press, if any."""
     info = scene.info
     if scene.is_damaged:
         return ""

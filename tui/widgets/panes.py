@@ -8,18 +8,16 @@ from textual.style import Style
 
 from eventgraph import Log
 from eventgraph.tui import keys
-from eventgraph.tui.rows import Key, Sheet
-from eventgraph.tui.scene import TABS, Room, Scene
+from eventgraph.tui.rows import Key, RowSheet
+from eventgraph.tui.scene import TABS, PaneSizes, ThreadScene
 from eventgraph.tui.text import FAINT, line
 from eventgraph.tui.widgets.rowlist import RowList
-from eventgraph.tui.widgets.threads import Threads
+from eventgraph.tui.widgets.threads import ThreadPane
 from eventgraph.tui.widgets.timeline import Timeline
-
-# The pane with the tabs.
 
 
 class Detail(RowList):
-    """Each tab keeps its own selection and scroll position."""
+    """The pane with the tabs. Each tab keeps its own selection and scroll position."""
 
     def __init__(self) -> None:
         super().__init__(id="detail")
@@ -28,7 +26,7 @@ class Detail(RowList):
         self._current: Key | None = None
         self.border_title = _tabs(self._tab)
 
-    def show_scene(self, scene: Scene) -> None:
+    def show_scene(self, scene: ThreadScene) -> None:
         if scene.tab != self._tab:
             self._left_at[self._tab] = self.index, self.scroll_offset.y
             self._tab, self.border_title = scene.tab, _tabs(scene.tab)
@@ -41,7 +39,7 @@ class Detail(RowList):
         self._current = current
 
     def say(self, message: str, style: str = FAINT) -> None:
-        sheet = Sheet(self.text_width)
+        sheet = RowSheet(self.text_width)
         sheet.note(message, style)
         self.show(sheet.rows)
 
@@ -55,7 +53,7 @@ def _tabs(active: str) -> Content:
 
 
 def _tab(name: str, *, is_active: bool) -> Content:
-    """It can be clicked, and the letter that is its key is underlined."""
+    """A tab's title, which can be clicked. The letter that is its key is underlined."""
     action = f"tab({name!r})"
     letter = next(
         name.lower().index(key.shown) for key in keys.in_browser() if key.action == action
@@ -65,15 +63,12 @@ def _tab(name: str, *, is_active: bool) -> Content:
     return text.stylize(Style.from_meta({"@click": f"screen.{action}"}))
 
 
-# The three panes, and which of them there is room for.
-
-
 class Panes(Container):
-    """It only says which pane is `active`. The style sheet hides what does not fit beside it."""
+    """Marks one pane as `active`. The style sheet hides those that do not fit beside it."""
 
     def __init__(self, log: Log, *, writable: bool) -> None:
         super().__init__(classes="-on-threads")
-        self.threads = Threads(log, writable=writable)
+        self.threads = ThreadPane(log, writable=writable)
         self.timeline, self.detail = Timeline(), Detail()
         self.active: RowList = self.threads
 
@@ -102,10 +97,12 @@ class Panes(Container):
             pane.highlighted = text
             pane.refresh()
 
-    def room(self) -> Room:
-        return Room(self.timeline.text_width, self.detail.text_width, self.timeline.size.height + 1)
+    def sizes(self) -> PaneSizes:
+        return PaneSizes(
+            self.timeline.text_width, self.detail.text_width, self.timeline.size.height + 1
+        )
 
-    def on_threads_counted(self, message: Threads.Counted) -> None:
+    def on_thread_pane_counted(self, message: ThreadPane.Counted) -> None:
         self.set_class(not message.total, "-empty")
 
     def on_descendant_focus(self, event: events.DescendantFocus) -> None:

@@ -16,11 +16,8 @@ from textual.style import Style
 from textual.visual import Visual
 
 from eventgraph.tui import keys
-from eventgraph.tui.rows import Key, Open, Row, Sheet, Unfold
+from eventgraph.tui.rows import Key, OpenThread, Row, RowSheet, Unfold
 from eventgraph.tui.text import KEY, line
-
-# The one list that every pane is made of. It draws only the rows that can be seen.
-
 
 _MARGIN_ROWS = 3
 _STRIPS_KEPT = 1000
@@ -60,7 +57,7 @@ class RowList(ScrollView, can_focus=True, inherit_bindings=False):
 
     @dataclass
     class Resized(Message):
-        """Its rows need laying out again."""
+        """The list's rows need laying out again."""
 
     def __init__(self, *, id: str | None = None) -> None:
         super().__init__(id=id)
@@ -78,7 +75,7 @@ class RowList(ScrollView, can_focus=True, inherit_bindings=False):
 
     @property
     def text_width(self) -> int:
-        """Without the selection's gutter, a margin and the scrollbar."""
+        """The width, less the selection's gutter, a margin and the scrollbar."""
         return max(self.size.width - 2 - self.styles.scrollbar_size_vertical, 20)
 
     def show(self, rows: Sequence[Row], *, select: Key | None = None) -> None:
@@ -145,7 +142,9 @@ class RowList(ScrollView, can_focus=True, inherit_bindings=False):
         else:
             self.select(index, reveal=False)  # It stays under the pointer, for a second click.
             self.post_message(self.Selected(self, self.rows[index]))
-            if isinstance(self.rows[index].intent, Open):  # It looks like a link, and acts as one.
+            if isinstance(
+                self.rows[index].intent, OpenThread
+            ):  # It looks like a link, and acts as one.
                 self.action_choose()
 
     def on_resize(self) -> None:
@@ -169,16 +168,15 @@ class RowList(ScrollView, can_focus=True, inherit_bindings=False):
         return Visual.to_strips(self, text, look.width, 1, look.style, pad=True)[0]
 
 
-# Rows that lay themselves out again when they are resized, or a value in them is unfolded.
-
-
 class Page(RowList):
+    """Rows that lay themselves out again when they are resized, or a value is unfolded."""
+
     def __init__(self, *, id: str | None = None) -> None:
         super().__init__(id=id)
-        self._fill: Callable[[Sheet], object] = lambda _sheet: None
+        self._fill: Callable[[RowSheet], object] = lambda _sheet: None
         self._folds: dict[Key, int] = {}
 
-    def fill(self, view: Callable[[Sheet], object]) -> None:
+    def fill(self, view: Callable[[RowSheet], object]) -> None:
         """`view` runs on the UI's thread, so it must not read the log."""
         self._fill = view
         self._lay_out()
@@ -194,12 +192,12 @@ class Page(RowList):
         self._lay_out()
 
     def _lay_out(self) -> None:
-        sheet = Sheet(self.text_width, self._folds)
+        sheet = RowSheet(self.text_width, self._folds)
         self._fill(sheet)
         self.show(sheet.rows)
 
 
-class Document(Page):
+class TextPage(Page):
     """A page for reading, which shows a selection only while it has the focus."""
 
     @property

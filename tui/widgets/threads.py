@@ -1,4 +1,4 @@
-"""The thread list: its filter, and its rows."""
+"""The list of threads: a page at a time, filtered, with forks and subagents under parents."""
 
 import shlex
 from dataclasses import dataclass, field
@@ -20,33 +20,24 @@ from eventgraph.debug.browsing.threads import (
     thread_page,
     with_ancestors,
 )
-from eventgraph.tui.loader import Loader
-from eventgraph.tui.rows import Sheet
-from eventgraph.tui.text import (
-    BAD,
-    FAINT,
-    age,
-    counted,
-    line,
-    shortened,
-    standing,
-    status_word,
-    time_left,
-)
+from eventgraph.debug.text import age, counted, time_left
+from eventgraph.tui.loader import BackgroundLoader
+from eventgraph.tui.rows import RowSheet
+from eventgraph.tui.text import BAD, FAINT, line, shortened, standing, status_word
 from eventgraph.tui.widgets.rowlist import RowList
 
-# The thread list: its filter, and its rows.
-
-
-PAGE_THREADS = 100
-
+_PAGE_THREADS = 100
 _HITS_MAX = 1000
 _LEVELS_DRAWN_MAX = 4
+_NO_THREADS = (
+    "This log has no threads yet. They appear here as soon as they start.\n\n"
+    "For a log to play with, quit and run: eventgraph demo"
+)
 _STATUSES = {status_word(each)[0].lower(): each for each in Status} | {s.value: s for s in Status}
 
 
 @dataclass(frozen=True)
-class Wanted:
+class TypedFilter:
     """A filter as it was typed, and what it means."""
 
     typed: str = ""
@@ -55,7 +46,7 @@ class Wanted:
     """What some event of the thread must hold."""
 
 
-def parse_filter(typed: str) -> Wanted:
+def parse_filter(typed: str) -> TypedFilter:
     """`status:`, `graph:` and `text:` terms. All else is part of the thread's id."""
     try:
         words = shlex.split(typed)
@@ -70,20 +61,22 @@ def parse_filter(typed: str) -> Wanted:
     if status and status not in _STATUSES:
         raise InvalidArgument(f"{status!r} is not a status. {suggest(status, _STATUSES)}")
     wanted = ThreadFilter(name or None, _STATUSES.get(status), terms.get("graph"))
-    return Wanted(typed.strip(), wanted, terms.get("text"))
+    return TypedFilter(typed.strip(), wanted, terms.get("text"))
 
 
-def read_page(log: Log, wanted: Wanted, start: PageStart, among: list[str] | None) -> ThreadPage:
+def _read_page(
+    log: Log, wanted: TypedFilter, start: PageStart, among: list[str] | None
+) -> ThreadPage:
     """Unfiltered, a page also has the ancestors of its threads, for them to stand under."""
     if among is not None:
         infos = thread_infos(log, among)
         return ThreadPage(list(filter(wanted.filter.admits, infos)), None, None)
-    page = thread_page(log, wanted.filter, start, PAGE_THREADS)
+    page = thread_page(log, wanted.filter, start, _PAGE_THREADS)
     return page if wanted.typed else page._replace(threads=with_ancestors(log, page.threads))
 
 
-def mentioning(log: Log, text: str, *, index: bool) -> list[str]:
-    """Without `index` the log is scanned, and no file is written."""
+def _threads_holding(log: Log, text: str, *, index: bool) -> list[str]:
+    """The threads that hold `text`. Without `index` the log is scanned, and no file is written."""
     from eventgraph.debug.searching import search
 
     return list(
@@ -91,7 +84,7 @@ def mentioning(log: Log, text: str, *, index: bool) -> list[str]:
     )
 
 
-def show_threads(sheet: Sheet, threads: list[ThreadInfo]) -> None:
+def _show_threads(sheet: RowSheet, threads: list[ThreadInfo]) -> None:
     for member in nested(threads):
         info = member.info
         word, style = standing(info)
@@ -99,12 +92,12 @@ def show_threads(sheet: Sheet, threads: list[ThreadInfo]) -> None:
         if sheet.width >= 60:
             about = f"{shortened(info.graph, 16)}  {counted(info.step, 'step'):>13}  "
             facts = line((about, FAINT), (f"{word:<9}", style), (f"{_when(info):>7}", FAINT))
-        twigs = _twigs(member)
+        tree = _tree_lines(member)
         above = f"{info.delegated_by}/" if member.branches and info.delegated_by else ""
         name = shortened(
-            info.thread.removeprefix(above), sheet.width - facts.cell_length - len(twigs) - 1
+            info.thread.removeprefix(above), sheet.width - facts.cell_length - len(tree) - 1
         )
-        sheet.add((twigs, FAINT), name, right=facts, key=(info.thread,), value=info.thread)
+        sheet.add((tree, FAINT), name, right=facts, key=(info.thread,), value=info.thread)
 
 
 def _when(info: ThreadInfo) -> str:
@@ -115,54 +108,45 @@ def _when(info: ThreadInfo) -> str:
     return time_left(info.deadline) if info.deadline and is_waiting else age(info.updated)
 
 
-def _twigs(member: Member) -> str:
+def _tree_lines(member: Member) -> str:
     if not member.branches:
         return "↳ " if parent_of(member.info) else ""
     *outer, has_sibling = member.branches[-_LEVELS_DRAWN_MAX:]
     return "".join("│" if more else " " for more in outer) + ("├ " if has_sibling else "└ ")
 
 
-# The list of threads, a page at a time.
-
-
-_NO_THREADS = (
-    "This log has no threads yet. They appear here as soon as they start.\n\n"
-    "For a log to play with, quit and run: eventgraph demo"
-)
-
-
 @dataclass(frozen=True)
-class _Listing:
+class _CountedPage:
     page: ThreadPage
     total: int
 
 
-class Threads(RowList):
+class ThreadPane(RowList):
     """Posts `Selected` for whichever thread a new page or filter lands on, too."""
 
     @dataclass
     class Counted(Message):
-        """So many threads are in the log."""
+        """Says how many threads the log has."""
 
         total: int
 
     def __init__(self, log: Log, *, writable: bool) -> None:
         super().__init__(id="threads")
-        self.wanted = Wanted()
+        self.wanted = TypedFilter()
         self._log, self._writable, self._start = log, writable, PageStart()
-        self._hits: tuple[Wanted, list[str]] | None = None
-        self._listing: _Listing | None = None
+        self._hits: tuple[TypedFilter, list[str]] | None = None
+        self._listing: _CountedPage | None = None
         self._open: str | None = None
         self._landing: int | None = None
         """The row to land on once the page is read."""
-        self._loader = Loader(self, self._arrived, self._failed)
+        self._loader = BackgroundLoader(self, self._arrived, self._failed)
         self._titles = "Threads", ""
         self.border_title = "Threads"
 
     def reload(self) -> None:
         self._loader.request(partial(self._read, self.wanted, self._start))
 
-    def filter(self, wanted: Wanted) -> None:
+    def filter(self, wanted: TypedFilter) -> None:
         self.wanted = wanted
         self._turn(PageStart(), landing=0)
         if wanted.text is not None:
@@ -176,7 +160,7 @@ class Threads(RowList):
 
     def rewind(self) -> None:
         """Back to the newest threads, unfiltered, with the same one open."""
-        self.wanted = Wanted()
+        self.wanted = TypedFilter()
         self._turn(PageStart(), landing=None)
 
     @property
@@ -207,19 +191,19 @@ class Threads(RowList):
         self._loader.drop()
         self.reload()
 
-    def _read(self, wanted: Wanted, start: PageStart) -> _Listing:
-        page = read_page(self._log, wanted, start, self._mentioning(wanted))
-        return _Listing(page, thread_count(self._log))
+    def _read(self, wanted: TypedFilter, start: PageStart) -> _CountedPage:
+        page = _read_page(self._log, wanted, start, self._text_matches(wanted))
+        return _CountedPage(page, thread_count(self._log))
 
-    def _mentioning(self, wanted: Wanted) -> list[str] | None:
+    def _text_matches(self, wanted: TypedFilter) -> list[str] | None:
         """The log is searched each time a filter is entered, and not at each of its commits."""
         if wanted.text is None:
             return None
         if self._hits is None or self._hits[0] is not wanted:
-            self._hits = wanted, mentioning(self._log, wanted.text, index=self._writable)
+            self._hits = wanted, _threads_holding(self._log, wanted.text, index=self._writable)
         return self._hits[1]
 
-    def _arrived(self, listing: _Listing) -> None:
+    def _arrived(self, listing: _CountedPage) -> None:
         is_new = self._open not in [info.thread for info in self._threads]
         self._listing = listing
         self.post_message(self.Counted(listing.total))
@@ -251,11 +235,11 @@ class Threads(RowList):
         if not threads:
             self._say("No thread matches. Esc clears the filter." if typed else _NO_THREADS, FAINT)
             return
-        sheet = Sheet(self.text_width)
-        show_threads(sheet, threads)
+        sheet = RowSheet(self.text_width)
+        _show_threads(sheet, threads)
         self.show(sheet.rows, select=(self._open,) if reveal else None)
 
     def _say(self, message: str, style: str) -> None:
-        sheet = Sheet(self.text_width)
+        sheet = RowSheet(self.text_width)
         sheet.note(message, style)
         self.show(sheet.rows)

@@ -1,26 +1,29 @@
-"""The steps of a thread. Its selection is the cursor, so to move here is to travel."""
+"""The two widgets that move the cursor in time: the list of steps, and the bar under the panes."""
 
 import time
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 
 from textual import events
 from textual.content import Content
 from textual.message import Message
 from textual.widget import Widget
 
-from eventgraph import Log
+from eventgraph import CorruptLog, Log
+from eventgraph.core import events as ev
+from eventgraph.debug.browsing.recording import Recording
+from eventgraph.debug.browsing.threads import position_of
 from eventgraph.tui import cursor
-from eventgraph.tui.cursor import FAILURE, FORK, QUESTION, RETRY, SLEEP, Landmarks, Motion
-from eventgraph.tui.loader import Loader
+from eventgraph.tui.cursor import Motion
+from eventgraph.tui.loader import BackgroundLoader
 from eventgraph.tui.rows import Travel
-from eventgraph.tui.scene import Scene
+from eventgraph.tui.scene import ThreadScene
 from eventgraph.tui.text import BAD, FAINT, FUTURE, KEY, NAME, STRONG, WAITING, line
 from eventgraph.tui.widgets.rowlist import RowList
-
-# The steps of a thread. Its selection is the cursor, so to move here is to travel.
 
 
 @dataclass
@@ -31,14 +34,14 @@ class Moved(Message):
 
 
 class Timeline(RowList):
-    """It holds only the rows near the cursor. The bar under it stands in for a scrollbar."""
+    """The steps near the cursor, which is its selection. The `Bar` serves as its scrollbar."""
 
     def __init__(self) -> None:
         super().__init__(id="timeline")
         self.border_title = "Timeline"
         self.unfolded = False
 
-    def show_scene(self, scene: Scene) -> None:
+    def show_scene(self, scene: ThreadScene) -> None:
         self.show(scene.timeline, select=next(row.key for row in scene.timeline if row.current))
 
     def action_move(self, rows: int) -> None:
@@ -66,53 +69,101 @@ class Timeline(RowList):
         self.action_move(-1)
 
 
-# The whole thread as one line, to click or drag along.
+_FAILURE, _QUESTION, _RETRY, _SLEEP, _FORK = "✗", "?", "r", "z", "f"
 
-
-_SIGN_STYLES = {
-    FORK: KEY,
-    SLEEP: WAITING,
-    RETRY: WAITING,
-    QUESTION: WAITING,
-    FAILURE: BAD,
+_EVENTS_AT_ONCE = 2000
+_FORKS_MAX = 100
+_SIGNS: dict[type[ev.Event], str] = {
+    ev.TaskFailed: _FAILURE,
+    ev.Asked: _QUESTION,
+    ev.BreakpointHit: _QUESTION,
+    ev.TaskRetried: _RETRY,
+    ev.Slept: _SLEEP,
+    ev.Forked: _FORK,
 }
-"""Where two share a cell, the later is drawn."""
+_SIGN_STYLES = {
+    _FORK: KEY,
+    _SLEEP: WAITING,
+    _RETRY: WAITING,
+    _QUESTION: WAITING,
+    _FAILURE: BAD,
+}
+"""Where two signs share a cell, the later one here is drawn."""
 
 _LEAD = " 0 "
-_LULL_S = 0.3
+_IDLE_S = 0.3
+
+
+class _StepSigns:
+    """Finds the steps that get a sign on the bar, a stretch at a time, so that nothing waits."""
+
+    def __init__(self, log: Log, thread: str) -> None:
+        self.log, self.thread = log, thread
+        self.reached = 0
+        self.steps: dict[str, list[int]] = defaultdict(list)
+        """The steps that have each sign, in order."""
+
+    def read_on(self) -> bool:
+        """Returns whether there may be more to read."""
+        start = self.reached
+        with suppress(CorruptLog):  # The panes report it.
+            for entry in islice(self.log.scan(self.thread, after=start), _EVENTS_AT_ONCE):
+                self.reached = entry.position
+                if sign := _SIGNS.get(type(entry.event)):
+                    self._add(sign, entry.step)
+        if self.reached - start == _EVENTS_AT_ONCE:
+            return True
+        self._add_forks()
+        return False
+
+    def _add(self, sign: str, step: int) -> None:
+        steps = self.steps[sign]
+        if steps[-1:] != [step]:
+            steps.append(step)
+
+    def _add_forks(self) -> None:
+        if forks := self.log.threads(forked_from=self.thread, limit=_FORKS_MAX):
+            recording = Recording(self.log, self.thread)
+            places = (position_of(fork.forked_from) for fork in forks if fork.forked_from)
+            steps = {recording.entry(at).step for at in places if at <= self.reached}
+            self.steps[_FORK] = sorted({*self.steps[_FORK], *steps})
 
 
 class Bar(Widget):
+    """The whole thread as one line, to click or drag along."""
+
     ALLOW_SELECT = False
 
     def __init__(self, log: Log) -> None:
         super().__init__()
         self._log = log
-        self._scene: Scene | None = None
-        self._landmarks: Landmarks | None = None
+        self._scene: ThreadScene | None = None
+        self._signs: _StepSigns | None = None
         self._mark: int | None = None
         self._shown_at = 0.0
-        self._loader = Loader(self, self._read_some, lambda _error: None)  # The panes report it.
+        self._loader = BackgroundLoader(
+            self, self._read_some, lambda _error: None
+        )  # The panes report it.
 
-    def show(self, scene: Scene | None, *, mark: int | None = None) -> None:
+    def show(self, scene: ThreadScene | None, *, mark: int | None = None) -> None:
         self._scene, self._mark, self._shown_at = scene, mark, time.monotonic()
-        if scene and not (self._landmarks and self._landmarks.thread == scene.place.thread):
-            self._landmarks = Landmarks(self._log, scene.place.thread)
-            self.survey()
+        if scene and not (self._signs and self._signs.thread == scene.place.thread):
+            self._signs = _StepSigns(self._log, scene.place.thread)
+            self.reload()
         self.refresh()
 
-    def survey(self) -> None:
+    def reload(self) -> None:
         """Look for signs in what has been appended."""
-        if self._landmarks:
-            self._loader.request(self._landmarks.read_on)
+        if self._signs:
+            self._loader.request(self._signs.read_on)
 
     def render(self) -> Content:
-        if self._scene is None or self._landmarks is None:
+        if self._scene is None or self._signs is None:
             return Content()
         here = self._cell(self._scene.place.step)
         cells = [("━", NAME)] * here + [("─", FUTURE)] * (self._cells - here)
         for sign, style in _SIGN_STYLES.items():
-            for cell in self._cells_of(self._landmarks.signs.get(sign, [])):
+            for cell in self._cells_of(self._signs.steps.get(sign, [])):
                 cells[cell] = sign, f"bold {style}"
         if self._mark is not None:
             cells[self._cell(self._mark)] = "m", STRONG
@@ -137,10 +188,10 @@ class Bar(Widget):
     def _read_some(self, is_more: bool) -> None:
         if not is_more:
             self.refresh()
-        elif time.monotonic() - self._shown_at < _LULL_S:  # Scrubbing comes first.
-            self.set_timer(_LULL_S, self.survey)
+        elif time.monotonic() - self._shown_at < _IDLE_S:  # Scrubbing comes first.
+            self.set_timer(_IDLE_S, self.reload)
         else:
-            self.survey()
+            self.reload()
 
     @property
     def _last(self) -> int:

@@ -1,4 +1,4 @@
-"""The dialogues that lead to a write, and what follows one."""
+"""The dialogs that lead to a write (answer, fork, resume or recover), and what follows each."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,39 +18,42 @@ from eventgraph.core.status import PAUSED
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.browsing.threads import thread_info
 from eventgraph.debug.text import clock, has_passed
-from eventgraph.tui.cursor import Place
-from eventgraph.tui.loader import Loader
+from eventgraph.tui.cursor import ThreadPlace
+from eventgraph.tui.loader import BackgroundLoader
 from eventgraph.tui.screens.dialogs import Confirm
 from eventgraph.tui.writing import LogWriter, takes_an_answer, verb_for
 
 
 class WriteDialogs:
-    """The forms are imported when they are first needed: a text editor is slow to import."""
+    """Reads what a dialog needs off the UI's thread, and then opens the dialog.
+
+    The forms are imported on first use, since Textual's text editor is slow to import.
+    """
 
     def __init__(
-        self, app: App[None], log: Log, desk: LogWriter, written: Callable[[str | None], None]
+        self, app: App[None], log: Log, writer: LogWriter, written: Callable[[str | None], None]
     ) -> None:
         """`written` is told of each write, with the thread to land on if there is one."""
-        self._app, self._log, self._desk, self._written = app, log, desk, written
-        self._opener: Loader[Callable[[], object]] = Loader(
-            app, lambda show: show(), self._complain
+        self._app, self._log, self._writer, self._written = app, log, writer, written
+        self._opener: BackgroundLoader[Callable[[], object]] = BackgroundLoader(
+            app, lambda show: show(), self._show_error
         )
         self.running: set[str] = set()
 
     def answer(self, thread: str, question: str | None = None) -> None:
-        """The thread's first open question, unless one is named."""
+        """Offer to answer `question`, or else the thread's first open one."""
         self._opener.request(partial(self._answer_form, thread, question))
 
-    def fork(self, cursor: Place, channel: str | None) -> None:
-        self._opener.request(partial(self._fork_form, cursor, channel))
+    def fork(self, place: ThreadPlace, channel: str | None) -> None:
+        self._opener.request(partial(self._fork_form, place, channel))
 
     def go_on(self, thread: str) -> None:
-        self._opener.request(lambda: partial(self._offer_to_go_on, self._own(thread)))
+        self._opener.request(lambda: partial(self._offer_to_go_on, self._own_thread(thread)))
 
     def stop(self) -> None:
-        self._desk.control.cancel()
+        self._writer.control.cancel()
 
-    def _own(self, thread: str) -> ThreadInfo:
+    def _own_thread(self, thread: str) -> ThreadInfo:
         """Raises for a subagent's thread, which only its parent continues."""
         info = thread_info(self._log, thread)
         if info.delegated_by:
@@ -61,7 +64,7 @@ class WriteDialogs:
     def _answer_form(self, thread: str, id: str | None) -> Callable[[], object]:
         from eventgraph.tui.screens.forms import AnswerForm
 
-        info, recording = self._own(thread), Recording(self._log, thread)
+        info, recording = self._own_thread(thread), Recording(self._log, thread)
         asked = recording.moment(recording.head).questions
         questions = [each for each in asked if not has_passed(each.deadline)]
         question = next((each for each in questions if id in (None, each.id)), None)
@@ -69,15 +72,15 @@ class WriteDialogs:
             why = "The question has timed out" if asked != questions else "A breakpoint takes none"
             hint = f" {why}: press r on the thread." * bool(info.interrupts)
             raise InvalidResume(f"Nothing waits for an answer in {thread}.{hint}", thread=thread)
-        runs = self._desk.can_run(info) and len(questions) == 1 and info.status in PAUSED
-        form = partial(AnswerForm, self._desk, thread, question, runs=runs)
+        runs = self._writer.can_run(info) and len(questions) == 1 and info.status in PAUSED
+        form = partial(AnswerForm, self._writer, thread, question, runs=runs)
         return lambda: self._app.push_screen(form(), partial(self._answered, runs))
 
-    def _fork_form(self, cursor: Place, channel: str | None) -> Callable[[], object]:
+    def _fork_form(self, place: ThreadPlace, channel: str | None) -> Callable[[], object]:
         from eventgraph.tui.screens.forms import ForkForm, ForkPoint
 
-        point = ForkPoint.read(self._log, cursor, channel)
-        return lambda: self._app.push_screen(ForkForm(self._desk, point), self._forked)
+        point = ForkPoint.read(self._log, place, channel)
+        return lambda: self._app.push_screen(ForkForm(self._writer, point), self._forked)
 
     def _answered(self, runs: bool, state: ThreadState | None) -> None:
         if state is None:
@@ -88,7 +91,7 @@ class WriteDialogs:
         elif state.status is Status.RUNNING:
             self._app.notify(f"Answered. {state.thread} goes on.")
         elif not state.interrupts:
-            command = self._desk.command("resume", state.thread)
+            command = self._writer.command("resume", state.thread)
             self._app.notify(
                 f"To go on, unless a worker does:\n{command}", title="Answered", timeout=10
             )
@@ -106,12 +109,12 @@ class WriteDialogs:
             return
         title = f"{verb.capitalize()} {info.thread}"
         then: Callable[[], None]
-        if self._desk.can_run(info):
+        if self._writer.can_run(info):
             message = f"Runs the graph {info.graph} in this process, and appends what it does."
             confirm = Confirm(title, message + _caveat(info), verb)
             then = partial(self._run, info.thread, info.status, is_confirmed=True)
         else:
-            command = self._desk.command(verb, info.thread)
+            command = self._writer.command(verb, info.thread)
             message = (
                 f"This needs the code of the graph {info.graph}. Start the interface with --graph "
                 "GRAPH, or run the command below. GRAPH is file.py:name or module:name."
@@ -125,21 +128,21 @@ class WriteDialogs:
             self.running.discard(thread)
             self._written(None)
             if isinstance(outcome, EventgraphError):
-                self._complain(outcome)
+                self._show_error(outcome)
             else:
                 self._app.notify(f"{thread} is {outcome.status}.")
 
         self.running.add(thread)
-        Loader[RunResult](self._app, ended, ended).request(
-            partial(self._desk.go_on, thread, status, is_confirmed=is_confirmed)
+        BackgroundLoader[RunResult](self._app, ended, ended).request(
+            partial(self._writer.go_on, thread, status, is_confirmed=is_confirmed)
         )
 
-    def _complain(self, error: EventgraphError) -> None:
+    def _show_error(self, error: EventgraphError) -> None:
         self._app.notify(str(error), severity="error")
 
 
 def _caveat(info: ThreadInfo) -> str:
-    """Why to continue the thread may not be what the user wants."""
+    """A warning, if continuing the thread may not do what the user expects."""
     if takes_an_answer(info):
         return " Its question stays open: to answer it, go back and press a."
     if info.status is Status.SLEEPING and info.deadline and not has_passed(info.deadline):
