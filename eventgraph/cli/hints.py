@@ -54,11 +54,15 @@ def say_how_to_go_on(
 
 def say_why_copies_wait(threads: Iterable[ThreadInfo], *, db: str) -> None:
     if first := next((info for info in threads if info.copied), None):
-        output.remark(
-            "Workers leave a copy, since its original may do the same work. Continuing or "
-            "answering it takes it up, and so does:\n"
-            f"  {command_line('takeup', first.thread, db=db)}"
-        )
+        say_why_a_copy_waits(first.thread, db=db)
+
+
+def say_why_a_copy_waits(thread: str, *, db: str) -> None:
+    output.remark(
+        "Workers leave a copy, since its original may do the same work. Continuing or "
+        "answering it takes it up, and so does:\n"
+        f"  {command_line('takeup', thread, db=db)}"
+    )
 
 
 def _advice_and_answer(question: Interrupt) -> tuple[str, str]:

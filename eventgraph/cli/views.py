@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,13 @@ from eventgraph.cli.output import Coloured, ExitStatus
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.events import Claimed, Dispatch, TaskFailed
 from eventgraph.debug.text import (
-    SECONDS,
+    ago,
     clock,
     names,
     preview,
     record_data,
 )
+from eventgraph.log.access import read_thread
 
 VALUE_CHARS_MAX = 200
 _QUESTION_CHARS_MAX = 4000
@@ -32,11 +33,12 @@ _CONTEXTLIB_FRAME = r'  File ".*contextlib\.py", .*\n(?:    .*\n)*'
 _OUR_FRAMES = re.compile(rf"^{_OUR_FRAME}(?:{_OUR_FRAME}|{_CONTEXTLIB_FRAME})*", re.MULTILINE)
 
 
-def print_state(state: ThreadState, *, as_json: bool) -> None:
+def print_state(state: ThreadState, *, as_json: bool, is_experiment: bool = False) -> None:
     if as_json:
         output.json_line(record_data(state))
         return
-    output.line(state.thread, status_cell(state.status), *_facts(state))
+    marks = [Coloured("experiment", "cyan")] if is_experiment else []
+    output.line(state.thread, status_cell(state.status), *marks, *_facts(state))
     output.table((f"  {name}", _sized_preview(value)) for name, value in state.values.items())
     for waiting in state.interrupts:
         title = Coloured(f"{waiting.kind.capitalize()} {waiting.id}", "yellow")
@@ -59,17 +61,6 @@ def asker(waiting: Interrupt) -> str:
 
 def question(waiting: Interrupt, chars_max: int = VALUE_CHARS_MAX) -> str:
     return "" if waiting.kind == "breakpoint" else preview(waiting.value, chars_max)
-
-
-def ago(time: datetime) -> str:
-    """Such as "3m ago", or "in 2h" for a time to come."""
-    seconds = (datetime.now(UTC) - time).total_seconds()
-    for unit, size in SECONDS.items():
-        if seconds >= size:
-            return f"{seconds // size:.0f}{unit} ago"
-        if -seconds >= size:
-            return f"in {-seconds / size:.0f}{unit}"
-    return "now"
 
 
 def deadline(time: datetime | None) -> str:
@@ -125,8 +116,8 @@ def _send_input(send: Dispatch) -> str:
 
 
 def _failed_sends(log: Log, state: ThreadState) -> Iterator[tuple[Dispatch, TaskFailed]]:
-    replayed, _ = log._threads.load(log._threads.lineage(state.thread), state.checkpoint_id)
-    thread = replayed.thread
+    reader = read_thread(log, state.thread)
+    thread = reader.fold(state.checkpoint_id).thread
     unsaved = {
         (scope, index): (send, task.position)
         for scope, frame in sorted(thread.frames.items())
@@ -136,7 +127,7 @@ def _failed_sends(log: Log, state: ThreadState) -> Iterator[tuple[Dispatch, Task
     if not unsaved:
         return
     failures: dict[tuple[int, int | None], TaskFailed] = {}
-    for entry in log.scan(state.thread, after=min(began for _, began in unsaved.values())):
+    for entry in reader.entries(after=min(began for _, began in unsaved.values())):
         if entry.position > thread.position:
             break
         match entry.event:
@@ -146,7 +137,3 @@ def _failed_sends(log: Log, state: ThreadState) -> Iterator[tuple[Dispatch, Task
                 if entry.position > unsaved[scope, index][1]:  # Else it is an earlier step's.
                     failures[scope, index] = failed
     yield from ((send, failures[key]) for key, (send, _) in unsaved.items() if key in failures)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 
+from eventgraph import Engine
+from tests.cli import flows
 from tests.cli.shell import next_command
 
 
@@ -206,7 +208,7 @@ def test_a_recovery_and_a_worker_take_a_context(cli):
     assert "--context JSON" in cli("recover", "flows.py:failing", "t", exits=2).stderr
     cli("recover", "flows.py:failing", "t", "--context", "{}")
     cli("run", "flows.py:signing", "--thread", "w", "--context", "0", exits=3)
-    cli("answer", "w", "1")
+    assert next_command(cli("answer", "w", "1")).endswith("w --context CONTEXT")
     cli("worker", "flows.py:signing", "--drain", "--context", "3")
     assert cli.json("show", "w")["values"]["x"] == 3
 
@@ -221,3 +223,12 @@ def test_a_recovery_and_a_worker_take_a_context(cli):
 def test_a_bad_context_creates_no_log(cli, flags, cause):
     assert cause in cli("run", "flows.py:simple", *flags, stdin=b"{}", exits=2).stderr
     assert not (cli.folder / "eventgraph.db").exists()
+
+
+def test_show_says_when_a_thread_is_an_experiment(cli):
+    with Engine(flows.simple, cli.folder / "eventgraph.db") as engine:
+        engine.run(thread="t")
+        engine.fork("t", to="fork")
+        engine.fork("t", to="trial", experiment=True)
+    assert cli("show", "trial").stdout.startswith("trial  completed  experiment  step 1")
+    assert "experiment" not in cli("show", "fork").stdout

@@ -33,7 +33,7 @@ from eventgraph.cli.views import (
     status_cell,
 )
 from eventgraph.core.codec.shapes import is_text
-from eventgraph.debug.text import names, preview, value_data
+from eventgraph.debug.text import duration, names, preview, value_data
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.log.locations import is_url
 
@@ -454,17 +454,13 @@ def stats_command(threads: tuple[str, ...], db: str, as_json: bool) -> None:
 
 def _stats_row(node: debug.NodeStats) -> Sequence[str]:
     counts = map(_number, (node.completed, node.retries, node.failures))
-    times = map(_duration, (node.seconds, node.max_seconds))
+    times = (duration(each, precise=True) for each in (node.seconds, node.max_seconds))
     tokens = map(_number, (node.usage.input_tokens, node.usage.output_tokens))
     return node.graph, " > ".join(node.path), *counts, *times, *tokens
 
 
 def _number(count: int | None) -> str:
     return "?" if count is None else f"{count:,}"
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:,.1f} s"
 
 
 @click.command("draw")

@@ -12,9 +12,8 @@ from eventgraph.cli.opening import (
     open_to_read,
     open_to_write,
 )
-from eventgraph.cli.views import count
 from eventgraph.debug.exports import LINE_CHARS_MAX
-from eventgraph.debug.text import record_data
+from eventgraph.debug.text import counted, record_data
 
 
 @click.command("export")
@@ -93,14 +92,14 @@ def _to_sqlite(
         done = debug.export_sqlite(
             log, file, threads or None, overwrite=overwrite, progress=progress
         )
-    sentence = f"Exported {count(len(done), 'thread')} to {file}."
+    sentence = f"Exported {counted(len(done), 'thread')} to {file}."
     output.report({"threads": len(done), "file": file}, sentence, as_json=as_json)
 
 
 def _to_otlp(log: Log, threads: tuple[str, ...], url: str, as_json: bool) -> None:
     with output.progress_bar("Sending") as progress:
         spans = debug.export_otlp(log, url, threads or None, progress=progress)
-    output.report({"spans": spans}, f"Sent {count(spans, 'span')}.", as_json=as_json)
+    output.report({"spans": spans}, f"Sent {counted(spans, 'span')}.", as_json=as_json)
 
 
 @click.command("import")
@@ -145,5 +144,5 @@ def takeup_command(threads: tuple[str, ...], every: bool, db: str, as_json: bool
     with open_to_write(db) as log:
         names = [info.thread for info in debug.take_up(log, threads or None)]
     output.report(
-        {"threads": names}, f"Took up {count(len(names), 'unfinished thread')}.", as_json=as_json
+        {"threads": names}, f"Took up {counted(len(names), 'unfinished thread')}.", as_json=as_json
     )

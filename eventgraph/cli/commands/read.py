@@ -13,13 +13,17 @@ import msgspec
 
 from eventgraph import Entry, Interrupt, InvalidArgument, Log, Status, Step, ThreadInfo, debug
 from eventgraph.cli import output, params
-from eventgraph.cli.hints import command_line, say_how_to_go_on, say_why_copies_wait
+from eventgraph.cli.hints import (
+    command_line,
+    say_how_to_go_on,
+    say_why_a_copy_waits,
+    say_why_copies_wait,
+)
 from eventgraph.cli.opening import (
     import_graph,
     open_to_read,
 )
 from eventgraph.cli.views import (
-    ago,
     asker,
     copy_mark,
     deadline,
@@ -28,8 +32,11 @@ from eventgraph.cli.views import (
     question,
     status_cell,
 )
-from eventgraph.debug.browsing.threads import thread_infos
-from eventgraph.debug.text import clock, names, preview, record_data
+from eventgraph.core.status import FINISHED
+from eventgraph.debug.text import ago, clock, names, preview, record_data
+from eventgraph.log.access import read_thread
+from eventgraph.log.threads import is_experiment
+from eventgraph.log.views import plain_state_of
 
 _FOLLOW_WAIT_S = 60.0
 _HITS_SHOWN = 100
@@ -139,15 +146,17 @@ def show_command(thread: str, at: int | str | None, db: str, as_json: bool) -> N
     Long values are cut. --json has them whole.
     """
     with open_to_read(db) as log:
-        state = log.state(thread, at=at)
-        print_state(state, as_json=as_json)
+        reader = read_thread(log, thread)
+        folded, status = reader.fold_with_status(at)
+        state = plain_state_of(thread, folded.thread, status)
+        print_state(state, as_json=as_json, is_experiment=is_experiment(folded.thread))
         if as_json:
             return
         print_fault(log, state)
-        if at is None and log._threads.lineage(thread).row.copied:
-            say_why_copies_wait(thread_infos(log, [thread]), db=db)
     if at is None:
-        say_how_to_go_on(state, db=db)
+        if reader.row.copied and status not in FINISHED:
+            say_why_a_copy_waits(thread, db=db)
+        say_how_to_go_on(state, db=db, needs_context=folded.thread.needs_context)
 
 
 @click.command("history")

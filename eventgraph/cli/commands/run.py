@@ -22,8 +22,9 @@ from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.params import read_json, read_values
 from eventgraph.cli.running import WatchedRun
 from eventgraph.cli.views import print_state
+from eventgraph.log.access import answers_of, read_thread
 from eventgraph.log.views import new_thread_id, plain_state_of
-from eventgraph.log.waiting import Target, question_for, store_answers, target_of
+from eventgraph.log.waiting import Target, question_for
 
 
 @click.command("run")
@@ -79,7 +80,7 @@ def resume_command(
 
 def _question_named(log: Log, thread: str, interrupt: str | None) -> Target:
     """The thread and the question that a THREAD argument and --interrupt name."""
-    target = target_of(log._threads, thread)
+    target = answers_of(log).target_of(thread)
     if interrupt is not None and target.question not in (None, interrupt):
         raise click.UsageError(f"{thread!r} and --interrupt name different questions. Give one.")
     return target if interrupt is None else Target(target.thread, interrupt)
@@ -131,14 +132,14 @@ def answer_command(thread: str, answer: str, interrupt: str | None, db: str, as_
     value = read_json(answer, "ANSWER")
     with open_to_write(db) as log:
         target = _question_named(log, thread, interrupt)
-        replayed, status = log._threads.load(log._threads.lineage(target.thread))
-        if (question := question_for(target, replayed.thread, value)) is None:
+        folded, status = read_thread(log, target.thread).fold_with_status()
+        if (question := question_for(target, folded.thread, value)) is None:
             message = f"Thread {target.thread!r} ({status}) has no open question."
             raise InvalidResume(message, thread=target.thread)
-        stored = store_answers(log._threads, target.thread, {question: value}, bare=target.is_bare)
+        stored = answers_of(log).store(target.thread, {question: value}, bare=target.is_bare)
     state = plain_state_of(target.thread, *stored)
     print_state(state, as_json=as_json)
-    say_how_to_go_on(state, db=db)
+    say_how_to_go_on(state, db=db, needs_context=folded.thread.needs_context)
 
 
 @click.command("fork")

@@ -19,13 +19,10 @@ from eventgraph.cli.opening import (
     open_to_write,
 )
 from eventgraph.cli.output import ExitStatus
-from eventgraph.cli.views import (
-    ago,
-    count,
-    status_cell,
-)
+from eventgraph.cli.views import status_cell
 from eventgraph.core.status import FINISHED
 from eventgraph.debug.files import select_threads
+from eventgraph.debug.text import ago, counted
 from eventgraph.log.locations import is_url
 from eventgraph.log.store import NotErased
 
@@ -41,7 +38,7 @@ def verify_command(db: str, as_json: bool) -> None:
     with open_to_read(db) as log, output.progress_bar("Verifying") as progress:
         found = debug.verify(log, progress=progress)
     sentence = (
-        f"The log is sound: {count(found.threads, 'thread')}, {count(found.events, 'event')}."
+        f"The log is sound: {counted(found.threads, 'thread')}, {counted(found.events, 'event')}."
     )
     _report_problems(found.problems, asdict(found), sentence, as_json=as_json)
 
@@ -132,7 +129,7 @@ def prune_command(
         if not (yes or dry_run):
             doomed = debug.prune(log, before=before, statuses=statuses, dry_run=True).threads
             if doomed:
-                output.confirm(f"Delete {count(len(doomed), 'thread')}? --dry-run lists them.")
+                output.confirm(f"Delete {counted(len(doomed), 'thread')}? --dry-run lists them.")
         done = debug.prune(log, before=before, statuses=statuses, dry_run=dry_run)
     if dry_run and not as_json:
         output.table((t.thread, status_cell(t.status), ago(t.updated)) for t in done.threads)
@@ -148,7 +145,7 @@ def prune_command(
 
 
 def _pruning_sentence(done: debug.Pruning, dry_run: bool) -> str:
-    threads = count(len(done.threads), "thread")
+    threads = counted(len(done.threads), "thread")
     if dry_run:
         return f"Would delete {threads}."
     before, after = done.bytes_before / 1e6, done.bytes_after / 1e6
@@ -225,7 +222,7 @@ def _read_secret() -> str:
 
 def _extent(redaction: debug.Redaction) -> str:
     events = sum(map(len, redaction.positions.values()))
-    return f"{count(events, 'event')} in {count(len(redaction.positions), 'thread')}"
+    return f"{counted(events, 'event')} in {counted(len(redaction.positions), 'thread')}"
 
 
 @contextmanager
