@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import chain, takewhile
 from typing import TypeAlias
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from eventgraph import Entry, Log, Status
 from eventgraph.core import events as ev
@@ -22,6 +22,7 @@ from eventgraph.debug.browsing.recording import Moment, Recording, StepRecord, T
 from eventgraph.debug.browsing.threads import child_of, thread_info, thread_infos
 from eventgraph.debug.searching import text_of
 from eventgraph.debug.text import value_data
+from eventgraph.log.reader import ChildRecord, children_in
 from eventgraph.log.views import checkpoint_id
 
 WRITES_EACH_WAY = 12
@@ -64,17 +65,11 @@ class NearbyWrites:
         self._channel = channel
 
 
-@dataclass
-class Subagent:
+class Subagent(ChildRecord):
     """A child that a step delegated to, as far as the step had logged it at the cursor."""
 
-    position: int
-    start: ev.ChildStarted
-    thread: str | None
+    thread: str | None = None
     """None before its first commit, and once it is deleted."""
-    reached: int
-    status: Status = Status.RUNNING
-    tokens: int = 0
 
     def belongs_to(self, event: ev.Event) -> bool:
         """Whether the event is about this child, or is another of the task that runs it."""
@@ -84,22 +79,11 @@ class Subagent:
 
 
 def subagents(recording: Recording, step: StepRecord, position: int) -> list[Subagent]:
-    found: list[Subagent] = []
-    latest: dict[object, Subagent] = {}
-    for entry in step.asides:
-        if entry.position > position:
-            break
-        match event := entry.event:
-            case ev.ChildStarted():
-                thread = child_of(recording.log, recording.thread, entry.position, event)
-                found.append(Subagent(entry.position, event, thread, event.reached))
-                latest[_slot(event)] = found[-1]
-            case ev.ChildAdvanced():
-                child = latest[_slot(event)]
-                child.reached, child.status = event.reached, Status.RUNNING
-                child.tokens += _tokens(event)
-            case ev.ChildStopped():
-                latest[_slot(event)].status = event.status
+    log, thread = recording.log, recording.thread
+    found = [
+        Subagent(**asdict(child), thread=child_of(log, thread, child.position, child.start))
+        for child in _children(step, position)
+    ]
     parent = Status.COMPLETED if step.committed else recording.info.status
     if position >= step.last and parent is not Status.RUNNING:
         for child in found:
@@ -109,12 +93,12 @@ def subagents(recording: Recording, step: StepRecord, position: int) -> list[Sub
 
 
 def delegated_tokens(step: StepRecord) -> int:
-    events = (entry.event for entry in step.asides)
-    return sum(_tokens(event) for event in events if isinstance(event, ev.ChildAdvanced))
+    return sum(child.tokens for child in _children(step, step.last))
 
 
-def _tokens(event: ev.ChildAdvanced) -> int:
-    return (event.usage.total_tokens or 0) if event.usage else 0
+def _children(step: StepRecord, position: int) -> list[ChildRecord]:
+    so_far = takewhile(lambda entry: entry.position <= position, step.asides)
+    return children_in((entry.position, entry.event) for entry in so_far)
 
 
 def _slot(event: ev.ChildEvent) -> tuple[object, ...]:

@@ -31,11 +31,11 @@ It keeps no position of its own, so OS threads can share one, and each read sees
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -310,6 +310,13 @@ class EffectRecord:
         return plain(self.end.result) if isinstance(self.end, ev.EffectCompleted) else None
 
 
+class ChildRecord(LoggedChild):
+    """A logged child, with how it last stood and the tokens that it has used."""
+
+    status: Status = Status.RUNNING
+    tokens: int = 0
+
+
 class ThreadReader(Lineage):
     """One thread, with the history that it inherits. `row` is as it was when this was made."""
 
@@ -548,18 +555,10 @@ class ThreadReader(Lineage):
         """Raise `ValidationError` for a delegated child, which only its parent may change."""
         check_not_delegated(self._store, self.row)
 
-    def logged_children(self) -> list[LoggedChild]:
+    def logged_children(self) -> list[ChildRecord]:
         """What the thread has logged of each child, over its whole history."""
-        found: list[LoggedChild] = []
-        latest: dict[tuple[object, ...], LoggedChild] = {}
-        for commit, events in self.read():
-            for position, event in enumerate(events, commit.position):
-                if isinstance(event, ev.ChildStarted):
-                    found.append(LoggedChild(position, event, event.reached))
-                    latest[*event.address, event.slot] = found[-1]
-                elif isinstance(event, ev.ChildAdvanced):
-                    latest[*event.address, event.slot].reached = event.reached
-        return found
+        commits = (enumerate(events, commit.position) for commit, events in self.read())
+        return children_in(chain.from_iterable(commits))
 
     def children(self) -> Iterator[tuple[LoggedChild, "ThreadReader"]]:
         """The children that it owns and that are stored. A fork's may be deleted threads."""
@@ -573,6 +572,26 @@ class ThreadReader(Lineage):
         """The child begun at `position`: its own, an ancestor's, or else the thread `named`."""
         row = self.child(position) or (self._store.find(named) if named else None)
         return ThreadReader(self._store, self.topologies, row) if row else None
+
+
+def children_in(events: Iterable[tuple[int, Event]]) -> list[ChildRecord]:
+    """What these events, each with its position, say of children. They begin at a step's start."""
+    found: list[ChildRecord] = []
+    latest: dict[tuple[object, ...], ChildRecord] = {}
+    for position, event in events:
+        if not isinstance(event, ev.ChildEvent):
+            continue
+        slot = *event.address, event.slot
+        if isinstance(event, ev.ChildStarted):
+            latest[slot] = ChildRecord(position, event, event.reached)
+            found.append(latest[slot])
+        elif isinstance(event, ev.ChildAdvanced):
+            child = latest[slot]
+            child.reached, child.status = event.reached, Status.RUNNING
+            child.tokens += (event.usage.total_tokens or 0) if event.usage else 0
+        elif isinstance(event, ev.ChildStopped):
+            latest[slot].status = event.status
+    return found
 
 
 def callers_of(store: Store, row: ThreadRow) -> list[ThreadRow]:

@@ -195,3 +195,14 @@ def test_an_event_of_a_new_type_is_shown_by_its_fields(event, in_a_line, in_deta
         assert view.channel in view.moment.top.channels
     detail = "\n".join(row.text.plain for row in sheet.rows)
     assert [text for text in in_detail if text not in detail] == []
+
+
+def test_the_timeline_names_tool_calls_and_no_effect_that_only_looks_like_one(shop_db):
+    graph = Graph({"x": Channel()})
+    graph.add_node("plain", lambda _, ctx: {"x": ctx.effect("tool:hammer", int)})
+    graph.add_edge(START, "plain")
+    with Engine(graph, shop_db) as engine:
+        engine.run(thread="t")
+        scenes = [SceneReader(engine.log, t).read(Choices(), SIZES, None) for t in ("t", "chat-2")]
+    plain, agent = (" ".join(row.text.plain for row in scene.timeline) for scene in scenes)
+    assert ("→" in plain, "tools → " in agent) == (False, True)

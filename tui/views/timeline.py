@@ -15,7 +15,6 @@ from eventgraph.tui.views.event import describe
 
 _EVENTS_NEARBY_MAX = 20_000  # So that a thread of very wide steps opens at once, too.
 _DAMAGED = "DAMAGED", BAD
-_TOOL = "tool:"  # What the key of a tool call's effect begins with.
 _AGENT_TOOLS = re.compile(r"tools, tool( x\d+)?")  # A dispatcher, and a Send for each call.
 _CALLER_DID = {"input": "input", "updated": "edit", "forked": "fork", "abandoned": "abandoned"}
 
@@ -47,7 +46,7 @@ def _step_line(
     """An uncommitted step has a `word` for how its thread stands."""
     did = [each for kind, each in _CALLER_DID.items() if kind in step.kinds]
     nodes = names(task.path[0][0] for task in step.tasks if len(task.path) == 1)
-    tools = dict.fromkeys(key.removeprefix(_TOOL) for key in step.effects if key.startswith(_TOOL))
+    tools = dict.fromkeys(step.tools)
     if _AGENT_TOOLS.fullmatch(nodes):
         nodes = "tools"
     number = f"{step.number:>{digits}}" if step.committed or nodes else " " * digits

@@ -15,9 +15,10 @@ from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import CorruptLog, UnknownThread
 from eventgraph.core.events import TOP, Usage
 from eventgraph.core.fold import TopologyLookup, apply
-from eventgraph.core.state import Frame, Question, Thread, Waiting
+from eventgraph.core.state import Frame, Question, Thread, Waiting, format_1_kind
 from eventgraph.core.topology import ChannelSpec
 from eventgraph.debug.browsing.threads import position_of, thread_info
+from eventgraph.log.forks import own_key
 from eventgraph.log.log import Log
 from eventgraph.log.reader import MALFORMED, Lineage, ends_step, entries
 from eventgraph.log.views import LATEST, Entry, to_deadline
@@ -243,8 +244,8 @@ class StepRecord(Struct, eq=False):
     writers: dict[tuple[int, str], list[str | None]] = {}
     """The nodes that wrote, by scope and channel. None is the caller."""
     replies: list[RecordedReply] = []
-    effects: list[str] = []
-    """The key of each effect that began."""
+    tools: list[str] = []
+    """The name of the tool, for each tool call that began."""
     asides: list[Entry] = []
     """What it logged of its children, and for the layers above the engine."""
 
@@ -312,7 +313,8 @@ class _StepReader:
             case ev.Progressed(values=values):
                 task.streamed += (value for value in values if isinstance(value, str))
             case ev.EffectStarted():
-                self.step.effects.append(event.key)
+                if (event.kind or format_1_kind(event.key, event.arguments)) == "tool":
+                    self.step.tools.append(own_key(event.key).partition(":")[2])
                 self._calls[task.path, event.key, event.occurrence] = position
             case ev.EffectCompleted():
                 task.streamed.clear()
