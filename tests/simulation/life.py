@@ -89,7 +89,7 @@ class Life:
         engine, self._engine = self._engine, None
         if engine:
             engine.close()
-        for thread in set(threading.enumerate()) - self._scenario.bystanders:
+        for thread in set(threading.enumerate()) - self._scenario.earlier_threads:
             with suppress(RuntimeError):  # It is only just starting.
                 thread.join(60)
 

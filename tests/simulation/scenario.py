@@ -30,7 +30,7 @@ def simulate(seed):
     """Raises `Failure`, or gives a count of what was tried."""
     scenario = Scenario(seed)
     try:
-        with scenario.staged():
+        with scenario.patched():
             scenario.explore()
     except Exception as error:
         raise Failure(
@@ -55,12 +55,15 @@ class Scenario:
         self.figures, self.story = Counter(graphs=1), []
 
     @contextmanager
-    def staged(self):
+    def patched(self):
         memory = Path("/dev/shm")
         with ExitStack() as stack:
             folder = tempfile.TemporaryDirectory(dir=memory if memory.is_dir() else None)
             self.path = Path(stack.enter_context(folder), "runs.db")
-            self.disk, self.bystanders = stack.enter_context(Disk()), set(threading.enumerate())
+            self.disk, self.earlier_threads = (
+                stack.enter_context(Disk()),
+                set(threading.enumerate()),
+            )
             for target, value in self._replacements().items():
                 stack.enter_context(patch(target, value))
             stack.enter_context(self._snapshots())
