@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import apsw
 
+from eventgraph.log.access import upkeep_of
 from eventgraph.log.journal import SnapshotPace
 from eventgraph.log.locations import is_url
 from eventgraph.log.store import snapshot_of
@@ -14,7 +15,7 @@ PAGE_BYTES = 1024
 
 def store_of(log):
     """The store that `log` reads and writes, for a test to inspect or to make fail."""
-    return log._threads.store
+    return upkeep_of(log).store
 
 
 def frequent_snapshots(least_bytes=1):

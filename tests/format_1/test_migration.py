@@ -8,13 +8,15 @@ from contextlib import closing
 import pytest
 
 from eventgraph import CorruptLog, Engine, Log, StorageError, ThreadBusy, debug
+from eventgraph.core.codec.wire import to_json
 from eventgraph.core.events import Event
 from eventgraph.log.locations import is_url
-from eventgraph.log.postgres import schema as postgres_schema
+from eventgraph.log.store import Append, Commit, commit_hash
+from eventgraph.log.views import LATEST
 from tests.engines import chain
 from tests.format_1.reading import FOLDER, lay_out, states
 from tests.simulation.disk import Disk, Platter
-from tests.stores import sql
+from tests.stores import sql, store_of
 
 EXPECTED = json.loads((FOLDER / "states.json").read_text())
 DROP_ADDITIONS = "DROP TABLE offered_answers", "ALTER TABLE threads DROP COLUMN copied"
@@ -85,12 +87,11 @@ def test_a_crash_at_any_moment_of_the_migration_leaves_a_whole_log_of_either_for
     assert versions == {1, 2}
 
 
-def test_a_migration_that_fails_on_the_server_changes_nothing(url, monkeypatch):
-    lay_out(url)
-    with monkeypatch.context() as patch:
-        patch.setitem(postgres_schema._ADDITIONS, "last", "SELECT 1 / 0")
-        with pytest.raises(StorageError, match="division by zero"):
-            Log(url)
+def test_a_migration_that_fails_on_the_server_changes_nothing(url):
+    """It fails at its last statement, which raises the version."""
+    sql(lay_out(url), "ALTER TABLE log_format ADD CHECK (1 / (2 - version) = 1)")
+    with pytest.raises(StorageError, match="division by zero"):
+        Log(url)
     assert (version(url), sql(url, "SELECT to_regclass('offered_answers')")) == (1, [(None,)])
 
 
@@ -130,15 +131,18 @@ def test_a_users_table_under_a_name_of_format_2_is_never_taken_over(db):
     assert sql(db, "SELECT * FROM offered_answers") == [("mine",)]
 
 
-def test_an_event_of_an_unknown_type_is_a_newer_releases_and_no_damage(location, monkeypatch):
+def append_unfolded(store, name, event):
+    """Commit an event that a journal would refuse to fold."""
+    thread = store.find(name).id
+    *_, last = store.read(thread, 1, LATEST, 100)
+    fields = last.last + 1, last.last + 1, last.step, last.time_us, to_json([event])
+    store.append([Append(thread, last.hash, Commit(*fields, commit_hash(last.hash, *fields)))])
+
+
+def test_an_event_of_an_unknown_type_is_a_newer_releases_and_no_damage(location):
     def newer_runner(state, ctx):
         with Log(location) as log:
-            journal = log._threads.journal("t", 1, log._threads.load(log._threads.lineage("t"))[0])
-            monkeypatch.setattr("eventgraph.log.journal.apply", lambda *_: None)
-            journal.thread.position += 1
-            journal.record(Beamed())
-            journal.flush()
-            monkeypatch.undo()
+            append_unfolded(store_of(log), "t", Beamed())
             with pytest.raises(ThreadBusy):
                 log.delete("t")
 

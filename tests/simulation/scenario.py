@@ -60,10 +60,8 @@ class Scenario:
         with ExitStack() as stack:
             folder = tempfile.TemporaryDirectory(dir=memory if memory.is_dir() else None)
             self.path = Path(stack.enter_context(folder), "runs.db")
-            self.disk, self.earlier_threads = (
-                stack.enter_context(Disk()),
-                set(threading.enumerate()),
-            )
+            self.disk = stack.enter_context(Disk())
+            self.earlier_threads = set(threading.enumerate())
             for target, value in self._replacements().items():
                 stack.enter_context(patch(target, value))
             stack.enter_context(self._snapshots())
