@@ -16,10 +16,10 @@ from eventgraph.core.status import Status
 from eventgraph.log.reader import Folded, Topologies
 from eventgraph.log.store import (
     Append,
+    AppendStore,
     Commit,
     NewThread,
     Snapshot,
-    Store,
     commit_hash,
     snapshot_of,
 )
@@ -47,7 +47,7 @@ class Ticket:
 class CommitQueue:
     is_audited = False
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: AppendStore) -> None:
         self._store = store
         self._queued: deque[Ticket] = deque()
         self._writing = threading.Lock()
@@ -133,6 +133,8 @@ class Journal:
         start: Folded,
         queue: CommitQueue,
         topologies: Topologies,
+        *,
+        keeps_caches: bool = True,
     ) -> None:
         self.name, self.thread = name, start.thread
         self.status = start.thread.status
@@ -155,8 +157,8 @@ class Journal:
         self._urgent = self._unsummarised = False
         self._adopted: dict[str, bytes] = {}
         self._unchecked: deque[Ticket] = deque()
-        self._pace = SnapshotPace(start.folded_bytes)
-        self._deleted = isinstance(target, NewThread) and target.deleted
+        self._pace = SnapshotPace(start.folded_bytes) if keeps_caches else None
+        self._is_listed = keeps_caches and not (isinstance(target, NewThread) and target.deleted)
 
     def record(self, event: ev.Event) -> None:
         try:
@@ -260,8 +262,8 @@ class Journal:
             self._target,
             previous,
             commit,
-            summarise(thread, now) if listed and not self._deleted else None,
-            self._pace.after(commit, thread),
+            summarise(thread, now) if listed and self._is_listed else None,
+            self._pace.after(commit, thread) if self._pace else None,
             self._adopted,
             self.owner,
             takes_up,

@@ -1,39 +1,39 @@
 """Ledgers: named sequences of extension events that belong to no run.
 
-A ledger is stored like a thread that only forks stand on. So it is chained, verified, backed up
-and redacted with the threads, but never listed or run. It is deleted only if it copies a thread's
-conversation, and then with that thread.
+    ledgers = ledgers_of(log)
+    ledgers.append("notes", 0, "my.note", "first")  # True
+    ledgers.append("notes", 0, "my.note", "rival")  # False: entry 0 is taken.
+    [entry.data for entry in ledgers.read("notes")]  # ["first"]
+
+A ledger is a row of the table of threads, of the kind "ledger", and commits through a journal. So
+it is chained, verified, backed up and redacted with the threads, but it is never listed or run. It
+is deleted only if it copies a thread's conversation, and then with that thread.
 """
 
 import re
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import cast
 
 import msgspec
 
-from eventgraph.core.codec.wire import Wire, to_json
+from eventgraph.core.codec.wire import Wire
+from eventgraph.core.errors import ThreadBusy
 from eventgraph.core.events import Extension, GraphAdopted
 from eventgraph.core.state import Thread
 from eventgraph.core.topology import Topology
-from eventgraph.log.reader import Folded, Lineage
+from eventgraph.log.journal import Journal
+from eventgraph.log.reader import Folded, ThreadReader
 from eventgraph.log.store import (
-    Append,
-    Commit,
     Editor,
     NewThread,
-    Store,
+    ReadStore,
     ThreadRow,
-    commit_hash,
     root_hash,
 )
 from eventgraph.log.threads import Threads
 from eventgraph.log.views import LATEST
-
-_MARK = "\0"
-"""Ends a ledger's stored name. No thread's can hold it, so none can pose as one, even imported."""
 
 OF_THREAD = "stepper/"
 """A ledger named `[kind, owner, OF_THREAD + thread]`, in JSON, belongs to that thread."""
@@ -58,71 +58,74 @@ class Ledgers:
         return list(self._catch_up(self._threads.store))
 
     def length(self, name: str) -> int:
-        lineage = self._lineage(name)
-        return max(lineage.length() - _FIRST + 1, 0) if lineage else 0
+        reader = self._reader(name)
+        return max(reader.length() - _FIRST + 1, 0) if reader else 0
 
     def read(self, name: str, start: int = 0) -> Iterator[Extension]:
         """The entries from `start` on. Raises `CorruptLog` in place of a damaged one."""
-        if lineage := self._lineage(name):
-            for commit, events in lineage.read(_FIRST + start):
+        if reader := self._reader(name):
+            for commit, events in reader.read(_FIRST + start):
                 if commit.position >= _FIRST + start:
                     yield from cast(list[Extension], events)
 
     def append(self, name: str, at: int, namespace: str, data: Wire) -> bool:
-        """Store entry `at` durably. False if another writer has, and nothing is stored."""
-        lineage = self._lineage(name) or self._create(name)
-        last, position = lineage.commit_at(LATEST), _FIRST + at
+        """Store entry `at` durably, or raise. False if another writer has stored it first."""
+        reader = self._reader(name) or self._create(name)
+        last, position = reader.commit_at(LATEST), _FIRST + at
         if last is None:
-            raise lineage.damage(1, "its events are missing")
+            raise reader.damage(1, "its events are missing")
         if last.last >= position:
             return False
         if last.last < position - 1:
-            raise lineage.disorder(last.last + 1)
-        # No `Journal`: there is nothing to fold, and no summary to keep.
-        fields = (
-            position,
-            position,
-            0,
-            time.time_ns() // 1000,
-            to_json([Extension(namespace, data)]),
-        )
-        commit = Commit(*fields, commit_hash(last.hash, *fields))
-        (stored,) = self._threads.store.append([Append(lineage.row.id, last.hash, commit)])
-        if stored is None and lineage.commit_at(LATEST) == last:
-            raise lineage.disorder(position)
-        return stored is not None
+            raise reader.disorder(last.last + 1)
+        # An entry changes no state, so the journal needs no fold of the earlier ones.
+        end = Folded(Thread(last.last), last.hash)
+        journal = _journal(self._threads, name, reader.row.id, end)
+        journal.record(Extension(namespace, data))
+        try:
+            journal.flush()
+        except ThreadBusy:
+            if reader.commit_at(LATEST) == last:
+                raise reader.disorder(position) from None
+            return False
+        return True
 
-    def _lineage(self, name: str) -> Lineage | None:
-        row = self._row(self._threads.store, name)
-        return Lineage(self._threads.store, row) if row else None
+    def _reader(self, name: str) -> ThreadReader | None:
+        store = self._threads.store
+        row = self._row(store, name)
+        return ThreadReader(store, self._threads.topologies, row) if row else None
 
-    def _row(self, store: Store, name: str) -> ThreadRow | None:
-        """A known id may be that of a ledger which has gone with its thread since."""
+    def _row(self, store: ReadStore, name: str) -> ThreadRow | None:
+        """A known id may be that of a ledger which has since been deleted with its thread."""
         row = store.row(known) if (known := self._ids.get(name)) else None
         if row is None and (found := self._catch_up(store).get(name)):
             row = store.row(found)
         return row
 
-    def _create(self, name: str) -> Lineage:
+    def _create(self, name: str) -> ThreadReader:
+        self._threads.queue.audit()
         with self._threads.store.edit() as editor:  # No index keeps two from taking one name.
             if row := self._row(editor, name):
                 found = row.id
             else:
-                threads, stored = Threads(editor), name + _MARK
-                start = Folded(Thread(), root_hash(stored))
-                journal = threads.journal(stored, NewThread(stored, deleted=True), start)
+                threads, new = Threads(editor), NewThread(name, deleted=True, kind="ledger")
+                journal = _journal(threads, name, new, Folded(Thread(), root_hash(name)))
                 journal.record(GraphAdopted(threads.topologies.offer(_NO_GRAPH)))
                 journal.flush()
                 found = journal.id
         return self._threads.reader_of(found)
 
-    def _catch_up(self, store: Store) -> dict[str, int]:
-        """Look only at the threads that are new, since ids never go down."""
-        rows = store.deleted(self._last_seen)
+    def _catch_up(self, store: ReadStore) -> dict[str, int]:
+        """Learn of the ledgers that are new. A later one always has a higher id."""
+        new = store.ledgers(self._last_seen)
         with self._lock:
-            self._ids = self._ids | {name[:-1]: id for id, name in rows if name.endswith(_MARK)}
-            self._last_seen = max([self._last_seen, *(id for id, _ in rows)])
+            self._ids = self._ids | {name: id for id, name in new}
+            self._last_seen = max([self._last_seen, *(id for id, _ in new)])
             return self._ids
+
+
+def _journal(threads: Threads, name: str, target: int | NewThread, end: Folded) -> Journal:
+    return Journal(name, target, end, threads.queue, threads.topologies, keeps_caches=False)
 
 
 @contextmanager
@@ -131,22 +134,22 @@ def dropping_ledgers(editor: Editor) -> Iterator[None]:
 
     While forks stand on a deleted thread its ledgers stay, since the forks' receipts cite them.
     """
-    owned = {id: path for id, name in editor.deleted(0) if (path := _thread_path(name))}
-    before = {head.name for head in editor.heads()} if owned else set()
+    ledgers = dict(editor.ledgers(0))
+    owned = {id: path for id, name in ledgers.items() if (path := _thread_path(name))}
+    before = {head.name for head in editor.heads() if head.id not in ledgers} if owned else set()
     yield
     heads = editor.heads() if owned else ()
-    gone = before - {head.name for head in heads}
+    gone = before - {head.name for head in heads if head.id not in ledgers}
     for head in heads:
         path = owned.get(head.id)
         if path and (path if path in before else _PART.sub("", path)) in gone:
             editor.delete(head.id, head.hash)
 
 
-def _thread_path(stored_name: str) -> str | None:
+def _thread_path(name: str) -> str | None:
     """The thread's name, and any `_PART`, if this is a ledger that belongs to a thread."""
-    if stored_name.endswith(_MARK):
-        with suppress(msgspec.DecodeError):
-            match msgspec.json.decode(stored_name.removesuffix(_MARK)):
-                case [_, _, str(last)] if last.startswith(OF_THREAD):
-                    return last.removeprefix(OF_THREAD)
+    with suppress(msgspec.DecodeError):
+        match msgspec.json.decode(name):
+            case [_, _, str(last)] if last.startswith(OF_THREAD):
+                return last.removeprefix(OF_THREAD)
     return None

@@ -54,6 +54,7 @@ from eventgraph.core.topology import Topology, digest_of
 from eventgraph.log.store import (
     Call,
     Commit,
+    ReadStore,
     Store,
     ThreadRow,
     commit_hash,
@@ -66,7 +67,7 @@ from eventgraph.log.views import LATEST, Entry, Step, checkpoint_id, parse_check
 
 
 class Topologies:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: ReadStore) -> None:
         self._store = store
         self._known: dict[str, Topology] = {}
         self.texts: dict[str, bytes] = {}
@@ -104,7 +105,7 @@ class _Segment(NamedTuple):
 
 
 class Lineage:
-    def __init__(self, store: Store, row: ThreadRow) -> None:
+    def __init__(self, store: ReadStore, row: ThreadRow) -> None:
         self._store, self.row, self.name = store, row, row.name
         self._segments = [_Segment(row, LATEST)]
         for parent in () if row.parent is None else store.ancestors(row):
@@ -319,6 +320,8 @@ class ChildRecord(LoggedChild):
 
 class ThreadReader(Lineage):
     """One thread, with the history that it inherits. `row` is as it was when this was made."""
+
+    _store: Store
 
     def __init__(self, store: Store, topologies: TopologyLookup, row: ThreadRow) -> None:
         super().__init__(store, row)
@@ -594,13 +597,13 @@ def children_in(events: Iterable[tuple[int, Event]]) -> list[ChildRecord]:
     return found
 
 
-def callers_of(store: Store, row: ThreadRow) -> list[ThreadRow]:
+def callers_of(store: ReadStore, row: ThreadRow) -> list[ThreadRow]:
     """`ThreadReader.callers`, also for a thread that is too damaged to have a reader."""
     caller = store.row(row.caller) if row.caller and row.caller < row.id else None
     return [caller, *callers_of(store, caller)] if caller else []
 
 
-def check_not_delegated(store: Store, row: ThreadRow) -> None:
+def check_not_delegated(store: ReadStore, row: ThreadRow) -> None:
     if callers := callers_of(store, row):
         raise ValidationError(
             f"Thread {row.name!r} is a delegated child, so it can only be read or forked. Run, "

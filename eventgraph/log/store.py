@@ -1,6 +1,16 @@
-"""The store protocol: commits appended at an expected position, and read back by range.
+"""What the log needs of a database: the rows that it exchanges, and a protocol for each job.
 
-A store knows nothing of events or graphs. Its errors are `StorageError`s.
+A store keeps each thread as a chain of commits. It appends a commit only after the one that the
+writer expects, and reads commits back by position. It knows nothing of events or graphs.
+
+    ReadStore    finds threads, and reads their commits, snapshots and topologies
+    AppendStore  stores batches of commits
+    ListStore    keeps the summaries behind the thread list
+    Claims       says whether a thread's runner is alive
+    Mailbox      carries answers to that runner
+    UpkeepStore  checks, copies, rewrites and deletes
+
+`Store` is all of them. It is safe to use from many OS threads, and its errors are `StorageError`s.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,97 +24,29 @@ from msgspec import Struct
 from eventgraph.core.errors import CorruptLog, StorageError
 from eventgraph.core.state import LAYOUT, Thread, dump
 
-# The care of the place where a store keeps its data. Running a thread needs none of it.
-#
-# A store that cannot keep one of these promises raises `StorageError`, and says so.
-
-
-Mark: TypeAlias = tuple[int, int, bytes]
-"""The first and last position that are indexed of a thread, and the hash of the last commit."""
-
-
-class NotErased(StorageError):
-    """A deletion or a redaction is stored, but the log's files still have the old bytes."""
-
-
-class Block(Struct, frozen=True):
-    """The text of some consecutive events of a thread."""
-
-    thread: int
-    first: int
-    mark: Mark
-    """How far the thread is indexed with this block, which ends there."""
-    text: str
-
-
-class TextIndex(Protocol):
-    """Says where a text may stand. A cache, whose answers are checked against the log."""
-
-    def marks(self) -> Mapping[int, Mark]: ...
-
-    def update(self, forgotten: Iterable[int], blocks: Iterable[Block]) -> None:
-        """Forget those threads, then add the blocks."""
-
-    def find(self, text: str) -> Sequence[tuple[int, int, int]] | None:
-        """The thread, first and last position of each block with `text`. None if it cannot say."""
-
-    def close(self) -> None: ...
-
-
-class Housekeeping(Protocol):
-    def owns(self, path: Path) -> bool:
-        """Whether this is, or may become, one of the store's own files."""
-
-    def size(self) -> int:
-        """In bytes."""
-
-    def check(self) -> Sequence[str]:
-        """What is wrong with the storage itself, below the level of commits."""
-
-    def backup(self, path: Path) -> None:
-        """Fill this empty file with a log of everything committed, while writers go on.
-
-        Its threads are marked as copies.
-        """
-
-    def erase(self) -> bool:
-        """Erase what was deleted or rewritten, and the index, or raise.
-
-        False if the files are a server's, and so out of reach.
-        """
-
-    def compact(self) -> bool:
-        """Like `erase`, and give the free space back. It rewrites the whole log."""
-
-    def open_index(self) -> TextIndex: ...
-
-    def drop_index(self) -> None: ...
-
-
-# The store protocol: commits appended at an expected position, and read back by range.
-#
-# A store knows nothing of events or graphs. Its errors are `StorageError`s.
-
-
 Durability: TypeAlias = Literal["full", "normal"]
 Copied: TypeAlias = Literal["import", "backup"]
+Kind: TypeAlias = Literal["ledger"]
+"""What a stored chain of commits is, if it is not a thread that runs."""
 
 FORMAT_VERSION = 2
-"""Of the tables, the events and the exports. Each earlier format is read too."""
+"""The version of the tables, the events and the exports. Each earlier one is read too."""
 
 
 class ThreadRow(Struct, frozen=True):
+    """A stored thread, apart from its commits."""
+
     id: int
     name: str
     parent: int | None = None
     base: int = 0
-    """The positions up to here are the parent's."""
+    """For a fork, the last position that it reads from `parent`."""
     reached: int = 0
     """A position that the thread is known to have, so that a lost tail is noticed."""
     caller: int | None = None
     """The thread that delegated to this one."""
     copied: Copied | None = None
-    """What made it as a copy, until someone takes it up. A child has no mark of its own."""
+    """How the thread was copied, until someone takes it up. Only top-level threads have it."""
 
 
 class Head(Struct, frozen=True, gc=False):
@@ -162,13 +104,16 @@ class Call(Struct, frozen=True):
 
 
 class NewThread(Struct, frozen=True):
+    """The row that is stored together with a thread's first commit."""
+
     name: str
     parent: int | None = None
     base: int = 0
     deleted: bool = False
-    """It is only for forks to stand on, and does not take its name."""
+    """It is never listed, and leaves its name free: a ledger, or an imported fork's ancestor."""
     call: Call | None = None
     copied: Copied | None = None
+    kind: Kind | None = None
 
 
 class Append(Struct, frozen=True):
@@ -187,6 +132,8 @@ class Append(Struct, frozen=True):
 
 
 class Listing(Struct, frozen=True):
+    """A thread's summary, joined with its row and its last commit."""
+
     name: str
     parent: str | None
     base: int
@@ -218,30 +165,11 @@ class Query(Struct, frozen=True, kw_only=True):
     """The summary time and name of the last thread of the previous page."""
 
 
-class Claims(Protocol):
-    """Tells a running thread from a crashed one, by whether its runner is alive."""
-
-    def claim(self) -> str:
-        """A new owner's name, alive until `release`, or until this store or its connection ends."""
-
-    def release(self, owner: str, *, logged: bool) -> None:
-        """`logged` says whether the log already shows that the owner is done."""
-
-    def is_alive(self, owner: str) -> bool: ...
+# What a store does.
 
 
-class Store(Claims, Protocol):
-    """Safe to use from many OS threads."""
-
-    @property
-    def housekeeping(self) -> Housekeeping: ...
-
-    def append(self, batch: Sequence[Append]) -> Sequence[int | StorageError | None]:
-        """Store the batch durably. Gives each one's thread id, or None where it lost a race.
-
-        A store that can lose a claim gives an error for each append that is made under it.
-        Repeating an append that is already stored succeeds.
-        """
+class ReadStore(Protocol):
+    """Finds threads, and reads what they hold."""
 
     def find(self, name: str) -> ThreadRow | None: ...
 
@@ -257,11 +185,8 @@ class Store(Claims, Protocol):
     def child(self, call: Call) -> ThreadRow | None:
         """The thread delegated to there. Also finds a deleted one that its caller's forks need."""
 
-    def heads(self) -> Sequence[Head]:
-        """Every thread that `row` finds, each before its forks."""
-
-    def deleted(self, after: int) -> Sequence[tuple[int, str]]:
-        """The id and name of each deleted thread that is kept, and whose id is above `after`."""
+    def ledgers(self, after: int) -> Sequence[tuple[int, str]]:
+        """The id and name of each ledger whose id is above `after`."""
 
     def read(self, thread: int, first: int, last: int, limit: int) -> list[Commit]:
         """The commits that start at positions `first` to `last`, in order."""
@@ -273,6 +198,19 @@ class Store(Claims, Protocol):
         """The last snapshot at or before `position` that has not reached `before_step`."""
 
     def topology(self, digest: str) -> bytes | None: ...
+
+
+class AppendStore(Protocol):
+    def append(self, batch: Sequence[Append]) -> Sequence[int | StorageError | None]:
+        """Store the batch durably. Gives each one's thread id, or None where it lost a race.
+
+        A store that can lose a claim gives an error for each append that is made under it.
+        Repeating an append that is already stored succeeds.
+        """
+
+
+class ListStore(Protocol):
+    """The summaries, which list threads without folding them."""
 
     def page(self, query: Query, limit: int) -> Sequence[Listing]: ...
 
@@ -287,11 +225,27 @@ class Store(Claims, Protocol):
     def summarise(self, thread: int, summary: Summary) -> None:
         """Repair a summary, unless the thread has moved on."""
 
-    def delete(self, thread: int, expected: bytes | None) -> bool:
-        """Delete the thread and its children, if its last commit has that hash.
+    def wait(self, seen: object, timeout: float) -> object:
+        """The store's version, as soon as it is not `seen`, or else after `timeout` seconds.
 
-        What its forks need is kept.
+        A version differs after any commit, by any process, and is never None.
         """
+
+
+class Claims(Protocol):
+    """Tells a running thread from a crashed one, by whether its runner is alive."""
+
+    def claim(self) -> str:
+        """A new owner's name, alive until `release`, or until this store or its connection ends."""
+
+    def release(self, owner: str, *, logged: bool) -> None:
+        """`logged` says whether the log already shows that the owner is done."""
+
+    def is_alive(self, owner: str) -> bool: ...
+
+
+class Mailbox(Protocol):
+    """Carries messages to the runner of a thread, which alone may append to it."""
 
     def offer(self, thread: int, token: str, body: bytes) -> None:
         """Leave a message for the thread's runner, unless the thread is deleted.
@@ -306,20 +260,32 @@ class Store(Claims, Protocol):
     def withdraw(self, thread: int, token: str) -> bool:
         """Remove an offer. False if it was no longer there."""
 
+
+class UpkeepStore(Protocol):
+    """What works on the log as a whole. Running a thread needs none of it."""
+
+    @property
+    def housekeeping(self) -> "Housekeeping": ...
+
+    def heads(self) -> Sequence[Head]:
+        """Every thread that `row` finds, each before its forks."""
+
     def edit(self) -> AbstractContextManager["Editor"]:
         """Keep other writers waiting, for changes that are stored whole or not at all."""
 
-    def wait(self, seen: object, timeout: float) -> object:
-        """The store's version, as soon as it is not `seen`, or else after `timeout` seconds.
 
-        A version differs after any commit, by any process, and is never None.
-        """
-
+class Store(ReadStore, AppendStore, ListStore, Claims, Mailbox, UpkeepStore, Protocol):
     def close(self) -> None: ...
 
 
 class Editor(Store, Protocol):
     """A store inside `edit`. It reads its own changes."""
+
+    def delete(self, thread: int, expected: bytes | None) -> bool:
+        """Delete the thread and its children, if its last commit has that hash.
+
+        What its forks need is kept.
+        """
 
     def rewrite(self, thread: int, commit: Commit) -> None:
         """Replace the events and the hash of the commit at that position."""
@@ -328,7 +294,7 @@ class Editor(Store, Protocol):
         """Replace all of the thread's snapshots."""
 
     def digests(self) -> Sequence[str]:
-        """Of every stored topology, whether or not a thread follows it."""
+        """The digest of every stored topology, whether or not a thread follows it."""
 
     def add_topology(self, digest: str, text: bytes) -> None: ...
 
@@ -341,20 +307,80 @@ class Editor(Store, Protocol):
         """
 
     def drop_offers(self) -> None:
-        """Of every thread."""
+        """Empty the mailbox of every thread."""
 
     def take_up(self, thread: int) -> None:
         """Remove the thread's mark as a copy."""
 
 
-def added_column(table: str, key: str, column: str, kind: str) -> str:
-    """SQL for a column of the row with the id `key`, which is NULL if the log lacks that column.
+# The files behind a store, and the search index beside them.
 
-    A name that the inner table lacks resolves to the outer one. So a read-only log needs no other
-    query before its migration than after it.
-    """
-    inner = f"SELECT {column} FROM {table} AS added WHERE added.id = {key}"
-    return f"(SELECT ({inner}) FROM (SELECT CAST(NULL AS {kind}) AS {column}) AS lacking)"
+
+Mark: TypeAlias = tuple[int, int, bytes]
+"""The first and last position that are indexed of a thread, and the hash of the last commit."""
+
+
+class NotErased(StorageError):
+    """A deletion or a redaction is stored, but the log's files still have the old bytes."""
+
+
+class Block(Struct, frozen=True):
+    """The text of some consecutive events of a thread."""
+
+    thread: int
+    first: int
+    mark: Mark
+    """How far the thread is indexed with this block, which ends there."""
+    text: str
+
+
+class TextIndex(Protocol):
+    """Says where a text may stand. A cache, whose answers are checked against the log."""
+
+    def marks(self) -> Mapping[int, Mark]: ...
+
+    def update(self, forgotten: Iterable[int], blocks: Iterable[Block]) -> None:
+        """Forget those threads, then add the blocks."""
+
+    def find(self, text: str) -> Sequence[tuple[int, int, int]] | None:
+        """The thread, first and last position of each block with `text`. None if it cannot say."""
+
+    def close(self) -> None: ...
+
+
+class Housekeeping(Protocol):
+    """The files behind a store. One that cannot keep a promise here raises `StorageError`."""
+
+    def owns(self, path: Path) -> bool:
+        """Whether this is, or may become, one of the store's own files."""
+
+    def size(self) -> int:
+        """The size of the log, in bytes."""
+
+    def check(self) -> Sequence[str]:
+        """What is wrong with the storage itself, below the level of commits."""
+
+    def backup(self, path: Path) -> None:
+        """Fill this empty file with a log of everything committed, while writers go on.
+
+        Its threads are marked as copies.
+        """
+
+    def erase(self) -> bool:
+        """Erase what was deleted or rewritten, and the index, or raise.
+
+        False if the files are a server's, and so out of reach.
+        """
+
+    def compact(self) -> bool:
+        """Like `erase`, and give the free space back. It rewrites the whole log."""
+
+    def open_index(self) -> TextIndex: ...
+
+    def drop_index(self) -> None: ...
+
+
+# Errors that every store words alike.
 
 
 def check_format(label: str, version: str) -> int:
@@ -373,6 +399,10 @@ def claimed_by_earlier_release(label: str, thread: str) -> StorageError:
         f"write to it, but a process of an earlier release is running its thread {thread!r}. Stop "
         "that process, then try again. The log was left as it is, and can be opened read-only."
     )
+
+
+def read_only(label: str) -> StorageError:
+    return StorageError(f"The log {label!r} is open read-only.")
 
 
 def is_outage(error: BaseException | None) -> TypeGuard[StorageError]:
@@ -400,12 +430,12 @@ def snapshot_digest(commit: bytes, state: bytes, layout: bytes = LAYOUT) -> byte
 
 
 def is_outdated(snapshot: Snapshot, commit: Commit) -> bool:
-    """Whether an earlier release took it at this commit. It is then intact, but never used."""
+    """Whether an earlier release took the snapshot. It is then intact, but never used."""
     earlier = (b"%d" % layout for layout in reversed(range(1, int(LAYOUT))))
     return any(snapshot.digest == snapshot_digest(commit.hash, snapshot.state, n) for n in earlier)
 
 
 def snapshot_of(thread: Thread, commit: Commit) -> Snapshot:
-    """Of a thread that is folded up to the end of `commit`."""
+    """A snapshot of `thread`, which is folded up to the end of `commit`."""
     state = dump(thread)
     return Snapshot(thread.position, thread.step, state, snapshot_digest(commit.hash, state))

@@ -19,7 +19,11 @@ from tests.simulation.disk import Disk, Platter
 from tests.stores import sql, store_of
 
 EXPECTED = json.loads((FOLDER / "states.json").read_text())
-DROP_ADDITIONS = "DROP TABLE offered_answers", "ALTER TABLE threads DROP COLUMN copied"
+DROP_ADDITIONS = (
+    "DROP TABLE offered_answers",
+    "ALTER TABLE threads DROP COLUMN copied",
+    "ALTER TABLE threads DROP COLUMN kind",
+)
 
 
 class Beamed(Event, frozen=True, tag="beamed"):
@@ -113,7 +117,9 @@ def test_it_is_not_migrated_while_a_thread_is_being_run(location):
     assert version(location) == 2
 
 
-@pytest.mark.parametrize("lacking", [DROP_ADDITIONS, DROP_ADDITIONS[:1], DROP_ADDITIONS[1:]])
+@pytest.mark.parametrize(
+    "lacking", [DROP_ADDITIONS, DROP_ADDITIONS[:1], DROP_ADDITIONS[1:], DROP_ADDITIONS[2:]]
+)
 def test_a_log_from_earlier_in_format_2_is_read_and_gains_what_it_lacks(lacking, location):
     Log(lay_out(location)).close()
     for statement in lacking:

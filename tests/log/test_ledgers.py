@@ -1,16 +1,18 @@
-"""The ledgers that copy a thread's conversation are deleted with it, and no others."""
+"""Ledgers: how they are stored and found, and which of them are deleted with a thread."""
 
 from datetime import UTC, datetime
 from itertools import repeat
 
 import pytest
 
-from eventgraph import Log, debug
+from eventgraph import Log, StorageError, debug
 from eventgraph.agents import TypedAgent, create_plan_execute_graph, create_react_graph
+from eventgraph.log.access import ledgers_of
 from eventgraph.log.views import LATEST
 from eventgraph.models import ScriptedProvider, ToolCall
 from eventgraph.strict import RecordedProfile, Stepper
-from tests.stores import store_of
+from tests.format_1.reading import lay_out
+from tests.stores import sql, store_of
 from tests.strict.hosts import verdicts
 
 
@@ -74,3 +76,58 @@ def test_a_fork_keeps_the_feeds_that_its_audit_needs(open_engine, log):
     assert verdicts(log, "fork") == ["verified"]
     log.delete("fork")
     assert stored(log) == b""
+
+
+def entries(log):
+    ledgers = ledgers_of(log)
+    return {name: [entry.data for entry in ledgers.read(name)] for name in ledgers.names()}
+
+
+def test_a_ledger_is_known_by_its_kind_and_leaves_its_name_to_threads(open_engine, log, tmp_path):
+    large = "x" * 50_000  # Enough for a thread to get a snapshot.
+    assert ledgers_of(log).append("t", 0, "note", large)
+    assert log.threads() == []
+    open_engine(create_react_graph(ScriptedProvider(["Done."])), log).run(
+        {"messages": "Hello."}, thread="t"
+    )
+    log.fork("t", to="fork")
+    log.delete("t")
+    assert debug.verify(log).ok
+    debug.backup(log, tmp_path / "copy.db")
+    with Log(tmp_path / "copy.db", readonly=True) as copy:
+        assert entries(log) == entries(copy) == {"t": [large]}
+    assert sql(tmp_path / "copy.db", "SELECT name FROM threads WHERE kind = 'ledger'") == [("t",)]
+
+
+def test_the_ledgers_of_format_1_are_found_before_and_after_its_migration(location):
+    with Log(lay_out(location), readonly=True) as log:
+        before = entries(log)
+    name = min(before)
+    with Log(location) as log:
+        assert entries(log) == before
+        assert ledgers_of(log).append(name, len(before[name]), "note", "more")
+        assert entries(log) == before | {name: [*before[name], "more"]}
+        assert debug.verify(log).ok
+    assert sql(location, "SELECT count(*) FROM threads WHERE kind = 'ledger'") == [(len(before),)]
+
+
+@pytest.mark.parametrize("feed", ["begun", "new"])
+def test_a_read_only_log_is_not_written_through_a_feed(location, feed):
+    with Log(location) as log:
+        RecordedProfile(ScriptedProvider([]), log).feed("alice", "begun").append("First.")
+    with Log(location, readonly=True) as log:
+        before = stored(log)
+        with pytest.raises(StorageError, match="read-only"):
+            RecordedProfile(ScriptedProvider([]), log).feed("alice", feed).append("Second.")
+        assert stored(log) == before
+
+
+def test_an_entry_that_the_store_refuses_is_an_error(log, monkeypatch):
+    ledgers = ledgers_of(log)
+    ledgers.append("notes", 0, "note", "a")
+    with monkeypatch.context() as patch:
+        patch.setattr(store_of(log), "append", lambda batch: [StorageError("It is too large.")])
+        with pytest.raises(StorageError, match="too large"):
+            ledgers.append("notes", 1, "note", "b")
+    assert ledgers.append("notes", 1, "note", "c")
+    assert entries(log) == {"notes": ["a", "c"]}

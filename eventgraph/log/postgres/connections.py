@@ -29,6 +29,7 @@ from eventgraph.log.postgres.server import (
     has_ended,
     rows,
 )
+from eventgraph.log.store import read_only
 
 # Who is alive. A session holds an advisory lock, which the server frees when the session ends.
 #
@@ -38,8 +39,8 @@ from eventgraph.log.postgres.server import (
 
 IS_ALIVE = """
 SELECT pg_is_in_recovery()
-       OR NOT pg_try_advisory_xact_lock_shared(%(token)s)
-          AND pg_try_advisory_xact_lock_shared(%(owner)s)
+       OR NOT pg_try_advisory_xact_lock_shared(:token)
+          AND pg_try_advisory_xact_lock_shared(:owner)
 """
 """To be asked on any other connection, with `keys`. Those who ask do not hinder each other.
 
@@ -89,7 +90,7 @@ class Session:
         self.connection.close()
 
     def _lock(self, name: str) -> None:
-        rows(self.connection, "SELECT FROM pg_advisory_lock(%(key)s)", {"key": _key(name)})
+        rows(self.connection, "SELECT FROM pg_advisory_lock(:key)", {"key": _key(name)})
 
     def _sweep(self) -> None:
         """Forget the owners that no thread has. The latest may still have a commit queued."""
@@ -97,7 +98,7 @@ class Session:
         needed = {owner for (owner,) in rows(self.connection, sql)}
         old = self._resigned[: -RESIGNED_MAX // 2]
         needless = {owner for owner in old if owner.encode() not in needed}
-        sql = "SELECT pg_advisory_unlock(key) FROM unnest(%(keys)s::bigint[]) AS key"
+        sql = "SELECT pg_advisory_unlock(key) FROM unnest(:keys::bigint[]) AS key"
         rows(self.connection, sql, {"keys": [_key(owner) for owner in needless]})
         self._resigned = [owner for owner in self._resigned if owner not in needless]
         self._sweep_at = len(self._resigned) + RESIGNED_MAX // 2
@@ -144,7 +145,7 @@ class _Connector:
             raise
 
 
-class Readers:
+class ReadPool:
     def __init__(self, server: Server) -> None:
         self._server, self._connector = server, _Connector(server)
         # It tries only when asked, so no back-off delays the first read after an outage.
@@ -366,7 +367,7 @@ class Writer:
     def _current(self) -> Session:
         self._server.check_is_open()
         if self._readonly:
-            raise StorageError(f"The log {self._server.label!r} is open read-only.")
+            raise read_only(self._server.label)
         if old := self._session:
             if self._in_transaction or not has_ended(old.connection):
                 return old

@@ -104,6 +104,10 @@ _ADDITIONS = {
         );
         ALTER TABLE offered_answers ALTER body SET STATISTICS 0;
     """,
+    "threads.kind": """
+        ALTER TABLE threads ADD COLUMN kind text;
+        UPDATE threads SET kind = 'ledger' WHERE position(decode('00', 'hex') IN name) > 0;
+    """,
 }
 """Each later table, index or `table.column`, with the SQL that adds it. New ones go last.
 
@@ -122,8 +126,8 @@ def last_commit(thread: str, columns: str, position: str | None = None) -> str:
     return f"SELECT {columns} FROM commits WHERE thread = {thread} {bound} {order}"
 
 
-def encoded(text: str | None) -> bytes | None:
-    return None if text is None else text.encode(errors="surrogatepass")
+def encoded(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
 
 
 def stored_layout(connection: Connection, label: str) -> tuple[int | None, set[str]]:

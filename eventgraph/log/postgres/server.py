@@ -1,9 +1,11 @@
 """Reaching the server, and its errors in our words. None of them leads to a password."""
 
 import os
+import re
 import selectors
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import psycopg
@@ -132,8 +134,14 @@ class Server:
 
 
 def rows(connection: Connection, sql: str, parameters: Parameters = None) -> list[Any]:
-    cursor = connection.execute(sql, parameters, binary=True)
+    """Run a statement whose parameters are written `:name`, as they are for SQLite."""
+    cursor = connection.execute(_with_placeholders(sql), parameters, binary=True)
     return cursor.fetchall() if cursor.rownumber is not None else []
+
+
+@lru_cache(maxsize=256)
+def _with_placeholders(sql: str) -> str:
+    return re.sub(r"(?<!:):([a-z_]+)", r"%(\1)s", sql)  # "::" is a cast.
 
 
 def value(connection: Connection, sql: str, parameters: Parameters = None) -> Any:

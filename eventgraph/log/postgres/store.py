@@ -1,7 +1,11 @@
-"""The store protocol on one PostgreSQL database."""
+"""The store on one PostgreSQL database.
+
+Appends run side by side, and unique keys settle their races. An edit locks out every other writer.
+`connections.py` has the connections and the claims, and `../sql.py` has the portable SQL.
+"""
 
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
 from typing import Any
@@ -11,10 +15,11 @@ from msgspec.structs import asdict
 from eventgraph.core.errors import StorageError
 from eventgraph.log.locations import Address
 from eventgraph.log.postgres import schema
-from eventgraph.log.postgres.connections import IS_ALIVE, Changes, Readers, Session, Writer, keys
+from eventgraph.log.postgres.connections import IS_ALIVE, Changes, ReadPool, Session, Writer, keys
 from eventgraph.log.postgres.schema import encoded, last_commit
 from eventgraph.log.postgres.server import Connection, Server, TransientError, rows, value
 from eventgraph.log.postgres.upkeep import PostgresHousekeeping
+from eventgraph.log.sql import COPIED, TAKE_UP, Dialect, SqlStore
 from eventgraph.log.store import (
     Append,
     Call,
@@ -27,33 +32,49 @@ from eventgraph.log.store import (
     Snapshot,
     Summary,
     ThreadRow,
-    added_column,
 )
 
-# The query behind a page of the thread list.
-
-
-SUMMARY = "s.position, s.time_us, s.status, s.graph, s.owner, s.interrupts, s.due_us"
-COPIED = added_column("threads", "t.id", "copied", "text")
-
-_LISTING = f"""
-SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us, k.name, {COPIED}, {SUMMARY}
-FROM summaries s JOIN threads t ON t.id = s.thread LEFT JOIN threads p ON p.id = t.parent
-LEFT JOIN threads k ON k.id = t.caller
-CROSS JOIN LATERAL ({last_commit("t.id", "last, step, time_us")}) c
-WHERE NOT t.deleted
+_THREAD = f"""
+SELECT id, name, parent, base, coalesce(position, 0), caller, {COPIED}
+FROM threads t LEFT JOIN summaries ON thread = id WHERE
 """
-_FILTERS = {
-    "status": "s.status = %(status)s",
-    "graph": "s.graph = %(graph)s",
-    "parent": """t.parent = (
-        SELECT id FROM threads WHERE sha256(name) = sha256(%(parent)s) AND NOT deleted
-    )""",
-    "name_contains": "position(%(name_contains)s IN t.lower_name) > 0",
-    "since_us": "s.time_us >= %(since_us)s",
-    "before_us": "s.time_us < %(before_us)s",
-    "due_by_us": f"s.due_us <= %(due_by_us)s AND {COPIED} IS NULL",
-}
+_COMMIT = "position, last, step, time_us, events, hash"
+_COMMIT_AT = last_commit(":thread", _COMMIT, ":position")
+_COMMITS = f"""
+SELECT {_COMMIT} FROM commits WHERE thread = :thread AND position BETWEEN :first AND :last
+ORDER BY position LIMIT :limit
+"""
+_HEADS = f"""
+SELECT t.id, t.name, t.parent, t.base, t.deleted,
+       coalesce(c.last, t.base), coalesce(c.time_us, 0), coalesce(c.hash, '')
+FROM threads t LEFT JOIN LATERAL ({last_commit("t.id", "last, time_us, hash")}) c ON true
+ORDER BY t.id
+"""
+_MARK_FAMILY_DELETED = """
+WITH RECURSIVE family (id) AS (
+    SELECT :thread::bigint UNION SELECT t.id FROM threads t, family WHERE t.caller = family.id
+), marked AS (UPDATE threads SET deleted = true WHERE id = ANY (ARRAY(TABLE family))
+), offers AS (DELETE FROM offered_answers WHERE thread = ANY (ARRAY(TABLE family)))
+DELETE FROM summaries WHERE thread = ANY (ARRAY(TABLE family))
+"""
+_DROP_AFTER = """
+WITH commits AS (DELETE FROM commits WHERE thread = :thread AND position > :kept),
+     snapshots AS (DELETE FROM snapshots WHERE thread = :thread AND position > :kept)
+UPDATE threads SET caller = NULL WHERE caller = :thread AND call > :kept RETURNING id
+"""
+_BY_NAME = "sha256(name) = sha256(:name) AND NOT deleted"
+_SUMMARY_COLUMNS = "s.position, s.time_us, s.status, s.graph, s.owner, s.interrupts, s.due_us"
+_DIALECT = Dialect(
+    last_commit,
+    f"CROSS JOIN LATERAL ({last_commit('t.id', 'last, step, time_us')}) c",
+    _SUMMARY_COLUMNS,
+    {
+        "parent": """t.parent = (
+            SELECT id FROM threads WHERE sha256(name) = sha256(:parent) AND NOT deleted
+        )""",
+        "name_contains": "position(:name_contains IN t.lower_name) > 0",
+    },
+)
 _REPAIR_COLUMNS = {
     "thread": "bigint",
     "position": "bigint",
@@ -64,263 +85,29 @@ _REPAIR_COLUMNS = {
     "interrupts": "bytea",
     "due_us": "bigint",
 }
-# It hides the table, as the latest of each thread's stored and repaired summaries.
+# This hides the table `summaries` behind the latest of each thread's stored and repaired rows.
 _WITH_REPAIRS = f"""
 WITH summaries AS (
     SELECT DISTINCT ON (thread) * FROM (
         SELECT *, false AS repaired FROM eventgraph.summaries UNION ALL SELECT *, true FROM unnest(
-            {", ".join(f"%(all_{name})s::{kind}[]" for name, kind in _REPAIR_COLUMNS.items())}
+            {", ".join(f":all_{name}::{kind}[]" for name, kind in _REPAIR_COLUMNS.items())}
         )
     ) AS either ORDER BY thread, position DESC, repaired DESC
 )
 """
 
 
-def page_query(
-    query: Query, limit: int, repairs: Collection[Mapping[str, Any]]
-) -> tuple[str, dict[str, Any]]:
-    """The SQL and its parameters. `repairs` are rows of `summaries` that could not be stored."""
-    values = {k: encoded(v) if isinstance(v, str) else v for k, v in asdict(query).items()}
-    terms = [term for name, term in _FILTERS.items() if values[name] is not None]
-    if query.name_contains:
-        values["name_contains"] = bytes.lower(values["name_contains"] or b"")
-    if query.with_interrupts:
-        terms.append("s.interrupts IS NOT NULL AND t.caller IS NULL")
-    if query.with_interrupts or query.status not in (None, "completed"):
-        terms.append("s.status != 'completed'")  # Says that the partial index serves.
-    beyond, order = (">", "ASC") if query.oldest_first else ("<", "DESC")
-    if query.after:
-        values["time"], values["name"] = query.after[0], encoded(query.after[1])
-        terms.append(
-            f"s.time_us {beyond}= %(time)s AND (s.time_us, t.name) {beyond} (%(time)s, %(name)s)"
-        )
-    sql = f"{' AND '.join([_LISTING, *terms])} ORDER BY s.time_us {order}, t.name {order}"
-    if repairs:
-        sql = _WITH_REPAIRS + sql
-        values |= {f"all_{name}": [row[name] for row in repairs] for name in _REPAIR_COLUMNS}
-    return f"{sql} LIMIT {limit:d}", values
-
-
-# The statements that add commits and remove threads. Callers bring the transaction.
-#
-# Appends run side by side, and unique keys settle their races. All else runs alone.
-
-
-BY_NAME = "sha256(name) = sha256(%(name)s) AND NOT deleted"
-
-_LAST_HASH = last_commit("%(thread)s", "hash")
-_IS_LIVE = "(SELECT NOT deleted FROM threads WHERE id = %(thread)s)"
-_INSERT_THREAD = """
-INSERT INTO threads (name, lower_name, parent, base, deleted, caller, call, created_us, copied)
-VALUES (%(name)s, %(lower)s, %(parent)s, %(base)s, %(deleted)s, %(caller)s, %(call)s, %(time_us)s,
-        %(copied)s)
-ON CONFLICT DO NOTHING RETURNING id
-"""
-# The compare-and-swap. Of two that both see the expected hash, the key lets one through.
-_INSERT_COMMIT = f"""
-INSERT INTO commits (thread, position, last, step, time_us, events, hash)
-SELECT %(thread)s, %(position)s, %(last)s, %(step)s, %(time_us)s, %(events)s, %(hash)s
-WHERE ({_LAST_HASH}) IS NOT DISTINCT FROM %(expected)s AND (NOT %(listed)s OR {_IS_LIVE})
-ON CONFLICT DO NOTHING RETURNING thread
-"""
-_INSERT_SUMMARY = """
-INSERT INTO summaries AS old SELECT %(thread)s, %(position)s, %(time_us)s, %(status)s, %(graph)s,
-                                    %(owner)s, %(interrupts)s, %(due_us)s
-"""
-_OR_REPLACE_SUMMARY = """
-ON CONFLICT (thread) DO UPDATE SET (position, time_us, status, graph, owner, interrupts, due_us) =
-    (%(position)s, %(time_us)s, %(status)s, %(graph)s, %(owner)s, %(interrupts)s, %(due_us)s)
-"""
-# `old` is the latest row. If this statement does not see it, an append has just written it.
-_REPAIR_SUMMARY = f"""
-{_INSERT_SUMMARY} WHERE %(position)s = ({last_commit("%(thread)s", "last")}) AND {_IS_LIVE}
-{_OR_REPLACE_SUMMARY}
-WHERE old.position = (SELECT position FROM summaries WHERE thread = %(thread)s)
-"""
-_FORK_POINT = f"""
-WITH RECURSIVE line (id, parent, base) AS (
-    SELECT id, parent, base FROM threads WHERE id = %(parent)s
-    UNION SELECT t.id, t.parent, t.base FROM threads t, line
-    WHERE t.id = line.parent AND line.base >= %(base)s
-)
-SELECT ({last_commit("line.id", "hash", "%(base)s")}) FROM line WHERE base < %(base)s
-"""
-_MARK_FAMILY_DELETED = """
-WITH RECURSIVE family (id) AS (
-    SELECT %(thread)s::bigint UNION SELECT t.id FROM threads t, family WHERE t.caller = family.id
-), marked AS (UPDATE threads SET deleted = true WHERE id = ANY (ARRAY(TABLE family))
-), offers AS (DELETE FROM offered_answers WHERE thread = ANY (ARRAY(TABLE family)))
-DELETE FROM summaries WHERE thread = ANY (ARRAY(TABLE family))
-"""
-
-
-def add_commit(connection: Connection, append: Append) -> int | None:
-    target = append.thread
-    if isinstance(target, NewThread):
-        thread, expected = _add_thread(connection, target, append), None
-    else:
-        thread, expected = target, append.expected
-    guard = {"thread": thread, "expected": expected, "listed": append.summary is not None}
-    if thread is None or not rows(connection, _INSERT_COMMIT, asdict(append.commit) | guard):
-        return already_stored(connection, append)
-    if append.summary:
-        rows(connection, _INSERT_SUMMARY + _OR_REPLACE_SUMMARY, summary_row(thread, append.summary))
-    if append.snapshot:
-        add_snapshot(connection, thread, append.snapshot)
-    for digest, text in append.topologies.items():
-        add_topology(connection, digest, text)
-    if append.takes_up:
-        take_up(connection, thread)
-    return thread
-
-
-def take_up(connection: Connection, thread: int) -> None:
-    rows(connection, "UPDATE threads SET copied = NULL WHERE id = %(thread)s", {"thread": thread})
-
-
-def already_stored(connection: Connection, append: Append) -> int | None:
-    target = append.thread
-    parameters: dict[str, Any] = {"position": append.commit.position, "hash": append.commit.hash}
-    if isinstance(target, NewThread):
-        which, parameters["name"] = (
-            f"(SELECT id FROM threads WHERE {BY_NAME})",
-            encoded(target.name),
-        )
-    else:
-        which, parameters["thread"] = "%(thread)s", target
-    sql = f"""
-        SELECT thread FROM commits
-        WHERE thread = {which} AND position = %(position)s AND hash = %(hash)s
-    """
-    thread: int | None = value(connection, sql, parameters)
-    return thread
-
-
-def add_snapshot(connection: Connection, thread: int, snapshot: Snapshot) -> None:
-    sql = """
-        INSERT INTO snapshots VALUES (%(thread)s, %(position)s, %(step)s, %(state)s, %(digest)s)
-        ON CONFLICT (thread, position)
-        DO UPDATE SET step = excluded.step, state = excluded.state, digest = excluded.digest
-    """
-    rows(connection, sql, asdict(snapshot) | {"thread": thread})
-
-
-def add_topology(connection: Connection, digest: str, text: bytes) -> None:
-    sql = "INSERT INTO topologies VALUES (%(digest)s, %(text)s) ON CONFLICT DO NOTHING"
-    rows(connection, sql, {"digest": encoded(digest), "text": text})
-
-
-def summary_row(thread: int, summary: Summary) -> dict[str, Any]:
-    texts = {name: encoded(getattr(summary, name)) for name in ("status", "graph", "owner")}
-    return {"thread": thread, **asdict(summary), **texts}
-
-
-def repair_summary(connection: Connection, thread: int, summary: Summary) -> None:
-    rows(connection, _REPAIR_SUMMARY, summary_row(thread, summary))
-
-
-def delete_thread(connection: Connection, thread: int, expected: bytes | None) -> bool:
-    if value(connection, _LAST_HASH, {"thread": thread}) != expected:
-        return False
-    rows(connection, _MARK_FAMILY_DELETED, {"thread": thread})
-    _prune_all(connection, [thread])
-    return True
-
-
-def cut(connection: Connection, thread: int, position: int) -> int:
-    sql = "SELECT max(base) FROM threads WHERE parent = %(thread)s"
-    position = max(position, value(connection, sql, {"thread": thread}) or 0)
-    _prune_all(connection, _drop_after(connection, thread, position))
-    return position
-
-
-def _prune_all(connection: Connection, unneeded: list[int]) -> None:
-    while unneeded:
-        unneeded += _prune(connection, unneeded.pop())
-
-
-def _add_thread(connection: Connection, new: NewThread, append: Append) -> int | None:
-    name = new.name.encode()
-    row = asdict(new) | {
-        "name": name,
-        "lower": name.lower(),
-        "caller": new.call and new.call.caller,
-        "call": new.call and new.call.position,
-        "time_us": append.commit.time_us,
-    }
-    if new.parent is not None and value(connection, _FORK_POINT, row) != append.expected:
-        return None  # The parent was deleted or redacted since it was read.
-    thread: int | None = value(connection, _INSERT_THREAD, row)
-    return thread
-
-
-def _prune(connection: Connection, thread: int) -> list[int]:
-    """Remove what no fork needs of a deleted thread. Gives the threads that it has let go of.
-
-    A child is kept for as long as the event that delegated to it is.
-    """
-    sql = """
-        SELECT parent, (SELECT max(base) FROM threads WHERE parent = %(thread)s) FROM threads
-        WHERE id = %(thread)s AND deleted AND caller IS NULL
-    """
-    if not (loose := rows(connection, sql, {"thread": thread})):
-        return []
-    [(parent, needed)] = loose
-    children = _drop_after(connection, thread, needed or 0)
-    if needed is not None:
-        return children
-    rows(connection, "DELETE FROM threads WHERE id = %(thread)s", {"thread": thread})
-    return children if parent is None else [parent, *children]
-
-
-def _drop_after(connection: Connection, thread: int, position: int) -> list[int]:
-    """Gives the children that were begun after it, which now have no caller."""
-    sql = """
-        WITH commits AS (DELETE FROM commits WHERE thread = %(thread)s AND position > %(kept)s),
-             snapshots AS (DELETE FROM snapshots WHERE thread = %(thread)s AND position > %(kept)s)
-        UPDATE threads SET caller = NULL WHERE caller = %(thread)s AND call > %(kept)s RETURNING id
-    """
-    return [id for (id,) in rows(connection, sql, {"thread": thread, "kept": position})]
-
-
-# The store protocol on one PostgreSQL database.
-
-
-_THREAD = f"""
-SELECT id, name, parent, base, coalesce(position, 0), caller, {COPIED}
-FROM threads t LEFT JOIN summaries ON thread = id WHERE
-"""
-_ANCESTORS = """
-WITH RECURSIVE line AS (
-    SELECT id, name, parent, base, caller FROM threads WHERE id = %(parent)s AND id < %(fork)s
-    UNION ALL SELECT t.id, t.name, t.parent, t.base, t.caller FROM threads t, line
-    WHERE t.id = line.parent AND t.id < line.id
-)
-SELECT id, name, parent, base, 0, caller FROM line ORDER BY id DESC
-"""
-_COMMIT = "position, last, step, time_us, events, hash"
-_COMMIT_AT = last_commit("%(thread)s", _COMMIT, "%(position)s")
-_COMMITS = f"""
-SELECT {_COMMIT} FROM commits WHERE thread = %(thread)s AND position BETWEEN %(first)s AND %(last)s
-ORDER BY position LIMIT %(limit)s
-"""
-_HEADS = f"""
-SELECT t.id, t.name, t.parent, t.base, t.deleted,
-       coalesce(c.last, t.base), coalesce(c.time_us, 0), coalesce(c.hash, '')
-FROM threads t LEFT JOIN LATERAL ({last_commit("t.id", "last, time_us, hash")}) c ON true
-ORDER BY t.id
-"""
-
-
-class PostgresStore:
+class PostgresStore(SqlStore):
     """Writes on one connection, reads on a few others, and listens on one more."""
+
+    _dialect = _DIALECT
 
     def __init__(self, address: Address, *, readonly: bool) -> None:
         self._server, self._readonly = Server(address), readonly
         self._changes = Changes(self._server)
         self._writer = Writer(self._server, self._changes, readonly=readonly)
-        self._readers = Readers(self._server)
-        self._reader: Readers | Writer = self._readers
+        self._readers = ReadPool(self._server)
+        self._reader: ReadPool | Writer = self._readers
         self._running: set[str] = set()
         self._repairs: dict[int, dict[str, Any]] = {}
         """The summaries that a read-only log could not store."""
@@ -341,97 +128,66 @@ class PostgresStore:
         return self._append(batch)
 
     def find(self, name: str) -> ThreadRow | None:
-        return self._thread(BY_NAME, name=encoded(name))
+        return self._thread(_BY_NAME, name=name)
 
     def row(self, thread: int) -> ThreadRow | None:
-        return self._thread("id = %(thread)s", thread=thread)
-
-    def ancestors(self, fork: ThreadRow) -> Sequence[ThreadRow]:
-        found = self._rows(_ANCESTORS, parent=fork.parent, fork=fork.id)
-        return [_thread_row(*row) for row in found]
+        return self._thread("id = :thread", thread=thread)
 
     def child(self, call: Call) -> ThreadRow | None:
-        return self._thread("caller = %(caller)s AND call = %(position)s", **asdict(call))
+        return self._thread("caller = :caller AND call = :position", **asdict(call))
 
     def heads(self) -> Sequence[Head]:
-        return [Head(id, _text(name), *rest) for id, name, *rest in self._rows(_HEADS)]
-
-    def deleted(self, after: int) -> Sequence[tuple[int, str]]:
-        sql = "SELECT id, name FROM threads WHERE id > %(after)s AND deleted"
-        return [(id, _text(name)) for id, name in self._rows(sql, after=after)]
+        return [Head(id, _decoded(name), *rest) for id, name, *rest in self._read(_HEADS)]
 
     def read(self, thread: int, first: int, last: int, limit: int) -> list[Commit]:
-        found = self._rows(_COMMITS, thread=thread, first=first, last=last, limit=limit)
+        found = self._read(_COMMITS, thread=thread, first=first, last=last, limit=limit)
         return [Commit(*row) for row in found]
 
     def commit_at(self, thread: int, position: int) -> Commit | None:
-        found = self._rows(_COMMIT_AT, thread=thread, position=position)
+        found = self._read(_COMMIT_AT, thread=thread, position=position)
         return Commit(*found[0]) if found else None
 
     def snapshot(self, thread: int, position: int, before_step: int) -> Snapshot | None:
         sql = """
             SELECT position, step, state, digest FROM snapshots
-            WHERE thread = %(thread)s AND position <= %(position)s AND step < %(step)s
+            WHERE thread = :thread AND position <= :position AND step < :step
             ORDER BY position DESC LIMIT 1
         """
-        found = self._rows(sql, thread=thread, position=position, step=before_step)
+        found = self._read(sql, thread=thread, position=position, step=before_step)
         return Snapshot(*found[0]) if found else None
 
     def topology(self, digest: str) -> bytes | None:
-        sql = "SELECT topology FROM topologies WHERE digest = %(digest)s"
-        return next((text for (text,) in self._rows(sql, digest=encoded(digest))), None)
+        sql = "SELECT topology FROM topologies WHERE digest = :digest"
+        return next((text for (text,) in self._read(sql, digest=digest)), None)
 
     def page(self, query: Query, limit: int) -> Sequence[Listing]:
-        found = self._reader.rows(*page_query(query, limit, list(self._repairs.values())))
-        return [_listing(*row) for row in found]
-
-    def count(self) -> int:
-        return int(self._rows("SELECT count(*) FROM threads WHERE NOT deleted")[0][0])
+        sql, values = _DIALECT.page(query, limit)
+        if query.name_contains:
+            values["name_contains"] = encoded(query.name_contains).lower()
+        if repairs := list(self._repairs.values()):
+            sql = _WITH_REPAIRS + sql
+            values |= {f"all_{name}": [row[name] for row in repairs] for name in _REPAIR_COLUMNS}
+        return [_listing(*row) for row in self._read(sql, **values)]
 
     def unlisted(self) -> Sequence[str]:
         sql = """
             SELECT id, name FROM threads
             WHERE NOT deleted AND NOT EXISTS (SELECT FROM summaries WHERE thread = id)
         """
-        return [_text(name) for id, name in self._rows(sql) if id not in self._repairs]
+        return [_decoded(name) for id, name in self._read(sql) if id not in self._repairs]
 
     def summary(self, thread: int) -> Summary | None:
-        sql = f"SELECT {SUMMARY} FROM summaries s WHERE thread = %(thread)s"
-        return next((_summary(*row) for row in self._rows(sql, thread=thread)), None)
+        sql = f"SELECT {_SUMMARY_COLUMNS} FROM summaries s WHERE thread = :thread"
+        return next((_summary(*row) for row in self._read(sql, thread=thread)), None)
 
     def summarise(self, thread: int, summary: Summary) -> None:
         if not self._readonly:
             with self._writer.transaction(announce=False) as session:
-                repair_summary(session.connection, thread, summary)
+                rows(session.connection, _REPAIR_SUMMARY, _summary_row(thread, summary))
         elif (stored := self.summary(thread)) != summary and (
             stored is None or stored.position <= summary.position
         ):
-            self._repairs[thread] = summary_row(thread, summary)
-
-    def delete(self, thread: int, expected: bytes | None) -> bool:
-        with self._writer.transaction(alone=True) as session:
-            return delete_thread(session.connection, thread, expected)
-
-    def offer(self, thread: int, token: str, body: bytes) -> None:
-        sql = """
-            INSERT INTO offered_answers (thread, token, body)
-            SELECT id, %(token)s, %(body)s FROM threads WHERE id = %(thread)s AND NOT deleted
-        """
-        with self._writer.transaction(announce=False):  # So it cannot overlap a deletion.
-            self._writer.rows(sql, {"thread": thread, "token": encoded(token), "body": body})
-
-    def take_offers(self, thread: int) -> list[tuple[str, bytes]]:
-        offers = "FROM offered_answers WHERE thread = %(thread)s"
-        if not self._rows(f"SELECT 1 {offers} LIMIT 1", thread=thread):
-            return []
-        taken = self._writer.rows(f"DELETE {offers} RETURNING id, token, body", {"thread": thread})
-        return [(_text(token), body) for _, token, body in sorted(taken)]
-
-    def withdraw(self, thread: int, token: str) -> bool:
-        sql = """
-            DELETE FROM offered_answers WHERE thread = %(thread)s AND token = %(token)s RETURNING id
-        """
-        return bool(self._writer.rows(sql, {"thread": thread, "token": encoded(token)}))
+            self._repairs[thread] = _summary_row(thread, summary)
 
     @contextmanager
     def edit(self) -> Iterator[Editor]:
@@ -442,38 +198,20 @@ class PostgresStore:
 
     def rewrite(self, thread: int, commit: Commit) -> None:
         sql = """
-            UPDATE commits SET events = %(events)s, hash = %(hash)s
-            WHERE thread = %(thread)s AND position = %(position)s
+            UPDATE commits SET events = :events, hash = :hash
+            WHERE thread = :thread AND position = :position
         """
-        self._writer.rows(sql, asdict(commit) | {"thread": thread})
+        self._write(sql, thread=thread, **asdict(commit))
 
     def recache(self, thread: int, snapshots: Iterable[Snapshot]) -> None:
-        self._writer.rows("DELETE FROM snapshots WHERE thread = %(thread)s", {"thread": thread})
+        self._write("DELETE FROM snapshots WHERE thread = :thread", thread=thread)
         with self._writer.session() as session:
             for snapshot in snapshots:
-                add_snapshot(session.connection, thread, snapshot)
-
-    def digests(self) -> Sequence[str]:
-        return [_text(digest) for (digest,) in self._rows("SELECT digest FROM topologies")]
+                _add_snapshot(session.connection, thread, snapshot)
 
     def add_topology(self, digest: str, text: bytes) -> None:
         with self._writer.session() as session:
-            add_topology(session.connection, digest, text)
-
-    def drop_topology(self, digest: str) -> None:
-        sql = "DELETE FROM topologies WHERE digest = %(digest)s"
-        self._writer.rows(sql, {"digest": encoded(digest)})
-
-    def cut(self, thread: int, position: int) -> int:
-        with self._writer.session() as session:
-            return cut(session.connection, thread, position)
-
-    def drop_offers(self) -> None:
-        self._writer.rows("DELETE FROM offered_answers")
-
-    def take_up(self, thread: int) -> None:
-        with self._writer.session() as session:
-            take_up(session.connection, thread)
+            _add_topology(session.connection, digest, text)
 
     def wait(self, seen: object, timeout: float) -> object:
         return self._changes.wait(seen, timeout)
@@ -518,21 +256,37 @@ class PostgresStore:
 
     def _add(self, session: Session, append: Append) -> int | StorageError | None:
         if append.owner is None or session.gave(append.owner):
-            return add_commit(session.connection, append)
-        return already_stored(session.connection, append) or StorageError(
+            return _add_commit(session.connection, append)
+        return _already_stored(session.connection, append) or StorageError(
             f"This run has lost its connection to the log {self._server.label!r}, and with it its "
             "claim, so it can store nothing more. The thread reads as crashed: recover it."
         )
 
-    def _rows(self, sql: str, **parameters: object) -> list[Any]:
-        return self._reader.rows(sql, parameters)
+    def _read(self, sql: str, **parameters: object) -> list[Any]:
+        return self._reader.rows(sql, _encoded_values(parameters))
+
+    def _write(self, sql: str, **parameters: object) -> list[Any]:
+        with self._writer.transaction(announce=False) as session:
+            return rows(session.connection, sql, _encoded_values(parameters))
+
+    def _text(self, stored: Any) -> str:
+        return _decoded(stored)
+
+    def _thread_row(self, row: Sequence[Any]) -> ThreadRow:
+        return ThreadRow(row[0], _decoded(row[1]), *row[2:])
+
+    def _mark_deleted(self, thread: int) -> None:
+        self._write(_MARK_FAMILY_DELETED, thread=thread)
+
+    def _drop_after(self, thread: int, position: int) -> list[int]:
+        return [child for (child,) in self._write(_DROP_AFTER, thread=thread, kept=position)]
 
     def _thread(self, condition: str, **parameters: object) -> ThreadRow | None:
-        found = self._rows(f"{_THREAD} {condition}", **parameters)
-        return next((_thread_row(*row) for row in found), None)
+        found = self._read(f"{_THREAD} {condition}", **parameters)
+        return self._thread_row(found[0]) if found else None
 
 
-def _close(server: Server, changes: Changes, readers: Readers, writer: Writer) -> None:
+def _close(server: Server, changes: Changes, readers: ReadPool, writer: Writer) -> None:
     server.closed = True
     if not server.is_inherited:
         changes.close()
@@ -544,25 +298,130 @@ def _lock_order(append: Append) -> tuple[int, str]:
     return (0, append.thread.name) if isinstance(append.thread, NewThread) else (append.thread, "")
 
 
-def _text(stored: bytes) -> str:
+def _encoded_values(parameters: Mapping[str, object]) -> dict[str, object]:
+    return {name: encoded(v) if isinstance(v, str) else v for name, v in parameters.items()}
+
+
+def _decoded(stored: bytes) -> str:
     return stored.decode(errors="replace")
-
-
-def _thread_row(id: int, name: bytes, *rest: Any) -> ThreadRow:
-    return ThreadRow(id, _text(name), *rest)
 
 
 def _summary(
     position: int, time_us: int, status: bytes, graph: bytes, owner: bytes | None, *rest: Any
 ) -> Summary:
-    return Summary(position, time_us, _text(status), _text(graph), _optional(owner), *rest)
+    return Summary(position, time_us, _decoded(status), _decoded(graph), _optional(owner), *rest)
 
 
 def _listing(name: bytes, parent: bytes | None, *rest: Any) -> Listing:
     base, created_us, last, step, time_us, caller, copied, *summary = rest
-    origin = _text(name), _optional(parent), base, created_us
+    origin = _decoded(name), _optional(parent), base, created_us
     return Listing(*origin, _summary(*summary), last, step, time_us, _optional(caller), copied)
 
 
 def _optional(stored: bytes | None) -> str | None:
-    return None if stored is None else _text(stored)
+    return None if stored is None else _decoded(stored)
+
+
+# Adding commits. Callers bring the transaction.
+
+
+_LAST_HASH = last_commit(":thread", "hash")
+_IS_LIVE = "(SELECT NOT deleted FROM threads WHERE id = :thread)"
+_INSERT_THREAD = """
+INSERT INTO threads
+       (name, lower_name, parent, base, deleted, caller, call, created_us, copied, kind)
+VALUES (:name, :lower, :parent, :base, :deleted, :caller, :call, :time_us, :copied, :kind)
+ON CONFLICT DO NOTHING RETURNING id
+"""
+# The compare-and-swap. Of two that both see the expected hash, the key lets one through.
+_INSERT_COMMIT = f"""
+INSERT INTO commits (thread, position, last, step, time_us, events, hash)
+SELECT :thread, :position, :last, :step, :time_us, :events, :hash
+WHERE ({_LAST_HASH}) IS NOT DISTINCT FROM :expected AND (NOT :listed OR {_IS_LIVE})
+ON CONFLICT DO NOTHING RETURNING thread
+"""
+_INSERT_SUMMARY = """
+INSERT INTO summaries AS old
+SELECT :thread, :position, :time_us, :status, :graph, :owner, :interrupts, :due_us
+"""
+_OR_REPLACE_SUMMARY = """
+ON CONFLICT (thread) DO UPDATE SET (position, time_us, status, graph, owner, interrupts, due_us) =
+    (:position, :time_us, :status, :graph, :owner, :interrupts, :due_us)
+"""
+_PUT_SUMMARY = _INSERT_SUMMARY + _OR_REPLACE_SUMMARY
+# `old` is the latest row. If this statement does not see it, an append has just written it.
+_REPAIR_SUMMARY = f"""
+{_INSERT_SUMMARY} WHERE :position = ({last_commit(":thread", "last")}) AND {_IS_LIVE}
+{_OR_REPLACE_SUMMARY}
+WHERE old.position = (SELECT position FROM summaries WHERE thread = :thread)
+"""
+_FORK_POINT = _DIALECT.fork_point()
+
+
+def _add_commit(connection: Connection, append: Append) -> int | None:
+    target = append.thread
+    if isinstance(target, NewThread):
+        thread, expected = _add_thread(connection, target, append), None
+    else:
+        thread, expected = target, append.expected
+    guard = {"thread": thread, "expected": expected, "listed": append.summary is not None}
+    if thread is None or not rows(connection, _INSERT_COMMIT, asdict(append.commit) | guard):
+        return _already_stored(connection, append)
+    if append.summary:
+        rows(connection, _PUT_SUMMARY, _summary_row(thread, append.summary))
+    if append.snapshot:
+        _add_snapshot(connection, thread, append.snapshot)
+    for digest, text in append.topologies.items():
+        _add_topology(connection, digest, text)
+    if append.takes_up:
+        rows(connection, TAKE_UP, {"thread": thread})
+    return thread
+
+
+def _already_stored(connection: Connection, append: Append) -> int | None:
+    target = append.thread
+    parameters: dict[str, Any] = {"position": append.commit.position, "hash": append.commit.hash}
+    if isinstance(target, NewThread):
+        which = f"(SELECT id FROM threads WHERE {_BY_NAME})"
+        parameters["name"] = encoded(target.name)
+    else:
+        which, parameters["thread"] = ":thread", target
+    sql = f"""
+        SELECT thread FROM commits
+        WHERE thread = {which} AND position = :position AND hash = :hash
+    """
+    thread: int | None = value(connection, sql, parameters)
+    return thread
+
+
+def _add_snapshot(connection: Connection, thread: int, snapshot: Snapshot) -> None:
+    sql = """
+        INSERT INTO snapshots VALUES (:thread, :position, :step, :state, :digest)
+        ON CONFLICT (thread, position)
+        DO UPDATE SET step = excluded.step, state = excluded.state, digest = excluded.digest
+    """
+    rows(connection, sql, asdict(snapshot) | {"thread": thread})
+
+
+def _add_topology(connection: Connection, digest: str, text: bytes) -> None:
+    sql = "INSERT INTO topologies VALUES (:digest, :text) ON CONFLICT DO NOTHING"
+    rows(connection, sql, {"digest": encoded(digest), "text": text})
+
+
+def _summary_row(thread: int, summary: Summary) -> dict[str, Any]:
+    return {"thread": thread, **_encoded_values(asdict(summary))}
+
+
+def _add_thread(connection: Connection, new: NewThread, append: Append) -> int | None:
+    name = new.name.encode()
+    row = asdict(new) | {
+        "name": name,
+        "lower": name.lower(),
+        "caller": new.call and new.call.caller,
+        "call": new.call and new.call.position,
+        "time_us": append.commit.time_us,
+    }
+    if new.parent is not None and value(connection, _FORK_POINT, row) != append.expected:
+        return None  # The parent was deleted or redacted since it was read.
+    thread: int | None = value(connection, _INSERT_THREAD, row)
+    return thread

@@ -7,12 +7,14 @@ from pathlib import Path
 from psycopg.errors import LockNotAvailable
 
 from eventgraph.core.errors import StorageError
-from eventgraph.log.postgres.connections import Readers, Writer
+from eventgraph.log.postgres.connections import ReadPool, Writer
 from eventgraph.log.postgres.schema import TABLES
 from eventgraph.log.postgres.server import LOCK_TIMEOUT_S, Connection, rows
+from eventgraph.log.sql import KIND
 from eventgraph.log.sqlite.connections import Database, open_writer, transaction
 from eventgraph.log.sqlite.schema import commit_id
-from eventgraph.log.sqlite.writes import mark_as_backup, put
+from eventgraph.log.sqlite.store import put_summary
+from eventgraph.log.sqlite.upkeep import mark_as_backup
 from eventgraph.log.store import Summary, TextIndex
 
 READERS_WAIT_S = 5
@@ -33,7 +35,7 @@ _FINDINGS = {
     """,
 }
 _FILE_COLUMNS = {
-    "threads": "id name parent base created_us deleted caller call",
+    "threads": "id name parent base created_us deleted caller call kind",
     "commits": "thread position last step time_us hash events",
     "topologies": "digest topology",
     "summaries": "thread position time_us status graph owner interrupts due_us",
@@ -47,7 +49,7 @@ _FILE_TEXTS = {
 
 
 class PostgresHousekeeping:
-    def __init__(self, readers: Readers, writer: Writer) -> None:
+    def __init__(self, readers: ReadPool, writer: Writer) -> None:
         self._readers, self._writer = readers, writer
 
     def owns(self, path: Path) -> bool:
@@ -115,9 +117,10 @@ def _copy(source: Connection, file: Database, table: str) -> None:
     insert = f"INSERT INTO {table} ({', '.join(values)}) VALUES ({', '.join(values.values())})"
     with source.cursor("backup", binary=True) as cursor, file as connection:
         cursor.itersize = _ROWS_AT_ONCE
-        cursor.execute(f"SELECT {', '.join(names)} FROM {table} ORDER BY 1, 2")
+        selected = ", ".join(KIND if name == "kind" else name for name in names)
+        cursor.execute(f"SELECT {selected} FROM {table} t ORDER BY 1, 2")
         if table == "summaries":  # A file keeps a checksum with each.
             for thread, *fields in cursor:
-                put(connection, thread, Summary(*fields))
+                put_summary(connection, thread, Summary(*fields))
         else:
             connection.executemany(insert, cursor)

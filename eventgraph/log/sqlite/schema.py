@@ -88,6 +88,10 @@ ADDITIONS = {
     """,
     # It has a row while free space may hold what was written without `secure_delete`.
     "needs_vacuum": "CREATE TABLE needs_vacuum AS SELECT 1 AS flag FROM threads LIMIT 1",
+    "threads.kind": """
+        ALTER TABLE threads ADD COLUMN kind TEXT;
+        UPDATE threads SET kind = 'ledger' WHERE substr(CAST(name AS BLOB), -1) = x'00'
+    """,
 }
 """Each later table, index or `table.column`, with the SQL that adds it. New ones go last.
 

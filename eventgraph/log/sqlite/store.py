@@ -1,4 +1,8 @@
-"""The store protocol on one SQLite file."""
+"""The store on one SQLite file, or in memory.
+
+Any byte of a file can be damaged, so rows are checked as they are read. `connections.py` opens the
+file, `locks.py` keeps processes out of each other's way, and `../sql.py` has the portable SQL.
+"""
 
 import os
 import re
@@ -8,12 +12,14 @@ from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
 from pathlib import Path
 from typing import Any, TypeVar
+from zlib import crc32
 
 import apsw
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import astuple, replace
 
 from eventgraph.core.errors import CorruptLog, StorageError
+from eventgraph.log.sql import COPIED, TAKE_UP, Dialect, SqlStore
 from eventgraph.log.sqlite.connections import (
     MEMORY,
     open_memory,
@@ -21,22 +27,10 @@ from eventgraph.log.sqlite.connections import (
     open_writer,
     transaction,
 )
-from eventgraph.log.sqlite.errors import damaged
+from eventgraph.log.sqlite.errors import damaged, too_large
 from eventgraph.log.sqlite.locks import Owners
-from eventgraph.log.sqlite.schema import commit_id, last_commit
+from eventgraph.log.sqlite.schema import CACHES, POSITION_MAX, commit_id, has_caches, last_commit
 from eventgraph.log.sqlite.upkeep import SqliteHousekeeping
-from eventgraph.log.sqlite.writes import (
-    COLUMNS,
-    Overlay,
-    add_commit,
-    add_snapshot,
-    add_topology,
-    cut,
-    delete_thread,
-    from_row,
-    repair,
-    take_up,
-)
 from eventgraph.log.store import (
     Append,
     Call,
@@ -45,36 +39,28 @@ from eventgraph.log.store import (
     Editor,
     Head,
     Listing,
+    NewThread,
     Query,
     Snapshot,
     Summary,
     ThreadRow,
-    added_column,
+    read_only,
 )
 
-T = TypeVar("T")
+T = TypeVar("T", bound=msgspec.Struct)
 
 _POLL_S = 0.02
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TIME_US_MAX = 2**57  # In the year 6536.
 
-_COPIED = added_column("threads", "t.id", "copied", "TEXT")
-_THREAD = f"SELECT id, name, parent, base, 0, caller, {_COPIED} FROM threads t WHERE id ="
-_ANCESTORS = """
-WITH RECURSIVE line AS (
-    SELECT id, name, parent, base, caller FROM threads WHERE id = ? AND id < ?
-    UNION ALL SELECT t.id, t.name, t.parent, t.base, t.caller FROM threads t, line
-    WHERE t.id = line.parent AND t.id < line.id
-)
-SELECT id, name, parent, base, 0, caller, NULL FROM line ORDER BY id DESC
-"""
+_THREAD = f"SELECT id, name, parent, base, 0, caller, {COPIED} FROM threads t WHERE id ="
 _COMMIT = "position, last, step, time_us, CAST(events AS BLOB), hash"
 _COMMIT_AT = last_commit("?1", _COMMIT, "?2")
 _COMMITS = f"""
 SELECT {_COMMIT} FROM commits
 WHERE id BETWEEN {commit_id("?1", "?2")} AND {commit_id("?1", "?3")} ORDER BY id LIMIT ?4
 """
-# There may be very many, so casts stand in for `_checked`.
+# There may be very many heads, so casts make their types right, which is quicker than `_checked`.
 _HEADS = f"""
 SELECT t.id, CAST(coalesce(t.name, '') AS TEXT), CAST(t.parent AS INTEGER),
        CAST(coalesce(t.base, 0) AS INTEGER), t.deleted,
@@ -83,34 +69,40 @@ SELECT t.id, CAST(coalesce(t.name, '') AS TEXT), CAST(t.parent AS INTEGER),
 FROM threads t LEFT JOIN commits c ON c.id = ({last_commit("t.id", "id")})
 ORDER BY t.id
 """
-_LISTING = f"""
-SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us, k.name, {_COPIED},
-       {COLUMNS}
-FROM summaries s JOIN threads t ON t.id = s.thread LEFT JOIN threads p ON p.id = t.parent
-LEFT JOIN threads k ON k.id = t.caller
-CROSS JOIN commits c ON c.id = ({last_commit("t.id", "id")})
-WHERE NOT t.deleted
+_FAMILY = """
+WITH RECURSIVE family (id) AS (SELECT ?1 UNION SELECT t.id FROM threads t, family f
+                               WHERE t.caller = f.id)
+SELECT id FROM family
 """
-_FILTERS = {
-    "status": "s.status = :status",
-    "graph": "s.graph = :graph",
-    "parent": "t.parent = (SELECT id FROM threads WHERE name = :parent AND NOT deleted)",
-    "name_contains": "instr(lower(t.name), lower(:name_contains))",
-    "since_us": "s.time_us >= :since_us",
-    "before_us": "s.time_us < :before_us",
-    "due_by_us": f"s.due_us <= :due_by_us AND {_COPIED} IS NULL",
-}
+# A text is read as bytes, since a damaged one need not be UTF-8. One that has turned into a blob
+# would match no filter, so it is made to fail the checksum.
+_TEXTS = ", ".join(
+    f"iif(typeof(s.{name}) = 'blob', 0, CAST(s.{name} AS BLOB))"
+    for name in ("status", "graph", "owner", "interrupts")
+)
+_SUMMARY_COLUMNS = f"s.thread, s.position, s.time_us, {_TEXTS}, s.due_us, s.checksum"
+_DIALECT = Dialect(
+    last_commit,
+    f"CROSS JOIN commits c ON c.id = ({last_commit('t.id', 'id')})",
+    _SUMMARY_COLUMNS,
+    {
+        "parent": "t.parent = (SELECT id FROM threads WHERE name = :parent AND NOT deleted)",
+        "name_contains": "instr(lower(t.name), lower(:name_contains))",
+    },
+)
 
 
-class SqliteStore:
+class SqliteStore(SqlStore):
     """Writes on one connection and reads on another, so that a read never waits for the disk."""
+
+    _dialect = _DIALECT
 
     def __init__(self, location: str, *, readonly: bool, durability: Durability) -> None:
         self._label, self._readonly = location, readonly
         self._writes, self._editing = 0, False
         # Every spelling of the path must find the same side files.
         path = None if location == MEMORY else Path(os.path.realpath(location))
-        self._owners, self._overlay = Owners(path), Overlay()
+        self._owners, self._overlay = Owners(path), _RepairOverlay()
         if path is None:
             self._writer = self._reader = open_memory()
         elif readonly:
@@ -121,17 +113,19 @@ class SqliteStore:
         self.housekeeping = SqliteHousekeeping(path, self._reader, self._writer)
 
     def append(self, batch: Sequence[Append]) -> list[int | StorageError | None]:
+        if self._readonly:
+            raise read_only(self._label)
         only = batch[0]
-        if any(append.summary for append in batch):  # Each call begins and ends with one.
+        if any(append.summary for append in batch):  # A running call begins and ends with one.
             self._writer.check_is_in_place()
         if len(batch) == 1 and not (
             only.summary or only.snapshot or only.topologies or only.takes_up
         ):
             with self._writer as connection:  # One statement is a transaction of its own.
                 self._writes += 1
-                return [add_commit(connection, only)]
+                return [_add_commit(connection, only)]
         with self._transaction() as connection:
-            return [add_commit(connection, append) for append in batch]
+            return [_add_commit(connection, append) for append in batch]
 
     def find(self, name: str) -> ThreadRow | None:
         row = self._thread("(SELECT id FROM threads WHERE name = ? AND NOT deleted)", name)
@@ -142,20 +136,12 @@ class SqliteStore:
     def row(self, thread: int) -> ThreadRow | None:
         return self._thread("?", thread)
 
-    def ancestors(self, fork: ThreadRow) -> Sequence[ThreadRow]:
-        rows = self._reader.rows(_ANCESTORS, (fork.parent, fork.id))
-        return [self._checked(ThreadRow, row) for row in rows]
-
     def child(self, call: Call) -> ThreadRow | None:
         which = "(SELECT id FROM threads WHERE caller = ? AND call = ?)"
         return self._thread(which, call.caller, call.position)
 
     def heads(self) -> Sequence[Head]:
         return [Head(*row) for row in self._reader.rows(_HEADS)]
-
-    def deleted(self, after: int) -> Sequence[tuple[int, str]]:
-        sql = "SELECT id, CAST(name AS TEXT) FROM threads WHERE id > ? AND deleted"
-        return self._reader.rows(sql, (after,))
 
     def read(self, thread: int, first: int, last: int, limit: int) -> list[Commit]:
         return [Commit(*row) for row in self._reader.rows(_COMMITS, (thread, first, last, limit))]
@@ -178,33 +164,17 @@ class SqliteStore:
         return next((text for (text,) in self._reader.rows(sql, (digest,))), None)
 
     def page(self, query: Query, limit: int) -> Sequence[Listing]:
-        values = asdict(query)
-        if any(isinstance(value, str) and _SURROGATE.search(value) for value in values.values()):
+        if any(isinstance(value, str) and _SURROGATE.search(value) for value in astuple(query)):
             return []  # SQLite takes no such text, so no name has it.
-        terms = [term for name, term in _FILTERS.items() if values[name] is not None]
-        if query.parent is None:  # Without a bound, SQLite sorts every thread for each page.
-            terms.append("s.time_us >= 0")
-        if query.with_interrupts:
-            terms.append("s.interrupts IS NOT NULL AND t.caller IS NULL")
-        if query.with_interrupts or query.status not in (None, "completed"):
-            terms.append("s.status != 'completed'")  # Says that the partial index serves.
-        beyond, order = (">", "ASC") if query.oldest_first else ("<", "DESC")
-        if query.after:
-            values["time"], values["name"] = query.after
-            terms.append(
-                f"s.time_us {beyond}= :time AND (s.time_us, t.name) {beyond} (:time, :name)"
-            )
-        sql = f"{' AND '.join([_LISTING, *terms])} ORDER BY s.time_us {order}, t.name {order}"
-        rows = self._reader.rows(f"{sql} LIMIT :limit", values | {"limit": limit})
+        # Without a bound on the time, SQLite sorts every thread for each page.
+        bound = ["s.time_us >= 0"] if query.parent is None else []
+        rows = self._reader.rows(*_DIALECT.page(query, limit, *bound))
         return [self._listing(row) for row in rows]
-
-    def count(self) -> int:
-        return int(self._reader.rows("SELECT count(*) FROM threads WHERE NOT deleted")[0][0])
 
     def unlisted(self) -> Sequence[str]:
         if self._readonly:
             with self._reader as connection:
-                self._overlay.lift_if_stale(connection)
+                self._overlay.drop_if_stale(connection)
         live = "FROM threads WHERE NOT deleted"
         counts = f"SELECT (SELECT count(*) {live}) = (SELECT count(*) FROM summaries)"
         if self._reader.rows(counts)[0][0]:
@@ -213,9 +183,9 @@ class SqliteStore:
         return [name for (name,) in self._reader.rows(sql)]
 
     def summary(self, thread: int) -> Summary | None:
-        sql = f"SELECT {COLUMNS} FROM summaries s WHERE thread = ?"
+        sql = f"SELECT {_SUMMARY_COLUMNS} FROM summaries s WHERE thread = ?"
         for row in self._reader.rows(sql, (thread,)):
-            if summary := from_row(row):
+            if summary := _summary_from(row):
                 return summary
             raise damaged(self._label, "a summary does not match its checksum")
         return None
@@ -223,34 +193,8 @@ class SqliteStore:
     def summarise(self, thread: int, summary: Summary) -> None:
         with self._writer as connection:
             if self._readonly:
-                self._overlay.spread(connection)
-            repair(connection, thread, summary)
-
-    def delete(self, thread: int, expected: bytes | None) -> bool:
-        with self._transaction() as connection:
-            return delete_thread(connection, thread, expected)
-
-    def offer(self, thread: int, token: str, body: bytes) -> None:
-        sql = """
-            INSERT INTO offered_answers (thread, token, body)
-            SELECT id, ?2, ?3 FROM threads WHERE id = ?1 AND NOT deleted
-        """
-        with self._transaction() as connection:
-            connection.execute(sql, (thread, token, body))
-
-    def take_offers(self, thread: int) -> list[tuple[str, bytes]]:
-        offers = "FROM offered_answers WHERE thread = ?"
-        if not self._reader.rows(f"SELECT 1 {offers} LIMIT 1", (thread,)):
-            return []
-        with self._transaction() as connection:
-            taken = connection.execute(f"DELETE {offers} RETURNING id, token, body", (thread,))
-            return [(token, body) for _, token, body in sorted(taken)]
-
-    def withdraw(self, thread: int, token: str) -> bool:
-        with self._transaction() as connection:
-            sql = "DELETE FROM offered_answers WHERE thread = ? AND token = ?"
-            connection.execute(sql, (thread, token))
-            return connection.changes() > 0
+                self._overlay.create(connection)
+            connection.execute(_REPAIR_SUMMARY, _summary_row(thread, summary))
 
     @contextmanager
     def edit(self) -> Iterator[Editor]:
@@ -270,28 +214,11 @@ class SqliteStore:
         with self._writer as connection:
             connection.execute("DELETE FROM snapshots WHERE thread = ?", (thread,))
             for snapshot in snapshots:
-                add_snapshot(connection, thread, snapshot)
-
-    def digests(self) -> Sequence[str]:
-        return [digest for (digest,) in self._reader.rows("SELECT digest FROM topologies")]
+                _add_snapshot(connection, thread, snapshot)
 
     def add_topology(self, digest: str, text: bytes) -> None:
         with self._writer as connection:
-            add_topology(connection, digest, text)
-
-    def drop_topology(self, digest: str) -> None:
-        self._writer.rows("DELETE FROM topologies WHERE digest = ?", (digest,))
-
-    def cut(self, thread: int, position: int) -> int:
-        with self._writer as connection:
-            return cut(connection, thread, position)
-
-    def drop_offers(self) -> None:
-        self._writer.rows("DELETE FROM offered_answers")
-
-    def take_up(self, thread: int) -> None:
-        with self._writer as connection:
-            take_up(connection, thread)
+            _add_topology(connection, digest, text)
 
     def wait(self, seen: object, timeout: float) -> object:
         deadline = time.monotonic() + timeout
@@ -321,11 +248,38 @@ class SqliteStore:
     @contextmanager
     def _transaction(self) -> Iterator[apsw.Connection]:
         if self._readonly:
-            raise StorageError(f"The log {self._label!r} is open read-only.")
+            raise read_only(self._label)
         with self._writer as connection:
             self._writes += 1
             with nullcontext() if self._editing else transaction(connection):
                 yield connection
+
+    def _read(self, sql: str, **parameters: object) -> list[Any]:
+        return self._reader.rows(sql, parameters)
+
+    def _write(self, sql: str, **parameters: Any) -> list[Any]:
+        with self._transaction() as connection:
+            return connection.execute(sql, parameters).fetchall()
+
+    def _text(self, stored: Any) -> str:
+        return stored.decode(errors="replace") if isinstance(stored, bytes) else str(stored)
+
+    def _thread_row(self, row: Sequence[Any]) -> ThreadRow:
+        return self._checked(ThreadRow, row)
+
+    def _mark_deleted(self, thread: int) -> None:
+        with self._writer as connection:
+            connection.execute(f"UPDATE threads SET deleted = 1 WHERE id IN ({_FAMILY})", (thread,))
+            for table in ("summaries", "offered_answers"):
+                connection.execute(f"DELETE FROM {table} WHERE thread IN ({_FAMILY})", (thread,))
+
+    def _drop_after(self, thread: int, position: int) -> list[int]:
+        later = f"id > {commit_id('?1', '?2')} AND id <= {commit_id('?1', str(POSITION_MAX))}"
+        orphan = "UPDATE threads SET caller = NULL WHERE caller = ? AND call > ? RETURNING id"
+        with self._writer as connection:
+            for rows in (f"commits WHERE {later}", "snapshots WHERE thread = ?1 AND position > ?2"):
+                connection.execute(f"DELETE FROM {rows}", (thread, position))
+            return [child for (child,) in connection.execute(orphan, (thread, position))]
 
     def _thread(self, which: str, *parameters: Any) -> ThreadRow | None:
         row = self._one(ThreadRow, f"{_THREAD} {which}", parameters)
@@ -336,8 +290,8 @@ class SqliteStore:
 
     def _listing(self, row: Sequence[Any]) -> Listing:
         # In place of a damaged summary, one that has to be made anew.
-        summary = from_row(row[9:]) or Summary(0, row[6], "", "", None, None)
-        listing: Listing = self._checked(Listing, (*row[:4], summary, *row[4:9]))
+        summary = _summary_from(row[9:]) or Summary(0, row[6], "", "", None, None)
+        listing = self._checked(Listing, (*row[:4], summary, *row[4:9]))
         if not all(0 <= us < _TIME_US_MAX for us in (listing.created_us, summary.time_us)):
             raise damaged(self._label, f"thread {listing.name!r} has an impossible time")
         return listing
@@ -346,11 +300,157 @@ class SqliteStore:
         rows = self._reader.rows(sql, parameters)
         return self._checked(kind, rows[0]) if rows else None
 
-    def _checked(self, kind: Any, row: Sequence[Any]) -> Any:
-        """SQLite lets any column hold any type, and a damaged file makes use of that."""
+    def _checked(self, kind: type[T], row: Sequence[Any]) -> T:
+        """Check the types: SQLite lets any column hold any type, as it may in a damaged file."""
         try:
             return msgspec.convert(
                 dict(zip(kind.__struct_fields__, row, strict=True)), kind, builtin_types=[bytes]
             )
         except msgspec.ValidationError as error:
             raise damaged(self._label, error) from error
+
+
+# Adding commits. Callers bring the transaction.
+
+
+_ROW_OVERHEAD_BYTES = 1000
+_LAST_HASH = last_commit("?1", "hash")
+# The compare-and-swap, in one statement: after any other hash, the position is NULL and refused.
+_INSERT_COMMIT = f"""
+INSERT INTO commits (id, thread, position, last, step, time_us, events, hash)
+VALUES ({commit_id("?1", "?2")}, ?1, iif(({_LAST_HASH}) IS ?8, ?2, NULL),
+        ?3, ?4, ?5, CAST(?6 AS TEXT), ?7)
+"""
+_FORK_POINT = _DIALECT.fork_point()
+
+
+def _add_commit(connection: apsw.Connection, append: Append) -> int | StorageError | None:
+    commit, target = append.commit, append.thread
+    most = connection.limit(apsw.SQLITE_LIMIT_LENGTH) - _ROW_OVERHEAD_BYTES
+    questions = append.summary.interrupts if append.summary else None
+    if (size := max(len(commit.events), len(questions or b""))) > most:
+        return too_large(size, most)  # Not raised: the rest of the batch is other threads'.
+    try:
+        if isinstance(target, NewThread):
+            if target.parent is not None and _fork_point(connection, target) != append.expected:
+                return None  # The parent was deleted or redacted since it was read.
+            call = astuple(target.call) if target.call else (None, None)
+            origin = target.name, target.parent, target.base, target.deleted
+            connection.execute(
+                "INSERT INTO threads (name, parent, base, deleted, copied, kind, caller, call,"
+                " created_us) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (*origin, target.copied, target.kind, *call, commit.time_us),
+            )
+            thread, expected = connection.last_insert_rowid(), None
+        elif append.summary and not _is_live(connection, target):
+            return None
+        else:
+            thread, expected = target, append.expected
+        connection.execute(_INSERT_COMMIT, (thread, *astuple(commit), expected))
+    except apsw.ConstraintError:
+        return _already_stored(connection, append)
+    if append.summary:
+        put_summary(connection, thread, append.summary)
+    if append.snapshot:
+        _add_snapshot(connection, thread, append.snapshot)
+    for digest, text in append.topologies.items():
+        _add_topology(connection, digest, text)
+    if append.takes_up:
+        connection.execute(TAKE_UP, {"thread": thread})
+    return thread
+
+
+def _add_snapshot(connection: apsw.Connection, thread: int, snapshot: Snapshot) -> None:
+    connection.execute(
+        "INSERT OR REPLACE INTO snapshots (thread, position, step, state, digest)"
+        " VALUES (?, ?, ?, CAST(? AS TEXT), ?)",
+        (thread, *astuple(snapshot)),
+    )
+
+
+def _add_topology(connection: apsw.Connection, digest: str, text: bytes) -> None:
+    sql = """
+        INSERT INTO topologies VALUES (?1, CAST(?2 AS TEXT))
+        ON CONFLICT DO UPDATE SET topology = excluded.topology WHERE topology != excluded.topology
+    """  # The update mends a damaged copy.
+    connection.execute(sql, (digest, text))
+
+
+def _fork_point(connection: apsw.Connection, fork: NewThread) -> object:
+    """The hash of the commit that holds the last position which the fork inherits."""
+    return connection.execute(_FORK_POINT, {"parent": fork.parent, "base": fork.base}).get
+
+
+def _is_live(connection: apsw.Connection, thread: int) -> bool:
+    return bool(connection.execute("SELECT NOT deleted FROM threads WHERE id = ?", (thread,)).get)
+
+
+def _already_stored(connection: apsw.Connection, append: Append) -> int | None:
+    target, commit = append.thread, append.commit
+    by_name = "(SELECT id FROM threads WHERE name = ? AND NOT deleted)"
+    which, key = (by_name, target.name) if isinstance(target, NewThread) else ("?", target)
+    sql = f"SELECT thread FROM commits WHERE id = {commit_id(which, '?')} AND hash = ?"
+    thread: int | None = connection.execute(sql, (key, commit.position, commit.hash)).get
+    return thread
+
+
+# Summaries. Each row has a checksum, and one that fails it is never believed.
+
+
+_PUT_SUMMARY = """
+INSERT OR REPLACE INTO summaries
+SELECT ?1, ?2, ?3, CAST(?4 AS TEXT), CAST(?5 AS TEXT), CAST(?6 AS TEXT), CAST(?7 AS TEXT), ?8, ?9
+"""
+_REPAIR_SUMMARY = f"""{_PUT_SUMMARY}
+WHERE ?2 = ({last_commit("?1", "last")}) AND NOT (SELECT deleted FROM threads WHERE id = ?1)
+"""
+
+
+def put_summary(connection: apsw.Connection, thread: int, summary: Summary) -> None:
+    connection.execute(_PUT_SUMMARY, _summary_row(thread, summary))
+
+
+def _summary_from(row: Sequence[Any]) -> Summary | None:
+    """The summary in a row of `_SUMMARY_COLUMNS`, or None if it is damaged."""
+    _, position, time_us, status, graph, owner, interrupts, due_us, checksum = row
+    if checksum != _checksum(row[:-1]):
+        return None
+    try:
+        texts = status.decode(), graph.decode(), owner and owner.decode()
+        values = position, time_us, *texts, interrupts, due_us
+        fields = dict(zip(Summary.__struct_fields__, values, strict=True))
+        return msgspec.convert(fields, Summary, builtin_types=[bytes])
+    except (AttributeError, UnicodeDecodeError, msgspec.ValidationError):
+        return None  # The checksum is right, but this release did not write the row.
+
+
+def _summary_row(thread: int, summary: Summary) -> tuple[Any, ...]:
+    row = thread, *(each.encode() if isinstance(each, str) else each for each in astuple(summary))
+    return *row, _checksum(row)
+
+
+def _checksum(row: Sequence[Any]) -> int:
+    return crc32(msgspec.msgpack.encode(row))
+
+
+class _RepairOverlay:
+    """Where a read-only connection keeps its repairs: temporary tables, which hide the file's."""
+
+    def __init__(self) -> None:
+        self._version: int | None = None
+
+    def create(self, connection: apsw.Connection) -> None:
+        if not connection.table_exists("temp", "summaries"):
+            self._version = connection.pragma("data_version")
+            connection.execute(
+                CACHES.format(schema="temp") + "DROP TABLE temp.snapshots;"
+                "INSERT INTO temp.summaries SELECT * FROM main.summaries"
+            )
+
+    def drop_if_stale(self, connection: apsw.Connection) -> None:
+        """Once the file has changed, its own summaries are the newer ones."""
+        if not connection.table_exists("temp", "summaries"):
+            return
+        seen, self._version = self._version, connection.pragma("data_version")
+        if seen != self._version and has_caches(connection):
+            connection.execute("DROP TABLE temp.summaries; DROP TABLE IF EXISTS temp.snapshots")

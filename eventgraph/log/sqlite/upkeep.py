@@ -1,27 +1,27 @@
-"""The care of a log file and its side files."""
+"""The care of a log file: checking, copying and erasing it, and the search index beside it."""
 
 import errno
 import os
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 import apsw
 
-from eventgraph.core.errors import StorageError
-from eventgraph.log.sqlite.connections import Database, connect, open_reader, transaction
-from eventgraph.log.sqlite.index import SqliteIndex, remove_index
+from eventgraph.core.errors import CorruptLog, StorageError
+from eventgraph.log.sqlite.connections import Database, connect, create, open_reader, transaction
 from eventgraph.log.sqlite.locks import empty
 from eventgraph.log.sqlite.schema import commit_id, complete, has_caches
-from eventgraph.log.sqlite.writes import mark_as_backup
+from eventgraph.log.store import Block, Mark
 
 READERS_WAIT_S = 5.0
 """How long `erase` waits for readers to let go of the WAL."""
 
-_PATIENCE_MS = 20
+_CHECKPOINT_WAIT_MS = 20
 _PAUSE_S = 0.1
 
 _SIDE_FILE = r"(-search)?(-wal|-shm|-journal)?|-owner-[0-9a-f]{16}"
@@ -92,7 +92,7 @@ class SqliteHousekeeping:
         deadline = time.monotonic() + READERS_WAIT_S
         while True:
             with self._writer as connection:
-                if empty(connection, _PATIENCE_MS):
+                if empty(connection, _CHECKPOINT_WAIT_MS):
                     return True
                 if time.monotonic() >= deadline:
                     if not self._is_erasing:
@@ -106,14 +106,14 @@ class SqliteHousekeeping:
         self._writer.rows("VACUUM; DELETE FROM needs_vacuum")
         return self.erase()
 
-    def open_index(self) -> SqliteIndex:
+    def open_index(self) -> "_SearchIndex":
         if self._path is None:
             raise StorageError("A log in memory has no place for an index.")
-        return SqliteIndex(Path(f"{self._path}-search"))
+        return _SearchIndex(Path(f"{self._path}-search"))
 
     def drop_index(self) -> None:
         if self._path is not None:
-            remove_index(Path(f"{self._path}-search"))
+            _remove_index(Path(f"{self._path}-search"))
 
     def close(self) -> None:
         """After this last try, the next writer that opens the log empties the WAL."""
@@ -145,9 +145,112 @@ def _copy(source: Database, path: Path) -> None:
             mark_as_backup(connection)
 
 
+def mark_as_backup(connection: apsw.Connection) -> None:
+    connection.execute("UPDATE threads SET copied = 'backup' WHERE caller IS NULL AND NOT deleted")
+
+
 @contextmanager
 def _on_the_copys_disk() -> Iterator[None]:
     try:
         yield
     except apsw.FullError as error:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+
+
+# The search index: an FTS5 table of trigrams, in a file of its own beside the log.
+
+
+_INDEX_LAYOUT = 1
+"""Change it whenever the tables or the indexed text change, and older indexes are rebuilt."""
+_INDEX_BUSY_TIMEOUT_MS = 2000
+_BLOCKS_PER_TRANSACTION = 1000
+_UNTOKENIZABLE = re.compile("[\0\ud800-\udfff]")
+_INDEX_TABLES = f"""
+CREATE TABLE IF NOT EXISTS marks (thread INTEGER PRIMARY KEY, first, last, hash);
+CREATE TABLE IF NOT EXISTS blocks (
+    id INTEGER PRIMARY KEY, thread INTEGER, first INTEGER, last INTEGER
+);
+CREATE INDEX IF NOT EXISTS blocks_by_thread ON blocks (thread);
+CREATE VIRTUAL TABLE IF NOT EXISTS texts USING fts5 (
+    text, content = '', contentless_delete = 1, tokenize = 'trigram case_sensitive 1'
+);
+PRAGMA user_version = {_INDEX_LAYOUT};
+"""
+
+
+class _SearchIndex:
+    def __init__(self, path: Path) -> None:
+        if path.is_symlink():
+            raise CorruptLog(f"The index {str(path)!r} is a link to some other file.")
+        create(path, str(path))
+        self._database = connect(path, apsw.SQLITE_OPEN_READWRITE, str(path))
+        try:
+            with self._database as connection:
+                connection.set_busy_timeout(_INDEX_BUSY_TIMEOUT_MS)
+                layout = connection.pragma("user_version")
+                if layout == 0:
+                    connection.execute(f"BEGIN IMMEDIATE; {_INDEX_TABLES} COMMIT")
+                elif layout != _INDEX_LAYOUT:
+                    raise CorruptLog(f"The index {str(path)!r} has another layout.")
+        except BaseException:
+            self.close()
+            raise
+
+    def marks(self) -> Mapping[int, Mark]:
+        rows = self._database.rows("SELECT thread, first, last, hash FROM marks")
+        return {row[0]: row[1:] for row in rows}
+
+    def update(self, forgotten: Iterable[int], blocks: Iterable[Block]) -> None:
+        if threads := [(thread,) for thread in forgotten]:
+            with self._transaction() as connection:
+                connection.executemany(
+                    "DELETE FROM texts WHERE rowid IN (SELECT id FROM blocks WHERE thread = ?)",
+                    threads,
+                )
+                connection.executemany("DELETE FROM blocks WHERE thread = ?", threads)
+                connection.executemany("DELETE FROM marks WHERE thread = ?", threads)
+        pending = iter(blocks)
+        while batch := list(islice(pending, _BLOCKS_PER_TRANSACTION)):
+            with self._transaction() as connection:
+                for block in batch:
+                    _add_block(connection, block)
+
+    def find(self, text: str) -> Sequence[tuple[int, int, int]] | None:
+        if len(text) < 3:
+            return None
+        phrase = '"{}"'.format(_tokenizable(text).replace('"', '""'))
+        sql = "SELECT thread, first, last FROM texts(?) JOIN blocks ON id = texts.rowid"
+        return self._database.rows(sql, (phrase,))
+
+    def close(self) -> None:
+        self._database.close()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[apsw.Connection]:
+        with self._database as connection, transaction(connection):
+            yield connection
+
+
+def _remove_index(path: Path) -> None:
+    try:
+        for file in (path, Path(f"{path}-journal")):
+            file.unlink(missing_ok=True)
+    except OSError as error:
+        message = f"The search index {str(path)!r} cannot be removed: {error.strerror}."
+        raise StorageError(message) from error
+
+
+def _add_block(connection: apsw.Connection, block: Block) -> None:
+    start, last, _ = block.mark
+    reached = connection.execute("SELECT last FROM marks WHERE thread = ?", (block.thread,)).get
+    if block.first != (start if reached is None else reached + 1):
+        raise StorageError("Another search is updating the index.")
+    sql = "INSERT INTO blocks (thread, first, last) VALUES (?, ?, ?)"
+    connection.execute(sql, (block.thread, block.first, last))
+    sql = "INSERT INTO texts (rowid, text) VALUES (last_insert_rowid(), ?)"
+    connection.execute(sql, (_tokenizable(block.text),))
+    connection.execute("REPLACE INTO marks VALUES (?, ?, ?, ?)", (block.thread, *block.mark))
+
+
+def _tokenizable(text: str) -> str:
+    return _UNTOKENIZABLE.sub("\ufffd", text)

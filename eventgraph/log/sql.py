@@ -1,0 +1,210 @@
+"""The part of a store that is the same on SQLite and on PostgreSQL.
+
+Statements here name their parameters as `:name`. Each store runs them on its own connections,
+under its own locks, and adds the statements that depend on how it keys commits and encodes text.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from msgspec.structs import asdict
+
+from eventgraph.log.store import Query, ThreadRow
+
+_FORMAT_1_LEDGER_MARK = "\0"
+"""Format 1 stores no kind. It ends a ledger's name with this, which no thread's name can hold."""
+
+
+def _added_column(column: str) -> str:
+    """SQL for a text column of the thread `t`, which is NULL if the log lacks that column.
+
+    A name that the inner table lacks resolves to the outer one. So a read-only log needs no other
+    query before its migration than after it.
+    """
+    inner = f"SELECT {column} FROM threads AS added WHERE added.id = t.id"
+    return f"(SELECT ({inner}) FROM (SELECT CAST(NULL AS text) AS {column}) AS lacking)"
+
+
+COPIED, KIND = _added_column("copied"), _added_column("kind")
+TAKE_UP = "UPDATE threads SET copied = NULL WHERE id = :thread"
+
+_ANCESTORS = """
+WITH RECURSIVE line AS (
+    SELECT id, name, parent, base, caller FROM threads WHERE id = :parent AND id < :fork
+    UNION ALL SELECT t.id, t.name, t.parent, t.base, t.caller FROM threads t, line
+    WHERE t.id = line.parent AND t.id < line.id
+)
+SELECT id, name, parent, base, 0, caller, NULL FROM line ORDER BY id DESC
+"""
+_LAST_FORK_POINT = "SELECT max(base) FROM threads WHERE parent = :thread"
+_FILTERS = {
+    "status": "s.status = :status",
+    "graph": "s.graph = :graph",
+    "since_us": "s.time_us >= :since_us",
+    "before_us": "s.time_us < :before_us",
+    "due_by_us": f"s.due_us <= :due_by_us AND {COPIED} IS NULL",
+}
+
+
+class Dialect(NamedTuple):
+    """The fragments of SQL in which the stores differ."""
+
+    last_commit: Callable[..., str]
+    """Takes a thread, columns and perhaps a position, and selects from the last commit up to it."""
+    join_last_commit: str
+    """Joins the last commit of the thread `t`, as `c`."""
+    summary_columns: str
+    """The columns of the summary `s`."""
+    filters: dict[str, str]
+    """The conditions for `Query.parent` and `Query.name_contains`."""
+
+    def fork_point(self) -> str:
+        """SQL for the hash of the commit that holds position `:base` of the thread `:parent`."""
+        return f"""
+            WITH RECURSIVE line (id, parent, base) AS (
+                SELECT id, parent, base FROM threads WHERE id = :parent
+                UNION SELECT t.id, t.parent, t.base FROM threads t, line
+                WHERE t.id = line.parent AND line.base >= :base
+            )
+            SELECT ({self.last_commit("line.id", "hash", ":base")}) FROM line WHERE base < :base
+        """
+
+    def page(self, query: Query, limit: int, *conditions: str) -> tuple[str, dict[str, Any]]:
+        """SQL and parameters for a page of `Listing`s, with the summary's columns last."""
+        values = asdict(query)
+        filters = _FILTERS | self.filters
+        terms = [*conditions, *(sql for name, sql in filters.items() if values[name] is not None)]
+        if query.with_interrupts:
+            terms.append("s.interrupts IS NOT NULL AND t.caller IS NULL")
+        if query.with_interrupts or query.status not in (None, "completed"):
+            terms.append("s.status != 'completed'")  # This lets the partial index serve.
+        beyond, order = (">", "ASC") if query.oldest_first else ("<", "DESC")
+        if query.after:
+            values["time"], values["name"] = query.after
+            terms += [f"s.time_us {beyond}= :time", f"(s.time_us, t.name) {beyond} (:time, :name)"]
+        sql = f"""
+            SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us, k.name,
+                   {COPIED}, {self.summary_columns}
+            FROM summaries s JOIN threads t ON t.id = s.thread
+            LEFT JOIN threads p ON p.id = t.parent LEFT JOIN threads k ON k.id = t.caller
+            {self.join_last_commit}
+            WHERE {" AND ".join(["NOT t.deleted", *terms])}
+            ORDER BY s.time_us {order}, t.name {order} LIMIT {limit:d}
+        """
+        return sql, values
+
+
+class SqlStore(ABC):
+    """The methods of `Store` and `Editor` whose SQL is portable."""
+
+    _dialect: ClassVar[Dialect]
+
+    @abstractmethod
+    def _read(self, sql: str, **parameters: object) -> list[Any]: ...
+
+    @abstractmethod
+    def _write(self, sql: str, **parameters: object) -> list[Any]:
+        """Run the statement as part of the edit under way, or else in a transaction of its own."""
+
+    @abstractmethod
+    def _text(self, stored: Any) -> str:
+        """The value of a text column."""
+
+    @abstractmethod
+    def _thread_row(self, row: Sequence[Any]) -> ThreadRow: ...
+
+    @abstractmethod
+    def _mark_deleted(self, thread: int) -> None:
+        """Mark the thread and its children at any depth, and drop their summaries and offers."""
+
+    @abstractmethod
+    def _drop_after(self, thread: int, position: int) -> list[int]:
+        """Drop later commits and snapshots. Returns the children begun later, now parentless."""
+
+    # Reading.
+
+    def ancestors(self, fork: ThreadRow) -> Sequence[ThreadRow]:
+        rows = self._read(_ANCESTORS, parent=fork.parent, fork=fork.id)
+        return [self._thread_row(row) for row in rows]
+
+    def ledgers(self, after: int) -> Sequence[tuple[int, str]]:
+        sql = f"SELECT id, name, {KIND} FROM threads t WHERE id > :after AND deleted"
+        rows = ((id, self._text(name), kind) for id, name, kind in self._read(sql, after=after))
+        return [
+            (id, name.removesuffix(_FORMAT_1_LEDGER_MARK))
+            for id, name, kind in rows
+            if kind == "ledger" or name.endswith(_FORMAT_1_LEDGER_MARK)
+        ]
+
+    def count(self) -> int:
+        return int(self._read("SELECT count(*) FROM threads WHERE NOT deleted")[0][0])
+
+    def digests(self) -> Sequence[str]:
+        return [self._text(digest) for (digest,) in self._read("SELECT digest FROM topologies")]
+
+    # The mailbox.
+
+    def offer(self, thread: int, token: str, body: bytes) -> None:
+        sql = """
+            INSERT INTO offered_answers (thread, token, body)
+            SELECT id, :token, :body FROM threads WHERE id = :thread AND NOT deleted
+        """
+        self._write(sql, thread=thread, token=token, body=body)
+
+    def take_offers(self, thread: int) -> list[tuple[str, bytes]]:
+        offers = "FROM offered_answers WHERE thread = :thread"
+        if not self._read(f"SELECT 1 {offers} LIMIT 1", thread=thread):
+            return []
+        taken = self._write(f"DELETE {offers} RETURNING id, token, body", thread=thread)
+        return [(self._text(token), body) for _, token, body in sorted(taken)]
+
+    def withdraw(self, thread: int, token: str) -> bool:
+        sql = "DELETE FROM offered_answers WHERE thread = :thread AND token = :token RETURNING id"
+        return bool(self._write(sql, thread=thread, token=token))
+
+    # Editing.
+
+    def drop_offers(self) -> None:
+        self._write("DELETE FROM offered_answers")
+
+    def drop_topology(self, digest: str) -> None:
+        self._write("DELETE FROM topologies WHERE digest = :digest", digest=digest)
+
+    def take_up(self, thread: int) -> None:
+        self._write(TAKE_UP, thread=thread)
+
+    def delete(self, thread: int, expected: bytes | None) -> bool:
+        last = self._read(self._dialect.last_commit(":thread", "hash"), thread=thread)
+        if (last[0][0] if last else None) != expected:
+            return False
+        self._mark_deleted(thread)
+        self._prune_all([thread])
+        return True
+
+    def cut(self, thread: int, position: int) -> int:
+        position = max(position, self._read(_LAST_FORK_POINT, thread=thread)[0][0] or 0)
+        self._prune_all(self._drop_after(thread, position))
+        return position
+
+    def _prune_all(self, threads: list[int]) -> None:
+        while threads:
+            threads += self._prune(threads.pop())
+
+    def _prune(self, thread: int) -> list[int]:
+        """Remove what no fork needs of a deleted thread. Returns the threads to look at next.
+
+        A child is kept for as long as the event that delegated to it is.
+        """
+        sql = f"""
+            SELECT parent, ({_LAST_FORK_POINT}) FROM threads
+            WHERE id = :thread AND deleted AND caller IS NULL
+        """
+        if not (found := self._read(sql, thread=thread)):
+            return []
+        [(parent, needed)] = found
+        children = self._drop_after(thread, needed or 0)
+        if needed is not None:
+            return children
+        self._write("DELETE FROM threads WHERE id = :thread", thread=thread)
+        return children if parent is None else [parent, *children]
