@@ -37,6 +37,8 @@ Writes = dict[str, Any]
 STEPS_PER_ROUND = 2
 """A reply commits a step before its calls run, so that it is in the state while they wait."""
 
+TOOL_NODE = "tool"
+
 _CALL = "tool_call"
 """The channel in which a Send carries its call."""
 _SUMMARISED = "summarised_task_calls"
@@ -54,6 +56,7 @@ class Model:
     phase: Phase = ""
     schema: dict[str, Any] | None = None
     """The JSON schema of its replies, for a server that can hold a model to one."""
+    is_correction: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.provider, Provider):
@@ -69,7 +72,7 @@ class Model:
         request = Request((*system, *messages), tools, model=self.name, schema=self.schema)
         provider = self.provider
         if isinstance(provider, Supervisor):
-            provider = provider.serving(Speaker(self.instructions, self.phase))
+            provider = provider.serving(Speaker(self.instructions, self.phase, self.is_correction))
         reply = await acall_model(ctx, provider, request)
         # A reply from an older log, or one that a person supplied, may lack the mark.
         cut_off = is_cut_off(reply) and not reply.message.tool_calls
@@ -125,7 +128,7 @@ class ToolLoop:
         """
         graph.add_node("model", self._reply)
         graph.add_node("tools", self._send_calls)
-        graph.add_node("tool", self._run_call)
+        graph.add_node(TOOL_NODE, self._run_call)
         graph.add_conditional_edges("model", self._route, {"calls": "tools", "done": then})
 
     def on_abandon(self, state: State, tasks: list[AbandonedTask]) -> Writes:
@@ -148,7 +151,7 @@ class ToolLoop:
         return "calls" if _open_calls(state[self._channel]) else "done"
 
     def _send_calls(self, state: State) -> Command:
-        sends = [Send("tool", {_CALL: call}) for call in _open_calls(state[self._channel])]
+        sends = [Send(TOOL_NODE, {_CALL: call}) for call in _open_calls(state[self._channel])]
         # An update may have given every call its result while the thread was paused.
         return Command(sends=sends) if sends else Command(goto="model")
 

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from eventgraph.agents.loop import STEPS_PER_ROUND, CompactingLoop, Model, State, ToolLoop
-from eventgraph.agents.schemas import check_kind, listed
 from eventgraph.agents.subagents.agent import Subagent, TypedAgent, team_of
 from eventgraph.agents.subagents.team import Delegation
 from eventgraph.agents.tools import by_name, signatures
-from eventgraph.core.limits import check_count
+from eventgraph.core.limits import check_count, check_kind, listed
 from eventgraph.core.topology import START
 from eventgraph.graph.builder import Graph
 from eventgraph.models.provider import Provider

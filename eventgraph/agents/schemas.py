@@ -7,35 +7,15 @@ pydantic models and paths are added through its hooks.
 
 import json
 import re
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from pathlib import PurePath
-from types import UnionType
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
 import msgspec
 
 from eventgraph.core.codec.records import is_typed_dict, typed_dict_fields
-from eventgraph.core.errors import InvalidArgument
-
-# Checks of the arguments that describe an agent or a profile.
-
-
-T = TypeVar("T")
-
-
-def check_kind(parameter: str, value: object, kind: type | UnionType, expected: str) -> None:
-    if not isinstance(value, kind):
-        raise InvalidArgument(f"`{parameter}` is {expected}, not {value!r:.80}.")
-
-
-def listed(parameter: str, items: Iterable[T]) -> tuple[T, ...]:
-    """The items. A string is one item, never its characters."""
-    if not isinstance(items, Iterable):
-        raise InvalidArgument(f"`{parameter}` is a list, not {items!r:.80}.")
-    return (items,) if isinstance(items, str) else tuple(items)  # type: ignore[return-value]
-
 
 # Types as schemas, and values as JSON.
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from decimal import Decimal
 from pathlib import PurePath
-from typing import Any
+from types import UnionType
+from typing import Any, TypeVar
 
 from msgspec import Struct, structs
 
@@ -19,12 +20,27 @@ _ITEM_SIZE = 8
 _SMALL = frozenset({float, bool, type(None)})
 _WORD_BITS = 64
 
+_T = TypeVar("_T")
+
 
 def check_count(name: str, value: object, *, least: int, advice: str = "") -> None:
     """Raise `InvalidArgument` unless the argument called `name` is an integer, `least` or more."""
     if type(value) is not int or value < least:
         message = f"`{name}` is an integer of {least} or more, not {value!r}. {advice}"
         raise InvalidArgument(message.rstrip())
+
+
+def check_kind(parameter: str, value: object, kind: type | UnionType, expected: str) -> None:
+    """Raise `InvalidArgument` unless `value` is a `kind`, which `expected` puts in words."""
+    if not isinstance(value, kind):
+        raise InvalidArgument(f"`{parameter}` is {expected}, not {value!r:.80}.")
+
+
+def listed(parameter: str, items: Iterable[_T]) -> tuple[_T, ...]:
+    """The items of an argument. A string is one item, never its characters."""
+    if not isinstance(items, Iterable):
+        raise InvalidArgument(f"`{parameter}` is a list, not {items!r:.80}.")
+    return (items,) if isinstance(items, str) else tuple(items)  # type: ignore[return-value]
 
 
 class Limits(Struct, frozen=True, kw_only=True):

@@ -74,6 +74,8 @@ class Speaker(Struct, frozen=True):
 
     instructions: str = ""
     phase: Phase = ""
+    is_correction: bool = False
+    """Whether the last message is the agent's own request to correct an answer."""
 
 
 class Supervisor(Provider):

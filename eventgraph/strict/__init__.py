@@ -1,9 +1,8 @@
 """The strict runtime: a host decides what a model is sent, and the log proves it.
 
-What is stored: `records` in a `feed`, linked by `chain`; `epochs` over them, activated in `lanes`.
-A call: `provider` makes it an effect, and `attachment` intercepts that. The `stepper` may act for
-the host, then `dispatch` runs `assembly` and `hooks`, and leaves `receipts` for `auditing`.
-`profile` is the host's handle on all of it.
+A host appends `records` to `feeds`, and activates `epochs` over them through its `profile`. Each
+model call then goes through `dispatch`, which sends the active epoch in place of the graph's
+messages and leaves a receipt for `auditing`. The `stepper` can do the host's part for it.
 """
 
 from eventgraph.models.compaction import compact_history

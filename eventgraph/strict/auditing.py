@@ -1,4 +1,9 @@
-"""Rebuilding a thread's requests from records and epochs, and checking them against receipts."""
+"""Receipts, and the audit that checks them.
+
+A receipt is a pair of events in the thread: what was about to be sent, and what came of it. It
+holds digests, and no text. The audit rebuilds each request from its epoch's records, and checks it
+and the reply against those digests. It needs only the log.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,20 +22,21 @@ from eventgraph.log.log import Log
 from eventgraph.log.reader import EffectRecord
 from eventgraph.models.durable import stored_request
 from eventgraph.models.messages import Request
+from eventgraph.strict.epochs import (
+    Lane,
+    LaneHistory,
+)
 from eventgraph.strict.errors import EpochError, NotAttached, Redacted, Tampered
-from eventgraph.strict.feeds import Chain, History, Inspected, Lane
+from eventgraph.strict.feeds import Chain, RecordOrFault
 from eventgraph.strict.records import (
     ContextEpoch,
-    altered,
-    bears_redaction,
+    alteration_error,
     digest_of,
     from_wire,
+    is_redacted,
     messages_of,
     to_wire,
 )
-
-# Receipts: what was about to be sent, and what came of it. They are events of the thread.
-
 
 DISPATCH = "strict.dispatch"
 """Precedes the start of the call's effect, and is durable before anything is sent."""
@@ -38,7 +44,7 @@ OUTCOME = "strict.outcome"
 UNSENT = "strict.unsent"
 """Follows a call whose reply another interceptor supplied, as that of a what-if does."""
 
-_BOUND = ("owner", "lane", "epoch", "request_digest", "provider", "model")
+_RECEIPT_FIELDS = ("owner", "lane", "epoch", "request_digest", "provider", "model")
 
 
 class Outcome(StrEnum):
@@ -70,10 +76,10 @@ class Receipt(Struct, frozen=True):
 
 def receipts(log: Log, thread: str) -> list[Receipt]:
     """The thread's receipts in order, with those of its subgraphs and those that it inherits."""
-    return list(Dispatches(log, thread).receipts.values())
+    return list(_ReceiptReader(log, thread).receipts.values())
 
 
-class Dispatches:
+class _ReceiptReader:
     """What a thread's events say of its calls, each known by the position of its start."""
 
     def __init__(self, log: Log, thread: str) -> None:
@@ -86,7 +92,7 @@ class Dispatches:
             self.read_to = entry.position
             match event := entry.event:
                 case ev.Claimed():
-                    self._announced.clear()  # It was stopped between its receipt and its start.
+                    self._announced.clear()  # A call may have stopped before its start.
                 case ev.Extension() if event.namespace in (DISPATCH, OUTCOME, UNSENT):
                     self._note(event, plain(event.data))
                 case ev.EffectEvent():
@@ -95,11 +101,11 @@ class Dispatches:
     def _note(self, event: ev.Extension, facts: dict[str, Any]) -> None:
         call = event.node, event.send, event.scope, facts.get("key"), facts.get("occurrence")
         if event.namespace == DISPATCH:
-            self._announced[call] = {name: facts.get(name, "") for name in _BOUND}
+            self._announced[call] = {name: facts.get(name, "") for name in _RECEIPT_FIELDS}
         elif event.namespace == OUTCOME:
             self._amend(call, reply_digest=facts.get("reply"), error=facts.get("error"))
         else:
-            self._void(call)
+            self._mark_unsent(call)
 
     def _follow(self, event: ev.EffectEvent) -> None:
         """The outcome is taken from the effect's end, which is what recovery goes by."""
@@ -107,12 +113,12 @@ class Dispatches:
         match event:
             case ev.EffectStarted():
                 self._started[call] = position = self.read_to
-                if bound := self._announced.pop(call, None):
-                    self.receipts[position] = Receipt(position, **bound)
+                if fields := self._announced.pop(call, None):
+                    self.receipts[position] = Receipt(position, **fields)
             case ev.EffectCompleted(settled=settled):
                 self._amend(call, outcome=Outcome.SETTLED if settled else Outcome.SUCCEEDED)
             case ev.EffectFailed(error=error) if error.type == NotAttached.__name__:
-                self._void(call)
+                self._mark_unsent(call)
             case ev.EffectFailed():
                 self._amend(call, outcome=Outcome.FAILED)
 
@@ -120,13 +126,13 @@ class Dispatches:
         if (position := self._started.get(call)) in self.receipts:
             self.receipts[position] = replace(self.receipts[position], **fields)
 
-    def _void(self, call: object) -> None:
+    def _mark_unsent(self, call: object) -> None:
         if position := self._started.get(call):
             self.receipts.pop(position, None)
             self.unsent.add(position)
 
 
-# Rebuilding a thread's requests from records and epochs, and checking them against receipts.
+# The audit.
 
 
 class Verdict(StrEnum):
@@ -179,8 +185,7 @@ def audit_call(log: Log, thread: str, position: int) -> Finding | None:
 def _findings(log: Log, thread: str, after: int) -> Iterator[Finding]:
     auditor = _Auditor(log, thread)
     for effect in log.effects(thread, after=after):
-        is_model_call = stored_request(effect.stored_arguments) is not None
-        if is_model_call and (finding := auditor.finding(effect)):
+        if effect.kind == "model" and (finding := auditor.finding(effect)):
             yield finding
 
 
@@ -189,16 +194,16 @@ class _Auditor:
 
     def __init__(self, log: Log, thread: str) -> None:
         self._log, self._thread, self._ledgers = log, thread, ledgers_of(log)
-        self._dispatches = Dispatches(log, thread)
+        self._receipts = _ReceiptReader(log, thread)
         self._history, self._feed = cache(self._read_history), cache(self._read_feed)
 
     def finding(self, effect: EffectRecord) -> Finding | None:
         """None if the call provably sent nothing."""
-        dispatches = self._dispatches_past(effect.position)
-        if effect.position in dispatches.unsent:
+        read = self._receipts_past(effect.position)
+        if effect.position in read.unsent:
             return None
         place = self._thread, effect.position, effect.step, effect.node
-        if (receipt := dispatches.receipts.get(effect.position)) is None:
+        if (receipt := read.receipts.get(effect.position)) is None:
             problem = "The call has no receipt, so it did not go through a profile."
             return Finding(*place, Verdict.UNRECEIPTED, problem)
         epoch = None
@@ -211,17 +216,17 @@ class _Auditor:
             return Finding(*place, verdict, str(error), receipt, epoch)
         return Finding(*place, Verdict.VERIFIED, None, receipt, epoch, request)
 
-    def _dispatches_past(self, position: int) -> Dispatches:
-        if position > self._dispatches.read_to:
-            self._dispatches = Dispatches(self._log, self._thread)
+    def _receipts_past(self, position: int) -> _ReceiptReader:
+        if position > self._receipts.read_to:
+            self._receipts = _ReceiptReader(self._log, self._thread)
             self._history.cache_clear()
             self._feed.cache_clear()
-        return self._dispatches
+        return self._receipts
 
     def _epoch(self, receipt: Receipt) -> ContextEpoch:
-        bound = [receipt.owner, receipt.lane, receipt.epoch, receipt.provider, receipt.model]
-        if bears_redaction(bound):
-            raise altered(bound, "The receipt")
+        fields = [receipt.owner, receipt.lane, receipt.epoch, receipt.provider, receipt.model]
+        if is_redacted(fields):
+            raise alteration_error(fields, "The receipt")
         history = self._history(receipt.owner, receipt.lane)
         if receipt.epoch not in history.epochs:
             raise EpochError(f"This log has no epoch {receipt.epoch:.12} of {receipt.owner!r}.")
@@ -229,18 +234,20 @@ class _Auditor:
 
     def _rebuilt(self, epoch: ContextEpoch, receipt: Receipt, presented: Wire) -> Request:
         chain, found = self._feed(epoch.owner, epoch.feed)
-        records = (link.message() for link in chain.matching(epoch, found[epoch.start : epoch.end]))
+        records = (
+            stored.message() for stored in chain.matching(epoch, found[epoch.start : epoch.end])
+        )
         rest = presented | {"messages": tagged("tuple", [])}
         subject = "The request, or its receipt,"
         request = replace(from_wire(Request, rest, subject), messages=messages_of(epoch, records))
         if (digest_of(to_wire(request)), request.model) != (receipt.request_digest, receipt.model):
-            raise altered([rest, receipt.request_digest], subject)
+            raise alteration_error([rest, receipt.request_digest], subject)
         return request
 
-    def _read_history(self, owner: str, lane: str) -> History:
+    def _read_history(self, owner: str, lane: str) -> LaneHistory:
         return Lane(self._ledgers, owner, lane).history()
 
-    def _read_feed(self, owner: str, feed: str) -> tuple[Chain, list[Inspected]]:
+    def _read_feed(self, owner: str, feed: str) -> tuple[Chain, list[RecordOrFault]]:
         chain = Chain(self._ledgers, owner, feed)
         return chain, list(chain.inspect(0, chain.length()))
 
@@ -250,6 +257,6 @@ def _check_reply(receipt: Receipt, effect: EffectRecord) -> None:
     if not isinstance(end, ev.EffectCompleted):
         return
     # A reply that a person supplied has no digest.
-    is_altered = digest != digest_of(end.result) if digest else bears_redaction(end.result)
+    is_altered = digest != digest_of(end.result) if digest else is_redacted(end.result)
     if is_altered:
-        raise altered([end.result, digest], "The reply")
+        raise alteration_error([end.result, digest], "The reply")

@@ -1,4 +1,16 @@
-"""One model call: assemble, before-hooks, dispatch receipt, provider, outcome receipt."""
+"""A model call under a profile: what is checked before it, and what is logged around it.
+
+The graph holds a `ProfileProvider`, which makes the call an effect. The engine holds an
+`Attachment`, which intercepts that effect, and without which nothing is sent. A call then goes:
+
+1. The stepper, if there is one, activates an epoch for it.
+2. The request is assembled from the active epoch.
+3. The `before_model` hooks may block it.
+4. A dispatch receipt is stored.
+5. The raw provider is asked, once.
+6. The outcome is stored. A request that may have been accepted, with no reply, is in doubt.
+7. The `after_model` hooks may block the reply.
+"""
 
 import asyncio
 import threading
@@ -12,22 +24,29 @@ from functools import partial
 from inspect import iscoroutine
 from typing import Any, Literal, NoReturn, TypeGuard, get_args
 
-from eventgraph.agents.schemas import listed
 from eventgraph.core.errors import InvalidArgument, suggest
+from eventgraph.core.limits import listed
 from eventgraph.engine.context import Context, effect_of_kind
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.engine.pool import ThreadPool
+from eventgraph.log.access import read_thread
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
 from eventgraph.models.durable import REQUEST, relayed
 from eventgraph.models.messages import Message, OnDelta, Reply, Request, ToolCall
 from eventgraph.models.provider import ModelError, Provider, Speaker, Supervisor
 from eventgraph.strict.auditing import DISPATCH, OUTCOME, UNSENT, Outcome
+from eventgraph.strict.epochs import (
+    HOST_LANE,
+    Lane,
+    RequestLimits,
+    assemble,
+    turn_digest,
+)
 from eventgraph.strict.errors import HookBlocked, NotAttached, check_name
-from eventgraph.strict.feeds import HOST_LANE, Demands, Lane, assemble, turn_of
 from eventgraph.strict.records import ContextEpoch, digest_of, to_wire
-from eventgraph.strict.stepper import Step, Stepper
+from eventgraph.strict.stepper import Stepper, StepperCall
 
 # Hooks: the host's say before and after each model call and each tool.
 
@@ -86,7 +105,7 @@ class Hook:
         return str(getattr(self.function, "__name__", type(self.function).__name__))
 
 
-def run_hooks(hooks: Sequence[Hook], ctx: Context, action: Action) -> None:
+def _run_hooks(hooks: Sequence[Hook], ctx: Context, action: Action) -> None:
     """In order. Every objection is logged, and the first from a mandatory hook is raised."""
     for hook in hooks:
         if action.point in hook.on and (objection := _objection(hook, deepcopy(action))):
@@ -125,82 +144,82 @@ def _objection(hook: Hook, action: Action) -> str | None:
     return f"returned {answer!r:.80}, and only None and True allow."
 
 
-# One model call: assemble, before-hooks, dispatch receipt, provider, outcome receipt.
+# One model call.
 
 
 _LATER_PHASES = ("executor", "responder")
 
 
 @dataclass(frozen=True, eq=False)
-class Policy:
-    """What a profile demands of every call."""
+class ProfilePolicy:
+    """What a profile limits of every call."""
 
     provider: Provider
-    """The raw one, with its own retries turned off."""
-    demands: Demands
+    """The raw provider, with its own retries turned off."""
+    limits: RequestLimits
     hooks: Sequence[Hook]
 
 
-class _Doubt(BaseException):
-    """Passes the effect by, which would log an `Exception` as failed and so run again."""
+class _MaybeAccepted(BaseException):
+    """Not an `Exception`, which the effect would log as a failure, and so could run again."""
 
     def __init__(self, cause: BaseException) -> None:
         self.cause = cause
 
 
 @dataclass
-class Dispatch:
-    """`send` is the effect's function, and works only inside `receipted`, its interceptor."""
+class ModelDispatch:
+    """One model call. `send` is its effect's function, and works only inside `receipted`."""
 
-    policy: Policy
+    policy: ProfilePolicy
     ctx: Context
     presented: Request
     speaker: Speaker | None
     stream: bool
     is_intercepted: bool = False
     is_delegated: bool = False
-    _cleared: Request | None = None
+    _approved: Request | None = None
     _is_sent: bool = False
 
     @contextmanager
     def receipted(self, call: EffectCall, open_lane: Callable[[], Lane]) -> Iterator[None]:
         self.is_intercepted = True
         if not call.has_result:
-            self._cleared = self._clear(call, open_lane())
+            self._approved = self._approve(call, open_lane())
         try:
             yield
-        except _Doubt as doubt:
-            self._close(call, Outcome.NEEDS_RECONCILIATION, error=_text(doubt.cause))
+        except _MaybeAccepted as doubt:
+            self._record_outcome(call, Outcome.NEEDS_RECONCILIATION, error=_error_text(doubt.cause))
             _reconcile(call, doubt.cause)
         except ModelError as error:
-            self._close(call, Outcome.FAILED, error=_text(error))
+            self._record_outcome(call, Outcome.FAILED, error=_error_text(error))
             raise
         if self._is_sent:
-            self._close(call, Outcome.SUCCEEDED, reply=digest_of(to_wire(call.result)))
+            self._record_outcome(call, Outcome.SUCCEEDED, reply=digest_of(to_wire(call.result)))
         else:
             self._record(call, UNSENT)
 
     def send(self, **_logged: Request) -> Reply:
-        if self._cleared is None:
+        if self._approved is None:
             raise NotAttached("Nothing was sent. Call profile.attach(engine) before running.")
         self._is_sent = True
         try:
-            return relayed(self.ctx, self.policy.provider, self._cleared, stream=self.stream)
+            return relayed(self.ctx, self.policy.provider, self._approved, stream=self.stream)
         except BaseException as error:
             if isinstance(error, ModelError) and not error.maybe_accepted:
                 raise
-            raise _Doubt(error) from None
+            raise _MaybeAccepted(error) from None
 
-    def _clear(self, call: EffectCall, lane: Lane) -> Request:
+    def _approve(self, call: EffectCall, lane: Lane) -> Request:
         """The request, once nothing has blocked it and its receipt is recorded."""
         ctx, policy, history = self.ctx, self.policy, lane.history()
-        epoch, request = assemble(lane, history, self.presented, policy.demands)
+        epoch, request = assemble(lane, history, self.presented, policy.limits)
         # The stepper makes each epoch from the turn that is presented, so the two cannot part.
         turn = self._turn() if lane.name == HOST_LANE else None
         if turn is not None:
             history.check_turn(epoch, turn)
         action = Action("before_model", lane.owner, ctx.thread, ctx.node, epoch, request)
-        run_hooks(policy.hooks, ctx, action)
+        _run_hooks(policy.hooks, ctx, action)
         if turn is not None:
             lane.bind_turn(history, epoch, turn)
         self._record(
@@ -217,9 +236,9 @@ class Dispatch:
 
     def _turn(self) -> str:
         is_later_phase = self.speaker is not None and self.speaker.phase in _LATER_PHASES
-        return turn_of(self.presented.messages, is_briefed=is_later_phase or self.is_delegated)
+        return turn_digest(self.presented.messages, is_briefed=is_later_phase or self.is_delegated)
 
-    def _close(self, call: EffectCall, outcome: Outcome, **facts: str) -> None:
+    def _record_outcome(self, call: EffectCall, outcome: Outcome, **facts: str) -> None:
         self._record(call, OUTCOME, outcome=outcome.value, **facts)
 
     def _record(self, call: EffectCall, namespace: str, **facts: str) -> None:
@@ -234,25 +253,25 @@ def _reconcile(call: EffectCall, cause: BaseException) -> NoReturn:
     raise cause
 
 
-def _text(error: BaseException) -> str:
+def _error_text(error: BaseException) -> str:
     fault = fault_of(error)
     return str(fault) if isinstance(error, Exception) else "It was stopped."
 
 
-# A profile's hold on one engine.
+# The two halves of a profile: its interceptor on an engine, and its provider in a graph.
 
 
 Owner = str | Callable[[str], str]
 """A name, or a function from a thread's id to one."""
 
-_dispatch: ContextVar[Dispatch | None] = ContextVar("dispatch", default=None)
+_dispatch: ContextVar[ModelDispatch | None] = ContextVar("dispatch", default=None)
 
 
 @dataclass(frozen=True)
 class Attachment:
     """The interceptor that takes a profile's model calls through its boundaries."""
 
-    policy: Policy
+    policy: ProfilePolicy
     log: Log
     ledgers: Ledgers
     owner: Owner
@@ -260,7 +279,7 @@ class Attachment:
 
     def __call__(self, call: EffectCall) -> AbstractContextManager[None]:
         dispatch = _dispatch.get()
-        # One that is intercepted already has met another attachment, or is running a hook.
+        # If the dispatch is intercepted already, another attachment has it or a hook is calling.
         if dispatch and dispatch.policy is self.policy and not dispatch.is_intercepted:
             return dispatch.receipted(call, lambda: self._lane(call, dispatch))
         return nullcontext()
@@ -269,26 +288,25 @@ class Attachment:
         """A delegated child has the owner of the thread at the top."""
         if not callable(self.owner):
             return self.owner
-        threads = self.log._threads
-        row = threads.lineage(ctx.thread).row
-        owner = self.owner([row, *threads.callers(row)][-1].name)
+        callers = read_thread(self.log, ctx.thread).callers()
+        owner = self.owner(callers[-1].name if callers else ctx.thread)
         check_name(f"The owner of thread {ctx.thread!r}", owner)
         return owner
 
-    def _lane(self, call: EffectCall, dispatch: Dispatch) -> Lane:
+    def _lane(self, call: EffectCall, dispatch: ModelDispatch) -> Lane:
         owner = self.owner_of(call.context)
         if not (self.stepper and dispatch.speaker):
-            row = self.log._threads.lineage(call.context.thread).row
+            row = read_thread(self.log, call.context.thread).row
             dispatch.is_delegated = row.caller is not None
             return Lane(self.ledgers, owner)
-        step = Step(self.stepper, self.ledgers, owner, call, dispatch.speaker)
-        step.take(self.log, dispatch.presented.messages)
+        step = StepperCall(self.stepper, self.ledgers, owner, call, dispatch.speaker)
+        step.prepare(self.log, dispatch.presented.messages)
         return step.lane
 
 
 @contextmanager
-def offering(dispatch: Dispatch) -> Iterator[None]:
-    """Around the effect that is this dispatch, so that the interceptor knows it."""
+def _intercepting(dispatch: ModelDispatch) -> Iterator[None]:
+    """Tell the attachment that the effect made in this block is this dispatch."""
     token = _dispatch.set(dispatch)
     try:
         yield
@@ -296,7 +314,7 @@ def offering(dispatch: Dispatch) -> Iterator[None]:
         _dispatch.reset(token)
 
 
-def owner_in(ctx: Context, policy: Policy) -> str | None:
+def _owner_in(ctx: Context, policy: ProfilePolicy) -> str | None:
     """None if the run's engine is not attached."""
     for interceptor in ctx._attempt.run.options.interceptors:
         if is_attachment(interceptor, policy):
@@ -304,17 +322,17 @@ def owner_in(ctx: Context, policy: Policy) -> str | None:
     return None
 
 
-def is_attachment(interceptor: object, policy: Policy) -> TypeGuard[Attachment]:
+def is_attachment(interceptor: object, policy: ProfilePolicy) -> TypeGuard[Attachment]:
     return isinstance(interceptor, Attachment) and interceptor.policy is policy
 
 
-# `profile.provider`: all that a graph is given.
-
-
 class ProfileProvider(Supervisor):
-    """Hooks that follow an action run outside its effect, so that no replay can skip them."""
+    """`profile.provider`, which is all that a graph is given.
 
-    def __init__(self, policy: Policy, speaker: Speaker | None = None) -> None:
+    Hooks that follow an action run outside its effect, so that no replay can skip them.
+    """
+
+    def __init__(self, policy: ProfilePolicy, speaker: Speaker | None = None) -> None:
         self._policy, self._speaker = policy, speaker
         self.model = policy.provider.model
         self.vets_results = any(hook.mandatory and "after_tool" in hook.on for hook in policy.hooks)
@@ -329,23 +347,23 @@ class ProfileProvider(Supervisor):
         )
 
     def call(self, ctx: Context, request: Request, *, key: str, stream: bool) -> Reply:
-        dispatch = Dispatch(self._policy, ctx, request, self._speaker, stream)
+        dispatch = ModelDispatch(self._policy, ctx, request, self._speaker, stream)
         logged: dict[str, Any] = {REQUEST: request}
-        with offering(dispatch):
+        with _intercepting(dispatch):
             reply = effect_of_kind(ctx, "model", key, dispatch.send, returns=Reply, **logged)
-        self._pass("after_model", ctx, reply=reply)
+        self._ask_hooks("after_model", ctx, reply=reply)
         return reply
 
     def serving(self, speaker: Speaker) -> "ProfileProvider":
         return ProfileProvider(self._policy, speaker)
 
     def before_tool(self, ctx: Context, call: ToolCall) -> None:
-        self._pass("before_tool", ctx, call=call)
+        self._ask_hooks("before_tool", ctx, call=call)
 
     def after_tool(self, ctx: Context, call: ToolCall, result: Message) -> None:
-        self._pass("after_tool", ctx, call=call, result=result)
+        self._ask_hooks("after_tool", ctx, call=call, result=result)
 
-    def _pass(self, point: Point, ctx: Context, **facts: Any) -> None:
+    def _ask_hooks(self, point: Point, ctx: Context, **facts: Any) -> None:
         if hooks := self._policy.hooks:
-            owner = owner_in(ctx, self._policy)
-            run_hooks(hooks, ctx, Action(point, owner, ctx.thread, ctx.node, **facts))
+            owner = _owner_in(ctx, self._policy)
+            _run_hooks(hooks, ctx, Action(point, owner, ctx.thread, ctx.node, **facts))

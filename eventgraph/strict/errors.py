@@ -3,8 +3,6 @@
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.errors import EventgraphError, InvalidArgument
 
-# Why the strict runtime refuses. A node's `Retry` never tries again after any of these.
-
 
 class StrictError(EventgraphError):
     """The strict runtime refused."""
@@ -54,9 +52,6 @@ class HookBlocked(StrictError):
 
 class NotAttached(StrictError):
     """A profile's provider was called where it can keep no receipt."""
-
-
-# Checks of what a host passes in.
 
 
 def check_name(what: str, name: object) -> None:

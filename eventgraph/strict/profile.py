@@ -1,14 +1,21 @@
-"""The profiles, which are the host's whole handle on the runtime."""
+"""The profiles, which are a host's whole handle on the strict runtime.
+
+profile = StrictRuntimeProfile(provider, "host.db", max_input_tokens=8000)
+feed = profile.feed("alice", "chat")
+feed.append("Hello.")
+profile.activate("alice", feed.epoch())
+engine = Engine(create_react_graph(profile.provider), profile.log)
+profile.attach(engine)
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from eventgraph.agents.loop import Model, ToolLoop
-from eventgraph.agents.schemas import listed
 from eventgraph.agents.subagents.agent import BoundAgent
 from eventgraph.core.errors import InvalidArgument, InvalidGraph
-from eventgraph.core.limits import check_count
+from eventgraph.core.limits import check_count, listed
 from eventgraph.engine.options import Interceptor
 from eventgraph.engine.sync import BaseEngine
 from eventgraph.graph.builder import Graph
@@ -20,12 +27,17 @@ from eventgraph.strict.dispatch import (
     Attachment,
     Hook,
     Owner,
-    Policy,
+    ProfilePolicy,
     ProfileProvider,
     is_attachment,
 )
+from eventgraph.strict.epochs import (
+    Lane,
+    RequestLimits,
+    active_owners,
+)
 from eventgraph.strict.errors import EpochError, check_name
-from eventgraph.strict.feeds import Demands, Feed, Lane, active_owners
+from eventgraph.strict.feeds import Feed
 from eventgraph.strict.records import ContextEpoch
 from eventgraph.strict.stepper import Stepper
 
@@ -56,9 +68,6 @@ def _models(graph: Graph, *hosts: str) -> Iterator[tuple[tuple[str, ...], Model]
                 yield from _models(child, *hosts, child.name)
 
 
-# The profiles, which are the host's whole handle on the runtime.
-
-
 LogLike = Log | str | os.PathLike[str]
 
 
@@ -66,11 +75,11 @@ class Profile:
     """What both profiles do. All their state is in the log, so a new one goes on from there."""
 
     def __init__(
-        self, provider: Provider, log: LogLike, demands: Demands, hooks: tuple[Hook, ...]
+        self, provider: Provider, log: LogLike, limits: RequestLimits, hooks: tuple[Hook, ...]
     ) -> None:
         if not isinstance(provider, Provider) or isinstance(provider, Supervisor):
             raise InvalidArgument(f"A profile needs a raw Provider, not {type(provider).__name__}.")
-        self._policy = Policy(provider.without_retries(), demands, hooks)
+        self._policy = ProfilePolicy(provider.without_retries(), limits, hooks)
         self.provider: Provider = ProfileProvider(self._policy)
         """The one to build graphs with."""
         self.log = log if isinstance(log, Log) else Log(log)
@@ -180,14 +189,14 @@ class StrictRuntimeProfile(Profile):
         for name in names:
             check_name("A required artifact's name", name)
         checked = tuple(h if isinstance(h, Hook) else Hook(h) for h in listed("hooks", hooks))
-        super().__init__(provider, log, Demands(max_input_tokens, names), checked)
+        super().__init__(provider, log, RequestLimits(max_input_tokens, names), checked)
 
 
 class RecordedProfile(Profile):
     """Keeps epochs and receipts, with no hooks, required artifacts or ceiling."""
 
     def __init__(self, provider: Provider, log: LogLike) -> None:
-        super().__init__(provider, log, Demands(), ())
+        super().__init__(provider, log, RequestLimits(), ())
 
 
 def _same_log(a: Log, b: Log) -> bool:

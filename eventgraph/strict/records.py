@@ -1,4 +1,8 @@
-"""RAW records: messages, each with a trust class and a place in a hash chain."""
+"""The strict runtime's values. No I/O.
+
+A `Record` is a message with a trust class and a place in a feed's hash chain. A `ContextEpoch` is
+a range of records with the host's `Artifact`s around them: exactly what a model may be sent.
+"""
 
 from collections.abc import Iterable
 from enum import StrEnum
@@ -9,60 +13,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
-from eventgraph.agents.schemas import listed
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.wire import REDACTED, Mismatch, Reading, Wire, to_json
 from eventgraph.core.errors import InvalidArgument, suggest
+from eventgraph.core.limits import listed
 from eventgraph.models.messages import Message, Role
 from eventgraph.strict.errors import EpochError, Redacted, Tampered, check_name
-
-# The stored form of the runtime's data, and the digests that vouch for it.
-
-
-T = TypeVar("T")
-
-_REDACTED = REDACTED.encode()
-_canonical = msgspec.json.Encoder(order="sorted").encode
-
-
-def to_wire(value: object) -> Wire:
-    """Raises `InvalidValue` for what the log cannot hold exactly."""
-    kind = type(value)
-    try:
-        return shape_of(kind).encode(value)
-    except Mismatch as mismatch:
-        raise mismatch.error(f"The {kind.__name__}") from None
-
-
-def from_wire(kind: type[T], wire: Wire, subject: str, **facts: Any) -> T:
-    try:
-        value: T = shape_of(kind).decode(wire, Reading())
-    except Mismatch:
-        raise altered(wire, subject, **facts) from None
-    return value
-
-
-def digest_of(wire: Wire) -> str:
-    return sha256(_canonical(wire)).hexdigest()
-
-
-def bears_redaction(wire: Wire) -> bool:
-    return _REDACTED in to_json(wire)
-
-
-def altered(wire: Wire, subject: str, **facts: Any) -> EpochError:
-    """The error for data that its digest no longer vouches for, though the log's chain is whole."""
-    if bears_redaction(wire):
-        return Redacted(f"{subject} has been redacted.", **facts)
-    return Tampered(f"{subject} has been changed since it was stored.", **facts)
-
-
-def ledger_name(kind: str, owner: str, name: str) -> str:
-    """No two owners share one, whatever their names hold."""
-    return to_json([kind, owner, name]).decode()
-
-
-# RAW records: messages, each with a trust class and a place in a hash chain.
 
 
 class Trust(StrEnum):
@@ -109,7 +65,7 @@ def trust_of(message: Message, claimed: Trust | str | None) -> Trust:
     return fitting
 
 
-# Epochs: exactly what a model may be sent. No I/O.
+# Epochs.
 
 
 Kind = Literal["instruction", "document", "constraint"]
@@ -175,7 +131,7 @@ def messages_of(epoch: ContextEpoch, records: Iterable[Message]) -> tuple[Messag
     )
 
 
-def obstacle(epoch: ContextEpoch, predecessor: ContextEpoch) -> str | None:
+def extension_problem(epoch: ContextEpoch, predecessor: ContextEpoch) -> str | None:
     """Why `epoch` is no extension of `predecessor`, if it is none."""
     conditions = {
         "it names another epoch": epoch.extends == predecessor.id,
@@ -190,7 +146,11 @@ def obstacle(epoch: ContextEpoch, predecessor: ContextEpoch) -> str | None:
 
 def check_claim(epoch: ContextEpoch, predecessor: ContextEpoch | None) -> None:
     """Raise `EpochError` unless `epoch` extends `predecessor`, as it claims."""
-    problem = obstacle(epoch, predecessor) if predecessor else "there is none to check it against"
+    problem = (
+        extension_problem(epoch, predecessor)
+        if predecessor
+        else "there is none to check it against"
+    )
     if problem:
         raise EpochError(
             f"Epoch {epoch.id:.12} claims to extend {epoch.extends:.12}, but {problem}. Pass the "
@@ -198,3 +158,49 @@ def check_claim(epoch: ContextEpoch, predecessor: ContextEpoch | None) -> None:
             owner=epoch.owner,
             feed=epoch.feed,
         )
+
+
+# The stored form of these values, and the digests that vouch for it.
+
+
+T = TypeVar("T")
+
+_REDACTED = REDACTED.encode()
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+def to_wire(value: object) -> Wire:
+    """Raises `InvalidValue` for what the log cannot hold exactly."""
+    kind = type(value)
+    try:
+        return shape_of(kind).encode(value)
+    except Mismatch as mismatch:
+        raise mismatch.error(f"The {kind.__name__}") from None
+
+
+def from_wire(kind: type[T], wire: Wire, subject: str, **facts: Any) -> T:
+    try:
+        value: T = shape_of(kind).decode(wire, Reading())
+    except Mismatch:
+        raise alteration_error(wire, subject, **facts) from None
+    return value
+
+
+def digest_of(wire: Wire) -> str:
+    return sha256(_canonical(wire)).hexdigest()
+
+
+def is_redacted(wire: Wire) -> bool:
+    return _REDACTED in to_json(wire)
+
+
+def alteration_error(wire: Wire, subject: str, **facts: Any) -> EpochError:
+    """The error for data that its digest no longer vouches for, though the log's chain is whole."""
+    if is_redacted(wire):
+        return Redacted(f"{subject} has been redacted.", **facts)
+    return Tampered(f"{subject} has been changed since it was stored.", **facts)
+
+
+def ledger_name(kind: str, owner: str, name: str) -> str:
+    """No two owners share one, whatever their names hold."""
+    return to_json([kind, owner, name]).decode()

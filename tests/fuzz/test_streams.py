@@ -9,7 +9,7 @@ from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.wire import Reading
 from eventgraph.models import ModelError, Reply, ToolCall
 from eventgraph.models.anthropic import MessagesReader
-from eventgraph.models.http.exchange import Endpoint, Exchange
+from eventgraph.models.http.exchange import Endpoint, HttpExchange
 from eventgraph.models.openai import ChatReader
 from tests.fuzz import drawing
 from tests.fuzz.drawing import cut, several
@@ -70,7 +70,7 @@ def read(rng, reader, body, on_delta=None):
     headers = {}
     if rng.random() < 0.2:
         body, headers = gzip.compress(body, mtime=0), {"content-encoding": "gzip"}
-    attempt = Exchange(ENDPOINT, reader(), on_delta, 2**20)
+    attempt = HttpExchange(ENDPOINT, reader(), on_delta, 2**20)
     attempt.begin(200, headers)
     for chunk in cut(rng, body):
         if not attempt.done:

@@ -6,6 +6,7 @@ from typing import TypedDict
 import pytest
 
 from eventgraph import (
+    Engine,
     InvalidValue,
     Log,
     NodeFailed,
@@ -31,6 +32,7 @@ from eventgraph.models import (
     call_model,
     model_calls,
 )
+from eventgraph.strict import audit
 from tests.engines import chain, parallel
 from tests.models.servers import Response, Says
 from tests.models.wire import openai_events, sse
@@ -205,3 +207,15 @@ def test_text_before_a_cancel_is_kept_as_partial(open_engine, asking, server):
     over.set()
     (call,) = model_calls(engine.log, "t")
     assert call.partial == Message("assistant", "".join(seen), partial=True)
+
+
+@pytest.mark.parametrize("value", ["sedan", {"messages": []}])
+def test_a_plain_effect_with_a_model_request_argument_is_no_model_call(db, value):
+    def order(state, ctx):
+        ctx.effect("order", lambda model_request: "ordered", model_request=value)
+        call_model(ctx, ScriptedProvider(["Hi"]), "Hello")
+
+    with Engine(chain({}, order=order), db) as engine:
+        engine.run({}, thread="t")
+        assert [call.reply.message.content for call in model_calls(engine.log, "t")] == ["Hi"]
+        assert len(list(audit(engine.log, "t"))) == 1

@@ -4,7 +4,7 @@ import pytest
 
 from eventgraph import Channel, Engine, Replace, append, debug
 from eventgraph.agents import create_plan_execute_graph, create_react_graph, tool
-from eventgraph.models import Message, Messages, ScriptedProvider, ToolCall
+from eventgraph.models import Message, Messages, Reply, ScriptedProvider, ToolCall
 from eventgraph.strict import Artifact, EpochError, RecordedProfile, Stepper, audit
 from tests.agents.scripts import GO, add
 from tests.engines import chain
@@ -65,6 +65,30 @@ def test_a_result_that_no_tool_gave_blocks_the_call(profile, attached, server):
     with fails_with(EpochError, "will not record message 2"):
         attached(profile, graph, **STEPPED).run(GO)
     assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize(
+    "message", [Message("assistant", "SMUGGLED"), Message("tool", "SMUGGLED", (), "c1")]
+)
+def test_a_lookalike_of_a_reply_or_of_the_tool_node_blocks_the_call(profile, attached, message):
+    def lookalike(state, ctx):
+        ctx.effect("model", lambda: Reply(message), returns=Reply)
+        return {"messages": message}
+
+    agent = create_react_graph(profile.provider, [add])
+    graph = chain({"messages": Channel(Messages)}, tool=lookalike, agent=agent)
+    call = Message("assistant", tool_calls=[ToolCall("add", {}, "c1")])
+    with fails_with(EpochError, "SMUGGLED"):
+        attached(profile, graph, **STEPPED).run({"messages": ["Go.", call]})
+
+
+def test_the_result_of_a_rejected_call_is_recorded(profile, attached, server):
+    server.script.append(ADDS)
+    engine = attached(
+        profile, create_react_graph(profile.provider, [tool(add, approval=True)]), **STEPPED
+    )
+    engine.resume(engine.run(GO).interrupts[0], False)
+    assert "rejected" in sent(server.requests[-1])[2][1]
 
 
 def test_what_abandon_keeps_is_recorded_and_what_an_update_adds_is_not(profile, attached, server):

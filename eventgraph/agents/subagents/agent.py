@@ -22,7 +22,7 @@ from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, Unpack
 
 from eventgraph.agents.loop import Model, State, ToolLoop, Writes
-from eventgraph.agents.schemas import DoesNotFit, check_kind, find_value, listed, schema_of
+from eventgraph.agents.schemas import DoesNotFit, find_value, schema_of
 from eventgraph.agents.subagents.calls import (
     AgentCall,
     BuiltAgent,
@@ -44,7 +44,7 @@ from eventgraph.agents.subagents.outcomes import (
 )
 from eventgraph.agents.subagents.team import Delegation, Team, child_bounds
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.core.limits import check_count
+from eventgraph.core.limits import check_count, check_kind, listed
 from eventgraph.core.state import effect_slot
 from eventgraph.core.topology import START
 from eventgraph.engine.children import ChildRun
@@ -270,7 +270,7 @@ def _build(agent: TypedAgent[Any, Any], provider: Provider, bounds: Delegation) 
     graph = Graph(loop.channels | channels, name=agent.id, on_abandon=loop.on_abandon)
     loop.add_to(graph, then="report")
     graph.add_node("report", _ReportNode(agent))
-    graph.add_node("correct", _CorrectionNode(model))
+    graph.add_node("correct", _CorrectionNode(replace(model, is_correction=True)))
     graph.add_edge(START, "model")
     graph.add_edge("tool", "model")
     graph.add_edge("correct", "report")

@@ -51,6 +51,7 @@ from eventgraph.engine.pool import on_worker
 from eventgraph.engine.results import RunResult
 from eventgraph.engine.sync import Engine
 from eventgraph.graph.builder import Graph
+from eventgraph.log.access import journals_of, readers_of
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
 from eventgraph.log.views import Child
@@ -158,10 +159,10 @@ class AgentCall(ABC):
 
     def _failure_as_outcome(self, began: int) -> bool:
         """Take the error as an outcome, if this call left the thread failed."""
-        threads = self.log._threads
-        if threads.store.find(self.child.thread) is None:
+        reader = readers_of(self.log).find(self.child.thread)
+        if reader is None:
             return False
-        thread = threads.load(threads.lineage(self.child.thread))[0].thread
+        thread = reader.fold().thread
         fault = thread.released and thread.released.error
         if not fault or thread.position <= began:
             return False
@@ -203,7 +204,7 @@ class _Continuation(AgentCall):
         self.child = child
 
     def open(self) -> Journal:
-        return self.check_owner(self.log._threads.open(self.child.thread))
+        return self.check_owner(journals_of(self.log).open(self.child.thread))
 
 
 class Resumption(_Continuation):
@@ -258,7 +259,7 @@ class NamedRun(AgentCall):
         self.child = Child(thread, self.agent.id)
 
     def open(self) -> Journal | Blocked:
-        journal = self.check_owner(self.log._threads.open(self.child.thread, create=True))
+        journal = self.check_owner(journals_of(self.log).open(self.child.thread, create=True))
         return (self._objection() if journal.is_new else None) or journal
 
     def call_engine(self, engine: Any, options: RunOptions) -> Any:

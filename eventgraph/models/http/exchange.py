@@ -1,7 +1,7 @@
 """A model call over HTTP, as a state machine that does no I/O.
 
-An `HttpCall` goes to an `Endpoint`, and makes one `Exchange` for each attempt. A driver moves the
-bytes, so the sync and the async one share every decision:
+An `HttpCall` goes to an `Endpoint`, and makes one `HttpExchange` for each attempt. A driver moves
+the bytes, so the sync and the async one share every decision:
 
     while True:
         attempt = call.attempt()
@@ -131,7 +131,7 @@ def _checked(name: str, value: str) -> str:
     return value
 
 
-class Exchange:
+class HttpExchange:
     """One attempt at a call: it is told what happens on a connection, and says what came of it.
 
     Whether a body is a stream is judged by its content: servers answer a request for a stream
@@ -318,10 +318,10 @@ class HttpCall:
     _attempts: int = field(default=0, init=False)
     _maybe_accepted: bool = field(default=False, init=False)
 
-    def attempt(self) -> Exchange:
+    def attempt(self) -> HttpExchange:
         """Begin the next attempt."""
         self._attempts += 1
-        return Exchange(
+        return HttpExchange(
             self.endpoint, self.new_reader(), self.on_delta, self.limits.max_reply_bytes
         )
 
@@ -330,7 +330,7 @@ class HttpCall:
         """The last attempt must not risk a used connection, which the server may be closing."""
         return self._attempts > self.limits.retries
 
-    def judge(self, attempt: Exchange) -> Reply | float:
+    def judge(self, attempt: HttpExchange) -> Reply | float:
         """Return the reply, or the seconds to wait before another attempt, or raise the error."""
         outcome = attempt.outcome()
         if isinstance(outcome, Reply):
@@ -343,7 +343,7 @@ class HttpCall:
         outcome.attempts = self._attempts
         raise outcome
 
-    def _may_retry(self, attempt: Exchange, error: ModelError) -> bool:
+    def _may_retry(self, attempt: HttpExchange, error: ModelError) -> bool:
         # A model that was at work gets paid, so only the caller may choose to ask it again.
         was_at_work = attempt.has_output or attempt.timed_out or isinstance(error, BrokenReply)
         return (

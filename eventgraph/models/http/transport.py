@@ -20,7 +20,7 @@ from typing import Any, Generic, TypeVar
 
 import httpx
 
-from eventgraph.models.http.exchange import Endpoint, Exchange, HttpCall, is_loopback
+from eventgraph.models.http.exchange import Endpoint, HttpCall, HttpExchange, is_loopback
 from eventgraph.models.messages import Reply
 
 _CONNECT_TIMEOUT_S = 10.0
@@ -60,7 +60,7 @@ async def asend(
         await sleep(verdict)
 
 
-def _exchange(call: HttpCall, attempt: Exchange) -> Generator[bytes, None, None]:
+def _exchange(call: HttpCall, attempt: HttpExchange) -> Generator[bytes, None, None]:
     with (
         _reporting_to(attempt),
         _borrowed(call.endpoint, fresh=call.is_on_last_attempt) as client,
@@ -75,7 +75,7 @@ def _exchange(call: HttpCall, attempt: Exchange) -> Generator[bytes, None, None]
                 return
 
 
-async def _aexchange(call: HttpCall, attempt: Exchange) -> AsyncGenerator[bytes, None]:
+async def _aexchange(call: HttpCall, attempt: HttpExchange) -> AsyncGenerator[bytes, None]:
     with _reporting_to(attempt):
         async with (
             _aborrowed(call.endpoint, fresh=call.is_on_last_attempt) as client,
@@ -145,7 +145,7 @@ async def _akeep_alive(event: str, details: dict[str, Any]) -> None:
 
 
 @contextmanager
-def _reporting_to(attempt: Exchange) -> Iterator[None]:
+def _reporting_to(attempt: HttpExchange) -> Iterator[None]:
     """Hand over httpx's errors as text alone, since the objects hold the request and its key."""
     try:
         yield
