@@ -1,6 +1,5 @@
 """The loop of a chat. All that it knows of the conversation, it reads from the log."""
 
-import codecs
 import json
 import os
 import sys
@@ -8,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from importlib import import_module
+from io import StringIO
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.views import print_state
 from eventgraph.core.jsontext import parse_json
 from eventgraph.core.status import FINISHED, PAUSED
-from eventgraph.debug.text import preview, safe_text, value_data
+from eventgraph.debug.text import decode_text, preview, safe_text, value_data
 from eventgraph.models import (
     AnthropicProvider,
     Message,
@@ -115,11 +115,10 @@ def _lines(file: Path) -> Iterator[tuple[int, str]]:
         data = file.read_bytes()
     except OSError as error:
         raise ToolError(f"{file.name!r} cannot be read: {error.strerror}.") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", errors="replace").encode()
-    if b"\0" in data:
+    text = decode_text(data)
+    if text is None or "\0" in text:
         raise ToolError(f"{file.name!r} is not text.")
-    return enumerate((line.decode(errors="replace") for line in data.splitlines()), 1)
+    return enumerate((line.removesuffix("\n") for line in StringIO(text, newline=None)), 1)
 
 
 def _bounded(lines: Iterable[str]) -> str:

@@ -43,6 +43,14 @@ def safe_text(text: str) -> str:
     return "\n".join(safe_line(line.expandtabs(4)) for line in re.split(r"\r?\n", text))
 
 
+def decode_text(data: bytes) -> str | None:
+    """The text of a user's file, in whatever encoding it was saved. None if it is not text."""
+    from charset_normalizer import from_bytes  # It is slow to import.
+
+    best = from_bytes(data).best()
+    return None if best is None else str(best)
+
+
 def preview(value: Any, chars_max: int = 80) -> str:
     """A safe line that reads like the value's JSON. Only the part that fits is formatted."""
     line = ""

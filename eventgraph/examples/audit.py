@@ -16,7 +16,7 @@ from typing import Annotated, Any, TypedDict
 from eventgraph import END, START, Command, Context, Graph, Replace, Send, append
 from eventgraph.debug.text import safe_line
 
-# Listing and measuring the files of a real folder. Nothing here knows of graphs.
+# Listing and measuring the files of a folder. Nothing here knows of graphs.
 
 
 _CHUNK_BYTES = 2**20
@@ -64,13 +64,13 @@ def measure(folder: str, name: str) -> File | Skipped:
     """Read one file, in constant memory, or say why not."""
     path = Path(folder, name)
     try:
-        objection = _objection(path)
-        return Skipped(name, objection) if objection else _read(path, name)
+        reason = _reason_to_skip(path)
+        return Skipped(name, reason) if reason else _read(path, name)
     except OSError as error:
         return Skipped(name, _reason(error))
 
 
-def _objection(path: Path) -> str | None:
+def _reason_to_skip(path: Path) -> str | None:
     mode = path.lstat().st_mode
     if stat.S_ISLNK(mode):
         return "Symbolic link"
@@ -95,9 +95,7 @@ def _reason(error: OSError) -> str:
     return error.strerror or type(error).__name__
 
 
-# Audit a folder: read every file, find the duplicates, and ask before writing a report.
-#
-# The input is `{"folder": PATH}`, and `"report": PATH` to choose where the report goes.
+# The graph.
 
 
 REPORT_DEFAULT = "audit-report.txt"
@@ -161,9 +159,8 @@ def publish(state: Audit, ctx: Context) -> dict[str, Any]:
         Path(path).write_text(text, encoding="utf-8")
 
     if approved := ctx.interrupt(question, returns=bool):
-        ctx.effect(
-            "write", write, state["report"]
-        )  # Not repeatable, so that no fork overwrites it.
+        # Not repeatable, so that no fork overwrites the report.
+        ctx.effect("write", write, state["report"])
     return {"written": approved}
 
 

@@ -8,12 +8,14 @@ import json
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from io import StringIO
 from pathlib import Path
 from typing import Annotated, Any, TypedDict
 
 import msgspec
 
 from eventgraph import END, START, Command, Context, Graph, Replace, Retry, Send, append
+from eventgraph.debug.text import decode_text
 from eventgraph.models import (
     ConnectionFailed,
     Message,
@@ -66,6 +68,8 @@ def collate(state: Library) -> dict[str, Any]:
 def build(provider: Provider) -> Graph:
     def describe(state: Library, ctx: Context) -> dict[str, Any]:
         text = ctx.effect("read", _read_opening, state["folder"], state["name"], repeatable=True)
+        if text is None:
+            return {}
         reply = call_model(ctx, provider, [("system", INSTRUCTIONS), ("user", text)])
         keywords = msgspec.json.decode(reply.message.content, type=tuple[str, ...])
         return {"documents": Document(state["name"], keywords)}
@@ -92,9 +96,10 @@ def _list_documents(folder: str) -> list[str]:
     return sorted(path.name for path in paths if path.suffix in SUFFIXES and path.is_file())
 
 
-def _read_opening(folder: str, name: str) -> str:
-    with Path(folder, name).open(encoding="utf-8", errors="replace") as file:
-        return file.read(OPENING_CHARS)
+def _read_opening(folder: str, name: str) -> str | None:
+    """None if the file is not text."""
+    text = decode_text(Path(folder, name).read_bytes())
+    return text and StringIO(text, newline=None).read(OPENING_CHARS)
 
 
 class WordCounter(Provider):

@@ -231,3 +231,11 @@ def test_long_file_is_read_in_parts(folder, tmp_path):
 def test_a_file_that_windows_saved_as_utf_16_is_text(folder, tmp_path):
     (tmp_path / "root" / "notes").write_text("Straße\r\n", encoding="utf-16")
     assert folder.read_file("notes") == "1: Straße\n"
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_file_reads_the_same_in_any_encoding(folder, tmp_path, encoding):
+    line = "Grüße aus Köln, die Straße ist schön. Das Frühstück kostet 3 €."
+    (tmp_path / "root" / "notes").write_bytes(f"Hallo\r\n{line}\r\n".encode(encoding))
+    assert folder.read_file("notes") == f"1: Hallo\n2: {line}\n"
+    assert folder.search_files("köln") == f"notes:2: {line}\n"

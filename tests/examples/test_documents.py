@@ -52,3 +52,14 @@ def test_a_further_turn_on_an_empty_folder_empties_the_index(folder, db):
 def test_a_missing_folder_is_named(input, cause, db):
     with Engine(build(WordCounter()), db) as engine, pytest.raises(NodeFailed, match=cause):
         engine.run(input)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8-sig", "utf-16"])
+def test_a_document_is_read_in_its_encoding_and_a_binary_file_is_left_out(encoding, tmp_path, db):
+    text = "Grüße aus Köln, die Straße ist schön.\nDas Frühstück kostet 3 €.\n"
+    (tmp_path / "a.txt").write_text(text, encoding=encoding, newline="\r\n")
+    (tmp_path / "b.txt").write_bytes(bytes(range(256)))
+    model = ScriptedProvider(['["Köln"]'])
+    with Engine(build(model), db) as engine:
+        assert engine.run({"folder": str(tmp_path)}).values["index"] == {"köln": ["a.txt"]}
+    assert [request.messages[-1].content for request in model.requests] == [text]
