@@ -14,13 +14,7 @@ from eventgraph.cli import output
 from eventgraph.cli.output import Coloured, ExitStatus
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.events import Claimed, Dispatch, TaskFailed
-from eventgraph.debug.text import (
-    ago,
-    clock,
-    names,
-    preview,
-    record_data,
-)
+from eventgraph.debug.text import ago, clock, names, preview, record_data
 from eventgraph.log.access import read_thread
 
 VALUE_CHARS_MAX = 200

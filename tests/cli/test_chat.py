@@ -11,7 +11,7 @@ import pytest
 
 from eventgraph import Log
 from eventgraph.agents import ToolError
-from eventgraph.cli.chat import Folder
+from eventgraph.cli.assistant import Folder
 from eventgraph.models import ToolCall
 from tests.models.servers import ModelServer, Response, Says, error
 from tests.models.wire import openai_events, sse

@@ -8,12 +8,7 @@ from eventgraph.core.codec.wire import Wire
 from eventgraph.debug.browsing.recording import Moment, RecordedReply, Recording
 from eventgraph.debug.browsing.values import parts
 from eventgraph.debug.text import counted
-from eventgraph.tui.cursor import (
-    CursorView,
-    Subagent,
-    epoch_of_call,
-    subagents,
-)
+from eventgraph.tui.cursor import CursorView, Subagent, epoch_of_call, subagents
 from eventgraph.tui.rows import Key, RowSheet, ShowRequest, Unfold
 from eventgraph.tui.text import BAD, FAINT, GOOD, KEY, NAME, WAITING, Part, task_name, tokens
 from eventgraph.tui.views.state import show_arguments, show_stoppage

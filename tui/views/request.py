@@ -13,13 +13,7 @@ from eventgraph.debug.browsing.values import parts
 from eventgraph.debug.text import counted, value_data
 from eventgraph.models import ModelCall, model_calls
 from eventgraph.strict import Finding, Outcome, Verdict, audit_call
-from eventgraph.tui.cursor import (
-    ID_CHARS,
-    ThreadPlace,
-    call_after,
-    dispatched_epoch,
-    epoch_of_call,
-)
+from eventgraph.tui.cursor import ID_CHARS, ThreadPlace, call_after, dispatched_epoch, epoch_of_call
 from eventgraph.tui.rows import RowSheet, ShowRequest
 from eventgraph.tui.text import BAD, FAINT, GOOD, NAME, WAITING, tokens
 from eventgraph.tui.views.chat import replies_back, reply_behind, show_earlier, show_message

@@ -204,7 +204,7 @@ class ThreadPane(RowList):
         return self._hits[1]
 
     def _arrived(self, listing: _CountedPage) -> None:
-        is_new = self._open not in [info.thread for info in self._threads]
+        is_new = self._open not in [info.thread for info in self._listed]
         self._listing = listing
         self.post_message(self.Counted(listing.total))
         if not listing.page.newer:
@@ -220,7 +220,7 @@ class ThreadPane(RowList):
         self._say(str(error), BAD)
 
     @property
-    def _threads(self) -> list[ThreadInfo]:
+    def _listed(self) -> list[ThreadInfo]:
         return self._listing.page.threads if self._listing else []
 
     def _lay_out(self, *, reveal: bool = False) -> None:

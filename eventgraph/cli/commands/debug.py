@@ -19,19 +19,11 @@ from msgspec import UNSET, structs
 
 from eventgraph import CorruptLog, Engine, Log, debug
 from eventgraph.cli import output, params
-from eventgraph.cli.opening import (
-    import_graph,
-    open_to_read,
-    open_to_write,
-)
+from eventgraph.cli.opening import import_graph, open_to_read, open_to_write
 from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.params import read_json, read_values
 from eventgraph.cli.running import WatchedRun
-from eventgraph.cli.views import (
-    VALUE_CHARS_MAX,
-    brief,
-    status_cell,
-)
+from eventgraph.cli.views import VALUE_CHARS_MAX, brief, status_cell
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.debug.text import duration, names, preview, value_data
 from eventgraph.engine.outcomes import fault_of

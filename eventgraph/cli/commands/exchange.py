@@ -8,10 +8,7 @@ import click
 from eventgraph import Log, debug
 from eventgraph.cli import output, params
 from eventgraph.cli.hints import say_why_copies_wait
-from eventgraph.cli.opening import (
-    open_to_read,
-    open_to_write,
-)
+from eventgraph.cli.opening import open_to_read, open_to_write
 from eventgraph.debug.exports import LINE_CHARS_MAX
 from eventgraph.debug.text import counted, record_data
 

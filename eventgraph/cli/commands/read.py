@@ -19,10 +19,7 @@ from eventgraph.cli.hints import (
     say_why_a_copy_waits,
     say_why_copies_wait,
 )
-from eventgraph.cli.opening import (
-    import_graph,
-    open_to_read,
-)
+from eventgraph.cli.opening import import_graph, open_to_read
 from eventgraph.cli.views import (
     asker,
     copy_mark,

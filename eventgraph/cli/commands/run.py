@@ -13,11 +13,7 @@ from eventgraph import Engine, InvalidResume, Log
 from eventgraph.cli import output, params
 from eventgraph.cli.commands.read import browse, has_terminal
 from eventgraph.cli.hints import command_line, say_how_to_go_on
-from eventgraph.cli.opening import (
-    import_graph,
-    open_to_run,
-    open_to_write,
-)
+from eventgraph.cli.opening import import_graph, open_to_run, open_to_write
 from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.params import read_json, read_values
 from eventgraph.cli.running import WatchedRun
@@ -220,7 +216,8 @@ def chat_command(
     agent answers questions about a folder, which it can only read.
     """
     # The model layer is slow to import.
-    from eventgraph.cli.chat import ChatSession, assistant_graph, connect
+    from eventgraph.cli.assistant import assistant_graph, connect
+    from eventgraph.cli.chat import ChatSession
 
     if graph is None:
         connected = connect(provider, model, base_url, api_key_env)

@@ -14,10 +14,7 @@ import click
 
 from eventgraph import InvalidArgument, debug
 from eventgraph.cli import output, params
-from eventgraph.cli.opening import (
-    open_to_read,
-    open_to_write,
-)
+from eventgraph.cli.opening import open_to_read, open_to_write
 from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.views import status_cell
 from eventgraph.core.status import FINISHED

@@ -10,12 +10,7 @@ import click
 from eventgraph import Engine, Log, WaitTimeout, Worker
 from eventgraph.cli import output, params
 from eventgraph.cli.hints import command_line, say_how_to_go_on
-from eventgraph.cli.opening import (
-    check_is_shared,
-    import_graph,
-    open_to_read,
-    open_to_run,
-)
+from eventgraph.cli.opening import check_is_shared, import_graph, open_to_read, open_to_run
 from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.params import read_values
 from eventgraph.cli.running import on_signal
