@@ -18,11 +18,11 @@ from eventgraph import Entry, Log, Status
 from eventgraph.core import events as ev
 from eventgraph.core.status import BROKEN
 from eventgraph.debug import ChannelWrite, Drawing, blame, writes_after
-from eventgraph.debug.browsing.recording import Moment, Recording, StepRecord, TaskPath
+from eventgraph.debug.browsing.recording import Moment, Recording, StepRecord
 from eventgraph.debug.browsing.threads import child_of, thread_info, thread_infos
 from eventgraph.debug.searching import text_of
 from eventgraph.debug.text import value_data
-from eventgraph.log.reader import ChildRecord, children_in
+from eventgraph.log.reader import ChildRecord, TaskPath, children_in
 from eventgraph.log.views import checkpoint_id
 
 WRITES_EACH_WAY = 12

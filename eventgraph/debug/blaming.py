@@ -1,25 +1,36 @@
-"""Blame: who wrote a channel, and who added each item of a list."""
+"""Blame: who wrote a channel, and who added each item of a list.
+
+Each write raises its channel's version, and knows the version that it replaced. So a channel's
+history is a chain, which is followed back from snapshot to snapshot without folding the rest.
+"""
 
 from collections.abc import Iterator
-from copy import copy
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
 from eventgraph.core import events as ev
-from eventgraph.core.channels import Cell, diff, needs_change, patch
+from eventgraph.core.channels import diff, patch
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.errors import InvalidArgument, UnknownChannel, suggest
-from eventgraph.core.state import Frame, Thread
+from eventgraph.core.fold import AppliedWrite
+from eventgraph.core.state import Thread
+from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
-from eventgraph.log.reader import Lineage, Topologies, fold_to, walk
-from eventgraph.log.views import LATEST, checkpoint_id
-
-# The moments at which a thread's channels change: its inputs, steps and updates.
-
+from eventgraph.log.reader import FoldedEvent, ThreadReader
+from eventgraph.log.views import LATEST
 
 Source = Literal["input", "step", "update"]
+
+SOURCES: dict[type[ev.Event], Source] = {
+    ev.TurnStarted: "input",
+    ev.StepCommitted: "step",
+    ev.Updated: "update",
+}
+"""The events that apply writes."""
+
+_Written: TypeAlias = tuple[FoldedEvent, AppliedWrite]
 
 
 class ChannelWrite(Struct, frozen=True):
@@ -30,7 +41,7 @@ class ChannelWrite(Struct, frozen=True):
     step: int
     """Its step or, for an input or an update, the last step before it."""
     position: int
-    """Of the event with which it took effect."""
+    """The position of the event with which it took effect."""
     source: Source
     node: str | None
     """None for a caller's write. What a subgraph wrote is its host's."""
@@ -39,68 +50,6 @@ class ChannelWrite(Struct, frozen=True):
     value: Any
     """What was handed to the reducer, as plain data."""
     replace: bool
-
-
-class Applied(NamedTuple):
-    write: ChannelWrite
-    stored: ev.Write
-    old: Cell
-    new: Cell
-
-
-class Transition(NamedTuple):
-    """An event that applies writes, and its graph's frame just before it."""
-
-    position: int
-    step: int
-    event: ev.Routed | ev.Updated
-    before: Frame
-    staged: list[ev.Write]
-
-    @property
-    def source(self) -> Source:
-        return _SOURCES[type(self.event)]
-
-    def applied(self) -> Iterator[Applied]:
-        """Its writes in the order of their versions, each with what it did to its channel."""
-        channels, changes = self.before.channels.copy(), iter(self.event.changes)
-        place = self.step, self.position, self.source
-        for node, send, write in self._writes():
-            name, old = write.channel, channels.cells[write.channel]
-            reducer = self.before.topology.channels[name].reducer
-            channels.write(write, reducer, next(changes) if needs_change(write, reducer) else None)
-            value = plain(write.value)
-            made = ChannelWrite(name, channels.counter, *place, node, send, value, write.replace)
-            yield Applied(made, write, old, channels.cells[name])
-
-    def _writes(self) -> list[tuple[str | None, int | None, ev.Write]]:
-        if self.source == "step":
-            return [(*key, write) for key, task in self.before.in_order() for write in task.writes]
-        return [(None, None, write) for write in self.staged]
-
-
-_SOURCES: dict[type[ev.Event], Source] = {
-    ev.TurnStarted: "input",
-    ev.StepCommitted: "step",
-    ev.Updated: "update",
-}
-
-
-def transitions(lineage: Lineage, topologies: Topologies, after: int) -> Iterator[Transition]:
-    """The inputs, steps and updates past position `after`."""
-    place = checkpoint_id(lineage.row.name, after)
-    start = fold_to(lineage, topologies, place).thread if after else Thread()
-    before, staged = start.frames.get(ev.TOP), start.staged
-    for thread, event in walk(lineage, topologies, after):
-        if type(event) in _SOURCES and event.scope == ev.TOP:
-            assert before is not None
-            assert isinstance(event, ev.Routed | ev.Updated)
-            yield Transition(thread.position, thread.step, event, before, staged)
-        # A shallow copy serves: these events replace a frame's parts, and change none in place.
-        before, staged = copy(thread.frames.get(ev.TOP)), thread.staged
-
-
-# Blame: who wrote a channel, and who added each item of a list.
 
 
 class Item(Struct, frozen=True):
@@ -120,15 +69,16 @@ def blame(
     """
     if limit is not None and limit < 0:
         raise InvalidArgument(f"`limit` is 0 or more, not {limit}.")
-    history = _newest_first(log, thread, channel, _folded(log, thread, channel, at))
-    return [applied.write for applied in islice(history, limit)][::-1]
+    reader = read_thread(log, thread)
+    history = _newest_first(reader, channel, _folded(reader, channel, at))
+    return [_channel_write(*each) for each in islice(history, limit)][::-1]
 
 
 def writes_after(log: Log, thread: str, channel: str, position: int) -> Iterator[ChannelWrite]:
     """The writes to `channel` that take effect past `position`, oldest first, read as needed."""
-    threads = log._threads
-    for transition in transitions(threads.lineage(thread), threads.topologies, position):
-        yield from (each.write for each in transition.applied() if each.write.channel == channel)
+    for move, applied in _applied_after(read_thread(log, thread), position):
+        if applied.write.channel == channel:
+            yield _channel_write(move, applied)
 
 
 def blame_items(log: Log, thread: str, channel: str, *, at: int | str | None = None) -> list[Item]:
@@ -136,22 +86,38 @@ def blame_items(log: Log, thread: str, channel: str, *, at: int | str | None = N
 
     A write of a whole list gets only the items that it did not keep from the one before.
     """
-    end = _folded(log, thread, channel, at)
+    reader = read_thread(log, thread)
+    end = _folded(reader, channel, at)
     items = end.top.channels.cells[channel].value
     if type(items) is not list:
         raise InvalidArgument(f"Channel {channel!r} holds no list there, so it has no items.")
-    history = list(_newest_first(log, thread, channel, end))[::-1]
-    initial = history[0].old.value if history else items
+    history = list(_newest_first(reader, channel, end))[::-1]
+    initial = history[0][1].old.value if history else items
     origins: list[ChannelWrite | None] = [None] * len(initial) if type(initial) is list else []
-    for applied in history:
-        origins = _origins_after(origins, applied)
+    for move, applied in history:
+        origins = _origins_after(origins, applied, _channel_write(move, applied))
     return [Item(i, *pair) for i, pair in enumerate(zip(plain(items), origins, strict=True))]
 
 
+def channel_writes(move: FoldedEvent) -> list[ChannelWrite]:
+    """What an input, a step or an update wrote to the channels of the thread's own graph."""
+    return [_channel_write(move, applied) for applied in move.writes if applied.scope == ev.TOP]
+
+
+def _channel_write(move: FoldedEvent, applied: AppliedWrite) -> ChannelWrite:
+    write, (node, send) = applied.write, applied.task or (None, None)
+    place = move.step, move.position, SOURCES[type(move.event)]
+    value = plain(write.value)
+    return ChannelWrite(
+        write.channel, applied.new.version, *place, node, send, value, write.replace
+    )
+
+
 def _origins_after(
-    origins: list[ChannelWrite | None], applied: Applied
+    origins: list[ChannelWrite | None], applied: AppliedWrite, write: ChannelWrite
 ) -> list[ChannelWrite | None]:
-    write, _, old, new = applied
+    """The write that each item comes from, once this write has changed the list."""
+    old, new = applied.old, applied.new
     added = new.appended_since(old.version)
     op, operand = ("append", added) if added is not None else diff(old.value, new.value)
     if op == "append":
@@ -163,8 +129,8 @@ def _origins_after(
     return [write] * len(new.value) if type(new.value) is list else []
 
 
-def _folded(log: Log, thread: str, channel: str, at: int | str | None) -> Thread:
-    folded = fold_to(log._threads.lineage(thread), log._threads.topologies, at).thread
+def _folded(reader: ThreadReader, channel: str, at: int | str | None) -> Thread:
+    folded, thread = reader.fold(at).thread, reader.name
     known = folded.top.channels.cells
     if channel not in known:
         message = f"Thread {thread!r} has no channel {channel!r}. {suggest(channel, known)}"
@@ -172,25 +138,27 @@ def _folded(log: Log, thread: str, channel: str, at: int | str | None) -> Thread
     return folded
 
 
-def _newest_first(log: Log, thread: str, channel: str, end: Thread) -> Iterator[Applied]:
+def _newest_first(reader: ThreadReader, channel: str, end: Thread) -> Iterator[_Written]:
     """Goes back from snapshot to snapshot, and folds only where the channel's version moved.
 
     It follows versions and not the name, which a change of graph may have replaced.
     """
-    lineage, topologies = log._threads.lineage(thread), log._threads.topologies
     position, version = end.position, end.top.channels.cells[channel].version
     while version:
-        start = lineage.snapshot(position - 1, LATEST) or Thread()
+        start = reader.snapshot(position - 1, LATEST) or Thread()
         if not start.frames or start.top.channels.counter < version:
-            by_version = _applied_up_to(transitions(lineage, topologies, start.position), version)
-            while applied := by_version.get(version):
-                yield applied
-                version = applied.old.version
+            by_version: dict[int, _Written] = {}
+            for move, applied in _applied_after(reader, start.position):
+                by_version[applied.new.version] = move, applied
+                if applied.new.version == version:
+                    break
+            while found := by_version.get(version):
+                yield found
+                version = found[1].old.version
         position = start.position
 
 
-def _applied_up_to(stretch: Iterator[Transition], version: int) -> dict[int, Applied]:
-    by_version: dict[int, Applied] = {}
-    while version not in by_version:
-        by_version |= {each.write.version: each for each in next(stretch).applied()}
-    return by_version
+def _applied_after(reader: ThreadReader, after: int) -> Iterator[_Written]:
+    """The writes to the channels of the thread's own graph that take effect past `after`."""
+    for move in reader.walk(after):
+        yield from ((move, applied) for applied in move.writes if applied.scope == ev.TOP)

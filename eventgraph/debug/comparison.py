@@ -1,4 +1,8 @@
-"""Diff: two places in one thread, or two threads from where they part."""
+"""Diff: two values, two places in one thread, or two threads from where they part.
+
+`differences` finds the smallest parts in which two plain values differ, and everything else here
+stands on it. `difference_lines` words them for people, with changed text shown word by word.
+"""
 
 import re
 from bisect import bisect_left
@@ -9,19 +13,22 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct
 
-from eventgraph.core.events import StepCommitted
-from eventgraph.debug.blaming import ChannelWrite, Source, transitions
+from eventgraph.core.events import TOP, StepCommitted
+from eventgraph.debug.blaming import SOURCES, ChannelWrite, Source, channel_writes
 from eventgraph.debug.text import preview, safe_line
+from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
-from eventgraph.log.reader import Lineage
+from eventgraph.log.reader import ThreadReader
 from eventgraph.log.views import ThreadState
 
-# Where two plain values differ.
-
-
-_ITEMS_ALIGNED_MAX = 2000  # Aligning takes quadratic time. Longer runs are compared in order.
-
 Path = tuple[Any, ...]
+
+# Aligning takes quadratic time, so longer runs are compared in order.
+_ITEMS_ALIGNED_MAX = 2000
+_WORDS_ALIGNED_MAX = 5000
+
+_CONTEXT_CHARS = 40
+_VALUE_CHARS_MAX = 400
 
 
 class Difference(Struct, frozen=True):
@@ -63,7 +70,7 @@ def _aligned(
 ) -> Iterator[tuple[int | None, int | None]]:
     """The indexes of the items that may differ, paired where one seems to replace the other."""
     old, new = list(map(repr, before)), list(map(repr, after))
-    shared = shared_length(old, new)
+    shared = _shared_length(old, new)
     if min(len(old), len(new)) - shared > _ITEMS_ALIGNED_MAX:
         yield from zip_longest(range(shared, len(old)), range(shared, len(new)))
         return
@@ -73,18 +80,13 @@ def _aligned(
             yield from zip_longest(range(old_start, old_stop), range(new_start, new_stop))
 
 
-def shared_length(old: Sequence[str], new: Sequence[str]) -> int:
+def _shared_length(old: Sequence[str], new: Sequence[str]) -> int:
     """How many leading items are equal."""
     unequal = (i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)
     return next(unequal, min(len(old), len(new)))
 
 
-# Differences as lines for people. Changed text is shown word by word.
-
-
-_CONTEXT_CHARS = 40
-_VALUE_CHARS_MAX = 400
-_WORDS_ALIGNED_MAX = 5000  # Aligning takes quadratic time.
+# Differences as lines for people
 
 
 def difference_lines(found: Iterable[Difference], name: str = "") -> Iterator[str]:
@@ -97,14 +99,14 @@ def difference_lines(found: Iterable[Difference], name: str = "") -> Iterator[st
         elif each.kind == "removed":
             yield f"- {where}{before}"
         elif isinstance(each.before, str) and isinstance(each.after, str):
-            yield f"~ {where}{word_diff(each.before, each.after)}"
+            yield f"~ {where}{_word_diff(each.before, each.after)}"
         elif before == after:
             yield f"~ {where}{type(each.before).__name__} -> {type(each.after).__name__} {after}"
         else:
             yield f"~ {where}{before} -> {after}"
 
 
-def word_diff(before: str, after: str) -> str:
+def _word_diff(before: str, after: str) -> str:
     """A terminal-safe line such as `Answer in [-English-]{+French+}.`, with long context cut."""
     pieces = []
     for old, new in _stretches(_words(before), _words(after)):
@@ -122,8 +124,8 @@ def _words(text: str) -> list[str]:
 
 def _stretches(old: list[str], new: list[str]) -> Iterator[tuple[str, str]]:
     """The two texts in pairs of pieces, each pair either equal or a replacement."""
-    head = shared_length(old, new)
-    tail = shared_length(old[head:][::-1], new[head:][::-1])
+    head = _shared_length(old, new)
+    tail = _shared_length(old[head:][::-1], new[head:][::-1])
     ends = "".join(old[:head]), "".join(old[len(old) - tail :])
     old, new = old[head : len(old) - tail], new[head : len(new) - tail]
     yield ends[0], ends[0]
@@ -154,7 +156,7 @@ def _where(name: str, path: Path) -> str:
     return text and f"{text}: "
 
 
-# Diff: two places in one thread, or two threads from where they part.
+# States and threads
 
 
 class ChannelDiff(Struct, frozen=True):
@@ -201,7 +203,7 @@ class ThreadDiff(Struct, frozen=True):
     """Between their latest states."""
 
 
-def diff_states(before: ThreadState, after: ThreadState) -> Diff:
+def _diff_states(before: ThreadState, after: ThreadState) -> Diff:
     """Compare two states that a `Log` gave, of one thread or of two."""
     channels, unchanged = [], []
     for name in before.values | after.values:
@@ -223,20 +225,21 @@ def diff_steps(
     """
     later = log.state(thread, at=after)
     earlier = log.state(thread, at=max(later.step - 1, 0) if before is None else before)
-    return diff_states(earlier, later)
+    return _diff_states(earlier, later)
 
 
 def diff_threads(log: Log, left: str, right: str, *, limit: int = 100) -> ThreadDiff:
     """Compare a fork with its parent, or any two threads. Gives at most `limit` pairs of moves."""
-    shared = _shared(log._threads.lineage(left), log._threads.lineage(right))
-    pairs = _side_by_side(_moves(log, left, shared), _moves(log, right, shared))
+    readers = read_thread(log, left), read_thread(log, right)
+    shared = _shared(*readers)
+    pairs = _side_by_side(*(_moves(reader, shared) for reader in readers))
     moves = list(islice(dropwhile(_alike, pairs), limit + 1))
-    ends = diff_states(log.state(left), log.state(right))
+    ends = _diff_states(log.state(left), log.state(right))
     return ThreadDiff((left, right), shared, moves[:limit], len(moves) > limit, ends)
 
 
-def _shared(left: Lineage, right: Lineage) -> int:
-    """A commit's hash covers all that precedes it, so the parting is found by bisection."""
+def _shared(left: ThreadReader, right: ThreadReader) -> int:
+    """How many events both begin with. A commit's hash covers all before it, so this bisects."""
 
     def parted(position: int) -> bool:
         return left.commit_at(position) != right.commit_at(position)
@@ -244,15 +247,15 @@ def _shared(left: Lineage, right: Lineage) -> int:
     return bisect_left(range(1, min(left.length(), right.length()) + 1), True, key=parted)
 
 
-def _moves(log: Log, thread: str, after: int) -> Iterator[Move]:
-    for each in transitions(log._threads.lineage(thread), log._threads.topologies, after):
-        nodes = each.event.trace if isinstance(each.event, StepCommitted) else []
-        writes = [applied.write for applied in each.applied()]
-        yield Move(each.source, each.step, each.position, nodes, writes)
+def _moves(reader: ThreadReader, after: int) -> Iterator[Move]:
+    for each in reader.walk(after):
+        if (source := SOURCES.get(type(each.event))) and each.event.scope == TOP:
+            nodes = each.event.trace if isinstance(each.event, StepCommitted) else []
+            yield Move(source, each.step, each.position, nodes, channel_writes(each))
 
 
 def _side_by_side(lefts: Iterator[Move], rights: Iterator[Move]) -> Iterator[Pair]:
-    """Steps face steps. An input or an update that one side lacks faces nothing."""
+    """Pairs steps with steps. An input or an update that one side lacks is paired with None."""
     left, right = next(lefts, None), next(rights, None)
     while left or right:
         pair = left, right
@@ -265,10 +268,10 @@ def _side_by_side(lefts: Iterator[Move], rights: Iterator[Move]) -> Iterator[Pai
 
 def _alike(pair: Pair) -> bool:
     left, right = pair
-    return bool(left and right and not differences(_substance(left), _substance(right)))
+    return bool(left and right and not differences(_comparable(left), _comparable(right)))
 
 
-def _substance(move: Move) -> list[object]:
+def _comparable(move: Move) -> list[object]:
     return [
         move.source,
         move.nodes,

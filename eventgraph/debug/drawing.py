@@ -1,4 +1,8 @@
-"""A drawing as Mermaid or DOT source. Names are only ever labels, and are escaped."""
+"""A graph's nodes and edges, with the path that a thread took through them.
+
+`draw` and `draw_graph` give a `Drawing`, which is plain data that the TUI lays out. `to_mermaid`
+and `to_dot` write one as source, in which names are only ever labels, and are escaped.
+"""
 
 import re
 from collections.abc import Iterator
@@ -11,11 +15,8 @@ from eventgraph.core.topology import END, START, NodeSpec, Topology
 from eventgraph.debug.text import safe_line
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import compile_graph
+from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
-from eventgraph.log.reader import fold_to
-
-# A graph's nodes and edges, with the path that a thread took through them.
-
 
 EdgeKind = Literal["edge", "route", "goto", "send"]
 
@@ -24,7 +25,7 @@ class DrawnNode(Struct):
     name: str
     spec: NodeSpec
     inner: "Drawing | None" = None
-    """Its subgraph, with all visits added up."""
+    """Its subgraph, with all of its runs added up."""
     runs: int = 0
     """How many of its tasks committed."""
     first: int | None = None
@@ -54,42 +55,44 @@ class Drawing(Struct):
 
 def draw_graph(graph: Graph) -> Drawing:
     """The graph as declared."""
-    return _Sheet(compile_graph(graph).topology).drawing()
+    return _DrawingBuilder(compile_graph(graph).topology).drawing()
 
 
 def draw(log: Log, thread: str, *, at: int | str | None = None) -> Drawing:
     """The graph that the thread follows at `at`, with the path taken up to there."""
-    lineage, topologies = log._threads.lineage(thread), log._threads.topologies
-    end = fold_to(lineage, topologies, at).thread
-    top = _Sheet(end.top.topology)
-    visits = {ev.TOP: _Visit(top, end.top.topology)}
-    events = (event for _, events in lineage.read() for event in events)
+    reader = read_thread(log, thread)
+    end = reader.fold(at).thread
+    top = _DrawingBuilder(end.top.topology)
+    trackers = {ev.TOP: _ScopeTracker(top, end.top.topology)}
+    events = (event for _, events in reader.read() for event in events)
     for position, event in zip(range(1, end.position + 1), events, strict=False):
         if isinstance(event, ev.GraphAdopted):
-            visits[ev.TOP].topology = topologies(event.digest)
+            trackers[ev.TOP].topology = reader.topologies(event.digest)
         elif isinstance(event, ev.Updated) and event.rerouting:
-            visits[ev.TOP].reroute(event.rerouting.routes, position)
+            trackers[ev.TOP].reroute(event.rerouting.routes, position)
         elif isinstance(event, ev.Abandoned):
-            visits[ev.TOP].tasks.clear()
-        elif isinstance(event, ev.TaskEvent | ev.Routed) and (visit := visits.get(event.scope)):
+            trackers[ev.TOP].tasks.clear()
+        elif isinstance(event, ev.TaskEvent | ev.Routed) and (tracker := trackers.get(event.scope)):
             if not isinstance(event, ev.SubgraphEntered):
-                visit.follow(event, position)
-            elif inner := visit.sheet.inner.get(event.node):
-                visits[position] = _Visit(inner, inner.topology)
+                tracker.follow(event, position)
+            elif inner := tracker.builder.inner.get(event.node):
+                trackers[position] = _ScopeTracker(inner, inner.topology)
     for scope, frame in end.frames.items():
-        if visit := visits.get(scope):
-            visit.mark(frame.ready)
+        if tracker := trackers.get(scope):
+            tracker.mark(frame.ready)
     return top.drawing()
 
 
-class _Sheet:
-    """A drawing in the making. What an earlier graph had, and this one lacks, is left out."""
+class _DrawingBuilder:
+    """Builds one graph's drawing. It leaves out what only an earlier graph of the thread had."""
 
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
         specs = {START: NodeSpec(), **topology.nodes, END: NodeSpec()}
         self.nodes = {name: DrawnNode(name, spec) for name, spec in specs.items()}
-        self.inner = {name: _Sheet(spec.subgraph) for name, spec in specs.items() if spec.subgraph}
+        self.inner = {
+            name: _DrawingBuilder(spec.subgraph) for name, spec in specs.items() if spec.subgraph
+        }
         self._edges: dict[tuple[str, str, EdgeKind], DrawnEdge] = {}
         for source, targets in topology.edges.items():
             for target in targets:
@@ -116,8 +119,8 @@ class _Sheet:
             node.first = node.first or position
 
     def drawing(self) -> Drawing:
-        for name, sheet in self.inner.items():
-            self.nodes[name].inner = sheet.drawing()
+        for name, builder in self.inner.items():
+            self.nodes[name].inner = builder.drawing()
         return Drawing(self.topology.name, list(self.nodes.values()), list(self._edges.values()))
 
     def _edge(self, source: str, target: str, kind: EdgeKind) -> DrawnEdge:
@@ -126,23 +129,23 @@ class _Sheet:
         return self._edges[source, target, kind]
 
 
-class _Visit:
-    """One scope's events, on their way to its sheet."""
+class _ScopeTracker:
+    """Follows the events of one scope, and marks what they did on its graph's drawing."""
 
-    def __init__(self, sheet: _Sheet, topology: Topology) -> None:
-        self.sheet, self.topology = sheet, topology
+    def __init__(self, builder: _DrawingBuilder, topology: Topology) -> None:
+        self.builder, self.topology = builder, topology
         self.tasks: dict[ev.TaskKey, ev.TaskEvent] = {}
-        """The latest news of each task of the step in flight."""
+        """The latest event of each task of the step in flight."""
         self._routes: dict[str, list[str]] = {}
 
     def reroute(self, routes: dict[str, list[str]], position: int) -> None:
         """Draw these in place of the routes of the last commit."""
         for source, targets in self._routes.items():
             for target in targets:
-                self.sheet.take_back(source, target)
+                self.builder.take_back(source, target)
         for source, targets in routes.items():
             for target in targets:
-                self.sheet.take(source, target, "route", position)
+                self.builder.take(source, target, "route", position)
         self._routes = routes
 
     def follow(self, event: ev.TaskEvent | ev.Routed, position: int) -> None:
@@ -152,10 +155,10 @@ class _Visit:
             event, ev.TaskStarted | ev.TaskCompleted | ev.TaskFailed | ev.Asked | ev.Slept
         ):
             self.tasks[event.node, event.send] = event
-            self.sheet.begin(event.node, position)
+            self.builder.begin(event.node, position)
 
     def mark(self, ready: list[str]) -> None:
-        nodes = self.sheet.nodes
+        nodes = self.builder.nodes
         for name in ready:
             if name in nodes:
                 nodes[name].state = "next"
@@ -170,12 +173,12 @@ class _Visit:
         results = [task for task in self.tasks.values() if isinstance(task, ev.TaskCompleted)]
         if isinstance(event, ev.TurnStarted):
             results = [ev.TaskCompleted(START)]
-            self.sheet.begin(START, position)
+            self.builder.begin(START, position)
         for result in results:
-            if node := self.sheet.nodes.get(result.node):
+            if node := self.builder.nodes.get(result.node):
                 node.runs += 1
             for target, kind in self._ways_out(result, event):
-                self.sheet.take(result.node, target, kind, position)
+                self.builder.take(result.node, target, kind, position)
         self.tasks.clear()
         self._routes = event.routes
 
@@ -190,7 +193,7 @@ class _Visit:
             yield from ((target, "route") for target in event.routes.get(result.node, ()))
 
 
-# A drawing as Mermaid or DOT source. Names are only ever labels, and are escaped.
+# Mermaid and DOT
 
 
 _TAKEN = "#2e7d32"

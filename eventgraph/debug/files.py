@@ -1,4 +1,8 @@
-"""Files that users name, which must never turn out to be a live database."""
+"""What the tools that work through a whole log share: their files, threads and progress.
+
+A file that a user names must never turn out to be a live database, and one that is written appears
+whole or not at all.
+"""
 
 import os
 import tempfile
@@ -9,13 +13,18 @@ from typing import TypeAlias, TypeVar
 
 from eventgraph.core.errors import InvalidArgument, StorageError
 from eventgraph.debug.browsing.threads import thread_info
+from eventgraph.log.access import upkeep_of
 from eventgraph.log.log import Log
 from eventgraph.log.views import ThreadInfo
 
-# Files that users name, which must never turn out to be a live database.
-
+T = TypeVar("T")
 
 FilePath: TypeAlias = str | os.PathLike[str]
+
+OnProgress: TypeAlias = Callable[[int, int], object]
+"""Called now and then with how much of the work is done, and how much there is."""
+
+_REPORTS_PER_JOB = 200
 
 
 def expanded(path: FilePath) -> Path:
@@ -29,7 +38,7 @@ def apart_from(log: Log, path: FilePath) -> Path:
     Merely opening and closing a database that this process has open drops SQLite's locks on it.
     """
     real, label = Path(os.path.realpath(expanded(path))), os.fspath(path)
-    if log._threads.store.housekeeping.owns(real):
+    if upkeep_of(log).housekeeping.owns(real):
         raise InvalidArgument(f"{label!r} is the log, or one of its side files. Name another file.")
     if any(os.path.lexists(f"{real}-{side}") for side in ("wal", "journal")):
         raise InvalidArgument(f"{label!r} is a database that is in use. Name another file.")
@@ -59,7 +68,7 @@ def new_file(log: Log, path: FilePath, *, overwrite: bool) -> Iterator[Path]:
 
 
 def _sync_folder(folder: Path) -> None:
-    """So that a new name outlasts a power loss. Not every system can open or sync a folder."""
+    """Make a new name outlast a power loss, on the systems that can sync a folder."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -77,18 +86,9 @@ def _check_is_free(target: Path, label: str, overwrite: bool) -> None:
         )
 
 
-# Telling a caller how far a long job has got.
-
-
-T = TypeVar("T")
-
-OnProgress: TypeAlias = Callable[[int, int], object]
-"""Called now and then with how much of the work is done, and how much there is."""
-
-_REPORTS = 200
-
-
 class Meter:
+    """Adds up the work done, and reports it now and then."""
+
     def __init__(self, total: int, report: OnProgress | None) -> None:
         self._total, self._report = total, report
         self._done = self._due = 0
@@ -96,7 +96,7 @@ class Meter:
     def advance(self, amount: int) -> None:
         self._done += amount
         if self._report and self._done >= self._due:
-            self._due = min(self._done + self._total // _REPORTS, self._total)
+            self._due = min(self._done + self._total // _REPORTS_PER_JOB, self._total)
             self._report(min(self._done, self._total), self._total)
 
     def over(self, items: Iterable[T]) -> Iterator[T]:
@@ -104,9 +104,6 @@ class Meter:
         for item in items:
             yield item
             self.advance(1)
-
-
-# The threads that a caller names.
 
 
 def select_threads(log: Log, names: str | Iterable[str] | None) -> list[ThreadInfo]:

@@ -12,8 +12,8 @@ from eventgraph.debug.exports import Source, opened
 from eventgraph.engine.reading import StateReader
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import Program, Subgraph, compile_graph
+from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
-from eventgraph.log.reader import fold_to
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def check(
 
 def _reasons(program: Program, log: Log, name: str, renames: Mapping[str, str]) -> list[str]:
     try:
-        thread = fold_to(log._threads.lineage(name), log._threads.topologies).thread
+        thread = read_thread(log, name).fold().thread
     except CorruptLog as error:
         return [str(error)]
     if found := obstacles(thread, program.topology, renames, finished=False):

@@ -1,4 +1,9 @@
-"""Finding a text in threads. An index only says where to look: every hit is read from the log."""
+"""Finding a text in threads.
+
+`text_of` gives what an event says: its values and its error, without the log's own words. An index
+beside the log holds that text in blocks of events, and is brought up to date by each search. The
+index only says where to look. Every hit is read from the log, so a search works without one.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,17 +19,98 @@ from eventgraph.core.codec.wire import Wire
 from eventgraph.core.contents import contents, new_pieces
 from eventgraph.core.errors import CorruptLog, InvalidArgument, StorageError, UnknownThread
 from eventgraph.debug.files import Meter, OnProgress
+from eventgraph.log.access import upkeep_of
 from eventgraph.log.log import Log
-from eventgraph.log.reader import entries
 from eventgraph.log.store import Block, Head, Mark, TextIndex
-from eventgraph.log.threads import Threads
+from eventgraph.log.upkeep import Upkeep
 from eventgraph.log.views import checkpoint_id
 
-# What an event says, as text to search: its values and errors, without the log's own words.
-
-
 SEPARATOR = "\x1f"
-"""Between two texts, so that no match runs from one into the next."""
+"""Stands between two texts, so that no match runs from one into the next."""
+
+_CONTEXT_CHARS = 40
+_BLOCK_EVENTS = 256
+_BLOCK_CHARS = 16_000
+
+
+@dataclass(frozen=True)
+class Hit:
+    """An event that holds the text."""
+
+    thread: str
+    step: int
+    node: str | None
+    position: int
+    checkpoint_id: str
+    time: datetime
+    type: str
+    """The event's type."""
+    snippet: str
+    span: tuple[int, int]
+    """Where in the snippet the text stands."""
+
+
+def search(
+    log: Log,
+    text: str,
+    *,
+    thread: str | None = None,
+    limit: int | None = 100,
+    index: bool = True,
+    progress: OnProgress | None = None,
+) -> list[Hit]:
+    """The events that hold `text`, taken literally but in any case; the latest thread first.
+
+    What a fork inherits is found under the thread that it came from, unless that is deleted or
+    the fork is named as `thread`. The index beside the log is brought up to date first, which
+    `progress` follows. Where there can be none, or without `index`, the log is scanned for the
+    same hits, and nothing is written.
+    """
+    if not text:
+        raise InvalidArgument("There is no text to search for.")
+    upkeep, wanted = upkeep_of(log), text.casefold()
+    only = None if thread is None else upkeep.threads.reader(thread).row.id
+    stretches = _stretches_with(upkeep, wanted, only, progress, use_index=index)
+    return list(islice((hit for each in stretches for hit in _hits(upkeep, each, wanted)), limit))
+
+
+def _hits(upkeep: Upkeep, stretch: "_Stretch", wanted: str) -> Iterator[Hit]:
+    # What precedes damage is still worth finding, and `verify` reports the rest.
+    with suppress(CorruptLog, UnknownThread):
+        reader = upkeep.threads.reader_of(stretch.thread)
+        name, found = reader.name, reader.entries(stretch.first - 1)
+        for entry in takewhile(lambda entry: entry.position <= stretch.last, found):
+            event, position = entry.event, entry.position
+            if wanted in (text := text_of(event)).casefold():
+                place = name, entry.step, getattr(event, "node", None), position
+                when = checkpoint_id(name, position), entry.time
+                yield Hit(*place, *when, event.type, *_snippet(text, wanted))
+
+
+def _snippet(text: str, wanted: str) -> tuple[str, tuple[int, int]]:
+    start, stop = _span(text, wanted)
+    before = text[:start].rpartition(SEPARATOR)[2]
+    after = text[stop:].partition(SEPARATOR)[0]
+    if len(before) > _CONTEXT_CHARS:
+        before = "…" + before[-_CONTEXT_CHARS:]
+    if len(after) > _CONTEXT_CHARS:
+        after = after[:_CONTEXT_CHARS] + "…"
+    snippet = before + text[start:stop] + after
+    storable = snippet.encode(errors="replace").decode()  # A lone surrogate becomes "?".
+    return storable, (len(before), len(snippet) - len(after))
+
+
+def _span(text: str, wanted: str) -> tuple[int, int]:
+    folded = text.casefold()
+    start = folded.index(wanted)
+    stop = start + len(wanted)
+    if len(folded) == len(text):
+        return start, stop
+    ends = list(accumulate(len(char.casefold()) for char in text))  # "ß" folds to "ss".
+    return sum(end <= start for end in ends), sum(end < stop for end in ends) + 1
+
+
+# What an event says
 
 
 def text_of(event: ev.Event) -> str:
@@ -73,14 +159,10 @@ class _Texts(Traversal):
         return self.value(data)
 
 
-# Keeping the search index in step with the log, and asking it which events to read.
+# The index
 
 
-_BLOCK_EVENTS = 256
-_BLOCK_CHARS = 16_000
-
-
-class Stretch(NamedTuple):
+class _Stretch(NamedTuple):
     """Consecutive events of a thread."""
 
     thread: int
@@ -88,17 +170,17 @@ class Stretch(NamedTuple):
     last: int
 
 
-def stretches_with(
-    threads: Threads, wanted: str, only: int | None, progress: OnProgress | None, *, use_index: bool
-) -> Iterator[Stretch]:
+def _stretches_with(
+    upkeep: Upkeep, wanted: str, only: int | None, progress: OnProgress | None, *, use_index: bool
+) -> Iterator[_Stretch]:
     """Where the case-folded text may stand, in the order in which hits are listed."""
-    heads = {head.id: head for head in threads.store.heads()}
+    heads = {head.id: head for head in upkeep.store.heads()}
     marks = {
         thread: (_first_own(head, heads), head.last, head.hash)
         for thread, head in heads.items()
         if not head.deleted
     }
-    found = _ask_index(threads, marks, wanted, progress) if use_index else None
+    found = _ask_index(upkeep, marks, wanted, progress) if use_index else None
     if found is None:
         found = [(thread, first, last) for thread, (first, last, _) in marks.items()]
     ranges: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
@@ -109,11 +191,11 @@ def stretches_with(
         ranges[only].append((1, inherited))
     for thread in sorted(ranges, key=lambda thread: (heads[thread].time_us, thread), reverse=True):
         for first, last in sorted(ranges[thread]):
-            yield Stretch(thread, first, last)
+            yield _Stretch(thread, first, last)
 
 
 def _first_own(head: Head, heads: Mapping[int, Head]) -> int:
-    """The first position that no living ancestor answers for."""
+    """The first position that is not searched as part of a living ancestor."""
     base = head.base
     while head.parent and (parent := heads.get(head.parent)) and parent.id < head.id:
         if not parent.deleted:
@@ -123,12 +205,12 @@ def _first_own(head: Head, heads: Mapping[int, Head]) -> int:
 
 
 def _ask_index(
-    threads: Threads, marks: Mapping[int, Mark], wanted: str, progress: OnProgress | None
+    upkeep: Upkeep, marks: Mapping[int, Mark], wanted: str, progress: OnProgress | None
 ) -> Sequence[tuple[int, int, int]] | None:
-    housekeeping = threads.store.housekeeping
+    housekeeping = upkeep.housekeeping
     try:
         with closing(housekeeping.open_index()) as index:
-            _update(index, threads, marks, progress)
+            _update(index, upkeep, marks, progress)
             return index.find(wanted)
     except CorruptLog:
         with suppress(StorageError):
@@ -139,7 +221,7 @@ def _ask_index(
 
 
 def _update(
-    index: TextIndex, threads: Threads, marks: Mapping[int, Mark], progress: OnProgress | None
+    index: TextIndex, upkeep: Upkeep, marks: Mapping[int, Mark], progress: OnProgress | None
 ) -> None:
     indexed = index.marks()
     forgotten = [thread for thread in indexed if thread not in marks]
@@ -147,30 +229,30 @@ def _update(
     for thread, mark in marks.items():
         if (old := indexed.get(thread)) == mark:
             continue
-        if old and old[0] == mark[0] and _still_holds(threads, thread, old):
-            behind.append(Stretch(thread, old[1] + 1, mark[1]))
+        if old and old[0] == mark[0] and _still_holds(upkeep, thread, old):
+            behind.append(_Stretch(thread, old[1] + 1, mark[1]))
         else:
             forgotten += [thread] if old else []
-            behind.append(Stretch(thread, mark[0], mark[1]))
+            behind.append(_Stretch(thread, mark[0], mark[1]))
     meter = Meter(sum(each.last - each.first + 1 for each in behind), progress)
-    blocks = (_blocks(threads, each, marks[each.thread][0], meter) for each in behind)
+    blocks = (_blocks(upkeep, each, marks[each.thread][0], meter) for each in behind)
     index.update(forgotten, (block for each in blocks for block in each))
 
 
-def _still_holds(threads: Threads, thread: int, mark: Mark) -> bool:
-    """One hash vouches for all before it, so redaction or another file cannot pass unnoticed."""
+def _still_holds(upkeep: Upkeep, thread: int, mark: Mark) -> bool:
+    """Whether what was indexed is unchanged. A commit's hash covers all that precedes it."""
     with suppress(CorruptLog, UnknownThread):
-        commit = threads.lineage_of(thread).commit_at(mark[1])
+        commit = upkeep.threads.reader_of(thread).commit_at(mark[1])
         return commit is not None and commit.hash == mark[2]
     return False
 
 
-def _blocks(threads: Threads, stretch: Stretch, start: int, meter: Meter) -> Iterator[Block]:
+def _blocks(upkeep: Upkeep, stretch: _Stretch, start: int, meter: Meter) -> Iterator[Block]:
     thread, first, _ = stretch
     texts: list[str] = []
     chars, mark = 0, (start, 0, b"")
     with suppress(CorruptLog, UnknownThread):
-        for commit, events in threads.lineage_of(thread).read(first):
+        for commit, events in upkeep.threads.reader_of(thread).read(first):
             new = [text_of(event) for event in events[max(first - commit.position, 0) :]]
             mark = start, commit.position + len(events) - 1, commit.hash
             texts += new
@@ -185,86 +267,3 @@ def _blocks(threads: Threads, stretch: Stretch, start: int, meter: Meter) -> Ite
 
 def _joined(texts: list[str]) -> str:
     return SEPARATOR.join(dict.fromkeys(texts)).casefold()
-
-
-# Finding a text in threads. An index only says where to look: every hit is read from the log.
-
-
-_CONTEXT_CHARS = 40
-
-
-@dataclass(frozen=True)
-class Hit:
-    """An event that holds the text."""
-
-    thread: str
-    step: int
-    node: str | None
-    position: int
-    checkpoint_id: str
-    time: datetime
-    type: str
-    """The event's."""
-    snippet: str
-    span: tuple[int, int]
-    """Where in the snippet the text stands."""
-
-
-def search(
-    log: Log,
-    text: str,
-    *,
-    thread: str | None = None,
-    limit: int | None = 100,
-    index: bool = True,
-    progress: OnProgress | None = None,
-) -> list[Hit]:
-    """The events that hold `text`, taken literally but in any case; the latest thread first.
-
-    What a fork inherits is found under the thread that it came from, unless that is deleted or
-    the fork is named as `thread`. The index beside the log is brought up to date first, which
-    `progress` follows. Where there can be none, or without `index`, the log is scanned for the
-    same hits, and nothing is written.
-    """
-    if not text:
-        raise InvalidArgument("There is no text to search for.")
-    threads, wanted = log._threads, text.casefold()
-    only = None if thread is None else threads.lineage(thread).row.id
-    stretches = stretches_with(threads, wanted, only, progress, use_index=index)
-    return list(islice((hit for each in stretches for hit in _hits(threads, each, wanted)), limit))
-
-
-def _hits(threads: Threads, stretch: Stretch, wanted: str) -> Iterator[Hit]:
-    # What precedes damage is still worth finding, and `verify` reports the rest.
-    with suppress(CorruptLog, UnknownThread):
-        lineage = threads.lineage_of(stretch.thread)
-        name, found = lineage.row.name, entries(lineage, stretch.first - 1)
-        for entry in takewhile(lambda entry: entry.position <= stretch.last, found):
-            event, position = entry.event, entry.position
-            if wanted in (text := text_of(event)).casefold():
-                place = name, entry.step, getattr(event, "node", None), position
-                when = checkpoint_id(name, position), entry.time
-                yield Hit(*place, *when, event.type, *_snippet(text, wanted))
-
-
-def _snippet(text: str, wanted: str) -> tuple[str, tuple[int, int]]:
-    start, stop = _span(text, wanted)
-    before = text[:start].rpartition(SEPARATOR)[2]
-    after = text[stop:].partition(SEPARATOR)[0]
-    if len(before) > _CONTEXT_CHARS:
-        before = "…" + before[-_CONTEXT_CHARS:]
-    if len(after) > _CONTEXT_CHARS:
-        after = after[:_CONTEXT_CHARS] + "…"
-    snippet = before + text[start:stop] + after
-    storable = snippet.encode(errors="replace").decode()  # A lone surrogate becomes "?".
-    return storable, (len(before), len(snippet) - len(after))
-
-
-def _span(text: str, wanted: str) -> tuple[int, int]:
-    folded = text.casefold()
-    start = folded.index(wanted)
-    stop = start + len(wanted)
-    if len(folded) == len(text):
-        return start, stop
-    ends = list(accumulate(len(char.casefold()) for char in text))  # "ß" folds to "ss".
-    return sum(end <= start for end in ends), sum(end < stop for end in ends) + 1

@@ -1,22 +1,22 @@
 """Time, retries and tokens, by node."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from datetime import datetime
 
 from msgspec import Struct, field
 
 from eventgraph.core import events as ev
 from eventgraph.core.events import Usage
+from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
-from eventgraph.log.reader import Lineage
-
-Path = tuple[str, ...]
+from eventgraph.log.reader import ThreadReader
 
 
 class NodeStats(Struct):
     """What one node's tasks came to. A subgraph's time includes that of its nodes."""
 
     graph: str
-    path: Path
+    path: tuple[str, ...]
     """The node, after the hosts of the subgraphs that it is in."""
     completed: int = 0
     retries: int = 0
@@ -36,37 +36,31 @@ def stats(log: Log, threads: str | Iterable[str] | None = None) -> list[NodeStat
     """
     if threads is None:
         threads = [info.thread for info in log.threads()]
-    lineages = map(log._threads.lineage, [threads] if isinstance(threads, str) else threads)
-    tally = _Tally(log)
-    for lineage in sorted(lineages, key=lambda each: each.row.id):
-        tally.add(lineage)
-    return sorted(tally.nodes.values(), key=lambda node: (node.graph, node.path))
+    names = [threads] if isinstance(threads, str) else threads
+    nodes: dict[tuple[str, tuple[str, ...]], NodeStats] = {}
+    for graph, path, event in _task_events(read_thread(log, name) for name in names):
+        if (graph, path) not in nodes:
+            nodes[graph, path] = NodeStats(graph, path)
+        _count(nodes[graph, path], event)
+    return [nodes[key] for key in sorted(nodes)]
 
 
-class _Tally:
-    def __init__(self, log: Log) -> None:
-        self.nodes: dict[tuple[str, Path], NodeStats] = {}
-        self._topologies = log._threads.topologies
-        self._counted: dict[bytes, int] = {}
-        """How many events of each commit. A fork may hold only the first few."""
-
-    def add(self, lineage: Lineage) -> None:
+def _task_events(
+    readers: Iterable[ThreadReader],
+) -> Iterator[tuple[str, tuple[str, ...], ev.TaskEvent]]:
+    """Each event of a task, with its graph and its node's path. One that forks share comes once."""
+    # A commit is known by its thread's name and its time, which an import's copy of it has too.
+    last_seen: dict[tuple[str, datetime], int] = {}
+    for reader in readers:
         graph = ""
-        hosts: dict[int, Path] = {ev.TOP: ()}
-        for commit, events in lineage.read():
-            counted = self._counted.get(commit.hash, 0)
-            self._counted[commit.hash] = max(counted, len(events))
-            for index, event in enumerate(events):
-                if isinstance(event, ev.GraphAdopted):
-                    graph = self._topologies(event.digest).name
-                elif isinstance(event, ev.TaskEvent):
-                    path = (*hosts[event.scope], event.node)
-                    if isinstance(event, ev.SubgraphEntered):
-                        hosts[commit.position + index] = path
-                    elif index >= counted:
-                        if (graph, path) not in self.nodes:
-                            self.nodes[graph, path] = NodeStats(graph, path)
-                        _count(self.nodes[graph, path], event)
+        for entry, path in reader.entries_with_paths():
+            if isinstance(event := entry.event, ev.GraphAdopted):
+                graph = reader.topologies(event.digest).name
+            elif isinstance(event, ev.TaskEvent):
+                commit = reader.holder(entry.position).name, entry.time
+                if entry.position > last_seen.get(commit, 0):
+                    last_seen[commit] = entry.position
+                    yield graph, tuple(node for node, _ in path), event
 
 
 def _count(node: NodeStats, event: ev.TaskEvent) -> None:

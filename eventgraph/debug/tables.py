@@ -11,13 +11,14 @@ from eventgraph.core.codec.wire import to_json
 from eventgraph.core.errors import StorageError
 from eventgraph.debug.files import FilePath, Meter, OnProgress, new_file, select_threads
 from eventgraph.debug.searching import SEPARATOR, text_of
+from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
 from eventgraph.log.views import ThreadInfo
 from eventgraph.models.durable import model_calls
 
 _Rows: TypeAlias = Iterator[tuple[object, ...]]
 
-# Declared, since guessed types would turn "007" into 7. The order is that of the rows below.
+# The types are declared, since guessing would turn "007" into 7. Rows have their fields in order.
 _PLACE = {"thread": str, "position": int, "step": int}
 _COLUMNS: dict[str, dict[str, Any]] = {
     "threads": {"thread": str, "status": str, "graph": str, "step": int}
@@ -46,7 +47,7 @@ def export_sqlite(
     from sqlite_utils import Database  # Slow to import.
 
     chosen = select_threads(log, threads)
-    meter = Meter(sum(log._threads.lineage(info.thread).length() for info in chosen), progress)
+    meter = Meter(sum(read_thread(log, info.thread).length() for info in chosen), progress)
     rows = {
         "threads": _threads(chosen),
         "channels": _channels(log, chosen),

@@ -1,4 +1,8 @@
-"""Looking after the file: rebuilding its caches, copying it, and making it smaller."""
+"""Looking after a log: checking it, rebuilding its caches, copying it, and making it smaller.
+
+`verify` only reads. It checks the storage, every hash and value, and each cache against a fresh
+fold. What it finds in a cache, `rebuild` repairs.
+"""
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -8,17 +12,16 @@ from itertools import islice
 
 from msgspec import structs
 
+from eventgraph.core.contents import check_values
 from eventgraph.core.errors import CorruptLog, InvalidArgument, UnknownThread
-from eventgraph.core.state import LoggedChild, Thread
+from eventgraph.core.state import Thread
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.debug.files import FilePath, Meter, OnProgress, new_file, select_threads
-from eventgraph.log.journal import SnapshotPace
-from eventgraph.log.listing import list_threads
+from eventgraph.log.access import upkeep_of
 from eventgraph.log.log import Log, check_status
-from eventgraph.log.reader import fold_commits
+from eventgraph.log.reader import ThreadReader, check_not_delegated, events_of
 from eventgraph.log.store import (
     Commit,
-    Editor,
     Head,
     Query,
     Snapshot,
@@ -28,12 +31,10 @@ from eventgraph.log.store import (
     snapshot_of,
 )
 from eventgraph.log.summaries import summarise
-from eventgraph.log.threads import Threads
-from eventgraph.log.upkeep import LogEdit, already_deleted
+from eventgraph.log.upkeep import Upkeep, already_deleted
 from eventgraph.log.views import LATEST, ThreadInfo, to_microseconds
 
-# Checking a log: its storage, every hash, and each cache against a fresh fold.
-
+_THREADS_PER_EDIT = 100
 
 _Folding = Iterator[tuple[Thread, Commit]]
 
@@ -43,7 +44,7 @@ class Problem:
     thread: str | None
     """None for damage to the file itself."""
     position: int | None
-    """Of the thread's first bad event, or of the cache."""
+    """The position of the thread's first bad event, or of the wrong cache."""
     message: str
     in_cache: bool = False
     """No event is harmed, and `rebuild` repairs it."""
@@ -62,14 +63,14 @@ class Verification:
 
 def verify(log: Log, *, progress: OnProgress | None = None) -> Verification:
     """Read the whole log, a thread at a time, while runs go on. Nothing is written."""
-    threads, heads = log._threads, list[Head]()
+    upkeep, heads = upkeep_of(log), list[Head]()
     problems = list[Problem]()
     try:
-        heads += threads.store.heads()
+        heads += upkeep.store.heads()
         meter = Meter(sum(head.last - head.base for head in heads), progress)
         for head in heads:
-            problems += _problems(threads, head, meter)
-        for line in threads.store.housekeeping.check():
+            problems += _problems(upkeep, head, meter)
+        for line in upkeep.housekeeping.check():
             problems.append(Problem(None, None, f"The file is damaged: {line}."))
     except CorruptLog as error:
         problems.append(Problem(None, None, str(error)))
@@ -77,45 +78,63 @@ def verify(log: Log, *, progress: OnProgress | None = None) -> Verification:
     return Verification(living, sum(head.last - head.base for head in heads), problems)
 
 
-def _problems(threads: Threads, head: Head, meter: Meter) -> Iterator[Problem]:
+def _problems(upkeep: Upkeep, head: Head, meter: Meter) -> Iterator[Problem]:
     if head.deleted and not head.hash:
         return  # It only links a fork to an older ancestor.
-    begun: dict[int, LoggedChild] = {}
     try:
-        lineage = threads.lineage_of(head.id)
-        folding = _noting_children(fold_commits(lineage, threads.topologies), begun)
-        for position, cache in _wrong_caches(threads, head, folding, meter):
+        folding = _checked_commits(upkeep.threads.reader_of(head.id), head)
+        for position, cache in _wrong_caches(upkeep.store, head, folding, meter):
             message = (
                 f"Thread {head.name!r} has a {cache} at position {position} that its events do "
                 "not bear out. `rebuild` repairs it."
             )
             yield Problem(head.name, position, message, in_cache=True)
-        for delegate in () if head.deleted else begun.values():
-            row = lineage.child(delegate.position)
-            if (threads.lineage_of(row.id).length() if row else 0) < delegate.reached:
-                raise lineage.damage(delegate.position, "the child begun there has lost events")
     except UnknownThread:
         pass  # Deleted meanwhile.
     except CorruptLog as error:
-        if _still_stored(threads.store, head):
+        if _still_stored(upkeep.store, head):
             yield Problem(head.name, error.position, str(error))
 
 
-def _noting_children(folding: _Folding, begun: dict[int, LoggedChild]) -> _Folding:
-    """Collect the thread's own children, whose `reached` the fold goes on to update."""
-    for thread, commit in folding:
-        if b'"child_started"' in commit.events:
-            begun |= {d.position: d for d in thread.delegates() if d.start.thread is None}
+def _checked_commits(reader: ThreadReader, head: Head) -> _Folding:
+    """`fold_commits`, which also raises `CorruptLog` for a malformed value or a cut-off child."""
+    has_children = False
+    for thread, commit in reader.fold_commits():
+        has_children = has_children or b'"child_started"' in commit.events
+        if b'"$"' in commit.events:  # Without a tag, any JSON is a value.
+            _check_values(reader, commit)
         yield thread, commit
+    if has_children and not head.deleted:
+        _check_children(reader)
+
+
+def _check_values(reader: ThreadReader, commit: Commit) -> None:
+    for position, event in enumerate(events_of(commit), commit.position):
+        try:
+            check_values(event)
+        except CorruptLog as error:
+            raise reader.damage(position, "a value there is malformed") from error
+
+
+def _check_children(reader: ThreadReader) -> None:
+    """Each child that the thread began must have all the events that the thread saw it reach."""
+    for logged in reader.logged_children():
+        if logged.position > reader.row.base and logged.start.thread is None:
+            child = reader.child_at(logged.position)
+            if (child.length() if child else 0) < logged.reached:
+                raise reader.damage(logged.position, "the child begun there has lost events")
 
 
 def _wrong_caches(
-    threads: Threads, head: Head, folding: _Folding, meter: Meter
+    store: Store, head: Head, folding: _Folding, meter: Meter
 ) -> Iterator[tuple[int, str]]:
-    """A missing or outdated cache is not wrong. Both are read first, as the thread may grow."""
-    summary, stored = None, _fingerprints(threads.store, head.id)
+    """The position and kind of each cache that the fold contradicts. A missing one is not wrong.
+
+    The caches are read before the events, since the thread may grow meanwhile.
+    """
+    summary, stored = None, _fingerprints(store, head.id)
     try:
-        summary = threads.store.summary(head.id)
+        summary = store.summary(head.id)
     except CorruptLog:
         yield head.last, "summary"
     for thread, commit in folding:
@@ -153,7 +172,7 @@ def _fingerprint(snapshot: Snapshot) -> object:
 
 
 def _still_stored(store: Store, head: Head) -> bool:
-    """Deleting or redacting a thread while it is read looks like damage."""
+    """False if the thread was deleted or redacted while it was read, which looks like damage."""
     try:
         # The thread may have grown since, or `head.last` may be the very thing that is damaged.
         found = [store.commit_at(head.id, position) for position in (head.last, LATEST)]
@@ -162,10 +181,7 @@ def _still_stored(store: Store, head: Head) -> bool:
     return any((commit.hash if commit else b"") == head.hash for commit in found)
 
 
-# Looking after the file: rebuilding its caches, copying it, and making it smaller.
-
-
-_THREADS_PER_EDIT = 100
+# Copying, pruning and rebuilding
 
 
 @dataclass(frozen=True)
@@ -182,7 +198,7 @@ def backup(log: Log, path: FilePath, *, overwrite: bool = False) -> None:
     Workers leave the threads of the copy until they are taken up.
     """
     with new_file(log, path, overwrite=overwrite) as draft:
-        log._threads.store.housekeeping.backup(draft)
+        upkeep_of(log).housekeeping.backup(draft)
 
 
 def take_up(log: Log, threads: str | Iterable[str] | None = None) -> list[ThreadInfo]:
@@ -191,13 +207,13 @@ def take_up(log: Log, threads: str | Iterable[str] | None = None) -> list[Thread
     It is for copies whose originals will not go on. Returns the unfinished ones that it took up.
     """
     chosen = select_threads(log, threads)
-    with log._threads.store.edit() as editor:
-        edited, taken = Threads(editor), []
+    taken = []
+    with upkeep_of(log).edit() as edit:
         for info in chosen:
-            if (row := editor.find(info.thread)) and threads is not None:
-                edited.check_own(row)
+            if (row := edit.store.find(info.thread)) and threads is not None:
+                check_not_delegated(edit.store, row)
             if row and row.copied:
-                editor.take_up(row.id)
+                edit.store.take_up(row.id)
                 taken += [replace(info, copied=None)] if info.copied else []
     return taken
 
@@ -217,54 +233,39 @@ def prune(
     doomed = {check_status(status) for status in statuses}
     if Status.RUNNING in doomed:
         raise InvalidArgument("A running thread cannot be pruned. Let it end, or cancel it.")
-    store, query = log._threads.store, Query(before_us=to_microseconds(before))
+    upkeep, query = upkeep_of(log), Query(before_us=to_microseconds(before))
 
-    def find(threads: Threads) -> list[ThreadInfo]:
-        listed = list_threads(threads, query, None)
+    def find(within: Upkeep) -> list[ThreadInfo]:
+        listed = within.listing.infos(query)
         return [info for info in listed if info.status in doomed and not info.delegated_by]
 
-    size = store.housekeeping.size()
+    size = upkeep.housekeeping.size()
     if dry_run:
-        return Pruning(find(log._threads), size, size)
-    with store.edit() as editor:
-        found = find(Threads(editor))
-        hashes = {head.id: head.hash for head in editor.heads()}
-        rows = filter(None, (editor.find(info.thread) for info in found))
-        LogEdit(editor).delete_all({row: hashes[row.id] for row in rows})
+        return Pruning(find(upkeep), size, size)
+    with upkeep.edit() as edit:
+        found = find(edit)
+        hashes = {head.id: head.hash for head in edit.store.heads()}
+        rows = filter(None, (edit.store.find(info.thread) for info in found))
+        edit.delete_all({row: hashes[row.id] for row in rows})
     with already_deleted():
-        store.housekeeping.compact()
-    return Pruning(found, size, store.housekeeping.size())
+        upkeep.housekeeping.compact()
+    return Pruning(found, size, upkeep.housekeeping.size())
 
 
 def rebuild(log: Log, *, progress: OnProgress | None = None) -> list[Problem]:
     """Make every cache anew from the events. Returns the threads that are too damaged for it."""
-    store, problems = log._threads.store, []
-    heads = store.heads()
+    upkeep, problems = upkeep_of(log), []
+    heads = upkeep.store.heads()
     meter, pending = Meter(sum(head.last for head in heads), progress), iter(heads)
     while batch := list(islice(pending, _THREADS_PER_EDIT)):
-        with store.edit() as editor:
-            threads = Threads(editor)
+        with upkeep.edit() as edit:
             for head in batch:
                 try:
-                    recache(threads, editor, head)
+                    edit.recache(head)
                 except CorruptLog as error:
                     problems.append(Problem(head.name, error.position, str(error)))
                 except UnknownThread:
                     pass  # Deleted meanwhile.
                 meter.advance(head.last)
-    store.housekeeping.drop_index()
+    upkeep.housekeeping.drop_index()
     return problems
-
-
-def recache(threads: Threads, editor: Editor, head: Head) -> None:
-    """Replace the thread's snapshots and summary with those of a fresh fold."""
-
-    def snapshots() -> Iterator[Snapshot]:
-        pace = SnapshotPace()
-        for thread, commit in fold_commits(threads.lineage_of(head.id), threads.topologies):
-            if snapshot := pace.after(commit, thread):
-                yield snapshot
-        # Only now: a damaged thread keeps its summary, which is how a lost tail is noticed.
-        editor.summarise(head.id, summarise(thread, commit.time_us))
-
-    editor.recache(head.id, snapshots() if head.hash else ())

@@ -1,4 +1,9 @@
-"""Forking with one edit, and running the fork as an experiment."""
+"""What-if: forking a thread with one change, and running the fork as an experiment.
+
+Each kind of change (values, an answer, an effect's result, a model's reply) has a function that
+finds its place in the source and gives a `_ForkPlan`: where to fork, what to stub, and what to pass
+to `resume`. `branch_off` stores that fork, and `what_if` also runs it.
+"""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -11,9 +16,8 @@ from msgspec.structs import replace
 from eventgraph.core import events as ev
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import InvalidArgument, suggest
-from eventgraph.core.events import EffectCompleted
 from eventgraph.core.rules import Condition, Reroute, route_input, route_step
-from eventgraph.core.state import Thread, effect_slot
+from eventgraph.core.state import effect_slot
 from eventgraph.core.status import BROKEN, FINISHED
 from eventgraph.core.topology import END, Topology
 from eventgraph.engine.effects import EffectCall, is_nested
@@ -21,193 +25,15 @@ from eventgraph.engine.options import Interceptor, RunOptions
 from eventgraph.engine.results import RunResult
 from eventgraph.engine.sync import Engine
 from eventgraph.graph.builder import Replace
+from eventgraph.log.access import journals_of, read_thread
 from eventgraph.log.forks import EffectChoices, digest_of, own_key, policy_of, stub_of
 from eventgraph.log.log import Log
-from eventgraph.log.reader import EffectRecord, fold_to, walk
+from eventgraph.log.reader import EffectRecord, ThreadReader
 from eventgraph.log.views import checkpoint_id
-from eventgraph.models.durable import stored_request
 from eventgraph.models.messages import Message, Reply, as_message, settle
 
-# The effects that other tasks had under way at the place of a fork.
 
-
-def end_bystanders(log: Log, source: str, fork: str, edited: ev.EffectStarted | None) -> None:
-    """Give the effects that were under way at the fork their recorded ends.
-
-    They did happen, once, so they are not left in doubt. One that encloses the edit is.
-    """
-    journal = log._threads.open(fork)
-    base = log._threads.lineage(fork).row.base
-    under_way = {
-        (*address, slot)
-        for address, task in journal.thread.tasks()
-        for slot, effect in task.effects.items()
-        if effect.in_flight and not (edited and _encloses(address, slot, edited))
-    }
-    for entry in log.scan(source, after=base):
-        event = entry.event
-        if not under_way or isinstance(event, ev.Claimed | ev.Released):
-            break
-        if isinstance(event, ev.EffectEvent):
-            name = *event.address, effect_slot(event.key, event.occurrence)
-            if name in under_way and isinstance(event, ev.EffectCompleted):
-                journal.record(replace(event, usage=None))
-            under_way.discard(name)
-    journal.flush()
-
-
-def _encloses(task: ev.Address, slot: str, inner: ev.EffectStarted) -> bool:
-    same_task = task == inner.address
-    return same_task and is_nested(effect_slot(inner.key, inner.occurrence), [slot])
-
-
-# Answering a model request from another thread's recording.
-
-
-def reuse_replies(log: Log, thread: str, *, after: int = 0) -> Interceptor:
-    """An interceptor that serves the model replies that `thread` got past position `after`.
-
-    Each goes once to a request that equals its own, so a node that asks again gets a new reply.
-    """
-    replies: dict[bytes, deque[Wire]] = {}
-    for effect in log.effects(thread, after=after):
-        if stored_request(effect.stored_arguments) and isinstance(effect.end, EffectCompleted):
-            replies.setdefault(digest_of("", effect.stored_arguments), deque()).append(
-                effect.end.result
-            )
-
-    @contextmanager
-    def intercept(call: EffectCall) -> Iterator[None]:
-        if stored_request(call.arguments) and not call.has_result:
-            with suppress(LookupError):
-                call.reuse(replies[digest_of("", call.arguments)].popleft())
-        yield
-
-    return intercept
-
-
-# Each kind of edit: where it forks, and what it gives to `resume`.
-
-
-@dataclass(frozen=True)
-class Past:
-    """Where the search for the thing to edit begins, and what narrows it."""
-
-    log: Log
-    thread: str
-    position: int
-    node: str | None
-    key: str | None
-
-    def thread_at(self, position: int) -> Thread:
-        threads, place = self.log._threads, checkpoint_id(self.thread, position)
-        return fold_to(threads.lineage(self.thread), threads.topologies, place).thread
-
-    def lacks(self, what: str) -> InvalidArgument:
-        key = f" {self.key!r}" if self.key else ""
-        node = f" in node {self.node!r}" if self.node else ""
-        message = f"Thread {self.thread!r} has no {what}{key}{node} after that place."
-        keys = {effect.key for effect in self.log.effects(self.thread)} if self.key else set()
-        if self.key and self.key not in keys:
-            meant = [key for key in keys if self.key in (own_key(key), key.partition(":")[2])]
-            advice = f"Did you mean {min(meant)!r}?" if meant else suggest(self.key, keys)
-        else:
-            advice = "Start from an earlier step, if it has one there."
-        return InvalidArgument(f"{message} {advice}", thread=self.thread)
-
-
-@dataclass(frozen=True)
-class Edit:
-    position: int
-    """The last event that the fork keeps."""
-    arguments: dict[str, Any] = field(default_factory=dict)
-    stub: ev.Stub | None = None
-    replaces: ev.EffectStarted | None = None
-
-
-def edit_values(past: Past, values: Mapping[str, Any]) -> Edit:
-    update = {name: v if isinstance(v, Replace) else Replace(v) for name, v in values.items()}
-    return Edit(past.position, {"update": update, "_reroute": _rerouter(past)})
-
-
-def _rerouter(past: Past) -> Reroute | None:
-    """Asks the conditions after the last step or input again, unless the next step has begun."""
-    frame = past.thread_at(past.position).top
-    if frame.tasks:
-        return None
-    is_input, before = frame.step == frame.turn_step, frame
-    if not is_input:
-        threads = past.log._threads
-        commit = fold_to(threads.lineage(past.thread), threads.topologies, frame.step).thread
-        before = past.thread_at(commit.position - 1).top
-    results = [task.result for _, task in before.in_order() if task.result]
-    sources = {result.node for result in results if result.goto is None}
-    if not (is_input or sources & before.topology.conditions.keys()):
-        return None
-    named = {*before.signals, *(name for r in results for name in (r.node, *(r.goto or ())))}
-
-    def reroute(topology: Topology, condition: Condition) -> ev.Rerouting | None:
-        if is_input:
-            routing = route_input(topology, condition)
-        elif missing := named - {END} - topology.nodes.keys():
-            raise InvalidArgument(
-                f"This graph has no node {min(missing)!r}, so it cannot route step {frame.step} "
-                "again with the new values. Start from an earlier step.",
-                thread=past.thread,
-            )
-        else:
-            routing = route_step(replace(before, topology=topology), results, condition)
-        new = ev.Rerouting(**routing)
-        is_same = (new.next, new.signals, new.ending) == (frame.ready, frame.signals, frame.ending)
-        return None if is_same or not new.routes else new
-
-    return reroute
-
-
-def edit_answer(past: Past, answer: Any) -> Edit:
-    threads = past.log._threads
-    for thread, event in walk(threads.lineage(past.thread), threads.topologies, past.position):
-        if isinstance(event, ev.Answered) and past.node in (None, event.node):
-            task = thread.frames[event.scope].task(event.node, event.send)
-            assert task is not None
-            question = f"q{task.questions[event.slot].position}"
-            return Edit(thread.position - 1, {"answers": {question: answer}})
-    raise past.lacks("answer")
-
-
-def edit_result(past: Past, result: Any) -> Edit:
-    effect = next((e for e in _effects(past) if not stored_request(e.stored_arguments)), None)
-    if effect is None:
-        raise past.lacks("tool call or effect")
-    return _replacing(past, effect, result)
-
-
-def edit_reply(past: Past, reply: Any) -> Edit:
-    effect = next((e for e in _effects(past) if stored_request(e.stored_arguments)), None)
-    if effect is None:
-        raise past.lacks("model call")
-    if not isinstance(reply, Reply):
-        reply = Reply(Message("assistant", reply) if isinstance(reply, str) else as_message(reply))
-    return _replacing(past, effect, settle(reply, ()))
-
-
-def _effects(past: Past) -> Iterator[EffectRecord]:
-    effects = past.log.effects(past.thread, after=past.position)
-    return (e for e in effects if past.node in (None, e.node) and past.key in (None, e.key))
-
-
-def _replacing(past: Past, effect: EffectRecord, result: Any) -> Edit:
-    start, position = effect.start, effect.position - 1
-    task = past.thread_at(position).frames[start.scope].task(start.node, start.send)
-    assert task is not None
-    stub = stub_of(start.key, result, task.position, start.occurrence)
-    return Edit(position, stub=stub, replaces=start)
-
-
-# Forking with one edit, and running the fork as an experiment.
-
-
-class Change(TypedDict, total=False):
+class WhatIfChange(TypedDict, total=False):
     """At most one of `values`, `answer`, `result` and `reply`, and where it applies."""
 
     at: int | str
@@ -238,16 +64,12 @@ class Branch:
     arguments: dict[str, Any]
 
 
-_EDITS = {
-    "values": edit_values,
-    "answer": edit_answer,
-    "result": edit_result,
-    "reply": edit_reply,
-}
-
-
 def what_if(
-    engine: Engine, thread: str, *, options: RunOptions | None = None, **change: Unpack[Change]
+    engine: Engine,
+    thread: str,
+    *,
+    options: RunOptions | None = None,
+    **change: Unpack[WhatIfChange],
 ) -> RunResult:
     """Fork `thread` with one change, and run the fork as an experiment.
 
@@ -261,35 +83,210 @@ def what_if(
 
 
 @contextmanager
-def branch_off(log: Log, thread: str, **change: Unpack[Change]) -> Iterator[Branch]:
-    """The fork of `what_if`, for any way of resuming it. It is deleted if the block never does."""
-    edit = _edit(log, thread, change)
-    place = checkpoint_id(thread, edit.position)
+def branch_off(log: Log, thread: str, **change: Unpack[WhatIfChange]) -> Iterator[Branch]:
+    """The fork of `what_if`, for the block to resume. It is deleted if the block does not."""
+    plan = _plan(log, thread, change)
+    place = checkpoint_id(thread, plan.position)
     if (status := log.state(thread, at=place).status) in FINISHED | BROKEN:
         message = f"Thread {thread!r} is {status} there, so no step follows. Give an earlier one."
         raise InvalidArgument(message, thread=thread)
-    policy = policy_of(log._threads, thread, change.get("effects"), experiment=True)
-    if edit.stub:
-        policy.stubs.append(edit.stub)
-    fork = log._threads.fork(thread, place, change.get("to"), policy).name
-    end_bystanders(log, thread, fork, edit.replaces)
-    length = log._threads.lineage(fork).length()
+    policy = policy_of(journals_of(log), thread, change.get("effects"), experiment=True)
+    if plan.stub:
+        policy.stubs.append(plan.stub)
+    fork = journals_of(log).fork(thread, place, change.get("to"), policy).name
+    _end_in_flight_effects(log, thread, fork, plan.replaces)
+    length = read_thread(log, fork).length()
     try:
-        yield Branch(fork, edit.arguments)
+        yield Branch(fork, plan.arguments)
     finally:
-        if log._threads.lineage(fork).length() == length:
+        if read_thread(log, fork).length() == length:
             log.delete(fork)
 
 
-def _edit(log: Log, thread: str, change: Change) -> Edit:
-    for name in change.keys() - Change.__optional_keys__:
+def reuse_replies(log: Log, thread: str, *, after: int = 0) -> Interceptor:
+    """An interceptor that serves the model replies that `thread` got search position `after`.
+
+    Each goes once to a request that equals its own, so a node that asks again gets a new reply.
+    """
+    replies: dict[bytes, deque[Wire]] = {}
+    for effect in log.effects(thread, after=after):
+        if effect.kind == "model" and isinstance(effect.end, ev.EffectCompleted):
+            request = digest_of("", effect.stored_arguments)
+            replies.setdefault(request, deque()).append(effect.end.result)
+
+    @contextmanager
+    def intercept(call: EffectCall) -> Iterator[None]:
+        if call.kind == "model" and not call.has_result:
+            with suppress(LookupError):
+                call.reuse(replies[digest_of("", call.arguments)].popleft())
+        yield
+
+    return intercept
+
+
+def _end_in_flight_effects(
+    log: Log, source: str, fork: str, edited: ev.EffectStarted | None
+) -> None:
+    """Give the effects that were under way at the fork their recorded ends.
+
+    They did happen, so they are not left in doubt. One that encloses the `edited` effect is,
+    since its recorded result came from the result that is being replaced.
+    """
+    journal = journals_of(log).open(fork)
+    base = read_thread(log, fork).row.base
+    under_way = {
+        (*address, slot)
+        for address, task in journal.thread.tasks()
+        for slot, effect in task.effects.items()
+        if effect.in_flight and not (edited and _encloses(address, slot, edited))
+    }
+    for entry in log.scan(source, after=base):
+        event = entry.event
+        if not under_way or isinstance(event, ev.Claimed | ev.Released):
+            break
+        if isinstance(event, ev.EffectEvent):
+            name = *event.address, effect_slot(event.key, event.occurrence)
+            if name in under_way and isinstance(event, ev.EffectCompleted):
+                journal.record(replace(event, usage=None))
+            under_way.discard(name)
+    journal.flush()
+
+
+def _encloses(task: ev.Address, slot: str, inner: ev.EffectStarted) -> bool:
+    same_task = task == inner.address
+    return same_task and is_nested(effect_slot(inner.key, inner.occurrence), [slot])
+
+
+# The kinds of change
+
+
+@dataclass(frozen=True)
+class _Search:
+    """Where the search for the thing to change begins, and what narrows it."""
+
+    reader: ThreadReader
+    position: int
+    node: str | None
+    key: str | None
+
+    def lacks(self, what: str) -> InvalidArgument:
+        key = f" {self.key!r}" if self.key else ""
+        node = f" in node {self.node!r}" if self.node else ""
+        message = f"Thread {self.reader.name!r} has no {what}{key}{node} after that place."
+        keys = {effect.key for effect in self.reader.effects()} if self.key else set()
+        if self.key and self.key not in keys:
+            meant = [key for key in keys if self.key in (own_key(key), key.partition(":")[2])]
+            advice = f"Did you mean {min(meant)!r}?" if meant else suggest(self.key, keys)
+        else:
+            advice = "Start from an earlier step, if it has one there."
+        return InvalidArgument(f"{message} {advice}", thread=self.reader.name)
+
+
+@dataclass(frozen=True)
+class _ForkPlan:
+    position: int
+    """The last event that the fork keeps."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """For `resume`."""
+    stub: ev.Stub | None = None
+    replaces: ev.EffectStarted | None = None
+    """The call whose result `stub` stands for."""
+
+
+def _plan_values(search: _Search, values: Mapping[str, Any]) -> _ForkPlan:
+    update = {name: v if isinstance(v, Replace) else Replace(v) for name, v in values.items()}
+    return _ForkPlan(search.position, {"update": update, "_reroute": _rerouter(search)})
+
+
+def _rerouter(search: _Search) -> Reroute | None:
+    """Asks the conditions after the last step or input again, unless the next step has begun."""
+    frame = search.reader.thread_at(search.position).top
+    if frame.tasks:
+        return None
+    is_input, before = frame.step == frame.turn_step, frame
+    if not is_input:
+        commit = search.reader.fold(frame.step).thread
+        before = search.reader.thread_at(commit.position - 1).top
+    results = [task.result for _, task in before.in_order() if task.result]
+    sources = {result.node for result in results if result.goto is None}
+    if not (is_input or sources & before.topology.conditions.keys()):
+        return None
+    named = {*before.signals, *(name for r in results for name in (r.node, *(r.goto or ())))}
+
+    def reroute(topology: Topology, condition: Condition) -> ev.Rerouting | None:
+        if is_input:
+            routing = route_input(topology, condition)
+        elif missing := named - {END} - topology.nodes.keys():
+            raise InvalidArgument(
+                f"This graph has no node {min(missing)!r}, so it cannot route step {frame.step} "
+                "again with the new values. Start from an earlier step.",
+                thread=search.reader.name,
+            )
+        else:
+            routing = route_step(replace(before, topology=topology), results, condition)
+        new = ev.Rerouting(**routing)
+        is_same = (new.next, new.signals, new.ending) == (frame.ready, frame.signals, frame.ending)
+        return None if is_same or not new.routes else new
+
+    return reroute
+
+
+def _plan_answer(search: _Search, answer: Any) -> _ForkPlan:
+    for each in search.reader.walk(search.position):
+        if isinstance(event := each.event, ev.Answered) and search.node in (None, event.node):
+            task = each.thread.frames[event.scope].task(event.node, event.send)
+            assert task is not None
+            question = f"q{task.questions[event.slot].position}"
+            return _ForkPlan(each.position - 1, {"answers": {question: answer}})
+    raise search.lacks("answer")
+
+
+def _plan_result(search: _Search, result: Any) -> _ForkPlan:
+    effect = next((e for e in _effects(search) if e.kind != "model"), None)
+    if effect is None:
+        raise search.lacks("tool call or effect")
+    return _replacing(search, effect, result)
+
+
+def _plan_reply(search: _Search, reply: Any) -> _ForkPlan:
+    effect = next((e for e in _effects(search) if e.kind == "model"), None)
+    if effect is None:
+        raise search.lacks("model call")
+    if not isinstance(reply, Reply):
+        reply = Reply(Message("assistant", reply) if isinstance(reply, str) else as_message(reply))
+    return _replacing(search, effect, settle(reply, ()))
+
+
+def _effects(search: _Search) -> Iterator[EffectRecord]:
+    effects = search.reader.effects(search.position)
+    return (e for e in effects if search.node in (None, e.node) and search.key in (None, e.key))
+
+
+def _replacing(search: _Search, effect: EffectRecord, result: Any) -> _ForkPlan:
+    start, position = effect.start, effect.position - 1
+    task = search.reader.thread_at(position).frames[start.scope].task(start.node, start.send)
+    assert task is not None
+    stub = stub_of(start.key, result, task.position, start.occurrence)
+    return _ForkPlan(position, stub=stub, replaces=start)
+
+
+_PLANNERS = {
+    "values": _plan_values,
+    "answer": _plan_answer,
+    "result": _plan_result,
+    "reply": _plan_reply,
+}
+
+
+def _plan(log: Log, thread: str, change: WhatIfChange) -> _ForkPlan:
+    for name in change.keys() - WhatIfChange.__optional_keys__:
         raise TypeError(f"Unexpected keyword argument {name!r}.")
-    given = {name: value for name, value in change.items() if name in _EDITS}
+    given = {name: value for name, value in change.items() if name in _PLANNERS}
     if len(given) > 1:
         raise InvalidArgument(f"Change one thing at a time, not {' and '.join(given)}.")
-    threads = log._threads
-    start = fold_to(threads.lineage(thread), threads.topologies, change.get("at", 0)).thread
-    past = Past(log, thread, start.position, change.get("node"), change.get("key"))
+    reader = read_thread(log, thread)
+    start = reader.fold(change.get("at", 0)).thread
+    search = _Search(reader, start.position, change.get("node"), change.get("key"))
     for name, value in given.items():
-        return _EDITS[name](past, value)
-    return Edit(past.position)
+        return _PLANNERS[name](search, value)
+    return _ForkPlan(search.position)

@@ -232,6 +232,11 @@ def unknown_word(error: Exception) -> str | None:
     return f"the {found[2]} {found[1]}" if found else None
 
 
+def events_of(commit: Commit) -> Sequence[Event]:
+    """The events of a commit that a reader has given, and so has checked."""
+    return _decoder()(commit.events)
+
+
 @cache
 def _decoder() -> Callable[[bytes], Sequence[Event]]:
     return msgspec.json.Decoder(list[AnyEvent]).decode  # Built late: it takes milliseconds.

@@ -8,7 +8,7 @@ from eventgraph.core.jsontext import parse_json
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_any_unicode_encoding_and_line_ending_is_read(encoding):
-    assert parse_json('{\r\n"a": "é"\r\n}\r\n\x1a'.encode(encoding), "in") == {"a": "é"}
+    assert parse_json('{\r\n"a": "é"\r\n}\r\n'.encode(encoding), "in") == {"a": "é"}
 
 
 def test_zero_is_not_too_small():
@@ -28,8 +28,11 @@ def test_zero_is_not_too_small():
         (b'"a\nb"', "line break"),
         (b'{"a": 1}\n{"a": 2}', "several values"),
         ('{"a":\u00a01}'.encode(), "NO-BREAK SPACE"),
-        (gzip.compress(b"{}", mtime=0), "gzip. Unpack it"),
-        (rb"{\rtf1\ansi {}}", "rich text"),
+        (gzip.compress(b"{}", mtime=0), "compressed, unpack it"),
+        (rb"{\rtf1\ansi {}}", "not valid JSON.* line 1, column 2"),
+        (b"{}\r\n\x1a", r"invisible character there, U\+001A"),
+        (b'{"a": 1,}', "trailing comma"),
+        (b"// Note\n{}", "comments"),
         ('"é"'.encode("cp1252"), "UTF-8"),
         (b"[" * 100_000, "nested"),
     ],

@@ -7,6 +7,7 @@ import pytest
 import eventgraph as eg
 from eventgraph import Engine, Log, Worker, debug
 from eventgraph.core.events import Claimed
+from eventgraph.log.access import journals_of
 from eventgraph.log.locations import is_url
 from tests.debug.upkeep_support import everything
 from tests.engines import chain
@@ -49,7 +50,7 @@ def original(graph, location, clock):
                 engine.resume(kind, park=True)
                 clock.move(10_000)
         log.answer("answered", {log.state("answered").interrupts[0].id: True})
-        journal = log._threads.open("crashed")
+        journal = journals_of(log).open("crashed")
         journal.record(Claimed("gone.1", "resume"))
         journal.flush()
         yield log

@@ -9,11 +9,15 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 import eventgraph as eg
 from eventgraph import Engine, Retry
+from eventgraph.agents import create_react_graph, tool
 from eventgraph.debug.exports import export_thread, open_export
 from eventgraph.debug.otlp import export_otlp
 from eventgraph.log.views import to_microseconds
+from eventgraph.models import ScriptedProvider, ToolCall
 from tests.debug.upkeep_support import agent_log, asking, counter, run
 from tests.engines import chain
+
+EXPORTER = "opentelemetry.exporter.otlp.proto.http.trace_exporter"
 
 
 @pytest.fixture
@@ -88,6 +92,21 @@ def test_an_agent_is_a_trace_with_its_recorded_times_and_no_content(log, collect
     assert b"private" not in collector.raw
 
 
+def test_only_a_tool_call_is_exported_as_one(log, collector):
+    @tool
+    def pay(ctx: eg.Context) -> str:
+        """Pay the bill."""
+        return ctx.effect("charge", lambda: "paid")
+
+    provider = ScriptedProvider([ToolCall("pay", {}), "Done."])
+    run(create_react_graph(provider, [pay]), log, "nested", {"messages": "Pay."})
+    run(chain(a=lambda state, ctx: ctx.effect("tool:mine", lambda: None)), log, "lookalike")
+    export_otlp(log, collector.url, ["nested", "lookalike"])
+    names = [span.name for span in collector.spans]
+    assert [name for name in names if name.startswith("execute_tool")] == ["execute_tool pay"]
+    assert {"effect tool:pay#0/charge", "effect tool:mine"} <= set(names)
+
+
 def test_no_span_is_dropped_and_ids_repeat(log, collector):
     run(counter(600), log, "long")
     assert export_otlp(log, f"{collector.url}/custom", "long") == 601
@@ -150,12 +169,12 @@ def test_a_refusal_is_an_error(log, collector):
 
 @pytest.mark.parametrize("url", ["", "collector:4318", "grpc://collector", "http://", "http://a:b"])
 def test_an_address_is_required(log, url, monkeypatch):
-    monkeypatch.setitem(sys.modules, "eventgraph.debug.otlp_sender", None)  # Nothing can be sent.
+    monkeypatch.setitem(sys.modules, EXPORTER, None)  # Nothing can be sent.
     with pytest.raises(eg.InvalidArgument, match="URL"):
         export_otlp(log, url)
 
 
 def test_a_missing_extra_is_installed_from_where_eventgraph_came(log, collector, monkeypatch):
-    monkeypatch.setitem(sys.modules, "eventgraph.debug.otlp_sender", None)
+    monkeypatch.setitem(sys.modules, EXPORTER, None)
     with pytest.raises(eg.EventgraphError, match=r"pip install '(eventgraph\[otlp\] @ |\.\[otlp)"):
         export_otlp(log, collector.url)

@@ -26,6 +26,7 @@ from eventgraph.debug.exports import export_lines
 from eventgraph.debug.redaction import REDACTED, redact
 from eventgraph.debug.searching import search
 from eventgraph.debug.upkeep import verify
+from eventgraph.log.access import journals_of
 from eventgraph.models import ScriptedProvider, ToolCall, model_calls
 from tests.debug.upkeep_support import asking, counter, everything, run
 from tests.engine import test_random_graphs as random_graphs
@@ -389,7 +390,7 @@ def test_what_is_written_during_the_search_is_redacted_too(log, db):
 
 def test_a_fork_that_read_its_parent_before_a_redaction_is_not_stored(log, monkeypatch):
     run(counter(1, SECRET), log, "t")
-    queue = log._threads.queue
+    queue = journals_of(log).queue
     submit = queue.submit
     monkeypatch.setattr(queue, "submit", lambda append: (redact(log, SECRET), submit(append))[1])
     with pytest.raises(eg.ThreadBusy):

@@ -6,8 +6,10 @@ import pytest
 
 import eventgraph as eg
 from eventgraph import Log
+from eventgraph.core.events import Extension
 from eventgraph.debug.searching import search
 from eventgraph.debug.upkeep import backup, prune, rebuild, verify
+from eventgraph.log.access import journals_of
 from tests.debug.upkeep_support import asking, counter, everything, run
 from tests.engines import chain
 from tests.stores import sql
@@ -150,3 +152,14 @@ def test_a_reader_can_copy_but_not_change(log, db, tmp_path):
         for change in (rebuild, lambda log: prune(log, before=datetime.now(UTC))):
             with pytest.raises(eg.StorageError, match="read-only"):
                 change(reader)
+
+
+def test_verify_finds_a_malformed_value_under_a_sound_hash(db):
+    with Log(db, durability="normal") as log:
+        run(counter(1), log, "t")
+        journal = journals_of(log).open("t")
+        journal.record(Extension("audit", {"$": "bytes", "v": "!!"}))
+        journal.flush()
+        (problem,) = verify(log).problems
+    assert problem.position == journal.thread.position
+    assert "a value there is malformed" in problem.message

@@ -152,8 +152,8 @@ def cut(rng, whole):
     return [whole[a:b] for a, b in zip([0, *ends], [*ends, len(whole)], strict=True)]
 
 
-def saved(rng, content):
-    """The bytes that some editor would make of it."""
-    encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-    lines = content + rng.choice(["", "\n", " \n\n", "\n\x1a"])
+def saved(rng, content, encodings=("utf-16", "utf-16-le", "utf-16-be", "utf-32")):
+    """The bytes that some editor would make of it, in UTF-8 or one of `encodings`."""
+    encoding = rng.choice(["utf-8", "utf-8-sig", *encodings])
+    lines = content + rng.choice(["", "\n", " \n\n"])
     return lines.replace("\n", rng.choice(["\n", "\r\n", "\r"])).encode(encoding)

@@ -73,7 +73,7 @@ def test_any_thread_comes_back_however_its_export_is_saved(rng):
     with Log(":memory:") as log, Log(":memory:") as copy:
         run(asking(), log, name, {"x": drawing.value(rng)})
         export = b"".join(debug.export_lines(log, name))
-        assert import_bytes(copy, drawing.saved(rng, export.decode())) == name
+        assert import_bytes(copy, drawing.saved(rng, export.decode(), ())) == name
         assert b"".join(debug.export_lines(copy, name)) == export
         assert repr(copy.events(name)) == repr(log.events(name))
 

@@ -1,4 +1,8 @@
-"""Random access to one thread, by step or by event, at a cost that ignores its length."""
+"""Random access to one thread, by step or by event, at a cost that ignores its length.
+
+A `Recording` gives two things. A `Moment` is the state just after one event, folded from the
+nearest known state. A `StepRecord` is what happened in one step, which needs no fold.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
@@ -14,20 +18,24 @@ from eventgraph.core import events as ev
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import CorruptLog, UnknownThread
 from eventgraph.core.events import TOP, Usage
-from eventgraph.core.fold import TopologyLookup, apply
 from eventgraph.core.state import Frame, Question, Thread, Waiting, format_1_kind
 from eventgraph.core.topology import ChannelSpec
 from eventgraph.debug.browsing.threads import position_of, thread_info
+from eventgraph.log.access import read_thread
 from eventgraph.log.forks import own_key
 from eventgraph.log.log import Log
-from eventgraph.log.reader import MALFORMED, Lineage, ends_step, entries
+from eventgraph.log.reader import TaskPath, ThreadReader, ends_step
 from eventgraph.log.views import LATEST, Entry, to_deadline
-
-# A thread at any one position, quickly enough to scrub through.
-
 
 _BOOKMARK_EVERY_EVENTS = 512
 _BOOKMARKS_MAX = 256
+_BOOKMARK_TASKS_MAX = 64  # A state in the middle of a wider step costs too much to copy.
+_STEPS_KEPT = 512
+_STEPS_READ_BACK = 16
+_EVENTS_READ_BACK = 2000
+
+
+# The state at one position
 
 
 class Held(NamedTuple):
@@ -47,14 +55,14 @@ class PendingWrite(NamedTuple):
 
 
 class OpenQuestion(Struct, frozen=True):
-    """Or a sleep, which only its deadline answers."""
+    """A question that waits for its answer, or a sleep, which only its deadline answers."""
 
     id: str
     path: tuple[str, ...]
     kind: str
     value: Wire
     expects: Wire
-    """A sketch of the answer's type."""
+    """The answer's type, as `type_spec` describes it."""
     refusal: str | None
     """Why the node did not take the last answer."""
     deadline: datetime | None
@@ -63,7 +71,7 @@ class OpenQuestion(Struct, frozen=True):
 
 
 class Scope(Struct, frozen=True):
-    """The thread's own graph, or one visit to a subgraph."""
+    """The thread's own graph, or one run of a subgraph."""
 
     step: int
     channels: dict[str, Held]
@@ -72,7 +80,7 @@ class Scope(Struct, frozen=True):
 
 
 class Moment(Struct, frozen=True):
-    """A thread just after one event. Its values are as stored: see `stored.py`."""
+    """A thread just after one event. Its values are as stored, for `values.py` to look into."""
 
     position: int
     top: Scope
@@ -84,14 +92,14 @@ class Moment(Struct, frozen=True):
     usage: Usage
 
 
-class Moments:
+class _Moments:
     """Folds from the nearest of the log's snapshots, its own bookmarks, and where it last was.
 
     The log takes no snapshot of a state that only grows, such as a long conversation's.
     """
 
-    def __init__(self, lineage: Lineage, topologies: TopologyLookup) -> None:
-        self._lineage, self._topologies = lineage, topologies
+    def __init__(self, reader: ThreadReader) -> None:
+        self._reader = reader
         self._bookmarks: dict[int, Thread] = {}
         self._last = Thread()
 
@@ -102,43 +110,34 @@ class Moments:
         questions = [each for each in waits if each.kind != "sleep"]
         sleeps = [each for each in waits if each.kind == "sleep"]
         top = _scope(thread.top, [] if inner else thread.staged)
-        visit = _scope(inner, thread.staged) if inner else None
-        return Moment(position, top, visit, questions, sleeps, thread.released, thread.usage)
+        subgraph = _scope(inner, thread.staged) if inner else None
+        return Moment(position, top, subgraph, questions, sleeps, thread.released, thread.usage)
 
     def _folded(self, position: int) -> Thread:
         thread, self._last = self._nearest(position), Thread()  # An error may leave it half done.
-        marked = thread.position
-        try:
-            for event in islice(self._events(after=marked), position - marked):
-                apply(thread, event, self._topologies)
-                is_due = thread.position - marked >= _BOOKMARK_EVERY_EVENTS
-                if is_due and ends_step(event) is not None:
-                    marked = self._bookmark(thread)
-        except MALFORMED as error:
-            raise self._lineage.damage(thread.position, repr(error)) from error
+        for stop in range(thread.position, position, _BOOKMARK_EVERY_EVENTS)[1:]:
+            self._reader.advance(thread, stop)
+            if not any(islice(thread.tasks(), _BOOKMARK_TASKS_MAX, None)):
+                self._bookmark(thread)
+        self._reader.advance(thread, position)
         self._last = thread
         return thread
-
-    def _events(self, *, after: int) -> Iterator[ev.Event]:
-        for commit, events in self._lineage.read(after + 1):
-            yield from events[max(after - commit.position + 1, 0) :]
 
     def _nearest(self, position: int) -> Thread:
         marked = max((each for each in self._bookmarks if each <= position), default=0)
         is_ahead = marked <= self._last.position <= position
         thread = self._last if is_ahead else _copy(self._bookmarks.get(marked, Thread()))
         if position - thread.position > 2 * _BOOKMARK_EVERY_EVENTS:
-            snapshot = self._lineage.snapshot(position, LATEST)
+            snapshot = self._reader.snapshot(position, LATEST)
             if snapshot and snapshot.position > thread.position:
                 self._bookmark(snapshot)
                 return snapshot
         return thread
 
-    def _bookmark(self, thread: Thread) -> int:
+    def _bookmark(self, thread: Thread) -> None:
         self._bookmarks[thread.position] = _copy(thread)
         if len(self._bookmarks) > _BOOKMARKS_MAX:
             del self._bookmarks[max(self._bookmarks, key=lambda at: abs(at - thread.position))]
-        return thread.position
 
 
 def _copy(part: Any) -> Any:
@@ -177,12 +176,10 @@ def _scope(frame: Frame, staged: list[ev.Write]) -> Scope:
     return Scope(frame.step, channels, pending, frame.ready)
 
 
-# What happened in one step: its tasks in time, its writes and its model replies.
+# What happened in one step
 
 
 Outcome = Literal["running", "completed", "retried", "failed", "asked", "slept", "stopped"]
-TaskPath = tuple[ev.TaskKey, ...]
-"""A task, after the hosts of the subgraphs that it is in."""
 
 _OUTCOMES: dict[type[ev.Event], Outcome] = {
     ev.TaskCompleted: "completed",
@@ -199,7 +196,7 @@ class Try(Struct):
     start: float
     end: float
     position: int
-    """Of the event that ended it or, until then, of the one that began it."""
+    """The position of the event that ended it or, until then, of the one that began it."""
     outcome: Outcome = "running"
     error: ev.Fault | None = None
 
@@ -238,7 +235,7 @@ class StepRecord(Struct, eq=False):
     """The types of its events, outside subgraphs."""
     tasks: list[TaskRecord] = []
     hosts: dict[int, TaskPath] = {}
-    """The task that each scope is a visit of."""
+    """The path of the task that hosts each scope."""
     commits: dict[int, list[int]] = {}
     """For each scope, the positions at which writes took effect."""
     writers: dict[tuple[int, str], list[str | None]] = {}
@@ -257,15 +254,11 @@ class StepRecord(Struct, eq=False):
         return sum(reply.usage.total_tokens or 0 for reply in self.replies)
 
 
-def scope_of(event: ev.Event) -> int:
-    return getattr(event, "scope", ev.TOP)
-
-
-def read_step(number: int, first: int, entries: Iterable[Entry]) -> StepRecord:
+def _sum_up_step(number: int, first: int, entries: Iterable[tuple[Entry, TaskPath]]) -> StepRecord:
     """Sum up `entries`, which begin at position `first`, as far as the commit of step `number`."""
     reader = _StepReader(StepRecord(number, first, first - 1, hosts={ev.TOP: ()}))
-    for entry in entries:
-        reader.read(entry)
+    for entry, path in entries:
+        reader.read(entry, path)
         if ends_step(entry.event) == number:
             reader.step.committed = True
             break
@@ -277,10 +270,10 @@ class _StepReader:
         self.step = step
         self._previous: Entry | None = None
         self._tasks: dict[ev.Address, TaskRecord] = {}
-        self._calls: dict[tuple[TaskPath, str, int], int] = {}
+        self._model_calls: dict[tuple[TaskPath, str, int], int] = {}
 
-    def read(self, entry: Entry) -> None:
-        step, event, scope = self.step, entry.event, scope_of(entry.event)
+    def read(self, entry: Entry, path: TaskPath) -> None:
+        step, event, scope = self.step, entry.event, entry.event.scope
         if self._previous and self._tasks and not isinstance(event, ev.Claimed | ev.Forked):
             is_idle = isinstance(self._previous.event, ev.Released | ev.Answered | ev.Forked)
             step.seconds += 0 if is_idle else (entry.time - self._previous.time).total_seconds()
@@ -291,7 +284,7 @@ class _StepReader:
             step.asides.append(entry)
         match event:
             case ev.TaskEvent():
-                self._read_task(event, entry.position)
+                self._read_task(event, entry.position, path)
             case ev.ChannelWritten(channel=channel, node=node):
                 step.writers.setdefault((scope, channel), []).append(node)
             case ev.ChannelShared(channel=channel):
@@ -301,8 +294,8 @@ class _StepReader:
             case ev.Released() | ev.Claimed() | ev.Forked():
                 self._stop_tasks()
 
-    def _read_task(self, event: ev.TaskEvent, position: int) -> None:
-        now, task = self.step.seconds, self._task(event, position)
+    def _read_task(self, event: ev.TaskEvent, position: int, path: TaskPath) -> None:
+        now, task = self.step.seconds, self._task(event, position, path)
         match event:
             case ev.TaskStarted():
                 task.tries.append(Try(now, now, position))
@@ -315,23 +308,23 @@ class _StepReader:
             case ev.EffectStarted():
                 if (event.kind or format_1_kind(event.key, event.arguments)) == "tool":
                     self.step.tools.append(own_key(event.key).partition(":")[2])
-                self._calls[task.path, event.key, event.occurrence] = position
+                if event.kind in ("model", None):  # In format 1, only its result shows what it is.
+                    self._model_calls[path, event.key, event.occurrence] = position
             case ev.EffectCompleted():
                 task.streamed.clear()
                 self._read_result(task, event, position)
 
-    def _task(self, event: ev.TaskEvent, position: int) -> TaskRecord:
+    def _task(self, event: ev.TaskEvent, position: int, path: TaskPath) -> TaskRecord:
         """A node that a subgraph's loop has come back to is a new task."""
         key = event.address
         task, commits = self._tasks.get(key), self.step.commits.get(event.scope, [0])
         if task is None or (event.scope != ev.TOP and task.first < commits[-1]):
-            path = (*self.step.hosts.get(event.scope, ()), (event.node, event.send))
             self._tasks[key] = task = TaskRecord(path, position)
             self.step.tasks.append(task)
         return task
 
     def _end_try(self, task: TaskRecord, event: ev.TaskEvent, position: int) -> None:
-        """A commit's time says when it ended, and its own duration when it really began."""
+        """The attempt ended at its commit's time, and began as long before as it says it took."""
         now = self.step.seconds
         is_open = task.tries and task.tries[-1].outcome == "running"
         began = task.tries.pop().start if is_open else now
@@ -344,7 +337,7 @@ class _StepReader:
             task.tries.append(Try(now + event.pause, now + event.pause, position))
 
     def _read_result(self, task: TaskRecord, event: ev.EffectCompleted, position: int) -> None:
-        call = self._calls.get((task.path, event.key, event.occurrence))
+        call = self._model_calls.get((task.path, event.key, event.occurrence))
         match event.result:
             case {"message": {"role": "assistant"} as message} if call and event.usage:
                 reply = RecordedReply(call, position, self.step.number, message, event.usage)
@@ -357,12 +350,7 @@ class _StepReader:
                 last.outcome, last.start = "stopped", min(last.start, last.end)
 
 
-# Random access to one thread, by step or by event, at a cost that ignores its length.
-
-
-_STEPS_KEPT = 512
-_STEPS_READ_BACK = 16
-_EVENTS_READ_BACK = 2000
+# The thread
 
 
 class Recording:
@@ -375,9 +363,11 @@ class Recording:
         self.log, self.thread = log, thread
         self.damage: CorruptLog | None = None
         self.head = 0
-        self._lineage = log._threads.lineage(thread)
-        self._moments = Moments(self._lineage, log._threads.topologies)
-        self._steps: dict[int, StepRecord] = {}
+        self._reader = read_thread(log, thread)
+        self._moments = _Moments(self._reader)
+        self._steps_committed = 0
+        self._latest_step: StepRecord | None = None
+        self._cached_step = lru_cache(maxsize=_STEPS_KEPT)(self._read_step)
         self.moment = lru_cache(maxsize=4)(self._moment)
         self.info = thread_info(log, thread)
         self._end_at(position_of(self.info.checkpoint_id))
@@ -405,13 +395,8 @@ class Recording:
         return self.step_at(self.head).number
 
     def step(self, number: int) -> StepRecord:
-        step = self._steps.pop(number, None)
-        if step is None:
-            first = self._end_of(number - 1) + 1 if number else 1
-            step = read_step(number, first, self.scan(after=first - 1))
-        self._steps[number] = step
-        if len(self._steps) > _STEPS_KEPT:
-            del self._steps[next(iter(self._steps))]
+        is_final = max(number, 1) <= self._steps_committed
+        self._latest_step = step = self._cached_step(number, None if is_final else self.head)
         return step
 
     def step_at(self, position: int) -> StepRecord:
@@ -431,7 +416,7 @@ class Recording:
 
     def scan(self, *, after: int) -> Iterator[Entry]:
         """The events from there to the head. Any OS thread may call this and `scan_back`."""
-        return islice(entries(self._lineage, after), max(self.head - after, 0))
+        return islice(self._reader.entries(after), max(self.head - after, 0))
 
     def scan_back(self, *, before: int) -> Iterator[Entry]:
         for last in range(before - 1, 0, -_EVENTS_READ_BACK):
@@ -445,21 +430,29 @@ class Recording:
         return max([step.first - 1, *commits]) or None
 
     def _moment(self, position: int) -> Moment:
-        return self._moments.at(position, scope_of(self.entry(position).event))
+        return self._moments.at(position, self.entry(position).event.scope)
+
+    def _read_step(self, number: int, _head: int | None) -> StepRecord:
+        """`_head` only keys the cache, so that a step that may still grow is read again."""
+        after = self._end_of(number - 1) if number else 0
+        entries = islice(self._reader.entries_with_paths(after), max(self.head - after, 0))
+        return _sum_up_step(number, after + 1, entries)
 
     def _end_at(self, head: int) -> None:
+        if head < self.head:
+            self._cached_step.cache_clear()
         if head != self.head:
-            self.head = head
-            self._steps = {n: s for n, s in self._steps.items() if s.committed and s.last <= head}
+            self.head, self._latest_step = head, None
+            self._steps_committed = self._steps_by(head)
 
     def _steps_by(self, position: int) -> int:
-        """No fewer than have committed by `position`. A commit knows only how it ends."""
-        commit = self._lineage.commit_at(position)
+        """How many steps have committed by the end of the commit that holds `position`."""
+        commit = self._reader.commit_at(position)
         return commit.step if commit else 0
 
     def _end_of(self, number: int) -> int:
-        if known := self._steps.get(number):
-            return known.last
+        if self._latest_step and self._latest_step.number == number:  # Reading forwards.
+            return self._latest_step.last
         after = bisect_left(range(1, self.head + 1), number, key=self._steps_by)
         ends = (each.position for each in self.scan(after=after) if ends_step(each.event) == number)
         return next(ends, self.head)

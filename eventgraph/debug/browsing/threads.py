@@ -1,4 +1,7 @@
-"""How threads descend from each other, by forking and by delegation."""
+"""The thread list as an interface needs it: one line, a page, or a family tree.
+
+A thread is listed under the one that delegated to it or, failing that, the one it was forked from.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -11,34 +14,32 @@ from msgspec import Struct
 from eventgraph.core.errors import UnknownThread
 from eventgraph.core.events import ChildStarted
 from eventgraph.core.status import Status
-from eventgraph.log.listing import list_threads
+from eventgraph.log.access import listing_of, read_thread
 from eventgraph.log.log import Log
 from eventgraph.log.store import Query
 from eventgraph.log.views import ThreadInfo, to_microseconds
-
-# A named thread's line of the thread list, without reading the whole list.
 
 
 def thread_info(log: Log, thread: str) -> ThreadInfo:
     """One thread's line of the list, found by the time under which it is listed."""
     queries = [Query(name_contains=thread)]  # A scan, in case the thread has just moved on.
-    if listed := log._threads.store.summary(log._threads.lineage(thread).row.id):
+    if listed := listing_of(log).summary(thread):
         queries.insert(0, Query(since_us=listed.time_us, before_us=listed.time_us + 1))
     for query in queries:
-        for info in list_threads(log._threads, query, None):
+        for info in listing_of(log).infos(query):
             if info.thread == thread:
                 return info
     raise UnknownThread(f"Thread {thread!r} has been deleted.", thread=thread)
 
 
 def thread_infos(log: Log, threads: Iterable[str]) -> Iterator[ThreadInfo]:
-    """Of those that still exist."""
+    """The lines of those threads that still exist."""
     for thread in threads:
         with suppress(UnknownThread):
             yield thread_info(log, thread)
 
 
-# The thread list, a page at a time in either direction.
+# Pages
 
 
 class ThreadFilter(Struct, frozen=True):
@@ -73,7 +74,7 @@ def thread_page(log: Log, wanted: ThreadFilter, start: PageStart, size: int) -> 
         oldest_first=start.backwards,
         after=(to_microseconds(start.after.updated), start.after.thread) if start.after else None,
     )
-    found = list(islice(list_threads(log._threads, query, wanted.status), size + 1))
+    found = list(islice(listing_of(log).infos(query, wanted.status), size + 1))
     if start.after and not found:  # They have all moved up, or been deleted.
         return thread_page(log, wanted, PageStart(), size)
     threads = found[:size]
@@ -85,10 +86,10 @@ def thread_page(log: Log, wanted: ThreadFilter, start: PageStart, size: int) -> 
 
 
 def thread_count(log: Log) -> int:
-    return log._threads.store.count()
+    return listing_of(log).count()
 
 
-# How threads descend from each other, by forking and by delegation.
+# Families
 
 
 class Member(NamedTuple):
@@ -109,9 +110,8 @@ def origin_of(info: ThreadInfo) -> str | None:
 
 def child_of(log: Log, thread: str, position: int, start: ChildStarted) -> str | None:
     """The thread that the event at `position` delegated to, if it exists."""
-    threads, named = log._threads, start.thread
-    row = threads.store.find(named) if named else threads.lineage(thread).child(position)
-    return row.name if row and threads.is_living(row) else None
+    child = read_thread(log, thread).child_at(position, start.thread)
+    return child.name if child and child.is_living() else None
 
 
 def position_of(checkpoint_id: str) -> int:
@@ -140,7 +140,7 @@ def nested(threads: list[ThreadInfo]) -> Iterator[Member]:
             placed.add(info.thread)
             parent = by_name.get(parent_of(info) or "")
             if parent and not info.delegated_by and parent.created > info.created:
-                parent = None  # It has only taken the name of a deleted one.
+                parent = None  # It only has the name of the real parent, which was deleted.
             children[parent.thread if parent else None].append(info)
             info = parent
     stack = [Member(root, ()) for root in reversed(children[None])]

@@ -1,4 +1,8 @@
-"""Setting a thread's channels without its graph."""
+"""Stored values as an interface handles them, without their graph or their declared types.
+
+A value is looked into one level at a time, so that the cost follows what is shown. What a person
+types in the stored form can be read back, and written to a thread's channels.
+"""
 
 import json
 import re
@@ -17,9 +21,8 @@ from eventgraph.core.state import Frame
 from eventgraph.core.topology import ChannelSpec
 from eventgraph.debug.comparison import Difference, differences
 from eventgraph.debug.text import preview, safe_line, value_data
+from eventgraph.log.access import journals_of
 from eventgraph.log.log import Log
-
-# Looking into a stored value one level at a time, so that the cost follows what is shown.
 
 
 def parts(value: Wire) -> Iterator[tuple[int | str, Wire]]:
@@ -40,7 +43,7 @@ def size(value: Wire) -> int:
 
 
 def glimpse(value: Wire, chars_max: int = 80) -> str:
-    """Its `preview`."""
+    """The value's `preview`, for which only its beginning is decoded."""
     return preview(_beginning(value, iter(range(chars_max))), chars_max)
 
 
@@ -86,7 +89,7 @@ def _beginning(value: Wire, budget: Iterator[int]) -> Any:
         return value
 
 
-# Setting a thread's channels without its graph.
+# Setting a thread's channels
 
 
 _KINDS: dict[str, tuple[type, ...]] = {
@@ -105,7 +108,7 @@ def overwrite_channels(log: Log, thread: str, values: Mapping[str, Wire]) -> Non
 
     The log knows a channel's type only by name, so only a value's outermost type is checked.
     """
-    journal = log._threads.open(thread)
+    journal = journals_of(log).open(thread)
     specs = journal.thread.top.topology.channels
     for name, value in values.items():
         if name not in specs:
@@ -119,7 +122,10 @@ def overwrite_channels(log: Log, thread: str, values: Mapping[str, Wire]) -> Non
 
 
 def _check_not_undone(thread: str, frame: Frame, channel: str) -> None:
-    """Which channels a subgraph takes in and gives back, only the graph knows."""
+    """Raise if the step under way could overwrite the channel when it commits.
+
+    Any unfinished subgraph could, since only the graph knows which channels it gives back.
+    """
     adds = frame.topology.channels[channel].reducer in ("append", "add")
     for (node, _), task in frame.in_order():
         older = [write for write in task.writes if task.result and write.channel == channel]

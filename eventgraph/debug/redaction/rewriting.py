@@ -1,7 +1,8 @@
-"""One thread's events, with a secret taken out.
+"""One thread's events and graphs, with a secret taken out.
 
-The thread is folded twice, as it is and as it will be. That gives every change its context, and
-shows that the new events still follow from each other.
+Most fields can be scrubbed alone, as `core.contents` finds them. A change means nothing without the
+value that it changes, so the thread is folded twice: as it is, and as it will be. That gives each
+change its context, and shows that the new events still follow from each other.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,17 +16,21 @@ from eventgraph.core.channels import needs_change
 from eventgraph.core.codec.wire import REDACTION_NAMESPACE, Wire, identical, to_json
 from eventgraph.core.contents import Content, map_contents
 from eventgraph.core.events import Role
-from eventgraph.core.fold import apply
+from eventgraph.core.fold import apply, writes_due
 from eventgraph.core.state import Thread
 from eventgraph.core.topology import Topology
 from eventgraph.debug.redaction.secret import Irreplaceable, Leaf, Place, Scrubber, Secret
 from eventgraph.log.reader import Topologies
 
-# Stored topologies, with a secret taken out of their initial values.
+_SELF_CONTAINED = frozenset({Role.VALUE, Role.TEXT, Role.TYPE_SPEC})
+"""The roles whose content can be scrubbed without the value that it changes."""
 
 
 def scrubbed_topology(topology: Topology, secret: Secret) -> Topology:
-    """Raises `Irreplaceable` if the secret is in a name, which the user's code must match."""
+    """The topology without the secret in its initial values and types.
+
+    Raises `Irreplaceable` if the secret is in a name, which the user's code must match.
+    """
     scrubber = Scrubber(secret, lambda _place, text: secret.hide(text))
     channels = {
         name: replace(spec, type=secret.hide(spec.type), initial=scrubber.value(spec.initial, ()))
@@ -41,16 +46,6 @@ def scrubbed_topology(topology: Topology, secret: Secret) -> Topology:
     return scrubbed
 
 
-# One thread's events, with a secret taken out.
-#
-# The thread is folded twice, as it is and as it will be. That gives every change its context, and
-# shows that the new events still follow from each other.
-
-
-_SELF_CONTAINED = frozenset({Role.VALUE, Role.TEXT, Role.TYPE_SPEC})
-"""The roles whose content can be scrubbed without the value that it changes."""
-
-
 class Rewriter:
     """Takes a thread's events in order. `edit` gives the new form of each string of a value."""
 
@@ -64,7 +59,7 @@ class Rewriter:
 
     @property
     def position(self) -> int:
-        """Of the event that is next, or being rewritten."""
+        """The position of the event that is next, or is being rewritten."""
         return self._old.position + 1
 
     def rewrite(self, event: ev.Event) -> ev.Event:
@@ -114,7 +109,7 @@ class Rewriter:
         scope, changes = event.scope, iter(event.changes)
         specs = self._old.frames[scope].topology.channels
         old, new = (thread.frames[scope].channels.copy() for thread in (self._old, self._new))
-        pairs = zip(_applied(self._old, event), _applied(self._new, event), strict=True)
+        pairs = zip(writes_due(self._old, event), writes_due(self._new, event), strict=True)
         for write, new_write in pairs:
             name, reducer = write.channel, specs[write.channel].reducer
             change = new_change = None
@@ -142,9 +137,3 @@ def _place(event: ev.Event) -> Place:
     if type(event) is ev.ChannelWritten:
         return event.type, event.scope, event.channel
     return event.type, event.scope, getattr(event, "node", None), getattr(event, "send", None)
-
-
-def _applied(thread: Thread, event: ev.Event) -> list[ev.Write]:
-    if type(event) is ev.StepCommitted:
-        return [write for _, task in thread.frames[event.scope].in_order() for write in task.writes]
-    return thread.staged

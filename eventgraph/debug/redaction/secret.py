@@ -1,4 +1,9 @@
-"""The spellings that a secret takes on its way into a log."""
+"""Finding a secret in stored values, and taking it out.
+
+`Secret` knows the spellings that a text takes on its way into a log: quoted, escaped, encoded or
+abbreviated. `Stream` finds it where no one string holds it whole, as in a streamed reply.
+`Scrubber` takes it out of a value, or of a change to one.
+"""
 
 import re
 from base64 import b64encode, urlsafe_b64encode
@@ -13,9 +18,6 @@ from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.codec.untyped import KeyPath, Traversal
 from eventgraph.core.codec.wire import REDACTED, TAG, Wire
 from eventgraph.core.errors import InvalidArgument
-
-# The spellings that a secret takes on its way into a log.
-
 
 Span: TypeAlias = tuple[int, int]
 
@@ -37,6 +39,8 @@ _SHORT_FORMS = {
 
 
 class Secret:
+    """A text to hide. `longest` is the most characters that one of its spellings can take."""
+
     def __init__(self, text: str) -> None:
         if not is_text(text) or len(text.strip()) < _SECRET_CHARS_MIN or text in REDACTED:
             raise InvalidArgument(
@@ -119,7 +123,7 @@ def _forms(char: str) -> Iterator[str]:
 
 
 def _encoded(text: str) -> Iterator[str]:
-    """As bytes (matched as Latin-1), in hex, and inside base64, as in a Basic credential."""
+    """The text as bytes (matched as Latin-1), in hex, and inside longer base64."""
     data = text.encode()
     yield from (data.decode("latin-1"), data.hex(), data.hex().upper())
     yield text.encode("utf-16-le").decode("latin-1")
@@ -137,12 +141,6 @@ def _shortened(text: str) -> str:
     return rf"(?:{beginnings})(?=\.\.\.|…)|(?:(?<=\.\.\.)|(?<=…))(?:{ends})"
 
 
-# Finding a secret that no one string holds whole.
-#
-# The strings that follow each other in one place, such as a task's progress or a channel's writes,
-# are a stream. A string may go on where the last one ended, or repeat it and add to it.
-
-
 Leaf: TypeAlias = tuple[int, int]
 """A string in a thread: its event's position, and its turn among that event's strings."""
 
@@ -150,6 +148,11 @@ Finding: TypeAlias = tuple[Leaf, Span]
 
 
 class Stream:
+    """The strings that follow each other in one place, such as a task's progress or a channel.
+
+    A string may go on where the last one ended, or repeat it and add to it.
+    """
+
     def __init__(self, secret: Secret) -> None:
         self._secret = secret
         self._tail = ""
@@ -190,9 +193,6 @@ class Stream:
                     end = begin
 
 
-# Stored values, and changes to them, with a secret taken out of every string.
-
-
 Place: TypeAlias = KeyPath
 """What a value is part of, then the keys that lead to it. It names a stream of strings."""
 
@@ -202,7 +202,7 @@ class Irreplaceable(Exception):
 
 
 class Scrubber(Traversal):
-    """`edit` gives the new form of each string, and is called in a repeatable order."""
+    """Scrubs values. `edit` gives each string's new form, and is called in a repeatable order."""
 
     def __init__(self, secret: Secret, edit: Callable[[Place, str], str]) -> None:
         self._secret, self._edit = secret, edit

@@ -1,4 +1,9 @@
-"""Carrying a redaction out: events, hashes, graphs, caches, and what the file still holds."""
+"""Redacting a whole log: planning what changes, and then changing all of it or none.
+
+The plan is made while writers go on, and is brought up to date inside the one transaction that
+carries it out. That rewrites the events, chains their hashes anew, and replaces graphs and caches.
+Last, the old bytes are erased from the file.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,139 +26,18 @@ from eventgraph.debug.redaction.secret import (
     Stream,
     blank,
 )
-from eventgraph.debug.upkeep import recache
+from eventgraph.log.access import upkeep_of
 from eventgraph.log.log import Log
-from eventgraph.log.reader import MALFORMED, Lineage, Topologies
+from eventgraph.log.reader import MALFORMED, ThreadReader, Topologies
 from eventgraph.log.store import Commit, Editor, Head, NotErased, Store, commit_hash
-from eventgraph.log.threads import Threads
+from eventgraph.log.threads import Readers
+from eventgraph.log.upkeep import LogEdit, Upkeep
 from eventgraph.log.views import LATEST
 
-# Working out what a redaction would change. Nothing is written here.
-
-
-Spans: TypeAlias = defaultdict[Leaf, set[Span]]
-
-
-@dataclass(frozen=True)
-class Edits:
-    """What changes in one stored thread."""
-
-    head: Head
-    first: int
-    """The position of the first commit whose hash changes."""
-    commits: dict[int, bytes]
-    """The new events of its commits, by position."""
-    positions: list[int]
-    """Of the events that change, inherited ones included."""
-
-
-class Plan:
-    """Two passes, since only a later event shows that a string was the beginning of the secret."""
-
-    def __init__(self, secret: Secret, store: Store) -> None:
-        self.secret = secret
-        self.topologies = Topologies(store)
-        """Its `texts` are the scrubbed topologies that the new events name."""
-        self.edits: list[Edits] = []
-        """For each thread that has to be chained anew, ancestors first."""
-        self._found: dict[Head, dict[int, Spans]] = {}
-        """For each thread, what its history shows to be in it or its ancestors, by their ids."""
-        self._spans: dict[int, Spans] = {}
-
-    def update(self, threads: Threads, progress: OnProgress | None = None) -> None:
-        """Read the threads that have changed since the last call."""
-        known, heads = self._found, threads.store.heads()
-        meter = Meter(sum(head.last for head in heads), progress)
-        self._found = {
-            head: known[head] if head in known else self._search(threads, head, meter)
-            for head in heads
-        }
-        spans = self._merged()
-        still_good = {edits.head: edits for edits in self.edits} if spans == self._spans else {}
-        self._spans, edited = spans, dict[int, Edits]()
-        for head in heads:
-            stem = (
-                edited.get(threads.lineage_of(head.id).holder(head.base).id) if head.base else None
-            )
-            inherits = stem is not None and stem.first <= head.base
-            if head.hash and (inherits or head.id in spans):
-                edited[head.id] = still_good.get(head) or self._edits(threads, head, inherits)
-        self.edits = list(edited.values())
-
-    def _merged(self) -> dict[int, Spans]:
-        merged: dict[int, Spans] = {}
-        for found in self._found.values():
-            for thread, leaves in found.items():
-                spans = merged.setdefault(thread, defaultdict(set))
-                for leaf, more in leaves.items():
-                    spans[leaf] |= more
-        return merged
-
-    def _search(self, threads: Threads, head: Head, meter: Meter) -> dict[int, Spans]:
-        if self.secret.spans(head.name):
-            raise InvalidArgument(
-                f"The text is part of the name of thread {head.name!r}, which cannot be changed. "
-                "Delete that thread and its forks, then redact again. To keep a thread that is no "
-                "fork, first export it and import it under another name. Nothing was changed."
-            )
-        found: defaultdict[int, Spans] = defaultdict(lambda: defaultdict(set))
-        if not head.hash:
-            return found
-        lineage = threads.lineage_of(head.id)
-        streams: defaultdict[Place, Stream] = defaultdict(lambda: Stream(self.secret))
-
-        def note(place: Place, leaf: Leaf, text: str) -> str:
-            for where, span in streams[place].feed(leaf, text):
-                found[lineage.holder(where[0]).id][where].add(span)
-            return text
-
-        rewriter = Rewriter(self.secret, self.topologies, note)
-        for commit, events, changed in _rewritten(lineage, rewriter):
-            if changed:  # By a key, say, or a traceback.
-                found.setdefault(lineage.holder(commit.position).id, defaultdict(set))
-            meter.advance(len(events))
-        return found
-
-    def _edits(self, threads: Threads, head: Head, inherits: bool) -> Edits:
-        lineage = threads.lineage_of(head.id)
-
-        def edit(_place: Place, leaf: Leaf, text: str) -> str:
-            leaves = self._spans.get(lineage.holder(leaf[0]).id)
-            return blank(text, leaves[leaf]) if leaves and leaf in leaves else text
-
-        rewriter = Rewriter(self.secret, self.topologies, edit)
-        commits, positions = {}, []
-        for commit, events, changed in _rewritten(lineage, rewriter):
-            positions += changed
-            if changed and commit.position > head.base:
-                commits[commit.position] = to_json(events)
-        first = min(commits) if commits and not inherits else head.base + 1
-        return Edits(head, first, commits, positions)
-
-
-def _rewritten(
-    lineage: Lineage, rewriter: Rewriter
-) -> Iterator[tuple[Commit, list[Event], list[int]]]:
-    """Each commit, with its new events and the positions of those that differ."""
-    for commit, events in lineage.read():
-        try:
-            new = [rewriter.rewrite(event) for event in events]
-        except Irreplaceable as error:
-            raise InvalidArgument(
-                f"In thread {lineage.row.name!r}, at position {rewriter.position}, the text is "
-                f"{error}, which cannot be replaced. Delete that thread and its forks, then "
-                "redact again. Nothing was changed."
-            ) from None
-        except MALFORMED:
-            raise lineage.damage(rewriter.position, "it cannot be folded once redacted") from None
-        pairs = enumerate(zip(events, new, strict=True), commit.position)
-        yield commit, new, [position for position, (a, b) in pairs if a != b]
-
-
-# Carrying a redaction out: events, hashes, graphs, caches, and what the file still holds.
-
-
 _PAGE_COMMITS = 256
+
+_Spans: TypeAlias = defaultdict[Leaf, set[Span]]
+"""Where the secret stands in each string of one thread."""
 
 
 @dataclass(frozen=True)
@@ -183,15 +67,15 @@ def redact(
 
 
 def _redact(log: Log, secret: Secret, dry_run: bool, progress: OnProgress | None) -> Redaction:
-    threads = log._threads
-    plan = Plan(secret, threads.store)
-    plan.update(threads, progress)  # The long part, before any writer has to wait.
+    upkeep = upkeep_of(log)
+    plan = _Plan(secret, upkeep.store)
+    plan.update(upkeep, progress)  # The long part, before any writer has to wait.
     if dry_run:
         return Redaction(_positions(plan.edits), erased=False)
-    with threads.store.edit() as editor:
-        _carry_out(plan, editor)
+    with upkeep.edit() as edit:
+        _carry_out(plan, edit)
     try:
-        erased = threads.store.housekeeping.compact()
+        erased = upkeep.housekeeping.compact()
     except StorageError as error:
         raise NotErased(
             f"The events are redacted, but their old bytes are still in the file. {error} "
@@ -200,22 +84,147 @@ def _redact(log: Log, secret: Secret, dry_run: bool, progress: OnProgress | None
     return Redaction(_positions(plan.edits), erased)
 
 
-def _carry_out(plan: Plan, editor: Editor) -> None:
-    threads = Threads(editor)
-    plan.update(threads)
-    _replace_topologies(plan, editor)
-    editor.drop_offers()
+# Planning. Nothing is written here.
+
+
+@dataclass(frozen=True)
+class _Edits:
+    """What changes in one stored thread."""
+
+    head: Head
+    first: int
+    """The position of the first commit whose hash changes."""
+    commits: dict[int, bytes]
+    """The new events of its commits, by position."""
+    positions: list[int]
+    """The positions of the events that change, inherited ones included."""
+
+
+class _Plan:
+    """What a redaction changes.
+
+    Each thread is read twice: to find the secret, and to edit it out. Only a later event may show
+    that a string was the beginning of the secret.
+    """
+
+    def __init__(self, secret: Secret, store: Store) -> None:
+        self.secret = secret
+        self.topologies = Topologies(store)
+        """Its `texts` are the scrubbed topologies that the new events name."""
+        self.edits: list[_Edits] = []
+        """For each thread that has to be chained anew, ancestors first."""
+        self._found: dict[Head, dict[int, _Spans]] = {}
+        """For each thread, what its history shows to be in it or its ancestors, by their ids."""
+        self._spans: dict[int, _Spans] = {}
+
+    def update(self, upkeep: Upkeep, progress: OnProgress | None = None) -> None:
+        """Read the threads that have changed since the last call."""
+        known, heads, threads = self._found, upkeep.store.heads(), upkeep.threads
+        meter = Meter(sum(head.last for head in heads), progress)
+        self._found = {
+            head: known[head] if head in known else self._search(threads, head, meter)
+            for head in heads
+        }
+        spans = self._merged()
+        still_good = {edits.head: edits for edits in self.edits} if spans == self._spans else {}
+        self._spans, edited = spans, dict[int, _Edits]()
+        for head in heads:
+            source = (
+                edited.get(threads.reader_of(head.id).holder(head.base).id) if head.base else None
+            )
+            inherits = source is not None and source.first <= head.base
+            if head.hash and (inherits or head.id in spans):
+                edited[head.id] = still_good.get(head) or self._edits(threads, head, inherits)
+        self.edits = list(edited.values())
+
+    def _merged(self) -> dict[int, _Spans]:
+        merged: dict[int, _Spans] = {}
+        for found in self._found.values():
+            for thread, leaves in found.items():
+                spans = merged.setdefault(thread, defaultdict(set))
+                for leaf, more in leaves.items():
+                    spans[leaf] |= more
+        return merged
+
+    def _search(self, threads: Readers, head: Head, meter: Meter) -> dict[int, _Spans]:
+        if self.secret.spans(head.name):
+            raise InvalidArgument(
+                f"The text is part of the name of thread {head.name!r}, which cannot be changed. "
+                "Delete that thread and its forks, then redact again. To keep a thread that is no "
+                "fork, first export it and import it under another name. Nothing was changed."
+            )
+        found: defaultdict[int, _Spans] = defaultdict(lambda: defaultdict(set))
+        if not head.hash:
+            return found
+        reader = threads.reader_of(head.id)
+        streams: defaultdict[Place, Stream] = defaultdict(lambda: Stream(self.secret))
+
+        def note(place: Place, leaf: Leaf, text: str) -> str:
+            for where, span in streams[place].feed(leaf, text):
+                found[reader.holder(where[0]).id][where].add(span)
+            return text
+
+        rewriter = Rewriter(self.secret, self.topologies, note)
+        for commit, events, changed in _rewritten(reader, rewriter):
+            if changed:  # Perhaps outside any value's strings, as in a key or a traceback.
+                found.setdefault(reader.holder(commit.position).id, defaultdict(set))
+            meter.advance(len(events))
+        return found
+
+    def _edits(self, threads: Readers, head: Head, inherits: bool) -> _Edits:
+        reader = threads.reader_of(head.id)
+
+        def edit(_place: Place, leaf: Leaf, text: str) -> str:
+            leaves = self._spans.get(reader.holder(leaf[0]).id)
+            return blank(text, leaves[leaf]) if leaves and leaf in leaves else text
+
+        rewriter = Rewriter(self.secret, self.topologies, edit)
+        commits, positions = {}, []
+        for commit, events, changed in _rewritten(reader, rewriter):
+            positions += changed
+            if changed and commit.position > head.base:
+                commits[commit.position] = to_json(events)
+        first = min(commits) if commits and not inherits else head.base + 1
+        return _Edits(head, first, commits, positions)
+
+
+def _rewritten(
+    reader: ThreadReader, rewriter: Rewriter
+) -> Iterator[tuple[Commit, list[Event], list[int]]]:
+    """Each commit, with its new events and the positions of those that differ."""
+    for commit, events in reader.read():
+        try:
+            new = [rewriter.rewrite(event) for event in events]
+        except Irreplaceable as error:
+            raise InvalidArgument(
+                f"In thread {reader.row.name!r}, at position {rewriter.position}, the text is "
+                f"{error}, which cannot be replaced. Delete that thread and its forks, then "
+                "redact again. Nothing was changed."
+            ) from None
+        except MALFORMED:
+            raise reader.damage(rewriter.position, "it cannot be folded once redacted") from None
+        pairs = enumerate(zip(events, new, strict=True), commit.position)
+        yield commit, new, [position for position, (a, b) in pairs if a != b]
+
+
+# Carrying the plan out
+
+
+def _carry_out(plan: _Plan, edit: LogEdit) -> None:
+    plan.update(edit)
+    _replace_topologies(plan, edit.store)
+    edit.store.drop_offers()
     for edits in plan.edits:
-        _rechain(threads, editor, edits)
+        _rechain(edit.threads, edit.store, edits)
         if not edits.head.deleted:
-            journal = threads.reopen(threads.lineage_of(edits.head.id))
+            journal = edit.threads.reopen(edit.threads.reader_of(edits.head.id))
             journal.record(Extension(REDACTION_NAMESPACE, {"positions": edits.positions}))
             journal.flush()
-        recache(threads, editor, edits.head)
+        edit.recache(edits.head)
 
 
-def _replace_topologies(plan: Plan, editor: Editor) -> None:
-    """Also those that only deleted threads followed."""
+def _replace_topologies(plan: _Plan, editor: Editor) -> None:
+    """Drop each topology with the secret, even if no thread follows it, and add the new ones."""
     for digest in editor.digests():
         topology = plan.topologies(digest)
         try:
@@ -228,9 +237,9 @@ def _replace_topologies(plan: Plan, editor: Editor) -> None:
         editor.add_topology(digest, text)
 
 
-def _rechain(threads: Threads, editor: Editor, edits: Edits) -> None:
+def _rechain(threads: Readers, editor: Editor, edits: _Edits) -> None:
     thread, position = edits.head.id, edits.first
-    previous = threads.lineage_of(thread).hash_before(position)
+    previous = threads.reader_of(thread).hash_before(position)
     while page := editor.read(thread, position, LATEST, _PAGE_COMMITS):
         for old in page:
             events = edits.commits.get(old.position, old.events)
@@ -239,5 +248,5 @@ def _rechain(threads: Threads, editor: Editor, edits: Edits) -> None:
         position = page[-1].last + 1
 
 
-def _positions(edited: list[Edits]) -> dict[str, list[int]]:
+def _positions(edited: list[_Edits]) -> dict[str, list[int]]:
     return {edits.head.name: edits.positions for edits in edited if not edits.head.deleted}

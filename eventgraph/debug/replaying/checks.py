@@ -13,10 +13,10 @@ from eventgraph.core.channels import Channels, needs_change
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import EventgraphError, GraphChanged, NodeTimeout
 from eventgraph.core.events import TaskKey, Write
+from eventgraph.core.fold import AppliedWrite
 from eventgraph.core.rules import route_input, route_step
 from eventgraph.core.state import Frame, Task, Thread
 from eventgraph.core.topology import END, START
-from eventgraph.debug.blaming import Applied, Transition
 from eventgraph.debug.replaying.host import RecordedAttempt, RecordedEffects, ReplayHost
 from eventgraph.debug.replaying.reports import (
     Differs,
@@ -105,14 +105,14 @@ class Scope:
 # Checking what happens between tasks: reducers and routes. Each function raises `Differs`.
 
 
-def check_reducer(scope: Scope, applied: Applied, writer: str) -> None:
-    name = applied.stored.channel
+def check_reducer(scope: Scope, applied: AppliedWrite, writer: str) -> None:
+    name = applied.write.channel
     plan = scope.reader.program.channels.get(name)
     if plan is None:
         raise Differs("graph", f"the graph has no channel {name!r}.")
     reducer = scope.frame.topology.channels[name].reducer
-    if plan.spec.reducer != reducer or needs_change(applied.stored, reducer):
-        channels = private(scope.reader, Channels({name: applied.old}), [applied.stored], writer)
+    if plan.spec.reducer != reducer or needs_change(applied.write, reducer):
+        channels = private(scope.reader, Channels({name: applied.old}), [applied.write], writer)
         summary = f"the reducer of channel {name!r} makes something else of its write."
         expect("reducer", summary, applied.new.value, channels.cells[name].value)
 
@@ -345,13 +345,19 @@ class Checker:
 
     def _reducers(self, scope: Scope, event: ev.Routed | ev.Updated) -> Channels:
         """Gives the channels as the log has them after the event."""
-        thread, channels = self._thread, scope.frame.channels.copy()
-        change = Transition(thread.position, thread.step, event, scope.frame, thread.staged)
-        for applied in change.applied():
-            write = applied.write
-            channels.cells[write.channel] = applied.new
-            if self._selects(scope, node := write.node or START):
-                with self._at(scope, (node, write.send)):
+        frame, changes = scope.frame, iter(event.changes)
+        channels = frame.channels.copy()
+        writes: list[tuple[TaskKey | None, Write]] = [(None, w) for w in self._thread.staged]
+        if isinstance(event, ev.StepCommitted):
+            writes = [(key, write) for key, task in frame.in_order() for write in task.writes]
+        for key, write in writes:
+            old = channels.cells[write.channel]
+            reducer = frame.topology.channels[write.channel].reducer
+            channels.write(write, reducer, next(changes) if needs_change(write, reducer) else None)
+            applied = AppliedWrite(write, event.scope, key, old, channels.cells[write.channel])
+            node, send = key or (START, None)
+            if self._selects(scope, node):
+                with self._at(scope, (node, send)):
                     check_reducer(scope, applied, node)
         return channels
 
