@@ -1,4 +1,10 @@
-"""Channel values and versions, and what a write does to them."""
+"""Channel values and versions, what a write does to them, and how values are stored as changes.
+
+Each write gives its channel a new `Cell`, whose version is the count of writes to all channels of
+the graph so far. The built-in reducers are applied here. A custom reducer is the user's code, so
+the log stores its outcome as a change to the previous value: `diff` makes one and `patch` applies
+it. An effect's arguments are shortened in the same way.
+"""
 
 from collections.abc import Iterable, Mapping
 from decimal import Context, localcontext
@@ -11,74 +17,6 @@ from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import BORROWED, TAG, Wire, identical, to_json
 from eventgraph.core.events import Change, Write
 from eventgraph.core.topology import BUILT_IN_REDUCERS, ChannelSpec
-
-# The difference between two wire values, small enough that a growing value costs linear space.
-
-
-_WORTH_SHARING = 32  # Characters. A shorter text is cheaper to repeat.
-
-
-def diff(old: Wire, new: Wire) -> tuple[str, Wire]:
-    """An operation and operand such that `patch(old, op, operand)` is `new`."""
-    if type(old) is type(new) is list:
-        return _diff_lists(old, new)
-    if type(old) is type(new) is dict:
-        return _diff_dicts(old, new)
-    if type(old) is type(new) is str and len(old) > _WORTH_SHARING and new.startswith(old):
-        return "concat", new[len(old) :]
-    return "overwrite", new
-
-
-def patch(old: Wire, op: str, operand: Wire) -> Wire:
-    match op:
-        case "overwrite":
-            return operand
-        case "append" | "concat":
-            return old + operand
-        case "splice":
-            start, stop, items, tail = operand
-            return old[start:stop] + items + old[len(old) - tail :]
-        case "edit":
-            edits, dropped = operand[0], set(operand[1])
-            kept = {key: value for key, value in old.items() if key not in dropped}
-            return kept | {key: patch(old.get(key), *edit) for key, edit in edits.items()}
-    raise ValueError(f"unknown change {op!r}")
-
-
-def _diff_lists(old: list[Wire], new: list[Wire]) -> tuple[str, Wire]:
-    shared = _common(old, new)
-    if shared == len(old):
-        return "append", new[shared:]
-    start = 0
-    if new and not shared:  # Perhaps a window that has moved on.
-        start = next((i for i, item in enumerate(old) if identical(item, new[0])), 0)
-        shared = _common(old[start:], new)
-    tail = _common(old[::-1], new[shared:][::-1])
-    if not shared and not tail:
-        return "overwrite", new
-    return "splice", [start, start + shared, new[shared : len(new) - tail], tail]
-
-
-def _common(old: list[Wire], new: list[Wire]) -> int:
-    """How many leading items are the same."""
-    differing = (i for i, (a, b) in enumerate(zip(old, new, strict=False)) if not identical(a, b))
-    return next(differing, min(len(old), len(new)))
-
-
-def _diff_dicts(old: dict[str, Wire], new: dict[str, Wire]) -> tuple[str, Wire]:
-    kept = [key for key in old if key in new]
-    if not kept or kept != list(new)[: len(kept)]:
-        return "overwrite", new
-    edits = {
-        key: list(diff(old.get(key), value))
-        for key, value in new.items()
-        if key not in old or not identical(old[key], value)
-    }
-    return "edit", [edits, [key for key in old if key not in new]]
-
-
-# Channel values and versions, and what a write does to them.
-
 
 _DECIMALS = Context(prec=1000)  # Not the thread's context: every reader must get the same sum.
 
@@ -184,6 +122,71 @@ class Channels(Struct):
 def needs_change(write: Write, reducer: str) -> bool:
     """Whether the outcome of this write is known only to the user's code."""
     return reducer not in BUILT_IN_REDUCERS and not write.replace
+
+
+# The difference between two wire values, small enough that a growing value costs linear space.
+
+
+_WORTH_SHARING = 32  # Characters. A shorter text is cheaper to repeat.
+
+
+def diff(old: Wire, new: Wire) -> tuple[str, Wire]:
+    """An operation and operand such that `patch(old, op, operand)` is `new`."""
+    if type(old) is type(new) is list:
+        return _diff_lists(old, new)
+    if type(old) is type(new) is dict:
+        return _diff_dicts(old, new)
+    if type(old) is type(new) is str and len(old) > _WORTH_SHARING and new.startswith(old):
+        return "concat", new[len(old) :]
+    return "overwrite", new
+
+
+def patch(old: Wire, op: str, operand: Wire) -> Wire:
+    match op:
+        case "overwrite":
+            return operand
+        case "append" | "concat":
+            return old + operand
+        case "splice":
+            start, stop, items, tail = operand
+            return old[start:stop] + items + old[len(old) - tail :]
+        case "edit":
+            edits, dropped = operand[0], set(operand[1])
+            kept = {key: value for key, value in old.items() if key not in dropped}
+            return kept | {key: patch(old.get(key), *edit) for key, edit in edits.items()}
+    raise ValueError(f"unknown change {op!r}")
+
+
+def _diff_lists(old: list[Wire], new: list[Wire]) -> tuple[str, Wire]:
+    shared = _common(old, new)
+    if shared == len(old):
+        return "append", new[shared:]
+    start = 0
+    if new and not shared:  # Perhaps a window that has moved on.
+        start = next((i for i, item in enumerate(old) if identical(item, new[0])), 0)
+        shared = _common(old[start:], new)
+    tail = _common(old[::-1], new[shared:][::-1])
+    if not shared and not tail:
+        return "overwrite", new
+    return "splice", [start, start + shared, new[shared : len(new) - tail], tail]
+
+
+def _common(old: list[Wire], new: list[Wire]) -> int:
+    """How many leading items are the same."""
+    differing = (i for i, (a, b) in enumerate(zip(old, new, strict=False)) if not identical(a, b))
+    return next(differing, min(len(old), len(new)))
+
+
+def _diff_dicts(old: dict[str, Wire], new: dict[str, Wire]) -> tuple[str, Wire]:
+    kept = [key for key in old if key in new]
+    if not kept or kept != list(new)[: len(kept)]:
+        return "overwrite", new
+    edits = {
+        key: list(diff(old.get(key), value))
+        for key, value in new.items()
+        if key not in old or not identical(old[key], value)
+    }
+    return "edit", [edits, [key for key in old if key not in new]]
 
 
 # How an effect's arguments are stored, so that a growing conversation is not logged at each call.

@@ -1,4 +1,8 @@
-"""Moving a thread onto an edited graph: what stands in the way, and the move itself."""
+"""Moving a thread onto an edited graph.
+
+`obstacles` says what would be lost or stranded, such as a pending node that is gone, and is asked
+before anything is stored. `adopt` is the move itself, which the fold makes at `GraphAdopted`.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -70,7 +74,7 @@ def _same_reducer(old: str, new: str, renames: Renames) -> bool:
 
 
 def _troubled_channels(frame: Frame) -> set[str]:
-    """Those on which the step in flight may have failed, so that a new reducer is the mend."""
+    """The channels on which the step in flight may have failed, which a new reducer may mend."""
     tasks = [task for _, task in frame.in_order()]
     writers = Counter(
         name for task in tasks if task.result for name in {write.channel for write in task.writes}

@@ -1,4 +1,29 @@
-"""The fold: the one function from events to state, for live runs and replays alike."""
+"""The fold: the one function from events to state, for live runs and stored threads alike.
+
+`apply` is pure. It does no I/O and runs none of the user's code, since whatever that code decided
+(routes, the outcomes of custom reducers) is in the events. Here one node adds 2 to a channel:
+
+    >>> graph = Topology("sum", {"total": ChannelSpec("int", "add", 0)}, {"n": NodeSpec()}, {}, {})
+    >>> thread, applied = Thread(), []
+    >>> def fold(*events):
+    ...     for event in events:
+    ...         apply(thread, event, lambda digest: graph, applied)
+    ...     return thread.step, thread.top.channels.cells["total"].value
+    >>> fold(ev.GraphAdopted("digest"), ev.ChannelWritten("total", 1), ev.TurnStarted(next=["n"]))
+    (0, 1)
+    >>> fold(ev.TaskStarted("n"), ev.ChannelWritten("total", 2, node="n"), ev.TaskCompleted("n"))
+    (0, 1)
+    >>> fold(ev.StepCommitted(step=1, trace=["n"]))
+    (1, 3)
+    >>> [(each.task, each.old.value, each.new.value) for each in applied]
+    [(None, 0, 1), (('n', None), 1, 3)]
+
+A write is only held when it is folded. It takes effect with the input, update or step commit that
+follows, and is discarded if its task fails or starts again first. So every prefix of a log folds to
+a state from which the thread can go on.
+
+Each type of event has one handler, in the tables at the end. The fold passes over any other type.
+"""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import TypeAlias

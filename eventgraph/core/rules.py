@@ -1,4 +1,9 @@
-"""The step rules: what may run now, and what a finished step makes ready."""
+"""The step rules: what may run now, and what a finished step makes ready.
+
+They are pure functions of a folded frame. The engine asks `gate` whether a step may begin, runs the
+ready nodes, asks `send_gate`, runs their Sends, and commits what `route_step` gives. A node is then
+ready if an edge, a condition or a `goto` leads to it; a barrier also needs all of its signals.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple, TypedDict

@@ -1,4 +1,13 @@
-"""Everything that is known of a thread at one position. Only `fold.apply` changes it."""
+"""Everything that is known of a thread at one position. Only `fold.apply` changes it.
+
+    Thread                 its status, its owner, and the caller's writes that have yet to apply
+      Frame                one for the thread's own graph, and one for each subgraph under way
+        Channels           the values as of the last committed step
+        Task               one for each task of the step in flight, with its writes and its result
+          Question, Effect, LoggedChild
+
+A snapshot is a `Thread` as bytes. It is only a cache: without it the same state is folded again.
+"""
 
 import re
 from collections.abc import Iterator
@@ -28,11 +37,8 @@ from eventgraph.core.events import (
 from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
 
-# Everything that is known of a thread at one position. Only `fold.apply` changes it.
-
-
 QUESTION, SLEEP = "?", "~"
-"""What their slots begin with. A question about a held or doubtful effect has its slot."""
+"""What the slots of questions and sleeps begin with. A question about an effect has its slot."""
 
 RETRY = "retry"
 """The answer that runs a held effect, or one in doubt."""
@@ -50,7 +56,7 @@ class Question(Struct):
     timeout_us: int | None = None
     answered: bool = False
     timed_out: bool = False
-    """It counts as answered, by its deadline."""
+    """Its deadline has passed, which also makes it `answered`."""
     answer: Wire = None
     unbound: bool = False
 
@@ -111,7 +117,7 @@ class Task(Struct):
     effects: dict[str, Effect] = {}
     children: dict[str, LoggedChild] = {}
     inner: int | None = None
-    """The scope of the subgraph that it is visiting."""
+    """The scope of the subgraph that it is running."""
     has_new_answer: bool = False
     """One of its questions has been answered since it last started."""
     refused: list[str] = []
@@ -131,7 +137,7 @@ class Task(Struct):
         return any(not (q.answered or s.startswith(SLEEP)) for s, q in self.questions.items())
 
     def deadlines(self) -> dict[str, int]:
-        """Of its sleeps and open questions, by slot."""
+        """The deadlines of its sleeps and open questions, by slot."""
         waits = () if self.result else self.questions.items()
         return {s: q.deadline_us for s, q in waits if q.deadline_us is not None and not q.answered}
 
@@ -143,14 +149,14 @@ class Pause(Struct, frozen=True):
 
 
 class Frame(Struct):
-    """One graph's run: the thread's own, or one visit to a subgraph."""
+    """One graph's run: the thread's own, or one run of a subgraph."""
 
     topology: Topology
     channels: Channels
     step: int = 0
     """How many steps have committed."""
     turn_step: int = 0
-    """How many had when the last input came."""
+    """How many steps had committed when the last input came."""
     ready: list[str] = []
     signals: dict[str, list[str]] = {}
     reached_end: bool = False
@@ -181,7 +187,7 @@ class Frame(Struct):
 
     @property
     def next_nodes(self) -> list[str]:
-        """Those that a resume enters. At a Send's breakpoint, the ready ones have already run."""
+        """The nodes that a resume enters. At a Send's breakpoint, the ready ones have run."""
         sent = [send.node for send in self.sends()] if self.pause else []
         return list(dict.fromkeys(sent or self.ready))
 
@@ -244,7 +250,7 @@ class Thread(Struct):
     code: str = ""
     """The fingerprint of the graph that last ran it, if that has no name of its own."""
     last_answer: Answered | None = None
-    """Of the current run, so that a request which is sent twice can be recognised."""
+    """The latest answer of the current run, so that one which is sent twice is recognised."""
     policy: EffectPolicy | None = None
     """Set in a fork, and in the subagent of an experiment."""
     source_steps: int = 0
@@ -256,7 +262,7 @@ class Thread(Struct):
     input: list[Write] = []
     precedents: LastArguments = field(default_factory=LastArguments)
     usage: Usage = field(default_factory=Usage)
-    """Of the current run, from its input on."""
+    """The tokens of the current run, from its input on."""
 
     @property
     def top(self) -> Frame:
@@ -278,7 +284,7 @@ class Thread(Struct):
         return min(deadlines) if deadlines else None
 
     def tasks(self) -> Iterator[tuple[Address, Task]]:
-        """Those of the step in flight, with those of its subgraphs."""
+        """The tasks of the step in flight, with those of its subgraphs."""
         for scope, frame in self.frames.items():
             for key, task in frame.in_order():
                 yield (*key, scope), task
@@ -328,7 +334,10 @@ AT_ONCE = 0
 
 
 def due_us(thread: Thread) -> int | None:
-    """None if it has finished, or waits for a person. A running thread is due if it crashes."""
+    """From when a worker may continue the thread. None if it has finished or waits for a person.
+
+    A running thread is due at once, in case its runner dies.
+    """
     if thread.shelved:
         return None
     match thread.status:
@@ -348,10 +357,10 @@ def is_due(thread: Thread, now_us: int) -> bool:
     return due is not None and due <= now_us
 
 
-# A folded thread as bytes. Only ever a cache: without it the same state is folded again.
+# Snapshots.
 
 
-LAYOUT = b"6"
+SNAPSHOT_LAYOUT = b"6"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 
@@ -363,8 +372,8 @@ def _load_cell(_type: type, data: Any) -> Cell:
     return Cell(*data)
 
 
-dump = msgspec.json.Encoder(enc_hook=_dump_cell).encode
+dump_snapshot = msgspec.json.Encoder(enc_hook=_dump_cell).encode
 
 
-def load(body: bytes) -> Thread:
+def load_snapshot(body: bytes) -> Thread:
     return msgspec.json.decode(body, type=Thread, dec_hook=_load_cell)

@@ -30,9 +30,8 @@ from eventgraph.log.store import (
     is_outdated,
     snapshot_of,
 )
-from eventgraph.log.summaries import summarise
 from eventgraph.log.upkeep import Upkeep, already_deleted
-from eventgraph.log.views import LATEST, ThreadInfo, to_microseconds
+from eventgraph.log.views import LATEST, ThreadInfo, summarise, to_microseconds
 
 _THREADS_PER_EDIT = 100
 

@@ -25,7 +25,7 @@ from eventgraph.core.errors import (
 )
 from eventgraph.core.events import Extension, Fault, Released
 from eventgraph.core.limits import check_count
-from eventgraph.core.state import dump, is_due
+from eventgraph.core.state import dump_snapshot, is_due
 from eventgraph.core.status import Status
 from eventgraph.engine.options import RunControl, RunOptions
 from eventgraph.engine.pool import ThreadPool
@@ -179,7 +179,7 @@ def _check_not_redacted(lineage: Lineage, journal: Journal) -> None:
     for entry in entries(lineage, journal.thread.position - 1):
         event = entry.event
         is_last = isinstance(event, Extension) and event.namespace == REDACTION_NAMESPACE
-        if is_last and REDACTED.encode() in dump(journal.thread):
+        if is_last and REDACTED.encode() in dump_snapshot(journal.thread):
             raise InvalidValue(
                 f"Thread {journal.name!r} was redacted, and its nodes would be given {REDACTED} as "
                 "a value. Update its state, or continue it with `resume` or `recover`.",

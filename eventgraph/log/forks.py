@@ -1,8 +1,13 @@
-"""What a caller chooses for a fork's effects, and what its sources did after the fork point.
+"""How a fork treats its effects: what its caller chose, and what its sources did after the fork.
 
 A fork's first event holds the choices. What the sources did is never copied: it is read from their
 own events when the fork reaches an effect. So forking stays one small write, and a source that
-goes on later is seen too. `engine/policy.py` decides from both.
+goes on later is seen too. `LoggedEffects` does that reading, for two questions:
+
+- `PerformedEffects`: has a source already done this, so that the fork must ask before it does?
+- `RecordedResults`: what result did a source get for this very call?
+
+The engine's fork policy decides from the choices and these answers.
 """
 
 import re
@@ -33,7 +38,7 @@ ANY_UNREPEATABLE = "*"
 """The key of a choice for every unrepeatable effect that has none of its own."""
 
 PERFORMED = "eventgraph.performed"
-"""Of the `Extension` that follows the fork point in the source of an imported fork.
+"""The namespace of the `Extension` that follows the fork point in an imported fork's source.
 
 An export holds no events of the source past that point. It holds `[[key, count], ...]` instead.
 """
@@ -81,7 +86,7 @@ def policy_of(
 
 
 def _check_keys(threads: Readers, source: str, keys: set[str]) -> None:
-    """A fork may reach effects that its source never did, so only a plain slip is refused."""
+    """A fork may reach effects that its source never did, so only a clear typo is refused."""
     if not keys:
         return
     effects = LoggedEffects(threads, threads.reader(source).row.id, 0)
@@ -95,7 +100,10 @@ def _check_keys(threads: Readers, source: str, keys: set[str]) -> None:
 
 
 class TaskPaths:
-    """Finds the path of a task, which is the same in a fork and its source. Scopes are not."""
+    """Finds the path of a task, which unlike its scope is the same in a fork and its source.
+
+    It names each host as the state now has it, so it follows renames, as a reader's paths do not.
+    """
 
     def __init__(self, prefix: TaskPath) -> None:
         self._hosts = {ev.TOP: prefix}
@@ -135,7 +143,7 @@ class LoggedCall:
     supplied: bool
     failed: bool = False
     completed: ev.EffectCompleted | None = None
-    """Kept only if the results were asked for."""
+    """The end of the call, kept only by a `LoggedEffects` made `with_results`."""
     delegates: bool = False
     """Its function ran a subagent."""
     enclosed: list["LoggedCall"] = field(default_factory=list)
@@ -174,7 +182,7 @@ class LoggedEffects:
             reader = self._threads.reader_of(self._thread)
             if not reader.is_living():
                 self.is_whole = False
-            elif reader.length() != self.position:
+            elif reader.length() > self.position:
                 self._read(reader)
         except (UnknownThread, CorruptLog):
             self.is_whole = False
@@ -182,14 +190,10 @@ class LoggedEffects:
 
     def _read(self, reader: ThreadReader) -> None:
         paths, advanced = TaskPaths(self._prefix), dict[int, LoggedEffects]()
-        reached: dict[int, int] | None = None  # How far each child had got where this read begins.
-        for folded in reader.walk(max(self.position - 1, 0)):
-            thread, event = folded.thread, folded.event
-            if reached is None:
-                reached = {each.position: each.reached for each in thread.delegates()}
-            if thread.position <= self.position:
-                continue
-            self.position = thread.position
+        thread = reader.thread_at(self.position)
+        reached = {each.position: each.reached for each in thread.delegates()}
+        for folded in reader.walk(thread, only=(ev.TurnStarted, ev.EffectEvent, ev.ChildAdvanced)):
+            event, self.position = folded.event, folded.position
             if isinstance(event, ev.TurnStarted) and event.scope == ev.TOP:
                 self._read_children(advanced, list(advanced))
                 self.before_last_turn = len(self.calls)
@@ -199,14 +203,15 @@ class LoggedEffects:
             assert task is not None
             path = paths.of(thread, event.address)
             if isinstance(event, ev.ChildAdvanced):
-                delegate = task.children[event.slot]
-                after = reached.get(delegate.position, delegate.start.reached)
-                if child := self._child(reader, delegate, after, path):
-                    advanced[delegate.position] = child
+                logged = task.children[event.slot]
+                after = reached.get(logged.position, logged.start.reached)
+                if child := self._child(reader, logged, after, path):
+                    advanced[logged.position] = child
                 continue
             if not isinstance(event, ev.EffectStarted):
                 self._read_children(advanced, [each.position for each in task.children.values()])
             self._follow(task, event, (reader.holder(thread.position).id, thread.position), path)
+        self.position = thread.position
         self._read_children(advanced, list(advanced))
 
     def _follow(
@@ -241,17 +246,17 @@ class LoggedEffects:
                 call.enclosed += child.calls
 
     def _child(
-        self, reader: ThreadReader, delegate: LoggedChild, after: int, path: TaskPath
+        self, reader: ThreadReader, logged: LoggedChild, after: int, path: TaskPath
     ) -> "LoggedEffects | None":
-        if delegate.position not in self._children:
-            child = reader.child_at(delegate.position, delegate.start.thread)
+        if logged.position not in self._children:
+            child = reader.child_at(logged.position, logged.start.thread)
             if child is None:  # It was deleted, or is a named thread in another log.
                 self.is_whole = False
                 return None
-            self._children[delegate.position] = LoggedEffects(
+            self._children[logged.position] = LoggedEffects(
                 self._threads, child.row.id, after, with_results=self._with_results, prefix=path
             )
-        return self._children[delegate.position]
+        return self._children[logged.position]
 
     def _read_children(self, advanced: dict[int, "LoggedEffects"], positions: list[int]) -> None:
         for position in positions:
@@ -335,7 +340,7 @@ class PerformedEffects:
 
 
 def _tally(calls: Iterable[LoggedCall]) -> Counter[str | bytes]:
-    """By key, and by digest."""
+    """Count the calls that did not fail, both by key and by digest."""
     done = (call for call in calls if not call.failed)
     return Counter(name for call in done for name in (own_key(call.key), call.digest))
 
@@ -352,7 +357,7 @@ class RecordedResults:
 
     @classmethod
     def read(cls, threads: Readers, fork: int) -> "RecordedResults":
-        """Those that the fork has not had yet. A nearer source's come before a farther one's."""
+        """The results that the fork has not used yet, with those of nearer sources first."""
         results, start = cls(), None
         sources = threads.reader_of(fork).sources()
         for thread, position in reversed(sources):
@@ -368,7 +373,7 @@ class RecordedResults:
     def take(
         self, digest: bytes, path: TaskPath, occurrence: int, *, from_any_node: bool
     ) -> LoggedCall | None:
-        """The earliest of those that match the call most closely."""
+        """Use up the earliest of the unused results that match the call most closely."""
         for match in _matches(digest, path, occurrence)[: 3 if from_any_node else 2]:
             queue = self._queues.get(match)
             while queue:
@@ -412,5 +417,5 @@ def _calls_of(threads: Readers, thread: int, after: int) -> list[LoggedCall]:
 
 
 def _matches(digest: bytes, path: TaskPath, occurrence: int) -> list[object]:
-    """From the closest: in this very task, in any task of its node, and in any node."""
+    """The keys that match a call, closest first: by its task, by its node, and by digest alone."""
     return [(digest, path, occurrence), (digest, tuple(node for node, _ in path)), digest]

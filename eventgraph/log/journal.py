@@ -1,4 +1,23 @@
-"""The writing end of one thread: events are folded as they are recorded, then committed."""
+"""The writing end of a thread: events are folded as they are recorded, and then committed.
+
+    >>> journal = journals_of(log).open("t")
+    >>> journal.record(ev.ChannelWritten("total", 10))
+    >>> journal.record(ev.Updated())
+    >>> journal.thread.top.channels.cells["total"].value, log.state("t").values
+    (13, {'total': 3})
+    >>> journal.flush()
+    >>> log.state("t").values
+    {'total': 13}
+
+`record` applies an event to `journal.thread` and buffers it. `flush` turns the buffer into one
+commit, chained by hash to the one before, and waits until the store has it. The store takes it only
+if the thread still ends with that earlier commit, so of two writers one gets `ThreadBusy`.
+
+All journals of a log share a `CommitQueue`. Whoever waits on it first writes everything that is
+queued in one transaction, so concurrent threads share a flush of the disk.
+
+A commit also carries the caches that are due: the thread's summary, and at times a snapshot.
+"""
 
 import sys
 import threading
@@ -23,13 +42,18 @@ from eventgraph.log.store import (
     commit_hash,
     snapshot_of,
 )
-from eventgraph.log.summaries import summarise
-
-# Group commit: whoever waits first writes everything that is queued, in one transaction.
-
+from eventgraph.log.views import summarise
 
 WRITE_EVENT = "eventgraph.write"
-"""The audit event before a change to a log that outlives the process, for a replay to refuse."""
+"""The audit event that precedes a change to a log on disk or on a server. A replay refuses it."""
+SNAPSHOT_BYTES_MIN = 16 * 1024
+"""Less log than this folds in a millisecond or two, and is not worth a snapshot."""
+SNAPSHOT_BYTES_MAX = 2**29
+"""A store's rows end at about 1 GB. A larger state is folded from its events instead."""
+
+_LISTED_WHILE_RUNNING = frozenset({ev.Claimed, ev.Slept, ev.Woke, ev.Postponed})
+_TAKING_UP = frozenset({ev.Claimed, ev.Submitted, ev.Answered})
+"""With one of these, someone has chosen to go on with a copy."""
 
 
 class Ticket:
@@ -45,6 +69,8 @@ class Ticket:
 
 
 class CommitQueue:
+    """Group commit: whoever waits first writes everything that is queued, in one transaction."""
+
     is_audited = False
 
     def __init__(self, store: AppendStore) -> None:
@@ -83,19 +109,6 @@ class CommitQueue:
             self._queued.popleft()
 
 
-# The writing end of one thread: events are folded as they are recorded, then committed.
-
-
-SNAPSHOT_BYTES_MIN = 16 * 1024
-"""Less log than this folds in a millisecond or two, and is not worth a snapshot."""
-SNAPSHOT_BYTES_MAX = 2**29
-"""A store's rows end at about 1 GB. A larger state is folded from its events instead."""
-
-_LISTED_WHILE_RUNNING = frozenset({ev.Claimed, ev.Slept, ev.Woke, ev.Postponed})
-_TAKING_UP = frozenset({ev.Claimed, ev.Submitted, ev.Answered})
-"""With one of these, someone has chosen to go on with a copy."""
-
-
 class SnapshotPace:
     """A snapshot is taken once the log since the last is twice the state's size.
 
@@ -123,7 +136,8 @@ class SnapshotPace:
 class Journal:
     """Any OS thread may record while it holds `lock`; what it records then commits together.
 
-    `thread` runs ahead of the file until `flush` returns, so nothing from it is reported earlier.
+    `thread` runs ahead of the store until `flush` returns, so nothing in it is reported earlier.
+    Without `keeps_caches` it stores no summary or snapshot, and `start` need not be a whole fold.
     """
 
     def __init__(
@@ -138,7 +152,7 @@ class Journal:
     ) -> None:
         self.name, self.thread = name, start.thread
         self.status = start.thread.status
-        """As it was when opened, with a dead owner's thread shown as crashed."""
+        """The status when the journal was opened, with a dead owner's thread shown as crashed."""
         self.is_new = not start.thread.position
         self.broken: BaseException | None = None
         """Why nothing more can be committed: a commit failed, or recording was cut short."""
@@ -147,9 +161,9 @@ class Journal:
         self.owner: str | None = None
         """The claim that its commits are made under."""
         self.is_copy = False
-        """It came from an import or a backup, and nobody has taken it up."""
+        """The thread came from an import or a backup, and nobody has taken it up."""
         self.on_commit: Callable[[list[ev.Event]], None] | None = None
-        """Hears each commit's events once it is queued, so what it queues is stored no sooner."""
+        """Gets each commit's events once they are queued, so what it queues is stored later."""
         self._target, self.hash = target, start.hash
         self._queue, self._topologies = queue, topologies
         self.lock = threading.RLock()
@@ -187,7 +201,7 @@ class Journal:
             self._urgent = urgent
 
     def flush(self, *, progress: bool = False) -> None:
-        """Block until all that is recorded is durable. Progress alone waits, unless `progress`."""
+        """Block until all that is recorded is durable. Progress alone needs `progress`."""
         if ticket := self.seal(progress=progress):
             self._queue.wait(ticket)
         self.check()

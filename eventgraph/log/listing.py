@@ -1,4 +1,8 @@
-"""The thread list and the inbox, read from summaries, which are repaired where they are wrong."""
+"""The thread list and the inbox, read from summaries so that no thread has to be folded.
+
+A summary is only a cache. One that is missing, damaged or behind its thread is made anew from the
+events as the list is read.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -10,9 +14,8 @@ from msgspec.structs import replace
 from eventgraph.core.errors import CorruptLog, UnknownThread
 from eventgraph.core.status import Status
 from eventgraph.log.store import Listing, Query, Store, Summary
-from eventgraph.log.summaries import asks_while_running, describe, summarise
 from eventgraph.log.threads import Threads
-from eventgraph.log.views import ThreadInfo, interrupts_of
+from eventgraph.log.views import ThreadInfo, asks_while_running, describe, interrupts_of, summarise
 
 _PAGE_THREADS = 200
 

@@ -3,7 +3,6 @@
 Everything that reads a thread does it through a `ThreadReader`, and all folding of stored events
 goes through one loop, `ThreadReader._fold`. In this example the node "count" adds 2 to an input:
 
-    >>> from eventgraph.log.access import read_thread
     >>> reader = read_thread(log, "t")
     >>> for each in reader.walk():
     ...     for applied in each.writes:
@@ -48,7 +47,7 @@ from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import CorruptLog, InvalidArgument, UnknownCheckpoint, ValidationError
 from eventgraph.core.events import AnyEvent, Event, Forked
 from eventgraph.core.fold import AppliedWrite, TopologyLookup, apply, settled_status
-from eventgraph.core.state import LoggedChild, Thread, effect_slot, load
+from eventgraph.core.state import LoggedChild, Thread, effect_slot, load_snapshot
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.core.topology import Topology, digest_of
 from eventgraph.log.store import (
@@ -63,15 +62,17 @@ from eventgraph.log.store import (
 )
 from eventgraph.log.views import LATEST, Entry, Step, checkpoint_id, parse_checkpoint_id, to_time
 
-# The topologies of a log, by digest.
+_PAGE_COMMITS = 256
 
 
 class Topologies:
+    """The topologies of a log. Call it with a digest to get one."""
+
     def __init__(self, store: ReadStore) -> None:
         self._store = store
         self._known: dict[str, Topology] = {}
         self.texts: dict[str, bytes] = {}
-        """The JSON of those offered by an engine, to be stored with the event that names one."""
+        """The JSON of each offered topology, to be stored with the event that names it."""
 
     def offer(self, topology: Topology) -> str:
         """Make a topology available to this log's threads. Returns its digest."""
@@ -92,19 +93,17 @@ class Topologies:
         return self._known[digest]
 
 
-# One thread's commits, through the threads that it was forked from, checked as they are read.
-
-
-_PAGE_COMMITS = 256
-
-
 class _Segment(NamedTuple):
+    """The part of a thread's history that one stored thread holds."""
+
     row: ThreadRow
     last: int
     """The last position that the thread takes from `row`."""
 
 
 class Lineage:
+    """A thread's commits, read through the threads that it was forked from, and checked."""
+
     def __init__(self, store: ReadStore, row: ThreadRow) -> None:
         self._store, self.row, self.name = store, row, row.name
         self._segments = [_Segment(row, LATEST)]
@@ -115,7 +114,7 @@ class Lineage:
             raise self.damage(1, "the thread that it was forked from is missing")
 
     def shares(self, thread: str, position: int) -> bool:
-        """Whether that position of that thread is one of ours, if it exists."""
+        """Whether that position of that thread, if it exists, is part of this one's history."""
         return position > 0 and any(
             row.name == thread and position <= last for row, last in self._segments
         )
@@ -130,11 +129,11 @@ class Lineage:
         return [(row.id, last) for row, last in reversed(self._segments[:-1])]
 
     def holder(self, position: int) -> ThreadRow:
-        """The thread, ours or an ancestor, that stores this position."""
+        """The thread, this one or an ancestor, that stores this position."""
         return next(row for row, last in self._segments if position <= last)
 
     def child(self, position: int) -> ThreadRow | None:
-        """The thread delegated to at this position: our own, or else the nearest ancestor's."""
+        """The thread delegated to at this position: this one's, or else the nearest ancestor's."""
         callers = (row for row, last in reversed(self._segments) if position <= last)
         return next(filter(None, (self._store.child(Call(r.id, position)) for r in callers)), None)
 
@@ -157,7 +156,7 @@ class Lineage:
             commit = found and self._store.commit_at(row.id, found.position)
             if found and commit and found.digest == snapshot_digest(commit.hash, found.state):
                 try:
-                    thread = load(found.state)
+                    thread = load_snapshot(found.state)
                 except (msgspec.DecodeError, RecursionError):
                     continue
                 if (thread.position, thread.step) == (found.position, found.step):
@@ -165,7 +164,7 @@ class Lineage:
         return None
 
     def read(self, start: int = 1) -> Iterator[tuple[Commit, Sequence[Event]]]:
-        """The commits from the one that holds `start`, each with those of its events that are ours.
+        """The commits from the one that holds `start`, each with its events, up to a fork point.
 
         Raises `CorruptLog` on reaching a commit that breaks the chain, and not before.
         """
@@ -200,7 +199,7 @@ class Lineage:
                 raise self.damage(position, "the events from there on are missing")
 
     def disorder(self, position: int) -> CorruptLog:
-        """For what looks like another writer's commit, but is not there on a second look."""
+        """The error for what looked like another writer's commit, but cannot be found."""
         return self.damage(position, "its commits are stored out of order")
 
     def damage(self, position: int, problem: str) -> CorruptLog:
@@ -242,9 +241,6 @@ def _decoder() -> Callable[[bytes], Sequence[Event]]:
     return msgspec.json.Decoder(list[AnyEvent]).decode  # Built late: it takes milliseconds.
 
 
-# The reader.
-
-
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, StopIteration, AssertionError)
 """What the fold raises on an event that does not follow from those before it."""
 
@@ -252,6 +248,8 @@ TaskPath: TypeAlias = tuple[ev.TaskKey, ...]
 """A task, after the tasks that host its subgraph, from the outermost down."""
 
 _NO_CHANNELS = Channels({})
+_MAY_NAME_TASK = (ev.TaskEvent, ev.ChannelWritten, ev.Extension)
+_MAY_DISCARD_WRITES = frozenset({ev.TaskFailed, ev.Abandoned, ev.Claimed})
 
 
 class Folded(Struct):
@@ -259,7 +257,7 @@ class Folded(Struct):
 
     thread: Thread
     hash: bytes = b""
-    """Of the commit that holds the last event folded."""
+    """The hash of the commit that holds the last event folded."""
     time_us: int = 0
     folded_bytes: int = 0
     """How much log was read after the snapshot."""
@@ -273,9 +271,9 @@ class FoldedEvent(Struct, frozen=True):
     time: datetime
     event: Event
     path: TaskPath
-    """Of its task. An event of no task has that of its subgraph's host, or else an empty one."""
+    """The path of its task or, for an event of no task, of its subgraph's host, if any."""
     writes: list[AppliedWrite]
-    """Those that took effect with it. Only an input, a step's commit and an update have any."""
+    """The writes that took effect with it. Only inputs, step commits and updates have any."""
     before: Channels
     """The channels of the event's scope. These and `after` never change, so they can be kept."""
     after: Channels
@@ -312,7 +310,7 @@ class EffectRecord:
 
     @property
     def result(self) -> Any:
-        """As plain data. None unless it completed."""
+        """The result as plain data, or None unless the call completed."""
         return plain(self.end.result) if isinstance(self.end, ev.EffectCompleted) else None
 
 
@@ -472,23 +470,45 @@ class ThreadReader(Lineage):
 
     # Events together with states.
 
-    def walk(self, after: int = 0) -> Iterator[FoldedEvent]:
-        """The events past position `after`, each with its writes and the state around it."""
-        thread = self.snapshot(after, LATEST) or Thread()
-        self.advance(thread, after)
-        if thread.position < after:
-            return
-        frames, hosts = thread.frames, dict[int, TaskPath]()
-        for commit, events in self.read(after + 1):
-            time = to_time(commit.time_us)
-            for event in events[thread.position + 1 - commit.position :]:
-                scope, writes = event.scope, list[AppliedWrite]()
-                before = frames[scope].channels if scope in frames else _NO_CHANNELS
-                self._fold(thread, (event,), writes)
-                now = frames[scope].channels if scope in frames else _NO_CHANNELS
-                position, step = thread.position, thread.step + _is_inside_step(event)
-                path = self._path(position, event, hosts)
-                yield FoldedEvent(position, step, time, event, path, writes, before, now, thread)
+    def walk(
+        self, after: int | Thread = 0, *, only: tuple[type[Event], ...] = (Event,)
+    ) -> Iterator[FoldedEvent]:
+        """The events past a position, each with its writes and the state around it.
+
+        `after` may also be a state of this thread, which is then folded on. Events of other types
+        than `only` are folded in bulk and left out, which is about twice as fast.
+        """
+        if isinstance(after, Thread):
+            thread = after
+        else:
+            self.advance(thread := self.snapshot(after, LATEST) or Thread(), after)
+            if thread.position < after:
+                return
+        stops: tuple[type[Event], ...] = (*only, ev.SubgraphEntered)
+        hosts: dict[int, TaskPath] = {}
+        for commit, events in self.read(thread.position + 1):
+            folded, time = thread.position + 1 - commit.position, None
+            for index, event in enumerate(events):
+                if isinstance(event, stops) and index >= folded:
+                    if index > folded:
+                        self._fold(thread, events[folded:index])
+                    folded, time = index + 1, time or to_time(commit.time_us)
+                    each = self._fold_one(thread, event, time, hosts)
+                    if isinstance(event, only):
+                        yield each
+            self._fold(thread, events[folded:])
+
+    def _fold_one(
+        self, thread: Thread, event: Event, time: datetime, hosts: dict[int, TaskPath]
+    ) -> FoldedEvent:
+        frames, scope = thread.frames, event.scope
+        writes: list[AppliedWrite] = []
+        before = frames[scope].channels if scope in frames else _NO_CHANNELS
+        self._fold(thread, (event,), writes)
+        after = frames[scope].channels if scope in frames else _NO_CHANNELS
+        position, step = thread.position, thread.step + _is_inside_step(event)
+        path = self._path(position, event, hosts)
+        return FoldedEvent(position, step, time, event, path, writes, before, after, thread)
 
     def follow(self, thread: Thread) -> Iterator[Entry]:
         """The events after the state `thread`. Each is folded into it when the next is asked for.
@@ -508,29 +528,48 @@ class ThreadReader(Lineage):
                 yield thread, commit
 
     def steps(self) -> Iterator[Step]:
-        """The first input and then each committed step, with the writes that took effect in it."""
-        thread, has_input = Thread(), False
+        """The first input and then each committed step, with the channels that it wrote.
+
+        Folding would double the time that this takes. So a step's writes are listed as they were
+        logged, unless a failure or a new call came between them and the commit. Some may then have
+        been discarded, and the fold says which took effect.
+        """
+        thread, has_input, must_fold = Thread(), False, False
+        written: dict[str, None] = {}
         for commit, events in self.read():
-            folded = 0
-            for index, event in enumerate(events):
-                if not (isinstance(event, ev.Routed) and event.scope == ev.TOP):
-                    continue
-                if isinstance(event, ev.StepCommitted) or not has_input:
-                    applied: list[AppliedWrite] = []
-                    self._fold(thread, events[folded:index])
-                    self._fold(thread, (event,), applied)
-                    folded, has_input = index + 1, True
-                    trace = event.trace if isinstance(event, ev.StepCommitted) else []
-                    written = list({each.write.channel: None for each in applied})
-                    place = checkpoint_id(self.name, thread.position), to_time(commit.time_us)
-                    yield Step(thread.step, trace, written, event.next, *place)
-            self._fold(thread, events[folded:])
+            for position, event in enumerate(events, commit.position):
+                if type(event) is ev.ChannelWritten:
+                    if event.scope == ev.TOP and (event.node is not None or not has_input):
+                        written[event.channel] = None
+                elif type(event) in _MAY_DISCARD_WRITES:
+                    must_fold = bool(written)
+                elif isinstance(event, ev.Routed) and event.scope == ev.TOP:
+                    if isinstance(event, ev.StepCommitted) or not has_input:
+                        if must_fold:
+                            written = self._channels_written(thread, position, event)
+                        step = event.step if isinstance(event, ev.StepCommitted) else 0
+                        trace = event.trace if isinstance(event, ev.StepCommitted) else []
+                        place = checkpoint_id(self.name, position), to_time(commit.time_us)
+                        yield Step(step, trace, list(written), event.next, *place)
+                    has_input, must_fold, written = True, False, {}
+
+    def _channels_written(self, thread: Thread, position: int, event: Event) -> dict[str, None]:
+        """Fold `thread` on through `event`, which is at `position`."""
+        applied: list[AppliedWrite] = []
+        self.advance(thread, position - 1)
+        self._fold(thread, (event,), applied)
+        return {each.write.channel: None for each in applied}
 
     def effects(self, after: int = 0) -> Iterator[EffectRecord]:
         """The effects begun past `after`, in the order of their starts, each once it has ended."""
         queue: deque[EffectRecord] = deque()
         unended: dict[tuple[object, ...], EffectRecord] = {}
-        for each in self.walk(after):
+        step = 0
+        for each in self.walk(after, only=(ev.EffectEvent, ev.Abandoned)):
+            if each.step != step:  # What an earlier step left in doubt will never end.
+                step, unended = each.step, {}
+                yield from queue
+                queue.clear()
             if isinstance(event := each.event, ev.EffectEvent):
                 slot = effect_slot(event.key, event.occurrence)
                 name = *event.address, slot
@@ -542,9 +581,7 @@ class ThreadReader(Lineage):
                     queue.append(unended[name])
                 elif isinstance(event, ev.EffectCompleted | ev.EffectFailed) and name in unended:
                     unended.pop(name).end = event
-            elif isinstance(event, ev.Abandoned) or ends_step(event) is not None:
-                unended.clear()
-            while queue and (queue[0].end or not unended):
+            while queue and queue[0].end:
                 yield queue.popleft()
         yield from queue
 
@@ -622,9 +659,6 @@ def ends_step(event: Event) -> int | None:
     if isinstance(event, ev.Routed) and event.scope == ev.TOP:
         return event.step if isinstance(event, ev.StepCommitted) else 0
     return None
-
-
-_MAY_NAME_TASK = (ev.TaskEvent, ev.ChannelWritten, ev.Extension)
 
 
 def _is_inside_step(event: Event) -> bool:

@@ -22,7 +22,7 @@ from typing import Literal, Protocol, TypeAlias, TypeGuard
 from msgspec import Struct
 
 from eventgraph.core.errors import CorruptLog, StorageError
-from eventgraph.core.state import LAYOUT, Thread, dump
+from eventgraph.core.state import SNAPSHOT_LAYOUT, Thread, dump_snapshot
 
 Durability: TypeAlias = Literal["full", "normal"]
 Copied: TypeAlias = Literal["import", "backup"]
@@ -424,18 +424,18 @@ def commit_hash(
     return sha256(b"%b%d %d %d %d %b" % (previous, position, last, step, time_us, events)).digest()
 
 
-def snapshot_digest(commit: bytes, state: bytes, layout: bytes = LAYOUT) -> bytes:
+def snapshot_digest(commit: bytes, state: bytes, layout: bytes = SNAPSHOT_LAYOUT) -> bytes:
     """Ties a snapshot to the commit that it ends at, and to the code that can read it."""
     return sha256(layout + commit + state).digest()
 
 
 def is_outdated(snapshot: Snapshot, commit: Commit) -> bool:
     """Whether an earlier release took the snapshot. It is then intact, but never used."""
-    earlier = (b"%d" % layout for layout in reversed(range(1, int(LAYOUT))))
+    earlier = (b"%d" % layout for layout in reversed(range(1, int(SNAPSHOT_LAYOUT))))
     return any(snapshot.digest == snapshot_digest(commit.hash, snapshot.state, n) for n in earlier)
 
 
 def snapshot_of(thread: Thread, commit: Commit) -> Snapshot:
     """A snapshot of `thread`, which is folded up to the end of `commit`."""
-    state = dump(thread)
+    state = dump_snapshot(thread)
     return Snapshot(thread.position, thread.step, state, snapshot_digest(commit.hash, state))

@@ -1,4 +1,8 @@
-"""Opening a store's threads, to read or to write. `Log` and the engine both stand on this."""
+"""Opening a store's threads: a reader for any of them, a journal to write, and forks.
+
+A fork copies nothing. Its row points at its source and a position there, and its first event is
+`Forked`. A child that was under way at that position is forked along with it.
+"""
 
 import os
 from collections.abc import Iterator
@@ -253,7 +257,7 @@ def _steps_begun(source: ThreadReader, thread: Thread) -> int:
 
 
 def _asked_anew(fork: Thread) -> Iterator[ev.Asked]:
-    """A "retry" that the source was told, and had yet to act on, runs the effect there only."""
+    """The questions to put again: a "retry" that the source has yet to act on is for it alone."""
     for address, task in fork.tasks():
         for slot, old in task.questions.items():
             if task.result is None and is_about_effect(slot) and old.answer == RETRY:

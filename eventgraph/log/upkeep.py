@@ -18,9 +18,8 @@ from eventgraph.log.ledgers import dropping_ledgers
 from eventgraph.log.listing import ThreadList
 from eventgraph.log.reader import ThreadReader, callers_of, check_not_delegated
 from eventgraph.log.store import Call, Editor, Head, NotErased, Snapshot, ThreadRow
-from eventgraph.log.summaries import summarise
 from eventgraph.log.threads import Journals, Threads, busy
-from eventgraph.log.views import LATEST, check_thread_id
+from eventgraph.log.views import LATEST, check_thread_id, summarise
 
 
 class Upkeep:

@@ -1,4 +1,8 @@
-"""What a log shows of its threads."""
+"""What a log shows of its threads: their ids, their times, and the records that callers get.
+
+`ThreadState` is made from a folded thread. `ThreadInfo` is made from a summary, which a journal
+stores with a commit so that listing needs no fold.
+"""
 
 import os
 import time
@@ -6,14 +10,17 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.codec.untyped import plain
+from eventgraph.core.codec.wire import Wire, to_json
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.events import TOP, Event, Fault, Usage
-from eventgraph.core.state import Thread
+from eventgraph.core.state import Thread, Waiting, due_us
 from eventgraph.core.status import FINISHED, Status
+from eventgraph.log.store import Listing, Summary
 
 # Names for threads, and for places in them.
 
@@ -74,14 +81,14 @@ def deadline_after(name: str, duration: float | timedelta) -> int:
     return now_us() + round(to_seconds(name, duration) * 1e6)
 
 
-# What a log shows of its threads.
+# Times, and the records that callers get.
 
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
 SHOW_QUESTIONS = (Status.INTERRUPTED, Status.RUNNING)
-"""The questions of a thread that has broken off come up again once it is recovered."""
+"""The statuses that show open questions. A broken thread's come up again once it is recovered."""
 
 
 def to_time(time_us: int) -> datetime:
@@ -118,7 +125,7 @@ class Interrupt:
     deadline: datetime | None = None
     """When it times out, and takes no answer any more."""
     thread: str = field(default="", compare=False, repr=False)
-    """With this, it can stand for its thread in `resume` and `answer`."""
+    """The thread that asks, so that `resume` and `answer` can take the question in its place."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +142,7 @@ class ThreadState:
     next_nodes: list[str]
     checkpoint_id: str
     usage: Usage
-    """Of the latest run."""
+    """The tokens that the latest run has used."""
     error: Fault | None = None
     """Why a failed thread failed."""
     failed_node: str | None = None
@@ -183,7 +190,7 @@ class Step(Struct, frozen=True):
     nodes: list[str]
     """The step's part of the execution trace."""
     writes: list[str]
-    """The channels that its tasks wrote."""
+    """The channels that its tasks wrote, leaving out writes that were discarded."""
     next_nodes: list[str]
     checkpoint_id: str
     time: datetime
@@ -237,3 +244,81 @@ def state_of(name: str, thread: Thread, status: Status, values: dict[str, Any]) 
 def plain_state_of(name: str, thread: Thread, status: Status) -> ThreadState:
     cells = thread.top.channels.cells
     return state_of(name, thread, status, {key: plain(cell.value) for key, cell in cells.items()})
+
+
+# A thread's line of the thread list: stored with a commit, and read back without a fold.
+
+
+class _StoredInterrupt(Struct, array_like=True):
+    """An `Interrupt`, as it is stored."""
+
+    id: str
+    path: list[str]
+    kind: str
+    value: Wire = None
+    refusal: str | None = None
+    deadline_us: int | None = None
+
+
+class _Waits(Struct):
+    """What `Summary.interrupts` holds."""
+
+    open: list[_StoredInterrupt] = []
+    deadline_us: int | None = None
+    asks: bool | msgspec.UnsetType = msgspec.UNSET
+    """The thread is running and had a question open. Those change too fast to be listed."""
+
+
+_NO_WAITS = _Waits()
+
+
+def summarise(thread: Thread, time_us: int) -> Summary:
+    waiting = thread.waiting() if thread.status is Status.INTERRUPTED else ()
+    waits = _Waits(list(map(_stored, waiting)), thread.deadline_us)
+    if thread.status is Status.RUNNING and thread.asks:
+        waits.asks = True
+    return Summary(
+        thread.position,
+        time_us,
+        thread.status.value,
+        thread.top.topology.name,
+        thread.owner,
+        None if waits == _NO_WAITS else to_json(waits),
+        due_us(thread),
+    )
+
+
+def asks_while_running(summary: Summary) -> bool:
+    stored = summary.interrupts if summary.status == Status.RUNNING else None
+    return stored is not None and msgspec.json.decode(stored, type=_Waits).asks is True
+
+
+def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:
+    """The line that a summary stands for. Raises `msgspec.DecodeError` if it is damaged."""
+    stored = summary.interrupts
+    waits = msgspec.json.decode(stored, type=_Waits) if stored else _NO_WAITS
+    return ThreadInfo(
+        thread=listing.name,
+        status=status,
+        graph=summary.graph,
+        step=listing.step,
+        checkpoint_id=checkpoint_id(listing.name, listing.last),
+        created=to_time(listing.created_us),
+        updated=to_time(listing.summary.time_us),
+        interrupts=[_shown(listing.name, row) for row in waits.open],
+        forked_from=listing.parent and checkpoint_id(listing.parent, listing.base),
+        delegated_by=listing.caller,
+        deadline=end_of_wait(status, waits.deadline_us),
+        copied=None if status in FINISHED else listing.copied,
+    )
+
+
+def _stored(waiting: Waiting) -> _StoredInterrupt:
+    asked = waiting.question
+    details = (asked.value, asked.refusal, asked.deadline_us) if asked else ()
+    return _StoredInterrupt(waiting.id, list(waiting.path), waiting.kind, *details)
+
+
+def _shown(thread: str, row: _StoredInterrupt) -> Interrupt:
+    value, deadline = plain(row.value), to_deadline(row.deadline_us)
+    return Interrupt(row.id, row.path[0], value, row.path, row.kind, row.refusal, deadline, thread)

@@ -1,4 +1,10 @@
-"""Waiting until a thread needs no more of a worker."""
+"""Threads that wait: answering their questions, and waiting until they need no worker.
+
+None of this needs the graph. An answer is checked against the type that its question stored, and
+is appended to a paused thread like any other event. Only its runner appends to a running thread,
+so an answer to one is left in the store's mailbox as an offer. The runner appends it, and whoever
+answered waits until that shows in the thread.
+"""
 
 import os
 import re
@@ -28,23 +34,16 @@ from eventgraph.core.state import Thread, Waiting, due_us
 from eventgraph.core.status import Status
 from eventgraph.log.journal import Journal
 from eventgraph.log.store import Summary
-from eventgraph.log.summaries import asks_while_running
 from eventgraph.log.threads import Threads
 from eventgraph.log.views import (
     Interrupt,
+    asks_while_running,
     check_thread_id,
     now_us,
     parse_checkpoint_id,
     to_seconds,
     to_time,
 )
-
-# Answers to a thread's open questions: which one is meant, is it good, and how it is stored.
-#
-# None of this needs the graph. Only its runner appends to a running thread, so an answer to one is
-# left in the store's mailbox as an offer. The runner appends it, and whoever answered waits to see
-# that in the thread.
-
 
 RUNNER_WAIT_S = 10.0
 """How long an offer waits for a runner that does not take it."""
@@ -69,6 +68,8 @@ Paused: TypeAlias = str | Interrupt | Seen
 
 
 class Target(NamedTuple):
+    """The thread and the question that an answer is meant for."""
+
     thread: str
     question: str | None = None
     """The id of the question that an answer is for, if the caller named one."""
@@ -172,7 +173,10 @@ def question_for(target: Target, thread: Thread, answer: Any) -> str | None:
 
 
 def _could_be_a_repeat(thread: Thread, waiting: Waiting, answer: Any) -> bool:
-    """An approval is a question about an effect, or a yes or no, or a choice among fixed words."""
+    """Whether an approval is getting the same answer as the last one, neither having been named.
+
+    An approval is a question about an effect, or a yes or no, or a choice among fixed words.
+    """
     match waiting.question and waiting.question.expects:
         case None:
             is_approval = isinstance(answer, bool)
@@ -260,7 +264,7 @@ def check_answers(
 
 
 def _spelled_out(shape: Shape) -> str:
-    """A sentence for each class that may be the answer, since who answers may not see the code."""
+    """A sentence for each class that may be the answer, since the person may not see the code."""
     if isinstance(shape, UnionShape):
         return "".join(map(_spelled_out, shape.members))
     if not isinstance(shape, FieldsShape):
@@ -288,9 +292,9 @@ _HOLD_UP_US_MAX = 1_000_000
 
 
 class ThreadWaiter:
-    """`look`, and sleep for `next_pause` until that gives the thread.
+    """Polls one thread. Call `look` until it gives the thread, with `next_pause` in between.
 
-    A look reads one summary. That costs less than hearing of every commit to a busy log.
+    A look reads one summary, which costs less than hearing of every commit to a busy log.
     """
 
     def __init__(self, threads: Threads, name: str, timeout: float | timedelta | None) -> None:
@@ -308,13 +312,12 @@ class ThreadWaiter:
         threads = self._threads
         reader = threads.reader(self._name)
         summary = threads.store.summary(reader.row.id)
-        is_left = reader.row.copied or any(row.copied for row in reader.callers())
-        goes_on = summary and _goes_on(summary.status, summary.due_us) and not _may_hurry(summary)
-        if goes_on and not is_left:
+        is_copy = reader.row.copied or any(row.copied for row in reader.callers())
+        if summary and not is_copy and _needs_no_fold(summary):
             return None
         folded, status = reader.fold_with_status()
-        hurries = status is Status.RUNNING and _hurries(folded.thread)
-        if not (is_left or hurries) and _goes_on(status, due_us(folded.thread)):
+        is_urgent = status is Status.RUNNING and _is_running_out(folded.thread)
+        if not (is_copy or is_urgent) and _worker_continues(status, due_us(folded.thread)):
             return None
         journal = threads.journal(self._name, reader.row.id, folded)
         journal.status = status
@@ -336,18 +339,20 @@ class ThreadWaiter:
         )
 
 
-def _goes_on(status: str, due: int | None) -> bool:
-    """A question that has time left is a person's turn, though it would time out without one."""
+def _worker_continues(status: str, due: int | None) -> bool:
+    """Whether a worker will continue the thread. A question with time left awaits a person."""
     return due is not None and (status != Status.INTERRUPTED or due <= now_us())
 
 
-def _may_hurry(summary: Summary) -> bool:
+def _needs_no_fold(summary: Summary) -> bool:
+    """Whether the summary alone shows that the thread goes on without a person."""
     with suppress(msgspec.DecodeError):
-        return asks_while_running(summary)
-    return False
+        if asks_while_running(summary):
+            return False
+    return _worker_continues(summary.status, summary.due_us)
 
 
-def _hurries(thread: Thread) -> bool:
+def _is_running_out(thread: Thread) -> bool:
     """Whether a question's time is running out while the tasks beside it hold the pause up."""
     for waiting in thread.waiting():
         if (asked := waiting.question) and asked.deadline_us and asked.timeout_us:

@@ -9,10 +9,12 @@ import apsw
 import pytest
 
 from eventgraph import Engine, Log, StorageError
+from eventgraph.core.events import Extension, GraphAdopted
+from eventgraph.core.topology import Topology
 from eventgraph.debug import backup, verify
 from eventgraph.log import journal
+from eventgraph.log.access import journals_of
 from eventgraph.log.sqlite import locks
-from tests.engines import chain
 from tests.log import sharers
 from tests.log.sharers import GRAPH
 from tests.stores import store_of
@@ -33,7 +35,7 @@ def test_the_wal_stays_bounded_among_writers_that_never_pause(start, db):
     assert [writer.stdout.readline() for writer in writers] == ["ready\n"] * 4
     for writer in writers:
         print(file=writer.stdin, flush=True)
-    assert max(int(writer.stdout.read()) for writer in writers) < locks.BYTES_KEPT
+    assert max(int(writer.stdout.read()) for writer in writers) < locks.WAL_BYTES_KEPT
     assert len(names(db)) == 400
 
 
@@ -111,23 +113,23 @@ def test_a_backup_with_no_room_names_the_copy_and_not_the_log(db, monkeypatch):
             backup(log, db.with_name("copy.db"))
 
 
-def test_a_commit_over_sqlites_limit_fails_no_other_in_its_transaction(db):
-    with Engine(chain(a=lambda state: None), db) as engine:
-        threads = engine.log._threads
-        with threads.store._writer as connection:
-            connection.limit(apsw.SQLITE_LIMIT_LENGTH, 20_000)
-        starts = [
-            engine._calls.run({"x": "x" * size}, f"t{size}", engine._options({}))
-            for size in (30_000, 3)
-        ]
-        for each in starts:
-            for event in each.events:
-                each.journal.record(event)
-            each.journal.seal()
+def test_a_commit_over_sqlites_limit_fails_no_other_in_its_transaction(db, monkeypatch):
+    def lower_limit(connection):
+        connection.limit(apsw.SQLITE_LIMIT_LENGTH, 20_000)
+
+    monkeypatch.setattr(apsw, "connection_hooks", [lower_limit])
+    with Log(db) as log:
+        journals = journals_of(log)
+        digest = journals.topologies.offer(Topology("empty", {}, {}, {}, {}))
+        large, small = (journals.open(name, create=True) for name in ("large", "small"))
+        for each, size in ((large, 30_000), (small, 3)):
+            each.record(GraphAdopted(digest))
+            each.record(Extension("note", "x" * size))
+            each.seal()
         with pytest.raises(StorageError, match="over SQLite's limit"):
-            starts[0].journal.flush()
-        starts[1].journal.flush()
-    assert names(db) == {"t3"}
+            large.flush()
+        small.flush()
+    assert names(db) == {"small"}
 
 
 @pytest.mark.parametrize(("most", "is_taken"), [(2**29, True), (10_000, False)])

@@ -72,14 +72,14 @@ def a_failed_commit_passes_for_stored(plant):
 
 
 def a_snapshot_is_wrong(plant):
-    load = reader.load
+    load = reader.load_snapshot
 
     def skew(body):
         thread = load(body)
         thread.usage += Usage(1, 1)
         return thread
 
-    plant(reader, "load", skew)
+    plant(reader, "load_snapshot", skew)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
-"""The one connection that a log writes on. It also holds the log's claims.
+"""The connections of one open log: one to write, a small pool to read, and one to listen.
 
-So a transaction can commit only while the claims of its session stand.
+The writer's session also holds the log's claims, as advisory locks. So a transaction can commit
+only while the claims that it is made under still stand.
 """
 
 import logging
@@ -42,7 +43,7 @@ SELECT pg_is_in_recovery()
        OR NOT pg_try_advisory_xact_lock_shared(:token)
           AND pg_try_advisory_xact_lock_shared(:owner)
 """
-"""To be asked on any other connection, with `keys`. Those who ask do not hinder each other.
+"""Whether an owner is alive. Run it on any connection but the owner's, with `lock_keys`.
 
 A replica does not see the primary's locks, so it never declares an owner dead.
 """
@@ -53,7 +54,7 @@ RESIGNED_MAX = 32
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
-def keys(owner: str) -> dict[str, int]:
+def lock_keys(owner: str) -> dict[str, int]:
     return {"token": _key(owner.rpartition(".")[0]), "owner": _key(owner)}
 
 
@@ -124,7 +125,7 @@ if sys.platform != "win32":
 
 
 READERS_MAX = 4
-_PATIENCE_S = 0.1
+_POOL_WAIT_S = 0.1
 
 # Callers hear of a lost connection by an error. Without this, the pool would print it as well.
 logging.getLogger("psycopg.pool").addHandler(logging.NullHandler())
@@ -183,7 +184,7 @@ class ReadPool:
         while True:
             self._server.check_is_open()
             with suppress(PoolTimeout, PoolClosed):
-                return self._pool.getconn(_PATIENCE_S)
+                return self._pool.getconn(_POOL_WAIT_S)
             if (failure := self._connector.failure) is not earlier:
                 raise StorageError(str(failure))
 
@@ -281,9 +282,7 @@ class Changes:
             selector.unregister(key.fd)
 
 
-# The one connection that a log writes on. It also holds the log's claims.
-#
-# So a transaction can commit only while the claims of its session stand.
+# The one connection that a log writes on.
 
 
 # Every transaction takes one of these first. Neither keeps a reader waiting.

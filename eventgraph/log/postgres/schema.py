@@ -5,7 +5,7 @@ whatever the database's encoding and locale.
 """
 
 from eventgraph.core.errors import CorruptLog
-from eventgraph.log.postgres.connections import IS_ALIVE, keys
+from eventgraph.log.postgres.connections import IS_ALIVE, lock_keys
 from eventgraph.log.postgres.server import Connection, rows, value
 from eventgraph.log.store import FORMAT_VERSION, check_format, claimed_by_earlier_release
 
@@ -182,5 +182,5 @@ def _check_is_unclaimed(connection: Connection, label: str) -> None:
         WHERE status != 'completed' AND owner IS NOT NULL
     """
     for name, owner in rows(connection, sql):
-        if value(connection, IS_ALIVE, keys(owner.decode(errors="replace"))):
+        if value(connection, IS_ALIVE, lock_keys(owner.decode(errors="replace"))):
             raise claimed_by_earlier_release(label, name.decode(errors="replace"))

@@ -15,7 +15,14 @@ from msgspec.structs import asdict
 from eventgraph.core.errors import StorageError
 from eventgraph.log.locations import Address
 from eventgraph.log.postgres import schema
-from eventgraph.log.postgres.connections import IS_ALIVE, Changes, ReadPool, Session, Writer, keys
+from eventgraph.log.postgres.connections import (
+    IS_ALIVE,
+    Changes,
+    ReadPool,
+    Session,
+    Writer,
+    lock_keys,
+)
 from eventgraph.log.postgres.schema import encoded, last_commit
 from eventgraph.log.postgres.server import Connection, Server, TransientError, rows, value
 from eventgraph.log.postgres.upkeep import PostgresHousekeeping
@@ -229,7 +236,7 @@ class PostgresStore(SqlStore):
     def is_alive(self, owner: str) -> bool:
         if self._writer.gave(owner) and owner not in self._running:
             return False
-        return bool(self._readers.rows(IS_ALIVE, keys(owner))[0][0])
+        return bool(self._readers.rows(IS_ALIVE, lock_keys(owner))[0][0])
 
     def close(self) -> None:
         self._close()

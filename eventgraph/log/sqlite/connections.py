@@ -1,4 +1,9 @@
-"""Opening a log file without harming it."""
+"""Opening a log file without harming it, and sharing each connection between OS threads.
+
+A reader leaves the file and its folder as they are. A writer creates a missing log and migrates an
+older one, but only after a reader has found that the file is a log. A process that is forked never
+uses or cleans up its parent's connections.
+"""
 
 import os
 import sys
@@ -13,25 +18,25 @@ from weakref import WeakSet
 import apsw
 
 from eventgraph.core.errors import InvalidArgument, StorageError
-from eventgraph.log.sqlite.errors import foreign, forked, translate
+from eventgraph.log.sqlite.errors import not_a_log, translate_error, used_before_fork
 from eventgraph.log.sqlite.locks import (
-    Guard,
+    FileGuard,
     Owners,
-    Turn,
+    WriteTurn,
     file_id,
     files_lock,
     make_durable,
-    switch_on,
+    switch_to_wal,
     wait_for_lock,
 )
 from eventgraph.log.sqlite.schema import (
     CACHES,
     PAGE_BYTES,
     check_record,
-    complete,
-    format_of,
+    complete_schema,
     has_caches,
     is_complete,
+    stored_format,
 )
 from eventgraph.log.store import Durability
 
@@ -39,8 +44,8 @@ MEMORY = ":memory:"
 
 _PATH_BYTES_MAX = 504
 """SQLite's 512 on Unix, less "-journal"."""
-_STRAY_TRIES = 1000
-"""About a second: it may be the caller's own transaction, which will not end."""
+_OTHER_SQLITE_TRIES = 1000
+"""About a second of waiting. The transaction may be the caller's own, which will not end."""
 _open: "WeakSet[Database]" = WeakSet()
 _inherited: "list[Database]" = []
 """The connections to files that were open when this process was forked."""
@@ -49,25 +54,27 @@ _inherited: "list[Database]" = []
 class Database:
     """One connection. `with database as connection:` gives it to one OS thread at a time."""
 
-    def __init__(self, connection: apsw.Connection, label: str, guard: Guard | None = None) -> None:
+    def __init__(
+        self, connection: apsw.Connection, label: str, guard: FileGuard | None = None
+    ) -> None:
         self._connection: apsw.Connection | None = connection
         self.guard = guard
-        self.turn: Turn | None = None
-        """A writer's, held whenever it has the connection."""
+        self.turn: WriteTurn | None = None
+        """The lock that a writer holds whenever it uses the connection."""
         self._label, self._pid = label, os.getpid()
         self._lock = threading.RLock()
         self._was_idle = False
 
     def __enter__(self) -> apsw.Connection:
         if self._pid != os.getpid():
-            raise forked(self._label)
+            raise used_before_fork(self._label)
         self._lock.acquire()
         try:
             if self._connection is None:
                 raise StorageError(f"The log {self._label!r} is closed. Open it again.")
             if self.turn and not self._connection.in_transaction:
                 self.turn.take()
-                self._wait_for_strays()
+                self._wait_for_other_sqlite()
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
@@ -82,14 +89,14 @@ class Database:
         finally:
             self._lock.release()
         if isinstance(error, apsw.Error | UnicodeDecodeError):
-            raise translate(error, self._label) from error
+            raise translate_error(error, self._label) from error
 
     def rows(self, sql: str, parameters: Any = ()) -> list[Any]:
         with self as connection:
             return connection.execute(sql, parameters).fetchall()
 
     def check_is_in_place(self) -> None:
-        """SQLite would go on committing to a file that nobody can open."""
+        """Raise if the file was moved: SQLite would go on committing where nobody can read."""
         if self.guard and not self.guard.is_in_place:
             raise StorageError(
                 f"The log {self._label!r} or its -wal file was moved or deleted while it was open, "
@@ -118,11 +125,11 @@ class Database:
         if not sys.is_finalizing():
             self.close()
 
-    def _wait_for_strays(self) -> None:
+    def _wait_for_other_sqlite(self) -> None:
         tries = 0
         while self.guard and self.guard.is_written_here():
             tries += 1
-            if tries > _STRAY_TRIES or not wait_for_lock(tries):
+            if tries > _OTHER_SQLITE_TRIES or not wait_for_lock(tries):
                 raise StorageError(
                     f"Other code in this process is writing to the log {self._label!r}, perhaps "
                     "through `sqlite3`, and would undo our commits. End its transaction, then "
@@ -135,7 +142,7 @@ class Database:
             turn.close()
 
     def _disown(self) -> None:
-        """In a forked child, whose end must not fold in or delete a WAL that it has no lock on."""
+        """Keep a forked child from checkpointing or deleting a WAL that it has no lock on."""
         self._close_turn()
         if self._connection and self._lock.acquire(blocking=False):
             self._connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
@@ -154,11 +161,11 @@ if sys.platform != "win32":
 
 
 def _close_inherited(path: Path, label: str) -> None:
-    """While one is open, SQLite believes that this process holds its parent's locks on the file."""
+    """Close the parent's connections, or SQLite believes that this process holds their locks."""
     for database in _inherited:
         if database._connection and database.guard and database.guard.file == file_id(path):
             if not database._was_idle:
-                raise forked(label)
+                raise used_before_fork(label)
             database._connection.close(force=True)
             database._connection = None
 
@@ -177,7 +184,7 @@ def transaction(connection: apsw.Connection) -> Iterator[None]:
 def open_memory() -> Database:
     database = Database(apsw.Connection(MEMORY), MEMORY)
     with database as connection:
-        complete(connection, MEMORY)
+        complete_schema(connection, MEMORY)
     return database
 
 
@@ -185,10 +192,10 @@ def open_reader(path: Path, label: str) -> Database:
     """A connection that leaves the file as it is, and leaves no side files behind."""
     _check_length(path, label)
     _check_is_file(path, label)
-    database = _connect_gently(path, label)
+    database = _connect_to_read(path, label)
     try:
         with database as connection:
-            if format_of(connection, label) is None:
+            if stored_format(connection, label) is None:
                 database.close()
                 return open_memory()
             check_record(connection, label)
@@ -203,7 +210,7 @@ def open_reader(path: Path, label: str) -> Database:
 def open_writer(path: Path, label: str, durability: Durability) -> Database:
     """Creates a missing log, and migrates an older one. Refuses any other file untouched."""
     _check_length(path, label)
-    create(path, label)
+    create_file(path, label)
     open_reader(path, label).close()
     if path.stat().st_nlink > 1:
         raise StorageError(
@@ -214,19 +221,19 @@ def open_writer(path: Path, label: str, durability: Durability) -> Database:
     try:
         with database as connection:
             connection.pragma("page_size", PAGE_BYTES)  # Only a new file heeds it.
-            switch_on(connection)
+            switch_to_wal(connection)
             connection.pragma("synchronous", durability)
             connection.pragma("fullfsync", durability == "full")
             is_ready = is_complete(connection, label)  # The first read makes the WAL.
         try:
-            database.turn = Turn(path)
+            database.turn = WriteTurn(path)
             with database as connection:
                 make_durable(connection, path)
         except OSError as error:
-            raise translate(error, label) from error
+            raise translate_error(error, label) from error
         if not is_ready:
             with database as connection, transaction(connection):
-                complete(connection, label, Owners(path).is_alive)
+                complete_schema(connection, label, Owners(path).is_alive)
     except BaseException:
         database.close()
         raise
@@ -239,7 +246,7 @@ def _guarded(database: Database) -> Database:
     return database
 
 
-def create(path: Path, label: str) -> None:
+def create_file(path: Path, label: str) -> None:
     with files_lock:  # Closing the new file would drop the locks of a connection to it.
         try:
             os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
@@ -266,10 +273,10 @@ def _check_is_file(path: Path, label: str) -> None:
         problem = "is a folder, not a log file" if os.path.isdir(path) else "does not exist"  # noqa: PTH112
         raise StorageError(f"The log {label!r} {problem}. Check the path.")
     if path.stat().st_size == 1:  # SQLite would take it for an empty database.
-        raise foreign(label)
+        raise not_a_log(label)
 
 
-def _connect_gently(path: Path, label: str) -> Database:
+def _connect_to_read(path: Path, label: str) -> Database:
     is_writable = os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
     has_wal, has_journal = (os.path.lexists(f"{path}-{side}") for side in ("wal", "journal"))
     if has_journal and is_writable:
@@ -288,13 +295,13 @@ def _connect_gently(path: Path, label: str) -> Database:
 
 
 def _refuse_foreign(path: Path, label: str) -> None:
-    """By a look at the file alone. If its header is torn, only the rollback can tell."""
+    """Raise if the file is not a log, without rolling it back. A torn header is let through."""
     with (
         closing(connect(path, apsw.SQLITE_OPEN_READONLY, label, immutable=True)) as database,
         database as connection,
         suppress(apsw.Error),
     ):
-        format_of(connection, label)
+        stored_format(connection, label)
 
 
 def connect(path: Path, flags: int, label: str, *, immutable: bool = False) -> Database:
@@ -303,9 +310,9 @@ def connect(path: Path, flags: int, label: str, *, immutable: bool = False) -> D
         with files_lock:
             _close_inherited(path, label)
             connection = apsw.Connection(uri, flags=flags | apsw.SQLITE_OPEN_URI)
-            _open.add(database := Database(connection, label, Guard.join(path)))
+            _open.add(database := Database(connection, label, FileGuard.join(path)))
     except (apsw.Error, OSError) as error:
-        raise translate(error, label) from error
+        raise translate_error(error, label) from error
     with database:
         connection.set_busy_handler(wait_for_lock)
         # A stranger's log must not run anything of its own.

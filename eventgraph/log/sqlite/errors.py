@@ -14,9 +14,9 @@ _SIGNS_OF_DAMAGE = (
 )
 
 
-def translate(error: Exception, label: str) -> StorageError:
+def translate_error(error: Exception, label: str) -> StorageError:
     if isinstance(error, apsw.NotADBError):
-        return foreign(label)
+        return not_a_log(label)
     if isinstance(error, _SIGNS_OF_DAMAGE):
         return damaged(label, error)
     if isinstance(error, apsw.FullError):
@@ -32,7 +32,7 @@ def translate(error: Exception, label: str) -> StorageError:
     return StorageError(f"The log {label!r} cannot be used: {advice}.")
 
 
-def foreign(label: str) -> CorruptLog:
+def not_a_log(label: str) -> CorruptLog:
     return CorruptLog(f"{label!r} is not an eventgraph log, and was left as it is. Check the path.")
 
 
@@ -40,7 +40,7 @@ def damaged(label: str, problem: object) -> CorruptLog:
     return CorruptLog(f"The log {label!r} is damaged ({problem}). Restore it from a backup.")
 
 
-def forked(label: str) -> StorageError:
+def used_before_fork(label: str) -> StorageError:
     return StorageError(
         f"The log {label!r} was in use when this process was forked, and SQLite would lose "
         "commits. Start processes with 'spawn', and open the log in each."

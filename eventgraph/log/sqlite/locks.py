@@ -1,6 +1,8 @@
-"""Who is alive. An open log holds one file lock, which the OS frees when its process dies.
+"""The locks that let processes share a log file, beyond those that SQLite takes itself.
 
-An owner is named `token.serial`: the token names the lock file, and the serial one running call.
+- `FileGuard` keeps the WAL alive when other code in this process opens and closes the same file.
+- `WriteTurn` makes writers take turns at the WAL, their checkpoints included.
+- `Owners` tells a live runner from a dead one, by a lock that the OS frees when its process dies.
 """
 
 import atexit
@@ -21,7 +23,7 @@ import apsw
 
 from eventgraph.core.errors import StorageError
 
-# Keeps a log's WAL alive when other code in this process opens the same file.
+# Keeping a log's WAL alive when other code in this process opens the same file.
 #
 # SQLite says "I am using this WAL" with POSIX locks, and closing any descriptor of a file drops all
 # of a process's POSIX locks on it. After one look through Python's own `sqlite3`, the WAL would be
@@ -58,8 +60,8 @@ def _opened_by(descriptor: int) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-class Guard:
-    """One for each file in the process, since closing its own descriptors drops locks too."""
+class FileGuard:
+    """Holds those locks. A process has one per file, since closing a guard drops locks too."""
 
     def __init__(self, path: Path, file: tuple[int, int]) -> None:
         self._path, self.file = path, file
@@ -67,7 +69,7 @@ class Guard:
         self._descriptors: dict[str, int] = {}
 
     @classmethod
-    def join(cls, path: Path) -> "Guard":
+    def join(cls, path: Path) -> "FileGuard":
         """Call it for each new connection, and `leave` in the end."""
         file = file_id(path)
         with files_lock:
@@ -139,7 +141,7 @@ class Guard:
         return [other for other in among or () if other != own and _opened_by(other) == file]
 
     def _fold_in_wal(self) -> None:
-        """As the last connection would have, had our locks let it."""
+        """Checkpoint, as the last connection would have done if our locks had let it."""
         if self.is_in_place:
             with (
                 suppress(apsw.Error),
@@ -163,11 +165,11 @@ class Guard:
                     fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
 
 
-_guards: dict[tuple[int, int], Guard] = {}
+_guards: dict[tuple[int, int], FileGuard] = {}
 
 
 def _retire_unneeded() -> None:
-    """The guards that stayed for other code's connections, once those are closed."""
+    """Retire the guards that stayed only for other code's connections, if those are closed."""
     for guard in list(_guards.values()):
         if not guard._users:
             with files_lock:
@@ -194,7 +196,7 @@ if sys.platform != "win32":
 
 @atexit.register
 def _unlock_all() -> None:
-    """So that a log which was never closed still ends up as one file."""
+    """Let go at exit, so that a log which was never closed still ends up as one file."""
     _retire_unneeded()
     for guard in list(_guards.values()):
         guard._set_locks(held=False)
@@ -211,7 +213,7 @@ def _unlock_all() -> None:
 
 
 BUSY_TIMEOUT_S = 60.0
-BYTES_KEPT = 8 * 2**20
+WAL_BYTES_KEPT = 8 * 2**20
 """A WAL that has grown past this, behind a slow reader, is cut back when it starts over."""
 
 _PAUSE_S = 0.001
@@ -225,7 +227,7 @@ def wait_for_lock(tries: int) -> bool:
     return tries * _PAUSE_S < BUSY_TIMEOUT_S
 
 
-def switch_on(connection: apsw.Connection) -> None:
+def switch_to_wal(connection: apsw.Connection) -> None:
     tries = 0
     while True:
         try:
@@ -235,7 +237,7 @@ def switch_on(connection: apsw.Connection) -> None:
             tries += 1
             if not wait_for_lock(tries):
                 raise
-    connection.pragma("journal_size_limit", BYTES_KEPT)
+    connection.pragma("journal_size_limit", WAL_BYTES_KEPT)
 
 
 def make_durable(connection: apsw.Connection, log: Path) -> None:
@@ -258,7 +260,7 @@ def make_durable(connection: apsw.Connection, log: Path) -> None:
     finally:
         connection.execute("ROLLBACK")
     with suppress(apsw.FullError):
-        empty(connection)
+        empty_wal(connection)
 
 
 def write_again(path: Path) -> None:
@@ -271,12 +273,12 @@ def write_again(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def empty(connection: apsw.Connection, patience_ms: int = 0) -> bool:
+def empty_wal(connection: apsw.Connection, wait_ms: int = 0) -> bool:
     """Fold the WAL into the log and cut it to nothing. False if a reader still needs it.
 
     Every other writer waits for as long as this one does.
     """
-    connection.set_busy_timeout(patience_ms)
+    connection.set_busy_timeout(wait_ms)
     try:
         connection.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
     except apsw.BusyError:
@@ -288,7 +290,7 @@ def empty(connection: apsw.Connection, patience_ms: int = 0) -> bool:
 
 if sys.platform == "win32":
 
-    class Turn:
+    class WriteTurn:
         """Locks on Windows belong to a handle, and an open one would keep the WAL from going."""
 
         def __init__(self, log: Path) -> None: ...
@@ -299,7 +301,7 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-    class Turn:
+    class WriteTurn:
         """An flock on the `-wal` file, which SQLite itself never locks."""
 
         def __init__(self, log: Path) -> None:

@@ -1,4 +1,7 @@
-"""The tables of a log file. docs/log-format.md explains them."""
+"""The tables of a log file, how they are checked, and how an older file gains what it lacks.
+
+docs/log-format.md explains the tables.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -7,11 +10,8 @@ from functools import cache
 
 import apsw
 
-from eventgraph.log.sqlite.errors import damaged, foreign
+from eventgraph.log.sqlite.errors import damaged, not_a_log
 from eventgraph.log.store import FORMAT_VERSION, check_format, claimed_by_earlier_release
-
-# The tables of a log file. docs/log-format.md explains them.
-
 
 APPLICATION_ID = int.from_bytes(b"EVGR")
 
@@ -33,7 +33,7 @@ def last_commit(thread: str, columns: str, position: str = str(POSITION_MAX)) ->
 
 
 # As format 1 had it. What came later is in `ADDITIONS`.
-RECORD = f"""
+_RECORD = f"""
 PRAGMA application_id = {APPLICATION_ID};
 
 CREATE TABLE threads (
@@ -99,8 +99,8 @@ A writer adds those that a log lacks, and a new log gets them in the same way. A
 lack any of them. An entry never changes, since a table that differs from it counts as altered.
 """
 
-RECORD_OBJECTS = "threads", "threads_by_name", "threads_by_call", "commits", "topologies"
-CACHE_TABLES = "summaries", "snapshots"
+_RECORD_OBJECTS = "threads", "threads_by_name", "threads_by_call", "commits", "topologies"
+_CACHE_TABLES = "summaries", "snapshots"
 
 CACHES = """
 CREATE TABLE IF NOT EXISTS {schema}.summaries (
@@ -145,8 +145,8 @@ WHERE status != 'completed' AND owner IS NOT NULL
 """
 
 
-def format_of(connection: apsw.Connection, label: str) -> int | None:
-    """None for an empty database. Raises for one that is not ours to open."""
+def stored_format(connection: apsw.Connection, label: str) -> int | None:
+    """The format's version, or None for an empty database. Raises if it is no log that we read."""
     application, version, tables = connection.execute(
         "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)"
         " FROM pragma_application_id, pragma_user_version"
@@ -154,41 +154,41 @@ def format_of(connection: apsw.Connection, label: str) -> int | None:
     if (application, version, tables) == (0, 0, 0):
         return None
     if application != APPLICATION_ID:
-        raise foreign(label)
+        raise not_a_log(label)
     return check_format(label, str(version))
 
 
 def check_record(connection: apsw.Connection, label: str) -> None:
-    """What the columns of these tables mean, and what they refuse, is part of the format."""
+    """Raise if a table that is no cache was altered: its constraints are part of the format."""
     with connection:  # One transaction, since a writer may be migrating the log.
         added = _additions_in(connection)
-        names = [*RECORD_OBJECTS, *(name for name in added if "." not in name)]
+        names = [*_RECORD_OBJECTS, *(name for name in added if "." not in name)]
         if altered := _altered(connection, names, added):
             raise damaged(label, f"{altered[0]!r} is missing or was altered")
 
 
 def has_caches(connection: apsw.Connection) -> bool:
-    return not _altered(connection, CACHE_TABLES)
+    return not _altered(connection, _CACHE_TABLES)
 
 
 def is_complete(connection: apsw.Connection, label: str) -> bool:
     return (
-        format_of(connection, label) == FORMAT_VERSION
+        stored_format(connection, label) == FORMAT_VERSION
         and _additions_in(connection) == tuple(ADDITIONS)
         and has_caches(connection)
     )
 
 
-def complete(
+def complete_schema(
     connection: apsw.Connection, label: str, is_alive: Callable[[str], bool] = lambda _: False
 ) -> None:
     """Give a log of any format, or an empty database, all that it lacks. Needs a transaction.
 
     `is_alive` says whether an owner still runs its thread. None does in a new copy.
     """
-    if (version := format_of(connection, label)) is None:
-        connection.execute(RECORD).fetchall()
-    for name in _altered(connection, CACHE_TABLES):
+    if (version := stored_format(connection, label)) is None:
+        connection.execute(_RECORD).fetchall()
+    for name in _altered(connection, _CACHE_TABLES):
         kind = connection.execute("SELECT type FROM sqlite_schema WHERE name = ?", (name,)).get
         connection.execute(f"DROP {'VIEW' if kind == 'view' else 'TABLE'} IF EXISTS {name}")
     connection.execute(CACHES.format(schema="main")).fetchall()
@@ -225,7 +225,7 @@ def _definitions(connection: apsw.Connection) -> Mapping[str, str]:
 
 @cache
 def _our_definitions(added: tuple[str, ...]) -> Mapping[str, str]:
-    statements = [RECORD, CACHES.format(schema="main")]
+    statements = [_RECORD, CACHES.format(schema="main")]
     with closing(apsw.Connection(":memory:")) as connection:
         for sql in (*statements, *(ADDITIONS[name] for name in added)):
             connection.execute(sql).fetchall()

@@ -13,9 +13,15 @@ from pathlib import Path
 import apsw
 
 from eventgraph.core.errors import CorruptLog, StorageError
-from eventgraph.log.sqlite.connections import Database, connect, create, open_reader, transaction
-from eventgraph.log.sqlite.locks import empty
-from eventgraph.log.sqlite.schema import commit_id, complete, has_caches
+from eventgraph.log.sqlite.connections import (
+    Database,
+    connect,
+    create_file,
+    open_reader,
+    transaction,
+)
+from eventgraph.log.sqlite.locks import empty_wal
+from eventgraph.log.sqlite.schema import commit_id, complete_schema, has_caches
 from eventgraph.log.store import Block, Mark
 
 READERS_WAIT_S = 5.0
@@ -92,7 +98,7 @@ class SqliteHousekeeping:
         deadline = time.monotonic() + READERS_WAIT_S
         while True:
             with self._writer as connection:
-                if empty(connection, _CHECKPOINT_WAIT_MS):
+                if empty_wal(connection, _CHECKPOINT_WAIT_MS):
                     return True
                 if time.monotonic() >= deadline:
                     if not self._is_erasing:
@@ -128,7 +134,7 @@ class SqliteHousekeeping:
     def _try_erasing(self) -> None:
         if self._is_erasing:
             with suppress(StorageError), self._writer as connection:
-                self._is_erasing = self._is_erasing and not empty(connection)
+                self._is_erasing = self._is_erasing and not empty_wal(connection)
 
 
 def _copy(source: Database, path: Path) -> None:
@@ -140,7 +146,7 @@ def _copy(source: Database, path: Path) -> None:
     with closing(copy), copy as connection, _on_the_copys_disk():
         connection.pragma("journal_mode", "memory")  # A copy that fails is thrown away.
         with transaction(connection):
-            complete(connection, str(path))
+            complete_schema(connection, str(path))
             connection.execute("DELETE FROM offered_answers")
             mark_as_backup(connection)
 
@@ -182,7 +188,7 @@ class _SearchIndex:
     def __init__(self, path: Path) -> None:
         if path.is_symlink():
             raise CorruptLog(f"The index {str(path)!r} is a link to some other file.")
-        create(path, str(path))
+        create_file(path, str(path))
         self._database = connect(path, apsw.SQLITE_OPEN_READWRITE, str(path))
         try:
             with self._database as connection:
