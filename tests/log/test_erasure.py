@@ -131,7 +131,7 @@ def test_a_failure_to_erase_says_that_the_thread_is_deleted(db, monkeypatch):
 
     run(asking(), db, "t")
     with Log(db) as log:
-        monkeypatch.setattr("eventgraph.log.sqlite.upkeep.empty", fail)
+        monkeypatch.setattr("eventgraph.log.sqlite.upkeep.empty_wal", fail)
         with pytest.raises(eg.StorageError, match=r"deletion is stored.*disk is full"):
             log.delete("t")
         assert log.threads() == []
