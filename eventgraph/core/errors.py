@@ -4,7 +4,7 @@ The caller's:  InvalidArgument, UnknownThread, UnknownCheckpoint, ThreadExists, 
                PendingInterrupts, IncompleteRun, InvalidResume, NothingToRecover, InputChanged,
                ValidationError, WaitTimeout
 The graph's:   InvalidGraph, GraphChanged, UnknownChannel, UnknownNode, NoRoute, NestedSend,
-               InvalidValue, LimitExceeded
+               InvalidValue (InvalidAnswer), LimitExceeded (ValueTooLarge)
 A run's:       NodeFailed, RunCancelled; inside a node, NodeTimeout, FrozenState, EffectChanged;
                from an effect's function, InDoubt
 The log's:     StorageError, CorruptLog
@@ -72,7 +72,7 @@ class InvalidResume(EventgraphError):
 
 
 class NothingToRecover(EventgraphError):
-    """The thread has no broken-off work."""
+    """The thread has no failed, cancelled or crashed run to continue."""
 
     status: str
 

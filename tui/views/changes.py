@@ -12,7 +12,7 @@ from eventgraph import InvalidArgument, Log
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import TOP
 from eventgraph.debug import ChannelWrite, Difference, Move, diff_threads
-from eventgraph.debug.browsing.recording import Held, Recording, Scope
+from eventgraph.debug.browsing.recording import Held, Recording, ScopeState
 from eventgraph.debug.browsing.threads import origin_of, position_of, thread_info
 from eventgraph.debug.browsing.values import changes, glimpse
 from eventgraph.debug.comparison import path_text
@@ -109,7 +109,7 @@ def show_diff(sheet: RowSheet, cursor: CursorView) -> None:
 
 
 def _changed_channels(
-    before: Scope | None, after: Scope
+    before: ScopeState | None, after: ScopeState
 ) -> Iterator[tuple[str, Held, Held, list[Difference]]]:
     """Each channel whose value differs. With no `before`, each that has been written."""
     olds = before.channels if before else {k: v for k, v in after.channels.items() if not v.version}
@@ -120,7 +120,7 @@ def _changed_channels(
 
 
 def _show_scope(
-    sheet: RowSheet, before: Scope | None, after: Scope, writers: Callable[[str], str]
+    sheet: RowSheet, before: ScopeState | None, after: ScopeState, writers: Callable[[str], str]
 ) -> None:
     changed = list(_changed_channels(before, after))
     for name, old, new, found in changed:
@@ -158,7 +158,7 @@ class Comparison:
     """Two places: what each thread did from their first difference, and their states."""
 
     places: tuple[ThreadPlace, ThreadPlace]
-    states: tuple[Scope, Scope]
+    states: tuple[ScopeState, ScopeState]
     moves: list[tuple[Move | None, Move | None]]
     truncated: bool
 

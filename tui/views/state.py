@@ -5,7 +5,7 @@ from datetime import datetime
 from eventgraph import Status
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.state import is_held
-from eventgraph.debug.browsing.recording import OpenQuestion, Scope
+from eventgraph.debug.browsing.recording import OpenQuestion, ScopeState
 from eventgraph.debug.browsing.values import parts, size
 from eventgraph.debug.text import clock, names, time_left
 from eventgraph.tui.cursor import CursorView
@@ -97,7 +97,7 @@ def show_arguments(sheet: RowSheet, arguments: Wire, key: Key) -> None:
         sheet.value("", arguments, (*key, "arguments"), indent=2)
 
 
-def show_pending(sheet: RowSheet, scope: Scope, key: Key) -> None:
+def show_pending(sheet: RowSheet, scope: ScopeState, key: Key) -> None:
     if scope.pending:
         sheet.heading(("Pending", WAITING), right=("until the step commits", FAINT))
     for index, (task, channel, value) in enumerate(scope.pending[:_LISTED_MAX]):
@@ -118,7 +118,7 @@ def hosts_name(cursor: CursorView) -> str:
     return " > ".join(map(task_name, cursor.hosts))
 
 
-def _show_channels(sheet: RowSheet, scope: Scope, key: Key, *, blamable: bool) -> None:
+def _show_channels(sheet: RowSheet, scope: ScopeState, key: Key, *, blamable: bool) -> None:
     labels = column(scope.channels, sheet.width // 3)
     for label, (name, held) in zip(labels, scope.channels.items(), strict=True):
         label = label.stylize(f"bold {NAME}" if held.version else FAINT)

@@ -1,4 +1,9 @@
-"""Shapes with a name of their own: TypedDicts, record classes and enums."""
+"""Types with a name of their own: TypedDicts, record classes and enums.
+
+A record class is a dataclass, a Struct, a pydantic model or a NamedTuple, and is stored as the dict
+of its fields. A `RecordClass` knows how one of those families is taken apart and built again, so
+that one `RecordShape` serves them all.
+"""
 
 import dataclasses
 import sys
@@ -25,7 +30,7 @@ from eventgraph.core.codec.wire import (
 )
 from eventgraph.core.errors import InvalidGraph, suggest
 
-# Reading the annotations of a class, with its type variables filled in.
+# The annotations of a class, with its type variables filled in
 
 
 def is_typed_dict(declared: object) -> bool:
@@ -38,7 +43,7 @@ def typed_dict_fields(declared: Any) -> dict[str, tuple[Any, bool]]:
     """Each key's type, less `Required` and its kin, and whether the key is required."""
     cls = get_origin(declared) or declared
     fields = {}
-    for name, hint in specialised(hints_of(cls), declared).items():
+    for name, hint in specialised(_hints_of(cls), declared).items():
         required = name in cls.__required_keys__
         while (word := qualifier(hint)) is not None:
             required = {"Required": True, "NotRequired": False}.get(word, required)
@@ -53,7 +58,7 @@ def qualifier(hint: Any) -> str | None:
     return name if name in ("Required", "NotRequired", "ReadOnly", "Final") else None
 
 
-def hints_of(cls: type) -> dict[str, Any]:
+def _hints_of(cls: type) -> dict[str, Any]:
     """The annotations of `cls` and its bases. Wherever it was defined, it may name itself."""
     with _resolving(cls):
         return get_type_hints(cls, localns={cls.__name__: cls}, include_extras=True)
@@ -112,7 +117,7 @@ def _variables(hint: Any) -> tuple[Any, ...]:
     return getattr(hint, "__parameters__", ()) if get_origin(hint) else ()
 
 
-# How each family of record classes (dataclass, Struct, pydantic, NamedTuple) is taken apart.
+# The families of record classes
 
 
 _ATOMS = frozenset({str, int, float, bool, type(None)})
@@ -136,7 +141,7 @@ class RecordClass:
         return {name: name not in self.cls._field_defaults for name in self.cls._fields}
 
     def hints(self) -> Mapping[str, Any]:
-        return hints_of(self.cls)
+        return _hints_of(self.cls)
 
     def parts(self, value: Any, names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(value, name) for name in names}
@@ -175,7 +180,7 @@ class _Dataclass(RecordClass):
 
     def restore(self, parts: dict[str, Any]) -> Any:
         try:
-            value = self.validate(_scratch(self.cls, parts))
+            value = self.validate(_copied_for_hooks(self.cls, parts))
         except Exception:  # It needs an InitVar, or its __post_init__ rejects its own output.
             value = object.__new__(self.cls)
         for name, part in parts.items():
@@ -210,7 +215,7 @@ class _Struct(RecordClass):
         }
 
     def restore(self, parts: dict[str, Any]) -> Any:
-        value = self.cls(**_scratch(self.cls, parts))
+        value = self.cls(**_copied_for_hooks(self.cls, parts))
         if hasattr(self.cls, "__post_init__"):
             for name, part in parts.items():
                 msgspec.structs.force_setattr(value, name, part)
@@ -248,7 +253,7 @@ class _Pydantic(RecordClass):
 
     def restore(self, parts: dict[str, Any]) -> Any:
         value = self.cls.__new__(self.cls)
-        self._fill(value, _scratch(self.cls, parts), None)
+        self._fill(value, _copied_for_hooks(self.cls, parts), None)
         if self.cls.__pydantic_post_init__:  # It sets the private attributes up.
             value.model_post_init(None)
             self._fill(value, parts, value.__pydantic_private__)
@@ -287,7 +292,7 @@ def _check_kept(name: str, original: Mapping[str, Any], restored: Mapping[str, A
         raise Mismatch(f"its attribute {name!r} would be lost; make it a field")
 
 
-def _scratch(cls: type, parts: dict[str, Any]) -> dict[str, Any]:
+def _copied_for_hooks(cls: type, parts: dict[str, Any]) -> dict[str, Any]:
     """Arguments that a post-init hook may change in place without harming the stored fields."""
     hooked = hasattr(cls, "__post_init__") or getattr(cls, "__pydantic_post_init__", None)
     if not hooked:
@@ -309,7 +314,7 @@ def record_class(cls: type) -> RecordClass | None:
     return None
 
 
-# Shapes with a name of their own: TypedDicts, record classes and enums.
+# Their shapes
 
 
 class FieldsShape(Shape):

@@ -1,4 +1,9 @@
-"""The vocabulary of stored values: tags, equality, and what a conversion can report."""
+"""The stored form of values, and the vocabulary that every conversion shares.
+
+JSON data is stored as it is, and anything else as `{"$": tag, "v": data}`. This module has those
+tags and the spelling of each scalar, the `Mismatch`es that a conversion raises, the read-only lists
+and dicts that state is read into, and the mark that redaction leaves.
+"""
 
 import re
 import reprlib
@@ -15,47 +20,6 @@ import msgspec
 
 from eventgraph.core.errors import FrozenState, InvalidValue, ValueTooLarge
 
-# Lists and dicts that refuse changes, yet still are `list` and `dict` to other libraries.
-
-
-def _refusal(kind: str, example: str) -> Callable[..., NoReturn]:
-    def refuse(*_args: object, **_kwargs: object) -> NoReturn:
-        raise FrozenState(
-            f"This {kind} is part of the state, which changes only through the log. "
-            f"Return the change from the node instead, as in `return {example}`, "
-            f"or work on a copy: `{kind}(value)`."
-        )
-
-    return refuse
-
-
-class FrozenList(list[Any]):
-    """A read-only list. Slices, sums and copies of it are ordinary lists."""
-
-    __slots__ = ()
-    _refuse: Any = _refusal("list", '{"channel": [item]}')
-    append = extend = insert = remove = pop = clear = sort = reverse = _refuse
-    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
-
-
-class FrozenDict(dict[Any, Any]):
-    """A read-only dict. Unions and copies of it are ordinary dicts."""
-
-    __slots__ = ()
-    _refuse: Any = _refusal("dict", '{"channel": value}')
-    update = setdefault = pop = popitem = clear = _refuse
-    __setitem__ = __delitem__ = __ior__ = _refuse
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-
-# The vocabulary of stored values: tags, equality, and what a conversion can report.
-
-
 Wire: TypeAlias = Any
 """JSON data, never changed once built. `{"$": tag, "v": data}` stands for what JSON lacks."""
 
@@ -66,7 +30,7 @@ BORROWED = "borrowed"
 """The tag of `[items, channel, start, stop, items]`: a list with a channel's slice inside it."""
 
 DEPTH_MAX = 128
-"""Deep enough for real data, and shallow enough that every reader's stack copes."""
+"""How deeply a value may nest: enough for real data, and little enough for any reader's stack."""
 
 to_json = msgspec.json.Encoder().encode
 _to_sorted_json = msgspec.json.Encoder(order="sorted").encode
@@ -90,97 +54,15 @@ def equivalent(a: Wire, b: Wire) -> bool:
     return a is b or _to_sorted_json(a) == _to_sorted_json(b)
 
 
-class Reading:
-    """How one wire value is being read, and what the reading found."""
-
-    __slots__ = ("frozen", "lax", "shareable")
-
-    def __init__(self, *, frozen: bool = False, lax: bool = False) -> None:
-        self.frozen = frozen
-        """Build frozen lists and dicts."""
-        self.lax = lax
-        """The data came from outside: take JSON's spellings (text for a date), and validate."""
-        self.shareable = True
-        """Cleared once a set or a mutable class has been built."""
-
-
-class Mismatch(Exception):
-    """A value does not fit. Containers add their part of the path as this passes them."""
-
-    path = ""
-
-    def within(self, step: str) -> "Mismatch":
-        self.path = step + self.path
-        return self
-
-    def error(self, subject: str, **facts: Any) -> InvalidValue:
-        """The public error, where `subject` says whose value it was."""
-        where = f" at {self.path}" if self.path else ""
-        return InvalidValue(f"{subject} is invalid{where}: {self}.", path=self.path, **facts)
-
-
-class WrongType(Mismatch):
-    """Takes the expected type's name and the value. Unions raise many, so the text is lazy."""
-
-    def __str__(self) -> str:
-        expected, value = self.args[:2]
-        kind = type(value).__name__.removeprefix("Frozen")
-        if isinstance(value, list | dict):
-            kind = kind.lower()
-        if kind == expected:
-            return f"expected {expected}, got another class of that name. Define it only once"
-        simple = isinstance(value, str | float | bool) or (type(value) is int and abs(value) < 1e99)
-        got = "None" if value is None else f"{kind} {reprlib.repr(value)}" if simple else kind
-        return f"expected {expected}, got {got}"
-
-
-class Misspelled(WrongType):
-    """Also takes advice on how JSON spells the expected type."""
-
-    def __str__(self) -> str:
-        return f"{super().__str__()}. {self.args[2]}"
-
-
-class Declined(Mismatch):
-    """An `Accepting` function has said, in the user's terms, why it does not take the value."""
-
-
-class PastLimit(Mismatch):
-    """Takes the limit."""
-
-    complaint: str
-
-    def error(self, subject: str, **facts: Any) -> InvalidValue:
-        (limit,) = self.args
-        message = f"{subject} {self.complaint.format(limit)}"
-        return ValueTooLarge(message, path=self.path, limit=limit, **facts)
-
-
-class TooDeep(PastLimit):
-    complaint = "contains itself, or is nested more than {} deep. Flatten it."
-
-
-class TooLarge(PastLimit):
-    complaint = (
-        "is larger than {:,} bytes. Keep it in a file and store the path, or raise the graph's "
-        "Limits(value_size=...)."
-    )
-
-
-def deeper(depth: int) -> int:
-    """The depth of a container's items."""
-    if depth >= DEPTH_MAX:
-        raise TooDeep(DEPTH_MAX)
-    return depth + 1
-
-
-# The stored spelling of each scalar that JSON lacks.
+# The scalars that JSON lacks
 
 
 _ESCAPED = re.compile(r"(?:[^\\]++|\\[\\nrtxuU])*+")
 
 
 class Scalar(NamedTuple):
+    """A type's tag, and the functions from a value to its stored data and back."""
+
     tag: str
     type: type
     write: Callable[[Any], Wire]
@@ -254,13 +136,138 @@ BY_TYPE = {scalar.type: scalar for scalar in SCALARS}
 BY_TAG = {scalar.tag: scalar for scalar in SCALARS}
 
 
-# The mark that redaction leaves in place of a secret, and what text with that mark stands for.
+# Conversions, and how they fail
+
+
+class Reading:
+    """How one wire value is being read, and what the reading found."""
+
+    __slots__ = ("frozen", "lax", "shareable")
+
+    def __init__(self, *, frozen: bool = False, lax: bool = False) -> None:
+        self.frozen = frozen
+        """Build frozen lists and dicts."""
+        self.lax = lax
+        """The data came from outside: take JSON's spellings (text for a date), and validate."""
+        self.shareable = True
+        """Cleared once a set or a mutable class has been built."""
+
+
+class Mismatch(Exception):
+    """A value does not fit. Containers add their part of the path as this passes them."""
+
+    path = ""
+
+    def within(self, step: str) -> "Mismatch":
+        self.path = step + self.path
+        return self
+
+    def error(self, subject: str, **facts: Any) -> InvalidValue:
+        """The public error, where `subject` says whose value it was."""
+        where = f" at {self.path}" if self.path else ""
+        return InvalidValue(f"{subject} is invalid{where}: {self}.", path=self.path, **facts)
+
+
+class WrongType(Mismatch):
+    """Takes the expected type's name and the value. Unions raise many, so the text is lazy."""
+
+    def __str__(self) -> str:
+        expected, value = self.args[:2]
+        kind = type(value).__name__.removeprefix("Frozen")
+        if isinstance(value, list | dict):
+            kind = kind.lower()
+        if kind == expected:
+            return f"expected {expected}, got another class of that name. Define it only once"
+        simple = isinstance(value, str | float | bool) or (type(value) is int and abs(value) < 1e99)
+        got = "None" if value is None else f"{kind} {reprlib.repr(value)}" if simple else kind
+        return f"expected {expected}, got {got}"
+
+
+class Misspelled(WrongType):
+    """A `WrongType` whose third argument says how JSON spells the expected type."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}. {self.args[2]}"
+
+
+class Declined(Mismatch):
+    """An `Accepting` function has said, in the user's terms, why it does not take the value."""
+
+
+class _PastLimit(Mismatch):
+    """A value goes past a limit, which is this error's one argument."""
+
+    complaint: str
+
+    def error(self, subject: str, **facts: Any) -> InvalidValue:
+        (limit,) = self.args
+        message = f"{subject} {self.complaint.format(limit)}"
+        return ValueTooLarge(message, path=self.path, limit=limit, **facts)
+
+
+class TooDeep(_PastLimit):
+    complaint = "contains itself, or is nested more than {} deep. Flatten it."
+
+
+class TooLarge(_PastLimit):
+    complaint = (
+        "is larger than {:,} bytes. Keep it in a file and store the path, or raise the graph's "
+        "Limits(value_size=...)."
+    )
+
+
+def deeper(depth: int) -> int:
+    """The depth of a container's items."""
+    if depth >= DEPTH_MAX:
+        raise TooDeep(DEPTH_MAX)
+    return depth + 1
+
+
+# Read-only lists and dicts, which still are `list` and `dict` to other libraries
+
+
+def _refusal(kind: str, example: str) -> Callable[..., NoReturn]:
+    def refuse(*_args: object, **_kwargs: object) -> NoReturn:
+        raise FrozenState(
+            f"This {kind} is part of the state, which changes only through the log. "
+            f"Return the change from the node instead, as in `return {example}`, "
+            f"or work on a copy: `{kind}(value)`."
+        )
+
+    return refuse
+
+
+class FrozenList(list[Any]):
+    """A read-only list. Slices, sums and copies of it are ordinary lists."""
+
+    __slots__ = ()
+    _refuse: Any = _refusal("list", '{"channel": [item]}')
+    append = extend = insert = remove = pop = clear = sort = reverse = _refuse
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+class FrozenDict(dict[Any, Any]):
+    """A read-only dict. Unions and copies of it are ordinary dicts."""
+
+    __slots__ = ()
+    _refuse: Any = _refusal("dict", '{"channel": value}')
+    update = setdefault = pop = popitem = clear = _refuse
+    __setitem__ = __delitem__ = __ior__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+# Redacted text
 
 
 REDACTED = "[REDACTED]"
 """What stands in a stored string where a secret, or a piece of one, stood."""
 REDACTION_NAMESPACE = "eventgraph.redaction"
-"""That of the extension event with which a redaction ends each thread that it changed."""
+"""The namespace of the extension event that a redaction adds to each thread that it changed."""
 
 
 def stands_for(stored: Any, text: Any) -> bool:

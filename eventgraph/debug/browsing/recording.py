@@ -70,7 +70,7 @@ class OpenQuestion(Struct, frozen=True):
     """The subagent that waits, if the task only passes that on."""
 
 
-class Scope(Struct, frozen=True):
+class ScopeState(Struct, frozen=True):
     """The thread's own graph, or one run of a subgraph."""
 
     step: int
@@ -83,8 +83,8 @@ class Moment(Struct, frozen=True):
     """A thread just after one event. Its values are as stored, for `values.py` to look into."""
 
     position: int
-    top: Scope
-    inner: Scope | None
+    top: ScopeState
+    inner: ScopeState | None
     """The subgraph that the event belongs to."""
     questions: list[OpenQuestion]
     sleeps: list[OpenQuestion]
@@ -164,7 +164,7 @@ def _opened(thread: Thread, waiting: Waiting, asked: Question) -> OpenQuestion:
     )
 
 
-def _scope(frame: Frame, staged: list[ev.Write]) -> Scope:
+def _scope(frame: Frame, staged: list[ev.Write]) -> ScopeState:
     specs = frame.topology.channels
     channels = {
         name: Held(cell.value, cell.version, specs.get(name))
@@ -173,7 +173,7 @@ def _scope(frame: Frame, staged: list[ev.Write]) -> Scope:
     pending = [PendingWrite(None, write.channel, write.value) for write in staged]
     for key, task in frame.in_order():
         pending += (PendingWrite(key, write.channel, write.value) for write in task.writes)
-    return Scope(frame.step, channels, pending, frame.ready)
+    return ScopeState(frame.step, channels, pending, frame.ready)
 
 
 # What happened in one step
