@@ -39,7 +39,7 @@ from eventgraph.core.limits import Limits
 from eventgraph.core.status import Status
 from eventgraph.core.topology import END, START
 from eventgraph.engine.context import Context
-from eventgraph.engine.options import RunControl, UsageAccumulator
+from eventgraph.engine.options import RunControl
 from eventgraph.engine.results import (
     Completed,
     Interrupted,
@@ -51,6 +51,7 @@ from eventgraph.engine.results import (
     StepCompleted,
     StreamEvent,
     SubgraphEvent,
+    UsageAccumulator,
 )
 from eventgraph.engine.sync import Engine
 from eventgraph.graph.builder import (

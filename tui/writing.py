@@ -21,6 +21,7 @@ from eventgraph.core.codec.wire import Wire
 from eventgraph.core.status import BROKEN, PAUSED
 from eventgraph.debug.browsing.values import overwrite_channels, read_value
 from eventgraph.debug.text import has_passed
+from eventgraph.engine.sync import check_same_code
 from eventgraph.log.access import journals_of
 from eventgraph.log.forks import EffectChoices
 
@@ -78,7 +79,7 @@ class LogWriter:
         assert self.graph is not None
         with Engine(self.graph, self.path) as engine:
             if not is_confirmed:
-                engine._calls.check_is_ours(journals_of(engine.log).open(thread), None)
+                check_same_code(engine, journals_of(engine.log).open(thread))
             call = engine.recover if status in BROKEN else engine.resume
             return call(thread, control=self.control)
 

@@ -25,7 +25,15 @@ from eventgraph.core.limits import check_count
 from eventgraph.core.topology import END
 from eventgraph.engine.context import Context
 from eventgraph.engine.pool import on_worker
-from eventgraph.graph.builder import AbandonedTask, Channel, Command, Graph, Replace, Send
+from eventgraph.graph.builder import (
+    AbandonedTask,
+    Channel,
+    Command,
+    DeclaredNode,
+    Graph,
+    Replace,
+    Send,
+)
 from eventgraph.models.compaction import SUMMARY_LABEL, compact_history
 from eventgraph.models.durable import acall_model
 from eventgraph.models.messages import Message, Messages, Request, ToolCall, ToolSpec, is_cut_off
@@ -126,9 +134,10 @@ class ToolLoop:
 
         The edges into `model` and out of `tool` are the caller's to add.
         """
-        graph.add_node("model", self._reply)
+        graph.add_node("model", DeclaredNode(self._reply, providers=[self.model.provider]))
         graph.add_node("tools", self._send_calls)
-        graph.add_node(TOOL_NODE, self._run_call)
+        subagents = self.source.graphs if self.source else ()
+        graph.add_node(TOOL_NODE, DeclaredNode(self._run_call, subagents=subagents))
         graph.add_conditional_edges("model", self._route, {"calls": "tools", "done": then})
 
     def on_abandon(self, state: State, tasks: list[AbandonedTask]) -> Writes:

@@ -24,7 +24,15 @@ from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.limits import check_count
 from eventgraph.core.topology import END, START
 from eventgraph.engine.context import Context
-from eventgraph.graph.builder import AbandonedTask, Channel, Graph, Replace, append
+from eventgraph.graph.builder import (
+    AbandonedTask,
+    Channel,
+    DeclaredNode,
+    Graph,
+    Replace,
+    append,
+    set_origin,
+)
 from eventgraph.graph.files import NodeTypes
 from eventgraph.models.messages import Message, Messages, as_message
 from eventgraph.models.provider import BrokenReply, Phase, Provider
@@ -68,8 +76,7 @@ def create_plan_execute_graph(
     graph = Graph(channels, name="plan_execute", outputs=outputs, on_abandon=_on_abandon)
     tools = list(by_name(tools).values())
     prompts = planner_prompt, executor_prompt, responder_prompt
-    graph._default_name = graph.name
-    graph._made_from = (provider.identity, model, *prompts, *signatures(tools))
+    set_origin(graph, graph.name, provider.identity, model, *prompts, *signatures(tools))
     node_types = plan_execute_node_types(provider, tools, *prompts, model, max_step_iterations)
     for name, build in node_types.items():
         graph.add_node(name, build(name, {}))
@@ -104,10 +111,18 @@ def plan_execute_node_types(
         return _executor_graph(model_of(spec, executor_prompt, "executor"), usable, max_calls)
 
     return {
-        "planner": lambda _name, spec: _Planner(model_of(spec, planner_prompt, "planner")),
+        "planner": lambda _name, spec: _declared(
+            _Planner(model_of(spec, planner_prompt, "planner"))
+        ),
         "executor": executor,
-        "responder": lambda _name, spec: _Responder(model_of(spec, responder_prompt, "responder")),
+        "responder": lambda _name, spec: _declared(
+            _Responder(model_of(spec, responder_prompt, "responder"))
+        ),
     }
+
+
+def _declared(node: "_Planner | _Responder") -> DeclaredNode:
+    return DeclaredNode(node, providers=[node.model.provider])
 
 
 @dataclass(frozen=True)

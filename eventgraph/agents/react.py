@@ -9,7 +9,7 @@ from eventgraph.agents.subagents.team import Delegation
 from eventgraph.agents.tools import by_name, signatures
 from eventgraph.core.limits import check_count, check_kind, listed
 from eventgraph.core.topology import START
-from eventgraph.graph.builder import Graph
+from eventgraph.graph.builder import Graph, set_origin
 from eventgraph.models.provider import Provider
 
 
@@ -49,8 +49,7 @@ def create_react_graph(
         on_abandon=loop.on_abandon,
     )
     members = tuple((each if isinstance(each, TypedAgent) else each.agent).id for each in subagents)
-    graph._default_name = "react"
-    graph._made_from = (provider.identity, instructions, members, *signatures(tools))
+    set_origin(graph, "react", provider.identity, instructions, members, *signatures(tools))
     loop.add_to(graph)
     graph.add_edge(START, "model")
     graph.add_edge("tool", "model")

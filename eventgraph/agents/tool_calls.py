@@ -25,7 +25,7 @@ from eventgraph.agents.tools import Escalation, Tool, ToolError, bind_call, is_a
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.errors import InDoubt, suggest
 from eventgraph.core.state import QUESTION, effect_slot
-from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind
+from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind, host_of
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.engine.pool import on_worker
 from eventgraph.models.messages import Message, ToolCall
@@ -222,7 +222,7 @@ class _EarlierAttempts:
     @classmethod
     def of(cls, ctx: Context, key: str) -> Self:
         """For the task's one call, whose effect has this key."""
-        task, slot = ctx._attempt.task.folded, effect_slot(key, 0)
+        task, slot = host_of(ctx).folded, effect_slot(key, 0)
         effect = task.effects.get(slot)
         return cls(
             asked_approval=_APPROVAL in task.questions,

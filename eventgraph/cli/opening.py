@@ -13,7 +13,7 @@ from typing import Any
 import eventgraph
 from eventgraph import Engine, Graph, InvalidArgument, Log
 from eventgraph.core.errors import suggest
-from eventgraph.engine.writing import caller_writes
+from eventgraph.engine.values import caller_writes
 from eventgraph.graph.program import compile_graph
 from eventgraph.log.views import check_thread_id
 

@@ -96,6 +96,15 @@ def writes_due(thread: Thread, event: ev.Routed | ev.Updated) -> list[ev.Write]:
     return writes
 
 
+def preview_writes(thread: Thread, event: ev.Routed | ev.Updated) -> list[AppliedWrite]:
+    """What folding `event` next would report of its own scope. `thread` stays as it is."""
+    frame, applied = replace(thread.frames[event.scope]), list[AppliedWrite]()
+    is_step = type(event) is ev.StepCommitted
+    authors = [key for key, task in frame.in_order() for _ in task.writes] if is_step else None
+    _write(frame, event.scope, writes_due(thread, event), event.changes, applied, authors)
+    return applied
+
+
 def settled_status(thread: Thread) -> Status | None:
     """How a run stands without its runner, if this position is between two steps."""
     frame = thread.top

@@ -9,7 +9,7 @@ from eventgraph.core.evolution import adopt, obstacles
 from eventgraph.core.state import Thread
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.debug.exports import Source, opened
-from eventgraph.engine.reading import StateReader
+from eventgraph.engine.values import StateReader
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import Program, Subgraph, compile_graph
 from eventgraph.log.access import read_thread

@@ -24,6 +24,7 @@ from eventgraph.engine.effects import EffectCall, is_nested
 from eventgraph.engine.options import Interceptor, RunOptions
 from eventgraph.engine.results import RunResult
 from eventgraph.engine.sync import Engine
+from eventgraph.engine.updates import ReroutingUpdate
 from eventgraph.graph.builder import Replace
 from eventgraph.log.access import journals_of, read_thread
 from eventgraph.log.forks import EffectChoices, digest_of, own_key, policy_of, stub_of
@@ -195,7 +196,7 @@ class _ForkPlan:
 
 def _plan_values(search: _Search, values: Mapping[str, Any]) -> _ForkPlan:
     update = {name: v if isinstance(v, Replace) else Replace(v) for name, v in values.items()}
-    return _ForkPlan(search.position, {"update": update, "_reroute": _rerouter(search)})
+    return _ForkPlan(search.position, {"update": ReroutingUpdate(update, _rerouter(search))})
 
 
 def _rerouter(search: _Search) -> Reroute | None:

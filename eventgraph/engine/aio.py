@@ -1,4 +1,8 @@
-"""`AsyncEngine`: the driver that awaits."""
+"""`AsyncEngine`, which runs a graph by awaiting.
+
+It makes the same `Calls` as `Engine`, on the pool since they block, and drives the same `Run`.
+Async nodes run on the caller's event loop.
+"""
 
 import asyncio
 import types
@@ -22,19 +26,21 @@ from msgspec import UNSET
 
 from eventgraph.engine.bridge import call_on
 from eventgraph.engine.calls import Start
-from eventgraph.engine.options import RunOptions
+from eventgraph.engine.children import ChildRun
+from eventgraph.engine.host import EffectWaits
+from eventgraph.engine.options import Options, RunOptions
 from eventgraph.engine.outcomes import STOPPED
 from eventgraph.engine.results import RunResult, StreamEvent
 from eventgraph.engine.run import Run
-from eventgraph.engine.sync import CLOSE_WAIT_S, BaseEngine
+from eventgraph.engine.sync import CLOSE_WAIT_S, BaseEngine, Values
 from eventgraph.engine.tasks import Attempt
+from eventgraph.log.access import answers_of
 from eventgraph.log.forks import EffectChoices
 from eventgraph.log.views import ThreadState
-from eventgraph.log.waiting import Paused, ThreadWaiter
+from eventgraph.log.waiting import Paused
 
 T = TypeVar("T")
 Stream = AsyncGenerator[StreamEvent, None]
-Values = Mapping[str, Any]
 
 
 class AsyncEngine(BaseEngine):
@@ -49,9 +55,7 @@ class AsyncEngine(BaseEngine):
     ) -> RunResult:
         """See `Engine.run`."""
         resolved = self._options(options)
-        return await self._finish(
-            await self._call(thread, self._calls.run, input, thread, resolved)
-        )
+        return await self._drive(await self._call(thread, self._calls.run, input, thread, resolved))
 
     async def resume(
         self,
@@ -64,14 +68,14 @@ class AsyncEngine(BaseEngine):
     ) -> RunResult:
         """See `Engine.resume`."""
         arguments = thread, answer, answers, update, self._options(options)
-        return await self._finish(await self._call(thread, self._calls.resume, *arguments))
+        return await self._drive(await self._call(thread, self._calls.resume, *arguments))
 
     async def recover(
         self, thread: str, *, fresh: Collection[str] = (), **options: Unpack[RunOptions]
     ) -> RunResult:
         """See `Engine.recover`."""
         resolved = self._options(options)
-        return await self._finish(
+        return await self._drive(
             await self._call(thread, self._calls.recover, thread, fresh, resolved)
         )
 
@@ -80,7 +84,7 @@ class AsyncEngine(BaseEngine):
     ) -> RunResult:
         """See `Engine.ensure`."""
         start = await self._call(thread, self._calls.ensure, input, thread, self._options(options))
-        return start if isinstance(start, RunResult) else await self._finish(start)
+        return start if isinstance(start, RunResult) else await self._drive(start)
 
     def stream(
         self,
@@ -123,9 +127,9 @@ class AsyncEngine(BaseEngine):
 
     async def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> RunResult:
         """See `Engine.wait`."""
-        vigil = ThreadWaiter(self._threads, thread, timeout)
-        while (journal := await self._call(thread, vigil.look)) is None:
-            await asyncio.sleep(await self._call(thread, vigil.next_pause))
+        waiter = answers_of(self.log).waiter(thread, timeout)
+        while (journal := await self._call(thread, waiter.look)) is None:
+            await asyncio.sleep(await self._call(thread, waiter.next_pause))
         return await self._call(thread, self._calls.stored_result, journal)
 
     async def abandon(self, thread: str) -> ThreadState:
@@ -168,8 +172,6 @@ class AsyncEngine(BaseEngine):
             await asyncio.sleep(pause)
         await self._call(None, self._close)
 
-    aclose = close
-
     async def __aenter__(self) -> Self:
         return self
 
@@ -177,7 +179,7 @@ class AsyncEngine(BaseEngine):
         await self.close()
 
     @cached_property
-    def _streams(self) -> dict["weakref.ref[Stream]", "_Driver"]:
+    def _streams(self) -> dict["weakref.ref[Stream]", "_AsyncDriver"]:
         """The streams that hold a claim."""
         return {}
 
@@ -187,10 +189,14 @@ class AsyncEngine(BaseEngine):
         for reference, driver in list(self._streams.items()):
             if reference() is None and getattr(thread, "thread", thread) == driver.run.journal.name:
                 await driver.wait_for_end()
-        return await self._bridge.offload(partial(function, *arguments))
+        return await self._pool.offload(partial(function, *arguments))
 
-    async def _finish(self, start: Start) -> RunResult:
-        driver = _Driver(self, start, streaming=False)
+    async def _ensure_child(self, input: Values, child: ChildRun, options: Options) -> RunResult:
+        start = await self._call(None, self._calls.ensure_child, input, child, options)
+        return start if isinstance(start, RunResult) else await self._drive(start)
+
+    async def _drive(self, start: Start) -> RunResult:
+        driver = _AsyncDriver(self, start, streaming=False)
         async for _ in driver.drive():
             pass
         return driver.run.result()
@@ -199,7 +205,7 @@ class AsyncEngine(BaseEngine):
         self, thread: Paused | None, begin: Callable[..., Start], *arguments: Any
     ) -> Stream:
         async def events() -> Stream:
-            driver = _Driver(self, await self._call(thread, begin, *arguments), streaming=True)
+            driver = _AsyncDriver(self, await self._call(thread, begin, *arguments), streaming=True)
             self._streams[reference] = driver
             try:
                 async with aclosing(driver.drive()) as driven:
@@ -214,18 +220,23 @@ class AsyncEngine(BaseEngine):
         return stream
 
 
-class _Driver:
+class _AsyncDriver:
+    """Drives one `Run`. A lone async node runs in the caller's task, and others in their own."""
+
     def __init__(self, engine: AsyncEngine, start: Start, *, streaming: bool) -> None:
         self._engine, self.bridge, self.log = engine, engine._bridge, engine.log
         self.loop = asyncio.get_running_loop()
-        self._bell, self.ended = asyncio.Event(), asyncio.Event()
-        self.run = Run(engine._threads, start, self, streaming=streaming)
+        self._wakeup, self.ended = asyncio.Event(), asyncio.Event()
+        self.run = Run(start, self, streaming=streaming)
 
     def wake(self) -> None:
-        call_on(self.loop, self._bell.set)
+        call_on(self.loop, self._wakeup.set)
 
     def spawn(self, attempt: Attempt, awaitable: Awaitable[Any] | None) -> None:
         self.bridge.spawn(self.loop, attempt, awaitable)
+
+    def effect_waits(self, attempt: Attempt) -> EffectWaits:
+        return self.bridge.effect_waits(attempt)
 
     async def wait_for_end(self) -> None:
         if self.loop is asyncio.get_running_loop():
@@ -235,18 +246,18 @@ class _Driver:
         with self._engine._active(self.run), self.run:
             try:
                 while not self.run.released:
-                    for event in await self._turn():
+                    for event in await self._advance():
                         yield event
                     await self._launch_and_wait()
             except BaseException as error:
                 if self.run.stop_after(error):
                     while not self.run.released:
-                        await self._turn()
+                        await self._advance()
                         await self._launch_and_wait()
                 raise
 
-    async def _turn(self) -> list[StreamEvent]:
-        self._bell.clear()
+    async def _advance(self) -> list[StreamEvent]:
+        self._wakeup.clear()
         events = self.run.advance()
         await self.bridge.flush(self.run.journal)
         self.run.flushed()
@@ -260,11 +271,11 @@ class _Driver:
                 self._engine._launch(attempt)
         timeout = self.run.timeout
         if timeout is None:
-            await self._bell.wait()
+            await self._wakeup.wait()
         elif timeout:
-            alarm = self.loop.call_later(timeout, self._bell.set)
+            alarm = self.loop.call_later(timeout, self._wakeup.set)
             try:
-                await self._bell.wait()
+                await self._wakeup.wait()
             finally:
                 alarm.cancel()
 

@@ -1,4 +1,8 @@
-"""Between event loops and blocking work, so that neither a slow disk nor a node stalls a loop."""
+"""The bridge between event loops and blocking work, so that no disk or sync function stalls a loop.
+
+Each engine has one. It starts async attempts, flushes for code that runs on a loop, and gives a
+sync `Engine` the loop on which its async nodes run. It is imported late, as asyncio is slow.
+"""
 
 import asyncio
 import threading
@@ -6,17 +10,14 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.outcomes import STOPPED, Outcome
 from eventgraph.engine.pool import ThreadPool, resolve, unwrap
 from eventgraph.engine.run import CANCEL_GRACE_S
+from eventgraph.engine.tasks import Attempt
 from eventgraph.log.journal import CommitQueue, Journal, Ticket
-
-if TYPE_CHECKING:
-    from eventgraph.engine.tasks import Attempt
 
 T = TypeVar("T")
 Loop = asyncio.AbstractEventLoop
@@ -33,16 +34,12 @@ def call_on(loop: Loop, callback: Callable[[], object]) -> None:
 
 class Bridge:
     def __init__(self, pool: ThreadPool, queue: CommitQueue) -> None:
-        self._pool, self._queue = pool, queue
+        self.pool, self._queue = pool, queue
         self._waiting: dict[Loop, list[tuple[Ticket, asyncio.Future[None]]]] = {}
         self._tasks: set[asyncio.Task[Outcome]] = set()
         self._background: Loop | None = None
         self._stop_background: Callable[[], None] = lambda: None
         self._starting = threading.Lock()
-
-    async def offload(self, function: Callable[[], T]) -> T:
-        """Call `function` on a worker thread."""
-        return await self._pool.offload(function)
 
     async def flush(self, journal: Journal) -> None:
         """`Journal.flush`. The runs that flush in one turn of the loop share a transaction."""
@@ -53,68 +50,6 @@ class Bridge:
             if not ticket.done:
                 self._queue.wait(ticket)
         journal.check()
-
-    async def perform(
-        self,
-        call: EffectCall,
-        attempt: "Attempt",
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        """Make an effect from async code, or replay it."""
-        journal = attempt.run.journal
-        ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        attempt.effects_in_flight.add(ended)
-        put_off: list[asyncio.CancelledError] = []
-        try:
-            if attempt.last_reader or call.must_read_sources:
-                await self._read_sources(call, attempt)
-            with call.logged():
-                if not call.has_result:
-                    await self.flush(journal)
-                    with call.running():
-                        bound = partial(function, *args, **kwargs)
-                        if iscoroutinefunction(function):
-                            result = bound()
-                        else:
-                            result = await self._see_through(bound, attempt, put_off)
-                        call.supply(await result if isawaitable(result) else result)
-        finally:
-            attempt.effects_in_flight.discard(ended)
-            resolve(ended, None)
-            await self.flush(journal)
-            if put_off:
-                raise put_off[0]
-
-    async def _read_sources(self, call: EffectCall, attempt: "Attempt") -> None:
-        """Off the loop. Concurrent effects take turns, to begin in the order of their calls."""
-        before = attempt.last_reader
-        attempt.last_reader = done = asyncio.get_running_loop().create_future()
-        try:
-            if before:
-                await asyncio.shield(before)
-            if call.must_read_sources:
-                await self.offload(call.read_sources)
-        finally:
-            if attempt.last_reader is done:
-                attempt.last_reader = None
-            resolve(done, None)
-
-    async def _see_through(
-        self, function: Callable[[], T], attempt: "Attempt", put_off: list[asyncio.CancelledError]
-    ) -> T:
-        """A sync function cannot be cancelled. Waiting a little for it saves its result."""
-        work = self._pool.start(function)
-        try:
-            return unwrap(await asyncio.shield(work))
-        except asyncio.CancelledError as error:
-            # Unless the node runs in the caller's task, the run cancels it again when time is up.
-            await asyncio.wait([work], timeout=CANCEL_GRACE_S if attempt.is_inline else None)
-            if not work.done() or isawaitable(work.result()[0]):
-                raise
-            put_off.append(error)
-            return unwrap(work.result())
 
     def _is_alone_on(self, loop: Loop) -> bool:
         """Whether blocking the loop holds nobody up, which saves two changes of OS thread."""
@@ -135,17 +70,22 @@ class Bridge:
 
         def resolve_all() -> None:
             for _, future in waiting:
-                resolve(future, None)
+                resolve(future)
 
         def work() -> None:
-            with suppress(Exception):  # `flush` finds its ticket undone, and meets it again.
+            with suppress(
+                Exception
+            ):  # `flush` finds its ticket undone, and meets the error itself.
                 for ticket, _ in reversed(waiting):
                     self._queue.wait(ticket)
             call_on(loop, resolve_all)
 
-        self._pool.submit(work)
+        self.pool.submit(work)
 
-    def spawn(self, loop: Loop, attempt: "Attempt", awaitable: Awaitable[Any] | None) -> None:
+    def effect_waits(self, attempt: Attempt) -> "LoopWaits":
+        return LoopWaits(self, attempt)
+
+    def spawn(self, loop: Loop, attempt: Attempt, awaitable: Awaitable[Any] | None) -> None:
         """Run an attempt as a task of `loop`."""
 
         def ended(task: asyncio.Task[Outcome]) -> None:
@@ -159,7 +99,7 @@ class Bridge:
             self._tasks.add(task)
             task.add_done_callback(ended)
             attempt.interrupt = partial(call_on, loop, task.cancel)
-            if attempt.is_over or attempt.run.is_stopping:
+            if attempt.is_cancelled:
                 task.cancel()
 
         call_on(loop, begin)
@@ -190,3 +130,56 @@ class Bridge:
         with self._starting:
             self._stop_background()
             self._background = None  # A run that is still going gets a new one.
+
+
+class LoopWaits:
+    """The `EffectWaits` of one effect. Its attempt does not end while it is in flight."""
+
+    def __init__(self, bridge: Bridge, attempt: Attempt) -> None:
+        self._bridge, self._attempt = bridge, attempt
+        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._put_off: asyncio.CancelledError | None = None
+        attempt.effects_in_flight.add(self._ended)
+
+    async def read_in_turn(self, read: Callable[[], None] | None) -> None:
+        """Concurrent effects take turns, so that they begin in the order of their calls."""
+        attempt, before = self._attempt, self._attempt.last_read
+        attempt.last_read = done = asyncio.get_running_loop().create_future()
+        try:
+            if before:
+                await asyncio.shield(before)
+            if read:
+                await self._bridge.pool.offload(read)
+        finally:
+            if attempt.last_read is done:
+                attempt.last_read = None
+            resolve(done)
+
+    def flush(self) -> Awaitable[None]:
+        return self._bridge.flush(self._attempt.run.journal)
+
+    async def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if iscoroutinefunction(function):
+            return await function(*args, **kwargs)
+        result = await self._call_on_thread(partial(function, *args, **kwargs))
+        return await result if isawaitable(result) else result
+
+    async def end(self) -> None:
+        self._attempt.effects_in_flight.discard(self._ended)
+        resolve(self._ended)
+        await self.flush()
+        if self._put_off:
+            raise self._put_off
+
+    async def _call_on_thread(self, function: Callable[[], T]) -> T:
+        """A sync function cannot be cancelled. Waiting a little for it saves its result."""
+        work = self._bridge.pool.start(function)
+        try:
+            return unwrap(await asyncio.shield(work))
+        except asyncio.CancelledError as error:
+            # Unless the node runs in the caller's task, the run cancels it again when time is up.
+            await asyncio.wait([work], timeout=CANCEL_GRACE_S if self._attempt.is_inline else None)
+            if not work.done() or isawaitable(work.result()[0]):
+                raise
+            self._put_off = error
+            return unwrap(work.result())

@@ -1,6 +1,8 @@
 """What each of the engine's calls checks, and which events it begins with.
 
-Nothing here is stored until everything has been checked.
+`Engine` and `AsyncEngine` hand every call to `Calls`, which blocks, and stores nothing until all is
+checked. A call that runs nodes comes back as a `Start`, for a `Run` to carry out. Any other, such
+as `submit` or `fork`, is finished here.
 """
 
 from collections import OrderedDict
@@ -31,22 +33,27 @@ from eventgraph.core.errors import (
 from eventgraph.core.evolution import obstacles
 from eventgraph.core.state import Frame, Thread
 from eventgraph.core.status import BROKEN, FINISHED, PAUSED, Status
-from eventgraph.engine.effects import discards
+from eventgraph.engine.children import ChildRun
+from eventgraph.engine.effects import discard_events
 from eventgraph.engine.options import Options
-from eventgraph.engine.reading import StateReader
 from eventgraph.engine.results import RunResult, result_at
 from eventgraph.engine.steps import input_events
-from eventgraph.engine.updates import checked_update, salvage, salvages
-from eventgraph.engine.writing import caller_writes, written_value
-from eventgraph.graph.builder import Graph
+from eventgraph.engine.updates import (
+    ReroutingUpdate,
+    abandon_events,
+    checked_update,
+    has_on_abandon,
+)
+from eventgraph.engine.values import StateReader, caller_writes, written_value
+from eventgraph.graph.builder import EditDetector, Graph
 from eventgraph.graph.fingerprints import graph_fingerprint
 from eventgraph.graph.program import Program
+from eventgraph.log.access import answers_of, journals_of
 from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.journal import Journal
-from eventgraph.log.store import Store
-from eventgraph.log.threads import Threads
+from eventgraph.log.log import Log
+from eventgraph.log.threads import Journals
 from eventgraph.log.views import (
-    LATEST,
     ThreadState,
     check_thread_id,
     interrupts_of,
@@ -54,83 +61,20 @@ from eventgraph.log.views import (
     now_us,
     state_of,
 )
-from eventgraph.log.waiting import Paused, Target, check_answers, question_for, target_of
-
-# The error for a call that does not suit its thread, which names the call that does.
-
-
-def run_refusal(journal: Journal) -> EventgraphError:
-    interrupted = journal.status is Status.INTERRUPTED
-    problem = "it cannot take new input until that run ends, or you abandon it"
-    return _refusal(PendingInterrupts if interrupted else IncompleteRun, journal, problem)
-
-
-def resume_refusal(journal: Journal) -> EventgraphError:
-    return _refusal(InvalidResume, journal, "there is no pause to resume from")
-
-
-def answer_refusal(journal: Journal) -> EventgraphError:
-    return _refusal(InvalidResume, journal, "it takes no answer")
-
-
-def recover_refusal(journal: Journal) -> EventgraphError:
-    interrupted = journal.status is Status.INTERRUPTED
-    kind = PendingInterrupts if interrupted else NothingToRecover
-    return _refusal(kind, journal, "there is nothing to recover")
-
-
-def abandon_refusal(journal: Journal) -> EventgraphError:
-    return _refusal(NothingToRecover, journal, "there is no run to abandon")
-
-
-def result_refusal(journal: Journal) -> EventgraphError:
-    name, released = journal.name, journal.thread.released
-    if released and (fault := released.error):
-        where = f" in node {released.node!r}" if released.node else ""
-        message = f"Thread {name!r} has failed{where} with {fault}"
-        error = NodeFailed(message, thread=name, node=released.node)
-        error.add_note(f"{fault.traceback}Mend the cause, then recover it.")
-        return error
-    kind = RunCancelled if journal.status is Status.CANCELLED else IncompleteRun
-    return _refusal(kind, journal, "it has no result")
-
-
-def _refusal(kind: type[EventgraphError], journal: Journal, problem: str) -> EventgraphError:
-    status = journal.status
-    interrupts = interrupts_of(journal.name, journal.thread) if status is Status.INTERRUPTED else []
-    questions = [f"{i.id} from {i.node!r}" for i in interrupts if i.kind != "breakpoint"]
-    if questions:
-        more = ", ..." if len(questions) > 5 else ""
-        stands = f"is waiting for an answer to {', '.join(questions[:5])}{more}"
-        way_on = "Answer with `resume`"
-    elif status in FINISHED:
-        stands, way_on = f"has finished ({status})", "Start a further turn with `run`, or fork it"
-    elif status in (Status.SUBMITTED, Status.SLEEPING):
-        stands, way_on = f"is {status}", "Leave it to a worker, or continue it with `resume`"
-    elif status in BROKEN:
-        stands, way_on = f"was broken off ({status})", "Continue it with `recover`"
-    else:
-        stands, way_on = f"is paused ({status}) with no open question", "Continue it with `resume`"
-    return kind(
-        f"Thread {journal.name!r} {stands}, so {problem}. {way_on}. Nothing was stored.",
-        thread=journal.name,
-        status=status,
-        interrupts=interrupts,
-    )
-
-
-# Long threads that have just finished a turn, kept folded for the next one. Only a cache.
-
+from eventgraph.log.waiting import Paused, Target, check_answers, question_for
 
 _THREADS_KEPT = 16
 _EVENTS_WORTH_KEEPING = 100
 
 
-class Recent:
-    """Whoever takes a thread has it alone, and keeps it again only after a clean end."""
+class RecentThreads:
+    """A cache of long threads that have just finished a turn, kept folded for the next one.
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    Whoever takes a thread has it alone, and keeps it again only after a clean end.
+    """
+
+    def __init__(self, journals: Journals) -> None:
+        self._journals = journals
         self._kept: OrderedDict[str, tuple[Journal, StateReader]] = OrderedDict()
 
     def keep(self, journal: Journal, reader: StateReader) -> None:
@@ -143,17 +87,7 @@ class Recent:
     def take(self, thread: str) -> tuple[Journal, StateReader] | None:
         """None unless it is kept, and the log still ends where its journal does."""
         kept = self._kept.pop(thread, None)
-        return kept if kept and self._is_current(kept[0]) else None
-
-    def _is_current(self, journal: Journal) -> bool:
-        row = self._store.find(journal.name)
-        last = self._store.commit_at(row.id, LATEST) if row and row.id == journal.id else None
-        return last is not None and last.hash == journal.hash
-
-
-# What each of the engine's calls checks, and which events it begins with.
-#
-# Nothing here is stored until everything has been checked.
+        return kept if kept and self._journals.is_current(kept[0]) else None
 
 
 class Start(Struct):
@@ -164,41 +98,45 @@ class Start(Struct):
     options: Options
     call: Literal["run", "resume", "recover"]
     events: list[ev.Event]
-    """To follow its claim."""
-    recent: Recent | None = None
+    """What the run logs after its claim."""
+    recent: RecentThreads | None = None
     """Takes the journal and the reader back, if the run completes."""
     by_worker: bool = False
     code: str = ""
     """The fingerprint for its claim to store."""
+    child: ChildRun | None = None
+    """Set if a task of another thread makes the call."""
 
 
 class Calls:
+    """The calls of one graph on one log. `Engine` documents those that it exposes."""
+
     def __init__(
-        self, graph: Graph, program: Program, threads: Threads, *, ignore_unknown_input: bool
+        self, graph: Graph, program: Program, log: Log, *, ignore_unknown_input: bool
     ) -> None:
-        self._program, self._threads = program, threads
+        self._program, self._journals, self._answers = program, journals_of(log), answers_of(log)
         self._fingerprint = graph_fingerprint(graph)
-        self._outlines = [(each, each._outline) for each in graph._with_subgraphs()]
+        self._edits = EditDetector(graph)
         self._ignore_unknown = ignore_unknown_input
-        self._recent = Recent(threads.store)
-        self._digest = threads.topologies.offer(program.topology)
+        self._recent = RecentThreads(self._journals)
+        self._digest = self._journals.topologies.offer(program.topology)
 
     def run(self, input: Any, thread: str | None, options: Options) -> Start:
         name = new_thread_id() if thread is None else thread
         check_thread_id(name)
-        journal, reader = self._recent.take(name) or (self._threads.open(name, create=True), None)
+        journal, reader = self._recent.take(name) or (self._journals.open(name, create=True), None)
         if journal.status not in FINISHED:
-            raise run_refusal(journal)
-        start = self._turn(journal, self._writes(input), options, reader)
+            raise _run_refusal(journal)
+        start = self._new_turn(journal, self._writes(input), options, reader)
         start.recent = self._recent
         return start
 
     def submit(
         self, input: Any, thread: str | None, renames: Mapping[str, str] | None
     ) -> ThreadState:
-        journal = self._threads.open(new_thread_id() if thread is None else thread, create=True)
+        journal = self._journals.open(new_thread_id() if thread is None else thread, create=True)
         if journal.status not in FINISHED:
-            raise run_refusal(journal)
+            raise _run_refusal(journal)
         writes = self._writes(input)
         self._adopt(journal, renames)
         events = input_events(StateReader(self._program), journal.thread.top.channels, writes)
@@ -206,7 +144,7 @@ class Calls:
             journal, [ev.Submitted(self._new_code(journal)), *events], Status.SUBMITTED
         )
 
-    def check_is_ours(self, journal: Journal, renames: Mapping[str, str] | None) -> None:
+    def check_same_code(self, journal: Journal, renames: Mapping[str, str] | None) -> None:
         """Raise `GraphChanged` if the thread shares nothing with this graph but a default name."""
         code, old, new = journal.thread.code, journal.thread.top.topology, self._program.topology
         if self._fingerprint is None or self._fingerprint.matches(code):
@@ -226,7 +164,9 @@ class Calls:
 
     def take(self, journal: Journal, options: Options) -> Start:
         """A worker's call, on a thread that is due."""
-        start = self._go_on(journal, "resume" if journal.status in PAUSED else "recover", options)
+        start = self._continue(
+            journal, "resume" if journal.status in PAUSED else "recover", options
+        )
         start.by_worker = True
         return start
 
@@ -238,10 +178,10 @@ class Calls:
         update: Any,
         options: Options,
     ) -> Start:
-        target = target_of(self._threads, paused)
-        journal = self._threads.open(thread := target.thread)
+        target = self._answers.target_of(paused)
+        journal = self._journals.open(thread := target.thread)
         if not _allows(journal, PAUSED):
-            raise resume_refusal(journal)
+            raise _resume_refusal(journal)
         if answer is UNSET and not answers:
             _check_no_new_breakpoint(target, journal.thread)
         _check_context(journal, options)
@@ -250,14 +190,15 @@ class Calls:
             if answers:
                 raise InvalidResume("Give `answer` or `answers`, not both.", thread=thread)
             if (question := question_for(target, journal.thread, answer)) is None:
-                raise answer_refusal(journal)
+                raise _answer_refusal(journal)
             answers = {question: answer}
         answers = {} if answers is None else answers
         events: list[ev.Event] = []
         reader = StateReader(self._program)
         if update:
             writes = self._writes(update)
-            events += checked_update(thread, journal.thread, reader, writes, options._reroute)
+            reroute = update.reroute if isinstance(update, ReroutingUpdate) else None
+            events += checked_update(thread, journal.thread, reader, writes, reroute)
         _check_types(reader, journal.thread.top, values=not update)
         events += check_answers(
             thread,
@@ -270,21 +211,30 @@ class Calls:
         return Start(journal, reader, options, "resume", events, code=self._new_code(journal))
 
     def recover(self, thread: str, fresh: Collection[str], options: Options) -> Start:
-        journal = self._threads.open(thread)
+        journal = self._journals.open(thread)
         if not _allows(journal, BROKEN):
-            raise recover_refusal(journal)
-        start = self._go_on(journal, "recover", options)
+            raise _recover_refusal(journal)
+        start = self._continue(journal, "recover", options)
         keys = [fresh] if isinstance(fresh, str) else fresh
         for key, _ in journal.thread.top.in_order():
-            start.events += discards(journal.thread, ev.TOP, key, keys)
+            start.events += discard_events(journal.thread, ev.TOP, key, keys)
         return start
 
     def ensure(self, input: Any, thread: str, options: Options) -> Start | RunResult:
-        link = options._link
-        journal = link.journal if link else self._threads.open(thread, create=True)
+        return self._ensure(self._journals.open(thread, create=True), input, options)
+
+    def ensure_child(self, input: Any, child: ChildRun, options: Options) -> Start | RunResult:
+        """`ensure`, on the thread that `child` holds open."""
+        start = self._ensure(child.journal, input, options)
+        if isinstance(start, Start):
+            start.child = child
+        return start
+
+    def _ensure(self, journal: Journal, input: Any, options: Options) -> Start | RunResult:
+        thread = journal.name
         state, status, writes = journal.thread, journal.status, self._writes(input)
         if journal.is_new:
-            return self._turn(journal, writes, options)
+            return self._new_turn(journal, writes, options)
         if options.renames:
             self._adopt(journal, options.renames)
         if not equivalent(_by_channel(writes), _by_channel(state.input)):
@@ -294,36 +244,36 @@ class Calls:
                 thread=thread,
             )
         if status is Status.ABANDONED:
-            return self._turn(journal, writes, options)
+            return self._new_turn(journal, writes, options)
         at_breakpoint = any(frame.pause for frame in state.frames.values())
         waits = status is Status.INTERRUPTED and (at_breakpoint or any(state.waiting()))
         is_late = (state.deadline_us or inf) <= now_us()
         if status in FINISHED or (waits and state.released and not is_late):
             return self.stored_result(journal)
         resumes = status in PAUSED and not at_breakpoint  # Only a resume passes a breakpoint.
-        return self._go_on(journal, "resume" if resumes else "recover", options)
+        return self._continue(journal, "resume" if resumes else "recover", options)
 
     def stored_result(self, journal: Journal) -> RunResult:
         """What the call that last ran the thread returned, or raised."""
         if journal.status in BROKEN:
-            raise result_refusal(journal)
+            raise _result_refusal(journal)
         return result_at(journal, StateReader(self._program), journal.status, [])
 
     def abandon(self, thread: str) -> ThreadState:
-        journal = self._threads.open(thread)
+        journal = self._journals.open(thread)
         if journal.status in FINISHED:
-            raise abandon_refusal(journal)
+            raise _abandon_refusal(journal)
         kept: list[ev.Event] = []
-        if salvages(self._program):
+        if has_on_abandon(self._program):
             with suppress(GraphChanged):  # Abandoning is the way out of that.
                 self._adopt(journal, None)
-                kept = salvage(self._program, journal.thread)
+                kept = abandon_events(self._program, journal.thread)
         return self._store(journal, [ev.Abandoned(), *kept], Status.ABANDONED)
 
     def update_state(
         self, thread: str, values: Any, renames: Mapping[str, str] | None
     ) -> ThreadState:
-        journal = self._threads.open(thread)
+        journal = self._journals.open(thread)
         self._adopt(journal, renames)
         events = checked_update(
             thread, journal.thread, StateReader(self._program), self._writes(values)
@@ -338,15 +288,15 @@ class Calls:
         experiment: bool,
         effects: EffectChoices | None,
     ) -> ThreadState:
-        policy = policy_of(self._threads, thread, effects, experiment=experiment)
-        journal = self._threads.fork(thread, at, to, policy)
+        policy = policy_of(self._journals, thread, effects, experiment=experiment)
+        journal = self._journals.fork(thread, at, to, policy)
         return self._state(journal.name, journal.thread, journal.thread.status)
 
     def state(self, thread: str, at: int | str | None) -> ThreadState:
-        replayed, status = self._threads.load(self._threads.lineage(thread), at)
-        return self._state(thread, replayed.thread, status)
+        folded, status = self._journals.reader(thread).fold_with_status(at)
+        return self._state(thread, folded.thread, status)
 
-    def _turn(
+    def _new_turn(
         self,
         journal: Journal,
         writes: list[ev.Write],
@@ -358,7 +308,7 @@ class Calls:
         events = input_events(reader, journal.thread.top.channels, writes)
         return Start(journal, reader, options, "run", events, code=self._new_code(journal))
 
-    def _go_on(
+    def _continue(
         self, journal: Journal, call: Literal["resume", "recover"], options: Options
     ) -> Start:
         _check_context(journal, options)
@@ -376,12 +326,11 @@ class Calls:
 
     def _adopt(self, journal: Journal, renames: Mapping[str, str] | None) -> None:
         """Put the thread on this engine's graph, if it is on another."""
-        for graph, outline in self._outlines:
-            if graph._outline != outline:
-                raise InvalidGraph(
-                    f"Graph {graph.name!r} was edited after this engine was built, and the engine "
-                    "would run it as it was. Build a new engine on it. Nothing was stored."
-                )
+        if edited := self._edits.edited_graph():
+            raise InvalidGraph(
+                f"Graph {edited.name!r} was edited after this engine was built, and the engine "
+                "would run it as it was. Build a new engine on it. Nothing was stored."
+            )
         if journal.thread.graph == self._digest:
             return
         renames = dict(renames or {})
@@ -456,3 +405,66 @@ def _allows(journal: Journal, statuses: Collection[Status]) -> bool:
 
 def _by_channel(writes: list[ev.Write]) -> dict[str, Any]:
     return {write.channel: [write.value, write.replace] for write in writes}
+
+
+# The error for a call that does not suit its thread, which names the call that does.
+
+
+def _run_refusal(journal: Journal) -> EventgraphError:
+    interrupted = journal.status is Status.INTERRUPTED
+    problem = "it cannot take new input until that run ends, or you abandon it"
+    return _refusal(PendingInterrupts if interrupted else IncompleteRun, journal, problem)
+
+
+def _resume_refusal(journal: Journal) -> EventgraphError:
+    return _refusal(InvalidResume, journal, "there is no pause to resume from")
+
+
+def _answer_refusal(journal: Journal) -> EventgraphError:
+    return _refusal(InvalidResume, journal, "it takes no answer")
+
+
+def _recover_refusal(journal: Journal) -> EventgraphError:
+    interrupted = journal.status is Status.INTERRUPTED
+    kind = PendingInterrupts if interrupted else NothingToRecover
+    return _refusal(kind, journal, "there is nothing to recover")
+
+
+def _abandon_refusal(journal: Journal) -> EventgraphError:
+    return _refusal(NothingToRecover, journal, "there is no run to abandon")
+
+
+def _result_refusal(journal: Journal) -> EventgraphError:
+    name, released = journal.name, journal.thread.released
+    if released and (fault := released.error):
+        where = f" in node {released.node!r}" if released.node else ""
+        message = f"Thread {name!r} has failed{where} with {fault}"
+        error = NodeFailed(message, thread=name, node=released.node)
+        error.add_note(f"{fault.traceback}Mend the cause, then recover it.")
+        return error
+    kind = RunCancelled if journal.status is Status.CANCELLED else IncompleteRun
+    return _refusal(kind, journal, "it has no result")
+
+
+def _refusal(kind: type[EventgraphError], journal: Journal, problem: str) -> EventgraphError:
+    status = journal.status
+    interrupts = interrupts_of(journal.name, journal.thread) if status is Status.INTERRUPTED else []
+    questions = [f"{i.id} from {i.node!r}" for i in interrupts if i.kind != "breakpoint"]
+    if questions:
+        more = ", ..." if len(questions) > 5 else ""
+        stands = f"is waiting for an answer to {', '.join(questions[:5])}{more}"
+        way_on = "Answer with `resume`"
+    elif status in FINISHED:
+        stands, way_on = f"has finished ({status})", "Start a further turn with `run`, or fork it"
+    elif status in (Status.SUBMITTED, Status.SLEEPING):
+        stands, way_on = f"is {status}", "Leave it to a worker, or continue it with `resume`"
+    elif status in BROKEN:
+        stands, way_on = f"was broken off ({status})", "Continue it with `recover`"
+    else:
+        stands, way_on = f"is paused ({status}) with no open question", "Continue it with `resume`"
+    return kind(
+        f"Thread {journal.name!r} {stands}, so {problem}. {way_on}. Nothing was stored.",
+        thread=journal.name,
+        status=status,
+        interrupts=interrupts,
+    )

@@ -1,71 +1,92 @@
-"""What ties a child thread to the task that runs it."""
+"""A child thread that a task runs from inside one of its effects, as a subagent does.
+
+The parent logs each of the child's commits with its usage, and takes the child's questions and
+sleeps as its own. So the parent's fold never needs the child's events. A layer above uses it so:
+
+    prepare_child(ctx, key, graph)                  # Before the effect `key`, and inside it:
+    child = ChildRun(ctx)
+    child.delegate(agent_id, call_id)               # Or `borrow`, for a thread with a name.
+    with child.holding(options) as limited:
+        result = ensure_child(engine, child, input, limited)
+        child.stopped(result.status)                # Pauses the task if the child is waiting.
+"""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, reduce
 from operator import add
-from typing import TYPE_CHECKING
 
 from eventgraph.core import events as ev
 from eventgraph.core.errors import ThreadBusy
-from eventgraph.core.state import QUESTION, SLEEP, LoggedChild, Question, Waiting
+from eventgraph.core.state import QUESTION, SLEEP, LoggedChild, Question, Waiting, effect_slot
 from eventgraph.core.status import Status
-from eventgraph.engine.effects import enclosing_slot, handed_down, nesting
+from eventgraph.engine.context import Context
+from eventgraph.engine.effects import TokenBudget
+from eventgraph.engine.host import halt
 from eventgraph.engine.options import RunControl, RunOptions
 from eventgraph.engine.outcomes import STOPPED, Halt, Halted
 from eventgraph.engine.policy import ForkPolicy
+from eventgraph.graph.builder import Graph
+from eventgraph.log.access import journals_of, read_thread
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
-from eventgraph.log.reader import entries
-from eventgraph.log.store import Call
 from eventgraph.log.threads import is_experiment
-
-if TYPE_CHECKING:
-    from eventgraph.engine.context import Context
 
 _BUSY_WAIT_S = 5.0
 """How long a child may take to wind down, after the attempt that ran it was cut off."""
 _BUSY_POLL_S = 0.02
 
 
-class ChildRun:
-    """Made inside the effect that runs the child. `open` it, then `ensure` within `holding`.
+def prepare_child(ctx: Context, key: str, graph: Graph) -> None:
+    """Say that the node's next effect `key` runs `graph` as a child.
 
-    The parent logs each of the child's commits with its usage, and takes its questions and sleeps
-    as its own. So the parent's fold never needs the child's events.
+    The child's own thread knows its outcome. So this discards the results that earlier attempts
+    logged for that key, which serve only replay.
     """
+    host, key = ctx._host, ctx._slots.prefix() + key
+    with host.recording(new_work=True):
+        slot, effects = ctx._slots.next_effect(key), host.folded.effects.values()
+        if slot == effect_slot(key, 0) and any(e.completed and e.key == key for e in effects):
+            host.record(ev.EffectsDiscarded(*host.address, keys=[key]))
+    host.expect_child(slot, graph)
+
+
+class ChildRun:
+    """Ties a child thread to the effect whose function makes this object."""
 
     journal: Journal
     """The child's, once it is open."""
     policy: ForkPolicy | None = None
     """For the child's effects, if a thread above it is a fork."""
 
-    def __init__(self, context: "Context") -> None:
-        self._attempt = attempt = context._attempt
-        self._parent, self._task = attempt.run.journal, attempt.task.address
-        self._slot, self._within = enclosing_slot(context), nesting(context)
+    def __init__(self, ctx: Context) -> None:
+        effect = ctx._slots.enclosing()
+        assert effect is not None
+        self._host, self._task = ctx._host, ctx._host.address
+        self._parent = ctx._host.as_parent()
+        self._slot, self._within = effect.slot, ctx._slots.prefix()
         self._given: RunOptions = {}
-        self.log: Log = attempt.run.driver.log
+        self.log: Log = self._parent.log
 
     @property
     def is_new(self) -> bool:
-        return self._slot not in self._attempt.task.folded.children
+        """Whether no attempt of the task has started this child yet."""
+        return self._slot not in self._host.folded.children
 
     @property
     def in_experiment(self) -> bool:
-        policy = self._attempt.run.policy
+        policy = self._host.policy
         return policy is not None and policy.is_experiment
 
     @property
     def is_closing(self) -> bool:
-        return self._attempt.run.is_closing
+        return self._parent.is_closing()
 
     @property
     def depth(self) -> int:
-        """That of a child which the task owns."""
-        threads = self.log._threads
-        return len(threads.callers(threads.lineage_of(self._parent.id).row)) + 1
+        """How many threads are above a child that the task owns."""
+        return len(journals_of(self.log).reader_of(self._parent.journal.id).callers()) + 1
 
     def delegate(self, agent: str, call_id: str | None) -> Journal:
         """Open the task's own child, which is the same one in every attempt. It blocks."""
@@ -73,13 +94,13 @@ class ChildRun:
             self._record(
                 ev.ChildStarted(*self._task, slot=self._slot, agent=agent, call_id=call_id)
             )
-            self._parent.flush()
-        threads = self.log._threads
-        return self._attach(self.log, partial(threads.open_child, self._parent, self._child))
+            self._host.flush()
+        opener = partial(journals_of(self.log).open_child, self._parent.journal, self._child)
+        return self._attach(self.log, opener)
 
     def borrow(self, agent: str, log: Log, thread: str) -> Journal:
         """Open a thread that the task only runs. What it used before is not the parent's."""
-        opener = partial(log._threads.open, thread, create=True)
+        opener = partial(journals_of(log).open, thread, create=True)
         if self.is_new or self._child.start.thread != thread:
             reached = self._when_free(opener).thread.position
             self._record(
@@ -92,8 +113,13 @@ class ChildRun:
     @contextmanager
     def holding(self, given: RunOptions) -> Iterator[RunOptions]:
         """Gives the child's options: `given`, within what the parent has left."""
-        attempt, parent, control = self._attempt, self._attempt.run.options, RunControl()
-        inherited = handed_down(parent.interceptors, self._parent.thread)
+        host, parent, control = self._host, self._parent, RunControl()
+        inherited = [  # A budget goes on counting in the thread where it was set.
+            TokenBudget(each.tokens, each.payer or host.thread)
+            if isinstance(each, TokenBudget)
+            else each
+            for each in host.interceptors
+        ]
         self._given = given
         with ExitStack() as stack:
             if own := given.get("control"):
@@ -101,16 +127,15 @@ class ChildRun:
                 stack.callback(own._cancellers.discard, control.cancel)
                 if own.cancelled:
                     control.cancel()
-            with attempt.recording(new_work=True):
-                attempt.children += (control,)
-            steps_left = attempt.task.visit.steps_left
+            with host.recording(new_work=True):
+                parent.on_cancel(control.cancel)
+            steps_left = parent.steps_left
             yield given | {
                 "max_steps": min(given.get("max_steps", steps_left), steps_left),
                 "control": control,
                 "park": True,
                 "context": parent.context,
                 "interceptors": [*given.get("interceptors", ()), *inherited],
-                "_link": self,
             }
 
     def stopped(self, status: Status) -> None:
@@ -119,16 +144,15 @@ class ChildRun:
         waits = self.journal.thread.waits() if is_waiting else ()
         questions = {self._relay_slot(waiting): waiting.question for waiting in waits}
         if status is Status.CANCELLED and self.is_closing:
-            self._attempt.halted = STOPPED
-        with self._attempt.recording(new_work=status is Status.CANCELLED) as task:
-            record, child = self._parent.record, self._slot
+            self._host.halted = STOPPED
+        with self._host.recording(new_work=status is Status.CANCELLED):
+            record, child = self._host.record, self._slot
             record(ev.ChildStopped(*self._task, slot=child, status=status, open=list(questions)))
             for slot, asked in questions.items():
-                if asked and slot not in task.questions:
+                if asked and slot not in self._host.folded.questions:
                     record(self._relayed(slot, asked))
             if questions:
-                self._attempt.halted = Halted(status)
-                raise Halt
+                halt(self._host, Halted(status))
 
     def _relayed(self, slot: str, asked: Question) -> ev.Asked | ev.Slept:
         deadline = asked.deadline_us
@@ -147,26 +171,27 @@ class ChildRun:
 
     @property
     def _child(self) -> LoggedChild:
-        return self._attempt.task.folded.children[self._slot]
+        return self._host.folded.children[self._slot]
 
     def _lacks_own_copy(self) -> bool:
-        """Whether it has been running a named thread that the fork could not take along."""
-        call = Call(self._parent.id, self._child.position)
-        return bool(self._child.start.thread) and self.log._threads.store.child(call) is None
+        """Whether the task has been running a named thread, which its fork could not take along."""
+        journals, parent, child = journals_of(self.log), self._parent.journal, self._child
+        return bool(child.start.thread) and not journals.owns_child(parent, child.position)
 
     def _attach(self, log: Log, opener: Callable[[], Journal]) -> Journal:
+        """Open the child, catch up with it, and hand it the answers that the parent was given."""
         self.journal = journal = self._when_free(opener)
-        above = self._attempt.run.policy
+        above = self._host.policy
         if above and (above.is_experiment or not is_experiment(journal.thread)):
             self.policy = above.below(self._task, journal)
         else:  # A named thread may be a fork itself.
-            self.policy = ForkPolicy.of(log._threads, journal)
+            self.policy = ForkPolicy.of(journals_of(log), journal)
         if journal.thread.position > self._child.reached:  # It went on after we stopped logging.
-            missed = entries(log._threads.lineage(journal.name), self._child.reached)
+            missed = read_thread(log, journal.name).entries(self._child.reached)
             self._record(self._advance([entry.event for entry in missed]))
         journal.on_commit = self._committed
         for waiting in list(journal.thread.waits()) if not journal.is_new else ():
-            relayed = self._attempt.task.folded.questions.get(self._relay_slot(waiting))
+            relayed = self._host.folded.questions.get(self._relay_slot(waiting))
             task = waiting.path[-1], waiting.send, waiting.scope
             if relayed and relayed.timed_out:
                 journal.record(ev.Woke(*task, slot=waiting.slot))
@@ -183,15 +208,15 @@ class ChildRun:
         return opener()
 
     def _committed(self, events: list[ev.Event]) -> None:
-        """Queued right behind the child's commit, the parent's shares its transaction."""
+        """Log a commit of the child. The parent's is queued next, so they share a transaction."""
         if all(type(event) is ev.Progressed for event in events):
             return
-        advance, accumulator = self._advance(events), self._attempt.run.options.usage
+        advance, accumulator = self._advance(events), self._parent.usage
         if advance.usage and accumulator and accumulator is not self._given.get("usage"):
             accumulator.add(advance.usage)
-        with suppress(Halt), self._attempt.recording(new_work=False):
-            self._parent.record(advance)
-            self._parent.seal()
+        with suppress(Halt), self._host.recording(new_work=False):
+            self._host.record(advance)
+            self._parent.journal.seal()
 
     def _advance(self, events: list[ev.Event]) -> ev.ChildAdvanced:
         spending = (e for e in events if isinstance(e, ev.EffectCompleted | ev.ChildAdvanced))
@@ -206,10 +231,10 @@ class ChildRun:
         )
 
     def _relay_slot(self, waiting: Waiting) -> str:
-        """Like the child's slot it tells the question's kind, and it lies within our effect."""
+        """The parent's slot for a child's wait. It shows the kind, and lies within the effect."""
         kind = {"question": QUESTION, "sleep": SLEEP}.get(waiting.kind, "0:")
         return f"{kind}{self._within}@{waiting.id}"
 
     def _record(self, event: ev.Event) -> None:
-        with self._attempt.recording(new_work=True):
-            self._parent.record(event)
+        with self._host.recording(new_work=True):
+            self._host.record(event)

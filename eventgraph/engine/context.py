@@ -1,24 +1,22 @@
-"""`Context`: a node's way to ask, to act on the world, and to report."""
+"""`Context`: a node's way to ask, to act on the world, and to report.
 
-from collections import Counter
+A context works only through its `TaskHost`, so a node cannot tell the engine from a replay. The
+functions after the class are for the layers above the engine, and are not part of the public API.
+"""
+
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from inspect import iscoroutinefunction
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 from eventgraph.core.codec.declared import shape_of
-from eventgraph.core.codec.shapes import ANY
-from eventgraph.core.codec.untyped import plain
-from eventgraph.core.codec.wire import Mismatch
-from eventgraph.core.errors import InvalidArgument
-from eventgraph.core.events import EffectKind, Extension
+from eventgraph.core.errors import InvalidArgument, InvalidGraph
+from eventgraph.core.events import EffectKind, Extension, Slept
 from eventgraph.core.state import QUESTION, SLEEP
-from eventgraph.engine.effects import EffectCall, idempotency_key, nesting
-from eventgraph.engine.questions import ask, shown, sleep
-from eventgraph.engine.results import NodeProgress
-
-if TYPE_CHECKING:
-    from eventgraph.engine.tasks import Attempt
+from eventgraph.engine.effects import EffectCall, Slots
+from eventgraph.engine.host import TaskHost, ask, encode, halt
+from eventgraph.engine.outcomes import ASLEEP
+from eventgraph.log.views import deadline_after
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -27,35 +25,25 @@ D = TypeVar("D")
 class Context:
     """Given to a node that takes a second argument. It serves one attempt."""
 
-    def __init__(self, attempt: "Attempt") -> None:
-        task = attempt.task
-        self.thread: str = attempt.run.journal.name
-        self.step: int = task.step
-        self.node: str = task.node
-        self.attempt: int = attempt.number
+    def __init__(self, host: TaskHost, thread: str, step: int, attempt: int, context: Any) -> None:
+        self.thread: str = thread
+        self.step: int = step
+        self.node: str = host.address[0]
+        self.attempt: int = attempt
         """Counts from 1, anew in each `resume` or `recover`."""
-        self.context: Any = attempt.run.options.context
-        self._attempt: Attempt = attempt
-        self._turns: Counter[str] = Counter()
-        self._occurrences: Counter[str] = Counter()
-        self._redacted_keys: list[str] | None = None
+        self.context: Any = context
+        self._host, self._slots = host, Slots()
 
     @property
     def cancelled(self) -> bool:
         """Whether the run is stopping or this attempt has timed out. For long sync loops."""
-        return self._attempt.is_over or self._attempt.run.is_stopping
+        return self._host.is_cancelled
 
     def progress(self, value: Any) -> None:
         """Send `value` to the stream at once. It is stored with the next batch."""
-        attempt, task = self._attempt, self._attempt.task
-        wire = shown(attempt, value, "progress value")
-        with attempt.recording(new_work=True):
-            attempt.run.journal.record_progress(*task.address, wire)
-            if attempt.run.streaming:
-                # Plain data is copied, since the node may go on changing it.
-                copy = plain(wire) if _is_plain(value) else value
-                task.emit(NodeProgress, copy)
-            attempt.run.progressed()
+        stored = encode(self._host, value, "progress value")
+        with self._host.recording(new_work=True):
+            self._host.record_progress(value, stored)
 
     @overload
     def interrupt(self, question: Any, *, returns: type[T]) -> T: ...
@@ -85,18 +73,23 @@ class Context:
         The node runs again from its top when answered, so put what must happen once in an effect.
         With no answer `timeout` seconds after it was asked, it takes none, and gives `default`.
         """
-        wire, shape = shown(self._attempt, question, "question"), shape_of(returns)
-        with self._attempt.recording(new_work=True) as task:
-            slot = self._next_slot(QUESTION)
-            return ask(self._attempt, task, slot, wire, shape, timeout, default)
+        wire, shape = encode(self._host, question, "question"), shape_of(returns)
+        with self._host.recording(new_work=True):
+            return ask(self._host, self._slots.take_wait(QUESTION), wire, shape, timeout, default)
 
     def sleep(self, seconds: float | timedelta) -> None:
         """Pause the task until a deadline, which is logged and so outlives the process.
 
         The node runs again from its top when it wakes, and this call then returns at once.
         """
-        with self._attempt.recording(new_work=True) as task:
-            sleep(self._attempt, task, self._next_slot(SLEEP), seconds)
+        host = self._host
+        with host.recording(new_work=True):
+            slot = self._slots.take_wait(SLEEP)
+            if slot not in host.folded.questions:
+                deadline = deadline_after("seconds", seconds)
+                host.record(Slept(*host.address, slot=slot, deadline_us=deadline))
+            if not host.folded.questions[slot].answered:
+                halt(host, ASLEEP)
 
     async def asleep(self, seconds: float | timedelta) -> None:
         """`sleep` for an async node."""
@@ -119,9 +112,10 @@ class Context:
         """
         if iscoroutinefunction(function):
             raise InvalidArgument(f"Effect {key!r} is async. Use `await ctx.aeffect(...)`.")
-        return effect_of_kind(
-            self, "plain", key, function, *args, repeatable=repeatable, returns=returns, **kwargs
+        call = EffectCall(
+            self, self._host, self._slots, "plain", key, function, args, kwargs, repeatable, returns
         )
+        return call.perform()  # type: ignore[no-any-return]
 
     @overload
     async def aeffect(
@@ -142,9 +136,10 @@ class Context:
         **kwargs: Any,
     ) -> Any:
         """`effect` for an async node. A sync `function` runs on a worker thread."""
-        call = EffectCall(self, "plain", key, function, args, kwargs, repeatable, returns)
-        await self._attempt.run.driver.bridge.perform(call, self._attempt, function, args, kwargs)
-        return call.result
+        call = EffectCall(
+            self, self._host, self._slots, "plain", key, function, args, kwargs, repeatable, returns
+        )
+        return await call.aperform()
 
     def idempotency_key(self, key: str) -> str:
         """A token for the effect `key` that is running, or else for its next occurrence.
@@ -152,21 +147,13 @@ class Context:
         It is the same across retries and recovery. A fork has its own, unless the effect had
         begun before the fork.
         """
-        return idempotency_key(self, key)
+        return self._slots.idempotency_key(self._host, key)
 
     def record(self, namespace: str, data: Any) -> None:
         """Append an extension event, which is stored with the next commit and changes no state."""
-        wire = shown(self._attempt, data, "record")
-        with self._attempt.recording(new_work=False):
-            self._attempt.run.journal.record(
-                Extension(namespace, wire, *self._attempt.task.address)
-            )
-
-    def _next_slot(self, kind: str) -> str:
-        """The name of a question or a sleep: its turn, in the node or within an effect."""
-        prefix = kind + nesting(self)
-        self._turns[prefix] += 1
-        return f"{prefix}{self._turns[prefix] - 1}"
+        wire = encode(self._host, data, "record")
+        with self._host.recording(new_work=False):
+            self._host.record(Extension(namespace, wire, *self._host.address))
 
     if not TYPE_CHECKING:
 
@@ -178,6 +165,31 @@ class Context:
 
     def __repr__(self) -> str:
         return f"<Context {self.thread!r}, step {self.step}, node {self.node!r}>"
+
+
+class RemoteContext:
+    """What a remote node is given: the facts of a `Context`, and nothing that needs the log."""
+
+    cancelled = False
+
+    def __init__(self, ctx: Context) -> None:
+        self.thread, self.attempt = ctx.thread, ctx.attempt
+        self.step, self.node = ctx.step, ctx.node
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not (name == "context" or hasattr(Context, name)):
+            raise AttributeError(name)
+        raise InvalidGraph(
+            f"Node {self.node!r} is remote, so it cannot use `ctx.{name}`. An executor may run it "
+            "twice, and it cannot reach the log, so it must be a pure function of its state. Move "
+            "effects and questions to another node, or drop remote=True.",
+            node=self.node,
+        )
+
+
+def host_of(ctx: Context) -> TaskHost:
+    """The host of a node, which shows what its task has logged and which interceptors it has."""
+    return ctx._host
 
 
 def effect_of_kind(
@@ -192,18 +204,10 @@ def effect_of_kind(
     **kwargs: Any,
 ) -> T:
     """`ctx.effect` for the layers above the engine, which say what kind of effect they make."""
-    call = EffectCall(ctx, kind, key, function, args, kwargs, repeatable, returns)
-    journal = ctx._attempt.run.journal
-    call.read_sources()
-    try:
-        with call.logged():
-            if not call.has_result:
-                journal.flush()
-                with call.running():
-                    call.supply(function(*args, **kwargs))
-    finally:
-        journal.flush()
-    return call.result  # type: ignore[no-any-return]
+    call = EffectCall(
+        ctx, ctx._host, ctx._slots, kind, key, function, args, kwargs, repeatable, returns
+    )
+    return call.perform()  # type: ignore[no-any-return]
 
 
 async def aeffect_of_kind(
@@ -218,14 +222,7 @@ async def aeffect_of_kind(
     **kwargs: Any,
 ) -> T:
     """`effect_of_kind` for an async node."""
-    call = EffectCall(ctx, kind, key, function, args, kwargs, repeatable, returns)
-    await ctx._attempt.run.driver.bridge.perform(call, ctx._attempt, function, args, kwargs)
-    return call.result  # type: ignore[no-any-return]
-
-
-def _is_plain(value: Any) -> bool:
-    try:
-        ANY.encode(value)
-    except Mismatch:
-        return False
-    return True
+    call = EffectCall(
+        ctx, ctx._host, ctx._slots, kind, key, function, args, kwargs, repeatable, returns
+    )
+    return await call.aperform()  # type: ignore[no-any-return]

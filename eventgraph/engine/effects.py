@@ -1,10 +1,22 @@
-"""Effects: calls that are logged, and replayed in place of being made again."""
+"""Effects: calls that are logged, so that a task which runs again gets their results back.
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+Every effect, sync or async, of any kind, goes through `EffectCall._sequence`:
+
+    1. name it by its key, and by how often the attempt has used that key (its slot)
+    2. recall it: an earlier attempt's result is the result, and an earlier start with no end
+       is in doubt, which becomes a question
+    3. in a fork, follow the `ForkPolicy`: supply a result, hold the call, or let it run
+    4. enter the interceptors, which may supply a result too
+    5. log `EffectStarted`, make that durable, and call the function unless there is a result
+    6. log `EffectCompleted` or `EffectFailed`, and make that durable before the node sees it
+"""
+
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from inspect import iscoroutine
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from msgspec import Struct
 
@@ -27,23 +39,67 @@ from eventgraph.core.errors import EffectChanged, InDoubt, InvalidArgument
 from eventgraph.core.events import Usage
 from eventgraph.core.state import QUESTION, RETRY, SLEEP, Effect, Task, Thread, effect_slot, is_held
 from eventgraph.core.status import Status
-from eventgraph.engine.borrowing import Borrowing, borrowable
+from eventgraph.engine.host import TaskHost, ask, encode, halt, refusal_of
 from eventgraph.engine.outcomes import STOPPED, Halt, Halted, fault_of
 from eventgraph.engine.policy import ForkPolicy, PlannedCall, Treatment
-from eventgraph.engine.questions import ask, refusal, shown
+from eventgraph.engine.values import Borrowing, borrowable_lists
 from eventgraph.log.forks import digest_of, idempotency_token
 
-if TYPE_CHECKING:
-    from eventgraph.engine.context import Context
-    from eventgraph.engine.options import Interceptor
-    from eventgraph.engine.run import Run
-    from eventgraph.engine.tasks import Attempt
-
-
-# Effects: calls that are logged, and replayed in place of being made again.
-
-
 _running: ContextVar["EffectCall | None"] = ContextVar("effect", default=None)
+"""The effect whose function the current code is part of."""
+
+
+class Slots:
+    """Names one attempt's effects, questions and sleeps, by the order in which it reaches them.
+
+    What an effect's function asks or does is numbered apart, under a prefix like "pay#0/". An
+    attempt that recalls the effect skips its function, and must give the rest the same names.
+    """
+
+    def __init__(self) -> None:
+        self._waits: dict[str, int] = {}
+        self._effects: dict[str, int] = {}
+        self._redacted_keys: list[str] | None = None
+
+    def enclosing(self) -> "EffectCall | None":
+        """The effect of this attempt whose function is the caller, if there is one."""
+        call = _running.get()
+        return call if call and call._slots is self else None
+
+    def prefix(self) -> str:
+        outer = self.enclosing()
+        return f"{outer.key}#{outer.occurrence}/" if outer else ""
+
+    def take_wait(self, sign: str) -> str:
+        """The slot of the next question or sleep. `sign` is `QUESTION` or `SLEEP`."""
+        prefix = sign + self.prefix()
+        self._waits[prefix] = (number := self._waits.get(prefix, 0)) + 1
+        return f"{prefix}{number}"
+
+    def take_effect(self, task: Task, key: str) -> tuple[str, int]:
+        """The stored key and the occurrence of the next effect with this prefixed key."""
+        if self._redacted_keys is None:
+            self._redacted_keys = [e.key for e in task.effects.values() if REDACTED in e.key]
+        for redacted in self._redacted_keys:  # A key that held a secret must still be found.
+            own, its = self.next_effect(key), self.next_effect(redacted)
+            if own not in task.effects and its in task.effects and stands_for(redacted, key):
+                key = redacted
+                break
+        self._effects[key] = (occurrence := self._effects.get(key, 0)) + 1
+        return key, occurrence
+
+    def next_effect(self, key: str) -> str:
+        """The slot that the next effect with this prefixed key will take."""
+        return effect_slot(key, self._effects.get(key, 0))
+
+    def idempotency_key(self, host: TaskHost, key: str) -> str:
+        outer = self.enclosing()
+        with host.recording(new_work=False):
+            if outer and outer._name == key:
+                slot = outer.slot
+            else:
+                slot = self.next_effect(self.prefix() + key)
+            return _idempotency_token(host.thread, host.folded, slot)
 
 
 class EffectCall:
@@ -51,7 +107,9 @@ class EffectCall:
 
     def __init__(
         self,
-        context: "Context",
+        context: Any,
+        host: TaskHost,
+        slots: Slots,
         kind: ev.EffectKind,
         key: str,
         function: Callable[..., Any],
@@ -65,37 +123,35 @@ class EffectCall:
                 "An effect takes a key (text), then a function and its arguments."
             )
         self.context = context
-        self._attempt: Attempt = context._attempt
-        shown(self._attempt, key, "key of an effect")
-        self.key, self.occurrence = nesting(context) + key, 0
+        """The node's `Context`, for interceptors. The call itself works through the host."""
+        self._host, self._slots = host, slots
+        self._function, self._args, self._kwargs = function, args, kwargs
+        encode(host, key, "key of an effect")
+        self.key, self.occurrence, self.slot = slots.prefix() + key, 0, ""
         self.kind, self.repeatable = kind, repeatable
-        visit = self._attempt.task.visit
-        committed = visit.frame.channels
-        lists = borrowable(visit.reader, committed)
-        call = {"args": list(args), "kwargs": kwargs}
-        subject = f"call of effect {key!r}"
-        self._stored = shown(self._attempt, call, subject, Borrowing(lists) if lists else SHOWN)
-        self.arguments: Wire = resolve(self._stored, committed)
+        self.task = host.address
+        lists = borrowable_lists(host.reader, host.committed)
+        call, shape = {"args": list(args), "kwargs": kwargs}, Borrowing(lists) if lists else SHOWN
+        self._stored = encode(host, call, f"call of effect {key!r}", shape)
+        self.arguments: Wire = resolve(self._stored, host.committed)
         """`{"args": [...], "kwargs": {...}}`, as stored data."""
         self.has_result = False
         self.result: Any = None
         self._name, self._shape = key, shape_of(returns)
         self._is_reused = self._is_allowed = self._is_answer = False
 
-    @property
-    def task(self) -> ev.Address:
-        """The node, Send and scope of the task that calls, as its events give them."""
-        return self._attempt.task.address
+    # What an interceptor may use.
 
     @property
     def usage(self) -> Usage:
         """What the run has used so far."""
-        return self._attempt.run.journal.thread.usage
+        return self._host.thread.usage
 
     @property
     def spends_tokens(self) -> bool:
-        """Whether its result's class has a `usage` field, whose `Usage` the run then counts."""
-        return isinstance(self._shape, RecordShape) and "usage" in self._shape.fields
+        """Whether it is a model call, or declares a result with a `usage`, which the run counts."""
+        shape = self._shape
+        return self.kind == "model" or (isinstance(shape, RecordShape) and "usage" in shape.fields)
 
     def supply(self, result: Any) -> None:
         """Give the result. If that happens before the function is called, it is not called."""
@@ -106,48 +162,97 @@ class EffectCall:
 
         With `lax` it may be a person's JSON spelling of that type.
         """
-        self.supply(self._rebuilt(stored, lax=lax))
+        self.supply(self._decoded(stored, lax=lax))
         self._is_reused = True
 
     def pause(self, status: Status) -> NoReturn:
         """Do not begin. The thread pauses with `status`, and the task runs again on `resume`."""
-        self._attempt.halted = Halted(status)
-        raise Halt
+        halt(self._host, Halted(status))
 
-    @property
-    def must_read_sources(self) -> bool:
-        policy = self._attempt.run.policy
-        return policy is not None and policy.must_read(self.key, repeatable=self.repeatable)
+    def ask_what_happened(self) -> None:
+        """Ask now what recovery would ask about this call, which began and is in doubt."""
+        task = self._host.folded
+        with self._host.recording(new_work=True):
+            self._settle(task, task.effects[self.slot])
 
-    def read_sources(self) -> None:
-        """In a fork, read what its sources did. It blocks, and comes before `logged`."""
-        if policy := self._attempt.run.policy:
-            policy.read(self.key, repeatable=self.repeatable)
+    # The sequence, and the two ways to wait within it.
+
+    def perform(self) -> Any:
+        """The effect's result, for a caller that may block."""
+        host = self._host
+        if host.policy:
+            host.policy.read(self.key, repeatable=self.repeatable)
+        try:
+            with self._sequence():
+                if not self.has_result:
+                    host.flush()
+                    self.supply(self._function(*self._args, **self._kwargs))
+        finally:
+            host.flush()
+        return self.result
+
+    async def aperform(self) -> Any:
+        """`perform`, for a caller on an event loop."""
+        waits = self._host.effect_waits()
+        if waits is None:
+            return self.perform()
+        try:
+            if policy := self._host.policy:
+                read = partial(policy.read, self.key, repeatable=self.repeatable)
+                must_read = policy.must_read(self.key, repeatable=self.repeatable)
+                await waits.read_in_turn(read if must_read else None)
+            with self._sequence():
+                if not self.has_result:
+                    await waits.flush()
+                    self.supply(await waits.call(self._function, self._args, self._kwargs))
+        finally:
+            await waits.end()
+        return self.result
 
     @contextmanager
-    def logged(self) -> Iterator[None]:
-        """Around the call. If `has_result` is set on entry, there is nothing to call."""
-        with self._attempt.recording(new_work=True) as task:
-            self.key = self._key_as_stored(task)
-            self.occurrence = self.context._occurrences[self.key]
-            self.context._occurrences[self.key] += 1
-            if earlier := task.effects.get(self._slot):
-                self._recall(task, earlier)
-            is_recalled = self.has_result
-            if not is_recalled and (task.questions or self._attempt.run.policy):
-                self._follow_policy(task)
-        if is_recalled:
+    def _sequence(self) -> Iterator[None]:
+        """The steps at the top of this module. The block calls the function, if it must."""
+        if self._look_up():
             yield
             return
         with ExitStack() as interceptors:
-            for intercept in self._attempt.run.options.interceptors:
+            for intercept in self._host.interceptors:
                 interceptors.enter_context(intercept(self))
-            run = self._attempt.run
-            with self._attempt.recording(new_work=True):
-                if run.is_closing and not _enclosing(self.context):
-                    self.pause(Status.CANCELLED)
-                precedents = self._attempt.run.journal.thread.precedents
-                op, stored = precedents.shorten(self.key, self._stored)
+            self._start()
+            token = _running.set(self)
+            try:
+                yield
+            except (Exception, Halt) as error:  # Anything else leaves the effect in doubt.
+                self._end_with(error)
+                raise
+            else:
+                self._complete(settled=self._is_answer)
+            finally:
+                self._host.end_effect()
+                with suppress(ValueError):  # A coroutine that is collected ends in another context.
+                    _running.reset(token)
+
+    def _look_up(self) -> bool:
+        """Take a slot, and follow the log and the policy. Says whether the log had the result."""
+        host, task = self._host, self._host.folded
+        with host.recording(new_work=True):
+            self.key, self.occurrence = self._slots.take_effect(task, self.key)
+            self.slot = effect_slot(self.key, self.occurrence)
+            if earlier := task.effects.get(self.slot):
+                self._recall(task, earlier)
+            if self.has_result:
+                return True
+            if task.questions or host.policy:
+                self._follow_policy(task)
+            return False
+
+    def _start(self) -> None:
+        host = self._host
+        with host.recording(new_work=True):
+            if not host.begin_effect(is_nested=self._slots.enclosing() is not None):
+                self.pause(Status.CANCELLED)
+            try:
+                op, stored = host.thread.precedents.shorten(self.key, self._stored)
                 self._record(
                     ev.EffectStarted,
                     arguments=stored,
@@ -156,49 +261,22 @@ class EffectCall:
                     supplied=self.has_result,
                     kind=self.kind,
                 )
-                run.effects_running += 1
-            try:
-                yield
-                self._complete(settled=self._is_answer)
-            finally:
-                with run.journal.lock:
-                    run.effects_running -= 1
+            except BaseException:
+                host.end_effect()
+                raise
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Around the function itself. Anything but an error or a pause leaves it in doubt."""
-        token = _running.set(self)
-        try:
-            yield
-        except (Exception, Halt) as error:
-            if isinstance(error, InDoubt) and not self.repeatable:
-                with self._attempt.recording(new_work=False) as task:
-                    self._settle(task, task.effects[self._slot], fault_of(error).message)
-            elif isinstance(error, Exception):
-                self._fail(fault_of(error))
-            elif self._attempt.halted not in (None, STOPPED):
-                self._fail(ev.Fault("Interrupt", "it paused the thread"))
-            raise
-        finally:
-            with suppress(ValueError):  # A coroutine that is collected ends in another context.
-                _running.reset(token)
-
-    @property
-    def _slot(self) -> str:
-        return effect_slot(self.key, self.occurrence)
-
-    def _key_as_stored(self, task: Task) -> str:
-        """An effect whose key had a secret redacted from it must still be found."""
-        context = self.context
-        if context._redacted_keys is None:
-            context._redacted_keys = [e.key for e in task.effects.values() if REDACTED in e.key]
-        for key in context._redacted_keys:
-            own, its = (effect_slot(k, context._occurrences[k]) for k in (self.key, key))
-            if own not in task.effects and its in task.effects and stands_for(key, self.key):
-                return key
-        return self.key
+    def _end_with(self, error: Exception | Halt) -> None:
+        host = self._host
+        if isinstance(error, InDoubt) and not self.repeatable:
+            with host.recording(new_work=False):
+                self._settle(host.folded, host.folded.effects[self.slot], fault_of(error).message)
+        elif isinstance(error, Exception):
+            self._fail(fault_of(error))
+        elif host.halted not in (None, STOPPED):
+            self._fail(ev.Fault("Interrupt", "it paused the thread"))
 
     def _recall(self, task: Task, earlier: Effect) -> None:
+        """Take the result of an earlier attempt's call, or ask about one that never ended."""
         self._is_allowed = earlier.allowed and equivalent(earlier.arguments, self.arguments)
         if earlier.in_flight and not self.repeatable and self._held_question(task) is None:
             self._settle(task, earlier)
@@ -206,14 +284,14 @@ class EffectCall:
         if earlier.completed is None:
             return
         if equivalent(earlier.arguments, self.arguments):
-            self.supply(self._rebuilt(earlier.completed.result))
+            self.supply(self._decoded(earlier.completed.result))
         elif not self.repeatable:
             raise EffectChanged(
                 f"Effect {self.key!r} has run with {_brief(earlier.arguments)}, and is now called "
                 f"with {_brief(self.arguments)}. Take clocks and random values from a repeatable "
                 "effect, and give concurrent effects keys of their own; "
                 f"or run it again with recover(fresh=[{self.key!r}]).",
-                node=self.context.node,
+                node=self.task[0],
                 key=self.key,
             )
 
@@ -227,9 +305,9 @@ class EffectCall:
         }
         if reason:
             question["reason"] = reason
-        asked = task.questions.get(self._slot)  # A later attempt does not know the reason.
+        asked = task.questions.get(self.slot)  # A later attempt does not know the reason.
         wire = asked.value if asked else question
-        answer = ask(self._attempt, task, self._slot, wire, _settlement(self._shape))
+        answer = ask(self._host, self.slot, wire, _answer_shape(self._shape))
         if answer != RETRY:
             self.supply(answer["result"])
             self._complete(settled=True)
@@ -238,13 +316,13 @@ class EffectCall:
         """Supply a recorded result or a stub, hold the call, or leave it to run."""
         if held := self._held_question(task):  # The answer holds, whoever runs the thread now.
             self._hold(task, held["reason"])
-        elif policy := self._attempt.run.policy:
+        elif policy := self._host.policy:
             self._decide(task, policy)
 
     def _decide(self, task: Task, policy: ForkPolicy) -> None:
-        has_asked = any(is_nested(slot, [self._slot]) for slot in task.questions)
-        token = _token(self._attempt.run.journal.thread, task, self._slot)
-        # One that is safe to repeat only by its idempotency key would act under the fork's new key.
+        has_asked = any(is_nested(slot, [self.slot]) for slot in task.questions)
+        token = _idempotency_token(self._host.thread, task, self.slot)
+        # An effect that is repeatable only by its idempotency key would act under the fork's key.
         is_safe = self.repeatable and not (
             policy.is_experiment and token.encode() in to_json(self.arguments)
         )
@@ -268,13 +346,13 @@ class EffectCall:
             except Mismatch as mismatch:
                 if is_stub:
                     subject = f"The stub of effect {self.key!r} (fork again with another)"
-                    raise refusal(self._attempt, mismatch, subject) from None
+                    raise refusal_of(self._host, mismatch, subject) from None
                 decision = policy.without_result(repeatable=is_safe)
         if decision.treatment is Treatment.HELD and not self._is_allowed:
             self._hold(task, decision.reason)
 
     def _held_question(self, task: Task) -> Wire:
-        asked = task.questions.get(self._slot)
+        asked = task.questions.get(self.slot)
         return asked.value if asked and is_held(asked.value) else None
 
     def _hold(self, task: Task, reason: str) -> None:
@@ -287,7 +365,7 @@ class EffectCall:
             "question": 'This effect has not run. Answer "retry" to run it for real, or '
             '{"result": value} to go on as if it had given that.',
         }
-        answer = ask(self._attempt, task, self._slot, question, _settlement(self._shape))
+        answer = ask(self._host, self.slot, question, _answer_shape(self._shape))
         if answer != RETRY:
             self.supply(answer["result"])
             self._is_reused = self._is_answer = True
@@ -298,33 +376,34 @@ class EffectCall:
             error = InvalidArgument(f"Effect {self.key!r} is async. Use `await ctx.aeffect(...)`.")
             self._fail(fault_of(error))
             raise error
-        # It has happened, so if its result is refused it is not logged as failed, but in doubt.
-        wire = shown(self._attempt, self.result, f"result of effect {self.key!r}", self._shape)
+        # The effect has happened. So a result that cannot be stored leaves it in doubt, not failed.
+        wire = encode(self._host, self.result, f"result of effect {self.key!r}", self._shape)
         usage = getattr(self.result, "usage", None)
         usage = usage if isinstance(usage, Usage) and not self._is_reused else None
-        if usage is not None and (accumulator := self._attempt.run.options.usage):
-            accumulator.add(usage)
-        with self._attempt.recording(new_work=False):
+        if usage is not None:
+            self._host.count_usage(usage)
+        with self._host.recording(new_work=False):
             self._record(ev.EffectCompleted, result=wire, usage=usage, settled=settled)
-        self.result = self._rebuilt(wire)  # Exactly what a replay will give.
+        self.result = self._decoded(wire)  # Exactly what a replay will give.
 
     def _fail(self, fault: ev.Fault) -> None:
-        with self._attempt.recording(new_work=False):
+        with self._host.recording(new_work=False):
             self._record(ev.EffectFailed, error=fault)
 
-    def _rebuilt(self, wire: Wire, *, lax: bool = False) -> Any:
+    def _decoded(self, wire: Wire, *, lax: bool = False) -> Any:
         try:
             return self._shape.decode(wire, Reading(lax=lax))
         except Mismatch as mismatch:
             subject = f"The recorded result of effect {self.key!r} (recover's `fresh` discards it)"
-            raise refusal(self._attempt, mismatch, subject) from None
+            raise refusal_of(self._host, mismatch, subject) from None
 
     def _record(self, event_type: type[ev.EffectEvent], /, **fields: Any) -> None:
         event = event_type(*self.task, key=self.key, occurrence=self.occurrence, **fields)
-        self._attempt.run.journal.record(event)
+        self._host.record(event)
 
 
-def _settlement(result: Shape) -> Shape:
+def _answer_shape(result: Shape) -> Shape:
+    """The answers that a held effect, or one in doubt, takes."""
     happened = FieldsShape('{"result": value}', frozenset({"result"}))
     happened.fields["result"] = result
     return UnionShape([LiteralShape([(RETRY, RETRY)]), happened])
@@ -337,37 +416,10 @@ def _brief(arguments: Wire) -> str:
     return f"({text[:200]}{'...' if len(text) > 200 else ''})"
 
 
-def _enclosing(context: "Context") -> EffectCall | None:
+def enclosing_host() -> TaskHost | None:
+    """The host of the effect whose function is the caller, if there is one."""
     call = _running.get()
-    return call if call and call.context is context else None
-
-
-def enclosing_run() -> "Run | None":
-    """The run of the effect whose function is the caller, if one is."""
-    call = _running.get()
-    return call._attempt.run if call else None
-
-
-def enclosing_slot(context: "Context") -> str:
-    """The slot of the effect whose function is running."""
-    outer = _enclosing(context)
-    assert outer is not None
-    return outer._slot
-
-
-def forget(context: "Context", key: str) -> None:
-    """Before an attempt first calls the effect `key`, discard what earlier attempts got of it."""
-    attempt, key = context._attempt, nesting(context) + key
-    with attempt.recording(new_work=True) as task:
-        stale = any(effect.completed and effect.key == key for effect in task.effects.values())
-        if stale and not context._occurrences[key]:
-            attempt.run.journal.record(ev.EffectsDiscarded(*attempt.task.address, keys=[key]))
-
-
-def nesting(context: "Context") -> str:
-    """A prefix for what an effect's function asks or does, which a replay of it will skip."""
-    outer = _enclosing(context)
-    return f"{outer.key}#{outer.occurrence}/" if outer else ""
+    return call._host if call else None
 
 
 def is_nested(slot: str, effects: Collection[str]) -> bool:
@@ -377,22 +429,11 @@ def is_nested(slot: str, effects: Collection[str]) -> bool:
     return any(name.startswith(f"{key}#{occurrence}/") for occurrence, _, key in outers)
 
 
-def idempotency_key(context: "Context", key: str) -> str:
-    attempt, outer = context._attempt, _enclosing(context)
-    with attempt.recording(new_work=False) as task:
-        if outer and outer._name == key:
-            slot = outer._slot
-        else:
-            key = nesting(context) + key
-            slot = effect_slot(key, context._occurrences[key])
-        return _token(attempt.run.journal.thread, task, slot)
-
-
-def _token(thread: Thread, task: Task, slot: str) -> str:
+def _idempotency_token(thread: Thread, task: Task, slot: str) -> str:
     return idempotency_token((task.effects.get(slot) or thread).seed, task.position, slot)
 
 
-def discards(
+def discard_events(
     thread: Thread, scope: int, key: ev.TaskKey, fresh: Collection[str]
 ) -> Iterator[ev.EffectsDiscarded]:
     """The events that drop the `fresh` results of a task that is about to run again."""
@@ -403,21 +444,18 @@ def discards(
         yield ev.EffectsDiscarded(*key, scope, keys=keys)
     if task.inner is not None:
         for inner, _ in thread.frames[task.inner].in_order():
-            yield from discards(thread, task.inner, inner, fresh)
-
-
-# The token budget, as an interceptor.
+            yield from discard_events(thread, task.inner, inner, fresh)
 
 
 class TokenBudget(Struct, frozen=True):
-    """Pauses before an effect that spends tokens, once this many are used."""
+    """An interceptor that pauses before an effect which spends tokens, once this many are used."""
 
     tokens: int
     payer: Thread | None = None
     """The thread whose usage counts, if that is one above the thread that spends."""
 
     @contextmanager
-    def __call__(self, call: "EffectCall") -> Iterator[None]:
+    def __call__(self, call: EffectCall) -> Iterator[None]:
         if call.spends_tokens:
             spent = (self.payer or call).usage.total_tokens
             if spent is None:
@@ -428,11 +466,3 @@ class TokenBudget(Struct, frozen=True):
             if spent >= self.tokens:
                 call.pause(Status.BUDGET_EXHAUSTED)
         yield
-
-
-def handed_down(interceptors: Iterable["Interceptor"], parent: Thread) -> list["Interceptor"]:
-    """A parent's interceptors for its child. Each budget goes on counting where it was set."""
-    return [
-        TokenBudget(each.tokens, each.payer or parent) if isinstance(each, TokenBudget) else each
-        for each in interceptors
-    ]

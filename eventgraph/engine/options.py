@@ -1,6 +1,5 @@
-"""The keyword arguments that every running call takes."""
+"""The keyword arguments that every running call takes, and `RunControl`, which stops a run."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -8,20 +7,12 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from msgspec import Struct
 
 from eventgraph.core.errors import InvalidArgument, suggest
-from eventgraph.core.events import Usage
 from eventgraph.core.limits import check_count
-from eventgraph.core.rules import Reroute
-from eventgraph.engine.effects import TokenBudget
-from eventgraph.graph.builder import IN_CALLS
+from eventgraph.engine.effects import EffectCall, TokenBudget
+from eventgraph.engine.results import UsageAccumulator
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-
-    from eventgraph.engine.children import ChildRun
-    from eventgraph.engine.effects import EffectCall
-
-
-# What a caller holds to steer a run from outside, and to count its tokens.
 
 
 class RunControl:
@@ -32,7 +23,7 @@ class RunControl:
 
     def __init__(self) -> None:
         self.cancelled = False
-        self.safe_point_requested = False
+        self._safe_point_requested = False
         self._cancellers: set[Callable[[], object]] = set()
         self._wakers: set[Callable[[], object]] = set()
 
@@ -47,52 +38,14 @@ class RunControl:
 
         A sleep is not waited out: the call returns `sleeping`.
         """
-        self.safe_point_requested = True
+        self._safe_point_requested = True
         for wake in self._wakers.copy():
             wake()
 
 
-class UsageAccumulator:
-    """Adds up the model replies of the calls that it is given to, whether or not they fail."""
-
-    def __init__(self) -> None:
-        self.usage = Usage()
-        self._lock = threading.Lock()
-
-    def add(self, usage: Usage) -> None:
-        with self._lock:
-            self.usage += usage
-
-    @property
-    def input_tokens(self) -> int | None:
-        return self.usage.input_tokens
-
-    @property
-    def output_tokens(self) -> int | None:
-        return self.usage.output_tokens
-
-    @property
-    def total_tokens(self) -> int | None:
-        return self.usage.total_tokens
-
-    @property
-    def cached_tokens(self) -> int | None:
-        return self.usage.cached_tokens
-
-    @property
-    def reasoning_tokens(self) -> int | None:
-        return self.usage.reasoning_tokens
-
-    def __repr__(self) -> str:
-        return f"<UsageAccumulator {self.usage!r}>"
-
-
-# The keyword arguments that every running call takes.
-
-
 DEFAULT_MAX_CONCURRENCY = 64
 
-Interceptor = Callable[["EffectCall"], AbstractContextManager[object]]
+Interceptor = Callable[[EffectCall], AbstractContextManager[object]]
 """Entered around each effect that has no recorded result, before its start is logged."""
 
 
@@ -112,13 +65,11 @@ class RunOptions(TypedDict, total=False):
     renames: Mapping[str, str] | None
     """`{old: new}` for nodes, channels and reducers renamed since the thread last ran."""
     interceptors: Sequence[Interceptor]
-    _link: "ChildRun | None"
-    """Has `ensure` run the child thread that this holds open. For the layer of subagents."""
-    _reroute: Reroute | None
-    """Has `resume` decide anew, after its `update`, what runs next. For a what-if."""
 
 
 class Options(Struct):
+    """A call's `RunOptions`, checked, and completed with what its engine supplies."""
+
     max_concurrency: int
     max_steps: int | None = None
     token_budget: int | None = None
@@ -128,8 +79,6 @@ class Options(Struct):
     context: Any = None
     renames: Mapping[str, str] | None = None
     interceptors: Sequence[Interceptor] = ()
-    _link: "ChildRun | None" = None
-    _reroute: Reroute | None = None
     executor: "Executor | None" = None
 
     def __post_init__(self) -> None:
@@ -146,11 +95,18 @@ class Options(Struct):
 
 
 _NAMES = RunOptions.__optional_keys__
+_OPTION_HINTS = {
+    "config": "Name the thread with `thread`, and pass what nodes need as `context`.",
+    "thread_id": "Name the thread with `thread`.",
+    "recursion_limit": "Use `max_steps`.",
+    "stream_mode": "A stream yields every kind of event. Pick yours by its class.",
+}
+"""What to use in place of a keyword that a user of LangGraph tries first."""
 
 
-def resolve(given: RunOptions, *, max_concurrency: int) -> Options:
+def resolve_options(given: RunOptions, *, max_concurrency: int) -> Options:
     for name in given.keys() - _NAMES:
-        hint = IN_CALLS.get(name) or suggest(name, (each for each in _NAMES if each[0] != "_"))
+        hint = _OPTION_HINTS.get(name) or suggest(name, _NAMES)
         raise TypeError(f"Unexpected keyword argument {name!r}. {hint}")
     values: dict[str, Any] = {"max_concurrency": max_concurrency, **given}
     return Options(**values)

@@ -1,4 +1,7 @@
-"""How an attempt, a task or a graph's run can end."""
+"""How an attempt, a task or a graph's run can end: `Done`, `Failed` or `Halted`.
+
+Outcomes are values that fibers return. Only inside a node is a halt an exception, `Halt`.
+"""
 
 from typing import TypeAlias
 
@@ -12,6 +15,8 @@ _FAULT_CHARS_MAX = 100_000
 
 
 class Done(Struct, frozen=True, gc=False):
+    """A task's result, checked and encoded."""
+
     writes: list[Write] = []
     goto: list[str] | None = None
     sends: list[Dispatch] = []
@@ -26,6 +31,8 @@ class Failed(Struct, frozen=True):
 
 
 class Halted(Struct, frozen=True):
+    """A pause or a stop, or the end of a graph, with the status that the thread then has."""
+
     status: Status
 
 
@@ -60,11 +67,12 @@ def cause_of(error: EventgraphError) -> Exception:
 
 
 def fault_of(error: BaseException) -> Fault:
+    """The error as the log stores it, with a traceback that begins at the user's code."""
     from traceback import format_exception  # Only failures pay for this import.
 
     trace = error.__traceback__
     while trace and trace.tb_frame.f_globals.get("__name__", "").startswith("eventgraph.engine."):
-        trace = trace.tb_next  # Begin at the user's code.
+        trace = trace.tb_next
     text = "".join(format_exception(type(error), error, trace)) if trace else ""
     return Fault(type(error).__name__, storable(_message(error)), storable(_shortened(text)))
 
@@ -85,4 +93,5 @@ def _shortened(text: str) -> str:
 
 
 def storable(text: str) -> str:
+    """The text with its lone surrogates escaped, which UTF-8 cannot hold."""
     return text.encode(errors="backslashreplace").decode()

@@ -36,7 +36,7 @@ from eventgraph.log.forks import (
 )
 from eventgraph.log.journal import Journal
 from eventgraph.log.reader import TaskPath
-from eventgraph.log.threads import Threads
+from eventgraph.log.threads import Readers
 
 RunKind: TypeAlias = Literal["replay", "experiment", "fork"]
 
@@ -90,16 +90,16 @@ class PlannedCall(NamedTuple):
 class _Sources:
     """What one running call knows of a fork's sources. The fork's subagents share it."""
 
-    def __init__(self, threads: Threads, fork: Journal) -> None:
-        self.fork, self._threads = fork, threads
-        self.performed = PerformedEffects(threads, fork.id)
+    def __init__(self, readers: Readers, fork: Journal) -> None:
+        self.fork, self._readers = fork, readers
+        self.performed = PerformedEffects(readers, fork.id)
         self.results: RecordedResults | None = None
         self.taking, self._reading = threading.Lock(), threading.Lock()
 
     def read(self, *, results: bool, performed: bool) -> None:
         with self._reading:
             if results and self.results is None:
-                self.results = RecordedResults.read(self._threads, self.fork.id)
+                self.results = RecordedResults.read(self._readers, self.fork.id)
             if performed:
                 self.performed.catch_up()
 
@@ -115,11 +115,11 @@ class ForkPolicy:
         self._sources, self._journal, self._paths = sources, journal, TaskPaths(prefix)
 
     @classmethod
-    def of(cls, threads: Threads, journal: Journal) -> "ForkPolicy | None":
+    def of(cls, readers: Readers, journal: Journal) -> "ForkPolicy | None":
         """None for a thread that is no fork."""
         if journal.thread.policy is None:
             return None
-        return cls(_Sources(threads, journal), journal, ())
+        return cls(_Sources(readers, journal), journal, ())
 
     def below(self, task: ev.Address, child: Journal) -> "ForkPolicy":
         """The same policy, for a child thread that the task runs."""

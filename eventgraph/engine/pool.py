@@ -1,19 +1,30 @@
-"""OS threads for sync nodes and for blocking calls.
+"""Where blocking work runs: on the engine's own OS threads, or on the user's executor.
 
-`ThreadPoolExecutor` does not serve: it has a fixed size, which attempts that timed out would use
-up, and it joins its threads at exit, where one that hangs would keep the process alive.
+Sync nodes and blocking calls run on a `ThreadPool`. `ThreadPoolExecutor` does not serve: it has a
+fixed size, which attempts that timed out would use up, and it joins its threads at exit, where one
+that hangs would keep the process alive.
+
+A remote node runs on an executor, which may be other processes or machines. Only its function and
+its arguments travel, as a `RemoteCall`. The engine checks and logs its result as any other.
 """
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
 from contextvars import copy_context
+from copy import deepcopy
 from functools import partial
+from inspect import iscoroutine
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+
+from eventgraph.core.errors import InvalidArgument, InvalidValue
+from eventgraph.engine.outcomes import fault_of
 
 if TYPE_CHECKING:
     import asyncio
+    from concurrent.futures import Executor
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -82,8 +93,8 @@ class ThreadPool:
         self._waking = True
 
     def _work(self) -> None:
-        bell = threading.Lock()
-        bell.acquire()
+        wakeup = threading.Lock()
+        wakeup.acquire()
         woken = True
         while True:
             with self._lock:
@@ -94,22 +105,22 @@ class ThreadPool:
                 elif job is None:
                     if self._closed:
                         return
-                    self._idle.append(bell)
+                    self._idle.append(wakeup)
             woken = job is None
             if job:
                 job()
                 del job
-            elif not self._sleep(bell):
+            elif not self._sleep(wakeup):
                 return
 
-    def _sleep(self, bell: threading.Lock) -> bool:
-        if bell.acquire(timeout=_IDLE_S):
+    def _sleep(self, wakeup: threading.Lock) -> bool:
+        if wakeup.acquire(timeout=_IDLE_S):
             return True
         with self._lock:
-            if bell in self._idle:
-                self._idle.remove(bell)
+            if wakeup in self._idle:
+                self._idle.remove(wakeup)
                 return False
-        return bell.acquire()
+        return wakeup.acquire()
 
 
 def unwrap(ended: Ended[T]) -> T:
@@ -129,3 +140,75 @@ async def on_worker(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwar
     """`offload` for code with no engine. Unlike with `asyncio.to_thread`, calls never queue."""
     with closing(ThreadPool()) as pool:  # Nobody would close a shared one, so threads would linger.
         return await pool.offload(partial(function, *args, **kwargs))
+
+
+# Remote nodes.
+
+
+def check_executor(executor: Any) -> "Executor | None":
+    if hasattr(executor, "get_executor"):  # A Dask client.
+        executor = executor.get_executor()
+    if executor is None or (hasattr(executor, "submit") and not isinstance(executor, type)):
+        return executor
+    raise InvalidArgument(f"`executor` is a concurrent.futures.Executor, not {executor!r}.")
+
+
+class RemoteCall:
+    """Opaque and unique, since Dask looks into plain arguments and merges calls that are equal."""
+
+    _has_travelled = False
+
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self._function, self._arguments, self._nonce = function, arguments, os.urandom(16)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _has_travelled=True)
+
+    def _call(self) -> Any:
+        returned = self._function(*self._arguments)
+        if iscoroutine(returned):
+            import asyncio  # It is slow to import.
+
+            return asyncio.run(returned)
+        return returned
+
+
+def perform_remotely(call: RemoteCall) -> Any:
+    """Runs on the executor, and returns or raises only what can make the way back.
+
+    Anything else would break a process pool, and leave Dask's caller waiting.
+    """
+    try:
+        returned = call._call()
+    except Exception as error:
+        if call._has_travelled and _obstacle(error):
+            return RemoteError(error)
+        raise
+    if call._has_travelled and (obstacle := _obstacle(returned)):
+        raise InvalidValue(f"Its result cannot be sent back: {obstacle}. Return plain data.")
+    return returned
+
+
+def _obstacle(value: object) -> Exception | None:
+    """Why `value` cannot travel. A copy takes it apart and rebuilds it, as an executor does."""
+    try:
+        deepcopy(value)
+    except Exception as error:
+        return error
+    return None
+
+
+class RemoteError:
+    """Those parts of an error that can travel, where the error as a whole cannot."""
+
+    def __init__(self, error: Exception) -> None:
+        self._kind, self._traceback = type(error), fault_of(error).traceback
+        self._args = (str(error),) if _obstacle(error.args) else error.args
+        self._facts = {name: fact for name, fact in vars(error).items() if not _obstacle(fact)}
+
+    def rebuilt(self) -> Exception:
+        error = self._kind.__new__(self._kind)
+        error.args = self._args
+        vars(error).update(self._facts)
+        error.add_note(f"On the executor:\n{self._traceback}")
+        return error

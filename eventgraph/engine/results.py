@@ -1,5 +1,6 @@
-"""`RunResult`: what a running call returns."""
+"""What a running call gives its caller: a `RunResult`, the events of a stream, and its usage."""
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -16,7 +17,7 @@ from eventgraph.core.codec.wire import Mismatch, Reading, Wire, to_json
 from eventgraph.core.errors import UnknownChannel, suggest
 from eventgraph.core.events import TOP, Ending, Usage
 from eventgraph.core.status import FINISHED, Status
-from eventgraph.engine.reading import StateReader
+from eventgraph.engine.values import StateReader
 from eventgraph.graph.builder import ChannelKey
 from eventgraph.log.journal import Journal
 from eventgraph.log.views import (
@@ -26,9 +27,6 @@ from eventgraph.log.views import (
     interrupts_of,
     to_deadline,
 )
-
-# `RunResult`: what a running call returns.
-
 
 T = TypeVar("T")
 
@@ -41,7 +39,7 @@ class RunResult:
     execution_trace: list[str]
     """The tasks of the steps that this call committed. A Send is `node[send]`."""
     next_nodes: list[str]
-    """Those that a resume enters."""
+    """The nodes that a resume enters."""
     interrupts: list[Interrupt]
     checkpoint_id: str
     usage: Usage
@@ -154,6 +152,7 @@ def _name(key: str | ChannelKey[Any]) -> str:
 def result_at(
     journal: Journal, reader: StateReader, status: Status, trace: list[str], scope: int = TOP
 ) -> RunResult:
+    """The result of the graph in `scope`, as the journal stands."""
     thread = journal.thread
     frame = thread.frames[scope]
     values = reader.copies(frame.channels)
@@ -183,6 +182,41 @@ def _details(ending: Ending) -> Any:
     if ending.status is Status.FAILURE_EXIT:
         return {"node": ending.node, "code": ending.code}
     return msgspec.to_builtins(ending.stalls)
+
+
+class UsageAccumulator:
+    """Adds up the model replies of the calls that it is given to, whether or not they fail."""
+
+    def __init__(self) -> None:
+        self.usage = Usage()
+        self._lock = threading.Lock()
+
+    def add(self, usage: Usage) -> None:
+        with self._lock:
+            self.usage += usage
+
+    @property
+    def input_tokens(self) -> int | None:
+        return self.usage.input_tokens
+
+    @property
+    def output_tokens(self) -> int | None:
+        return self.usage.output_tokens
+
+    @property
+    def total_tokens(self) -> int | None:
+        return self.usage.total_tokens
+
+    @property
+    def cached_tokens(self) -> int | None:
+        return self.usage.cached_tokens
+
+    @property
+    def reasoning_tokens(self) -> int | None:
+        return self.usage.reasoning_tokens
+
+    def __repr__(self) -> str:
+        return f"<UsageAccumulator {self.usage!r}>"
 
 
 # The events that `stream` yields.

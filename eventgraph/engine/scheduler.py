@@ -1,7 +1,32 @@
 """Runs generators ("fibers") side by side, so that steps, tasks and retries read as plain code.
 
-A fiber yields what it waits for: a `Job`, a `Sleep`, a `Nap`, or `All` of some other fibers. The
-scheduler itself never blocks and never runs a job; a driver does both.
+A fiber yields what it waits for: a `Job`, a `Sleep`, a `DurableWait`, or `All` of some other
+fibers. It is resumed with what came of that. A step of two tasks, each tried twice, is in outline:
+
+    def task(job):
+        if isinstance(outcome := (yield job), Failed):
+            yield Sleep(monotonic() + 1)
+            outcome = yield job
+        return outcome
+
+    def step():
+        outcomes = yield All([task(fetch), task(rank)])
+
+The scheduler never blocks, never runs a job and reads no clock. A driver does all three:
+
+    scheduler = Scheduler(step(), slots=8)
+    scheduler.advance(now)             # `step` starts both tasks, and each yields its job.
+    scheduler.take_jobs(now)           # [fetch, rank], which the driver starts.
+    scheduler.finish(fetch, done)
+    scheduler.finish(rank, failed)
+    scheduler.advance(now)             # The first task returns, and the second sleeps.
+    scheduler.alarm                    # now + 1, until when the driver may wait.
+    scheduler.advance(now + 1)         # The second task yields its job again.
+    scheduler.take_jobs(now + 1)       # [rank]
+    scheduler.finish(rank, done)
+    scheduler.advance(now + 1)         # `step` gets [done, done], and `scheduler.done` is true.
+
+So `Engine` and `AsyncEngine` share all of the logic, and differ only in how they wait.
 """
 
 import heapq
@@ -17,6 +42,8 @@ T = TypeVar("T")
 
 
 class Job(Protocol):
+    """Work that a driver runs. Its fiber is resumed with its `Outcome`."""
+
     def begin(self, now: float) -> float:
         """The job has a slot. Returns its deadline."""
 
@@ -31,63 +58,67 @@ J = TypeVar("J", bound=Job)
 
 
 class Sleep(NamedTuple):
+    """A pause that the run waits out, as between two attempts."""
+
     until: float
 
 
-class Nap(NamedTuple):
-    """A sleep that need not be waited out. Answered with `STOPPED` if it is cut short."""
+class DurableWait(NamedTuple):
+    """A wait that is in the log, so the run may end and leave it. The fiber then gets `STOPPED`."""
 
     until: float
     for_answer: bool = False
-    """`rouse` ends it early, as if its time had come."""
+    """`wake_for_answer` ends it early, as if its time had come."""
 
 
 class All(NamedTuple):
-    """Answered with the list of what the fibers returned."""
+    """Runs the fibers side by side. Their parent gets the list of what they returned."""
 
     fibers: Sequence["Fiber[Any]"]
 
 
-Fiber: TypeAlias = Generator[Job | Sleep | Nap | All, Any, T]
+Fiber: TypeAlias = Generator[Job | Sleep | DurableWait | All, Any, T]
 
 
-class _Strand:
-    """A running fiber."""
+class _LiveFiber:
+    """A fiber, with its place among its parent's `All` and the results of its own."""
 
     __slots__ = ("fiber", "index", "parent", "results", "unfinished")
 
-    def __init__(self, fiber: Fiber[Any], parent: "_Strand | None", index: int) -> None:
+    def __init__(self, fiber: Fiber[Any], parent: "_LiveFiber | None", index: int) -> None:
         self.fiber, self.parent, self.index = fiber, parent, index
         self.results: list[Any] = []
         self.unfinished = 0
 
 
 class Scheduler(Generic[J]):
+    """Runs `root` to its end, with at most `slots` jobs running at once."""
+
     def __init__(self, root: Fiber[None], slots: int) -> None:
         self.done = False
         self.stopping = False
         self._slots = slots
-        self._runnable: deque[tuple[_Strand, Any]] = deque([(_Strand(root, None, 0), None)])
-        self._queued: deque[tuple[J, _Strand]] = deque()
-        self._running: dict[J, _Strand] = {}
+        self._runnable: deque[tuple[_LiveFiber, Any]] = deque([(_LiveFiber(root, None, 0), None)])
+        self._queued: deque[tuple[J, _LiveFiber]] = deque()
+        self._running: dict[J, _LiveFiber] = {}
         self._deadlines: dict[J, float] = {}
-        self._sleepers: list[tuple[float, int, _Strand]] = []
-        self._nappers: list[tuple[float, int, _Strand]] = []
-        self._awaiting_answers: set[_Strand] = set()
+        self._sleepers: list[tuple[float, int, _LiveFiber]] = []
+        self._waiters: list[tuple[float, int, _LiveFiber]] = []
+        self._awaiting_answers: set[_LiveFiber] = set()
         self._ties = count()
 
     def finish(self, job: J, outcome: Outcome) -> None:
-        """A job that was given up on may still report, and is ignored."""
-        if strand := self._running.pop(job, None):
+        """Take a job's outcome. A job that was given up on may still report, and is ignored."""
+        if live := self._running.pop(job, None):
             self._deadlines.pop(job, None)
-            self._runnable.append((strand, outcome))
+            self._runnable.append((live, outcome))
 
     def advance(self, now: float) -> None:
         """Run every fiber until it has to wait."""
         if self._deadlines:
             for job in [job for job, deadline in self._deadlines.items() if deadline <= now]:
                 self.finish(job, job.give_up())
-        for heap in (self._sleepers, self._nappers):
+        for heap in (self._sleepers, self._waiters):
             while heap and heap[0][0] <= now:
                 self._runnable.append((heapq.heappop(heap)[2], None))
         while self._runnable:
@@ -109,7 +140,7 @@ class Scheduler(Generic[J]):
         if self._runnable:
             return 0
         alarm = min(self._deadlines.values(), default=inf)
-        for heap in (self._sleepers, self._nappers):
+        for heap in (self._sleepers, self._waiters):
             if heap:
                 alarm = min(alarm, heap[0][0])
         return alarm
@@ -117,28 +148,29 @@ class Scheduler(Generic[J]):
     @property
     def is_lone(self) -> bool:
         """Whether a single job is all that there is to wait for."""
-        others = self._queued or self._sleepers or self._nappers or self._deadlines
+        others = self._queued or self._sleepers or self._waiters or self._deadlines
         return len(self._running) == 1 and not others
 
     @property
-    def only_naps(self) -> bool:
-        """Whether naps are all that there is to wait for."""
-        return bool(self._nappers) and not (self._running or self._queued or self._sleepers)
+    def only_durable_waits(self) -> bool:
+        """Whether durable waits are all that there is to wait for."""
+        return bool(self._waiters) and not (self._running or self._queued or self._sleepers)
 
-    def rouse(self) -> None:
+    def wake_for_answer(self) -> None:
         """An answer has come. Let each fiber that waits for one see whether it is its own."""
-        roused = self._awaiting_answers
-        self._runnable += [(nap[2], None) for nap in sorted(self._nappers) if nap[2] in roused]
-        self._nappers = sorted(nap for nap in self._nappers if nap[2] not in roused)
+        woken = self._awaiting_answers
+        self._runnable += [(wait[2], None) for wait in sorted(self._waiters) if wait[2] in woken]
+        self._waiters = sorted(wait for wait in self._waiters if wait[2] not in woken)
 
-    def end_naps(self) -> None:
-        while self._nappers:
-            self._runnable.append((self._nappers.pop()[2], STOPPED))
+    def end_durable_waits(self) -> None:
+        """Resume each fiber that is in a durable wait with `STOPPED`."""
+        while self._waiters:
+            self._runnable.append((self._waiters.pop()[2], STOPPED))
 
     def stop(self, deadline: float) -> None:
         """Start nothing more, and wait for the running jobs until `deadline` at most."""
         self.stopping = True
-        self.end_naps()
+        self.end_durable_waits()
         while self._sleepers:
             self._runnable.append((self._sleepers.pop()[2], None))
         while self._queued:
@@ -152,32 +184,32 @@ class Scheduler(Generic[J]):
         for job in self._running:
             job.give_up()
 
-    def _resume(self, strand: _Strand, value: Any) -> None:
-        self._awaiting_answers.discard(strand)
+    def _resume(self, live: _LiveFiber, value: Any) -> None:
+        self._awaiting_answers.discard(live)
         try:
-            wanted: Any = strand.fiber.send(value)
+            wanted: Any = live.fiber.send(value)
         except StopIteration as returned:
-            self._join(strand, returned.value)
+            self._join(live, returned.value)
             return
         if type(wanted) is All:
-            strand.results, strand.unfinished = [None] * len(wanted.fibers), len(wanted.fibers)
-            self._runnable += [(_Strand(f, strand, i), None) for i, f in enumerate(wanted.fibers)]
+            live.results, live.unfinished = [None] * len(wanted.fibers), len(wanted.fibers)
+            self._runnable += [(_LiveFiber(f, live, i), None) for i, f in enumerate(wanted.fibers)]
         elif self.stopping:
-            self._runnable.append((strand, STOPPED))
-        elif type(wanted) is Sleep or type(wanted) is Nap:
-            heap = self._sleepers if type(wanted) is Sleep else self._nappers
-            heapq.heappush(heap, (wanted.until, next(self._ties), strand))
-            if type(wanted) is Nap and wanted.for_answer:
-                self._awaiting_answers.add(strand)
+            self._runnable.append((live, STOPPED))
+        elif type(wanted) is Sleep or type(wanted) is DurableWait:
+            heap = self._sleepers if type(wanted) is Sleep else self._waiters
+            heapq.heappush(heap, (wanted.until, next(self._ties), live))
+            if type(wanted) is DurableWait and wanted.for_answer:
+                self._awaiting_answers.add(live)
         else:
-            self._queued.append((wanted, strand))
+            self._queued.append((wanted, live))
 
-    def _join(self, strand: _Strand, result: Any) -> None:
-        parent = strand.parent
+    def _join(self, live: _LiveFiber, result: Any) -> None:
+        parent = live.parent
         if parent is None:
             self.done = True
             return
-        parent.results[strand.index] = result
+        parent.results[live.index] = result
         parent.unfinished -= 1
         if not parent.unfinished:
             self._runnable.append((parent, parent.results))

@@ -1,10 +1,16 @@
-"""One graph's steps during one call: the thread's own graph, or a visit to a subgraph."""
+"""The steps of one graph during one call: the thread's own graph, or a subgraph.
+
+A step runs in two waves: the ready nodes, then the Sends that they returned. Each task saves its
+result as it ends. Once all have, their writes are tried on a `Draft` in task order, the conditions
+choose on that, and one `StepCommitted` event applies it all. `core.rules` decides what runs next,
+and this module calls the user's code for it.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
@@ -44,7 +50,6 @@ from eventgraph.engine.outcomes import (
     fault_of,
     raised,
 )
-from eventgraph.engine.reading import LazyState, StateReader
 from eventgraph.engine.results import (
     StepCompleted,
     StreamEvent,
@@ -53,167 +58,33 @@ from eventgraph.engine.results import (
     result_at,
 )
 from eventgraph.engine.scheduler import All, Fiber, Sleep
-from eventgraph.engine.tasks import TaskRunner
-from eventgraph.engine.writing import Draft, check_sends, node_writes, private, written_value
+from eventgraph.engine.tasks import RunningCall, TaskRunner
+from eventgraph.engine.values import (
+    Draft,
+    LazyState,
+    StateReader,
+    check_sends,
+    node_writes,
+    private_copy,
+    written_value,
+)
 from eventgraph.graph.builder import Replace, Send
 from eventgraph.graph.program import Program, Subgraph
 
-if TYPE_CHECKING:
-    from eventgraph.engine.run import Run
 
+class _WriteConflict(NamedTuple):
+    """Parallel tasks that wrote different values to a channel with no reducer."""
 
-# Calling a graph's conditions, and turning a run's input into events.
-
-
-def choose(reader: StateReader, channels: Channels, source: str) -> list[str]:
-    """The targets that the condition after `source` chooses."""
-    state = reader.state(channels)
-    try:
-        chosen = reader.program.conditions[source].route(state)
-    except Exception as cause:
-        raise raised(cause, source, f"The condition after {source!r}").error from cause
-    return _targets(reader.program, source, chosen)
-
-
-def _targets(program: Program, source: str, label: Any) -> list[str]:
-    routes = program.conditions[source].routes
-    if routes is None:
-        if isinstance(label, str) and (label == END or label in program.nodes):
-            return [str.__str__(label)]
-    else:
-        try:
-            return routes[label]
-        except (KeyError, TypeError):
-            pass
-    if isinstance(label, set | frozenset):
-        label = sorted(label, key=str)
-    if isinstance(label, list | tuple):
-        return [target for each in label for target in _targets(program, source, each)]
-    if isinstance(label, Send):
-        hint = "Return Sends from a node, in Command(sends=[...])."
-    elif routes is not None and "default" in routes:
-        return routes["default"]
-    else:
-        hint = suggest(label, [*program.nodes, END] if routes is None else map(str, routes))
-    raise NoRoute(
-        f"The condition after {source!r} gave {label!r}, which has no route. {hint}",
-        node=source,
-        label=label,
-    )
-
-
-def input_events(
-    reader: StateReader, channels: Channels, writes: list[Write], scope: int = TOP
-) -> list[Event]:
-    draft = _drafted(reader, channels, writes)
-    routing = route_input(reader.program.topology, partial(choose, reader, draft.channels))
-    return [*_written(writes, scope), TurnStarted(scope=scope, changes=draft.changes, **routing)]
-
-
-def update_events(
-    reader: StateReader, channels: Channels, writes: list[Write], reroute: Reroute | None = None
-) -> list[Event]:
-    draft = _drafted(reader, channels, writes)
-    condition = partial(choose, reader, draft.channels)
-    rerouting = reroute(reader.program.topology, condition) if reroute else None
-    return [*_written(writes, TOP), Updated(draft.changes, rerouting)]
-
-
-def _drafted(reader: StateReader, channels: Channels, writes: list[Write]) -> Draft:
-    draft = Draft(reader, channels)
-    draft.write(writes, None)
-    reader.state(draft.channels)  # Raises if a stored value no longer fits its declared type.
-    return draft
-
-
-def _written(writes: list[Write], scope: int) -> list[Event]:
-    return [ChannelWritten(w.channel, w.value, w.replace, scope=scope) for w in writes]
-
-
-# What crosses between a graph and a subgraph. Values are checked again against their new type.
-
-
-_BYTES_WORTH_SHARING = 256
-
-
-def subgraph_inputs(
-    outer: StateReader, received: Channels, host: str, subgraph: Subgraph
-) -> list[Write]:
-    writes = []
-    for source, target in subgraph.input_map.items():
-        value = outer.value(source, received.cells[source])
-        if value is not None or _takes_none(subgraph.program, target):
-            writes += node_writes(subgraph.program, host, [(target, value)])
-        elif subgraph.program.channels[target].spec.reducer == "overwrite":
-            writes.append(Write(target, None))  # Any channel may be None before its first write.
-    return writes
-
-
-def check_input(inner: Program, host: str, write: Write) -> None:
-    """Raise `InvalidValue` unless the subgraph's channel can hold this stored value as it is."""
-    try:
-        written_value(inner, write)
-    except InvalidValue as error:
-        message = f"The update would reach the paused subgraph {host!r}. {error}"
-        raise InvalidValue(f"{message} Nothing was stored.", **vars(error)) from None
-
-
-def by_reference(event: Event, subgraph: Subgraph, outer: Channels, outer_scope: int) -> Event:
-    """An input's event, without a large value that the host's graph holds already.
-
-    Otherwise a growing list, such as a conversation, would be stored again at each visit.
-    """
-    if type(event) is ChannelWritten and len(to_json(event.value)) >= _BYTES_WORTH_SHARING:
-        for source, target in subgraph.input_map.items():
-            if target == event.channel and identical(event.value, outer.cells[source].value):
-                return ChannelShared(target, event.scope, source, outer_scope)
-    return event
-
-
-def _takes_none(program: Program, channel: str) -> bool:
-    plan = program.channels[channel]
-    try:
-        (plan.write_shape if plan.spec.reducer == "append" else plan.shape).encode(None)
-    except Mismatch:
-        return False
-    return True
-
-
-def subgraph_outputs(
-    outer: Program, host: str, subgraph: Subgraph, exports: list[Write]
-) -> list[Write]:
-    return [
-        _output(outer, host, subgraph, write)
-        for write in exports
-        if write.channel in subgraph.output_map and not (write.replace and write.value is None)
-    ]
-
-
-def _output(outer: Program, host: str, subgraph: Subgraph, write: Write) -> Write:
-    target, inner = subgraph.output_map[write.channel], subgraph.program
-    try:
-        return node_writes(outer, host, [(target, written_value(inner, write))])[0]
-    except InvalidValue:
-        # Where plain data means the same to the subgraph, as with messages, the host may hold that.
-        data = Replace(plain(write.value)) if write.replace else plain(write.value)
-        with suppress(InvalidValue):
-            node_writes(inner, host, [(write.channel, data)])
-            return node_writes(outer, host, [(target, data)])[0]
-        raise
-
-
-# One graph's steps during one call: the thread's own graph, or a visit to a subgraph.
-
-
-class _Contest(NamedTuple):
     writers: list[TaskRunner]
     error: InvalidValue
 
 
 class GraphRun:
+    """Runs the graph whose frame is `scope`. `deadline` is when a subgraph's node times out."""
+
     def __init__(
         self,
-        run: "Run",
+        run: RunningCall,
         reader: StateReader,
         scope: int,
         emit: Callable[[StreamEvent], None],
@@ -223,6 +94,7 @@ class GraphRun:
         self.scope, self.frame = scope, run.journal.thread.frames[scope]
         self.emit, self.deadline = emit, deadline
         self.trace: list[str] = []
+        """The tasks of the steps that it has committed."""
         self.steps_left = 0
 
     def steps(self, limit: int | None) -> Fiber[Failed | Halted]:
@@ -232,7 +104,7 @@ class GraphRun:
             steps_allowed(self.frame, self.program.max_steps) if limit is None else limit
         )
         while True:
-            safe_point = control is not None and control.safe_point_requested
+            safe_point = control is not None and control._safe_point_requested
             stop = gate(self.frame, steps_left=self.steps_left, safe_point=safe_point)
             if isinstance(stop, Breakpoint):
                 self.run.journal.record(ev.BreakpointHit(*stop, self.scope))
@@ -258,7 +130,7 @@ class GraphRun:
         try:
             if trouble := (yield from self._wave(tasks, draft)):
                 return trouble
-            if sent := self._sent(tasks, draft.channels):
+            if sent := self._send_tasks(tasks, draft.channels):
                 if stop := send_gate(frame):
                     self.run.journal.record(ev.BreakpointHit(*stop, self.scope))
                     return Halted(Status.INTERRUPTED)
@@ -272,10 +144,10 @@ class GraphRun:
 
     def _wave(self, tasks: Sequence[TaskRunner], draft: Draft) -> Fiber[Failed | Halted | None]:
         """Run each task to its own end. If all succeed, write their results to `draft`."""
-        if self._has_ended(tasks) and (contest := self._contest(tasks)):
-            # It failed on this before, and has no reducer yet. The nodes may have been mended.
-            for task in contest.writers:
-                self._unsave(task, contest.error)
+        if self._has_ended(tasks) and (conflict := self._conflict(tasks)):
+            # The step failed on this conflict before. Run the writers again: they may be mended.
+            for task in conflict.writers:
+                self._drop_result(task, conflict.error)
         for task in tasks:
             task.announce()
         if len(tasks) == 1:
@@ -285,15 +157,16 @@ class GraphRun:
         if self.run.is_stopping:
             return STOPPED
         if any(outcomes):
+            # A failure counts before a question, that before another pause, and a sleep last.
             troubles = [outcome for outcome in outcomes if outcome]
             return min(troubles, key=lambda t: (not isinstance(t, Failed), t != ASKED, t == ASLEEP))
-        if len(tasks) > 1 and (contest := self._contest(tasks)):
-            raise contest.error
+        if len(tasks) > 1 and (conflict := self._conflict(tasks)):
+            raise conflict.error
         for task in tasks:
             try:
                 draft.write(task.folded.writes, task.node)
             except EventgraphError as error:
-                self._unsave(task, error)
+                self._drop_result(task, error)
                 raise
         return None
 
@@ -301,10 +174,10 @@ class GraphRun:
         folded = (self.frame.task(task.node, task.send) for task in tasks)
         return len(tasks) > 1 and all(task and task.result for task in folded)
 
-    def _contest(self, tasks: Sequence[TaskRunner]) -> "_Contest | None":
-        """Whether a wave that has ended would lose a write, in a channel with no reducer."""
+    def _conflict(self, tasks: Sequence[TaskRunner]) -> _WriteConflict | None:
+        """The conflict by which a wave that has ended would lose a write, if there is one."""
         if tasks[0].send is None and self.frame.send_tasks:
-            return None  # It was accepted before, and the Sends that have begun stand on it.
+            return None  # The first wave was accepted, and Sends have begun on its writes.
         plans = self.program.channels
         folded = [each for task in tasks if (each := self.frame.task(task.node, task.send))]
         found = contested_writes(folded, lambda name: not plans[name].has_declared_reducer)
@@ -321,31 +194,31 @@ class GraphRun:
             node=writers[-1].node,
             channel=channel,
         )
-        return _Contest(writers, error)
+        return _WriteConflict(writers, error)
 
-    def _sent(self, senders: Sequence[TaskRunner], channels: Channels) -> list[TaskRunner]:
+    def _send_tasks(self, senders: Sequence[TaskRunner], channels: Channels) -> list[TaskRunner]:
         tasks: list[TaskRunner] = []
         for sender in senders:
             for send in _result(sender).sends:
                 try:
                     check_sends(self.program, sender.node, len(tasks) + 1)
-                    received = private(self.reader, channels, send.input, sender.node)
+                    received = private_copy(self.reader, channels, send.input, sender.node)
                 except EventgraphError as error:
-                    self._unsave(sender, error)
+                    self._drop_result(sender, error)
                     raise
                 tasks.append(TaskRunner(self, send.node, len(tasks), received))
         return tasks
 
-    def _unsave(self, task: TaskRunner, error: EventgraphError) -> None:
-        """A reducer or a limit refused its result. Drop that, so that a mended node runs again."""
+    def _drop_result(self, task: TaskRunner, error: EventgraphError) -> None:
+        """Drop a result that a reducer or a limit refused, so that a mended node runs again."""
         if task.send is None and self.frame.send_tasks:
-            return  # It was accepted before, and the Sends that have begun stand on it.
+            return  # The first wave was accepted, and Sends have begun on its writes.
         fault = fault_of(cause_of(error))
         self.run.journal.record(ev.TaskFailed(*task.address, error=fault))
 
     def _commit(self, tasks: Sequence[TaskRunner], draft: Draft) -> None:
         frame = self.frame
-        condition = partial(choose, self.reader, draft.channels)
+        condition = partial(choose_targets, self.reader, draft.channels)
         results, trace = [], []
         for task in tasks:
             results.append(_result(task))
@@ -391,7 +264,7 @@ class GraphRun:
         journal.record(ev.SubgraphEntered(*host.address))
         scope = journal.thread.position
         for event in input_events(reader, frames[scope].channels, writes, scope):
-            journal.record(by_reference(event, subgraph, self.frame.channels, self.scope))
+            journal.record(_by_reference(event, subgraph, self.frame.channels, self.scope))
         return scope
 
 
@@ -399,3 +272,144 @@ def _result(task: TaskRunner) -> ev.TaskCompleted:
     result = task.folded.result
     assert result is not None
     return result
+
+
+# Calling a graph's conditions, and turning a run's input into events.
+
+
+def choose_targets(reader: StateReader, channels: Channels, source: str) -> list[str]:
+    """The targets that the condition after `source` chooses."""
+    state = reader.state(channels)
+    try:
+        chosen = reader.program.conditions[source].route(state)
+    except Exception as cause:
+        raise raised(cause, source, f"The condition after {source!r}").error from cause
+    return _targets(reader.program, source, chosen)
+
+
+def _targets(program: Program, source: str, label: Any) -> list[str]:
+    routes = program.conditions[source].routes
+    if routes is None:
+        if isinstance(label, str) and (label == END or label in program.nodes):
+            return [str.__str__(label)]
+    else:
+        try:
+            return routes[label]
+        except (KeyError, TypeError):
+            pass
+    if isinstance(label, set | frozenset):
+        label = sorted(label, key=str)
+    if isinstance(label, list | tuple):
+        return [target for each in label for target in _targets(program, source, each)]
+    if isinstance(label, Send):
+        hint = "Return Sends from a node, in Command(sends=[...])."
+    elif routes is not None and "default" in routes:
+        return routes["default"]
+    else:
+        hint = suggest(label, [*program.nodes, END] if routes is None else map(str, routes))
+    raise NoRoute(
+        f"The condition after {source!r} gave {label!r}, which has no route. {hint}",
+        node=source,
+        label=label,
+    )
+
+
+def input_events(
+    reader: StateReader, channels: Channels, writes: list[Write], scope: int = TOP
+) -> list[Event]:
+    draft = _drafted(reader, channels, writes)
+    routing = route_input(reader.program.topology, partial(choose_targets, reader, draft.channels))
+    return [*_written(writes, scope), TurnStarted(scope=scope, changes=draft.changes, **routing)]
+
+
+def update_events(
+    reader: StateReader, channels: Channels, writes: list[Write], reroute: Reroute | None = None
+) -> list[Event]:
+    draft = _drafted(reader, channels, writes)
+    condition = partial(choose_targets, reader, draft.channels)
+    rerouting = reroute(reader.program.topology, condition) if reroute else None
+    return [*_written(writes, TOP), Updated(draft.changes, rerouting)]
+
+
+def _drafted(reader: StateReader, channels: Channels, writes: list[Write]) -> Draft:
+    draft = Draft(reader, channels)
+    draft.write(writes, None)
+    reader.state(draft.channels)  # Raises if a stored value no longer fits its declared type.
+    return draft
+
+
+def _written(writes: list[Write], scope: int) -> list[Event]:
+    return [ChannelWritten(w.channel, w.value, w.replace, scope=scope) for w in writes]
+
+
+# What crosses between a graph and a subgraph. Values are checked again against their new type.
+
+
+_BYTES_WORTH_SHARING = 256
+
+
+def subgraph_inputs(
+    outer: StateReader, received: Channels, host: str, subgraph: Subgraph
+) -> list[Write]:
+    writes = []
+    for source, target in subgraph.input_map.items():
+        value = outer.value(source, received.cells[source])
+        if value is not None or _takes_none(subgraph.program, target):
+            writes += node_writes(subgraph.program, host, [(target, value)])
+        elif subgraph.program.channels[target].spec.reducer == "overwrite":
+            writes.append(Write(target, None))  # Any channel may be None before its first write.
+    return writes
+
+
+def check_input(inner: Program, host: str, write: Write) -> None:
+    """Raise `InvalidValue` unless the subgraph's channel can hold this stored value as it is."""
+    try:
+        written_value(inner, write)
+    except InvalidValue as error:
+        message = f"The update would reach the paused subgraph {host!r}. {error}"
+        raise InvalidValue(f"{message} Nothing was stored.", **vars(error)) from None
+
+
+def _by_reference(event: Event, subgraph: Subgraph, outer: Channels, outer_scope: int) -> Event:
+    """An input's event, without a large value that the host's graph holds already.
+
+    Otherwise a growing list, such as a conversation, would be stored again each time
+    that the subgraph is entered.
+    """
+    if type(event) is ChannelWritten and len(to_json(event.value)) >= _BYTES_WORTH_SHARING:
+        for source, target in subgraph.input_map.items():
+            if target == event.channel and identical(event.value, outer.cells[source].value):
+                return ChannelShared(target, event.scope, source, outer_scope)
+    return event
+
+
+def _takes_none(program: Program, channel: str) -> bool:
+    plan = program.channels[channel]
+    try:
+        (plan.write_shape if plan.spec.reducer == "append" else plan.shape).encode(None)
+    except Mismatch:
+        return False
+    return True
+
+
+def subgraph_outputs(
+    outer: Program, host: str, subgraph: Subgraph, exports: list[Write]
+) -> list[Write]:
+    return [
+        _output(outer, host, subgraph, write)
+        for write in exports
+        if write.channel in subgraph.output_map and not (write.replace and write.value is None)
+    ]
+
+
+def _output(outer: Program, host: str, subgraph: Subgraph, write: Write) -> Write:
+    target, inner = subgraph.output_map[write.channel], subgraph.program
+    try:
+        return node_writes(outer, host, [(target, written_value(inner, write))])[0]
+    except InvalidValue:
+        # Where plain data means the same to the subgraph, as with messages, the host may hold that.
+        data = Replace(plain(write.value)) if write.replace else plain(write.value)
+        with suppress(InvalidValue):
+            node_writes(inner, host, [(write.channel, data)])
+            return node_writes(outer, host, [(target, data)])[0]
+        raise

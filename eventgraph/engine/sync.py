@@ -1,4 +1,9 @@
-"""`Engine`: the driver that blocks."""
+"""`Engine`, which runs a graph by blocking, and `BaseEngine`, which `AsyncEngine` shares with it.
+
+An engine's call is checked by `Calls`, and carried out by a `Run` under a driver: here the
+`SyncDriver`, on the caller's OS thread. The functions at the end are what the layers above may do
+with an engine beyond its public API.
+"""
 
 import os
 import signal
@@ -10,6 +15,7 @@ from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from datetime import timedelta
 from functools import cached_property, partial
+from itertools import filterfalse
 from queue import Empty, SimpleQueue
 from time import monotonic
 from types import FrameType
@@ -19,28 +25,32 @@ from weakref import WeakSet
 from msgspec import UNSET
 
 from eventgraph.core.errors import RunCancelled, StorageError
+from eventgraph.core.events import Released
 from eventgraph.core.limits import check_count
 from eventgraph.engine.calls import Calls, Start
-from eventgraph.engine.context import effect_of_kind
-from eventgraph.engine.effects import enclosing_run
+from eventgraph.engine.children import ChildRun
+from eventgraph.engine.effects import EffectCall, enclosing_host
+from eventgraph.engine.host import EffectWaits
 from eventgraph.engine.options import (
     DEFAULT_MAX_CONCURRENCY,
     Interceptor,
     Options,
     RunOptions,
-    resolve,
+    resolve_options,
 )
-from eventgraph.engine.pool import ThreadPool
+from eventgraph.engine.pool import ThreadPool, check_executor
 from eventgraph.engine.results import RunResult, StreamEvent
 from eventgraph.engine.run import CANCEL_GRACE_S, Run
-from eventgraph.engine.tasks import Attempt, check_executor
-from eventgraph.graph.builder import ON_ENGINE, Graph, no_attribute
+from eventgraph.engine.tasks import Attempt
+from eventgraph.graph.builder import Graph, no_attribute
 from eventgraph.graph.program import compile_graph
+from eventgraph.log.access import answers_of, is_closed, journals_of
 from eventgraph.log.forks import EffectChoices
+from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log, check_durability
 from eventgraph.log.store import Durability
 from eventgraph.log.views import ThreadState, to_seconds
-from eventgraph.log.waiting import Paused, ThreadWaiter
+from eventgraph.log.waiting import Paused
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -48,57 +58,25 @@ if TYPE_CHECKING:
     from eventgraph.engine.bridge import Bridge
 
 
-# Ctrl-C during a sync run.
-#
-# Python raises KeyboardInterrupt between any two instructions, which could leave a lock held or a
-# step half recorded. So while the engine's own code is running, the run is asked to stop instead,
-# and raises it once that is logged.
-
-
-_OURS = ("eventgraph.engine.", "eventgraph.log.", "eventgraph.core.")
-_CALLS_USER_CODE = (Attempt._invoke.__code__, effect_of_kind.__code__)
-
-
-class OrderlyInterrupt:
-    """Takes the place of Python's default handler, never of one that the program set."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._replaced: Any = None
-        self._pressed = False
-
-    def __enter__(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            handler = signal.getsignal(signal.SIGINT)
-            if handler is signal.default_int_handler or isinstance(handler, OrderlyInterrupt):
-                self._replaced = handler
-                signal.signal(signal.SIGINT, self)
-
-    def __exit__(self, *_error: object) -> None:
-        replaced, self._replaced = self._replaced, None
-        if replaced and (meanwhile := signal.signal(signal.SIGINT, replaced)) is not self:
-            signal.signal(signal.SIGINT, meanwhile)
-
-    def __call__(self, _number: int, frame: FrameType | None) -> None:
-        insisted, self._pressed = self._pressed, True
-        while frame and not frame.f_globals.get("__name__", "").startswith(_OURS):
-            frame = frame.f_back
-        if insisted or frame is None or frame.f_code in _CALLS_USER_CODE:
-            raise KeyboardInterrupt
-        self._run.abort(KeyboardInterrupt())
-
-    def __repr__(self) -> str:
-        return "<eventgraph's handler for Ctrl-C>"
-
-
-# What the sync and the async engine share.
-
-
 CLOSE_WAIT_S = 30.0
 _CLOSE_POLL_S = 0.01
 
+ENGINE_HINTS = {
+    "invoke": "Use run(input, thread=...), and resume(result, answer) after a question.",
+    "ainvoke": "Use run(input, thread=...) of an AsyncEngine.",
+    "astream": "Use stream(input, thread=...) of an AsyncEngine.",
+    "get_state": "Use state(thread).",
+    **dict.fromkeys(["history", "get_state_history"], "Use engine.log.history(thread)."),
+}
+"""What to use in place of a name that a user of LangGraph tries first."""
+
+Stream = Generator[StreamEvent, None, None]
+Values = Mapping[str, Any]
+
 
 class BaseEngine:
+    """What both engines share: their construction, their options, and the steps of closing."""
+
     def __init__(
         self,
         graph: Graph,
@@ -120,10 +98,7 @@ class BaseEngine:
         self.graph, self._executor = graph, check_executor(executor)
         self.log = log if isinstance(log, Log) else Log(log, durability=durability)
         self._owns_log = self.log is not log
-        self._threads = self.log._threads
-        self._calls = Calls(
-            graph, program, self._threads, ignore_unknown_input=ignore_unknown_input
-        )
+        self._calls = Calls(graph, program, self.log, ignore_unknown_input=ignore_unknown_input)
         self._max_concurrency = max_concurrency
         self._interceptors: list[Interceptor] = []
         """Entered in every run, after the call's own. The strict runtime attaches itself here."""
@@ -134,16 +109,16 @@ class BaseEngine:
         self._closes_after: Run | None = None
         """The run in whose effect `close` was called, as by a signal handler."""
         self._is_closing = False
-        self._stop_threads = weakref.finalize(self, _stop, self._pool, self._bridges)
+        self._stop_threads = weakref.finalize(self, _close_all, self._pool, self._bridges)
 
     def _options(self, given: RunOptions) -> Options:
         if self.log.readonly:
             raise StorageError(f"The log {self.log.path!r} is open read-only, so nothing can run.")
         if self._is_closing:
             raise StorageError("This engine is closed. Build a new one.")
-        if self.log._is_closed:
+        if is_closed(self.log):
             raise StorageError(f"The log {self.log.path!r} is closed. Open it again.")
-        options = resolve(given, max_concurrency=self._max_concurrency)
+        options = resolve_options(given, max_concurrency=self._max_concurrency)
         options.interceptors = [*options.interceptors, *self._interceptors]
         options.executor = self._executor
         return options
@@ -155,8 +130,11 @@ class BaseEngine:
 
             with self._lock:
                 if not self._bridges:
-                    self._bridges.append(Bridge(self._pool, self._threads.queue))
+                    self._bridges.append(Bridge(self._pool, journals_of(self.log).queue))
         return self._bridges[0]
+
+    def _ensure_child(self, input: Values, child: ChildRun, options: Options) -> Any:
+        raise NotImplementedError
 
     def _launch(self, attempt: Attempt) -> None:
         if attempt.function.is_async:
@@ -183,7 +161,10 @@ class BaseEngine:
         runs = self._runs.copy()
         for run in runs:
             run.begin_closing()
-        if (own := enclosing_run()) and own in runs:  # That effect cannot end before this returns.
+        host = enclosing_host()  # An effect that calls `close` cannot end before that returns.
+        if own := next(
+            (run for run in runs if isinstance(host, Attempt) and host.run is run), None
+        ):
             self._closes_after = own
             own.cancel()
             runs.remove(own)
@@ -196,6 +177,7 @@ class BaseEngine:
                 yield _CLOSE_POLL_S
 
     def _let_runs_end(self) -> Iterator[float]:
+        """Give the cancelled runs time to log their ends. Yields how long to sleep meanwhile."""
         deadline = monotonic() + 1.5 * CANCEL_GRACE_S
         while self._runs - {self._closes_after} and monotonic() < deadline:
             yield _CLOSE_POLL_S
@@ -219,20 +201,13 @@ class BaseEngine:
     if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
 
         def __getattr__(self, name: str) -> object:
-            raise no_attribute(self, name, ON_ENGINE)
+            raise no_attribute(self, name, ENGINE_HINTS)
 
 
-def _stop(pool: ThreadPool, bridges: list["Bridge"]) -> None:
+def _close_all(pool: ThreadPool, bridges: list["Bridge"]) -> None:
     pool.close()
     for bridge in bridges:
         bridge.close()
-
-
-# `Engine`: the driver that blocks.
-
-
-Stream = Generator[StreamEvent, None, None]
-Values = Mapping[str, Any]
 
 
 class Engine(BaseEngine):
@@ -249,7 +224,7 @@ class Engine(BaseEngine):
 
         Raises `PendingInterrupts` or `IncompleteRun` if its last run has not finished.
         """
-        return self._finish(self._calls.run(input, thread, self._options(options)))
+        return self._drive(self._calls.run(input, thread, self._options(options)))
 
     def resume(
         self,
@@ -270,7 +245,7 @@ class Engine(BaseEngine):
         not paused or any answer is wrong.
         """
         start = self._calls.resume(thread, answer, answers, update, self._options(options))
-        return self._finish(start)
+        return self._drive(start)
 
     def recover(
         self, thread: str, *, fresh: Collection[str] = (), **options: Unpack[RunOptions]
@@ -279,7 +254,7 @@ class Engine(BaseEngine):
 
         `fresh` names effects whose recorded results the unfinished tasks should not reuse.
         """
-        return self._finish(self._calls.recover(thread, fresh, self._options(options)))
+        return self._drive(self._calls.recover(thread, fresh, self._options(options)))
 
     def ensure(
         self, input: Values | None = None, *, thread: str, **options: Unpack[RunOptions]
@@ -289,7 +264,7 @@ class Engine(BaseEngine):
         Safe to repeat. Raises `InputChanged` if its last run had another input.
         """
         start = self._calls.ensure(input, thread, self._options(options))
-        return start if isinstance(start, RunResult) else self._finish(start)
+        return start if isinstance(start, RunResult) else self._drive(start)
 
     def stream(
         self,
@@ -337,7 +312,7 @@ class Engine(BaseEngine):
 
         Raises `NodeFailed` or `RunCancelled` as `run` would, and `WaitTimeout` after `timeout`.
         """
-        return self._calls.stored_result(ThreadWaiter(self._threads, thread, timeout).block())
+        return self._calls.stored_result(answers_of(self.log).waiter(thread, timeout).block())
 
     def abandon(self, thread: str) -> ThreadState:
         """Drop an unfinished run's uncommitted step, so that `run` may follow."""
@@ -392,15 +367,19 @@ class Engine(BaseEngine):
     def _streams(self) -> WeakSet[Stream]:
         return WeakSet()
 
-    def _finish(self, start: Start) -> RunResult:
-        driver = _Driver(self, start, streaming=False)
+    def _ensure_child(self, input: Values, child: ChildRun, options: Options) -> RunResult:
+        start = self._calls.ensure_child(input, child, options)
+        return start if isinstance(start, RunResult) else self._drive(start)
+
+    def _drive(self, start: Start) -> RunResult:
+        driver = SyncDriver(self, start, streaming=False)
         for _ in driver.drive():
             pass
         return driver.run.result()
 
     def _stream(self, begin: Callable[[], Start]) -> Stream:
         def events() -> Stream:
-            driver = _Driver(self, begin(), streaming=True)
+            driver = SyncDriver(self, begin(), streaming=True)
             yield from driver.drive()
             yield driver.run.last_event()
 
@@ -408,22 +387,27 @@ class Engine(BaseEngine):
         return stream
 
 
-class _Driver:
+class SyncDriver:
+    """Drives one `Run`. A lone sync node runs on the caller's OS thread, and others on the pool."""
+
     def __init__(self, engine: Engine, start: Start, *, streaming: bool) -> None:
         self._engine, self.log = engine, engine.log
-        self._bell: SimpleQueue[None] = SimpleQueue()
-        self.run = Run(engine._threads, start, self, streaming=streaming)
-        self._ctrl_c = OrderlyInterrupt(self.run)
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self.run = Run(start, self, streaming=streaming)
+        self._ctrl_c = _CtrlCHandler(self.run)
 
     @property
     def bridge(self) -> "Bridge":
         return self._engine._bridge
 
     def wake(self) -> None:
-        self._bell.put(None)
+        self._wakeups.put(None)
 
     def spawn(self, attempt: Attempt, awaitable: Awaitable[Any] | None) -> None:
         self.bridge.spawn(self.bridge.background(), attempt, awaitable)
+
+    def effect_waits(self, attempt: Attempt) -> EffectWaits:
+        return self.bridge.effect_waits(attempt)
 
     def drive(self) -> Iterator[StreamEvent]:
         with self._engine._active(self.run), self.run:
@@ -440,19 +424,19 @@ class _Driver:
         """Run until there is something to deliver, or to the end."""
         with self._ctrl_c:
             while True:
-                self._launch_and_wait()
-                if (events := self._turn()) or self.run.released:
+                self.launch_and_wait()
+                if (events := self._advance()) or self.run.released:
                     return events
 
-    def _turn(self) -> list[StreamEvent]:
-        while not self._bell.empty():
-            self._bell.get()
+    def _advance(self) -> list[StreamEvent]:
+        while not self._wakeups.empty():
+            self._wakeups.get()
         events = self.run.advance()
         self.run.journal.flush()
         self.run.flushed()
         return events
 
-    def _launch_and_wait(self) -> None:
+    def launch_and_wait(self) -> None:
         for attempt in self.run.take_attempts():
             if self.run.may_run_inline and not attempt.function.is_async:
                 attempt.is_inline = True
@@ -461,4 +445,84 @@ class _Driver:
                 self._engine._launch(attempt)
         if (timeout := self.run.timeout) != 0:
             with suppress(Empty):
-                self._bell.get(timeout=timeout)
+                self._wakeups.get(timeout=timeout)
+
+
+_OURS = ("eventgraph.engine.", "eventgraph.log.", "eventgraph.core.")
+_CALLS_USER_CODE = (Attempt._invoke.__code__, EffectCall.perform.__code__)
+
+
+class _CtrlCHandler:
+    """The handler for Ctrl-C during a sync run, unless the program has set its own.
+
+    Python raises KeyboardInterrupt between any two instructions, which could leave a lock held or
+    a step half recorded. So while the engine's own code is running, the run is asked to stop
+    instead, and raises it once that is logged. A second Ctrl-C is raised at once.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._replaced: Any = None
+        self._pressed = False
+
+    def __enter__(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            handler = signal.getsignal(signal.SIGINT)
+            if handler is signal.default_int_handler or isinstance(handler, _CtrlCHandler):
+                self._replaced = handler
+                signal.signal(signal.SIGINT, self)
+
+    def __exit__(self, *_error: object) -> None:
+        replaced, self._replaced = self._replaced, None
+        if replaced and (meanwhile := signal.signal(signal.SIGINT, replaced)) is not self:
+            signal.signal(signal.SIGINT, meanwhile)
+
+    def __call__(self, _number: int, frame: FrameType | None) -> None:
+        insisted, self._pressed = self._pressed, True
+        while frame and not frame.f_globals.get("__name__", "").startswith(_OURS):
+            frame = frame.f_back
+        if insisted or frame is None or frame.f_code in _CALLS_USER_CODE:
+            raise KeyboardInterrupt
+        self._run.abort(KeyboardInterrupt())
+
+    def __repr__(self) -> str:
+        return "<eventgraph's handler for Ctrl-C>"
+
+
+# For the layers above.
+
+
+def ensure_child(engine: BaseEngine, child: ChildRun, input: Values, options: RunOptions) -> Any:
+    """`engine.ensure` on the thread that `child` holds open. An `AsyncEngine`'s is awaited."""
+    return engine._ensure_child(input, child, engine._options(options))
+
+
+def attach_interceptor(
+    engine: BaseEngine, interceptor: Interceptor, *, replaces: Callable[[Interceptor], bool]
+) -> None:
+    """Enter `interceptor` in the engine's later runs, in place of those that it `replaces`."""
+    engine._interceptors = [*filterfalse(replaces, engine._interceptors), interceptor]
+
+
+def check_can_run(engine: BaseEngine, options: RunOptions) -> None:
+    """Raise what any run with these options would, as when the engine or its log is closed."""
+    engine._options(options)
+
+
+def check_same_code(
+    engine: BaseEngine, journal: Journal, renames: Mapping[str, str] | None = None
+) -> None:
+    """Raise `GraphChanged` if the thread shares only a default name with the engine's graph."""
+    engine._calls.check_same_code(journal, renames)
+
+
+def run_as_worker(engine: Engine, journal: Journal, options: RunOptions) -> Released:
+    """Continue a thread that is due. Gives how it ended, and raises only if that is not logged."""
+    start = engine._calls.take(journal, engine._options(options))
+    try:
+        engine._drive(start)
+    except BaseException:
+        if journal.broken or journal.thread.owner:
+            raise
+    assert journal.thread.released is not None
+    return journal.thread.released

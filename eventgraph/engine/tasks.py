@@ -1,189 +1,321 @@
-"""One task of a step, from its start to its saved result."""
+"""One task of a step, from its start to its saved result.
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+A `TaskRunner` is the task's fiber (see `scheduler`). It yields an `Attempt` for each call of the
+node's function, and logs what came of it: the writes, a retry, or the failure. The driver runs an
+attempt on any OS thread or event loop, and the attempt is the `TaskHost` of the node's `Context`.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from functools import partial
-from inspect import isawaitable, iscoroutine
+from inspect import isawaitable
 from itertools import count
 from math import inf
-from os import urandom
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, Protocol
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
+from eventgraph.core.codec.shapes import ANY
+from eventgraph.core.codec.untyped import plain
+from eventgraph.core.codec.wire import Mismatch, Wire
 from eventgraph.core.errors import (
     EventgraphError,
-    InvalidArgument,
-    InvalidGraph,
-    InvalidValue,
     NodeTimeout,
 )
-from eventgraph.core.state import Task
+from eventgraph.core.state import Frame, Question, Task
 from eventgraph.core.status import BROKEN
-from eventgraph.engine.context import Context
-from eventgraph.engine.effects import discards
-from eventgraph.engine.options import RunControl
+from eventgraph.engine.context import Context, RemoteContext
+from eventgraph.engine.effects import discard_events
+from eventgraph.engine.host import EffectWaits, Parent, TaskHost, halt
+from eventgraph.engine.options import Options
 from eventgraph.engine.outcomes import (
     ASKED,
     ASLEEP,
     STOPPED,
     Done,
     Failed,
-    Halt,
     Halted,
     Outcome,
     fault_of,
     raised,
     refused,
 )
-from eventgraph.engine.questions import postpone, wait_out, wake
-from eventgraph.engine.reading import LazyState, State
-from eventgraph.engine.results import NodeCompleted, NodeRetry, NodeStarted, StreamEvent
-from eventgraph.engine.scheduler import Fiber, Sleep
-from eventgraph.engine.writing import explain_none, private, result_of
-from eventgraph.graph.builder import pause_after
-from eventgraph.graph.program import Function
+from eventgraph.engine.policy import ForkPolicy
+from eventgraph.engine.pool import RemoteCall, RemoteError, perform_remotely
+from eventgraph.engine.results import (
+    NodeCompleted,
+    NodeProgress,
+    NodeRetry,
+    NodeStarted,
+    StreamEvent,
+)
+from eventgraph.engine.scheduler import DurableWait, Fiber, Sleep
+from eventgraph.engine.values import (
+    LazyState,
+    State,
+    StateReader,
+    explain_none,
+    private_copy,
+    result_of,
+)
+from eventgraph.graph.builder import Graph, pause_after
+from eventgraph.graph.program import Function, Program, Subgraph
+from eventgraph.log.journal import Journal
+from eventgraph.log.log import Log
+from eventgraph.log.views import now_us
 
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
-    from eventgraph.engine.run import Run
-    from eventgraph.engine.steps import GraphRun
-
-
-# Nodes that run on an executor, which may be other processes or machines.
-#
-# Only a node's function and its state travel. Its result is checked and logged by the runner.
-
-
-def check_executor(executor: Any) -> "Executor | None":
-    if hasattr(executor, "get_executor"):  # A Dask client.
-        executor = executor.get_executor()
-    if executor is None or (hasattr(executor, "submit") and not isinstance(executor, type)):
-        return executor
-    raise InvalidArgument(f"`executor` is a concurrent.futures.Executor, not {executor!r}.")
-
-
-def call_remotely(attempt: "Attempt", state: Mapping[str, Any]) -> Any:
-    """Wait for what the node returns. Without an executor it runs here, under the same rules."""
-    function, executor = attempt.function, attempt.run.options.executor
-    arguments = (state, _RemoteContext(attempt)) if function.takes_context else (state,)
-    if executor is None:
-        return function.call(*arguments)
-    future = executor.submit(_perform, _Job(function.call, arguments))
-    attempt.interrupt = future.cancel
-    if attempt.is_over or attempt.run.is_stopping:
-        future.cancel()
-    if isinstance(returned := future.result(), _Raised):
-        raise returned.rebuilt()
-    return returned
+_WAIT_S_MAX = 30.0
+"""The wall clock is read this often, since it runs on while the machine is suspended."""
+_DELAY_S_IGNORED = 0.05
+"""A question that its caller saw this little later is not given the time back."""
+_SECOND_US = 1_000_000
 
 
-class _Job:
-    """Opaque and unique, since Dask looks into plain arguments and merges calls that are equal."""
+class Driver(Protocol):
+    """What a run and its tasks need from the engine that waits for them."""
 
-    has_travelled = False
+    log: Log
 
-    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self.function, self.arguments, self.nonce = function, arguments, urandom(16)
+    def wake(self) -> None:
+        """Have `Run.advance` called soon. From any OS thread."""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, has_travelled=True)
+    def spawn(self, attempt: "Attempt", awaitable: Awaitable[Any] | None) -> None:
+        """Run `attempt.acall` on an event loop, and report its outcome. From any OS thread."""
 
-    def call(self) -> Any:
-        returned = self.function(*self.arguments)
-        if iscoroutine(returned):
-            import asyncio  # It is slow to import.
-
-            return asyncio.run(returned)
-        return returned
+    def effect_waits(self, attempt: "Attempt") -> EffectWaits:
+        """For one async effect of the attempt."""
 
 
-def _perform(job: _Job) -> Any:
-    """What cannot make the way back would break a process pool, and leave Dask's caller waiting."""
-    try:
-        returned = job.call()
-    except Exception as error:
-        if job.has_travelled and _obstacle(error):
-            return _Raised(error)
-        raise
-    if job.has_travelled and (obstacle := _obstacle(returned)):
-        raise InvalidValue(f"Its result cannot be sent back: {obstacle}. Return plain data.")
-    return returned
+class RunningCall(Protocol):
+    """What a task needs from its `Run`, where each member is described."""
+
+    journal: Journal
+    options: Options
+    driver: Driver
+    policy: ForkPolicy | None
+    streaming: bool
+    is_stopping: bool
+    is_held_up: bool
+    effects_running: int
+
+    def is_closing(self) -> bool: ...
+    def is_unseen(self, question: Question) -> bool: ...
+    def report(self, attempt: "Attempt", outcome: Outcome) -> None: ...
+    def progressed(self) -> None: ...
+    def abort(self, error: BaseException) -> None: ...
 
 
-def _obstacle(value: object) -> Exception | None:
-    """Why `value` cannot travel. A copy takes it apart and rebuilds it, as an executor does."""
-    try:
-        deepcopy(value)
-    except Exception as error:
-        return error
-    return None
+class RunningGraph(Protocol):
+    """What a task needs from its `GraphRun`, where each member is described."""
+
+    run: RunningCall
+    program: Program
+    reader: StateReader
+    scope: int
+    frame: Frame
+    deadline: float
+    steps_left: int
+    emit: Callable[[StreamEvent], None]
+
+    def descend(
+        self, task: "TaskRunner", subgraph: Subgraph, deadline: float
+    ) -> Fiber[Outcome]: ...
 
 
-class _Raised:
-    """The parts that can travel, of an error that cannot."""
+class TaskRunner:
+    """Sees one task through its attempts, retries and waits, and saves its result."""
 
-    def __init__(self, error: Exception) -> None:
-        self._kind, self._traceback = type(error), fault_of(error).traceback
-        self._args = (str(error),) if _obstacle(error.args) else error.args
-        self._facts = {name: fact for name, fact in vars(error).items() if not _obstacle(fact)}
+    folded: Task
+    """The task as the fold has it, once it is announced."""
 
-    def rebuilt(self) -> Exception:
-        error = self._kind.__new__(self._kind)
-        error.args = self._args
-        vars(error).update(self._facts)
-        error.add_note(f"On the executor:\n{self._traceback}")
-        return error
+    def __init__(
+        self, graph: RunningGraph, node: str, send: int | None, received: Channels
+    ) -> None:
+        self.graph, self.run, self.program = graph, graph.run, graph.program
+        self.node, self.send, self.received = node, send, received
+        self.plan = graph.program.nodes[node]
+        self.step: int = graph.frame.step + 1
+        self.address: ev.Address = node, send, graph.scope
 
+    def state(self) -> State:
+        return self.graph.reader.state(self.received)
 
-class _RemoteContext:
-    """The facts of a `Context`, and nothing that needs the log."""
+    def announce(self) -> None:
+        """Tell the stream of the task, and log its start unless it is saved or still waiting."""
+        task = self.graph.frame.task(self.node, self.send)
+        if task and task.questions:
+            self.folded = task
+            if self.run.journal.status in BROKEN:  # A broken thread has shown nobody its questions.
+                self._postpone(task.questions)
+            self._wake()
+        if task is None or not (task.result or task.parked):
+            self.run.journal.record(ev.TaskStarted(*self.address))
+            task = self.graph.frame.task(self.node, self.send)
+        assert task is not None
+        self.folded = task
+        self.emit(NodeStarted)
 
-    cancelled = False
+    def fiber(self) -> Fiber[Failed | Halted | None]:
+        """Gives None once the task has a saved result."""
+        task = self.folded
+        while task.result is None:
+            outcome: Outcome
+            if task.questions and task.parked:
+                outcome = ASKED if task.asks else ASLEEP
+            else:
+                outcome = yield from self._attempts()
+            if isinstance(outcome, Done):
+                break
+            if outcome not in (ASKED, ASLEEP) or not (yield from self._wait_out()):
+                self.run.is_held_up = True
+                return outcome
+            self.run.journal.record(ev.TaskStarted(*self.address))
+        if self.run.streaming:
+            reader = self.graph.reader
+            own = LazyState(
+                reader, partial(private_copy, reader, self.received, task.writes, self.node)
+            )
+            self.graph.emit(NodeCompleted(self.step, self.node, send=self.send, state=own))
+        return None
 
-    def __init__(self, attempt: "Attempt") -> None:
-        self.thread, self.attempt = attempt.run.journal.name, attempt.number
-        self.step, self.node = attempt.task.step, attempt.task.node
+    def emit(self, kind: Callable[..., StreamEvent], *fields: Any) -> None:
+        if self.run.streaming:
+            state = LazyState(self.graph.reader, self.received)
+            self.graph.emit(kind(self.step, self.node, *fields, send=self.send, state=state))
 
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_") or not (name == "context" or hasattr(Context, name)):
-            raise AttributeError(name)
-        raise InvalidGraph(
-            f"Node {self.node!r} is remote, so it cannot use `ctx.{name}`. An executor may run it "
-            "twice, and it cannot reach the log, so it must be a pure function of its state. Move "
-            "effects and questions to another node, or drop remote=True.",
-            node=self.node,
+    def timed_out(self, deadline: float) -> Failed:
+        own = deadline < self.graph.deadline
+        why = f"it timed out after {self.plan.timeout:g} s" if own else "its subgraph timed out"
+        return raised(NodeTimeout(why, node=self.node), self.node)
+
+    def _attempts(self) -> Fiber[Outcome]:
+        journal, body = self.run.journal, self.plan.body
+        for number in count(1):
+            outcome: Outcome
+            if self.graph.deadline < inf and monotonic() >= self.graph.deadline:
+                outcome, us = self.timed_out(self.graph.deadline), 0
+            elif isinstance(body, Function):
+                attempt = Attempt(self, body, number)
+                outcome = yield attempt
+                attempt.is_over, us = True, attempt.us
+            else:
+                began = monotonic()
+                deadline = min(began + (self.plan.timeout or inf), self.graph.deadline)
+                outcome = yield from self.graph.descend(self, body, deadline)
+                us = round((monotonic() - began) * 1e6)
+            if isinstance(outcome, Done):
+                self._save(outcome, us)
+            if not isinstance(outcome, Failed):
+                break
+            outcome, pause = self._judge(outcome, number)
+            fault = fault_of(outcome.cause)
+            if pause is None:
+                journal.record(ev.TaskFailed(*self.address, error=fault, us=us))
+                if self.send is not None:
+                    outcome.error.add_note(
+                        f"It failed in the Send {self.node}[{self.send}]. "
+                        "`eventgraph show` gives that Send's input."
+                    )
+                break
+            journal.record(
+                ev.TaskRetried(*self.address, attempt=number, error=fault, pause=pause, us=us)
+            )
+            fresh = self.plan.retry.fresh if self.plan.retry else ()
+            for event in list(
+                discard_events(journal.thread, self.graph.scope, self.address[:2], fresh)
+            ):
+                journal.record(event)
+            self.emit(NodeRetry, number, outcome.cause, pause)
+            yield Sleep(min(monotonic() + pause, self.graph.deadline))
+        return outcome
+
+    def _judge(self, failure: Failed, number: int) -> tuple[Failed, float | None]:
+        """The failure to report, and the pause before the next attempt if there is to be one."""
+        retry = self.plan.retry
+        if retry is None or self.run.is_stopping or monotonic() >= self.graph.deadline:
+            return failure, None
+        try:
+            return failure, pause_after(retry, number, failure.cause)
+        except Exception as error:
+            error.__context__ = failure.cause
+            return raised(error, self.node, f"The retry condition of node {self.node!r}"), None
+
+    def _save(self, done: Done, us: int) -> None:
+        record = self.run.journal.record
+        for write in done.writes:
+            record(ev.ChannelWritten(write.channel, write.value, write.replace, *self.address))
+        record(
+            ev.TaskCompleted(
+                *self.address, us=us, goto=done.goto, sends=done.sends, ending=done.ending
+            )
         )
 
+    def _wake(self) -> None:
+        """Log the end of the task's waits whose deadlines have passed."""
+        now = now_us()
+        for slot, deadline in self.folded.deadlines().items():
+            if deadline <= now:
+                self.run.journal.record(ev.Woke(*self.address, slot=slot))
 
-# One call of a node's function.
+    def _postpone(self, slots: Iterable[str], least_us: int = 0) -> None:
+        """Give these questions their whole time-outs again, from now."""
+        for slot in slots:
+            question = self.folded.questions[slot]
+            if question.timeout_us and not question.answered:
+                deadline = now_us() + max(question.timeout_us, least_us)
+                if deadline > (question.deadline_us or 0):
+                    self.run.journal.record(
+                        ev.Postponed(*self.address, slot=slot, deadline_us=deadline)
+                    )
+
+    def _wait_out(self) -> Fiber[bool]:
+        """Wait for an answer or a deadline, as long as the run does. Says whether one came.
+
+        A caller of `run` learns of a question only when the call returns. Until then the question
+        does not time out, and the time that other tasks took is given back to it.
+        """
+        run, task, began = self.run, self.folded, monotonic()
+        is_timed_subgraph = self.graph.deadline < inf
+        if not (task.deadlines() or (task.asks and not is_timed_subgraph)):
+            return False
+        run.is_held_up |= task.asks
+        unseen = [slot for slot, asked in task.questions.items() if run.is_unseen(asked)]
+        while not (task.has_new_answer and not task.parked):
+            deadlines = task.deadlines()
+            late = [slot for slot in unseen if deadlines.get(slot, inf) <= now_us()]
+            self._postpone(late, _SECOND_US)
+            left_s = (min(task.deadlines().values(), default=inf) - now_us()) / 1e6
+            if left_s <= 0:
+                break
+            if (yield DurableWait(monotonic() + min(left_s, _WAIT_S_MAX), for_answer=task.asks)):
+                if monotonic() - began > _DELAY_S_IGNORED:
+                    self._postpone(unseen)
+                return False
+        if is_timed_subgraph or run.is_stopping:
+            return False  # A subgraph that is entered anew has its whole time-out again.
+        self._wake()
+        return True
 
 
 class Attempt:
-    """Runs on any OS thread or event loop, and reports its outcome to its run."""
+    """One call of a node's function: a job for the scheduler, and the host of its `Context`."""
 
-    children: tuple[RunControl, ...] = ()
-    """Of the child threads that it runs, which are cancelled with it."""
-    last_reader: Awaitable[None] | None = None
+    halted: Halted | None = None
+    refusal: EventgraphError | None = None
+    is_over = is_inline = False
+    began, deadline, us = 0.0, inf, 0
+    interrupt: Callable[[], object] | None = None
+    """Cancels the coroutine or the remote call, if there is one."""
+    last_read: Awaitable[None] | None = None
     """Ends once the latest of its async effects has read the sources of its fork."""
+    _child_cancellers: tuple[Callable[[], object], ...] = ()
 
-    def __init__(self, task: "TaskRunner", function: Function, number: int) -> None:
-        self.task: TaskRunner = task
-        self.run: Run = task.run
-        self.function = function
-        self.number: int = number
-        self.began, self.deadline, self.us = 0.0, inf, 0
-        self.halted: Halted | None = None
-        """Set once the node has been told to wait, in case it swallows the signal."""
-        self.refusal: EventgraphError | None = None
-        """An error that the context raised, and that the caller should get as it is."""
-        self.interrupt: Callable[[], object] | None = None
-        """Cancels the coroutine or the remote call, if there is one."""
-        self.is_over = self.is_inline = False
+    def __init__(self, task: TaskRunner, function: Function, number: int) -> None:
+        self.task, self.run, self.function, self.number = task, task.run, function, number
         self.effects_in_flight: set[Awaitable[None]] = set()
+
+    # Calling the function.
 
     def call(self) -> None:
         """Run a sync function here and now."""
@@ -216,10 +348,32 @@ class Attempt:
         function = self.function
         state = self._state = self.task.state()
         if function.remote:
-            return call_remotely(self, state)
-        return (
-            function.call(state, Context(self)) if function.takes_context else function.call(state)
-        )
+            return self._call_remotely(state)
+        if function.takes_context:
+            return function.call(state, self._context())
+        return function.call(state)
+
+    def _context(self) -> Context:
+        """Only a node with a context needs a host, so the host's attributes are set here."""
+        task, run = self.task, self.run
+        self.address, self.folded, self.thread = task.address, task.folded, run.journal.thread
+        self.reader, self.committed = task.graph.reader, task.graph.frame.channels
+        self.interceptors, self.policy = run.options.interceptors, run.policy
+        return Context(self, run.journal.name, task.step, self.number, run.options.context)
+
+    def _call_remotely(self, state: State) -> Any:
+        """Wait for what the node returns. Without an executor it runs here, by the same rules."""
+        function, executor = self.function, self.run.options.executor
+        arguments = (state, RemoteContext(self._context())) if function.takes_context else (state,)
+        if executor is None:
+            return function.call(*arguments)
+        future = executor.submit(perform_remotely, RemoteCall(function.call, arguments))
+        self.interrupt = future.cancel
+        if self.is_cancelled:
+            future.cancel()
+        if isinstance(returned := future.result(), RemoteError):
+            raise returned.rebuilt()
+        return returned
 
     def _returned(self, returned: Any) -> Outcome:
         task = self.task
@@ -231,46 +385,23 @@ class Attempt:
             return refused(error)
 
     def outcome_of(self, error: BaseException) -> Outcome:
-        if isinstance(error, Exception):
-            if self.halted:
-                return self.halted
-            if error is self.refusal:
-                return refused(self.refusal)
-            failure = raised(error, self.task.node)
-            explain_none(failure, self.task.received)
-            return failure
-        if isinstance(error, KeyboardInterrupt | SystemExit):
+        outcome = outcome_of_error(self, self.task.node, self.task.received, error)
+        if outcome is None:
             self.run.abort(error)
-        elif self.halted or self.is_over or self.run.is_stopping:
-            return self.halted or STOPPED
-        elif type(error).__name__ == "CancelledError":
-            cause = RuntimeError("something that it awaited was cancelled")
-            cause.__cause__ = error
-            return raised(cause, self.task.node)
-        else:
-            self.run.abort(error)
-        return STOPPED
+        return outcome or STOPPED
 
-    @contextmanager
-    def recording(self, *, new_work: bool) -> Iterator[Task]:
-        """Hold the journal. Raises `Halt` if this attempt may log, or begin, nothing more."""
-        with self.run.journal.lock:
-            late = self.is_over or monotonic() > self.deadline
-            if late or (new_work and (self.halted or self.run.is_stopping)):
-                self.halted = self.halted or STOPPED
-                raise Halt
-            yield self.task.folded
+    # As the scheduler's job.
 
     def begin(self, now: float) -> float:
         self.began = now
-        self.deadline = min(now + (self.task.plan.timeout or inf), self.task.visit.deadline)
+        self.deadline = min(now + (self.task.plan.timeout or inf), self.task.graph.deadline)
         return self.deadline
 
     def cancel(self) -> None:
         if self.interrupt:
             self.interrupt()
-        for child in self.children:
-            child.cancel()
+        for cancel in self._child_cancellers:
+            cancel()
 
     def give_up(self) -> Outcome:
         self.is_over = True
@@ -280,125 +411,97 @@ class Attempt:
         self.us = round((monotonic() - self.began) * 1e6)
         return self.task.timed_out(self.deadline)
 
+    # As the host of the node's context.
 
-# One task of a step, from its start to its saved result.
+    @property
+    def is_cancelled(self) -> bool:
+        return self.is_over or self.run.is_stopping
 
+    @contextmanager
+    def recording(self, *, new_work: bool) -> Iterator[None]:
+        with self.run.journal.lock:
+            is_late = self.is_over or monotonic() > self.deadline
+            if is_late or (new_work and (self.halted or self.run.is_stopping)):
+                halt(self, self.halted or STOPPED)
+            yield
 
-class TaskRunner:
-    folded: Task
-    """The task as the fold has it, once it is announced."""
+    def record(self, event: ev.Event) -> None:
+        self.run.journal.record(event)
 
-    def __init__(self, visit: "GraphRun", node: str, send: int | None, received: Channels) -> None:
-        self.visit, self.run, self.program = visit, visit.run, visit.program
-        self.node, self.send, self.received = node, send, received
-        self.plan = visit.program.nodes[node]
-        self.step: int = visit.frame.step + 1
-        self.address: ev.Address = node, send, visit.scope
-
-    def state(self) -> State:
-        return self.visit.reader.state(self.received)
-
-    def announce(self) -> None:
-        """The stream hears of every task. The log hears of those that will really run."""
-        task = self.visit.frame.task(self.node, self.send)
-        if task and task.questions:
-            if self.run.journal.status in BROKEN:  # It has shown no question since it broke off.
-                postpone(self, task, task.questions)
-            wake(self, task)
-        if task is None or not (task.result or task.parked):
-            self.run.journal.record(ev.TaskStarted(*self.address))
-            task = self.visit.frame.task(self.node, self.send)
-        assert task is not None
-        self.folded = task
-        self.emit(NodeStarted)
-
-    def fiber(self) -> Fiber[Failed | Halted | None]:
-        """Gives None once the task has a saved result."""
-        task = self.folded
-        while task.result is None:
-            outcome: Outcome
-            if task.questions and task.parked:
-                outcome = ASKED if task.asks else ASLEEP
-            else:
-                outcome = yield from self._attempts()
-            if isinstance(outcome, Done):
-                break
-            if outcome not in (ASKED, ASLEEP) or not (yield from wait_out(self)):
-                self.run.is_held_up = True
-                return outcome
-            self.run.journal.record(ev.TaskStarted(*self.address))
+    def record_progress(self, value: Any, stored: Wire) -> None:
+        self.run.journal.record_progress(*self.address, stored)
         if self.run.streaming:
-            reader = self.visit.reader
-            own = LazyState(reader, partial(private, reader, self.received, task.writes, self.node))
-            self.visit.emit(NodeCompleted(self.step, self.node, send=self.send, state=own))
-        return None
+            # Plain data is copied, since the node may go on changing it.
+            self.task.emit(NodeProgress, plain(stored) if _is_plain(value) else value)
+        self.run.progressed()
 
-    def emit(self, kind: Callable[..., StreamEvent], *fields: Any) -> None:
-        if self.run.streaming:
-            state = LazyState(self.visit.reader, self.received)
-            self.visit.emit(kind(self.step, self.node, *fields, send=self.send, state=state))
+    def flush(self) -> None:
+        self.run.journal.flush()
 
-    def timed_out(self, deadline: float) -> Failed:
-        own = deadline < self.visit.deadline
-        why = f"it timed out after {self.plan.timeout:g} s" if own else "its subgraph timed out"
-        return raised(NodeTimeout(why, node=self.node), self.node)
+    def begin_effect(self, *, is_nested: bool) -> bool:
+        if (
+            self.run.is_closing() and not is_nested
+        ):  # The effect around it needs it in order to end.
+            return False
+        self.run.effects_running += 1
+        return True
 
-    def _attempts(self) -> Fiber[Outcome]:
-        journal, body = self.run.journal, self.plan.body
-        for number in count(1):
-            outcome: Outcome
-            if self.visit.deadline < inf and monotonic() >= self.visit.deadline:
-                outcome, us = self.timed_out(self.visit.deadline), 0
-            elif isinstance(body, Function):
-                attempt = Attempt(self, body, number)
-                outcome = yield attempt
-                attempt.is_over, us = True, attempt.us
-            else:
-                began = monotonic()
-                deadline = min(began + (self.plan.timeout or inf), self.visit.deadline)
-                outcome = yield from self.visit.descend(self, body, deadline)
-                us = round((monotonic() - began) * 1e6)
-            if isinstance(outcome, Done):
-                self._save(outcome, us)
-            if not isinstance(outcome, Failed):
-                break
-            outcome, pause = self._judge(outcome, number)
-            fault = fault_of(outcome.cause)
-            if pause is None:
-                journal.record(ev.TaskFailed(*self.address, error=fault, us=us))
-                if self.send is not None:
-                    outcome.error.add_note(
-                        f"It failed in the Send {self.node}[{self.send}]. "
-                        "`eventgraph show` gives that Send's input."
-                    )
-                break
-            journal.record(
-                ev.TaskRetried(*self.address, attempt=number, error=fault, pause=pause, us=us)
-            )
-            fresh = self.plan.retry.fresh if self.plan.retry else ()
-            for event in list(discards(journal.thread, self.visit.scope, self.address[:2], fresh)):
-                journal.record(event)
-            self.emit(NodeRetry, number, outcome.cause, pause)
-            yield Sleep(min(monotonic() + pause, self.visit.deadline))
-        return outcome
+    def end_effect(self) -> None:
+        with self.run.journal.lock:
+            self.run.effects_running -= 1
 
-    def _judge(self, failure: Failed, number: int) -> tuple[Failed, float | None]:
-        """The failure to report, and the pause before the next attempt if there is to be one."""
-        retry = self.plan.retry
-        if retry is None or self.run.is_stopping or monotonic() >= self.visit.deadline:
-            return failure, None
-        try:
-            return failure, pause_after(retry, number, failure.cause)
-        except Exception as error:
-            error.__context__ = failure.cause
-            return raised(error, self.node, f"The retry condition of node {self.node!r}"), None
+    def count_usage(self, usage: ev.Usage) -> None:
+        if accumulator := self.run.options.usage:
+            accumulator.add(usage)
 
-    def _save(self, done: Done, us: int) -> None:
-        record = self.run.journal.record
-        for write in done.writes:
-            record(ev.ChannelWritten(write.channel, write.value, write.replace, *self.address))
-        record(
-            ev.TaskCompleted(
-                *self.address, us=us, goto=done.goto, sends=done.sends, ending=done.ending
-            )
+    def effect_waits(self) -> EffectWaits:
+        return self.run.driver.effect_waits(self)
+
+    def expect_child(self, slot: str, graph: Graph) -> None:
+        """The engine needs no notice, since the effect's function runs the child."""
+
+    def as_parent(self) -> Parent:
+        run, options, steps_left = self.run, self.run.options, self.task.graph.steps_left
+        return Parent(
+            run.journal,
+            run.driver.log,
+            options.context,
+            options.usage,
+            steps_left,
+            run.is_closing,
+            self._on_cancel,
         )
+
+    def _on_cancel(self, cancel: Callable[[], object]) -> None:
+        self._child_cancellers += (cancel,)
+
+
+def outcome_of_error(
+    host: TaskHost, node: str, received: Channels, error: BaseException
+) -> Failed | Halted | None:
+    """How an attempt ends whose node raised. None if the run's caller must get the error itself."""
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        return None
+    if host.halted:
+        return host.halted
+    if error is host.refusal:
+        return refused(host.refusal)
+    if isinstance(error, Exception):
+        failure = raised(error, node)
+        explain_none(failure, received)
+        return failure
+    if host.is_cancelled:
+        return STOPPED
+    if type(error).__name__ == "CancelledError":  # Told by name, as asyncio is slow to import.
+        cause = RuntimeError("something that it awaited was cancelled")
+        cause.__cause__ = error
+        return raised(cause, node)
+    return None
+
+
+def _is_plain(value: Any) -> bool:
+    try:
+        ANY.encode(value)
+    except Mismatch:
+        return False
+    return True

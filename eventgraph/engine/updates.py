@@ -1,16 +1,17 @@
-"""A caller's update of a thread whose step is in flight. It is kept or refused, never undone.
+"""Writes that a caller makes while a step is in flight: an update, or what `abandon` keeps.
 
-Finished tasks and paused subgraphs hold writes that apply when the step commits, which is after the
-update although they are older. And a paused subgraph works on its own copy of the state. So:
+An update is kept or refused, and never undone. Finished tasks and paused subgraphs hold writes that
+apply when the step commits, which is after the update although they are older. And a paused
+subgraph works on its own copy of the state. So:
 
-- The update of a channel with no reducer also reaches each paused subgraph that took the channel
-  in, and replaces what that subgraph has committed to it.
+- The update also reaches each paused subgraph that took the channel in. One that sets the value
+  replaces what that subgraph has committed to it. A topology file's subgraphs are not reached.
 - Any other update that an older write would undo is refused. Only a declared `overwrite` lets a
   finished function's write win, as it lets the last of parallel tasks win.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -24,21 +25,18 @@ from eventgraph.core.events import Event, Write
 from eventgraph.core.rules import Reroute
 from eventgraph.core.state import Frame, Thread
 from eventgraph.core.topology import BUILT_IN_REDUCERS
-from eventgraph.engine.reading import StateReader
 from eventgraph.engine.steps import check_input, subgraph_outputs, update_events
-from eventgraph.engine.writing import caller_writes, private, written_value
+from eventgraph.engine.values import StateReader, caller_writes, private_copy, written_value
 from eventgraph.graph.builder import AbandonedTask
 from eventgraph.graph.program import Program, Subgraph
 
-# A caller's update of a thread whose step is in flight. It is kept or refused, never undone.
-#
-# Finished tasks and paused subgraphs hold writes that apply when the step commits, which is after
-# the update although they are older. And a paused subgraph works on its own copy of the state. So:
-#
-# - The update also reaches each paused subgraph that took the channel in. One that sets the value
-#   replaces what that subgraph has committed to it. A topology file's subgraphs are not reached.
-# - Any other update that an older write would undo is refused. Only a declared `overwrite` lets a
-#   finished function's write win, as it lets the last of parallel tasks win.
+
+class ReroutingUpdate(dict[str, Any]):
+    """An `update` for `resume`, after which `reroute` decides anew what runs next."""
+
+    def __init__(self, values: Mapping[str, Any], reroute: Reroute | None) -> None:
+        super().__init__(values)
+        self.reroute = reroute
 
 
 def checked_update(
@@ -54,7 +52,7 @@ def checked_update(
     assert isinstance(updated, ev.Updated)
     if not frame.tasks:
         return [*written, updated]
-    after = private(reader, frame.channels, writes, None)
+    after = private_copy(reader, frame.channels, writes, None)
     given = {
         w.channel: _Update(w, program.channels[w.channel].spec.reducer, after.cells[w.channel])
         for w in writes
@@ -90,7 +88,7 @@ class _Update(NamedTuple):
 def _inward(
     program: Program, thread: Thread, frame: Frame, updates: Mapping[str, _Update]
 ) -> Iterator[ev.Inward]:
-    """`updates` is by the name that its channel has in `frame`."""
+    """How the updates, by their channels' names in `frame`, reach its paused subgraphs."""
     sends = frame.sends()
     for (node, send), body, scope in _paused_subgraphs(program, frame):
         own = set() if send is None else {write.channel for write in sends[send].input}
@@ -148,7 +146,7 @@ def _is_undone(
         return False
     try:
         final, without = (
-            private(reader, c, older, None).cells[name].value for c in (after, before)
+            private_copy(reader, c, older, None).cells[name].value for c in (after, before)
         )
     except EventgraphError:
         return False  # The step will say why the reducer refuses it.
@@ -170,38 +168,38 @@ def _parts(value: Wire) -> dict[bytes, bytes]:
 # What a graph keeps of an abandoned step.
 
 
-def salvages(program: Program) -> bool:
+def has_on_abandon(program: Program) -> bool:
     """Whether the graph, or one inside it, has an `on_abandon`."""
     inner = (plan.body for plan in program.nodes.values() if isinstance(plan.body, Subgraph))
-    return program.on_abandon is not None or any(salvages(body.program) for body in inner)
+    return program.on_abandon is not None or any(has_on_abandon(body.program) for body in inner)
 
 
-def salvage(program: Program, thread: Thread) -> list[Event]:
-    """The update that the graph and its subgraphs ask for."""
-    writes = _kept(program, thread, thread.top)
+def abandon_events(program: Program, thread: Thread) -> list[Event]:
+    """The events of the update that the `on_abandon` of the graph and its subgraphs ask for."""
+    writes = _kept_writes(program, thread, thread.top)
     return update_events(StateReader(program), thread.top.channels, writes) if writes else []
 
 
-def _kept(program: Program, thread: Thread, frame: Frame) -> list[Write]:
+def _kept_writes(program: Program, thread: Thread, frame: Frame) -> list[Write]:
     writes: list[Write] = []
     for (node, _), task in frame.in_order():
         body = program.nodes[node].body
-        if task.inner is None or not (isinstance(body, Subgraph) and salvages(body.program)):
+        if task.inner is None or not (isinstance(body, Subgraph) and has_on_abandon(body.program)):
             continue
         if task.result is None:
             inner = thread.frames[task.inner]
-            exports = inner.exports + _kept(body.program, thread, inner)
+            exports = inner.exports + _kept_writes(body.program, thread, inner)
             writes += subgraph_outputs(program, node, body, exports)
         elif program.on_abandon is None:  # Otherwise it is shown these, and decides.
             writes += task.writes
     if program.on_abandon:
         state = StateReader(program).state(frame.channels)
-        values = program.on_abandon(state, list(_tasks(program, frame)))
+        values = program.on_abandon(state, list(_abandoned_tasks(program, frame)))
         writes += caller_writes(program, values, ignore_unknown=False)
     return writes
 
 
-def _tasks(program: Program, frame: Frame) -> Iterator[AbandonedTask]:
+def _abandoned_tasks(program: Program, frame: Frame) -> Iterator[AbandonedTask]:
     sends = frame.sends()
     for (node, send), task in frame.in_order():
         effects = task.effects.values()

@@ -1,4 +1,12 @@
-"""`Worker`: runs whatever is due in a log."""
+"""`Worker`: runs whatever is due in a log.
+
+The log is the queue: each thread's summary says from when the thread is due. A `_Backlog` reads the
+summaries, which are only a guess. An `_Assignment` then folds one thread, checks that it really is
+due, and continues it. Workers race for a thread by the same check as any two callers.
+
+A thread may kill its process, and the threads beside it with that. So one that has crashed twice
+in a row runs alone, and after `max_crashes` it is marked as failed.
+"""
 
 import heapq
 import logging
@@ -29,15 +37,13 @@ from eventgraph.core.state import dump_snapshot, is_due
 from eventgraph.core.status import Status
 from eventgraph.engine.options import RunControl, RunOptions
 from eventgraph.engine.pool import ThreadPool
-from eventgraph.engine.sync import Engine
+from eventgraph.engine.sync import Engine, check_can_run, check_same_code, run_as_worker
+from eventgraph.log.access import journals_of, listing_of, read_thread
 from eventgraph.log.journal import Journal
-from eventgraph.log.listing import listings, repair_summary, restore_summaries
-from eventgraph.log.reader import Lineage, entries
-from eventgraph.log.store import Listing, Query, Store, is_outage
+from eventgraph.log.log import Log
+from eventgraph.log.reader import ThreadReader
+from eventgraph.log.store import Listing, Query, is_outage
 from eventgraph.log.views import now_us
-
-# The threads that a worker could take next, read from the summaries. Only ever a guess.
-
 
 SWEEP_S = 1.0
 """A runner's death commits nothing, so this often the running threads' owners are probed."""
@@ -45,11 +51,14 @@ SWEEP_S = 1.0
 _THREADS_KEPT = 150
 
 
-class Backlog:
-    """Longest waiting first. The store is read again only when it may have something new."""
+class _Backlog:
+    """The threads that a worker could take next, longest waiting first.
 
-    def __init__(self, store: Store, graphs: Collection[str]) -> None:
-        self._store, self._graphs = store, graphs
+    The store is read again only when it may have something new.
+    """
+
+    def __init__(self, log: Log, graphs: Collection[str]) -> None:
+        self._list, self._claims, self._graphs = listing_of(log), journals_of(log).claims, graphs
         self._found: deque[Listing] = deque()
         self._passed: dict[str, int] = {}
         self._is_stale = self._is_contested = False
@@ -65,7 +74,7 @@ class Backlog:
     def note_change(self) -> None:
         self._is_stale = True
 
-    def note_rival(self) -> None:
+    def note_lost_race(self) -> None:
         """Workers that all take the oldest thread get in each other's way, so spread out."""
         if not self._is_contested:
             self._is_contested = True
@@ -87,7 +96,7 @@ class Backlog:
         self._is_stale, self._is_contested = len(self._found) == _THREADS_KEPT, False
 
     def _due(self, busy: Container[str], *, probing: bool) -> Iterator[Listing]:
-        """Brings the alarm forward for those that will be due before the next sweep."""
+        """The threads that are due. Those that will be before the next sweep advance the alarm."""
         now, began = now_us(), monotonic()
         for listing in self._listings(now + round(SWEEP_S * 1e6)):
             name, summary = listing.name, listing.summary
@@ -99,84 +108,75 @@ class Backlog:
                 yield listing
 
     def _has_crashed(self, listing: Listing) -> bool:
-        return not self._store.is_alive(listing.summary.owner or "")
+        return not self._claims.is_alive(listing.summary.owner or "")
 
     def _listings(self, due_by_us: int) -> Iterator[Listing]:
         queries = (Query(graph=g, due_by_us=due_by_us, oldest_first=True) for g in self._graphs)
-        each = (listings(self._store, query) for query in queries)
+        each = (self._list.listings(query) for query in queries)
         return heapq.merge(*each, key=lambda listing: listing.summary.time_us)
 
 
-# A worker's turn on one thread.
+_CRASHES_BEFORE_ALONE = 2
+"""After this many crashes in a row a thread runs alone, so that it takes no other with it."""
 
 
-CRASHES_IN_COMPANY = 2
-"""After so many in a row a thread runs alone, so that the next crash is nobody else's."""
+class _Untaken(Enum):
+    """Why a worker did not run a thread."""
 
-
-class Untaken(Enum):
     GONE = auto()
     """Another caller got there first."""
     SUSPECT = auto()
-    """It has to run alone."""
+    """It has crashed repeatedly, so it has to run alone."""
 
 
-class Job:
-    """After `perform`, it has an `end` or an `error`."""
+class _Assignment:
+    """A worker's go at one thread. After `perform`, it has an `end` or an `error`."""
 
     def __init__(self, engine: Engine, listing: Listing, *, alone: bool) -> None:
         self.listing, self.thread = listing, listing.name
         self.control = RunControl()
-        self.end: Released | Untaken | None = None
+        self.end: Released | _Untaken | None = None
         self.error: BaseException | None = None
         self._engine, self._alone = engine, alone
         self._journal: Journal | None = None
 
     @property
-    def needs_solitude(self) -> bool:
-        """It does until it gets somewhere."""
+    def runs_alone(self) -> bool:
+        """A thread that has crashed twice runs alone until one of its tasks ends."""
         return self._alone and (self._journal is None or self._journal.thread.crashes > 0)
 
     def perform(self, options: RunOptions, max_crashes: int) -> None:
         try:
             self.end = self._continue(options, max_crashes)
         except (ThreadBusy, UnknownThread):
-            self.end = Untaken.GONE
+            self.end = _Untaken.GONE
         except BaseException as error:
             self.error = error
 
-    def _continue(self, given: RunOptions, max_crashes: int) -> Released | Untaken:
-        engine, threads = self._engine, self._engine._threads
-        lineage = threads.lineage(self.thread)
-        if lineage.row.copied or lineage.row.reached > self.listing.summary.position:
-            return Untaken.GONE
-        self._journal = journal = threads.reopen(lineage)
+    def _continue(self, given: RunOptions, max_crashes: int) -> Released | _Untaken:
+        engine = self._engine
+        reader = read_thread(engine.log, self.thread)
+        if reader.row.copied or reader.row.reached > self.listing.summary.position:
+            return _Untaken.GONE
+        self._journal = journal = journals_of(engine.log).reopen(reader)
         # Its name may have gone to another graph's thread since it was listed.
         is_ours = journal.thread.top.topology.name == engine.graph.name
         if not (is_ours and is_due(journal.thread, now_us())):
-            repair_summary(threads, self.thread)  # A summary that is wrong would offer it for ever.
-            return Untaken.GONE
-        engine._calls.check_is_ours(journal, given.get("renames"))
-        _check_not_redacted(lineage, journal)
+            listing_of(engine.log).repair_summary(self.thread)  # Or it is offered for ever.
+            return _Untaken.GONE
+        check_same_code(engine, journal, given.get("renames"))
+        _check_not_redacted(reader, journal)
         crashes = journal.thread.crashes + 1 if journal.status is Status.CRASHED else 0
         if crashes >= max_crashes:
-            return _give_up(journal, crashes)
-        if crashes >= CRASHES_IN_COMPANY and not self._alone:
-            return Untaken.SUSPECT
-        options = engine._options(given | {"control": self.control, "park": True})
-        start = engine._calls.take(journal, options)
-        try:
-            engine._finish(start)
-        except BaseException:
-            if journal.broken or journal.thread.owner:  # Otherwise the log has how it ended.
-                raise
-        assert journal.thread.released is not None
-        return journal.thread.released
+            return _mark_failed(journal, crashes)
+        if crashes >= _CRASHES_BEFORE_ALONE and not self._alone:
+            return _Untaken.SUSPECT
+        return run_as_worker(engine, journal, given | {"control": self.control, "park": True})
 
 
-def _check_not_redacted(lineage: Lineage, journal: Journal) -> None:
+def _check_not_redacted(reader: ThreadReader, journal: Journal) -> None:
     """Whether to go on with "[REDACTED]" in place of a value is for a person to decide."""
-    for entry in entries(lineage, journal.thread.position - 1):
+    for entry in reader.entries(journal.thread.position - 1):
         event = entry.event
         is_last = isinstance(event, Extension) and event.namespace == REDACTION_NAMESPACE
         if is_last and REDACTED.encode() in dump_snapshot(journal.thread):
@@ -187,7 +187,7 @@ def _check_not_redacted(lineage: Lineage, journal: Journal) -> None:
             )
 
 
-def _give_up(journal: Journal, crashes: int) -> Released:
+def _mark_failed(journal: Journal, crashes: int) -> Released:
     unfinished = (node for (node, _), task in journal.thread.top.in_order() if not task.result)
     message = (
         f"Gave up after {crashes} crashes in a row with no progress. It probably kills its "
@@ -196,9 +196,6 @@ def _give_up(journal: Journal, crashes: int) -> Released:
     journal.record(end := Released(Status.FAILED, next(unfinished, None), Fault("Crash", message)))
     journal.flush()
     return end
-
-
-# `Worker`: runs whatever is due in a log.
 
 
 DEFAULT_CONCURRENCY = 16
@@ -227,17 +224,17 @@ class Worker:
         **options: Unpack[RunOptions],
     ) -> None:
         check_count("concurrency", concurrency, least=1)
-        check_count("max_crashes", max_crashes, least=CRASHES_IN_COMPANY + 1)
+        check_count("max_crashes", max_crashes, least=_CRASHES_BEFORE_ALONE + 1)
         for name in options.keys() & {"control", "park"}:
             raise InvalidArgument(f"A worker sets `{name}` itself. To end its runs, call `stop`.")
         self._engines = _by_graph(engines)
         self._concurrency, self._max_crashes, self._options = concurrency, max_crashes, options
         self._check_engines()
-        self._threads = engines[0]._threads
-        self._backlog = Backlog(self._threads.store, self._engines)
-        self._jobs: dict[str, Job] = {}
+        self._list = listing_of(engines[0].log)
+        self._backlog = _Backlog(engines[0].log, self._engines)
+        self._jobs: dict[str, _Assignment] = {}
         self._suspects: dict[str, Listing] = {}
-        self._news: SimpleQueue[Job | None] = SimpleQueue()
+        self._news: SimpleQueue[_Assignment | None] = SimpleQueue()
         """A job that has ended, or None for any other reason to look again."""
         self._backoff_s = self._retry_at = 0.0
         self._is_stopping = False
@@ -249,7 +246,7 @@ class Worker:
             raise InvalidArgument("This worker is running already. Raise its `concurrency`.")
         pool, ended = ThreadPool(), threading.Event()
         try:
-            restore_summaries(self._threads)
+            self._list.restore_summaries()
             pool.submit(partial(self._watch, ended))
             while not self._is_stopping:
                 self._check_engines()
@@ -258,7 +255,7 @@ class Worker:
                 alarm = self._fill(pool)
                 if drain and not (self._jobs or self._backoff_s):
                     break
-                self._hear(alarm)
+                self._take_news(alarm)
         finally:
             ended.set()
             self._wind_down()
@@ -276,13 +273,13 @@ class Worker:
     def _check_engines(self) -> None:
         """Raise what every run would. A closed engine or log is no outage to wait out."""
         for engine in self._engines.values():
-            engine._options(self._options)
+            check_can_run(engine, self._options)
 
     def _watch(self, ended: threading.Event) -> None:
         seen: object = None
         while not ended.wait(_NEWS_S):
             try:
-                version = self._threads.store.wait(seen, SWEEP_S)
+                version = self._list.wait(seen, SWEEP_S)
             except StorageError:
                 ended.wait(SWEEP_S)  # The next sweep meets it too, and says so.
             else:
@@ -313,12 +310,12 @@ class Worker:
 
     def _has_room(self) -> bool:
         jobs = self._jobs.values()
-        if self._suspects or any(job.needs_solitude for job in jobs):
+        if self._suspects or any(job.runs_alone for job in jobs):
             return not jobs
         return len(jobs) < self._concurrency
 
     def _start(self, pool: ThreadPool, listing: Listing, *, alone: bool) -> None:
-        job = Job(self._engines[listing.summary.graph], listing, alone=alone)
+        job = _Assignment(self._engines[listing.summary.graph], listing, alone=alone)
 
         def perform() -> None:
             job.perform(self._options, self._max_crashes)
@@ -327,32 +324,32 @@ class Worker:
         pool.submit(perform)
         self._jobs[job.thread] = job
 
-    def _hear(self, alarm: float) -> None:
+    def _take_news(self, alarm: float) -> None:
         """Wait for news, until `alarm` at most, and take in all that there is."""
         with suppress(Empty):
             news = self._news.get(timeout=max(alarm - monotonic(), 0))
             self._backlog.note_change()
             while True:
                 if news and self._jobs.pop(news.thread, None):
-                    self._settle(news)
+                    self._note_end(news)
                 news = self._news.get_nowait()
 
-    def _settle(self, job: Job) -> None:
+    def _note_end(self, job: _Assignment) -> None:
         end, error = job.end, job.error
         if isinstance(end, Released):
             self._note_recovery()
             _report(job.thread, end)
-        elif end is Untaken.GONE:
-            self._backlog.note_rival()
-        elif end is Untaken.SUSPECT:
-            _say(logging.WARNING, job.thread, Status.CRASHED, "crashed again, so it will run alone")
+        elif end is _Untaken.GONE:
+            self._backlog.note_lost_race()
+        elif end is _Untaken.SUSPECT:
+            _log(logging.WARNING, job.thread, Status.CRASHED, "crashed again, so it will run alone")
             self._suspects[job.thread] = job.listing
             self._request_safe_points()
         elif is_outage(error):
             self._note_outage(error)
         else:
             self._backlog.pass_over(job.listing)
-            _say(logging.ERROR, job.thread, None, f"passed over: {type(error).__name__}: {error}")
+            _log(logging.ERROR, job.thread, None, f"passed over: {type(error).__name__}: {error}")
 
     def _note_outage(self, error: StorageError) -> None:
         if monotonic() < self._retry_at:
@@ -377,7 +374,7 @@ class Worker:
         if self._jobs:
             logger.warning("Stopping, once each running thread is at a safe point.")
         while self._jobs:
-            self._hear(monotonic() + SWEEP_S)
+            self._take_news(monotonic() + SWEEP_S)
 
     def __repr__(self) -> str:
         return f"<Worker of {', '.join(map(repr, self._engines))}>"
@@ -403,11 +400,11 @@ def _by_graph(engines: tuple[Engine, ...]) -> dict[str, Engine]:
 def _report(thread: str, end: Released) -> None:
     if fault := end.error:
         where = f" in {end.node!r}" if end.node else ""
-        _say(logging.ERROR, thread, end.status, f"failed{where}: {fault.type}: {fault.message}")
+        _log(logging.ERROR, thread, end.status, f"failed{where}: {fault.type}: {fault.message}")
     else:
-        _say(logging.INFO, thread, end.status, end.status.value)
+        _log(logging.INFO, thread, end.status, end.status.value)
 
 
-def _say(level: int, thread: str, status: Status | None, text: str) -> None:
+def _log(level: int, thread: str, status: Status | None, text: str) -> None:
     facts = {"eventgraph_thread": thread, "eventgraph_status": status}
     logger.log(level, "Thread %r: %s", thread, text, extra=facts)

@@ -1,4 +1,8 @@
-"""`Graph`: a workflow as its author declares it."""
+"""What a workflow's author declares: a `Graph`, its channels, and what its nodes may return.
+
+A graph only collects what it is given. `program.compile_graph` checks it when an engine is built.
+The last part of this module is for the layers that make graphs for their users, or look into them.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -73,7 +77,7 @@ class ChannelKey(Generic[T]):
     type: type[T]
 
 
-# What a node returns to steer the run.
+# What a node returns to steer the run, and what happens when it fails or is abandoned.
 
 
 class Send(Struct, frozen=True):
@@ -91,9 +95,6 @@ class Command(Struct, frozen=True, kw_only=True):
     goto: str | Sequence[str] | None = None
     """One or several nodes, or END. Replaces this task's edges and condition."""
     sends: Sequence[Send] = ()
-
-
-# When a failed node is tried again.
 
 
 @dataclass(frozen=True)
@@ -139,11 +140,8 @@ def pause_after(retry: Retry, attempt: int, error: Exception) -> float | None:
         return retry.max_pause if retry.pause else 0.0
 
 
-# What a graph's `on_abandon` function is shown.
-
-
 class AbandonedTask(Struct, frozen=True):
-    """A task of the step that `abandon` drops, with what it had got done."""
+    """For `on_abandon`: a task of the step that `abandon` drops, with what it had got done."""
 
     node: str
     input: dict[str, Any] | None
@@ -156,41 +154,7 @@ class AbandonedTask(Struct, frozen=True):
     """The keys of its effects that began and never ended."""
 
 
-# What to use in place of a name that a user of LangGraph tries first.
-
-
-_ON_AN_ENGINE = 'An engine runs a graph: Engine(graph, "runs.db").run(input, thread=...).'
-
-ON_GRAPH = {
-    **dict.fromkeys(["compile", "run", "invoke", "ainvoke", "stream", "astream"], _ON_AN_ENGINE),
-    "set_entry_point": "Use add_edge(START, node).",
-    "set_conditional_entry_point": "Use add_conditional_edges(START, route).",
-    "set_finish_point": "Use add_edge(node, END).",
-}
-ON_ENGINE = {
-    "invoke": "Use run(input, thread=...), and resume(result, answer) after a question.",
-    "ainvoke": "Use run(input, thread=...) of an AsyncEngine.",
-    "astream": "Use stream(input, thread=...) of an AsyncEngine.",
-    "get_state": "Use state(thread).",
-    **dict.fromkeys(["history", "get_state_history"], "Use engine.log.history(thread)."),
-}
-IN_CALLS = {
-    "config": "Name the thread with `thread`, and pass what nodes need as `context`.",
-    "thread_id": "Name the thread with `thread`.",
-    "recursion_limit": "Use `max_steps`.",
-    "stream_mode": "A stream yields every kind of event. Pick yours by its class.",
-}
-
-
-def no_attribute(owner: object, name: str, signposts: dict[str, str]) -> AttributeError:
-    """Python's own error for a missing attribute, with the way on if `signposts` has one."""
-    message = f"{type(owner).__name__!r} object has no attribute {name!r}"
-    if name in signposts:
-        return AttributeError(f"{message}. {signposts[name]}", name=name, obj=None)
-    return AttributeError(message, name=name, obj=owner)
-
-
-# `Graph`: a workflow as its author declares it.
+# The graph.
 
 
 OnAbandon = Callable[[Any, list[AbandonedTask]], Mapping[str, Any] | None]
@@ -199,6 +163,8 @@ Routes = Mapping[Any, str | Sequence[str]] | Sequence[str]
 
 
 class Node(Struct, frozen=True):
+    """The arguments of one `add_node`, still unchecked."""
+
     name: str
     body: "Callable[..., Any] | Graph"
     retry: Retry | None
@@ -211,6 +177,7 @@ class Node(Struct, frozen=True):
     output_map: Mapping[str, str] | None
     max_steps: int | None
     remote: bool
+    declared: "DeclaredNode | None"
 
 
 class Condition(NamedTuple):
@@ -224,10 +191,10 @@ class Graph:
 
     `schema` is a TypedDict, whose keys may be `Annotated[type, reducer]`, or `{name: Channel}`.
     `outputs` adds flat keys to a result's `output`, each a function of the final values.
-    `max_steps` bounds a turn, or a visit, across its questions and failures, unless the call sets
-    a limit. Resuming from that pause allows as many again. `on_abandon(state, tasks)`
-    may return writes that keep something of the step that `abandon` drops. `limits`, which is
-    also an attribute, holds for its subgraphs too.
+    `max_steps` bounds a turn, or a run as a subgraph, across its questions and failures, unless the
+    call sets a limit. Resuming from that pause allows as many again. `on_abandon(state, tasks)` may
+    return writes that keep something of the step that `abandon` drops. `limits`, which is also an
+    attribute, holds for its subgraphs too.
     """
 
     def __init__(
@@ -250,7 +217,7 @@ class Graph:
         self._is_from_file = False
         self._default_name = "graph"
         self._made_from: tuple[object, ...] = ()
-        """What a factory was given. It tells apart the graphs that keep its default name."""
+        """See `set_origin`."""
 
     def add_node(
         self,
@@ -273,12 +240,13 @@ class Graph:
         `timeout` is in seconds, for each attempt. `wait_for` makes the node a barrier, ready once
         all those nodes have led to it. `failure_exit` is a code: the run ends with it after this
         node. For a subgraph, `input_map` is `{outer: inner}`, `output_map` is `{inner: outer}`,
-        and `max_steps` bounds each visit. A `remote` function runs on the engine's executor.
+        and `max_steps` bounds each run. A `remote` function runs on the engine's executor.
         """
+        declared = function_or_graph if isinstance(function_or_graph, DeclaredNode) else None
         self._nodes.append(
             Node(
                 name,
-                function_or_graph,
+                declared.function if declared else function_or_graph,
                 retry,
                 timeout,
                 wait_for,
@@ -289,6 +257,7 @@ class Graph:
                 output_map,
                 max_steps,
                 remote,
+                declared,
             )
         )
 
@@ -306,21 +275,88 @@ class Graph:
         """
         self._conditions.append(Condition(source, route, routes))
 
-    @property
-    def _outline(self) -> tuple[object, ...]:
-        """Differs after any edit, since nodes, edges and conditions can only be added."""
-        return self.name, self.limits, len(self._nodes), len(self._edges), len(self._conditions)
-
-    def _with_subgraphs(self) -> Iterator["Graph"]:
-        yield self
-        for node in self._nodes:
-            if isinstance(node.body, Graph):
-                yield from node.body._with_subgraphs()
-
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {len(self._nodes)} nodes>"
 
     if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
 
         def __getattr__(self, name: str) -> object:
-            raise no_attribute(self, name, ON_GRAPH)
+            raise no_attribute(self, name, GRAPH_HINTS)
+
+
+# What to use in place of a name that a user of LangGraph tries first.
+
+
+_ON_AN_ENGINE = 'An engine runs a graph: Engine(graph, "runs.db").run(input, thread=...).'
+
+GRAPH_HINTS = {
+    **dict.fromkeys(["compile", "run", "invoke", "ainvoke", "stream", "astream"], _ON_AN_ENGINE),
+    "set_entry_point": "Use add_edge(START, node).",
+    "set_conditional_entry_point": "Use add_conditional_edges(START, route).",
+    "set_finish_point": "Use add_edge(node, END).",
+}
+
+
+def no_attribute(owner: object, name: str, hints: dict[str, str]) -> AttributeError:
+    """Python's own error for a missing attribute, with the way on if `hints` has one."""
+    message = f"{type(owner).__name__!r} object has no attribute {name!r}"
+    if name in hints:
+        return AttributeError(f"{message}. {hints[name]}", name=name, obj=None)
+    return AttributeError(message, name=name, obj=owner)
+
+
+# For the layers above.
+
+
+@dataclass(frozen=True)
+class DeclaredNode:
+    """A node's function together with what it uses, to be given to `add_node` in its place."""
+
+    function: Callable[..., Any]
+    _: KW_ONLY
+    providers: Sequence[object] = ()
+    """Those of the models that it calls, which a strict profile checks."""
+    subagents: Sequence[Graph] = ()
+    """The graphs that it may run as child threads, each named after its agent, for replay."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+
+def declared_nodes(graph: Graph, *hosts: str) -> Iterator[tuple[tuple[str, ...], DeclaredNode]]:
+    """Those of the graph and its subgraphs, each with its name after those of its hosts."""
+    for node in graph._nodes:
+        if isinstance(node.body, Graph):
+            yield from declared_nodes(node.body, *hosts, node.name)
+        elif node.declared:
+            yield (*hosts, node.name), node.declared
+
+
+def set_origin(graph: Graph, default_name: str, *made_from: object) -> None:
+    """For a factory: say what it was given, which tells apart its graphs of the default name."""
+    graph._default_name, graph._made_from = default_name, made_from
+
+
+class EditDetector:
+    """Notices edits to a graph or its subgraphs, from the moment that it is made."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._outlines = [(each, _outline(each)) for each in _with_subgraphs(graph)]
+
+    def edited_graph(self) -> Graph | None:
+        for graph, outline in self._outlines:
+            if _outline(graph) != outline:
+                return graph
+        return None
+
+
+def _outline(graph: Graph) -> tuple[object, ...]:
+    """Differs after any edit, since nodes, edges and conditions can only be added."""
+    return graph.name, graph.limits, len(graph._nodes), len(graph._edges), len(graph._conditions)
+
+
+def _with_subgraphs(graph: Graph) -> Iterator[Graph]:
+    yield graph
+    for node in graph._nodes:
+        if isinstance(node.body, Graph):
+            yield from _with_subgraphs(node.body)

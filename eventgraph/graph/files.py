@@ -1,4 +1,7 @@
-"""Graphs from topology files."""
+"""Graphs from topology files: JSON that gives a graph's structure, and names its code.
+
+The structs below are the file's format.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from os import PathLike
@@ -21,46 +24,46 @@ class _Strict(Struct, forbid_unknown_fields=True):
     pass
 
 
-class _Channel(_Strict):
+class _ChannelEntry(_Strict):
     reducer: str = "overwrite"
     initial: Any = UNSET
 
 
-class _Barrier(_Strict):
+class _BarrierEntry(_Strict):
     wait_for: list[str]
 
 
-class _Node(Struct):
+class _NodeEntry(Struct):
     """Any other key is for the node's type."""
 
     type: str
-    barrier: _Barrier | None = None
+    barrier: _BarrierEntry | None = None
     timeout: float | None = None
 
 
-class _SubgraphNode(_Node, forbid_unknown_fields=True, kw_only=True):
+class _SubgraphEntry(_NodeEntry, forbid_unknown_fields=True, kw_only=True):
     definition: dict[str, Any]
     input_map: dict[str, str] | None = None
     output_map: dict[str, str] | None = None
     max_steps: int | None = None
 
 
-class _Edge(_Strict):
+class _EdgeEntry(_Strict):
     source: str = field(name="from")
     target: str = field(name="to")
 
 
-class _Condition(_Strict, kw_only=True):
+class _ConditionEntry(_Strict, kw_only=True):
     source: str = field(name="from")
     condition: str
     routes: dict[str, str | list[str]]
 
 
-class _Exit(_Strict):
+class _ExitEntry(_Strict):
     code: str
 
 
-class _Policy(_Strict):
+class _RetryEntry(_Strict):
     max_retries: Annotated[int, Meta(ge=0)] = 0
     initial_delay_ms: Annotated[float, Meta(ge=0, le=float_info.max)] = 1000
     backoff_multiplier: Annotated[float, Meta(ge=0)] = 2
@@ -71,19 +74,19 @@ class _Policy(_Strict):
         return Retry(self.max_retries + 1, pause, self.backoff_multiplier, longest)
 
 
-class _File(_Strict):
+class _TopologyFile(_Strict):
     nodes: dict[str, dict[str, Any]]
     schema_version: Literal[1] = 1
     name: str | None = None
     description: str = ""
-    channels: dict[str, _Channel] = {}
-    edges: list[_Edge] = []
-    conditional_edges: list[_Condition] = []
+    channels: dict[str, _ChannelEntry] = {}
+    edges: list[_EdgeEntry] = []
+    conditional_edges: list[_ConditionEntry] = []
     interrupt_before: list[str] = []
     interrupt_after: list[str] = []
-    failure_exits: dict[str, _Exit] = {}
-    retry_policy: _Policy | None = None
-    node_retry_policies: dict[str, _Policy] = {}
+    failure_exits: dict[str, _ExitEntry] = {}
+    retry_policy: _RetryEntry | None = None
+    node_retry_policies: dict[str, _RetryEntry] = {}
 
 
 def load_graph(
@@ -97,7 +100,7 @@ def load_graph(
     `node_types[type](name, spec)` gives each node's function, and `conditions[name](state)` each
     condition's label. A topology only ever names code; it never imports any.
     """
-    loader = _Loader(
+    loader = _GraphLoader(
         {} if node_types is None else node_types, {} if conditions is None else conditions
     )
     if isinstance(source, Mapping):
@@ -112,12 +115,12 @@ def load_graph(
         raise InvalidGraph(str(error)) from None
 
 
-class _Loader:
+class _GraphLoader:
     def __init__(self, node_types: NodeTypes, conditions: Mapping[str, Route]) -> None:
         self._node_types, self._conditions = node_types, conditions
 
     def graph(self, data: Any, where: str, name: str) -> Graph:
-        file = _convert(data, _File, where)
+        file = _convert(data, _TopologyFile, where)
         for key in ("interrupt_before", "interrupt_after", "failure_exits", "node_retry_policies"):
             for node in getattr(file, key):
                 _look_up(file.nodes, node, f"{where} has, under {key}, the unknown node")
@@ -140,13 +143,13 @@ class _Loader:
             graph.add_conditional_edges(branch.source, route, branch.routes)
         return graph
 
-    def _add_node(self, graph: Graph, file: _File, name: str, where: str) -> None:
+    def _add_node(self, graph: Graph, file: _TopologyFile, name: str, where: str) -> None:
         spec = file.nodes[name]
-        node = _convert(spec, _Node, where)
+        node = _convert(spec, _NodeEntry, where)
         options: dict[str, Any] = {}
         body: Callable[..., Any] | Graph
         if node.type == "subgraph":
-            host = _convert(spec, _SubgraphNode, where)
+            host = _convert(spec, _SubgraphEntry, where)
             body = self.graph(host.definition, where, name)
             options = {key: getattr(host, key) for key in ("input_map", "output_map", "max_steps")}
         else:

@@ -1,4 +1,9 @@
-"""A graph, checked and made ready to run."""
+"""A graph, checked and made ready to run.
+
+`compile_graph` turns a `Graph` into a `Program`, which is all that the engine and replay read. Its
+`topology` is the part that is plain data: the log stores it, and the fold follows it. The rest is
+the user's code, and the shapes that check values, which exist only in the process.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from inspect import Parameter, iscoroutinefunction, signature
@@ -16,6 +21,8 @@ from eventgraph.graph.schema import ChannelPlan, can_take, plan_channels
 
 
 class Function(Struct, frozen=True):
+    """A node's function, with how to call it."""
+
     call: Callable[..., Any]
     takes_context: bool
     is_async: bool
@@ -23,6 +30,8 @@ class Function(Struct, frozen=True):
 
 
 class Subgraph(Struct, frozen=True):
+    """A graph that runs as one node, with the channels that cross in and out."""
+
     program: "Program"
     input_map: Mapping[str, str]
     output_map: Mapping[str, str]
@@ -198,11 +207,12 @@ def _function(name: str, function: Any, *, remote: bool) -> Function:
             f"got {function!r}.",
             node=name,
         ) from None
-    # Whatever a remote function is, its runner blocks while it waits.
+    # A remote function counts as sync, since an OS thread blocks while the executor runs it.
     return Function(function, takes_context, _is_async(function) and not remote, remote)
 
 
 def _known(name: Any, nodes: Collection[str], sentinel: str, where: str) -> str:
+    """`name` as plain text, if it is a node or the `sentinel`, which is START or END."""
     if isinstance(name, str) and (name == sentinel or name in nodes):
         return str.__str__(name)
     if isinstance(name, list | tuple):

@@ -1,4 +1,8 @@
-"""From a graph's schema to the shapes and reducers of its channels."""
+"""From a graph's schema to a `ChannelPlan` for each channel.
+
+A plan has two shapes, since a reducer may be handed something else than its channel holds: a
+channel of `Annotated[list[str], append]` holds a list, and takes a list or one string.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -57,7 +61,7 @@ def plan_channels(schema: Any) -> dict[str, ChannelPlan]:
 
 
 def _reducers(hint: Any) -> list[Reducer]:
-    """Those that annotate `hint`, also behind an alias or in a union."""
+    """The reducers that annotate `hint`, also behind an alias or in a union."""
     origin, arguments = get_origin(hint) or hint, get_args(hint)
     if origin is Annotated:
         own = [note for note in arguments[1:] if callable(note) and not isinstance(note, type)]

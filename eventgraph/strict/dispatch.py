@@ -26,7 +26,7 @@ from typing import Any, Literal, NoReturn, TypeGuard, get_args
 
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.core.limits import listed
-from eventgraph.engine.context import Context, effect_of_kind
+from eventgraph.engine.context import Context, effect_of_kind, host_of
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.engine.pool import ThreadPool
@@ -248,8 +248,7 @@ class ModelDispatch:
 def _reconcile(call: EffectCall, cause: BaseException) -> NoReturn:
     """Ask now what recovery would ask about the effect, unless the run is stopping anyway."""
     if isinstance(cause, Exception):
-        with call._attempt.recording(new_work=True) as task:
-            call._settle(task, task.effects[call._slot])
+        call.ask_what_happened()
     raise cause
 
 
@@ -316,7 +315,7 @@ def _intercepting(dispatch: ModelDispatch) -> Iterator[None]:
 
 def _owner_in(ctx: Context, policy: ProfilePolicy) -> str | None:
     """None if the run's engine is not attached."""
-    for interceptor in ctx._attempt.run.options.interceptors:
+    for interceptor in host_of(ctx).interceptors:
         if is_attachment(interceptor, policy):
             return interceptor.owner_of(ctx)
     return None

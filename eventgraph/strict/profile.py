@@ -10,15 +10,15 @@ profile.attach(engine)
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, Self
 
-from eventgraph.agents.loop import Model, ToolLoop
 from eventgraph.agents.subagents.agent import BoundAgent
 from eventgraph.core.errors import InvalidArgument, InvalidGraph
 from eventgraph.core.limits import check_count, listed
 from eventgraph.engine.options import Interceptor
-from eventgraph.engine.sync import BaseEngine
-from eventgraph.graph.builder import Graph
+from eventgraph.engine.sync import BaseEngine, attach_interceptor
+from eventgraph.graph.builder import Graph, declared_nodes
 from eventgraph.log.access import ledgers_of
 from eventgraph.log.log import Log
 from eventgraph.models.provider import Provider, Supervisor
@@ -46,26 +46,18 @@ from eventgraph.strict.stepper import Stepper
 
 def check_consumers(graph: Graph, provider: Provider) -> None:
     """Raise `InvalidGraph` if a built-in node, in a subgraph or subagent too, holds another."""
-    for path, model in _models(graph):
-        if model.provider is not provider:
+    for path, held in _providers(graph):
+        if held is not provider:
             where = " > ".join(path)
             message = f"Node {where!r} holds another provider. Give it `profile.provider`."
             raise InvalidGraph(message, node=path[-1])
 
 
-def _models(graph: Graph, *hosts: str) -> Iterator[tuple[tuple[str, ...], Model]]:
-    holders: dict[int, tuple[str, object]] = {}  # A tool loop is behind several nodes.
-    for node in graph._nodes:
-        holder = getattr(node.body, "__self__", node.body)
-        holders.setdefault(id(holder), (node.name, holder))
-    for name, holder in holders.values():
-        if isinstance(holder, Graph):
-            yield from _models(holder, *hosts, name)
-        if isinstance(model := getattr(holder, "model", None), Model):
-            yield (*hosts, name), model
-        if isinstance(holder, ToolLoop) and holder.source:
-            for child in holder.source.graphs:
-                yield from _models(child, *hosts, child.name)
+def _providers(graph: Graph, *hosts: str) -> Iterator[tuple[tuple[str, ...], object]]:
+    for path, node in declared_nodes(graph, *hosts):
+        yield from ((path, provider) for provider in node.providers)
+        for child in node.subagents:
+            yield from _providers(child, *path[:-1], child.name)
 
 
 LogLike = Log | str | os.PathLike[str]
@@ -125,8 +117,8 @@ class Profile:
                 "interceptors=[profile.interceptor(agent, owner=...)]."
             )
         attachment = self.interceptor(engine, owner=owner, stepper=stepper)
-        others = (each for each in engine._interceptors if not is_attachment(each, self._policy))
-        engine._interceptors = [*others, attachment]
+        replaces = partial(is_attachment, policy=self._policy)
+        attach_interceptor(engine, attachment, replaces=replaces)
 
     def interceptor(
         self,

@@ -23,7 +23,8 @@ from eventgraph import (
     append,
 )
 from eventgraph.agents import create_react_graph, tool
-from eventgraph.graph.builder import ON_ENGINE, ON_GRAPH
+from eventgraph.engine.sync import ENGINE_HINTS
+from eventgraph.graph.builder import GRAPH_HINTS
 from eventgraph.models import (
     Message,
     Messages,
@@ -53,7 +54,7 @@ def run(node, input=None, schema=Chat):
         return engine.run(input)
 
 
-@pytest.mark.parametrize("name", ON_GRAPH)
+@pytest.mark.parametrize("name", GRAPH_HINTS)
 def test_a_graph_points_to_what_it_has_instead(name):
     with pytest.raises(AttributeError, match=rf"no attribute '{name}'\. .*(add_\w+|Engine)\("):
         getattr(chain(a=nothing), name)
@@ -63,7 +64,7 @@ def test_a_graph_points_to_what_it_has_instead(name):
 def test_an_engine_points_to_what_it_has_instead(kind):
     with Engine(chain(a=nothing), ":memory:") as owner:
         engine = kind(owner.graph, owner.log)
-        for name in ON_ENGINE:
+        for name in ENGINE_HINTS:
             with pytest.raises(AttributeError, match=rf"no attribute '{name}'\. Use "):
                 getattr(engine, name)
         with pytest.raises(AttributeError, match=r"no attribute 'rnu'$") as caught:

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import apsw
 
-from eventgraph.engine.sync import _Driver
+from eventgraph.engine.sync import SyncDriver
 from tests.simulation.disk import Disk, Fault, Operation, Platter
 from tests.simulation.graphs import Drawing
 from tests.simulation.life import Life
@@ -66,7 +66,7 @@ class Scenario:
                 stack.enter_context(patch(target, value))
             stack.enter_context(self._snapshots())
             if self.is_ordered:
-                stack.enter_context(patch.object(_Driver, "_launch_and_wait", self._launcher()))
+                stack.enter_context(patch.object(SyncDriver, "launch_and_wait", self._launcher()))
             yield
 
     def explore(self):
@@ -140,7 +140,7 @@ class Scenario:
 
     def _launcher(self):
         """In place of worker threads: some of the tasks that hold a slot finish, then a commit."""
-        wait = _Driver._launch_and_wait
+        wait = SyncDriver.launch_and_wait
 
         def launch(driver):
             rng, running = self._life.rng, vars(driver).setdefault("running", [])

@@ -16,7 +16,6 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, replace
 from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, Unpack
@@ -45,13 +44,11 @@ from eventgraph.agents.subagents.outcomes import (
 from eventgraph.agents.subagents.team import Delegation, Team, child_bounds
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.limits import check_count, check_kind, listed
-from eventgraph.core.state import effect_slot
 from eventgraph.core.topology import START
-from eventgraph.engine.children import ChildRun
+from eventgraph.engine.children import ChildRun, prepare_child
 from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind
-from eventgraph.engine.effects import forget
 from eventgraph.engine.options import RunOptions
-from eventgraph.graph.builder import Channel, Command, Graph
+from eventgraph.graph.builder import Channel, Command, DeclaredNode, Graph
 from eventgraph.log.log import Log
 from eventgraph.log.views import Child, new_thread_id
 from eventgraph.models.messages import Message
@@ -125,10 +122,6 @@ class TypedAgent(Generic[In, Out]):
     def bind(self, provider: Provider, log: Log | str | os.PathLike[str]) -> "BoundAgent[In, Out]":
         """This agent, ready to run on `log`: a path, ":memory:" or a `Log`."""
         return BoundAgent(self, provider, log)
-
-
-agent_graphs: ContextVar[dict[str, Graph] | None] = ContextVar("agent_graphs", default=None)
-"""Where a replay collects the graph of each agent that a node runs, by its effect's slot."""
 
 
 class BoundAgent(Generic[In, Out]):
@@ -239,9 +232,7 @@ class BoundAgent(Generic[In, Out]):
         The outcome goes in a list, or its `usage` would be counted a second time.
         """
         key, outcome = f"agent:{self.agent.id}", Reported[self.agent.output] | Refused | NotStarted  # type: ignore[name-defined]
-        forget(ctx, key)
-        if (graphs := agent_graphs.get()) is not None:
-            graphs[effect_slot(key, ctx._occurrences[key])] = self.graph
+        prepare_child(ctx, key, self.graph)
         return key, {"repeatable": True, "returns": list[outcome]}  # type: ignore[valid-type]
 
 
@@ -270,7 +261,8 @@ def _build(agent: TypedAgent[Any, Any], provider: Provider, bounds: Delegation) 
     graph = Graph(loop.channels | channels, name=agent.id, on_abandon=loop.on_abandon)
     loop.add_to(graph, then="report")
     graph.add_node("report", _ReportNode(agent))
-    graph.add_node("correct", _CorrectionNode(replace(model, is_correction=True)))
+    correction = _CorrectionNode(replace(model, is_correction=True))
+    graph.add_node("correct", DeclaredNode(correction, providers=[model.provider]))
     graph.add_edge(START, "model")
     graph.add_edge("tool", "model")
     graph.add_edge("correct", "report")

@@ -49,7 +49,7 @@ from eventgraph.engine.children import ChildRun
 from eventgraph.engine.options import RunOptions
 from eventgraph.engine.pool import on_worker
 from eventgraph.engine.results import RunResult
-from eventgraph.engine.sync import Engine
+from eventgraph.engine.sync import Engine, ensure_child
 from eventgraph.graph.builder import Graph
 from eventgraph.log.access import journals_of, readers_of
 from eventgraph.log.journal import Journal
@@ -263,8 +263,10 @@ class NamedRun(AgentCall):
         return (self._objection() if journal.is_new else None) or journal
 
     def call_engine(self, engine: Any, options: RunOptions) -> Any:
-        input = {"messages": to_text(self._input)}
-        return engine.ensure(input, thread=self.child.thread, **options)
+        return engine.ensure(self._graph_input(), thread=self.child.thread, **options)
+
+    def _graph_input(self) -> dict[str, str]:
+        return {"messages": to_text(self._input)}
 
     def _converted(self, input: Any) -> Any:
         """The input as its declared type, of which it may be the JSON spelling."""
@@ -328,6 +330,9 @@ class RunFromTask(NamedRun):
         if self._child_run.is_new and isinstance(opened := super().open(), Blocked):
             return opened
         return self.check_owner(self._child_run.borrow(self.agent.id, self.log, self.child.thread))
+
+    def call_engine(self, engine: Any, options: RunOptions) -> Any:
+        return ensure_child(engine, self._child_run, self._graph_input(), options)
 
     @contextmanager
     def around(self, options: RunOptions) -> Iterator[RunOptions]:

@@ -1,4 +1,9 @@
-"""Going through a step in task order, and giving each finding its place."""
+"""Comparing what today's graph does with what a recorded step did.
+
+Each `_check` function compares one thing: a task's attempts, a subgraph's inputs or outputs, a
+reducer or a route. It raises `Differs`. A `Checker` goes through a step in task order, calls them
+under the offline guard, and gives the first difference its place in the report.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,15 +18,16 @@ from eventgraph.core.channels import Channels, needs_change
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import EventgraphError, GraphChanged, NodeTimeout
 from eventgraph.core.events import TaskKey, Write
-from eventgraph.core.fold import AppliedWrite
+from eventgraph.core.fold import AppliedWrite, preview_writes
 from eventgraph.core.rules import route_input, route_step
 from eventgraph.core.state import Frame, Task, Thread
 from eventgraph.core.topology import END, START
-from eventgraph.debug.replaying.host import RecordedAttempt, RecordedEffects, ReplayHost
+from eventgraph.debug.replaying.host import NodeCaller, RecordedAttempt, RecordedEffects
+from eventgraph.debug.replaying.offline import OfflineGuard
 from eventgraph.debug.replaying.reports import (
     Differs,
     Failure,
-    Place,
+    ReplayPlace,
     ReplayReport,
     by_channel,
     described,
@@ -30,23 +36,23 @@ from eventgraph.debug.replaying.reports import (
     failing,
 )
 from eventgraph.engine.outcomes import Done, Failed, Outcome, cause_of, fault_of
-from eventgraph.engine.reading import StateReader
-from eventgraph.engine.steps import choose, subgraph_inputs, subgraph_outputs
-from eventgraph.engine.writing import private
+from eventgraph.engine.steps import choose_targets, subgraph_inputs, subgraph_outputs
+from eventgraph.engine.values import StateReader, private_copy
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import Function, Program, Subgraph
 
-# A recorded frame, beside the part of today's graph that stands for it.
-
 
 @dataclass
-class Scope:
-    """`frame` is the fold's own, so it moves on with the log."""
+class ReplayScope:
+    """A recorded frame, beside the part of today's graph that stands for it.
+
+    `frame` is the fold's own, so it moves on with the log.
+    """
 
     frame: Frame
-    origin: "Program | tuple[Scope, TaskKey]"
+    origin: "Program | tuple[ReplayScope, TaskKey]"
     """Today's graph or, for a subgraph, the task that hosts it."""
-    takes: dict[TaskKey, RecordedAttempt] = field(default_factory=dict)
+    attempts: dict[TaskKey, RecordedAttempt] = field(default_factory=dict)
 
     @property
     def hosts(self) -> tuple[str, ...]:
@@ -90,12 +96,12 @@ class Scope:
         frame = self.frame
         channels = self.written(channels, (((n, None), frame.tasks[n]) for n in frame.ready))
         dispatch = frame.sends()[send]
-        return private(self.reader, channels, self._declared(dispatch.input), dispatch.node)
+        return private_copy(self.reader, channels, self._declared(dispatch.input), dispatch.node)
 
     def written(self, channels: Channels, tasks: Iterable[tuple[TaskKey, Task]]) -> Channels:
         """`channels` after these tasks' recorded writes, by today's reducers."""
         for (node, _), task in tasks:
-            channels = private(self.reader, channels, self._declared(task.writes), node)
+            channels = private_copy(self.reader, channels, self._declared(task.writes), node)
         return channels
 
     def _declared(self, writes: list[Write]) -> list[Write]:
@@ -105,33 +111,38 @@ class Scope:
 # Checking what happens between tasks: reducers and routes. Each function raises `Differs`.
 
 
-def check_reducer(scope: Scope, applied: AppliedWrite, writer: str) -> None:
+def _check_reducer(scope: ReplayScope, applied: AppliedWrite, writer: str) -> None:
     name = applied.write.channel
     plan = scope.reader.program.channels.get(name)
     if plan is None:
         raise Differs("graph", f"the graph has no channel {name!r}.")
     reducer = scope.frame.topology.channels[name].reducer
     if plan.spec.reducer != reducer or needs_change(applied.write, reducer):
-        channels = private(scope.reader, Channels({name: applied.old}), [applied.write], writer)
+        channels = private_copy(
+            scope.reader, Channels({name: applied.old}), [applied.write], writer
+        )
         summary = f"the reducer of channel {name!r} makes something else of its write."
         expect("reducer", summary, applied.new.value, channels.cells[name].value)
 
 
-def chosen_after(scope: Scope, channels: Channels, source: str) -> list[str]:
+def _chosen_after(scope: ReplayScope, channels: Channels, source: str) -> list[str]:
     """Where today's condition leads, if the source has one."""
     has_condition = source in scope.reader.program.conditions
-    return choose(scope.reader, channels, source) if has_condition else []
+    return choose_targets(scope.reader, channels, source) if has_condition else []
 
 
-def check_route(scope: Scope, source: str, chosen: list[str], event: ev.Routed) -> None:
+def _check_route(scope: ReplayScope, source: str, chosen: list[str], event: ev.Routed) -> None:
     """An edge and a condition that lead to the same node are the same."""
     old = [*scope.frame.topology.edges.get(source, ()), *event.routes.get(source, ())]
     new = [*scope.reader.program.topology.edges.get(source, ()), *chosen]
     expect("route", "it leads elsewhere.", _targets(old), _targets(new))
 
 
-def check_next(
-    scope: Scope, results: list[ev.TaskCompleted], chosen: dict[str, list[str]], event: ev.Routed
+def _check_next(
+    scope: ReplayScope,
+    results: list[ev.TaskCompleted],
+    chosen: dict[str, list[str]],
+    event: ev.Routed,
 ) -> None:
     """With the routes alike, barriers and failure exits can still make a difference."""
     topology = scope.reader.program.topology
@@ -156,95 +167,95 @@ def _sequel(nodes: list[str], ending: ev.Ending | None) -> Wire:
 # Checking one task against today's graph. Each function raises `Differs`.
 
 
-def check_function(
-    stage: ReplayHost, scope: Scope, key: ev.TaskKey, task: Task
+def _check_function(
+    caller: NodeCaller, scope: ReplayScope, key: ev.TaskKey, task: Task
 ) -> Exception | None:
     """Run the task's attempts again. Gives the exception, if the last one fails as it did."""
-    take = scope.takes[key]
-    for earlier, as_it_was in take.retried:
+    attempt = scope.attempts[key]
+    for earlier, as_it_was in attempt.retried:
         if earlier.asked:
-            _check_attempt(stage, scope, key, earlier, as_it_was)
-        elif not timed_out(earlier):
-            _check_retried(stage, scope, key, earlier, as_it_was)
-    return _check_attempt(stage, scope, key, take, task)
+            _check_attempt(caller, scope, key, earlier, as_it_was)
+        elif not _timed_out(earlier):
+            _check_retried(caller, scope, key, earlier, as_it_was)
+    return _check_attempt(caller, scope, key, attempt, task)
 
 
-def timed_out(take: RecordedAttempt) -> bool:
-    return take.fault is not None and take.fault.type == NodeTimeout.__name__
+def _timed_out(attempt: RecordedAttempt) -> bool:
+    return attempt.fault is not None and attempt.fault.type == NodeTimeout.__name__
 
 
 def _check_attempt(
-    stage: ReplayHost, scope: Scope, key: ev.TaskKey, take: RecordedAttempt, task: Task
+    caller: NodeCaller, scope: ReplayScope, key: ev.TaskKey, attempt: RecordedAttempt, task: Task
 ) -> Exception | None:
-    outcome, prompter = _perform(stage, scope, key, take, task)
-    if prompter.differs:
-        raise prompter.differs
+    outcome, effects = _perform(caller, scope, key, attempt, task)
+    if effects.differs:
+        raise effects.differs
     error = outcome.cause if isinstance(outcome, Failed) else None
-    if take.fault and isinstance(outcome, Done):
+    if attempt.fault and isinstance(outcome, Done):
         error = _refusal(scope, key, outcome)
-    expect_failure(take.fault, error)
-    if isinstance(outcome, Done) and not take.fault:
-        prompter.check_nothing_is_left_out()
+    expect_failure(attempt.fault, error)
+    if isinstance(outcome, Done) and not attempt.fault:
+        effects.check_nothing_is_left_out()
         _check_result(task, outcome)
-    elif take.fault:
-        _check_calls_before_failure(scope, key, take, prompter)
+    elif attempt.fault:
+        _check_calls_before_failure(scope, key, attempt, effects)
     return error
 
 
 def _check_calls_before_failure(
-    scope: Scope, key: ev.TaskKey, take: RecordedAttempt, prompter: RecordedEffects
+    scope: ReplayScope, key: ev.TaskKey, attempt: RecordedAttempt, effects: RecordedEffects
 ) -> None:
-    """When one branch of an async node fails, how far the others have got is a matter of time."""
-    if not (take.faults and scope.function(key[0]).is_async):
-        prompter.check_nothing_is_left_out()
+    """When one branch of an async node fails, how far the others have got depends on timing."""
+    if not (attempt.faults and scope.function(key[0]).is_async):
+        effects.check_nothing_is_left_out()
 
 
-def check_inputs(outer: Scope, key: ev.TaskKey, recorded: list[ev.Write]) -> None:
+def _check_inputs(outer: ReplayScope, key: ev.TaskKey, recorded: list[ev.Write]) -> None:
     host, send = key
     received = outer.received(outer.frame.channels, send)
     writes = subgraph_inputs(outer.reader, received, host, outer.subgraph(host))
     expect("write", "its subgraph's input differs.", by_channel(recorded), by_channel(writes))
 
 
-def check_outputs(outer: Scope, host: str, task: Task, exports: list[ev.Write]) -> None:
+def _check_outputs(outer: ReplayScope, host: str, task: Task, exports: list[ev.Write]) -> None:
     writes = subgraph_outputs(outer.reader.program, host, outer.subgraph(host), exports)
     expect("write", "its subgraph's output differs.", by_channel(task.writes), by_channel(writes))
 
 
 def _perform(
-    stage: ReplayHost, scope: Scope, key: ev.TaskKey, take: RecordedAttempt, task: Task
+    caller: NodeCaller, scope: ReplayScope, key: ev.TaskKey, attempt: RecordedAttempt, task: Task
 ) -> tuple[Outcome, RecordedEffects]:
     node, send = key
-    assert take.end is not None
-    prompter = RecordedEffects(task, take, concurrent=scope.function(node).is_async)
-    received = scope.received(take.end.channels, send)
+    assert attempt.end is not None
+    effects = RecordedEffects(task, attempt, concurrent=scope.function(node).is_async)
+    received = scope.received(attempt.end.channels, send)
     scope.reader.state(received)  # A value that no longer fits its type is not the node's fault.
-    return stage.perform(scope.reader, scope.frame.step, key, received, take, prompter), prompter
+    return caller.call(scope.reader, scope.frame.step + 1, key, received, attempt, effects), effects
 
 
 def _check_retried(
-    stage: ReplayHost, scope: Scope, key: ev.TaskKey, take: RecordedAttempt, task: Task
+    caller: NodeCaller, scope: ReplayScope, key: ev.TaskKey, attempt: RecordedAttempt, task: Task
 ) -> None:
     """The attempt may fail in any way, since the thread kept nothing of it but its effects.
 
     It need not fail at all, unless an effect made it: a failure outside effects comes and goes.
     """
-    assert take.fault is not None
-    outcome, prompter = _perform(stage, scope, key, take, task)
-    if prompter.differs and prompter.differs.kind != "failure":
-        raise prompter.differs
-    if isinstance(outcome, Failed) and not prompter.differs:
+    assert attempt.fault is not None
+    outcome, effects = _perform(caller, scope, key, attempt, task)
+    if effects.differs and effects.differs.kind != "failure":
+        raise effects.differs
+    if isinstance(outcome, Failed) and not effects.differs:
         retry = scope.reader.program.nodes[key[0]].retry
-        if retry is None or take.number >= retry.tries:
-            summary = f"its attempt {take.number} fails, and is no longer retried."
+        if retry is None or attempt.number >= retry.tries:
+            summary = f"its attempt {attempt.number} fails, and is no longer retried."
             raise Differs("failure", summary, error=outcome.cause)
-        if described(fault_of(outcome.cause)) == described(take.fault):
-            _check_calls_before_failure(scope, key, take, prompter)
-    elif any(described(fault) == described(take.fault) for fault in take.faults.values()):
-        summary = f"its attempt {take.number} no longer fails with its effect."
-        raise Differs("failure", summary, described(take.fault))
+        if described(fault_of(outcome.cause)) == described(attempt.fault):
+            _check_calls_before_failure(scope, key, attempt, effects)
+    elif any(described(fault) == described(attempt.fault) for fault in attempt.faults.values()):
+        summary = f"its attempt {attempt.number} no longer fails with its effect."
+        raise Differs("failure", summary, described(attempt.fault))
     elif isinstance(outcome, Done):
-        prompter.check_nothing_is_left_out()
+        effects.check_nothing_is_left_out()
 
 
 def _check_result(task: Task, done: Done) -> None:
@@ -258,22 +269,19 @@ def _command(result: ev.TaskCompleted | Done) -> Wire:
     return {"goto": result.goto and sorted(result.goto), "sends": sends}
 
 
-def _refusal(scope: Scope, key: ev.TaskKey, done: Done) -> Exception | None:
+def _refusal(scope: ReplayScope, key: ev.TaskKey, done: Done) -> Exception | None:
     """What a reducer raises on the task's result, which the log shows as the task's failure."""
     node, _ = key
     tasks = scope.frame.in_order()
     earlier = tasks[: [other for other, _ in tasks].index(key)]
     try:
         channels = scope.written(scope.widened(scope.frame.channels), earlier)
-        channels = private(scope.reader, channels, done.writes, node)
+        channels = private_copy(scope.reader, channels, done.writes, node)
         for dispatch in done.sends:
-            private(scope.reader, channels, dispatch.input, node)
+            private_copy(scope.reader, channels, dispatch.input, node)
     except EventgraphError as error:
         return cause_of(error)
     return None
-
-
-# Going through a step in task order, and giving each finding its place.
 
 
 class Diverged(Exception):
@@ -284,31 +292,39 @@ class Checker:
     """`thread` is the fold's own, and stands just before the event that is being checked."""
 
     def __init__(
-        self, thread: Thread, stage: ReplayHost, report: ReplayReport, only: str | None
+        self,
+        thread: Thread,
+        caller: NodeCaller,
+        guard: OfflineGuard,
+        report: ReplayReport,
+        only: str | None,
     ) -> None:
-        self._thread, self._stage, self._report, self._only = thread, stage, report, only
+        self._thread, self._caller, self._report, self._only = thread, caller, report, only
+        self._guard = guard
         self.child_graphs: dict[int, Graph] = {}
-        """Of the agents that nodes ran, by the position at which each one's child began."""
+        """The graphs of the agents that nodes ran, by the position at which each began."""
 
-    def commit(self, scope: Scope, event: ev.Routed | ev.Updated) -> None:
+    def commit(self, scope: ReplayScope, event: ev.Routed | ev.Updated) -> None:
         """Check an input, a step or an update."""
         if isinstance(event, ev.StepCommitted):
             for key, task in scope.frame.in_order():
                 self._task(scope, key, task)
         elif isinstance(scope.origin, tuple) and self._selects(scope, START):
             with self._at(*scope.origin):
-                check_inputs(*scope.origin, self._thread.staged)
+                _check_inputs(*scope.origin, self._thread.staged)
         channels = self._reducers(scope, event)
         if isinstance(event, ev.Routed):
             self._routes(scope, channels, event)
 
-    def unfinished(self, scopes: dict[int, Scope], scope: Scope, fault: ev.Fault | None) -> None:
+    def unfinished(
+        self, scopes: dict[int, ReplayScope], scope: ReplayScope, fault: ev.Fault | None
+    ) -> None:
         """Check the step that the log ends in. `fault` is what it failed with, if it did."""
         begun = scope.frame.in_order()
         for key, task in begun:
             if task.inner is not None and not task.result:
                 self.unfinished(
-                    scopes, scopes[task.inner], scope.takes.get(key, RecordedAttempt()).fault
+                    scopes, scopes[task.inner], scope.attempts.get(key, RecordedAttempt()).fault
                 )
             else:
                 self._task(scope, key, task)
@@ -317,64 +333,57 @@ class Checker:
         elif fault and not begun and isinstance(scope.origin, tuple):
             self.skip(*scope.origin, "it failed between its subgraph's steps")
 
-    def _task(self, scope: Scope, key: ev.TaskKey, task: Task) -> None:
-        take = scope.takes.get(key, RecordedAttempt())
+    def _task(self, scope: ReplayScope, key: ev.TaskKey, task: Task) -> None:
+        attempt = scope.attempts.get(key, RecordedAttempt())
         if not self._selects(scope, key[0]):
             return
         with self._at(scope, key):
             if task.inner is not None:
-                check_outputs(scope, key[0], task, self._thread.frames[task.inner].exports)
-            elif take.end is None:
+                _check_outputs(scope, key[0], task, self._thread.frames[task.inner].exports)
+            elif attempt.end is None:
                 self.skip(scope, key, "the log does not hold its end")
-            elif timed_out(take):
+            elif _timed_out(attempt):
                 self.skip(scope, key, "it timed out")
             elif scope.frame.topology.nodes[key[0]].subgraph:
                 self.skip(scope, key, "it failed before its subgraph began")
             else:
                 self._report.tasks += 1
-                for earlier in (each for each, _ in take.retried if timed_out(each)):
+                for earlier in (each for each, _ in attempt.retried if _timed_out(each)):
                     self.skip(scope, key, f"its attempt {earlier.number} timed out")
-                error = check_function(self._stage, scope, key, task)
+                error = _check_function(self._caller, scope, key, task)
                 self._note_agents(task)
-                self._note_failure(scope, key, take.fault, error)
+                self._note_failure(scope, key, attempt.fault, error)
 
     def _note_agents(self, task: Task) -> None:
-        for slot, graph in self._stage.agents.items():
+        for slot, graph in self._caller.child_graphs.items():
             if child := task.children.get(slot):
                 self.child_graphs[child.position] = graph
 
-    def _reducers(self, scope: Scope, event: ev.Routed | ev.Updated) -> Channels:
+    def _reducers(self, scope: ReplayScope, event: ev.Routed | ev.Updated) -> Channels:
         """Gives the channels as the log has them after the event."""
-        frame, changes = scope.frame, iter(event.changes)
-        channels = frame.channels.copy()
-        writes: list[tuple[TaskKey | None, Write]] = [(None, w) for w in self._thread.staged]
-        if isinstance(event, ev.StepCommitted):
-            writes = [(key, write) for key, task in frame.in_order() for write in task.writes]
-        for key, write in writes:
-            old = channels.cells[write.channel]
-            reducer = frame.topology.channels[write.channel].reducer
-            channels.write(write, reducer, next(changes) if needs_change(write, reducer) else None)
-            applied = AppliedWrite(write, event.scope, key, old, channels.cells[write.channel])
-            node, send = key or (START, None)
+        channels = scope.frame.channels.copy()
+        for applied in preview_writes(self._thread, event):
+            channels.cells[applied.write.channel] = applied.new
+            node, send = applied.task or (START, None)
             if self._selects(scope, node):
                 with self._at(scope, (node, send)):
-                    check_reducer(scope, applied, node)
+                    _check_reducer(scope, applied, node)
         return channels
 
-    def _routes(self, scope: Scope, channels: Channels, event: ev.Routed) -> None:
+    def _routes(self, scope: ReplayScope, channels: Channels, event: ev.Routed) -> None:
         results = (
             [ev.TaskCompleted(START)] if isinstance(event, ev.TurnStarted) else _results(scope)
         )
         chosen = {}
         for source in self._sources(scope, results):
             with self._at(scope, (source, None)):
-                chosen[source] = chosen_after(scope, scope.widened(channels), source)
-                check_route(scope, source, chosen[source], event)
+                chosen[source] = _chosen_after(scope, scope.widened(channels), source)
+                _check_route(scope, source, chosen[source], event)
         if self._only is None:
             with self._at(scope, (results[0].node, None)):
-                check_next(scope, results, chosen, event)
+                _check_next(scope, results, chosen, event)
 
-    def _failed_route(self, scope: Scope, fault: ev.Fault) -> None:
+    def _failed_route(self, scope: ReplayScope, fault: ev.Fault) -> None:
         """Every task succeeded, so it was a condition that raised."""
         sources = self._sources(scope, _results(scope))
         for source in sources:
@@ -383,7 +392,7 @@ class Checker:
                     scope.widened(scope.frame.channels), scope.frame.in_order()
                 )
                 try:
-                    chosen_after(scope, channels, source)
+                    _chosen_after(scope, channels, source)
                 except EventgraphError as error:
                     expect_failure(fault, cause_of(error))
                     self._note_failure(scope, (source, None), fault, cause_of(error))
@@ -392,33 +401,33 @@ class Checker:
             with self._at(scope, (sources[0], None)):
                 expect_failure(fault, None)
 
-    def _sources(self, scope: Scope, results: list[ev.TaskCompleted]) -> list[str]:
+    def _sources(self, scope: ReplayScope, results: list[ev.TaskCompleted]) -> list[str]:
         routed = dict.fromkeys(result.node for result in results if result.goto is None)
         return [source for source in routed if self._selects(scope, source)]
 
-    def _selects(self, scope: Scope, node: str) -> bool:
+    def _selects(self, scope: ReplayScope, node: str) -> bool:
         return self._only in (None, node, *scope.hosts)
 
-    def skip(self, scope: Scope, key: ev.TaskKey, reason: str) -> None:
+    def skip(self, scope: ReplayScope, key: ev.TaskKey, reason: str) -> None:
         if self._selects(scope, key[0]):
             self._report.skipped.append(f"{self._place(scope, key).where}: {reason}.")
 
     def _note_failure(
-        self, scope: Scope, key: ev.TaskKey, fault: ev.Fault | None, error: Exception | None
+        self, scope: ReplayScope, key: ev.TaskKey, fault: ev.Fault | None, error: Exception | None
     ) -> None:
         if fault and error and not self._report.failure:
             self._report.failure = Failure(
                 **vars(self._place(scope, key)), fault=fault, error=error
             )
 
-    def _place(self, scope: Scope, key: ev.TaskKey) -> Place:
+    def _place(self, scope: ReplayScope, key: ev.TaskKey) -> ReplayPlace:
         path = (*scope.hosts, key[0])
-        return Place(self._thread.step + (path != (START,)), path, key[1])
+        return ReplayPlace(self._thread.step + (path != (START,)), path, key[1])
 
     @contextmanager
-    def _at(self, scope: Scope, key: ev.TaskKey) -> Iterator[None]:
+    def _at(self, scope: ReplayScope, key: ev.TaskKey) -> Iterator[None]:
         """Whatever goes wrong in the block is a divergence at this task."""
-        guard, place = self._stage.guard, self._place(scope, key)
+        guard, place = self._guard, self._place(scope, key)
         differs = None
         try:
             with guard.at(place):
@@ -434,5 +443,5 @@ class Checker:
             raise Diverged
 
 
-def _results(scope: Scope) -> list[ev.TaskCompleted]:
+def _results(scope: ReplayScope) -> list[ev.TaskCompleted]:
     return [task.result for _, task in scope.frame.in_order() if task.result]

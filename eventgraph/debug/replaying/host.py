@@ -1,26 +1,31 @@
-"""Runs one attempt with the engine's own `Attempt` and `Context`, on this OS thread."""
+"""One attempt of a node, run against its recording.
+
+A `RecordedAttempt` is what the log says of the attempt. `RecordedEffects` serves the node the
+effects and answers in it, and notes where the node departs from them. `ReplayHost` is the
+`TaskHost` that puts those behind an ordinary `Context`, and stores nothing.
+"""
 
 import asyncio
+import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from inspect import isawaitable
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from msgspec import UNSET, structs
 
-from eventgraph.agents.subagents.agent import agent_graphs
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire
-from eventgraph.core.errors import NodeTimeout
+from eventgraph.core.errors import EventgraphError, NodeTimeout
 from eventgraph.core.events import TOP, Event, Fault, TaskKey
 from eventgraph.core.state import (
-    Frame,
     Question,
     Task,
     Thread,
@@ -29,75 +34,26 @@ from eventgraph.core.state import (
     is_held,
 )
 from eventgraph.core.status import Status
-from eventgraph.debug.replaying.offline import Guard, new_loop
-from eventgraph.debug.replaying.reports import Differs, Kind, failing, mismatch, twin
-from eventgraph.engine.bridge import Bridge
-from eventgraph.engine.calls import Start
+from eventgraph.debug.replaying.offline import new_loop
+from eventgraph.debug.replaying.reports import Differs, Kind, failing, mismatch, redacted_twin
+from eventgraph.engine.context import Context, RemoteContext
 from eventgraph.engine.effects import EffectCall, is_nested
-from eventgraph.engine.options import Options
-from eventgraph.engine.outcomes import STOPPED, Outcome
-from eventgraph.engine.policy import Treatment, default_treatment
-from eventgraph.engine.pool import ThreadPool
-from eventgraph.engine.reading import StateReader
-from eventgraph.engine.run import Run
-from eventgraph.engine.steps import GraphRun
-from eventgraph.engine.tasks import Attempt, TaskRunner
+from eventgraph.engine.host import halt
+from eventgraph.engine.outcomes import STOPPED, Halted, Outcome, refused
+from eventgraph.engine.policy import ForkPolicy, Treatment, default_treatment
+from eventgraph.engine.pool import Ended, unwrap
+from eventgraph.engine.tasks import outcome_of_error
+from eventgraph.engine.values import StateReader, result_of
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import Function
-from eventgraph.log.journal import Journal, Ticket
-from eventgraph.log.log import Log
-from eventgraph.log.reader import Folded
-from eventgraph.log.threads import Threads
 from eventgraph.models.durable import stored_request
 
-# Raising a recorded error again, so that the node's `except` clauses treat it as they did.
-
-
-class _Recorded:
-    """Has the original's class and message. Its other attributes were never logged."""
-
-    args: tuple[str, ...]
-
-    def __str__(self) -> str:
-        return self.args[0]
-
-
-def rebuild(fault: Fault) -> Exception:
-    """Nothing is imported and no `__init__` runs: the name picks among the classes in memory."""
-    named = [kind for kind in dict.fromkeys(_kinds(Exception)) if kind.__name__ == fault.type]
-    exact = [kind for kind in named if f"\n{_as_printed(kind)}" in fault.traceback]
-    candidates = exact or named
-    # Namesakes, such as those of a reloaded module, may each be the one that is caught.
-    for bases in (candidates, candidates[-1:]):
-        with suppress(TypeError):  # A final class, or namesakes that cannot be combined.
-            return _instance(fault, bases or [Exception])
-    return _instance(fault, [Exception])
-
-
-def _instance(fault: Fault, bases: list[type[Exception]]) -> Exception:
-    kind: type[Exception] = type(fault.type, (_Recorded, *bases), {})
-    error = kind.__new__(kind)
-    error.args = (fault.message,)
-    error.add_note(f"Raised again from the log, which has:\n{fault.traceback}".rstrip())
-    return error
-
-
-def _kinds(base: type[Exception]) -> Iterator[type[Exception]]:
-    if not issubclass(base, _Recorded):
-        yield base
-        for kind in base.__subclasses__():
-            yield from _kinds(kind)
-
-
-def _as_printed(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
-
-
-# What the log says of a task's attempts, beyond what the fold keeps.
+T = TypeVar("T")
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 @dataclass(frozen=True)
-class End:
+class AttemptEnd:
     """How an attempt ended, and the circumstances that it ran in."""
 
     event: ev.TaskCompleted | ev.TaskFailed | ev.TaskRetried | ev.Asked | ev.Slept
@@ -108,11 +64,11 @@ class End:
 
 @dataclass
 class RecordedAttempt:
-    """A task's latest attempt."""
+    """What the log says of a task's latest attempt, beyond what the fold keeps."""
 
     number: int = 1
-    end: End | None = None
-    """None while it runs, and so for good if it was cut off."""
+    end: AttemptEnd | None = None
+    """None while the attempt runs, and for good if it was cut off."""
     faults: dict[str, ev.Fault] = field(default_factory=dict)
     """Of the effects that raised, by slot."""
     required: list[str] = field(default_factory=list)
@@ -139,16 +95,16 @@ class RecordedAttempt:
         event = self.end and self.end.event
         return event if isinstance(event, ev.Asked | ev.Slept) else None
 
-    def keep_retried(self, end: End, task: Task) -> None:
+    def keep_retried(self, end: AttemptEnd, task: Task) -> None:
         """Copies are kept, since the fold and `follow` go on changing the originals."""
         required = list(self._first_path if self.number == 1 else self.required)
-        take = replace(self, end=end, faults=dict(self.faults), required=required, retried=[])
+        attempt = replace(self, end=end, faults=dict(self.faults), required=required, retried=[])
         effects = {slot: structs.replace(effect) for slot, effect in task.effects.items()}
         questions = {slot: structs.replace(asked) for slot, asked in task.questions.items()}
-        self.retried.append((take, Task(task.position, effects=effects, questions=questions)))
+        self.retried.append((attempt, Task(task.position, effects=effects, questions=questions)))
 
     def note_update(self, task: Task | None) -> None:
-        """On other values a task may go another way, so the way that it went is kept apart."""
+        """After an update the task may go another way, so its earlier attempt is kept apart."""
         if task and self.end and self.asked and self.required:
             self.keep_retried(self.end, task)
         self.required, self._first_path = [], []
@@ -177,7 +133,7 @@ class RecordedAttempt:
                 self._reach(event.slot)
 
     def _start(self) -> None:
-        """The task goes the same way again, unless it took a change to its code to get further."""
+        """A restarted task goes the same way again, unless only a change of code could help it."""
         if self.failure:
             causes = {fault.type for fault in self.faults.values()} | {NodeTimeout.__name__}
             self._first_path = self._first_path if self.failure.type in causes else []
@@ -198,35 +154,41 @@ class RecordedAttempt:
                 del slots[slots.index(slot) + 1 :]
 
 
-# Serves one attempt its recorded effects and answers, and notes where it leaves the script.
+class _RecordedCall(NamedTuple):
+    kind: ev.EffectKind | None
+    """None for a held call, whose question does not say."""
+    key: str
+    arguments: Wire
 
 
 class RecordedEffects:
-    def __init__(self, task: Task, take: RecordedAttempt, *, concurrent: bool) -> None:
+    """Serves one attempt its recorded effects and answers, and notes its first departure."""
+
+    def __init__(self, task: Task, attempt: RecordedAttempt, *, concurrent: bool) -> None:
         """`concurrent` lets calls with one key come in another order than the recorded one."""
-        self._task, self._take, self._concurrent = task, take, concurrent
+        self._task, self._attempt, self._concurrent = task, attempt, concurrent
         self._held = {
             slot: question.value
             for slot, question in task.questions.items()
             if is_about_effect(slot) and not question.child and is_held(question.value)
         }
-        self._calls = {slot: (e.key, e.arguments) for slot, e in task.effects.items()} | {
-            slot: (asked["effect"], asked["arguments"]) for slot, asked in self._held.items()
-        }
-        """The key and the arguments of each effect that began or was held."""
-        self._keys = dict.fromkeys(key for key, _ in self._calls.values())
+        self._calls = {
+            s: _RecordedCall(e.kind, e.key, e.arguments) for s, e in task.effects.items()
+        } | {s: _RecordedCall(None, q["effect"], q["arguments"]) for s, q in self._held.items()}
+        """Each effect that began or was held, by slot."""
+        self._keys = dict.fromkeys(call.key for call in self._calls.values())
         self._reached: set[str] = set()
         self.blank_task = self._blank()
         self.differs: Differs | None = None
         """The first departure. It is not raised, since the node might catch it."""
 
     def _blank(self) -> Task:
-        """The task for the engine to see.
+        """The task for the node's context to see.
 
         No effect has a result, so each comes to `intercept`. Every answer is unbound, so the
-        engine gives it and tells `hear` which question it went to.
+        context gives it, and `note_event` learns which question it went to.
         """
-        task, pending = self._task, self._take.asked
+        task, pending = self._task, self._attempt.asked
         effects = {
             s: structs.replace(e, in_flight=False, completed=None) for s, e in task.effects.items()
         }
@@ -251,27 +213,27 @@ class RecordedEffects:
             call.pause(Status.INTERRUPTED)
         if completed := self._task.effects[slot].completed:
             call.reuse(completed.result)
-        elif fault := self._take.faults.get(slot):
-            raise rebuild(fault)
+        elif fault := self._attempt.faults.get(slot):
+            raise _rebuilt_error(fault)
         else:  # The node went on without it, so it had stopped waiting.
             raise TimeoutError(f"Effect {call.key!r} never ended in the recording.")
         yield
 
-    def hear(self, event: ev.Event) -> None:
+    def note_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.Slept):
-            self._hear_sleep(event.slot)
+            self._note_sleep(event.slot)
         elif isinstance(event, ev.Asked | ev.Reworded):
-            self._hear_question(event)
+            self._note_question(event)
 
-    def _hear_sleep(self, slot: str) -> None:
+    def _note_sleep(self, slot: str) -> None:
         """Every sleep is over at once, but for the one that the log ends in."""
-        pending = self._take.asked
+        pending = self._attempt.asked
         is_over = not (pending and pending.slot == slot)
         self.blank_task.questions[slot] = Question(0, None, None, answered=is_over)
 
-    def _hear_question(self, event: ev.Asked | ev.Reworded) -> None:
+    def _note_question(self, event: ev.Asked | ev.Reworded) -> None:
         self._reached.add(event.slot)
-        recorded, pending = self._task.questions.get(event.slot), self._take.asked
+        recorded, pending = self._task.questions.get(event.slot), self._attempt.asked
         if recorded is None:
             self._note(self._beyond("question", "it asks a new question.", event.question))
             return
@@ -282,28 +244,30 @@ class RecordedEffects:
 
     def check_nothing_is_left_out(self) -> None:
         effects, questions = self._task.effects, self._task.questions
-        for slot in self._take.required:
+        for slot in self._attempt.required:
             if slot in self._reached or is_nested(slot, effects):
                 continue
             if slot in self._calls:
-                kind, what, shown = _call(*self._calls[slot])
+                kind, what, shown = _described_call(*self._calls[slot])
                 raise Differs(kind, f"it no longer makes {what}.", plain(shown))
             if question := questions.get(slot):
                 raise Differs("question", "it no longer asks this.", plain(question.value))
-        if isinstance(self._take.asked, ev.Slept):
+        if isinstance(self._attempt.asked, ev.Slept):
             raise Differs("question", "it no longer sleeps where the log ends.")
 
     def _slot_of(self, call: EffectCall) -> str | None:
         """The recorded effect that this call is. If there is none, that is noted."""
-        calls, key = self._calls, twin(call.key, self._keys)
+        calls, key = self._calls, redacted_twin(call.key, self._keys)
         slot = effect_slot(key, call.occurrence)
-        kind, what, shown = _call(key, call.arguments)
+        kind, what, shown = _described_call(call.kind, key, call.arguments)
         slots = [slot] if slot in calls else []
         if self._concurrent:
-            slots += (other for other, (its_key, _) in calls.items() if its_key == key)
+            slots += (other for other, its in calls.items() if its.key == key)
         first = None
         for candidate in (each for each in slots if each not in self._reached):
-            *_, recorded = _call(key, calls[candidate][1])
+            *_, recorded = _described_call(
+                calls[candidate].kind or call.kind, key, calls[candidate].arguments
+            )
             differs = mismatch(kind, f"{what} differs.", recorded, shown)
             if differs is None:
                 return candidate
@@ -315,93 +279,147 @@ class RecordedEffects:
         """False if the effect is held or in doubt, or its function asked the open question."""
         if slot in self._held:
             return False
-        asked, effect = self._take.asked, self._task.effects[slot]
+        asked, effect = self._attempt.asked, self._task.effects[slot]
         if effect.completed or not asked:
             return True
         return not (effect.in_flight or is_nested(asked.slot, [slot]))
 
     def _beyond(self, kind: Kind, summary: str, shown: Wire) -> Differs:
-        """It does what the log lacks, perhaps by getting past the failure that the log ends on."""
-        if self._take.fault and self._reached.issuperset(self._task.effects):
-            return failing(self._take.fault, None)
+        """The node does what the log lacks, perhaps by getting past its recorded failure."""
+        if self._attempt.fault and self._reached.issuperset(self._task.effects):
+            return failing(self._attempt.fault, None)
         return Differs(kind, summary, UNSET, plain(shown))
 
     def _note(self, differs: Differs | None) -> None:
         self.differs = self.differs or differs
 
 
-def _call(key: str, arguments: Wire) -> tuple[Kind, str, Wire]:
+def _described_call(
+    kind: ev.EffectKind | None, key: str, arguments: Wire
+) -> tuple[Kind, str, Wire]:
     """The kind of a divergence in this call, its name in a sentence, and what to compare."""
-    if request := stored_request(arguments):
-        return "model_request", f"the model request {key!r}", request
+    if kind == "model":
+        return "model_request", f"the model request {key!r}", stored_request(arguments)
     return "effect", f"the call of effect {key!r}", arguments
 
 
-# Runs one attempt with the engine's own `Attempt` and `Context`, on this OS thread.
-
-
-T = TypeVar("T")
-Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
-
-
 class ReplayHost:
-    """The driver of a replay's attempts. Its async nodes share one loop, as an engine's do."""
+    """The `TaskHost` of one replayed attempt. Every effect gets its outcome from `effects`."""
 
-    def __init__(self, log: Log, context: Any, wrap: Wrap | None) -> None:
-        self.log, self._threads, self._context, self._wrap = log, log._threads, context, wrap
+    policy: ForkPolicy | None = None
+    halted: Halted | None = None
+    refusal: EventgraphError | None = None
+
+    def __init__(
+        self,
+        reader: StateReader,
+        key: TaskKey,
+        received: Channels,
+        seed: str,
+        effects: RecordedEffects,
+    ) -> None:
+        self.address: ev.Address = *key, TOP
+        self.folded, self.thread = effects.blank_task, Thread(seed=seed)
+        self.reader, self.committed = reader, received
+        self.interceptors: Sequence[Callable[[Any], AbstractContextManager[object]]] = [
+            effects.intercept
+        ]
+        self.is_cancelled = False
+        """Set when the node has ended, which stops any thread or task that it left running."""
+        self.child_graphs: dict[str, Graph] = {}
+        """Today's graph of each child that the node runs, by the slot of its effect."""
+        self._effects, self._lock = effects, threading.RLock()
+
+    @contextmanager
+    def recording(self, *, new_work: bool) -> Iterator[None]:
+        with self._lock:
+            if self.is_cancelled or (new_work and self.halted):
+                halt(self, self.halted or STOPPED)
+            yield
+
+    def record(self, event: Event) -> None:
+        self._effects.note_event(event)
+
+    def expect_child(self, slot: str, graph: Graph) -> None:
+        self.child_graphs[slot] = graph
+
+    def as_parent(self) -> NoReturn:
+        raise AssertionError("A replay calls no effect's function, so none can run a child.")
+
+    # Nothing is stored, streamed, counted or waited for.
+
+    def record_progress(self, value: Any, stored: Wire) -> None: ...
+    def flush(self) -> None: ...
+    def end_effect(self) -> None: ...
+    def count_usage(self, usage: ev.Usage) -> None: ...
+    def effect_waits(self) -> None: ...
+
+    def begin_effect(self, *, is_nested: bool) -> bool:
+        return True
+
+
+class NodeCaller:
+    """Calls a replay's nodes, on this OS thread. Async ones share a loop, as an engine's do."""
+
+    def __init__(self, context: Any, wrap: Wrap | None) -> None:
+        self._context, self._wrap = context, wrap
         self._loop = asyncio.Runner(loop_factory=new_loop)
-        self.guard = Guard()
-        self.agents: dict[str, Graph] = {}
-        """The graphs of the agents that the latest attempt ran, by their effects' slots."""
-        self.bridge = Bridge(ThreadPool(), self._threads.queue)
+        self.child_graphs: dict[str, Graph] = {}
+        """Those of the latest attempt's `ReplayHost`."""
 
-    def perform(
+    def call(
         self,
         reader: StateReader,
         step: int,
         key: TaskKey,
         received: Channels,
-        take: RecordedAttempt,
-        prompter: RecordedEffects,
+        attempt: RecordedAttempt,
+        effects: RecordedEffects,
     ) -> Outcome:
-        """`step` is how many steps the task's graph had committed."""
-        (node, send), end = key, take.end
-        function = reader.program.nodes[node].body
+        """`step` is the number of the task's step in its own graph."""
+        (node, send), end, program = key, attempt.end, reader.program
+        function = program.nodes[node].body
         assert end is not None
         assert isinstance(function, Function)
-        if self._wrap:
-            function = structs.replace(function, call=self._wrap(function.call))
-        task = prompter.blank_task
-        frame = Frame(reader.program.topology, received, step, tasks={node: task})
-        frame.send_tasks = {} if send is None else {send: task}
-        thread = Thread(frames={TOP: frame}, seed=end.seed)
-        journal = _Unwritten(end.thread, thread, self._threads, prompter.hear)
-        options = Options(1, 1, context=self._context, interceptors=[prompter.intercept])
-        run = _Rehearsal(self._threads, Start(journal, reader, options, "run", []), self)
-        runner = TaskRunner(GraphRun(run, reader, TOP, lambda _event: None), node, send, received)
-        runner.folded = task
-        attempt = Attempt(runner, function, take.number)
-        self.agents = {}
-        token = agent_graphs.set(self.agents)
+        host, state = ReplayHost(reader, key, received, end.seed, effects), reader.state(received)
+        self.child_graphs = host.child_graphs
+        ctx = Context(host, end.thread, step, attempt.number, self._context)
+        arguments = [state, RemoteContext(ctx) if function.remote else ctx]
+        call = self._wrap(function.call) if self._wrap else function.call
         try:
-            if function.is_async:
-                self.spawn(attempt, None)
-            else:
-                copy_context().run(attempt.call)
+            returned = self._run(
+                partial(call, *arguments[: 1 + function.takes_context]), is_async=function.is_async
+            )
+        except BaseException as error:
+            if outcome := outcome_of_error(host, node, received, error):
+                return outcome
+            raise
         finally:
-            attempt.is_over = True
-            agent_graphs.reset(token)
-        return run.outcome()
-
-    def spawn(self, attempt: Attempt, awaitable: Awaitable[Any] | None) -> None:
-        run = partial(self._loop.run, attempt.acall(awaitable), context=copy_context())
-        attempt.run.report(attempt, _off_loop(run))
-
-    def wake(self) -> None:
-        """Nothing waits."""
+            host.is_cancelled = True
+        try:
+            return host.halted or result_of(
+                program, node, send is not None, returned, received, state
+            )
+        except EventgraphError as error:
+            return refused(error)
 
     def close(self) -> None:
         _off_loop(self._loop.close)
+
+    def _run(self, call: Callable[[], Any], *, is_async: bool) -> Any:
+        """What the node returns, once that is awaited if it must be."""
+        variables = copy_context()
+        returned: Any = None if is_async else variables.run(call)
+        if not (is_async or isawaitable(returned)):
+            return returned
+
+        async def awaited() -> Ended[Any]:
+            try:
+                return await (call() if is_async else returned), None
+            except BaseException as error:  # The loop would attempt some for its own.
+                return None, error
+
+        return unwrap(_off_loop(partial(self._loop.run, awaited(), context=variables)))
 
 
 def _off_loop(function: Callable[[], T]) -> T:
@@ -412,36 +430,44 @@ def _off_loop(function: Callable[[], T]) -> T:
         return pool.submit(function).result()
 
 
-class _Unwritten(Journal):
-    """Shows its events to a listener, and neither folds nor stores them."""
-
-    def __init__(
-        self, name: str, thread: Thread, threads: Threads, hear: Callable[[Event], None]
-    ) -> None:
-        super().__init__(name, 0, Folded(thread), threads.queue, threads.topologies)
-        self._hear = hear
-
-    def record(self, event: Event) -> None:
-        self._hear(event)
-
-    def seal(self, *, progress: bool = False) -> Ticket | None:
-        return None
+# Raising a recorded error again, so that the node's `except` clauses treat it as they did.
 
 
-class _Rehearsal(Run):
-    """A run that never claims its thread or takes a step. It only receives one outcome."""
+class _RecordedError:
+    """Has the original's class and message. Its other attributes were never logged."""
 
-    def __init__(self, threads: Threads, start: Start, stage: ReplayHost) -> None:
-        super().__init__(threads, start, stage, streaming=False)
-        self._reported: Outcome = STOPPED
+    args: tuple[str, ...]
 
-    def report(self, attempt: Attempt, outcome: Outcome) -> None:
-        self._reported = outcome
+    def __str__(self) -> str:
+        return self.args[0]
 
-    def progressed(self) -> None:
-        """There is nothing to store."""
 
-    def outcome(self) -> Outcome:
-        if self._abort:
-            raise self._abort
-        return self._reported
+def _rebuilt_error(fault: Fault) -> Exception:
+    """Nothing is imported and no `__init__` runs: the name picks among the classes in memory."""
+    named = [kind for kind in dict.fromkeys(_kinds(Exception)) if kind.__name__ == fault.type]
+    exact = [kind for kind in named if f"\n{_as_printed(kind)}" in fault.traceback]
+    candidates = exact or named
+    # Namesakes, such as those of a reloaded module, may each be the one that is caught.
+    for bases in (candidates, candidates[-1:]):
+        with suppress(TypeError):  # A final class, or namesakes that cannot be combined.
+            return _instance(fault, bases or [Exception])
+    return _instance(fault, [Exception])
+
+
+def _instance(fault: Fault, bases: list[type[Exception]]) -> Exception:
+    kind: type[Exception] = type(fault.type, (_RecordedError, *bases), {})
+    error = kind.__new__(kind)
+    error.args = (fault.message,)
+    error.add_note(f"Raised again from the log, which has:\n{fault.traceback}".rstrip())
+    return error
+
+
+def _kinds(base: type[Exception]) -> Iterator[type[Exception]]:
+    if not issubclass(base, _RecordedError):
+        yield base
+        for kind in base.__subclasses__():
+            yield from _kinds(kind)
+
+
+def _as_printed(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")

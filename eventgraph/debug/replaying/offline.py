@@ -30,7 +30,7 @@ from typing import Any, NoReturn
 
 from msgspec import UNSET
 
-from eventgraph.debug.replaying.reports import Divergence, Place
+from eventgraph.debug.replaying.reports import Divergence, ReplayPlace
 from eventgraph.log.journal import WRITE_EVENT
 
 # Which of Python's audit events act on the world, and how to say each in a sentence.
@@ -49,17 +49,17 @@ def _address(address: Any) -> str:
     return address.decode(errors="replace") if isinstance(address, bytes) else str(address)
 
 
-def connects(_socket: object, address: Any = None, *_rest: object) -> str:
+def _connects(_socket: object, address: Any = None, *_rest: object) -> str:
     return f"connects to {_address(address)}"
 
 
-def sends_to(sock: socket.socket, *arguments: Any) -> str | None:
+def _sends_to(sock: socket.socket, *arguments: Any) -> str | None:
     """The address is the last argument. Without one, the socket is connected."""
     address = arguments[-1] if arguments else None
-    return uses(sock) if address is None else f"sends to {_address(address)}"
+    return _uses(sock) if address is None else f"sends to {_address(address)}"
 
 
-def uses(sock: socket.socket, *_rest: object) -> str | None:
+def _uses(sock: socket.socket, *_rest: object) -> str | None:
     """A socket pair, with which an event loop wakes itself, has no name at either end."""
     try:
         peer = sock.getpeername()
@@ -78,17 +78,17 @@ def _starts(program: Any, *_rest: object) -> str:
     return f"starts the program {_address(program)!r}"
 
 
-NETWORK: dict[str, Describe] = {
-    "socket.connect": connects,
-    "socket.sendto": sends_to,
-    "socket.sendmsg": sends_to,
+_NETWORK: dict[str, Describe] = {
+    "socket.connect": _connects,
+    "socket.sendto": _sends_to,
+    "socket.sendmsg": _sends_to,
     "socket.getaddrinfo": _looks_up,
     "socket.gethostbyname": _looks_up,
     "socket.gethostbyaddr": _looks_up,
     "socket.getnameinfo": _looks_up,
 }
 
-MACHINE: dict[str, Describe] = {
+_MACHINE: dict[str, Describe] = {
     "socket.bind": lambda _socket, address: f"listens at {_address(address)}",
     "subprocess.Popen": _starts,
     "os.exec": _starts,
@@ -101,7 +101,7 @@ MACHINE: dict[str, Describe] = {
 }
 
 
-class Files:
+class _FileRules:
     """The file events of one replay. What it makes with `tempfile` is its own to change."""
 
     def __init__(self) -> None:
@@ -149,18 +149,18 @@ class Files:
         return None if is_own else f"{verb} {os.fsdecode(path)!r}"
 
 
-FILES: dict[str, Describe] = {
-    "tempfile.mkstemp": Files.reserve,
-    "tempfile.mkdtemp": Files.reserve,
-    "open": Files.open,
-    "sqlite3.connect": Files.open_database,
-    "os.mkdir": Files.make_directory,
-    "os.rename": Files.move,
-    "os.link": Files.move,
-    "os.symlink": Files.link,
-    **dict.fromkeys(["os.remove", "os.rmdir", "shutil.rmtree"], Files.delete),
-    **dict.fromkeys(["os.truncate", "os.chmod", "os.chown", "os.utime"], Files.change),
-    **dict.fromkeys(["os.chflags", "os.setxattr", "os.removexattr"], Files.change),
+_FILES: dict[str, Describe] = {
+    "tempfile.mkstemp": _FileRules.reserve,
+    "tempfile.mkdtemp": _FileRules.reserve,
+    "open": _FileRules.open,
+    "sqlite3.connect": _FileRules.open_database,
+    "os.mkdir": _FileRules.make_directory,
+    "os.rename": _FileRules.move,
+    "os.link": _FileRules.move,
+    "os.symlink": _FileRules.link,
+    **dict.fromkeys(["os.remove", "os.rmdir", "shutil.rmtree"], _FileRules.delete),
+    **dict.fromkeys(["os.truncate", "os.chmod", "os.chown", "os.utime"], _FileRules.change),
+    **dict.fromkeys(["os.chflags", "os.setxattr", "os.removexattr"], _FileRules.change),
 }
 
 
@@ -174,12 +174,7 @@ def _is_directory(path: Any) -> bool:
     return not isinstance(path, int) and os.path.isdir(path)  # noqa: PTH112 - takes bytes too
 
 
-# Keeping the user's code from acting on the world during a replay.
-#
-# A context variable marks the guarded code, so the rest of the process is not affected. It is
-# handed on to the threads, pool jobs and asyncio tasks that this code starts. An audit hook sees
-# most acts, and a few methods that raise no audit event are wrapped. Python cannot remove an audit
-# hook, so the first replay installs both for good. This stops mistakes, and is no sandbox.
+# The guard, and how it follows the code into threads, pools and tasks.
 
 
 _LEFT_RUNNING_WAIT_S = 2.0
@@ -200,20 +195,20 @@ class _RefusedAgain(BaseException):
     """Not an `Exception`, so that it ends a loop which retries until the server answers."""
 
 
-class Guard:
+class OfflineGuard:
     """What the user's code tried to do in one replay."""
 
     def __init__(self) -> None:
         with _installing:
             _install()
-        self.files = Files()
+        self.files = _FileRules()
         self.refused: Divergence | None = None
         """The first refusal. It is kept here, since the code may catch the exception."""
         self.started: dict[Callable[[], bool], _Watch] = {}
         """Threads and pool jobs, each by a function that tells whether it has ended."""
 
     @contextmanager
-    def at(self, place: Place) -> Iterator[None]:
+    def at(self, place: ReplayPlace) -> Iterator[None]:
         """Guard the block. After a refusal, whatever the block raises is only its consequence."""
         token = _watch.set(_Watch(self, place))
         try:
@@ -243,8 +238,10 @@ class Guard:
 
 @dataclass(frozen=True)
 class _Watch:
-    guard: Guard
-    place: Place
+    """Marks code as guarded, and says for which task of which replay."""
+
+    guard: OfflineGuard
+    place: ReplayPlace
     origin: Line | None = None
     """The user's line that started this thread, job or task, whose own stack may have none."""
 
@@ -252,8 +249,8 @@ class _Watch:
         return replace(self, origin=self.line())
 
     def line(self) -> Line | None:
-        """A program that is installed as a package is told from its libraries by calling them."""
-        frames, origin = list(_stack()), _here.origin or self.origin
+        """The user's line that is running. In an installed program, the outermost frame's."""
+        frames, origin = list(_stack()), _this_thread.origin or self.origin
         found = next(filter(_is_users, frames), None)
         if found is None and origin is None:
             found = next((each for each in reversed(frames) if _is_installed(each)), None)
@@ -283,12 +280,12 @@ class _Watch:
 class _ThisThread(threading.local):
     is_collecting = False
     origin: Line | None = None
-    """That of the job it runs. `asyncio.to_thread` brings a context that has an older one."""
+    """The origin of the thread's job. `asyncio.to_thread` brings a context with an older one."""
 
 
 _watch: ContextVar[_Watch | None] = ContextVar("replay", default=None)
 _installing = threading.Lock()
-_here = _ThisThread()
+_this_thread = _ThisThread()
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
@@ -337,16 +334,16 @@ def _is_users(frame: FrameType) -> bool:
 
 def _is_excused(event: str) -> bool:
     """Whether a library acts for itself here, and not for the user's code."""
-    if _here.is_collecting:  # The garbage collector finalizes objects of the whole process.
+    if _this_thread.is_collecting:  # The garbage collector finalizes objects of the whole process.
         return True
     for frame in takewhile(lambda frame: not _is_users(frame), _stack()):
         module, code = _module(frame), frame.f_code
         if module.startswith("eventgraph.log.") and event != WRITE_EVENT:
             return True
         # An import writes bytecode, and many libraries probe the machine as they load.
-        if code.co_filename.startswith("<frozen importlib") and event not in NETWORK:
+        if code.co_filename.startswith("<frozen importlib") and event not in _NETWORK:
             return True
-        if event in FILES and (
+        if event in _FILES and (
             (module.partition(".")[0], code.co_name) == ("logging", "emit")
             # `rmtree` was judged by its root. The names below are relative to descriptors.
             or (module == "shutil" and code.co_name.startswith("_rmtree"))
@@ -360,13 +357,13 @@ def _judge(watch: _Watch, event: str, act: str | None) -> None:
         watch.refuse(act)
 
 
-def _hear(watch: _Watch, event: str, arguments: tuple[Any, ...]) -> None:
+def _on_audit_event(watch: _Watch, event: str, arguments: tuple[Any, ...]) -> None:
     if event == WRITE_EVENT:
         _judge(watch, event, "writes to a log")
-    elif event in FILES:
-        _judge(watch, event, FILES[event](watch.guard.files, *arguments))
+    elif event in _FILES:
+        _judge(watch, event, _FILES[event](watch.guard.files, *arguments))
     else:
-        _judge(watch, event, (NETWORK.get(event) or MACHINE[event])(*arguments))
+        _judge(watch, event, (_NETWORK.get(event) or _MACHINE[event])(*arguments))
 
 
 def _start_thread(watch: _Watch, start: Function, thread: Any) -> None:
@@ -381,14 +378,14 @@ def _start_thread(watch: _Watch, start: Function, thread: Any) -> None:
 
 
 def _run_job(watch: _Watch, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    token, outer = _watch.set(watch), _here.origin
-    _here.origin = watch.origin
+    token, outer = _watch.set(watch), _this_thread.origin
+    _this_thread.origin = watch.origin
     try:
         return function(*args, **kwargs)
     except _RefusedAgain as error:  # It would end a thread of a `multiprocessing` pool.
         raise RefusedInReplay(*error.args) from None
     finally:
-        _here.origin = outer
+        _this_thread.origin = outer
         _watch.reset(token)
 
 
@@ -422,7 +419,7 @@ def _submit_to_pool(watch: _Watch, method: Function, pool: Any, /, *args: Any, *
     return _submit(watch, method, pool, *args, **kw)
 
 
-def _like(event: str, act: Describe | str) -> Function:
+def _judged_as(event: str, act: Describe | str) -> Function:
     """For a method that is to be judged as if it raised this audit event."""
 
     def call(watch: _Watch, method: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -432,22 +429,22 @@ def _like(event: str, act: Describe | str) -> Function:
     return call
 
 
-_uses_socket = _like("socket.sendmsg", uses)
-_uses_postgres = _like("socket.connect", "uses a PostgreSQL server")
+_uses_socket = _judged_as("socket.sendmsg", _uses)
+_uses_postgres = _judged_as("socket.connect", "uses a PostgreSQL server")
 _WRAPPED: list[tuple[str, str, Function]] = [
     # These resolve a host's name before they raise their audit event.
-    ("socket.socket", "connect connect_ex", _like("socket.connect", connects)),
-    ("socket.socket", "sendto", _like("socket.sendto", sends_to)),
+    ("socket.socket", "connect connect_ex", _judged_as("socket.connect", _connects)),
+    ("socket.socket", "sendto", _judged_as("socket.sendto", _sends_to)),
     ("socket.socket", "send sendall sendfile accept", _uses_socket),
     ("socket.socket", "recv recv_into recvfrom recvfrom_into recvmsg recvmsg_into", _uses_socket),
     ("ssl.SSLSocket", "send write read", _uses_socket),
     ("psycopg.Connection", "_get_connection_params wait", _uses_postgres),
     ("psycopg.AsyncConnection", "_get_connection_params wait", _uses_postgres),
-    ("multiprocessing.process.BaseProcess", "start", _like("os.fork", "starts a process")),
+    ("multiprocessing.process.BaseProcess", "start", _judged_as("os.fork", "starts a process")),
     (
         "concurrent.futures.ProcessPoolExecutor",
         "submit",
-        _like("os.fork", "gives work to another process"),
+        _judged_as("os.fork", "gives work to another process"),
     ),
     ("threading.Thread", "start", _start_thread),
     ("concurrent.futures.ThreadPoolExecutor", "__init__ submit", _submit),
@@ -474,12 +471,12 @@ def _wrap(owner: type, name: str, guarded: Function) -> None:
 @cache
 def _install() -> None:
     """The hooks hold what they need, since Python empties this module before it stops them."""
-    events = {*NETWORK, *MACHINE, *FILES, WRITE_EVENT}
-    current, here = _watch.get, _here
+    events = {*_NETWORK, *_MACHINE, *_FILES, WRITE_EVENT}
+    current, here = _watch.get, _this_thread
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event in events and (watch := current()):
-            _hear(watch, event, arguments)
+            _on_audit_event(watch, event, arguments)
 
     def note_collection(phase: str, _info: object) -> None:
         here.is_collecting = phase == "start"

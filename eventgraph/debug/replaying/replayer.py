@@ -1,79 +1,32 @@
-"""Following a thread's events, and having each step checked just before it commits."""
+"""`replay`: follows a thread's events, and has each step checked just before it commits.
+
+The thread is folded as its events are read. So at each commit the fold holds what the step's tasks
+were given and what they did, and a `Checker` runs today's nodes on that. Every task starts from the
+recorded state, never from another task's replayed result.
+"""
 
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from itertools import islice
 from typing import Any
 
-from eventgraph.agents.loop import ToolLoop
 from eventgraph.core import events as ev
 from eventgraph.core.errors import InvalidArgument, UnknownCheckpoint, UnknownNode, suggest
-from eventgraph.core.events import Event
 from eventgraph.core.state import Thread
 from eventgraph.core.topology import Topology
 from eventgraph.debug.exports import Source, opened
-from eventgraph.debug.replaying.checks import Checker, Diverged, Scope
-from eventgraph.debug.replaying.host import End, RecordedAttempt, ReplayHost, Wrap
+from eventgraph.debug.replaying.checks import Checker, Diverged, ReplayScope
+from eventgraph.debug.replaying.host import AttemptEnd, NodeCaller, RecordedAttempt, Wrap
+from eventgraph.debug.replaying.offline import OfflineGuard
 from eventgraph.debug.replaying.reports import ReplayReport, include
-from eventgraph.graph.builder import Graph
-from eventgraph.graph.program import Program, Subgraph, compile_graph
-from eventgraph.log.listing import list_threads
+from eventgraph.graph.builder import Graph, declared_nodes
+from eventgraph.graph.program import Program, compile_graph
+from eventgraph.log.access import listing_of, read_thread
 from eventgraph.log.log import Log
-from eventgraph.log.reader import children, ends_step, entries, fold_to, walk
+from eventgraph.log.reader import ThreadReader, ends_step
 from eventgraph.log.store import Query
 
-# A thread's events, each seen before it is folded.
-
-
-def upcoming(log: Log, name: str, step: int) -> tuple[Thread, Iterator[tuple[str, Event]]]:
-    """The thread just before `step`, and the events from there, each with its author's name.
-
-    The thread is one object. It takes in each event when the next is asked for.
-    """
-    lineage, topologies = log._threads.lineage(name), log._threads.topologies
-    try:
-        start = fold_to(lineage, topologies, step - 1).thread.position if step else 1
-    except UnknownCheckpoint:  # It names the step before the one that was asked for.
-        message = f"Thread {name!r} has no step {step}. It has steps 0 to {log.state(name).step}."
-        raise UnknownCheckpoint(message, thread=name, at=step) from None
-    folding = walk(lineage, topologies, start - 1)
-    thread, _ = next(folding)
-
-    def events() -> Iterator[tuple[str, Event]]:
-        for entry in entries(lineage, start):
-            yield lineage.holder(entry.position).name, entry.event
-            if next(folding, None) is None:  # The thread is running, and the scan saw further.
-                return
-
-    return thread, events()
-
-
-# Finding today's graphs of the subagents that a graph delegates to.
-
-
 Path = tuple[str, ...]
-
-
-def subagents(program: Program, hosts: Path = ()) -> Iterator[tuple[Path, Graph]]:
-    """Each graph, under the path to a node that can run it followed by the agent's id."""
-    for name, node in program.nodes.items():
-        if isinstance(node.body, Subgraph):
-            yield from subagents(node.body.program, (*hosts, name))
-        elif (
-            isinstance(loop := getattr(node.body.call, "__self__", None), ToolLoop) and loop.source
-        ):
-            yield from (((*hosts, name, child.name), child) for child in loop.source.graphs)
-
-
-def graph_named(graph: Graph, name: str) -> Graph | None:
-    """This graph or a subagent's, at any depth."""
-    if graph.name == name:
-        return graph
-    found = (graph_named(inner, name) for _, inner in subagents(compile_graph(graph)))
-    return next(filter(None, found), None)
-
-
-# Following a thread's events, and having each step checked just before it commits.
 
 
 def replay(
@@ -103,29 +56,31 @@ def replay(
         raise InvalidArgument(f"Steps {first} to {last} are no range. They count up from 0.")
     with opened(log) as source:
         name = _only_thread(source) if thread is None else thread
-        if source._threads.lineage(name).row.caller:
-            graph = graph_named(graph, source.topology(name).name) or graph
+        reader = read_thread(source, name)
+        if reader.row.caller:
+            compile_graph(graph)  # Only a valid graph can be searched.
+            graph = _graph_named(graph, source.topology(name).name) or graph
         program, report = compile_graph(graph), ReplayReport(name)
         if node is not None and node not in (known := set(_node_names(program.topology))):
             message = f"The graph has no node {node!r}. {suggest(node, known)}"
             raise UnknownNode(message, target=node)
-        folded, events = upcoming(source, name, first)
-        with closing(ReplayHost(source, context, wrap)) as stage, suppress(Diverged):
-            checker = Checker(folded, stage, report, node)
+        folded, guard = _before_step(reader, first), OfflineGuard()
+        with closing(NodeCaller(context, wrap)) as caller, suppress(Diverged):
+            checker = Checker(folded, caller, guard, report, node)
             follower = _Follower(program, folded, checker)
-            for author, event in events:
-                follower.follow(event, author)
-                if last is not None and ends_step(event) == last:
+            for entry in reader.follow(folded):
+                follower.follow(entry.event, reader.holder(entry.position).name)
+                if last is not None and ends_step(entry.event) == last:
                     break
             else:
                 follower.finish()
             begun = {at: path for at, path in follower.children.items() if node in (None, *path)}
-            members = dict(subagents(program)) if begun else {}
+            members = dict(_subagents(graph)) if begun else {}
             graphs = {at: checker.child_graphs.get(at, members.get(begun[at])) for at in begun}
             _replay_children(graphs, source, report, context=context, wrap=wrap)
         if report.ok:
-            report.skipped += stage.guard.left_running()
-            report.divergence = stage.guard.refused
+            report.skipped += guard.left_running()
+            report.divergence = guard.refused
     return report
 
 
@@ -135,19 +90,41 @@ def _replay_children(
     """`graphs` has today's graph, if it is known, by the position at which each child began."""
     if not graphs:
         return
-    for delegate, row in children(log._threads.lineage(report.thread)):
-        if not (report.ok and delegate.position in graphs):
+    for logged, child in read_thread(log, report.thread).children():
+        if not (report.ok and logged.position in graphs):
             continue
-        if not log._threads.is_living(row):
-            report.skipped.append(f"child {row.name!r}: it has been deleted.")
-        elif graph := graphs[delegate.position]:
-            include(report, replay(graph, log, row.name, **options))
+        if not child.is_living():
+            report.skipped.append(f"child {child.name!r}: it has been deleted.")
+        elif graph := graphs[logged.position]:
+            include(report, replay(graph, log, child.name, **options))
         else:
-            report.skipped.append(f"child {row.name!r}: replay it with its agent's `graph`.")
+            report.skipped.append(f"child {child.name!r}: replay it with its agent's `graph`.")
+
+
+def _before_step(reader: ThreadReader, step: int) -> Thread:
+    try:
+        return reader.fold(step - 1).thread if step else reader.thread_at(1)
+    except UnknownCheckpoint:  # It names the step before the one that was asked for.
+        name, last = reader.name, reader.fold().thread.step
+        message = f"Thread {name!r} has no step {step}. It has steps 0 to {last}."
+        raise UnknownCheckpoint(message, thread=name, at=step) from None
+
+
+def _subagents(graph: Graph) -> Iterator[tuple[Path, Graph]]:
+    """Each one's graph, under the path to a node that can run it followed by the agent's id."""
+    for path, node in declared_nodes(graph):
+        yield from (((*path, child.name), child) for child in node.subagents)
+
+
+def _graph_named(graph: Graph, name: str) -> Graph | None:
+    """This graph or a subagent's, at any depth."""
+    if graph.name == name:
+        return graph
+    return next(filter(None, (_graph_named(child, name) for _, child in _subagents(graph))), None)
 
 
 def _only_thread(log: Log) -> str:
-    listed = list_threads(log._threads, Query(), None)
+    listed = listing_of(log).infos(Query())
     threads = list(islice((info for info in listed if not info.delegated_by), 2))
     if len(threads) != 1:
         raise InvalidArgument(f"The log {log.path!r} does not hold just one thread, so name one.")
@@ -166,8 +143,8 @@ class _Follower:
 
     def __init__(self, program: Program, thread: Thread, checker: Checker) -> None:
         self._thread, self._checker = thread, checker
-        self._scopes = {ev.TOP: Scope(thread.top, program)}
-        self._hosts: dict[int, tuple[Scope, ev.TaskKey]] = {}
+        self._scopes = {ev.TOP: ReplayScope(thread.top, program)}
+        self._hosts: dict[int, tuple[ReplayScope, ev.TaskKey]] = {}
         self.children: dict[int, Path] = {}
         """By the position at which each began: the path to its node, then its agent."""
 
@@ -180,14 +157,14 @@ class _Follower:
             self._end_step(event.scope)
         elif isinstance(event, ev.Abandoned):
             top = self._scopes[ev.TOP]
-            for key in top.takes:
+            for key in top.attempts:
                 self._checker.skip(top, key, "its step was abandoned")
             self._end_step(ev.TOP)
         elif isinstance(event, ev.Updated):
             self._checker.commit(self._scopes[ev.TOP], event)
             for scope in self._scopes.values():
-                for key, take in scope.takes.items():
-                    take.note_update(scope.frame.task(*key))
+                for key, attempt in scope.attempts.items():
+                    attempt.note_update(scope.frame.task(*key))
 
     def finish(self) -> None:
         scopes = {number: self._scope(number) for number in self._thread.frames}
@@ -197,32 +174,37 @@ class _Follower:
     def _follow_task(self, event: ev.TaskEvent, author: str) -> None:
         scope, key = self._scope(event.scope), (event.node, event.send)
         task = scope.frame.task(*key)
-        if key not in scope.takes or task is None:
-            scope.takes[key] = RecordedAttempt()
-        take, circumstances = scope.takes[key], (scope.frame.channels, author, self._thread.seed)
+        if key not in scope.attempts or task is None:
+            scope.attempts[key] = RecordedAttempt()
+        attempt, circumstances = (
+            scope.attempts[key],
+            (scope.frame.channels, author, self._thread.seed),
+        )
         if isinstance(event, ev.TaskRetried) and task:
-            take.keep_retried(End(event, *circumstances), task)
+            attempt.keep_retried(AttemptEnd(event, *circumstances), task)
         if scope.frame.topology.nodes[event.node].subgraph:
             if isinstance(event, ev.TaskRetried):
                 self._checker.skip(
                     scope, key, f"the step at which its visit {event.attempt} failed"
                 )
-        elif isinstance(event, ev.TaskStarted) and take.failure:
-            self._checker.skip(scope, key, f"its failure with {take.failure.type}, since recovered")
-        take.follow(event)
+        elif isinstance(event, ev.TaskStarted) and attempt.failure:
+            self._checker.skip(
+                scope, key, f"its failure with {attempt.failure.type}, since recovered"
+            )
+        attempt.follow(event)
         if isinstance(event, ev.TaskCompleted | ev.TaskFailed | ev.Asked | ev.Slept):
-            take.end = End(event, *circumstances)
+            attempt.end = AttemptEnd(event, *circumstances)
         elif isinstance(event, ev.SubgraphEntered):
             self._hosts[self._thread.position + 1] = scope, key
         elif isinstance(event, ev.ChildStarted):
             self.children[self._thread.position + 1] = *scope.hosts, event.node, event.agent
 
-    def _scope(self, number: int) -> Scope:
+    def _scope(self, number: int) -> ReplayScope:
         if number not in self._scopes:
-            self._scopes[number] = Scope(self._thread.frames[number], self._hosts.pop(number))
+            self._scopes[number] = ReplayScope(self._thread.frames[number], self._hosts.pop(number))
         return self._scopes[number]
 
     def _end_step(self, number: int) -> None:
-        self._scopes[number].takes.clear()
+        self._scopes[number].attempts.clear()
         if number == ev.TOP:
             self._scopes = {ev.TOP: self._scopes[ev.TOP]}

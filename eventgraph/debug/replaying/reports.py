@@ -1,4 +1,7 @@
-"""What a replay finds."""
+"""What a replay finds, and the comparisons by which it finds it.
+
+Today's values are compared with the log's as stored data. A redacted span matches anything.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -16,9 +19,6 @@ from eventgraph.debug.comparison import Difference, difference_lines, difference
 from eventgraph.debug.text import safe_line
 from eventgraph.engine.outcomes import fault_of
 
-# What a replay finds.
-
-
 Kind = Literal[
     "write",
     "route",
@@ -35,7 +35,9 @@ _DIFFERENCES_SHOWN_MAX = 20
 
 
 @dataclass(frozen=True)
-class Place:
+class ReplayPlace:
+    """Where in a thread a finding is."""
+
     step: int
     """Of the thread's own graph, also for a node inside a subgraph."""
     path: tuple[str, ...]
@@ -56,7 +58,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Divergence(Place):
+class Divergence(ReplayPlace):
     """The first place where today's code does something else than the log holds."""
 
     kind: Kind
@@ -80,7 +82,7 @@ class Divergence(Place):
 
 
 @dataclass(frozen=True)
-class Failure(Place):
+class Failure(ReplayPlace):
     """A recorded failure that today's code raises again."""
 
     fault: Fault
@@ -151,7 +153,7 @@ class Differs(Exception):
     replayed: Any = UNSET
     error: Exception | None = None
 
-    def at(self, place: Place) -> Divergence:
+    def at(self, place: ReplayPlace) -> Divergence:
         return Divergence(**vars(place), **vars(self))
 
 
@@ -215,14 +217,14 @@ def _redacted_like(old: Any, new: Any) -> Any:
     if isinstance(old, list | tuple):
         return type(new)([*map(_redacted_like, old, new), *new[len(old) :]])
     if isinstance(old, set | frozenset):
-        return type(new)(twin(item, old) for item in new)
+        return type(new)(redacted_twin(item, old) for item in new)
     if isinstance(old, dict):
-        keys = {key: twin(key, old) for key in new}
+        keys = {key: redacted_twin(key, old) for key in new}
         return {keys[key]: _redacted_like(old.get(keys[key]), new[key]) for key in new}
     return new
 
 
-def twin(item: Any, olds: Any) -> Any:
+def redacted_twin(item: Any, olds: Any) -> Any:
     """The one of `olds` that is `item`, or `item` redacted. Failing that, `item` itself."""
     if item in olds:
         return item

@@ -1,0 +1,186 @@
+"""The task host: all that a node's `Context` needs from whoever runs the node.
+
+A `Context`, its effects, its questions and its child runs know a `TaskHost` and nothing behind it.
+The engine's `Attempt` implements it on a thread's journal, and replay's `ReplayHost` on a
+recording. A layer above the engine gets a node's host from `context.host_of`.
+
+Whatever a task logs, it logs in this way:
+
+    value = encode(host, data, "record")    # Raises if it cannot be stored.
+    with host.recording(new_work=True):     # Raises `Halt` if the task must stop.
+        host.record(Extension("shop.note", value, *host.address))
+    host.flush()                            # Only if it must be durable before the task goes on.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+from eventgraph.core import events as ev
+from eventgraph.core.channels import Channels
+from eventgraph.core.codec.shapes import Shape
+from eventgraph.core.codec.untyped import SHOWN, type_spec
+from eventgraph.core.codec.wire import Mismatch, Reading, Wire, equivalent
+from eventgraph.core.errors import EventgraphError
+from eventgraph.core.limits import check_value
+from eventgraph.core.state import Task, Thread
+from eventgraph.engine.outcomes import ASKED, Halt, Halted, storable
+from eventgraph.engine.policy import ForkPolicy
+from eventgraph.engine.results import UsageAccumulator
+from eventgraph.engine.values import Borrowing, StateReader
+from eventgraph.graph.builder import Graph
+from eventgraph.log.journal import Journal
+from eventgraph.log.log import Log
+from eventgraph.log.views import deadline_after, to_seconds
+
+
+class EffectWaits(Protocol):
+    """How one effect of an async node waits, so that it never blocks its event loop."""
+
+    async def read_in_turn(self, read: Callable[[], None] | None) -> None:
+        """Make a blocking read, if there is one, after those of the attempt's earlier effects."""
+
+    def flush(self) -> Awaitable[None]:
+        """Wait until all that is recorded is durable."""
+
+    async def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """What the effect's function returns, be it sync or async."""
+
+    async def end(self) -> None:
+        """Flush, now that the effect is over, and raise a cancellation that `call` put off."""
+
+
+class Parent(NamedTuple):
+    """What a child thread takes over from the task that runs it."""
+
+    journal: Journal
+    log: Log
+    context: Any
+    usage: UsageAccumulator | None
+    steps_left: int
+    is_closing: Callable[[], bool]
+    on_cancel: Callable[[Callable[[], object]], None]
+    """Takes a function to call if the task is cancelled."""
+
+
+class TaskHost(Protocol):
+    """Serves one attempt of one task."""
+
+    address: ev.Address
+    folded: Task
+    """The task as the fold has it, with the effects and questions of its earlier attempts."""
+    thread: Thread
+    reader: StateReader
+    committed: Channels
+    """The channels of the task's graph, as its step found them."""
+    interceptors: Sequence[Callable[[Any], AbstractContextManager[object]]]
+    """Each is given an `EffectCall`."""
+    policy: ForkPolicy | None
+    """Decides for the effects of a fork, and of its subagents."""
+    halted: Halted | None
+    """Set once the node has been told to wait or stop, in case it swallows the `Halt`."""
+    refusal: EventgraphError | None
+    """An error that the context raised, and that the run's caller should get as it is."""
+
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether the run is stopping, or the attempt is over."""
+
+    def recording(self, *, new_work: bool) -> AbstractContextManager[object]:
+        """Hold the thread, for `record`. Raises `Halt` if the attempt may log nothing more.
+
+        An attempt that has been told to stop may log how its work ended, but no `new_work`.
+        """
+
+    def record(self, event: ev.Event) -> None:
+        """Append an event, which `folded` and `thread` then show. Call it within `recording`."""
+
+    def record_progress(self, value: Any, stored: Wire) -> None:
+        """Stream `value` now, and store it soon. Call it within `recording`."""
+
+    def flush(self) -> None:
+        """Block until all that is recorded is durable."""
+
+    def begin_effect(self, *, is_nested: bool) -> bool:
+        """Count an effect as in flight, or return False if the engine is closing."""
+
+    def end_effect(self) -> None:
+        """Undo `begin_effect`."""
+
+    def count_usage(self, usage: ev.Usage) -> None:
+        """Tell the run's caller of tokens that an effect has spent."""
+
+    def effect_waits(self) -> EffectWaits | None:
+        """For one effect of an async node. None if no effect of this host ever waits."""
+
+    def expect_child(self, slot: str, graph: Graph) -> None:
+        """Note that the effect in `slot` runs `graph` as a child thread."""
+
+    def as_parent(self) -> Parent:
+        """For an effect's function that runs a child thread."""
+
+
+def halt(host: TaskHost, outcome: Halted) -> NoReturn:
+    """Unwind the node, whose attempt then ends with `outcome`."""
+    host.halted = outcome
+    raise Halt
+
+
+def encode(host: TaskHost, value: Any, what: str, shape: Shape = SHOWN) -> Wire:
+    """A task's value as stored data, by default as one that is only ever shown and compared."""
+    stored_items = shape.own_items if isinstance(shape, Borrowing) else None
+    try:
+        check_value(value, host.reader.program.limits, stored_items)
+        return shape.encode(value)
+    except Mismatch as mismatch:
+        raise refusal_of(host, mismatch, f"The {what}") from None
+
+
+def refusal_of(host: TaskHost, mismatch: Mismatch, subject: str) -> EventgraphError:
+    """The error to raise for a value that does not fit. The run's caller gets it unwrapped."""
+    node = host.address[0]
+    host.refusal = mismatch.error(f"{subject} in node {node!r}", node=node)
+    return host.refusal
+
+
+def ask(
+    host: TaskHost,
+    slot: str,
+    question: Wire,
+    shape: Shape,
+    timeout: float | timedelta | None = None,
+    default: Any = None,
+) -> Any:
+    """The answer in `slot`, if it is an answer to this question. Otherwise asks, and halts.
+
+    Call it within `recording`.
+    """
+    asked, why, deadline = host.folded.questions.get(slot), None, None
+    if asked and asked.timed_out and timeout in (0, timedelta(0)):
+        return default  # Nobody sees such a question, and one that changes would recur for ever.
+    if asked and asked.answered and (asked.unbound or equivalent(asked.value, question)):
+        # The answer fitted the stored `type_spec`. If its class refuses it, ask again.
+        try:
+            answer = default if asked.timed_out else shape.decode(asked.answer, Reading(lax=True))
+        except Mismatch as mismatch:
+            why, deadline = storable(str(mismatch.error("The answer"))), asked.deadline_us
+        else:
+            if asked.unbound:
+                host.record(ev.Reworded(*host.address, slot=slot, question=question))
+            return answer
+    timeout_us = None if timeout is None else round(to_seconds("timeout", timeout) * 1e6)
+    if deadline is None and timeout is not None:
+        deadline = deadline_after("timeout", timeout)
+    host.record(
+        ev.Asked(
+            *host.address,
+            slot=slot,
+            question=question,
+            expects=type_spec(shape),
+            refusal=why,
+            deadline_us=deadline,
+            timeout_us=timeout_us,
+        )
+    )
+    halt(host, ASKED)

@@ -1,0 +1,606 @@
+"""Values on their way between a node and the log.
+
+The log and the fold hold stored data (`Wire`), and a node sees values of its channels' types:
+
+    in     `StateReader.state` decodes the channels into the frozen dict that a node is given
+    out    `result_of` checks what the node returns, and encodes it as `Write`s
+    step   a `Draft` tries the step's writes on a copy of the channels, running custom reducers
+
+The fold runs none of the user's code. So a draft keeps what each custom reducer made as a `Change`,
+which the step's event stores, and from which the fold arrives at the same channels.
+"""
+
+from collections.abc import (
+    Callable,
+    ItemsView,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Sized,
+    ValuesView,
+)
+from functools import partial
+from itertools import compress, count, islice, repeat
+from operator import is_, is_not
+from typing import Any, TypeAlias
+
+from msgspec import Struct
+
+from eventgraph.core.channels import Cell, Channels, diff, needs_change
+from eventgraph.core.codec.shapes import ListShape
+from eventgraph.core.codec.untyped import Flattening, admit, plain
+from eventgraph.core.codec.wire import (
+    BORROWED,
+    FrozenDict,
+    FrozenList,
+    Mismatch,
+    Reading,
+    Wire,
+    deeper,
+    identical,
+    tagged,
+)
+from eventgraph.core.errors import (
+    EventgraphError,
+    GraphChanged,
+    InvalidValue,
+    LimitExceeded,
+    NestedSend,
+    UnknownChannel,
+    UnknownNode,
+    suggest,
+)
+from eventgraph.core.events import Change, Dispatch, Write
+from eventgraph.core.limits import check_together, check_value
+from eventgraph.core.topology import END
+from eventgraph.engine.outcomes import Done, Failed, raised
+from eventgraph.graph.builder import Command, Replace, Send
+from eventgraph.graph.program import Program
+
+# Reading: channel values as code sees them, typed and safe from changes in place.
+
+_PRIVATE_COUNTER = -(2**62)
+"""The write counter of a throwaway copy, so that its versions are never taken for real ones."""
+
+
+_CONTAINERS = frozenset({FrozenList, FrozenDict, tuple})
+
+
+class _MissingChannel(UnknownChannel, KeyError):
+    __str__ = Exception.__str__  # KeyError would quote it.
+
+
+class State(FrozenDict):
+    """What a node or a route is given."""
+
+    __slots__ = ()
+
+    def __missing__(self, name: str) -> Any:
+        raise _MissingChannel(f"There is no channel {name!r}. {suggest(name, self)}", channel=name)
+
+
+class _RebuildingState(State):
+    """Holds sets or mutable objects. Each is rebuilt on its first read, for this reader alone."""
+
+    __slots__ = ("unread",)
+    unread: dict[str, Callable[[], Any]]
+
+    def __getitem__(self, name: str) -> Any:
+        if rebuild := self.unread.get(name):
+            dict.__setitem__(self, name, rebuild())
+            self.unread.pop(name, None)
+        return super().__getitem__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        # With this defined, `dict(state)`, `{**state}` and `state.copy()` use `__getitem__`.
+        return super().__iter__()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def items(self) -> ItemsView[str, Any]:  # type: ignore[override]
+        return ItemsView(self)
+
+    def values(self) -> ValuesView[Any]:  # type: ignore[override]
+        return ValuesView(self)
+
+
+class _ChannelView(Struct, frozen=True):
+    version: int
+    value: Any
+    shareable: bool
+    """The value is frozen throughout, so all readers may have the same object."""
+    length: int | None = None
+    """Of a list. C code such as `heapq` can change even a frozen one, and this notices."""
+
+
+class StateReader:
+    """Reads one graph's channels during one call.
+
+    It keeps each channel's latest view, so an unchanged value costs nothing, and an append costs
+    only its new items.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._latest: dict[str, _ChannelView] = {}
+
+    def state(self, channels: Channels) -> State:
+        values, unread = {}, {}
+        for name in self.program.channels:
+            cell = channels.cells[name]
+            view = self.view(name, cell)
+            values[name] = view.value
+            if not view.shareable:
+                unread[name] = partial(self.rebuilt, name, cell)
+        if not unread:
+            return State(values)
+        state = _RebuildingState(values)
+        state.unread = unread  # type: ignore[assignment]
+        return state
+
+    def value(self, name: str, cell: Cell) -> Any:
+        """One channel's value, for one reader."""
+        view = self.view(name, cell)
+        return view.value if view.shareable else self.rebuilt(name, cell)
+
+    def rebuilt(self, name: str, cell: Cell) -> Any:
+        return self._decode(name, cell.value, Reading(frozen=True))
+
+    def copies(self, channels: Channels) -> dict[str, Any]:
+        """Every value, as ordinary lists and dicts that are the caller's to keep."""
+        return {name: self._copy(name, cell) for name, cell in channels.cells.items()}
+
+    def _copy(self, name: str, cell: Cell) -> Any:
+        plan = self.program.channels.get(name)
+        if plan is None:
+            return plain(cell.value)
+        if plan.spec.reducer == "append" and name in self._latest:
+            view = self.view(name, cell)
+            if view.shareable and _CONTAINERS.isdisjoint(map(type, view.value)):
+                return list(view.value)  # Frozen objects, such as messages, need no rebuilding.
+        return self._decode(name, cell.value, Reading())
+
+    def known(self, name: str, cell: Cell) -> _ChannelView | None:
+        """The view of `cell`, if it has been made already."""
+        latest = self._latest.get(name)
+        return latest if latest and latest.version == cell.version else None
+
+    def view(self, name: str, cell: Cell) -> _ChannelView:
+        latest = self._latest.get(name)
+        if latest and latest.length is not None and latest.length != len(latest.value):
+            latest = None
+        if latest and latest.version == cell.version:
+            return latest
+        view = self._build(name, cell, latest)
+        if cell.version >= (latest.version if latest else 0):
+            self._latest[name] = view
+        return view
+
+    def _build(self, name: str, cell: Cell, latest: _ChannelView | None) -> _ChannelView:
+        if latest and latest.length is not None:
+            added = cell.appended_since(latest.version)
+            if added is not None:
+                reading, value = Reading(frozen=True), FrozenList(latest.value)
+                list.extend(value, self._decode(name, added, reading))
+                return _ChannelView(
+                    cell.version, value, latest.shareable and reading.shareable, len(value)
+                )
+        wire = cell.value
+        if type(wire) in self.program.channels[name].shape.verbatim:
+            return _ChannelView(cell.version, wire, True)
+        reading = Reading(frozen=True)
+        value = self._decode(name, wire, reading)
+        length = len(value) if type(value) is FrozenList else None
+        return _ChannelView(cell.version, value, reading.shareable, length)
+
+    def _decode(self, name: str, wire: Wire, reading: Reading) -> Any:
+        shape = self.program.channels[name].shape
+        try:
+            return None if wire is None else shape.decode(wire, reading)
+        except Mismatch as mismatch:
+            difference = str(mismatch.error(f"the stored value of channel {name!r}"))
+            raise GraphChanged(
+                f"As the graph now declares it, {difference} Restore the type, or write a value "
+                "that fits with update_state and Replace. A `Log` still shows the stored one.",
+                differences=[difference],
+            ) from None
+
+
+class LazyState(Mapping[str, Any]):
+    """The `state` of a stream event. Nothing is worked out until it is read."""
+
+    __slots__ = ("_channels", "_reader", "_values")
+
+    def __init__(self, reader: StateReader, channels: Channels | Callable[[], Channels]) -> None:
+        self._reader, self._channels = reader, channels
+        self._values: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._values:
+            if not isinstance(self._channels, Channels):
+                self._channels = self._channels()
+            if name not in self._reader.program.channels:
+                raise KeyError(name)
+            self._values[name] = self._reader.value(name, self._channels.cells[name])
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._reader.program.channels)
+
+    def __len__(self) -> int:
+        return len(self._reader.program.channels)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+# Writing: from what nodes return, and what callers pass, to checked writes.
+
+
+def result_of(
+    program: Program, node: str, is_send: bool, returned: Any, received: Channels, state: State
+) -> Done:
+    """What a node returned, checked. `state` is what it was given, as its view of `received`."""
+    if returned is None:
+        return Done()
+    if type(returned) is dict or isinstance(returned, Mapping):
+        return Done(_mapping_writes(program, node, returned, received, state))
+    if not isinstance(returned, Command):
+        sends = returned if isinstance(returned, list | tuple) else [returned]
+        fans_out = any(isinstance(send, Send) for send in sends)
+        raise InvalidValue(
+            f"Node {node!r} returned a {type(returned).__name__}. "
+            + ("Return Command(sends=[...])." if fans_out else _RETURNS),
+            node=node,
+        )
+    if isinstance(returned.update, Mapping):
+        writes = _mapping_writes(program, node, returned.update, received, state)
+    else:
+        pairs = _pairs(node, _finite(program, node, "update", returned.update))
+        _check_nothing_repeats(program, node, pairs, state)
+        writes = node_writes(program, node, pairs)
+    sends = _listed(returned.sends, program.limits.sends + 1)
+    check_sends(program, node, len(sends))
+    if sends and is_send:
+        raise NestedSend(
+            f"Node {node!r} was started by a Send, so it cannot return Sends. Fan out from a "
+            "later node, or make it a subgraph.",
+            node=node,
+        )
+    _check_inputs(program, node, sends)
+    goto = None
+    if returned.goto is not None:
+        targets = _finite(program, node, "goto", returned.goto)
+        goto = [END if to == END else _node(program, node, to) for to in targets]
+    return Done(writes, goto, [_dispatch(program, node, send, received, state) for send in sends])
+
+
+_RETURNS = "Return None, a dict of writes, or a Command."
+
+
+def check_sends(program: Program, node: str, count: int) -> None:
+    if count > (limit := program.limits.sends):
+        raise LimitExceeded(
+            f"Node {node!r} takes its step past {limit:,} Sends. Give each Send a batch, or raise "
+            "the graph's Limits(sends=...).",
+            node=node,
+            limit=limit,
+        )
+
+
+def _check_inputs(program: Program, node: str, sends: list[Any]) -> None:
+    """Limit the inputs together: one event stores them, with a copy each of what they share."""
+    inputs = (s.input for s in sends if isinstance(s, Send) and isinstance(s.input, Mapping))
+    values = [v.value if type(v) is Replace else v for each in inputs for v in each.values()]
+    try:
+        check_together(values, program.limits)
+    except Mismatch as mismatch:
+        raise mismatch.error(f"The input of all the Sends of node {node!r}", node=node) from None
+
+
+def _listed(value: Any, most: int | None = None) -> list[Any]:
+    if value is None:
+        return []
+    many = isinstance(value, Iterable) and not isinstance(value, str)
+    return list(islice(value, most)) if many else [value]
+
+
+def _finite(program: Program, node: str, field: str, value: Any) -> list[Any]:
+    """The items of a `Command`'s field, which may be a generator that never ends."""
+    if isinstance(value, Sized):
+        return _listed(value)
+    limit = program.limits.sends
+    if len(items := _listed(value, limit + 1)) > limit:
+        message = f"The `{field}` of node {node!r} yields over {limit:,} items. Give it a list."
+        raise LimitExceeded(message, node=node, limit=limit)
+    return items
+
+
+def _pairs(node: str, pairs: list[Any]) -> Iterable[tuple[str, Any]]:
+    if all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        return pairs
+    message = f"The update of node {node!r} must be a dict, or a list of (channel, value) pairs."
+    raise InvalidValue(message, node=node)
+
+
+def _node(program: Program, sender: str, target: Any) -> str:
+    if isinstance(target, str) and target in program.nodes:
+        return str.__str__(target)  # A StrEnum's member becomes its text.
+    hint = "Put Sends in Command(sends=...)." if isinstance(target, Send) else None
+    raise UnknownNode(
+        f"Node {sender!r} leads to {target!r}, which is not a node. "
+        + (hint or suggest(target, program.nodes)),
+        node=sender,
+        target=target,
+    )
+
+
+def _dispatch(
+    program: Program, sender: str, send: Any, received: Channels, state: State
+) -> Dispatch:
+    if not (isinstance(send, Send) and isinstance(send.input, Mapping)):
+        raise InvalidValue(
+            f"Each of the sends of node {sender!r} must be Send(node, {{channel: value}}).",
+            node=sender,
+        )
+    target = _node(program, sender, send.node)
+    for channel in send.input:
+        if channel not in program.channels:
+            raise UnknownChannel(
+                f"There is no channel {channel!r}, which node {sender!r} sends to {target!r}. Each "
+                "key of a Send's input is a channel, so declare it in the graph's schema. "
+                + suggest(channel, program.channels),
+                node=sender,
+                channel=channel,
+            )
+    return Dispatch(target, _mapping_writes(program, sender, send.input, received, state))
+
+
+def _mapping_writes(
+    program: Program, node: str, values: Mapping[str, Any], received: Channels, state: State
+) -> list[Write]:
+    _check_nothing_repeats(program, node, values.items(), state)
+    # `{**state, ...}` hands back the None of each unwritten channel, whatever its declared type.
+    echoes_state = len(values) > 1 and values.keys() == program.channels.keys()
+    return [
+        Write(channel, None, replace=True)
+        if echoes_state and value is None and received.cells[channel].value is None
+        else _write(program, channel, value, node)
+        for channel, value in values.items()
+    ]
+
+
+def node_writes(program: Program, node: str, pairs: Iterable[tuple[str, Any]]) -> list[Write]:
+    return [_write(program, channel, value, node) for channel, value in pairs]
+
+
+def caller_writes(program: Program, values: Any, *, ignore_unknown: bool) -> list[Write]:
+    """An input or an update, where a value may also be the JSON spelling of its type."""
+    if not isinstance(values, Mapping | None):
+        raise InvalidValue(
+            f"Input is a dict of {{channel: value}}, not a {type(values).__name__}. "
+            f"The channels are {', '.join(map(repr, program.channels)) or 'none'}."
+        )
+    return [
+        _write(program, channel, value, None)
+        for channel, value in (values or {}).items()
+        if not ignore_unknown or channel in program.channels
+    ]
+
+
+def _write(program: Program, channel: str, value: Any, node: str | None) -> Write:
+    plan = program.channels.get(channel) if isinstance(channel, str) else None
+    if plan is None:
+        raise UnknownChannel(
+            f"There is no channel {channel!r}, which {_writer(node)} wrote to. "
+            + suggest(channel, program.channels),
+            node=node,
+            channel=channel,
+        )
+    replace = type(value) is Replace
+    shape, value = (plan.shape, value.value) if replace else (plan.write_shape, value)
+    try:
+        check_value(value, program.limits)
+        wire = admit(shape, value) if node is None else shape.encode(value)
+    except Mismatch as mismatch:
+        subject = f"The value that {_writer(node)} wrote to channel {channel!r}"
+        raise mismatch.error(subject, node=node, channel=channel) from None
+    return Write(str.__str__(channel), wire, replace)
+
+
+def written_value(program: Program, write: Write) -> Any:
+    """What was handed to the channel: the inverse of encoding a write."""
+    if write.replace and write.value is None:
+        return None
+    plan = program.channels[write.channel]
+    try:
+        value = (plan.shape if write.replace else plan.write_shape).decode(write.value, Reading())
+    except Mismatch as mismatch:
+        subject = f"A stored write to channel {write.channel!r}"
+        raise mismatch.error(subject, channel=write.channel) from None
+    return Replace(value) if write.replace else value
+
+
+def _writer(node: str | None) -> str:
+    return "the caller" if node is None else f"node {node!r}"
+
+
+def _check_nothing_repeats(
+    program: Program, node: str, writes: Iterable[tuple[str, Any]], state: dict[str, Any]
+) -> None:
+    """Refuse a write that would append a channel's messages, or other Structs, to themselves."""
+    for channel, value in writes:
+        # `dict.get` leaves a value that the node has not read unbuilt.
+        if (
+            isinstance(value, list)
+            and isinstance(channel, str)
+            and _begins_with(value, dict.get(state, channel))
+            and program.channels[channel].spec.reducer == "append"
+        ):
+            raise InvalidValue(
+                f"Node {node!r} wrote all that it read from channel {channel!r} back to it, which "
+                "`append` would add a second time. Write only what is new, or Replace(items) to "
+                "set the whole list.",
+                node=node,
+                channel=channel,
+            )
+
+
+def _begins_with(written: list[Any], held: Any) -> bool:
+    """Whether these are the very objects. Plain data is appended as it is written."""
+    if not (isinstance(held, list) and 0 < len(held) <= len(written)):
+        return False
+    if len(written) == 1 and written is not held:
+        return False  # `[items[-1]]` repeats one item on purpose.
+    return isinstance(held[0], Struct) and all(map(is_, held, written))
+
+
+def explain_none(failure: Failed, received: Channels) -> None:
+    """Add to an error about a None the channels that may have supplied it."""
+    message = str(failure.error)
+    if isinstance(failure.cause, TypeError | AttributeError) and "NoneType" in message:
+        cells = received.cells.items()
+        if names := [repr(name) for name, cell in cells if not cell.version and cell.value is None]:
+            hint = f"A channel is None until it is written. Not yet written: {', '.join(names)}."
+            failure.error.args = (f"{message.rstrip('.')}. {hint}",)
+
+
+# Writes tried out on a copy of the channels, which is where custom reducers run.
+
+
+class Draft:
+    """`channels` is what the fold will make of the same writes, given `changes`."""
+
+    def __init__(self, reader: StateReader, channels: Channels) -> None:
+        self._reader = reader
+        self.channels = channels.copy()
+        self.changes: list[Change] = []
+
+    def write(self, writes: Iterable[Write], node: str | None) -> None:
+        """Raises an `EventgraphError` that names `node` if a reducer refuses a write."""
+        for write in writes:
+            reducer = self._reader.program.channels[write.channel].spec.reducer
+            try:
+                change = self._reduce(write) if needs_change(write, reducer) else None
+                self.channels.write(write, reducer, change)
+            except Exception as cause:
+                raise _reducer_error(cause, write.channel, node) from cause
+            if change:
+                self.changes.append(change)
+
+    def _reduce(self, write: Write) -> Change:
+        name = write.channel
+        plan, cell = self._reader.program.channels[name], self.channels.cells[name]
+        view = self._reader.view(name, cell)
+        old = view.value if view.shareable else self._reader.rebuilt(name, cell)
+        new = plan.reducer(old, plan.write_shape.decode(write.value, Reading()))
+        extends = view.shareable and isinstance(plan.shape, ListShape) and _extends(new, old)
+        new = new[len(old) :] if extends else new
+        check_value(new, self._reader.program.limits)
+        wire = plan.shape.encode(new)
+        op, operand = ("append", wire) if extends else diff(cell.value, wire)
+        return Change(op) if _is_the_write(op, operand, write.value) else Change(op, operand)
+
+
+def private_copy(
+    reader: StateReader, channels: Channels, writes: list[Write], node: str | None
+) -> Channels:
+    """The channels with `writes` applied, in a copy that the thread never sees."""
+    draft = Draft(reader, channels)
+    draft.channels.counter = _PRIVATE_COUNTER
+    draft.write(writes, node)
+    return draft.channels
+
+
+def _extends(new: Any, old: Any) -> bool:
+    """Whether `new` begins with the very items of `old`, which then need no second look."""
+    lists = type(old) is FrozenList and type(new) in (list, FrozenList)
+    return lists and len(new) >= len(old) and all(map(is_, old, new))
+
+
+def _is_the_write(op: str, operand: Wire, written: Wire) -> bool:
+    one_item = op == "append" and type(written) is not list
+    return identical(operand, [written] if one_item else written)
+
+
+def _reducer_error(cause: Exception, channel: str, node: str | None) -> EventgraphError:
+    writer = "the caller's write" if node is None else f"the write of node {node!r}"
+    subject = f"The reducer of channel {channel!r}, given {writer},"
+    if isinstance(cause, Mismatch):
+        subject = f"What the reducer of channel {channel!r} made of {writer}"
+        return cause.error(subject, node=node, channel=channel)
+    if node is None:
+        return InvalidValue(f"{subject} raised {cause!r}. Nothing was stored.", channel=channel)
+    return raised(cause, node, subject).error
+
+
+# An effect's arguments, with the items that come straight from the state as a reference.
+
+_ITEMS_BEFORE_MAX = 3  # Such as a system message before the conversation.
+_ITEMS_AFTER_MAX = 3
+"""More would be stored again at each call. Without a reference they are a small change."""
+_SCALARS_WORTH_BORROWING = 16
+
+_Span: TypeAlias = tuple[int, str, int, int]
+"""Items that a list shares with a channel: start in the list, channel, start there, length."""
+
+
+class Borrowing(Flattening):
+    """Encodes a list that repeats a channel's items, such as a conversation, by reference."""
+
+    def __init__(self, lists: dict[str, FrozenList]) -> None:
+        super().__init__()
+        self._lists = lists
+        self._searched: dict[int, tuple[_Span | None, object]] = {}
+
+    def encode(self, value: Any, depth: int = 0) -> Wire:
+        if type(value) in (list, FrozenList, tuple) and (span := self._span(value)):
+            offset, channel, start, length = span
+            inner = deeper(depth)
+            before = [self.encode(item, inner) for item in value[:offset]]
+            after = [self.encode(item, inner) for item in value[offset + length :]]
+            items = tagged(BORROWED, [before, channel, start, start + length, after])
+            return tagged("tuple", items) if type(value) is tuple else items
+        return super().encode(value, depth)
+
+    def own_items(self, items: Sequence[Any]) -> Sequence[Any]:
+        """The items that are not stored as a reference."""
+        offset, _, _, length = self._span(items) or (0, "", 0, 0)
+        return [*items[:offset], *items[offset + length :]] if length else items
+
+    def _span(self, items: Sequence[Any]) -> _Span | None:
+        """A list is measured and then encoded, and one search serves both."""
+        if id(items) not in self._searched:
+            self._searched[id(items)] = self._search(items), items  # Kept, so its id is unique.
+        return self._searched[id(items)][0]
+
+    def _search(self, items: Sequence[Any]) -> _Span | None:
+        """Frozen items are matched by identity, in loops that run in C."""
+        for offset, first in enumerate(items[:_ITEMS_BEFORE_MAX]):
+            scalar = first is None or isinstance(first, str | int | float)
+            least = max(
+                len(items) - offset - _ITEMS_AFTER_MAX, _SCALARS_WORTH_BORROWING if scalar else 1
+            )
+            if least > len(items) - offset:
+                continue
+            for channel, held in self._lists.items():
+                start = next(compress(count(), map(is_, held, repeat(first))), None)
+                if start is not None:
+                    differs = map(is_not, islice(items, offset, None), islice(held, start, None))
+                    most = min(len(items) - offset, len(held) - start)
+                    length = next(compress(count(), differs), most)
+                    if length >= least:
+                        return offset, channel, start, length
+        return None
+
+
+def borrowable_lists(reader: StateReader, committed: Channels) -> dict[str, FrozenList]:
+    """The committed lists, as the very objects that tasks were given."""
+    views = {name: reader.known(name, cell) for name, cell in committed.cells.items()}
+    return {
+        name: view.value
+        for name, view in views.items()
+        if view and view.shareable and type(view.value) is FrozenList
+    }
