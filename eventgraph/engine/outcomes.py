@@ -1,4 +1,4 @@
-"""How an attempt, a task or a graph's run can end: `Done`, `Failed` or `Halted`.
+"""How an attempt, a task or a graph's run can end: `Done`, `Errored` or `Halted`.
 
 Outcomes are values that fibers return. Only inside a node is a halt an exception, `Halt`.
 """
@@ -23,7 +23,9 @@ class Done(Struct, frozen=True, gc=False):
     ending: Ending | None = None
 
 
-class Failed(Struct, frozen=True):
+class Errored(Struct, frozen=True):
+    """The user's code raised, or the engine refused what it did."""
+
     cause: Exception
     """What was raised, which is what a `Retry` judges."""
     error: EventgraphError
@@ -36,7 +38,7 @@ class Halted(Struct, frozen=True):
     status: Status
 
 
-Outcome: TypeAlias = Done | Failed | Halted
+Outcome: TypeAlias = Done | Errored | Halted
 
 ASKED = Halted(Status.INTERRUPTED)
 ASLEEP = Halted(Status.SLEEPING)
@@ -47,17 +49,17 @@ class Halt(BaseException):
     """Unwinds a node that must wait or stop. Not an `Exception`, so that nodes let it pass."""
 
 
-def refused(error: EventgraphError) -> Failed:
+def refused(error: EventgraphError) -> Errored:
     """The engine did not accept what a task did."""
-    return Failed(error, error)
+    return Errored(error, error)
 
 
-def raised(cause: Exception, node: str, subject: str | None = None) -> Failed:
+def raised(cause: Exception, node: str, subject: str | None = None) -> Errored:
     """The user's code raised: the node's own or, with `subject`, code that served it."""
     subject = subject or f"Node {node!r}"
     error = NodeFailed(f"{subject} raised {type(cause).__name__}: {_message(cause)}", node=node)
     error.__cause__ = cause
-    return Failed(cause, error)
+    return Errored(cause, error)
 
 
 def cause_of(error: EventgraphError) -> Exception:

@@ -32,7 +32,7 @@ from eventgraph.core.errors import EventgraphError, RunCancelled, StorageError, 
 from eventgraph.core.state import Question
 from eventgraph.core.status import Status
 from eventgraph.engine.calls import Start
-from eventgraph.engine.outcomes import ASKED, ASLEEP, STOPPED, Failed, Halted, Outcome, fault_of
+from eventgraph.engine.outcomes import ASKED, ASLEEP, STOPPED, Errored, Halted, Outcome, fault_of
 from eventgraph.engine.policy import ForkPolicy
 from eventgraph.engine.results import RunResult, StreamEvent, last_event, result_at
 from eventgraph.engine.scheduler import Fiber, Scheduler
@@ -52,7 +52,7 @@ _CAUSES_MAX = 32
 
 
 class Run:
-    """Any OS thread may call `cancel`, `abort`, `cut_off` and what its tasks use."""
+    """One call's hold on a thread. Only its driver advances it; the rest is for any OS thread."""
 
     def __init__(self, start: Start, driver: Driver, *, streaming: bool) -> None:
         journal, options = start.journal, start.options
@@ -72,10 +72,10 @@ class Run:
         self._outbox: list[StreamEvent] = []
         self._graph = GraphRun(self, start.reader, ev.TOP, self._outbox.append)
         self._scheduler: Scheduler[Attempt] = Scheduler(self._fiber(), options.max_concurrency)
-        self._mailbox = _Mailbox(journal, driver)
+        self._answers = _AnswerPoller(journal, driver)
         self._progress = _ProgressFlusher(journal)
         self._owner: str | None = None
-        self._outcome: Failed | Halted = STOPPED
+        self._outcome: Errored | Halted = STOPPED
         self._abort: BaseException | None = None
         self._has_claim = self._is_closing = self._is_cut_off = False
 
@@ -94,7 +94,7 @@ class Run:
         if self.options.control:
             self.options.control._cancellers.discard(self.cancel)
             self.options.control._wakers.discard(self.driver.wake)
-        self._mailbox.close()
+        self._answers.close()
         self._progress.close()
         if not (self.released or sys.is_finalizing()):
             self.cut_off(error)
@@ -105,8 +105,8 @@ class Run:
             try:
                 if self._must_stop:
                     self._stop(CANCEL_GRACE_S)
-                if self._mailbox.has_new_answers:
-                    self._mailbox.has_new_answers = False
+                if self._answers.has_new_answers:
+                    self._answers.has_new_answers = False
                     self._scheduler.wake_for_answer()
                 while self._reports:
                     self._scheduler.finish(*self._reports.popleft())
@@ -115,7 +115,7 @@ class Run:
                     self._scheduler.end_durable_waits()
                     self._scheduler.advance(monotonic())
                 if self._scheduler.done:
-                    self._mailbox.close()
+                    self._answers.close()
             except BaseException as error:
                 self.journal.broken = self.journal.broken or error  # Half a step is recorded.
                 raise
@@ -130,7 +130,7 @@ class Run:
             self._journals.claims.release(self._owner, logged=True)
             self.released = True
         elif self.journal.has_asked:
-            self._mailbox.watch()
+            self._answers.watch()
 
     def take_attempts(self) -> list[Attempt]:
         return [] if self.is_stopping else self._scheduler.take_jobs(monotonic())
@@ -165,7 +165,7 @@ class Run:
         name, outcome = self.journal.name, self._outcome
         if self._abort:
             raise self._abort
-        if isinstance(outcome, Failed):
+        if isinstance(outcome, Errored):
             outcome.error.thread = name
             outcome.error.add_note(f"Thread {name!r} has failed. Mend the cause, then recover it.")
             raise outcome.error
@@ -229,14 +229,14 @@ class Run:
         if start.by_worker and outcome == Halted(Status.SAFE_POINT) and not self._graph.steps_left:
             outcome = Halted(Status.STEP_LIMIT)  # Or the next worker would renew the limit.
         self._outcome = outcome
-        if isinstance(outcome, Failed):
+        if isinstance(outcome, Errored):
             if start.by_worker and (outage := self._outage_in_child(outcome.cause)):
                 raise outage
             record(ev.Released(Status.FAILED, outcome.error.node, fault_of(outcome.cause)))
         else:
             record(ev.Released(outcome.status))
 
-    def _can_go_on(self, outcome: Failed | Halted) -> bool:
+    def _can_go_on(self, outcome: Errored | Halted) -> bool:
         """Whether a halted step has since got an answer, or has only a sleep to wait out."""
         thread = self.journal.thread
         if outcome in (ASKED, ASLEEP) and thread.has_untaken_answer:
@@ -326,7 +326,7 @@ class Run:
                 journal.flush()
 
 
-class _Mailbox:
+class _AnswerPoller:
     """While a running thread has an open question, takes in the answers that others leave for it.
 
     Only the thread's runner may append to it, so another caller leaves its answer in the store.

@@ -4,7 +4,7 @@ A fiber yields what it waits for: a `Job`, a `Sleep`, a `DurableWait`, or `All` 
 fibers. It is resumed with what came of that. A step of two tasks, each tried twice, is in outline:
 
     def task(job):
-        if isinstance(outcome := (yield job), Failed):
+        if isinstance(outcome := (yield job), Errored):
             yield Sleep(monotonic() + 1)
             outcome = yield job
         return outcome

@@ -43,7 +43,7 @@ from eventgraph.engine.outcomes import (
     ASLEEP,
     STOPPED,
     Done,
-    Failed,
+    Errored,
     Halted,
     Outcome,
     cause_of,
@@ -97,7 +97,7 @@ class GraphRun:
         """The tasks of the steps that it has committed."""
         self.steps_left = 0
 
-    def steps(self, limit: int | None) -> Fiber[Failed | Halted]:
+    def steps(self, limit: int | None) -> Fiber[Errored | Halted]:
         """Run steps until the graph ends, pauses or fails."""
         control = self.run.options.control if self.scope == ev.TOP else None
         self.steps_left = (
@@ -123,7 +123,7 @@ class GraphRun:
         result = result_at(self.run.journal, self.reader, status, self.trace, self.scope)
         return last_event(result, LazyState(self.reader, self.frame.channels))
 
-    def _step(self) -> Fiber[Failed | Halted | None]:
+    def _step(self) -> Fiber[Errored | Halted | None]:
         frame = self.frame
         draft = Draft(self.reader, frame.channels)
         tasks = [TaskRunner(self, node, None, frame.channels) for node in frame.ready]
@@ -139,10 +139,10 @@ class GraphRun:
                 tasks += sent
             self._commit(tasks, draft)
         except EventgraphError as error:
-            return Failed(cause_of(error), error)
+            return Errored(cause_of(error), error)
         return None
 
-    def _wave(self, tasks: Sequence[TaskRunner], draft: Draft) -> Fiber[Failed | Halted | None]:
+    def _wave(self, tasks: Sequence[TaskRunner], draft: Draft) -> Fiber[Errored | Halted | None]:
         """Run each task to its own end. If all succeed, write their results to `draft`."""
         if self._has_ended(tasks) and (conflict := self._conflict(tasks)):
             # The step failed on this conflict before. Run the writers again: they may be mended.
@@ -159,7 +159,9 @@ class GraphRun:
         if any(outcomes):
             # A failure counts before a question, that before another pause, and a sleep last.
             troubles = [outcome for outcome in outcomes if outcome]
-            return min(troubles, key=lambda t: (not isinstance(t, Failed), t != ASKED, t == ASLEEP))
+            return min(
+                troubles, key=lambda t: (not isinstance(t, Errored), t != ASKED, t == ASLEEP)
+            )
         if len(tasks) > 1 and (conflict := self._conflict(tasks)):
             raise conflict.error
         for task in tasks:
@@ -241,7 +243,7 @@ class GraphRun:
             scope = self._enter(host, subgraph, reader)
             inner = GraphRun(self.run, reader, scope, partial(host.emit, SubgraphEvent), deadline)
             outcome = yield from inner.steps(subgraph.max_steps)
-            if isinstance(outcome, Failed) or outcome == STOPPED:
+            if isinstance(outcome, Errored) or outcome == STOPPED:
                 return outcome
             if self.run.streaming:
                 inner.emit(inner.last_event(outcome.status))
@@ -250,7 +252,7 @@ class GraphRun:
             writes = subgraph_outputs(self.program, host.node, subgraph, inner.frame.exports)
         except EventgraphError as error:
             error.node = error.node or host.node
-            return Failed(cause_of(error), error)
+            return Errored(cause_of(error), error)
         return Done(
             writes, ending=None if outcome.status is Status.COMPLETED else inner.frame.ending
         )

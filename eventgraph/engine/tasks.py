@@ -34,7 +34,7 @@ from eventgraph.engine.outcomes import (
     ASLEEP,
     STOPPED,
     Done,
-    Failed,
+    Errored,
     Halted,
     Outcome,
     fault_of,
@@ -68,7 +68,7 @@ from eventgraph.log.views import now_us
 _WAIT_S_MAX = 30.0
 """The wall clock is read this often, since it runs on while the machine is suspended."""
 _DELAY_S_IGNORED = 0.05
-"""A question that its caller saw this little later is not given the time back."""
+"""A question that was held up for less than this gets no time back."""
 _SECOND_US = 1_000_000
 
 
@@ -88,7 +88,7 @@ class Driver(Protocol):
 
 
 class RunningCall(Protocol):
-    """What a task needs from its `Run`, where each member is described."""
+    """What a task needs from its `Run`, which is built on this module."""
 
     journal: Journal
     options: Options
@@ -107,7 +107,7 @@ class RunningCall(Protocol):
 
 
 class RunningGraph(Protocol):
-    """What a task needs from its `GraphRun`, where each member is described."""
+    """What a task needs from its `GraphRun`, which is built on this module."""
 
     run: RunningCall
     program: Program
@@ -156,7 +156,7 @@ class TaskRunner:
         self.folded = task
         self.emit(NodeStarted)
 
-    def fiber(self) -> Fiber[Failed | Halted | None]:
+    def fiber(self) -> Fiber[Errored | Halted | None]:
         """Gives None once the task has a saved result."""
         task = self.folded
         while task.result is None:
@@ -184,13 +184,14 @@ class TaskRunner:
             state = LazyState(self.graph.reader, self.received)
             self.graph.emit(kind(self.step, self.node, *fields, send=self.send, state=state))
 
-    def timed_out(self, deadline: float) -> Failed:
+    def timed_out(self, deadline: float) -> Errored:
         own = deadline < self.graph.deadline
         why = f"it timed out after {self.plan.timeout:g} s" if own else "its subgraph timed out"
         return raised(NodeTimeout(why, node=self.node), self.node)
 
     def _attempts(self) -> Fiber[Outcome]:
-        journal, body = self.run.journal, self.plan.body
+        """Try the node until it succeeds or halts, or its retries are used up."""
+        body = self.plan.body
         for number in count(1):
             outcome: Outcome
             if self.graph.deadline < inf and monotonic() >= self.graph.deadline:
@@ -206,31 +207,35 @@ class TaskRunner:
                 us = round((monotonic() - began) * 1e6)
             if isinstance(outcome, Done):
                 self._save(outcome, us)
-            if not isinstance(outcome, Failed):
+            if not isinstance(outcome, Errored):
                 break
             outcome, pause = self._judge(outcome, number)
-            fault = fault_of(outcome.cause)
             if pause is None:
-                journal.record(ev.TaskFailed(*self.address, error=fault, us=us))
-                if self.send is not None:
-                    outcome.error.add_note(
-                        f"It failed in the Send {self.node}[{self.send}]. "
-                        "`eventgraph show` gives that Send's input."
-                    )
+                self._log_failure(outcome, us)
                 break
-            journal.record(
-                ev.TaskRetried(*self.address, attempt=number, error=fault, pause=pause, us=us)
-            )
-            fresh = self.plan.retry.fresh if self.plan.retry else ()
-            for event in list(
-                discard_events(journal.thread, self.graph.scope, self.address[:2], fresh)
-            ):
-                journal.record(event)
-            self.emit(NodeRetry, number, outcome.cause, pause)
+            self._log_retry(outcome, number, pause, us)
             yield Sleep(min(monotonic() + pause, self.graph.deadline))
         return outcome
 
-    def _judge(self, failure: Failed, number: int) -> tuple[Failed, float | None]:
+    def _log_failure(self, failure: Errored, us: int) -> None:
+        self.run.journal.record(ev.TaskFailed(*self.address, error=fault_of(failure.cause), us=us))
+        if self.send is not None:
+            failure.error.add_note(
+                f"It failed in the Send {self.node}[{self.send}]. "
+                "`eventgraph show` gives that Send's input."
+            )
+
+    def _log_retry(self, failure: Errored, number: int, pause: float, us: int) -> None:
+        journal, fault = self.run.journal, fault_of(failure.cause)
+        journal.record(
+            ev.TaskRetried(*self.address, attempt=number, error=fault, pause=pause, us=us)
+        )
+        key, fresh = (self.node, self.send), self.plan.retry.fresh if self.plan.retry else ()
+        for event in list(discard_events(journal.thread, self.graph.scope, key, fresh)):
+            journal.record(event)
+        self.emit(NodeRetry, number, failure.cause, pause)
+
+    def _judge(self, failure: Errored, number: int) -> tuple[Errored, float | None]:
         """The failure to report, and the pause before the next attempt if there is to be one."""
         retry = self.plan.retry
         if retry is None or self.run.is_stopping or monotonic() >= self.graph.deadline:
@@ -478,7 +483,7 @@ class Attempt:
 
 def outcome_of_error(
     host: TaskHost, node: str, received: Channels, error: BaseException
-) -> Failed | Halted | None:
+) -> Errored | Halted | None:
     """How an attempt ends whose node raised. None if the run's caller must get the error itself."""
     if isinstance(error, KeyboardInterrupt | SystemExit):
         return None

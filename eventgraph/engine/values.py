@@ -54,7 +54,7 @@ from eventgraph.core.errors import (
 from eventgraph.core.events import Change, Dispatch, Write
 from eventgraph.core.limits import check_together, check_value
 from eventgraph.core.topology import END
-from eventgraph.engine.outcomes import Done, Failed, raised
+from eventgraph.engine.outcomes import Done, Errored, raised
 from eventgraph.graph.builder import Command, Replace, Send
 from eventgraph.graph.program import Program
 
@@ -457,7 +457,7 @@ def _begins_with(written: list[Any], held: Any) -> bool:
     return isinstance(held[0], Struct) and all(map(is_, held, written))
 
 
-def explain_none(failure: Failed, received: Channels) -> None:
+def explain_none(failure: Errored, received: Channels) -> None:
     """Add to an error about a None the channels that may have supplied it."""
     message = str(failure.error)
     if isinstance(failure.cause, TypeError | AttributeError) and "NoneType" in message:

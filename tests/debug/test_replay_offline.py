@@ -226,7 +226,7 @@ def test_threads_that_a_node_starts(address):
 
 
 def test_a_thread_that_outlives_the_replay_stays_offline(address, monkeypatch, capsys):
-    monkeypatch.setattr("eventgraph.debug.replaying.offline._LEFT_RUNNING_WAIT_S", 0)
+    monkeypatch.setattr("eventgraph.debug.replaying.offline.LEFT_RUNNING_WAIT_S", 0)
     go = threading.Event()
     thread = threading.Thread(target=lambda: go.wait() and connect(address))
     report = replayed(doing(thread.start))

@@ -10,6 +10,7 @@ import eventgraph as eg
 from eventgraph import END, Command, NodeFailed, Retry, Send, Usage
 from eventgraph.agents import create_react_graph
 from eventgraph.core.state import format_1_kind
+from eventgraph.debug import replay
 from eventgraph.models import ScriptedProvider, ToolCall, model_calls
 from tests.engines import chain
 from tests.stores import store_of
@@ -386,3 +387,12 @@ def test_each_effect_is_logged_with_the_kind_that_its_maker_gave(open_engine):
 )
 def test_the_kind_of_a_format_1_effect_is_inferred(key, kwargs, kind):
     assert format_1_kind(key, {"args": [], "kwargs": kwargs}) == kind
+
+
+def test_replay_takes_a_plain_effect_for_no_model_call_whatever_its_arguments(open_engine):
+    def ordering(model):
+        return chain(a=lambda s, ctx: ctx.effect("order", lambda **_: None, model_request=model))
+
+    engine = open_engine(ordering("sedan"))
+    engine.run(thread="t")
+    assert replay(ordering("van"), engine.log, "t").divergence.kind == "effect"

@@ -17,7 +17,9 @@ from eventgraph import (
     append,
     overwrite,
 )
-from eventgraph.graph.builder import pause_after
+from eventgraph.graph.builder import DeclaredNode, declared_nodes, pause_after
+from eventgraph.graph.fingerprints import graph_fingerprint
+from eventgraph.graph.program import Function, compile_graph
 from tests.engines import chain, graph_of
 
 
@@ -103,3 +105,22 @@ def test_a_channel_takes_the_reducer_that_annotates_its_type_unless_given_one(re
     schema = {"x": Channel(Annotated[list[int], append], reducer=reducer)}
     with Engine(chain(schema, a=lambda state: {"x": [2]}), ":memory:") as engine:
         assert engine.run({"x": [1]}).values["x"] == held
+
+
+def test_a_declared_node_is_found_in_a_subgraph_and_is_otherwise_its_function():
+    async def ask(state, ctx):
+        pass
+
+    def hosting(node):
+        inner, outer = Graph({}), Graph({})
+        for graph, name, body in ((inner, "ask", node), (outer, "host", inner)):
+            graph.add_node(name, body)
+            graph.add_edge(START, name)
+        return outer
+
+    declared = DeclaredNode(ask, providers=["a provider"])
+    assert list(declared_nodes(hosting(declared))) == [(("host", "ask"), declared)]
+    assert compile_graph(hosting(declared)).nodes["host"].body.program.nodes[
+        "ask"
+    ].body == Function(ask, takes_context=True, is_async=True)
+    assert graph_fingerprint(hosting(declared)) == graph_fingerprint(hosting(ask))

@@ -35,7 +35,7 @@ from eventgraph.debug.replaying.reports import (
     expect_failure,
     failing,
 )
-from eventgraph.engine.outcomes import Done, Failed, Outcome, cause_of, fault_of
+from eventgraph.engine.outcomes import Done, Errored, Outcome, cause_of, fault_of
 from eventgraph.engine.steps import choose_targets, subgraph_inputs, subgraph_outputs
 from eventgraph.engine.values import StateReader, private_copy
 from eventgraph.graph.builder import Graph
@@ -190,7 +190,7 @@ def _check_attempt(
     outcome, effects = _perform(caller, scope, key, attempt, task)
     if effects.differs:
         raise effects.differs
-    error = outcome.cause if isinstance(outcome, Failed) else None
+    error = outcome.cause if isinstance(outcome, Errored) else None
     if attempt.fault and isinstance(outcome, Done):
         error = _refusal(scope, key, outcome)
     expect_failure(attempt.fault, error)
@@ -244,7 +244,7 @@ def _check_retried(
     outcome, effects = _perform(caller, scope, key, attempt, task)
     if effects.differs and effects.differs.kind != "failure":
         raise effects.differs
-    if isinstance(outcome, Failed) and not effects.differs:
+    if isinstance(outcome, Errored) and not effects.differs:
         retry = scope.reader.program.nodes[key[0]].retry
         if retry is None or attempt.number >= retry.tries:
             summary = f"its attempt {attempt.number} fails, and is no longer retried."

@@ -177,7 +177,7 @@ def _is_directory(path: Any) -> bool:
 # The guard, and how it follows the code into threads, pools and tasks.
 
 
-_LEFT_RUNNING_WAIT_S = 2.0
+LEFT_RUNNING_WAIT_S = 2.0
 _POLL_S = 0.005
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _POOLS = ("concurrent.futures.", "multiprocessing.", "eventgraph.engine.")
@@ -222,7 +222,7 @@ class OfflineGuard:
 
     def left_running(self) -> list[str]:
         """Wait a little for what the code started and did not wait for. Says what still runs."""
-        deadline = time.monotonic() + _LEFT_RUNNING_WAIT_S
+        deadline = time.monotonic() + LEFT_RUNNING_WAIT_S
         while self.started and not self.refused and time.monotonic() < deadline:
             time.sleep(_POLL_S)
             self._forget_ended()
