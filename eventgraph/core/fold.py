@@ -99,8 +99,7 @@ def writes_due(thread: Thread, event: ev.Routed | ev.Updated) -> list[ev.Write]:
 def preview_writes(thread: Thread, event: ev.Routed | ev.Updated) -> list[AppliedWrite]:
     """What folding `event` next would report of its own scope. `thread` stays as it is."""
     frame, applied = replace(thread.frames[event.scope]), list[AppliedWrite]()
-    is_step = type(event) is ev.StepCommitted
-    authors = [key for key, task in frame.in_order() for _ in task.writes] if is_step else None
+    authors = _authors(frame) if type(event) is ev.StepCommitted else None
     _write(frame, event.scope, writes_due(thread, event), event.changes, applied, authors)
     return applied
 
@@ -189,7 +188,7 @@ def _turn_started(thread: Thread, event: ev.TurnStarted, applied: _Report) -> No
 
 def _step_committed(thread: Thread, event: ev.StepCommitted, applied: _Report) -> None:
     frame, writes = thread.frames[event.scope], writes_due(thread, event)
-    authors = None if applied is None else [key for key, t in frame.in_order() for _ in t.writes]
+    authors = None if applied is None else _authors(frame)
     _write(frame, event.scope, writes, event.changes, applied, authors)
     if event.scope != ev.TOP:
         frame.exports += writes
@@ -200,6 +199,11 @@ def _step_committed(thread: Thread, event: ev.StepCommitted, applied: _Report) -
         if nodes[node].interrupt_after:
             frame.pause_after = node
             break
+
+
+def _authors(frame: Frame) -> list[ev.TaskKey]:
+    """The task of each write of the step in flight."""
+    return [key for key, task in frame.in_order() for _ in task.writes]
 
 
 def _write(
@@ -341,7 +345,7 @@ def _effect_started(thread: Thread, event: ev.EffectStarted) -> None:
     earlier = task.effects.get(slot)
     if earlier is None:
         thread.crashes = 0
-    stored = thread.precedents.restore(event.key, event.op, event.arguments)
+    stored = thread.last_arguments.restore(event.key, event.op, event.arguments)
     arguments = resolve(stored, thread.frames[event.scope].channels)
     kind = event.kind or format_1_kind(event.key, arguments)
     task.effects[slot] = effect = Effect(event.key, kind, arguments, (earlier or thread).seed)

@@ -260,7 +260,7 @@ class Thread(Struct):
     staged: list[Write] = []
     """A caller's writes, until the event that applies them."""
     input: list[Write] = []
-    precedents: LastArguments = field(default_factory=LastArguments)
+    last_arguments: LastArguments = field(default_factory=LastArguments)
     usage: Usage = field(default_factory=Usage)
     """The tokens of the current run, from its input on."""
 
@@ -360,7 +360,7 @@ def is_due(thread: Thread, now_us: int) -> bool:
 # Snapshots.
 
 
-SNAPSHOT_LAYOUT = b"6"
+SNAPSHOT_LAYOUT = b"7"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 

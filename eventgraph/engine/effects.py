@@ -252,7 +252,7 @@ class EffectCall:
             if not host.begin_effect(is_nested=self._slots.enclosing() is not None):
                 self.pause(Status.CANCELLED)
             try:
-                op, stored = host.thread.precedents.shorten(self.key, self._stored)
+                op, stored = host.thread.last_arguments.shorten(self.key, self._stored)
                 self._record(
                     ev.EffectStarted,
                     arguments=stored,

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from eventgraph.core.errors import CorruptLog, UnknownThread
 from eventgraph.core.status import Status
-from eventgraph.log.store import Listing, Query, Store, Summary
+from eventgraph.log.store import Listing, Query, Summary
 from eventgraph.log.threads import Threads
 from eventgraph.log.views import ThreadInfo, asks_while_running, describe, interrupts_of, summarise
 
@@ -90,22 +90,3 @@ class ThreadList:
     def _is_unmoved(self, listing: Listing) -> bool:
         """False if the runner is gone only because it finished while the list was being read."""
         return self._threads.reader(listing.name).row.reached == listing.summary.position
-
-
-# OLD: these go once their callers use `ThreadList`.
-
-
-def list_threads(threads: Threads, query: Query, status: Status | None) -> Iterator[ThreadInfo]:
-    return ThreadList(threads).infos(query, status)
-
-
-def restore_summaries(threads: Threads) -> None:
-    ThreadList(threads).restore_summaries()
-
-
-def listings(store: Store, query: Query) -> Iterator[Listing]:
-    return ThreadList(Threads(store)).listings(query)
-
-
-def repair_summary(threads: Threads, name: str) -> tuple[Summary, Status]:
-    return ThreadList(threads).repair_summary(name)

@@ -663,31 +663,3 @@ def ends_step(event: Event) -> int | None:
 
 def _is_inside_step(event: Event) -> bool:
     return (isinstance(event, _MAY_NAME_TASK) and event.node is not None) or event.scope != ev.TOP
-
-
-# OLD: these go once their callers use the reader's methods.
-
-
-def fold_to(lineage: Lineage, _topologies: object, at: int | str | None = None) -> Folded:
-    assert isinstance(lineage, ThreadReader)
-    return lineage.fold(at)
-
-
-def walk(lineage: Lineage, _topologies: object, after: int = 0) -> Iterator[tuple[Thread, Event]]:
-    assert isinstance(lineage, ThreadReader)
-    return ((each.thread, each.event) for each in lineage.walk(after))
-
-
-def fold_commits(lineage: Lineage, _topologies: object) -> Iterator[tuple[Thread, Commit]]:
-    assert isinstance(lineage, ThreadReader)
-    return lineage.fold_commits()
-
-
-def entries(lineage: Lineage, after: int) -> Iterator[Entry]:
-    assert isinstance(lineage, ThreadReader)
-    return lineage.entries(after)
-
-
-def children(lineage: Lineage) -> Iterator[tuple[LoggedChild, ThreadRow]]:
-    assert isinstance(lineage, ThreadReader)
-    return ((logged, child.row) for logged, child in lineage.children())

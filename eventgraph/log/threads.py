@@ -20,8 +20,8 @@ from eventgraph.core.errors import (
 from eventgraph.core.state import RETRY, LoggedChild, Thread, is_about_effect
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.log.journal import CommitQueue, Journal
-from eventgraph.log.reader import Folded, ThreadReader, Topologies, callers_of, check_not_delegated
-from eventgraph.log.store import Call, Claims, NewThread, Query, Store, ThreadRow, root_hash
+from eventgraph.log.reader import Folded, ThreadReader, Topologies
+from eventgraph.log.store import Call, Claims, NewThread, Query, Store, root_hash
 from eventgraph.log.views import (
     LATEST,
     check_thread_id,
@@ -111,25 +111,6 @@ class Threads:
             return ThreadReader(self.store, self.topologies, row)
         raise UnknownThread("The thread has just been deleted.")
 
-    # OLD: these go once their callers use the reader's methods.
-
-    lineage, lineage_of = reader, reader_of
-
-    def load(self, reader: ThreadReader, at: int | str | None = None) -> tuple[Folded, Status]:
-        return reader.fold_with_status(at)
-
-    def is_living(self, row: ThreadRow) -> bool:
-        named = self.store.find(row.name)
-        return named is not None and named.id == row.id
-
-    def check_own(self, row: ThreadRow) -> None:
-        check_not_delegated(self.store, row)
-
-    def callers(self, row: ThreadRow) -> list[ThreadRow]:
-        return callers_of(self.store, row)
-
-    # END OLD
-
     def open(self, name: str, *, create: bool = False) -> Journal:
         reader = self.find(name) if create else self.reader(name)
         if reader is None:
@@ -203,9 +184,9 @@ class Threads:
                 raise  # The parent was redacted or replaced meanwhile.
             message = f"Thread {to!r} exists already. Give the fork another name, or none."
             raise ThreadExists(message, thread=to) from None
-        for delegate in journal.thread.delegates():
-            if delegate.reached and (delegate.start.thread is None or policy.experiment):
-                self.open_child(journal, delegate)
+        for child in journal.thread.delegates():
+            if child.reached and (child.start.thread is None or policy.experiment):
+                self.open_child(journal, child)
         journal.status = journal.thread.status
         return journal
 

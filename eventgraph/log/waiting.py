@@ -360,16 +360,3 @@ def _is_running_out(thread: Thread) -> bool:
             if 0 < left_us < asked.timeout_us - min(asked.timeout_us // 5, _HOLD_UP_US_MAX):
                 return True
     return False
-
-
-# OLD: these go once their callers use `Answers`.
-
-
-def target_of(threads: Threads, paused: Paused) -> Target:
-    return Answers(threads).target_of(paused)
-
-
-def store_answers(
-    threads: Threads, name: str, answers: Mapping[str, Any], *, bare: bool = False
-) -> tuple[Thread, Status]:
-    return Answers(threads).store(name, answers, bare=bare)

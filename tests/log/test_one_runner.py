@@ -3,8 +3,10 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+import apsw
 import pytest
 
 import eventgraph as eg
@@ -112,9 +114,14 @@ def test_one_engine_serves_many_os_threads_and_each_thread_once(location):
     assert sorted(runs) == threads[::4]
 
 
-def test_a_run_that_cannot_log_its_end_gives_its_claim_up(db):
+def test_a_run_that_cannot_log_its_end_gives_its_claim_up(db, monkeypatch):
+    connections = []
+    monkeypatch.setattr(apsw, "connection_hooks", [connections.append])
+
     def limit_pages(count):
-        store_of(engine.log)._writer.rows(f"PRAGMA max_page_count = {count}")
+        for connection in connections:
+            with suppress(apsw.ConnectionClosedError):
+                connection.pragma("max_page_count", count)
 
     def fill(state, ctx):
         if ctx.context:
