@@ -22,7 +22,6 @@ from eventgraph import EventgraphError, InvalidArgument, InvalidValue, Log, Stat
 from eventgraph.cli import output
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.jsontext import parse_json
-from eventgraph.debug.files import expanded
 from eventgraph.debug.text import preview
 from eventgraph.log.locations import is_url
 
@@ -74,6 +73,8 @@ def _read_stdin(name: str) -> bytes:
 
 
 def _read_file(path: str, name: str) -> bytes:
+    from eventgraph.debug.files import expanded  # Slow to import.
+
     try:
         return expanded(path).read_bytes()  # No shell expands a ~ that follows the @.
     except OSError as error:
