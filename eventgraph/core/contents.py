@@ -77,7 +77,13 @@ def map_contents(event: E, edit: _Edit, roles: frozenset[Role] = USER_DATA) -> E
 def contents(event: ev.Event, roles: frozenset[Role] = USER_DATA) -> list[Content]:
     """Each content of the event that has one of `roles`."""
     found: list[Content] = []
-    map_contents(event, found.append, roles)
+
+    def note(content: Content) -> Wire:
+        found.append(content)
+        return content.stored
+
+    if walk := _compile(type(event), roles):
+        walk(event, None, note)
     return found
 
 
@@ -147,7 +153,7 @@ def _optional_walk(walk: _Walk | None) -> _Walk | None:
 def _list_walk(walk: _Walk | None) -> _Walk | None:
     if walk is None:
         return None
-    return lambda items, holder, edit: [walk(item, holder, edit) for item in items]
+    return lambda items, holder, edit: items and [walk(item, holder, edit) for item in items]
 
 
 def _dict_walk(keys: _Walk | None, items: _Walk | None) -> _Walk | None:
@@ -161,7 +167,11 @@ def _dict_walk(keys: _Walk | None, items: _Walk | None) -> _Walk | None:
 
 def _struct_walk(walks: dict[str, _Walk]) -> _Walk | None:
     def walk_fields(struct: Struct, _holder: Any, edit: _Edit) -> Struct:
-        new = {name: walk(getattr(struct, name), struct, edit) for name, walk in walks.items()}
-        return replace(struct, **new)
+        changed = {}
+        for name, walk in walks.items():
+            old = getattr(struct, name)
+            if (new := walk(old, struct, edit)) is not old:
+                changed[name] = new
+        return replace(struct, **changed) if changed else struct
 
     return walk_fields if walks else None

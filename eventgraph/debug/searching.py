@@ -119,13 +119,16 @@ def text_of(event: ev.Event) -> str:
         chunks = _Texts(with_keys=False)
         chunks.value(event.values)
         return "".join(chunks.found)
+    values, error = contents(event), getattr(event, "error", None)
+    if not (values or error):
+        return ""
     texts = _Texts(with_keys=True)
-    for content in contents(event):
-        if isinstance(content.holder, ev.EffectStarted | ev.Stub):
+    for content in values:
+        if isinstance(content.holder, (ev.EffectStarted, ev.Stub)):
             texts.found.append(content.holder.key)
         for piece in new_pieces(content.op, content.stored):
             texts.value(piece)
-    if error := getattr(event, "error", None):
+    if error:
         texts.found += str(error), error.traceback
     return SEPARATOR.join(texts.found)
 

@@ -57,10 +57,11 @@ def _task_events(
             if isinstance(event := entry.event, ev.GraphAdopted):
                 graph = reader.topologies(event.digest).name
             elif isinstance(event, ev.TaskEvent):
-                commit = reader.holder(entry.position).name, entry.time
+                is_own = entry.position > reader.row.base
+                commit = (reader.row if is_own else reader.holder(entry.position)).name, entry.time
                 if entry.position > last_seen.get(commit, 0):
                     last_seen[commit] = entry.position
-                    yield graph, tuple(node for node, _ in path), event
+                    yield graph, tuple([node for node, _ in path]), event
 
 
 def _count(node: NodeStats, event: ev.TaskEvent) -> None:

@@ -187,6 +187,8 @@ class _OwnItems(Traversal):
 
 def check_stored(wire: Wire, *, is_operand: bool = False, may_borrow: bool = False) -> None:
     """Raise `CorruptLog` unless data that claims to be a stored value can be read as one."""
+    if type(wire) in ANY.verbatim:
+        return
     try:
         value = plain(_OwnItems().value(wire) if may_borrow else wire)
         ANY.encode(value, -_OPERAND_DEPTH_EXTRA if is_operand else 0)
