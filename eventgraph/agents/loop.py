@@ -46,6 +46,7 @@ STEPS_PER_ROUND = 2
 """A reply commits a step before its calls run, so that it is in the state while they wait."""
 
 TOOL_NODE = "tool"
+"""The node that runs one call, and writes its result."""
 
 _CALL = "tool_call"
 """The channel in which a Send carries its call."""
@@ -65,6 +66,7 @@ class Model:
     schema: dict[str, Any] | None = None
     """The JSON schema of its replies, for a server that can hold a model to one."""
     is_correction: bool = False
+    """With `instructions` and `phase`, what a `Supervisor` is told of the node that calls."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.provider, Provider):
@@ -167,15 +169,12 @@ class ToolLoop:
     def _run_call(self, state: State, ctx: Context) -> Writes | Awaitable[Writes]:
         call, tools = state[_CALL], self._tools
         if self.source and call.name not in tools:
-            tools = tools | self.source.tools_for(
-                call, state[self._channel], self._summarised_calls(state)
-            )
+            summarised = self._summarised_calls(state)
+            tools = tools | self.source.tools_for(call, state[self._channel], summarised)
         outcome = run_call(ctx, tools, call, self.model.provider)
-        return (
-            {self._channel: [outcome]}
-            if isinstance(outcome, Message)
-            else self._await_result(outcome)
-        )
+        if isinstance(outcome, Message):
+            return {self._channel: [outcome]}
+        return self._await_result(outcome)
 
     def _summarised_calls(self, state: State) -> int:
         """How many of this turn's calls to the tool source a summary has replaced."""

@@ -110,19 +110,15 @@ def plan_execute_node_types(
         max_calls = spec.get("max_step_iterations", max_step_iterations)
         return _executor_graph(model_of(spec, executor_prompt, "executor"), usable, max_calls)
 
-    return {
-        "planner": lambda _name, spec: _declared(
-            _Planner(model_of(spec, planner_prompt, "planner"))
-        ),
-        "executor": executor,
-        "responder": lambda _name, spec: _declared(
-            _Responder(model_of(spec, responder_prompt, "responder"))
-        ),
-    }
+    def planner(_name: str, spec: dict[str, Any]) -> DeclaredNode:
+        node = _Planner(model_of(spec, planner_prompt, "planner"))
+        return DeclaredNode(node, providers=[provider])
 
+    def responder(_name: str, spec: dict[str, Any]) -> DeclaredNode:
+        node = _Responder(model_of(spec, responder_prompt, "responder"))
+        return DeclaredNode(node, providers=[provider])
 
-def _declared(node: "_Planner | _Responder") -> DeclaredNode:
-    return DeclaredNode(node, providers=[node.model.provider])
+    return {"planner": planner, "executor": executor, "responder": responder}
 
 
 @dataclass(frozen=True)

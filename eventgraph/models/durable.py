@@ -1,4 +1,9 @@
-"""The durable model call: a repeatable effect, whose tokens are the node's progress."""
+"""The durable model call, and reading such calls back from a log.
+
+A call is a repeatable effect of the kind "model". Its argument is the prepared request and its
+result is the reply, so a task that runs again with the same request pays nothing. The reply's text
+is streamed as the node's progress, from which `model_calls` recovers a reply that broke off.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -26,9 +31,6 @@ from eventgraph.models.messages import (
 )
 from eventgraph.models.provider import Provider, Supervisor
 
-# The durable model call: a repeatable effect, whose tokens are the node's progress.
-
-
 Prompt: TypeAlias = Request | Iterable[Said] | MessageLike | str
 
 REQUEST = "model_request"
@@ -51,7 +53,7 @@ def call_model(
         return provider.call(ctx, _request(provider, prompt), key=key, stream=stream)
 
     def complete(model_request: Request) -> Reply:
-        return relayed(ctx, provider, model_request, stream=stream)
+        return complete_with_progress(ctx, provider, model_request, stream=stream)
 
     return effect_of_kind(ctx, "model", key, complete, **_effect_options(provider, prompt))
 
@@ -71,7 +73,9 @@ async def acall_model(
     return await aeffect_of_kind(ctx, "model", key, complete, **_effect_options(provider, prompt))
 
 
-def relayed(ctx: Context, provider: Provider, request: Request, *, stream: bool) -> Reply:
+def complete_with_progress(
+    ctx: Context, provider: Provider, request: Request, *, stream: bool
+) -> Reply:
     """What happens inside the effect: the provider's reply, with its text as progress."""
     with _relaying(ctx) as relay:
         reply = provider.complete(request, relay if stream else None)

@@ -33,7 +33,7 @@ from eventgraph.engine.pool import ThreadPool
 from eventgraph.log.access import read_thread
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
-from eventgraph.models.durable import REQUEST, relayed
+from eventgraph.models.durable import REQUEST, complete_with_progress
 from eventgraph.models.messages import Message, OnDelta, Reply, Request, ToolCall
 from eventgraph.models.provider import ModelError, Provider, Speaker, Supervisor
 from eventgraph.strict.auditing import DISPATCH, OUTCOME, UNSENT, Outcome
@@ -204,7 +204,9 @@ class ModelDispatch:
             raise NotAttached("Nothing was sent. Call profile.attach(engine) before running.")
         self._is_sent = True
         try:
-            return relayed(self.ctx, self.policy.provider, self._approved, stream=self.stream)
+            return complete_with_progress(
+                self.ctx, self.policy.provider, self._approved, stream=self.stream
+            )
         except BaseException as error:
             if isinstance(error, ModelError) and not error.maybe_accepted:
                 raise

@@ -41,25 +41,6 @@ from eventgraph.strict.feeds import Feed
 from eventgraph.strict.records import ContextEpoch
 from eventgraph.strict.stepper import Stepper
 
-# Finding the providers that a graph's built-in nodes hold.
-
-
-def check_consumers(graph: Graph, provider: Provider) -> None:
-    """Raise `InvalidGraph` if a built-in node, in a subgraph or subagent too, holds another."""
-    for path, held in _providers(graph):
-        if held is not provider:
-            where = " > ".join(path)
-            message = f"Node {where!r} holds another provider. Give it `profile.provider`."
-            raise InvalidGraph(message, node=path[-1])
-
-
-def _providers(graph: Graph, *hosts: str) -> Iterator[tuple[tuple[str, ...], object]]:
-    for path, node in declared_nodes(graph, *hosts):
-        yield from ((path, provider) for provider in node.providers)
-        for child in node.subagents:
-            yield from _providers(child, *path[:-1], child.name)
-
-
 LogLike = Log | str | os.PathLike[str]
 
 
@@ -134,7 +115,7 @@ class Profile:
             raise InvalidArgument(f"{runner!r} is on another log. Build it on `profile.log`.")
         if not isinstance(stepper, Stepper | None):
             raise InvalidArgument(f"`stepper` is a Stepper(), not {stepper!r}.")
-        check_consumers(runner.graph, self.provider)
+        _check_providers(runner.graph, self.provider)
         if owner is None:
             owner = self._only_owner()
         elif not callable(owner):
@@ -194,3 +175,19 @@ class RecordedProfile(Profile):
 def _same_log(a: Log, b: Log) -> bool:
     paths = {os.path.realpath(os.path.expanduser(log.path)) for log in (a, b)}  # noqa: PTH111
     return a is b or (len(paths) == 1 and a.path != ":memory:")
+
+
+def _check_providers(graph: Graph, provider: Provider) -> None:
+    """Raise `InvalidGraph` if a built-in node, in a subgraph or subagent too, holds another."""
+    for path, held in _providers(graph):
+        if held is not provider:
+            where = " > ".join(path)
+            message = f"Node {where!r} holds another provider. Give it `profile.provider`."
+            raise InvalidGraph(message, node=path[-1])
+
+
+def _providers(graph: Graph, *hosts: str) -> Iterator[tuple[tuple[str, ...], object]]:
+    for path, node in declared_nodes(graph, *hosts):
+        yield from ((path, provider) for provider in node.providers)
+        for child in node.subagents:
+            yield from _providers(child, *path[:-1], child.name)
