@@ -3,7 +3,8 @@
 import pytest
 
 from eventgraph import StorageError, Usage
-from eventgraph.engine.effects import EffectCall
+from eventgraph.core.state import RETRY
+from eventgraph.engine import effects
 from eventgraph.engine.tasks import TaskRunner
 from eventgraph.log import reader
 from eventgraph.log.sqlite import connections, store
@@ -42,11 +43,11 @@ def a_dead_writers_commit_is_not_synced(plant):
 
 
 def an_effect_in_doubt_runs_again(plant):
-    plant(EffectCall, "_settle", lambda *_: None)
+    plant(effects, "ask", lambda *_: RETRY)
 
 
 def an_effects_result_is_forgotten(plant):
-    plant(EffectCall, "_recall", lambda *_: None)
+    plant(effects, "effect_slot", lambda key, occurrence: f"{occurrence}:not {key}")
 
 
 def a_saved_task_runs_again(plant):

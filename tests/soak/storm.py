@@ -120,7 +120,7 @@ class Storm:
     def _watch(self, seconds):
         deadline = time.monotonic() + seconds
         with suppress(TimeoutError):
-            while self._tui._read(deadline):
+            while self._tui.read(deadline):
                 pass
         with suppress(FileNotFoundError):
             size = Path(f"{self._db}-wal").stat().st_size

@@ -41,13 +41,13 @@ class Terminal:
         """Read until each text has been drawn, in any style, since the last keys were typed."""
         deadline = time.monotonic() + TIMEOUT_S
         while not all(text.encode() in self._drawn() for text in texts):
-            assert self._read(deadline), f"It ended without {texts}: {self._drawn()[-3000:]}"
+            assert self.read(deadline), f"It ended without {texts}: {self._drawn()[-3000:]}"
 
     def quit(self):
         """Its exit status and its peak memory in MB."""
         self.type("q")
         deadline = time.monotonic() + TIMEOUT_S
-        while self._read(deadline):
+        while self.read(deadline):
             pass
         _, status, usage = os.wait4(self.process.pid, 0)
         self.process.returncode = os.waitstatus_to_exitcode(status)
@@ -56,7 +56,7 @@ class Terminal:
     def _drawn(self):
         return _STYLE.sub(b"", self.output[self._typed_at :])
 
-    def _read(self, deadline):
+    def read(self, deadline):
         """Take in what there is. False once the command has ended."""
         left_s = deadline - time.monotonic()
         if left_s < 0 or not select.select([self._screen], [], [], left_s)[0]:
