@@ -17,7 +17,7 @@ from eventgraph import Engine, Log
 from eventgraph.debug import verify
 from tests.soak import writers
 from tests.soak.writers import EXPECTED, GRAPH, OPEN_THREADS, ROUNDS
-from tests.tui.terminal import PATIENCE_S, Terminal
+from tests.tui.terminal import TIMEOUT_S, Terminal
 
 WRITERS = 8
 WAL_BYTES_MAX = 16 * 2**20
@@ -126,7 +126,7 @@ class Storm:
             size = Path(f"{self._db}-wal").stat().st_size
             self.figures["largest WAL, in bytes"] = max(self.figures["largest WAL, in bytes"], size)
 
-    def _wait(self, is_so, seconds=PATIENCE_S):
+    def _wait(self, is_so, seconds=TIMEOUT_S):
         deadline = time.monotonic() + seconds
         while not is_so() and time.monotonic() < deadline:
             time.sleep(0.002)
