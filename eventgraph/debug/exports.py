@@ -12,6 +12,7 @@ which folds it, inside one transaction.
 """
 
 import io
+import json
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -64,10 +65,7 @@ LINE_CHARS_MAX = 256 * 2**20
 
 _PIECE_CHARS = 2**20
 _COMMIT_EVENTS_MAX = 10_000
-_NOT_UTF_8 = (
-    "it is not UTF-8 text. If the file is compressed, unpack it. If it is in UTF-16 or another "
-    "encoding, save it as UTF-8"
-)
+_NOT_TEXT = "it is not UTF-8 or UTF-16 text. If it is compressed, unpack it. Else save it as UTF-8"
 
 
 def export_thread(
@@ -236,7 +234,7 @@ class _ExportReader:
             try:
                 yield decode(text)
             except UnicodeError:
-                raise self.error(_NOT_UTF_8) from None
+                raise self.error(_NOT_TEXT) from None
             except (msgspec.DecodeError, RecursionError) as error:
                 unknown = unknown_word(error)
                 newer = f"{unknown} is unknown. If a newer release wrote it, upgrade eventgraph"
@@ -254,10 +252,10 @@ class _ExportReader:
         try:
             version = msgspec.json.decode(text, type=_HeaderLine).version
         except UnicodeError:
-            raise self.error(_NOT_UTF_8) from None
+            raise self.error(_NOT_TEXT) from None
         except (ValueError, RecursionError, msgspec.DecodeError):
             raise InvalidValue(
-                f"{self._label!r} is not an export, which is UTF-8 text with one JSON object a "
+                f"{self._label!r} is not an export, which is text with one JSON object a "
                 f"line, and begins with {to_json(_HeaderLine(FORMAT_VERSION)).decode()}."
             ) from None
         if not 1 <= version <= FORMAT_VERSION:
@@ -268,13 +266,17 @@ class _ExportReader:
 
     def _texts(self) -> Iterator[str]:
         try:
-            # What is not UTF-8 is let through, so that the error can name its line.
-            with self._path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            with self._path.open("rb") as file:
                 meter = Meter(os.fstat(file.fileno()).st_size, self._progress)
-                for line in iter(partial(self._read_line, file), ""):
-                    meter.advance(len(line))
-                    if not line.isspace():
-                        yield line
+                # Bad UTF-8 is let through, so that the error can name its line.
+                encoding = json.detect_encoding(file.peek()[:4])
+                with io.TextIOWrapper(file, encoding, "surrogateescape") as text:
+                    for line in iter(partial(self._read_line, text), ""):
+                        meter.advance(len(line))
+                        if not line.isspace():
+                            yield line
+        except UnicodeError:
+            raise self.error(_NOT_TEXT) from None
         except OSError as error:
             raise InvalidValue(f"{self._label!r} cannot be read: {error.strerror}.") from error
 

@@ -124,10 +124,8 @@ def test_redact_leaves_no_trace_in_any_file(cli, db, encoding):
     cli("verify")
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
-def test_redact_guesses_no_encoding(cli, encoding):
-    secret = f"{SECRET}é" if encoding == "cp1252" else SECRET
-    refused = cli("redact", "--yes", stdin=secret.encode(encoding), exits=2)
+def test_redact_guesses_no_code_page(cli):
+    refused = cli("redact", "--yes", stdin=f"{SECRET}é".encode("cp1252"), exits=2)
     assert "Save it as UTF-8" in refused.stderr
 
 

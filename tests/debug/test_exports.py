@@ -86,19 +86,12 @@ def test_a_running_thread_is_imported_as_crashed_even_beside_its_runner(log, tmp
         assert engine.recover("copy").status == "completed"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r", " \n\n"])
 def test_files_as_editors_save_them(log, file, encoding, newline):
     file.write_bytes(file.read_bytes().decode().replace("\n", newline).encode(encoding))
     with open_export(file) as copy:
         assert everything(copy) == everything(log)
-
-
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
-def test_a_file_in_another_encoding_is_told_to_be_utf_8(file, encoding):
-    file.write_bytes(file.read_bytes().decode().encode(encoding))
-    with pytest.raises(eg.InvalidValue, match="UTF-8 text"):
-        open_export(file)
 
 
 def test_a_file_with_any_line_missing_or_cut_stores_nothing(file, tmp_path):

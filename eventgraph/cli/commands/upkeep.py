@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import datetime
-from math import inf
 from typing import Any
 
 import click
@@ -149,7 +149,6 @@ def _pruning_sentence(done: debug.Pruning, dry_run: bool) -> str:
     return f"Deleted {threads}. The log had {before:,.1f} MB, and has {after:,.1f} MB."
 
 
-_UNICODE = ["utf_8", "utf_16", "utf_32"]
 _LEFT_ON_SERVER = (
     "No event holds the secret any more, but the server's WAL, replicas and backups may. Only the "
     "server's owner can erase those, so treat the secret as exposed."
@@ -198,17 +197,14 @@ def redact_command(ctx: click.Context, dry_run: bool, yes: bool, db: str, as_jso
 def _read_secret() -> str:
     if sys.stdin.isatty():
         return str(click.prompt("Secret", hide_input=True, err=True)).strip()
-    from charset_normalizer import from_bytes  # Slow to import.
-
-    # A guessed code page could give other text than the secret, which would then be missed. The
-    # threshold is lifted because a secret looks like noise.
-    text = from_bytes(sys.stdin.buffer.read(), cp_isolation=_UNICODE, threshold=inf).best()
-    if text is None or "\0" in str(text):
+    data = sys.stdin.buffer.read()
+    try:  # A guessed code page could give other text than the secret, which would then be missed.
+        lines = data.decode(json.detect_encoding(data)).strip().splitlines()
+    except UnicodeError:
         raise InvalidArgument(
-            "Standard input is neither UTF-8 text nor UTF-16 with a byte order mark. Save it as "
-            "UTF-8, or type the secret at the prompt. Nothing was changed."
-        )
-    lines = str(text).strip().splitlines()
+            "Standard input is not UTF-8 or UTF-16 text. Save it as UTF-8, or type the secret at "
+            "the prompt. Nothing was changed."
+        ) from None
     if len(lines) != 1:
         raise InvalidArgument(
             f"Standard input has {len(lines)} lines, and must have one: the secret. "

@@ -324,7 +324,7 @@ class Negated:
 
 def test_a_deep_tree_of_unions_takes_no_exponential_time():
     code = """
-from tests.core.test_values import *
+from tests.core.codec.test_values import *
 shape, tree = shape_of(Sum | Product | Negated), None
 for _ in range(40):
     tree = Product(Negated(tree))
