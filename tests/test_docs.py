@@ -113,3 +113,10 @@ def test_the_guarantees_give_each_limit_its_default():
     limits = eventgraph.Limits()
     for name in limits.__struct_fields__:
         assert f"| `Limits({name}=)` | {getattr(limits, name):,} " in page
+
+
+def test_the_architecture_names_files_that_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    paths = re.findall(r"`(\w+/[\w/]+\.py)`", page)
+    assert paths
+    assert [path for path in paths if not (ROOT / "eventgraph" / path).exists()] == []
