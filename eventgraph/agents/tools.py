@@ -12,11 +12,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from inspect import Parameter, Signature, getdoc, iscoroutinefunction, signature, unwrap
 from math import isfinite
+from textwrap import dedent, indent
 from types import SimpleNamespace
 from typing import (
     Annotated,
     Any,
     Generic,
+    NamedTuple,
     ParamSpec,
     TypedDict,
     TypeVar,
@@ -266,38 +268,78 @@ def _is_json_scalar(value: Any) -> bool:
 # A function's docstring.
 
 
-_SECTION = re.compile(
-    r"""^(
-        \w[\w ]*\n-{3,}[ ]*\n (?:(?!.+\n-{3,}[ ]*$).*\n?)*     # NumPy's, up to the next title
-      | (?:\w[\w ]*:[ ]*$|:\w.*) (?:\s*\n[ ]+\S.*)*            # Google's, or one field of Sphinx's
-    )""",
-    re.MULTILINE | re.VERBOSE,
-)
+class _DocstringStyle(NamedTuple):
+    section: re.Pattern[str]
+    """Matches a section on parameters. Its group "entries" is the part below the title."""
+    template: str
+    """Makes one entry into a docstring of this style."""
+
+
+def _section(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.MULTILINE)
+
+
+_DOCSTRING_STYLES = {
+    "GOOGLE": _DocstringStyle(
+        _section(
+            r"^ *(?:(?:Keyword )?Arg(?:ument)?s|Param(?:eter)?s): *\n+(?P<entries>"
+            r"(?P<margin> +)\S.*(?:\n+(?P=margin).*)*|\w+.*: .*(?:\n(?: +\S|\w+.*: ).*)*)"
+        ),
+        "\nArgs:\n{}",
+    ),
+    "NUMPYDOC": _DocstringStyle(
+        _section(
+            r"^(?:Other )?Parameters\n-{3,} *"
+            r"(?P<entries>(?:\n+[\w*]+(?:, *\w+)*(?: *:.*)?$(?!\n-{3})(?:\n+ +\S.*)*)+)"
+        ),
+        "\nParameters\n----------\n{}",
+    ),
+    "REST": _DocstringStyle(
+        _section(
+            r"^(?P<entries>:(?:param|parameter|arg|argument|key|keyword|type) .*(?:\n +\S.*)*)"
+        ),
+        "\n{}",
+    ),
+}
 
 
 def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
-    """The description of a tool, and that of each parameter.
+    """The description of a tool, and that of each parameter. No text is dropped but types.
 
-    The first is all of the text, as written, but for its sections on parameters. The parser gets
-    one section at a time, since from a whole docstring it drops those that it does not know.
+    The parser gets one entry at a time. Given more, it drops the sections that it does not know,
+    and a whole section for one line that it cannot read. Such a line stays in the description.
     """
-    passages, parameters = [""], dict[str, str]()
-    for index, part in enumerate(_SECTION.split(text)):
-        found = _parameters_in(part) if index % 2 else {}
-        parameters |= found
-        if found or part.startswith(":type "):
-            passages.append("")
-        else:
-            passages[-1] += part
-    return "\n\n".join(filter(None, map(str.strip, passages))), parameters
+    parameters: dict[str, str] = {}
+
+    def take_entries(style: str, section: re.Match[str]) -> str:
+        unread, is_read = [], False
+        for entry in re.split(r"\n(?=\S)", dedent(section["entries"]).strip()):
+            found = _parameters_in(entry, style)
+            parameters.update(found)
+            if found or entry.startswith(":type "):
+                is_read = True
+            else:
+                unread.append(entry)
+        return "\0" + "\n".join(unread) + "\0" if is_read else section[0]
+
+    for style, (section, _) in _DOCSTRING_STYLES.items():
+        text = section.sub(partial(take_entries, style), text)
+    return "\n\n".join(filter(None, map(str.strip, text.split("\0")))), parameters
 
 
-def _parameters_in(section: str) -> dict[str, str]:
-    from docstring_parser import parse  # Most programs define no tool that needs it.
+def _parameters_in(entry: str, style: str) -> dict[str, str]:
+    from docstring_parser import DocstringStyle, ParseError, parse  # Few programs need it.
 
+    if style == "GOOGLE":
+        entry = indent(entry, "    ")
+    entry = re.sub(r"^:param [^:\n]* (?=\w+:)", ":param ", entry)  # It takes no type with spaces.
+    try:
+        parsed = parse(_DOCSTRING_STYLES[style].template.format(entry), DocstringStyle[style])
+    except ParseError:
+        return {}
     return {
-        name.strip(): " ".join((parameter.description or "").split())
-        for parameter in parse(f"\n{section}").params  # A first line would lose its indentation.
-        if parameter.args[0] != "attribute"
-        for name in parameter.arg_name.split(",")
+        name: " ".join((parameter.description or "").split())
+        for parameter in parsed.params
+        for name in map(str.strip, parameter.arg_name.split(","))
+        if name.lstrip("*").isidentifier()
     }

@@ -6,10 +6,10 @@ An event is a frozen struct with a `tag`, which is its `type` in the log:
         topic: str
         note: Value
 
-That class is all that the log, export, import, search, verify, redaction and the TUI need. Each
-field's annotation gives its `Role`, and `core.contents` walks the fields by role, nested ones too.
-A new event also gets a row in docs/log-format.md and, if it changes the state, a handler in
-`core.fold`.
+That class is all that the log, export, import, verify, redaction, the TUI and a search of its
+values need. Each field's annotation gives its `Role`, and `core.contents` walks the fields by role,
+nested ones too. A new event also gets a row in docs/log-format.md, with its fields marked ², and,
+if it changes the state, a handler in `core.fold`.
 """
 
 from collections.abc import Iterator
@@ -451,7 +451,7 @@ class EffectsDiscarded(TaskEvent, frozen=True, kw_only=True, tag="effects_discar
 
 class ChildEvent(TaskEvent, frozen=True, kw_only=True):
     slot: str
-    """That of the effect which runs the child."""
+    """The slot of the effect which runs the child."""
 
 
 class ChildStarted(ChildEvent, frozen=True, kw_only=True, tag="child_started"):

@@ -76,7 +76,7 @@ class Effect(Struct):
 def format_1_kind(key: str, arguments: Wire) -> EffectKind:
     """The kind of an effect that was logged with none, from how the first release spelled it."""
     match arguments:
-        case {"kwargs": {"model_request": {"messages": _}}}:
+        case {"kwargs": {"model_request": {"messages": {"$": _}}}}:  # A `Request` has a tuple.
             return "model"
     own_key = re.split(r"#\d+/", key)[-1]  # Without the effects that enclose it.
     if own_key.startswith("tool:"):

@@ -107,7 +107,7 @@ class Meter:
 
 
 def select_threads(log: Log, names: str | Iterable[str] | None) -> list[ThreadInfo]:
-    """Those threads, each once, or all of them for None. Raises `UnknownThread`."""
+    """The named threads, each once, or all of them for None. Raises `UnknownThread`."""
     if names is None:
         return log.threads()
     unique = dict.fromkeys([names] if isinstance(names, str) else names)

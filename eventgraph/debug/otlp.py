@@ -142,9 +142,8 @@ class _Tracer:
             case ev.TaskCompleted() | ev.TaskFailed():
                 yield from self._close(path, getattr(event, "error", None))
             case ev.EffectStarted():
-                yield from self._close(
-                    _effect_key(entry, event), None
-                )  # An attempt that timed out.
+                # An earlier attempt that timed out has left its span open.
+                yield from self._close(_effect_key(entry, event), None)
                 self._begin_effect(entry, event)
             case ev.EffectCompleted() | ev.EffectFailed():
                 yield from self._close(_effect_key(entry, event), getattr(event, "error", None))

@@ -24,7 +24,7 @@ class NodeStats(Struct):
     questions: int = 0
     effects: int = 0
     seconds: float = 0.0
-    """Of the attempts that completed or failed. The log has no time for one that paused."""
+    """The time of the attempts that completed or failed. The log has none for one that paused."""
     max_seconds: float = 0.0
     usage: Usage = field(default_factory=Usage)
 

@@ -43,11 +43,15 @@ def safe_text(text: str) -> str:
     return "\n".join(safe_line(line.expandtabs(4)) for line in re.split(r"\r?\n", text))
 
 
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "cp949", "gb18030"]
+"""Given every encoding, the library takes Western text for one of its rarer look-alikes."""
+
+
 def decode_text(data: bytes) -> str | None:
-    """The text of a user's file, in whatever encoding it was saved. None if it is not text."""
+    """A user's file as text, from Unicode or a common Windows encoding. None if it is binary."""
     from charset_normalizer import from_bytes  # It is slow to import.
 
-    best = from_bytes(data).best()
+    best = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1).best()
     return None if best is None else str(best)
 
 

@@ -186,7 +186,7 @@ def _still_stored(store: Store, head: Head) -> bool:
 @dataclass(frozen=True)
 class Pruning:
     threads: list[ThreadInfo]
-    """Those deleted or, in a dry run, those that would be."""
+    """The threads deleted or, in a dry run, those that would be."""
     bytes_before: int
     bytes_after: int
 

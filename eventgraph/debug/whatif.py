@@ -188,7 +188,7 @@ class _ForkPlan:
     position: int
     """The last event that the fork keeps."""
     arguments: dict[str, Any] = field(default_factory=dict)
-    """For `resume`."""
+    """The keyword arguments for the `resume` of the fork."""
     stub: ev.Stub | None = None
     replaces: ev.EffectStarted | None = None
     """The call whose result `stub` stands for."""

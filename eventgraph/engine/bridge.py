@@ -73,9 +73,8 @@ class Bridge:
                 resolve(future)
 
         def work() -> None:
-            with suppress(
-                Exception
-            ):  # `flush` finds its ticket undone, and meets the error itself.
+            # `flush` finds its ticket undone, and meets the error itself.
+            with suppress(Exception):
                 for ticket, _ in reversed(waiting):
                     self._queue.wait(ticket)
             call_on(loop, resolve_all)

@@ -112,9 +112,7 @@ class Context:
         """
         if iscoroutinefunction(function):
             raise InvalidArgument(f"Effect {key!r} is async. Use `await ctx.aeffect(...)`.")
-        call = EffectCall(
-            self, self._host, self._slots, "plain", key, function, args, kwargs, repeatable, returns
-        )
+        call = self._call("plain", key, function, args, kwargs, repeatable, returns)
         return call.perform()  # type: ignore[no-any-return]
 
     @overload
@@ -136,9 +134,7 @@ class Context:
         **kwargs: Any,
     ) -> Any:
         """`effect` for an async node. A sync `function` runs on a worker thread."""
-        call = EffectCall(
-            self, self._host, self._slots, "plain", key, function, args, kwargs, repeatable, returns
-        )
+        call = self._call("plain", key, function, args, kwargs, repeatable, returns)
         return await call.aperform()
 
     def idempotency_key(self, key: str) -> str:
@@ -154,6 +150,9 @@ class Context:
         wire = encode(self._host, data, "record")
         with self._host.recording(new_work=False):
             self._host.record(Extension(namespace, wire, *self._host.address))
+
+    def _call(self, kind: EffectKind, key: str, *call: Any) -> EffectCall:
+        return EffectCall(self, self._host, self._slots, kind, key, *call)
 
     if not TYPE_CHECKING:
 
@@ -204,9 +203,7 @@ def effect_of_kind(
     **kwargs: Any,
 ) -> T:
     """`ctx.effect` for the layers above the engine, which say what kind of effect they make."""
-    call = EffectCall(
-        ctx, ctx._host, ctx._slots, kind, key, function, args, kwargs, repeatable, returns
-    )
+    call = ctx._call(kind, key, function, args, kwargs, repeatable, returns)
     return call.perform()  # type: ignore[no-any-return]
 
 
@@ -222,7 +219,5 @@ async def aeffect_of_kind(
     **kwargs: Any,
 ) -> T:
     """`effect_of_kind` for an async node."""
-    call = EffectCall(
-        ctx, ctx._host, ctx._slots, kind, key, function, args, kwargs, repeatable, returns
-    )
+    call = ctx._call(kind, key, function, args, kwargs, repeatable, returns)
     return await call.aperform()  # type: ignore[no-any-return]

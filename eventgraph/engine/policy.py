@@ -67,7 +67,7 @@ def default_treatment(
 class Decision(NamedTuple):
     treatment: Treatment
     result: Wire = None
-    """Of one that is recorded or stubbed."""
+    """The result of a call that is recorded or stubbed."""
     reason: str = ""
     """Why one is held."""
 

@@ -444,9 +444,8 @@ class Attempt:
         self.run.journal.flush()
 
     def begin_effect(self, *, is_nested: bool) -> bool:
-        if (
-            self.run.is_closing() and not is_nested
-        ):  # The effect around it needs it in order to end.
+        # The effect around it needs it in order to end.
+        if self.run.is_closing() and not is_nested:
             return False
         self.run.effects_running += 1
         return True

@@ -112,7 +112,7 @@ class _ChannelView(Struct, frozen=True):
     shareable: bool
     """The value is frozen throughout, so all readers may have the same object."""
     length: int | None = None
-    """Of a list. C code such as `heapq` can change even a frozen one, and this notices."""
+    """A list's length when read. It shows a change by C code, which freezing cannot stop."""
 
 
 class StateReader:

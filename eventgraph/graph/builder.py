@@ -145,7 +145,7 @@ class AbandonedTask(Struct, frozen=True):
 
     node: str
     input: dict[str, Any] | None
-    """That of its Send, if it is one."""
+    """The input of the task's Send, if the task is one."""
     writes: list[tuple[str, Any]] | None
     """None unless it had finished."""
     results: dict[str, Any]
@@ -315,7 +315,7 @@ class DeclaredNode:
     function: Callable[..., Any]
     _: KW_ONLY
     providers: Sequence[object] = ()
-    """Those of the models that it calls, which a strict profile checks."""
+    """The providers of the models that the node calls, which a strict profile checks."""
     subagents: Sequence[Graph] = ()
     """The graphs that it may run as child threads, each named after its agent, for replay."""
 
@@ -324,7 +324,7 @@ class DeclaredNode:
 
 
 def declared_nodes(graph: Graph, *hosts: str) -> Iterator[tuple[tuple[str, ...], DeclaredNode]]:
-    """Those of the graph and its subgraphs, each with its name after those of its hosts."""
+    """The declared nodes of a graph and its subgraphs, each with its path of node names."""
     for node in graph._nodes:
         if isinstance(node.body, Graph):
             yield from declared_nodes(node.body, *hosts, node.name)

@@ -40,9 +40,9 @@ _NUMBERS = (int, float, Decimal)
 class ChannelPlan(Struct, frozen=True):
     spec: ChannelSpec
     shape: Shape
-    """Of the channel's value."""
+    """The shape of the channel's value."""
     write_shape: Shape
-    """Of what is handed to its reducer."""
+    """The shape of what is handed to its reducer."""
     reducer: Reducer
     has_declared_reducer: bool
     """If not, parallel tasks may not write different values to it."""

@@ -170,9 +170,12 @@ def _streamed(log: Log, thread: str, effect: EffectRecord) -> Iterator[str]:
         if isinstance(event, ev.Claimed | ev.Released):
             return
         if isinstance(event, ev.TaskEvent) and event.address == task:
-            if not isinstance(event, ev.Progressed):
+            if isinstance(event, ev.Progressed):
+                yield from (value for value in event.values if isinstance(value, str))
+            elif isinstance(
+                event, ev.EffectEvent | ev.TaskRetried | ev.TaskFailed | ev.TaskCompleted
+            ):
                 return
-            yield from (value for value in event.values if isinstance(value, str))
 
 
 def _rebuilt(kind: type[T], wire: Wire) -> T:

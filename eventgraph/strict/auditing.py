@@ -61,7 +61,7 @@ class Receipt(Struct, frozen=True):
     """One dispatch. Sending again, for any reason, gives another."""
 
     position: int
-    """Of the call's `effect_started` event."""
+    """The position of the call's `effect_started` event."""
     owner: str
     lane: str
     """Empty for an epoch that the host activated. Otherwise the name of the stepper's feed."""

@@ -21,7 +21,7 @@ class EpochError(StrictError):
 
     feed: str | None = None
     position: int | None = None
-    """Of the record at fault, if one is."""
+    """The position of the record at fault, if one is."""
 
 
 class Tampered(EpochError):

@@ -46,7 +46,7 @@ class Record(Struct, frozen=True):
     previous: str
     """The digest of the record before it. Empty for the first."""
     digest: str
-    """Of all the above, the owner and the feed's name."""
+    """The digest of the other fields, the owner and the feed's name."""
 
 
 def trust_of(message: Message, claimed: Trust | str | None) -> Trust:
@@ -94,7 +94,7 @@ class ContextEpoch(Struct, frozen=True):
     start: int
     end: int
     digest: str
-    """Of the last of those records, and so of them all. Empty if there are none."""
+    """The digest of the last of those records, which covers them all. Empty if there are none."""
     artifacts: tuple[Artifact, ...] = ()
     extends: str | None = None
     """The id of the epoch that this one claims to extend."""

@@ -184,3 +184,21 @@ def takes_code(callback: Callable[[], None]): ...
 def test_unusable_tools_are_refused_when_the_graph_is_built(tools, complaint):
     with pytest.raises(InvalidArgument, match=complaint):
         create_react_graph(ScriptedProvider([]), tools)
+
+
+@pytest.mark.parametrize(
+    ("docstring", "description"),
+    [
+        ("Args:\n    city: Where.\n    days: How long.", ""),
+        ("Get.\n\nArgs:\ncity: Where.\ndays: How long.", "Get."),
+        ("Get.\n\nArgs:\n  city: Where.\n  days: How long.\n  Give both", "Get.\n\nGive both"),
+        ("Use\n---\nGet.\n\nArgs:\n  city: Where.\n  days: How long.", "Use\n---\nGet."),
+        ("Get.\n\n:param dict[str, int] city: Where.\n:param list of int days: How long.", "Get."),
+        (
+            "Get.\n\nParameters\n---\ncity\n  Where.\ndays : int\n  How long.\n\nOnce.",
+            "Get.\n\nOnce.",
+        ),
+    ],
+)
+def test_a_loosely_written_docstring_loses_nothing(docstring, description):
+    assert described(docstring) == (description, "Where.", "How long.")

@@ -233,6 +233,26 @@ def test_a_file_that_windows_saved_as_utf_16_is_text(folder, tmp_path):
     assert folder.read_file("notes") == "1: Straße\n"
 
 
+@pytest.mark.parametrize(
+    ("line", "encoding"),
+    [
+        ("Le café coûte 3 €. C'est très cher, dit ma mère.", "cp1252"),
+        ("José,São Paulo,Zoë,Köln", "cp1252"),
+        ("He said “hello”, and left… naïve", "cp1252"),
+        ("Привет! Это обычный текстовый файл.", "cp1251"),
+        ("これは普通のテキストファイルです。", "shift_jis"),
+    ],
+)
+def test_a_file_in_a_windows_encoding_keeps_its_letters(folder, tmp_path, line, encoding):
+    (tmp_path / "root" / "notes").write_bytes(line.encode(encoding))
+    assert folder.read_file("notes") == f"1: {line}\n"
+
+
+def test_a_file_that_is_cut_inside_a_letter_is_still_searched(folder, tmp_path):
+    (tmp_path / "root" / "notes").write_bytes("Grüße\na needle\n☃".encode()[:-1])
+    assert folder.search_files("a needle") == "notes:2: a needle\n"
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_a_file_reads_the_same_in_any_encoding(folder, tmp_path, encoding):
     line = "Grüße aus Köln, die Straße ist schön. Das Frühstück kostet 3 €."

@@ -377,12 +377,13 @@ def test_each_effect_is_logged_with_the_kind_that_its_maker_gave(open_engine):
 @pytest.mark.parametrize(
     ("key", "kwargs", "kind"),
     [
-        ("model", {"model_request": {"messages": []}}, "model"),
-        ("tool:ask#0/model", {"model_request": {"messages": []}}, "model"),
+        ("model", {"model_request": {"messages": {"$": "tuple", "v": []}}}, "model"),
+        ("tool:ask#0/model", {"model_request": {"messages": {"$": "tuple", "v": []}}}, "model"),
         ("tool:pay", {}, "tool"),
         ("tool:pay#0/agent:clerk", {}, "agent"),
         ("tool:pay#0/charge", {}, "plain"),
         ("order", {"model_request": "sedan"}, "plain"),
+        ("ask", {"model_request": {"messages": [{"role": "user"}]}}, "plain"),
     ],
 )
 def test_the_kind_of_a_format_1_effect_is_inferred(key, kwargs, kind):

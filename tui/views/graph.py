@@ -335,9 +335,8 @@ def _route(segments: list[_EdgeSegment], y: int) -> int:
         rows[segment] = 1 + max(
             (rows[other] for other in rows if _overlap(segment, other)), default=-1
         )
-    rises = any(
-        segment.rises and segment.upper.is_node for segment in rows
-    )  # PaneSizes for arrows.
+    # A wire that rises needs room for its arrow.
+    rises = any(segment.rises and segment.upper.is_node for segment in rows)
     last = y + rises + max(rows.values(), default=-1) + 1
     for segment in segments:
         turn = y + rises + rows.get(segment, -rises)

@@ -35,9 +35,8 @@ class HeaderBar(Widget):
         self._unread: str | None = None
         self._questions = 0
         self._is_offline = False
-        self._loader = BackgroundLoader(
-            self, self._counted, lambda _error: None
-        )  # The panes report it.
+        # An error is left to the panes, which report it.
+        self._loader = BackgroundLoader(self, self._counted, lambda _error: None)
         self.auto_links = False
 
     def on_mount(self) -> None:

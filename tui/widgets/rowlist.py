@@ -142,9 +142,8 @@ class RowList(ScrollView, can_focus=True, inherit_bindings=False):
         else:
             self.select(index, reveal=False)  # It stays under the pointer, for a second click.
             self.post_message(self.Selected(self, self.rows[index]))
-            if isinstance(
-                self.rows[index].intent, OpenThread
-            ):  # It looks like a link, and acts as one.
+            # It looks like a link, and acts as one.
+            if isinstance(self.rows[index].intent, OpenThread):
                 self.action_choose()
 
     def on_resize(self) -> None:

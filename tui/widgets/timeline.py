@@ -106,7 +106,7 @@ class _StepSigns:
     def read_on(self) -> bool:
         """Returns whether there may be more to read."""
         start = self.reached
-        with suppress(CorruptLog):  # The panes report it.
+        with suppress(CorruptLog):  # An error is left to the panes, which report it.
             for entry in islice(self.log.scan(self.thread, after=start), _EVENTS_AT_ONCE):
                 self.reached = entry.position
                 if sign := _SIGNS.get(type(entry.event)):
@@ -141,9 +141,8 @@ class Bar(Widget):
         self._signs: _StepSigns | None = None
         self._mark: int | None = None
         self._shown_at = 0.0
-        self._loader = BackgroundLoader(
-            self, self._read_some, lambda _error: None
-        )  # The panes report it.
+        # An error is left to the panes, which report it.
+        self._loader = BackgroundLoader(self, self._read_some, lambda _error: None)
 
     def show(self, scene: ThreadScene | None, *, mark: int | None = None) -> None:
         self._scene, self._mark, self._shown_at = scene, mark, time.monotonic()

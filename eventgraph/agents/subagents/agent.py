@@ -220,9 +220,8 @@ class BoundAgent(Generic[In, Out]):
     def _call_from_task(
         self, input: In, thread: str | None, options: RunOptions, child_run: ChildRun
     ) -> AgentCall:
-        if (
-            thread is None or child_run.in_experiment
-        ):  # An experiment changes no thread but its own.
+        # An experiment changes no thread but its own.
+        if thread is None or child_run.in_experiment:
             return DelegatedRun(self._built, options, input, child_run, None)
         return RunFromTask(self._built, self.log, options, input, thread, child_run)
 

@@ -53,7 +53,7 @@ _DICTS = (dict, abc.Mapping, abc.MutableMapping)
 _ABSTRACT = (abc.Sequence, abc.Set, abc.MutableSet, abc.Iterable, abc.Collection)
 _CONTAINERS = (*_LISTS, *_DICTS, *_ABSTRACT, tuple, set, frozenset)
 _SELF_NESTING_MAX = 12
-"""Of one generic class within itself, as in `Box[Box[int]]`."""
+"""How deep a generic class may nest within itself, as in `Box[Box[int]]`."""
 
 
 class Accepting(NamedTuple):

@@ -70,7 +70,7 @@ class RecordedAttempt:
     end: AttemptEnd | None = None
     """None while the attempt runs, and for good if it was cut off."""
     faults: dict[str, ev.Fault] = field(default_factory=dict)
-    """Of the effects that raised, by slot."""
+    """The errors of the effects that raised, by slot."""
     required: list[str] = field(default_factory=list)
     """The slots that it is known to have reached. What it recalled is not logged again."""
     retried: list[tuple["RecordedAttempt", Task]] = field(default_factory=list)
@@ -365,7 +365,7 @@ class NodeCaller:
         self._context, self._wrap = context, wrap
         self._loop = asyncio.Runner(loop_factory=new_loop)
         self.child_graphs: dict[str, Graph] = {}
-        """Those of the latest attempt's `ReplayHost`."""
+        """The graphs of the children that the latest attempt expected, by slot."""
 
     def call(
         self,

@@ -39,7 +39,7 @@ class ReplayPlace:
     """Where in a thread a finding is."""
 
     step: int
-    """Of the thread's own graph, also for a node inside a subgraph."""
+    """The step of the thread's own graph, also for a node inside a subgraph."""
     path: tuple[str, ...]
     """The node, after the hosts of the subgraphs that it is in. START stands for the caller."""
     send: int | None

@@ -116,7 +116,7 @@ lack any of them.
 """
 
 TABLES = ("threads", "commits", "topologies", *_CACHES)
-"""Those that every format has."""
+"""The tables that every format has."""
 
 
 def last_commit(thread: str, columns: str, position: str | None = None) -> str:

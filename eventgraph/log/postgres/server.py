@@ -150,7 +150,7 @@ def value(connection: Connection, sql: str, parameters: Parameters = None) -> An
 
 
 def has_ended(connection: Connection) -> bool:
-    """Of an idle connection. It costs no round trip unless the server has spoken unasked."""
+    """Whether the server has closed an idle connection. While it is silent, nothing is sent."""
     with suppress(psycopg.Error), selectors.DefaultSelector() as selector:
         selector.register(connection.fileno(), selectors.EVENT_READ)
         if selector.select(0):
