@@ -246,6 +246,13 @@ class Forked(Event, frozen=True, tag="forked"):
     """Left out where it has only defaults."""
 
 
+class Reseeded(Event, frozen=True, tag="reseeded"):
+    """A copy goes on by itself, so its new work gets other idempotency keys than the original's."""
+
+    salt: Word
+    """Random. The children of a copy take over their parent's."""
+
+
 class Updated(Event, frozen=True, tag="updated"):
     """Applies the caller's writes that precede it."""
 
@@ -415,6 +422,21 @@ class Answered(TaskEvent, frozen=True, kw_only=True, tag="answered"):
     """It came with an update, so it holds even if that changes the question."""
     bare: bool = False
     """Its giver named no question, so a second copy of the request could reach the next one."""
+
+
+class Drew(TaskEvent, frozen=True, kw_only=True, tag="drew"):
+    """The task read the clock, or took a UUID or a random number."""
+
+    slot: str
+    """Its turn among the task's values of that kind ("now:0", "uuid:1", "random:0")."""
+    text: str
+
+
+class Spent(TaskEvent, frozen=True, kw_only=True, tag="spent"):
+    """The function of the effect `key` reported tokens, which count however it ends."""
+
+    key: str
+    usage: Usage
 
 
 class EffectEvent(TaskEvent, frozen=True, kw_only=True):

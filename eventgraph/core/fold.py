@@ -26,6 +26,7 @@ Each type of event has one handler, in the tables at the end. The fold passes ov
 """
 
 from collections.abc import Callable, Collection, Iterable
+from hashlib import sha256
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -153,6 +154,11 @@ def _forked(thread: Thread, event: ev.Forked) -> None:
             effect.allowed = False
 
 
+def _reseeded(thread: Thread, event: ev.Reseeded) -> None:
+    thread.seed = sha256(f"{thread.seed} {event.salt}".encode()).hexdigest()[:32]
+    thread.salt = event.salt
+
+
 def _updated(thread: Thread, event: ev.Updated, applied: _Report) -> None:
     frame = thread.top
     writes, thread.staged = thread.staged, []
@@ -184,6 +190,7 @@ def _turn_started(thread: Thread, event: ev.TurnStarted, applied: _Report) -> No
     frame.turn_step = frame.step
     if event.scope == ev.TOP:
         thread.input, thread.usage, thread.last_answer = writes, Usage(), None
+        thread.spenders = {}
 
 
 def _step_committed(thread: Thread, event: ev.StepCommitted, applied: _Report) -> None:
@@ -375,6 +382,15 @@ def _effects_discarded(thread: Thread, event: ev.EffectsDiscarded) -> None:
             effect.completed = None
 
 
+def _drew(thread: Thread, event: ev.Drew) -> None:
+    _task(thread, event).draws[event.slot] = event.text
+
+
+def _spent(thread: Thread, event: ev.Spent) -> None:
+    thread.usage += event.usage
+    thread.spenders[event.key] = None
+
+
 def _child_started(thread: Thread, event: ev.ChildStarted) -> None:
     task = _task(thread, event)
     task.children[event.slot] = LoggedChild(thread.position, event, event.reached)
@@ -408,6 +424,7 @@ _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
     ev.Claimed: _claimed,
     ev.Released: _released,
     ev.Forked: _forked,
+    ev.Reseeded: _reseeded,
     ev.Abandoned: _abandoned,
     ev.BreakpointHit: _breakpoint_hit,
     ev.ChannelWritten: _channel_written,
@@ -426,6 +443,8 @@ _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
     ev.EffectCompleted: _effect_ended,
     ev.EffectFailed: _effect_ended,
     ev.EffectsDiscarded: _effects_discarded,
+    ev.Drew: _drew,
+    ev.Spent: _spent,
     ev.ChildStarted: _child_started,
     ev.ChildAdvanced: _child_advanced,
     ev.ChildStopped: _child_stopped,

@@ -116,6 +116,8 @@ class Task(Struct):
     questions: dict[str, Question] = {}
     effects: dict[str, Effect] = {}
     children: dict[str, LoggedChild] = {}
+    draws: dict[str, str] = {}
+    """The times, UUIDs and random numbers that it was given, by slot."""
     inner: int | None = None
     """The scope of the subgraph that it is running."""
     has_new_answer: bool = False
@@ -256,13 +258,17 @@ class Thread(Struct):
     source_steps: int = 0
     """How many steps a fork's sources had begun when it was taken."""
     seed: str = ""
-    """Random, and new in each fork. Idempotency keys derive from it."""
+    """Random, and new in each fork and each copy. Idempotency keys derive from it."""
+    salt: str = ""
+    """What last set this copy's seed apart from its original's."""
     staged: list[Write] = []
     """A caller's writes, until the event that applies them."""
     input: list[Write] = []
     last_arguments: LastArguments = field(default_factory=LastArguments)
     usage: Usage = field(default_factory=Usage)
     """The tokens of the current run, from its input on."""
+    spenders: dict[str, None] = {}
+    """The keys of the effects that have reported tokens of their own in the current run."""
 
     @property
     def top(self) -> Frame:
@@ -360,7 +366,7 @@ def is_due(thread: Thread, now_us: int) -> bool:
 # Snapshots.
 
 
-SNAPSHOT_LAYOUT = b"7"
+SNAPSHOT_LAYOUT = b"8"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 

@@ -76,5 +76,5 @@ def _count(node: NodeStats, event: ev.TaskEvent) -> None:
             node.questions += 1
         case ev.EffectStarted():
             node.effects += 1
-        case ev.EffectCompleted(usage=Usage() as usage):
+        case ev.EffectCompleted(usage=Usage() as usage) | ev.Spent(usage=usage):
             node.usage += usage

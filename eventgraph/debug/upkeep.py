@@ -211,9 +211,12 @@ def take_up(log: Log, threads: str | Iterable[str] | None = None) -> list[Thread
         for info in chosen:
             if (row := edit.store.find(info.thread)) and threads is not None:
                 check_not_delegated(edit.store, row)
-            if row and row.copied:
-                edit.store.take_up(row.id)
-                taken += [replace(info, copied=None)] if info.copied else []
+            if row and row.copied and info.copied:  # A finished one is taken up by its next run.
+                start = edit.threads.reader_of(row.id).fold()
+                journal = edit.threads.journal(row.name, row.id, start)
+                journal.take_up()
+                journal.flush()
+                taken.append(replace(info, copied=None))
     return taken
 
 

@@ -36,6 +36,7 @@ from eventgraph.log.threads import is_experiment
 _BUSY_WAIT_S = 5.0
 """How long a child may take to wind down, after the attempt that ran it was cut off."""
 _BUSY_POLL_S = 0.02
+_SPENDING = ev.EffectCompleted, ev.Spent, ev.ChildAdvanced
 
 
 def prepare_child(ctx: Context, key: str, graph: Graph) -> None:
@@ -78,6 +79,11 @@ class ChildRun:
     def in_experiment(self) -> bool:
         policy = self._host.policy
         return policy is not None and policy.is_experiment
+
+    @property
+    def salt(self) -> str:
+        """Set if the parent is a copy, whose children need idempotency keys of their own too."""
+        return self._parent.journal.thread.salt
 
     @property
     def is_closing(self) -> bool:
@@ -219,7 +225,7 @@ class ChildRun:
             self._parent.journal.seal()
 
     def _advance(self, events: list[ev.Event]) -> ev.ChildAdvanced:
-        spending = (e for e in events if isinstance(e, ev.EffectCompleted | ev.ChildAdvanced))
+        spending = (e for e in events if isinstance(e, _SPENDING))
         used = [event.usage for event in spending if event.usage is not None]
         usage, reached = reduce(add, used) if used else None, self.journal.thread.position
         progressed = any(

@@ -5,18 +5,22 @@ functions after the class are for the layers above the engine, and are not part 
 """
 
 from collections.abc import Awaitable, Callable
-from datetime import timedelta
+from datetime import datetime, timedelta
+from hashlib import sha256
 from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
+from uuid import UUID
+
+from msgspec.structs import astuple
 
 from eventgraph.core.codec.declared import shape_of
-from eventgraph.core.errors import InvalidArgument, InvalidGraph
-from eventgraph.core.events import EffectKind, Extension, Slept
+from eventgraph.core.errors import InvalidArgument, InvalidGraph, InvalidValue
+from eventgraph.core.events import Drew, EffectKind, Extension, Slept, Usage
 from eventgraph.core.state import QUESTION, SLEEP
 from eventgraph.engine.effects import EffectCall, Slots
 from eventgraph.engine.host import TaskHost, ask, encode, halt
 from eventgraph.engine.outcomes import ASLEEP
-from eventgraph.log.views import deadline_after
+from eventgraph.log.views import deadline_after, now_us, to_time
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -80,12 +84,15 @@ class Context:
     def sleep(self, seconds: float | timedelta) -> None:
         """Pause the task until a deadline, which is logged and so outlives the process.
 
-        The node runs again from its top when it wakes, and this call then returns at once.
+        The node runs again from its top when it wakes, and this call then returns at once. So
+        does a negative length, which is the time left until a moment that has passed.
         """
         host = self._host
         with host.recording(new_work=True):
             slot = self._slots.take_wait(SLEEP)
             if slot not in host.folded.questions:
+                if _is_negative(seconds):
+                    return
                 deadline = deadline_after("seconds", seconds)
                 host.record(Slept(*host.address, slot=slot, deadline_us=deadline))
             if not host.folded.questions[slot].answered:
@@ -94,6 +101,47 @@ class Context:
     async def asleep(self, seconds: float | timedelta) -> None:
         """`sleep` for an async node."""
         self.sleep(seconds)
+
+    def now(self) -> datetime:
+        """The time in UTC. When the task runs again, each call gives what it gave at first."""
+        return self._draw("now", lambda _: to_time(now_us()).isoformat(), datetime.fromisoformat)
+
+    def uuid(self) -> UUID:
+        """A new UUID, which is the same when the task runs again."""
+        return self._draw("uuid", lambda noise: str(UUID(bytes=noise[:16], version=4)), UUID)
+
+    def random(self) -> float:
+        """A number from 0 up to but not including 1, which is the same when the task runs again."""
+        return self._draw(
+            "random", lambda noise: repr(int.from_bytes(noise) % 2**53 / 2**53), float
+        )
+
+    def _draw(self, kind: str, make: Callable[[bytes], str], parse: Callable[[str], T]) -> T:
+        """The task's next value of this kind. A new one is stored with the next commit.
+
+        `make` gets bytes that look random, and that a crash before that commit leaves the same.
+        """
+        host, task = self._host, self._host.folded
+        if host.policy:
+            host.policy.read_draws()
+        # An effect in flight may need the value in order to end.
+        with host.recording(new_work=self._slots.enclosing() is None):
+            slot = self._slots.take_wait(f"{kind}:")
+            if (text := task.draws.get(slot)) is None:
+                text = host.policy.drawn(host.address, slot) if host.policy else None
+                if text is None:
+                    text = make(
+                        sha256(f"{host.thread.seed} {task.position} {slot}".encode()).digest()
+                    )
+                host.record(Drew(*host.address, slot=slot, text=text))
+        try:
+            return parse(text)
+        except ValueError:
+            raise InvalidValue(
+                f"The log has {text!r:.80} for `ctx.{kind}()` in node {self.node!r}, so it was "
+                "redacted or edited. Abandon the run, or fork it from before that step.",
+                node=self.node,
+            ) from None
 
     def effect(
         self,
@@ -137,11 +185,28 @@ class Context:
         call = self._call("plain", key, function, args, kwargs, repeatable, returns)
         return await call.aperform()
 
+    def add_usage(self, usage: Usage) -> None:
+        """From an effect's function, count tokens that it spent, as through another SDK."""
+        counts = astuple(usage) if isinstance(usage, Usage) else [usage, -1]
+        if not all(n is None or (type(n) is int and 0 <= n < 2**53) for n in counts):
+            raise InvalidArgument(
+                f"`add_usage` takes a Usage whose counts are whole numbers from 0, or None, not "
+                f"{usage!r:.120}."
+            )
+        effect = self._slots.enclosing()
+        if effect is None:
+            raise InvalidArgument(
+                "`ctx.add_usage` was called outside an effect, where it would count again each "
+                "time the node runs. Call it from the function that you give to `ctx.effect`.",
+                node=self.node,
+            )
+        effect.add_usage(usage)
+
     def idempotency_key(self, key: str) -> str:
         """A token for the effect `key` that is running, or else for its next occurrence.
 
-        It is the same across retries and recovery. A fork has its own, unless the effect had
-        begun before the fork.
+        It is the same across retries and recovery. A fork, an import and a backup each have their
+        own, unless the effect had begun before they were made.
         """
         return self._slots.idempotency_key(self._host, key)
 
@@ -164,6 +229,11 @@ class Context:
 
     def __repr__(self) -> str:
         return f"<Context {self.thread!r}, step {self.step}, node {self.node!r}>"
+
+
+def _is_negative(duration: object) -> bool:
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    return isinstance(seconds, int | float) and seconds < 0
 
 
 class RemoteContext:

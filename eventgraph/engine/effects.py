@@ -43,7 +43,7 @@ from eventgraph.engine.host import TaskHost, ask, encode, halt, refusal_of
 from eventgraph.engine.outcomes import STOPPED, Halt, Halted, fault_of
 from eventgraph.engine.policy import ForkPolicy, PlannedCall, Treatment
 from eventgraph.engine.values import Borrowing, borrowable_lists
-from eventgraph.log.forks import digest_of, idempotency_token
+from eventgraph.log.forks import digest_of, idempotency_token, own_key
 
 _running: ContextVar["EffectCall | None"] = ContextVar("effect", default=None)
 """The effect whose function the current code is part of."""
@@ -71,7 +71,7 @@ class Slots:
         return f"{outer.key}#{outer.occurrence}/" if outer else ""
 
     def take_wait(self, sign: str) -> str:
-        """The slot of the next question or sleep. `sign` is `QUESTION` or `SLEEP`."""
+        """The slot of the next question, sleep or drawn value, which begins with `sign`."""
         prefix = sign + self.prefix()
         self._waits[prefix] = (number := self._waits.get(prefix, 0)) + 1
         return f"{prefix}{number}"
@@ -138,6 +138,7 @@ class EffectCall:
         self.has_result = False
         self.result: Any = None
         self._name, self._shape = key, shape_of(returns)
+        self._reported: tuple[Usage, ...] = ()
         self._is_reused = self._is_allowed = self._is_answer = False
 
     # What an interceptor may use.
@@ -149,8 +150,10 @@ class EffectCall:
 
     @property
     def spends_tokens(self) -> bool:
-        """Whether it is a model call, or declares a result with a `usage`, which the run counts."""
+        """Whether it is a model call, declares a result with a `usage`, or has reported tokens."""
         shape = self._shape
+        if own_key(self.key) in self._host.thread.spenders:
+            return True
         return self.kind == "model" or (isinstance(shape, RecordShape) and "usage" in shape.fields)
 
     def supply(self, result: Any) -> None:
@@ -168,6 +171,13 @@ class EffectCall:
     def pause(self, status: Status) -> NoReturn:
         """Do not begin. The thread pauses with `status`, and the task runs again on `resume`."""
         halt(self._host, Halted(status))
+
+    def add_usage(self, usage: Usage) -> None:
+        """Count tokens that the function has spent. They are stored with the next commit."""
+        with self._host.recording(new_work=False):
+            self._host.record(ev.Spent(*self.task, key=own_key(self.key), usage=usage))
+            self._reported += (usage,)
+        self._host.count_usage(usage)
 
     def ask_what_happened(self) -> None:
         """Ask now what recovery would ask about this call, which began and is in doubt."""
@@ -288,8 +298,8 @@ class EffectCall:
         elif not self.repeatable:
             raise EffectChanged(
                 f"Effect {self.key!r} has run with {_brief(earlier.arguments)}, and is now called "
-                f"with {_brief(self.arguments)}. Take clocks and random values from a repeatable "
-                "effect, and give concurrent effects keys of their own; "
+                f"with {_brief(self.arguments)}. Take clocks and random values from `ctx.now`, "
+                "`ctx.uuid` and `ctx.random`, and give concurrent effects keys of their own; "
                 f"or run it again with recover(fresh=[{self.key!r}]).",
                 node=self.task[0],
                 key=self.key,
@@ -379,7 +389,8 @@ class EffectCall:
         # The effect has happened. So a result that cannot be stored leaves it in doubt, not failed.
         wire = encode(self._host, self.result, f"result of effect {self.key!r}", self._shape)
         usage = getattr(self.result, "usage", None)
-        usage = usage if isinstance(usage, Usage) and not self._is_reused else None
+        is_counted = self._is_reused or any(usage is each for each in self._reported)
+        usage = usage if isinstance(usage, Usage) and not is_counted else None
         if usage is not None:
             self._host.count_usage(usage)
         with self._host.recording(new_work=False):

@@ -31,6 +31,7 @@ from eventgraph.log.forks import (
     PerformedEffects,
     RecordedResults,
     TaskPaths,
+    draw_digest,
     enclosed_names,
     names_of,
 )
@@ -154,6 +155,21 @@ class ForkPolicy:
         )
         result = completed.result if completed else None
         return self._replacement(call) or Decision(treatment, result, _NO_RECORDING)
+
+    def read_draws(self) -> None:
+        """Read what `drawn` needs."""
+        if self.is_experiment and self._sources.results is None:
+            self._sources.read(results=True, performed=False)
+
+    def drawn(self, task: ev.Address, slot: str) -> str | None:
+        """In an experiment, the time, UUID or random number that the source got in this place."""
+        if not self.is_experiment:
+            return None
+        results, path = self._sources.results, self._path(task)
+        assert results is not None
+        with self._sources.taking:
+            logged = results.take(draw_digest(slot, path), path, 0, from_any_node=False)
+        return logged.completed.result if logged and logged.completed else None
 
     def without_result(self, *, repeatable: bool) -> Decision:
         """In place of a recorded result that no longer fits the effect's declared type."""

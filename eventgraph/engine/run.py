@@ -218,6 +218,8 @@ class Run:
                 experiment=child is not None and child.in_experiment,
             )
         )
+        if child and child.salt not in ("", self.journal.thread.salt):
+            record(ev.Reseeded(child.salt))
         for event in start.events:
             record(event)
         outcome = yield from self._graph.steps(self.options.max_steps)

@@ -44,6 +44,9 @@ T = TypeVar("T")
 class Job(Protocol):
     """Work that a driver runs. Its fiber is resumed with its `Outcome`."""
 
+    expiry: float
+    """When it times out even if it has had no slot."""
+
     def begin(self, now: float) -> float:
         """The job has a slot. Returns its deadline."""
 
@@ -102,13 +105,18 @@ class Scheduler(Generic[J]):
         self._queued: deque[tuple[J, _LiveFiber]] = deque()
         self._running: dict[J, _LiveFiber] = {}
         self._deadlines: dict[J, float] = {}
+        self._overdue: set[J] = set()
+        """The jobs that were given up on, and that keep their slots until they end."""
+        self._first_expiry = inf
+        """No queued job expires before this."""
         self._sleepers: list[tuple[float, int, _LiveFiber]] = []
         self._waiters: list[tuple[float, int, _LiveFiber]] = []
         self._awaiting_answers: set[_LiveFiber] = set()
         self._ties = count()
 
     def finish(self, job: J, outcome: Outcome) -> None:
-        """Take a job's outcome. A job that was given up on may still report, and is ignored."""
+        """Take a job's outcome. That of a job which was given up on only frees its slot."""
+        self._overdue.discard(job)
         if live := self._running.pop(job, None):
             self._deadlines.pop(job, None)
             self._runnable.append((live, outcome))
@@ -118,6 +126,9 @@ class Scheduler(Generic[J]):
         if self._deadlines:
             for job in [job for job, deadline in self._deadlines.items() if deadline <= now]:
                 self.finish(job, job.give_up())
+                self._overdue.add(job)
+        if self._first_expiry <= now:
+            self._expire_queued(now)
         for heap in (self._sleepers, self._waiters):
             while heap and heap[0][0] <= now:
                 self._runnable.append((heapq.heappop(heap)[2], None))
@@ -127,7 +138,7 @@ class Scheduler(Generic[J]):
     def take_jobs(self, now: float) -> list[J]:
         """The jobs that the driver must start now."""
         jobs = []
-        while self._queued and len(self._running) < self._slots:
+        while self._queued and len(self._running) + len(self._overdue) < self._slots:
             job, self._running[job] = self._queued.popleft()
             if (deadline := job.begin(now)) < inf:
                 self._deadlines[job] = deadline
@@ -140,6 +151,8 @@ class Scheduler(Generic[J]):
         if self._runnable:
             return 0
         alarm = min(self._deadlines.values(), default=inf)
+        if self._queued:
+            alarm = min(alarm, self._first_expiry)
         for heap in (self._sleepers, self._waiters):
             if heap:
                 alarm = min(alarm, heap[0][0])
@@ -184,6 +197,17 @@ class Scheduler(Generic[J]):
         for job in self._running:
             job.give_up()
 
+    def _expire_queued(self, now: float) -> None:
+        """Time out the jobs that are too late to start, since overdue ones may never end."""
+        queued, self._queued = self._queued, deque()
+        for job, live in queued:
+            if job.expiry <= now:
+                job.begin(now)
+                self._runnable.append((live, job.give_up()))
+            else:
+                self._queued.append((job, live))
+        self._first_expiry = min((job.expiry for job, _ in self._queued), default=inf)
+
     def _resume(self, live: _LiveFiber, value: Any) -> None:
         self._awaiting_answers.discard(live)
         try:
@@ -203,6 +227,8 @@ class Scheduler(Generic[J]):
                 self._awaiting_answers.add(live)
         else:
             self._queued.append((wanted, live))
+            if wanted.expiry < self._first_expiry:
+                self._first_expiry = wanted.expiry
 
     def _join(self, live: _LiveFiber, result: Any) -> None:
         parent = live.parent

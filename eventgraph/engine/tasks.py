@@ -318,6 +318,7 @@ class Attempt:
 
     def __init__(self, task: TaskRunner, function: Function, number: int) -> None:
         self.task, self.run, self.function, self.number = task, task.run, function, number
+        self.expiry = task.graph.deadline
         self.effects_in_flight: set[Awaitable[None]] = set()
 
     # Calling the function.
@@ -399,7 +400,7 @@ class Attempt:
 
     def begin(self, now: float) -> float:
         self.began = now
-        self.deadline = min(now + (self.task.plan.timeout or inf), self.task.graph.deadline)
+        self.deadline = min(now + (self.task.plan.timeout or inf), self.expiry)
         return self.deadline
 
     def cancel(self) -> None:

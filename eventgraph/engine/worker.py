@@ -31,7 +31,7 @@ from eventgraph.core.errors import (
     ThreadBusy,
     UnknownThread,
 )
-from eventgraph.core.events import Extension, Fault, Released
+from eventgraph.core.events import Extension, Fault, Released, Reseeded
 from eventgraph.core.limits import check_count
 from eventgraph.core.state import dump_snapshot, is_due
 from eventgraph.core.status import Status
@@ -176,8 +176,8 @@ class _Assignment:
 
 def _check_not_redacted(reader: ThreadReader, journal: Journal) -> None:
     """Whether to go on with "[REDACTED]" in place of a value is for a person to decide."""
-    for entry in reader.entries(journal.thread.position - 1):
-        event = entry.event
+    latest = (entry.event for entry in reader.entries(max(journal.thread.position - 2, 0)))
+    for event in [event for event in latest if not isinstance(event, Reseeded)][-1:]:
         is_last = isinstance(event, Extension) and event.namespace == REDACTION_NAMESPACE
         if is_last and REDACTED.encode() in dump_snapshot(journal.thread):
             raise InvalidValue(

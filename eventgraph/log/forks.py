@@ -129,9 +129,14 @@ def digest_of(key: str, arguments: Wire, token: str = "") -> bytes:
     return sha256(text.replace(token.encode(), b"\0") if token else text).digest()
 
 
+def draw_digest(slot: str, path: TaskPath) -> bytes:
+    """What makes two times, UUIDs or random numbers the same. No two tasks of a step share one."""
+    return sha256(msgspec.json.encode([path, slot])).digest()
+
+
 @dataclass(eq=False)
 class LoggedCall:
-    """One start of an effect, and what came of it."""
+    """One start of an effect, and what came of it. A drawn value counts as a repeatable one."""
 
     origin: tuple[int, int]
     """The id of the thread that stores it, and its position. Forks that inherit it share both."""
@@ -192,12 +197,13 @@ class LoggedEffects:
         paths, advanced = TaskPaths(self._prefix), dict[int, LoggedEffects]()
         thread = reader.thread_at(self.position)
         reached = {each.position: each.reached for each in thread.delegates()}
-        for folded in reader.walk(thread, only=(ev.TurnStarted, ev.EffectEvent, ev.ChildAdvanced)):
+        followed = ev.TurnStarted, ev.EffectEvent, ev.ChildAdvanced, ev.Drew
+        for folded in reader.walk(thread, only=followed):
             event, self.position = folded.event, folded.position
             if isinstance(event, ev.TurnStarted) and event.scope == ev.TOP:
                 self._read_children(advanced, list(advanced))
                 self.before_last_turn = len(self.calls)
-            if not isinstance(event, ev.EffectEvent | ev.ChildAdvanced):
+            if not isinstance(event, ev.EffectEvent | ev.ChildAdvanced | ev.Drew):
                 continue
             task = thread.frames[event.scope].task(event.node, event.send)
             assert task is not None
@@ -208,9 +214,14 @@ class LoggedEffects:
                 if child := self._child(reader, logged, after, path):
                     advanced[logged.position] = child
                 continue
+            origin = reader.holder(thread.position).id, thread.position
+            if isinstance(event, ev.Drew):
+                if self._with_results:
+                    self._follow_draw(task, event, origin, path)
+                continue
             if not isinstance(event, ev.EffectStarted):
                 self._read_children(advanced, [each.position for each in task.children.values()])
-            self._follow(task, event, (reader.holder(thread.position).id, thread.position), path)
+            self._follow(task, event, origin, path)
         self.position = thread.position
         self._read_children(advanced, list(advanced))
 
@@ -230,9 +241,7 @@ class LoggedEffects:
             call = LoggedCall(
                 origin, event.key, event.occurrence, path, digest, repeatable, supplied
             )
-            self.calls.append(call)
-            for outer in _ENCLOSING.finditer(event.key):
-                self._enclosed[task.position, event.key[: outer.end()]].append(call)
+            self._add(task, call)
         if start:
             self._unended[task.position, slot] = call
         elif not isinstance(event, ev.EffectCompleted):
@@ -244,6 +253,19 @@ class LoggedEffects:
             )
             if call.delegates and (child := self._children.get(task.children[slot].position)):
                 call.enclosed += child.calls
+
+    def _follow_draw(
+        self, task: Task, event: ev.Drew, origin: tuple[int, int], path: TaskPath
+    ) -> None:
+        digest = draw_digest(event.slot, path)
+        call = LoggedCall(origin, event.slot, 0, path, digest, repeatable=True, supplied=False)
+        call.completed = ev.EffectCompleted(*event.address, key=event.slot, result=event.text)
+        self._add(task, call)
+
+    def _add(self, task: Task, call: LoggedCall) -> None:
+        self.calls.append(call)
+        for outer in _ENCLOSING.finditer(call.key):
+            self._enclosed[task.position, call.key[: outer.end()]].append(call)
 
     def _child(
         self, reader: ThreadReader, logged: LoggedChild, after: int, path: TaskPath

@@ -19,6 +19,7 @@ queued in one transaction, so concurrent threads share a flush of the disk.
 A commit also carries the caches that are due: the thread's summary, and at times a snapshot.
 """
 
+import os
 import sys
 import threading
 import time
@@ -168,7 +169,7 @@ class Journal:
         self._queue, self._topologies = queue, topologies
         self.lock = threading.RLock()
         self._buffer: list[ev.Event] = []
-        self._urgent = self._unsummarised = False
+        self._urgent = self._unsummarised = self._takes_up = False
         self._adopted: dict[str, bytes] = {}
         self._unchecked: deque[Ticket] = deque()
         self._pace = SnapshotPace(start.folded_bytes) if keeps_caches else None
@@ -188,6 +189,13 @@ class Journal:
             self._unsummarised = self.has_asked = True
         elif type(event) is ev.GraphAdopted:
             self._adopted[event.digest] = self._topologies.texts[event.digest]
+        if self.is_copy and type(event) in _TAKING_UP:
+            self.take_up()
+
+    def take_up(self) -> None:
+        """Let a copy go on as a thread of its own, from the next commit."""
+        self.is_copy, self._takes_up = False, True
+        self.record(ev.Reseeded(os.urandom(8).hex()))
 
     def record_progress(self, node: str, send: int | None, scope: int, value: Wire) -> None:
         """Progress waits for the next commit, and a task's consecutive values share one event."""
@@ -270,8 +278,7 @@ class Journal:
         if listed and self.has_asked:
             self.has_asked = thread.asks  # As the summary will say.
         commit = Commit(*fields, self.hash)
-        takes_up = self.is_copy and any(type(event) in _TAKING_UP for event in self._buffer)
-        self.is_copy &= not takes_up
+        takes_up, self._takes_up = self._takes_up, False
         append = Append(
             self._target,
             previous,

@@ -171,9 +171,6 @@ class SqlStore(ABC):
     def drop_topology(self, digest: str) -> None:
         self._write("DELETE FROM topologies WHERE digest = :digest", digest=digest)
 
-    def take_up(self, thread: int) -> None:
-        self._write(TAKE_UP, thread=thread)
-
     def delete(self, thread: int, expected: bytes | None) -> bool:
         last = self._read(self._dialect.last_commit(":thread", "hash"), thread=thread)
         if (last[0][0] if last else None) != expected:

@@ -309,9 +309,6 @@ class Editor(Store, Protocol):
     def drop_offers(self) -> None:
         """Empty the mailbox of every thread."""
 
-    def take_up(self, thread: int) -> None:
-        """Remove the thread's mark as a copy."""
-
 
 # The files behind a store, and the search index beside them.
 

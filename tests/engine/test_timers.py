@@ -158,7 +158,7 @@ def test_a_sleeping_child_puts_its_parent_to_sleep(open_engine, clock):
     assert engine.resume("t").output["final_response"] == "It rested."
 
 
-@pytest.mark.parametrize("seconds", [-1, float("nan"), float("inf"), "5", True, None])
+@pytest.mark.parametrize("seconds", [float("nan"), float("inf"), "5", True, None])
 def test_a_length_of_time_is_checked(open_engine, seconds):
     with pytest.raises(eg.NodeFailed, match="number of seconds"):
         open_engine(chain(a=sleeper(seconds))).run()

@@ -77,6 +77,10 @@ def _of_task(event: ev.TaskEvent) -> list[Part]:
             return [("sleeps", WAITING), (f" until {clock(to_time(deadline))}", FAINT)]
         case ev.Postponed(deadline_us=deadline):
             return [("still asks", WAITING), (f" until {clock(to_time(deadline))}", FAINT)]
+        case ev.Drew(slot=slot, text=text):
+            return ["draws ", slot, (f" {glimpse(text)}", FAINT)]
+        case ev.Spent(key=key, usage=usage):
+            return [key, (f" spends {usage.total_tokens or '?'} tokens", FAINT)]
         case ev.Woke(slot=slot):
             return ["wakes" if slot.startswith(SLEEP) else "times out"]
         case ev.Answered(answer=answer):

@@ -101,7 +101,8 @@ class RecordedAttempt:
         attempt = replace(self, end=end, faults=dict(self.faults), required=required, retried=[])
         effects = {slot: structs.replace(effect) for slot, effect in task.effects.items()}
         questions = {slot: structs.replace(asked) for slot, asked in task.questions.items()}
-        self.retried.append((attempt, Task(task.position, effects=effects, questions=questions)))
+        kept = Task(task.position, effects=effects, questions=questions, draws=dict(task.draws))
+        self.retried.append((attempt, kept))
 
     def note_update(self, task: Task | None) -> None:
         """After an update the task may go another way, so its earlier attempt is kept apart."""
@@ -197,7 +198,7 @@ class RecordedEffects:
             for slot, question in task.questions.items()
             if not (pending and pending.slot == slot) and slot not in self._held
         }
-        return Task(task.position, effects=effects, questions=questions)
+        return Task(task.position, effects=effects, questions=questions, draws=task.draws)
 
     @contextmanager
     def intercept(self, call: EffectCall) -> Iterator[None]:
