@@ -28,6 +28,7 @@ from eventgraph.core.events import (
     EffectKind,
     EffectPolicy,
     Ending,
+    Fault,
     Released,
     TaskCompleted,
     TaskKey,
@@ -42,6 +43,9 @@ QUESTION, SLEEP = "?", "~"
 
 RETRY = "retry"
 """The answer that runs a held effect, or one in doubt."""
+
+PAUSED = Fault("Interrupt", "it paused the thread")
+"""The end of an effect whose function asked or slept. It runs again."""
 
 
 class Question(Struct):

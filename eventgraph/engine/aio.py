@@ -283,7 +283,8 @@ class _AsyncDriver:
         """Await the node in the caller's own task, where a cancellation then lands."""
         attempt.is_inline = True
         caller = asyncio.current_task()
-        requests = caller.cancelling() if caller else 0
+        attempt.caller_cancellations = caller.cancelling if caller else int
+        requests = attempt.caller_cancellations()
         try:
             outcome = await _in_own_context(attempt.acall(None, passing=asyncio.CancelledError))
         except asyncio.CancelledError as error:

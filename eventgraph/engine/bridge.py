@@ -14,13 +14,16 @@ from typing import Any, TypeVar
 
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.engine.outcomes import STOPPED, Outcome
-from eventgraph.engine.pool import ThreadPool, resolve, unwrap
+from eventgraph.engine.pool import Ended, ThreadPool, resolve, unwrap
 from eventgraph.engine.run import CANCEL_GRACE_S
 from eventgraph.engine.tasks import Attempt
 from eventgraph.log.journal import CommitQueue, Journal, Ticket
 
 T = TypeVar("T")
 Loop = asyncio.AbstractEventLoop
+
+_STOP_POLL_S = 0.02
+"""How often an effect that a pause lets finish looks whether the run has been stopped."""
 
 
 def call_on(loop: Loop, callback: Callable[[], object]) -> None:
@@ -154,14 +157,20 @@ class LoopWaits:
                 attempt.last_read = None
             resolve(done)
 
-    def flush(self) -> Awaitable[None]:
-        return self._bridge.flush(self._attempt.run.journal)
+    async def flush(self) -> None:
+        while True:
+            try:
+                return await self._bridge.flush(self._attempt.run.journal)
+            except asyncio.CancelledError as error:
+                if not self._attempt.lets_effects_finish():
+                    raise
+                self._put_off = error
 
     async def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if iscoroutinefunction(function):
-            return await function(*args, **kwargs)
+            return await self._call_in_task(partial(function, *args, **kwargs))
         result = await self._call_on_thread(partial(function, *args, **kwargs))
-        return await result if isawaitable(result) else result
+        return await self._call_in_task(lambda: result) if isawaitable(result) else result
 
     async def end(self) -> None:
         self._attempt.effects_in_flight.discard(self._ended)
@@ -170,6 +179,40 @@ class LoopWaits:
         if self._put_off:
             raise self._put_off
 
+    async def _call_in_task(self, function: Callable[[], Awaitable[T]]) -> T:
+        """In a task of its own, a cancellation of the caller reaches it only if it is passed on."""
+
+        async def ended() -> Ended[T]:
+            try:
+                return await function(), None
+            except GeneratorExit:
+                raise
+            except BaseException as error:  # The loop would take some for its own.
+                return None, error
+
+        work = asyncio.get_running_loop().create_task(ended())
+        while not work.done():
+            try:
+                await asyncio.shield(work)
+            except asyncio.CancelledError as error:
+                if await self._outlasts_pause(work) or not work.cancel():
+                    self._put_off = error
+        return unwrap(work.result())
+
+    async def _outlasts_pause(self, work: "asyncio.Future[Any]") -> bool:
+        """Wait for work whose caller a pause has cancelled, as a `TaskGroup` does.
+
+        Says whether it has ended. The run's own cancellation, or a time-out, ends the wait.
+        """
+        attempt = self._attempt
+        requests = attempt.caller_cancellations()
+        while attempt.lets_effects_finish() and not work.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([work], timeout=_STOP_POLL_S)
+            if attempt.caller_cancellations() > requests:
+                break
+        return work.done()
+
     async def _call_on_thread(self, function: Callable[[], T]) -> T:
         """A sync function cannot be cancelled. Waiting a little for it saves its result."""
         work = self._bridge.pool.start(function)
@@ -177,7 +220,9 @@ class LoopWaits:
             return unwrap(await asyncio.shield(work))
         except asyncio.CancelledError as error:
             # Unless the node runs in the caller's task, the run cancels it again when time is up.
-            await asyncio.wait([work], timeout=CANCEL_GRACE_S if self._attempt.is_inline else None)
+            if not await self._outlasts_pause(work):
+                grace = CANCEL_GRACE_S if self._attempt.is_inline else None
+                await asyncio.wait([work], timeout=grace)
             if not work.done() or isawaitable(work.result()[0]):
                 raise
             self._put_off = error

@@ -13,7 +13,6 @@ Every effect, sync or async, of any kind, goes through `EffectCall._sequence`:
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
 from functools import partial
 from inspect import iscoroutine
 from typing import Any, NoReturn
@@ -35,18 +34,34 @@ from eventgraph.core.codec.wire import (
     stands_for,
     to_json,
 )
-from eventgraph.core.errors import EffectChanged, InDoubt, InvalidArgument
+from eventgraph.core.errors import EffectChanged, EventgraphError, InDoubt, InvalidArgument
 from eventgraph.core.events import Usage
-from eventgraph.core.state import QUESTION, RETRY, SLEEP, Effect, Task, Thread, effect_slot, is_held
+from eventgraph.core.state import (
+    PAUSED,
+    QUESTION,
+    RETRY,
+    SLEEP,
+    Effect,
+    Task,
+    Thread,
+    effect_slot,
+    is_held,
+)
 from eventgraph.core.status import Status
-from eventgraph.engine.host import TaskHost, ask, encode, halt, refusal_of
-from eventgraph.engine.outcomes import STOPPED, Halt, Halted, fault_of
+from eventgraph.engine.host import (
+    Flight,
+    TaskHost,
+    ask,
+    current_flight,
+    encode,
+    halt,
+    refusal_of,
+    stick,
+)
+from eventgraph.engine.outcomes import Errored, Halt, Halted, fault_of, raised, refused
 from eventgraph.engine.policy import ForkPolicy, PlannedCall, Treatment
 from eventgraph.engine.values import Borrowing, borrowable_lists
 from eventgraph.log.forks import digest_of, idempotency_token, own_key
-
-_running: ContextVar["EffectCall | None"] = ContextVar("effect", default=None)
-"""The effect whose function the current code is part of."""
 
 
 class Slots:
@@ -63,8 +78,8 @@ class Slots:
 
     def enclosing(self) -> "EffectCall | None":
         """The effect of this attempt whose function is the caller, if there is one."""
-        call = _running.get()
-        return call if call and call._slots is self else None
+        flight = current_flight.get()
+        return flight.call if flight and flight.call._slots is self else None
 
     def prefix(self) -> str:
         outer = self.enclosing()
@@ -229,18 +244,21 @@ class EffectCall:
             for intercept in self._host.interceptors:
                 interceptors.enter_context(intercept(self))
             self._start()
-            token = _running.set(self)
+            token = current_flight.set(flight := Flight(self._host, self))
             try:
                 yield
-            except (Exception, Halt) as error:  # Anything else leaves the effect in doubt.
-                self._end_with(error)
+                if flight.is_unwound:  # The function has swallowed it.
+                    raise Halt
+            except BaseException as error:
+                self._end_with(error, flight)
                 raise
             else:
                 self._complete(settled=self._is_answer)
             finally:
+                flight.has_landed = True
                 self._host.end_effect()
                 with suppress(ValueError):  # A coroutine that is collected ends in another context.
-                    _running.reset(token)
+                    current_flight.reset(token)
 
     def _look_up(self) -> bool:
         """Take a slot, and follow the log and the policy. Says whether the log had the result."""
@@ -275,15 +293,16 @@ class EffectCall:
                 host.end_effect()
                 raise
 
-    def _end_with(self, error: Exception | Halt) -> None:
+    def _end_with(self, error: BaseException, flight: Flight) -> None:
+        """Log how the function ended. A cancellation or an exit leaves the effect in doubt."""
         host = self._host
-        if isinstance(error, InDoubt) and not self.repeatable:
+        if flight.is_unwound and isinstance(error, Exception | Halt | BaseExceptionGroup):
+            self._fail(fault_of(host.halted.cause) if type(host.halted) is Errored else PAUSED)
+        elif isinstance(error, InDoubt) and not self.repeatable:
             with host.recording(new_work=False):
                 self._settle(host.folded, host.folded.effects[self.slot], fault_of(error).message)
         elif isinstance(error, Exception):
             self._fail(fault_of(error))
-        elif host.halted not in (None, STOPPED):
-            self._fail(ev.Fault("Interrupt", "it paused the thread"))
 
     def _recall(self, task: Task, earlier: Effect) -> None:
         """Take the result of an earlier attempt's call, or ask about one that never ended."""
@@ -296,7 +315,7 @@ class EffectCall:
         if equivalent(earlier.arguments, self.arguments):
             self.supply(self._decoded(earlier.completed.result))
         elif not self.repeatable:
-            raise EffectChanged(
+            error = EffectChanged(
                 f"Effect {self.key!r} has run with {_brief(earlier.arguments)}, and is now called "
                 f"with {_brief(self.arguments)}. Take clocks and random values from `ctx.now`, "
                 "`ctx.uuid` and `ctx.random`, and give concurrent effects keys of their own; "
@@ -304,6 +323,13 @@ class EffectCall:
                 node=self.task[0],
                 key=self.key,
             )
+            self._raise_for_good(error)
+
+    def _raise_for_good(self, error: EventgraphError) -> NoReturn:
+        """Raise an error of the engine's own. The attempt fails with it, even if it is caught."""
+        host = self._host
+        stick(host, refused(error) if error is host.refusal else raised(error, self.task[0]))
+        raise error from None
 
     def _settle(self, task: Task, earlier: Effect, reason: str = "") -> None:
         """Ask what became of an effect in doubt, or take the answer."""
@@ -356,7 +382,7 @@ class EffectCall:
             except Mismatch as mismatch:
                 if is_stub:
                     subject = f"The stub of effect {self.key!r} (fork again with another)"
-                    raise refusal_of(self._host, mismatch, subject) from None
+                    self._raise_for_good(refusal_of(self._host, mismatch, subject))
                 decision = policy.without_result(repeatable=is_safe)
         if decision.treatment is Treatment.HELD and not self._is_allowed:
             self._hold(task, decision.reason)
@@ -385,9 +411,12 @@ class EffectCall:
             self.result.close()
             error = InvalidArgument(f"Effect {self.key!r} is async. Use `await ctx.aeffect(...)`.")
             self._fail(fault_of(error))
-            raise error
+            self._raise_for_good(error)
         # The effect has happened. So a result that cannot be stored leaves it in doubt, not failed.
-        wire = encode(self._host, self.result, f"result of effect {self.key!r}", self._shape)
+        try:
+            wire = encode(self._host, self.result, f"result of effect {self.key!r}", self._shape)
+        except EventgraphError as refusal:
+            self._raise_for_good(refusal)
         usage = getattr(self.result, "usage", None)
         is_counted = self._is_reused or any(usage is each for each in self._reported)
         usage = usage if isinstance(usage, Usage) and not is_counted else None
@@ -406,7 +435,7 @@ class EffectCall:
             return self._shape.decode(wire, Reading(lax=lax))
         except Mismatch as mismatch:
             subject = f"The recorded result of effect {self.key!r} (recover's `fresh` discards it)"
-            raise refusal_of(self._host, mismatch, subject) from None
+            self._raise_for_good(refusal_of(self._host, mismatch, subject))
 
     def _record(self, event_type: type[ev.EffectEvent], /, **fields: Any) -> None:
         event = event_type(*self.task, key=self.key, occurrence=self.occurrence, **fields)
@@ -429,8 +458,8 @@ def _brief(arguments: Wire) -> str:
 
 def enclosing_host() -> TaskHost | None:
     """The host of the effect whose function is the caller, if there is one."""
-    call = _running.get()
-    return call._host if call else None
+    flight = current_flight.get()
+    return flight.host if flight else None
 
 
 def is_nested(slot: str, effects: Collection[str]) -> bool:

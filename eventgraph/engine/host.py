@@ -14,6 +14,7 @@ Whatever a task logs, it logs in this way:
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -25,7 +26,7 @@ from eventgraph.core.codec.wire import Mismatch, Reading, Wire, equivalent
 from eventgraph.core.errors import EventgraphError
 from eventgraph.core.limits import check_value
 from eventgraph.core.state import Task, Thread
-from eventgraph.engine.outcomes import ASKED, Halt, Halted, storable
+from eventgraph.engine.outcomes import ASKED, STOPPED, Errored, Halt, Halted, storable
 from eventgraph.engine.policy import ForkPolicy
 from eventgraph.engine.results import UsageAccumulator
 from eventgraph.engine.values import Borrowing, StateReader
@@ -78,8 +79,8 @@ class TaskHost(Protocol):
     """Each is given an `EffectCall`."""
     policy: ForkPolicy | None
     """Decides for the effects of a fork, and of its subagents."""
-    halted: Halted | None
-    """Set once the node has been told to wait or stop, in case it swallows the `Halt`."""
+    halted: Halted | Errored | None
+    """How the attempt ends whatever its node does, once it must wait, stop or fail."""
     refusal: EventgraphError | None
     """An error that the context raised, and that the run's caller should get as it is."""
 
@@ -121,10 +122,56 @@ class TaskHost(Protocol):
         """For an effect's function that runs a child thread."""
 
 
-def halt(host: TaskHost, outcome: Halted) -> NoReturn:
+class Flight:
+    """The time for which one effect's function runs."""
+
+    has_landed = False
+    is_unwound = False
+    """A pause or an error of the engine was raised inside it, so what it returns is no result."""
+
+    def __init__(self, host: TaskHost, call: Any) -> None:
+        self.host, self.call, self.outer = host, call, flight_of(host)
+
+
+current_flight: ContextVar[Flight | None] = ContextVar("effect", default=None)
+"""Of the effect whose function the current code is part of."""
+
+
+def flight_of(host: TaskHost) -> Flight | None:
+    """The flight of this attempt that the caller is part of, if there is one."""
+    flight = current_flight.get()
+    return flight if flight and flight.host is host else None
+
+
+def halt(host: TaskHost, outcome: Halted | Errored) -> NoReturn:
     """Unwind the node, whose attempt then ends with `outcome`."""
-    host.halted = outcome
+    stick(host, outcome)
     raise Halt
+
+
+def stick(host: TaskHost, outcome: Halted | Errored) -> None:
+    """End the attempt so, even if the node or an effect's function swallows what is raised next.
+
+    An earlier error or question stands, whatever the effects that are still in flight run into.
+    """
+    if not isinstance(host.halted, Errored) and (host.halted != ASKED or type(outcome) is Errored):
+        host.halted = outcome
+    flight = flight_of(host) if outcome != STOPPED else None
+    while flight:
+        flight.is_unwound, flight = True, flight.outer
+
+
+def is_pausing(host: TaskHost) -> bool:
+    """Whether the attempt has its outcome, and only waits for its effects in flight."""
+    return host.halted is not None and host.halted != STOPPED and not host.is_cancelled
+
+
+def may_work(host: TaskHost) -> bool:
+    """Whether the caller may begin new work. After a pause, only an effect in flight may."""
+    if host.halted is None:
+        return True
+    flight = flight_of(host)
+    return bool(flight and not (flight.has_landed or flight.is_unwound)) and is_pausing(host)
 
 
 def encode(host: TaskHost, value: Any, what: str, shape: Shape = SHOWN) -> Wire:
@@ -169,6 +216,8 @@ def ask(
             if asked.unbound:
                 host.record(ev.Reworded(*host.address, slot=slot, question=question))
             return answer
+    if host.halted:  # An effect in flight asks when the task runs again: one question at a time.
+        halt(host, host.halted)
     timeout_us = None if timeout is None else round(to_seconds("timeout", timeout) * 1e6)
     if deadline is None and timeout is not None:
         deadline = deadline_after("timeout", timeout)

@@ -11,7 +11,7 @@ from functools import partial
 from inspect import isawaitable
 from itertools import count
 from math import inf
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, Protocol
 
 from eventgraph.core import events as ev
@@ -27,7 +27,7 @@ from eventgraph.core.state import Frame, Question, Task
 from eventgraph.core.status import BROKEN
 from eventgraph.engine.context import Context, RemoteContext
 from eventgraph.engine.effects import discard_events
-from eventgraph.engine.host import EffectWaits, Parent, TaskHost, halt
+from eventgraph.engine.host import EffectWaits, Parent, TaskHost, halt, is_pausing, may_work
 from eventgraph.engine.options import Options
 from eventgraph.engine.outcomes import (
     ASKED,
@@ -70,6 +70,7 @@ _WAIT_S_MAX = 30.0
 _DELAY_S_IGNORED = 0.05
 """A question that was held up for less than this gets no time back."""
 _SECOND_US = 1_000_000
+_LANDING_POLL_S = 0.002
 
 
 class Driver(Protocol):
@@ -306,7 +307,7 @@ class TaskRunner:
 class Attempt:
     """One call of a node's function: a job for the scheduler, and the host of its `Context`."""
 
-    halted: Halted | None = None
+    halted: Halted | Errored | None = None
     refusal: EventgraphError | None = None
     is_over = is_inline = False
     began, deadline, us = 0.0, inf, 0
@@ -314,7 +315,10 @@ class Attempt:
     """Cancels the coroutine or the remote call, if there is one."""
     last_read: Awaitable[None] | None = None
     """Ends once the latest of its async effects has read the sources of its fork."""
+    caller_cancellations: Callable[[], int] = int
+    """How often the caller's task has been cancelled, if the node runs in it."""
     _child_cancellers: tuple[Callable[[], object], ...] = ()
+    _effects_running = 0
 
     def __init__(self, task: TaskRunner, function: Function, number: int) -> None:
         self.task, self.run, self.function, self.number = task, task.run, function, number
@@ -333,6 +337,12 @@ class Attempt:
             outcome = self._returned(returned)
         except BaseException as error:
             outcome = self.outcome_of(error)
+        while self._effects_running and self.lets_effects_finish():  # On the node's own threads.
+            try:
+                sleep(_LANDING_POLL_S)
+            except KeyboardInterrupt as error:
+                outcome = self.outcome_of(error)
+                break
         return self.run.report(self, outcome)
 
     async def acall(
@@ -348,7 +358,15 @@ class Attempt:
         # One branch of a `gather` ends the node. The others' effects would be left in doubt.
         while self.effects_in_flight and not self.is_over:
             await self.effects_in_flight.pop()
+        while self._effects_running and self.lets_effects_finish():  # On the node's own threads.
+            import asyncio  # It is slow to import.
+
+            await asyncio.sleep(_LANDING_POLL_S)
         return outcome
+
+    def lets_effects_finish(self) -> bool:
+        """Whether it is pausing, which must leave none of its effects in doubt."""
+        return is_pausing(self)
 
     def _invoke(self) -> Any:
         function = self.function
@@ -427,7 +445,7 @@ class Attempt:
     def recording(self, *, new_work: bool) -> Iterator[None]:
         with self.run.journal.lock:
             is_late = self.is_over or monotonic() > self.deadline
-            if is_late or (new_work and (self.halted or self.run.is_stopping)):
+            if is_late or (new_work and (self.run.is_stopping or not may_work(self))):
                 halt(self, self.halted or STOPPED)
             yield
 
@@ -449,11 +467,13 @@ class Attempt:
         if self.run.is_closing() and not is_nested:
             return False
         self.run.effects_running += 1
+        self._effects_running += 1
         return True
 
     def end_effect(self) -> None:
         with self.run.journal.lock:
             self.run.effects_running -= 1
+            self._effects_running -= 1
 
     def count_usage(self, usage: ev.Usage) -> None:
         if accumulator := self.run.options.usage:

@@ -38,8 +38,8 @@ from eventgraph.debug.replaying.offline import new_loop
 from eventgraph.debug.replaying.reports import Differs, Kind, failing, mismatch, redacted_twin
 from eventgraph.engine.context import Context, RemoteContext
 from eventgraph.engine.effects import EffectCall, is_nested
-from eventgraph.engine.host import halt
-from eventgraph.engine.outcomes import STOPPED, Halted, Outcome, refused
+from eventgraph.engine.host import halt, may_work
+from eventgraph.engine.outcomes import STOPPED, Errored, Halted, Outcome, refused
 from eventgraph.engine.policy import ForkPolicy, Treatment, default_treatment
 from eventgraph.engine.pool import Ended, unwrap
 from eventgraph.engine.tasks import outcome_of_error
@@ -308,7 +308,7 @@ class ReplayHost:
     """The `TaskHost` of one replayed attempt. Every effect gets its outcome from `effects`."""
 
     policy: ForkPolicy | None = None
-    halted: Halted | None = None
+    halted: Halted | Errored | None = None
     refusal: EventgraphError | None = None
 
     def __init__(
@@ -334,7 +334,7 @@ class ReplayHost:
     @contextmanager
     def recording(self, *, new_work: bool) -> Iterator[None]:
         with self._lock:
-            if self.is_cancelled or (new_work and self.halted):
+            if self.is_cancelled or (new_work and not may_work(self)):
                 halt(self, self.halted or STOPPED)
             yield
 
