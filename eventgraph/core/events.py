@@ -461,6 +461,17 @@ class EffectCompleted(EffectEvent, frozen=True, kw_only=True, tag="effect_comple
     usage: Usage | None = None
     settled: bool = False
     """The result is a person's answer about a held or doubtful effect, in their spelling."""
+    returns: TypeSpec = None
+    """The result's declared type. The types of the project's own model calls are left out."""
+
+
+class Upgraded(TaskEvent, frozen=True, kw_only=True, tag="upgraded"):
+    """The result or the answer in `slot` lacked a field whose default varies, and now has it."""
+
+    slot: str
+    value: Value
+    returns: TypeSpec = None
+    """As on `EffectCompleted`."""
 
 
 class EffectFailed(EffectEvent, frozen=True, kw_only=True, tag="effect_failed"):

@@ -376,6 +376,14 @@ def _effect_ended(thread: Thread, event: ev.EffectCompleted | ev.EffectFailed) -
             thread.policy = replace(policy, stubs=left)
 
 
+def _upgraded(thread: Thread, event: ev.Upgraded) -> None:
+    task = _task(thread, event)
+    if (effect := task.effects.get(event.slot)) and effect.completed:
+        effect.completed = replace(effect.completed, result=event.value, returns=event.returns)
+    else:
+        task.questions[event.slot].answer = event.value
+
+
 def _effects_discarded(thread: Thread, event: ev.EffectsDiscarded) -> None:
     for effect in _task(thread, event).effects.values():
         if effect.key in event.keys:
@@ -442,6 +450,7 @@ _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
     ev.EffectStarted: _effect_started,
     ev.EffectCompleted: _effect_ended,
     ev.EffectFailed: _effect_ended,
+    ev.Upgraded: _upgraded,
     ev.EffectsDiscarded: _effects_discarded,
     ev.Drew: _drew,
     ev.Spent: _spent,

@@ -20,6 +20,10 @@ class ChannelSpec(Struct, frozen=True, omit_defaults=True):
     """The declared type's name, for people to read."""
     reducer: str
     initial: Wire = None
+    layout: Wire = None
+    """The type as data, if it has classes, so that a later graph can tell how they changed."""
+    write_layout: Wire = None
+    """The same for what a custom reducer takes."""
 
 
 class NodeSpec(Struct, frozen=True, omit_defaults=True):

@@ -7,7 +7,6 @@ as `submit` or `fork`, is finished here.
 
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from math import inf
 from typing import Any, Literal
 
@@ -15,6 +14,8 @@ from msgspec import UNSET, Struct
 
 from eventgraph.core import events as ev
 from eventgraph.core.codec.shapes import is_text
+from eventgraph.core.codec.untyped import plain
+from eventgraph.core.codec.upgrades import repeats
 from eventgraph.core.codec.wire import equivalent
 from eventgraph.core.errors import (
     EventgraphError,
@@ -24,15 +25,15 @@ from eventgraph.core.errors import (
     InvalidArgument,
     InvalidGraph,
     InvalidResume,
-    InvalidValue,
     NodeFailed,
     NothingToRecover,
     PendingInterrupts,
     RunCancelled,
 )
 from eventgraph.core.evolution import obstacles
-from eventgraph.core.state import Frame, Thread
+from eventgraph.core.state import Thread
 from eventgraph.core.status import BROKEN, FINISHED, PAUSED, Status
+from eventgraph.core.topology import Topology
 from eventgraph.engine.children import ChildRun
 from eventgraph.engine.effects import discard_events
 from eventgraph.engine.options import Options
@@ -44,8 +45,9 @@ from eventgraph.engine.updates import (
     checked_update,
     has_on_abandon,
 )
+from eventgraph.engine.upgrades import as_declared, check_types, type_refusal, upgrades
 from eventgraph.engine.values import StateReader, caller_writes, written_value
-from eventgraph.graph.builder import EditDetector, Graph
+from eventgraph.graph.builder import EditDetector, Graph, Replace
 from eventgraph.graph.fingerprints import graph_fingerprint
 from eventgraph.graph.program import Program
 from eventgraph.log.access import answers_of, journals_of
@@ -138,7 +140,7 @@ class Calls:
         if journal.status not in FINISHED:
             raise _run_refusal(journal)
         writes = self._writes(input)
-        self._adopt(journal, renames)
+        self._adopt(journal, renames, writes)
         events = input_events(StateReader(self._program), journal.thread.top.channels, writes)
         return self._store(
             journal, [ev.Submitted(self._new_code(journal)), *events], Status.SUBMITTED
@@ -185,7 +187,8 @@ class Calls:
         if answer is UNSET and not answers:
             _check_no_new_breakpoint(target, journal.thread)
         _check_context(journal, options)
-        self._adopt(journal, options.renames)
+        writes = self._writes(update) if update else []
+        self._adopt(journal, options.renames, writes)
         if answer is not UNSET:
             if answers:
                 raise InvalidResume("Give `answer` or `answers`, not both.", thread=thread)
@@ -196,10 +199,9 @@ class Calls:
         events: list[ev.Event] = []
         reader = StateReader(self._program)
         if update:
-            writes = self._writes(update)
             reroute = update.reroute if isinstance(update, ReroutingUpdate) else None
             events += checked_update(thread, journal.thread, reader, writes, reroute)
-        _check_types(reader, journal.thread.top, values=not update)
+        check_types(reader, journal.thread, values=not update)
         events += check_answers(
             thread,
             journal.thread,
@@ -237,7 +239,7 @@ class Calls:
             return self._new_turn(journal, writes, options)
         if options.renames:
             self._adopt(journal, options.renames)
-        if not equivalent(_by_channel(writes), _by_channel(state.input)):
+        if not self._is_same_input(writes, state.input):
             raise InputChanged(
                 f"The last run of thread {thread!r} had another input. Pass the same one, use "
                 "another thread, or start a further turn with `run`.",
@@ -253,11 +255,27 @@ class Calls:
         resumes = status in PAUSED and not at_breakpoint  # Only a resume passes a breakpoint.
         return self._continue(journal, "resume" if resumes else "recover", options)
 
+    def _is_same_input(self, writes: list[ev.Write], stored: list[ev.Write]) -> bool:
+        recorded = _by_channel(stored)
+        if equivalent(_by_channel(writes), recorded):
+            return True
+        values = {w.channel: written_value(self._program, w) for w in writes}
+        given = {
+            name: [value.value, True] if isinstance(value, Replace) else [value, False]
+            for name, value in values.items()
+        }
+        return repeats(given, recorded)
+
     def stored_result(self, journal: Journal) -> RunResult:
         """What the call that last ran the thread returned, or raised."""
         if journal.status in BROKEN:
             raise _result_refusal(journal)
-        return result_at(journal, StateReader(self._program), journal.status, [])
+        frame, stored = journal.thread.top, journal.thread.top.channels
+        frame.channels = as_declared(journal.name, frame, self._program)
+        try:
+            return result_at(journal, StateReader(self._program), journal.status, [])
+        finally:
+            frame.channels = stored
 
     def abandon(self, thread: str) -> ThreadState:
         journal = self._journals.open(thread)
@@ -265,19 +283,20 @@ class Calls:
             raise _abandon_refusal(journal)
         kept: list[ev.Event] = []
         if has_on_abandon(self._program):
-            with suppress(GraphChanged):  # Abandoning is the way out of that.
+            try:
                 self._adopt(journal, None)
                 kept = abandon_events(self._program, journal.thread)
+            except GraphChanged:  # Abandoning is the way out of that.
+                journal = self._journals.open(thread)
         return self._store(journal, [ev.Abandoned(), *kept], Status.ABANDONED)
 
     def update_state(
         self, thread: str, values: Any, renames: Mapping[str, str] | None
     ) -> ThreadState:
         journal = self._journals.open(thread)
-        self._adopt(journal, renames)
-        events = checked_update(
-            thread, journal.thread, StateReader(self._program), self._writes(values)
-        )
+        writes = self._writes(values)
+        self._adopt(journal, renames, writes)
+        events = checked_update(thread, journal.thread, StateReader(self._program), writes)
         return self._store(journal, events, journal.status)
 
     def fork(
@@ -294,7 +313,8 @@ class Calls:
 
     def state(self, thread: str, at: int | str | None) -> ThreadState:
         folded, status = self._journals.reader(thread).fold_with_status(at)
-        return self._state(thread, folded.thread, status)
+        channels = as_declared(thread, folded.thread.top, self._program)
+        return state_of(thread, folded.thread, status, StateReader(self._program).copies(channels))
 
     def _new_turn(
         self,
@@ -303,7 +323,7 @@ class Calls:
         options: Options,
         reader: StateReader | None = None,
     ) -> Start:
-        self._adopt(journal, options.renames)
+        self._adopt(journal, options.renames, writes)
         reader = reader or StateReader(self._program)
         events = input_events(reader, journal.thread.top.channels, writes)
         return Start(journal, reader, options, "run", events, code=self._new_code(journal))
@@ -314,7 +334,7 @@ class Calls:
         _check_context(journal, options)
         self._adopt(journal, options.renames)
         reader = StateReader(self._program)
-        _check_types(reader, journal.thread.top, values=True)
+        check_types(reader, journal.thread, values=True)
         return Start(journal, reader, options, call, [], code=self._new_code(journal))
 
     def _new_code(self, journal: Journal) -> str:
@@ -324,8 +344,10 @@ class Calls:
     def _writes(self, values: Any) -> list[ev.Write]:
         return caller_writes(self._program, values, ignore_unknown=self._ignore_unknown)
 
-    def _adopt(self, journal: Journal, renames: Mapping[str, str] | None) -> None:
-        """Put the thread on this engine's graph, if it is on another."""
+    def _adopt(
+        self, journal: Journal, renames: Mapping[str, str] | None, writes: Collection[ev.Write] = ()
+    ) -> None:
+        """Put the thread on this engine's graph, if it is on another. `writes` come next."""
         if edited := self._edits.edited_graph():
             raise InvalidGraph(
                 f"Graph {edited.name!r} was edited after this engine was built, and the engine "
@@ -348,7 +370,33 @@ class Calls:
                 thread=journal.name,
                 differences=found,
             )
+        before = {scope: frame.topology for scope, frame in journal.thread.frames.items()}
         journal.record(ev.GraphAdopted(self._digest, renames))
+        if before:
+            self._upgrade(journal, before, renames, writes)
+
+    def _upgrade(
+        self,
+        journal: Journal,
+        before: Mapping[int, Topology],
+        renames: Mapping[str, str],
+        writes: Collection[ev.Write],
+    ) -> None:
+        """Store again the values whose types have changed, or refuse them."""
+        found, specs = (
+            upgrades(journal.thread, self._program, before, renames),
+            self._program.topology.channels,
+        )
+        replaced = {
+            w.channel for w in writes if w.replace or specs[w.channel].reducer == "overwrite"
+        }
+        misfits = [reason for name, reason in found.misfits.items() if name not in replaced]
+        if misfits or found.in_flight:
+            raise type_refusal(journal.name, misfits, found.in_flight)
+        for write in found.writes:
+            journal.record(ev.ChannelWritten(write.channel, write.value, write.replace))
+        if found.writes:
+            journal.record(ev.Updated())
 
     def _store(self, journal: Journal, events: list[ev.Event], status: Status) -> ThreadState:
         for event in events:
@@ -357,22 +405,14 @@ class Calls:
         return self._state(journal.name, journal.thread, status)
 
     def _state(self, name: str, thread: Thread, status: Status) -> ThreadState:
-        return state_of(
-            name, thread, status, StateReader(self._program).copies(thread.top.channels)
-        )
-
-
-def _check_types(reader: StateReader, frame: Frame, *, values: bool) -> None:
-    """Raise `GraphChanged` if a value or a saved result no longer fits its declared type."""
-    if values:
-        reader.state(frame.channels)
-    saved = [write for _, task in frame.in_order() if task.result for write in task.writes]
-    for write in saved + [write for send in frame.sends() for write in send.input]:
+        """The state after a call that has stored something, which is too late to refuse."""
         try:
-            written_value(reader.program, write)
-        except InvalidValue as error:
-            message = f"{error} Restore the channel's type, or abandon the run."
-            raise GraphChanged(message, differences=[str(error)]) from None
+            values = StateReader(self._program).copies(as_declared(name, thread.top, self._program))
+        except GraphChanged:
+            values = {
+                channel: plain(cell.value) for channel, cell in thread.top.channels.cells.items()
+            }
+        return state_of(name, thread, status, values)
 
 
 def _check_no_new_breakpoint(target: Target, thread: Thread) -> None:

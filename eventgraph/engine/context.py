@@ -79,7 +79,8 @@ class Context:
         """
         wire, shape = encode(self._host, question, "question"), shape_of(returns)
         with self._host.recording(new_work=True):
-            return ask(self._host, self._slots.take_wait(QUESTION), wire, shape, timeout, default)
+            slot = self._slots.take_wait(QUESTION)
+            return ask(self._host, slot, wire, shape, timeout, default, question)
 
     def sleep(self, seconds: float | timedelta) -> None:
         """Pause the task until a deadline, which is logged and so outlives the process.

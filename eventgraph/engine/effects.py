@@ -23,14 +23,14 @@ from eventgraph.core import events as ev
 from eventgraph.core.channels import resolve
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.records import FieldsShape, RecordShape
-from eventgraph.core.codec.shapes import LiteralShape, Shape, UnionShape, is_text
+from eventgraph.core.codec.shapes import ANY, LiteralShape, Shape, UnionShape, is_text
 from eventgraph.core.codec.untyped import SHOWN, plain
+from eventgraph.core.codec.upgrades import Upgrade, layout
 from eventgraph.core.codec.wire import (
     REDACTED,
     Mismatch,
     Reading,
     Wire,
-    equivalent,
     stands_for,
     to_json,
 )
@@ -55,6 +55,7 @@ from eventgraph.engine.host import (
     current_flight,
     encode,
     halt,
+    is_same,
     refusal_of,
     stick,
 )
@@ -174,6 +175,10 @@ class EffectCall:
     def supply(self, result: Any) -> None:
         """Give the result. If that happens before the function is called, it is not called."""
         self.result, self.has_result = result, True
+
+    def repeats(self, recorded: Wire) -> bool:
+        """Whether it has these arguments, but for fields that their classes have gained or lost."""
+        return is_same(recorded, self.arguments, {"args": list(self._args), "kwargs": self._kwargs})
 
     def reuse(self, stored: Wire, *, lax: bool = False) -> None:
         """`supply` stored data, as the declared type. Its tokens do not count as spent.
@@ -306,14 +311,14 @@ class EffectCall:
 
     def _recall(self, task: Task, earlier: Effect) -> None:
         """Take the result of an earlier attempt's call, or ask about one that never ended."""
-        self._is_allowed = earlier.allowed and equivalent(earlier.arguments, self.arguments)
+        self._is_allowed = earlier.allowed and self.repeats(earlier.arguments)
         if earlier.in_flight and not self.repeatable and self._held_question(task) is None:
             self._settle(task, earlier)
-            self._is_allowed = equivalent(earlier.arguments, self.arguments)
+            self._is_allowed = self.repeats(earlier.arguments)
         if earlier.completed is None:
             return
-        if equivalent(earlier.arguments, self.arguments):
-            self.supply(self._decoded(earlier.completed.result))
+        if self.repeats(earlier.arguments):
+            self.supply(self._recalled(earlier.completed))
         elif not self.repeatable:
             error = EffectChanged(
                 f"Effect {self.key!r} has run with {_brief(earlier.arguments)}, and is now called "
@@ -423,19 +428,43 @@ class EffectCall:
         if usage is not None:
             self._host.count_usage(usage)
         with self._host.recording(new_work=False):
-            self._record(ev.EffectCompleted, result=wire, usage=usage, settled=settled)
+            self._record(
+                ev.EffectCompleted, result=wire, usage=usage, settled=settled, returns=self._returns
+            )
         self.result = self._decoded(wire)  # Exactly what a replay will give.
 
     def _fail(self, fault: ev.Fault) -> None:
         with self._host.recording(new_work=False):
             self._record(ev.EffectFailed, error=fault)
 
+    @property
+    def _returns(self) -> Wire:
+        return None if self._shape is ANY or self.kind == "model" else layout(self._shape)
+
+    def _recalled(self, completed: ev.EffectCompleted) -> Any:
+        """The result as its type now reads it. A default that varies is stored, once it is made."""
+        returns = self._returns
+        if completed.returns == returns:
+            return self._decoded(completed.result)
+        try:
+            upgrade = Upgrade(self._shape, completed.result, completed.returns)
+        except Mismatch as mismatch:
+            self._refuse_result(mismatch)
+        result = self._decoded(upgrade.wire)
+        if upgrade.varying:
+            wire = encode(self._host, result, f"result of effect {self.key!r}", self._shape)
+            self._host.record(ev.Upgraded(*self.task, slot=self.slot, value=wire, returns=returns))
+        return result
+
     def _decoded(self, wire: Wire, *, lax: bool = False) -> Any:
         try:
             return self._shape.decode(wire, Reading(lax=lax))
         except Mismatch as mismatch:
-            subject = f"The recorded result of effect {self.key!r} (recover's `fresh` discards it)"
-            self._raise_for_good(refusal_of(self._host, mismatch, subject))
+            self._refuse_result(mismatch)
+
+    def _refuse_result(self, mismatch: Mismatch) -> NoReturn:
+        subject = f"The recorded result of effect {self.key!r} (recover's `fresh` discards it)"
+        self._raise_for_good(refusal_of(self._host, mismatch, subject))
 
     def _record(self, event_type: type[ev.EffectEvent], /, **fields: Any) -> None:
         event = event_type(*self.task, key=self.key, occurrence=self.occurrence, **fields)

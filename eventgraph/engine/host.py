@@ -18,10 +18,13 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, NamedTuple, NoReturn, Protocol
 
+from msgspec import UNSET
+
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
 from eventgraph.core.codec.shapes import Shape
-from eventgraph.core.codec.untyped import SHOWN, type_spec
+from eventgraph.core.codec.untyped import OFFERED, SHOWN, type_spec
+from eventgraph.core.codec.upgrades import Upgrade, repeats
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire, equivalent
 from eventgraph.core.errors import EventgraphError
 from eventgraph.core.limits import check_value
@@ -198,18 +201,19 @@ def ask(
     shape: Shape,
     timeout: float | timedelta | None = None,
     default: Any = None,
+    value: Any = UNSET,
 ) -> Any:
     """The answer in `slot`, if it is an answer to this question. Otherwise asks, and halts.
 
-    Call it within `recording`.
+    `value` is what `question` was encoded from. Call it within `recording`.
     """
     asked, why, deadline = host.folded.questions.get(slot), None, None
     if asked and asked.timed_out and timeout in (0, timedelta(0)):
         return default  # Nobody sees such a question, and one that changes would recur for ever.
-    if asked and asked.answered and (asked.unbound or equivalent(asked.value, question)):
+    if asked and asked.answered and (asked.unbound or is_same(asked.value, question, value)):
         # The answer fitted the stored `type_spec`. If its class refuses it, ask again.
         try:
-            answer = default if asked.timed_out else shape.decode(asked.answer, Reading(lax=True))
+            answer = default if asked.timed_out else _answer(host, slot, shape)
         except Mismatch as mismatch:
             why, deadline = storable(str(mismatch.error("The answer"))), asked.deadline_us
         else:
@@ -233,3 +237,21 @@ def ask(
         )
     )
     halt(host, ASKED)
+
+
+def is_same(recorded: Wire, wire: Wire, value: Any) -> bool:
+    """Whether `value`, which is stored as `wire`, is what was recorded under earlier classes."""
+    return equivalent(recorded, wire) or (value is not UNSET and repeats(value, recorded))
+
+
+def _answer(host: TaskHost, slot: str, shape: Shape) -> Any:
+    """The answer as its type now reads it. A default that varies is stored, once it is made."""
+    asked = host.folded.questions[slot]
+    was = None if asked.expects == type_spec(shape) else asked.expects
+    upgrade = Upgrade(shape, asked.answer, was, lax=True)
+    answer = shape.decode(upgrade.wire if was else asked.answer, Reading(lax=True))
+    if not upgrade.varying:
+        return answer
+    whole = OFFERED.encode(answer)
+    host.record(ev.Upgraded(*host.address, slot=slot, value=whole))
+    return shape.decode(whole, Reading(lax=True))

@@ -30,6 +30,7 @@ from msgspec import Struct
 from eventgraph.core.channels import Cell, Channels, diff, needs_change
 from eventgraph.core.codec.shapes import ListShape
 from eventgraph.core.codec.untyped import Flattening, admit, plain
+from eventgraph.core.codec.upgrades import read_stored
 from eventgraph.core.codec.wire import (
     BORROWED,
     FrozenDict,
@@ -198,7 +199,7 @@ class StateReader:
     def _decode(self, name: str, wire: Wire, reading: Reading) -> Any:
         shape = self.program.channels[name].shape
         try:
-            return None if wire is None else shape.decode(wire, reading)
+            return None if wire is None else read_stored(shape, wire, reading)
         except Mismatch as mismatch:
             difference = str(mismatch.error(f"the stored value of channel {name!r}"))
             raise GraphChanged(
@@ -416,7 +417,9 @@ def written_value(program: Program, write: Write) -> Any:
         return None
     plan = program.channels[write.channel]
     try:
-        value = (plan.shape if write.replace else plan.write_shape).decode(write.value, Reading())
+        value = read_stored(
+            plan.shape if write.replace else plan.write_shape, write.value, Reading()
+        )
     except Mismatch as mismatch:
         subject = f"A stored write to channel {write.channel!r}"
         raise mismatch.error(subject, channel=write.channel) from None
@@ -495,7 +498,7 @@ class Draft:
         plan, cell = self._reader.program.channels[name], self.channels.cells[name]
         view = self._reader.view(name, cell)
         old = view.value if view.shareable else self._reader.rebuilt(name, cell)
-        new = plan.reducer(old, plan.write_shape.decode(write.value, Reading()))
+        new = plan.reducer(old, read_stored(plan.write_shape, write.value, Reading()))
         extends = view.shareable and isinstance(plan.shape, ListShape) and _extends(new, old)
         new = new[len(old) :] if extends else new
         check_value(new, self._reader.program.limits)

@@ -28,6 +28,7 @@ from eventgraph.core.codec.shapes import (
     is_text,
 )
 from eventgraph.core.codec.untyped import admit
+from eventgraph.core.codec.upgrades import has_classes, layout, read_stored
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire
 from eventgraph.core.errors import InvalidGraph
 from eventgraph.core.topology import CUSTOM, ChannelSpec
@@ -91,8 +92,18 @@ def _plan(name: str, channel: Channel) -> ChannelPlan:
             f"Channel {name!r} is a {declared.name}, which the reducer `{label}` cannot serve: "
             "`append` is for lists, `merge` for dicts and `add` for numbers."
         )
-    spec = ChannelSpec(declared.name, label, _initial(name, channel, label, shape))
+    spec = ChannelSpec(
+        declared.name,
+        label,
+        _initial(name, channel, label, shape),
+        _class_layout(shape),
+        _class_layout(write_shape) if label.startswith(CUSTOM) else None,
+    )
     return ChannelPlan(spec, shape, write_shape, reducer, bool(reducers))
+
+
+def _class_layout(shape: Shape) -> Wire:
+    return spec if has_classes(spec := layout(shape)) else None
 
 
 def can_take(function: Any, count: int) -> bool:
@@ -158,7 +169,8 @@ class _Appended(Shape):
         return [wire] if type(wire) is list else wire
 
     def decode(self, wire: Wire, reading: Reading) -> Any:
-        return (self._listing if type(wire) is list else self._listing.item).decode(wire, reading)
+        shape = self._listing if type(wire) is list else self._listing.item
+        return read_stored(shape, wire, reading)
 
 
 def _custom_writes(declared: Shape, reducer: Reducer) -> Shape:

@@ -33,7 +33,8 @@ def test_only_threads_that_cannot_go_on_are_listed(db, changed, reason):
         engine.resume("done", True)
     assert check(graph(), db) == []
     assert check(graph(host="other"), db, renames={"host": "other"}) == []
-    [found] = check(changed, db)
+    found, *finished = check(changed, db)
+    assert [each.thread for each in finished] == (["done"] if "'x'" in reason else [])
     assert (found.thread, found.status) == ("waiting", "interrupted")
     assert reason in found.reasons[0]
     with Engine(changed, db) as engine, pytest.raises(Exception, match=reason) as refusal:

@@ -403,7 +403,7 @@ def _origin(write: debug.ChannelWrite | None) -> tuple[str, str, str]:
 def check_command(
     graph: str, name: str | None, renames: dict[str, str], db: str, as_json: bool
 ) -> None:
-    """List the unfinished threads that GRAPH could not continue, and why.
+    """List the threads that GRAPH could not continue, why, and what to do.
 
     No node runs. The exit status is 1 if there are any.
     """
@@ -417,10 +417,14 @@ def check_command(
             output.json_line(asdict(each))
         else:
             output.line(each.thread, status_cell(each.status), "; ".join(each.reasons))
+    for remedy in () if as_json else dict.fromkeys(each.remedy for each in found):
+        threads = [each.thread for each in found if each.remedy == remedy]
+        more = f" and {len(threads) - 3} more" if len(threads) > 3 else ""
+        output.remark(f"For {', '.join(threads[:3])}{more}: {remedy}")
     if found:
         click.get_current_context().exit(ExitStatus.FAILED)
     if is_known:
-        output.remark(f"It can continue every unfinished thread of {name!r}.")
+        output.remark(f"It can continue every thread of {name!r}.")
     else:
         output.remark(f"No thread follows a graph named {name!r}. After a rename, pass --name.")
 

@@ -378,7 +378,7 @@ class RecordShape(FieldsShape):
         declared = record.fields()
         required = frozenset(name for name, needed in declared.items() if needed)
         super().__init__(record.cls.__name__, required, open=record.takes_extra_fields)
-        self._record, self._names = record, tuple(declared)
+        self.record, self._names = record, tuple(declared)
 
     def encode(self, value: Any, depth: int = 0) -> Wire:
         if not self._holds(value):
@@ -386,10 +386,10 @@ class RecordShape(FieldsShape):
         return super().encode(self.parts(value), depth)
 
     def parts(self, value: Any) -> dict[str, Any]:
-        return {**self._record.constants, **self._record.parts(value, self._names)}
+        return {**self.record.constants, **self.record.parts(value, self._names)}
 
     def decode(self, wire: Wire, reading: Reading) -> Any:
-        record = self._record
+        record = self.record
         validate = reading.lax and tag_of(wire) != NAMED  # A named value was an instance already.
         # Each reader gets a mutable object of its own, so nothing inside needs freezing.
         inside = reading if record.frozen else Reading(lax=reading.lax)
@@ -407,8 +407,8 @@ class RecordShape(FieldsShape):
 
     def _holds(self, value: Any) -> bool:
         # A subclass would come back as this class. pydantic makes `Box[int]` a subclass of `Box`.
-        generic = getattr(self._record.cls, "__pydantic_generic_metadata__", {})
-        return type(value) is self._record.cls or type(value) is generic.get("origin")
+        generic = getattr(self.record.cls, "__pydantic_generic_metadata__", {})
+        return type(value) is self.record.cls or type(value) is generic.get("origin")
 
 
 class EnumShape(Shape):

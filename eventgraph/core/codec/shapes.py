@@ -402,7 +402,7 @@ class UnionShape(Shape):
                 continue
             taken = wire is None and self._optional
             if taken or any(fits(earlier, wire) for earlier in self.members[:index]):
-                return tagged(NAMED, [self._label(index), wire])
+                return tagged(NAMED, [self.label(index), wire])
             return wire
         raise self._nearest(mismatches, value)
 
@@ -412,7 +412,7 @@ class UnionShape(Shape):
         if tag_of(wire) == NAMED:
             label, bare = wire["v"]
             for index, member in enumerate(self.members):
-                if self._label(index) == label:
+                if self.label(index) == label:
                     return member.decode(bare, reading)
         mismatches: list[Mismatch] = []
         members = self.members
@@ -425,7 +425,7 @@ class UnionShape(Shape):
                 mismatches.append(mismatch)
         raise self._nearest(mismatches, ANY.decode(wire, Reading()))
 
-    def _label(self, index: int) -> str:
+    def label(self, index: int) -> str:
         name = self.members[index].name
         namesakes = sum(member.name == name for member in self.members[:index])
         return f"{name}#{namesakes}" if namesakes else name

@@ -198,13 +198,18 @@ def check_stored(wire: Wire, *, is_operand: bool = False, may_borrow: bool = Fal
         raise CorruptLog(f"A stored value is malformed: {error}.") from None
 
 
-def type_spec(shape: Shape, outer: tuple[Shape, ...] = ()) -> Wire:
-    """Describe `shape`. None stands for any plain value."""
-    if shape in outer:
+def type_spec(
+    shape: Shape, outer: tuple[Shape, ...] = (), spelled: dict[str, Shape] | None = None
+) -> Wire:
+    """Describe `shape`. None stands for any plain value.
+
+    With `spelled`, which collects the classes, each is described once, and enums have names.
+    """
+    if shape in outer or (spelled and spelled.get(shape.name) is shape):
         return ["again", shape.name] if isinstance(shape, FieldsShape) else "unchecked"
 
     def inner(part: Shape) -> Wire:
-        return type_spec(part, (*outer, shape))
+        return type_spec(part, (*outer, shape), spelled)
 
     match shape:
         case ScalarShape():
@@ -214,7 +219,8 @@ def type_spec(shape: Shape, outer: tuple[Shape, ...] = ()) -> Wire:
         case EnumShape() if issubclass(shape.cls, Flag):
             return "unchecked"
         case EnumShape():
-            return ["one_of", [shape.encode(member) for member in shape.cls]]
+            name = [] if spelled is None else [shape.name]
+            return ["one_of", [shape.encode(member) for member in shape.cls], *name]
         case ListShape():
             return ["list", inner(shape.item)]
         case CollectionShape():
@@ -228,6 +234,8 @@ def type_spec(shape: Shape, outer: tuple[Shape, ...] = ()) -> Wire:
         case GuardedShape():
             return inner(shape.inner)
         case FieldsShape():
+            if spelled is not None:
+                spelled[shape.name] = shape
             fields = {name: inner(field) for name, field in shape.fields.items()}
             return ["fields", shape.name, fields, sorted(shape.required), shape.open]
     return None
@@ -251,6 +259,10 @@ def from_type_spec(data: Wire, named: dict[str, Shape] | None = None) -> Shape:
             return known[name]
         case ["one_of", list(choices)]:
             return LiteralShape([(plain(wire), wire) for wire in choices])
+        case ["one_of", list(choices), str(name)]:
+            enum = inner(["one_of", choices])
+            enum.name = name
+            return enum
         case ["list", item]:
             return ListShape(inner(item))
         case [str(kind), item] if kind in _COLLECTIONS:
