@@ -68,6 +68,7 @@ VARIABLES = {
 NAME_COLUMNS = {"Attribute", "Attributes", "Field", "Fields", "Keys", "Member", "Option"}
 NOT_OURS = {
     *("Client", "ConnectTimeout", "Decimal", "Literal", "Path", "PoolTimeout", "ReadTimeout"),
+    *("Counter", "OrderedDict", "SecretStr"),
     *("Order", "f", "on_abandon", "route"),
     *("Enter", "Esc", "PgDn", "PgUp", "Tab"),
     *("Crash", "added", "changed", "exception", "mode", "pattern", "removed"),

@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from inspect import Parameter, Signature, getdoc, iscoroutinefunction, signature, unwrap
+from inspect import Parameter, Signature, getdoc, iscoroutinefunction, unwrap
 from math import isfinite
 from textwrap import dedent, indent
-from types import SimpleNamespace
 from typing import (
     Annotated,
     Any,
@@ -25,13 +24,13 @@ from typing import (
     Unpack,
     get_args,
     get_origin,
-    get_type_hints,
     overload,
 )
 
 from eventgraph.agents.schemas import from_json, object_schema
 from eventgraph.core.errors import EventgraphError, InvalidArgument, suggest
 from eventgraph.engine.context import Context
+from eventgraph.graph.schema import hint_of, signature_of
 from eventgraph.models.messages import ToolSpec
 
 P = ParamSpec("P")
@@ -174,7 +173,7 @@ class _Parameters:
         self._function = function
         code = _underlying(function)
         self.is_async = iscoroutinefunction(code) or iscoroutinefunction(unwrap(code))
-        declared = signature(function).parameters.values()
+        declared = signature_of(function).parameters.values()
         self._takes_any = any(p.kind is Parameter.VAR_KEYWORD for p in declared)
         # What a partial has bound, such as a client, is no more the model's than the context is.
         self._bound = function.keywords if isinstance(function, partial) else {}
@@ -250,9 +249,7 @@ def _without_field(parameter: Parameter) -> Parameter:
 def _hint(parameter: Parameter, namespace: dict[str, Any]) -> Any:
     if parameter.annotation is Signature.empty:
         return Context if parameter.name == "ctx" else Any
-    # One at a time, so that a return type imported only for type checkers does no harm.
-    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
-    return get_type_hints(holder, {"Context": Context} | namespace, include_extras=True)["hint"]
+    return hint_of(parameter, {"Context": Context} | namespace)
 
 
 def _annotated_description(hint: Any) -> str | None:

@@ -1,5 +1,6 @@
 """Bounds that stop a runaway graph before it has used up the machine, and the checks for them."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from decimal import Decimal
 from pathlib import PurePath
@@ -9,8 +10,10 @@ from typing import Any, TypeVar
 from msgspec import Struct, structs
 
 from eventgraph.core.codec.declared import shape_of
+from eventgraph.core.codec.pydantic_models import ModelShape, serialized
 from eventgraph.core.codec.records import RecordShape
-from eventgraph.core.codec.wire import DEPTH_MAX, TooDeep, TooLarge
+from eventgraph.core.codec.shapes import GuardedShape
+from eventgraph.core.codec.wire import BY_TYPE, DEPTH_MAX, TooDeep, TooLarge
 from eventgraph.core.errors import InvalidArgument
 
 Stored = Callable[[Sequence[Any]], Sequence[Any]]
@@ -80,10 +83,12 @@ def check_together(values: Iterable[Any], limits: Limits) -> None:
 class _SizeCounter:
     """Counts a shared part only once, so a value that doubles at each level is refused quickly."""
 
-    __slots__ = ("_known", "_limits", "_stored")
+    __slots__ = ("_foreign", "_known", "_limits", "_stored")
 
     def __init__(self, limits: Limits, stored: Stored | None) -> None:
         self._limits, self._stored = limits, stored
+        self._foreign = 0
+        """How many values of unknown size were met, for which a model's serializer may answer."""
         self._known: dict[tuple[int, int], tuple[int, object]] = {}
 
     def size_of(self, items: Iterable[Any], depth: int, size: int = 0) -> int:
@@ -108,7 +113,14 @@ class _SizeCounter:
             parts = self._parts(value)
             if parts is not None and depth >= self._limits.value_depth:
                 raise TooDeep(self._limits.value_depth)
+            foreign = self._foreign
             size = _length(value) if parts is None else self.size_of(parts, depth)
+            if parts is None and _is_foreign(type(value)):
+                self._foreign += 1
+                return size
+            if self._foreign > foreign and isinstance(shape_of(type(value)), ModelShape):
+                self._foreign = foreign
+                size = max(size, self.size_of([serialized(value)], depth - 1))
             self._known[key] = size, value  # Holding the value keeps its id from being reused.
         return self._known[key][0]
 
@@ -117,7 +129,7 @@ class _SizeCounter:
             return [*value, *value.values()]
         if isinstance(value, list | tuple):
             return self._stored(value) if self._stored else value
-        if isinstance(value, set | frozenset):
+        if isinstance(value, set | frozenset | deque):
             return value
         shape = shape_of(type(value))
         return shape.parts(value).values() if isinstance(shape, RecordShape) else None
@@ -126,3 +138,7 @@ class _SizeCounter:
 def _length(scalar: Any) -> int:
     """The length of a scalar that is stored as unbounded text, and 0 for any other."""
     return len(str(scalar)) if isinstance(scalar, Decimal | PurePath) else 0
+
+
+def _is_foreign(kind: type) -> bool:
+    return kind not in BY_TYPE and type(shape_of(kind)) is GuardedShape

@@ -6,7 +6,7 @@ the user's code, and the shapes that check values, which exist only in the proce
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from inspect import Parameter, iscoroutinefunction, signature
+from inspect import Parameter, iscoroutinefunction
 from typing import Any
 
 from msgspec import Struct
@@ -17,7 +17,7 @@ from eventgraph.core.limits import Limits
 from eventgraph.core.rules import check_signal
 from eventgraph.core.topology import END, START, NodeSpec, Topology
 from eventgraph.graph.builder import Condition, Graph, Node, OnAbandon, Retry, Route
-from eventgraph.graph.schema import ChannelPlan, can_take, plan_channels
+from eventgraph.graph.schema import ChannelPlan, can_take, plan_channels, signature_of
 
 
 class Function(Struct, frozen=True):
@@ -189,7 +189,7 @@ def _is_async(function: Any) -> bool:
 
 def _function(name: str, function: Any, *, remote: bool) -> Function:
     try:
-        declared = signature(function)
+        declared = signature_of(function)
         parameters = list(declared.parameters.values())
         second = parameters[1] if len(parameters) > 1 else None
         # In `lambda state, i=i: ...` the second parameter is not asking for the context.

@@ -4,16 +4,19 @@ A plan has two shapes, since a reducer may be handed something else than its cha
 channel of `Annotated[list[str], append]` holds a list, and takes a list or one string.
 """
 
+import sys
+from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import copy
 from decimal import Decimal
-from inspect import iscoroutinefunction, signature
-from types import UnionType
+from inspect import Parameter, Signature, iscoroutinefunction, signature, unwrap
+from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from msgspec import UNSET, Struct
 
+from eventgraph.core.codec.containers import DefaultDictShape, DequeShape, DictSubclassShape
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.records import FieldsShape, RecordShape, is_typed_dict, typed_dict_fields
 from eventgraph.core.codec.shapes import (
@@ -90,7 +93,8 @@ def _plan(name: str, channel: Channel) -> ChannelPlan:
     else:
         raise InvalidGraph(
             f"Channel {name!r} is a {declared.name}, which the reducer `{label}` cannot serve: "
-            "`append` is for lists, `merge` for dicts and `add` for numbers."
+            "`append` is for lists, `merge` for dicts and `add` for numbers. For any other type, "
+            "such as a deque or a defaultdict with no declared values, give a function f(old, new)."
         )
     spec = ChannelSpec(
         declared.name,
@@ -106,10 +110,25 @@ def _class_layout(shape: Shape) -> Wire:
     return spec if has_classes(spec := layout(shape)) else None
 
 
+def signature_of(function: Any) -> Signature:
+    """Like `inspect.signature`, but an annotation may name what only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return signature(function, annotation_format=Format.FORWARDREF)
+    return signature(function)
+
+
+def hint_of(parameter: Parameter, namespace: dict[str, Any]) -> Any:
+    """One parameter's type, whatever the others name. Raises `NameError` if it is not defined."""
+    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    return get_type_hints(holder, namespace, include_extras=True)["hint"]
+
+
 def can_take(function: Any, count: int) -> bool:
     """Whether `function` can be called with that many positional arguments."""
     try:
-        signature(function).bind(*[None] * count)
+        signature_of(function).bind(*[None] * count)
     except ValueError:
         pass  # A built-in such as `max` has no signature to check.
     except TypeError:
@@ -149,6 +168,9 @@ def _built_in_shapes(reducer: str, declared: Shape) -> tuple[Shape, Shape] | Non
         if reducer == "merge" and (member is ANY or isinstance(member, DictShape)):
             mapping = member if isinstance(member, DictShape) else DictShape(ANY, ANY)
             return mapping, mapping
+        if reducer == "merge" and isinstance(member, DictSubclassShape):
+            merged = member.for_merging()
+            return (merged, merged) if merged else None
         if reducer == "merge" and type(member) is FieldsShape:
             partial = copy(member)
             partial.required = frozenset()
@@ -177,13 +199,14 @@ def _custom_writes(declared: Shape, reducer: Reducer) -> Shape:
     """A custom reducer may take the channel's type, its items, its own hint, or plain data."""
     members = _members(declared)
     shapes = [declared]
-    shapes += [m.item for m in members if isinstance(m, ListShape | CollectionShape)]
+    shapes += [m.item for m in members if isinstance(m, ListShape | CollectionShape | DequeShape)]
     shapes += [
-        m.value for m in members if isinstance(m, DictShape) and type(m.value) is RecordShape
+        m.value for m in members if isinstance(m, DictShape) and isinstance(m.value, RecordShape)
     ]
     with suppress(NameError, TypeError, ValueError, LookupError):
-        parameter = list(signature(reducer).parameters)[1]
-        shapes.append(shape_of(get_type_hints(reducer, include_extras=True)[parameter]))
+        new = list(signature_of(reducer).parameters.values())[1]
+        if new.annotation is not Parameter.empty:
+            shapes.append(shape_of(hint_of(new, getattr(unwrap(reducer), "__globals__", {}))))
     return UnionShape([*shapes, ANY])
 
 
@@ -214,6 +237,10 @@ def _empty(shape: Shape) -> Wire:
         0,
         Decimal(),
         False,
+        Counter(),
+        OrderedDict(),
+        deque(),
+        *(member.empty() for member in _members(shape) if isinstance(member, DefaultDictShape)),
     )
     for candidate in candidates:
         with suppress(Mismatch):

@@ -19,8 +19,8 @@ import msgspec
 
 from eventgraph.core.codec.records import FieldsShape
 from eventgraph.core.codec.shapes import Shape, UnionShape
-from eventgraph.core.codec.untyped import OFFERED, from_type_spec
-from eventgraph.core.codec.wire import Mismatch, Reading, equivalent, to_json
+from eventgraph.core.codec.untyped import OFFERED, from_type_spec, is_as_recorded
+from eventgraph.core.codec.wire import Mismatch, Reading, to_json
 from eventgraph.core.errors import (
     InvalidAnswer,
     InvalidResume,
@@ -189,7 +189,7 @@ def _could_be_a_repeat(thread: Thread, waiting: Waiting, answer: Any) -> bool:
     if not (is_approval and thread.last_answer and thread.last_answer.bare):
         return False
     try:
-        return equivalent(OFFERED.encode(answer), thread.last_answer.answer)
+        return is_as_recorded(thread.last_answer.answer, OFFERED.encode(answer))
     except Mismatch:
         return False
 

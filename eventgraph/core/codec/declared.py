@@ -4,6 +4,7 @@ from collections import Counter, abc, defaultdict
 from collections.abc import Callable
 from enum import Enum
 from functools import lru_cache, partial
+from inspect import isabstract
 from pathlib import PurePath
 from types import NoneType, UnionType
 from typing import (
@@ -19,9 +20,12 @@ from typing import (
 
 import msgspec
 
+from eventgraph.core.codec.containers import CONTAINER_CLASSES, container_shape
+from eventgraph.core.codec.pydantic_models import ModelShape
 from eventgraph.core.codec.records import (
     EnumShape,
     FieldsShape,
+    PydanticClass,
     RecordShape,
     TextShape,
     is_typed_dict,
@@ -44,14 +48,14 @@ from eventgraph.core.codec.shapes import (
     TupleShape,
     UnionShape,
 )
-from eventgraph.core.codec.wire import BY_TYPE, Mismatch, Wire
+from eventgraph.core.codec.wire import BY_TYPE, Mismatch, Wire, without_numpy
 from eventgraph.core.errors import InvalidGraph
 
 _PATHS = [kind for kind in BY_TYPE if issubclass(kind, PurePath)]
 _LISTS = (list, abc.MutableSequence)
 _DICTS = (dict, abc.Mapping, abc.MutableMapping)
 _ABSTRACT = (abc.Sequence, abc.Set, abc.MutableSet, abc.Iterable, abc.Collection)
-_CONTAINERS = (*_LISTS, *_DICTS, *_ABSTRACT, tuple, set, frozenset)
+_CONTAINERS = (*_LISTS, *_DICTS, *_ABSTRACT, tuple, set, frozenset, *CONTAINER_CLASSES)
 _SELF_NESTING_MAX = 12
 """How deep a generic class may nest within itself, as in `Box[Box[int]]`."""
 
@@ -112,6 +116,8 @@ class _Compiler:
         inner = [self.shape(argument) for argument in arguments if argument is not ...]
         if origin is tuple and hasattr(declared, "__args__") and ... not in arguments:
             return TupleShape(inner)
+        if origin in CONTAINER_CLASSES:
+            return container_shape(origin, inner, _bare_class(arguments[-1]) if arguments else None)
         return _container(origin, inner)
 
     def _annotated(self, base: Any, notes: tuple[Any, ...]) -> Shape:
@@ -166,7 +172,7 @@ class _Compiler:
         elif record := record_class(cls):
             written = record.hints()
             hints = specialised({f: written.get(f, Any) for f in record.fields()}, declared)
-            shape = RecordShape(record)
+            shape = ModelShape(record) if isinstance(record, PydanticClass) else RecordShape(record)
             shape.fields.update({k: _literal(value) for k, value in record.constants.items()})
         else:
             return _foreign(cls)
@@ -187,6 +193,15 @@ class _Quoted(AnyShape):
             f"this {type(value).__name__} cannot be stored, since its type {self._text!r} is "
             "only a name in quotes. Declare the type itself"
         )
+
+
+def _bare_class(declared: Any) -> type | None:
+    """`list` for `list[int]`, and None for a type that is not one class which can be built."""
+    origin = get_origin(declared) or declared
+    if origin is Annotated:
+        return _bare_class(get_args(declared)[0])
+    is_class = isinstance(origin, type) and origin not in (Any, object, Union, UnionType)
+    return origin if is_class and not isabstract(origin) else None
 
 
 def _literal(*values: Any) -> Shape:
@@ -211,7 +226,7 @@ def _container(origin: type, arguments: list[Shape]) -> Shape:
 
 
 def _constrained(constraint: Any, value: Any) -> Any:
-    msgspec.convert(value, constraint)
+    msgspec.convert(without_numpy(value), constraint)
     return value
 
 
@@ -226,8 +241,8 @@ def _foreign(cls: type) -> Shape:
     def check(value: Any) -> Any:
         if type(value) is cls:
             raise TypeError(
-                f"a {cls.__name__} cannot be stored. Declare a list, dict, set, tuple, dataclass, "
-                "Struct or pydantic model in its place"
+                f"a {cls.__name__} cannot be stored as it is. Convert it to plain data, or make it "
+                "a field of a pydantic model whose serializer and validator give it back equal"
             )
         # A pydantic marker such as `EmailStr` validates into instances of another class.
         if not isinstance(value, cls) and not hasattr(cls, "__get_pydantic_core_schema__"):

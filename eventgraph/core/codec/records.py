@@ -9,16 +9,17 @@ import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
+from copy import copy, deepcopy
 from enum import Enum
 from functools import cached_property
 from inspect import get_annotations
-from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Self, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 
 from eventgraph.core.codec.shapes import ANY, LiteralShape, Shape, dict_pairs, dict_wire, is_dict
 from eventgraph.core.codec.wire import (
+    MODEL,
     NAMED,
     FrozenDict,
     Mismatch,
@@ -71,8 +72,9 @@ def _resolving(cls: type) -> Iterator[None]:
         yield
     except NameError as error:
         raise InvalidGraph(
-            f"{problem}: {error}. Define or import that name at the top level of the module: "
-            "quotes and `from __future__ import annotations` hide the names inside a function."
+            f"{problem}: {error}. Define or import that name at the top level of the module, and "
+            "not under `if TYPE_CHECKING`: values are checked against it and rebuilt from it. "
+            "Quotes and `from __future__ import annotations` hide the names inside a function."
         ) from error
     except (AttributeError, SyntaxError, TypeError) as error:
         raise InvalidGraph(f"{problem}: {error}.") from error
@@ -222,7 +224,7 @@ class _Struct(RecordClass):
         return value
 
 
-class _Pydantic(RecordClass):
+class PydanticClass(RecordClass):
     validates_json = True
 
     def __init__(self, cls: Any) -> None:
@@ -259,6 +261,11 @@ class _Pydantic(RecordClass):
             self._fill(value, parts, value.__pydantic_private__)
         return value
 
+    def unset(self, fields: dict[str, Any]) -> set[str]:
+        """Unless the stored value says otherwise, a field that holds its default was not given."""
+        declared = self.cls.model_fields
+        return {name for name, field in declared.items() if is_default(fields[name], field)}
+
     def _fill(self, value: Any, parts: dict[str, Any], private: dict[str, Any] | None) -> None:
         declared = self.cls.model_fields
         fields = {
@@ -266,22 +273,24 @@ class _Pydantic(RecordClass):
             for name, field in declared.items()
         }
         extra = {name: part for name, part in parts.items() if name not in declared}
-        # Which fields were set is not stored. One that holds its default is taken to be unset.
-        unset = {name for name, field in declared.items() if _is_default(fields[name], field)}
         value.__setstate__(
             {
                 "__dict__": fields,
-                "__pydantic_fields_set__": parts.keys() - unset,
+                "__pydantic_fields_set__": parts.keys() - self.unset(fields),
                 "__pydantic_extra__": extra if self.takes_extra_fields else None,
                 "__pydantic_private__": private,
             }
         )
 
 
-def _is_default(part: Any, field: Any) -> bool:
-    if field.default_factory in (list, dict, set):
-        return not part
-    return isinstance(part, type(field.default)) and bool(part == field.default)
+def is_default(part: Any, field: Any) -> bool:
+    """Whether a pydantic field holds its default, as far as that shows without calling code."""
+    try:
+        if field.default_factory in (list, dict, set):
+            return not part
+        return isinstance(part, type(field.default)) and bool(part == field.default)
+    except (TypeError, ValueError):  # An array or a table has no one truth value.
+        return False
 
 
 def _check_kept(name: str, original: Mapping[str, Any], restored: Mapping[str, Any]) -> None:
@@ -310,7 +319,7 @@ def record_class(cls: type) -> RecordClass | None:
         return RecordClass(cls)
     pydantic = sys.modules.get("pydantic")  # Whoever has a model has imported it.
     if pydantic and issubclass(cls, pydantic.BaseModel):
-        return _Pydantic(cls)
+        return PydanticClass(cls)
     return None
 
 
@@ -332,11 +341,22 @@ class FieldsShape(Shape):
         return dict_wire(list(parts.items()))
 
     def decode(self, wire: Wire, reading: Reading) -> Any:
-        parts = self._decode_parts(_unnamed(self, wire), reading)
+        bare = without_name(self, wire)
+        if tag_of(bare) == MODEL:
+            if reading.lax:
+                return ANY.decode(bare, Reading())  # An instance, which its own class has checked.
+            return self.with_notes(bare["v"]).decode(bare["v"]["fields"], reading)
+        parts = self._decode_parts(bare, reading)
         return FrozenDict(parts) if reading.frozen else parts
 
+    def with_notes(self, notes: Wire) -> Self:
+        """The shape of one stored model, in which the fields that its notes name are plain data."""
+        noted, names = copy(self), [*notes.get("defaults", ()), *notes.get("serialized", ())]
+        noted.fields = self.fields | {name: ANY for name in names if name in self.fields}
+        return noted
+
     def _decode_parts(self, wire: Wire, reading: Reading) -> dict[str, Any]:
-        pairs = dict_pairs(wire)
+        pairs = dict_pairs(wire["v"]["fields"] if tag_of(wire) == MODEL else wire)
         if pairs is None or any(type(key) is not str for key, _ in pairs):
             raise WrongType(self.name, ANY.decode(wire, Reading()))
         return self._convert(dict(pairs), lambda shape, part: shape.decode(part, reading))
@@ -396,7 +416,7 @@ class RecordShape(FieldsShape):
         if validate and record.validates_json:
             parts = ANY.decode(wire, Reading())
         else:
-            parts = self._decode_parts(_unnamed(self, wire), inside)
+            parts = self._decode_parts(without_name(self, wire), inside)
         for name in record.constants:
             parts.pop(name, None)
         reading.shareable &= record.frozen
@@ -421,7 +441,7 @@ class EnumShape(Shape):
         return ANY.encode(value.value, depth)
 
     def decode(self, wire: Wire, reading: Reading) -> Any:
-        value = ANY.decode(_unnamed(self, wire), Reading())
+        value = ANY.decode(without_name(self, wire), Reading())
         try:
             return self.cls(value)
         except (ValueError, TypeError, ArithmeticError):  # A signalling NaN fails to compare.
@@ -447,7 +467,7 @@ class TextShape(Shape):
             raise WrongType(self.name, wire) from None
 
 
-def _unnamed(shape: Shape, wire: Wire) -> Wire:
+def without_name(shape: Shape, wire: Wire) -> Wire:
     if tag_of(wire) != NAMED:
         return wire
     name, bare = wire["v"]

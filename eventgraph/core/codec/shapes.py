@@ -15,6 +15,7 @@ import msgspec
 from eventgraph.core.codec.wire import (
     BY_TAG,
     BY_TYPE,
+    MODEL,
     NAMED,
     TAG,
     Declined,
@@ -26,11 +27,13 @@ from eventgraph.core.codec.wire import (
     TooDeep,
     Wire,
     WrongType,
+    class_name,
     deeper,
     identical,
     tag_of,
     tagged,
     to_json,
+    without_numpy,
 )
 from eventgraph.core.errors import CorruptLog, InvalidArgument
 
@@ -113,10 +116,15 @@ class AnyShape(Shape):
 
     def encode_other(self, value: Any, depth: int) -> Wire:
         """Store an instance of a class that has no tag."""
+        if (item := without_numpy(value)) is not value:
+            raise Mismatch(
+                f"a {class_name(value)} is stored only where {type(item).__name__} is declared "
+                "(on the channel, or with `returns=`). Declare that, or convert it with `.item()`"
+            )
         raise Mismatch(
-            f"a value of type {type(value).__name__} cannot be stored here. Convert it to plain "
-            "data or, for a dataclass, Struct, pydantic model or enum, declare its type "
-            "(on the channel, or with `returns=`). Clients belong in `context=`"
+            f"a value of type {class_name(value)} cannot be stored here. Convert it to plain data "
+            "or, for a dataclass, Struct, pydantic model, enum or class of `collections`, declare "
+            "its type (on the channel, or with `returns=`). Clients belong in `context=`"
         )
 
     def decode(self, wire: Wire, reading: Reading) -> Any:
@@ -131,6 +139,8 @@ class AnyShape(Shape):
             tag, data = wire[TAG], wire["v"]
             if tag == NAMED:
                 return self._decode_named(data, reading)
+            if tag == MODEL:
+                return self._decode_model(data, reading)
             if container := self._by_tag.get(tag):
                 if type(data) is not list:
                     raise TypeError(f"a {tag} is stored as a list")
@@ -138,6 +148,14 @@ class AnyShape(Shape):
             return BY_TAG[tag].read(self.decode(data, Reading()))
         except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
             raise CorruptLog(f"A stored value is malformed: {error!r}.") from error
+
+    def _decode_model(self, data: Wire, reading: Reading) -> Any:
+        notes = [names for key, names in data.items() if key != "fields"]
+        if not all(type(names) is list and all(map(is_text, names)) for names in notes):
+            raise TypeError("a model's notes are lists of names")
+        if dict_pairs(data["fields"]) is None:
+            raise TypeError("a model's fields are stored as a dict")
+        return self._dict.decode(data["fields"], reading)
 
     def _decode_named(self, data: Wire, reading: Reading) -> Any:
         match data:
@@ -159,9 +177,11 @@ class ScalarShape(Shape):
         self.verbatim = AnyShape.verbatim.intersection(self._kinds)
 
     def encode(self, value: Any, depth: int = 0) -> Wire:
-        if type(value) not in self._kinds:
-            raise WrongType(self.name, value)
-        return ANY.encode(value)
+        if type(value) in self._kinds:
+            return ANY.encode(value)
+        if type(item := without_numpy(value)) in self._kinds:
+            return ANY.encode(item)
+        raise WrongType(self.name, value)
 
     def decode(self, wire: Wire, reading: Reading) -> Any:
         if type(wire) in self.verbatim:
@@ -206,6 +226,8 @@ class LiteralShape(Shape):
         for choice, wire in self.choices:
             if type(choice) is type(value) and choice == value:
                 return wire
+        if (item := without_numpy(value)) is not value:
+            return self.encode(item)
         raise WrongType(self.name, value)
 
     def decode(self, wire: Wire, reading: Reading) -> Any:

@@ -6,13 +6,22 @@ log without its code has none for any value. This module stores such values (`SH
 (`type_spec`), so that an answer can be checked without the code that asked.
 """
 
+from collections import deque
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from enum import Enum, Flag
 from pathlib import Path, PurePath
 from types import NoneType
 from typing import Any, TypeAlias
 
+from eventgraph.core.codec.containers import (
+    CONTAINER_CLASSES,
+    DequeShape,
+    DictSubclassShape,
+    own_shape,
+)
 from eventgraph.core.codec.declared import shape_of
+from eventgraph.core.codec.pydantic_models import ModelShape
 from eventgraph.core.codec.records import EnumShape, FieldsShape, RecordShape
 from eventgraph.core.codec.shapes import (
     ANY,
@@ -32,6 +41,7 @@ from eventgraph.core.codec.wire import (
     BY_TAG,
     BY_TYPE,
     DEPTH_MAX,
+    MODEL,
     NAMED,
     TAG,
     Declined,
@@ -40,8 +50,10 @@ from eventgraph.core.codec.wire import (
     TooDeep,
     Wire,
     deeper,
+    equivalent,
     tag_of,
     tagged,
+    without_numpy,
 )
 from eventgraph.core.errors import CorruptLog
 
@@ -54,20 +66,44 @@ _OPERAND_DEPTH_EXTRA = 2  # Arguments wrap each value in two containers, as a ta
 
 
 class Flattening(AnyShape):
-    """Also takes record classes and enums, as the plain data that they hold."""
+    """Also takes whatever needs a declared type, such as a record, as the data that it holds."""
 
     def encode_other(self, value: Any, depth: int) -> Wire:
         if isinstance(value, Enum):
             return self.encode(value.value, deeper(depth))
         shape = shape_of(type(value))
         if isinstance(shape, RecordShape):
-            return self.encode(shape.parts(value), depth)
+            try:
+                return self.encode(shape.parts(value), depth)
+            except Mismatch as mismatch:
+                if isinstance(mismatch, TooDeep) or not isinstance(shape, ModelShape):
+                    raise
+            return without_notes(shape.encode(value, depth))
+        if type(value) in CONTAINER_CLASSES:
+            return self.encode(list(value) if type(value) is deque else dict(value), depth)
+        if (item := without_numpy(value)) is not value:
+            return self.encode(item, depth)
         return super().encode_other(value, depth)
 
 
 class _Naming(Flattening):
     def encode_other(self, value: Any, depth: int) -> Wire:
-        return tagged(NAMED, [type(value).__name__, super().encode_other(value, depth)])
+        if (item := without_numpy(value)) is not value:
+            return self.encode(item, depth)
+        if type(value) in CONTAINER_CLASSES:
+            data = own_shape(value, self).encode(value, depth)
+        else:
+            data = _noted(value, depth) or super().encode_other(value, depth)
+        return tagged(NAMED, [type(value).__name__, data])
+
+
+def _noted(value: Any, depth: int) -> Wire:
+    """A model in its exact form, whose tag keeps it from being validated again. Else None."""
+    if isinstance(shape := shape_of(type(value)), ModelShape):
+        with suppress(Mismatch):
+            wire = shape.encode(value, depth)
+            return wire if tag_of(wire) == MODEL else tagged(MODEL, {"fields": wire})
+    return None
 
 
 SHOWN = Flattening()
@@ -109,6 +145,8 @@ def bare(wire: Wire) -> Wire:
     tag = tag_of(wire)
     if tag == NAMED:
         return bare(wire["v"][1])
+    if tag == MODEL:
+        return wire["v"]["fields"]
     if tag == BORROWED:
         before, channel, start, stop, after = wire["v"]
         return [*before, f"<{channel}[{start}:{stop}]>", *after]
@@ -173,6 +211,13 @@ class Traversal:
             return BY_TAG[tag].write(self.binary(plain(wire), path))
         if tag == NAMED:
             return [self.type_name(data[0], path), self.value(data[1], path)]
+        if tag == MODEL:
+            return {
+                key: self.value(part, path)
+                if key == "fields"
+                else [self.type_name(name, path) for name in part]
+                for key, part in data.items()
+            }
         if tag in BY_TAG and not issubclass(BY_TAG[tag].type, PurePath):
             return self.scalar(tag, data)
         return self.value(data, path)
@@ -185,6 +230,21 @@ class _OwnItems(Traversal):
         return before + after
 
 
+class _WithoutNotes(Traversal):
+    def value(self, wire: Wire, path: KeyPath = ()) -> Wire:
+        return super().value(wire["v"]["fields"] if tag_of(wire) == MODEL else wire, path)
+
+
+def without_notes(wire: Wire) -> Wire:
+    """The value with each pydantic model as the dict of its fields."""
+    return _WithoutNotes().value(wire)
+
+
+def is_as_recorded(recorded: Wire, wire: Wire) -> bool:
+    """Like `equivalent`, but for a record from format 1, which has no notes on its models."""
+    return equivalent(recorded, wire) or equivalent(recorded, without_notes(wire))
+
+
 def check_stored(wire: Wire, *, is_operand: bool = False, may_borrow: bool = False) -> None:
     """Raise `CorruptLog` unless data that claims to be a stored value can be read as one."""
     if type(wire) in ANY.verbatim:
@@ -194,7 +254,7 @@ def check_stored(wire: Wire, *, is_operand: bool = False, may_borrow: bool = Fal
         ANY.encode(value, -_OPERAND_DEPTH_EXTRA if is_operand else 0)
     except (TooDeep, RecursionError):
         raise CorruptLog(f"A stored value is nested more than {DEPTH_MAX} deep.") from None
-    except (Mismatch, LookupError, TypeError, ValueError) as error:
+    except (Mismatch, LookupError, TypeError, ValueError, AttributeError) as error:
         raise CorruptLog(f"A stored value is malformed: {error}.") from None
 
 
@@ -218,6 +278,8 @@ def type_spec(
             return ["one_of", [wire for _, wire in shape.choices]]
         case EnumShape() if issubclass(shape.cls, Flag):
             return "unchecked"
+        case DequeShape() | DictSubclassShape():
+            return "unchecked" if spelled is None else inner(shape.contents)
         case EnumShape():
             name = [] if spelled is None else [shape.name]
             return ["one_of", [shape.encode(member) for member in shape.cls], *name]

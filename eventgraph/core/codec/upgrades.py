@@ -12,6 +12,7 @@ the `layout` of the declared type beside it, and an `Upgrade` reads old data for
 
 import dataclasses
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -21,6 +22,7 @@ from typing import Any
 import msgspec
 from msgspec import UNSET
 
+from eventgraph.core.codec.containers import CONTAINER_CLASSES, DequeShape, DictSubclassShape
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.records import FieldsShape, RecordShape
 from eventgraph.core.codec.shapes import (
@@ -36,8 +38,9 @@ from eventgraph.core.codec.shapes import (
     dict_wire,
     is_dict,
 )
-from eventgraph.core.codec.untyped import OFFERED, SHOWN, from_type_spec, type_spec
+from eventgraph.core.codec.untyped import OFFERED, SHOWN, from_type_spec, type_spec, without_notes
 from eventgraph.core.codec.wire import (
+    MODEL,
     NAMED,
     Mismatch,
     Reading,
@@ -94,6 +97,8 @@ class Upgrade:
             return wire
         if isinstance(new, UnionShape):
             return self._union(old, new, wire)
+        if isinstance(new, DequeShape | DictSubclassShape):
+            return self._container(old, new.contents, wire)
         was = self._member(old, wire)
         if isinstance(new, FieldsShape):
             if isinstance(was, FieldsShape) and _is_another(was, new, old):
@@ -125,8 +130,25 @@ class Upgrade:
         except Mismatch as mismatch:
             raise mismatch.within(step) from None
 
+    def _container(self, old: Shape | str, contents: Shape, wire: Wire) -> Wire:
+        """Walk the contents of a class of `collections`, past a limit or a factory beside them."""
+        name, bare = _split(wire)
+        match contents, bare:
+            case ListShape(), {"maxlen": _, "items": items}:
+                walked: Wire = bare | {"items": self._walk(old, contents, items)}
+            case DictShape(), [entries, factory]:
+                walked = [self._walk(old, contents, entries), factory]
+            case _:
+                walked = self._walk(old, contents, bare)
+        return tagged(NAMED, [name, walked]) if name else walked
+
     def _fields(self, was: Shape | str, new: FieldsShape, wire: Wire) -> Wire:
         name, bare = _split(wire)
+        if tag_of(bare) == MODEL:
+            notes = bare["v"]
+            fields = _split(self._fields(was, new.with_notes(notes), notes["fields"]))[1]
+            walked = tagged(MODEL, notes | {"fields": fields})
+            return tagged(NAMED, [name, walked]) if name else walked
         pairs = dict_pairs(bare)
         if pairs is None or any(type(key) is not str for key, _ in pairs):
             return wire
@@ -366,7 +388,7 @@ def repeats(value: Any, recorded: Wire) -> bool:
     A gained field must hold its default, unless that varies.
     """
     try:
-        return _repeats(value, recorded)
+        return _repeats(value, without_notes(recorded))
     except Mismatch:
         return False
 
@@ -375,6 +397,8 @@ def _repeats(value: Any, recorded: Wire) -> bool:
     name, recorded = _split(recorded)
     if name and tag_of(recorded) == NAMED:
         return _repeats(value, recorded)
+    if type(value) in CONTAINER_CLASSES:
+        value = list(value) if type(value) is deque else dict(value)
     now = SHOWN.encode(value)
     shape = None if type(now) is not dict or is_dict(value) else shape_of(type(value))
     if isinstance(shape, RecordShape):

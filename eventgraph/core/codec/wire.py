@@ -7,6 +7,7 @@ and dicts that state is read into, and the mark that redaction leaves.
 
 import re
 import reprlib
+import sys
 from base64 import b64decode, b64encode
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
@@ -26,6 +27,8 @@ Wire: TypeAlias = Any
 TAG = "$"
 NAMED = "as"
 """The tag of `[name, data]`, which picks one of several declared types. Nothing is imported."""
+MODEL = "model"
+"""The tag of `{"fields": data, ...}`: a pydantic model, with lists of field names as notes."""
 BORROWED = "borrowed"
 """The tag of `[items, channel, start, stop, items]`: a list with a channel's slice inside it."""
 
@@ -136,6 +139,23 @@ BY_TYPE = {scalar.type: scalar for scalar in SCALARS}
 BY_TAG = {scalar.tag: scalar for scalar in SCALARS}
 
 
+def without_numpy(value: Any) -> Any:
+    """The plain value that equals a scalar of numpy's, if there is one. Else `value` itself."""
+    numpy = sys.modules.get("numpy")  # Whoever has such a scalar has imported it.
+    if not (numpy and isinstance(value, numpy.generic)):
+        return value
+    item, family = value.item(), value.dtype.kind
+    if family in "mM":  # A time in nanoseconds gives an int, and "not a time" gives None.
+        return item if isinstance(item, date | timedelta) else value
+    return item if family in "biufSU" and type(item) in (bool, int, float, bytes, str) else value
+
+
+def class_name(value: object) -> str:
+    """The name of a value's class. One of numpy's says so, since it may be called `bool`."""
+    kind = type(value)
+    return f"numpy.{kind.__name__}" if kind.__module__ == "numpy" else kind.__name__
+
+
 # Conversions, and how they fail
 
 
@@ -173,9 +193,9 @@ class WrongType(Mismatch):
 
     def __str__(self) -> str:
         expected, value = self.args[:2]
-        kind = type(value).__name__.removeprefix("Frozen")
-        if isinstance(value, list | dict):
-            kind = kind.lower()
+        kind = class_name(value)
+        if isinstance(value, FrozenList | FrozenDict):
+            kind = "list" if isinstance(value, list) else "dict"
         if kind == expected:
             return f"expected {expected}, got another class of that name. Define it only once"
         simple = isinstance(value, str | float | bool) or (type(value) is int and abs(value) < 1e99)

@@ -12,8 +12,8 @@ from typing import Any, Literal
 from msgspec import UNSET
 
 from eventgraph.core.codec.shapes import dict_wire
-from eventgraph.core.codec.untyped import plain
-from eventgraph.core.codec.wire import Wire, equivalent, stands_for
+from eventgraph.core.codec.untyped import is_as_recorded, plain
+from eventgraph.core.codec.wire import Wire, stands_for
 from eventgraph.core.events import Fault, Write
 from eventgraph.debug.comparison import Difference, difference_lines, differences
 from eventgraph.debug.text import safe_line
@@ -158,7 +158,7 @@ class Differs(Exception):
 
 
 def mismatch(kind: Kind, summary: str, recorded: Wire, replayed: Wire) -> Differs | None:
-    if equivalent(recorded, replayed):
+    if is_as_recorded(recorded, replayed):
         return None
     old, new = plain(recorded), plain(replayed)
     if not differences(old, new):  # Only the names of classes differ, which plain data lacks.

@@ -266,7 +266,7 @@ class Text(str):
         (Any, time(tzinfo=timezone(timedelta(microseconds=1))), ""),
         (Any, Pair(1, Color.RED), ""),
         (int, True, ""),
-        (deque, deque(), ""),
+        (deque, [], ""),
         (Scaled, Scaled({"a": []}, factor=10), ""),
         (int, 1.0, ""),
         (str, None, ""),
