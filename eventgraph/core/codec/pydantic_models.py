@@ -45,7 +45,7 @@ class ModelShape(RecordShape):
     def __init__(self, record: PydanticClass) -> None:
         super().__init__(record)
         self._model = record
-        self._infos = dict(record.cls.model_fields)
+        self._infos = record.infos
 
     def encode(self, value: Any, depth: int = 0) -> Wire:
         if not self._holds(value):
@@ -77,7 +77,7 @@ class ModelShape(RecordShape):
         noted.record = _Noted(self._model, notes)
         exact = Reading(frozen=reading.frozen)  # It was an instance, and is not validated again.
         value = RecordShape.decode(noted, notes["fields"], exact)
-        reading.shareable &= exact.shareable and "serialized" not in notes
+        reading.shareable &= exact.shareable and not ("serialized" in notes or "defaults" in notes)
         return value
 
     def _store_refused(
@@ -97,8 +97,7 @@ class ModelShape(RecordShape):
             is_made = info.default_factory and name not in value.__pydantic_fields_set__
             if is_made or is_default(part, info):
                 with suppress(Mismatch):
-                    is_member = isinstance(part, Enum) and not is_made
-                    stored[name] = ANY.encode(part.value if is_member else part, depth)
+                    stored[name] = ANY.encode(part if is_made else _flat(part), depth)
                     notes.setdefault("defaults", []).append(name)
         if foreign := [name for name in refused if name not in notes.get("defaults", ())]:
             problem = None
@@ -162,10 +161,10 @@ class _Noted(PydanticClass):
         self._notes = notes
 
     def restore(self, parts: dict[str, Any]) -> Any:
-        infos = self.cls.model_fields
-        for name in parts.keys() & infos.keys() & set(self._notes.get("defaults", ())):
-            if isinstance(member := infos[name].default, Enum) and member.value == parts[name]:
-                parts[name] = member
+        for name in self._notes.get("defaults", ()):
+            info = self.infos.get(name)
+            if info and name in parts and _same(_flat(info.default), parts[name]):
+                parts[name] = deepcopy(info.default)
         if "serialized" in self._notes:
             parts |= self.validated(parts)
         return super().restore(parts)
@@ -196,7 +195,7 @@ def _same(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(_same, a, b))
     if type(a) in BY_TYPE or a is b:
         return a is b or a == b or (a != a and b != b)
-    if hasattr(type(a), "model_fields") or hasattr(a, "__dataclass_fields__"):
+    if _has_fields(a):
         return _same(_attributes(a), _attributes(b))
     if callable(getattr(type(a), "equals", None)):  # A table of pandas, Polars or Arrow.
         return bool(a.equals(b))
@@ -205,6 +204,21 @@ def _same(a: Any, b: Any) -> bool:
     if not any("__eq__" in vars(base) for base in type(a).__mro__[:-1]):
         return _same(a.__getstate__(), b.__getstate__())
     return bool(a == b)
+
+
+def _flat(default: Any) -> Any:
+    """A default as plain data. Its class still has the original, which a reader gets again."""
+    if isinstance(default, Enum):
+        return default.value
+    if _has_fields(default):
+        return _flat(_attributes(default))
+    if type(default) is dict:
+        return {_flat(key): _flat(part) for key, part in default.items()}
+    return type(default)(map(_flat, default)) if type(default) in (list, tuple) else default
+
+
+def _has_fields(value: Any) -> bool:
+    return hasattr(type(value), "model_fields") or hasattr(type(value), "__dataclass_fields__")
 
 
 def _attributes(record: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from copy import copy, deepcopy
+from copy import deepcopy
 from enum import Enum
 from functools import cached_property
 from inspect import get_annotations
@@ -232,6 +232,11 @@ class PydanticClass(RecordClass):
         self.frozen = bool(cls.model_config.get("frozen")) and not cls.__private_attributes__
         self.takes_extra_fields = cls.model_config.get("extra") == "allow"
 
+    @cached_property
+    def infos(self) -> dict[str, Any]:
+        """pydantic's description of each field, which is whole once `hints` has been called."""
+        return dict(self.cls.model_fields)
+
     def fields(self) -> Mapping[str, bool]:
         return {name: field.is_required() for name, field in self.cls.model_fields.items()}
 
@@ -263,11 +268,11 @@ class PydanticClass(RecordClass):
 
     def unset(self, fields: dict[str, Any]) -> set[str]:
         """Unless the stored value says otherwise, a field that holds its default was not given."""
-        declared = self.cls.model_fields
+        declared = self.infos
         return {name for name, field in declared.items() if is_default(fields[name], field)}
 
     def _fill(self, value: Any, parts: dict[str, Any], private: dict[str, Any] | None) -> None:
-        declared = self.cls.model_fields
+        declared = self.infos
         fields = {
             name: parts[name] if name in parts else field.get_default(call_default_factory=True)
             for name, field in declared.items()
@@ -351,8 +356,10 @@ class FieldsShape(Shape):
 
     def with_notes(self, notes: Wire) -> Self:
         """The shape of one stored model, in which the fields that its notes name are plain data."""
-        noted, names = copy(self), [*notes.get("defaults", ()), *notes.get("serialized", ())]
-        noted.fields = self.fields | {name: ANY for name in names if name in self.fields}
+        noted = object.__new__(type(self))  # Several times quicker than `copy`.
+        vars(noted).update(vars(self))
+        if names := [*notes.get("defaults", ()), *notes.get("serialized", ())]:
+            noted.fields = self.fields | {name: ANY for name in names if name in self.fields}
         return noted
 
     def _decode_parts(self, wire: Wire, reading: Reading) -> dict[str, Any]:

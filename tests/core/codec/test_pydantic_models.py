@@ -23,6 +23,7 @@ from pydantic import (
     model_serializer,
     model_validator,
 )
+from pydantic_core import core_schema
 
 from eventgraph import Channel, Engine, InvalidValue, Limits, Log, append
 from eventgraph.debug import redact, replay
@@ -49,6 +50,8 @@ class Loose(BaseModel):
     mode: str = Mode.FAST
     id: str = Field(default_factory=uuid4)
     parent: "Loose" = None
+    modes: list[str] = [Mode.FAST]
+    patch: dict = Patch(id="1")
 
 
 class Embedded(BaseModel, arbitrary_types_allowed=True, frozen=True):
@@ -98,6 +101,18 @@ class Known(BaseModel, strict=True):
     share: Fraction
 
 
+class Code(str):
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source, handler):
+        text = core_schema.plain_serializer_function_ser_schema(str)
+        return core_schema.no_info_after_validator_function(cls, handler(str), serialization=text)
+
+
+class Coded(BaseModel, arbitrary_types_allowed=True, extra="allow"):
+    codes: dict[str, Code | None]
+    origin: Vector = np.zeros(2)
+
+
 class Outer(BaseModel):
     patches: list[Patch]
     inner: Embedded | None = None
@@ -112,6 +127,7 @@ MODELS = [
     ByField(handle="a", doubled=1),
     ByModel.model_validate("a/b"),
     Known(address=IPv4Address("127.0.0.1"), share=Fraction(1, 3)),
+    Coded(codes={"a": "b", "$": None}, more=1),
     RootModel[IPv4Address]("127.0.0.1"),
     Outer(patches=[Patch(title=None)], inner=Embedded(Vectors=[[1]])),
 ]
