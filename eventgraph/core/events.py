@@ -146,6 +146,12 @@ class Fault(_Data, frozen=True):
     type: str
     message: str
     traceback: str = ""
+    classes: list[str] = []
+    """The full names of its class and that one's bases. Only an effect's has these and the rest."""
+    args: list[Value] = []
+    attributes: dict[str, Value] = {}
+    members: list[Value] = []
+    """The faults of an exception group's members."""
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
@@ -351,6 +357,8 @@ class TaskRetried(TaskEvent, frozen=True, kw_only=True, tag="retry"):
     error: Fault
     pause: float
     us: int = 0
+    uncaught: list[str] = []
+    """The slots of the effects whose failures ended the attempt. They run again."""
 
 
 class TaskFailed(TaskEvent, frozen=True, kw_only=True, tag="failed"):
@@ -358,6 +366,8 @@ class TaskFailed(TaskEvent, frozen=True, kw_only=True, tag="failed"):
 
     error: Fault
     us: int = 0
+    uncaught: list[str] = []
+    """The slots of the effects whose failures ended the attempt. They run again."""
 
 
 class Progressed(TaskEvent, frozen=True, kw_only=True, tag="progress"):
@@ -454,6 +464,8 @@ class EffectStarted(EffectEvent, frozen=True, kw_only=True, tag="effect_started"
     """Its function is not called: the result is a recorded one, a stub or an answer."""
     kind: EffectKind | None = None
     """None in format 1. So read the `kind` of the folded `Effect`, or of an `EffectRecord`."""
+    after: str | None = None
+    """Set in a concurrent branch of a node: the slot of that branch's previous effect, or ""."""
 
 
 class EffectCompleted(EffectEvent, frozen=True, kw_only=True, tag="effect_completed"):
@@ -476,10 +488,14 @@ class Upgraded(TaskEvent, frozen=True, kw_only=True, tag="upgraded"):
 
 class EffectFailed(EffectEvent, frozen=True, kw_only=True, tag="effect_failed"):
     error: Fault
+    void: bool = False
+    """The attempt had been stopped or refused, so no branch rests on this. It runs again."""
 
 
 class EffectsDiscarded(TaskEvent, frozen=True, kw_only=True, tag="effects_discarded"):
     keys: list[str]
+    failures: bool = False
+    """Whether their failures are discarded too, and not only their results."""
 
 
 class ChildEvent(TaskEvent, frozen=True, kw_only=True):

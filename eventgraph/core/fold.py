@@ -34,10 +34,12 @@ from msgspec.structs import replace
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Cell, Channels, needs_change, resolve
-from eventgraph.core.codec.wire import equivalent
+from eventgraph.core.codec.wire import Wire, equivalent
 from eventgraph.core.events import Usage
 from eventgraph.core.evolution import adopt
 from eventgraph.core.state import (
+    PAUSED,
+    QUESTION,
     RETRY,
     Effect,
     Frame,
@@ -292,6 +294,14 @@ def _task_failed(thread: Thread, event: ev.TaskFailed) -> None:
     task = _task(thread, event)
     task.refused = [write.channel for write in task.writes] if task.result else []
     task.writes, task.result = [], None
+    _attempt_failed(thread, event)
+
+
+def _attempt_failed(thread: Thread, event: ev.TaskFailed | ev.TaskRetried) -> None:
+    """Format 1 does not say which failures were caught, so all of its effects' run again."""
+    for slot, effect in _task(thread, event).effects.items():
+        if effect.failure and (slot in event.uncaught or not effect.failure.classes):
+            effect.failure = None
 
 
 def _subgraph_entered(thread: Thread, event: ev.SubgraphEntered) -> None:
@@ -356,6 +366,9 @@ def _effect_started(thread: Thread, event: ev.EffectStarted) -> None:
     arguments = resolve(stored, thread.frames[event.scope].channels)
     kind = event.kind or format_1_kind(event.key, arguments)
     task.effects[slot] = effect = Effect(event.key, kind, arguments, (earlier or thread).seed)
+    effect.after, effect.last_began = event.after, thread.position
+    if earlier:
+        effect.outcome, effect.began, effect.ended = earlier.outcome, earlier.began, earlier.ended
     if question := task.questions.pop(slot, None):
         effect.allowed = question.answer == RETRY
     elif earlier and earlier.allowed:
@@ -364,16 +377,54 @@ def _effect_started(thread: Thread, event: ev.EffectStarted) -> None:
 
 def _effect_ended(thread: Thread, event: ev.EffectCompleted | ev.EffectFailed) -> None:
     task, slot = _task(thread, event), effect_slot(event.key, event.occurrence)
-    task.effects[slot].in_flight = False
+    effect = task.effects[slot]
+    effect.in_flight = False
     task.questions.pop(slot, None)
     if isinstance(event, ev.EffectCompleted):
-        task.effects[slot].completed = event
+        effect.completed = event
+        _note_outcome(thread, task, effect, event)
         if event.usage is not None:
             thread.usage += event.usage
         if (policy := thread.policy) and policy.stubs:  # A stub for one call is used up.
             call = task.position, event.key, event.occurrence
             left = [s for s in policy.stubs if (s.task, s.key, s.occurrence) != call]
             thread.policy = replace(policy, stubs=left)
+    elif not event.void and event.error != PAUSED:
+        effect.failure, effect.failed_at = event.error, thread.position
+        _note_outcome(thread, task, effect, event)
+
+
+def _note_outcome(
+    thread: Thread, task: Task, effect: Effect, outcome: ev.EffectCompleted | ev.EffectFailed
+) -> None:
+    """An effect that now ends differently outdates the questions that were asked after it."""
+    earlier, effect.outcome = effect.outcome, outcome
+    if earlier is not None:
+        if equivalent(_gist(effect.kind, earlier), _gist(effect.kind, outcome)):
+            return
+        for slot, asked in task.questions.items():
+            if slot.startswith(QUESTION) and not asked.child and asked.position > effect.ended:
+                asked.outdated_by = effect.key
+    effect.began, effect.ended = effect.last_began, thread.position
+
+
+def _gist(kind: ev.EffectKind, outcome: ev.EffectCompleted | ev.EffectFailed) -> Wire:
+    """What a person could have been shown of an outcome."""
+    if isinstance(outcome, ev.EffectFailed):
+        return {"raised": str(outcome.error)}
+    return [_without_accounts(outcome.result) if kind in ("model", "agent") else outcome.result]
+
+
+def _without_accounts(result: Wire) -> Wire:
+    """A reply or an agent's outcome, without its tokens and the name of its thread."""
+    match result:
+        case list():
+            return [_without_accounts(each) for each in result]
+        case {"$": _, "v": named}:
+            return _without_accounts(named)
+        case dict():
+            return {name: part for name, part in result.items() if name not in ("usage", "child")}
+    return result
 
 
 def _upgraded(thread: Thread, event: ev.Upgraded) -> None:
@@ -388,6 +439,8 @@ def _effects_discarded(thread: Thread, event: ev.EffectsDiscarded) -> None:
     for effect in _task(thread, event).effects.values():
         if effect.key in event.keys:
             effect.completed = None
+            if event.failures:
+                effect.failure = None
 
 
 def _drew(thread: Thread, event: ev.Drew) -> None:
@@ -440,6 +493,7 @@ _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
     ev.TaskStarted: _task_started,
     ev.TaskCompleted: _task_completed,
     ev.TaskFailed: _task_failed,
+    ev.TaskRetried: _attempt_failed,
     ev.SubgraphEntered: _subgraph_entered,
     ev.Asked: _asked,
     ev.Postponed: _postponed,

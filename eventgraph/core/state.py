@@ -25,6 +25,7 @@ from eventgraph.core.events import (
     ChildStarted,
     Dispatch,
     EffectCompleted,
+    EffectFailed,
     EffectKind,
     EffectPolicy,
     Ending,
@@ -63,6 +64,8 @@ class Question(Struct):
     """Its deadline has passed, which also makes it `answered`."""
     answer: Wire = None
     unbound: bool = False
+    outdated_by: str | None = None
+    """The key of an effect before it that has ended differently since, so no answer holds."""
 
 
 class Effect(Struct):
@@ -75,6 +78,18 @@ class Effect(Struct):
     completed: EffectCompleted | None = None
     allowed: bool = False
     """A person told this very thread to run it with these arguments, so it is not held again."""
+    failure: Fault | None = None
+    """What it raised, unless that ended the attempt. It is raised again."""
+    after: str | None = None
+    """As on `EffectStarted`."""
+    outcome: EffectCompleted | EffectFailed | None = None
+    """How it last ended, even if that has been discarded or it has begun again."""
+    began: int = 0
+    ended: int = 0
+    """The positions of the call that first had that outcome."""
+    last_began: int = 0
+    failed_at: int = 0
+    """The positions of its latest start, and of its latest failure."""
 
 
 def format_1_kind(key: str, arguments: Wire) -> EffectKind:
@@ -141,6 +156,12 @@ class Task(Struct):
     def asks(self) -> bool:
         """Whether it has an open question that is more than a sleep."""
         return any(not (q.answered or s.startswith(SLEEP)) for s, q in self.questions.items())
+
+    def went_on_after(self, effect: Effect) -> bool:
+        """Whether it began another effect, asked or slept once this effect had ended."""
+        return any(other.last_began > effect.failed_at for other in self.effects.values()) or any(
+            question.position > effect.failed_at for question in self.questions.values()
+        )
 
     def deadlines(self) -> dict[str, int]:
         """The deadlines of its sleeps and open questions, by slot."""
@@ -370,7 +391,7 @@ def is_due(thread: Thread, now_us: int) -> bool:
 # Snapshots.
 
 
-SNAPSHOT_LAYOUT = b"8"
+SNAPSHOT_LAYOUT = b"9"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 

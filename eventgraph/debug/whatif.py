@@ -149,6 +149,8 @@ def _end_in_flight_effects(
             name = *event.address, effect_slot(event.key, event.occurrence)
             if name in under_way and isinstance(event, ev.EffectCompleted):
                 journal.record(replace(event, usage=None))
+            elif name in under_way and isinstance(event, ev.EffectFailed) and event.error.classes:
+                journal.record(event)
             under_way.discard(name)
     journal.flush()
 

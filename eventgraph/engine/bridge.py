@@ -172,6 +172,12 @@ class LoopWaits:
         result = await self._call_on_thread(partial(function, *args, **kwargs))
         return await self._call_in_task(lambda: result) if isawaitable(result) else result
 
+    async def uninterrupted(self, wait: Awaitable[None]) -> None:
+        try:
+            await wait
+        except asyncio.CancelledError as error:
+            self._put_off = error
+
     async def end(self) -> None:
         self._attempt.effects_in_flight.discard(self._ended)
         resolve(self._ended)

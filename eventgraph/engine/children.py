@@ -19,7 +19,7 @@ from operator import add
 
 from eventgraph.core import events as ev
 from eventgraph.core.errors import ThreadBusy
-from eventgraph.core.state import QUESTION, SLEEP, LoggedChild, Question, Waiting, effect_slot
+from eventgraph.core.state import QUESTION, SLEEP, LoggedChild, Question, Waiting
 from eventgraph.core.status import Status
 from eventgraph.engine.context import Context
 from eventgraph.engine.effects import TokenBudget
@@ -47,10 +47,13 @@ def prepare_child(ctx: Context, key: str, graph: Graph) -> None:
     """
     host, key = ctx._host, ctx._slots.prefix() + key
     with host.recording(new_work=True):
-        slot, effects = ctx._slots.next_effect(key), host.folded.effects.values()
-        if slot == effect_slot(key, 0) and any(e.completed and e.key == key for e in effects):
+        occurrences, effects = ctx._slots.occurrences, host.folded.effects
+        earlier = {slot: effect for slot, effect in effects.items() if effect.key == key}
+        is_first = occurrences.is_first(key)
+        if is_first and any(effect.completed for effect in earlier.values()):
             host.record(ev.EffectsDiscarded(*host.address, keys=[key]))
-    host.expect_child(slot, graph)
+        for slot in (*(earlier if is_first else ()), occurrences.next_slot(key)):
+            host.expect_child(slot, graph)
 
 
 class ChildRun:

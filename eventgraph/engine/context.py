@@ -16,7 +16,7 @@ from msgspec.structs import astuple
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.errors import InvalidArgument, InvalidGraph, InvalidValue
 from eventgraph.core.events import Drew, EffectKind, Extension, Slept, Usage
-from eventgraph.core.state import QUESTION, SLEEP
+from eventgraph.core.state import SLEEP
 from eventgraph.engine.effects import EffectCall, Slots
 from eventgraph.engine.host import TaskHost, ask, encode, halt
 from eventgraph.engine.outcomes import ASLEEP
@@ -36,7 +36,7 @@ class Context:
         self.attempt: int = attempt
         """Counts from 1, anew in each `resume` or `recover`."""
         self.context: Any = context
-        self._host, self._slots = host, Slots()
+        self._host, self._slots = host, Slots(host)
 
     @property
     def cancelled(self) -> bool:
@@ -79,7 +79,7 @@ class Context:
         """
         wire, shape = encode(self._host, question, "question"), shape_of(returns)
         with self._host.recording(new_work=True):
-            slot = self._slots.take_wait(QUESTION)
+            slot = self._slots.take_question(wire)
             return ask(self._host, slot, wire, shape, timeout, default, question)
 
     def sleep(self, seconds: float | timedelta) -> None:

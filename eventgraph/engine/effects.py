@@ -2,13 +2,14 @@
 
 Every effect, sync or async, of any kind, goes through `EffectCall._sequence`:
 
-    1. name it by its key, and by how often the attempt has used that key (its slot)
-    2. recall it: an earlier attempt's result is the result, and an earlier start with no end
-       is in doubt, which becomes a question
+    1. name it by its key, and by which of the task's calls of that key it is (its slot)
+    2. recall it: an earlier attempt's result is the result, a failure that it caught is raised
+       again, and an earlier start with no end is in doubt, which becomes a question
     3. in a fork, follow the `ForkPolicy`: supply a result, hold the call, or let it run
     4. enter the interceptors, which may supply a result too
     5. log `EffectStarted`, make that durable, and call the function unless there is a result
     6. log `EffectCompleted` or `EffectFailed`, and make that durable before the node sees it
+    7. if it is recorded and in a concurrent branch, wait for those that ended before it
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -27,11 +28,10 @@ from eventgraph.core.codec.shapes import ANY, LiteralShape, Shape, UnionShape, i
 from eventgraph.core.codec.untyped import SHOWN, plain
 from eventgraph.core.codec.upgrades import Upgrade, layout
 from eventgraph.core.codec.wire import (
-    REDACTED,
     Mismatch,
     Reading,
     Wire,
-    stands_for,
+    equivalent,
     to_json,
 )
 from eventgraph.core.errors import EffectChanged, EventgraphError, InDoubt, InvalidArgument
@@ -48,7 +48,10 @@ from eventgraph.core.state import (
     is_held,
 )
 from eventgraph.core.status import Status
+from eventgraph.engine.branches import Occurrences, Turns, current_branch
+from eventgraph.engine.failures import rebuilt_error, whole_fault
 from eventgraph.engine.host import (
+    EffectWaits,
     Flight,
     TaskHost,
     ask,
@@ -59,10 +62,10 @@ from eventgraph.engine.host import (
     refusal_of,
     stick,
 )
-from eventgraph.engine.outcomes import Errored, Halt, Halted, fault_of, raised, refused
+from eventgraph.engine.outcomes import STOPPED, Errored, Halt, Halted, fault_of, raised, refused
 from eventgraph.engine.policy import ForkPolicy, PlannedCall, Treatment
 from eventgraph.engine.values import Borrowing, borrowable_lists
-from eventgraph.log.forks import digest_of, idempotency_token, own_key
+from eventgraph.log.forks import LoggedCall, digest_of, idempotency_token, own_key
 
 
 class Slots:
@@ -72,10 +75,39 @@ class Slots:
     attempt that recalls the effect skips its function, and must give the rest the same names.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, host: TaskHost) -> None:
+        self._host = host
         self._waits: dict[str, int] = {}
-        self._effects: dict[str, int] = {}
-        self._redacted_keys: list[str] | None = None
+        self._occurrences: Occurrences | None = None
+        self._asked: set[str] = set()
+        self._trunk = current_branch()
+        self._turns: dict[object, Turns] = {}
+        self._spans: dict[str, dict[str, tuple[int, int]]] = {}
+        """When the recorded effects began and ended, by their prefix and slot."""
+        self.has_branches = self.gave_keys = False
+
+    @property
+    def occurrences(self) -> Occurrences:
+        """Use it within `recording`."""
+        if self._occurrences is None:
+            self._occurrences = Occurrences(self._host.folded, self._trunk)
+            for slot, effect in self._host.folded.effects.items():
+                self.has_branches |= effect.after is not None
+                if effect.ended:
+                    prefix = effect.key.removesuffix(own_key(effect.key))
+                    self._spans.setdefault(prefix, {})[slot] = effect.began, effect.ended
+        return self._occurrences
+
+    def turns(self) -> Turns:
+        """The order of the effects that earlier attempts made at the caller's depth."""
+        prefix = self.prefix()
+        return self.turns_of(prefix, lambda: self._spans.get(prefix, {}))
+
+    def turns_of(self, group: object, spans: Callable[[], dict[Any, tuple[int, int]]]) -> Turns:
+        if group not in self._turns:
+            host = self._host
+            self._turns[group] = Turns(spans(), lambda: bool(host.halted) or host.is_cancelled)
+        return self._turns[group]
 
     def enclosing(self) -> "EffectCall | None":
         """The effect of this attempt whose function is the caller, if there is one."""
@@ -92,29 +124,26 @@ class Slots:
         self._waits[prefix] = (number := self._waits.get(prefix, 0)) + 1
         return f"{prefix}{number}"
 
-    def take_effect(self, task: Task, key: str) -> tuple[str, int]:
-        """The stored key and the occurrence of the next effect with this prefixed key."""
-        if self._redacted_keys is None:
-            self._redacted_keys = [e.key for e in task.effects.values() if REDACTED in e.key]
-        for redacted in self._redacted_keys:  # A key that held a secret must still be found.
-            own, its = self.next_effect(key), self.next_effect(redacted)
-            if own not in task.effects and its in task.effects and stands_for(redacted, key):
-                key = redacted
-                break
-        self._effects[key] = (occurrence := self._effects.get(key, 0)) + 1
-        return key, occurrence
-
-    def next_effect(self, key: str) -> str:
-        """The slot that the next effect with this prefixed key will take."""
-        return effect_slot(key, self._effects.get(key, 0))
+    def take_question(self, question: Wire) -> str:
+        """The slot of a question. In a branch, that is where it was asked before, if it was."""
+        prefix, questions = QUESTION + self.prefix(), self._host.folded.questions
+        slot = None
+        if questions and current_branch() != self._trunk:
+            ours = (s for s in questions if s.removeprefix(prefix).isdigit())
+            same = (s for s in ours if equivalent(questions[s].value, question))
+            slot = next((s for s in same if s not in self._asked), None)
+        while slot is None or slot in self._asked:
+            slot = self.take_wait(QUESTION)
+        self._asked.add(slot)
+        return slot
 
     def idempotency_key(self, host: TaskHost, key: str) -> str:
-        outer = self.enclosing()
+        outer, self.gave_keys = self.enclosing(), True
         with host.recording(new_work=False):
             if outer and outer._name == key:
                 slot = outer.slot
             else:
-                slot = self.next_effect(self.prefix() + key)
+                slot = self.occurrences.next_slot(self.prefix() + key)
             return _idempotency_token(host.thread, host.folded, slot)
 
 
@@ -156,6 +185,12 @@ class EffectCall:
         self._name, self._shape = key, shape_of(returns)
         self._reported: tuple[Usage, ...] = ()
         self._is_reused = self._is_allowed = self._is_answer = False
+        self._failure: ev.Fault | None = None
+        """A recorded failure, which is raised in place of a call of the function."""
+        self._after: str | None = None
+        self._turns: Turns | None = None
+        self._source_turn: tuple[Turns, LoggedCall] | None = None
+        """In an experiment, its place among the results that the source got."""
 
     # What an interceptor may use.
 
@@ -213,31 +248,81 @@ class EffectCall:
         if host.policy:
             host.policy.read(self.key, repeatable=self.repeatable)
         try:
-            with self._sequence():
-                if not self.has_result:
-                    host.flush()
-                    self.supply(self._function(*self._args, **self._kwargs))
+            try:
+                with self._sequence():
+                    if self._source_turn:
+                        self._source_turn[0].wait(self._source_turn[1])
+                    if self._must_run():
+                        host.flush()
+                        self.supply(self._function(*self._args, **self._kwargs))
+            finally:
+                host.flush()
+        except Exception:
+            self._wait_for_turn()
+            raise
+        else:
+            self._wait_for_turn()
         finally:
-            host.flush()
+            self._leave_turns()
         return self.result
 
     async def aperform(self) -> Any:
         """`perform`, for a caller on an event loop."""
-        waits = self._host.effect_waits()
+        try:
+            await self._aperform(self._host.effect_waits())
+        except Exception:
+            await self._await_turn()
+            raise
+        else:
+            await self._await_turn()
+        finally:
+            self._leave_turns()
+        return self.result
+
+    async def _aperform(self, waits: EffectWaits | None) -> None:
         if waits is None:
-            return self.perform()
+            with self._sequence():
+                if self._must_run():
+                    self.supply(self._function(*self._args, **self._kwargs))
+            return
         try:
             if policy := self._host.policy:
                 read = partial(policy.read, self.key, repeatable=self.repeatable)
                 must_read = policy.must_read(self.key, repeatable=self.repeatable)
                 await waits.read_in_turn(read if must_read else None)
             with self._sequence():
-                if not self.has_result:
+                if self._source_turn:
+                    await waits.uninterrupted(self._source_turn[0].await_turn(self._source_turn[1]))
+                if self._must_run():
                     await waits.flush()
                     self.supply(await waits.call(self._function, self._args, self._kwargs))
         finally:
             await waits.end()
-        return self.result
+
+    def _must_run(self) -> bool:
+        """Whether the function is to be called. Raises the failure that stands in for that."""
+        if self._failure and not self.has_result:
+            self._host.failures[self.slot] = error = rebuilt_error(self._failure)
+            raise error
+        if self._turns and not self.has_result and self.kind != "agent":
+            self._turns.leave(self.slot)  # It ends anew. An agent gives what its thread has.
+        return not self.has_result
+
+    def _wait_for_turn(self) -> None:
+        if self._turns:
+            self._turns.wait(self.slot)
+
+    async def _await_turn(self) -> None:
+        if self._turns:
+            await self._turns.await_turn(self.slot)
+
+    def _leave_turns(self) -> None:
+        if self.slot:
+            self._slots.occurrences.note_made(self.slot)
+        if self._turns:
+            self._turns.leave(self.slot)
+        if self._source_turn:
+            self._source_turn[0].leave(self._source_turn[1])
 
     @contextmanager
     def _sequence(self) -> Iterator[None]:
@@ -269,15 +354,47 @@ class EffectCall:
         """Take a slot, and follow the log and the policy. Says whether the log had the result."""
         host, task = self._host, self._host.folded
         with host.recording(new_work=True):
-            self.key, self.occurrence = self._slots.take_effect(task, self.key)
-            self.slot = effect_slot(self.key, self.occurrence)
+            self._take_slot()
             if earlier := task.effects.get(self.slot):
                 self._recall(task, earlier)
-            if self.has_result:
+            if self.has_result or self._failure:
                 return True
             if task.questions or host.policy:
                 self._follow_policy(task)
             return False
+
+    def _take_slot(self) -> None:
+        slots, occurrences = self._slots, self._slots.occurrences
+        self.key, self._after = occurrences.stored_key(self.key), occurrences.after()
+        self.occurrence = occurrences.take(self.key, self._after, self._is_recorded_as)
+        self.slot = effect_slot(self.key, self.occurrence)
+        if (slots.has_branches or self._after is not None) and slots.turns().join(self.slot):
+            self._turns = slots.turns()
+
+    def _is_recorded_as(self, occurrence: int, arguments: Wire) -> bool:
+        """Whether this is that recorded call, perhaps with the idempotency key of another.
+
+        A branch takes its key before the call shows which record is its own.
+        """
+        if self.repeats(arguments):
+            return True
+        if not self._slots.gave_keys:
+            return False
+        thread, task = self._host.thread, self._host.folded
+        expected = self._slots.occurrences.expected(self.key, self._after)
+        taken, own = (
+            _idempotency_token(thread, task, effect_slot(self.key, number))
+            for number in (expected, occurrence)
+        )
+        if digest_of("", self.arguments, taken) != digest_of("", arguments, own):
+            return False
+        args, kwargs = _with_token((self._args, self._kwargs), taken, own)
+        stored = encode(self._host, {"args": list(args), "kwargs": kwargs}, "call of an effect")
+        its = task.effects.get(effect_slot(self.key, occurrence))
+        if not (equivalent(stored, arguments) or (its and (its.completed or its.failure))):
+            return False  # Its function would run, and the key is where it cannot be put right.
+        self._args, self._kwargs, self._stored, self.arguments = args, kwargs, stored, arguments
+        return True
 
     def _start(self) -> None:
         host = self._host
@@ -291,8 +408,9 @@ class EffectCall:
                     arguments=stored,
                     op=op,
                     repeatable=self.repeatable,
-                    supplied=self.has_result,
+                    supplied=self.has_result or self._failure is not None,
                     kind=self.kind,
+                    after=self._after,
                 )
             except BaseException:
                 host.end_effect()
@@ -302,12 +420,17 @@ class EffectCall:
         """Log how the function ended. A cancellation or an exit leaves the effect in doubt."""
         host = self._host
         if flight.is_unwound and isinstance(error, Exception | Halt | BaseExceptionGroup):
-            self._fail(fault_of(host.halted.cause) if type(host.halted) is Errored else PAUSED)
+            if isinstance(host.halted, Errored):
+                self._fail(fault_of(host.halted.cause), void=True)
+            else:
+                self._fail(PAUSED)
         elif isinstance(error, InDoubt) and not self.repeatable:
             with host.recording(new_work=False):
                 self._settle(host.folded, host.folded.effects[self.slot], fault_of(error).message)
         elif isinstance(error, Exception):
-            self._fail(fault_of(error))
+            fault = self._failure or whole_fault(error, host.reader.program.limits)
+            self._fail(fault, void=host.is_cancelled or host.halted == STOPPED)
+            host.failures[self.slot] = error
 
     def _recall(self, task: Task, earlier: Effect) -> None:
         """Take the result of an earlier attempt's call, or ask about one that never ended."""
@@ -315,20 +438,27 @@ class EffectCall:
         if earlier.in_flight and not self.repeatable and self._held_question(task) is None:
             self._settle(task, earlier)
             self._is_allowed = self.repeats(earlier.arguments)
-        if earlier.completed is None:
+        if not (earlier.completed or earlier.failure):
             return
         if self.repeats(earlier.arguments):
-            self.supply(self._recalled(earlier.completed))
-        elif not self.repeatable:
+            if earlier.completed:
+                self.supply(self._recalled(earlier.completed))
+            else:
+                self._recall_failure(earlier)
+        elif not self.repeatable and (earlier.completed or task.went_on_after(earlier)):
             error = EffectChanged(
                 f"Effect {self.key!r} has run with {_brief(earlier.arguments)}, and is now called "
                 f"with {_brief(self.arguments)}. Take clocks and random values from `ctx.now`, "
-                "`ctx.uuid` and `ctx.random`, and give concurrent effects keys of their own; "
+                "`ctx.uuid` and `ctx.random`, "
                 f"or run it again with recover(fresh=[{self.key!r}]).",
                 node=self.task[0],
                 key=self.key,
             )
             self._raise_for_good(error)
+
+    def _recall_failure(self, earlier: Effect) -> None:
+        """The node chose a branch by this failure, so it gets the failure again."""
+        self._failure = earlier.failure
 
     def _raise_for_good(self, error: EventgraphError) -> NoReturn:
         """Raise an error of the engine's own. The attempt fails with it, even if it is caught."""
@@ -379,7 +509,13 @@ class EffectCall:
                 has_asked,
             )
         )
-        if decision.treatment in (Treatment.RECORDED, Treatment.STUBBED):
+        source = decision.source
+        if source and (self._after is not None or source.is_concurrent):
+            turns = self._slots.turns_of(id(source.peers), partial(policy.spans_beside, source))
+            self._source_turn = (turns, source) if turns.join(source) else None
+        if decision.treatment is Treatment.RECORDED and source and source.failure:
+            self._failure = source.failure
+        elif decision.treatment in (Treatment.RECORDED, Treatment.STUBBED):
             is_stub = decision.treatment is Treatment.STUBBED
             try:
                 self.supply(self._shape.decode(decision.result, Reading(lax=is_stub)))
@@ -415,7 +551,7 @@ class EffectCall:
         if iscoroutine(self.result):
             self.result.close()
             error = InvalidArgument(f"Effect {self.key!r} is async. Use `await ctx.aeffect(...)`.")
-            self._fail(fault_of(error))
+            self._fail(fault_of(error), void=True)
             self._raise_for_good(error)
         # The effect has happened. So a result that cannot be stored leaves it in doubt, not failed.
         try:
@@ -433,9 +569,9 @@ class EffectCall:
             )
         self.result = self._decoded(wire)  # Exactly what a replay will give.
 
-    def _fail(self, fault: ev.Fault) -> None:
+    def _fail(self, fault: ev.Fault, *, void: bool = False) -> None:
         with self._host.recording(new_work=False):
-            self._record(ev.EffectFailed, error=fault)
+            self._record(ev.EffectFailed, error=fault, void=void)
 
     @property
     def _returns(self) -> Wire:
@@ -478,6 +614,15 @@ def _answer_shape(result: Shape) -> Shape:
     return UnionShape([LiteralShape([(RETRY, RETRY)]), happened])
 
 
+def _with_token(value: Any, old: str, new: str) -> Any:
+    """Plain data with one idempotency key in place of another."""
+    if type(value) in (list, tuple):
+        return type(value)(_with_token(item, old, new) for item in value)
+    if type(value) is dict:
+        return {name: _with_token(item, old, new) for name, item in value.items()}
+    return value.replace(old, new) if type(value) is str else value
+
+
 def _brief(arguments: Wire) -> str:
     call = plain(arguments)
     parts = [*map(repr, call["args"]), *(f"{k}={v!r}" for k, v in call["kwargs"].items())]
@@ -509,8 +654,9 @@ def discard_events(
     task = thread.frames[scope].task(*key)
     if task is None or task.result or task.parked:
         return
-    if keys := sorted({e.key for e in task.effects.values() if e.completed and e.key in fresh}):
-        yield ev.EffectsDiscarded(*key, scope, keys=keys)
+    ended = [e for e in task.effects.values() if (e.completed or e.failure) and e.key in fresh]
+    if keys := sorted({effect.key for effect in ended}):
+        yield ev.EffectsDiscarded(*key, scope, keys=keys, failures=any(e.failure for e in ended))
     if task.inner is not None:
         for inner, _ in thread.frames[task.inner].in_order():
             yield from discard_events(thread, task.inner, inner, fresh)

@@ -28,7 +28,7 @@ from eventgraph.core.codec.upgrades import Upgrade, repeats
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire, equivalent
 from eventgraph.core.errors import EventgraphError
 from eventgraph.core.limits import check_value
-from eventgraph.core.state import Task, Thread
+from eventgraph.core.state import Question, Task, Thread
 from eventgraph.engine.outcomes import ASKED, STOPPED, Errored, Halt, Halted, storable
 from eventgraph.engine.policy import ForkPolicy
 from eventgraph.engine.results import UsageAccumulator
@@ -50,6 +50,9 @@ class EffectWaits(Protocol):
 
     async def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """What the effect's function returns, be it sync or async."""
+
+    async def uninterrupted(self, wait: Awaitable[None]) -> None:
+        """Wait, and put a cancellation off, which would leave a result that is at hand in doubt."""
 
     async def end(self) -> None:
         """Flush, now that the effect is over, and raise a cancellation that `call` put off."""
@@ -86,6 +89,8 @@ class TaskHost(Protocol):
     """How the attempt ends whatever its node does, once it must wait, stop or fail."""
     refusal: EventgraphError | None
     """An error that the context raised, and that the run's caller should get as it is."""
+    failures: dict[str, Exception]
+    """What its effects have raised into the node, by slot."""
 
     @property
     def is_cancelled(self) -> bool:
@@ -194,6 +199,16 @@ def refusal_of(host: TaskHost, mismatch: Mismatch, subject: str) -> EventgraphEr
     return host.refusal
 
 
+def why_outdated(asked: Question) -> str | None:
+    """An answer holds for what the person saw, so not once an effect before it has changed."""
+    if asked.outdated_by is None or asked.timed_out or not asked.answered:
+        return None
+    return (
+        f"Effect {asked.outdated_by!r} has run again since this was asked, and ended differently. "
+        "The answer was to what it gave before, so look again."
+    )
+
+
 def ask(
     host: TaskHost,
     slot: str,
@@ -207,10 +222,12 @@ def ask(
 
     `value` is what `question` was encoded from. Call it within `recording`.
     """
-    asked, why, deadline = host.folded.questions.get(slot), None, None
+    asked, deadline = host.folded.questions.get(slot), None
     if asked and asked.timed_out and timeout in (0, timedelta(0)):
         return default  # Nobody sees such a question, and one that changes would recur for ever.
-    if asked and asked.answered and (asked.unbound or is_same(asked.value, question, value)):
+    why = why_outdated(asked) if asked else None
+    holds = asked and asked.answered and not why
+    if asked and holds and (asked.unbound or is_same(asked.value, question, value)):
         # The answer fitted the stored `type_spec`. If its class refuses it, ask again.
         try:
             answer = default if asked.timed_out else _answer(host, slot, shape)

@@ -2,7 +2,8 @@
 
 Each call of an effect gets one of four treatments:
 
-    recorded   the same call in the source gives its logged result, and no function runs
+    recorded   the same call in the source gives its logged result or caught failure, and
+               no function runs
     stubbed    the caller gave its result
     live       its function runs
     held       the run pauses and asks, and takes the answers of an effect in doubt
@@ -71,6 +72,8 @@ class Decision(NamedTuple):
     """The result of a call that is recorded or stubbed."""
     reason: str = ""
     """Why one is held."""
+    source: LoggedCall | None = None
+    """The source's call that it stands for, which may have failed."""
 
 
 class PlannedCall(NamedTuple):
@@ -149,12 +152,13 @@ class ForkPolicy:
             )
             return Decision(treatment, reason=reason)
         # It is taken even where it is replaced, so that the next such call gets the next result.
-        completed = self._take(call)
+        source = self._take(call)
         treatment = default_treatment(
-            "experiment", has_result=completed is not None, repeatable=call.repeatable
+            "experiment", has_result=source is not None, repeatable=call.repeatable
         )
-        result = completed.result if completed else None
-        return self._replacement(call) or Decision(treatment, result, _NO_RECORDING)
+        result = source.completed.result if source and source.completed else None
+        decision = self._replacement(call) or Decision(treatment, result, _NO_RECORDING)
+        return decision._replace(source=source)
 
     def read_draws(self) -> None:
         """Read what `drawn` needs."""
@@ -170,6 +174,11 @@ class ForkPolicy:
         with self._sources.taking:
             logged = results.take(draw_digest(slot, path), path, 0, from_any_node=False)
         return logged.completed.result if logged and logged.completed else None
+
+    def spans_beside(self, source: LoggedCall) -> dict[LoggedCall, tuple[int, int]]:
+        assert self._sources.results is not None
+        with self._sources.taking:
+            return self._sources.results.spans_beside(source)
 
     def without_result(self, *, repeatable: bool) -> Decision:
         """In place of a recorded result that no longer fits the effect's declared type."""
@@ -224,7 +233,7 @@ class ForkPolicy:
                 return Decision(Treatment.STUBBED, stub.result)
         return None
 
-    def _take(self, call: PlannedCall) -> ev.EffectCompleted | None:
+    def _take(self, call: PlannedCall) -> LoggedCall | None:
         """The source's result of the same call, if it can stand for what the function would do."""
         results, path = self._sources.results, self._path(call.address)
         assert results is not None
@@ -235,7 +244,7 @@ class ForkPolicy:
             if logged is None or call.has_asked or self._hides_a_change(call, logged):
                 return None
             results.skip_enclosed(logged)
-        return logged.completed
+        return logged
 
     def _hides_a_change(self, call: PlannedCall, logged: LoggedCall) -> bool:
         """Whether the function must run, for a choice or today's subagent to have its effect."""

@@ -27,6 +27,7 @@ from eventgraph.core.state import Frame, Question, Task
 from eventgraph.core.status import BROKEN
 from eventgraph.engine.context import Context, RemoteContext
 from eventgraph.engine.effects import discard_events
+from eventgraph.engine.failures import uncaught_failures
 from eventgraph.engine.host import EffectWaits, Parent, TaskHost, halt, is_pausing, may_work
 from eventgraph.engine.options import Options
 from eventgraph.engine.outcomes import (
@@ -195,6 +196,7 @@ class TaskRunner:
         body = self.plan.body
         for number in count(1):
             outcome: Outcome
+            attempt = None
             if self.graph.deadline < inf and monotonic() >= self.graph.deadline:
                 outcome, us = self.timed_out(self.graph.deadline), 0
             elif isinstance(body, Function):
@@ -210,26 +212,37 @@ class TaskRunner:
                 self._save(outcome, us)
             if not isinstance(outcome, Errored):
                 break
+            uncaught = attempt.uncaught(outcome) if attempt else []
             outcome, pause = self._judge(outcome, number)
             if pause is None:
-                self._log_failure(outcome, us)
+                self._log_failure(outcome, us, uncaught)
                 break
-            self._log_retry(outcome, number, pause, us)
+            self._log_retry(outcome, number, pause, us, uncaught)
             yield Sleep(min(monotonic() + pause, self.graph.deadline))
         return outcome
 
-    def _log_failure(self, failure: Errored, us: int) -> None:
-        self.run.journal.record(ev.TaskFailed(*self.address, error=fault_of(failure.cause), us=us))
+    def _log_failure(self, failure: Errored, us: int, uncaught: list[str]) -> None:
+        fault = fault_of(failure.cause)
+        self.run.journal.record(ev.TaskFailed(*self.address, error=fault, us=us, uncaught=uncaught))
+        if caught := sorted({e.key for e in self.folded.effects.values() if e.failure}):
+            failure.error.add_note(
+                "The node caught failures of its effects, which `recover` raises again. "
+                f"To run those effects again, pass `fresh={caught}`."
+            )
         if self.send is not None:
             failure.error.add_note(
                 f"It failed in the Send {self.node}[{self.send}]. "
                 "`eventgraph show` gives that Send's input."
             )
 
-    def _log_retry(self, failure: Errored, number: int, pause: float, us: int) -> None:
+    def _log_retry(
+        self, failure: Errored, number: int, pause: float, us: int, uncaught: list[str]
+    ) -> None:
         journal, fault = self.run.journal, fault_of(failure.cause)
         journal.record(
-            ev.TaskRetried(*self.address, attempt=number, error=fault, pause=pause, us=us)
+            ev.TaskRetried(
+                *self.address, attempt=number, error=fault, pause=pause, us=us, uncaught=uncaught
+            )
         )
         key, fresh = (self.node, self.send), self.plan.retry.fresh if self.plan.retry else ()
         for event in list(discard_events(journal.thread, self.graph.scope, key, fresh)):
@@ -319,6 +332,7 @@ class Attempt:
     """How often the caller's task has been cancelled, if the node runs in it."""
     _child_cancellers: tuple[Callable[[], object], ...] = ()
     _effects_running = 0
+    _has_context = False
 
     def __init__(self, task: TaskRunner, function: Function, number: int) -> None:
         self.task, self.run, self.function, self.number = task, task.run, function, number
@@ -383,6 +397,8 @@ class Attempt:
         self.address, self.folded, self.thread = task.address, task.folded, run.journal.thread
         self.reader, self.committed = task.graph.reader, task.graph.frame.channels
         self.interceptors, self.policy = run.options.interceptors, run.policy
+        self.failures: dict[str, Exception] = {}
+        self._has_context = True
         return Context(self, run.journal.name, task.step, self.number, run.options.context)
 
     def _call_remotely(self, state: State) -> Any:
@@ -413,6 +429,12 @@ class Attempt:
         if outcome is None:
             self.run.abort(error)
         return outcome or STOPPED
+
+    def uncaught(self, failure: Errored) -> list[str]:
+        """The slots of the effects whose failures this attempt ended with."""
+        if not self._has_context:
+            return []
+        return uncaught_failures(self.folded, dict(self.failures), failure.cause)
 
     # As the scheduler's job.
 

@@ -11,6 +11,7 @@ The engine's fork policy decides from the choices and these answers.
 """
 
 import re
+from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -27,7 +28,7 @@ from eventgraph.core.codec.untyped import OFFERED
 from eventgraph.core.codec.wire import REDACTED, Mismatch, Wire, stands_for
 from eventgraph.core.errors import CorruptLog, InvalidArgument, UnknownThread
 from eventgraph.core.limits import Limits, check_value
-from eventgraph.core.state import LoggedChild, Task, Thread, effect_slot
+from eventgraph.core.state import Effect, LoggedChild, Task, Thread, effect_slot
 from eventgraph.log.reader import MALFORMED, TaskPath, ThreadReader
 from eventgraph.log.threads import Readers
 
@@ -153,6 +154,26 @@ class LoggedCall:
     """Its function ran a subagent."""
     enclosed: list["LoggedCall"] = field(default_factory=list)
     """The calls that its function made, those of subagents included."""
+    folded: Effect | None = None
+    """The call as the fold has it, once it has ended. Kept only `with_results`, as `peers` is."""
+    peers: list["LoggedCall"] = field(default_factory=list)
+    """The ended calls of its task, at its depth."""
+    span: tuple[int, int] = (0, 0)
+    """The positions of its start and its end."""
+
+    @property
+    def failure(self) -> ev.Fault | None:
+        """What it raised, if its node caught that."""
+        return self.folded.failure if self.folded else None
+
+    @property
+    def is_concurrent(self) -> bool:
+        """Whether the call that ended before it, or the next, was in flight beside it."""
+        before = bisect_left(self.peers, self.span[1], key=lambda peer: peer.span[1])
+        after = self.peers[before + 1 : before + 2]
+        return (before > 0 and self.peers[before - 1].span[1] > self.span[0]) or any(
+            peer.span[0] < self.span[1] for peer in after
+        )
 
 
 class LoggedEffects:
@@ -179,6 +200,7 @@ class LoggedEffects:
         self._children: dict[int, LoggedEffects] = {}
         self._unended: dict[tuple[int, str], LoggedCall] = {}
         self._enclosed: dict[tuple[int, str], list[LoggedCall]] = defaultdict(list)
+        self._peers: dict[tuple[int, str], list[LoggedCall]] = defaultdict(list)
 
     def catch_up(self) -> list[LoggedCall]:
         """Read what has been logged since the last call, and return the new calls."""
@@ -242,12 +264,18 @@ class LoggedEffects:
                 origin, event.key, event.occurrence, path, digest, repeatable, supplied
             )
             self._add(task, call)
+        if self._with_results and not start:
+            call.folded, call.span = task.effects[slot], (call.origin[1], origin[1])
+            call.peers = self._peers[task.position, call.key.removesuffix(own_key(call.key))]
+            call.peers.append(call)
         if start:
             self._unended[task.position, slot] = call
         elif not isinstance(event, ev.EffectCompleted):
             call.failed = True
         elif self._with_results:
-            call.completed, call.delegates = event, slot in task.children
+            call.completed = event
+        if self._with_results and (call.completed or call.failure):
+            call.delegates = slot in task.children
             call.enclosed = self._enclosed.pop(
                 (task.position, f"{call.key}#{call.occurrence}/"), []
             )
@@ -371,7 +399,7 @@ class RecordedResults:
     """The results that a fork's sources got after the fork point. Each goes to one call."""
 
     def __init__(self, calls: Iterable[LoggedCall] = ()) -> None:
-        self._unused = dict.fromkeys(call for call in calls if call.completed)
+        self._unused = dict.fromkeys(call for call in calls if call.completed or call.failure)
         self._queues: dict[object, deque[LoggedCall]] = defaultdict(deque)
         for call in self._unused:
             for match in _matches(call.digest, call.path, call.occurrence):
@@ -404,6 +432,10 @@ class RecordedResults:
                     return call
         return None
 
+    def spans_beside(self, call: LoggedCall) -> dict[LoggedCall, tuple[int, int]]:
+        """When the call and its unused peers began and ended."""
+        return {peer: peer.span for peer in call.peers if peer is call or peer in self._unused}
+
     def skip_enclosed(self, call: LoggedCall) -> None:
         """The call's function does not run, so the results that it got are for no other call."""
         for inner in _within(call):
@@ -411,7 +443,7 @@ class RecordedResults:
 
     def _drop(self, calls: Iterable[LoggedCall]) -> None:
         """Take out the counterpart of each call that a fork of these sources has completed."""
-        for own in (call for call in calls if call.completed):
+        for own in (call for call in calls if call.completed or call.failure):
             taken = self.take(own.digest, own.path, own.occurrence, from_any_node=own.supplied)
             if taken and own.supplied:
                 self.skip_enclosed(taken)

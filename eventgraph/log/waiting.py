@@ -176,7 +176,10 @@ def _could_be_a_repeat(thread: Thread, waiting: Waiting, answer: Any) -> bool:
     """Whether an approval is getting the same answer as the last one, neither having been named.
 
     An approval is a question about an effect, or a yes or no, or a choice among fixed words.
+    One that has refused the last answer is no other approval: it asks for that answer again.
     """
+    if waiting.question and waiting.question.refusal:
+        return False
     match waiting.question and waiting.question.expects:
         case None:
             is_approval = isinstance(answer, bool)

@@ -1,15 +1,26 @@
 """What a node may rely on when it runs again: the same branches, winners and answers."""
 
 import asyncio
+import json
+import random
+import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 
 import pytest
 
 import eventgraph as eg
-from eventgraph import NodeFailed
-from eventgraph.debug import replay
+from eventgraph import NodeFailed, Retry
+from eventgraph.debug import replay, what_if
+from eventgraph.models import ScriptedProvider, call_model
 from tests.engines import chain
+
+
+def what_if_on(graph, log, thread, **change):
+    with eg.Engine(graph, log) as engine:
+        return what_if(engine, thread, **change)
+
 
 # The engine's own errors stick.
 
@@ -112,3 +123,287 @@ def test_a_time_out_still_ends_a_pausing_task(open_engine):
 
     with pytest.raises(NodeFailed, match="timed out"):
         open_engine(chain(n=(node, {"timeout": 0.2}))).run()
+
+
+# A caught failure is part of the record.
+
+
+class Declined(Exception):
+    def __init__(self, code, *, card):
+        super().__init__(f"declined with {code}")
+        self.code, self.card, self.client = code, card, object()
+
+
+class Crash(BaseException):
+    pass
+
+
+def raising(error, calls):
+    def function():
+        calls.append("card")
+        raise error
+
+    return function
+
+
+def facts(error):
+    names = ("args", "code", "card", "errno", "filename", "returncode", "pos", "start")
+    members = [facts(each) for each in getattr(error, "exceptions", ())]
+    return type(error), str(error), [repr(getattr(error, name, None)) for name in names], members
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        Declined(51, card={"last": (4, 2)}),
+        KeyError("k"),
+        FileNotFoundError(2, "No such file", "a.txt"),
+        ConnectionError("down"),
+        subprocess.CalledProcessError(3, ["pay"]),
+        json.JSONDecodeError("bad", "{", 1),
+        UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"),
+        ExceptionGroup("both", [KeyError("k"), OSError(5, "io")]),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+def test_a_caught_failure_is_raised_again_as_it_was(open_engine, error):
+    calls, seen = [], []
+
+    def node(state, ctx):
+        try:
+            ctx.effect("card", raising(error, calls))
+        except Exception as caught:
+            seen.append(facts(caught))
+        ctx.interrupt("Ship it?")
+
+    graph = chain(n=node)
+    engine = open_engine(graph)
+    engine.resume(engine.run(thread="t"), True)
+    assert replay(graph, engine.log, "t").ok
+    assert (calls, seen) == (["card"], [facts(error)] * 3)
+
+
+@pytest.mark.parametrize("trouble", [OSError, Crash])
+@pytest.mark.parametrize("where", ["node", "effect"])
+def test_a_fallback_is_kept_after_a_retry_or_a_crash(open_engine, trouble, where):
+    calls, troubles = [], [trouble()]
+
+    def flaky():
+        if troubles:
+            raise troubles.pop()
+
+    def node(state, ctx):
+        try:
+            ctx.effect("card", raising(Declined(51, card=1), calls))
+        except Declined:
+            ctx.effect("transfer", calls.append, "transfer")
+            flaky() if where == "node" else ctx.effect("mail", flaky, repeatable=True)
+
+    engine = open_engine(chain(n=(node, {"retry": Retry(2, pause=0)})))
+    with suppress(Crash):
+        engine.run(thread="t")
+    assert (engine.ensure(thread="t").status, calls) == ("completed", ["card", "transfer"])
+
+
+@pytest.mark.parametrize("how", ["cleanup", "wrapped", "implicit", "gathered"])
+def test_a_failure_that_ended_the_attempt_runs_again(open_engine, how):
+    failed = set()
+
+    async def once(name):
+        if name not in failed:
+            failed.add(name)
+            raise OSError(name)
+
+    async def node(state, ctx):
+        try:
+            names = "abc" if how == "gathered" else "a"
+            await asyncio.gather(*(ctx.aeffect("call", once, name) for name in names))
+        except OSError as error:
+            if how == "implicit":
+                raise ValueError("no")  # noqa: B904
+            if how != "gathered":
+                await ctx.aeffect("cleanup", int)
+            if how == "wrapped":
+                raise ValueError("no") from error
+            raise
+
+    assert open_engine(chain(n=(node, {"retry": Retry(2, pause=0)}))).run().status == "completed"
+
+
+def test_fresh_discards_a_caught_failure_and_the_error_says_so(open_engine):
+    troubles = [OSError()]
+
+    def call():
+        if troubles:
+            raise troubles.pop()
+
+    def node(state, ctx):
+        with suppress(OSError):
+            return ctx.effect("call", call)
+        raise ValueError("gave up")
+
+    engine = open_engine(chain(n=node))
+    with pytest.raises(NodeFailed) as failed:
+        engine.run(thread="t")
+    assert "fresh=['call']" in failed.value.__notes__[0]
+    assert engine.recover("t", fresh=["call"]).status == "completed"
+
+
+def test_a_what_if_gets_the_failure_that_its_source_caught(open_engine):
+    calls = []
+
+    def node(state, ctx):
+        try:
+            ctx.effect("card", raising(Declined(51, card=1), calls))
+        except Declined as error:
+            return {"log": [error.code, state["x"]]}
+
+    graph = chain(n=node)
+    engine = open_engine(graph)
+    engine.run({"x": 1}, thread="t")
+    tried = what_if_on(graph, engine.log, "t", at=0, values={"x": 2})
+    assert (engine.state(tried.thread).values["log"], calls) == ([51, 2], ["card"])
+
+
+# An answer holds for what the person saw.
+
+
+@pytest.mark.parametrize("second", ["Refund 10", "Refund 900"])
+def test_a_question_is_asked_again_only_if_an_effect_before_it_changed(open_engine, second):
+    model, day = ScriptedProvider(["Refund 10", second]), ["Monday"]
+
+    def node(state, ctx):
+        draft = call_model(ctx, model, f"It is {day[0]}.").message.content
+        return {"x": ctx.interrupt("Send it?", returns=bool) and draft}
+
+    graph = chain(n=node)
+    engine = open_engine(graph)
+    asked = engine.run(thread="t")
+    day[0] = "a later day of the week"
+    result = engine.resume(asked, True)
+    if second != "Refund 10":
+        assert "'model' has run again" in result.interrupts[0].refusal
+        with pytest.raises(eg.InvalidResume):
+            engine.resume(asked, True)
+        result = engine.resume(result, True)
+    assert result.values["x"] == second
+    assert replay(graph, engine.log, "t").ok
+
+
+def test_an_effect_after_the_question_may_change(open_engine):
+    def node(state, ctx):
+        ctx.interrupt("Go?")
+        assert ctx.effect("try", int, ctx.attempt, repeatable=True) == 2
+
+    engine = open_engine(chain(n=(node, {"retry": Retry(2, pause=0)})))
+    assert engine.resume(engine.run(), True).status == "completed"
+
+
+# Concurrent calls find their own results, which come back in the order in which they ended.
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("arguments", ["equal", "own", "keyed"])
+def test_branches_keep_their_results_in_any_order(open_engine, seed, arguments):
+    rng, uploads = random.Random(seed), []
+
+    async def node(state, ctx):
+        async def branch(name):
+            await asyncio.sleep(rng.random() / 100)
+            if arguments == "equal":
+                await ctx.aeffect("download", str, name)
+                await asyncio.sleep(rng.random() / 100)
+            args = {"equal": [], "own": [name], "keyed": [name, ctx.idempotency_key("up")]}
+            return await ctx.aeffect(
+                "up", lambda *_: uploads.append(name) or name, *args[arguments]
+            )
+
+        links = await asyncio.gather(*map(branch, "abcd"))
+        ctx.interrupt("Save?")
+        return {"x": links}
+
+    graph = chain(n=node)
+    engine = open_engine(graph)
+    assert engine.resume(engine.run(thread="t"), True).values["x"] == list("abcd")
+    assert sorted(uploads) == list("abcd")
+    assert replay(graph, engine.log, "t").ok
+
+
+def test_a_branch_whose_arguments_changed_is_refused(open_engine):
+    amounts = [1, 2]
+
+    async def node(state, ctx):
+        await asyncio.gather(*(ctx.aeffect("pay", int, amount) for amount in amounts))
+        ctx.interrupt("Done?")
+
+    engine = open_engine(chain(n=node))
+    asked = engine.run()
+    amounts[1] = 3
+    with pytest.raises(NodeFailed, match="EffectChanged"):
+        engine.resume(asked, True)
+
+
+@pytest.mark.parametrize("on", ["loop", "threads"])
+def test_a_race_has_the_same_winner_after_a_pause_in_replay_and_in_a_what_if(open_engine, on):
+    winners, has_won, is_asked = [], threading.Event(), threading.Event()
+
+    def offer(name):
+        if name == "barge":
+            is_asked.set()
+        assert (has_won if name == "barge" else is_asked).wait(30)
+        return name
+
+    def finish(ctx, winner):
+        winners.append(winner)
+        ctx.interrupt("Collected?")
+
+    async def on_loop(state, ctx):
+        offers = [asyncio.create_task(ctx.aeffect("ask", offer, n)) for n in ("barge", "van")]
+        (first,), _ = await asyncio.wait(offers, return_when=asyncio.FIRST_COMPLETED)
+        has_won.set()
+        await asyncio.gather(*offers)
+        finish(ctx, first.result())
+
+    def on_threads(state, ctx):
+        with ThreadPoolExecutor(2) as pool:
+            offers = [pool.submit(ctx.effect, "ask", offer, n) for n in ("barge", "van")]
+            first = next(as_completed(offers))
+            has_won.set()
+        finish(ctx, first.result())
+
+    graph = chain(n=on_loop if on == "loop" else on_threads)
+    engine = open_engine(graph)
+    engine.resume(engine.run(thread="t"), True)
+    assert replay(graph, engine.log, "t").ok
+    tried = what_if_on(graph, engine.log, "t", at=0, values={"x": 2})
+    engine.resume(tried.thread, True)
+    assert winners == ["van"] * 5
+
+
+def test_branches_keep_their_answers_and_idempotency_keys_in_any_order(open_engine):
+    order, keys = ["a", "b"], []
+
+    def send(name, headers):
+        keys.append((name, headers["key"]))
+        if len(keys) <= 2:
+            raise OSError
+
+    async def node(state, ctx):
+        async def branch(name):
+            headers = {"key": ctx.idempotency_key("send")}
+            await ctx.aeffect("send", send, name, headers)
+
+        async def ask(name):
+            return name, ctx.interrupt(name)
+
+        if ctx.attempt == 2:
+            order.reverse()
+        await asyncio.gather(*map(branch, order))
+        return {"x": dict(await asyncio.gather(*map(ask, order)))}
+
+    engine = open_engine(chain(n=(node, {"retry": Retry(3, pause=0)})))
+    second = engine.resume(engine.run(), "B")
+    order.reverse()
+    result = engine.resume(second, "A")
+    assert result.values["x"] == {"a": "A", "b": "B"}
+    assert (len(keys), len(set(keys)), len({key for _, key in keys})) == (4, 2, 2)

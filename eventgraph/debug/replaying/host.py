@@ -10,7 +10,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,7 +24,7 @@ from eventgraph.core.channels import Channels
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import EventgraphError, NodeTimeout
-from eventgraph.core.events import TOP, Event, Fault, TaskKey
+from eventgraph.core.events import TOP, Event, TaskKey
 from eventgraph.core.state import (
     Question,
     Task,
@@ -38,6 +38,7 @@ from eventgraph.debug.replaying.offline import new_loop
 from eventgraph.debug.replaying.reports import Differs, Kind, failing, mismatch, redacted_twin
 from eventgraph.engine.context import Context, RemoteContext
 from eventgraph.engine.effects import EffectCall, is_nested
+from eventgraph.engine.failures import rebuilt_error
 from eventgraph.engine.host import halt, may_work
 from eventgraph.engine.outcomes import STOPPED, Errored, Halted, Outcome, refused
 from eventgraph.engine.policy import ForkPolicy, Treatment, default_treatment
@@ -50,6 +51,9 @@ from eventgraph.models.durable import stored_request
 
 T = TypeVar("T")
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_NEVER = 2**62
+"""The position at which an effect that never ended takes its turn."""
 
 
 @dataclass(frozen=True)
@@ -191,10 +195,18 @@ class RecordedEffects:
         """
         task, pending = self._task, self._attempt.asked
         effects = {
-            s: structs.replace(e, in_flight=False, completed=None) for s, e in task.effects.items()
+            slot: structs.replace(
+                effect,
+                in_flight=False,
+                completed=None,
+                failure=None,
+                ended=_NEVER if effect.in_flight else effect.ended,
+                began=_NEVER if effect.in_flight else effect.began,
+            )
+            for slot, effect in task.effects.items()
         }
         questions = {
-            slot: structs.replace(question, unbound=True)
+            slot: structs.replace(question, unbound=True, outdated_by=None)
             for slot, question in task.questions.items()
             if not (pending and pending.slot == slot) and slot not in self._held
         }
@@ -215,7 +227,7 @@ class RecordedEffects:
         if completed := self._task.effects[slot].completed:
             call.reuse(completed.result)
         elif fault := self._attempt.faults.get(slot):
-            raise _rebuilt_error(fault)
+            raise rebuilt_error(fault)
         else:  # The node went on without it, so it had stopped waiting.
             raise TimeoutError(f"Effect {call.key!r} never ended in the recording.")
         yield
@@ -325,6 +337,7 @@ class ReplayHost:
         self.interceptors: Sequence[Callable[[Any], AbstractContextManager[object]]] = [
             effects.intercept
         ]
+        self.failures: dict[str, Exception] = {}
         self.is_cancelled = False
         """Set when the node has ended, which stops any thread or task that it left running."""
         self.child_graphs: dict[str, Graph] = {}
@@ -429,46 +442,3 @@ def _off_loop(function: Callable[[], T]) -> T:
         return function()
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result()
-
-
-# Raising a recorded error again, so that the node's `except` clauses treat it as they did.
-
-
-class _RecordedError:
-    """Has the original's class and message. Its other attributes were never logged."""
-
-    args: tuple[str, ...]
-
-    def __str__(self) -> str:
-        return self.args[0]
-
-
-def _rebuilt_error(fault: Fault) -> Exception:
-    """Nothing is imported and no `__init__` runs: the name picks among the classes in memory."""
-    named = [kind for kind in dict.fromkeys(_kinds(Exception)) if kind.__name__ == fault.type]
-    exact = [kind for kind in named if f"\n{_as_printed(kind)}" in fault.traceback]
-    candidates = exact or named
-    # Namesakes, such as those of a reloaded module, may each be the one that is caught.
-    for bases in (candidates, candidates[-1:]):
-        with suppress(TypeError):  # A final class, or namesakes that cannot be combined.
-            return _instance(fault, bases or [Exception])
-    return _instance(fault, [Exception])
-
-
-def _instance(fault: Fault, bases: list[type[Exception]]) -> Exception:
-    kind: type[Exception] = type(fault.type, (_RecordedError, *bases), {})
-    error = kind.__new__(kind)
-    error.args = (fault.message,)
-    error.add_note(f"Raised again from the log, which has:\n{fault.traceback}".rstrip())
-    return error
-
-
-def _kinds(base: type[Exception]) -> Iterator[type[Exception]]:
-    if not issubclass(base, _RecordedError):
-        yield base
-        for kind in base.__subclasses__():
-            yield from _kinds(kind)
-
-
-def _as_printed(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")

@@ -1,0 +1,206 @@
+"""Effects in a node's concurrent branches: which recorded call each one is, and when it returns.
+
+A branch is an asyncio task or an OS thread that a node starts. Recorded effects take no time, so a
+node that runs again would reach them in another order. `Occurrences` gives each call its own
+record whatever the order, and `Turns` gives the results back in the order in which they ended.
+"""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from itertools import count, takewhile
+from typing import Any, NamedTuple
+
+from eventgraph.core.codec.wire import REDACTED, Wire, stands_for
+from eventgraph.core.state import Task, effect_slot, is_about_effect, is_held
+
+_PATIENCE_S = 2.0
+"""How long a result waits for a call that ended before it, and that the node has yet to make."""
+_POLL_S = 0.05
+"""How often a result that waits looks whether its attempt has halted."""
+_SETTLING_TURNS, _SETTLING_S = 12, 0.005
+"""How long a node gets to act on one result before the next: on a loop, and on OS threads."""
+
+_previous: ContextVar[tuple[object, str]] = ContextVar("previous", default=(None, ""))
+"""The slot of the effect that this branch made last, with a mark of the attempt that made it."""
+
+
+def _loop() -> Any:
+    asyncio = sys.modules.get("asyncio")  # It is slow to import.
+    return asyncio and asyncio._get_running_loop()
+
+
+def current_branch() -> int:
+    loop = _loop()
+    return id(sys.modules["asyncio"].current_task(loop)) if loop else threading.get_ident()
+
+
+class _Recorded(NamedTuple):
+    arguments: Wire
+    after: str | None
+
+
+class Occurrences:
+    """Numbers one attempt's calls of each key, so that each gets the number it had before."""
+
+    def __init__(self, task: Task, trunk: int) -> None:
+        """`trunk` is the `current_branch` of the node's own function."""
+        self._trunk, self._mark = trunk, object()
+        self._taken: dict[str, set[int]] = {}
+        self._lowest_new: dict[str, int] = {}
+        self._earlier = set(task.effects)
+        self._untaken: dict[str, dict[int, _Recorded]] = {}
+        """The calls of earlier attempts that this one has yet to make, by key and occurrence."""
+        calls = {s: (e.key, _Recorded(e.arguments, e.after)) for s, e in task.effects.items()}
+        for slot, asked in task.questions.items():
+            if is_about_effect(slot) and not asked.child and is_held(asked.value):
+                held = asked.value["effect"], _Recorded(asked.value["arguments"], None)
+                calls.setdefault(slot, held)
+        for number, slot in sorted((int(slot.partition(":")[0]), slot) for slot in calls):
+            self._untaken.setdefault(calls[slot][0], {})[number] = calls[slot][1]
+        self._redacted = [key for key in self._untaken if REDACTED in key]
+
+    def after(self) -> str | None:
+        """What tells the caller's branch from others: its previous effect. None outside one."""
+        if current_branch() == self._trunk:
+            return None
+        mark, slot = _previous.get()
+        return slot if mark is self._mark else ""
+
+    def note_made(self, slot: str) -> None:
+        _previous.set((self._mark, slot))
+
+    def is_first(self, key: str) -> bool:
+        return key not in self._taken
+
+    def stored_key(self, key: str) -> str:
+        """A key that held a secret must still be found."""
+        if self._redacted and not self._untaken.get(key):
+            return next((k for k in self._redacted if self._untaken[k] and stands_for(k, key)), key)
+        return key
+
+    def take(self, key: str, after: str | None, is_same: Callable[[int, Wire], bool]) -> int:
+        """The occurrence of a call. `is_same` compares it with a recorded one's arguments."""
+        number = self.own_record(key, after, is_same) if self._untaken.get(key) else None
+        if number is None:
+            number = self.expected(key, after)
+        self._taken.setdefault(key, set()).add(number)
+        self._untaken.get(key, {}).pop(number, None)
+        return number
+
+    def own_record(
+        self, key: str, after: str | None, is_same: Callable[[int, Wire], bool]
+    ) -> int | None:
+        """The recorded call with the same arguments, and if there are several, the same branch.
+
+        The calls that a node makes one after another, outside any branch, go by their order alone.
+        """
+        untaken = self._untaken[key].items()
+        for number, its in untaken:
+            if its.after == after and (after is None or is_same(number, its.arguments)):
+                return number
+        return next((n for n, its in untaken if is_same(n, its.arguments)), None)
+
+    def expected(self, key: str, after: str | None) -> int:
+        """The occurrence of a call that matches no record: one that has changed, or a new one."""
+        if untaken := self._untaken.get(key, {}):
+            for number, its in untaken.items():
+                if its.after == after:
+                    return number
+            # A branch that has come this far as recorded leaves other branches' records alone.
+            is_on_record = after == "" or after in self._earlier
+            for number, its in untaken.items():
+                if its.after is None or not is_on_record:
+                    return number
+        taken, numbers = self._taken.get(key, ()), count(self._lowest_new.get(key, 0))
+        self._lowest_new[key] = next(n for n in numbers if n not in taken and n not in untaken)
+        return self._lowest_new[key]
+
+    def next_slot(self, key: str) -> str:
+        return effect_slot(key, self.expected(key, self.after()))
+
+
+class Turns:
+    """Lets recorded effects return in the order in which they ended.
+
+    `spans` has the positions at which each began and ended. A result waits for those that ended
+    before it: for each that has been called and, a while, for each that ended during its flight.
+    """
+
+    def __init__(self, spans: Mapping[Any, tuple[int, int]], is_halted: Callable[[], bool]) -> None:
+        self._due: dict[Hashable, tuple[int, int]] = dict(
+            sorted(spans.items(), key=lambda item: item[1][1])
+        )
+        self._called: set[Hashable] = set()
+        self._wakers: dict[Hashable, list[Callable[[], object]]] = {}
+        self._is_halted, self._lock = is_halted, threading.Lock()
+        self._has_passed = False
+        self._is_patient = True
+
+    def join(self, name: Hashable) -> bool:
+        """Note that the call is made, and say whether it has a turn."""
+        self._called.add(name)
+        return name in self._due
+
+    def leave(self, name: Hashable) -> None:
+        with self._lock:
+            self._has_passed = True
+            self._due.pop(name, None)
+            wakers = self._wakers.pop(name, ())
+        for wake in wakers:
+            with suppress(RuntimeError):  # Its loop has closed.
+                wake()
+
+    def wait(self, name: Hashable) -> None:
+        if _loop():  # To block here would stop the branches that it waits for.
+            return
+        woken = threading.Event()
+        for _ in self._waits(name, woken.set):
+            woken.wait(_POLL_S)
+            woken.clear()
+        if self._has_passed:
+            time.sleep(_SETTLING_S)
+
+    async def await_turn(self, name: Hashable) -> None:
+        import asyncio  # It is slow to import.
+
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        while True:
+            for _ in self._waits(name, lambda: loop.call_soon_threadsafe(woken.set)):
+                alarm = loop.call_later(_POLL_S, woken.set)
+                await woken.wait()
+                alarm.cancel()
+                woken.clear()
+            for _ in range(_SETTLING_TURNS):
+                await asyncio.sleep(0)
+            with self._lock:
+                if self._is_halted() or self.ahead_of(name) is None:
+                    return
+
+    def ahead_of(self, name: Hashable) -> Hashable | None:
+        """The last of the calls that must return before this one does."""
+        if name not in self._due:
+            return None
+        began = self._due[name][0]
+        for other in reversed(list(takewhile(lambda each: each != name, self._due))):
+            if other in self._called or (self._is_patient and self._due[other][1] > began):
+                return other
+        return None
+
+    def _waits(self, name: Hashable, wake: Callable[[], object]) -> Iterator[None]:
+        """Yields for as long as the caller must wait, and has it woken when that may be over."""
+        ahead, since = None, 0.0
+        while not self._is_halted():
+            with self._lock:
+                if ahead not in self._due or not (self._is_patient or ahead in self._called):
+                    ahead, since = self.ahead_of(name), time.monotonic()
+                    if ahead is None:
+                        return
+                    self._wakers.setdefault(ahead, []).append(wake)
+                elif ahead not in self._called and time.monotonic() - since > _PATIENCE_S:
+                    self._is_patient = False  # The node has gone another way.
+                    continue
+            yield

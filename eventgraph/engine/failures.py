@@ -1,0 +1,157 @@
+"""Effects that raised: how the error is stored and raised again, and whether the node caught it.
+
+A failure that a node caught chose the node's branch, so it is part of the record, as a result is.
+Nothing that the log names is imported and no `__init__` runs: a name picks among the classes that
+are in memory already.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import MemberDescriptorType
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from eventgraph.core.codec.shapes import ANY, is_text
+from eventgraph.core.codec.untyped import plain
+from eventgraph.core.codec.wire import Mismatch, Wire
+from eventgraph.core.events import Fault
+from eventgraph.core.limits import Limits, check_value
+from eventgraph.core.state import Task
+from eventgraph.engine.outcomes import fault_of, storable
+
+_NOTE = "Raised again from the log"
+
+
+def whole_fault(error: BaseException, limits: Limits) -> Fault:
+    """`fault_of`, with all that `rebuilt_error` needs."""
+    is_group = isinstance(error, BaseExceptionGroup)
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    args = []
+    for arg in error.args[: 1 if is_group else None]:
+        try:
+            args.append(_stored(arg, limits))
+        except Mismatch:
+            args.append(fault_of(Exception(arg)).message)
+    attributes = {}
+    for name, value in _attributes(error):
+        with suppress(Mismatch):
+            attributes[storable(name)] = _stored(value, limits)
+    kinds = (kind for kind in type(error).__mro__ if issubclass(kind, Exception))
+    return replace(
+        fault_of(error),
+        classes=[_full_name(kind) for kind in kinds if _StandIn not in kind.__bases__],
+        args=args,
+        attributes=attributes,
+        members=[msgspec.to_builtins(whole_fault(each, limits)) for each in members],
+    )
+
+
+def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
+    """With those in slots, such as an `OSError`'s `errno`."""
+    for kind in type(error).__mro__:
+        for name, slot in vars(kind).items():
+            if isinstance(slot, MemberDescriptorType) and not name.startswith("__"):
+                with suppress(AttributeError):
+                    value = slot.__get__(error)
+                    if value is not None or kind.__module__ != "builtins":
+                        yield name, value
+    yield from ((name, value) for name, value in vars(error).items() if is_text(name))
+
+
+def _stored(value: Any, limits: Limits) -> Wire:
+    if isinstance(value, int) and not isinstance(value, bool):  # Such as an `HTTPStatus`.
+        value = int(value)
+    elif isinstance(value, str):
+        value = str.__str__(value)
+    check_value(value, limits)
+    return ANY.encode(value)
+
+
+class _StandIn:
+    """Marks a class that stands for one which is not in memory, or cannot be made by itself."""
+
+
+def rebuilt_error(fault: Fault) -> Exception:
+    """The error again, so that the node's `except` clauses treat it as they did."""
+    error = next(filter(None, (_instance(kind, fault) for kind in _classes_for(fault))))
+    error.add_note(f"{_NOTE}, which has:\n{fault.traceback}".rstrip())
+    return error
+
+
+def _classes_for(fault: Fault) -> Iterator[type[Exception]]:
+    """The class itself, then stand-ins for it, from the closest to a bare `Exception`."""
+    loaded = list(dict.fromkeys(_subclasses(Exception)))
+    lineage = [[kind for kind in loaded if _full_name(kind) == name] for name in fault.classes]
+    if not lineage:  # Format 1 has only the name, and the traceback.
+        named = [kind for kind in loaded if kind.__name__ == fault.type]
+        lineage = [[k for k in named if f"\n{_full_name(k)}" in fault.traceback] or named]
+    elif len(lineage[0]) == 1:
+        yield lineage[0][0]
+    # Namesakes, such as those of a reloaded module, may each be the one that is caught.
+    everything = [kind for kinds in lineage for kind in kinds]
+    choices = [everything, lineage[0], *([k] for k in reversed(lineage[0])), *lineage[1:]]
+    for bases in [*choices, list[type[Exception]]([Exception])]:
+        with suppress(Exception):  # A final class, or classes that cannot be combined.
+            if bases:
+                yield type(fault.type, (_StandIn, *bases), {"__str__": lambda _: fault.message})
+
+
+def _instance(kind: type[Exception], fault: Fault) -> Exception | None:
+    """None if the class gives no instance, or one that has lost its message."""
+    args, error = [plain(arg) for arg in fault.args] if fault.classes else [fault.message], None
+    with suppress(Exception):
+        if issubclass(kind, BaseExceptionGroup):
+            members = [rebuilt_error(msgspec.convert(each, Fault)) for each in fault.members]
+            args = [args[0], members or [Exception(fault.message)]]
+        if _full_name(kind).startswith("pydantic_core.") and hasattr(kind, "from_exception_data"):
+            return kind.from_exception_data(fault.message, [])  # type: ignore[no-any-return]
+        native: Any = next(each for each in kind.__mro__ if each.__module__ == "builtins")
+        made = native.__new__(kind, *(args if issubclass(kind, BaseExceptionGroup) else ()))
+        made.args = tuple(args)
+        for name, value in fault.attributes.items():
+            if isinstance(slot := getattr(kind, name, None), MemberDescriptorType):
+                with suppress(AttributeError, TypeError):
+                    slot.__set__(made, plain(value))
+            else:
+                vars(made)[name] = plain(value)
+        if _StandIn in kind.__bases__ or fault_of(made).message == fault.message:
+            error = made
+    return error
+
+
+def _subclasses(base: type[Exception]) -> Iterator[type[Exception]]:
+    if _StandIn not in base.__bases__:
+        yield base
+        for kind in type.__subclasses__(base):
+            yield from _subclasses(kind)
+
+
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+
+
+def uncaught_failures(task: Task, raised: Mapping[str, Exception], cause: Exception) -> list[str]:
+    """The slots of the effects whose failures ended an attempt, and which therefore run again.
+
+    `raised` has the errors that the attempt's effects gave it, and `cause` is what it ended with.
+    An error that is only the context of another was caught, if the task went on to other work.
+    Nor has a node dealt with the failures that came beside the one which ended it.
+    """
+    direct, indirect = _chain(cause, contexts=False), _chain(cause, contexts=True)
+    last = {slot for slot in raised if not task.went_on_after(task.effects[slot])}
+    ending = {s for s, error in raised.items() if id(error) in (indirect if s in last else direct)}
+    return sorted(ending | last) if ending else []
+
+
+def _chain(error: BaseException, *, contexts: bool) -> set[int]:
+    """The ids of the error and of those that led to it."""
+    seen: set[int] = set()
+    pending: list[BaseException | None] = [error]
+    while pending:
+        if (each := pending.pop()) is not None and id(each) not in seen:
+            seen.add(id(each))
+            members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+            pending += [each.__cause__, each.__context__ if contexts else None, *members]
+    return seen
