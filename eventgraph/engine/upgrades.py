@@ -78,7 +78,7 @@ def upgraded_channels(
         plan, cell = program.channels[name], frame.channels.cells.get(name)
         if cell is None or cell.value is None:
             continue
-        if not cell.version and cell.value is plan.spec.initial:
+        if not cell.version and equivalent(cell.value, plan.spec.initial):
             continue
         try:
             upgrade = Upgrade(plan.shape, cell.value, was.layout, was.type)
@@ -168,7 +168,7 @@ def _in_flight(frame: Frame, *, is_top: bool) -> Iterator[tuple[str, Write]]:
     if not is_top:
         for name, cell in frame.channels.cells.items():
             spec = frame.topology.channels.get(name)
-            if spec and (cell.version or cell.value is not spec.initial):
+            if spec and (cell.version or not equivalent(cell.value, spec.initial)):
                 yield "in a subgraph, the value of", Write(name, cell.value, replace=True)
     yield from (("a stored write to", write) for write in [*_saved_writes(frame), *frame.exports])
 

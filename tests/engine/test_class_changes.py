@@ -307,3 +307,35 @@ def test_an_answer_in_json_takes_one_default(open_engine):
     engine = open_engine(chain({}, ask=ask))
     engine.resume(engine.resume(engine.run(thread="t"), {"sku": "a"}), True)
     assert keys == [keys[0]] * 2
+
+
+def asking(hint, answers):
+    def ask(state, ctx):
+        answers.append(ctx.interrupt("Which?", returns=hint))
+        ctx.interrupt("Sure?")
+
+    return chain({}, ask=ask)
+
+
+@pytest.mark.parametrize(("old", "new"), [(Order, Keyed), (Keyed, Order)])
+def test_an_open_question_takes_an_instance_of_the_new_class(open_engine, old, new):
+    answers, answer = [], new(sku="a")
+    open_engine(asking(old, answers)).run(thread="t")
+    open_engine(asking(new, answers)).resume("t", answer)
+    assert answers == [answer]
+
+
+@pytest.mark.parametrize("nestings", [[], ["list"], ["pydantic"], ["dataclass", "optional"]])
+@pytest.mark.parametrize("change", ["widen", "uuid", "remove"])
+@pytest.mark.parametrize("family", ["struct", "pydantic"])
+def test_an_answer_in_json_keeps_its_class(open_engine, family, change, nestings):
+    old, new = (Version(family, change, nestings, new=is_new) for is_new in (False, True))
+    answers, data = [], {"cents": 500, "fax": "1"}
+    if nestings:
+        data = [data] if nestings == ["list"] else {"inner": data}
+    if (family, nestings) == ("struct", ["pydantic"]):
+        data = old.make()  # pydantic builds no Struct from JSON.
+    engine = open_engine(asking(old.hint, []))
+    result = engine.resume(engine.run(thread="t"), data)
+    result = open_engine(asking(new.hint, answers)).resume(result, True)
+    assert (result.status, new.look(answers[0])[:2]) == ("completed", ("Refund", 500))

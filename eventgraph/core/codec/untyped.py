@@ -336,10 +336,21 @@ def from_type_spec(data: Wire, named: dict[str, Shape] | None = None) -> Shape:
         case ["union", list(members)]:
             return UnionShape([inner(member) for member in members])
         case ["fields", str(name), dict(fields), list(required), bool(is_open)]:
-            known[name] = shape = FieldsShape(name, frozenset(required), open=is_open)
+            known[name] = shape = _DescribedFields(name, frozenset(required), open=is_open)
             shape.fields.update({key: inner(field) for key, field in fields.items()})
             return shape
     raise CorruptLog(f"A question's stored type is malformed: {data!r}.")
+
+
+class _DescribedFields(FieldsShape):
+    """A class as it was described. An instance may be of a later version, with other fields."""
+
+    def decode(self, wire: Wire, reading: Reading) -> Any:
+        if tag_of(wire) == NAMED and wire["v"][0] == self.name and type(wire["v"][1]) is dict:
+            later = FieldsShape(self.name, frozenset())
+            later.fields = dict.fromkeys(wire["v"][1], _Unchecked()) | self.fields
+            return later.decode(wire, reading)
+        return super().decode(wire, reading)
 
 
 class _Unchecked(Shape):
