@@ -2,7 +2,7 @@
 
 import dataclasses
 import random
-from collections import namedtuple
+from collections import OrderedDict, deque, namedtuple
 from enum import Enum
 from typing import Annotated, Any, NamedTuple, NotRequired
 from uuid import UUID, uuid4
@@ -19,11 +19,12 @@ from eventgraph import (
     Graph,
     GraphChanged,
     InputChanged,
+    Log,
     NodeFailed,
     Send,
     append,
 )
-from eventgraph.debug import check
+from eventgraph.debug import check, export_thread, import_thread, replay
 from tests.engines import chain
 
 FAMILIES = ["dataclass", "struct", "pydantic", "namedtuple", "typeddict"]
@@ -70,8 +71,9 @@ ADDED = {
     "uuid": Field(UUID, factory=uuid4),
 }
 CHANGES = [*ADDED, "remove", "widen", "widen_last", "remove_in_union"]
-NESTINGS = ["list", "dict", "tuple", "optional", *FAMILIES]
-PLACES = ["finished", "channel", "saved", "appended", "send", "subgraph", "result", "answer"]
+NESTINGS = ["list", "deque", "ordered", "dict", "tuple", "optional", *FAMILIES]
+SAVED = ["saved", "appended", "reduced"]
+PLACES = ["finished", "channel", *SAVED, "send", "subgraph", "result", "answer"]
 
 
 class Version:
@@ -103,6 +105,8 @@ class Version:
         else:
             parts = {
                 "list": (list[hint], lambda v: [v], lambda v: v[0]),
+                "deque": (deque[hint], lambda v: deque([v], 3), lambda v: v[0]),
+                "ordered": (OrderedDict[str, hint], lambda v: OrderedDict(k=v), lambda v: v["k"]),
                 "dict": (dict[str, hint], lambda v: {"k": v}, lambda v: v["k"]),
                 "tuple": (tuple[int, hint], lambda v: (1, v), lambda v: v[1]),
                 "optional": (hint | None, lambda v: v, lambda v: v),
@@ -122,6 +126,10 @@ class Version:
             value = unwrap(value)
         kind = "dict" if isinstance(value, dict) else type(value).__name__
         return kind, get(value, "cents"), get(value, "added")
+
+
+def latest(old, new):
+    return new
 
 
 def graph_at(place, version, seen, paid):
@@ -145,7 +153,9 @@ def graph_at(place, version, seen, paid):
         ctx.interrupt("Ready?")
 
     channels = {"value": Channel(hint), "items": Channel(Annotated[list[hint], append])}
-    if place in ("saved", "appended"):
+    if place == "reduced":
+        channels["value"] = Channel(hint, reducer=latest, initial=None)
+    if place in SAVED:
         graph = Graph(channels)
         graph.add_node("write", lambda state: {"value": version.make(), "items": [version.make()]})
         graph.add_node("wait", wait)
@@ -184,7 +194,7 @@ def deploy(open_engine, db, family, change, nestings, place):
     assert listed == []
     if place == "finished":
         result = open_engine(graph).run(thread="t")
-    for _ in range(2 if place in ("saved", "appended") else place != "finished"):
+    for _ in range(2 if place in SAVED else place != "finished"):
         result = open_engine(graph).resume(result, True)
     assert result.status == "completed"
     assert len(paid) == (3 if place == "finished" else 1)
@@ -199,11 +209,13 @@ def deploy(open_engine, db, family, change, nestings, place):
 def may_refuse(family, change, place):
     if change.startswith("remove") and family not in ("struct", "pydantic"):
         return True
-    in_flight = place in ("saved", "appended", "send", "subgraph")
+    if (change, place) == ("remove", "reduced"):  # A custom reducer takes plain dicts too.
+        return True
+    in_flight = place in (*SAVED, "send", "subgraph")
     return in_flight and change in ("uuid", "widen", "remove_in_union")
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(2 * len(PLACES) * len(CHANGES)))
 def test_a_changed_class_gives_a_stable_value_or_an_early_refusal(open_engine, db, seed):
     rng = random.Random(seed)
     place, change = PLACES[seed % len(PLACES)], CHANGES[seed % len(CHANGES)]
@@ -339,3 +351,33 @@ def test_an_answer_in_json_keeps_its_class(open_engine, family, change, nestings
     result = engine.resume(engine.run(thread="t"), data)
     result = open_engine(asking(new.hint, answers)).resume(result, True)
     assert (result.status, new.look(answers[0])[:2]) == ("completed", ("Refund", 500))
+
+
+def test_a_renamed_channel_keeps_its_class(open_engine):
+    open_engine(holding(Refund)).run({"order": Refund(1)}, thread="t")
+    graph = chain({"action": Channel(Charge | Refund)}, work=lambda state: None)
+    result = open_engine(graph).run(thread="t", renames={"order": "action"})
+    assert result.values["action"] == Refund(1)
+
+
+def test_what_was_made_up_survives_an_export_and_a_fork(open_engine, db, tmp_path):
+    def version(kind):
+        def work(state, ctx):
+            loaded = ctx.effect("load", lambda: kind(sku="b"), returns=kind)
+            seen.append((state["order"], loaded))
+            for question in "abc":
+                ctx.interrupt(question)
+
+        return chain({"order": Channel(kind)}, work=work)
+
+    seen = []
+    open_engine(version(Order)).run({"order": {"sku": "a"}}, thread="t")
+    engine = open_engine(version(Keyed))
+    engine.resume("t", 1)
+    engine.resume(engine.fork("t", to="fork").thread, 2)
+    export_thread(engine.log, "t", tmp_path / "t.jsonl")
+    with Log(tmp_path / "copy.db") as copy:
+        import_thread(copy, tmp_path / "t.jsonl")
+    imported = open_engine(version(Keyed), tmp_path / "copy.db").state("t")
+    assert (imported.values["order"], seen[1:]) == (seen[1][0], [seen[1]] * 2)
+    assert replay(version(Keyed), tmp_path / "copy.db", "t").ok

@@ -18,6 +18,7 @@ from eventgraph.core.codec.containers import (
     CONTAINER_CLASSES,
     DequeShape,
     DictSubclassShape,
+    container_shape,
     own_shape,
 )
 from eventgraph.core.codec.declared import shape_of
@@ -61,6 +62,7 @@ KeyPath: TypeAlias = tuple[Hashable, ...]
 """The keys of the objects that lead to a part of a value."""
 
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
+_CONTAINERS = {kind.__name__: kind for kind in CONTAINER_CLASSES}
 _SCALARS = {s.name: s for s in map(ScalarShape, [*BY_TYPE, bool, NoneType, Path, PurePath])}
 _OPERAND_DEPTH_EXTRA = 2  # Arguments wrap each value in two containers, as a tagged dict does.
 
@@ -278,8 +280,10 @@ def type_spec(
             return ["one_of", [wire for _, wire in shape.choices]]
         case EnumShape() if issubclass(shape.cls, Flag):
             return "unchecked"
-        case DequeShape() | DictSubclassShape():
-            return "unchecked" if spelled is None else inner(shape.contents)
+        case DequeShape():
+            return ["deque", inner(shape.contents.item)]
+        case DictSubclassShape():
+            return [shape.cls.__name__, inner(shape.contents.key), inner(shape.contents.value)]
         case EnumShape():
             name = [] if spelled is None else [shape.name]
             return ["one_of", [shape.encode(member) for member in shape.cls], *name]
@@ -329,6 +333,8 @@ def from_type_spec(data: Wire, named: dict[str, Shape] | None = None) -> Shape:
             return ListShape(inner(item))
         case [str(kind), item] if kind in _COLLECTIONS:
             return CollectionShape(_COLLECTIONS[kind], inner(item))
+        case [str(kind), *arguments] if kind in _CONTAINERS:
+            return container_shape(_CONTAINERS[kind], [inner(each) for each in arguments], object)
         case ["items", list(items)]:
             return TupleShape([inner(item) for item in items])
         case ["dict", key, value]:

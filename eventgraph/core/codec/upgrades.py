@@ -97,9 +97,11 @@ class Upgrade:
             return wire
         if isinstance(new, UnionShape):
             return self._union(old, new, wire)
-        if isinstance(new, DequeShape | DictSubclassShape):
-            return self._container(old, new.contents, wire)
         was = self._member(old, wire)
+        if isinstance(was, DequeShape | DictSubclassShape):
+            was = was.contents
+        if isinstance(new, DequeShape | DictSubclassShape):
+            return self._container(was, new.contents, wire)
         if isinstance(new, FieldsShape):
             if isinstance(was, FieldsShape) and _is_another(was, new, old):
                 raise Mismatch(f"expected {new.name}, got {was.name}")
