@@ -484,6 +484,8 @@ class Upgraded(TaskEvent, frozen=True, kw_only=True, tag="upgraded"):
     value: Value
     returns: TypeSpec = None
     """As on `EffectCompleted`."""
+    answer: bool = False
+    """It is an answer, which from here on is stored as a value of its type, and not as given."""
 
 
 class EffectFailed(EffectEvent, frozen=True, kw_only=True, tag="effect_failed"):

@@ -429,10 +429,11 @@ def _without_accounts(result: Wire) -> Wire:
 
 def _upgraded(thread: Thread, event: ev.Upgraded) -> None:
     task = _task(thread, event)
-    if (effect := task.effects.get(event.slot)) and effect.completed:
+    if event.answer:
+        asked = task.questions[event.slot]
+        asked.answer, asked.expects, asked.is_upgraded = event.value, event.returns, True
+    elif (effect := task.effects[event.slot]).completed:
         effect.completed = replace(effect.completed, result=event.value, returns=event.returns)
-    else:
-        task.questions[event.slot].answer = event.value
 
 
 def _effects_discarded(thread: Thread, event: ev.EffectsDiscarded) -> None:

@@ -64,6 +64,8 @@ class Question(Struct):
     """Its deadline has passed, which also makes it `answered`."""
     answer: Wire = None
     unbound: bool = False
+    is_upgraded: bool = False
+    """The answer is stored as a value of the type `expects`, and no longer as it was given."""
     outdated_by: str | None = None
     """The key of an effect before it that has ended differently since, so no answer holds."""
 

@@ -79,7 +79,7 @@ class Context:
         """
         wire, shape = encode(self._host, question, "question"), shape_of(returns)
         with self._host.recording(new_work=True):
-            slot = self._slots.take_question(wire)
+            slot = self._slots.take_question(wire, question)
             return ask(self._host, slot, wire, shape, timeout, default, question)
 
     def sleep(self, seconds: float | timedelta) -> None:

@@ -124,13 +124,13 @@ class Slots:
         self._waits[prefix] = (number := self._waits.get(prefix, 0)) + 1
         return f"{prefix}{number}"
 
-    def take_question(self, question: Wire) -> str:
+    def take_question(self, question: Wire, value: Any) -> str:
         """The slot of a question. In a branch, that is where it was asked before, if it was."""
         prefix, questions = QUESTION + self.prefix(), self._host.folded.questions
         slot = None
         if questions and current_branch() != self._trunk:
             ours = (s for s in questions if s.removeprefix(prefix).isdigit())
-            same = (s for s in ours if equivalent(questions[s].value, question))
+            same = (s for s in ours if is_same(questions[s].value, question, value))
             slot = next((s for s in same if s not in self._asked), None)
         while slot is None or slot in self._asked:
             slot = self.take_wait(QUESTION)
@@ -222,6 +222,13 @@ class EffectCall:
         """
         self.supply(self._decoded(stored, lax=lax))
         self._is_reused = True
+
+    def reuse_result(self, completed: ev.EffectCompleted) -> None:
+        """`reuse` a recorded result, whose declared type may have changed since."""
+        try:
+            self.reuse(self._upgraded(completed))
+        except Mismatch as mismatch:
+            self._refuse_result(mismatch)
 
     def pause(self, status: Status) -> NoReturn:
         """Do not begin. The thread pauses with `status`, and the task runs again on `resume`."""
@@ -518,7 +525,10 @@ class EffectCall:
         elif decision.treatment in (Treatment.RECORDED, Treatment.STUBBED):
             is_stub = decision.treatment is Treatment.STUBBED
             try:
-                self.supply(self._shape.decode(decision.result, Reading(lax=is_stub)))
+                wire = decision.result
+                if not is_stub and source and source.completed:
+                    wire = self._upgraded(source.completed)
+                self.supply(self._shape.decode(wire, Reading(lax=is_stub)))
                 self._is_reused = True
             except Mismatch as mismatch:
                 if is_stub:
@@ -576,6 +586,12 @@ class EffectCall:
     @property
     def _returns(self) -> Wire:
         return None if self._shape is ANY or self.kind == "model" else layout(self._shape)
+
+    def _upgraded(self, completed: ev.EffectCompleted) -> Wire:
+        """A result of another run, as its type now reads it. Raises `Mismatch`."""
+        if completed.returns == self._returns:
+            return completed.result
+        return Upgrade(self._shape, completed.result, completed.returns).wire
 
     def _recalled(self, completed: ev.EffectCompleted) -> Any:
         """The result as its type now reads it. A default that varies is stored, once it is made."""

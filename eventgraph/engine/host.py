@@ -13,7 +13,7 @@ Whatever a task logs, it logs in this way:
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -23,8 +23,8 @@ from msgspec import UNSET
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
 from eventgraph.core.codec.shapes import Shape
-from eventgraph.core.codec.untyped import OFFERED, SHOWN, type_spec
-from eventgraph.core.codec.upgrades import Upgrade, repeats
+from eventgraph.core.codec.untyped import SHOWN, type_spec
+from eventgraph.core.codec.upgrades import Upgrade, layout, repeats
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire, equivalent
 from eventgraph.core.errors import EventgraphError
 from eventgraph.core.limits import check_value
@@ -264,11 +264,17 @@ def is_same(recorded: Wire, wire: Wire, value: Any) -> bool:
 def _answer(host: TaskHost, slot: str, shape: Shape) -> Any:
     """The answer as its type now reads it. A default that varies is stored, once it is made."""
     asked = host.folded.questions[slot]
-    was = None if asked.expects == type_spec(shape) else asked.expects
-    upgrade = Upgrade(shape, asked.answer, was, lax=True)
-    answer = shape.decode(upgrade.wire if was else asked.answer, Reading(lax=True))
-    if not upgrade.varying:
-        return answer
-    whole = OFFERED.encode(answer)
-    host.record(ev.Upgraded(*host.address, slot=slot, value=whole))
-    return shape.decode(whole, Reading(lax=True))
+    if asked.is_upgraded:
+        upgrade = Upgrade(shape, asked.answer, asked.expects)
+        answer = shape.decode(upgrade.wire, Reading())
+    else:
+        was = None if asked.expects == type_spec(shape) else asked.expects
+        upgrade = Upgrade(shape, asked.answer, was, lax=True)
+        answer = shape.decode(upgrade.wire if was else asked.answer, Reading(lax=True))
+    if upgrade.varying:
+        with suppress(Mismatch):  # An answer may hold what no log can, such as a lock.
+            whole, returns = shape.encode(answer), layout(shape)
+            host.record(
+                ev.Upgraded(*host.address, slot=slot, value=whole, returns=returns, answer=True)
+            )
+    return answer

@@ -1,5 +1,6 @@
 """A thread that is begun under one version of a class, and continued under another."""
 
+import asyncio
 import dataclasses
 import random
 from collections import OrderedDict, deque, namedtuple
@@ -16,6 +17,7 @@ from eventgraph import (
     START,
     Channel,
     Command,
+    Engine,
     Graph,
     GraphChanged,
     InputChanged,
@@ -24,7 +26,7 @@ from eventgraph import (
     Send,
     append,
 )
-from eventgraph.debug import check, export_thread, import_thread, replay
+from eventgraph.debug import check, export_thread, import_thread, replay, what_if
 from tests.engines import chain
 
 FAMILIES = ["dataclass", "struct", "pydantic", "namedtuple", "typeddict"]
@@ -381,3 +383,47 @@ def test_what_was_made_up_survives_an_export_and_a_fork(open_engine, db, tmp_pat
     imported = open_engine(version(Keyed), tmp_path / "copy.db").state("t")
     assert (imported.values["order"], seen[1:]) == (seen[1][0], [seen[1]] * 2)
     assert replay(version(Keyed), tmp_path / "copy.db", "t").ok
+
+
+def test_a_replay_and_a_what_if_take_recorded_effects_of_an_older_class(open_engine, db):
+    def version(order, returns):
+        def work(state, ctx):
+            action = ctx.effect("decide", lambda order: Refund(1), order(sku="a"), returns=returns)
+            return {"done": type(action).__name__}
+
+        return chain({"done": Channel(str), "note": Channel(str)}, work=work)
+
+    open_engine(version(Order, Refund)).run(thread="t")
+    assert replay(version(Couponed, Charge | Refund), db, "t").ok
+    with Engine(version(Order, Charge | Refund), db) as engine:
+        tried = what_if(engine, "t", at=0, values={"note": "again"})
+        assert engine.state(tried.thread).values["done"] == "Refund"
+
+
+def test_an_answer_that_takes_a_default_is_validated_once(open_engine):
+    class Doubled(pydantic.BaseModel):
+        count: Annotated[int, pydantic.AfterValidator(lambda count: 2 * count)]
+        key: UUID = pydantic.Field(default_factory=uuid4)
+
+    answers = []
+    engine = open_engine(asking(Doubled | None, answers))
+    engine.resume(engine.resume(engine.run(thread="t"), {"count": 1}), True)
+    assert (answers[0].count, answers) == (2, [answers[0]] * 2)
+
+
+def test_the_parallel_calls_and_questions_of_a_task_keep_their_records(open_engine):
+    def version(kind, skus):
+        async def order(ctx, sku):
+            paid_for = await ctx.aeffect("pay", lambda o: paid.append(o) or o.sku, kind(sku=sku))
+            return paid_for, ctx.interrupt(kind(sku=sku))
+
+        async def work(state, ctx):
+            return {"done": dict(await asyncio.gather(*(order(ctx, sku) for sku in skus)))}
+
+        return open_engine(chain({"done": Channel(dict)}, work=work))
+
+    paid = []
+    result = version(Order, "ab").run(thread="t")
+    result = version(Order, "ab").resume(result, result.interrupts[0].value["sku"])
+    result = version(Couponed, "ba").resume(result, result.interrupts[0].value["sku"])
+    assert (result.values["done"], len(paid)) == ({"a": "a", "b": "b"}, 2)

@@ -225,7 +225,7 @@ class RecordedEffects:
         if treatment is Treatment.HELD:
             call.pause(Status.INTERRUPTED)
         if completed := self._task.effects[slot].completed:
-            call.reuse(completed.result)
+            call.reuse_result(completed)
         elif fault := self._attempt.faults.get(slot):
             raise rebuilt_error(fault)
         else:  # The node went on without it, so it had stopped waiting.
@@ -282,7 +282,7 @@ class RecordedEffects:
                 calls[candidate].kind or call.kind, key, calls[candidate].arguments
             )
             differs = mismatch(kind, f"{what} differs.", recorded, shown)
-            if differs is None:
+            if differs is None or call.repeats(calls[candidate].arguments):
                 return candidate
             first = first or differs
         self._note(first or self._beyond(kind, f"it newly makes {what}.", shown))
