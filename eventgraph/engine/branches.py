@@ -17,6 +17,9 @@ from typing import Any, NamedTuple
 from eventgraph.core.codec.wire import REDACTED, Wire, stands_for
 from eventgraph.core.state import Task, effect_slot, is_about_effect, is_held
 
+NEVER = 2**62
+"""The end of a call that was cut off, as a race's loser is. It returns after all that did end."""
+
 _PATIENCE_S = 2.0
 """How long a result waits for a call that ended before it, and that the node has yet to make."""
 _POLL_S = 0.05
@@ -145,6 +148,14 @@ class Turns:
         self._called.add(name)
         return name in self._due
 
+    def was_cut_off(self, name: Hashable) -> bool:
+        return self._due.get(name, (0, 0))[1] == NEVER
+
+    def run_anew(self, name: Hashable) -> None:
+        """Its function runs, so it gives up the place that its earlier end had."""
+        if not self.was_cut_off(name):
+            self.leave(name)
+
     def leave(self, name: Hashable) -> None:
         with self._lock:
             self._has_passed = True
@@ -185,7 +196,8 @@ class Turns:
         if name not in self._due:
             return None
         began = self._due[name][0]
-        for other in reversed(list(takewhile(lambda each: each != name, self._due))):
+        earlier = takewhile(lambda each: each != name and self._due[each][1] < NEVER, self._due)
+        for other in reversed(list(earlier)):
             if other in self._called or (self._is_patient and self._due[other][1] > began):
                 return other
         return None

@@ -44,17 +44,17 @@ class Bridge:
         self._stop_background: Callable[[], None] = lambda: None
         self._starting = threading.Lock()
 
-    async def flush(self, journal: Journal) -> None:
+    async def flush(self, journal: Journal, *, may_be_alone: bool = True) -> None:
         """`Journal.flush`. The runs that flush in one turn of the loop share a transaction."""
         if (ticket := journal.seal()) and not ticket.done:
             loop = asyncio.get_running_loop()
-            if not self._is_alone_on(loop):
+            if not (may_be_alone and self.is_alone_on(loop)):
                 await self._commit_soon(loop, ticket)
             if not ticket.done:
                 self._queue.wait(ticket)
         journal.check()
 
-    def _is_alone_on(self, loop: Loop) -> bool:
+    def is_alone_on(self, loop: Loop) -> bool:
         """Whether blocking the loop holds nobody up, which saves two changes of OS thread."""
         if loop is not self._background or len(self._tasks) > 1:
             return False
@@ -143,6 +143,11 @@ class LoopWaits:
         self._put_off: asyncio.CancelledError | None = None
         attempt.effects_in_flight.add(self._ended)
 
+    @property
+    def _is_only(self) -> bool:
+        """Whether the attempt has no other effect in flight. It is quicker than to count tasks."""
+        return len(self._attempt.effects_in_flight) <= 1
+
     async def read_in_turn(self, read: Callable[[], None] | None) -> None:
         """Concurrent effects take turns, so that they begin in the order of their calls."""
         attempt, before = self._attempt, self._attempt.last_read
@@ -160,7 +165,9 @@ class LoopWaits:
     async def flush(self) -> None:
         while True:
             try:
-                return await self._bridge.flush(self._attempt.run.journal)
+                return await self._bridge.flush(
+                    self._attempt.run.journal, may_be_alone=self._is_only
+                )
             except asyncio.CancelledError as error:
                 if not self._attempt.lets_effects_finish():
                     raise
@@ -187,6 +194,9 @@ class LoopWaits:
 
     async def _call_in_task(self, function: Callable[[], Awaitable[T]]) -> T:
         """In a task of its own, a cancellation of the caller reaches it only if it is passed on."""
+        loop = asyncio.get_running_loop()
+        if self._is_only and self._bridge.is_alone_on(loop):  # No other branch can pause the task.
+            return await function()
 
         async def ended() -> Ended[T]:
             try:
@@ -196,7 +206,7 @@ class LoopWaits:
             except BaseException as error:  # The loop would take some for its own.
                 return None, error
 
-        work = asyncio.get_running_loop().create_task(ended())
+        work = loop.create_task(ended())
         while not work.done():
             try:
                 await asyncio.shield(work)

@@ -48,7 +48,7 @@ from eventgraph.core.state import (
     is_held,
 )
 from eventgraph.core.status import Status
-from eventgraph.engine.branches import Occurrences, Turns, current_branch
+from eventgraph.engine.branches import NEVER, Occurrences, Turns, current_branch
 from eventgraph.engine.failures import rebuilt_error, whole_fault
 from eventgraph.engine.host import (
     EffectWaits,
@@ -93,9 +93,10 @@ class Slots:
             self._occurrences = Occurrences(self._host.folded, self._trunk)
             for slot, effect in self._host.folded.effects.items():
                 self.has_branches |= effect.after is not None
-                if effect.ended:
+                span = (effect.began, effect.ended) if effect.ended else (0, NEVER)
+                if effect.ended or effect.in_flight:
                     prefix = effect.key.removesuffix(own_key(effect.key))
-                    self._spans.setdefault(prefix, {})[slot] = effect.began, effect.ended
+                    self._spans.setdefault(prefix, {})[slot] = span
         return self._occurrences
 
     def turns(self) -> Turns:
@@ -260,6 +261,8 @@ class EffectCall:
                     if self._source_turn:
                         self._source_turn[0].wait(self._source_turn[1])
                     if self._must_run():
+                        if self._turns and self.repeatable and self._turns.was_cut_off(self.slot):
+                            self._wait_for_turn()
                         host.flush()
                         self.supply(self._function(*self._args, **self._kwargs))
             finally:
@@ -301,6 +304,8 @@ class EffectCall:
                 if self._source_turn:
                     await waits.uninterrupted(self._source_turn[0].await_turn(self._source_turn[1]))
                 if self._must_run():
+                    if self._turns and self.repeatable and self._turns.was_cut_off(self.slot):
+                        await self._await_turn()  # A race's loser must not end first this time.
                     await waits.flush()
                     self.supply(await waits.call(self._function, self._args, self._kwargs))
         finally:
@@ -312,7 +317,7 @@ class EffectCall:
             self._host.failures[self.slot] = error = rebuilt_error(self._failure)
             raise error
         if self._turns and not self.has_result and self.kind != "agent":
-            self._turns.leave(self.slot)  # It ends anew. An agent gives what its thread has.
+            self._turns.run_anew(self.slot)  # An agent only gives what its thread has.
         return not self.has_result
 
     def _wait_for_turn(self) -> None:

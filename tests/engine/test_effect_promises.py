@@ -1,6 +1,8 @@
 """What a node may rely on when it runs again: the same branches, winners and answers."""
 
 import asyncio
+import gc
+import itertools
 import json
 import random
 import subprocess
@@ -8,10 +10,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 
+import httpx
+import pydantic
 import pytest
 
 import eventgraph as eg
 from eventgraph import NodeFailed, Retry
+from eventgraph.agents import TypedAgent
 from eventgraph.debug import replay, what_if
 from eventgraph.models import ScriptedProvider, call_model
 from tests.engines import chain
@@ -181,6 +186,46 @@ def test_a_caught_failure_is_raised_again_as_it_was(open_engine, error):
     engine.resume(engine.run(thread="t"), True)
     assert replay(graph, engine.log, "t").ok
     assert (calls, seen) == (["card"], [facts(error)] * 3)
+
+
+def refused_by_a_server():
+    httpx.Response(402, request=httpx.Request("GET", "http://shop.test")).raise_for_status()
+
+
+def refused_by_pydantic():
+    pydantic.TypeAdapter(int).validate_python("five")
+
+
+def refused_by_a_class_that_goes():
+    class Fleeting(LookupError):
+        pass
+
+    raise Fleeting(object())
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (refused_by_a_server, httpx.HTTPStatusError),
+        (refused_by_pydantic, pydantic.ValidationError),
+        (refused_by_a_class_that_goes, LookupError),
+    ],
+)
+def test_an_error_that_is_not_plain_data_is_still_caught(open_engine, function, kind):
+    names = []
+
+    def node(state, ctx):
+        try:
+            ctx.effect("call", function)
+        except kind as error:
+            names.append(type(error).__name__)
+        ctx.interrupt("Go on?")
+
+    engine = open_engine(chain(n=node))
+    asked = engine.run()
+    gc.collect()
+    engine.resume(asked, True)
+    assert names == [names[0]] * 2
 
 
 @pytest.mark.parametrize("trouble", [OSError, Crash])
@@ -407,3 +452,52 @@ def test_branches_keep_their_answers_and_idempotency_keys_in_any_order(open_engi
     result = engine.resume(second, "A")
     assert result.values["x"] == {"a": "A", "b": "B"}
     assert (len(keys), len(set(keys)), len({key for _, key in keys})) == (4, 2, 2)
+
+
+def test_a_cancelled_loser_that_runs_again_does_not_win(open_engine):
+    winners = []
+
+    async def barge():
+        if not winners:
+            await asyncio.Event().wait()
+        return "barge"
+
+    async def node(state, ctx):
+        async def van():
+            await asyncio.sleep(0.1)
+            return await ctx.aeffect("van", str, "van")
+
+        offers = [*map(asyncio.create_task, [ctx.aeffect("barge", barge, repeatable=True), van()])]
+        (first,), (loser,) = await asyncio.wait(offers, return_when=asyncio.FIRST_COMPLETED)
+        loser.cancel()
+        await asyncio.wait([loser])
+        winners.append(first.result())
+        ctx.interrupt("Collected?")
+
+    graph = chain(n=node)
+    engine = open_engine(graph)
+    engine.resume(engine.run(thread="t"), True)
+    assert replay(graph, engine.log, "t").ok
+    assert winners == ["van"] * 3
+
+
+def test_subagents_in_branches_keep_their_reports_and_the_answer_after_them(tmp_path):
+    order, serial, log = ["a", "b"], itertools.count(), eg.Log(tmp_path / "agents.db")
+    model = ScriptedProvider(itertools.repeat(lambda request: f"report {next(serial)}"))
+    clerk = TypedAgent("clerk", "Reports.", input=str, output=str).bind(model, log)
+    seen = []
+
+    async def node(state, ctx):
+        outcomes = await asyncio.gather(*(clerk.arun(name, context=ctx) for name in order))
+        seen.append({name: each.report for name, each in zip(order, outcomes, strict=True)})
+        ctx.interrupt("File them?")
+
+    graph = chain(n=node)
+    with log, eg.Engine(graph, log) as engine:
+        asked = engine.run(thread="t")
+        engine.fork("t", to="fork")
+        order.reverse()
+        assert engine.resume(asked, True).status == "completed"
+        assert engine.resume("fork", True).status == "completed"
+        assert replay(graph, log, "t").ok
+    assert (seen, next(serial)) == ([seen[0]] * 4, 2)

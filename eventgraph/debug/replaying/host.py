@@ -36,6 +36,7 @@ from eventgraph.core.state import (
 from eventgraph.core.status import Status
 from eventgraph.debug.replaying.offline import new_loop
 from eventgraph.debug.replaying.reports import Differs, Kind, failing, mismatch, redacted_twin
+from eventgraph.engine.branches import NEVER
 from eventgraph.engine.context import Context, RemoteContext
 from eventgraph.engine.effects import EffectCall, is_nested
 from eventgraph.engine.failures import rebuilt_error
@@ -51,9 +52,6 @@ from eventgraph.models.durable import stored_request
 
 T = TypeVar("T")
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
-
-_NEVER = 2**62
-"""The position at which an effect that never ended takes its turn."""
 
 
 @dataclass(frozen=True)
@@ -200,8 +198,8 @@ class RecordedEffects:
                 in_flight=False,
                 completed=None,
                 failure=None,
-                ended=_NEVER if effect.in_flight else effect.ended,
-                began=_NEVER if effect.in_flight else effect.began,
+                ended=NEVER if effect.in_flight else effect.ended,
+                began=0 if effect.in_flight else effect.began,
             )
             for slot, effect in task.effects.items()
         }
