@@ -112,7 +112,7 @@ def _refusing_call(
 class _ReadyCall:
     """A call that may run.
 
-    Its errors are caught inside the effect. An effect that raised would run again after a crash,
+    Its errors are caught inside the effect. An effect that fails its task runs again on recovery,
     though the tool may have done half of its work. Only `InDoubt` is raised, which asks a person.
     """
 
