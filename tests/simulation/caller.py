@@ -1,6 +1,8 @@
 """A program that takes a thread through its turns, and remembers nothing between two calls."""
 
 from eventgraph import NodeCompleted, StepCompleted, UnknownThread
+from tests.simulation.acts import answer_to, past_changed_effects
+from tests.simulation.graphs import SWALLOWED
 from tests.simulation.world import Note
 
 THREAD, FORK = "t", "fork"
@@ -19,9 +21,11 @@ class Caller:
             state = self._state(engine, THREAD)
             status, turn = (state.status, state.values["turn"]) if state else ("completed", 0)
             if status in ("interrupted", "step_limit", "sleeping"):
-                self._resume(engine, state)
+                with past_changed_effects():
+                    self._resume(engine, state)
             elif status not in ("completed", "barrier_stalled"):
-                self._recover(engine, turn)
+                with past_changed_effects():
+                    self._recover(engine, turn)
             elif turn < self._turns:
                 self._call(engine, "run", {"turn": turn + 1}, thread=THREAD)
             else:
@@ -36,19 +40,12 @@ class Caller:
     def _resume(self, engine, state):
         asked = [each for each in state.interrupts if each.kind != "breakpoint"]
         chosen = self._rng.sample(asked, self._rng.randint(1, len(asked))) if asked else []
-        answers = {each.id: self._answer(each) for each in chosen}
+        answers = {each.id: answer_to(each, self._life) for each in chosen}
+        self._life.figures["effects in doubt"] += sum(each.kind == "effect" for each in chosen)
         if answers and self._rng.random() < 0.3:
             self._shown(engine.log.answer(THREAD, answers))
             answers = {}
         self._call(engine, "resume", THREAD, answers=answers)
-
-    def _answer(self, question):
-        if question.kind == "question":
-            return question.value if isinstance(question.value, str) else True
-        (argument,) = question.value["arguments"]["args"]
-        work = argument if isinstance(argument, str) else argument["work"][::-1]
-        self._life.figures["effects in doubt"] += 1
-        return {"result": work} if self._life.world.done[work] else "retry"
 
     def _recover(self, engine, turn):
         if self._rng.random() < 0.3:
@@ -70,6 +67,7 @@ class Caller:
         self._shown(event.result)
 
     def _shown(self, state):
+        assert SWALLOWED not in state.values["trail"], "a task swallowed an error, and completed"
         self._life.note(Note("shown", (state.thread, state.checkpoint_id, dict(state.values))))
 
     def _state(self, engine, thread):

@@ -1,11 +1,13 @@
 """Random graphs. What a task does depends only on the state that it is given."""
 
+from contextlib import suppress
 from itertools import repeat
 
 from eventgraph import END, START, Channel, Command, Context, Graph, Retry, Send, Usage, append
 from eventgraph.agents import TypedAgent, create_react_graph, tool
 from eventgraph.models import Message, Messages, ScriptedProvider, ToolCall
-from tests.simulation.world import Note, receipt
+from tests.simulation.acts import ASYNC_ACTS, SYNC_ACTS, Acts, Swallowed
+from tests.simulation.world import receipt
 
 SCHEMA = {
     "turn": Channel(),
@@ -13,15 +15,17 @@ SCHEMA = {
     "trail": Channel(reducer=append),
     "window": Channel(list, reducer=lambda old, new: (old + new)[-3:]),
 }
-_ACTS = ["ask", "once", "once", "safe", "progress", "raise", "refused", "sleep"]
+SWALLOWED = "swallowed"
+"""What a node writes after it has swallowed an error of the engine's. No state may ever have it."""
 
 
 class Drawing:
-    """`note` is told of each piece of work as it is done. `features` names what was drawn."""
+    """`stage` is as for `Acts`. `features` names what was drawn, and `performed` what has run."""
 
-    def __init__(self, rng, note):
-        self._rng, self._note = rng, note
-        self.features = set()
+    def __init__(self, rng, stage):
+        self._rng, self._acts = rng, Acts(stage, rng.random())
+        self._did = self._acts.did
+        self.features, self.performed = set(), self._acts.performed
         self.graph = self._graph("g", depth=0)
 
     def _draws(self, feature, chance):
@@ -60,45 +64,35 @@ class Drawing:
             return self._agent(path)
         return self._node(path)
 
-    def _did(self, work):
-        self._note(Note("did", work))
-        return work
-
     def _node(self, path, sends=0):
-        acts = self._rng.sample(_ACTS, self._rng.choice([0, 1, 1, 2]))
-        self.features.update(acts)
+        acts = self._rng.sample(SYNC_ACTS + ASYNC_ACTS, self._rng.choice([0, 1, 1, 2]))
+        acts = list(dict.fromkeys(acts))
 
-        def node(state, ctx):
-            given = [path, dict(state)]
-            for act in acts:
-                given.append(self._act(act, ctx, receipt(act, given)))
+        def result(given):
             work = self._did(receipt("task", given))
             return Command(
                 update={"trail": [work], "window": [work[5:]]},
                 sends=[Send("worker", {"item": f"{work[5:]}.{n}"}) for n in range(sends)],
             )
 
-        return node
+        def node(state, ctx):
+            given = [path, dict(state)]
+            with suppress(Swallowed):
+                for act in acts:
+                    given.append(self._acts.perform(act, ctx, receipt(act, given)))
+                return result(given)
+            return {"trail": [SWALLOWED]}
 
-    def _act(self, act, ctx, work):
-        if act == "ask":
-            return ctx.interrupt(work)
-        if act in ("once", "safe"):
-            result = ctx.effect(act, self._did, work, repeatable=act == "safe")
-            self._note(Note("finished", {work}))
-            return result
-        if act == "progress":
-            ctx.progress("working")
-        elif act == "sleep":
-            ctx.sleep(0)
-        elif act == "raise" and ctx.attempt == 1:
-            raise OSError("try again")
-        elif act == "refused":
-            try:
-                ctx.effect(act, int, "no number", repeatable=True)
-            except ValueError:
-                return act
-        return None
+        async def async_node(state, ctx):
+            given = [path, dict(state)]
+            with suppress(Swallowed):
+                for act in acts:
+                    done = self._acts.perform(act, ctx, receipt(act, given))
+                    given.append(await done if act in ASYNC_ACTS else done)
+                return result(given)
+            return {"trail": [SWALLOWED]}
+
+        return node if set(ASYNC_ACTS).isdisjoint(acts) else async_node
 
     def _agent(self, path):
         """A ReAct agent with parallel tools, an approval and perhaps subagents, as a subgraph."""

@@ -46,7 +46,7 @@ class Life:
             assert not problems, f"the log does not verify: {problems}"
         finally:
             self._close()
-        assert self.world.repeated == [], "finished work ran again"
+        assert not self.world.broken, self.world.broken
         return outcome
 
     def engine(self):

@@ -43,8 +43,12 @@ def simulate(seed):
 class Scenario:
     def __init__(self, seed):
         self._rng = rng = random.Random(seed)
-        drawing = Drawing(rng, lambda note: self._life.note(note))
-        self.graph, self.features = drawing.graph, drawing.features
+        drawing = Drawing(rng, self)
+        self.graph, self.features, self.performed = (
+            drawing.graph,
+            drawing.features,
+            drawing.performed,
+        )
         self.turns, self.concurrency = rng.choice([1, 1, 2]), rng.choice([1, 2, 8])
         self.durability = rng.choice(["full", "full", "full", "normal"])
         self.driver = rng.choice(["sync", "sync", "sync", "async"])
@@ -53,6 +57,13 @@ class Scenario:
         self._snapshots = rng.choice([snapshot_with_every_commit, nullcontext])
         self._checkpoint_pages = rng.choice([9, 999])
         self.figures, self.story = Counter(graphs=1), []
+
+    @property
+    def world(self):
+        return self._life.world
+
+    def note(self, note):
+        self._life.note(note)
 
     @contextmanager
     def patched(self):
@@ -89,6 +100,7 @@ class Scenario:
         outcome = life.live(fault) | {"work": set(life.world.done)}
         if not self.story:
             self._undisturbed = outcome
+            assert not self.figures["effects in doubt"], "an effect is in doubt, with no crash"
         assert outcome == self._undisturbed, _difference(outcome, self._undisturbed)
         return life
 

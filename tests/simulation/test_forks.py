@@ -1,53 +1,55 @@
 """Forks of the simulation's graphs, cut at random events, never do unrepeatable work again."""
 
 import random
-from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from eventgraph import Engine
+from tests.simulation.acts import answer_to, past_changed_effects
 from tests.simulation.graphs import Drawing
+from tests.simulation.world import World
 
 _CALLS_MAX = 200
 _CUTS = 4
 
 
-def finish(engine, thread):
+def finish(engine, thread, stage):
     """Gives the last state. An effect that is held or in doubt is said to have happened."""
     for _ in range(_CALLS_MAX):
         state = engine.state(thread)
         if state.status in ("completed", "barrier_stalled"):
             return state
         asked = [each for each in state.interrupts if each.kind != "breakpoint"]
-        engine.resume(thread, answers={each.id: answer_to(each) for each in asked})
+        with past_changed_effects():
+            if state.status == "failed":
+                engine.recover(thread)
+            else:
+                engine.resume(thread, answers={each.id: answer_to(each, stage) for each in asked})
     raise AssertionError("the thread never ends")
 
 
-def answer_to(question):
-    if question.kind == "question":
-        return question.value if isinstance(question.value, str) else True
-    (argument,) = question.value["arguments"]["args"]
-    return {"result": argument if isinstance(argument, str) else argument["work"][::-1]}
-
-
 def holds(log, thread, after):
-    asked = (e.event for e in log.scan(thread, after=after) if e.event.type == "asked")
-    return [e for e in asked if isinstance(e.question, dict) and e.question.get("held")]
+    """Leaves out the effect that raises, which has no recorded result."""
+    events = (e.event for e in log.scan(thread, after=after))
+    asked = (e.question for e in events if e.type == "asked" and isinstance(e.question, dict))
+    return [each for each in asked if each.get("held") and each["effect"] != "charge"]
 
 
 @pytest.mark.parametrize("experiment", [False, True])
 @pytest.mark.parametrize("seed", range(50))
 def test_a_fork_ends_as_its_source_did_and_repeats_nothing(seed, experiment):
-    rng, done = random.Random(seed), Counter()
-    drawing = Drawing(rng, lambda note: note.kind == "did" and done.update([note.value]))
+    rng, world = random.Random(seed), World()
+    stage, done = SimpleNamespace(world=world, note=world.play), world.done
+    drawing = Drawing(rng, stage)
     with Engine(drawing.graph, ":memory:") as engine:
         engine.run({"turn": 1}, thread="t")
-        end, source = finish(engine, "t"), "t"
+        end, source = finish(engine, "t", stage), "t"
         first = next(e.position for e in engine.log.scan("t") if e.event.type == "input")
         for _ in range(_CUTS):
             position = rng.randint(first, engine.log.events(source)[-1].position)
             fork = engine.fork(source, at=f"{source}@{position}", experiment=experiment).thread
-            assert finish(engine, fork).values == end.values
+            assert finish(engine, fork, stage).values == end.values
             assert not (experiment and holds(engine.log, fork, position))
             source = rng.choice([source, fork])
     assert [work for work, times in done.items() if work.startswith("once") and times > 1] == []

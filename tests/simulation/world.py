@@ -16,7 +16,10 @@ _RECEIPT = re.compile(r"\b(?:task|once|safe)-[0-9a-f]{12}")
 
 
 def receipt(kind, *given):
-    """`kind` is "task", "once" for an effect that must not repeat, or "safe" for one that may."""
+    """`kind` is "task", "safe" for an effect that may repeat, or "once" for one that must not.
+
+    "fail" is for one that must not repeat either, and that raises.
+    """
     return f"{kind}-{sha256(repr(given).encode()).hexdigest()[:12]}"
 
 
@@ -29,7 +32,7 @@ def receipts_in(log):
 
 class Note(NamedTuple):
     kind: str
-    """One of "did", "finished", "shown" and "commit", which only marks a moment."""
+    """One of those that `World.play` takes, or "commit", which only marks a moment."""
     value: Any = None
 
 
@@ -40,18 +43,35 @@ class World:
     """The receipts that a caller or a node has been given, or that the log was seen to hold."""
     shown: dict = field(default_factory=dict)
     """The last values that a caller was shown, by (thread, kind of place)."""
-    repeated: list = field(default_factory=list)
+    allowed: set = field(default_factory=set)
+    """The work that a person has said to run again, and that has not run since."""
+    answered: set = field(default_factory=set)
+    """The questions that a person has answered, whether or not the log took the answer."""
+    drafts: dict = field(default_factory=dict)
+    """What a person sees beside a question."""
+    mended: set = field(default_factory=set)
+    """The acts whose effect has its first arguments again."""
+    broken: list = field(default_factory=list)
+    """The promises that were not kept."""
 
     def play(self, note):
         match note:
             case "did", work:
-                if work in self.finished or (work.startswith("once") and self.done[work]):
-                    self.repeated.append(work)
+                is_repeat = work.startswith(("once", "fail")) and self.done[work]
+                if work in self.finished or (is_repeat and work not in self.allowed):
+                    self.broken.append(f"{work} ran again")
                 self.done[work] += 1
+                self.allowed.discard(work)
             case "finished", works:
                 self.finished |= works
             case "shown", (thread, at, values):
                 self.shown[thread, type(at)] = at, values
+            case "allowed" | "answered" | "mended" as kind, work:
+                getattr(self, kind).add(work)
+            case "drafted", (question, draft):
+                self.drafts[question] = draft
+            case "broken", promise:
+                self.broken.append(promise)
 
     def copy(self):
-        return World(self.done.copy(), set(self.finished), dict(self.shown), list(self.repeated))
+        return World(**{name: part.copy() for name, part in vars(self).items()})
