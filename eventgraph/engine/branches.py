@@ -156,6 +156,18 @@ class Turns:
         if not self.was_cut_off(name):
             self.leave(name)
 
+    def join_last(self, name: Hashable) -> bool:
+        """Put a call that has only now ended behind those still due. Says whether there are any."""
+        with self._lock:
+            if not self._due:
+                return False
+            began, ended = self._due.get(name, (NEVER, NEVER))
+            if ended == NEVER:  # One that was given its recorded outcome keeps its turn.
+                self._due.pop(name, None)
+                self._due[name] = began, NEVER - 1
+                self._due = dict(sorted(self._due.items(), key=lambda item: item[1][1]))
+            return True
+
     def leave(self, name: Hashable) -> None:
         with self._lock:
             self._has_passed = True

@@ -188,7 +188,19 @@ class LoopWaits:
     async def end(self) -> None:
         self._attempt.effects_in_flight.discard(self._ended)
         resolve(self._ended)
-        await self.flush()
+        # A later end may be durable by the time it is looked at, and must not overtake this one.
+        loop, before = self._ended.get_loop(), self._attempt.last_end
+        self._attempt.last_end = returned = loop.create_future()
+        try:
+            await self.flush()
+            if (
+                isinstance(before, asyncio.Future)
+                and not before.done()
+                and before.get_loop() is loop
+            ):
+                await self.uninterrupted(asyncio.shield(before))
+        finally:
+            resolve(returned)
         if self._put_off:
             raise self._put_off
 

@@ -65,7 +65,7 @@ from eventgraph.engine.host import (
 from eventgraph.engine.outcomes import STOPPED, Errored, Halt, Halted, fault_of, raised, refused
 from eventgraph.engine.policy import ForkPolicy, PlannedCall, Treatment
 from eventgraph.engine.values import Borrowing, borrowable_lists
-from eventgraph.log.forks import LoggedCall, digest_of, idempotency_token, own_key
+from eventgraph.log.forks import BranchTrail, LoggedCall, digest_of, idempotency_token, own_key
 
 
 class Slots:
@@ -184,6 +184,7 @@ class EffectCall:
         self.has_result = False
         self.result: Any = None
         self._name, self._shape = key, shape_of(returns)
+        self._peers: Turns | None = None
         self._reported: tuple[Usage, ...] = ()
         self._is_reused = self._is_allowed = self._is_answer = False
         self._failure: ev.Fault | None = None
@@ -380,8 +381,9 @@ class EffectCall:
         self.key, self._after = occurrences.stored_key(self.key), occurrences.after()
         self.occurrence = occurrences.take(self.key, self._after, self._is_recorded_as)
         self.slot = effect_slot(self.key, self.occurrence)
-        if (slots.has_branches or self._after is not None) and slots.turns().join(self.slot):
-            self._turns = slots.turns()
+        if slots.has_branches or self._after is not None:
+            self._peers = slots.turns()
+            self._turns = self._peers if self._peers.join(self.slot) else None
 
     def _is_recorded_as(self, occurrence: int, arguments: Wire) -> bool:
         """Whether this is that recorded call, perhaps with the idempotency key of another.
@@ -519,6 +521,7 @@ class EffectCall:
                 task.position,
                 self.kind == "model",
                 has_asked,
+                BranchTrail(task.effects, self._after),
             )
         )
         source = decision.source
@@ -626,6 +629,8 @@ class EffectCall:
     def _record(self, event_type: type[ev.EffectEvent], /, **fields: Any) -> None:
         event = event_type(*self.task, key=self.key, occurrence=self.occurrence, **fields)
         self._host.record(event)
+        if self._peers and event_type is not ev.EffectStarted and self._peers.join_last(self.slot):
+            self._turns = self._peers
 
 
 def _answer_shape(result: Shape) -> Shape:

@@ -28,6 +28,7 @@ from eventgraph.core import events as ev
 from eventgraph.core.codec.wire import Wire, stands_for
 from eventgraph.core.state import Thread
 from eventgraph.log.forks import (
+    BranchTrail,
     LoggedCall,
     PerformedEffects,
     RecordedResults,
@@ -89,6 +90,7 @@ class PlannedCall(NamedTuple):
     """Its reply depends on its request alone, whichever node sends that."""
     has_asked: bool
     """Its function has asked a question in this thread, so its result depends on the answer."""
+    branch: BranchTrail
 
 
 class _Sources:
@@ -239,7 +241,7 @@ class ForkPolicy:
         assert results is not None
         with self._sources.taking:
             logged = results.take(
-                call.digest, path, call.occurrence, from_any_node=call.is_model_call
+                call.digest, path, call.occurrence, call.branch, from_any_node=call.is_model_call
             )
             if logged is None or call.has_asked or self._hides_a_change(call, logged):
                 return None

@@ -328,6 +328,8 @@ class Attempt:
     """Cancels the coroutine or the remote call, if there is one."""
     last_read: Awaitable[None] | None = None
     """Ends once the latest of its async effects has read the sources of its fork."""
+    last_end: Awaitable[None] | None = None
+    """Ends once the async effect that ended last has returned to the node."""
     caller_cancellations: Callable[[], int] = int
     """How often the caller's task has been cancelled, if the node runs in it."""
     _child_cancellers: tuple[Callable[[], object], ...] = ()

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 from uuid import UUID, uuid5
 
 import msgspec
@@ -135,6 +135,25 @@ def draw_digest(slot: str, path: TaskPath) -> bytes:
     return sha256(msgspec.json.encode([path, slot])).digest()
 
 
+class BranchTrail(NamedTuple):
+    """The effects that a concurrent branch made before a call, which tell it from equal calls."""
+
+    effects: Mapping[str, Effect]
+    after: str | None
+
+    def matches(self, other: "BranchTrail") -> bool:
+        """Slots are not compared, since a fork's branches may take them in another order."""
+        own_slot, its_slot = self.after, other.after
+        for _ in self.effects:
+            own, its = self.effects.get(own_slot or ""), other.effects.get(its_slot or "")
+            if own is None or its is None:
+                return own is its
+            if (own.key, own.arguments) != (its.key, its.arguments):
+                return False
+            own_slot, its_slot = own.after, its.after
+        return True
+
+
 @dataclass(eq=False)
 class LoggedCall:
     """One start of an effect, and what came of it. A drawn value counts as a repeatable one."""
@@ -160,6 +179,7 @@ class LoggedCall:
     """The ended calls of its task, at its depth."""
     span: tuple[int, int] = (0, 0)
     """The positions of its start and its end."""
+    branch: BranchTrail | None = None
 
     @property
     def failure(self) -> ev.Fault | None:
@@ -268,6 +288,7 @@ class LoggedEffects:
             call.folded, call.span = task.effects[slot], (call.origin[1], origin[1])
             call.peers = self._peers[task.position, call.key.removesuffix(own_key(call.key))]
             call.peers.append(call)
+            call.branch = BranchTrail(task.effects, call.folded.after)
         if start:
             self._unended[task.position, slot] = call
         elif not isinstance(event, ev.EffectCompleted):
@@ -421,14 +442,35 @@ class RecordedResults:
         return results
 
     def take(
-        self, digest: bytes, path: TaskPath, occurrence: int, *, from_any_node: bool
+        self,
+        digest: bytes,
+        path: TaskPath,
+        occurrence: int,
+        branch: BranchTrail | None = None,
+        *,
+        from_any_node: bool,
     ) -> LoggedCall | None:
         """Use up the earliest of the unused results that match the call most closely."""
+        if branch and branch.after and (own := self._of_branch(digest, path, occurrence, branch)):
+            del self._unused[own]
+            return own
         for match in _matches(digest, path, occurrence)[: 3 if from_any_node else 2]:
             queue = self._queues.get(match)
             while queue:
                 if (call := queue.popleft()) in self._unused:
                     del self._unused[call]
+                    return call
+        return None
+
+    def _of_branch(
+        self, digest: bytes, path: TaskPath, occurrence: int, branch: BranchTrail
+    ) -> LoggedCall | None:
+        """The unused result that the same branch of the same task got, if there is one."""
+        in_place, in_node, _ = _matches(digest, path, occurrence)
+        for match in (in_place, in_node):
+            for call in self._queues.get(match, ()):
+                is_open = call in self._unused and call.path == path
+                if is_open and call.branch and branch.matches(call.branch):
                     return call
         return None
 
@@ -444,7 +486,9 @@ class RecordedResults:
     def _drop(self, calls: Iterable[LoggedCall]) -> None:
         """Take out the counterpart of each call that a fork of these sources has completed."""
         for own in (call for call in calls if call.completed or call.failure):
-            taken = self.take(own.digest, own.path, own.occurrence, from_any_node=own.supplied)
+            taken = self.take(
+                own.digest, own.path, own.occurrence, own.branch, from_any_node=own.supplied
+            )
             if taken and own.supplied:
                 self.skip_enclosed(taken)
 

@@ -501,3 +501,25 @@ def test_subagents_in_branches_keep_their_reports_and_the_answer_after_them(tmp_
         assert engine.resume("fork", True).status == "completed"
         assert replay(graph, log, "t").ok
     assert (seen, next(serial)) == ([seen[0]] * 4, 2)
+
+
+def test_a_result_that_a_person_gave_does_not_overtake_a_recorded_one(open_engine):
+    async def node(state, ctx):
+        won = asyncio.Event()
+
+        async def lost():
+            await won.wait()
+            raise eg.InDoubt("No reply.")
+
+        async def offer(name, function):
+            await ctx.aeffect(name, function)
+            order.append(name)
+            won.set()
+
+        order = []
+        await asyncio.gather(offer("barge", lost), offer("van", int))
+        return {"x": order}
+
+    engine = open_engine(chain(node=node))
+    engine.run(thread="t")
+    assert engine.resume("t", {"result": 1}).values["x"] == ["van", "barge"]

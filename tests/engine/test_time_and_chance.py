@@ -1,5 +1,6 @@
 """The values that a context draws, the tokens that it counts, and the keys of a thread's copies."""
 
+import asyncio
 import threading
 from datetime import UTC, datetime, timedelta
 from itertools import repeat
@@ -259,3 +260,32 @@ def test_a_subgraph_times_out_while_a_hung_task_has_the_only_place(open_engine):
             open_engine(graph).run(max_concurrency=1)
     finally:
         release.set()
+
+
+def test_branches_keep_their_values_whichever_ended_first(open_engine):
+    seen = []
+
+    async def node(state, ctx):
+        fast_is_back = asyncio.Event()
+
+        async def slow():
+            await ctx.aeffect("slow", fast_is_back.wait)
+            return ctx.uuid()
+
+        async def fast():
+            await ctx.aeffect("fast", int)
+            fast_is_back.set()
+            return ctx.uuid()
+
+        seen.append(await asyncio.gather(slow(), fast()))
+        ctx.interrupt("Go?")
+        return {"x": seen[-1]}
+
+    graph = chain(node=node)
+    engine = open_engine(graph)
+    engine.run(thread="t")
+    assert engine.resume("t", True).values["x"] == seen[0]
+    assert debug.replay(graph, engine.log, "t").ok
+    with Engine(graph, engine.log) as other:
+        assert debug.what_if(other, "t").status == "interrupted"
+    assert seen[-1] == seen[0]

@@ -115,7 +115,7 @@ class Acts:
         except BaseException:
             raise Swallowed from None
 
-    async def _slowly(self, work):
+    async def _slowly(self, work, **_details):
         for _ in range(self._delays.randrange(30)):
             await asyncio.sleep(0)
         return self.did(work)
@@ -141,12 +141,12 @@ class Acts:
         return await asyncio.gather(branch(0), branch(1)), ctx.interrupt(work)
 
     async def _race(self, ctx, work):
-        """Whichever offer comes first is taken, so another winner would be a second hire."""
+        """Whichever offer comes first is taken, so another winner would change the hire."""
         offers = [ctx.aeffect("offer", self._slowly, receipt("once", work, n)) for n in range(3)]
         tasks = list(map(asyncio.ensure_future, offers))
         try:
             winner = await next(asyncio.as_completed(tasks))
-            hired = await ctx.aeffect(f"hire:{winner[5:]}", self._slowly, receipt("once", work))
+            hired = await ctx.aeffect("hire", self._slowly, receipt("once", work), winner=winner)
         finally:
             ends = await asyncio.gather(*tasks, return_exceptions=True)
         for end in ends:

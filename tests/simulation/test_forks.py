@@ -30,10 +30,10 @@ def finish(engine, thread, stage):
 
 
 def holds(log, thread, after):
-    """Leaves out the effect that raises, which has no recorded result."""
+    """Leaves out the hire, as a race that a fork has cut into may have another winner."""
     events = (e.event for e in log.scan(thread, after=after))
     asked = (e.question for e in events if e.type == "asked" and isinstance(e.question, dict))
-    return [each for each in asked if each.get("held") and each["effect"] != "charge"]
+    return [each for each in asked if each.get("held") and each["effect"] != "hire"]
 
 
 @pytest.mark.parametrize("experiment", [False, True])

@@ -4,18 +4,22 @@ import pytest
 
 from eventgraph import StorageError, Usage
 from eventgraph.core.state import RETRY
-from eventgraph.engine import effects
-from eventgraph.engine.tasks import TaskRunner
+from eventgraph.engine import effects, host
+from eventgraph.engine.branches import Occurrences, Turns
+from eventgraph.engine.tasks import Attempt, TaskRunner
 from eventgraph.log import reader
 from eventgraph.log.sqlite import connections, store
 from eventgraph.log.sqlite.store import SqliteStore
+from tests.simulation.acts import ASYNC_ACTS
+from tests.simulation.disk import Platter
 from tests.simulation.scenario import Failure, Scenario, simulate
+from tests.simulation.world import World
 
 # A run that is cut off between calling an async tool and awaiting it never does.
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
-SEEDS = [13, 55, 94]
-SMALL_SEEDS = [14, 90, 118, 37, 59, 41, 113, 52, 22, 54]
+SEEDS = [38, 107, 174, 188, 127, 111]
+SMALL_SEEDS = [90, 158, 69, 94, 189, 27, 42, 104, 35, 38, 46, 54]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -27,7 +31,12 @@ def test_no_crash_or_disk_fault_changes_the_result(seed):
 
 def test_those_seeds_draw_every_feature_and_setting():
     drawn = [Scenario(seed) for seed in SEEDS]
-    features = {"sends", "subgraph", "barrier", "ask", "once", "safe", "sleep", "agent", "subagent"}
+    for scenario in drawn:
+        with scenario.patched():
+            scenario.live(Platter(), World())
+    acts = {"ask", "once", "sleep", "drawn", "caught", "approve", "changed", "swallow", *ASYNC_ACTS}
+    assert acts <= set().union(*(scenario.performed for scenario in drawn))
+    features = {"sends", "subgraph", "barrier", "agent", "subagent"}
     assert features <= set().union(*(scenario.features for scenario in drawn))
     assert {scenario.driver for scenario in drawn} == {"sync", "async"}
     assert {scenario.durability for scenario in drawn} == {"full", "normal"}
@@ -100,3 +109,53 @@ def test_a_planted_bug_is_caught_and_its_seed_named(bug, finding, monkeypatch):
     bug(monkeypatch.setattr)
     with pytest.raises(Failure, match=rf"({finding})(.|\n)*--seed \d+"):
         list(map(simulate, SMALL_SEEDS))
+
+
+def a_caught_failure_runs_again(plant):
+    announce = TaskRunner.announce
+
+    def forget(runner):
+        announce(runner)
+        for effect in runner.folded.effects.values():
+            effect.failure = None
+
+    plant(TaskRunner, "announce", forget)
+
+
+def an_answer_outlives_its_draft(plant):
+    plant(host, "why_outdated", lambda _: None)
+
+
+def calls_of_one_key_go_by_their_order(plant):
+    plant(Occurrences, "after", lambda _: None)
+    plant(Turns, "join", lambda *_: False)
+
+
+def results_return_in_the_order_of_their_calls(plant):
+    plant(Turns, "join", lambda *_: False)
+
+
+def a_swallowed_error_is_forgotten(plant):
+    plant(effects, "stick", lambda *_: None)
+
+
+def a_pause_cancels_effects_in_flight(plant):
+    plant(Attempt, "lets_effects_finish", lambda _: False)
+
+
+@pytest.mark.parametrize(
+    ("bug", "seeds", "finding"),
+    [
+        (a_caught_failure_runs_again, [89], r"fail-\w+ ran again"),
+        (an_answer_outlives_its_draft, [188], "a draft that nobody saw"),
+        (calls_of_one_key_go_by_their_order, [26, 64], "another's result|EffectChanged"),
+        (results_return_in_the_order_of_their_calls, [111, 84, 106], "Effect 'hire' has run"),
+        (a_swallowed_error_is_forgotten, [35], "swallowed an error"),
+        (a_pause_cancels_effects_in_flight, [48, 125], "in doubt, with no crash"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_planted_breach_of_the_users_promise_is_caught(bug, seeds, finding, monkeypatch):
+    bug(monkeypatch.setattr)
+    with pytest.raises(Failure, match=rf"({finding})(.|\n)*--seed \d+"):
+        list(map(simulate, seeds))
