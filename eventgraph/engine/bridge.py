@@ -10,6 +10,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
+from math import inf
+from time import monotonic
 from typing import Any, TypeVar
 
 from eventgraph.core.errors import InvalidArgument
@@ -22,6 +24,8 @@ from eventgraph.log.journal import CommitQueue, Journal, Ticket
 T = TypeVar("T")
 Loop = asyncio.AbstractEventLoop
 
+_REPEATABLE_WAIT_S = 1.0
+"""How long a pause waits for a repeatable effect that was cancelled, which may never end."""
 _STOP_POLL_S = 0.02
 """How often an effect that a pause lets finish looks whether the run has been stopped."""
 
@@ -141,6 +145,7 @@ class LoopWaits:
         self._bridge, self._attempt = bridge, attempt
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._put_off: asyncio.CancelledError | None = None
+        self._pause_wait_s = inf
         attempt.effects_in_flight.add(self._ended)
 
     @property
@@ -173,7 +178,10 @@ class LoopWaits:
                     raise
                 self._put_off = error
 
-    async def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    async def call(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, *, repeatable: bool
+    ) -> Any:
+        self._pause_wait_s = _REPEATABLE_WAIT_S if repeatable else inf
         if iscoroutinefunction(function):
             return await self._call_in_task(partial(function, *args, **kwargs))
         result = await self._call_on_thread(partial(function, *args, **kwargs))
@@ -234,7 +242,8 @@ class LoopWaits:
         """
         attempt = self._attempt
         requests = attempt.caller_cancellations()
-        while attempt.lets_effects_finish() and not work.done():
+        deadline = monotonic() + self._pause_wait_s
+        while attempt.lets_effects_finish() and not work.done() and monotonic() < deadline:
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([work], timeout=_STOP_POLL_S)
             if attempt.caller_cancellations() > requests:

@@ -49,7 +49,7 @@ from eventgraph.core.state import (
 )
 from eventgraph.core.status import Status
 from eventgraph.engine.branches import NEVER, Occurrences, Turns, current_branch
-from eventgraph.engine.failures import rebuilt_error, whole_fault
+from eventgraph.engine.failures import is_caused_by_outage, rebuilt_error, whole_fault
 from eventgraph.engine.host import (
     EffectWaits,
     Flight,
@@ -85,6 +85,10 @@ class Slots:
         self._spans: dict[str, dict[str, tuple[int, int]]] = {}
         """When the recorded effects began and ended, by their prefix and slot."""
         self.has_branches = self.gave_keys = False
+        self.reached: set[str] = set()
+        """The slots of the effects that the attempt has called."""
+        self.met_failure = False
+        """Whether one of those effects had a recorded failure."""
 
     @property
     def occurrences(self) -> Occurrences:
@@ -308,7 +312,11 @@ class EffectCall:
                     if self._turns and self.repeatable and self._turns.was_cut_off(self.slot):
                         await self._await_turn()  # A race's loser must not end first this time.
                     await waits.flush()
-                    self.supply(await waits.call(self._function, self._args, self._kwargs))
+                    self.supply(
+                        await waits.call(
+                            self._function, self._args, self._kwargs, repeatable=self.repeatable
+                        )
+                    )
         finally:
             await waits.end()
 
@@ -369,7 +377,10 @@ class EffectCall:
         with host.recording(new_work=True):
             self._take_slot()
             if earlier := task.effects.get(self.slot):
+                self._slots.met_failure |= earlier.failure is not None
                 self._recall(task, earlier)
+            elif self._slots.met_failure and not (self.repeatable or self._slots.has_branches):
+                self._check_same_fallback(task)
             if self.has_result or self._failure:
                 return True
             if task.questions or host.policy:
@@ -381,6 +392,7 @@ class EffectCall:
         self.key, self._after = occurrences.stored_key(self.key), occurrences.after()
         self.occurrence = occurrences.take(self.key, self._after, self._is_recorded_as)
         self.slot = effect_slot(self.key, self.occurrence)
+        slots.reached.add(self.slot)
         if slots.has_branches or self._after is not None:
             self._peers = slots.turns()
             self._turns = self._peers if self._peers.join(self.slot) else None
@@ -443,7 +455,9 @@ class EffectCall:
                 self._settle(host.folded, host.folded.effects[self.slot], fault_of(error).message)
         elif isinstance(error, Exception):
             fault = self._failure or whole_fault(error, host.reader.program.limits)
-            self._fail(fault, void=host.is_cancelled or host.halted == STOPPED)
+            # A child that could not reach the log has not failed, and goes on once that is back.
+            lost_log = bool(host.folded.children) and is_caused_by_outage(error)
+            self._fail(fault, void=host.is_cancelled or host.halted == STOPPED or lost_log)
             host.failures[self.slot] = error
 
     def _recall(self, task: Task, earlier: Effect) -> None:
@@ -469,6 +483,23 @@ class EffectCall:
                 key=self.key,
             )
             self._raise_for_good(error)
+
+    def _check_same_fallback(self, task: Task) -> None:
+        """A rebuilt error can lack what the node chose by. It must not act on a second branch."""
+        if self._slots.enclosing() is not None:
+            return
+        for slot, skipped in task.effects.items():
+            is_own = skipped.kind in ("plain", "tool") and skipped.key == own_key(skipped.key)
+            if skipped.completed and is_own and slot not in self._slots.reached:
+                error = EffectChanged(
+                    f"After a failure that it caught, node {self.task[0]!r} performed effect "
+                    f"{skipped.key!r}, and now calls {self.key!r} instead. A recorded error has "
+                    "only its plain attributes, so read any others inside the effect's "
+                    f"function. To go on this way all the same, recover(fresh=[{skipped.key!r}]).",
+                    node=self.task[0],
+                    key=skipped.key,
+                )
+                self._raise_for_good(error)
 
     def _recall_failure(self, earlier: Effect) -> None:
         """The node chose a branch by this failure, so it gets the failure again."""

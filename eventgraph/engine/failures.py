@@ -7,8 +7,9 @@ are in memory already.
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from types import MemberDescriptorType
-from typing import Any
+from enum import Enum
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -20,8 +21,13 @@ from eventgraph.core.events import Fault
 from eventgraph.core.limits import Limits, check_value
 from eventgraph.core.state import Task
 from eventgraph.engine.outcomes import fault_of, storable
+from eventgraph.log.store import is_outage
 
 _NOTE = "Raised again from the log"
+_MEMBER, _OS_ERROR, _RESPONSE = "eventgraph.member", "eventgraph.os_error", "eventgraph.response"
+"""Each is the one key of a dict that stands for an attribute which is not plain data."""
+
+T = TypeVar("T")
 
 
 def whole_fault(error: BaseException, limits: Limits) -> Fault:
@@ -61,12 +67,38 @@ def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
 
 
 def _stored(value: Any, limits: Limits) -> Wire:
-    if isinstance(value, int) and not isinstance(value, bool):  # Such as an `HTTPStatus`.
+    """Raises `Mismatch` for a value of which nothing can be kept."""
+    if isinstance(value, Enum):
+        own = value.value if type(value.value) in (str, int) else None
+        value = {_MEMBER: [_full_name(type(value)), value.name, own]}
+    elif isinstance(value, OSError):  # Such as the `reason` of a `URLError`.
+        value = {_OS_ERROR: [_full_name(type(value)), value.errno, value.strerror or str(value)]}
+    elif type(status := getattr(value, "__dict__", {}).get("status_code")) is int:
+        value = {_RESPONSE: status}  # Its headers and body may hold secrets.
+    elif isinstance(value, int) and not isinstance(value, bool):
         value = int(value)
     elif isinstance(value, str):
         value = str.__str__(value)
     check_value(value, limits)
     return ANY.encode(value)
+
+
+def _restored(wire: Wire) -> Any:
+    """The inverse of `_stored`."""
+    value = plain(wire)
+    match list(value.items()) if type(value) is dict else None:
+        case [(mark, [name, member, own])] if mark == _MEMBER:
+            kinds = (kind for kind in _subclasses(Enum) if _full_name(kind) == name)
+            return next((k[member] for k in kinds if member in k.__members__), own)
+        case [(mark, [name, number, text])] if mark == _OS_ERROR:
+            kind = next((k for k in _subclasses(OSError) if _full_name(k) == name), OSError)
+            error = OSError.__new__(kind)
+            error.args = (text,) if number is None else (number, text)
+            error.errno, error.strerror = number, None if number is None else text
+            return error
+        case [(mark, status)] if mark == _RESPONSE:
+            return SimpleNamespace(status_code=status)
+    return value
 
 
 class _StandIn:
@@ -76,7 +108,9 @@ class _StandIn:
 def rebuilt_error(fault: Fault) -> Exception:
     """The error again, so that the node's `except` clauses treat it as they did."""
     error = next(filter(None, (_instance(kind, fault) for kind in _classes_for(fault))))
-    error.add_note(f"{_NOTE}, which has:\n{fault.traceback}".rstrip())
+    # `add_note` would run the class's `__getattr__`, which may need its `__init__`.
+    notes = vars(error).get("__notes__", [])
+    vars(error)["__notes__"] = [*notes, f"{_NOTE}, which has:\n{fault.traceback}".rstrip()]
     return error
 
 
@@ -100,7 +134,7 @@ def _classes_for(fault: Fault) -> Iterator[type[Exception]]:
 
 def _instance(kind: type[Exception], fault: Fault) -> Exception | None:
     """None if the class gives no instance, or one that has lost its message."""
-    args, error = [plain(arg) for arg in fault.args] if fault.classes else [fault.message], None
+    args, error = [_restored(arg) for arg in fault.args] if fault.classes else [fault.message], None
     with suppress(Exception):
         if issubclass(kind, BaseExceptionGroup):
             members = [rebuilt_error(msgspec.convert(each, Fault)) for each in fault.members]
@@ -113,15 +147,15 @@ def _instance(kind: type[Exception], fault: Fault) -> Exception | None:
         for name, value in fault.attributes.items():
             if isinstance(slot := getattr(kind, name, None), MemberDescriptorType):
                 with suppress(AttributeError, TypeError):
-                    slot.__set__(made, plain(value))
+                    slot.__set__(made, _restored(value))
             else:
-                vars(made)[name] = plain(value)
+                vars(made)[name] = _restored(value)
         if _StandIn in kind.__bases__ or fault_of(made).message == fault.message:
             error = made
     return error
 
 
-def _subclasses(base: type[Exception]) -> Iterator[type[Exception]]:
+def _subclasses(base: type[T]) -> Iterator[type[T]]:
     if _StandIn not in base.__bases__:
         yield base
         for kind in type.__subclasses__(base):
@@ -143,6 +177,15 @@ def uncaught_failures(task: Task, raised: Mapping[str, Exception], cause: Except
     last = {slot for slot in raised if not task.went_on_after(task.effects[slot])}
     ending = {s for s, error in raised.items() if id(error) in (indirect if s in last else direct)}
     return sorted(ending | last) if ending else []
+
+
+def is_caused_by_outage(error: BaseException) -> bool:
+    seen: set[int] = set()
+    cause: BaseException | None = error
+    while cause is not None and id(cause) not in seen and not is_outage(cause):
+        seen.add(id(cause))
+        cause = cause.__cause__
+    return is_outage(cause)
 
 
 def _chain(error: BaseException, *, contexts: bool) -> set[int]:

@@ -48,7 +48,9 @@ class EffectWaits(Protocol):
     def flush(self) -> Awaitable[None]:
         """Wait until all that is recorded is durable."""
 
-    async def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    async def call(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, *, repeatable: bool
+    ) -> Any:
         """What the effect's function returns, be it sync or async."""
 
     async def uninterrupted(self, wait: Awaitable[None]) -> None:

@@ -1,6 +1,7 @@
 """What a node may rely on when it runs again: the same branches, winners and answers."""
 
 import asyncio
+import enum
 import gc
 import itertools
 import json
@@ -9,6 +10,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from urllib.error import HTTPError, URLError
 
 import httpx
 import pydantic
@@ -523,3 +525,82 @@ def test_a_result_that_a_person_gave_does_not_overtake_a_recorded_one(open_engin
     engine = open_engine(chain(node=node))
     engine.run(thread="t")
     assert engine.resume("t", {"result": 1}).values["x"] == ["van", "barge"]
+
+
+class Reason(enum.Enum):
+    DECLINED = 1
+
+
+class Refusal(Exception):
+    reason = None
+
+    def __init__(self, reason):
+        super().__init__("declined")
+        self.reason = reason
+
+
+def status_error():
+    request = httpx.Request("GET", "http://127.0.0.1/")
+    return httpx.HTTPStatusError("no", request=request, response=httpx.Response(402))
+
+
+def falling_back(make_error, is_final, paid):
+    def card():
+        raise make_error()
+
+    def node(state, ctx):
+        try:
+            ctx.effect("card", card)
+        except Exception as error:
+            way = "transfer" if is_final(error) else "invoice"
+            ctx.effect(way, paid.append, way)
+        ctx.interrupt("Ship it?")
+
+    return chain(pay=node)
+
+
+@pytest.mark.parametrize(
+    ("make_error", "is_final"),
+    [
+        (lambda: Refusal(Reason.DECLINED), lambda e: e.reason is Reason.DECLINED),
+        (lambda: ValueError(Reason.DECLINED), lambda e: e.args[0] is Reason.DECLINED),
+        (status_error, lambda e: e.response.status_code == 402),
+        (lambda: HTTPError("u", 402, "no", {}, None), lambda e: e.code == 402),
+        (
+            lambda: URLError(ConnectionRefusedError(111, "no")),
+            lambda e: isinstance(e.reason, ConnectionRefusedError) and e.reason.errno == 111,
+        ),
+    ],
+)
+def test_a_caught_error_keeps_what_nodes_choose_by(make_error, is_final, open_engine):
+    paid = []
+    engine = open_engine(falling_back(make_error, is_final, paid))
+    assert (engine.resume(engine.run(), True).status, paid) == ("completed", ["transfer"])
+
+
+def test_an_attribute_that_was_lost_pays_no_second_way(open_engine):
+    paid = []
+    engine = open_engine(falling_back(lambda: Refusal(object()), lambda e: e.reason, paid))
+    with pytest.raises(NodeFailed, match="performed effect 'transfer', and now calls 'invoice'"):
+        engine.resume(engine.run(thread="t"), True)
+    assert paid == ["transfer"]
+    assert engine.recover("t", fresh=["transfer"]).status == "interrupted"
+    assert paid == ["transfer", "invoice"]
+
+
+def test_a_pause_does_not_wait_for_ever_for_a_repeatable_effect_that_was_cancelled(open_engine):
+    async def node(state, ctx):
+        began = asyncio.Event()
+
+        async def heartbeat():
+            began.set()
+            await asyncio.Event().wait()
+
+        beating = asyncio.create_task(ctx.aeffect("heartbeat", heartbeat, repeatable=True))
+        await began.wait()
+        try:
+            ctx.interrupt("Go on?")
+        finally:
+            beating.cancel()
+
+    assert open_engine(chain(a=node)).run().interrupt_value == "Go on?"
