@@ -174,9 +174,20 @@ def uncaught_failures(task: Task, raised: Mapping[str, Exception], cause: Except
     Nor has a node dealt with the failures that came beside the one which ended it.
     """
     direct, indirect = _chain(cause, contexts=False), _chain(cause, contexts=True)
+    handled = {slot: error for slot, error in raised.items() if id(error) in indirect}
+    direct |= {id(error) for slot, error in handled.items() if _ended_its_branch(task, slot)}
     last = {slot for slot in raised if not task.went_on_after(task.effects[slot])}
     ending = {s for s, error in raised.items() if id(error) in (indirect if s in last else direct)}
     return sorted(ending | last) if ending else []
+
+
+def _ended_its_branch(task: Task, slot: str) -> bool:
+    """Whether all the effects that began after this failure were those of other branches."""
+    failed = task.effects[slot]
+    later = (each for each in task.effects.values() if each.last_began > failed.failed_at)
+    asked = any(question.position > failed.failed_at for question in task.questions.values())
+    is_followed = asked or any(each.after in (None, slot) for each in later)
+    return failed.after is not None and not is_followed
 
 
 def is_caused_by_outage(error: BaseException) -> bool:

@@ -584,7 +584,7 @@ def test_an_attribute_that_was_lost_pays_no_second_way(open_engine):
     with pytest.raises(NodeFailed, match="performed effect 'transfer', and now calls 'invoice'"):
         engine.resume(engine.run(thread="t"), True)
     assert paid == ["transfer"]
-    assert engine.recover("t", fresh=["transfer"]).status == "interrupted"
+    assert engine.recover("t", fresh=["transfer"]).status == "completed"
     assert paid == ["transfer", "invoice"]
 
 
@@ -604,3 +604,35 @@ def test_a_pause_does_not_wait_for_ever_for_a_repeatable_effect_that_was_cancell
             beating.cancel()
 
     assert open_engine(chain(a=node)).run().interrupt_value == "Go on?"
+
+
+def test_a_failure_that_its_branch_wrapped_runs_again_whatever_other_branches_did(open_engine):
+    calls = []
+
+    async def node(state, ctx):
+        failed = asyncio.Event()
+
+        async def flaky():
+            calls.append("flaky")
+            if len(calls) == 1:
+                raise ConnectionError
+
+        async def wrapping():
+            try:
+                await ctx.aeffect("flaky", flaky)
+            except ConnectionError:
+                raise RuntimeError("wrapped")  # noqa: B904
+            finally:
+                failed.set()
+
+        async def other():
+            await failed.wait()
+            await ctx.aeffect("other", asyncio.sleep, 0)
+
+        for error in filter(
+            None, await asyncio.gather(wrapping(), other(), return_exceptions=True)
+        ):
+            raise error
+
+    engine = open_engine(chain(a=(node, {"retry": Retry(tries=2, pause=0)})))
+    assert (engine.run().status, calls) == ("completed", ["flaky", "flaky"])
