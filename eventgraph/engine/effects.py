@@ -49,7 +49,7 @@ from eventgraph.core.state import (
 )
 from eventgraph.core.status import Status
 from eventgraph.engine.branches import NEVER, Occurrences, Turns, current_branch
-from eventgraph.engine.failures import is_caused_by_outage, rebuilt_error, whole_fault
+from eventgraph.engine.failures import outage_behind, rebuilt_error, whole_fault
 from eventgraph.engine.host import (
     EffectWaits,
     Flight,
@@ -456,7 +456,7 @@ class EffectCall:
         elif isinstance(error, Exception):
             fault = self._failure or whole_fault(error, host.reader.program.limits)
             # A child that could not reach the log has not failed, and goes on once that is back.
-            lost_log = bool(host.folded.children) and is_caused_by_outage(error)
+            lost_log = bool(host.folded.children) and outage_behind(error) is not None
             self._fail(fault, void=host.is_cancelled or host.halted == STOPPED or lost_log)
             host.failures[self.slot] = error
 

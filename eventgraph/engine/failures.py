@@ -17,12 +17,14 @@ from msgspec.structs import replace
 from eventgraph.core.codec.shapes import ANY, is_text
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Mismatch, Wire
+from eventgraph.core.errors import StorageError
 from eventgraph.core.events import Fault
 from eventgraph.core.limits import Limits, check_value
 from eventgraph.core.state import Task
 from eventgraph.engine.outcomes import fault_of, storable
 from eventgraph.log.store import is_outage
 
+_CAUSES_MAX = 32
 _NOTE = "Raised again from the log"
 _MEMBER, _OS_ERROR, _RESPONSE = "eventgraph.member", "eventgraph.os_error", "eventgraph.response"
 """Each is the one key of a dict that stands for an attribute which is not plain data."""
@@ -190,13 +192,13 @@ def _ended_its_branch(task: Task, slot: str) -> bool:
     return failed.after is not None and not is_followed
 
 
-def is_caused_by_outage(error: BaseException) -> bool:
-    seen: set[int] = set()
-    cause: BaseException | None = error
-    while cause is not None and id(cause) not in seen and not is_outage(cause):
-        seen.add(id(cause))
-        cause = cause.__cause__
-    return is_outage(cause)
+def outage_behind(error: BaseException | None) -> StorageError | None:
+    """The outage of a log that caused `error`. The layers between a child and its task wrap it."""
+    for _ in range(_CAUSES_MAX):
+        if is_outage(error):
+            return error
+        error = error and error.__cause__
+    return None
 
 
 def _chain(error: BaseException, *, contexts: bool) -> set[int]:

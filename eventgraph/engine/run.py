@@ -32,6 +32,7 @@ from eventgraph.core.errors import EventgraphError, RunCancelled, StorageError, 
 from eventgraph.core.state import Question
 from eventgraph.core.status import Status
 from eventgraph.engine.calls import Start
+from eventgraph.engine.failures import outage_behind
 from eventgraph.engine.outcomes import ASKED, ASLEEP, STOPPED, Errored, Halted, Outcome, fault_of
 from eventgraph.engine.policy import ForkPolicy
 from eventgraph.engine.results import RunResult, StreamEvent, last_event, result_at
@@ -41,14 +42,12 @@ from eventgraph.engine.tasks import Attempt, Driver
 from eventgraph.engine.values import LazyState
 from eventgraph.log.access import answers_of, journals_of
 from eventgraph.log.journal import Journal
-from eventgraph.log.store import is_outage
 from eventgraph.log.waiting import MAILBOX_POLL_S, offered_answers
 
 CANCEL_GRACE_S = 1.0
 """How long a cancelled run waits for its tasks, and still saves their results."""
 PROGRESS_BATCH_S = 0.25
 """How long progress may wait for a commit to take it along."""
-_CAUSES_MAX = 32
 
 
 class Run:
@@ -258,11 +257,7 @@ class Run:
         """
         if next(self.journal.thread.delegates(), None) is None:
             return None
-        for _ in range(_CAUSES_MAX):  # The layers between the child and its task wrap the error.
-            if is_outage(error):
-                return error
-            error = error and error.__cause__
-        return None
+        return outage_behind(error)
 
     # Ending early.
 
