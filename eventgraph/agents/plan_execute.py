@@ -74,10 +74,10 @@ def create_plan_execute_graph(
     }
     outputs = {"final_response": _final_response}
     graph = Graph(channels, name="plan_execute", outputs=outputs, on_abandon=_on_abandon)
-    tools = list(by_name(tools).values())
+    defined = list(by_name(tools).values())
     prompts = planner_prompt, executor_prompt, responder_prompt
-    set_origin(graph, graph.name, provider.identity, model, *prompts, *signatures(tools))
-    node_types = plan_execute_node_types(provider, tools, *prompts, model, max_step_iterations)
+    set_origin(graph, graph.name, provider.identity, model, *prompts, *signatures(defined))
+    node_types = plan_execute_node_types(provider, defined, *prompts, model, max_step_iterations)
     for name, build in node_types.items():
         graph.add_node(name, build(name, {}))
     graph.add_edge(START, "planner")

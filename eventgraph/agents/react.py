@@ -35,12 +35,12 @@ def create_react_graph(
     check_count("max_model_calls", max_model_calls, least=1)
     check_kind("delegation", delegation, Delegation | None, "a Delegation(...)")
     model = Model(provider, instructions)
-    tools, subagents = list(by_name(tools).values()), listed("subagents", subagents)
+    defined, subagents = list(by_name(tools).values()), listed("subagents", subagents)
     team = team_of(subagents, provider, delegation or Delegation())
     if compact_at is None:
-        loop = ToolLoop(model, tools, "messages", team)
+        loop = ToolLoop(model, defined, "messages", team)
     else:
-        loop = CompactingLoop(model, tools, "messages", team, compact_at)
+        loop = CompactingLoop(model, defined, "messages", team, compact_at)
     graph = Graph(
         loop.channels,
         name=name,
@@ -49,7 +49,7 @@ def create_react_graph(
         on_abandon=loop.on_abandon,
     )
     members = tuple((each if isinstance(each, TypedAgent) else each.agent).id for each in subagents)
-    set_origin(graph, "react", provider.identity, instructions, members, *signatures(tools))
+    set_origin(graph, "react", provider.identity, instructions, members, *signatures(defined))
     loop.add_to(graph)
     graph.add_edge(START, "model")
     graph.add_edge("tool", "model")

@@ -155,9 +155,9 @@ def by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool[..., Any]
     return tools
 
 
-def signatures(tools: Iterable[Callable[..., Any]]) -> list[tuple[object, ...]]:
+def signatures(tools: Iterable[Tool[..., Any]]) -> list[tuple[object, ...]]:
     """What each tool is, by which two agents with no name are told apart."""
-    return [(t.name, t.function, t.approval, t.repeatable) for t in by_name(tools).values()]
+    return [(t.name, t.function, t.approval, t.repeatable) for t in tools]
 
 
 # A function's parameters: their schema for a model, and a model's arguments bound to them.
