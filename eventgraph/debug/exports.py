@@ -251,12 +251,11 @@ class _ExportReader:
             raise InvalidValue(f"{self._label!r} is empty, where an export was expected.")
         try:
             version = msgspec.json.decode(text, type=_HeaderLine).version
-        except UnicodeError:
-            raise self.error(_NOT_TEXT) from None
         except (ValueError, RecursionError, msgspec.DecodeError):
             raise InvalidValue(
                 f"{self._label!r} is not an export, which is text with one JSON object a "
-                f"line, and begins with {to_json(_HeaderLine(FORMAT_VERSION)).decode()}."
+                f"line, and begins with {to_json(_HeaderLine(FORMAT_VERSION)).decode()}. "
+                "If it is compressed, unpack it. If it is not UTF-8 or UTF-16, save it as UTF-8."
             ) from None
         if not 1 <= version <= FORMAT_VERSION:
             raise self.error(

@@ -181,6 +181,12 @@ def test_a_compressed_file_is_named_as_such_and_not_unpacked(file, packer):
         open_export(file)
 
 
+def test_so_is_one_whose_first_bytes_happen_to_be_a_line_of_text(file):
+    file.write_bytes(b"BZh91AY&SY\n\xc3\x00\xff")
+    with pytest.raises(eg.InvalidValue, match="is compressed, unpack it"):
+        open_export(file)
+
+
 def test_the_log_itself_is_not_opened_as_an_export(log, db):
     with pytest.raises(eg.InvalidArgument, match="is the log"):
         import_thread(log, db)
