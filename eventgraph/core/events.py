@@ -66,13 +66,15 @@ Word: TypeAlias = Annotated[str, Role.WORD]
 class Usage(Struct, frozen=True, omit_defaults=True):
     """The tokens of some model calls. A count that a server did not report is None, never 0.
 
-    `cached_tokens` are part of `input_tokens`, and `reasoning_tokens` of `output_tokens`.
+    `cached_tokens` were read from the server's prompt cache, and `cache_write_tokens` written to
+    it. Both are part of `input_tokens`, as `reasoning_tokens` are of `output_tokens`.
     """
 
     input_tokens: int | None = 0
     output_tokens: int | None = 0
     cached_tokens: int | None = 0
     reasoning_tokens: int | None = 0
+    cache_write_tokens: int | None = 0
 
     @property
     def total_tokens(self) -> int | None:

@@ -5,6 +5,7 @@ from eventgraph.models.compaction import Compaction, compact_history
 from eventgraph.models.durable import ModelCall, acall_model, call_model, model_calls
 from eventgraph.models.messages import (
     Delta,
+    Media,
     Message,
     Messages,
     Reply,
@@ -34,6 +35,7 @@ __all__ = [
     "ConnectionFailed",
     "Delta",
     "ErrorResponse",
+    "Media",
     "Message",
     "Messages",
     "ModelCall",

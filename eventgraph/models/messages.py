@@ -78,6 +78,18 @@ class Thought(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """Its index among the blocks of its reply."""
 
 
+class Media(Struct, frozen=True, omit_defaults=True):
+    """An image or a document in a message."""
+
+    type: str
+    """Its media type, such as `image/png` or `application/pdf`."""
+    data: bytes = b""
+    name: str = ""
+    """The name of its file, if it has one."""
+    url: str = ""
+    """Where one that has no `data` is. The server is given the address: we never fetch it."""
+
+
 class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """One message of a conversation. Raises `InvalidArgument` if its fields do not fit its role."""
 
@@ -93,6 +105,8 @@ class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     partial: bool = False
     """Whether it was cut off: by the token limit or a filter, or by a failed or cancelled call."""
     thoughts: tuple[Thought, ...] = ()
+    media: tuple[Media, ...] = ()
+    """The images and documents of a user's or a tool's message."""
 
     if TYPE_CHECKING:
 
@@ -106,12 +120,14 @@ class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
             is_error: bool = False,
             partial: bool = False,
             thoughts: Iterable[Thought] = (),
+            media: Iterable[Media] = (),
         ) -> None: ...
 
     def __post_init__(self) -> None:
         # Given lists, a message would differ from its own copy read back from the log.
         force_setattr(self, "tool_calls", tuple(self.tool_calls))
         force_setattr(self, "thoughts", tuple(self.thoughts))
+        force_setattr(self, "media", tuple(self.media))
         _check_role(self.role)
         if not isinstance(self.content, str):
             raise InvalidArgument(f"Content must be text, not {type(self.content).__name__}.")
