@@ -3,9 +3,9 @@
 from eventgraph.models.anthropic import AnthropicProvider
 from eventgraph.models.compaction import Compaction, compact_history
 from eventgraph.models.durable import ModelCall, acall_model, call_model, model_calls
+from eventgraph.models.media import Media
 from eventgraph.models.messages import (
     Delta,
-    Media,
     Message,
     Messages,
     Reply,
@@ -16,6 +16,7 @@ from eventgraph.models.messages import (
     ToolSpec,
     to_message,
 )
+from eventgraph.models.naming import as_provider
 from eventgraph.models.openai import OpenAIProvider
 from eventgraph.models.provider import (
     BrokenReply,
@@ -51,6 +52,7 @@ __all__ = [
     "ToolCall",
     "ToolSpec",
     "acall_model",
+    "as_provider",
     "call_model",
     "compact_history",
     "estimate_tokens",

@@ -29,6 +29,7 @@ from eventgraph.models.messages import (
     as_message,
     settle,
 )
+from eventgraph.models.naming import as_provider
 from eventgraph.models.provider import Provider, Supervisor
 
 Prompt: TypeAlias = Request | Iterable[Said] | MessageLike | str
@@ -41,7 +42,12 @@ PARTIAL = "model.partial"
 
 
 def call_model(
-    ctx: Context, provider: Provider, prompt: Prompt, *, key: str = "model", stream: bool = True
+    ctx: Context,
+    provider: Provider | str,
+    prompt: Prompt,
+    *,
+    key: str = "model",
+    stream: bool = True,
 ) -> Reply:
     """Ask the model once: when the task runs again with the same request, the log answers.
 
@@ -49,6 +55,7 @@ def call_model(
     `ctx.progress` as a string, and each piece of reasoning as `{"reasoning": text}`. `key` names
     the effect, for `fresh=`.
     """
+    provider = as_provider(provider)
     if isinstance(provider, Supervisor):
         return provider.call(ctx, _request(provider, prompt), key=key, stream=stream)
 
@@ -59,9 +66,15 @@ def call_model(
 
 
 async def acall_model(
-    ctx: Context, provider: Provider, prompt: Prompt, *, key: str = "model", stream: bool = True
+    ctx: Context,
+    provider: Provider | str,
+    prompt: Prompt,
+    *,
+    key: str = "model",
+    stream: bool = True,
 ) -> Reply:
     """`call_model` for an async node. Cancelling it ends the call at once."""
+    provider = as_provider(provider)
     if isinstance(provider, Supervisor):
         return await on_worker(call_model, ctx, provider, prompt, key=key, stream=stream)
 

@@ -17,6 +17,7 @@ from eventgraph.core.codec.declared import Accepting
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.core.events import Usage
 from eventgraph.graph.builder import append
+from eventgraph.models.media import Media, read_parts
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -78,18 +79,6 @@ class Thought(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """Its index among the blocks of its reply."""
 
 
-class Media(Struct, frozen=True, omit_defaults=True):
-    """An image or a document in a message."""
-
-    type: str
-    """Its media type, such as `image/png` or `application/pdf`."""
-    data: bytes = b""
-    name: str = ""
-    """The name of its file, if it has one."""
-    url: str = ""
-    """Where one that has no `data` is. The server is given the address: we never fetch it."""
-
-
 class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """One message of a conversation. Raises `InvalidArgument` if its fields do not fit its role."""
 
@@ -133,6 +122,10 @@ class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
             raise InvalidArgument(f"Content must be text, not {type(self.content).__name__}.")
         if self.tool_calls and self.role != "assistant":
             raise InvalidArgument(f"A {self.role} message cannot have tool_calls.")
+        if self.media and self.role not in ("user", "tool"):
+            raise InvalidArgument(f"Only a user or a tool can show media, not the {self.role}.")
+        if self.media and not all(isinstance(each, Media) for each in self.media):
+            raise InvalidArgument("media must hold Media objects; to_message reads content parts.")
         if not all(isinstance(call, ToolCall) for call in self.tool_calls):
             raise InvalidArgument("tool_calls must hold ToolCall objects; to_message reads dicts.")
         if (self.role == "tool") != bool(self.tool_call_id):
@@ -157,7 +150,7 @@ def to_message(value: MessageLike) -> Message:
     """Return `value` as a message, leaving it unchanged.
 
     A dict may have the form in which messages are stored, or OpenAI's. Raises
-    `InvalidArgument` rather than drop anything that it says, such as an image.
+    `InvalidArgument` rather than drop anything that it says, such as a sound.
     """
     if isinstance(value, Message):
         return value
@@ -181,20 +174,14 @@ def _fields(value: Mapping[str, Any]) -> dict[str, Any]:
         fields["role"] = "system"
     _check_role(fields.get("role"))
     if isinstance(parts := fields.get("content"), list | tuple):
-        fields["content"] = "".join(map(_text, parts))
+        fields["content"], media = read_parts(parts)
+        fields["media"] = [*media, *fields.get("media", ())]
     if isinstance(calls := fields.get("tool_calls"), list | tuple):
         fields["tool_calls"] = [_tool_call(call) for call in calls]
     for key in REASONING_FIELDS:
         if text := fields.pop(key, None):
             fields.setdefault("thoughts", [msgspec.convert({"text": text, "origin": key}, Thought)])
     return fields
-
-
-def _text(part: object) -> str:
-    match part:
-        case str(text) | {"type": "text", "text": str(text)}:
-            return text
-    raise InvalidArgument(f"Only text parts are supported as content, not {part!r:.80}.")
 
 
 def _tool_call(call: Any) -> ToolCall:
@@ -208,7 +195,7 @@ def _tool_call(call: Any) -> ToolCall:
     return msgspec.convert(call, ToolCall)
 
 
-Said: TypeAlias = MessageLike | str | tuple[str, str]
+Said: TypeAlias = MessageLike | str | tuple[str, str | list[Any]]
 """A message, its dict, a (role, content) pair, or just the text that a user says."""
 
 
@@ -217,7 +204,7 @@ def as_message(value: Said) -> Message:
     match value:
         case str():
             return Message("user", value)
-        case (str(role), str(content)):
+        case (str(role), str() | list() as content):
             return to_message({"role": role, "content": content})
         case Reply():
             raise InvalidArgument("A Reply is not a message. Give its `message`.")

@@ -9,6 +9,7 @@ log: `call_model` makes its calls durable.
 """
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Literal, Self
@@ -19,6 +20,7 @@ from msgspec.structs import replace
 from eventgraph.core.errors import EventgraphError, InvalidArgument, LimitExceeded
 from eventgraph.engine.context import Context
 from eventgraph.engine.pool import on_worker
+from eventgraph.models.media import PDF, Media
 from eventgraph.models.messages import Message, OnDelta, Reply, Request, ToolCall
 
 
@@ -155,12 +157,17 @@ class ScriptExhausted(ModelError):
 
 _BYTES_PER_TOKEN = 3  # English prose has about four, and code, JSON and other scripts fewer.
 _TOKENS_PER_MESSAGE = 4
+_TOKENS_PER_IMAGE = 1600  # Servers scale a large image down, so its bytes say little.
+_TOKENS_PER_PAGE = 2500  # A page is read both as text and as an image.
+_PDF_PAGE = re.compile(rb"/Type\s*/Page\b")
+_BYTES_PER_PAGE = 50_000
 
 
 def estimate_tokens(prompt: Request | Iterable[Message]) -> int:
     """A token for every three bytes of UTF-8, and four for each message.
 
-    Tool calls and reasoning count, and so do a request's tools and schema.
+    Tool calls and reasoning count, and so do a request's tools and schema. An image counts as
+    1,600 tokens, and a page of a PDF as 2,500.
     """
     if not isinstance(prompt, Request):
         return sum(map(_message_tokens, prompt))
@@ -171,7 +178,17 @@ def estimate_tokens(prompt: Request | Iterable[Message]) -> int:
 def _message_tokens(message: Message) -> int:
     calls = [[call.id, call.name, call.arguments] for call in message.tool_calls]
     text = f"{message.name or ''}{message.content}{message.reasoning}"
-    return _TOKENS_PER_MESSAGE + _text_tokens(text) + _data_tokens(calls)
+    shown = sum(map(_media_tokens, message.media))
+    return _TOKENS_PER_MESSAGE + _text_tokens(text) + _data_tokens(calls) + shown
+
+
+def _media_tokens(media: Media) -> int:
+    if media.type == PDF:  # One that is compressed hides its pages, so its size stands in.
+        pages = len(_PDF_PAGE.findall(media.data)) or len(media.data) // _BYTES_PER_PAGE
+        return _TOKENS_PER_PAGE * max(pages, 1)
+    if media.type.startswith("text/") and media.data:
+        return -(-len(media.data) // _BYTES_PER_TOKEN)
+    return _TOKENS_PER_IMAGE
 
 
 def _data_tokens(data: object) -> int:

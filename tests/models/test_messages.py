@@ -81,7 +81,7 @@ def test_text_parts_are_joined_and_developer_means_system():
         ({"role": None, "content": "Hi"}, "role"),
         ({"role": "user", "contents": "Hi"}, "Did you mean 'content'"),
         ({"role": "user", "content": 3}, "content"),
-        ({"role": "user", "content": [{"type": "image_url"}]}, "Only text parts"),
+        ({"role": "user", "content": [{"type": "image_url"}]}, "an image_url with its url"),
         ({"role": "tool", "content": "3"}, "needs a tool_call_id"),
         ({"role": "user", "tool_calls": [{"name": "f"}]}, "cannot have tool_calls"),
         ({"role": "assistant", "tool_calls": [{"name": "f", "args": {}}]}, "no 'args'"),

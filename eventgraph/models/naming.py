@@ -1,0 +1,55 @@
+"""Picking a model with one string, such as "anthropic:claude-opus-5-5" or "ollama:qwen3:8b"."""
+
+import os
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from eventgraph.core.errors import InvalidArgument, suggest
+from eventgraph.models.anthropic import AnthropicProvider
+from eventgraph.models.openai import OpenAIProvider
+from eventgraph.models.provider import Provider
+
+_OLLAMA_PORT = 11434
+
+
+def as_provider(model: Provider | str) -> Provider:
+    """Return a provider as it is, or build the one that "VENDOR:NAME" stands for.
+
+    Addresses and keys come from the environment. Nothing is sent.
+    """
+    if isinstance(model, Provider):
+        return model
+    if isinstance(model, str) and names_provider(model):
+        vendor, _, name = model.partition(":")
+        if name.strip():
+            return _VENDORS[vendor](name.strip())
+    forms = ", ".join(f"'{vendor}:NAME'" for vendor in _VENDORS)
+    problem = f"A model is a Provider or one of {forms}, not "
+    if not isinstance(model, str):
+        raise InvalidArgument(f"{problem}a {type(model).__name__}.")
+    vendor, _, name = model.partition(":")
+    raise InvalidArgument(f"{problem}{model!r:.80}. {suggest(vendor, _VENDORS) if name else ''}")
+
+
+def names_provider(text: str) -> bool:
+    """Whether `text` begins with a vendor, where a bare name such as "qwen3:8b" does not."""
+    vendor, colon, _ = text.partition(":")
+    return bool(colon) and vendor in _VENDORS
+
+
+def _ollama(name: str) -> Provider:
+    """`OLLAMA_HOST` is read as Ollama reads it: the scheme and the port may be left out."""
+    address = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/")
+    if "://" not in address:
+        parts = urlsplit(f"//{address}")
+        host = f"127.0.0.1{parts.netloc}" if not parts.hostname else parts.netloc
+        port = "" if ":" in host.rpartition("]")[2] else f":{_OLLAMA_PORT}"
+        address = f"http://{host}{port}{parts.path}"
+    return OpenAIProvider(model=name, base_url=f"{address.removesuffix('/v1')}/v1", api_key="")
+
+
+_VENDORS: dict[str, Callable[[str], Provider]] = {
+    "openai": lambda name: OpenAIProvider(model=name),
+    "anthropic": lambda name: AnthropicProvider(model=name),
+    "ollama": _ollama,
+}

@@ -1,0 +1,87 @@
+from base64 import b64encode
+
+import msgspec
+import pytest
+
+from eventgraph import InvalidArgument, LimitExceeded
+from eventgraph.agents import create_react_graph
+from eventgraph.models import (
+    Media,
+    Message,
+    ScriptedProvider,
+    estimate_tokens,
+    model_calls,
+    to_message,
+)
+
+PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
+PDF = b"%PDF-1.4 /Type /Pages /Type /Page /Type/Page"
+PNG_URL = f"data:image/png;base64,{b64encode(PNG).decode()}"
+PDF_64 = b64encode(PDF).decode()
+IMAGE, DOCUMENT = Media("image/png", PNG), Media("application/pdf", PDF, "a.pdf")
+
+
+def saying(*parts, role="user"):
+    return {"role": role, "content": list(parts)}
+
+
+def image(url, **rest):
+    return {"type": "image_url", "image_url": {"url": url, **rest}}
+
+
+@pytest.mark.parametrize(
+    ("part", "media"),
+    [
+        (image(PNG_URL), IMAGE),
+        (image(PNG_URL, detail="low"), Media("image/png", PNG, detail="low")),
+        ({"type": "input_image", "image_url": PNG_URL}, IMAGE),
+        (image("https://a.test/b.jpg?c"), Media("image/jpeg", url="https://a.test/b.jpg?c")),
+        (image("https://a.test/b.html"), Media("image/*", url="https://a.test/b.html")),
+        ({"type": "file", "file": {"filename": "a.pdf", "file_data": PDF_64}}, DOCUMENT),
+        ({"type": "input_file", "file_data": "data:text/csv,a%2Cb"}, Media("text/csv", b"a,b")),
+        (DOCUMENT, DOCUMENT),
+    ],
+)
+def test_parts_become_content_and_media(part, media):
+    message = to_message(saying({"type": "text", "text": "Before"}, part, "after"))
+    assert message == Message("user", "Before\nafter", media=[media])
+    assert to_message(msgspec.to_builtins(message)) == message
+
+
+@pytest.mark.parametrize(
+    ("message", "says"),
+    [
+        (saying(image("data:image/png;base64,@@")), "not base64"),
+        (saying(image("data:image/png;base64,")), "not empty"),
+        (saying(image("cat.png")), "from_file"),
+        (saying({"type": "file", "file": {"file_id": "f"}}), "file_data"),
+        (saying(image(PNG_URL), role="system"), "Only a user or a tool"),
+    ],
+)
+def test_a_part_that_cannot_be_kept_is_refused(message, says):
+    with pytest.raises(InvalidArgument, match=says):
+        to_message(message)
+
+
+def test_size_is_limited():
+    with pytest.raises(LimitExceeded, match="33,554,432"):
+        Media("image/png", bytes(32 * 2**20 + 1))
+
+
+def test_a_file_is_known_by_its_content_and_its_repr_has_no_bytes(tmp_path):
+    (tmp_path / "cat.jpg").write_bytes(PNG)
+    assert repr(Media.from_file(tmp_path / "cat.jpg")) == "<Media image/png 'cat.jpg' of 264 bytes>"
+
+
+def test_estimates():
+    def tokens(media):
+        return estimate_tokens([Message("user", media=[media])]) - 4
+
+    assert [*map(tokens, [IMAGE, DOCUMENT, Media("text/plain", b"abcdef")])] == [1600, 5000, 2]
+
+
+def test_media_goes_through_the_log(open_engine):
+    engine = open_engine(create_react_graph(ScriptedProvider(["A cat."])))
+    result = engine.run({"messages": saying("What?", image(PNG_URL))}, thread="t")
+    (call,) = model_calls(engine.log, "t")
+    assert result.values["messages"][0].media == call.request.messages[-1].media == (IMAGE,)
