@@ -1,16 +1,16 @@
 """Saying how to install an extra."""
 
 import json
-import shlex
 from importlib.metadata import PackageNotFoundError, distribution
 
 from eventgraph.core.errors import EventgraphError
+from eventgraph.core.quoting import shell_word
 
 
 def missing_extra(extra: str, purpose: str) -> EventgraphError:
     # Never by name alone: on the package index, "eventgraph" is another project.
     source = _source()
-    requirement = shlex.quote(f"eventgraph[{extra}] @ {source}" if source else f".[{extra}]")
+    requirement = shell_word(f"eventgraph[{extra}] @ {source}" if source else f".[{extra}]")
     where = "" if source else ", in eventgraph's source folder"
     return EventgraphError(f"{purpose} needs the `{extra}` extra{where}: pip install {requirement}")
 

@@ -17,6 +17,10 @@ _MODULE_OF = {name: module for module, names in COMMANDS.items() for name in nam
 class _LazyGroup(click.Group):
     """Imports a module of `commands` only when one of its commands is needed."""
 
+    def main(self, *args: Any, **options: Any) -> Any:
+        """On Windows, click would expand ~, * and %NAME% in ids and JSON, even inside quotes."""
+        return super().main(*args, **{"windows_expand_args": False, **options})
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(_MODULE_OF)
 

@@ -1,16 +1,16 @@
 """Hints on stderr that say which command to type next, in a form that can be pasted."""
 
 import os
-import shlex
 from collections.abc import Iterable
 from contextlib import suppress
 
 from eventgraph import Interrupt, InvalidArgument, Status, ThreadInfo, ThreadState
 from eventgraph.cli import output
 from eventgraph.cli.params import DB_DEFAULT, DB_VARIABLE
+from eventgraph.core.quoting import shell_word
 from eventgraph.core.state import is_held
 from eventgraph.core.status import BROKEN, PAUSED
-from eventgraph.debug.text import has_passed, safe_line
+from eventgraph.debug.text import has_passed
 from eventgraph.log.locations import shown
 
 
@@ -21,7 +21,7 @@ def command_line(name: str, *arguments: str, db: str, **flags: str) -> str:
     named = [word for flag, value in flags.items() for word in (f"--{flag}", value)]
     dashed = any(argument.startswith("-") for argument in arguments)
     words = [*named, "--", *arguments] if dashed else [*arguments, *named]
-    return " ".join(["eventgraph", name, *map(_quote, words)])
+    return " ".join(["eventgraph", name, *map(shell_word, words)])
 
 
 def say_how_to_go_on(
@@ -82,12 +82,3 @@ def _is_default(db: str) -> bool:
 
 def _takes_an_answer(waiting: Interrupt) -> bool:
     return waiting.kind != "breakpoint" and not has_passed(waiting.deadline)
-
-
-def _quote(word: str) -> str:
-    """Control characters are written as octal escapes, which a shell reads inside `$'...'`."""
-    if safe_line(word) == word:
-        return shlex.quote(word)
-    plain = set(range(0x20, 0x7F)) - set(b"\\'")
-    escaped = (chr(byte) if byte in plain else f"\\{byte:03o}" for byte in os.fsencode(word))
-    return f"$'{''.join(escaped)}'"

@@ -4,6 +4,7 @@ Stored text may hold a terminal's control characters, so every function here mak
 With `--json`, stdout is kept for JSON alone, whatever a node prints.
 """
 
+import errno
 import io
 import json
 import os
@@ -129,7 +130,7 @@ def error(message: str) -> None:
 
 def confirm(question: str) -> None:
     """Returns only if a person agrees."""
-    if not sys.stdin.isatty():
+    if not (sys.stdin and sys.stdin.isatty()):
         raise InvalidArgument(f"{question} There is no terminal to ask on, so pass --yes.")
     click.confirm(safe_line(question), abort=True, err=True)
 
@@ -193,7 +194,8 @@ def _writing_to(stream: TextIO) -> Iterator[None]:
     except OSError as error:
         # What is still buffered would raise again when the stream is closed.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        if isinstance(error, BrokenPipeError):
+        is_closed_on_windows = sys.platform == "win32" and error.errno == errno.EINVAL
+        if isinstance(error, BrokenPipeError) or is_closed_on_windows:
             raise ReaderLeft from None
         message = f"The output cannot be written: {error.strerror}. Send it somewhere else."
         raise click.ClickException(message) from None

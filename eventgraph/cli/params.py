@@ -13,12 +13,12 @@ Each is a decorator, so a command's parameters read as its usage line does:
 import re
 import sys
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, BinaryIO
 
 import click
 from click.shell_completion import CompletionItem
 
-from eventgraph import EventgraphError, InvalidArgument, InvalidValue, Log, Status
+from eventgraph import EventgraphError, InvalidArgument, InvalidValue, LimitExceeded, Log, Status
 from eventgraph.cli import output
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.jsontext import parse_json
@@ -30,6 +30,10 @@ DB_DEFAULT = "eventgraph.db"
 JSON = "JSON|@FILE|-"
 """The `metavar` of an option that `read_json` reads."""
 
+INPUT_BYTES_MAX = 2**28
+"""Of standard input, of one line of it, and of an @FILE: twice the default size of a value."""
+
+_PIECE_BYTES = 2**20
 _STDIN_READER = "eventgraph.stdin_reader"
 _AGE_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _THREADS_OFFERED_MAX = 200
@@ -45,7 +49,7 @@ def read_json(argument: str, name: str) -> Any:
     `name`, such as "--answer", stands for the argument in errors.
     """
     if argument == "-":
-        return parse_json(_read_stdin(name), "Standard input")
+        return parse_json(read_stdin(name), "Standard input")
     if argument.startswith("@"):
         return parse_json(_read_file(argument[1:], name), f"The file {argument[1:]!r}")
     if argument.lower().endswith(".json"):
@@ -65,18 +69,47 @@ def read_values(argument: str | None, name: str) -> dict[str, Any]:
     return values
 
 
-def _read_stdin(name: str) -> bytes:
+def read_stdin(name: str, *, most_bytes: int = INPUT_BYTES_MAX) -> bytes:
+    """All of standard input. Only one `name` of a command may have it."""
     first = click.get_current_context().meta.setdefault(_STDIN_READER, name)
     if first != name:
         raise InvalidArgument(f"{first} and {name} cannot both read standard input. Use @FILE.")
-    return sys.stdin.buffer.read() if sys.stdin else b""
+    return _read_all(sys.stdin.buffer, "Standard input", most_bytes) if sys.stdin else b""
+
+
+def read_line() -> str:
+    """The next line of standard input that is no terminal. Raises `EOFError` at its end."""
+    line = sys.stdin.readline(INPUT_BYTES_MAX + 1) if sys.stdin else ""
+    if not line:
+        raise EOFError
+    if len(line) > INPUT_BYTES_MAX:
+        raise _too_long("A line of standard input", INPUT_BYTES_MAX)
+    return line.removesuffix("\n")
+
+
+def _read_all(file: BinaryIO, what: str, most_bytes: int) -> bytes:
+    pieces, size = [], 0
+    while piece := file.read(_PIECE_BYTES):
+        if (size := size + len(piece)) > most_bytes:
+            raise _too_long(what, most_bytes)
+        pieces.append(piece)
+    return b"".join(pieces)
+
+
+def _too_long(what: str, most_bytes: int) -> LimitExceeded:
+    return LimitExceeded(
+        f"{what} is over the limit of {most_bytes:,} bytes. Check what is being sent. Keep large "
+        "data in a file, and pass its path.",
+        limit=most_bytes,
+    )
 
 
 def _read_file(path: str, name: str) -> bytes:
     from eventgraph.debug.files import expanded  # Slow to import.
 
     try:
-        return expanded(path).read_bytes()  # No shell expands a ~ that follows the @.
+        with expanded(path).open("rb") as file:  # No shell expands a ~ that follows the @.
+            return _read_all(file, f"The file {path!r}", INPUT_BYTES_MAX)
     except OSError as error:
         raise InvalidArgument(f"{name} cannot read {path!r}: {error.strerror}.") from None
 

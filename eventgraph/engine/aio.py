@@ -30,6 +30,7 @@ from eventgraph.engine.children import ChildRun
 from eventgraph.engine.host import EffectWaits
 from eventgraph.engine.options import Options, RunOptions
 from eventgraph.engine.outcomes import STOPPED
+from eventgraph.engine.pool import NoOsThread
 from eventgraph.engine.results import RunResult, StreamEvent
 from eventgraph.engine.run import Run
 from eventgraph.engine.sync import CLOSE_WAIT_S, BaseEngine, Values
@@ -170,7 +171,10 @@ class AsyncEngine(BaseEngine):
                 await driver.wait_for_end()
         for pause in self._let_runs_end():
             await asyncio.sleep(pause)
-        await self._call(None, self._close)
+        try:
+            await self._call(None, self._close)
+        except NoOsThread:
+            self._close()
 
     async def __aenter__(self) -> Self:
         return self

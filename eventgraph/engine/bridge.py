@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.engine.outcomes import STOPPED, Outcome
-from eventgraph.engine.pool import Ended, ThreadPool, resolve, unwrap
+from eventgraph.engine.pool import Ended, NoOsThread, ThreadPool, resolve, start_thread, unwrap
 from eventgraph.engine.run import CANCEL_GRACE_S
 from eventgraph.engine.tasks import Attempt
 from eventgraph.log.journal import CommitQueue, Journal, Ticket
@@ -86,7 +86,7 @@ class Bridge:
                     self._queue.wait(ticket)
             call_on(loop, resolve_all)
 
-        self.pool.submit(work)
+        self.pool.submit(work, lambda _: call_on(loop, resolve_all))  # Each then writes its own.
 
     def effect_waits(self, attempt: Attempt) -> "LoopWaits":
         return LoopWaits(self, attempt)
@@ -115,15 +115,18 @@ class Bridge:
         with self._starting:
             if self._background is None:
                 runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-                self._background = loop = runner.get_loop()
-                closing = asyncio.Event()
+                loop, closing = runner.get_loop(), asyncio.Event()
 
                 def serve() -> None:
                     with runner:
                         runner.run(closing.wait())
 
-                thread = threading.Thread(target=serve, name="eventgraph-loop", daemon=True)
-                thread.start()
+                try:
+                    start_thread(threading.Thread(target=serve, name="eventgraph-loop"))
+                except NoOsThread:
+                    loop.close()
+                    raise
+                self._background = loop
                 self._stop_background = partial(call_on, loop, closing.set)
             elif asyncio._get_running_loop() is self._background:
                 raise InvalidArgument(

@@ -11,15 +11,15 @@ its arguments travel, as a `RemoteCall`. The engine checks and logs its result a
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from contextvars import copy_context
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import partial
 from inspect import iscoroutine
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
-from eventgraph.core.errors import InvalidArgument, InvalidValue
+from eventgraph.core.errors import EventgraphError, InvalidArgument, InvalidValue
 from eventgraph.engine.outcomes import fault_of
 
 if TYPE_CHECKING:
@@ -31,7 +31,29 @@ T = TypeVar("T")
 Ended = tuple[T | None, BaseException | None]
 """What a function returned, or what it raised. A future refuses some errors, as StopIteration."""
 
+OnRefusal = Callable[[EventgraphError], object]
+
 _IDLE_S = 30.0
+
+
+class NoOsThread(EventgraphError):
+    """The system refused an OS thread, so the work that needed it has not begun."""
+
+
+def start_thread(thread: threading.Thread) -> None:
+    """Start it as a daemon, or raise `NoOsThread`."""
+    thread.daemon = True
+    try:
+        thread.start()
+    except (RuntimeError, MemoryError) as error:
+        raise NoOsThread(
+            "The system refused another OS thread. Lower `max_concurrency`, or raise this "
+            "process's limit on threads or memory."
+        ) from error
+
+
+def _raise(error: EventgraphError) -> None:
+    raise error
 
 
 class ThreadPool:
@@ -39,19 +61,27 @@ class ThreadPool:
 
     Only one thread is woken at a time, and it wakes the next if jobs remain. So quick jobs are
     drained by a few threads, and slow ones spread out.
+
+    If the system refuses a thread, the jobs that wait are refused too. They cannot be left for
+    the running ones to get to, which may be waiting for them.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._jobs: deque[Callable[[], object]] = deque()
+        self._jobs: deque[tuple[Callable[[], object], OnRefusal]] = deque()
         self._idle: list[threading.Lock] = []
         self._waking = self._closed = False
 
-    def submit(self, job: Callable[[], object]) -> None:
-        """`job` must not raise."""
+    def submit(self, job: Callable[[], object], on_refusal: OnRefusal = _raise) -> None:
+        """Have `job` called, or else `on_refusal`, on any OS thread. Neither may raise.
+
+        Only a pool's sole job may leave `on_refusal` out. `submit` then raises `NoOsThread`.
+        """
         with self._lock:
-            self._jobs.append(job)
-            self._wake_one()
+            self._jobs.append((job, on_refusal))
+            refusals = self._wake_one()
+        for refuse in refusals:
+            refuse()
 
     def start(self, function: Callable[[], T]) -> "asyncio.Future[Ended[T]]":
         """From an event loop, have `function` called with a copy of the context variables."""
@@ -60,16 +90,19 @@ class ThreadPool:
         loop, context = asyncio.get_running_loop(), copy_context()
         future: asyncio.Future[Ended[T]] = loop.create_future()
 
+        def end(ended: Ended[T]) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(resolve, future, ended)
+
         def work() -> None:
             ended: Ended[T]
             try:
                 ended = context.run(function), None
             except BaseException as error:
                 ended = None, error
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(resolve, future, ended)
+            end(ended)
 
-        self.submit(work)
+        self.submit(work, lambda error: end((None, error)))
         return future
 
     async def offload(self, function: Callable[[], T]) -> T:
@@ -83,14 +116,20 @@ class ThreadPool:
             while self._idle:
                 self._idle.pop().release()
 
-    def _wake_one(self) -> None:
+    def _wake_one(self) -> Sequence[Callable[[], object]]:
+        """Gives the refusals, if any, for the caller to deliver once it has freed the lock."""
         if self._waking:
-            return
+            return ()
         if self._idle:
             self._idle.pop().release()
         else:
-            threading.Thread(target=self._work, name="eventgraph-pool", daemon=True).start()
+            try:
+                start_thread(threading.Thread(target=self._work, name="eventgraph-pool"))
+            except NoOsThread as error:
+                refused, self._jobs = self._jobs, deque()
+                return [partial(on_refusal, copy(error)) for _, on_refusal in refused]
         self._waking = True
+        return ()
 
     def _work(self) -> None:
         wakeup = threading.Lock()
@@ -99,13 +138,14 @@ class ThreadPool:
         while True:
             with self._lock:
                 self._waking &= not woken
-                job = self._jobs.popleft() if self._jobs else None
-                if self._jobs:
-                    self._wake_one()
-                elif job is None:
+                job = self._jobs.popleft()[0] if self._jobs else None
+                refusals = self._wake_one() if self._jobs else ()
+                if job is None:
                     if self._closed:
                         return
                     self._idle.append(wakeup)
+            for refuse in refusals:
+                refuse()
             woken = job is None
             if job:
                 job()

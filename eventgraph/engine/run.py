@@ -35,11 +35,13 @@ from eventgraph.engine.calls import Start
 from eventgraph.engine.failures import outage_behind
 from eventgraph.engine.outcomes import ASKED, ASLEEP, STOPPED, Errored, Halted, Outcome, fault_of
 from eventgraph.engine.policy import ForkPolicy
+from eventgraph.engine.pool import NoOsThread, start_thread
 from eventgraph.engine.results import RunResult, StreamEvent, last_event, result_at
 from eventgraph.engine.scheduler import Fiber, Scheduler
 from eventgraph.engine.steps import GraphRun
 from eventgraph.engine.tasks import Attempt, Driver
 from eventgraph.engine.values import LazyState
+from eventgraph.log import ctrl_c
 from eventgraph.log.access import answers_of, journals_of
 from eventgraph.log.journal import Journal
 from eventgraph.log.waiting import MAILBOX_POLL_S, offered_answers
@@ -286,14 +288,15 @@ class Run:
 
     def cut_off(self, error: BaseException | None) -> None:
         """End the run where it stands, and give its claim up. From any OS thread."""
-        with self.journal.lock:
-            if self._owner is None or self.released or self._is_cut_off:
-                return
-            self._is_cut_off = True
-            self.journal.broken = self.journal.broken or error
-            self._scheduler.cut_off()
         lost_race = isinstance(error, ThreadBusy) and not self._has_claim
-        self._journals.claims.release(self._owner, logged=lost_race)
+        with ctrl_c.deferred:
+            with self.journal.lock:
+                if self._owner is None or self.released or self._is_cut_off:
+                    return
+                self._is_cut_off = True
+                self.journal.broken = self.journal.broken or error
+                self._scheduler.cut_off()
+            self._journals.claims.release(self._owner, logged=lost_race)
         # A worker's thread has not failed with its store. It reads crashed, and is taken again.
         is_transient = isinstance(error, StorageError | ThreadBusy | RunCancelled)
         if not (lost_race or (self._start.by_worker and is_transient)):
@@ -359,7 +362,10 @@ class _AnswerPoller:
                     journal.record(event)
                     self.has_new_answers = True
             journal.has_asked, self._timer = journal.thread.asks, None
-            self.watch()
+            try:
+                self.watch()
+            except NoOsThread:
+                self._driver.wake()  # It tries once more, and else fails the run.
         if offers:
             with suppress(BaseException):  # The driver may be held up, as by a stream's consumer.
                 journal.flush()
@@ -376,7 +382,8 @@ class _ProgressFlusher:
     def flush_soon(self) -> None:
         """Call it with the journal held."""
         if self._timer is None:
-            self._timer = _timer(PROGRESS_BATCH_S, self._flush)
+            with suppress(NoOsThread):  # The next commit takes it along.
+                self._timer = _timer(PROGRESS_BATCH_S, self._flush)
 
     def close(self) -> None:
         if timer := self._timer:
@@ -390,7 +397,5 @@ class _ProgressFlusher:
 
 
 def _timer(seconds: float, function: Callable[[], None]) -> threading.Timer:
-    timer = threading.Timer(seconds, function)
-    timer.daemon = True
-    timer.start()
+    start_thread(timer := threading.Timer(seconds, function))
     return timer

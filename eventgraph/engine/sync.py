@@ -45,6 +45,7 @@ from eventgraph.engine.tasks import Attempt
 from eventgraph.graph.builder import Graph, no_attribute
 from eventgraph.graph.program import compile_graph
 from eventgraph.log.access import answers_of, is_closed, journals_of
+from eventgraph.log.ctrl_c import WAIT_SLICE_S, DeferringHandler
 from eventgraph.log.forks import EffectChoices
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log, check_durability
@@ -140,7 +141,10 @@ class BaseEngine:
         if attempt.function.is_async:
             attempt.run.driver.spawn(attempt, None)
         else:
-            self._pool.submit(partial(copy_context().run, attempt.call))
+            self._pool.submit(
+                partial(copy_context().run, attempt.call),
+                lambda refusal: attempt.run.report(attempt, attempt.outcome_of(refusal)),
+            )
 
     @contextmanager
     def _active(self, run: Run) -> Iterator[None]:
@@ -445,22 +449,24 @@ class SyncDriver:
                 self._engine._launch(attempt)
         if (timeout := self.run.timeout) != 0:
             with suppress(Empty):
-                self._wakeups.get(timeout=timeout)
+                self._wakeups.get(timeout=min(timeout or WAIT_SLICE_S, WAIT_SLICE_S))
 
 
 _OURS = ("eventgraph.engine.", "eventgraph.log.", "eventgraph.core.")
 _CALLS_USER_CODE = (Attempt._invoke.__code__, EffectCall.perform.__code__)
 
 
-class _CtrlCHandler:
+class _CtrlCHandler(DeferringHandler):
     """The handler for Ctrl-C during a sync run, unless the program has set its own.
 
     Python raises KeyboardInterrupt between any two instructions, which could leave a lock held or
     a step half recorded. So while the engine's own code is running, the run is asked to stop
-    instead, and raises it once that is logged. A second Ctrl-C is raised at once.
+    instead, and raises it once that is logged. A second Ctrl-C is raised as soon as no lock
+    of the log is held.
     """
 
     def __init__(self, run: Run) -> None:
+        super().__init__(self._stop_run)
         self._run = run
         self._replaced: Any = None
         self._pressed = False
@@ -477,7 +483,7 @@ class _CtrlCHandler:
         if replaced and (meanwhile := signal.signal(signal.SIGINT, replaced)) is not self:
             signal.signal(signal.SIGINT, meanwhile)
 
-    def __call__(self, _number: int, frame: FrameType | None) -> None:
+    def _stop_run(self, _number: int, frame: FrameType | None) -> None:
         insisted, self._pressed = self._pressed, True
         while frame and not frame.f_globals.get("__name__", "").startswith(_OURS):
             frame = frame.f_back

@@ -25,6 +25,7 @@ from typing import Unpack
 from eventgraph.core.codec.wire import REDACTED, REDACTION_NAMESPACE
 from eventgraph.core.errors import (
     CorruptLog,
+    EventgraphError,
     InvalidArgument,
     InvalidValue,
     StorageError,
@@ -36,9 +37,10 @@ from eventgraph.core.limits import check_count
 from eventgraph.core.state import dump_snapshot, is_due
 from eventgraph.core.status import Status
 from eventgraph.engine.options import RunControl, RunOptions
-from eventgraph.engine.pool import ThreadPool
+from eventgraph.engine.pool import NoOsThread, ThreadPool
 from eventgraph.engine.sync import Engine, check_can_run, check_same_code, run_as_worker
 from eventgraph.log.access import journals_of, listing_of, read_thread
+from eventgraph.log.ctrl_c import WAIT_SLICE_S
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
 from eventgraph.log.reader import ThreadReader
@@ -237,6 +239,8 @@ class Worker:
         self._news: SimpleQueue[_Assignment | None] = SimpleQueue()
         """A job that has ended, or None for any other reason to look again."""
         self._backoff_s = self._retry_at = 0.0
+        self._refusal: NoOsThread | None = None
+        """Why a job has just failed to start. It ends a drain that has nothing else running."""
         self._is_stopping = False
         self._running = threading.Lock()
 
@@ -247,15 +251,19 @@ class Worker:
         pool, ended = ThreadPool(), threading.Event()
         try:
             self._list.restore_summaries()
-            pool.submit(partial(self._watch, ended))
+            pool.submit(partial(self._watch, ended), lambda _: None)  # Sweeps find the work too.
             while not self._is_stopping:
                 self._check_engines()
                 if drain and not self._jobs:
                     self._backlog.sweep_next()
                 alarm = self._fill(pool)
-                if drain and not (self._jobs or self._backoff_s):
+                is_retrying = self._backoff_s or alarm == self._retry_at
+                if drain and not (self._jobs or is_retrying):
                     break
                 self._take_news(alarm)
+                refusal, self._refusal = self._refusal, None
+                if drain and refusal and not self._jobs:
+                    raise refusal
         finally:
             ended.set()
             self._wind_down()
@@ -321,13 +329,17 @@ class Worker:
             job.perform(self._options, self._max_crashes)
             self._news.put(job)
 
-        pool.submit(perform)
+        def refuse(error: EventgraphError) -> None:
+            job.error = error
+            self._news.put(job)
+
+        pool.submit(perform, refuse)
         self._jobs[job.thread] = job
 
     def _take_news(self, alarm: float) -> None:
         """Wait for news, until `alarm` at most, and take in all that there is."""
         with suppress(Empty):
-            news = self._news.get(timeout=max(alarm - monotonic(), 0))
+            news = self._news.get(timeout=min(max(alarm - monotonic(), 0), WAIT_SLICE_S))
             self._backlog.note_change()
             while True:
                 if news and self._jobs.pop(news.thread, None):
@@ -345,6 +357,10 @@ class Worker:
             _log(logging.WARNING, job.thread, Status.CRASHED, "crashed again, so it will run alone")
             self._suspects[job.thread] = job.listing
             self._request_safe_points()
+        elif isinstance(error, NoOsThread):
+            self._refusal, self._retry_at = error, monotonic() + SWEEP_S
+            self._backlog.sweep_next()
+            _log(logging.WARNING, job.thread, None, f"has to wait: {error}")
         elif is_outage(error):
             self._note_outage(error)
         else:

@@ -206,8 +206,8 @@ def test_ctrl_c_at_any_moment_is_logged_and_repeats_no_effect(db):
             calls, thread = count(), f"t{moment}"
 
             def press(frame, event, argument, calls=calls, moment=moment):
-                ours = signal.getsignal(signal.SIGINT) is not signal.default_int_handler
-                if event == "call" and ours and next(calls) == moment:
+                is_running = "handler for Ctrl-C" in repr(signal.getsignal(signal.SIGINT))
+                if event == "call" and is_running and next(calls) == moment:
                     signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
 
             sys.setprofile(press)

@@ -10,6 +10,7 @@ import selectors
 import socket
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -22,6 +23,7 @@ from psycopg.pq import TransactionStatus
 from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
 from eventgraph.core.errors import StorageError
+from eventgraph.log import ctrl_c
 from eventgraph.log.postgres.server import (
     Connection,
     Parameters,
@@ -131,6 +133,13 @@ _POOL_WAIT_S = 0.1
 logging.getLogger("psycopg.pool").addHandler(logging.NullHandler())
 
 
+def _no_os_thread(server: Server) -> StorageError:
+    return StorageError(
+        f"The log {server.label!r} needs another OS thread, and the system refused it. Raise this "
+        "process's limit on threads or memory."
+    )
+
+
 class _Connector:
     """Stands in for the pool's connection class, since the pool does not say why it failed."""
 
@@ -156,8 +165,13 @@ class ReadPool:
             max_size=READERS_MAX,
             reconnect_timeout=0,
             num_workers=1,
-            open=True,
+            open=False,
         )
+        try:
+            self._pool.open()
+        except RuntimeError as error:
+            self.close()
+            raise _no_os_thread(server) from error
 
     def rows(self, sql: str, parameters: Parameters = None) -> list[Any]:
         for _ in range(READERS_MAX):  # After a restart, each idle connection fails once.
@@ -168,12 +182,13 @@ class ReadPool:
 
     @contextmanager
     def connection(self) -> Iterator[Connection]:
-        connection = self._take()
-        try:
-            with self._server.translating(connection):
-                yield connection
-        finally:
-            self._pool.putconn(connection)
+        with ctrl_c.deferred:
+            connection = self._take()
+            try:
+                with self._server.translating(connection):
+                    yield connection
+            finally:
+                self._pool.putconn(connection)
 
     def close(self) -> None:
         with suppress(RuntimeError):  # The collector may call this on a thread of the pool.
@@ -183,6 +198,7 @@ class ReadPool:
         earlier = self._connector.failure
         while True:
             self._server.check_is_open()
+            ctrl_c.deferred.check()
             with suppress(PoolTimeout, PoolClosed):
                 return self._pool.getconn(_POOL_WAIT_S)
             if (failure := self._connector.failure) is not earlier:
@@ -211,19 +227,20 @@ class Changes:
         self._stop: socket.socket | None = None
 
     def advance(self) -> None:
-        with self._changed:
+        with ctrl_c.deferred, self._changed:
             self._version += 1
             self._changed.notify_all()
 
     def wait(self, seen: object, timeout: float) -> int:
         self._start()
-        with self._changed:
-            self._changed.wait_for(
-                lambda: self._version != seen or self._server.closed,
-                min(timeout, threading.TIMEOUT_MAX),
-            )
-            self._server.check_is_open()
-            return self._version
+        deadline = time.monotonic() + timeout
+        while True:
+            with ctrl_c.deferred, self._changed:
+                self._server.check_is_open()
+                left = deadline - time.monotonic()
+                if self._version != seen or left <= 0:
+                    return self._version
+                self._changed.wait(min(left, ctrl_c.WAIT_SLICE_S))
 
     def close(self) -> None:
         with self._starting:
@@ -237,13 +254,26 @@ class Changes:
         with self._starting:
             if self._stop is None and not self._server.closed:
                 connection = self._connect()  # Here, so that the caller misses no later commit.
-                self._stop, stopped = socket.socketpair()
-                threading.Thread(
-                    target=self._listen,
-                    args=(connection, stopped),
-                    name="eventgraph-listener",
-                    daemon=True,
-                ).start()
+                with ctrl_c.deferred:
+                    self._stop = self._start_listener(connection)
+
+    def _start_listener(self, connection: Connection | None) -> socket.socket:
+        """Gives the socket whose closing stops it."""
+        stop, stopped = socket.socketpair()
+        try:
+            threading.Thread(
+                target=self._listen,
+                args=(connection, stopped),
+                name="eventgraph-listener",
+                daemon=True,
+            ).start()
+        except RuntimeError as error:
+            stop.close()
+            stopped.close()
+            if connection:
+                connection.close()
+            raise _no_os_thread(self._server) from error
+        return stop
 
     def _connect(self) -> Connection | None:
         connection = None
@@ -302,10 +332,14 @@ class Writer:
     @contextmanager
     def session(self) -> Iterator[Session]:
         self._server.check_is_open()
-        with self._lock:
-            session = self._current()
-            with self._server.translating(session.connection):
-                yield session
+        with ctrl_c.deferred:
+            ctrl_c.acquire(self._lock)
+            try:
+                session = self._current()
+                with self._server.translating(session.connection):
+                    yield session
+            finally:
+                self._lock.release()
 
     @contextmanager
     def transaction(self, *, alone: bool = False, announce: bool = True) -> Iterator[Session]:
@@ -339,11 +373,12 @@ class Writer:
         """An event loop calls it, so it does not wait for a commit that is under way."""
         self._server.check_is_open()
         session = self._session
-        if self._lock.acquire(blocking=session is None or session.connection.closed):
-            try:
-                session = self._current()
-            finally:
-                self._lock.release()
+        with ctrl_c.deferred:
+            if self._lock.acquire(blocking=session is None or session.connection.closed):
+                try:
+                    session = self._current()
+                finally:
+                    self._lock.release()
         assert session
         return session.claim()
 
@@ -385,11 +420,17 @@ class Writer:
 def _settle(session: Session) -> None:
     """Leave the connection idle or closed, even after Ctrl-C in the middle of a statement."""
     connection = session.connection
-    if connection.info.transaction_status is TransactionStatus.IDLE:
+    if _is_idle(connection):
         return
-    with suppress(psycopg.Error):
-        while connection.pgconn.get_result():
-            pass
-        connection.execute("ROLLBACK")
-        return
-    connection.close()
+    try:
+        with suppress(psycopg.Error):
+            while connection.pgconn.get_result():
+                pass
+            connection.execute("ROLLBACK")
+    finally:
+        if not _is_idle(connection):
+            connection.close()
+
+
+def _is_idle(connection: Connection) -> bool:
+    return connection.info.transaction_status is TransactionStatus.IDLE

@@ -4,7 +4,7 @@ import os
 import re
 import selectors
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -13,7 +13,9 @@ from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
 from eventgraph.core.errors import CorruptLog, StorageError
+from eventgraph.log import ctrl_c
 from eventgraph.log.locations import Address, malformed_url
+from eventgraph.log.store import FORMAT_VERSION
 
 Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
 Parameters: TypeAlias = Mapping[str, Any] | None
@@ -28,19 +30,38 @@ _DEFAULT_OPTIONS = {
     "keepalives_count": "3",
     "tcp_user_timeout": "25000",
 }
+# A role or a database may have set time-outs that would cut a wait or a backup short.
 _SETTINGS = f"""
+SET statement_timeout = 0; SET idle_session_timeout = 0;
+SET idle_in_transaction_session_timeout = 0;
+SELECT set_config('transaction_timeout', '0', false)
+WHERE current_setting('transaction_timeout', true) IS NOT NULL;  -- Since PostgreSQL 17.
+SET eventgraph.format = {FORMAT_VERSION};
 SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
 SET tcp_user_timeout = 25000;
 SET search_path = eventgraph;
 SET default_transaction_isolation = 'read committed';
 SET lock_timeout = '{LOCK_TIMEOUT_S}s';
-SET idle_session_timeout = 0;
 SET jit = off;
 SELECT set_config('synchronous_commit', 'on', false)
 WHERE current_setting('synchronous_commit') = 'off';
 """
+LOCK_OUT_FORMAT_1 = """
+CREATE OR REPLACE FUNCTION refuse_format_1() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    RAISE 'a later release has migrated it. Upgrade eventgraph, and start this process again';
+END $$;
+CREATE OR REPLACE TRIGGER refuse_format_1 BEFORE INSERT OR UPDATE OR DELETE ON commits
+WHEN (coalesce(current_setting('eventgraph.format', true), '') = '')
+EXECUTE FUNCTION refuse_format_1()
+"""
+"""For a migration: release 0.1 checks the format only as it opens a log, and may have it open."""
+
+_BACKEND = "SET LOCAL statement_timeout = 0; SELECT pg_backend_pid()"
+_POOLER_ROUNDS = 8
 _CONNECT_TIMEOUT_S = "10"
 _DAMAGE = errors.UndefinedTable, errors.UndefinedColumn, errors.DataCorrupted, errors.IndexCorrupted
+
+ctrl_c.interruptible.add(psycopg.Connection.wait.__code__)  # It cancels the statement.
 
 
 class TransientError(StorageError):
@@ -55,6 +76,7 @@ class Server:
         self._secrets: dict[str, Any] = address.secrets
         self.closed, self._pid = False, os.getpid()
         self._options: dict[str, Any] = {}
+        self._keeps_sessions = False
         with suppress(psycopg.Error, UnicodeError):  # It may quote a mistyped password.
             given = conninfo_to_dict(address.url)
             given.pop("client_encoding", None)
@@ -78,21 +100,16 @@ class Server:
             raise StorageError(f"The log {self.label!r} is closed. Open it again.")
 
     def connect(self, *, readonly: bool) -> Connection:
+        connection = self._reach()
         try:
-            connection = psycopg.connect(
-                autocommit=True, client_encoding="UTF8", **self._options, **self._secrets
-            )
-        except (psycopg.Error, UnicodeError) as error:
-            reason = _reason(error)
-        else:
-            return self._set_up(connection, readonly)
-        # Out here it has no cause: psycopg's error, and the frames behind it, hold the password.
-        advice = (
-            "Give the password in the URL, in $PGPASSWORD or in ~/.pgpass"
-            if "password" in reason
-            else "Check the URL, and that the server is running"
-        )
-        raise StorageError(f"The log {self.label!r} cannot be reached: {reason}. {advice}.")
+            with self.translating(connection):
+                if not self._keeps_sessions:
+                    self._check_keeps_sessions(connection)
+                connection.execute(_SETTINGS + "SET default_transaction_read_only = on" * readonly)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
 
     @contextmanager
     def translating(self, connection: Connection) -> Iterator[None]:
@@ -101,14 +118,38 @@ class Server:
         except psycopg.Error as error:
             raise self._translate(error, connection) from error
 
-    def _set_up(self, connection: Connection, readonly: bool) -> Connection:
+    def _reach(self) -> Connection:
         try:
-            with self.translating(connection):
-                connection.execute(_SETTINGS + "SET default_transaction_read_only = on" * readonly)
-        except BaseException:
-            connection.close()
-            raise
-        return connection
+            return psycopg.connect(
+                autocommit=True, client_encoding="UTF8", **self._options, **self._secrets
+            )
+        except (psycopg.Error, UnicodeError) as error:
+            reason = _reason(error)
+        # Out here it has no cause: psycopg's error, and the frames behind it, hold the password.
+        advice = (
+            "Give the password in the URL, in $PGPASSWORD or in ~/.pgpass"
+            if "password" in reason
+            else "Check the URL, and that the server is running"
+        )
+        raise StorageError(f"The log {self.label!r} cannot be reached: {reason}. {advice}.")
+
+    def _check_keeps_sessions(self, connection: Connection) -> None:
+        """Refuse a pooler that shares sessions, before anything is set that others would inherit.
+
+        A pooler makes up the process id that it greets a client with. Behind one in session mode,
+        two clients each keep a server process of their own, however they take turns.
+        """
+        if (own := _backend(connection)) != connection.info.backend_pid:
+            with closing(self._reach()) as second:
+                other = _backend(second)
+                turns = [(second, other), (connection, own), (connection, own)] * _POOLER_ROUNDS
+                if own == other or any(_backend(each) != pid for each, pid in turns):
+                    raise StorageError(
+                        f"The log {self.label!r} is behind a pooler in transaction or statement "
+                        "mode, where a runner cannot hold its claim. Connect to the server "
+                        "itself, or through a pool in session mode."
+                    )
+        self._keeps_sessions = True
 
     def _translate(self, error: psycopg.Error, connection: Connection) -> StorageError:
         log, reason = f"The log {self.label!r}", _reason(error)
@@ -126,11 +167,20 @@ class Server:
             advice = "the server's disk is full. Make room, then recover the thread"
         elif isinstance(error, errors.LockNotAvailable):
             advice = f"another program has kept it locked for {LOCK_TIMEOUT_S} s. End that program"
+        elif isinstance(error, errors.QueryCanceled):
+            advice = f"{reason}. Try again, or recover the thread"
         elif isinstance(error, errors.InsufficientPrivilege | errors.ReadOnlySqlTransaction):
             advice = f"{reason}. Check the role's privileges, and that the server is the primary"
         else:
             advice = f"{reason}. Check the server, which must be PostgreSQL 14 or newer"
         return StorageError(f"{log} cannot be used: {advice}.")
+
+
+def _backend(connection: Connection) -> int:
+    """The id of the server's process that answers now."""
+    cursor = connection.execute(_BACKEND, prepare=False)
+    cursor.nextset()
+    return int(cursor.fetchall()[0][0])
 
 
 def rows(connection: Connection, sql: str, parameters: Parameters = None) -> list[Any]:

@@ -18,13 +18,17 @@ from weakref import WeakSet
 import apsw
 
 from eventgraph.core.errors import InvalidArgument, StorageError
-from eventgraph.log.sqlite.errors import not_a_log, translate_error, used_before_fork
+from eventgraph.log import ctrl_c
+from eventgraph.log.sqlite.errors import (
+    not_a_log,
+    open_in_earlier_release,
+    translate_error,
+    used_before_fork,
+)
+from eventgraph.log.sqlite.guard import FileGuard, file_id, files_lock, uri_of
 from eventgraph.log.sqlite.locks import (
-    FileGuard,
     Owners,
     WriteTurn,
-    file_id,
-    files_lock,
     make_durable,
     switch_to_wal,
     wait_for_lock,
@@ -38,7 +42,7 @@ from eventgraph.log.sqlite.schema import (
     is_complete,
     stored_format,
 )
-from eventgraph.log.store import Durability
+from eventgraph.log.store import FORMAT_VERSION, Durability
 
 MEMORY = ":memory:"
 
@@ -46,6 +50,10 @@ _PATH_BYTES_MAX = 504
 """SQLite's 512 on Unix, less "-journal"."""
 _OTHER_SQLITE_TRIES = 1000
 """About a second of waiting. The transaction may be the caller's own, which will not end."""
+_SIDE_FILES_TRIES = 100
+"""How often a reader looks for side files that a writer is just making or removing."""
+_LEAVING_TRIES = 200
+"""How long a migration waits for another process that may only be taking a look."""
 _open: "WeakSet[Database]" = WeakSet()
 _inherited: "list[Database]" = []
 """The connections to files that were open when this process was forked."""
@@ -68,17 +76,17 @@ class Database:
     def __enter__(self) -> apsw.Connection:
         if self._pid != os.getpid():
             raise used_before_fork(self._label)
-        self._lock.acquire()
+        ctrl_c.deferred.__enter__()
         try:
-            if self._connection is None:
-                raise StorageError(f"The log {self._label!r} is closed. Open it again.")
-            if self.turn and not self._connection.in_transaction:
-                self.turn.take()
-                self._wait_for_other_sqlite()
+            ctrl_c.acquire(self._lock)
+        except BaseException:
+            ctrl_c.deferred.__exit__()
+            raise
+        try:
+            return self._prepare()
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
-        return self._connection
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
@@ -88,12 +96,17 @@ class Database:
                 self.turn.give_up()
         finally:
             self._lock.release()
+            ctrl_c.deferred.__exit__()
         if isinstance(error, apsw.Error | UnicodeDecodeError):
             raise translate_error(error, self._label) from error
 
     def rows(self, sql: str, parameters: Any = ()) -> list[Any]:
         with self as connection:
             return connection.execute(sql, parameters).fetchall()
+
+    def version(self) -> object:
+        """Differs after each commit by another connection."""
+        return self.rows("PRAGMA data_version")[0][0]
 
     def check_is_in_place(self) -> None:
         """Raise if the file was moved: SQLite would go on committing where nobody can read."""
@@ -106,7 +119,7 @@ class Database:
     def close(self) -> None:
         if self._pid != os.getpid():
             return
-        with self._lock, files_lock:
+        with ctrl_c.deferred, self._lock, files_lock:
             connection, self._connection = self._connection, None
             if connection is None:
                 return
@@ -124,6 +137,14 @@ class Database:
     def __del__(self) -> None:
         if not sys.is_finalizing():
             self.close()
+
+    def _prepare(self) -> apsw.Connection:
+        if self._connection is None:
+            raise StorageError(f"The log {self._label!r} is closed. Open it again.")
+        if self.turn and not self._connection.in_transaction:
+            self.turn.take()
+            self._wait_for_other_sqlite()
+        return self._connection
 
     def _wait_for_other_sqlite(self) -> None:
         tries = 0
@@ -147,6 +168,71 @@ class Database:
         if self._connection and self._lock.acquire(blocking=False):
             self._connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
             self._was_idle = not self._connection.in_transaction
+
+
+class _RestingReader(Database):
+    """Reads a log at rest, whose WAL it cannot join: it may not make one, or the file is empty.
+
+    Its connection sees no later commit, so it takes a new one whenever the files have changed.
+    """
+
+    def __init__(self, path: Path, label: str, source: Database, seen: object) -> None:
+        super().__init__(source._prepare(), label)
+        self._path, self._source, self._seen = path, source, seen
+        """`_seen` is the state of the files that `_source` shows, or None once it follows them."""
+        self._renewals = self._depth = 0
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._depth -= 1
+        super().__exit__(kind, error, trace)
+
+    def rows(self, sql: str, parameters: Any = ()) -> list[Any]:
+        """A read that a writer came in on may have met pages of two moments, and is repeated."""
+        while True:
+            with self as connection:
+                try:
+                    found = connection.execute(sql, parameters).fetchall()
+                except (apsw.Error, UnicodeDecodeError):
+                    if not self._can_renew():
+                        raise
+                else:
+                    if not self._can_renew():
+                        return found
+
+    def version(self) -> object:
+        return super().version(), self._renewals
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            with self._lock:
+                self._connection = None
+                self._source.close()
+
+    def _prepare(self) -> apsw.Connection:
+        self._depth += 1
+        if not super()._prepare().in_transaction and self._can_renew():
+            old, (self._source, self._seen) = self._source, _open_source(self._path, self._label)
+            self._connection = self._source._prepare()
+            self._renewals += 1
+            old.close()
+        return super()._prepare()
+
+    def _can_renew(self) -> bool:
+        if self._depth > 1 or self._seen is None:
+            return False
+        return _state_of_files(self._path) not in (self._seen, (None, None))
+
+
+def _state_of_files(path: Path) -> tuple[object, object]:
+    def state(file: Path) -> object:
+        with suppress(OSError):
+            status = file.stat()
+            return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return None
+
+    return state(path), state(Path(f"{path}-wal"))
 
 
 def _after_fork() -> None:
@@ -192,19 +278,42 @@ def open_reader(path: Path, label: str) -> Database:
     """A connection that leaves the file as it is, and leaves no side files behind."""
     _check_length(path, label)
     _check_is_file(path, label)
-    database = _connect_to_read(path, label)
+    source, seen = _open_source(path, label)
+    return source if seen is None else _RestingReader(path, label, source, seen)
+
+
+def _open_source(path: Path, label: str) -> tuple[Database, object]:
+    """A checked connection. If it sees no later commit, also the state of the files before it."""
+    tries = 0
+    while True:
+        seen, tries = _state_of_files(path), tries + 1
+        try:
+            database, is_frozen = _connect_to_read(path, label)
+            if _is_log(database, label):
+                return database, seen if is_frozen else None
+            return open_memory(), seen
+        except StorageError as error:
+            lacks_side_file = isinstance(error.__cause__, apsw.CantOpenError | apsw.ReadOnlyError)
+            may_pass = lacks_side_file or _state_of_files(path) != seen
+            if not (may_pass and tries < _SIDE_FILES_TRIES and wait_for_lock(tries)):
+                raise
+
+
+def _is_log(database: Database, label: str) -> bool:
+    """Ready a new reader. It is closed if the file is still empty, or is refused."""
     try:
         with database as connection:
             if stored_format(connection, label) is None:
                 database.close()
-                return open_memory()
+                return False
+            _guard(database, label)
             check_record(connection, label)
             if not has_caches(connection):
                 connection.execute(CACHES.format(schema="temp")).fetchall()
     except BaseException:
         database.close()
         raise
-    return _guarded(database)
+    return True
 
 
 def open_writer(path: Path, label: str, durability: Durability) -> Database:
@@ -225,6 +334,7 @@ def open_writer(path: Path, label: str, durability: Durability) -> Database:
             connection.pragma("synchronous", durability)
             connection.pragma("fullfsync", durability == "full")
             is_ready = is_complete(connection, label)  # The first read makes the WAL.
+            _guard(database, label)
         try:
             database.turn = WriteTurn(path)
             with database as connection:
@@ -232,18 +342,34 @@ def open_writer(path: Path, label: str, durability: Durability) -> Database:
         except OSError as error:
             raise translate_error(error, label) from error
         if not is_ready:
-            with database as connection, transaction(connection):
-                complete_schema(connection, label, Owners(path).is_alive)
+            _complete(database, path, label)
     except BaseException:
         database.close()
         raise
-    return _guarded(database)
-
-
-def _guarded(database: Database) -> Database:
-    if database.guard:
-        database.guard.lock()
     return database
+
+
+def _complete(database: Database, path: Path, label: str) -> None:
+    """Release 0.1 checks the format only as it opens a log, so none of it may have this open."""
+    owners, guard = Owners(path), database.guard
+    with database as connection, transaction(connection):
+        is_older = stored_format(connection, label) not in (None, FORMAT_VERSION)
+        complete_schema(connection, label, owners.is_alive)
+        tries = 0
+        while is_older and (
+            owners.has_unmarked_runner() or (guard and guard.is_open_in_another_program())
+        ):
+            tries += 1
+            if tries > _LEAVING_TRIES or not wait_for_lock(tries):
+                raise open_in_earlier_release(label)
+
+
+def _guard(database: Database, label: str) -> None:
+    try:
+        if database.guard:
+            database.guard.lock()
+    except OSError as error:
+        raise translate_error(error, label) from error
 
 
 def create_file(path: Path, label: str) -> None:
@@ -276,22 +402,21 @@ def _check_is_file(path: Path, label: str) -> None:
         raise not_a_log(label)
 
 
-def _connect_to_read(path: Path, label: str) -> Database:
+def _connect_to_read(path: Path, label: str) -> tuple[Database, bool]:
+    """A connection, and whether it takes the file for one that never changes."""
     is_writable = os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
     has_wal, has_journal = (os.path.lexists(f"{path}-{side}") for side in ("wal", "journal"))
     if has_journal and is_writable:
         # A crash has cut short the switch to WAL mode, and nothing reads until that is rolled back.
         _refuse_foreign(path, label)
-        return connect(path, apsw.SQLITE_OPEN_READWRITE, label)
+        return connect(path, apsw.SQLITE_OPEN_READWRITE, label), False
     if has_wal or has_journal:
-        return connect(path, apsw.SQLITE_OPEN_READONLY, label)
+        return connect(path, apsw.SQLITE_OPEN_READONLY, label), False
     if is_writable:
         # Reading creates the -wal and -shm files, and only a writable connection removes them.
-        return connect(path, apsw.SQLITE_OPEN_READWRITE, label)
-    if os.access(path.parent, os.W_OK):
-        return connect(path, apsw.SQLITE_OPEN_READONLY, label)
-    # Immutable mode ignores the WAL, so it is right only because there is none.
-    return connect(path, apsw.SQLITE_OPEN_READONLY, label, immutable=True)
+        return connect(path, apsw.SQLITE_OPEN_READWRITE, label), False
+    # Side files of this user's would shut the log's writers out. Immutable mode makes none.
+    return connect(path, apsw.SQLITE_OPEN_READONLY, label, immutable=True), True
 
 
 def _refuse_foreign(path: Path, label: str) -> None:
@@ -305,9 +430,9 @@ def _refuse_foreign(path: Path, label: str) -> None:
 
 
 def connect(path: Path, flags: int, label: str, *, immutable: bool = False) -> Database:
-    uri = path.absolute().as_uri() + "?immutable=1" * immutable
+    uri = uri_of(path.absolute()) + "?immutable=1" * immutable
     try:
-        with files_lock:
+        with ctrl_c.deferred, files_lock:
             _close_inherited(path, label)
             connection = apsw.Connection(uri, flags=flags | apsw.SQLITE_OPEN_URI)
             _open.add(database := Database(connection, label, FileGuard.join(path)))

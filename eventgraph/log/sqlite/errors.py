@@ -47,6 +47,14 @@ def used_before_fork(label: str) -> StorageError:
     )
 
 
+def open_in_earlier_release(label: str) -> StorageError:
+    return StorageError(
+        f"The log {label!r} must be migrated before it is written to, and another process has it "
+        "open. If that is of an earlier release, it would go on writing in the old format. End "
+        "it, or open the log read-only."
+    )
+
+
 def too_large(size: int, most: int) -> StorageError:
     return StorageError(
         f"A commit of {size:,} bytes is over SQLite's limit of {most:,}. Keep large data in files "
