@@ -45,9 +45,10 @@ from eventgraph.debug.files import FilePath, Meter, OnProgress, apart_from, expa
 from eventgraph.log.access import read_thread, readers_of, upkeep_of
 from eventgraph.log.forks import PERFORMED, PerformedEffects
 from eventgraph.log.journal import Journal
+from eventgraph.log.lineage import unknown_word
 from eventgraph.log.locations import is_url
 from eventgraph.log.log import Log
-from eventgraph.log.reader import MALFORMED, Folded, ThreadReader, unknown_word
+from eventgraph.log.reader import MALFORMED, Folded, ThreadReader
 from eventgraph.log.store import FORMAT_VERSION, Call, Copied, NewThread, root_hash
 from eventgraph.log.threads import Journals
 from eventgraph.log.views import (

@@ -28,14 +28,12 @@ A reader checks the hash chain as it goes, and raises `CorruptLog` on reaching d
 It keeps no position of its own, so OS threads can share one, and each read sees the latest commit.
 """
 
-import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -45,24 +43,19 @@ from eventgraph.core.channels import Channels
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import CorruptLog, InvalidArgument, UnknownCheckpoint, ValidationError
-from eventgraph.core.events import AnyEvent, Event, Forked
+from eventgraph.core.events import Event
 from eventgraph.core.fold import AppliedWrite, TopologyLookup, apply, settled_status
-from eventgraph.core.state import LoggedChild, Thread, effect_slot, load_snapshot
+from eventgraph.core.state import LoggedChild, Thread, effect_slot
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.core.topology import Topology, digest_of
+from eventgraph.log.lineage import Lineage, decoder
 from eventgraph.log.store import (
-    Call,
     Commit,
     ReadStore,
     Store,
     ThreadRow,
-    commit_hash,
-    root_hash,
-    snapshot_digest,
 )
 from eventgraph.log.views import LATEST, Entry, Step, checkpoint_id, parse_checkpoint_id, to_time
-
-_PAGE_COMMITS = 256
 
 
 class Topologies:
@@ -93,152 +86,9 @@ class Topologies:
         return self._known[digest]
 
 
-class _Segment(NamedTuple):
-    """The part of a thread's history that one stored thread holds."""
-
-    row: ThreadRow
-    last: int
-    """The last position that the thread takes from `row`."""
-
-
-class Lineage:
-    """A thread's commits, read through the threads that it was forked from, and checked."""
-
-    def __init__(self, store: ReadStore, row: ThreadRow) -> None:
-        self._store, self.row, self.name = store, row, row.name
-        self._segments = [_Segment(row, LATEST)]
-        for parent in () if row.parent is None else store.ancestors(row):
-            self._segments.insert(0, _Segment(parent, min(row.base, self._segments[0].last)))
-            row = parent
-        if row.parent is not None:
-            raise self.damage(1, "the thread that it was forked from is missing")
-
-    def shares(self, thread: str, position: int) -> bool:
-        """Whether that position of that thread, if it exists, is part of this one's history."""
-        return position > 0 and any(
-            row.name == thread and position <= last for row, last in self._segments
-        )
-
-    def length(self) -> int:
-        """The last position so far."""
-        last = self.commit_at(LATEST)
-        return last.last if last else 0
-
-    def sources(self) -> list[tuple[int, int]]:
-        """The id of the thread that was forked, then of its source, each with the fork point."""
-        return [(row.id, last) for row, last in reversed(self._segments[:-1])]
-
-    def holder(self, position: int) -> ThreadRow:
-        """The thread, this one or an ancestor, that stores this position."""
-        return next(row for row, last in self._segments if position <= last)
-
-    def child(self, position: int) -> ThreadRow | None:
-        """The thread delegated to at this position: this one's, or else the nearest ancestor's."""
-        callers = (row for row, last in reversed(self._segments) if position <= last)
-        return next(filter(None, (self._store.child(Call(r.id, position)) for r in callers)), None)
-
-    def hash_before(self, position: int) -> bytes:
-        """What the commit that starts at `position` follows in the chain."""
-        before = self.commit_at(position - 1)
-        return before.hash if before else root_hash(self._segments[0].row.name)
-
-    def commit_at(self, position: int) -> Commit | None:
-        """The commit that holds `position`, or the last one. Its hash is not checked."""
-        for row, last in reversed(self._segments):
-            if row.base < min(position, last):
-                return self._store.commit_at(row.id, min(position, last))
-        return None
-
-    def snapshot(self, position: int, before_step: int) -> Thread | None:
-        """The nearest usable snapshot. A damaged or stale one is passed over."""
-        for row, last in reversed(self._segments):
-            found = self._store.snapshot(row.id, min(position, last), before_step)
-            commit = found and self._store.commit_at(row.id, found.position)
-            if found and commit and found.digest == snapshot_digest(commit.hash, found.state):
-                try:
-                    thread = load_snapshot(found.state)
-                except (msgspec.DecodeError, RecursionError):
-                    continue
-                if (thread.position, thread.step) == (found.position, found.step):
-                    return thread
-        return None
-
-    def read(self, start: int = 1) -> Iterator[tuple[Commit, Sequence[Event]]]:
-        """The commits from the one that holds `start`, each with its events, up to a fork point.
-
-        Raises `CorruptLog` on reaching a commit that breaks the chain, and not before.
-        """
-        decode = _decoder()
-        position = 1
-        if start > 1 and (holder := self.commit_at(start)):
-            position = holder.position
-        previous = self.hash_before(position)
-        for row, last in self._segments:
-            while position <= last:
-                page = self._store.read(row.id, position, last, _PAGE_COMMITS)
-                for commit in page:
-                    try:
-                        fields = position, commit.last, commit.step, commit.time_us, commit.events
-                        expected = position, commit_hash(previous, *fields)
-                        whole = (commit.position, commit.hash) == expected
-                        events = decode(commit.events) if whole else []
-                    except (TypeError, OverflowError, RecursionError, msgspec.DecodeError) as error:
-                        raise self._unreadable(position, error) from None
-                    if not events or len(events) != commit.last - commit.position + 1:
-                        raise self.damage(position, "an event there was changed or removed")
-                    if position == row.base + 1 and (type(events[0]) is Forked) != (position > 1):
-                        raise self.damage(position, "its fork point was changed")
-                    previous, position = commit.hash, min(commit.last, last) + 1
-                    yield (
-                        commit,
-                        events if commit.last <= last else events[: position - commit.position],
-                    )
-                if len(page) < _PAGE_COMMITS:
-                    break
-            if position <= (max(row.reached, row.base + 1) if last == LATEST else last):
-                raise self.damage(position, "the events from there on are missing")
-
-    def disorder(self, position: int) -> CorruptLog:
-        """The error for what looked like another writer's commit, but cannot be found."""
-        return self.damage(position, "its commits are stored out of order")
-
-    def damage(self, position: int, problem: str) -> CorruptLog:
-        name = self.row.name
-        intact = checkpoint_id(name, position - 1)
-        way_out = f"What precedes it can be read and forked, at {intact!r}."
-        return CorruptLog(
-            f"Thread {name!r} is damaged at position {position}: {problem}. "
-            + (way_out if position > 1 else "Restore the log from a backup."),
-            thread=name,
-            position=position,
-        )
-
-    def _unreadable(self, position: int, error: Exception) -> CorruptLog:
-        """Events are decoded only once their hash is right, so an unknown word is no damage."""
-        if (unknown := unknown_word(error)) is None:
-            return self.damage(position, f"its events cannot be read: {error}")
-        return CorruptLog(
-            f"Thread {self.row.name!r} was written by a newer release of eventgraph: the commit at "
-            f"position {position} has {unknown}, which this one does not know. Upgrade eventgraph.",
-            thread=self.row.name,
-            position=position,
-        )
-
-
-def unknown_word(error: Exception) -> str | None:
-    """What a decoder refused, if that was a type of event, a status or another fixed word."""
-    found = re.fullmatch(r"Invalid (?:enum )?value ('\w+') - at `.*\.(\w+)`", str(error))
-    return f"the {found[2]} {found[1]}" if found else None
-
-
 def events_of(commit: Commit) -> Sequence[Event]:
     """The events of a commit that a reader has given, and so has checked."""
-    return _decoder()(commit.events)
-
-
-@cache
-def _decoder() -> Callable[[bytes], Sequence[Event]]:
-    return msgspec.json.Decoder(list[AnyEvent]).decode  # Built late: it takes milliseconds.
+    return decoder()(commit.events)
 
 
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, StopIteration, AssertionError)
@@ -467,6 +317,10 @@ class ThreadReader(Lineage):
         except MALFORMED as error:
             problem = f"it does not follow from what precedes it ({error!r})"
             raise self.damage(thread.position, problem) from error
+        except CorruptLog:  # A graph is missing. A redaction replaces one, and the event too.
+            if event not in (entry.event for entry in islice(self.entries(thread.position - 1), 1)):
+                raise self.redacted() from None
+            raise
 
     # Events together with states.
 

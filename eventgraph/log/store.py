@@ -364,13 +364,13 @@ class Housekeeping(Protocol):
         """
 
     def erase(self) -> bool:
-        """Erase what was deleted or rewritten, and the index, or raise.
+        """Erase what was deleted or rewritten, and the index, and give back free pages. Or raise.
 
         False if the files are a server's, and so out of reach.
         """
 
     def compact(self) -> bool:
-        """Like `erase`, and give the free space back. It rewrites the whole log."""
+        """Like `erase`, but it rewrites the whole log, which keeps writers waiting."""
 
     def open_index(self) -> TextIndex: ...
 
