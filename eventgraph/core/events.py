@@ -89,6 +89,17 @@ def _sum(a: int | None, b: int | None) -> int | None:
     return None if a is None or b is None else a + b
 
 
+class Spending(Struct, frozen=True, omit_defaults=True):
+    """The tokens of some calls to one model on one server. Either is "" if it is not known."""
+
+    usage: Usage
+    model: str = ""
+    server: str = ""
+    calls: int = 1
+    longest: int = 0
+    """The input tokens of the longest call, since a long prompt may have a higher price."""
+
+
 class _Data(Struct, frozen=True, omit_defaults=True, gc=False):
     """Holds JSON data only, so it is in no cycle, and the garbage collector can skip it."""
 
@@ -524,6 +535,8 @@ class ChildAdvanced(ChildEvent, frozen=True, kw_only=True, tag="child_advanced")
     """What the child has used since the last such event."""
     progressed: bool = False
     """Whether a task has ended since, in the child or below it."""
+    spending: list[Spending] = []
+    """`usage`, call by call."""
 
 
 class ChildStopped(ChildEvent, frozen=True, kw_only=True, tag="child_stopped"):

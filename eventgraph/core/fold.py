@@ -37,6 +37,7 @@ from eventgraph.core.channels import Cell, Channels, needs_change, resolve
 from eventgraph.core.codec.wire import Wire, equivalent
 from eventgraph.core.events import Usage
 from eventgraph.core.evolution import adopt
+from eventgraph.core.spending import add_spending, spending_of
 from eventgraph.core.state import (
     PAUSED,
     QUESTION,
@@ -384,7 +385,7 @@ def _effect_ended(thread: Thread, event: ev.EffectCompleted | ev.EffectFailed) -
         effect.completed = event
         _note_outcome(thread, task, effect, event)
         if event.usage is not None:
-            thread.usage += event.usage
+            _count_tokens(thread, event, event.usage)
         if (policy := thread.policy) and policy.stubs:  # A stub for one call is used up.
             call = task.position, event.key, event.occurrence
             left = [s for s in policy.stubs if (s.task, s.key, s.occurrence) != call]
@@ -416,14 +417,15 @@ def _gist(kind: ev.EffectKind, outcome: ev.EffectCompleted | ev.EffectFailed) ->
 
 
 def _without_accounts(result: Wire) -> Wire:
-    """A reply or an agent's outcome, without its tokens and the name of its thread."""
+    """A reply or an agent's outcome, without its tokens, its server and the name of its thread."""
     match result:
         case list():
             return [_without_accounts(each) for each in result]
         case {"$": _, "v": named}:
             return _without_accounts(named)
         case dict():
-            return {name: part for name, part in result.items() if name not in ("usage", "child")}
+            accounts = "usage", "server", "child"
+            return {name: part for name, part in result.items() if name not in accounts}
     return result
 
 
@@ -449,8 +451,13 @@ def _drew(thread: Thread, event: ev.Drew) -> None:
 
 
 def _spent(thread: Thread, event: ev.Spent) -> None:
-    thread.usage += event.usage
+    _count_tokens(thread, event, event.usage)
     thread.spenders[event.key] = None
+
+
+def _count_tokens(thread: Thread, event: ev.Event, usage: Usage) -> None:
+    thread.usage += usage
+    add_spending(thread.spending, spending_of(event))
 
 
 def _child_started(thread: Thread, event: ev.ChildStarted) -> None:
@@ -464,7 +471,7 @@ def _child_advanced(thread: Thread, event: ev.ChildAdvanced) -> None:
     if event.progressed:
         thread.crashes = 0
     if event.usage is not None:
-        thread.usage += event.usage
+        _count_tokens(thread, event, event.usage)
 
 
 def _child_stopped(thread: Thread, event: ev.ChildStopped) -> None:

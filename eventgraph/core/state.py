@@ -31,6 +31,7 @@ from eventgraph.core.events import (
     Ending,
     Fault,
     Released,
+    Spending,
     TaskCompleted,
     TaskKey,
     Usage,
@@ -296,6 +297,8 @@ class Thread(Struct):
     """The tokens of the current run, from its input on."""
     spenders: dict[str, None] = {}
     """The keys of the effects that have reported tokens of their own in the current run."""
+    spending: list[Spending] = []
+    """The tokens of all its runs, by model."""
 
     @property
     def top(self) -> Frame:
@@ -393,7 +396,7 @@ def is_due(thread: Thread, now_us: int) -> bool:
 # Snapshots.
 
 
-SNAPSHOT_LAYOUT = b"9"
+SNAPSHOT_LAYOUT = b"10"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from eventgraph.core.codec.untyped import SHOWN
+from eventgraph.core.events import Usage
 from eventgraph.core.topology import END, START
 from eventgraph.log.views import Entry, Interrupt, Step, ThreadInfo, ThreadState
 
@@ -76,9 +77,13 @@ def record_data(record: Record) -> dict[str, Any]:
     for interrupt in [data] if isinstance(record, Interrupt) else data.get("interrupts", ()):
         del interrupt["thread"]  # The record that holds it has that.
     if isinstance(record, ThreadState):
-        usage = record.usage
-        data["usage"] = {**msgspec.structs.asdict(usage), "total_tokens": usage.total_tokens}
+        data["usage"] = usage_data(record.usage)
+    data.pop("spending", None)  # It is shown priced, or not at all.
     return data
+
+
+def usage_data(usage: Usage) -> dict[str, int | None]:
+    return {**msgspec.structs.asdict(usage), "total_tokens": usage.total_tokens}
 
 
 def _with_value_data(record: Any) -> Any:

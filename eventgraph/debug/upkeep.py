@@ -151,6 +151,8 @@ def _contradicts(summary: Summary, thread: Thread, commit: Commit, head: Head) -
         due = summarise(thread, commit.time_us)
         if thread.status is Status.RUNNING:  # Format 1 does not say whether such a thread asks.
             due = structs.replace(due, interrupts=summary.interrupts)
+        elif summary != due:  # Nor does it say what a thread has spent.
+            due = summarise(structs.replace(thread, spending=[]), commit.time_us)
         return summary != due
     # Only a run in progress leaves its summary behind.
     return summary.position < thread.position == head.last and thread.status is not Status.RUNNING

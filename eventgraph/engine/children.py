@@ -19,6 +19,7 @@ from operator import add
 
 from eventgraph.core import events as ev
 from eventgraph.core.errors import ThreadBusy
+from eventgraph.core.spending import spending_of
 from eventgraph.core.state import QUESTION, SLEEP, LoggedChild, Question, Waiting
 from eventgraph.core.status import Status
 from eventgraph.engine.context import Context
@@ -36,7 +37,6 @@ from eventgraph.log.threads import is_experiment
 _BUSY_WAIT_S = 5.0
 """How long a child may take to wind down, after the attempt that ran it was cut off."""
 _BUSY_POLL_S = 0.02
-_SPENDING = ev.EffectCompleted, ev.Spent, ev.ChildAdvanced
 
 
 def prepare_child(ctx: Context, key: str, graph: Graph) -> None:
@@ -228,15 +228,19 @@ class ChildRun:
             self._parent.journal.seal()
 
     def _advance(self, events: list[ev.Event]) -> ev.ChildAdvanced:
-        spending = (e for e in events if isinstance(e, _SPENDING))
-        used = [event.usage for event in spending if event.usage is not None]
-        usage, reached = reduce(add, used) if used else None, self.journal.thread.position
+        spending = [line for event in events for line in spending_of(event)]
+        usage = reduce(add, (line.usage for line in spending)) if spending else None
         progressed = any(
             type(e) is ev.TaskCompleted or (type(e) is ev.ChildAdvanced and e.progressed)
             for e in events
         )
         return ev.ChildAdvanced(
-            *self._task, slot=self._slot, reached=reached, usage=usage, progressed=progressed
+            *self._task,
+            slot=self._slot,
+            reached=self.journal.thread.position,
+            usage=usage,
+            progressed=progressed,
+            spending=spending,
         )
 
     def _relay_slot(self, waiting: Waiting) -> str:

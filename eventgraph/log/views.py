@@ -17,7 +17,7 @@ from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire, to_json
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.core.events import TOP, Event, Fault, Usage
+from eventgraph.core.events import TOP, Event, Fault, Spending, Usage
 from eventgraph.core.state import Thread, Waiting, due_us
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.log.store import Listing, Summary
@@ -171,6 +171,8 @@ class ThreadInfo:
     """When the first of its sleeps ends, or of its open questions times out."""
     copied: str | None = field(default=None, compare=False)
     """On an unfinished copy, "import" or "backup". Workers leave it until it is taken up."""
+    spending: list[Spending] = field(default_factory=list, compare=False, repr=False)
+    """Its tokens by model, as of `updated`, with its subagents' and what it inherits."""
 
 
 class Child(Struct, frozen=True):
@@ -267,6 +269,7 @@ class _Waits(Struct):
     deadline_us: int | None = None
     asks: bool | msgspec.UnsetType = msgspec.UNSET
     """The thread is running and had a question open. Those change too fast to be listed."""
+    spending: list[Spending] | msgspec.UnsetType = msgspec.UNSET
 
 
 _NO_WAITS = _Waits()
@@ -277,6 +280,8 @@ def summarise(thread: Thread, time_us: int) -> Summary:
     waits = _Waits(list(map(_stored, waiting)), thread.deadline_us)
     if thread.status is Status.RUNNING and thread.asks:
         waits.asks = True
+    if thread.spending:
+        waits.spending = thread.spending
     return Summary(
         thread.position,
         time_us,
@@ -310,6 +315,7 @@ def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:
         delegated_by=listing.caller,
         deadline=end_of_wait(status, waits.deadline_us),
         copied=None if status in FINISHED else listing.copied,
+        spending=waits.spending or [],
     )
 
 
