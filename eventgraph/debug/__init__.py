@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from eventgraph.debug.redaction import REDACTED, Redaction, redact
     from eventgraph.debug.replaying.replayer import replay
     from eventgraph.debug.replaying.reports import Divergence, Failure, ReplayReport
+    from eventgraph.debug.restoring import Restoration, restore
     from eventgraph.debug.searching import Hit, search
     from eventgraph.debug.statistics import NodeStats, stats
     from eventgraph.debug.tables import export_sqlite
@@ -65,6 +66,7 @@ _MODULES = {
     "redaction": ("REDACTED", "Redaction", "redact"),
     "replaying.replayer": ("replay",),
     "replaying.reports": ("Divergence", "Failure", "ReplayReport"),
+    "restoring": ("Restoration", "restore"),
     "searching": ("Hit", "search"),
     "statistics": ("NodeStats", "stats"),
     "tables": ("export_sqlite",),
@@ -101,6 +103,7 @@ __all__ = [
     "Pruning",
     "Redaction",
     "ReplayReport",
+    "Restoration",
     "Stranded",
     "ThreadDiff",
     "Verification",
@@ -123,6 +126,7 @@ __all__ = [
     "rebuild",
     "redact",
     "replay",
+    "restore",
     "reuse_replies",
     "search",
     "stats",

@@ -5,15 +5,15 @@ whole or not at all.
 """
 
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
-from eventgraph.core.errors import InvalidArgument, StorageError
+from eventgraph.core.errors import InvalidArgument, StorageError, ThreadBusy, UnknownThread
 from eventgraph.debug.browsing.threads import thread_info
 from eventgraph.log.access import upkeep_of
+from eventgraph.log.drafts import publish, scratch_folder
 from eventgraph.log.log import Log
 from eventgraph.log.views import ThreadInfo
 
@@ -51,30 +51,13 @@ def new_file(log: Log, path: FilePath, *, overwrite: bool) -> Iterator[Path]:
     target, label = apart_from(log, path), os.fspath(path)
     try:
         _check_is_free(target, label, overwrite)
-        descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=".eventgraph-")
-        os.close(descriptor)
-        draft = Path(name)
-        try:
+        with scratch_folder(target.parent) as folder:
+            (draft := folder / "draft").touch(mode=0o600)
             yield draft
-            with draft.open("r+b") as file:
-                os.fsync(file.fileno())
             _check_is_free(target, label, overwrite)  # Writing may have taken minutes.
-            draft.replace(target)
-            _sync_folder(target.parent)
-        finally:
-            draft.unlink(missing_ok=True)
+            publish(draft, target)
     except OSError as error:
         raise StorageError(f"{label!r} cannot be written: {error.strerror}.") from error
-
-
-def _sync_folder(folder: Path) -> None:
-    """Make a new name outlast a power loss, on the systems that can sync a folder."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _check_is_free(target: Path, label: str, overwrite: bool) -> None:
@@ -112,3 +95,25 @@ def select_threads(log: Log, names: str | Iterable[str] | None) -> list[ThreadIn
         return log.threads()
     unique = dict.fromkeys([names] if isinstance(names, str) else names)
     return [thread_info(log, name) for name in unique]
+
+
+def read_each(
+    log: Log, names: str | Iterable[str] | None, read: Callable[[ThreadInfo], T]
+) -> Iterator[tuple[ThreadInfo, T]]:
+    """Each of `select_threads`, with what `read` makes of it, while upkeep goes on.
+
+    A thread that is redacted meanwhile is read again. One that is deleted meanwhile is left out,
+    unless it was named.
+    """
+    for info in select_threads(log, names):
+        try:
+            yield info, _read_settled(info, read)
+        except UnknownThread:
+            if names is not None:
+                raise
+
+
+def _read_settled(info: ThreadInfo, read: Callable[[ThreadInfo], T]) -> T:
+    while True:
+        with suppress(ThreadBusy):
+            return read(info)

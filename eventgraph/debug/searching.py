@@ -10,20 +10,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import accumulate, islice, takewhile
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from eventgraph.core import events as ev
 from eventgraph.core.codec.untyped import KeyPath, Traversal
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.contents import contents, new_pieces
-from eventgraph.core.errors import CorruptLog, InvalidArgument, StorageError, UnknownThread
+from eventgraph.core.errors import (
+    CorruptLog,
+    InvalidArgument,
+    StorageError,
+    ThreadBusy,
+    UnknownThread,
+)
+from eventgraph.debug.caseless import find, fold, windows
 from eventgraph.debug.files import Meter, OnProgress
 from eventgraph.log.access import upkeep_of
 from eventgraph.log.log import Log
 from eventgraph.log.store import Block, Head, Mark, TextIndex
 from eventgraph.log.upkeep import Upkeep
-from eventgraph.log.views import checkpoint_id
+from eventgraph.log.views import Entry, checkpoint_id
 
 SEPARATOR = "\x1f"
 """Stands between two texts, so that no match runs from one into the next."""
@@ -31,6 +38,8 @@ SEPARATOR = "\x1f"
 _CONTEXT_CHARS = 40
 _BLOCK_EVENTS = 256
 _BLOCK_CHARS = 16_000
+_ASKED_CHARS_MAX = 64
+"""The index is asked for this much of a text, so the blocks of a long value overlap by it."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,7 @@ def search(
     index: bool = True,
     progress: OnProgress | None = None,
 ) -> list[Hit]:
-    """The events that hold `text`, taken literally but in any case; the latest thread first.
+    """The events that hold `text`, literally but in any case or Unicode form; latest first.
 
     What a fork inherits is found under the thread that it came from, unless that is deleted or
     the fork is named as `thread`. The index beside the log is brought up to date first, which
@@ -68,29 +77,40 @@ def search(
     """
     if not text:
         raise InvalidArgument("There is no text to search for.")
-    upkeep, wanted = upkeep_of(log), text.casefold()
+    upkeep, wanted = upkeep_of(log), fold(text)
     only = None if thread is None else upkeep.threads.reader(thread).row.id
     stretches = _stretches_with(upkeep, wanted, only, progress, use_index=index)
     return list(islice((hit for each in stretches for hit in _hits(upkeep, each, wanted)), limit))
 
 
 def _hits(upkeep: Upkeep, stretch: "_Stretch", wanted: str) -> Iterator[Hit]:
+    searched = stretch.first - 1
     # What precedes damage is still worth finding, and `verify` reports the rest.
     with suppress(CorruptLog, UnknownThread):
-        reader = upkeep.threads.reader_of(stretch.thread)
-        name, found = reader.name, reader.entries(stretch.first - 1)
-        for entry in takewhile(lambda entry: entry.position <= stretch.last, found):
-            event, position = entry.event, entry.position
-            if wanted in (text := text_of(event)).casefold():
-                place = name, entry.step, getattr(event, "node", None), position
-                when = checkpoint_id(name, position), entry.time
-                yield Hit(*place, *when, event.type, *_snippet(text, wanted))
+        while True:
+            with suppress(ThreadBusy):  # It was redacted meanwhile, which moves no event.
+                reader = upkeep.threads.reader_of(stretch.thread)
+                for entry in takewhile(
+                    lambda e: e.position <= stretch.last, reader.entries(searched)
+                ):
+                    searched = entry.position
+                    if hit := _hit(reader.name, entry, wanted):
+                        yield hit
+                return
 
 
-def _snippet(text: str, wanted: str) -> tuple[str, tuple[int, int]]:
-    start, stop = _span(text, wanted)
-    before = text[:start].rpartition(SEPARATOR)[2]
-    after = text[stop:].partition(SEPARATOR)[0]
+def _hit(thread: str, entry: Entry, wanted: str) -> Hit | None:
+    event, text = entry.event, text_of(entry.event)
+    if not (span := text and find(text, wanted)):
+        return None
+    place = thread, entry.step, getattr(event, "node", None), entry.position
+    when = checkpoint_id(thread, entry.position), entry.time
+    return Hit(*place, *when, event.type, *_snippet(text, *span))
+
+
+def _snippet(text: str, start: int, stop: int) -> tuple[str, tuple[int, int]]:
+    before = text[max(start - _CONTEXT_CHARS - 1, 0) : start].rpartition(SEPARATOR)[2]
+    after = text[stop : stop + _CONTEXT_CHARS + 1].partition(SEPARATOR)[0]
     if len(before) > _CONTEXT_CHARS:
         before = "…" + before[-_CONTEXT_CHARS:]
     if len(after) > _CONTEXT_CHARS:
@@ -98,16 +118,6 @@ def _snippet(text: str, wanted: str) -> tuple[str, tuple[int, int]]:
     snippet = before + text[start:stop] + after
     storable = snippet.encode(errors="replace").decode()  # A lone surrogate becomes "?".
     return storable, (len(before), len(snippet) - len(after))
-
-
-def _span(text: str, wanted: str) -> tuple[int, int]:
-    folded = text.casefold()
-    start = folded.index(wanted)
-    stop = start + len(wanted)
-    if len(folded) == len(text):
-        return start, stop
-    ends = list(accumulate(len(char.casefold()) for char in text))  # "ß" folds to "ss".
-    return sum(end <= start for end in ends), sum(end < stop for end in ends) + 1
 
 
 # What an event says
@@ -214,12 +224,12 @@ def _ask_index(
     try:
         with closing(housekeeping.open_index()) as index:
             _update(index, upkeep, marks, progress)
-            return index.find(wanted)
+            return index.find(wanted[:_ASKED_CHARS_MAX])
     except CorruptLog:
         with suppress(StorageError):
             housekeeping.drop_index()  # The next search builds a new one.
-    except StorageError:
-        pass  # It cannot be written, or another search is writing it.
+    except (StorageError, ThreadBusy):
+        pass  # It cannot be written, another search is writing it, or a redaction has outdated it.
     return None
 
 
@@ -262,11 +272,16 @@ def _blocks(upkeep: Upkeep, stretch: _Stretch, start: int, meter: Meter) -> Iter
             chars += sum(map(len, new))
             meter.advance(len(new))
             if len(texts) >= _BLOCK_EVENTS or chars >= _BLOCK_CHARS:
-                yield Block(thread, first, mark, _joined(texts))
+                yield from (Block(thread, first, mark, text) for text in _folded(texts))
                 first, texts, chars = mark[1] + 1, [], 0
     if texts:
-        yield Block(thread, first, mark, _joined(texts))
+        yield from (Block(thread, first, mark, text) for text in _folded(texts))
 
 
-def _joined(texts: list[str]) -> str:
-    return SEPARATOR.join(dict.fromkeys(texts)).casefold()
+def _folded(texts: list[str]) -> Iterator[str]:
+    """The short texts as one, and each long one in parts."""
+    unique = dict.fromkeys(texts)
+    yield fold(SEPARATOR.join(text for text in unique if len(text) <= _BLOCK_CHARS))
+    for text in unique:
+        if len(text) > _BLOCK_CHARS:
+            yield from (fold(window) for _, window in windows(text, _ASKED_CHARS_MAX))

@@ -4,9 +4,11 @@ Stored text can hold anything, so `safe_line` and `safe_text` make it harmless t
 rest gives values as previews and as JSON data, and words times, counts and lists of nodes.
 """
 
+import codecs
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import groupby
@@ -48,8 +50,18 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "cp949",
 """Given every encoding, the library takes Western text for one of its rarer look-alikes."""
 
 
-def decode_text(data: bytes) -> str | None:
-    """A user's file as text, from Unicode or a common Windows encoding. None if it is binary."""
+def decode_text(data: bytes, *, is_whole: bool = True) -> str | None:
+    """A user's file as text, from Unicode or a common Windows encoding. None if it is binary.
+
+    Unless `is_whole`, `data` is the file's beginning, and may end inside a character.
+    """
+    encoding = json.detect_encoding(data)
+    if encoding in ("utf-16", "utf-32") or b"\0" not in data:  # Those two names mean a BOM.
+        with suppress(UnicodeError):
+            return codecs.getincrementaldecoder(encoding)().decode(data, final=is_whole)
+    if not is_whole and b"\0" not in data:
+        # In each of the encodings, these bytes are characters by themselves.
+        data = data[: max(data.rfind(b"\n"), data.rfind(b" ")) + 1] or data
     from charset_normalizer import from_bytes  # It is slow to import.
 
     best = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1).best()

@@ -13,7 +13,7 @@ from itertools import islice
 from msgspec import structs
 
 from eventgraph.core.contents import check_values
-from eventgraph.core.errors import CorruptLog, InvalidArgument, UnknownThread
+from eventgraph.core.errors import CorruptLog, InvalidArgument, ThreadBusy, UnknownThread
 from eventgraph.core.state import Thread
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.debug.files import FilePath, Meter, OnProgress, new_file, select_threads
@@ -68,13 +68,30 @@ def verify(log: Log, *, progress: OnProgress | None = None) -> Verification:
         heads += upkeep.store.heads()
         meter = Meter(sum(head.last - head.base for head in heads), progress)
         for head in heads:
-            problems += _problems(upkeep, head, meter)
+            problems += _lasting_problems(upkeep, head, meter)
         for line in upkeep.housekeeping.check():
             problems.append(Problem(None, None, f"The file is damaged: {line}."))
     except CorruptLog as error:
         problems.append(Problem(None, None, str(error)))
     living = sum(not head.deleted for head in heads)
     return Verification(living, sum(head.last - head.base for head in heads), problems)
+
+
+def _lasting_problems(upkeep: Upkeep, head: Head, meter: Meter) -> list[Problem]:
+    """A thread that is deleted or redacted while it is checked is checked again, as it is then."""
+    while True:
+        try:
+            problems = list(_problems(upkeep, head, meter))
+            if not problems or upkeep.still_has(head):
+                return problems
+        except ThreadBusy:
+            problems = []
+        except UnknownThread:
+            return []
+        now = next((each for each in upkeep.store.heads() if each.id == head.id), None)
+        if now is None or now == head:
+            return problems if now else []
+        head = now
 
 
 def _problems(upkeep: Upkeep, head: Head, meter: Meter) -> Iterator[Problem]:
@@ -88,11 +105,8 @@ def _problems(upkeep: Upkeep, head: Head, meter: Meter) -> Iterator[Problem]:
                 "not bear out. `rebuild` repairs it."
             )
             yield Problem(head.name, position, message, in_cache=True)
-    except UnknownThread:
-        pass  # Deleted meanwhile.
     except CorruptLog as error:
-        if _still_stored(upkeep.store, head):
-            yield Problem(head.name, error.position, str(error))
+        yield Problem(head.name, error.position, str(error))
 
 
 def _checked_commits(reader: ThreadReader, head: Head) -> _Folding:
@@ -172,16 +186,6 @@ def _fingerprint(snapshot: Snapshot) -> object:
     return snapshot.step, snapshot.digest, sha256(snapshot.state).digest()
 
 
-def _still_stored(store: Store, head: Head) -> bool:
-    """False if the thread was deleted or redacted while it was read, which looks like damage."""
-    try:
-        # The thread may have grown since, or `head.last` may be the very thing that is damaged.
-        found = [store.commit_at(head.id, position) for position in (head.last, LATEST)]
-    except CorruptLog:
-        return True
-    return any((commit.hash if commit else b"") == head.hash for commit in found)
-
-
 # Copying, pruning and rebuilding
 
 
@@ -229,31 +233,29 @@ def prune(
     statuses: Collection[Status | str] = FINISHED,
     dry_run: bool = False,
 ) -> Pruning:
-    """Delete the threads last updated before that time, all or none, and shrink the file.
+    """Delete the threads last updated before that time, and shrink the file. Runs go on meanwhile.
 
     Only finished ones go, unless `statuses` says otherwise. Their forks stay whole. A delegated
     child goes with its parent, and never by itself. Their bytes are erased as by `Log.delete`.
+    They go a few at a time, each one whole, and one that is updated before its turn stays.
     """
     doomed = {check_status(status) for status in statuses}
     if Status.RUNNING in doomed:
         raise InvalidArgument("A running thread cannot be pruned. Let it end, or cancel it.")
     upkeep, query = upkeep_of(log), Query(before_us=to_microseconds(before))
-
-    def find(within: Upkeep) -> list[ThreadInfo]:
-        listed = within.listing.infos(query)
-        return [info for info in listed if info.status in doomed and not info.delegated_by]
-
     size = upkeep.housekeeping.size()
+    heads = upkeep.store.heads()  # Before the list, so that any later commit saves its thread.
+    listed = upkeep.listing.infos(query)
+    found = {
+        info.thread: info for info in listed if info.status in doomed and not info.delegated_by
+    }
     if dry_run:
-        return Pruning(find(upkeep), size, size)
-    with upkeep.edit() as edit:
-        found = find(edit)
-        hashes = {head.id: head.hash for head in edit.store.heads()}
-        rows = filter(None, (edit.store.find(info.thread) for info in found))
-        edit.delete_all({row: hashes[row.id] for row in rows})
+        return Pruning(list(found.values()), size, size)
+    deleted = upkeep.delete_unchanged(h for h in heads if h.name in found and not h.deleted)
     with already_deleted():
-        upkeep.housekeeping.compact()
-    return Pruning(found, size, upkeep.housekeeping.size())
+        upkeep.housekeeping.erase()
+    gone = [info for name, info in found.items() if name in deleted]
+    return Pruning(gone, size, upkeep.housekeeping.size())
 
 
 def rebuild(log: Log, *, progress: OnProgress | None = None) -> list[Problem]:

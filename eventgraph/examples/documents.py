@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from io import StringIO
 from pathlib import Path
 from typing import Annotated, Any, TypedDict
+from unicodedata import normalize
 
 import msgspec
 
 from eventgraph import END, START, Command, Context, Graph, Replace, Retry, Send, append
+from eventgraph.debug.caseless import fold
 from eventgraph.debug.text import decode_text
 from eventgraph.models import (
     ConnectionFailed,
@@ -29,6 +31,7 @@ from eventgraph.models import (
 INSTRUCTIONS = "Reply with a JSON array of this document's three keywords, and nothing else."
 SUFFIXES = (".md", ".rst", ".txt")
 OPENING_CHARS = 4000
+OPENING_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,9 @@ def find(state: Library, ctx: Context) -> Command:
 
 def collate(state: Library) -> dict[str, Any]:
     index = defaultdict[str, list[str]](list)
+    spellings: dict[str, str] = {}  # A word in any case or form is listed as it was first met.
     for document in state["documents"]:
-        for keyword in {keyword.lower() for keyword in document.keywords}:
+        for keyword in {spellings.setdefault(fold(w), w.lower()) for w in document.keywords}:
             index[keyword].append(document.name)
     return {"index": dict(sorted(index.items()))}
 
@@ -93,13 +97,14 @@ def _locate(folder: str) -> str:
 
 def _list_documents(folder: str) -> list[str]:
     paths = Path(folder).iterdir()
-    return sorted(path.name for path in paths if path.suffix in SUFFIXES and path.is_file())
+    return sorted(path.name for path in paths if path.suffix.lower() in SUFFIXES and path.is_file())
 
 
 def _read_opening(folder: str, name: str) -> str | None:
     """None if the file is not text."""
-    text = decode_text(Path(folder, name).read_bytes())
-    return text and StringIO(text, newline=None).read(OPENING_CHARS)
+    with Path(folder, name).open("rb") as file:
+        text = decode_text(file.read(OPENING_BYTES), is_whole=not file.read(1))
+    return text and StringIO(normalize("NFC", text), newline=None).read(OPENING_CHARS)
 
 
 class WordCounter(Provider):

@@ -8,8 +8,10 @@ searching and redacting deal in commits and caches. Every change is made inside 
             edit.recache(head)
 """
 
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from time import monotonic, sleep
 
 from eventgraph.core.errors import CorruptLog, StorageError, UnknownCheckpoint
 from eventgraph.core.status import Status
@@ -17,9 +19,14 @@ from eventgraph.log.journal import SnapshotPace
 from eventgraph.log.ledgers import dropping_ledgers
 from eventgraph.log.listing import ThreadList
 from eventgraph.log.reader import ThreadReader, callers_of, check_not_delegated
-from eventgraph.log.store import Call, Editor, Head, NotErased, Snapshot, ThreadRow
+from eventgraph.log.store import Call, Editor, Head, NotErased, Snapshot, Store, ThreadRow
 from eventgraph.log.threads import Journals, Threads, busy
 from eventgraph.log.views import LATEST, check_thread_id, summarise
+
+EDIT_S = 0.05
+"""After so long, an edit that deletes many threads takes on no further one."""
+
+_WRITERS_TURN_S = 0.01
 
 
 class Upkeep:
@@ -46,9 +53,43 @@ class Upkeep:
         if self._is_running(row):
             raise busy(name)
         with self.edit() as edit:
-            edit.delete_all({row: last.hash if last else None})
+            edit.delete_all([(row, last.hash if last else None)])
         with already_deleted():
             self.housekeeping.erase()
+
+    def delete_unchanged(self, heads: Iterable[Head]) -> set[str]:
+        """Delete the threads that still end there, in edits that keep no writer waiting for long.
+
+        Returns their names. The bytes are yet to be erased.
+        """
+        pending, deleted = deque(heads), set[str]()
+
+        def for_one_edit(store: Store) -> Iterator[tuple[ThreadRow, bytes]]:
+            deadline = monotonic() + EDIT_S
+            while pending:
+                head = pending.popleft()
+                row, last = store.find(head.name), store.commit_at(head.id, LATEST)
+                if row and last and (row.id, last.hash) == (head.id, head.hash):
+                    deleted.add(row.name)
+                    yield row, last.hash
+                if monotonic() >= deadline:
+                    return
+
+        while True:
+            with self.edit() as edit:
+                edit.delete_all(for_one_edit(edit.store))
+            if not pending:
+                return deleted
+            sleep(_WRITERS_TURN_S)
+
+    def still_has(self, head: Head) -> bool:
+        """False once that history is deleted or redacted, which can look like damage."""
+        try:
+            # The thread may have grown since, or `head.last` may be the very thing that is damaged.
+            found = [self.store.commit_at(head.id, position) for position in (head.last, LATEST)]
+        except CorruptLog:
+            return True
+        return any((commit.hash if commit else b"") == head.hash for commit in found)
 
     def _is_running(self, row: ThreadRow) -> bool:
         """If the thread's events cannot be read, its summary says who runs it."""
@@ -81,16 +122,16 @@ class LogEdit(Upkeep):
 
         self.store.recache(head.id, snapshots() if head.hash else ())
 
-    def delete_all(self, doomed: Mapping[ThreadRow, bytes | None]) -> None:
+    def delete_all(self, doomed: Iterable[tuple[ThreadRow, bytes | None]]) -> None:
         """Delete these threads, keeping only the history that their forks stand on.
 
         Each comes with the hash of its last commit, and raises `ThreadBusy` if that has changed.
         """
-        store = self.store
-        related = [each for row in doomed for each in (row, *store.ancestors(row))]
-        tops = {(callers_of(store, row) or [row])[-1].id for row in related}
+        store, tops = self.store, set[int]()
         with dropping_ledgers(store):
-            for row, last in doomed.items():
+            for row, last in doomed:
+                related = row, *store.ancestors(row)
+                tops |= {(callers_of(store, each) or [each])[-1].id for each in related}
                 if not store.delete(row.id, last):
                     raise busy(row.name)
             for kept in filter(None, map(store.row, tops)):

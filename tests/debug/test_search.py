@@ -7,6 +7,7 @@ import pytest
 
 import eventgraph as eg
 from eventgraph import Engine, Log
+from eventgraph.debug.caseless import fold
 from eventgraph.debug.searching import search
 from tests.debug.upkeep_support import asking, counter, run
 from tests.engines import chain
@@ -55,7 +56,7 @@ def test_every_part_of_a_text_is_found_alike_by_index_and_scan(log, length):
             for each in (log, scanned):
                 run(chain(a=lambda state: None), each, str(number), {"x": text})
         for part in {text[i : i + length] for text in TEXTS for i in range(len(text))}:
-            holders = [str(n) for n, text in enumerate(TEXTS) if part.casefold() in text.casefold()]
+            holders = [str(n) for n, text in enumerate(TEXTS) if fold(part) in fold(text)]
             for each in (log, scanned):
                 assert [hit.thread for hit in search(each, part.swapcase())] == holders[::-1]
 
@@ -139,3 +140,24 @@ def test_bad_arguments(log):
         search(log, "")
     with pytest.raises(eg.UnknownThread):
         search(log, "text", thread="missing")
+
+
+@pytest.mark.parametrize(
+    ("stored", "asked"),
+    [
+        ("Zürich", "ZU\u0308RICH"),
+        ("Zu\u0308rich", "zürich"),
+        ("o\ufb03ce", "OFFICE"),
+        ("\uff21\uff22\uff23", "abc"),
+        ("İstanbul", "istanbul"),
+        ("ILIK", "\u0131l\u0131k"),
+        ("\u1112\u1161\u11ab\u1100\u1173\u11af", "한글"),
+        ("é" * 100, "E\u0301" * 100),
+    ],
+)
+@pytest.mark.parametrize("offset", [0, 16_381, 40_000])
+def test_a_word_is_found_in_any_form_anywhere_in_a_long_text(log, stored, asked, offset):
+    run(chain(a=lambda state: None), log, "t", {"x": f"{'ß' * offset} {stored} {'y' * 20_000}"})
+    for index in (True, False):
+        (hit,) = search(log, asked, index=index)
+        assert hit.snippet[slice(*hit.span)] == stored

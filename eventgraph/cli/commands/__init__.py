@@ -11,6 +11,6 @@ COMMANDS = {
     "read": ("threads", "inbox", "show", "history", "events", "search", "tui"),
     "debug": ("replay", "whatif", "diff", "blame", "check", "stats", "draw", "audit"),
     "exchange": ("export", "import", "takeup"),
-    "upkeep": ("verify", "rebuild", "backup", "delete", "prune", "redact"),
+    "upkeep": ("verify", "rebuild", "backup", "restore", "delete", "prune", "redact"),
 }
 """The commands of each module in this package."""

@@ -81,6 +81,30 @@ def backup_command(file: str, overwrite: bool, db: str, as_json: bool) -> None:
     output.report({"file": file}, f"Copied the log to {file}.", as_json=as_json)
 
 
+@click.command("restore")
+@click.argument("file", shell_complete=params.complete_files)
+@params.yes
+@params.db
+@params.as_json
+def restore_command(file: str, yes: bool, db: str, as_json: bool) -> None:
+    """Put the backup FILE in place of the log, which is kept beside it.
+
+    The backup is verified first. It is refused while any program has the log open, and for a log
+    on PostgreSQL, which is restored with the server's own tools.
+    """
+    if not (yes or is_url(db) or is_url(file)):
+        output.confirm(f"Replace the log {db!r} with the backup {file!r}?")
+    with output.progress_bar("Verifying") as progress:
+        done = debug.restore(file, db, progress=progress)
+    data = {"file": file, "threads": done.threads, "kept": done.kept and str(done.kept)}
+    sentence = f"Restored {counted(done.threads, 'thread')} from {file}."
+    if done.kept:
+        sentence += f" What it replaced is kept as {done.kept}."
+    output.report(data, sentence, as_json=as_json)
+    if not as_json:
+        output.remark("Workers leave its unfinished threads until `eventgraph takeup --all`.")
+
+
 @click.command("delete")
 @params.thread
 @params.yes
@@ -149,6 +173,7 @@ def _pruning_sentence(done: debug.Pruning, dry_run: bool) -> str:
     return f"Deleted {threads}. The log had {before:,.1f} MB, and has {after:,.1f} MB."
 
 
+_SECRET_BYTES_MAX = 2**16
 _LEFT_ON_SERVER = (
     "No event holds the secret any more, but the server's WAL, replicas and backups may. Only the "
     "server's owner can erase those, so treat the secret as exposed."
@@ -189,6 +214,8 @@ def redact_command(ctx: click.Context, dry_run: bool, yes: bool, db: str, as_jso
     output.report(
         data, f"{'Would redact' if dry_run else 'Redacted'} {_extent(done)}.", as_json=as_json
     )
+    if not (done.positions or as_json):
+        output.remark("No event holds that text. If you expected one to, check its spelling.")
     if not (dry_run or done.erased):
         output.error(_LEFT_ON_SERVER)
         ctx.exit(ExitStatus.FAILED)
@@ -197,7 +224,12 @@ def redact_command(ctx: click.Context, dry_run: bool, yes: bool, db: str, as_jso
 def _read_secret() -> str:
     if sys.stdin.isatty():
         return str(click.prompt("Secret", hide_input=True, err=True)).strip()
-    data = sys.stdin.buffer.read()
+    data = sys.stdin.buffer.read(_SECRET_BYTES_MAX + 1)
+    if len(data) > _SECRET_BYTES_MAX:
+        raise InvalidArgument(
+            f"Standard input has more than {_SECRET_BYTES_MAX:,} bytes, and must have one line: "
+            "the secret. Redact a longer one in parts. Nothing was changed."
+        )
     try:  # A guessed code page could give other text than the secret, which would then be missed.
         lines = data.decode(json.detect_encoding(data)).strip().splitlines()
     except UnicodeError:

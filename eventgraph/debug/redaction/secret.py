@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from html.entities import html5
 from itertools import groupby
 from typing import TypeAlias
+from unicodedata import category, normalize
 
 from eventgraph.core.channels import diff, patch
 from eventgraph.core.codec.shapes import is_text
@@ -29,6 +30,13 @@ _OWN_WORDS = (
     *("content", "tool_calls", "tool_call_id", "name", "arguments"),
 )
 _ESCAPE_CHARS_MAX = 32
+_UNSEEN = (
+    r"[\xad\u034f\u061c\u115f\u1160\u180b-\u180f\u200b-\u200f\u202a-\u202e\u2060-\u206f\u3164"
+    r"\ufe00-\ufe0f\ufeff\uffa0\U000e0000-\U000e01ef]"
+)
+"""Marks that take no room on a screen, and that web pages and editors slip into a text."""
+_UNSEEN_CHARS_MAX = 16
+"""How many of them are allowed for, in a secret that is split across strings."""
 _SLASHES_MAX = 8  # What quoting three times over makes of one.
 _SLASH = r"(?:\\|%(?:25)?5[Cc])"
 _SHORT_FORMS = {
@@ -41,7 +49,8 @@ _SHORT_FORMS = {
 class Secret:
     """A text to hide. `longest` is the most characters that one of its spellings can take."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, given: str) -> None:
+        text = _visible(given) if is_text(given) else given
         if not is_text(text) or len(text.strip()) < _SECRET_CHARS_MIN or text in REDACTED:
             raise InvalidArgument(
                 f"A secret is text of at least {_SECRET_CHARS_MIN} characters, and no part of "
@@ -53,10 +62,12 @@ class Secret:
                 "could not be read without it. Give a longer text. Nothing was changed."
             )
         self.text = text
-        encoded = set(_encoded(text))
-        escaped_chars = sum(1 if _is_plain(char) else _ESCAPE_CHARS_MAX for char in text)
-        self.longest = max(escaped_chars, *map(len, encoded))
-        self._whole = re.compile(f"{_escaped(text)}|{_any_of(encoded)}")
+        forms = {given, text, *(normalize(form, text) for form in ("NFC", "NFD", "NFKC"))}
+        encoded = {spelling for form in forms for spelling in _encoded(form)}
+        escaped_chars = [sum(1 if _is_plain(c) else _ESCAPE_CHARS_MAX for c in f) for f in forms]
+        self.longest = max(*escaped_chars, *map(len, encoded)) + _UNSEEN_CHARS_MAX
+        escaped = map(_escaped, sorted(forms, key=lambda form: (-len(form), form)))
+        self._whole = re.compile("|".join([*escaped, _any_of(encoded)]))
         self._cut = re.compile(f"{self._whole.pattern}|{_shortened(text)}")
 
     def spans(self, text: str) -> list[Span]:
@@ -77,6 +88,13 @@ def blank(text: str, spans: Iterable[Span]) -> str:
     return "".join([*kept, text[reached:]])
 
 
+def _visible(text: str) -> str:
+    """`text` as a person sees it. What came with it unseen is unlikely to be in the log too."""
+    unmarked = re.sub(_UNSEEN, "", text)
+    seen = "".join(c for c in unmarked if c.isspace() or category(c) not in ("Cc", "Cf"))
+    return text if seen == text else seen.strip()
+
+
 def _any_of(spellings: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
 
@@ -86,16 +104,16 @@ def _escaped(text: str) -> str:
 
     Encoders disagree on which characters to escape, so each character may take any of its forms.
     """
-    parts = []
+    parts: list[str] = []
     for char, repeats in groupby(text):
         count = len(list(repeats))
         if _is_plain(char):
-            parts.append(char * count)
+            parts += char * count
         elif char == "\\":  # As one run, since there are many ways to divide one.
             parts.append(f"(?:{'|'.join(_forms(char))}){{{count},{count * _SLASHES_MAX}}}")
         else:
             parts.append(f"(?:{_SLASH}{{0,{_SLASHES_MAX}}}(?:{'|'.join(_forms(char))})){{{count}}}")
-    return "".join(parts)
+    return f"{_UNSEEN}*".join(parts)
 
 
 def _is_plain(char: str) -> bool:

@@ -5,16 +5,25 @@ carries it out. That rewrites the events, chains their hashes anew, and replaces
 Last, the old bytes are erased from the file.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from msgspec.structs import replace
 
-from eventgraph.core.codec.wire import REDACTION_NAMESPACE, to_json
-from eventgraph.core.errors import EventgraphError, InvalidArgument, StorageError
+from eventgraph.core.codec.wire import REDACTED, REDACTION_NAMESPACE, to_json
+from eventgraph.core.errors import (
+    CorruptLog,
+    EventgraphError,
+    InvalidArgument,
+    StorageError,
+    ThreadBusy,
+    UnknownThread,
+)
 from eventgraph.core.events import Event, Extension
+from eventgraph.debug.caseless import fold
 from eventgraph.debug.files import Meter, OnProgress
 from eventgraph.debug.redaction.rewriting import Rewriter, scrubbed_topology
 from eventgraph.debug.redaction.secret import (
@@ -26,6 +35,7 @@ from eventgraph.debug.redaction.secret import (
     Stream,
     blank,
 )
+from eventgraph.debug.searching import search
 from eventgraph.log.access import upkeep_of
 from eventgraph.log.log import Log
 from eventgraph.log.reader import MALFORMED, ThreadReader, Topologies
@@ -35,6 +45,7 @@ from eventgraph.log.upkeep import LogEdit, Upkeep
 from eventgraph.log.views import LATEST
 
 _PAGE_COMMITS = 256
+_NEAR_MISS_CHARS_MIN = 4
 
 _Spans: TypeAlias = defaultdict[Leaf, set[Span]]
 """Where the secret stands in each string of one thread."""
@@ -55,7 +66,8 @@ def redact(
 
     All threads change or none. Each that does is chained anew, and gets an `Extension` event that
     lists the positions. Raises `ThreadBusy` if one of them is running, `CorruptLog` if any thread
-    is damaged, and `InvalidArgument` if the secret is a name or a number. Raises `StorageError` if
+    is damaged, and `InvalidArgument` if the secret is a name or a number, or if the log only has
+    a text that differs from it in case or in the marks around it. Raises `StorageError` if
     the events are redacted but the file still has their old bytes. No error shows the secret.
     """
     hidden = Secret(secret)
@@ -70,10 +82,13 @@ def _redact(log: Log, secret: Secret, dry_run: bool, progress: OnProgress | None
     upkeep = upkeep_of(log)
     plan = _Plan(secret, upkeep.store)
     plan.update(upkeep, progress)  # The long part, before any writer has to wait.
+    if not plan.edits:
+        _refuse_near_miss(log, secret)
     if dry_run:
         return Redaction(_positions(plan.edits), erased=False)
     with upkeep.edit() as edit:
         _carry_out(plan, edit)
+        edit.housekeeping.drop_index()  # Before the commit, so that no kill leaves it behind.
     try:
         erased = upkeep.housekeeping.compact()
     except StorageError as error:
@@ -82,6 +97,18 @@ def _redact(log: Log, secret: Secret, dry_run: bool, progress: OnProgress | None
             "Then redact again."
         ) from None
     return Redaction(_positions(plan.edits), erased)
+
+
+def _refuse_near_miss(log: Log, secret: Secret) -> None:
+    """Quotes or a slip of the shift key must not make a secret seem to be gone."""
+    core = re.sub(r"^[\W_]+|[\W_]+$", "", secret.text)
+    is_telling = len(core) >= _NEAR_MISS_CHARS_MIN and fold(core) not in fold(REDACTED)
+    if is_telling and (hits := search(log, core, limit=1, index=False)):
+        raise InvalidArgument(
+            f"No event holds exactly that text, but thread {hits[0].thread!r} has one at position "
+            f"{hits[0].position} that differs only in case, in Unicode form or in the marks around "
+            "it. Give the secret as it is stored, without quotes. Nothing was changed."
+        )
 
 
 # Planning. Nothing is written here.
@@ -119,15 +146,23 @@ class _Plan:
 
     def update(self, upkeep: Upkeep, progress: OnProgress | None = None) -> None:
         """Read the threads that have changed since the last call."""
-        known, heads, threads = self._found, upkeep.store.heads(), upkeep.threads
+        while True:
+            heads = upkeep.store.heads()
+            try:
+                return self._update(upkeep.threads, heads, progress)
+            except (CorruptLog, ThreadBusy, UnknownThread):
+                if all(upkeep.still_has(head) and _is_as_listed(upkeep, head) for head in heads):
+                    raise  # No deletion or other redaction explains it.
+
+    def _update(self, threads: Readers, heads: Sequence[Head], progress: OnProgress | None) -> None:
         meter = Meter(sum(head.last for head in heads), progress)
-        self._found = {
-            head: known[head] if head in known else self._search(threads, head, meter)
-            for head in heads
-        }
+        self._found = {head: self._found[head] for head in heads if head in self._found}
+        for head in heads:
+            if head not in self._found:
+                self._found[head] = self._search(threads, head, meter)
         spans = self._merged()
         still_good = {edits.head: edits for edits in self.edits} if spans == self._spans else {}
-        self._spans, edited = spans, dict[int, _Edits]()
+        self._spans, self.edits, edited = spans, [], dict[int, _Edits]()
         for head in heads:
             source = (
                 edited.get(threads.reader_of(head.id).holder(head.base).id) if head.base else None
@@ -186,6 +221,12 @@ class _Plan:
                 commits[commit.position] = to_json(events)
         first = min(commits) if commits and not inherits else head.base + 1
         return _Edits(head, first, commits, positions)
+
+
+def _is_as_listed(upkeep: Upkeep, head: Head) -> bool:
+    """A deleted thread keeps the commits that its forks stand on, but not its name."""
+    row = upkeep.store.row(head.id) if head.deleted else upkeep.store.find(head.name)
+    return row is not None and row.id == head.id
 
 
 def _rewritten(

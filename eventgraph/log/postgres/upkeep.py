@@ -14,7 +14,7 @@ from eventgraph.log.sql import KIND
 from eventgraph.log.sqlite.connections import Database, open_writer, transaction
 from eventgraph.log.sqlite.schema import commit_id
 from eventgraph.log.sqlite.store import put_summary
-from eventgraph.log.sqlite.upkeep import mark_as_backup
+from eventgraph.log.sqlite.upkeep import leave_wal_mode, mark_as_backup
 from eventgraph.log.store import Summary, TextIndex
 
 READERS_WAIT_S = 5
@@ -81,9 +81,12 @@ class PostgresHousekeeping:
                 for table in TABLES:
                     _copy(source, file, table)
                 mark_as_backup(connection)
+        leave_wal_mode(path)
 
     def erase(self) -> bool:
-        """No query finds a deleted row. Only `compact` takes its bytes from the tables' files."""
+        """Frees deleted rows' space, and makes nobody wait. Their bytes may stay in the files."""
+        with self._readers.connection() as connection:
+            connection.execute(f"VACUUM (SKIP_LOCKED) {', '.join(TABLES)}, offered_answers")
         return False
 
     def compact(self) -> bool:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from itertools import islice
+from itertools import chain, groupby
 from pathlib import Path
 
 import apsw
@@ -20,13 +20,19 @@ from eventgraph.log.sqlite.connections import (
     open_reader,
     transaction,
 )
-from eventgraph.log.sqlite.locks import empty_wal
+from eventgraph.log.sqlite.locks import Owners, empty_wal
 from eventgraph.log.sqlite.schema import commit_id, complete_schema, has_caches
 from eventgraph.log.store import Block, Mark
 
 READERS_WAIT_S = 5.0
 """How long `erase` waits for readers to let go of the WAL."""
 
+BRIEF_REWRITE_BYTES_MAX = 64 * 2**20
+"""A log of this size is rewritten long before a waiting writer gives up."""
+
+_PAGES_PER_TRANSACTION = 1000
+_WRITERS_TURN_S = 0.003
+_STEPS_BETWEEN_SIGNALS = 1000
 _CHECKPOINT_WAIT_MS = 20
 _PAUSE_S = 0.1
 
@@ -44,6 +50,10 @@ _FINDINGS = {
         WHERE t.created_us IS NOT c.time_us
     """,
 }
+_FREE_PAGES = "SELECT auto_vacuum, freelist_count FROM pragma_auto_vacuum, pragma_freelist_count"
+_RUNNERS = """
+SELECT CAST(owner AS TEXT) FROM summaries WHERE status != 'completed' AND owner IS NOT NULL
+"""
 _HIDDEN = """
 SELECT name FROM threads WHERE deleted AND id IN (SELECT thread FROM main.summaries) LIMIT 10
 """
@@ -58,15 +68,7 @@ class SqliteHousekeeping:
         """Whether the WAL holds deleted bytes, and an OS thread is waiting to empty it."""
 
     def owns(self, path: Path) -> bool:
-        if self._path is None:
-            return False
-        path = Path(os.path.realpath(path))
-        with suppress(OSError):
-            if path.samefile(self._path):
-                return True
-        # Some file systems ignore case, and a side file may not exist yet.
-        pattern = f"{re.escape(str(self._path))}(?:{_SIDE_FILE})"
-        return re.fullmatch(pattern, str(path), re.IGNORECASE) is not None
+        return self._path is not None and is_file_of(self._path, path)
 
     def size(self) -> int:
         sql = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
@@ -88,29 +90,27 @@ class SqliteHousekeeping:
             _copy(self._reader, path)
             return
         with closing(open_reader(self._path, str(self._path))) as source:
+            with source as connection:  # Python handles a signal only while Python code runs.
+                connection.set_progress_handler(lambda: False, _STEPS_BETWEEN_SIGNALS)
             _copy(source, path)
 
     def erase(self) -> bool:
         """A deletion zeroes its rows, so only the index and the WAL still have them."""
-        if self._writer.rows("SELECT 1 FROM needs_vacuum"):
-            return self.compact()
         self.drop_index()
-        deadline = time.monotonic() + READERS_WAIT_S
-        while True:
-            with self._writer as connection:
-                if empty_wal(connection, _CHECKPOINT_WAIT_MS):
-                    return True
-                if time.monotonic() >= deadline:
-                    if not self._is_erasing:
-                        self._is_erasing = True
-                        threading.Thread(target=self._finish_erasing, daemon=True).start()
-                    raise StorageError("Another program is reading the log. End that program.")
-            time.sleep(_PAUSE_S)
+        if self._writer.rows("SELECT 1 FROM needs_vacuum"):
+            if self._would_hold_up_a_run():
+                raise StorageError(
+                    "A log of release 0.1 must be rewritten once, and this one is too large for "
+                    "that while threads run. Let them end."
+                )
+            return self.compact()
+        self._give_back_free_pages()
+        return self._empty_wal()
 
     def compact(self) -> bool:
         self.drop_index()
-        self._writer.rows("VACUUM; DELETE FROM needs_vacuum")
-        return self.erase()
+        self._writer.rows("PRAGMA auto_vacuum = incremental; VACUUM; DELETE FROM needs_vacuum")
+        return self._empty_wal()
 
     def open_index(self) -> "_SearchIndex":
         if self._path is None:
@@ -126,6 +126,37 @@ class SqliteHousekeeping:
         self._try_erasing()
         self._is_erasing = False
 
+    def _would_hold_up_a_run(self) -> bool:
+        if self.size() <= BRIEF_REWRITE_BYTES_MAX:
+            return False
+        owners = Owners(self._path)
+        return any(owners.is_alive(owner) for (owner,) in self._reader.rows(_RUNNERS))
+
+    def _give_back_free_pages(self) -> None:
+        """Shrink the file a little at a time, with a turn for other writers in between."""
+        [(is_incremental, free)] = self._writer.rows(_FREE_PAGES)
+        if not is_incremental:  # A rewrite makes it so. Until then, later commits reuse the space.
+            if free and self._path and self.size() <= BRIEF_REWRITE_BYTES_MAX:
+                self._writer.rows("PRAGMA auto_vacuum = incremental; VACUUM")
+            return
+        for done in range(0, free, _PAGES_PER_TRANSACTION):
+            time.sleep(_WRITERS_TURN_S if done else 0)
+            self._writer.rows(f"PRAGMA incremental_vacuum({_PAGES_PER_TRANSACTION})")
+
+    def _empty_wal(self) -> bool:
+        deadline = time.monotonic() + READERS_WAIT_S
+        while True:
+            with self._writer as connection:
+                if empty_wal(connection, _CHECKPOINT_WAIT_MS):
+                    return True
+                if time.monotonic() >= deadline:
+                    if not self._is_erasing:
+                        self._is_erasing = True
+                        with suppress(RuntimeError):  # With no OS thread, `close` tries again.
+                            threading.Thread(target=self._finish_erasing, daemon=True).start()
+                    raise StorageError("Another program is reading the log. End that program.")
+            time.sleep(_PAUSE_S)
+
     def _finish_erasing(self) -> None:
         while self._is_erasing:
             time.sleep(_PAUSE_S)
@@ -135,6 +166,17 @@ class SqliteHousekeeping:
         if self._is_erasing:
             with suppress(StorageError), self._writer as connection:
                 self._is_erasing = self._is_erasing and not empty_wal(connection)
+
+
+def is_file_of(log: Path, path: Path) -> bool:
+    """Whether `path` is the log, or is or may become one of its side files."""
+    path = Path(os.path.realpath(path))
+    with suppress(OSError):
+        if path.samefile(log):
+            return True
+    # Some file systems ignore case, and a side file may not exist yet.
+    pattern = f"{re.escape(str(log))}(?:{_SIDE_FILE})"
+    return re.fullmatch(pattern, str(path), re.IGNORECASE) is not None
 
 
 def _copy(source: Database, path: Path) -> None:
@@ -149,6 +191,12 @@ def _copy(source: Database, path: Path) -> None:
             complete_schema(connection, str(path))
             connection.execute("DELETE FROM offered_answers")
             mark_as_backup(connection)
+
+
+def leave_wal_mode(backup: Path) -> None:
+    """That is how a backup is told from the log whose stale WAL may come to lie beside it."""
+    with closing(connect(backup, apsw.SQLITE_OPEN_READWRITE, str(backup))) as database:
+        database.rows("PRAGMA journal_mode = delete")
 
 
 def mark_as_backup(connection: apsw.Connection) -> None:
@@ -166,10 +214,10 @@ def _on_the_copys_disk() -> Iterator[None]:
 # The search index: an FTS5 table of trigrams, in a file of its own beside the log.
 
 
-_INDEX_LAYOUT = 1
+_INDEX_LAYOUT = 2
 """Change it whenever the tables or the indexed text change, and older indexes are rebuilt."""
 _INDEX_BUSY_TIMEOUT_MS = 2000
-_BLOCKS_PER_TRANSACTION = 1000
+_CHARS_PER_TRANSACTION = 8_000_000
 _UNTOKENIZABLE = re.compile("[\0\ud800-\udfff]")
 _INDEX_TABLES = f"""
 CREATE TABLE IF NOT EXISTS marks (thread INTEGER PRIMARY KEY, first, last, hash);
@@ -215,17 +263,21 @@ class _SearchIndex:
                 )
                 connection.executemany("DELETE FROM blocks WHERE thread = ?", threads)
                 connection.executemany("DELETE FROM marks WHERE thread = ?", threads)
-        pending = iter(blocks)
-        while batch := list(islice(pending, _BLOCKS_PER_TRANSACTION)):
+        # The blocks of a long text share their events, and are stored together or not at all.
+        groups = (group for _, group in groupby(blocks, lambda block: (block.thread, block.first)))
+        for first in groups:
             with self._transaction() as connection:
-                for block in batch:
-                    _add_block(connection, block)
+                chars = 0
+                for group in chain([first], groups):
+                    chars += _add_blocks(connection, group)
+                    if chars >= _CHARS_PER_TRANSACTION:
+                        break
 
     def find(self, text: str) -> Sequence[tuple[int, int, int]] | None:
         if len(text) < 3:
             return None
         phrase = '"{}"'.format(_tokenizable(text).replace('"', '""'))
-        sql = "SELECT thread, first, last FROM texts(?) JOIN blocks ON id = texts.rowid"
+        sql = "SELECT DISTINCT thread, first, last FROM texts(?) JOIN blocks ON id = texts.rowid"
         return self._database.rows(sql, (phrase,))
 
     def close(self) -> None:
@@ -246,16 +298,21 @@ def _remove_index(path: Path) -> None:
         raise StorageError(message) from error
 
 
-def _add_block(connection: apsw.Connection, block: Block) -> None:
-    start, last, _ = block.mark
-    reached = connection.execute("SELECT last FROM marks WHERE thread = ?", (block.thread,)).get
-    if block.first != (start if reached is None else reached + 1):
+def _add_blocks(connection: apsw.Connection, blocks: Iterator[Block]) -> int:
+    """Add the blocks of one stretch of events. Returns how many characters they have."""
+    first, chars = next(blocks), 0
+    start, last, _ = first.mark
+    reached = connection.execute("SELECT last FROM marks WHERE thread = ?", (first.thread,)).get
+    if first.first != (start if reached is None else reached + 1):
         raise StorageError("Another search is updating the index.")
-    sql = "INSERT INTO blocks (thread, first, last) VALUES (?, ?, ?)"
-    connection.execute(sql, (block.thread, block.first, last))
-    sql = "INSERT INTO texts (rowid, text) VALUES (last_insert_rowid(), ?)"
-    connection.execute(sql, (_tokenizable(block.text),))
-    connection.execute("REPLACE INTO marks VALUES (?, ?, ?, ?)", (block.thread, *block.mark))
+    for block in chain([first], blocks):
+        sql = "INSERT INTO blocks (thread, first, last) VALUES (?, ?, ?)"
+        connection.execute(sql, (block.thread, block.first, last))
+        sql = "INSERT INTO texts (rowid, text) VALUES (last_insert_rowid(), ?)"
+        connection.execute(sql, (_tokenizable(block.text),))
+        chars += len(block.text)
+    connection.execute("REPLACE INTO marks VALUES (?, ?, ?, ?)", (first.thread, *first.mark))
+    return chars
 
 
 def _tokenizable(text: str) -> str:
