@@ -28,7 +28,7 @@ import apsw
 from eventgraph.core.errors import InvalidArgument, StorageError
 from eventgraph.log.drafts import publish, sync_folder
 from eventgraph.log.sqlite.errors import not_a_log
-from eventgraph.log.sqlite.locks import files_lock
+from eventgraph.log.sqlite.guard import files_lock, is_open_here
 from eventgraph.log.sqlite.schema import APPLICATION_ID
 
 if sys.platform != "win32":
@@ -76,7 +76,7 @@ def _take(log: Path, label: str, stack: ExitStack) -> dict[str, BinaryIO]:
     """Open and lock the log's files that exist, by suffix. A deleted log may still be in use."""
     if log.exists() and not log.is_file():
         raise InvalidArgument(f"{label!r} is a folder or a device. Name a log file.")
-    if _is_open_here(log):  # Asked first, since closing the file would drop that one's locks.
+    if is_open_here(log):  # Asked first, since closing the file would drop that one's locks.
         raise _in_use(label)
     files: dict[str, BinaryIO] = {}
     for side in (_MAIN, "-shm"):
@@ -86,14 +86,6 @@ def _take(log: Path, label: str, stack: ExitStack) -> dict[str, BinaryIO]:
     if _MAIN in files and _is_other_database(_header(files[_MAIN])):
         raise not_a_log(label)
     return files
-
-
-def _is_open_here(log: Path) -> bool:
-    for connection in apsw.connections():
-        with suppress(apsw.Error):  # It is closed.
-            if connection.filename and Path(connection.filename) == log:
-                return True
-    return False
 
 
 def _lock(files: Iterable[BinaryIO], label: str) -> None:
