@@ -6,7 +6,7 @@ whatever the database's encoding and locale.
 
 from eventgraph.core.errors import CorruptLog
 from eventgraph.log.postgres.connections import IS_ALIVE, lock_keys
-from eventgraph.log.postgres.server import Connection, rows, value
+from eventgraph.log.postgres.server import LOCK_OUT_FORMAT_1, Connection, rows, value
 from eventgraph.log.store import FORMAT_VERSION, check_format, claimed_by_earlier_release
 
 _CREATION_LOCK = int.from_bytes(b"EVGR")
@@ -173,6 +173,8 @@ def complete(connection: Connection, label: str) -> None:
         for name, statements in wanted.items():
             if name not in parts:
                 connection.execute(statements)
+        if version not in (None, FORMAT_VERSION):
+            connection.execute(LOCK_OUT_FORMAT_1)
         connection.execute(f"UPDATE log_format SET version = {FORMAT_VERSION}")
 
 

@@ -223,7 +223,7 @@ class SqliteStore(SqlStore):
     def wait(self, seen: object, timeout: float) -> object:
         deadline = time.monotonic() + timeout
         while True:
-            version = self._reader.rows("PRAGMA data_version")[0][0], self._writes
+            version = self._reader.version(), self._writes
             left = deadline - time.monotonic()
             if version != seen or left <= 0:
                 return version
