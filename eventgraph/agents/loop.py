@@ -68,13 +68,6 @@ class Model:
     is_correction: bool = False
     """With `instructions` and `phase`, what a `Supervisor` is told of the node that calls."""
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.provider, Provider):
-            raise InvalidArgument(
-                f"An agent needs a Provider, such as OpenAIProvider(model=...), "
-                f"not a {type(self.provider).__name__}."
-            )
-
     async def reply(
         self, ctx: Context, messages: Iterable[Message], tools: tuple[ToolSpec, ...] = ()
     ) -> Message:

@@ -1,12 +1,14 @@
 """The tools of an MCP server, through the official client."""
 
 import asyncio
+import json
 import shlex
+import sys
+from base64 import b64decode
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,12 +20,15 @@ from eventgraph.core.errors import EventgraphError, InDoubt, InvalidArgument, su
 from eventgraph.extras import missing_extra
 from eventgraph.models.http.exchange import is_loopback
 from eventgraph.models.http.provider import acceptable_name, distinct_name
+from eventgraph.models.media import Media
 
 if TYPE_CHECKING:  # The client is optional, and takes seconds to import.
     import httpx2
     import mcp
     from anyio.from_thread import BlockingPortal
     from mcp_types import CallToolResult, ContentBlock
+
+    from eventgraph.agents.mcp_sessions import Sessions
 
 Tools = list[Tool[..., Any]]
 
@@ -42,7 +47,8 @@ class McpTools:
     stdio server, which gets `env` and only the most basic of this process's variables. `approval`
     and `repeatable` hold for all tools, or name some; what a server says of itself is not trusted.
     `prefix` goes before each name. The client has a thread of its own, so any engine can use it.
-    A call that gets no answer within `timeout`, or loses its connection, is in doubt.
+    A call that gets no answer within `timeout`, or loses its connection, is in doubt. The next
+    call starts a new process or session, if the old one is gone.
     """
 
     server: str | Sequence[str | Path]
@@ -60,16 +66,23 @@ class McpTools:
             raise missing_extra("mcp", "Using MCP tools")
         from anyio.from_thread import start_blocking_portal
 
+        from eventgraph.agents.mcp_sessions import open_sessions, root_cause
+
         with ExitStack() as exits:
             portal = exits.enter_context(start_blocking_portal())
-            with _reporting_failure():
-                connection = portal.wrap_async_context_manager(self._connect())
-                client, offered = connection.__enter__()
-            # Shown an error of the block, the client would wrap it in an exception group.
-            exits.callback(connection.__exit__, None, None, None)
+            held = portal.wrap_async_context_manager(open_sessions(self._connect))
+            sessions = held.__enter__()
+            # Shown an error of the block, its task group would wrap it in an exception group.
+            exits.callback(held.__exit__, None, None, None)
+            try:
+                offered = portal.call(sessions.tools)
+            except Exception as error:
+                message = f"The MCP server did not list its tools: {root_cause(error)}"
+                raise EventgraphError(message) from error
             self._check_names([each.name for each in offered])
             names = _acceptable_names([self.prefix + each.name for each in offered])
-            tools = [self._tool(portal, client, *pair) for pair in zip(offered, names, strict=True)]
+            pairs = zip(offered, names, strict=True)
+            tools = [self._tool(portal, sessions, *pair) for pair in pairs]
             self._exits = exits.pop_all()
         return tools
 
@@ -83,18 +96,22 @@ class McpTools:
         await asyncio.to_thread(self.__exit__)
 
     @asynccontextmanager
-    async def _connect(self) -> AsyncIterator[tuple["mcp.Client", list["mcp.Tool"]]]:
+    async def _connect(
+        self, on_end: Callable[[], None]
+    ) -> AsyncIterator[tuple["mcp.Client", list["mcp.Tool"]]]:
         from mcp import Client
 
         async with AsyncExitStack() as exits:
-            client = Client(await self._transport(exits), read_timeout_seconds=self.timeout)
+            client = Client(await self._transport(exits, on_end), read_timeout_seconds=self.timeout)
             await exits.enter_async_context(client)
             yield client, await list_all_tools(client)
 
-    async def _transport(self, exits: AsyncExitStack) -> Any:
+    async def _transport(self, exits: AsyncExitStack, on_end: Callable[[], None]) -> Any:
         import httpx2
-        from mcp import StdioServerParameters
+        from mcp import StdioServerParameters, stdio_client
         from mcp.client.streamable_http import streamable_http_client
+
+        from eventgraph.agents.mcp_sessions import watched
 
         server = self.server
         if isinstance(server, str) and server.startswith(("http://", "https://")):
@@ -108,8 +125,9 @@ class McpTools:
                 max_sse_event_size=_EVENT_BYTES_MAX,
                 keep_open_on_network_error=True,
             )
-        command, *args = shlex.split(server) if isinstance(server, str) else map(str, server)
-        return StdioServerParameters(command=command, args=args, env=dict(self.env or {}))
+        command, *args = split_command(server) if isinstance(server, str) else map(str, server)
+        process = StdioServerParameters(command=command, args=args, env=dict(self.env or {}))
+        return watched(stdio_client(process), on_end)
 
     def _check_names(self, offered: Collection[str]) -> None:
         """A misspelt name must not leave a tool to run unapproved."""
@@ -119,18 +137,22 @@ class McpTools:
                 raise InvalidArgument(f"The MCP server has no tool {name!r}. {hint}")
 
     def _tool(
-        self, portal: "BlockingPortal", client: "mcp.Client", offered: "mcp.Tool", shown_as: str
+        self, portal: "BlockingPortal", sessions: "Sessions", offered: "mcp.Tool", shown_as: str
     ) -> Tool[..., Any]:
+        from eventgraph.agents.mcp_sessions import NotSent
+
         name = offered.name
 
-        async def call(**arguments: Any) -> str:
-            pending = portal.start_task_soon(partial(client.call_tool, name, arguments))
+        async def call(**arguments: Any) -> str | list[str | Media]:
+            pending = portal.start_task_soon(sessions.call, name, arguments)
             try:
                 result = await asyncio.wrap_future(pending)
+            except NotSent as error:
+                raise ToolError(f"The call was not sent. {error}") from error
             except Exception as error:
                 failure = ToolError if _is_refusal(error) else InDoubt
                 raise failure(f"{type(error).__name__}: {error}") from error
-            return _text(result)
+            return _read_result(result)
 
         return tool(
             call,
@@ -140,6 +162,15 @@ class McpTools:
             approval=name in _chosen(self.approval, [name]),
             repeatable=name in _chosen(self.repeatable, [name]),
         )
+
+
+def split_command(command: str, platform: str = sys.platform) -> list[str]:
+    """Its words. On Windows a backslash is part of a path, and only double quotes group."""
+    words = shlex.shlex(command, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    if platform == "win32":
+        words.escape, words.quotes = "", '"'
+    return list(words)
 
 
 async def _fail_if_gateway_gave_up(response: "httpx2.Response") -> None:
@@ -197,29 +228,62 @@ def _chosen(choice: bool | Collection[str], offered: Collection[str]) -> set[str
     return {choice} if isinstance(choice, str) else set(choice)
 
 
-@contextmanager
-def _reporting_failure() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        cause = error
-        while isinstance(cause, ExceptionGroup):
-            cause = cause.exceptions[0]
-        message = f"The MCP server did not list its tools: {type(cause).__name__}: {cause}"
-        raise EventgraphError(message) from error
+# A call's result.
 
 
-def _text(result: "CallToolResult") -> str:
-    text = "\n".join(map(_block_text, result.content))
-    if not text and result.structured_content is not None:
-        text = to_text(result.structured_content)
+def _read_result(result: "CallToolResult") -> str | list[str | Media]:
+    """Its text, followed by its media if it has any."""
+    blocks = [_read_block(block) for block in result.content]
+    texts = [block for block in blocks if isinstance(block, str)]
+    media = [block for block in blocks if isinstance(block, Media)]
+    if (data := result.structured_content) is not None and not _is_said(data, texts):
+        texts.append(_without_payloads(to_text(data), result.content))
     if result.is_error:
-        raise ToolError(text or "The tool failed.")
-    return text
+        raise ToolError("\n".join([*texts, *map(repr, media)]) or "The tool failed.")
+    return ["\n".join(texts), *media] if media else "\n".join(texts)
 
 
-def _block_text(block: "ContentBlock") -> str:
+def _read_block(block: "ContentBlock") -> str | Media:
+    """A link is only named: what it points to is never fetched."""
     content = getattr(block, "resource", block)
     if (text := getattr(content, "text", None)) is not None:
         return str(text)
-    return f"[{block.type}: {getattr(content, 'uri', 'left out, since messages hold only text')}]"
+    uri = str(getattr(content, "uri", ""))
+    if (payload := _payload(block)) is None:
+        return f"[{block.type}: {uri}]"
+    kind = getattr(content, "mime_type", None) or "application/octet-stream"
+    try:
+        return Media(kind, b64decode(payload), name=uri.rpartition("/")[2])
+    except (ValueError, EventgraphError) as problem:  # The call has run, so the rest still counts.
+        return f"[{block.type} left out: {problem}]"
+
+
+def _payload(block: "ContentBlock") -> str | None:
+    """The base64 text of an image, a sound or an embedded file."""
+    return getattr(block, "data", None) or getattr(getattr(block, "resource", None), "blob", None)
+
+
+def _without_payloads(text: str, blocks: Sequence["ContentBlock"]) -> str:
+    """Structured content may repeat an image, which is of no use to a model as text."""
+    for payload in filter(None, map(_payload, blocks)):
+        text = text.replace(f'"{payload}"', '"(attached)"')
+    return text
+
+
+def _is_said(data: Any, texts: Sequence[str]) -> bool:
+    """Whether the text blocks hold the structured content already, as the protocol advises.
+
+    The official server wraps what is no object as `{"result": ...}`, and gives a list a block for
+    each item.
+    """
+    inner = data["result"] if isinstance(data, dict) and data.keys() == {"result"} else data
+    if any(_spells(text, data) or _spells(text, inner) for text in texts):
+        return True
+    is_itemised = isinstance(inner, list) and 0 < len(inner) == len(texts)
+    return is_itemised and all(map(_spells, texts, inner))
+
+
+def _spells(text: str, value: Any) -> bool:
+    with suppress(ValueError, RecursionError):
+        return bool(text == value or json.loads(text) == value)
+    return False

@@ -34,7 +34,9 @@ from eventgraph.graph.builder import (
     set_origin,
 )
 from eventgraph.graph.files import NodeTypes
+from eventgraph.models.media import Media
 from eventgraph.models.messages import Message, Messages, as_message
+from eventgraph.models.naming import as_provider, names_provider
 from eventgraph.models.provider import BrokenReply, Phase, Provider
 
 
@@ -43,8 +45,14 @@ class PastStep(TypedDict):
     result: str
 
 
+def _newer(_old: list[Media] | None, new: list[Media]) -> list[Media]:
+    """Unlike a plain channel, one with a reducer reaches a subgraph only once it is written."""
+    return new
+
+
 _SHARED_CHANNELS = {
     "objective": Channel(str),
+    "objective_media": Channel(list[Media], reducer=_newer, initial=None),
     "plan": Channel(list[str], initial=[]),
     "past_steps": Channel(list[PastStep], reducer=append),
 }
@@ -53,7 +61,7 @@ _STEP_MESSAGES = "step_messages"  # Not `messages`, which would be joined to the
 
 
 def create_plan_execute_graph(
-    provider: Provider,
+    provider: Provider | str,
     tools: Iterable[Callable[..., Any]],
     planner_prompt: str,
     executor_prompt: str,
@@ -74,6 +82,7 @@ def create_plan_execute_graph(
     }
     outputs = {"final_response": _final_response}
     graph = Graph(channels, name="plan_execute", outputs=outputs, on_abandon=_on_abandon)
+    provider = as_provider(provider)
     defined = list(by_name(tools).values())
     prompts = planner_prompt, executor_prompt, responder_prompt
     set_origin(graph, graph.name, provider.identity, model, *prompts, *signatures(defined))
@@ -89,7 +98,7 @@ def create_plan_execute_graph(
 
 
 def plan_execute_node_types(
-    provider: Provider,
+    provider: Provider | str,
     tools: Iterable[Callable[..., Any]] = (),
     planner_prompt: str = "",
     executor_prompt: str = "",
@@ -101,10 +110,13 @@ def plan_execute_node_types(
 
     A node's own `prompt`, `model` and `max_step_iterations` replace those given here.
     """
-    usable = by_name(tools).values()
+    provider, usable = as_provider(provider), by_name(tools).values()
 
     def model_of(spec: dict[str, Any], prompt: str, phase: Phase) -> Model:
-        return Model(provider, spec.get("prompt", prompt), spec.get("model", model), phase)
+        prompt, name = spec.get("prompt", prompt), spec.get("model", model)
+        if names_provider(name):
+            return Model(as_provider(name), prompt, phase=phase)
+        return Model(provider, prompt, name, phase)
 
     def executor(_name: str, spec: dict[str, Any]) -> Graph:
         max_calls = spec.get("max_step_iterations", max_step_iterations)
@@ -112,11 +124,11 @@ def plan_execute_node_types(
 
     def planner(_name: str, spec: dict[str, Any]) -> DeclaredNode:
         node = _Planner(model_of(spec, planner_prompt, "planner"))
-        return DeclaredNode(node, providers=[provider])
+        return DeclaredNode(node, providers=[node.model.provider])
 
     def responder(_name: str, spec: dict[str, Any]) -> DeclaredNode:
         node = _Responder(model_of(spec, responder_prompt, "responder"))
-        return DeclaredNode(node, providers=[provider])
+        return DeclaredNode(node, providers=[node.model.provider])
 
     return {"planner": planner, "executor": executor, "responder": responder}
 
@@ -127,9 +139,14 @@ class _Planner:
 
     async def __call__(self, state: State, ctx: Context) -> Writes:
         objective = _objective(state)
-        plan = parse_plan(await _whole_reply(self.model, ctx, objective, "plan"))
+        prompt = Message("user", objective, media=_media(state))
+        # The executor cannot see `messages`. A topology file may lack the channel for its media.
+        media = list(prompt.media)
+        has_new_media = (state.get("objective_media", media) or []) != media
+        plan = parse_plan(await _whole_reply(self.model, ctx, prompt, "plan"))
         return {
             **({"objective": objective} if "objective" in state else {}),
+            **({"objective_media": media} if has_new_media else {}),
             "plan": plan,
             "past_steps": Replace([]),
             "final_response": None,
@@ -142,13 +159,14 @@ class _Responder:
 
     async def __call__(self, state: State, ctx: Context) -> Writes:
         known = {**state, "objective": state.get("objective") or _objective(state)}
-        text = await _whole_reply(self.model, ctx, _briefing(known), "answer")
+        prompt = Message("user", _briefing(known), media=_media(state))
+        text = await _whole_reply(self.model, ctx, prompt, "answer")
         # A dict, since the channels of a topology file have no type and hold only plain data.
         return {"final_response": text, "messages": [{"role": "assistant", "content": text}]}
 
 
-async def _whole_reply(model: Model, ctx: Context, prompt: str, what: str) -> str:
-    reply = await model.reply(ctx, [Message("user", prompt)])
+async def _whole_reply(model: Model, ctx: Context, prompt: Message, what: str) -> str:
+    reply = await model.reply(ctx, [prompt])
     if reply.partial:
         raise BrokenReply(
             f"The {what} was cut off by the token limit or a filter. Raise `max_tokens` and "
@@ -173,10 +191,20 @@ def _on_abandon(state: State, tasks: list[AbandonedTask]) -> Writes:
 
 
 def _objective(state: State) -> str:
-    for message in map(as_message, reversed(state["messages"])):
-        if message.role == "user":
-            return message.content
+    if asked := _last_said(state):
+        return asked.content
     raise InvalidArgument("There is no objective: put a user message in `messages`.")
+
+
+def _media(state: State) -> tuple[Media, ...]:
+    """The images and documents that came with the objective."""
+    asked = _last_said(state)
+    return asked.media if asked else ()
+
+
+def _last_said(state: State) -> Message | None:
+    said = map(as_message, reversed(state.get("messages") or ()))
+    return next((message for message in said if message.role == "user"), None)
 
 
 # The executor: a subgraph that carries out the first step of the plan.
@@ -216,7 +244,8 @@ def _briefing(state: State) -> str:
 
 
 def _begin(state: State) -> Writes:
-    return {_STEP_MESSAGES: f"{_briefing(state)}\n\nCurrent step: {state['plan'][0]}".lstrip()}
+    text = f"{_briefing(state)}\n\nCurrent step: {state['plan'][0]}".lstrip()
+    return {_STEP_MESSAGES: Message("user", text, media=state["objective_media"] or ())}
 
 
 def _finish(state: State) -> Writes:

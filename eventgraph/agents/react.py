@@ -10,11 +10,12 @@ from eventgraph.agents.tools import by_name, signatures
 from eventgraph.core.limits import check_count, check_kind, listed
 from eventgraph.core.topology import START
 from eventgraph.graph.builder import Graph, set_origin
+from eventgraph.models.naming import as_provider
 from eventgraph.models.provider import Provider
 
 
 def create_react_graph(
-    provider: Provider,
+    provider: Provider | str,
     tools: Iterable[Callable[..., Any]] = (),
     *,
     instructions: str = "",
@@ -34,6 +35,7 @@ def create_react_graph(
     """
     check_count("max_model_calls", max_model_calls, least=1)
     check_kind("delegation", delegation, Delegation | None, "a Delegation(...)")
+    provider = as_provider(provider)
     model = Model(provider, instructions)
     defined, subagents = list(by_name(tools).values()), listed("subagents", subagents)
     team = team_of(subagents, provider, delegation or Delegation())

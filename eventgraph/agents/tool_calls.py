@@ -18,16 +18,19 @@ from inspect import isawaitable, iscoroutine
 from operator import attrgetter
 from typing import Any, NoReturn, Self, TypedDict
 
-from msgspec.structs import replace
+import msgspec
+from msgspec.structs import asdict, replace
 
+from eventgraph.agents.content import MessageBody, content_of
 from eventgraph.agents.schemas import to_text
 from eventgraph.agents.tools import Escalation, Tool, ToolError, bind_call, is_async
 from eventgraph.core.codec.untyped import plain
-from eventgraph.core.errors import InDoubt, suggest
+from eventgraph.core.errors import EventgraphError, InDoubt, suggest
 from eventgraph.core.state import QUESTION, effect_slot
 from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind, host_of
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.engine.pool import on_worker
+from eventgraph.models.media import Media
 from eventgraph.models.messages import Message, ToolCall
 from eventgraph.models.provider import Provider, Supervisor
 
@@ -146,7 +149,7 @@ class _ReadyCall:
             if iscoroutine(value):
                 value.close()
                 raise TypeError("a tool that returns a coroutine must be an `async def`")
-            return to_text(value)
+            return _returned_outcome(value)
         except (Exception, SystemExit) as error:
             return self._outcome_of_error(error, handled)
 
@@ -154,7 +157,7 @@ class _ReadyCall:
         handled = sys.exception()
         try:
             value = self.invoke()
-            return to_text(await value if isawaitable(value) else value)
+            return _returned_outcome(await value if isawaitable(value) else value)
         except Escalation:
             raise
         except (Exception, SystemExit) as error:
@@ -240,8 +243,19 @@ def cut_short(refusal: ToolError) -> ToolError:
     return ToolError(f"{refusal} An earlier attempt had begun, and may have taken effect.")
 
 
+def _returned_outcome(value: object) -> str | dict[str, Any]:
+    """The outcome of a tool that returned: text or, with media, that beside the text."""
+    if type(value) is str:
+        return value
+    text, media = content_of(value)
+    if not media:
+        return text
+    stored = [{name: part for name, part in asdict(each).items() if part} for each in media]
+    return {"content": text, "media": stored}
+
+
 def _failed_outcome(error: Exception | SystemExit) -> dict[str, str]:
-    """The outcome of a tool that raised. For a tool that returned, the outcome is text."""
+    """The outcome of a tool that raised."""
     fault = fault_of(error)
     if isinstance(error, ToolError):
         return {"error": fault.message}
@@ -253,7 +267,18 @@ def result_message(call: ToolCall, outcome: Any, note: str = "") -> Message:
     match outcome:
         case {"error": str(text), **rest} if text and rest.keys() <= {"traceback"}:
             return error_result(call, text + note)
-    return Message("tool", to_text(outcome) + note, tool_call_id=call.id, name=call.name)
+    text, media = _outcome_content(outcome)
+    return Message("tool", text + note, tool_call_id=call.id, name=call.name, media=media)
+
+
+def _outcome_content(outcome: Any) -> MessageBody:
+    match outcome:
+        case str():
+            return MessageBody(outcome)
+        case {"content": str(text), "media": [_, *_] as media} if len(outcome) == 2:
+            with suppress(msgspec.ValidationError, EventgraphError):
+                return MessageBody(text, msgspec.convert(media, tuple[Media, ...]))
+    return content_of(outcome)
 
 
 def error_result(call: ToolCall, text: str) -> Message:

@@ -204,6 +204,7 @@ def _describe_model_call(call: ModelCall) -> tuple[str, _Attributes]:
             "gen_ai.usage.input_tokens": reply.usage.input_tokens,
             "gen_ai.usage.output_tokens": reply.usage.output_tokens,
             "gen_ai.usage.cache_read.input_tokens": reply.usage.cached_tokens,
+            "gen_ai.usage.cache_creation.input_tokens": reply.usage.cache_write_tokens or None,
         }
     return f"chat {model}".strip(), attributes
 

@@ -212,6 +212,10 @@ class UsageAccumulator:
         return self.usage.cached_tokens
 
     @property
+    def cache_write_tokens(self) -> int | None:
+        return self.usage.cache_write_tokens
+
+    @property
     def reasoning_tokens(self) -> int | None:
         return self.usage.reasoning_tokens
 

@@ -6,7 +6,7 @@ attempt on any OS thread or event loop, and the attempt is the `TaskHost` of the
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from inspect import isawaitable
 from itertools import count
@@ -62,6 +62,7 @@ from eventgraph.engine.values import (
 )
 from eventgraph.graph.builder import Graph, pause_after
 from eventgraph.graph.program import Function, Program, Subgraph
+from eventgraph.log.ctrl_c import WAIT_SLICE_S
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
 from eventgraph.log.views import now_us
@@ -413,6 +414,9 @@ class Attempt:
         self.interrupt = future.cancel
         if self.is_cancelled:
             future.cancel()
+        while not future.done():  # On Windows, Ctrl-C ends no wait that has no limit.
+            with suppress(TimeoutError):
+                future.exception(WAIT_SLICE_S)
         if isinstance(returned := future.result(), RemoteError):
             raise returned.rebuilt()
         return returned

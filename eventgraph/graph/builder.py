@@ -104,6 +104,9 @@ class Retry:
     `when` limits retries to some errors: exception classes, or a function of the exception.
     `fresh` names effects whose recorded results are discarded before the next attempt.
     Questions, cancellation and the engine's own errors are never retried.
+
+    If a model's server sent `Retry-After`, the wait is at least that. Where it asks for more than
+    both ten minutes and `max_pause`, the node fails at once, to be recovered later.
     """
 
     tries: int = 3
@@ -127,6 +130,9 @@ class Retry:
             object.__setattr__(self, "fresh", (self.fresh,))
 
 
+_RETRY_AFTER_S_MAX = 600.0
+
+
 def pause_after(retry: Retry, attempt: int, error: Exception) -> float | None:
     """Seconds to wait after failed attempt number `attempt`, or None to give up."""
     if attempt >= retry.tries or (isinstance(error, EventgraphError) and not error.retryable):
@@ -134,10 +140,29 @@ def pause_after(retry: Retry, attempt: int, error: Exception) -> float | None:
     when = retry.when
     if when and not (isinstance(error, when) if isinstance(when, type | tuple) else when(error)):
         return None
+    asked = _retry_after(error)
+    if asked > (longest := max(_RETRY_AFTER_S_MAX, retry.max_pause)):
+        error.add_note(
+            f"The server asks for a wait of {asked:,.0f} s, and a Retry waits up to "
+            f"{longest:,.0f} s. Recover the thread later, or raise `max_pause`."
+        )
+        return None
     try:
-        return float(min(retry.pause * retry.factor ** (attempt - 1), retry.max_pause))
+        pause = min(retry.pause * retry.factor ** (attempt - 1), retry.max_pause)
     except OverflowError:
-        return retry.max_pause if retry.pause else 0.0
+        pause = retry.max_pause if retry.pause else 0.0
+    return float(max(pause, asked))
+
+
+def _retry_after(error: BaseException | None) -> float:
+    """The wait that a server asked for, in this error or in one that it was raised from."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, EventgraphError) and (asked := getattr(error, "retry_after", None)):
+            return float(asked)
+        seen.add(id(error))
+        error = error.__cause__
+    return 0.0
 
 
 class AbandonedTask(Struct, frozen=True):

@@ -10,6 +10,7 @@ from eventgraph.core.limits import check_count
 from eventgraph.engine.context import Context
 from eventgraph.models.durable import call_model
 from eventgraph.models.messages import Message, Reply, Request, Said, as_message, is_cut_off
+from eventgraph.models.naming import as_provider
 from eventgraph.models.provider import Provider, Supervisor, estimate_tokens
 
 SUMMARY_LABEL = "[Summary of the earlier conversation, written by a model]"
@@ -41,7 +42,7 @@ class Compaction:
 
 def compact_history(
     messages: Iterable[Said],
-    provider: Provider,
+    provider: Provider | str,
     *,
     max_tokens: int = 12000,
     recent_keep: int = 6,
@@ -52,13 +53,13 @@ def compact_history(
     System messages stay, and so do the last `recent_keep` messages, with any more that it takes
     to keep a tool call with its results. No model is called within the budget, or if nothing is
     old enough. A summary that is empty, cut off or refused replaces nothing. With `ctx` the call
-    is durable.
+    is durable. The summariser is told of old images and documents, and is not sent them.
     """
     check_count("max_tokens", max_tokens, least=1)
     check_count("recent_keep", recent_keep, least=0)
     if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
         raise InvalidArgument(f"`messages` is a list of messages, not {messages!r:.80}.")
-    history = [as_message(message) for message in messages]
+    provider, history = as_provider(provider), [as_message(message) for message in messages]
     tokens = estimate_tokens(history)
     cut = _cut(history, recent_keep) if tokens > max_tokens else 0
     old = [message for message in history[:cut] if message.role != "system"]
@@ -103,8 +104,10 @@ def _cut(history: Sequence[Message], recent_keep: int) -> int:
 
 
 def _lines(message: Message) -> Iterator[str]:
+    speaker = f"{message.role} ({message.name})" if message.name else message.role
     if message.content:
-        yield f"{message.role}{f' ({message.name})' if message.name else ''}: {message.content}"
+        yield f"{speaker}: {message.content}"
+    yield from (f"{speaker} shows {media!r}" for media in message.media)
     for call in message.tool_calls:
         arguments = json.dumps(call.arguments, ensure_ascii=False, default=str)
         yield f"assistant calls {call.name}: {arguments}"

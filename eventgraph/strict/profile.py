@@ -21,6 +21,7 @@ from eventgraph.engine.sync import BaseEngine, attach_interceptor
 from eventgraph.graph.builder import Graph, declared_nodes
 from eventgraph.log.access import ledgers_of
 from eventgraph.log.log import Log
+from eventgraph.models.naming import as_provider
 from eventgraph.models.provider import Provider, Supervisor
 from eventgraph.strict.dispatch import (
     Action,
@@ -48,9 +49,10 @@ class Profile:
     """What both profiles do. All their state is in the log, so a new one goes on from there."""
 
     def __init__(
-        self, provider: Provider, log: LogLike, limits: RequestLimits, hooks: tuple[Hook, ...]
+        self, provider: Provider | str, log: LogLike, limits: RequestLimits, hooks: tuple[Hook, ...]
     ) -> None:
-        if not isinstance(provider, Provider) or isinstance(provider, Supervisor):
+        provider = as_provider(provider)
+        if isinstance(provider, Supervisor):
             raise InvalidArgument(f"A profile needs a raw Provider, not {type(provider).__name__}.")
         self._policy = ProfilePolicy(provider.without_retries(), limits, hooks)
         self.provider: Provider = ProfileProvider(self._policy)
@@ -150,7 +152,7 @@ class StrictRuntimeProfile(Profile):
 
     def __init__(
         self,
-        provider: Provider,
+        provider: Provider | str,
         log: LogLike,
         *,
         max_input_tokens: int,
@@ -168,7 +170,7 @@ class StrictRuntimeProfile(Profile):
 class RecordedProfile(Profile):
     """Keeps epochs and receipts, with no hooks, required artifacts or ceiling."""
 
-    def __init__(self, provider: Provider, log: LogLike) -> None:
+    def __init__(self, provider: Provider | str, log: LogLike) -> None:
         super().__init__(provider, log, RequestLimits(), ())
 
 

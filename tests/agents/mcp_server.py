@@ -3,12 +3,21 @@
 import asyncio
 import os
 import sys
+from base64 import b64encode
 from pathlib import Path
 
 import uvicorn
 from mcp import MCPError
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
+from mcp_types import (
+    BlobResourceContents,
+    CallToolResult,
+    EmbeddedResource,
+    ImageContent,
+    ResourceLink,
+    TextContent,
+)
 from starlette.responses import Response
 
 server = MCPServer("shop", log_level="CRITICAL")
@@ -40,6 +49,31 @@ async def pay(ledger: str, then: str) -> None:
 async def read_pages(ctx: Context) -> str:
     await ctx.report_progress(1)  # So the result comes as an event of a stream.
     return "x" * 2**21
+
+
+@server.tool()
+def pid() -> int:
+    return os.getpid()
+
+
+@server.tool()
+def items() -> list[str]:
+    return ["pen", "ink"]
+
+
+@server.tool()
+def report() -> CallToolResult:
+    chart = b64encode(b"a chart").decode()
+    file = BlobResourceContents(
+        uri="file:///q3.pdf", mime_type="application/pdf", blob=b64encode(b"%PDF-").decode()
+    )
+    blocks = [
+        TextContent(text="Found 2."),
+        ImageContent(data=chart, mime_type="image/png"),
+        EmbeddedResource(resource=file),
+        ResourceLink(name="more", uri="shop://more"),
+    ]
+    return CallToolResult(content=blocks, structured_content={"ids": [7, 8], "chart": chart})
 
 
 for name in "pages_read", "long" * 20 + "1", "long" * 20 + "2":

@@ -1,9 +1,13 @@
 """The tools of a real MCP server."""
 
 import asyncio
+import logging
+import os
+import signal
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,9 +17,10 @@ import pytest
 
 from eventgraph import AsyncEngine, Engine, EventgraphError, InvalidArgument
 from eventgraph.agents import McpTools, create_react_graph
-from eventgraph.agents.mcp import list_all_tools
-from eventgraph.models import ScriptedProvider
+from eventgraph.agents.mcp import list_all_tools, split_command
+from eventgraph.models import Media, ScriptedProvider
 from tests.agents.scripts import GO, calls, contents, results
+from tests.waiting import until
 
 COMMAND = [sys.executable, Path(__file__).with_name("mcp_server.py")]
 
@@ -111,7 +116,7 @@ def test_http_tools_serve_an_async_engine(url, db):
             return await engine.run(GO)
 
     assert contents(results(asyncio.run(run()).values["messages"])) == ["3"]
-    with pytest.raises(InvalidArgument, match="Did you mean 'pay'"), McpTools(url, approval="pai"):
+    with pytest.raises(InvalidArgument, match="Did you mean 'pay'"), McpTools(url, approval="payy"):
         pass
 
 
@@ -119,7 +124,7 @@ def test_all_that_the_protocol_allows_of_names_and_results_is_usable(url, monkey
     # Servers of the older protocol answer every call with a stream.
     monkeypatch.setattr(mcp, "Client", partial(mcp.Client, mode="legacy"))
     with McpTools(url) as tools:
-        dotted, plain, *long = tools[3:]
+        dotted, (plain, *long) = tools[3], tools[-3:]
         assert len({each.name for each in tools}) == len(tools)
         assert (plain.name, [len(each.name) for each in long]) == ("pages_read", [64, 64])
         assert len(asyncio.run(dotted.function())) == 2**21
@@ -146,3 +151,95 @@ def test_the_missing_extra_comes_with_its_install_command(monkeypatch):
 def test_server_that_does_not_start_is_a_plain_error():
     with pytest.raises(EventgraphError, match="did not list"), McpTools([sys.executable, "-c", ""]):
         pass
+
+
+def call(tools, name):
+    return asyncio.run(next(each for each in tools if each.name == name).function())
+
+
+def test_a_lost_process_is_replaced_and_no_call_is_repeated(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "eventgraph.mcp")
+    ledger = tmp_path / "ledger"
+    dying = calls(("pay", {"ledger": str(ledger), "then": "die"}))
+    provider = ScriptedProvider([dying, calls(("pid", {}), ("pid", {})), "Done."])
+    with (
+        McpTools(COMMAND) as tools,
+        Engine(create_react_graph(provider, tools), ":memory:") as engine,
+    ):
+        assert engine.run(GO, thread="t").interrupt_value["effect"] == "tool:pay"
+        _, first, second = results(engine.resume("t", {"result": "Paid."}).values["messages"])
+        assert (first.content, ledger.read_text()) == (second.content, "x")
+
+        caplog.clear()
+        os.kill(int(first.content), signal.SIGKILL)  # No call is under way, so none is in doubt.
+        until(lambda: "has ended" in caplog.text)
+        last = int(call(tools, "pid"))
+        assert last != int(first.content)
+    with pytest.raises(ProcessLookupError):
+        os.kill(last, 0)
+
+
+def test_calls_that_find_their_session_gone_run_once_in_a_new_one(monkeypatch, tmp_path):
+    monkeypatch.setattr(mcp, "Client", partial(mcp.Client, mode="legacy"))  # It has sessions.
+    ledger = tmp_path / "ledger"
+    pay = "pay", {"ledger": str(ledger), "then": "refuse"}
+    provider = ScriptedProvider([calls(pay, pay, pay), "Done."])
+    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as exits:
+
+        def serve():
+            fd = listener.fileno()
+            process = exits.enter_context(subprocess.Popen([*COMMAND, str(fd)], pass_fds=[fd]))
+            exits.callback(process.kill)
+            return process
+
+        first = serve()
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+        with McpTools(address, headers={"connection": "close"}) as tools:
+            first.kill()
+            first.wait()
+            serve()
+            with Engine(create_react_graph(provider, tools), ":memory:") as engine:
+                answered = results(engine.run(GO).values["messages"])
+    assert ["No funds" in each.content for each in answered] == [True] * 3
+    assert ledger.read_text() == "xxx"
+
+
+def test_a_server_that_does_not_start_again_gives_an_error_result(tmp_path, paying):
+    script = tmp_path / "server.py"
+    script.write_bytes(COMMAND[1].read_bytes())
+    with McpTools([sys.executable, script]) as tools:
+        script.write_text("")
+        paying(tools, "die")
+        result, paid = paying(tools, "die")
+    assert "The call was not sent" in results(result.values["messages"])[0].content
+    assert paid == 1
+
+
+def test_structured_content_and_media_reach_the_model(url):
+    provider = ScriptedProvider([calls(("report", {}), ("items", {})), "Done."])
+    with McpTools(url) as tools, Engine(create_react_graph(provider, tools), ":memory:") as engine:
+        engine.run(GO)
+    report, items = results(provider.requests[1].messages)
+    assert report.content.splitlines() == [
+        "Found 2.",
+        "[resource_link: shop://more]",
+        '{"ids": [7, 8], "chart": "(attached)"}',
+    ]
+    assert report.media == (
+        Media("image/png", b"a chart"),
+        Media("application/pdf", b"%PDF-", "q3.pdf"),
+    )
+    assert items.content == "pen\nink"  # Its structured content says the same.
+
+
+@pytest.mark.parametrize(
+    ("platform", "command", "words"),
+    [
+        ("win32", r"py C:\tools\server.py #1", ["py", r"C:\tools\server.py", "#1"]),
+        ("win32", r'"C:\My Tools\s.exe" \\nas\a', [r"C:\My Tools\s.exe", r"\\nas\a"]),
+        ("win32", r"py C:\O'Neil\s.py", ["py", r"C:\O'Neil\s.py"]),
+        ("linux", r"py my\ server.py 'a b'", ["py", "my server.py", "a b"]),
+    ],
+)
+def test_a_command_is_split_as_its_platform_would(platform, command, words):
+    assert split_command(command, platform) == words

@@ -52,6 +52,7 @@ from eventgraph.graph.builder import Channel, Command, DeclaredNode, Graph
 from eventgraph.log.log import Log
 from eventgraph.log.views import Child, new_thread_id
 from eventgraph.models.messages import Message
+from eventgraph.models.naming import as_provider, names_provider
 from eventgraph.models.provider import Provider
 
 if TYPE_CHECKING:  # Before Python 3.13, `typing.TypeVar` takes no default.
@@ -84,7 +85,7 @@ class TypedAgent(Generic[In, Out]):
     prompt: str = ""
     tools: Sequence[Callable[..., Any]] = ()
     model: str | Provider = ""
-    """A model of the provider that it is given, or a provider of its own."""
+    """A model of the provider that it is given, or its own: a provider, or "VENDOR:NAME"."""
     max_steps: int = 100
     """For its whole run, across pauses and crashes. Each model call takes two."""
     token_budget: int | None = None
@@ -119,7 +120,9 @@ class TypedAgent(Generic[In, Out]):
                 message = f"The type {kind!r} of agent {self.id!r} has no JSON schema: {error}"
                 raise InvalidArgument(message) from error
 
-    def bind(self, provider: Provider, log: Log | str | os.PathLike[str]) -> "BoundAgent[In, Out]":
+    def bind(
+        self, provider: Provider | str, log: Log | str | os.PathLike[str]
+    ) -> "BoundAgent[In, Out]":
         """This agent, ready to run on `log`: a path, ":memory:" or a `Log`."""
         return BoundAgent(self, provider, log)
 
@@ -131,8 +134,12 @@ class BoundAgent(Generic[In, Out]):
     """
 
     def __init__(
-        self, agent: TypedAgent[In, Out], provider: Provider, log: Log | str | os.PathLike[str]
+        self,
+        agent: TypedAgent[In, Out],
+        provider: Provider | str,
+        log: Log | str | os.PathLike[str],
     ) -> None:
+        provider = as_provider(provider)
         self._built = _build(agent, provider, agent.delegation or Delegation())
         self.agent, self.provider, self.graph = agent, provider, self._built.graph
         self.log = log if isinstance(log, Log) else Log(log)
@@ -245,7 +252,11 @@ _ASK_FOR_SHORTER = Message(
 
 
 def _build(agent: TypedAgent[Any, Any], provider: Provider, bounds: Delegation) -> BuiltAgent:
-    provider, name = (provider, agent.model) if isinstance(agent.model, str) else (agent.model, "")
+    name = ""
+    if isinstance(agent.model, str) and not names_provider(agent.model):
+        name = agent.model
+    else:
+        provider = as_provider(agent.model)
     schema = None if agent.output is str else schema_of(agent.output)
     model = Model(provider, _instructions(agent.prompt, schema), name, schema=schema)
     team = team_of(agent.subagents, provider, bounds)

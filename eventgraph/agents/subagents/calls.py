@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from eventgraph.agents.schemas import to_text
+from eventgraph.agents.content import as_parts, content_of
 from eventgraph.agents.subagents.outcomes import (
     Blocked,
     Failed,
@@ -55,6 +55,7 @@ from eventgraph.log.access import journals_of, readers_of
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
 from eventgraph.log.views import Child
+from eventgraph.models.messages import Message
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,7 +256,10 @@ class NamedRun(AgentCall):
         self, agent: BuiltAgent, log: Log, options: RunOptions, input: Any, thread: str
     ) -> None:
         super().__init__(agent, log, options)
-        self._input = self._converted(input)
+        # An agent that takes text also takes content parts. Its guardrails are given their text.
+        parts = as_parts(input) if agent.input is str else None
+        self._input = parts.text if parts else self._converted(input)
+        self._content = parts or content_of(self._input)
         self.child = Child(thread, self.agent.id)
 
     def open(self) -> Journal | Blocked:
@@ -265,8 +269,8 @@ class NamedRun(AgentCall):
     def call_engine(self, engine: Any, options: RunOptions) -> Any:
         return engine.ensure(self._graph_input(), thread=self.child.thread, **options)
 
-    def _graph_input(self) -> dict[str, str]:
-        return {"messages": to_text(self._input)}
+    def _graph_input(self) -> dict[str, Message]:
+        return {"messages": Message("user", self._content.text, media=self._content.media)}
 
     def _converted(self, input: Any) -> Any:
         """The input as its declared type, of which it may be the JSON spelling."""
