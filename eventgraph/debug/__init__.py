@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         ThreadDiff,
         diff_steps,
         diff_threads,
+        write_differences,
     )
     from eventgraph.debug.drawing import (
         Drawing,
@@ -58,6 +59,7 @@ _MODULES = {
         "ThreadDiff",
         "diff_steps",
         "diff_threads",
+        "write_differences",
     ),
     "drawing": ("Drawing", "DrawnEdge", "DrawnNode", "draw", "draw_graph", "to_dot", "to_mermaid"),
     "exports": ("export_lines", "export_thread", "import_thread", "open_export"),
@@ -135,6 +137,7 @@ __all__ = [
     "to_mermaid",
     "verify",
     "what_if",
+    "write_differences",
     "writes_after",
 ]
 

@@ -6,9 +6,9 @@ history is a chain, which is followed back from snapshot to snapshot without fol
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import diff, patch
@@ -30,7 +30,11 @@ SOURCES: dict[type[ev.Event], Source] = {
 }
 """The events that apply writes."""
 
-_Written: TypeAlias = tuple[FoldedEvent, AppliedWrite]
+
+class _Written(NamedTuple):
+    move: FoldedEvent
+    applied: AppliedWrite
+    overwrites: bool
 
 
 class ChannelWrite(Struct, frozen=True):
@@ -50,6 +54,8 @@ class ChannelWrite(Struct, frozen=True):
     value: Any
     """What was handed to the reducer, as plain data."""
     replace: bool
+    before: Any = UNSET
+    """The list, dict or text that it overwrote with another. Else `msgspec.UNSET`."""
 
 
 class Item(Struct, frozen=True):
@@ -71,14 +77,14 @@ def blame(
         raise InvalidArgument(f"`limit` is 0 or more, not {limit}.")
     reader = read_thread(log, thread)
     history = _newest_first(reader, channel, _folded(reader, channel, at))
-    return [_channel_write(*each) for each in islice(history, limit)][::-1]
+    return [_channel_write(each) for each in islice(history, limit)][::-1]
 
 
 def writes_after(log: Log, thread: str, channel: str, position: int) -> Iterator[ChannelWrite]:
     """The writes to `channel` that take effect past `position`, oldest first, read as needed."""
-    for move, applied in _applied_after(read_thread(log, thread), position):
-        if applied.write.channel == channel:
-            yield _channel_write(move, applied)
+    for written in _applied_after(read_thread(log, thread), position):
+        if written.applied.write.channel == channel:
+            yield _channel_write(written)
 
 
 def blame_items(log: Log, thread: str, channel: str, *, at: int | str | None = None) -> list[Item]:
@@ -92,24 +98,38 @@ def blame_items(log: Log, thread: str, channel: str, *, at: int | str | None = N
     if type(items) is not list:
         raise InvalidArgument(f"Channel {channel!r} holds no list there, so it has no items.")
     history = list(_newest_first(reader, channel, end))[::-1]
-    initial = history[0][1].old.value if history else items
+    initial = history[0].applied.old.value if history else items
     origins: list[ChannelWrite | None] = [None] * len(initial) if type(initial) is list else []
-    for move, applied in history:
-        origins = _origins_after(origins, applied, _channel_write(move, applied))
+    for written in history:
+        origins = _origins_after(origins, written.applied, _channel_write(written))
     return [Item(i, *pair) for i, pair in enumerate(zip(plain(items), origins, strict=True))]
 
 
 def channel_writes(move: FoldedEvent) -> list[ChannelWrite]:
     """What an input, a step or an update wrote to the channels of the thread's own graph."""
-    return [_channel_write(move, applied) for applied in move.writes if applied.scope == ev.TOP]
+    return list(map(_channel_write, _written_by(move)))
 
 
-def _channel_write(move: FoldedEvent, applied: AppliedWrite) -> ChannelWrite:
+def _written_by(move: FoldedEvent) -> list[_Written]:
+    """Call it before the walk goes on, since a later graph may have other reducers."""
+    specs = move.thread.top.topology.channels if move.writes else {}
+    return [
+        _Written(move, each, each.write.replace or specs[each.write.channel].reducer == "overwrite")
+        for each in move.writes
+        if each.scope == ev.TOP
+    ]
+
+
+def _channel_write(written: _Written) -> ChannelWrite:
+    move, applied, overwrites = written
     write, (node, send) = applied.write, applied.task or (None, None)
     place = move.step, move.position, SOURCES[type(move.event)]
-    value = plain(write.value)
+    value = plain(applied.new.value if overwrites else write.value)
+    has_parts = overwrites and isinstance(value, list | tuple | dict | str)
+    old = plain(applied.old.value) if has_parts else UNSET
+    before = old if type(old) is type(value) else UNSET
     return ChannelWrite(
-        write.channel, applied.new.version, *place, node, send, value, write.replace
+        write.channel, applied.new.version, *place, node, send, value, write.replace, before
     )
 
 
@@ -148,17 +168,17 @@ def _newest_first(reader: ThreadReader, channel: str, end: Thread) -> Iterator[_
         start = reader.snapshot(position - 1, LATEST) or Thread()
         if not start.frames or start.top.channels.counter < version:
             by_version: dict[int, _Written] = {}
-            for move, applied in _applied_after(reader, start.position):
-                by_version[applied.new.version] = move, applied
-                if applied.new.version == version:
+            for written in _applied_after(reader, start.position):
+                by_version[written.applied.new.version] = written
+                if written.applied.new.version == version:
                     break
             while found := by_version.get(version):
                 yield found
-                version = found[1].old.version
+                version = found.applied.old.version
         position = start.position
 
 
 def _applied_after(reader: ThreadReader, after: int) -> Iterator[_Written]:
     """The writes to the channels of the thread's own graph that take effect past `after`."""
     for move in reader.walk(after):
-        yield from ((move, applied) for applied in move.writes if applied.scope == ev.TOP)
+        yield from _written_by(move)

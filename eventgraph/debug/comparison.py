@@ -23,9 +23,11 @@ from eventgraph.log.views import ThreadState
 
 Path = tuple[Any, ...]
 
-# Aligning takes quadratic time, so longer runs are compared in order.
+# The best alignment takes quadratic time. Longer sequences get one that takes linear time.
 _ITEMS_ALIGNED_MAX = 2000
 _WORDS_ALIGNED_MAX = 5000
+_RUN_ITEMS = 6
+"""So many equal items in a row show that two long sequences are aligned again."""
 
 _CONTEXT_CHARS = 40
 _VALUE_CHARS_MAX = 400
@@ -44,6 +46,11 @@ class Difference(Struct, frozen=True):
 def differences(before: Any, after: Any) -> list[Difference]:
     """The smallest parts that differ. Unlike `==`, it tells 1 from 1.0, and takes NaN for NaN."""
     return list(_differences(before, after, ()))
+
+
+def write_differences(write: ChannelWrite) -> list[Difference] | None:
+    """What a write changed inside the list, dict or text that it overwrote. None for any other."""
+    return None if write.before is UNSET else differences(write.before, write.value)
 
 
 def _differences(before: Any, after: Any, path: Path) -> Iterator[Difference]:
@@ -71,13 +78,43 @@ def _aligned(
     """The indexes of the items that may differ, paired where one seems to replace the other."""
     old, new = list(map(repr, before)), list(map(repr, after))
     shared = _shared_length(old, new)
-    if min(len(old), len(new)) - shared > _ITEMS_ALIGNED_MAX:
-        yield from zip_longest(range(shared, len(old)), range(shared, len(new)))
-        return
-    for tag, *bounds in SequenceMatcher(None, old[shared:], new[shared:]).get_opcodes():
-        if tag != "equal":
-            old_start, old_stop, new_start, new_stop = (shared + bound for bound in bounds)
-            yield from zip_longest(range(old_start, old_stop), range(new_start, new_stop))
+    for old_range, new_range in _unequal_runs(old[shared:], new[shared:]):
+        yield from zip_longest((shared + i for i in old_range), (shared + i for i in new_range))
+
+
+def _unequal_runs(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[range, range]]:
+    """The stretches in which two sequences differ, paired."""
+    if min(len(old), len(new)) > _ITEMS_ALIGNED_MAX:
+        return _unequal_long_runs(old, new)
+    opcodes = SequenceMatcher(None, old, new).get_opcodes()
+    return ((range(a, b), range(c, d)) for tag, a, b, c, d in opcodes if tag != "equal")
+
+
+def _unequal_long_runs(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[range, range]]:
+    i = j = 0
+    while i < len(old) or j < len(new):
+        if i < len(old) and j < len(new) and old[i] == new[j]:
+            i, j = i + 1, j + 1
+        else:
+            next_i, next_j = _rejoining(old, new, i, j)
+            yield range(i, next_i), range(j, next_j)
+            i, j = next_i, next_j
+
+
+def _rejoining(old: Sequence[str], new: Sequence[str], i: int, j: int) -> tuple[int, int]:
+    """The nearest indexes from `i` and `j` on at which both go on alike, or else their ends."""
+    seen_old: dict[tuple[str, ...], int] = {}
+    seen_new: dict[tuple[str, ...], int] = {}
+    for offset in range(max(len(old) - i, len(new) - j)):
+        a, b = i + offset, j + offset
+        ours, theirs = tuple(old[a : a + _RUN_ITEMS]), tuple(new[b : b + _RUN_ITEMS])
+        seen_old.setdefault(ours, a)
+        seen_new.setdefault(theirs, b)
+        if ours and ours in seen_new:
+            return a, b if ours == theirs else seen_new[ours]
+        if theirs and theirs in seen_old:
+            return seen_old[theirs], b
+    return len(old), len(new)
 
 
 def _shared_length(old: Sequence[str], new: Sequence[str]) -> int:
@@ -130,7 +167,12 @@ def _stretches(old: list[str], new: list[str]) -> Iterator[tuple[str, str]]:
     old, new = old[head : len(old) - tail], new[head : len(new) - tail]
     yield ends[0], ends[0]
     if max(len(old), len(new)) > _WORDS_ALIGNED_MAX:
-        yield "".join(old), "".join(new)
+        reached = 0
+        for removed, added in _unequal_long_runs(old, new):
+            kept, reached = "".join(old[reached : removed.start]), removed.stop
+            yield kept, kept
+            yield "".join(old[i] for i in removed), "".join(new[i] for i in added)
+        ends = ends[0], "".join(old[reached:]) + ends[1]
     else:
         for _, a, b, c, d in SequenceMatcher(str.isspace, old, new).get_opcodes():
             yield "".join(old[a:b]), "".join(new[c:d])

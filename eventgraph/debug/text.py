@@ -48,6 +48,7 @@ def safe_text(text: str) -> str:
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "cp949", "gb18030"]
 """Given every encoding, the library takes Western text for one of its rarer look-alikes."""
+_SAMPLE_BYTES = 2**16
 
 
 def decode_text(data: bytes, *, is_whole: bool = True) -> str | None:
@@ -62,10 +63,20 @@ def decode_text(data: bytes, *, is_whole: bool = True) -> str | None:
     if not is_whole and b"\0" not in data:
         # In each of the encodings, these bytes are characters by themselves.
         data = data[: max(data.rfind(b"\n"), data.rfind(b" ")) + 1] or data
+    if _seems_western(data):
+        with suppress(UnicodeError):
+            return data.decode("cp1252")
     from charset_normalizer import from_bytes  # It is slow to import.
 
     best = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1).best()
     return None if best is None else str(best)
+
+
+def _seems_western(data: bytes) -> bool:
+    """Accented letters mostly stand alone. In a short text, the library takes them for Asian."""
+    sample = data[:_SAMPLE_BYTES]
+    alone = re.findall(rb"(?<![\x80-\xff])[\xc0-\xff](?![\x80-\xff])", sample)
+    return b"\0" not in data and 2 * len(alone) > len(re.findall(rb"[\x80-\xff]", sample))
 
 
 def preview(value: Any, chars_max: int = 80) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from eventgraph import Graph
 from eventgraph.agents import ToolError, create_react_graph, tool
+from eventgraph.debug.caseless import fold
 from eventgraph.models import Message, Provider, Reply, Request, ToolCall
 
 INSTRUCTIONS = (
@@ -80,7 +81,7 @@ class Rules(Provider):
             return _say(last.content)
         order = json.loads(last.content)
         wish = next(message for message in reversed(request.messages) if message.role == "user")
-        if "refund" in wish.content.lower():
+        if "refund" in fold(wish.content):
             return _call("refund", order["number"])
         return _say(f"Order {order['number']} is a {order['item']}, for {order['price']}.")
 

@@ -4,7 +4,9 @@ from itertools import islice
 import pytest
 
 from eventgraph import END, START, Channel, Command, Engine, Replace, Send, UnknownChannel, append
-from eventgraph.debug import blame, blame_items, writes_after
+from eventgraph.debug import blame, blame_items, diff_steps, write_differences, writes_after
+from eventgraph.debug.comparison import difference_lines
+from tests.cli.shell import Shell
 from tests.engine.test_random_graphs import SCHEMA, random_graph, random_write, stream_to_the_end
 from tests.engines import chain, graph_of
 from tests.stores import store_of
@@ -98,3 +100,40 @@ def test_a_long_thread_is_read_only_near_the_writes(snapshot_pace, monkeypatch):
         assert [w.value for w in blame(engine.log, "t", "n", at=2000, limit=2)] == [1999, 2000]
         assert len(list(islice(writes_after(engine.log, "t", "n", 9000), 2))) == 2
         assert len(pages) < 12  # The whole thread is 16.
+
+
+WORDS = [f"w{number}" for number in range(6000)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ({"a": [1], "b": 2}, {"a": [1, 5]}, ["+ a[1]: 5", "- b: 2"]),
+        (WORDS, ["new", *WORDS], ['+ [0]: "new"']),
+        (WORDS, [*WORDS[1:], "new"], ['- [0]: "w0"', '+ [5999]: "new"']),
+        ([0] * 5000, [1, *[0] * 4998, 2], ["~ [0]: 0 -> 1", "~ [4999]: 0 -> 2"]),
+        ("Answer in English.", "Answer in French.", ["~ Answer in [-English-]{+French+}."]),
+    ],
+)
+def test_blame_and_diff_say_what_changed_inside_an_overwritten_value(db, old, new, expected):
+    with Engine(chain(a=lambda state: {"x": new}), db) as engine:
+        engine.run({"x": old}, thread="t")
+        first, second = blame(engine.log, "t", "x")
+        (channel,) = diff_steps(engine.log, "t").channels
+    assert (write_differences(first), second.before, second.value) == (None, old, new)
+    assert write_differences(second) == channel.differences
+    assert list(difference_lines(channel.differences)) == expected
+
+
+def test_the_command_shows_each_change_to_a_long_text(db):
+    old = " ".join(WORDS)
+    with Engine(
+        chain(a=lambda s: {"x": old.replace("w7 ", "").replace("w5990", "z")}), db
+    ) as engine:
+        engine.run({"x": old}, thread="t")
+    cli = Shell(db.parent)
+    shown = cli("blame", "t", "x", "--db", db.name).stdout
+    assert "w6 [-w7 -]w8" in shown
+    assert "w5989 [-w5990-]{+z+} w5991" in shown
+    written = cli.lines("blame", "t", "x", "--db", db.name)
+    assert [len(write.get("differences", ())) for write in written] == [0, 1]

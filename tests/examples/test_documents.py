@@ -1,4 +1,5 @@
 import shutil
+from unicodedata import normalize
 
 import pytest
 
@@ -63,3 +64,14 @@ def test_a_document_is_read_in_its_encoding_and_a_binary_file_is_left_out(encodi
     with Engine(build(model), db) as engine:
         assert engine.run({"folder": str(tmp_path)}).values["index"] == {"köln": ["a.txt"]}
     assert [request.messages[-1].content for request in model.requests] == [text]
+
+
+@pytest.mark.parametrize("repeats", [1, 9001])
+def test_a_word_is_one_keyword_however_its_file_was_saved(tmp_path, repeats):
+    text = "Über Zürich. " * repeats
+    files = {f"{name}.txt": text.encode(name) for name in ("utf-8", "utf-16", "cp1252")}
+    files |= {"CAPITALS.TXT": text.upper().encode(), "mac.md": normalize("NFD", text).encode()}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    with Engine(build(WordCounter()), ":memory:") as engine:
+        assert engine.run({"folder": str(tmp_path)}).values["index"]["zürich"] == sorted(files)

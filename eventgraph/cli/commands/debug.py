@@ -17,7 +17,7 @@ import click
 import msgspec
 from msgspec import UNSET, structs
 
-from eventgraph import CorruptLog, Engine, Log, debug
+from eventgraph import CorruptLog, Engine, Log, UnknownThread, debug
 from eventgraph.cli import output, params
 from eventgraph.cli.opening import import_graph, open_to_read, open_to_write
 from eventgraph.cli.output import ExitStatus
@@ -85,7 +85,12 @@ def replay_command(
         if every:
             threads = _threads_of(log, loaded.name, narrowing.get("first", 0))
         for thread in threads:
-            report = debug.replay(loaded, log, thread, wrap=wrap, **narrowing)
+            try:
+                report = debug.replay(loaded, log, thread, wrap=wrap, **narrowing)
+            except UnknownThread:
+                if every:
+                    continue  # It was deleted meanwhile.
+                raise
             _print_replay(report, as_json)
             if pdb and not steps_through and report.error:
                 _post_mortem(report.error)
@@ -324,6 +329,8 @@ def _diff_data(diff: debug.Diff) -> dict[str, Any]:
 
 
 _WRITES_SHOWN = 1000
+_DIFFERENCES_SHOWN = 10
+_BRIEF_TEXT_CHARS = 40
 _ORIGIN_FIELDS = ("version", "step", "position", "source", "node", "send")
 
 
@@ -349,7 +356,7 @@ def blame_command(
     db: str,
     as_json: bool,
 ) -> None:
-    """List who wrote a channel, with the step and version of each write."""
+    """List who wrote a channel, and what each write changed inside a list, dict or text."""
     if limit is None:
         limit = 0 if as_json else _WRITES_SHOWN
     with open_to_read(db) as log:
@@ -367,12 +374,28 @@ def _print_writes(writes: list[debug.ChannelWrite], as_json: bool) -> None:
         output.json_lines(map(_write_data, writes))
     elif writes:
         rows = (
-            (*_origin(w), "Replace " * w.replace + preview(w.value, VALUE_CHARS_MAX))
-            for w in writes
+            (*(("", "", "") if number else _origin(write)), line)
+            for write in writes
+            for number, line in enumerate(_wrote_lines(write))
         )
         output.table(rows, header=("step", "node", "version", "wrote"))
     else:
         output.remark("Nothing has written that channel.")
+
+
+def _wrote_lines(write: debug.ChannelWrite) -> list[str]:
+    """What changed inside the value, or else the value: a first one, or a short text."""
+    from eventgraph.debug.comparison import difference_lines  # Slow to import.
+
+    is_brief = isinstance(write.value, str) and len(write.value) <= _BRIEF_TEXT_CHARS
+    found = debug.write_differences(write) if write.before and not is_brief else None
+    if found is None:
+        lines = [preview(write.value, VALUE_CHARS_MAX)]
+    else:
+        lines = list(difference_lines(found[:_DIFFERENCES_SHOWN])) or ["= no change"]
+        if (more := len(found) - _DIFFERENCES_SHOWN) > 0:
+            lines.append(f"… {more:,} more")
+    return ["Replace " * write.replace + lines[0], *lines[1:]]
 
 
 def _print_items(items: list[debug.Item], as_json: bool) -> None:
@@ -584,7 +607,11 @@ def _writer(write: debug.ChannelWrite) -> str:
 
 
 def _write_data(write: debug.ChannelWrite) -> dict[str, Any]:
-    return {**structs.asdict(write), "value": value_data(write.value)}
+    data = {**structs.asdict(write), "value": value_data(write.value)}
+    del data["before"]
+    if (found := debug.write_differences(write)) is not None:
+        data["differences"] = list(map(_difference_data, found))
+    return data
 
 
 def _difference_data(difference: debug.Difference) -> dict[str, Any]:

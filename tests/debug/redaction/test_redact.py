@@ -432,3 +432,28 @@ def test_an_effect_is_found_again_although_its_key_was_redacted(log):
         redact(log, SECRET)
         assert engine.resume("t", True).status == "completed"
     assert calls == ["first", "second"]
+
+
+@pytest.mark.parametrize(
+    ("stored", "given"),
+    [
+        (SECRET, f"{SECRET}\x1a"),
+        (SECRET, f"\ufeff {SECRET}\u200b"),
+        (SECRET, f"{SECRET[:9]}\xad{SECRET[9:]}"),
+        (f"{SECRET[:9]}\u200b{SECRET[9:]}", SECRET),
+        ("pa\u0308sswort-81", "pässwort-81"),
+        ("pässwort-81", "pa\u0308sswort-81"),
+    ],
+)
+def test_what_cannot_be_seen_hides_no_secret(log, stored, given):
+    run(asking(), log, "t", {"x": f"My key {stored} fails"})
+    redact(log, given)
+    assert log.state("t").values["x"] == f"My key {REDACTED} fails"
+
+
+@pytest.mark.parametrize("given", [f'"{SECRET}"', f"{SECRET}\n", SECRET.lower()])
+def test_a_near_miss_is_no_success(log, given):
+    run(asking(), log, "t", {"x": SECRET})
+    with pytest.raises(eg.InvalidArgument, match="thread 't' has one") as refusal:
+        redact(log, given)
+    assert SECRET.lower() not in str(refusal.value).lower()
