@@ -8,7 +8,7 @@ import apsw
 from eventgraph.log.access import upkeep_of
 from eventgraph.log.journal import SnapshotPace
 from eventgraph.log.locations import is_url
-from eventgraph.log.store import snapshot_of
+from eventgraph.log.packing import snapshot_of
 
 PAGE_BYTES = 1024
 
@@ -26,7 +26,7 @@ def frequent_snapshots(least_bytes=1):
 def snapshot_with_every_commit():
     """A block in which each commit stores a snapshot, whatever the state's size."""
     return patch.object(
-        SnapshotPace, "after", lambda _, commit, thread: snapshot_of(thread, commit)
+        SnapshotPace, "after", lambda _, commit, thread, *sizes: snapshot_of(thread, commit)
     )
 
 

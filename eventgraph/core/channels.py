@@ -4,6 +4,8 @@ Each write gives its channel a new `Cell`, whose version is the count of writes 
 the graph so far. The built-in reducers are applied here. A custom reducer is the user's code, so
 the log stores its outcome as a change to the previous value: `diff` makes one and `patch` applies
 it. An effect's arguments are shortened in the same way.
+
+In an outline (see `core.large`), what depends on the inside of a stand-in is a stand-in too.
 """
 
 from collections.abc import Iterable, Mapping
@@ -14,11 +16,22 @@ from msgspec import UNSET, Struct
 
 from eventgraph.core.codec.shapes import ANY, dict_pairs, dict_wire
 from eventgraph.core.codec.untyped import plain
-from eventgraph.core.codec.wire import BORROWED, TAG, Wire, identical, to_json
-from eventgraph.core.events import Change, Write
+from eventgraph.core.codec.wire import (
+    BORROWED,
+    STAND_IN,
+    TAG,
+    Wire,
+    identical,
+    tag_of,
+    tagged,
+    to_json,
+)
+from eventgraph.core.events import Change, Value, Write
+from eventgraph.core.large import has_stand_in
 from eventgraph.core.topology import BUILT_IN_REDUCERS, ChannelSpec
 
 _DECIMALS = Context(prec=1000)  # Not the thread's context: every reader must get the same sum.
+_UNKNOWN = tagged(STAND_IN, "<large data>")
 
 Pending: TypeAlias = "tuple[Cell, str, Wire]"
 
@@ -45,7 +58,7 @@ class Cell:
             return Cell(version, (self, op, operand))
         if op == "add":
             return Cell(version, _sum(self.value, operand))
-        return Cell(version, patch(self.value, op, operand))
+        return Cell(version, _patched(self.value, op, operand))
 
     @property
     def value(self) -> Wire:
@@ -73,13 +86,15 @@ class Cell:
 def _concatenated(lists: Iterable[list[Wire]]) -> list[Wire]:
     joined: list[Wire] = []
     for items in lists:
-        joined += items
+        joined += [items] if tag_of(items) == STAND_IN else items
     return joined
 
 
 def _merged(dicts: list[Wire]) -> Wire:
     if not any(TAG in wire for wire in dicts):
         return {key: value for wire in dicts for key, value in wire.items()}
+    if any(tag_of(wire) == STAND_IN for wire in dicts):
+        return _UNKNOWN
     pairs: dict[object, tuple[Wire, Wire]] = {}
     for wire in dicts:
         for key, value in dict_pairs(wire) or ():
@@ -91,8 +106,22 @@ def _merged(dicts: list[Wire]) -> Wire:
 def _sum(a: Wire, b: Wire) -> Wire:
     if type(a) is not dict and type(b) is not dict:
         return ANY.encode(a + b)
+    if STAND_IN in (tag_of(a), tag_of(b)):
+        return _UNKNOWN
     with localcontext(_DECIMALS):
         return ANY.encode(plain(a) + plain(b))
+
+
+def _patched(old: Wire, op: str, operand: Wire) -> Wire:
+    """`patch`, which also takes the values of an outline."""
+    if op != "overwrite" and tag_of(old) == STAND_IN:
+        return old
+    try:
+        return patch(old, op, operand)
+    except (TypeError, ValueError, LookupError, AttributeError):
+        if has_stand_in([old, operand]):
+            return _UNKNOWN
+        raise
 
 
 class Channels(Struct):
@@ -134,7 +163,7 @@ def diff(old: Wire, new: Wire) -> tuple[str, Wire]:
     """An operation and operand such that `patch(old, op, operand)` is `new`."""
     if type(old) is type(new) is list:
         return _diff_lists(old, new)
-    if type(old) is type(new) is dict:
+    if type(old) is type(new) is dict and new.get(TAG) != "bytes":  # Never as a piece of base64.
         return _diff_dicts(old, new)
     if type(old) is type(new) is str and len(old) > _WORTH_SHARING and new.startswith(old):
         return "concat", new[len(old) :]
@@ -207,7 +236,8 @@ def resolve(stored: Wire, channels: Channels) -> Wire:
         return stored
     if stored.get(TAG) == BORROWED:
         before, channel, start, stop, after = stored["v"]
-        borrowed = channels.cells[channel].value[start:stop]
+        held = channels.cells[channel].value
+        borrowed = [held] if tag_of(held) == STAND_IN else held[start:stop]
         return resolve(before, channels) + borrowed + resolve(after, channels)
     return {key: resolve(item, channels) for key, item in stored.items()}
 
@@ -215,7 +245,7 @@ def resolve(stored: Wire, channels: Channels) -> Wire:
 class LastArguments(Struct):
     """The latest arguments of the effects that asked to be remembered, by key."""
 
-    latest: dict[str, Wire] = {}
+    latest: dict[str, Value] = {}
 
     def shorten(self, key: str, arguments: Wire) -> tuple[str | None, Wire]:
         """The `op` and `arguments` of the event that stores these arguments."""
@@ -226,7 +256,7 @@ class LastArguments(Struct):
     def restore(self, key: str, op: str | None, stored: Wire) -> Wire:
         if op is None:
             return stored
-        self.latest[key] = arguments = patch(self.latest.pop(key, None), op, stored)
+        self.latest[key] = arguments = _patched(self.latest.pop(key, None), op, stored)
         if len(self.latest) > _KEYS_KEPT:
             del self.latest[next(iter(self.latest))]
         return arguments

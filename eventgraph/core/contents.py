@@ -1,7 +1,8 @@
 """What events hold: the one walk over their fields, which follows their annotations.
 
-Import, verify, search and redaction all reach an event's values through this module, so they know
-a new event type, or a new field, as soon as `core.events` declares it.
+Import, verify, search, redaction and the store of large values all reach an event's values through
+this module, so they know a new event type, or a new field, as soon as `core.events` declares it. A
+folded `Thread` is walked in the same way, for its snapshot.
 
     >>> event = ev.TaskCompleted("plan", sends=[ev.Dispatch("read", [ev.Write("path", "a.txt")])])
     >>> [content.stored for content in contents(event)]
@@ -32,12 +33,14 @@ from msgspec import UNSET, Struct
 from msgspec.structs import fields, replace
 
 from eventgraph.core import events as ev
+from eventgraph.core.channels import Cell
 from eventgraph.core.codec.untyped import check_stored, from_type_spec
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import CorruptLog
 from eventgraph.core.events import Role
+from eventgraph.core.topology import Topology
 
-E = TypeVar("E", bound=ev.Event)
+E = TypeVar("E", bound=Struct)
 
 USER_DATA = frozenset({Role.VALUE, Role.OPERAND, Role.ARGUMENTS})
 """The roles of the fields that hold a user's values, whole or as changes."""
@@ -130,7 +133,11 @@ def _compile(hint: Any, roles: frozenset[Role]) -> _Walk | None:
         return _dict_walk(_compile(arguments[0], roles), _compile(arguments[1], roles))
     if origin in (Union, UnionType) and arguments[1:] == (NoneType,):
         return _optional_walk(_compile(arguments[0], roles))
-    if origin is Literal or hint in (int, float, bool):
+    if origin in (Union, UnionType):
+        return _union_walk({member: _compile(member, roles) for member in arguments})
+    if hint is Cell:
+        return _cell_walk if Role.VALUE in roles else None
+    if origin is Literal or hint in (int, float, bool, None, NoneType, Topology):
         return None
     if isinstance(hint, type) and issubclass(hint, Enum):
         return None
@@ -148,6 +155,18 @@ def _optional_walk(walk: _Walk | None) -> _Walk | None:
     if walk is None:
         return None
     return lambda part, holder, edit: None if part is None else walk(part, holder, edit)
+
+
+def _union_walk(walks: dict[type, _Walk | None]) -> _Walk:
+    def walk_member(part: Any, holder: Any, edit: _Edit) -> Any:
+        walk = walks[type(part)]
+        return walk(part, holder, edit) if walk else part
+
+    return walk_member
+
+
+def _cell_walk(cell: Cell, holder: Any, edit: _Edit) -> Cell:
+    return Cell(cell.version, edit(Content(Role.VALUE, cell.value, holder)))
 
 
 def _list_walk(walk: _Walk | None) -> _Walk | None:

@@ -49,6 +49,8 @@ class Role(Enum):
     """A declared type, as `codec.untyped.type_spec` describes it."""
     TEXT = auto()
     """A name or a message from the user's code. Every plain `str` field has this role."""
+    PROSE = auto()
+    """Such a text that may be large. The fold only carries it along."""
     WORD = auto()
     """An id or a word that the log itself chose, which redaction leaves alone."""
 
@@ -57,6 +59,7 @@ Value: TypeAlias = Annotated[Wire, Role.VALUE]
 Operand: TypeAlias = Annotated[Wire, Role.OPERAND]
 Arguments: TypeAlias = Annotated[Wire, Role.ARGUMENTS]
 TypeSpec: TypeAlias = Annotated[Wire, Role.TYPE_SPEC]
+Prose: TypeAlias = Annotated[str, Role.PROSE]
 Word: TypeAlias = Annotated[str, Role.WORD]
 
 
@@ -157,8 +160,8 @@ class Fault(_Data, frozen=True):
     """An exception, as text."""
 
     type: str
-    message: str
-    traceback: str = ""
+    message: Prose
+    traceback: Prose = ""
     classes: list[str] = []
     """The full names of its class and that one's bases. Only an effect's has these and the rest."""
     args: list[Value] = []

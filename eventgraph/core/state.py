@@ -34,7 +34,9 @@ from eventgraph.core.events import (
     Spending,
     TaskCompleted,
     TaskKey,
+    TypeSpec,
     Usage,
+    Value,
     Write,
 )
 from eventgraph.core.status import Status
@@ -54,8 +56,8 @@ class Question(Struct):
     """What a task waits for. A sleep is one that nobody is shown, and that always times out."""
 
     position: int
-    value: Wire
-    expects: Wire
+    value: Value
+    expects: TypeSpec
     refusal: str | None = None
     child: str | None = None
     deadline_us: int | None = None
@@ -63,7 +65,7 @@ class Question(Struct):
     answered: bool = False
     timed_out: bool = False
     """Its deadline has passed, which also makes it `answered`."""
-    answer: Wire = None
+    answer: Value = None
     unbound: bool = False
     is_upgraded: bool = False
     """The answer is stored as a value of the type `expects`, and no longer as it was given."""
@@ -74,7 +76,7 @@ class Question(Struct):
 class Effect(Struct):
     key: str
     kind: EffectKind
-    arguments: Wire
+    arguments: Value
     seed: str
     """The thread's seed when the effect first began, which its idempotency key keeps."""
     in_flight: bool = True
@@ -400,16 +402,16 @@ SNAPSHOT_LAYOUT = b"10"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 
-def _dump_cell(cell: Cell) -> Any:
-    return cell.version, cell.value
+def dump_cell(cell: Cell) -> Any:
+    return [cell.version, cell.value]
 
 
-def _load_cell(_type: type, data: Any) -> Cell:
+def load_cell(_type: type, data: Any) -> Cell:
     return Cell(*data)
 
 
-dump_snapshot = msgspec.json.Encoder(enc_hook=_dump_cell).encode
+dump_snapshot = msgspec.json.Encoder(enc_hook=dump_cell).encode
 
 
 def load_snapshot(body: bytes) -> Thread:
-    return msgspec.json.decode(body, type=Thread, dec_hook=_load_cell)
+    return msgspec.json.decode(body, type=Thread, dec_hook=load_cell)

@@ -18,8 +18,10 @@ from eventgraph.core.state import Thread
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.debug.files import FilePath, Meter, OnProgress, new_file, select_threads
 from eventgraph.log.access import upkeep_of
+from eventgraph.log.large import BadValue
 from eventgraph.log.log import Log, check_status
-from eventgraph.log.reader import ThreadReader, check_not_delegated, events_of
+from eventgraph.log.packing import UNREADABLE, Unpacker, may_refer, snapshot_of
+from eventgraph.log.reader import FoldedCommit, ThreadReader, check_not_delegated
 from eventgraph.log.store import (
     Commit,
     Head,
@@ -28,7 +30,6 @@ from eventgraph.log.store import (
     Store,
     Summary,
     is_outdated,
-    snapshot_of,
 )
 from eventgraph.log.upkeep import Upkeep, already_deleted
 from eventgraph.log.views import LATEST, ThreadInfo, summarise, to_microseconds
@@ -112,17 +113,18 @@ def _problems(upkeep: Upkeep, head: Head, meter: Meter) -> Iterator[Problem]:
 def _checked_commits(reader: ThreadReader, head: Head) -> _Folding:
     """`fold_commits`, which also raises `CorruptLog` for a malformed value or a cut-off child."""
     has_children = False
-    for thread, commit in reader.fold_commits():
+    for folded in reader.fold_commits():
+        commit = folded.commit
         has_children = has_children or b'"child_started"' in commit.events
-        if b'"$"' in commit.events:  # Without a tag, any JSON is a value.
-            _check_values(reader, commit)
-        yield thread, commit
+        if b'"$"' in commit.events:  # Without a tag, any JSON is a value. A large list has one.
+            _check_values(reader, folded)
+        yield folded.thread, commit
     if has_children and not head.deleted:
         _check_children(reader)
 
 
-def _check_values(reader: ThreadReader, commit: Commit) -> None:
-    for position, event in enumerate(events_of(commit), commit.position):
+def _check_values(reader: ThreadReader, folded: FoldedCommit) -> None:
+    for position, event in enumerate(folded.events, folded.commit.position):
         try:
             check_values(event)
         except CorruptLog as error:
@@ -167,7 +169,7 @@ def _contradicts(summary: Summary, thread: Thread, commit: Commit, head: Head) -
             due = structs.replace(due, interrupts=summary.interrupts)
         elif summary != due:  # Nor does it say what a thread has spent.
             due = summarise(structs.replace(thread, spending=[]), commit.time_us)
-        return summary != due
+        return summary not in (due, summarise(thread, commit.time_us, outlined=False))
     # Only a run in progress leaves its summary behind.
     return summary.position < thread.position == head.last and thread.status is not Status.RUNNING
 
@@ -177,9 +179,19 @@ def _fingerprints(store: Store, thread: int) -> dict[int, object]:
     while snapshot := store.snapshot(thread, position, LATEST):
         commit = store.commit_at(thread, snapshot.position)
         if not (commit and is_outdated(snapshot, commit)):
-            found[snapshot.position] = _fingerprint(snapshot)
+            is_whole = _has_its_values(store, snapshot)
+            found[snapshot.position] = _fingerprint(snapshot) if is_whole else None
         position = snapshot.position - 1
     return found
+
+
+def _has_its_values(store: Store, snapshot: Snapshot) -> bool:
+    try:
+        if may_refer(snapshot.state):
+            Unpacker(store).state(snapshot.state)
+    except (BadValue, *UNREADABLE):
+        return False
+    return True
 
 
 def _fingerprint(snapshot: Snapshot) -> object:

@@ -16,7 +16,8 @@ if the thread still ends with that earlier commit, so of two writers one gets `T
 All journals of a log share a `CommitQueue`. Whoever waits on it first writes everything that is
 queued in one transaction, so concurrent threads share a flush of the disk.
 
-A commit also carries the caches that are due: the thread's summary, and at times a snapshot.
+A commit also carries its large values, and the caches that are due: the thread's summary, and at
+times a snapshot.
 """
 
 import os
@@ -24,24 +25,26 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import copy
 
 from eventgraph.core import events as ev
-from eventgraph.core.codec.wire import Wire, to_json
+from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import EventgraphError, StorageError, ThreadBusy
 from eventgraph.core.fold import apply
-from eventgraph.core.state import Thread
+from eventgraph.core.large import LargeValue
+from eventgraph.core.state import Thread, dump_snapshot
 from eventgraph.core.status import Status
+from eventgraph.log.packing import Packer, snapshot_of
 from eventgraph.log.reader import Folded, Topologies
 from eventgraph.log.store import (
     Append,
     AppendStore,
     Commit,
+    NewSnapshot,
     NewThread,
-    Snapshot,
     commit_hash,
-    snapshot_of,
 )
 from eventgraph.log.views import summarise
 
@@ -51,6 +54,9 @@ SNAPSHOT_BYTES_MIN = 16 * 1024
 """Less log than this folds in a millisecond or two, and is not worth a snapshot."""
 SNAPSHOT_BYTES_MAX = 2**29
 """A store's rows end at about 1 GB. A larger state is folded from its events instead."""
+
+_LARGE_BYTES_PER_STORED = 128
+"""How many bytes of large values count as one of log. Most may be repeats, which take no space."""
 
 _LISTED_WHILE_RUNNING = frozenset({ev.Claimed, ev.Slept, ev.Woke, ev.Postponed})
 _TAKING_UP = frozenset({ev.Claimed, ev.Submitted, ev.Answered})
@@ -75,7 +81,7 @@ class CommitQueue:
     is_audited = False
 
     def __init__(self, store: AppendStore) -> None:
-        self._store = store
+        self.store = store
         self._queued: deque[Ticket] = deque()
         self._writing = threading.Lock()
 
@@ -98,7 +104,7 @@ class CommitQueue:
         # Tickets leave the queue last. If Ctrl-C lands here the next waiter repeats the write,
         # which the store accepts.
         try:
-            outcomes = self._store.append([ticket.append for ticket in batch])
+            outcomes = self.store.append([ticket.append for ticket in batch])
         except StorageError as error:
             outcomes = [error] * len(batch)
         for ticket, outcome in zip(batch, outcomes, strict=True):
@@ -111,27 +117,51 @@ class CommitQueue:
 
 
 class SnapshotPace:
-    """A snapshot is taken once the log since the last is twice the state's size.
+    """A snapshot is taken once it pays twice over, both in reading and in space.
 
-    That bounds the work of reopening, adds at most half to the file, and never copies a state that
-    only grows.
+    The log since the last one, with its large values, must be twice the state's size. That bounds
+    the work of reopening, and never copies a state that only grows. And the space which that log
+    takes must be twice what the snapshot adds, in which a large value that is stored is free.
     """
 
-    def __init__(self, unsnapped_bytes: int = 0) -> None:
-        self._unsnapped_bytes, self._due = unsnapped_bytes, SNAPSHOT_BYTES_MIN
+    def __init__(self, store: AppendStore, event_bytes: int = 0, large_bytes: int = 0) -> None:
+        self._store, self._event_bytes, self._large_bytes = store, event_bytes, large_bytes
+        self._read_due, self._stored_due = SNAPSHOT_BYTES_MIN, 0
 
-    def after(self, commit: Commit, thread: Thread) -> Snapshot | None:
-        """The snapshot to store with this commit, which `thread` has just folded, if one is due."""
-        self._unsnapped_bytes += len(commit.events)
-        if self._unsnapped_bytes < self._due:
+    def after(
+        self, commit: Commit, thread: Thread, large_bytes: int, values: Sequence[LargeValue] = ()
+    ) -> NewSnapshot | None:
+        """The snapshot to store with this commit, which `thread` has just folded, if one is due.
+
+        `large_bytes` is the size of the commit's large values, and `values` those still to store.
+        """
+        self._event_bytes += len(commit.events)
+        self._large_bytes += large_bytes
+        if (read := self._event_bytes + self._large_bytes) < self._read_due:
+            return None
+        stored = self._event_bytes + self._large_bytes // _LARGE_BYTES_PER_STORED
+        if stored < self._stored_due:
+            return None
+        size = len(dump_snapshot(thread))
+        self._read_due = max(2 * size, SNAPSHOT_BYTES_MIN)
+        if read < self._read_due or size > SNAPSHOT_BYTES_MAX:
+            self._read_due = max(self._read_due, read * 3 // 2)
             return None
         snapshot = snapshot_of(thread, commit)
-        self._due = max(2 * len(snapshot.state), SNAPSHOT_BYTES_MIN)
-        if self._unsnapped_bytes < self._due:
-            self._due = max(self._due, self._unsnapped_bytes * 3 // 2)
+        self._stored_due = 2 * self._cost(snapshot, values)
+        if stored < self._stored_due:
+            self._stored_due = max(self._stored_due, stored * 3 // 2)
             return None
-        self._unsnapped_bytes = 0
-        return snapshot if len(snapshot.state) <= SNAPSHOT_BYTES_MAX else None
+        self._event_bytes = self._large_bytes = 0
+        return snapshot
+
+    def _cost(self, snapshot: NewSnapshot, beside: Sequence[LargeValue]) -> int:
+        """The bytes that it adds to the store. `beside` are the values of its own commit."""
+        free = {value.digest for value in beside}
+        with suppress(StorageError):  # If the store is out of reach, the commit will say so.
+            free |= {v.digest for v in snapshot.values if self._store.has_value(v.digest)}
+        new = (value.content for value in snapshot.values if value.digest not in free)
+        return len(snapshot.state) + sum(map(len, new))
 
 
 class Journal:
@@ -172,7 +202,9 @@ class Journal:
         self._urgent = self._unsummarised = self._takes_up = False
         self._adopted: dict[str, bytes] = {}
         self._unchecked: deque[Ticket] = deque()
-        self._pace = SnapshotPace(start.folded_bytes) if keeps_caches else None
+        self._packer = Packer(start.thread)
+        pace = SnapshotPace(queue.store, start.event_bytes, start.large_bytes)
+        self._pace = pace if keeps_caches else None
         self._is_listed = keeps_caches and not (isinstance(target, NewThread) and target.deleted)
 
     def record(self, event: ev.Event) -> None:
@@ -271,7 +303,9 @@ class Journal:
         return self._target
 
     def _take_append(self, now: int) -> Append:
-        thread, events = self.thread, to_json(self._buffer)
+        thread = self.thread
+        events, values = self._packer.pack(self._buffer, thread)
+        large_bytes = sum(len(value.content) for value in values) if values else 0
         fields = thread.position - len(self._buffer) + 1, thread.position, thread.step, now, events
         previous, self.hash = self.hash, commit_hash(self.hash, *fields)
         listed = self._unsummarised or thread.status is not Status.RUNNING
@@ -284,10 +318,11 @@ class Journal:
             previous,
             commit,
             summarise(thread, now) if listed and self._is_listed else None,
-            self._pace.after(commit, thread) if self._pace else None,
+            self._pace.after(commit, thread, large_bytes, values) if self._pace else None,
             self._adopted,
             self.owner,
             takes_up,
+            values,
         )
         self._buffer, self._adopted = [], {}
         self._urgent = self._unsummarised = False

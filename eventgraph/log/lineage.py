@@ -3,19 +3,23 @@
 A fork stores only its own commits. So a thread's history is a row of segments, from its oldest
 ancestor's to its own, and one hash chain runs through them all. `Lineage.read` follows that chain a
 page at a time, and tells damage from a deletion or a redaction that came in between two pages.
+
+Events and snapshots come with their large values, unless they are read from an `outline`.
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from typing import NamedTuple
-
-import msgspec
+from collections.abc import Iterator, Sequence
+from copy import copy
+from math import inf
+from typing import NamedTuple, Self
 
 from eventgraph.core.errors import CorruptLog, ThreadBusy, UnknownThread
-from eventgraph.core.events import AnyEvent, Event, Forked
-from eventgraph.core.state import Thread, load_snapshot
+from eventgraph.core.events import Event, Forked
+from eventgraph.core.state import Thread
+from eventgraph.log.large import BadValue
+from eventgraph.log.packing import UNREADABLE, Unpacker
 from eventgraph.log.store import (
+    PAGE_BYTES_MAX,
     Call,
     Commit,
     ReadStore,
@@ -42,12 +46,26 @@ class Lineage:
 
     def __init__(self, store: ReadStore, row: ThreadRow) -> None:
         self._store, self.row, self.name = store, row, row.name
+        self._bytes_max, self._whole = inf, ""
         self._segments = [_Segment(row, LATEST)]
         for parent in () if row.parent is None else store.ancestors(row):
             self._segments.insert(0, _Segment(parent, min(row.base, self._segments[0].last)))
             row = parent
         if row.parent is not None:
             raise self.damage(1, "the thread that it was forked from is missing")
+
+    def outline(self, bytes_max: int = 0, *, whole: str = "") -> Self:
+        """The same thread, with stand-ins for the large values, which are then never read.
+
+        Those of up to `bytes_max` are read all the same, unless they are binary, and so are all in
+        the events of the type `whole`. Nothing that an outline gives may be stored again.
+        """
+        outline = copy(self)
+        outline._bytes_max, outline._whole = bytes_max, whole
+        return outline
+
+    def unpacker(self) -> Unpacker:
+        return Unpacker(self._store, self._bytes_max, self._whole)
 
     def shares(self, thread: str, position: int) -> bool:
         """Whether that position of that thread, if it exists, is part of this one's history."""
@@ -92,49 +110,60 @@ class Lineage:
             commit = found and self._store.commit_at(row.id, found.position)
             if found and commit and found.digest == snapshot_digest(commit.hash, found.state):
                 try:
-                    thread = load_snapshot(found.state)
-                except (msgspec.DecodeError, RecursionError):
+                    thread = self.unpacker().state(found.state)
+                except (BadValue, *UNREADABLE):
                     continue
                 if (thread.position, thread.step) == (found.position, found.step):
                     return thread
         return None
 
-    def read(self, start: int = 1) -> Iterator[tuple[Commit, Sequence[Event]]]:
+    def read(
+        self, start: int = 1, unpacker: Unpacker | None = None
+    ) -> Iterator[tuple[Commit, Sequence[Event]]]:
         """The commits from the one that holds `start`, each with its events, up to a fork point.
 
-        Raises `CorruptLog` on reaching a commit that breaks the chain, and not before.
+        The events before `start` are outlines. Raises `CorruptLog` on reaching a commit that breaks
+        the chain or has lost a value, and not before.
         """
-        decode = decoder()
+        unpack = (unpacker or self.unpacker()).events
         position = 1
         if start > 1 and (holder := self.commit_at(start)):
             position = holder.position
         previous = self.hash_before(position)
         for row, last in self._segments:
-            while position <= last:
-                page = self._store.read(row.id, position, last, _PAGE_COMMITS)
-                for commit in page:
-                    try:
-                        fields = position, commit.last, commit.step, commit.time_us, commit.events
-                        expected = position, commit_hash(previous, *fields)
-                        whole = (commit.position, commit.hash) == expected
-                        events = decode(commit.events) if whole else []
-                    except (TypeError, OverflowError, RecursionError, msgspec.DecodeError) as error:
-                        raise self._unreadable(position, error) from None
-                    if not events or len(events) != commit.last - commit.position + 1:
-                        if self.hash_before(position) != previous:
-                            raise self.redacted()
-                        raise self.damage(position, "an event there was changed or removed")
-                    if position == row.base + 1 and (type(events[0]) is Forked) != (position > 1):
-                        raise self.damage(position, "its fork point was changed")
-                    previous, position = commit.hash, min(commit.last, last) + 1
-                    yield (
-                        commit,
-                        events if commit.last <= last else events[: position - commit.position],
-                    )
-                if len(page) < _PAGE_COMMITS:
-                    break
+            for commit in self._commits(row.id, position, last):
+                try:
+                    fields = position, commit.last, commit.step, commit.time_us, commit.events
+                    expected = position, commit_hash(previous, *fields)
+                    intact = (commit.position, commit.hash) == expected
+                    wanted = start - position, last + 1 - position
+                    events = unpack(commit.events, *wanted) if intact else []
+                except BadValue as error:
+                    raise self._lost_value(commit, error) from None
+                except UNREADABLE as error:
+                    raise self._unreadable(position, error) from None
+                if not events or len(events) != commit.last - commit.position + 1:
+                    if self.hash_before(position) != previous:
+                        raise self.redacted()
+                    raise self.damage(position, "an event there was changed or removed")
+                if position == row.base + 1 and (type(events[0]) is Forked) != (position > 1):
+                    raise self.damage(position, "its fork point was changed")
+                previous, position = commit.hash, min(commit.last, last) + 1
+                yield (
+                    commit,
+                    events if commit.last <= last else events[: position - commit.position],
+                )
             if position <= (max(row.reached, row.base + 1) if last == LATEST else last):
                 raise self.damage(position, "the events from there on are missing")
+
+    def _commits(self, thread: int, first: int, last: int) -> Iterator[Commit]:
+        """Unchecked, but the next page is read only once the caller has accepted the last."""
+        while first <= last:
+            page = self._store.read(thread, first, last, _PAGE_COMMITS)
+            yield from page
+            if len(page) < _PAGE_COMMITS and sum(len(c.events) for c in page) < PAGE_BYTES_MAX:
+                return
+            first = page[-1].last + 1
 
     def disorder(self, position: int) -> CorruptLog:
         """The error for what looked like another writer's commit, but cannot be found."""
@@ -166,6 +195,11 @@ class Lineage:
             message = f"Thread {self.name!r} was deleted while it was read."
             raise UnknownThread(message, thread=self.name)
 
+    def _lost_value(self, commit: Commit, error: BadValue) -> CorruptLog | ThreadBusy:
+        if self.commit_at(commit.position) != commit:
+            return self.redacted()
+        return self.damage(commit.position, str(error))
+
     def _unreadable(self, position: int, error: Exception) -> CorruptLog:
         """Events are decoded only once their hash is right, so an unknown word is no damage."""
         if (unknown := unknown_word(error)) is None:
@@ -182,8 +216,3 @@ def unknown_word(error: Exception) -> str | None:
     """What a decoder refused, if that was a type of event, a status or another fixed word."""
     found = re.fullmatch(r"Invalid (?:enum )?value ('\w+') - at `.*\.(\w+)`", str(error))
     return f"the {found[2]} {found[1]}" if found else None
-
-
-@cache
-def decoder() -> Callable[[bytes], Sequence[Event]]:
-    return msgspec.json.Decoder(list[AnyEvent]).decode  # Built late: it takes milliseconds.

@@ -1,7 +1,7 @@
 """The thread list and the inbox, read from summaries so that no thread has to be folded.
 
 A summary is only a cache. One that is missing, damaged or behind its thread is made anew from the
-events as the list is read.
+events as the list is read. No large value is read for it, but for those of open questions.
 """
 
 import dataclasses
@@ -12,12 +12,24 @@ import msgspec
 from msgspec.structs import replace
 
 from eventgraph.core.errors import CorruptLog, UnknownThread
+from eventgraph.core.events import Asked
+from eventgraph.core.large import LARGE_BYTES
 from eventgraph.core.status import Status
+from eventgraph.log.reader import Folded, ThreadReader
 from eventgraph.log.store import Listing, Query, Summary
 from eventgraph.log.threads import Threads
-from eventgraph.log.views import ThreadInfo, asks_while_running, describe, interrupts_of, summarise
+from eventgraph.log.views import (
+    ThreadInfo,
+    asks_while_running,
+    describe,
+    has_large_question,
+    interrupts_of,
+    summarise,
+)
 
 _PAGE_THREADS = 200
+_REPLY_BYTES_MAX = 3 * LARGE_BYTES
+"""A summary names the models that replied. This is a reply's size, without its large parts."""
 
 
 class ThreadList:
@@ -26,16 +38,22 @@ class ThreadList:
     def __init__(self, threads: Threads) -> None:
         self._threads, self._store = threads, threads.store
 
-    def infos(self, query: Query, status: Status | None = None) -> Iterator[ThreadInfo]:
-        """The lines that match. A summary that is missing or wrong is repaired on the way."""
+    def infos(
+        self, query: Query, status: Status | None = None, *, outline: bool = False
+    ) -> Iterator[ThreadInfo]:
+        """The lines that match. A summary that is missing or wrong is repaired on the way.
+
+        In an `outline`, questions may have stand-ins for their large values.
+        """
         self.restore_summaries()
         if status is not None:  # A crashed thread is stored as running: only its claim differs.
             query = replace(query, status="running" if status is Status.CRASHED else status.value)
         for listing in self.listings(query):
             with suppress(UnknownThread):  # Deleted meanwhile.
-                info = self._info(listing)
+                info, summary = self._info(listing)
                 if status in (None, info.status):
-                    yield info
+                    is_cut = info.interrupts and not outline and has_large_question(summary)
+                    yield self._with_questions(info) if is_cut else info
 
     def listings(self, query: Query) -> Iterator[Listing]:
         """The stored rows that match, unchecked, read a page at a time."""
@@ -65,28 +83,43 @@ class ThreadList:
     def repair_summary(self, name: str) -> tuple[Summary, Status]:
         """Make the thread's summary anew from its events, and store it."""
         reader = self._threads.reader(name)
-        folded, status = reader.fold_with_status()
+        folded, status = _with_whole_questions(reader)
         summary = summarise(folded.thread, folded.time_us)
         self._store.summarise(reader.row.id, summary)
         return summary, status
 
-    def _info(self, listing: Listing) -> ThreadInfo:
+    def _info(self, listing: Listing) -> tuple[ThreadInfo, Summary]:
+        """The line, and the summary that it was made from."""
         summary = listing.summary
         with suppress(ValueError, IndexError, OverflowError, msgspec.DecodeError):
             status = Status(summary.status)
             if status is not Status.RUNNING and summary.position == listing.last:
-                return describe(listing, summary, status)
+                return describe(listing, summary, status), summary
             if status is Status.RUNNING and self._store.is_alive(summary.owner or ""):
                 info = describe(listing, summary, status)
-                return self._with_questions(info) if asks_while_running(summary) else info
+                return self._with_questions(info) if asks_while_running(summary) else info, summary
             if status is Status.RUNNING and self._is_unmoved(listing):
-                return describe(listing, summary, Status.CRASHED)
-        return describe(listing, *self.repair_summary(listing.name))
+                return describe(listing, summary, Status.CRASHED), summary
+        summary, status = self.repair_summary(listing.name)
+        return describe(listing, summary, status), summary
 
     def _with_questions(self, info: ThreadInfo) -> ThreadInfo:
-        thread = self._threads.reader(info.thread).fold().thread
-        return dataclasses.replace(info, interrupts=interrupts_of(info.thread, thread))
+        folded, _ = _with_whole_questions(self._threads.reader(info.thread))
+        return dataclasses.replace(info, interrupts=interrupts_of(info.thread, folded.thread))
 
     def _is_unmoved(self, listing: Listing) -> bool:
         """False if the runner is gone only because it finished while the list was being read."""
         return self._threads.reader(listing.name).row.reached == listing.summary.position
+
+
+def _with_whole_questions(reader: ThreadReader) -> tuple[Folded, Status]:
+    """An outline of the thread's state, in which the open questions are whole."""
+    folded, status = reader.outline(_REPLY_BYTES_MAX).fold_with_status()
+    unread = {each.position: each.question for each in folded.thread.waiting() if each.question}
+    if unread:
+        for entry in reader.outline(whole="asked").entries(min(unread) - 1):
+            if isinstance(entry.event, Asked) and entry.position in unread:
+                unread.pop(entry.position).value = entry.event.question
+                if not unread:
+                    break
+    return folded, status

@@ -95,7 +95,7 @@ class Log:
 
     def topology(self, thread: str, *, at: int | str | None = None) -> Topology:
         """The structure of the graph that the thread follows."""
-        return self._threads.reader(thread).fold(at).thread.top.topology
+        return self._threads.reader(thread).outline().fold(at).thread.top.topology
 
     def history(self, thread: str) -> list[Step]:
         """One line for each step, oldest first, so that `history(thread)[n].step == n`."""

@@ -23,6 +23,7 @@ goes through one loop, `ThreadReader._fold`. In this example the node "count" ad
     the state after each commit, without snapshots     `fold_commits`
     summaries                                          `steps`, `effects`
     relatives                                          `children`, `child_at`, `callers`, `sources`
+    any of these without reading large values          `outline`, first
 
 A reader checks the hash chain as it goes, and raises `CorruptLog` on reaching damage, not before.
 It keeps no position of its own, so OS threads can share one, and each read sees the latest commit.
@@ -33,7 +34,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain, islice
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -48,7 +49,7 @@ from eventgraph.core.fold import AppliedWrite, TopologyLookup, apply, settled_st
 from eventgraph.core.state import LoggedChild, Thread, effect_slot
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.core.topology import Topology, digest_of
-from eventgraph.log.lineage import Lineage, decoder
+from eventgraph.log.lineage import Lineage
 from eventgraph.log.store import (
     Commit,
     ReadStore,
@@ -86,11 +87,6 @@ class Topologies:
         return self._known[digest]
 
 
-def events_of(commit: Commit) -> Sequence[Event]:
-    """The events of a commit that a reader has given, and so has checked."""
-    return decoder()(commit.events)
-
-
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, StopIteration, AssertionError)
 """What the fold raises on an event that does not follow from those before it."""
 
@@ -109,8 +105,17 @@ class Folded(Struct):
     hash: bytes = b""
     """The hash of the commit that holds the last event folded."""
     time_us: int = 0
-    folded_bytes: int = 0
-    """How much log was read after the snapshot."""
+    event_bytes: int = 0
+    large_bytes: int = 0
+    """How much was read after the snapshot, of events and of their large values."""
+
+
+class FoldedCommit(NamedTuple):
+    thread: Thread
+    commit: Commit
+    events: Sequence[Event]
+    large_bytes: int
+    """The size of the large values in its events."""
 
 
 class FoldedEvent(Struct, frozen=True):
@@ -205,7 +210,7 @@ class ThreadReader(Lineage):
         if before is None or before.last < position:
             return before.step if before else 0
         # The fork point is inside that commit, whose step may be one that the fork never took.
-        *_, last = islice(self.entries(before.position - 1), position - before.position)
+        *_, last = islice(self.outline().entries(before.position - 1), position - before.position)
         return last.step - _is_inside_step(last.event)
 
     def _path(self, position: int, event: Event, hosts: dict[int, TaskPath]) -> TaskPath:
@@ -223,7 +228,7 @@ class ThreadReader(Lineage):
 
     def _read_host(self, scope: int, used_at: int, hosts: dict[int, TaskPath]) -> TaskPath:
         """A scope is the position of the event that opened it, which may precede what was read."""
-        opening = next(self.entries(scope - 1)).event if 0 < scope < used_at else None
+        opening = next(self.outline().entries(scope - 1)).event if 0 < scope < used_at else None
         return self._path(scope, opening, hosts) if type(opening) is ev.SubgraphEntered else ()
 
     # The state at one place.
@@ -291,11 +296,12 @@ class ThreadReader(Lineage):
 
     def _fold_until(self, folded: Folded, position: int, step: int) -> bool:
         """Fold up to `position` or the commit of `step`. False if the thread ends before both."""
-        thread = folded.thread
+        thread, unpacker = folded.thread, self.unpacker()
         # Start at the commit that is already folded, for its hash, and to check the chain from it.
-        for commit, events in self.read(max(thread.position, 1)):
+        for commit, events in self.read(max(thread.position, 1), unpacker):
             folded.hash, folded.time_us = commit.hash, commit.time_us
-            folded.folded_bytes += len(commit.events)
+            folded.event_bytes += len(commit.events)
+            folded.large_bytes = unpacker.loaded_bytes
             if commit.position <= thread.position or commit.last > position:
                 first = commit.position - 1
                 events = events[thread.position - first : position - first]
@@ -373,13 +379,14 @@ class ThreadReader(Lineage):
             yield entry
             self._fold(thread, (entry.event,))
 
-    def fold_commits(self) -> Iterator[tuple[Thread, Commit]]:
+    def fold_commits(self) -> Iterator[FoldedCommit]:
         """Each commit of the thread's own, with the state just after it. No snapshot is used."""
-        thread = Thread()
-        for commit, events in self.read():
+        thread, unpacker = Thread(), self.unpacker()
+        for commit, events in self.read(1, unpacker):
+            large_bytes, unpacker.loaded_bytes = unpacker.loaded_bytes, 0
             self._fold(thread, events)
             if thread.position > self.row.base:
-                yield thread, commit
+                yield FoldedCommit(thread, commit, events, large_bytes)
 
     def steps(self) -> Iterator[Step]:
         """The first input and then each committed step, with the channels that it wrote.
@@ -390,7 +397,7 @@ class ThreadReader(Lineage):
         """
         thread, has_input, must_fold = Thread(), False, False
         written: dict[str, None] = {}
-        for commit, events in self.read():
+        for commit, events in self.outline().read():
             for position, event in enumerate(events, commit.position):
                 if type(event) is ev.ChannelWritten:
                     if event.scope == ev.TOP and (event.node is not None or not has_input):
@@ -410,7 +417,7 @@ class ThreadReader(Lineage):
     def _channels_written(self, thread: Thread, position: int, event: Event) -> dict[str, None]:
         """Fold `thread` on through `event`, which is at `position`."""
         applied: list[AppliedWrite] = []
-        self.advance(thread, position - 1)
+        self.outline().advance(thread, position - 1)
         self._fold(thread, (event,), applied)
         return {each.write.channel: None for each in applied}
 
@@ -456,7 +463,7 @@ class ThreadReader(Lineage):
 
     def logged_children(self) -> list[ChildRecord]:
         """What the thread has logged of each child, over its whole history."""
-        commits = (enumerate(events, commit.position) for commit, events in self.read())
+        commits = (enumerate(events, commit.position) for commit, events in self.outline().read())
         return children_in(chain.from_iterable(commits))
 
     def children(self) -> Iterator[tuple[LoggedChild, "ThreadReader"]]:

@@ -5,12 +5,15 @@ under its own locks, and adds the statements that depend on how it keys commits 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 from msgspec.structs import asdict
 
-from eventgraph.log.store import Query, ThreadRow
+from eventgraph.core.large import LargeValue
+from eventgraph.log.large import ValueTables
+from eventgraph.log.store import NewSnapshot, Query, ThreadRow, ValueRow
 
 _FORMAT_1_LEDGER_MARK = "\0"
 """Format 1 stores no kind. It ends a ledger's name with this, which no thread's name can hold."""
@@ -99,6 +102,8 @@ class SqlStore(ABC):
     """The methods of `Store` and `Editor` whose SQL is portable."""
 
     _dialect: ClassVar[Dialect]
+    _let_go: set[bytes]
+    """In an edit, the digests of the large values that have lost a holder."""
 
     @abstractmethod
     def _read(self, sql: str, **parameters: object) -> list[Any]: ...
@@ -143,6 +148,33 @@ class SqlStore(ABC):
     def digests(self) -> Sequence[str]:
         return [self._text(digest) for (digest,) in self._read("SELECT digest FROM topologies")]
 
+    # Large values.
+
+    def large_value(self, digest: bytes) -> ValueRow | None:
+        return ValueTables(self._read).row(digest)
+
+    def has_value(self, digest: bytes) -> bool:
+        return ValueTables(self._read).has(digest)
+
+    def hold(self, thread: int, position: int, values: Iterable[LargeValue]) -> None:
+        ValueTables(self._write).hold(thread, position, values)
+
+    def let_go(self, thread: int, after: int) -> None:
+        self._let_go.update(ValueTables(self._write).let_go(thread, after))
+
+    def _hold_anew(self, thread: int, snapshot: NewSnapshot) -> None:
+        """Hold a rebuilt snapshot's values, and mend those that an earlier one had."""
+        self.hold(thread, snapshot.position, snapshot.values)
+        for value in snapshot.values:
+            ValueTables(self._write).put(value)
+
+    @contextmanager
+    def _collecting(self) -> Iterator[None]:
+        """Around an edit, inside its transaction."""
+        self._let_go = set()
+        yield
+        ValueTables(self._write).collect(self._let_go)
+
     # The mailbox.
 
     def offer(self, thread: int, token: str, body: bytes) -> None:
@@ -181,6 +213,7 @@ class SqlStore(ABC):
 
     def cut(self, thread: int, position: int) -> int:
         position = max(position, self._read(_LAST_FORK_POINT, thread=thread)[0][0] or 0)
+        self.let_go(thread, position)
         self._prune_all(self._drop_after(thread, position))
         return position
 
@@ -200,6 +233,7 @@ class SqlStore(ABC):
         if not (found := self._read(sql, thread=thread)):
             return []
         [(parent, needed)] = found
+        self.let_go(thread, needed or 0)
         children = self._drop_after(thread, needed or 0)
         if needed is not None:
             return children

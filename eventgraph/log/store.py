@@ -3,7 +3,7 @@
 A store keeps each thread as a chain of commits. It appends a commit only after the one that the
 writer expects, and reads commits back by position. It knows nothing of events or graphs.
 
-    ReadStore    finds threads, and reads their commits, snapshots and topologies
+    ReadStore    finds threads, and reads their commits, snapshots, topologies and large values
     AppendStore  stores batches of commits
     ListStore    keeps the summaries behind the thread list
     Claims       says whether a thread's runner is alive
@@ -22,7 +22,8 @@ from typing import Literal, Protocol, TypeAlias, TypeGuard
 from msgspec import Struct
 
 from eventgraph.core.errors import CorruptLog, StorageError
-from eventgraph.core.state import SNAPSHOT_LAYOUT, Thread, dump_snapshot
+from eventgraph.core.large import LargeValue
+from eventgraph.core.state import SNAPSHOT_LAYOUT
 
 Durability: TypeAlias = Literal["full", "normal"]
 Copied: TypeAlias = Literal["import", "backup"]
@@ -31,6 +32,9 @@ Kind: TypeAlias = Literal["ledger"]
 
 FORMAT_VERSION = 2
 """The version of the tables, the events and the exports. Each earlier one is read too."""
+
+PAGE_BYTES_MAX = 2**20
+"""A read of commits ends with the one that takes their events to this size."""
 
 
 class ThreadRow(Struct, frozen=True):
@@ -96,6 +100,18 @@ class Snapshot(Struct, frozen=True):
     digest: bytes
 
 
+class NewSnapshot(Snapshot, frozen=True):
+    values: Sequence[LargeValue] = ()
+    """The large values that it refers to."""
+
+
+class ValueRow(Struct, frozen=True):
+    """A large value as it is stored: its content or, if it has a `base`, a delta from that one."""
+
+    base: bytes | None
+    data: bytes
+
+
 class Call(Struct, frozen=True):
     """The place in a thread at which it delegated."""
 
@@ -123,12 +139,17 @@ class Append(Struct, frozen=True):
     expected: bytes
     commit: Commit
     summary: Summary | None = None
-    snapshot: Snapshot | None = None
+    snapshot: NewSnapshot | None = None
     topologies: dict[str, bytes] = {}
     owner: str | None = None
     """The claim that it is made under, if a run makes it."""
     takes_up: bool = False
     """With it, the thread stops being a copy."""
+    values: Sequence[LargeValue] = ()
+    """The large values that the commit refers to, each after any base of its own among them."""
+
+    def all_values(self) -> Sequence[LargeValue]:
+        return [*self.values, *self.snapshot.values] if self.snapshot else self.values
 
 
 class Listing(Struct, frozen=True):
@@ -189,7 +210,10 @@ class ReadStore(Protocol):
         """The id and name of each ledger whose id is above `after`."""
 
     def read(self, thread: int, first: int, last: int, limit: int) -> list[Commit]:
-        """The commits that start at positions `first` to `last`, in order."""
+        """The commits that start at positions `first` to `last`, in order.
+
+        They are at most `limit`, and fewer where they reach `PAGE_BYTES_MAX`.
+        """
 
     def commit_at(self, thread: int, position: int) -> Commit | None:
         """The last commit that starts at or before `position`."""
@@ -199,6 +223,9 @@ class ReadStore(Protocol):
 
     def topology(self, digest: str) -> bytes | None: ...
 
+    def large_value(self, digest: bytes) -> ValueRow | None:
+        """Unchecked. `large.ContentReader` makes the content of it."""
+
 
 class AppendStore(Protocol):
     def append(self, batch: Sequence[Append]) -> Sequence[int | StorageError | None]:
@@ -207,6 +234,9 @@ class AppendStore(Protocol):
         A store that can lose a claim gives an error for each append that is made under it.
         Repeating an append that is already stored succeeds.
         """
+
+    def has_value(self, digest: bytes) -> bool:
+        """Whether that large value is stored, so that one more holder would cost nothing."""
 
 
 class ListStore(Protocol):
@@ -290,7 +320,13 @@ class Editor(Store, Protocol):
     def rewrite(self, thread: int, commit: Commit) -> None:
         """Replace the events and the hash of the commit at that position."""
 
-    def recache(self, thread: int, snapshots: Iterable[Snapshot]) -> None:
+    def hold(self, thread: int, position: int, values: Iterable[LargeValue]) -> None:
+        """Store large values, for as long as the thread has its commit at that position."""
+
+    def let_go(self, thread: int, after: int) -> None:
+        """Undo the thread's holds past that position. What nobody holds goes as the edit ends."""
+
+    def recache(self, thread: int, snapshots: Iterable[NewSnapshot]) -> None:
         """Replace all of the thread's snapshots."""
 
     def digests(self) -> Sequence[str]:
@@ -430,9 +466,3 @@ def is_outdated(snapshot: Snapshot, commit: Commit) -> bool:
     """Whether an earlier release took the snapshot. It is then intact, but never used."""
     earlier = (b"%d" % layout for layout in reversed(range(1, int(SNAPSHOT_LAYOUT))))
     return any(snapshot.digest == snapshot_digest(commit.hash, snapshot.state, n) for n in earlier)
-
-
-def snapshot_of(thread: Thread, commit: Commit) -> Snapshot:
-    """A snapshot of `thread`, which is folded up to the end of `commit`."""
-    state = dump_snapshot(thread)
-    return Snapshot(thread.position, thread.step, state, snapshot_digest(commit.hash, state))

@@ -167,7 +167,8 @@ class Threads:
     ) -> Journal:
         name = source.name
         folded = source.fold(at)
-        folded.folded_bytes = 0  # No snapshot: a fork's size does not depend on its history.
+        # No snapshot: a fork's size does not depend on its history.
+        folded.event_bytes = folded.large_bytes = 0
         target = NewThread(to, source.row.id, folded.thread.position, call=call)
         journal = self.journal(to, target, folded)
         policy = _inheriting(policy, source, folded.thread)
@@ -232,7 +233,7 @@ def _steps_begun(source: ThreadReader, thread: Thread) -> int:
     if last is None or last.last == thread.position:
         return thread.step + (thread.status not in FINISHED)
     with suppress(CorruptLog):  # What precedes the damage may still be forked.
-        commit, (*_, end) = next(source.read(last.position))
+        commit, (*_, end) = next(source.outline().read(last.position))
         return commit.step + (not (isinstance(end, ev.Released) and end.status in FINISHED))
     return thread.step + 1
 

@@ -19,7 +19,7 @@ from eventgraph.log.journal import SnapshotPace
 from eventgraph.log.ledgers import dropping_ledgers
 from eventgraph.log.listing import ThreadList
 from eventgraph.log.reader import ThreadReader, callers_of, check_not_delegated
-from eventgraph.log.store import Call, Editor, Head, NotErased, Snapshot, Store, ThreadRow
+from eventgraph.log.store import Call, Editor, Head, NewSnapshot, NotErased, Store, ThreadRow
 from eventgraph.log.threads import Journals, Threads, busy
 from eventgraph.log.views import LATEST, check_thread_id, summarise
 
@@ -94,7 +94,7 @@ class Upkeep:
     def _is_running(self, row: ThreadRow) -> bool:
         """If the thread's events cannot be read, its summary says who runs it."""
         with suppress(CorruptLog):
-            return self.threads.reader(row.name).fold_with_status()[1] is Status.RUNNING
+            return self.threads.reader(row.name).outline().fold_with_status()[1] is Status.RUNNING
         with suppress(CorruptLog):
             summary = self.store.summary(row.id)
             return bool(summary and summary.owner and self.store.is_alive(summary.owner))
@@ -112,10 +112,10 @@ class LogEdit(Upkeep):
     def recache(self, head: Head) -> None:
         """Replace the thread's snapshots and summary with those of a fresh fold."""
 
-        def snapshots() -> Iterator[Snapshot]:
-            pace = SnapshotPace()
-            for thread, commit in self.threads.reader_of(head.id).fold_commits():
-                if snapshot := pace.after(commit, thread):
+        def snapshots() -> Iterator[NewSnapshot]:
+            pace, reader = SnapshotPace(self.store), self.threads.reader_of(head.id)
+            for thread, commit, _, large_bytes in reader.fold_commits():
+                if snapshot := pace.after(commit, thread, large_bytes):
                     yield snapshot
             # Only now: a damaged thread keeps its summary, which is how a lost tail is noticed.
             self.store.summarise(head.id, summarise(thread, commit.time_us))
@@ -146,7 +146,7 @@ class LogEdit(Upkeep):
         """
         end = self.store.cut(row.id, seen)
         with suppress(CorruptLog, UnknownCheckpoint):  # No fork can read a damaged one's children.
-            thread = ThreadReader(self.store, self.threads.topologies, row).thread_at(end)
+            thread = ThreadReader(self.store, self.threads.topologies, row).outline().thread_at(end)
             for logged in thread.delegates():
                 if child := self.store.child(Call(row.id, logged.position)):
                     self._trim(child, max(logged.reached, child.base + 1))

@@ -18,6 +18,7 @@ from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire, to_json
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.events import TOP, Event, Fault, Spending, Usage
+from eventgraph.core.large import Cutter
 from eventgraph.core.state import Thread, Waiting, due_us
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.log.store import Listing, Summary
@@ -270,14 +271,22 @@ class _Waits(Struct):
     asks: bool | msgspec.UnsetType = msgspec.UNSET
     """The thread is running and had a question open. Those change too fast to be listed."""
     spending: list[Spending] | msgspec.UnsetType = msgspec.UNSET
+    outlined: bool | msgspec.UnsetType = msgspec.UNSET
+    """The questions have stand-ins for their large values, which only the events hold."""
 
 
 _NO_WAITS = _Waits()
 
 
-def summarise(thread: Thread, time_us: int) -> Summary:
+def summarise(thread: Thread, time_us: int, *, outlined: bool = True) -> Summary:
+    """Format 1 has summaries that are not `outlined`, with each question whole."""
     waiting = thread.waiting() if thread.status is Status.INTERRUPTED else ()
     waits = _Waits(list(map(_stored, waiting)), thread.deadline_us)
+    if waits.open and outlined:
+        cutter = Cutter()
+        for row in waits.open:
+            row.value = cutter.cut(row.value)
+        waits.outlined = bool(cutter.values) or msgspec.UNSET
     if thread.status is Status.RUNNING and thread.asks:
         waits.asks = True
     if thread.spending:
@@ -296,6 +305,11 @@ def summarise(thread: Thread, time_us: int) -> Summary:
 def asks_while_running(summary: Summary) -> bool:
     stored = summary.interrupts if summary.status == Status.RUNNING else None
     return stored is not None and msgspec.json.decode(stored, type=_Waits).asks is True
+
+
+def has_large_question(summary: Summary) -> bool:
+    stored = summary.interrupts or b""
+    return b'"outlined"' in stored and msgspec.json.decode(stored, type=_Waits).outlined is True
 
 
 def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:

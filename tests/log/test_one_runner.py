@@ -1,6 +1,7 @@
 """One runner for each thread, among OS threads and real processes."""
 
 import os
+import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -126,7 +127,7 @@ def test_a_run_that_cannot_log_its_end_gives_its_claim_up(db, monkeypatch):
     def fill(state, ctx):
         if ctx.context:
             ctx.context()
-        return {"x": "x" * 100_000}
+        return {"x": random.Random(ctx.thread).randbytes(100_000)}
 
     def fail_another_run():
         """This run holds the same lock all the while."""

@@ -160,11 +160,21 @@ class Platter:
                 for start in range(0, len(operation.data), SECTOR_BYTES):
                     sector = operation.data[start : start + SECTOR_BYTES]
                     offset = operation.offset + start
-                    if files.get(operation.file, b"")[offset : offset + len(sector)] == sector:
+                    old = files.get(operation.file, b"")[offset : offset + len(sector)]
+                    if old == sector:
                         continue
-                    if data := rng.choice([sector, b"", rng.randbytes(len(sector))]):
+                    if data := rng.choice([sector, b"", _torn(old, sector, rng)]):
                         _apply(files, Operation("write", operation.file, offset, data))
         return Platter(files, dict(files))
+
+
+def _torn(old, new, rng):
+    """Noise in place of each byte that the write changes."""
+    noise = bytearray(rng.randbytes(len(new)))
+    for at, (was, will_be) in enumerate(zip(old, new, strict=False)):
+        if was == will_be:
+            noise[at] = was
+    return bytes(noise)
 
 
 def _apply(files, operation):

@@ -7,7 +7,7 @@ from eventgraph.core.state import RETRY
 from eventgraph.engine import effects, host
 from eventgraph.engine.branches import Occurrences, Turns
 from eventgraph.engine.tasks import Attempt, TaskRunner
-from eventgraph.log import reader
+from eventgraph.log import packing
 from eventgraph.log.sqlite import connections, store
 from eventgraph.log.sqlite.store import SqliteStore
 from tests.simulation.acts import ASYNC_ACTS
@@ -82,14 +82,14 @@ def a_failed_commit_passes_for_stored(plant):
 
 
 def a_snapshot_is_wrong(plant):
-    load = reader.load_snapshot
+    load = packing.load_snapshot
 
     def skew(body):
         thread = load(body)
         thread.usage += Usage(1, 1)
         return thread
 
-    plant(reader, "load_snapshot", skew)
+    plant(packing, "load_snapshot", skew)
 
 
 @pytest.mark.parametrize(

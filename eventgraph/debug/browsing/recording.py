@@ -2,6 +2,8 @@
 
 A `Recording` gives two things. A `Moment` is the state just after one event, folded from the
 nearest known state. A `StepRecord` is what happened in one step, which needs no fold.
+
+Steps are read as outlines, without their largest values. So are moments, where that is asked for.
 """
 
 from bisect import bisect_left
@@ -12,12 +14,13 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from eventgraph.core import events as ev
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import CorruptLog, UnknownThread
 from eventgraph.core.events import TOP, Usage
+from eventgraph.core.large import readable
 from eventgraph.core.state import Frame, Question, Thread, Waiting, format_1_kind
 from eventgraph.core.topology import ChannelSpec
 from eventgraph.debug.browsing.threads import position_of, thread_info
@@ -33,6 +36,7 @@ _BOOKMARK_TASKS_MAX = 64  # A state in the middle of a wider step costs too much
 _STEPS_KEPT = 512
 _STEPS_READ_BACK = 16
 _EVENTS_READ_BACK = 2000
+_OUTLINE_BYTES_MAX = 2**18
 
 
 # The state at one position
@@ -98,8 +102,9 @@ class _Moments:
     The log takes no snapshot of a state that only grows, such as a long conversation's.
     """
 
-    def __init__(self, reader: ThreadReader) -> None:
-        self._reader = reader
+    def __init__(self, reader: ThreadReader, *, outline: bool) -> None:
+        self._reader = reader.outline(_OUTLINE_BYTES_MAX) if outline else reader
+        self.is_outline = outline
         self._bookmarks: dict[int, Thread] = {}
         self._last = Thread()
 
@@ -111,6 +116,9 @@ class _Moments:
         sleeps = [each for each in waits if each.kind == "sleep"]
         top = _scope(thread.top, [] if inner else thread.staged)
         subgraph = _scope(inner, thread.staged) if inner else None
+        if self.is_outline:
+            questions = [replace(each, value=readable(each.value)) for each in questions]
+            top, subgraph = _readable(top), subgraph and _readable(subgraph)
         return Moment(position, top, subgraph, questions, sleeps, thread.released, thread.usage)
 
     def _folded(self, position: int) -> Thread:
@@ -174,6 +182,14 @@ def _scope(frame: Frame, staged: list[ev.Write]) -> ScopeState:
     for key, task in frame.in_order():
         pending += (PendingWrite(key, write.channel, write.value) for write in task.writes)
     return ScopeState(frame.step, channels, pending, frame.ready)
+
+
+def _readable(scope: ScopeState) -> ScopeState:
+    return replace(
+        scope,
+        channels={name: h._replace(value=readable(h.value)) for name, h in scope.channels.items()},
+        pending=[write._replace(value=readable(write.value)) for write in scope.pending],
+    )
 
 
 # What happened in one step
@@ -340,7 +356,9 @@ class _StepReader:
         call = self._model_calls.get((task.path, event.key, event.occurrence))
         match event.result:
             case {"message": {"role": "assistant"} as message} if call and event.usage:
-                reply = RecordedReply(call, position, self.step.number, message, event.usage)
+                reply = RecordedReply(
+                    call, position, self.step.number, readable(message), event.usage
+                )
                 self.step.replies.append(reply)
 
     def _stop_tasks(self) -> None:
@@ -356,15 +374,17 @@ class _StepReader:
 class Recording:
     """A thread as far as it had got at the last `refresh`. For one OS thread at a time.
 
-    `head` is its last position, and `info` its line of the thread list.
+    `head` is its last position, and `info` its line of the thread list. With `outline`, its
+    moments have stand-ins for the largest values, until `load_values`.
     """
 
-    def __init__(self, log: Log, thread: str) -> None:
+    def __init__(self, log: Log, thread: str, *, outline: bool = False) -> None:
         self.log, self.thread = log, thread
         self.damage: CorruptLog | None = None
         self.head = 0
         self._reader = read_thread(log, thread)
-        self._moments = _Moments(self._reader)
+        self._outline = self._reader.outline(_OUTLINE_BYTES_MAX)
+        self._moments = _Moments(self._reader, outline=outline)
         self._steps_committed = 0
         self._latest_step: StepRecord | None = None
         self._cached_step = lru_cache(maxsize=_STEPS_KEPT)(self._read_step)
@@ -381,6 +401,11 @@ class Recording:
         self.info = info
         if not self.damage:
             self._end_at(position_of(self.info.checkpoint_id))
+
+    def load_values(self) -> None:
+        if self._moments.is_outline:
+            self._moments = _Moments(self._reader, outline=False)
+            self.moment.cache_clear()
 
     def stop_before(self, damage: CorruptLog) -> None:
         """Let the thread end where it is still whole. Raises `damage` if that does not help."""
@@ -418,6 +443,10 @@ class Recording:
         """The events from there to the head. Any OS thread may call this and `scan_back`."""
         return islice(self._reader.entries(after), max(self.head - after, 0))
 
+    def skim(self, *, after: int) -> Iterator[Entry]:
+        """Like `scan`, with stand-ins for all large values."""
+        return islice(self._reader.outline().entries(after), max(self.head - after, 0))
+
     def scan_back(self, *, before: int) -> Iterator[Entry]:
         for last in range(before - 1, 0, -_EVENTS_READ_BACK):
             after = max(last - _EVENTS_READ_BACK, 0)
@@ -430,12 +459,12 @@ class Recording:
         return max([step.first - 1, *commits]) or None
 
     def _moment(self, position: int) -> Moment:
-        return self._moments.at(position, self.entry(position).event.scope)
+        return self._moments.at(position, next(self.skim(after=position - 1)).event.scope)
 
     def _read_step(self, number: int, _head: int | None) -> StepRecord:
         """`_head` only keys the cache, so that a step that may still grow is read again."""
         after = self._end_of(number - 1) if number else 0
-        entries = islice(self._reader.entries_with_paths(after), max(self.head - after, 0))
+        entries = islice(self._outline.entries_with_paths(after), max(self.head - after, 0))
         return _sum_up_step(number, after + 1, entries)
 
     def _end_at(self, head: int) -> None:
@@ -454,5 +483,5 @@ class Recording:
         if self._latest_step and self._latest_step.number == number:  # Reading forwards.
             return self._latest_step.last
         after = bisect_left(range(1, self.head + 1), number, key=self._steps_by)
-        ends = (each.position for each in self.scan(after=after) if ends_step(each.event) == number)
+        ends = (each.position for each in self.skim(after=after) if ends_step(each.event) == number)
         return next(ends, self.head)

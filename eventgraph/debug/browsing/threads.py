@@ -1,6 +1,7 @@
 """The thread list as an interface needs it: one line, a page, or a family tree.
 
 A thread is listed under the one that delegated to it or, failing that, the one it was forked from.
+The questions in these lines have stand-ins for their large values.
 """
 
 from collections import defaultdict
@@ -26,7 +27,7 @@ def thread_info(log: Log, thread: str) -> ThreadInfo:
     if listed := listing_of(log).summary(thread):
         queries.insert(0, Query(since_us=listed.time_us, before_us=listed.time_us + 1))
     for query in queries:
-        for info in listing_of(log).infos(query):
+        for info in listing_of(log).infos(query, outline=True):
             if info.thread == thread:
                 return info
     raise UnknownThread(f"Thread {thread!r} has been deleted.", thread=thread)
@@ -74,7 +75,7 @@ def thread_page(log: Log, wanted: ThreadFilter, start: PageStart, size: int) -> 
         oldest_first=start.backwards,
         after=(to_microseconds(start.after.updated), start.after.thread) if start.after else None,
     )
-    found = list(islice(listing_of(log).infos(query, wanted.status), size + 1))
+    found = list(islice(listing_of(log).infos(query, wanted.status, outline=True), size + 1))
     if start.after and not found:  # They have all moved up, or been deleted.
         return thread_page(log, wanted, PageStart(), size)
     threads = found[:size]
@@ -87,6 +88,16 @@ def thread_page(log: Log, wanted: ThreadFilter, start: PageStart, size: int) -> 
 
 def thread_count(log: Log) -> int:
     return listing_of(log).count()
+
+
+def question_count(log: Log, threads_max: int) -> int:
+    """How many questions are open, in no more than so many threads."""
+    infos = listing_of(log).infos(Query(with_interrupts=True), outline=True)
+    return sum(islice(filter(None, (len(info.interrupts) for info in infos)), threads_max))
+
+
+def forks_of(log: Log, thread: str, limit: int) -> list[ThreadInfo]:
+    return list(islice(listing_of(log).infos(Query(parent=thread), outline=True), limit))
 
 
 # Families

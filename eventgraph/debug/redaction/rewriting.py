@@ -22,7 +22,7 @@ from eventgraph.core.topology import Topology
 from eventgraph.debug.redaction.secret import Irreplaceable, Leaf, Place, Scrubber, Secret
 from eventgraph.log.reader import Topologies
 
-_SELF_CONTAINED = frozenset({Role.VALUE, Role.TEXT, Role.TYPE_SPEC})
+_SELF_CONTAINED = frozenset({Role.VALUE, Role.TEXT, Role.PROSE, Role.TYPE_SPEC})
 """The roles whose content can be scrubbed without the value that it changes."""
 
 
@@ -76,7 +76,7 @@ class Rewriter:
         return self._edit(place, (self.position, self._strings), text)
 
     def _scrubbed(self, place: Place, content: Content) -> Wire:
-        if content.role is Role.TEXT:
+        if content.role in (Role.TEXT, Role.PROSE):
             return self._secret.hide(content.stored)
         if content.role is Role.TYPE_SPEC:  # The node that asked still checks its answer.
             holds_secret = self._secret.spans(to_json(content.stored).decode())

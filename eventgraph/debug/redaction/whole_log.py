@@ -23,6 +23,7 @@ from eventgraph.core.errors import (
     UnknownThread,
 )
 from eventgraph.core.events import Event, Extension
+from eventgraph.core.state import Thread
 from eventgraph.debug.caseless import fold
 from eventgraph.debug.files import Meter, OnProgress
 from eventgraph.debug.redaction.rewriting import Rewriter, scrubbed_topology
@@ -38,6 +39,7 @@ from eventgraph.debug.redaction.secret import (
 from eventgraph.debug.searching import search
 from eventgraph.log.access import upkeep_of
 from eventgraph.log.log import Log
+from eventgraph.log.packing import Packer, Unpacker, may_refer
 from eventgraph.log.reader import MALFORMED, ThreadReader, Topologies
 from eventgraph.log.store import Commit, Editor, Head, NotErased, Store, commit_hash
 from eventgraph.log.threads import Readers
@@ -279,11 +281,17 @@ def _replace_topologies(plan: _Plan, editor: Editor) -> None:
 
 
 def _rechain(threads: Readers, editor: Editor, edits: _Edits) -> None:
+    """The thread holds its large values anew, so those with the secret lose this holder."""
     thread, position = edits.head.id, edits.first
+    packer, unpacker = Packer(Thread()), Unpacker(editor)
+    editor.let_go(thread, position - 1)
     previous = threads.reader_of(thread).hash_before(position)
     while page := editor.read(thread, position, LATEST, _PAGE_COMMITS):
         for old in page:
             events = edits.commits.get(old.position, old.events)
+            if old.position in edits.commits or may_refer(events):
+                events, values = packer.pack(unpacker.events(events), Thread())
+                editor.hold(thread, old.position, values)
             previous = commit_hash(previous, old.position, old.last, old.step, old.time_us, events)
             editor.rewrite(thread, replace(old, events=events, hash=previous))
         position = page[-1].last + 1

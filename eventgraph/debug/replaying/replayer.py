@@ -124,7 +124,7 @@ def _graph_named(graph: Graph, name: str) -> Graph | None:
 
 
 def _only_thread(log: Log) -> str:
-    listed = listing_of(log).infos(Query())
+    listed = listing_of(log).infos(Query(), outline=True)
     threads = list(islice((info for info in listed if not info.delegated_by), 2))
     if len(threads) != 1:
         raise InvalidArgument(f"The log {log.path!r} does not hold just one thread, so name one.")

@@ -108,6 +108,26 @@ _ADDITIONS = {
         ALTER TABLE threads ADD COLUMN kind text;
         UPDATE threads SET kind = 'ledger' WHERE position(decode('00', 'hex') IN name) > 0;
     """,
+    "large_values": """
+        CREATE TABLE large_values (
+            digest bytea PRIMARY KEY,
+            base bytea,
+            deltas bigint NOT NULL,
+            delta_bytes bigint NOT NULL,
+            data bytea NOT NULL
+        );
+        CREATE INDEX large_values_by_base ON large_values (base) WHERE base IS NOT NULL;
+        ALTER TABLE large_values ALTER data SET STATISTICS 0;
+    """,
+    "holders": """
+        CREATE TABLE holders (
+            thread bigint,
+            digest bytea,
+            position bigint NOT NULL,
+            PRIMARY KEY (thread, digest)
+        );
+        CREATE INDEX holders_by_digest ON holders (digest);
+    """,
 }
 """Each later table, index or `table.column`, with the SQL that adds it. New ones go last.
 

@@ -13,6 +13,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from eventgraph.core.errors import StorageError
+from eventgraph.log.large import ValueTables
 from eventgraph.log.locations import Address
 from eventgraph.log.postgres import schema
 from eventgraph.log.postgres.connections import (
@@ -28,12 +29,14 @@ from eventgraph.log.postgres.server import Connection, Server, TransientError, r
 from eventgraph.log.postgres.upkeep import PostgresHousekeeping
 from eventgraph.log.sql import COPIED, TAKE_UP, Dialect, SqlStore
 from eventgraph.log.store import (
+    PAGE_BYTES_MAX,
     Append,
     Call,
     Commit,
     Editor,
     Head,
     Listing,
+    NewSnapshot,
     NewThread,
     Query,
     Snapshot,
@@ -48,8 +51,11 @@ FROM threads t LEFT JOIN summaries ON thread = id WHERE
 _COMMIT = "position, last, step, time_us, events, hash"
 _COMMIT_AT = last_commit(":thread", _COMMIT, ":position")
 _COMMITS = f"""
-SELECT {_COMMIT} FROM commits WHERE thread = :thread AND position BETWEEN :first AND :last
-ORDER BY position LIMIT :limit
+SELECT {_COMMIT} FROM (
+    SELECT *, sum(length(events)) OVER (ORDER BY position) - length(events) AS bytes_before
+    FROM commits WHERE thread = :thread AND position BETWEEN :first AND :last
+    ORDER BY position LIMIT :limit
+) AS page WHERE bytes_before < {PAGE_BYTES_MAX} ORDER BY position
 """
 _HEADS = f"""
 SELECT t.id, t.name, t.parent, t.base, t.deleted,
@@ -68,6 +74,11 @@ _DROP_AFTER = """
 WITH commits AS (DELETE FROM commits WHERE thread = :thread AND position > :kept),
      snapshots AS (DELETE FROM snapshots WHERE thread = :thread AND position > :kept)
 UPDATE threads SET caller = NULL WHERE caller = :thread AND call > :kept RETURNING id
+"""
+# Writers of the same large value take turns. All take their locks first, and in one order.
+_LOCK_VALUES = f"""
+SELECT pg_advisory_xact_lock({int.from_bytes(b"EVGRval") << 8} + first_byte)
+FROM unnest(:first_bytes::int[]) AS first_byte
 """
 _BY_NAME = "sha256(name) = sha256(:name) AND NOT deleted"
 _SUMMARY_COLUMNS = "s.position, s.time_us, s.status, s.graph, s.owner, s.interrupts, s.due_us"
@@ -201,7 +212,8 @@ class PostgresStore(SqlStore):
         with self._writer.transaction(alone=True):
             editor = copy(self)
             editor._reader = self._writer
-            yield editor
+            with editor._collecting():
+                yield editor
 
     def rewrite(self, thread: int, commit: Commit) -> None:
         sql = """
@@ -210,11 +222,12 @@ class PostgresStore(SqlStore):
         """
         self._write(sql, thread=thread, **asdict(commit))
 
-    def recache(self, thread: int, snapshots: Iterable[Snapshot]) -> None:
+    def recache(self, thread: int, snapshots: Iterable[NewSnapshot]) -> None:
         self._write("DELETE FROM snapshots WHERE thread = :thread", thread=thread)
         with self._writer.session() as session:
             for snapshot in snapshots:
                 _add_snapshot(session.connection, thread, snapshot)
+                self._hold_anew(thread, snapshot)
 
     def add_topology(self, digest: str, text: bytes) -> None:
         with self._writer.session() as session:
@@ -257,7 +270,10 @@ class PostgresStore(SqlStore):
     def _append(self, batch: Sequence[Append]) -> list[int | StorageError | None]:
         # Batches that take their threads in the same order cannot deadlock over them.
         in_order = sorted(enumerate(batch), key=lambda pair: _lock_order(pair[1]))
+        first_bytes = {large.digest[0] for append in batch for large in append.all_values()}
         with self._writer.transaction() as session:
+            if first_bytes:
+                rows(session.connection, _LOCK_VALUES, {"first_bytes": sorted(first_bytes)})
             outcomes = {index: self._add(session, append) for index, append in in_order}
         return [outcomes[index] for index in range(len(batch))]
 
@@ -374,6 +390,9 @@ def _add_commit(connection: Connection, append: Append) -> int | None:
     guard = {"thread": thread, "expected": expected, "listed": append.summary is not None}
     if thread is None or not rows(connection, _INSERT_COMMIT, asdict(append.commit) | guard):
         return _already_stored(connection, append)
+    if values := append.all_values():
+        tables = ValueTables(lambda sql, **given: rows(connection, sql, given))
+        tables.hold(thread, append.commit.position, values)
     if append.summary:
         rows(connection, _PUT_SUMMARY, _summary_row(thread, append.summary))
     if append.snapshot:

@@ -7,6 +7,7 @@ from pathlib import Path
 from psycopg.errors import LockNotAvailable
 
 from eventgraph.core.errors import StorageError
+from eventgraph.log.large import VALUE_FINDINGS
 from eventgraph.log.postgres.connections import ReadPool, Writer
 from eventgraph.log.postgres.schema import TABLES
 from eventgraph.log.postgres.server import LOCK_TIMEOUT_S, Connection, rows
@@ -20,6 +21,8 @@ from eventgraph.log.store import Summary, TextIndex
 READERS_WAIT_S = 5
 """How long `compact` waits for a table. Everyone else queues behind it meanwhile."""
 
+_VALUE_TABLES = "large_values", "holders"
+_WRITERS_TABLES = ", ".join([*TABLES, *_VALUE_TABLES, "offered_answers"])
 _ROWS_AT_ONCE = 200
 # What no hash covers: each finding, and a query for the threads that have it.
 _FINDINGS = {
@@ -40,6 +43,8 @@ _FILE_COLUMNS = {
     "topologies": "digest topology",
     "summaries": "thread position time_us status graph owner interrupts due_us",
     "snapshots": "thread position step digest state",
+    "large_values": "digest base deltas delta_bytes data",
+    "holders": "thread digest position",
 }
 _FILE_TEXTS = {
     *("threads.name", "commits.events", "topologies.digest", "topologies.topology"),
@@ -56,7 +61,7 @@ class PostgresHousekeeping:
         return False
 
     def size(self) -> int:
-        sizes = " + ".join(f"pg_total_relation_size('{table}')" for table in TABLES)
+        sizes = " + ".join(f"pg_total_relation_size('{table}')" for table in self._tables())
         return int(self._readers.rows(f"SELECT {sizes}")[0][0])
 
     def check(self) -> Sequence[str]:
@@ -65,20 +70,24 @@ class PostgresHousekeeping:
             f"thread {id} {finding}"
             for finding, sql in _FINDINGS.items()
             for (id,) in self._readers.rows(f"{sql} ORDER BY 1 LIMIT 10")
+        ] + [
+            finding
+            for finding, sql in VALUE_FINDINGS.items()
+            if "holders" in self._tables() and self._readers.rows(sql)
         ]
 
     def backup(self, path: Path) -> None:
         """The copy is a log file, of one moment."""
-        self._readers.rows("SELECT")  # Gets past the connections that a restart has ended.
+        tables = self._tables()  # It also gets past the connections that a restart has ended.
         with (
             closing(open_writer(path, str(path), "normal")) as file,
             self._readers.connection() as source,
             source.transaction(),
         ):
             source.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-            source.execute(f"LOCK {', '.join(TABLES)} IN ACCESS SHARE MODE")
+            source.execute(f"LOCK {', '.join(tables)} IN ACCESS SHARE MODE")
             with file as connection, transaction(connection):
-                for table in TABLES:
+                for table in tables:
                     _copy(source, file, table)
                 mark_as_backup(connection)
         leave_wal_mode(path)
@@ -86,7 +95,7 @@ class PostgresHousekeeping:
     def erase(self) -> bool:
         """Frees deleted rows' space, and makes nobody wait. Their bytes may stay in the files."""
         with self._readers.connection() as connection:
-            connection.execute(f"VACUUM (SKIP_LOCKED) {', '.join(TABLES)}, offered_answers")
+            connection.execute(f"VACUUM (SKIP_LOCKED) {_WRITERS_TABLES}")
         return False
 
     def compact(self) -> bool:
@@ -95,7 +104,7 @@ class PostgresHousekeeping:
             connection = session.connection
             try:
                 rows(connection, f"SET lock_timeout = '{READERS_WAIT_S}s'")
-                connection.execute(f"VACUUM (FULL, ANALYZE) {', '.join(TABLES)}, offered_answers")
+                connection.execute(f"VACUUM (FULL, ANALYZE) {_WRITERS_TABLES}")
             except LockNotAvailable:
                 pass  # The server's own vacuum will free the space for reuse.
             finally:
@@ -108,6 +117,11 @@ class PostgresHousekeeping:
     def drop_index(self) -> None:
         pass
 
+    def _tables(self) -> Sequence[str]:
+        """A log of format 1 that is open read-only has no large values."""
+        [(has_values,)] = self._readers.rows("SELECT to_regclass('holders') IS NOT NULL")
+        return (*TABLES, *_VALUE_TABLES) if has_values else TABLES
+
 
 def _copy(source: Connection, file: Database, table: str) -> None:
     names = _FILE_COLUMNS[table].split()
@@ -119,7 +133,7 @@ def _copy(source: Connection, file: Database, table: str) -> None:
         values["id"] = commit_id(values["thread"], values["position"])
     insert = f"INSERT INTO {table} ({', '.join(values)}) VALUES ({', '.join(values.values())})"
     with source.cursor("backup", binary=True) as cursor, file as connection:
-        cursor.itersize = _ROWS_AT_ONCE
+        cursor.itersize = 1 if table == "large_values" else _ROWS_AT_ONCE
         selected = ", ".join(KIND if name == "kind" else name for name in names)
         cursor.execute(f"SELECT {selected} FROM {table} t ORDER BY 1, 2")
         if table == "summaries":  # A file keeps a checksum with each.

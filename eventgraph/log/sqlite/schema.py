@@ -92,6 +92,25 @@ ADDITIONS = {
         ALTER TABLE threads ADD COLUMN kind TEXT;
         UPDATE threads SET kind = 'ledger' WHERE substr(CAST(name AS BLOB), -1) = x'00'
     """,
+    "large_values": """
+        CREATE TABLE large_values (
+            digest BLOB NOT NULL UNIQUE,
+            base BLOB,
+            deltas INTEGER NOT NULL,
+            delta_bytes INTEGER NOT NULL,
+            data BLOB NOT NULL
+        );
+        CREATE INDEX large_values_by_base ON large_values (base) WHERE base IS NOT NULL
+    """,
+    "holders": """
+        CREATE TABLE holders (
+            thread INTEGER NOT NULL,
+            digest BLOB NOT NULL,
+            position INTEGER NOT NULL,
+            PRIMARY KEY (thread, digest)
+        ) WITHOUT ROWID;
+        CREATE INDEX holders_by_digest ON holders (digest)
+    """,
 }
 """Each later table, index or `table.column`, with the SQL that adds it. New ones go last.
 

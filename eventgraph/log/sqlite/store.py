@@ -8,7 +8,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from copy import copy
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +19,7 @@ import msgspec
 from msgspec.structs import astuple, replace
 
 from eventgraph.core.errors import CorruptLog, StorageError
+from eventgraph.log.large import ValueTables
 from eventgraph.log.sql import COPIED, TAKE_UP, Dialect, SqlStore
 from eventgraph.log.sqlite.connections import (
     MEMORY,
@@ -32,6 +33,7 @@ from eventgraph.log.sqlite.locks import Owners
 from eventgraph.log.sqlite.schema import CACHES, POSITION_MAX, commit_id, has_caches, last_commit
 from eventgraph.log.sqlite.upkeep import SqliteHousekeeping
 from eventgraph.log.store import (
+    PAGE_BYTES_MAX,
     Append,
     Call,
     Commit,
@@ -39,6 +41,7 @@ from eventgraph.log.store import (
     Editor,
     Head,
     Listing,
+    NewSnapshot,
     NewThread,
     Query,
     Snapshot,
@@ -119,7 +122,7 @@ class SqliteStore(SqlStore):
         if any(append.summary for append in batch):  # A running call begins and ends with one.
             self._writer.check_is_in_place()
         if len(batch) == 1 and not (
-            only.summary or only.snapshot or only.topologies or only.takes_up
+            only.summary or only.snapshot or only.topologies or only.takes_up or only.values
         ):
             with self._writer as connection:  # One statement is a transaction of its own.
                 self._writes += 1
@@ -144,7 +147,13 @@ class SqliteStore(SqlStore):
         return [Head(*row) for row in self._reader.rows(_HEADS)]
 
     def read(self, thread: int, first: int, last: int, limit: int) -> list[Commit]:
-        return [Commit(*row) for row in self._reader.rows(_COMMITS, (thread, first, last, limit))]
+        page, size = [], 0
+        with self._reader as connection, closing(connection.cursor()) as cursor:
+            for row in cursor.execute(_COMMITS, (thread, first, last, limit)):
+                page.append(commit := Commit(*row))
+                if (size := size + len(commit.events or b"")) >= PAGE_BYTES_MAX:
+                    break
+        return page
 
     def commit_at(self, thread: int, position: int) -> Commit | None:
         return self._one(Commit, _COMMIT_AT, (thread, position))
@@ -201,7 +210,8 @@ class SqliteStore(SqlStore):
         with self._transaction():
             editor = copy(self)
             editor._reader, editor._editing = self._writer, True
-            yield editor
+            with editor._collecting():
+                yield editor
 
     def rewrite(self, thread: int, commit: Commit) -> None:
         self._writer.rows(
@@ -210,11 +220,12 @@ class SqliteStore(SqlStore):
             (commit.events, commit.hash, thread, commit.position),
         )
 
-    def recache(self, thread: int, snapshots: Iterable[Snapshot]) -> None:
+    def recache(self, thread: int, snapshots: Iterable[NewSnapshot]) -> None:
         with self._writer as connection:
             connection.execute("DELETE FROM snapshots WHERE thread = ?", (thread,))
             for snapshot in snapshots:
                 _add_snapshot(connection, thread, snapshot)
+                self._hold_anew(thread, snapshot)
 
     def add_topology(self, digest: str, text: bytes) -> None:
         with self._writer as connection:
@@ -328,7 +339,10 @@ def _add_commit(connection: apsw.Connection, append: Append) -> int | StorageErr
     commit, target = append.commit, append.thread
     most = connection.limit(apsw.SQLITE_LIMIT_LENGTH) - _ROW_OVERHEAD_BYTES
     questions = append.summary.interrupts if append.summary else None
-    if (size := max(len(commit.events), len(questions or b""))) > most:
+    size, values = max(len(commit.events), len(questions or b"")), append.all_values()
+    if values:
+        size = max(size, *(len(value.content) for value in values))
+    if size > most:
         return too_large(size, most)  # Not raised: the rest of the batch is other threads'.
     try:
         if isinstance(target, NewThread):
@@ -349,6 +363,9 @@ def _add_commit(connection: apsw.Connection, append: Append) -> int | StorageErr
         connection.execute(_INSERT_COMMIT, (thread, *astuple(commit), expected))
     except apsw.ConstraintError:
         return _already_stored(connection, append)
+    if values:
+        tables = ValueTables(lambda sql, **given: connection.execute(sql, given).fetchall())
+        tables.hold(thread, commit.position, values)
     if append.summary:
         put_summary(connection, thread, append.summary)
     if append.snapshot:
@@ -364,7 +381,7 @@ def _add_snapshot(connection: apsw.Connection, thread: int, snapshot: Snapshot) 
     connection.execute(
         "INSERT OR REPLACE INTO snapshots (thread, position, step, state, digest)"
         " VALUES (?, ?, ?, CAST(? AS TEXT), ?)",
-        (thread, *astuple(snapshot)),
+        (thread, snapshot.position, snapshot.step, snapshot.state, snapshot.digest),
     )
 
 

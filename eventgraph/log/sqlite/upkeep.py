@@ -13,6 +13,7 @@ from pathlib import Path
 import apsw
 
 from eventgraph.core.errors import CorruptLog, StorageError
+from eventgraph.log.large import VALUE_FINDINGS
 from eventgraph.log.sqlite.connections import (
     Database,
     connect,
@@ -81,6 +82,8 @@ class SqliteHousekeeping:
             lines += [f"thread {id} {finding}" for (id,) in rows(f"{sql} LIMIT 10")]
         with self._reader as connection:
             hidden = rows(_HIDDEN) if has_caches(connection) else []
+            if connection.table_exists("main", "holders"):
+                lines += [finding for finding, sql in VALUE_FINDINGS.items() if rows(sql)]
         return lines + [
             f"thread {name!r} is marked as deleted, but is listed" for (name,) in hidden
         ]

@@ -1,0 +1,168 @@
+"""Events and states as a store has them, with their large values apart, and back again.
+
+    body, values = Packer(thread).pack(events, thread)  # What a commit stores, and what it holds.
+    Unpacker(store).events(body)                        # The same events, whole.
+    Unpacker(store, bytes_max=0).events(body)           # Their outline, for which nothing is read.
+
+`core.contents` finds the values, and `core.large` cuts out the large ones. A packer also offers
+each as a change to the one that it replaces, so an overwritten value costs what has changed in it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from math import inf
+from typing import TypeAlias
+
+import msgspec
+from msgspec.structs import replace
+
+from eventgraph.core import events as ev
+from eventgraph.core.codec.wire import Wire, to_json
+from eventgraph.core.contents import USER_DATA, Content, map_contents
+from eventgraph.core.deltas import make_delta
+from eventgraph.core.large import (
+    LARGE_BYTES,
+    REFERENCES,
+    Cutter,
+    LargeValue,
+    Reference,
+    Steps,
+    restore,
+)
+from eventgraph.core.state import Thread, dump_cell, dump_snapshot, load_cell, load_snapshot
+from eventgraph.log.large import ContentReader
+from eventgraph.log.store import Commit, NewSnapshot, ReadStore, snapshot_digest
+
+_Versions: TypeAlias = dict[Steps, LargeValue]
+"""The large parts of one value, by where they stand in it."""
+
+UNREADABLE = TypeError, LookupError, ValueError, OverflowError, RecursionError, msgspec.DecodeError
+"""What unpacking raises for a document that is malformed."""
+
+_MAY_BE_LARGE = USER_DATA | {ev.Role.PROSE}
+_REFERENCES_KEY = b'"%b":' % REFERENCES.encode()
+
+
+class Packer:
+    """Packs one thread's commits, in order. `start` is the state that the first one follows."""
+
+    def __init__(self, start: Thread) -> None:
+        self._start = start.top.channels.cells.copy() if start.frames else {}
+        """The channels that have had no large write since."""
+        self._latest: dict[str | tuple[type, int], _Versions] = {}
+        """What was last written to each channel, and held by each type of other event."""
+
+    def pack(self, events: Sequence[ev.Event], thread: Thread) -> tuple[bytes, list[LargeValue]]:
+        """A commit's body, and the values that it refers to. `thread` has folded the events."""
+        if len(body := to_json(events)) < LARGE_BYTES:
+            return body, []
+        del body  # It may be very large.
+        values: dict[bytes, LargeValue] = {}
+        documents = [self._document(event, thread, values) for event in events]
+        return b"[%b]" % b",".join(documents), list(values.values())
+
+    def _document(self, event: ev.Event, thread: Thread, values: dict[bytes, LargeValue]) -> bytes:
+        if len(whole := to_json(event)) < LARGE_BYTES:
+            return whole
+        del whole
+        cutter = Cutter()
+
+        def cut(content: Content) -> Wire:
+            known = len(cutter.values)
+            rest = cutter.cut(content.stored)
+            if new := dict(cutter.values[known:]):
+                old = self._replaced(content, new, known, thread)
+                for path, value in new.items():
+                    if value.digest not in values:
+                        values[value.digest] = _as_change(value, old.get(path))
+            return rest
+
+        return cutter.document(map_contents(event, cut, _MAY_BE_LARGE))
+
+    def _replaced(self, content: Content, new: _Versions, turn: int, thread: Thread) -> _Versions:
+        """Note `new`, which follows `turn` other values of its event. Returns what it replaces."""
+        holder = content.holder
+        if isinstance(holder, ev.ChannelWritten | ev.Write):
+            return self._replaced_in(holder.channel, new, thread)
+        place = type(holder), turn if isinstance(holder, ev.Change) else 0
+        old, self._latest[place] = self._latest.get(place, {}), new
+        return old
+
+    def _replaced_in(self, channel: str, new: _Versions, thread: Thread) -> _Versions:
+        spec = thread.top.topology.channels.get(channel) if thread.frames else None
+        reducer = spec.reducer if spec else "overwrite"
+        if (cell := self._start.pop(channel, None)) and reducer != "append":
+            (cutter := Cutter()).cut(cell.value)
+            self._latest[channel] = dict(cutter.values)
+        old, self._latest[channel] = self._latest.get(channel, {}), new
+        if reducer not in ("overwrite", "append"):  # A write may leave a dict's other keys alone.
+            now = thread.top.channels.cells[channel].value
+            keys = now if type(now) is dict else ()
+            self._latest[channel] = {at: v for at, v in old.items() if at and at[0] in keys} | new
+        return old
+
+
+def _as_change(new: LargeValue, old: LargeValue | None) -> LargeValue:
+    if old and old.digest != new.digest and (delta := make_delta(old.content, new.content)):
+        return replace(new, change=(old.digest, delta))
+    return new
+
+
+def snapshot_of(thread: Thread, commit: Commit) -> NewSnapshot:
+    """A snapshot of `thread`, which is folded up to the end of `commit`."""
+    cutter = Cutter()
+    outline = map_contents(thread, lambda content: cutter.cut(content.stored), _MAY_BE_LARGE)
+    state = cutter.document(outline, dump_cell) if cutter.values else dump_snapshot(thread)
+    values = list({value.digest: value for _, value in cutter.values}.values())
+    digest = snapshot_digest(commit.hash, state)
+    return NewSnapshot(thread.position, thread.step, state, digest, values)
+
+
+def may_refer(body: bytes) -> bool:
+    """False for a commit or a snapshot that surely has no large value. It decodes nothing."""
+    return _REFERENCES_KEY in body
+
+
+class Unpacker:
+    """Decodes commits and snapshots. For one OS thread at a time.
+
+    With `bytes_max`, longer values and all binary ones keep their stand-ins, except in the events
+    of the type `whole`. The methods raise `BadValue`, or one of `UNREADABLE`.
+    """
+
+    def __init__(self, store: ReadStore, bytes_max: float = inf, whole: str = "") -> None:
+        self._store, self._bytes_max, self._whole = store, bytes_max, whole
+        self._contents: ContentReader | None = None
+        self.loaded_bytes = 0
+
+    def events(self, body: bytes, start: int = 0, stop: int | None = None) -> Sequence[ev.Event]:
+        """The events of a commit. Only those from `start` to `stop` get their large values."""
+        if not ((self._bytes_max or self._whole) and may_refer(body)):
+            return _decoder()(body)
+        documents = msgspec.json.decode(body, type=list[dict[str, Wire]])
+        for document in documents[max(start, 0) : stop]:
+            if REFERENCES in document:
+                restore(
+                    document, self._load if document["type"] == self._whole else self._if_wanted
+                )
+        return msgspec.convert(documents, list[ev.AnyEvent])
+
+    def state(self, body: bytes) -> Thread:
+        if not (self._bytes_max and may_refer(body)):
+            return load_snapshot(body)
+        restore(document := msgspec.json.decode(body, type=dict), self._if_wanted)
+        return msgspec.convert(document, Thread, str_keys=True, dec_hook=load_cell)
+
+    def _if_wanted(self, reference: Reference) -> bytes | None:
+        size = inf if reference.kind == "bytes" else reference.size
+        return self._load(reference) if size <= self._bytes_max else None
+
+    def _load(self, reference: Reference) -> bytes:
+        self._contents = self._contents or ContentReader(self._store.large_value)
+        self.loaded_bytes += reference.size
+        return self._contents.content(bytes.fromhex(reference.digest))
+
+
+@cache
+def _decoder() -> Callable[[bytes], Sequence[ev.Event]]:
+    return msgspec.json.Decoder(list[ev.AnyEvent]).decode  # Built late: it takes milliseconds.
