@@ -33,10 +33,7 @@ def expanded(path: FilePath) -> Path:
 
 
 def apart_from(log: Log, path: FilePath) -> Path:
-    """The real path of a file that is safe to open or replace.
-
-    Merely opening and closing a database that this process has open drops SQLite's locks on it.
-    """
+    """The real path of a file that is safe to replace: no part of a database in use."""
     real, label = Path(os.path.realpath(expanded(path))), os.fspath(path)
     if upkeep_of(log).housekeeping.owns(real):
         raise InvalidArgument(f"{label!r} is the log, or one of its side files. Name another file.")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from eventgraph.core.errors import CorruptLog, GraphChanged
+from eventgraph.core.errors import CorruptLog, GraphChanged, ThreadBusy, UnknownThread
 from eventgraph.core.evolution import adopt, obstacles
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.debug.exports import Source, opened
@@ -56,6 +56,10 @@ def _trouble(
     """The reasons and the remedy, from the checks that the thread's next call would make."""
     try:
         thread = read_thread(log, name).fold().thread
+    except UnknownThread:
+        return None  # It was deleted meanwhile.
+    except ThreadBusy:  # It was redacted meanwhile.
+        return _trouble(program, log, name, renames, finished)
     except CorruptLog as error:
         return [str(error)], _MEND_LOG
     if reasons := obstacles(thread, program.topology, renames, finished=finished):

@@ -4,11 +4,9 @@ Stored text can hold anything, so `safe_line` and `safe_text` make it harmless t
 rest gives values as previews and as JSON data, and words times, counts and lists of nodes.
 """
 
-import codecs
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import groupby
@@ -47,8 +45,7 @@ def safe_text(text: str) -> str:
 
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "cp949", "gb18030"]
-"""Given every encoding, the library takes Western text for one of its rarer look-alikes."""
-_SAMPLE_BYTES = 2**16
+"""The likeliest first, to settle a tie. Given all, the library takes rare look-alikes for them."""
 
 
 def decode_text(data: bytes, *, is_whole: bool = True) -> str | None:
@@ -56,27 +53,16 @@ def decode_text(data: bytes, *, is_whole: bool = True) -> str | None:
 
     Unless `is_whole`, `data` is the file's beginning, and may end inside a character.
     """
-    encoding = json.detect_encoding(data)
-    if encoding in ("utf-16", "utf-32") or b"\0" not in data:  # Those two names mean a BOM.
-        with suppress(UnicodeError):
-            return codecs.getincrementaldecoder(encoding)().decode(data, final=is_whole)
-    if not is_whole and b"\0" not in data:
-        # In each of the encodings, these bytes are characters by themselves.
-        data = data[: max(data.rfind(b"\n"), data.rfind(b" ")) + 1] or data
-    if _seems_western(data):
-        with suppress(UnicodeError):
-            return data.decode("cp1252")
     from charset_normalizer import from_bytes  # It is slow to import.
 
-    best = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1).best()
+    # A character has up to four bytes, and one that is cut would rule the right encoding out.
+    endings = [data] if is_whole else [data[: len(data) - cut] for cut in range(4)]
+    found = (from_bytes(each, cp_isolation=_ENCODINGS, threshold=1) for each in endings)
+    matches = sorted(match for each in found for match in each)
+    # Text is hardly ever valid UTF-8 by chance, however odd the library finds its words.
+    likely = [match for match in matches if match.encoding == "utf_8" or not matches[0] < match]
+    best = min(likely, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     return None if best is None else str(best)
-
-
-def _seems_western(data: bytes) -> bool:
-    """Accented letters mostly stand alone. In a short text, the library takes them for Asian."""
-    sample = data[:_SAMPLE_BYTES]
-    alone = re.findall(rb"(?<![\x80-\xff])[\xc0-\xff](?![\x80-\xff])", sample)
-    return b"\0" not in data and 2 * len(alone) > len(re.findall(rb"[\x80-\xff]", sample))
 
 
 def preview(value: Any, chars_max: int = 80) -> str:

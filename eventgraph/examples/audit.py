@@ -76,7 +76,7 @@ def _reason_to_skip(path: Path) -> str | None:
         return "Symbolic link"
     if not stat.S_ISREG(mode):
         return "Not a regular file"  # Reading a FIFO or a device may never end.
-    # The run's own log may be here, and closing a file drops the process's SQLite locks on it.
+    # The run's own log may be here, and a database in use has no hash that lasts.
     database = re.sub(r"-(wal|shm|owner-[0-9a-f]+)$", "", str(path))
     return "Database in use" if os.path.lexists(f"{database}-shm") else None
 

@@ -75,3 +75,18 @@ def test_a_word_is_one_keyword_however_its_file_was_saved(tmp_path, repeats):
         (tmp_path / name).write_bytes(data)
     with Engine(build(WordCounter()), ":memory:") as engine:
         assert engine.run({"folder": str(tmp_path)}).values["index"]["zürich"] == sorted(files)
+
+
+def test_utf_8_with_odd_words_is_taken_for_no_other_encoding(tmp_path):
+    (tmp_path / "a.txt").write_bytes("The Zürich delivery. Suë Fîmö-Moçränä".encode())
+    with Engine(build(WordCounter()), ":memory:") as engine:
+        index = engine.run({"folder": str(tmp_path)}).values["index"]
+    assert list(index) == ["delivery", "moçränä", "zürich"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp932"])
+@pytest.mark.parametrize("lead", ["", "a", "ab"])
+def test_an_opening_that_ends_inside_a_character_is_read_right(tmp_path, encoding, lead):
+    (tmp_path / "a.txt").write_bytes((lead + "。普通のテキストです" * 9000).encode(encoding))
+    with Engine(build(WordCounter()), ":memory:") as engine:
+        assert "普通のテキストです" in engine.run({"folder": str(tmp_path)}).values["index"]
