@@ -14,6 +14,8 @@ from uuid import UUID
 from msgspec.structs import astuple
 
 from eventgraph.core.codec.declared import shape_of
+from eventgraph.core.codec.upgrades import repeats
+from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import InvalidArgument, InvalidGraph, InvalidValue
 from eventgraph.core.events import Drew, EffectKind, Extension, Slept, Usage
 from eventgraph.core.state import SLEEP
@@ -271,10 +273,14 @@ def effect_of_kind(
     *args: Any,
     repeatable: bool = False,
     returns: Any = Any,
+    formerly: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> T:
-    """`ctx.effect` for the layers above the engine, which say what kind of effect they make."""
-    call = ctx._call(kind, key, function, args, kwargs, repeatable, returns)
+    """`ctx.effect` for the layers above the engine, which say what kind of effect they make.
+
+    `formerly` are the keyword arguments with which an earlier release made the same call.
+    """
+    call = _call_of_kind(ctx, formerly, kind, key, function, args, kwargs, repeatable, returns)
     return call.perform()  # type: ignore[no-any-return]
 
 
@@ -287,8 +293,26 @@ async def aeffect_of_kind(
     *args: Any,
     repeatable: bool = False,
     returns: Any = Any,
+    formerly: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> T:
     """`effect_of_kind` for an async node."""
-    call = ctx._call(kind, key, function, args, kwargs, repeatable, returns)
+    call = _call_of_kind(ctx, formerly, kind, key, function, args, kwargs, repeatable, returns)
     return await call.aperform()  # type: ignore[no-any-return]
+
+
+class _RewordedCall(EffectCall):
+    """A call that also repeats one which was logged with its former arguments."""
+
+    formerly: dict[str, Any]
+
+    def repeats(self, recorded: Wire) -> bool:
+        return super().repeats(recorded) or repeats({"args": [], "kwargs": self.formerly}, recorded)
+
+
+def _call_of_kind(ctx: Context, formerly: dict[str, Any] | None, *call: Any) -> EffectCall:
+    if formerly is None:
+        return ctx._call(*call)
+    reworded = _RewordedCall(ctx, ctx._host, ctx._slots, *call)
+    reworded.formerly = formerly
+    return reworded

@@ -25,8 +25,10 @@ from eventgraph.models.provider import (
     ModelError,
     Provider,
     ScriptExhausted,
+    ServerMisconfigured,
     estimate_tokens,
 )
+from eventgraph.models.responses import OpenAIResponsesProvider
 from eventgraph.models.scripted import ScriptedProvider
 
 __all__ = [
@@ -42,11 +44,13 @@ __all__ = [
     "ModelCall",
     "ModelError",
     "OpenAIProvider",
+    "OpenAIResponsesProvider",
     "Provider",
     "Reply",
     "Request",
     "ScriptExhausted",
     "ScriptedProvider",
+    "ServerMisconfigured",
     "Settings",
     "Thought",
     "ToolCall",

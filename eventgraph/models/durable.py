@@ -6,15 +6,17 @@ is streamed as the node's progress, from which `model_calls` recovers a reply th
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
+
+from msgspec.structs import replace
 
 from eventgraph.core import events as ev
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.wire import Reading, Wire
-from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind
+from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind, host_of
 from eventgraph.engine.pool import on_worker
 from eventgraph.log.log import Log
 from eventgraph.log.reader import EffectRecord
@@ -30,7 +32,14 @@ from eventgraph.models.messages import (
     settle,
 )
 from eventgraph.models.naming import as_provider
-from eventgraph.models.provider import Provider, Supervisor
+from eventgraph.models.provider import (
+    ModelRetry,
+    Provider,
+    ServerMisconfigured,
+    Supervisor,
+    on_retry,
+)
+from eventgraph.models.review import logger
 
 Prompt: TypeAlias = Request | Iterable[Said] | MessageLike | str
 
@@ -39,6 +48,12 @@ REQUEST = "model_request"
 
 PARTIAL = "model.partial"
 """The namespace of the record that holds the text of a reply that broke off."""
+
+RETRIED = "model.retried"
+"""The namespace of the record that holds a `ModelRetry`."""
+
+UNUSABLE = "model.unusable"
+"""The namespace of the record that says which setting of a server has spoilt a reply."""
 
 
 def call_model(
@@ -79,9 +94,12 @@ async def acall_model(
         return await on_worker(call_model, ctx, provider, prompt, key=key, stream=stream)
 
     async def complete(model_request: Request) -> Reply:
-        with _relaying(ctx) as relay:
-            reply = await provider.acomplete(model_request, relay if stream else None)
-        return settle(reply, model_request.messages)
+        try:
+            with _relaying(ctx) as relay:
+                reply = await provider.acomplete(model_request, relay if stream else None)
+        except ServerMisconfigured as error:
+            reply = _unusable_reply(ctx, error, model_request)
+        return _as_logged(reply, provider, model_request)
 
     return await aeffect_of_kind(ctx, "model", key, complete, **_effect_options(provider, prompt))
 
@@ -90,9 +108,29 @@ def complete_with_progress(
     ctx: Context, provider: Provider, request: Request, *, stream: bool
 ) -> Reply:
     """What happens inside the effect: the provider's reply, with its text as progress."""
-    with _relaying(ctx) as relay:
-        reply = provider.complete(request, relay if stream else None)
-    return settle(reply, request.messages)
+    try:
+        with _relaying(ctx) as relay:
+            reply = provider.complete(request, relay if stream else None)
+    except ServerMisconfigured as error:
+        reply = _unusable_reply(ctx, error, request)
+    return _as_logged(reply, provider, request)
+
+
+def _as_logged(reply: Reply, provider: Provider, request: Request) -> Reply:
+    return settle(replace(reply, server=reply.server or provider.server), request.messages)
+
+
+def _unusable_reply(ctx: Context, error: ServerMisconfigured, request: Request) -> Reply:
+    """The reply, marked so that nothing acts on it. The second in a row fails the call.
+
+    One may be a model's slip or one long message, and its tokens are spent. Two are the server's.
+    """
+    last = next((m for m in reversed(request.messages) if m.role == "assistant"), None)
+    if last and last.partial:
+        raise error
+    logger.error("%s", error)
+    ctx.record(UNUSABLE, str(error))
+    return error.reply
 
 
 def stored_request(arguments: Wire) -> Wire:
@@ -108,13 +146,19 @@ def _request(provider: Provider, prompt: Prompt) -> Request:
 
 
 def _effect_options(provider: Provider, prompt: Prompt) -> dict[str, Any]:
+    return {**effect_arguments(provider, _request(provider, prompt)), "repeatable": True}
+
+
+def effect_arguments(provider: Provider, request: Request) -> dict[str, Any]:
+    """What `effect_of_kind` takes for a model call with this prepared request."""
+    former = provider.formerly_prepared(request)
     # By keyword, since the log stores a dict as its changes but a list's items whole.
-    return {REQUEST: _request(provider, prompt), "repeatable": True, "returns": Reply}
+    return {REQUEST: request, "returns": Reply, "formerly": former and {REQUEST: former}}
 
 
 @contextmanager
 def _relaying(ctx: Context) -> Iterator[OnDelta]:
-    """Pass deltas on as progress and, if the call breaks off, record the text that was seen."""
+    """Pass deltas on as progress, and record retries and the text of a call that breaks off."""
     seen: list[str] = []
 
     def relay(delta: Delta) -> None:
@@ -124,12 +168,21 @@ def _relaying(ctx: Context) -> Iterator[OnDelta]:
             ctx.progress(delta.text)
             seen.append(delta.text)
 
+    token = on_retry.set(partial(_record_retry, ctx))
     try:
         yield relay
     except BaseException:
         if seen:
             ctx.record(PARTIAL, Message("assistant", "".join(seen), partial=True))
         raise
+    finally:
+        with suppress(ValueError):  # A coroutine that is collected ends in another context.
+            on_retry.reset(token)
+
+
+def _record_retry(ctx: Context, retry: ModelRetry) -> None:
+    ctx.record(RETRIED, retry)
+    host_of(ctx).flush()  # Whoever watches the thread sees why it waits, while it waits.
 
 
 # Reading a thread's model calls back from the log. It needs no graph.
@@ -152,6 +205,8 @@ class ModelCall:
     partial: Message | None
     """The text that had arrived, if there is any but no reply."""
     _stored_request: Wire = field(repr=False)
+    retries: tuple[ModelRetry, ...] = ()
+    """The provider's attempts that failed before the last, each with its wait."""
 
     @cached_property
     def request(self) -> Request:
@@ -164,6 +219,7 @@ class ModelCall:
 
 def model_calls(log: Log, thread: str, *, after: int = 0) -> Iterator[ModelCall]:
     """The model calls begun past position `after`, in order, those of subgraphs included."""
+    retries = _retries_by_call(log, thread, after)
     for effect in log.effects(thread, after=after):
         if effect.kind != "model":
             continue
@@ -172,7 +228,24 @@ def model_calls(log: Log, thread: str, *, after: int = 0) -> Iterator[ModelCall]
         error = end.error if isinstance(end, ev.EffectFailed) else None
         text = "" if reply else "".join(_streamed(log, thread, effect))
         partial = Message("assistant", text, partial=True) if text else None
-        yield ModelCall(effect.position, effect.step, effect.node, reply, error, partial, request)
+        retried = tuple(retries.get(effect.position, ()))
+        yield ModelCall(
+            effect.position, effect.step, effect.node, reply, error, partial, request, retried
+        )
+
+
+def _retries_by_call(log: Log, thread: str, after: int) -> dict[int, list[ModelRetry]]:
+    """Each retry under the position of the model call that its task began last."""
+    retries: dict[int, list[ModelRetry]] = {}
+    latest: dict[object, int] = {}
+    for entry in log.scan(thread, after=after):
+        match entry.event:
+            case ev.EffectStarted(kind="model") as start:
+                latest[start.address] = entry.position
+            case ev.Extension() as record if record.namespace == RETRIED:
+                position = latest.get((record.node, record.send, record.scope), 0)
+                retries.setdefault(position, []).append(_rebuilt(ModelRetry, record.data))
+    return retries
 
 
 def _streamed(log: Log, thread: str, effect: EffectRecord) -> Iterator[str]:

@@ -77,6 +77,10 @@ class Thought(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """The server's seal on the text or, for a redacted block, the encrypted text."""
     position: int = 0
     """Its index among the blocks of its reply."""
+    server: str = ""
+    """The address of the API that made it. No other is sent it."""
+    data: dict[str, Any] | None = None
+    """Whatever else that server wants back with it, in its own terms."""
 
 
 class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
@@ -335,6 +339,8 @@ class Reply(Struct, frozen=True, omit_defaults=True):
     model: str = ""
     """The model that answered, which a server may name more exactly than the request did."""
     usage: Usage = UNREPORTED
+    server: str = ""
+    """The `server` of the provider that a durable call asked."""
 
 
 def is_cut_off(reply: Reply) -> bool:
@@ -345,9 +351,9 @@ def is_cut_off(reply: Reply) -> bool:
 def settle(reply: Reply, conversation: Sequence[Message]) -> Reply:
     """Return `reply` in a form that is safe to act on. Settling twice changes nothing.
 
-    A message that was cut off is marked `partial`, and its last call gets an `error`. Every call
-    gets an id that is unique in the reply. A new id depends on `conversation` alone: it is the
-    same whenever that conversation is replayed, and differs from turn to turn.
+    A message that was cut off is marked `partial`, and its last call gets an `error`, as do all
+    the calls of a refusal. Every call gets an id that is unique in the reply. A new id depends on
+    `conversation` alone: it is the same on every replay, and differs from turn to turn.
     """
     if is_cut_off(reply):
         reply = replace(reply, message=replace(reply.message, partial=True))
@@ -355,9 +361,11 @@ def settle(reply: Reply, conversation: Sequence[Message]) -> Reply:
     if not calls:
         return reply
     if reply.message.partial:
-        error = _CUT_OFF.get(reply.stop_reason, "The call was cut off, so it was not run.")
+        error = _CUT_OFF.get(reply.stop_reason) or calls[-1].error
+        error = error or "The call was cut off, so it was not run."
         # Even if the arguments parse: some servers close the JSON themselves, or send `{}`.
-        calls[-1] = replace(calls[-1], error=error)
+        first = 0 if reply.stop_reason == "refusal" else -1
+        calls[first:] = [replace(call, error=error) for call in calls[first:]]
     return replace(
         reply,
         message=replace(reply.message, tool_calls=tuple(calls)),

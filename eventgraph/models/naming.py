@@ -6,8 +6,12 @@ from urllib.parse import urlsplit
 
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.models.anthropic import AnthropicProvider
+from eventgraph.models.http.call import WrittenRequest
+from eventgraph.models.messages import Request
 from eventgraph.models.openai import OpenAIProvider
 from eventgraph.models.provider import Provider
+from eventgraph.models.responses import OpenAIResponsesProvider
+from eventgraph.models.vendors import ApiDialect
 
 _OLLAMA_PORT = 11434
 
@@ -37,6 +41,24 @@ def names_provider(text: str) -> bool:
     return bool(colon) and vendor in _VENDORS
 
 
+class OpenAIEitherApi(OpenAIResponsesProvider):
+    """The Responses API or, if the server at `OPENAI_BASE_URL` lacks it, Chat Completions."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(model=name)
+        self._chat = OpenAIProvider(model=name)
+
+    def _write(self, request: Request, dialect: ApiDialect, *, stream: bool) -> WrittenRequest:
+        if dialect.has_responses and not request.settings.stop:
+            return super()._write(request, dialect, stream=stream)
+        return self._chat._write(request, dialect, stream=stream)
+
+
+def _openai(name: str) -> Provider:
+    is_elsewhere = os.environ.get("OPENAI_BASE_URL")
+    return OpenAIEitherApi(name) if is_elsewhere else OpenAIResponsesProvider(model=name)
+
+
 def _ollama(name: str) -> Provider:
     """`OLLAMA_HOST` is read as Ollama reads it: the scheme and the port may be left out."""
     address = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/")
@@ -49,7 +71,7 @@ def _ollama(name: str) -> Provider:
 
 
 _VENDORS: dict[str, Callable[[str], Provider]] = {
-    "openai": lambda name: OpenAIProvider(model=name),
+    "openai": _openai,
     "anthropic": lambda name: AnthropicProvider(model=name),
     "ollama": _ollama,
 }

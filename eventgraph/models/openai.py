@@ -5,9 +5,9 @@ accepts, and the reader takes the variations that other servers are known to sen
 """
 
 import json
-import re
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from io import StringIO
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -15,8 +15,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from eventgraph.core.events import Usage
-from eventgraph.models.http.provider import HttpProvider, acceptable_name
-from eventgraph.models.http.reading import ReplyReader, reported_usage, stop_reason_of
+from eventgraph.models.fitting import fitted, flagged_text, is_common_image
+from eventgraph.models.http.provider import HttpProvider
+from eventgraph.models.http.reading import (
+    ReplyReader,
+    reported_usage,
+    stop_reason_of,
+    with_hidden_reasoning,
+)
+from eventgraph.models.media import PDF, Media, url_of
 from eventgraph.models.messages import (
     REASONING_FIELDS,
     UNREPORTED,
@@ -28,95 +35,117 @@ from eventgraph.models.messages import (
     ToolCall,
     ToolSpec,
 )
+from eventgraph.models.review import ThinkTags
+from eventgraph.models.schemas import reply_schema, tool_schema
+from eventgraph.models.vendors import OPENAI, UNSIGNED_CALL, ApiDialect
 
-_ID_CHARS_MAX = 40
-_REGIONS = ("ae", "au", "ca", "eu", "gb", "in", "jp", "kr", "sg", "us")
+_Json = dict[str, Any]
 
 
 class OpenAIProvider(HttpProvider):
-    """OpenAI, or any server compatible with it, such as Ollama, llama.cpp, vLLM or LM Studio.
+    """Any server that offers Chat Completions, such as Ollama, llama.cpp, vLLM or LM Studio.
 
-    Reads `OPENAI_BASE_URL`, `OPENAI_MODEL` and, for OpenAI's own hosts, `OPENAI_API_KEY`. A
-    `base_url` includes the version, as in `http://localhost:11434/v1`.
+    OpenAI's newest models take tools only through `OpenAIResponsesProvider`. Reads
+    `OPENAI_BASE_URL`, `OPENAI_MODEL` and, for OpenAI's own hosts, `OPENAI_API_KEY`. A `base_url`
+    includes the version, as in `http://localhost:11434/v1`.
     """
 
-    _env_prefix = "OPENAI"
-    _vendor_url = "https://api.openai.com/v1"
-    _vendor_hosts = ("api.openai.com", *(f"{region}.api.openai.com" for region in _REGIONS))
+    _vendor = OPENAI
     _path = "/chat/completions"
 
     def _new_reader(self) -> ReplyReader:
         return ChatReader()
 
-    def _headers(self, api_key: str) -> dict[str, str]:
-        return {"authorization": f"Bearer {api_key}"} if api_key else {}
+    def _can_show(self, media: Media) -> bool:
+        return is_common_image(media) or (media.type == PDF and not media.url)
 
-    def _body(self, request: Request, *, stream: bool) -> dict[str, Any]:
+    def _body(self, request: Request, dialect: ApiDialect, *, stream: bool) -> _Json:
         settings = request.settings
-        # OpenAI's reasoning models refuse the older name, and many other servers know no other.
-        is_vendor = self._endpoint.host.endswith((".openai.com", ".openai.azure.com"))
-        messages = map(_for_vendor, request.messages) if is_vendor else request.messages
-        body: dict[str, Any] = {
+        messages = fitted(list(_with_media_after_results(request.messages)), dialect)
+        body: _Json = {
             "model": request.model,
-            "messages": [_message(message) for message in messages],
+            "messages": [_message(message, dialect) for message in messages],
             "temperature": settings.temperature,
             "top_p": settings.top_p,
-            "max_completion_tokens" if is_vendor else "max_tokens": settings.max_tokens,
+            dialect.limit_field: settings.max_tokens,
             "stop": settings.stop or None,
         }
         if request.tools:
-            body["tools"] = [_tool(tool) for tool in request.tools]
+            functions = (function_of(tool, dialect) for tool in request.tools)
+            body["tools"] = [{"type": "function", "function": each} for each in functions]
             body["tool_choice"] = _tool_choice(settings.tool_choice)
         if request.schema is not None:
-            schema = {"name": "reply", "schema": request.schema}
+            schema = {"name": "reply", "schema": reply_schema(request.schema)}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
         if stream:
-            body |= {"stream": True, "stream_options": {"include_usage": True}}
+            options = {"include_usage": True} if dialect.takes_stream_options else None
+            body |= {"stream": True, "stream_options": options}
         return body
 
 
-def _for_vendor(message: Message) -> Message:
-    """OpenAI refuses ids and names that other servers, and so earlier turns, may have given."""
-
-    def short(id: str) -> str:
-        return id if len(id) <= _ID_CHARS_MAX else acceptable_name(id, _ID_CHARS_MAX)
-
-    calls = (replace(c, id=short(c.id), name=acceptable_name(c.name)) for c in message.tool_calls)
-    return replace(
-        message,
-        name=message.name and re.sub(r"[\s<|\\/>]", "_", message.name),
-        tool_calls=tuple(calls),
-        tool_call_id=message.tool_call_id and short(message.tool_call_id),
-    )
+def _with_media_after_results(messages: Iterable[Message]) -> Iterator[Message]:
+    """A tool message holds only text, so its media follow the results in a user message."""
+    for are_results, group in groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        yield from run
+        if showing := [message for message in run if are_results and message.media]:
+            sources = (f"{len(m.media)} from {m.name or m.tool_call_id}" for m in showing)
+            media = [each for message in showing for each in message.media]
+            yield Message(
+                "user", f"Attached to the tool results: {', '.join(sources)}.", media=media
+            )
 
 
-def _message(message: Message) -> dict[str, Any]:
-    wire: dict[str, Any] = {"role": message.role, "content": message.content}
+def _message(message: Message, dialect: ApiDialect) -> _Json:
     if message.role == "tool":
-        wire["tool_call_id"] = message.tool_call_id
-    elif message.name:
+        text = flagged_text(message) or ("See the attachment." if message.media else "")
+        return {"role": "tool", "content": text, "tool_call_id": message.tool_call_id}
+    wire: _Json = {"role": message.role, "content": message.content}
+    if message.name:
         wire["name"] = message.name
+    if message.media:
+        wire["content"] = [*_text_parts(message.content), *map(_media_part, message.media)]
     if message.tool_calls:
         wire["content"] = message.content or None
         wire["tool_calls"] = [_tool_call(call) for call in message.tool_calls]
+        if dialect.calls_need_signature:
+            wire["tool_calls"][0].setdefault("extra_content", UNSIGNED_CALL)
+        if dialect.calls_need_reasoning:
+            wire["reasoning_content"] = " "  # Kimi takes an empty one for none.
     for thought in message.thoughts:
         if thought.origin in REASONING_FIELDS:
-            wire[thought.origin] = thought.text
+            wire[thought.origin] = thought.text or wire.get(thought.origin, "")
+        elif thought.origin == "reasoning_details":
+            wire.setdefault("reasoning_details", []).append(thought.data)
+        elif thought.origin == "thinking_part":
+            part = {"type": "thinking", "thinking": _text_parts(thought.text)}
+            wire["content"] = [part, *_text_parts(message.content)]
     return wire
 
 
-def _tool_call(call: ToolCall) -> dict[str, Any]:
+def _text_parts(text: str) -> list[_Json]:
+    return [{"type": "text", "text": text}] if text else []
+
+
+def _media_part(media: Media) -> _Json:
+    if media.type == PDF:
+        file = {"filename": media.name or "document.pdf", "file_data": url_of(media)}
+        return {"type": "file", "file": file}
+    detail = {"detail": media.detail} if media.detail else {}
+    return {"type": "image_url", "image_url": {"url": url_of(media), **detail}}
+
+
+def _tool_call(call: ToolCall) -> _Json:
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
     wire = {"id": call.id, "type": "function", "function": function}
     return {**wire, "extra_content": call.extra} if call.extra else wire
 
 
-def _tool(tool: ToolSpec) -> dict[str, Any]:
-    schema = dict(tool.parameters)  # Without both keys, OpenAI refuses the whole request.
-    schema.setdefault("type", "object")
-    schema.setdefault("properties", {})
-    function = {"name": tool.name, "description": tool.description, "parameters": schema}
-    return {"type": "function", "function": function}
+def function_of(tool: ToolSpec, dialect: ApiDialect) -> _Json:
+    """A tool as both of OpenAI's APIs describe a function."""
+    schema = tool_schema(tool.parameters, takes_refs=dialect.takes_refs)
+    schema.setdefault("properties", {})  # Without it, OpenAI refuses the whole request.
+    return {"name": tool.name, "description": tool.description, "parameters": schema}
 
 
 def _tool_choice(choice: str | None) -> object:
@@ -149,11 +178,23 @@ class _TextPart(Struct):
     text: str = ""
 
 
+class _ContentPart(Struct):
+    type: str = "text"
+    text: str = ""
+    thinking: str | list[_TextPart] = ""
+
+    @property
+    def reasoning(self) -> str:
+        parts = [_TextPart(self.thinking)] if isinstance(self.thinking, str) else self.thinking
+        return "".join(part.text for part in parts) + self.text
+
+
 class _MessagePiece(Struct):
-    content: str | list[_TextPart] | None = None
+    content: str | list[_ContentPart] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    reasoning_details: list[_Json] | None = None
     tool_calls: list[_CallFragment] | None = None
 
 
@@ -166,12 +207,14 @@ class _Choice(Struct):
 
 class _TokenDetails(Struct):
     cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
 
 
 class _ChatUsage(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    total_tokens: int | None = None
     prompt_tokens_details: _TokenDetails | None = None
     completion_tokens_details: _TokenDetails | None = None
 
@@ -189,6 +232,7 @@ class ChatReader(ReplyReader):
         super().__init__()
         self._tags = ThinkTags()
         self._calls = _CallAssembler()
+        self._details = _ReasoningDetails()
         self._content, self._reasoning = StringIO(), StringIO()
         self._reasoning_field: str | None = None
         self._finish_reason: str | None = None
@@ -221,7 +265,8 @@ class ChatReader(ReplyReader):
         calls = self._calls.calls()
         thought = Thought(self._reasoning.getvalue(), self._reasoning_field)
         # A server that wants reasoning back with its calls wants it even when it was empty.
-        thoughts = (thought,) if thought.text or (calls and thought.origin) else ()
+        thoughts = [thought] if thought.text or (calls and thought.origin) else []
+        thoughts += self._details.thoughts()
         stop_reason = "refusal" if self._refused else stop_reason_of(reason)
         message = Message("assistant", self._content.getvalue(), calls, thoughts=thoughts)
         return Reply(message, stop_reason, self._model, self._usage)
@@ -244,10 +289,20 @@ class ChatReader(ReplyReader):
             if text:
                 self._emit(Delta(reasoning=text))
                 break  # Some servers send the same text under both names.
-        if isinstance(content := piece.content or "", list):
-            content = "".join(part.text for part in content)
-        self._emit(self._tags.feed(content + (piece.refusal or "")))
-        self._refused |= bool(piece.refusal)
+        for detail in piece.reasoning_details or ():
+            readable = self._details.add(detail)
+            if not (piece.reasoning or piece.reasoning_content):
+                self._emit(Delta(reasoning=readable))
+        content = piece.content or ""
+        for part in [_ContentPart(text=content)] if isinstance(content, str) else content:
+            if part.type in ("thinking", "reasoning"):
+                self._reasoning_field = "thinking_part"
+                self._emit(Delta(reasoning=part.reasoning))
+            else:
+                self._emit(self._tags.feed(part.text))
+        if piece.refusal:
+            self._emit(self._tags.feed(piece.refusal))
+            self._refused = True
         for fragment in piece.tool_calls or ():
             self._calls.add(fragment)
             self.called = True
@@ -259,12 +314,48 @@ class ChatReader(ReplyReader):
 
 
 def _usage(counts: _ChatUsage) -> Usage:
-    return reported_usage(
+    read = counts.prompt_tokens_details or _TokenDetails()
+    usage = reported_usage(
         counts.prompt_tokens,
         counts.completion_tokens,
-        (counts.prompt_tokens_details or _TokenDetails()).cached_tokens,
+        read.cached_tokens,
         (counts.completion_tokens_details or _TokenDetails()).reasoning_tokens,
+        read.cache_write_tokens or 0,
     )
+    return with_hidden_reasoning(usage, counts.total_tokens)
+
+
+_READABLE_KEYS = {"reasoning.text": "text", "reasoning.summary": "summary"}
+
+
+class _ReasoningDetails:
+    """Collects a gateway's `reasoning_details`, whose texts are streamed in pieces."""
+
+    def __init__(self) -> None:
+        self._details: list[tuple[_Json, str, list[str]]] = []
+        """Each with the key of its readable text, if it has one, and the pieces of that."""
+
+    def add(self, detail: _Json) -> str:
+        """Take a detail or a piece of one, and return its readable text."""
+        key = _READABLE_KEYS.get(str(detail.get("type")))
+        text = str(detail.get(key) or "") if key else ""
+        if key and self._continues_last(detail):
+            last, _, pieces = self._details[-1]
+            last.update({name: value for name, value in detail.items() if value})
+            pieces.append(text)
+        else:
+            self._details.append((dict(detail), key or "", [text]))
+        return text
+
+    def thoughts(self) -> Iterator[Thought]:
+        for detail, key, pieces in self._details:
+            whole = {**detail, key: "".join(pieces)} if key in detail else detail
+            yield Thought(origin="reasoning_details", data=whole)
+
+    def _continues_last(self, detail: _Json) -> bool:
+        last = self._details[-1][0] if self._details else {}
+        is_alike = all(last.get(key) == detail.get(key) for key in ("type", "index"))
+        return is_alike and not last.get("signature")
 
 
 class _PartialCall:
@@ -354,59 +445,3 @@ def _starts_another(part: _PartialCall, call: _PartialCall) -> bool:
     if part.id and not part.pieces:
         return False
     return call.is_whole()
-
-
-_OPEN, _CLOSE = "<think>", "</think>"
-
-
-class ThinkTags:
-    """Splits `<think>reasoning</think> answer`, wherever its pieces are cut.
-
-    Some servers leave both in the content. Only a tag that opens the content counts, so an answer
-    may still talk about such tags.
-    """
-
-    def __init__(self) -> None:
-        self._blanks: list[str] = []
-        """What came before the first word or tag."""
-        self._held = ""
-        self._state: Callable[[str], Delta] = self._undecided
-
-    def feed(self, piece: str) -> Delta:
-        """Return what is now certain, holding back whatever may yet turn out to be a tag."""
-        text, self._held = self._held + piece, ""
-        return self._state(text)
-
-    def close(self) -> Delta:
-        """Return what was held back."""
-        if self._state == self._undecided:
-            return Delta("".join(self._blanks) + self._held)
-        return Delta(reasoning=self._held)
-
-    def _undecided(self, text: str) -> Delta:
-        start = text.lstrip()
-        if start.startswith(_OPEN):
-            self._state = self._thinking
-            return self._thinking(start.removeprefix(_OPEN))
-        if _OPEN.startswith(start):
-            self._blanks.append(text.removesuffix(start))
-            self._held = start
-            return Delta()
-        self._state = self._answering
-        return Delta("".join(self._blanks) + text)
-
-    def _thinking(self, text: str) -> Delta:
-        reasoning, closed, rest = text.partition(_CLOSE)
-        if closed:
-            self._state = self._before_answer
-            return Delta(self._before_answer(rest).text, reasoning)
-        self._held = max(_CLOSE[:n] for n in range(len(_CLOSE)) if text.endswith(_CLOSE[:n]))
-        return Delta(reasoning=text.removesuffix(self._held))
-
-    def _before_answer(self, text: str) -> Delta:
-        if answer := text.lstrip():
-            self._state = self._answering
-        return Delta(answer)
-
-    def _answering(self, text: str) -> Delta:
-        return Delta(text)

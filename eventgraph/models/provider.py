@@ -11,7 +11,8 @@ log: `call_model` makes its calls durable.
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Literal, Self
 
 from msgspec import Struct
@@ -32,6 +33,8 @@ class Provider(ABC):
 
     model: str = ""
     """The model for requests that name none."""
+    server: str = ""
+    """Its base URL, if it has one. It is logged, so it must hold no secret."""
 
     @property
     def identity(self) -> str:
@@ -63,9 +66,32 @@ class Provider(ABC):
         model = request.model or self.model
         return request if model == request.model else replace(request, model=model)
 
+    def formerly_prepared(self, request: Request) -> Request | None:
+        """A prepared request as a log of format 1 holds it, if that differs.
+
+        A reply that was logged for that form answers this request too.
+        """
+        return None
+
     def without_retries(self) -> Self:
         """Return a provider like this one that sends each request at most once."""
         return self
+
+
+class ModelRetry(Struct, frozen=True):
+    """An attempt of a provider that failed, and after which it tried again."""
+
+    attempt: int
+    """Its number, from 1."""
+    error: str
+    status: int | None
+    """None if no response arrived."""
+    wait: float
+    """The seconds until the next attempt. There are none before a request that was mended."""
+
+
+on_retry: ContextVar[Callable[[ModelRetry], object] | None] = ContextVar("on_retry", default=None)
+"""Is told of each retry, and may block. A context variable reaches a provider inside another."""
 
 
 Phase = Literal["", "planner", "executor", "responder"]
@@ -144,6 +170,14 @@ class ReplyTooLarge(BrokenReply, LimitExceeded):
     """The body of the response outgrew the provider's `max_reply_bytes`."""
 
     retryable = False
+
+
+class ServerMisconfigured(BrokenReply):
+    """The server cut the prompt, or left a tool call in the text. The message names its setting."""
+
+    retryable = False
+    reply: Reply
+    """What came instead, marked `partial`, with an `error` on each call."""
 
 
 class ScriptExhausted(ModelError):

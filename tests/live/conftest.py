@@ -4,13 +4,13 @@ import os
 
 import pytest
 
-from eventgraph.models import AnthropicProvider, OpenAIProvider
+from eventgraph.models import AnthropicProvider, OpenAIProvider, OpenAIResponsesProvider
 from tests.live.weather import SETTINGS
 
 
 @pytest.fixture
 def live_options():
-    """The arguments that point either provider at the live server."""
+    """The arguments that point any provider at the live server."""
     url = os.environ.get("EVENTGRAPH_LIVE_URL")
     if not url:
         pytest.skip("EVENTGRAPH_LIVE_URL names no model server")
@@ -23,7 +23,10 @@ def live_options():
     }
 
 
-@pytest.fixture(params=[OpenAIProvider, AnthropicProvider], ids=["openai", "anthropic"])
+@pytest.fixture(
+    params=[OpenAIProvider, OpenAIResponsesProvider, AnthropicProvider],
+    ids=["openai", "responses", "anthropic"],
+)
 def provider(request, live_options):
     """The live model, in each wire format."""
     return request.param(**live_options)

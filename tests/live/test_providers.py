@@ -1,4 +1,4 @@
-"""Both providers against a real model. Its wording varies, so only key words are asserted."""
+"""Each provider against a real model. Its wording varies, so only key words are asserted."""
 
 import asyncio
 import json

@@ -2,7 +2,13 @@ import asyncio
 
 import pytest
 
-from eventgraph.models import AnthropicProvider, Message, OpenAIProvider, Request
+from eventgraph.models import (
+    AnthropicProvider,
+    Message,
+    OpenAIProvider,
+    OpenAIResponsesProvider,
+    Request,
+)
 from tests.models.servers import ModelServer, Says
 
 HELLO = Request([Message("user", "Hello")])
@@ -21,7 +27,10 @@ def server():
         yield server
 
 
-@pytest.fixture(params=[OpenAIProvider, AnthropicProvider], ids=["openai", "anthropic"])
+@pytest.fixture(
+    params=[OpenAIProvider, OpenAIResponsesProvider, AnthropicProvider],
+    ids=["openai", "responses", "anthropic"],
+)
 def provider_type(request):
     """Each format in turn. A module about one of them overrides this."""
     return request.param

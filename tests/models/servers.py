@@ -8,6 +8,8 @@
 An entry is a `Says`, which suits its format and its streaming to the request; a `Response`, sent
 as it is; or a function from the `Received` request to either. A function may block, to hold a
 call in flight. `otherwise` is the entry for every request after the script's end.
+
+When the block ends, it fails unless each request was valid by its vendor's own package.
 """
 
 import json
@@ -19,7 +21,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.models import wire
+from tests.models import official, wire
 
 
 @dataclass
@@ -32,6 +34,10 @@ class Received:
     @property
     def json(self):
         return json.loads(self.body)
+
+    @property
+    def api(self):
+        return self.path.partition("?")[0].rpartition("/")[2]
 
 
 @dataclass
@@ -71,12 +77,17 @@ class Says:
     tokens: tuple[int, int] = (10, 5)
 
     def __call__(self, request):
-        is_anthropic = "/messages" in request.path
+        write_whole, write_events = _WRITERS[request.api]
         if request.json.get("stream"):
-            write = wire.anthropic_events if is_anthropic else wire.openai_events
-            return stream(write(self.text, self.calls, self.tokens))
-        write = wire.anthropic_reply if is_anthropic else wire.openai_reply
-        return whole(write(self.text, self.calls, self.tokens))
+            return stream(write_events(self.text, self.calls, self.tokens))
+        return whole(write_whole(self.text, self.calls, self.tokens))
+
+
+_WRITERS = {
+    "completions": (wire.openai_reply, wire.openai_events),
+    "responses": (wire.responses_reply, wire.responses_events),
+    "messages": (wire.anthropic_reply, wire.anthropic_events),
+}
 
 
 class ModelServer:
@@ -86,6 +97,7 @@ class ModelServer:
         self.script = deque(script)
         self.otherwise = otherwise or error(418, "The server's script has run out.")
         self.requests = []
+        self._unchecked = []  # A test may clear `requests`.
         self._lock = threading.Lock()
 
     def __enter__(self):
@@ -99,6 +111,8 @@ class ModelServer:
         self._http.shutdown()
         self._http.server_close()
         self.hang_up()
+        for request in self._unchecked:
+            official.check_request(request.api, request.json, request.headers)
 
     @property
     def connections(self):
@@ -113,6 +127,7 @@ class ModelServer:
     def _respond(self, request):
         with self._lock:
             self.requests.append(request)
+            self._unchecked.append(request)
             entry = self.script.popleft() if self.script else self.otherwise
         while callable(entry):
             entry = entry(request)

@@ -1,18 +1,24 @@
+from typing import TypedDict
+
 import pytest
 
+from eventgraph import START, Engine, Graph, NodeFailed
 from eventgraph.core.events import Usage
+from eventgraph.debug import replay
 from eventgraph.models import (
     AnthropicProvider,
     BrokenReply,
     ErrorResponse,
     Message,
+    Messages,
     Request,
     Settings,
     Thought,
     ToolCall,
     ToolSpec,
+    call_model,
 )
-from tests.models.servers import Says, stream, whole
+from tests.models.servers import Says, error, stream, whole
 from tests.models.wire import anthropic_events, block_events
 
 HI = Message("user", "Hi")
@@ -22,6 +28,10 @@ OVERLOADED = {"type": "error", "error": {"type": "overloaded_error", "message": 
 @pytest.fixture
 def provider_type():
     return AnthropicProvider
+
+
+class Chat(TypedDict):
+    messages: Messages
 
 
 def text(text):
@@ -58,7 +68,7 @@ def test_request_has_the_documented_form(write, server):
             {"role": "assistant", "content": [use("a", n=1), use("b")]},
             {"role": "user", "content": [*results, text("Hurry.")]},
         ],
-        "max_tokens": 4096,
+        "max_tokens": 32_000,
         "stop_sequences": ["."],
         "tools": [{"name": "f", "description": "Do.", "input_schema": {"type": "object"}}],
         "tool_choice": {"type": "any"},
@@ -111,7 +121,7 @@ def test_input_tokens_include_the_cache(read):
         "output_tokens": 9,
         "output_tokens_details": {"thinking_tokens": 4},
     }
-    assert read(whole({"content": [], "usage": usage})).usage == Usage(321, 9, 20, 4)
+    assert read(whole({"content": [], "usage": usage})).usage == Usage(321, 9, 20, 4, 300)
     assert read(whole({"content": []})).usage == Usage(None, None, None, None)
 
 
@@ -164,3 +174,102 @@ def test_call_ids_from_other_servers_are_made_acceptable(write):
     blocks = [each["content"][0] for each in turns]
     ids = [block.get("id") or block["tool_use_id"] for block in blocks]
     assert ids == ["functions_f_0"] * 2 + ["functions_f_0_1"] * 2
+
+
+@pytest.mark.parametrize(
+    "reason", ["refusal", "max_tokens", "schema_enforcement_failed", "stop_sequence", "novel"]
+)
+def test_no_call_runs_unless_the_model_stopped_for_it(read, reason):
+    reply = read(whole({"content": [use("a"), use("b")], "stop_reason": reason}))
+    assert [bool(call.error) for call in reply.message.tool_calls] == [True, True]
+
+
+def test_a_reply_to_discard_is_no_answer(read):
+    reply = read(whole({"content": [text("{")], "stop_reason": "schema_enforcement_failed"}))
+    assert reply.message.partial
+
+
+SEARCH = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "x"}}
+FOUND = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
+
+
+def test_a_paused_turn_is_sent_back_to_go_on(server, connect, complete, write):
+    search = {**SEARCH, "input": {}}, {"type": "input_json_delta", "partial_json": '{"query": "x"}'}
+    server.script.append(stream(block_events([[text("Searching.")], search], "pause_turn")))
+    server.script.append(stream(block_events([[FOUND], [text("Done.")]])))
+    settings = Settings(extra={"tools": [{"type": "web_search_20250305", "name": "web_search"}]})
+    reply = complete(connect(), Request([HI], [ToolSpec("f", "", {})], settings))
+    assert (reply.message.content, reply.message.partial) == ("Done.", False)
+    assert reply.usage.total_tokens == 30
+    resumed = server.requests[1].json
+    assert resumed["messages"][1]["content"] == [text("Searching."), SEARCH]
+    assert [tool["name"] for tool in resumed["tools"]] == ["f", "web_search"]
+    turn = write(Request([HI, reply.message, HI]))["messages"][1]["content"]
+    assert turn == [text("Searching."), SEARCH, FOUND, text("Done.")]
+
+
+def test_a_turn_that_stays_paused_is_no_answer(server, connect):
+    server.otherwise = whole({"content": [SEARCH], "stop_reason": "pause_turn"})
+    assert connect().complete(Request([HI])).message.partial
+    assert len(server.requests) == 11
+
+
+@pytest.mark.parametrize("knows_beta", [True, False])
+def test_thinking_from_another_prefix_does_not_end_the_chat(server, connect, knows_beta):
+    def answer(request):
+        is_lenient = b"drop_block" in request.body
+        if is_lenient and not knows_beta:
+            return error(400, "thinking.block_binding: Extra inputs are not permitted")
+        if b"stale" in request.body and not is_lenient:
+            return error(400, "Invalid `signature` in `thinking` block")
+        return Says("Fine.")
+
+    server.otherwise = answer
+    earlier = Message("assistant", "A", thoughts=[Thought("", "thinking", "stale")])
+    provider = connect(headers={"anthropic-beta": "mine"})
+    assert provider.complete(Request([HI, earlier, HI])).message.content == "Fine."
+    last = server.requests[-1]
+    betas = "mine,thinking-binding-controls-2026-08-01" if knows_beta else "mine"
+    assert (b"stale" in last.body, last.headers["anthropic-beta"]) == (knows_beta, betas)
+
+
+def test_only_the_default_limit_gives_way_to_a_models_maximum(server, connect):
+    too_high = error(400, "max_tokens: over 8192, which is the maximum")
+    server.otherwise = lambda asked: too_high if asked.json["max_tokens"] > 8192 else Says("Fine.")
+    assert connect().complete(Request([HI])).message.content == "Fine."
+    with pytest.raises(ErrorResponse):
+        connect(settings=Settings(max_tokens=9000)).complete(Request([HI]))
+
+
+def test_cache_is_asked_for_only_on_request(write):
+    assert "cache_control" not in write(Request([HI]))
+    assert write(Request([HI]), cache=True)["cache_control"] == {"type": "ephemeral"}
+
+
+def test_a_schema_that_cannot_be_closed_is_asked_for_in_words(write):
+    schema = {"type": "object", "additionalProperties": {"type": "integer"}}
+    sent = write(Request([HI], schema=schema), structured_output=True)
+    assert "output_config" not in sent
+    assert "additionalProperties" in sent["system"]
+
+
+def test_a_call_logged_with_the_former_default_limit_is_not_paid_again(server, connect, location):
+    def graph_of(provider, fails):
+        def ask(state, ctx):
+            reply = call_model(ctx, provider, state["messages"])
+            assert not fails
+            return {"messages": reply.message}
+
+        graph = Graph(Chat)
+        graph.add_node("ask", ask)
+        graph.add_edge(START, "ask")
+        return graph
+
+    server.script.append(Says("Once."))
+    former = connect(settings=Settings(max_tokens=4096))
+    with Engine(graph_of(former, True), location) as engine, pytest.raises(NodeFailed):
+        engine.run({"messages": "Hi"}, thread="t")
+    with Engine(graph_of(connect(), False), location) as engine:
+        assert engine.recover("t").values["messages"][-1].content == "Once."
+        assert replay(graph_of(connect(), False), engine.log, "t").ok
+    assert len(server.requests) == 1

@@ -4,10 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from eventgraph.models import ErrorResponse
+from eventgraph.models import AnthropicProvider, ErrorResponse, OpenAIProvider
 from tests.models.servers import Response
 
 CAPTURES = Path(__file__).parents[2] / "fixtures" / "captures"
+
+
+@pytest.fixture(params=[OpenAIProvider, AnthropicProvider])
+def provider_type(request):
+    return request.param
 
 
 @pytest.fixture

@@ -6,13 +6,18 @@ import pytest
 from eventgraph import InvalidArgument, LimitExceeded
 from eventgraph.agents import create_react_graph
 from eventgraph.models import (
+    ErrorResponse,
     Media,
     Message,
+    OpenAIProvider,
+    Request,
     ScriptedProvider,
+    ToolCall,
     estimate_tokens,
     model_calls,
     to_message,
 )
+from tests.models.servers import Says, error
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
 PDF = b"%PDF-1.4 /Type /Pages /Type /Page /Type/Page"
@@ -85,3 +90,38 @@ def test_media_goes_through_the_log(open_engine):
     result = engine.run({"messages": saying("What?", image(PNG_URL))}, thread="t")
     (call,) = model_calls(engine.log, "t")
     assert result.values["messages"][0].media == call.request.messages[-1].media == (IMAGE,)
+
+
+def test_users_and_tools_show_media_in_every_format(write):
+    calls = [ToolCall("f", {}, "a"), ToolCall("f", {}, "b")]
+    linked = Media("image/*", url="https://a.test/cat")  # Only the server would fetch it.
+    messages = [
+        Message("user", "What?", media=[IMAGE, DOCUMENT, linked, Media("text/csv", b"x,y")]),
+        Message("assistant", "", calls),
+        Message("tool", tool_call_id="a", media=[IMAGE, DOCUMENT, Media("audio/wav", b"RIFF")]),
+        Message("tool", "Nothing.", tool_call_id="b"),
+    ]
+    sent = str(write(Request(messages)))
+    assert (sent.count(b64encode(PNG).decode()), sent.count(PDF_64)) == (2, 2)
+    assert all(text in sent for text in (linked.url, "x,y", "audio/wav of 4 bytes"))
+
+
+def test_chat_completions_shows_a_tools_media_after_all_results(server):
+    server.otherwise = Says("A cat.")
+    results = [Message("tool", tool_call_id=id, media=[IMAGE]) for id in "ab"]
+    OpenAIProvider(base_url=server.url, model="m").complete(Request(results))
+    assert [m["role"] for m in server.requests[0].json["messages"]] == ["tool", "tool", "user"]
+
+
+def test_new_media_that_cannot_be_sent_is_refused(write):
+    with pytest.raises(InvalidArgument, match="audio/wav"):
+        write(Request([Message("user", media=[Media("audio/wav", b"RIFF")])]))
+
+
+def test_a_blind_model_refuses_a_new_image_but_not_the_rest_of_the_chat(server, connect):
+    blind = error(400, "This model takes no image")
+    server.otherwise = lambda request: blind if b"iVBOR" in request.body else Says("Ok")
+    shown = Message("user", "What?", media=[IMAGE])
+    with pytest.raises(ErrorResponse, match="no image"):
+        connect().complete(Request([shown]))
+    assert connect().complete(Request([shown, Message("user", "Hi")])).message.content == "Ok"

@@ -47,7 +47,7 @@ def test_request_has_the_documented_form(write):
             {"role": "system", "content": "Be brief."},
             {"role": "user", "content": "Hi", "name": "ada"},
             {"role": "assistant", "content": None, "tool_calls": [call]},
-            {"role": "tool", "content": "No.", "tool_call_id": "c1"},
+            {"role": "tool", "content": "Error: No.", "tool_call_id": "c1"},
         ],
         "temperature": 0,
         "max_tokens": 9,

@@ -31,7 +31,7 @@ def body_for(provider):
 
 def test_openai():
     body = body_for(OpenAIProvider(model="m", api_key="k"))
-    _, user, calling, *results, _ = body["messages"]
+    user, calling, *results, _ = body["messages"]
     ids = [call["id"] for call in calling["tool_calls"]]
     assert [result["tool_call_id"] for result in results] == ids
     assert len(set(ids)) == 2
@@ -43,7 +43,7 @@ def test_openai():
 
 def test_another_server_gets_its_own_ids_back(server):
     body = body_for(OpenAIProvider(model="m", base_url=server.url))
-    assert body["messages"][3]["tool_call_id"] == CALLS[0].id
+    assert body["messages"][2]["tool_call_id"] == CALLS[0].id
 
 
 def test_anthropic():

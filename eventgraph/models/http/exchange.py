@@ -1,29 +1,18 @@
-"""A model call over HTTP, as a state machine that does no I/O.
+"""One attempt at a model call over HTTP, as a state machine that does no I/O.
 
-An `HttpCall` goes to an `Endpoint`, and makes one `HttpExchange` for each attempt. A driver moves
-the bytes, so the sync and the async one share every decision:
-
-    while True:
-        attempt = call.attempt()
-        attempt.begin(status, headers)
-        attempt.feed(chunk)  # For each chunk. `attempt.fail(...)` if the connection breaks.
-        if isinstance(verdict := call.judge(attempt), Reply):
-            return verdict
-        sleep(verdict)
+An `HttpExchange` is given the response of an `Endpoint` as it arrives, and gives a reply or an
+error. Whoever has a response's bytes can use it, with the reader of their format.
 """
 
-import random
 import re
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from ipaddress import ip_address
 from typing import Any
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 import msgspec
-from msgspec.structs import replace
 
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.models.http.reading import (
@@ -36,7 +25,7 @@ from eventgraph.models.http.reading import (
     read_error,
     read_retry_after,
 )
-from eventgraph.models.messages import OnDelta, Reply, Request, settle
+from eventgraph.models.messages import OnDelta, Reply
 from eventgraph.models.provider import (
     BrokenReply,
     ConnectionFailed,
@@ -44,6 +33,7 @@ from eventgraph.models.provider import (
     ModelError,
     ReplyTooLarge,
 )
+from eventgraph.models.vendors import ADVICE, says
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|sig", re.IGNORECASE)
@@ -51,7 +41,6 @@ _PLACEHOLDER_CHARS_MAX = 7
 _KEPT_BYTES_MAX = 2**20
 """How much is kept of a body that is needed only to word an error."""
 _QUOTED_CHARS_MAX = 1000
-_WAIT_S_MAX = 60.0
 
 
 class Endpoint:
@@ -67,6 +56,7 @@ class Endpoint:
         self.key_advice = key_advice
         base = _split(base_url)
         self._parts = base._replace(path=_join(base.path, path))
+        self.base = f"{base.scheme}://{base.netloc.rpartition('@')[2]}{base.path.rstrip('/')}"
         self.url = self._parts.geturl()
         self.host = base.hostname or ""
         self.headers = {name.lower(): _checked(name, value) for name, value in headers.items()}
@@ -160,6 +150,8 @@ class HttpExchange:
         """Whether the request was sent and the server then fell silent."""
         self.has_output = False
         """Whether any of the model's text, or of a call, has arrived."""
+        self.complaint = ""
+        """All that the server said of an error, without credentials."""
 
     @property
     def done(self) -> bool:
@@ -267,6 +259,11 @@ class HttpExchange:
         message = (
             f"{self._endpoint} {verb} {status}: {self._quote(reported.message) or '(no message)'}"
         )
+        said = reported.message, reported.code or "", reported.subject
+        self.complaint = " ".join(filter(None, map(self._quote, said)))
+        message += "".join(
+            f"\n{tip}" for words, tip in ADVICE.items() if says(words, self.complaint)
+        )
         if status in (401, 403) and self._endpoint.key_advice:
             message += f"\n{self._endpoint.key_advice}"
         return ErrorResponse(
@@ -293,66 +290,3 @@ class HttpExchange:
     def _quote(self, text: str) -> str:
         # Redact first: the cut could leave half of a key.
         return self._endpoint.redact(text).strip()[:_QUOTED_CHARS_MAX]
-
-
-@dataclass(frozen=True)
-class RetryLimits:
-    """How long and how often a provider tries, and how much it reads."""
-
-    timeout: float
-    retries: int
-    backoff: float
-    max_reply_bytes: int
-
-
-@dataclass(repr=False)
-class HttpCall:
-    """One model call over its attempts: whether to try again, and after how long."""
-
-    request: Request
-    body: bytes
-    endpoint: Endpoint
-    limits: RetryLimits
-    new_reader: Callable[[], ReplyReader]
-    on_delta: OnDelta | None
-    _attempts: int = field(default=0, init=False)
-    _maybe_accepted: bool = field(default=False, init=False)
-
-    def attempt(self) -> HttpExchange:
-        """Begin the next attempt."""
-        self._attempts += 1
-        return HttpExchange(
-            self.endpoint, self.new_reader(), self.on_delta, self.limits.max_reply_bytes
-        )
-
-    @property
-    def is_on_last_attempt(self) -> bool:
-        """The last attempt must not risk a used connection, which the server may be closing."""
-        return self._attempts > self.limits.retries
-
-    def judge(self, attempt: HttpExchange) -> Reply | float:
-        """Return the reply, or the seconds to wait before another attempt, or raise the error."""
-        outcome = attempt.outcome()
-        if isinstance(outcome, Reply):
-            reply = replace(outcome, model=outcome.model or self.request.model)
-            return settle(reply, self.request.messages)
-        self._maybe_accepted |= outcome.maybe_accepted
-        if self._may_retry(attempt, outcome):
-            return self._backoff_s() if outcome.retry_after is None else outcome.retry_after
-        outcome.maybe_accepted = self._maybe_accepted
-        outcome.attempts = self._attempts
-        raise outcome
-
-    def _may_retry(self, attempt: HttpExchange, error: ModelError) -> bool:
-        # A model that was at work gets paid, so only the caller may choose to ask it again.
-        was_at_work = attempt.has_output or attempt.timed_out or isinstance(error, BrokenReply)
-        return (
-            error.retryable
-            and not was_at_work
-            and not self.is_on_last_attempt
-            and (error.retry_after or 0) <= _WAIT_S_MAX
-        )
-
-    def _backoff_s(self) -> float:
-        doubled_s = self.limits.backoff * 2.0 ** min(self._attempts - 1, 32)
-        return min(doubled_s, _WAIT_S_MAX) * random.uniform(0.5, 1)

@@ -1,6 +1,6 @@
 """A provider that speaks HTTP, and leaves the wire format to its subclass.
 
-The subclass gives its vendor's address, the headers and the body of a request, and the class that
+The subclass gives its vendor, the headers and the body of a request, and the class that
 reads a reply. Configuration, the handling of keys and retries are the same for every format.
 """
 
@@ -8,30 +8,46 @@ import copy
 import dataclasses
 import json
 import os
-import re
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
-from zlib import crc32
+from functools import partial
+from typing import Any, ClassVar, Self, TypedDict
 
 from msgspec.structs import replace
 
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.models.http.exchange import Endpoint, HttpCall, RetryLimits, is_https_to
+from eventgraph.models.fitting import acceptable_name as acceptable_name
+from eventgraph.models.fitting import distinct_name as distinct_name
+from eventgraph.models.fitting import with_own_reasoning, with_showable_media
+from eventgraph.models.http.call import HttpCall, LearntDialects, RetryLimits, WrittenRequest
+from eventgraph.models.http.exchange import Endpoint, is_https_to
 from eventgraph.models.http.reading import ReplyReader
+from eventgraph.models.media import Media
 from eventgraph.models.messages import OnDelta, Reply, Request, Settings, with_defaults
 from eventgraph.models.provider import Provider
+from eventgraph.models.vendors import ApiDialect, Vendor
+
+
+class HttpOptions(TypedDict, total=False):
+    """The arguments of `HttpProvider`, for a subclass that adds one."""
+
+    model: str | None
+    base_url: str | None
+    api_key: str | None
+    settings: Settings | None
+    structured_output: bool
+    headers: Mapping[str, str] | None
+    timeout: float
+    retries: int
+    backoff: float
+    max_reply_bytes: int
 
 
 class HttpProvider(Provider):
     """A model behind an HTTP API. Providers share idle connections, so none needs closing."""
 
-    _env_prefix: ClassVar[str]
-    _vendor_url: ClassVar[str]
-    _vendor_hosts: ClassVar[tuple[str, ...]]
-    """The only hosts that get the key from the environment."""
+    _vendor: ClassVar[Vendor]
     _path: ClassVar[str]
-    _default_settings: ClassVar[Settings] = Settings()
 
     def __init__(
         self,
@@ -58,10 +74,10 @@ class HttpProvider(Provider):
         `retries` more times, after the wait that the server asks for, or else `backoff`,
         doubling. A response of over `max_reply_bytes`, unpacked, raises `LimitExceeded`.
         """
-        prefix = self._env_prefix
+        prefix = self._vendor.env_prefix
         model = model or os.environ.get(f"{prefix}_MODEL")
         base_url = base_url or os.environ.get(f"{prefix}_BASE_URL")
-        url = base_url or self._vendor_url
+        url = base_url or self._vendor.url
         api_key, key_advice = self._key_for(url, api_key)
         if not model:
             raise InvalidArgument(f"Name a model: pass model=, or set {prefix}_MODEL.")
@@ -75,11 +91,14 @@ class HttpProvider(Provider):
         if not max_reply_bytes > 0:
             raise InvalidArgument("max_reply_bytes must be above 0.")
         self.model = model
-        self._settings = with_defaults(settings or Settings(), self._default_settings)
+        self._settings = settings or Settings()
         self._structured_output = structured_output
         self._limits = RetryLimits(timeout, retries, backoff, max_reply_bytes)
         all_headers = {**self._headers(api_key), **(headers or {})}
         self._endpoint = Endpoint(url, self._path, all_headers, key_advice)
+        self.server = self._endpoint.base
+        is_vendor = is_https_to(url, self._vendor.hosts)
+        self._dialects = LearntDialects(self._vendor.dialect if is_vendor else ApiDialect())
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.model!r} at {self._endpoint}>"
@@ -107,7 +126,7 @@ class HttpProvider(Provider):
 
     def without_retries(self) -> Self:
         twin = copy.copy(self)
-        twin._limits = dataclasses.replace(self._limits, retries=0)
+        twin._limits = dataclasses.replace(self._limits, retries=0, pauses=0)
         return twin
 
     @abstractmethod
@@ -115,22 +134,41 @@ class HttpProvider(Provider):
         """Return a reader for one reply in the format."""
 
     @abstractmethod
-    def _headers(self, api_key: str) -> dict[str, str]:
-        """Return the headers of the format, for a key that may be empty."""
+    def _can_show(self, media: Media) -> bool:
+        """Say whether the format can carry this image or document."""
 
     @abstractmethod
-    def _body(self, request: Request, *, stream: bool) -> dict[str, Any]:
+    def _body(self, request: Request, dialect: ApiDialect, *, stream: bool) -> dict[str, Any]:
         """Return a prepared request in the format. Fields that are None will be left out."""
+
+    def _headers(self, api_key: str) -> dict[str, str]:
+        """The headers of the format, for a key that may be empty."""
+        return {"authorization": f"Bearer {api_key}"} if api_key else {}
+
+    def _added_headers(self, dialect: ApiDialect) -> dict[str, str]:
+        """What a dialect adds to headers that hold a list."""
+        return {}
+
+    def _write(self, request: Request, dialect: ApiDialect, *, stream: bool) -> WrittenRequest:
+        endpoint, address = self._endpoint, str(self._endpoint)
+        messages = [with_own_reasoning(each, address, dialect) for each in request.messages]
+        messages = with_showable_media(messages, self._can_show, dialect)
+        body = self._body(replace(request, messages=tuple(messages)), dialect, stream=stream)
+        headers = dict(endpoint.headers)
+        for name, value in self._added_headers(dialect).items():
+            headers[name] = f"{headers[name]},{value}" if name in headers else value
+        content = _encode(_overlay(body, request.settings.extra or {}))
+        return WrittenRequest(endpoint, headers, content, self._new_reader)
 
     def _key_for(self, url: str, given: str | None) -> tuple[str, str]:
         """The key to send, which may be empty, and what to advise if the server demands one."""
-        variable = f"{self._env_prefix}_API_KEY"
+        variable = f"{self._vendor.env_prefix}_API_KEY"
         if given is not None:
             return given.strip(), ""
-        if is_https_to(url, self._vendor_hosts):
+        if is_https_to(url, self._vendor.hosts):
             return os.environ.get(variable, "").strip(), ""
         return "", (
-            f"{variable} is sent only to {self._vendor_url}. Give this server's key as api_key=, "
+            f"{variable} is sent only to {self._vendor.url}. Give this server's key as api_key=, "
             "or to `eventgraph chat` with --api-key-env."
         )
 
@@ -139,20 +177,20 @@ def build_call(
     provider: HttpProvider, request: Request, on_delta: OnDelta | None = None
 ) -> HttpCall:
     """The call that `provider` would make for `request`. Nothing is sent."""
-    request = provider.prepare(request)
-    body = provider._body(request, stream=on_delta is not None)
-    content = _encode(_overlay(body, request.settings.extra or {}))
+    write = partial(provider._write, stream=on_delta is not None)
     return HttpCall(
-        request, content, provider._endpoint, provider._limits, provider._new_reader, on_delta
+        provider.prepare(request), write, provider._dialects, provider._limits, on_delta
     )
 
 
 def _overlay(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
-    """Lay `extra` over `body`, merging the objects that both have, and drop the None fields."""
+    """Lay `extra` over `body`, merging objects and adding to tools, and drop the None fields."""
     merged = {**body, **extra}
     for name, value in extra.items():
         if isinstance(value, dict) and isinstance(body.get(name), dict):
             merged[name] = {**body[name], **value}
+        elif isinstance(value, list) and name in ("tools", "include") and body.get(name):
+            merged[name] = [*body[name], *(item for item in value if item not in body[name])]
     return {name: value for name, value in merged.items() if value is not None}
 
 
@@ -163,21 +201,3 @@ def _encode(body: dict[str, Any]) -> bytes:
         raise InvalidArgument(f"The request cannot be sent as JSON: {error}") from None
     # Servers refuse lone surrogates, so one odd file name would end a conversation for good.
     return text.encode(errors="replace")
-
-
-# Names that both vendors accept for a tool.
-
-
-_NAME_CHARS_MAX = 64
-
-
-def acceptable_name(name: str, chars_max: int = _NAME_CHARS_MAX) -> str:
-    """`name` in letters, digits, `_` and `-`. One that is too long ends in a checksum of it."""
-    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name) or "_"
-    return plain if len(plain) <= chars_max else distinct_name(name, chars_max)
-
-
-def distinct_name(name: str, chars_max: int = _NAME_CHARS_MAX) -> str:
-    """An acceptable name that tells `name` from those that read alike once made acceptable."""
-    checksum = f"_{crc32(ascii(name).encode()):08x}"
-    return acceptable_name(name[: chars_max - len(checksum)], chars_max) + checksum

@@ -12,9 +12,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from eventgraph.core.events import Usage
 from eventgraph.models.messages import Delta, Reply, StopReason
@@ -95,7 +96,7 @@ class EventDecoder:
 # Replies.
 
 
-# One table serves both formats, since gateways pass on the word of the model behind them.
+# One table serves all formats, since gateways pass on the word of the model behind them.
 _STOP_WORDS: dict[StopReason, tuple[str, ...]] = {
     # `settle` makes "end" into "tool_calls" if the reply really has calls.
     "end": ("stop", "end_turn", "stop_sequence", "tool_calls", "tool_use"),
@@ -104,6 +105,7 @@ _STOP_WORDS: dict[StopReason, tuple[str, ...]] = {
         "model_length",
         "max_tokens",
         "max_output_tokens",
+        "max_messages",
         "model_context_window_exceeded",
     ),
     "refusal": (
@@ -125,6 +127,15 @@ def reported_usage(*counts: int | None) -> Usage:
     return Usage(*(n if n is not None and 0 <= n < _TOKENS_MAX else None for n in counts))
 
 
+def with_hidden_reasoning(usage: Usage, total: int | None) -> Usage:
+    """Gemini and xAI count thinking in their `total` alone, where `Usage` has it in the output."""
+    if usage.total_tokens is None or not usage.total_tokens < (total or 0) < _TOKENS_MAX:
+        return usage
+    hidden = (total or 0) - usage.total_tokens
+    output = (usage.output_tokens or 0) + hidden
+    return replace(usage, output_tokens=output, reasoning_tokens=usage.reasoning_tokens or hidden)
+
+
 class ReplyReader(ABC):
     """Builds one reply from decoded JSON. A wrong shape raises `msgspec.ValidationError`."""
 
@@ -135,6 +146,8 @@ class ReplyReader(ABC):
         """Whether any part of a tool call has arrived."""
         self.ended = False
         """Whether the server has said that nothing follows."""
+        self.paused = False
+        """Whether the server wants the finished reply sent back, to go on with it."""
 
     @abstractmethod
     def read_event(self, data: object) -> None:
@@ -161,6 +174,7 @@ def stop_reason_of(word: str | None) -> StopReason:
 _STATUS_BY_CODE = {
     "invalid_request_error": 400,
     "context_length_exceeded": 400,
+    "invalid_prompt": 400,
     "authentication_error": 401,
     "billing_error": 402,
     "permission_error": 403,
@@ -184,11 +198,16 @@ class ReportedError(NamedTuple):
     code: str | None = None
     status: int = 500
     out_of_funds: bool = False
+    subject: str = ""
+    """The parameter at fault, or what the model wrote that the server could not read."""
 
 
 def is_error(data: object) -> bool:
     """Whether JSON that came with a successful status reports an error all the same."""
-    return isinstance(data, dict) and (bool(data.get("error")) or data.get("object") == "error")
+    match data:
+        case {"object": "error"} | {"type": "error" | "response.failed"}:
+            return True
+    return isinstance(data, dict) and bool(data.get("error"))
 
 
 def read_error(body: str) -> ReportedError:
@@ -198,17 +217,33 @@ def read_error(body: str) -> ReportedError:
     except (msgspec.DecodeError, RecursionError):
         return ReportedError(body)
     match data:
-        case {"error": dict(error)} | [{"error": dict(error)}] | dict(error):
-            message = error.get("message") or error.get("error") or error.get("detail") or body
-            code, kind = error.get("code"), error.get("type")
-            details = error.get("details")
-            detail = details.get("error_code") if isinstance(details, dict) else None
-            names = [name for name in (detail, code, kind) if isinstance(name, str)]
-            statuses = [code] if isinstance(code, int) and 400 <= code < 600 else []
-            statuses += [_STATUS_BY_CODE[name] for name in names if name in _STATUS_BY_CODE]
-            name, status = next(iter(names), None), next(iter(statuses), 500)
-            return ReportedError(str(message), name, status, not _OUT_OF_FUNDS.isdisjoint(names))
+        case (
+            {"error": dict(error)}
+            | [{"error": dict(error)}]
+            | {"response": {"error": dict(error)}}
+            | dict(error)
+        ):
+            return _reported(error, body)
     return ReportedError(body)
+
+
+def _reported(error: dict[str, Any], body: str) -> ReportedError:
+    message = str(error.get("message") or error.get("error") or error.get("detail") or body)
+    match error:
+        case {"metadata": {"raw": cause}} if cause:  # A gateway's own message says little.
+            message += f": {cause}"
+    code, details = error.get("code"), error.get("details")
+    detail = details.get("error_code") if isinstance(details, dict) else None
+    names = [name for name in (detail, code, error.get("type")) if isinstance(name, str)]
+    statuses = [code] if isinstance(code, int) and 400 <= code < 600 else []
+    statuses += [_STATUS_BY_CODE[name] for name in names if name in _STATUS_BY_CODE]
+    return ReportedError(
+        message,
+        next(iter(names), None),
+        next(iter(statuses), 500),
+        not _OUT_OF_FUNDS.isdisjoint(names),
+        str(error.get("failed_generation") or error.get("param") or ""),
+    )
 
 
 def is_transient(status: int, reported: ReportedError, headers: Mapping[str, str]) -> bool:

@@ -20,8 +20,11 @@ from typing import Any, Generic, TypeVar
 
 import httpx
 
-from eventgraph.models.http.exchange import Endpoint, HttpCall, HttpExchange, is_loopback
+from eventgraph.engine.pool import on_worker
+from eventgraph.models.http.call import HttpCall
+from eventgraph.models.http.exchange import Endpoint, HttpExchange, is_loopback
 from eventgraph.models.messages import Reply
+from eventgraph.models.provider import on_retry
 
 _CONNECT_TIMEOUT_S = 10.0
 _TIMEOUT_S_MAX = 1e6  # A socket refuses infinity.
@@ -43,6 +46,8 @@ def send(call: HttpCall, sleep: Callable[[float], object] = time.sleep) -> Reply
                 attempt.feed(chunk)
         if isinstance(verdict := call.judge(attempt), Reply):
             return verdict
+        if call.retry and (report := on_retry.get()):
+            report(call.retry)
         sleep(verdict)
 
 
@@ -57,6 +62,8 @@ async def asend(
                 attempt.feed(chunk)
         if isinstance(verdict := call.judge(attempt), Reply):
             return verdict
+        if call.retry and (report := on_retry.get()):
+            await on_worker(report, call.retry)
         await sleep(verdict)
 
 
@@ -97,7 +104,7 @@ def _request(call: HttpCall) -> dict[str, Any]:
         "method": "POST",
         "url": call.endpoint.url,
         "content": call.body,
-        "headers": usual | call.endpoint.headers,
+        "headers": usual | call.headers,
         "timeout": httpx.Timeout(timeout, connect=min(timeout, _CONNECT_TIMEOUT_S)),
     }
 
@@ -111,7 +118,10 @@ def _linger(response: httpx.Response, chunks: Iterator[bytes]) -> None:
             socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
     timer = threading.Timer(LINGER_S, hang_up)
-    timer.start()
+    try:
+        timer.start()
+    except RuntimeError:  # The system has no thread to spare. That costs only the connection.
+        return
     try:
         with suppress(*_FAILURES):
             next(chunks, None)

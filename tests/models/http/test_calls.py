@@ -1,7 +1,8 @@
-"""What holds for a call in either format, through either driver."""
+"""What holds for a call in any format, through either driver."""
 
 import asyncio
 import gzip
+import re
 import subprocess
 import sys
 import threading
@@ -25,7 +26,8 @@ def test_reply_is_the_same_streamed_or_not(server, connect, complete, streamed):
     deltas = []
     reply = complete(connect(), on_delta=deltas.append if streamed else None)
     message = Message("assistant", text, calls)
-    assert reply == Reply(message, "tool_calls", "served", Usage(10, 5, None, None))
+    details = 0 if server.requests[0].api == "responses" else None
+    assert reply == Reply(message, "tool_calls", "served", Usage(10, 5, details, details))
     assert len(deltas) == (4 if streamed else 0)
 
 
@@ -59,7 +61,11 @@ def test_stream_that_ends_anywhere_early_is_an_error(server, connect, complete, 
 
 
 def test_complete_reply_survives_a_dropped_connection(read):
-    reply = read(lambda request: Response(Says("Hi")(request).chunks[:-1], cut=True))
+    def without_last_mark(request):
+        chunks = Says("Hi")(request).chunks
+        return Response([c for c in chunks if not re.search(b"DONE|message_stop", c)], cut=True)
+
+    reply = read(without_last_mark)
     assert reply.message.content == "Hi"
 
 

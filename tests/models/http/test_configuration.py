@@ -11,7 +11,7 @@ KEY = "sk-very-secret-key"
 
 
 def test_environment_supplies_the_defaults(provider_type, server, complete, monkeypatch):
-    vendor = provider_type.__name__.removesuffix("Provider").upper()
+    vendor = provider_type.__name__.removesuffix("Provider").removesuffix("Responses").upper()
     for name, value in {"API_KEY": f"{KEY}\n", "BASE_URL": server.url, "MODEL": "env"}.items():
         monkeypatch.setenv(f"{vendor}_{name}", value)
     server.otherwise = Says("Hi")
@@ -28,7 +28,7 @@ def test_environment_supplies_the_defaults(provider_type, server, complete, monk
 @pytest.fixture
 def vendor_host(provider_type, monkeypatch):
     """The vendor's host, whose key is in the environment."""
-    vendor = provider_type.__name__.removesuffix("Provider")
+    vendor = provider_type.__name__.removesuffix("Provider").removesuffix("Responses")
     monkeypatch.setenv(f"{vendor.upper()}_API_KEY", f"{KEY}\n")
     return f"api.{vendor.lower()}.com"
 

@@ -117,7 +117,7 @@ def test_a_loop_closes_its_connections_as_it_ends(server, connect):
 
 
 def test_threads_loops_and_cancellations_never_mix_replies(server, connect):
-    server.otherwise = lambda request: Says(str(request.json["messages"]).split("|")[1] + " .")
+    server.otherwise = lambda request: Says(request.body.decode().split("|")[1] + " .")
     provider = connect()
 
     def question(name):

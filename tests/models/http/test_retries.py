@@ -6,7 +6,9 @@ from functools import partial
 
 import pytest
 
-from eventgraph.models import ConnectionFailed, ErrorResponse, Message, Request
+from eventgraph.agents import create_react_graph
+from eventgraph.debug import replay
+from eventgraph.models import ConnectionFailed, ErrorResponse, Message, Request, model_calls
 from eventgraph.models.http import transport
 from tests.models.servers import Response, Says, error, whole
 
@@ -137,3 +139,20 @@ def test_the_vendors_own_rules_say_what_is_worth_a_retry(server, connect, respon
     with pytest.raises(ErrorResponse) as caught:
         connect().complete(Request([Message("user", "Hi")]))
     assert (len(server.requests), caught.value.retryable) == (attempts, attempts > 1)
+
+
+def test_each_retry_is_in_the_log_before_the_next_attempt(server, connect, any_engine, waits):
+    def retries():
+        (call,) = model_calls(engine.log, "t")
+        return [(retry.attempt, retry.status, retry.wait) for retry in call.retries]
+
+    def answer(request):
+        return Says(str(retries()))
+
+    server.script += [error(429, "Slow down, sk-key", {"Retry-After": "7"}), HANG_UP, answer]
+    graph = create_react_graph(connect(api_key="sk-key"))
+    engine = any_engine(graph)
+    result = engine.run({"messages": "Hi"}, thread="t")
+    assert result.output["final_response"] == "[(1, 429, 7.0), (2, None, 0.0)]"
+    assert "Slow down, [redacted]" in str(engine.log.events("t"))
+    assert replay(graph, engine.log, "t").ok
