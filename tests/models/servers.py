@@ -127,7 +127,8 @@ class ModelServer:
     def _respond(self, request):
         with self._lock:
             self.requests.append(request)
-            self._unchecked.append(request)
+            if request.api in _WRITERS:  # It also plays other services.
+                self._unchecked.append(request)
             entry = self.script.popleft() if self.script else self.otherwise
         while callable(entry):
             entry = entry(request)
