@@ -100,7 +100,7 @@ class Server:
 
         if self._process:
             return
-        self.port = self.port or _free_port()
+        self.port = self.port or free_port()
         settings = {
             "listen_addresses": "127.0.0.1",
             "port": self.port,
@@ -153,13 +153,17 @@ class Server:
             raise RuntimeError(f"initdb failed:\n{done.stderr}")
 
     def _as_owner(self):
-        """PostgreSQL refuses to run as root."""
-        user = {"user": "nobody", "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
+        user = as_ordinary_user()
         environment = {k: v for k, v in os.environ.items() if not k.startswith("PG")}
         return {"cwd": self._folder, "env": environment, "stdin": subprocess.DEVNULL, **user}
 
 
-def _free_port():
+def as_ordinary_user():
+    """Options for `Popen`, since PostgreSQL and its pooler refuse to run as root."""
+    return {"user": "nobody", "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
+
+
+def free_port():
     """Below the ports that clients are given, so that none takes it during a restart."""
     while True:
         port = 15000 + secrets.randbelow(15000)

@@ -233,7 +233,7 @@ class Run:
             outcome = Halted(Status.STEP_LIMIT)  # Or the next worker would renew the limit.
         self._outcome = outcome
         if isinstance(outcome, Errored):
-            if start.by_worker and (outage := self._outage_in_child(outcome.cause)):
+            if start.by_worker and (outage := self._passing_fault(outcome.cause)):
                 raise outage
             record(ev.Released(Status.FAILED, outcome.error.node, fault_of(outcome.cause)))
         else:
@@ -252,11 +252,13 @@ class Run:
         control = self.options.control
         return self.options.park or (control is not None and control._safe_point_requested)
 
-    def _outage_in_child(self, error: BaseException | None) -> StorageError | None:
-        """The outage of a child's log that caused `error`, which a worker waits out.
+    def _passing_fault(self, error: BaseException | None) -> EventgraphError | None:
+        """What a worker waits out: a lack of OS threads, or an outage of a child's log.
 
-        The thread's own shows in its next commit. Any other log is the affair of its node.
+        The thread's own outage shows in its next commit. Any other log is the affair of its node.
         """
+        if isinstance(error, NoOsThread):
+            return error
         if next(self.journal.thread.delegates(), None) is None:
             return None
         return outage_behind(error)
@@ -288,7 +290,8 @@ class Run:
 
     def cut_off(self, error: BaseException | None) -> None:
         """End the run where it stands, and give its claim up. From any OS thread."""
-        lost_race = isinstance(error, ThreadBusy) and not self._has_claim
+        # A second Ctrl-C can hide from the run that its claim was stored.
+        lost_race = isinstance(error, ThreadBusy) and not (self._has_claim or self._abort)
         with ctrl_c.deferred:
             with self.journal.lock:
                 if self._owner is None or self.released or self._is_cut_off:
@@ -298,7 +301,7 @@ class Run:
                 self._scheduler.cut_off()
             self._journals.claims.release(self._owner, logged=lost_race)
         # A worker's thread has not failed with its store. It reads crashed, and is taken again.
-        is_transient = isinstance(error, StorageError | ThreadBusy | RunCancelled)
+        is_transient = isinstance(error, StorageError | ThreadBusy | RunCancelled | NoOsThread)
         if not (lost_race or (self._start.by_worker and is_transient)):
             self._log_end_afresh(error)
 

@@ -55,7 +55,7 @@ class _Deferral(threading.local):
             self.depth += 1
             return
         try:
-            self.depth, self._replaced = 1, None
+            self.depth = 1
             handler = getsignal(SIGINT)
             if not isinstance(handler, DeferringHandler) and callable(handler) and _is_main():
                 signal(SIGINT, DeferringHandler(handler))
@@ -69,8 +69,9 @@ class _Deferral(threading.local):
             self.depth -= 1
             return
         try:
-            if self._replaced:
-                signal(SIGINT, self._replaced)
+            if replaced := self._replaced:
+                self._replaced = None
+                signal(SIGINT, replaced)
         finally:
             self.depth = 0
             if self.pending:
@@ -92,7 +93,6 @@ deferred = _Deferral()
 
 def acquire(lock: "threading.RLock") -> None:
     """Take the lock in a `deferred` block. If Ctrl-C is raised instead, it is not taken."""
-    if deferred.pending:
-        deferred.check()
+    deferred.check()
     while not lock.acquire(True, WAIT_SLICE_S):
         deferred.check()

@@ -1,9 +1,13 @@
 """From format 1 to format 2, and what a log of a later release looks like."""
 
+import fcntl
 import json
 import random
+import sqlite3
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +21,7 @@ from tests.engines import chain
 from tests.format_1.reading import FOLDER, lay_out, states
 from tests.simulation.disk import Disk, Platter
 from tests.stores import sql, store_of
+from tests.waiting import until
 
 EXPECTED = json.loads((FOLDER / "states.json").read_text())
 DROP_ADDITIONS = (
@@ -115,6 +120,75 @@ def test_it_is_not_migrated_while_a_thread_is_being_run(location):
         engine.run(thread="t")
         Log(location).close()
     assert version(location) == 2
+
+
+def hold_open(db):
+    """Release 0.1 holds these locks while it is idle, and no mark."""
+    with closing(sqlite3.connect(db)) as connection:
+        print(len(connection.execute("SELECT id FROM threads").fetchall()), flush=True)
+        sys.stdin.readline()
+
+
+def hold_a_lock_file(db):
+    with Path(f"{db}-owner-{'0' * 16}").open("wb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        hold_open(db)
+
+
+def read_on_cue(db):
+    with Log(db, readonly=True) as log:
+        print(len(log.threads()), flush=True)
+        sys.stdin.readline()
+        print(states(log) == EXPECTED)
+
+
+@pytest.mark.parametrize("programs", [[hold_open], [hold_a_lock_file, read_on_cue]])
+def test_a_file_is_not_migrated_under_an_idle_process_of_the_earlier_release(programs, spawn, db):
+    lay_out(db)
+    idle, *_ = children = [spawn(program, db) for program in programs]
+    assert all(child.stdout.readline() for child in children)
+    with pytest.raises(StorageError, match="another process has it open"):
+        Log(db)
+    assert version(db) == 1
+    idle.communicate("\n")
+    Log(db).close()
+    assert version(db) == 2
+
+
+def test_a_reader_of_this_release_in_another_process_holds_no_migration_up(spawn, db):
+    reader = spawn(read_on_cue, lay_out(db))
+    assert reader.stdout.readline()
+    Log(db).close()
+    assert (version(db), reader.communicate("\n")[0]) == (2, "True\n")
+
+
+def test_the_server_refuses_the_writes_of_a_session_of_the_earlier_release(url):
+    import psycopg
+
+    with psycopg.connect(lay_out(url), autocommit=True) as idle:
+        idle.execute(write := "DELETE FROM eventgraph.commits WHERE false")
+        Log(url).close()
+        with pytest.raises(psycopg.Error, match="Upgrade eventgraph"):
+            idle.execute(write)
+
+
+def migrate(location):
+    Log(location)
+
+
+def test_a_kill_in_the_middle_of_the_migration_on_the_server_loses_nothing(spawn, url):
+    import psycopg
+
+    before = commits(lay_out(url))
+    with psycopg.connect(url) as blocker:  # It holds up the last statement, and no other.
+        blocker.execute("SELECT FROM eventgraph.log_format FOR UPDATE")
+        child = spawn(migrate, url)
+        until(lambda: sql(url, "SELECT FROM pg_stat_activity WHERE wait_event_type = 'Lock'"))
+        child.kill()
+        child.wait()
+    assert (version(url), commits(url)) == (1, before)
+    with Log(url) as log:
+        assert (version(url), states(log)) == (2, EXPECTED)
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,26 @@ def test_its_crashed_thread_recovers_with_its_effect_in_doubt(engine):
     assert result.values["notes"] == ["large", "label by crash", "found"]
 
 
+def test_its_fork_of_a_deleted_thread_goes_on(engine):
+    assert engine.resume("fork").interrupts[0].value == {"total": 6}
+    assert engine.resume("fork", "large").interrupts[0].value["held"]
+    assert engine.resume("fork", "retry").status == "completed"
+
+
+def test_its_finished_thread_takes_another_turn_and_forks(engine):
+    engine.fork("completed", at=1, to="again")
+    assert engine.resume("again").interrupts[0].value == {"total": 6}
+    assert engine.run(thread="completed").values["total"] == 13
+    assert debug.verify(engine.log).ok
+
+
+def test_its_strict_feed_takes_another_entry(log):
+    feed = hosted_profile(log).feed("kiosk", "chat")
+    feed.append({"role": "user", "content": "And close?"})
+    assert [each.message.content for each in feed.records()] == ["When do you open?", "And close?"]
+    assert debug.verify(log).ok
+
+
 def test_its_submitted_thread_is_taken_by_a_worker(engine):
     Worker(engine).run(drain=True)
     assert engine.state("submitted").interrupts[0].value == {"total": 6}

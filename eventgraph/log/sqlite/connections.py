@@ -8,7 +8,7 @@ uses or cleans up its parent's connections.
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
@@ -20,6 +20,7 @@ import apsw
 from eventgraph.core.errors import InvalidArgument, StorageError
 from eventgraph.log import ctrl_c
 from eventgraph.log.sqlite.errors import (
+    beside_anothers_wal,
     not_a_log,
     open_in_earlier_release,
     translate_error,
@@ -78,7 +79,8 @@ class Database:
             raise used_before_fork(self._label)
         ctrl_c.deferred.__enter__()
         try:
-            ctrl_c.acquire(self._lock)
+            if ctrl_c.deferred.pending or not self._lock.acquire(False):
+                ctrl_c.acquire(self._lock)
         except BaseException:
             ctrl_c.deferred.__exit__()
             raise
@@ -101,8 +103,14 @@ class Database:
             raise translate_error(error, self._label) from error
 
     def rows(self, sql: str, parameters: Any = ()) -> list[Any]:
-        with self as connection:
-            return connection.execute(sql, parameters).fetchall()
+        if self.turn or self._pid != os.getpid():
+            with self as connection:
+                return connection.execute(sql, parameters).fetchall()
+        with self._lock:  # Ctrl-C cannot come between a `with` and a plain lock.
+            try:
+                return self._prepare().execute(sql, parameters).fetchall()
+            except (apsw.Error, UnicodeDecodeError) as error:
+                raise translate_error(error, self._label) from error
 
     def version(self) -> object:
         """Differs after each commit by another connection."""
@@ -134,8 +142,8 @@ class Database:
                 else:
                     connection.close(force=True)
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then, this module may have lost its names.
             self.close()
 
     def _prepare(self) -> apsw.Connection:
@@ -289,7 +297,7 @@ def _open_source(path: Path, label: str) -> tuple[Database, object]:
         seen, tries = _state_of_files(path), tries + 1
         try:
             database, is_frozen = _connect_to_read(path, label)
-            if _is_log(database, label):
+            if _is_log(database, path, label):
                 return database, seen if is_frozen else None
             return open_memory(), seen
         except StorageError as error:
@@ -299,14 +307,16 @@ def _open_source(path: Path, label: str) -> tuple[Database, object]:
                 raise
 
 
-def _is_log(database: Database, label: str) -> bool:
+def _is_log(database: Database, path: Path, label: str) -> bool:
     """Ready a new reader. It is closed if the file is still empty, or is refused."""
     try:
         with database as connection:
+            if database.guard and database.guard.has_anothers_wal():
+                raise beside_anothers_wal(label)
             if stored_format(connection, label) is None:
                 database.close()
                 return False
-            _guard(database, label)
+            _guard(database, path, label)
             check_record(connection, label)
             if not has_caches(connection):
                 connection.execute(CACHES.format(schema="temp")).fetchall()
@@ -330,11 +340,13 @@ def open_writer(path: Path, label: str, durability: Durability) -> Database:
     try:
         with database as connection:
             connection.pragma("page_size", PAGE_BYTES)  # Only a new file heeds it.
+            if not connection.pragma("page_count"):
+                connection.pragma("auto_vacuum", "incremental")  # Lets a deletion shrink the file.
             switch_to_wal(connection)
             connection.pragma("synchronous", durability)
             connection.pragma("fullfsync", durability == "full")
             is_ready = is_complete(connection, label)  # The first read makes the WAL.
-            _guard(database, label)
+            _guard(database, path, label)
         try:
             database.turn = WriteTurn(path)
             with database as connection:
@@ -364,9 +376,12 @@ def _complete(database: Database, path: Path, label: str) -> None:
                 raise open_in_earlier_release(label)
 
 
-def _guard(database: Database, label: str) -> None:
+def _guard(database: Database, path: Path, label: str) -> None:
+    """Call it after the first read, which may have waited for `restore` to swap the file."""
     try:
         if database.guard:
+            if file_id(path) != database.guard.file:
+                raise StorageError(f"The log {label!r} was replaced as it was opened. Try again.")
             database.guard.lock()
     except OSError as error:
         raise translate_error(error, label) from error

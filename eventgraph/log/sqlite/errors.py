@@ -37,7 +37,18 @@ def not_a_log(label: str) -> CorruptLog:
 
 
 def damaged(label: str, problem: object) -> CorruptLog:
-    return CorruptLog(f"The log {label!r} is damaged ({problem}). Restore it from a backup.")
+    return CorruptLog(
+        f"The log {label!r} is damaged ({problem}). Restore it from a backup, with "
+        "`eventgraph restore`."
+    )
+
+
+def beside_anothers_wal(label: str) -> StorageError:
+    return StorageError(
+        f"The log {label!r} was put in place of another, whose -wal file is still there and would "
+        "damage it. Move the -wal and -shm files away. `eventgraph restore` puts a backup in place "
+        "safely."
+    )
 
 
 def used_before_fork(label: str) -> StorageError:

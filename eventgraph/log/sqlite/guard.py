@@ -80,6 +80,10 @@ if sys.platform != "win32":
         def _request(kind: int, byte: int) -> bytes:
             return _FLOCK.pack(byte, 1, 0, kind, os.SEEK_SET)
 
+    # Each commit asks this, and nearly always gets this answer.
+    _WHO_WRITES = _request(fcntl.F_WRLCK, _WRITE_LOCK_BYTE)
+    _NOBODY_WRITES = _request(fcntl.F_UNLCK, _WRITE_LOCK_BYTE)
+
 
 def _set_lock(descriptor: int, byte: int, *, held: bool) -> None:
     fcntl.fcntl(descriptor, _SET, _request(fcntl.F_RDLCK if held else fcntl.F_UNLCK, byte))
@@ -88,7 +92,11 @@ def _set_lock(descriptor: int, byte: int, *, held: bool) -> None:
 def _holder(descriptor: int, byte: int, *, only_others: bool = False) -> int | None:
     """The process id of some lock on the byte, -1 if it has none, or None if there is no lock."""
     command = fcntl.F_GETLK if only_others else _GET
-    found = _FLOCK.unpack(fcntl.fcntl(descriptor, command, _request(fcntl.F_WRLCK, byte)))
+    return _pid_in(fcntl.fcntl(descriptor, command, _request(fcntl.F_WRLCK, byte)))
+
+
+def _pid_in(reply: bytes) -> int | None:
+    found = _FLOCK.unpack(reply)
     return None if found[_KIND] == fcntl.F_UNLCK else int(found[_PID])
 
 
@@ -183,6 +191,18 @@ class FileGuard:
         """Whether the file is gone from its path, and no other has taken over its side files."""
         return not os.path.lexists(self._path)
 
+    def has_anothers_wal(self) -> bool:
+        """Whether a file that is not in WAL mode, as a backup is not, lies beside a WAL."""
+        with suppress(OSError):
+            if Path(f"{self._path}-wal").stat().st_size:
+                if _HAS_POSIX_LOCKS:
+                    header = os.pread(self._descriptors[""], 20, 0)
+                else:
+                    with self._path.open("rb", buffering=0) as file:
+                        header = file.read(20)
+                return header.startswith(b"SQLite format 3\0") and header[18:] == b"\1\1"
+        return False
+
     def is_written_here(self) -> bool:
         """Whether any SQLite in this process has the write lock. Ours cannot see another's."""
         if (descriptor := self._descriptors.get("-shm")) is None:
@@ -192,7 +212,8 @@ class FileGuard:
                 with files_lock:
                     keeper.stdin.write(b"?")
                     return keeper.stdout.read(1) == b"y"
-            return _holder(descriptor, _WRITE_LOCK_BYTE) == os.getpid()
+            reply = fcntl.fcntl(descriptor, _GET, _WHO_WRITES)
+            return reply != _NOBODY_WRITES and _pid_in(reply) == os.getpid()
         except OSError:
             return False
 
