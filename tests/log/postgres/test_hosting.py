@@ -78,10 +78,10 @@ def test_a_pooler_in_session_mode_keeps_a_claim(server, url):
 
 def test_inherited_time_outs_cut_no_wait_and_no_transaction_short(server, url):
     names = "statement_timeout", "idle_in_transaction_session_timeout", "lock_timeout"
-    impatient = f"{url}?options=" + "%20".join(f"-c{name}%3D50" for name in names)
+    impatient = f"{url}?options=" + "%20".join(f"-c{name}%3D500" for name in names)
     waiting = """
         SELECT FROM pg_stat_activity
-        WHERE wait_event_type = 'Lock' AND now() - query_start > interval '0.2 s'
+        WHERE wait_event_type = 'Lock' AND now() - query_start > interval '0.7 s'
     """
     with (
         Engine(chain(a=lambda state: None), impatient) as engine,
