@@ -17,6 +17,7 @@ from textual.content import Content
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import Fault
 from eventgraph.debug.browsing.values import glimpse, parts, size
+from eventgraph.debug.media import StoredMedia
 from eventgraph.debug.text import counted
 from eventgraph.tui.text import BAD, FAINT, STRONG, Part, line, spread, wrapped
 
@@ -148,6 +149,9 @@ class RowSheet:
         room = max(self.width - taken, 8)
         brief, row = glimpse(value, room + 1), {**row, "value": value}
         head = {"right": right, "indent": indent, "key": key, **row}
+        if media := StoredMedia.of(value):
+            self.add("  ", label, " ", (f"<{media}>", style), **head)
+            return
         if cell_len(brief) <= room or not (size(value) or isinstance(value, str)):
             self.add("  ", label, " ", (brief, style), **head)
             return

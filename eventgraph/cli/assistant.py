@@ -3,14 +3,17 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from io import StringIO
 from itertools import islice
 from pathlib import Path
 
 from eventgraph import Graph, InvalidArgument
 from eventgraph.agents import ToolError, create_react_graph, tool
+from eventgraph.debug.caseless import find, fold
 from eventgraph.debug.text import decode_text
-from eventgraph.models import AnthropicProvider, OpenAIProvider, Provider
+from eventgraph.models import AnthropicProvider, OpenAIProvider, Provider, as_provider
+from eventgraph.models.naming import names_provider
 
 _RESULT_CHARS_MAX = 8000
 _LINE_CHARS_MAX = 1000
@@ -19,9 +22,10 @@ _FILE_BYTES_MAX = 10_000_000
 _HOW_TO_START_A_MODEL = """\
 To use a model on this machine, install Ollama, then:
   ollama pull qwen3
-  eventgraph chat --base-url http://localhost:11434/v1 --model qwen3
-llama.cpp, vLLM and LM Studio work too, at their own URLs.
-For OpenAI or Anthropic, set OPENAI_API_KEY or ANTHROPIC_API_KEY, and pass --model.
+  eventgraph chat --model ollama:qwen3
+llama.cpp, vLLM and LM Studio work too, with --base-url and --model NAME.
+For OpenAI or Anthropic, set OPENAI_API_KEY or ANTHROPIC_API_KEY, and pass
+--model openai:NAME or --model anthropic:NAME.
 For another host, pass --base-url, and --api-key-env with the variable that holds its key."""
 
 _INSTRUCTIONS = (
@@ -40,11 +44,23 @@ def connect(
         raise InvalidArgument(
             "--api-key-env takes the name of an environment variable that is set."
         )
+    if model and names_provider(model):
+        if vendor:
+            raise InvalidArgument(f"--model {model} names its vendor, so leave out --provider.")
+        if not (base_url or api_key):
+            return _explaining(partial(as_provider, model))
+        vendor, _, model = model.partition(":")
+        if vendor not in ("openai", "anthropic") and not base_url:
+            raise InvalidArgument(f"With {vendor}:NAME, --api-key-env needs --base-url.")
     if vendor is None and not base_url and _is_set_up("ANTHROPIC") and not _is_set_up("OPENAI"):
         vendor = "anthropic"
     kind = AnthropicProvider if vendor == "anthropic" else OpenAIProvider
+    return _explaining(partial(kind, model=model, base_url=base_url, api_key=api_key))
+
+
+def _explaining(build: Callable[[], Provider]) -> Provider:
     try:
-        return kind(model=model, base_url=base_url, api_key=api_key)
+        return build()
     except InvalidArgument as error:
         raise InvalidArgument(f"No model is set up. {error}\n\n{_HOW_TO_START_A_MODEL}") from None
 
@@ -85,13 +101,13 @@ class Folder:
 
     def search_files(self, text: str, path: str = ".") -> str:
         """Find the lines that contain some text, in any case, in the files under a folder."""
-        return _bounded(self._matches(text.casefold(), self._find(path)))
+        return _bounded(self._matches(fold(text), self._find(path)))
 
     def _matches(self, text: str, start: Path) -> Iterator[str]:
         for file in self._files(start):
             with suppress(ToolError):
                 for number, line in _lines(file):
-                    if text in line.casefold():
+                    if find(line, text):
                         yield f"{file.relative_to(self._root)}:{number}: {line}"
 
     def _files(self, start: Path) -> Iterator[Path]:

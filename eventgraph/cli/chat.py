@@ -14,6 +14,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import click
+from msgspec.structs import asdict
 
 from eventgraph import (
     Engine,
@@ -30,7 +31,7 @@ from eventgraph import (
     ThreadState,
     UnknownThread,
 )
-from eventgraph.cli import output
+from eventgraph.cli import output, params
 from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.views import print_state
 from eventgraph.core.jsontext import parse_json
@@ -155,7 +156,7 @@ def _open_question(state: ThreadState) -> Interrupt | None:
 
 def _read_line() -> str:
     """The next line. Raises `EOFError` when the person leaves."""
-    line = input("> " if sys.stdin.isatty() else "").strip()
+    line = (input("> ") if sys.stdin.isatty() else params.read_line()).strip()
     if line in ("/quit", "/exit"):
         raise EOFError
     return line
@@ -171,9 +172,9 @@ class _Transcript:
 
     def recall(self, values: Mapping[str, Any]) -> None:
         """Show where an earlier session left off."""
-        spoken = [m for m in _messages(values) if m.content and m.role in ("user", "assistant")]
-        for message in spoken[-_RECALLED_MESSAGES:]:
-            output.remark("> " * (message.role == "user") + message.content)
+        spoken = [m for m in _messages(values) if m.role in ("user", "assistant")]
+        for message in [m for m in spoken if m.content or m.media][-_RECALLED_MESSAGES:]:
+            output.remark("> " * (message.role == "user") + message.content + _media(message))
 
     def show(self, event: StreamEvent, steps: tuple[int, ...] = ()) -> None:
         """`steps` are those of the subgraphs that the event is inside."""
@@ -215,9 +216,13 @@ class _Transcript:
         if isinstance(call := state.get("tool_call"), ToolCall) and task not in self._shown_calls:
             self._shown_calls.add(task)
             lasts = (value[-1] for value in state.values() if isinstance(value, list) and value)
-            errors = (m.content for m in lasts if isinstance(m, Message) and m.is_error)
-            failure = "".join(f" {preview(text)}" for text in errors)
-            output.remark(f"[{call.name} {preview(call.arguments)}]{failure}")
+            results = (m for m in lasts if isinstance(m, Message) and m.role == "tool")
+            notes = (f" {preview(m.content)}" if m.is_error else _media(m) for m in results)
+            output.remark(f"[{call.name} {preview(call.arguments)}]{''.join(notes)}")
+
+
+def _media(message: Message) -> str:
+    return "".join(f" {preview(asdict(media))}" for media in message.media)
 
 
 def _messages(values: Mapping[str, Any]) -> list[Message]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,17 @@ from eventgraph.cli import output
 from eventgraph.cli.output import Coloured, ExitStatus
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.events import Claimed, Dispatch, TaskFailed
-from eventgraph.debug.text import ago, clock, names, preview, record_data
+from eventgraph.debug.costs import Bill
+from eventgraph.debug.media import media_in, without_bytes
+from eventgraph.debug.text import ago, clock, names, preview, record_data, usage_data
+from eventgraph.extras import missing_extra
 from eventgraph.log.access import read_thread
 
 VALUE_CHARS_MAX = 200
 _QUESTION_CHARS_MAX = 4000
 _COLOURS = {ExitStatus.OK: "green", ExitStatus.FAILED: "red", ExitStatus.PAUSED: "yellow"}
 _SENDS_MAX = 10
+_MEDIA_MAX = 10
 _OUR_FOLDER = re.escape(f"{Path(eventgraph.__file__).parent}{os.sep}")
 _OUR_FRAME = rf'  File "{_OUR_FOLDER}(?!examples).*\n(?:    .*\n)*'
 _CONTEXTLIB_FRAME = r'  File ".*contextlib\.py", .*\n(?:    .*\n)*'
@@ -29,14 +34,26 @@ _OUR_FRAMES = re.compile(rf"^{_OUR_FRAME}(?:{_OUR_FRAME}|{_CONTEXTLIB_FRAME})*",
 
 def print_state(state: ThreadState, *, as_json: bool, is_experiment: bool = False) -> None:
     if as_json:
-        output.json_line(record_data(state))
+        output.json_line(without_bytes(record_data(state)))
         return
     marks = [Coloured("experiment", "cyan")] if is_experiment else []
     output.line(state.thread, status_cell(state.status), *marks, *_facts(state))
     output.table((f"  {name}", _sized_preview(value)) for name, value in state.values.items())
+    for number, media in list(enumerate(media_in(state.values), 1))[-_MEDIA_MAX:]:
+        output.line(Coloured(f"Media {number}", "cyan"), str(media)[:VALUE_CHARS_MAX])
     for waiting in state.interrupts:
         title = Coloured(f"{waiting.kind.capitalize()} {waiting.id}", "yellow")
         output.line(title, asker(waiting), question(waiting, _QUESTION_CHARS_MAX))
+
+
+def bill_data(bill: Bill | None) -> dict[str, Any]:
+    cost = None if bill is None or bill.cost is None else float(bill.cost)
+    return {"usage": bill and usage_data(bill.usage), "cost": cost}
+
+
+def say_how_to_get_prices() -> None:
+    if find_spec("genai_prices") is None:
+        output.remark(str(missing_extra("prices", "Showing cost")))
 
 
 @cache

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from urllib.parse import urlsplit
 
 from eventgraph.core import events as ev
-from eventgraph.core.errors import EventgraphError, InvalidArgument
+from eventgraph.core.errors import EventgraphError, InvalidArgument, UnknownThread
 from eventgraph.core.state import effect_slot
 from eventgraph.core.status import Status
 from eventgraph.debug.files import Meter, OnProgress, select_threads
@@ -59,7 +59,7 @@ def export_otlp(
     with _sender(_endpoint(url)) as send:
         chosen = select_threads(log, threads)
         meter, sent = Meter(len(chosen), progress), 0
-        spans = (span for info in meter.over(chosen) for span in _spans_of(log, info))
+        spans = _spans_of_all(log, meter.over(chosen), were_named=threads is not None)
         while batch := list(islice(spans, _SPANS_PER_REQUEST)):
             if not send(batch):
                 raise EventgraphError(
@@ -68,6 +68,18 @@ def export_otlp(
                 )
             sent += len(batch)
     return sent
+
+
+def _spans_of_all(
+    log: Log, threads: Iterable[ThreadInfo], *, were_named: bool
+) -> Iterator["_Span"]:
+    """A thread that is deleted meanwhile is passed over, unless the caller named it."""
+    for info in threads:
+        try:
+            yield from _spans_of(log, info)
+        except UnknownThread:
+            if were_named:
+                raise
 
 
 def _endpoint(url: str) -> str:

@@ -1,15 +1,24 @@
-"""Time, retries and tokens, by node."""
+"""Time, retries, tokens and cost, by node."""
 
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable
 from datetime import datetime
+from decimal import Decimal
 
 from msgspec import Struct, field
 
 from eventgraph.core import events as ev
 from eventgraph.core.events import Usage
+from eventgraph.debug.costs import event_cost
+from eventgraph.debug.files import read_each
 from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
-from eventgraph.log.reader import ThreadReader
+from eventgraph.log.views import ThreadInfo
+
+_MODEL_RETRIED = "model.retried"
+"""The namespace in which a model call logs its provider's retries."""
+
+_NodeKey = tuple[str, tuple[str, ...]]
 
 
 class NodeStats(Struct):
@@ -27,6 +36,11 @@ class NodeStats(Struct):
     """The time of the attempts that completed or failed. The log has none for one that paused."""
     max_seconds: float = 0.0
     usage: Usage = field(default_factory=Usage)
+    """The tokens of its own calls. A subagent's are on the lines of that agent's nodes."""
+    cost: Decimal | None = None
+    """In US dollars. None if it called no model, or the cost of any call is not known."""
+    model_retries: int = 0
+    """The attempts that providers made again within its model calls."""
 
 
 def stats(log: Log, threads: str | Iterable[str] | None = None) -> list[NodeStats]:
@@ -34,37 +48,51 @@ def stats(log: Log, threads: str | Iterable[str] | None = None) -> list[NodeStat
 
     What several of the threads share through forking is counted once.
     """
-    if threads is None:
-        threads = [info.thread for info in log.threads()]
-    names = [threads] if isinstance(threads, str) else threads
-    nodes: dict[tuple[str, tuple[str, ...]], NodeStats] = {}
-    for graph, path, event in _task_events(read_thread(log, name) for name in names):
-        if (graph, path) not in nodes:
-            nodes[graph, path] = NodeStats(graph, path)
-        _count(nodes[graph, path], event)
-    return [nodes[key] for key in sorted(nodes)]
+    tally = _Tally(log)
+    deque(read_each(log, threads, tally.add_thread), maxlen=0)
+    return [tally.nodes[key] for key in sorted(tally.nodes)]
 
 
-def _task_events(
-    readers: Iterable[ThreadReader],
-) -> Iterator[tuple[str, tuple[str, ...], ev.TaskEvent]]:
-    """Each event of a task, with its graph and its node's path. One that forks share comes once."""
-    # A commit is known by its thread's name and its time, which an import's copy of it has too.
-    last_seen: dict[tuple[str, datetime], int] = {}
-    for reader in readers:
-        graph = ""
+class _Tally:
+    """Counts each event once, however often its thread or a fork of that is added."""
+
+    def __init__(self, log: Log) -> None:
+        self.nodes: dict[_NodeKey, NodeStats] = {}
+        self._log = log
+        self._unpriced: set[_NodeKey] = set()
+        # A commit is known by its thread's name and its time, which an import's copy has too.
+        self._last_seen: dict[tuple[str, datetime], int] = {}
+
+    def add_thread(self, info: ThreadInfo) -> None:
+        reader, graph = read_thread(self._log, info.thread), ""
         for entry, path in reader.entries_with_paths():
             if isinstance(event := entry.event, ev.GraphAdopted):
                 graph = reader.topologies(event.digest).name
-            elif isinstance(event, ev.TaskEvent):
+            elif isinstance(event, ev.TaskEvent) or (path and _is_model_retry(event)):
                 is_own = entry.position > reader.row.base
                 commit = (reader.row if is_own else reader.holder(entry.position)).name, entry.time
-                if entry.position > last_seen.get(commit, 0):
-                    last_seen[commit] = entry.position
-                    yield graph, tuple([node for node, _ in path]), event
+                if entry.position > self._last_seen.get(commit, 0):
+                    self._last_seen[commit] = entry.position
+                    self._add((graph, tuple([node for node, _ in path])), event, entry.time)
+
+    def _add(self, key: _NodeKey, event: ev.Event, time: datetime) -> None:
+        if key not in self.nodes:
+            self.nodes[key] = NodeStats(*key)
+        _count(node := self.nodes[key], event)
+        if isinstance(event, ev.EffectCompleted | ev.Spent) and event.usage is not None:
+            node.usage += event.usage
+            if key in self._unpriced or (cost := event_cost(event, time)) is None:
+                self._unpriced.add(key)
+                node.cost = None
+            else:
+                node.cost = cost + (node.cost or 0)
 
 
-def _count(node: NodeStats, event: ev.TaskEvent) -> None:
+def _is_model_retry(event: ev.Event) -> bool:
+    return isinstance(event, ev.Extension) and event.namespace == _MODEL_RETRIED
+
+
+def _count(node: NodeStats, event: ev.Event) -> None:
     match event:
         case ev.TaskCompleted() | ev.TaskRetried() | ev.TaskFailed():
             node.completed += isinstance(event, ev.TaskCompleted)
@@ -76,5 +104,5 @@ def _count(node: NodeStats, event: ev.TaskEvent) -> None:
             node.questions += 1
         case ev.EffectStarted():
             node.effects += 1
-        case ev.EffectCompleted(usage=Usage() as usage) | ev.Spent(usage=usage):
-            node.usage += usage
+        case ev.Extension():
+            node.model_retries += 1

@@ -17,6 +17,7 @@ import msgspec
 from eventgraph.core.codec.untyped import SHOWN
 from eventgraph.core.events import Usage
 from eventgraph.core.topology import END, START
+from eventgraph.debug.media import StoredMedia
 from eventgraph.log.views import Entry, Interrupt, Step, ThreadInfo, ThreadState
 
 Record = ThreadState | ThreadInfo | Interrupt | Step | Entry
@@ -106,7 +107,9 @@ def _with_value_data(record: Any) -> Any:
 
 
 def _pieces(value: Any, chars_max: int) -> Iterator[str]:
-    if isinstance(value, Mapping):
+    if media := StoredMedia.of(value):
+        yield f"<{media}>"[: chars_max + 1]
+    elif isinstance(value, Mapping):
         yield "{"
         for index, (key, item) in enumerate(value.items()):
             yield ", " if index else ""

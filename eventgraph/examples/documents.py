@@ -1,7 +1,7 @@
 """Index a folder: ask a model for each document's keywords, in parallel and with retries.
 
 The input is `{"folder": PATH}`, and the channel `index` then lists each keyword's documents.
-`graph` counts words in place of a model. For a real one, call `build(OpenAIProvider(...))`.
+`graph` counts words in place of a model. For a real one, call `build("openai:NAME")`.
 """
 
 import json
@@ -69,7 +69,7 @@ def collate(state: Library) -> dict[str, Any]:
     return {"index": dict(sorted(index.items()))}
 
 
-def build(provider: Provider) -> Graph:
+def build(provider: Provider | str) -> Graph:
     def describe(state: Library, ctx: Context) -> dict[str, Any]:
         text = ctx.effect("read", _read_opening, state["folder"], state["name"], repeatable=True)
         if text is None:

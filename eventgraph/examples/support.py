@@ -1,7 +1,7 @@
 """A help desk: an agent that looks orders up, and refunds one once a person has approved.
 
 The input is `{"messages": "Please refund order 17."}`. A refund is a file in the folder `refunds`.
-`graph` follows rules in place of a model. For a real one, call `build(OpenAIProvider(...))`.
+`graph` follows rules in place of a model. For a real one, call `build("openai:NAME")`.
 """
 
 import json
@@ -61,7 +61,7 @@ def refund(number: int) -> str:
     return f"Refunded {order.price} for order {number}."
 
 
-def build(provider: Provider) -> Graph:
+def build(provider: Provider | str) -> Graph:
     return create_react_graph(
         provider, [look_up, refund], instructions=INSTRUCTIONS, name="support"
     )

@@ -116,6 +116,16 @@ def test_anthropics_variables_choose_its_format(chat, server):
     assert server.requests[0].path == "/v1/messages"
 
 
+def test_one_string_picks_the_model(chat, server):
+    server.script += [Says("One."), Says("Two.")]
+    assert (
+        chat("Hi\n", "--model", "ollama:qwen3:8b", env={"OLLAMA_HOST": server.url})[1] == "One.\n"
+    )
+    assert chat("Hi\n", "--model", "anthropic:c", "--base-url", server.url)[1] == "Two.\n"
+    assert [each.path for each in server.requests] == ["/v1/chat/completions", "/v1/messages"]
+    assert chat("", "--model", "ollama:m", "--provider", "openai")[0] == 2
+
+
 @pytest.mark.parametrize(
     ("typed", "result"),
     [

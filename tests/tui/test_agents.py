@@ -3,9 +3,9 @@
 import apsw
 import pytest
 
-from eventgraph import START, Channel, Engine, Graph, Log
+from eventgraph import START, Channel, Engine, Graph, Log, Usage
 from eventgraph.agents import TypedAgent, create_react_graph
-from eventgraph.models import ScriptedProvider, ToolCall
+from eventgraph.models import Media, Message, Reply, ScriptedProvider, ToolCall
 from tests.tui import agents, shop
 from tests.tui.driving import using
 
@@ -106,3 +106,18 @@ async def test_a_changed_record_is_named_and_the_graph_s_messages_are_not_passed
         await user.sees(
             "Receipt: TAMPERED", "Record 0 of feed 'chat'", "only what the graph presented"
         )
+
+
+async def test_cost_is_shown_and_an_image_is_described_and_saved(db, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    png = Media("image/png", bytes(range(250)) * 8)
+    reply = Reply(Message("assistant", "A cat."), model="gpt-4o", usage=Usage(1000, 100))
+    with Engine(create_react_graph(ScriptedProvider([reply])), db) as engine:
+        engine.run({"messages": Message("user", "See?", media=[png])}, thread="t")
+    async with using(db, thread="t") as user:
+        await user.press("t")
+        await user.sees("$0.0035 done", "100 out · $0.0035")
+        await user.click("<image/png, 2.0 kB>")
+        await user.press("w", "enter")
+        await user.sees("Saved to media.png")
+    assert (tmp_path / "media.png").read_bytes() == png.data

@@ -1,5 +1,6 @@
 """The small screens that open over the browser: a confirmation, a prompt, a text and the help."""
 
+import mimetypes
 from collections.abc import Callable
 from functools import partial
 from itertools import zip_longest
@@ -17,6 +18,7 @@ from textual.widgets import Input, Static
 from eventgraph import EventgraphError, InvalidArgument
 from eventgraph.core.codec.wire import Wire
 from eventgraph.debug.browsing.values import as_json
+from eventgraph.debug.media import StoredMedia
 from eventgraph.debug.text import counted, safe_line
 from eventgraph.tui import keys
 from eventgraph.tui.loader import BackgroundLoader
@@ -117,9 +119,20 @@ class RowScreen(Screen[T]):
             self.notify(f"Copied {counted(len(text), 'character')}. If it did not arrive, press w.")
 
     def action_save(self) -> None:
-        if text := self._selected_json():
-            save = partial(self._save, text)
+        if media := StoredMedia.of(self.selected_value()):
+            self._save_media(media)
+        elif text := self._selected_json():
+            save = partial(self._save, f"{text}\n".encode())
             self.app.push_screen(Prompt("Save as", "A new file", save, text="value.json"))
+
+    def _save_media(self, media: StoredMedia) -> None:
+        """The name that the log gives it is not offered, since it could be any path."""
+        if media.url:
+            self.notify("The log has only its address, which is never fetched.")
+            return
+        name = f"media{mimetypes.guess_extension(media.type) or ''}"
+        save = partial(self._save, media.data())
+        self.app.push_screen(Prompt("Save as", "A new file", save, text=name))
 
     def _selected_json(self) -> str:
         if (value := self.selected_value()) is UNSET:
@@ -127,10 +140,10 @@ class RowScreen(Screen[T]):
             return ""
         return as_json(value)
 
-    def _save(self, text: str, name: str) -> None:
+    def _save(self, data: bytes, name: str) -> None:
         try:
-            with Path(name).expanduser().open("x", encoding="utf-8") as file:
-                file.write(text + "\n")
+            with Path(name).expanduser().open("xb") as file:
+                file.write(data)
         except FileExistsError:
             raise InvalidArgument("That file exists already. Choose another name.") from None
         except (OSError, ValueError, RuntimeError) as error:

@@ -7,6 +7,7 @@ from typing import Any
 from eventgraph.core.codec.wire import Wire
 from eventgraph.debug.browsing.recording import Moment, RecordedReply, Recording
 from eventgraph.debug.browsing.values import parts
+from eventgraph.debug.costs import dollars, event_cost
 from eventgraph.debug.text import counted
 from eventgraph.tui.cursor import CursorView, Subagent, epoch_of_call, subagents
 from eventgraph.tui.rows import Key, RowSheet, ShowRequest, Unfold
@@ -32,7 +33,7 @@ def show_chat(sheet: RowSheet, cursor: CursorView) -> None:
     for index, message in enumerate(messages[start:], start):
         request = ShowRequest(message, messages[index + 1 :].count(message))
         reply = reply_behind(request, replies)
-        cost = f"step {reply.step} · {tokens(reply.usage)}" if reply else ""
+        cost = f"step {reply.step} · {_spent(recording, reply)}" if reply else ""
         key, intent = ("chat", index), request if _role(message) == "assistant" else None
         _show_speech(sheet, message, key, right=cost, intent=intent, channel=channel)
         for number, call in enumerate(_tool_calls(message)):
@@ -49,6 +50,13 @@ def show_chat(sheet: RowSheet, cursor: CursorView) -> None:
         sheet.note("No conversation here. Messages and model replies appear in this pane.")
     show_stoppage(sheet, cursor)
     sheet.add(key=("chat", "end", cursor.position), current=True)
+
+
+def _spent(recording: Recording, reply: RecordedReply) -> str:
+    """A reply's tokens and, if it is known, its cost."""
+    entry = recording.entry(reply.position)
+    cost = dollars(event_cost(entry.event, entry.time))
+    return " · ".join(filter(None, [tokens(reply.usage), cost]))
 
 
 def conversation(moment: Moment, preferred: str | None = None) -> tuple[str, list[Wire]] | None:
@@ -108,6 +116,8 @@ def _show_speech(sheet: RowSheet, message: Wire, key: Key, *, right: str = "", *
         sheet.paragraph(content, (*key, "text"), lines=lines, indent=2, **row)
     elif content:
         sheet.value("", content, (*key, "text"))
+    for index, media in enumerate(_dicts(message.get("media"))):
+        sheet.value("", media, (*key, "media", index))
 
 
 def _tool_calls(message: Wire) -> list[dict[str, Wire]]:

@@ -134,6 +134,12 @@ def _of_thread(event: ev.Event) -> list[Part]:
             return ["receipt: epoch ", (epoch, FAINT)]
         case ev.Extension(namespace="strict.outcome", data={"outcome": str(outcome)}):
             return [f"receipt: {outcome.replace('_', ' ')}"]
+        case ev.Extension(
+            namespace="model.retried", data={"error": error, "wait": float(wait) | int(wait)}
+        ):
+            return [(f"model retries in {duration(wait)} ", WAITING), (glimpse(error), FAINT)]
+        case ev.Extension(namespace="model.warning", data=warning):
+            return [("model warning ", WAITING), (glimpse(warning), FAINT)]
         case ev.Extension(namespace=namespace, data=data):
             return [f"record {namespace} ", (glimpse(data), FAINT)]
         case ev.GraphAdopted(digest=digest):

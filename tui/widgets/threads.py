@@ -1,6 +1,7 @@
 """The list of threads: a page at a time, filtered, with forks and subagents under parents."""
 
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -20,6 +21,7 @@ from eventgraph.debug.browsing.threads import (
     thread_page,
     with_ancestors,
 )
+from eventgraph.debug.costs import Bill, bill_of, dollars
 from eventgraph.debug.text import age, counted, time_left
 from eventgraph.tui.loader import BackgroundLoader
 from eventgraph.tui.rows import RowSheet
@@ -84,7 +86,29 @@ def _threads_holding(log: Log, text: str, *, index: bool) -> list[str]:
     )
 
 
-def _show_threads(sheet: RowSheet, threads: list[ThreadInfo]) -> None:
+_Bills = dict[str, tuple[str, Bill | None]]
+"""By thread: the checkpoint id up to which it has been billed, and the bill."""
+
+
+def _read_bills(log: Log, threads: list[ThreadInfo], known: _Bills) -> _Bills:
+    bills: _Bills = {}
+    for info in threads:
+        if info.thread in known and known[info.thread][0] == info.checkpoint_id:
+            bills[info.thread] = known[info.thread]
+        else:
+            with suppress(EventgraphError):  # Opening the thread shows what is wrong with it.
+                bills[info.thread] = info.checkpoint_id, bill_of(log, info)
+    return bills
+
+
+def _spent(bill: Bill | None, *, is_wide: bool) -> str:
+    if bill is None:
+        return ""
+    tokens = f"{bill.usage.total_tokens:,} tok" if is_wide and bill.usage.total_tokens else ""
+    return "".join(f"{part}  " for part in (tokens, dollars(bill.cost)) if part)
+
+
+def _show_threads(sheet: RowSheet, threads: list[ThreadInfo], bills: _Bills) -> None:
     for member in nested(threads):
         info = member.info
         word, style = standing(info)
@@ -92,6 +116,8 @@ def _show_threads(sheet: RowSheet, threads: list[ThreadInfo]) -> None:
         if sheet.width >= 60:
             about = f"{shortened(info.graph, 16)}  {counted(info.step, 'step'):>13}  "
             facts = line((about, FAINT), (f"{word:<9}", style), (f"{_when(info):>7}", FAINT))
+        _, bill = bills.get(info.thread, ("", None))
+        facts = line((_spent(bill, is_wide=sheet.width >= 80), FAINT), facts)
         tree = _tree_lines(member)
         above = f"{info.delegated_by}/" if member.branches and info.delegated_by else ""
         name = shortened(
@@ -140,6 +166,9 @@ class ThreadPane(RowList):
         self._landing: int | None = None
         """The row to land on once the page is read."""
         self._loader = BackgroundLoader(self, self._arrived, self._failed)
+        self._bills: _Bills = {}
+        self._biller = BackgroundLoader(self, self._billed, lambda _error: None)
+        """Prices are slow to load, so a page is shown first and its costs follow."""
         self._titles = "Threads", ""
         self.border_title = "Threads"
 
@@ -210,10 +239,16 @@ class ThreadPane(RowList):
         if not listing.page.newer:
             self._start = PageStart()
         self._lay_out(reveal=is_new)
+        self._biller.request(partial(_read_bills, self._log, listing.page.threads, self._bills))
         if self._landing is not None and listing.page.threads:
             self.select(self._landing % len(self.rows))
             self._landing = None
             self.post_message(self.Selected(self, self.rows[self.index]))
+
+    def _billed(self, bills: _Bills) -> None:
+        self._bills = bills
+        if any(bill for _, bill in bills.values()):
+            self._lay_out()
 
     def _failed(self, error: EventgraphError) -> None:
         self._listing = None
@@ -236,7 +271,7 @@ class ThreadPane(RowList):
             self._say("No thread matches. Esc clears the filter." if typed else _NO_THREADS, FAINT)
             return
         sheet = RowSheet(self.text_width)
-        _show_threads(sheet, threads)
+        _show_threads(sheet, threads, self._bills)
         self.show(sheet.rows, select=(self._open,) if reveal else None)
 
     def _say(self, message: str, style: str) -> None:

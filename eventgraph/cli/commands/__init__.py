@@ -8,7 +8,7 @@ For the same reason the tools of `eventgraph.debug` are called as `debug.name`, 
 COMMANDS = {
     "run": ("run", "resume", "recover", "answer", "fork", "abandon", "chat", "demo"),
     "workers": ("submit", "wait", "worker"),
-    "read": ("threads", "inbox", "show", "history", "events", "search", "tui"),
+    "read": ("threads", "inbox", "show", "media", "history", "events", "search", "tui"),
     "debug": ("replay", "whatif", "diff", "blame", "check", "stats", "draw", "audit"),
     "exchange": ("export", "import", "takeup"),
     "upkeep": ("verify", "rebuild", "backup", "restore", "delete", "prune", "redact"),

@@ -23,8 +23,15 @@ from eventgraph.cli.opening import import_graph, open_to_read, open_to_write
 from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.params import read_json, read_values
 from eventgraph.cli.running import WatchedRun
-from eventgraph.cli.views import VALUE_CHARS_MAX, brief, status_cell
+from eventgraph.cli.views import (
+    VALUE_CHARS_MAX,
+    bill_data,
+    brief,
+    say_how_to_get_prices,
+    status_cell,
+)
 from eventgraph.core.codec.shapes import is_text
+from eventgraph.debug.costs import Bill, dollars
 from eventgraph.debug.text import duration, names, preview, value_data
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.log.locations import is_url
@@ -460,19 +467,23 @@ _STATS_HEADER = ("graph", "node", "done", "retries", "failed", "time", "slowest"
 @params.db
 @params.as_json
 def stats_command(threads: tuple[str, ...], db: str, as_json: bool) -> None:
-    """Show time, retries and tokens by node, for some threads or for all."""
+    """Show time, retries, tokens and cost by node, for some threads or for all."""
     with open_to_read(db) as log:
         nodes = debug.stats(log, threads or None)
     if as_json:
         for node in nodes:
-            usage = {**structs.asdict(node.usage), "total_tokens": node.usage.total_tokens}
-            output.json_line({"node": node.path[-1], **structs.asdict(node), "usage": usage})
+            spent = bill_data(Bill(node.usage, node.cost))
+            output.json_line({"node": node.path[-1], **structs.asdict(node), **spent})
     else:
-        output.table(map(_stats_row, nodes), header=_STATS_HEADER)
+        cost = ["cost"] if any(node.cost is not None for node in nodes) else []
+        rows = ([*_stats_row(node), *[dollars(node.cost)] * len(cost)] for node in nodes)
+        output.table(rows, header=(*_STATS_HEADER, *cost))
+        if any(node.usage.total_tokens for node in nodes):
+            say_how_to_get_prices()
 
 
 def _stats_row(node: debug.NodeStats) -> Sequence[str]:
-    counts = map(_number, (node.completed, node.retries, node.failures))
+    counts = map(_number, (node.completed, node.retries + node.model_retries, node.failures))
     times = (duration(each, precise=True) for each in (node.seconds, node.max_seconds))
     tokens = map(_number, (node.usage.input_tokens, node.usage.output_tokens))
     return node.graph, " > ".join(node.path), *counts, *times, *tokens

@@ -22,15 +22,19 @@ from eventgraph.cli.hints import (
 from eventgraph.cli.opening import import_graph, open_to_read
 from eventgraph.cli.views import (
     asker,
+    bill_data,
     copy_mark,
     deadline,
     print_fault,
     print_state,
     question,
+    say_how_to_get_prices,
     status_cell,
 )
 from eventgraph.core.status import FINISHED
-from eventgraph.debug.text import ago, clock, names, preview, record_data
+from eventgraph.debug.costs import Bill, bill_of, dollars
+from eventgraph.debug.media import media_in
+from eventgraph.debug.text import ago, clock, counted, names, preview, record_data
 from eventgraph.log.access import read_thread
 from eventgraph.log.threads import is_experiment
 from eventgraph.log.views import plain_state_of
@@ -73,34 +77,43 @@ def threads_command(
     db: str,
     as_json: bool,
 ) -> None:
-    """List threads, most recently updated first."""
+    """List threads, most recently updated first, with their tokens and cost."""
     with open_to_read(db) as log:
         found = log.threads(status=status, graph=graph, since=since, before=before, limit=limit)
+        bills = [bill_of(log, info) for info in found]
     if as_json:
-        output.json_lines(map(record_data, found))
+        pairs = zip(found, bills, strict=True)
+        output.json_lines(record_data(info) | bill_data(bill) for info, bill in pairs)
     elif found:
-        timed = any(info.deadline for info in found)
-        header = (
-            "thread",
-            "status",
-            "graph",
-            "step",
-            "updated",
-            *(["until"] if timed else []),
-            "origin",
-        )
-        output.table((_thread_row(info, timed=timed) for info in found), header=header)
+        _print_threads(found, bills)
         say_why_copies_wait(found, db=db)
+        if any(bills):
+            say_how_to_get_prices()
     else:
         output.remark("No threads.")
 
 
-def _thread_row(info: ThreadInfo, *, timed: bool) -> Sequence[str | output.Coloured]:
+def _print_threads(found: list[ThreadInfo], bills: list[Bill | None]) -> None:
+    """A column that only some threads can fill is left out if none of these does."""
+    optional = {
+        "tokens": [_tokens(bill) if bill else "" for bill in bills],
+        "cost": [dollars(bill.cost) if bill else "" for bill in bills],
+        "until": [deadline(info.deadline) for info in found],
+    }
+    shown = {name: cells for name, cells in optional.items() if any(cells)}
+    header = "thread", "status", "graph", "step", "updated", *shown, "origin"
+    output.table(map(_thread_row, found, *shown.values()), header=header)
+
+
+def _thread_row(info: ThreadInfo, *optional: str) -> Sequence[str | output.Coloured]:
     status = status_cell(info.status)
     origin = f"child of {info.delegated_by}" if info.delegated_by else info.forked_from or ""
     origin = ", ".join(filter(None, [copy_mark(info), origin]))
-    until = [deadline(info.deadline)] if timed else []
-    return info.thread, status, info.graph, str(info.step), ago(info.updated), *until, origin
+    return info.thread, status, info.graph, str(info.step), ago(info.updated), *optional, origin
+
+
+def _tokens(bill: Bill) -> str:
+    return "?" if bill.usage.total_tokens is None else f"{bill.usage.total_tokens:,}"
 
 
 @click.command("inbox")
@@ -154,6 +167,50 @@ def show_command(thread: str, at: int | str | None, db: str, as_json: bool) -> N
         if reader.row.copied and status not in FINISHED:
             say_why_a_copy_waits(thread, db=db)
         say_how_to_go_on(state, db=db, needs_context=folded.thread.needs_context)
+
+
+@click.command("media")
+@params.thread
+@params.at
+@click.option(
+    "--save",
+    type=(click.IntRange(1), click.Path(dir_okay=False)),
+    metavar="N FILE",
+    help="Write number N to FILE, which must be new.",
+)
+@params.db
+@params.as_json
+def media_command(
+    thread: str, at: int | str | None, save: tuple[int, str] | None, db: str, as_json: bool
+) -> None:
+    """List the images and documents in a thread's state, or save one."""
+    with open_to_read(db) as log:
+        found = dict(enumerate(media_in(log.state(thread, at=at).values), 1))
+        if save:
+            number, path = save
+            if number not in found:
+                has = counted(len(found), "image or document", "images and documents")
+                raise InvalidArgument(f"There is no number {number}: {thread!r} has {has}.")
+            _write_new(log, path, found[number].data())
+            saved = {"number": number, **found[number].facts(), "file": path}
+            output.report(saved, f"Saved {found[number]} to {path}.", as_json=as_json)
+        elif as_json:
+            output.json_lines({"number": n, **media.facts()} for n, media in found.items())
+        elif found:
+            output.table(
+                ((str(n), str(media)) for n, media in found.items()), header=("n", "media")
+            )
+        else:
+            output.remark("No images or documents.")
+
+
+def _write_new(log: Log, path: str, data: bytes) -> None:
+    from eventgraph.debug.files import expanded, new_file
+
+    if os.path.lexists(expanded(path)):
+        raise InvalidArgument(f"{path!r} exists already. Name a new file.")
+    with new_file(log, path, overwrite=False) as draft:
+        draft.write_bytes(data)
 
 
 @click.command("history")

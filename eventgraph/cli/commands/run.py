@@ -4,7 +4,7 @@ import encodings
 import sys
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import gettempdir
 from typing import Any
 
 import click
@@ -19,6 +19,7 @@ from eventgraph.cli.params import read_json, read_values
 from eventgraph.cli.running import WatchedRun
 from eventgraph.cli.views import print_state
 from eventgraph.log.access import answers_of, read_thread
+from eventgraph.log.drafts import scratch_folder
 from eventgraph.log.views import new_thread_id, plain_state_of
 from eventgraph.log.waiting import Target, question_for
 
@@ -185,7 +186,11 @@ def abandon_command(graph: str, thread: str, db: str, as_json: bool) -> None:
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="What the built-in agent may read. Default: the current folder.",
 )
-@click.option("--model", metavar="NAME", help="Default: $OPENAI_MODEL or $ANTHROPIC_MODEL.")
+@click.option(
+    "--model",
+    metavar="[VENDOR:]NAME",
+    help="Such as openai:NAME or ollama:NAME. Default: $OPENAI_MODEL or $ANTHROPIC_MODEL.",
+)
 @click.option("--base-url", metavar="URL", help="Default: $OPENAI_BASE_URL or $ANTHROPIC_BASE_URL.")
 @click.option(
     "--api-key-env",
@@ -262,7 +267,7 @@ def demo_command(
     """
     from eventgraph.examples.demo import play
 
-    scratch = Path(ctx.with_resource(TemporaryDirectory(prefix="eventgraph-demo-")))
+    scratch = ctx.with_resource(scratch_folder(Path(gettempdir())))
     thread = f"demo-{new_thread_id()[:6]}"
     log = db or str(scratch / "demo.db")
     for scene in play(folder, log, report or scratch / "report.txt", thread):
