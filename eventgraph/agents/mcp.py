@@ -18,8 +18,8 @@ from eventgraph.agents.tool_calls import GATEWAY_GAVE_UP, is_unsent
 from eventgraph.agents.tools import Tool, ToolError, tool
 from eventgraph.core.errors import EventgraphError, InDoubt, InvalidArgument, suggest
 from eventgraph.extras import missing_extra
+from eventgraph.models.fitting import acceptable_name, distinct_name
 from eventgraph.models.http.exchange import is_loopback
-from eventgraph.models.http.provider import acceptable_name, distinct_name
 from eventgraph.models.media import Media
 
 if TYPE_CHECKING:  # The client is optional, and takes seconds to import.

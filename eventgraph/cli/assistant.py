@@ -12,7 +12,13 @@ from eventgraph import Graph, InvalidArgument
 from eventgraph.agents import ToolError, create_react_graph, tool
 from eventgraph.debug.caseless import find, fold
 from eventgraph.debug.text import decode_text
-from eventgraph.models import AnthropicProvider, OpenAIProvider, Provider, as_provider
+from eventgraph.models import (
+    AnthropicProvider,
+    OpenAIProvider,
+    OpenAIResponsesProvider,
+    Provider,
+    as_provider,
+)
 from eventgraph.models.naming import names_provider
 
 _RESULT_CHARS_MAX = 8000
@@ -54,7 +60,11 @@ def connect(
             raise InvalidArgument(f"With {vendor}:NAME, --api-key-env needs --base-url.")
     if vendor is None and not base_url and _is_set_up("ANTHROPIC") and not _is_set_up("OPENAI"):
         vendor = "anthropic"
-    kind = AnthropicProvider if vendor == "anthropic" else OpenAIProvider
+    kind: Callable[..., Provider] = OpenAIProvider
+    if vendor == "anthropic":
+        kind = AnthropicProvider
+    elif not (base_url or os.environ.get("OPENAI_BASE_URL")):
+        kind = OpenAIResponsesProvider  # OpenAI's newest models take tools on no other API.
     return _explaining(partial(kind, model=model, base_url=base_url, api_key=api_key))
 
 

@@ -33,7 +33,7 @@ from eventgraph.engine.pool import ThreadPool
 from eventgraph.log.access import read_thread
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
-from eventgraph.models.durable import REQUEST, complete_with_progress
+from eventgraph.models.durable import complete_with_progress, effect_arguments
 from eventgraph.models.messages import Message, OnDelta, Reply, Request, ToolCall
 from eventgraph.models.provider import ModelError, Provider, Speaker, Supervisor
 from eventgraph.strict.auditing import DISPATCH, OUTCOME, UNSENT, Outcome
@@ -349,9 +349,9 @@ class ProfileProvider(Supervisor):
 
     def call(self, ctx: Context, request: Request, *, key: str, stream: bool) -> Reply:
         dispatch = ModelDispatch(self._policy, ctx, request, self._speaker, stream)
-        logged: dict[str, Any] = {REQUEST: request}
+        logged = effect_arguments(self._policy.provider, request)
         with _intercepting(dispatch):
-            reply = effect_of_kind(ctx, "model", key, dispatch.send, returns=Reply, **logged)
+            reply = effect_of_kind(ctx, "model", key, dispatch.send, **logged)
         self._ask_hooks("after_model", ctx, reply=reply)
         return reply
 

@@ -5,7 +5,8 @@ import pytest
 
 from eventgraph import START, Channel, Engine, Graph, Log, Usage
 from eventgraph.agents import TypedAgent, create_react_graph
-from eventgraph.models import Media, Message, Reply, ScriptedProvider, ToolCall
+from eventgraph.models import Media, Message, OpenAIProvider, Reply, ScriptedProvider, ToolCall
+from tests.models.servers import ModelServer, Says, error
 from tests.tui import agents, shop
 from tests.tui.driving import using
 
@@ -121,3 +122,17 @@ async def test_cost_is_shown_and_an_image_is_described_and_saved(db, tmp_path, m
         await user.press("w", "enter")
         await user.sees("Saved to media.png")
     assert (tmp_path / "media.png").read_bytes() == png.data
+
+
+async def test_a_providers_retry_is_shown_with_its_request(db):
+    with ModelServer(error(429, "Slow down."), Says("Hello.")) as server:
+        provider = OpenAIProvider(model="m", base_url=server.url, api_key="", backoff=0)
+        with Engine(create_react_graph(provider), db) as engine:
+            engine.run({"messages": "Hi."}, thread="t")
+    async with using(db, thread="t") as user:
+        await user.press("x")
+        await user.sees("Attempt 1 failed", "Slow down.")
+        await user.press("escape")
+        await user.go_to("1")
+        await user.press("comma")
+        await user.sees("model retries in")

@@ -108,8 +108,9 @@ def _show_speech(sheet: RowSheet, message: Wire, key: Key, *, right: str = "", *
     style = BAD if is_error else _ROLES.get(role, FAINT)
     sheet.heading((title, style), right=(right, FAINT), key=key, value=message, **row)
     for index, thought in enumerate(_dicts(message.get("thoughts"))):
-        text, place = str(thought.get("text", "")), (*key, "thought", index)
-        sheet.paragraph(text, place, lines=_LINES_OF_THOUGHT, style=f"italic {FAINT}", indent=2)
+        if text := str(thought.get("text", "")):  # One may be only a signature.
+            place = *key, "thought", index
+            sheet.paragraph(text, place, lines=_LINES_OF_THOUGHT, style=f"italic {FAINT}", indent=2)
     content = message.get("content")
     if isinstance(content, str) and content:
         lines = _LINES.get(role, _LINES_OF_SPEECH)

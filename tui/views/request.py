@@ -10,7 +10,7 @@ from eventgraph import InvalidArgument, Log
 from eventgraph.core.codec.wire import Wire
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.browsing.values import parts
-from eventgraph.debug.text import counted, value_data
+from eventgraph.debug.text import counted, duration, value_data
 from eventgraph.models import ModelCall, model_calls
 from eventgraph.strict import Finding, Outcome, Verdict, audit_call
 from eventgraph.tui.cursor import ID_CHARS, ThreadPlace, call_after, dispatched_epoch, epoch_of_call
@@ -75,6 +75,10 @@ def show_request(sheet: RowSheet, inspected: InspectedCall) -> None:
     start = show_earlier(sheet, messages, ("messages",), _MESSAGES_AT_FIRST)
     for index, message in enumerate(messages[start:], start):
         show_message(sheet, message, ("messages", index))
+    for retry in call.retries:
+        wait = f"tried again after {duration(retry.wait)}"
+        sheet.heading((f"Attempt {retry.attempt} failed", WAITING), right=(wait, FAINT))
+        sheet.note(retry.error, indent=2)
     if reply := call.reply:
         cost = f"stop: {reply.stop_reason} · {tokens(reply.usage)}"
         sheet.heading("Reply", right=(cost, FAINT), value=value_data(reply))

@@ -16,8 +16,6 @@ from typing import Any, ClassVar, Self, TypedDict
 from msgspec.structs import replace
 
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.models.fitting import acceptable_name as acceptable_name
-from eventgraph.models.fitting import distinct_name as distinct_name
 from eventgraph.models.fitting import with_own_reasoning, with_showable_media
 from eventgraph.models.http.call import HttpCall, LearntDialects, RetryLimits, WrittenRequest
 from eventgraph.models.http.exchange import Endpoint, is_https_to
