@@ -22,8 +22,8 @@ def db(tmp_path_factory):
         shutil.copyfile(path, FIXTURE)
 
 
-def test_react_calls_a_tool_and_answers_from_its_result(provider, db):
-    thread = "react-openai" if isinstance(provider, OpenAIProvider) else "react-anthropic"
+def test_react_calls_a_tool_and_answers_from_its_result(provider, db, request):
+    thread = f"react-{request.node.callspec.id}"
     with Engine(react_graph(provider), db) as engine:
         *events, last = engine.stream({"messages": QUESTION}, thread=thread)
         first, second = model_calls(engine.log, thread)
