@@ -109,10 +109,11 @@ def with_showable_media(
     Raises `InvalidArgument` if the user has just sent such a one, and so can send another.
     """
     shown = list(messages)
+    last = next((m for m in reversed(messages) if m.role != "system"), None)
     for index, message in enumerate(messages):
         if not message.media:
             continue
-        is_new = message.role == "user" and index == len(messages) - 1
+        is_new = message.role == "user" and message is last
         kept, texts = [], [message.content]
         for media in message.media:
             if (text := _text_of(media)) is not None:

@@ -37,7 +37,7 @@ from eventgraph.models.messages import (
 )
 from eventgraph.models.review import ThinkTags
 from eventgraph.models.schemas import reply_schema, tool_schema
-from eventgraph.models.vendors import OPENAI, UNSIGNED_CALL, ApiDialect
+from eventgraph.models.vendors import MALFORMED_CALL, OPENAI, UNSIGNED_CALL, ApiDialect, says
 
 _Json = dict[str, Any]
 
@@ -258,6 +258,8 @@ class ChatReader(ReplyReader):
     def finish(self) -> Reply | None:
         reason = self._finish_reason
         if not (self._began and (reason or self.ended)) or reason in _ABORT_REASONS:
+            return None
+        if reason and says(MALFORMED_CALL, reason):
             return None
         if not reason and self._calls.lacks_arguments:
             return None  # Some servers give no reason, but this would run a call with its defaults.

@@ -91,6 +91,9 @@ class _Inliner:
         own = {key: value for key, value in schema.items() if key not in _DEFINITIONS}
         ref = own.pop("$ref", None)
         own = _map_children(own, self._inline)
+        match own:  # Older generators wrap a `$ref` so, and Ollama drops `allOf` too.
+            case {"allOf": [dict(only)], **rest} if "properties" not in rest:
+                own = {**only, **rest}
         return {**self._expand(ref), **own} if isinstance(ref, str) else own
 
     def _expand(self, ref: str) -> Schema:

@@ -156,6 +156,7 @@ MENDS = (
     ),
     # Any server, given reasoning that it did not make, cannot verify or does not take back.
     Mend((_REASONING,), {"reasoning": "own"}),
+    Mend((r"messages\W.*reasoning", _UNKNOWN), {"reasoning": "none"}),
     Mend((_REASONING,), {"reasoning": "none"}, lasts=False),
     # A model that cannot see, given a chat that began with one that can.
     Mend(

@@ -11,6 +11,7 @@ from eventgraph.models import ModelError, Reply, ToolCall
 from eventgraph.models.anthropic import MessagesReader
 from eventgraph.models.http.exchange import Endpoint, HttpExchange
 from eventgraph.models.openai import ChatReader
+from eventgraph.models.responses import ResponsesReader
 from tests.fuzz import drawing
 from tests.fuzz.drawing import cut, several
 from tests.fuzz.seeds import for_seeds
@@ -45,6 +46,19 @@ def anthropic_events(rng, thought, text, calls):
     return wire.block_events(blocks)
 
 
+def responses_events(rng, thought, text, calls):
+    summary = [{"type": "summary_text", "text": piece} for piece in cut(rng, thought)]
+    reasoning = {"type": "reasoning", "id": "r", "summary": summary, "encrypted_content": "s"}
+    return wire.item_events([reasoning, wire.said(text), *map(wire.called, calls)])
+
+
+FORMATS = {
+    ChatReader: (openai_events, wire.openai_reply),
+    MessagesReader: (anthropic_events, wire.anthropic_reply),
+    ResponsesReader: (responses_events, wire.responses_reply),
+}
+
+
 def spelled(rng, call):
     return json.dumps(call.arguments, ensure_ascii=rng.random() < 0.5)
 
@@ -54,7 +68,8 @@ def draw_reply(rng):
     arguments = several(rng, lambda: dict(several(rng, lambda: ("k", drawing.json_data(rng)))))
     calls = tuple(ToolCall(rng.choice("ab"), each, f"c{n}") for n, each in enumerate(arguments))
     said = drawing.text(rng), "A" + drawing.text(rng, [*drawing.MARKS, "</think>"]), calls
-    write, reader = rng.choice([(openai_events, ChatReader), (anthropic_events, MessagesReader)])
+    reader = rng.choice(list(FORMATS))
+    write, _ = FORMATS[reader]
     return said, write(rng, *said), reader
 
 
@@ -102,7 +117,7 @@ def test_a_stream_that_ends_early_never_passes_for_a_shorter_reply(rng):
 @for_seeds(600)
 def test_a_damaged_stream_gives_a_model_error_or_a_reply_that_can_be_stored(rng):
     said, events, reader = draw_reply(rng)
-    whole = wire.openai_reply if reader is ChatReader else wire.anthropic_reply
+    _, whole = FORMATS[reader]
     data = rng.choice([events, events, whole(*said[1:], (10, 5))])
     for _ in range(rng.randrange(4)):
         drawing.harm_data(rng, data)

@@ -199,7 +199,10 @@ def test_stop_reasons(read, last, stop_reason):
     assert read(stream([last, "[DONE]"])).stop_reason == stop_reason
 
 
-@pytest.mark.parametrize("events", [["[DONE]"], [chunk("abort", content="Ha"), "[DONE]"]])
+@pytest.mark.parametrize(
+    "events",
+    [["[DONE]"], [chunk("abort", content="Ha"), "[DONE]"], [chunk("MALFORMED_FUNCTION_CALL")]],
+)
 def test_done_does_not_make_a_reply_of_nothing_or_of_a_failure(read, events):
     with pytest.raises(BrokenReply):
         read(stream(events))

@@ -34,6 +34,11 @@ def test_data_and_names_are_not_taken_for_keywords():
     assert tool_schema(schema, takes_refs=False) == schema
 
 
+def test_a_wrapped_ref_is_unwrapped():
+    schema = {**having(a={"allOf": [ref("A")], "description": "An A."}), "$defs": {"A": TEXT}}
+    assert tool_schema(schema, takes_refs=False) == having(a={**TEXT, "description": "An A."})
+
+
 def test_recursion_is_cut_only_where_it_must_be():
     cut = {"type": "object", "description": "Another Node."}
     assert tool_schema(TREE, takes_refs=False) == having(kids={"type": "array", "items": cut})
