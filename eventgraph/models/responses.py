@@ -208,6 +208,8 @@ class ResponsesReader(ReplyReader):
     A stream repeats each item whole when it is done, so its deltas are only passed on.
     """
 
+    may_hide_a_cut = True  # llama.cpp does.
+
     def __init__(self) -> None:
         super().__init__()
         self._done: list[_OutputItem] = []

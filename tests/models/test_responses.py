@@ -101,6 +101,12 @@ def test_an_incomplete_reply_runs_no_call(read, reason, stop_reason):
     assert reply.message.tool_calls[0].error
 
 
+def test_a_reply_that_used_its_whole_limit_is_cut_whatever_its_status(server, connect):
+    server.otherwise = Says(calls=[CALL], tokens=(10, 24))
+    reply = connect().complete(Request([HI], settings=Settings(max_tokens=24)))
+    assert "token limit" in reply.message.tool_calls[0].error
+
+
 def test_a_refusal_is_no_answer(read):
     reply = read(whole(response([said("", content=[{"type": "refusal", "refusal": "No."}])])))
     assert (reply.stop_reason, reply.message.content) == ("refusal", "No.")

@@ -156,6 +156,9 @@ class HttpCall:
         for earlier in reversed(self._paused):
             reply = _continued(earlier, reply)
         if self._dialect.may_be_misconfigured:
+            limit = request.settings.max_tokens
+            if self._reader.may_hide_a_cut and limit and reply.usage.output_tokens == limit:
+                reply = replace(reply, stop_reason="length")
             reply = reviewed(reply, request, self.endpoint.base)
         return settle(reply, request.messages)
 

@@ -139,6 +139,9 @@ def with_hidden_reasoning(usage: Usage, total: int | None) -> Usage:
 class ReplyReader(ABC):
     """Builds one reply from decoded JSON. A wrong shape raises `msgspec.ValidationError`."""
 
+    may_hide_a_cut = False
+    """Whether some servers of the format call a reply complete that the token limit has ended."""
+
     def __init__(self) -> None:
         self.deltas: list[Delta] = []
         """The text read since the caller last emptied this list."""
