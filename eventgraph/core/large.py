@@ -15,7 +15,7 @@ an outline as it takes whole events.
 """
 
 from binascii import a2b_base64
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from hashlib import sha256
 from operator import getitem
@@ -75,9 +75,13 @@ class LargeValue(Struct, frozen=True):
 
 
 class Cutter:
-    """Makes one document: `cut` each of its values, then call `document` with what holds them."""
+    """Makes one document: `cut` each of its values, then call `document` with what holds them.
 
-    def __init__(self) -> None:
+    Equal contents share one copy in memory, also with the values that are `known` already.
+    """
+
+    def __init__(self, known: Iterable[LargeValue] = ()) -> None:
+        self._known = {value.digest: value for value in known}
         self.values: list[tuple[Steps, LargeValue]] = []
         """What has been cut out, each with its place in the value that was given to `cut`."""
         self._stand_ins: dict[int, tuple[str, ValueKind, LargeValue]] = {}
@@ -115,6 +119,7 @@ class Cutter:
 
     def _take(self, kind: ValueKind, content: bytes, path: Steps) -> str:
         value, text = LargeValue.of(content), stand_in_text(kind, len(content))
+        value = self._known.setdefault(value.digest, value)
         self.values.append((path, value))
         self._stand_ins[id(text)] = text, kind, value
         return text

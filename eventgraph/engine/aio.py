@@ -203,7 +203,7 @@ class AsyncEngine(BaseEngine):
         driver = _AsyncDriver(self, start, streaming=False)
         async for _ in driver.drive():
             pass
-        return driver.run.result()
+        return driver.take_run().result()
 
     def _stream(
         self, thread: Paused | None, begin: Callable[..., Start], *arguments: Any
@@ -218,7 +218,7 @@ class AsyncEngine(BaseEngine):
             finally:
                 del self._streams[reference]
                 driver.ended.set()
-            yield driver.run.last_event()
+            yield driver.take_run().last_event()
 
         reference = weakref.ref(stream := events())
         return stream
@@ -232,6 +232,12 @@ class _AsyncDriver:
         self.loop = asyncio.get_running_loop()
         self._wakeup, self.ended = asyncio.Event(), asyncio.Event()
         self.run = Run(start, self, streaming=streaming)
+
+    def take_run(self) -> Run:
+        """The run, once it has ended. A cycle through the driver would keep its state in memory."""
+        run = self.run
+        del self.run
+        return run
 
     def wake(self) -> None:
         call_on(self.loop, self._wakeup.set)

@@ -150,9 +150,13 @@ class Run:
         return None if alarm == inf else min(max(alarm - monotonic(), 0), threading.TIMEOUT_MAX)
 
     def result(self) -> RunResult:
-        """What the call returns, once it is released. Raises if it failed or was stopped."""
+        """What the call returns, once it is released. Raises if it failed or was stopped.
+
+        It is the last use of the run.
+        """
         start = self._start
         result = result_at(self.journal, start.reader, self._status(), self._graph.trace)
+        del self._graph  # It refers back, so the state would wait for the garbage collector.
         if start.recent and result.status is Status.COMPLETED:
             start.recent.keep(self.journal, start.reader)
         return result

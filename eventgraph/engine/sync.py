@@ -20,7 +20,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Self, Unpack
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 from msgspec import UNSET
 
@@ -379,13 +379,13 @@ class Engine(BaseEngine):
         driver = SyncDriver(self, start, streaming=False)
         for _ in driver.drive():
             pass
-        return driver.run.result()
+        return driver.take_run().result()
 
     def _stream(self, begin: Callable[[], Start]) -> Stream:
         def events() -> Stream:
             driver = SyncDriver(self, begin(), streaming=True)
             yield from driver.drive()
-            yield driver.run.last_event()
+            yield driver.take_run().last_event()
 
         self._streams.add(stream := events())
         return stream
@@ -403,6 +403,12 @@ class SyncDriver:
     @property
     def bridge(self) -> "Bridge":
         return self._engine._bridge
+
+    def take_run(self) -> Run:
+        """The run, once it has ended. A cycle through the driver would keep its state in memory."""
+        run = self.run
+        del self.run
+        return run
 
     def wake(self) -> None:
         self._wakeups.put(None)
@@ -467,7 +473,7 @@ class _CtrlCHandler(DeferringHandler):
 
     def __init__(self, run: Run) -> None:
         super().__init__(self._stop_run)
-        self._run = run
+        self._run = ref(run)  # The handler is in a cycle, which must not keep the run's state.
         self._replaced: Any = None
         self._pressed = False
 
@@ -487,9 +493,10 @@ class _CtrlCHandler(DeferringHandler):
         insisted, self._pressed = self._pressed, True
         while frame and not frame.f_globals.get("__name__", "").startswith(_OURS):
             frame = frame.f_back
-        if insisted or frame is None or frame.f_code in _CALLS_USER_CODE:
+        run = self._run()
+        if insisted or run is None or frame is None or frame.f_code in _CALLS_USER_CODE:
             raise KeyboardInterrupt
-        self._run.abort(KeyboardInterrupt())
+        run.abort(KeyboardInterrupt())
 
     def __repr__(self) -> str:
         return "<eventgraph's handler for Ctrl-C>"

@@ -142,26 +142,32 @@ class SnapshotPace:
         stored = self._event_bytes + self._large_bytes // _LARGE_BYTES_PER_STORED
         if stored < self._stored_due:
             return None
-        size = len(dump_snapshot(thread))
+        # A state of small values is measured more quickly than it is packed.
+        snapshot = snapshot_of(thread, commit, values) if self._large_bytes else None
+        size = _size(snapshot.state, snapshot.values) if snapshot else len(dump_snapshot(thread))
         self._read_due = max(2 * size, SNAPSHOT_BYTES_MIN)
         if read < self._read_due or size > SNAPSHOT_BYTES_MAX:
             self._read_due = max(self._read_due, read * 3 // 2)
             return None
-        snapshot = snapshot_of(thread, commit)
-        self._stored_due = 2 * self._cost(snapshot, values)
+        snapshot = snapshot or snapshot_of(thread, commit)
+        self._stored_due = 2 * _size(snapshot.state, self._unstored(snapshot, values))
         if stored < self._stored_due:
             self._stored_due = max(self._stored_due, stored * 3 // 2)
             return None
         self._event_bytes = self._large_bytes = 0
         return snapshot
 
-    def _cost(self, snapshot: NewSnapshot, beside: Sequence[LargeValue]) -> int:
-        """The bytes that it adds to the store. `beside` are the values of its own commit."""
+    def _unstored(self, snapshot: NewSnapshot, beside: Sequence[LargeValue]) -> list[LargeValue]:
+        """The values that it adds to the store. `beside` are those of its own commit."""
         free = {value.digest for value in beside}
+        new = list({v.digest: v for v in snapshot.values if v.digest not in free}.values())
         with suppress(StorageError):  # If the store is out of reach, the commit will say so.
-            free |= {v.digest for v in snapshot.values if self._store.has_value(v.digest)}
-        new = (value.content for value in snapshot.values if value.digest not in free)
-        return len(snapshot.state) + sum(map(len, new))
+            new = [value for value in new if not self._store.has_value(value.digest)]
+        return new
+
+
+def _size(state: bytes, values: Sequence[LargeValue]) -> int:
+    return len(state) + sum(len(value.content) for value in values)
 
 
 class Journal:

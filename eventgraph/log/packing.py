@@ -8,7 +8,7 @@
 each as a change to the one that it replaces, so an overwritten value costs what has changed in it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from math import inf
 from typing import TypeAlias
@@ -65,7 +65,7 @@ class Packer:
         if len(whole := to_json(event)) < LARGE_BYTES:
             return whole
         del whole
-        cutter = Cutter()
+        cutter = Cutter(self._held())
 
         def cut(content: Content) -> Wire:
             known = len(cutter.values)
@@ -78,6 +78,10 @@ class Packer:
             return rest
 
         return cutter.document(map_contents(event, cut, _MAY_BE_LARGE))
+
+    def _held(self) -> Iterator[LargeValue]:
+        """The latest values that were written whole, which what is packed next may well repeat."""
+        return (versions[()] for versions in self._latest.values() if () in versions)
 
     def _replaced(self, content: Content, new: _Versions, turn: int, thread: Thread) -> _Versions:
         """Note `new`, which follows `turn` other values of its event. Returns what it replaces."""
@@ -108,12 +112,12 @@ def _as_change(new: LargeValue, old: LargeValue | None) -> LargeValue:
     return new
 
 
-def snapshot_of(thread: Thread, commit: Commit) -> NewSnapshot:
+def snapshot_of(thread: Thread, commit: Commit, known: Iterable[LargeValue] = ()) -> NewSnapshot:
     """A snapshot of `thread`, which is folded up to the end of `commit`."""
-    cutter = Cutter()
+    cutter = Cutter(known)
     outline = map_contents(thread, lambda content: cutter.cut(content.stored), _MAY_BE_LARGE)
     state = cutter.document(outline, dump_cell) if cutter.values else dump_snapshot(thread)
-    values = list({value.digest: value for _, value in cutter.values}.values())
+    values = [value for _, value in cutter.values]
     digest = snapshot_digest(commit.hash, state)
     return NewSnapshot(thread.position, thread.step, state, digest, values)
 

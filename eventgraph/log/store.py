@@ -102,7 +102,7 @@ class Snapshot(Struct, frozen=True):
 
 class NewSnapshot(Snapshot, frozen=True):
     values: Sequence[LargeValue] = ()
-    """The large values that it refers to."""
+    """The large values that it refers to, each as often as it does."""
 
 
 class ValueRow(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Large values: stored once, read only when needed, and gone with their last holder."""
 
+import gc
 import json
 import random
 import tracemalloc
@@ -314,6 +315,21 @@ def test_a_run_and_its_readers_hold_a_few_values_and_not_the_history(db, tmp_pat
         assert peak_bytes(lambda: engine.run(thread="t")) < 12_000_000
         assert peak_bytes(lambda: verify(engine.log)) < 12_000_000
         assert peak_bytes(lambda: export_thread(engine.log, "t", tmp_path / "t")) < 12_000_000
+
+
+def test_a_finished_run_frees_its_values_without_the_garbage_collector(open_engine):
+    engine = open_engine(chain({"x": Channel()}, keep=lambda s, ctx: {"x": ctx.effect("e", int)}))
+
+    def runs():
+        for n in range(20):
+            engine.run({"x": prose(1_000_000, n)})
+            list(engine.stream({"x": prose(1_000_000, n)}))
+
+    gc.disable()
+    try:
+        assert peak_bytes(runs) < 10_000_000
+    finally:
+        gc.enable()
 
 
 def test_a_reader_holds_a_few_commits_of_many_small_values(location):

@@ -1,18 +1,22 @@
 """A program that takes a thread through its turns, and remembers nothing between two calls."""
 
+from datetime import UTC, datetime
+
 from eventgraph import NodeCompleted, StepCompleted, UnknownThread
+from eventgraph.debug import prune
 from tests.simulation.acts import answer_to, past_changed_effects
-from tests.simulation.graphs import SWALLOWED
+from tests.simulation.graphs import SWALLOWED, page_with
 from tests.simulation.world import Note
 
-THREAD, FORK = "t", "fork"
+THREAD, FORK, DOOMED = "t", "fork", "doomed"
 _CALLS_MAX = 500
 _COMPARED = "status", "values", "versions", "usage"
 
 
 class Caller:
-    def __init__(self, life, turns):
+    def __init__(self, life, turns, *, prunes):
         self._life, self._rng, self._turns = life, life.rng, turns
+        self._prunes = prunes
 
     def finish(self):
         """From whatever the log holds, to the end. Gives what must not depend on the way there."""
@@ -31,11 +35,20 @@ class Caller:
             else:
                 self._shown(state)
                 self._shown(self._state(engine, FORK) or engine.fork(THREAD, at=1, to=FORK))
+                if self._prunes:
+                    self._prune_a_sharer(engine, state.values["page"])
                 return {name: getattr(state, name) for name in _COMPARED} | {
                     "steps": [step.nodes for step in engine.log.history(THREAD)],
                     "threads": len(engine.log.threads()),
                 }
         raise AssertionError("the thread never ends")
+
+    def _prune_a_sharer(self, engine, page):
+        """It holds a value of the thread's, and one of its own."""
+        if not self._state(engine, DOOMED):
+            engine.submit({"page": [page, page_with(DOOMED)]}, thread=DOOMED)
+        prune(engine.log, before=datetime(3000, 1, 1, tzinfo=UTC), statuses=["submitted"])
+        self._life.figures["prunings"] += 1
 
     def _resume(self, engine, state):
         asked = [each for each in state.interrupts if each.kind != "breakpoint"]

@@ -1,9 +1,22 @@
 """Random graphs. What a task does depends only on the state that it is given."""
 
+import random
 from contextlib import suppress
 from itertools import repeat
 
-from eventgraph import END, START, Channel, Command, Context, Graph, Retry, Send, Usage, append
+from eventgraph import (
+    END,
+    START,
+    Channel,
+    Command,
+    Context,
+    Graph,
+    Retry,
+    Send,
+    Usage,
+    append,
+    overwrite,
+)
 from eventgraph.agents import TypedAgent, create_react_graph, tool
 from eventgraph.models import Message, Messages, ScriptedProvider, ToolCall
 from tests.simulation.acts import ASYNC_ACTS, SYNC_ACTS, Acts, Swallowed
@@ -14,18 +27,27 @@ SCHEMA = {
     "item": Channel(),
     "trail": Channel(reducer=append),
     "window": Channel(list, reducer=lambda old, new: (old + new)[-3:]),
+    "page": Channel(reducer=overwrite),
 }
 SWALLOWED = "swallowed"
 """What a node writes after it has swallowed an error of the engine's. No state may ever have it."""
+_PAGE = random.Random(0).randbytes(2100).hex()
+
+
+def page_with(mark):
+    """A large value that differs little from any other page."""
+    return _PAGE[:2000] + mark + _PAGE[2000:]
 
 
 class Drawing:
     """`stage` is as for `Acts`. `features` names what was drawn, and `performed` what has run."""
 
     def __init__(self, rng, stage):
-        self._rng, self._acts = rng, Acts(stage, rng.random())
+        self._rng, self._acts = rng, Acts(stage, seed := rng.random())
         self._did = self._acts.did
         self.features, self.performed = set(), self._acts.performed
+        if seed < 1 / 3:
+            self.features.add("large")
         self.graph = self._graph("g", depth=0)
 
     def _draws(self, feature, chance):
@@ -70,8 +92,9 @@ class Drawing:
 
         def result(given):
             work = self._did(receipt("task", given))
+            page = {"page": page_with(work[5:])} if "large" in self.features else {}
             return Command(
-                update={"trail": [work], "window": [work[5:]]},
+                update={"trail": [work], "window": [work[5:]], **page},
                 sends=[Send("worker", {"item": f"{work[5:]}.{n}"}) for n in range(sends)],
             )
 

@@ -4,9 +4,9 @@ import threading
 from contextlib import suppress
 
 from eventgraph import EventgraphError, Log, StorageError
-from eventgraph.debug import verify
+from eventgraph.debug import backup, verify
 from tests.engines import KINDS
-from tests.simulation.caller import Caller
+from tests.simulation.caller import THREAD, Caller
 from tests.simulation.world import Note, receipts_in
 
 
@@ -44,6 +44,8 @@ class Life:
             disk.fault = None
             problems = verify(self._log).problems
             assert not problems, f"the log does not verify: {problems}"
+            if "large" in self._scenario.features and len(self.timeline) % 4 == 0:
+                self._check_backup(outcome)
         finally:
             self._close()
         assert not self.world.broken, self.world.broken
@@ -63,7 +65,8 @@ class Life:
 
     def _finish(self):
         self._check_nothing_is_lost(self.engine().log)
-        return Caller(self, self._scenario.turns).finish()
+        scenario = self._scenario
+        return Caller(self, scenario.turns, prunes="large" in scenario.features).finish()
 
     def _check_nothing_is_lost(self, log):
         saved = receipts_in(log)
@@ -74,6 +77,17 @@ class Life:
                 found = log.state(thread, at=at).values
             assert found == values, "an acknowledged state is lost"
         self.note(Note("finished", saved))
+
+    def _check_backup(self, outcome):
+        """The copy is on no simulated disk, so its writes are no part of the timeline."""
+        self._scenario.disk.record = lambda _: None
+        copy = self._scenario.path.with_name("backup.db")
+        backup(self._log, copy)
+        with Log(copy, readonly=True) as log:
+            assert verify(log).ok, "a backup does not verify"
+            assert log.state(THREAD).values["page"] == outcome["values"]["page"], "a backup differs"
+        self._scenario.disk.record = self.timeline.append
+        self.figures["backups"] += 1
 
     def _lay_files(self):
         folder, files = self._scenario.path.parent, dict(self.start[0].cached)

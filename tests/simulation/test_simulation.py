@@ -36,7 +36,7 @@ def test_those_seeds_draw_every_feature_and_setting():
             scenario.live(Platter(), World())
     acts = {"ask", "once", "sleep", "drawn", "caught", "approve", "changed", "swallow", *ASYNC_ACTS}
     assert acts <= set().union(*(scenario.performed for scenario in drawn))
-    features = {"sends", "subgraph", "barrier", "agent", "subagent"}
+    features = {"sends", "subgraph", "barrier", "agent", "subagent", "large"}
     assert features <= set().union(*(scenario.features for scenario in drawn))
     assert {scenario.driver for scenario in drawn} == {"sync", "async"}
     assert {scenario.durability for scenario in drawn} == {"full", "normal"}

@@ -41,6 +41,8 @@ class Specimen:
             engine.run({"x": 10}, thread="asks")
             engine.fork("done", at=2, to="fork")
             engine.fork("done", at=3, to="forj")
+            for end in "ab":  # A large value, and a change to it.
+                engine.update_state("forj", {"x": "large " * 700 + end})
         self.commits_root = root_page(self._db, "commits").start
         self.whole = self._db.read_bytes()
         self._truth = self._answers(self.whole)

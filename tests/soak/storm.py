@@ -22,6 +22,7 @@ from tests.tui.terminal import TIMEOUT_S, Terminal
 WRITERS = 8
 WAL_BYTES_MAX = 16 * 2**20
 _SIGNALS = [SIGKILL] * 7 + [SIGTERM, SIGINT, SIGSTOP]
+_KEEPER_KILL_CHANCE = 0.05
 _FORK = multiprocessing.get_context("fork")  # A writer is then at work within milliseconds.
 
 
@@ -30,6 +31,7 @@ class Storm:
         self.figures, self.faults = Counter(), []
         self._folder, self._rng, self._db = folder, rng, folder / "runs.db"
         self._tally = _FORK.RawArray("q", OPEN_THREADS + 1)
+        self._upkeep_rounds = _FORK.RawValue("q")
         self._ended = set()
         (folder / "marks").mkdir()
         (folder / "faults").touch()
@@ -43,6 +45,7 @@ class Storm:
         crew = [self._writer() for _ in range(WRITERS)]  # They race to create the log, too.
         try:
             self._wait(lambda: any(self._tally[:-1]))
+            crew.append(self._keeper())
             crew.append(_start(writers.read, self._folder, self._db))
             with Terminal("tui", "--db", self._db) as self._tui:
                 self._tui.expect("Timeline")
@@ -50,6 +53,9 @@ class Storm:
                     self._watch(self._rng.uniform(0, 0.1))
                     victim = self._rng.randrange(WRITERS)
                     crew[victim] = self._strike(crew[victim], self._rng.choice(_SIGNALS))
+                    if self._rng.random() < _KEEPER_KILL_CHANCE:
+                        crew[WRITERS] = self._kill_keeper(crew[WRITERS])
+                self._expect(self._wait(lambda: self._upkeep_rounds.value), "no upkeep has ended")
                 self._check_tui()
             self._expect(crew[-1].is_alive(), "the reader has died")
         finally:
@@ -60,12 +66,14 @@ class Storm:
 
     def survey(self):
         with Log(self._db) as log, Engine(GRAPH, log) as engine:
+            writers.prune_doomed(log)
             statuses = {info.thread: info.status for info in log.threads()}
             for thread in (self._folder / "acknowledged").read_text().split():
                 self._expect(statuses.get(thread) == "completed", f"{thread} has lost its end")
             for thread in statuses:
                 writers.finish(engine, self._folder, thread)
                 self._expect(log.state(thread).values["done"] == EXPECTED, f"{thread} is wrong")
+                writers.check(log.state(thread).values)
                 self._check_work(thread, [entry.event for entry in log.scan(thread)])
             found = verify(log)
         self.faults += [problem.message for problem in found.problems]
@@ -73,6 +81,7 @@ class Storm:
         self._expect(self.figures["largest WAL, in bytes"] <= WAL_BYTES_MAX, "the WAL is too large")
         self._expect(not list(self._folder.glob("runs.db-*")), "side files are left")
         self.figures.update(threads=found.threads, events=found.events, ThreadBusy=self._tally[-1])
+        self.figures["backups and prunings"] = self._upkeep_rounds.value
         self.figures["log, in bytes"] = self._db.stat().st_size
 
     def _check_work(self, thread, events):
@@ -113,6 +122,16 @@ class Storm:
 
     def _writer(self):
         return _start(writers.write, self._folder, self._rng.choice(self._spellings), self._tally)
+
+    def _keeper(self):
+        return _start(writers.keep_up, self._folder, self._db, self._upkeep_rounds)
+
+    def _kill_keeper(self, keeper):
+        self._expect(keeper.is_alive(), f"the upkeep has ended by itself, with {keeper.exitcode}")
+        self.figures["upkeep killed"] += 1
+        keeper.kill()
+        keeper.join()
+        return self._keeper()
 
     def _was_sent(self, sent):
         return self.figures[sent.name] > 0
@@ -156,7 +175,10 @@ def main():
     parser.add_argument("--kills", type=int, default=500)
     parser.add_argument("--seed", type=int, default=random.randrange(10**9))
     given = parser.parse_args()
-    print(f"Storm of {WRITERS} writers, a reader and the TUI, with seed {given.seed}", flush=True)
+    print(
+        f"Storm of {WRITERS} writers, upkeep, a reader and the TUI: seed {given.seed}",
+        flush=True,
+    )
     signal.signal(SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""The processes of the storm: writers that compete for the same threads, and a reader."""
+"""The processes of the storm: writers that compete for the same threads, a reader, and upkeep."""
 
 import fcntl
 import os
@@ -6,11 +6,13 @@ import random
 import signal
 import time
 from contextlib import contextmanager, nullcontext, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
 import eventgraph as eg
 from eventgraph import END, START, Channel, Command, Engine, Graph, Log, Send
 from eventgraph.cli.running import cancel_on_signal
+from eventgraph.debug import backup, prune, verify
 
 ROUNDS, PARTS, OPEN_THREADS = 3, 2, 12
 EXPECTED = [
@@ -18,6 +20,12 @@ EXPECTED = [
     for round in range(ROUNDS)
     for name in ["split", *(f"part{n}" for n in range(PARTS)), "pay"]
 ]
+_PAGE = random.Random(0).randbytes(20_000)
+
+
+def page(round):
+    """Large values that all threads share. From round to round, the text changes a little."""
+    return {"image": _PAGE, "text": f"{_PAGE[:5000].hex()} {round} {_PAGE[5000:9000].hex()}"}
 
 
 def mark(path, line):
@@ -48,12 +56,12 @@ def working(ctx, task):
 def split(state, ctx):
     with working(ctx, task := f"{state['round']}.split"):
         sends = [Send("part", {"part": n}) for n in range(PARTS)]
-        return Command(update={"done": [task]}, sends=sends)
+        return Command(update={"done": [task], "page": page(state["round"])}, sends=sends)
 
 
 def part(state, ctx):
     with working(ctx, task := f"{state['round']}.part{state['part']}"):
-        return {"done": [task], "bulk": os.urandom(1000).hex()}
+        return {"done": [task], "bulk": os.urandom(1000 + 2000 * state["part"]).hex()}
 
 
 def pay(state, ctx):
@@ -72,6 +80,7 @@ GRAPH = Graph(
         "round": Channel(int, reducer=eg.add, initial=0),
         "done": Channel(reducer=eg.append),
         "part": Channel(),
+        "page": Channel(),
         "bulk": Channel(reducer=eg.overwrite),
     },
     name="storm",
@@ -122,9 +131,35 @@ def read(folder, path):
             with Log(path, readonly=True) as log:
                 log.inbox()
                 for info in log.threads(limit=5):
-                    done = log.state(info.thread).values["done"]
-                    assert done == EXPECTED[: len(done)], done
+                    with suppress(eg.UnknownThread):  # It has been pruned.
+                        check(log.state(info.thread).values)
             time.sleep(0.05)
+
+
+def check(values):
+    done = values["done"]
+    assert done == EXPECTED[: len(done)], done
+    assert not done or values["page"] == page(int(done[-1][0])), f"the page is wrong at {done[-1]}"
+
+
+def keep_up(folder, path, tally):
+    """Prunes threads that share the writers' values, and backs up. `tally` counts the rounds."""
+    with _reporting(folder), Engine(GRAPH, path) as engine:
+        while True:
+            engine.submit({"bulk": [page(tally.value % ROUNDS), os.urandom(50_000)]})
+            backup(engine.log, folder / "backup.db", overwrite=True)
+            prune_doomed(engine.log)
+            with Log(folder / "backup.db", readonly=True) as copy:
+                for info in copy.threads(limit=5):
+                    check(copy.state(info.thread).values)
+                if tally.value % 10 == 0:
+                    assert not (problems := verify(copy).problems), problems
+            tally.value += 1
+            time.sleep(0.2)
+
+
+def prune_doomed(log):
+    prune(log, before=datetime(3000, 1, 1, tzinfo=UTC), statuses=["submitted"])
 
 
 @contextmanager

@@ -8,7 +8,8 @@ and dicts that state is read into, and the mark that redaction leaves.
 import re
 import reprlib
 import sys
-from base64 import b64decode, b64encode
+from base64 import b64encode
+from binascii import a2b_base64
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
@@ -120,7 +121,10 @@ SCALARS = (
     Scalar("float", float, repr, float),
     Scalar("str", str, lambda value: value.encode("unicode_escape").decode(), _unescape),
     Scalar(
-        "bytes", bytes, lambda value: b64encode(value).decode(), partial(b64decode, validate=True)
+        "bytes",
+        bytes,
+        lambda value: b64encode(value).decode(),
+        partial(a2b_base64, strict_mode=True),
     ),
     Scalar("datetime", datetime, _write_clock, lambda data: _read_clock(datetime, data)),
     Scalar("time", time, _write_clock, lambda data: _read_clock(time, data)),
