@@ -18,7 +18,7 @@ from eventgraph import Entry, Log, Status
 from eventgraph.core import events as ev
 from eventgraph.core.status import BROKEN
 from eventgraph.debug import ChannelWrite, Drawing, blame, writes_after
-from eventgraph.debug.browsing.recording import Moment, Recording, StepRecord
+from eventgraph.debug.browsing.recording import Moment, Recording, StepRecord, skim
 from eventgraph.debug.browsing.threads import child_of, thread_info, thread_infos
 from eventgraph.debug.searching import text_of
 from eventgraph.debug.text import value_data
@@ -318,7 +318,7 @@ def epoch_of_call(recording: Recording, step: StepRecord, position: int) -> str 
 
 def call_after(recording: Recording, receipt: Entry) -> int | None:
     """Where the call began that the receipt announces, unless the run was stopped before it."""
-    for entry in recording.scan(after=receipt.position):
+    for entry in skim(recording.log, recording.thread, after=receipt.position):
         if isinstance(entry.event, ev.Claimed):
             break
         if isinstance(entry.event, ev.EffectStarted) and _task(entry.event) == _task(receipt.event):

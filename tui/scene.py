@@ -55,6 +55,12 @@ class Choices:
     channel: str | None = None
     mark: ThreadPlace | None = None
     folds: Folds = field(default_factory=dict)
+    has_entered_detail: bool = False
+
+    @property
+    def needs_values(self) -> bool:
+        """Until the user looks closer, the largest values are left unread."""
+        return bool(self.has_entered_detail or self.tab or self.folds)
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,8 @@ class ThreadScene:
     """Opens the subagent that is nearest to the cursor."""
     is_damaged: bool
     """The thread is longer than `head`, but cannot be read further."""
+    is_outline: bool
+    """The rows of `detail` may hold stand-ins for values."""
     timeline: list[Row]
     detail: list[Row]
 
@@ -127,6 +135,8 @@ class SceneReader:
         """A damaged thread is shown as far as it is whole."""
         while True:
             try:
+                if choices.needs_values:
+                    self.recording.load_values()
                 self._follow_head()
                 while self._orders:
                     self._orders.popleft()()
@@ -137,7 +147,7 @@ class SceneReader:
 
     @cached_property
     def recording(self) -> Recording:
-        return Recording(self.log, self.thread)
+        return Recording(self.log, self.thread, outline=True)
 
     @cached_property
     def _nearby_writes(self) -> NearbyWrites:
@@ -179,6 +189,7 @@ class SceneReader:
             event=event_data(cursor.entry.event),
             child=way_into(cursor, child) if (child := cursor.subagent) else None,
             is_damaged=recording.damage is not None,
+            is_outline=not choices.needs_values,
             timeline=timeline.rows,
             detail=detail.rows,
         )

@@ -83,10 +83,10 @@ class Cell:
         return cell, operands[::-1]
 
 
-def _concatenated(lists: Iterable[list[Wire]]) -> list[Wire]:
+def _concatenated(lists: Iterable[Wire]) -> list[Wire]:
     joined: list[Wire] = []
     for items in lists:
-        joined += [items] if tag_of(items) == STAND_IN else items
+        joined += [items] if type(items) is dict and tag_of(items) == STAND_IN else items
     return joined
 
 

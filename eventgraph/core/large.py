@@ -42,6 +42,9 @@ Steps: TypeAlias = tuple[str | int, ...]
 LARGE_BYTES = 4096
 """The size from which a value is large. A smaller one is cheaper to repeat than to refer to."""
 
+REPLY_BYTES_MAX = 3 * LARGE_BYTES
+"""An outline that reads values up to this size shows which model gave each reply."""
+
 REFERENCES = "large"
 """The field of a document that lists its references."""
 

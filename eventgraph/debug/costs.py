@@ -12,10 +12,12 @@ from operator import add
 from typing import NamedTuple
 
 from eventgraph.core.events import Event, Spending, Usage
+from eventgraph.core.large import REPLY_BYTES_MAX
 from eventgraph.core.spending import spending_of
 from eventgraph.core.status import Status
 from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
+from eventgraph.log.reader import ThreadReader
 from eventgraph.log.views import ThreadInfo
 
 
@@ -29,7 +31,7 @@ def bill_of(log: Log, info: ThreadInfo) -> Bill | None:
     """None if the thread has called no model."""
     lines = info.spending
     if info.status in (Status.RUNNING, Status.CRASHED):  # Its summary dates from the run's start.
-        lines = read_thread(log, info.thread).fold().thread.spending
+        lines = _outline(log, info).fold().thread.spending
     if not lines:
         return None
     from eventgraph.models import prices  # The model layer is slow to import.
@@ -38,9 +40,13 @@ def bill_of(log: Log, info: ThreadInfo) -> Bill | None:
     if all(prices.has_one_price(line, first, info.updated) for line in lines):
         cost = _cost((line, info.updated) for line in lines)
     else:
-        entries = log.scan(info.thread)
+        entries = _outline(log, info).entries()
         cost = _cost((line, each.time) for each in entries for line in spending_of(each.event))
     return Bill(reduce(add, (line.usage for line in lines)), cost)
+
+
+def _outline(log: Log, info: ThreadInfo) -> ThreadReader:
+    return read_thread(log, info.thread).outline(REPLY_BYTES_MAX)
 
 
 def event_cost(event: Event, time: datetime) -> Decimal | None:

@@ -60,7 +60,7 @@ def draw_graph(graph: Graph) -> Drawing:
 
 def draw(log: Log, thread: str, *, at: int | str | None = None) -> Drawing:
     """The graph that the thread follows at `at`, with the path taken up to there."""
-    reader = read_thread(log, thread)
+    reader = read_thread(log, thread).outline()
     end = reader.fold(at).thread
     top = _DrawingBuilder(end.top.topology)
     trackers = {ev.TOP: _ScopeTracker(top, end.top.topology)}

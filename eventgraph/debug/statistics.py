@@ -9,6 +9,7 @@ from msgspec import Struct, field
 
 from eventgraph.core import events as ev
 from eventgraph.core.events import Usage
+from eventgraph.core.large import REPLY_BYTES_MAX
 from eventgraph.debug.costs import event_cost
 from eventgraph.debug.files import read_each
 from eventgraph.log.access import read_thread
@@ -64,7 +65,7 @@ class _Tally:
         self._last_seen: dict[tuple[str, datetime], int] = {}
 
     def add_thread(self, info: ThreadInfo) -> None:
-        reader, graph = read_thread(self._log, info.thread), ""
+        reader, graph = read_thread(self._log, info.thread).outline(REPLY_BYTES_MAX), ""
         for entry, path in reader.entries_with_paths():
             if isinstance(event := entry.event, ev.GraphAdopted):
                 graph = reader.topologies(event.digest).name

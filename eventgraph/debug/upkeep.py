@@ -204,7 +204,7 @@ def _fingerprint(snapshot: Snapshot) -> object:
 @dataclass(frozen=True)
 class Pruning:
     threads: list[ThreadInfo]
-    """The threads deleted or, in a dry run, those that would be."""
+    """The threads deleted or, in a dry run, those that would be. Large questions are stand-ins."""
     bytes_before: int
     bytes_after: int
 
@@ -257,7 +257,7 @@ def prune(
     upkeep, query = upkeep_of(log), Query(before_us=to_microseconds(before))
     size = upkeep.housekeeping.size()
     heads = upkeep.store.heads()  # Before the list, so that any later commit saves its thread.
-    listed = upkeep.listing.infos(query)
+    listed = upkeep.listing.infos(query, outline=True)
     found = {
         info.thread: info for info in listed if info.status in doomed and not info.delegated_by
     }

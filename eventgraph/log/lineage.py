@@ -10,6 +10,7 @@ Events and snapshots come with their large values, unless they are read from an 
 import re
 from collections.abc import Iterator, Sequence
 from copy import copy
+from itertools import chain
 from math import inf
 from typing import NamedTuple, Self
 
@@ -111,7 +112,7 @@ class Lineage:
             if found and commit and found.digest == snapshot_digest(commit.hash, found.state):
                 try:
                     thread = self.unpacker().state(found.state)
-                except (BadValue, *UNREADABLE):
+                except (CorruptLog, *UNREADABLE):
                     continue
                 if (thread.position, thread.step) == (found.position, found.step):
                     return thread
@@ -131,13 +132,13 @@ class Lineage:
             position = holder.position
         previous = self.hash_before(position)
         for row, last in self._segments:
-            for commit in self._commits(row.id, position, last):
+            for commit in chain.from_iterable(self._pages(row.id, position, last)):
                 try:
                     fields = position, commit.last, commit.step, commit.time_us, commit.events
                     expected = position, commit_hash(previous, *fields)
                     intact = (commit.position, commit.hash) == expected
-                    wanted = start - position, last + 1 - position
-                    events = unpack(commit.events, *wanted) if intact else []
+                    first, stop = start - position, last + 1 - position
+                    events = unpack(commit.events, first, stop) if intact else []
                 except BadValue as error:
                     raise self._lost_value(commit, error) from None
                 except UNREADABLE as error:
@@ -156,11 +157,11 @@ class Lineage:
             if position <= (max(row.reached, row.base + 1) if last == LATEST else last):
                 raise self.damage(position, "the events from there on are missing")
 
-    def _commits(self, thread: int, first: int, last: int) -> Iterator[Commit]:
+    def _pages(self, thread: int, first: int, last: int) -> Iterator[list[Commit]]:
         """Unchecked, but the next page is read only once the caller has accepted the last."""
         while first <= last:
             page = self._store.read(thread, first, last, _PAGE_COMMITS)
-            yield from page
+            yield page
             if len(page) < _PAGE_COMMITS and sum(len(c.events) for c in page) < PAGE_BYTES_MAX:
                 return
             first = page[-1].last + 1

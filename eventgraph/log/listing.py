@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from eventgraph.core.errors import CorruptLog, UnknownThread
 from eventgraph.core.events import Asked
-from eventgraph.core.large import LARGE_BYTES
+from eventgraph.core.large import REPLY_BYTES_MAX
 from eventgraph.core.status import Status
 from eventgraph.log.reader import Folded, ThreadReader
 from eventgraph.log.store import Listing, Query, Summary
@@ -28,8 +28,6 @@ from eventgraph.log.views import (
 )
 
 _PAGE_THREADS = 200
-_REPLY_BYTES_MAX = 3 * LARGE_BYTES
-"""A summary names the models that replied. This is a reply's size, without its large parts."""
 
 
 class ThreadList:
@@ -114,7 +112,7 @@ class ThreadList:
 
 def _with_whole_questions(reader: ThreadReader) -> tuple[Folded, Status]:
     """An outline of the thread's state, in which the open questions are whole."""
-    folded, status = reader.outline(_REPLY_BYTES_MAX).fold_with_status()
+    folded, status = reader.outline(REPLY_BYTES_MAX).fold_with_status()
     unread = {each.position: each.question for each in folded.thread.waiting() if each.question}
     if unread:
         for entry in reader.outline(whole="asked").entries(min(unread) - 1):

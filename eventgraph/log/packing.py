@@ -137,12 +137,13 @@ class Unpacker:
     def __init__(self, store: ReadStore, bytes_max: float = inf, whole: str = "") -> None:
         self._store, self._bytes_max, self._whole = store, bytes_max, whole
         self._contents: ContentReader | None = None
+        self._decode = _decoder()
         self.loaded_bytes = 0
 
     def events(self, body: bytes, start: int = 0, stop: int | None = None) -> Sequence[ev.Event]:
         """The events of a commit. Only those from `start` to `stop` get their large values."""
-        if not ((self._bytes_max or self._whole) and may_refer(body)):
-            return _decoder()(body)
+        if not ((self._bytes_max or self._whole) and _REFERENCES_KEY in body):
+            return self._decode(body)
         documents = msgspec.json.decode(body, type=list[dict[str, Wire]])
         for document in documents[max(start, 0) : stop]:
             if REFERENCES in document:

@@ -252,7 +252,10 @@ def test_listing_history_and_an_outline_read_no_large_value(location):
         assert log.threads(status="completed")[0].step == 1
         assert log.history("t")[1].writes == ["x"]
         assert log.topology("t").nodes.keys() == {"w"}
-        assert thread_info(log, "asking").interrupts[0].value["data"] == "<9 kB of bytes>"
+        assert (
+            thread_info(log, "asking", outline=True).interrupts[0].value["data"]
+            == "<9 kB of bytes>"
+        )
         recording = Recording(log, "t", outline=True)
         shown = recording.moment(recording.head).top.channels["x"].value
         assert (shown["text"], shown["rows"]) == ("<300 kB of text>", "<311 kB of data>")

@@ -71,9 +71,12 @@ class Browser(RowScreen[None]):
         self._bar.reload()
 
     def selected_value(self) -> Wire:
-        if self._panes.active is not self._panes.timeline:
+        scene, active = self.navigator.scene, self._panes.active
+        if active is self._panes.detail and scene and scene.is_outline:
+            return UNSET  # Its values are still being read.
+        if active is not self._panes.timeline:
             return super().selected_value()
-        return self.navigator.scene.event if self.navigator.scene else UNSET
+        return scene.event if scene else UNSET
 
     # What the panes report
 
@@ -84,6 +87,8 @@ class Browser(RowScreen[None]):
         self.navigator.reload()
 
     def on_descendant_focus(self) -> None:
+        if self.focused is self._panes.detail and not self.navigator.choices.has_entered_detail:
+            self.navigator.choose(has_entered_detail=True)
         self._show_hints()
 
     def on_row_list_selected(self, message: RowList.Selected) -> None:

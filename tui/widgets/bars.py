@@ -9,6 +9,7 @@ from textual.style import Style
 from textual.widget import Widget
 
 from eventgraph import Log, Status
+from eventgraph.debug.browsing.threads import question_count
 from eventgraph.debug.text import counted
 from eventgraph.log.locations import is_url
 from eventgraph.tui import keys
@@ -88,7 +89,7 @@ class HeaderBar(Widget):
         return _joined([*before, (shortened(thread, max(spare, wanted)), STRONG), *after])
 
     def _count(self) -> int:
-        return sum(len(info.interrupts) for info in self._log.inbox(limit=_COUNTED_MAX + 1))
+        return question_count(self._log, _COUNTED_MAX + 1)
 
     def _counted(self, questions: int) -> None:
         self._questions = questions

@@ -15,8 +15,8 @@ from textual.widget import Widget
 
 from eventgraph import CorruptLog, Log
 from eventgraph.core import events as ev
-from eventgraph.debug.browsing.recording import Recording
-from eventgraph.debug.browsing.threads import position_of
+from eventgraph.debug.browsing.recording import skim
+from eventgraph.debug.browsing.threads import forks_of, position_of
 from eventgraph.tui import cursor
 from eventgraph.tui.cursor import Motion
 from eventgraph.tui.loader import BackgroundLoader
@@ -107,7 +107,7 @@ class _StepSigns:
         """Returns whether there may be more to read."""
         start = self.reached
         with suppress(CorruptLog):  # An error is left to the panes, which report it.
-            for entry in islice(self.log.scan(self.thread, after=start), _EVENTS_AT_ONCE):
+            for entry in islice(skim(self.log, self.thread, after=start), _EVENTS_AT_ONCE):
                 self.reached = entry.position
                 if sign := _SIGNS.get(type(entry.event)):
                     self._add(sign, entry.step)
@@ -122,10 +122,12 @@ class _StepSigns:
             steps.append(step)
 
     def _add_forks(self) -> None:
-        if forks := self.log.threads(forked_from=self.thread, limit=_FORKS_MAX):
-            recording = Recording(self.log, self.thread)
+        if forks := forks_of(self.log, self.thread, _FORKS_MAX):
             places = (position_of(fork.forked_from) for fork in forks if fork.forked_from)
-            steps = {recording.entry(at).step for at in places if at <= self.reached}
+            entries = (
+                skim(self.log, self.thread, after=at - 1) for at in places if at <= self.reached
+            )
+            steps = {next(each).step for each in entries}
             self.steps[_FORK] = sorted({*self.steps[_FORK], *steps})
 
 

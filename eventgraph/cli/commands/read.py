@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import islice
 
 import click
 import msgspec
@@ -35,9 +36,11 @@ from eventgraph.core.status import FINISHED
 from eventgraph.debug.costs import Bill, bill_of, dollars
 from eventgraph.debug.media import media_in
 from eventgraph.debug.text import ago, clock, counted, names, preview, record_data
-from eventgraph.log.access import read_thread
+from eventgraph.log.access import listing_of, read_thread
+from eventgraph.log.log import check_status
+from eventgraph.log.store import Query
 from eventgraph.log.threads import is_experiment
-from eventgraph.log.views import plain_state_of
+from eventgraph.log.views import plain_state_of, to_microseconds
 
 _FOLLOW_WAIT_S = 60.0
 _HITS_SHOWN = 100
@@ -79,7 +82,10 @@ def threads_command(
 ) -> None:
     """List threads, most recently updated first, with their tokens and cost."""
     with open_to_read(db) as log:
-        found = log.threads(status=status, graph=graph, since=since, before=before, limit=limit)
+        since_us, before_us = (to_microseconds(time) if time else None for time in (since, before))
+        query = Query(graph=graph, since_us=since_us, before_us=before_us)
+        wanted = None if status is None else check_status(status)
+        found = list(islice(listing_of(log).infos(query, wanted, outline=not as_json), limit))
         bills = [bill_of(log, info) for info in found]
     if as_json:
         pairs = zip(found, bills, strict=True)

@@ -371,6 +371,11 @@ class _StepReader:
 # The thread
 
 
+def skim(log: Log, thread: str, *, after: int) -> Iterator[Entry]:
+    """Like `Log.scan`, with stand-ins for all large values."""
+    return read_thread(log, thread).outline().entries(after)
+
+
 class Recording:
     """A thread as far as it had got at the last `refresh`. For one OS thread at a time.
 
@@ -389,12 +394,12 @@ class Recording:
         self._latest_step: StepRecord | None = None
         self._cached_step = lru_cache(maxsize=_STEPS_KEPT)(self._read_step)
         self.moment = lru_cache(maxsize=4)(self._moment)
-        self.info = thread_info(log, thread)
+        self.info = thread_info(log, thread, outline=True)
         self._end_at(position_of(self.info.checkpoint_id))
 
     def refresh(self) -> None:
         """Take in what has been appended. Raises `UnknownThread` once the thread is deleted."""
-        info = thread_info(self.log, self.thread)
+        info = thread_info(self.log, self.thread, outline=True)
         if info.created != self.info.created:
             message = f"Thread {self.thread!r} has been deleted, and another has taken its id."
             raise UnknownThread(message, thread=self.thread)
@@ -443,10 +448,6 @@ class Recording:
         """The events from there to the head. Any OS thread may call this and `scan_back`."""
         return islice(self._reader.entries(after), max(self.head - after, 0))
 
-    def skim(self, *, after: int) -> Iterator[Entry]:
-        """Like `scan`, with stand-ins for all large values."""
-        return islice(self._reader.outline().entries(after), max(self.head - after, 0))
-
     def scan_back(self, *, before: int) -> Iterator[Entry]:
         for last in range(before - 1, 0, -_EVENTS_READ_BACK):
             after = max(last - _EVENTS_READ_BACK, 0)
@@ -458,8 +459,11 @@ class Recording:
         commits = [each for each in step.commits.get(TOP, ()) if each <= position]
         return max([step.first - 1, *commits]) or None
 
+    def _skim(self, *, after: int) -> Iterator[Entry]:
+        return islice(self._reader.outline().entries(after), max(self.head - after, 0))
+
     def _moment(self, position: int) -> Moment:
-        return self._moments.at(position, next(self.skim(after=position - 1)).event.scope)
+        return self._moments.at(position, next(self._skim(after=position - 1)).event.scope)
 
     def _read_step(self, number: int, _head: int | None) -> StepRecord:
         """`_head` only keys the cache, so that a step that may still grow is read again."""
@@ -483,5 +487,7 @@ class Recording:
         if self._latest_step and self._latest_step.number == number:  # Reading forwards.
             return self._latest_step.last
         after = bisect_left(range(1, self.head + 1), number, key=self._steps_by)
-        ends = (each.position for each in self.skim(after=after) if ends_step(each.event) == number)
+        ends = (
+            each.position for each in self._skim(after=after) if ends_step(each.event) == number
+        )
         return next(ends, self.head)

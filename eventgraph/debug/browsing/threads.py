@@ -1,7 +1,7 @@
 """The thread list as an interface needs it: one line, a page, or a family tree.
 
 A thread is listed under the one that delegated to it or, failing that, the one it was forked from.
-The questions in these lines have stand-ins for their large values.
+Where several lines are read, their questions have stand-ins for large values.
 """
 
 from collections import defaultdict
@@ -21,13 +21,13 @@ from eventgraph.log.store import Query
 from eventgraph.log.views import ThreadInfo, to_microseconds
 
 
-def thread_info(log: Log, thread: str) -> ThreadInfo:
+def thread_info(log: Log, thread: str, *, outline: bool = False) -> ThreadInfo:
     """One thread's line of the list, found by the time under which it is listed."""
     queries = [Query(name_contains=thread)]  # A scan, in case the thread has just moved on.
     if listed := listing_of(log).summary(thread):
         queries.insert(0, Query(since_us=listed.time_us, before_us=listed.time_us + 1))
     for query in queries:
-        for info in listing_of(log).infos(query, outline=True):
+        for info in listing_of(log).infos(query, outline=outline):
             if info.thread == thread:
                 return info
     raise UnknownThread(f"Thread {thread!r} has been deleted.", thread=thread)
@@ -37,7 +37,7 @@ def thread_infos(log: Log, threads: Iterable[str]) -> Iterator[ThreadInfo]:
     """The lines of those threads that still exist."""
     for thread in threads:
         with suppress(UnknownThread):
-            yield thread_info(log, thread)
+            yield thread_info(log, thread, outline=True)
 
 
 # Pages

@@ -1,0 +1,31 @@
+"""The first screen of a thread with large values, and looking closer."""
+
+from unittest.mock import patch
+
+import pytest
+
+from eventgraph import Channel, Engine
+from eventgraph.log.sql import SqlStore
+from tests.engines import chain
+from tests.tui.driving import using
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_large_values_are_read_only_once_the_user_looks_closer(db):
+    def fetch(state):
+        return {"page": "once upon a time " * 60_000, "file": bytes(2_000_000)}
+
+    def ask(state, ctx):
+        ctx.interrupt({"approve": state["page"]})
+
+    with Engine(chain({"page": Channel(), "file": Channel()}, fetch=fetch, ask=ask), db) as engine:
+        engine.run(thread="t")
+        engine.fork("t", at=1)
+    read = SqlStore.large_value
+    with patch.object(SqlStore, "large_value", autospec=True, side_effect=read) as reads:
+        async with using(db, thread="t") as user:
+            await user.sees("<1.0 MB of text>", "<2.0 MB of bytes>", "inbox 1")
+            assert not reads.called
+            await user.press("tab")
+            await user.sees("once upon a time", without=["<1.0 MB of text>"])
