@@ -235,6 +235,8 @@ def resolve(stored: Wire, channels: Channels) -> Wire:
     if type(stored) is not dict:
         return stored
     if stored.get(TAG) == BORROWED:
+        if STAND_IN in map(tag_of, (stored["v"], *stored["v"])):
+            return _UNKNOWN
         before, channel, start, stop, after = stored["v"]
         held = channels.cells[channel].value
         borrowed = [held] if tag_of(held) == STAND_IN else held[start:stop]

@@ -121,7 +121,7 @@ class Cutter:
         return to_json(data | {REFERENCES: references} if references else data)
 
     def _take(self, kind: ValueKind, content: bytes, path: Steps) -> str:
-        value, text = LargeValue.of(content), stand_in_text(kind, len(content))
+        value, text = LargeValue.of(content), _stand_in_text(kind, len(content))
         value = self._known.setdefault(value.digest, value)
         self.values.append((path, value))
         self._stand_ins[id(text)] = text, kind, value
@@ -133,12 +133,12 @@ class Cutter:
                 self._refer(item, (*path, key), references)
             elif id(item) in self._stand_ins:
                 text, kind, value = self._stand_ins[id(item)]
-                data[key] = tagged(STAND_IN, text) if kind == "json" else text
+                data[key] = text if kind == "text" else tagged(STAND_IN, text)
                 digest, size = value.digest.hex(), len(value.content)
                 references.append(Reference((*path, key), kind, digest, size))
 
 
-def stand_in_text(kind: ValueKind, size: int) -> str:
+def _stand_in_text(kind: ValueKind, size: int) -> str:
     amount = f"{size / 1e6:.1f} MB" if size >= 10**6 else f"{size / 1e3:.0f} kB"
     return f"<{amount} of {_NOUNS[kind]}>"
 
@@ -163,7 +163,7 @@ def _value(reference: Reference, load: Callable[[Reference], bytes | None]) -> W
 
 
 def has_stand_in(outline: Wire) -> bool:
-    """Whether a list or dict is left out of this value, which then cannot be decoded."""
+    """Whether more than text is left out of this value, which then cannot be decoded."""
     return _STAND_IN_JSON in to_json(outline)
 
 

@@ -310,8 +310,7 @@ class Journal:
 
     def _take_append(self, now: int) -> Append:
         thread = self.thread
-        events, values = self._packer.pack(self._buffer, thread)
-        large_bytes = sum(len(value.content) for value in values) if values else 0
+        events, values, large_bytes = self._packer.pack(self._buffer, thread)
         fields = thread.position - len(self._buffer) + 1, thread.position, thread.step, now, events
         previous, self.hash = self.hash, commit_hash(self.hash, *fields)
         listed = self._unsummarised or thread.status is not Status.RUNNING

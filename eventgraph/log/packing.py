@@ -1,8 +1,8 @@
 """Events and states as a store has them, with their large values apart, and back again.
 
-    body, values = Packer(thread).pack(events, thread)  # What a commit stores, and what it holds.
-    Unpacker(store).events(body)                        # The same events, whole.
-    Unpacker(store, bytes_max=0).events(body)           # Their outline, for which nothing is read.
+    body, values, _ = Packer(thread).pack(events, thread)  # What a commit stores.
+    Unpacker(store).events(body)                           # The same events, whole.
+    Unpacker(store, bytes_max=0).events(body)              # Their outline: nothing is read.
 
 `core.contents` finds the values, and `core.large` cuts out the large ones. A packer also offers
 each as a change to the one that it replaces, so an overwritten value costs what has changed in it.
@@ -40,7 +40,12 @@ UNREADABLE = TypeError, LookupError, ValueError, OverflowError, RecursionError, 
 """What unpacking raises for a document that is malformed."""
 
 _MAY_BE_LARGE = USER_DATA | {ev.Role.PROSE}
+_SENT_MAX = 50_000
 _REFERENCES_KEY = b'"%b":' % REFERENCES.encode()
+
+
+Packed: TypeAlias = tuple[bytes, list[LargeValue], int]
+"""A commit's body, the large values that its thread may not hold yet, and the size of them all."""
 
 
 class Packer:
@@ -51,15 +56,22 @@ class Packer:
         """The channels that have had no large write since."""
         self._latest: dict[str | tuple[type, int], _Versions] = {}
         """What was last written to each channel, and held by each type of other event."""
+        self._sent: set[bytes] = set()
+        """The digests of values that earlier commits hold, and so need not go to the store."""
 
-    def pack(self, events: Sequence[ev.Event], thread: Thread) -> tuple[bytes, list[LargeValue]]:
-        """A commit's body, and the values that it refers to. `thread` has folded the events."""
+    def pack(self, events: Sequence[ev.Event], thread: Thread) -> Packed:
+        """`thread` has folded the events."""
         if len(body := to_json(events)) < LARGE_BYTES:
-            return body, []
+            return body, [], 0
         del body  # It may be very large.
         values: dict[bytes, LargeValue] = {}
         documents = [self._document(event, thread, values) for event in events]
-        return b"[%b]" % b",".join(documents), list(values.values())
+        new = [value for digest, value in values.items() if digest not in self._sent]
+        if len(self._sent) > _SENT_MAX:
+            self._sent.clear()
+        self._sent.update(values)
+        size = sum(len(value.content) for value in values.values())
+        return b"[%b]" % b",".join(documents), new, size
 
     def _document(self, event: ev.Event, thread: Thread, values: dict[bytes, LargeValue]) -> bytes:
         if len(whole := to_json(event)) < LARGE_BYTES:
@@ -74,7 +86,8 @@ class Packer:
                 old = self._replaced(content, new, known, thread)
                 for path, value in new.items():
                     if value.digest not in values:
-                        values[value.digest] = _as_change(value, old.get(path))
+                        base = None if value.digest in self._sent else old.get(path)
+                        values[value.digest] = _as_change(value, base)
             return rest
 
         return cutter.document(map_contents(event, cut, _MAY_BE_LARGE))

@@ -146,7 +146,7 @@ class Append(Struct, frozen=True):
     takes_up: bool = False
     """With it, the thread stops being a copy."""
     values: Sequence[LargeValue] = ()
-    """The large values that the commit refers to, each after any base of its own among them."""
+    """The commit's large values that the thread may not hold yet, each after its base."""
 
     def all_values(self) -> Sequence[LargeValue]:
         return [*self.values, *self.snapshot.values] if self.snapshot else self.values

@@ -6,6 +6,9 @@ import random
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from itertools import count
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -25,7 +28,9 @@ from eventgraph import (
     merge,
 )
 from eventgraph.agents import create_react_graph
+from eventgraph.core.codec.shapes import ANY
 from eventgraph.core.codec.untyped import plain
+from eventgraph.core.codec.wire import identical
 from eventgraph.debug import (
     backup,
     export_thread,
@@ -33,6 +38,7 @@ from eventgraph.debug import (
     prune,
     rebuild,
     redact,
+    restore,
     search,
     verify,
 )
@@ -55,8 +61,8 @@ def prose(size, seed=0):
     return noise(size // 2, seed).hex()
 
 
-def rows(count, seed=0):
-    return [{"id": n, "name": prose(30, f"{seed} {n}")} for n in range(count)]
+def rows(length, seed=0):
+    return [{"id": n, "name": prose(30, f"{seed} {n}")} for n in range(length)]
 
 
 def loop(steps, change, channel=None):
@@ -221,6 +227,33 @@ def test_a_value_is_stored_once_wherever_it_stands(any_engine, location):
     assert verify(engine.log).ok
 
 
+def nested(depth, leaf):
+    for _ in range(depth):
+        leaf = {1: leaf, 2: "x" * 3000}
+    return leaf
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"$": "large", "v": prose(5000)},
+        {(prose(5000), noise(5000)): {prose(5000, 1)}, 2: frozenset(range(2000))},
+        {prose(5000): ("\ud800\0é" * 2000, 7**9000, Decimal("1" * 5000), Path(prose(5000)))},
+        [prose(4094), prose(4096), noise(4095), noise(4096), prose(5000), prose(5000).encode()],
+        [float("inf"), -0.0, 1.0, 1e22, 2**63, True, None] * 300,
+        nested(127, noise(5000)),
+    ],
+    ids=["tag", "keys", "scalars", "sizes", "numbers", "deep"],
+)
+def test_any_large_value_comes_back_exactly(value, db):
+    with Engine(KEEPER, db, durability="normal") as engine, snapshot_with_every_commit():
+        engine.run({"x": value}, thread="t")
+    with Log(db) as log:
+        for found in (log.state("t").values["x"], *written(log, "t")):
+            assert identical(ANY.encode(found), ANY.encode(value))
+        assert verify(log).ok
+
+
 def test_data_that_looks_like_a_reference_stays_data(any_engine, location):
     engine = any_engine(KEEPER)
     engine.run({"x": [prose(5000), rows(200)]}, thread="t")
@@ -269,9 +302,13 @@ def test_listing_history_and_an_outline_read_no_large_value(location):
 
 
 def test_an_outline_folds_whatever_is_done_to_a_large_value(db):
+    turns = count()
+
     def work(state, ctx):
         n = len(state["log"])
         ctx.effect("send", len, {"all": state["log"], "more": [*rows(200), n]})
+        for _ in range(2):  # The second is a change to the items after the borrowed ones.
+            ctx.effect("again", len, [*state["log"], prose(3000, n), prose(3000, next(turns))])
         table = {f"k{k}": [k, n] for k in range(1000)}
         return {"log": rows(200, n), "table": table, "custom": table, "one": {"k5": n}}
 
@@ -456,6 +493,16 @@ def test_exports_backups_and_search_cover_large_values(location, tmp_path):
             assert written(log, "t") == versions
             assert verify(log).ok
         assert stored_bytes(copy) < 170_000
+
+
+def test_a_restored_backup_has_its_large_values(db, tmp_path):
+    with Engine(loop(2, lambda x, n: f"{x}{n}"), db, durability="normal") as engine:
+        engine.run({"x": prose(9000)}, thread="t")
+        backup(engine.log, tmp_path / "backup.db")
+        engine.log.delete("t")
+    restore(tmp_path / "backup.db", db)
+    with Log(db) as log:
+        assert log.state("t").values["x"] == f"{prose(9000)}01"
 
 
 def test_redaction_reaches_shared_values_and_those_stored_as_changes(location):

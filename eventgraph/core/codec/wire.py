@@ -33,7 +33,7 @@ MODEL = "model"
 BORROWED = "borrowed"
 """The tag of `[items, channel, start, stop, items]`: a list with a channel's slice inside it."""
 STAND_IN = "large"
-"""The tag of a text that stands for a large list or dict in an outline. No whole value has it."""
+"""The tag of a text that stands for large bytes or data in an outline. No whole value has it."""
 
 DEPTH_MAX = 128
 """How deeply a value may nest: enough for real data, and little enough for any reader's stack."""

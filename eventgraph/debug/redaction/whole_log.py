@@ -290,7 +290,7 @@ def _rechain(threads: Readers, editor: Editor, edits: _Edits) -> None:
         for old in page:
             events = edits.commits.get(old.position, old.events)
             if old.position in edits.commits or may_refer(events):
-                events, values = packer.pack(unpacker.events(events), Thread())
+                events, values, _ = packer.pack(unpacker.events(events), Thread())
                 editor.hold(thread, old.position, values)
             previous = commit_hash(previous, old.position, old.last, old.step, old.time_us, events)
             editor.rewrite(thread, replace(old, events=events, hash=previous))
