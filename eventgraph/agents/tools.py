@@ -6,13 +6,22 @@ call durably is the work of `tool_calls`.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from inspect import Parameter, Signature, getdoc, iscoroutinefunction, unwrap
+from inspect import (
+    Parameter,
+    Signature,
+    getdoc,
+    isasyncgenfunction,
+    isawaitable,
+    iscoroutinefunction,
+    unwrap,
+)
 from math import isfinite
 from textwrap import dedent, indent
+from threading import TIMEOUT_MAX
 from typing import (
     Annotated,
     Any,
@@ -36,6 +45,8 @@ from eventgraph.models.messages import ToolSpec
 P = ParamSpec("P")
 R = TypeVar("R")
 
+Approval = bool | Callable[[dict[str, Any]], object]
+
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # What both vendors accept.
 
 
@@ -55,8 +66,10 @@ class Tool(Generic[P, R]):
 
     spec: ToolSpec
     function: Callable[P, R]
-    approval: bool
+    approval: Approval
     repeatable: bool
+    timeout: float | None
+    """In seconds."""
     _parameters: "_Parameters" = field(repr=False)
 
     @property
@@ -68,8 +81,9 @@ class Tool(Generic[P, R]):
 
 
 class _ToolOptions(TypedDict, total=False):
-    approval: bool
+    approval: Approval
     repeatable: bool
+    timeout: float | None
     name: str | None
     description: str | None
     schema: dict[str, Any] | None
@@ -80,13 +94,14 @@ def tool(function: Callable[P, R], **options: Unpack[_ToolOptions]) -> Tool[P, R
 @overload
 def tool(**options: Unpack[_ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(function: Callable[..., Any] | None = None, **options: Unpack[_ToolOptions]) -> Any:
-    """Make a tool of a sync or async function. Also a decorator, with or without options.
+    """Make a tool of a function or generator, sync or async. Also a decorator.
 
     `name`, `description` and `schema` come from the function's name, docstring and type hints,
     unless given. A parameter of type `Context`, or an unannotated `ctx`, gets the task's context
-    and is hidden from the model. With `approval`, each call waits for a person's answer. A call
-    that a crash caught in flight, that timed out or that lost its connection is in doubt, unless
-    the tool is `repeatable`.
+    and is hidden from the model. With `approval`, a call waits for a person's answer: every call,
+    or each for whose dict of arguments that function is true. `timeout` bounds a call, in seconds.
+    A call that a crash caught in flight, that timed out or that lost its connection is in doubt,
+    unless the tool is `repeatable`.
     """
     if function is None:
         return partial(tool, **options)
@@ -98,14 +113,17 @@ def tool(function: Callable[..., Any] | None = None, **options: Unpack[_ToolOpti
 def _define(
     function: Callable[P, R],
     *,
-    approval: bool = False,
+    approval: Approval = False,
     repeatable: bool = False,
+    timeout: float | None = None,
     name: str | None = None,
     description: str | None = None,
     schema: dict[str, Any] | None = None,
 ) -> Tool[P, R]:
     if not callable(function):
         raise InvalidArgument(f"A tool is a function, not {function!r:.80}.")
+    _check_approval(approval)
+    _check_timeout(timeout)
     code = _underlying(function)
     documented = type(function) if code.__name__ == "__call__" else code
     name = name or documented.__name__
@@ -120,13 +138,40 @@ def _define(
     except (NameError, TypeError, ValueError) as error:
         raise InvalidArgument(f"The parameters of tool {name!r} have no schema: {error}") from error
     spec = ToolSpec(name, description or summary, schema)
-    return Tool(spec, function, approval, repeatable, parameters)
+    return Tool(spec, function, approval, repeatable, timeout, parameters)
+
+
+def _check_approval(approval: Approval) -> None:
+    if isinstance(approval, bool):
+        return
+    if not callable(approval) or _is_async(approval) or not _takes_one_argument(approval):
+        raise InvalidArgument(
+            "`approval` is True, False or a sync function of one dict, the call's arguments, "
+            f"not {approval!r:.80}."
+        )
+
+
+def _takes_one_argument(function: Callable[..., Any]) -> bool:
+    try:
+        signature_of(function).bind({})
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return True
+
+
+def _check_timeout(timeout: float | None) -> None:
+    is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
+    if timeout is not None and not (is_number and 0 < timeout <= TIMEOUT_MAX):
+        raise InvalidArgument(f"`timeout` is a number of seconds above 0, not {timeout!r:.80}.")
 
 
 def _options_of(tool: Tool[..., Any]) -> _ToolOptions:
     return _ToolOptions(
         approval=tool.approval,
         repeatable=tool.repeatable,
+        timeout=tool.timeout,
         name=tool.name,
         description=tool.spec.description,
         schema=tool.spec.parameters,
@@ -138,6 +183,17 @@ def bind_call(
 ) -> Callable[[], Any]:
     """The tool's function with a model's arguments. Raises `ToolError` if they do not fit."""
     return tool._parameters.bind(arguments, ctx)
+
+
+def needs_approval(tool: Tool[..., Any], arguments: Mapping[str, Any]) -> bool:
+    """Whether a person must approve a call whose arguments `bind_call` has accepted.
+
+    The tool's rule sees what the tool would get, converted and with its defaults, so that a model
+    cannot pass it by sending "500" for 500 or by leaving an argument out.
+    """
+    if isinstance(tool.approval, bool):
+        return tool.approval
+    return bool(tool.approval(tool._parameters.with_defaults(arguments)))
 
 
 def is_async(tool: Tool[..., Any]) -> bool:
@@ -172,7 +228,7 @@ class _Parameters:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         code = _underlying(function)
-        self.is_async = iscoroutinefunction(code) or iscoroutinefunction(unwrap(code))
+        self.is_async = _is_async(function)
         declared = signature_of(function).parameters.values()
         self._takes_any = any(p.kind is Parameter.VAR_KEYWORD for p in declared)
         # What a partial has bound, such as a client, is no more the model's than the context is.
@@ -202,6 +258,22 @@ class _Parameters:
 
     def bind(self, arguments: Mapping[str, Any], ctx: Context) -> Callable[[], Any]:
         """The call, ready to make. Raises a `ToolError` that lists all that is wrong."""
+        values = deepcopy(self._field_defaults) | self._converted(arguments)
+        values |= dict.fromkeys(self._contexts, ctx)
+        positional = [
+            values.pop(name, p.default)
+            for name, p in self._named.items()
+            if p.kind is Parameter.POSITIONAL_ONLY
+        ]
+        call = partial(self._function, *positional, **values)
+        return partial(_awaited, call) if self.is_async else call
+
+    def with_defaults(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The value of each parameter that a model may set."""
+        defaults = {name: self._named[name].default for name in self._hints}
+        return defaults | self._converted(arguments)
+
+    def _converted(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         values = deepcopy(dict(arguments))  # The function's own to change.
         problems = list(self._misnamed(arguments))
         for name in (name for name in self._hints if name in values):
@@ -213,13 +285,7 @@ class _Parameters:
                 problems.append(f"{name!r}: {str(error) or type(error).__name__}.")
         if problems:
             raise ToolError(" ".join(["Invalid arguments.", *problems]))
-        values = deepcopy(self._field_defaults) | values | dict.fromkeys(self._contexts, ctx)
-        positional = [
-            values.pop(name, p.default)
-            for name, p in self._named.items()
-            if p.kind is Parameter.POSITIONAL_ONLY
-        ]
-        return partial(self._function, *positional, **values)
+        return values
 
     def _misnamed(self, arguments: Mapping[str, Any]) -> Iterator[str]:
         for name in arguments:
@@ -227,6 +293,19 @@ class _Parameters:
             if name not in self._hints and (hidden or not self._takes_any):
                 yield f"There is no parameter {name!r}. {suggest(name, self._hints)}"
         yield from (f"{name!r} is missing." for name in self._required if name not in arguments)
+
+
+async def _awaited(call: Callable[[], Any]) -> Any:
+    """What an async function returns, or the list of all that an async generator yields."""
+    value = call()
+    if isawaitable(value):
+        value = await value
+    return [item async for item in value] if isinstance(value, AsyncIterator) else value
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    code = _underlying(function)
+    return any(iscoroutinefunction(f) or isasyncgenfunction(f) for f in (code, unwrap(code)))
 
 
 def _underlying(function: Callable[..., Any]) -> Callable[..., Any]:
