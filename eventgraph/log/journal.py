@@ -25,7 +25,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from copy import copy
 
@@ -124,7 +124,15 @@ class SnapshotPace:
     takes must be twice what the snapshot adds, in which a large value that is stored is free.
     """
 
-    def __init__(self, store: AppendStore, event_bytes: int = 0, large_bytes: int = 0) -> None:
+    def __init__(
+        self,
+        store: AppendStore,
+        event_bytes: int = 0,
+        large_bytes: int = 0,
+        in_memory: Callable[[], Iterable[LargeValue]] = tuple,
+    ) -> None:
+        """`in_memory` gives large values of which a snapshot need not make another copy."""
+        self._in_memory = in_memory
         self._store, self._event_bytes, self._large_bytes = store, event_bytes, large_bytes
         self._read_due, self._stored_due = SNAPSHOT_BYTES_MIN, 0
 
@@ -142,8 +150,9 @@ class SnapshotPace:
         stored = self._event_bytes + self._large_bytes // _LARGE_BYTES_PER_STORED
         if stored < self._stored_due:
             return None
+        known = *values, *self._in_memory()
         # A state of small values is measured more quickly than it is packed.
-        snapshot = snapshot_of(thread, commit, values) if self._large_bytes else None
+        snapshot = snapshot_of(thread, commit, known) if self._large_bytes else None
         size = _size(snapshot.state, snapshot.values) if snapshot else len(dump_snapshot(thread))
         self._read_due = max(2 * size, SNAPSHOT_BYTES_MIN)
         if read < self._read_due or size > SNAPSHOT_BYTES_MAX:
@@ -208,8 +217,8 @@ class Journal:
         self._urgent = self._unsummarised = self._takes_up = False
         self._adopted: dict[str, bytes] = {}
         self._unchecked: deque[Ticket] = deque()
-        self._packer = Packer(start.thread)
-        pace = SnapshotPace(queue.store, start.event_bytes, start.large_bytes)
+        self._packer = packer = Packer(start.thread)
+        pace = SnapshotPace(queue.store, start.event_bytes, start.large_bytes, packer.latest_values)
         self._pace = pace if keeps_caches else None
         self._is_listed = keeps_caches and not (isinstance(target, NewThread) and target.deleted)
 

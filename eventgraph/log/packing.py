@@ -77,7 +77,7 @@ class Packer:
         if len(whole := to_json(event)) < LARGE_BYTES:
             return whole
         del whole
-        cutter = Cutter(self._held())
+        cutter = Cutter(self.latest_values())
 
         def cut(content: Content) -> Wire:
             known = len(cutter.values)
@@ -92,8 +92,8 @@ class Packer:
 
         return cutter.document(map_contents(event, cut, _MAY_BE_LARGE))
 
-    def _held(self) -> Iterator[LargeValue]:
-        """The latest values that were written whole, which what is packed next may well repeat."""
+    def latest_values(self) -> Iterator[LargeValue]:
+        """Those that it keeps in memory, which the next event or snapshot may well repeat."""
         return (versions[()] for versions in self._latest.values() if () in versions)
 
     def _replaced(self, content: Content, new: _Versions, turn: int, thread: Thread) -> _Versions:
