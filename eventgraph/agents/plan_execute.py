@@ -3,22 +3,17 @@
     planner -> executor, once for each step -> responder
 
 The executor is a subgraph with a conversation of its own, which begins with a briefing: the
-objective, the results so far and the current step. Models write plans in many forms, so
-`parse_plan` takes JSON arrays and Markdown lists, alone or in prose.
+objective, the results so far and the current step.
 """
 
-import json
-import re
-import warnings
-from ast import literal_eval
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice, takewhile
-from typing import Any, NamedTuple, TypedDict
+from itertools import takewhile
+from typing import Any, TypedDict
 
 from eventgraph.agents.loop import STEPS_PER_ROUND, Model, State, ToolLoop, Writes
+from eventgraph.agents.plans import parse_plan
 from eventgraph.agents.tools import by_name, signatures
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.limits import check_count
@@ -58,6 +53,11 @@ _SHARED_CHANNELS = {
 }
 
 _STEP_MESSAGES = "step_messages"  # Not `messages`, which would be joined to the outer graph's.
+
+_ASK_FOR_PLAN = Message(
+    "user",
+    "No plan can be read in that. Reply with only a JSON array of steps, or [] for none.",
+)
 
 
 def create_plan_execute_graph(
@@ -143,7 +143,7 @@ class _Planner:
         # The executor cannot see `messages`. A topology file may lack the channel for its media.
         media = list(prompt.media)
         has_new_media = (state.get("objective_media", media) or []) != media
-        plan = parse_plan(await _whole_reply(self.model, ctx, prompt, "plan"))
+        plan = await self._plan(ctx, prompt)
         return {
             **({"objective": objective} if "objective" in state else {}),
             **({"objective_media": media} if has_new_media else {}),
@@ -151,6 +151,20 @@ class _Planner:
             "past_steps": Replace([]),
             "final_response": None,
         }
+
+    async def _plan(self, ctx: Context, prompt: Message) -> list[str]:
+        """A reply that holds no plan gets one correction. Only `[]` means that there is no work."""
+        reply = await _whole_reply(self.model, ctx, [prompt], "plan")
+        if (plan := parse_plan(reply.content)) is None:
+            correcting = replace(self.model, is_correction=True)
+            reply = await _whole_reply(correcting, ctx, [prompt, reply, _ASK_FOR_PLAN], "plan")
+            plan = parse_plan(reply.content)
+        if plan is None:
+            raise BrokenReply(
+                f"The planner twice gave no JSON array or list of steps: {reply.content!r:.200}. "
+                "Mend its prompt, and ask again with recover(fresh=['model'])."
+            )
+        return plan
 
 
 @dataclass(frozen=True)
@@ -160,19 +174,19 @@ class _Responder:
     async def __call__(self, state: State, ctx: Context) -> Writes:
         known = {**state, "objective": state.get("objective") or _objective(state)}
         prompt = Message("user", _briefing(known), media=_media(state))
-        text = await _whole_reply(self.model, ctx, prompt, "answer")
+        text = (await _whole_reply(self.model, ctx, [prompt], "answer")).content
         # A dict, since the channels of a topology file have no type and hold only plain data.
         return {"final_response": text, "messages": [{"role": "assistant", "content": text}]}
 
 
-async def _whole_reply(model: Model, ctx: Context, prompt: Message, what: str) -> str:
-    reply = await model.reply(ctx, [prompt])
+async def _whole_reply(model: Model, ctx: Context, prompt: list[Message], what: str) -> Message:
+    reply = await model.reply(ctx, prompt)
     if reply.partial:
         raise BrokenReply(
             f"The {what} was cut off by the token limit or a filter. Raise `max_tokens` and "
             "recover, or ask again with recover(fresh=['model'])."
         )
-    return reply.content
+    return reply
 
 
 def _final_response(state: State) -> str | None:
@@ -287,104 +301,3 @@ def _result_lines(results: Iterable[Message]) -> str:
 
 def _count_replies(messages: Sequence[Message]) -> int:
     return sum(message.role == "assistant" for message in messages)
-
-
-# Finding the plan in a planner's reply.
-
-
-_OPENING = re.compile(r"""(?<![\w\])])\[(?=\s*["'{\]])""")  # Not a subscript, as in `row["name"]`.
-_ITEM = re.compile(
-    r"^(?P<indent>[ \t]*)(?:#+ +)?"
-    r"(?:(?P<number>\**(?:step +)?\d+[.):]\**)(?: +|(?=[^\W\d]))|[-*+•] +)"
-    r"(?:\[[ x]\] +)?(?P<step>\S.*)",
-    re.IGNORECASE,
-)
-_INTRODUCTION = re.compile(r"(plan|steps)\W*:\W*$", re.IGNORECASE)
-_TEXT_OR_CLOSING = re.compile(r"""(["'])(?:\\.|(?!\1)[^\\\n])*+\1|\\.|]""")
-_STEP_KEYS = ("description", "step", "task", "action")
-# A model that is stuck repeats itself to its token limit. These keep the search linear.
-_OPENINGS_TRIED, _CLOSINGS_TRIED, _TOKENS_SCANNED = 200, 20, 2000
-_INTRODUCTION_CHARS = 80
-
-
-class _Array(NamedTuple):
-    """An array found in a reply. The fields are ordered so that the likeliest plan is greatest."""
-
-    stands_alone: bool
-    position: int
-    steps: list[str]
-
-
-def parse_plan(text: str) -> list[str]:
-    """The steps of a JSON array, or of a numbered or bulleted list. Else none.
-
-    An array on lines of its own wins; then a list of several items; then the last array that
-    stands in prose, where brackets are as likely to hold an example as the plan.
-    """
-    arrays = [array for array in _arrays(text) if array.steps or array.stands_alone]
-    best, listed = max(arrays, default=None), _list_items(text)
-    return best.steps if best and (best.stands_alone or len(listed) < 2) else listed
-
-
-def _arrays(text: str) -> Iterator[_Array]:
-    end = 0
-    for _ in range(_OPENINGS_TRIED):
-        if not (opening := _OPENING.search(text, end)):
-            return
-        start = opening.start()
-        items, end = _array_at(text, start) or (None, opening.end())
-        before = text[text.rfind("\n", 0, start) + 1 : start]
-        after = text[end:].partition("\n")[0]
-        item = _ITEM.match(before + "[")
-        if items is not None and not (item and item["number"]):
-            introduced = not item and _INTRODUCTION.search(before[-_INTRODUCTION_CHARS:])
-            alone = (before + after).strip("` \t\r") in ("", "json") or bool(introduced)
-            yield _Array(alone, start, [step for each in items if (step := _step(each))])
-
-
-def _array_at(text: str, start: int) -> tuple[list[Any], int] | None:
-    """The items and the end of an array, which may also be spelled as in Python."""
-    with suppress(ValueError, RecursionError):
-        return json.JSONDecoder(strict=False).raw_decode(text, start)
-    tokens = islice(_TEXT_OR_CLOSING.finditer(text, start), _TOKENS_SCANNED)
-    closings = (token for token in tokens if token[0] == "]")
-    for closing in islice(closings, _CLOSINGS_TRIED):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            with warnings.catch_warnings(action="ignore"):
-                items = literal_eval(text[start : closing.end()])
-            return list(items), closing.end()
-    return None
-
-
-def _step(item: Any) -> str:
-    """Some models give objects. The step is under a usual key, or else it is the longest text."""
-    fields = item if isinstance(item, dict) else {"step": item}
-    texts = {
-        key: _without_lone_surrogates(value).strip()
-        for key, value in fields.items()
-        if isinstance(value, str)
-    }
-    usual = (texts[key] for key in _STEP_KEYS if texts.get(key) and not texts[key].isdecimal())
-    return next(usual, None) or max(texts.values(), key=len, default="")
-
-
-def _without_lone_surrogates(text: str) -> str:
-    """An escape can spell half of a surrogate pair, which no request could carry."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def _list_items(text: str) -> list[str]:
-    lines = [(line, _ITEM.match(line)) for line in text.splitlines()]
-    numbered = any(item and item["number"] for _, item in lines)
-    steps: list[str] = []
-    margin, is_open = 0, False
-    for line, item in lines:
-        indent = len(line) - len(line.lstrip())
-        if is_open and line.strip() and indent > margin + 1:  # One space aligns "9." with "10.".
-            steps[-1] += f"\n- {item['step'].strip()}" if item else f" {line.strip()}"
-        elif item and (item["number"] or not numbered):
-            steps.append(item["step"].strip())
-            margin, is_open = indent, True
-        elif line.strip():
-            is_open = False
-    return steps

@@ -120,3 +120,16 @@ def test_a_plan_that_was_cut_off_is_not_taken_for_an_empty_one(agent):
     with pytest.raises(NodeFailed, match="cut off"):
         engine.run(GO, thread="t")
     assert engine.recover("t", fresh=["model"]).output["final_response"] == "Nothing to do."
+
+
+def test_a_reply_with_no_plan_is_corrected_once(agent):
+    engine, provider = agent("I would add them up.", '["Add"]', "3", "Three.")
+    assert engine.run(GO).values["past_steps"] == [{"step": "Add", "result": "3"}]
+    assert "JSON array" in provider.requests[1].messages[-1].content
+
+
+def test_a_plan_that_cannot_be_read_is_not_an_empty_one(agent):
+    engine, _ = agent('["a", "b', "Sorry.", "[]", "Nothing to do.")
+    with pytest.raises(NodeFailed, match="twice gave no JSON array"):
+        engine.run(GO, thread="t")
+    assert engine.recover("t", fresh=["model"]).output["final_response"] == "Nothing to do."

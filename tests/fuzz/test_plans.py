@@ -2,7 +2,7 @@
 
 import json
 
-from eventgraph.agents.plan_execute import parse_plan
+from eventgraph.agents.plans import parse_plan
 from eventgraph.core.codec.shapes import is_text
 from tests.fuzz import drawing
 from tests.fuzz.seeds import for_seeds
@@ -47,6 +47,6 @@ def test_the_steps_are_found_in_any_layout(rng):
 def test_any_reply_gives_steps_that_can_be_sent_to_a_model(rng):
     damaged = drawing.harm_bytes(rng, laid_out(rng, draw_steps(rng)).encode())
     reply = rng.choice([drawing.text(rng, NOISE, 12), damaged.decode(errors="replace")])
-    for step in parse_plan(reply):
+    for step in parse_plan(reply) or ():
         assert is_text(step)
         assert step == step.strip() != ""

@@ -36,6 +36,8 @@ def stored(log):
 @pytest.mark.parametrize("how", ["delete", "prune"])
 def test_the_steppers_feeds_go_with_their_thread(open_engine, log, how):
     def answer(request):
+        if request.messages[0].content == "Plan.":
+            return "[]"
         is_asked = request.tools and request.messages[-1].role == "user"
         task = {"subagent_type": "aide", "description": request.messages[-1].content}
         return ToolCall("task", task) if is_asked else "Done."
@@ -43,7 +45,7 @@ def test_the_steppers_feeds_go_with_their_thread(open_engine, log, how):
     profile = RecordedProfile(ScriptedProvider(repeat(answer)), log)
     graphs = {
         "t": create_react_graph(profile.provider, subagents=[TypedAgent("aide", "Helps.")]),
-        "plan": create_plan_execute_graph(profile.provider, [], "P", "E", "R"),
+        "plan": create_plan_execute_graph(profile.provider, [], "Plan.", "E", "R"),
     }
 
     def run(graph, thread, text):
