@@ -39,6 +39,7 @@ from eventgraph.core.limits import Limits
 from eventgraph.core.status import Status
 from eventgraph.core.topology import END, START
 from eventgraph.engine.context import Context
+from eventgraph.engine.current import current_context
 from eventgraph.engine.options import RunControl
 from eventgraph.engine.results import (
     Completed,
@@ -74,18 +75,46 @@ if TYPE_CHECKING:
     from eventgraph.engine.aio import AsyncEngine
     from eventgraph.engine.worker import Worker
     from eventgraph.graph.files import load_graph
+    from eventgraph.workflows.definition import workflow
+    from eventgraph.workflows.running import (
+        asleep,
+        idempotency_key,
+        interrupt,
+        now,
+        progress,
+        random,
+        sleep,
+        uuid,
+    )
+    from eventgraph.workflows.steps import step
 else:
-    # asyncio, logging and json are slow to import.
+    # asyncio, logging and json are slow to import, and a graph needs nothing of workflows.
     _LATE = {
         "AsyncEngine": "engine.aio",
         "Worker": "engine.worker",
         "load_graph": "graph.files",
+        "workflow": "workflows.definition",
+        "step": "workflows.steps",
+        **dict.fromkeys(
+            [
+                "asleep",
+                "idempotency_key",
+                "interrupt",
+                "now",
+                "progress",
+                "random",
+                "sleep",
+                "uuid",
+            ],
+            "workflows.running",
+        ),
     }
 
     def __getattr__(name: str) -> object:
         if name not in _LATE:
             raise AttributeError(f"module 'eventgraph' has no attribute {name!r}")
-        return getattr(import_module(f"eventgraph.{_LATE[name]}"), name)
+        globals()[name] = found = getattr(import_module(f"eventgraph.{_LATE[name]}"), name)
+        return found
 
 
 __all__ = [
@@ -154,7 +183,18 @@ __all__ = [
     "Worker",
     "add",
     "append",
+    "asleep",
+    "current_context",
+    "idempotency_key",
+    "interrupt",
     "load_graph",
     "merge",
+    "now",
     "overwrite",
+    "progress",
+    "random",
+    "sleep",
+    "step",
+    "uuid",
+    "workflow",
 ]

@@ -18,10 +18,11 @@ from eventgraph.core.codec.upgrades import repeats
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import InvalidArgument, InvalidGraph, InvalidValue
 from eventgraph.core.events import Drew, EffectKind, Extension, Slept, Usage
-from eventgraph.core.state import SLEEP
+from eventgraph.core.state import SLEEP, effect_slot
+from eventgraph.engine.branches import current_branch
 from eventgraph.engine.effects import EffectCall, Slots
-from eventgraph.engine.host import TaskHost, ask, encode, halt
-from eventgraph.engine.outcomes import ASLEEP
+from eventgraph.engine.host import TaskHost, ask, encode, flight_of, halt
+from eventgraph.engine.outcomes import ASLEEP, Halt
 from eventgraph.log.views import deadline_after, now_us, to_time
 
 T = TypeVar("T")
@@ -31,14 +32,19 @@ D = TypeVar("D")
 class Context:
     """Given to a node that takes a second argument. It serves one attempt."""
 
-    def __init__(self, host: TaskHost, thread: str, step: int, attempt: int, context: Any) -> None:
+    def __init__(
+        self, host: TaskHost, thread: str, step: int, attempt: int, context: Any, trunk: int = 0
+    ) -> None:
+        """`trunk` is the `current_branch` in which the node was called, if that is not this one."""
         self.thread: str = thread
         self.step: int = step
         self.node: str = host.address[0]
         self.attempt: int = attempt
         """Counts from 1, anew in each `resume` or `recover`."""
         self.context: Any = context
-        self._host, self._slots = host, Slots(host)
+        self._host, self._slots = host, Slots(host, trunk or current_branch())
+        self._key_owners: dict[str, str] = {}
+        """See `key_for`."""
 
     @property
     def cancelled(self) -> bool:
@@ -251,17 +257,51 @@ class RemoteContext:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not (name == "context" or hasattr(Context, name)):
             raise AttributeError(name)
-        raise InvalidGraph(
-            f"Node {self.node!r} is remote, so it cannot use `ctx.{name}`. An executor may run it "
-            "twice, and it cannot reach the log, so it must be a pure function of its state. Move "
-            "effects and questions to another node, or drop remote=True.",
-            node=self.node,
-        )
+        raise remote_refusal(self.node, f"`ctx.{name}`")
+
+
+def remote_refusal(node: str, what: str) -> InvalidGraph:
+    return InvalidGraph(
+        f"Node {node!r} is remote, so it cannot use {what}. An executor may run it twice, and it "
+        "cannot reach the log, so it must be a pure function of its state. Move effects and "
+        "questions to another node, or drop remote=True.",
+        node=node,
+    )
 
 
 def host_of(ctx: Context) -> TaskHost:
     """The host of a node, which shows what its task has logged and which interceptors it has."""
     return ctx._host
+
+
+def check_not_cut_off(ctx: Context) -> None:
+    """Unwind the function of an effect that has timed out, and that Python could not stop."""
+    flight = flight_of(ctx._host)
+    while flight:
+        if flight.is_cut_off:
+            raise Halt
+        flight = flight.outer
+
+
+def key_for(ctx: Context, name: str, full_name: str) -> str:
+    """The key of a function's effects: its `name`, unless the task calls a namesake first."""
+    is_on_record = effect_slot(ctx._slots.prefix() + full_name, 0) in ctx._host.folded.effects
+    if is_on_record or ctx._key_owners.setdefault(name, full_name) != full_name:
+        return full_name
+    return name
+
+
+def effect_call(
+    ctx: Context,
+    kind: EffectKind,
+    key: str,
+    function: Callable[..., Any],
+    kwargs: dict[str, Any],
+    repeatable: bool,
+    returns: Any,
+) -> EffectCall:
+    """An effect for the caller to perform, whose keyword arguments may have any names."""
+    return ctx._call(kind, key, function, (), kwargs, repeatable, returns)
 
 
 def effect_of_kind(

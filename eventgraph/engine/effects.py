@@ -75,12 +75,12 @@ class Slots:
     attempt that recalls the effect skips its function, and must give the rest the same names.
     """
 
-    def __init__(self, host: TaskHost) -> None:
+    def __init__(self, host: TaskHost, trunk: int) -> None:
         self._host = host
         self._waits: dict[str, int] = {}
         self._occurrences: Occurrences | None = None
         self._asked: set[str] = set()
-        self._trunk = current_branch()
+        self._trunk = trunk
         self._turns: dict[object, Turns] = {}
         self._spans: dict[str, dict[str, tuple[int, int]]] = {}
         """When the recorded effects began and ended, by their prefix and slot."""

@@ -136,6 +136,8 @@ class Flight:
     """The time for which one effect's function runs."""
 
     has_landed = False
+    is_cut_off = False
+    """It has timed out, so what is left of its function must do no more."""
     is_unwound = False
     """A pause or an error of the engine was raised inside it, so what it returns is no result."""
 

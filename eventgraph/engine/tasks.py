@@ -12,7 +12,7 @@ from inspect import isawaitable
 from itertools import count
 from math import inf
 from time import monotonic, sleep
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
@@ -25,7 +25,9 @@ from eventgraph.core.errors import (
 )
 from eventgraph.core.state import Frame, Question, Task
 from eventgraph.core.status import BROKEN
-from eventgraph.engine.context import Context, RemoteContext
+from eventgraph.engine.branches import current_branch
+from eventgraph.engine.context import Context, RemoteContext, remote_refusal
+from eventgraph.engine.current import CurrentTask
 from eventgraph.engine.effects import discard_events
 from eventgraph.engine.failures import uncaught_failures
 from eventgraph.engine.host import EffectWaits, Parent, TaskHost, halt, is_pausing, may_work
@@ -336,6 +338,9 @@ class Attempt:
     _child_cancellers: tuple[Callable[[], object], ...] = ()
     _effects_running = 0
     _has_context = False
+    _trunk = 0
+    _awaited_as: CurrentTask | None = None
+    """Set if a sync function has returned an awaitable, which goes on with its context."""
 
     def __init__(self, task: TaskRunner, function: Function, number: int) -> None:
         self.task, self.run, self.function, self.number = task, task.run, function, number
@@ -346,10 +351,11 @@ class Attempt:
 
     def call(self) -> None:
         """Run a sync function here and now."""
+        current = self._enter()
         try:
-            returned = self._invoke()
+            returned = self._invoke(current)
             if type(returned) is not dict and isawaitable(returned):
-                self.is_inline = False
+                self.is_inline, self._awaited_as = False, current
                 return self.run.driver.spawn(self, returned)
             outcome = self._returned(returned)
         except BaseException as error:
@@ -360,38 +366,53 @@ class Attempt:
             except KeyboardInterrupt as error:
                 outcome = self.outcome_of(error)
                 break
+        current.leave()
         return self.run.report(self, outcome)
 
     async def acall(
         self, awaitable: Awaitable[Any] | None, *, passing: type[BaseException] = GeneratorExit
     ) -> Outcome:
         """Run an async function, or await what a sync one returned."""
+        current = self._enter()
         try:
-            outcome = self._returned(await (self._invoke() if awaitable is None else awaitable))
-        except (GeneratorExit, passing):
-            raise
-        except BaseException as error:
-            outcome = self.outcome_of(error)
-        # One branch of a `gather` ends the node. The others' effects would be left in doubt.
+            try:
+                pending = self._invoke(current) if awaitable is None else awaitable
+                outcome = self._returned(await pending)
+            except (GeneratorExit, passing):
+                raise
+            except BaseException as error:
+                outcome = self.outcome_of(error)
+            await self._let_effects_end()
+        finally:
+            current.leave()
+        return outcome
+
+    async def _let_effects_end(self) -> None:
+        """One branch of a `gather` ends the node. The others' effects would be left in doubt."""
         while self.effects_in_flight and not self.is_over:
             await self.effects_in_flight.pop()
         while self._effects_running and self.lets_effects_finish():  # On the node's own threads.
             import asyncio  # It is slow to import.
 
             await asyncio.sleep(_LANDING_POLL_S)
-        return outcome
 
     def lets_effects_finish(self) -> bool:
         """Whether it is pausing, which must leave none of its effects in doubt."""
         return is_pausing(self)
 
-    def _invoke(self) -> Any:
-        function = self.function
+    def _enter(self) -> CurrentTask:
+        make = self._refuse_context if self.function.remote else self._context
+        current = self._awaited_as or CurrentTask(make, self.run.journal.lock)
+        current.enter()
+        return current
+
+    def _invoke(self, current: CurrentTask) -> Any:
+        function, self._trunk = self.function, current_branch()
         state = self._state = self.task.state()
         if function.remote:
             return self._call_remotely(state)
         if function.takes_context:
-            return function.call(state, self._context())
+            return function.call(state, current.context())
         return function.call(state)
 
     def _context(self) -> Context:
@@ -402,7 +423,12 @@ class Attempt:
         self.interceptors, self.policy = run.options.interceptors, run.policy
         self.failures: dict[str, Exception] = {}
         self._has_context = True
-        return Context(self, run.journal.name, task.step, self.number, run.options.context)
+        return Context(
+            self, run.journal.name, task.step, self.number, run.options.context, self._trunk
+        )
+
+    def _refuse_context(self) -> NoReturn:
+        raise remote_refusal(self.task.node, "a step or its context")
 
     def _call_remotely(self, state: State) -> Any:
         """Wait for what the node returns. Without an executor it runs here, by the same rules."""

@@ -10,7 +10,8 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import Context as Variables
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -38,6 +39,7 @@ from eventgraph.debug.replaying.offline import new_loop
 from eventgraph.debug.replaying.reports import Differs, Kind, failing, mismatch, redacted_twin
 from eventgraph.engine.branches import NEVER
 from eventgraph.engine.context import Context, RemoteContext
+from eventgraph.engine.current import CurrentTask
 from eventgraph.engine.effects import EffectCall, is_nested
 from eventgraph.engine.failures import rebuilt_error
 from eventgraph.engine.host import halt, may_work
@@ -398,16 +400,18 @@ class NodeCaller:
         ctx = Context(host, end.thread, step, attempt.number, self._context)
         arguments = [state, RemoteContext(ctx) if function.remote else ctx]
         call = self._wrap(function.call) if self._wrap else function.call
+        call, variables = partial(call, *arguments[: 1 + function.takes_context]), copy_context()
+        current = CurrentTask(lambda: ctx, nullcontext())
+        variables.run(current.enter)
         try:
-            returned = self._run(
-                partial(call, *arguments[: 1 + function.takes_context]), is_async=function.is_async
-            )
+            returned = self._run(call, variables, is_async=function.is_async)
         except BaseException as error:
             if outcome := outcome_of_error(host, node, received, error):
                 return outcome
             raise
         finally:
             host.is_cancelled = True
+            current.leave()
         try:
             return host.halted or result_of(
                 program, node, send is not None, returned, received, state
@@ -418,9 +422,8 @@ class NodeCaller:
     def close(self) -> None:
         _off_loop(self._loop.close)
 
-    def _run(self, call: Callable[[], Any], *, is_async: bool) -> Any:
+    def _run(self, call: Callable[[], Any], variables: Variables, *, is_async: bool) -> Any:
         """What the node returns, once that is awaited if it must be."""
-        variables = copy_context()
         returned: Any = None if is_async else variables.run(call)
         if not (is_async or isawaitable(returned)):
             return returned

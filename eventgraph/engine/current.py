@@ -1,0 +1,123 @@
+"""How code finds the task that it is part of, without being passed its `Context`.
+
+Whoever calls a node enters a `CurrentTask`, which sets a context variable. That follows the
+node into its asyncio tasks, `asyncio.to_thread` and the worker threads of most frameworks. It does
+not follow into a plain `Thread` or `ThreadPoolExecutor`, where a call would then go unlogged.
+
+So code that finds no task, while one is running somewhere, must be told apart: is it a stranger,
+such as a web handler or a unit test, or has it lost its task? It counts as a stranger if
+
+    it is on the main thread, or has context variables that were carried from outside any task
+    it serves a WSGI request
+    its OS thread was started outside any task, and is no pool's worker, which anyone may feed
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
+from weakref import WeakSet
+
+from eventgraph.core.errors import InvalidArgument
+from eventgraph.engine.context import Context, check_not_cut_off
+from eventgraph.engine.outcomes import Halt
+
+_THREAD_STARTS = frozenset({"_thread.start_new_thread", "_thread.start_joinable_thread"})
+_POOL_MODULES = frozenset({"concurrent.futures.thread", "multiprocessing.pool"})
+
+_current: ContextVar["CurrentTask | None"] = ContextVar("task", default=None)
+_running: set[object] = set()
+"""One item for each node that is being called in this process."""
+
+_is_carried: ContextVar[bool] = ContextVar("is_carried", default=False)
+"""True in the context that imported this module, and in its copies. A new OS thread has none."""
+_is_carried.set(not getattr(sys.flags, "thread_inherit_context", False))
+
+_started_by_tasks: WeakSet[threading.Thread] = WeakSet()
+_watching = threading.Lock()
+"""Acquired for good by the first call of `watch_threads`."""
+
+
+class CurrentTask:
+    """One call of a node, for the code inside it to find. Most nodes never need a `Context`."""
+
+    _ctx: Context | None = None
+
+    def __init__(
+        self, make_context: Callable[[], Context], lock: AbstractContextManager[Any]
+    ) -> None:
+        self._make_context: Callable[[], Context] | None = make_context
+        self._lock = lock
+
+    def enter(self) -> None:
+        """Call it in a copy of the context variables, and then the node."""
+        _current.set(self)
+        _running.add(self)
+
+    def leave(self) -> None:
+        """Copies of the variables may live on, as in a client's pool, but not the run's state."""
+        self._make_context = self._ctx = None
+        _running.discard(self)
+
+    def context(self) -> Context:
+        """Unwinds a caller that the node has left running."""
+        if ctx := self._ctx:
+            return ctx
+        with self._lock:
+            if (make := self._make_context) is None:
+                raise Halt("The task that started this code has ended, so it can log nothing more.")
+            self._ctx = ctx = self._ctx or make()
+            return ctx
+
+
+def current_context() -> Context | None:
+    """The `Context` of the task that the caller is part of, or None outside any run.
+
+    Raises `InvalidArgument` in an OS thread that has lost the context of a running task.
+    """
+    if task := _current.get():
+        check_not_cut_off(ctx := task.context())
+        return ctx
+    watch_threads()
+    if _running and _may_have_lost_task():
+        raise InvalidArgument(
+            f"The OS thread {threading.current_thread().name!r} has lost the context of the "
+            "running task, so this call would not be logged. Carry the context over, as in "
+            "pool.submit(contextvars.copy_context().run, function, ...), or use "
+            "asyncio.to_thread. Work that belongs to no task is handed over in the same way."
+        )
+    return None
+
+
+def watch_threads() -> None:
+    """From now on, note the OS threads that tasks start. Python keeps no thread's parent."""
+    if _watching.acquire(blocking=False):
+        sys.addaudithook(_note_thread_start)
+        if _running:  # It is too late to know of these.
+            _started_by_tasks.update(threading.enumerate())
+
+
+def _note_thread_start(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _THREAD_STARTS:
+        thread = getattr(arguments[0], "__self__", None)
+        if isinstance(thread, threading.Thread) and (
+            _current.get() or (_running and _may_have_lost_task())
+        ):
+            _started_by_tasks.add(thread)
+
+
+def _may_have_lost_task() -> bool:
+    thread = threading.current_thread()
+    if _is_carried.get() or thread is threading.main_thread():
+        return False
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if "start_response" in frame.f_code.co_varnames:
+            return False
+        if frame.f_globals.get("__name__") in _POOL_MODULES:
+            return True
+        frame = frame.f_back
+    return thread in _started_by_tasks

@@ -1,0 +1,200 @@
+"""`@workflow`: a function as a graph of one node, whose channels are its parameters and result."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, update_wrapper
+from inspect import Parameter, iscoroutinefunction
+from types import MethodType
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from msgspec import UNSET
+
+from eventgraph.core.codec.declared import shape_of
+from eventgraph.core.codec.wire import Mismatch
+from eventgraph.core.errors import InvalidGraph
+from eventgraph.core.limits import Limits
+from eventgraph.core.topology import START
+from eventgraph.engine.context import Context, host_of
+from eventgraph.graph.builder import Channel, Graph, Retry, overwrite, set_origin
+from eventgraph.workflows.signatures import Declaration
+from eventgraph.workflows.steps import check_function
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+
+RESULT = "result"
+
+
+class Workflow(Graph, Generic[P, R]):
+    """A graph that is also its function. A call of it is part of the task that makes it, if any."""
+
+    def __init__(
+        self,
+        function: Callable[P, R],
+        *,
+        name: str | None = None,
+        retry: Retry | None = None,
+        timeout: float | None = None,
+        limits: Limits | None = None,
+    ) -> None:
+        check_function("workflow", function)
+        own_name = getattr(function, "__name__", type(function).__name__)
+        self._declaration, self._given_name = Declaration(function), name
+        self._channels = _WorkflowChannels(self._declaration)
+        super().__init__(self._channels, name=own_name if name is None else name, limits=limits)
+        update_wrapper(self, function, updated=())
+        if name is None:  # Many a module has a `main`, so its code tells it from the others.
+            set_origin(self, own_name, function)
+        node = self._arun if iscoroutinefunction(function) else self._run
+        self.add_node(self.name, node, retry=retry, timeout=timeout)
+        self.add_edge(START, self.name)
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = self._declaration.function(*args, **kwargs)
+        return result
+
+    @overload
+    def __get__(self, instance: None, owner: type, /) -> Self: ...
+    @overload
+    def __get__(
+        self: "Workflow[Concatenate[Any, Q], R]", instance: object, owner: type, /
+    ) -> "Workflow[Q, R]": ...
+    def __get__(self, instance: object, owner: type, /) -> Any:
+        """A method's workflow runs on its object."""
+        if instance is None or not self._declaration.never_logged:
+            return self
+        node, method = self._nodes[0], MethodType(self._declaration.function, instance)
+        return Workflow(
+            method,
+            name=self._given_name,
+            retry=node.retry,
+            timeout=node.timeout,
+            limits=self.limits,
+        )
+
+    def __repr__(self) -> str:
+        return f"<Workflow {self.name!r}>"
+
+    @property
+    def required_input(self) -> frozenset[str]:
+        parameters = self._channels.parameters
+        return frozenset(name for name, p in parameters.items() if p.default is Parameter.empty)
+
+    def _run(self, _state: object, ctx: Context) -> dict[str, Any]:
+        return {RESULT: self._call_in(ctx)}
+
+    async def _arun(self, _state: object, ctx: Context) -> dict[str, Any]:
+        return {RESULT: await self._call_in(ctx)}
+
+    def _call_in(self, ctx: Context) -> Any:
+        """A node's state is frozen, but a function may change what it is passed: it gets copies."""
+        host = host_of(ctx)
+        values = host.reader.copies(host.committed)
+        args, kwargs = [], {}
+        for name, parameter in self._declaration.signature.parameters.items():
+            value = values[name] if name in self._channels.parameters else ctx
+            if value is None and self._channels.keeps_own_default(name):
+                value = parameter.default
+            if parameter.kind is Parameter.KEYWORD_ONLY:
+                kwargs[name] = value
+            else:
+                args.append(value)
+        return self._declaration.function(*args, **kwargs)
+
+
+class _WorkflowChannels(Mapping[str, Channel]):
+    """A workflow's schema. It is worked out when an engine reads it, and its hints all exist."""
+
+    def __init__(self, declaration: Declaration) -> None:
+        self._declaration = declaration
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        """Those that are channels: all but one that asks for the `Context`."""
+        declaration = self._declaration
+        parameters = declaration.signature.parameters
+        for parameter in parameters.values():
+            if problem := _problem_with(parameter):
+                function = getattr(declaration.function, "__qualname__", declaration.function)
+                raise InvalidGraph(f"Workflow {function} takes `{parameter}`, but {problem}.")
+        return {
+            n: p for n, p in parameters.items() if declaration.hint(p.annotation) is not Context
+        }
+
+    def keeps_own_default(self, name: str) -> bool:
+        """Whether its default cannot be stored, as a client cannot, so that None stands for it."""
+        return self.parameters[name].default is not Parameter.empty and self[name].initial is UNSET
+
+    @cached_property
+    def _channels(self) -> dict[str, Channel]:
+        channels = {name: self._channel(p) for name, p in self.parameters.items()}
+        return channels | {RESULT: Channel(self._declaration.returns, reducer=overwrite)}
+
+    def _channel(self, parameter: Parameter) -> Channel:
+        hint, default = self._declaration.hint(parameter.annotation), parameter.default
+        is_stored = default is not Parameter.empty and _fits(hint, default)
+        return Channel(hint, reducer=overwrite, initial=default if is_stored else UNSET)
+
+    def __getitem__(self, name: str) -> Channel:
+        return self._channels[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._channels)
+
+    def __len__(self) -> int:
+        return len(self._channels)
+
+
+def _problem_with(parameter: Parameter) -> str | None:
+    if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
+        return "each input is a channel with a name. Take a list or a dict instead"
+    if parameter.name == RESULT:
+        return "that channel holds what it returns. Rename the parameter"
+    if parameter.name == "self":
+        return "has no object. Give the engine the method of an instance"
+    return None
+
+
+def _fits(hint: Any, value: object) -> bool:
+    try:
+        shape_of(hint).encode(value)
+    except Mismatch:
+        return False
+    return True
+
+
+class _WorkflowDecorator:
+    def __init__(self, **options: Any) -> None:
+        self._options = options
+
+    def __call__(self, function: Callable[P, R], /) -> Workflow[P, R]:
+        return Workflow(function, **self._options)
+
+
+@overload
+def workflow(function: Callable[P, R], /) -> Workflow[P, R]: ...
+@overload
+def workflow(
+    *,
+    name: str | None = None,
+    retry: Retry | None = None,
+    timeout: float | None = None,
+    limits: Limits | None = None,
+) -> _WorkflowDecorator: ...
+def workflow(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    retry: Retry | None = None,
+    timeout: float | None = None,
+    limits: Limits | None = None,
+) -> Any:
+    """Make a sync or async function a graph, for any engine, worker or command.
+
+    Its parameters are the input channels, and what it returns goes to the channel `result`. After
+    a pause or a crash it runs again from its top, so put what must happen once in a `step`.
+    `retry` and `timeout` are those of `Graph.add_node`, and `name` and `limits` those of `Graph`.
+    """
+    decorate = _WorkflowDecorator(name=name, retry=retry, timeout=timeout, limits=limits)
+    return decorate if function is None else decorate(function)

@@ -1,0 +1,74 @@
+"""The methods of `Context` as functions, which find the running task themselves.
+
+Outside any run each does the plain thing, so that a unit test needs no engine. Only a question
+has nobody to go to.
+"""
+
+import time
+from datetime import UTC, datetime, timedelta
+from random import random as any_random
+from typing import TYPE_CHECKING, Any, cast
+from uuid import UUID, uuid4
+
+from eventgraph.core.errors import InvalidArgument
+from eventgraph.engine.context import Context
+from eventgraph.engine.current import current_context
+
+if TYPE_CHECKING:  # The method's overloads.
+    interrupt = cast(Context, None).interrupt
+else:
+
+    def interrupt(question: Any, **options: Any) -> Any:
+        """`Context.interrupt`: the answer to `question`, or a pause until there is one."""
+        if ctx := current_context():
+            return ctx.interrupt(question, **options)
+        raise InvalidArgument(
+            f"Nobody can answer {question!r:.80} outside a run. Run the workflow on an engine, "
+            'which in a test can be Engine(workflow, ":memory:").'
+        )
+
+
+def sleep(seconds: float | timedelta) -> None:
+    """`Context.sleep`: pause the task until a deadline that outlives the process."""
+    if ctx := current_context():
+        ctx.sleep(seconds)
+    else:
+        time.sleep(_length(seconds))
+
+
+async def asleep(seconds: float | timedelta) -> None:
+    """`sleep` for async code."""
+    import asyncio  # It is slow to import.
+
+    ctx = current_context()
+    await (ctx.asleep(seconds) if ctx else asyncio.sleep(_length(seconds)))
+
+
+def now() -> datetime:
+    """`Context.now`: the time in UTC, which is the same when the task runs again."""
+    return ctx.now() if (ctx := current_context()) else datetime.now(UTC)
+
+
+def uuid() -> UUID:
+    """`Context.uuid`: a new UUID, which is the same when the task runs again."""
+    return ctx.uuid() if (ctx := current_context()) else uuid4()
+
+
+def random() -> float:
+    """`Context.random`: a number from 0 up to 1, which is the same when the task runs again."""
+    return ctx.random() if (ctx := current_context()) else any_random()
+
+
+def idempotency_key(key: str) -> str:
+    """`Context.idempotency_key`: a token for the step `key`, the same in all its tries."""
+    return ctx.idempotency_key(key) if (ctx := current_context()) else uuid4().hex
+
+
+def progress(value: Any) -> None:
+    """`Context.progress`: send `value` to the run's stream."""
+    if ctx := current_context():
+        ctx.progress(value)
+
+
+def _length(duration: float | timedelta) -> float:
+    return max(duration.total_seconds() if isinstance(duration, timedelta) else duration, 0)

@@ -1,0 +1,268 @@
+"""`@step`: a function whose calls are effects of the task that makes them.
+
+A call is one plain effect, with the function's name as its key and its arguments by name. Each
+further try under a `Retry` is the next occurrence of that key, so the log counts the tries.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextvars import copy_context
+from dataclasses import dataclass
+from functools import partial, wraps
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction, unwrap
+from pathlib import Path
+from time import monotonic, sleep
+from typing import Any, TypeVar, overload
+
+from eventgraph.core.codec.shapes import is_text
+from eventgraph.core.errors import InDoubt, InvalidArgument, suggest
+from eventgraph.engine.context import Context, effect_call, host_of, key_for
+from eventgraph.engine.current import current_context, watch_threads
+from eventgraph.engine.effects import EffectCall
+from eventgraph.engine.pool import Ended, start_thread
+from eventgraph.engine.pool import unwrap as result_of_thread
+from eventgraph.graph.builder import Retry, pause_after
+from eventgraph.workflows.signatures import Declaration, LoggedArguments
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_POLL_S = 0.05
+"""How often a step that waits looks whether its task has been paused or stopped."""
+
+
+@overload
+def step(function: F, /) -> F: ...
+@overload
+def step(
+    *,
+    name: str | None = None,
+    repeatable: bool = False,
+    retry: Retry | None = None,
+    timeout: float | None = None,
+    omit: Collection[str] = (),
+) -> Callable[[F], F]: ...
+def step(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    repeatable: bool = False,
+    retry: Retry | None = None,
+    timeout: float | None = None,
+    omit: Collection[str] = (),
+) -> Any:
+    """Log each call of a function, so that a task which runs again gets its result back.
+
+    A call that began and never ended, or ran for over `timeout` seconds, is in doubt and pauses the
+    thread, unless the step is `repeatable`. `omit` names parameters to keep out of the log.
+    Outside any run, the step is the plain function.
+    """
+
+    def decorate(function: Any) -> Any:
+        if isinstance(function, staticmethod | classmethod):
+            return type(function)(decorate(function.__func__))
+        check_function("step", function)
+        omitted = frozenset([omit] if isinstance(omit, str) else omit)
+        key = _name_of(function) if name is None else name
+        return _wrapper(_StepPlan(Declaration(function), key, repeatable, retry, timeout, omitted))
+
+    watch_threads()
+    return decorate if function is None else decorate(function)
+
+
+def check_function(decorator: str, function: object) -> None:
+    if not callable(function):
+        raise InvalidArgument(
+            f"`{decorator}` takes a function, not {function!r:.80}. Give its options by keyword, "
+            f"as in @{decorator}(name=...)."
+        )
+    if isgeneratorfunction(function) or isasyncgenfunction(function):
+        raise InvalidArgument(
+            f"A {decorator} has one result, so {_name_of(function)} cannot be a generator. Return "
+            "a list, and report the items on the way with `eventgraph.progress`."
+        )
+
+
+def _name_of(function: Any) -> str:
+    """Like "pay", or "Shop.pay" for a method."""
+    while isinstance(function, partial):
+        function = function.func
+    name: str = getattr(function, "__name__", type(function).__name__)
+    owner = getattr(function, "__qualname__", "").split(".")[-2:-1]
+    return name if owner in ([], ["<locals>"]) else f"{owner[0]}.{name}"
+
+
+def _module_of(function: Any) -> str:
+    """Its name is the same whether the module was imported or is the program."""
+    module = sys.modules.get(name := getattr(unwrap(function), "__module__", ""))
+    if name != "__main__" or module is None:
+        return name
+    return module.__spec__.name if module.__spec__ else Path(vars(module).get("__file__", "")).stem
+
+
+@dataclass
+class _StepPlan:
+    declaration: Declaration
+    name: str
+    repeatable: bool
+    retry: Retry | None
+    timeout: float | None
+    omit: frozenset[str]
+
+    def __post_init__(self) -> None:
+        self.full_name = f"{_module_of(self.declaration.function)}.{self.name}"
+        if problem := self._problem():
+            raise InvalidArgument(f"Step {_name_of(self.declaration.function)} has {problem}")
+
+    def _problem(self) -> str | None:
+        timeout, parameters = self.timeout, self.declaration.signature.parameters
+        if not (is_text(self.name) and self.name):
+            return f"name={self.name!r}. Give it as text."
+        if not isinstance(self.retry, Retry | None):
+            return f"retry={self.retry!r}. Give a Retry, such as Retry(tries=3)."
+        if self.retry and self.retry.fresh:
+            return "a Retry with `fresh`, which only a node's takes. Make those steps repeatable."
+        if not (timeout is None or (isinstance(timeout, int | float) and timeout > 0)):
+            return f"timeout={timeout!r}. Give a positive number of seconds."
+        if unknown := sorted(self.omit - parameters.keys()):
+            return f"no parameter {unknown[0]!r} to omit. {suggest(unknown[0], parameters)}"
+        return None
+
+
+def _wrapper(plan: _StepPlan) -> Callable[..., Any]:
+    """A real function, since frameworks look at what kind of thing a tool is."""
+    function = plan.declaration.function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (ctx := current_context()) is None:
+            return function(*args, **kwargs)
+        return _StepCall(plan, ctx, args, kwargs).perform()
+
+    async def acall(*args: Any, **kwargs: Any) -> Any:
+        if (ctx := current_context()) is None:
+            return await function(*args, **kwargs)
+        return await _StepCall(plan, ctx, args, kwargs).aperform()
+
+    return wraps(function)(acall if is_async(function) else call)
+
+
+def is_async(function: Any) -> bool:
+    """Also behind a plain decorator, whose wrapper hands the coroutine on."""
+    candidates = function, unwrap(function), type(function).__call__
+    return any(map(iscoroutinefunction, candidates))
+
+
+class _StepCall:
+    """One call of a step, through all its tries."""
+
+    def __init__(
+        self, plan: _StepPlan, ctx: Context, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._plan, self._ctx, self._host = plan, ctx, host_of(ctx)
+        limits = self._host.reader.program.limits
+        self._arguments = LoggedArguments(plan.declaration, args, kwargs, plan.omit, limits)
+        self._key = key_for(ctx, plan.name, plan.full_name)
+        self._tries: list[EffectCall] = []
+        self._has_run = False
+        """Whether the latest try called the function, and did not take its end from a log."""
+
+    def perform(self) -> Any:
+        while True:
+            try:
+                return self._next_try(self._call).perform()
+            except Exception as error:
+                if (pause := self._pause_after(error)) is None:
+                    raise
+            for seconds in self._slices(pause):
+                sleep(seconds)
+
+    async def aperform(self) -> Any:
+        import asyncio  # It is slow to import.
+
+        while True:
+            try:
+                return await self._next_try(self._acall).aperform()
+            except Exception as error:
+                if (pause := self._pause_after(error)) is None:
+                    raise
+            for seconds in self._slices(pause):
+                await asyncio.sleep(seconds)
+
+    def _next_try(self, function: Callable[..., Any]) -> EffectCall:
+        plan, logged = self._plan, self._arguments.by_name
+        returns = plan.declaration.returns
+        call = effect_call(
+            self._ctx, "plain", self._key, function, logged, plan.repeatable, returns
+        )
+        self._tries.append(call)
+        self._has_run = False
+        return call
+
+    def _pause_after(self, error: Exception) -> float | None:
+        """Seconds until the next try, or None to give up."""
+        retry, failures = self._plan.retry, self._host.failures
+        if retry is None or self._host.halted:
+            return None
+        pause = pause_after(retry, len(self._tries), error)
+        if pause is None:  # If this error ends the task, `recover` grants every try again.
+            failures.update({call.slot: error for call in self._tries if call.slot in failures})
+        return pause if pause is None or self._has_run else 0.0
+
+    def _slices(self, seconds: float) -> Iterator[float]:
+        """Short waits that add up to `seconds`, or end early with the task."""
+        deadline, host = monotonic() + seconds, self._host
+        while (left := deadline - monotonic()) > 0 and not (host.halted or host.is_cancelled):
+            yield min(left, _POLL_S)
+
+    def _bound(self, logged: dict[str, Any]) -> Callable[[], Any]:
+        self._has_run = True
+        args, kwargs = self._arguments.for_call(logged)
+        return partial(self._plan.declaration.function, *args, **kwargs)
+
+    def _call(self, /, **logged: Any) -> Any:
+        function, timeout = self._bound(logged), self._plan.timeout
+        if timeout is None:
+            return function()
+        thread = _StepThread(function)
+        start_thread(thread)
+        deadline = monotonic() + timeout
+        while thread.is_alive() and (left := deadline - monotonic()) > 0:
+            thread.join(min(left, _POLL_S))
+        if thread.ended is None:
+            raise self._time_out()
+        return result_of_thread(thread.ended)
+
+    async def _acall(self, /, **logged: Any) -> Any:
+        import asyncio  # It is slow to import.
+
+        if self._plan.timeout is None:
+            return await self._bound(logged)()
+        try:
+            async with asyncio.timeout(self._plan.timeout) as limit:
+                return await self._bound(logged)()
+        except Exception:
+            if not limit.expired():
+                raise
+        raise self._time_out()
+
+    def _time_out(self) -> Exception:
+        plan = self._plan
+        message = f"Step {plan.name!r} timed out after {plan.timeout:g} s."
+        return TimeoutError(message) if plan.repeatable else InDoubt(message)
+
+
+class _StepThread(threading.Thread):
+    """Calls a sync function that has a time-out. Python cannot stop it, so it is left behind."""
+
+    ended: Ended[Any] | None = None
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        super().__init__(name="eventgraph-step")
+        self._function, self._variables = function, copy_context()
+
+    def run(self) -> None:
+        try:
+            self.ended = self._variables.run(self._function), None
+        except BaseException as error:
+            self.ended = None, error
