@@ -190,7 +190,7 @@ _SERVER_TOOL_BLOCKS = ("_tool_use", "_tool_result")
 
 # Other servers of this format end a reply that has calls with `end_turn`.
 _CALLS_MAY_RUN = (None, "tool_use", "end_turn")
-_UNFINISHED = ("pause_turn", "schema_enforcement_failed", "server_timeout")
+_UNFINISHED = ("pause_turn", "schema_enforcement_failed", "server_timeout", "compaction")
 
 
 class _ContentBlock(Struct):

@@ -39,7 +39,6 @@ from eventgraph.models.provider import (
     Supervisor,
     on_retry,
 )
-from eventgraph.models.review import logger
 
 Prompt: TypeAlias = Request | Iterable[Said] | MessageLike | str
 
@@ -51,9 +50,6 @@ PARTIAL = "model.partial"
 
 RETRIED = "model.retried"
 """The namespace of the record that holds a `ModelRetry`."""
-
-UNUSABLE = "model.unusable"
-"""The namespace of the record that says which setting of a server has spoilt a reply."""
 
 
 def call_model(
@@ -94,11 +90,8 @@ async def acall_model(
         return await on_worker(call_model, ctx, provider, prompt, key=key, stream=stream)
 
     async def complete(model_request: Request) -> Reply:
-        try:
-            with _relaying(ctx) as relay:
-                reply = await provider.acomplete(model_request, relay if stream else None)
-        except ServerMisconfigured as error:
-            reply = _unusable_reply(ctx, error, model_request)
+        with _relaying(ctx) as relay:
+            reply = await provider.acomplete(model_request, relay if stream else None)
         return _as_logged(reply, provider, model_request)
 
     return await aeffect_of_kind(ctx, "model", key, complete, **_effect_options(provider, prompt))
@@ -108,29 +101,13 @@ def complete_with_progress(
     ctx: Context, provider: Provider, request: Request, *, stream: bool
 ) -> Reply:
     """What happens inside the effect: the provider's reply, with its text as progress."""
-    try:
-        with _relaying(ctx) as relay:
-            reply = provider.complete(request, relay if stream else None)
-    except ServerMisconfigured as error:
-        reply = _unusable_reply(ctx, error, request)
+    with _relaying(ctx) as relay:
+        reply = provider.complete(request, relay if stream else None)
     return _as_logged(reply, provider, request)
 
 
 def _as_logged(reply: Reply, provider: Provider, request: Request) -> Reply:
     return settle(replace(reply, server=reply.server or provider.server), request.messages)
-
-
-def _unusable_reply(ctx: Context, error: ServerMisconfigured, request: Request) -> Reply:
-    """The reply, marked so that nothing acts on it. The second in a row fails the call.
-
-    One may be a model's slip or one long message, and its tokens are spent. Two are the server's.
-    """
-    last = next((m for m in reversed(request.messages) if m.role == "assistant"), None)
-    if last and last.partial:
-        raise error
-    logger.error("%s", error)
-    ctx.record(UNUSABLE, str(error))
-    return error.reply
 
 
 def stored_request(arguments: Wire) -> Wire:
@@ -158,7 +135,7 @@ def effect_arguments(provider: Provider, request: Request) -> dict[str, Any]:
 
 @contextmanager
 def _relaying(ctx: Context) -> Iterator[OnDelta]:
-    """Pass deltas on as progress, and record retries and the text of a call that breaks off."""
+    """Pass deltas on as progress, and record retries and what came of a call that fails."""
     seen: list[str] = []
 
     def relay(delta: Delta) -> None:
@@ -171,6 +148,10 @@ def _relaying(ctx: Context) -> Iterator[OnDelta]:
     token = on_retry.set(partial(_record_retry, ctx))
     try:
         yield relay
+    except ServerMisconfigured as error:
+        ctx.record(PARTIAL, error.reply.message)
+        ctx.add_usage(error.reply.usage)
+        raise
     except BaseException:
         if seen:
             ctx.record(PARTIAL, Message("assistant", "".join(seen), partial=True))

@@ -12,7 +12,7 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from eventgraph.core.errors import InvalidArgument
-from eventgraph.models.media import Media
+from eventgraph.models.media import Media, as_text, with_true_type
 from eventgraph.models.messages import Message
 from eventgraph.models.vendors import ApiDialect, CallIds
 
@@ -115,15 +115,15 @@ def with_showable_media(
             continue
         is_new = message.role == "user" and message is last
         kept, texts = [], [message.content]
-        for media in message.media:
-            if (text := _text_of(media)) is not None:
+        for media in map(with_true_type, message.media):
+            if (text := text_of(media)) is not None:
                 texts.append(f"[{media.name or media.type}]\n{text}")
             elif can_show(media) and (dialect.takes_old_media or is_new):
                 kept.append(media)
             elif is_new:
                 raise InvalidArgument(
-                    f"This API cannot be sent {media!r}. Convert it to text, or to the data of a "
-                    "PDF, PNG, JPEG, GIF or WebP file."
+                    f"This API cannot be sent {media!r}. Convert it to UTF-8 text, or to the data "
+                    "of a PDF, PNG, JPEG, GIF or WebP file."
                 )
             else:
                 texts.append(f"[Left out, since this model cannot be shown it: {media!r}]")
@@ -131,10 +131,10 @@ def with_showable_media(
     return shown
 
 
-def _text_of(media: Media) -> str | None:
+def text_of(media: Media) -> str | None:
     """A document that is text goes as text, which every server takes."""
     is_text = media.type.startswith("text/") or media.type.endswith(("json", "xml", "yaml"))
-    return media.data.decode(errors="replace") if is_text and media.data else None
+    return as_text(media.data) if is_text and media.data else None
 
 
 def is_common_image(media: Media) -> bool:

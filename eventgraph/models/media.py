@@ -11,7 +11,7 @@ from typing import Self
 from urllib.parse import unquote_to_bytes
 
 from msgspec import Struct
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 from eventgraph.core.errors import InvalidArgument, LimitExceeded
 
@@ -82,8 +82,27 @@ def _check_size(size: int) -> None:
 
 
 def _type_of(data: bytes, name: str) -> str:
-    by_content = (kind for kind, signature in _SIGNATURES.items() if re.match(signature, data))
-    return next(by_content, None) or mimetypes.guess_type(name)[0] or "application/octet-stream"
+    if known := _type_by_signature(data) or mimetypes.guess_type(name)[0]:
+        return known
+    return "application/octet-stream" if as_text(data) is None else "text/plain"
+
+
+def _type_by_signature(data: bytes) -> str | None:
+    return next((kind for kind, start in _SIGNATURES.items() if re.match(start, data)), None)
+
+
+def with_true_type(media: Media) -> Media:
+    """`media` under the type that its data shows. Claude refuses a JPEG that is called a PNG."""
+    shown = None if media.type.startswith("text/") else _type_by_signature(media.data)
+    return media if shown in (None, media.type) else replace(media, type=shown)
+
+
+def as_text(data: bytes) -> str | None:
+    """None unless `data` is text in UTF-8. Any other encoding would reach the model garbled."""
+    try:
+        return None if b"\0" in data else data.decode("utf-8-sig")
+    except UnicodeError:
+        return None
 
 
 def base64_of(media: Media) -> str:

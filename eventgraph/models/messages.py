@@ -331,7 +331,7 @@ class Delta(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
 OnDelta = Callable[[Delta], object]
 
 
-class Reply(Struct, frozen=True, omit_defaults=True):
+class Reply(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """A model's whole answer to one request."""
 
     message: Message
@@ -341,6 +341,8 @@ class Reply(Struct, frozen=True, omit_defaults=True):
     usage: Usage = UNREPORTED
     server: str = ""
     """The `server` of the provider that a durable call asked."""
+    raw: dict[str, Any] | None = None
+    """What another library's client received, if it made the call, to be given to it again."""
 
 
 def is_cut_off(reply: Reply) -> bool:

@@ -35,8 +35,8 @@ from eventgraph.models.messages import (
     ToolCall,
     ToolSpec,
 )
-from eventgraph.models.review import ThinkTags
 from eventgraph.models.schemas import reply_schema, tool_schema
+from eventgraph.models.thinking import ThinkTags
 from eventgraph.models.vendors import MALFORMED_CALL, OPENAI, UNSIGNED_CALL, ApiDialect, says
 
 _Json = dict[str, Any]
@@ -101,7 +101,7 @@ def _message(message: Message, dialect: ApiDialect) -> _Json:
         text = flagged_text(message) or ("See the attachment." if message.media else "")
         return {"role": "tool", "content": text, "tool_call_id": message.tool_call_id}
     wire: _Json = {"role": message.role, "content": message.content}
-    if message.name:
+    if message.name and dialect.takes_speakers:
         wire["name"] = message.name
     if message.media:
         wire["content"] = [*_text_parts(message.content), *map(_media_part, message.media)]
@@ -221,6 +221,7 @@ class _ChatUsage(Struct):
 
 class _Chunk(Struct):
     model: str | None = None
+    system_fingerprint: Any = None
     choices: list[_Choice] | None = None
     usage: _ChatUsage | None = None
 
@@ -244,6 +245,7 @@ class ChatReader(ReplyReader):
     def read_event(self, data: object) -> None:
         chunk = msgspec.convert(data, _Chunk, strict=False)
         self._model = chunk.model or self._model
+        self.fingerprint = str(chunk.system_fingerprint or self.fingerprint)
         if chunk.usage and chunk.usage != _ChatUsage():
             self._usage = _usage(chunk.usage)
         for choice in chunk.choices or ():
@@ -260,6 +262,7 @@ class ChatReader(ReplyReader):
         if not (self._began and (reason or self.ended)) or reason in _ABORT_REASONS:
             return None
         if reason and says(MALFORMED_CALL, reason):
+            self.complaint = reason
             return None
         if not reason and self._calls.lacks_arguments:
             return None  # Some servers give no reason, but this would run a call with its defaults.

@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
 from eventgraph.core.events import Spending
+from eventgraph.models.vendors import OLLAMA, says
 
 if TYPE_CHECKING:  # The list is optional, and slow to import.
     from genai_prices.types import ModelInfo, ModelPrice
@@ -20,8 +21,6 @@ if TYPE_CHECKING:  # The list is optional, and slow to import.
 _MODELS_CACHED_MAX = 1024
 _HOSTED_ONLY = re.compile(r"(gpt-(?!oss)|chatgpt-|o\d|claude-|gemini-|grok-)[\w.@-]*", re.I)
 """Models that nobody runs at home, so that an unlisted server can only be a gateway to them."""
-_OLLAMA = re.compile(r":11434(/|$)")
-"""Its users copy local models to such names, for programs that know no others."""
 
 
 @cache
@@ -131,7 +130,8 @@ def _rates_of(prices: "ModelPrice", tier: int) -> _Rates:
 @lru_cache(_MODELS_CACHED_MAX)
 def _listed(model: str, server: str) -> _ListedModel | None:
     """The model as its server sells it or, through a gateway, as its maker does."""
-    if not (model and has_prices()) or _OLLAMA.search(server):
+    # Ollama's users give local models the names of hosted ones, for programs that know no others.
+    if not (model and has_prices()) or says(OLLAMA, server):
         return None
     from genai_prices.data_snapshot import get_snapshot
 

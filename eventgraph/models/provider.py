@@ -177,7 +177,7 @@ class ServerMisconfigured(BrokenReply):
 
     retryable = False
     reply: Reply
-    """What came instead, marked `partial`, with an `error` on each call."""
+    """What came instead, marked `partial`. Do not act on it."""
 
 
 class ScriptExhausted(ModelError):

@@ -28,6 +28,8 @@ class ApiDialect:
     """All but `given` are unique. `short` is `plain` in 40 characters, and `nine` is Mistral's."""
     plain_names: bool = False
     """Whether the names of speakers and of past calls must be free of odd characters."""
+    takes_speakers: bool = True
+    """Whether a message of Chat Completions may have a `name`."""
     system: Literal["anywhere", "first", "none"] = "anywhere"
     """Where system messages stand. With `none`, their text opens the first user message."""
     alternates: bool = False
@@ -41,6 +43,8 @@ class ApiDialect:
     drops_stale_thinking: bool = False
     """Whether to ask the server to drop the thinking whose prefix has changed."""
     encrypts_reasoning: bool = True
+    thinks_untagged: bool = False
+    """Whether the model's last reply began with thinking that only a `LONE_CLOSER` marked."""
     takes_stream_options: bool = True
     takes_old_media: bool = True
     """If not, only the media of the user's newest message are sent."""
@@ -128,6 +132,7 @@ MENDS = (
     Mend((_CALL_ID, r"\b(9|nine)\b"), {"call_ids": "nine"}, statuses=_OR_TEMPLATE),
     Mend((_CALL_ID, "long|length|characters|pattern|unique|duplicate"), {"call_ids": "short"}),
     Mend((r"\bname\b", "pattern|must match|empty"), {"plain_names": True}),
+    Mend((r"messages\W.*\bname\b", _UNKNOWN), {"takes_speakers": False}),
     # The templates of Qwen, Mistral and Gemma. The last two also refuse a late system message so.
     Mend(
         ("system.*(message|role|prompt)|role.*system|alternat",),
@@ -189,11 +194,21 @@ UNSIGNED_CALL = {"google": {"thought_signature": "skip_thought_signature_validat
 
 THINKING_BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
-MALFORMED_CALL = "tool_use_failed|(error parsing|failed to parse) tool call|malformed_function_call"
+OLLAMA = r":11434\b|fp_ollama"
+"""Found in Ollama's usual address, and in the fingerprint of its replies."""
+
+MALFORMED_CALL = (
+    "tool_use_failed|output_parse_failed|(error parsing|failed to parse) tool call"
+    "|XML syntax error|expected element type <function>|failed to parse input at pos"
+    "|malformed_function_call"
+)
 """How Groq, Ollama, llama.cpp and Gemini report a call that the model wrote badly."""
 
 ADVICE = {
     r"v1/responses|responses api": "Use OpenAIResponsesProvider, or the model 'openai:NAME'.",
+    r"^(?=.*(temperature|top_p))(?=.*(deprecated|removed|unsupported|not support))": (
+        "This model chooses its own sampling. Leave temperature and top_p out of its Settings."
+    ),
 }
 """What to add to an error in which the server says these words."""
 
@@ -206,6 +221,9 @@ THINK_TAGS = {
     "<|channel|>analysis<|message|>": "<|end|><|start|>assistant<|channel|>final<|message|>",
 }
 """What models put around their reasoning, which a server may leave in the text."""
+
+LONE_CLOSER = "</think>"
+"""All that marks the reasoning, if the chat template has put the opening tag into the prompt."""
 
 CALL_MARKUP = (
     "<tool_call>",

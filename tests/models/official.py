@@ -23,7 +23,7 @@ _REQUEST_TYPES = {
 _ELSEWHERE = {
     "ChatCompletionAssistantMessageParam": {"reasoning", "reasoning_content", "reasoning_details"},
     "ChatCompletionMessageFunctionToolCallParam": {"extra_content"},
-    # Anthropic's package has dropped these, and they are sent only if the user sets them.
+    # The package speaks version 2026-10-21 of the API. We send 2023-06-01, which has these.
     "MessageCreateParamsStreaming": {"temperature", "top_p"},
     "MessageCreateParamsNonStreaming": {"temperature", "top_p"},
 }

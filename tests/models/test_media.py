@@ -125,3 +125,23 @@ def test_a_blind_model_refuses_a_new_image_but_not_the_rest_of_the_chat(server, 
     with pytest.raises(ErrorResponse, match="no image"):
         connect().complete(Request([shown]))
     assert connect().complete(Request([shown, Message("user", "Hi")])).message.content == "Ok"
+
+
+@pytest.mark.parametrize("name", ["notes.md", "settings.yaml", "Makefile"])
+def test_a_text_file_of_any_name_goes_as_text(write, tmp_path, name):
+    (tmp_path / name).write_text("Grüße", encoding="utf-8-sig")
+    body = write(Request([Message("user", media=[Media.from_file(tmp_path / name)])]))
+    assert f"[{name}]\\nGrüße" in str(body)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_text_in_another_encoding_is_refused_and_not_garbled(write, encoding):
+    document = Media("text/csv", "Grüße".encode(encoding))
+    with pytest.raises(InvalidArgument, match="UTF-8"):
+        write(Request([Message("user", media=[document])]))
+
+
+@pytest.mark.parametrize("label", ["image/jpg", "image/png", "application/octet-stream"])
+def test_an_image_is_sent_under_the_type_that_its_data_shows(write, label):
+    body = write(Request([Message("user", media=[Media(label, b"\xff\xd8\xff\xe0")])]))
+    assert "image/jpeg" in str(body)

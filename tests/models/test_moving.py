@@ -31,7 +31,7 @@ CHAT = [
     Message("assistant", "", [ToolCall("f", {}, ID)], thoughts=[Thought("Hm.", "reasoning")]),
     Message("tool", "3", tool_call_id=ID),
     Message("system", "Be kind."),
-    HI,
+    Message("user", "Hi", name="Ada"),
 ]
 REQUEST = Request(CHAT, [ToolSpec("f", "", {})], Settings(max_tokens=9))
 
@@ -64,6 +64,7 @@ RULES = {
     "Property 'reasoning' is unsupported": lambda body: "reasoning" not in calling(body),
     "reasoning_content is missing": lambda body: calling(body).get("reasoning_content"),
     "Call is missing a thought_signature": lambda body: "thought_signature" in str(calling(body)),
+    "extra_forbidden: ['messages', 7, 'user', 'name']": lambda body: "Ada" not in str(body),
     "Unknown field stream_options": lambda body: "stream_options" not in body,
 }
 
@@ -169,3 +170,40 @@ class TestChatCompletions:
         with pytest.raises(NodeFailed, match="400: Failed"):
             engine.run({"messages": "Hi"}, thread="stubborn")
         assert len([*model_calls(engine.log, "stubborn")]) == 4
+
+    @pytest.mark.parametrize(
+        "report",
+        [
+            error(500, "XML syntax error on line 7: element <parameter> closed by </function>"),
+            stream([{"error": {"code": 500, "message": "Failed to parse input at pos 6: <f"}}]),
+            stream([wire.chunk("function_call_filter: MALFORMED_FUNCTION_CALL"), "[DONE]"]),
+        ],
+        ids=["Ollama", "llama.cpp", "Gemini"],
+    )
+    def test_each_servers_report_of_a_malformed_call_goes_to_the_model(
+        self, server, connect, report
+    ):
+        server.otherwise = report
+        (call,) = connect().complete(REQUEST).message.tool_calls
+        assert "Make it again" in call.error
+        assert len(server.requests) == 1
+
+    @pytest.mark.parametrize("reason", ["PROHIBITED_CONTENT", "content_filter: RECITATION"])
+    def test_a_reply_that_gemini_filtered_is_a_refusal(self, read, reason):
+        assert read(stream([wire.chunk(reason, content="Ha")])).stop_reason == "refusal"
+
+
+@pytest.mark.parametrize("code", ["invalid_image", "image_too_large", "bio_policy"])
+def test_a_request_that_fails_within_its_stream_is_not_sent_again(server, connect, code):
+    failed = {"type": "response.failed", "response": {"error": {"code": code, "message": "No."}}}
+    server.otherwise = stream([failed])
+    with pytest.raises(ErrorResponse) as caught:
+        connect().complete(Request([HI]))
+    assert (caught.value.status, len(server.requests)) == (400, 1)
+
+
+def test_a_refused_temperature_is_not_dropped_unasked(server, connect):
+    server.otherwise = error(400, "`temperature` is deprecated for this model.")
+    with pytest.raises(ErrorResponse, match="Leave temperature and top_p out"):
+        connect(settings=Settings(temperature=0)).complete(Request([HI]))
+    assert len(server.requests) == 1

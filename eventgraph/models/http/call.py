@@ -26,8 +26,10 @@ from eventgraph.models.http.reading import ReplyReader
 from eventgraph.models.messages import Message, OnDelta, Reply, Request, Thought, ToolCall, settle
 from eventgraph.models.provider import BrokenReply, ErrorResponse, ModelError, ModelRetry
 from eventgraph.models.review import reviewed, tool_named_in
+from eventgraph.models.thinking import ThinkingRelay, end_of_untagged_thinking
 from eventgraph.models.vendors import (
     MALFORMED_CALL,
+    OLLAMA,
     ApiDialect,
     Mend,
     mended,
@@ -95,6 +97,9 @@ class HttpCall:
         """Why another attempt follows, if the last one failed."""
         self._request, self._write_in, self._on_delta = request, write, on_delta
         self._dialects, self._dialect = dialects, dialects.of(request.model)
+        self._relay: ThinkingRelay | None = None
+        if on_delta is not None and self._dialect.may_be_misconfigured:
+            self._relay = ThinkingRelay(on_delta, expects_thinking=self._dialect.thinks_untagged)
         self._mends: list[Mend] = []
         self._paused: list[Reply] = []
         self._attempts = self._retries = 0
@@ -107,7 +112,7 @@ class HttpCall:
         self.retry = None
         self._reader = self._new_reader()
         return HttpExchange(
-            self.endpoint, self._reader, self._on_delta, self.limits.max_reply_bytes
+            self.endpoint, self._reader, self._relay or self._on_delta, self.limits.max_reply_bytes
         )
 
     @property
@@ -120,7 +125,7 @@ class HttpCall:
         outcome = attempt.outcome()
         if isinstance(outcome, Reply):
             return self._accept(_made_by(str(self.endpoint), outcome))
-        if reply := self._malformed_call(attempt.complaint):
+        if reply := self._malformed_call(attempt.complaint or self._reader.complaint):
             return self._finish(reply)
         if self._mend(attempt, outcome):
             return self._retry_after(outcome, 0.0)
@@ -156,11 +161,20 @@ class HttpCall:
         for earlier in reversed(self._paused):
             reply = _continued(earlier, reply)
         if self._dialect.may_be_misconfigured:
-            limit = request.settings.max_tokens
-            if self._reader.may_hide_a_cut and limit and reply.usage.output_tokens == limit:
-                reply = replace(reply, stop_reason="length")
-            reply = reviewed(reply, request, self.endpoint.base)
+            reply = self._reviewed(reply)
+        if self._relay:
+            self._relay.close(reply.message.content)
         return settle(reply, request.messages)
+
+    def _reviewed(self, reply: Reply) -> Reply:
+        request, server = self._request, self.endpoint.base
+        limit = request.settings.max_tokens
+        if self._reader.may_hide_a_cut and limit and reply.usage.output_tokens == limit:
+            reply = replace(reply, stop_reason="length")
+        is_untagged = end_of_untagged_thinking(reply.message) is not None
+        self._dialects.learn(request.model, [Mend((), {"thinks_untagged": is_untagged})])
+        is_ollama = says(OLLAMA, f"{server} {self._reader.fingerprint}")
+        return reviewed(reply, request, server, counts_truly=is_ollama)
 
     def _malformed_call(self, complaint: str) -> Reply | None:
         """An error that is the model's own fault, as a call whose result will tell it so."""

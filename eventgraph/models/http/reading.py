@@ -115,6 +115,9 @@ _STOP_WORDS: dict[StopReason, tuple[str, ...]] = {
         "guardrail_intervened",
         "safety",
         "recitation",
+        "prohibited_content",
+        "blocklist",
+        "spii",
     ),
 }
 _STOP_REASONS = {word: reason for reason, words in _STOP_WORDS.items() for word in words}
@@ -124,7 +127,10 @@ _TOKENS_MAX = 2**40
 
 def reported_usage(*counts: int | None) -> Usage:
     """An impossible count, such as -1, is unreported: it would throw off every sum and budget."""
-    return Usage(*(n if n is not None and 0 <= n < _TOKENS_MAX else None for n in counts))
+    usage = Usage(*(n if n is not None and 0 <= n < _TOKENS_MAX else None for n in counts))
+    if usage.input_tokens is not None and usage.input_tokens < (cached := usage.cached_tokens or 0):
+        return replace(usage, input_tokens=usage.input_tokens + cached)  # They were left out.
+    return usage
 
 
 def with_hidden_reasoning(usage: Usage, total: int | None) -> Usage:
@@ -151,6 +157,10 @@ class ReplyReader(ABC):
         """Whether the server has said that nothing follows."""
         self.paused = False
         """Whether the server wants the finished reply sent back, to go on with it."""
+        self.complaint = ""
+        """The server's reason for ending a reply that it could not use itself."""
+        self.fingerprint = ""
+        """What the server says of its own make."""
 
     @abstractmethod
     def read_event(self, data: object) -> None:
@@ -167,7 +177,8 @@ class ReplyReader(ABC):
 
 def stop_reason_of(word: str | None) -> StopReason:
     """Translate a server's reason for stopping. Some servers give none for a whole reply."""
-    return _STOP_REASONS.get(word.lower(), "other") if word else "end"
+    # Gemini adds its own word after a colon.
+    return _STOP_REASONS.get(word.lower().partition(":")[0], "other") if word else "end"
 
 
 # Errors, whose shapes differ from one server to the next.
@@ -175,9 +186,8 @@ def stop_reason_of(word: str | None) -> StopReason:
 
 # An error in the middle of a reply has no HTTP status of its own, so its name stands for one.
 _STATUS_BY_CODE = {
-    "invalid_request_error": 400,
     "context_length_exceeded": 400,
-    "invalid_prompt": 400,
+    "data_residency_mismatch": 400,
     "authentication_error": 401,
     "billing_error": 402,
     "permission_error": 403,
@@ -190,6 +200,8 @@ _STATUS_BY_CODE = {
     "timeout_error": 504,
     "overloaded_error": 529,
 }
+_BAD_REQUEST = re.compile("^invalid_|image|policy")
+"""Found in the other names that blame the request, which another attempt would not help."""
 # Both vendors report an empty account with the status of a rate limit.
 _OUT_OF_FUNDS = frozenset({"insufficient_quota", "enforced_spend_limit_reached"})
 
@@ -240,6 +252,7 @@ def _reported(error: dict[str, Any], body: str) -> ReportedError:
     names = [name for name in (detail, code, error.get("type")) if isinstance(name, str)]
     statuses = [code] if isinstance(code, int) and 400 <= code < 600 else []
     statuses += [_STATUS_BY_CODE[name] for name in names if name in _STATUS_BY_CODE]
+    statuses += [400 for name in names if _BAD_REQUEST.search(name)]
     return ReportedError(
         message,
         next(iter(names), None),
