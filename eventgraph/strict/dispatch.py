@@ -35,7 +35,13 @@ from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.log import Log
 from eventgraph.models.durable import complete_with_progress, effect_arguments
 from eventgraph.models.messages import Message, OnDelta, Reply, Request, ToolCall
-from eventgraph.models.provider import ModelError, Provider, Speaker, Supervisor
+from eventgraph.models.provider import (
+    ModelError,
+    Provider,
+    ServerMisconfigured,
+    Speaker,
+    Supervisor,
+)
 from eventgraph.strict.auditing import DISPATCH, OUTCOME, UNSENT, Outcome
 from eventgraph.strict.epochs import (
     HOST_LANE,
@@ -207,6 +213,8 @@ class ModelDispatch:
             return complete_with_progress(
                 self.ctx, self.policy.provider, self._approved, stream=self.stream
             )
+        except ServerMisconfigured:  # Its reply has come and is logged, so nothing is in doubt.
+            raise
         except BaseException as error:
             if isinstance(error, ModelError) and not error.maybe_accepted:
                 raise

@@ -7,7 +7,7 @@ import pytest
 
 from eventgraph import Engine, InvalidArgument, InvalidGraph, Retry, RunCancelled, RunControl, debug
 from eventgraph.agents import create_plan_execute_graph, create_react_graph
-from eventgraph.models import AnthropicProvider, Request, Settings, call_model
+from eventgraph.models import AnthropicProvider, Request, ServerMisconfigured, Settings, call_model
 from eventgraph.strict import (
     Artifact,
     ContextTooLarge,
@@ -172,6 +172,16 @@ def test_a_refused_request_fails_and_its_turn_may_be_retried(profile, attached, 
     begin(profile, "Hi")
     result = attached(profile, asking(profile, retry=Retry(pause=0))).run(thread="t")
     assert result.values["x"] == "Done."
+    assert [receipt.outcome for receipt in receipts(log, "t")] == ["failed", "succeeded"]
+
+
+def test_a_spoilt_reply_fails_and_leaves_no_doubt(profile, attached, server, log):
+    server.script.append(Says("<function=add></function>"))
+    begin(profile, "Hi")
+    engine = attached(profile)
+    with fails_with(ServerMisconfigured):
+        engine.run({"messages": "Hi"}, thread="t")
+    assert engine.recover("t").output["final_response"] == "Done."
     assert [receipt.outcome for receipt in receipts(log, "t")] == ["failed", "succeeded"]
 
 
