@@ -155,6 +155,9 @@ class Slots:
 class EffectCall:
     """One occurrence of an effect. An interceptor may read it, or `supply` its result."""
 
+    formerly: dict[str, Any] | None = None
+    """The keyword arguments with which an earlier release made the same call, if they differ."""
+
     def __init__(
         self,
         context: Any,
@@ -220,6 +223,12 @@ class EffectCall:
     def repeats(self, recorded: Wire) -> bool:
         """Whether it has these arguments, but for fields that their classes have gained or lost."""
         return is_same(recorded, self.arguments, {"args": list(self._args), "kwargs": self._kwargs})
+
+    def spellings(self) -> Iterator[Wire]:
+        """Its `arguments`, and then those with which an earlier release would have logged it."""
+        yield self.arguments
+        if self.formerly is not None:
+            yield encode(self._host, {"args": [], "kwargs": self.formerly}, "call of an effect")
 
     def reuse(self, stored: Wire, *, lax: bool = False) -> None:
         """`supply` stored data, as the declared type. Its tokens do not count as spent.
@@ -542,17 +551,19 @@ class EffectCall:
         is_safe = self.repeatable and not (
             policy.is_experiment and token.encode() in to_json(self.arguments)
         )
+        digest, *former = (digest_of(self.key, each, token) for each in self.spellings())
         decision = policy.decide(
             PlannedCall(
                 self.key,
                 self.occurrence,
-                digest_of(self.key, self.arguments, token),
+                digest,
                 is_safe,
                 self.task,
                 task.position,
                 self.kind == "model",
                 has_asked,
                 BranchTrail(task.effects, self._after),
+                tuple(former),
             )
         )
         source = decision.source

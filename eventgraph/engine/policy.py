@@ -91,6 +91,8 @@ class PlannedCall(NamedTuple):
     has_asked: bool
     """Its function has asked a question in this thread, so its result depends on the answer."""
     branch: BranchTrail
+    former_digests: tuple[bytes, ...] = ()
+    """What its digest was in earlier releases, whose results it takes too."""
 
 
 class _Sources:
@@ -240,9 +242,11 @@ class ForkPolicy:
         results, path = self._sources.results, self._path(call.address)
         assert results is not None
         with self._sources.taking:
-            logged = results.take(
-                call.digest, path, call.occurrence, call.branch, from_any_node=call.is_model_call
-            )
+            logged = None
+            for digest in call.digest, *call.former_digests:
+                logged = logged or results.take(
+                    digest, path, call.occurrence, call.branch, from_any_node=call.is_model_call
+                )
             if logged is None or call.has_asked or self._hides_a_change(call, logged):
                 return None
             results.skip_enclosed(logged)

@@ -1,6 +1,8 @@
 """What the commands show of model calls: their cost, their retries and their images."""
 
+import shutil
 from base64 import b64encode
+from pathlib import Path
 
 import pytest
 from genai_prices import Usage as PricedUsage
@@ -53,6 +55,19 @@ def test_each_call_has_the_rate_of_its_own_length(cli):
     usages = (PricedUsage(input_tokens=length, output_tokens=100) for length in lengths)
     due = sum(calc_price(usage, model).total_price for usage in usages)
     assert cli.json("threads")["cost"] == pytest.approx(float(due))
+
+
+def test_a_thread_of_format_1_lists_no_tokens_until_it_is_rebuilt(cli):
+    def tokens():
+        (agent,) = (each for each in cli.lines("threads") if each["thread"] == "agent")
+        return agent["usage"] and agent["usage"]["total_tokens"]
+
+    shutil.copy(
+        Path(__file__).parents[2] / "fixtures/format-1/log.db", cli.folder / "eventgraph.db"
+    )
+    assert tokens() is None
+    cli("rebuild")
+    assert tokens() == 30
 
 
 def test_a_providers_retries_are_counted(cli):

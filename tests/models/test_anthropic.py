@@ -4,7 +4,7 @@ import pytest
 
 from eventgraph import START, Engine, Graph, NodeFailed
 from eventgraph.core.events import Usage
-from eventgraph.debug import replay
+from eventgraph.debug import replay, what_if
 from eventgraph.models import (
     AnthropicProvider,
     BrokenReply,
@@ -273,3 +273,24 @@ def test_a_call_logged_with_the_former_default_limit_is_not_paid_again(server, c
         assert engine.recover("t").values["messages"][-1].content == "Once."
         assert replay(graph_of(connect(), False), engine.log, "t").ok
     assert len(server.requests) == 1
+
+
+def test_a_what_if_reuses_a_reply_logged_with_the_former_default_limit(server, connect, location):
+    class Noted(Chat):
+        note: str
+
+    def graph_of(provider):
+        def ask(state, ctx):
+            return {"messages": call_model(ctx, provider, state["messages"]).message}
+
+        graph = Graph(Noted)
+        graph.add_node("ask", ask)
+        graph.add_edge(START, "ask")
+        return graph
+
+    server.script += [Says("Once."), Says("Twice.")]
+    with Engine(graph_of(connect(settings=Settings(max_tokens=4096))), location) as engine:
+        engine.run({"messages": "Hi"}, thread="t")
+    with Engine(graph_of(connect()), location) as engine:
+        result = what_if(engine, "t", at=0, values={"note": "Changed."})
+    assert (result.values["messages"][-1].content, len(server.requests)) == ("Once.", 1)
