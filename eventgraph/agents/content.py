@@ -3,7 +3,7 @@
 content_of({"chart": png, "rows": 3})   # Text that names the chart, and `png` beside it.
 """
 
-from collections.abc import Generator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from eventgraph.agents.schemas import to_text
+from eventgraph.agents.unabridged import all_items
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.models.media import Media, read_parts
 from eventgraph.models.messages import Message
@@ -26,8 +27,8 @@ class MessageBody(NamedTuple):
 
 def content_of(value: object) -> MessageBody:
     """A value with no media is what `to_text` makes of it."""
-    if isinstance(value, Generator):
-        value = list(value)
+    if isinstance(value, Iterator):
+        value = all_items(value)
     if parts := as_parts(value):
         return parts
     media: list[Media] = []

@@ -19,7 +19,6 @@ from inspect import (
     iscoroutinefunction,
     unwrap,
 )
-from math import isfinite
 from textwrap import dedent, indent
 from threading import TIMEOUT_MAX
 from typing import (
@@ -31,15 +30,16 @@ from typing import (
     TypedDict,
     TypeVar,
     Unpack,
-    get_args,
-    get_origin,
     overload,
 )
 
-from eventgraph.agents.schemas import from_json, object_schema
+from eventgraph.agents.converting import from_json, with_text_decoded
+from eventgraph.agents.hints import is_field_info, split
+from eventgraph.agents.schemas import description_in, is_json_scalar, object_schema
+from eventgraph.agents.unabridged import check_item_count
 from eventgraph.core.errors import EventgraphError, InvalidArgument, suggest
 from eventgraph.engine.context import Context
-from eventgraph.graph.schema import hint_of, signature_of
+from eventgraph.graph.schema import can_take, hint_of, signature_of
 from eventgraph.models.messages import ToolSpec
 
 P = ParamSpec("P")
@@ -144,21 +144,11 @@ def _define(
 def _check_approval(approval: Approval) -> None:
     if isinstance(approval, bool):
         return
-    if not callable(approval) or _is_async(approval) or not _takes_one_argument(approval):
+    if not callable(approval) or _is_async(approval) or not can_take(approval, 1):
         raise InvalidArgument(
             "`approval` is True, False or a sync function of one dict, the call's arguments, "
             f"not {approval!r:.80}."
         )
-
-
-def _takes_one_argument(function: Callable[..., Any]) -> bool:
-    try:
-        signature_of(function).bind({})
-    except TypeError:
-        return False
-    except ValueError:  # Some built-in functions have no signature.
-        pass
-    return True
 
 
 def _check_timeout(timeout: float | None) -> None:
@@ -182,7 +172,7 @@ def bind_call(
     tool: Tool[..., Any], arguments: Mapping[str, Any], ctx: Context
 ) -> Callable[[], Any]:
     """The tool's function with a model's arguments. Raises `ToolError` if they do not fit."""
-    return tool._parameters.bind(arguments, ctx)
+    return tool._parameters.bind(_decoded(tool, arguments), ctx)
 
 
 def needs_approval(tool: Tool[..., Any], arguments: Mapping[str, Any]) -> bool:
@@ -193,7 +183,11 @@ def needs_approval(tool: Tool[..., Any], arguments: Mapping[str, Any]) -> bool:
     """
     if isinstance(tool.approval, bool):
         return tool.approval
-    return bool(tool.approval(tool._parameters.with_defaults(arguments)))
+    return bool(tool.approval(tool._parameters.with_defaults(_decoded(tool, arguments))))
+
+
+def _decoded(tool: Tool[..., Any], arguments: Mapping[str, Any]) -> Any:
+    return with_text_decoded(dict(arguments), tool.spec.parameters)
 
 
 def is_async(tool: Tool[..., Any]) -> bool:
@@ -243,6 +237,7 @@ class _Parameters:
         namespace = getattr(unwrap(code), "__globals__", {})
         hints = {name: _hint(p, namespace) for name, p in self._named.items()}
         self._contexts = [name for name, hint in hints.items() if hint in _CONTEXT_HINTS]
+        hints |= {p.name: Annotated[hints[p.name], p.default] for p in declared if p.name in fields}
         self._hints = {name: hint for name, hint in hints.items() if name not in self._contexts}
         self._required = [n for n in self._hints if self._named[n].default is Parameter.empty]
 
@@ -250,9 +245,12 @@ class _Parameters:
         """Raises `TypeError` for a type that has no JSON form."""
         schema = object_schema(self._hints)
         for name, described in schema["properties"].items():
-            if description := _annotated_description(self._hints[name]) or descriptions.get(name):
-                described["description"] = description
-            if _is_json_scalar(default := self._named[name].default):
+            _, notes = split(self._hints[name])
+            if description := description_in(notes) or descriptions.get(name):
+                own = described.get("description", "") if notes else ""  # It may state a bound.
+                is_said = own.startswith(description)
+                described["description"] = own if is_said else f"{description} {own}".rstrip()
+            if is_json_scalar(default := self._named[name].default):
                 described["default"] = default
         return schema | {"required": self._required} if self._required else schema
 
@@ -300,7 +298,13 @@ async def _awaited(call: Callable[[], Any]) -> Any:
     value = call()
     if isawaitable(value):
         value = await value
-    return [item async for item in value] if isinstance(value, AsyncIterator) else value
+    if not isinstance(value, AsyncIterator):
+        return value
+    items = []
+    async for item in value:
+        items.append(item)
+        check_item_count(len(items))
+    return items
 
 
 def _is_async(function: Callable[..., Any]) -> bool:
@@ -318,7 +322,7 @@ def _underlying(function: Callable[..., Any]) -> Callable[..., Any]:
 def _without_field(parameter: Parameter) -> Parameter:
     """`q: str = Field("x")` has the default "x", and not pydantic's description of it."""
     field = parameter.default
-    if type(field).__name__ != "FieldInfo":
+    if not is_field_info(field):
         return parameter
     required = field.is_required()
     default = Parameter.empty if required else field.get_default(call_default_factory=True)
@@ -329,16 +333,6 @@ def _hint(parameter: Parameter, namespace: dict[str, Any]) -> Any:
     if parameter.annotation is Signature.empty:
         return Context if parameter.name == "ctx" else Any
     return hint_of(parameter, {"Context": Context} | namespace)
-
-
-def _annotated_description(hint: Any) -> str | None:
-    notes = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
-    texts = (getattr(note, "description", note) for note in notes)
-    return next((text for text in texts if isinstance(text, str)), None)
-
-
-def _is_json_scalar(value: Any) -> bool:
-    return type(value) in (bool, int, str) or (type(value) is float and isfinite(value))
 
 
 # A function's docstring.

@@ -67,7 +67,7 @@ class Visit:
     [
         ({"é": [1, None]}, '{"é": [1, null]}'),
         (Visit(date(2020, 1, 2)), '{"day": "2020-01-02"}'),
-        ({(1, 2): 3}, "{(1, 2): 3}"),
+        ({(1, 2): 3}, '{"[1, 2]": 3}'),
         ({"error": "only data"}, '{"error": "only data"}'),
         ("odd \udc80 name", "odd \udc80 name"),
     ],
