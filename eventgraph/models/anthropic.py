@@ -171,7 +171,7 @@ def _thinking(thought: Thought) -> _Json:
 
 
 def _tool(tool: ToolSpec, dialect: ApiDialect) -> _Json:
-    schema = tool_schema(tool.parameters, takes_refs=dialect.takes_refs)
+    schema = tool_schema(tool.parameters, dialect.tool_schemas)
     return {"name": tool.name, "description": tool.description, "input_schema": schema}
 
 

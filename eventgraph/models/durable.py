@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from eventgraph.core import events as ev
 from eventgraph.core.codec.declared import shape_of
@@ -163,6 +163,7 @@ def _relaying(ctx: Context) -> Iterator[OnDelta]:
 
 def _record_retry(ctx: Context, retry: ModelRetry) -> None:
     ctx.record(RETRIED, retry)
+    ctx.progress({"retry": asdict(retry)})
     host_of(ctx).flush()  # Whoever watches the thread sees why it waits, while it waits.
 
 

@@ -143,7 +143,7 @@ def _tool_call(call: ToolCall) -> _Json:
 
 def function_of(tool: ToolSpec, dialect: ApiDialect) -> _Json:
     """A tool as both of OpenAI's APIs describe a function."""
-    schema = tool_schema(tool.parameters, takes_refs=dialect.takes_refs)
+    schema = tool_schema(tool.parameters, dialect.tool_schemas)
     schema.setdefault("properties", {})  # Without it, OpenAI refuses the whole request.
     return {"name": tool.name, "description": tool.description, "parameters": schema}
 

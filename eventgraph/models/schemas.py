@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
+from eventgraph.models.vendors import SchemaForm
+
 Schema = dict[str, Any]
 
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
@@ -21,14 +23,17 @@ _EXPANSIONS_MAX = 1000
 _REF_DEPTH_MAX = 32
 
 
-def tool_schema(schema: Schema, *, takes_refs: bool) -> Schema:
-    """The schema of a tool's arguments as every server takes it: a plain object at the top."""
-    if not takes_refs:
+def tool_schema(schema: Schema, form: SchemaForm) -> Schema:
+    """The schema of a tool's arguments in `form`, and always with a plain object at the top."""
+    if form != "full":
         schema = _Inliner(schema).inlined()
     elif any(key in schema for key in ("$ref", *_COMBINATORS)):
         definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
         schema = _Inliner(schema, keeps_recursion=True).inlined() | definitions
-    return _with_items({"type": "object", **_flattened(schema)})
+    schema = _with_items({"type": "object", **_flattened(schema)})
+    if form != "full":
+        schema = _plain(schema)
+    return _basic(schema) if form == "basic" else schema
 
 
 def reply_schema(schema: Schema) -> Schema:
@@ -156,6 +161,30 @@ def _with_items(schema: Schema) -> Schema:
         positions = items if isinstance(items, list) else schema.get("prefixItems")
         schema["items"] = {"anyOf": positions} if positions else {}
     return schema
+
+
+def _plain(schema: Schema) -> Schema:
+    """Ollama drops `oneOf` and `const`, and refuses `true` or `false` as a property's schema."""
+    schema = _map_children(schema, _plain)
+    if "oneOf" in schema and "anyOf" not in schema:
+        schema["anyOf"] = schema.pop("oneOf")
+    if "const" in schema:
+        schema["enum"] = [schema.pop("const")]
+    if isinstance(properties := schema.get("properties"), dict):
+        allowed = {name: form for name, form in properties.items() if form is not False}
+        schema["properties"] = {
+            name: {} if form is True else form for name, form in allowed.items()
+        }
+    return schema
+
+
+_BASIC = ("type", "title", "description", "enum", "anyOf", "properties", "required", "items")
+
+
+def _basic(schema: Schema) -> Schema:
+    kept = {key: value for key, value in schema.items() if key in _BASIC}
+    rules = {key: value for key, value in schema.items() if key not in (*_BASIC, "$schema")}
+    return _described(_map_children(kept, _basic), rules)
 
 
 # Claude's structured output.

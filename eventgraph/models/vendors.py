@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 CallIds = Literal["given", "plain", "short", "nine"]
+SchemaForm = Literal["full", "plain", "basic"]
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class ApiDialect:
     """Where system messages stand. With `none`, their text opens the first user message."""
     alternates: bool = False
     """Whether the user and the assistant must take turns."""
-    takes_refs: bool = False
-    """Whether a tool's schema may hold `$ref`. Ollama drops it without a word."""
+    tool_schemas: SchemaForm = "plain"
+    """`plain` lacks what Ollama drops without a word, such as `$ref`, and `basic` much more."""
     reasoning: Literal["unless foreign", "own", "none"] = "unless foreign"
     """Which thoughts go back. One that names no server is neither foreign nor its own."""
     calls_need_reasoning: bool = False
@@ -75,7 +76,7 @@ OPENAI = Vendor(
         limit_field="max_completion_tokens",
         call_ids="short",
         plain_names=True,
-        takes_refs=True,
+        tool_schemas="full",
         may_be_misconfigured=False,
     ),
 )
@@ -83,7 +84,7 @@ ANTHROPIC = Vendor(
     "ANTHROPIC",
     "https://api.anthropic.com",
     ("api.anthropic.com",),
-    ApiDialect(takes_refs=True, may_be_misconfigured=False),
+    ApiDialect(tool_schemas="full", may_be_misconfigured=False),
 )
 
 
@@ -133,6 +134,8 @@ MENDS = (
     Mend((_CALL_ID, "long|length|characters|pattern|unique|duplicate"), {"call_ids": "short"}),
     Mend((r"\bname\b", "pattern|must match|empty"), {"plain_names": True}),
     Mend((r"messages\W.*\bname\b", _UNKNOWN), {"takes_speakers": False}),
+    # Gemini, given a keyword that is not in its subset of JSON Schema.
+    Mend(("unknown name.*function_declarations",), {"tool_schemas": "basic"}),
     # The templates of Qwen, Mistral and Gemma. The last two also refuse a late system message so.
     Mend(
         ("system.*(message|role|prompt)|role.*system|alternat",),

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from eventgraph import NodeFailed
+from eventgraph import NodeFailed, NodeProgress
 from eventgraph.agents import create_react_graph
 from eventgraph.models import (
     ErrorResponse,
@@ -207,3 +207,37 @@ def test_a_refused_temperature_is_not_dropped_unasked(server, connect):
     with pytest.raises(ErrorResponse, match="Leave temperature and top_p out"):
         connect(settings=Settings(temperature=0)).complete(Request([HI]))
     assert len(server.requests) == 1
+
+
+CHOOSY = ToolSpec(
+    "f",
+    "",
+    {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "additionalProperties": False,
+        "properties": {"mode": {"oneOf": [{"const": "fast"}]}, "any": True, "never": False},
+    },
+)
+AS_OLLAMA_READS = {"mode": {"anyOf": [{"enum": ["fast"]}]}, "any": {}}
+
+
+def test_a_tools_choices_are_in_the_keywords_that_ollama_keeps(write):
+    assert str(AS_OLLAMA_READS) in str(write(Request([HI], [CHOOSY])))
+
+
+def test_keywords_that_gemini_refuses_move_into_the_description(server):
+    refusal = "Unknown name \"$schema\" at 'tools[0].function_declarations[0].parameters'"
+    server.script += [error(400, refusal), Says("Ok")]
+    OpenAIProvider(base_url=server.url, model="m").complete(Request([HI], [CHOOSY]))
+    assert server.requests[1].json["tools"][0]["function"]["parameters"] == {
+        "type": "object",
+        "properties": AS_OLLAMA_READS,
+        "description": 'Must also satisfy: {"additionalProperties": false}',
+    }
+
+
+def test_whoever_streams_a_run_is_told_of_a_retry(server, connect, open_engine):
+    server.script += [error(503), Says("Ok")]
+    events = open_engine(create_react_graph(connect())).stream({"messages": "Hi"})
+    told, text = (event.value for event in events if isinstance(event, NodeProgress))
+    assert (told["retry"]["status"], text) == (503, "Ok")

@@ -31,24 +31,24 @@ def test_every_api_is_sent_a_plain_object_without_refs(write):
 
 def test_data_and_names_are_not_taken_for_keywords():
     schema = having(**{"$ref": TEXT, "items": {"default": {"$ref": "x", "type": "array"}}})
-    assert tool_schema(schema, takes_refs=False) == schema
+    assert tool_schema(schema, "plain") == schema
 
 
 def test_a_wrapped_ref_is_unwrapped():
     schema = {**having(a={"allOf": [ref("A")], "description": "An A."}), "$defs": {"A": TEXT}}
-    assert tool_schema(schema, takes_refs=False) == having(a={**TEXT, "description": "An A."})
+    assert tool_schema(schema, "plain") == having(a={**TEXT, "description": "An A."})
 
 
 def test_recursion_is_cut_only_where_it_must_be():
     cut = {"type": "object", "description": "Another Node."}
-    assert tool_schema(TREE, takes_refs=False) == having(kids={"type": "array", "items": cut})
-    assert tool_schema(TREE, takes_refs=True)["$defs"] == TREE["$defs"]
+    assert tool_schema(TREE, "plain") == having(kids={"type": "array", "items": cut})
+    assert tool_schema(TREE, "full")["$defs"] == TREE["$defs"]
     assert reply_schema(TREE) == TREE
 
 
 def test_a_schema_that_doubles_at_every_level_stays_small():
     levels = {str(n): having(a=ref(n + 1), b=ref(n + 1)) for n in range(100)}
-    assert len(json.dumps(tool_schema({**ref(0), "$defs": levels}, takes_refs=False))) < 200_000
+    assert len(json.dumps(tool_schema({**ref(0), "$defs": levels}, "plain"))) < 200_000
 
 
 def test_closing_keeps_in_words_what_it_cannot_enforce():
