@@ -9,7 +9,9 @@ nothing of what the bytes mean, so it serves for text, binary data and the JSON 
     [[0, 500], b'new', [500, 1024]]
 """
 
-from collections.abc import Callable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 import msgspec
@@ -21,6 +23,8 @@ _ANCHOR_BYTES = 32
 _NEAR_BYTES = 1024
 _WHOLE_SEARCHES_MAX = 12
 _SPANS_MAX = 4096
+_PIECE_BYTES_MIN = 4096
+"""Shorter pieces are quicker to copy than to keep apart."""
 
 
 class _SharedSpan(NamedTuple):
@@ -32,7 +36,7 @@ class _SharedSpan(NamedTuple):
 
 
 def make_delta(old: bytes, new: bytes) -> bytes | None:
-    """What `apply_delta` needs to make `new` of `old`, unless it is over half the size of `new`."""
+    """What `apply_deltas` needs to make `new` of `old`, unless it is over half the new size."""
     spans = list(_Matcher(old, new).spans())
     if 2 * sum(span.length for span in spans) < len(new):
         return None
@@ -45,10 +49,33 @@ def make_delta(old: bytes, new: bytes) -> bytes | None:
     return delta if 2 * len(delta) <= len(new) else None
 
 
-def apply_delta(old: bytes, delta: bytes) -> bytes:
-    """Raises `msgspec.DecodeError` for a malformed delta."""
-    view, parts = memoryview(old), msgspec.msgpack.decode(delta, type=list[_Part])
-    return b"".join(part if isinstance(part, bytes) else view[slice(*part)] for part in parts)
+def apply_deltas(old: bytes, deltas: Iterable[bytes]) -> bytes:
+    """What the deltas make of `old`, in turn. Raises `msgspec.DecodeError` for a malformed one.
+
+    The versions in between are lists of views, so a long string is not copied for each.
+    """
+    pieces = [memoryview(old)]
+    for delta in deltas:
+        starts = list(accumulate(map(len, pieces), initial=0))
+        if len(pieces) > 1 + starts[-1] // _PIECE_BYTES_MIN:
+            pieces, starts = [memoryview(b"".join(pieces))], [0, starts[-1]]
+        earlier, pieces = pieces, []
+        for part in msgspec.msgpack.decode(delta, type=list[_Part]):
+            pieces += (
+                [memoryview(part)] if isinstance(part, bytes) else _span(earlier, starts, *part)
+            )
+    return b"".join(pieces)
+
+
+def _span(pieces: list[memoryview], starts: list[int], start: int, stop: int) -> list[memoryview]:
+    """The bytes from `start` to `stop` of the pieces, which begin at `starts`."""
+    if not 0 <= start < stop <= starts[-1]:
+        raise msgspec.DecodeError("A span lies outside the old string.")
+    first, last = bisect_right(starts, start) - 1, bisect_left(starts, stop) - 1
+    span = pieces[first : last + 1]
+    span[-1] = span[-1][: stop - starts[last]]
+    span[0] = span[0][start - starts[first] :]
+    return span
 
 
 class _Matcher:

@@ -19,7 +19,7 @@ from typing import Any
 
 import msgspec
 
-from eventgraph.core.deltas import apply_delta
+from eventgraph.core.deltas import apply_deltas
 from eventgraph.core.errors import CorruptLog
 from eventgraph.core.large import LargeValue
 from eventgraph.log.store import ValueRow
@@ -95,11 +95,9 @@ class ContentReader:
             deltas[digest] = row.data
             digest = row.base
         try:
-            for delta in reversed(deltas.values()):
-                content = apply_delta(content, delta)
+            return apply_deltas(content, reversed(deltas.values())) if deltas else content
         except msgspec.DecodeError:
             return None
-        return content
 
     def _keep(self, digest: bytes, content: bytes) -> None:
         self._kept[digest] = content
@@ -135,11 +133,18 @@ class ValueTables:
         """See to it that the value is stored, and intact."""
         if not self.has(value.digest):
             self._run(_INSERT, digest=value.digest, **self._columns(value))
-            return
-        try:
-            ContentReader(self.row).content(value.digest)
-        except BadValue:
+        elif not self._is_intact(value):
             self._run(_MAKE_WHOLE, digest=value.digest, data=value.content)
+
+    def _is_intact(self, value: LargeValue) -> bool:
+        """The writer has read or stored the base of its change, so that is not checked again."""
+        if (row := self.row(value.digest)) and row.base is None:
+            return row.data == value.content
+        if row and (row.base, row.data) == value.change:
+            return True
+        with suppress(BadValue):
+            return ContentReader(self.row).content(value.digest) == value.content
+        return False
 
     def _columns(self, value: LargeValue) -> dict[str, Any]:
         """A delta, if its base is stored and the value then stays quick to read."""

@@ -2,10 +2,12 @@
 
 import json
 import random
+import tracemalloc
 
+import msgspec
 import pytest
 
-from eventgraph.core.deltas import apply_delta, make_delta
+from eventgraph.core.deltas import apply_deltas, make_delta
 
 NOISE = random.Random(0).randbytes(200_000)
 
@@ -24,7 +26,7 @@ def test_a_delta_gives_exactly_the_new_bytes(seed):
         at, source = rng.randint(0, len(new)), rng.choice([old, rng.randbytes(300)])
         new[at : at + rng.randrange(200)] = source[rng.randrange(300) :][: rng.randrange(300)]
     delta = make_delta(old, bytes(new))
-    assert delta is None or apply_delta(old, delta) == new
+    assert delta is None or apply_deltas(old, [delta]) == new
 
 
 @pytest.mark.parametrize(
@@ -43,8 +45,35 @@ def test_a_delta_gives_exactly_the_new_bytes(seed):
 def test_a_small_change_anywhere_gives_a_small_delta(old, new):
     delta = make_delta(old, new)
     assert len(delta) < 400
-    assert apply_delta(old, delta) == new
+    assert apply_deltas(old, [delta]) == new
 
 
 def test_unrelated_bytes_have_no_delta():
     assert make_delta(NOISE[:100_000], NOISE[100_000:]) is None
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_chain_of_deltas_gives_its_last_version(seed):
+    rng, latest, deltas = random.Random(seed), NOISE, []
+    for _ in range(100):
+        at = rng.choice([0, len(latest), rng.randrange(len(latest))])
+        new = latest[:at] + rng.randbytes(rng.randrange(90)) + latest[at + rng.randrange(90) :]
+        deltas.append(make_delta(latest, new))
+        latest = new
+    assert apply_deltas(NOISE, deltas) == latest
+
+
+def test_the_versions_inside_a_chain_are_never_built():
+    deltas = [make_delta(NOISE + b"!" * n, NOISE + b"!" * (n + 1)) for n in range(20)]
+    tracemalloc.start()
+    try:
+        apply_deltas(NOISE, deltas)
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * len(NOISE)
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("span", [(-1, 2), (2, 1), (0, 4)])
+def test_a_span_outside_the_old_bytes_is_malformed(span):
+    with pytest.raises(msgspec.DecodeError):
+        apply_deltas(b"abc", [msgspec.msgpack.encode([span])])

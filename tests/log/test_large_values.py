@@ -45,6 +45,7 @@ from eventgraph.debug import (
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.browsing.threads import thread_info
 from eventgraph.log.access import ledgers_of, read_thread
+from eventgraph.log.large import ValueTables
 from eventgraph.models import Media, Message, ScriptedProvider, ToolCall
 from tests.engines import chain
 from tests.stores import snapshot_with_every_commit, sql, store_of
@@ -339,6 +340,14 @@ def test_reopening_a_thread_reads_only_its_latest_values(db):
     with Log(db) as log, reads_of(log) as reads:
         assert log.state("t").values["x"] == noise(500_000, 39)
     assert reads.call_count <= 4
+
+
+def test_a_thread_that_repeats_anothers_changes_reads_each_once(db):
+    with Engine(loop(50, lambda x, n: f"{x}{n}"), db, durability="normal") as engine:
+        engine.run({"x": prose(9000)}, thread="t")
+        with patch.object(ValueTables, "row", autospec=True, side_effect=ValueTables.row) as reads:
+            engine.run({"x": prose(9000)}, thread="u")
+    assert (reads.call_count, value_count(db)) == (51, 51)
 
 
 def peak_bytes(job):
