@@ -249,7 +249,7 @@ def prune(
 
     Only finished ones go, unless `statuses` says otherwise. Their forks stay whole. A delegated
     child goes with its parent, and never by itself. Their bytes are erased as by `Log.delete`.
-    They go a few at a time, each one whole, and one that is updated before its turn stays.
+    They go a few at a time, and one that is updated before its turn stays.
     """
     doomed = {check_status(status) for status in statuses}
     if Status.RUNNING in doomed:
@@ -265,7 +265,7 @@ def prune(
         return Pruning(list(found.values()), size, size)
     deleted = upkeep.delete_unchanged(h for h in heads if h.name in found and not h.deleted)
     with already_deleted():
-        upkeep.housekeeping.erase()
+        upkeep.erase()
     gone = [info for name, info in found.items() if name in deleted]
     return Pruning(gone, size, upkeep.housekeeping.size())
 

@@ -11,9 +11,15 @@ from typing import Any, ClassVar, NamedTuple
 
 from msgspec.structs import asdict
 
-from eventgraph.core.large import LargeValue
+from eventgraph.core.large import LARGE_BYTES, LargeValue
 from eventgraph.log.large import ValueTables
 from eventgraph.log.store import NewSnapshot, Query, ThreadRow, ValueRow
+
+DROPPED_BYTES_MAX = 8 * 2**20
+"""Once an edit has dropped about this much of deleted threads, it leaves the rest to later ones."""
+
+_EVENT_BYTES = 1024
+"""What each event counts for in that."""
 
 _FORMAT_1_LEDGER_MARK = "\0"
 """Format 1 stores no kind. It ends a ledger's name with this, which no thread's name can hold."""
@@ -41,6 +47,15 @@ WITH RECURSIVE line AS (
 SELECT id, name, parent, base, 0, caller, NULL FROM line ORDER BY id DESC
 """
 _LAST_FORK_POINT = "SELECT max(base) FROM threads WHERE parent = :thread"
+_LAST_VALUES = f"""
+SELECT position, (SELECT length(data) FROM large_values v WHERE v.digest = held.digest) FROM (
+    SELECT position, digest FROM holders WHERE thread = :thread AND position > :after
+    ORDER BY position DESC LIMIT {DROPPED_BYTES_MAX // LARGE_BYTES}
+) AS held ORDER BY position DESC
+"""
+_GO_ON_DELETING = """
+UPDATE threads SET kind = NULL WHERE id = :thread AND kind = 'deleting' RETURNING 1
+"""
 _FILTERS = {
     "status": "s.status = :status",
     "graph": "s.graph = :graph",
@@ -104,6 +119,8 @@ class SqlStore(ABC):
     _dialect: ClassVar[Dialect]
     _let_go: set[bytes]
     """In an edit, the digests of the large values that have lost a holder."""
+    _droppable_bytes: int
+    """In an edit, what is left of `DROPPED_BYTES_MAX`."""
 
     @abstractmethod
     def _read(self, sql: str, **parameters: object) -> list[Any]: ...
@@ -142,6 +159,10 @@ class SqlStore(ABC):
             if kind == "ledger" or name.endswith(_FORMAT_1_LEDGER_MARK)
         ]
 
+    def half_deleted(self) -> Sequence[int]:
+        sql = "SELECT id FROM threads WHERE deleted AND kind = 'deleting' ORDER BY id DESC"
+        return [id for (id,) in self._read(sql)]
+
     def count(self) -> int:
         return int(self._read("SELECT count(*) FROM threads WHERE NOT deleted")[0][0])
 
@@ -171,7 +192,7 @@ class SqlStore(ABC):
     @contextmanager
     def _collecting(self) -> Iterator[None]:
         """Around an edit, inside its transaction."""
-        self._let_go = set()
+        self._let_go, self._droppable_bytes = set(), DROPPED_BYTES_MAX
         yield
         ValueTables(self._write).collect(self._let_go)
 
@@ -204,17 +225,19 @@ class SqlStore(ABC):
         self._write("DELETE FROM topologies WHERE digest = :digest", digest=digest)
 
     def delete(self, thread: int, expected: bytes | None) -> bool:
-        last = self._read(self._dialect.last_commit(":thread", "hash"), thread=thread)
-        if (last[0][0] if last else None) != expected:
-            return False
-        self._mark_deleted(thread)
+        if not self._write(_GO_ON_DELETING, thread=thread):
+            last = self._read(self._dialect.last_commit(":thread", "hash"), thread=thread)
+            if (last[0][0] if last else None) != expected:
+                return False
+            self._mark_deleted(thread)
         self._prune_all([thread])
         return True
 
     def cut(self, thread: int, position: int) -> int:
         position = max(position, self._read(_LAST_FORK_POINT, thread=thread)[0][0] or 0)
-        self.let_go(thread, position)
-        self._prune_all(self._drop_after(thread, position))
+        end = self._affordable_end(thread, position)
+        self.let_go(thread, end)
+        self._prune_all(self._drop_after(thread, end))
         return position
 
     def _prune_all(self, threads: list[int]) -> None:
@@ -227,15 +250,36 @@ class SqlStore(ABC):
         A child is kept for as long as the event that delegated to it is.
         """
         sql = f"""
-            SELECT parent, ({_LAST_FORK_POINT}) FROM threads
+            SELECT parent, kind, ({_LAST_FORK_POINT}) FROM threads
             WHERE id = :thread AND deleted AND caller IS NULL
         """
         if not (found := self._read(sql, thread=thread)):
             return []
-        [(parent, needed)] = found
-        self.let_go(thread, needed or 0)
-        children = self._drop_after(thread, needed or 0)
-        if needed is not None:
+        [(parent, kind, needed)] = found
+        # Nothing hides a ledger, so half of one would still be read.
+        end = 0 if kind == "ledger" else self._affordable_end(thread, needed or 0)
+        self.let_go(thread, end)
+        children = self._drop_after(thread, end)
+        if needed is not None or end:
             return children
         self._write("DELETE FROM threads WHERE id = :thread", thread=thread)
         return children if parent is None else [parent, *children]
+
+    def _affordable_end(self, thread: int, wanted: int) -> int:
+        """Where this edit can cut the thread. If that is past `wanted`, it is half deleted."""
+        found = self._read(self._dialect.last_commit(":thread", "position, last"), thread=thread)
+        if not found or not all(type(each) is int for each in found[0]) or found[0][0] <= wanted:
+            return wanted  # There is nothing to drop, or it is too damaged to be measured.
+        [(start, last)] = found
+        end: int = max(start, last)
+        if self._droppable_bytes > 0:
+            end = max(wanted, min(start - 1, last - self._droppable_bytes // _EVENT_BYTES))
+            for position, size in self._read(_LAST_VALUES, thread=thread, after=end):
+                self._droppable_bytes -= max(size or 0, LARGE_BYTES)
+                if self._droppable_bytes <= 0:
+                    end = position - 1
+                    break
+            self._droppable_bytes -= (last - end) * _EVENT_BYTES
+        if end > wanted:
+            self._write("UPDATE threads SET kind = 'deleting' WHERE id = :thread", thread=thread)
+        return end

@@ -300,6 +300,9 @@ class UpkeepStore(Protocol):
     def heads(self) -> Sequence[Head]:
         """Every thread that `row` finds, each before its forks."""
 
+    def half_deleted(self) -> Sequence[int]:
+        """The deleted threads of which an edit has left more than their forks need."""
+
     def edit(self) -> AbstractContextManager["Editor"]:
         """Keep other writers waiting, for changes that are stored whole or not at all."""
 
@@ -314,7 +317,8 @@ class Editor(Store, Protocol):
     def delete(self, thread: int, expected: bytes | None) -> bool:
         """Delete the thread and its children, if its last commit has that hash.
 
-        What its forks need is kept.
+        What its forks need is kept. So is whatever would make the edit long, here and in `cut`:
+        such threads are then `half_deleted`, and each further `delete`, with any hash, drops more.
         """
 
     def rewrite(self, thread: int, commit: Commit) -> None:

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic, sleep
+from typing import TypeVar
 
 from eventgraph.core.errors import CorruptLog, StorageError, UnknownCheckpoint
 from eventgraph.core.status import Status
@@ -22,6 +23,8 @@ from eventgraph.log.reader import ThreadReader, callers_of, check_not_delegated
 from eventgraph.log.store import Call, Editor, Head, NewSnapshot, NotErased, Store, ThreadRow
 from eventgraph.log.threads import Journals, Threads, busy
 from eventgraph.log.views import LATEST, check_thread_id, summarise
+
+T = TypeVar("T")
 
 EDIT_S = 0.05
 """After so long, an edit that deletes many threads takes on no further one."""
@@ -49,31 +52,41 @@ class Upkeep:
         self.threads.queue.audit()
         row = self.store.find(name) or self.threads.reader(name).row
         check_not_delegated(self.store, row)
-        last = self.store.commit_at(row.id, LATEST)
+        last = _last_hash(self.store, row.id)
         if self._is_running(row):
             raise busy(name)
         with self.edit() as edit:
-            edit.delete_all([(row, last.hash if last else None)])
+            edit.delete_all([(row, last)])
         with already_deleted():
-            self.housekeeping.erase()
+            self.erase()
+
+    def erase(self) -> None:
+        """Drop the rest of the deleted threads, in short edits, and erase their bytes."""
+
+        def for_one_edit(store: Store) -> Iterator[tuple[ThreadRow, None]]:
+            for thread in _for_a_moment(deque(store.half_deleted())):
+                if row := store.row(thread):
+                    yield row, None
+
+        while self.store.half_deleted():
+            sleep(_WRITERS_TURN_S)
+            with self.edit() as edit:
+                edit.delete_all(for_one_edit(edit.store))
+        self.housekeeping.erase()
 
     def delete_unchanged(self, heads: Iterable[Head]) -> set[str]:
         """Delete the threads that still end there, in edits that keep no writer waiting for long.
 
-        Returns their names. The bytes are yet to be erased.
+        Returns their names. `erase` does the rest.
         """
         pending, deleted = deque(heads), set[str]()
 
         def for_one_edit(store: Store) -> Iterator[tuple[ThreadRow, bytes]]:
-            deadline = monotonic() + EDIT_S
-            while pending:
-                head = pending.popleft()
-                row, last = store.find(head.name), store.commit_at(head.id, LATEST)
-                if row and last and (row.id, last.hash) == (head.id, head.hash):
+            for head in _for_a_moment(pending):
+                row = store.find(head.name)
+                if row and (row.id, _last_hash(store, row.id)) == (head.id, head.hash):
                     deleted.add(row.name)
-                    yield row, last.hash
-                if monotonic() >= deadline:
-                    return
+                    yield row, head.hash
 
         while True:
             with self.edit() as edit:
@@ -150,6 +163,20 @@ class LogEdit(Upkeep):
             for logged in thread.delegates():
                 if child := self.store.child(Call(row.id, logged.position)):
                     self._trim(child, max(logged.reached, child.base + 1))
+
+
+def _for_a_moment(pending: deque[T]) -> Iterator[T]:
+    """Takes items from the queue until `EDIT_S` have passed, and at least one."""
+    deadline = monotonic() + EDIT_S
+    while pending:
+        yield pending.popleft()
+        if monotonic() >= deadline:
+            return
+
+
+def _last_hash(store: Store, thread: int) -> bytes | None:
+    last = store.commit_at(thread, LATEST)
+    return last.hash if last else None
 
 
 @contextmanager

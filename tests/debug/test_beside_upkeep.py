@@ -3,17 +3,24 @@
 import fcntl
 import os
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from functools import partial
+from itertools import count
 from pathlib import Path
 
+import apsw
 import pytest
 
 import eventgraph as eg
 from eventgraph import Log, debug
+from eventgraph.log.sqlite import locks
+from eventgraph.log.sqlite.guard import FileGuard
 from tests.debug.upkeep_support import asking, counter, run
 from tests.engines import chain
 from tests.format_1.reading import lay_out
+from tests.log.test_large_values import loop, prose
 from tests.processes import calling
 from tests.stores import sql
 
@@ -77,7 +84,80 @@ def test_writers_get_turns_during_a_prune_and_save_their_threads(location, monke
         assert [info.thread for info in log.threads()] == ["d"]
 
 
-def test_a_large_log_of_format_1_is_not_rewritten_under_a_run(db, monkeypatch):
+def rows_left(location):
+    tables = "threads", "commits", "large_values", "holders", "snapshots"
+    return [sql(location, f"SELECT count(*) FROM {table}")[0][0] for table in tables]
+
+
+@pytest.fixture
+def in_pauses(monkeypatch):
+    """Makes edits drop little, and calls the functions in this list between them."""
+    actions = []
+    monkeypatch.setattr("eventgraph.log.sql.DROPPED_BYTES_MAX", 40_000)
+    monkeypatch.setattr("eventgraph.log.upkeep.sleep", lambda _: [act() for act in actions])
+    return actions
+
+
+def test_a_huge_thread_goes_in_many_edits_with_a_sound_log_between(location, in_pauses):
+    with eg.Engine(loop(30, lambda x, n: prose(9000, n)), location, durability="normal") as engine:
+        log, seen = engine.log, []
+        engine.run(thread="t")
+        engine.fork("t", at=20, to="fork")
+        in_pauses.append(lambda: seen.append((len(log.threads()), debug.verify(log).ok)))
+        log.delete("t")
+        assert (log.state("fork").values["x"], rows_left(location)[2]) == (prose(9000, 19), 20)
+        log.delete("fork")
+    assert (set(seen), len(seen) > 4) == ({(1, True), (0, True)}, True)
+    assert rows_left(location) == [0] * 5
+
+
+def test_the_next_prune_finishes_a_deletion_that_was_interrupted(location, in_pauses):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with Log(location, durability="normal") as log:
+        run(counter(60), log, "t")
+        in_pauses.append(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            log.delete("t")
+        in_pauses.clear()
+        assert (log.threads(), rows_left(location)[0]) == ([], 1)
+        assert debug.prune(log, before=datetime.now(UTC)).threads == []
+    assert rows_left(location) == [0] * 5
+
+
+def test_a_writer_outwaits_the_rewrite_of_a_log_of_format_1(db, monkeypatch):
+    monkeypatch.setattr("eventgraph.log.sqlite.upkeep.BRIEF_REWRITE_BYTES_MAX", 0)
+    has_waited, waits, writes = threading.Event(), count(), []
+
+    def give_up_at_the_second_try(tries):
+        if next(waits) == 5:
+            has_waited.set()
+        return tries < 2 or has_waited.is_set()
+
+    def hold_up_the_rewrite(connection):
+        def trace(_cursor, statement, _bindings):
+            if statement.strip() == "VACUUM;":
+                monkeypatch.setattr(locks, "wait_for_lock", give_up_at_the_second_try)
+                writes.append(pool.submit(run, counter(1), other, "new"))
+                writes[0].add_done_callback(lambda _: has_waited.set())
+                has_waited.wait()
+            return True
+
+        connection.exec_trace = trace
+
+    def prune(_state):
+        debug.prune(log, before=datetime.now(UTC))
+
+    monkeypatch.setattr(apsw, "connection_hooks", [hold_up_the_rewrite])
+    with Log(lay_out(db)) as log, Log(db) as other, ThreadPoolExecutor(1) as pool:
+        assert run(chain(prune=prune), log, "live").status == "completed"
+        assert writes[0].result().status == "completed"
+    assert sql(db, "SELECT * FROM needs_vacuum") == []
+
+
+def test_without_marks_a_large_log_of_format_1_is_not_rewritten_under_a_run(db, monkeypatch):
+    monkeypatch.setattr(FileGuard, "is_marked", lambda *_: None)
     monkeypatch.setattr("eventgraph.log.sqlite.upkeep.BRIEF_REWRITE_BYTES_MAX", 0)
 
     def prune(_state):

@@ -348,7 +348,7 @@ def open_writer(path: Path, label: str, durability: Durability) -> Database:
             is_ready = is_complete(connection, label)  # The first read makes the WAL.
             _guard(database, path, label)
         try:
-            database.turn = WriteTurn(path)
+            database.turn = WriteTurn(path, database.guard)
             with database as connection:
                 make_durable(connection, path)
         except OSError as error:

@@ -36,6 +36,9 @@ BUSY_TIMEOUT_S = 60.0
 WAL_BYTES_KEPT = 8 * 2**20
 """A WAL that has grown past this, behind a slow reader, is cut back when it starts over."""
 
+REWRITING = "rewriting"
+"""The mark of a process that rewrites the whole log. Writers wait however long that takes."""
+
 _PAUSE_S = 0.001
 _PIECE_BYTES = 2**20
 
@@ -114,7 +117,7 @@ if sys.platform == "win32":
     class WriteTurn:
         """Locks on Windows belong to a handle, and an open one would keep the WAL from going."""
 
-        def __init__(self, log: Path) -> None: ...
+        def __init__(self, log: Path, guard: FileGuard | None) -> None: ...
         def take(self) -> None: ...
         def give_up(self) -> None: ...
         def close(self) -> None: ...
@@ -125,8 +128,8 @@ else:
     class WriteTurn:
         """An flock on the `-wal` file, which SQLite itself never locks."""
 
-        def __init__(self, log: Path) -> None:
-            self._descriptor = os.open(f"{log}-wal", os.O_RDONLY)
+        def __init__(self, log: Path, guard: FileGuard | None) -> None:
+            self._descriptor, self._guard = os.open(f"{log}-wal", os.O_RDONLY), guard
 
         def take(self) -> None:
             tries = 0
@@ -134,7 +137,7 @@ else:
                 try:
                     return fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    tries += 1
+                    tries = 0 if self._guard and self._guard.is_marked(REWRITING) else tries + 1
                     if not wait_for_lock(tries):
                         raise apsw.BusyError from None
 

@@ -6,7 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import chain, groupby
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from eventgraph.log.sqlite.connections import (
     open_reader,
     transaction,
 )
-from eventgraph.log.sqlite.locks import Owners, empty_wal
+from eventgraph.log.sqlite.locks import REWRITING, Owners, empty_wal
 from eventgraph.log.sqlite.schema import commit_id, complete_schema, has_caches
 from eventgraph.log.store import Block, Mark
 
@@ -101,7 +101,7 @@ class SqliteHousekeeping:
         """A deletion zeroes its rows, so only the index and the WAL still have them."""
         self.drop_index()
         if self._writer.rows("SELECT 1 FROM needs_vacuum"):
-            if self._would_hold_up_a_run():
+            if self._would_fail_a_run():
                 raise StorageError(
                     "A log of release 0.1 must be rewritten once, and this one is too large for "
                     "that while threads run. Let them end."
@@ -112,7 +112,7 @@ class SqliteHousekeeping:
 
     def compact(self) -> bool:
         self.drop_index()
-        self._writer.rows("PRAGMA auto_vacuum = incremental; VACUUM; DELETE FROM needs_vacuum")
+        self._rewrite()
         return self._empty_wal()
 
     def open_index(self) -> "_SearchIndex":
@@ -129,8 +129,18 @@ class SqliteHousekeeping:
         self._try_erasing()
         self._is_erasing = False
 
-    def _would_hold_up_a_run(self) -> bool:
-        if self.size() <= BRIEF_REWRITE_BYTES_MAX:
+    def _rewrite(self) -> None:
+        with self._writer as connection, ExitStack() as stack:
+            if guard := self._writer.guard:
+                stack.callback(guard.mark, REWRITING, held=False)
+                guard.mark(REWRITING)
+            connection.execute("PRAGMA auto_vacuum = incremental; VACUUM; DELETE FROM needs_vacuum")
+
+    def _would_fail_a_run(self) -> bool:
+        """Where there are no marks, writers cannot know of a rewrite, and give up waiting."""
+        guard = self._writer.guard
+        has_marks = guard is not None and guard.is_marked(REWRITING) is not None
+        if has_marks or self.size() <= BRIEF_REWRITE_BYTES_MAX:
             return False
         owners = Owners(self._path)
         return any(owners.is_alive(owner) for (owner,) in self._reader.rows(_RUNNERS))
@@ -140,7 +150,7 @@ class SqliteHousekeeping:
         [(is_incremental, free)] = self._writer.rows(_FREE_PAGES)
         if not is_incremental:  # A rewrite makes it so. Until then, later commits reuse the space.
             if free and self._path and self.size() <= BRIEF_REWRITE_BYTES_MAX:
-                self._writer.rows("PRAGMA auto_vacuum = incremental; VACUUM")
+                self._rewrite()
             return
         for done in range(0, free, _PAGES_PER_TRANSACTION):
             time.sleep(_WRITERS_TURN_S if done else 0)
