@@ -76,6 +76,7 @@ if TYPE_CHECKING:
     from eventgraph.engine.worker import Worker
     from eventgraph.graph.files import load_graph
     from eventgraph.workflows.definition import workflow
+    from eventgraph.workflows.graphs import arun_graph, run_graph
     from eventgraph.workflows.running import (
         asleep,
         idempotency_key,
@@ -95,6 +96,8 @@ else:
         "load_graph": "graph.files",
         "workflow": "workflows.definition",
         "step": "workflows.steps",
+        "run_graph": "workflows.graphs",
+        "arun_graph": "workflows.graphs",
         **dict.fromkeys(
             [
                 "asleep",
@@ -183,6 +186,7 @@ __all__ = [
     "Worker",
     "add",
     "append",
+    "arun_graph",
     "asleep",
     "current_context",
     "idempotency_key",
@@ -193,6 +197,7 @@ __all__ = [
     "overwrite",
     "progress",
     "random",
+    "run_graph",
     "sleep",
     "step",
     "uuid",

@@ -32,6 +32,8 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True):
     interrupt_before: bool = False
     interrupt_after: bool = False
     subgraph: "Topology | None" = None
+    workflow: bool = False
+    """It is a workflow's function, and its graph's only node."""
 
 
 class Topology(Struct, frozen=True):

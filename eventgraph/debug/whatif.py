@@ -20,9 +20,10 @@ from eventgraph.core.rules import Condition, Reroute, route_input, route_step
 from eventgraph.core.state import effect_slot
 from eventgraph.core.status import BROKEN, FINISHED
 from eventgraph.core.topology import END, Topology
-from eventgraph.engine.effects import EffectCall, is_nested
+from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.options import Interceptor, RunOptions
 from eventgraph.engine.results import RunResult
+from eventgraph.engine.slots import is_nested
 from eventgraph.engine.sync import Engine
 from eventgraph.engine.updates import ReroutingUpdate
 from eventgraph.graph.builder import Replace

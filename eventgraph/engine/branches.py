@@ -8,6 +8,7 @@ record whatever the order, and `Turns` gives the results back in the order in wh
 import sys
 import threading
 import time
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -55,15 +56,18 @@ class Occurrences:
         self._taken: dict[str, set[int]] = {}
         self._lowest_new: dict[str, int] = {}
         self._earlier = set(task.effects)
-        self._untaken: dict[str, dict[int, _Recorded]] = {}
-        """The calls of earlier attempts that this one has yet to make, by key and occurrence."""
+        self._untaken: dict[str, dict[int, _Recorded]] = defaultdict(OrderedDict)
+        """The calls of earlier attempts that this one has yet to make, by key and occurrence.
+
+        They are taken from the front, after which a plain dict is slow to find its first item.
+        """
         calls = {s: (e.key, _Recorded(e.arguments, e.after)) for s, e in task.effects.items()}
         for slot, asked in task.questions.items():
             if is_about_effect(slot) and not asked.child and is_held(asked.value):
                 held = asked.value["effect"], _Recorded(asked.value["arguments"], None)
                 calls.setdefault(slot, held)
         for number, slot in sorted((int(slot.partition(":")[0]), slot) for slot in calls):
-            self._untaken.setdefault(calls[slot][0], {})[number] = calls[slot][1]
+            self._untaken[calls[slot][0]][number] = calls[slot][1]
         self._redacted = [key for key in self._untaken if REDACTED in key]
 
     def after(self) -> str | None:

@@ -196,6 +196,10 @@ class LoopWaits:
         except asyncio.CancelledError as error:
             self._put_off = error
 
+    def drop(self) -> None:
+        self._attempt.effects_in_flight.discard(self._ended)
+        call_on(self._ended.get_loop(), partial(resolve, self._ended))
+
     async def end(self) -> None:
         self._attempt.effects_in_flight.discard(self._ended)
         resolve(self._ended)

@@ -16,7 +16,7 @@ from eventgraph.core import events as ev
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.upgrades import repeats
-from eventgraph.core.codec.wire import equivalent
+from eventgraph.core.codec.wire import equivalent, identical
 from eventgraph.core.errors import (
     EventgraphError,
     GraphChanged,
@@ -25,6 +25,7 @@ from eventgraph.core.errors import (
     InvalidArgument,
     InvalidGraph,
     InvalidResume,
+    InvalidValue,
     NodeFailed,
     NothingToRecover,
     PendingInterrupts,
@@ -139,8 +140,7 @@ class Calls:
         journal = self._journals.open(new_thread_id() if thread is None else thread, create=True)
         if journal.status not in FINISHED:
             raise _run_refusal(journal)
-        writes = self._writes(input)
-        self._adopt(journal, renames, writes)
+        writes = self._turn_input(journal, self._writes(input), renames)
         events = input_events(StateReader(self._program), journal.thread.top.channels, writes)
         return self._store(
             journal, [ev.Submitted(self._new_code(journal)), *events], Status.SUBMITTED
@@ -239,6 +239,7 @@ class Calls:
             return self._new_turn(journal, writes, options)
         if options.renames:
             self._adopt(journal, options.renames)
+        self._check_same_workflow(journal)
         if not self._is_same_input(writes, state.input):
             raise InputChanged(
                 f"The last run of thread {thread!r} had another input. Pass the same one, use "
@@ -255,7 +256,21 @@ class Calls:
         resumes = status in PAUSED and not at_breakpoint  # Only a resume passes a breakpoint.
         return self._continue(journal, "resume" if resumes else "recover", options)
 
+    def _check_same_workflow(self, journal: Journal) -> None:
+        """Two workflows may well take the same input. One's result must not pass as the other's."""
+        old, new = journal.thread.top.topology.name, self._program.topology.name
+        if self._program.required_input is not None and old != new:
+            raise GraphChanged(
+                f"Thread {journal.name!r} was run by {old!r}, not by workflow {new!r}. Use another "
+                f"thread or, if it was renamed, pass renames={{{old!r}: {new!r}}}.",
+                thread=journal.name,
+                differences=["the workflow's name"],
+            )
+
     def _is_same_input(self, writes: list[ev.Write], stored: list[ev.Write]) -> bool:
+        if self._program.required_input is not None:  # Without what `_turn_input` added.
+            given_names = {write.channel for write in writes}
+            stored = [w for w in stored if not w.replace or w.channel in given_names]
         recorded = _by_channel(stored)
         if equivalent(_by_channel(writes), recorded):
             return True
@@ -323,10 +338,31 @@ class Calls:
         options: Options,
         reader: StateReader | None = None,
     ) -> Start:
-        self._adopt(journal, options.renames, writes)
+        writes = self._turn_input(journal, writes, options.renames)
         reader = reader or StateReader(self._program)
         events = input_events(reader, journal.thread.top.channels, writes)
         return Start(journal, reader, options, "run", events, code=self._new_code(journal))
+
+    def _turn_input(
+        self, journal: Journal, writes: list[ev.Write], renames: Mapping[str, str] | None
+    ) -> list[ev.Write]:
+        """Adopt the graph for a new turn. A workflow's other channels go back to their defaults."""
+        topology, required = self._program.topology, self._program.required_input
+        if required is None:
+            self._adopt(journal, renames, writes)
+            return writes
+        given = {write.channel for write in writes}
+        if missing := [name for name in required if name not in given]:
+            raise InvalidValue(
+                f"Workflow {topology.name!r} needs {', '.join(map(repr, missing))} in its input, "
+                "which is a dict of its arguments by name. Nothing was stored.",
+                channel=missing[0],
+            )
+        specs = topology.channels.items()
+        resets = [ev.Write(n, spec.initial, replace=True) for n, spec in specs if n not in given]
+        self._adopt(journal, renames, writes + resets)
+        cells = journal.thread.top.channels.cells
+        return writes + [w for w in resets if not identical(cells[w.channel].value, w.value)]
 
     def _continue(
         self, journal: Journal, call: Literal["resume", "recover"], options: Options

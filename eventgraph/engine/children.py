@@ -22,8 +22,8 @@ from eventgraph.core.errors import ThreadBusy
 from eventgraph.core.spending import spending_of
 from eventgraph.core.state import QUESTION, SLEEP, LoggedChild, Question, Waiting
 from eventgraph.core.status import Status
+from eventgraph.engine.budget import TokenBudget
 from eventgraph.engine.context import Context
-from eventgraph.engine.effects import TokenBudget
 from eventgraph.engine.host import halt
 from eventgraph.engine.options import RunControl, RunOptions
 from eventgraph.engine.outcomes import STOPPED, Halt, Halted

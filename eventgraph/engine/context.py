@@ -4,7 +4,7 @@ A context works only through its `TaskHost`, so a node cannot tell the engine fr
 functions after the class are for the layers above the engine, and are not part of the public API.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import datetime, timedelta
 from hashlib import sha256
 from inspect import iscoroutinefunction
@@ -18,11 +18,12 @@ from eventgraph.core.codec.upgrades import repeats
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import InvalidArgument, InvalidGraph, InvalidValue
 from eventgraph.core.events import Drew, EffectKind, Extension, Slept, Usage
-from eventgraph.core.state import SLEEP, effect_slot
+from eventgraph.core.state import SLEEP
 from eventgraph.engine.branches import current_branch
-from eventgraph.engine.effects import EffectCall, Slots
+from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.host import TaskHost, ask, encode, flight_of, halt
 from eventgraph.engine.outcomes import ASLEEP, Halt
+from eventgraph.engine.slots import Slots
 from eventgraph.log.views import deadline_after, now_us, to_time
 
 T = TypeVar("T")
@@ -31,6 +32,9 @@ D = TypeVar("D")
 
 class Context:
     """Given to a node that takes a second argument. It serves one attempt."""
+
+    state: Mapping[str, Any]
+    """In a tool, the state of its graph. A node has that as its first argument."""
 
     def __init__(
         self, host: TaskHost, thread: str, step: int, attempt: int, context: Any, trunk: int = 0
@@ -43,8 +47,6 @@ class Context:
         """Counts from 1, anew in each `resume` or `recover`."""
         self.context: Any = context
         self._host, self._slots = host, Slots(host, trunk or current_branch())
-        self._key_owners: dict[str, str] = {}
-        """See `key_for`."""
 
     @property
     def cancelled(self) -> bool:
@@ -217,7 +219,7 @@ class Context:
         It is the same across retries and recovery. A fork, an import and a backup each have their
         own, unless the effect had begun before they were made.
         """
-        return self._slots.idempotency_key(self._host, key)
+        return self._slots.idempotency_key(key)
 
     def record(self, namespace: str, data: Any) -> None:
         """Append an extension event, which is stored with the next commit and changes no state."""
@@ -283,12 +285,9 @@ def check_not_cut_off(ctx: Context) -> None:
         flight = flight.outer
 
 
-def key_for(ctx: Context, name: str, full_name: str) -> str:
-    """The key of a function's effects: its `name`, unless the task calls a namesake first."""
-    is_on_record = effect_slot(ctx._slots.prefix() + full_name, 0) in ctx._host.folded.effects
-    if is_on_record or ctx._key_owners.setdefault(name, full_name) != full_name:
-        return full_name
-    return name
+def slots_of(ctx: Context) -> Slots:
+    """The names that a node's attempt has given to what it logs."""
+    return ctx._slots
 
 
 def effect_call(

@@ -17,15 +17,15 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from functools import wraps
 from types import FrameType
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.engine.context import Context, check_not_cut_off
 from eventgraph.engine.outcomes import Halt
 
-_THREAD_STARTS = frozenset({"_thread.start_new_thread", "_thread.start_joinable_thread"})
 _POOL_MODULES = frozenset({"concurrent.futures.thread", "multiprocessing.pool"})
 
 _current: ContextVar["CurrentTask | None"] = ContextVar("task", default=None)
@@ -36,7 +36,8 @@ _is_carried: ContextVar[bool] = ContextVar("is_carried", default=False)
 """True in the context that imported this module, and in its copies. A new OS thread has none."""
 _is_carried.set(not getattr(sys.flags, "thread_inherit_context", False))
 
-_started_by_tasks: WeakSet[threading.Thread] = WeakSet()
+_started_by_tasks: WeakValueDictionary[int, threading.Thread] = WeakValueDictionary()
+"""By `id`, as a subclass of `Thread` need not be hashable."""
 _watching = threading.Lock()
 """Acquired for good by the first call of `watch_threads`."""
 
@@ -93,20 +94,24 @@ def current_context() -> Context | None:
 
 
 def watch_threads() -> None:
-    """From now on, note the OS threads that tasks start. Python keeps no thread's parent."""
-    if _watching.acquire(blocking=False):
-        sys.addaudithook(_note_thread_start)
-        if _running:  # It is too late to know of these.
-            _started_by_tasks.update(threading.enumerate())
+    """From now on, note the OS threads that tasks start.
 
+    Python keeps no thread's parent, and before 3.12 has no audit event for a start. So this wraps
+    `Thread.start`, and only in a program that has steps or looks for its task.
+    """
+    if not _watching.acquire(blocking=False):
+        return
+    plain_start = threading.Thread.start
 
-def _note_thread_start(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _THREAD_STARTS:
-        thread = getattr(arguments[0], "__self__", None)
-        if isinstance(thread, threading.Thread) and (
-            _current.get() or (_running and _may_have_lost_task())
-        ):
-            _started_by_tasks.add(thread)
+    @wraps(plain_start)
+    def start(self: threading.Thread) -> None:
+        if _current.get() or (_running and _may_have_lost_task()):
+            _started_by_tasks[id(self)] = self
+        plain_start(self)
+
+    threading.Thread.start = start  # type: ignore[method-assign]
+    if _running:  # It is too late to know of these.
+        _started_by_tasks.update({id(thread): thread for thread in threading.enumerate()})
 
 
 def _may_have_lost_task() -> bool:
@@ -120,4 +125,4 @@ def _may_have_lost_task() -> bool:
         if frame.f_globals.get("__name__") in _POOL_MODULES:
             return True
         frame = frame.f_back
-    return thread in _started_by_tasks
+    return id(thread) in _started_by_tasks

@@ -18,8 +18,6 @@ from functools import partial
 from inspect import iscoroutine
 from typing import Any, NoReturn
 
-from msgspec import Struct
-
 from eventgraph.core import events as ev
 from eventgraph.core.channels import resolve
 from eventgraph.core.codec.declared import shape_of
@@ -38,9 +36,7 @@ from eventgraph.core.errors import EffectChanged, EventgraphError, InDoubt, Inva
 from eventgraph.core.events import Usage
 from eventgraph.core.state import (
     PAUSED,
-    QUESTION,
     RETRY,
-    SLEEP,
     Effect,
     Task,
     Thread,
@@ -48,7 +44,7 @@ from eventgraph.core.state import (
     is_held,
 )
 from eventgraph.core.status import Status
-from eventgraph.engine.branches import NEVER, Occurrences, Turns, current_branch
+from eventgraph.engine.branches import Turns
 from eventgraph.engine.failures import outage_behind, rebuilt_error, whole_fault
 from eventgraph.engine.host import (
     EffectWaits,
@@ -64,92 +60,9 @@ from eventgraph.engine.host import (
 )
 from eventgraph.engine.outcomes import STOPPED, Errored, Halt, Halted, fault_of, raised, refused
 from eventgraph.engine.policy import ForkPolicy, PlannedCall, Treatment
+from eventgraph.engine.slots import Slots, is_nested, token_for
 from eventgraph.engine.values import Borrowing, borrowable_lists
-from eventgraph.log.forks import BranchTrail, LoggedCall, digest_of, idempotency_token, own_key
-
-
-class Slots:
-    """Names one attempt's effects, questions and sleeps, by the order in which it reaches them.
-
-    What an effect's function asks or does is numbered apart, under a prefix like "pay#0/". An
-    attempt that recalls the effect skips its function, and must give the rest the same names.
-    """
-
-    def __init__(self, host: TaskHost, trunk: int) -> None:
-        self._host = host
-        self._waits: dict[str, int] = {}
-        self._occurrences: Occurrences | None = None
-        self._asked: set[str] = set()
-        self._trunk = trunk
-        self._turns: dict[object, Turns] = {}
-        self._spans: dict[str, dict[str, tuple[int, int]]] = {}
-        """When the recorded effects began and ended, by their prefix and slot."""
-        self.has_branches = self.gave_keys = False
-        self.reached: set[str] = set()
-        """The slots of the effects that the attempt has called."""
-        self.met_failure = False
-        """Whether one of those effects had a recorded failure."""
-
-    @property
-    def occurrences(self) -> Occurrences:
-        """Use it within `recording`."""
-        if self._occurrences is None:
-            self._occurrences = Occurrences(self._host.folded, self._trunk)
-            for slot, effect in self._host.folded.effects.items():
-                self.has_branches |= effect.after is not None
-                span = (effect.began, effect.ended) if effect.ended else (0, NEVER)
-                if effect.ended or effect.in_flight:
-                    prefix = effect.key.removesuffix(own_key(effect.key))
-                    self._spans.setdefault(prefix, {})[slot] = span
-        return self._occurrences
-
-    def turns(self) -> Turns:
-        """The order of the effects that earlier attempts made at the caller's depth."""
-        prefix = self.prefix()
-        return self.turns_of(prefix, lambda: self._spans.get(prefix, {}))
-
-    def turns_of(self, group: object, spans: Callable[[], dict[Any, tuple[int, int]]]) -> Turns:
-        if group not in self._turns:
-            host = self._host
-            self._turns[group] = Turns(spans(), lambda: bool(host.halted) or host.is_cancelled)
-        return self._turns[group]
-
-    def enclosing(self) -> "EffectCall | None":
-        """The effect of this attempt whose function is the caller, if there is one."""
-        flight = current_flight.get()
-        return flight.call if flight and flight.call._slots is self else None
-
-    def prefix(self) -> str:
-        outer = self.enclosing()
-        return f"{outer.key}#{outer.occurrence}/" if outer else ""
-
-    def take_wait(self, sign: str) -> str:
-        """The slot of the next question, sleep or drawn value, which begins with `sign`."""
-        prefix = sign + self.prefix()
-        self._waits[prefix] = (number := self._waits.get(prefix, 0)) + 1
-        return f"{prefix}{number}"
-
-    def take_question(self, question: Wire, value: Any) -> str:
-        """The slot of a question. In a branch, that is where it was asked before, if it was."""
-        prefix, questions = QUESTION + self.prefix(), self._host.folded.questions
-        slot = None
-        if questions and current_branch() != self._trunk:
-            ours = (s for s in questions if s.removeprefix(prefix).isdigit())
-            same = (s for s in ours if is_same(questions[s].value, question, value))
-            slot = next((s for s in same if s not in self._asked), None)
-        while slot is None or slot in self._asked:
-            slot = self.take_wait(QUESTION)
-        self._asked.add(slot)
-        return slot
-
-    def idempotency_key(self, host: TaskHost, key: str) -> str:
-        outer, self.gave_keys = self.enclosing(), True
-        with host.recording(new_work=False):
-            if outer and outer._name == key:
-                slot = outer.slot
-            else:
-                slot = self.occurrences.next_slot(self.prefix() + key)
-            return _idempotency_token(host.thread, host.folded, slot)
+from eventgraph.log.forks import BranchTrail, LoggedCall, digest_of, first_try, key_of_try, own_key
 
 
 class EffectCall:
@@ -190,12 +103,18 @@ class EffectCall:
         """`{"args": [...], "kwargs": {...}}`, as stored data."""
         self.has_result = False
         self.result: Any = None
-        self._name, self._shape = key, shape_of(returns)
+        self.name = key
+        """The key as its caller wrote it."""
+        self._shape = returns if isinstance(returns, Shape) else shape_of(returns)
         self._peers: Turns | None = None
         self._reported: tuple[Usage, ...] = ()
         self._is_reused = self._is_allowed = self._is_answer = False
         self._failure: ev.Fault | None = None
         """A recorded failure, which is raised in place of a call of the function."""
+        self._first_try: EffectCall | None = None
+        self._waits: EffectWaits | None = None
+        self._is_dropped = False
+        """The effect around it was cut off, so its own end is not logged."""
         self._after: str | None = None
         self._turns: Turns | None = None
         self._source_turn: tuple[Turns, LoggedCall] | None = None
@@ -262,6 +181,33 @@ class EffectCall:
         with self._host.recording(new_work=True):
             self._settle(task, task.effects[self.slot])
 
+    # What a layer that gives effects retries and time-outs may use.
+
+    def continue_from(self, first: "EffectCall", number: int) -> None:
+        """Be try `number` of a call that has failed. All its tries have one idempotency key."""
+        self.key, self._first_try = key_of_try(first.key, number), first
+
+    def cut_off(self) -> None:
+        """From its function: give up on code that has timed out, and that may go on running.
+
+        It can log nothing more. If it was in an unrepeatable effect, that is in doubt.
+        """
+        host, flights = self._host, self._slots.flights
+        with host.recording(new_work=False):
+            flights[self.slot].is_cut_off = True
+            inner = [flights.pop(slot) for slot in list(flights) if is_nested(slot, [self.slot])]
+            for flight in inner:
+                flight.land()
+                flight.call._drop()
+        for flight in reversed(inner) if self.repeatable else ():
+            if not flight.call.repeatable:
+                flight.call.ask_what_happened()
+
+    def _drop(self) -> None:
+        self._is_dropped = True
+        if self._waits:
+            self._waits.drop()
+
     # The sequence, and the two ways to wait within it.
 
     def perform(self) -> Any:
@@ -293,7 +239,8 @@ class EffectCall:
     async def aperform(self) -> Any:
         """`perform`, for a caller on an event loop."""
         try:
-            await self._aperform(self._host.effect_waits())
+            self._waits = self._host.effect_waits()
+            await self._aperform(self._waits)
         except Exception:
             await self._await_turn()
             raise
@@ -363,8 +310,7 @@ class EffectCall:
         with ExitStack() as interceptors:
             for intercept in self._host.interceptors:
                 interceptors.enter_context(intercept(self))
-            self._start()
-            token = current_flight.set(flight := Flight(self._host, self))
+            token = current_flight.set(flight := self._start())
             try:
                 yield
                 if flight.is_unwound:  # The function has swallowed it.
@@ -375,8 +321,7 @@ class EffectCall:
             else:
                 self._complete(settled=self._is_answer)
             finally:
-                flight.has_landed = True
-                self._host.end_effect()
+                flight.land()
                 with suppress(ValueError):  # A coroutine that is collected ends in another context.
                     current_flight.reset(token)
 
@@ -392,14 +337,33 @@ class EffectCall:
                 self._check_same_fallback(task)
             if self.has_result or self._failure:
                 return True
-            if task.questions or host.policy:
+            if done := self._done_in_earlier_try(task):
+                self.reuse_result(done)
+            elif task.questions or host.policy:
                 self._follow_policy(task)
             return False
+
+    def _done_in_earlier_try(self, task: Task) -> ev.EffectCompleted | None:
+        """A retry of an effect's function must not repeat the unrepeatable effects inside it."""
+        prefix = self._slots.prefix()
+        if self.repeatable or first_try(prefix) == prefix:
+            return None
+        results: dict[str, list[ev.EffectCompleted]] = {}  # By the try in which each call was made.
+        key = first_try(self.key)
+        for each in task.effects.values():
+            if each.completed and first_try(each.key) == key and self.repeats(each.arguments):
+                within = each.key.removesuffix(own_key(each.key))
+                results.setdefault(within, []).append(each.completed)
+        made = len(results.get(prefix, ()))
+        return next((those[made] for those in results.values() if len(those) > made), None)
 
     def _take_slot(self) -> None:
         slots, occurrences = self._slots, self._slots.occurrences
         self.key, self._after = occurrences.stored_key(self.key), occurrences.after()
-        self.occurrence = occurrences.take(self.key, self._after, self._is_recorded_as)
+        if self._first_try:
+            self.occurrence = self._first_try.occurrence
+        else:
+            self.occurrence = occurrences.take(self.key, self._after, self._is_recorded_as)
         self.slot = effect_slot(self.key, self.occurrence)
         slots.reached.add(self.slot)
         if slots.has_branches or self._after is not None:
@@ -418,7 +382,7 @@ class EffectCall:
         thread, task = self._host.thread, self._host.folded
         expected = self._slots.occurrences.expected(self.key, self._after)
         taken, own = (
-            _idempotency_token(thread, task, effect_slot(self.key, number))
+            token_for(thread, task, effect_slot(self.key, number))
             for number in (expected, occurrence)
         )
         if digest_of("", self.arguments, taken) != digest_of("", arguments, own):
@@ -431,7 +395,7 @@ class EffectCall:
         self._args, self._kwargs, self._stored, self.arguments = args, kwargs, stored, arguments
         return True
 
-    def _start(self) -> None:
+    def _start(self) -> Flight:
         host = self._host
         with host.recording(new_work=True):
             if not host.begin_effect(is_nested=self._slots.enclosing() is not None):
@@ -450,6 +414,8 @@ class EffectCall:
             except BaseException:
                 host.end_effect()
                 raise
+            self._slots.flights[self.slot] = flight = Flight(host, self)
+            return flight
 
     def _end_with(self, error: BaseException, flight: Flight) -> None:
         """Log how the function ended. A cancellation or an exit leaves the effect in doubt."""
@@ -492,6 +458,8 @@ class EffectCall:
                 key=self.key,
             )
             self._raise_for_good(error)
+        elif earlier.completed:
+            self._slots.warn_of_unused(self.key, "it is now called with other arguments")
 
     def _check_same_fallback(self, task: Task) -> None:
         """A rebuilt error can lack what the node chose by. It must not act on a second branch."""
@@ -509,6 +477,7 @@ class EffectCall:
                     key=skipped.key,
                 )
                 self._raise_for_good(error)
+        self._slots.met_failure = False  # It has reached them all, so later calls need no check.
 
     def _recall_failure(self, earlier: Effect) -> None:
         """The node chose a branch by this failure, so it gets the failure again."""
@@ -546,7 +515,7 @@ class EffectCall:
 
     def _decide(self, task: Task, policy: ForkPolicy) -> None:
         has_asked = any(is_nested(slot, [self.slot]) for slot in task.questions)
-        token = _idempotency_token(self._host.thread, task, self.slot)
+        token = token_for(self._host.thread, task, self.slot)
         # An effect that is repeatable only by its idempotency key would act under the fork's key.
         is_safe = self.repeatable and not (
             policy.is_experiment and token.encode() in to_json(self.arguments)
@@ -669,8 +638,11 @@ class EffectCall:
         self._raise_for_good(refusal_of(self._host, mismatch, subject))
 
     def _record(self, event_type: type[ev.EffectEvent], /, **fields: Any) -> None:
+        if self._is_dropped:
+            raise Halt
         event = event_type(*self.task, key=self.key, occurrence=self.occurrence, **fields)
         self._host.record(event)
+        self._slots.flights.pop(self.slot, None)
         if self._peers and event_type is not ev.EffectStarted and self._peers.join_last(self.slot):
             self._turns = self._peers
 
@@ -704,17 +676,6 @@ def enclosing_host() -> TaskHost | None:
     return flight.host if flight else None
 
 
-def is_nested(slot: str, effects: Collection[str]) -> bool:
-    """Whether an effect's or a question's slot lies inside one of these effects' slots."""
-    name = slot[1:] if slot.startswith((QUESTION, SLEEP)) else slot.partition(":")[2]
-    outers = (outer.partition(":") for outer in effects)
-    return any(name.startswith(f"{key}#{occurrence}/") for occurrence, _, key in outers)
-
-
-def _idempotency_token(thread: Thread, task: Task, slot: str) -> str:
-    return idempotency_token((task.effects.get(slot) or thread).seed, task.position, slot)
-
-
 def discard_events(
     thread: Thread, scope: int, key: ev.TaskKey, fresh: Collection[str]
 ) -> Iterator[ev.EffectsDiscarded]:
@@ -722,30 +683,10 @@ def discard_events(
     task = thread.frames[scope].task(*key)
     if task is None or task.result or task.parked:
         return
-    ended = [e for e in task.effects.values() if (e.completed or e.failure) and e.key in fresh]
+    named = (e for e in task.effects.values() if e.key in fresh or first_try(e.key) in fresh)
+    ended = [effect for effect in named if effect.completed or effect.failure]
     if keys := sorted({effect.key for effect in ended}):
         yield ev.EffectsDiscarded(*key, scope, keys=keys, failures=any(e.failure for e in ended))
     if task.inner is not None:
         for inner, _ in thread.frames[task.inner].in_order():
             yield from discard_events(thread, task.inner, inner, fresh)
-
-
-class TokenBudget(Struct, frozen=True):
-    """An interceptor that pauses before an effect which spends tokens, once this many are used."""
-
-    tokens: int
-    payer: Thread | None = None
-    """The thread whose usage counts, if that is one above the thread that spends."""
-
-    @contextmanager
-    def __call__(self, call: EffectCall) -> Iterator[None]:
-        if call.spends_tokens:
-            spent = (self.payer or call).usage.total_tokens
-            if spent is None:
-                raise InvalidArgument(
-                    "The token budget cannot be kept, because the model's server did not report "
-                    "its usage. Recover the thread with `token_budget=None`."
-                )
-            if spent >= self.tokens:
-                call.pause(Status.BUDGET_EXHAUSTED)
-        yield

@@ -16,6 +16,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
+from threading import Lock
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from msgspec import UNSET
@@ -55,6 +56,9 @@ class EffectWaits(Protocol):
 
     async def uninterrupted(self, wait: Awaitable[None]) -> None:
         """Wait, and put a cancellation off, which would leave a result that is at hand in doubt."""
+
+    def drop(self) -> None:
+        """Let the attempt end without this effect. From any OS thread."""
 
     async def end(self) -> None:
         """Flush, now that the effect is over, and raise a cancellation that `call` put off."""
@@ -143,6 +147,13 @@ class Flight:
 
     def __init__(self, host: TaskHost, call: Any) -> None:
         self.host, self.call, self.outer = host, call, flight_of(host)
+        self._once = Lock()
+
+    def land(self) -> None:
+        """Stop counting the effect as in flight. A second call does nothing."""
+        if self._once.acquire(blocking=False):
+            self.has_landed = True
+            self.host.end_effect()
 
 
 current_flight: ContextVar[Flight | None] = ContextVar("effect", default=None)

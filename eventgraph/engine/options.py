@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.core.limits import check_count
-from eventgraph.engine.effects import EffectCall, TokenBudget
+from eventgraph.engine.budget import TokenBudget
+from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.results import UsageAccumulator
 
 if TYPE_CHECKING:

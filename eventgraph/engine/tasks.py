@@ -26,7 +26,7 @@ from eventgraph.core.errors import (
 from eventgraph.core.state import Frame, Question, Task
 from eventgraph.core.status import BROKEN
 from eventgraph.engine.branches import current_branch
-from eventgraph.engine.context import Context, RemoteContext, remote_refusal
+from eventgraph.engine.context import Context, RemoteContext, remote_refusal, slots_of
 from eventgraph.engine.current import CurrentTask
 from eventgraph.engine.effects import discard_events
 from eventgraph.engine.failures import uncaught_failures
@@ -357,7 +357,7 @@ class Attempt:
             if type(returned) is not dict and isawaitable(returned):
                 self.is_inline, self._awaited_as = False, current
                 return self.run.driver.spawn(self, returned)
-            outcome = self._returned(returned)
+            outcome = self._returned(returned, current)
         except BaseException as error:
             outcome = self.outcome_of(error)
         while self._effects_running and self.lets_effects_finish():  # On the node's own threads.
@@ -377,7 +377,7 @@ class Attempt:
         try:
             try:
                 pending = self._invoke(current) if awaitable is None else awaitable
-                outcome = self._returned(await pending)
+                outcome = self._returned(await pending, current)
             except (GeneratorExit, passing):
                 raise
             except BaseException as error:
@@ -447,8 +447,11 @@ class Attempt:
             raise returned.rebuilt()
         return returned
 
-    def _returned(self, returned: Any) -> Outcome:
+    def _returned(self, returned: Any, current: CurrentTask) -> Outcome:
         task = self.task
+        if task.folded.effects and not (self.halted or self.is_cancelled or self.function.remote):
+            with self.run.journal.lock:
+                slots_of(current.context()).warn_of_unreached()
         try:
             return self.halted or result_of(
                 task.program, task.node, task.send is not None, returned, task.received, self._state

@@ -408,7 +408,7 @@ def _by_graph(engines: tuple[Engine, ...]) -> dict[str, Engine]:
     if count > 1:
         raise InvalidArgument(
             f"{count} of the graphs are named {name!r}, and a worker finds a thread's graph by "
-            "its name. Give each its own, with Graph(..., name=...)."
+            "its name. Give each its own, with Graph(..., name=...) or @workflow(name=...)."
         )
     return {engine.graph.name: engine for engine in engines}
 

@@ -5,6 +5,7 @@ The last part of this module is for the layers that make graphs for their users,
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
@@ -346,6 +347,15 @@ class DeclaredNode:
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)
+
+
+class WorkflowSchema(Mapping[str, Channel]):
+    """The channels of a workflow. Each turn is a new call, which inherits none of their values."""
+
+    @property
+    @abstractmethod
+    def required(self) -> tuple[str, ...]:
+        """Those that each input must have."""
 
 
 def declared_nodes(graph: Graph, *hosts: str) -> Iterator[tuple[tuple[str, ...], DeclaredNode]]:

@@ -98,7 +98,7 @@ class _Facts:
                 yield from value._edges
                 yield from ((each.source, each.route) for each in value._conditions)
             case FunctionType():
-                yield from self._function_parts(value)
+                yield from self._function_parts(_behind_step(value))
             case MethodType():
                 yield from (value.__func__, *_texts_of(value.__self__))
             case partial():
@@ -125,6 +125,7 @@ class _Facts:
             yield from _code_facts(code)
             for name in _names_in(code):
                 if isinstance(called := module.get(name), FunctionType):
+                    called = _behind_step(called)
                     yield called if called.__globals__ is module else called.__qualname__
         held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for cell in function.__closure__ or ():
@@ -134,6 +135,13 @@ class _Facts:
             yield from (value for value in held if not isinstance(value, int | float))
         else:
             yield from map(_as_setting, held)
+
+
+def _behind_step(function: FunctionType) -> FunctionType:
+    """The user's function, if this is a wrapper that this package has put around it."""
+    inner = getattr(function, "__wrapped__", None)
+    is_ours = str(function.__globals__.get("__name__")).startswith("eventgraph.")
+    return inner if is_ours and isinstance(inner, FunctionType) else function
 
 
 def _changes_data(code: CodeType) -> bool:

@@ -16,7 +16,7 @@ from eventgraph.core.errors import InvalidGraph, LimitExceeded, suggest
 from eventgraph.core.limits import Limits
 from eventgraph.core.rules import check_signal
 from eventgraph.core.topology import END, START, NodeSpec, Topology
-from eventgraph.graph.builder import Condition, Graph, Node, OnAbandon, Retry, Route
+from eventgraph.graph.builder import Condition, Graph, Node, OnAbandon, Retry, Route, WorkflowSchema
 from eventgraph.graph.schema import ChannelPlan, can_take, plan_channels, signature_of
 
 
@@ -60,6 +60,8 @@ class Program(Struct, frozen=True):
     limits: Limits
     updates_reach_subgraphs: bool
     """False for a topology file, whose format says that they do not."""
+    required_input: tuple[str, ...] | None
+    """A workflow's parameters that have no default. None for any other graph."""
 
 
 def compile_graph(graph: Graph, hosts: tuple[Graph, ...] = ()) -> Program:
@@ -91,10 +93,11 @@ def compile_graph(graph: Graph, hosts: tuple[Graph, ...] = ()) -> Program:
     conditions: dict[str, ConditionPlan] = {}
     for condition in graph._conditions:
         conditions[condition.source] = _condition(condition, nodes, conditions)
+    required = graph._schema.required if isinstance(graph._schema, WorkflowSchema) else None
     topology = Topology(
         graph.name,
         {name: plan.spec for name, plan in channels.items()},
-        {node.name: _spec(node, nodes) for node in graph._nodes},
+        {node.name: _spec(node, nodes, is_workflow=required is not None) for node in graph._nodes},
         _edges(graph._edges, nodes),
         {
             source: {str(label): targets for label, targets in (plan.routes or {}).items()}
@@ -113,6 +116,7 @@ def compile_graph(graph: Graph, hosts: tuple[Graph, ...] = ()) -> Program:
         graph._on_abandon,
         limits,
         not graph._is_from_file,
+        required,
     )
 
 
@@ -224,7 +228,7 @@ def _known(name: Any, nodes: Collection[str], sentinel: str, where: str) -> str:
     raise InvalidGraph(f"{where} names the unknown node {name!r}. {hint}", node=name)
 
 
-def _spec(node: Node, nodes: Mapping[str, NodePlan]) -> NodeSpec:
+def _spec(node: Node, nodes: Mapping[str, NodePlan], *, is_workflow: bool) -> NodeSpec:
     sources = [node.wait_for] if isinstance(node.wait_for, str) else node.wait_for or ()
     where = f"The wait_for of node {node.name!r}"
     body = nodes[node.name].body
@@ -234,6 +238,7 @@ def _spec(node: Node, nodes: Mapping[str, NodePlan]) -> NodeSpec:
         bool(node.interrupt_before),
         bool(node.interrupt_after),
         body.program.topology if isinstance(body, Subgraph) else None,
+        is_workflow,
     )
 
 

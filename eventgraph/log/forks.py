@@ -46,11 +46,22 @@ An export holds no events of the source past that point. It holds `[[key, count]
 
 _TOKENS = UUID("6f1d7c52-0c1b-4b7e-9a55-2f0e6b1d8a43")
 _ENCLOSING = re.compile(r"#\d+/")
+_TRY = re.compile(r"~try\d+")
 
 
 def own_key(key: str) -> str:
     """The key as its caller wrote it, without the effects that enclose it."""
     return _ENCLOSING.split(key)[-1]
+
+
+def key_of_try(key: str, number: int) -> str:
+    """The key under which a step logs its second or a later try."""
+    return f"{key}~try{number}"
+
+
+def first_try(key: str) -> str:
+    """A key or a slot as it was in the first try, also of the effects that enclose it."""
+    return _TRY.sub("", key) if "~" in key else key
 
 
 def stub_of(key: str, result: Any, task: int | None = None, occurrence: int = 0) -> ev.Stub:
@@ -121,7 +132,7 @@ class TaskPaths:
 
 
 def idempotency_token(seed: str, task_position: int, slot: str) -> str:
-    return str(uuid5(_TOKENS, f"{seed} {task_position} {slot}"))
+    return str(uuid5(_TOKENS, f"{seed} {task_position} {first_try(slot)}"))
 
 
 def digest_of(key: str, arguments: Wire, token: str = "") -> bytes:

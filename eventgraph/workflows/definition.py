@@ -1,8 +1,9 @@
 """`@workflow`: a function as a graph of one node, whose channels are its parameters and result."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cached_property, update_wrapper
-from inspect import Parameter, iscoroutinefunction
+from inspect import Parameter, unwrap
+from pathlib import Path
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
@@ -14,9 +15,9 @@ from eventgraph.core.errors import InvalidGraph
 from eventgraph.core.limits import Limits
 from eventgraph.core.topology import START
 from eventgraph.engine.context import Context, host_of
-from eventgraph.graph.builder import Channel, Graph, Retry, overwrite, set_origin
+from eventgraph.graph.builder import Channel, Graph, Retry, WorkflowSchema, overwrite, set_origin
 from eventgraph.workflows.signatures import Declaration
-from eventgraph.workflows.steps import check_function
+from eventgraph.workflows.steps import check_function, is_async
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -43,9 +44,10 @@ class Workflow(Graph, Generic[P, R]):
         self._channels = _WorkflowChannels(self._declaration)
         super().__init__(self._channels, name=own_name if name is None else name, limits=limits)
         update_wrapper(self, function, updated=())
-        if name is None:  # Many a module has a `main`, so its code tells it from the others.
-            set_origin(self, own_name, function)
-        node = self._arun if iscoroutinefunction(function) else self._run
+        if name is None:  # Many a module has a `main`, so its file and code identify it.
+            code = getattr(unwrap(function), "__code__", None)
+            set_origin(self, own_name, Path(code.co_filename).name if code else "", function)
+        node = self._arun if is_async(function) else self._run
         self.add_node(self.name, node, retry=retry, timeout=timeout)
         self.add_edge(START, self.name)
 
@@ -75,11 +77,6 @@ class Workflow(Graph, Generic[P, R]):
     def __repr__(self) -> str:
         return f"<Workflow {self.name!r}>"
 
-    @property
-    def required_input(self) -> frozenset[str]:
-        parameters = self._channels.parameters
-        return frozenset(name for name, p in parameters.items() if p.default is Parameter.empty)
-
     def _run(self, _state: object, ctx: Context) -> dict[str, Any]:
         return {RESULT: self._call_in(ctx)}
 
@@ -102,7 +99,7 @@ class Workflow(Graph, Generic[P, R]):
         return self._declaration.function(*args, **kwargs)
 
 
-class _WorkflowChannels(Mapping[str, Channel]):
+class _WorkflowChannels(WorkflowSchema):
     """A workflow's schema. It is worked out when an engine reads it, and its hints all exist."""
 
     def __init__(self, declaration: Declaration) -> None:
@@ -120,6 +117,10 @@ class _WorkflowChannels(Mapping[str, Channel]):
         return {
             n: p for n, p in parameters.items() if declaration.hint(p.annotation) is not Context
         }
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        return tuple(name for name, p in self.parameters.items() if p.default is Parameter.empty)
 
     def keeps_own_default(self, name: str) -> bool:
         """Whether its default cannot be stored, as a client cannot, so that None stands for it."""

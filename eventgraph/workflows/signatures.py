@@ -9,8 +9,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any, get_type_hints
 
 from eventgraph.core.codec.untyped import SHOWN
-from eventgraph.core.codec.wire import Mismatch
-from eventgraph.core.errors import LimitExceeded
+from eventgraph.core.codec.wire import Mismatch, TooDeep, TooLarge
 from eventgraph.core.limits import Limits, check_value
 from eventgraph.graph.schema import signature_of
 
@@ -111,12 +110,13 @@ class LoggedArguments:
         return [self._logged(item, outer) for item in value]
 
     def _is_data(self, value: Any) -> bool:
-        """Data that is past a limit counts, so that the effect refuses it."""
+        """Data that is past a limit counts, so that the effect refuses it. Not a cyclic object."""
         try:
             check_value(value, self._limits)
         except Mismatch as mismatch:
-            is_container = type(value) in (list, tuple, dict)
-            return is_container and isinstance(mismatch.error(""), LimitExceeded)
+            return isinstance(mismatch, TooLarge) or (
+                isinstance(mismatch, TooDeep) and type(value) in (list, tuple, dict)
+            )
         with suppress(Mismatch):
             SHOWN.encode(value)
             return True

@@ -1,7 +1,7 @@
 """`@step`: a function whose calls are effects of the task that makes them.
 
 A call is one plain effect, with the function's name as its key and its arguments by name. Each
-further try under a `Retry` is the next occurrence of that key, so the log counts the tries.
+further try under a `Retry` is an effect of its own, such as "pay~try2", so the log counts them.
 """
 
 import sys
@@ -17,7 +17,7 @@ from typing import Any, TypeVar, overload
 
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.errors import InDoubt, InvalidArgument, suggest
-from eventgraph.engine.context import Context, effect_call, host_of, key_for
+from eventgraph.engine.context import Context, effect_call, host_of, slots_of
 from eventgraph.engine.current import current_context, watch_threads
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.pool import Ended, start_thread
@@ -111,7 +111,9 @@ class _StepPlan:
     omit: frozenset[str]
 
     def __post_init__(self) -> None:
-        self.full_name = f"{_module_of(self.declaration.function)}.{self.name}"
+        function = self.declaration.function
+        path = getattr(function, "__qualname__", self.name).replace("<locals>.", "")
+        self.full_name = f"{_module_of(function)}.{path}"
         if problem := self._problem():
             raise InvalidArgument(f"Step {_name_of(self.declaration.function)} has {problem}")
 
@@ -162,7 +164,7 @@ class _StepCall:
         self._plan, self._ctx, self._host = plan, ctx, host_of(ctx)
         limits = self._host.reader.program.limits
         self._arguments = LoggedArguments(plan.declaration, args, kwargs, plan.omit, limits)
-        self._key = key_for(ctx, plan.name, plan.full_name)
+        self._key = slots_of(ctx).key_for(plan.name, plan.full_name)
         self._tries: list[EffectCall] = []
         self._has_run = False
         """Whether the latest try called the function, and did not take its end from a log."""
@@ -195,6 +197,8 @@ class _StepCall:
         call = effect_call(
             self._ctx, "plain", self._key, function, logged, plan.repeatable, returns
         )
+        if self._tries:
+            call.continue_from(self._tries[0], len(self._tries) + 1)
         self._tries.append(call)
         self._has_run = False
         return call
@@ -248,6 +252,7 @@ class _StepCall:
 
     def _time_out(self) -> Exception:
         plan = self._plan
+        self._tries[-1].cut_off()
         message = f"Step {plan.name!r} timed out after {plan.timeout:g} s."
         return TimeoutError(message) if plan.repeatable else InDoubt(message)
 

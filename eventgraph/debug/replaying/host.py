@@ -40,12 +40,13 @@ from eventgraph.debug.replaying.reports import Differs, Kind, failing, mismatch,
 from eventgraph.engine.branches import NEVER
 from eventgraph.engine.context import Context, RemoteContext
 from eventgraph.engine.current import CurrentTask
-from eventgraph.engine.effects import EffectCall, is_nested
+from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.failures import rebuilt_error
 from eventgraph.engine.host import halt, may_work
 from eventgraph.engine.outcomes import STOPPED, Errored, Halted, Outcome, refused
 from eventgraph.engine.policy import ForkPolicy, Treatment, default_treatment
 from eventgraph.engine.pool import Ended, unwrap
+from eventgraph.engine.slots import is_nested
 from eventgraph.engine.tasks import outcome_of_error
 from eventgraph.engine.values import StateReader, result_of
 from eventgraph.graph.builder import Graph

@@ -366,9 +366,13 @@ def _on_audit_event(watch: _Watch, event: str, arguments: tuple[Any, ...]) -> No
         _judge(watch, event, (_NETWORK.get(event) or _MACHINE[event])(*arguments))
 
 
+_STARTING = ("threading", "eventgraph.engine.current")
+"""The modules whose frames may lie between a call of `Thread.start` and its guard."""
+
+
 def _start_thread(watch: _Watch, start: Function, thread: Any) -> None:
     """The thread stays guarded for its whole life, which may be longer than the replay's."""
-    starter = next((name for name in map(_module, _stack()) if name != "threading"), "")
+    starter = next((name for name in map(_module, _stack()) if name not in _STARTING), "")
     is_followed = not (starter.startswith(_POOLS) or _is_excused("thread"))
     if is_followed:
         thread.run = partial(_run_aside, watch.handed_on(), thread.run)

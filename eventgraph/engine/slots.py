@@ -1,0 +1,164 @@
+"""Slots: the names under which a task's effects, questions, sleeps and drawn values are logged.
+
+A task that runs again finds its records by reaching the same names:
+
+    0:pay           the first call of the effect "pay"
+    0:pay~try2      the second try of that call
+    1:pay#0/send    the second call of "send" by that call's function
+    ?0  ~0  now:0   the first question, sleep and reading of the clock
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any, Protocol
+
+from eventgraph.core.codec.wire import Wire
+from eventgraph.core.events import Usage
+from eventgraph.core.state import QUESTION, SLEEP, Task, Thread, effect_slot
+from eventgraph.engine.branches import NEVER, Occurrences, Turns, current_branch
+from eventgraph.engine.host import Flight, TaskHost, flight_of, is_same
+from eventgraph.log.forks import first_try, idempotency_token, own_key
+
+
+class RunningEffect(Protocol):
+    """What an effect's function may need of its `EffectCall`, which is built on this module."""
+
+    name: str
+    key: str
+    occurrence: int
+    slot: str
+
+    def add_usage(self, usage: Usage) -> None: ...
+
+
+class Slots:
+    """Names one attempt's effects, questions and sleeps, by the order in which it reaches them.
+
+    What an effect's function asks or does is numbered apart, under a prefix like "pay#0/". An
+    attempt that recalls the effect skips its function, and must give the rest the same names.
+    """
+
+    def __init__(self, host: TaskHost, trunk: int) -> None:
+        self._host = host
+        self._waits: dict[str, int] = {}
+        self._occurrences: Occurrences | None = None
+        self._asked: set[str] = set()
+        self._trunk = trunk
+        self._turns: dict[object, Turns] = {}
+        self._spans: dict[str, dict[str, tuple[int, int]]] = {}
+        """When the recorded effects began and ended, by their prefix and slot."""
+        self.has_branches = self.gave_keys = False
+        self.reached: set[str] = set()
+        """The slots of the effects that the attempt has called."""
+        self.met_failure = False
+        """Whether one of those had a recorded failure, and no new effect has followed yet."""
+        self.flights: dict[str, Flight] = {}
+        """Of the effects that the attempt has begun and that have no logged end, by slot."""
+        self._key_owners: dict[str, str] = {}
+        self._has_warned = False
+
+    @property
+    def occurrences(self) -> Occurrences:
+        """Use it within `recording`."""
+        if self._occurrences is None:
+            self._occurrences = Occurrences(self._host.folded, self._trunk)
+            for slot, effect in self._host.folded.effects.items():
+                self.has_branches |= effect.after is not None
+                span = (effect.began, effect.ended) if effect.ended else (0, NEVER)
+                if effect.ended or effect.in_flight:
+                    prefix = effect.key.removesuffix(own_key(effect.key))
+                    self._spans.setdefault(prefix, {})[slot] = span
+        return self._occurrences
+
+    def turns(self) -> Turns:
+        """The order of the effects that earlier attempts made at the caller's depth."""
+        prefix = self.prefix()
+        return self.turns_of(prefix, lambda: self._spans.get(prefix, {}))
+
+    def turns_of(self, group: object, spans: Callable[[], dict[Any, tuple[int, int]]]) -> Turns:
+        if group not in self._turns:
+            host = self._host
+            self._turns[group] = Turns(spans(), lambda: bool(host.halted) or host.is_cancelled)
+        return self._turns[group]
+
+    def enclosing(self) -> RunningEffect | None:
+        """The effect of this attempt whose function is the caller, if there is one."""
+        flight = flight_of(self._host)
+        return flight.call if flight else None
+
+    def prefix(self) -> str:
+        outer = self.enclosing()
+        return f"{outer.key}#{outer.occurrence}/" if outer else ""
+
+    def key_for(self, name: str, full_name: str) -> str:
+        """The key of a function's effects: its `name`, unless the task calls a namesake first."""
+        prefix = self.prefix()
+        is_on_record = effect_slot(prefix + full_name, 0) in self._host.folded.effects
+        if is_on_record or self._key_owners.setdefault(prefix + name, full_name) != full_name:
+            return full_name
+        return name
+
+    def take_wait(self, sign: str) -> str:
+        """The slot of the next question, sleep or drawn value, which begins with `sign`."""
+        prefix = sign + self.prefix()
+        self._waits[prefix] = (number := self._waits.get(prefix, 0)) + 1
+        return f"{prefix}{number}"
+
+    def take_question(self, question: Wire, value: Any) -> str:
+        """The slot of a question. In a branch, that is where it was asked before, if it was."""
+        prefix, questions = QUESTION + self.prefix(), self._host.folded.questions
+        slot = None
+        if questions and current_branch() != self._trunk:
+            ours = (s for s in questions if s.removeprefix(prefix).isdigit())
+            same = (s for s in ours if is_same(questions[s].value, question, value))
+            slot = next((s for s in same if s not in self._asked), None)
+        while slot is None or slot in self._asked:
+            slot = self.take_wait(QUESTION)
+        self._asked.add(slot)
+        return slot
+
+    def idempotency_key(self, key: str) -> str:
+        host, outer, self.gave_keys = self._host, self.enclosing(), True
+        with host.recording(new_work=False):
+            if outer and outer.name == key:
+                slot = outer.slot
+            else:
+                slot = self.occurrences.next_slot(self.prefix() + key)
+            return token_for(host.thread, host.folded, slot)
+
+    def warn_of_unreached(self) -> None:
+        """For an attempt that has succeeded, and may have passed over what an earlier one did."""
+        effects = self._host.folded.effects
+        for slot in sorted(effects.keys() - self.reached):
+            effect = effects[slot]
+            if effect.completed and effect.key == own_key(effect.key):
+                self.warn_of_unused(effect.key, "the node no longer makes that call")
+
+    def warn_of_unused(self, key: str, reason: str) -> None:
+        """A clock in a prompt makes a task pay again for every later call, and nothing fails."""
+        import logging  # It is slow to import.
+
+        host = self._host
+        if self._has_warned or (host.policy and host.policy.is_experiment):
+            return
+        self._has_warned = True
+        logging.getLogger("eventgraph").warning(
+            "Node %r ran again, and the recorded result of %r goes unused: %s. Unless its code or "
+            "state was changed, it depends on a clock or on chance: take those from "
+            "eventgraph.now(), uuid() and random(). `eventgraph replay` shows the difference.",
+            host.address[0],
+            key,
+            reason,
+        )
+
+
+def is_nested(slot: str, effects: Collection[str]) -> bool:
+    """Whether an effect's or a question's slot lies inside one of these effects' slots."""
+    name = slot[1:] if slot.startswith((QUESTION, SLEEP)) else slot.partition(":")[2]
+    outers = (outer.partition(":") for outer in effects)
+    return any(name.startswith(f"{key}#{occurrence}/") for occurrence, _, key in outers)
+
+
+def token_for(thread: Thread, task: Task, slot: str) -> str:
+    """The idempotency key of the effect in this slot."""
+    seed = (task.effects.get(first_try(slot)) or thread).seed
+    return idempotency_token(seed, task.position, slot)
