@@ -16,6 +16,7 @@ from msgspec.structs import asdict, replace
 
 from eventgraph import Entry, Log, Status
 from eventgraph.core import events as ev
+from eventgraph.core.state import PAUSED
 from eventgraph.core.status import BROKEN
 from eventgraph.debug import ChannelWrite, Drawing, blame, writes_after
 from eventgraph.debug.browsing.recording import Moment, Recording, StepRecord, skim
@@ -97,7 +98,8 @@ def delegated_tokens(step: StepRecord) -> int:
 
 
 def _children(step: StepRecord, position: int) -> list[ChildRecord]:
-    so_far = takewhile(lambda entry: entry.position <= position, step.asides)
+    is_whole = step.call is not None and position >= step.last
+    so_far = takewhile(lambda entry: is_whole or entry.position <= position, step.asides)
     return children_in((entry.position, entry.event) for entry in so_far)
 
 
@@ -242,7 +244,15 @@ def parse_target(log: Log, typed: str) -> tuple[str | None, Motion | None]:
 
 def next_trouble(recording: Recording, position: int) -> Iterator[int | None]:
     """Seeks a failure, a retry, a question or a breakpoint."""
-    return _matching(_onwards(recording, position), _is_trouble)
+
+    def is_trouble(event: ev.Event) -> bool:
+        return _is_trouble(event) or (recording.is_workflow and is_failed_call(event))
+
+    return _matching(_onwards(recording, position), is_trouble)
+
+
+def is_failed_call(event: ev.Event) -> bool:
+    return isinstance(event, ev.EffectFailed) and not event.void and event.error != PAUSED
 
 
 def next_hit(text: str, *, backwards: bool = False) -> Seek:

@@ -23,13 +23,24 @@ from eventgraph.tui.cursor import CursorView, Motion, NearbyWrites, Seek, Thread
 from eventgraph.tui.loader import BackgroundLoader, is_outage
 from eventgraph.tui.rows import Folds, OpenThread, Row, RowSheet
 from eventgraph.tui.text import BAD
+from eventgraph.tui.views.call import show_call
 from eventgraph.tui.views.changes import show_blame, show_diff
 from eventgraph.tui.views.chat import conversation, show_chat
 from eventgraph.tui.views.event import event_data, show_event
 from eventgraph.tui.views.graph import show_graph
-from eventgraph.tui.views.state import show_state
+from eventgraph.tui.views.state import show_state, show_stoppage
 from eventgraph.tui.views.timeline import show_timeline
-from eventgraph.tui.views.work import show_work, way_into
+from eventgraph.tui.views.work import show_subagents, show_work, way_into
+
+
+def _show_work(sheet: RowSheet, cursor: CursorView) -> None:
+    if call := cursor.step.call:
+        show_call(sheet, cursor, call)
+        show_subagents(sheet, cursor, cursor.subagents)
+        show_stoppage(sheet, cursor)
+    else:
+        show_work(sheet, cursor)
+
 
 TABS: dict[str, Callable[[RowSheet, CursorView], None]] = {
     "State": show_state,
@@ -38,7 +49,7 @@ TABS: dict[str, Callable[[RowSheet, CursorView], None]] = {
     "Blame": show_blame,
     "Chat": show_chat,
     "Graph": show_graph,
-    "Work": show_work,
+    "Work": _show_work,
 }
 
 _EVENTS_SOUGHT_AT_ONCE = 5000
@@ -50,7 +61,7 @@ class Choices:
     """What the user has chosen to see. Scrubbing changes none of it."""
 
     tab: str | None = None
-    """With none, a conversation opens as Chat and any other thread as State."""
+    """With none, a conversation opens as Chat, a workflow as Work, and any other as State."""
     unfolded: bool = False
     channel: str | None = None
     mark: ThreadPlace | None = None
@@ -167,7 +178,7 @@ class SceneReader:
 
     def _scene(self, choices: Choices, sizes: PaneSizes, drawing: Drawing | None) -> ThreadScene:
         recording, cursor = self.recording, self._view_at(self._position, choices, drawing)
-        self._first_tab = self._first_tab or ("Chat" if conversation(cursor.moment) else "State")
+        self._first_tab = self._first_tab or _first_tab(cursor)
         tab = choices.tab or self._first_tab
         timeline, detail = (
             RowSheet(sizes.timeline_width),
@@ -193,6 +204,13 @@ class SceneReader:
             timeline=timeline.rows,
             detail=detail.rows,
         )
+
+
+def _first_tab(cursor: CursorView) -> str:
+    steps = cursor.recording.workflow_steps
+    if conversation(cursor.moment) or any(step.kind == "model" for step in steps):
+        return "Chat"
+    return "Work" if steps else "State"
 
 
 class Navigator:

@@ -41,9 +41,12 @@ from eventgraph import (
 from eventgraph.cli import output
 from eventgraph.cli.hints import say_how_to_go_on
 from eventgraph.cli.output import ExitStatus
-from eventgraph.cli.views import brief, failed_sends, print_state
-from eventgraph.debug.text import preview, safe_line
+from eventgraph.cli.views import brief, failed_sends, print_latest_steps, print_state
+from eventgraph.debug.text import names, preview, safe_line
+from eventgraph.engine.context import host_of
+from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.options import RunOptions
+from eventgraph.log.workflows import step_names
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _WRONG_COMMAND = (PendingInterrupts, IncompleteRun, InvalidResume, NothingToRecover)
@@ -69,9 +72,12 @@ class WatchedRun:
         options = RunOptions(renames=self.renames, context=self.context)
         if self.max_steps is not None:
             options["max_steps"] = self.max_steps
+        activity = _Activity()
+        if sys.stderr.isatty():
+            options["interceptors"] = [activity.follow_effect]
         try:
             with cancel_on_signal() as control:
-                result = self._watch(stream(control=control, **options))
+                result = self._watch(stream(control=control, **options), activity)
         except (EventgraphError, SystemExit, KeyboardInterrupt) as error:
             # Bad input and a bad node both raise `InvalidValue`. Only `_began` tells them apart.
             if self._began or isinstance(error, RunCancelled):
@@ -84,8 +90,8 @@ class WatchedRun:
             status = self._report_result(result)
         click.get_current_context().exit(status)
 
-    def _watch(self, events: Iterable[StreamEvent]) -> RunResult:
-        with _live_progress() as show:
+    def _watch(self, events: Iterable[StreamEvent], activity: "_Activity") -> RunResult:
+        with _live_progress(activity) as show:
             for event in events:
                 self._began = True
                 show(event)
@@ -130,6 +136,8 @@ class WatchedRun:
         state = self.engine.log.state(self.thread, at=at)
         with suppress(output.ReaderLeft):  # The exit status is still the run's.
             print_state(state, as_json=self.as_json)
+            if not self.as_json:
+                print_latest_steps(self.engine.log, state)
         return state
 
     def _hint(self, state: ThreadState) -> None:
@@ -191,11 +199,24 @@ class _Activity:
         self._started: Counter[str] = Counter()
         self._completed: Counter[str] = Counter()
         self._news = ""
+        self._calls: dict[EffectCall, str] = {}
+        """A workflow's steps in flight."""
+
+    @contextmanager
+    def follow_effect(self, call: EffectCall) -> Iterator[None]:
+        """An interceptor, since a stream has no events for a workflow's steps."""
+        if (thread := host_of(call.context).thread).is_workflow:
+            self._step, self._news = thread.steps_begun, ""
+            self._calls[call] = " > ".join(step_names(call.key))
+        try:
+            yield
+        finally:
+            self._calls.pop(call, None)
 
     def update(self, event: StreamEvent) -> None:
         match event:
             case NodeStarted():
-                self._step = event.step
+                self._step = max(self._step, event.step)
                 self._started[event.node] += 1
             case NodeCompleted():
                 self._completed[event.node] += 1
@@ -205,7 +226,7 @@ class _Activity:
                 self._news = _news(event) or self._news
 
     def __str__(self) -> str:
-        tasks = ", ".join(
+        tasks = names(self._calls.copy().values()) or ", ".join(
             node if count == 1 else f"{node} {self._completed[node]}/{count}"
             for node, count in self._started.copy().items()  # Rich draws on a thread of its own.
             if self._completed[node] < count
@@ -214,7 +235,7 @@ class _Activity:
 
 
 @contextmanager
-def _live_progress() -> Iterator[Callable[[StreamEvent], None]]:
+def _live_progress(activity: _Activity) -> Iterator[Callable[[StreamEvent], None]]:
     """Gives the function to call with each event. Nothing is drawn unless stderr is a terminal."""
     if not sys.stderr.isatty():
         yield lambda _event: None
@@ -225,7 +246,7 @@ def _live_progress() -> Iterator[Callable[[StreamEvent], None]]:
     from rich.spinner import Spinner
     from rich.text import Text
 
-    activity, spinner = _Activity(), Spinner("dots", style="cyan")
+    spinner = Spinner("dots", style="cyan")
 
     def draw() -> Spinner:
         spinner.update(text=Text(str(activity), no_wrap=True, overflow="ellipsis"))

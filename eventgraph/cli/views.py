@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import cache
 from importlib.util import find_spec
@@ -17,14 +17,29 @@ from eventgraph.core.codec.untyped import plain
 from eventgraph.core.events import Claimed, Dispatch, TaskFailed
 from eventgraph.debug.costs import Bill
 from eventgraph.debug.media import media_in, without_bytes
-from eventgraph.debug.text import ago, clock, names, preview, record_data, usage_data
+from eventgraph.debug.text import (
+    ago,
+    clock,
+    counted,
+    duration,
+    names,
+    preview,
+    record_data,
+    usage_data,
+)
+from eventgraph.debug.workflows import VALUE_BYTES_MAX, call_text, outcome_text
 from eventgraph.extras import missing_extra
 from eventgraph.log.access import read_thread
+from eventgraph.log.reader import ThreadReader
+from eventgraph.log.workflows import WorkflowStep
 
 VALUE_CHARS_MAX = 200
 _QUESTION_CHARS_MAX = 4000
 _COLOURS = {ExitStatus.OK: "green", ExitStatus.FAILED: "red", ExitStatus.PAUSED: "yellow"}
 _SENDS_MAX = 10
+_LATEST_STEPS = 10
+_CALL_CHARS_MAX = 48
+_STEP_COLOURS = {"completed": None, "running": None, "failed": "red"}
 _MEDIA_MAX = 10
 _OUR_FOLDER = re.escape(f"{Path(eventgraph.__file__).parent}{os.sep}")
 _OUR_FRAME = rf'  File "{_OUR_FOLDER}(?!examples).*\n(?:    .*\n)*'
@@ -44,6 +59,35 @@ def print_state(state: ThreadState, *, as_json: bool, is_experiment: bool = Fals
     for waiting in state.interrupts:
         title = Coloured(f"{waiting.kind.capitalize()} {waiting.id}", "yellow")
         output.line(title, asker(waiting), question(waiting, _QUESTION_CHARS_MAX))
+
+
+def steps_until(reader: ThreadReader, state: ThreadState) -> list[WorkflowStep]:
+    """A workflow's steps as they stood in that state."""
+    return reader.workflow_steps(until=int(state.checkpoint_id.rpartition("@")[2])).steps
+
+
+def print_latest_steps(log: Log, state: ThreadState) -> None:
+    """A workflow's last steps, and before them any that has yet to end. Nothing for a graph."""
+    reader = read_thread(log, state.thread).outline(VALUE_BYTES_MAX)
+    if not reader.is_workflow():
+        return
+    steps = [step for step in steps_until(reader, state) if step.kind not in ("input", "return")]
+    unended = [step for step in steps[:-_LATEST_STEPS] if not step.ended]
+    shown = unended[-_LATEST_STEPS:] + steps[-_LATEST_STEPS:]
+    if shown:
+        rows = ((str(step.step), *step_cells(step)) for step in shown)
+        output.table(rows, header=("step", "took", "call", "result"))
+    if hidden := len(steps) - len(shown):
+        output.line(f"`history` lists {counted(hidden, 'earlier step')}.")
+
+
+def step_cells(step: WorkflowStep) -> Sequence[str | Coloured]:
+    """How long it took, its call, and its outcome."""
+    took = "" if step.seconds is None else duration(step.seconds)
+    marks = "(supplied) " * step.supplied + f"(try {step.tries}) " * (step.tries > 1)
+    outcome = marks + outcome_text(step, VALUE_CHARS_MAX)
+    call = "".join(f"{name} > " for name in step.callers) + call_text(step, _CALL_CHARS_MAX)
+    return took, call, Coloured(outcome, _STEP_COLOURS.get(step.status, "yellow"))
 
 
 def bill_data(bill: Bill | None) -> dict[str, Any]:

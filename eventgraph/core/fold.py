@@ -84,7 +84,7 @@ def apply(
         writer(thread, event, applied)
     elif isinstance(event, ev.GraphAdopted):
         adopt(thread, topologies(event.digest), event.renames)
-        thread.graph = event.digest
+        thread.graph, thread.is_workflow = event.digest, thread.top.topology.is_workflow
 
 
 def writes_due(thread: Thread, event: ev.Routed | ev.Updated) -> list[ev.Write]:
@@ -147,7 +147,8 @@ def _forked(thread: Thread, event: ev.Forked) -> None:
     thread.seed, thread.staged, thread.shelved = event.seed, [], True
     thread.last_answer = None
     if thread.status in (Status.RUNNING, Status.SUBMITTED):
-        thread.status = settled_status(thread) or Status.CRASHED
+        inside_a_step = Status.SAFE_POINT if thread.is_workflow else Status.CRASHED
+        thread.status = settled_status(thread) or inside_a_step
         thread.owner, thread.cut = None, True
     thread.policy = event.effects or ev.EffectPolicy()
     later = max(thread.policy.later_steps, thread.status not in FINISHED)
@@ -194,6 +195,7 @@ def _turn_started(thread: Thread, event: ev.TurnStarted, applied: _Report) -> No
     if event.scope == ev.TOP:
         thread.input, thread.usage, thread.last_answer = writes, Usage(), None
         thread.spenders = {}
+        thread.steps_begun += 1
 
 
 def _step_committed(thread: Thread, event: ev.StepCommitted, applied: _Report) -> None:
@@ -202,6 +204,8 @@ def _step_committed(thread: Thread, event: ev.StepCommitted, applied: _Report) -
     _write(frame, event.scope, writes, event.changes, applied, authors)
     if event.scope != ev.TOP:
         frame.exports += writes
+    else:
+        thread.steps_begun += 1
     nodes, ran = frame.topology.nodes, frame.ready
     _advance(thread, frame, event)
     frame.step = event.step
@@ -319,6 +323,8 @@ def _asked(thread: Thread, event: ev.Asked) -> None:
     task = _task(thread, event)
     if old := task.questions.get(event.slot):  # Later answers followed from the old question.
         task.questions = {s: q for s, q in task.questions.items() if q.position < old.position}
+    elif not (event.child or event.slot in task.effects):
+        thread.steps_begun += 1
     task.questions[event.slot] = Question(
         thread.position,
         event.question,
@@ -337,6 +343,7 @@ def _postponed(thread: Thread, event: ev.Postponed) -> None:
 def _slept(thread: Thread, event: ev.Slept) -> None:
     sleep = Question(thread.position, None, None, child=event.child, deadline_us=event.deadline_us)
     _task(thread, event).questions[event.slot] = sleep
+    thread.steps_begun += event.child is None
 
 
 def _woke(thread: Thread, event: ev.Woke) -> None:
@@ -363,6 +370,7 @@ def _effect_started(thread: Thread, event: ev.EffectStarted) -> None:
     earlier = task.effects.get(slot)
     if earlier is None:
         thread.crashes = 0
+        thread.steps_begun += slot not in task.questions  # A held one was counted as it asked.
     stored = thread.last_arguments.restore(event.key, event.op, event.arguments)
     arguments = resolve(stored, thread.frames[event.scope].channels)
     kind = event.kind or format_1_kind(event.key, arguments)

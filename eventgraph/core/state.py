@@ -301,6 +301,9 @@ class Thread(Struct):
     """The keys of the effects that have reported tokens of their own in the current run."""
     spending: list[Spending] = []
     """The tokens of all its runs, by model."""
+    is_workflow: bool = False
+    steps_begun: int = 0
+    """How many inputs, effects, questions, sleeps and commits there were: a workflow's steps."""
 
     @property
     def top(self) -> Frame:
@@ -309,6 +312,11 @@ class Thread(Struct):
     @property
     def step(self) -> int:
         return self.top.step if self.frames else 0
+
+    @property
+    def shown_step(self) -> int:
+        """The step that people are told it is at. A workflow's is the last that has begun."""
+        return max(self.steps_begun - 1, 0) if self.is_workflow else self.step
 
     @property
     def deadline_us(self) -> int | None:
@@ -398,7 +406,7 @@ def is_due(thread: Thread, now_us: int) -> bool:
 # Snapshots.
 
 
-SNAPSHOT_LAYOUT = b"10"
+SNAPSHOT_LAYOUT = b"11"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 

@@ -45,6 +45,10 @@ class Topology(Struct, frozen=True):
     conditions: dict[str, dict[str, list[str]]]
     """The routes of each source with a condition. Empty where the condition names its targets."""
 
+    @property
+    def is_workflow(self) -> bool:
+        return len(self.nodes) == 1 and next(iter(self.nodes.values())).workflow
+
 
 def digest_of(text: bytes) -> str:
     """The name under which a log stores a topology's JSON, once."""

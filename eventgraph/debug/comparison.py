@@ -12,7 +12,9 @@ from itertools import dropwhile, islice, zip_longest
 from typing import Any, Literal
 
 from msgspec import UNSET, Struct
+from msgspec.structs import replace
 
+from eventgraph.core.codec.wire import equivalent
 from eventgraph.core.events import TOP, StepCommitted
 from eventgraph.debug.blaming import SOURCES, ChannelWrite, Source, channel_writes
 from eventgraph.debug.text import preview, safe_line
@@ -20,6 +22,7 @@ from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
 from eventgraph.log.reader import ThreadReader
 from eventgraph.log.views import ThreadState
+from eventgraph.log.workflows import WorkflowStep
 
 Path = tuple[Any, ...]
 
@@ -216,6 +219,8 @@ class Diff(Struct, frozen=True):
     steps: tuple[int, int]
     channels: list[ChannelDiff]
     unchanged: list[str]
+    calls: list[WorkflowStep] = []
+    """Between two places in one workflow, the steps that began."""
 
 
 class Move(Struct, frozen=True):
@@ -227,6 +232,8 @@ class Move(Struct, frozen=True):
     nodes: list[str]
     """A step's part of the execution trace."""
     writes: list[ChannelWrite]
+    call: WorkflowStep | None = None
+    """A workflow's step, which has arguments and a result where a graph's has writes."""
 
 
 Pair = tuple[Move | None, Move | None]
@@ -267,7 +274,11 @@ def diff_steps(
     """
     later = log.state(thread, at=after)
     earlier = log.state(thread, at=max(later.step - 1, 0) if before is None else before)
-    return _diff_states(earlier, later)
+    diff = _diff_states(earlier, later)
+    if (reader := read_thread(log, thread)).is_workflow():
+        first, last = sorted(diff.steps)
+        return replace(diff, calls=reader.workflow_steps().steps[first + 1 : last + 1])
+    return diff
 
 
 def diff_threads(log: Log, left: str, right: str, *, limit: int = 100) -> ThreadDiff:
@@ -290,6 +301,11 @@ def _shared(left: ThreadReader, right: ThreadReader) -> int:
 
 
 def _moves(reader: ThreadReader, after: int) -> Iterator[Move]:
+    if reader.is_workflow():  # A step that both threads began may have ended differently.
+        for step in reader.workflow_steps().steps:
+            kind: Source = "input" if step.kind == "input" else "step"
+            yield Move(kind, step.step, step.last, step.nodes, [], step)
+        return
     for each in reader.walk(after):
         if (source := SOURCES.get(type(each.event))) and each.event.scope == TOP:
             nodes = each.event.trace if isinstance(each.event, StepCommitted) else []
@@ -310,7 +326,22 @@ def _side_by_side(lefts: Iterator[Move], rights: Iterator[Move]) -> Iterator[Pai
 
 def _alike(pair: Pair) -> bool:
     left, right = pair
+    if left and right and left.call and right.call:
+        return left.nodes == right.nodes and not call_differences(left.call, right.call)
     return bool(left and right and not differences(_comparable(left), _comparable(right)))
+
+
+def call_differences(left: WorkflowStep, right: WorkflowStep) -> list[Difference]:
+    """How two steps of workflows differ in their arguments and their outcomes."""
+    found = differences(_outcome(left), _outcome(right))
+    if equivalent(left.stored_arguments, right.stored_arguments):
+        return found
+    calls = ({"args": step.args, "kwargs": step.kwargs} for step in (left, right))
+    return differences(*calls) + found
+
+
+def _outcome(step: WorkflowStep) -> dict[str, Any]:
+    return {"status": step.status, "result": step.result, "error": step.error and str(step.error)}
 
 
 def _comparable(move: Move) -> list[object]:

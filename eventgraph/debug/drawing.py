@@ -5,6 +5,7 @@ and `to_dot` write one as source, in which names are only ever labels, and are e
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
@@ -17,6 +18,7 @@ from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import compile_graph
 from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
+from eventgraph.log.workflows import WorkflowStep
 
 EdgeKind = Literal["edge", "route", "goto", "send"]
 
@@ -59,9 +61,16 @@ def draw_graph(graph: Graph) -> Drawing:
 
 
 def draw(log: Log, thread: str, *, at: int | str | None = None) -> Drawing:
-    """The graph that the thread follows at `at`, with the path taken up to there."""
+    """The graph that the thread follows at `at`, with the path taken up to there.
+
+    A workflow is drawn as its steps, by name, in the order in which they followed each other.
+    """
     reader = read_thread(log, thread).outline()
     end = reader.fold(at).thread
+    if end.is_workflow:
+        return _draw_workflow(
+            end.top.topology.name, reader.workflow_steps(until=end.position).steps
+        )
     top = _DrawingBuilder(end.top.topology)
     trackers = {ev.TOP: _ScopeTracker(top, end.top.topology)}
     events = (event for _, events in reader.read() for event in events)
@@ -191,6 +200,70 @@ class _ScopeTracker:
         else:
             yield from ((target, "edge") for target in self.topology.edges.get(result.node, ()))
             yield from ((target, "route") for target in event.routes.get(result.node, ()))
+
+
+# Workflows
+
+
+_STEP_STATES: dict[str, Literal["next", "waiting", "failed"]] = {
+    "running": "next",
+    "waiting": "waiting",
+    "held": "waiting",
+    "in_doubt": "waiting",
+    "failed": "failed",
+}
+
+
+def _draw_workflow(name: str, steps: list[WorkflowStep]) -> Drawing:
+    runs: list[list[WorkflowStep]] = []
+    called: dict[int, list[WorkflowStep]] = defaultdict(list)
+    returns: list[int] = []
+    for step in steps:
+        if step.kind == "input":
+            runs.append([])
+            returns.append(0)
+        elif step.kind == "return":
+            returns[-1] = step.position
+        else:
+            (runs[-1] if step.parent is None else called[step.parent]).append(step)
+    drawing = _draw_calls(name, list(zip(runs, returns, strict=True)), called)
+    drawing.nodes[0].first = steps[0].position if steps else None
+    return drawing
+
+
+def _draw_calls(
+    name: str, runs: list[tuple[list[WorkflowStep], int]], called: dict[int, list[WorkflowStep]]
+) -> Drawing:
+    """`runs` has the steps of each call of one function, with the position of its end or 0."""
+    by_name: dict[str, list[WorkflowStep]] = defaultdict(list)
+    for steps, _ in runs:
+        for step in steps:
+            by_name[step.name].append(step)
+    builder = _DrawingBuilder(Topology(name, {}, dict.fromkeys(by_name, NodeSpec()), {}, {}))
+    for steps, ended in runs:
+        builder.begin(START, steps[0].position if steps else ended)
+        for source, target, position in _successions(steps, ended):
+            builder.take(source, target, "edge", position)
+    for own_name, calls in by_name.items():
+        node = builder.nodes[own_name]
+        node.runs, node.first = len(calls), calls[0].position
+        node.state = _STEP_STATES.get(calls[-1].status)
+        if inner := [(called[call.step], call.ended) for call in calls if call.step in called]:
+            node.inner = _draw_calls(own_name, inner, called)
+    return builder.drawing()
+
+
+def _successions(steps: list[WorkflowStep], ended: int) -> Iterator[tuple[str, str, int]]:
+    """A step follows those that ended last before it began. So concurrent ones stand abreast."""
+    starts = [(step.position, True, step.name) for step in steps]
+    ends = [(step.ended, False, step.name) for step in steps if step.ended]
+    sources, newly_ended = [START], dict[str, None]()
+    for position, is_start, name in sorted([*starts, *ends]) + [(ended, True, END)] * bool(ended):
+        if is_start:
+            sources, newly_ended = list(newly_ended) or sources, {}
+            yield from ((source, name, position) for source in sources)
+        else:
+            newly_ended[name] = None
 
 
 # Mermaid and DOT

@@ -1,8 +1,10 @@
 """Recorded runs as OpenTelemetry traces, named as its GenAI conventions ask.
 
 Each running call is a trace. It holds a span for each task, which holds those of the task's effects
-and of its subgraph's tasks. No value, prompt or reply is sent, and of an error only its type and
-its frames. OpenTelemetry itself is the `otlp` extra, and is imported only to send.
+and of its subgraph's tasks. A workflow's steps are nested as they called each other. No value,
+prompt or reply is sent, and of an error only its type and its frames.
+
+OpenTelemetry itself is the `otlp` extra, and is imported only to send.
 """
 
 import re
@@ -26,6 +28,7 @@ from eventgraph.log.forks import own_key
 from eventgraph.log.log import Log
 from eventgraph.log.reader import FoldedEvent
 from eventgraph.log.views import ThreadInfo, to_microseconds
+from eventgraph.log.workflows import enclosing_slots, step_names
 from eventgraph.models.durable import ModelCall, model_calls
 
 if TYPE_CHECKING:
@@ -34,7 +37,7 @@ if TYPE_CHECKING:
 
 _Attributes: TypeAlias = dict[str, str | int | tuple[str, ...] | None]
 _Key: TypeAlias = tuple[object, ...]
-"""Names an open span: a task's path or, for an effect, that path with its key and occurrence."""
+"""Names an open span: a task's path or, for an effect, that path with its slot."""
 
 _CALL: _Key = ()
 _CRASH = ev.Fault("crashed", "The process ended without a word.")
@@ -183,9 +186,14 @@ class _Tracer:
             tool = own_key(event.key).removeprefix("tool:")
             name = f"execute_tool {tool}"
             attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool}
+        elif entry.thread.is_workflow:
+            name, attributes = f"step {step_names(event.key)[-1]}", {}
         else:
             name, attributes = f"effect {event.key}", {}
-        self._begin(_effect_key(entry, event), entry.path, entry, name, attributes)
+        callers = enclosing_slots(event.key) if entry.thread.is_workflow else ()
+        open_callers = (key for slot in callers if (key := (*entry.path, slot)) in self._open)
+        parent = next(open_callers, entry.path)
+        self._begin(_effect_key(entry, event), parent, entry, name, attributes)
 
     def _begin(
         self, key: _Key, parent: _Key, entry: FoldedEvent, name: str, attributes: _Attributes
@@ -222,7 +230,7 @@ def _describe_model_call(call: ModelCall) -> tuple[str, _Attributes]:
 
 
 def _effect_key(entry: FoldedEvent, event: ev.EffectEvent) -> _Key:
-    return *entry.path, event.key, event.occurrence
+    return *entry.path, effect_slot(event.key, event.occurrence)
 
 
 # Handing spans to OpenTelemetry

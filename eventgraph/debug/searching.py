@@ -8,9 +8,9 @@ index only says where to look. Every hit is read from the log, so a search works
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import islice, takewhile
+from itertools import groupby, islice, takewhile
 from typing import NamedTuple
 
 from eventgraph.core import events as ev
@@ -80,7 +80,19 @@ def search(
     upkeep, wanted = upkeep_of(log), fold(text)
     only = None if thread is None else upkeep.threads.reader(thread).row.id
     stretches = _stretches_with(upkeep, wanted, only, progress, use_index=index)
-    return list(islice((hit for each in stretches for hit in _hits(upkeep, each, wanted)), limit))
+    hits = islice((hit for each in stretches for hit in _hits(upkeep, each, wanted)), limit)
+    by_thread = groupby(hits, key=lambda hit: hit.thread)
+    return [hit for name, found in by_thread for hit in _by_step(upkeep, name, list(found))]
+
+
+def _by_step(upkeep: Upkeep, thread: str, hits: list[Hit]) -> list[Hit]:
+    """In a workflow, a hit has the number and the name of its step."""
+    with suppress(CorruptLog, UnknownThread, ThreadBusy):
+        reader = upkeep.threads.reader(thread).outline()
+        if reader.is_workflow() and (read := reader.workflow_steps()).steps:
+            steps = ((hit, read.at(hit.position)) for hit in hits)
+            return [replace(hit, step=step.step, node=step.name) for hit, step in steps]
+    return hits
 
 
 def _hits(upkeep: Upkeep, stretch: "_Stretch", wanted: str) -> Iterator[Hit]:

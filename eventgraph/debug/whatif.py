@@ -7,7 +7,7 @@ to `resume`. `branch_off` stores that fork, and `what_if` also runs it.
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypedDict, Unpack
 
@@ -32,6 +32,7 @@ from eventgraph.log.forks import EffectChoices, digest_of, own_key, policy_of, s
 from eventgraph.log.log import Log
 from eventgraph.log.reader import EffectRecord, ThreadReader
 from eventgraph.log.views import checkpoint_id
+from eventgraph.log.workflows import step_names
 from eventgraph.models.messages import Message, Reply, as_message, settle
 
 
@@ -51,7 +52,7 @@ class WhatIfChange(TypedDict, total=False):
     node: str | None
     """Only an answer, result or reply in this node."""
     key: str | None
-    """Only a result or reply of the effect with this key."""
+    """Only a result or reply of the effect with this key, or of a workflow's step of this name."""
     effects: EffectChoices | None
     """By an effect's key: "live", "held", "recorded" or `{"result": value}`."""
     to: str | None
@@ -106,7 +107,7 @@ def branch_off(log: Log, thread: str, **change: Unpack[WhatIfChange]) -> Iterato
 
 
 def reuse_replies(log: Log, thread: str, *, after: int = 0) -> Interceptor:
-    """An interceptor that serves the model replies that `thread` got search position `after`.
+    """An interceptor that serves the model replies that `thread` got after position `after`.
 
     Each goes once to a request that equals its own, so a node that asks again gets a new reply.
     """
@@ -119,8 +120,10 @@ def reuse_replies(log: Log, thread: str, *, after: int = 0) -> Interceptor:
     @contextmanager
     def intercept(call: EffectCall) -> Iterator[None]:
         if call.kind == "model" and not call.has_result:
-            with suppress(LookupError):
-                call.reuse(replies[digest_of("", call.arguments)].popleft())
+            for spelling in call.spellings():
+                if queue := replies.get(digest_of("", spelling)):
+                    call.reuse(queue.popleft())
+                    break
         yield
 
     return intercept
@@ -135,6 +138,8 @@ def _end_in_flight_effects(
     since its recorded result came from the result that is being replaced.
     """
     journal = journals_of(log).open(fork)
+    if journal.thread.is_workflow:  # Any fork of a workflow has them already.
+        return
     base = read_thread(log, fork).row.base
     under_way = {
         (*address, slot)
@@ -205,7 +210,7 @@ def _plan_values(search: _Search, values: Mapping[str, Any]) -> _ForkPlan:
 def _rerouter(search: _Search) -> Reroute | None:
     """Asks the conditions after the last step or input again, unless the next step has begun."""
     frame = search.reader.thread_at(search.position).top
-    if frame.tasks:
+    if frame.tasks or frame.topology.is_workflow:
         return None
     is_input, before = frame.step == frame.turn_step, frame
     if not is_input:
@@ -263,7 +268,11 @@ def _plan_reply(search: _Search, reply: Any) -> _ForkPlan:
 
 def _effects(search: _Search) -> Iterator[EffectRecord]:
     effects = search.reader.effects(search.position)
-    return (e for e in effects if search.node in (None, e.node) and search.key in (None, e.key))
+    by_name = search.reader.is_workflow()  # A step is named alike wherever it is called.
+    for effect in effects:
+        name = step_names(effect.key)[-1] if by_name else None
+        if search.node in (None, effect.node, name) and search.key in (None, effect.key, name):
+            yield effect
 
 
 def _replacing(search: _Search, effect: EffectRecord, result: Any) -> _ForkPlan:

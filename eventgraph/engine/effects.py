@@ -448,6 +448,10 @@ class EffectCall:
                 self.supply(self._recalled(earlier.completed))
             else:
                 self._recall_failure(earlier)
+        elif (
+            self._host.thread.is_workflow and (policy := self._host.policy) and policy.is_experiment
+        ):
+            return  # A what-if has changed its input, which makes it a new call.
         elif not self.repeatable and (earlier.completed or task.went_on_after(earlier)):
             error = EffectChanged(
                 f"Effect {self.key!r} has run with {_brief(earlier.arguments)}, and is now called "

@@ -24,6 +24,7 @@ from eventgraph.log.views import (
     describe,
     has_large_question,
     interrupts_of,
+    is_of_workflow,
     summarise,
 )
 
@@ -50,6 +51,8 @@ class ThreadList:
             with suppress(UnknownThread):  # Deleted meanwhile.
                 info, summary = self._info(listing)
                 if status in (None, info.status):
+                    if summary.position < listing.last and is_of_workflow(summary):
+                        info = self._with_latest_step(info)
                     is_cut = info.interrupts and not outline and has_large_question(summary)
                     yield self._with_questions(info) if is_cut else info
 
@@ -104,6 +107,13 @@ class ThreadList:
     def _with_questions(self, info: ThreadInfo) -> ThreadInfo:
         folded, _ = _with_whole_questions(self._threads.reader(info.thread))
         return dataclasses.replace(info, interrupts=interrupts_of(info.thread, folded.thread))
+
+    def _with_latest_step(self, info: ThreadInfo) -> ThreadInfo:
+        """A running call stores no summary for the steps that a workflow takes."""
+        with suppress(CorruptLog):  # `verify` reports the damage.
+            thread = self._threads.reader(info.thread).outline().fold().thread
+            return dataclasses.replace(info, step=thread.shown_step)
+        return info
 
     def _is_unmoved(self, listing: Listing) -> bool:
         """False if the runner is gone only because it finished while the list was being read."""

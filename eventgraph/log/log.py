@@ -98,8 +98,12 @@ class Log:
         return self._threads.reader(thread).outline().fold(at).thread.top.topology
 
     def history(self, thread: str) -> list[Step]:
-        """One line for each step, oldest first, so that `history(thread)[n].step == n`."""
-        return list(self._threads.reader(thread).steps())
+        """One line for each step, oldest first, so that `history(thread)[n].step == n`.
+
+        A workflow's lines are `WorkflowStep`s, with their arguments, times and results.
+        """
+        reader = self._threads.reader(thread)
+        return list(reader.workflow_steps().steps if reader.is_workflow() else reader.steps())
 
     def events(self, thread: str, *, after: int = 0, limit: int | None = None) -> list[Entry]:
         """The events past position `after`. A fork's begin with those that it inherits."""

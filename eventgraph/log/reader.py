@@ -21,7 +21,7 @@ goes through one loop, `ThreadReader._fold`. In this example the node "count" ad
     the state at a step, a checkpoint or the end       `fold`, `fold_with_status`
     the state at a position                            `thread_at`, `advance`
     the state after each commit, without snapshots     `fold_commits`
-    summaries                                          `steps`, `effects`
+    summaries                                          `steps`, `effects`, `workflow_steps`
     relatives                                          `children`, `child_at`, `callers`, `sources`
     any of these without reading large values          `outline`, first
 
@@ -31,6 +31,7 @@ It keeps no position of its own, so OS threads can share one, and each read sees
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain, islice
@@ -57,6 +58,7 @@ from eventgraph.log.store import (
     ThreadRow,
 )
 from eventgraph.log.views import LATEST, Entry, Step, checkpoint_id, parse_checkpoint_id, to_time
+from eventgraph.log.workflows import WorkflowSteps
 
 
 class Topologies:
@@ -239,13 +241,7 @@ class ThreadReader(Lineage):
         folded = Folded(self.snapshot(position, step) or Thread())
         if self._fold_until(folded, position, step) or at is None:
             return folded
-        name, end = self.name, folded.thread
-        raise UnknownCheckpoint(
-            f"Thread {name!r} has not reached {'step ' * isinstance(at, int)}{at!r}. It has steps "
-            f"0 to {end.step}, and its last checkpoint is {checkpoint_id(name, end.position)!r}.",
-            thread=name,
-            at=at,
-        )
+        raise self._not_reached(at, folded.thread)
 
     def fold_with_status(self, at: int | str | None = None) -> tuple[Folded, Status]:
         """Like `fold`, with the status to show: a thread whose runner is dead has crashed."""
@@ -283,6 +279,8 @@ class ThreadReader(Lineage):
         if type(at) is not int and not isinstance(at, str):
             raise InvalidArgument(f"`at` is a step number or a checkpoint id, not {at!r}.")
         if isinstance(at, int) and at >= 0:
+            if at and self.is_workflow():
+                return self._workflow_checkpoint(at), LATEST
             return LATEST, min(at, LATEST)
         parsed = parse_checkpoint_id(at)
         if parsed and self.shares(*parsed):
@@ -291,6 +289,26 @@ class ThreadReader(Lineage):
             f"{at!r} is no place in thread {self.name!r}. Give a step number from 0 up, or one of "
             f"its checkpoint ids, such as {checkpoint_id(self.name, 1)!r}.",
             thread=self.name,
+            at=at,
+        )
+
+    def _workflow_checkpoint(self, step: int) -> int:
+        read = WorkflowSteps(self.name)
+        try:
+            self.outline().workflow_steps(read)
+        except CorruptLog:
+            if step >= len(read.steps):
+                raise
+        if step >= len(read.steps):
+            raise self._not_reached(step, read.thread)
+        return read.steps[step].last
+
+    def _not_reached(self, at: int | str, end: Thread) -> UnknownCheckpoint:
+        name, last = self.name, checkpoint_id(self.name, end.position)
+        return UnknownCheckpoint(
+            f"Thread {name!r} has not reached {'step ' * isinstance(at, int)}{at!r}. It has steps "
+            f"0 to {end.shown_step}, and its last checkpoint is {last!r}.",
+            thread=name,
             at=at,
         )
 
@@ -366,7 +384,8 @@ class ThreadReader(Lineage):
         before = frames[scope].channels if scope in frames else _NO_CHANNELS
         self._fold(thread, (event,), writes)
         after = frames[scope].channels if scope in frames else _NO_CHANNELS
-        position, step = thread.position, thread.step + _is_inside_step(event)
+        position = thread.position
+        step = thread.shown_step if thread.is_workflow else thread.step + _is_inside_step(event)
         path = self._path(position, event, hosts)
         return FoldedEvent(position, step, time, event, path, writes, before, after, thread)
 
@@ -414,6 +433,28 @@ class ThreadReader(Lineage):
                         yield Step(step, trace, list(written), event.next, *place)
                     has_input, must_fold, written = True, False, {}
 
+    def is_workflow(self) -> bool:
+        """Whether the thread began as a workflow's. Only its first commit is read."""
+        with suppress(CorruptLog):  # Whatever is read next reports it.
+            for _, events in islice(self.outline().read(), 1):
+                graphs = (event for event in events if type(event) is ev.GraphAdopted)
+                return any(self.topologies(graph.digest).is_workflow for graph in graphs)
+        return False
+
+    def workflow_steps(
+        self, read: WorkflowSteps | None = None, *, until: int = LATEST
+    ) -> WorkflowSteps:
+        """A workflow's steps. Given those that were `read` earlier, it adds what has come since."""
+        read = read or WorkflowSteps(self.name)
+        thread = read.thread
+        for entry in islice(self.entries(thread.position), max(until - thread.position, 0)):
+            self._fold(thread, (entry.event,))
+            read.take(entry.event, entry.time)
+        is_alive = thread.owner is not None and self._store.is_alive(thread.owner)
+        if not is_alive and thread.position == self.length():
+            read.stop("running")
+        return read
+
     def _channels_written(self, thread: Thread, position: int, event: Event) -> dict[str, None]:
         """Fold `thread` on through `event`, which is at `position`."""
         applied: list[AppliedWrite] = []
@@ -427,8 +468,8 @@ class ThreadReader(Lineage):
         unended: dict[tuple[object, ...], EffectRecord] = {}
         step = 0
         for each in self.walk(after, only=(ev.EffectEvent, ev.Abandoned)):
-            if each.step != step:  # What an earlier step left in doubt will never end.
-                step, unended = each.step, {}
+            if (begun := each.thread.step + _is_inside_step(each.event)) != step:
+                step, unended = begun, {}  # What an earlier step left in doubt will never end.
                 yield from queue
                 queue.clear()
             if isinstance(event := each.event, ev.EffectEvent):

@@ -29,6 +29,7 @@ from eventgraph.log.views import (
     child_thread_id,
     new_thread_id,
 )
+from eventgraph.log.workflows import ends_for_fork
 
 _NAMES_SUGGESTED_FROM = 200
 
@@ -175,6 +176,11 @@ class Threads:
         journal.record(
             ev.Forked(name, os.urandom(8).hex(), None if policy == ev.EffectPolicy() else policy)
         )
+        if journal.thread.is_workflow:
+            later = (entry.event for entry in source.entries(target.base))
+            with suppress(CorruptLog):  # What the damage hides stays in doubt.
+                for end in ends_for_fork(journal.thread, later):
+                    journal.record(end)
         for question in list(_asked_anew(journal.thread)):
             journal.record(question)
         try:

@@ -230,7 +230,7 @@ def state_of(name: str, thread: Thread, status: Status, values: dict[str, Any]) 
     return ThreadState(
         thread=name,
         status=status,
-        step=frame.step,
+        step=thread.shown_step,
         values=values,
         versions={channel: cell.version for channel, cell in frame.channels.cells.items()},
         global_version=frame.channels.counter,
@@ -273,6 +273,7 @@ class _Waits(Struct):
     spending: list[Spending] | msgspec.UnsetType = msgspec.UNSET
     outlined: bool | msgspec.UnsetType = msgspec.UNSET
     """The questions have stand-ins for their large values, which only the events hold."""
+    workflow_step: int | msgspec.UnsetType = msgspec.UNSET
 
 
 _NO_WAITS = _Waits()
@@ -291,6 +292,8 @@ def summarise(thread: Thread, time_us: int, *, outlined: bool = True) -> Summary
         waits.asks = True
     if thread.spending:
         waits.spending = thread.spending
+    if thread.is_workflow:
+        waits.workflow_step = thread.shown_step
     return Summary(
         thread.position,
         time_us,
@@ -307,6 +310,13 @@ def asks_while_running(summary: Summary) -> bool:
     return stored is not None and msgspec.json.decode(stored, type=_Waits).asks is True
 
 
+def is_of_workflow(summary: Summary) -> bool:
+    stored = summary.interrupts or b""
+    if b'"workflow_step"' not in stored:
+        return False
+    return msgspec.json.decode(stored, type=_Waits).workflow_step is not msgspec.UNSET
+
+
 def has_large_question(summary: Summary) -> bool:
     stored = summary.interrupts or b""
     return b'"outlined"' in stored and msgspec.json.decode(stored, type=_Waits).outlined is True
@@ -320,7 +330,7 @@ def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:
         thread=listing.name,
         status=status,
         graph=summary.graph,
-        step=listing.step,
+        step=listing.step if waits.workflow_step is msgspec.UNSET else waits.workflow_step,
         checkpoint_id=checkpoint_id(listing.name, listing.last),
         created=to_time(listing.created_us),
         updated=to_time(listing.summary.time_us),

@@ -14,6 +14,7 @@ from eventgraph.debug.exports import export_thread, open_export
 from eventgraph.debug.otlp import export_otlp
 from eventgraph.log.views import to_microseconds
 from eventgraph.models import ScriptedProvider, ToolCall
+from tests.debug import newsroom
 from tests.debug.upkeep_support import agent_log, asking, counter, run
 from tests.engines import chain
 
@@ -178,3 +179,12 @@ def test_a_missing_extra_is_installed_from_where_eventgraph_came(log, collector,
     monkeypatch.setitem(sys.modules, EXPORTER, None)
     with pytest.raises(eg.EventgraphError, match=r"pip install '(eventgraph\[otlp\] @ |\.\[otlp)"):
         export_otlp(log, collector.url)
+
+
+def test_a_workflows_steps_are_nested_spans(db, collector):
+    with Engine(newsroom.article, db) as engine:
+        newsroom.write_article(engine)
+        export_otlp(engine.log, collector.url)
+    searches = collector.named("step search")
+    assert [attributes(span)["eventgraph.step"] for span in searches] == [2, 3]
+    assert collector.ancestry(searches[0])[1:] == ["article", "step research", "step search"]

@@ -6,16 +6,21 @@ python -m tests.tui.screenshot docs
 import asyncio
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tests.tui import shop
+from tests.tui import help_desk, shop
 from tests.tui.driving import using
 
-PICTURES = {"tui.svg": ("order-17", "h,,p"), "tui-chat.svg": ("chat-2", "")}
-"""The thread that each shows, and the keys that are pressed there."""
-
 _PACE_S = 0.04
+
+PICTURES = {
+    "tui.svg": (partial(shop.build, pace_s=_PACE_S), "order-17", "h,,p"),
+    "tui-chat.svg": (partial(shop.build, pace_s=_PACE_S), "chat-2", ""),
+    "tui-workflow.svg": (help_desk.build, "ticket-3", "hhhhhho"),
+}
+"""What writes the log of each, the thread that it shows, and the keys that are pressed there."""
 
 
 async def take(db, thread, keys):
@@ -29,10 +34,9 @@ async def take(db, thread, keys):
 
 
 def main(folder):
-    with TemporaryDirectory() as scratch:
-        db = Path(scratch, "runs.db")
-        shop.build(db, _PACE_S)
-        for name, (thread, keys) in PICTURES.items():
+    for name, (build, thread, keys) in PICTURES.items():
+        with TemporaryDirectory() as scratch:
+            build(db := Path(scratch, "runs.db"))
             Path(folder, name).write_text(asyncio.run(take(db, thread, keys)), encoding="utf-8")
 
 

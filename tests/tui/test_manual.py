@@ -18,7 +18,7 @@ def test_the_key_table_is_the_bindings():
 
 def test_the_pictures_can_be_taken_again_and_fetch_nothing(tmp_path):
     screenshot.main(tmp_path)
-    for name, (thread, _) in screenshot.PICTURES.items():
+    for name, (_, thread, _) in screenshot.PICTURES.items():
         text = "".join(ElementTree.parse(tmp_path / name).getroot().itertext())
         assert thread in text
         assert "http" not in text

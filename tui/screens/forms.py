@@ -301,7 +301,9 @@ class ForkPoint:
             entry.event for entry in islice(recording.scan(after=position), _EVENTS_SCANNED_MAX)
         )
         keys = dict.fromkeys(own_key(e.key) for e in later if isinstance(e, EffectStarted))
-        place = ThreadPlace(cursor.thread, position, top.step)
+        here = recording.step_at(cursor.position)
+        step = here.number - (cursor.position < here.call.position) if here.call else top.step
+        place = ThreadPlace(cursor.thread, position, step)
         return cls(recording.info, place, values, omitted, free, list(keys)[:_KEYS_OFFERED_MAX])
 
 

@@ -17,6 +17,7 @@ from eventgraph.debug.browsing.threads import origin_of, position_of, thread_inf
 from eventgraph.debug.browsing.values import changes, glimpse
 from eventgraph.debug.comparison import path_text
 from eventgraph.debug.text import counted, names, value_data
+from eventgraph.debug.workflows import call_text, outcome_text
 from eventgraph.tui.cursor import WRITES_EACH_WAY, CursorView, ThreadPlace
 from eventgraph.tui.rows import Blame, Key, RowSheet, Travel, Unfold
 from eventgraph.tui.text import (
@@ -31,6 +32,7 @@ from eventgraph.tui.text import (
     task_name,
     wrapped,
 )
+from eventgraph.tui.views.call import show_call
 from eventgraph.tui.views.state import hosts_name, show_pending
 
 _DIFFERENCES_AT_FIRST = 20
@@ -92,6 +94,9 @@ def show_diff(sheet: RowSheet, cursor: CursorView) -> None:
         title = f"Mark ({'' if is_ours else mark.thread + ', '}step {mark.step})"
         sheet.heading(f"{title} → step {step.number}")
         _show_scope(sheet, marked.moment(mark.position).top, cursor.moment.top, lambda _: "")
+        return
+    if step.call and not step.commits:  # A workflow's calls change no channel.
+        show_call(sheet, cursor, step.call)
         return
     scope = cursor.entry.event.scope if cursor.moment.inner else TOP
 
@@ -226,6 +231,9 @@ def _move_lines(move: Move | None, other: Move | None, width: int) -> list[Conte
         return []
     title = f"step {move.step}" if move.source == "step" else move.source
     lines = [line((title, STRONG), "  ", names(move.nodes))]
+    if move.call:
+        said = f"{call_text(move.call, width)} → {outcome_text(move.call, 2 * width)}"
+        lines += (line("  ", each) for each in wrapped(said, width - 2, _LINES_PER_VALUE)[0])
     shared = [(write.channel, write.value) for write in other.writes] if other else []
     for write in move.writes[:_LISTED_MAX]:
         texts = _value_lines(write.channel, value_data(write.value), width)

@@ -5,10 +5,14 @@ from itertools import islice
 from typing import Any
 
 from eventgraph.core.codec.wire import Wire
+from eventgraph.core.events import Usage
+from eventgraph.core.large import readable
 from eventgraph.debug.browsing.recording import Moment, RecordedReply, Recording
 from eventgraph.debug.browsing.values import parts
 from eventgraph.debug.costs import dollars, event_cost
 from eventgraph.debug.text import counted
+from eventgraph.debug.workflows import conversation_of, reply_of
+from eventgraph.log.workflows import WorkflowStep
 from eventgraph.tui.cursor import CursorView, Subagent, epoch_of_call, subagents
 from eventgraph.tui.rows import Key, RowSheet, ShowRequest, Unfold
 from eventgraph.tui.text import BAD, FAINT, GOOD, KEY, NAME, WAITING, Part, task_name, tokens
@@ -27,8 +31,11 @@ def show_chat(sheet: RowSheet, cursor: CursorView) -> None:
     recording, shown = cursor.recording, sheet.folds.get(("chat",), _MESSAGES_AT_FIRST)
     replies = list(replies_back(recording, cursor.position, shown * _STEPS_PER_MESSAGE))
     channel, messages = conversation(cursor.moment, cursor.selected) or (None, [])
+    if calls := list(islice(_model_calls_back(recording, cursor.position), shown + 1)):
+        channel, messages = None, conversation_of(reversed(calls), cursor.position)
+        messages[-shown:] = map(readable, messages[-shown:])
     messages = messages or [reply.message for reply in reversed(replies)]
-    delegated = _subagents_by_call(cursor, replies)
+    delegated = {} if calls else _subagents_by_call(cursor, replies)
     start = show_earlier(sheet, messages, ("chat",), _MESSAGES_AT_FIRST)
     for index, message in enumerate(messages[start:], start):
         request = ShowRequest(message, messages[index + 1 :].count(message))
@@ -70,8 +77,21 @@ def conversation(moment: Moment, preferred: str | None = None) -> tuple[str, lis
 
 def replies_back(recording: Recording, position: int, steps: int | None) -> Iterator[RecordedReply]:
     """The replies up to `position`, newest first, from no more than so many steps."""
+    if recording.is_workflow:
+        for call in islice(_model_calls_back(recording, position), steps):
+            if message := reply_of(call):
+                yield RecordedReply(
+                    call.position, call.ended, call.step, message, call.usage or Usage()
+                )
+        return
     for step in islice(recording.steps_back(recording.step_at(position).number), steps):
         yield from (reply for reply in reversed(step.replies) if reply.call <= position)
+
+
+def _model_calls_back(recording: Recording, position: int) -> Iterator[WorkflowStep]:
+    """A workflow's, up to `position`, newest first."""
+    steps = reversed(recording.workflow_steps)
+    return (step for step in steps if step.kind == "model" and step.position <= position)
 
 
 def reply_behind(request: ShowRequest, replies: Iterable[RecordedReply]) -> RecordedReply | None:

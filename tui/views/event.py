@@ -138,8 +138,6 @@ def _of_thread(event: ev.Event) -> list[Part]:
             namespace="model.retried", data={"error": error, "wait": float(wait) | int(wait)}
         ):
             return [(f"model retries in {duration(wait)} ", WAITING), (glimpse(error), FAINT)]
-        case ev.Extension(namespace="model.unusable", data=reason):
-            return [("UNUSABLE reply ", BAD), (glimpse(reason), FAINT)]
         case ev.Extension(namespace=namespace, data=data):
             return [f"record {namespace} ", (glimpse(data), FAINT)]
         case ev.GraphAdopted(digest=digest):

@@ -53,6 +53,8 @@ def show_graph(sheet: RowSheet, cursor: CursorView) -> None:
 def _at_cursor(cursor: CursorView, depth: int) -> Collection[str]:
     """The nodes that the cursor is in, in the graph that lies `depth` subgraphs down."""
     event = cursor.entry.event
+    if call := cursor.step.call:
+        return [{"input": START, "return": END}.get(call.kind) or (*call.callers, call.name)[0]]
     if depth < len(cursor.hosts):
         return [cursor.hosts[depth][0]]
     if node := getattr(event, "node", None):

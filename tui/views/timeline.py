@@ -6,11 +6,12 @@ from itertools import islice
 
 from textual.content import Content
 
-from eventgraph.debug.browsing.recording import StepRecord
+from eventgraph.debug.browsing.recording import Recording, StepRecord
 from eventgraph.debug.text import counted, duration, names
 from eventgraph.tui.cursor import CursorView, delegated_tokens
 from eventgraph.tui.rows import Row, RowSheet, Travel
 from eventgraph.tui.text import BAD, FAINT, FUTURE, KEY, WAITING, Part, line, spread, standing
+from eventgraph.tui.views.call import call_line
 from eventgraph.tui.views.event import describe
 
 _EVENTS_NEARBY_MAX = 20_000  # So that a thread of very wide steps opens at once, too.
@@ -28,15 +29,32 @@ def show_timeline(sheet: RowSheet, cursor: CursorView, *, unfolded: bool, reach:
         max(here.number - reach_steps, 0), min(here.number + reach_steps, last) + 1
     ):
         is_here = number == here.number
-        step = recording.step(number)
-        word = (
-            None if step.committed else _DAMAGED if recording.damage else standing(recording.info)
-        )
-        text = _step_line(step, word, len(str(last)), sheet.width, step.first > cursor.position)
+        text, end = (_call_row if here.call else _step_row)(cursor, number, last, sheet.width)
         is_current = is_here and not unfolded
-        sheet.rows.append(Row(text, ("step", number), Travel(step.last), current=is_current))
+        sheet.rows.append(Row(text, ("step", number), Travel(end), current=is_current))
         if is_here and unfolded:
             _show_events(sheet, cursor, reach)
+
+
+def _step_row(cursor: CursorView, number: int, last: int, width: int) -> tuple[Content, int]:
+    """A step's line, and its last position."""
+    step = cursor.recording.step(number)
+    word = None if step.committed else _standing(cursor.recording)
+    return _step_line(step, word, len(str(last)), width, step.first > cursor.position), step.last
+
+
+def _call_row(cursor: CursorView, number: int, last: int, width: int) -> tuple[Content, int]:
+    """The same for a workflow's step."""
+    recording = cursor.recording
+    call = recording.workflow_steps[number]
+    word = _standing(recording) if number == last and call.kind != "return" else None
+    text = call_line(call, len(str(last)), width, word)
+    is_future = number > cursor.step.number
+    return text.stylize(FUTURE) if is_future else text, recording.end_of_call(number)
+
+
+def _standing(recording: Recording) -> Part:
+    return _DAMAGED if recording.damage else standing(recording.info)
 
 
 @lru_cache(maxsize=256)  # After a scrub, nearly every row is as it was.

@@ -1,7 +1,7 @@
 """The two widgets that move the cursor in time: the list of steps, and the bar under the panes."""
 
 import time
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,10 +13,12 @@ from textual.content import Content
 from textual.message import Message
 from textual.widget import Widget
 
-from eventgraph import CorruptLog, Log
+from eventgraph import CorruptLog, Entry, Log
 from eventgraph.core import events as ev
 from eventgraph.debug.browsing.recording import skim
 from eventgraph.debug.browsing.threads import forks_of, position_of
+from eventgraph.log.access import read_thread
+from eventgraph.log.workflows import WorkflowSteps
 from eventgraph.tui import cursor
 from eventgraph.tui.cursor import Motion
 from eventgraph.tui.loader import BackgroundLoader
@@ -102,15 +104,20 @@ class _StepSigns:
         self.reached = 0
         self.steps: dict[str, list[int]] = defaultdict(list)
         """The steps that have each sign, in order."""
+        self._calls: WorkflowSteps | None = None
 
     def read_on(self) -> bool:
         """Returns whether there may be more to read."""
-        start = self.reached
+        start, reader = self.reached, read_thread(self.log, self.thread).outline()
         with suppress(CorruptLog):  # An error is left to the panes, which report it.
+            if self._calls or (not start and reader.is_workflow()):
+                self._calls = reader.workflow_steps(self._calls, until=start + _EVENTS_AT_ONCE)
             for entry in islice(skim(self.log, self.thread, after=start), _EVENTS_AT_ONCE):
                 self.reached = entry.position
                 if sign := _SIGNS.get(type(entry.event)):
-                    self._add(sign, entry.step)
+                    self._add(sign, self._step_of(entry))
+                elif self._calls and cursor.is_failed_call(entry.event):
+                    self._add(_FAILURE, self._step_of(entry))
         if self.reached - start == _EVENTS_AT_ONCE:
             return True
         self._add_forks()
@@ -119,7 +126,10 @@ class _StepSigns:
     def _add(self, sign: str, step: int) -> None:
         steps = self.steps[sign]
         if steps[-1:] != [step]:
-            steps.append(step)
+            insort(steps, step)  # A workflow's steps may end in any order.
+
+    def _step_of(self, entry: Entry) -> int:
+        return self._calls.at(entry.position).step if self._calls else entry.step
 
     def _add_forks(self) -> None:
         if forks := forks_of(self.log, self.thread, _FORKS_MAX):
@@ -127,7 +137,7 @@ class _StepSigns:
             entries = (
                 skim(self.log, self.thread, after=at - 1) for at in places if at <= self.reached
             )
-            steps = {next(each).step for each in entries}
+            steps = {self._step_of(next(each)) for each in entries}
             self.steps[_FORK] = sorted({*self.steps[_FORK], *steps})
 
 

@@ -29,10 +29,12 @@ from eventgraph.cli.views import (
     brief,
     say_how_to_get_prices,
     status_cell,
+    step_cells,
 )
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.debug.costs import Bill, dollars
 from eventgraph.debug.text import duration, names, preview, value_data
+from eventgraph.debug.workflows import call_text, outcome_text, step_data
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.log.locations import is_url
 
@@ -155,6 +157,7 @@ def _divergence_data(found: debug.Divergence) -> dict[str, Any]:
 
 def _place_data(place: debug.Divergence | debug.Failure) -> dict[str, Any]:
     data = {"step": place.step, "node": place.node, "path": place.path, "send": place.send}
+    data |= {"call": place.call} if place.call else {}
     return data | {"child": place.child} if place.child else data
 
 
@@ -297,6 +300,7 @@ def _print_diff(diff: debug.Diff, as_json: bool) -> None:
         output.json_line(_diff_data(diff))
         return
     output.line(f"step {diff.steps[0]} ({diff.before}) -> step {diff.steps[1]} ({diff.after})")
+    output.table((f"  {step.step}", *step_cells(step)) for step in diff.calls)
     for each in diff.channels:
         _print_marked(difference_lines(each.differences, each.channel))
     if diff.unchanged:
@@ -310,21 +314,37 @@ def _print_thread_diff(diff: debug.ThreadDiff, as_json: bool) -> None:
         return
     if diff.moves:
         output.table([diff.threads, *(tuple(map(_move_text, pair)) for pair in diff.moves)])
+        _print_parting(*diff.moves[0])
     else:
         output.line("Both made the same steps.")
     output.line("…" * diff.truncated)
     _print_diff(diff.ends, as_json)
 
 
+def _print_parting(left: debug.Move | None, right: debug.Move | None) -> None:
+    """What differs in the step at which two workflows part, since its line may be cut before."""
+    from eventgraph.debug.comparison import call_differences, difference_lines  # Slow to import.
+
+    if left and right and left.call and right.call and left.nodes == right.nodes:
+        found = call_differences(left.call, right.call)[:_DIFFERENCES_SHOWN]
+        output.line(f"They part at step {left.step}, {left.call.name}:")
+        _print_marked(difference_lines(found))
+
+
 def _move_text(move: debug.Move | None) -> str:
     if move is None:
         return ""
+    if step := move.call:
+        outcome = outcome_text(step, _BRIEF_TEXT_CHARS)
+        return f"{move.step} {call_text(step, _BRIEF_TEXT_CHARS)}" + f": {outcome}" * bool(outcome)
     wrote = names(write.channel for write in move.writes) or "nothing"
     return f"{move.step} {names(move.nodes) or f'({move.source})'}: wrote {wrote}"
 
 
 def _move_data(move: debug.Move) -> dict[str, Any]:
-    return {**structs.asdict(move), "writes": list(map(_write_data, move.writes))}
+    data = {**structs.asdict(move), "writes": list(map(_write_data, move.writes))}
+    del data["call"]
+    return data | {"call": step_data(move.call)} if move.call else data
 
 
 def _diff_data(diff: debug.Diff) -> dict[str, Any]:
@@ -332,7 +352,9 @@ def _diff_data(diff: debug.Diff) -> dict[str, Any]:
         {**structs.asdict(each), "differences": list(map(_difference_data, each.differences))}
         for each in diff.channels
     ]
-    return {**structs.asdict(diff), "channels": channels}
+    data = {**structs.asdict(diff), "channels": channels}
+    del data["calls"]
+    return data | {"calls": list(map(step_data, diff.calls))} if diff.calls else data
 
 
 _WRITES_SHOWN = 1000

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import datetime
 from itertools import islice
 
@@ -27,20 +27,25 @@ from eventgraph.cli.views import (
     copy_mark,
     deadline,
     print_fault,
+    print_latest_steps,
     print_state,
     question,
     say_how_to_get_prices,
     status_cell,
+    step_cells,
+    steps_until,
 )
 from eventgraph.core.status import FINISHED
 from eventgraph.debug.costs import Bill, bill_of, dollars
-from eventgraph.debug.media import media_in
+from eventgraph.debug.media import media_in, without_bytes
 from eventgraph.debug.text import ago, clock, counted, names, preview, record_data
+from eventgraph.debug.workflows import VALUE_BYTES_MAX, step_data, with_step_numbers
 from eventgraph.log.access import listing_of, read_thread
 from eventgraph.log.log import check_status
 from eventgraph.log.store import Query
 from eventgraph.log.threads import is_experiment
 from eventgraph.log.views import plain_state_of, to_microseconds
+from eventgraph.log.workflows import WorkflowStep
 
 _FOLLOW_WAIT_S = 60.0
 _HITS_SHOWN = 100
@@ -165,9 +170,14 @@ def show_command(thread: str, at: int | str | None, db: str, as_json: bool) -> N
         reader = read_thread(log, thread)
         folded, status = reader.fold_with_status(at)
         state = plain_state_of(thread, folded.thread, status)
+        if as_json and folded.thread.is_workflow:
+            steps = list(map(step_data, steps_until(reader, state)))
+            output.json_line(without_bytes(record_data(state) | {"steps": steps}))
+            return
         print_state(state, as_json=as_json, is_experiment=is_experiment(folded.thread))
         if as_json:
             return
+        print_latest_steps(log, state)
         print_fault(log, state)
     if at is None:
         if reader.row.copied and status not in FINISHED:
@@ -224,14 +234,29 @@ def _write_new(log: Log, path: str, data: bytes) -> None:
 @params.db
 @params.as_json
 def history_command(thread: str, db: str, as_json: bool) -> None:
-    """List a thread's steps: what ran, and what it wrote."""
+    """List a thread's steps: what ran, and what it wrote.
+
+    A workflow's steps are its calls, each with its arguments, its time and its result.
+    """
     with open_to_read(db) as log:
+        if (reader := read_thread(log, thread)).is_workflow():
+            reader = reader if as_json else reader.outline(VALUE_BYTES_MAX)
+            _print_workflow_steps(reader.workflow_steps().steps, as_json)
+            return
         steps = log.history(thread)
     if as_json:
         for step in steps:
             output.json_line(record_data(step))
     else:
         output.table(map(_step_row, steps), header=("step", "time", "checkpoint", "ran", "wrote"))
+
+
+def _print_workflow_steps(steps: list[WorkflowStep], as_json: bool) -> None:
+    if as_json:
+        output.json_lines(without_bytes(step_data(step)) for step in steps)
+    else:
+        rows = ((str(s.step), clock(s.time), s.checkpoint_id, *step_cells(s)) for s in steps)
+        output.table(rows, header=("step", "time", "checkpoint", "took", "call", "result"))
 
 
 def _step_row(step: Step) -> Sequence[str]:
@@ -250,11 +275,11 @@ def _step_row(step: Step) -> Sequence[str]:
 def events_command(thread: str, after: int, follow: bool, db: str, as_json: bool) -> None:
     """List a thread's events: position, step, time, type and fields."""
     with open_to_read(db) as log:
-        if follow:
-            with suppress(KeyboardInterrupt):
-                _print_events(_tail(log, thread, after), as_json)
-        else:
-            _print_events(log.scan(thread, after=after), as_json)
+        entries = _tail(log, thread, after) if follow else log.scan(thread, after=after)
+        if (reader := read_thread(log, thread)).is_workflow():
+            entries = with_step_numbers(reader, entries)
+        with suppress(KeyboardInterrupt) if follow else nullcontext():
+            _print_events(entries, as_json)
 
 
 def _tail(log: Log, thread: str, after: int) -> Iterator[Entry]:

@@ -17,7 +17,7 @@ from eventgraph.cli.opening import import_graph, open_to_run, open_to_write
 from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.params import read_json, read_values
 from eventgraph.cli.running import WatchedRun
-from eventgraph.cli.views import print_state
+from eventgraph.cli.views import print_latest_steps, print_state
 from eventgraph.log.access import answers_of, read_thread
 from eventgraph.log.drafts import scratch_folder
 from eventgraph.log.views import new_thread_id, plain_state_of
@@ -159,7 +159,9 @@ def fork_command(thread: str, db: str, as_json: bool, **how: Any) -> None:
     """
     with open_to_write(db) as log:
         state = log.fork(thread, **how)
-    print_state(state, as_json=as_json)
+        print_state(state, as_json=as_json)
+        if not as_json:
+            print_latest_steps(log, state)
     say_how_to_go_on(state, db=db)
 
 

@@ -4,6 +4,7 @@ A `Recording` gives two things. A `Moment` is the state just after one event, fo
 nearest known state. A `StepRecord` is what happened in one step, which needs no fold.
 
 Steps are read as outlines, without their largest values. So are moments, where that is asked for.
+A workflow's steps are its calls. Those are read once, in full, and then as they are appended.
 """
 
 from bisect import bisect_left
@@ -21,7 +22,8 @@ from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import CorruptLog, UnknownThread
 from eventgraph.core.events import TOP, Usage
 from eventgraph.core.large import readable
-from eventgraph.core.state import Frame, Question, Thread, Waiting, format_1_kind
+from eventgraph.core.state import Effect, Frame, Question, Thread, Waiting, format_1_kind
+from eventgraph.core.status import Status
 from eventgraph.core.topology import ChannelSpec
 from eventgraph.debug.browsing.threads import position_of, thread_info
 from eventgraph.log.access import read_thread
@@ -29,6 +31,7 @@ from eventgraph.log.forks import own_key
 from eventgraph.log.log import Log
 from eventgraph.log.reader import TaskPath, ThreadReader, ends_step
 from eventgraph.log.views import LATEST, Entry, to_deadline
+from eventgraph.log.workflows import WorkflowStep, WorkflowSteps
 
 _BOOKMARK_EVERY_EVENTS = 512
 _BOOKMARKS_MAX = 256
@@ -149,7 +152,12 @@ class _Moments:
 
 
 def _copy(part: Any) -> Any:
-    """A copy for the fold to change. Cells and the items of lists never change, so are shared."""
+    """A copy for the fold to change. Cells and the items of lists never change, so are shared.
+
+    So are effects, of which a workflow's task has thousands, and which no moment shows.
+    """
+    if type(part) is Effect:
+        return part
     if isinstance(part, Struct) and not part.__struct_config__.frozen:
         return type(part)(*map(_copy, astuple(part)))
     if type(part) is dict:
@@ -261,6 +269,8 @@ class StepRecord(Struct, eq=False):
     """The name of the tool, for each tool call that began."""
     asides: list[Entry] = []
     """What it logged of its children, and for the layers above the engine."""
+    call: WorkflowStep | None = None
+    """In a workflow, the step itself. Its events then run from the previous one's checkpoint."""
 
     def count(self, outcome: Outcome) -> int:
         return sum(each.outcome == outcome for task in self.tasks for each in task.tries)
@@ -279,6 +289,18 @@ def _sum_up_step(number: int, first: int, entries: Iterable[tuple[Entry, TaskPat
             reader.step.committed = True
             break
     return reader.step
+
+
+def _sum_up_call(
+    call: WorkflowStep, first: int, entries: Iterable[tuple[Entry, TaskPath]]
+) -> StepRecord:
+    reader = _StepReader(StepRecord(call.step, first, first - 1, hosts={ev.TOP: ()}, call=call))
+    for entry, path in entries:
+        reader.read(entry, path)
+    step = reader.step
+    step.committed = call.status == "completed"
+    step.asides = [each for each in step.asides if not isinstance(each.event, ev.ChildEvent)]
+    return step
 
 
 class _StepReader:
@@ -390,6 +412,8 @@ class Recording:
         self._reader = read_thread(log, thread)
         self._outline = self._reader.outline(_OUTLINE_BYTES_MAX)
         self._moments = _Moments(self._reader, outline=outline)
+        self.is_workflow = self._reader.is_workflow()
+        self._calls = WorkflowSteps(thread)
         self._steps_committed = 0
         self._latest_step: StepRecord | None = None
         self._cached_step = lru_cache(maxsize=_STEPS_KEPT)(self._read_step)
@@ -411,6 +435,9 @@ class Recording:
         if self._moments.is_outline:
             self._moments = _Moments(self._reader, outline=False)
             self.moment.cache_clear()
+            if self.is_workflow:
+                self._calls = WorkflowSteps(self.thread)
+                self._cached_step.cache_clear()
 
     def stop_before(self, damage: CorruptLog) -> None:
         """Let the thread end where it is still whole. Raises `damage` if that does not help."""
@@ -424,12 +451,34 @@ class Recording:
         """The number of the last step, which may be uncommitted."""
         return self.step_at(self.head).number
 
+    @property
+    def workflow_steps(self) -> list[WorkflowStep]:
+        """Empty for a graph. Their values are outlines for as long as the moments' are."""
+        if self.is_workflow and self._calls.thread.position < self.head:
+            reader = self._outline if self._moments.is_outline else self._reader
+            calls, self._calls = self._calls, WorkflowSteps(self.thread)  # It may end half done.
+            self._calls = reader.workflow_steps(calls, until=self.head)
+        if self.info.status is Status.CRASHED:
+            self._calls.stop("running")
+        return self._calls.steps
+
+    def end_of_call(self, number: int) -> int:
+        """A workflow step's last position: its checkpoint, unless the next step begins first."""
+        steps = self.workflow_steps
+        if number + 1 >= len(steps):
+            return self.head
+        return min(steps[number].last, steps[number + 1].position - 1)
+
     def step(self, number: int) -> StepRecord:
+        if self.workflow_steps:
+            return self._cached_step(number, self.head)
         is_final = max(number, 1) <= self._steps_committed
         self._latest_step = step = self._cached_step(number, None if is_final else self.head)
         return step
 
     def step_at(self, position: int) -> StepRecord:
+        if steps := self.workflow_steps:
+            return self.step(bisect_left(range(len(steps) - 1), position, key=self.end_of_call))
         step = self.step(self._steps_by(position))
         while position < step.first or position > step.last:
             step = self.step(step.number + (1 if step.committed and position > step.last else -1))
@@ -454,8 +503,14 @@ class Recording:
             yield from reversed(list(islice(self.scan(after=after), last - after)))
 
     def settled(self, position: int) -> int | None:
-        """The position of the input, step or update that made the state seen at `position`."""
+        """The position of the input, step or update that made the state seen at `position`.
+
+        In a workflow it is the checkpoint of the last step to have begun.
+        """
         step = self.step_at(position)
+        if step.call:
+            number = step.number - (position < step.call.position)
+            return self.workflow_steps[number].last if number >= 0 else None
         commits = [each for each in step.commits.get(TOP, ()) if each <= position]
         return max([step.first - 1, *commits]) or None
 
@@ -467,12 +522,28 @@ class Recording:
 
     def _read_step(self, number: int, _head: int | None) -> StepRecord:
         """`_head` only keys the cache, so that a step that may still grow is read again."""
+        if self.workflow_steps:
+            return self._read_call(self.workflow_steps[number])
         after = self._end_of(number - 1) if number else 0
         entries = islice(self._outline.entries_with_paths(after), max(self.head - after, 0))
         return _sum_up_step(number, after + 1, entries)
 
+    def _read_call(self, call: WorkflowStep) -> StepRecord:
+        after = self.end_of_call(call.step - 1) if call.step else 0
+        count = self.end_of_call(call.step) - after
+        step = _sum_up_call(call, after + 1, islice(self._outline.entries_with_paths(after), count))
+        if call.kind == "agent":  # Its child may go on after the next step has begun.
+            span = islice(self._skim(after=call.position), (call.ended or LATEST) - call.position)
+            step.asides += (
+                each
+                for each in span
+                if isinstance(each.event, ev.ChildEvent) and each.event.slot == call.slot
+            )
+        return step
+
     def _end_at(self, head: int) -> None:
         if head < self.head:
+            self._calls = WorkflowSteps(self.thread)
             self._cached_step.cache_clear()
         if head != self.head:
             self.head, self._latest_step = head, None

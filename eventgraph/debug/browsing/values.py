@@ -7,7 +7,7 @@ types in the stored form can be read back, and written to a thread's channels.
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import UNSET
 
@@ -19,10 +19,12 @@ from eventgraph.core.errors import CorruptLog, IncompleteRun, InvalidValue, Unkn
 from eventgraph.core.events import ChannelWritten, Updated
 from eventgraph.core.state import Frame
 from eventgraph.core.topology import ChannelSpec
-from eventgraph.debug.comparison import Difference, differences
 from eventgraph.debug.text import preview, safe_line, value_data
 from eventgraph.log.access import journals_of
 from eventgraph.log.log import Log
+
+if TYPE_CHECKING:
+    from eventgraph.debug.comparison import Difference
 
 
 def parts(value: Wire) -> Iterator[tuple[int | str, Wire]]:
@@ -56,8 +58,10 @@ def as_json(value: Wire, *, indent: int | None = 2) -> str:
     return re.sub(r"[^\n -~]", escaped, json.dumps(value, indent=indent, ensure_ascii=False))
 
 
-def changes(before: Wire, after: Wire) -> list[Difference]:
+def changes(before: Wire, after: Wire) -> "list[Difference]":
     """Their `differences`, with stored values as sides. A list that only grew is not decoded."""
+    from eventgraph.debug.comparison import Difference, differences  # Slow to import.
+
     if type(before) is type(after) is list:
         op, added = diff(before, after)
         if op == "append":

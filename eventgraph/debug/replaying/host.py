@@ -51,6 +51,7 @@ from eventgraph.engine.tasks import outcome_of_error
 from eventgraph.engine.values import StateReader, result_of
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import Function
+from eventgraph.log.forks import own_key
 from eventgraph.models.durable import stored_request
 
 T = TypeVar("T")
@@ -251,10 +252,11 @@ class RecordedEffects:
         if recorded is None:
             self._note(self._beyond("question", "it asks a new question.", event.question))
             return
-        self._note(mismatch("question", "its question differs.", recorded.value, event.question))
+        differs = mismatch("question", "its question differs.", recorded.value, event.question)
+        self._note(differs, event.slot)
         if isinstance(event, ev.Asked) and not (pending and pending.slot == event.slot):
             summary = "the recorded answer does not fit the type that it asks for."
-            self._note(Differs("question", summary, plain(recorded.answer)))
+            self._note(Differs("question", summary, plain(recorded.answer)), event.slot)
 
     def check_nothing_is_left_out(self) -> None:
         effects, questions = self._task.effects, self._task.questions
@@ -263,9 +265,11 @@ class RecordedEffects:
                 continue
             if slot in self._calls:
                 kind, what, shown = _described_call(*self._calls[slot])
-                raise Differs(kind, f"it no longer makes {what}.", plain(shown))
+                raise Differs(kind, f"it no longer makes {what}.", plain(shown), slot=slot)
             if question := questions.get(slot):
-                raise Differs("question", "it no longer asks this.", plain(question.value))
+                raise Differs(
+                    "question", "it no longer asks this.", plain(question.value), slot=slot
+                )
         if isinstance(self._attempt.asked, ev.Slept):
             raise Differs("question", "it no longer sleeps where the log ends.")
 
@@ -286,7 +290,9 @@ class RecordedEffects:
             if differs is None or call.repeats(calls[candidate].arguments):
                 return candidate
             first = first or differs
-        self._note(first or self._beyond(kind, f"it newly makes {what}.", shown))
+        is_changed = first is not None and slot in calls
+        differs = first or self._beyond(kind, f"it newly makes {what}.", shown)
+        self._note(differs, slot if is_changed else None)
         return None
 
     def _has_outcome(self, slot: str) -> bool:
@@ -304,8 +310,12 @@ class RecordedEffects:
             return failing(self._attempt.fault, None)
         return Differs(kind, summary, UNSET, plain(shown))
 
-    def _note(self, differs: Differs | None) -> None:
-        self.differs = self.differs or differs
+    def _note(self, differs: Differs | None, slot: str | None = None) -> None:
+        """Without a `slot`, it stands in the place of the first recorded call yet to be made."""
+        if differs and not self.differs:
+            unmade = (s for s, c in self._calls.items() if c.key == own_key(c.key))
+            differs.slot = slot or next((s for s in unmade if s not in self._reached), None)
+            self.differs = differs
 
 
 def _described_call(

@@ -7,7 +7,8 @@ recorded state, never from another task's replayed result.
 
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from itertools import islice
+from dataclasses import replace
+from itertools import islice, takewhile
 from typing import Any
 
 from eventgraph.core import events as ev
@@ -25,6 +26,7 @@ from eventgraph.log.access import listing_of, read_thread
 from eventgraph.log.log import Log
 from eventgraph.log.reader import ThreadReader, ends_step
 from eventgraph.log.store import Query
+from eventgraph.log.workflows import WorkflowStep
 
 Path = tuple[str, ...]
 
@@ -64,13 +66,18 @@ def replay(
         if node is not None and node not in (known := set(_node_names(program.topology))):
             message = f"The graph has no node {node!r}. {suggest(node, known)}"
             raise UnknownNode(message, target=node)
-        folded, guard = _before_step(reader, first), OfflineGuard()
+        steps = reader.outline().workflow_steps().steps if reader.is_workflow() else []
+        folded, guard = _before_step(reader, first, steps), OfflineGuard()
+        later_runs = (s for s in steps if s.kind == "input" and last is not None and s.step > last)
+        stop = next((step.position for step in later_runs), None)
         with closing(NodeCaller(context, wrap)) as caller, suppress(Diverged):
             checker = Checker(folded, caller, guard, report, node)
             follower = _Follower(program, folded, checker)
             for entry in reader.follow(folded):
+                if entry.position == stop:
+                    break
                 follower.follow(entry.event, reader.holder(entry.position).name)
-                if last is not None and ends_step(entry.event) == last:
+                if last is not None and not steps and ends_step(entry.event) == last:
                     break
             else:
                 follower.finish()
@@ -81,7 +88,23 @@ def replay(
         if report.ok:
             report.skipped += guard.left_running()
             report.divergence = guard.refused
+        if steps:
+            _name_steps(report, steps, folded.shown_step)
     return report
+
+
+def _name_steps(report: ReplayReport, steps: list[WorkflowStep], reached: int) -> None:
+    """Place a workflow's findings at its own steps. The fold had `reached` the end of their run."""
+    run = list(takewhile(lambda step: step.kind != "input", steps[reached::-1]))
+    if (found := report.divergence) and not found.child:
+        ending = [s for s in steps[reached + 1 : reached + 2] if s.kind == "return"]
+        at = next((step for step in run if step.slot == found.slot), None)
+        at = at or next(iter(ending), steps[reached])
+        report.divergence = replace(found, step=at.step, call=at.name)
+    if failure := report.failure:
+        raised = (step for step in run if step.error and str(step.error) == str(failure.fault))
+        number, name = next(((step.step, step.name) for step in raised), (reached, None))
+        report.failure = replace(failure, step=number, call=name)
 
 
 def _replay_children(
@@ -101,11 +124,14 @@ def _replay_children(
             report.skipped.append(f"child {child.name!r}: replay it with its agent's `graph`.")
 
 
-def _before_step(reader: ThreadReader, step: int) -> Thread:
+def _before_step(reader: ThreadReader, step: int, steps: list[WorkflowStep]) -> Thread:
+    """A workflow, which has `steps`, can only run again from the input before that step."""
+    if 0 < step < len(steps):
+        return reader.thread_at(next(s.position for s in steps[step::-1] if s.kind == "input"))
     try:
-        return reader.fold(step - 1).thread if step else reader.thread_at(1)
+        return reader.fold(step if steps else step - 1).thread if step else reader.thread_at(1)
     except UnknownCheckpoint:  # It names the step before the one that was asked for.
-        name, last = reader.name, reader.fold().thread.step
+        name, last = reader.name, reader.fold().thread.shown_step
         message = f"Thread {name!r} has no step {step}. It has steps 0 to {last}."
         raise UnknownCheckpoint(message, thread=name, at=step) from None
 

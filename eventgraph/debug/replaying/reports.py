@@ -45,6 +45,8 @@ class ReplayPlace:
     send: int | None
     child: str | None = field(default=None, kw_only=True)
     """The subagent's thread that the place is in, if it is in one."""
+    call: str | None = field(default=None, kw_only=True)
+    """In a workflow, the name of the step."""
 
     @property
     def node(self) -> str:
@@ -54,6 +56,8 @@ class ReplayPlace:
     def where(self) -> str:
         send = "" if self.send is None else f" (Send {self.send})"
         child = "" if self.child is None else f"child {self.child!r}, "
+        if self.call is not None:
+            return f"{child}step {self.step}, {self.call!r}"
         return f"{child}step {self.step}, node {' > '.join(map(repr, self.path))}{send}"
 
 
@@ -68,6 +72,8 @@ class Divergence(ReplayPlace):
     """This and `recorded` are plain data, or `msgspec.UNSET` for a side that has nothing."""
     error: Exception | None = None
     """What today's code raised there, if it did."""
+    slot: str | None = field(default=None, repr=False, compare=False)
+    """The recorded effect or question at which the task departs from the log, if there is one."""
 
     @property
     def differences(self) -> list[Difference]:
@@ -152,6 +158,7 @@ class Differs(Exception):
     recorded: Any = UNSET
     replayed: Any = UNSET
     error: Exception | None = None
+    slot: str | None = None
 
     def at(self, place: ReplayPlace) -> Divergence:
         return Divergence(**vars(place), **vars(self))
