@@ -1,5 +1,6 @@
 """An agent loop as a workflow, for the manual's picture."""
 
+import json
 import time
 from contextlib import suppress
 
@@ -48,7 +49,7 @@ def support(ticket: str) -> str:
         if call.name == "refund" and not eventgraph.interrupt("Refund 40?"):
             return "Declined."
         result = {"find_order": find_order, "refund": refund}[call.name](**call.arguments)
-        chat += [said, Message("tool", str(result), tool_call_id=call.id, name=call.name)]
+        chat += [said, Message("tool", json.dumps(result), tool_call_id=call.id, name=call.name)]
     return said.content
 
 

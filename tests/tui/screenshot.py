@@ -18,7 +18,7 @@ _PACE_S = 0.04
 PICTURES = {
     "tui.svg": (partial(shop.build, pace_s=_PACE_S), "order-17", "h,,p"),
     "tui-chat.svg": (partial(shop.build, pace_s=_PACE_S), "chat-2", ""),
-    "tui-workflow.svg": (help_desk.build, "ticket-3", "hhhhhho"),
+    "tui-workflow.svg": (help_desk.build, "ticket-3", ""),
 }
 """What writes the log of each, the thread that it shows, and the keys that are pressed there."""
 

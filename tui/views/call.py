@@ -40,6 +40,8 @@ def call_line(call: WorkflowStep, digits: int, width: int, word: Part | None = N
     sign = "z" if call.kind == "sleep" and sign == "?" else sign
     name, bracket, arguments = call_text(call, width).partition("(")
     outcome = outcome_text(call, width) if call.status in ("completed", "failed") else ""
+    if call.kind == "model" and outcome:  # Its last message is the step above it, as a rule.
+        bracket = arguments = ""
     title = line(
         (sign, style),
         (f" {call.step:>{digits}} {'  ' * len(call.callers)}", FAINT),
