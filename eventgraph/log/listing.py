@@ -1,25 +1,30 @@
 """The thread list and the inbox, read from summaries so that no thread has to be folded.
 
 A summary is only a cache. One that is missing, damaged or behind its thread is made anew from the
-events as the list is read. No large value is read for it, but for those of open questions.
+events as the list is read. A summary has stand-ins for the large values in its questions, and the
+caller chooses when those are read.
 """
 
 import dataclasses
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from typing import Any, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
 
+from eventgraph.core.codec.untyped import plain
 from eventgraph.core.errors import CorruptLog, UnknownThread
 from eventgraph.core.events import Asked
 from eventgraph.core.large import REPLY_BYTES_MAX
 from eventgraph.core.status import Status
 from eventgraph.log.reader import Folded, ThreadReader
 from eventgraph.log.store import Listing, Query, Summary
-from eventgraph.log.threads import Threads
+from eventgraph.log.threads import Readers, Threads
 from eventgraph.log.views import (
     ThreadInfo,
+    Unread,
     asks_while_running,
     describe,
     has_large_question,
@@ -27,6 +32,9 @@ from eventgraph.log.views import (
     is_of_workflow,
     summarise,
 )
+
+Lender: TypeAlias = Callable[[], AbstractContextManager[Readers]]
+"""Gives a log's threads for a moment, at any later time."""
 
 _PAGE_THREADS = 200
 
@@ -38,11 +46,17 @@ class ThreadList:
         self._threads, self._store = threads, threads.store
 
     def infos(
-        self, query: Query, status: Status | None = None, *, outline: bool = False
+        self,
+        query: Query,
+        status: Status | None = None,
+        *,
+        outline: bool = False,
+        later: Lender | None = None,
     ) -> Iterator[ThreadInfo]:
         """The lines that match. A summary that is missing or wrong is repaired on the way.
 
-        In an `outline`, questions may have stand-ins for their large values.
+        In an `outline`, questions may have stand-ins for their large values. With `later`, such
+        questions are read from there on first use. Otherwise they are read now.
         """
         self.restore_summaries()
         if status is not None:  # A crashed thread is stored as running: only its claim differs.
@@ -50,11 +64,13 @@ class ThreadList:
         for listing in self.listings(query):
             with suppress(UnknownThread):  # Deleted meanwhile.
                 info, summary = self._info(listing)
-                if status in (None, info.status):
-                    if summary.position < listing.last and is_of_workflow(summary):
-                        info = self._with_latest_step(info)
-                    is_cut = info.interrupts and not outline and has_large_question(summary)
-                    yield self._with_questions(info) if is_cut else info
+                if status not in (None, info.status):
+                    continue
+                if summary.position < listing.last and is_of_workflow(summary):
+                    info = self._with_latest_step(info)
+                if info.interrupts and not outline and has_large_question(summary):
+                    info = self._with_unread(info, later) if later else self._with_questions(info)
+                yield info
 
     def listings(self, query: Query) -> Iterator[Listing]:
         """The stored rows that match, unchecked, read a page at a time."""
@@ -115,9 +131,26 @@ class ThreadList:
             return dataclasses.replace(info, step=thread.shown_step)
         return info
 
+    def _with_unread(self, info: ThreadInfo, later: Lender) -> ThreadInfo:
+        thread = self._threads.reader(info.thread).row.id  # Its name may pass to another thread.
+        interrupts = [
+            dataclasses.replace(each, value=Unread(partial(_question, later, thread, each.id)))
+            for each in info.interrupts
+        ]
+        return dataclasses.replace(info, interrupts=interrupts)
+
     def _is_unmoved(self, listing: Listing) -> bool:
         """False if the runner is gone only because it finished while the list was being read."""
         return self._threads.reader(listing.name).row.reached == listing.summary.position
+
+
+def _question(lend: Lender, thread: int, question_id: str) -> Any:
+    """The value of a question, answered since or not. A breakpoint's is None."""
+    position = int(question_id.removeprefix("q"))
+    with lend() as threads:
+        reader = threads.reader_of(thread).outline(whole="asked")
+        event = next(reader.entries(position - 1)).event
+    return plain(event.question) if isinstance(event, Asked) else None
 
 
 def _with_whole_questions(reader: ThreadReader) -> tuple[Folded, Status]:

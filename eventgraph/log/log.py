@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any, Self
@@ -50,6 +51,8 @@ class Log:
         """Without a URL's password, which a traceback with variables must not find here either."""
         self.readonly, self._is_closed = readonly, False
         self._threads = Threads(_open_store(location, readonly, durability))
+        is_file = isinstance(location, str) and location != ":memory:"
+        self._location = os.path.realpath(os.path.expanduser(path)) if is_file else location  # noqa: PTH111
         self._list, self._answers = ThreadList(self._threads), Answers(self._threads)
         self._threads.queue.is_audited = path != ":memory:"
 
@@ -68,6 +71,7 @@ class Log:
         """The threads that match, most recently updated first.
 
         `since` and `before` bound `updated`. For the next page, pass the last line as `after`.
+        A large question is read when its `value` is first used, which its thread must live to see.
         """
         query = Query(
             graph=graph,
@@ -77,8 +81,9 @@ class Log:
             before_us=to_microseconds(before) if before else None,
             after=_page_key(after),
         )
-        found = self._list.infos(query, None if status is None else check_status(status))
-        return list(islice(found, limit))
+        wanted = None if status is None else check_status(status)
+        later = None if self.path == ":memory:" else self._lend_threads
+        return list(islice(self._list.infos(query, wanted, later=later), limit))
 
     def inbox(
         self, *, after: ThreadInfo | None = None, limit: int | None = None
@@ -183,6 +188,15 @@ class Log:
     def close(self) -> None:
         self._is_closed = True
         self._threads.store.close()
+
+    @contextmanager
+    def _lend_threads(self) -> Iterator[Threads]:
+        """What a log has listed stays readable once it is closed."""
+        if self._is_closed:
+            with closing(_open_store(self._location, readonly=True, durability="full")) as store:
+                yield Threads(store)
+        else:
+            yield self._threads
 
     def __enter__(self) -> Self:
         return self

@@ -6,9 +6,11 @@ stores with a commit so that listing needs no fold.
 
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from operator import getitem
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import Struct
@@ -109,6 +111,32 @@ def to_microseconds(time: datetime) -> int:
     return (time.astimezone(UTC) - _EPOCH) // _MICROSECOND
 
 
+class Unread(Struct, frozen=True):
+    """Given in place of a question's value, which is then read when it is first used."""
+
+    read: Callable[[], Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getitem, ([self.read()], 0)  # A pickle or a deep copy has the value itself.
+
+
+class _ReadOnUse:
+    """The descriptor of a dataclass's field that may be given as `Unread`."""
+
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, instance: object, value: object) -> None:
+        vars(instance)[self._name] = value
+
+    def __get__(self, instance: object, _owner: type) -> Any:
+        if instance is None:
+            raise AttributeError(self._name)  # That tells `dataclass` that there is no default.
+        if isinstance(value := vars(instance)[self._name], Unread):
+            vars(instance)[self._name] = value = value.read()
+        return value
+
+
 @dataclass(frozen=True)
 class Interrupt:
     """An open question. A breakpoint inside a subgraph is one too, with the value None."""
@@ -117,6 +145,9 @@ class Interrupt:
     node: str
     """The node of the thread's own graph, which for a subgraph's question is its host."""
     value: Any
+    """`Log.threads` leaves a large one in the log, until it is used."""
+    if not TYPE_CHECKING:
+        value = _ReadOnUse()
     path: list[str]
     """The nodes from `node` down to the one that waits."""
     kind: str = "question"

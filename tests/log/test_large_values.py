@@ -5,6 +5,8 @@ import json
 import random
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from itertools import count
@@ -302,6 +304,23 @@ def test_listing_history_and_an_outline_read_no_large_value(location):
         assert verify(log).ok
 
 
+def test_the_thread_list_reads_a_large_question_only_when_it_is_used(location):
+    big = {"text": prose(9000), "data": noise(9000)}
+    with Engine(chain(ask=lambda state, ctx: ctx.interrupt(big) and None), location) as engine:
+        (question,) = engine.run(thread="t").interrupts
+        with reads_of(engine.log) as reads:
+            now, answered, closed, copied = (engine.log.threads()[0] for _ in range(4))
+        assert not reads.called
+        assert now.interrupts == [question]
+        engine.resume("t", answer=1)
+        assert asdict(answered)["interrupts"][0]["value"] == big
+        copy = deepcopy(copied)
+    assert closed.interrupts[0].value == big
+    with Log(location) as log:
+        log.delete("t")
+    assert copy.interrupts == [question]
+
+
 def test_an_outline_folds_whatever_is_done_to_a_large_value(db):
     turns = count()
 
@@ -364,6 +383,13 @@ def test_a_run_and_its_readers_hold_a_few_values_and_not_the_history(db, tmp_pat
         assert peak_bytes(lambda: engine.run(thread="t")) < 12_000_000
         assert peak_bytes(lambda: verify(engine.log)) < 12_000_000
         assert peak_bytes(lambda: export_thread(engine.log, "t", tmp_path / "t")) < 12_000_000
+
+
+def test_a_redaction_holds_a_few_values_and_not_the_history(db):
+    with Engine(loop(60, lambda x, n: SECRET + "." * 100_000), db, durability="normal") as engine:
+        engine.run(thread="t")
+        assert peak_bytes(lambda: redact(engine.log, SECRET)) < 4_000_000
+        assert written(engine.log, "t") == ["[REDACTED]" + "." * 100_000] * 60
 
 
 def test_a_finished_run_frees_its_values_without_the_garbage_collector(open_engine):
