@@ -124,6 +124,12 @@ def test_redact_leaves_no_trace_in_any_file(cli, db, encoding):
     cli("verify")
 
 
+def test_redact_reports_no_success_on_a_text_that_it_did_not_find(cli):
+    lookalike = SECRET.replace("-", "\N{EN DASH}")
+    missed = cli("redact", "--yes", stdin=lookalike.encode(), exits=1)
+    assert (missed.stdout, "No event holds that text" in missed.stderr) == ("", True)
+
+
 def test_redact_guesses_no_code_page(cli):
     refused = cli("redact", "--yes", stdin=f"{SECRET}é".encode("cp1252"), exits=2)
     assert "Save it as UTF-8" in refused.stderr

@@ -192,8 +192,8 @@ _LEFT_ON_SERVER = (
 def redact_command(ctx: click.Context, dry_run: bool, yes: bool, db: str, as_json: bool) -> None:
     """Remove a secret from every thread, and from the file's bytes.
 
-    The secret is read from a prompt, or from one line on standard input. Exits 1 if old bytes
-    may remain: a reader held them back, or the log is on a server.
+    The secret is read from a prompt, or from one line on standard input. Exits 1 if no event
+    holds it, or if old bytes may remain: a reader held them back, or the log is on a server.
     """
     if ctx.args:
         raise click.UsageError(
@@ -211,11 +211,15 @@ def redact_command(ctx: click.Context, dry_run: bool, yes: bool, db: str, as_jso
         with _failing_unless_erased(), output.progress_bar("Searching") as progress:
             done = debug.redact(log, secret, dry_run=dry_run, progress=progress)
     data = {"positions": done.positions, "erased": done.erased, "dry_run": dry_run}
-    output.report(
-        data, f"{'Would redact' if dry_run else 'Redacted'} {_extent(done)}.", as_json=as_json
-    )
-    if not (done.positions or as_json):
-        output.remark("No event holds that text. If you expected one to, check its spelling.")
+    if done.positions or as_json:
+        verb = "Would redact" if dry_run else "Redacted"
+        output.report(data, f"{verb} {_extent(done)}.", as_json=as_json)
+    if not done.positions:
+        erased = " The bytes of earlier redactions and deletions are erased." * done.erased
+        output.error(
+            f"No event holds that text. If you expected one to, check its spelling.{erased}"
+        )
+        ctx.exit(ExitStatus.FAILED)
     if not (dry_run or done.erased):
         output.error(_LEFT_ON_SERVER)
         ctx.exit(ExitStatus.FAILED)

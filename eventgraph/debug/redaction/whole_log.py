@@ -5,11 +5,14 @@ carries it out. That rewrites the events, chains their hashes anew, and replaces
 Last, the old bytes are erased from the file.
 """
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeAlias
+from tempfile import SpooledTemporaryFile
+from typing import IO, TypeAlias
 
 from msgspec.structs import replace
 
@@ -47,6 +50,8 @@ from eventgraph.log.upkeep import LogEdit, Upkeep
 from eventgraph.log.views import LATEST
 
 _PAGE_COMMITS = 256
+_PLAN_MEMORY_BYTES_MAX = 2**20
+"""Beyond this, the new events wait in a temporary file that has no name."""
 _NEAR_MISS_CHARS_MIN = 4
 
 _Spans: TypeAlias = defaultdict[Leaf, set[Span]]
@@ -74,15 +79,18 @@ def redact(
     """
     hidden = Secret(secret)
     try:
-        return _redact(log, hidden, dry_run, progress)
+        with SpooledTemporaryFile(_PLAN_MEMORY_BYTES_MAX) as file:
+            return _redact(log, hidden, _Spool(file), dry_run, progress)
     except EventgraphError as error:
         facts = {k: hidden.hide(v) if isinstance(v, str) else v for k, v in vars(error).items()}
         raise type(error)(hidden.hide(str(error)), **facts) from None
 
 
-def _redact(log: Log, secret: Secret, dry_run: bool, progress: OnProgress | None) -> Redaction:
+def _redact(
+    log: Log, secret: Secret, spool: "_Spool", dry_run: bool, progress: OnProgress | None
+) -> Redaction:
     upkeep = upkeep_of(log)
-    plan = _Plan(secret, upkeep.store)
+    plan = _Plan(secret, upkeep.store, spool)
     plan.update(upkeep, progress)  # The long part, before any writer has to wait.
     if not plan.edits:
         _refuse_near_miss(log, secret)
@@ -113,7 +121,32 @@ def _refuse_near_miss(log: Log, secret: Secret) -> None:
         )
 
 
-# Planning. Nothing is written here.
+# Planning. Nothing is written to the log here.
+
+
+class _Spool:
+    """Keeps bytes in a file. `put` gives the slice of it that `get` takes."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def put(self, data: bytes) -> slice:
+        try:
+            start = self._file.seek(0, os.SEEK_END)
+            self._file.write(data)
+            self._file.flush()
+        except OSError as error:
+            with suppress(OSError):  # It would fail again as it closes, and hide this error.
+                self._file.close()
+            raise StorageError(
+                f"The redacted events cannot be kept in the temporary folder: {error.strerror}. "
+                "Make room there, or name another in TMPDIR. Nothing was changed."
+            ) from error
+        return slice(start, start + len(data))
+
+    def get(self, place: slice) -> bytes:
+        self._file.seek(place.start)
+        return self._file.read(place.stop - place.start)
 
 
 @dataclass(frozen=True)
@@ -123,8 +156,8 @@ class _Edits:
     head: Head
     first: int
     """The position of the first commit whose hash changes."""
-    commits: dict[int, bytes]
-    """The new events of its commits, by position."""
+    commits: dict[int, slice]
+    """Where in the spool the new events of its commits are, by position."""
     positions: list[int]
     """The positions of the events that change, inherited ones included."""
 
@@ -136,8 +169,8 @@ class _Plan:
     that a string was the beginning of the secret.
     """
 
-    def __init__(self, secret: Secret, store: Store) -> None:
-        self.secret = secret
+    def __init__(self, secret: Secret, store: Store, spool: _Spool) -> None:
+        self.secret, self.spool = secret, spool
         self.topologies = Topologies(store)
         """Its `texts` are the scrubbed topologies that the new events name."""
         self.edits: list[_Edits] = []
@@ -220,7 +253,7 @@ class _Plan:
         for commit, events, changed in _rewritten(reader, rewriter):
             positions += changed
             if changed and commit.position > head.base:
-                commits[commit.position] = to_json(events)
+                commits[commit.position] = self.spool.put(to_json(events))
         first = min(commits) if commits and not inherits else head.base + 1
         return _Edits(head, first, commits, positions)
 
@@ -258,7 +291,7 @@ def _carry_out(plan: _Plan, edit: LogEdit) -> None:
     _replace_topologies(plan, edit.store)
     edit.store.drop_offers()
     for edits in plan.edits:
-        _rechain(edit.threads, edit.store, edits)
+        _rechain(edit.threads, edit.store, edits, plan.spool)
         if not edits.head.deleted:
             journal = edit.threads.reopen(edit.threads.reader_of(edits.head.id))
             journal.record(Extension(REDACTION_NAMESPACE, {"positions": edits.positions}))
@@ -280,7 +313,7 @@ def _replace_topologies(plan: _Plan, editor: Editor) -> None:
         editor.add_topology(digest, text)
 
 
-def _rechain(threads: Readers, editor: Editor, edits: _Edits) -> None:
+def _rechain(threads: Readers, editor: Editor, edits: _Edits, spool: _Spool) -> None:
     """The thread holds its large values anew, so those with the secret lose this holder."""
     thread, position = edits.head.id, edits.first
     packer, unpacker = Packer(Thread()), Unpacker(editor)
@@ -288,8 +321,9 @@ def _rechain(threads: Readers, editor: Editor, edits: _Edits) -> None:
     previous = threads.reader_of(thread).hash_before(position)
     while page := editor.read(thread, position, LATEST, _PAGE_COMMITS):
         for old in page:
-            events = edits.commits.get(old.position, old.events)
-            if old.position in edits.commits or may_refer(events):
+            place = edits.commits.get(old.position)
+            events = spool.get(place) if place else old.events
+            if place or may_refer(events):
                 events, values, _ = packer.pack(unpacker.events(events), Thread())
                 editor.hold(thread, old.position, values)
             previous = commit_hash(previous, old.position, old.last, old.step, old.time_us, events)
