@@ -8,6 +8,7 @@
 each as a change to the one that it replaces, so an overwritten value costs what has changed in it.
 """
 
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from math import inf
@@ -70,7 +71,7 @@ class Packer:
         if len(self._sent) > _SENT_MAX:
             self._sent.clear()
         self._sent.update(values)
-        size = sum(len(value.content) for value in values.values())
+        size = sum(map(_size, values.values()))
         return b"[%b]" % b",".join(documents), new, size
 
     def _document(self, event: ev.Event, thread: Thread, values: dict[bytes, LargeValue]) -> bytes:
@@ -84,10 +85,12 @@ class Packer:
             rest = cutter.cut(content.stored)
             if new := dict(cutter.values[known:]):
                 old = self._replaced(content, new, known, thread)
+                gone = _no_longer_held(old, new)
                 for path, value in new.items():
-                    if value.digest not in values:
-                        base = None if value.digest in self._sent else old.get(path)
-                        values[value.digest] = _as_change(value, base)
+                    if value.digest in self._sent:
+                        values.setdefault(value.digest, value)
+                    elif value.digest not in values:
+                        values[value.digest] = _as_change(value, old.get(path), gone)
             return rest
 
         return cutter.document(map_contents(event, cut, _MAY_BE_LARGE))
@@ -119,9 +122,25 @@ class Packer:
         return old
 
 
-def _as_change(new: LargeValue, old: LargeValue | None) -> LargeValue:
-    if old and old.digest != new.digest and (delta := make_delta(old.content, new.content)):
-        return replace(new, change=(old.digest, delta))
+def _size(value: LargeValue) -> int:
+    return len(value.content)
+
+
+def _no_longer_held(old: _Versions, new: _Versions) -> list[LargeValue]:
+    """Smallest first."""
+    held = {value.digest for value in new.values()}
+    return sorted((value for value in old.values() if value.digest not in held), key=_size)
+
+
+def _as_change(new: LargeValue, replaced: LargeValue | None, gone: list[LargeValue]) -> LargeValue:
+    """A change to the value that stood in its place or, if it has moved, to one of like size."""
+    if replaced and replaced.digest == new.digest:
+        return new
+    place = bisect(gone, _size(new), key=_size)
+    alike = [old for old in gone[max(place - 1, 0) : place + 1] if old is not replaced]
+    for old in filter(None, (replaced, *alike)):
+        if delta := make_delta(old.content, new.content):
+            return replace(new, change=(old.digest, delta))
     return new
 
 

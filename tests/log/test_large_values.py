@@ -154,6 +154,10 @@ SMALL_CHANGES = {
     "a window": (rows(2000), lambda x, n: [*x[3:], n]),
     "inside a text": (prose(100_000), lambda x, n: f"{x[: n * 4000]}é{x[n * 4000 + 9 :]}."),
     "a nested text": ({"a": [prose(100_000)]}, lambda x, n: {"a": [f"{n}{x['a'][0]}"]}),
+    "a moved text": (
+        {"a": prose(60_000, 1), "b": prose(40_000, 2)},
+        lambda x, n: {f"{key}+": f"{n}{text}" for key, text in x.items()},
+    ),
     "bytes": (noise(100_000), lambda x, n: x[:n] + b"!" + x[n:]),
 }
 
