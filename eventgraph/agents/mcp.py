@@ -13,8 +13,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from eventgraph.agents.doubt import GATEWAY_GAVE_UP, CallLost, is_unsent
 from eventgraph.agents.schemas import to_text
-from eventgraph.agents.tool_calls import GATEWAY_GAVE_UP, is_unsent
 from eventgraph.agents.tools import Tool, ToolError, tool
 from eventgraph.core.errors import EventgraphError, InDoubt, InvalidArgument, suggest
 from eventgraph.extras import missing_extra
@@ -47,7 +47,8 @@ class McpTools:
     stdio server, which gets `env` and only the most basic of this process's variables. `approval`
     and `repeatable` hold for all tools, or name some; what a server says of itself is not trusted.
     `prefix` goes before each name. The client has a thread of its own, so any engine can use it.
-    A call that gets no answer within `timeout`, or loses its connection, is in doubt. The next
+    A call that gets no answer within `timeout`, or loses its HTTP connection, is in doubt. One
+    whose process ends is an error result, and no call like it then runs without approval. The next
     call starts a new process or session, if the old one is gone.
     """
 
@@ -139,7 +140,7 @@ class McpTools:
     def _tool(
         self, portal: "BlockingPortal", sessions: "Sessions", offered: "mcp.Tool", shown_as: str
     ) -> Tool[..., Any]:
-        from eventgraph.agents.mcp_sessions import NotSent
+        from eventgraph.agents.mcp_sessions import NotSent, ProcessEnded
 
         name = offered.name
 
@@ -149,6 +150,8 @@ class McpTools:
                 result = await asyncio.wrap_future(pending)
             except NotSent as error:
                 raise ToolError(f"The call was not sent. {error}") from error
+            except ProcessEnded as error:
+                raise CallLost("The MCP server's process ended during the call.") from error
             except Exception as error:
                 failure = ToolError if _is_refusal(error) else InDoubt
                 raise failure(f"{type(error).__name__}: {error}") from error

@@ -14,7 +14,7 @@ from typing import Any
 import anyio
 import mcp
 from anyio.abc import TaskGroup, TaskStatus
-from mcp_types import CallToolResult
+from mcp_types import CONNECTION_CLOSED, CallToolResult
 
 Connect = Callable[
     [Callable[[], None]], AbstractAsyncContextManager[tuple[mcp.Client, list[mcp.Tool]]]
@@ -28,6 +28,10 @@ class NotSent(Exception):
     """A call reached no session, so it has not run."""
 
 
+class ProcessEnded(Exception):
+    """A call was sent and not answered, and its server's process is gone."""
+
+
 class _McpSession:
     """Once lost it takes no new call, and it closes when those under way have ended."""
 
@@ -37,7 +41,8 @@ class _McpSession:
     def __init__(self) -> None:
         self.is_lost = False
         self._calls = 0
-        self._is_over = anyio.Event()
+        self._has_lost_output = False
+        self._is_over, self._has_closed = anyio.Event(), anyio.Event()
 
     async def hold(self, connect: Connect, *, task_status: TaskStatus[None]) -> None:
         """A client must be opened and closed by one task, which outlives any call."""
@@ -53,8 +58,18 @@ class _McpSession:
             _logger.info("An MCP session ended with an error.", exc_info=True)
         finally:
             self.is_lost = True
+            self._has_closed.set()
 
     async def call(self, name: str, arguments: dict[str, Any]) -> CallToolResult:
+        try:
+            return await self._send(name, arguments)
+        except mcp.MCPError as error:
+            if not (self._has_lost_output and error.code == CONNECTION_CLOSED):
+                raise
+            await self._has_closed.wait()  # That ends a process which only closed its output.
+            raise ProcessEnded from error
+
+    async def _send(self, name: str, arguments: dict[str, Any]) -> CallToolResult:
         if all(tool.name != name for tool in self.tools):
             raise NotSent(f"The MCP server no longer has the tool {name!r}.")
         self._calls += 1
@@ -73,7 +88,7 @@ class _McpSession:
 
     def _server_gone(self) -> None:
         if not self.is_lost:
-            self.is_lost = True
+            self.is_lost = self._has_lost_output = True
             _logger.info("An MCP server's process has ended. The next call starts another.")
             self._close_if_idle()
 
@@ -138,7 +153,7 @@ async def watched(
     """The transport, but `on_end` is called as soon as the server's output ends.
 
     The client gives one error for a process that died during a call and for one that was dead
-    before it. Only the first leaves the call in doubt.
+    before it. Only in the first case may the call have taken effect.
     """
     relayed, received = anyio.create_memory_object_stream[Any]()
 

@@ -9,11 +9,14 @@ objective, the results so far and the current step.
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any, TypedDict
 
-from eventgraph.agents.loop import STEPS_PER_ROUND, Model, State, ToolLoop, Writes
+from eventgraph.agents.loop import STEPS_PER_ROUND, ToolLoop
+from eventgraph.agents.middleware import State
+from eventgraph.agents.model_node import Model
 from eventgraph.agents.plans import parse_plan
+from eventgraph.agents.tool_node import Writes
 from eventgraph.agents.tools import by_name, signatures
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.limits import check_count
@@ -272,7 +275,8 @@ def _finish(state: State) -> Writes:
 
 def _on_step_abandoned(loop: ToolLoop, state: State, tasks: list[AbandonedTask]) -> Writes:
     """Keep the results of the step's tools, as a past step."""
-    messages = [*state[_STEP_MESSAGES], *loop.on_abandon(state, tasks).get(_STEP_MESSAGES, ())]
+    added = (writes.get(_STEP_MESSAGES) for writes in loop.on_abandon(state, tasks))
+    messages = chain(state[_STEP_MESSAGES], *(each for each in added if isinstance(each, list)))
     results = [message for message in messages if message.role == "tool"]
     if not (results and state["plan"]):
         return {}

@@ -1,53 +1,81 @@
 """ReAct: a model that calls tools until it has an answer."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from operator import itemgetter
 from typing import Any
 
-from eventgraph.agents.loop import STEPS_PER_ROUND, CompactingLoop, Model, State, ToolLoop
+from eventgraph.agents.answers import ANSWER
+from eventgraph.agents.loop import STEPS_PER_ROUND, ToolLoop
+from eventgraph.agents.middleware import Middleware, State, checked_middleware
+from eventgraph.agents.model_node import Instructions, LoopOptions, Model
 from eventgraph.agents.subagents.agent import Subagent, TypedAgent, team_of
 from eventgraph.agents.subagents.team import Delegation
 from eventgraph.agents.tools import by_name, signatures
+from eventgraph.core.codec.records import is_typed_dict, typed_dict_fields
+from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.limits import check_count, check_kind, listed
 from eventgraph.core.topology import START
-from eventgraph.graph.builder import Graph, set_origin
+from eventgraph.graph.builder import Channel, Graph, set_origin
+from eventgraph.graph.schema import plan_channels
 from eventgraph.models.naming import as_provider
 from eventgraph.models.provider import Provider
+
+_STEPS_PER_ROUND_MAX = 1000
+"""Where a reply's calls run one by one, each is a step."""
 
 
 def create_react_graph(
     provider: Provider | str,
     tools: Iterable[Callable[..., Any]] = (),
     *,
-    instructions: str = "",
+    instructions: Instructions = "",
+    state: type | Mapping[str, Channel] | None = None,
+    output: Any = None,
+    middleware: Iterable[Middleware] = (),
+    parallel_tools: bool = True,
     max_model_calls: int = 50,
     compact_at: int | None = None,
+    max_result_chars: int | None = None,
     subagents: Iterable[Subagent] = (),
     delegation: Delegation | None = None,
     name: str = "react",
 ) -> Graph:
     """An agent over the channel `messages`, whose answer is the output's `final_response`.
 
-    That is None if the reply was cut off, which leaves it in `messages`, marked `partial`.
-    `instructions` precede each request as a system message, and are not part of the state. After
-    `max_model_calls` in a turn it pauses as `step_limit`, and resuming that allows as many again.
-    Past `compact_at` tokens, `compact_history` shortens `messages` before the next call.
-    The model can give tasks to `subagents`, within the bounds of `delegation`.
+    That is None if the reply was cut off, which leaves it in `messages`, marked `partial`. With an
+    `output` type, the checked answer is in `structured_response`. `state` is a schema of further
+    channels. `instructions`, text or a function of `(state, ctx)`, precede each request as a
+    system message. `middleware` wraps each model call and tool call, the first outermost.
+
+    After `max_model_calls` in a turn it pauses as `step_limit`, and resuming that allows as many
+    again. Past `compact_at` tokens, old messages are summarised before the next call. Of a result
+    over `max_result_chars`, the model is shown the start and a way to read on. It can give tasks
+    to `subagents`, within the bounds of `delegation`.
     """
     check_count("max_model_calls", max_model_calls, least=1)
     check_kind("delegation", delegation, Delegation | None, "a Delegation(...)")
+    check_kind("parallel_tools", parallel_tools, bool, "True or False")
     provider = as_provider(provider)
-    model = Model(provider, instructions)
     defined, subagents = list(by_name(tools).values()), listed("subagents", subagents)
+    options = LoopOptions(
+        output=output,
+        compact_at=compact_at,
+        max_result_chars=max_result_chars,
+        middleware=checked_middleware(middleware),
+        max_replies=None if parallel_tools else max_model_calls,
+    )
     team = team_of(subagents, provider, delegation or Delegation())
-    if compact_at is None:
-        loop = ToolLoop(model, defined, "messages", team)
-    else:
-        loop = CompactingLoop(model, defined, "messages", team, compact_at)
+    model = Model(provider, instructions)
+    loop = ToolLoop(model, defined, "messages", team, options=options, parallel=parallel_tools)
+    channels = dict(loop.channels)
+    outputs: dict[str, Callable[[State], Any]] = {"final_response": _final_response}
+    if output is not None:
+        channels[ANSWER], outputs[ANSWER] = Channel(output | None), itemgetter(ANSWER)
     graph = Graph(
-        loop.channels,
+        _with_state(channels, state),
         name=name,
-        outputs={"final_response": _final_response},
-        max_steps=STEPS_PER_ROUND * max_model_calls,
+        outputs=outputs,
+        max_steps=max_model_calls * (STEPS_PER_ROUND if parallel_tools else _STEPS_PER_ROUND_MAX),
         on_abandon=loop.on_abandon,
     )
     members = tuple((each if isinstance(each, TypedAgent) else each.agent).id for each in subagents)
@@ -56,6 +84,26 @@ def create_react_graph(
     graph.add_edge(START, "model")
     graph.add_edge("tool", "model")
     return graph
+
+
+def _with_state(own: dict[str, Channel], schema: Any) -> dict[str, Channel]:
+    """The agent's channels and the user's. A schema may repeat one of the agent's, unchanged."""
+    if schema is None:
+        return own
+    if is_typed_dict(schema):
+        schema = {name: Channel(hint) for name, (hint, _) in typed_dict_fields(schema).items()}
+    check_kind("state", schema, Mapping, "a TypedDict or a dict of Channels")
+    given, needed = plan_channels(schema), plan_channels(own)
+    for name in given.keys() & needed.keys():
+        if (
+            given[name].has_declared_reducer
+            and given[name].spec.reducer != needed[name].spec.reducer
+        ):
+            raise InvalidArgument(
+                f"The channel {name!r} is the agent's own, so `state` cannot give it another "
+                "reducer. Leave it out, or rename yours."
+            )
+    return own | {name: channel for name, channel in schema.items() if name not in own}
 
 
 def _final_response(values: State) -> str | None:

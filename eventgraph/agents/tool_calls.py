@@ -1,4 +1,4 @@
-"""One tool call as a task: checked, approved, then run as an effect.
+"""Running one tool call as an effect, and the outcome that is logged for it.
 
 Every call comes to exactly one result message. A call that is invalid or rejected, and a tool that
 raises, give an error result for the model to read. But if the error leaves it unknown whether the
@@ -6,213 +6,109 @@ tool acted, as a time-out does, the call is in doubt, and a person settles it.
 
 The task runs again after each pause or crash, perhaps with a changed tool. What it logged before
 then takes precedence: an approval, the arguments that it began with, and a result.
+
+An outcome is text, or one of these:
+
+    {"content": text, "media": [...]}
+    {"error": text}, perhaps with "traceback", or with "lost" if the call may have taken effect
+    {"outcome": one of the above, "update": [[channel, stored value, replaces]], "goto": [node]}
 """
 
-import re
+import json
 import sys
-from collections.abc import Awaitable, Callable, Mapping
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
-from inspect import isawaitable, iscoroutine
-from operator import attrgetter
-from typing import Any, NoReturn, Self, TypedDict
+from hashlib import sha256
+from inspect import iscoroutine
+from time import monotonic
+from typing import Any, NoReturn, Self
 
 import msgspec
 from msgspec.structs import asdict, replace
 
 from eventgraph.agents.content import MessageBody, content_of
-from eventgraph.agents.schemas import to_text
-from eventgraph.agents.tools import Escalation, Tool, ToolError, bind_call, is_async
+from eventgraph.agents.conversation import error_result
+from eventgraph.agents.doubt import CallLost, may_have_acted
+from eventgraph.agents.middleware import (
+    BoundCall,
+    Middleware,
+    RunTool,
+    ToolContext,
+    ToolStep,
+    run_blocking,
+)
+from eventgraph.agents.notes import change_note, read_note
+from eventgraph.agents.tools import Escalation, ToolError, is_async
 from eventgraph.core.codec.untyped import plain
-from eventgraph.core.errors import EventgraphError, InDoubt, suggest
+from eventgraph.core.errors import EventgraphError, InDoubt, InvalidValue
+from eventgraph.core.events import Write
 from eventgraph.core.state import QUESTION, effect_slot
-from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind, host_of
+from eventgraph.engine.context import aeffect_of_kind, effect_of_kind, host_of
 from eventgraph.engine.outcomes import fault_of
-from eventgraph.engine.pool import on_worker
+from eventgraph.engine.pool import start_thread
+from eventgraph.engine.values import State, result_of, written_value
+from eventgraph.graph.builder import Command, Replace
+from eventgraph.log.ctrl_c import WAIT_SLICE_S
 from eventgraph.models.media import Media
 from eventgraph.models.messages import Message, ToolCall
-from eventgraph.models.provider import Provider, Supervisor
+from eventgraph.models.provider import Supervisor
 
 
 def effect_key(call: ToolCall) -> str:
     return f"tool:{call.name}"
 
 
-def run_call(
-    ctx: Context, tools: Mapping[str, Tool[..., Any]], call: ToolCall, provider: Provider
-) -> Message | Callable[[], Awaitable[Message]]:
-    """The call's one result, or for an async tool a function that gets it.
-
-    A sync tool runs here and not under a coroutine, so that a cancelled run, which cannot stop
-    it, can at least save its result. A `provider` that supervises has its say before and after.
-    """
-    earlier = _EarlierAttempts.of(ctx, effect_key(call))
-    try:
-        ready = _prepare(ctx, tools, call, earlier)
-    except ToolError as refusal:
-        if earlier.arguments is None:
-            return error_result(call, str(refusal))
-        ready = _refusing_call(call, earlier.arguments, refusal, earlier)
-    if not isinstance(provider, Supervisor):
-        return partial(ready.arun, ctx) if ready.is_async else ready.run(ctx)
-    if ready.is_async:
-        return partial(_arun_supervised, ctx, ready, provider)
-    return _run_supervised(ctx, ready, provider)
-
-
-def _run_supervised(ctx: Context, ready: "_ReadyCall", supervisor: Supervisor) -> Message:
-    supervisor.before_tool(ctx, ready.approved)
-    message = ready.run(ctx)
-    supervisor.after_tool(ctx, ready.approved, message)
-    return message
-
-
-async def _arun_supervised(ctx: Context, ready: "_ReadyCall", supervisor: Supervisor) -> Message:
-    await on_worker(supervisor.before_tool, ctx, ready.approved)
-    message = await ready.arun(ctx)
-    await on_worker(supervisor.after_tool, ctx, ready.approved, message)
-    return message
-
-
-def _prepare(
-    ctx: Context, tools: Mapping[str, Tool[..., Any]], call: ToolCall, earlier: "_EarlierAttempts"
-) -> "_ReadyCall":
-    """Check the call and get its approval, or raise `ToolError`.
-
-    A person's answer holds, even if the tool would no longer ask for it.
-    """
-    if call.error:
-        raise ToolError(call.error)
-    if call.name not in tools:
-        if earlier.asked_approval or earlier.arguments is not None:
-            raise ToolError(f"The tool {call.name!r} has been removed, so the call cannot run.")
-        raise ToolError(f"Unknown tool {call.name!r}. {suggest(call.name, tools)}")
-    tool, arguments = tools[call.name], call.arguments
-    invoke = bind_call(tool, arguments, ctx)  # Nobody is asked about a call that cannot run.
-    if earlier.asked_approval or (tool.approval and not earlier.finished):
-        arguments = _approved_arguments(ctx, call)
-        try:
-            invoke = bind_call(tool, arguments, ctx)
-        except ToolError as error:
-            raise ToolError(f"{_edited(arguments)} The call was not run. {error}") from None
-    repeatable = tool.repeatable and not earlier.asked_outcome
-    return _ReadyCall(call, arguments, invoke, repeatable, is_async(tool))
-
-
-def _refusing_call(
-    call: ToolCall, arguments: dict[str, Any], refusal: ToolError, earlier: "_EarlierAttempts"
-) -> "_ReadyCall":
-    """For a call that began and cannot go on. A result that is stored or supplied still counts."""
-
-    def refuse() -> NoReturn:
-        raise cut_short(refusal)
-
-    return _ReadyCall(call, arguments, refuse, repeatable=not earlier.asked_outcome, is_async=False)
+async def run_tool(step: ToolStep) -> Message:
+    """The innermost part of a tool's middleware. Off an event loop, it never suspends."""
+    ctx, bound, earlier = step.ctx, step.bound, EarlierAttempts.of(step)
+    function: Callable[[object], Any]
+    if isinstance(bound, BoundCall):
+        arguments = step.call.arguments
+        repeatable = bound.tool.repeatable and not earlier.asked_outcome
+        running = _ToolEffect(bound, repeatable)
+        function = running.aoutcome if is_async(bound.tool) else running.outcome
+    elif earlier.arguments is None:
+        return error_result(step.call, str(bound))
+    else:  # It began and cannot go on. A result that is stored or supplied still counts.
+        arguments, repeatable = earlier.arguments, not earlier.asked_outcome
+        function = partial(_refused_outcome, bound)
+    key = effect_key(step.call)
+    perform: Callable[..., Any] = aeffect_of_kind if ctx.is_on_loop else effect_of_kind
+    outcome = perform(ctx, "tool", key, function, arguments, repeatable=repeatable)
+    if ctx.is_on_loop:
+        outcome = await outcome
+    _follow(step, outcome)
+    return result_message(step.call, outcome)
 
 
 @dataclass(frozen=True)
-class _ReadyCall:
-    """A call that may run.
+class Supervision(Middleware):
+    """A strict profile's say before and after each call that runs."""
 
-    Its errors are caught inside the effect. An effect that fails its task runs again on recovery,
-    though the tool may have done half of its work. Only `InDoubt` is raised, which asks a person.
-    """
+    supervisor: Supervisor
 
-    call: ToolCall
-    arguments: dict[str, Any]
-    invoke: Callable[[], Any]
-    repeatable: bool
-    is_async: bool
-
-    @property
-    def approved(self) -> ToolCall:
-        return replace(self.call, arguments=self.arguments)
-
-    def run(self, ctx: Context) -> Message:
-        key, repeatable = effect_key(self.call), self.repeatable
-        return self._result(
-            effect_of_kind(ctx, "tool", key, self._outcome, self.arguments, repeatable=repeatable)
-        )
-
-    async def arun(self, ctx: Context) -> Message:
-        key, repeatable = effect_key(self.call), self.repeatable
-        outcome = await aeffect_of_kind(
-            ctx, "tool", key, self._aoutcome, self.arguments, repeatable=repeatable
-        )
-        return self._result(outcome)
-
-    def _outcome(self, _logged_arguments: object) -> Any:
-        handled = sys.exception()
-        try:
-            value = self.invoke()
-            if iscoroutine(value):
-                value.close()
-                raise TypeError("a tool that returns a coroutine must be an `async def`")
-            return _returned_outcome(value)
-        except (Exception, SystemExit) as error:
-            return self._outcome_of_error(error, handled)
-
-    async def _aoutcome(self, _logged_arguments: object) -> Any:
-        handled = sys.exception()
-        try:
-            value = self.invoke()
-            return _returned_outcome(await value if isawaitable(value) else value)
-        except Escalation:
-            raise
-        except (Exception, SystemExit) as error:
-            return self._outcome_of_error(error, handled)
-
-    def _outcome_of_error(
-        self, error: Exception | SystemExit, handled: BaseException | None
-    ) -> Any:
-        """Raises `InDoubt` if the tool may have acted: given an error, a model may call again."""
-        if self.repeatable or not _may_have_acted(error, handled):
-            return _failed_outcome(error)
-        if isinstance(error, InDoubt):
-            raise error
-        raise InDoubt(str(fault_of(error))) from error
-
-    def _result(self, outcome: Any) -> Message:
-        if self.arguments == self.call.arguments:
-            return result_message(self.call, outcome)
-        return result_message(self.call, outcome, f"\n\n({_edited(self.arguments)})")
-
-
-def _edited(arguments: dict[str, Any]) -> str:
-    return f"The user changed the arguments to {to_text(arguments)}."
-
-
-# Approval, and what earlier attempts at the call have logged.
-
-
-# A stored question holds the names of these two classes.
-class Rejection(TypedDict):
-    reject: str
-
-
-class Edit(TypedDict):
-    arguments: dict[str, Any]
-
-
-def _approved_arguments(ctx: Context, call: ToolCall) -> dict[str, Any]:
-    """The arguments to run `call` with. Raises `ToolError` if it is rejected."""
-    question = {"tool": call.name, "arguments": call.arguments, "call_id": call.id}
-    match ctx.interrupt(question, returns=bool | Rejection | Edit):
-        case True:
-            return call.arguments
-        case {"arguments": dict(edited)}:
-            return edited
-        case {"reject": reason} if reason:
-            raise ToolError(f"The user rejected this call, so it was not run. Reason: {reason}")
-    raise ToolError("The user rejected this call, so it was not run.")
+    async def around_tool(self, step: ToolStep, proceed: RunTool) -> Message:
+        ctx, call = step.ctx, step.call
+        if isinstance(step.bound, ToolError):
+            if (arguments := EarlierAttempts.of(step).arguments) is None:
+                return await proceed(step)
+            call = replace(call, arguments=arguments, error=None)
+        await run_blocking(ctx, self.supervisor.before_tool, ctx, call)
+        result = await proceed(step)
+        await run_blocking(ctx, self.supervisor.after_tool, ctx, call, result)
+        return result
 
 
 _APPROVAL = f"{QUESTION}0"  # A tool's own questions lie within its effect.
 
 
 @dataclass(frozen=True)
-class _EarlierAttempts:
+class EarlierAttempts:
     """What the task has logged of its call. The tool may have changed since."""
 
     asked_approval: bool
@@ -222,10 +118,13 @@ class _EarlierAttempts:
     """The arguments that the call began with, if it began."""
     finished: bool
 
+    @property
+    def began(self) -> bool:
+        return self.arguments is not None
+
     @classmethod
-    def of(cls, ctx: Context, key: str) -> Self:
-        """For the task's one call, whose effect has this key."""
-        task, slot = host_of(ctx).folded, effect_slot(key, 0)
+    def of(cls, step: ToolStep) -> Self:
+        task, slot = host_of(step.ctx).folded, effect_slot(effect_key(step.call), 0)
         effect = task.effects.get(slot)
         return cls(
             asked_approval=_APPROVAL in task.questions,
@@ -235,7 +134,86 @@ class _EarlierAttempts:
         )
 
 
-# A call's outcome, which is logged, and the message that the model gets for it.
+# Inside the effect.
+
+
+@dataclass(frozen=True)
+class _ToolEffect:
+    """The function of a call's effect, in a sync and an async form.
+
+    It catches the tool's errors. An effect that fails its task runs again on recovery, though the
+    tool may have done half of its work. Only `InDoubt` is raised, which asks a person.
+    """
+
+    call: BoundCall
+    repeatable: bool
+
+    def outcome(self, _logged_arguments: object) -> Any:
+        handled = sys.exception()
+        try:
+            timeout = self.call.tool.timeout
+            return self._returned() if timeout is None else self._returned_within(timeout)
+        except (Exception, SystemExit) as error:
+            return self._outcome_of_error(error, handled)
+
+    async def aoutcome(self, _logged_arguments: object) -> Any:
+        import asyncio  # It is slow to import.
+
+        handled, limit = sys.exception(), asyncio.timeout(self.call.tool.timeout)
+        try:
+            try:
+                async with limit:
+                    value = await self.call.invoke()
+            except Exception:
+                if not limit.expired():
+                    raise
+                self._time_out()
+            return _returned_outcome(self.call.ctx, value)
+        except Escalation:
+            raise
+        except (Exception, SystemExit) as error:
+            return self._outcome_of_error(error, handled)
+
+    def _returned(self) -> Any:
+        value = self.call.invoke()
+        if iscoroutine(value):
+            value.close()
+            raise TypeError("a tool that returns a coroutine must be an `async def`")
+        return _returned_outcome(self.call.ctx, value)
+
+    def _returned_within(self, seconds: float) -> Any:
+        """A sync function cannot be stopped, so it gets a thread that can be left behind."""
+        ended = Future[Any]()
+
+        def work() -> None:
+            try:
+                ended.set_result(self._returned())
+            except BaseException as error:
+                ended.set_exception(error)
+
+        deadline = monotonic() + seconds
+        start_thread(threading.Thread(target=copy_context().run, args=[work]))
+        while not ended.done():  # On Windows, Ctrl-C ends no long wait.
+            if (left_s := deadline - monotonic()) <= 0:
+                self._time_out()
+            wait([ended], min(left_s, WAIT_SLICE_S))
+        return ended.result()
+
+    def _time_out(self) -> NoReturn:
+        self.call.ctx.is_overdue = True
+        raise TimeoutError(f"The tool timed out after {self.call.tool.timeout:g} s.")
+
+    def _outcome_of_error(
+        self, error: Exception | SystemExit, handled: BaseException | None
+    ) -> Any:
+        """Raises `InDoubt` if the tool may have acted: given an error, a model may call again."""
+        if self.repeatable or not may_have_acted(error, handled):
+            return _failed_outcome(error)
+        if isinstance(error, CallLost):
+            return {"error": f"{error} The call may or may not have taken effect.", "lost": True}
+        if isinstance(error, InDoubt):
+            raise error
+        raise InDoubt(str(fault_of(error))) from error
 
 
 def cut_short(refusal: ToolError) -> ToolError:
@@ -243,10 +221,18 @@ def cut_short(refusal: ToolError) -> ToolError:
     return ToolError(f"{refusal} An earlier attempt had begun, and may have taken effect.")
 
 
-def _returned_outcome(value: object) -> str | dict[str, Any]:
-    """The outcome of a tool that returned: text or, with media, that beside the text."""
+def _refused_outcome(refusal: ToolError, _logged_arguments: object) -> dict[str, str]:
+    return _failed_outcome(cut_short(refusal))
+
+
+def _returned_outcome(ctx: ToolContext, value: object) -> str | dict[str, Any]:
     if type(value) is str:
         return value
+    match value:
+        case Command():
+            return _commanded_outcome(ctx, "Done.", value)
+        case (result, Command() as command):
+            return _commanded_outcome(ctx, result, command)
     text, media = content_of(value)
     if not media:
         return text
@@ -254,21 +240,66 @@ def _returned_outcome(value: object) -> str | dict[str, Any]:
     return {"content": text, "media": stored}
 
 
+def _commanded_outcome(ctx: ToolContext, result: object, command: Command) -> dict[str, Any]:
+    """The command is checked as a node's would be, so that none is logged which cannot apply."""
+    host = host_of(ctx)
+    try:
+        if command.sends:
+            raise InvalidValue("A tool cannot return Sends. Go to a node that does.")
+        done = result_of(
+            host.reader.program, ctx.node, True, command, host.committed, State(ctx.state)
+        )
+    except EventgraphError as error:
+        raise ToolError(f"The tool ran, but its Command was refused. {error}") from None
+    update = [[write.channel, write.value, write.replace] for write in done.writes]
+    return {"outcome": _returned_outcome(ctx, result), "update": update, "goto": done.goto or []}
+
+
 def _failed_outcome(error: Exception | SystemExit) -> dict[str, str]:
-    """The outcome of a tool that raised."""
     fault = fault_of(error)
     if isinstance(error, ToolError):
         return {"error": fault.message}
     return {"error": str(fault), "traceback": fault.traceback}
 
 
-def result_message(call: ToolCall, outcome: Any, note: str = "") -> Message:
-    """The message for an outcome, which is any value where a person settled a call in doubt."""
+# What is made of a logged outcome, which is any value where a person settled a call in doubt.
+
+
+def _follow(step: ToolStep, outcome: Any) -> None:
+    """Take over what the tool commanded, and note a call that was lost."""
     match outcome:
-        case {"error": str(text), **rest} if text and rest.keys() <= {"traceback"}:
-            return error_result(call, text + note)
+        case {"outcome": _, "update": list(update), "goto": list(goto)}:
+            program = host_of(step.ctx).reader.program
+            for channel, stored, replaces in update:
+                write = Write(channel, stored, replaces)
+                step.writes.append((channel, written_value(program, write)))
+            step.goto[:] = goto
+        case {"error": str(), "lost": True}:
+            marks = {"any", *_marks(step.call)}
+            change_note(
+                step.ctx, lost_note(step.call), lambda old: " ".join(sorted({*old.split(), *marks}))
+            )
+
+
+def result_message(call: ToolCall, outcome: Any) -> Message:
+    match outcome:
+        case {"outcome": result, "update": list(), "goto": list()}:
+            return result_message(call, result)
+        case {"error": str(text), **rest} if text and rest.keys() <= {"traceback", "lost"}:
+            return error_result(call, text)
     text, media = _outcome_content(outcome)
-    return Message("tool", text + note, tool_call_id=call.id, name=call.name, media=media)
+    return Message("tool", text, tool_call_id=call.id, name=call.name, media=media)
+
+
+def commanded_writes(outcome: Any) -> list[tuple[str, Any]]:
+    """The update of a tool's `Command` as plain data, for where there is no graph to read it."""
+    match outcome:
+        case {"outcome": _, "update": list(update), "goto": list()}:
+            return [
+                (channel, Replace(plain(stored)) if replaces else plain(stored))
+                for channel, stored, replaces in update
+            ]
+    return []
 
 
 def _outcome_content(outcome: Any) -> MessageBody:
@@ -281,71 +312,24 @@ def _outcome_content(outcome: Any) -> MessageBody:
     return content_of(outcome)
 
 
-def error_result(call: ToolCall, text: str) -> Message:
-    # Chat Completions has no error flag, so the text says it too.
-    return Message("tool", f"Error: {text}", tool_call_id=call.id, name=call.name, is_error=True)
+def lost_note(call: ToolCall) -> str:
+    """The key of the note that holds a mark for each argument of this tool's lost calls."""
+    return f"lost:{call.name}"
 
 
-# Which of a tool's errors leave it unknown whether the tool acted.
-#
-# Client libraries share no base class for these, and none of them may be imported here, so they are
-# known by the names of their classes.
+def might_repeat(step: ToolStep) -> bool:
+    """Whether the tool has a lost call, and this one has no arguments or shares a value with it."""
+    lost = read_note(step.ctx, lost_note(step.call)).split()
+    return bool(lost) and not (step.call.arguments and _marks(step.call).isdisjoint(lost))
 
 
-GATEWAY_GAVE_UP = (502, 504, 524)
-"""The statuses of a proxy that passed a request on, and got no proper answer in time."""
-
-_UNANSWERED = re.compile(
-    "InDoubt|Timed?[Oo]ut|Deadline(Exceeded|Error)"
-    "|Connection(Reset|Aborted|Closed|Lost)|Disconnected|BrokenPipe|SSLEOF"
-    "|IncompleteRead|ChunkedEncoding|ClientPayload|RemoteProtocol"
-)
-_UNANSWERED_IN_HTTPX = re.compile(r"http(x|core)\d*\.(Read|Write)Error")
-"""Elsewhere, as in `tarfile`, these names mean something else."""
-_UNSENT = re.compile("Connect(ion)?Timeout|PoolTimeout|Connect(or)?Error")
-_STATUS_ATTRIBUTES = ("status", "status_code", "response.status_code")
+def _marks(call: ToolCall) -> set[str]:
+    """A digest of each argument's value, which is the same for 7, 7.0 and "7"."""
+    texts = (_spelling(value) for value in call.arguments.values())
+    return {sha256(text.encode(errors="replace")).hexdigest()[:16] for text in texts}
 
 
-def _may_have_acted(error: BaseException, handled: BaseException | None = None) -> bool:
-    """Whether `error`, or one that led to it, is a time-out or a connection that broke.
-
-    A `ToolError` is the tool's own verdict, whatever led to it. `handled` is the exception that
-    was being handled when the tool began, which Python puts at the end of the chain.
-    """
-    pending: list[tuple[BaseException | None, bool]] = [(error, False)]
-    seen = {id(handled)} - {id(error)}
-    while pending:
-        each, is_connecting = pending.pop()
-        if each is None or id(each) in seen or isinstance(each, ToolError):
-            continue
-        seen.add(id(each))
-        # A client's failure to connect is caused by the socket's own time-out or reset.
-        is_its_cause = is_connecting and type(each).__module__ in ("builtins", "ssl")
-        if is_unsent(each):
-            is_connecting = True
-        elif not is_its_cause and (_is_unanswered(each) or _is_from_gateway(each)):
-            return True
-        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-        pending += [(led, is_connecting) for led in (each.__cause__, each.__context__, *members)]
-    return False
-
-
-def is_unsent(error: BaseException | None) -> bool:
-    """Whether it is a client's word that no connection was made, so that nothing was sent."""
-    return any(_UNSENT.search(kind.__name__) for kind in type(error).__mro__)
-
-
-def _is_unanswered(error: BaseException) -> bool:
-    return any(
-        _UNANSWERED.search(kind.__name__)
-        or _UNANSWERED_IN_HTTPX.fullmatch(f"{kind.__module__}.{kind.__name__}")
-        for kind in type(error).__mro__
-    )
-
-
-def _is_from_gateway(error: BaseException) -> bool:
-    for attribute in _STATUS_ATTRIBUTES:
-        with suppress(Exception):  # It may be missing, or a property that raises.
-            if attrgetter(attribute)(error) in GATEWAY_GAVE_UP:
-                return True
-    return False
+def _spelling(value: object) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)

@@ -549,7 +549,7 @@ class ChildStopped(ChildEvent, frozen=True, kw_only=True, tag="child_stopped"):
 
 
 class Extension(Event, frozen=True, tag="extension"):
-    """A record of a layer above the engine. The fold passes over it."""
+    """A record of a layer above the engine. The fold passes over it, unless it is a `NOTE`."""
 
     namespace: str
     data: Value

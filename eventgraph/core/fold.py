@@ -39,6 +39,7 @@ from eventgraph.core.events import Usage
 from eventgraph.core.evolution import adopt
 from eventgraph.core.spending import add_spending, spending_of
 from eventgraph.core.state import (
+    NOTE,
     PAUSED,
     QUESTION,
     RETRY,
@@ -458,6 +459,13 @@ def _drew(thread: Thread, event: ev.Drew) -> None:
     _task(thread, event).draws[event.slot] = event.text
 
 
+def _extension(thread: Thread, event: ev.Extension) -> None:
+    if event.namespace == NOTE:
+        match event.data:
+            case [str(key), str(text)]:
+                thread.notes[key] = text
+
+
 def _spent(thread: Thread, event: ev.Spent) -> None:
     _count_tokens(thread, event, event.usage)
     thread.spenders[event.key] = None
@@ -524,6 +532,7 @@ _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
     ev.EffectsDiscarded: _effects_discarded,
     ev.Drew: _drew,
     ev.Spent: _spent,
+    ev.Extension: _extension,
     ev.ChildStarted: _child_started,
     ev.ChildAdvanced: _child_advanced,
     ev.ChildStopped: _child_stopped,

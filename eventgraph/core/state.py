@@ -48,6 +48,9 @@ QUESTION, SLEEP = "?", "~"
 RETRY = "retry"
 """The answer that runs a held effect, or one in doubt."""
 
+NOTE = "eventgraph.note"
+"""The namespace of an extension event whose data is a key of `Thread.notes` and its new text."""
+
 PAUSED = Fault("Interrupt", "it paused the thread")
 """The end of an effect whose function asked or slept. It runs again."""
 
@@ -304,6 +307,8 @@ class Thread(Struct):
     is_workflow: bool = False
     steps_begun: int = 0
     """How many inputs, effects, questions, sleeps and commits there were: a workflow's steps."""
+    notes: dict[str, str] = {}
+    """What layers above the engine keep for the whole thread, such as a standing approval."""
 
     @property
     def top(self) -> Frame:
@@ -406,7 +411,7 @@ def is_due(thread: Thread, now_us: int) -> bool:
 # Snapshots.
 
 
-SNAPSHOT_LAYOUT = b"11"
+SNAPSHOT_LAYOUT = b"12"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 

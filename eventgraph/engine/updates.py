@@ -195,7 +195,8 @@ def _kept_writes(program: Program, thread: Thread, frame: Frame) -> list[Write]:
     if program.on_abandon:
         state = StateReader(program).state(frame.channels)
         values = program.on_abandon(state, list(_abandoned_tasks(program, frame)))
-        writes += caller_writes(program, values, ignore_unknown=False)
+        for each in values if isinstance(values, list) else [values]:
+            writes += caller_writes(program, each, ignore_unknown=False)
     return writes
 
 

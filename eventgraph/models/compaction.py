@@ -15,6 +15,11 @@ from eventgraph.models.provider import Provider, Supervisor, estimate_tokens
 
 SUMMARY_LABEL = "[Summary of the earlier conversation, written by a model]"
 
+_RECENT_KEEP = 6
+_PIECE_CHARS_PER_TOKEN = 6
+"""A request for a summary holds up to twice the budget, so one is nearly always enough."""
+_PIECE_CHARS_LEAST = 24_000
+
 _INSTRUCTIONS = (
     "Summarise the conversation below for an assistant that will continue it without seeing it. "
     "Keep the goals, facts, names, numbers, decisions and open questions. Be brief. "
@@ -45,7 +50,7 @@ def compact_history(
     provider: Provider | str,
     *,
     max_tokens: int = 12000,
-    recent_keep: int = 6,
+    recent_keep: int = _RECENT_KEEP,
     ctx: Context | None = None,
 ) -> Compaction:
     """Replace the old part of a conversation over `max_tokens` with a summary, in a user message.
@@ -60,28 +65,60 @@ def compact_history(
     if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
         raise InvalidArgument(f"`messages` is a list of messages, not {messages!r:.80}.")
     provider, history = as_provider(provider), [as_message(message) for message in messages]
-    tokens = estimate_tokens(history)
-    cut = _cut(history, recent_keep) if tokens > max_tokens else 0
-    old = [message for message in history[:cut] if message.role != "system"]
-    if all(message.content.startswith(SUMMARY_LABEL) for message in old):
-        return Compaction(history, 0, None, tokens, tokens, Usage())
-    reply = _summarise(old, provider, ctx)
-    summary = reply.message.content.strip()
-    if not summary or is_cut_off(reply):
-        return Compaction(history, 0, None, tokens, tokens, reply.usage)
+    tokens, work = estimate_tokens(history), Summarising(history, max_tokens, recent_keep)
+    summary, usage = None, Usage()
+    for piece in work.pieces:
+        reply = _ask(provider, work.request(piece, summary), ctx)
+        summary, usage = summary_in(reply), usage + reply.usage
+        if summary is None:
+            break
+    if summary is None:
+        return Compaction(history, 0, None, tokens, tokens, usage)
+    kept = with_summary(history, work.cut, summary)
+    summarised = len(history) - len(kept) + 1
+    return Compaction(kept, summarised, summary, tokens, estimate_tokens(kept), usage)
+
+
+class Summarising:
+    """What is to be summarised: the messages before `cut`, as `pieces` of a transcript.
+
+    There are none within the budget, and several where one request could not hold them all. Each
+    is sent with the summary of those before it.
+    """
+
+    def __init__(
+        self, history: Sequence[Message], max_tokens: int, recent_keep: int = _RECENT_KEEP
+    ) -> None:
+        self.cut = _cut(history, recent_keep) if estimate_tokens(history) > max_tokens else 0
+        old = [message for message in history[: self.cut] if message.role != "system"]
+        if all(message.content.startswith(SUMMARY_LABEL) for message in old):
+            old = []
+        transcript = "\n\n".join(line for message in old for line in _lines(message))
+        size = max(_PIECE_CHARS_PER_TOKEN * max_tokens, _PIECE_CHARS_LEAST)
+        self.pieces = [transcript[at : at + size] for at in range(0, len(transcript), size)]
+
+    def request(self, piece: str, so_far: str | None) -> Request:
+        text = f"{SUMMARY_LABEL}\n{so_far}\n\n{piece}" if so_far else piece
+        return Request((Message("system", _INSTRUCTIONS), Message("user", text)))
+
+
+def summary_in(reply: Reply) -> str | None:
+    """None if it is empty, cut off or refused."""
+    return None if is_cut_off(reply) else reply.message.content.strip() or None
+
+
+def with_summary(history: Sequence[Message], cut: int, summary: str) -> list[Message]:
+    """The history with `summary` in place of all before `cut`, but for system messages."""
     system = [message for message in history[:cut] if message.role == "system"]
-    kept = [*system, Message("user", f"{SUMMARY_LABEL}\n{summary}"), *history[cut:]]
-    return Compaction(kept, len(old), summary, tokens, estimate_tokens(kept), reply.usage)
+    return [*system, Message("user", f"{SUMMARY_LABEL}\n{summary}"), *history[cut:]]
 
 
-def _summarise(old: Sequence[Message], provider: Provider, ctx: Context | None) -> Reply:
+def _ask(provider: Provider, request: Request, ctx: Context | None) -> Reply:
     if isinstance(provider, Supervisor):
         raise InvalidArgument(
             "A profile's provider would send its epoch in place of these messages. Have the host "
             "summarise them with the raw provider, and append the summary to a feed."
         )
-    transcript = "\n\n".join(line for message in old for line in _lines(message))
-    request = Request((Message("system", _INSTRUCTIONS), Message("user", transcript)))
     if ctx is None:
         return provider.complete(request)
     return call_model(ctx, provider, request, key="summary", stream=False)

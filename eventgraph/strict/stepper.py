@@ -13,7 +13,8 @@ from inspect import iscoroutinefunction
 
 from msgspec.structs import replace
 
-from eventgraph.agents.loop import TOOL_NODE, sendable
+from eventgraph.agents.conversation import sendable
+from eventgraph.agents.loop import TOOL_NODE
 from eventgraph.core import events as ev
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire

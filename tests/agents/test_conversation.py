@@ -2,7 +2,7 @@
 
 import random
 
-from eventgraph.agents.loop import SendableCache, sendable
+from eventgraph.agents.conversation import SendableCache, sendable
 from eventgraph.models import Message, ToolCall
 
 

@@ -55,11 +55,17 @@ def paying(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("transport", ["stdio", "http"])
-def test_call_that_loses_its_server_is_in_doubt(request, paying, transport):
-    with McpTools(COMMAND if transport == "stdio" else request.getfixturevalue("url")) as tools:
+def test_call_that_loses_its_connection_is_in_doubt(url, paying):
+    with McpTools(url) as tools:
         result, paid = paying(tools, "die")
     assert (result.interrupt_value["effect"], paid) == ("tool:pay", 1)
+
+
+def test_call_that_loses_its_process_is_not_repeated_unasked(paying):
+    with McpTools(COMMAND) as tools:
+        result, paid = paying(tools, "die")
+    assert "may or may not" in result.values["messages"][2].content
+    assert (result.interrupt_value["tool"], paid) == ("pay", 1)
 
 
 def test_call_that_times_out_is_in_doubt_unless_repeatable(url, paying):
@@ -166,8 +172,7 @@ def test_a_lost_process_is_replaced_and_no_call_is_repeated(tmp_path, caplog):
         McpTools(COMMAND) as tools,
         Engine(create_react_graph(provider, tools), ":memory:") as engine,
     ):
-        assert engine.run(GO, thread="t").interrupt_value["effect"] == "tool:pay"
-        _, first, second = results(engine.resume("t", {"result": "Paid."}).values["messages"])
+        _, first, second = results(engine.run(GO).values["messages"])
         assert (first.content, ledger.read_text()) == (second.content, "x")
 
         caplog.clear()

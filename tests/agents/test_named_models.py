@@ -18,7 +18,11 @@ MODEL = "ollama:qwen3:8b"
 class NamesItsModel(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        choice = {"message": {"content": request["model"]}, "finish_reason": "stop"}
+        is_planner = request["messages"][0]["content"] == "Plan."
+        choice = {
+            "message": {"content": "[]" if is_planner else request["model"]},
+            "finish_reason": "stop",
+        }
         self.send_response(200)
         self.send_header("content-type", "application/json")
         self.end_headers()
@@ -41,8 +45,8 @@ def ollama(monkeypatch):
     "build",
     [
         lambda: create_react_graph(MODEL),
-        lambda: create_plan_execute_graph(MODEL, [], "", "", ""),
-        lambda: create_plan_execute_graph(ScriptedProvider([]), [], "", "", "", model=MODEL),
+        lambda: create_plan_execute_graph(MODEL, [], "Plan.", "", ""),
+        lambda: create_plan_execute_graph(ScriptedProvider([]), [], "Plan.", "", "", model=MODEL),
     ],
 )
 def test_a_graph_takes_one(build):

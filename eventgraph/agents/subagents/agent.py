@@ -12,7 +12,6 @@ the output type gets one correction:
     report <-> correct
 """
 
-import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,8 +19,11 @@ from dataclasses import KW_ONLY, dataclass, replace
 from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, Unpack
 
-from eventgraph.agents.loop import Model, State, ToolLoop, Writes
-from eventgraph.agents.schemas import DoesNotFit, find_value, schema_of
+from eventgraph.agents.answers import complaint, read_answer, with_schema
+from eventgraph.agents.loop import ToolLoop
+from eventgraph.agents.middleware import State
+from eventgraph.agents.model_node import Model
+from eventgraph.agents.schemas import DoesNotFit, schema_of
 from eventgraph.agents.subagents.calls import (
     AgentCall,
     BuiltAgent,
@@ -42,6 +44,7 @@ from eventgraph.agents.subagents.outcomes import (
     Reported,
 )
 from eventgraph.agents.subagents.team import Delegation, Team, child_bounds
+from eventgraph.agents.tool_node import Writes
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.limits import check_count, check_kind, listed
 from eventgraph.core.topology import START
@@ -51,7 +54,6 @@ from eventgraph.engine.options import RunOptions
 from eventgraph.graph.builder import Channel, Command, DeclaredNode, Graph
 from eventgraph.log.log import Log
 from eventgraph.log.views import Child, new_thread_id
-from eventgraph.models.messages import Message
 from eventgraph.models.naming import as_provider, names_provider
 from eventgraph.models.provider import Provider
 
@@ -245,12 +247,6 @@ class BoundAgent(Generic[In, Out]):
 # An agent's graph.
 
 
-_ASK_FOR_SHORTER = Message(
-    "user",
-    "Your answer was cut off. Do not continue it: give a shorter, complete one in its place.",
-)
-
-
 def _build(agent: TypedAgent[Any, Any], provider: Provider, bounds: Delegation) -> BuiltAgent:
     name = ""
     if isinstance(agent.model, str) and not names_provider(agent.model):
@@ -258,7 +254,7 @@ def _build(agent: TypedAgent[Any, Any], provider: Provider, bounds: Delegation) 
     else:
         provider = as_provider(agent.model)
     schema = None if agent.output is str else schema_of(agent.output)
-    model = Model(provider, _instructions(agent.prompt, schema), name, schema=schema)
+    model = Model(provider, with_schema(agent.prompt, schema), name, schema=schema)
     team = team_of(agent.subagents, provider, bounds)
     # A server that is held to a schema calls no tools.
     worker = replace(model, schema=None) if agent.tools or team else model
@@ -303,13 +299,6 @@ def team_of(subagents: Iterable[Subagent], provider: Provider, bounds: Delegatio
     return Team(members, bounds) if members else None
 
 
-def _instructions(prompt: str, schema: dict[str, Any] | None) -> str:
-    if schema is None:
-        return prompt
-    form = f"Give your final answer as JSON that fits this schema:\n{json.dumps(schema)}"
-    return f"{prompt}\n\n{form}".lstrip()
-
-
 @dataclass(frozen=True)
 class _ReportNode:
     """Reads the last reply as the report. The first that does not fit is sent for correction."""
@@ -319,29 +308,14 @@ class _ReportNode:
     def __call__(self, state: State) -> Writes | Command:
         reply = state["messages"][-1]
         try:
-            report = find_value(_whole_text(reply), self.agent.output)
+            report = read_answer(reply, self.agent.output)
         except DoesNotFit as error:
             if state["corrected"]:
                 return {"refusal": OutputInvalid(error.problems, reply.content)}
-            complaint = _ASK_FOR_SHORTER if reply.partial else _complaint(error)
-            return Command(update={"messages": complaint, "corrected": True}, goto="correct")
+            asked = complaint(reply, error)
+            return Command(update={"messages": asked, "corrected": True}, goto="correct")
         blocked = run_guardrails(self.agent.output_guardrails, report, "output")
         return {"refusal": blocked} if blocked else {"report": report}
-
-
-def _whole_text(reply: Message) -> str:
-    """The start of an answer is no report, even if it holds a value that fits the type."""
-    if reply.partial:
-        raise DoesNotFit(["the reply was cut off by the token limit or a filter"])
-    if reply.tool_calls:
-        raise DoesNotFit(["the reply calls a tool in place of answering"])
-    return reply.content
-
-
-def _complaint(error: DoesNotFit) -> Message:
-    problems = "".join(f"- {problem}\n" for problem in error.problems)
-    request = "Reply with only the corrected JSON."
-    return Message("user", f"Your answer does not fit the schema:\n{problems}{request}")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
-from eventgraph.agents.loop import since_user
+from eventgraph.agents.conversation import since_user
 from eventgraph.agents.schemas import DoesNotFit, convert, object_schema, schema_of, to_text
 from eventgraph.agents.subagents.calls import BuiltAgent, DelegatedRun
 from eventgraph.agents.subagents.outcomes import NotStarted, Outcome, Refused, Reported

@@ -1,0 +1,82 @@
+"""Matching the tool calls of a conversation with their results."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+
+from eventgraph.models.messages import Message, ToolCall
+
+
+def error_result(call: ToolCall, text: str) -> Message:
+    # Chat Completions has no error flag, so the text says it too.
+    return Message("tool", f"Error: {text}", tool_call_id=call.id, name=call.name, is_error=True)
+
+
+def open_calls(messages: Sequence[Message]) -> list[ToolCall]:
+    """The calls of the last reply that have no result yet."""
+    answered = set()
+    for message in reversed(messages):
+        if message.role == "assistant":
+            return [call for call in message.tool_calls if call.id not in answered]
+        answered.add(message.tool_call_id)
+    return []
+
+
+def since_user(messages: Sequence[Message]) -> Iterator[Message]:
+    """The messages after the user's last, newest first."""
+    return takewhile(lambda message: message.role != "user", reversed(messages))
+
+
+def with_results_first(messages: list[Message]) -> list[Message]:
+    """The conversation with the last reply's results directly after it. Itself, if they are."""
+    after = list(takewhile(lambda message: message.role != "assistant", reversed(messages)))[::-1]
+    ordered = sorted(after, key=lambda message: message.role != "tool")
+    if ordered == after or len(after) == len(messages):
+        return messages
+    return [*messages[: -len(after)], *ordered]
+
+
+def sendable(messages: Iterable[Message]) -> list[Message]:
+    """The conversation as servers demand it: each reply followed by one result for each call.
+
+    An agent's own messages are so already. A caller's input or update may part a call from its
+    result, or give it none or two. This runs before each model call, on conversations of any
+    length, so the usual path through the loop calls no Python function.
+    """
+    sent: list[Message] = []
+    waiting: dict[str | None, ToolCall] = {}
+    held: list[Message] = []
+    for message in messages:
+        if message.role == "assistant":
+            if waiting:
+                sent += map(_no_result, waiting.values())
+                waiting = {}
+            if held:
+                sent += held
+                held = []
+            for call in message.tool_calls:
+                waiting[call.id] = call
+            sent.append(message)
+        elif message.role != "tool":
+            held.append(message)
+        elif waiting.pop(message.tool_call_id, None):
+            sent.append(message)
+    return [*sent, *map(_no_result, waiting.values()), *held]
+
+
+class SendableCache:
+    """`sendable`, but it skips the start of a conversation if that is what it last returned."""
+
+    def __init__(self) -> None:
+        self._last: list[Message] = []
+
+    def of(self, messages: list[Message]) -> list[Message]:
+        last = self._last  # Read once: other threads of the graph replace it.
+        known = messages[: len(last)]
+        if known != last:
+            known = []
+        self._last = sent = known + sendable(messages[len(known) :])
+        return sent
+
+
+def _no_result(call: ToolCall) -> Message:
+    return error_result(call, "This call has no result.")
