@@ -32,6 +32,13 @@ _MEMBER, _OS_ERROR, _RESPONSE = "eventgraph.member", "eventgraph.os_error", "eve
 T = TypeVar("T")
 
 
+class IndirectFailure(Exception):
+    """An effect's failure that a library takes, and may retry, such as an HTTP error status.
+
+    The node gets a value or another error in its place, so no chain of causes need lead to it.
+    """
+
+
 def whole_fault(error: BaseException, limits: Limits) -> Fault:
     """`fault_of`, with all that `rebuilt_error` needs."""
     is_group = isinstance(error, BaseExceptionGroup)
@@ -180,7 +187,22 @@ def uncaught_failures(task: Task, raised: Mapping[str, Exception], cause: Except
     direct |= {id(error) for slot, error in handled.items() if _ended_its_branch(task, slot)}
     last = {slot for slot in raised if not task.went_on_after(task.effects[slot])}
     ending = {s for s, error in raised.items() if id(error) in (indirect if s in last else direct)}
-    return sorted(ending | last) if ending else []
+    ending |= {slot for slot in last if isinstance(raised[slot], IndirectFailure)}
+    if not ending:
+        return []
+    retried = (slot for slot in ending | last if isinstance(raised[slot], IndirectFailure))
+    return sorted(ending.union(last, *(_earlier_tries(task, slot) for slot in retried)))
+
+
+def _earlier_tries(task: Task, slot: str) -> Iterator[str]:
+    """The failures of the same call that led up to this one. Other branches may come between."""
+    final = task.effects[slot]
+    earlier = (item for item in task.effects.items() if item[1].last_began < final.last_began)
+    for other, effect in sorted(earlier, key=lambda item: -item[1].last_began):
+        if effect.failure and (effect.key, effect.arguments) == (final.key, final.arguments):
+            yield other
+        elif final.after is None:
+            return
 
 
 def _ended_its_branch(task: Task, slot: str) -> bool:

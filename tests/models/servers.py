@@ -149,12 +149,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.close_connection = True
-        body = self.rfile.read(int(self.headers["Content-Length"]))
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         headers = {name.lower(): value for name, value in self.headers.items()}
         response = self.server.respond(Received(self.path, headers, body, self.connection))
         if response.status is not None:
             self._send(response)
             self.close_connection = response.cut
+
+    do_GET = do_DELETE = do_POST
 
     def _send(self, response):
         self.send_response(response.status)

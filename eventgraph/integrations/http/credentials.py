@@ -1,0 +1,110 @@
+"""Which parts of an HTTP message are credentials, and taking them out of text that quotes them."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+import httpx2
+
+HIDDEN = "[credential]"
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SECRET_WORD = re.compile(
+    r"o?auth|authorization|authentication|(api|access|app|secret|subscription)?key|appid|jwt"
+    r"|\w*(token|secret|password)|pass|passwd|pwd|cookie|sig|signature|credentials?|session(id)?"
+)
+_PAGING_WORDS = frozenset({"page", "next", "continuation", "cursor", "sync", "sort", "start"})
+_SECRET_FIELD = re.compile(
+    r"password|client_?secret|api[_-]?key|(access|refresh|authorization)_?token|authorization",
+    re.IGNORECASE,
+)
+_USER_INFO = re.compile(r"(?<=://)[^/?#@\s]+@")
+_PARAMETER = re.compile(r"(?<=[?&#])([\w.-]+)=[^&#\s>\"']*")
+_LOOKS_RANDOM = re.compile(r"(?=.*\d)\S{12,}")
+
+_CHARS_IN_ERRORS_MIN, _CHARS_IN_CONTENT_MIN = 6, 12
+"""A shorter value, such as the key "ollama" or a cookie "true", is in texts by coincidence."""
+
+
+def names_a_credential(name: str) -> bool:
+    """Whether a header or a query parameter does: `X-Api-Key`, but not `pageToken` or `author`."""
+    words = [word.lower() for word in _WORD.findall(name)]
+    return any(map(_SECRET_WORD.fullmatch, words)) and _PAGING_WORDS.isdisjoint(words)
+
+
+def without_secret_fields(data: Any) -> Any:
+    """JSON data without its passwords. In a body, a plain `key` or `token` is ordinary content."""
+    if isinstance(data, list):
+        return [without_secret_fields(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    return {
+        name: HIDDEN
+        if isinstance(value, str) and _SECRET_FIELD.fullmatch(name)
+        else without_secret_fields(value)
+        for name, value in data.items()
+    }
+
+
+def without_url_credentials(text: str) -> str:
+    """Text whose URLs have lost their user info and the parameters that name credentials."""
+
+    def hidden(parameter: re.Match[str]) -> str:
+        return f"{parameter[1]}={HIDDEN}" if names_a_credential(parameter[1]) else parameter[0]
+
+    return _PARAMETER.sub(hidden, _USER_INFO.sub("", text))
+
+
+class Credentials:
+    """The credentials that one exchange has carried, in either direction."""
+
+    def __init__(self) -> None:
+        self._known: set[str] = set()
+        self._suspected: set[str] = set()
+
+    def learn(self, headers: httpx2.Headers, url: httpx2.URL) -> None:
+        self._known.add(url.password or url.username)
+        as_sent = [each.partition("=")[::2] for each in url.query.decode().split("&")]
+        query = [*url.params.multi_items(), *as_sent]
+        for name, value in [*headers.multi_items(), *query]:
+            if names_a_credential(name):
+                self._known.update(_secrets_in(name, value))
+        self._suspected.update(value for _, value in query if _LOOKS_RANDOM.fullmatch(value))
+
+    def hide_in_content(self, content: bytes) -> bytes:
+        return _hidden(content, self._known, _CHARS_IN_CONTENT_MIN)
+
+    def hide_in_error(self, content: bytes) -> bytes:
+        """Servers quote what they refuse, and SDKs copy that into their exceptions."""
+        return _hidden(content, self._known | self._suspected, _CHARS_IN_ERRORS_MIN)
+
+    def hide_in_text(self, text: str) -> str:
+        """For a header's value, or the message of an exception."""
+        content = without_url_credentials(text).encode(errors="replace")
+        return self.hide_in_error(content).decode()
+
+    def hide_in_link(self, text: str) -> str:
+        """For a URL that the caller may follow, which must keep its cursor."""
+        content = without_url_credentials(text).encode(errors="replace")
+        return self.hide_in_content(content).decode()
+
+
+def _secrets_in(name: str, value: str) -> Iterator[str]:
+    if name.lower() in ("cookie", "set-cookie"):
+        cookies = value.split(";")[: 1 if name.lower() == "set-cookie" else None]
+        yield from (cookie.partition("=")[2].strip(' "') for cookie in cookies)
+    else:
+        yield value.strip().rpartition(" ")[2]  # Without a scheme, such as "Bearer".
+
+
+def _hidden(content: bytes, secrets: set[str], chars_min: int) -> bytes:
+    long_enough = (secret for secret in secrets if len(secret) >= chars_min)
+    spellings = {
+        spelling
+        for secret in long_enough
+        for spelling in (secret, quote(secret), quote_plus(secret), secret.replace("/", r"\/"))
+    }
+    for spelling in sorted(spellings, key=lambda each: (-len(each), each)):
+        content = content.replace(spelling.encode(), HIDDEN.encode())
+    return content
