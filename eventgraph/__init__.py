@@ -42,6 +42,7 @@ from eventgraph.engine.context import Context
 from eventgraph.engine.current import current_context
 from eventgraph.engine.options import RunControl
 from eventgraph.engine.results import (
+    SubagentEvent,
     Completed,
     Interrupted,
     NodeCompleted,
@@ -126,6 +127,7 @@ __all__ = [
     "AsyncEngine",
     "Channel",
     "ChannelKey",
+    "SubagentEvent",
     "Command",
     "Completed",
     "Context",

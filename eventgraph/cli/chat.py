@@ -17,6 +17,7 @@ import click
 from msgspec.structs import asdict
 
 from eventgraph import (
+    SubagentEvent,
     Engine,
     EventgraphError,
     Interrupt,
@@ -95,7 +96,7 @@ class ChatSession:
     def _say(self, text: str) -> None:
         if text and text != "/abandon":
             said = {"messages": [{"role": "user", "content": text}]}
-            self._follow(self._engine.stream(said, thread=self._thread))
+            self._follow(self._engine.stream(said, thread=self._thread, children=True))
 
     def _ask(self, state: ThreadState, waiting: Interrupt) -> None:
         question = _put_into_words(waiting)
@@ -106,14 +107,16 @@ class ChatSession:
         elif line:
             try:
                 answers = {waiting.id: question.read(line)}
-                self._follow(self._engine.stream_resume(self._thread, answers=answers))
+                self._follow(
+                    self._engine.stream_resume(self._thread, answers=answers, children=True)
+                )
             except InvalidValue as error:
                 output.error(str(error))
 
     def _go_on(self, state: ThreadState) -> None:
         engine = self._engine
         stream = engine.stream_resume if state.status in PAUSED else engine.stream_recover
-        self._follow(stream(self._thread))
+        self._follow(stream(self._thread, children=True))
 
     def _abandon(self, state: ThreadState) -> None:
         """Give the run up. What the person saw of its reply stays in the conversation."""
@@ -168,7 +171,9 @@ class _Transcript:
     def __init__(self) -> None:
         self._is_mid_line = False
         self._last_text = ""
-        self._shown_calls: set[tuple[int, ...]] = set()
+        self._shown_calls: set[tuple[object, ...]] = set()
+        self._unended: dict[str, str] = {}
+        """The line that each subagent is writing, by its thread. Whole lines do not get mixed."""
 
     def recall(self, values: Mapping[str, Any]) -> None:
         """Show where an earlier session left off."""
@@ -181,15 +186,41 @@ class _Transcript:
         match event:
             case SubgraphEvent():
                 self.show(event.event, (*steps, event.step))
+            case SubagentEvent():
+                self._show_child(event)
             case NodeProgress(value=str(text), send=None):
                 self._write(text)
+            case NodeCompleted(send=None):
+                self.end_line()
+            case _:
+                self._remark(self._news(event, steps))
+
+    def _show_child(self, child: SubagentEvent) -> None:
+        """A subagent's text, calls and retries, on lines that begin with its path."""
+        label, text = " > ".join(child.path) + ": ", self._unended.pop(child.thread, "")
+        match child.event:
+            case NodeProgress(value=str(piece), send=None):
+                text, _, self._unended[child.thread] = (text + piece).rpartition("\n")
+            case event:
+                text = f"{text}\n{self._news(event, (child.thread,))}"
+        for line in text.splitlines():
+            self._remark(line and label + line)
+
+    def _news(self, event: StreamEvent, within: tuple[object, ...]) -> str:
+        """A remark on a retry or on a tool call that has ended. Empty for any other event."""
+        match event:
+            case NodeProgress(value={"retry": {"error": error, "wait": float(wait) | int(wait)}}):
+                return f"[The model failed, and is tried again in {wait:.1f} s: {error}]"
             case NodeRetry():
-                self.end_line()
-                output.remark(f"[{event.node} failed, and is tried again: {event.cause}]")
+                return f"[{event.node} failed, and is tried again: {event.cause}]"
             case NodeCompleted(send=int(send)):
-                self._show_call(event.state, (*steps, event.step, send))
-            case NodeCompleted():
-                self.end_line()
+                return self._call(event.state, (*within, event.step, send))
+        return ""
+
+    def _remark(self, text: str) -> None:
+        if text:
+            self.end_line()
+            output.remark(text)
 
     def conclude(self, values: Mapping[str, Any]) -> None:
         """Show the answer, if it came from the log or from a model that does not stream."""
@@ -211,14 +242,15 @@ class _Transcript:
         self._is_mid_line = True
         click.echo(safe_text(text), nl=False)
 
-    def _show_call(self, state: Mapping[str, Any], task: tuple[int, ...]) -> None:
+    def _call(self, state: Mapping[str, Any], task: tuple[object, ...]) -> str:
         # A resume streams the step's finished tasks again, and each is shown only once.
         if isinstance(call := state.get("tool_call"), ToolCall) and task not in self._shown_calls:
             self._shown_calls.add(task)
             lasts = (value[-1] for value in state.values() if isinstance(value, list) and value)
             results = (m for m in lasts if isinstance(m, Message) and m.role == "tool")
             notes = (f" {preview(m.content)}" if m.is_error else _media(m) for m in results)
-            output.remark(f"[{call.name} {preview(call.arguments)}]{''.join(notes)}")
+            return f"[{call.name} {preview(call.arguments)}]{''.join(notes)}"
+        return ""
 
 
 def _media(message: Message) -> str:

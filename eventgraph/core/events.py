@@ -121,6 +121,16 @@ class Write(_Data, frozen=True):
     replace: bool = False
 
 
+class PauseWrite(_Data, frozen=True):
+    """A write that a task makes as it asks."""
+
+    write: Write
+    outer: Write | None = None
+    """From a subgraph, what it comes to in the thread's own graph, if it gets that far."""
+    outcome: Write | None = None
+    """The value that a custom reducer of the thread's own graph makes of it."""
+
+
 class Dispatch(_Data, frozen=True):
     """A Send."""
 
@@ -282,6 +292,8 @@ class Updated(Event, frozen=True, tag="updated"):
     rerouting: Rerouting | None = None
     """Set by a what-if whose values lead a condition elsewhere."""
     inward: list[Inward] = []
+    takes_over: bool = False
+    """Its writes begin with those that paused tasks made to the same channels as they asked."""
 
 
 class Abandoned(Event, frozen=True, tag="abandoned"):
@@ -410,6 +422,8 @@ class Asked(TaskEvent, frozen=True, kw_only=True, tag="asked"):
     """When it times out, in microseconds since 1970."""
     timeout_us: int | None = None
     """How long it is to be open for."""
+    writes: list[PauseWrite] = []
+    """They are shown from here on, and are written again among the task's own when it ends."""
 
 
 class Postponed(TaskEvent, frozen=True, kw_only=True, tag="postponed"):

@@ -98,7 +98,9 @@ def _suits(reducer: str, value: Wire) -> bool:
 
 def _written_channels(frame: Frame) -> Iterator[str]:
     yield from (name for name, cell in frame.channels.cells.items() if cell.version)
+    yield from (each.write.channel for each in frame.shown)
     for _, task in frame.in_order():
+        yield from (write.channel for write in task.pause_writes)
         if task.result:
             yield from (write.channel for write in task.writes)
             yield from (write.channel for send in task.result.sends for write in send.input)
@@ -166,6 +168,22 @@ def adopt(thread: Thread, new: Topology, renames: Renames, scope: int = TOP) -> 
     frame.exports = _renamed(frame.exports, channels)
     if scope == TOP:
         thread.input = _renamed(thread.input, channels)
+        _rename_shown(thread, channels)
+
+
+def _rename_shown(thread: Thread, channels: _Names) -> None:
+    """Rename what the writes made at pauses come to in the thread's own graph."""
+
+    def renamed(write: Write) -> Write:
+        return replace(write, channel=channels[write.channel])
+
+    thread.top.shown = [
+        replace(each, write=renamed(each.write), outcome=each.outcome and renamed(each.outcome))
+        for each in thread.top.shown
+    ]
+    for _, task in thread.tasks():
+        for asked in task.questions.values():
+            asked.writes = [replace(w, outer=w.outer and renamed(w.outer)) for w in asked.writes]
 
 
 def _carried_cells(frame: Frame, new: Topology, channels: _Names) -> dict[str, Cell]:
@@ -182,6 +200,8 @@ def _carried_cells(frame: Frame, new: Topology, channels: _Names) -> dict[str, C
 
 def _rename_task(task: Task, nodes: _Names, channels: _Names) -> None:
     task.writes = _renamed(task.writes, channels)
+    for asked in task.questions.values():
+        asked.writes = [replace(w, write=_renamed([w.write], channels)[0]) for w in asked.writes]
     if result := task.result:
         task.result = replace(
             result,

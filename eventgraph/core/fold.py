@@ -48,6 +48,7 @@ from eventgraph.core.state import (
     LoggedChild,
     Pause,
     Question,
+    ShownWrite,
     Task,
     Thread,
     effect_slot,
@@ -168,6 +169,8 @@ def _updated(thread: Thread, event: ev.Updated, applied: _Report) -> None:
     frame = thread.top
     writes, thread.staged = thread.staged, []
     _write(frame, ev.TOP, writes, event.changes, applied)
+    if event.takes_over:
+        _drop_pause_writes(thread, {write.channel for write in writes})
     if new := event.rerouting:
         frame.ready, frame.signals = new.next, new.signals
         frame.reached_end, frame.ending = new.reached_end, new.ending
@@ -179,6 +182,15 @@ def _updated(thread: Thread, event: ev.Updated, applied: _Report) -> None:
             passed = [ev.Write(each.channel, frame.channels.cells[each.source].value, replace=True)]
             inner.exports = [write for write in inner.exports if write.channel != each.channel]
         _write(inner, each.scope, passed, (), applied)
+
+
+def _drop_pause_writes(thread: Thread, channels: Collection[str]) -> None:
+    thread.top.shown = [each for each in thread.top.shown if each.write.channel not in channels]
+    for _, task in thread.tasks():
+        for asked in task.questions.values() if task.result is None else ():
+            asked.writes = [
+                w for w in asked.writes if not (w.outer and w.outer.channel in channels)
+            ]
 
 
 def _abandoned(thread: Thread, _event: ev.Abandoned) -> None:
@@ -244,7 +256,7 @@ def _write(
 def _advance(thread: Thread, frame: Frame, event: ev.Routed) -> None:
     if len(thread.frames) > 1:
         _close_scopes(thread, [*frame.tasks.values(), *frame.send_tasks.values()])
-    frame.tasks, frame.send_tasks, frame.passed = {}, {}, []
+    frame.tasks, frame.send_tasks, frame.passed, frame.shown = {}, {}, [], []
     frame.ready, frame.signals, frame.ending = event.next, event.signals, event.ending
     frame.reached_end, frame.pause_after, frame.pause = event.reached_end, None, None
 
@@ -323,9 +335,13 @@ def _subgraph_entered(thread: Thread, event: ev.SubgraphEntered) -> None:
 def _asked(thread: Thread, event: ev.Asked) -> None:
     task = _task(thread, event)
     if old := task.questions.get(event.slot):  # Later answers followed from the old question.
-        task.questions = {s: q for s, q in task.questions.items() if q.position < old.position}
+        dropped = {q.position for q in task.questions.values() if q.position >= old.position}
+        task.questions = {s: q for s, q in task.questions.items() if q.position not in dropped}
+        thread.top.shown = [each for each in thread.top.shown if each.asked not in dropped]
     elif not (event.child or event.slot in task.effects):
         thread.steps_begun += 1
+    writes = [replace(w, outer=w.write) if event.scope == ev.TOP else w for w in event.writes]
+    thread.top.shown += (ShownWrite(thread.position, w.outer, w.outcome) for w in writes if w.outer)
     task.questions[event.slot] = Question(
         thread.position,
         event.question,
@@ -334,6 +350,7 @@ def _asked(thread: Thread, event: ev.Asked) -> None:
         event.child,
         event.deadline_us,
         event.timeout_us,
+        writes=writes,
     )
 
 

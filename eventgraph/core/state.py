@@ -30,6 +30,7 @@ from eventgraph.core.events import (
     EffectPolicy,
     Ending,
     Fault,
+    PauseWrite,
     Released,
     Spending,
     TaskCompleted,
@@ -74,6 +75,8 @@ class Question(Struct):
     """The answer is stored as a value of the type `expects`, and no longer as it was given."""
     outdated_by: str | None = None
     """The key of an effect before it that has ended differently since, so no answer holds."""
+    writes: list[PauseWrite] = []
+    """What the task wrote as it asked. Here `outer` is also set outside a subgraph."""
 
 
 class Effect(Struct):
@@ -165,6 +168,11 @@ class Task(Struct):
         """Whether it has an open question that is more than a sleep."""
         return any(not (q.answered or s.startswith(SLEEP)) for s, q in self.questions.items())
 
+    @property
+    def pause_writes(self) -> list[Write]:
+        """What it wrote as it asked. Its result begins with these."""
+        return [each.write for asked in self.questions.values() for each in asked.writes]
+
     def went_on_after(self, effect: Effect) -> bool:
         """Whether it began another effect, asked or slept once this effect had ended."""
         return any(other.last_began > effect.failed_at for other in self.effects.values()) or any(
@@ -181,6 +189,15 @@ class Pause(Struct, frozen=True):
     when: Literal["before", "after"]
     node: str
     position: int
+
+
+class ShownWrite(Struct, frozen=True):
+    """A write that was made at a pause, in the terms of the thread's own graph."""
+
+    asked: int
+    """The position of its question."""
+    write: Write
+    outcome: Write | None
 
 
 class Frame(Struct):
@@ -206,6 +223,19 @@ class Frame(Struct):
     send_tasks: dict[int, Task] = {}
     exports: list[Write] = []
     """The writes that a subgraph's tasks have committed."""
+    shown: list[ShownWrite] = []
+    """In the thread's own graph, what the step in flight has written at pauses, at any depth."""
+
+    def as_shown(self, channels: Channels) -> Channels:
+        """Its committed `channels` as a reader sees them: with `shown`, at the same versions."""
+        if not self.shown:
+            return channels
+        seen = channels.copy()
+        for each in self.shown:
+            name = each.write.channel
+            seen.write(each.outcome or each.write, self.topology.channels[name].reducer)
+            seen.cells[name] = Cell(channels.cells[name].version, seen.cells[name].value)
+        return Channels(seen.cells, channels.counter)
 
     def task(self, node: str, send: int | None) -> Task | None:
         return self.tasks.get(node) if send is None else self.send_tasks.get(send)

@@ -92,10 +92,13 @@ class AsyncEngine(BaseEngine):
         input: Values | None = None,
         *,
         thread: str | None = None,
+        children: bool = False,
         **options: Unpack[RunOptions],
     ) -> Stream:
         """See `Engine.stream`."""
-        return self._stream(thread, self._calls.run, input, thread, self._options(options))
+        return self._stream(
+            thread, self._calls.run, input, thread, self._options(options, children=children)
+        )
 
     def stream_resume(
         self,
@@ -104,17 +107,25 @@ class AsyncEngine(BaseEngine):
         *,
         answers: Values | None = None,
         update: Values | None = None,
+        children: bool = False,
         **options: Unpack[RunOptions],
     ) -> Stream:
         """See `Engine.stream_resume`."""
-        resolved = self._options(options)
+        resolved = self._options(options, children=children)
         return self._stream(thread, self._calls.resume, thread, answer, answers, update, resolved)
 
     def stream_recover(
-        self, thread: str, *, fresh: Collection[str] = (), **options: Unpack[RunOptions]
+        self,
+        thread: str,
+        *,
+        fresh: Collection[str] = (),
+        children: bool = False,
+        **options: Unpack[RunOptions],
     ) -> Stream:
         """See `Engine.stream_recover`."""
-        return self._stream(thread, self._calls.recover, thread, fresh, self._options(options))
+        return self._stream(
+            thread, self._calls.recover, thread, fresh, self._options(options, children=children)
+        )
 
     async def submit(
         self,

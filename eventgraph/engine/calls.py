@@ -14,7 +14,6 @@ from msgspec import UNSET, Struct
 
 from eventgraph.core import events as ev
 from eventgraph.core.codec.shapes import is_text
-from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.upgrades import repeats
 from eventgraph.core.codec.wire import equivalent, identical
 from eventgraph.core.errors import (
@@ -62,6 +61,7 @@ from eventgraph.log.views import (
     interrupts_of,
     new_thread_id,
     now_us,
+    plain_state_of,
     state_of,
 )
 from eventgraph.log.waiting import Paused, Target, check_answers, question_for
@@ -328,7 +328,8 @@ class Calls:
 
     def state(self, thread: str, at: int | str | None) -> ThreadState:
         folded, status = self._journals.reader(thread).fold_with_status(at)
-        channels = as_declared(thread, folded.thread.top, self._program)
+        top = folded.thread.top
+        channels = top.as_shown(as_declared(thread, top, self._program))
         return state_of(thread, folded.thread, status, StateReader(self._program).copies(channels))
 
     def _new_turn(
@@ -443,11 +444,10 @@ class Calls:
     def _state(self, name: str, thread: Thread, status: Status) -> ThreadState:
         """The state after a call that has stored something, which is too late to refuse."""
         try:
-            values = StateReader(self._program).copies(as_declared(name, thread.top, self._program))
+            channels = thread.top.as_shown(as_declared(name, thread.top, self._program))
+            values = StateReader(self._program).copies(channels)
         except GraphChanged:
-            values = {
-                channel: plain(cell.value) for channel, cell in thread.top.channels.cells.items()
-            }
+            return plain_state_of(name, thread, status)
         return state_of(name, thread, status, values)
 
 

@@ -17,6 +17,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, reduce
 from operator import add
 
+from msgspec.structs import replace
+
 from eventgraph.core import events as ev
 from eventgraph.core.errors import ThreadBusy
 from eventgraph.core.spending import spending_of
@@ -28,6 +30,7 @@ from eventgraph.engine.host import halt
 from eventgraph.engine.options import RunControl, RunOptions
 from eventgraph.engine.outcomes import STOPPED, Halt, Halted
 from eventgraph.engine.policy import ForkPolicy
+from eventgraph.engine.results import SubagentEvent, StreamEvent
 from eventgraph.graph.builder import Graph
 from eventgraph.log.access import journals_of, read_thread
 from eventgraph.log.journal import Journal
@@ -91,6 +94,18 @@ class ChildRun:
     @property
     def is_closing(self) -> bool:
         return self._parent.is_closing()
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether a stream above it yields the events of children."""
+        return self._parent.show is not None
+
+    def show(self, event: StreamEvent) -> None:
+        """Pass an event of the child's run, or of a child below it, up to that stream."""
+        if show := self._parent.show:
+            if not isinstance(event, SubagentEvent):
+                event = SubagentEvent((), self.journal.name, event, state=event.state)
+            show(replace(event, path=(self._agent, *event.path)))
 
     @property
     def depth(self) -> int:
@@ -190,6 +205,7 @@ class ChildRun:
     def _attach(self, log: Log, opener: Callable[[], Journal]) -> Journal:
         """Open the child, catch up with it, and hand it the answers that the parent was given."""
         self.journal = journal = self._when_free(opener)
+        self._agent = self._child.start.agent
         above = self._host.policy
         if above and (above.is_experiment or not is_experiment(journal.thread)):
             self.policy = above.below(self._task, journal)

@@ -21,7 +21,7 @@ from eventgraph.core.events import Drew, EffectKind, Extension, Slept, Usage
 from eventgraph.core.state import SLEEP
 from eventgraph.engine.branches import current_branch
 from eventgraph.engine.effects import EffectCall
-from eventgraph.engine.host import TaskHost, ask, encode, flight_of, halt
+from eventgraph.engine.host import TaskHost, ask, encode, encode_update, flight_of, halt
 from eventgraph.engine.outcomes import ASLEEP, Halt
 from eventgraph.engine.slots import Slots
 from eventgraph.log.views import deadline_after, now_us, to_time
@@ -60,10 +60,18 @@ class Context:
             self._host.record_progress(value, stored)
 
     @overload
-    def interrupt(self, question: Any, *, returns: type[T]) -> T: ...
+    def interrupt(
+        self, question: Any, *, returns: type[T], update: Mapping[str, Any] | None = None
+    ) -> T: ...
     @overload
     def interrupt(
-        self, question: Any, *, returns: type[T], timeout: float | timedelta | None, default: D
+        self,
+        question: Any,
+        *,
+        returns: type[T],
+        timeout: float | timedelta | None,
+        default: D,
+        update: Mapping[str, Any] | None = None,
     ) -> T | D: ...
     @overload
     def interrupt(
@@ -73,6 +81,7 @@ class Context:
         returns: Any = Any,
         timeout: float | timedelta | None = None,
         default: Any = None,
+        update: Mapping[str, Any] | None = None,
     ) -> Any: ...
     def interrupt(
         self,
@@ -81,16 +90,22 @@ class Context:
         returns: Any = Any,
         timeout: float | timedelta | None = None,
         default: Any = None,
+        update: Mapping[str, Any] | None = None,
     ) -> Any:
         """Give the answer to `question`, or pause the task until there is one.
 
         The node runs again from its top when answered, so put what must happen once in an effect.
         With no answer `timeout` seconds after it was asked, it takes none, and gives `default`.
+
+        `update` is written once, and whoever reads the thread sees it during the pause. Nodes see
+        it from the next step on, as they do the task's other writes.
         """
         wire, shape = encode(self._host, question, "question"), shape_of(returns)
+        writes = [] if update is None else encode_update(self._host, update)
         with self._host.recording(new_work=True):
             slot = self._slots.take_question(wire, question)
-            return ask(self._host, slot, wire, shape, timeout, default, question)
+            self._host.expect_writes(slot, writes)
+            return ask(self._host, slot, wire, shape, timeout, default, question, writes)
 
     def sleep(self, seconds: float | timedelta) -> None:
         """Pause the task until a deadline, which is logged and so outlives the process.

@@ -12,8 +12,8 @@ Whatever a task logs, it logs in this way:
     host.flush()                            # Only if it must be durable before the task goes on.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from threading import Lock
@@ -32,8 +32,8 @@ from eventgraph.core.limits import check_value
 from eventgraph.core.state import Question, Task, Thread
 from eventgraph.engine.outcomes import ASKED, STOPPED, Errored, Halt, Halted, storable
 from eventgraph.engine.policy import ForkPolicy
-from eventgraph.engine.results import UsageAccumulator
-from eventgraph.engine.values import Borrowing, StateReader
+from eventgraph.engine.results import StreamEvent, UsageAccumulator
+from eventgraph.engine.values import Borrowing, StateReader, update_writes
 from eventgraph.graph.builder import Graph
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
@@ -75,6 +75,8 @@ class Parent(NamedTuple):
     is_closing: Callable[[], bool]
     on_cancel: Callable[[Callable[[], object]], None]
     """Takes a function to call if the task is cancelled."""
+    show: Callable[[StreamEvent], None] | None
+    """Streams an event of a child, if the run's caller asked for those. From any OS thread."""
 
 
 class TaskHost(Protocol):
@@ -131,6 +133,12 @@ class TaskHost(Protocol):
 
     def expect_child(self, slot: str, graph: Graph) -> None:
         """Note that the effect in `slot` runs `graph` as a child thread."""
+
+    def expect_writes(self, slot: str, writes: list[ev.Write]) -> None:
+        """Note that the question in `slot` comes with these writes, even if it is answered."""
+
+    def pause_writes(self, slot: str, writes: list[ev.Write]) -> list[ev.PauseWrite]:
+        """The writes as the question in `slot` stores them. Call it within `recording`."""
 
     def as_parent(self) -> Parent:
         """For an effect's function that runs a child thread."""
@@ -207,6 +215,21 @@ def encode(host: TaskHost, value: Any, what: str, shape: Shape = SHOWN) -> Wire:
         raise refusal_of(host, mismatch, f"The {what}") from None
 
 
+def encode_update(host: TaskHost, update: Any) -> list[ev.Write]:
+    """The writes that come with a question."""
+    with _as_refusal(host):
+        return update_writes(host.reader, host.address[0], update, host.committed)
+
+
+@contextmanager
+def _as_refusal(host: TaskHost) -> Iterator[None]:
+    try:
+        yield
+    except EventgraphError as error:
+        host.refusal = error
+        raise
+
+
 def refusal_of(host: TaskHost, mismatch: Mismatch, subject: str) -> EventgraphError:
     """The error to raise for a value that does not fit. The run's caller gets it unwrapped."""
     node = host.address[0]
@@ -232,6 +255,7 @@ def ask(
     timeout: float | timedelta | None = None,
     default: Any = None,
     value: Any = UNSET,
+    writes: list[ev.Write] | None = None,
 ) -> Any:
     """The answer in `slot`, if it is an answer to this question. Otherwise asks, and halts.
 
@@ -257,6 +281,8 @@ def ask(
     timeout_us = None if timeout is None else round(to_seconds("timeout", timeout) * 1e6)
     if deadline is None and timeout is not None:
         deadline = deadline_after("timeout", timeout)
+    with _as_refusal(host):
+        stored = host.pause_writes(slot, writes) if writes else []
     host.record(
         ev.Asked(
             *host.address,
@@ -266,6 +292,7 @@ def ask(
             refusal=why,
             deadline_us=deadline,
             timeout_us=timeout_us,
+            writes=stored,
         )
     )
     halt(host, ASKED)

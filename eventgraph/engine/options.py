@@ -81,6 +81,8 @@ class Options(Struct):
     renames: Mapping[str, str] | None = None
     interceptors: Sequence[Interceptor] = ()
     executor: "Executor | None" = None
+    children: bool = False
+    """Whether a stream also yields the events of subagents."""
 
     def __post_init__(self) -> None:
         if self.max_steps is not None:
@@ -100,6 +102,7 @@ _OPTION_HINTS = {
     "config": "Name the thread with `thread`, and pass what nodes need as `context`.",
     "thread_id": "Name the thread with `thread`.",
     "recursion_limit": "Use `max_steps`.",
+    "children": "Only `stream`, `stream_resume` and `stream_recover` take it.",
     "stream_mode": "A stream yields every kind of event. Pick yours by its class.",
 }
 """What to use in place of a keyword that a user of LangGraph tries first."""

@@ -155,7 +155,10 @@ def result_at(
     """The result of the graph in `scope`, as the journal stands."""
     thread = journal.thread
     frame = thread.frames[scope]
-    values = reader.copies(frame.channels)
+    channels = frame.as_shown(frame.channels)
+    if frame.shown:  # The run's reader knows other values by the same versions.
+        reader = StateReader(reader.program)
+    values = reader.copies(channels)
     flat = {key: project(values) for key, project in reader.program.outputs.items()}
     if frame.ending and status in (Status.BARRIER_STALLED, Status.FAILURE_EXIT):
         flat["_eventgraph"] = {status.value: _details(frame.ending)}
@@ -173,7 +176,7 @@ def result_at(
         breakpoint=frame.pause.when if frame.pause else None,
         interrupt_node=waits.node if waits else None,
         deadline=to_deadline(thread.deadline_us),
-        _channels=frame.channels,
+        _channels=channels,
         _flat=flat,
     )
 
@@ -275,6 +278,16 @@ class SubgraphEvent(StreamEvent, frozen=True):
     node: str
     event: StreamEvent
     send: int | None = None
+
+
+class SubagentEvent(StreamEvent, frozen=True):
+    """An event of a subagent, at any depth, in a stream with `children=True`. `state` is its."""
+
+    path: tuple[str, ...]
+    """The ids of the agents, from the thread's own subagent down to the one that it comes from."""
+    thread: str
+    """That agent's thread, which tells parallel calls on one agent apart."""
+    event: StreamEvent
 
 
 class StepCompleted(StreamEvent, frozen=True):

@@ -34,6 +34,7 @@ from eventgraph.core.status import Status
 from eventgraph.engine.calls import Start
 from eventgraph.engine.failures import outage_behind
 from eventgraph.engine.outcomes import ASKED, ASLEEP, STOPPED, Errored, Halted, Outcome, fault_of
+from eventgraph.engine.pauses import pause_writes
 from eventgraph.engine.policy import ForkPolicy
 from eventgraph.engine.pool import NoOsThread, start_thread
 from eventgraph.engine.results import RunResult, StreamEvent, last_event, result_at
@@ -58,9 +59,13 @@ class Run:
     def __init__(self, start: Start, driver: Driver, *, streaming: bool) -> None:
         journal, options = start.journal, start.options
         self.journal, self.options = journal, options
-        self.driver, self.streaming = driver, streaming
         self._journals, self._start = journals_of(driver.log), start
         child = start.child
+        self._watched_as = child if child and child.is_watched else None
+        """Set if its events go to a stream above it, and not to its own caller."""
+        self.driver, self.streaming = driver, streaming or self._watched_as is not None
+        self.shows_children = options.children or self._watched_as is not None
+        self._unflushed: list[StreamEvent] = []
         self.policy = child.policy if child else ForkPolicy.of(self._journals, journal)
         """Decides for the effects of a fork, and of its subagents."""
         self.released = self.is_stopping = False
@@ -122,11 +127,18 @@ class Run:
                 raise
             events = self._outbox.copy()
             self._outbox.clear()
+            if self._watched_as:
+                self._unflushed += events
+                return []
             return events
 
     def flushed(self) -> None:
         """All that `advance` recorded is durable: the claim at first, and the release at last."""
         self._has_claim = True
+        if self._watched_as:
+            for event in self._unflushed:
+                self._watched_as.show(event)
+            self._unflushed.clear()
         if self._scheduler.done and self._owner:
             self._journals.claims.release(self._owner, logged=True)
             self.released = True
@@ -156,6 +168,9 @@ class Run:
         """
         start = self._start
         result = result_at(self.journal, start.reader, self._status(), self._graph.trace)
+        if self._watched_as:
+            state = LazyState(start.reader, self._graph.frame.channels)
+            self._watched_as.show(last_event(result, state))
         del self._graph  # It refers back, so the state would wait for the garbage collector.
         if start.recent and result.status is Status.COMPLETED:
             start.recent.keep(self.journal, start.reader)
@@ -197,6 +212,17 @@ class Run:
         if self.streaming:
             self.driver.wake()
         self._progress.flush_soon()
+
+    def show(self, event: StreamEvent) -> None:
+        """Stream an event of a child."""
+        with self.journal.lock:
+            self._outbox.append(event)
+        self.driver.wake()
+
+    def pause_writes(
+        self, address: ev.Address, slot: str, writes: list[ev.Write]
+    ) -> list[ev.PauseWrite]:
+        return pause_writes(self._start.reader.program, self.journal.thread, address, slot, writes)
 
     def is_unseen(self, question: Question) -> bool:
         """Whether the question was asked during this call, whose caller has yet to be told."""

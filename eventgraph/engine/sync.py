@@ -112,7 +112,7 @@ class BaseEngine:
         self._is_closing = False
         self._stop_threads = weakref.finalize(self, _close_all, self._pool, self._bridges)
 
-    def _options(self, given: RunOptions) -> Options:
+    def _options(self, given: RunOptions, *, children: bool = False) -> Options:
         if self.log.readonly:
             raise StorageError(f"The log {self.log.path!r} is open read-only, so nothing can run.")
         if self._is_closing:
@@ -121,7 +121,7 @@ class BaseEngine:
             raise StorageError(f"The log {self.log.path!r} is closed. Open it again.")
         options = resolve_options(given, max_concurrency=self._max_concurrency)
         options.interceptors = [*options.interceptors, *self._interceptors]
-        options.executor = self._executor
+        options.executor, options.children = self._executor, children
         return options
 
     @property
@@ -275,10 +275,14 @@ class Engine(BaseEngine):
         input: Values | None = None,
         *,
         thread: str | None = None,
+        children: bool = False,
         **options: Unpack[RunOptions],
     ) -> Stream:
-        """`run`, as events. It begins at the first one; leaving early cancels it."""
-        resolved = self._options(options)
+        """`run`, as events. It begins at the first one; leaving early cancels it.
+
+        With `children`, each event of a subagent comes too, as it happens, in a `SubagentEvent`.
+        """
+        resolved = self._options(options, children=children)
         return self._stream(lambda: self._calls.run(input, thread, resolved))
 
     def stream_resume(
@@ -288,17 +292,23 @@ class Engine(BaseEngine):
         *,
         answers: Values | None = None,
         update: Values | None = None,
+        children: bool = False,
         **options: Unpack[RunOptions],
     ) -> Stream:
         """`resume`, as events."""
-        resolved = self._options(options)
+        resolved = self._options(options, children=children)
         return self._stream(lambda: self._calls.resume(thread, answer, answers, update, resolved))
 
     def stream_recover(
-        self, thread: str, *, fresh: Collection[str] = (), **options: Unpack[RunOptions]
+        self,
+        thread: str,
+        *,
+        fresh: Collection[str] = (),
+        children: bool = False,
+        **options: Unpack[RunOptions],
     ) -> Stream:
         """`recover`, as events."""
-        resolved = self._options(options)
+        resolved = self._options(options, children=children)
         return self._stream(lambda: self._calls.recover(thread, fresh, resolved))
 
     def submit(

@@ -100,6 +100,7 @@ class RunningCall(Protocol):
     driver: Driver
     policy: ForkPolicy | None
     streaming: bool
+    shows_children: bool
     is_stopping: bool
     is_held_up: bool
     effects_running: int
@@ -108,6 +109,10 @@ class RunningCall(Protocol):
     def is_unseen(self, question: Question) -> bool: ...
     def report(self, attempt: "Attempt", outcome: Outcome) -> None: ...
     def progressed(self) -> None: ...
+    def show(self, event: StreamEvent) -> None: ...
+    def pause_writes(
+        self, address: ev.Address, slot: str, writes: list[ev.Write]
+    ) -> list[ev.PauseWrite]: ...
     def abort(self, error: BaseException) -> None: ...
 
 
@@ -265,7 +270,8 @@ class TaskRunner:
 
     def _save(self, done: Done, us: int) -> None:
         record = self.run.journal.record
-        for write in done.writes:
+        task = self.folded
+        for write in [*task.pause_writes, *done.writes] if task.questions else done.writes:
             record(ev.ChannelWritten(write.channel, write.value, write.replace, *self.address))
         record(
             ev.TaskCompleted(
@@ -542,6 +548,12 @@ class Attempt:
     def expect_child(self, slot: str, graph: Graph) -> None:
         """The engine needs no notice, since the effect's function runs the child."""
 
+    def expect_writes(self, slot: str, writes: list[ev.Write]) -> None:
+        """The engine needs no notice, since those that the person was shown stand."""
+
+    def pause_writes(self, slot: str, writes: list[ev.Write]) -> list[ev.PauseWrite]:
+        return self.run.pause_writes(self.task.address, slot, writes)
+
     def as_parent(self) -> Parent:
         run, options, steps_left = self.run, self.run.options, self.task.graph.steps_left
         return Parent(
@@ -552,7 +564,12 @@ class Attempt:
             steps_left,
             run.is_closing,
             self._on_cancel,
+            self._show if run.shows_children else None,
         )
+
+    def _show(self, event: StreamEvent) -> None:
+        if not self.is_over:
+            self.run.show(event)
 
     def _on_cancel(self, cancel: Callable[[], object]) -> None:
         self._child_cancellers += (cancel,)

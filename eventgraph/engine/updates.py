@@ -6,6 +6,7 @@ subgraph works on its own copy of the state. So:
 
 - The update also reaches each paused subgraph that took the channel in. One that sets the value
   replaces what that subgraph has committed to it. A topology file's subgraphs are not reached.
+- What a task wrote as it paused has been shown, so it is applied first, as part of the update.
 - Any other update that an older write would undo is refused. Only a declared `overwrite` lets a
   finished function's write win, as it lets the last of parallel tasks win.
 """
@@ -48,16 +49,22 @@ def checked_update(
 ) -> list[ev.Event]:
     """The events that store the update. Raises `IncompleteRun` if it would be undone."""
     program, frame = reader.program, thread.top
-    *written, updated = update_events(reader, frame.channels, writes, reroute)
+    paused = _pause_writes(thread, {write.channel for write in writes})
+    together = [*(each.outer for _, each in paused if each.outer), *writes]
+    *written, updated = update_events(reader, frame.channels, together, reroute)
     assert isinstance(updated, ev.Updated)
     if not frame.tasks:
         return [*written, updated]
-    after = private_copy(reader, frame.channels, writes, None)
+    after = private_copy(reader, frame.channels, together, None)
     given = {
         w.channel: _Update(w, program.channels[w.channel].spec.reducer, after.cells[w.channel])
-        for w in writes
+        for w in sorted(together, key=lambda write: write.replace)  # One that sets it counts.
     }
     inward = list(_inward(program, thread, frame, given))
+    reached = {(each.scope, each.channel) for each in inward}
+    for (node, _, scope), each in paused:
+        if each.outer and scope != ev.TOP and (scope, each.write.channel) not in reached:
+            raise _would_be_undone(name, frame, node, each.outer.channel)
     for node, older in _older_writes(program, thread, frame, inward):
         is_subgraph = isinstance(program.nodes[node].body, Subgraph)
         for write in writes:
@@ -67,7 +74,19 @@ def checked_update(
             same = [each for each in older if each.channel == write.channel]
             if same and _is_undone(reader, frame.channels, after, write, same):
                 raise _would_be_undone(name, frame, node, write.channel)
-    return [*written, replace(updated, inward=inward)]
+    return [*written, replace(updated, inward=inward, takes_over=bool(frame.shown))]
+
+
+def _pause_writes(thread: Thread, channels: set[str]) -> list[tuple[ev.Address, ev.PauseWrite]]:
+    """What unfinished tasks wrote to these channels as they asked, in the order of asking."""
+    unfinished = [(address, task) for address, task in thread.tasks() if task.result is None]
+    asked = [(address, q) for address, task in unfinished for q in task.questions.values()]
+    return [
+        (address, each)
+        for address, question in sorted(asked, key=lambda pair: pair[1].position)
+        for each in question.writes
+        if each.outer and each.outer.channel in channels
+    ]
 
 
 def _paused_subgraphs(program: Program, frame: Frame) -> Iterator[tuple[ev.TaskKey, Subgraph, int]]:

@@ -162,6 +162,8 @@ def _saved_writes(frame: Frame) -> Iterator[Write]:
         if task.result:
             yield from task.writes
             yield from (write for send in task.result.sends for write in send.input)
+        else:
+            yield from task.pause_writes
 
 
 def _in_flight(frame: Frame, *, is_top: bool) -> Iterator[tuple[str, Write]]:

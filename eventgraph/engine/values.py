@@ -377,6 +377,20 @@ def node_writes(program: Program, node: str, pairs: Iterable[tuple[str, Any]]) -
     return [_write(program, channel, value, node) for channel, value in pairs]
 
 
+def update_writes(reader: StateReader, node: str, update: Any, committed: Channels) -> list[Write]:
+    """The `update` of a node's `ctx.interrupt`, checked as its result would be."""
+    if not isinstance(update, Mapping):
+        raise InvalidValue(
+            f"The `update` of a question in node {node!r} is a dict of {{channel: value}}, not a "
+            f"{type(update).__name__}.",
+            node=node,
+        )
+    state = reader.state(committed)
+    read = {name: state[name] for name in update if name in reader.program.channels}
+    _check_nothing_repeats(reader.program, node, update.items(), read)
+    return node_writes(reader.program, node, update.items())
+
+
 def caller_writes(program: Program, values: Any, *, ignore_unknown: bool) -> list[Write]:
     """An input or an update, where a value may also be the JSON spelling of its type."""
     if not isinstance(values, Mapping | None):

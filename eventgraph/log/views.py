@@ -276,7 +276,7 @@ def state_of(name: str, thread: Thread, status: Status, values: dict[str, Any]) 
 
 
 def plain_state_of(name: str, thread: Thread, status: Status) -> ThreadState:
-    cells = thread.top.channels.cells
+    cells = thread.top.as_shown(thread.top.channels).cells
     return state_of(name, thread, status, {key: plain(cell.value) for key, cell in cells.items()})
 
 

@@ -184,7 +184,7 @@ def _scope(frame: Frame, staged: list[ev.Write]) -> ScopeState:
     specs = frame.topology.channels
     channels = {
         name: Held(cell.value, cell.version, specs.get(name))
-        for name, cell in frame.channels.cells.items()
+        for name, cell in frame.as_shown(frame.channels).cells.items()
     }
     pending = [PendingWrite(None, write.channel, write.value) for write in staged]
     for key, task in frame.in_order():

@@ -132,7 +132,8 @@ def _check_not_undone(thread: str, frame: Frame, channel: str) -> None:
     """
     adds = frame.topology.channels[channel].reducer in ("append", "add")
     for (node, _), task in frame.in_order():
-        older = [write for write in task.writes if task.result and write.channel == channel]
+        writes = task.writes if task.result else task.pause_writes
+        older = [write for write in writes if write.channel == channel]
         in_subgraph = task.inner is not None and task.result is None
         if in_subgraph or any(write.replace or not adds for write in older):
             raise IncompleteRun(

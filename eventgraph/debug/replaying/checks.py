@@ -260,7 +260,8 @@ def _check_retried(
 
 def _check_result(task: Task, done: Done) -> None:
     assert task.result is not None
-    expect("write", "its writes differ.", by_channel(task.writes), by_channel(done.writes))
+    writes = [*task.pause_writes, *done.writes]
+    expect("write", "its writes differ.", by_channel(task.writes), by_channel(writes))
     expect("route", "its Command differs.", _command(task.result), _command(done))
 
 

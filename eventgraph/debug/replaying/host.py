@@ -86,6 +86,8 @@ class RecordedAttempt:
     """
     failure: ev.Fault | None = None
     """What the task failed with, until it starts again."""
+    follows_update: bool = False
+    """Whether a caller has changed the state since the task first ran."""
     _first_path: list[str] = field(default_factory=list)
     """The slots that attempts numbered 1 have reached, which the next such attempt recalls."""
     _starts: Counter[str] = field(default_factory=Counter)
@@ -114,7 +116,7 @@ class RecordedAttempt:
         """After an update the task may go another way, so its earlier attempt is kept apart."""
         if task and self.end and self.asked and self.required:
             self.keep_retried(self.end, task)
-        self.required, self._first_path = [], []
+        self.required, self._first_path, self.follows_update = [], [], True
 
     def follow(self, event: ev.TaskEvent) -> None:
         match event:
@@ -239,6 +241,14 @@ class RecordedEffects:
             self._note_sleep(event.slot)
         elif isinstance(event, ev.Asked | ev.Reworded):
             self._note_question(event)
+
+    def note_writes(self, slot: str, writes: list[ev.Write]) -> None:
+        """After an update the node may draft otherwise, and what was shown stands all the same."""
+        asked = self._task.questions.get(slot)
+        if asked and not self._attempt.follows_update:
+            recorded = {w.write.channel: [w.write.value, w.write.replace] for w in asked.writes}
+            made = {write.channel: [write.value, write.replace] for write in writes}
+            self._note(mismatch("write", "what it writes as it asks differs.", recorded, made))
 
     def _note_sleep(self, slot: str) -> None:
         """Every sleep is over at once, but for the one that the log ends in."""
@@ -367,6 +377,12 @@ class ReplayHost:
 
     def expect_child(self, slot: str, graph: Graph) -> None:
         self.child_graphs[slot] = graph
+
+    def expect_writes(self, slot: str, writes: list[ev.Write]) -> None:
+        self._effects.note_writes(slot, writes)
+
+    def pause_writes(self, slot: str, writes: list[ev.Write]) -> list[ev.PauseWrite]:
+        return []
 
     def as_parent(self) -> NoReturn:
         raise AssertionError("A replay calls no effect's function, so none can run a child.")
