@@ -42,7 +42,6 @@ from eventgraph.engine.context import Context
 from eventgraph.engine.current import current_context
 from eventgraph.engine.options import RunControl
 from eventgraph.engine.results import (
-    SubagentEvent,
     Completed,
     Interrupted,
     NodeCompleted,
@@ -52,6 +51,7 @@ from eventgraph.engine.results import (
     RunResult,
     StepCompleted,
     StreamEvent,
+    SubagentEvent,
     SubgraphEvent,
     UsageAccumulator,
 )
@@ -127,7 +127,6 @@ __all__ = [
     "AsyncEngine",
     "Channel",
     "ChannelKey",
-    "SubagentEvent",
     "Command",
     "Completed",
     "Context",
@@ -172,6 +171,7 @@ __all__ = [
     "StepCompleted",
     "StorageError",
     "StreamEvent",
+    "SubagentEvent",
     "SubgraphEvent",
     "ThreadBusy",
     "ThreadExists",

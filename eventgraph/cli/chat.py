@@ -17,7 +17,6 @@ import click
 from msgspec.structs import asdict
 
 from eventgraph import (
-    SubagentEvent,
     Engine,
     EventgraphError,
     Interrupt,
@@ -28,6 +27,7 @@ from eventgraph import (
     NodeRetry,
     Status,
     StreamEvent,
+    SubagentEvent,
     SubgraphEvent,
     ThreadState,
     UnknownThread,

@@ -30,7 +30,7 @@ from eventgraph.engine.host import halt
 from eventgraph.engine.options import RunControl, RunOptions
 from eventgraph.engine.outcomes import STOPPED, Halt, Halted
 from eventgraph.engine.policy import ForkPolicy
-from eventgraph.engine.results import SubagentEvent, StreamEvent
+from eventgraph.engine.results import StreamEvent, SubagentEvent
 from eventgraph.graph.builder import Graph
 from eventgraph.log.access import journals_of, read_thread
 from eventgraph.log.journal import Journal

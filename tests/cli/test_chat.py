@@ -18,7 +18,7 @@ from tests.models.wire import openai_events, sse
 
 AGENT = """
 import os, pathlib
-from eventgraph.agents import create_plan_execute_graph, create_react_graph, tool
+from eventgraph.agents import TypedAgent, create_plan_execute_graph, create_react_graph, tool
 from eventgraph.models import OpenAIProvider
 
 @tool(approval=True)
@@ -33,6 +33,7 @@ def ask(ctx):
     return ctx.interrupt("How many?", returns=int)
 
 graph = create_react_graph(OpenAIProvider(), [send, ask], max_model_calls=3)
+team = create_react_graph(OpenAIProvider(), subagents=[TypedAgent("aide", "Helps.", tools=[ask])])
 planner = create_plan_execute_graph(OpenAIProvider(), [send], "Plan.", "Do.", "Answer.")
 """
 
@@ -269,3 +270,18 @@ def test_a_file_reads_the_same_in_any_encoding(folder, tmp_path, encoding):
     (tmp_path / "root" / "notes").write_bytes(f"Hallo\r\n{line}\r\n".encode(encoding))
     assert folder.read_file("notes") == f"1: Hallo\n2: {line}\n"
     assert folder.search_files("köln") == f"notes:2: {line}\n"
+
+
+def test_a_subagents_calls_and_text_are_shown_beside_the_answer(chat, server):
+    task = calling("task", subagent_type="aide", description="Count.")
+    server.script += [task, calling("ask"), Says("There are\n\x1b[2Jthree."), Says("Three.")]
+    status, out, err = chat("Go.\n3\n", "agent.py:team")
+    assert (status, out) == (0, "Three.\n")
+    assert "aide: [ask {}]\naide: There are\naide: \\x1b[2Jthree.\n" in err
+
+
+def test_a_providers_retry_is_shown(chat, server):
+    server.script += [error(503, "Overloaded.", {"retry-after": "0"}), Says("Back.")]
+    status, out, err = chat("Hi\n")
+    assert (status, out) == (0, "Back.\n")
+    assert "[The model failed, and is tried again in" in err

@@ -6,7 +6,9 @@ from eventgraph import (
     Channel,
     Command,
     Engine,
+    IncompleteRun,
     InvalidValue,
+    Log,
     Send,
     UnknownChannel,
     append,
@@ -14,6 +16,7 @@ from eventgraph import (
 )
 from eventgraph.models import Messages, ScriptedProvider, call_model
 from tests.engines import chain, parallel
+from tests.processes import die, run_until_killed
 
 
 def drafting(state, ctx):
@@ -151,3 +154,44 @@ def test_a_wrong_update_asks_nothing(open_engine, update, error):
     with pytest.raises(error):
         engine.run(thread="t")
     assert "asked" not in [entry.event.type for entry in engine.log.events("t")]
+
+
+def test_an_update_that_cannot_reach_its_subgraph_is_refused(open_engine):
+    options = {"input_map": {"x": "x"}, "output_map": {"log": "log"}}
+    engine = open_engine(chain(inner=(chain(ask=drafting), options)))
+    assert engine.run(thread="t").values["log"] == ["draft"]
+    with pytest.raises(IncompleteRun, match="already written channel 'log'"):
+        engine.update_state("t", {"log": "note"})
+
+
+def answer_and_die(db):
+    def ask(state, ctx):
+        drafting(state, ctx)
+        die()
+
+    engine = Engine(chain(ask=ask), db)
+    engine.resume(engine.run(thread="t"), "yes")
+
+
+def test_it_outlives_a_kill(db):
+    run_until_killed(answer_and_die, db)
+    with Engine(chain(ask=drafting), db) as engine:
+        assert engine.log.state("t").values == SHOWN
+        assert engine.recover("t").values == ENDED
+
+
+def test_it_is_exported_and_redacted(db, tmp_path):
+    def ask(_state, ctx):
+        ctx.interrupt("Fine?", update={"x": "hunter2-secret " + "long " * 2000})
+
+    graph = nested(chain({"x": Channel(reducer=joined)}, ask=ask), 1)
+    with Engine(graph, db) as engine, Log(":memory:") as other:
+        shown = engine.run(thread="t").values
+        debug.export_thread(engine.log, "t", tmp_path / "t.jsonl")
+        debug.import_thread(other, tmp_path / "t.jsonl")
+        assert other.state("t").values == shown
+        debug.redact(engine.log, "hunter2-secret")
+        assert debug.verify(engine.log).ok
+        redacted = engine.log.state("t").values
+        assert ("hunter2" in shown["x"], "hunter2" in redacted["x"]) == (True, False)
+        assert engine.resume("t", 1).values == redacted

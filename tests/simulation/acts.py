@@ -50,7 +50,7 @@ class Acts:
         return result
 
     def _ask(self, ctx, work):
-        return ctx.interrupt(work)
+        return ctx.interrupt(work, update={"window": [f"asked {work[5:]}"]})
 
     def _once(self, ctx, work):
         return self._effect(ctx, "once", work)

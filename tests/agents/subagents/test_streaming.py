@@ -2,7 +2,7 @@
 
 import threading
 
-from eventgraph import SubagentEvent, Completed, Interrupted, NodeProgress, NodeStarted
+from eventgraph import Completed, Interrupted, NodeProgress, NodeStarted, SubagentEvent
 from eventgraph.agents import Delegation, TypedAgent, create_react_graph, tool
 from eventgraph.models import ScriptedProvider, ToolCall
 from tests.agents.scripts import GO
