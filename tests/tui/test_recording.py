@@ -206,3 +206,13 @@ def test_the_timeline_names_tool_calls_and_no_effect_that_only_looks_like_one(sh
         scenes = [SceneReader(engine.log, t).read(Choices(), SIZES, None) for t in ("t", "chat-2")]
     plain, agent = (" ".join(row.text.plain for row in scene.timeline) for scene in scenes)
     assert ("→" in plain, "tools → " in agent) == (False, True)
+
+
+def test_what_is_written_at_a_pause_is_in_the_state():
+    graph = Graph({"draft": Channel(str)})
+    graph.add_node("ask", lambda _, ctx: ctx.interrupt("Fine?", update={"draft": "Dear Ada"}))
+    graph.add_edge(START, "ask")
+    with Engine(graph, ":memory:") as engine:
+        engine.run(thread="t")
+        recording = Recording(engine.log, "t")
+        assert values(recording.moment(recording.head)) == {"draft": "Dear Ada"}
