@@ -131,6 +131,10 @@ def _check_bounds(value: Any, notes: list[Any]) -> None:
     for bound, limit in hints.bounds_in(notes):
         if not bound.holds(value, limit):
             raise ValueError(f"Expected {bound.wording} {getattr(limit, 'pattern', limit)}")
+    for note in notes:
+        zoned = note.tz if isinstance(note, msgspec.Meta) else None
+        if zoned is not None and zoned != (value.tzinfo is not None):
+            raise ValueError(f"Expected a time {'with' if zoned else 'without'} a time zone")
     for holds in hints.predicates_in(notes):
         if not holds(value):
             raise ValueError(f"Expected a value that passes {getattr(holds, '__name__', holds)}")

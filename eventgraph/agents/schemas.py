@@ -137,12 +137,18 @@ def _add_bound(schema: Schema, bound: hints.Bound, limit: Any) -> None:
     elif bound.keyword == "pattern":
         schema["pattern"] = getattr(limit, "pattern", limit)
     elif bound.keyword in ("min", "max") and kind in _LENGTH_KEYWORDS:
-        schema[bound.keyword + _LENGTH_KEYWORDS[kind]] = limit
+        _tighten(schema, bound.keyword + _LENGTH_KEYWORDS[kind], limit)
     elif kind in ("integer", "number"):
-        schema[bound.keyword] = float(limit) if isinstance(limit, Decimal) else limit
+        _tighten(schema, bound.keyword, float(limit) if isinstance(limit, Decimal) else limit)
     else:
         said = f"{schema.get('description', '')} Give {bound.wording} {limit}."
         schema["description"] = said.lstrip()
+
+
+def _tighten(schema: Schema, keyword: str, limit: float) -> None:
+    """Of two bounds of one kind, as where an alias is bounded again, the stricter is shown."""
+    stricter = min if "max" in keyword.lower() else max
+    schema[keyword] = stricter(limit, schema.get(keyword, limit))
 
 
 def description_in(notes: list[Any]) -> str | None:

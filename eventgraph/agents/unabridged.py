@@ -25,6 +25,7 @@ ITEMS_MAX = 1_000_000
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _LISTING_METHODS = ("to_dicts", "to_pylist", "tolist", "to_list")
 """Those of polars, Arrow, numpy and pandas."""
+_TABLE_MARKS = ("iloc", *_LISTING_METHODS)
 
 
 def as_data(value: Any) -> Any:
@@ -111,4 +112,10 @@ def _key(key: Any) -> Any:
 
 def _other_as_data(value: Any) -> Any:
     opened = _opened(value)  # It may be a field of an attrs class, which msgspec has taken apart.
-    return str(value) if opened is value else opened
+    if opened is not value:
+        return opened
+    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
+    has_display = any("__repr__" in vars(cls) for cls in type(value).__mro__[:-1])
+    if has_display and any(hasattr(type(v), m) for v in public.values() for m in _TABLE_MARKS):
+        return _opened(public)  # Its display would hold that of an array or a table.
+    return str(value)

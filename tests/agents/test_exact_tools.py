@@ -3,7 +3,7 @@
 import json
 from collections import deque
 from dataclasses import dataclass, make_dataclass
-from datetime import date
+from datetime import date, time
 from decimal import Decimal
 from itertools import count
 from types import SimpleNamespace
@@ -88,6 +88,7 @@ class Holder(BaseModel):
     [
         (Small, 9, 10),
         (PositiveInt, 1, 0),
+        (Annotated[Small, at.Le(20)], 9, 10),
         (Annotated[int, msgspec.Meta(ge=1)], 1, 0),
         (Annotated[int | None, msgspec.Meta(ge=1)], None, 0),
         (Annotated[float, at.Interval(gt=0, lt=1)], 0.5, 1),
@@ -117,6 +118,7 @@ def test_a_bound_is_described_and_enforced(hint, good, bad):
         (Annotated[Decimal, Field(le=5)], "4.99", "5.01"),
         (Annotated[date, at.Ge(date(2020, 1, 1))], "2020-01-01", "2019-12-31"),
         (Annotated[float, at.MultipleOf(0.1)], 0.3, 0.35),
+        (Annotated[time | None, msgspec.Meta(tz=True)], "12:00:00Z", "12:00:00"),
         (Annotated[float, at.Le(1)], "1", "nan"),
         (Annotated[str, at.Predicate(str.islower)], "a", "A"),
         (Annotated[str, AfterValidator(date.fromisoformat)], "2020-01-01", "soon"),
@@ -173,6 +175,14 @@ def test_json_text_is_decoded_only_where_text_cannot_be_meant(hint, sent, got):
     assert result_of(taking(hint), x=sent).content == repr(got)
 
 
+class Report:
+    def __init__(self, rows):
+        self.rows, self.total = rows, np.int64(1)
+
+    def __repr__(self):
+        return f"Report({self.rows})"
+
+
 NUMBERS = list(range(2000))
 
 
@@ -181,6 +191,7 @@ NUMBERS = list(range(2000))
     [
         lambda value: value,
         lambda value: {(1, 2): deque([value])},
+        Report,
         lambda value: Box(value),
         lambda value: Tagged(value),
         lambda value: Holder(held=value),
