@@ -289,9 +289,11 @@ def _put_into_words(waiting: Interrupt) -> _ChatQuestion:
                 _parse_settlement,
             )
         case {"tool": name, "arguments": arguments, "call_id": _}:
+            reason = f" ({waiting.value['reason']})" if "reason" in waiting.value else ""
             return _ChatQuestion(
-                f"Approve {name} {_whole(arguments)}?\n"
-                "y to run it, n [REASON] to reject it, or e JSON to run it with other arguments",
+                f"Approve {name} {_whole(arguments)}?{reason}\n"
+                "y to run it, a to always run this tool in this chat, n [REASON] to reject it, "
+                "or e JSON to run it with other arguments",
                 _parse_approval,
             )
         case str(text):
@@ -303,11 +305,13 @@ def _parse_approval(line: str) -> Any:
     match _words(line):
         case "y" | "yes", "":
             return True
+        case "a" | "always", "":
+            return "always"
         case "n" | "no", reason:
             return {"reject": reason} if reason else False
         case "e" | "edit", arguments:
             return {"arguments": parse_json(arguments, "The edit")}
-    raise InvalidValue("Answer y, n or e.")
+    raise InvalidValue("Answer y, a, n or e.")
 
 
 def _parse_settlement(line: str) -> Any:

@@ -285,3 +285,9 @@ def test_a_providers_retry_is_shown(chat, server):
     status, out, err = chat("Hi\n")
     assert (status, out) == (0, "Back.\n")
     assert "[The model failed, and is tried again in" in err
+
+
+def test_always_approves_the_tools_later_calls(chat, server, tmp_path):
+    server.script += [calling("send", to="ada"), calling("send", to="bob"), Says("Sent.")]
+    status, out, _ = chat("Go.\na\n", "agent.py:graph")
+    assert (status, out, (tmp_path / "sent").read_text()) == (0, "Sent.\n", "ada\nbob\n")
