@@ -441,7 +441,7 @@ def is_due(thread: Thread, now_us: int) -> bool:
 # Snapshots.
 
 
-SNAPSHOT_LAYOUT = b"12"
+SNAPSHOT_LAYOUT = b"13"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 
