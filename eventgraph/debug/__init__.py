@@ -48,6 +48,7 @@ if TYPE_CHECKING:
         verify,
     )
     from eventgraph.debug.whatif import Branch, branch_off, reuse_replies, what_if
+    from eventgraph.log.workflows import WorkflowStep
 
 _MODULES = {
     "blaming": ("ChannelWrite", "Item", "blame", "blame_items", "writes_after"),
@@ -83,6 +84,7 @@ _MODULES = {
         "verify",
     ),
     "whatif": ("Branch", "branch_off", "reuse_replies", "what_if"),
+    "workflows": ("WorkflowStep",),
 }
 
 __all__ = [
@@ -109,6 +111,7 @@ __all__ = [
     "Stranded",
     "ThreadDiff",
     "Verification",
+    "WorkflowStep",
     "backup",
     "blame",
     "blame_items",

@@ -11,6 +11,7 @@ from eventgraph.core.codec.wire import to_json
 from eventgraph.core.errors import StorageError
 from eventgraph.debug.files import FilePath, Meter, OnProgress, new_file, read_each
 from eventgraph.debug.searching import SEPARATOR, text_of
+from eventgraph.debug.workflows import with_step_numbers
 from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
 from eventgraph.log.views import ThreadInfo
@@ -105,7 +106,9 @@ def _channels(log: Log, info: ThreadInfo) -> _Rows:
 
 
 def _events(log: Log, info: ThreadInfo, meter: Meter) -> _Rows:
-    for entry in meter.over(log.scan(info.thread)):
+    for entry in meter.over(
+        with_step_numbers(read_thread(log, info.thread), log.scan(info.thread))
+    ):
         event = entry.event
         place = info.thread, entry.position, entry.step, _time(entry.time)
         names = event.type, getattr(event, "node", None), getattr(event, "channel", None)

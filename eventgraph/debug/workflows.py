@@ -79,7 +79,11 @@ def step_data(step: WorkflowStep) -> dict[str, Any]:
 
 
 def with_step_numbers(reader: ThreadReader, entries: Iterable[Entry]) -> Iterator[Entry]:
-    """A workflow's events, each with the number of its step. The thread may grow meanwhile."""
+    """The events, with a workflow's own step numbers if it is one. It may grow meanwhile."""
+    return _renumbered(reader, entries) if reader.is_workflow() else iter(entries)
+
+
+def _renumbered(reader: ThreadReader, entries: Iterable[Entry]) -> Iterator[Entry]:
     read, outline = WorkflowSteps(reader.name), reader.outline()
     for entry in entries:
         if entry.position > read.thread.position:

@@ -1,12 +1,16 @@
 """A workflow's thread is read, forked and varied by its steps."""
 
 import asyncio
+import os
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
 import eventgraph
-from eventgraph import Engine, NodeFailed, Status, UnknownCheckpoint, debug
+from eventgraph import Engine, Log, NodeFailed, Status, UnknownCheckpoint, debug
 from tests.debug import newsroom
 from tests.debug.newsroom import article, doubling, mailing, ran
 
@@ -86,6 +90,12 @@ def test_a_fork_asks_before_it_repeats_its_source(engine, at, held):
     assert [step.name for step in engine.log.history("f") if step.status == "held"] == [held]
 
 
+def test_a_fork_goes_on_with_an_edited_input(engine):
+    engine.log.fork("t", at=10, to="f", effects={"publish": "live"})
+    engine.update_state("f", {"copies": 7})
+    assert (engine.resume("f").values["result"], ran) == ("7 printed", ["publish 7"])
+
+
 def test_a_fork_at_any_event_leaves_no_finished_step_in_doubt(engine):
     for entry in engine.log.events("t")[4:]:
         fork = engine.log.fork("t", at=f"t@{entry.position}", experiment=True)
@@ -122,6 +132,27 @@ def test_a_step_that_the_source_has_not_ended_is_in_doubt(db):
         finally:
             may_end.set()
             source.join()
+
+
+def die_in_a_step(db):
+    @eventgraph.step
+    def pay() -> None:
+        os._exit(0)
+
+    @eventgraph.workflow
+    def paying() -> None:
+        newsroom.double(1)
+        pay()
+
+    Engine(paying, db).run(thread="t")
+
+
+def test_a_crashed_workflow_shows_where_it_stopped(db):
+    code = f"from tests.debug.test_workflow_steps import die_in_a_step; die_in_a_step({str(db)!r})"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
+    with Log(db) as log:
+        assert [step.status for step in log.history("t")[1:]] == ["completed", "stopped"]
+        assert [(info.status, info.step) for info in log.threads()] == [(Status.CRASHED, 2)]
 
 
 def test_a_slow_step_beside_the_point_is_kept(open_engine):

@@ -276,10 +276,8 @@ def events_command(thread: str, after: int, follow: bool, db: str, as_json: bool
     """List a thread's events: position, step, time, type and fields."""
     with open_to_read(db) as log:
         entries = _tail(log, thread, after) if follow else log.scan(thread, after=after)
-        if (reader := read_thread(log, thread)).is_workflow():
-            entries = with_step_numbers(reader, entries)
         with suppress(KeyboardInterrupt) if follow else nullcontext():
-            _print_events(entries, as_json)
+            _print_events(with_step_numbers(read_thread(log, thread), entries), as_json)
 
 
 def _tail(log: Log, thread: str, after: int) -> Iterator[Entry]:
