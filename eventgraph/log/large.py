@@ -12,7 +12,7 @@ This module knows nothing of what the bytes mean. `core.large` does, and `packin
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from hashlib import sha256
 from typing import Any
@@ -46,6 +46,14 @@ INSERT INTO holders (thread, digest, position) VALUES (:thread, :digest, :positi
 ON CONFLICT (thread, digest) DO UPDATE SET position = :position WHERE holders.position > :position
 RETURNING 1
 """
+_CHAIN = """
+WITH RECURSIVE chain (depth, digest, base) AS (
+    SELECT 1, digest, base FROM large_values WHERE digest = :digest
+    UNION ALL SELECT depth + 1, v.digest, v.base FROM chain, large_values v
+    WHERE v.digest = chain.base AND depth < :rows
+)
+SELECT digest, base, (SELECT data FROM large_values v WHERE v.digest = chain.digest) FROM chain
+"""
 _INSERT = """
 INSERT INTO large_values (digest, base, deltas, delta_bytes, data)
 VALUES (:digest, :base, :deltas, :delta_bytes, :data)
@@ -66,8 +74,8 @@ class ContentReader:
     It keeps the latest few, so reading a value's versions in order takes one delta each.
     """
 
-    def __init__(self, row_of: Callable[[bytes], ValueRow | None]) -> None:
-        self._row_of = row_of
+    def __init__(self, chain_of: Callable[[bytes, int], Mapping[bytes, ValueRow]]) -> None:
+        self._chain_of = chain_of
         self._kept: OrderedDict[bytes, bytes] = OrderedDict()
         self._kept_bytes = self._largest = 0
 
@@ -86,8 +94,11 @@ class ContentReader:
 
     def _rebuilt(self, digest: bytes) -> bytes | None:
         deltas: dict[bytes, bytes] = {}
+        rows: Mapping[bytes, ValueRow] = {}
         while (content := self._kept.get(digest)) is None:
-            if digest in deltas or (row := self._row_of(digest)) is None:
+            if digest not in rows:  # Twice as many each time: a kept value may end the chain.
+                rows = self._chain_of(digest, len(deltas) + 1)
+            if digest in deltas or (row := rows.get(digest)) is None:
                 return None
             if row.base is None:
                 content = row.data
@@ -113,12 +124,12 @@ class ValueTables:
     def __init__(self, run: Callable[..., list[Any]]) -> None:
         self._run = run
 
-    def row(self, digest: bytes) -> ValueRow | None:
-        sql = "SELECT base, data FROM large_values WHERE digest = :digest"
-        for base, data in self._run(sql, digest=digest):
-            if isinstance(base, bytes | None) and isinstance(data, bytes):  # Else it is damaged.
-                return ValueRow(base, data)
-        return None
+    def chain(self, digest: bytes, rows_max: int) -> dict[bytes, ValueRow]:
+        return {
+            key: ValueRow(base, data)
+            for key, base, data in self._run(_CHAIN, digest=digest, rows=rows_max)
+            if isinstance(base, bytes | None) and isinstance(data, bytes)  # Else it is damaged.
+        }
 
     def has(self, digest: bytes) -> bool:
         return bool(self._run("SELECT 1 FROM large_values WHERE digest = :digest", digest=digest))
@@ -138,12 +149,13 @@ class ValueTables:
 
     def _is_intact(self, value: LargeValue) -> bool:
         """The writer has read or stored the base of its change, so that is not checked again."""
-        if (row := self.row(value.digest)) and row.base is None:
+        row = self.chain(value.digest, 1).get(value.digest)
+        if row and row.base is None:
             return row.data == value.content
         if row and (row.base, row.data) == value.change:
             return True
         with suppress(BadValue):
-            return ContentReader(self.row).content(value.digest) == value.content
+            return ContentReader(self.chain).content(value.digest) == value.content
         return False
 
     def _columns(self, value: LargeValue) -> dict[str, Any]:
@@ -168,7 +180,7 @@ class ValueTables:
         """Delete those of these values that nobody holds."""
         held = "SELECT 1 FROM holders WHERE digest = :digest LIMIT 1"
         unheld = {digest for digest in digests if not self._run(held, digest=digest)}
-        contents, built_on = ContentReader(self.row), "SELECT digest FROM large_values WHERE base"
+        contents, built_on = ContentReader(self.chain), "SELECT digest FROM large_values WHERE base"
         for base in unheld:
             for (digest,) in self._run(f"{built_on} = :base", base=base):
                 if digest not in unheld:

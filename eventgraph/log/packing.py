@@ -195,7 +195,7 @@ class Unpacker:
         return self._load(reference) if size <= self._bytes_max else None
 
     def _load(self, reference: Reference) -> bytes:
-        self._contents = self._contents or ContentReader(self._store.large_value)
+        self._contents = self._contents or ContentReader(self._store.value_chain)
         self.loaded_bytes += reference.size
         return self._contents.content(bytes.fromhex(reference.digest))
 

@@ -171,8 +171,8 @@ class SqlStore(ABC):
 
     # Large values.
 
-    def large_value(self, digest: bytes) -> ValueRow | None:
-        return ValueTables(self._read).row(digest)
+    def value_chain(self, digest: bytes, rows_max: int) -> dict[bytes, ValueRow]:
+        return ValueTables(self._read).chain(digest, rows_max)
 
     def has_value(self, digest: bytes) -> bool:
         return ValueTables(self._read).has(digest)

@@ -223,8 +223,8 @@ class ReadStore(Protocol):
 
     def topology(self, digest: str) -> bytes | None: ...
 
-    def large_value(self, digest: bytes) -> ValueRow | None:
-        """Unchecked. `large.ContentReader` makes the content of it."""
+    def value_chain(self, digest: bytes, rows_max: int) -> Mapping[bytes, ValueRow]:
+        """The rows of a large value, of its base, and so on. `large.ContentReader` checks them."""
 
 
 class AppendStore(Protocol):

@@ -276,7 +276,7 @@ def test_data_that_looks_like_a_reference_stays_data(any_engine, location):
 
 def reads_of(log):
     store = store_of(log)
-    return patch.object(store, "large_value", wraps=store.large_value)
+    return patch.object(store, "value_chain", wraps=store.value_chain)
 
 
 def test_listing_history_and_an_outline_read_no_large_value(location):
@@ -368,9 +368,20 @@ def test_reopening_a_thread_reads_only_its_latest_values(db):
 def test_a_thread_that_repeats_anothers_changes_reads_each_once(db):
     with Engine(loop(50, lambda x, n: f"{x}{n}"), db, durability="normal") as engine:
         engine.run({"x": prose(9000)}, thread="t")
-        with patch.object(ValueTables, "row", autospec=True, side_effect=ValueTables.row) as reads:
+        with patch.object(
+            ValueTables, "chain", autospec=True, side_effect=ValueTables.chain
+        ) as reads:
             engine.run({"x": prose(9000)}, thread="u")
     assert (reads.call_count, value_count(db)) == (51, 51)
+
+
+def test_a_long_chain_of_deltas_is_read_in_a_few_queries(location):
+    with Engine(loop(60, lambda x, n: f"{x}!"), location, durability="normal") as engine:
+        engine.run({"x": prose(9000)}, thread="t")
+        before_last_step = int(engine.log.history("t")[-2].checkpoint_id.removeprefix("t@"))
+        with reads_of(engine.log) as reads:
+            assert written(engine.log, "t", after=before_last_step) == [prose(9000) + "!" * 60]
+    assert reads.call_count <= 7
 
 
 def peak_bytes(job):

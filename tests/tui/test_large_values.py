@@ -22,8 +22,8 @@ async def test_large_values_are_read_only_once_the_user_looks_closer(db):
     with Engine(chain({"page": Channel(), "file": Channel()}, fetch=fetch, ask=ask), db) as engine:
         engine.run(thread="t")
         engine.fork("t", at=1)
-    read = SqlStore.large_value
-    with patch.object(SqlStore, "large_value", autospec=True, side_effect=read) as reads:
+    read = SqlStore.value_chain
+    with patch.object(SqlStore, "value_chain", autospec=True, side_effect=read) as reads:
         async with using(db, thread="t") as user:
             await user.sees("<1.0 MB of text>", "<2.0 MB of bytes>", "inbox 1")
             assert not reads.called
