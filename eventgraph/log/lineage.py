@@ -58,8 +58,8 @@ class Lineage:
     def outline(self, bytes_max: int = 0, *, whole: str = "") -> Self:
         """The same thread, with stand-ins for the large values, which are then never read.
 
-        Those of up to `bytes_max` are read all the same, unless they are binary, and so are all in
-        the events of the type `whole`. Nothing that an outline gives may be stored again.
+        Those of up to `bytes_max` are read all the same, but for bytes and long texts, and so are
+        all in the events of the type `whole`. Nothing that an outline gives may be stored again.
         """
         outline = copy(self)
         outline._bytes_max, outline._whole = bytes_max, whole

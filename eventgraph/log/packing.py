@@ -24,6 +24,7 @@ from eventgraph.core.deltas import make_delta
 from eventgraph.core.large import (
     LARGE_BYTES,
     REFERENCES,
+    REPLY_BYTES_MAX,
     Cutter,
     LargeValue,
     Reference,
@@ -41,6 +42,8 @@ UNREADABLE = TypeError, LookupError, ValueError, OverflowError, RecursionError, 
 """What unpacking raises for a document that is malformed."""
 
 _MAY_BE_LARGE = USER_DATA | {ev.Role.PROSE}
+_OUTLINED_BYTES_MAX = {"bytes": 0, "text": REPLY_BYTES_MAX, "json": inf}
+"""What no outline exceeds. Lists and dicts give a state its shape, and long texts do not."""
 _SENT_MAX = 50_000
 _REFERENCES_KEY = b'"%b":' % REFERENCES.encode()
 
@@ -162,8 +165,8 @@ def may_refer(body: bytes) -> bool:
 class Unpacker:
     """Decodes commits and snapshots. For one OS thread at a time.
 
-    With `bytes_max`, longer values and all binary ones keep their stand-ins, except in the events
-    of the type `whole`. The methods raise `BadValue`, or one of `UNREADABLE`.
+    With `bytes_max`, longer values, long texts and all bytes keep their stand-ins, except in the
+    events of the type `whole`. The methods raise `BadValue`, or one of `UNREADABLE`.
     """
 
     def __init__(self, store: ReadStore, bytes_max: float = inf, whole: str = "") -> None:
@@ -191,7 +194,8 @@ class Unpacker:
         return msgspec.convert(document, Thread, str_keys=True, dec_hook=load_cell)
 
     def _if_wanted(self, reference: Reference) -> bytes | None:
-        size = inf if reference.kind == "bytes" else reference.size
+        is_bulk = reference.size > _OUTLINED_BYTES_MAX[reference.kind]
+        size = inf if is_bulk else reference.size
         return self._load(reference) if size <= self._bytes_max else None
 
     def _load(self, reference: Reference) -> bytes:

@@ -280,7 +280,7 @@ def reads_of(log):
 
 
 def test_listing_history_and_an_outline_read_no_large_value(location):
-    big = {"text": prose(300_000), "data": noise(9000), "rows": rows(6000)}
+    big = {"text": prose(30_000), "data": noise(9000), "rows": rows(6000)}
 
     def ask(state, ctx):
         ctx.interrupt(big)
@@ -298,7 +298,7 @@ def test_listing_history_and_an_outline_read_no_large_value(location):
         )
         recording = Recording(log, "t", outline=True)
         shown = recording.moment(recording.head).top.channels["x"].value
-        assert (shown["text"], shown["rows"]) == ("<300 kB of text>", "<311 kB of data>")
+        assert (shown["text"], shown["rows"]) == ("<30 kB of text>", "<311 kB of data>")
         assert recording.step(1).committed
         assert not reads.called
         recording.load_values()
