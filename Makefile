@@ -15,7 +15,7 @@ $(1)/bin/python -m pip install --quiet --disable-pip-version-check $(2)
 @touch $@
 endef
 
-.PHONY: help demo test test-live test-install soak fuzz lint bench screenshot
+.PHONY: help demo test test-live test-install soak fuzz lint bench bench-workflows screenshot
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -49,6 +49,9 @@ lint: .venv/.has-test .venv/.has-lint ## Check style, types, layers and structur
 
 bench: .venv-bench/.has-peers ## Measure eventgraph beside its peers
 	cd tests/bench && ../../.venv-bench/bin/python peers.py --engine ours $(ARGS)
+
+bench-workflows: .venv-bench/.has-peers ## Measure a workflow's steps beside the floor and DBOS
+	cd tests/bench && ../../.venv-bench/bin/python workflows.py $(ARGS)
 
 test-install: ## Install from a wheel, an sdist and git, with pip and uv, and try each
 	$(PYTHON) -m tests.installing $(ARGS)

@@ -226,12 +226,13 @@ def _diff_dicts(old: dict[str, Wire], new: dict[str, Wire]) -> tuple[str, Wire]:
 
 _BYTES_WORTH_SHARING = 256
 _KEYS_KEPT = 8
+_NESTING = (list, dict)
 
 
 def resolve(stored: Wire, channels: Channels) -> Wire:
     """The arguments with every borrowed run filled in."""
     if type(stored) is list:
-        return [resolve(item, channels) for item in stored]
+        return [resolve(item, channels) if type(item) in _NESTING else item for item in stored]
     if type(stored) is not dict:
         return stored
     if stored.get(TAG) == BORROWED:
@@ -241,7 +242,10 @@ def resolve(stored: Wire, channels: Channels) -> Wire:
         held = channels.cells[channel].value
         borrowed = [held] if tag_of(held) == STAND_IN else held[start:stop]
         return resolve(before, channels) + borrowed + resolve(after, channels)
-    return {key: resolve(item, channels) for key, item in stored.items()}
+    return {
+        key: resolve(item, channels) if type(item) in _NESTING else item
+        for key, item in stored.items()
+    }
 
 
 class LastArguments(Struct):

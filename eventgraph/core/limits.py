@@ -22,6 +22,8 @@ Stored = Callable[[Sequence[Any]], Sequence[Any]]
 _ITEM_SIZE = 8
 _SMALL = frozenset({float, bool, type(None)})
 _WORD_BITS = 64
+_CALL_SIZE, _CALL_DEPTH = 64, 3
+"""More than an effect's arguments gain from the containers around them."""
 
 _T = TypeVar("_T")
 
@@ -73,6 +75,21 @@ def check_value(value: Any, limits: Limits, stored: Stored | None = None) -> Non
     elif kind in _SMALL or (kind is str and len(value) <= limits.value_size):
         return
     _SizeCounter(limits, stored).size_of((value,), -1, -_ITEM_SIZE)
+
+
+def are_small(values: Iterable[Any], limits: Limits) -> bool:
+    """A quick test for scalars that are stored as they are, and fit a call with room to spare."""
+    size = _CALL_SIZE
+    for value in values:
+        kind = type(value)
+        if kind is str and value.isascii():
+            size += len(value)
+        elif not (
+            value is None or kind is bool or (kind is int and value.bit_length() < _WORD_BITS)
+        ):
+            return False
+        size += _ITEM_SIZE
+    return size <= limits.value_size and limits.value_depth >= _CALL_DEPTH
 
 
 def check_together(values: Iterable[Any], limits: Limits) -> None:
@@ -127,7 +144,7 @@ class _SizeCounter:
     def _parts(self, value: Any) -> Collection[Any] | None:
         if isinstance(value, dict):
             return [*value, *value.values()]
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return self._stored(value) if self._stored else value
         if isinstance(value, set | frozenset | deque):
             return value

@@ -12,7 +12,6 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from itertools import count, takewhile
 from typing import Any, NamedTuple
 
 from eventgraph.core.codec.wire import REDACTED, Wire, stands_for
@@ -122,9 +121,11 @@ class Occurrences:
             for number, its in untaken.items():
                 if its.after is None or not is_on_record:
                     return number
-        taken, numbers = self._taken.get(key, ()), count(self._lowest_new.get(key, 0))
-        self._lowest_new[key] = next(n for n in numbers if n not in taken and n not in untaken)
-        return self._lowest_new[key]
+        taken, number = self._taken.get(key, ()), self._lowest_new.get(key, 0)
+        while number in taken or number in untaken:
+            number += 1
+        self._lowest_new[key] = number
+        return number
 
     def next_slot(self, key: str) -> str:
         return effect_slot(key, self.expected(key, self.after()))
@@ -138,14 +139,17 @@ class Turns:
     """
 
     def __init__(self, spans: Mapping[Any, tuple[int, int]], is_halted: Callable[[], bool]) -> None:
-        self._due: dict[Hashable, tuple[int, int]] = dict(
-            sorted(spans.items(), key=lambda item: item[1][1])
-        )
+        self._line_up(spans)
         self._called: set[Hashable] = set()
         self._wakers: dict[Hashable, list[Callable[[], object]]] = {}
         self._is_halted, self._lock = is_halted, threading.Lock()
-        self._has_passed = False
+        self._last_left: Hashable | None = None
         self._is_patient = True
+
+    def _line_up(self, spans: Mapping[Any, tuple[int, int]]) -> None:
+        self._due = OrderedDict(sorted(spans.items(), key=lambda item: item[1][1]))
+        self._order: list[Hashable] = list(self._due)
+        self._places = {name: place for place, name in enumerate(self._order)}
 
     def join(self, name: Hashable) -> bool:
         """Note that the call is made, and say whether it has a turn."""
@@ -169,31 +173,42 @@ class Turns:
             if ended == NEVER:  # One that was given its recorded outcome keeps its turn.
                 self._due.pop(name, None)
                 self._due[name] = began, NEVER - 1
-                self._due = dict(sorted(self._due.items(), key=lambda item: item[1][1]))
+                self._line_up(self._due)
             return True
 
     def leave(self, name: Hashable) -> None:
         with self._lock:
-            self._has_passed = True
+            self._last_left = name
             self._due.pop(name, None)
             wakers = self._wakers.pop(name, ())
         for wake in wakers:
             with suppress(RuntimeError):  # Its loop has closed.
                 wake()
 
-    def wait(self, name: Hashable) -> None:
-        if _loop():  # To block here would stop the branches that it waits for.
+    def _follows_on(self, name: Hashable, after: str | None) -> bool:
+        """Whether it ended next after its own branch's last call, so that nothing raced."""
+        with self._lock:
+            is_next = (
+                bool(after) and after == self._last_left and next(iter(self._due), None) == name
+            )
+            return is_next and self._due[name][1] < NEVER - 1
+
+    def wait(self, name: Hashable, after: str | None = None) -> None:
+        # To block a loop would stop the branches that it waits for.
+        if _loop() or self._follows_on(name, after):
             return
         woken = threading.Event()
         for _ in self._waits(name, woken.set):
             woken.wait(_POLL_S)
             woken.clear()
-        if self._has_passed:
+        if self._last_left is not None:
             time.sleep(_SETTLING_S)
 
-    async def await_turn(self, name: Hashable) -> None:
+    async def await_turn(self, name: Hashable, after: str | None = None) -> None:
         import asyncio  # It is slow to import.
 
+        if self._follows_on(name, after):
+            return
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
         while True:
             for _ in self._waits(name, lambda: loop.call_soon_threadsafe(woken.set)):
@@ -211,10 +226,10 @@ class Turns:
         """The last of the calls that must return before this one does."""
         if name not in self._due:
             return None
-        began = self._due[name][0]
-        earlier = takewhile(lambda each: each != name and self._due[each][1] < NEVER, self._due)
-        for other in reversed(list(earlier)):
-            if other in self._called or (self._is_patient and self._due[other][1] > began):
+        began, first = self._due[name][0], self._places[next(iter(self._due))]
+        for place in reversed(range(first, self._places[name])):
+            ended = self._due.get(other := self._order[place], (0, NEVER))[1]
+            if ended < NEVER and (other in self._called or (self._is_patient and ended > began)):
                 return other
         return None
 

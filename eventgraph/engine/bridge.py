@@ -148,7 +148,7 @@ class LoopWaits:
         self._bridge, self._attempt = bridge, attempt
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._put_off: asyncio.CancelledError | None = None
-        self._pause_wait_s = inf
+        self._pause_wait_s, self._caller = inf, asyncio.current_task()
         attempt.effects_in_flight.add(self._ended)
 
     @property
@@ -197,8 +197,13 @@ class LoopWaits:
             self._put_off = error
 
     def drop(self) -> None:
+        def cancel() -> None:
+            if self._caller and not self._ended.done():
+                self._caller.cancel()
+            resolve(self._ended)
+
         self._attempt.effects_in_flight.discard(self._ended)
-        call_on(self._ended.get_loop(), partial(resolve, self._ended))
+        call_on(self._ended.get_loop(), cancel)
 
     async def end(self) -> None:
         self._attempt.effects_in_flight.discard(self._ended)

@@ -14,8 +14,6 @@ from uuid import UUID
 from msgspec.structs import astuple
 
 from eventgraph.core.codec.declared import shape_of
-from eventgraph.core.codec.upgrades import repeats
-from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import InvalidArgument, InvalidGraph, InvalidValue
 from eventgraph.core.events import Drew, EffectKind, Extension, Slept, Usage
 from eventgraph.core.state import SLEEP
@@ -355,18 +353,7 @@ async def aeffect_of_kind(
     return await call.aperform()  # type: ignore[no-any-return]
 
 
-class _RewordedCall(EffectCall):
-    """A call that also repeats one which was logged with its former arguments."""
-
-    formerly: dict[str, Any]
-
-    def repeats(self, recorded: Wire) -> bool:
-        return super().repeats(recorded) or repeats({"args": [], "kwargs": self.formerly}, recorded)
-
-
 def _call_of_kind(ctx: Context, formerly: dict[str, Any] | None, *call: Any) -> EffectCall:
-    if formerly is None:
-        return ctx._call(*call)
-    reworded = _RewordedCall(ctx, ctx._host, ctx._slots, *call)
-    reworded.formerly = formerly
-    return reworded
+    effect = ctx._call(*call)
+    effect.formerly = formerly
+    return effect

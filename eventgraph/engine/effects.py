@@ -13,7 +13,7 @@ Every effect, sync or async, of any kind, goes through `EffectCall._sequence`:
 """
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from inspect import iscoroutine
 from typing import Any, NoReturn
@@ -24,8 +24,9 @@ from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.records import FieldsShape, RecordShape
 from eventgraph.core.codec.shapes import ANY, LiteralShape, Shape, UnionShape, is_text
 from eventgraph.core.codec.untyped import SHOWN, plain
-from eventgraph.core.codec.upgrades import Upgrade, layout
+from eventgraph.core.codec.upgrades import Upgrade, layout, repeats
 from eventgraph.core.codec.wire import (
+    TAG,
     Mismatch,
     Reading,
     Wire,
@@ -34,6 +35,7 @@ from eventgraph.core.codec.wire import (
 )
 from eventgraph.core.errors import EffectChanged, EventgraphError, InDoubt, InvalidArgument
 from eventgraph.core.events import Usage
+from eventgraph.core.limits import are_small
 from eventgraph.core.state import (
     PAUSED,
     RETRY,
@@ -64,6 +66,8 @@ from eventgraph.engine.slots import Slots, is_nested, token_for
 from eventgraph.engine.values import Borrowing, borrowable_lists
 from eventgraph.log.forks import BranchTrail, LoggedCall, digest_of, first_try, key_of_try, own_key
 
+_NOT_INTERCEPTED = nullcontext()
+
 
 class EffectCall:
     """One occurrence of an effect. An interceptor may read it, or `supply` its result."""
@@ -92,15 +96,11 @@ class EffectCall:
         """The node's `Context`, for interceptors. The call itself works through the host."""
         self._host, self._slots = host, slots
         self._function, self._args, self._kwargs = function, args, kwargs
-        encode(host, key, "key of an effect")
         self.key, self.occurrence, self.slot = slots.prefix() + key, 0, ""
         self.kind, self.repeatable = kind, repeatable
         self.task = host.address
-        lists = borrowable_lists(host.reader, host.committed)
-        call, shape = {"args": list(args), "kwargs": kwargs}, Borrowing(lists) if lists else SHOWN
-        self._stored = encode(host, call, f"call of effect {key!r}", shape)
-        self.arguments: Wire = resolve(self._stored, host.committed)
-        """`{"args": [...], "kwargs": {...}}`, as stored data."""
+        self._stored, self.arguments = _stored_call(host, key, args, kwargs)
+        """`{"args": [...], "kwargs": {...}}` as stored data: for the event, and in full."""
         self.has_result = False
         self.result: Any = None
         self.name = key
@@ -141,7 +141,11 @@ class EffectCall:
 
     def repeats(self, recorded: Wire) -> bool:
         """Whether it has these arguments, but for fields that their classes have gained or lost."""
-        return is_same(recorded, self.arguments, {"args": list(self._args), "kwargs": self._kwargs})
+        if is_same(recorded, self.arguments, {"args": list(self._args), "kwargs": self._kwargs}):
+            return True
+        return self.formerly is not None and repeats(
+            {"args": [], "kwargs": self.formerly}, recorded
+        )
 
     def spellings(self) -> Iterator[Wire]:
         """Its `arguments`, and then those with which an earlier release would have logged it."""
@@ -186,6 +190,8 @@ class EffectCall:
     def continue_from(self, first: "EffectCall", number: int) -> None:
         """Be try `number` of a call that has failed. All its tries have one idempotency key."""
         self.key, self._first_try = key_of_try(first.key, number), first
+        # An earlier try may have changed an argument in place, which a recalled one does not.
+        self._stored, self.arguments, self._kwargs = first._stored, first.arguments, first._kwargs
 
     def cut_off(self) -> None:
         """From its function: give up on code that has timed out, and that may go on running.
@@ -287,11 +293,11 @@ class EffectCall:
 
     def _wait_for_turn(self) -> None:
         if self._turns:
-            self._turns.wait(self.slot)
+            self._turns.wait(self.slot, self._after)
 
     async def _await_turn(self) -> None:
         if self._turns:
-            await self._turns.await_turn(self.slot)
+            await self._turns.await_turn(self.slot, self._after)
 
     def _leave_turns(self) -> None:
         if self.slot:
@@ -307,9 +313,7 @@ class EffectCall:
         if self._look_up():
             yield
             return
-        with ExitStack() as interceptors:
-            for intercept in self._host.interceptors:
-                interceptors.enter_context(intercept(self))
+        with self._intercepted() if self._host.interceptors else _NOT_INTERCEPTED:
             token = current_flight.set(flight := self._start())
             try:
                 yield
@@ -324,6 +328,12 @@ class EffectCall:
                 flight.land()
                 with suppress(ValueError):  # A coroutine that is collected ends in another context.
                     current_flight.reset(token)
+
+    def _intercepted(self) -> ExitStack:
+        with ExitStack() as interceptors:
+            for intercept in self._host.interceptors:
+                interceptors.enter_context(intercept(self))
+            return interceptors.pop_all()
 
     def _look_up(self) -> bool:
         """Take a slot, and follow the log and the policy. Says whether the log had the result."""
@@ -345,9 +355,9 @@ class EffectCall:
 
     def _done_in_earlier_try(self, task: Task) -> ev.EffectCompleted | None:
         """A retry of an effect's function must not repeat the unrepeatable effects inside it."""
-        prefix = self._slots.prefix()
-        if self.repeatable or first_try(prefix) == prefix:
+        if self.repeatable or first_try(self.key) == self.key:
             return None
+        prefix = self._slots.prefix()
         results: dict[str, list[ev.EffectCompleted]] = {}  # By the try in which each call was made.
         key = first_try(self.key)
         for each in task.effects.values():
@@ -649,6 +659,21 @@ class EffectCall:
         self._slots.flights.pop(self.slot, None)
         if self._peers and event_type is not ev.EffectStarted and self._peers.join_last(self.slot):
             self._turns = self._peers
+
+
+def _stored_call(
+    host: TaskHost, key: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Wire, Wire]:
+    """A call's arguments as they are logged, and with the lists that they borrow filled in."""
+    call = {"args": list(args), "kwargs": dict(kwargs)}
+    if TAG not in kwargs and are_small(
+        (key, *args, *kwargs, *kwargs.values()), host.reader.program.limits
+    ):
+        return call, call
+    encode(host, key, "key of an effect")
+    lists = borrowable_lists(host.reader, host.committed)
+    stored = encode(host, call, f"call of effect {key!r}", Borrowing(lists) if lists else SHOWN)
+    return stored, resolve(stored, host.committed) if lists else stored
 
 
 def _answer_shape(result: Shape) -> Shape:

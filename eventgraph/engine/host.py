@@ -58,7 +58,7 @@ class EffectWaits(Protocol):
         """Wait, and put a cancellation off, which would leave a result that is at hand in doubt."""
 
     def drop(self) -> None:
-        """Let the attempt end without this effect. From any OS thread."""
+        """Cancel the effect, and let the attempt end without it. From any OS thread."""
 
     async def end(self) -> None:
         """Flush, now that the effect is over, and raise a cancellation that `call` put off."""

@@ -183,7 +183,7 @@ class AbandonedTask(Struct, frozen=True):
 # The graph.
 
 
-OnAbandon = Callable[[Any, list[AbandonedTask]], Mapping[str, Any] | None]
+OnAbandon = Callable[[Any, list[AbandonedTask]], Mapping[str, Any] | list[dict[str, Any]] | None]
 Route = Callable[[Any], Any]
 Routes = Mapping[Any, str | Sequence[str]] | Sequence[str]
 

@@ -1,11 +1,11 @@
 """`@workflow`: a function as a graph of one node, whose channels are its parameters and result."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import cached_property, update_wrapper
-from inspect import Parameter, unwrap
+from inspect import Parameter, iscoroutine, unwrap
 from pathlib import Path
 from types import MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast, overload
 
 from msgspec import UNSET
 
@@ -15,6 +15,7 @@ from eventgraph.core.errors import InvalidGraph
 from eventgraph.core.limits import Limits
 from eventgraph.core.topology import START
 from eventgraph.engine.context import Context, host_of
+from eventgraph.engine.current import current_context
 from eventgraph.graph.builder import Channel, Graph, Retry, WorkflowSchema, overwrite, set_origin
 from eventgraph.workflows.signatures import Declaration
 from eventgraph.workflows.steps import check_function, is_async
@@ -52,8 +53,25 @@ class Workflow(Graph, Generic[P, R]):
         self.add_edge(START, self.name)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = self._declaration.function(*args, **kwargs)
-        return result
+        function, node = self._declaration.function, self._nodes[0]
+        if not ((node.retry or node.timeout) and current_context()):
+            return cast(R, function(*args, **kwargs))
+        # Only a task of its own can be retried or cut off.
+        given = self._declaration.by_name(args, kwargs)
+        input = {name: given[name] for name in self._channels.parameters if name in given}
+        return cast(
+            R, self._arun_as_child(input) if is_async(function) else self._run_as_child(input)
+        )
+
+    def _run_as_child(self, input: dict[str, Any]) -> Any:
+        from eventgraph.workflows.graphs import run_graph  # asyncio is slow to import.
+
+        return run_graph(self, input)[RESULT]
+
+    async def _arun_as_child(self, input: dict[str, Any]) -> Any:
+        from eventgraph.workflows.graphs import arun_graph  # asyncio is slow to import.
+
+        return (await arun_graph(self, input))[RESULT]
 
     @overload
     def __get__(self, instance: None, owner: type, /) -> Self: ...
@@ -63,7 +81,7 @@ class Workflow(Graph, Generic[P, R]):
     ) -> "Workflow[Q, R]": ...
     def __get__(self, instance: object, owner: type, /) -> Any:
         """A method's workflow runs on its object."""
-        if instance is None or not self._declaration.never_logged:
+        if instance is None or "self" not in self._declaration.signature.parameters:
             return self
         node, method = self._nodes[0], MethodType(self._declaration.function, instance)
         return Workflow(
@@ -77,11 +95,12 @@ class Workflow(Graph, Generic[P, R]):
     def __repr__(self) -> str:
         return f"<Workflow {self.name!r}>"
 
-    def _run(self, _state: object, ctx: Context) -> dict[str, Any]:
-        return {RESULT: self._call_in(ctx)}
+    def _run(self, _state: object, ctx: Context) -> Any:
+        result = self._call_in(ctx)  # A plain decorator around an async function hands it on.
+        return _written(result) if iscoroutine(result) else {RESULT: result}
 
     async def _arun(self, _state: object, ctx: Context) -> dict[str, Any]:
-        return {RESULT: await self._call_in(ctx)}
+        return await _written(self._call_in(ctx))
 
     def _call_in(self, ctx: Context) -> Any:
         """A node's state is frozen, but a function may change what it is passed: it gets copies."""
@@ -97,6 +116,10 @@ class Workflow(Graph, Generic[P, R]):
             else:
                 args.append(value)
         return self._declaration.function(*args, **kwargs)
+
+
+async def _written(result: Awaitable[Any]) -> dict[str, Any]:
+    return {RESULT: await result}
 
 
 class _WorkflowChannels(WorkflowSchema):

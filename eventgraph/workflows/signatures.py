@@ -1,19 +1,24 @@
 """What a user's function declares: the types in its hints, and which arguments can be logged."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cached_property
-from inspect import Parameter, unwrap
+from inspect import BoundArguments, Parameter, unwrap
+from operator import is_
 from types import FrameType, SimpleNamespace
 from typing import Any, get_type_hints
 
+from eventgraph.core.codec.declared import shape_of
+from eventgraph.core.codec.shapes import Shape
 from eventgraph.core.codec.untyped import SHOWN
 from eventgraph.core.codec.wire import Mismatch, TooDeep, TooLarge
 from eventgraph.core.limits import Limits, check_value
 from eventgraph.graph.schema import signature_of
 
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _FRAMEWORKS = frozenset({"agents", "langchain", "langgraph", "mcp", "pydantic_ai"})
 _RUN_CONTEXTS = frozenset({"Context", "RunContext", "RunContextWrapper", "Runtime", "ToolRuntime"})
 """What those frameworks pass to a tool. Some could be stored, but hold secrets, ids and times."""
@@ -28,6 +33,18 @@ class Declaration:
         self.function, self._inner = function, unwrap(function)
         self.signature = signature_of(function)
         self._locals = _enclosing_locals(self._inner, str(self.signature))
+        self._plain_forms: set[tuple[object, ...]] = set()
+        """The ways to call it that have passed `Signature.bind`, which is slow."""
+
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments. Raises `TypeError` as the function would."""
+        form = len(args), *kwargs
+        if form not in self._plain_forms:
+            named = self.signature.bind(*args, **kwargs).arguments
+            if any(self.signature.parameters[name].kind in _VARIADIC for name in named):
+                return named
+            self._plain_forms.add(form)
+        return dict(zip(self.signature.parameters, args, strict=False), **kwargs)
 
     def hint(self, annotation: Any) -> Any:
         """Any, where there is none or it names what only a type checker imports."""
@@ -43,6 +60,10 @@ class Declaration:
     @cached_property
     def returns(self) -> Any:
         return self.hint(self.signature.return_annotation)
+
+    @cached_property
+    def result_shape(self) -> Shape:
+        return shape_of(self.returns)
 
     @cached_property
     def never_logged(self) -> frozenset[str]:
@@ -78,18 +99,24 @@ class LoggedArguments:
         omit: Collection[str],
         limits: Limits,
     ) -> None:
-        self._bound = declaration.signature.bind(*args, **kwargs)
+        self._signature, self._call = declaration.signature, (args, kwargs)
+        self._given = declaration.by_name(args, kwargs)
         self._limits = limits
         self.by_name: dict[str, Any] = {}
-        for name, value in self._bound.arguments.items():
+        for name, value in self._given.items():
             is_omitted = name in omit or name in declaration.never_logged
             self.by_name[name] = _placeholder(value) if is_omitted else self._logged(value)
 
     def for_call(self, logged: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The real arguments. `logged` is `by_name`, with any idempotency key put right."""
-        given = self._bound.arguments
-        given.update({n: value for n, value in logged.items() if given[n] is self.by_name[n]})
-        return self._bound.args, self._bound.kwargs
+        if all(map(is_, logged.values(), self.by_name.values())):
+            return self._call
+        given = self._given
+        changed = {
+            name: value for name, value in logged.items() if given[name] is self.by_name[name]
+        }
+        bound = BoundArguments(self._signature, OrderedDict(given | changed))
+        return bound.args, bound.kwargs
 
     def _logged(self, value: Any, outer: tuple[int, ...] = ()) -> Any:
         kind = type(value)

@@ -13,7 +13,9 @@ from functools import partial, wraps
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction, unwrap
 from pathlib import Path
 from time import monotonic, sleep
+from types import FunctionType
 from typing import Any, TypeVar, overload
+from weakref import WeakSet
 
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.errors import InDoubt, InvalidArgument, suggest
@@ -22,13 +24,15 @@ from eventgraph.engine.current import current_context, watch_threads
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.pool import Ended, start_thread
 from eventgraph.engine.pool import unwrap as result_of_thread
-from eventgraph.graph.builder import Retry, pause_after
+from eventgraph.graph.builder import Graph, Retry, pause_after
 from eventgraph.workflows.signatures import Declaration, LoggedArguments
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _POLL_S = 0.05
 """How often a step that waits looks whether its task has been paused or stopped."""
+
+_wrappers: WeakSet[Callable[..., Any]] = WeakSet()
 
 
 @overload
@@ -146,13 +150,24 @@ def _wrapper(plan: _StepPlan) -> Callable[..., Any]:
             return await function(*args, **kwargs)
         return await _StepCall(plan, ctx, args, kwargs).aperform()
 
-    return wraps(function)(acall if is_async(function) else call)
+    _wrappers.add(wrapper := wraps(function)(acall if is_async(function) else call))
+    return wrapper
+
+
+def is_step(function: Any) -> bool:
+    """Whether it is a step, or a method or a wrapper of one."""
+    return _is_wrapper(unwrap(function, stop=_is_wrapper))
+
+
+def _is_wrapper(function: Any) -> bool:
+    function = getattr(function, "__func__", function)
+    return isinstance(function, FunctionType) and function in _wrappers
 
 
 def is_async(function: Any) -> bool:
-    """Also behind a plain decorator, whose wrapper hands the coroutine on."""
-    candidates = function, unwrap(function), type(function).__call__
-    return any(map(iscoroutinefunction, candidates))
+    if isinstance(function, Graph):  # A workflow.
+        function = vars(function)["__wrapped__"]
+    return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
 
 
 class _StepCall:
@@ -193,7 +208,7 @@ class _StepCall:
 
     def _next_try(self, function: Callable[..., Any]) -> EffectCall:
         plan, logged = self._plan, self._arguments.by_name
-        returns = plan.declaration.returns
+        returns = plan.declaration.result_shape
         call = effect_call(
             self._ctx, "plain", self._key, function, logged, plan.repeatable, returns
         )
@@ -206,6 +221,8 @@ class _StepCall:
     def _pause_after(self, error: Exception) -> float | None:
         """Seconds until the next try, or None to give up."""
         retry, failures = self._plan.retry, self._host.failures
+        if error is self._host.refusal and self._tries and self._tries[-1].has_result:
+            error.add_note(f"Step {self._plan.name!r} declares its result by its return hint.")
         if retry is None or self._host.halted:
             return None
         pause = pause_after(retry, len(self._tries), error)

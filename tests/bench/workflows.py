@@ -13,7 +13,7 @@ import asyncio
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 from multiprocessing import get_context
@@ -36,6 +36,9 @@ _PRAGMAS = ("PRAGMA journal_mode = WAL", "PRAGMA synchronous = FULL")
 class Sample(NamedTuple):
     wall: float
     cpu: float
+
+
+Case = Callable[[Path, int], Sample]
 
 
 def _timed(run: Callable[[], int], expected: int) -> Sample:
@@ -133,36 +136,43 @@ def resume_async(path: Path, steps: int) -> Sample:
     return resume(path, steps, acount)
 
 
-def _best(case: Callable[[Path, int], Sample], steps: int, options: argparse.Namespace) -> Sample:
-    samples = []
-    for _ in range(options.samples):
-        with (
-            tempfile.TemporaryDirectory(dir=options.dir) as folder,
-            ProcessPoolExecutor(1, get_context("spawn")) as process,
-        ):
-            samples.append(process.submit(case, Path(folder, "log.db"), steps).result())
-    best = Sample(*map(min, zip(*samples, strict=True)))
-    print(f"{case.__name__:22}{steps:8,}{best.wall:10.3f}{best.cpu:10.3f}", flush=True)
+def _sample(case: Case, steps: int, parent: str | None) -> Sample:
+    with (
+        tempfile.TemporaryDirectory(dir=parent) as folder,
+        ProcessPoolExecutor(1, get_context("spawn")) as process,
+    ):
+        return process.submit(case, Path(folder, "log.db"), steps).result()
+
+
+def _best(cases: list[Case], steps: int, options: argparse.Namespace) -> dict[Case, Sample]:
+    """The cases take turns, so that a slow spell of the disk falls on all of them."""
+    rounds = [[_sample(case, steps, options.dir) for case in cases] for _ in range(options.samples)]
+    best = {}
+    for case, samples in zip(cases, zip(*rounds, strict=True), strict=True):
+        best[case] = wall, cpu = Sample(*map(min, zip(*samples, strict=True)))
+        print(f"{case.__name__:22}{steps:8,}{wall:10.3f}{cpu:10.3f}", flush=True)
     return best
 
 
-def _targets(options: argparse.Namespace) -> dict[str, bool]:
+def _running_targets(options: argparse.Namespace) -> Iterator[tuple[str, bool]]:
     """Each figure in words, and whether it meets its target."""
-    least = _best(floor, options.steps, options)
-    peer = _best(dbos, options.steps, options) if find_spec("dbos") else None
-    targets = {}
-    for case in (ours, ours_async, ours_on_async_engine):
-        wall, name = _best(case, options.steps, options).wall, case.__name__
-        ratio = wall / least.wall
-        targets[f"{name} takes {ratio:.2f}x the floor's time"] = ratio <= FLOOR_RATIO_MAX
-        if peer:
-            targets[f"{name} takes {wall / peer.wall:.2f}x DBOS's time"] = wall < peer.wall
-    for case in (resume, resume_async):
-        short, long = (_best(case, steps, options) for steps in (RESUME_STEPS, 4 * RESUME_STEPS))
-        growth, name = long.cpu / short.cpu / 4, case.__name__
-        targets[f"{name} takes {short.wall:.2f} s"] = short.wall < RESUME_S_MAX
-        targets[f"{name} costs {growth:.2f}x a step at 4x the steps"] = growth <= GROWTH_MAX
-    return targets
+    cases, peers = [ours, ours_async, ours_on_async_engine], [dbos] if find_spec("dbos") else []
+    best = _best([floor, *peers, *cases], options.steps, options)
+    for case in cases:
+        ratio = best[case].wall / best[floor].wall
+        yield f"{case.__name__} takes {ratio:.2f}x the floor's time", ratio <= FLOOR_RATIO_MAX
+        for peer in peers:
+            ratio = best[case].wall / best[peer].wall
+            yield f"{case.__name__} takes {ratio:.2f}x DBOS's time", ratio < 1
+
+
+def _resuming_targets(options: argparse.Namespace) -> Iterator[tuple[str, bool]]:
+    cases: list[Case] = [resume, resume_async]
+    short, long = (_best(cases, steps, options) for steps in (RESUME_STEPS, 4 * RESUME_STEPS))
+    for case in cases:
+        wall, growth = short[case].wall, long[case].cpu / short[case].cpu / 4
+        yield f"{case.__name__} takes {wall:.2f} s", wall < RESUME_S_MAX
+        yield f"{case.__name__} costs {growth:.2f}x a step at 4x the steps", growth <= GROWTH_MAX
 
 
 def main() -> None:
@@ -170,9 +180,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--samples", type=int, default=3)
     parser.add_argument("--dir", help="where the logs go, in place of the temporary folder")
+    parser.add_argument("--only", choices=["run", "resume"])
     options = parser.parse_args()
     print(f"{'':22}{'steps':>8}{'wall s':>10}{'CPU s':>10}")
-    targets = _targets(options)
+    parts = {"run": _running_targets, "resume": _resuming_targets}
+    targets = dict(
+        t for name, part in parts.items() if options.only in (None, name) for t in part(options)
+    )
     for figure, is_met in targets.items():
         print("ok    " if is_met else "MISSED", figure)
     sys.exit(not all(targets.values()))

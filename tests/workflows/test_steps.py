@@ -362,3 +362,52 @@ def test_a_recorded_reply_that_goes_unused_is_warned_of_once(open_engine, caplog
     engine = open_engine(flow)
     engine.resume(engine.run(), True)
     assert [reason in message for message in caplog.messages] == [True] * bool(drift)
+
+
+def test_a_question_in_one_step_lets_the_others_of_its_task_group_finish(open_engine):
+    sent = []
+
+    @step
+    async def send(begun, asked):
+        begun.set()
+        await asked.wait()
+        sent.append(1)
+
+    @step
+    async def confirm(begun, asked):
+        await begun.wait()
+        asked.set()
+        return eventgraph.interrupt("Go?")
+
+    @workflow
+    async def flow():
+        begun, asked = asyncio.Event(), asyncio.Event()
+        if sent:
+            begun.set()
+        async with asyncio.TaskGroup() as group:
+            group.create_task(send(begun, asked))
+            answer = group.create_task(confirm(begun, asked))
+        return answer.result()
+
+    engine = open_engine(flow)
+    assert engine.resume(engine.run(), "yes").values["result"] == "yes"
+    assert sent == [1]
+
+
+def test_a_try_that_changes_its_argument_is_still_the_same_call_after_a_pause(open_engine):
+    @step(retry=AT_ONCE)
+    def drain(items):
+        return 1 / items.pop()
+
+    engine = open_engine(workflow(lambda: [drain([2, 0]), eventgraph.interrupt("Go?")][0]))
+    assert engine.resume(engine.run(), True).values["result"] == 0.5
+
+
+def test_a_result_whose_class_is_not_declared_is_refused_with_the_way_out(open_engine):
+    @dataclass
+    class Receipt:
+        number: int
+
+    with pytest.raises(eventgraph.InvalidValue) as raised:
+        open_engine(workflow(step(lambda: Receipt(1)))).run()
+    assert "return hint" in raised.value.__notes__[0]

@@ -320,3 +320,17 @@ def test_the_command_runs_a_workflow(tmp_path, db):
     subprocess.run([sys.executable, "-m", "eventgraph", *command], check=True, capture_output=True)
     with Log(db) as log:
         assert log.state("t").values["result"] == "hello!"
+
+
+def test_a_called_workflow_keeps_its_own_retry(open_engine):
+    divisors = [2, 0]
+
+    @workflow(retry=eventgraph.Retry(pause=0))
+    async def share(total: int) -> Order:
+        return Order("tea", total // divisors.pop())
+
+    @workflow
+    async def outer():
+        return (await share(6)).count
+
+    assert open_engine(outer).run().values["result"] == 3
