@@ -47,6 +47,12 @@ async def test_the_inbox_approves_and_rejects_across_threads(shop_db, size):
     assert answers(shop_db, "order-17") == [True]
 
 
+async def test_approving_a_tool_for_good(shop_db):
+    async with using(shop_db, thread="chat-2") as user:
+        await user.press("a", "G", "k")
+        await user.sees("every later call of this tool", 'Appends the answer "always"')
+
+
 async def test_editing_a_tool_call_s_arguments(shop_db, size):
     async with using(shop_db, size, thread="chat-2") as user:
         await user.press("a", "G", "enter", "down", "down", "down", "end", "backspace", "ctrl+s")

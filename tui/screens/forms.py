@@ -31,7 +31,7 @@ from eventgraph.tui.loader import BackgroundLoader
 from eventgraph.tui.rows import RowSheet
 from eventgraph.tui.screens.dialogs import Dialog
 from eventgraph.tui.text import BAD, FAINT, line
-from eventgraph.tui.views.state import asker, show_deadline, show_question
+from eventgraph.tui.views.state import asker, show_deadline, show_question, tool_call_in
 from eventgraph.tui.widgets.bars import Footer, Hint
 from eventgraph.tui.widgets.rowlist import Page, TextPage
 from eventgraph.tui.writing import LogWriter
@@ -132,6 +132,9 @@ def _suggestions(question: OpenQuestion) -> list[_Suggestion]:
     if question.kind == "effect" and is_held(question.value):
         retry, result = found  # The choice that runs nothing comes first, under the cursor.
         return [replace(result, label="Give it a result"), replace(retry, label="Run it for real")]
+    if tool_call_in(question.value) and len(found) > 1 and found[-1].value == "always":
+        *others, edit, always = found  # The last row, one key away, must not be the widest leave.
+        return [*others, replace(always, label="Approve, and every later call of this tool"), edit]
     return found
 
 
