@@ -12,6 +12,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from eventgraph.core.codec.wire import REDACTED, Wire, stands_for
@@ -140,6 +141,8 @@ class Turns:
 
     def __init__(self, spans: Mapping[Any, tuple[int, int]], is_halted: Callable[[], bool]) -> None:
         self._line_up(spans)
+        self._has_raced = any(b[0] < a[1] for a, b in pairwise(self._due.values()))
+        """Whether any two calls were ever in flight together."""
         self._called: set[Hashable] = set()
         self._wakers: dict[Hashable, list[Callable[[], object]]] = {}
         self._is_halted, self._lock = is_halted, threading.Lock()
@@ -197,11 +200,12 @@ class Turns:
         # To block a loop would stop the branches that it waits for.
         if _loop() or self._follows_on(name, after):
             return
-        woken = threading.Event()
+        woken, has_waited = threading.Event(), False
         for _ in self._waits(name, woken.set):
+            has_waited = True
             woken.wait(_POLL_S)
             woken.clear()
-        if self._last_left is not None:
+        if self._last_left is not None and (self._has_raced or has_waited):
             time.sleep(_SETTLING_S)
 
     async def await_turn(self, name: Hashable, after: str | None = None) -> None:
