@@ -341,7 +341,11 @@ def call_differences(left: WorkflowStep, right: WorkflowStep) -> list[Difference
 
 
 def _outcome(step: WorkflowStep) -> dict[str, Any]:
-    return {"status": step.status, "result": step.result, "error": step.error and str(step.error)}
+    """Of a model's reply only the message counts, since its tokens, ids and dates always vary."""
+    result = step.result
+    if step.kind == "model" and isinstance(result, dict):
+        result = result.get("message")
+    return {"status": step.status, "result": result, "error": step.error and str(step.error)}
 
 
 def _comparable(move: Move) -> list[object]:

@@ -221,6 +221,12 @@ def test_what_if_a_step_had_given_another_result(engine):
     assert (left.step, left.call.status, right.call.status) == (9, "failed", "completed")
 
 
+def test_the_same_reply_at_another_cost_is_no_difference(engine):
+    debug.what_if(engine, "t", reply="Draft 1.", to="f")
+    engine.resume("f", answer=True)
+    assert debug.diff_threads(engine.log, "t", "f").moves == []
+
+
 def test_a_stub_inside_a_step_needs_leave_to_run_that_one(engine):
     result = debug.what_if(engine, "t", at=2, key="search", result=[], to="f")
     assert (result.interrupt_value["effect"], result.interrupt_value["held"]) == ("research", True)
