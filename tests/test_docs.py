@@ -2,7 +2,8 @@
 
 A page's `python` and `sh` blocks run in order, in one empty folder; its Python blocks share a
 namespace. A Python block that begins `# name.py` is saved under that name instead. A command that
-ends with `# exits N` must exit so. Other blocks (`text`, `json`) are only shown.
+ends with `# exits N` must exit so. Other blocks (`text`, `json`) are only shown. The pages
+that use a vendor's SDK get a loopback model server.
 """
 
 import json
@@ -18,11 +19,19 @@ import pytest
 
 import eventgraph
 from eventgraph.core.events import AnyEvent
+from eventgraph.models import ToolCall
+from tests.models.servers import ModelServer, Says
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 EXITS = re.compile(r"^(.*?)\s+# exits (\d+).*$", re.MULTILINE)
+
+SCRIPTS = {
+    "README.md": [Says(calls=[ToolCall("refund", {"order": 17}, "c1")]), Says("It is refunded.")],
+    "integrations.md": [Says("Hello, Ada.")],
+}
+"""The replies that a page's model gives, each of which it must ask for once."""
 
 RUNNER = """
 import json, pathlib, re, subprocess, sys, __main__
@@ -43,10 +52,25 @@ def blocks(page, *languages):
     return [(language, code) for language, code in found if language in languages]
 
 
+@pytest.fixture
+def model_variables(page):
+    """The environment that leads a page's SDK to its script."""
+    if page.name not in SCRIPTS:
+        yield {}
+        return
+    with ModelServer(*SCRIPTS[page.name]) as server:
+        yield {
+            **dict.fromkeys(["OPENAI_BASE_URL", "OPENAI_API_BASE"], server.url),
+            **dict.fromkeys(["LANGSMITH_TRACING", "LANGCHAIN_TRACING_V2"], "false"),
+            "OPENAI_API_KEY": "none",
+        }
+    assert len(server.requests) == len(SCRIPTS[page.name])
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python", "sh")], ids=lambda page: page.name
 )
-def test_the_samples_run(page, tmp_path):
+def test_the_samples_run(page, model_variables, tmp_path):
     checked = r"status=0; \1 || status=$?; test $status -eq \2"
     samples = [
         (language, EXITS.sub(checked, code) if language == "sh" else code)
@@ -58,7 +82,7 @@ def test_the_samples_run(page, tmp_path):
         [sys.executable, "-c", RUNNER],
         input=json.dumps(samples),
         cwd=tmp_path,
-        env=environment | {"PATH": path},
+        env=environment | model_variables | {"PATH": path},
         capture_output=True,
         text=True,
         timeout=300,
