@@ -8,8 +8,8 @@ import openai
 import pytest
 
 import eventgraph
-from eventgraph import Engine, NodeFailed, NodeProgress
-from eventgraph.debug import replay, what_if
+from eventgraph import Engine, Log, NodeFailed, NodeProgress
+from eventgraph.debug import redact, replay, what_if
 from eventgraph.integrations.http import async_client, client
 from eventgraph.models import Message, Reply, ToolCall, model_calls
 from tests.integrations.flows import run_twice, then_asks
@@ -232,6 +232,20 @@ def test_a_key_that_the_server_quotes_is_not_logged(chat, db, refusal):
         with pytest.raises(NodeFailed, match="Bad key"):
             engine.run(thread="t")
         assert "SECRET" not in str(engine.log.events("t"))
+
+
+def test_a_secret_that_was_streamed_in_pieces_can_be_redacted(chat, db):
+    def ask():
+        chat.ask(server, streams=True)
+        return "Asked."
+
+    with ModelServer(Says("Say open sesame now.")) as server, Engine(then_asks(ask), db) as engine:
+        asked = engine.run(thread="t")
+    with Log(db) as log:
+        redact(log, "open sesame")
+        assert "sesame" not in str(log.events("t"))
+    with Engine(then_asks(ask), db) as engine:
+        assert engine.resume(asked, True).status == "completed"
 
 
 def part(**fields):

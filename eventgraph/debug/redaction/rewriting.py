@@ -46,6 +46,19 @@ def scrubbed_topology(topology: Topology, secret: Secret) -> Topology:
     return scrubbed
 
 
+def _without_stale_body(result: Wire, scrubbed: Wire) -> Wire:
+    """A streamed reply's raw body spells its secret out token by token, so all of it must go.
+
+    The client that recorded it can write a body from the scrubbed message.
+    """
+    match result, scrubbed:
+        case {"message": old}, {"message": new, "raw": {"status": _, "text": _} as raw} if (
+            old != new
+        ):
+            return {**scrubbed, "raw": {name: raw[name] for name in raw if name != "text"}}
+    return scrubbed
+
+
 class Rewriter:
     """Takes a thread's events in order. `edit` gives the new form of each string of a value."""
 
@@ -67,6 +80,8 @@ class Rewriter:
         is_ours = type(event) is ev.Extension and event.namespace == REDACTION_NAMESPACE
         scrub = partial(self._scrubbed, _place(event))
         new = event if is_ours else map_contents(self._in_context(event), scrub, _SELF_CONTAINED)
+        if isinstance(event, ev.EffectCompleted) and isinstance(new, ev.EffectCompleted):
+            new = replace(new, result=_without_stale_body(event.result, new.result))
         apply(self._new, new, self._topologies)
         apply(self._old, event, self._topologies)
         return new

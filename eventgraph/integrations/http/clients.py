@@ -131,11 +131,12 @@ class _SyncBody(httpx2.SyncByteStream):
         yield from self._exchange.rest()
 
     def close(self) -> None:
-        if self._thread:
-            self._thread.join(_patience_s(self._exchange))
-            if self._thread.is_alive():
+        """Raises nothing: a pause or a refusal holds for the task whether or not it is raised."""
+        if thread := self._thread:
+            thread.join(_patience_s(self._exchange))
+            if thread.is_alive():
                 _abandon(self._exchange)
-            self._join()
+                thread.join()
 
     def _next_chunk(self) -> bytes | None:
         try:
@@ -285,14 +286,14 @@ class _AsyncBody(httpx2.AsyncByteStream):
             yield chunk
 
     async def aclose(self) -> None:
-        if self._task is None:
-            return None
         if (caller := asyncio.current_task()) and caller.cancelling():
-            return self._cancel()
+            self._cancel()
+        if (task := self._task) is None:
+            return
         with self._cancelling():
-            if not (await asyncio.wait([self._task], timeout=_patience_s(self._exchange)))[0]:
+            if not (await asyncio.wait([task], timeout=_patience_s(self._exchange)))[0]:
                 _abandon(self._exchange)
-            return await self._join()
+                await asyncio.wait([task])
 
     async def _next_chunk(self) -> bytes | None:
         with self._cancelling():
