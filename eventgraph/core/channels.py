@@ -249,20 +249,36 @@ def resolve(stored: Wire, channels: Channels) -> Wire:
 
 
 class LastArguments(Struct):
-    """The latest arguments of the effects that asked to be remembered, by key."""
+    """The latest arguments of the effects that asked to be remembered, by key and lane.
+
+    Calls that share a key may be several conversations, each of which grows in its own lane.
+    """
 
     latest: dict[str, Value] = {}
 
-    def shorten(self, key: str, arguments: Wire) -> tuple[str | None, Wire]:
+    def base(self, key: str, lane: int) -> Wire:
+        """What a call's arguments are a change to. A new lane starts from the key's latest."""
+        if not lane or _lane_name(key, lane) in self.latest:
+            return self.latest.get(_lane_name(key, lane))
+        others = (name for name in reversed(self.latest) if name.rpartition("\n")[0] == key)
+        return self.latest.get(next(others, key))
+
+    def shorten(self, key: str, lane: int, arguments: Wire) -> tuple[str | None, Wire]:
         """The `op` and `arguments` of the event that stores these arguments."""
         if len(to_json(arguments)) < _BYTES_WORTH_SHARING:
             return None, arguments
-        return diff(self.latest.get(key), arguments)
+        return diff(self.base(key, lane), arguments)
 
-    def restore(self, key: str, op: str | None, stored: Wire) -> Wire:
+    def restore(self, key: str, lane: int, op: str | None, stored: Wire) -> Wire:
         if op is None:
             return stored
-        self.latest[key] = arguments = _patched(self.latest.pop(key, None), op, stored)
+        name, arguments = _lane_name(key, lane), _patched(self.base(key, lane), op, stored)
+        self.latest.pop(name, None)
+        self.latest[name] = arguments
         if len(self.latest) > _KEYS_KEPT:
             del self.latest[next(iter(self.latest))]
         return arguments
+
+
+def _lane_name(key: str, lane: int) -> str:
+    return f"{key}\n{lane}" if lane else key

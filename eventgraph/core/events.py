@@ -496,6 +496,8 @@ class EffectStarted(EffectEvent, frozen=True, kw_only=True, tag="effect_started"
     """None in format 1. So read the `kind` of the folded `Effect`, or of an `EffectRecord`."""
     after: str | None = None
     """Set in a concurrent branch of a node: the slot of that branch's previous effect, or ""."""
+    lane: int = 0
+    """Which of the conversations under its key it continues, and so what `op` is a change to."""
 
 
 class EffectCompleted(EffectEvent, frozen=True, kw_only=True, tag="effect_completed"):

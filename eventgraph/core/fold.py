@@ -389,7 +389,7 @@ def _effect_started(thread: Thread, event: ev.EffectStarted) -> None:
     if earlier is None:
         thread.crashes = 0
         thread.steps_begun += slot not in task.questions  # A held one was counted as it asked.
-    stored = thread.last_arguments.restore(event.key, event.op, event.arguments)
+    stored = thread.last_arguments.restore(event.key, event.lane, event.op, event.arguments)
     arguments = resolve(stored, thread.frames[event.scope].channels)
     kind = event.kind or format_1_kind(event.key, arguments)
     task.effects[slot] = effect = Effect(event.key, kind, arguments, (earlier or thread).seed)

@@ -46,6 +46,8 @@ class CurrentTask:
     """One call of a node, for the code inside it to find. Most nodes never need a `Context`."""
 
     _ctx: Context | None = None
+    closers: set[Callable[[], None]] | None = None
+    """Each ends an effect that the node has left open, such as a stream, and may block."""
 
     def __init__(
         self, make_context: Callable[[], Context], lock: AbstractContextManager[Any]
@@ -62,6 +64,11 @@ class CurrentTask:
         """Copies of the variables may live on, as in a client's pool, but not the run's state."""
         self._make_context = self._ctx = None
         _running.discard(self)
+
+    def close_what_is_open(self) -> None:
+        """Call it when the node has returned, while its effects can still be logged."""
+        for close in tuple(self.closers or ()):
+            close()
 
     def context(self) -> Context:
         """Unwinds a caller that the node has left running."""
@@ -91,6 +98,14 @@ def current_context() -> Context | None:
             "asyncio.to_thread. Work that belongs to no task is handed over in the same way."
         )
     return None
+
+
+def closers_of_task() -> set[Callable[[], None]]:
+    """The `closers` of the task that the caller is part of, to add to and discard from."""
+    task = _current.get()
+    assert task is not None
+    closers: set[Callable[[], None]] = vars(task).setdefault("closers", set())  # From any thread.
+    return closers
 
 
 def watch_threads() -> None:

@@ -74,6 +74,8 @@ class EffectCall:
 
     formerly: dict[str, Any] | None = None
     """The keyword arguments with which an earlier release made the same call, if they differ."""
+    lane = 0
+    """As on `EffectStarted`. It changes only how many bytes the arguments take."""
 
     def __init__(
         self,
@@ -411,7 +413,7 @@ class EffectCall:
             if not host.begin_effect(is_nested=self._slots.enclosing() is not None):
                 self.pause(Status.CANCELLED)
             try:
-                op, stored = host.thread.last_arguments.shorten(self.key, self._stored)
+                op, stored = host.thread.last_arguments.shorten(self.key, self.lane, self._stored)
                 self._record(
                     ev.EffectStarted,
                     arguments=stored,
@@ -420,6 +422,7 @@ class EffectCall:
                     supplied=self.has_result or self._failure is not None,
                     kind=self.kind,
                     after=self._after,
+                    lane=0 if op is None else self.lane,
                 )
             except BaseException:
                 host.end_effect()

@@ -45,7 +45,7 @@ from eventgraph.engine.outcomes import (
     refused,
 )
 from eventgraph.engine.policy import ForkPolicy
-from eventgraph.engine.pool import RemoteCall, RemoteError, perform_remotely
+from eventgraph.engine.pool import RemoteCall, RemoteError, on_worker, perform_remotely
 from eventgraph.engine.results import (
     NodeCompleted,
     NodeProgress,
@@ -363,6 +363,8 @@ class Attempt:
             if type(returned) is not dict and isawaitable(returned):
                 self.is_inline, self._awaited_as = False, current
                 return self.run.driver.spawn(self, returned)
+            if current.closers:
+                current.close_what_is_open()
             outcome = self._returned(returned, current)
         except BaseException as error:
             outcome = self.outcome_of(error)
@@ -382,8 +384,10 @@ class Attempt:
         current = self._enter()
         try:
             try:
-                pending = self._invoke(current) if awaitable is None else awaitable
-                outcome = self._returned(await pending, current)
+                returned = await (self._invoke(current) if awaitable is None else awaitable)
+                if current.closers:
+                    await on_worker(current.close_what_is_open)
+                outcome = self._returned(returned, current)
             except (GeneratorExit, passing):
                 raise
             except BaseException as error:

@@ -10,11 +10,26 @@ gives `Message("user", "Hi")`, and leaves `{"content": [{"cache_control": {...}}
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
+from zlib import crc32
 
-from eventgraph.models.messages import Message, Settings, ToolCall, ToolSpec
+from eventgraph.engine.context import Context, effect_call
+from eventgraph.engine.effects import EffectCall
+from eventgraph.models.durable import REQUEST
+from eventgraph.models.messages import Message, Reply, Request, Settings, ToolCall, ToolSpec
 
 Json = dict[str, Any]
 T = TypeVar("T")
+
+_LANES = 9999
+
+
+def model_call(ctx: Context, function: Callable[..., Any], request: Request) -> EffectCall:
+    """The effect of a model call. Chats that take turns are told apart by how they begin."""
+    call = effect_call(ctx, "model", "model", function, {REQUEST: request}, True, Reply)
+    first = next((n for n, m in enumerate(request.messages) if m.role != "system"), 0)
+    opening = ascii([message.content for message in request.messages[: first + 1]])
+    call.lane = 1 + crc32(opening.encode()) % _LANES
+    return call
 
 
 def take(source: Json, name: str, kind: type[T], default: T) -> T:

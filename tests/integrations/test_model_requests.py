@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from itertools import chain
 
 import anthropic
 import openai
@@ -301,14 +302,15 @@ def test_any_change_to_a_request_is_seen(http, db, name, asked):
     assert replay(flow(1), db, "t").divergence.kind == "model_request"
 
 
-def test_the_log_grows_linearly_with_a_chat(api, tmp_path):
+def test_the_log_grows_linearly_with_chats_that_take_turns(api, tmp_path):
     @eventgraph.workflow
     def converse(turns: int):
-        messages = []
+        chats = [[], []]
         for turn in range(turns):
-            messages.append({"role": "user", "content": f"Question {turn}. " * 10})
+            messages = chats[turn % 2]
+            messages.append({"role": "user", "content": f"Question {turn}. " * 30})
             api.ask(server, messages)
-            messages.append({"role": "assistant", "content": f"Answer {turn}. " * 10})
+            messages.append({"role": "assistant", "content": f"Answer {turn}. " * 30})
 
     def size(turns):
         with Engine(converse, tmp_path / f"{turns}.db", durability="normal") as engine:
@@ -316,7 +318,39 @@ def test_the_log_grows_linearly_with_a_chat(api, tmp_path):
             return len(str(engine.log.events("t")))
 
     with ModelServer(otherwise=Says("Hi.")) as server:
-        assert size(24) < 2.1 * size(12)
+        assert size(24) < 2.2 * size(12)
+    with Log(tmp_path / "24.db") as log:
+        redact(log, "Question 3. Question")
+        *_, last = model_calls(log, "t")
+    assert last.request.messages[-2].content == "Answer 21. " * 30
+    assert replay(converse, tmp_path / "24.db", "t").ok
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_stream_that_a_workflow_leaves_open_is_committed(http, open_engine, is_async):
+    has_left = threading.Event()
+
+    def slowly(request):
+        response = Says("Hello there.")(request)
+        first, *rest = response.chunks
+        late = (chunk for chunk in rest if has_left.wait(20))
+        return Response(chain([first], late), headers=response.headers)
+
+    def peek():
+        sdk = openai.OpenAI(base_url=server.url, api_key=KEY, http_client=http)
+        messages = [{"role": "user", "content": "Hi."}]
+        left_open.append(sdk.chat.completions.create(model="m", messages=messages, stream=True))
+        next(left_open[-1])
+        has_left.set()
+
+    async def peek_on_thread():
+        await asyncio.to_thread(peek)
+
+    left_open, graph = [], eventgraph.workflow(peek_on_thread if is_async else peek)
+    with ModelServer(slowly) as server:
+        (engine := open_engine(graph)).run(thread="t")
+    assert [c.reply.message.content for c in model_calls(engine.log, "t")] == ["Hello there."]
+    assert replay(graph, engine.log, "t").ok
 
 
 @pytest.mark.parametrize("streams", [False, True])

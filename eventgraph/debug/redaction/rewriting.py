@@ -115,8 +115,8 @@ class Rewriter:
         place = "arguments", event.key
         if event.op is None:
             return replace(event, arguments=self._scrubber.value(event.arguments, place))
-        old = self._old.last_arguments.latest.get(event.key)
-        new = self._new.last_arguments.latest.get(self._secret.hide(event.key))
+        old = self._old.last_arguments.base(event.key, event.lane)
+        new = self._new.last_arguments.base(self._secret.hide(event.key), event.lane)
         op, arguments = self._scrubber.change(event.op, event.arguments, old, new, place)
         return replace(event, op=op, arguments=arguments)
 

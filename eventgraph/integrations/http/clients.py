@@ -11,7 +11,7 @@ import asyncio
 import socket
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import aclosing, closing, contextmanager, suppress
+from contextlib import aclosing, closing, contextmanager, nullcontext, suppress
 from contextvars import copy_context
 from copy import copy
 from datetime import timedelta
@@ -22,8 +22,8 @@ from typing import Any
 
 import httpx2
 
-from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind, host_of
-from eventgraph.engine.current import current_context
+from eventgraph.engine.context import Context, host_of
+from eventgraph.engine.current import closers_of_task, current_context
 from eventgraph.engine.host import flight_of
 from eventgraph.engine.pool import start_thread
 from eventgraph.integrations.http.exchange import (
@@ -33,9 +33,6 @@ from eventgraph.integrations.http.exchange import (
     exchange_for,
     too_large,
 )
-
-_DRAIN_S = 1.0
-"""How long a closed stream gets to end by itself. A model's, which must end, gets all it needs."""
 
 
 def _recording_context() -> Context | None:
@@ -66,8 +63,14 @@ def _abandon(exchange: Exchange) -> None:
             live.extensions["network_stream"].get_extra_info("socket").shutdown(socket.SHUT_RDWR)
 
 
-def _patience_s(exchange: Exchange) -> float | None:
-    return None if exchange.kind == "model" else _DRAIN_S
+@contextmanager
+def _closed_with_the_node(close: Callable[[], None]) -> Iterator[None]:
+    """A loop that breaks out of an SDK's stream leaves it open, until it is collected."""
+    (closers := closers_of_task()).add(close)
+    try:
+        yield
+    finally:
+        closers.discard(close)
 
 
 class RecordingClient(httpx2.Client):
@@ -85,7 +88,7 @@ class RecordingClient(httpx2.Client):
             _extend(content, chunk)
         _hold(request, content)
         exchange = exchange_for(ctx, request, stream=stream)
-        body = _SyncBody(ctx, exchange, partial(self._open, request, how))
+        body = _SyncBody(exchange, partial(self._open, request, how))
         body.start()
         response = exchange.response(body)
         response.elapsed = timedelta(seconds=perf_counter() - began)
@@ -108,8 +111,8 @@ class RecordingClient(httpx2.Client):
 class _SyncBody(httpx2.SyncByteStream):
     """Performs an exchange's effect, and gives the body of its response."""
 
-    def __init__(self, ctx: Context, exchange: Exchange, open: Callable[[], httpx2.Response]):
-        self._ctx, self._exchange, self._open = ctx, exchange, open
+    def __init__(self, exchange: Exchange, open: Callable[[], httpx2.Response]) -> None:
+        self._exchange, self._open = exchange, open
         self._chunks: SimpleQueue[bytes | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
@@ -133,7 +136,7 @@ class _SyncBody(httpx2.SyncByteStream):
     def close(self) -> None:
         """Raises nothing: a pause or a refusal holds for the task whether or not it is raised."""
         if thread := self._thread:
-            thread.join(_patience_s(self._exchange))
+            thread.join(self._exchange.drain_s)
             if thread.is_alive():
                 _abandon(self._exchange)
                 thread.join()
@@ -157,16 +160,16 @@ class _SyncBody(httpx2.SyncByteStream):
 
     def _perform_beside(self) -> None:
         try:
-            self._perform()
+            with _closed_with_the_node(self.close):
+                self._perform()
         except BaseException as error:
             self._error = error
         self._chunks.put(None)
 
     def _perform(self) -> None:
         exchange = self._exchange
-        effect = partial(effect_of_kind, self._ctx, exchange.kind, exchange.key, self._fetch)
         try:
-            exchange.succeed(effect(**exchange.effect_options()))
+            exchange.succeed(exchange.effect(self._fetch).perform())
         except RequestFailed as failure:
             exchange.fail(failure)
 
@@ -203,7 +206,7 @@ class AsyncRecordingClient(httpx2.AsyncClient):
             _extend(content, chunk)
         _hold(request, content)
         exchange = exchange_for(ctx, request, stream=stream)
-        body = _AsyncBody(ctx, exchange, partial(self._open, request, how))
+        body = _AsyncBody(exchange, partial(self._open, request, how))
         await body.start()
         response = exchange.response(body)
         response.elapsed = timedelta(seconds=perf_counter() - began)
@@ -262,10 +265,8 @@ async def _closing_later(client: httpx2.AsyncClient) -> AsyncGenerator[None, Non
 class _AsyncBody(httpx2.AsyncByteStream):
     """`_SyncBody`, for an event loop."""
 
-    def __init__(
-        self, ctx: Context, exchange: Exchange, open: Callable[[], Awaitable[httpx2.Response]]
-    ) -> None:
-        self._ctx, self._exchange, self._open = ctx, exchange, open
+    def __init__(self, exchange: Exchange, open: Callable[[], Awaitable[httpx2.Response]]) -> None:
+        self._exchange, self._open = exchange, open
         self._chunks: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._task: asyncio.Task[None] | None = None
         self._error: BaseException | None = None
@@ -291,7 +292,7 @@ class _AsyncBody(httpx2.AsyncByteStream):
         if (task := self._task) is None:
             return
         with self._cancelling():
-            if not (await asyncio.wait([task], timeout=_patience_s(self._exchange)))[0]:
+            if not (await asyncio.wait([task], timeout=self._exchange.drain_s))[0]:
                 _abandon(self._exchange)
                 await asyncio.wait([task])
 
@@ -323,8 +324,12 @@ class _AsyncBody(httpx2.AsyncByteStream):
             raise self._error
 
     async def _perform_beside(self) -> None:
+        # The engine waits for an async effect, so only a stream that may never end needs closing.
+        may_never_end = self._exchange.drain_s is not None
+        abandon = partial(_abandon, self._exchange)
         try:
-            await self._perform()
+            with _closed_with_the_node(abandon) if may_never_end else nullcontext():
+                await self._perform()
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -333,9 +338,8 @@ class _AsyncBody(httpx2.AsyncByteStream):
 
     async def _perform(self) -> None:
         exchange = self._exchange
-        effect = partial(aeffect_of_kind, self._ctx, exchange.kind, exchange.key, self._fetch)
         try:
-            exchange.succeed(await effect(**exchange.effect_options()))
+            exchange.succeed(await exchange.effect(self._fetch).aperform())
         except RequestFailed as failure:
             exchange.fail(failure)
 

@@ -14,7 +14,6 @@ An `Exchange` does no I/O, so the sync and the async client share every decision
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NoReturn
 
 import httpx2
@@ -23,14 +22,14 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from eventgraph.core.errors import InDoubt, LimitExceeded
-from eventgraph.core.events import EffectKind
-from eventgraph.engine.context import Context
+from eventgraph.engine.context import Context, effect_call
+from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.failures import IndirectFailure
 from eventgraph.integrations.http.credentials import Credentials, names_a_credential
 from eventgraph.integrations.http.formats import WireRequest, read_model_request
 from eventgraph.integrations.http.replies import ReplyParser, written
 from eventgraph.integrations.http.requests import SAFE_METHODS, logged_request, logged_url
-from eventgraph.models.durable import REQUEST
+from eventgraph.integrations.prompts import model_call
 from eventgraph.models.messages import Message, Reply, settle
 
 BODY_BYTES_MAX = 64 * 2**20
@@ -89,11 +88,13 @@ def too_large(what: str) -> LimitExceeded:
 class Exchange:
     """A request of any API. Its effect's function calls `begin`, `feed` and `result` in turn."""
 
-    kind: EffectKind = "http"
+    drain_s: float | None = 1.0
+    """How long a stream that its caller has closed gets to end by itself."""
 
-    def __init__(self, request: httpx2.Request, credentials: Credentials, *, stream: bool) -> None:
-        self.request, self.is_streamed = request, stream
-        self.key = f"http:{request.method} {request.url.host}"
+    def __init__(
+        self, ctx: Context, request: httpx2.Request, credentials: Credentials, *, stream: bool
+    ) -> None:
+        self._ctx, self.request, self.is_streamed = ctx, request, stream
         self.is_repeatable = request.method in SAFE_METHODS
         self.live: httpx2.Response | None = None
         """The server's response, unless the log answers."""
@@ -107,10 +108,12 @@ class Exchange:
         self._logged: LoggedResponse | None = None
         self._failure: RequestFailed | None = None
 
-    def effect_options(self) -> dict[str, Any]:
-        """The keywords for `effect_of_kind`."""
+    def effect(self, fetch: Callable[..., Any]) -> EffectCall:
+        key = f"http:{self.request.method} {self.request.url.host}"
         logged = logged_request(self.request, self._credentials)
-        return {**logged, "repeatable": self.is_repeatable, "returns": LoggedResponse}
+        return effect_call(
+            self._ctx, "http", key, fetch, logged, self.is_repeatable, LoggedResponse
+        )
 
     # Inside the effect's function.
 
@@ -124,11 +127,10 @@ class Exchange:
 
     def feed(self, chunk: bytes) -> bool:
         """Take the next bytes of the body, unpacked. Says whether to read on."""
-        is_too_large = len(self._body) + len(chunk) > BODY_BYTES_MAX
         if self.is_abandoned:
             self._is_partial = True
             return False
-        if is_too_large:
+        if len(self._body) + len(chunk) > BODY_BYTES_MAX:
             error = too_large(f"The response to {self.request.method} {self._url}")
             raise error if self.is_repeatable else InDoubt(str(error))
         self._body += chunk
@@ -244,24 +246,23 @@ class Exchange:
 class ModelExchange(Exchange):
     """A request to a model. Its effect is a model call, whose `Reply` carries the response."""
 
-    kind = "model"
+    drain_s = None  # It must end, and its tokens are paid for.
 
     def __init__(
         self,
+        ctx: Context,
         request: httpx2.Request,
         credentials: Credentials,
-        ctx: Context,
         asked: WireRequest,
         *,
         stream: bool,
     ) -> None:
-        super().__init__(request, credentials, stream=stream and asked.is_streamed)
-        self.key, self.is_repeatable = "model", True
-        self._ctx, self._asked = ctx, asked
+        super().__init__(ctx, request, credentials, stream=stream and asked.is_streamed)
+        self.is_repeatable, self._asked = True, asked
         self._parser = ReplyParser(asked.format.new_reader())
 
-    def effect_options(self) -> dict[str, Any]:
-        return {REQUEST: self._asked.request, "repeatable": True, "returns": Reply}
+    def effect(self, fetch: Callable[..., Any]) -> EffectCall:
+        return model_call(self._ctx, fetch, self._asked.request)
 
     def _pass_on(self, chunk: bytes) -> bool:
         """A stream's last event is held back, so that the SDK sees no end that is not durable."""
@@ -316,9 +317,9 @@ def exchange_for(ctx: Context, request: httpx2.Request, *, stream: bool) -> Exch
     """`request` has been read."""
     credentials = Credentials()
     credentials.learn(request.headers, request.url)
-    asked = read_model_request(request, credentials)
-    make = partial(ModelExchange, ctx=ctx, asked=asked) if asked else Exchange
-    return make(request, credentials, stream=stream)
+    if asked := read_model_request(request, credentials):
+        return ModelExchange(ctx, request, credentials, asked, stream=stream)
+    return Exchange(ctx, request, credentials, stream=stream)
 
 
 def _agree(one: Reply, other: Reply) -> bool:

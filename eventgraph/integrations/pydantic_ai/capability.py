@@ -23,6 +23,7 @@ from eventgraph.core.events import EffectKind
 from eventgraph.engine.context import Context, effect_call
 from eventgraph.engine.current import current_context, watch_threads
 from eventgraph.engine.outcomes import Halt
+from eventgraph.integrations.prompts import model_call
 from eventgraph.integrations.pydantic_ai.messages import (
     as_reply,
     as_request,
@@ -30,9 +31,8 @@ from eventgraph.integrations.pydantic_ai.messages import (
     response_data,
     without_stamps,
 )
-from eventgraph.models.durable import REQUEST
 from eventgraph.models.messages import Reply
-from eventgraph.workflows import steps
+from eventgraph.workflows.steps import is_step
 
 _Operation = durable.DurableOperation[Any, Any, Any]
 _ToolCall = durable.ToolsetCallToolParams | durable.DynamicToolsetCallToolParams
@@ -126,12 +126,11 @@ class _BoundOperation(durable.BoundDurableOperation[Any, Any, Any]):
     async def _ask_model(
         self, ctx: Context, id: durable.ModelRequestId, params: durable.ModelRequestParams
     ) -> Any:
-        async def ask() -> Reply:
+        async def ask(**_logged: Any) -> Reply:
             return as_reply(await self._result_data(params))
 
-        arguments = {REQUEST: as_request(id.model_name, params)}
-        reply = await _effect(ctx, "model", "model", ask, arguments, repeatable=True, returns=Reply)
-        return response_data(reply)
+        call = model_call(ctx, ask, as_request(id.model_name, params))
+        return response_data(await call.aperform())
 
     async def _call_tool(self, ctx: Context, call: _ToolCall) -> Any:
         """The result is the tool's own value, which is what a person answers or stubs."""
@@ -158,12 +157,11 @@ async def _effect(
     arguments: dict[str, Any],
     *,
     repeatable: bool,
-    returns: Any = Any,
 ) -> Any:
     async def function(**_logged: Any) -> Any:
         return await run()
 
-    return await effect_call(ctx, kind, key, function, arguments, repeatable, returns).aperform()
+    return await effect_call(ctx, kind, key, function, arguments, repeatable, Any).aperform()
 
 
 def _storable(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -185,7 +183,7 @@ def _calls_step(call: _ToolCall) -> bool:
         call.tool.toolset if isinstance(call, durable.ToolsetCallToolParams) and call.tool else None
     )
     tool = toolset.tools.get(call.name) if isinstance(toolset, FunctionToolset) else None
-    return tool is not None and getattr(tool.function, "__globals__", None) is vars(steps)
+    return tool is not None and is_step(tool.function)
 
 
 def _is_repeatable(call: _ToolCall) -> bool:
