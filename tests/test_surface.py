@@ -70,6 +70,7 @@ NAME_COLUMNS = {"Attribute", "Attributes", "Field", "Fields", "Keys", "Member", 
 NOT_OURS = {
     *("Client", "ConnectTimeout", "Decimal", "Literal", "Path", "PoolTimeout", "ReadTimeout"),
     *("Counter", "OrderedDict", "SecretStr"),
+    *("Agent", "AsyncAnthropic", "ChatOpenAI", "OpenAI", "set_default_openai_client"),
     *("Order", "f", "on_abandon", "route"),
     *("Enter", "Esc", "PgDn", "PgUp", "Tab"),
     *("Crash", "added", "changed", "exception", "mode", "pattern", "removed"),

@@ -121,7 +121,7 @@ def on_langchain(url, instructions, tools):
     @eventgraph.workflow
     def desk(question: str) -> str:
         state = agent.invoke({"messages": [{"role": "user", "content": question}]})
-        return state["messages"][-1].content
+        return state["messages"][-1].text
 
     return desk
 

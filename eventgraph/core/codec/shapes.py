@@ -116,6 +116,8 @@ class AnyShape(Shape):
 
     def encode_other(self, value: Any, depth: int) -> Wire:
         """Store an instance of a class that has no tag."""
+        if _is_message_text(value):
+            return self.encode(str.__str__(value), depth)
         if (item := without_numpy(value)) is not value:
             raise Mismatch(
                 f"a {class_name(value)} is stored only where {type(item).__name__} is declared "
@@ -181,6 +183,8 @@ class ScalarShape(Shape):
             return ANY.encode(value)
         if type(item := without_numpy(value)) in self._kinds:
             return ANY.encode(item)
+        if self.kind is str and _is_message_text(value):
+            return ANY.encode(value)
         raise WrongType(self.name, value)
 
     def decode(self, wire: Wire, reading: Reading) -> Any:
@@ -209,6 +213,12 @@ class ScalarShape(Shape):
             if type(value) is str:
                 raise Misspelled(self.name, value, f"Write it like {_EXAMPLES[kind]}")
         raise WrongType(self.name, value)
+
+
+def _is_message_text(value: object) -> bool:
+    """LangChain's `message.text` is a `str` whose class adds only a deprecated way to call it."""
+    kind = type(value)
+    return kind.__name__ == "TextAccessor" and kind.__module__.startswith("langchain_core.")
 
 
 def _may_be_rounded(number: float) -> bool:
