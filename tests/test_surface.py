@@ -69,7 +69,7 @@ VARIABLES = {
 NAME_COLUMNS = {"Attribute", "Attributes", "Field", "Fields", "Keys", "Member", "Option"}
 NOT_OURS = {
     *("Client", "ConnectTimeout", "Decimal", "Literal", "Path", "PoolTimeout", "ReadTimeout"),
-    *("Counter", "OrderedDict", "SecretStr"),
+    *("Counter", "Field", "OrderedDict", "SecretStr"),
     *("Agent", "AsyncAnthropic", "ChatOpenAI", "OpenAI", "set_default_openai_client"),
     *("Order", "f", "on_abandon", "route"),
     *("Enter", "Esc", "PgDn", "PgUp", "Tab"),
