@@ -12,9 +12,14 @@ from eventgraph.models import ScriptedProvider, ToolCall
 PAGE = Path(__file__).parents[2] / "docs" / "custom-agents.md"
 
 INPUTS = {
-    "support": {"messages": "Please refund 250 dollars.", "customer": {"name": "Ada"}},
-    "desk": {"messages": "Is invoice 7 paid?"},
+    "support": {
+        "messages": "Call the refund function with dollars 250.",
+        "customer": {"name": "Ada"},
+    },
+    "desk": {"messages": "Call transfer_to_billing. Is invoice 7 paid?"},
 }
+"""They name the tool, since the live tests' small model would otherwise call none."""
+
 _REPLIES = {
     "support": [
         ToolCall("refund", {"dollars": 250}),

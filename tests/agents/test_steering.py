@@ -9,7 +9,18 @@ from typing import Annotated, TypedDict
 
 import pytest
 
-from eventgraph import END, START, Channel, Command, EventgraphError, Graph, InvalidArgument, append
+from eventgraph import (
+    END,
+    START,
+    Channel,
+    Command,
+    EventgraphError,
+    Graph,
+    InvalidArgument,
+    RunCancelled,
+    RunControl,
+    append,
+)
 from eventgraph.agents import (
     AgentState,
     ModelNode,
@@ -22,6 +33,7 @@ from eventgraph.debug import replay
 from eventgraph.models import Message, Messages, ScriptedProvider
 from tests.agents.scripts import GO, add, calls, contents, results
 from tests.engines import graph_of
+from tests.waiting import until
 
 
 @dataclass(frozen=True)
@@ -192,6 +204,23 @@ def test_a_tool_past_its_timeout_is_stopped_and_in_doubt(agent, kind, repeatable
     assert stopped.wait(60)
     told = result.values["messages"][2].content if repeatable else result.interrupt_value["reason"]
     assert "timed out after 0.02 s" in told
+
+
+@pytest.mark.parametrize("timeout", [None, 600])
+def test_a_sync_tool_learns_that_the_run_is_cancelled(open_engine, timeout):
+    control, seen = RunControl(), []
+
+    def work(ctx):
+        seen.append(ctx.cancelled)
+        control.cancel()
+        until(lambda: ctx.cancelled)
+        seen.append(True)
+
+    provider = ScriptedProvider([calls(("work", {}))])
+    engine = open_engine(create_react_graph(provider, [tool(work, timeout=timeout)]))
+    with pytest.raises(RunCancelled):
+        engine.run(GO, control=control)
+    until(lambda: seen == [False, True])
 
 
 def test_instructions_read_the_state_as_each_tool_left_it(open_engine):
