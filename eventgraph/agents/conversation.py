@@ -11,14 +11,23 @@ def error_result(call: ToolCall, text: str) -> Message:
     return Message("tool", f"Error: {text}", tool_call_id=call.id, name=call.name, is_error=True)
 
 
-def open_calls(messages: Sequence[Message]) -> list[ToolCall]:
-    """The calls of the last reply that have no result yet."""
-    answered = set()
-    for message in reversed(messages):
-        if message.role == "assistant":
-            return [call for call in message.tool_calls if call.id not in answered]
-        answered.add(message.tool_call_id)
-    return []
+def open_calls(messages: Sequence[Message], ending: str | None = None) -> list[ToolCall]:
+    """The calls of the last reply that have no result yet, but for the one whose id is `ending`."""
+    index = _last_reply(messages, has_result=ending is not None)
+    if index is None:
+        return []
+    answered = {ending, *(message.tool_call_id for message in messages[index:])}
+    return [call for call in messages[index].tool_calls if call.id not in answered]
+
+
+def _last_reply(messages: Sequence[Message], *, has_result: bool = False) -> int | None:
+    """Its index. An assistant's text before a result is no reply: it was added at a pause."""
+    for index in range(len(messages) - 1, -1, -1):
+        message = messages[index]
+        if message.role == "assistant" and (message.tool_calls or not has_result):
+            return index
+        has_result |= message.role == "tool"
+    return None
 
 
 def since_user(messages: Sequence[Message]) -> Iterator[Message]:
@@ -28,11 +37,11 @@ def since_user(messages: Sequence[Message]) -> Iterator[Message]:
 
 def with_results_first(messages: list[Message]) -> list[Message]:
     """The conversation with the last reply's results directly after it. Itself, if they are."""
-    after = list(takewhile(lambda message: message.role != "assistant", reversed(messages)))[::-1]
-    ordered = sorted(after, key=lambda message: message.role != "tool")
-    if ordered == after or len(after) == len(messages):
+    if (index := _last_reply(messages)) is None:
         return messages
-    return [*messages[: -len(after)], *ordered]
+    after = messages[index + 1 :]
+    ordered = sorted(after, key=lambda message: message.role != "tool")
+    return messages if ordered == after else [*messages[: index + 1], *ordered]
 
 
 def sendable(messages: Iterable[Message]) -> list[Message]:
@@ -46,7 +55,7 @@ def sendable(messages: Iterable[Message]) -> list[Message]:
     waiting: dict[str | None, ToolCall] = {}
     held: list[Message] = []
     for message in messages:
-        if message.role == "assistant":
+        if message.role == "assistant" and (message.tool_calls or not waiting):
             if waiting:
                 sent += map(_no_result, waiting.values())
                 waiting = {}

@@ -110,7 +110,7 @@ class ToolLoop:
         graph.add_node(TOOL_NODE, DeclaredNode(self._run_call, subagents=subagents))
         graph.add_conditional_edges("model", self._route, {"calls": "tools", "done": then})
 
-    def on_abandon(self, state: State, tasks: list[AbandonedTask]) -> Any:
+    def on_abandon(self, state: State, tasks: list[AbandonedTask]) -> list[Writes]:
         """Give each open call its result: the real one and its writes, if the tool ran."""
         return self._dispatcher.on_abandon(state, tasks, self._source_specs)
 

@@ -131,7 +131,7 @@ class Dispatcher:
         One by one, a call leads to the node `again` for the next, and a hand-over cancels the
         rest. Parallel calls lead to `join`, which follows the first of their hand-overs.
         """
-        others = [call for call in open_calls(step.state[self._channel]) if call.id != step.call.id]
+        others = open_calls(step.state[self._channel], ending=step.call.id)
         if others and self._is_parallel:
             noted = [(HAND_OVERS, [step.goto])] if step.goto else []
             return Command(update=[*step.writes, *noted], goto=join)
@@ -237,7 +237,7 @@ class ToolNode(DeclaredNode):
         self._dispatcher = Dispatcher(options, provider, parallel=parallel_tools)
         super().__init__(self._run, providers=[provider] if provider else ())
 
-    def on_abandon(self, state: State, tasks: list[AbandonedTask]) -> Any:
+    def on_abandon(self, state: State, tasks: list[AbandonedTask]) -> list[Writes]:
         """Give each open call its result: the real one and its writes, if the tool ran."""
         return self._dispatcher.on_abandon(state, tasks)
 

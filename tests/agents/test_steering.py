@@ -172,6 +172,18 @@ def test_a_message_added_at_a_pause_follows_the_results(agent):
     assert contents(messages) == ["Go.", "", "3", "Hurry.", "Ok."]
 
 
+@pytest.mark.parametrize("parallel", [True, False])
+def test_a_draft_that_a_tool_shows_at_its_pause_follows_the_results(agent, parallel):
+    def review(ctx):
+        return ctx.interrupt("Fine?", update={"messages": Message("assistant", "Draft.")})
+
+    script = [calls(("review", {}), ("add", {"a": 1, "b": 2})), lambda r: r.messages[2].content]
+    engine = agent(script, [review, add], parallel_tools=parallel)
+    engine.run(GO, thread="t")
+    messages = engine.resume("t", "Yes.").values["messages"]
+    assert contents(messages) == ["Go.", "", "Yes.", "3", "Draft.", "Yes."]
+
+
 def test_the_bound_on_model_calls_is_exact_when_calls_run_one_by_one(open_engine):
     replies = (calls(*[("add", {"a": n, "b": b}) for b in range(3)]) for n in range(99))
     provider = ScriptedProvider(replies)
