@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from eventgraph.agents.conversation import open_calls, since_user
 from eventgraph.agents.middleware import State, ToolStep
 from eventgraph.agents.model_node import LoopOptions, Model, Replier
-from eventgraph.agents.tool_node import CALL, HAND_OVERS, Dispatcher, hand_over
+from eventgraph.agents.tool_node import CALL, HAND_OVERS, Dispatcher, Writes, hand_over
 from eventgraph.agents.tools import Tool, by_name
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.topology import END
