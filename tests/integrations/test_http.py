@@ -268,6 +268,16 @@ def test_bodies_have_a_limit(http, db):
     assert len(server.requests) == 1
 
 
+def test_a_clients_default_encoding_holds(db):
+    graph = then_asks(lambda: http.get(server.url).text)
+    with (
+        ModelServer(Response([b"caf\xe9"])) as server,
+        client(default_encoding="latin-1") as http,
+        Engine(graph, db) as engine,
+    ):
+        assert run_twice(engine) == "caf\xe9"
+
+
 def test_hooks_run_from_the_log_too(db):
     seen = []
     hooks = {"request": [seen.append], "response": [lambda r: seen.append(r.status_code)]}

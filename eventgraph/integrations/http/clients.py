@@ -54,6 +54,12 @@ def _hold(request: httpx2.Request, body: bytearray) -> None:
     request.read()
 
 
+def _complete(response: httpx2.Response, began: float, options: dict[str, Any]) -> None:
+    """Set what a plain client sets on its responses."""
+    response.elapsed = timedelta(seconds=perf_counter() - began)
+    response.default_encoding = options.get("default_encoding", "utf-8")
+
+
 def _abandon(exchange: Exchange) -> None:
     """End the read that the effect's function is waiting in."""
     exchange.is_abandoned = True
@@ -76,6 +82,10 @@ def _closed_with_the_node(close: Callable[[], None]) -> Iterator[None]:
 class RecordingClient(httpx2.Client):
     """What `client` gives."""
 
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._options = options
+
     def send(self, request: httpx2.Request, *, stream: bool = False, **how: Any) -> httpx2.Response:
         if (ctx := _recording_context()) is None:
             return super().send(request, stream=stream, **how)
@@ -91,7 +101,7 @@ class RecordingClient(httpx2.Client):
         body = _SyncBody(exchange, partial(self._open, request, how))
         body.start()
         response = exchange.response(body)
-        response.elapsed = timedelta(seconds=perf_counter() - began)
+        _complete(response, began, self._options)
         try:
             for hook in self.event_hooks["response"]:
                 hook(response)
@@ -209,7 +219,7 @@ class AsyncRecordingClient(httpx2.AsyncClient):
         body = _AsyncBody(exchange, partial(self._open, request, how))
         await body.start()
         response = exchange.response(body)
-        response.elapsed = timedelta(seconds=perf_counter() - began)
+        _complete(response, began, self._options)
         try:
             for hook in self.event_hooks["response"]:
                 await hook(response)
