@@ -37,6 +37,9 @@ from eventgraph.models.messages import Message, Messages, ToolCall, ToolSpec
 STEPS_PER_ROUND = 2
 """A reply commits a step before its calls run, so that it is in the state while they wait."""
 
+STEPS_PER_ORDERED_ROUND = 1000
+"""Where a reply's calls run one by one, each is a step."""
+
 TOOL_NODE = "tool"
 """The node that runs one call, and writes its result."""
 
@@ -88,7 +91,7 @@ class ToolLoop:
             raise InvalidArgument(f"The subagents need the tool name {name!r}. Rename that tool.")
         specs = (*(tool.spec for tool in self._tools.values()), *self._source_specs.values())
         self._replier = Replier(model, specs, options)
-        self._dispatcher = Dispatcher(options, model.provider, parallel=parallel)
+        self._dispatcher = Dispatcher(options, model.provider, self._tools, parallel=parallel)
         self._then = END
         self.channels = {
             channel: Channel(Messages),

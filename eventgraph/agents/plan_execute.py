@@ -12,7 +12,7 @@ from functools import partial
 from itertools import chain, takewhile
 from typing import Any, TypedDict
 
-from eventgraph.agents.loop import STEPS_PER_ROUND, ToolLoop
+from eventgraph.agents.loop import STEPS_PER_ORDERED_ROUND, STEPS_PER_ROUND, ToolLoop
 from eventgraph.agents.middleware import State
 from eventgraph.agents.model_node import Model
 from eventgraph.agents.plans import parse_plan
@@ -233,8 +233,9 @@ def _executor_graph(model: Model, tools: Iterable[Callable[..., Any]], max_calls
     def after_tools(state: State) -> str:
         return "model" if _count_replies(state[_STEP_MESSAGES]) < max_calls else "finish"
 
-    loop = ToolLoop(model, tools, _STEP_MESSAGES)
-    steps = STEPS_PER_ROUND * max_calls + 2
+    loop = ToolLoop(model, defined := by_name(tools).values(), _STEP_MESSAGES)
+    is_ordered = any(each.ordered for each in defined)
+    steps = (STEPS_PER_ORDERED_ROUND if is_ordered else STEPS_PER_ROUND) * max_calls + 2
     channels, on_abandon = _SHARED_CHANNELS | loop.channels, partial(_on_step_abandoned, loop)
     graph = Graph(channels, name="executor", max_steps=steps, on_abandon=on_abandon)
     graph.add_node("begin", _begin)

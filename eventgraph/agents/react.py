@@ -5,7 +5,7 @@ from operator import itemgetter
 from typing import Any
 
 from eventgraph.agents.answers import ANSWER
-from eventgraph.agents.loop import STEPS_PER_ROUND, ToolLoop
+from eventgraph.agents.loop import STEPS_PER_ORDERED_ROUND, STEPS_PER_ROUND, ToolLoop
 from eventgraph.agents.middleware import Middleware, State, checked_middleware
 from eventgraph.agents.model_node import Instructions, LoopOptions, Model
 from eventgraph.agents.subagents.agent import Subagent, TypedAgent, team_of
@@ -19,9 +19,6 @@ from eventgraph.graph.builder import Channel, Graph, set_origin
 from eventgraph.graph.schema import plan_channels
 from eventgraph.models.naming import as_provider
 from eventgraph.models.provider import Provider
-
-_STEPS_PER_ROUND_MAX = 1000
-"""Where a reply's calls run one by one, each is a step."""
 
 
 def create_react_graph(
@@ -57,12 +54,13 @@ def create_react_graph(
     check_kind("parallel_tools", parallel_tools, bool, "True or False")
     provider = as_provider(provider)
     defined, subagents = list(by_name(tools).values()), listed("subagents", subagents)
+    is_ordered = not parallel_tools or any(each.ordered for each in defined)
     options = LoopOptions(
         output=output,
         compact_at=compact_at,
         max_result_chars=max_result_chars,
         middleware=checked_middleware(middleware),
-        max_replies=None if parallel_tools else max_model_calls,
+        max_replies=max_model_calls if is_ordered else None,
     )
     team = team_of(subagents, provider, delegation or Delegation())
     model = Model(provider, instructions)
@@ -75,7 +73,7 @@ def create_react_graph(
         _with_state(channels, state),
         name=name,
         outputs=outputs,
-        max_steps=max_model_calls * (STEPS_PER_ROUND if parallel_tools else _STEPS_PER_ROUND_MAX),
+        max_steps=max_model_calls * (STEPS_PER_ORDERED_ROUND if is_ordered else STEPS_PER_ROUND),
         on_abandon=loop.on_abandon,
     )
     members = tuple((each if isinstance(each, TypedAgent) else each.agent).id for each in subagents)

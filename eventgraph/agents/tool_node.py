@@ -80,8 +80,11 @@ def has_tool_calls(state: State) -> bool:
 class Dispatcher:
     """The tool step: it sends out the open calls, and gives each its result and its way on."""
 
-    def __init__(self, options: LoopOptions, provider: Provider | None, *, parallel: bool) -> None:
+    def __init__(
+        self, options: LoopOptions, provider: Provider | None, tools: Tools, *, parallel: bool
+    ) -> None:
         self._channel, self._is_parallel = options.channel, parallel
+        self._ordered = {name for name, tool in tools.items() if tool.ordered}
         chain = [*options.chain(provider), Approvals()]
         self._may_suspend = self._vets_results = any(map(wraps_tools, options.middleware))
         if isinstance(provider, Supervisor):
@@ -91,7 +94,10 @@ class Dispatcher:
 
     def sends(self, state: State, node: str) -> list[Send]:
         calls = open_calls(state[self._channel])
-        return [Send(node, {CALL: call}) for call in (calls if self._is_parallel else calls[:1])]
+        return [Send(node, {CALL: call}) for call in (calls if self._at_once(calls) else calls[:1])]
+
+    def _at_once(self, calls: list[ToolCall]) -> bool:
+        return self._is_parallel and not any(call.name in self._ordered for call in calls)
 
     def run(
         self, state: State, ctx: Context, tools: Tools, finish: Callable[[ToolStep], T]
@@ -132,7 +138,7 @@ class Dispatcher:
         rest. Parallel calls lead to `join`, which follows the first of their hand-overs.
         """
         others = open_calls(step.state[self._channel], ending=step.call.id)
-        if others and self._is_parallel:
+        if others and self._at_once(open_calls(step.state[self._channel])):
             noted = [(HAND_OVERS, [step.goto])] if step.goto else []
             return Command(update=[*step.writes, *noted], goto=join)
         if others and step.goto:
@@ -234,7 +240,7 @@ class ToolNode(DeclaredNode):
         checked = checked_middleware(middleware)
         options = LoopOptions(max_result_chars=max_result_chars, middleware=checked)
         self._tools = by_name(tools)
-        self._dispatcher = Dispatcher(options, provider, parallel=parallel_tools)
+        self._dispatcher = Dispatcher(options, provider, self._tools, parallel=parallel_tools)
         super().__init__(self._run, providers=[provider] if provider else ())
 
     def on_abandon(self, state: State, tasks: list[AbandonedTask]) -> list[Writes]:

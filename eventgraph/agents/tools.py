@@ -8,7 +8,7 @@ call durably is the work of `tool_calls`.
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from inspect import (
     Parameter,
@@ -70,7 +70,12 @@ class Tool(Generic[P, R]):
     repeatable: bool
     timeout: float | None
     """In seconds."""
+    ordered: bool
     _parameters: "_Parameters" = field(repr=False)
+    is_local: bool = field(default=False, repr=False)
+    """It touches only the thread's own folder, so it really runs in a what-if and a replay."""
+    clean_up: Callable[[Context], None] | None = field(default=None, repr=False)
+    """Ends what a call has left running, before a person is asked what became of the call."""
 
     @property
     def name(self) -> str:
@@ -84,6 +89,7 @@ class _ToolOptions(TypedDict, total=False):
     approval: Approval
     repeatable: bool
     timeout: float | None
+    ordered: bool
     name: str | None
     description: str | None
     schema: dict[str, Any] | None
@@ -101,12 +107,14 @@ def tool(function: Callable[..., Any] | None = None, **options: Unpack[_ToolOpti
     and is hidden from the model. With `approval`, a call waits for a person's answer: every call,
     or each for whose dict of arguments that function is true. `timeout` bounds a call, in seconds.
     A call that a crash caught in flight, that timed out or that lost its connection is in doubt,
-    unless the tool is `repeatable`.
+    unless the tool is `repeatable`. A reply that calls an `ordered` tool has its calls run one by
+    one, as tools that change files need.
     """
     if function is None:
         return partial(tool, **options)
     if isinstance(function, Tool):
-        return _define(function.function, **_options_of(function) | options)
+        redefined = _define(function.function, **_options_of(function) | options)
+        return replace(redefined, is_local=function.is_local, clean_up=function.clean_up)
     return _define(function, **options)
 
 
@@ -116,6 +124,7 @@ def _define(
     approval: Approval = False,
     repeatable: bool = False,
     timeout: float | None = None,
+    ordered: bool = False,
     name: str | None = None,
     description: str | None = None,
     schema: dict[str, Any] | None = None,
@@ -123,7 +132,8 @@ def _define(
     if not callable(function):
         raise InvalidArgument(f"A tool is a function, not {function!r:.80}.")
     _check_approval(approval)
-    _check_timeout(timeout)
+    if timeout is not None:
+        check_timeout("timeout", timeout)
     code = _underlying(function)
     documented = type(function) if code.__name__ == "__call__" else code
     name = name or documented.__name__
@@ -138,7 +148,7 @@ def _define(
     except (NameError, TypeError, ValueError) as error:
         raise InvalidArgument(f"The parameters of tool {name!r} have no schema: {error}") from error
     spec = ToolSpec(name, description or summary, schema)
-    return Tool(spec, function, approval, repeatable, timeout, parameters)
+    return Tool(spec, function, approval, repeatable, timeout, ordered, parameters)
 
 
 def _check_approval(approval: Approval) -> None:
@@ -151,10 +161,10 @@ def _check_approval(approval: Approval) -> None:
         )
 
 
-def _check_timeout(timeout: float | None) -> None:
+def check_timeout(name: str, timeout: float) -> None:
     is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
-    if timeout is not None and not (is_number and 0 < timeout <= TIMEOUT_MAX):
-        raise InvalidArgument(f"`timeout` is a number of seconds above 0, not {timeout!r:.80}.")
+    if not (is_number and 0 < timeout <= TIMEOUT_MAX):
+        raise InvalidArgument(f"`{name}` is a number of seconds above 0, not {timeout!r:.80}.")
 
 
 def _options_of(tool: Tool[..., Any]) -> _ToolOptions:
@@ -162,6 +172,7 @@ def _options_of(tool: Tool[..., Any]) -> _ToolOptions:
         approval=tool.approval,
         repeatable=tool.repeatable,
         timeout=tool.timeout,
+        ordered=tool.ordered,
         name=tool.name,
         description=tool.spec.description,
         schema=tool.spec.parameters,
