@@ -1,4 +1,4 @@
-"""Blame: who wrote a channel, and who added each item of a list.
+"""Blame: who wrote a channel or a part of its value, and who added each item of a list.
 
 Each write raises its channel's version, and knows the version that it replaced. So a channel's
 history is a chain, which is followed back from snapshot to snapshot without folding the rest.
@@ -9,13 +9,16 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from msgspec import UNSET, Struct
+from msgspec.structs import replace
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import diff, patch
 from eventgraph.core.codec.untyped import plain
+from eventgraph.core.codec.wire import Wire, equivalent
 from eventgraph.core.errors import InvalidArgument, UnknownChannel, suggest
 from eventgraph.core.fold import AppliedWrite
 from eventgraph.core.state import Thread
+from eventgraph.debug.paths import ValuePath, opened, part_at, split_path
 from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
 from eventgraph.log.reader import FoldedEvent, ThreadReader
@@ -56,6 +59,8 @@ class ChannelWrite(Struct, frozen=True):
     replace: bool
     before: Any = UNSET
     """The list, dict or text that it overwrote with another. Else `msgspec.UNSET`."""
+    path: ValuePath = ()
+    """If a path was followed, `before` and `value` are what was there, or `msgspec.UNSET`."""
 
 
 class Item(Struct, frozen=True):
@@ -71,13 +76,21 @@ def blame(
 ) -> list[ChannelWrite]:
     """The writes to `channel` up to `at`, oldest first. With `limit`, only the last so many.
 
+    Given a path such as "terms.tax.parts[0]", it has only the writes that changed what is there.
+
     The time taken follows the writes returned, and hardly the length of the thread.
     """
     if limit is not None and limit < 0:
         raise InvalidArgument(f"`limit` is 0 or more, not {limit}.")
     reader = read_thread(log, thread)
-    history = _newest_first(reader, channel, _folded(reader, channel, at))
-    return [_channel_write(each) for each in islice(history, limit)][::-1]
+    end, name, path = _locate(reader, channel, at)
+    if not path:
+        history = _newest_first(reader, name, end)
+        return [_channel_write(each) for each in islice(history, limit)][::-1]
+    changes = list(islice(_changes_at(reader, name, path, end), limit))
+    if not changes and limit != 0:
+        _check_is_there(channel, end.top.channels.cells[name].value, path)
+    return [change.write for change in reversed(changes)]
 
 
 def writes_after(log: Log, thread: str, channel: str, position: int) -> Iterator[ChannelWrite]:
@@ -93,8 +106,11 @@ def blame_items(log: Log, thread: str, channel: str, *, at: int | str | None = N
     A write of a whole list gets only the items that it did not keep from the one before.
     """
     reader = read_thread(log, thread)
-    end = _folded(reader, channel, at)
-    items = end.top.channels.cells[channel].value
+    end, name, path = _locate(reader, channel, at)
+    items = end.top.channels.cells[name].value
+    if path:
+        _check_is_there(channel, items, path)
+        return _items_at(channel, part_at(items, path), _changes_at(reader, name, path, end))
     if type(items) is not list:
         raise InvalidArgument(f"Channel {channel!r} holds no list there, so it has no items.")
     history = list(_newest_first(reader, channel, end))[::-1]
@@ -139,23 +155,34 @@ def _origins_after(
     """The write that each item comes from, once this write has changed the list."""
     old, new = applied.old, applied.new
     added = new.appended_since(old.version)
-    op, operand = ("append", added) if added is not None else diff(old.value, new.value)
+    if added is None:
+        return _origins_between(origins, old.value, new.value, write)
+    origins += [write] * len(added)
+    return origins
+
+
+def _origins_between(
+    origins: list[ChannelWrite | None], old: Wire, new: Wire, write: ChannelWrite
+) -> list[ChannelWrite | None]:
+    op, operand = diff(old, new)
     if op == "append":
         origins += [write] * len(operand)
         return origins
     if op == "splice":
         start, stop, added, tail = operand
         return list(patch(origins, op, [start, stop, [write] * len(added), tail]))
-    return [write] * len(new.value) if type(new.value) is list else []
+    return [write] * len(new) if type(new) is list else []
 
 
-def _folded(reader: ThreadReader, channel: str, at: int | str | None) -> Thread:
+def _locate(reader: ThreadReader, text: str, at: int | str | None) -> tuple[Thread, str, ValuePath]:
+    """The thread at `at`, and the channel and the path inside it that `text` names."""
     folded, thread = reader.fold(at).thread, reader.name
     known = folded.top.channels.cells
+    channel, path = split_path(text, known)
     if channel not in known:
         message = f"Thread {thread!r} has no channel {channel!r}. {suggest(channel, known)}"
         raise UnknownChannel(message, thread=thread, channel=channel)
-    return folded
+    return folded, channel, path
 
 
 def _newest_first(reader: ThreadReader, channel: str, end: Thread) -> Iterator[_Written]:
@@ -182,3 +209,58 @@ def _applied_after(reader: ThreadReader, after: int) -> Iterator[_Written]:
     """The writes to the channels of the thread's own graph that take effect past `after`."""
     for move in reader.walk(after):
         yield from _written_by(move)
+
+
+# Following a path inside a value
+
+
+class _PartChange(NamedTuple):
+    write: ChannelWrite
+    old: Wire
+    new: Wire
+
+
+def _changes_at(
+    reader: ThreadReader, channel: str, path: ValuePath, end: Thread
+) -> Iterator[_PartChange]:
+    """The writes that changed what is at `path`, newest first."""
+    value = end.top.channels.cells[channel].value
+    for written in _newest_first(reader, channel, end):
+        cell, new = written.applied.old, part_at(value, path)
+        added = written.applied.new.appended_since(cell.version)
+        # Cutting the list back saves joining all the appends before this one.
+        value = (
+            value[: len(value) - len(added)] if added and len(value) > len(added) else cell.value
+        )
+        old = part_at(value, path)
+        if old is not new and (old is UNSET or new is UNSET or not equivalent(old, new)):
+            before, after = (side if side is UNSET else plain(side) for side in (old, new))
+            write = replace(_channel_write(written), before=before, value=after, path=path)
+            yield _PartChange(write, old, new)
+
+
+def _items_at(text: str, part: Wire, newest_first: Iterator[_PartChange]) -> list[Item]:
+    if not isinstance(opened(part)[0], list):
+        raise InvalidArgument(f"{text!r} holds no list there, so it has no items.")
+    changes = list(newest_first)[::-1]
+    origins: list[ChannelWrite | None] = [None] * len(_items(changes[0].old if changes else part))
+    for write, old, new in changes:
+        origins = _origins_between(origins, _items(old), _items(new), write)
+    pairs = zip(plain(_items(part)), origins, strict=True)
+    return [Item(index, *pair) for index, pair in enumerate(pairs)]
+
+
+def _items(value: Wire) -> list[Wire]:
+    parts, _ = opened(value)
+    return parts if isinstance(parts, list) else []
+
+
+def _check_is_there(text: str, value: Wire, path: ValuePath) -> None:
+    for key in path:
+        parts, _ = opened(value)
+        if (value := part_at(value, (key,))) is UNSET:
+            if isinstance(parts, dict) and parts:
+                advice = suggest(str(key), list(map(str, parts)))
+            else:
+                advice = f"What precedes it has {len(parts or ()):,} items."
+            raise InvalidArgument(f"There is nothing at {key!r} in {text!r}. {advice}")

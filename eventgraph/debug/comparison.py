@@ -8,19 +8,20 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
-from itertools import dropwhile, islice, zip_longest
+from itertools import dropwhile, groupby, islice, zip_longest
 from typing import Any, Literal
 
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
-from eventgraph.core.codec.wire import equivalent
+from eventgraph.core.codec.untyped import plain
+from eventgraph.core.codec.wire import Wire, equivalent
 from eventgraph.core.events import TOP, StepCommitted
 from eventgraph.debug.blaming import SOURCES, ChannelWrite, Source, channel_writes
 from eventgraph.debug.text import preview, safe_line
 from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
-from eventgraph.log.reader import ThreadReader
+from eventgraph.log.reader import EffectRecord, ThreadReader
 from eventgraph.log.views import ThreadState
 from eventgraph.log.workflows import WorkflowStep
 
@@ -53,7 +54,9 @@ def differences(before: Any, after: Any) -> list[Difference]:
 
 def write_differences(write: ChannelWrite) -> list[Difference] | None:
     """What a write changed inside the list, dict or text that it overwrote. None for any other."""
-    return None if write.before is UNSET else differences(write.before, write.value)
+    if write.before is UNSET and not write.path:
+        return None
+    return differences(write.before, write.value)
 
 
 def _differences(before: Any, after: Any, path: Path) -> Iterator[Difference]:
@@ -239,6 +242,18 @@ class Move(Struct, frozen=True):
 Pair = tuple[Move | None, Move | None]
 
 
+class RequestDiff(Struct, frozen=True):
+    """Two model requests that stand in the same place of two threads, and differ."""
+
+    threads: tuple[str, str]
+    """The two that were compared, or a subagent's of each."""
+    steps: tuple[int | None, int | None]
+    """None on a side that made no such request."""
+    node: str
+    differences: list[Difference]
+    """Less those that the requests before them had too."""
+
+
 class ThreadDiff(Struct, frozen=True):
     """Two threads, from their first move that differs."""
 
@@ -250,6 +265,7 @@ class ThreadDiff(Struct, frozen=True):
     truncated: bool
     ends: Diff
     """Between their latest states."""
+    requests: list[RequestDiff] = []
 
 
 def _diff_states(before: ThreadState, after: ThreadState) -> Diff:
@@ -288,7 +304,9 @@ def diff_threads(log: Log, left: str, right: str, *, limit: int = 100) -> Thread
     pairs = _side_by_side(*(_moves(reader, shared) for reader in readers))
     moves = list(islice(dropwhile(_alike, pairs), limit + 1))
     ends = _diff_states(log.state(left), log.state(right))
-    return ThreadDiff((left, right), shared, moves[:limit], len(moves) > limit, ends)
+    unequal = islice(_request_diffs(*readers), limit)
+    requests = [each for each in unequal if each.differences or None in each.steps]
+    return ThreadDiff((left, right), shared, moves[:limit], len(moves) > limit, ends, requests)
 
 
 def _shared(left: ThreadReader, right: ThreadReader) -> int:
@@ -354,3 +372,49 @@ def _comparable(move: Move) -> list[object]:
         move.nodes,
         *([w.node, w.channel, w.value, w.replace] for w in move.writes),
     ]
+
+
+# Model requests
+
+
+def _request_diffs(left: ThreadReader, right: ThreadReader) -> Iterator[RequestDiff]:
+    """One for each pair of unequal requests after what the threads share, then their children's."""
+    shared, seen = _shared(left, right), set[str]()
+    for calls in zip_longest(_model_calls(left, shared), _model_calls(right, shared)):
+        found = []
+        if all(calls):
+            old, new = (call.stored_arguments for call in calls)
+            if equivalent(old, new) or not (found := differences(_request(old), _request(new))):
+                continue
+        fresh = [each for each in found if repr(each) not in seen]
+        seen.update(map(repr, fresh))
+        first, second = (call.step if call else None for call in calls)
+        node = next(call.node for call in calls if call)
+        yield RequestDiff((left.name, right.name), (first, second), node, fresh)
+    for ours, theirs in zip(_children(left), _children(right), strict=False):
+        yield from _request_diffs(ours, theirs)
+
+
+def _model_calls(reader: ThreadReader, after: int) -> Iterator[EffectRecord]:
+    """In task order, since the tasks of one step may begin their calls in any."""
+    calls = (effect for effect in reader.effects(after) if effect.kind == "model")
+    for _, of_step in groupby(calls, key=lambda call: call.step):
+        yield from sorted(of_step, key=lambda call: (call.node, call.start.send or 0))
+
+
+def _children(reader: ThreadReader) -> list[ThreadReader]:
+    """By agent and by Send, since children that run together may begin in any order."""
+    found = sorted(
+        reader.children(), key=lambda pair: (pair[0].start.agent, pair[0].start.send or 0)
+    )
+    return [child for _, child in found]
+
+
+def _request(arguments: Wire) -> Any:
+    """The request as plain data, less the ids of tool calls, which a server draws at random."""
+    request = plain(arguments["kwargs"].get("model_request"))
+    for message in request.get("messages", ()) if isinstance(request, dict) else ():
+        message.pop("tool_call_id", None)
+        for call in message.get("tool_calls", ()):
+            call.pop("id", None)
+    return request

@@ -310,7 +310,9 @@ def _print_diff(diff: debug.Diff, as_json: bool) -> None:
 def _print_thread_diff(diff: debug.ThreadDiff, as_json: bool) -> None:
     if as_json:
         moves = [[move and _move_data(move) for move in pair] for pair in diff.moves]
-        output.json_line({**structs.asdict(diff), "moves": moves, "ends": _diff_data(diff.ends)})
+        requests = list(map(_with_differences, diff.requests))
+        parts = {"moves": moves, "ends": _diff_data(diff.ends), "requests": requests}
+        output.json_line(structs.asdict(diff) | parts)
         return
     if diff.moves:
         output.table([diff.threads, *(tuple(map(_move_text, pair)) for pair in diff.moves)])
@@ -318,7 +320,25 @@ def _print_thread_diff(diff: debug.ThreadDiff, as_json: bool) -> None:
     else:
         output.line("Both made the same steps.")
     output.line("…" * diff.truncated)
+    _print_requests(diff.requests)
     _print_diff(diff.ends, as_json)
+
+
+def _print_requests(requests: list[debug.RequestDiff]) -> None:
+    from eventgraph.debug.comparison import difference_lines  # Slow to import.
+
+    for each in requests[:_DIFFERENCES_SHOWN]:
+        sides = zip(each.threads, each.steps, strict=True)
+        places = " and ".join(f"{name} step {step}" for name, step in sides if step is not None)
+        if None in each.steps:
+            output.line(f"Only {places} has this model request of {each.node}.")
+            continue
+        output.line(f"The model requests of {each.node} differ, at {places}:")
+        _print_marked(difference_lines(each.differences[:_DIFFERENCES_SHOWN]))
+        if (more := len(each.differences) - _DIFFERENCES_SHOWN) > 0:
+            output.line(f"… {more:,} more")
+    if (more := len(requests) - _DIFFERENCES_SHOWN) > 0:
+        output.line(f"… {more:,} more requests differ. --json has them.")
 
 
 def _print_parting(left: debug.Move | None, right: debug.Move | None) -> None:
@@ -347,12 +367,12 @@ def _move_data(move: debug.Move) -> dict[str, Any]:
     return data | {"call": step_data(move.call)} if move.call else data
 
 
+def _with_differences(diff: debug.ChannelDiff | debug.RequestDiff) -> dict[str, Any]:
+    return {**structs.asdict(diff), "differences": list(map(_difference_data, diff.differences))}
+
+
 def _diff_data(diff: debug.Diff) -> dict[str, Any]:
-    channels = [
-        {**structs.asdict(each), "differences": list(map(_difference_data, each.differences))}
-        for each in diff.channels
-    ]
-    data = {**structs.asdict(diff), "channels": channels}
+    data = {**structs.asdict(diff), "channels": list(map(_with_differences, diff.channels))}
     del data["calls"]
     return data | {"calls": list(map(step_data, diff.calls))} if diff.calls else data
 
@@ -365,7 +385,7 @@ _ORIGIN_FIELDS = ("version", "step", "position", "source", "node", "send")
 
 @click.command("blame")
 @params.thread
-@click.argument("channel")
+@click.argument("channel", metavar="CHANNEL[.PATH]")
 @click.option("--items", is_flag=True, help="Show who added each item that the list holds.")
 @click.option(
     "--limit",
@@ -385,7 +405,10 @@ def blame_command(
     db: str,
     as_json: bool,
 ) -> None:
-    """List who wrote a channel, and what each write changed inside a list, dict or text."""
+    """List who wrote a channel, and what each write changed inside a list, dict or text.
+
+    With a path, such as terms.tax.parts[0], list only the writes that changed what is there.
+    """
     if limit is None:
         limit = 0 if as_json else _WRITES_SHOWN
     with open_to_read(db) as log:
@@ -416,6 +439,8 @@ def _wrote_lines(write: debug.ChannelWrite) -> list[str]:
     """What changed inside the value, or else the value: a first one, or a short text."""
     from eventgraph.debug.comparison import difference_lines  # Slow to import.
 
+    if write.value is UNSET:
+        return [f"- {preview(write.before, VALUE_CHARS_MAX)}"]
     is_brief = isinstance(write.value, str) and len(write.value) <= _BRIEF_TEXT_CHARS
     found = debug.write_differences(write) if write.before and not is_brief else None
     if found is None:
@@ -640,8 +665,11 @@ def _writer(write: debug.ChannelWrite) -> str:
 
 
 def _write_data(write: debug.ChannelWrite) -> dict[str, Any]:
-    data = {**structs.asdict(write), "value": value_data(write.value)}
-    del data["before"]
+    data = structs.asdict(write)
+    del data["before"], data["value"], data["path"]
+    data |= _sides_data(value=write.value)
+    if write.path:
+        data |= {"path": list(write.path), **_sides_data(before=write.before)}
     if (found := debug.write_differences(write)) is not None:
         data["differences"] = list(map(_difference_data, found))
     return data
