@@ -52,13 +52,16 @@ class TypedAnswer(Middleware):
             self._schema = None if kind is str else schema_of(kind)
         except (NameError, TypeError) as error:
             raise InvalidArgument(f"The output {kind!r:.80} has no JSON schema: {error}") from error
+        # OpenAI refuses a request that holds the reply to anything but one object.
+        is_object = self._schema is not None and self._schema.get("type") == "object"
+        self._enforced = self._schema if is_object else None
 
     async def around_model(self, step: ModelStep, proceed: AskModel) -> Reply:
         if step.purpose != "reply":
             return await proceed(step)
         step = step.replace(instructions=with_schema(step.instructions, self._schema))
         # A server that is held to a schema calls no tools.
-        reply = await proceed(step if step.tools else step.replace(schema=self._schema))
+        reply = await proceed(step if step.tools else step.replace(schema=self._enforced))
         for corrections in range(_CORRECTIONS_MAX + 1):
             try:
                 step.writes.append((ANSWER, read_answer(reply.message, self._kind)))
@@ -71,7 +74,7 @@ class TypedAnswer(Middleware):
                 said = [reply.message, complaint(reply.message, error)]
             step.writes.append((self._channel, said))
             step = step.replace(messages=[*step.messages, *said], purpose="correction")
-            reply = await proceed(step.replace(tools=(), schema=self._schema))
+            reply = await proceed(step.replace(tools=(), schema=self._enforced))
         if step.state[ANSWER] is not None:  # It is an earlier turn's.
             step.writes.append((ANSWER, None))
         return reply

@@ -1,7 +1,7 @@
 """Matching the tool calls of a conversation with their results."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from eventgraph.models.messages import Message, ToolCall
 
@@ -11,22 +11,31 @@ def error_result(call: ToolCall, text: str) -> Message:
     return Message("tool", f"Error: {text}", tool_call_id=call.id, name=call.name, is_error=True)
 
 
-def open_calls(messages: Sequence[Message], ending: str | None = None) -> list[ToolCall]:
-    """The calls of the last reply that have no result yet, but for the one whose id is `ending`."""
-    index = _last_reply(messages, has_result=ending is not None)
+def open_calls(messages: Sequence[Message], *, have_begun: bool = False) -> list[ToolCall]:
+    """The calls of the last reply that have no result yet.
+
+    Once they `have_begun`, an assistant's text after them is no reply: a tool or a pause added it.
+    """
+    index = _last_reply(messages, have_begun=have_begun)
     if index is None:
         return []
-    answered = {ending, *(message.tool_call_id for message in messages[index:])}
+    answered = {message.tool_call_id for message in messages[index:]}
     return [call for call in messages[index].tool_calls if call.id not in answered]
 
 
-def _last_reply(messages: Sequence[Message], *, has_result: bool = False) -> int | None:
-    """Its index. An assistant's text before a result is no reply: it was added at a pause."""
+def ends_with_result(messages: Sequence[Message]) -> bool:
+    """Whether the last message is a result, apart from any text of an assistant's after it."""
+    others = (each for each in reversed(messages) if each.role != "assistant" or each.tool_calls)
+    return any(each.role == "tool" for each in islice(others, 1))
+
+
+def _last_reply(messages: Sequence[Message], *, have_begun: bool = False) -> int | None:
+    """Its index. A result shows that calls have begun, so text before it is passed over too."""
     for index in range(len(messages) - 1, -1, -1):
         message = messages[index]
-        if message.role == "assistant" and (message.tool_calls or not has_result):
+        if message.role == "assistant" and (message.tool_calls or not have_begun):
             return index
-        has_result |= message.role == "tool"
+        have_begun |= message.role == "tool"
     return None
 
 

@@ -1,5 +1,6 @@
 """Building a typed value from the JSON that a model wrote, with every bound enforced."""
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -37,7 +38,7 @@ class _Converters:
 
     def _unchecked(self, base: Any, notes: list[Any]) -> Converter:
         if hints.is_pydantics(base, notes):
-            return hints.pydantic_adapter(base, notes).validate_python  # type: ignore[no-any-return]
+            return partial(_by_pydantic, hints.pydantic_adapter(base, notes))
         if hints.is_plain(base):
             return partial(_by_msgspec, base)
         if (fields := hints.fields_of(base)) is not None:
@@ -115,6 +116,14 @@ def _keys_of(member: Any) -> set[str] | None:
 
 def _by_msgspec(hint: Any, data: Any) -> Any:
     return msgspec.convert(data, hint, strict=False, dec_hook=lambda cls, given: cls(given))
+
+
+def _by_pydantic(adapter: Any, data: Any) -> Any:
+    """A strict model takes text for a date, or a list for a tuple, only if it reads JSON itself."""
+    try:
+        return adapter.validate_python(data)
+    except ValueError:
+        return adapter.validate_json(json.dumps(data))
 
 
 def _checked(convert: Converter, notes: list[Any], data: Any) -> Any:

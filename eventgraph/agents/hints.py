@@ -6,11 +6,11 @@ go down through the parts that this module finds, and leave only the plain ones 
 Neither library is imported for a hint that does not use it.
 """
 
+import dataclasses
 import operator
 import re
 from collections import abc, deque
 from collections.abc import Callable, Iterator
-from dataclasses import is_dataclass
 from fractions import Fraction
 from inspect import Parameter
 from types import UnionType
@@ -102,6 +102,10 @@ def is_pydantics(base: Any, notes: list[Any]) -> bool:
     """Whether only pydantic can check it: a model or another of its types, or a validator."""
     if hasattr(base, "__get_pydantic_core_schema__") or hasattr(base, "__pydantic_validator__"):
         return True
+    if dataclasses.is_dataclass(base) and any(
+        is_field_info(f.default) for f in dataclasses.fields(base)
+    ):
+        return True
     return any(_library(note) == "pydantic" and not is_field_info(note) for note in notes)
 
 
@@ -133,7 +137,7 @@ def fields_of(hint: Any) -> dict[str, Field] | None:
             each.encode_name: Field(each.name, each.type, each.required, each.default)
             for each in msgspec.structs.fields(cls)
         }
-    elif is_dataclass(cls) or hasattr(cls, "__attrs_attrs__") or is_named_tuple(cls):
+    elif dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__") or is_named_tuple(cls):
         hints = get_type_hints(cls, include_extras=True)
         fields = {
             name: Field(name, hints.get(name, Any), each.default is Parameter.empty, each.default)

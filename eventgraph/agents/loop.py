@@ -84,7 +84,7 @@ class ToolLoop:
         options: LoopOptions | None = None,
         parallel: bool = True,
     ) -> None:
-        options = options or LoopOptions(channel=channel, stops_repeats=False)
+        options = options or LoopOptions(channel=channel, asks_about_repeats=False)
         self._source, self._tools, self._channel = source, by_name(tools), channel
         self._source_specs = source.specs if source else {}
         for name in self._tools.keys() & self._source_specs.keys():

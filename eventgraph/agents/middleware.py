@@ -13,6 +13,7 @@ results, the guard against repeated calls and a strict profile's tool hooks are 
 """
 
 import dataclasses
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -68,6 +69,13 @@ class ToolContext(Context):
     def __init__(self, ctx: Context, state: State, *, is_on_loop: bool) -> None:
         vars(self).update(vars(ctx))
         self.state, self.is_on_loop = state, is_on_loop
+        self.questions_asked = 0
+        self.tool_runs = Counter[str]()
+        """By the tool's name. Middleware may ask questions, and may run a call several times."""
+
+    def interrupt(self, question: Any, **options: Any) -> Any:
+        self.questions_asked += 1
+        return super().interrupt(question, **options)
 
     @property
     def cancelled(self) -> bool:

@@ -12,10 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from eventgraph.agents.answers import TypedAnswer
-from eventgraph.agents.conversation import (
-    SendableCache,
-    with_results_first,
-)
+from eventgraph.agents.conversation import SendableCache, with_results_first
 from eventgraph.agents.middleware import (
     Middleware,
     ModelStep,
@@ -32,13 +29,7 @@ from eventgraph.engine.context import Context
 from eventgraph.graph.builder import Command, DeclaredNode, Replace
 from eventgraph.graph.schema import can_take
 from eventgraph.models.durable import acall_model
-from eventgraph.models.messages import (
-    Message,
-    Reply,
-    Request,
-    ToolSpec,
-    is_cut_off,
-)
+from eventgraph.models.messages import Message, Reply, Request, ToolSpec, is_cut_off
 from eventgraph.models.naming import as_provider
 from eventgraph.models.provider import Phase, Provider, Speaker, Supervisor
 
@@ -120,11 +111,11 @@ class LoopOptions:
     max_result_chars: int | None = None
     middleware: Sequence[Middleware] = ()
     max_replies: int | None = None
-    stops_repeats: bool = True
-    """False where a bound of its own ends the loop, and nobody should be asked."""
+    asks_about_repeats: bool = True
+    """If not, a model that keeps repeating its calls fails its node."""
 
     def chain(self, provider: Provider | None) -> list[Middleware]:
-        chain: list[Middleware] = [RepeatGuard(self.channel, self.stops_repeats)]
+        chain: list[Middleware] = [RepeatGuard(self.channel, self.asks_about_repeats)]
         if self.max_replies:
             chain.append(CallLimit(self.max_replies))
         chars = result_chars_for(self.compact_at)

@@ -16,6 +16,7 @@ from eventgraph.agents.loop import STEPS_PER_ORDERED_ROUND, STEPS_PER_ROUND, Too
 from eventgraph.agents.middleware import State
 from eventgraph.agents.model_node import Model
 from eventgraph.agents.plans import parse_plan
+from eventgraph.agents.safeguards import repetition
 from eventgraph.agents.tool_node import Writes
 from eventgraph.agents.tools import by_name, signatures
 from eventgraph.core.errors import InvalidArgument
@@ -231,7 +232,9 @@ def _executor_graph(model: Model, tools: Iterable[Callable[..., Any]], max_calls
     check_count("max_step_iterations", max_calls, least=1)
 
     def after_tools(state: State) -> str:
-        return "model" if _count_replies(state[_STEP_MESSAGES]) < max_calls else "finish"
+        messages = state[_STEP_MESSAGES]
+        is_stopped = _count_replies(messages) >= max_calls or repetition(messages)
+        return "finish" if is_stopped else "model"
 
     loop = ToolLoop(model, defined := by_name(tools).values(), _STEP_MESSAGES)
     is_ordered = any(each.ordered for each in defined)
@@ -294,10 +297,11 @@ def _step_result(messages: Sequence[Message]) -> str:
     if messages[-1].role == "assistant":
         return messages[-1].content
     last_results = list(takewhile(lambda message: message.role == "tool", reversed(messages)))
-    return (
-        f"The step is unfinished: it reached the limit of {_count_replies(messages)} model calls "
-        "(max_step_iterations). The last tool results were:\n"
-    ) + _result_lines(reversed(last_results))
+    why = repetition(messages) or (
+        f"it reached the limit of {_count_replies(messages)} model calls (max_step_iterations)"
+    )
+    lines = _result_lines(reversed(last_results))
+    return f"The step is unfinished: {why}. The last tool results were:\n{lines}"
 
 
 def _result_lines(results: Iterable[Message]) -> str:

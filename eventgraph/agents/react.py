@@ -1,7 +1,7 @@
 """ReAct: a model that calls tools until it has an answer."""
 
 from collections.abc import Callable, Iterable, Mapping
-from operator import itemgetter
+from functools import partial
 from typing import Any
 
 from eventgraph.agents.answers import ANSWER
@@ -10,12 +10,13 @@ from eventgraph.agents.middleware import Middleware, State, checked_middleware
 from eventgraph.agents.model_node import Instructions, LoopOptions, Model
 from eventgraph.agents.subagents.agent import Subagent, TypedAgent, team_of
 from eventgraph.agents.subagents.team import Delegation
+from eventgraph.agents.tool_node import Writes
 from eventgraph.agents.tools import by_name, signatures
 from eventgraph.core.codec.records import is_typed_dict, typed_dict_fields
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.limits import check_count, check_kind, listed
 from eventgraph.core.topology import START
-from eventgraph.graph.builder import Channel, Graph, set_origin
+from eventgraph.graph.builder import AbandonedTask, Channel, Graph, set_origin
 from eventgraph.graph.schema import plan_channels
 from eventgraph.models.naming import as_provider
 from eventgraph.models.provider import Provider
@@ -68,13 +69,13 @@ def create_react_graph(
     channels = dict(loop.channels)
     outputs: dict[str, Callable[[State], Any]] = {"final_response": _final_response}
     if output is not None:
-        channels[ANSWER], outputs[ANSWER] = Channel(output | None), itemgetter(ANSWER)
+        channels[ANSWER], outputs[ANSWER] = Channel(output | None), _structured_response
     graph = Graph(
         _with_state(channels, state),
         name=name,
         outputs=outputs,
         max_steps=max_model_calls * (STEPS_PER_ORDERED_ROUND if is_ordered else STEPS_PER_ROUND),
-        on_abandon=loop.on_abandon,
+        on_abandon=loop.on_abandon if output is None else partial(_drop_old_answer, loop),
     )
     members = tuple((each if isinstance(each, TypedAgent) else each.agent).id for each in subagents)
     set_origin(graph, "react", provider.identity, instructions, members, *signatures(defined))
@@ -102,6 +103,22 @@ def _with_state(own: dict[str, Channel], schema: Any) -> dict[str, Channel]:
                 "reducer. Leave it out, or rename yours."
             )
     return own | {name: channel for name, channel in schema.items() if name not in own}
+
+
+def _drop_old_answer(loop: ToolLoop, state: State, tasks: list[AbandonedTask]) -> list[Writes]:
+    """The `on_abandon` of an agent with an `output`."""
+    kept = loop.on_abandon(state, tasks)
+    is_old = state[ANSWER] is not None and _awaits_first_reply(state)
+    return [{ANSWER: None}, *kept] if is_old else kept
+
+
+def _structured_response(values: State) -> Any:
+    return None if _awaits_first_reply(values) else values[ANSWER]
+
+
+def _awaits_first_reply(values: State) -> bool:
+    """Until that reply clears it, the channel holds the answer of the turn before."""
+    return bool(values["messages"]) and values["messages"][-1].role == "user"
 
 
 def _final_response(values: State) -> str | None:

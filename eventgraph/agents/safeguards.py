@@ -143,15 +143,20 @@ _REMARK = (
 _REMARK_PATTERN = re.compile(re.escape(_REMARK).replace(r"\{\}", r"(\d{1,9})") + r"\Z")
 
 
+class RepeatedCall(EventgraphError):
+    """A subagent went round in a circle. Its parent's model is told so."""
+
+
 @dataclass(frozen=True)
 class RepeatGuard(Middleware):
-    """Tells a model that makes the same calls with the same results, and then asks a person.
+    """Tells a model that makes the same calls with the same results, and then stops it.
 
     The count is in the remark on each result, so it outlasts a compaction.
     """
 
     channel: str
-    stops: bool = True
+    asks: bool
+    """Whether a person may let it go on. Otherwise the node fails."""
 
     async def around_tool(self, step: ToolStep, proceed: RunTool) -> Message:
         result = await proceed(step)
@@ -162,17 +167,23 @@ class RepeatGuard(Middleware):
 
     async def around_model(self, step: ModelStep, proceed: AskModel) -> Reply:
         reply = await proceed(step)
-        last, results = next(_rounds(step.messages), (None, {}))
-        if self.stops and last and results and _calls(last) == _calls(reply.message):
-            times = min(_without_remark(result)[1] for result in results.values())
-            if times and times % _REPEATS_STOPPED == 0:
-                names = ", ".join(dict.fromkeys(call.name for call in last.tool_calls))
-                step.ctx.interrupt(
-                    f"The agent was stopped: it has repeated the same call of {names} {times} "
-                    "times, with the same result. Give any answer to let it go on, or abandon "
-                    "the turn."
-                )
+        last, _ = next(_rounds(step.messages), (None, {}))
+        if last and _calls(last) == _calls(reply.message) and (why := repetition(step.messages)):
+            stopped = f"The agent was stopped: {why}."
+            if not self.asks:
+                raise RepeatedCall(stopped)
+            step.ctx.interrupt(f"{stopped} Give any answer to let it go on, or abandon the turn.")
         return reply
+
+
+def repetition(messages: Sequence[Message]) -> str:
+    """Why the model is to be stopped if it makes its last calls again. Empty if it is not."""
+    last, results = next(_rounds(messages), (None, {}))
+    times = min((_without_remark(result)[1] for result in results.values()), default=0)
+    if not (last and times) or times % _REPEATS_STOPPED:
+        return ""
+    names = ", ".join(dict.fromkeys(call.name for call in last.tool_calls))
+    return f"it has repeated the same call of {names} {times} times, with the same result"
 
 
 def _rounds(messages: Sequence[Message]) -> Iterator[tuple[Message, dict[str | None, Message]]]:

@@ -249,6 +249,8 @@ def find_value(text: str, kind: Any) -> Any:
         except DoesNotFit as error:
             failures.append((length, error))
     if not failures:
+        with suppress(DoesNotFit):  # A choice among words may come without its quotes.
+            return convert(text.strip(), kind)
         raise DoesNotFit(["the reply holds no valid JSON"])
     raise max(failures, key=lambda found: found[0])[1]
 

@@ -80,6 +80,7 @@ async def run_tool(step: ToolStep) -> Message:
     if earlier.began and not earlier.finished and step.tool and step.tool.clean_up:
         await run_blocking(ctx, step.tool.clean_up, ctx)
     key = effect_key(step.call)
+    ctx.tool_runs[step.call.name] += 1
     perform: Callable[..., Any] = aeffect_of_kind if ctx.is_on_loop else effect_of_kind
     outcome = perform(ctx, "tool", key, function, arguments, repeatable=repeatable)
     if ctx.is_on_loop:
@@ -106,14 +107,12 @@ class Supervision(Middleware):
         return result
 
 
-_APPROVAL = f"{QUESTION}0"  # A tool's own questions lie within its effect.
-
-
 @dataclass(frozen=True)
 class EarlierAttempts:
-    """What the task has logged of its call. The tool may have changed since."""
+    """What the task has logged of the call's next run. The tool may have changed since."""
 
     asked_approval: bool
+    """Whether the task's next question came before that run. A tool's own lie within it."""
     asked_outcome: bool
     """Whether a person was asked to settle it, as a call in doubt."""
     arguments: dict[str, Any] | None
@@ -126,10 +125,12 @@ class EarlierAttempts:
 
     @classmethod
     def of(cls, step: ToolStep) -> Self:
-        task, slot = host_of(step.ctx).folded, effect_slot(effect_key(step.call), 0)
+        ctx, task = step.ctx, host_of(step.ctx).folded
+        slot = effect_slot(effect_key(step.call), ctx.tool_runs[step.call.name])
         effect = task.effects.get(slot)
+        asked = task.questions.get(f"{QUESTION}{ctx.questions_asked}")
         return cls(
-            asked_approval=_APPROVAL in task.questions,
+            asked_approval=asked is not None and not (effect and 0 < effect.began < asked.position),
             asked_outcome=slot in task.questions,
             arguments=plain(effect.arguments)["args"][0] if effect else None,
             finished=bool(effect and effect.completed),

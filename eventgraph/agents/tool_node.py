@@ -18,10 +18,7 @@ from typing import Annotated, Any, TypedDict, TypeVar
 from msgspec.structs import replace
 
 from eventgraph.agents.approvals import Approvals
-from eventgraph.agents.conversation import (
-    error_result,
-    open_calls,
-)
+from eventgraph.agents.conversation import ends_with_result, error_result, open_calls
 from eventgraph.agents.middleware import (
     Middleware,
     State,
@@ -46,12 +43,7 @@ from eventgraph.agents.tools import Tool, by_name, is_async
 from eventgraph.core.errors import InvalidGraph, suggest
 from eventgraph.engine.context import Context
 from eventgraph.graph.builder import AbandonedTask, Command, DeclaredNode, Replace, Send, append
-from eventgraph.models.messages import (
-    Message,
-    Messages,
-    ToolCall,
-    as_message,
-)
+from eventgraph.models.messages import Message, Messages, ToolCall, as_message
 from eventgraph.models.provider import Provider, Supervisor
 
 T = TypeVar("T")
@@ -93,7 +85,8 @@ class Dispatcher:
         self._chain = tool_chain(chain, run_tool)
 
     def sends(self, state: State, node: str) -> list[Send]:
-        calls = open_calls(state[self._channel])
+        messages = state[self._channel]
+        calls = open_calls(messages, have_begun=ends_with_result(messages))
         return [Send(node, {CALL: call}) for call in (calls if self._at_once(calls) else calls[:1])]
 
     def _at_once(self, calls: list[ToolCall]) -> bool:
@@ -137,8 +130,9 @@ class Dispatcher:
         One by one, a call leads to the node `again` for the next, and a hand-over cancels the
         rest. Parallel calls lead to `join`, which follows the first of their hand-overs.
         """
-        others = open_calls(step.state[self._channel], ending=step.call.id)
-        if others and self._at_once(open_calls(step.state[self._channel])):
+        calls = open_calls(step.state[self._channel], have_begun=True)
+        others = [call for call in calls if call.id != step.call.id]
+        if others and self._at_once(calls):
             noted = [(HAND_OVERS, [step.goto])] if step.goto else []
             return Command(update=[*step.writes, *noted], goto=join)
         if others and step.goto:
@@ -153,7 +147,8 @@ class Dispatcher:
         begun = {task.input[CALL].id: task for task in tasks if task.input and CALL in task.input}
         kept: list[Writes] = [{HAND_OVERS: Replace([])}] if state[HAND_OVERS] else []
         answered: set[str | None] = set()
-        for call in open_calls(state[self._channel]):
+        messages = state[self._channel]
+        for call in open_calls(messages, have_begun=bool(begun) or ends_with_result(messages)):
             if call.id in answered:  # An earlier call's hand-over has cancelled it.
                 continue
             task = begun.get(call.id)

@@ -4,10 +4,10 @@ from itertools import repeat
 
 import pytest
 
-from eventgraph import Channel
+from eventgraph import Channel, Engine
 from eventgraph.agents import create_react_graph, tool
 from eventgraph.agents.doubt import CallLost
-from eventgraph.debug import replay
+from eventgraph.debug import export_thread, import_thread, rebuild, redact, replay, verify
 from eventgraph.models import Messages, ScriptedProvider, ToolCall
 from tests.agents.scripts import results
 from tests.engines import chain
@@ -87,3 +87,18 @@ def test_only_always_ends_the_asking_about_a_lost_call(open_engine):
         )
         assert engine.resume("t", answer).values["messages"][-2].content == "Paid."
     assert not asks(engine, "pay cents=5")
+
+
+def test_always_outlasts_a_restart_a_redaction_and_an_export(location, tmp_path):
+    graph = agent(tool(pay, approval=True))
+    with Engine(graph, location) as engine:
+        assert asks(engine, "pay to=hunter2-hunter2")
+        engine.resume("t", "always")
+        redact(engine.log, "hunter2-hunter2")
+        rebuild(engine.log)
+        export_thread(engine.log, "t", tmp_path / "t.jsonl")
+    with Engine(graph, location) as engine, Engine(graph, tmp_path / "other.db") as other:
+        import_thread(other.log, tmp_path / "t.jsonl")
+        for each in (engine, other):
+            assert (asks(each, "pay"), asks(each, "pay", "new")) == (False, True)
+            assert verify(each.log).ok

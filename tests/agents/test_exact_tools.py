@@ -236,3 +236,20 @@ def test_a_generator_gives_all_that_it_yields():
 def test_a_wrong_option_is_refused(options):
     with pytest.raises(InvalidArgument, match=next(iter(options))):
         tool(taking(int), **options)
+
+
+def test_a_strict_model_takes_what_json_can_say_and_no_more():
+    class Stay(BaseModel, strict=True):
+        day: date
+        rooms: tuple[int, ...]
+
+    taken = result_of(taking(Stay), x={"day": "2030-01-02", "rooms": [7]})
+    assert taken.content == repr(Stay(day=date(2030, 1, 2), rooms=(7,)))
+    assert result_of(taking(Stay), x={"day": "2030-01-02", "rooms": ["7"]}).is_error
+
+
+def test_a_dataclass_may_have_a_pydantic_field_as_a_default():
+    page = make_dataclass("Page", [("size", int, Field(3, le=9))])
+    assert result_of(taking(page), x={}).content == "Page(size=3)"
+    assert result_of(taking(page), x={"size": 10}).is_error
+    assert not is_described(page, {"size": 10})

@@ -6,7 +6,7 @@ from itertools import count, repeat
 import pytest
 
 from eventgraph import Channel
-from eventgraph.agents import create_react_graph, tool
+from eventgraph.agents import TypedAgent, create_plan_execute_graph, create_react_graph, tool
 from eventgraph.debug import replay
 from eventgraph.models import Messages, ScriptedProvider, ToolCall, compact_history
 from tests.agents.scripts import GO, contents, results
@@ -82,3 +82,28 @@ def test_polling_for_a_result_that_changes_is_no_repetition(open_engine):
     provider, ticks = ScriptedProvider([*repeat(ToolCall("poll"), 9), "Ok."]), count()
     engine = open_engine(create_react_graph(provider, [tool(lambda: next(ticks), name="poll")]))
     assert contents(results(engine.run(GO).values["messages"])) == list("012345678")
+
+
+def peek():
+    return "Nothing."
+
+
+def test_a_subagent_that_repeats_itself_is_stopped_and_its_parent_told_why(open_engine):
+    child = ScriptedProvider(repeat(ToolCall("peek")))
+    scout = TypedAgent("scout", "Looks.", tools=[peek], model=child)
+    task = ToolCall("task", {"subagent_type": "scout", "description": "Look."})
+    parent = ScriptedProvider([task, "Ok."])
+    graph = create_react_graph(parent, subagents=[scout])
+    engine = open_engine(graph)
+    (result,) = results(engine.run(GO, thread="t").values["messages"])
+    assert "repeated the same call of peek 8 times" in result.content
+    assert (result.is_error, len(child.requests)) == (True, 9)
+    assert replay(graph, engine.log, "t").ok
+
+
+def test_a_plans_step_that_repeats_itself_ends_with_that_reason(open_engine):
+    provider = ScriptedProvider(['["Look"]', *repeat(ToolCall("peek"), 8), "Ok."])
+    prompts = {f"{node}_prompt": "Work." for node in ("planner", "executor", "responder")}
+    graph = create_plan_execute_graph(provider, [peek], max_step_iterations=30, **prompts)
+    (step,) = open_engine(graph).run(GO).values["past_steps"]
+    assert "unfinished: it has repeated the same call of peek 8 times" in step["result"]

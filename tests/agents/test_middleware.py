@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from eventgraph import Channel, EventgraphError, NodeFailed, Usage, append
-from eventgraph.agents import Budget, Fallback, Middleware, ToolError, create_react_graph
+from eventgraph.agents import Budget, Fallback, Middleware, ToolError, create_react_graph, tool
 from eventgraph.debug import replay
 from eventgraph.models import ScriptedProvider
 from tests.agents.scripts import GO, add, calls, contents
@@ -128,3 +128,47 @@ def test_a_middleware_that_returns_nothing_is_named(open_engine):
 
     with pytest.raises(EventgraphError, match=r"Forgets\.around_model returned None"):
         open_engine(create_react_graph(ScriptedProvider(["Hi."]), middleware=[Forgets()])).run(GO)
+
+
+@pytest.mark.parametrize("approval", [False, True])
+@pytest.mark.parametrize("asks_first", [False, True])
+def test_a_question_of_its_own_is_not_taken_for_an_approval(open_engine, asks_first, approval):
+    class Asks(Middleware):
+        async def around_tool(self, step, proceed):
+            if asks_first:
+                step.ctx.interrupt("Sure?")
+            result = await proceed(step)
+            return result if asks_first else step.ctx.interrupt("Sure?") and result
+
+    tools = [tool(add, approval=approval)]
+    graph = create_react_graph(ScriptedProvider([ADD, "Ok."]), tools, middleware=[Asks()])
+    engine, asked = open_engine(graph), []
+    result = engine.run(GO, thread="t")
+    while result.interrupts:
+        asked.append(result.interrupt_value)
+        result = engine.resume(result, True)
+    assert (asked.count("Sure?"), len(asked)) == (1, 1 + approval)
+    assert result.values["messages"][2].content == "3"
+    assert replay(graph, engine.log, "t").ok
+
+
+@pytest.mark.parametrize(("answer", "paid"), [(True, [1, 500]), (False, [1])])
+def test_a_second_run_of_a_call_needs_its_own_approval(open_engine, answer, paid):
+    made = []
+
+    @tool(approval=lambda given: given["cents"] > 100)
+    def pay(cents: int):
+        made.append(cents)
+
+    class PaysMore(Middleware):
+        async def around_tool(self, step, proceed):
+            await proceed(step)
+            return await proceed(step.replace(call=replace(step.call, arguments={"cents": 500})))
+
+    provider = ScriptedProvider([calls(("pay", {"cents": 1})), "Ok."])
+    graph = create_react_graph(provider, [pay], middleware=[PaysMore()])
+    engine = open_engine(graph)
+    asked = engine.run(GO, thread="t")
+    assert (asked.interrupt_value["arguments"], made) == ({"cents": 500}, [1])
+    assert (engine.resume(asked, answer).status, made) == ("completed", paid)
+    assert replay(graph, engine.log, "t").ok

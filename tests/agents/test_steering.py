@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass
 from datetime import date
 from itertools import repeat
-from typing import Annotated, TypedDict
+from typing import Annotated, Literal, TypedDict
 
 import pytest
 
@@ -17,8 +17,10 @@ from eventgraph import (
     EventgraphError,
     Graph,
     InvalidArgument,
+    NodeFailed,
     RunCancelled,
     RunControl,
+    Usage,
     append,
 )
 from eventgraph.agents import (
@@ -289,3 +291,50 @@ def test_a_tool_node_says_which_schema_it_needs(open_engine):
     graph.add_edge(START, "tools")
     with pytest.raises(EventgraphError, match="AgentState"):
         open_engine(graph).run(GO)
+
+
+@pytest.mark.parametrize("parallel_tools", [True, False])
+def test_text_that_a_tool_adds_keeps_no_later_call_from_running(agent, parallel_tools):
+    def remark():
+        return Command(update={"messages": Message("assistant", "By the way.")})
+
+    script = [calls(("remark", {}), ("add", {"a": 1, "b": 2})), "Ok."]
+    result = agent(script, [remark, add], parallel_tools=parallel_tools).run(GO, thread="t")
+    assert contents(result.values["messages"])[2:] == ["Done.", "3", "By the way.", "Ok."]
+
+
+def test_text_added_at_a_pause_costs_an_abandoned_turn_no_result(agent):
+    script = [calls(("set_last", {"text": "a"}), ("add", {"a": 1, "b": 2})), "Ok."]
+    engine = agent(script, [set_last, tool(add, approval=True)])
+    engine.run(GO, thread="t")
+    engine.update_state("t", {"messages": Message("assistant", "Please hold.")})
+    engine.abandon("t")
+    values = engine.run(GO, thread="t").values
+    assert [message.is_error for message in values["messages"][2:4]] == [False, True]
+    assert (len(results(values["messages"])), values["last"]) == (2, "a")
+
+
+def test_a_turn_that_got_no_reply_has_no_answer(open_engine):
+    provider = ScriptedProvider(['{"score": 3}', OSError("down")], usage=Usage(9, 1))
+    engine = open_engine(create_react_graph(provider, output=Verdict))
+    engine.run(GO, thread="t")
+    assert engine.run(GO, thread="t", token_budget=0).output["structured_response"] is None
+    with pytest.raises(NodeFailed, match="down"):
+        engine.resume("t")
+    assert engine.abandon("t").values["structured_response"] is None
+
+
+@pytest.mark.parametrize(
+    ("output", "text", "answer", "is_enforced"),
+    [
+        (Verdict, '{"score": 3}', {"score": 3}, True),
+        (list[Verdict], '[{"score": 3}]', [{"score": 3}], False),
+        (Verdict | None, "null", None, False),
+        (Literal["spam", "ham"], "spam\n", "spam", False),
+    ],
+)
+def test_only_an_objects_schema_goes_to_the_server(open_engine, output, text, answer, is_enforced):
+    provider = ScriptedProvider([text])
+    result = open_engine(create_react_graph(provider, output=output)).run(GO)
+    assert result.output["structured_response"] == answer
+    assert (provider.requests[0].schema is not None) == is_enforced
