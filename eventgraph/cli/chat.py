@@ -35,9 +35,11 @@ from eventgraph import (
 from eventgraph.cli import output, params
 from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.views import print_state
+from eventgraph.core.codec.untyped import plain
 from eventgraph.core.jsontext import parse_json
 from eventgraph.core.status import FINISHED, PAUSED
 from eventgraph.debug.text import preview, safe_text, value_data
+from eventgraph.log.access import read_thread
 from eventgraph.models import (
     Message,
     ToolCall,
@@ -107,6 +109,7 @@ class ChatSession:
         elif line:
             try:
                 answers = {waiting.id: question.read(line)}
+                self._transcript.note_answer(waiting.value, answers[waiting.id])
                 self._follow(
                     self._engine.stream_resume(self._thread, answers=answers, children=True)
                 )
@@ -115,6 +118,9 @@ class ChatSession:
 
     def _go_on(self, state: ThreadState) -> None:
         engine = self._engine
+        for _, task in read_thread(engine.log, self._thread).fold().thread.tasks():
+            for asked in task.questions.values():  # It may have been answered elsewhere.
+                self._transcript.note_answer(plain(asked.value), plain(asked.answer))
         stream = engine.stream_resume if state.status in PAUSED else engine.stream_recover
         self._follow(stream(self._thread, children=True))
 
@@ -172,8 +178,15 @@ class _Transcript:
         self._is_mid_line = False
         self._last_text = ""
         self._shown_calls: set[tuple[object, ...]] = set()
+        self._edits: dict[tuple[str, str], Any] = {}
+        """The arguments that a person gave a call in place of the model's, by its tool and id."""
         self._unended: dict[str, str] = {}
         """The line that each subagent is writing, by its thread. Whole lines do not get mixed."""
+
+    def note_answer(self, question: Any, answer: Any) -> None:
+        match question, answer:
+            case {"tool": str(tool), "call_id": str(id)}, {"arguments": arguments}:
+                self._edits[tool, id] = arguments
 
     def recall(self, values: Mapping[str, Any]) -> None:
         """Show where an earlier session left off."""
@@ -249,7 +262,8 @@ class _Transcript:
             lasts = (value[-1] for value in state.values() if isinstance(value, list) and value)
             results = (m for m in lasts if isinstance(m, Message) and m.role == "tool")
             notes = (f" {preview(m.content)}" if m.is_error else _media(m) for m in results)
-            return f"[{call.name} {preview(call.arguments)}]{''.join(notes)}"
+            arguments = self._edits.pop((call.name, call.id), call.arguments)
+            return f"[{call.name} {preview(arguments)}]{''.join(notes)}"
         return ""
 
 

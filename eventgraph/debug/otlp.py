@@ -7,14 +7,14 @@ prompt or reply is sent, and of an error only its type and its frames.
 OpenTelemetry itself is the `otlp` extra, and is imported only to send.
 """
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from hashlib import sha256
-from itertools import islice
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from urllib.parse import urlsplit
 
 from eventgraph.core import events as ev
@@ -22,6 +22,8 @@ from eventgraph.core.errors import EventgraphError, InvalidArgument, UnknownThre
 from eventgraph.core.state import effect_slot
 from eventgraph.core.status import Status
 from eventgraph.debug.files import Meter, OnProgress, select_threads
+from eventgraph.debug.paths import part_at
+from eventgraph.debug.text import preview
 from eventgraph.extras import missing_extra
 from eventgraph.log.access import read_thread
 from eventgraph.log.forks import own_key
@@ -30,10 +32,12 @@ from eventgraph.log.reader import FoldedEvent
 from eventgraph.log.views import ThreadInfo, to_microseconds
 from eventgraph.log.workflows import enclosing_slots, step_names
 from eventgraph.models.durable import ModelCall, model_calls
+from eventgraph.models.messages import ToolCall
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import ReadableSpan
+    from requests import Response, Session
 
 _Attributes: TypeAlias = dict[str, str | int | tuple[str, ...] | None]
 _Key: TypeAlias = tuple[object, ...]
@@ -43,6 +47,30 @@ _CALL: _Key = ()
 _CRASH = ev.Fault("crashed", "The process ended without a word.")
 _FRAME = re.compile(r'^[ |]+File "[^"\n]+", line \d+, in [\w<>]+$', re.MULTILINE)
 _SPANS_PER_REQUEST = 500
+_REQUEST_BYTES_MAX = 3 * 2**20
+"""A collector takes 20 MiB by default, and may pass a request on by gRPC, which takes 4."""
+_EXCEPTIONS_PER_SPAN = 128
+_FRAMES_CHARS_MAX = 16_000
+_NO_COLLECTOR = "Check its address, and that it speaks OTLP over HTTP."
+_CREDENTIAL_VARIABLES = (
+    "OTEL_PYTHON_EXPORTER_OTLP_HTTP_CREDENTIAL_PROVIDER",
+    "OTEL_PYTHON_EXPORTER_OTLP_HTTP_TRACES_CREDENTIAL_PROVIDER",
+)
+_PROVIDERS = {
+    "openai.com": "openai",
+    "anthropic.com": "anthropic",
+    "openai.azure.com": "azure.ai.openai",
+    "services.ai.azure.com": "azure.ai.inference",
+    "generativelanguage.googleapis.com": "gcp.gemini",
+    "aiplatform.googleapis.com": "gcp.vertex_ai",
+    "cohere.ai": "cohere",
+    "deepseek.com": "deepseek",
+    "groq.com": "groq",
+    "mistral.ai": "mistral_ai",
+    "perplexity.ai": "perplexity",
+    "x.ai": "x_ai",
+}
+"""The conventions' names for providers, by their domains."""
 
 
 def export_otlp(
@@ -63,13 +91,14 @@ def export_otlp(
         chosen = select_threads(log, threads)
         meter, sent = Meter(len(chosen), progress), 0
         spans = _spans_of_all(log, meter.over(chosen), were_named=threads is not None)
-        while batch := list(islice(spans, _SPANS_PER_REQUEST)):
-            if not send(batch):
+        for batch in _batches(spans):
+            delivery = send(batch)
+            sent += delivery.taken
+            if delivery.taken < len(batch):
                 raise EventgraphError(
-                    f"The collector took {sent:,} spans, and then no more. Check its address, and "
-                    "that it speaks OTLP over HTTP. Sending again repeats the same span ids."
+                    f"The collector took {sent:,} spans, and then no more. {delivery.problem} "
+                    "Sending again repeats the same span ids."
                 )
-            sent += len(batch)
     return sent
 
 
@@ -137,6 +166,10 @@ class _Tracer:
         self._info, self._calls, self._next_call = info, calls, next(calls, None)
         self._open: dict[_Key, _Span] = {}
         self._now = info.created
+        self._servers: dict[str, str] = {}
+        """Where each model last answered from, since a call that failed does not say."""
+        self._wanted: list[ToolCall] = []
+        """The tool calls of the latest reply that have not begun."""
 
     def take(self, entry: FoldedEvent) -> Iterator[_Span]:
         event, path = entry.event, entry.path
@@ -161,7 +194,8 @@ class _Tracer:
                 yield from self._close(_effect_key(entry, event), None)
                 self._begin_effect(entry, event)
             case ev.EffectCompleted() | ev.EffectFailed():
-                yield from self._close(_effect_key(entry, event), getattr(event, "error", None))
+                key = _effect_key(entry, event)
+                yield from self._close(key, _error_of(event, self._open.get(key)))
 
     def close_all(self, error: ev.Fault | None) -> Iterator[_Span]:
         for key in reversed(list(self._open)):
@@ -180,12 +214,16 @@ class _Tracer:
         assert task is not None
         kind = task.effects[effect_slot(event.key, event.occurrence)].kind
         if kind == "model" and (call := self._next_call):
-            name, attributes = _describe_model_call(call)
+            if call.reply:
+                self._servers[call.request.model] = call.reply.server
+                self._wanted = list(call.reply.message.tool_calls)
+            name, attributes = _describe_model_call(call, self._servers.get(call.request.model, ""))
             self._next_call = next(self._calls, None)
         elif kind == "tool":
             tool = own_key(event.key).removeprefix("tool:")
             name = f"execute_tool {tool}"
             attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool}
+            attributes["gen_ai.tool.call.id"] = self._call_id(entry, event, tool)
         elif entry.thread.is_workflow:
             name, attributes = f"step {step_names(event.key)[-1]}", {}
         else:
@@ -194,6 +232,18 @@ class _Tracer:
         open_callers = (key for slot in callers if (key := (*entry.path, slot)) in self._open)
         parent = next(open_callers, entry.path)
         self._begin(_effect_key(entry, event), parent, entry, name, attributes)
+
+    def _call_id(self, entry: FoldedEvent, event: ev.EffectStarted, tool: str) -> str | None:
+        """Our agents send each call to a task. Another library's begin in the reply's order."""
+        sends = entry.thread.frames[event.scope].sends() if event.send is not None else []
+        for write in sends[event.send or 0].input if sends else ():
+            if write.channel == "tool_call" and type(id := part_at(write.value, ("id",))) is str:
+                return id
+        for call in self._wanted:
+            if call.name == tool:
+                self._wanted.remove(call)
+                return call.id or None
+        return None
 
     def _begin(
         self, key: _Key, parent: _Key, entry: FoldedEvent, name: str, attributes: _Attributes
@@ -214,15 +264,38 @@ class _Tracer:
             yield span
 
 
-def _describe_model_call(call: ModelCall) -> tuple[str, _Attributes]:
+def _error_of(end: ev.EffectCompleted | ev.EffectFailed, span: _Span | None) -> ev.Fault | None:
+    """A tool that raises completes its effect, with an error for the model to read."""
+    if isinstance(end, ev.EffectFailed):
+        return end.error
+    if span and "gen_ai.tool.name" in span.attributes:
+        match end.result:
+            case {"error": str(text), "traceback": str(traceback)}:
+                name = text.partition(":")[0]
+                return ev.Fault(name if name.isidentifier() else "ToolError", "", traceback)
+            case {"error": str(), **rest} if rest.keys() <= {"lost"}:
+                return ev.Fault("ToolError", "")
+    return None
+
+
+def _provider_name(server: str) -> str:
+    """A server that the conventions have no name for goes by its host."""
+    host = urlsplit(server).hostname or "unknown"
+    known = (name for domain, name in _PROVIDERS.items() if f".{host}".endswith(f".{domain}"))
+    return next(known, host)
+
+
+def _describe_model_call(call: ModelCall, server: str) -> tuple[str, _Attributes]:
     model = call.request.model
     attributes: _Attributes = {"gen_ai.operation.name": "chat", "gen_ai.request.model": model}
+    attributes["gen_ai.provider.name"] = _provider_name(server)
     if reply := call.reply:
         attributes |= {
             "gen_ai.response.model": reply.model or None,
             "gen_ai.response.finish_reasons": (reply.stop_reason,),
             "gen_ai.usage.input_tokens": reply.usage.input_tokens,
             "gen_ai.usage.output_tokens": reply.usage.output_tokens,
+            "gen_ai.usage.reasoning.output_tokens": reply.usage.reasoning_tokens,
             "gen_ai.usage.cache_read.input_tokens": reply.usage.cached_tokens,
             "gen_ai.usage.cache_creation.input_tokens": reply.usage.cache_write_tokens or None,
         }
@@ -236,25 +309,91 @@ def _effect_key(entry: FoldedEvent, event: ev.EffectEvent) -> _Key:
 # Handing spans to OpenTelemetry
 
 
+def _batches(spans: Iterable[_Span]) -> Iterator[list[_Span]]:
+    batch, size = list[_Span](), 0
+    for span in spans:
+        own = len(repr((span.name, span.attributes, _exceptions(span))).encode())
+        if batch and (len(batch) == _SPANS_PER_REQUEST or size + own > _REQUEST_BYTES_MAX):
+            yield batch
+            batch, size = [], 0
+        batch.append(span)
+        size += own
+    if batch:
+        yield batch
+
+
+class _Delivery(NamedTuple):
+    taken: int
+    problem: str = ""
+    """Why the collector did not take all the spans of a request."""
+
+
 @contextmanager
-def _sender(endpoint: str) -> Iterator[Callable[[list[_Span]], bool]]:
-    """A function that sends spans, and says whether the collector took them.
+def _sender(endpoint: str) -> Iterator[Callable[[list[_Span]], _Delivery]]:
+    """A function that sends spans, and says how many the collector took.
 
     It calls the exporter directly, since the SDK's batching drops spans when a collector is slow.
+    The exporter takes a redirect or a rejection for success, so the response is read here.
     """
     try:
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
         from opentelemetry.sdk.resources import Resource
-        from opentelemetry.sdk.trace.export import SpanExportResult
     except ImportError as error:
         raise missing_extra("otlp", "Sending traces") from error
-    exporter, resource = OTLPSpanExporter(endpoint=endpoint), Resource.create()
+    session, responses = _session(), list["Response"]()
+    session.hooks["response"].append(lambda response, **_: responses.append(response))
+    exporter, resource = OTLPSpanExporter(endpoint=endpoint, session=session), Resource.create()
     if str(resource.attributes["service.name"]).startswith("unknown_service"):
         resource = Resource.create({"service.name": "eventgraph"})
+
+    def send(spans: list[_Span]) -> _Delivery:
+        responses.clear()
+        exporter.export(_readable(spans, resource))
+        return _delivery(responses[-1], len(spans)) if responses else _Delivery(0, _NO_COLLECTOR)
+
     try:
-        yield lambda spans: exporter.export(_readable(spans, resource)) is SpanExportResult.SUCCESS
+        yield send
     finally:
         exporter.shutdown()  # type: ignore[no-untyped-call]
+
+
+def _session() -> "Session":
+    """An exporter that is given a session no longer looks for the user's credential provider."""
+    from importlib.metadata import entry_points
+
+    from requests import Session
+
+    if not (name := next(filter(None, map(os.environ.get, _CREDENTIAL_VARIABLES)), None)):
+        return Session()
+    for provider in entry_points(group="opentelemetry_otlp_credential_provider", name=name):
+        session: Session = provider.load()()
+        return session
+    raise InvalidArgument(f"The OTLP credential provider {name!r} is not installed.")
+
+
+def _delivery(response: "Response", sent: int) -> _Delivery:
+    from google.protobuf.json_format import Parse, ParseError  # type: ignore[import-untyped]
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
+    status, content_type = response.status_code, response.headers.get("content-type", "")
+    if 300 <= status < 400:
+        return _Delivery(0, "It redirects, as to a login page. Give its own address, and headers.")
+    if status >= 400:
+        return _Delivery(0, f"It answered with status {status}. {_NO_COLLECTOR}")
+    answer = ExportTraceServiceResponse()
+    try:
+        if "html" in content_type:
+            raise DecodeError
+        if "json" in content_type and response.content:
+            Parse(response.content, answer, ignore_unknown_fields=True)
+        elif not content_type.startswith("text/"):
+            answer.ParseFromString(response.content)
+    except (DecodeError, ParseError, UnicodeError):
+        return _Delivery(0, f"Its answer is not a collector's. {_NO_COLLECTOR}")
+    rejected = min(max(answer.partial_success.rejected_spans, 0), sent)
+    reason = preview(answer.partial_success.error_message, 200)
+    return _Delivery(sent - rejected, f"It rejected {rejected:,}, saying {reason}.")
 
 
 def _readable(spans: list[_Span], resource: "Resource") -> "list[ReadableSpan]":
@@ -270,14 +409,13 @@ def _readable(spans: list[_Span], resource: "Resource") -> "list[ReadableSpan]":
     def convert(span: _Span) -> ReadableSpan:
         error = span.error
         attributes = span.attributes | {"error.type": error.type if error else None}
-        faults = [*span.retries, *([(span.end, error)] if error else [])]
         return ReadableSpan(
             span.name,
             context=context(span),
             parent=context(span.parent) if span.parent else None,
             resource=resource,
             attributes={key: value for key, value in attributes.items() if value is not None},
-            events=[Event("exception", _exception(f), _nanoseconds(time)) for time, f in faults],
+            events=[Event("exception", facts, time) for time, facts in _exceptions(span)],
             kind=trace.SpanKind.CLIENT if span.calls_a_model else trace.SpanKind.INTERNAL,
             status=trace.Status(trace.StatusCode.ERROR, error.type) if error else trace.Status(),
             start_time=_nanoseconds(span.start),
@@ -288,9 +426,14 @@ def _readable(spans: list[_Span], resource: "Resource") -> "list[ReadableSpan]":
     return [convert(span) for span in spans]
 
 
+def _exceptions(span: _Span) -> list[tuple[int, dict[str, str]]]:
+    faults = [*span.retries, *([(span.end, span.error)] if span.error else [])]
+    return [(_nanoseconds(time), _exception(f)) for time, f in faults[-_EXCEPTIONS_PER_SPAN:]]
+
+
 def _exception(fault: ev.Fault) -> dict[str, str]:
     """Messages, notes and lines of source are left out, since they quote values."""
-    frames = "\n".join(_FRAME.findall(fault.traceback))
+    frames = "\n".join(_FRAME.findall(fault.traceback))[-_FRAMES_CHARS_MAX:]
     return {"exception.type": fault.type, "exception.stacktrace": frames}
 
 

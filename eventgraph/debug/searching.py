@@ -5,6 +5,8 @@ beside the log holds that text in blocks of events, and is brought up to date by
 index only says where to look. Every hit is read from the log, so a search works without one.
 """
 
+import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -24,6 +26,7 @@ from eventgraph.core.errors import (
     ThreadBusy,
     UnknownThread,
 )
+from eventgraph.debug.browsing.values import glimpse
 from eventgraph.debug.caseless import find, fold, windows
 from eventgraph.debug.files import Meter, OnProgress
 from eventgraph.log.access import upkeep_of
@@ -40,6 +43,9 @@ _BLOCK_EVENTS = 256
 _BLOCK_CHARS = 16_000
 _ASKED_CHARS_MAX = 64
 """The index is asked for this much of a text, so the blocks of a long value overlap by it."""
+
+_SIGN_OF_A_VALUE = re.compile(r'["\[\]{}\\]|\d, -?\d|\b(?:true|false|null), |^(?:true|false|null)$')
+_ADDED_BY_SHOWING = re.compile(r"""\\u\w{0,4}|\\x\w{0,2}|\\.?|[\s"'\[\]{}<>,:]""")
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,8 @@ def search(
 ) -> list[Hit]:
     """The events that hold `text`, literally but in any case or Unicode form; latest first.
 
+    A piece of a value as the commands show it, such as `"rate": 0`, is found too.
+
     What a fork inherits is found under the thread that it came from, unless that is deleted or
     the fork is named as `thread`. The index beside the log is brought up to date first, which
     `progress` follows. Where there can be none, or without `index`, the log is scanned for the
@@ -79,7 +87,7 @@ def search(
         raise InvalidArgument("There is no text to search for.")
     upkeep, wanted = upkeep_of(log), fold(text)
     only = None if thread is None else upkeep.threads.reader(thread).row.id
-    stretches = _stretches_with(upkeep, wanted, only, progress, use_index=index)
+    stretches = _stretches_with(upkeep, _indexed_part(wanted), only, progress, use_index=index)
     hits = islice((hit for each in stretches for hit in _hits(upkeep, each, wanted)), limit)
     by_thread = groupby(hits, key=lambda hit: hit.thread)
     return [hit for name, found in by_thread for hit in _by_step(upkeep, name, list(found))]
@@ -113,7 +121,10 @@ def _hits(upkeep: Upkeep, stretch: "_Stretch", wanted: str) -> Iterator[Hit]:
 
 def _hit(thread: str, entry: Entry, wanted: str) -> Hit | None:
     event, text = entry.event, text_of(entry.event)
-    if not (span := text and find(text, wanted)):
+    span = find(text, wanted) if text else None
+    if span is None and _may_be_copied(wanted) and _may_show(text, wanted):
+        span = find(text := _shown_text(event), wanted)
+    if span is None:
         return None
     place = thread, entry.step, getattr(event, "node", None), entry.position
     when = checkpoint_id(thread, entry.position), entry.time
@@ -153,6 +164,29 @@ def text_of(event: ev.Event) -> str:
     if error:
         texts.found += str(error), error.traceback
     return SEPARATOR.join(texts.found)
+
+
+def _shown_text(event: ev.Event) -> str:
+    pieces = (piece for each in contents(event) for piece in new_pieces(each.op, each.stored))
+    return SEPARATOR.join(glimpse(piece, sys.maxsize - 1) for piece in pieces)
+
+
+def _may_be_copied(wanted: str) -> bool:
+    """Whether it looks like part of a value as the commands show it. Any value has a quote."""
+    return bool(_SIGN_OF_A_VALUE.search(wanted)) and any(map(str.isalnum, wanted))
+
+
+def _indexed_part(wanted: str) -> str:
+    """A part of the text that `text_of` has wherever the whole is found. It may be empty."""
+    if not _may_be_copied(wanted):
+        return wanted
+    words = _ADDED_BY_SHOWING.split(wanted)
+    return max((word for word in words if word not in "true false null"), key=len, default="")
+
+
+def _may_show(text: str, wanted: str) -> bool:
+    part = _indexed_part(wanted)
+    return not part or find(text, part) is not None
 
 
 class _Texts(Traversal):

@@ -5,7 +5,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
 
 import eventgraph as eg
 from eventgraph import Engine, Retry
@@ -28,7 +31,7 @@ def log(db):
 
 
 class Collector(HTTPServer):
-    status = 200
+    status, answer, largest = 200, b"", 0
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -49,11 +52,13 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         self.server.paths.add(self.path)
         self.server.raw += body
+        self.server.largest = max(self.server.largest, len(body))
         for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
             self.server.spans += [span for scope in resource.scope_spans for span in scope.spans]
         self.send_response(self.server.status)
-        self.send_header("Content-Length", "0")
+        self.send_header("Content-Length", str(len(self.server.answer)))
         self.end_headers()
+        self.wfile.write(self.server.answer)
 
     def log_message(self, *_args):
         pass
@@ -188,3 +193,53 @@ def test_a_workflows_steps_are_nested_spans(db, collector):
     searches = collector.named("step search")
     assert [attributes(span)["eventgraph.step"] for span in searches] == [2, 3]
     assert collector.ancestry(searches[0])[1:] == ["article", "step research", "step search"]
+
+
+def test_a_failed_tool_and_its_model_call_follow_the_conventions(collector):
+    def broken() -> str:
+        raise OSError("the secret disk")
+
+    provider = ScriptedProvider([ToolCall("broken", id="c7"), "Sorry."], usage=eg.Usage(9, 8, 2, 5))
+    provider.server = "https://api.mistral.ai/v1"
+    with Engine(create_react_graph(provider, [broken]), ":memory:") as engine:
+        engine.run({"messages": "Go"})
+        export_otlp(engine.log, collector.url)
+    (span,) = collector.named("execute_tool broken")
+    assert span.status.code == span.status.STATUS_CODE_ERROR
+    assert {"error.type": "OSError", "gen_ai.tool.call.id": "c7"}.items() <= attributes(
+        span
+    ).items()
+    chat = attributes(collector.named("chat scripted")[0])
+    assert chat["gen_ai.provider.name"] == "mistral_ai"
+    assert chat["gen_ai.usage.reasoning.output_tokens"] == 5
+    assert b"secret disk" not in collector.raw
+
+
+REJECTION = ExportTraceServiceResponse(
+    partial_success={"rejected_spans": 2, "error_message": "old"}
+)
+
+
+@pytest.mark.parametrize(
+    ("status", "answer", "message"),
+    [
+        (200, REJECTION.SerializeToString(), 'It rejected 2, saying "old"'),
+        (200, b"<p>Sign in", "took 0 spans.*not a collector's"),
+        (302, b"", "took 0 spans.*redirects"),
+    ],
+)
+def test_spans_that_were_not_taken_are_an_error(log, collector, status, answer, message):
+    collector.status, collector.answer = status, answer
+    with pytest.raises(eg.EventgraphError, match=message):
+        export_otlp(log, collector.url)
+
+
+def test_requests_are_bounded_in_bytes(collector):
+    def call(state, ctx):
+        for number in range(60):
+            ctx.effect("k" * 100_000, int, number)
+
+    with Engine(chain(call=call), ":memory:") as engine:
+        engine.run()
+        assert export_otlp(engine.log, collector.url) == len(collector.spans) == 62
+    assert collector.largest < 4 * 2**20 < len(collector.raw)

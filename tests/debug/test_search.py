@@ -161,3 +161,16 @@ def test_a_word_is_found_in_any_form_anywhere_in_a_long_text(log, stored, asked,
     for index in (True, False):
         (hit,) = search(log, asked, index=index)
         assert hit.snippet[slice(*hit.span)] == stored
+
+
+@pytest.mark.parametrize("index", [True, False])
+@pytest.mark.parametrize(
+    "text", ['"rate": 0', '{"rate": 0, "on": true', "[1, 2]", "1, 2", r"say \"hi\"\nthen", "null}"]
+)
+def test_text_that_is_copied_from_a_shown_value_is_found(db, text, index):
+    config = {"rate": 0, "on": True, "ids": (1, 2), "note": 'say "hi"\nthen go', "end": None}
+    with Engine(chain(set=lambda state: {"x": config}), db) as engine:
+        engine.run(thread="t")
+        (hit,) = search(engine.log, text, index=index)
+        assert hit.snippet[slice(*hit.span)] == text
+        assert search(engine.log, '"rate": 1', index=index) == []

@@ -8,11 +8,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from datetime import datetime
 from itertools import islice
+from typing import NamedTuple
 
 import click
 import msgspec
 
-from eventgraph import Entry, Interrupt, InvalidArgument, Log, Status, Step, ThreadInfo, debug
+from eventgraph import (
+    CorruptLog,
+    Entry,
+    Interrupt,
+    InvalidArgument,
+    Log,
+    Status,
+    Step,
+    ThreadInfo,
+    debug,
+)
 from eventgraph.cli import output, params
 from eventgraph.cli.hints import (
     command_line,
@@ -22,6 +33,7 @@ from eventgraph.cli.hints import (
 )
 from eventgraph.cli.opening import import_graph, open_to_read
 from eventgraph.cli.views import (
+    VALUE_CHARS_MAX,
     asker,
     bill_data,
     copy_mark,
@@ -35,16 +47,18 @@ from eventgraph.cli.views import (
     step_cells,
     steps_until,
 )
-from eventgraph.core.status import FINISHED
+from eventgraph.core.events import Fault
+from eventgraph.core.status import BROKEN, FINISHED
 from eventgraph.debug.costs import Bill, bill_of, dollars
 from eventgraph.debug.media import media_in, without_bytes
 from eventgraph.debug.text import ago, clock, counted, names, preview, record_data
 from eventgraph.debug.workflows import VALUE_BYTES_MAX, step_data, with_step_numbers
 from eventgraph.log.access import listing_of, read_thread
 from eventgraph.log.log import check_status
+from eventgraph.log.reader import ThreadReader
 from eventgraph.log.store import Query
 from eventgraph.log.threads import is_experiment
-from eventgraph.log.views import plain_state_of, to_microseconds
+from eventgraph.log.views import checkpoint_id, plain_state_of, to_microseconds, to_time
 from eventgraph.log.workflows import WorkflowStep
 
 _FOLLOW_WAIT_S = 60.0
@@ -168,6 +182,8 @@ def show_command(thread: str, at: int | str | None, db: str, as_json: bool) -> N
     """
     with open_to_read(db) as log:
         reader = read_thread(log, thread)
+        if type(at) is int and (broken := _broken_step(reader)) and at == broken.step.step:
+            at = None
         folded, status = reader.fold_with_status(at)
         state = plain_state_of(thread, folded.thread, status)
         if as_json and folded.thread.is_workflow:
@@ -243,12 +259,39 @@ def history_command(thread: str, db: str, as_json: bool) -> None:
             reader = reader if as_json else reader.outline(VALUE_BYTES_MAX)
             _print_workflow_steps(reader.workflow_steps().steps, as_json)
             return
-        steps = log.history(thread)
+        steps, broken = log.history(thread), _broken_step(reader)
     if as_json:
-        for step in steps:
-            output.json_line(record_data(step))
-    else:
-        output.table(map(_step_row, steps), header=("step", "time", "checkpoint", "ran", "wrote"))
+        output.json_lines(map(record_data, steps))
+        if broken:
+            ending = {"status": broken.status, "error": msgspec.to_builtins(broken.error)}
+            output.json_line(record_data(broken.step) | ending)
+        return
+    rows = list(map(_step_row, steps))
+    if broken:
+        cause = f": {str(broken.error)[:VALUE_CHARS_MAX]}" if broken.error else ""
+        rows.append((*_step_row(broken.step)[:-1], f"({broken.status}{cause})"))
+    output.table(rows, header=("step", "time", "checkpoint", "ran", "wrote"))
+
+
+class _BrokenStep(NamedTuple):
+    step: Step
+    status: Status
+    error: Fault | None
+
+
+def _broken_step(reader: ThreadReader) -> _BrokenStep | None:
+    """The step that a graph's thread failed, crashed or was cancelled in, which never committed."""
+    try:
+        folded, status = reader.outline(VALUE_BYTES_MAX).fold_with_status()
+    except CorruptLog:  # What precedes the damage can still be shown.
+        return None
+    thread = folded.thread
+    if status not in BROKEN or thread.is_workflow:
+        return None
+    begun = [node + "[send]" * (send is not None) for (node, send), _ in thread.top.in_order()]
+    place = checkpoint_id(reader.name, thread.position), to_time(folded.time_us)
+    step = Step(thread.step + 1, begun or thread.top.next_nodes, [], [], *place)
+    return _BrokenStep(step, status, thread.released.error if thread.released else None)
 
 
 def _print_workflow_steps(steps: list[WorkflowStep], as_json: bool) -> None:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from msgspec import to_builtins
+from msgspec import UNSET, to_builtins
 from msgspec.structs import replace
 
 from eventgraph.core import events as ev
@@ -174,10 +174,29 @@ def _check_function(
     attempt = scope.attempts[key]
     for earlier, as_it_was in attempt.retried:
         if earlier.asked:
-            _check_attempt(caller, scope, key, earlier, as_it_was)
+            _check_paused(caller, scope, key, earlier, as_it_was)
         elif not _timed_out(earlier):
             _check_retried(caller, scope, key, earlier, as_it_was)
     return _check_attempt(caller, scope, key, attempt, task)
+
+
+def _check_paused(
+    caller: NodeCaller, scope: ReplayScope, key: ev.TaskKey, attempt: RecordedAttempt, task: Task
+) -> None:
+    """How far an async node's other branches get before one pauses depends on timing.
+
+    So it may do more than it did then. The last attempt shows whether the log has that.
+    """
+    try:
+        _check_attempt(caller, scope, key, attempt, task)
+    except Differs as found:
+        does_more = found.recorded is UNSET and found.kind in (
+            "effect",
+            "model_request",
+            "question",
+        )
+        if not (does_more and scope.function(key[0]).is_async):
+            raise
 
 
 def _timed_out(attempt: RecordedAttempt) -> bool:

@@ -42,7 +42,7 @@ from eventgraph.engine.context import Context, RemoteContext
 from eventgraph.engine.current import CurrentTask
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.failures import rebuilt_error
-from eventgraph.engine.host import halt, may_work
+from eventgraph.engine.host import EffectWaits, halt, may_work
 from eventgraph.engine.outcomes import STOPPED, Errored, Halted, Outcome, refused
 from eventgraph.engine.policy import ForkPolicy, Treatment, default_treatment
 from eventgraph.engine.pool import Ended, unwrap
@@ -80,7 +80,7 @@ class RecordedAttempt:
     required: list[str] = field(default_factory=list)
     """The slots that it is known to have reached. What it recalled is not logged again."""
     retried: list[tuple["RecordedAttempt", Task]] = field(default_factory=list)
-    """The attempts that `Retry` or an update got past, each with the task as it left it.
+    """The attempts that `Retry` or a resume got past, each with the task as it left it.
 
     A `recover` drops them, since the code may have been changed before it.
     """
@@ -112,10 +112,15 @@ class RecordedAttempt:
         kept = Task(task.position, effects=effects, questions=questions, draws=dict(task.draws))
         self.retried.append((attempt, kept))
 
+    def keep_paused(self, task: Task) -> None:
+        """Keep the attempt if it ended on a question or a sleep, and has not been kept yet."""
+        if self.end and self.asked and not (self.retried and self.retried[-1][0].end is self.end):
+            self.keep_retried(self.end, task)
+
     def note_update(self, task: Task | None) -> None:
         """After an update the task may go another way, so its earlier attempt is kept apart."""
-        if task and self.end and self.asked and self.required:
-            self.keep_retried(self.end, task)
+        if task:
+            self.keep_paused(task)
         self.required, self._first_path, self.follows_update = [], [], True
 
     def follow(self, event: ev.TaskEvent) -> None:
@@ -172,6 +177,9 @@ class _RecordedCall(NamedTuple):
 
 class RecordedEffects:
     """Serves one attempt its recorded effects and answers, and notes its first departure."""
+
+    waits: EffectWaits | None = None
+    """No function is called, so no effect waits."""
 
     def __init__(self, task: Task, attempt: RecordedAttempt, *, concurrent: bool) -> None:
         """`concurrent` lets calls with one key come in another order than the recorded one."""
@@ -393,7 +401,9 @@ class ReplayHost:
     def flush(self) -> None: ...
     def end_effect(self) -> None: ...
     def count_usage(self, usage: ev.Usage) -> None: ...
-    def effect_waits(self) -> None: ...
+
+    def effect_waits(self) -> EffectWaits | None:
+        return self._effects.waits
 
     def begin_effect(self, *, is_nested: bool) -> bool:
         return True

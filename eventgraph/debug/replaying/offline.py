@@ -220,6 +220,16 @@ class OfflineGuard:
             _watch.reset(token)
             self._forget_ended()
 
+    @staticmethod
+    @contextmanager
+    def lifted() -> Iterator[None]:
+        """For the function of an effect that an experiment runs live."""
+        token = _watch.set(None)
+        try:
+            yield
+        finally:
+            _watch.reset(token)
+
     def left_running(self) -> list[str]:
         """Wait a little for what the code started and did not wait for. Says what still runs."""
         deadline = time.monotonic() + LEFT_RUNNING_WAIT_S

@@ -61,7 +61,7 @@ def replay(
         reader = read_thread(source, name)
         if reader.row.caller:
             compile_graph(graph)  # Only a valid graph can be searched.
-            graph = _graph_named(graph, source.topology(name).name) or graph
+            graph = graph_named(graph, source.topology(name).name) or graph
         program, report = compile_graph(graph), ReplayReport(name)
         if node is not None and node not in (known := set(_node_names(program.topology))):
             message = f"The graph has no node {node!r}. {suggest(node, known)}"
@@ -142,11 +142,11 @@ def _subagents(graph: Graph) -> Iterator[tuple[Path, Graph]]:
         yield from (((*path, child.name), child) for child in node.subagents)
 
 
-def _graph_named(graph: Graph, name: str) -> Graph | None:
+def graph_named(graph: Graph, name: str) -> Graph | None:
     """This graph or a subagent's, at any depth."""
     if graph.name == name:
         return graph
-    return next(filter(None, (_graph_named(child, name) for _, child in _subagents(graph))), None)
+    return next(filter(None, (graph_named(child, name) for _, child in _subagents(graph))), None)
 
 
 def _only_thread(log: Log) -> str:
@@ -208,6 +208,8 @@ class _Follower:
         )
         if isinstance(event, ev.TaskRetried) and task:
             attempt.keep_retried(AttemptEnd(event, *circumstances), task)
+        elif isinstance(event, ev.TaskStarted) and task:
+            attempt.keep_paused(task)
         if scope.frame.topology.nodes[event.node].subgraph:
             if isinstance(event, ev.TaskRetried):
                 self._checker.skip(

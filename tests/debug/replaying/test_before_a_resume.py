@@ -1,0 +1,27 @@
+"""The attempts that a task made before it was resumed are replayed too."""
+
+from eventgraph import Engine
+from eventgraph.debug import replay
+from tests.engines import chain
+
+
+def quoting(first_currency):
+    def ask(state, ctx):
+        currency = ctx.context.pop(0) or first_currency
+        ctx.effect("rate", str.lower, currency, repeatable=True)
+        return {"x": ctx.interrupt("Go on?")}
+
+    return chain(ask=ask)
+
+
+def test_a_call_that_only_the_paused_attempt_made_is_checked():
+    with Engine(quoting("EUR"), ":memory:") as engine:
+        paused = engine.run(thread="t", context=[None])
+        engine.resume(paused, True, context=["eur"])
+        assert replay(quoting("EUR"), engine.log, "t", context=[None, "eur"]).ok
+        found = replay(quoting("USD"), engine.log, "t", context=[None, "eur"]).divergence
+    assert (found.kind, found.recorded["args"], found.replayed["args"]) == (
+        "effect",
+        ["EUR"],
+        ["USD"],
+    )
