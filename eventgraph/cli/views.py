@@ -106,6 +106,10 @@ def status_cell(status: Status) -> Coloured:
     return Coloured(status.value, None if is_neutral else _COLOURS[ExitStatus.of_run(status)])
 
 
+def finding_colour(kind: str) -> str:
+    return "red" if kind in ("cause", "error") else "yellow"
+
+
 def copy_mark(info: ThreadInfo) -> str:
     return f"copy from {info.copied}" if info.copied else ""
 

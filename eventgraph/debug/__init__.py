@@ -19,6 +19,9 @@ if TYPE_CHECKING:
         diff_threads,
         write_differences,
     )
+    from eventgraph.debug.diagnosis.assessing import why
+    from eventgraph.debug.diagnosis.findings import Finding
+    from eventgraph.debug.diagnosis.grouping import Contrast, FindingGroup, triage
     from eventgraph.debug.drawing import (
         Drawing,
         DrawnEdge,
@@ -64,6 +67,9 @@ _MODULES = {
         "diff_threads",
         "write_differences",
     ),
+    "diagnosis.assessing": ("why",),
+    "diagnosis.findings": ("Finding",),
+    "diagnosis.grouping": ("Contrast", "FindingGroup", "triage"),
     "drawing": ("Drawing", "DrawnEdge", "DrawnNode", "draw", "draw_graph", "to_dot", "to_mermaid"),
     "exports": ("export_lines", "export_thread", "import_thread", "open_export"),
     "otlp": ("export_otlp",),
@@ -94,6 +100,7 @@ __all__ = [
     "Branch",
     "ChannelDiff",
     "ChannelWrite",
+    "Contrast",
     "Diff",
     "Difference",
     "Divergence",
@@ -101,6 +108,8 @@ __all__ = [
     "DrawnEdge",
     "DrawnNode",
     "Failure",
+    "Finding",
+    "FindingGroup",
     "Hit",
     "Item",
     "Move",
@@ -141,8 +150,10 @@ __all__ = [
     "take_up",
     "to_dot",
     "to_mermaid",
+    "triage",
     "verify",
     "what_if",
+    "why",
     "write_differences",
     "writes_after",
 ]

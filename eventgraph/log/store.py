@@ -350,7 +350,7 @@ class Editor(Store, Protocol):
         """Empty the mailbox of every thread."""
 
 
-# The files behind a store, and the search index beside them.
+# The files behind a store, and the caches beside them.
 
 
 Mark: TypeAlias = tuple[int, int, bytes]
@@ -385,6 +385,16 @@ class TextIndex(Protocol):
     def close(self) -> None: ...
 
 
+class ThreadCache(Protocol):
+    """Bytes for each thread's id, which their reader checks. It goes whenever the index does."""
+
+    def read(self, threads: Sequence[int]) -> Mapping[int, bytes]: ...
+
+    def write(self, entries: Mapping[int, bytes]) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Housekeeping(Protocol):
     """The files behind a store. One that cannot keep a promise here raises `StorageError`."""
 
@@ -414,7 +424,10 @@ class Housekeeping(Protocol):
 
     def open_index(self) -> TextIndex: ...
 
-    def drop_index(self) -> None: ...
+    def open_cache(self) -> ThreadCache: ...
+
+    def drop_index(self) -> None:
+        """Remove the index and the cache."""
 
 
 # Errors that every store words alike.

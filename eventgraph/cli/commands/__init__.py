@@ -9,6 +9,7 @@ COMMANDS = {
     "run": ("run", "resume", "recover", "answer", "fork", "abandon", "chat", "demo"),
     "workers": ("submit", "wait", "worker"),
     "read": ("threads", "inbox", "show", "media", "history", "events", "search", "tui"),
+    "explain": ("why", "triage"),
     "debug": ("replay", "whatif", "diff", "blame", "check", "stats", "draw", "audit"),
     "exchange": ("export", "import", "takeup"),
     "upkeep": ("verify", "rebuild", "backup", "restore", "delete", "prune", "redact"),

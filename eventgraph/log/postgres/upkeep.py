@@ -16,7 +16,7 @@ from eventgraph.log.sqlite.connections import Database, open_writer, transaction
 from eventgraph.log.sqlite.schema import commit_id
 from eventgraph.log.sqlite.store import put_summary
 from eventgraph.log.sqlite.upkeep import leave_wal_mode, mark_as_backup
-from eventgraph.log.store import Summary, TextIndex
+from eventgraph.log.store import Summary, TextIndex, ThreadCache
 
 READERS_WAIT_S = 5
 """How long `compact` waits for a table. Everyone else queues behind it meanwhile."""
@@ -113,6 +113,9 @@ class PostgresHousekeeping:
 
     def open_index(self) -> TextIndex:
         raise StorageError("A log on PostgreSQL has no search index.")
+
+    def open_cache(self) -> ThreadCache:
+        raise StorageError("A log on PostgreSQL has no place for a cache of findings.")
 
     def drop_index(self) -> None:
         pass

@@ -36,7 +36,7 @@ if sys.platform != "win32":
 
 _MAIN = ""
 _KEPT = ("-wal", "-journal", _MAIN)
-_REMOVED = ("-search", "-search-journal", "-wal", "-journal", "-shm")
+_REMOVED = ("-search", "-search-journal", "-triage", "-triage-journal", "-wal", "-journal", "-shm")
 
 # SQLite's file header.
 _MAGIC = b"SQLite format 3\0"

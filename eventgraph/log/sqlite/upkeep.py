@@ -1,4 +1,4 @@
-"""The care of a log file: checking, copying and erasing it, and the search index beside it."""
+"""The care of a log file: checking, copying and erasing it, and the caches beside it."""
 
 import errno
 import os
@@ -37,7 +37,7 @@ _STEPS_BETWEEN_SIGNALS = 1000
 _CHECKPOINT_WAIT_MS = 20
 _PAUSE_S = 0.1
 
-_SIDE_FILE = r"(-search)?(-wal|-shm|-journal)?|-owner-[0-9a-f]{16}"
+_SIDE_FILE = r"(-search|-triage)?(-wal|-shm|-journal)?|-owner-[0-9a-f]{16}"
 # What no hash covers: each finding, and a query for the threads that have it.
 _FINDINGS = {
     "has commits, but no row": """
@@ -120,9 +120,20 @@ class SqliteHousekeeping:
             raise StorageError("A log in memory has no place for an index.")
         return _SearchIndex(Path(f"{self._path}-search"))
 
+    def open_cache(self) -> "_ThreadCacheFile":
+        if self._path is None:
+            raise StorageError("A log in memory has no place for a cache.")
+        path = Path(f"{self._path}-triage")
+        try:
+            return _ThreadCacheFile(path)
+        except CorruptLog:
+            _remove_index(path)
+            return _ThreadCacheFile(path)
+
     def drop_index(self) -> None:
         if self._path is not None:
             _remove_index(Path(f"{self._path}-search"))
+            _remove_index(Path(f"{self._path}-triage"))
 
     def close(self) -> None:
         """After this last try, the next writer that opens the log empties the WAL."""
@@ -307,7 +318,7 @@ def _remove_index(path: Path) -> None:
         for file in (path, Path(f"{path}-journal")):
             file.unlink(missing_ok=True)
     except OSError as error:
-        message = f"The search index {str(path)!r} cannot be removed: {error.strerror}."
+        message = f"The cache {str(path)!r} cannot be removed: {error.strerror}."
         raise StorageError(message) from error
 
 
@@ -330,3 +341,41 @@ def _add_blocks(connection: apsw.Connection, blocks: Iterator[Block]) -> int:
 
 def _tokenizable(text: str) -> str:
     return _UNTOKENIZABLE.sub("\ufffd", text)
+
+
+# The cache of what `triage` has learnt of each thread, in another file.
+
+
+class _ThreadCacheFile:
+    def __init__(self, path: Path) -> None:
+        if path.is_symlink():
+            raise CorruptLog(f"The cache {str(path)!r} is a link to some other file.")
+        create_file(path, str(path))
+        self._path, self._database = path, connect(path, apsw.SQLITE_OPEN_READWRITE, str(path))
+        try:
+            with self._database as connection:
+                connection.set_busy_timeout(_INDEX_BUSY_TIMEOUT_MS)
+                connection.execute(
+                    "CREATE TABLE IF NOT EXISTS entries (thread INTEGER PRIMARY KEY, entry BLOB)"
+                )
+        except BaseException:
+            self.close()
+            raise
+
+    def read(self, threads: Sequence[int]) -> Mapping[int, bytes]:
+        sql = """
+            SELECT thread, entry FROM entries
+            WHERE thread IN (SELECT value FROM json_each(?)) AND typeof(entry) = 'blob'
+        """
+        try:
+            return {row[0]: row[1] for row in self._database.rows(sql, (str(list(threads)),))}
+        except CorruptLog:
+            _remove_index(self._path)  # The next reader begins a new one.
+            raise
+
+    def write(self, entries: Mapping[int, bytes]) -> None:
+        with self._database as connection, transaction(connection):
+            connection.executemany("REPLACE INTO entries VALUES (?, ?)", entries.items())
+
+    def close(self) -> None:
+        self._database.close()

@@ -1,0 +1,132 @@
+"""Commands that say what went wrong: in one thread, and in all."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import click
+import msgspec
+
+from eventgraph import EventgraphError, Log, debug
+from eventgraph.cli import output, params
+from eventgraph.cli.hints import command_line
+from eventgraph.cli.opening import open_to_read
+from eventgraph.cli.output import Coloured
+from eventgraph.cli.views import brief, finding_colour
+from eventgraph.debug.text import ago, clock, counted, preview
+from eventgraph.log.access import read_thread
+
+_TRACEBACK_LINES = 8
+_SAID_IN_SUMMARIES = frozenset({"type", "message", "fatal", "count", "seconds", "of"})
+
+
+@click.command("why")
+@click.argument("thread", metavar="THREAD|FILE", shell_complete=params.complete_threads_or_files)
+@params.db
+@params.as_json
+def why_command(thread: str, db: str, as_json: bool) -> None:
+    """Say what went wrong in a thread, or in an exported one.
+
+    It lists errors, loops, slow calls, leaps in tokens, replies that were cut off and long waits,
+    the gravest first. It needs no graph, and calls no model.
+    """
+    with _open_thread(thread, db) as (log, name):
+        findings = debug.why(log, name)
+        is_export = log.path == ":memory:"
+    print_findings(findings, db=db, as_json=as_json)
+    if findings and is_export and not as_json:
+        output.remark("The commands above need the export in a log: see `eventgraph import`.")
+
+
+@contextmanager
+def _open_thread(target: str, db: str) -> Iterator[tuple[Log, str]]:
+    """The log and the name of a thread. One in the log comes before a file of that name."""
+    from eventgraph.debug.exports import opened  # Slow to import.
+
+    if os.path.isfile(target) and not _has_thread(db, target):  # noqa: PTH113
+        with debug.open_export(target) as log:
+            yield log, next(info.thread for info in log.threads() if not info.delegated_by)
+    else:
+        with opened(db) as log:
+            yield log, target
+
+
+def _has_thread(db: str, name: str) -> bool:
+    with suppress(EventgraphError), open_to_read(db) as log:
+        return bool(read_thread(log, name))
+    return False
+
+
+def print_findings(findings: Sequence["debug.Finding"], *, db: str, as_json: bool) -> None:
+    if as_json:
+        output.json_lines(_data(finding, db) for finding in findings)
+        return
+    if not findings:
+        output.remark("No findings.")
+    for number, finding in enumerate(findings):
+        if number:
+            output.line()
+        output.line(_kind(finding.kind), f"step {finding.step}", finding.summary)
+        for line in _evidence_lines(finding.evidence):
+            output.line("", line)
+        output.line("", f"next: {_with_db(finding.command, db)}")
+
+
+def _evidence_lines(evidence: dict[str, Any]) -> Iterator[str]:
+    for name, value in evidence.items():
+        if name == "traceback":
+            yield from brief(value).splitlines()[-_TRACEBACK_LINES:]
+        elif name not in _SAID_IN_SUMMARIES:
+            yield f"{name.replace('_', ' ')}: {value if isinstance(value, str) else preview(value)}"
+
+
+@click.command("triage")
+@click.option("--graph", metavar="NAME", help="Only threads of the graph with this name.")
+@params.limit
+@params.db
+@params.as_json
+def triage_command(graph: str | None, limit: int | None, db: str, as_json: bool) -> None:
+    """Group all threads by what went wrong in them, completed ones too.
+
+    Each group says when it began, and what sets its threads apart from the sound ones. --db may
+    also name an export.
+    """
+    with output.progress_bar("Reading threads") as progress:
+        groups = debug.triage(db, graph=graph, progress=progress)
+    if as_json:
+        output.json_lines(_data(group, db) for group in groups[:limit])
+        return
+    for group in groups[:limit]:
+        _print_group(group, db)
+    total = counted(sum(group.count for group in groups), "thread")
+    output.remark(f"{total} in {counted(len(groups), 'group')}." if groups else "No findings.")
+
+
+def _print_group(group: "debug.FindingGroup", db: str) -> None:
+    output.line(counted(group.count, "thread"), _kind(group.kind), group.summary)
+    began = f"{clock(group.began)} ({ago(group.began)})"
+    output.line("", f"in {group.graph}, since {began}, beside {group.sound:,} sound")
+    for each in group.apart:
+        shares = f"{each.share:.0%} of these, {each.sound_share:.0%} of the sound"
+        output.line("", f"apart: {each.trait} ({shares})")
+    output.line("", f"examples: {', '.join(group.examples)}")
+    output.line("", f"next: {_with_db(group.command, db)}")
+    output.line()
+
+
+def _kind(kind: str) -> Coloured:
+    return Coloured(kind, finding_colour(kind))
+
+
+def _data(record: "debug.Finding | debug.FindingGroup", db: str) -> dict[str, Any]:
+    data: dict[str, Any] = msgspec.to_builtins(record)
+    return data | {"command": _with_db(record.command, db)}
+
+
+def _with_db(command: str, db: str) -> str:
+    _, verb, rest = command.split(" ", 2)
+    start = command_line(verb, db=db)
+    if " -- " in f" {rest}":  # No option may follow that mark.
+        return f"{start} {rest}"
+    return command + start.removeprefix(f"eventgraph {verb}")

@@ -1,0 +1,618 @@
+"""What a thread did, as spans: its tasks, the calls within them, and their waits.
+
+    run "ticket-7"
+      task  model            call  model             241 tokens
+      task  tool[0]          call  task              error, caused by the one below
+        run "ticket-7/policy.31"
+          task  tool[0]      call  policy > search   TimeoutError
+
+It is one pass over the thread's outline, with no fold. Large values are told apart by their digests
+and measured by their references. One is read only if it may hide an error or a reply's ending.
+
+A failure that ends its caller too is among that one's `causes`, and has `escaped`. So a failure is
+reported once, from the top, and not at all if a later try of its caller went well.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from eventgraph.core import events as ev
+from eventgraph.core.channels import LastArguments
+from eventgraph.core.codec.wire import STAND_IN, TAG, Wire, to_json
+from eventgraph.core.errors import CorruptLog
+from eventgraph.core.large import LARGE_BYTES, REPLY_BYTES_MAX, Reference
+from eventgraph.core.state import PAUSED, effect_slot, format_1_kind, is_about_effect, is_held
+from eventgraph.core.status import Status
+from eventgraph.log.large import BadValue
+from eventgraph.log.packing import may_refer
+from eventgraph.log.reader import MALFORMED, ThreadReader
+from eventgraph.log.store import Commit
+from eventgraph.log.views import LATEST
+from eventgraph.log.workflows import enclosing_slots, step_names, try_of
+
+E = TypeVar("E", bound=ev.Event)
+
+SpanKind: TypeAlias = ev.EffectKind | Literal["task", "question", "sleep"]
+
+REFUSED, INVALID = "ToolError", "InvalidCall"
+"""The types given to a tool's own refusal, and to a call that was not fit to run."""
+
+_AGENTS_NOTE = "agent.found:"
+_MAY_STAND_IN = b"B of "
+_CUT_OFF = ("length", "refusal")
+
+
+@dataclass(slots=True, eq=False)
+class WorkSpan:
+    """A task, a call, a question or a sleep."""
+
+    kind: SpanKind
+    names: tuple[str, ...]
+    """Its own, after those of the subagents, subgraphs and steps that it is inside."""
+    parent: "WorkSpan | None"
+    position: int
+    step: int
+    """As the engine counts, in the thread of its run."""
+    began_us: int
+    send: int | None = None
+    turn: int = 0
+    ended: int = 0
+    """The position of its end, if it has one."""
+    seconds: float | None = None
+    """None unless one process saw it begin and end."""
+    inner_seconds: float = 0.0
+    is_timed: bool = True
+    """False once it has waited or delegated, since that time is not its own."""
+    arguments: Wire = None
+    digests: str = ""
+    """Those of the large values in its arguments."""
+    result: Wire = None
+    """Left out if it is large."""
+    outcome: int = 0
+    """A hash of its result or its error."""
+    size: int = 0
+    """The bytes of its result or, for a task, of its largest write. Media do not count."""
+    usage: ev.Usage | None = None
+    tries: int = 1
+    error: ev.Fault | None = None
+    causes: Sequence["WorkSpan"] = ()
+    escaped: bool = False
+    cut_off: str = ""
+    """Why a model's reply broke off, if it did."""
+    deadline_us: int | None = None
+
+    @property
+    def name(self) -> str:
+        return " > ".join(self.names)
+
+    @property
+    def task(self) -> "WorkSpan":
+        return self if self.kind == "task" or self.parent is None else self.parent.task
+
+    def outwards(self) -> Iterator["WorkSpan"]:
+        """Itself, and then each span that it is inside."""
+        span: WorkSpan | None = self
+        while span:
+            yield span
+            span = span.parent
+
+
+@dataclass(slots=True, eq=False)
+class ThreadActivity:
+    """The spans of one thread, in the order in which they began."""
+
+    reader: ThreadReader
+    names: tuple[str, ...] = ()
+    """The subagent whose thread it is, after those above it."""
+    caller: WorkSpan | None = None
+    """The call, in the thread above, that delegated to this one."""
+    children: list["ThreadActivity"] = field(default_factory=list)
+    spans: list[WorkSpan] = field(default_factory=list)
+    graph: str = ""
+    version: str = ""
+    """The digest of its topology."""
+    is_workflow: bool = False
+    input: list[ev.Write] = field(default_factory=list)
+    """That of its last turn."""
+    models: set[str] = field(default_factory=set)
+    seconds: float = 0.0
+    """How long calls have run it, which leaves out the pauses between them."""
+    status: Status = Status.COMPLETED
+    released: ev.Released | None = None
+    ending: ev.Ending | None = None
+    position: int = 0
+    step: int = 0
+    turn: int = 0
+    time_us: int = 0
+    """This and the three before it are as of its last event."""
+    damage: str = ""
+    """Why it could not be read to its end."""
+
+    def family(self) -> Iterator["ThreadActivity"]:
+        yield self
+        for child in self.children:
+            yield from child.family()
+
+
+def activity_of(reader: ThreadReader) -> ThreadActivity:
+    activity = ThreadActivity(reader.outline())
+    _SpanReader(activity).read()
+    return activity
+
+
+@dataclass(slots=True)
+class _DelegatedChild:
+    position: int
+    start: ev.ChildStarted
+    caller: WorkSpan
+    reached: int
+
+
+@dataclass(slots=True)
+class _OpenTask:
+    """A task of the step in flight."""
+
+    span: WorkSpan
+    slots: dict[str, WorkSpan] = field(default_factory=dict)
+    failed: list[WorkSpan] = field(default_factory=list)
+    """The calls and the subgraph's tasks that have failed in this attempt."""
+    has_tool: bool = False
+
+
+class _Referring(Struct):
+    large: Sequence[Reference] = ()
+
+
+_references_in = msgspec.json.Decoder(list[_Referring]).decode
+
+
+class _SpanReader:
+    """Fills an activity from its thread's events, and then those of its children from theirs."""
+
+    _commit: Commit
+
+    def __init__(self, activity: ThreadActivity) -> None:
+        self._activity = activity
+        self._tasks: dict[int, dict[ev.TaskKey, _OpenTask]] = {ev.TOP: {}}
+        """By scope."""
+        self._hosts: dict[int, _OpenTask] = {}
+        self._delegations: list[_DelegatedChild] = []
+        self._delegating: dict[tuple[ev.Address, str], _DelegatedChild] = {}
+        self._staged: list[ev.Write] = []
+        self._arguments = LastArguments()
+        self._model_keys: set[str] = set()
+        self._claimed_us = 0
+        self._references: list[_Referring] | None = None
+
+    def read(self, after: int = 0, until: int = LATEST) -> None:
+        """The events past `after` count, up to `until`."""
+        try:
+            self._read_events(until)
+        except CorruptLog as error:
+            self._activity.damage = str(error)
+        except MALFORMED as error:
+            problem = f"it does not follow from what precedes it ({error!r})"
+            damage = self._activity.reader.damage(self._activity.position, problem)
+            self._activity.damage = str(damage)
+        if after:
+            spans = self._activity.spans
+            spans[:] = [span for span in spans if span.position > after or span.ended > after]
+        for delegation in self._delegations:
+            if delegation.position > after:
+                self._read_child(delegation)
+
+    def _read_events(self, until: int) -> None:
+        activity = self._activity
+        for commit, events in activity.reader.read():
+            if commit.position > until:
+                return
+            if activity.status is Status.RUNNING and type(events[0]) not in _BEGIN_A_CALL:
+                activity.seconds += max(commit.time_us - activity.time_us, 0) / 1e6
+            self._commit, self._references, activity.time_us = commit, None, commit.time_us
+            for event in events[: until - activity.position]:
+                activity.position += 1
+                if handler := _HANDLERS.get(type(event)):
+                    handler(self, event)
+
+    def _read_child(self, delegation: _DelegatedChild) -> None:
+        activity, start, caller = self._activity, delegation.start, delegation.caller
+        if delegation.reached <= start.reached:
+            return
+        if (reader := activity.reader.child_at(delegation.position, start.thread)) is None:
+            return
+        names = *caller.names[:-1], start.agent
+        child = ThreadActivity(reader.outline(), names, caller)
+        _SpanReader(child).read(start.reached, delegation.reached)
+        activity.children.append(child)
+        failed = [s for s in child.spans if s.kind == "task" and s.error and not s.escaped]
+        if failed and child.status is Status.FAILED and (caller.error or caller.escaped):
+            _blame(caller, [*caller.causes, *failed])
+
+    # The thread as a whole.
+
+    def _graph_adopted(self, event: ev.GraphAdopted) -> None:
+        activity = self._activity
+        topology = activity.reader.topologies(event.digest)
+        activity.graph, activity.version = topology.name, event.digest
+        activity.is_workflow = topology.is_workflow
+        for tasks in self._tasks.values() if event.renames else ():
+            for node, send in list(tasks):
+                tasks[event.renames.get(node, node), send] = tasks.pop((node, send))
+
+    def _claimed(self, _event: ev.Claimed) -> None:
+        self._activity.status, self._activity.released = Status.RUNNING, None
+        self._claimed_us = self._activity.time_us
+
+    def _submitted(self, _event: ev.Submitted) -> None:
+        self._activity.status, self._activity.released = Status.SUBMITTED, None
+
+    def _released(self, event: ev.Released) -> None:
+        self._activity.status = event.status
+        self._activity.released = self._with_texts(event) if event.error else event
+
+    def _forked(self, _event: ev.Forked) -> None:
+        activity = self._activity
+        self._claimed_us = activity.time_us
+        if activity.status is Status.RUNNING:
+            activity.status = activity.ending.status if activity.ending else Status.SAFE_POINT
+        for span in activity.spans:
+            if span.kind == "question" and not span.ended:  # The fork has only now begun to wait.
+                span.began_us = activity.time_us
+
+    def _abandoned(self, _event: ev.Abandoned) -> None:
+        self._activity.status, self._activity.released = Status.ABANDONED, None
+        for scope in list(self._tasks):
+            self._close(scope)
+
+    def _turn_started(self, event: ev.TurnStarted) -> None:
+        if event.scope == ev.TOP:
+            activity = self._activity
+            activity.turn += 1
+            activity.input, activity.ending, self._staged = self._staged, event.ending, []
+
+    def _updated(self, _event: ev.Updated) -> None:
+        self._staged = []
+
+    def _step_committed(self, event: ev.StepCommitted) -> None:
+        for task in self._tasks.get(event.scope, {}).values():
+            task.span.error = None  # An update led the thread around it.
+        self._close(event.scope)
+        if event.scope == ev.TOP:
+            self._activity.step, self._activity.ending = event.step, event.ending
+            if self._hosts:
+                self._tasks, self._hosts = {ev.TOP: {}}, {}
+
+    def _close(self, scope: int) -> None:
+        for task in self._tasks.get(scope, {}).values():
+            task.span.ended = task.span.ended or self._activity.position
+            for span in task.slots.values():
+                span.ended = span.ended or self._activity.position
+        self._tasks[scope] = {}
+
+    # Tasks.
+
+    def _begin(self, kind: SpanKind, names: tuple[str, ...], parent: WorkSpan | None) -> WorkSpan:
+        at = self._activity
+        span = WorkSpan(kind, names, parent, at.position, at.step + 1, at.time_us, None, at.turn)
+        at.spans.append(span)
+        return span
+
+    def _task(self, event: ev.TaskEvent) -> _OpenTask:
+        tasks, key = self._tasks[event.scope], (event.node, event.send)
+        if (task := tasks.get(key)) is None:
+            host = self._hosts[event.scope].span if event.scope else None
+            names = *(host.names if host else self._activity.names), event.node
+            task = tasks[key] = _OpenTask(self._begin("task", names, host))
+            task.span.send = event.send
+        return task
+
+    def _task_started(self, event: ev.TaskStarted) -> None:
+        span = self._task(event).span
+        span.error, span.ended, span.inner_seconds = None, 0, 0.0
+
+    def _subgraph_entered(self, event: ev.SubgraphEntered) -> None:
+        scope = self._activity.position
+        self._hosts[scope], self._tasks[scope] = self._task(event), {}
+        self._hosts[scope].span.is_timed = False
+
+    def _written(self, event: ev.ChannelWritten) -> None:
+        if event.node is None:
+            if event.scope == ev.TOP:
+                self._staged.append(ev.Write(event.channel, event.value))
+        elif task := self._tasks[event.scope].get((event.node, event.send)):
+            if len(self._commit.events) >= LARGE_BYTES or may_refer(self._commit.events):
+                task.span.size = max(task.span.size, self._measure(event.value)[0])
+            if event.send is not None and not task.has_tool:
+                self._note_invalid_call(task, event.value)
+
+    def _note_invalid_call(self, task: _OpenTask, written: Wire) -> None:
+        """A call that names no tool, or has bad arguments, is no effect: it only gets a result."""
+        match written:
+            case [{"role": "tool", "is_error": True, "name": str(name), "content": str(text)}]:
+                if not any(span.kind == "question" for span in task.slots.values()):
+                    span = self._begin("tool", (*task.span.names[:-1], name), task.span)
+                    span.error = ev.Fault(INVALID, text.removeprefix("Error: "))
+                    span.ended, span.outcome = span.position, hash(text.partition("\n")[0])
+
+    def _task_completed(self, event: ev.TaskCompleted) -> None:
+        task = self._task(event)
+        span, task.failed = task.span, []
+        span.ended, span.seconds, span.error = self._activity.position, event.us / 1e6, None
+
+    def _task_retried(self, event: ev.TaskRetried) -> None:
+        span = self._end_attempt(event)
+        span.tries, span.inner_seconds = span.tries + 1, 0.0
+
+    def _task_failed(self, event: ev.TaskFailed) -> None:
+        event = self._with_texts(event)
+        span = self._end_attempt(event)
+        span.ended, span.seconds, span.error = self._activity.position, event.us / 1e6, event.error
+        if event.scope:
+            self._hosts[event.scope].failed.append(span)
+
+    def _end_attempt(self, event: ev.TaskRetried | ev.TaskFailed) -> WorkSpan:
+        task = self._task(event)
+        uncaught = {task.slots.get(slot) for slot in event.uncaught}
+        causes = [
+            span
+            for span in task.failed
+            if span.parent is task.span
+            and (span.kind == "task" or span in uncaught or _is_same(span.error, event.error))
+        ]
+        _blame(task.span, causes)
+        task.failed = []
+        return task.span
+
+    # Calls.
+
+    def _effect_started(self, event: ev.EffectStarted) -> None:
+        if event.key.startswith(_AGENTS_NOTE):
+            return
+        task, slot, kind = self._task(event), effect_slot(event.key, event.occurrence), event.kind
+        kind = kind or self._format_1_kind(event)
+        outer = next(enclosing_slots(event.key), "") if "#" in event.key else ""
+        parent = task.slots.get(outer, task.span)
+        earlier = task.slots.get(slot)
+        if earlier is None or earlier.kind != kind:
+            span = task.slots[slot] = self._begin(kind, self._names(event, kind, parent), parent)
+            span.tries = try_of(event.key)
+        else:
+            span = earlier
+            span.began_us, span.ended, span.inner_seconds = self._activity.time_us, 0, 0.0
+            span.error, span.causes, span.escaped = None, (), False
+        if earlier and earlier.kind == "question":
+            earlier.ended = earlier.ended or span.position
+        span.seconds, span.is_timed = None, span.is_timed and not event.supplied
+        task.has_tool |= kind == "tool"
+        if kind != "model":
+            restore = self._arguments.restore
+            span.arguments = restore(event.key, event.lane, event.op, event.arguments)
+            span.digests = "".join(each.digest for each in self._large())
+            if event.op is not None and _MAY_STAND_IN in to_json(span.arguments):
+                span.digests += str(span.position)  # What it shares with earlier calls is unknown.
+
+    def _format_1_kind(self, event: ev.EffectStarted) -> ev.EffectKind:
+        """Later requests are stored as changes, which no longer show what they are."""
+        if event.op is not None and event.key in self._model_keys:
+            return "model"
+        if (kind := format_1_kind(event.key, event.arguments)) == "model":
+            self._model_keys.add(event.key)
+        return kind
+
+    def _names(self, event: ev.EffectStarted, kind: SpanKind, parent: WorkSpan) -> tuple[str, ...]:
+        """A tool goes by its own name, and a graph's model call by its node's."""
+        name = step_names(event.key)[-1]
+        if parent.kind != "task":
+            return *parent.names, name
+        if self._activity.is_workflow or kind in ("tool", "agent"):
+            return *parent.names[:-1], name
+        is_only_call = event.key == "model" or name == parent.names[-1]
+        return parent.names if is_only_call else (*parent.names, name)
+
+    def _end_call(self, event: ev.EffectEvent) -> WorkSpan | None:
+        task, activity = self._task(event), self._activity
+        if (span := task.slots.get(effect_slot(event.key, event.occurrence))) is None:
+            return None
+        if span.kind != "question" and not span.ended and span.began_us >= self._claimed_us:
+            span.seconds = max(activity.time_us - span.began_us, 0) / 1e6
+        if span.parent:
+            span.parent.inner_seconds += max(activity.time_us - span.began_us, 0) / 1e6
+        span.ended = activity.position
+        return span
+
+    def _effect_completed(self, event: ev.EffectCompleted) -> None:
+        if (span := self._end_call(event)) is None:
+            return
+        result, span.usage, span.error = event.result, event.usage, None
+        span.size, span.outcome = self._measure(result)
+        span.result = result if span.size < LARGE_BYTES else None
+        if event.settled or type(result) is str or span.kind not in ("model", "tool", "agent"):
+            return
+        if type(result) is dict and (result.get(TAG) == STAND_IN or "error" in result):
+            result = self._with_texts(event).result
+        if span.kind == "model":
+            self._note_reply(span, result)
+        else:
+            span.error = _tool_error(result) if span.kind == "tool" else _agent_error(result)
+            if span.error:
+                self._blame_inner_calls(span, self._task(event))
+
+    def _note_reply(self, span: WorkSpan, reply: Wire) -> None:
+        if type(reply) is not dict or type(message := reply.get("message")) is not dict:
+            return
+        if type(model := reply.get("model")) is str and model:
+            self._activity.models.add(model)
+        if (reason := reply.get("stop_reason")) in _CUT_OFF or message.get("partial"):
+            span.cut_off = str(reason or "other")
+        span.result = message.get("content")
+        if message.get("tool_calls"):
+            span.outcome = 0  # It is the calls that say whether the reply was new.
+
+    def _effect_failed(self, event: ev.EffectFailed) -> None:
+        if (span := self._end_call(event)) is None:
+            return
+        if event.void or event.error == PAUSED:
+            span.is_timed = False
+            return
+        span.error, span.outcome = self._with_texts(event).error, hash(str(event.error))
+        self._blame_inner_calls(span, task := self._task(event))
+        task.failed.append(span)
+
+    def _blame_inner_calls(self, span: WorkSpan, task: _OpenTask) -> None:
+        inner = []
+        for each in reversed(task.failed):
+            if each.position < span.position:
+                break
+            if each.parent is span and _is_same(each.error, span.error):
+                inner.append(each)
+        _blame(span, inner[::-1])
+
+    # Waits and children.
+
+    def _asked(self, event: ev.Asked | ev.Slept) -> None:
+        task = self._task(event)
+        task.span.is_timed = False
+        if event.child is not None:  # The child's own thread has it too.
+            return
+        earlier = task.slots.get(event.slot)
+        if isinstance(event, ev.Asked) and is_about_effect(event.slot):
+            if earlier and not is_held(event.question):
+                earlier.error, earlier.seconds = _doubt(earlier.error), None
+                earlier.ended = self._activity.position
+                return
+        elif earlier and not earlier.ended:
+            return
+        names = task.span.names
+        if self._activity.is_workflow and isinstance(event, ev.Asked):
+            names = *names[:-1], "question"
+        kind: SpanKind = "question" if isinstance(event, ev.Asked) else "sleep"
+        span = task.slots[event.slot] = self._begin(kind, names, task.span)
+        span.deadline_us = event.deadline_us
+        if isinstance(event, ev.Asked):
+            span.arguments = event.question
+
+    def _wait_ended(self, event: ev.Answered | ev.Woke) -> None:
+        span = self._task(event).slots.get(event.slot)
+        if span is None or span.kind not in ("question", "sleep"):
+            return
+        activity = self._activity
+        span.ended = activity.position
+        span.seconds = max(activity.time_us - span.began_us, 0) / 1e6
+        if isinstance(event, ev.Answered):
+            span.result, span.outcome = event.answer, self._measure(event.answer)[1]
+            span.deadline_us = None
+
+    def _child_started(self, event: ev.ChildStarted) -> None:
+        task = self._task(event)
+        caller = task.slots.get(event.slot, task.span)
+        caller.is_timed = False
+        delegation = _DelegatedChild(self._activity.position, event, caller, event.reached)
+        self._delegations.append(delegation)
+        self._delegating[event.address, event.slot] = delegation
+
+    def _child_advanced(self, event: ev.ChildAdvanced) -> None:
+        if delegation := self._delegating.get((event.address, event.slot)):
+            delegation.reached = event.reached
+
+    # The large values of the event at hand.
+
+    def _large(self) -> Sequence[Reference]:
+        if self._references is None:
+            body = self._commit.events
+            self._references = _references_in(body) if may_refer(body) else []
+        index = self._activity.position - self._commit.position
+        return self._references[index].large if self._references else ()
+
+    def _measure(self, value: Wire) -> tuple[int, int]:
+        """The size and the hash of the event's value, with its large parts."""
+        text, large = to_json(value), self._large()
+        if not large:
+            return len(text), hash(text)
+        size = len(text) + sum(each.size for each in large if each.kind != "bytes")
+        return size, hash((text, *(each.digest for each in large)))
+
+    def _with_texts(self, event: E) -> E:
+        """The event with those of its large values that are no longer than a message."""
+        if self._large():
+            index = self._activity.position - self._commit.position
+            unpacker = self._activity.reader.outline(REPLY_BYTES_MAX).unpacker()
+            with suppress(BadValue):  # `verify` reports it.
+                whole = unpacker.events(self._commit.events, index, index + 1)[index]
+                assert isinstance(whole, type(event))
+                return whole
+        return event
+
+
+_BEGIN_A_CALL = frozenset({ev.Claimed, ev.Forked, ev.GraphAdopted, ev.Reseeded, ev.Abandoned})
+"""After a crash, the time until such a commit is nobody's."""
+
+_HANDLERS: dict[type[ev.Event], Callable[[_SpanReader, Any], None]] = {
+    ev.GraphAdopted: _SpanReader._graph_adopted,
+    ev.Claimed: _SpanReader._claimed,
+    ev.Submitted: _SpanReader._submitted,
+    ev.Released: _SpanReader._released,
+    ev.Forked: _SpanReader._forked,
+    ev.Abandoned: _SpanReader._abandoned,
+    ev.TurnStarted: _SpanReader._turn_started,
+    ev.Updated: _SpanReader._updated,
+    ev.StepCommitted: _SpanReader._step_committed,
+    ev.TaskStarted: _SpanReader._task_started,
+    ev.SubgraphEntered: _SpanReader._subgraph_entered,
+    ev.ChannelWritten: _SpanReader._written,
+    ev.TaskCompleted: _SpanReader._task_completed,
+    ev.TaskRetried: _SpanReader._task_retried,
+    ev.TaskFailed: _SpanReader._task_failed,
+    ev.EffectStarted: _SpanReader._effect_started,
+    ev.EffectCompleted: _SpanReader._effect_completed,
+    ev.EffectFailed: _SpanReader._effect_failed,
+    ev.Asked: _SpanReader._asked,
+    ev.Slept: _SpanReader._asked,
+    ev.Answered: _SpanReader._wait_ended,
+    ev.Woke: _SpanReader._wait_ended,
+    ev.ChildStarted: _SpanReader._child_started,
+    ev.ChildAdvanced: _SpanReader._child_advanced,
+}
+
+
+def _blame(span: WorkSpan, causes: Sequence[WorkSpan]) -> None:
+    span.causes = causes
+    for cause in causes:
+        cause.escaped = True
+
+
+def _is_same(inner: ev.Fault | None, outer: ev.Fault | None) -> bool:
+    """Whether `outer` is the error `inner`, or was raised from it."""
+    if inner is None or outer is None:
+        return False
+    return str(inner) == str(outer) or f"{inner}\n" in outer.traceback
+
+
+def _doubt(error: ev.Fault | None) -> ev.Fault:
+    if error is None or error.type == "InDoubt":
+        return error or ev.Fault("InDoubt", "it was cut off, and may have taken effect")
+    return ev.Fault("InDoubt", str(error), error.traceback)
+
+
+def _tool_error(outcome: Wire) -> ev.Fault | None:
+    """A tool's effect completes whatever the tool raises, with one of these outcomes."""
+    match outcome:
+        case {"error": str(text), "traceback": str(traceback)}:
+            kind, _, message = text.partition(": ")
+            return ev.Fault(kind, message, traceback)
+        case {"error": str(text), "lost": True}:
+            return ev.Fault("CallLost", text)
+        case {"error": str(text)} if len(outcome) == 1:
+            return ev.Fault(REFUSED, text)
+    return None
+
+
+def _agent_error(outcomes: Wire) -> ev.Fault | None:
+    match outcomes:
+        case [{"reason": reason}]:
+            return ev.Fault(REFUSED, f"it gave no report: {to_json(reason).decode()}")
+    return None
