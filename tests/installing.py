@@ -16,7 +16,7 @@ from itertools import product
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-EXTRAS = "postgres,dask,mcp,otlp"
+EXTRAS = "postgres,dask,mcp,otlp,prices,http,pydantic-ai"
 
 
 def run(*command, exits=0, **options):
@@ -65,6 +65,10 @@ def try_out(venv, *, has_extras):
         "COMP_CWORD": "1",
     }
     assert run(command, env=os.environ | asks, **here) == "plain,threads\n"
+    for module, extra in ("http", "http"), ("pydantic_ai", "pydantic-ai"):
+        imports = venv / "bin" / "python", "-c", f"import eventgraph.integrations.{module}"
+        said = run(*imports, exits=0 if has_extras else 1, **here)
+        assert has_extras or f"the `{extra}` extra" in said, said
     if not has_extras:
         said = run(command, "threads", "--db", "postgresql:///runs", exits=2, **here)
         assert "pip install 'eventgraph[postgres] @ " in said, said

@@ -8,10 +8,10 @@ import asyncio
 import random
 from contextlib import contextmanager
 
-from eventgraph import EffectChanged, EventgraphError
+from eventgraph import EffectChanged, EventgraphError, Retry, step
 from tests.simulation.world import Note, receipt
 
-SYNC_ACTS = ["ask", "once", "once", "safe", "progress", "raise", "refused", "sleep", "drawn"]
+SYNC_ACTS = ["ask", "steps", "once", "safe", "progress", "raise", "refused", "sleep", "drawn"]
 SYNC_ACTS += ["caught", "approve", "changed", "swallow"]
 ASYNC_ACTS = ["gather", "race", "beside"]
 
@@ -57,6 +57,26 @@ class Acts:
 
     def _safe(self, ctx, work):
         return self._effect(ctx, "safe", work)
+
+    def _steps(self, ctx, work):
+        """A step fails after the step inside it has acted, is tried again, and changes a list."""
+        once = receipt("once", work)
+
+        @step
+        def pay(work):
+            return self.did(work)
+
+        @step(repeatable=True, retry=Retry(tries=2, pause=0))
+        def order(paid):
+            paid[:] = [pay(once)]
+            if work not in self._stage.world.mended:
+                self._stage.note(Note("mended", work))
+                raise OSError("try again")
+
+        order(paid := [])
+        self._expect(paid == [once], "a step's change to its argument was lost")
+        self._stage.note(Note("finished", {once}))
+        return paid
 
     def _progress(self, ctx, work):
         ctx.progress("working")
@@ -188,7 +208,7 @@ def answer_to(question, stage):
             return True
         stage.note(Note("answered", asked))
         return world.drafts.get(asked, asked)
-    (argument,) = asked["arguments"]["args"]
+    (argument,) = asked["arguments"]["args"] or asked["arguments"]["kwargs"].values()
     work = argument if isinstance(argument, str) else argument["work"][::-1]
     if world.done[work] and not work.startswith("fail"):
         return {"result": work}

@@ -18,7 +18,7 @@ from tests.simulation.world import World
 # A run that is cut off between calling an async tool and awaiting it never does.
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
-SEEDS = [38, 107, 174, 188, 127, 111]
+SEEDS = [38, 107, 174, 188, 127, 111, 94]
 SMALL_SEEDS = [90, 158, 69, 94, 189, 27, 42, 104, 35, 38, 46, 54]
 
 
@@ -34,7 +34,8 @@ def test_those_seeds_draw_every_feature_and_setting():
     for scenario in drawn:
         with scenario.patched():
             scenario.live(Platter(), World())
-    acts = {"ask", "once", "sleep", "drawn", "caught", "approve", "changed", "swallow", *ASYNC_ACTS}
+    acts = {"ask", "once", "sleep", "drawn", "caught", "approve", "changed", "swallow", "steps"}
+    acts.update(ASYNC_ACTS)
     assert acts <= set().union(*(scenario.performed for scenario in drawn))
     features = {"sends", "subgraph", "barrier", "agent", "subagent", "large"}
     assert features <= set().union(*(scenario.features for scenario in drawn))

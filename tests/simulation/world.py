@@ -50,7 +50,7 @@ class World:
     drafts: dict = field(default_factory=dict)
     """What a person sees beside a question."""
     mended: set = field(default_factory=set)
-    """The acts whose effect has its first arguments again."""
+    """The acts whose effect has its first arguments again, or whose step no longer fails."""
     broken: list = field(default_factory=list)
     """The promises that were not kept."""
 
