@@ -495,7 +495,10 @@ class EffectStarted(EffectEvent, frozen=True, kw_only=True, tag="effect_started"
     kind: EffectKind | None = None
     """None in format 1. So read the `kind` of the folded `Effect`, or of an `EffectRecord`."""
     after: str | None = None
-    """Set in a concurrent branch of a node: the slot of that branch's previous effect, or ""."""
+    """Set in a concurrent branch of a node: the slot of that branch's previous effect.
+
+    Its first effect has "", or "@" and a short digest of what the call was made on.
+    """
     lane: int = 0
     """Which of the conversations under its key it continues, and so what `op` is a change to."""
 
@@ -507,6 +510,8 @@ class EffectCompleted(EffectEvent, frozen=True, kw_only=True, tag="effect_comple
     """The result is a person's answer about a held or doubtful effect, in their spelling."""
     returns: TypeSpec = None
     """The result's declared type. The types of the project's own model calls are left out."""
+    changed: dict[str, Value] = {}
+    """What a step changed in its arguments, by parameter, as `workflows.changes` describes."""
 
 
 class Upgraded(TaskEvent, frozen=True, kw_only=True, tag="upgraded"):

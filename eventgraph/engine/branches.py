@@ -14,6 +14,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any, NamedTuple
+from zlib import crc32
 
 from eventgraph.core.codec.wire import REDACTED, Wire, stands_for
 from eventgraph.core.state import Task, effect_slot, is_about_effect, is_held
@@ -21,7 +22,7 @@ from eventgraph.core.state import Task, effect_slot, is_about_effect, is_held
 NEVER = 2**62
 """The end of a call that was cut off, as a race's loser is. It returns after all that did end."""
 
-_PATIENCE_S = 2.0
+PATIENCE_S = 2.0
 """How long a result waits for a call that ended before it, and that the node has yet to make."""
 _POLL_S = 0.05
 """How often a result that waits looks whether its attempt has halted."""
@@ -32,14 +33,26 @@ _previous: ContextVar[tuple[object, str]] = ContextVar("previous", default=(None
 """The slot of the effect that this branch made last, with a mark of the attempt that made it."""
 
 
-def _loop() -> Any:
+def running_loop() -> Any:
     asyncio = sys.modules.get("asyncio")  # It is slow to import.
     return asyncio and asyncio._get_running_loop()
 
 
 def current_branch() -> int:
-    loop = _loop()
+    loop = running_loop()
     return id(sys.modules["asyncio"].current_task(loop)) if loop else threading.get_ident()
+
+
+def first_on(subject: object) -> str:
+    """The `after` of a branch's first call. `subject` is what it acts on, but does not log.
+
+    It only helps to choose among calls with equal arguments, so it may change between attempts.
+    """
+    return f"@{crc32(ascii(subject).encode()) >> 8:06x}" if subject else ""
+
+
+def _previous_slot(after: str | None) -> str | None:
+    return "" if after and after.startswith("@") else after
 
 
 class _Recorded(NamedTuple):
@@ -109,13 +122,18 @@ class Occurrences:
         for number, its in untaken:
             if its.after == after and (after is None or is_same(number, its.arguments)):
                 return number
+        if _previous_slot(after) == "":  # What it acts on may have changed.
+            for number, its in untaken:
+                if _previous_slot(its.after) == "" and is_same(number, its.arguments):
+                    return number
         return next((n for n, its in untaken if is_same(n, its.arguments)), None)
 
     def expected(self, key: str, after: str | None) -> int:
         """The occurrence of a call that matches no record: one that has changed, or a new one."""
         if untaken := self._untaken.get(key, {}):
+            after = _previous_slot(after)
             for number, its in untaken.items():
-                if its.after == after:
+                if _previous_slot(its.after) == after:
                     return number
             # A branch that has come this far as recorded leaves other branches' records alone.
             is_on_record = after == "" or after in self._earlier
@@ -198,7 +216,7 @@ class Turns:
 
     def wait(self, name: Hashable, after: str | None = None) -> None:
         # To block a loop would stop the branches that it waits for.
-        if _loop() or self._follows_on(name, after):
+        if running_loop() or self._follows_on(name, after):
             return
         woken, has_waited = threading.Event(), False
         for _ in self._waits(name, woken.set):
@@ -247,7 +265,7 @@ class Turns:
                     if ahead is None:
                         return
                     self._wakers.setdefault(ahead, []).append(wake)
-                elif ahead not in self._called and time.monotonic() - since > _PATIENCE_S:
+                elif ahead not in self._called and time.monotonic() - since > PATIENCE_S:
                     self._is_patient = False  # The node has gone another way.
                     continue
             yield

@@ -10,6 +10,8 @@ such as a web handler or a unit test, or has it lost its task? It counts as a st
     it is on the main thread, or has context variables that were carried from outside any task
     it serves a WSGI request
     its OS thread was started outside any task, and is no pool's worker, which anyone may feed
+
+The last is a guess, since a task may feed such a thread through a queue. So it is warned of, once.
 """
 
 import sys
@@ -19,7 +21,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import wraps
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 from eventgraph.core.errors import InvalidArgument
@@ -40,6 +42,8 @@ _started_by_tasks: WeakValueDictionary[int, threading.Thread] = WeakValueDiction
 """By `id`, as a subclass of `Thread` need not be hashable."""
 _watching = threading.Lock()
 """Acquired for good by the first call of `watch_threads`."""
+_warning = threading.Lock()
+"""Acquired for good by the one warning that a process gets."""
 
 
 class CurrentTask:
@@ -90,9 +94,14 @@ def current_context() -> Context | None:
         check_not_cut_off(ctx := task.context())
         return ctx
     watch_threads()
-    if _running and _may_have_lost_task():
+    if not _running:
+        return None
+    origin, name = _origin(), threading.current_thread().name
+    if origin == "unknown":
+        _warn_of_unknown(name)
+    elif origin == "task":
         raise InvalidArgument(
-            f"The OS thread {threading.current_thread().name!r} has lost the context of the "
+            f"The OS thread {name!r} has lost the context of the "
             "running task, so this call would not be logged. Carry the context over, as in "
             "pool.submit(contextvars.copy_context().run, function, ...), or use "
             "asyncio.to_thread. Work that belongs to no task is handed over in the same way."
@@ -120,7 +129,7 @@ def watch_threads() -> None:
 
     @wraps(plain_start)
     def start(self: threading.Thread) -> None:
-        if _current.get() or (_running and _may_have_lost_task()):
+        if _current.get() or (_running and _origin() == "task"):
             _started_by_tasks[id(self)] = self
         plain_start(self)
 
@@ -129,15 +138,28 @@ def watch_threads() -> None:
         _started_by_tasks.update({id(thread): thread for thread in threading.enumerate()})
 
 
-def _may_have_lost_task() -> bool:
+def _origin() -> Literal["task", "stranger", "unknown"]:
+    """Whose work the caller, which has no task's context, must be taken to do."""
     thread = threading.current_thread()
     if _is_carried.get() or thread is threading.main_thread():
-        return False
+        return "stranger"
     frame: FrameType | None = sys._getframe()
     while frame:
         if "start_response" in frame.f_code.co_varnames:
-            return False
+            return "stranger"
         if frame.f_globals.get("__name__") in _POOL_MODULES:
-            return True
+            return "task"
         frame = frame.f_back
-    return id(thread) in _started_by_tasks
+    return "task" if id(thread) in _started_by_tasks else "unknown"
+
+
+def _warn_of_unknown(thread: str) -> None:
+    import logging  # It is slow to import.
+
+    if _warning.acquire(blocking=False):
+        logging.getLogger("eventgraph").warning(
+            "While a task is running, the OS thread %r calls a step or a recording client with no "
+            "task's context, so the call is not logged. If it works for a task, hand its work over "
+            "as contextvars.copy_context().run(function, ...).",
+            thread,
+        )

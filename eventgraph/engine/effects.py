@@ -46,7 +46,7 @@ from eventgraph.core.state import (
     is_held,
 )
 from eventgraph.core.status import Status
-from eventgraph.engine.branches import Turns
+from eventgraph.engine.branches import Turns, first_on
 from eventgraph.engine.failures import outage_behind, rebuilt_error, whole_fault
 from eventgraph.engine.host import (
     EffectWaits,
@@ -76,6 +76,10 @@ class EffectCall:
     """The keyword arguments with which an earlier release made the same call, if they differ."""
     lane = 0
     """As on `EffectStarted`. It changes only how many bytes the arguments take."""
+    subject: Callable[[], object] | None = None
+    """Gives plain data that tells it from a concurrent call whose logged arguments are equal."""
+    on_known: Callable[[Any], None] | None = None
+    """Is shown the result before that waits for its turn among concurrent calls."""
 
     def __init__(
         self,
@@ -105,6 +109,8 @@ class EffectCall:
         """`{"args": [...], "kwargs": {...}}` as stored data: for the event, and in full."""
         self.has_result = False
         self.result: Any = None
+        self.changed: dict[str, Wire] = {}
+        """As on `EffectCompleted`. Its function may set it, and a recorded result brings it."""
         self.name = key
         """The key as its caller wrote it."""
         self._shape = returns if isinstance(returns, Shape) else shape_of(returns)
@@ -167,6 +173,7 @@ class EffectCall:
         """`reuse` a recorded result, whose declared type may have changed since."""
         try:
             self.reuse(self._upgraded(completed))
+            self.changed = completed.changed
         except Mismatch as mismatch:
             self._refuse_result(mismatch)
 
@@ -295,11 +302,17 @@ class EffectCall:
 
     def _wait_for_turn(self) -> None:
         if self._turns:
+            self._show_result()
             self._turns.wait(self.slot, self._after)
 
     async def _await_turn(self) -> None:
         if self._turns:
+            self._show_result()
             await self._turns.await_turn(self.slot, self._after)
+
+    def _show_result(self) -> None:
+        if self.on_known and self.has_result:
+            self.on_known(self.result)
 
     def _leave_turns(self) -> None:
         if self.slot:
@@ -372,6 +385,8 @@ class EffectCall:
     def _take_slot(self) -> None:
         slots, occurrences = self._slots, self._slots.occurrences
         self.key, self._after = occurrences.stored_key(self.key), occurrences.after()
+        if self._after == "" and self.subject:
+            self._after = first_on(self.subject())
         if self._first_try:
             self.occurrence = self._first_try.occurrence
         else:
@@ -459,6 +474,7 @@ class EffectCall:
         if self.repeats(earlier.arguments):
             if earlier.completed:
                 self.supply(self._recalled(earlier.completed))
+                self.changed = earlier.completed.changed
             else:
                 self._recall_failure(earlier)
         elif (
@@ -561,11 +577,11 @@ class EffectCall:
         elif decision.treatment in (Treatment.RECORDED, Treatment.STUBBED):
             is_stub = decision.treatment is Treatment.STUBBED
             try:
-                wire = decision.result
+                wire, changed = decision.result, self.changed
                 if not is_stub and source and source.completed:
-                    wire = self._upgraded(source.completed)
+                    wire, changed = self._upgraded(source.completed), source.completed.changed
                 self.supply(self._shape.decode(wire, Reading(lax=is_stub)))
-                self._is_reused = True
+                self._is_reused, self.changed = True, changed
             except Mismatch as mismatch:
                 if is_stub:
                     subject = f"The stub of effect {self.key!r} (fork again with another)"
@@ -611,7 +627,12 @@ class EffectCall:
             self._host.count_usage(usage)
         with self._host.recording(new_work=False):
             self._record(
-                ev.EffectCompleted, result=wire, usage=usage, settled=settled, returns=self._returns
+                ev.EffectCompleted,
+                result=wire,
+                usage=usage,
+                settled=settled,
+                returns=self._returns,
+                changed=self.changed,
             )
         self.result = self._decoded(wire)  # Exactly what a replay will give.
 

@@ -155,6 +155,8 @@ class BranchTrail(NamedTuple):
     def matches(self, other: "BranchTrail") -> bool:
         """Slots are not compared, since a fork's branches may take them in another order."""
         own_slot, its_slot = self.after, other.after
+        if own_slot not in self.effects:  # It is the branch's first call.
+            return own_slot == its_slot
         for _ in self.effects:
             own, its = self.effects.get(own_slot or ""), other.effects.get(its_slot or "")
             if own is None or its is None:

@@ -1,10 +1,10 @@
 """What a user's function declares: the types in its hints, and which arguments can be logged."""
 
+import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection
-from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import BoundArguments, Parameter, unwrap
 from operator import is_
 from types import FrameType, SimpleNamespace
@@ -12,11 +12,28 @@ from typing import Any, get_type_hints
 
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.shapes import Shape
-from eventgraph.core.codec.untyped import SHOWN
-from eventgraph.core.codec.wire import Mismatch, TooDeep, TooLarge
+from eventgraph.core.codec.untyped import SHOWN, plain
+from eventgraph.core.codec.wire import Mismatch, TooDeep, TooLarge, Wire, to_json
 from eventgraph.core.limits import Limits, check_value
 from eventgraph.graph.schema import signature_of
+from eventgraph.workflows.changes import apply_change, change_of
 
+HIDDEN = "[credential]"
+
+_SECRET_FIELD = re.compile(
+    r"(.*[_-])?(password|client_?secret|api[_-]?key|secret_(access_)?key|authorization"
+    r"|(access|refresh|auth|authorization)[_-]?token)|(?-i:Cookie)",
+    re.IGNORECASE,
+)
+_SECRET_ENDINGS = (
+    b'password":',
+    b'secret":',
+    b'key":',
+    b'authorization":',
+    b'token":',
+    b'cookie":',
+)
+"""One is in any JSON that has such a field, and they are far quicker to look for."""
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _FRAMEWORKS = frozenset({"agents", "langchain", "langgraph", "mcp", "pydantic_ai"})
@@ -65,6 +82,14 @@ class Declaration:
     def result_shape(self) -> Shape:
         return shape_of(self.returns)
 
+    def shape(self, parameter: str) -> Shape:
+        return shape_of(self.hint(self.signature.parameters[parameter].annotation))
+
+    @cached_property
+    def secrets(self) -> frozenset[str]:
+        """The parameters that are named as credentials."""
+        return frozenset(filter(_SECRET_FIELD.fullmatch, self.signature.parameters))
+
     @cached_property
     def never_logged(self) -> frozenset[str]:
         """The parameters that hold a method's object, or a framework's settings."""
@@ -89,6 +114,7 @@ class LoggedArguments:
     """One call's arguments by name, as they are logged and compared.
 
     What cannot be stored, such as a client, is logged as the name of its class: "<Client>".
+    Text under the name of a credential, at any depth, is logged as `HIDDEN`.
     """
 
     def __init__(
@@ -99,13 +125,50 @@ class LoggedArguments:
         omit: Collection[str],
         limits: Limits,
     ) -> None:
-        self._signature, self._call = declaration.signature, (args, kwargs)
+        self._declaration, self._call = declaration, (args, kwargs)
         self._given = declaration.by_name(args, kwargs)
         self._limits = limits
+        self._objects: list[object] = []
+        """Those that are logged only as their class."""
+        self._shown: dict[int, Wire] = {}
+        """The containers and records that are logged whole, as they were at the call, by `id`."""
         self.by_name: dict[str, Any] = {}
         for name, value in self._given.items():
-            is_omitted = name in omit or name in declaration.never_logged
-            self.by_name[name] = _placeholder(value) if is_omitted else self._logged(value)
+            if name in omit:
+                self.by_name[name] = _placeholder(value)
+            elif name in declaration.never_logged:
+                self.by_name[name] = self._left_out(value)
+            elif name in declaration.secrets and isinstance(value, str):
+                self.by_name[name] = HIDDEN
+            else:
+                self.by_name[name] = self._logged(value)
+
+    def subject(self) -> list[object]:
+        """The plain attributes of the objects that are left out, such as an account's number."""
+        return [attributes for each in self._objects if (attributes := _plain_attributes(each))]
+
+    def changes(self, on_lost: Callable[[str, str], None]) -> dict[str, Wire]:
+        """What the call has changed in them. `on_lost` is told what cannot be stored, and why."""
+        changes = {}
+        for name, value in self._given.items() if self._shown else ():
+            if (before := self._shown.get(id(value))) is None:
+                continue
+            try:
+                change = change_of(
+                    value, before, partial(self._declaration.shape, name), self._limits
+                )
+                if change and _has_secrets(change):
+                    on_lost(name, "it holds a credential")
+                elif change:
+                    changes[name] = change
+            except Mismatch as mismatch:
+                on_lost(name, str(mismatch))
+        return changes
+
+    def repeat(self, changes: dict[str, Wire]) -> None:
+        """Make the `changes` of a recorded call. Raises `Mismatch` if a type no longer fits."""
+        for name in changes.keys() & self._given.keys():
+            apply_change(self._given[name], changes[name], self._declaration.shape(name))
 
     def for_call(self, logged: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The real arguments. `logged` is `by_name`, with any idempotency key put right."""
@@ -115,7 +178,7 @@ class LoggedArguments:
         changed = {
             name: value for name, value in logged.items() if given[name] is self.by_name[name]
         }
-        bound = BoundArguments(self._signature, OrderedDict(given | changed))
+        bound = BoundArguments(self._declaration.signature, OrderedDict(given | changed))
         return bound.args, bound.kwargs
 
     def _logged(self, value: Any, outer: tuple[int, ...] = ()) -> Any:
@@ -126,28 +189,59 @@ class LoggedArguments:
             return _placeholder(value)
         if kind in (list, tuple) and any(_is_run_context(type(item)) for item in value):
             return self._by_item(value, outer)
-        if self._is_data(value):
-            return value
-        return self._by_item(value, outer) if kind in (list, tuple, dict) else _placeholder(value)
+        try:
+            check_value(value, self._limits)
+            shown = SHOWN.encode(value)
+        except Mismatch as mismatch:
+            is_container = kind in (list, tuple, dict)
+            if isinstance(mismatch, TooLarge) or (isinstance(mismatch, TooDeep) and is_container):
+                return value  # It is data past a limit, which the effect refuses.
+            return self._by_item(value, outer) if is_container else self._left_out(value)
+        self._shown[id(value)] = shown
+        return plain(without_secret_fields(shown)) if _has_secrets(shown) else value
 
     def _by_item(self, value: Any, outer: tuple[int, ...]) -> Any:
         outer = (*outer, id(value))
         if type(value) is dict:
-            return {self._logged(k, outer): self._logged(v, outer) for k, v in value.items()}
+            return {
+                self._logged(k, outer): HIDDEN if _is_secret(k, v) else self._logged(v, outer)
+                for k, v in value.items()
+            }
         return [self._logged(item, outer) for item in value]
 
-    def _is_data(self, value: Any) -> bool:
-        """Data that is past a limit counts, so that the effect refuses it. Not a cyclic object."""
-        try:
-            check_value(value, self._limits)
-        except Mismatch as mismatch:
-            return isinstance(mismatch, TooLarge) or (
-                isinstance(mismatch, TooDeep) and type(value) in (list, tuple, dict)
-            )
-        with suppress(Mismatch):
-            SHOWN.encode(value)
-            return True
-        return False
+    def _left_out(self, value: object) -> str:
+        self._objects.append(value)
+        return _placeholder(value)
+
+
+def without_secret_fields(data: Any) -> Any:
+    """JSON data without its passwords. A plain `key` or `token` is ordinary content."""
+    if isinstance(data, list):
+        return [without_secret_fields(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    return {k: HIDDEN if _is_secret(k, v) else without_secret_fields(v) for k, v in data.items()}
+
+
+def _is_secret(name: object, value: object) -> bool:
+    return isinstance(value, str) and isinstance(name, str) and bool(_SECRET_FIELD.fullmatch(name))
+
+
+def _has_secrets(data: Wire) -> bool:
+    text = to_json(data).lower()
+    return any(ending in text for ending in _SECRET_ENDINGS) and without_secret_fields(data) != data
+
+
+def _plain_attributes(value: object) -> list[tuple[str, object]]:
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    attributes = {name: getattr(value, name, None) for name in slots} | getattr(
+        value, "__dict__", {}
+    )
+    return [
+        (name, each)
+        for name, each in attributes.items()
+        if type(each) in _SCALARS and not _is_secret(name, each)
+    ]
 
 
 def _placeholder(value: object) -> str:

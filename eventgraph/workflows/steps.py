@@ -18,10 +18,14 @@ from typing import Any, TypeVar, overload
 from weakref import WeakSet
 
 from eventgraph.core.codec.shapes import is_text
+from eventgraph.core.codec.wire import Mismatch
 from eventgraph.core.errors import InDoubt, InvalidArgument, suggest
+from eventgraph.engine.branches import running_loop
 from eventgraph.engine.context import Context, effect_call, host_of, slots_of
 from eventgraph.engine.current import current_context, watch_threads
 from eventgraph.engine.effects import EffectCall
+from eventgraph.engine.host import refusal_of, stick
+from eventgraph.engine.outcomes import refused
 from eventgraph.engine.pool import Ended, start_thread
 from eventgraph.engine.pool import unwrap as result_of_thread
 from eventgraph.graph.builder import Graph, Retry, pause_after
@@ -118,8 +122,23 @@ class _StepPlan:
         function = self.declaration.function
         path = getattr(function, "__qualname__", self.name).replace("<locals>.", "")
         self.full_name = f"{_module_of(function)}.{path}"
+        self._warned_of: set[str] = set()
         if problem := self._problem():
-            raise InvalidArgument(f"Step {_name_of(self.declaration.function)} has {problem}")
+            raise InvalidArgument(f"Step {_name_of(function)} has {problem}")
+
+    def warn_of_lost_change(self, parameter: str, reason: str) -> None:
+        import logging  # It is slow to import.
+
+        if parameter not in self._warned_of:
+            self._warned_of.add(parameter)
+            logging.getLogger("eventgraph").warning(
+                "Step %r changed its argument %r, and the log cannot hold that: %s. After a pause "
+                "or a crash the change will be missing. Name its items' classes in the "
+                "parameter's hint, or return what the workflow needs.",
+                self.name,
+                parameter,
+                reason,
+            )
 
     def _problem(self) -> str | None:
         timeout, parameters = self.timeout, self.declaration.signature.parameters
@@ -139,10 +158,13 @@ class _StepPlan:
 def _wrapper(plan: _StepPlan) -> Callable[..., Any]:
     """A real function, since frameworks look at what kind of thing a tool is."""
     function = plan.declaration.function
+    hides_async = iscoroutinefunction(unwrap(function))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if (ctx := current_context()) is None:
             return function(*args, **kwargs)
+        if hides_async and running_loop():  # A plain decorator hands the coroutine on.
+            return acall(*args, **kwargs)
         return _StepCall(plan, ctx, args, kwargs).perform()
 
     async def acall(*args: Any, **kwargs: Any) -> Any:
@@ -187,7 +209,7 @@ class _StepCall:
     def perform(self) -> Any:
         while True:
             try:
-                return self._next_try(self._call).perform()
+                return self._ended(self._next_try(self._call).perform())
             except Exception as error:
                 if (pause := self._pause_after(error)) is None:
                     raise
@@ -199,7 +221,7 @@ class _StepCall:
 
         while True:
             try:
-                return await self._next_try(self._acall).aperform()
+                return self._ended(await self._next_try(self._acall).aperform())
             except Exception as error:
                 if (pause := self._pause_after(error)) is None:
                     raise
@@ -212,11 +234,28 @@ class _StepCall:
         call = effect_call(
             self._ctx, "plain", self._key, function, logged, plan.repeatable, returns
         )
+        call.subject = self._arguments.subject
         if self._tries:
             call.continue_from(self._tries[0], len(self._tries) + 1)
         self._tries.append(call)
         self._has_run = False
         return call
+
+    def _returned(self, result: Any) -> Any:
+        """The function has returned, so what it did to its arguments is logged with its result."""
+        self._tries[-1].changed = self._arguments.changes(self._plan.warn_of_lost_change)
+        return result
+
+    def _ended(self, result: Any) -> Any:
+        """A result from a log brings what the function did to its arguments."""
+        if not self._has_run and (changed := self._tries[-1].changed):
+            try:
+                self._arguments.repeat(changed)
+            except Mismatch as mismatch:
+                subject = f"The argument that step {self._plan.name!r} changed"
+                stick(self._host, refused(error := refusal_of(self._host, mismatch, subject)))
+                raise error from None
+        return result
 
     def _pause_after(self, error: Exception) -> float | None:
         """Seconds until the next try, or None to give up."""
@@ -244,7 +283,7 @@ class _StepCall:
     def _call(self, /, **logged: Any) -> Any:
         function, timeout = self._bound(logged), self._plan.timeout
         if timeout is None:
-            return function()
+            return self._returned(function())
         thread = _StepThread(function)
         start_thread(thread)
         deadline = monotonic() + timeout
@@ -252,16 +291,16 @@ class _StepCall:
             thread.join(min(left, _POLL_S))
         if thread.ended is None:
             raise self._time_out()
-        return result_of_thread(thread.ended)
+        return self._returned(result_of_thread(thread.ended))
 
     async def _acall(self, /, **logged: Any) -> Any:
         import asyncio  # It is slow to import.
 
         if self._plan.timeout is None:
-            return await self._bound(logged)()
+            return self._returned(await self._bound(logged)())
         try:
             async with asyncio.timeout(self._plan.timeout) as limit:
-                return await self._bound(logged)()
+                return self._returned(await self._bound(logged)())
         except Exception:
             if not limit.expired():
                 raise

@@ -1,6 +1,9 @@
 """Finding the running task without a `ctx`, and telling a lost OS thread from an unrelated one."""
 
 import asyncio
+import logging
+import queue
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -86,3 +89,22 @@ def test_code_that_is_unrelated_to_a_running_task_finds_none():
 def test_a_remote_node_has_no_context_to_find(open_engine):
     with pytest.raises(NodeFailed, match="is remote"):
         open_engine(chain(a=(lambda state: current_context(), {"remote": True}))).run()
+
+
+def feed_a_thread_that_no_task_started():
+    work, done = queue.SimpleQueue(), queue.SimpleQueue()
+    assert current_context() is None
+    threading.Thread(target=lambda: [done.put(work.get()()) for _ in range(2)]).start()
+
+    def node(state):
+        for _ in range(2):
+            work.put(current_context)
+            assert done.get() is None
+
+    logging.basicConfig(stream=sys.stdout)
+    with Engine(chain(a=node), ":memory:") as engine:
+        engine.run()
+
+
+def test_a_thread_that_a_task_may_be_feeding_is_warned_of_once(spawn):
+    assert spawn(feed_a_thread_that_no_task_started).stdout.read().count("is not logged") == 1

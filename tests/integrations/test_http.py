@@ -11,7 +11,7 @@ from itertools import repeat
 import httpx2
 import pytest
 
-from eventgraph import Engine, NodeFailed
+from eventgraph import Engine, NodeFailed, interrupt, step, workflow
 from eventgraph.debug import replay
 from eventgraph.integrations.http import async_client, client
 from tests.integrations.flows import run_twice, then_asks
@@ -288,3 +288,52 @@ def test_hooks_run_from_the_log_too(db):
     ):
         run_twice(engine)
     assert seen[1::2] == [200, 200]
+
+
+def test_concurrent_requests_of_two_accounts_keep_their_responses_in_any_order(open_engine):
+    shared, orders = async_client(), iter([["ann", "bob"], ["bob", "ann"]])
+
+    async def who(name):
+        return name, (await shared.get(server.url, headers={"X-Api-Key": name})).json()
+
+    async def both():
+        return dict(await asyncio.gather(*map(who, next(orders))))
+
+    with ModelServer(otherwise=lambda request: whole(request.headers["x-api-key"])) as server:
+        assert run_twice(open_engine(then_asks(both))) == {"ann": "ann", "bob": "bob"}
+
+
+@pytest.mark.parametrize("has_restarted", [False, True])
+def test_a_request_that_has_lost_its_session_is_warned_of(http, db, caplog, has_restarted):
+    @workflow
+    def flow():
+        http.post(f"{server.url}/login")
+        interrupt("Go?")
+        return http.get(server.url).json()
+
+    login = whole(1, headers={"Set-Cookie": "sid=SECRET; Path=/"})
+    with ModelServer(login, whole(2)) as server, Engine(flow, db) as engine:
+        asked = engine.run(thread="t")
+        if has_restarted:
+            http.cookies.clear()
+        engine.resume(asked, True)
+        assert "SECRET" not in str(engine.log.events("t"))
+    assert ("without the cookies ['sid']" in caplog.text) == has_restarted
+
+
+def test_a_recorded_stream_does_not_wait_for_the_steps_that_its_reader_calls(http, db, monkeypatch):
+    monkeypatch.setattr("eventgraph.engine.branches.PATIENCE_S", 3600)
+    noted = threading.Event()
+    note = step(lambda line: line)
+
+    def lines():
+        yield b"first\n"
+        noted.wait()
+        yield b"second\n"
+
+    def read():
+        with http.stream("GET", server.url) as response:
+            return [(note(line), noted.set())[0] for line in response.iter_lines()]
+
+    with ModelServer(Response(lines())) as server, Engine(then_asks(read), db) as engine:
+        assert run_twice(engine) == ["first", "second"]

@@ -311,7 +311,10 @@ def _copied_for_hooks(cls: type, parts: dict[str, Any]) -> dict[str, Any]:
     hooked = hasattr(cls, "__post_init__") or getattr(cls, "__pydantic_post_init__", None)
     if not hooked:
         return parts
-    return {name: part if type(part) in _ATOMS else deepcopy(part) for name, part in parts.items()}
+    try:
+        return {name: p if type(p) in _ATOMS else deepcopy(p) for name, p in parts.items()}
+    except TypeError as error:  # It holds a lock or a connection, as a model's client does.
+        raise Mismatch(f"a field of {cls.__name__} is not data ({error})") from None
 
 
 def record_class(cls: type) -> RecordClass | None:

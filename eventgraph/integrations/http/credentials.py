@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
 from urllib.parse import quote, quote_plus
 
 import httpx2
 
-HIDDEN = "[credential]"
+from eventgraph.workflows.signatures import HIDDEN
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_WORD = re.compile(
@@ -15,10 +14,6 @@ _SECRET_WORD = re.compile(
     r"|\w*(token|secret|password)|pass|passwd|pwd|cookie|sig|signature|credentials?|session(id)?"
 )
 _PAGING_WORDS = frozenset({"page", "next", "continuation", "cursor", "sync", "sort", "start"})
-_SECRET_FIELD = re.compile(
-    r"password|client_?secret|api[_-]?key|(access|refresh|authorization)_?token|authorization",
-    re.IGNORECASE,
-)
 _USER_INFO = re.compile(r"(?<=://)[^/?#@\s]+@")
 _PARAMETER = re.compile(r"(?<=[?&#])([\w.-]+)=[^&#\s>\"']*")
 _LOOKS_RANDOM = re.compile(r"(?=.*\d)\S{12,}")
@@ -33,18 +28,14 @@ def names_a_credential(name: str) -> bool:
     return any(map(_SECRET_WORD.fullmatch, words)) and _PAGING_WORDS.isdisjoint(words)
 
 
-def without_secret_fields(data: Any) -> Any:
-    """JSON data without its passwords. In a body, a plain `key` or `token` is ordinary content."""
-    if isinstance(data, list):
-        return [without_secret_fields(item) for item in data]
-    if not isinstance(data, dict):
-        return data
-    return {
-        name: HIDDEN
-        if isinstance(value, str) and _SECRET_FIELD.fullmatch(name)
-        else without_secret_fields(value)
-        for name, value in data.items()
-    }
+def account_of(request: httpx2.Request) -> list[object]:
+    """What tells apart requests that are logged alike, but for passwords, which are guessable."""
+    named = [*request.headers.multi_items(), *request.url.params.multi_items()]
+    keys = [
+        value for name, value in named if names_a_credential(name) and "pass" not in name.lower()
+    ]
+    keys = [key for key in keys if not key.lower().startswith("basic ")]
+    return [each for each in (request.url.port, request.url.username, *keys) if each]
 
 
 def without_url_credentials(text: str) -> str:

@@ -12,9 +12,12 @@ task failed with it, the engine forgets it, and `recover` sends the request anew
 An `Exchange` does no I/O, so the sync and the async client share every decision.
 """
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import httpx2
 import msgspec
@@ -25,7 +28,7 @@ from eventgraph.core.errors import InDoubt, LimitExceeded
 from eventgraph.engine.context import Context, effect_call
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.failures import IndirectFailure
-from eventgraph.integrations.http.credentials import Credentials, names_a_credential
+from eventgraph.integrations.http.credentials import Credentials, account_of, names_a_credential
 from eventgraph.integrations.http.formats import WireRequest, read_model_request
 from eventgraph.integrations.http.replies import ReplyParser, written
 from eventgraph.integrations.http.requests import SAFE_METHODS, logged_request, logged_url
@@ -46,6 +49,9 @@ _UNSENT = (
 _UNPACKED = frozenset({"gzip", "deflate", "br", "zstd"})
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 
+_unset_cookies: WeakKeyDictionary[Context, dict[str, set[str]]] = WeakKeyDictionary()
+"""By attempt and host, the names of the cookies that responses from the log once set."""
+
 
 class LoggedResponse(Struct, frozen=True, omit_defaults=True):
     """The result of a request's effect. Its body is `text` if it is UTF-8, or else `data`."""
@@ -58,6 +64,8 @@ class LoggedResponse(Struct, frozen=True, omit_defaults=True):
     """Where redirects led, if there were any."""
     partial: bool = False
     """Whether the caller closed it before its end."""
+    cookies: list[str] = []
+    """The names of the cookies that it set."""
 
     @property
     def content(self) -> bytes:
@@ -109,6 +117,12 @@ class Exchange:
         self._failure: RequestFailed | None = None
 
     def effect(self, fetch: Callable[..., Any]) -> EffectCall:
+        call = self._call(fetch)
+        call.subject = partial(account_of, self.request)
+        call.on_known = self._relay_logged
+        return call
+
+    def _call(self, fetch: Callable[..., Any]) -> EffectCall:
         key = f"http:{self.request.method} {self.request.url.host}"
         logged = logged_request(self.request, self._credentials)
         return effect_call(
@@ -119,6 +133,7 @@ class Exchange:
 
     def begin(self, response: httpx2.Response) -> None:
         self.live = response
+        self._warn_of_missing_cookies()
         for each in *response.history, response:
             self._credentials.learn(each.request.headers, each.request.url)
             self._credentials.learn(each.headers, each.request.url)
@@ -186,16 +201,53 @@ class Exchange:
             {name: link(value) for name, value in headers if not names_a_credential(name)},
             url=link(str(self.live.url)) if self.live.history else "",
             partial=self._is_partial,
+            cookies=self._cookies_set(),
         )
         try:
             return replace(response, text=content.decode())
         except UnicodeDecodeError:
             return replace(response, data=content)
 
+    def _cookies_set(self) -> list[str]:
+        assert self.live is not None
+        responses = *self.live.history, self.live
+        return sorted({cookie.name for each in responses for cookie in each.cookies.jar})
+
+    def _warn_of_missing_cookies(self) -> None:
+        """A session that was opened before a restart is gone, since no cookie is logged."""
+        names = _unset_cookies.get(self._ctx, {}).pop(self.request.url.host, set())
+        sent = self.request.headers.get("cookie", "").split(";")
+        if missing := names - {cookie.partition("=")[0].strip() for cookie in sent}:
+            logging.getLogger("eventgraph").warning(
+                "%s %s goes without the cookies %s. The response that set them came from the log, "
+                "which holds no cookies. If they are a session, log in from the client's `auth` "
+                "flow, which is never recorded and so runs again.",
+                self.request.method,
+                self._url,
+                sorted(missing),
+            )
+
     # Once the effect has ended, or was found in the log.
+
+    def _relay_logged(self, result: Any) -> None:
+        """A stream's end waits for the steps that its reader calls, so its body cannot wait."""
+        if self.relay and self.live is None:
+            self.succeed(result)
+            assert self._logged is not None
+            early = self._logged.content[: self._relayable(self._logged.content)]
+            self.relay(b"")
+            self.relay(early)
+            self._relayed = len(early)
+
+    def _relayable(self, content: bytes) -> int:
+        """How much of a whole body its caller could have read before the effect ended."""
+        return len(content)
 
     def succeed(self, result: Any) -> None:
         self._logged = result
+        if self.live is None and result.cookies:
+            by_host = _unset_cookies.setdefault(self._ctx, {})
+            by_host.setdefault(self.request.url.host, set()).update(result.cookies)
 
     def fail(self, failure: RequestFailed) -> None:
         self._failure = failure
@@ -223,7 +275,7 @@ class Exchange:
         """The part of the body that was not relayed, and then the error that ended it, if any."""
         assert self._logged is not None
         if self.live is None:
-            yield self._logged.content
+            yield self._logged.content[self._relayed :]
         else:
             rest = bytes(self._body[self._relayed :])
             yield self._credentials.hide_in_error(rest) if self._failure else rest
@@ -261,7 +313,7 @@ class ModelExchange(Exchange):
         self.is_repeatable, self._asked = True, asked
         self._parser = ReplyParser(asked.format.new_reader())
 
-    def effect(self, fetch: Callable[..., Any]) -> EffectCall:
+    def _call(self, fetch: Callable[..., Any]) -> EffectCall:
         return model_call(self._ctx, fetch, self._asked.request)
 
     def _pass_on(self, chunk: bytes) -> bool:
@@ -276,9 +328,14 @@ class ModelExchange(Exchange):
         if self._parser.is_over:
             return False
         start = max(len(self._body) - len(chunk) - len(_EVENT_ENDS[-1]), 0)
-        found = ((self._body.rfind(end, start), len(end)) for end in _EVENT_ENDS)
-        self._relay_up_to(max((at + size for at, size in found if at >= 0), default=0))
+        self._relay_up_to(_end_of_events(self._body, start))
         return True
+
+    def _cookies_set(self) -> list[str]:
+        return []  # A model's API has no session: these are its load balancer's.
+
+    def _relayable(self, content: bytes) -> int:
+        return _end_of_events(content.rstrip())
 
     def result(self) -> Reply:
         assert self.live is not None
@@ -320,6 +377,12 @@ def exchange_for(ctx: Context, request: httpx2.Request, *, stream: bool) -> Exch
     if asked := read_model_request(request, credentials):
         return ModelExchange(ctx, request, credentials, asked, stream=stream)
     return Exchange(ctx, request, credentials, stream=stream)
+
+
+def _end_of_events(body: bytes | bytearray, start: int = 0) -> int:
+    """Where the last whole event of a stream ends, or 0 if none ends after `start`."""
+    found = ((body.rfind(end, start), len(end)) for end in _EVENT_ENDS)
+    return max((at + size for at, size in found if at >= 0), default=0)
 
 
 def _agree(one: Reply, other: Reply) -> bool:

@@ -9,7 +9,7 @@ import httpx2
 import msgspec
 
 from eventgraph.core.errors import EventgraphError
-from eventgraph.integrations.http.credentials import Credentials, without_secret_fields
+from eventgraph.integrations.http.credentials import Credentials
 from eventgraph.integrations.http.replies import (
     Writer,
     write_chat,
@@ -33,6 +33,7 @@ from eventgraph.models.media import PDF, Media, read_parts
 from eventgraph.models.messages import Message, Request, Role, ToolCall, ToolSpec
 from eventgraph.models.openai import ChatReader
 from eventgraph.models.responses import ResponsesReader
+from eventgraph.workflows.signatures import without_secret_fields
 
 
 class WireFormat(NamedTuple):

@@ -14,12 +14,8 @@ from urllib.parse import parse_qsl
 import httpx2
 import msgspec
 
-from eventgraph.integrations.http.credentials import (
-    HIDDEN,
-    Credentials,
-    names_a_credential,
-    without_secret_fields,
-)
+from eventgraph.integrations.http.credentials import Credentials, names_a_credential
+from eventgraph.workflows.signatures import HIDDEN, without_secret_fields
 
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY"})
 
