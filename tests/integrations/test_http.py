@@ -106,6 +106,28 @@ def test_a_redirect_is_part_of_its_request(flow, open_engine, db):
     assert "=signed" not in str(engine.log.events("t"))
 
 
+@pytest.mark.parametrize("follows", [True, False])
+@pytest.mark.parametrize(
+    "location",
+    [
+        "/back?code=SECRET-of-an-oauth-login&state=1",
+        "/file?hmac=SECRET&PHPSESSID=SECRET",
+        "/login?next=%2Fhome%3Ftoken%3DSECRET",
+        "/home;jsessionid=SECRET?page=2",
+    ],
+)
+def test_a_redirects_credentials_are_not_logged_whoever_follows_it(http, db, location, follows):
+    def fetch():
+        first = http.get(server.url, follow_redirects=follows)
+        return (first if follows else http.get(first.url.join(first.headers["location"]))).json()
+
+    moved = Response(status=302, headers={"Location": location})
+    with ModelServer(moved, whole("here")) as server, Engine(then_asks(fetch), db) as engine:
+        assert run_twice(engine) == "here"
+        assert "SECRET" not in str(engine.log.events("t"))
+    assert [request.path for request in server.requests] == ["/v1", location]
+
+
 def test_what_varies_is_not_compared(flow, open_engine):
     def upload(url, n):
         headers = {"X-Request-Id": n, "traceparent": n, "Idempotency-Key": n, "X-Api-Key": n}
@@ -123,6 +145,7 @@ def test_what_varies_is_not_compared(flow, open_engine):
     [
         lambda n: {"params": {"author": n}},
         lambda n: {"params": {"pageToken": n}},
+        lambda n: {"params": {"code": n}},
         lambda n: {"headers": {"X-Tenant": n}},
         lambda n: {"json": {"key": n}},
         lambda n: {"data": {"name": n}},

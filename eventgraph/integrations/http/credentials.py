@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote, quote_plus, unquote
 
 import httpx2
 
@@ -11,11 +11,16 @@ from eventgraph.workflows.signatures import HIDDEN
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_WORD = re.compile(
     r"o?auth|authorization|authentication|(api|access|app|secret|subscription)?key|appid|jwt"
-    r"|\w*(token|secret|password)|pass|passwd|pwd|cookie|sig|signature|credentials?|session(id)?"
+    r"|\w*(token|secret|password)|pass|passwd|pwd|cookie|sig|signature|credentials?|hmac"
+    r"|session|\w*sess(ion)?id"
 )
 _PAGING_WORDS = frozenset({"page", "next", "continuation", "cursor", "sync", "sort", "start"})
 _USER_INFO = re.compile(r"(?<=://)[^/?#@\s]+@")
-_PARAMETER = re.compile(r"(?<=[?&#])([\w.-]+)=[^&#\s>\"']*")
+_PARAMETER = re.compile(r"(?<=[?&#])([\w.-]+)=([^&#\s>\"']*)")
+_SESSION_IN_PATH = re.compile(r"(?<=;jsessionid=)[^/;?#\s>\"']+", re.IGNORECASE)
+_GRANTS = frozenset({"code", "ticket"})
+"""Parameters that hold a one-time login if their value is long, and else ordinary content."""
+_GRANT_CHARS_MIN = 20
 _LOOKS_RANDOM = re.compile(r"(?=.*\d)\S{12,}")
 
 _CHARS_IN_ERRORS_MIN, _CHARS_IN_CONTENT_MIN = 6, 12
@@ -26,6 +31,16 @@ def names_a_credential(name: str) -> bool:
     """Whether a header or a query parameter does: `X-Api-Key`, but not `pageToken` or `author`."""
     words = [word.lower() for word in _WORD.findall(name)]
     return any(map(_SECRET_WORD.fullmatch, words)) and _PAGING_WORDS.isdisjoint(words)
+
+
+def holds_a_credential(name: str, value: str) -> bool:
+    """Whether a query parameter does, also inside a URL that is its value."""
+    text = unquote(value)
+    if text == HIDDEN or names_a_credential(name):
+        return True
+    if name.lower() in _GRANTS:
+        return len(text) >= _GRANT_CHARS_MIN
+    return any(names_a_credential(inner) for inner, _ in _PARAMETER.findall(text))
 
 
 def account_of(request: httpx2.Request) -> list[object]:
@@ -42,9 +57,10 @@ def without_url_credentials(text: str) -> str:
     """Text whose URLs have lost their user info and the parameters that name credentials."""
 
     def hidden(parameter: re.Match[str]) -> str:
-        return f"{parameter[1]}={HIDDEN}" if names_a_credential(parameter[1]) else parameter[0]
+        name, value = parameter.groups()
+        return f"{name}={HIDDEN}" if holds_a_credential(name, value) else parameter[0]
 
-    return _PARAMETER.sub(hidden, _USER_INFO.sub("", text))
+    return _PARAMETER.sub(hidden, _SESSION_IN_PATH.sub(HIDDEN, _USER_INFO.sub("", text)))
 
 
 class Credentials:
@@ -57,7 +73,8 @@ class Credentials:
     def learn(self, headers: httpx2.Headers, url: httpx2.URL) -> None:
         self._known.add(url.password or url.username)
         as_sent = [each.partition("=")[::2] for each in url.query.decode().split("&")]
-        query = [*url.params.multi_items(), *as_sent]
+        referred = _PARAMETER.findall(headers.get("referer", ""))
+        query = [*url.params.multi_items(), *as_sent, *referred]
         for name, value in [*headers.multi_items(), *query]:
             if names_a_credential(name):
                 self._known.update(_secrets_in(name, value))

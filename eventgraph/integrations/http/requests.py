@@ -14,7 +14,12 @@ from urllib.parse import parse_qsl
 import httpx2
 import msgspec
 
-from eventgraph.integrations.http.credentials import Credentials, names_a_credential
+from eventgraph.integrations.http.credentials import (
+    Credentials,
+    holds_a_credential,
+    names_a_credential,
+    without_url_credentials,
+)
 from eventgraph.workflows.signatures import HIDDEN, without_secret_fields
 
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY"})
@@ -53,6 +58,7 @@ def logged_url(url: httpx2.URL, credentials: Credentials) -> str:
 def logged_target(url: httpx2.URL, credentials: Credentials) -> str:
     """The path and the query."""
     path = credentials.hide_in_content(url.raw_path.partition(b"?")[0]).decode()
+    path = without_url_credentials(path)
     query = "&".join(map(_logged_parameter, filter(None, url.query.decode().split("&"))))
     return f"{path}?{query}" if query else path
 
@@ -66,7 +72,7 @@ def _logged_parameter(parameter: str) -> str:
     name, equals, value = parameter.partition("=")
     if not equals:
         return _masked(name)
-    return f"{name}={HIDDEN if names_a_credential(name) else _masked(value)}"
+    return f"{name}={HIDDEN if holds_a_credential(name, value) else _masked(value)}"
 
 
 def _masked(value: str) -> str:
