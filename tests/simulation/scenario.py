@@ -6,6 +6,7 @@ import tempfile
 import threading
 from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import copy_context
 from pathlib import Path
 from unittest.mock import patch
 
@@ -165,7 +166,7 @@ class Scenario:
                 return wait(driver)
             rng.shuffle(running)
             for _ in range(rng.randint(1, len(running))):
-                running.pop().call()
+                copy_context().run(running.pop().call)
             return None
 
         return launch
