@@ -15,7 +15,7 @@ $(1)/bin/python -m pip install --quiet --disable-pip-version-check $(2)
 @touch $@
 endef
 
-.PHONY: help demo test test-live test-install soak fuzz lint bench bench-workflows screenshot
+.PHONY: help demo test test-live test-install soak fuzz lint bench bench-workflows bench-workspace screenshot
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -52,6 +52,9 @@ bench: .venv-bench/.has-peers ## Measure eventgraph beside its peers
 
 bench-workflows: .venv-bench/.has-peers ## Measure a workflow's steps beside the floor and DBOS
 	cd tests/bench && ../../.venv-bench/bin/python workflows.py $(ARGS)
+
+bench-workspace: .venv/.has-test ## Measure the recording of a file's change beside git
+	$(BIN)/python tests/bench/workspace.py $(ARGS)
 
 test-install: ## Install from a wheel, an sdist and git, with pip and uv, and try each
 	$(PYTHON) -m tests.installing $(ARGS)

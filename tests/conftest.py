@@ -12,6 +12,14 @@ from tests.processes import calling
 from tests.stores import frequent_snapshots
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_folder(tmp_path_factory):
+    """Where forks get their folders, in place of the user's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(folder := tmp_path_factory.mktemp("state")))
+        yield folder
+
+
 @pytest.fixture
 def db(tmp_path):
     return tmp_path / "runs.db"

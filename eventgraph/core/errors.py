@@ -2,7 +2,7 @@
 
 The caller's:  InvalidArgument, UnknownThread, UnknownCheckpoint, ThreadExists, ThreadBusy,
                PendingInterrupts, IncompleteRun, InvalidResume, NothingToRecover, InputChanged,
-               ValidationError, WaitTimeout
+               ValidationError, WaitTimeout, FolderBusy
 The graph's:   InvalidGraph, GraphChanged, UnknownChannel, UnknownNode, NoRoute, NestedSend,
                InvalidValue (InvalidAnswer), LimitExceeded (ValueTooLarge)
 A run's:       NodeFailed, RunCancelled; inside a node, NodeTimeout, FrozenState, EffectChanged;
@@ -51,6 +51,10 @@ class ThreadExists(EventgraphError):
 
 class ThreadBusy(EventgraphError):
     """Another caller is running the thread, or changed it at the same moment."""
+
+
+class FolderBusy(ThreadBusy):
+    """Another run has the workspace, a folder inside it, or one around it."""
 
 
 class PendingInterrupts(EventgraphError):

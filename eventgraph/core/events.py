@@ -215,6 +215,17 @@ class Inward(_Data, frozen=True):
     """It takes the caller's write through its own built-in reducer instead."""
 
 
+class FileChange(_Data, frozen=True):
+    """A file of the workspace, whole."""
+
+    path: Value
+    content: Value = None
+    """Text if it is UTF-8, and else bytes. None if the file is gone."""
+    mode: int = 0
+    link: bool = False
+    """It is a symbolic link, and `content` is its target."""
+
+
 class Event(_Data, frozen=True, tag_field="type"):
     """The base of all events. A subclass without a `tag` only groups others, and is not stored."""
 
@@ -577,6 +588,50 @@ class Extension(Event, frozen=True, tag="extension"):
     node: str | None = None
     send: int | None = None
     scope: int = TOP
+
+
+# Events of a workspace
+
+
+class WorkspaceBound(Event, frozen=True, tag="workspace"):
+    """From here on the thread works in `folder`."""
+
+    folder: Value
+    seal: Word
+    """What the folder and the log must still give, for a call to go there unasked."""
+    own: bool = False
+    """The engine made the folder, and may make another."""
+
+
+class FilesChanged(Event, frozen=True, tag="files"):
+    """The fold passes over it. `log.files` folds these."""
+
+    changes: list[FileChange]
+    by: Literal["person", "task", "crash", "rewind"]
+    """After a "crash" nobody can tell a person's changes from those of the work in flight."""
+    node: str | None = None
+    send: int | None = None
+    scope: int = TOP
+    key: str | None = None
+    """The effect that made them, unless the node's own code did."""
+    occurrence: int = 0
+    child: str | None = None
+    child_key: str | None = None
+    """The thread below that effect which made them, and its own effect."""
+    calls: list[Word] = []
+    """The idempotency keys of the effect that made them, and then of those around it."""
+    beside: list[Word] = []
+    """Those of the other effects in flight, which may have had a part."""
+
+
+class Rewound(Event, frozen=True, tag="rewound"):
+    """The update and the file changes that follow bring back what there was at position `to`."""
+
+    to: int
+
+
+class FilesRestored(Event, frozen=True, tag="restored"):
+    """The files of the last rewind are on disk."""
 
 
 def _stored_types(base: type[Event]) -> Iterator[type[Event]]:

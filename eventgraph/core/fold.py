@@ -148,6 +148,7 @@ def _released(thread: Thread, event: ev.Released) -> None:
 def _forked(thread: Thread, event: ev.Forked) -> None:
     thread.seed, thread.staged, thread.shelved = event.seed, [], True
     thread.last_answer = None
+    _leave_folder(thread)
     if thread.status in (Status.RUNNING, Status.SUBMITTED):
         inside_a_step = Status.SAFE_POINT if thread.is_workflow else Status.CRASHED
         thread.status = settled_status(thread) or inside_a_step
@@ -163,6 +164,25 @@ def _forked(thread: Thread, event: ev.Forked) -> None:
 def _reseeded(thread: Thread, event: ev.Reseeded) -> None:
     thread.seed = sha256(f"{thread.seed} {event.salt}".encode()).hexdigest()[:32]
     thread.salt = event.salt
+    _leave_folder(thread)
+
+
+def _leave_folder(thread: Thread) -> None:
+    """A fork or a copy keeps the files, and has no claim on the folder."""
+    if thread.workspace:
+        thread.workspace, thread.rewind_from = replace(thread.workspace, seal=""), 0
+
+
+def _workspace_bound(thread: Thread, event: ev.WorkspaceBound) -> None:
+    thread.workspace = event
+
+
+def _rewound(thread: Thread, _event: ev.Rewound) -> None:
+    thread.rewind_from = thread.position
+
+
+def _files_restored(thread: Thread, _event: ev.FilesRestored) -> None:
+    thread.rewind_from = 0
 
 
 def _updated(thread: Thread, event: ev.Updated, applied: _Report) -> None:
@@ -553,4 +573,7 @@ _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
     ev.ChildStarted: _child_started,
     ev.ChildAdvanced: _child_advanced,
     ev.ChildStopped: _child_stopped,
+    ev.WorkspaceBound: _workspace_bound,
+    ev.Rewound: _rewound,
+    ev.FilesRestored: _files_restored,
 }

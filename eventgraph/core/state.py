@@ -38,6 +38,7 @@ from eventgraph.core.events import (
     TypeSpec,
     Usage,
     Value,
+    WorkspaceBound,
     Write,
 )
 from eventgraph.core.status import Status
@@ -339,6 +340,10 @@ class Thread(Struct):
     """How many inputs, effects, questions, sleeps and commits there were: a workflow's steps."""
     notes: dict[str, str] = {}
     """What layers above the engine keep for the whole thread, such as a standing approval."""
+    workspace: WorkspaceBound | None = None
+    """It has no `seal` in a fork or a copy that has yet to get a folder of its own."""
+    rewind_from: int = 0
+    """The position of a rewind whose files may not all be on disk."""
 
     @property
     def top(self) -> Frame:
@@ -441,7 +446,7 @@ def is_due(thread: Thread, now_us: int) -> bool:
 # Snapshots.
 
 
-SNAPSHOT_LAYOUT = b"13"
+SNAPSHOT_LAYOUT = b"14"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 

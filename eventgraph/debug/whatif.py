@@ -28,6 +28,7 @@ from eventgraph.engine.sync import Engine
 from eventgraph.engine.updates import ReroutingUpdate
 from eventgraph.graph.builder import Replace
 from eventgraph.log.access import journals_of, read_thread
+from eventgraph.log.files import files_before
 from eventgraph.log.forks import EffectChoices, digest_of, own_key, policy_of, stub_of
 from eventgraph.log.log import Log
 from eventgraph.log.reader import EffectRecord, ThreadReader
@@ -147,6 +148,7 @@ def _end_in_flight_effects(
         for slot, effect in task.effects.items()
         if effect.in_flight and not (edited and _encloses(address, slot, edited))
     }
+    ends: list[ev.EffectEvent] = []
     for entry in log.scan(source, after=base):
         event = entry.event
         if not under_way or isinstance(event, ev.Claimed | ev.Released):
@@ -154,10 +156,15 @@ def _end_in_flight_effects(
         if isinstance(event, ev.EffectEvent):
             name = *event.address, effect_slot(event.key, event.occurrence)
             if name in under_way and isinstance(event, ev.EffectCompleted):
-                journal.record(replace(event, usage=None))
+                ends.append(replace(event, usage=None))
             elif name in under_way and isinstance(event, ev.EffectFailed) and event.error.classes:
-                journal.record(event)
+                ends.append(event)
             under_way.discard(name)
+    for event in (
+        *files_before(ends, (entry.event for entry in log.scan(source, after=base))),
+        *ends,
+    ):
+        journal.record(event)
     journal.flush()
 
 

@@ -5,6 +5,7 @@ Async nodes run on the caller's event loop.
 """
 
 import asyncio
+import os
 import types
 import weakref
 from collections.abc import (
@@ -29,7 +30,7 @@ from eventgraph.engine.calls import Start
 from eventgraph.engine.children import ChildRun
 from eventgraph.engine.host import EffectWaits
 from eventgraph.engine.options import Options, RunOptions
-from eventgraph.engine.outcomes import STOPPED
+from eventgraph.engine.outcomes import STOPPED, Outcome
 from eventgraph.engine.pool import NoOsThread
 from eventgraph.engine.results import RunResult, StreamEvent
 from eventgraph.engine.run import Run
@@ -133,9 +134,10 @@ class AsyncEngine(BaseEngine):
         *,
         thread: str | None = None,
         renames: Mapping[str, str] | None = None,
+        workspace: str | os.PathLike[str] | None = None,
     ) -> ThreadState:
         """See `Engine.submit`."""
-        return await self._call(thread, self._calls.submit, input, thread, renames)
+        return await self._call(thread, self._calls.submit, input, thread, renames, workspace)
 
     async def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> RunResult:
         """See `Engine.wait`."""
@@ -258,6 +260,9 @@ class _AsyncDriver:
 
     def effect_waits(self, attempt: Attempt) -> EffectWaits:
         return self.bridge.effect_waits(attempt)
+
+    def offload(self, function: Callable[[], Outcome]) -> Awaitable[Outcome]:
+        return self.bridge.pool.offload(function)
 
     async def wait_for_end(self) -> None:
         if self.loop is asyncio.get_running_loop():

@@ -7,8 +7,9 @@ as `submit` or `fork`, is finished here.
 
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from math import inf
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import UNSET, Struct
 
@@ -66,6 +67,10 @@ from eventgraph.log.views import (
 )
 from eventgraph.log.waiting import Paused, Target, check_answers, question_for
 
+if TYPE_CHECKING:
+    from eventgraph.workspace.binding import Workspaces
+    from eventgraph.workspace.recording import Workspace
+
 _THREADS_KEPT = 16
 _EVENTS_WORTH_KEEPING = 100
 
@@ -109,6 +114,8 @@ class Start(Struct):
     """The fingerprint for its claim to store."""
     child: ChildRun | None = None
     """Set if a task of another thread makes the call."""
+    workspace: "Workspace | None" = None
+    """It is held from here on, and the run closes it."""
 
 
 class Calls:
@@ -118,7 +125,7 @@ class Calls:
         self, graph: Graph, program: Program, log: Log, *, ignore_unknown_input: bool
     ) -> None:
         self._program, self._journals, self._answers = program, journals_of(log), answers_of(log)
-        self._fingerprint = graph_fingerprint(graph)
+        self._log, self._fingerprint = log, graph_fingerprint(graph)
         self._edits = EditDetector(graph)
         self._ignore_unknown = ignore_unknown_input
         self._recent = RecentThreads(self._journals)
@@ -132,16 +139,18 @@ class Calls:
             raise _run_refusal(journal)
         start = self._new_turn(journal, self._writes(input), options, reader)
         start.recent = self._recent
-        return start
+        return self._with_workspace(start)
 
     def submit(
-        self, input: Any, thread: str | None, renames: Mapping[str, str] | None
+        self, input: Any, thread: str | None, renames: Mapping[str, str] | None, workspace: object
     ) -> ThreadState:
         journal = self._journals.open(new_thread_id() if thread is None else thread, create=True)
         if journal.status not in FINISHED:
             raise _run_refusal(journal)
         writes = self._turn_input(journal, self._writes(input), renames)
         events = input_events(StateReader(self._program), journal.thread.top.channels, writes)
+        if workspace is not None:
+            self._workspaces.open(journal, workspace, runs=False).close()
         return self._store(
             journal, [ev.Submitted(self._new_code(journal)), *events], Status.SUBMITTED
         )
@@ -170,7 +179,7 @@ class Calls:
             journal, "resume" if journal.status in PAUSED else "recover", options
         )
         start.by_worker = True
-        return start
+        return self._with_workspace(start)
 
     def resume(
         self,
@@ -210,7 +219,8 @@ class Calls:
             unbound=bool(update),
             bare=answer is not UNSET and target.is_bare,
         )
-        return Start(journal, reader, options, "resume", events, code=self._new_code(journal))
+        start = Start(journal, reader, options, "resume", events, code=self._new_code(journal))
+        return self._with_workspace(start)
 
     def recover(self, thread: str, fresh: Collection[str], options: Options) -> Start:
         journal = self._journals.open(thread)
@@ -220,22 +230,36 @@ class Calls:
         keys = [fresh] if isinstance(fresh, str) else fresh
         for key, _ in journal.thread.top.in_order():
             start.events += discard_events(journal.thread, ev.TOP, key, keys)
-        return start
+        return self._with_workspace(start)
 
     def ensure(self, input: Any, thread: str, options: Options) -> Start | RunResult:
-        return self._ensure(self._journals.open(thread, create=True), input, options)
+        start = self._ensure(self._journals.open(thread, create=True), input, options)
+        return self._with_workspace(start) if isinstance(start, Start) else start
 
     def ensure_child(self, input: Any, child: ChildRun, options: Options) -> Start | RunResult:
         """`ensure`, on the thread that `child` holds open."""
         start = self._ensure(child.journal, input, options)
         if isinstance(start, Start):
-            start.child = child
+            start.child, start.workspace = child, child.shared_workspace()
+            return start if start.workspace else self._with_workspace(start)
         return start
+
+    def _with_workspace(self, start: Start) -> Start:
+        """The last of a call's checks, since the record of a large folder takes several commits."""
+        if start.options.workspace is not None or start.journal.thread.workspace:
+            start.workspace = self._workspaces.open(start.journal, start.options.workspace)
+        return start
+
+    @cached_property
+    def _workspaces(self) -> "Workspaces":
+        from eventgraph.workspace.binding import Workspaces  # Other threads do not pay for it.
+
+        return Workspaces(self._log)
 
     def _ensure(self, journal: Journal, input: Any, options: Options) -> Start | RunResult:
         thread = journal.name
         state, status, writes = journal.thread, journal.status, self._writes(input)
-        if journal.is_new:
+        if not state.steps_begun:  # It is new, or was killed while its folder was first recorded.
             return self._new_turn(journal, writes, options)
         if options.renames:
             self._adopt(journal, options.renames)

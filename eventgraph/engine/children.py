@@ -16,10 +16,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, reduce
 from operator import add
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from eventgraph.core import events as ev
+from eventgraph.core.codec.untyped import plain
 from eventgraph.core.errors import ThreadBusy
 from eventgraph.core.spending import spending_of
 from eventgraph.core.state import QUESTION, SLEEP, LoggedChild, Question, Waiting
@@ -36,6 +38,9 @@ from eventgraph.log.access import journals_of, read_thread
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
 from eventgraph.log.threads import is_experiment
+
+if TYPE_CHECKING:
+    from eventgraph.workspace.recording import Workspace
 
 _BUSY_WAIT_S = 5.0
 """How long a child may take to wind down, after the attempt that ran it was cut off."""
@@ -74,6 +79,7 @@ class ChildRun:
         self._parent = ctx._host.as_parent()
         self._slot, self._within = effect.slot, ctx._slots.prefix()
         self._given: RunOptions = {}
+        self._effect = effect
         self.log: Log = self._parent.log
 
     @property
@@ -99,6 +105,13 @@ class ChildRun:
     def is_watched(self) -> bool:
         """Whether a stream above it yields the events of children."""
         return self._parent.show is not None
+
+    def shared_workspace(self) -> "Workspace | None":
+        """The parent's, unless the child is a named thread that has a folder of its own."""
+        above, own = self._parent.workspace, self.journal.thread.workspace
+        if above is None or (own and not above.has_been_at(plain(own.folder))):
+            return None
+        return above.below(self._effect.as_author(), self.journal.name)
 
     def show(self, event: StreamEvent) -> None:
         """Pass an event of the child's run, or of a child below it, up to that stream."""

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from datetime import datetime, timedelta
 from hashlib import sha256
 from inspect import iscoroutinefunction
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 from uuid import UUID
 
@@ -50,6 +51,17 @@ class Context:
     def cancelled(self) -> bool:
         """Whether the run is stopping or this attempt has timed out. For long sync loops."""
         return self._host.is_cancelled
+
+    @property
+    def workspace(self) -> Path:
+        """The thread's folder. What changes there is recorded after each effect and task."""
+        if self._host.workspace is None:
+            raise InvalidArgument(
+                f"Thread {self.thread!r} has no workspace. Give it one with workspace=FOLDER, or a "
+                "command's --workspace.",
+                node=self.node,
+            )
+        return self._host.workspace.path
 
     def progress(self, value: Any) -> None:
         """Send `value` to the stream at once. It is stored with the next batch."""
@@ -326,13 +338,16 @@ def effect_of_kind(
     repeatable: bool = False,
     returns: Any = Any,
     formerly: dict[str, Any] | None = None,
+    is_local: bool = False,
     **kwargs: Any,
 ) -> T:
     """`ctx.effect` for the layers above the engine, which say what kind of effect they make.
 
-    `formerly` are the keyword arguments with which an earlier release made the same call.
+    `formerly` are the keyword arguments with which an earlier release made the same call. One
+    that `is_local` touches nothing but the workspace.
     """
     call = _call_of_kind(ctx, formerly, kind, key, function, args, kwargs, repeatable, returns)
+    call.is_local = is_local
     return call.perform()  # type: ignore[no-any-return]
 
 
@@ -346,10 +361,12 @@ async def aeffect_of_kind(
     repeatable: bool = False,
     returns: Any = Any,
     formerly: dict[str, Any] | None = None,
+    is_local: bool = False,
     **kwargs: Any,
 ) -> T:
     """`effect_of_kind` for an async node."""
     call = _call_of_kind(ctx, formerly, kind, key, function, args, kwargs, repeatable, returns)
+    call.is_local = is_local
     return await call.aperform()  # type: ignore[no-any-return]
 
 

@@ -8,7 +8,8 @@ Every effect, sync or async, of any kind, goes through `EffectCall._sequence`:
     3. in a fork, follow the `ForkPolicy`: supply a result, hold the call, or let it run
     4. enter the interceptors, which may supply a result too
     5. log `EffectStarted`, make that durable, and call the function unless there is a result
-    6. log `EffectCompleted` or `EffectFailed`, and make that durable before the node sees it
+    6. log what has changed in the workspace, then `EffectCompleted` or `EffectFailed`, and make
+       that durable before the node sees it
     7. if it is recorded and in a concurrent branch, wait for those that ended before it
 """
 
@@ -33,7 +34,13 @@ from eventgraph.core.codec.wire import (
     equivalent,
     to_json,
 )
-from eventgraph.core.errors import EffectChanged, EventgraphError, InDoubt, InvalidArgument
+from eventgraph.core.errors import (
+    EffectChanged,
+    EventgraphError,
+    InDoubt,
+    InvalidArgument,
+    LimitExceeded,
+)
 from eventgraph.core.events import Usage
 from eventgraph.core.limits import are_small
 from eventgraph.core.state import (
@@ -51,6 +58,7 @@ from eventgraph.engine.failures import outage_behind, rebuilt_error, whole_fault
 from eventgraph.engine.host import (
     EffectWaits,
     Flight,
+    TaskFolder,
     TaskHost,
     ask,
     current_flight,
@@ -61,9 +69,10 @@ from eventgraph.engine.host import (
     stick,
 )
 from eventgraph.engine.outcomes import STOPPED, Errored, Halt, Halted, fault_of, raised, refused
-from eventgraph.engine.policy import ForkPolicy, PlannedCall, Treatment
-from eventgraph.engine.slots import Slots, is_nested, token_for
+from eventgraph.engine.policy import OTHER_FILES, ForkPolicy, PlannedCall, Treatment
+from eventgraph.engine.slots import RunningEffect, Slots, is_nested, token_for
 from eventgraph.engine.values import Borrowing, borrowable_lists
+from eventgraph.log.files import FileEdits
 from eventgraph.log.forks import BranchTrail, LoggedCall, digest_of, first_try, key_of_try, own_key
 
 _NOT_INTERCEPTED = nullcontext()
@@ -74,6 +83,13 @@ class EffectCall:
 
     formerly: dict[str, Any] | None = None
     """The keyword arguments with which an earlier release made the same call, if they differ."""
+    is_local = False
+    """It touches nothing but the workspace, so it runs live in a fork, which has its own."""
+    _edits: FileEdits | None = None
+    """The file changes that come with a recorded result."""
+    _has_begun = False
+    _outer: RunningEffect | None = None
+    """The effect around it. This and `_has_begun` are set only where there is a workspace."""
     lane = 0
     """As on `EffectStarted`. It changes only how many bytes the arguments take."""
     subject: Callable[[], object] | None = None
@@ -143,6 +159,11 @@ class EffectCall:
             return True
         return self.kind == "model" or (isinstance(shape, RecordShape) and "usage" in shape.fields)
 
+    @property
+    def will_run(self) -> bool:
+        """Whether its function is to be called: it has no result, and no recorded failure."""
+        return not self.has_result and self._failure is None
+
     def supply(self, result: Any) -> None:
         """Give the result. If that happens before the function is called, it is not called."""
         self.result, self.has_result = result, True
@@ -151,15 +172,24 @@ class EffectCall:
         """Whether it has these arguments, but for fields that their classes have gained or lost."""
         if is_same(recorded, self.arguments, {"args": list(self._args), "kwargs": self._kwargs}):
             return True
+        if any(equivalent(recorded, each) for each in self._in_former_folders()):
+            return True
         return self.formerly is not None and repeats(
             {"args": [], "kwargs": self.formerly}, recorded
         )
 
     def spellings(self) -> Iterator[Wire]:
-        """Its `arguments`, and then those with which an earlier release would have logged it."""
+        """Its `arguments`, and then those that it had in another folder or an earlier release."""
         yield self.arguments
+        yield from self._in_former_folders()
         if self.formerly is not None:
             yield encode(self._host, {"args": [], "kwargs": self.formerly}, "call of an effect")
+
+    def _in_former_folders(self) -> Iterator[Wire]:
+        """A path under `ctx.workspace` names the same file in a fork as in its source."""
+        for here, there in self._host.workspace.moves() if self._host.workspace else ():
+            if to_json(here)[1:-1] in to_json(self.arguments):
+                yield _with_token(self.arguments, here, there)
 
     def reuse(self, stored: Wire, *, lax: bool = False) -> None:
         """`supply` stored data, as the declared type. Its tokens do not count as spent.
@@ -235,11 +265,15 @@ class EffectCall:
                 with self._sequence():
                     if self._source_turn:
                         self._source_turn[0].wait(self._source_turn[1])
-                    if self._must_run():
-                        if self._turns and self.repeatable and self._turns.was_cut_off(self.slot):
-                            self._wait_for_turn()
-                        host.flush()
-                        self.supply(self._function(*self._args, **self._kwargs))
+                    try:
+                        if self._must_run():
+                            if self._must_not_end_first():
+                                self._wait_for_turn()
+                            host.flush()
+                            self.supply(self._function(*self._args, **self._kwargs))
+                    finally:
+                        if host.workspace:
+                            self._record_files()
             finally:
                 host.flush()
         except Exception:
@@ -270,6 +304,7 @@ class EffectCall:
             with self._sequence():
                 if self._must_run():
                     self.supply(self._function(*self._args, **self._kwargs))
+                self._record_files()
             return
         try:
             if policy := self._host.policy:
@@ -279,17 +314,24 @@ class EffectCall:
             with self._sequence():
                 if self._source_turn:
                     await waits.uninterrupted(self._source_turn[0].await_turn(self._source_turn[1]))
-                if self._must_run():
-                    if self._turns and self.repeatable and self._turns.was_cut_off(self.slot):
-                        await self._await_turn()  # A race's loser must not end first this time.
-                    await waits.flush()
-                    self.supply(
-                        await waits.call(
-                            self._function, self._args, self._kwargs, repeatable=self.repeatable
-                        )
-                    )
+                try:
+                    if self._must_run():
+                        if self._must_not_end_first():
+                            await self._await_turn()
+                        await waits.flush()
+                        call = self._function, self._args, self._kwargs
+                        self.supply(await waits.call(*call, repeatable=self.repeatable))
+                except Exception:
+                    await self._arecord_files(waits)
+                    raise
+                if self._host.workspace:
+                    await self._arecord_files(waits)
         finally:
             await waits.end()
+
+    def _must_not_end_first(self) -> bool:
+        """Whether it lost a race in an earlier attempt."""
+        return bool(self._turns and self.repeatable and self._turns.was_cut_off(self.slot))
 
     def _must_run(self) -> bool:
         """Whether the function is to be called. Raises the failure that stands in for that."""
@@ -349,6 +391,34 @@ class EffectCall:
             for intercept in self._host.interceptors:
                 interceptors.enter_context(intercept(self))
             return interceptors.pop_all()
+
+    # Its changes to the workspace.
+
+    def as_author(self) -> ev.FilesChanged:
+        """The event for the files that it changes, without them."""
+        outer = self._outer.as_author().calls if self._outer else []
+        calls = [token_for(self._host.thread, self._host.folded, self.slot), *outer]
+        return ev.FilesChanged([], "task", *self.task, self.key, self.occurrence, calls=calls)
+
+    @property
+    def _folder(self) -> TaskFolder | None:
+        """The workspace, from its start on. A model call must not be given what others change."""
+        return self._host.workspace if self._has_begun and self.kind != "model" else None
+
+    def _record_files(self) -> None:
+        if folder := self._folder:
+            if self._edits:
+                folder.bring(self._edits)
+            try:
+                folder.record(self.as_author())
+            except LimitExceeded as error:  # The effect has happened, so its result is kept.
+                self._host.halted = self._host.halted or refused(error)
+
+    async def _arecord_files(self, waits: EffectWaits) -> None:
+        if self._folder:
+            await waits.call(self._record_files, (), {}, repeatable=False)
+
+    # Looking it up, and logging it.
 
     def _look_up(self) -> bool:
         """Take a slot, and follow the log and the policy. Says whether the log had the result."""
@@ -443,6 +513,10 @@ class EffectCall:
                 host.end_effect()
                 raise
             self._slots.flights[self.slot] = flight = Flight(host, self)
+            if host.workspace:
+                self._has_begun, self._outer = True, self._slots.enclosing()
+                if folder := self._folder:
+                    folder.expect(self.as_author().calls[0])
             return flight
 
     def _end_with(self, error: BaseException, flight: Flight) -> None:
@@ -532,6 +606,9 @@ class EffectCall:
         }
         if reason:
             question["reason"] = reason
+        if folder := self._host.workspace:
+            files = folder.changed_by(token_for(self._host.thread, task, self.slot))
+            question["files"] = ANY.encode(files)
         asked = task.questions.get(self.slot)  # A later attempt does not know the reason.
         wire = asked.value if asked else question
         answer = ask(self._host, self.slot, wire, _answer_shape(self._shape))
@@ -566,9 +643,12 @@ class EffectCall:
                 has_asked,
                 BranchTrail(task.effects, self._after),
                 tuple(former),
+                self.is_local and self._host.workspace is not None,
             )
         )
-        source = decision.source
+        source, folder = decision.source, self._host.workspace
+        if folder and decision.edits and not folder.can_bring(decision.edits):
+            decision = policy.without_result(repeatable=is_safe, reason=OTHER_FILES)
         if source and (self._after is not None or source.is_concurrent):
             turns = self._slots.turns_of(id(source.peers), partial(policy.spans_beside, source))
             self._source_turn = (turns, source) if turns.join(source) else None
@@ -587,6 +667,7 @@ class EffectCall:
                     subject = f"The stub of effect {self.key!r} (fork again with another)"
                     self._raise_for_good(refusal_of(self._host, mismatch, subject))
                 decision = policy.without_result(repeatable=is_safe)
+        self._edits = decision.edits
         if decision.treatment is Treatment.HELD and not self._is_allowed:
             self._hold(task, decision.reason)
 
@@ -708,7 +789,7 @@ def _answer_shape(result: Shape) -> Shape:
 
 
 def _with_token(value: Any, old: str, new: str) -> Any:
-    """Plain data with one idempotency key in place of another."""
+    """Plain data with one idempotency key, or one folder, in place of another."""
     if type(value) in (list, tuple):
         return type(value)(_with_token(item, old, new) for item in value)
     if type(value) is dict:

@@ -16,8 +16,9 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
+from pathlib import Path
 from threading import Lock
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 from msgspec import UNSET
 
@@ -35,9 +36,47 @@ from eventgraph.engine.policy import ForkPolicy
 from eventgraph.engine.results import StreamEvent, UsageAccumulator
 from eventgraph.engine.values import Borrowing, StateReader, update_writes
 from eventgraph.graph.builder import Graph
+from eventgraph.log.files import FileEdits
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
 from eventgraph.log.views import deadline_after, to_seconds
+
+if TYPE_CHECKING:
+    from eventgraph.workspace.recording import Workspace
+
+
+class TaskFolder(Protocol):
+    """A thread's workspace. Call `paths`, `record` and `bring`, which block, outside `recording`.
+
+    Paths are relative to the folder. An effect is known by its idempotency key, as a `token`.
+    """
+
+    @property
+    def path(self) -> Path: ...
+
+    def paths(self) -> list[str]:
+        """The files that are there now and are not ignored, in order."""
+
+    def is_private(self, path: str) -> bool:
+        """Whether it is a secret file, or part of a repository's own data or of the log."""
+
+    def moves(self) -> list[tuple[str, str]]:
+        """The folder's path, paired with each other one that the thread's history was made in."""
+
+    def expect(self, token: str) -> None:
+        """The effect begins, and may change files until its `record`."""
+
+    def record(self, author: ev.FilesChanged) -> None:
+        """Log what has changed, in events like `author`. Raises `LimitExceeded`."""
+
+    def changed_by(self, token: str) -> list[str]:
+        """The files that changed while the effect was in flight."""
+
+    def can_bring(self, edits: FileEdits) -> bool:
+        """Whether each file that a recorded effect changed is here as that effect found it."""
+
+    def bring(self, edits: FileEdits) -> None:
+        """Make the changes that a recorded effect made in its own thread's folder."""
 
 
 class EffectWaits(Protocol):
@@ -77,6 +116,7 @@ class Parent(NamedTuple):
     """Takes a function to call if the task is cancelled."""
     show: Callable[[StreamEvent], None] | None
     """Streams an event of a child, if the run's caller asked for those. From any OS thread."""
+    workspace: "Workspace | None"
 
 
 class TaskHost(Protocol):
@@ -93,6 +133,7 @@ class TaskHost(Protocol):
     """Each is given an `EffectCall`."""
     policy: ForkPolicy | None
     """Decides for the effects of a fork, and of its subagents."""
+    workspace: TaskFolder | None
     halted: Halted | Errored | None
     """How the attempt ends whatever its node does, once it must wait, stop or fail."""
     refusal: EventgraphError | None

@@ -1,5 +1,6 @@
 """The keyword arguments that every running call takes, and `RunControl`, which stops a run."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -65,6 +66,8 @@ class RunOptions(TypedDict, total=False):
     """Reaches nodes as `ctx.context`, and is never logged: for clients and secrets."""
     renames: Mapping[str, str] | None
     """`{old: new}` for nodes, channels and reducers renamed since the thread last ran."""
+    workspace: str | os.PathLike[str] | None
+    """Binds the thread to a folder, whose changes are then recorded. Later calls may omit it."""
     interceptors: Sequence[Interceptor]
 
 
@@ -79,6 +82,7 @@ class Options(Struct):
     usage: UsageAccumulator | None = None
     context: Any = None
     renames: Mapping[str, str] | None = None
+    workspace: str | os.PathLike[str] | None = None
     interceptors: Sequence[Interceptor] = ()
     executor: "Executor | None" = None
     children: bool = False

@@ -18,6 +18,9 @@ Unless the caller chose one for the effect's key, the treatment follows from the
 
 So a what-if of a thread that paid 5 gets the logged receipt if it pays 5, and asks before it pays
 6. A plain fork is a real run, which asks only before it does again what its source did.
+
+A fork has a workspace of its own. So a call that touches nothing else is live in it, and a recorded
+one brings its file changes along. If one of those files differs in the fork, it has no recording.
 """
 
 import threading
@@ -27,6 +30,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from eventgraph.core import events as ev
 from eventgraph.core.codec.wire import Wire, stands_for
 from eventgraph.core.state import Thread
+from eventgraph.log.files import FileEdits, edits_in_sources
 from eventgraph.log.forks import (
     BranchTrail,
     LoggedCall,
@@ -44,6 +48,7 @@ from eventgraph.log.threads import Readers
 RunKind: TypeAlias = Literal["replay", "experiment", "fork"]
 
 _NO_RECORDING = "it has no recorded result for this call, and an experiment runs nothing unasked"
+OTHER_FILES = "its recorded call changed a file that is different in this thread"
 _CHOSEN = "that was chosen when the thread was forked"
 _PERFORMED = "the thread that this one was forked from has already performed it"
 _UNKNOWN = "the thread that this one was forked from cannot be read, and may have performed it"
@@ -75,6 +80,8 @@ class Decision(NamedTuple):
     """Why one is held."""
     source: LoggedCall | None = None
     """The source's call that it stands for, which may have failed."""
+    edits: FileEdits | None = None
+    """What a recorded call changed in the source's workspace."""
 
 
 class PlannedCall(NamedTuple):
@@ -93,6 +100,8 @@ class PlannedCall(NamedTuple):
     branch: BranchTrail
     former_digests: tuple[bytes, ...] = ()
     """What its digest was in earlier releases, whose results it takes too."""
+    is_local: bool = False
+    """It touches nothing but the thread's workspace."""
 
 
 class _Sources:
@@ -102,12 +111,16 @@ class _Sources:
         self.fork, self._readers = fork, readers
         self.performed = PerformedEffects(readers, fork.id)
         self.results: RecordedResults | None = None
+        self.edits: dict[str, FileEdits] = {}
         self.taking, self._reading = threading.Lock(), threading.Lock()
 
     def read(self, *, results: bool, performed: bool) -> None:
         with self._reading:
             if results and self.results is None:
-                self.results = RecordedResults.read(self._readers, self.fork.id)
+                found = RecordedResults.read(self._readers, self.fork.id)
+                if self.fork.thread.workspace:  # Read second, so that it covers every result.
+                    self.edits = edits_in_sources(self._readers.reader_of, self.fork.id)
+                self.results = found
             if performed:
                 self.performed.catch_up()
 
@@ -149,6 +162,9 @@ class ForkPolicy:
         chosen = self._chosen(call.key, call.repeatable)
         if chosen and chosen.treatment is not Treatment.RECORDED:
             return self._replacement(call) or chosen
+        if call.is_local and not chosen:
+            source = self._take(call) if self.is_experiment else None  # For its turn alone.
+            return (self._replacement(call) or Decision(Treatment.LIVE))._replace(source=source)
         if not (chosen or self.is_experiment):
             reason = "" if call.repeatable else self._objection(call)
             treatment = default_treatment(
@@ -161,7 +177,10 @@ class ForkPolicy:
             "experiment", has_result=source is not None, repeatable=call.repeatable
         )
         result = source.completed.result if source and source.completed else None
-        decision = self._replacement(call) or Decision(treatment, result, _NO_RECORDING)
+        edits = self._sources.edits.get(source.token) if source else None
+        decision = self._replacement(call) or Decision(
+            treatment, result, _NO_RECORDING, None, edits
+        )
         return decision._replace(source=source)
 
     def read_draws(self) -> None:
@@ -184,10 +203,10 @@ class ForkPolicy:
         with self._sources.taking:
             return self._sources.results.spans_beside(source)
 
-    def without_result(self, *, repeatable: bool) -> Decision:
-        """In place of a recorded result that no longer fits the effect's declared type."""
+    def without_result(self, *, repeatable: bool, reason: str = _NO_RECORDING) -> Decision:
+        """In place of a recorded result that no longer fits its declared type, or the files."""
         treatment = default_treatment("experiment", has_result=False, repeatable=repeatable)
-        return Decision(treatment, reason=_NO_RECORDING)
+        return Decision(treatment, reason=reason)
 
     @property
     def _fork(self) -> Thread:

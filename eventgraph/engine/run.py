@@ -68,6 +68,7 @@ class Run:
         self._unflushed: list[StreamEvent] = []
         self.policy = child.policy if child else ForkPolicy.of(self._journals, journal)
         """Decides for the effects of a fork, and of its subagents."""
+        self.workspace = start.workspace
         self.released = self.is_stopping = False
         self.is_held_up = False
         """A task has failed or asks, so its step would not commit even if all sleeps ended."""
@@ -104,6 +105,7 @@ class Run:
         self._progress.close()
         if not (self.released or sys.is_finalizing()):
             self.cut_off(error)
+        self._leave_workspace()
 
     def advance(self) -> list[StreamEvent]:
         """Take in what has happened. Returns stream events, to be delivered after the flush."""
@@ -262,12 +264,17 @@ class Run:
         if start.by_worker and outcome == Halted(Status.SAFE_POINT) and not self._graph.steps_left:
             outcome = Halted(Status.STEP_LIMIT)  # Or the next worker would renew the limit.
         self._outcome = outcome
+        self._leave_workspace()  # Whoever sees the release must find the folder free.
         if isinstance(outcome, Errored):
             if start.by_worker and (outage := self._passing_fault(outcome.cause)):
                 raise outage
             record(ev.Released(Status.FAILED, outcome.error.node, fault_of(outcome.cause)))
         else:
             record(ev.Released(outcome.status))
+
+    def _leave_workspace(self) -> None:
+        if self.workspace:
+            self.workspace.close()
 
     def _can_go_on(self, outcome: Errored | Halted) -> bool:
         """Whether a halted step has since got an answer, or has only a sleep to wait out."""
@@ -329,6 +336,7 @@ class Run:
                 self._is_cut_off = True
                 self.journal.broken = self.journal.broken or error
                 self._scheduler.cut_off()
+                self._leave_workspace()
             self._journals.claims.release(self._owner, logged=lost_race)
         # A worker's thread has not failed with its store. It reads crashed, and is taken again.
         is_transient = isinstance(error, StorageError | ThreadBusy | RunCancelled | NoOsThread)

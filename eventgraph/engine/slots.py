@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 from eventgraph.core.codec.wire import Wire
-from eventgraph.core.events import Usage
+from eventgraph.core.events import FilesChanged, Usage
 from eventgraph.core.state import QUESTION, SLEEP, Task, Thread, effect_slot
 from eventgraph.engine.branches import NEVER, Occurrences, Turns, current_branch
 from eventgraph.engine.host import Flight, TaskHost, flight_of, is_same
@@ -28,6 +28,7 @@ class RunningEffect(Protocol):
     slot: str
 
     def add_usage(self, usage: Usage) -> None: ...
+    def as_author(self) -> FilesChanged: ...
 
 
 class Slots:

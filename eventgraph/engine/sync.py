@@ -38,6 +38,7 @@ from eventgraph.engine.options import (
     RunOptions,
     resolve_options,
 )
+from eventgraph.engine.outcomes import Outcome
 from eventgraph.engine.pool import ThreadPool, check_executor
 from eventgraph.engine.results import RunResult, StreamEvent
 from eventgraph.engine.run import CANCEL_GRACE_S, Run
@@ -317,9 +318,10 @@ class Engine(BaseEngine):
         *,
         thread: str | None = None,
         renames: Mapping[str, str] | None = None,
+        workspace: str | os.PathLike[str] | None = None,
     ) -> ThreadState:
         """Like `run`, but only log the input, for a `Worker` to run. `wait` gives the result."""
-        return self._calls.submit(input, thread, renames)
+        return self._calls.submit(input, thread, renames, workspace)
 
     def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> RunResult:
         """The result of a thread that runs elsewhere, once it ends or waits for a person.
@@ -428,6 +430,9 @@ class SyncDriver:
 
     def effect_waits(self, attempt: Attempt) -> EffectWaits:
         return self.bridge.effect_waits(attempt)
+
+    def offload(self, function: Callable[[], Outcome]) -> Awaitable[Outcome]:
+        return self.bridge.pool.offload(function)
 
     def drive(self) -> Iterator[StreamEvent]:
         with self._engine._active(self.run), self.run:

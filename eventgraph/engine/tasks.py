@@ -12,7 +12,7 @@ from inspect import isawaitable
 from itertools import count
 from math import inf
 from time import monotonic, sleep
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
@@ -30,7 +30,15 @@ from eventgraph.engine.context import Context, RemoteContext, remote_refusal, sl
 from eventgraph.engine.current import CurrentTask
 from eventgraph.engine.effects import discard_events
 from eventgraph.engine.failures import uncaught_failures
-from eventgraph.engine.host import EffectWaits, Parent, TaskHost, halt, is_pausing, may_work
+from eventgraph.engine.host import (
+    EffectWaits,
+    Parent,
+    TaskFolder,
+    TaskHost,
+    halt,
+    is_pausing,
+    may_work,
+)
 from eventgraph.engine.options import Options
 from eventgraph.engine.outcomes import (
     ASKED,
@@ -69,6 +77,9 @@ from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
 from eventgraph.log.views import now_us
 
+if TYPE_CHECKING:
+    from eventgraph.workspace.recording import Workspace
+
 _WAIT_S_MAX = 30.0
 """The wall clock is read this often, since it runs on while the machine is suspended."""
 _DELAY_S_IGNORED = 0.05
@@ -91,6 +102,9 @@ class Driver(Protocol):
     def effect_waits(self, attempt: "Attempt") -> EffectWaits:
         """For one async effect of the attempt."""
 
+    def offload(self, function: Callable[[], Outcome]) -> Awaitable[Outcome]:
+        """Make a blocking call for code on an event loop."""
+
 
 class RunningCall(Protocol):
     """What a task needs from its `Run`, which is built on this module."""
@@ -99,6 +113,7 @@ class RunningCall(Protocol):
     options: Options
     driver: Driver
     policy: ForkPolicy | None
+    workspace: "Workspace | None"
     streaming: bool
     shows_children: bool
     is_stopping: bool
@@ -375,7 +390,7 @@ class Attempt:
                 outcome = self.outcome_of(error)
                 break
         current.leave()
-        return self.run.report(self, outcome)
+        return self.run.report(self, self._with_files(outcome) if self.run.workspace else outcome)
 
     async def acall(
         self, awaitable: Awaitable[Any] | None, *, passing: type[BaseException] = GeneratorExit
@@ -395,6 +410,19 @@ class Attempt:
             await self._let_effects_end()
         finally:
             current.leave()
+        if self.run.workspace and not self.is_over:
+            return await self.run.driver.offload(partial(self._with_files, outcome))
+        return outcome
+
+    def _with_files(self, outcome: Outcome) -> Outcome:
+        """Log what the task has changed in the workspace. It blocks."""
+        assert self.run.workspace is not None
+        try:
+            self.run.workspace.record(ev.FilesChanged([], "task", *self.task.address))
+        except EventgraphError as error:
+            return outcome if isinstance(outcome, Errored) else refused(error)
+        except BaseException as error:
+            return self.outcome_of(error)
         return outcome
 
     async def _let_effects_end(self) -> None:
@@ -431,6 +459,7 @@ class Attempt:
         self.address, self.folded, self.thread = task.address, task.folded, run.journal.thread
         self.reader, self.committed = task.graph.reader, task.graph.frame.channels
         self.interceptors, self.policy = run.options.interceptors, run.policy
+        self.workspace: TaskFolder | None = run.workspace
         self.failures: dict[str, Exception] = {}
         self._has_context = True
         return Context(
@@ -569,6 +598,7 @@ class Attempt:
             run.is_closing,
             self._on_cancel,
             self._show if run.shows_children else None,
+            run.workspace,
         )
 
     def _show(self, event: StreamEvent) -> None:

@@ -26,6 +26,7 @@ from eventgraph.core.codec.wire import REDACTED, REDACTION_NAMESPACE
 from eventgraph.core.errors import (
     CorruptLog,
     EventgraphError,
+    FolderBusy,
     InvalidArgument,
     InvalidValue,
     StorageError,
@@ -53,6 +54,9 @@ SWEEP_S = 1.0
 _THREADS_KEPT = 150
 
 
+_FOLDER_WAIT_S = 0.25
+
+
 class _Backlog:
     """The threads that a worker could take next, longest waiting first.
 
@@ -63,6 +67,8 @@ class _Backlog:
         self._list, self._claims, self._graphs = listing_of(log), journals_of(log).claims, graphs
         self._found: deque[Listing] = deque()
         self._passed: dict[str, int] = {}
+        self.waiting: dict[str, float] = {}
+        """The threads that were put off, each with the time at which to try it again."""
         self._is_stale = self._is_contested = False
         self._next_sweep = 0.0
         self.alarm = 0.0
@@ -86,6 +92,11 @@ class _Backlog:
         """Leave the thread out until somebody changes it."""
         self._passed[listing.name] = listing.time_us
 
+    def put_off(self, listing: Listing) -> None:
+        """Leave the thread out for a moment, since no commit tells when its folder is free."""
+        self.waiting[listing.name] = retry_at = monotonic() + _FOLDER_WAIT_S
+        self.alarm = min(self.alarm, retry_at)
+
     def sweep_next(self) -> None:
         self.alarm = self._next_sweep = 0.0
 
@@ -93,7 +104,8 @@ class _Backlog:
         began = monotonic()
         if probing := began >= self._next_sweep:
             self._next_sweep = began + SWEEP_S
-        self.alarm = self._next_sweep
+        self.waiting = {name: until for name, until in self.waiting.items() if until > began}
+        self.alarm = min([self._next_sweep, *self.waiting.values()])
         self._found = deque(islice(self._due(busy, probing=probing), _THREADS_KEPT))
         self._is_stale, self._is_contested = len(self._found) == _THREADS_KEPT, False
 
@@ -103,6 +115,8 @@ class _Backlog:
         for listing in self._listings(now + round(SWEEP_S * 1e6)):
             name, summary = listing.name, listing.summary
             if listing.caller or name in busy or self._passed.get(name) == listing.time_us:
+                continue
+            if name in self.waiting:
                 continue
             if (early_us := (summary.due_us or 0) - now) > 0:
                 self.alarm = min(self.alarm, began + early_us / 1e6)
@@ -127,6 +141,8 @@ class _Untaken(Enum):
 
     GONE = auto()
     """Another caller got there first."""
+    FOLDER_BUSY = auto()
+    """Another run has its workspace."""
     SUSPECT = auto()
     """It has crashed repeatedly, so it has to run alone."""
 
@@ -150,6 +166,8 @@ class _Assignment:
     def perform(self, options: RunOptions, max_crashes: int) -> None:
         try:
             self.end = self._continue(options, max_crashes)
+        except FolderBusy:
+            self.end = _Untaken.FOLDER_BUSY
         except (ThreadBusy, UnknownThread):
             self.end = _Untaken.GONE
         except BaseException as error:
@@ -229,6 +247,8 @@ class Worker:
         check_count("max_crashes", max_crashes, least=_CRASHES_BEFORE_ALONE + 1)
         for name in options.keys() & {"control", "park"}:
             raise InvalidArgument(f"A worker sets `{name}` itself. To end its runs, call `stop`.")
+        if options.get("workspace") is not None:
+            raise InvalidArgument("Each thread has its own `workspace`. Give it to `submit`.")
         self._engines = _by_graph(engines)
         self._concurrency, self._max_crashes, self._options = concurrency, max_crashes, options
         self._check_engines()
@@ -257,7 +277,7 @@ class Worker:
                 if drain and not self._jobs:
                     self._backlog.sweep_next()
                 alarm = self._fill(pool)
-                is_retrying = self._backoff_s or alarm == self._retry_at
+                is_retrying = self._backoff_s or alarm == self._retry_at or self._backlog.waiting
                 if drain and not (self._jobs or is_retrying):
                     break
                 self._take_news(alarm)
@@ -353,6 +373,8 @@ class Worker:
             _report(job.thread, end)
         elif end is _Untaken.GONE:
             self._backlog.note_lost_race()
+        elif end is _Untaken.FOLDER_BUSY:
+            self._backlog.put_off(job.listing)
         elif end is _Untaken.SUSPECT:
             _log(logging.WARNING, job.thread, Status.CRASHED, "crashed again, so it will run alone")
             self._suspects[job.thread] = job.listing

@@ -50,5 +50,10 @@ def upkeep_of(log: Log) -> Upkeep:
     return Upkeep(log._threads)
 
 
+def location_of(log: Log) -> str:
+    """A file's real path, a URL without its password, or a name that begins with ":memory:"."""
+    return log._threads.location
+
+
 def is_closed(log: Log) -> bool:
     return log._is_closed

@@ -193,6 +193,8 @@ class LoggedCall:
     span: tuple[int, int] = (0, 0)
     """The positions of its start and its end."""
     branch: BranchTrail | None = None
+    token: str = ""
+    """Its idempotency key, by which its file changes are found."""
 
     @property
     def failure(self) -> ev.Fault | None:
@@ -289,12 +291,12 @@ class LoggedEffects:
         if start or call is None:  # Without a start, it began before the part that is read.
             repeatable, supplied = (start.repeatable, start.supplied) if start else (False, False)
             is_compared = self._with_results or not repeatable
-            effect, digest = task.effects[slot], b""
+            effect, digest, token = task.effects[slot], b"", ""
             if is_compared:
                 token = idempotency_token(effect.seed, task.position, slot)
                 digest = digest_of(event.key, effect.arguments, token)
             call = LoggedCall(
-                origin, event.key, event.occurrence, path, digest, repeatable, supplied
+                origin, event.key, event.occurrence, path, digest, repeatable, supplied, token=token
             )
             self._add(task, call)
         if self._with_results and not start:

@@ -17,7 +17,7 @@ from typing import NamedTuple, Self
 from eventgraph.core.errors import CorruptLog, ThreadBusy, UnknownThread
 from eventgraph.core.events import Event, Forked
 from eventgraph.core.state import Thread
-from eventgraph.log.large import BadValue
+from eventgraph.log.large import BadValue, ContentReader
 from eventgraph.log.packing import UNREADABLE, Unpacker
 from eventgraph.log.store import (
     PAGE_BYTES_MAX,
@@ -67,6 +67,19 @@ class Lineage:
 
     def unpacker(self) -> Unpacker:
         return Unpacker(self._store, self._bytes_max, self._whole)
+
+    def large_value(self, digest: bytes, position: int) -> bytes:
+        """The content of a large value that the event at `position` refers to."""
+        try:
+            return ContentReader(self._store.value_chain).content(digest)
+        except BadValue as error:
+            self._check_not_deleted()
+            raise CorruptLog(
+                f"Thread {self.name!r} was redacted since it was read, or is damaged at position "
+                f"{position}: {error}. Read it again, or verify the log.",
+                thread=self.name,
+                position=position,
+            ) from None
 
     def shares(self, thread: str, position: int) -> bool:
         """Whether that position of that thread, if it exists, is part of this one's history."""

@@ -10,6 +10,7 @@ from typing import Any, Self
 from eventgraph.core.errors import InvalidArgument, InvalidResume, suggest
 from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
+from eventgraph.log.files import Files, files_at
 from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.listing import ThreadList
 from eventgraph.log.locations import Address, locate
@@ -53,6 +54,9 @@ class Log:
         self._threads = Threads(_open_store(location, readonly, durability))
         is_file = isinstance(location, str) and location != ":memory:"
         self._location = os.path.realpath(os.path.expanduser(path)) if is_file else location  # noqa: PTH111
+        self._threads.location = (
+            f"{path}{id(self)}" if path == ":memory:" else str(self._location) if is_file else path
+        )
         self._list, self._answers = ThreadList(self._threads), Answers(self._threads)
         self._threads.queue.is_audited = path != ":memory:"
 
@@ -129,6 +133,13 @@ class Log:
             for logged, child in self._threads.reader(thread).children()
             if child.is_living()
         ]
+
+    def files(self, thread: str, at: int | str | None = None) -> Files:
+        """The files of the thread's workspace, now or at a step number or checkpoint id.
+
+        It maps each relative path to its bytes, which are read only when they are asked for.
+        """
+        return files_at(self._threads.reader(thread), at)
 
     def changes(self, *, timeout: float) -> Iterator[bool]:
         """Yields True at once and after each commit by any process; False after each `timeout`."""

@@ -60,6 +60,7 @@ class Packer:
         """The channels that have had no large write since."""
         self._latest: dict[str | tuple[type, int], _Versions] = {}
         """What was last written to each channel, and held by each type of other event."""
+        self._last_file: tuple[Wire, _Versions] = None, {}
         self._sent: set[bytes] = set()
         """The digests of values that earlier commits hold, and so need not go to the store."""
 
@@ -107,9 +108,16 @@ class Packer:
         holder = content.holder
         if isinstance(holder, ev.ChannelWritten | ev.Write):
             return self._replaced_in(holder.channel, new, thread)
+        if isinstance(holder, ev.FileChange):
+            return self._replaced_file(holder.path, new)
         place = type(holder), turn if isinstance(holder, ev.Change) else 0
         old, self._latest[place] = self._latest.get(place, {}), new
         return old
+
+    def _replaced_file(self, path: Wire, new: _Versions) -> _Versions:
+        """Only the file that was last written is kept, since a folder's files are many."""
+        (last, old), self._last_file = self._last_file, (path, new)
+        return old if path == last else {}
 
     def _replaced_in(self, channel: str, new: _Versions, thread: Thread) -> _Versions:
         spec = thread.top.topology.channels.get(channel) if thread.frames else None
@@ -174,6 +182,8 @@ class Unpacker:
         self._contents: ContentReader | None = None
         self._decode = _decoder()
         self.loaded_bytes = 0
+        self.reads_files = True
+        """Off for a fold, which passes over a workspace's files."""
 
     def events(self, body: bytes, start: int = 0, stop: int | None = None) -> Sequence[ev.Event]:
         """The events of a commit. Only those from `start` to `stop` get their large values."""
@@ -181,7 +191,7 @@ class Unpacker:
             return self._decode(body)
         documents = msgspec.json.decode(body, type=list[dict[str, Wire]])
         for document in documents[max(start, 0) : stop]:
-            if REFERENCES in document:
+            if REFERENCES in document and (self.reads_files or document["type"] != "files"):
                 restore(
                     document, self._load if document["type"] == self._whole else self._if_wanted
                 )

@@ -96,7 +96,7 @@ TaskPath: TypeAlias = tuple[ev.TaskKey, ...]
 """A task, after the tasks that host its subgraph, from the outermost down."""
 
 _NO_CHANNELS = Channels({})
-_MAY_NAME_TASK = (ev.TaskEvent, ev.ChannelWritten, ev.Extension)
+_MAY_NAME_TASK = (ev.TaskEvent, ev.ChannelWritten, ev.Extension, ev.FilesChanged)
 _MAY_DISCARD_WRITES = frozenset({ev.TaskFailed, ev.Abandoned, ev.Claimed})
 
 
@@ -315,6 +315,7 @@ class ThreadReader(Lineage):
     def _fold_until(self, folded: Folded, position: int, step: int) -> bool:
         """Fold up to `position` or the commit of `step`. False if the thread ends before both."""
         thread, unpacker = folded.thread, self.unpacker()
+        unpacker.reads_files = False
         # Start at the commit that is already folded, for its hash, and to check the chain from it.
         for commit, events in self.read(max(thread.position, 1), unpacker):
             folded.hash, folded.time_us = commit.hash, commit.time_us
@@ -364,7 +365,9 @@ class ThreadReader(Lineage):
                 return
         stops: tuple[type[Event], ...] = (*only, ev.SubgraphEntered)
         hosts: dict[int, TaskPath] = {}
-        for commit, events in self.read(thread.position + 1):
+        unpacker = self.unpacker()
+        unpacker.reads_files = issubclass(ev.FilesChanged, only)
+        for commit, events in self.read(thread.position + 1, unpacker):
             folded, time = thread.position + 1 - commit.position, None
             for index, event in enumerate(events):
                 if isinstance(event, stops) and index >= folded:
@@ -497,6 +500,17 @@ class ThreadReader(Lineage):
     def callers(self) -> list[ThreadRow]:
         """The thread that delegated to this one, then the one above that, and so on."""
         return callers_of(self._store, self.row)
+
+    def has_workspace(self) -> bool:
+        """False too if the thread is damaged, which whatever is read next reports."""
+        with suppress(CorruptLog):
+            return self.outline().fold().thread.workspace is not None
+        return False
+
+    def caller(self) -> "ThreadReader | None":
+        """The thread that delegated to this one."""
+        rows = self.callers()
+        return ThreadReader(self._store, self.topologies, rows[0]) if rows else None
 
     def check_not_delegated(self) -> None:
         """Raise `ValidationError` for a delegated child, which only its parent may change."""

@@ -19,6 +19,7 @@ from eventgraph.core.errors import (
 )
 from eventgraph.core.state import RETRY, LoggedChild, Thread, is_about_effect
 from eventgraph.core.status import FINISHED, Status
+from eventgraph.log.files import files_before
 from eventgraph.log.journal import CommitQueue, Journal
 from eventgraph.log.reader import Folded, ThreadReader, Topologies
 from eventgraph.log.store import Call, Claims, NewThread, Query, Store, root_hash
@@ -88,6 +89,9 @@ class Journals(Readers, Protocol):
 
 class Threads:
     """`Readers` and `Journals` over one store. Only the log package sees the store behind them."""
+
+    location = ""
+    """What tells this log from others on the machine. Its `Log` sets it."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -179,8 +183,10 @@ class Threads:
         if journal.thread.is_workflow:
             later = (entry.event for entry in source.entries(target.base))
             with suppress(CorruptLog):  # What the damage hides stays in doubt.
-                for end in ends_for_fork(journal.thread, later):
-                    journal.record(end)
+                ends = ends_for_fork(journal.thread, later)
+                later = (entry.event for entry in source.entries(target.base))
+                for event in *files_before(ends if journal.thread.workspace else (), later), *ends:
+                    journal.record(event)
         for question in list(_asked_anew(journal.thread)):
             journal.record(question)
         try:

@@ -19,6 +19,7 @@ from eventgraph.core.status import Status
 from eventgraph.log.journal import SnapshotPace
 from eventgraph.log.ledgers import dropping_ledgers
 from eventgraph.log.listing import ThreadList
+from eventgraph.log.own_folders import remove_own_folders
 from eventgraph.log.reader import ThreadReader, callers_of, check_not_delegated
 from eventgraph.log.store import Call, Editor, Head, NewSnapshot, NotErased, Store, ThreadRow
 from eventgraph.log.threads import Journals, Threads, busy
@@ -38,7 +39,7 @@ class Upkeep:
     def __init__(self, threads: Threads) -> None:
         self.store, self.housekeeping = threads.store, threads.store.housekeeping
         self.threads: Journals = threads
-        self.listing = ThreadList(threads)
+        self.listing, self._location = ThreadList(threads), threads.location
 
     @contextmanager
     def edit(self) -> Iterator["LogEdit"]:
@@ -57,6 +58,7 @@ class Upkeep:
             raise busy(name)
         with self.edit() as edit:
             edit.delete_all([(row, last)])
+        remove_own_folders(self._location, name)
         with already_deleted():
             self.erase()
 
@@ -92,6 +94,7 @@ class Upkeep:
             with self.edit() as edit:
                 edit.delete_all(for_one_edit(edit.store))
             if not pending:
+                remove_own_folders(self._location, *deleted)
                 return deleted
             sleep(_WRITERS_TURN_S)
 

@@ -180,6 +180,8 @@ class ThreadState:
     failed_node: str | None = None
     deadline: datetime | None = None
     """When the first of its sleeps ends, or of its open questions times out."""
+    workspace: str | None = None
+    """The folder that it works in. A fork or a copy has none until it runs."""
 
 
 @dataclass(frozen=True)
@@ -257,7 +259,7 @@ def interrupts_of(name: str, thread: Thread, scope: int = TOP) -> list[Interrupt
 
 
 def state_of(name: str, thread: Thread, status: Status, values: dict[str, Any]) -> ThreadState:
-    frame = thread.top
+    frame, bound = thread.top, thread.workspace
     return ThreadState(
         thread=name,
         status=status,
@@ -272,6 +274,7 @@ def state_of(name: str, thread: Thread, status: Status, values: dict[str, Any]) 
         error=thread.released.error if thread.released else None,
         failed_node=thread.released.node if thread.released else None,
         deadline=end_of_wait(status, thread.deadline_us),
+        workspace=plain(bound.folder) if bound and bound.seal else None,
     )
 
 

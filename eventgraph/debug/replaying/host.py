@@ -16,7 +16,7 @@ from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
 from inspect import isawaitable
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from msgspec import UNSET, structs
 
@@ -42,7 +42,7 @@ from eventgraph.engine.context import Context, RemoteContext
 from eventgraph.engine.current import CurrentTask
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.failures import rebuilt_error
-from eventgraph.engine.host import EffectWaits, halt, may_work
+from eventgraph.engine.host import EffectWaits, TaskFolder, halt, may_work
 from eventgraph.engine.outcomes import STOPPED, Errored, Halted, Outcome, refused
 from eventgraph.engine.policy import ForkPolicy, Treatment, default_treatment
 from eventgraph.engine.pool import Ended, unwrap
@@ -53,6 +53,9 @@ from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import Function
 from eventgraph.log.forks import own_key
 from eventgraph.models.durable import stored_request
+
+if TYPE_CHECKING:
+    from eventgraph.debug.replaying.folder import ReplayFolder
 
 T = TypeVar("T")
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -73,6 +76,8 @@ class RecordedAttempt:
     """What the log says of a task's latest attempt, beyond what the fold keeps."""
 
     number: int = 1
+    began: int = 0
+    """The position at which it did."""
     end: AttemptEnd | None = None
     """None while the attempt runs, and for good if it was cut off."""
     faults: dict[str, ev.Fault] = field(default_factory=dict)
@@ -184,6 +189,7 @@ class RecordedEffects:
     def __init__(self, task: Task, attempt: RecordedAttempt, *, concurrent: bool) -> None:
         """`concurrent` lets calls with one key come in another order than the recorded one."""
         self._task, self._attempt, self._concurrent = task, attempt, concurrent
+        self.recorded_task = task
         self._held = {
             slot: question.value
             for slot, question in task.questions.items()
@@ -349,6 +355,7 @@ class ReplayHost:
     """The `TaskHost` of one replayed attempt. Every effect gets its outcome from `effects`."""
 
     policy: ForkPolicy | None = None
+    workspace: TaskFolder | None = None
     halted: Halted | Errored | None = None
     refusal: EventgraphError | None = None
 
@@ -412,8 +419,10 @@ class ReplayHost:
 class NodeCaller:
     """Calls a replay's nodes, on this OS thread. Async ones share a loop, as an engine's do."""
 
-    def __init__(self, context: Any, wrap: Wrap | None) -> None:
-        self._context, self._wrap = context, wrap
+    def __init__(
+        self, context: Any, wrap: Wrap | None, folder: "ReplayFolder | None" = None
+    ) -> None:
+        self._context, self._wrap, self._folder = context, wrap, folder
         self._loop = asyncio.Runner(loop_factory=new_loop)
         self.child_graphs: dict[str, Graph] = {}
         """The graphs of the children that the latest attempt expected, by slot."""
@@ -434,6 +443,9 @@ class NodeCaller:
         assert isinstance(function, Function)
         host, state = ReplayHost(reader, key, received, end.seed, effects), reader.state(received)
         self.child_graphs = host.child_graphs
+        if self._folder:
+            self._folder.begin(effects.recorded_task, attempt.began)
+            host.workspace = self._folder
         ctx = Context(host, end.thread, step, attempt.number, self._context)
         arguments = [state, RemoteContext(ctx) if function.remote else ctx]
         call = self._wrap(function.call) if self._wrap else function.call
@@ -458,6 +470,8 @@ class NodeCaller:
 
     def close(self) -> None:
         _off_loop(self._loop.close)
+        if self._folder:
+            self._folder.close()
 
     def _run(self, call: Callable[[], Any], variables: Variables, *, is_async: bool) -> Any:
         """What the node returns, once that is awaited if it must be."""

@@ -70,7 +70,7 @@ def replay(
         folded, guard = _before_step(reader, first, steps), OfflineGuard()
         later_runs = (s for s in steps if s.kind == "input" and last is not None and s.step > last)
         stop = next((step.position for step in later_runs), None)
-        with closing(NodeCaller(context, wrap)) as caller, suppress(Diverged):
+        with closing(node_caller(reader, context, wrap)) as caller, suppress(Diverged):
             checker = Checker(folded, caller, guard, report, node)
             follower = _Follower(program, folded, checker)
             for entry in reader.follow(folded):
@@ -91,6 +91,18 @@ def replay(
         if steps:
             _name_steps(report, steps, folded.shown_step)
     return report
+
+
+def node_caller(reader: ThreadReader, context: Any, wrap: Wrap | None) -> NodeCaller:
+    """For the nodes of this thread. If it has a workspace, they get a temporary one."""
+    above: ThreadReader | None = reader
+    while above and not above.has_workspace():
+        above = above.caller()
+    if above is None:
+        return NodeCaller(context, wrap)
+    from eventgraph.debug.replaying.folder import ReplayFolder  # Not every system has workspaces.
+
+    return NodeCaller(context, wrap, ReplayFolder(reader))
 
 
 def _name_steps(report: ReplayReport, steps: list[WorkflowStep], reached: int) -> None:
@@ -220,6 +232,8 @@ class _Follower:
                 scope, key, f"its failure with {attempt.failure.type}, since recovered"
             )
         attempt.follow(event)
+        if isinstance(event, ev.TaskStarted | ev.TaskRetried):
+            attempt.began = self._thread.position + 1
         if isinstance(event, ev.TaskCompleted | ev.TaskFailed | ev.Asked | ev.Slept):
             attempt.end = AttemptEnd(event, *circumstances)
         elif isinstance(event, ev.SubgraphEntered):
