@@ -31,7 +31,13 @@ def change_of(value: Any, before: Wire, declared: Callable[[], Shape], limits: L
         return [kept, _shape(value, declared()).encode(value[kept:])]
     if not (isinstance(value, dict | set | deque) or _is_mutable_record(value)):
         raise Mismatch(f"a {type(value).__name__} cannot be changed in place")
-    return [0, _shape(value, declared()).encode(value)]
+    shape = _shape(value, declared())
+    try:
+        return [0, shape.encode(value)]
+    except Mismatch:
+        if not isinstance(value, dict):
+            raise
+    return [0, shape.encode(dict(value))]  # Such as a `Counter` that its hint calls a dict.
 
 
 def apply_change(value: Any, change: Wire, declared: Shape) -> None:

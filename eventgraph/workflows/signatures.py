@@ -161,8 +161,8 @@ class LoggedArguments:
                     on_lost(name, "it holds a credential")
                 elif change:
                     changes[name] = change
-            except Mismatch as mismatch:
-                on_lost(name, str(mismatch))
+            except (Mismatch, RuntimeError) as error:  # Another OS thread may be resizing it.
+                on_lost(name, str(error))
         return changes
 
     def repeat(self, changes: dict[str, Wire]) -> None:

@@ -193,9 +193,9 @@ def test_a_credential_under_any_name_is_only_a_digest(flow, open_engine):
 
 
 @pytest.mark.parametrize("lost", [Response(status=None), Response([b"par"], cut=True)])
-def test_an_unsafe_request_that_is_cut_off_is_in_doubt(flow, open_engine, lost):
+def test_an_unsafe_request_that_is_cut_off_is_in_doubt(flow, any_engine, lost):
     with ModelServer(lost) as server:
-        engine = open_engine(flow(text, "POST", server.url, json={"pay": 5}))
+        engine = any_engine(flow(text, "POST", server.url, json={"pay": 5}))
         doubt = engine.run(thread="t")
         assert doubt.interrupt_value["arguments"]["kwargs"]["body"] == {"pay": 5}
         assert engine.resume(doubt, {"result": {"text": "paid"}}).interrupt_value == "paid"

@@ -11,7 +11,7 @@ import pytest
 
 import eventgraph
 from eventgraph import Engine, step, workflow
-from eventgraph.debug import replay
+from eventgraph.debug import export_thread, import_thread, redact, replay
 from tests.integrations.flows import run_twice, then_asks
 
 
@@ -30,11 +30,11 @@ class Tally(pydantic.BaseModel):
     count: int = 0
 
 
-def test_what_a_step_changes_in_its_arguments_is_changed_again_from_the_log(open_engine):
+def test_what_a_step_changes_in_its_arguments_is_changed_again_from_the_log(any_engine):
     ran = []
 
     @step
-    def fill(notes: list[Note], cart, tally, seen: set[int], prices, last: deque[int], n: Counter):
+    def fill(notes: list[Note], cart, tally, seen: set[int], prices, last: deque[int], n: dict):
         ran.append(1)
         notes[1:] = [Note("b"), *notes[1:]]
         cart.total += 5
@@ -51,7 +51,7 @@ def test_what_a_step_changes_in_its_arguments_is_changed_again_from_the_log(open
         fill(*given)
         return [repr(given), given[1].items is items]
 
-    engine = open_engine(flow := then_asks(shop))
+    engine = any_engine(flow := then_asks(shop))
     assert run_twice(engine) == shop()
     assert len(ran) == 4
     assert replay(flow, engine.log, "t").ok
@@ -129,7 +129,7 @@ def test_a_model_that_holds_a_client_is_logged_as_its_class(open_engine):
     assert next(engine.log.effects("t")).kwargs == {"model": "<Chat>"}
 
 
-def test_concurrent_calls_on_different_objects_keep_their_results_in_any_order(open_engine):
+def test_concurrent_calls_on_different_objects_keep_their_results_in_any_order(any_engine):
     class Account:
         def __init__(self, number):
             self.number = number
@@ -145,7 +145,7 @@ def test_concurrent_calls_on_different_objects_keep_their_results_in_any_order(o
         found = await asyncio.gather(*(Account(number).balance() for number in order))
         return sorted(map(list, zip(order, found, strict=True)))
 
-    engine = open_engine(then_asks(balances))
+    engine = any_engine(then_asks(balances))
     assert run_twice(engine) == [[1, 100], [2, 200], [3, 300]]
 
 
@@ -181,3 +181,39 @@ def test_an_async_function_under_a_plain_decorator_is_an_async_step(open_engine)
 
     assert run_twice(open_engine(then_asks(flow))) == 7
     assert ran == [7]
+
+
+def test_concurrent_steps_that_fill_one_list_fill_it_again(open_engine):
+    @step
+    async def add(found, n):
+        await asyncio.sleep(0)
+        found.append(n)
+
+    async def collect():
+        found = []
+        await asyncio.gather(*(add(found, n) for n in range(20)))
+        return found
+
+    engine = open_engine(flow := then_asks(collect))
+    assert sorted(run_twice(engine)) == list(range(20))
+    assert replay(flow, engine.log, "t").ok
+
+
+def test_a_large_change_outlives_redaction_an_export_and_a_fork(any_engine, tmp_path):
+    page = "word " * 20_000
+    fetch = step(name="fetch")(lambda pages: pages.append(f"{page}hunter2hunter2"))
+
+    @workflow
+    def flow():
+        fetch(pages := [])
+        eventgraph.interrupt("Go?")
+        return pages
+
+    (engine := any_engine(flow)).run(thread="t")
+    redact(engine.log, "hunter2hunter2")
+    export_thread(engine.log, "t", tmp_path / "t.jsonl")
+    import_thread(engine.log, tmp_path / "t.jsonl", to="copy")
+    engine.fork("copy", to="fork")
+    (kept,) = engine.resume("fork", True).values["result"]
+    assert kept.startswith(page)
+    assert "hunter2" not in kept

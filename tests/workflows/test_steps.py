@@ -142,7 +142,7 @@ def test_two_steps_of_one_name_keep_their_own_results_in_any_order(open_engine):
     assert open_engine(flow).resume(asked, True).values["result"] == ["posted", "mailed"]
 
 
-def test_a_caught_failure_takes_the_same_branch_after_a_pause_and_in_replay(open_engine):
+def test_a_caught_failure_takes_the_same_branch_after_a_pause_and_in_replay(any_engine):
     tried = []
 
     @step(retry=AT_ONCE)
@@ -159,7 +159,7 @@ def test_a_caught_failure_takes_the_same_branch_after_a_pause_and_in_replay(open
         eventgraph.interrupt("Ship?")
         return paid
 
-    engine = open_engine(checkout)
+    engine = any_engine(checkout)
     assert engine.resume(engine.run(thread="t"), True).values["result"] == "transfer, as declined"
     assert len(tried) == 3
     assert replay(checkout, engine.log, "t").ok
@@ -187,7 +187,7 @@ def test_a_sync_workflow_awaits_steps_on_a_loop_of_its_own(open_engine):
     assert replay(flow, engine.log, "t").ok
 
 
-def test_tries_share_an_idempotency_key_and_recover_grants_them_all_again(open_engine):
+def test_tries_share_an_idempotency_key_and_recover_grants_them_all_again(any_engine):
     keys = []
 
     @step(retry=AT_ONCE)
@@ -201,7 +201,7 @@ def test_tries_share_an_idempotency_key_and_recover_grants_them_all_again(open_e
     async def flow():
         return [await pay(1), await pay(2)]
 
-    engine = open_engine(flow)
+    engine = any_engine(flow)
     with pytest.raises(NodeFailed, match="down"):
         engine.run(thread="t")
     assert len(keys) == 3
