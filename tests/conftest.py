@@ -26,7 +26,7 @@ def db(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def server():
+def postgres_server():
     """This test process's own PostgreSQL server. A test that stops it must start it again."""
     if missing := postgres.what_is_missing():
         (pytest.fail if os.environ.get("REQUIRE_POSTGRES") else pytest.skip)(missing)
@@ -35,9 +35,9 @@ def server():
 
 
 @pytest.fixture
-def url(server):
+def url(postgres_server):
     """Of a database that holds no log yet."""
-    return server.empty_database()
+    return postgres_server.empty_database()
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -13,7 +13,7 @@ graph.add_edge(START, "ask")
 """
 
 
-def test_the_commands_work_and_never_show_the_password(cli, server, url):
+def test_the_commands_work_and_never_show_the_password(cli, postgres_server, url):
     (cli.folder / "asks.py").write_text(FLOW)
     said = []
 
@@ -24,7 +24,7 @@ def test_the_commands_work_and_never_show_the_password(cli, server, url):
     command("submit", "asks.py:graph", "--thread", "t")
     command("worker", "asks.py:graph", "--drain")
     hint = next_command(command("wait", "t", exits=3))
-    cli.env["PGPASSWORD"] = server.password
+    cli.env["PGPASSWORD"] = postgres_server.password
     cli.paste(hint.replace("GRAPH", "asks.py:graph").replace("JSON", "'\"hush-hush-now\"'"))
     del cli.env["PGPASSWORD"]
     assert json.loads(command("show", "t", "--json").stdout)["values"] == {"x": "hush-hush-now"}
@@ -34,4 +34,6 @@ def test_the_commands_work_and_never_show_the_password(cli, server, url):
     command("show", url, exits=2)
     redacted = command("redact", "--yes", stdin=b"hush-hush-now", exits=1)
     assert "server's WAL" in redacted.stderr
-    assert [done.args for done in said if server.password in done.stdout + done.stderr] == []
+    assert [
+        done.args for done in said if postgres_server.password in done.stdout + done.stderr
+    ] == []

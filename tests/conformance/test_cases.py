@@ -31,8 +31,8 @@ def test_case_on_postgres(case, postgres_log):
 
 
 @pytest.fixture(scope="module")
-def postgres_log(server):
-    with Log(server.empty_database("conformance")) as log:
+def postgres_log(postgres_server):
+    with Log(postgres_server.empty_database("conformance")) as log:
         yield log
 
 

@@ -152,8 +152,8 @@ def test_a_thread_that_the_graph_cannot_continue_is_reported_once(db, caplog):
     assert "GraphChanged" in message
 
 
-def test_a_worker_outlives_a_restart_of_the_server(server, url):
-    restarts = [server.restart]
+def test_a_worker_outlives_a_restart_of_the_server(postgres_server, url):
+    restarts = [postgres_server.restart]
 
     def node(state):
         while restarts:

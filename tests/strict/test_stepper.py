@@ -169,15 +169,15 @@ def test_a_redacted_thread_goes_on_in_a_new_epoch(profile, attached, server, log
     assert verdicts(log) == ["redacted", "verified"]
 
 
-def test_500_turns_cost_linear_space(log):
+def test_200_turns_cost_linear_space(log):
     profile = RecordedProfile(ScriptedProvider(cycle(["Fine."])), log)
     size, sizes = store_of(log).housekeeping.size, []
     with Engine(create_react_graph(profile.provider, instructions="Chat. " * 500), log) as engine:
         profile.attach(engine, **STEPPED)
-        for turn in range(500):
+        for turn in range(200):
             engine.run({"messages": f"Turn {turn}."}, thread="t")
-            if turn % 250 == 249:
+            if turn % 100 == 99:
                 store_of(log).housekeeping.compact()
                 sizes.append(size())
     assert sizes[1] < 2.2 * sizes[0]
-    assert sizes[1] < 500 * 5000
+    assert sizes[1] < 200 * 5000

@@ -15,10 +15,12 @@ from tests.tui.terminal import Terminal
 
 
 @pytest.mark.anyio
-async def test_searching_forking_and_following_through_an_outage(server, url):
+async def test_searching_forking_and_following_through_an_outage(postgres_server, url):
     shop.build(url)
     async with using(url, graph=shop.refund_graph(), **QUICK_POLLS) as user:
-        await user.sees(f"127.0.0.1:{server.port}/runs > order-17", "Threads (6)", "inbox 2")
+        await user.sees(
+            f"127.0.0.1:{postgres_server.port}/runs > order-17", "Threads (6)", "inbox 2"
+        )
         await user.press("/")
         await user.type('text:"paid 75"')
         await user.press("enter")
@@ -26,19 +28,19 @@ async def test_searching_forking_and_following_through_an_outage(server, url):
         await user.press("escape", "g", "f", "enter")
         await user.sees("order-17-fork > step")
         await user.go_to("order-17")
-        server.stop(crash=True)
+        postgres_server.stop(crash=True)
         try:
             await user.sees("OFFLINE", without=["HEAD"])
             await user.press("a")
-            assert server.password not in user.screen
+            assert postgres_server.password not in user.screen
         finally:
-            server.start()
+            postgres_server.start()
         with Engine(shop.refund_graph(), url) as engine:
             engine.resume("order-17", True)
         await user.sees('receipt "paid 400"', "HEAD", "Threads (7)", "inbox 1")
 
 
-def test_the_password_is_neither_drawn_nor_copied(server, url):
+def test_the_password_is_neither_drawn_nor_copied(postgres_server, url):
     shop.build(url)
     with Terminal("tui", "order-17", "--db", url) as terminal:
         terminal.expect("? approve")
@@ -49,9 +51,9 @@ def test_the_password_is_neither_drawn_nor_copied(server, url):
         terminal.expect("\x1b]52;c;")
         assert terminal.quit()[0] == 0
     copied = base64.b64decode(re.search(rb"\x1b]52;c;(.*?)\a", terminal.output)[1]).decode()
-    public = url.replace(f":{server.password}", "")
+    public = url.replace(f":{postgres_server.password}", "")
     assert copied == f"eventgraph resume GRAPH order-17 --db {public}"
-    assert server.password.encode() not in terminal.output
+    assert postgres_server.password.encode() not in terminal.output
     with Log(url, readonly=True) as log:
         assert log.state("order-17").interrupts == []
 

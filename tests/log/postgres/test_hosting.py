@@ -50,12 +50,12 @@ def pooled(server, **settings):
     ("mode", "round_robin"), [("transaction", 0), ("transaction", 1), ("statement", 0)]
 )
 def test_a_pooler_that_shares_sessions_is_refused_unchanged(
-    mode, round_robin, readonly, server, url
+    mode, round_robin, readonly, postgres_server, url
 ):
     import psycopg
 
     settings = "SELECT current_setting('search_path'), current_setting('transaction_read_only')"
-    with pooled(server, pool_mode=mode, server_round_robin=round_robin) as shared:
+    with pooled(postgres_server, pool_mode=mode, server_round_robin=round_robin) as shared:
         if round_robin:  # So that the pool has two sessions to hand out in turn.
             with psycopg.connect(shared) as one, psycopg.connect(shared) as two:
                 one.execute("SELECT"), two.execute("SELECT")
@@ -67,16 +67,19 @@ def test_a_pooler_that_shares_sessions_is_refused_unchanged(
 
 
 @needs_pgbouncer
-def test_a_pooler_in_session_mode_keeps_a_claim(server, url):
+def test_a_pooler_in_session_mode_keeps_a_claim(postgres_server, url):
     def look(state):
         with Log(shared, readonly=True) as log:
             return {"x": log.state("t").status.value}
 
-    with pooled(server, pool_mode="session") as shared, Engine(chain(a=look), shared) as engine:
+    with (
+        pooled(postgres_server, pool_mode="session") as shared,
+        Engine(chain(a=look), shared) as engine,
+    ):
         assert engine.run(thread="t").values["x"] == "running"
 
 
-def test_inherited_time_outs_cut_no_wait_and_no_transaction_short(server, url):
+def test_inherited_time_outs_cut_no_wait_and_no_transaction_short(postgres_server, url):
     names = "statement_timeout", "idle_in_transaction_session_timeout", "lock_timeout"
     impatient = f"{url}?options=" + "%20".join(f"-c{name}%3D500" for name in names)
     waiting = """

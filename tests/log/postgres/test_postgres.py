@@ -33,10 +33,10 @@ def test_values_come_back_exactly_and_plain_sql_reads_their_events(url):
 
 
 @pytest.mark.parametrize("rival_comes", [False, True])
-def test_a_runner_that_lost_its_connection_stores_nothing_more(rival_comes, server, url):
+def test_a_runner_that_lost_its_connection_stores_nothing_more(rival_comes, postgres_server, url):
     def lose_it(state, ctx):
         if ctx.context == "first":
-            server.disconnect()
+            postgres_server.disconnect()
             with Engine(graph, url) as rival:
                 assert rival.state("t").status == "crashed"
                 if rival_comes:
@@ -53,11 +53,11 @@ def test_a_runner_that_lost_its_connection_stores_nothing_more(rival_comes, serv
         assert debug.verify(engine.log).ok
 
 
-def test_an_effect_does_not_begin_once_the_connection_is_lost(server, url):
+def test_an_effect_does_not_begin_once_the_connection_is_lost(postgres_server, url):
     done = []
 
     def act(state, ctx):
-        server.disconnect()
+        postgres_server.disconnect()
         ctx.effect("act", done.append, 1)
 
     with Engine(chain(act=act), url) as engine, pytest.raises(eg.StorageError):
@@ -65,20 +65,22 @@ def test_an_effect_does_not_begin_once_the_connection_is_lost(server, url):
     assert done == []
 
 
-def test_an_open_log_outlives_a_crash_of_the_server(server, url):
+def test_an_open_log_outlives_a_crash_of_the_server(postgres_server, url):
     with Engine(asking(), url) as engine:
         engine.run({"x": 1}, thread="t")
-        server.stop(crash=True)
+        postgres_server.stop(crash=True)
         try:
             with pytest.raises(eg.StorageError, match="cannot be reached") as caught:
                 engine.state("t")
         finally:
-            server.start()
-        assert server.password not in told(caught.value)
+            postgres_server.start()
+        assert postgres_server.password not in told(caught.value)
         assert engine.resume("t", "yes").values["log"] == ["yes"]
 
 
-def test_a_commit_elsewhere_wakes_a_waiting_log_even_after_its_connection_was_lost(server, url):
+def test_a_commit_elsewhere_wakes_a_waiting_log_even_after_its_connection_was_lost(
+    postgres_server, url
+):
     listening = "SELECT 1 FROM pg_stat_activity WHERE query ^@ 'LISTEN' AND state = 'idle'"
     with Log(url) as listener:
         store = store_of(listener)
@@ -88,10 +90,10 @@ def test_a_commit_elsewhere_wakes_a_waiting_log_even_after_its_connection_was_lo
             seen = store.wait(store.wait(None, 0), 0.05)
             run(counter(1), url, thread)
             assert store.wait(seen, 60) != seen
-            server.disconnect()
+            postgres_server.disconnect()
 
 
-@pytest.mark.usefixtures("server")  # It skips the test where there is no PostgreSQL.
+@pytest.mark.usefixtures("postgres_server")  # It skips the test where there is no PostgreSQL.
 def test_a_replica_does_not_take_a_runner_that_it_cannot_see_for_dead():
     def look(state):
         own.become_replica()
@@ -105,19 +107,19 @@ def test_a_replica_does_not_take_a_runner_that_it_cannot_see_for_dead():
     assert seen == ["running", "running"]
 
 
-def test_connections_are_bounded_and_closed(server, url):
+def test_connections_are_bounded_and_closed(postgres_server, url):
     counts = []
 
     def work(thread):
         engine.run(thread=thread)
         engine.log.threads()
         if thread.endswith("0"):
-            counts.append(len(server.clients()))
+            counts.append(len(postgres_server.clients()))
 
     with Engine(counter(2), url) as engine, ThreadPoolExecutor(32) as pool:
         list(pool.map(work, map(str, range(100))))
     assert 2 <= max(counts) <= 6
-    until(lambda: not server.clients())
+    until(lambda: not postgres_server.clients())
 
 
 def test_several_may_create_one_log_at_once(url):
@@ -161,20 +163,20 @@ def test_a_newer_or_foreign_schema_is_refused(change, problem, url):
         Path,
     ],
 )
-def test_no_error_shows_the_password(spoil, server, url, tmp_path, monkeypatch):
+def test_no_error_shows_the_password(spoil, postgres_server, url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises((eg.StorageError, eg.InvalidArgument)) as caught:
         Log(spoil(url))
-    assert server.password not in told(caught.value)
+    assert postgres_server.password not in told(caught.value)
     assert list(tmp_path.iterdir()) == []
 
 
-def test_no_name_shows_the_password(server, url):
-    as_option = f"{shown(url)}?password={server.password}"
+def test_no_name_shows_the_password(postgres_server, url):
+    as_option = f"{shown(url)}?password={postgres_server.password}"
     for location in (url, as_option):
         with Engine(counter(1), location) as engine:
-            assert engine.log.path == f"postgresql://tester@127.0.0.1:{server.port}/runs"
-            assert server.password not in repr(engine) + repr(engine.log)
+            assert engine.log.path == f"postgresql://tester@127.0.0.1:{postgres_server.port}/runs"
+            assert postgres_server.password not in repr(engine) + repr(engine.log)
 
 
 def test_threads_move_between_the_stores(url, db, tmp_path):
