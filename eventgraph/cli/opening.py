@@ -5,6 +5,7 @@ A command that is refused must leave no new log behind, so each way to open one 
 
 import os
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -58,6 +59,17 @@ def import_graph(spec: str) -> Graph:
     if hasattr(module, name):
         raise InvalidArgument(f"{spec} is of type {type(found).__name__}, not Graph. {hint}")
     raise InvalidArgument(f"{source} has no {name!r}. {hint}")
+
+
+def import_function(spec: str) -> Callable[..., Any]:
+    """The function at `file.py:name` or `module:name`. Raises `InvalidArgument` for any fault."""
+    source, _, name = spec.rpartition(":")
+    if not (source and name):
+        raise InvalidArgument(f"A function is named as file.py:name or module:name, not {spec!r}.")
+    found: Callable[..., Any] | None = getattr(_import_source(source), name, None)
+    if not callable(found):
+        raise InvalidArgument(f"{source} has no function {name!r}.")
+    return found
 
 
 def _import_source(source: str) -> ModuleType:

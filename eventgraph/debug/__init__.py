@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from eventgraph.debug.blaming import ChannelWrite, Item, blame, blame_items, writes_after
+    from eventgraph.debug.causes.investigating import Cause, Investigation, find_cause
+    from eventgraph.debug.causes.regression import write_test
+    from eventgraph.debug.causes.rerunning import rerun_task
     from eventgraph.debug.comparison import (
         ChannelDiff,
         Diff,
@@ -31,7 +34,15 @@ if TYPE_CHECKING:
         to_dot,
         to_mermaid,
     )
+    from eventgraph.debug.evaluation.evaluating import (
+        Evaluation,
+        Metric,
+        RunSummary,
+        Trial,
+        evaluate,
+    )
     from eventgraph.debug.exports import export_lines, export_thread, import_thread, open_export
+    from eventgraph.debug.mcp_server import serve_mcp
     from eventgraph.debug.otlp import export_otlp
     from eventgraph.debug.readiness import Stranded, check
     from eventgraph.debug.redaction import REDACTED, Redaction, redact
@@ -56,6 +67,11 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "blaming": ("ChannelWrite", "Item", "blame", "blame_items", "writes_after"),
+    "causes.investigating": ("Cause", "Investigation", "find_cause"),
+    "causes.regression": ("write_test",),
+    "causes.rerunning": ("rerun_task",),
+    "evaluation.evaluating": ("Evaluation", "Metric", "RunSummary", "Trial", "evaluate"),
+    "mcp_server": ("serve_mcp",),
     "comparison": (
         "ChannelDiff",
         "Diff",
@@ -98,6 +114,7 @@ _MODULES = {
 __all__ = [
     "REDACTED",
     "Branch",
+    "Cause",
     "ChannelDiff",
     "ChannelWrite",
     "Contrast",
@@ -107,11 +124,14 @@ __all__ = [
     "Drawing",
     "DrawnEdge",
     "DrawnNode",
+    "Evaluation",
     "Failure",
     "Finding",
     "FindingGroup",
     "Hit",
+    "Investigation",
     "Item",
+    "Metric",
     "Move",
     "NodeStats",
     "Problem",
@@ -120,8 +140,10 @@ __all__ = [
     "ReplayReport",
     "RequestDiff",
     "Restoration",
+    "RunSummary",
     "Stranded",
     "ThreadDiff",
+    "Trial",
     "Verification",
     "WorkflowStep",
     "backup",
@@ -133,19 +155,23 @@ __all__ = [
     "diff_threads",
     "draw",
     "draw_graph",
+    "evaluate",
     "export_lines",
     "export_otlp",
     "export_sqlite",
     "export_thread",
+    "find_cause",
     "import_thread",
     "open_export",
     "prune",
     "rebuild",
     "redact",
     "replay",
+    "rerun_task",
     "restore",
     "reuse_replies",
     "search",
+    "serve_mcp",
     "stats",
     "take_up",
     "to_dot",
@@ -155,6 +181,7 @@ __all__ = [
     "what_if",
     "why",
     "write_differences",
+    "write_test",
     "writes_after",
 ]
 

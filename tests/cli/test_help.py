@@ -18,7 +18,7 @@ def test_a_command_has_help_docs_and_the_shared_options(name):
     assert command.name == name
     assert command.help
     assert [option.name for option in options if not option.help] == []
-    assert flags >= ({"--db"} if name == "tui" else {"--db", "--json"})
+    assert flags >= ({"--db"} if name in ("tui", "mcp") else {"--db", "--json"})
     manual = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
     assert f"eventgraph {name}" in manual
     assert [flag for flag in flags if flag not in manual] == []

@@ -11,6 +11,7 @@ COMMANDS = {
     "read": ("threads", "inbox", "show", "media", "history", "events", "search", "tui"),
     "explain": ("why", "triage"),
     "debug": ("replay", "whatif", "diff", "blame", "check", "stats", "draw", "audit"),
+    "trials": ("eval", "mcp"),
     "exchange": ("export", "import", "takeup"),
     "upkeep": ("verify", "rebuild", "backup", "restore", "delete", "prune", "redact"),
 }

@@ -11,32 +11,64 @@ import msgspec
 from eventgraph import EventgraphError, Log, debug
 from eventgraph.cli import output, params
 from eventgraph.cli.hints import command_line
-from eventgraph.cli.opening import open_to_read
+from eventgraph.cli.opening import import_graph, open_to_read
 from eventgraph.cli.output import Coloured
 from eventgraph.cli.views import brief, finding_colour
 from eventgraph.debug.text import ago, clock, counted, preview
 from eventgraph.log.access import read_thread
 
 _TRACEBACK_LINES = 8
+_INPUT_CHARS = 400
 _SAID_IN_SUMMARIES = frozenset({"type", "message", "fatal", "count", "seconds", "of"})
 
 
 @click.command("why")
 @click.argument("thread", metavar="THREAD|FILE", shell_complete=params.complete_threads_or_files)
+@click.option(
+    "--graph",
+    metavar="GRAPH",
+    shell_complete=params.complete_files,
+    help="Prove the cause of a failure, by running its task again with earlier values.",
+)
+@click.option(
+    "--test",
+    metavar="FILE",
+    shell_complete=params.complete_files,
+    help="With --graph, write the least input that fails as a new pytest file.",
+)
+@params.context
 @params.db
 @params.as_json
-def why_command(thread: str, db: str, as_json: bool) -> None:
+def why_command(
+    thread: str, graph: str | None, test: str | None, context: Any, db: str, as_json: bool
+) -> None:
     """Say what went wrong in a thread, or in an exported one.
 
     It lists errors, loops, slow calls, leaps in tokens, replies that were cut off and long waits,
     the gravest first. It needs no graph, and calls no model.
+
+    With --graph, the task that failed runs in memory. Its calls get their recorded results, and a
+    new call runs only if it is repeatable.
     """
+    if graph is None and (test is not None or context is not None):
+        raise click.UsageError("--test and --context need --graph.")
+    if test is not None and os.path.lexists(test):
+        raise click.UsageError(f"{test!r} exists already. Name a new file.")
+    found = None
     with _open_thread(thread, db) as (log, name):
         findings = debug.why(log, name)
+        if graph is not None:
+            from eventgraph.debug.causes.findings import with_causes  # Slow to import.
+
+            found = debug.find_cause(import_graph(graph), log, name, context=context)
+            findings = with_causes(findings, found)
         is_export = log.path == ":memory:"
     print_findings(findings, db=db, as_json=as_json)
     if findings and is_export and not as_json:
         output.remark("The commands above need the export in a log: see `eventgraph import`.")
+    if found and graph and test is not None:
+        debug.write_test(found, graph, test)
+        output.remark(f"Wrote {test}, which fails until the code is fixed.")
 
 
 @contextmanager
@@ -77,6 +109,10 @@ def _evidence_lines(evidence: dict[str, Any]) -> Iterator[str]:
     for name, value in evidence.items():
         if name == "traceback":
             yield from brief(value).splitlines()[-_TRACEBACK_LINES:]
+        elif name == "untested":
+            yield from (f"not tested: {reason}" for reason in value)
+        elif name == "input":
+            yield f"least input that fails: {preview(value, _INPUT_CHARS)}"
         elif name not in _SAID_IN_SUMMARIES:
             yield f"{name.replace('_', ' ')}: {value if isinstance(value, str) else preview(value)}"
 

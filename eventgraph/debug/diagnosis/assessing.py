@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from itertools import islice, zip_longest
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from zlib import crc32
 
 import msgspec
@@ -34,6 +34,7 @@ from eventgraph.debug.diagnosis.rules import (
 from eventgraph.debug.exports import Source, opened
 from eventgraph.debug.files import Meter, OnProgress
 from eventgraph.debug.text import duration
+from eventgraph.graph.builder import Graph
 from eventgraph.log.access import listing_of, read_thread, readers_of, upkeep_of
 from eventgraph.log.log import Log
 from eventgraph.log.reader import ThreadReader
@@ -89,14 +90,23 @@ _decode_norms = msgspec.json.Decoder(dict[str, Norm]).decode
 _decode_traits = msgspec.json.Decoder(dict[str, Trait]).decode
 
 
-def why(log: Source, thread: str) -> list[Finding]:
+def why(
+    log: Source, thread: str, *, graph: Graph | None = None, context: Any = None
+) -> list[Finding]:
     """What went wrong in a thread and its subagents, the gravest first. Nothing for a sound one.
 
     `log` is a `Log`, or the path of a log or an export. No model is called, and nothing written.
+    With `graph`, what `find_cause` proves by experiment comes first. That may call a model.
     """
     with opened(log) as source:
         assessor = Assessor(source)
-        return assessor.findings(assessor.assess(read_thread(source, thread).row.id))
+        findings = assessor.findings(assessor.assess(read_thread(source, thread).row.id))
+        if graph is None:
+            return findings
+        from eventgraph.debug.causes.findings import with_causes  # It brings replay's machinery.
+        from eventgraph.debug.causes.investigating import find_cause
+
+        return with_causes(findings, find_cause(graph, source, thread, context=context))
 
 
 class Assessor:

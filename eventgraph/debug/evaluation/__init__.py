@@ -1,0 +1,1 @@
+"""Trying today's prompt or model on recorded threads."""
