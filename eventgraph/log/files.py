@@ -101,11 +101,11 @@ def file_change(path: str, version: FileVersion | None, content: bytes = b"") ->
     """The stored form of a file or, without a `version`, of its removal."""
     if version is None:
         return ev.FileChange(ANY.encode(path))
-    try:
-        stored = content.decode()
-    except UnicodeDecodeError:
-        stored = ANY.encode(content)
-    return ev.FileChange(ANY.encode(path), stored, version.mode, version.is_link)
+    value: str | bytes = content
+    if b"\0" not in content:
+        with suppress(UnicodeDecodeError):
+            value = content.decode()
+    return ev.FileChange(ANY.encode(path), ANY.encode(value), version.mode, version.is_link)
 
 
 class _References(Struct):

@@ -7,9 +7,11 @@ names, by git's rules. Paths here are relative to the folder, with "/" between t
 
 import os
 import re
+import stat
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 from unicodedata import normalize
 
@@ -19,7 +21,6 @@ from eventgraph.core.errors import InvalidValue
 
 IGNORE_FILES = ".gitignore", ".eventgraphignore"
 """Each holds for its own folder and those below. The later one has the last word."""
-GIT_EXCLUDES = ".git/info/exclude"
 DRAFT_PREFIX = ".eventgraph-tmp-"
 """Of a file that is being written, and has yet to get its name."""
 
@@ -69,14 +70,17 @@ class IgnoreRules(NamedTuple):
     """The ignore files that hold in one folder, outermost first, each with its folder's prefix."""
 
     files: tuple[tuple[str, _IgnoreFile], ...] = ()
+    root: str = ""
+    """The prefix of the workspace itself, if it lies inside a repository."""
 
     def below(self, prefix: str, contents: Iterable[bytes]) -> "IgnoreRules":
         """With the ignore files of the folder `prefix`, which is empty or ends in "/"."""
-        added = tuple((prefix, _compiled(content)) for content in contents if content)
-        return IgnoreRules(self.files + added) if added else self
+        added = tuple((self.root + prefix, _compiled(content)) for content in contents if content)
+        return self._replace(files=self.files + added) if added else self
 
     def ignores(self, path: str, *, is_folder: bool) -> bool:
         """Only for a path whose folders are not ignored."""
+        path = self.root + path
         for prefix, file in reversed(self.files):
             spec = file.for_folders if is_folder else file.for_files
             if (verdict := spec.check_file(path[len(prefix) :] + _END).include) is not None:
@@ -104,6 +108,30 @@ def _compiled(content: bytes) -> _IgnoreFile:
 
 def _spec_of(lines: list[str]) -> GitIgnoreSpec:
     return GitIgnoreSpec.from_lines(lines, backend="simple")
+
+
+def repository_rules(folder: Path) -> IgnoreRules:
+    """What holds in `folder` by the repository that it is, or is part of.
+
+    A folder that its repository ignores as a whole is no part of it.
+    """
+    top = next((each for each in (folder, *folder.parents) if os.path.lexists(each / ".git")), None)
+    if top is None:
+        return IgnoreRules()
+    rules, prefix = IgnoreRules().below("", [_read(top / ".git/info/exclude")]), ""
+    for name in folder.relative_to(top).parts:
+        rules = rules.below(prefix, (_read(top / prefix / file) for file in IGNORE_FILES))
+        if rules.ignores(prefix + name, is_folder=True):
+            return IgnoreRules()
+        prefix += f"{name}/"
+    return rules._replace(root=prefix)
+
+
+def _read(ignore_file: Path) -> bytes:
+    with suppress(OSError):
+        if stat.S_ISREG(ignore_file.lstat().st_mode):
+            return ignore_file.read_bytes()
+    return b""
 
 
 def is_ignored(path: str, read: Callable[[str], bytes]) -> bool:

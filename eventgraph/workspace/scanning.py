@@ -13,7 +13,6 @@ import re
 import stat
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from time import time_ns
 from typing import NamedTuple, TypeAlias
 
@@ -23,12 +22,12 @@ from eventgraph.log.own_folders import own_folders_root
 from eventgraph.workspace.disk import AS_FOLDER, FILE_BYTES_MAX, HeldFolder, read_entry
 from eventgraph.workspace.rules import (
     DEPTH_MAX,
-    GIT_EXCLUDES,
     IGNORE_FILES,
     PATH_BYTES_MAX,
     IgnoreRules,
     is_private_key,
     is_protected,
+    repository_rules,
 )
 
 FILES_MAX = 100_000
@@ -133,12 +132,9 @@ class Scanner:
                 yield FoundFile(path, version, content)
 
     def _survey(self, folder: HeldFolder) -> _Survey:
-        survey, rules = _Survey(), IgnoreRules()
+        survey = _Survey()
         folder.follow_path()
-        with suppress(OSError):
-            if excludes := folder.read(GIT_EXCLUDES):
-                rules = rules.below("", [excludes[1]])
-        self._walk(survey, folder.descriptor, ".", "", rules)
+        self._walk(survey, folder.descriptor, ".", "", repository_rules(folder.path))
         self._selections = survey.selections
         return survey
 

@@ -98,7 +98,7 @@ def test_an_edit_during_a_pause_is_the_persons(open_engine, folder):
 def test_odd_files_come_back_as_they_were(any_engine, folder, tmp_path):
     outside = write(tmp_path / "outside", {"private": "not ours"})
     large = random.Random(1).randbytes(70_000)
-    odd = {"empty": b"", "bin": b"\xff\0", "large": large, "é\n.txt": "\0é\r\n" * 3000, "$": "{}"}
+    odd = {"empty": b"", "bin": b"\xff\0", "large": large, "é\n.txt": "é\r\n" * 3000, "$": "{}"}
     write(folder, odd | {os.fsdecode(b"\xe9/\xff"): "latin", "run.sh": "true"})
     (folder / "run.sh").chmod(0o750)
     for name, target in [("to folder", outside), ("to file", outside / "private"), ("dead", "no")]:
@@ -138,10 +138,19 @@ def test_it_ignores_what_git_does(folder, seed):
     for path in (".gitignore", "a/.gitignore", "b/.gitignore", ".git/info/exclude"):
         write(folder, {path: "\n".join(rng.sample(patterns, rng.randint(1, 4)))})
     command = ["git", "-c", "core.excludesFile=", "ls-files", "-o", "--exclude-standard"]
-    listed = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
     with Engine(commands(), ":memory:") as engine:
-        engine.run({"x": []}, thread="t", workspace=folder)
-        assert list(engine.log.files("t")) == sorted(listed.stdout.split())
+        for top in (folder, folder / "a", folder / "a/b"):
+            listed = subprocess.run(command, cwd=top, capture_output=True, text=True, check=True)
+            if listed.stdout or top == folder:
+                thread = engine.run({"x": []}, workspace=top).thread
+                assert list(engine.log.files(thread)) == sorted(listed.stdout.split())
+
+
+def test_a_folder_that_its_repository_ignores_is_recorded(open_engine, folder):
+    write(folder.parent, {".git/HEAD": "", ".gitignore": "*"})
+    engine = open_engine(commands())
+    engine.run({"x": []}, thread="t", workspace=folder)
+    assert list(engine.log.files("t")) == ["a.txt"]
 
 
 def test_an_unreadable_file_keeps_its_last_version(open_engine, folder, monkeypatch):
