@@ -154,6 +154,8 @@ class Ending(_Data, frozen=True):
     node: str | None = None
     code: str | None = None
     stalls: list[Stall] = []
+    goto: list[str] = []
+    """The nodes outside a subgraph that its tasks lead to, in place of its host's edges."""
 
 
 class Rerouting(_Data, frozen=True):

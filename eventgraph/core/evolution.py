@@ -15,7 +15,7 @@ from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import TOP, Ending, Write
 from eventgraph.core.state import Frame, Task, Thread
 from eventgraph.core.status import Status
-from eventgraph.core.topology import CUSTOM, END, Topology
+from eventgraph.core.topology import CUSTOM, Topology
 
 Renames = Mapping[str, str]
 
@@ -112,7 +112,7 @@ def _pending_nodes(frame: Frame) -> Iterator[str]:
     for _, task in frame.in_order():
         if task.result:
             yield from (send.node for send in task.result.sends)
-            yield from (target for target in task.result.goto or () if target != END)
+            yield from (to for to in task.result.goto or () if to in frame.topology.nodes)
 
 
 class _Names(dict[str, str]):

@@ -113,13 +113,18 @@ def _route(
     routes: dict[str, list[str]] = {}
     signals: dict[str, set[str]] = {}
     followed: set[str] = set()
+    outside: list[str] = []
     ending = None
     for result in results:
         source = result.node
         if ending is None and (result.ending or source not in followed):
             ending = result.ending or _exit(topology, source)
         if result.goto is not None:
-            ready.update(dict.fromkeys(result.goto))
+            for target in result.goto:
+                if target in topology.nodes or target == END:
+                    ready[target] = None
+                elif target not in outside:
+                    outside.append(target)
         elif source not in followed:
             followed.add(source)
             targets = topology.edges.get(source, [])
@@ -136,6 +141,8 @@ def _route(
         del ready[END]
         reached_end = True
     waiting = _open_barriers(topology, held, signals, ready) if held or signals else {}
+    if ending is None and outside:
+        ending = Ending(Status.COMPLETED, goto=outside)
     if ending is None and not ready:
         ending = _natural_end(topology, {} if reached_end else waiting)
     return {

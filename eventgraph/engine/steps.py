@@ -64,6 +64,7 @@ from eventgraph.engine.values import (
     LazyState,
     StateReader,
     check_sends,
+    goto_targets,
     node_writes,
     private_copy,
     written_value,
@@ -250,12 +251,14 @@ class GraphRun:
             if outcome.status not in FINISHED:
                 return outcome
             writes = subgraph_outputs(self.program, host.node, subgraph, inner.frame.exports)
+            ending = inner.frame.ending
+            goto = goto_targets(self.program, host.node, ending.goto if ending else ())
         except EventgraphError as error:
             error.node = error.node or host.node
             return Errored(cause_of(error), error)
-        return Done(
-            writes, ending=None if outcome.status is Status.COMPLETED else inner.frame.ending
-        )
+        if outcome.status is Status.COMPLETED:
+            return Done(writes, goto or None)
+        return Done(writes, ending=ending)
 
     def _enter(self, host: TaskRunner, subgraph: Subgraph, reader: StateReader) -> int:
         journal, task = self.run.journal, host.folded

@@ -12,6 +12,7 @@ which the step's event stores, and from which the fold arrives at the same chann
 
 from collections.abc import (
     Callable,
+    Collection,
     ItemsView,
     Iterable,
     Iterator,
@@ -273,8 +274,7 @@ def result_of(
     _check_inputs(program, node, sends)
     goto = None
     if returned.goto is not None:
-        targets = _finite(program, node, "goto", returned.goto)
-        goto = [END if to == END else _node(program, node, to) for to in targets]
+        goto = goto_targets(program, node, _finite(program, node, "goto", returned.goto))
     return Done(writes, goto, [_dispatch(program, node, send, received, state) for send in sends])
 
 
@@ -326,13 +326,18 @@ def _pairs(node: str, pairs: list[Any]) -> Iterable[tuple[str, Any]]:
     raise InvalidValue(message, node=node)
 
 
-def _node(program: Program, sender: str, target: Any) -> str:
-    if isinstance(target, str) and target in program.nodes:
+def goto_targets(program: Program, sender: str, targets: Iterable[Any]) -> list[str]:
+    """Each is END, a node of the graph, or a node of a graph around it."""
+    return [END if to == END else _node(program, sender, to, program.outer_nodes) for to in targets]
+
+
+def _node(program: Program, sender: str, target: Any, outer: Collection[str] = ()) -> str:
+    if isinstance(target, str) and (target in program.nodes or target in outer):
         return str.__str__(target)  # A StrEnum's member becomes its text.
     hint = "Put Sends in Command(sends=...)." if isinstance(target, Send) else None
     raise UnknownNode(
         f"Node {sender!r} leads to {target!r}, which is not a node. "
-        + (hint or suggest(target, program.nodes)),
+        + (hint or suggest(target, [*program.nodes, *sorted(outer)])),
         node=sender,
         target=target,
     )

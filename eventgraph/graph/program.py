@@ -62,6 +62,8 @@ class Program(Struct, frozen=True):
     """False for a topology file, whose format says that they do not."""
     required_input: tuple[str, ...] | None
     """A workflow's parameters that have no default. None for any other graph."""
+    outer_nodes: frozenset[str]
+    """Those of the graphs around it, which a `goto` may name. A topology file's has none."""
 
 
 def compile_graph(graph: Graph, hosts: tuple[Graph, ...] = ()) -> Program:
@@ -117,6 +119,7 @@ def compile_graph(graph: Graph, hosts: tuple[Graph, ...] = ()) -> Program:
         limits,
         not graph._is_from_file,
         required,
+        frozenset(node.name for host in hosts if not graph._is_from_file for node in host._nodes),
     )
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import date
 from itertools import repeat
@@ -20,6 +21,7 @@ from eventgraph import (
     NodeFailed,
     RunCancelled,
     RunControl,
+    UnknownNode,
     Usage,
     append,
 )
@@ -34,7 +36,7 @@ from eventgraph.agents import (
 from eventgraph.debug import replay
 from eventgraph.models import Message, Messages, ScriptedProvider
 from tests.agents.scripts import GO, add, calls, contents, results
-from tests.engines import graph_of
+from tests.engines import chain, graph_of
 from tests.waiting import until
 
 
@@ -338,3 +340,41 @@ def test_only_an_objects_schema_goes_to_the_server(open_engine, output, text, an
     result = open_engine(create_react_graph(provider, output=output)).run(GO)
     assert result.output["structured_response"] == answer
     assert (provider.requests[0].schema is not None) == is_enforced
+
+
+def desk(reception, billing="billing"):
+    """After `reception` comes `survey`, unless it hands over."""
+    graph = chain(Notes, reception=reception, survey=survey)
+    graph.add_node(billing, create_react_graph(ScriptedProvider(["It is paid."]), name="billing"))
+    return graph
+
+
+def survey(state):
+    return {"notes": "surveyed"}
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("parallel_tools", [True, False])
+def test_a_tool_hands_over_to_a_node_around_its_agent(open_engine, parallel_tools, is_nested):
+    provider = ScriptedProvider([calls(("note", {"text": "a"}), ("go", {"to": "billing"}))])
+    inner = ready_made(provider, [note, tool(go, approval=True)], parallel_tools=parallel_tools)
+    graph = desk(chain(Notes, agent=inner, survey=survey) if is_nested else inner)
+    with closing(open_engine(graph)) as engine:
+        engine.run(GO, thread="t")
+    engine = open_engine(graph)
+    values = engine.resume("t", True).values
+    assert contents(values["messages"])[2:] == ["After []", "Done.", "It is paid."]
+    assert values["notes"] == ["a"]
+    assert replay(graph, engine.log, "t").ok
+
+
+def test_a_hand_over_to_a_node_that_has_gone_since_is_not_passed_over(open_engine):
+    def leave(state):
+        return Command(goto="billing")
+
+    inner = chain(Notes, leave=(leave, {"interrupt_after": True}))
+    with closing(open_engine(desk(inner))) as engine:
+        engine.run(GO, thread="t")
+    with pytest.raises(UnknownNode, match="billing"):
+        open_engine(desk(inner, billing="accounts")).resume("t")
+    assert open_engine(desk(inner)).recover("t").values["messages"][-1].content == "It is paid."
