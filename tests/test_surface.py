@@ -72,6 +72,7 @@ NOT_OURS = {
     *("Counter", "Field", "OrderedDict", "SecretStr"),
     *("Agent", "AsyncAnthropic", "ChatOpenAI", "OpenAI", "set_default_openai_client"),
     *("Order", "f", "on_abandon", "route"),
+    *("env", "eventgraphignore", "git", "gitignore", "netrc", "ssh"),
     *("Enter", "Esc", "PgDn", "PgUp", "Tab"),
     *("Crash", "added", "changed", "exception", "mode", "pattern", "removed"),
 }
@@ -110,6 +111,8 @@ class Surface:
         for cls, members in self.members.items():
             for name in members:
                 self.named[name].append(getattr(cls, name, None))
+        for tool in EXPORTED["workspace_tools"]():
+            self.named[tool.name].append(tool.function)
         self.keywords = set().union(*(keywords_of(t) for ts in self.named.values() for t in ts))
         context = click.Context(main)
         self.flags = {

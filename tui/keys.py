@@ -57,6 +57,7 @@ GROUPS = {
         Key("t", "t", "tab('Chat')", "Chat: messages, tool calls and tokens"),
         Key("p", "p", "tab('Graph')", "Graph: the path taken"),
         Key("o", "o", "tab('Work')", "Work: tasks in time, or a workflow's step"),
+        Key("L", "L", "tab('Files')", "Files: the workspace, and who changed what"),
         Key("x", "x", "request", "The exact request behind a model's reply", "request"),
         Key("m", "m", "mark", "Mark this position, or clear the mark", "mark"),
         Key("c", "c", "compare", "Compare with the mark, or a fork's parent", "compare"),

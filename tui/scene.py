@@ -27,6 +27,7 @@ from eventgraph.tui.views.call import show_call
 from eventgraph.tui.views.changes import show_blame, show_diff
 from eventgraph.tui.views.chat import conversation, show_chat
 from eventgraph.tui.views.event import event_data, show_event
+from eventgraph.tui.views.files import show_files
 from eventgraph.tui.views.graph import show_graph
 from eventgraph.tui.views.state import show_state, show_stoppage
 from eventgraph.tui.views.timeline import show_timeline
@@ -50,6 +51,7 @@ TABS: dict[str, Callable[[RowSheet, CursorView], None]] = {
     "Chat": show_chat,
     "Graph": show_graph,
     "Work": _show_work,
+    "Files": show_files,
 }
 
 _EVENTS_SOUGHT_AT_ONCE = 5000
@@ -100,6 +102,7 @@ class ThreadScene:
     """The thread is longer than `head`, but cannot be read further."""
     is_outline: bool
     """The rows of `detail` may hold stand-ins for values."""
+    has_workspace: bool
     timeline: list[Row]
     detail: list[Row]
 
@@ -201,6 +204,7 @@ class SceneReader:
             child=way_into(cursor, child) if (child := cursor.subagent) else None,
             is_damaged=recording.damage is not None,
             is_outline=not choices.needs_values,
+            has_workspace=cursor.moment.has_workspace,
             timeline=timeline.rows,
             detail=detail.rows,
         )

@@ -26,6 +26,7 @@ from eventgraph.agents.subagents.outcomes import (
 from eventgraph.agents.subagents.team import Delegation, SubagentRefused
 from eventgraph.agents.tool_node import AgentState, ToolNode, has_tool_calls
 from eventgraph.agents.tools import Tool, ToolError, tool
+from eventgraph.agents.workspace.tools import workspace_tools
 from eventgraph.core.errors import InvalidResume, NothingToRecover, ValidationError
 from eventgraph.log.views import Child
 
@@ -65,4 +66,5 @@ __all__ = [
     "plan_empty",
     "plan_execute_node_types",
     "tool",
+    "workspace_tools",
 ]

@@ -82,7 +82,8 @@ async def run_tool(step: ToolStep) -> Message:
     key = effect_key(step.call)
     ctx.tool_runs[step.call.name] += 1
     perform: Callable[..., Any] = aeffect_of_kind if ctx.is_on_loop else effect_of_kind
-    outcome = perform(ctx, "tool", key, function, arguments, repeatable=repeatable)
+    local = isinstance(bound, BoundCall) and bound.tool.is_local
+    outcome = perform(ctx, "tool", key, function, arguments, repeatable=repeatable, is_local=local)
     if ctx.is_on_loop:
         outcome = await outcome
     _follow(step, outcome)

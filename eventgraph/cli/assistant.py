@@ -1,4 +1,4 @@
-"""The agent that `eventgraph chat` uses when it is given none: a model that can read one folder."""
+"""The agents that `eventgraph chat` uses when it is given none: one reads a folder, one codes."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 
 from eventgraph import Graph, InvalidArgument
-from eventgraph.agents import ToolError, create_react_graph, tool
+from eventgraph.agents import ToolError, create_react_graph, tool, workspace_tools
+from eventgraph.core.charsets import decode_text
 from eventgraph.debug.caseless import find, fold
-from eventgraph.debug.text import decode_text
 from eventgraph.models import (
     AnthropicProvider,
     OpenAIProvider,
@@ -38,6 +38,16 @@ _INSTRUCTIONS = (
     "You answer questions about the files in a folder, which your tools can read but not change. "
     "Look before you answer, and name the files that you used."
 )
+
+_CODER_INSTRUCTIONS = (
+    "You are a coding agent. Your tools work in the folder of the user's project, and take paths "
+    "relative to it. Read a file before you edit it, and keep to the project's style and to its "
+    "AGENTS.md, if it has one. Change no more than the task needs. Prefer the file tools, since "
+    "the user must approve each shell command. Run the tests that cover your change. End with a "
+    "short account of what you changed, and of what you could not check."
+)
+_CODER_SHELL_S = 600
+_CODER_MODEL_CALLS = 200
 
 
 def connect(
@@ -80,6 +90,16 @@ def assistant_graph(provider: Provider, root: Path, log: Path) -> Graph:
     reads: list[Callable[..., str]] = [folder.list_files, folder.read_file, folder.search_files]
     tools = [tool(read, repeatable=True) for read in reads]
     return create_react_graph(provider, tools, instructions=_INSTRUCTIONS, name="chat")
+
+
+def coder_graph(provider: Provider) -> Graph:
+    return create_react_graph(
+        provider,
+        workspace_tools(shell_timeout=_CODER_SHELL_S),
+        instructions=_CODER_INSTRUCTIONS,
+        max_model_calls=_CODER_MODEL_CALLS,
+        name="chat",
+    )
 
 
 def _is_set_up(prefix: str) -> bool:

@@ -8,9 +8,10 @@ continued or abandoned. So a chat that was killed goes on as if it had only been
 import json
 import sys
 from collections import deque
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
@@ -22,6 +23,7 @@ from eventgraph import (
     Interrupt,
     InvalidArgument,
     InvalidValue,
+    Log,
     NodeCompleted,
     NodeProgress,
     NodeRetry,
@@ -31,15 +33,19 @@ from eventgraph import (
     SubgraphEvent,
     ThreadState,
     UnknownThread,
+    debug,
 )
 from eventgraph.cli import output, params
+from eventgraph.cli.hints import command_line
 from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.views import print_state
 from eventgraph.core.codec.untyped import plain
+from eventgraph.core.events import TOP, Claimed, Rewound, TurnStarted
 from eventgraph.core.jsontext import parse_json
 from eventgraph.core.status import FINISHED, PAUSED
-from eventgraph.debug.text import preview, safe_text, value_data
+from eventgraph.debug.text import preview, safe_line, safe_text, value_data
 from eventgraph.log.access import read_thread
+from eventgraph.log.views import LATEST, checkpoint_id
 from eventgraph.models import (
     Message,
     ToolCall,
@@ -48,13 +54,16 @@ from eventgraph.models import (
 from eventgraph.models.messages import as_message
 
 _RECALLED_MESSAGES = 4
+_FILES_NAMED = 20
 
 
 class ChatSession:
     """One person's chat with the engine's graph, on one thread."""
 
-    def __init__(self, engine: Engine, thread: str, as_json: bool) -> None:
+    def __init__(self, engine: Engine, thread: str, as_json: bool, workspace: Path | None) -> None:
         self._engine, self._thread, self._as_json = engine, thread, as_json
+        self._workspace, self._undone_at = workspace, ""
+        self._options: dict[str, Any] = {"children": True, "workspace": workspace}
         self._transcript = _Transcript()
 
     def run(self) -> ExitStatus:
@@ -63,6 +72,8 @@ class ChatSession:
             with suppress(ImportError):
                 import_module("readline")  # Gives `input` line editing and history.
         output.remark(f"Thread {self._thread!r} of {self._engine.log.path}. /quit leaves it.")
+        if self._workspace:
+            output.remark(f"It works in {self._workspace.resolve()}. /undo takes a turn back.")
         if state := self._state():
             self._check_graph()
             self._transcript.recall(state.values)
@@ -70,9 +81,14 @@ class ChatSession:
                 self._go_on(state)
         with suppress(EOFError, KeyboardInterrupt):
             while True:
-                self._exchange(self._state())
+                try:
+                    self._exchange(self._state())
+                except _UndoAsked:
+                    self._undo()
         state = self._state()
-        return ExitStatus.of_run(state.status) if state else ExitStatus.OK
+        if state is None or state.checkpoint_id == self._undone_at:
+            return ExitStatus.OK
+        return ExitStatus.of_run(state.status)
 
     def _check_graph(self) -> None:
         began_with, ours = self._engine.log.topology(self._thread).name, self._engine.graph.name
@@ -98,7 +114,7 @@ class ChatSession:
     def _say(self, text: str) -> None:
         if text and text != "/abandon":
             said = {"messages": [{"role": "user", "content": text}]}
-            self._follow(self._engine.stream(said, thread=self._thread, children=True))
+            self._follow(self._engine.stream(said, thread=self._thread, **self._options))
 
     def _ask(self, state: ThreadState, waiting: Interrupt) -> None:
         question = _put_into_words(waiting)
@@ -111,7 +127,7 @@ class ChatSession:
                 answers = {waiting.id: question.read(line)}
                 self._transcript.note_answer(waiting.value, answers[waiting.id])
                 self._follow(
-                    self._engine.stream_resume(self._thread, answers=answers, children=True)
+                    self._engine.stream_resume(self._thread, answers=answers, **self._options)
                 )
             except InvalidValue as error:
                 output.error(str(error))
@@ -122,7 +138,7 @@ class ChatSession:
             for asked in task.questions.values():  # It may have been answered elsewhere.
                 self._transcript.note_answer(plain(asked.value), plain(asked.answer))
         stream = engine.stream_resume if state.status in PAUSED else engine.stream_recover
-        self._follow(stream(self._thread, children=True))
+        self._follow(stream(self._thread, **self._options))
 
     def _abandon(self, state: ThreadState) -> None:
         """Give the run up. What the person saw of its reply stays in the conversation."""
@@ -131,6 +147,26 @@ class ChatSession:
             if call.partial and call.step > state.step:
                 kept = {"role": "assistant", "content": call.partial.content, "partial": True}
                 self._engine.update_state(self._thread, {"messages": [kept]})
+
+    def _undo(self) -> None:
+        """Take the conversation and the folder back to before the last message."""
+        log, thread = self._engine.log, self._thread
+        if not (self._state() and (start := _before_last_turn(log, thread))):
+            output.remark("There is nothing to undo.")
+            return
+        try:
+            done = debug.rewind(log, thread, start, workspace=self._workspace)
+        except EventgraphError as error:
+            output.error(str(error))
+            return
+        output.remark(f"The last turn is undone. Files put back: {_listed(done.changed)}.")
+        if done.kept:
+            output.remark(f"Left alone, as ignored or unreadable: {_listed(done.kept)}.")
+        redo = command_line("rewind", thread, db=log.path, at=done.undo)
+        output.remark(f"To have it back:\n  {redo}")
+        self._undone_at = (state := log.state(thread)).checkpoint_id
+        if self._as_json:
+            print_state(state, as_json=True)
 
     def _follow(self, events: Generator[StreamEvent, None, None]) -> None:
         """Show a running call. Ctrl-C cancels it. Only a refusal to begin it is raised."""
@@ -163,11 +199,37 @@ def _open_question(state: ThreadState) -> Interrupt | None:
     return next((waiting for waiting in state.interrupts if waiting.kind != "breakpoint"), None)
 
 
+def _before_last_turn(log: Log, thread: str) -> str | None:
+    """The checkpoint before the last message that no rewind has taken back."""
+    standing, is_in_turn = LATEST, False
+    for entry in reversed(list(read_thread(log, thread).outline().entries())):
+        match entry.event if entry.position <= standing else None:
+            case Rewound(to=position):
+                standing = position
+            case TurnStarted(scope=scope) if scope == TOP:
+                is_in_turn = True
+            case Claimed() if is_in_turn:
+                return checkpoint_id(thread, entry.position - 1)
+    return None
+
+
+def _listed(paths: Sequence[str]) -> str:
+    more = len(paths) - _FILES_NAMED
+    named = ", ".join(map(safe_line, paths[:_FILES_NAMED])) or "none"
+    return f"{named} and {more:,} more" if more > 0 else named
+
+
+class _UndoAsked(Exception):
+    """The person has typed /undo, which any prompt takes."""
+
+
 def _read_line() -> str:
     """The next line. Raises `EOFError` when the person leaves."""
     line = (input("> ") if sys.stdin.isatty() else params.read_line()).strip()
     if line in ("/quit", "/exit"):
         raise EOFError
+    if line == "/undo":
+        raise _UndoAsked
     return line
 
 
@@ -296,9 +358,11 @@ def _put_into_words(waiting: Interrupt) -> _ChatQuestion:
             )
         case {"effect": key, "arguments": arguments} if waiting.kind == "effect":
             reason = f" ({waiting.value['reason']})" if "reason" in waiting.value else ""
+            files = waiting.value.get("files")
+            changed = f" It had changed {_listed(files)}." if files else ""
             return _ChatQuestion(
                 f"{key} {_whole(arguments['args'] or arguments['kwargs'])} was interrupted"
-                f"{reason}, and may or may not have happened.\n"
+                f"{reason}, and may or may not have happened.{changed}\n"
                 "r to run it again, or d [RESULT] if it was done",
                 _parse_settlement,
             )

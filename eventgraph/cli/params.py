@@ -13,6 +13,7 @@ Each is a decorator, so a command's parameters read as its usage line does:
 import re
 import sys
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import click
@@ -245,6 +246,12 @@ context = click.option(
     metavar=JSON,
     callback=_read_context,
     help="What nodes get as ctx.context. It is never stored, so give it again to continue the run.",
+)
+workspace = click.option(
+    "--workspace",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="FOLDER",
+    help="The folder that the thread works in, whose changes are recorded. It is remembered.",
 )
 input = click.option("--input", metavar=JSON, help="An object of channel values.")
 to = click.option("--to", metavar="ID", help="The new thread. Default: a random id.")

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn
 
 import click
@@ -65,6 +66,7 @@ class WatchedRun:
     max_steps: int | None
     renames: dict[str, str]
     context: Any
+    workspace: Path | None
     _began: bool = field(default=False, init=False)
 
     def finish(self, stream: Callable[..., Iterable[StreamEvent]]) -> NoReturn:
@@ -72,6 +74,8 @@ class WatchedRun:
         options = RunOptions(renames=self.renames, context=self.context)
         if self.max_steps is not None:
             options["max_steps"] = self.max_steps
+        if self.workspace is not None:
+            options["workspace"] = self.workspace
         activity = _Activity()
         if sys.stderr.isatty():
             options["interceptors"] = [activity.follow_effect]

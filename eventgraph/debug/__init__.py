@@ -42,6 +42,7 @@ if TYPE_CHECKING:
         evaluate,
     )
     from eventgraph.debug.exports import export_lines, export_thread, import_thread, open_export
+    from eventgraph.debug.file_diffs import FileDiff
     from eventgraph.debug.mcp_server import serve_mcp
     from eventgraph.debug.otlp import export_otlp
     from eventgraph.debug.readiness import Stranded, check
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from eventgraph.debug.replaying.replayer import replay
     from eventgraph.debug.replaying.reports import Divergence, Failure, ReplayReport
     from eventgraph.debug.restoring import Restoration, restore
+    from eventgraph.debug.revisions import FileWrite, blame_file
     from eventgraph.debug.searching import Hit, search
     from eventgraph.debug.statistics import NodeStats, stats
     from eventgraph.debug.tables import export_sqlite
@@ -64,6 +66,7 @@ if TYPE_CHECKING:
     )
     from eventgraph.debug.whatif import Branch, branch_off, reuse_replies, what_if
     from eventgraph.log.workflows import WorkflowStep
+    from eventgraph.workspace.restoring import Rewind, checkout, rewind
 
 _MODULES = {
     "blaming": ("ChannelWrite", "Item", "blame", "blame_items", "writes_after"),
@@ -94,6 +97,8 @@ _MODULES = {
     "replaying.replayer": ("replay",),
     "replaying.reports": ("Divergence", "Failure", "ReplayReport"),
     "restoring": ("Restoration", "restore"),
+    "file_diffs": ("FileDiff",),
+    "revisions": ("FileWrite", "blame_file"),
     "searching": ("Hit", "search"),
     "statistics": ("NodeStats", "stats"),
     "tables": ("export_sqlite",),
@@ -109,6 +114,7 @@ _MODULES = {
     ),
     "whatif": ("Branch", "branch_off", "reuse_replies", "what_if"),
     "workflows": ("WorkflowStep",),
+    ".workspace.restoring": ("Rewind", "checkout", "rewind"),
 }
 
 __all__ = [
@@ -126,6 +132,8 @@ __all__ = [
     "DrawnNode",
     "Evaluation",
     "Failure",
+    "FileDiff",
+    "FileWrite",
     "Finding",
     "FindingGroup",
     "Hit",
@@ -140,6 +148,7 @@ __all__ = [
     "ReplayReport",
     "RequestDiff",
     "Restoration",
+    "Rewind",
     "RunSummary",
     "Stranded",
     "ThreadDiff",
@@ -148,9 +157,11 @@ __all__ = [
     "WorkflowStep",
     "backup",
     "blame",
+    "blame_file",
     "blame_items",
     "branch_off",
     "check",
+    "checkout",
     "diff_steps",
     "diff_threads",
     "draw",
@@ -170,6 +181,7 @@ __all__ = [
     "rerun_task",
     "restore",
     "reuse_replies",
+    "rewind",
     "search",
     "serve_mcp",
     "stats",
@@ -191,7 +203,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         for module, names in _MODULES.items():
             if name in names:
-                return getattr(import_module(f"{__name__}.{module}"), name)
+                return getattr(import_module(f".{module}", __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -17,7 +17,9 @@ from msgspec.structs import replace
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire, equivalent
 from eventgraph.core.events import TOP, StepCommitted
+from eventgraph.debug.alignment import unequal_long_runs, unequal_runs
 from eventgraph.debug.blaming import SOURCES, ChannelWrite, Source, channel_writes
+from eventgraph.debug.file_diffs import FileDiff, diff_files
 from eventgraph.debug.text import preview, safe_line
 from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
@@ -27,12 +29,7 @@ from eventgraph.log.workflows import WorkflowStep
 
 Path = tuple[Any, ...]
 
-# The best alignment takes quadratic time. Longer sequences get one that takes linear time.
-_ITEMS_ALIGNED_MAX = 2000
 _WORDS_ALIGNED_MAX = 5000
-_RUN_ITEMS = 6
-"""So many equal items in a row show that two long sequences are aligned again."""
-
 _CONTEXT_CHARS = 40
 _VALUE_CHARS_MAX = 400
 
@@ -84,43 +81,8 @@ def _aligned(
     """The indexes of the items that may differ, paired where one seems to replace the other."""
     old, new = list(map(repr, before)), list(map(repr, after))
     shared = _shared_length(old, new)
-    for old_range, new_range in _unequal_runs(old[shared:], new[shared:]):
+    for old_range, new_range in unequal_runs(old[shared:], new[shared:]):
         yield from zip_longest((shared + i for i in old_range), (shared + i for i in new_range))
-
-
-def _unequal_runs(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[range, range]]:
-    """The stretches in which two sequences differ, paired."""
-    if min(len(old), len(new)) > _ITEMS_ALIGNED_MAX:
-        return _unequal_long_runs(old, new)
-    opcodes = SequenceMatcher(None, old, new).get_opcodes()
-    return ((range(a, b), range(c, d)) for tag, a, b, c, d in opcodes if tag != "equal")
-
-
-def _unequal_long_runs(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[range, range]]:
-    i = j = 0
-    while i < len(old) or j < len(new):
-        if i < len(old) and j < len(new) and old[i] == new[j]:
-            i, j = i + 1, j + 1
-        else:
-            next_i, next_j = _rejoining(old, new, i, j)
-            yield range(i, next_i), range(j, next_j)
-            i, j = next_i, next_j
-
-
-def _rejoining(old: Sequence[str], new: Sequence[str], i: int, j: int) -> tuple[int, int]:
-    """The nearest indexes from `i` and `j` on at which both go on alike, or else their ends."""
-    seen_old: dict[tuple[str, ...], int] = {}
-    seen_new: dict[tuple[str, ...], int] = {}
-    for offset in range(max(len(old) - i, len(new) - j)):
-        a, b = i + offset, j + offset
-        ours, theirs = tuple(old[a : a + _RUN_ITEMS]), tuple(new[b : b + _RUN_ITEMS])
-        seen_old.setdefault(ours, a)
-        seen_new.setdefault(theirs, b)
-        if ours and ours in seen_new:
-            return a, b if ours == theirs else seen_new[ours]
-        if theirs and theirs in seen_old:
-            return seen_old[theirs], b
-    return len(old), len(new)
 
 
 def _shared_length(old: Sequence[str], new: Sequence[str]) -> int:
@@ -174,7 +136,7 @@ def _stretches(old: list[str], new: list[str]) -> Iterator[tuple[str, str]]:
     yield ends[0], ends[0]
     if max(len(old), len(new)) > _WORDS_ALIGNED_MAX:
         reached = 0
-        for removed, added in _unequal_long_runs(old, new):
+        for removed, added in unequal_long_runs(old, new):
             kept, reached = "".join(old[reached : removed.start]), removed.stop
             yield kept, kept
             yield "".join(old[i] for i in removed), "".join(new[i] for i in added)
@@ -215,7 +177,7 @@ class ChannelDiff(Struct, frozen=True):
 
 
 class Diff(Struct, frozen=True):
-    """How the values differ between two checkpoints."""
+    """How the values and the files differ between two checkpoints."""
 
     before: str
     after: str
@@ -224,6 +186,7 @@ class Diff(Struct, frozen=True):
     unchanged: list[str]
     calls: list[WorkflowStep] = []
     """Between two places in one workflow, the steps that began."""
+    files: list[FileDiff] = []
 
 
 class Move(Struct, frozen=True):
@@ -268,7 +231,7 @@ class ThreadDiff(Struct, frozen=True):
     requests: list[RequestDiff] = []
 
 
-def _diff_states(before: ThreadState, after: ThreadState) -> Diff:
+def _diff_states(log: Log, before: ThreadState, after: ThreadState) -> Diff:
     """Compare two states that a `Log` gave, of one thread or of two."""
     channels, unchanged = [], []
     for name in before.values | after.values:
@@ -278,7 +241,8 @@ def _diff_states(before: ThreadState, after: ThreadState) -> Diff:
         else:
             unchanged.append(name)
     steps = before.step, after.step
-    return Diff(before.checkpoint_id, after.checkpoint_id, steps, channels, unchanged)
+    files = diff_files(*(log.files(each.thread, at=each.checkpoint_id) for each in (before, after)))
+    return Diff(before.checkpoint_id, after.checkpoint_id, steps, channels, unchanged, files=files)
 
 
 def diff_steps(
@@ -290,7 +254,7 @@ def diff_steps(
     """
     later = log.state(thread, at=after)
     earlier = log.state(thread, at=max(later.step - 1, 0) if before is None else before)
-    diff = _diff_states(earlier, later)
+    diff = _diff_states(log, earlier, later)
     if (reader := read_thread(log, thread)).is_workflow():
         first, last = sorted(diff.steps)
         return replace(diff, calls=reader.workflow_steps().steps[first + 1 : last + 1])
@@ -303,7 +267,7 @@ def diff_threads(log: Log, left: str, right: str, *, limit: int = 100) -> Thread
     shared = _shared(*readers)
     pairs = _side_by_side(*(_moves(reader, shared) for reader in readers))
     moves = list(islice(dropwhile(_alike, pairs), limit + 1))
-    ends = _diff_states(log.state(left), log.state(right))
+    ends = _diff_states(log, log.state(left), log.state(right))
     unequal = islice(_request_diffs(*readers), limit)
     requests = [each for each in unequal if each.differences or None in each.steps]
     return ThreadDiff((left, right), shared, moves[:limit], len(moves) > limit, ends, requests)

@@ -16,7 +16,8 @@ from itertools import groupby, islice, takewhile
 from typing import NamedTuple
 
 from eventgraph.core import events as ev
-from eventgraph.core.codec.untyped import KeyPath, Traversal
+from eventgraph.core.charsets import as_text_file
+from eventgraph.core.codec.untyped import KeyPath, Traversal, plain
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.contents import contents, new_pieces
 from eventgraph.core.errors import (
@@ -63,6 +64,8 @@ class Hit:
     snippet: str
     span: tuple[int, int]
     """Where in the snippet the text stands."""
+    file: str | None = None
+    """The workspace's file whose name or new content holds it."""
 
 
 def search(
@@ -114,21 +117,32 @@ def _hits(upkeep: Upkeep, stretch: "_Stretch", wanted: str) -> Iterator[Hit]:
                     lambda e: e.position <= stretch.last, reader.entries(searched)
                 ):
                     searched = entry.position
-                    if hit := _hit(reader.name, entry, wanted):
-                        yield hit
+                    yield from _hits_in(reader.name, entry, wanted)
                 return
 
 
-def _hit(thread: str, entry: Entry, wanted: str) -> Hit | None:
-    event, text = entry.event, text_of(entry.event)
+def _hits_in(thread: str, entry: Entry, wanted: str) -> Iterator[Hit]:
+    """At most one, but for a change of files, where each file may have its own."""
+    event = entry.event
+    for file, text, span in _matches(event, wanted):
+        if span:
+            place = thread, entry.step, getattr(event, "node", None), entry.position
+            when = checkpoint_id(thread, entry.position), entry.time
+            yield Hit(*place, *when, event.type, *_snippet(text, *span), file)
+
+
+def _matches(
+    event: ev.Event, wanted: str
+) -> Iterator[tuple[str | None, str, tuple[int, int] | None]]:
+    """Each text of the event, with its file and where it holds what is wanted."""
+    if type(event) is ev.FilesChanged:
+        yield from ((file, text, find(text, wanted)) for file, text in _file_texts(event))
+        return
+    text = text_of(event)
     span = find(text, wanted) if text else None
     if span is None and _may_be_copied(wanted) and _may_show(text, wanted):
         span = find(text := _shown_text(event), wanted)
-    if span is None:
-        return None
-    place = thread, entry.step, getattr(event, "node", None), entry.position
-    when = checkpoint_id(thread, entry.position), entry.time
-    return Hit(*place, *when, event.type, *_snippet(text, *span))
+    yield None, text, span
 
 
 def _snippet(text: str, start: int, stop: int) -> tuple[str, tuple[int, int]]:
@@ -152,6 +166,8 @@ def text_of(event: ev.Event) -> str:
         chunks = _Texts(with_keys=False)
         chunks.value(event.values)
         return "".join(chunks.found)
+    if type(event) is ev.FilesChanged:
+        return SEPARATOR.join(text for _, text in _file_texts(event))
     values, error = contents(event), getattr(event, "error", None)
     if not (values or error):
         return ""
@@ -164,6 +180,16 @@ def text_of(event: ev.Event) -> str:
     if error:
         texts.found += str(error), error.traceback
     return SEPARATOR.join(texts.found)
+
+
+def _file_texts(event: ev.FilesChanged) -> Iterator[tuple[str, str]]:
+    """Each path, and that with the file's text in whatever encoding it has."""
+    for change in event.changes:
+        path, content = str(plain(change.path)), plain(change.content)
+        if isinstance(content, bytes):
+            file = as_text_file(content)
+            content = file.text if file else content.decode(errors="replace")
+        yield path, f"{content or ''}{SEPARATOR}{path}"
 
 
 def _shown_text(event: ev.Event) -> str:

@@ -45,27 +45,6 @@ def safe_text(text: str) -> str:
     return "\n".join(safe_line(line.expandtabs(4)) for line in re.split(r"\r?\n", text))
 
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "cp949", "gb18030"]
-"""The likeliest first, to settle a tie. Given all, the library takes rare look-alikes for them."""
-
-
-def decode_text(data: bytes, *, is_whole: bool = True) -> str | None:
-    """A user's file as text, from Unicode or a common Windows encoding. None if it is binary.
-
-    Unless `is_whole`, `data` is the file's beginning, and may end inside a character.
-    """
-    from charset_normalizer import from_bytes  # It is slow to import.
-
-    # A character has up to four bytes, and one that is cut would rule the right encoding out.
-    endings = [data] if is_whole else [data[: len(data) - cut] for cut in range(4)]
-    found = (from_bytes(each, cp_isolation=_ENCODINGS, threshold=1) for each in endings)
-    matches = sorted(match for each in found for match in each)
-    # Text is hardly ever valid UTF-8 by chance, however odd the library finds its words.
-    likely = [match for match in matches if match.encoding == "utf_8" or not matches[0] < match]
-    best = min(likely, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    return None if best is None else str(best)
-
-
 def preview(value: Any, chars_max: int = 80) -> str:
     """A safe line that reads like the value's JSON. Only the part that fits is formatted."""
     line = ""

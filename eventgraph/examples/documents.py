@@ -16,8 +16,8 @@ from unicodedata import normalize
 import msgspec
 
 from eventgraph import END, START, Command, Context, Graph, Replace, Retry, Send, append
+from eventgraph.core.charsets import decode_text
 from eventgraph.debug.caseless import fold
-from eventgraph.debug.text import decode_text
 from eventgraph.models import (
     ConnectionFailed,
     Message,

@@ -291,3 +291,23 @@ def test_always_approves_the_tools_later_calls(chat, server, tmp_path):
     server.script += [calling("send", to="ada"), calling("send", to="bob"), Says("Sent.")]
     status, out, _ = chat("Go.\na\n", "agent.py:graph")
     assert (status, out, (tmp_path / "sent").read_text()) == (0, "Sent.\n", "ada\nbob\n")
+
+
+def test_the_coding_agent_edits_asks_for_the_shell_and_undoes_turn_by_turn(chat, server, tmp_path):
+    (file := tmp_path / "a.txt").write_text("0")
+    server.script += [calling("write_file", path="a.txt", content="1"), Says("One.")]
+    assert chat("/undo\nFirst.\n", "--workspace", ".")[:2] == (0, "One.\n")
+    (tmp_path / "mine.txt").write_text("Typed between turns.")
+    server.script += [calling("shell", command="echo 2 > a.txt; touch b"), Says("Two.")]
+    server.script += [calling("read_file", path="a.txt"), calling("shell", command="rm a.txt")]
+    status, out, err = chat("Second.\ny\n/undo\nThird.\n/undo\n", "--workspace", ".")
+    assert (status, out) == (0, "Two.\n")
+    assert "Files put back: a.txt, b." in err
+    assert [text for text in told(server)[1:] if text] == [
+        *("First.", "Wrote a.txt.", "One.", "Third.", "1")
+    ]
+    assert (file.read_text(), (tmp_path / "mine.txt").exists()) == ("1", True)
+    server.script += [Says("Hello.")]
+    _, _, err = chat("/undo\n/undo\nAfresh.\n", "--workspace", ".")
+    assert "nothing to undo" in err
+    assert (file.read_text(), told(server)[1:]) == ("0", ["Afresh."])

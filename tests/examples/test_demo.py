@@ -22,7 +22,10 @@ def test_the_kill_is_midway_and_the_log_agrees(cli):
     for number in range(40):
         (cli.folder / "folder" / str(number)).write_text(str(number % 39))
     scenes = cli.lines("demo", "folder", "--db", "demo.db", "--report", "report.txt")
-    kill, recover, answer, fork, checked = scenes
+    kill, recover, answer, fork, checked, broken, blamed, retried = scenes
+    assert (broken["before"], broken["after"], retried["test"]) == ("passes", "fails", "passes")
+    assert blamed["call"].startswith("shell")
+    assert blamed["lines"] == ["-    return round(sum(prices), 2)", "+    return sum(prices)"]
     assert (kill["status"], answer["status"]) == ("crashed", "completed")
     assert 20 <= kill["finished"] < 40
     assert (recover["reads"], recover["duplicates"]) == (40 - kill["finished"], 1)

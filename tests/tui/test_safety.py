@@ -98,7 +98,7 @@ def test_the_demo_ends_in_the_interface(tmp_path):
     with Terminal("demo", tmp_path) as terminal:
         terminal.expect("Press Enter")
         terminal.type("\n")
-        terminal.expect("Threads (2)", "Timeline")
+        terminal.expect("Threads (4)", "Timeline")
         assert terminal.quit()[0] == 0
 
 

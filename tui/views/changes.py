@@ -16,6 +16,7 @@ from eventgraph.debug.browsing.recording import Held, Recording, ScopeState
 from eventgraph.debug.browsing.threads import origin_of, position_of, thread_info
 from eventgraph.debug.browsing.values import changes, glimpse
 from eventgraph.debug.comparison import path_text
+from eventgraph.debug.file_diffs import FileDiff, diff_files
 from eventgraph.debug.text import counted, names, value_data
 from eventgraph.debug.workflows import call_text, outcome_text
 from eventgraph.tui.cursor import WRITES_EACH_WAY, CursorView, ThreadPlace
@@ -33,6 +34,7 @@ from eventgraph.tui.text import (
     wrapped,
 )
 from eventgraph.tui.views.call import show_call
+from eventgraph.tui.views.files import show_file_diffs, show_step_changes
 from eventgraph.tui.views.state import hosts_name, show_pending
 
 _DIFFERENCES_AT_FIRST = 20
@@ -94,7 +96,11 @@ def show_diff(sheet: RowSheet, cursor: CursorView) -> None:
         title = f"Mark ({'' if is_ours else mark.thread + ', '}step {mark.step})"
         sheet.heading(f"{title} → step {step.number}")
         _show_scope(sheet, marked.moment(mark.position).top, cursor.moment.top, lambda _: "")
+        if cursor.moment.has_workspace:
+            show_file_diffs(sheet, _file_diffs(recording.log, mark, cursor.place))
         return
+    if cursor.moment.has_workspace:
+        show_step_changes(sheet, cursor)
     if step.call and not step.commits:  # A workflow's calls change no channel.
         show_call(sheet, cursor, step.call)
         return
@@ -111,6 +117,10 @@ def show_diff(sheet: RowSheet, cursor: CursorView) -> None:
         before = f"Step {step.number - 1}" if step.number else "Start"
         sheet.heading(f"{before} → step {step.number}")
         _show_scope(sheet, recording.moment(max(step.first - 1, 1)).top, cursor.moment.top, writers)
+
+
+def _file_diffs(log: Log, *places: ThreadPlace) -> list[FileDiff]:
+    return diff_files(*(log.files(at.thread, at=at.checkpoint_id) for at in places))
 
 
 def _changed_channels(
@@ -166,6 +176,7 @@ class Comparison:
     states: tuple[ScopeState, ScopeState]
     moves: list[tuple[Move | None, Move | None]]
     truncated: bool
+    files: list[FileDiff]
 
     @classmethod
     def read(cls, log: Log, mark: ThreadPlace | None, right: ThreadPlace) -> Self:
@@ -177,7 +188,8 @@ class Comparison:
             (_if_made_by(left, ours), _if_made_by(right, theirs)) for ours, theirs in found.moves
         ]
         truncated = found.truncated and any(moves[-1])
-        return cls((left, right), (first, second), list(filter(any, moves)), truncated)
+        files = _file_diffs(log, left, right)
+        return cls((left, right), (first, second), list(filter(any, moves)), truncated, files)
 
 
 def _end_of_parent(log: Log, thread: str) -> ThreadPlace:
@@ -217,6 +229,9 @@ def show_comparison(sheet: RowSheet, comparison: Comparison) -> None:
             sheet.note(f"… {len(found) - _LISTED_MAX:,} more differences in {name}")
     if not changed:
         sheet.note("Their states are the same.")
+    if comparison.files:
+        sheet.heading(("Files", WAITING))
+        show_file_diffs(sheet, comparison.files)
 
 
 def _show_columns(sheet: RowSheet, left: list[Content], right: list[Content]) -> None:

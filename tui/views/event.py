@@ -140,6 +140,11 @@ def _of_thread(event: ev.Event) -> list[Part]:
             return [(f"model retries in {duration(wait)} ", WAITING), (glimpse(error), FAINT)]
         case ev.Extension(namespace=namespace, data=data):
             return [f"record {namespace} ", (glimpse(data), FAINT)]
+        case ev.FilesChanged(changes=[first, *more], by=by):
+            others = f" and {len(more):,} more" * bool(more)
+            return [f"{by} changes ", (glimpse(first.path) + others, FAINT)]
+        case ev.Rewound(to=position):
+            return [f"rewound to #{position}"]
         case ev.GraphAdopted(digest=digest):
             return [(f"graph {digest[:8]}", FAINT)]
     return _from_fields(event)

@@ -17,7 +17,13 @@ from eventgraph.tui.views.event import describe
 _EVENTS_NEARBY_MAX = 20_000  # So that a thread of very wide steps opens at once, too.
 _DAMAGED = "DAMAGED", BAD
 _AGENT_TOOLS = re.compile(r"tools, tool( x\d+)?")  # A dispatcher, and a Send for each call.
-_CALLER_DID = {"input": "input", "updated": "edit", "forked": "fork", "abandoned": "abandoned"}
+_CALLER_DID = {
+    "input": "input",
+    "updated": "edit",
+    "forked": "fork",
+    "abandoned": "abandoned",
+    "rewound": "rewind",
+}
 
 
 def show_timeline(sheet: RowSheet, cursor: CursorView, *, unfolded: bool, reach: int) -> None:

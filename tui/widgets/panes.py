@@ -1,5 +1,7 @@
 """The three panes, and which of them there is room for."""
 
+from itertools import pairwise
+
 from textual import events
 from textual.app import ComposeResult
 from textual.containers import Container
@@ -24,12 +26,15 @@ class Detail(RowList):
         self._tab = "State"
         self._left_at: dict[str, tuple[int, int]] = {}
         self._current: Key | None = None
-        self.border_title = _tabs(self._tab)
+        self._titled = self._tab, False
+        self.border_title = _tabs(*self._titled)
 
     def show_scene(self, scene: ThreadScene) -> None:
+        if (titled := (scene.tab, scene.has_workspace)) != self._titled:
+            self._titled, self.border_title = titled, _tabs(*titled)
         if scene.tab != self._tab:
             self._left_at[self._tab] = self.index, self.scroll_offset.y
-            self._tab, self.border_title = scene.tab, _tabs(scene.tab)
+            self._tab = scene.tab
             index, top = self._left_at.get(scene.tab, (0, 0))
             self.rows, self._current = (), None
             self.show(scene.detail)
@@ -48,15 +53,21 @@ class Detail(RowList):
         return self.has_focus
 
 
-def _tabs(active: str) -> Content:
-    return Content(" ").join(_tab(name, is_active=name == active) for name in TABS)
+def _tabs(active: str, has_workspace: bool) -> Content:
+    """With Files there is little room, so the brackets take the place of spaces."""
+    shown = [name for name in TABS if name != "Files" or has_workspace or name == active]
+    title = _tab(shown[0], is_active=shown[0] == active)
+    for previous, name in pairwise(shown):
+        gap = "" if "Files" in shown and active in (previous, name) else " "
+        title += line(gap, _tab(name, is_active=name == active))
+    return title
 
 
 def _tab(name: str, *, is_active: bool) -> Content:
     """A tab's title, which can be clicked. The letter that is its key is underlined."""
     action = f"tab({name!r})"
     letter = next(
-        name.lower().index(key.shown) for key in keys.in_browser() if key.action == action
+        name.lower().index(key.shown.lower()) for key in keys.in_browser() if key.action == action
     )
     text = line((f"[{name}]", "bold $text-accent") if is_active else (name, f"not bold {FAINT}"))
     text = text.stylize("underline", letter + is_active, letter + is_active + 1)

@@ -12,6 +12,7 @@ COMMANDS = {
     "explain": ("why", "triage"),
     "debug": ("replay", "whatif", "diff", "blame", "check", "stats", "draw", "audit"),
     "trials": ("eval", "mcp"),
+    "workspace": ("checkout", "rewind"),
     "exchange": ("export", "import", "takeup"),
     "upkeep": ("verify", "rebuild", "backup", "restore", "delete", "prune", "redact"),
 }

@@ -19,6 +19,7 @@ from msgspec import UNSET, structs
 
 from eventgraph import CorruptLog, Engine, Log, UnknownThread, debug
 from eventgraph.cli import output, params
+from eventgraph.cli.files import file_diff_data, print_file_diffs, print_file_writes
 from eventgraph.cli.opening import import_graph, open_to_read, open_to_write
 from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.params import read_json, read_values
@@ -33,9 +34,11 @@ from eventgraph.cli.views import (
 )
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.debug.costs import Bill, dollars
+from eventgraph.debug.revisions import FileChanges
 from eventgraph.debug.text import duration, names, preview, value_data
 from eventgraph.debug.workflows import call_text, outcome_text, step_data
 from eventgraph.engine.outcomes import fault_of
+from eventgraph.log.access import read_thread
 from eventgraph.log.locations import is_url
 
 if TYPE_CHECKING:
@@ -223,6 +226,7 @@ def _tracer() -> Callable[..., Any]:
 @click.option("--key", metavar="KEY", help="The next result or reply of this effect.")
 @params.to
 @params.effects
+@params.workspace
 @params.context
 @params.max_steps
 @params.renames
@@ -235,6 +239,7 @@ def whatif_command(
     answer: str | None,
     result: str | None,
     reply: str | None,
+    workspace: Path | None,
     context: Any,
     max_steps: int | None,
     renames: dict[str, str],
@@ -257,9 +262,8 @@ def whatif_command(
         debug.branch_off(log, thread, **change) as branch,
     ):
         stream = partial(engine.stream_resume, branch.thread, **branch.arguments)
-        WatchedRun(engine, graph, branch.thread, as_json, max_steps, renames, context).finish(
-            stream
-        )
+        options = as_json, max_steps, renames, context, workspace
+        WatchedRun(engine, graph, branch.thread, *options).finish(stream)
 
 
 @click.command("diff")
@@ -305,6 +309,7 @@ def _print_diff(diff: debug.Diff, as_json: bool) -> None:
         _print_marked(difference_lines(each.differences, each.channel))
     if diff.unchanged:
         output.line(f"= {', '.join(diff.unchanged)}")
+    print_file_diffs(diff.files)
 
 
 def _print_thread_diff(diff: debug.ThreadDiff, as_json: bool) -> None:
@@ -373,7 +378,9 @@ def _with_differences(diff: debug.ChannelDiff | debug.RequestDiff) -> dict[str, 
 
 def _diff_data(diff: debug.Diff) -> dict[str, Any]:
     data = {**structs.asdict(diff), "channels": list(map(_with_differences, diff.channels))}
-    del data["calls"]
+    del data["calls"], data["files"]
+    if diff.files:
+        data["files"] = list(map(file_diff_data, diff.files))
     return data | {"calls": list(map(step_data, diff.calls))} if diff.calls else data
 
 
@@ -385,7 +392,7 @@ _ORIGIN_FIELDS = ("version", "step", "position", "source", "node", "send")
 
 @click.command("blame")
 @params.thread
-@click.argument("channel", metavar="CHANNEL[.PATH]")
+@click.argument("channel", metavar="CHANNEL[.PATH]|FILE")
 @click.option("--items", is_flag=True, help="Show who added each item that the list holds.")
 @click.option(
     "--limit",
@@ -408,6 +415,8 @@ def blame_command(
     """List who wrote a channel, and what each write changed inside a list, dict or text.
 
     With a path, such as terms.tax.parts[0], list only the writes that changed what is there.
+    For a file of the thread's workspace, list the calls that changed it, each with its diff. Write
+    ./FILE if a channel has the same name.
     """
     if limit is None:
         limit = 0 if as_json else _WRITES_SHOWN
@@ -415,10 +424,27 @@ def blame_command(
         if items:
             _print_items(debug.blame_items(log, thread, channel, at=at), as_json)
             return
-        writes = debug.blame(log, thread, channel, at=at, limit=limit + 1 if limit else None)
-    _print_writes(writes[-limit:], as_json)
-    if 0 < limit < len(writes):
+        asked = limit + 1 if limit else None
+        if _names_a_file(log, thread, channel, at):
+            changes = debug.blame_file(log, thread, channel, at=at, limit=asked)
+            print_file_writes(changes[-limit:], as_json)
+            count = len(changes)
+        else:
+            writes = debug.blame(log, thread, channel, at=at, limit=asked)
+            _print_writes(writes[-limit:], as_json)
+            count = len(writes)
+    if 0 < limit < count:
         output.remark(f"These are the last {limit:,} writes. For all, pass --limit 0.")
+
+
+def _names_a_file(log: Log, thread: str, name: str, at: int | str | None) -> bool:
+    """A name such as notes.txt may also be a path in a channel. A recorded file wins over that."""
+    reader = read_thread(log, thread)
+    folded = reader.outline().fold(at).thread
+    if folded.workspace is None or name in (channels := folded.top.channels.cells):
+        return False
+    is_path = any(name.startswith((f"{each}.", f"{each}[")) for each in channels)
+    return not is_path or bool(FileChanges(reader).of_file(name, folded.position))
 
 
 def _print_writes(writes: list[debug.ChannelWrite], as_json: bool) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from datetime import datetime
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 import msgspec
@@ -25,6 +25,7 @@ from eventgraph import (
     debug,
 )
 from eventgraph.cli import output, params
+from eventgraph.cli.files import changed_files, with_files
 from eventgraph.cli.hints import (
     command_line,
     say_how_to_go_on,
@@ -51,6 +52,7 @@ from eventgraph.core.events import Fault
 from eventgraph.core.status import BROKEN, FINISHED
 from eventgraph.debug.costs import Bill, bill_of, dollars
 from eventgraph.debug.media import media_in, without_bytes
+from eventgraph.debug.revisions import FileChanges
 from eventgraph.debug.text import ago, clock, counted, names, preview, record_data
 from eventgraph.debug.workflows import VALUE_BYTES_MAX, step_data, with_step_numbers
 from eventgraph.log.access import listing_of, read_thread
@@ -63,6 +65,8 @@ from eventgraph.log.workflows import WorkflowStep
 
 _FOLLOW_WAIT_S = 60.0
 _HITS_SHOWN = 100
+_STEPS_HEADER: Sequence[str] = ("step", "time", "checkpoint", "ran", "wrote")
+_CALLS_HEADER: Sequence[str] = ("step", "time", "checkpoint", "took", "call", "result")
 
 
 @click.command("threads")
@@ -250,27 +254,51 @@ def _write_new(log: Log, path: str, data: bytes) -> None:
 @params.db
 @params.as_json
 def history_command(thread: str, db: str, as_json: bool) -> None:
-    """List a thread's steps: what ran, and what it wrote.
+    """List a thread's steps: what ran, what it wrote, and which files changed.
 
     A workflow's steps are its calls, each with its arguments, its time and its result.
     """
     with open_to_read(db) as log:
-        if (reader := read_thread(log, thread)).is_workflow():
-            reader = reader if as_json else reader.outline(VALUE_BYTES_MAX)
-            _print_workflow_steps(reader.workflow_steps().steps, as_json)
-            return
-        steps, broken = log.history(thread), _broken_step(reader)
+        reader = read_thread(log, thread)
+        if reader.is_workflow():
+            header, lines = _CALLS_HEADER, _call_lines(reader, as_json)
+        else:
+            header, lines = _STEPS_HEADER, _step_lines(log, reader, as_json)
+        files, later = FileChanges(reader).by_step([each.checkpoint_id for each in lines])
+    has_files, pairs = bool(later or any(files)), zip(lines, files, strict=True)
     if as_json:
-        output.json_lines(map(record_data, steps))
-        if broken:
-            ending = {"status": broken.status, "error": msgspec.to_builtins(broken.error)}
-            output.json_line(record_data(broken.step) | ending)
+        output.json_lines(with_files(e.shown, made) if has_files else e.shown for e, made in pairs)
         return
-    rows = list(map(_step_row, steps))
-    if broken:
+    rows = ([*each.shown, *[changed_files(made)] * has_files] for each, made in pairs)
+    output.table(rows, header=(*header, *["files"] * has_files))
+    if later:
+        output.line(f"Since then: {changed_files(later)}")
+
+
+class _HistoryLine(NamedTuple):
+    checkpoint_id: str
+    shown: Any
+    """Its JSON data, or its cells."""
+
+
+def _call_lines(reader: ThreadReader, as_json: bool) -> list[_HistoryLine]:
+    calls = (reader if as_json else reader.outline(VALUE_BYTES_MAX)).workflow_steps().steps
+    return [
+        _HistoryLine(c.checkpoint_id, without_bytes(step_data(c)) if as_json else _call_row(c))
+        for c in calls
+    ]
+
+
+def _step_lines(log: Log, reader: ThreadReader, as_json: bool) -> list[_HistoryLine]:
+    show = record_data if as_json else _step_row
+    lines = [_HistoryLine(step.checkpoint_id, show(step)) for step in log.history(reader.name)]
+    if broken := _broken_step(reader):
+        ending = {"status": broken.status, "error": msgspec.to_builtins(broken.error)}
         cause = f": {str(broken.error)[:VALUE_CHARS_MAX]}" if broken.error else ""
-        rows.append((*_step_row(broken.step)[:-1], f"({broken.status}{cause})"))
-    output.table(rows, header=("step", "time", "checkpoint", "ran", "wrote"))
+        row = *_step_row(broken.step)[:-1], f"({broken.status}{cause})"
+        shown = record_data(broken.step) | ending if as_json else row
+        lines.append(_HistoryLine(broken.step.checkpoint_id, shown))
+    return lines
 
 
 class _BrokenStep(NamedTuple):
@@ -294,15 +322,11 @@ def _broken_step(reader: ThreadReader) -> _BrokenStep | None:
     return _BrokenStep(step, status, thread.released.error if thread.released else None)
 
 
-def _print_workflow_steps(steps: list[WorkflowStep], as_json: bool) -> None:
-    if as_json:
-        output.json_lines(without_bytes(step_data(step)) for step in steps)
-    else:
-        rows = ((str(s.step), clock(s.time), s.checkpoint_id, *step_cells(s)) for s in steps)
-        output.table(rows, header=("step", "time", "checkpoint", "took", "call", "result"))
+def _call_row(call: WorkflowStep) -> Sequence[str | output.Coloured]:
+    return str(call.step), clock(call.time), call.checkpoint_id, *step_cells(call)
 
 
-def _step_row(step: Step) -> Sequence[str]:
+def _step_row(step: Step) -> Sequence[str | output.Coloured]:
     ran = names(re.sub(r"\[send\]$", "", task) for task in step.nodes) or "(input)"
     return str(step.step), clock(step.time), step.checkpoint_id, ran, names(step.writes)
 
@@ -375,7 +399,8 @@ def search_command(
 
 
 def _hit_row(hit: "debug.Hit") -> Sequence[str]:
-    return hit.thread, str(hit.step), hit.node or "", hit.type, " ".join(hit.snippet.split())
+    text = f"{hit.file}: " * (hit.file not in (None, hit.snippet)) + " ".join(hit.snippet.split())
+    return hit.thread, str(hit.step), hit.node or "", hit.type, text
 
 
 @click.command("tui")

@@ -2,16 +2,18 @@
 
 import encodings
 import sys
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from tempfile import gettempdir
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from eventgraph import Engine, InvalidResume, Log
 from eventgraph.cli import output, params
 from eventgraph.cli.commands.read import browse, has_terminal
+from eventgraph.cli.files import print_diff_lines
 from eventgraph.cli.hints import command_line, say_how_to_go_on
 from eventgraph.cli.opening import import_graph, open_to_run, open_to_write
 from eventgraph.cli.output import ExitStatus
@@ -23,11 +25,15 @@ from eventgraph.log.drafts import scratch_folder
 from eventgraph.log.views import new_thread_id, plain_state_of
 from eventgraph.log.waiting import Target, question_for
 
+if TYPE_CHECKING:
+    from eventgraph.examples.demo import DemoStep
+
 
 @click.command("run")
 @params.graph
 @params.input
 @click.option("--thread", metavar="ID", default=new_thread_id, help="Default: a new, random id.")
+@params.workspace
 @params.context
 @params.max_steps
 @params.renames
@@ -50,6 +56,7 @@ def run_command(graph: str, input: str | None, thread: str, db: str, **options: 
 @click.option("--answer", metavar=params.JSON, help="The answer to an open question.")
 @params.interrupt
 @click.option("--update", metavar=params.JSON, help="Channel values to write first.")
+@params.workspace
 @params.context
 @params.max_steps
 @params.renames
@@ -98,6 +105,7 @@ def _answer_arguments(answer: str | None, interrupt: str | None) -> dict[str, An
 @click.option(
     "--fresh", metavar="KEY", multiple=True, help="Discard this effect's results. Repeatable."
 )
+@params.workspace
 @params.context
 @params.max_steps
 @params.renames
@@ -188,6 +196,7 @@ def abandon_command(graph: str, thread: str, db: str, as_json: bool) -> None:
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="What the built-in agent may read. Default: the current folder.",
 )
+@params.workspace
 @click.option(
     "--model",
     metavar="[VENDOR:]NAME",
@@ -210,6 +219,7 @@ def chat_command(
     graph: str | None,
     thread: str,
     folder: Path | None,
+    workspace: Path | None,
     model: str | None,
     base_url: str | None,
     api_key_env: str | None,
@@ -220,15 +230,22 @@ def chat_command(
     """Talk with an agent. Quit or kill it, start it again, and it carries on.
 
     GRAPH is file.py:name or module:name, and has a `messages` channel. Without one, a built-in
-    agent answers questions about a folder, which it can only read.
+    agent answers questions about a folder, which it can only read. With --workspace it is a coding
+    agent, which edits files and asks before it runs a command. /undo then takes a turn back.
     """
     # The model layer is slow to import.
-    from eventgraph.cli.assistant import assistant_graph, connect
+    from eventgraph.cli.assistant import assistant_graph, coder_graph, connect
     from eventgraph.cli.chat import ChatSession
 
+    if folder and workspace:
+        raise click.UsageError("--folder is only read, and --workspace is changed. Give one.")
     if graph is None:
         connected = connect(provider, model, base_url, api_key_env)
-        agent = assistant_graph(connected, folder or Path(), Path(db))
+        agent = (
+            coder_graph(connected)
+            if workspace
+            else assistant_graph(connected, folder or Path(), Path(db))
+        )
     elif folder or model or base_url or api_key_env or provider:
         raise click.UsageError(
             "--folder, --model, --base-url, --api-key-env and --provider are for the built-in "
@@ -237,7 +254,7 @@ def chat_command(
     else:
         agent = import_graph(graph)
     with Engine(agent, db) as engine:
-        click.get_current_context().exit(ChatSession(engine, thread, as_json).run())
+        click.get_current_context().exit(ChatSession(engine, thread, as_json, workspace).run())
 
 
 @click.command("demo")
@@ -265,20 +282,20 @@ def demo_command(
     """Kill a real run halfway, then recover, answer and fork it.
 
     The run audits FOLDER, by default a part of Python's standard library, which it only reads.
-    In a terminal, the demo ends by opening its log in `eventgraph tui`.
+    Then an agent breaks a test in a temporary folder, the log names the call that did it, and a
+    fork from before that call passes. In a terminal, the demo ends in `eventgraph tui`.
     """
-    from eventgraph.examples.demo import play
-
     scratch = ctx.with_resource(scratch_folder(Path(gettempdir())))
     thread = f"demo-{new_thread_id()[:6]}"
     log = db or str(scratch / "demo.db")
-    for scene in play(folder, log, report or scratch / "report.txt", thread):
+    for scene in _scenes(folder, log, report or scratch / "report.txt", thread):
         if as_json:
             output.json_line({"scene": scene.name, "ok": scene.ok, **scene.facts})
         else:
             output.line(
                 output.Coloured(f"{scene.name:<7}", "green" if scene.ok else "red"), str(scene)
             )
+            print_diff_lines(scene.facts.get("lines", ()), indent=9)
         if not scene.ok:
             ctx.exit(ExitStatus.FAILED)
     if has_terminal() and not as_json:
@@ -289,3 +306,11 @@ def demo_command(
         output.remark(f"To see for yourself:\n  {command_line('events', thread, db=db)}")
     else:
         output.remark("The log was temporary. To keep one and look into it, add --db demo.db.")
+
+
+def _scenes(folder: Path, log: str, report: Path, thread: str) -> Iterator["DemoStep"]:
+    from eventgraph.examples import coding, demo  # They bring the model layer.
+
+    yield from demo.play(folder, log, report, thread)
+    if sys.platform != "win32":  # It has no workspaces.
+        yield from coding.play(log, f"{thread}-agent")

@@ -3,6 +3,7 @@
 import logging
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 import click
@@ -24,6 +25,7 @@ from eventgraph.engine.worker import DEFAULT_CONCURRENCY, DEFAULT_MAX_CRASHES, l
 @params.input
 @click.option("--thread", metavar="ID", help="Default: a new, random id.")
 @click.option("--wait", is_flag=True, help="Wait for a worker's result, and exit as `run` does.")
+@params.workspace
 @params.renames
 @params.db
 @params.as_json
@@ -32,6 +34,7 @@ def submit_command(
     input: str | None,
     thread: str | None,
     wait: bool,
+    workspace: Path | None,
     renames: dict[str, str],
     db: str,
     as_json: bool,
@@ -43,7 +46,7 @@ def submit_command(
     check_is_shared(db)
     values = read_values(input, "--input")
     with open_to_run(import_graph(graph), db, values, thread) as engine:
-        state = engine.submit(values, thread=thread, renames=renames)
+        state = engine.submit(values, thread=thread, renames=renames, workspace=workspace)
         if wait:
             output.remark(f"Waiting for a worker to run thread {state.thread!r}.")
             _wait_and_report(engine.log, state.thread, None, graph=graph, as_json=as_json)

@@ -26,6 +26,7 @@ from eventgraph.core.state import Effect, Frame, Question, Thread, Waiting, form
 from eventgraph.core.status import Status
 from eventgraph.core.topology import ChannelSpec
 from eventgraph.debug.browsing.threads import position_of, thread_info
+from eventgraph.debug.revisions import FileChanges
 from eventgraph.log.access import read_thread
 from eventgraph.log.forks import own_key
 from eventgraph.log.log import Log
@@ -97,6 +98,7 @@ class Moment(Struct, frozen=True):
     sleeps: list[OpenQuestion]
     released: ev.Released | None
     usage: Usage
+    has_workspace: bool
 
 
 class _Moments:
@@ -122,7 +124,8 @@ class _Moments:
         if self.is_outline:
             questions = [replace(each, value=readable(each.value)) for each in questions]
             top, subgraph = _readable(top), subgraph and _readable(subgraph)
-        return Moment(position, top, subgraph, questions, sleeps, thread.released, thread.usage)
+        rest = thread.released, thread.usage, thread.workspace is not None
+        return Moment(position, top, subgraph, questions, sleeps, *rest)
 
     def _folded(self, position: int) -> Thread:
         thread, self._last = self._nearest(position), Thread()  # An error may leave it half done.
@@ -414,6 +417,7 @@ class Recording:
         self._moments = _Moments(self._reader, outline=outline)
         self.is_workflow = self._reader.is_workflow()
         self._calls = WorkflowSteps(thread)
+        self._files: tuple[int, FileChanges] | None = None
         self._steps_committed = 0
         self._latest_step: StepRecord | None = None
         self._cached_step = lru_cache(maxsize=_STEPS_KEPT)(self._read_step)
@@ -461,6 +465,13 @@ class Recording:
         if self.info.status is Status.CRASHED:
             self._calls.stop("running")
         return self._calls.steps
+
+    @property
+    def file_changes(self) -> FileChanges:
+        """They are read again once the thread has grown."""
+        if self._files is None or self._files[0] != self.head:
+            self._files = self.head, FileChanges(self._reader, until=self.head)
+        return self._files[1]
 
     def end_of_call(self, number: int) -> int:
         """A workflow step's last position: its checkpoint, unless the next step begins first."""
