@@ -4,8 +4,11 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, repeat
+from random import Random
 
 import pytest
 from msgspec import UNSET
@@ -284,3 +287,31 @@ def test_a_task_gets_a_copy_of_its_workspace(tmp_path):
         found = find_cause(graph, engine.log, "t")
     assert {path: path.read_text() for path in tmp_path.iterdir()} == before
     assert (found.causes[0].where, found.case) == ("terms.tax.parts", None)
+
+
+def test_the_first_of_several_bad_parts_is_named():
+    graph = chain(invert=lambda state: {"x": [1 / n for n in state["x"]]})
+    found = investigate(graph, {"x": [1, 2, 0, 3, 0, 4]})
+    (cause,) = found.causes
+    assert (cause.node, cause.where, cause.is_alone) == (None, "x[2]", False)
+    assert found.input == {"x": [0]}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_planted_write_is_found_among_random_ones(seed):
+    draw = Random(seed)
+    rows, nodes = [[1] * 4 for _ in range(4)], {}
+    start, planted, place = (
+        deepcopy(rows),
+        draw.randrange(12),
+        (draw.randrange(4), draw.randrange(4)),
+    )
+    for step in range(12):
+        rows = deepcopy(rows)
+        rows[draw.randrange(4)][draw.randrange(4)] = draw.randint(2, 9)
+        rows[place[0]][place[1]] *= step < planted
+        nodes[f"n{step}"] = partial(lambda rows, state: {"x": rows, "log": ["noise"]}, rows)
+    graph = chain(**nodes, last=lambda state: {"x": [1 / n for row in state["x"] for n in row]})
+    found = investigate(graph, {"x": start})
+    assert (found.causes[0].node, found.causes[0].path) == (f"n{planted}", place)
+    assert found.input == {"x": [[0]]}

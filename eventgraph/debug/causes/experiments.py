@@ -9,6 +9,7 @@ A run passes, fails as the thread did, or does something else, which shows nothi
 
 import re
 import threading
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
@@ -159,8 +160,9 @@ def _going_back(start: int) -> Iterator[int]:
 
 @dataclass(frozen=True)
 class Reversal:
-    """With `part` at `path` the task passes. `msgspec.UNSET` stands for nothing there."""
+    """The task fails with `value`, and passes once that has `part` at `path`, or `UNSET` there."""
 
+    value: Wire
     path: ValuePath
     part: Wire
 
@@ -177,16 +179,33 @@ def narrowed(bad: Wire, earlier: Wire, judge: Judge, path: ValuePath = ()) -> Re
     parts, close = opened(part_at(bad, path))
     changed = _changed_parts(parts, opened(earlier)[0])
 
+    def reverted(keys: list[Any]) -> Wire:
+        return with_part(bad, path, close(_replaced(parts, {key: changed[key] for key in keys})))
+
     def among(keys: list[Any]) -> Reversal | None:
         if len(keys) == 1:
             return narrowed(bad, changed[keys[0]], judge, (*path, keys[0]))
-        reverted = close(_replaced(parts, {key: changed[key] for key in keys}))
-        if judge(with_part(bad, path, reverted)) is Judgement.FAILS:
+        if judge(reverted(keys)) is Judgement.FAILS:
             return None
         return among(keys[: len(keys) // 2]) or among(keys[len(keys) // 2 :])
 
-    deeper = among(list(changed)) if changed else None
-    return deeper or (Reversal(path, earlier) if verdict is Judgement.PASSES else None)
+    def first_of_several(keys: list[Any]) -> Reversal | None:
+        """Several parts each make it fail. With the later ones reverted, the first does alone."""
+        if judge(reverted(keys)) is not Judgement.PASSES:
+            return None
+
+        def fails_up_to(index: int) -> bool:
+            return judge(reverted(keys[index + 1 :])) is not Judgement.PASSES
+
+        first = bisect_left(range(len(keys) - 1), True, key=fails_up_to)
+        if judge(value := reverted(keys[first + 1 :])) is not Judgement.FAILS:
+            return None
+        return narrowed(value, changed[keys[first]], judge, (*path, keys[first]))
+
+    keys = list(changed)
+    deeper = among(keys) if keys else None
+    deeper = deeper or (first_of_several(keys) if len(keys) > 1 else None)
+    return deeper or (Reversal(bad, path, earlier) if verdict is Judgement.PASSES else None)
 
 
 def _changed_parts(new: Any, old: Any) -> dict[Any, Wire]:

@@ -69,6 +69,8 @@ class Cause:
     """What it passes with. This and `after` are plain data, or `msgspec.UNSET` for nothing."""
     after: Any
     is_result: bool = False
+    is_alone: bool = True
+    """False if later parts of the same write also make the task fail, and had to be reverted."""
 
     @property
     def where(self) -> str:
@@ -84,7 +86,8 @@ class Cause:
         else:
             act = f"{writer} wrote {self.where} = {preview(self.after)}"
         instead = "Without it" if self.before is UNSET else f"With {preview(self.before)}"
-        return f"{act} at step {self.step}. {instead}, the task passes."
+        rest = "" if self.is_alone else " once later parts of that write are reverted too"
+        return f"{act} at step {self.step}. {instead}, the task passes{rest}."
 
 
 @dataclass
@@ -176,8 +179,8 @@ class _Lead(NamedTuple):
 
     suspect: TaskInput
     origin: Origin
-    bad: Wire
     reversal: Reversal
+    is_alone: bool
     is_first_value: bool
 
     @property
@@ -203,7 +206,7 @@ def _investigate(
     if not proved:
         report.untested.append("No earlier value of any one input was shown to make it pass.")
     best = next(iter(proved), None)
-    start = best.suspect.set_in(case, best.bad) if best else case
+    start = best.suspect.set_in(case, best.reversal.value) if best else case
     shrinker = Shrinker(lab, start, (best.suspect, best.reversal) if best else None)
     try:
         shrinker.shrink()
@@ -249,15 +252,19 @@ def _lead(
     reversal = narrowed(failing.cell.value, earlier.cell.value, judge)
     if not (reversal and failing.origin):
         return None
+    is_alone = reversal.value is failing.cell.value
     is_first = found[1] == 0 and suspect.call is None
-    return _Lead(suspect, failing.origin, failing.cell.value, reversal, is_first)
+    return _Lead(suspect, failing.origin, reversal, is_alone, is_first)
 
 
 def _prove(lab: Laboratory, case: TaskCase, lead: _Lead, report: Investigation) -> bool:
     """Add the lead to the report's causes, if it holds in every round."""
     suspect, reversal = lead.suspect, lead.reversal
-    good = with_part(lead.bad, reversal.path, reversal.part)
-    for value, expected in [(good, Judgement.PASSES), (lead.bad, Judgement.FAILS)] * _PROOF_ROUNDS:
+    good = with_part(reversal.value, reversal.path, reversal.part)
+    for value, expected in [
+        (good, Judgement.PASSES),
+        (reversal.value, Judgement.FAILS),
+    ] * _PROOF_ROUNDS:
         if lab.judge(suspect.set_in(case, value)) is expected:
             continue
         if lab.latest.obstacle:
@@ -265,10 +272,10 @@ def _prove(lab: Laboratory, case: TaskCase, lead: _Lead, report: Investigation) 
             return False
         report.reproduced, report.causes, report.input, report.case = False, [], None, None
         raise Stopped(_FLAKY)
-    sides = reversal.part, part_at(lead.bad, reversal.path)
+    sides = reversal.part, part_at(reversal.value, reversal.path)
     before, after = (side if side is UNSET else plain(side) for side in sides)
     place = report.thread, *lead.origin, suspect.name, reversal.path
-    report.causes.append(Cause(*place, before, after, suspect.call is not None))
+    report.causes.append(Cause(*place, before, after, suspect.call is not None, lead.is_alone))
     return True
 
 
