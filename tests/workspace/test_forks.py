@@ -11,7 +11,7 @@ from eventgraph.agents import TypedAgent, create_react_graph
 from eventgraph.debug import backup, export_thread, import_thread, replay, what_if
 from eventgraph.engine.context import effect_of_kind
 from eventgraph.models import ScriptedProvider, ToolCall
-from eventgraph.workspace.restoring import checkout
+from eventgraph.workspace.restoring import checkout, rewind
 from tests.engines import chain
 from tests.processes import die, run_until_killed
 from tests.workspace.folders import changes, commands, on_disk, shell, texts, write
@@ -236,3 +236,25 @@ def test_a_subagents_call_in_doubt_lists_its_files(db, folder):
     with Engine(delegating(str), db) as engine:
         (asked,) = engine.recover("t").interrupts
     assert (asked.value["effect"], asked.value["files"]) == ("tool:note", ["draft"])
+
+
+def test_a_workflow_can_be_rewound(db, folder):
+    with Engine(twice, db) as engine:
+        engine.run(thread="t", workspace=folder)
+        rewind(engine.log, "t", 1)
+        assert texts(folder) == {"a.txt": "one\ntwo\n"}
+        engine.run(thread="t")
+        assert engine.log.history("t")[-1].kind == "return"
+    assert texts(folder) == {"a.txt": "one\ntwo\ntwo\nthree\n"}
+    assert replay(twice, db, "t").ok
+
+
+def test_an_agent_goes_on_from_a_rewind_into_its_turn(db, folder):
+    with Engine(delegating(str), db) as engine:
+        engine.run({"messages": "Go."}, thread="t", workspace=folder)
+        assert replay(delegating(pytest.fail), engine.log, "t").ok
+        rewind(engine.log, "t", 1)
+    with Engine(create_react_graph(ScriptedProvider(["Stopped."])), db) as engine:
+        messages = engine.run({"messages": "Stop."}, thread="t").values["messages"]
+    assert [message.content for message in messages] == ["Go.", "", "Stop.", "Stopped."]
+    assert list(texts(folder)) == ["a.txt"]

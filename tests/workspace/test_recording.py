@@ -18,9 +18,11 @@ from eventgraph import (
     LimitExceeded,
     Log,
     NodeFailed,
+    RunCancelled,
+    RunControl,
     Worker,
 )
-from eventgraph.debug import export_thread, import_thread, redact, verify
+from eventgraph.debug import export_thread, import_thread, redact, replay, verify
 from eventgraph.workspace.restoring import checkout
 from tests.engines import chain, parallel
 from tests.processes import ROOT, die, run_until_killed
@@ -340,3 +342,46 @@ print(dict(engine.log.files("t")))
         pytest.raises(NodeFailed, match="has no workspace"),
     ):
         engine.run({"x": ["true"]})
+
+
+def die_in_the_first_record(db, folder):
+    real = os.open
+    os.open = lambda path, *args, **at: die() if path == "last" else real(path, *args, **at)
+    Engine(commands(), db).ensure({"x": ["touch ran"]}, thread="t", workspace=folder)
+
+
+def test_a_kill_while_a_large_folder_is_first_recorded_is_no_obstacle(db, folder):
+    write(folder, {"b": b"b" * 17 * 2**20, "c": b"c" * 17 * 2**20, "last": ""})
+    run_until_killed(die_in_the_first_record, db, folder)
+    with Engine(commands(), db) as engine:
+        assert list(engine.log.files("t")) == ["a.txt", "b"]
+        engine.ensure({"x": ["touch ran"]}, thread="t", workspace=folder)
+        assert list(engine.log.files("t", at=0)) == ["a.txt", "b", "c", "last"]
+        assert "ran" in engine.log.files("t")
+
+
+def test_a_cancelled_call_keeps_its_files(open_engine, folder):
+    control = RunControl()
+
+    async def work(state, ctx):
+        async def hang():
+            (ctx.workspace / "begun").touch()
+            control.cancel()
+            await asyncio.Event().wait()
+
+        await ctx.aeffect("hang", hang)
+
+    engine = open_engine(chain(work=work))
+    with pytest.raises(RunCancelled):
+        engine.run(thread="t", workspace=folder, control=control)
+    (asked,) = engine.recover("t").interrupts
+    assert asked.value["files"] == ["begun"]
+
+
+def test_a_subgraph_works_in_its_threads_folder(open_engine, folder):
+    graph = chain(inner=commands())
+    engine = open_engine(graph)
+    engine.run({"x": ["touch b"]}, thread="t", workspace=folder)
+    assert changes(engine.log, "t")[-1] == ("shell", ["b"])
+    assert [step.step for step in engine.log.history("t")] == [0, 1]
+    assert replay(graph, engine.log, "t").ok
