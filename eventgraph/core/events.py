@@ -222,7 +222,7 @@ class FileChange(_Data, frozen=True):
 
     path: Value
     content: Value = None
-    """Text if it is UTF-8, and else bytes. None if the file is gone."""
+    """Text if it is UTF-8 with no NUL, and else bytes. None if the file is gone."""
     mode: int = 0
     link: bool = False
     """It is a symbolic link, and `content` is its target."""
@@ -624,6 +624,8 @@ class FilesChanged(Event, frozen=True, tag="files"):
     """The idempotency keys of the effect that made them, and then of those around it."""
     beside: list[Word] = []
     """Those of the other effects in flight, which may have had a part."""
+    local: bool = False
+    """The effect touches only the folder, so a fork runs it, and does not take these from it."""
 
 
 class Rewound(Event, frozen=True, tag="rewound"):

@@ -398,7 +398,8 @@ class EffectCall:
         """The event for the files that it changes, without them."""
         outer = self._outer.as_author().calls if self._outer else []
         calls = [token_for(self._host.thread, self._host.folded, self.slot), *outer]
-        return ev.FilesChanged([], "task", *self.task, self.key, self.occurrence, calls=calls)
+        call = *self.task, self.key, self.occurrence
+        return ev.FilesChanged([], "task", *call, calls=calls, local=self.is_local)
 
     @property
     def _folder(self) -> TaskFolder | None:

@@ -255,9 +255,9 @@ def files_before(ends: Sequence[ev.EffectEvent], later: Iterable[ev.Event]) -> I
 
 
 def _possible_authors(event: ev.FilesChanged) -> list[str]:
-    """What the end of a task picked up may have been the work of any effect in flight."""
-    is_tasks = (event.child_key if event.child else event.key) is None
-    return event.calls + event.beside if is_tasks else event.calls
+    """Code that runs again in a fork brings nothing along, so the effects beside it have to."""
+    runs_again = event.local or (event.child_key if event.child else event.key) is None
+    return event.calls + event.beside if runs_again else event.calls
 
 
 def files_at(reader: ThreadReader, at: int | str | None) -> Files:

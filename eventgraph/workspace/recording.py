@@ -142,7 +142,8 @@ class Workspace:
     def _in_top_thread(self, author: ev.FilesChanged) -> ev.FilesChanged:
         if (above := self._delegator) is None:
             return author
-        return replace(above, child_key=author.key, calls=author.calls + above.calls)
+        calls = author.calls + above.calls
+        return replace(above, child_key=author.key, calls=calls, local=author.local)
 
     def _log(self, event: ev.FilesChanged, batch: list[FoundFile]) -> None:
         changes = [file_change(*difference) for difference in batch]

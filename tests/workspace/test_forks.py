@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from eventgraph.debug import backup, export_thread, import_thread, replay, what_
 from eventgraph.engine.context import effect_of_kind
 from eventgraph.models import ScriptedProvider, ToolCall
 from eventgraph.workspace.restoring import checkout, rewind
-from tests.engines import chain
+from tests.engines import chain, parallel
 from tests.processes import die, run_until_killed
 from tests.workspace.folders import changes, commands, on_disk, shell, texts, write
 
@@ -258,3 +259,26 @@ def test_an_agent_goes_on_from_a_rewind_into_its_turn(db, folder):
         messages = engine.run({"messages": "Stop."}, thread="t").values["messages"]
     assert [message.content for message in messages] == ["Go.", "", "Stop.", "Stopped."]
     assert list(texts(folder)) == ["a.txt"]
+
+
+@pytest.mark.parametrize("is_local", [False, True])
+def test_a_change_that_a_parallel_call_picked_up_is_brought_along(db, folder, is_local):
+    written, looked = threading.Event(), threading.Event()
+
+    def build(state, ctx):
+        def run():
+            (ctx.workspace / "out").touch()
+            written.set()
+            looked.wait()
+
+        ctx.effect("build", run)
+
+    def look(state, ctx):
+        effect_of_kind(ctx, "tool", "look", lambda: written.wait(), is_local=is_local)
+        looked.set()
+
+    with Engine(parallel(build=build, look=look), db) as engine:
+        engine.run(thread="t", workspace=folder)
+        assert changes(engine.log, "t")[1:] == [("look", ["out"])]
+        assert what_if(engine, "t", to="f").status == "completed"
+        assert list(engine.log.files("f")) == ["a.txt", "out"]
