@@ -4,19 +4,21 @@ from collections import deque
 from collections.abc import Iterable
 from datetime import datetime
 from decimal import Decimal
+from itertools import takewhile
 
 from msgspec import Struct, field
 
 from eventgraph.core import events as ev
 from eventgraph.core.events import Usage
 from eventgraph.core.large import REPLY_BYTES_MAX
-from eventgraph.core.state import PAUSED
+from eventgraph.core.state import PAUSED, format_1_kind
 from eventgraph.debug.costs import event_cost
+from eventgraph.debug.diagnosis.activity import tool_error
 from eventgraph.debug.files import read_each
 from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
-from eventgraph.log.reader import ThreadReader
-from eventgraph.log.views import Entry, ThreadInfo
+from eventgraph.log.reader import ThreadReader, children_in
+from eventgraph.log.views import LATEST, Entry, ThreadInfo
 from eventgraph.log.workflows import step_names, try_of
 
 _MODEL_RETRIED = "model.retried"
@@ -30,7 +32,7 @@ class NodeStats(Struct):
 
     graph: str
     path: tuple[str, ...]
-    """The node, after the hosts of the subgraphs that it is in. A workflow's steps follow it."""
+    """The node, after the hosts of the subgraphs that it is in. A tool or a step follows it."""
     completed: int = 0
     retries: int = 0
     failures: int = 0
@@ -50,7 +52,7 @@ class NodeStats(Struct):
 def stats(log: Log, threads: str | Iterable[str] | None = None) -> list[NodeStats]:
     """One line for each node that has begun, in one thread, in several, or in all.
 
-    A workflow has a line for each of its steps too, by name.
+    Each tool has a line too, as has each step of a workflow. Subagents count with their parent.
     What several of the threads share through forking is counted once.
     """
     tally = _Tally(log)
@@ -69,24 +71,47 @@ class _Tally:
         self._last_seen: dict[tuple[str, datetime], int] = {}
 
     def add_thread(self, info: ThreadInfo) -> None:
-        reader, graph = read_thread(self._log, info.thread).outline(REPLY_BYTES_MAX), ""
-        is_workflow, began = False, dict[tuple[object, ...], datetime]()
-        for entry, path in reader.entries_with_paths():
-            if isinstance(event := entry.event, ev.GraphAdopted):
+        self._add_events(read_thread(self._log, info.thread))
+
+    def _add_events(self, reader: ThreadReader, after: int = 0, until: int = LATEST) -> None:
+        """The events past `after` and up to `until`, and what their children did."""
+        reader, graph, is_workflow = reader.outline(REPLY_BYTES_MAX), "", False
+        began: dict[tuple[object, ...], datetime] = {}
+        children: dict[tuple[ev.Address, str], ThreadReader | None] = {}
+        for entry, path in takewhile(lambda e: e[0].position <= until, reader.entries_with_paths()):
+            event, nodes = entry.event, tuple([node for node, _ in path])
+            if isinstance(event, ev.GraphAdopted):
                 topology = reader.topologies(event.digest)
                 graph, is_workflow = topology.name, topology.is_workflow
-            elif is_workflow and isinstance(event, ev.EffectEvent):
+            elif isinstance(event, ev.Forked | ev.Claimed):
+                began.clear()  # An end that follows is a source's, or a person's answer.
+            elif isinstance(event, ev.ChildStarted):
+                children[event.address, event.slot] = reader.child_at(entry.position, event.thread)
+            if not (path and entry.position > after and _is_counted(event)):
+                continue
+            is_new = self._is_new(reader, entry)
+            if isinstance(event, ev.EffectEvent) and (is_workflow or _is_tool_call(event)):
                 call = *event.address, event.key, event.occurrence
                 if isinstance(event, ev.EffectStarted):
                     began[call] = entry.time
-                if call in began and self._is_new(reader, entry):
-                    names = *(node for node, _ in path), *step_names(event.key)
-                    self._add_step((graph, names), event, began[call], entry.time)
-            elif isinstance(event, ev.TaskEvent) or (path and _is_model_retry(event)):
-                if self._is_new(reader, entry):
-                    self._add((graph, tuple([node for node, _ in path])), event, entry.time)
-            elif is_workflow and isinstance(event, ev.Forked | ev.Claimed):
-                began.clear()  # An end that follows is a source's, or a person's answer.
+                if is_new and call in began:
+                    key = graph, (*nodes, *step_names(event.key))
+                    self._add_call(key, event, began[call], entry.time, with_usage=is_workflow)
+                if is_workflow:
+                    continue
+            if is_new:
+                self._add((graph, nodes), event, entry.time)
+                if type(event) is ev.ChildAdvanced and not children[event.address, event.slot]:
+                    self._add_usage((graph, nodes), event, entry.time)  # The child was deleted.
+        if children:
+            self._add_children(reader, after, until)
+
+    def _add_children(self, reader: ThreadReader, after: int, until: int) -> None:
+        events = ((entry.position, entry.event) for entry in reader.outline().entries())
+        for logged in children_in(takewhile(lambda pair: pair[0] <= until, events)):
+            child = reader.child_at(logged.position, logged.start.thread)
+            if child and logged.position > after:
+                self._add_events(child, logged.start.reached, logged.reached)
 
     def _is_new(self, reader: ThreadReader, entry: Entry) -> bool:
         is_own = entry.position > reader.row.base
@@ -95,34 +120,62 @@ class _Tally:
             self._last_seen[commit] = entry.position
         return is_new
 
-    def _add_step(
-        self, key: _NodeKey, event: ev.EffectEvent, began: datetime, time: datetime
+    def _add_call(
+        self,
+        key: _NodeKey,
+        event: ev.EffectEvent,
+        began: datetime,
+        time: datetime,
+        *,
+        with_usage: bool,
     ) -> None:
-        self._add(key, event, time)
-        step, seconds = self.nodes[key], max((time - began).total_seconds(), 0.0)
-        step.seconds, step.max_seconds = step.seconds + seconds, max(step.max_seconds, seconds)
+        """On the line of a workflow's step, or of a tool, whose tokens are on its node's."""
+        _count(line := self._line(key), event)
+        seconds = max((time - began).total_seconds(), 0.0)
+        line.seconds, line.max_seconds = line.seconds + seconds, max(line.max_seconds, seconds)
         if isinstance(event, ev.EffectFailed):
-            step.failures += not event.void and event.error != PAUSED
+            line.failures += not event.void and event.error != PAUSED
         elif isinstance(event, ev.EffectCompleted):
-            step.completed += 1
+            has_failed = _is_tool_call(event) and tool_error(event.result) is not None
+            line.failures += has_failed
+            line.completed += not has_failed
+            if with_usage:
+                self._add_usage(key, event, time)
         else:
-            step.retries += try_of(event.key) > 1
+            line.retries += try_of(event.key) > 1
 
     def _add(self, key: _NodeKey, event: ev.Event, time: datetime) -> None:
+        _count(self._line(key), event)
+        if isinstance(event, ev.EffectCompleted | ev.Spent):
+            self._add_usage(key, event, time)
+
+    def _add_usage(
+        self, key: _NodeKey, event: ev.EffectCompleted | ev.Spent | ev.ChildAdvanced, time: datetime
+    ) -> None:
+        if event.usage is None:
+            return
+        node = self._line(key)
+        node.usage += event.usage
+        if key in self._unpriced or (cost := event_cost(event, time)) is None:
+            self._unpriced.add(key)
+            node.cost = None
+        else:
+            node.cost = cost + (node.cost or 0)
+
+    def _line(self, key: _NodeKey) -> NodeStats:
         if key not in self.nodes:
             self.nodes[key] = NodeStats(*key)
-        _count(node := self.nodes[key], event)
-        if isinstance(event, ev.EffectCompleted | ev.Spent) and event.usage is not None:
-            node.usage += event.usage
-            if key in self._unpriced or (cost := event_cost(event, time)) is None:
-                self._unpriced.add(key)
-                node.cost = None
-            else:
-                node.cost = cost + (node.cost or 0)
+        return self.nodes[key]
 
 
-def _is_model_retry(event: ev.Event) -> bool:
-    return isinstance(event, ev.Extension) and event.namespace == _MODEL_RETRIED
+def _is_counted(event: ev.Event) -> bool:
+    is_model_retry = isinstance(event, ev.Extension) and event.namespace == _MODEL_RETRIED
+    return is_model_retry or isinstance(event, ev.TaskEvent)
+
+
+def _is_tool_call(event: ev.EffectEvent) -> bool:
+    """Only a call's start says its kind, so this goes by its key."""
+    return format_1_kind(event.key, None) == "tool"
 
 
 def _count(node: NodeStats, event: ev.Event) -> None:

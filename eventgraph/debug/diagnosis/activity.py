@@ -82,6 +82,8 @@ class WorkSpan:
     error: ev.Fault | None = None
     causes: Sequence["WorkSpan"] = ()
     escaped: bool = False
+    is_explained: bool = False
+    """If it failed, that is because its subagent's last reply was cut off."""
     cut_off: str = ""
     """Why a model's reply broke off, if it did."""
     deadline_us: int | None = None
@@ -232,6 +234,8 @@ class _SpanReader:
         failed = [s for s in child.spans if s.kind == "task" and s.error and not s.escaped]
         if failed and child.status is Status.FAILED and (caller.error or caller.escaped):
             _blame(caller, [*caller.causes, *failed])
+        replies = [span for span in child.spans if span.kind == "model"]
+        caller.is_explained = bool(replies and replies[-1].cut_off)
 
     # The thread as a whole.
 
@@ -352,6 +356,11 @@ class _SpanReader:
         event = self._with_texts(event)
         span = self._end_attempt(event)
         span.ended, span.seconds, span.error = self._activity.position, event.us / 1e6, event.error
+        if "Timeout" in event.error.type and not span.causes:
+            calls = self._task(event).slots.values()
+            for hung in [call for call in calls if not call.ended and call.is_timed][-1:]:
+                hung.error = event.error
+                _blame(span, [hung])
         if event.scope:
             self._hosts[event.scope].failed.append(span)
 
@@ -438,7 +447,7 @@ class _SpanReader:
         if span.kind == "model":
             self._note_reply(span, result)
         else:
-            span.error = _tool_error(result) if span.kind == "tool" else _agent_error(result)
+            span.error = tool_error(result) if span.kind == "tool" else _agent_error(result)
             if span.error:
                 self._blame_inner_calls(span, self._task(event))
 
@@ -456,7 +465,7 @@ class _SpanReader:
     def _effect_failed(self, event: ev.EffectFailed) -> None:
         if (span := self._end_call(event)) is None:
             return
-        if event.void or event.error == PAUSED:
+        if event.void or event.error == PAUSED or event.error.type == "CancelledError":
             span.is_timed = False
             return
         span.error, span.outcome = self._with_texts(event).error, hash(str(event.error))
@@ -511,6 +520,8 @@ class _SpanReader:
         task = self._task(event)
         caller = task.slots.get(event.slot, task.span)
         caller.is_timed = False
+        if caller.kind == "tool":  # All subagents may share one tool.
+            caller.names = *caller.names[:-1], event.agent
         delegation = _DelegatedChild(self._activity.position, event, caller, event.reached)
         self._delegations.append(delegation)
         self._delegating[event.address, event.slot] = delegation
@@ -598,7 +609,7 @@ def _doubt(error: ev.Fault | None) -> ev.Fault:
     return ev.Fault("InDoubt", str(error), error.traceback)
 
 
-def _tool_error(outcome: Wire) -> ev.Fault | None:
+def tool_error(outcome: Wire) -> ev.Fault | None:
     """A tool's effect completes whatever the tool raises, with one of these outcomes."""
     match outcome:
         case {"error": str(text), "traceback": str(traceback)}:

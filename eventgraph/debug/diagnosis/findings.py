@@ -1,10 +1,13 @@
 """A finding, and how one is worded from a span."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
+from eventgraph.core.errors import CorruptLog
 from eventgraph.core.large import readable
 from eventgraph.core.quoting import shell_word
 from eventgraph.core.state import Thread
@@ -84,7 +87,7 @@ class Reporter:
     def __init__(self, top: ThreadActivity) -> None:
         self._top = top
         self._parents = {child: each for each in top.family() for child in each.children}
-        self._folded: dict[ThreadActivity, Thread] = {}
+        self._steps: dict[ThreadActivity, list[int]] = {}
 
     def at_span(
         self,
@@ -150,10 +153,17 @@ class Reporter:
 
     def _shown_step(self, activity: ThreadActivity, position: int, step: int) -> int:
         """A workflow's steps are its calls, which the fold counts."""
-        if not activity.is_workflow or (activity.damage and position >= activity.position):
+        if not activity.is_workflow:
             return step
-        thread = self._folded.get(activity)
-        if thread is None or thread.position > position:
-            thread = self._folded[activity] = activity.reader.thread_at(position)
-        activity.reader.advance(thread, position)
-        return thread.shown_step
+        if activity not in self._steps:
+            self._steps[activity] = _steps_by_position(activity)
+        steps = self._steps[activity]
+        return steps[min(position, len(steps) - 1)]
+
+
+def _steps_by_position(activity: ThreadActivity) -> list[int]:
+    thread, steps = Thread(), []
+    with suppress(CorruptLog):  # That is a finding of its own.
+        for _ in islice(activity.reader.follow(thread), activity.position + 1):
+            steps.append(thread.shown_step)
+    return [*steps, thread.shown_step]

@@ -5,6 +5,7 @@ What is usual is known only beside other threads. So a thread alone gives its `S
 """
 
 from bisect import bisect
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median_low
 from typing import Any, NamedTuple
@@ -20,6 +21,9 @@ from eventgraph.debug.text import duration
 SLOW_S = 0.5
 SLOW_FACTOR = 10
 """A slow call takes at least that long, and so many times what is usual."""
+
+_AROUND_CALLS_S = 2.0
+"""The least for the time around a span's calls, which also holds commits and imports."""
 
 LONE_SLOW_S = 3.0
 _LONE_SHARE = 0.9
@@ -148,7 +152,10 @@ def _slow(
     def for_its_work(located: _Located) -> float:
         return seconds_of(located) / _work(located[1])
 
-    long = ([each for each in group if seconds_of(each) >= SLOW_S] for group in groups.values())
+    def is_long(located: _Located) -> bool:
+        return seconds_of(located) >= (_AROUND_CALLS_S if located[1].inner_seconds else SLOW_S)
+
+    long = (list(filter(is_long, group)) for group in groups.values())
     slowest = sorted((max(each, key=for_its_work) for each in long if each), key=seconds_of)
     for activity, span in reversed(slowest[-_SUSPECTS_MAX:]):
         seconds, key = seconds_of((activity, span)), _key(span)
@@ -202,22 +209,31 @@ def _culprits(activity: ThreadActivity) -> Iterator[tuple[WorkSpan, _Growth, boo
     bulky = [s for s in activity.spans if s.size >= least and s.ended and s.kind != "model"]
     if not bulky:
         return
-    bulky.sort(key=lambda span: span.ended)
-    ends = [span.ended for span in bulky]
-    calls = (
-        span for span in activity.spans if span.kind == "model" and span.ended and not span.error
-    )
+    by_branch: defaultdict[WorkSpan | None, list[WorkSpan]] = defaultdict(list)
+    for span in sorted(bulky, key=_end):
+        for branch in (None, *(each for each in span.outwards() if each.send is not None)):
+            by_branch[branch].append(span)
+    calls = (s for s in activity.spans if s.kind == "model" and s.ended and not s.error)
     for conversation in grouped(calls, lambda span: (span.names, _branch(span))):
+        results = by_branch[_branch(conversation[0])]
         growths = list(map(_growth, [None, *conversation], conversation))
-        known = [each.tokens for each in growths if each.tokens is not None]
-        usual = median_low(known) if known else 0
+        leap = _least_leap([each.tokens or 0 for each in growths])
         for growth in growths:
-            since = growth.before.position if growth.before else 0
-            between = bulky[bisect(ends, since) : bisect(ends, growth.call.position)]
-            if culprit := _culprit(between, growth):
-                is_leap = growth.tokens is None or growth.tokens >= GROWTH_FACTOR * usual
+            since = bisect(results, growth.before.position if growth.before else 0, key=_end)
+            until = bisect(results, growth.call.position, key=_end)
+            if culprit := _culprit(results[since:until], growth):
+                is_leap = growth.tokens is None or growth.tokens >= leap
                 is_huge = culprit.size >= HUGE_BYTES
                 yield culprit, growth, growth.before is not None and (is_leap or is_huge)
+
+
+def _end(span: WorkSpan) -> int:
+    return span.ended
+
+
+def _least_leap(growths: Sequence[int]) -> int:
+    """Far more than a conversation's usual growth or, if it has grown once, its first prompt."""
+    return GROWTH_FACTOR * median_low(growths[1:]) if len(growths) > 2 else growths[0]
 
 
 def _culprit(results: Sequence[WorkSpan], growth: _Growth) -> WorkSpan | None:
@@ -227,12 +243,7 @@ def _culprit(results: Sequence[WorkSpan], growth: _Growth) -> WorkSpan | None:
         results = [span for span in results if span.kind == "tool" and span.size >= least]
     elif growth.tokens < GROWTH_TOKENS:
         return None
-    branch = _branch(growth.call)
-    fitting = (
-        span
-        for span in results
-        if span.size >= (growth.tokens or 0) and (branch is None or branch in span.outwards())
-    )
+    fitting = (span for span in results if span.size >= (growth.tokens or 0))
     # A step that only hands on the result of one inside it ends later, and so loses a tie.
     return max(fitting, key=lambda span: (span.kind != "task", span.size), default=None)
 

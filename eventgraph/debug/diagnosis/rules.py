@@ -48,7 +48,7 @@ class Rank(IntEnum):
     SLOW = 5
     LIMIT = 6
     WAIT = 7
-    MADE_GOOD = 8
+    MINOR = 8
 
 
 class Ranked(Struct, frozen=True, array_like=True):
@@ -143,6 +143,8 @@ def _rank_of(
         return Rank.FATAL if is_current and top.status is not Status.ABANDONED else Rank.ERROR
     if successes.was_tried_again(span):
         return None
+    if span.is_explained:
+        return Rank.MINOR
     if span.error.type == INVALID:
         return None if successes.has_later(activity, span, "tool") else Rank.ERROR
     if span.kind == "tool" and not span.causes and successes.has_later(activity, span, span.names):
@@ -252,7 +254,9 @@ def _calls_of(activity: ThreadActivity, kind: str) -> list[WorkSpan]:
 def _loops(activity: ThreadActivity, report: Reporter) -> Iterator[Ranked]:
     stuck = [each for repeats in _stretches_without_news(activity) for each in _stuck(repeats)]
     for group in grouped(stuck, lambda calls: calls[0].names)[:_GROUPS_MAX]:
-        calls = max(group, key=len)
+        longest = max(group, key=len)
+        stuck_on = _arguments_key(longest[0])  # An answer may have parted one loop in two.
+        calls = [call for each in group if _arguments_key(each[0]) == stuck_on for call in each]
         first, last = calls[0], calls[-1]
         outcome = "error" if last.error else "result"
         summary = f"{first.name} x{len(calls)}, with the same arguments and {outcome}"
@@ -295,6 +299,8 @@ def _is_sleep(span: WorkSpan) -> bool:
 
 
 def _arguments_key(span: WorkSpan) -> Hashable:
+    if span.kind == "question":  # Each approval has its own id, and only the answer can be news.
+        return None
     text = to_json(span.arguments)
     return span.position if _BORROWED_JSON in text else (text, span.digests)
 
@@ -359,8 +365,8 @@ def _cut_replies(top: ThreadActivity, report: Reporter) -> Iterator[Ranked]:
         if isinstance(span.result, str) and span.result:
             evidence["ends_with"] = span.result[-80:]
         summary = f"the reply of {title_of(span)} was cut off{why}"
-        was_asked_again = all(last_calls[each.task] is not each for _, each in group)
-        rank = Rank.MADE_GOOD if was_asked_again else Rank.CUT_OFF
+        was_asked_again = all(not last_calls[each.task].cut_off for _, each in group)
+        rank = Rank.MINOR if was_asked_again else Rank.CUT_OFF
         yield Ranked(rank, report.at_span("cut_off", summary, activity, span, **evidence))
 
 
