@@ -45,3 +45,14 @@ PAUSED = frozenset(
 
 BROKEN = frozenset({Status.FAILED, Status.CANCELLED, Status.CRASHED})
 """`recover` continues these."""
+
+SHORT_WORDS = {
+    "done": Status.COMPLETED,
+    "waiting": Status.INTERRUPTED,
+    "limit": Status.STEP_LIMIT,
+    "paused": Status.SAFE_POINT,
+    "budget": Status.BUDGET_EXHAUSTED,
+    "stalled": Status.BARRIER_STALLED,
+    "exited": Status.FAILURE_EXIT,
+}
+"""What the TUI calls some statuses. The thread list takes these words too."""

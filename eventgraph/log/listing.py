@@ -6,6 +6,7 @@ caller chooses when those are read.
 """
 
 import dataclasses
+import heapq
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -61,7 +62,7 @@ class ThreadList:
         self.restore_summaries()
         if status is not None:  # A crashed thread is stored as running: only its claim differs.
             query = replace(query, status="running" if status is Status.CRASHED else status.value)
-        for listing in self.listings(query):
+        for listing in self._by_last_event(query):
             with suppress(UnknownThread):  # Deleted meanwhile.
                 info, summary = self._info(listing)
                 if status not in (None, info.status):
@@ -71,6 +72,22 @@ class ThreadList:
                 if info.interrupts and not outline and has_large_question(summary):
                     info = self._with_unread(info, later) if later else self._with_questions(info)
                 yield info
+
+    def _by_last_event(self, query: Query) -> Iterator[Listing]:
+        """Like `listings`, by the time of each thread's last event.
+
+        That is the time of its summary, except that a running call stores none for its steps. So
+        the running threads are read first, and put in their places among the others.
+        """
+        if query.status not in (None, Status.RUNNING):
+            return self.listings(query)
+        untimed = replace(query, status=Status.RUNNING.value, since_us=None, after=None)
+        running = {each.name: each for each in self.listings(untimed)}
+        placed = [each for each in running.values() if _is_in_period(each, query)]
+        placed.sort(key=_place, reverse=not query.oldest_first)
+        stored = () if query.status else self.listings(query)
+        others = (each for each in stored if each.name not in running)
+        return heapq.merge(placed, others, key=_place, reverse=not query.oldest_first)
 
     def listings(self, query: Query) -> Iterator[Listing]:
         """The stored rows that match, unchecked, read a page at a time."""
@@ -142,6 +159,20 @@ class ThreadList:
     def _is_unmoved(self, listing: Listing) -> bool:
         """False if the runner is gone only because it finished while the list was being read."""
         return self._threads.reader(listing.name).row.reached == listing.summary.position
+
+
+def _place(listing: Listing) -> tuple[int, str]:
+    return listing.time_us, listing.name
+
+
+def _is_in_period(listing: Listing, query: Query) -> bool:
+    if query.since_us is not None and listing.time_us < query.since_us:
+        return False
+    if query.before_us is not None and listing.time_us >= query.before_us:
+        return False
+    if query.after is None:
+        return True
+    return _place(listing) > query.after if query.oldest_first else _place(listing) < query.after
 
 
 def _question(lend: Lender, thread: int, question_id: str) -> Any:

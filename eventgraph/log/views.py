@@ -195,7 +195,7 @@ class ThreadInfo:
     checkpoint_id: str
     created: datetime
     updated: datetime
-    """When a call last began or ended on it."""
+    """The time of its last event."""
     interrupts: list[Interrupt]
     forked_from: str | None
     """For a fork, the checkpoint id that it was taken at."""
@@ -367,7 +367,7 @@ def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:
         step=listing.step if waits.workflow_step is msgspec.UNSET else waits.workflow_step,
         checkpoint_id=checkpoint_id(listing.name, listing.last),
         created=to_time(listing.created_us),
-        updated=to_time(listing.summary.time_us),
+        updated=to_time(listing.time_us),
         interrupts=[_shown(listing.name, row) for row in waits.open],
         forked_from=listing.parent and checkpoint_id(listing.parent, listing.base),
         delegated_by=listing.caller,

@@ -6,8 +6,6 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
-from datetime import datetime
-from itertools import islice
 from typing import Any, NamedTuple
 
 import click
@@ -36,113 +34,31 @@ from eventgraph.cli.opening import import_graph, open_to_read
 from eventgraph.cli.views import (
     VALUE_CHARS_MAX,
     asker,
-    bill_data,
     copy_mark,
     deadline,
     print_fault,
     print_latest_steps,
     print_state,
     question,
-    say_how_to_get_prices,
-    status_cell,
     step_cells,
     steps_until,
 )
 from eventgraph.core.events import Fault
 from eventgraph.core.status import BROKEN, FINISHED
-from eventgraph.debug.costs import Bill, bill_of, dollars
 from eventgraph.debug.media import media_in, without_bytes
 from eventgraph.debug.revisions import FileChanges
 from eventgraph.debug.text import ago, clock, counted, names, preview, record_data
 from eventgraph.debug.workflows import VALUE_BYTES_MAX, step_data, with_step_numbers
-from eventgraph.log.access import listing_of, read_thread
-from eventgraph.log.log import check_status
+from eventgraph.log.access import read_thread
 from eventgraph.log.reader import ThreadReader
-from eventgraph.log.store import Query
 from eventgraph.log.threads import is_experiment
-from eventgraph.log.views import checkpoint_id, plain_state_of, to_microseconds, to_time
+from eventgraph.log.views import checkpoint_id, plain_state_of, to_time
 from eventgraph.log.workflows import WorkflowStep
 
 _FOLLOW_WAIT_S = 60.0
 _HITS_SHOWN = 100
 _STEPS_HEADER: Sequence[str] = ("step", "time", "checkpoint", "ran", "wrote")
 _CALLS_HEADER: Sequence[str] = ("step", "time", "checkpoint", "took", "call", "result")
-
-
-@click.command("threads")
-@click.option(
-    "--status",
-    metavar="STATUS",
-    shell_complete=params.complete_statuses,
-    help=f"One of {', '.join(Status)}.",
-)
-@click.option("--graph", metavar="NAME", help="Only threads of the graph with this name.")
-@click.option(
-    "--newer-than",
-    "since",
-    type=params.parse_age,
-    metavar="AGE",
-    help="Updated within, say, 2h or 7d.",
-)
-@click.option(
-    "--older-than",
-    "before",
-    type=params.parse_age,
-    metavar="AGE",
-    help="Not updated for that long.",
-)
-@params.limit
-@params.db
-@params.as_json
-def threads_command(
-    status: str | None,
-    graph: str | None,
-    since: datetime | None,
-    before: datetime | None,
-    limit: int | None,
-    db: str,
-    as_json: bool,
-) -> None:
-    """List threads, most recently updated first, with their tokens and cost."""
-    with open_to_read(db) as log:
-        since_us, before_us = (to_microseconds(time) if time else None for time in (since, before))
-        query = Query(graph=graph, since_us=since_us, before_us=before_us)
-        wanted = None if status is None else check_status(status)
-        found = list(islice(listing_of(log).infos(query, wanted, outline=not as_json), limit))
-        bills = [bill_of(log, info) for info in found]
-    if as_json:
-        pairs = zip(found, bills, strict=True)
-        output.json_lines(record_data(info) | bill_data(bill) for info, bill in pairs)
-    elif found:
-        _print_threads(found, bills)
-        say_why_copies_wait(found, db=db)
-        if any(bills):
-            say_how_to_get_prices()
-    else:
-        output.remark("No threads.")
-
-
-def _print_threads(found: list[ThreadInfo], bills: list[Bill | None]) -> None:
-    """A column that only some threads can fill is left out if none of these does."""
-    optional = {
-        "tokens": [_tokens(bill) if bill else "" for bill in bills],
-        "cost": [dollars(bill.cost) if bill else "" for bill in bills],
-        "until": [deadline(info.deadline) for info in found],
-    }
-    shown = {name: cells for name, cells in optional.items() if any(cells)}
-    header = "thread", "status", "graph", "step", "updated", *shown, "origin"
-    output.table(map(_thread_row, found, *shown.values()), header=header)
-
-
-def _thread_row(info: ThreadInfo, *optional: str) -> Sequence[str | output.Coloured]:
-    status = status_cell(info.status)
-    origin = f"child of {info.delegated_by}" if info.delegated_by else info.forked_from or ""
-    origin = ", ".join(filter(None, [copy_mark(info), origin]))
-    return info.thread, status, info.graph, str(info.step), ago(info.updated), *optional, origin
-
-
-def _tokens(bill: Bill) -> str:
-    return "?" if bill.usage.total_tokens is None else f"{bill.usage.total_tokens:,}"
 
 
 @click.command("inbox")

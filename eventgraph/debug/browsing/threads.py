@@ -25,7 +25,9 @@ def thread_info(log: Log, thread: str, *, outline: bool = False) -> ThreadInfo:
     """One thread's line of the list, found by the time under which it is listed."""
     queries = [Query(name_contains=thread)]  # A scan, in case the thread has just moved on.
     if listed := listing_of(log).summary(thread):
-        queries.insert(0, Query(since_us=listed.time_us, before_us=listed.time_us + 1))
+        then = Query(name_contains=thread, since_us=listed.time_us, before_us=listed.time_us + 1)
+        running = Query(name_contains=thread, status=listed.status)
+        queries.insert(0, running if listed.status == Status.RUNNING else then)
     for query in queries:
         for info in listing_of(log).infos(query, outline=outline):
             if info.thread == thread:

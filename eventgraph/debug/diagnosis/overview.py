@@ -6,7 +6,7 @@ any log, unless a filter passes over many threads or a sort needs them all.
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from itertools import islice
 from typing import Any, NamedTuple, get_args
 
@@ -30,7 +30,7 @@ _TIME_UNITS = {"": 1, "ms": 0.001, **SECONDS}
 _TOKEN_UNITS = {"": 1, "k": 10**3, "m": 10**6}
 
 
-class ThreadLine(NamedTuple):
+class ListedThread(NamedTuple):
     info: ThreadInfo
     seconds: float | None
     """How long it has run, without its pauses. None if it cannot be read."""
@@ -44,7 +44,7 @@ class ThreadLine(NamedTuple):
         return self.bill.usage.total_tokens if self.bill else 0
 
 
-class Bound(NamedTuple):
+class Threshold(NamedTuple):
     """A condition such as "over 2"."""
 
     compare: Callable[[float, float], bool]
@@ -54,30 +54,30 @@ class Bound(NamedTuple):
         return value is not None and self.compare(value, self.amount)
 
 
-def parse_time(text: str) -> Bound:
+def parse_time(text: str) -> Threshold:
     return _bound(text, _TIME_UNITS, "a time such as >2s, <500ms or 3m")
 
 
-def parse_tokens(text: str) -> Bound:
+def parse_tokens(text: str) -> Threshold:
     return _bound(text, _TOKEN_UNITS, "a number of tokens such as >50k, <2000 or 1m")
 
 
-def _bound(text: str, units: Mapping[str, float], wanted: str) -> Bound:
+def _bound(text: str, units: Mapping[str, float], wanted: str) -> Threshold:
     """With no sign, it means "at least"."""
     match = _BOUND.fullmatch(text.strip().lower())
     if not match or match[3] not in units:
         raise InvalidArgument(f"{text!r} is not {wanted}.")
-    return Bound(_COMPARISONS[match[1] or ">="], float(match[2]) * units[match[3]])
+    return Threshold(_COMPARISONS[match[1] or ">="], float(match[2]) * units[match[3]])
 
 
 class LineFilter(NamedTuple):
     has: str | None = None
     """A kind of finding, "finding" for any, or "none"."""
     tool: str | None = None
-    time: Bound | None = None
-    tokens: Bound | None = None
+    time: Threshold | None = None
+    tokens: Threshold | None = None
 
-    def admits(self, line: ThreadLine) -> bool:
+    def admits(self, line: ListedThread) -> bool:
         kinds = {"finding" if line.findings else "none", *(each.kind for each in line.findings)}
         return (
             self.has in (None, *kinds)
@@ -87,13 +87,13 @@ class LineFilter(NamedTuple):
         )
 
 
-def _gravity(line: ThreadLine) -> tuple[bool, int]:
+def _gravity(line: ListedThread) -> tuple[bool, int]:
     if not line.findings:
         return True, len(KINDS)
     return not line.findings[0].evidence.get("fatal"), KINDS.index(line.findings[0].kind)
 
 
-ORDERS: Mapping[str, Callable[[ThreadLine], Any] | None] = {
+ORDERS: Mapping[str, Callable[[ListedThread], Any] | None] = {
     "age": None,
     "finding": _gravity,
     "time": lambda line: -(line.seconds or 0),
@@ -102,7 +102,7 @@ ORDERS: Mapping[str, Callable[[ThreadLine], Any] | None] = {
 """The key of each order. The list comes by age, which also settles ties."""
 
 
-def thread_lines(log: Log, infos: Iterable[ThreadInfo]) -> Iterator[ThreadLine]:
+def thread_lines(log: Log, infos: Iterable[ThreadInfo]) -> Generator[ListedThread, None, None]:
     """A line for each of the threads, in their order. Close it if it is left unfinished."""
     assessor, rest, events = Assessor(log), iter(infos), 0
     try:
@@ -114,9 +114,9 @@ def thread_lines(log: Log, infos: Iterable[ThreadInfo]) -> Iterator[ThreadLine]:
             assessments = assessor.assess_named(info.thread for info in page)
             for info in page:
                 if (each := assessments.get(info.thread)) is None:
-                    yield ThreadLine(info, None, None, [], [])
+                    yield ListedThread(info, None, None, [], [])
                 else:
                     findings = assessor.findings(each)
-                    yield ThreadLine(info, each.seconds, bill_of(log, info), each.tools, findings)
+                    yield ListedThread(info, each.seconds, bill_of(log, info), each.tools, findings)
     finally:
         assessor.close()
