@@ -119,6 +119,8 @@ class ThreadActivity:
     version: str = ""
     """The digest of its topology."""
     is_workflow: bool = False
+    step_starts: list[int] = field(default_factory=list)
+    """Where each of a workflow's steps began, as `Thread.steps_begun` counts them."""
     input: list[ev.Write] = field(default_factory=list)
     """That of its last turn."""
     models: set[str] = field(default_factory=set)
@@ -164,6 +166,8 @@ class _OpenTask:
     failed: list[WorkSpan] = field(default_factory=list)
     """The calls and the subgraph's tasks that have failed in this attempt."""
     has_tool: bool = False
+    questions: dict[str, int] | None = None
+    """The position of each that stands, by its slot."""
 
 
 class _Referring(Struct):
@@ -277,6 +281,7 @@ class _SpanReader:
         if event.scope == ev.TOP:
             activity = self._activity
             activity.turn += 1
+            activity.step_starts.append(activity.position)
             activity.input, activity.ending, self._staged = self._staged, event.ending, []
 
     def _updated(self, _event: ev.Updated) -> None:
@@ -288,6 +293,7 @@ class _SpanReader:
         self._close(event.scope)
         if event.scope == ev.TOP:
             self._activity.step, self._activity.ending = event.step, event.ending
+            self._activity.step_starts.append(self._activity.position)
             if self._hosts:
                 self._tasks, self._hosts = {ev.TOP: {}}, {}
 
@@ -386,7 +392,8 @@ class _SpanReader:
         kind = kind or self._format_1_kind(event)
         outer = next(enclosing_slots(event.key), "") if "#" in event.key else ""
         parent = task.slots.get(outer, task.span)
-        earlier = task.slots.get(slot)
+        if (earlier := task.slots.get(slot)) is None:
+            self._activity.step_starts.append(self._activity.position)
         if earlier is None or earlier.kind != kind:
             span = task.slots[slot] = self._begin(kind, self._names(event, kind, parent), parent)
             span.tries = try_of(event.key)
@@ -489,6 +496,7 @@ class _SpanReader:
         if event.child is not None:  # The child's own thread has it too.
             return
         earlier = task.slots.get(event.slot)
+        self._count_wait(task, event.slot)
         if isinstance(event, ev.Asked) and is_about_effect(event.slot):
             if earlier and not is_held(event.question):
                 earlier.error, earlier.seconds = _doubt(earlier.error), None
@@ -504,6 +512,16 @@ class _SpanReader:
         span.deadline_us = event.deadline_us
         if isinstance(event, ev.Asked):
             span.arguments = event.question
+
+    def _count_wait(self, task: _OpenTask, slot: str) -> None:
+        """A question that is asked again keeps its number, and drops the later ones."""
+        questions = task.questions or {}
+        if slot in questions:
+            questions = {each: at for each, at in questions.items() if at < questions[slot]}
+        elif not (is_about_effect(slot) and slot in task.slots):
+            self._activity.step_starts.append(self._activity.position)
+        questions[slot] = self._activity.position
+        task.questions = questions
 
     def _wait_ended(self, event: ev.Answered | ev.Woke) -> None:
         span = self._task(event).slots.get(event.slot)

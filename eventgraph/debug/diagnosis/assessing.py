@@ -149,7 +149,7 @@ class Assessor:
             command = command_for("recover", "GRAPH", assessed.thread)
             ranked.append(Ranked(Rank.FATAL, replace(assessed.crash, command=command)))
         for suspect in assessed.suspects:
-            peers = self._usual(assessed.graph).get(suspect.key, ())
+            peers = self._usual(assessed).get(suspect.key, ())
             norms = [norm for thread, norm in peers if thread != assessed.thread]
             ranked += filter(None, [confirmed(suspect, norms)])
         ranked += filter(None, map(_if_long, assessed.waits))
@@ -165,10 +165,13 @@ class Assessor:
             return read_thread(self._log, thread).outline().fold_with_status()[1] is Status.CRASHED
         return False
 
-    def _usual(self, graph: str) -> Mapping[str, Sequence[tuple[str, Norm]]]:
-        if graph not in self._norms:
+    def _usual(self, assessed: Assessment) -> Mapping[str, Sequence[tuple[str, Norm]]]:
+        """The norms in the sample of its graph's threads, among which it may be itself."""
+        if (graph := assessed.graph) not in self._norms:
             usual = self._norms[graph] = {}
-            for peer in self.assess_named(_peers(self._log, graph)).values():
+            sample = list(_peers(self._log, graph))
+            others = self.assess_named(name for name in sample if name != assessed.thread)
+            for peer in [*others.values(), *[assessed] * (assessed.thread in sample)]:
                 for key, norm in peer.norms().items():
                     usual.setdefault(key, []).append((peer.thread, norm))
         return self._norms[graph]

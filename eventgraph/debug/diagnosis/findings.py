@@ -1,16 +1,13 @@
 """A finding, and how one is worded from a span."""
 
+from bisect import bisect
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import islice
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from eventgraph.core.errors import CorruptLog
 from eventgraph.core.large import readable
 from eventgraph.core.quoting import shell_word
-from eventgraph.core.state import Thread
 from eventgraph.debug.browsing.values import glimpse, parts
 from eventgraph.debug.diagnosis.activity import ThreadActivity, WorkSpan
 from eventgraph.debug.text import safe_line
@@ -87,7 +84,6 @@ class Reporter:
     def __init__(self, top: ThreadActivity) -> None:
         self._top = top
         self._parents = {child: each for each in top.family() for child in each.children}
-        self._steps: dict[ThreadActivity, list[int]] = {}
 
     def at_span(
         self,
@@ -125,7 +121,7 @@ class Reporter:
         step: int,
         evidence: dict[str, Any],
     ) -> Finding:
-        thread, step = activity.reader.name, self._shown_step(activity, position, step)
+        thread, step = activity.reader.name, _shown_step(activity, position, step)
         if not activity.reader.is_living():  # A fork's share in a deleted child has no name.
             command = command_for("history", self._top.reader.name)
         elif position == activity.position or evidence.get("fatal"):
@@ -138,7 +134,7 @@ class Reporter:
                 activity = parent
             assert activity.caller
             position = activity.caller.position
-            step = self._shown_step(self._top, position, activity.caller.step)
+            step = _shown_step(self._top, position, activity.caller.step)
         return Finding(
             kind=kind,
             summary=one_line(summary),
@@ -151,19 +147,6 @@ class Reporter:
             command=command,
         )
 
-    def _shown_step(self, activity: ThreadActivity, position: int, step: int) -> int:
-        """A workflow's steps are its calls, which the fold counts."""
-        if not activity.is_workflow:
-            return step
-        if activity not in self._steps:
-            self._steps[activity] = _steps_by_position(activity)
-        steps = self._steps[activity]
-        return steps[min(position, len(steps) - 1)]
 
-
-def _steps_by_position(activity: ThreadActivity) -> list[int]:
-    thread, steps = Thread(), []
-    with suppress(CorruptLog):  # That is a finding of its own.
-        for _ in islice(activity.reader.follow(thread), activity.position + 1):
-            steps.append(thread.shown_step)
-    return [*steps, thread.shown_step]
+def _shown_step(activity: ThreadActivity, position: int, step: int) -> int:
+    return max(bisect(activity.step_starts, position) - 1, 0) if activity.is_workflow else step

@@ -132,12 +132,16 @@ def test_a_workflows_finding_has_the_step_that_history_shows(log):
 
     @eventgraph.workflow
     def flow() -> float:
+        eventgraph.interrupt("Go on?")
+        eventgraph.sleep(0)
         return price(9) + total()
 
-    run(flow, log)
+    with Engine(flow, log) as engine, pytest.raises(NodeFailed):
+        engine.resume(engine.run(thread="t"), True)
     (finding,) = why(log, "t")
     step = log.history("t")[finding.step]
     assert (finding.name, step.name, step.status) == ("total > price", "price", "failed")
+    assert step.position == finding.position
 
 
 def test_steps_that_go_round_until_the_limit_are_a_loop(log):
