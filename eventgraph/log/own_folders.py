@@ -5,7 +5,6 @@ folder, and so would the fork's be, where `git` and other tools would find the s
 """
 
 import os
-import shutil
 from hashlib import sha256
 from pathlib import Path
 
@@ -24,5 +23,7 @@ def own_folders_of(log: str, thread: str) -> Path:
 
 def remove_own_folders(log: str, *threads: str) -> None:
     """They hold copies of deleted threads' files."""
+    from shutil import rmtree  # It is slow to import.
+
     for thread in threads if own_folders_root().exists() else ():
-        shutil.rmtree(own_folders_of(log, thread), ignore_errors=True)
+        rmtree(own_folders_of(log, thread), ignore_errors=True)

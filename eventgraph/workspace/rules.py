@@ -41,6 +41,7 @@ _PRIVATE_KEY = re.compile(
 )
 _KEY_HEAD_BYTES = 1024
 _END = "\0"
+"""No name has it, so it can mark the end of a path and of a pattern."""
 _UNSEEN_BY_DISKS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 
 
