@@ -21,7 +21,7 @@ endef
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
 
-demo: .venv/.has-project ## Kill a real run halfway, then recover, answer and fork it
+demo: .venv/.has-project ## Kill a real run halfway, recover and fork it; find the call that broke a test
 	$(BIN)/eventgraph demo $(ARGS)
 
 test: .venv/.has-test ## Run the tests

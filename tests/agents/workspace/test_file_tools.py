@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from eventgraph import Engine
-from eventgraph.agents import ToolError, create_react_graph, workspace_tools
+from eventgraph.agents import ToolError, TypedAgent, create_react_graph, workspace_tools
 from eventgraph.agents.workspace.folder import ConfinedFolder
-from eventgraph.debug import replay, what_if
+from eventgraph.debug import blame_file, replay, what_if
 from eventgraph.models import ScriptedProvider
 from tests.agents.scripts import GO, calls, contents, results
 from tests.processes import die, run_until_killed
@@ -239,3 +239,28 @@ def test_an_edit_that_a_crash_cut_short_lands_once(db, folder, moment, meanwhile
         assert dict(engine.log.files("t")) == {"a": due.encode()}
     assert said.is_error == bool(meanwhile)
     assert [each.read_text() for each in folder.iterdir()] == [due]
+
+
+def delegate(engine_for, db, folder, names):
+    """Has a subagent for each name put that letter of the file in capitals."""
+    (folder / "a").write_text("x y")
+    workers = [
+        TypedAgent(name, "Edits.", tools=workspace_tools()).bind(
+            ScriptedProvider([calls(edit("a", name, name.upper())), "Done."]), db
+        )
+        for name in names
+    ]
+    reply = calls(*(("task", {"subagent_type": name, "description": "Go."}) for name in names))
+    engine = engine_for(create_react_graph(ScriptedProvider([reply, "Done."]), subagents=workers))
+    engine.run(GO, thread="t", workspace=folder)
+    return engine
+
+
+def test_parallel_subagents_lose_no_edit(open_engine, db, folder):
+    assert delegate(open_engine, db, folder, "xy").log.files("t")["a"] == b"X Y"
+
+
+def test_blame_names_a_subagents_call(open_engine, db, folder):
+    last = blame_file(delegate(open_engine, db, folder, "x").log, "t", "a")[-1]
+    assert last.author.startswith("t/x.")
+    assert last.author.endswith(": edit_file")
