@@ -187,7 +187,7 @@ def test_a_caught_failure_is_raised_again_as_it_was(open_engine, error):
     engine = open_engine(graph)
     engine.resume(engine.run(thread="t"), True)
     assert replay(graph, engine.log, "t").ok
-    assert (calls, seen) == (["card"], [facts(error)] * 3)
+    assert (calls, seen) == (["card"], [facts(error)] * 4)
 
 
 def refused_by_a_server():
@@ -334,7 +334,8 @@ def test_a_question_is_asked_again_only_if_an_effect_before_it_changed(open_engi
             engine.resume(asked, True)
         result = engine.resume(result, True)
     assert result.values["x"] == second
-    assert replay(graph, engine.log, "t").ok
+    found = replay(graph, engine.log, "t").divergence  # The first attempt read another day.
+    assert found.recorded["messages"][0]["content"] == "It is Monday."
 
 
 def test_an_effect_after_the_question_may_change(open_engine):
@@ -424,7 +425,7 @@ def test_a_race_has_the_same_winner_after_a_pause_in_replay_and_in_a_what_if(ope
     assert replay(graph, engine.log, "t").ok
     tried = what_if_on(graph, engine.log, "t", at=0, values={"x": 2})
     engine.resume(tried.thread, True)
-    assert winners == ["van"] * 5
+    assert winners == ["van"] * 6
 
 
 def test_branches_keep_their_answers_and_idempotency_keys_in_any_order(open_engine):
@@ -502,7 +503,7 @@ def test_subagents_in_branches_keep_their_reports_and_the_answer_after_them(tmp_
         assert engine.resume(asked, True).status == "completed"
         assert engine.resume("fork", True).status == "completed"
         assert replay(graph, log, "t").ok
-    assert (seen, next(serial)) == ([seen[0]] * 4, 2)
+    assert (seen, next(serial)) == ([seen[0]] * 5, 2)
 
 
 def test_a_result_that_a_person_gave_does_not_overtake_a_recorded_one(open_engine):
