@@ -47,8 +47,7 @@ _MAY_STAND_IN = b"B of "
 _CUT_OFF = ("length", "refusal")
 
 
-@dataclass(slots=True, eq=False)
-class WorkSpan:
+class WorkSpan(Struct, eq=False):
     """A task, a call, a question or a sleep."""
 
     kind: SpanKind
@@ -157,13 +156,12 @@ class _DelegatedChild:
     reached: int
 
 
-@dataclass(slots=True)
-class _OpenTask:
+class _OpenTask(Struct):
     """A task of the step in flight."""
 
     span: WorkSpan
-    slots: dict[str, WorkSpan] = field(default_factory=dict)
-    failed: list[WorkSpan] = field(default_factory=list)
+    slots: dict[str, WorkSpan] = {}
+    failed: list[WorkSpan] = []
     """The calls and the subgraph's tasks that have failed in this attempt."""
     has_tool: bool = False
     questions: dict[str, int] | None = None
@@ -213,7 +211,7 @@ class _SpanReader:
                 self._read_child(delegation)
 
     def _read_events(self, until: int) -> None:
-        activity = self._activity
+        activity, handler_of = self._activity, _HANDLERS.get
         for commit, events in activity.reader.read():
             if commit.position > until:
                 return
@@ -222,7 +220,7 @@ class _SpanReader:
             self._commit, self._references, activity.time_us = commit, None, commit.time_us
             for event in events[: until - activity.position]:
                 activity.position += 1
-                if handler := _HANDLERS.get(type(event)):
+                if handler := handler_of(type(event)):
                     handler(self, event)
 
     def _read_child(self, delegation: _DelegatedChild) -> None:

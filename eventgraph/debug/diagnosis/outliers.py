@@ -155,7 +155,10 @@ def _slow(
     def is_long(located: _Located) -> bool:
         return seconds_of(located) >= (_AROUND_CALLS_S if located[1].inner_seconds else SLOW_S)
 
-    long = (list(filter(is_long, group)) for group in groups.values())
+    long = (
+        [each for each in group if (each[1].seconds or 0) >= SLOW_S and is_long(each)]
+        for group in groups.values()
+    )
     slowest = sorted((max(each, key=for_its_work) for each in long if each), key=seconds_of)
     for activity, span in reversed(slowest[-_SUSPECTS_MAX:]):
         seconds, key = seconds_of((activity, span)), _key(span)

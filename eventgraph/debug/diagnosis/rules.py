@@ -5,7 +5,7 @@ Findings are listed by their `Rank`, and within one in the order in which they h
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from enum import IntEnum
 from itertools import groupby
 from typing import Any, TypeVar
@@ -95,7 +95,7 @@ def _errors(top: ThreadActivity, report: Reporter) -> Iterator[Ranked]:
     if not failed:
         return
     homes = {span: activity for activity, span in failed}
-    successes = _Successes(top)
+    successes = _Successes(top, {each.names for _, span in failed for each in span.outwards()})
     ranked = [
         (rank, root)
         for activity, span in failed
@@ -113,12 +113,14 @@ def _errors(top: ThreadActivity, report: Reporter) -> Iterator[Ranked]:
 class _Successes:
     """Where calls last went well: by name, and within each task by arguments too."""
 
-    def __init__(self, top: ThreadActivity) -> None:
+    def __init__(self, top: ThreadActivity, names: Container[tuple[str, ...]]) -> None:
+        """Only calls with those `names` can be asked about."""
         self._last: dict[Hashable, int] = {}
         for activity, span in _spans(top, lambda s: s.kind != "task" and s.ended and not s.error):
-            for key in (span.names, span.kind):
-                self._last[activity, span.turn, key] = span.position
-            self._last[self._call(span)] = span.position
+            self._last[activity, span.turn, span.kind] = span.position
+            if span.names in names:
+                self._last[activity, span.turn, span.names] = span.position
+                self._last[self._call(span)] = span.position
 
     def has_later(self, activity: ThreadActivity, span: WorkSpan, key: Hashable) -> bool:
         return self._last.get((activity, span.turn, key), 0) > span.position
