@@ -15,7 +15,7 @@ $(1)/bin/python -m pip install --quiet --disable-pip-version-check $(2)
 @touch $@
 endef
 
-.PHONY: help demo test test-live test-install soak fuzz lint bench bench-workflows bench-workspace screenshot
+.PHONY: help demo test test-live test-install soak faults fuzz lint bench bench-workflows bench-workspace screenshot
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -33,6 +33,9 @@ test-live: .venv/.has-test ## Run the tests that need a real model
 
 fuzz: .venv/.has-test ## Try each parser's properties on new random cases, for FUZZ_SECONDS each
 	FUZZ_SECONDS=$(or $(FUZZ_SECONDS),20) $(BIN)/python -m pytest tests/fuzz $(ARGS)
+
+faults: .venv/.has-test ## Plant faults in COUNT runs from SEED, and score the findings of `why`
+	$(BIN)/python -m tests.debug.diagnosis.faults --seed $(or $(SEED),0) --count $(or $(COUNT),500)
 
 soak: .venv/.has-test ## Crash 10,000 simulated runs, kill 500 processes, damage every byte of a log
 	$(BIN)/python -m tests.simulation --crashes 10000
