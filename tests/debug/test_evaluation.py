@@ -238,3 +238,17 @@ def test_a_trial_works_in_a_folder_of_its_own(tmp_path):
     assert [trial.new.answer for trial in trials] == [{"x": "first new"}] * 2
     assert (tmp_path / "notes").read_text() == "first old"
     assert [folder.exists() for folder in seen] == [True, False, False]
+
+
+def test_a_trial_may_take_as_many_steps_as_its_recording_and_still_ends():
+    def counting(end):
+        graph = chain({"n": eg.Channel(int, initial=0)}, add=lambda state: {"n": state["n"] + 1})
+        graph.add_conditional_edges("add", lambda state: eg.END if state["n"] == end else "add")
+        return graph
+
+    with Engine(counting(-1), ":memory:") as engine:
+        limit = engine.run().values["n"]
+    with Engine(counting(limit + 5), ":memory:") as engine:
+        engine.run(thread="t", max_steps=limit + 10)
+        trials = [evaluate(counting(end), engine.log, "t").trials[0] for end in (limit + 5, -1)]
+    assert [trial.new.status for trial in trials] == ["completed", "step_limit"]

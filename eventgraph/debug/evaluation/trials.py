@@ -78,6 +78,7 @@ class Script:
 
     def __init__(self, reader: ThreadReader) -> None:
         self.thread = reader.name
+        self.steps = reader.outline().fold().thread.shown_step
         self.turns: list[_Turn] = []
         self.model_keys: set[str] = set()
         self.delegating: set[str] = set()
@@ -195,6 +196,9 @@ class Rehearsal:
     def _go_on(self, unused: list[tuple[Interrupt, Any]]) -> bool:
         """Get past the pause that the trial is in, if it can."""
         state = self._engine.log.state(self._name)
+        if state.status is Status.STEP_LIMIT and state.step < self._script.steps:
+            self._engine.resume(self._name, **self._options)  # The recording was allowed more.
+            return True
         if self.missing or state.status not in (Status.INTERRUPTED, Status.SLEEPING):
             return False
         answers: dict[str, Any] = {}
