@@ -629,8 +629,9 @@ def tool_error(outcome: Wire) -> ev.Fault | None:
     """A tool's effect completes whatever the tool raises, with one of these outcomes."""
     match outcome:
         case {"error": str(text), "traceback": str(traceback)}:
-            kind, _, message = text.partition(": ")
-            return ev.Fault(kind, message, traceback)
+            kind, colon, message = text.partition(": ")
+            # A very long text is left unread, and its stand-in names no class.
+            return ev.Fault(kind, message, traceback) if colon else ev.Fault("an error", text)
         case {"error": str(text), "lost": True}:
             return ev.Fault("CallLost", text)
         case {"error": str(text)} if len(outcome) == 1:
