@@ -77,8 +77,6 @@ async def run_tool(step: ToolStep) -> Message:
     else:  # It began and cannot go on. A result that is stored or supplied still counts.
         arguments, repeatable = earlier.arguments, not earlier.asked_outcome
         function = partial(_refused_outcome, bound)
-    if earlier.began and not earlier.finished and step.tool and step.tool.clean_up:
-        await run_blocking(ctx, step.tool.clean_up, ctx)
     key = effect_key(step.call)
     ctx.tool_runs[step.call.name] += 1
     perform: Callable[..., Any] = aeffect_of_kind if ctx.is_on_loop else effect_of_kind

@@ -74,8 +74,6 @@ class Tool(Generic[P, R]):
     _parameters: "_Parameters" = field(repr=False)
     is_local: bool = field(default=False, repr=False)
     """It touches only the thread's own folder, so it really runs in a what-if and a replay."""
-    clean_up: Callable[[Context], None] | None = field(default=None, repr=False)
-    """Ends what a call has left running, before a person is asked what became of the call."""
 
     @property
     def name(self) -> str:
@@ -114,7 +112,7 @@ def tool(function: Callable[..., Any] | None = None, **options: Unpack[_ToolOpti
         return partial(tool, **options)
     if isinstance(function, Tool):
         redefined = _define(function.function, **_options_of(function) | options)
-        return replace(redefined, is_local=function.is_local, clean_up=function.clean_up)
+        return replace(redefined, is_local=function.is_local)
     return _define(function, **options)
 
 

@@ -7,6 +7,7 @@ as `submit` or `fork`, is finished here.
 
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import cached_property
 from math import inf
 from typing import TYPE_CHECKING, Any, Literal
@@ -19,6 +20,7 @@ from eventgraph.core.codec.upgrades import repeats
 from eventgraph.core.codec.wire import equivalent, identical
 from eventgraph.core.errors import (
     EventgraphError,
+    FolderBusy,
     GraphChanged,
     IncompleteRun,
     InputChanged,
@@ -26,6 +28,7 @@ from eventgraph.core.errors import (
     InvalidGraph,
     InvalidResume,
     InvalidValue,
+    LimitExceeded,
     NodeFailed,
     NothingToRecover,
     PendingInterrupts,
@@ -327,6 +330,10 @@ class Calls:
                 kept = abandon_events(self._program, journal.thread)
             except GraphChanged:  # Abandoning is the way out of that.
                 journal = self._journals.open(thread)
+        if journal.status in BROKEN and (bound := journal.thread.workspace) and bound.seal:
+            # End and record what the broken run has left. A folder's trouble is no obstacle.
+            with suppress(FolderBusy, InvalidArgument, InvalidValue, LimitExceeded):
+                self._workspaces.open(journal, None).close()
         return self._store(journal, [ev.Abandoned(), *kept], Status.ABANDONED)
 
     def update_state(

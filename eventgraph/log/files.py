@@ -262,7 +262,10 @@ def _possible_authors(event: ev.FilesChanged) -> list[str]:
 
 def files_at(reader: ThreadReader, at: int | str | None) -> Files:
     """The files at a step number or checkpoint id, or at the end for None."""
-    position = LATEST if at is None else reader.outline().fold(at).thread.position
+    thread = reader.outline().fold(at).thread
+    if thread.workspace is None and not reader.callers():
+        return Files({})
+    position = LATEST if at is None else thread.position
     return Files(FileHistory(*place_in_top_thread(reader, position)).latest)
 
 

@@ -34,6 +34,7 @@ from eventgraph.log.log import Log
 from eventgraph.log.own_folders import own_folders_of, remove_own_folders
 from eventgraph.log.threads import busy
 from eventgraph.workspace.disk import HeldFolder
+from eventgraph.workspace.processes import end_marked, mark_of
 from eventgraph.workspace.recording import Workspace
 from eventgraph.workspace.rules import check_writable
 from eventgraph.workspace.scanning import Scanner
@@ -65,6 +66,8 @@ class Workspaces:
         else:
             folder = self._given_folder(journal, history, resolved(given), runs=runs)
         try:
+            if runs and journal.status in BROKEN:  # They could still be changing files.
+                end_marked(mark_of(folder.path))
             root = str(folder.path)
             scanner = self._scanners.pop(root, None) or Scanner(root, self._location)
             keep = partial(self._keep, journal.name, scanner, history)

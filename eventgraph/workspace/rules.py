@@ -33,6 +33,7 @@ _PROTECTED_NAME = re.compile(
     | \.(ssh|aws|gnupg|azure|kube)
     | \.env(rc)? | .+\.env | \.env[.-](?!(example|sample|template|dist)$).+
     | [._]netrc | \.(pgpass|npmrc|pypirc|git-credentials|htpasswd) | credentials\.json
+    | \.(vault-token|dockercfg|s3cfg|my\.cnf|dev\.vars) | secrets\.toml | .+\.tfstate(\.backup)?
     | id_(rsa|dsa|ecdsa|ed25519)(_sk)? | .+\.(pem|key|p12|pfx|jks|keystore|ppk)
     """
 )

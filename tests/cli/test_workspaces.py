@@ -91,3 +91,8 @@ def test_a_rewind_takes_chat_and_files_back_and_says_how_to_undo_it(tmp_path):
     cli.paste(undo)
     assert held(tmp_path / "w") == latest
     assert len(cli.json("show", "t")["values"]["messages"]) == 8
+
+
+def test_redact_names_the_files_that_still_hold_the_secret(tmp_path):
+    done = start(tmp_path)("redact", "--yes", stdin=b"trois\n", exits=1)
+    assert done.stderr.endswith(f"records it again:\n  {tmp_path}/w/a.py\n")

@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 import threading
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 
@@ -22,7 +24,7 @@ from eventgraph import (
     RunControl,
     Worker,
 )
-from eventgraph.debug import export_thread, import_thread, redact, replay, verify
+from eventgraph.debug import export_thread, import_thread, prune, redact, replay, verify
 from eventgraph.workspace.restoring import checkout
 from tests.engines import chain, parallel
 from tests.processes import ROOT, die, run_until_killed
@@ -323,6 +325,62 @@ def test_redaction_and_deletion_cover_files(location, folder):
         engine.log.delete("t")
     assert sql(location, "SELECT count(*) FROM large_values") == [(0,)]
     assert (folder / "a.txt").exists()
+
+
+def test_a_redaction_names_the_files_that_still_hold_the_secret(db, folder):
+    write(folder, {"left": "hunter2-token", "cleaned": "hunter2-token"})
+    with Engine(commands(), db) as engine:
+        engine.run({"x": []}, thread="t", workspace=folder)
+        engine.fork("t", to="f")
+        engine.run({"x": ["rm left"]}, thread="f")
+        write(folder, {"cleaned": ""})
+        expected = {f"{folder}/left", f"{engine.state('f').workspace}/cleaned"}
+        assert set(redact(engine.log, "hunter2-token").files) == expected
+
+
+def test_pruning_removes_a_forks_folder_and_no_other(db, folder):
+    with Engine(commands(), db) as engine:
+        engine.run({"x": ["seq 5000 > large"]}, thread="t", workspace=folder)
+        engine.fork("t", to="f")
+        engine.run({"x": []}, thread="f")
+        own = Path(engine.state("f").workspace)
+        assert on_disk(own) == on_disk(folder)
+        assert len(prune(engine.log, before=datetime.now(UTC) + timedelta(days=1)).threads) == 2
+    assert (own.exists(), sorted(on_disk(folder))) == (False, ["a.txt", "large"])
+    assert sql(db, "SELECT count(*) FROM large_values") == [(0,)]
+
+
+def test_a_run_can_be_abandoned_when_its_folder_is_gone(open_engine, folder):
+    engine = open_engine(commands())
+    with pytest.raises(NodeFailed):
+        engine.run({"x": ["false"]}, thread="t", workspace=folder)
+    shutil.rmtree(folder)
+    assert engine.abandon("t").status == "abandoned"
+
+
+@pytest.mark.parametrize("path", [".vault-token", ".streamlit/secrets.toml", "infra/prod.tfstate"])
+def test_the_secret_files_of_common_tools_are_not_recorded(db, folder, path):
+    with Engine(commands(), db) as engine:
+        engine.run({"x": []}, thread="t", workspace=write(folder, {path: "secret"}))
+        assert list(engine.log.files("t")) == ["a.txt"]
+
+
+def test_windows_is_refused_a_workspace_and_nothing_else(folder):
+    program = """
+import sys, eventgraph, eventgraph.agents, eventgraph.cli.commands.workspace
+from tests.engines import chain
+engine = eventgraph.Engine(chain(n=lambda s: {}), ":memory:")
+eventgraph.agents.workspace_tools()
+sys.platform = "win32"
+try:
+    engine.run(thread="t", workspace=sys.argv[1])
+except eventgraph.InvalidArgument as error:
+    print(error, engine.log.threads(), engine.run().status == "completed")
+"""
+    command = [sys.executable, "-c", program, folder]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.startswith("A workspace needs Linux, macOS or WSL."), done.stderr
+    assert done.stdout.endswith("[] True\n")
 
 
 def test_a_thread_with_no_workspace_pays_nothing():

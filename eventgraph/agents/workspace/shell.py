@@ -1,34 +1,46 @@
 """Running a shell command so that nothing of it outlives the call.
 
 Each command runs under `supervisor.py`, which ends the command's processes however this process
-ends. They also carry a mark in their environment. If the supervisor itself was killed, or cannot
-adopt orphans, as on macOS, `end_marked` finds them by that. No process id is ever
-stored, so none can be mistaken for a later process's.
+ends. They also carry the marks of the call and of the folder. If the supervisor itself was killed,
+or cannot adopt orphans, as on macOS, `end_marked` finds them by those.
 """
 
 import os
+import re
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from time import monotonic
+from uuid import uuid4
 
 from eventgraph.agents.tools import ToolError
+from eventgraph.workflows.signatures import HIDDEN
+from eventgraph.workspace.processes import end_marked, mark_of
 
 _HEAD_BYTES = 6_000
 _TAIL_BYTES = 14_000
 """The end of a long output says more than its start: that is where the summary and errors are."""
 _POLL_S = 0.05
 _ENDING_S_MAX = 5
-_SWEEPS_MAX = 20
+
+_SECRET_NAME = re.compile(
+    r"(?i)(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|_PWD|_PAT|CREDENTIALS?|AUTH|COOKIE)(_?\d+)?$"
+    r"|SECRET_KEY_"
+)
+_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
+_SECRET_CHARS_MIN = 12
+"""A shorter value, such as the password "postgres", is in outputs by coincidence."""
 
 
 def run_command(
-    command: str, folder: Path, mark: str, timeout_s: float, is_cancelled: Callable[[], bool]
+    command: str, folder: Path, timeout_s: float, is_cancelled: Callable[[], bool]
 ) -> str:
     """The command's output and exit status. Raises `ToolError` if it had to be stopped."""
+    mark = mark_of(folder, uuid4().hex)
     supervisor = _start(command, folder, mark)
     assert supervisor.stdout
     assert supervisor.stderr
@@ -45,28 +57,11 @@ def run_command(
     return f"{text}(Exit status {status}.)"
 
 
-def end_marked(mark: str) -> None:
-    """Kill the processes that have this variable in their environment, and their descendants."""
-    import psutil  # It is slow to import.
-
-    for _ in range(_SWEEPS_MAX):
-        doomed = []
-        for pid in psutil.pids():
-            with suppress(psutil.Error, OSError):
-                if mark in (process := psutil.Process(pid)).environ():
-                    doomed += [process, *process.children(recursive=True)]
-        if not doomed:
-            return
-        for process in doomed:
-            with suppress(psutil.Error):
-                process.kill()  # It first checks that the id still belongs to that process.
-
-
 def _start(command: str, folder: Path, mark: str) -> subprocess.Popen[bytes]:
-    script = Path(__file__).with_name("supervisor.py")
+    script, marks = Path(__file__).with_name("supervisor.py"), [mark, mark_of(folder)]
     try:
         return subprocess.Popen(
-            [sys.executable, "-I", "-S", script, command, mark, str(os.getpid())],
+            [sys.executable, "-I", "-S", script, command, str(os.getpid()), *marks],
             cwd=folder,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -103,17 +98,42 @@ def _end(supervisor: subprocess.Popen[bytes], mark: str) -> None:
         end_marked(mark)
 
 
+def _secrets() -> list[bytes]:
+    """The credentials in the environment, longest first. A path to one is none."""
+    found = set()
+    for name, value in os.environ.items():
+        if _SECRET_NAME.search(name) and not os.path.exists(value):  # noqa: PTH110 - never raises
+            found.add(value.strip())
+        found.update(_URL_PASSWORD.findall(value))
+    secrets = (os.fsencode(each) for each in found if len(each) >= _SECRET_CHARS_MIN)
+    return sorted(secrets, key=len, reverse=True)
+
+
+def _hiding(secrets: list[bytes], chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """The end of each chunk is held back, since a secret may go on in the next."""
+    held, held_max = b"", max(map(len, secrets), default=0)
+    for chunk in chunks:
+        held += chunk
+        for secret in secrets:
+            held = held.replace(secret, HIDDEN.encode())
+        ready = max(len(held) - held_max, 0)
+        yield held[:ready]
+        held = held[ready:]
+    yield held
+
+
 class _Output:
     """The start and the end of all that comes from a pipe, which an OS thread keeps draining."""
 
     def __init__(self, pipe: int) -> None:
         self._kept, self._dropped = bytearray(), 0
+        self._secrets = _secrets()
         self._reader = threading.Thread(target=self._drain, args=[os.dup(pipe)], daemon=True)
         self._reader.start()
 
     def _drain(self, pipe: int) -> None:
         with open(pipe, "rb", buffering=0) as file:
-            while chunk := file.read(2**16):
+            for chunk in _hiding(self._secrets, iter(partial(file.read, 2**16), b"")):
                 self._kept += chunk
                 if (excess := len(self._kept) - _HEAD_BYTES - _TAIL_BYTES) > 0:
                     del self._kept[_HEAD_BYTES : _HEAD_BYTES + excess]

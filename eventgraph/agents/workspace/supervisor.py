@@ -1,6 +1,6 @@
 """A small program that runs one shell command, and ends all the processes that the command starts.
 
-    python supervisor.py COMMAND MARK PARENT_PID
+    python supervisor.py COMMAND PARENT_PID MARK...
 
 It stops when the command does, when its own standard input closes, or when its parent has died,
 even by SIGKILL. The command writes to standard output, and its exit status goes to standard error.
@@ -27,7 +27,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _POLL_S = 0.01
 
 
-def main(command: str, mark: str, parent: str) -> None:
+def main(command: str, parent: str, *marks: str) -> None:
     stops = SimpleQueue[object]()  # It is safe in a signal handler.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: stops.put(None))
@@ -36,7 +36,7 @@ def main(command: str, mark: str, parent: str) -> None:
         command,
         shell=True,
         executable=shutil.which("bash"),
-        env=os.environ | {mark: "1"},
+        env=os.environ | dict.fromkeys(marks, "1"),
         stdin=subprocess.DEVNULL,
         stderr=subprocess.STDOUT,
     )

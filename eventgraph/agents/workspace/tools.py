@@ -18,7 +18,7 @@ from eventgraph.agents.notes import change_note, read_note
 from eventgraph.agents.tools import Approval, Tool, ToolError, check_timeout, tool
 from eventgraph.agents.workspace.editing import edited, rewritten, with_plain_ends
 from eventgraph.agents.workspace.folder import ConfinedFolder
-from eventgraph.agents.workspace.shell import end_marked, run_command
+from eventgraph.agents.workspace.shell import run_command
 from eventgraph.core.charsets import TextFile, as_text_file
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.engine.context import Context, host_of, slots_of
@@ -49,7 +49,7 @@ def workspace_tools(
     ]
     return [
         *(replace(each, is_local=True) for each in file_tools),
-        replace(in_shell, clean_up=_end_leftovers),
+        in_shell,
     ]
 
 
@@ -115,7 +115,7 @@ def shell(ctx: Context, command: str, *, timeout_s: float) -> str:
 
     It gets no input. When it ends, so does all that it has started in the background.
     """
-    return run_command(command, _root(ctx), _mark(ctx), timeout_s, lambda: ctx.cancelled)
+    return run_command(command, _root(ctx), timeout_s, lambda: ctx.cancelled)
 
 
 def _folder(ctx: Context) -> ConfinedFolder:
@@ -248,17 +248,3 @@ def _cut(line: str, chars: int) -> str:
 def _printable(name: str) -> str:
     """A name may hold a line break, or bytes that are not UTF-8."""
     return name if name.isprintable() else ascii(name)
-
-
-# The shell's processes
-
-
-def _mark(ctx: Context) -> str:
-    """The variable that marks this call's processes. A fork of it has another folder."""
-    call = f"{ctx.thread} {host_of(ctx).folded.position} {_root(ctx)}"
-    return f"EVENTGRAPH_SHELL_{_digest(os.fsencode(call)).upper()}"
-
-
-def _end_leftovers(ctx: Context) -> None:
-    with suppress(ToolError):  # With no folder, no command has run.
-        end_marked(_mark(ctx))

@@ -46,7 +46,7 @@ from eventgraph.cli.views import (
 from eventgraph.core.events import Fault
 from eventgraph.core.status import BROKEN, FINISHED
 from eventgraph.debug.media import media_in, without_bytes
-from eventgraph.debug.revisions import FileChanges
+from eventgraph.debug.revisions import FileChanges, PlacedDiff
 from eventgraph.debug.text import ago, clock, counted, names, preview, record_data
 from eventgraph.debug.workflows import VALUE_BYTES_MAX, step_data, with_step_numbers
 from eventgraph.log.access import read_thread
@@ -180,7 +180,10 @@ def history_command(thread: str, db: str, as_json: bool) -> None:
             header, lines = _CALLS_HEADER, _call_lines(reader, as_json)
         else:
             header, lines = _STEPS_HEADER, _step_lines(log, reader, as_json)
-        files, later = FileChanges(reader).by_step([each.checkpoint_id for each in lines])
+        later: list[PlacedDiff] = []
+        files = [later] * len(lines)
+        if reader.has_workspace():
+            files, later = FileChanges(reader).by_step([each.checkpoint_id for each in lines])
     has_files, pairs = bool(later or any(files)), zip(lines, files, strict=True)
     if as_json:
         output.json_lines(with_files(e.shown, made) if has_files else e.shown for e, made in pairs)

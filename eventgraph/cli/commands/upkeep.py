@@ -19,7 +19,7 @@ from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.views import status_cell
 from eventgraph.core.status import FINISHED
 from eventgraph.debug.files import select_threads
-from eventgraph.debug.text import ago, counted
+from eventgraph.debug.text import ago, counted, safe_line
 from eventgraph.log.locations import is_url
 from eventgraph.log.store import NotErased
 
@@ -193,7 +193,8 @@ def redact_command(ctx: click.Context, dry_run: bool, yes: bool, db: str, as_jso
     """Remove a secret from every thread, and from the file's bytes.
 
     The secret is read from a prompt, or from one line on standard input. Exits 1 if no event
-    holds it, or if old bytes may remain: a reader held them back, or the log is on a server.
+    holds it, if a workspace's file still does, or if old bytes may remain: a reader held them
+    back, or the log is on a server.
     """
     if ctx.args:
         raise click.UsageError(
@@ -211,6 +212,7 @@ def redact_command(ctx: click.Context, dry_run: bool, yes: bool, db: str, as_jso
         with _failing_unless_erased(), output.progress_bar("Searching") as progress:
             done = debug.redact(log, secret, dry_run=dry_run, progress=progress)
     data = {"positions": done.positions, "erased": done.erased, "dry_run": dry_run}
+    data |= {"files": done.files} if done.files else {}
     if done.positions or as_json:
         verb = "Would redact" if dry_run else "Redacted"
         output.report(data, f"{verb} {_extent(done)}.", as_json=as_json)
@@ -220,8 +222,13 @@ def redact_command(ctx: click.Context, dry_run: bool, yes: bool, db: str, as_jso
             f"No event holds that text. If you expected one to, check its spelling.{erased}"
         )
         ctx.exit(ExitStatus.FAILED)
+    if done.files:
+        output.error("Remove the secret from these files too, or the next run records it again:")
+        for file in done.files:
+            output.remark(f"  {safe_line(file)}")
     if not (dry_run or done.erased):
         output.error(_LEFT_ON_SERVER)
+    if not dry_run and (done.files or not done.erased):
         ctx.exit(ExitStatus.FAILED)
 
 

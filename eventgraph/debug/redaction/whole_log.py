@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from tempfile import SpooledTemporaryFile
 from typing import IO, TypeAlias
 
@@ -29,6 +29,7 @@ from eventgraph.core.events import Event, Extension
 from eventgraph.core.state import Thread
 from eventgraph.debug.caseless import fold
 from eventgraph.debug.files import Meter, OnProgress
+from eventgraph.debug.redaction.folders import files_holding
 from eventgraph.debug.redaction.rewriting import Rewriter, scrubbed_topology
 from eventgraph.debug.redaction.secret import (
     Irreplaceable,
@@ -64,6 +65,8 @@ class Redaction:
     """The events that changed, inherited ones included, in each thread that was chained anew."""
     erased: bool
     """False for a dry run, and on PostgreSQL, whose WAL and replicas are out of reach."""
+    files: list[str] = field(default_factory=list)
+    """Files in workspaces, forks' too, that still hold the secret. A run would record it again."""
 
 
 def redact(
@@ -95,7 +98,7 @@ def _redact(
     if not plan.edits:
         _refuse_near_miss(log, secret)
     if dry_run:
-        return Redaction(_positions(plan.edits), erased=False)
+        return _outcome(log, secret, _positions(plan.edits), erased=False)
     with upkeep.edit() as edit:
         _carry_out(plan, edit)
         edit.housekeeping.drop_index()  # Before the commit, so that no kill leaves it behind.
@@ -106,7 +109,13 @@ def _redact(
             f"The events are redacted, but their old bytes are still in the file. {error} "
             "Then redact again."
         ) from None
-    return Redaction(_positions(plan.edits), erased)
+    return _outcome(log, secret, _positions(plan.edits), erased=erased)
+
+
+def _outcome(
+    log: Log, secret: Secret, positions: dict[str, list[int]], *, erased: bool
+) -> Redaction:
+    return Redaction(positions, erased, files_holding(log, secret, positions))
 
 
 def _refuse_near_miss(log: Log, secret: Secret) -> None:

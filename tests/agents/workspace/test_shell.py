@@ -10,6 +10,7 @@ import pytest
 
 from eventgraph import Engine, InvalidArgument, RunCancelled, RunControl
 from eventgraph.agents import create_react_graph, workspace_tools
+from eventgraph.debug import blame_file, rewind
 from eventgraph.models import ScriptedProvider
 from tests.agents.scripts import GO, calls, results
 from tests.processes import running
@@ -18,14 +19,14 @@ from tests.waiting import until
 # A background job, an orphan, one in a session of its own, and one that also has no environment.
 FAMILY = """
 trap '' TERM HUP
-sleep 600 & echo $! >> pids
-(sleep 600 & echo $! >> pids)
-(setsid sleep 600 & echo $! >> pids)
+sleep 600 & echo $! >> ../pids
+(sleep 600 & echo $! >> ../pids)
+(setsid sleep 600 & echo $! >> ../pids)
 {last}
-echo $$ >> pids; echo $PPID > supervisor; echo begun; : > ready
+echo $$ >> ../pids; echo $PPID > supervisor; echo begun; : > ready
 """
-MARKED = FAMILY.format(last="sleep 600 & echo $! >> pids")
-ALL = FAMILY.format(last="(setsid env -i sleep 600 & echo $! >> pids)")
+MARKED = FAMILY.format(last="sleep 600 & echo $! >> ../pids")
+ALL = FAMILY.format(last="(setsid env -i sleep 600 & echo $! >> ../pids)")
 
 
 def shell(command):
@@ -37,7 +38,7 @@ def agent(*script, **options):
 
 
 def survivors(folder):
-    pids, alive = (folder / "pids").read_text().split(), []
+    pids, alive = (folder.parent / "pids").read_text().split(), []
     assert len(pids) == 5
     for pid in pids:
         with suppress(psutil.Error):
@@ -70,6 +71,26 @@ def test_it_gets_no_input_and_its_output_is_bounded(use):
     assert binary.content == "\ufffd\ufffd\n(Exit status 0.)"
     assert pipe.content == "y\n(Exit status 0.)"
     assert "could not be started" in unnamed.content
+
+
+def test_credentials_of_the_environment_are_usable_but_not_in_the_output(use, monkeypatch):
+    key = "sk-0123456789abcdef"
+    monkeypatch.setenv("ACME_API_KEY", key)
+    monkeypatch.setenv("ACME_URL", "postgresql://me:correct-horse-battery@db/app")
+    monkeypatch.setenv("ACME_PASSWORD", "postgres")
+    listed, length, many = use(
+        shell("env | grep ^ACME_ | sort"),
+        shell("echo ${#ACME_API_KEY}"),
+        shell("yes $ACME_API_KEY | head -50000"),
+    )
+    assert listed.content.splitlines()[:3] == [
+        "ACME_API_KEY=[credential]",
+        "ACME_PASSWORD=postgres",
+        "ACME_URL=postgresql://me:[credential]@db/app",
+    ]
+    assert length.content.startswith(f"{len(key)}\n")
+    left_out = 50_000 * len("[credential]\n") - 20_000  # So none was split between two reads.
+    assert f"({left_out:,} bytes are left out.)" in many.content
 
 
 def test_background_processes_end_with_the_command(use, folder):
@@ -112,7 +133,8 @@ def test_a_kill_leaves_no_process_even_without_a_recovery(db, folder, spawn):
     until(lambda: not survivors(folder))
 
 
-def test_if_the_supervisor_is_killed_too_a_recovery_ends_only_the_calls_own(db, folder, spawn):
+@pytest.mark.parametrize("call", ["recover", "abandon", "rewind"])
+def test_if_the_supervisor_is_killed_too_the_next_call_ends_only_its_own(db, folder, spawn, call):
     child = spawn(run_command, db, folder, f"{MARKED} wait")
     until((folder / "ready").exists)
     child.send_signal(signal.SIGSTOP)
@@ -123,6 +145,12 @@ def test_if_the_supervisor_is_killed_too_a_recovery_ends_only_the_calls_own(db, 
     assert len(survivors(folder)) == 5
     graph = agent(shell_approval=False)
     with running(["sleep", "600"], cwd=folder) as stranger, Engine(graph, db) as engine:
-        assert "ready" in engine.recover("t").interrupt_value["files"]
+        if call == "recover":
+            assert "ready" in engine.recover("t").interrupt_value["files"]
+        elif call == "abandon":
+            engine.abandon("t")
+            assert [write.by for write in blame_file(engine.log, "t", "ready")] == ["crash"]
+        else:
+            assert "ready" in rewind(engine.log, "t", 0).changed
         until(lambda: not survivors(folder))
         assert stranger.poll() is None
