@@ -13,6 +13,7 @@ log's location and the folder's identity on disk, and only the same log and fold
 import os
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
@@ -24,7 +25,7 @@ from msgspec.structs import replace
 from eventgraph.core import events as ev
 from eventgraph.core.codec.shapes import ANY
 from eventgraph.core.codec.untyped import plain
-from eventgraph.core.errors import FolderBusy, InvalidArgument, StorageError
+from eventgraph.core.errors import CorruptLog, FolderBusy, InvalidArgument, StorageError
 from eventgraph.core.status import BROKEN, Status
 from eventgraph.log.access import journals_of, location_of
 from eventgraph.log.files import FileHistory, Files
@@ -32,6 +33,7 @@ from eventgraph.log.forks import idempotency_token
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
 from eventgraph.log.own_folders import own_folders_of, remove_own_folders
+from eventgraph.log.reader import ThreadReader
 from eventgraph.log.threads import busy
 from eventgraph.workspace.disk import HeldFolder
 from eventgraph.workspace.processes import end_marked, mark_of
@@ -124,8 +126,9 @@ class Workspaces:
         bound = journal.thread.workspace
         is_same = bool(bound and bound.seal and plain(bound.folder) == str(path))
         moves = history if bound and not is_same else None
+        if history and not is_same:
+            _check_not_a_source(journal.name, path, self._folders_of_sources(history.reader))
         if moves:
-            _check_not_a_source(moves, path)
             make_folder(path)
         try:
             folder = self._hold(journal, path)
@@ -137,6 +140,14 @@ class Workspaces:
             return folder
         files = Files(moves.latest) if moves and folder.can_fill(moves.latest) else None
         return self._bind(journal, folder, files, own=False)
+
+    def _folders_of_sources(self, fork: ThreadReader) -> Iterator[Path]:
+        """Also those that a source has had only since it was forked."""
+        for source, _ in fork.sources():
+            history = FileHistory(self._journals.reader_of(source), until=0)
+            with suppress(CorruptLog):  # A fork does not need what lies past its start.
+                history.catch_up()
+            yield from map(Path, history.bindings.values())
 
     def _hold(self, journal: Journal, path: Path) -> HeldFolder:
         """If another call has got in first, that must show before any file is written."""
@@ -188,9 +199,8 @@ def make_folder(path: Path, mode: int = 0o777) -> None:
         raise StorageError(f"The folder {str(path)!r} cannot be made: {error.strerror}.") from error
 
 
-def _check_not_a_source(history: FileHistory, path: Path) -> None:
-    name, base = history.reader.name, history.reader.row.base
-    for source in (Path(each) for at, each in history.bindings.items() if at <= base):
+def _check_not_a_source(name: str, path: Path, sources: Iterable[Path]) -> None:
+    for source in sources:
         if path.is_relative_to(source) or source.is_relative_to(path):
             raise InvalidArgument(
                 f"Thread {name!r} is a fork, so it cannot work in {str(path)!r}: its source has "

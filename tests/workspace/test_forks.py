@@ -59,6 +59,29 @@ def test_a_fork_may_be_given_a_folder_but_not_its_sources(open_engine, folder, t
     assert os.listdir(folder) == ["a.txt"]  # noqa: PTH208
 
 
+def test_a_fork_is_refused_a_folder_that_its_source_has_got_since(open_engine, folder, tmp_path):
+    engine = open_engine(commands())
+    engine.run({"x": []}, thread="t")
+    engine.fork("t", to="before")
+    engine.run({"x": []}, thread="t", workspace=folder)
+    engine.fork("t", to="after")
+    engine.run({"x": []}, thread="t", workspace=tmp_path / "moved")
+    for fork, path in (("before", folder), ("after", tmp_path / "moved")):
+        with pytest.raises(InvalidArgument, match="is a fork"):
+            engine.run({"x": ["rm a.txt"]}, thread=fork, workspace=path)
+
+
+def test_a_fork_outlives_its_source_but_stays_out_of_its_folder(open_engine, folder, tmp_path):
+    engine = open_engine(commands())
+    engine.run({"x": []}, thread="t", workspace=folder)
+    engine.fork("t", to="f")
+    engine.log.delete("t")
+    with pytest.raises(InvalidArgument, match="is a fork"):
+        engine.run({"x": []}, thread="f", workspace=folder)
+    engine.run({"x": []}, thread="f", workspace=tmp_path / "new")
+    assert on_disk(tmp_path / "new") == on_disk(folder)
+
+
 def die_in_a_build(db, given):
     real = os.fchmod
     os.fchmod = lambda file, mode: die() if mode == 0o700 else real(file, mode)
