@@ -67,7 +67,7 @@ def copy(maker, original, location, tmp_path, request):
     if maker == "backup":
         debug.backup(original, path)
     elif is_url(location):
-        path = request.getfixturevalue("server").empty_database("copy")
+        path = request.getfixturevalue("postgres_server").empty_database("copy")
     with Log(path, durability="normal") as log:
         for info in original.threads() if maker == "import" else ():
             debug.export_thread(original, info.thread, tmp_path / "t.jsonl", overwrite=True)
