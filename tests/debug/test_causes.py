@@ -315,3 +315,22 @@ def test_a_planted_write_is_found_among_random_ones(seed):
     found = investigate(graph, {"x": start})
     assert (found.causes[0].node, found.causes[0].path) == (f"n{planted}", place)
     assert found.input == {"x": [[0]]}
+
+
+def test_a_case_passes_only_at_an_obstacle_that_lies_beyond_the_failure(tmp_path):
+    charged = []
+
+    def shop(before=lambda ctx: None, least=0):
+        def bill(state, ctx):
+            before(ctx)
+            ctx.effect("charge", charged.append, 100 / max(state["x"], least))
+
+        return chain(spoil=lambda state: {"x": 0}, bill=bill)
+
+    case = investigate(shop(), {"x": 4}).case
+    rerun_task(shop(least=1), case)
+    with pytest.raises(AssertionError, match="outside an effect"):
+        rerun_task(shop(lambda ctx: (tmp_path / "audit").touch()), case)
+    with pytest.raises(AssertionError, match="it calls 'audit'"):
+        rerun_task(shop(lambda ctx: ctx.effect("audit", charged.append, 0)), case)
+    assert (charged, list(tmp_path.iterdir())) == ([], [])

@@ -1,5 +1,6 @@
 """Trying today's prompt or model on recorded threads."""
 
+from contextlib import suppress
 from itertools import repeat
 
 import openai
@@ -252,3 +253,40 @@ def test_a_trial_may_take_as_many_steps_as_its_recording_and_still_ends():
         engine.run(thread="t", max_steps=limit + 10)
         trials = [evaluate(counting(end), engine.log, "t").trials[0] for end in (limit + 5, -1)]
     assert [trial.new.status for trial in trials] == ["completed", "step_limit"]
+
+
+@pytest.mark.parametrize("place", ["node", "async", "caught", "parallel", "step", "subagent"])
+def test_code_outside_effects_is_offline(tmp_path, place):
+    provider = ScriptedProvider(repeat("Hi"))
+
+    def write(text):
+        (tmp_path / "report").write_text(text)
+
+    def save(state, ctx):
+        write(call_model(ctx, provider, "Hello").message.content)
+
+    async def save_later(state):
+        write("made")
+
+    def try_twice(state, ctx):
+        for _ in range(2):
+            with suppress(OSError):
+                save(state, ctx)
+
+    def in_step(state, ctx):
+        ctx.effect("draft", lambda: save(state, ctx), repeatable=True)
+
+    fan = chain(plan=lambda state: eg.Command(sends=[eg.Send("save", {"x": n}) for n in (1, 2)]))
+    fan.add_node("save", save)
+    clerk = TypedAgent("clerk", "Saves.", model=provider, output_guardrails=[write])
+    delegate = ToolCall("task", {"subagent_type": "clerk", "description": "Save."})
+    boss = create_react_graph(model("a", go=delegate), subagents=[clerk])
+    nodes = {"node": save, "async": save_later, "caught": try_twice, "step": in_step}
+    graph = {"parallel": fan, "subagent": boss}.get(place) or chain(n=nodes[place])
+    with Engine(graph, ":memory:") as engine:
+        engine.run({"messages": "go"} if graph is boss else None, thread="t")
+        (tmp_path / "report").unlink()
+        trials = evaluate(graph, engine.log, "t", repeats=2).trials
+    assert list(tmp_path.iterdir()) == []
+    assert [trial.new.status for trial in trials] == ["held"] * 2
+    assert "outside an effect" in trials[1].notes[0]

@@ -334,8 +334,7 @@ def test_a_question_is_asked_again_only_if_an_effect_before_it_changed(open_engi
             engine.resume(asked, True)
         result = engine.resume(result, True)
     assert result.values["x"] == second
-    found = replay(graph, engine.log, "t").divergence  # The first attempt read another day.
-    assert found.recorded["messages"][0]["content"] == "It is Monday."
+    assert replay(graph, engine.log, "t").ok
 
 
 def test_an_effect_after_the_question_may_change(open_engine):

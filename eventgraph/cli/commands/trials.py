@@ -59,7 +59,7 @@ def eval_command(
         _print_trial(trial, options["repeats"])
     header = "", "old", "new", "95% interval", "change", "95% interval", "samples"
     output.table(map(_metric_row, found.metrics), header=header)
-    if held := sum(bool(trial.missing) for trial in found.trials):
+    if held := sum(trial.new.status == "held" for trial in found.trials):
         output.remark(
             f"Of these figures, only `completed` counts the {counted(held, 'held trial')}."
         )

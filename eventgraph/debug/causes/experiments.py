@@ -63,6 +63,8 @@ class Laboratory:
         self.failure: Exception | None = None
         """The error that counts as failing."""
         self.latest = Rerun()
+        self.beyond: set[str] = set()
+        """The obstacles that other inputs met in place of the failure."""
 
     def run(self, case: TaskCase) -> Rerun:
         """Python cannot stop a node that never ends, so each run has a thread to leave behind."""
@@ -82,6 +84,8 @@ class Laboratory:
     def judge(self, case: TaskCase) -> Judgement:
         ended = self.run(case)
         if ended.obstacle:
+            if ended.made_all_calls:
+                self.beyond.add(ended.obstacle)
             return Judgement.OTHER
         if ended.error is None:
             return Judgement.PASSES

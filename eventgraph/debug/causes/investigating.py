@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import UNSET
+from msgspec.structs import replace
 
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire
@@ -211,7 +212,7 @@ def _investigate(
     try:
         shrinker.shrink()
     finally:
-        _keep_input(report, shrinker.case)
+        _keep_input(report, replace(shrinker.case, beyond=sorted(lab.beyond)))
     if not failed.has_workspace:
         return
     lab.gives_files = False

@@ -73,6 +73,8 @@ class TaskCase(Struct, frozen=True, omit_defaults=True):
     calls: list[KnownCall] = []
     answers: dict[str, KnownAnswer] = {}
     draws: dict[str, str] = {}
+    beyond: list[str] = []
+    """The obstacles that the task is known to meet only once it is past its failure."""
 
 
 @dataclass(frozen=True)
@@ -84,12 +86,15 @@ class Rerun:
     """What it went on to do that an experiment may not, such as an unrepeatable effect."""
     model_calls: int = 0
     """How many live ones it made."""
+    made_all_calls: bool = False
+    """Whether it made each of the case's known calls, which all came before the failure."""
 
 
 def rerun_task(graph: Graph, case: Mapping[str, Any], *, context: Any = None) -> None:
     """Run the task that `case` describes, and raise what it raises. Written tests call this.
 
-    It returns once the task ends, or gets as far as something that an experiment may not do.
+    It returns once the task ends. One that stops at what an experiment may not do could still
+    have its fault ahead of it. That is an `AssertionError`, unless the case lists it as `beyond`.
     """
     try:
         parsed = msgspec.convert(case, TaskCase)
@@ -99,6 +104,11 @@ def rerun_task(graph: Graph, case: Mapping[str, Any], *, context: Any = None) ->
         ended = rerun(program_of(graph, parsed), parsed, caller)
     if ended.error:
         raise ended.error
+    if ended.obstacle and ended.obstacle not in parsed.beyond:
+        raise AssertionError(
+            f"The task was stopped, since {ended.obstacle}. If that comes after the line that "
+            f"failed, add this to the case: 'beyond': {[*parsed.beyond, ended.obstacle]!r}"
+        )
 
 
 def program_of(graph: Graph, case: TaskCase) -> Program:
@@ -145,7 +155,7 @@ def rerun(
             effects.obstacle = effects.obstacle or "it pauses"
     if guard.refused:
         return Rerun(None, guard.refused.summary.rstrip("."), effects.model_calls)
-    return Rerun(error, effects.obstacle, effects.model_calls)
+    return Rerun(error, effects.obstacle, effects.model_calls, effects.made_all_calls())
 
 
 def _outcome(
@@ -228,6 +238,9 @@ class _ExperimentEffects(RecordedEffects):
         self.model_calls += call.kind == "model" and not known
         with OfflineGuard.lifted():
             yield
+
+    def made_all_calls(self) -> bool:
+        return not any(self._unused.values())
 
     def _take(self, call: EffectCall, token: str) -> KnownCall | None:
         unused = self._unused.get(call.key, [])

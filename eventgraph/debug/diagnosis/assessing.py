@@ -187,7 +187,7 @@ class Assessor:
                 continue
             with suppress(UnknownThread, CorruptLog):
                 yield (assessed := self.assess(thread))
-                if self._cache and not _is_damaged(assessed):
+                if self._cache and _is_lasting(assessed):
                     new[thread] = _checksum(last_hash, body := _encode(assessed)) + body
         if self._cache and new:
             with suppress(StorageError):
@@ -218,9 +218,11 @@ def _last_hash(reader: ThreadReader) -> bytes:
     return commit.hash if commit else b""
 
 
-def _is_damaged(assessed: Assessment) -> bool:
-    """Damage may be mended with no new commit."""
-    return any(each.finding.evidence.get("type") == "CorruptLog" for each in assessed.settled)
+def _is_lasting(assessed: Assessment) -> bool:
+    """With no commit of the thread, damage may be mended, and a running one's subagents go on."""
+    is_running = assessed.crash is not None
+    types = (each.finding.evidence.get("type") for each in assessed.settled)
+    return not is_running and "CorruptLog" not in types
 
 
 def _if_long(wait: OpenWait) -> Ranked | None:

@@ -40,7 +40,7 @@ class RunSummary:
     """What a thread came to: the recorded one, or a trial of it."""
 
     status: str
-    """The thread's, or "held" for a trial that met a call with no recorded result."""
+    """The thread's, or "held" for a trial that ended at something which it may not do."""
     answers: list[Any]
     """For each turn: an agent's last reply, a workflow's result, or the channels that changed."""
     values: dict[str, Any] = field(repr=False)
@@ -164,7 +164,7 @@ def _trial(
     new = _summary(engine.log, name)
     if refusal:
         new = replace(new, status="failed", error=refusal)
-    elif rehearsal.missing:
+    elif rehearsal.is_held:
         new = replace(new, status=_HELD)
     notes = list(dict.fromkeys(rehearsal.notes))
     return Trial(script.thread, repeat, old, new, rehearsal.missing, notes)

@@ -8,12 +8,13 @@ each call its recorded result, and no folder or log of the user's is within reac
     file tools run, in a temporary folder that is built from the log
     the rest   never runs: a call that has no recorded result ends the trial, and is reported
 
+Code outside effects is offline, as in a replay.
 A `Script` plays the people: it has each turn's input, and each question's answer.
 """
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,14 +23,17 @@ from eventgraph.core.codec.untyped import plain
 from eventgraph.core.errors import NodeFailed
 from eventgraph.core.state import QUESTION, is_held
 from eventgraph.core.status import FINISHED, Status
+from eventgraph.debug.replaying.offline import OfflineGuard
+from eventgraph.debug.replaying.reports import ReplayPlace
 from eventgraph.engine.context import host_of
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.options import RunOptions
 from eventgraph.engine.sync import Engine
 from eventgraph.engine.values import written_value
 from eventgraph.graph.program import compile_graph
-from eventgraph.log.access import journals_of, read_thread
+from eventgraph.log.access import journals_of, location_of, read_thread
 from eventgraph.log.forks import digest_of, first_try, own_key
+from eventgraph.log.own_folders import own_folders_of
 from eventgraph.log.reader import EffectRecord, ThreadReader
 from eventgraph.log.views import Interrupt
 from eventgraph.log.workflows import enclosing_slots
@@ -154,8 +158,20 @@ class Rehearsal:
         self.missing: list[CallMade] = []
         """The calls that had no recorded result."""
         self.notes: list[str] = []
+        self._guard = OfflineGuard(own_folders_of(location_of(engine.log), name))
+
+    @property
+    def is_held(self) -> bool:
+        """Whether it ended at something that a trial may not do."""
+        return bool(self.missing or self._guard.refused)
 
     def run(self) -> None:
+        with self._guard.at(ReplayPlace(0, (self._engine.graph.name,), None)):
+            self._play_turns()
+        if refused := self._guard.refused:
+            self.notes.append(f"The trial was stopped: {refused.summary}")
+
+    def _play_turns(self) -> None:
         engine, name, script = self._engine, self._name, self._script
         program = compile_graph(engine.graph)
         live = dict.fromkeys(script.model_keys, "live")
@@ -186,6 +202,8 @@ class Rehearsal:
                     break
         except NodeFailed:
             pass  # The thread has the error.
+        if self._guard.refused:
+            return False
         if engine.log.state(name).status in FINISHED:
             return True
         if turn.was_abandoned and not self.missing:
@@ -199,7 +217,7 @@ class Rehearsal:
         if state.status is Status.STEP_LIMIT and state.step < self._script.steps:
             self._engine.resume(self._name, **self._options)  # The recording was allowed more.
             return True
-        if self.missing or state.status not in (Status.INTERRUPTED, Status.SLEEPING):
+        if self.is_held or state.status not in (Status.INTERRUPTED, Status.SLEEPING):
             return False
         answers: dict[str, Any] = {}
         for waiting in state.interrupts:
@@ -274,15 +292,21 @@ class Rehearsal:
             else:
                 self.missing.append(CallMade.of(call.key, call.arguments))
                 call.pause(Status.BUDGET_EXHAUSTED)  # Unlike a question, it stops parents too.
-        yield
+        with OfflineGuard.lifted() if _is_live(call) else nullcontext():
+            yield
 
     def _may_run(self, call: EffectCall) -> bool:
         name, script = _name(call.key), self._script
-        if call.kind == "model" or (call.is_local and host_of(call.context).workspace):
+        if _is_live(call):
             return True
         is_step_around_model = call.kind == "plain" and name in script.enclosing
         leads_to_model = call.kind == "agent" or name in script.delegating or is_step_around_model
         return call.repeatable and leads_to_model
+
+
+def _is_live(call: EffectCall) -> bool:
+    """Whether it is a model call, or a file tool with the trial's own folder to work in."""
+    return call.kind == "model" or bool(call.is_local and host_of(call.context).workspace)
 
 
 def _is_approval(asked: Interrupt) -> bool:

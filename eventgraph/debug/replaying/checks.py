@@ -22,7 +22,7 @@ from eventgraph.core.fold import AppliedWrite, preview_writes
 from eventgraph.core.rules import route_input, route_step
 from eventgraph.core.state import Frame, Task, Thread
 from eventgraph.core.topology import END, START
-from eventgraph.debug.replaying.host import NodeCaller, RecordedAttempt, RecordedEffects
+from eventgraph.debug.replaying.host import NodeCaller, RecordedAttempt, RecordedEffects, shown_at
 from eventgraph.debug.replaying.offline import OfflineGuard
 from eventgraph.debug.replaying.reports import (
     Differs,
@@ -172,30 +172,42 @@ def _check_function(
 ) -> Exception | None:
     """Run the task's attempts again. Gives the exception, if the last one fails as it did."""
     attempt = scope.attempts[key]
-    for earlier, as_it_was in attempt.retried:
+    for number, (earlier, as_it_was) in enumerate(attempt.retried, 1):
         if earlier.asked:
-            _check_paused(caller, scope, key, earlier, as_it_was)
+            later = [each for _, each in attempt.retried[number:]] + [task]
+            _check_paused(caller, scope, key, earlier, as_it_was, later)
         elif not _timed_out(earlier):
             _check_retried(caller, scope, key, earlier, as_it_was)
     return _check_attempt(caller, scope, key, attempt, task)
 
 
 def _check_paused(
-    caller: NodeCaller, scope: ReplayScope, key: ev.TaskKey, attempt: RecordedAttempt, task: Task
+    caller: NodeCaller,
+    scope: ReplayScope,
+    key: ev.TaskKey,
+    attempt: RecordedAttempt,
+    task: Task,
+    later: list[Task],
 ) -> None:
-    """How far an async node's other branches get before one pauses depends on timing.
+    """Two departures are left to the last attempt, which shows whether the log has them.
 
-    So it may do more than it did then. The last attempt shows whether the log has that.
+    An async node may do more than it did then, since how far its other branches get before one
+    pauses depends on timing. And a call or question may be as in a `later` attempt on the same
+    state: then the code changed during the pause, and no one version could match both.
     """
     try:
         _check_attempt(caller, scope, key, attempt, task)
     except Differs as found:
-        does_more = found.recorded is UNSET and found.kind in (
-            "effect",
-            "model_request",
-            "question",
-        )
-        if not (does_more and scope.function(key[0]).is_async):
+        if found.kind not in ("effect", "model_request", "question") or found.replayed is UNSET:
+            raise
+        if found.recorded is UNSET:
+            is_excused = scope.function(key[0]).is_async
+        else:
+            is_same_state = not scope.attempts[key].follows_update
+            is_excused = is_same_state and found.replayed in (
+                shown_at(each, found.slot) for each in later
+            )
+        if not is_excused:
             raise
 
 

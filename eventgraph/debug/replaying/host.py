@@ -342,6 +342,14 @@ class RecordedEffects:
             self.differs = differs
 
 
+def shown_at(task: Task, slot: str | None) -> Any:
+    """The task's call or question at this slot, as a divergence shows it. Else `UNSET`."""
+    if slot in task.effects:
+        effect = task.effects[slot]
+        return plain(_described_call(effect.kind, effect.key, effect.arguments)[2])
+    return plain(task.questions[slot].value) if slot in task.questions else UNSET
+
+
 def _described_call(
     kind: ev.EffectKind | None, key: str, arguments: Wire
 ) -> tuple[Kind, str, Wire]:

@@ -17,7 +17,7 @@ import sysconfig
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
@@ -104,9 +104,9 @@ _MACHINE: dict[str, Describe] = {
 class _FileRules:
     """The file events of one replay. What it makes with `tempfile` is its own to change."""
 
-    def __init__(self) -> None:
+    def __init__(self, own: Iterable[Path]) -> None:
         # The first `gettempdir` writes a file, so it must not be left to the guarded code.
-        self._temporary, self._own = Path(tempfile.gettempdir()).resolve(), set[Path]()
+        self._temporary, self._own = Path(tempfile.gettempdir()).resolve(), set(own)
 
     def reserve(self, path: Any) -> None:
         if (entry := _entry(path)).parent == self._temporary:
@@ -198,10 +198,12 @@ class _RefusedAgain(BaseException):
 class OfflineGuard:
     """What the user's code tried to do in one replay."""
 
-    def __init__(self) -> None:
+    def __init__(self, workspaces: Path | None = None) -> None:
+        """`workspaces` is where a guarded engine makes its thread's folder, which may change."""
         with _installing:
             _install()
-        self.files = _FileRules()
+        self.workspaces = workspaces
+        self.files = _FileRules([workspaces] if workspaces else [])
         self.refused: Divergence | None = None
         """The first refusal. It is kept here, since the code may catch the exception."""
         self.started: dict[Callable[[], bool], _Watch] = {}
@@ -362,8 +364,16 @@ def _is_excused(event: str) -> bool:
     return False
 
 
+def _keeps_workspace(watch: _Watch, event: str) -> bool:
+    """Whether a guarded engine tends its folder, by names that are relative to descriptors."""
+    if not (watch.guard.workspaces and event in _FILES):
+        return False
+    frames = takewhile(lambda frame: not _is_users(frame), _stack())
+    return any(_module(frame).startswith("eventgraph.workspace.") for frame in frames)
+
+
 def _judge(watch: _Watch, event: str, act: str | None) -> None:
-    if act and not _is_excused(event):
+    if act and not (_is_excused(event) or _keeps_workspace(watch, event)):
         watch.refuse(act)
 
 

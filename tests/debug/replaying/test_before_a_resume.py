@@ -1,5 +1,7 @@
 """The attempts that a task made before it was resumed are replayed too."""
 
+import pytest
+
 from eventgraph import Engine
 from eventgraph.debug import replay
 from tests.engines import chain
@@ -25,3 +27,22 @@ def test_a_call_that_only_the_paused_attempt_made_is_checked():
         ["EUR"],
         ["USD"],
     )
+
+
+def asking(currency, question):
+    def ask(state, ctx):
+        ctx.effect("rate", str.lower, currency, repeatable=True)
+        return {"x": ctx.interrupt(question)}
+
+    return chain(ask=ask)
+
+
+@pytest.mark.parametrize("deployed", [("eur", "Go on?"), ("EUR", "Shall I go on?")])
+def test_the_code_that_was_deployed_during_a_pause_matches(db, deployed):
+    with Engine(asking("EUR", "Go on?"), db) as engine:
+        engine.run(thread="t")
+    with Engine(asking(*deployed), db) as engine:
+        if (result := engine.resume("t", True)).interrupts:
+            engine.resume(result, True)
+    assert replay(asking(*deployed), db, "t").ok
+    assert not replay(asking("USD", "Now?"), db, "t").ok
