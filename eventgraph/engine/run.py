@@ -316,6 +316,8 @@ class Run:
         """The driver was cut short. Says whether it should see the stopped run to its end."""
         if isinstance(error, Exception) or self.journal.broken or sys.is_finalizing():
             return False
+        if self._start.by_worker:  # Its event loop is ending, and another worker may go on.
+            self.begin_closing()
         # A consumer that leaves waits for its tasks, so that none is left running.
         self._stop(inf if isinstance(error, GeneratorExit) else CANCEL_GRACE_S)
         return True

@@ -25,7 +25,6 @@ from weakref import WeakSet, ref
 from msgspec import UNSET
 
 from eventgraph.core.errors import RunCancelled, StorageError
-from eventgraph.core.events import Released
 from eventgraph.core.limits import check_count
 from eventgraph.engine.calls import Calls, Start
 from eventgraph.engine.children import ChildRun
@@ -542,15 +541,3 @@ def check_same_code(
 ) -> None:
     """Raise `GraphChanged` if the thread shares only a default name with the engine's graph."""
     engine._calls.check_same_code(journal, renames)
-
-
-def run_as_worker(engine: Engine, journal: Journal, options: RunOptions) -> Released:
-    """Continue a thread that is due. Gives how it ended, and raises only if that is not logged."""
-    start = engine._calls.take(journal, engine._options(options))
-    try:
-        engine._drive(start)
-    except BaseException:
-        if journal.broken or journal.thread.owner:
-            raise
-    assert journal.thread.released is not None
-    return journal.thread.released

@@ -4,28 +4,33 @@ The log is the queue: each thread's summary says from when the thread is due. A 
 summaries, which are only a guess. An `_Assignment` then folds one thread, checks that it really is
 due, and continues it. Workers race for a thread by the same check as any two callers.
 
+All of that blocks, so it is done on OS threads for either kind of engine. Only the run itself
+differs: an `AsyncEngine`'s is a task of the event loop that awaits the worker.
+
 A thread may kill its process, and the threads beside it with that. So one that has crashed twice
 in a row runs alone, and after `max_crashes` it is marked as failed.
 """
 
+import asyncio
 import heapq
 import logging
 import random
 import threading
 from collections import Counter, deque
-from collections.abc import Collection, Container, Iterator
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Collection, Container, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
 from enum import Enum, auto
 from functools import partial
+from inspect import isawaitable
 from itertools import islice
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import Unpack
+from typing import Any, Self, Unpack
 
 from eventgraph.core.codec.wire import REDACTED, REDACTION_NAMESPACE
 from eventgraph.core.errors import (
     CorruptLog,
-    EventgraphError,
     FolderBusy,
     InvalidArgument,
     InvalidValue,
@@ -37,16 +42,19 @@ from eventgraph.core.events import Extension, Fault, Released, Reseeded
 from eventgraph.core.limits import check_count
 from eventgraph.core.state import dump_snapshot, is_due
 from eventgraph.core.status import Status
+from eventgraph.engine.aio import AsyncEngine
+from eventgraph.engine.calls import Start
 from eventgraph.engine.options import RunControl, RunOptions
-from eventgraph.engine.pool import NoOsThread, ThreadPool
-from eventgraph.engine.sync import Engine, check_can_run, check_same_code, run_as_worker
+from eventgraph.engine.outcomes import fault_of
+from eventgraph.engine.pool import NoOsThread, ThreadPool, unwrap
+from eventgraph.engine.sync import Engine, check_can_run, check_same_code
 from eventgraph.log.access import journals_of, listing_of, read_thread
 from eventgraph.log.ctrl_c import WAIT_SLICE_S
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
 from eventgraph.log.reader import ThreadReader
 from eventgraph.log.store import Listing, Query, is_outage
-from eventgraph.log.views import now_us
+from eventgraph.log.views import ThreadInfo, describe, now_us
 
 SWEEP_S = 1.0
 """A runner's death commits nothing, so this often the running threads' owners are probed."""
@@ -147,15 +155,27 @@ class _Untaken(Enum):
     """It has crashed repeatedly, so it has to run alone."""
 
 
-class _Assignment:
-    """A worker's go at one thread. After `perform`, it has an `end` or an `error`."""
+AnyEngine = Engine | AsyncEngine
+ContextFor = Callable[[ThreadInfo], Any]
 
-    def __init__(self, engine: Engine, listing: Listing, *, alone: bool) -> None:
+
+class _Assignment:
+    """A worker's go at one thread. When it calls `on_end`, it has an `end` or an `error`."""
+
+    def __init__(
+        self,
+        engine: AnyEngine,
+        listing: Listing,
+        loop: asyncio.AbstractEventLoop | None,
+        on_end: Callable[["_Assignment"], None],
+        *,
+        alone: bool,
+    ) -> None:
         self.listing, self.thread = listing, listing.name
         self.control = RunControl()
         self.end: Released | _Untaken | None = None
         self.error: BaseException | None = None
-        self._engine, self._alone = engine, alone
+        self._engine, self._loop, self._on_end, self._alone = engine, loop, on_end, alone
         self._journal: Journal | None = None
 
     @property
@@ -163,17 +183,69 @@ class _Assignment:
         """A thread that has crashed twice runs alone until one of its tasks ends."""
         return self._alone and (self._journal is None or self._journal.thread.crashes > 0)
 
-    def perform(self, options: RunOptions, max_crashes: int) -> None:
+    def perform(
+        self, options: RunOptions, max_crashes: int, context_for: ContextFor | None
+    ) -> None:
+        """Blocks until the run ends or, for an `AsyncEngine`, until the event loop has it."""
         try:
-            self.end = self._continue(options, max_crashes)
-        except FolderBusy:
-            self.end = _Untaken.FOLDER_BUSY
-        except (ThreadBusy, UnknownThread):
-            self.end = _Untaken.GONE
+            taken = self._take(options, max_crashes, context_for)
+            if isinstance(taken, Start):
+                self._drive(taken)
+            else:
+                self.end = taken
+                self._on_end(self)
         except BaseException as error:
-            self.error = error
+            self.fail(error)
 
-    def _continue(self, given: RunOptions, max_crashes: int) -> Released | _Untaken:
+    def fail(self, error: BaseException) -> None:
+        if isinstance(error, FolderBusy):
+            self.end = _Untaken.FOLDER_BUSY
+        elif isinstance(error, ThreadBusy | UnknownThread):
+            self.end = _Untaken.GONE
+        else:
+            self.error = error
+        self._on_end(self)
+
+    def _drive(self, start: Start) -> None:
+        if isinstance(self._engine, AsyncEngine):
+            assert self._loop is not None
+            self._loop.call_soon_threadsafe(self._spawn, self._engine, start)
+            return
+        try:
+            self._engine._drive(start)
+        except BaseException as error:
+            self._ran(start, error)
+        else:
+            self._ran(start, None)
+
+    def _spawn(self, engine: AsyncEngine, start: Start) -> None:
+        async def drive() -> BaseException | None:
+            try:
+                await engine._drive(start)
+            except BaseException as error:  # The loop would take some for its own.
+                return error
+            return None
+
+        def ended(task: "asyncio.Task[BaseException | None]") -> None:
+            self._ran(start, asyncio.CancelledError() if task.cancelled() else task.result())
+
+        self._task = asyncio.create_task(drive())  # The loop holds a task only weakly.
+        self._task.add_done_callback(ended)
+
+    def _ran(self, start: Start, error: BaseException | None) -> None:
+        """What a run raised is the worker's affair only if its end is not logged."""
+        journal = start.journal
+        if start.workspace and not journal.owner:  # The run never began.
+            start.workspace.close()
+        if error and (journal.broken or journal.thread.owner or not journal.owner):
+            self.fail(error)
+        else:
+            self.end = journal.thread.released
+            self._on_end(self)
+
+    def _take(
+        self, given: RunOptions, max_crashes: int, context_for: ContextFor | None
+    ) -> Start | Released | _Untaken:
         engine = self._engine
         reader = read_thread(engine.log, self.thread)
         if reader.row.copied or reader.row.reached > self.listing.summary.position:
@@ -191,7 +263,27 @@ class _Assignment:
             return _mark_failed(journal, crashes)
         if crashes >= _CRASHES_BEFORE_ALONE and not self._alone:
             return _Untaken.SUSPECT
-        return run_as_worker(engine, journal, given | {"control": self.control, "park": True})
+        options = given | {"control": self.control, "park": True}
+        if context_for:
+            info = describe(self.listing, self.listing.summary, journal.status)
+            try:
+                options["context"] = self._awaited(context_for(info))
+            except Exception as error:
+                error.add_note("The worker's `context_for` raised it.")
+                return _log_failure(journal, None, fault_of(error))
+        return engine._calls.take(journal, engine._options(options))
+
+    def _awaited(self, value: Any) -> Any:
+        """An awaitable's result, from the loop on which the engine runs its async nodes."""
+
+        async def result(awaitable: Awaitable[Any]) -> Any:
+            return await awaitable
+
+        if not isawaitable(value):
+            return value
+        loop = self._loop if isinstance(self._engine, AsyncEngine) else None
+        loop = loop or self._engine._bridge.background()
+        return asyncio.run_coroutine_threadsafe(result(value), loop).result()
 
 
 def _check_not_redacted(reader: ThreadReader, journal: Journal) -> None:
@@ -213,7 +305,11 @@ def _mark_failed(journal: Journal, crashes: int) -> Released:
         f"Gave up after {crashes} crashes in a row with no progress. It probably kills its "
         "process, as running out of memory does."
     )
-    journal.record(end := Released(Status.FAILED, next(unfinished, None), Fault("Crash", message)))
+    return _log_failure(journal, next(unfinished, None), Fault("Crash", message))
+
+
+def _log_failure(journal: Journal, node: str | None, fault: Fault) -> Released:
+    journal.record(end := Released(Status.FAILED, node, fault))
     journal.flush()
     return end
 
@@ -234,13 +330,19 @@ class Worker:
     It runs up to `concurrency` at once, each with `options`, and marks one as failed after
     `max_crashes` in a row. Any number of workers may share a log. What it does goes to the
     logger "eventgraph.worker".
+
+    `context_for` builds the `context` of each run from its thread's `ThreadInfo`. It may be async.
+    If it raises, the thread has failed.
+
+    `with worker:` and `async with worker:` work in the background until the block ends.
     """
 
     def __init__(
         self,
-        *engines: Engine,
+        *engines: AnyEngine,
         concurrency: int = DEFAULT_CONCURRENCY,
         max_crashes: int = DEFAULT_MAX_CRASHES,
+        context_for: ContextFor | None = None,
         **options: Unpack[RunOptions],
     ) -> None:
         check_count("concurrency", concurrency, least=1)
@@ -249,7 +351,12 @@ class Worker:
             raise InvalidArgument(f"A worker sets `{name}` itself. To end its runs, call `stop`.")
         if options.get("workspace") is not None:
             raise InvalidArgument("Each thread has its own `workspace`. Give it to `submit`.")
-        self._engines = _by_graph(engines)
+        if context_for is not None and not callable(context_for):
+            raise InvalidArgument(f"`context_for` is a function of a thread, not {context_for!r}.")
+        if context_for and options.get("context") is not None:
+            raise InvalidArgument("Give a worker `context` or `context_for`, not both.")
+        self._engines, self._context_for = _by_graph(engines), context_for
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._concurrency, self._max_crashes, self._options = concurrency, max_crashes, options
         self._check_engines()
         self._list = listing_of(engines[0].log)
@@ -266,8 +373,52 @@ class Worker:
 
     def run(self, *, drain: bool = False) -> None:
         """Work until `stop` or, with `drain`, until nothing is due or running here."""
+        if not any(isinstance(engine, AsyncEngine) for engine in self._engines.values()):
+            self._work(None, drain)
+        elif asyncio._get_running_loop() is None:
+            asyncio.run(self.arun(drain=drain))
+        else:
+            raise InvalidArgument(
+                "`run` would block this event loop. Use `await worker.arun()`, or `async with`."
+            )
+
+    async def arun(self, *, drain: bool = False) -> None:
+        """`run`, awaited. An `AsyncEngine` runs on this event loop. Cancelling it calls `stop`."""
+        with closing(ThreadPool()) as pool:
+            work = pool.start(partial(self._work, asyncio.get_running_loop(), drain))
+            try:
+                unwrap(await asyncio.shield(work))
+            except asyncio.CancelledError:
+                self.stop()
+                await work
+                raise
+
+    def __enter__(self) -> Self:
+        self._check_engines()
+        executor = ThreadPoolExecutor(1, "eventgraph-worker")
+        self._in_background = executor.submit(self.run)
+        self._in_background.add_done_callback(_report_death)
+        executor.shutdown(wait=False)
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.stop()
+        self._in_background.result()
+
+    async def __aenter__(self) -> Self:
+        self._check_engines()
+        self._task = asyncio.create_task(self.arun())
+        self._task.add_done_callback(_report_death)
+        return self
+
+    async def __aexit__(self, *_error: object) -> None:
+        self.stop()
+        await self._task
+
+    def _work(self, loop: asyncio.AbstractEventLoop | None, drain: bool) -> None:
         if not self._running.acquire(blocking=False):
             raise InvalidArgument("This worker is running already. Raise its `concurrency`.")
+        self._loop = loop
         pool, ended = ThreadPool(), threading.Event()
         try:
             self._list.restore_summaries()
@@ -343,17 +494,10 @@ class Worker:
         return len(jobs) < self._concurrency
 
     def _start(self, pool: ThreadPool, listing: Listing, *, alone: bool) -> None:
-        job = _Assignment(self._engines[listing.summary.graph], listing, alone=alone)
-
-        def perform() -> None:
-            job.perform(self._options, self._max_crashes)
-            self._news.put(job)
-
-        def refuse(error: EventgraphError) -> None:
-            job.error = error
-            self._news.put(job)
-
-        pool.submit(perform, refuse)
+        engine = self._engines[listing.summary.graph]
+        job = _Assignment(engine, listing, self._loop, self._news.put, alone=alone)
+        settings = self._options, self._max_crashes, self._context_for
+        pool.submit(partial(job.perform, *settings), job.fail)
         self._jobs[job.thread] = job
 
     def _take_news(self, alarm: float) -> None:
@@ -418,11 +562,11 @@ class Worker:
         return f"<Worker of {', '.join(map(repr, self._engines))}>"
 
 
-def _by_graph(engines: tuple[Engine, ...]) -> dict[str, Engine]:
-    if not engines or not all(isinstance(engine, Engine) for engine in engines):
+def _by_graph(engines: tuple[AnyEngine, ...]) -> dict[str, AnyEngine]:
+    if not engines or not all(isinstance(engine, AnyEngine) for engine in engines):
         raise InvalidArgument(
-            "A worker takes an `Engine` for each graph, as in Worker(Engine(graph, log)). "
-            "That runs async nodes too."
+            "A worker takes an `Engine` or an `AsyncEngine` for each graph, as in "
+            "Worker(Engine(graph, log))."
         )
     if any(engine.log is not engines[0].log for engine in engines):
         raise InvalidArgument("A worker's engines share one log. Give them all the same `Log`.")
@@ -433,6 +577,12 @@ def _by_graph(engines: tuple[Engine, ...]) -> dict[str, Engine]:
             "its name. Give each its own, with Graph(..., name=...) or @workflow(name=...)."
         )
     return {engine.graph.name: engine for engine in engines}
+
+
+def _report_death(work: "Future[None] | asyncio.Task[None]") -> None:
+    """Nobody waits for a worker in the background until its block ends."""
+    if not work.cancelled() and (error := work.exception()):
+        logger.error("The worker has stopped: %s", error, exc_info=error)
 
 
 def _report(thread: str, end: Released) -> None:
