@@ -1,11 +1,11 @@
 """The fixtures that tests of any package may use."""
 
 import os
-import time
 from contextlib import ExitStack
 
 import pytest
 
+from eventgraph.testing import Clock
 from tests import postgres
 from tests.engines import KINDS
 from tests.processes import calling
@@ -80,22 +80,8 @@ def spawn():
         yield lambda function, *args: stack.enter_context(calling(function, *args))
 
 
-class Clock:
-    """The wall clock that dates commits and deadlines. It keeps ticking wherever it is moved."""
-
-    def __init__(self):
-        self._real_ns, self._ahead_ns = time.time_ns, 0
-
-    def time_ns(self):
-        return self._real_ns() + self._ahead_ns
-
-    def move(self, seconds):
-        """Forward, or back if `seconds` is negative."""
-        self._ahead_ns += round(seconds * 10**9)
-
-
 @pytest.fixture
-def clock(monkeypatch):
-    clock = Clock()
-    monkeypatch.setattr(time, "time_ns", clock.time_ns)
-    return clock
+def clock():
+    """It moves only when the test moves it."""
+    with Clock(skip_waits=False) as clock:
+        yield clock

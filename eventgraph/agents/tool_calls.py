@@ -25,7 +25,6 @@ from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
 from inspect import iscoroutine
-from time import monotonic
 from typing import Any, NoReturn, Self
 
 import msgspec
@@ -44,6 +43,7 @@ from eventgraph.agents.middleware import (
 )
 from eventgraph.agents.notes import change_note, read_note
 from eventgraph.agents.tools import Escalation, ToolError, is_async
+from eventgraph.core.asserts import note_tool_error
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.errors import EventgraphError, InDoubt, InvalidValue
 from eventgraph.core.events import Write
@@ -53,6 +53,7 @@ from eventgraph.engine.outcomes import fault_of
 from eventgraph.engine.pool import start_thread
 from eventgraph.engine.values import State, result_of, written_value
 from eventgraph.graph.builder import Command, Replace
+from eventgraph.log.clock import limited_by, monotonic, timed_work, was_moved_past
 from eventgraph.log.ctrl_c import WAIT_SLICE_S
 from eventgraph.models.media import Media
 from eventgraph.models.messages import Message, ToolCall
@@ -164,7 +165,7 @@ class _ToolEffect:
         handled, limit = sys.exception(), asyncio.timeout(self.call.tool.timeout)
         try:
             try:
-                async with limit:
+                async with limited_by(limit):
                     value = await self.call.invoke()
             except Exception:
                 if not limit.expired():
@@ -193,12 +194,12 @@ class _ToolEffect:
             except BaseException as error:
                 ended.set_exception(error)
 
-        deadline = monotonic() + seconds
-        start_thread(threading.Thread(target=copy_context().run, args=[work]))
-        while not ended.done():  # On Windows, Ctrl-C ends no long wait.
-            if (left_s := deadline - monotonic()) <= 0:
-                self._time_out()
-            wait([ended], min(left_s, WAIT_SLICE_S))
+        with timed_work(deadline := monotonic() + seconds):
+            start_thread(threading.Thread(target=copy_context().run, args=[work]))
+            while not ended.done() and (left_s := deadline - monotonic()) > 0:
+                wait([ended], min(left_s, WAIT_SLICE_S))  # On Windows, Ctrl-C ends no long wait.
+        if not ended.done() or was_moved_past(deadline):
+            self._time_out()
         return ended.result()
 
     def _time_out(self) -> NoReturn:
@@ -209,6 +210,7 @@ class _ToolEffect:
         self, error: Exception | SystemExit, handled: BaseException | None
     ) -> Any:
         """Raises `InDoubt` if the tool may have acted: given an error, a model may call again."""
+        note_tool_error(self.call.tool.name, error)
         if self.repeatable or not may_have_acted(error, handled):
             return _failed_outcome(error)
         if isinstance(error, CallLost):

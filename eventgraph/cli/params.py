@@ -12,7 +12,7 @@ Each is a decorator, so a command's parameters read as its usage line does:
 
 import re
 import sys
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,6 +25,7 @@ from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.jsontext import parse_json
 from eventgraph.debug.text import preview
 from eventgraph.log.locations import is_url
+from eventgraph.log.views import now_us, to_time
 
 DB_VARIABLE = "EVENTGRAPH_DB"
 DB_DEFAULT = "eventgraph.db"
@@ -121,7 +122,7 @@ def parse_age(text: str) -> datetime:
     if not match:
         raise ValueError(f"{text!r} is not an age such as 30s, 10m, 2h, 7d or 4w.")
     try:
-        return datetime.now(UTC) - timedelta(**{_AGE_UNITS[match[2]]: float(match[1])})
+        return to_time(now_us()) - timedelta(**{_AGE_UNITS[match[2]]: float(match[1])})
     except OverflowError:
         raise ValueError(f"{text!r} is too long ago.") from None
 

@@ -1,20 +1,48 @@
-"""The pytest plugin that turns a folder of exported runs into regression tests.
+"""The pytest plugin: fixtures of `eventgraph.testing`, and exported runs as regression tests.
 
 ```python
 @pytest.mark.recorded_runs("runs")
 def test_recorded_runs(recorded_run):
     recorded_run.replay(graph)
 ```
+
+It also fails a test in which an agent's tool failed an `assert`. Every test session loads it, so it
+imports the engine only in the fixtures that need it.
 """
 
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from eventgraph import debug
-from eventgraph.graph.builder import Graph
+from eventgraph.core.asserts import failed_asserts
+
+if TYPE_CHECKING:
+    from eventgraph.graph.builder import Graph
+    from eventgraph.log.clock import Clock
+
+
+@pytest.fixture
+def eventgraph_clock() -> Iterator["Clock"]:
+    """An `eventgraph.testing.Clock`, under which sleeps and the pauses of retries take no time."""
+    from eventgraph.log.clock import Clock
+
+    with Clock() as clock:
+        yield clock
+
+
+# The older kind of wrapper, as the plugin must load under any pytest that a user has.
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
+    with failed_asserts() as failed:
+        outcome = yield
+    if failed and not item.get_closest_marker("tool_asserts_go_to_the_model"):
+        if outcome.excinfo and failed[0].__context__ is None:
+            failed[0].__context__ = outcome.excinfo[1]  # What the test then ran into.
+        outcome.force_exception(failed[0])
 
 
 @dataclass(frozen=True)
@@ -23,7 +51,7 @@ class RecordedRun:
 
     path: Path
 
-    def replay(self, graph: Graph, **options: Any) -> "debug.ReplayReport":
+    def replay(self, graph: "Graph", **options: Any) -> "debug.ReplayReport":
         """Takes the options of `eventgraph.debug.replay`, and fails the test on a divergence.
 
         It also fails if none of the recorded tasks could be run, since that tests nothing.
@@ -45,15 +73,19 @@ def recorded_run(request: pytest.FixtureRequest) -> RecordedRun:
     return RecordedRun(request.param)
 
 
-def pytest_configure(config: pytest.Config) -> None:
+def pytest_configure(config: "pytest.Config") -> None:
     config.addinivalue_line(
         "markers",
         "recorded_runs(folder, pattern='*.jsonl'): run the test once for each exported run there. "
         "The folder is relative to the test's file.",
     )
+    config.addinivalue_line(
+        "markers",
+        "tool_asserts_go_to_the_model: an assert that fails in a tool does not fail this test.",
+    )
 
 
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+def pytest_generate_tests(metafunc: "pytest.Metafunc") -> None:
     if mark := metafunc.definition.get_closest_marker("recorded_runs"):
         paths = _exports(metafunc.definition.path.parent, *mark.args, **mark.kwargs)
         metafunc.parametrize("recorded_run", paths, ids=[p.stem for p in paths], indirect=True)

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import groupby
 from typing import Any
 
@@ -18,7 +18,7 @@ from eventgraph.core.codec.untyped import SHOWN
 from eventgraph.core.events import Usage
 from eventgraph.core.topology import END, START
 from eventgraph.debug.media import StoredMedia
-from eventgraph.log.views import Entry, Interrupt, Step, ThreadInfo, ThreadState
+from eventgraph.log.views import Entry, Interrupt, Step, ThreadInfo, ThreadState, now_us, to_time
 
 Record = ThreadState | ThreadInfo | Interrupt | Step | Entry
 
@@ -157,7 +157,7 @@ def duration(seconds: float, *, precise: bool = False) -> str:
 
 
 def _seconds_since(time: datetime) -> float:
-    return (datetime.now(UTC) - time).total_seconds()
+    return (to_time(now_us()) - time).total_seconds()
 
 
 def _roughly(seconds: float, whole: Callable[[float], int] = int) -> str:
@@ -167,7 +167,7 @@ def _roughly(seconds: float, whole: Callable[[float], int] = int) -> str:
 
 
 def has_passed(deadline: datetime | None) -> bool:
-    return deadline is not None and deadline <= datetime.now(UTC)
+    return deadline is not None and deadline <= to_time(now_us())
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

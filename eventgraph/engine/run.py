@@ -24,7 +24,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
-from time import monotonic
 from types import TracebackType
 
 from eventgraph.core import events as ev
@@ -44,6 +43,7 @@ from eventgraph.engine.tasks import Attempt, Driver
 from eventgraph.engine.values import LazyState
 from eventgraph.log import ctrl_c
 from eventgraph.log.access import answers_of, journals_of
+from eventgraph.log.clock import monotonic, real_wait, time_outs
 from eventgraph.log.journal import Journal
 from eventgraph.log.waiting import MAILBOX_POLL_S, offered_answers
 
@@ -89,6 +89,7 @@ class Run:
     # The driver's loop.
 
     def __enter__(self) -> None:
+        time_outs.add(self._scheduler.first_time_out)
         if control := self.options.control:
             control._cancellers.add(self.cancel)
             control._wakers.add(self.driver.wake)
@@ -98,6 +99,7 @@ class Run:
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         """Gives the claim up, whatever state the run is in."""
+        time_outs.discard(self._scheduler.first_time_out)
         if self.options.control:
             self.options.control._cancellers.discard(self.cancel)
             self.options.control._wakers.discard(self.driver.wake)
@@ -161,7 +163,9 @@ class Run:
         if self._reports or self.released or self._must_stop:
             return 0
         alarm = self._scheduler.alarm
-        return None if alarm == inf else min(max(alarm - monotonic(), 0), threading.TIMEOUT_MAX)
+        if alarm == inf:
+            return None
+        return min(real_wait(alarm, is_idle=self._scheduler.is_idle), threading.TIMEOUT_MAX)
 
     def result(self) -> RunResult:
         """What the call returns, once it is released. Raises if it failed or was stopped.

@@ -158,6 +158,15 @@ class Scheduler(Generic[J]):
                 alarm = min(alarm, heap[0][0])
         return alarm
 
+    def first_time_out(self) -> float:
+        """The earliest deadline of a running job. From any OS thread."""
+        return min(self._deadlines.copy().values(), default=inf)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether only time is left to wait for."""
+        return not (self._running or self._queued)
+
     @property
     def is_lone(self) -> bool:
         """Whether a single job is all that there is to wait for."""

@@ -11,7 +11,7 @@ from functools import partial
 from inspect import isawaitable
 from itertools import count
 from math import inf
-from time import monotonic, sleep
+from time import sleep
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from eventgraph.core import events as ev
@@ -72,6 +72,7 @@ from eventgraph.engine.values import (
 )
 from eventgraph.graph.builder import Graph, pause_after
 from eventgraph.graph.program import Function, Program, Subgraph
+from eventgraph.log.clock import monotonic, next_look
 from eventgraph.log.ctrl_c import WAIT_SLICE_S
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
@@ -80,8 +81,6 @@ from eventgraph.log.views import now_us
 if TYPE_CHECKING:
     from eventgraph.workspace.recording import Workspace
 
-_WAIT_S_MAX = 30.0
-"""The wall clock is read this often, since it runs on while the machine is suspended."""
 _DELAY_S_IGNORED = 0.05
 """A question that was held up for less than this gets no time back."""
 _SECOND_US = 1_000_000
@@ -331,7 +330,7 @@ class TaskRunner:
             left_s = (min(task.deadlines().values(), default=inf) - now_us()) / 1e6
             if left_s <= 0:
                 break
-            if (yield DurableWait(monotonic() + min(left_s, _WAIT_S_MAX), for_answer=task.asks)):
+            if (yield DurableWait(next_look(left_s), for_answer=task.asks)):
                 if monotonic() - began > _DELAY_S_IGNORED:
                     self._postpone(unseen)
                 return False

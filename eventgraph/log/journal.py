@@ -23,7 +23,6 @@ times a snapshot.
 import os
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -36,6 +35,7 @@ from eventgraph.core.fold import apply
 from eventgraph.core.large import LargeValue
 from eventgraph.core.state import Thread, dump_snapshot
 from eventgraph.core.status import Status
+from eventgraph.log.clock import now_us
 from eventgraph.log.packing import Packer, snapshot_of
 from eventgraph.log.reader import Folded, Topologies
 from eventgraph.log.store import (
@@ -271,7 +271,7 @@ class Journal:
         """Queue what is recorded. Returns the ticket still to wait for; then call `check`."""
         with self.lock:
             if self._buffer and (self._urgent or progress) and not self.broken:
-                self._submit(time.time_ns() // 1000)
+                self._submit(now_us())
             return self._unchecked[-1] if self._unchecked else None
 
     def check(self) -> None:

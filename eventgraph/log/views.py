@@ -5,7 +5,6 @@ stores with a commit so that listing needs no fold.
 """
 
 import os
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -23,6 +22,7 @@ from eventgraph.core.events import TOP, Event, Fault, Spending, Usage
 from eventgraph.core.large import Cutter
 from eventgraph.core.state import Thread, Waiting, due_us
 from eventgraph.core.status import FINISHED, Status
+from eventgraph.log.clock import now_us as now_us
 from eventgraph.log.store import Listing, Summary
 
 # Names for threads, and for places in them.
@@ -62,10 +62,6 @@ def parse_checkpoint_id(at: object) -> tuple[str, int] | None:
 
 _YEARS_MAX = 1000
 _SECONDS_MAX = _YEARS_MAX * 365 * 86400
-
-
-def now_us() -> int:
-    return time.time_ns() // 1000
 
 
 def to_seconds(name: str, duration: float | timedelta) -> float:

@@ -4,8 +4,7 @@ Outside any run each does the plain thing, so that a unit test needs no engine. 
 has nobody to go to.
 """
 
-import time
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from random import random as any_random
 from typing import TYPE_CHECKING, Any, cast
 from uuid import UUID, uuid4
@@ -13,6 +12,8 @@ from uuid import UUID, uuid4
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.engine.context import Context
 from eventgraph.engine.current import current_context
+from eventgraph.log import clock
+from eventgraph.log.views import to_time
 
 if TYPE_CHECKING:  # The method's overloads.
     interrupt = cast(Context, None).interrupt
@@ -33,20 +34,18 @@ def sleep(seconds: float | timedelta) -> None:
     if ctx := current_context():
         ctx.sleep(seconds)
     else:
-        time.sleep(_length(seconds))
+        clock.sleep(_length(seconds))
 
 
 async def asleep(seconds: float | timedelta) -> None:
     """`sleep` for async code."""
-    import asyncio  # It is slow to import.
-
     ctx = current_context()
-    await (ctx.asleep(seconds) if ctx else asyncio.sleep(_length(seconds)))
+    await (ctx.asleep(seconds) if ctx else clock.asleep(_length(seconds)))
 
 
 def now() -> datetime:
     """`Context.now`: the time in UTC, which is the same when the task runs again."""
-    return ctx.now() if (ctx := current_context()) else datetime.now(UTC)
+    return ctx.now() if (ctx := current_context()) else to_time(clock.now_us())
 
 
 def uuid() -> UUID:

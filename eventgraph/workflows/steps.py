@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial, wraps
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction, unwrap
 from pathlib import Path
-from time import monotonic, sleep
+from time import sleep
 from types import FunctionType
 from typing import Any, TypeVar, overload
 from weakref import WeakSet
@@ -29,6 +29,7 @@ from eventgraph.engine.outcomes import refused
 from eventgraph.engine.pool import Ended, start_thread
 from eventgraph.engine.pool import unwrap as result_of_thread
 from eventgraph.graph.builder import Graph, Retry, pause_after
+from eventgraph.log.clock import limited_by, monotonic, real_wait, timed_work, was_moved_past
 from eventgraph.workflows.signatures import Declaration, LoggedArguments
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -272,8 +273,8 @@ class _StepCall:
     def _slices(self, seconds: float) -> Iterator[float]:
         """Short waits that add up to `seconds`, or end early with the task."""
         deadline, host = monotonic() + seconds, self._host
-        while (left := deadline - monotonic()) > 0 and not (host.halted or host.is_cancelled):
-            yield min(left, _POLL_S)
+        while monotonic() < deadline and not (host.halted or host.is_cancelled):
+            yield min(real_wait(deadline), _POLL_S)
 
     def _bound(self, logged: dict[str, Any]) -> Callable[[], Any]:
         self._has_run = True
@@ -285,11 +286,11 @@ class _StepCall:
         if timeout is None:
             return self._returned(function())
         thread = _StepThread(function)
-        start_thread(thread)
-        deadline = monotonic() + timeout
-        while thread.is_alive() and (left := deadline - monotonic()) > 0:
-            thread.join(min(left, _POLL_S))
-        if thread.ended is None:
+        with timed_work(deadline := monotonic() + timeout):
+            start_thread(thread)
+            while thread.is_alive() and (left := deadline - monotonic()) > 0:
+                thread.join(min(left, _POLL_S))
+        if thread.ended is None or was_moved_past(deadline):
             raise self._time_out()
         return self._returned(result_of_thread(thread.ended))
 
@@ -299,7 +300,7 @@ class _StepCall:
         if self._plan.timeout is None:
             return self._returned(await self._bound(logged)())
         try:
-            async with asyncio.timeout(self._plan.timeout) as limit:
+            async with limited_by(limit := asyncio.timeout(self._plan.timeout)):
                 return self._returned(await self._bound(logged)())
         except Exception:
             if not limit.expired():

@@ -21,6 +21,7 @@ from typing import Any, Generic, TypeVar
 import httpx
 
 from eventgraph.engine.pool import on_worker
+from eventgraph.log import clock
 from eventgraph.models.http.call import HttpCall
 from eventgraph.models.http.exchange import Endpoint, HttpExchange, is_loopback
 from eventgraph.models.messages import Reply
@@ -36,7 +37,7 @@ _BEFORE_SENDING = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, h
 _FAILURES = (httpx.RequestError, httpx.InvalidURL, ssl.SSLError)  # httpx lets the last through.
 
 
-def send(call: HttpCall, sleep: Callable[[float], object] = time.sleep) -> Reply:
+def send(call: HttpCall, sleep: Callable[[float], object] = clock.sleep) -> Reply:
     """Carry out `call`, blocking."""
     while True:
         attempt = call.attempt()
@@ -52,7 +53,7 @@ def send(call: HttpCall, sleep: Callable[[float], object] = time.sleep) -> Reply
 
 
 async def asend(
-    call: HttpCall, sleep: Callable[[float], Awaitable[object]] = asyncio.sleep
+    call: HttpCall, sleep: Callable[[float], Awaitable[object]] = clock.asleep
 ) -> Reply:
     """Carry out `call` on the running event loop. Cancelling it closes the connection."""
     while True:
