@@ -250,6 +250,8 @@ class Submitted(Event, frozen=True, tag="submitted"):
 
     code: str = ""
     """As on `Claimed`."""
+    priority: int = 0
+    """Workers take the higher first."""
 
 
 class Claimed(Event, frozen=True, tag="claimed"):

@@ -123,6 +123,7 @@ def settled_status(thread: Thread) -> Status | None:
 def _submitted(thread: Thread, event: ev.Submitted) -> None:
     thread.status, thread.released = Status.SUBMITTED, None
     thread.code, thread.needs_context = event.code or thread.code, False
+    thread.priority = event.priority
     thread.cut = thread.shelved = False
 
 
@@ -134,6 +135,8 @@ def _claimed(thread: Thread, event: ev.Claimed) -> None:
     thread.seed = thread.seed or event.owner
     thread.code = event.code or thread.code
     thread.needs_context = event.context or (thread.needs_context and event.call != "run")
+    if event.call == "run":
+        thread.priority = 0
     if event.experiment and thread.policy is None:
         thread.policy = ev.EffectPolicy(experiment=True)
     if event.call == "resume" and not event.worker:  # A breakpoint waits for a person.

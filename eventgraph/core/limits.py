@@ -19,6 +19,8 @@ from eventgraph.core.errors import InvalidArgument
 Stored = Callable[[Sequence[Any]], Sequence[Any]]
 """Gives the items of a list or tuple that will really be stored."""
 
+PRIORITY_MAX = 1_000_000
+
 _ITEM_SIZE = 8
 _SMALL = frozenset({float, bool, type(None)})
 _WORD_BITS = 64
@@ -33,6 +35,14 @@ def check_count(name: str, value: object, *, least: int, advice: str = "") -> No
     if type(value) is not int or value < least:
         message = f"`{name}` is an integer of {least} or more, not {value!r}. {advice}"
         raise InvalidArgument(message.rstrip())
+
+
+def check_priority(priority: object) -> None:
+    if type(priority) is not int or abs(priority) > PRIORITY_MAX:
+        raise InvalidArgument(
+            f"`priority` is an integer from {-PRIORITY_MAX:,} to {PRIORITY_MAX:,}, "
+            f"not {priority!r:.80}. The higher goes first."
+        )
 
 
 def check_kind(parameter: str, value: object, kind: type | UnionType, expected: str) -> None:

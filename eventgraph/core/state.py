@@ -307,6 +307,8 @@ class Thread(Struct):
     """This is a fork of a run in progress, which `resume` and `recover` may both continue."""
     by_worker: bool = False
     """Whether the last call was a worker's."""
+    priority: int = 0
+    """That of the current run, if it was submitted."""
     shelved: bool = False
     """This is a fork that nobody has run or answered, so no worker takes it."""
     crashes: int = 0
@@ -416,23 +418,21 @@ class Thread(Struct):
 # Which threads are a worker's to continue, and from when.
 
 
-AT_ONCE = 0
-
-
 def due_us(thread: Thread) -> int | None:
     """From when a worker may continue the thread. None if it has finished or waits for a person.
 
-    A running thread is due at once, in case its runner dies.
+    A running thread is due at once, in case its runner dies. "At once" is the start of 1970, less
+    a microsecond for each point of priority, so that one index orders the queue.
     """
     if thread.shelved:
         return None
     match thread.status:
         case Status.SUBMITTED | Status.RUNNING:
-            return AT_ONCE
+            return -thread.priority
         case Status.SAFE_POINT if thread.by_worker:
-            return AT_ONCE
+            return -thread.priority
         case Status.INTERRUPTED if thread.released is None:  # It has an answer.
-            return AT_ONCE
+            return -thread.priority
         case Status.INTERRUPTED | Status.SLEEPING:
             return thread.deadline_us
     return None
@@ -446,7 +446,7 @@ def is_due(thread: Thread, now_us: int) -> bool:
 # Snapshots.
 
 
-SNAPSHOT_LAYOUT = b"14"
+SNAPSHOT_LAYOUT = b"15"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 

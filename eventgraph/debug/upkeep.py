@@ -17,7 +17,7 @@ from eventgraph.core.errors import CorruptLog, InvalidArgument, ThreadBusy, Unkn
 from eventgraph.core.state import Thread
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.debug.files import FilePath, Meter, OnProgress, new_file, select_threads
-from eventgraph.log.access import upkeep_of
+from eventgraph.log.access import schedules_of, upkeep_of
 from eventgraph.log.large import BadValue
 from eventgraph.log.log import Log, check_status
 from eventgraph.log.packing import UNREADABLE, Unpacker, may_refer, snapshot_of
@@ -222,6 +222,7 @@ def take_up(log: Log, threads: str | Iterable[str] | None = None) -> list[Thread
     """Let workers continue these threads of an import or a backup, or all of them for None.
 
     It is for copies whose originals will not go on. Returns the unfinished ones that it took up.
+    With None, a backup's schedules fire again too.
     """
     chosen = select_threads(log, threads)
     taken = []
@@ -235,6 +236,8 @@ def take_up(log: Log, threads: str | Iterable[str] | None = None) -> list[Thread
                 journal.take_up()
                 journal.flush()
                 taken.append(replace(info, copied=None))
+    if threads is None:
+        schedules_of(log).take_up()
     return taken
 
 

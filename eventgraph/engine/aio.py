@@ -135,9 +135,11 @@ class AsyncEngine(BaseEngine):
         thread: str | None = None,
         renames: Mapping[str, str] | None = None,
         workspace: str | os.PathLike[str] | None = None,
+        priority: int = 0,
     ) -> ThreadState:
         """See `Engine.submit`."""
-        return await self._call(thread, self._calls.submit, input, thread, renames, workspace)
+        arguments = input, thread, renames, workspace, priority
+        return await self._call(thread, self._calls.submit, *arguments)
 
     async def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> RunResult:
         """See `Engine.wait`."""

@@ -8,6 +8,7 @@ as `submit` or `fork`, is finished here.
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from copy import copy
 from functools import cached_property
 from math import inf
 from typing import TYPE_CHECKING, Any, Literal
@@ -35,6 +36,7 @@ from eventgraph.core.errors import (
     RunCancelled,
 )
 from eventgraph.core.evolution import obstacles
+from eventgraph.core.limits import check_priority
 from eventgraph.core.state import Thread
 from eventgraph.core.status import BROKEN, FINISHED, PAUSED, Status
 from eventgraph.core.topology import Topology
@@ -54,11 +56,11 @@ from eventgraph.engine.values import StateReader, caller_writes, written_value
 from eventgraph.graph.builder import EditDetector, Graph, Replace
 from eventgraph.graph.fingerprints import graph_fingerprint
 from eventgraph.graph.program import Program
-from eventgraph.log.access import answers_of, journals_of
+from eventgraph.log.access import answers_of, journals_of, log_on
 from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
-from eventgraph.log.threads import Journals
+from eventgraph.log.threads import Journals, Threads
 from eventgraph.log.views import (
     ThreadState,
     check_thread_id,
@@ -71,6 +73,7 @@ from eventgraph.log.views import (
 from eventgraph.log.waiting import Paused, Target, check_answers, question_for
 
 if TYPE_CHECKING:
+    from eventgraph.log.schedules import Schedule
     from eventgraph.workspace.binding import Workspaces
     from eventgraph.workspace.recording import Workspace
 
@@ -145,8 +148,14 @@ class Calls:
         return self._with_workspace(start)
 
     def submit(
-        self, input: Any, thread: str | None, renames: Mapping[str, str] | None, workspace: object
+        self,
+        input: Any,
+        thread: str | None,
+        renames: Mapping[str, str] | None,
+        workspace: object,
+        priority: int,
     ) -> ThreadState:
+        check_priority(priority)
         journal = self._journals.open(new_thread_id() if thread is None else thread, create=True)
         if journal.status not in FINISHED:
             raise _run_refusal(journal)
@@ -155,8 +164,15 @@ class Calls:
         if workspace is not None:
             self._workspaces.open(journal, workspace, runs=False).close()
         return self._store(
-            journal, [ev.Submitted(self._new_code(journal)), *events], Status.SUBMITTED
+            journal, [ev.Submitted(self._new_code(journal), priority), *events], Status.SUBMITTED
         )
+
+    def submit_tick(self, threads: Threads, schedule: "Schedule", thread: str) -> None:
+        """Submit a schedule's run inside the transaction that `threads` belong to."""
+        inside, log = copy(self), log_on(self._log, threads)
+        inside._log, inside._journals, inside._answers = log, threads, answers_of(log)
+        threads.topologies.offer(self._program.topology)
+        inside.submit(schedule.input, thread, None, None, schedule.priority)
 
     def check_same_code(self, journal: Journal, renames: Mapping[str, str] | None) -> None:
         """Raise `GraphChanged` if the thread shares nothing with this graph but a default name."""

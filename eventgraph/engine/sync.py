@@ -318,9 +318,13 @@ class Engine(BaseEngine):
         thread: str | None = None,
         renames: Mapping[str, str] | None = None,
         workspace: str | os.PathLike[str] | None = None,
+        priority: int = 0,
     ) -> ThreadState:
-        """Like `run`, but only log the input, for a `Worker` to run. `wait` gives the result."""
-        return self._calls.submit(input, thread, renames, workspace)
+        """Like `run`, but only log the input, for a `Worker` to run. `wait` gives the result.
+
+        Workers take runs of a higher `priority` first, and equal ones in order.
+        """
+        return self._calls.submit(input, thread, renames, workspace, priority)
 
     def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> RunResult:
         """The result of a thread that runs elsewhere, once it ends or waits for a person.

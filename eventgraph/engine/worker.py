@@ -39,7 +39,7 @@ from eventgraph.core.errors import (
     UnknownThread,
 )
 from eventgraph.core.events import Extension, Fault, Released, Reseeded
-from eventgraph.core.limits import check_count
+from eventgraph.core.limits import PRIORITY_MAX, check_count
 from eventgraph.core.state import dump_snapshot, is_due
 from eventgraph.core.status import Status
 from eventgraph.engine.aio import AsyncEngine
@@ -48,6 +48,7 @@ from eventgraph.engine.options import RunControl, RunOptions
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.engine.pool import NoOsThread, ThreadPool, unwrap
 from eventgraph.engine.sync import Engine, check_can_run, check_same_code
+from eventgraph.engine.ticker import Ticker
 from eventgraph.log.access import journals_of, listing_of, read_thread
 from eventgraph.log.ctrl_c import WAIT_SLICE_S
 from eventgraph.log.journal import Journal
@@ -66,7 +67,7 @@ _FOLDER_WAIT_S = 0.25
 
 
 class _Backlog:
-    """The threads that a worker could take next, longest waiting first.
+    """The threads that a worker could take next: by priority, and then longest waiting first.
 
     The store is read again only when it may have something new.
     """
@@ -77,24 +78,25 @@ class _Backlog:
         self._passed: dict[str, int] = {}
         self.waiting: dict[str, float] = {}
         """The threads that were put off, each with the time at which to try it again."""
-        self._is_stale = self._is_contested = False
+        self._is_stale = self._is_contested = self._has_news = False
         self._next_sweep = 0.0
         self.alarm = 0.0
         """When to call `take` again, even if nothing is committed."""
 
     def take(self, busy: Container[str]) -> Listing | None:
-        if monotonic() >= self.alarm or (self._is_stale and not self._found):
+        if monotonic() >= self.alarm or (self._is_stale and not self._can_go_on(busy)):
             self._read(busy)
         return self._found.popleft() if self._found else None
 
     def note_change(self) -> None:
-        self._is_stale = True
+        self._is_stale = self._has_news = True
 
     def note_lost_race(self) -> None:
         """Workers that all take the oldest thread get in each other's way, so spread out."""
         if not self._is_contested:
             self._is_contested = True
-            random.shuffle(self._found)
+            mixed = random.sample(self._found, len(self._found))
+            self._found = deque(sorted(mixed, key=lambda listing: _place(listing)[0]))
 
     def pass_over(self, listing: Listing) -> None:
         """Leave the thread out until somebody changes it."""
@@ -108,19 +110,31 @@ class _Backlog:
     def sweep_next(self) -> None:
         self.alarm = self._next_sweep = 0.0
 
+    def _can_go_on(self, busy: Container[str]) -> bool:
+        """Whether a thread is left of the last read, and none of a higher priority has come."""
+        has_news, self._has_news = self._has_news, False
+        if not (self._found and has_news):
+            return bool(self._found)
+        rank = _place(self._found[0])[0]
+        higher = self._listings(now_us() if rank > 0 else 0, rank - 1)
+        return next(self._takeable(higher, busy, probing=False), None) is None
+
     def _read(self, busy: Container[str]) -> None:
         began = monotonic()
         if probing := began >= self._next_sweep:
             self._next_sweep = began + SWEEP_S
         self.waiting = {name: until for name, until in self.waiting.items() if until > began}
         self.alarm = min([self._next_sweep, *self.waiting.values()])
-        self._found = deque(islice(self._due(busy, probing=probing), _THREADS_KEPT))
+        listings = self._listings(now_us() + round(SWEEP_S * 1e6), PRIORITY_MAX)
+        self._found = deque(islice(self._takeable(listings, busy, probing=probing), _THREADS_KEPT))
         self._is_stale, self._is_contested = len(self._found) == _THREADS_KEPT, False
 
-    def _due(self, busy: Container[str], *, probing: bool) -> Iterator[Listing]:
+    def _takeable(
+        self, listings: Iterator[Listing], busy: Container[str], *, probing: bool
+    ) -> Iterator[Listing]:
         """The threads that are due. Those that will be before the next sweep advance the alarm."""
         now, began = now_us(), monotonic()
-        for listing in self._listings(now + round(SWEEP_S * 1e6)):
+        for listing in listings:
             name, summary = listing.name, listing.summary
             if listing.caller or name in busy or self._passed.get(name) == listing.time_us:
                 continue
@@ -134,10 +148,22 @@ class _Backlog:
     def _has_crashed(self, listing: Listing) -> bool:
         return not self._claims.is_alive(listing.summary.owner or "")
 
-    def _listings(self, due_by_us: int) -> Iterator[Listing]:
-        queries = (Query(graph=g, due_by_us=due_by_us, oldest_first=True) for g in self._graphs)
-        each = (self._list.listings(query) for query in queries)
-        return heapq.merge(*each, key=lambda listing: listing.summary.time_us)
+    def _listings(self, due_by_us: int, rank_max: int) -> Iterator[Listing]:
+        """Those that are due at once, up to that rank, and those whose deadline comes by then."""
+        ranges = (-PRIORITY_MAX, rank_max), (PRIORITY_MAX + 1, due_by_us)
+        queries = [
+            Query(graph=graph, due_from_us=first, due_by_us=last, oldest_first=True)
+            for graph in self._graphs
+            for first, last in ranges
+            if first <= last
+        ]
+        return heapq.merge(*map(self._list.listings, queries), key=_place)
+
+
+def _place(listing: Listing) -> tuple[int, int]:
+    """A thread's rank, which is minus its priority, and since when it has been due."""
+    due_us = listing.summary.due_us or 0
+    return (due_us, listing.summary.time_us) if due_us <= PRIORITY_MAX else (0, due_us)
 
 
 _CRASHES_BEFORE_ALONE = 2
@@ -327,6 +353,8 @@ logger = logging.getLogger("eventgraph.worker")
 class Worker:
     """Runs the threads of these engines' graphs that are submitted, crashed, answered or awake.
 
+    It also fires their schedules.
+
     It runs up to `concurrency` at once, each with `options`, and marks one as failed after
     `max_crashes` in a row. Any number of workers may share a log. What it does goes to the
     logger "eventgraph.worker".
@@ -361,6 +389,7 @@ class Worker:
         self._check_engines()
         self._list = listing_of(engines[0].log)
         self._backlog = _Backlog(engines[0].log, self._engines)
+        self._ticker = Ticker(engines[0].log, self._engines)
         self._jobs: dict[str, _Assignment] = {}
         self._suspects: dict[str, Listing] = {}
         self._news: SimpleQueue[_Assignment | None] = SimpleQueue()
@@ -422,6 +451,7 @@ class Worker:
         pool, ended = ThreadPool(), threading.Event()
         try:
             self._list.restore_summaries()
+            self._ticker.begin(drain=drain)
             pool.submit(partial(self._watch, ended), lambda _: None)  # Sweeps find the work too.
             while not self._is_stopping:
                 self._check_engines()
@@ -429,7 +459,7 @@ class Worker:
                     self._backlog.sweep_next()
                 alarm = self._fill(pool)
                 is_retrying = self._backoff_s or alarm == self._retry_at or self._backlog.waiting
-                if drain and not (self._jobs or is_retrying):
+                if drain and not (self._jobs or is_retrying or self._ticker.is_behind):
                     break
                 self._take_news(alarm)
                 refusal, self._refusal = self._refusal, None
@@ -467,10 +497,11 @@ class Worker:
                     self._news.put(None)
 
     def _fill(self, pool: ThreadPool) -> float:
-        """Start jobs while there is room. Gives the time at which to try again."""
+        """Fire schedules, and start jobs while there is room. Gives when to try again."""
         if monotonic() < self._retry_at:
             return self._retry_at
         try:
+            next_tick = self._ticker.fire()
             while self._has_room():
                 if self._suspects:
                     self._start(pool, self._suspects.pop(next(iter(self._suspects))), alone=True)
@@ -479,13 +510,13 @@ class Worker:
                 else:
                     if not self._jobs:
                         self._note_recovery()
-                    return self._backlog.alarm
+                    return min(self._backlog.alarm, next_tick)
         except CorruptLog:
             raise
         except StorageError as error:
             self._note_outage(error)
             return self._retry_at
-        return monotonic() + SWEEP_S
+        return min(monotonic() + SWEEP_S, next_tick)
 
     def _has_room(self) -> bool:
         jobs = self._jobs.values()

@@ -10,13 +10,19 @@
 They are functions, and not members of `Log`, because `Log` is exported and these are not.
 """
 
+from copy import copy
+from typing import TYPE_CHECKING
+
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.listing import ThreadList
 from eventgraph.log.log import Log
 from eventgraph.log.reader import ThreadReader
-from eventgraph.log.threads import Journals, Readers
+from eventgraph.log.threads import Journals, Readers, Threads
 from eventgraph.log.upkeep import Upkeep
 from eventgraph.log.waiting import Answers
+
+if TYPE_CHECKING:
+    from eventgraph.log.schedules import Schedules
 
 
 def read_thread(log: Log, name: str) -> ThreadReader:
@@ -44,6 +50,17 @@ def listing_of(log: Log) -> ThreadList:
 def ledgers_of(log: Log) -> Ledgers:
     """Keep the result, which remembers where each ledger is."""
     return Ledgers(log._threads)
+
+
+def schedules_of(log: Log) -> "Schedules":
+    return log._schedules
+
+
+def log_on(log: Log, threads: Threads) -> Log:
+    """The log as it is inside the edit that `threads` belong to."""
+    inside = copy(log)
+    inside._threads, inside._list, inside._answers = threads, ThreadList(threads), Answers(threads)
+    return inside
 
 
 def upkeep_of(log: Log) -> Upkeep:

@@ -7,25 +7,28 @@
 
 A ledger is a row of the table of threads, of the kind "ledger", and commits through a journal. So
 it is chained, verified, backed up and redacted with the threads, but it is never listed or run. It
-is deleted only if it copies a thread's conversation, and then with that thread.
+goes with a thread whose conversation it copies. One whose history is of no use stays short by
+`begin_anew`, which replaces it with a single entry.
 """
 
 import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import cast
+from copy import copy
+from typing import NamedTuple, cast
 
 import msgspec
 
 from eventgraph.core.codec.wire import Wire
-from eventgraph.core.errors import ThreadBusy
+from eventgraph.core.errors import ThreadBusy, UnknownThread
 from eventgraph.core.events import Extension, GraphAdopted
 from eventgraph.core.state import Thread
 from eventgraph.core.topology import Topology
 from eventgraph.log.journal import Journal
 from eventgraph.log.reader import Folded, ThreadReader
 from eventgraph.log.store import (
+    Copied,
     Editor,
     NewThread,
     ReadStore,
@@ -45,17 +48,25 @@ _FIRST = 2
 """The position of entry 0, which follows the event that adopts `_NO_GRAPH`."""
 
 
+class Ends(NamedTuple):
+    """A ledger's first and last entry, which may be the same."""
+
+    first: Extension
+    last: Extension
+    copied: Copied | None
+
+
 class Ledgers:
     """A log's ledgers. Each comes to exist with its first entry, and counts its entries from 0."""
 
     def __init__(self, threads: Threads) -> None:
-        self._threads = threads
+        self.threads = threads
         self._ids: dict[str, int] = {}
         self._last_seen = 0
         self._lock = threading.Lock()
 
     def names(self) -> list[str]:
-        return list(self._catch_up(self._threads.store))
+        return list(self._catch_up(self.threads.store))
 
     def length(self, name: str) -> int:
         reader = self._reader(name)
@@ -80,7 +91,7 @@ class Ledgers:
             raise reader.disorder(last.last + 1)
         # An entry changes no state, so the journal needs no fold of the earlier ones.
         end = Folded(Thread(last.last), last.hash)
-        journal = _journal(self._threads, name, reader.row.id, end)
+        journal = _journal(self.threads, name, reader.row.id, end)
         journal.record(Extension(namespace, data))
         try:
             journal.flush()
@@ -90,38 +101,87 @@ class Ledgers:
             return False
         return True
 
+    def ends(self, name: str) -> Ends | None:
+        """Of one moment, even if the ledger is begun anew meanwhile. None if it has no entry."""
+        while reader := self._reader(name):
+            with suppress(UnknownThread, ThreadBusy):
+                if (length := reader.length()) >= _FIRST:
+                    ends = [next(reader.read(position))[1][0] for position in (_FIRST, length)]
+                    first, last = cast(list[Extension], ends)
+                    return Ends(first, last, reader.row.copied)
+                if self.threads.store.row(reader.row.id):
+                    break
+        return None
+
+    def begun(self, since: int) -> tuple[int, list[str]]:
+        """The next value of `since`, which is 0 at first, and the ledgers begun after this one."""
+        new = self.threads.store.ledgers(since)
+        return max([since, *(id for id, _ in new)]), [name for _, name in new]
+
+    @contextmanager
+    def edit(self) -> Iterator["Ledgers"]:
+        """These ledgers inside one transaction, for which other writers wait."""
+        self.threads.queue.audit()
+        self._catch_up(self.threads.store)
+        with self.threads.store.edit() as editor:
+            with self._lock:
+                inside = copy(self)  # What it learns may be undone.
+            inside.threads = Threads(editor)
+            inside.threads.location = self.threads.location
+            yield inside
+
+    def drop(self, name: str) -> bool:
+        """Delete the ledger, if there is one. Call it within `edit`."""
+        editor = cast(Editor, self.threads.store)
+        if (row := self._row(editor, name)) is None:
+            return False
+        last = editor.commit_at(row.id, LATEST)
+        return editor.delete(row.id, last.hash if last else None)
+
+    def begin_anew(
+        self, name: str, namespace: str, data: Wire, *, copied: Copied | None = None
+    ) -> None:
+        """Replace the ledger, if there is one, by one with this entry. Call it within `edit`."""
+        self.drop(name)
+        journal = _begin(self.threads, name, copied)
+        journal.record(Extension(namespace, data))
+        journal.flush()
+
     def _reader(self, name: str) -> ThreadReader | None:
-        store = self._threads.store
+        store = self.threads.store
         row = self._row(store, name)
-        return ThreadReader(store, self._threads.topologies, row) if row else None
+        return ThreadReader(store, self.threads.topologies, row) if row else None
 
     def _row(self, store: ReadStore, name: str) -> ThreadRow | None:
-        """A known id may be that of a ledger which has since been deleted with its thread."""
+        """A known id may be that of a ledger which has since been deleted, or begun anew."""
         row = store.row(known) if (known := self._ids.get(name)) else None
-        if row is None and (found := self._catch_up(store).get(name)):
-            row = store.row(found)
+        while row is None and (found := self._catch_up(store).get(name)) != known:
+            row, known = store.row(found) if found else None, found  # It may be begun anew again.
         return row
 
     def _create(self, name: str) -> ThreadReader:
-        self._threads.queue.audit()
-        with self._threads.store.edit() as editor:  # No index keeps two from taking one name.
-            if row := self._row(editor, name):
-                found = row.id
-            else:
-                threads, new = Threads(editor), NewThread(name, deleted=True, kind="ledger")
-                journal = _journal(threads, name, new, Folded(Thread(), root_hash(name)))
-                journal.record(GraphAdopted(threads.topologies.offer(_NO_GRAPH)))
-                journal.flush()
-                found = journal.id
-        return self._threads.reader_of(found)
+        self.threads.queue.audit()
+        with self.threads.store.edit() as editor:  # No index keeps two from taking one name.
+            found = self._row(editor, name) or _begin(Threads(editor), name)
+        return self.threads.reader_of(found.id)
 
     def _catch_up(self, store: ReadStore) -> dict[str, int]:
         """Learn of the ledgers that are new. A later one always has a higher id."""
         new = store.ledgers(self._last_seen)
         with self._lock:
-            self._ids = self._ids | {name: id for id, name in new}
-            self._last_seen = max([self._last_seen, *(id for id, _ in new)])
+            if new := [(id, name) for id, name in new if id > self._last_seen]:
+                self._ids = self._ids | {name: id for id, name in new}
+                self._last_seen = max(id for id, _ in new)
             return self._ids
+
+
+def _begin(threads: Threads, name: str, copied: Copied | None = None) -> Journal:
+    """Store a ledger with no entry."""
+    new = NewThread(name, deleted=True, copied=copied, kind="ledger")
+    journal = _journal(threads, name, new, Folded(Thread(), root_hash(name)))
+    journal.record(GraphAdopted(threads.topologies.offer(_NO_GRAPH)))
+    journal.flush()
+    return journal
 
 
 def _journal(threads: Threads, name: str, target: int | NewThread, end: Folded) -> Journal:

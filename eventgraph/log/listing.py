@@ -96,7 +96,8 @@ class ThreadList:
             yield from page
             if len(page) < _PAGE_THREADS:
                 return
-            query = replace(query, after=(page[-1].summary.time_us, page[-1].name))
+            last = page[-1].summary
+            query = replace(query, after=(last.time_us, page[-1].name), due_from_us=last.due_us)
 
     def count(self) -> int:
         return self._store.count()

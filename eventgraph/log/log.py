@@ -1,17 +1,19 @@
 """`Log`: everything that can be done with threads without their graph."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, tzinfo
+from functools import cached_property
 from itertools import islice
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from eventgraph.core.errors import InvalidArgument, InvalidResume, suggest
 from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
 from eventgraph.log.files import Files, files_at
 from eventgraph.log.forks import EffectChoices, policy_of
+from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.listing import ThreadList
 from eventgraph.log.locations import Address, locate
 from eventgraph.log.reader import EffectRecord
@@ -30,6 +32,9 @@ from eventgraph.log.views import (
     to_microseconds,
 )
 from eventgraph.log.waiting import Answers, Paused
+
+if TYPE_CHECKING:
+    from eventgraph.log.schedules import CatchUp, Schedule, Schedules
 
 
 class Log:
@@ -195,6 +200,59 @@ class Log:
         program's read holds them back it raises `StorageError`, and they go when that read ends.
         """
         Upkeep(self._threads).delete(thread)
+
+    def schedule(
+        self,
+        name: str,
+        graph_name: str,
+        *,
+        every: float | timedelta | None = None,
+        cron: str | None = None,
+        timezone: str | tzinfo | None = None,
+        input: Mapping[str, Any] | None = None,
+        thread: str | None = None,
+        until: datetime | None = None,
+        catch_up: "CatchUp" = "one",
+        priority: int = 0,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> "Schedule":
+        """Have workers submit `input` to that graph `every` so many seconds, or by `cron`.
+
+        `cron` is read in `timezone`, by default UTC. Each tick up to `until` starts a new thread,
+        or else a turn of `thread`. Ticks that no worker was there for make "one" run, or with
+        `catch_up` "all" or "none".
+
+        It replaces a schedule of that name, which keeps its next tick unless its times change.
+        So a program may call it at each start.
+        """
+        from eventgraph.log.schedules import timetable_of
+
+        plan = timetable_of(
+            graph_name, every, cron, timezone, input, thread, until, catch_up, priority, metadata
+        )
+        return self._schedules.put(name, plan)
+
+    def schedules(self) -> "list[Schedule]":
+        """All schedules, by name."""
+        return self._schedules.all()
+
+    def pause_schedule(self, name: str) -> "Schedule":
+        """No tick fires once this returns. Runs that are submitted go on."""
+        return self._schedules.pause(name)
+
+    def resume_schedule(self, name: str) -> "Schedule":
+        """Let a paused schedule, or one in a backup, fire from its next tick on."""
+        return self._schedules.resume(name)
+
+    def unschedule(self, name: str) -> None:
+        """Remove a schedule. Its threads stay."""
+        self._schedules.remove(name)
+
+    @cached_property
+    def _schedules(self) -> "Schedules":
+        from eventgraph.log.schedules import Schedules  # Other programs do not pay for it.
+
+        return Schedules(Ledgers(self._threads))
 
     def close(self) -> None:
         self._is_closed = True

@@ -61,7 +61,7 @@ _FILTERS = {
     "graph": "s.graph = :graph",
     "since_us": "s.time_us >= :since_us",
     "before_us": "s.time_us < :before_us",
-    "due_by_us": f"s.due_us <= :due_by_us AND {COPIED} IS NULL",
+    "due_by_us": f"s.due_us BETWEEN :due_from_us AND :due_by_us AND {COPIED} IS NULL",
 }
 
 
@@ -98,9 +98,11 @@ class Dialect(NamedTuple):
         if query.with_interrupts or query.status not in (None, "completed"):
             terms.append("s.status != 'completed'")  # This lets the partial index serve.
         beyond, order = (">", "ASC") if query.oldest_first else ("<", "DESC")
+        due, due_from = ("", "") if query.due_by_us is None else ("s.due_us, ", ":due_from_us, ")
         if query.after:
             values["time"], values["name"] = query.after
-            terms += [f"s.time_us {beyond}= :time", f"(s.time_us, t.name) {beyond} (:time, :name)"]
+            terms.append(f"({due}s.time_us) {beyond}= ({due_from}:time)")
+            terms.append(f"({due}s.time_us, t.name) {beyond} ({due_from}:time, :name)")
         sql = f"""
             SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us, k.name,
                    {COPIED}, {self.summary_columns}
@@ -108,7 +110,7 @@ class Dialect(NamedTuple):
             LEFT JOIN threads p ON p.id = t.parent LEFT JOIN threads k ON k.id = t.caller
             {self.join_last_commit}
             WHERE {" AND ".join(["NOT t.deleted", *terms])}
-            ORDER BY s.time_us {order}, t.name {order} LIMIT {limit:d}
+            ORDER BY {due}s.time_us {order}, t.name {order} LIMIT {limit:d}
         """
         return sql, values
 

@@ -50,7 +50,7 @@ class ThreadRow(Struct, frozen=True):
     caller: int | None = None
     """The thread that delegated to this one."""
     copied: Copied | None = None
-    """How the thread was copied, until someone takes it up. Only top-level threads have it."""
+    """How the thread was copied, until someone takes it up. A subagent's thread lacks it."""
 
 
 class Head(Struct, frozen=True, gc=False):
@@ -88,7 +88,7 @@ class Summary(Struct, frozen=True):
     owner: str | None
     interrupts: bytes | None
     due_us: int | None = None
-    """From when a worker has something to do for the thread."""
+    """From when a worker has something to do for the thread. See `core.state.due_us`."""
 
 
 class Snapshot(Struct, frozen=True):
@@ -180,7 +180,11 @@ class Query(Struct, frozen=True, kw_only=True):
     since_us: int | None = None
     before_us: int | None = None
     due_by_us: int | None = None
-    """Only threads that a worker may take by then, which a copy is not."""
+    """Only threads that a worker may take by then, which a copy is not. The first due come first.
+
+    It needs `oldest_first`, and `due_from_us`, which for a later page is that of the last thread.
+    """
+    due_from_us: int | None = None
     oldest_first: bool = False
     after: tuple[int, str] | None = None
     """The summary time and name of the last thread of the previous page."""

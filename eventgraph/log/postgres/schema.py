@@ -77,7 +77,6 @@ _CACHES = {
         );
         CREATE INDEX summaries_by_time ON summaries (time_us);
         CREATE INDEX summaries_unfinished ON summaries (time_us) WHERE status != 'completed';
-        CREATE INDEX summaries_due ON summaries (time_us, due_us) WHERE due_us IS NOT NULL;
         ALTER TABLE summaries ALTER interrupts SET STATISTICS 0, ALTER graph SET STATISTICS 0;
     """,
     "snapshots": """
@@ -127,6 +126,11 @@ _ADDITIONS = {
             PRIMARY KEY (thread, digest)
         );
         CREATE INDEX holders_by_digest ON holders (digest);
+    """,
+    "threads_unlisted": "CREATE INDEX threads_unlisted ON threads (id) WHERE deleted",
+    "summaries_by_due": """
+        DROP INDEX IF EXISTS summaries_due;
+        CREATE INDEX summaries_by_due ON summaries (due_us, time_us) WHERE due_us IS NOT NULL;
     """,
 }
 """Each later table, index or `table.column`, with the SQL that adds it. New ones go last.

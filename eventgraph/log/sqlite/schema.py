@@ -111,6 +111,7 @@ ADDITIONS = {
         ) WITHOUT ROWID;
         CREATE INDEX holders_by_digest ON holders (digest)
     """,
+    "threads_unlisted": "CREATE INDEX threads_unlisted ON threads (id) WHERE deleted",
 }
 """Each later table, index or `table.column`, with the SQL that adds it. New ones go last.
 
@@ -136,7 +137,8 @@ CREATE TABLE IF NOT EXISTS {schema}.summaries (
 CREATE INDEX IF NOT EXISTS {schema}.summaries_by_time ON summaries (time_us);
 CREATE INDEX IF NOT EXISTS {schema}.summaries_unfinished ON summaries (time_us)
     WHERE status != 'completed';
-CREATE INDEX IF NOT EXISTS {schema}.summaries_due ON summaries (time_us, due_us)
+DROP INDEX IF EXISTS {schema}.summaries_due;
+CREATE INDEX IF NOT EXISTS {schema}.summaries_by_due ON summaries (due_us, time_us)
     WHERE due_us IS NOT NULL;
 
 CREATE TABLE IF NOT EXISTS {schema}.snapshots (

@@ -224,7 +224,8 @@ def leave_wal_mode(backup: Path) -> None:
 
 
 def mark_as_backup(connection: apsw.Connection) -> None:
-    connection.execute("UPDATE threads SET copied = 'backup' WHERE caller IS NULL AND NOT deleted")
+    originals = "caller IS NULL AND NOT deleted OR kind = 'ledger'"
+    connection.execute(f"UPDATE threads SET copied = 'backup' WHERE {originals}")
 
 
 @contextmanager
