@@ -300,6 +300,12 @@ class Reseeded(Event, frozen=True, tag="reseeded"):
     """Random. The children of a copy take over their parent's."""
 
 
+class MetadataSet(Event, frozen=True, tag="metadata"):
+    """Sets these keys of the thread's metadata, and removes those whose value is None."""
+
+    values: dict[str, Value]
+
+
 class Updated(Event, frozen=True, tag="updated"):
     """Applies the caller's writes that precede it."""
 

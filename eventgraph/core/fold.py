@@ -170,6 +170,11 @@ def _reseeded(thread: Thread, event: ev.Reseeded) -> None:
     _leave_folder(thread)
 
 
+def _metadata_set(thread: Thread, event: ev.MetadataSet) -> None:
+    merged = (thread.metadata or {}) | event.values
+    thread.metadata = {key: value for key, value in merged.items() if value is not None}
+
+
 def _leave_folder(thread: Thread) -> None:
     """A fork or a copy keeps the files, and has no claim on the folder."""
     if thread.workspace:
@@ -550,6 +555,7 @@ _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
     ev.Released: _released,
     ev.Forked: _forked,
     ev.Reseeded: _reseeded,
+    ev.MetadataSet: _metadata_set,
     ev.Abandoned: _abandoned,
     ev.BreakpointHit: _breakpoint_hit,
     ev.ChannelWritten: _channel_written,

@@ -342,6 +342,8 @@ class Thread(Struct):
     """How many inputs, effects, questions, sleeps and commits there were: a workflow's steps."""
     notes: dict[str, str] = {}
     """What layers above the engine keep for the whole thread, such as a standing approval."""
+    metadata: dict[str, Value] | None = None
+    """None if it has never had any."""
     workspace: WorkspaceBound | None = None
     """It has no `seal` in a fork or a copy that has yet to get a folder of its own."""
     rewind_from: int = 0

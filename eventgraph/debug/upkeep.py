@@ -32,7 +32,7 @@ from eventgraph.log.store import (
     is_outdated,
 )
 from eventgraph.log.upkeep import Upkeep, already_deleted
-from eventgraph.log.views import LATEST, ThreadInfo, summarise, to_microseconds
+from eventgraph.log.views import LATEST, ThreadInfo, labels_of, summarise, to_microseconds
 
 _THREADS_PER_EDIT = 100
 
@@ -152,6 +152,8 @@ def _wrong_caches(
         summary = store.summary(head.id)
     except CorruptLog:
         yield head.last, "summary"
+    if summary and _has_wrong_labels(store, head.id, summary):
+        yield summary.position, "index of metadata"
     for thread, commit in folding:
         position = thread.position
         if position in stored and stored.pop(position) != _fingerprint(snapshot_of(thread, commit)):
@@ -160,6 +162,13 @@ def _wrong_caches(
             yield summary.position, "summary"
         meter.advance(commit.last - commit.position + 1)
     yield from ((position, "snapshot") for position in stored)
+
+
+def _has_wrong_labels(store: Store, thread: int, summary: Summary) -> bool:
+    if (due := labels_of(summary)) is None or (stored := store.labels(thread)) is None:
+        return False
+    differs = set(stored) != {(label, summary.time_us) for label in due}
+    return differs and store.summary(thread) == summary  # Or else the thread has moved on.
 
 
 def _contradicts(summary: Summary, thread: Thread, commit: Commit, head: Head) -> bool:

@@ -10,9 +10,11 @@
 They are functions, and not members of `Log`, because `Log` is exported and these are not.
 """
 
+from contextlib import AbstractContextManager
 from copy import copy
 from typing import TYPE_CHECKING
 
+from eventgraph.log.following import ThreadFollower
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.listing import ThreadList
 from eventgraph.log.log import Log
@@ -65,6 +67,11 @@ def log_on(log: Log, threads: Threads) -> Log:
 
 def upkeep_of(log: Log) -> Upkeep:
     return Upkeep(log._threads)
+
+
+def following(log: Log, follower: ThreadFollower) -> AbstractContextManager[None]:
+    """Inside it, the follower is woken whenever its thread moves."""
+    return log._threads.queue.followers.including(follower, log._threads.store)
 
 
 def location_of(log: Log) -> str:

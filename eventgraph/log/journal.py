@@ -36,6 +36,7 @@ from eventgraph.core.large import LargeValue
 from eventgraph.core.state import Thread, dump_snapshot
 from eventgraph.core.status import Status
 from eventgraph.log.clock import now_us
+from eventgraph.log.following import Followers, Tail
 from eventgraph.log.packing import Packer, snapshot_of
 from eventgraph.log.reader import Folded, Topologies
 from eventgraph.log.store import (
@@ -58,7 +59,7 @@ SNAPSHOT_BYTES_MAX = 2**29
 _LARGE_BYTES_PER_STORED = 128
 """How many bytes of large values count as one of log. Most may be repeats, which take no space."""
 
-_LISTED_WHILE_RUNNING = frozenset({ev.Claimed, ev.Slept, ev.Woke, ev.Postponed})
+_LISTED_WHILE_RUNNING = frozenset({ev.MetadataSet, ev.Claimed, ev.Slept, ev.Woke, ev.Postponed})
 _TAKING_UP = frozenset({ev.Claimed, ev.Submitted, ev.Answered})
 """With one of these, someone has chosen to go on with a copy."""
 
@@ -81,7 +82,7 @@ class CommitQueue:
     is_audited = False
 
     def __init__(self, store: AppendStore) -> None:
-        self.store = store
+        self.store, self.followers = store, Followers()
         self._queued: deque[Ticket] = deque()
         self._writing = threading.Lock()
 
@@ -114,6 +115,9 @@ class CommitQueue:
                 ticket.thread, ticket.done = outcome, True
         for _ in batch:
             self._queued.popleft()
+        for ticket in batch:
+            for follower in self.followers.of(ticket.thread):
+                follower.note_commit()
 
 
 class SnapshotPace:
@@ -214,6 +218,7 @@ class Journal:
         self._queue, self._topologies = queue, topologies
         self.lock = threading.RLock()
         self._buffer: list[ev.Event] = []
+        self._tail: Tail | None = None
         self._urgent = self._unsummarised = self._takes_up = False
         self._adopted: dict[str, bytes] = {}
         self._unchecked: deque[Ticket] = deque()
@@ -247,13 +252,21 @@ class Journal:
     def record_progress(self, node: str, send: int | None, scope: int, value: Wire) -> None:
         """Progress waits for the next commit, and a task's consecutive values share one event."""
         last = self._buffer[-1] if self._buffer else None
-        task = node, send, scope
+        task, tail, position = (node, send, scope), self._tail, self.thread.position
+        if tail is None or tail.last != position:
+            self._tail = tail = Tail(position, 0, position)
+        elif last is None:  # Its values have gone into a commit.
+            self._tail = tail = Tail(tail.after, tail.stored + len(tail.values), position)
         if type(last) is ev.Progressed and last.address == task:
             last.values.append(value)
         else:
             urgent = self._urgent
             self.record(ev.Progressed(*task, values=[value]))
             self._urgent = urgent
+        tail.values.append((task, value))
+        tail.last = self.thread.position
+        for follower in self._queue.followers.of(self._target):
+            follower.note_progress(tail)
 
     def flush(self, *, progress: bool = False) -> None:
         """Block until all that is recorded is durable. Progress alone needs `progress`."""

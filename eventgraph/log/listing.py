@@ -20,6 +20,7 @@ from eventgraph.core.errors import CorruptLog, UnknownThread
 from eventgraph.core.events import Asked
 from eventgraph.core.large import REPLY_BYTES_MAX
 from eventgraph.core.status import Status
+from eventgraph.log.metadata import matches
 from eventgraph.log.reader import Folded, ThreadReader
 from eventgraph.log.store import Listing, Query, Summary
 from eventgraph.log.threads import Readers, Threads
@@ -65,7 +66,7 @@ class ThreadList:
         for listing in self._by_last_event(query):
             with suppress(UnknownThread):  # Deleted meanwhile.
                 info, summary = self._info(listing)
-                if status not in (None, info.status):
+                if status not in (None, info.status) or not matches(info.metadata, query.metadata):
                     continue
                 if summary.position < listing.last and is_of_workflow(summary):
                     info = self._with_latest_step(info)

@@ -16,6 +16,7 @@ from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.listing import ThreadList
 from eventgraph.log.locations import Address, locate
+from eventgraph.log.metadata import Metadata, terms_of
 from eventgraph.log.reader import EffectRecord
 from eventgraph.log.sqlite.store import SqliteStore
 from eventgraph.log.store import Durability, Query, Store
@@ -72,6 +73,7 @@ class Log:
         graph: str | None = None,
         name_contains: str | None = None,
         forked_from: str | None = None,
+        metadata: Metadata | None = None,
         since: datetime | None = None,
         before: datetime | None = None,
         after: ThreadInfo | None = None,
@@ -79,6 +81,7 @@ class Log:
     ) -> list[ThreadInfo]:
         """The threads that match, most recently updated first.
 
+        A thread matches `metadata` if it has each of those keys, with that value.
         `since` and `before` bound `updated`. For the next page, pass the last line as `after`.
         A large question is read when its `value` is first used, which its thread must live to see.
         """
@@ -86,20 +89,30 @@ class Log:
             graph=graph,
             name_contains=name_contains,
             parent=forked_from,
+            metadata=terms_of(metadata),
             since_us=to_microseconds(since) if since else None,
             before_us=to_microseconds(before) if before else None,
             after=_page_key(after),
         )
         wanted = None if status is None else check_status(status)
         later = None if self.path == ":memory:" else self._lend_threads
-        return list(islice(self._list.infos(query, wanted, later=later), limit))
+        return list(islice(_having(metadata, self._list.infos(query, wanted, later=later)), limit))
 
     def inbox(
-        self, *, after: ThreadInfo | None = None, limit: int | None = None
+        self,
+        *,
+        metadata: Metadata | None = None,
+        after: ThreadInfo | None = None,
+        limit: int | None = None,
     ) -> list[ThreadInfo]:
         """The threads that have open questions, longest waiting first."""
-        query = Query(with_interrupts=True, oldest_first=True, after=_page_key(after))
-        found = self._list.infos(query)
+        query = Query(
+            with_interrupts=True,
+            oldest_first=True,
+            after=_page_key(after),
+            metadata=terms_of(metadata),
+        )
+        found = _having(metadata, self._list.infos(query))
         return list(islice((info for info in found if info.interrupts), limit))
 
     def state(self, thread: str, *, at: int | str | None = None) -> ThreadState:
@@ -299,6 +312,12 @@ def _open_store(location: str | Address, readonly: bool, durability: Durability)
 
         raise missing_extra("postgres", "A log on PostgreSQL") from error
     return PostgresStore(location, readonly=readonly)
+
+
+def _having(metadata: Metadata | None, infos: Iterator[ThreadInfo]) -> Iterator[ThreadInfo]:
+    """A query compares texts, to which 7 and "7" are the same."""
+    wanted = (metadata or {}).items()
+    return (info for info in infos if all(info.metadata[key] == value for key, value in wanted))
 
 
 def _page_key(last: ThreadInfo | None) -> tuple[int, str] | None:

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from eventgraph.core.large import LARGE_BYTES, LargeValue
 from eventgraph.log.large import ValueTables
-from eventgraph.log.store import NewSnapshot, Query, ThreadRow, ValueRow
+from eventgraph.log.metadata import label
+from eventgraph.log.store import NewSnapshot, Query, Summary, ThreadRow, ValueRow
+from eventgraph.log.views import labels_of
 
 DROPPED_BYTES_MAX = 8 * 2**20
 """Once an edit has dropped about this much of deleted threads, it leaves the rest to later ones."""
@@ -59,8 +61,8 @@ UPDATE threads SET kind = NULL WHERE id = :thread AND kind = 'deleting' RETURNIN
 _FILTERS = {
     "status": "s.status = :status",
     "graph": "s.graph = :graph",
-    "since_us": "s.time_us >= :since_us",
-    "before_us": "s.time_us < :before_us",
+    "since_us": "{time} >= :since_us",
+    "before_us": "{time} < :before_us",
     "due_by_us": f"s.due_us BETWEEN :due_from_us AND :due_by_us AND {COPIED} IS NULL",
 }
 
@@ -97,22 +99,45 @@ class Dialect(NamedTuple):
             terms.append("s.interrupts IS NOT NULL AND t.caller IS NULL")
         if query.with_interrupts or query.status not in (None, "completed"):
             terms.append("s.status != 'completed'")  # This lets the partial index serve.
+        source, time = "summaries s", "s.time_us"
+        for index, term in enumerate(values.pop("metadata").items()):
+            values[f"label{index}"] = label(*term)
+            if index or query.status == "running":  # Few run, so those are the better start.
+                found = f"SELECT 1 FROM labels WHERE thread = s.thread AND label = :label{index}"
+                terms.append(f"EXISTS ({found})")
+            else:
+                source, time = "labels l CROSS JOIN summaries s", "l.time_us"
+                terms.append("l.label = :label0 AND s.thread = l.thread")
         beyond, order = (">", "ASC") if query.oldest_first else ("<", "DESC")
         due, due_from = ("", "") if query.due_by_us is None else ("s.due_us, ", ":due_from_us, ")
         if query.after:
             values["time"], values["name"] = query.after
-            terms.append(f"({due}s.time_us) {beyond}= ({due_from}:time)")
-            terms.append(f"({due}s.time_us, t.name) {beyond} ({due_from}:time, :name)")
+            terms.append(f"({due}{time}) {beyond}= ({due_from}:time)")
+            terms.append(f"({due}{time}, t.name) {beyond} ({due_from}:time, :name)")
         sql = f"""
             SELECT t.name, p.name, t.base, t.created_us, c.last, c.step, c.time_us, k.name,
                    {COPIED}, {self.summary_columns}
-            FROM summaries s JOIN threads t ON t.id = s.thread
+            FROM {source} JOIN threads t ON t.id = s.thread
             LEFT JOIN threads p ON p.id = t.parent LEFT JOIN threads k ON k.id = t.caller
             {self.join_last_commit}
-            WHERE {" AND ".join(["NOT t.deleted", *terms])}
-            ORDER BY {due}s.time_us {order}, t.name {order} LIMIT {limit:d}
+            WHERE {" AND ".join(["NOT t.deleted", *terms]).replace("{time}", time)}
+            ORDER BY {due}{time} {order}, t.name {order} LIMIT {limit:d}
         """
         return sql, values
+
+
+def put_labels(
+    run: Callable[..., object], thread: int, summary: Summary, *, is_repair: bool = False
+) -> None:
+    """List the thread under its labels, in the transaction that has tried to store `summary`."""
+    labels = labels_of(summary)
+    if labels is None and not is_repair:
+        return
+    stored = "FROM summaries WHERE thread = :thread AND position = :position"
+    place = {"thread": thread, "position": summary.position}
+    run(f"DELETE FROM labels WHERE thread = :thread AND EXISTS (SELECT 1 {stored})", **place)
+    for each in labels or ():
+        run(f"INSERT INTO labels SELECT thread, :label, time_us {stored}", label=each, **place)
 
 
 class SqlStore(ABC):
@@ -137,6 +162,10 @@ class SqlStore(ABC):
 
     @abstractmethod
     def _thread_row(self, row: Sequence[Any]) -> ThreadRow: ...
+
+    @abstractmethod
+    def _has_labels(self) -> bool:
+        """A read-only log may lack the table."""
 
     @abstractmethod
     def _mark_deleted(self, thread: int) -> None:
@@ -167,6 +196,21 @@ class SqlStore(ABC):
 
     def count(self) -> int:
         return int(self._read("SELECT count(*) FROM threads WHERE NOT deleted")[0][0])
+
+    def lengths(self, threads: Sequence[int]) -> dict[int, int]:
+        ids = ", ".join(f"{thread:d}" for thread in (0, *threads))
+        last = self._dialect.last_commit("t.id", "last")
+        return dict(
+            self._read(f"SELECT id, ({last}) FROM threads t WHERE id IN ({ids}) AND NOT deleted")
+        )
+
+    def labels(self, thread: int) -> Sequence[tuple[bytes, int]] | None:
+        sql = "SELECT label, time_us FROM labels WHERE thread = :thread"
+        return [(*row,) for row in self._read(sql, thread=thread)] if self._has_labels() else None
+
+    def _indexed(self, query: Query) -> Query:
+        """The part of the query that the store can answer."""
+        return replace(query, metadata={}) if query.metadata and not self._has_labels() else query
 
     def digests(self) -> Sequence[str]:
         return [self._text(digest) for (digest,) in self._read("SELECT digest FROM topologies")]

@@ -175,6 +175,8 @@ class Query(Struct, frozen=True, kw_only=True):
     graph: str | None = None
     parent: str | None = None
     name_contains: str | None = None
+    metadata: Mapping[str, str] = {}
+    """The text of the value under each key. A store may give others too: `metadata.matches`."""
     with_interrupts: bool = False
     """Only threads whose questions are answered on them, which a child's are not."""
     since_us: int | None = None
@@ -251,10 +253,16 @@ class ListStore(Protocol):
     def count(self) -> int:
         """How many threads there are, deleted ones aside."""
 
+    def lengths(self, threads: Sequence[int]) -> dict[int, int]:
+        """The last position of each of these threads that is not deleted."""
+
     def unlisted(self) -> Sequence[str]:
         """The threads whose summary is missing."""
 
     def summary(self, thread: int) -> Summary | None: ...
+
+    def labels(self, thread: int) -> Sequence[tuple[bytes, int]] | None:
+        """Each label that the thread is listed under, with its time. None if the log has none."""
 
     def summarise(self, thread: int, summary: Summary) -> None:
         """Repair a summary, unless the thread has moved on."""

@@ -6,6 +6,7 @@ stores with a commit so that listing needs no fold.
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from operator import getitem
@@ -23,6 +24,7 @@ from eventgraph.core.large import Cutter
 from eventgraph.core.state import Thread, Waiting, due_us
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.log.clock import now_us as now_us
+from eventgraph.log.metadata import as_text, label, plain_metadata
 from eventgraph.log.store import Listing, Summary
 
 # Names for threads, and for places in them.
@@ -178,6 +180,7 @@ class ThreadState:
     """When the first of its sleeps ends, or of its open questions times out."""
     workspace: str | None = None
     """The folder that it works in. A fork or a copy has none until it runs."""
+    metadata: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -203,6 +206,7 @@ class ThreadInfo:
     """On an unfinished copy, "import" or "backup". Workers leave it until it is taken up."""
     spending: list[Spending] = field(default_factory=list, compare=False, repr=False)
     """Its tokens by model, as of `updated`, with its subagents' and what it inherits."""
+    metadata: dict[str, Any] = field(default_factory=dict)
 
 
 class Child(Struct, frozen=True):
@@ -271,6 +275,7 @@ def state_of(name: str, thread: Thread, status: Status, values: dict[str, Any]) 
         failed_node=thread.released.node if thread.released else None,
         deadline=end_of_wait(status, thread.deadline_us),
         workspace=plain(bound.folder) if bound and bound.seal else None,
+        metadata=plain_metadata(thread.metadata),
     )
 
 
@@ -304,6 +309,7 @@ class _Waits(Struct):
     outlined: bool | msgspec.UnsetType = msgspec.UNSET
     """The questions have stand-ins for their large values, which only the events hold."""
     workflow_step: int | msgspec.UnsetType = msgspec.UNSET
+    metadata: dict[str, Wire] | msgspec.UnsetType = msgspec.UNSET
 
 
 _NO_WAITS = _Waits()
@@ -322,6 +328,8 @@ def summarise(thread: Thread, time_us: int, *, outlined: bool = True) -> Summary
         waits.asks = True
     if thread.spending:
         waits.spending = thread.spending
+    if thread.metadata is not None:
+        waits.metadata = thread.metadata
     if thread.is_workflow:
         waits.workflow_step = thread.shown_step
     return Summary(
@@ -347,6 +355,16 @@ def is_of_workflow(summary: Summary) -> bool:
     return msgspec.json.decode(stored, type=_Waits).workflow_step is not msgspec.UNSET
 
 
+def labels_of(summary: Summary) -> list[bytes] | None:
+    """The labels of the thread's metadata. None if it has never had any."""
+    if summary.interrupts and b'"metadata"' in summary.interrupts:
+        with suppress(msgspec.DecodeError):  # Listing repairs the summary.
+            stored = msgspec.json.decode(summary.interrupts, type=_Waits).metadata
+            if stored is not msgspec.UNSET:
+                return [label(key, as_text(plain(value))) for key, value in stored.items()]
+    return None
+
+
 def has_large_question(summary: Summary) -> bool:
     stored = summary.interrupts or b""
     return b'"outlined"' in stored and msgspec.json.decode(stored, type=_Waits).outlined is True
@@ -370,6 +388,7 @@ def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:
         deadline=end_of_wait(status, waits.deadline_us),
         copied=None if status in FINISHED else listing.copied,
         spending=waits.spending or [],
+        metadata=plain_metadata(waits.metadata or None),
     )
 
 

@@ -320,7 +320,7 @@ class ThreadWaiter:
             return None
         folded, status = reader.fold_with_status()
         is_urgent = status is Status.RUNNING and _is_running_out(folded.thread)
-        if not (is_copy or is_urgent) and _worker_continues(status, due_us(folded.thread)):
+        if not (is_copy or is_urgent) and worker_continues(status, due_us(folded.thread)):
             return None
         journal = threads.journal(self._name, reader.row.id, folded)
         journal.status = status
@@ -342,7 +342,7 @@ class ThreadWaiter:
         )
 
 
-def _worker_continues(status: str, due: int | None) -> bool:
+def worker_continues(status: str, due: int | None) -> bool:
     """Whether a worker will continue the thread. A question with time left awaits a person."""
     return due is not None and (status != Status.INTERRUPTED or due <= now_us())
 
@@ -352,7 +352,7 @@ def _needs_no_fold(summary: Summary) -> bool:
     with suppress(msgspec.DecodeError):
         if asks_while_running(summary):
             return False
-    return _worker_continues(summary.status, summary.due_us)
+    return worker_continues(summary.status, summary.due_us)
 
 
 def _is_running_out(thread: Thread) -> bool:

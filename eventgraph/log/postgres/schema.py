@@ -132,6 +132,17 @@ _ADDITIONS = {
         DROP INDEX IF EXISTS summaries_due;
         CREATE INDEX summaries_by_due ON summaries (due_us, time_us) WHERE due_us IS NOT NULL;
     """,
+    # A cache. If it was lost, the summaries that it follows from are made again, and so is it.
+    "labels": """
+        CREATE TABLE labels (
+            thread bigint,
+            label bytea,
+            time_us bigint NOT NULL,
+            PRIMARY KEY (thread, label)
+        );
+        CREATE INDEX labels_by_time ON labels (label, time_us);
+        DELETE FROM summaries WHERE position('"metadata"'::bytea IN interrupts) > 0
+    """,
 }
 """Each later table, index or `table.column`, with the SQL that adds it. New ones go last.
 

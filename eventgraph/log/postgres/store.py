@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
+from functools import partial
 from typing import Any
 
 from msgspec.structs import asdict
@@ -27,7 +28,7 @@ from eventgraph.log.postgres.connections import (
 from eventgraph.log.postgres.schema import encoded, last_commit
 from eventgraph.log.postgres.server import Connection, Server, TransientError, rows, value
 from eventgraph.log.postgres.upkeep import PostgresHousekeeping
-from eventgraph.log.sql import COPIED, TAKE_UP, Dialect, SqlStore
+from eventgraph.log.sql import COPIED, TAKE_UP, Dialect, SqlStore, put_labels
 from eventgraph.log.store import (
     PAGE_BYTES_MAX,
     Append,
@@ -67,6 +68,7 @@ _MARK_FAMILY_DELETED = """
 WITH RECURSIVE family (id) AS (
     SELECT :thread::bigint UNION SELECT t.id FROM threads t, family WHERE t.caller = family.id
 ), marked AS (UPDATE threads SET deleted = true WHERE id = ANY (ARRAY(TABLE family))
+), unlabelled AS (DELETE FROM labels WHERE thread = ANY (ARRAY(TABLE family))
 ), offers AS (DELETE FROM offered_answers WHERE thread = ANY (ARRAY(TABLE family)))
 DELETE FROM summaries WHERE thread = ANY (ARRAY(TABLE family))
 """
@@ -179,7 +181,7 @@ class PostgresStore(SqlStore):
         return next((text for (text,) in self._read(sql, digest=digest)), None)
 
     def page(self, query: Query, limit: int) -> Sequence[Listing]:
-        sql, values = _DIALECT.page(query, limit)
+        sql, values = _DIALECT.page(self._indexed(query), limit)
         if query.name_contains:
             values["name_contains"] = encoded(query.name_contains).lower()
         if repairs := list(self._repairs.values()):
@@ -202,6 +204,7 @@ class PostgresStore(SqlStore):
         if not self._readonly:
             with self._writer.transaction(announce=False) as session:
                 rows(session.connection, _REPAIR_SUMMARY, _summary_row(thread, summary))
+                put_labels(partial(_run, session.connection), thread, summary, is_repair=True)
         elif (stored := self.summary(thread)) != summary and (
             stored is None or stored.position <= summary.position
         ):
@@ -298,6 +301,9 @@ class PostgresStore(SqlStore):
     def _thread_row(self, row: Sequence[Any]) -> ThreadRow:
         return ThreadRow(row[0], _decoded(row[1]), *row[2:])
 
+    def _has_labels(self) -> bool:
+        return bool(self._read("SELECT to_regclass('labels') IS NOT NULL")[0][0])
+
     def _mark_deleted(self, thread: int) -> None:
         self._write(_MARK_FAMILY_DELETED, thread=thread)
 
@@ -391,10 +397,10 @@ def _add_commit(connection: Connection, append: Append) -> int | None:
     if thread is None or not rows(connection, _INSERT_COMMIT, asdict(append.commit) | guard):
         return _already_stored(connection, append)
     if values := append.all_values():
-        tables = ValueTables(lambda sql, **given: rows(connection, sql, given))
-        tables.hold(thread, append.commit.position, values)
+        ValueTables(partial(_run, connection)).hold(thread, append.commit.position, values)
     if append.summary:
         rows(connection, _PUT_SUMMARY, _summary_row(thread, append.summary))
+        put_labels(partial(_run, connection), thread, append.summary)
     if append.snapshot:
         _add_snapshot(connection, thread, append.snapshot)
     for digest, text in append.topologies.items():
@@ -402,6 +408,10 @@ def _add_commit(connection: Connection, append: Append) -> int | None:
     if append.takes_up:
         rows(connection, TAKE_UP, {"thread": thread})
     return thread
+
+
+def _run(connection: Connection, sql: str, **parameters: Any) -> list[Any]:
+    return rows(connection, sql, parameters)
 
 
 def _already_stored(connection: Connection, append: Append) -> int | None:

@@ -22,7 +22,7 @@ READERS_WAIT_S = 5
 """How long `compact` waits for a table. Everyone else queues behind it meanwhile."""
 
 _VALUE_TABLES = "large_values", "holders"
-_WRITERS_TABLES = ", ".join([*TABLES, *_VALUE_TABLES, "offered_answers"])
+_WRITERS_TABLES = ", ".join([*TABLES, *_VALUE_TABLES, "labels", "offered_answers"])
 _ROWS_AT_ONCE = 200
 # What no hash covers: each finding, and a query for the threads that have it.
 _FINDINGS = {

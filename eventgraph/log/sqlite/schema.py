@@ -112,6 +112,17 @@ ADDITIONS = {
         CREATE INDEX holders_by_digest ON holders (digest)
     """,
     "threads_unlisted": "CREATE INDEX threads_unlisted ON threads (id) WHERE deleted",
+    # A cache. If it was lost, the summaries that it follows from are made again, and so is it.
+    "labels": """
+        CREATE TABLE labels (
+            thread INTEGER NOT NULL,
+            label BLOB NOT NULL,
+            time_us INTEGER NOT NULL,
+            PRIMARY KEY (thread, label)
+        ) WITHOUT ROWID;
+        CREATE INDEX labels_by_time ON labels (label, time_us);
+        DELETE FROM summaries WHERE instr(interrupts, '"metadata":')
+    """,
 }
 """Each later table, index or `table.column`, with the SQL that adds it. New ones go last.
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from zlib import crc32
@@ -20,7 +21,7 @@ from msgspec.structs import astuple, replace
 
 from eventgraph.core.errors import CorruptLog, StorageError
 from eventgraph.log.large import ValueTables
-from eventgraph.log.sql import COPIED, TAKE_UP, Dialect, SqlStore
+from eventgraph.log.sql import COPIED, TAKE_UP, Dialect, SqlStore, put_labels
 from eventgraph.log.sqlite.connections import (
     MEMORY,
     open_memory,
@@ -176,8 +177,8 @@ class SqliteStore(SqlStore):
         if any(isinstance(value, str) and _SURROGATE.search(value) for value in astuple(query)):
             return []  # SQLite takes no such text, so no name has it.
         # Without a bound on the time, SQLite sorts every thread for each page.
-        bound = ["s.time_us >= 0"] if query.parent is None else []
-        rows = self._reader.rows(*_DIALECT.page(query, limit, *bound))
+        bound = ["{time} >= 0"] if query.parent is None else []
+        rows = self._reader.rows(*_DIALECT.page(self._indexed(query), limit, *bound))
         return [self._listing(row) for row in rows]
 
     def unlisted(self) -> Sequence[str]:
@@ -203,7 +204,11 @@ class SqliteStore(SqlStore):
         with self._writer as connection:
             if self._readonly:
                 self._overlay.create(connection)
-            connection.execute(_REPAIR_SUMMARY, _summary_row(thread, summary))
+                connection.execute(_REPAIR_SUMMARY, _summary_row(thread, summary))
+                return
+            with nullcontext() if self._editing else transaction(connection):
+                connection.execute(_REPAIR_SUMMARY, _summary_row(thread, summary))
+                put_labels(partial(_run, connection), thread, summary, is_repair=True)
 
     @contextmanager
     def edit(self) -> Iterator[Editor]:
@@ -278,10 +283,13 @@ class SqliteStore(SqlStore):
     def _thread_row(self, row: Sequence[Any]) -> ThreadRow:
         return self._checked(ThreadRow, row)
 
+    def _has_labels(self) -> bool:
+        return bool(self._read("SELECT 1 FROM sqlite_schema WHERE name = 'labels'"))
+
     def _mark_deleted(self, thread: int) -> None:
         with self._writer as connection:
             connection.execute(f"UPDATE threads SET deleted = 1 WHERE id IN ({_FAMILY})", (thread,))
-            for table in ("summaries", "offered_answers"):
+            for table in ("summaries", "labels", "offered_answers"):
                 connection.execute(f"DELETE FROM {table} WHERE thread IN ({_FAMILY})", (thread,))
 
     def _drop_after(self, thread: int, position: int) -> list[int]:
@@ -364,8 +372,7 @@ def _add_commit(connection: apsw.Connection, append: Append) -> int | StorageErr
     except apsw.ConstraintError:
         return _already_stored(connection, append)
     if values:
-        tables = ValueTables(lambda sql, **given: connection.execute(sql, given).fetchall())
-        tables.hold(thread, commit.position, values)
+        ValueTables(partial(_run, connection)).hold(thread, commit.position, values)
     if append.summary:
         put_summary(connection, thread, append.summary)
     if append.snapshot:
@@ -375,6 +382,10 @@ def _add_commit(connection: apsw.Connection, append: Append) -> int | StorageErr
     if append.takes_up:
         connection.execute(TAKE_UP, {"thread": thread})
     return thread
+
+
+def _run(connection: apsw.Connection, sql: str, **parameters: Any) -> list[Any]:
+    return connection.execute(sql, parameters).fetchall()
 
 
 def _add_snapshot(connection: apsw.Connection, thread: int, snapshot: Snapshot) -> None:
@@ -425,6 +436,7 @@ WHERE ?2 = ({last_commit("?1", "last")}) AND NOT (SELECT deleted FROM threads WH
 
 def put_summary(connection: apsw.Connection, thread: int, summary: Summary) -> None:
     connection.execute(_PUT_SUMMARY, _summary_row(thread, summary))
+    put_labels(partial(_run, connection), thread, summary)
 
 
 def _summary_from(row: Sequence[Any]) -> Summary | None:
