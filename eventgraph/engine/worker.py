@@ -44,7 +44,12 @@ from eventgraph.core.state import dump_snapshot, is_due
 from eventgraph.core.status import Status
 from eventgraph.engine.aio import AsyncEngine
 from eventgraph.engine.calls import Start
-from eventgraph.engine.options import RunControl, RunOptions
+from eventgraph.engine.options import (
+    DEFAULT_CONCURRENCY,
+    DEFAULT_MAX_CRASHES,
+    RunControl,
+    RunOptions,
+)
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.engine.pool import NoOsThread, ThreadPool, unwrap
 from eventgraph.engine.sync import Engine, check_can_run, check_same_code
@@ -339,9 +344,6 @@ def _log_failure(journal: Journal, node: str | None, fault: Fault) -> Released:
     journal.flush()
     return end
 
-
-DEFAULT_CONCURRENCY = 16
-DEFAULT_MAX_CRASHES = 5
 
 _NEWS_S = 0.02
 """The least time between two looks at a log that others keep writing."""

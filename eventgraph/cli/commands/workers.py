@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import click
 
-from eventgraph import Engine, Log, WaitTimeout, Worker
+from eventgraph import Engine, Log, WaitTimeout
 from eventgraph.cli import output, params
 from eventgraph.cli.hints import command_line, say_how_to_go_on
 from eventgraph.cli.opening import check_is_shared, import_graph, open_to_read, open_to_run
@@ -17,7 +17,7 @@ from eventgraph.cli.params import read_values
 from eventgraph.cli.running import on_signal
 from eventgraph.cli.views import print_fault, print_state
 from eventgraph.debug.text import clock, safe_line
-from eventgraph.engine.worker import DEFAULT_CONCURRENCY, DEFAULT_MAX_CRASHES, logger
+from eventgraph.engine.options import DEFAULT_CONCURRENCY, DEFAULT_MAX_CRASHES
 
 
 @click.command("submit")
@@ -124,6 +124,8 @@ def worker_command(
     GRAPH is file.py:name or module:name. SIGTERM or Ctrl-C stops it at safe points, and a second
     one at once.
     """
+    from eventgraph.engine.worker import Worker, logger  # asyncio is slow to import.
+
     imported = [import_graph(graph) for graph in dict.fromkeys(graphs)]
     check_is_shared(db)
     with ExitStack() as stack:
