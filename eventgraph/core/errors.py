@@ -6,7 +6,7 @@ The caller's:  InvalidArgument, UnknownThread, UnknownCheckpoint, ThreadExists, 
 The graph's:   InvalidGraph, GraphChanged, UnknownChannel, UnknownNode, NoRoute, NestedSend,
                InvalidValue (InvalidAnswer), LimitExceeded (ValueTooLarge)
 A run's:       NodeFailed, RunCancelled; inside a node, NodeTimeout, FrozenState, EffectChanged;
-               from an effect's function, InDoubt
+               from an effect's function, InDoubt; from memory, MemoryConflict
 The log's:     StorageError, CorruptLog
 """
 
@@ -167,6 +167,16 @@ class EffectChanged(EventgraphError):
     """A recorded effect was called again with other arguments."""
 
     key: str
+
+
+class MemoryConflict(EventgraphError):
+    """An item of memory has changed since it was read, so a write to it was refused."""
+
+    retryable = True
+    namespace: tuple[str, ...]
+    key: str
+    stale_read: str | None = None
+    """The slot of the task's read, which runs again if this error ends the attempt."""
 
 
 class InDoubt(EventgraphError):

@@ -600,6 +600,23 @@ class Extension(Event, frozen=True, tag="extension"):
     scope: int = TOP
 
 
+class MemoryWritten(Event, frozen=True, tag="memory"):
+    """A write to memory, in its ledger. One that has been purged has only its `token`."""
+
+    namespace: list[str] = []
+    key: str = ""
+    value: Value = None
+    deleted: bool = False
+    thread: str | None = None
+    token: Word = ""
+    """Tells a task's write from all others, so that it is stored once."""
+    created_us: int = 0
+    """When the item was first written, unless that is now."""
+    model: str = ""
+    vector: Value = None
+    """The item's embedding by `model`, as bytes."""
+
+
 # Events of a workspace
 
 

@@ -348,6 +348,8 @@ def _attempt_failed(thread: Thread, event: ev.TaskFailed | ev.TaskRetried) -> No
     for slot, effect in _task(thread, event).effects.items():
         if effect.failure and (slot in event.uncaught or not effect.failure.classes):
             effect.failure = None
+        elif slot in event.uncaught:  # A read of memory, which a write found to be stale.
+            effect.completed = None
 
 
 def _subgraph_entered(thread: Thread, event: ev.SubgraphEntered) -> None:

@@ -20,6 +20,7 @@ from eventgraph.debug.files import FilePath, Meter, OnProgress, new_file, select
 from eventgraph.log.access import schedules_of, upkeep_of
 from eventgraph.log.large import BadValue
 from eventgraph.log.log import Log, check_status
+from eventgraph.log.memory.shared import is_copy_wrong, purge_memory
 from eventgraph.log.packing import UNREADABLE, Unpacker, may_refer, snapshot_of
 from eventgraph.log.reader import FoldedCommit, ThreadReader, check_not_delegated
 from eventgraph.log.store import (
@@ -70,6 +71,9 @@ def verify(log: Log, *, progress: OnProgress | None = None) -> Verification:
         meter = Meter(sum(head.last - head.base for head in heads), progress)
         for head in heads:
             problems += _lasting_problems(upkeep, head, meter)
+        if not problems and is_copy_wrong(log.memory):
+            message = "The index of memory has items that its events lack. `rebuild` repairs it."
+            problems.append(Problem(None, None, message, in_cache=True))
         for line in upkeep.housekeeping.check():
             problems.append(Problem(None, None, f"The file is damaged: {line}."))
     except CorruptLog as error:
@@ -261,7 +265,8 @@ def prune(
 
     Only finished ones go, unless `statuses` says otherwise. Their forks stay whole. A delegated
     child goes with its parent, and never by itself. Their bytes are erased as by `Log.delete`.
-    They go a few at a time, and one that is updated before its turn stays.
+    They go a few at a time, and one that is updated before its turn stays. Memory keeps its
+    items, and is purged of deleted and replaced ones.
     """
     doomed = {check_status(status) for status in statuses}
     if Status.RUNNING in doomed:
@@ -276,6 +281,7 @@ def prune(
     if dry_run:
         return Pruning(list(found.values()), size, size)
     deleted = upkeep.delete_unchanged(h for h in heads if h.name in found and not h.deleted)
+    purge_memory(log.memory)
     with already_deleted():
         upkeep.erase()
     gone = [info for name, info in found.items() if name in deleted]
@@ -298,4 +304,5 @@ def rebuild(log: Log, *, progress: OnProgress | None = None) -> list[Problem]:
                     pass  # Deleted meanwhile.
                 meter.advance(head.last)
     upkeep.housekeeping.drop_index()
+    upkeep.drop_memory_cache()
     return problems

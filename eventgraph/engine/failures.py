@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from eventgraph.core.codec.shapes import ANY, is_text
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Mismatch, Wire
-from eventgraph.core.errors import StorageError
+from eventgraph.core.errors import MemoryConflict, StorageError
 from eventgraph.core.events import Fault
 from eventgraph.core.limits import Limits, check_value
 from eventgraph.core.state import Task
@@ -191,7 +191,9 @@ def uncaught_failures(task: Task, raised: Mapping[str, Exception], cause: Except
     if not ending:
         return []
     retried = (slot for slot in ending | last if isinstance(raised[slot], IndirectFailure))
-    return sorted(ending.union(last, *(_earlier_tries(task, slot) for slot in retried)))
+    ending = ending.union(last, *(_earlier_tries(task, slot) for slot in retried))
+    conflicts = (e for slot in ending if isinstance(e := raised.get(slot), MemoryConflict))
+    return sorted(ending | {each.stale_read for each in conflicts if each.stale_read})
 
 
 def _earlier_tries(task: Task, slot: str) -> Iterator[str]:

@@ -30,6 +30,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from eventgraph.core import events as ev
 from eventgraph.core.codec.wire import Wire, stands_for
 from eventgraph.core.state import Thread
+from eventgraph.engine.own_writes import OwnWrites
 from eventgraph.log.files import FileEdits, edits_in_sources
 from eventgraph.log.forks import (
     BranchTrail,
@@ -40,6 +41,7 @@ from eventgraph.log.forks import (
     draw_digest,
     enclosed_names,
     names_of,
+    with_enclosed,
 )
 from eventgraph.log.journal import Journal
 from eventgraph.log.reader import TaskPath
@@ -110,6 +112,7 @@ class _Sources:
     def __init__(self, readers: Readers, fork: Journal) -> None:
         self.fork, self._readers = fork, readers
         self.performed = PerformedEffects(readers, fork.id)
+        self.own_writes = OwnWrites(fork)
         self.results: RecordedResults | None = None
         self.edits: dict[str, FileEdits] = {}
         self.taking, self._reading = threading.Lock(), threading.Lock()
@@ -149,6 +152,11 @@ class ForkPolicy:
     @property
     def is_experiment(self) -> bool:
         return self._stored.experiment
+
+    @property
+    def own_writes(self) -> OwnWrites:
+        """What an experiment has written to memory."""
+        return self._sources.own_writes
 
     def must_read(self, key: str, *, repeatable: bool) -> bool:
         return any(self._needs(key, repeatable))
@@ -268,7 +276,11 @@ class ForkPolicy:
                 )
             if logged is None or call.has_asked or self._hides_a_change(call, logged):
                 return None
+            if self.own_writes.outdate(with_enclosed(logged)):
+                return None
             results.skip_enclosed(logged)
+        if self.is_experiment and not call.is_local:
+            self.own_writes.adopt(with_enclosed(logged))
         return logged
 
     def _hides_a_change(self, call: PlannedCall, logged: LoggedCall) -> bool:

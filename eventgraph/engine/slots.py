@@ -54,6 +54,8 @@ class Slots:
         """Whether one of those had a recorded failure, and no new effect has followed yet."""
         self.flights: dict[str, Flight] = {}
         """Of the effects that the attempt has begun and that have no logged end, by slot."""
+        self.memory_reads: dict[str, dict[int, Any]] = {}
+        """What the attempt has seen of each item of memory, by branch."""
         self._key_owners: dict[str, str] = {}
         self._has_warned = False
 

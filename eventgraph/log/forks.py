@@ -518,6 +518,10 @@ def names_of(key: str, repeatable: bool) -> list[str]:
     return [key, own_key(key), *([] if repeatable else [ANY_UNREPEATABLE])]
 
 
+def with_enclosed(call: LoggedCall) -> list[LoggedCall]:
+    return [call, *_within(call)]
+
+
 def _within(call: LoggedCall) -> Iterator[LoggedCall]:
     for inner in call.enclosed:
         yield inner

@@ -13,7 +13,7 @@ goes with a thread whose conversation it copies. One whose history is of no use 
 
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
 from typing import NamedTuple, cast
@@ -22,7 +22,7 @@ import msgspec
 
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import ThreadBusy, UnknownThread
-from eventgraph.core.events import Extension, GraphAdopted
+from eventgraph.core.events import Event, Extension, GraphAdopted
 from eventgraph.core.state import Thread
 from eventgraph.core.topology import Topology
 from eventgraph.log.journal import Journal
@@ -69,20 +69,24 @@ class Ledgers:
         return list(self._catch_up(self.threads.store))
 
     def length(self, name: str) -> int:
-        reader = self._reader(name)
+        reader = self.reader(name)
         return max(reader.length() - _FIRST + 1, 0) if reader else 0
 
     def read(self, name: str, start: int = 0) -> Iterator[Extension]:
         """The entries from `start` on. Raises `CorruptLog` in place of a damaged one."""
-        if reader := self._reader(name):
+        if reader := self.reader(name):
             for commit, events in reader.read(_FIRST + start):
                 if commit.position >= _FIRST + start:
                     yield from cast(list[Extension], events)
 
     def append(self, name: str, at: int, namespace: str, data: Wire) -> bool:
         """Store entry `at` durably, or raise. False if another writer has stored it first."""
-        reader = self._reader(name) or self._create(name)
-        last, position = reader.commit_at(LATEST), _FIRST + at
+        return self.extend(name, _FIRST + at, [Extension(namespace, data)])
+
+    def extend(self, name: str, position: int, events: Iterable[Event]) -> bool:
+        """`append` for any events that change no state, in one commit at a reader's `position`."""
+        reader = self.reader(name) or self._create(name)
+        last = reader.commit_at(LATEST)
         if last is None:
             raise reader.damage(1, "its events are missing")
         if last.last >= position:
@@ -92,7 +96,8 @@ class Ledgers:
         # An entry changes no state, so the journal needs no fold of the earlier ones.
         end = Folded(Thread(last.last), last.hash)
         journal = _journal(self.threads, name, reader.row.id, end)
-        journal.record(Extension(namespace, data))
+        for event in events:
+            journal.record(event)
         try:
             journal.flush()
         except ThreadBusy:
@@ -103,7 +108,7 @@ class Ledgers:
 
     def ends(self, name: str) -> Ends | None:
         """Of one moment, even if the ledger is begun anew meanwhile. None if it has no entry."""
-        while reader := self._reader(name):
+        while reader := self.reader(name):
             with suppress(UnknownThread, ThreadBusy):
                 if (length := reader.length()) >= _FIRST:
                     ends = [next(reader.read(position))[1][0] for position in (_FIRST, length)]
@@ -147,7 +152,7 @@ class Ledgers:
         journal.record(Extension(namespace, data))
         journal.flush()
 
-    def _reader(self, name: str) -> ThreadReader | None:
+    def reader(self, name: str) -> ThreadReader | None:
         store = self.threads.store
         row = self._row(store, name)
         return ThreadReader(store, self.threads.topologies, row) if row else None

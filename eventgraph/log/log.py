@@ -37,6 +37,9 @@ from eventgraph.log.waiting import Answers, Paused
 if TYPE_CHECKING:
     from eventgraph.log.schedules import CatchUp, Schedule, Schedules
 
+if TYPE_CHECKING:
+    from eventgraph.log.memory.shared import Memory
+
 
 class Log:
     """Threads in a file, in ":memory:" or at a postgresql:// URL. Safe to share between OS threads.
@@ -65,6 +68,13 @@ class Log:
         )
         self._list, self._answers = ThreadList(self._threads), Answers(self._threads)
         self._threads.queue.is_audited = path != ":memory:"
+
+    @cached_property
+    def memory(self) -> "Memory":
+        """The values that threads share, as `ctx.memory` has them."""
+        from eventgraph.log.memory.shared import Memory  # Few programs need it.
+
+        return Memory(self._threads, readonly=self.readonly)
 
     def threads(
         self,

@@ -438,6 +438,9 @@ class Housekeeping(Protocol):
 
     def open_cache(self) -> ThreadCache: ...
 
+    def memory_cache(self) -> Path | None:
+        """Where the index of the log's memory is kept between processes, if anywhere."""
+
     def drop_index(self) -> None:
         """Remove the index and the cache."""
 

@@ -9,19 +9,33 @@ searching and redacting deal in commits and caches. Every change is made inside 
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic, sleep
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from eventgraph.core.errors import CorruptLog, StorageError, UnknownCheckpoint
+from eventgraph.core.state import Thread
 from eventgraph.core.status import Status
 from eventgraph.log.journal import SnapshotPace
 from eventgraph.log.ledgers import dropping_ledgers
 from eventgraph.log.listing import ThreadList
 from eventgraph.log.own_folders import remove_own_folders
+from eventgraph.log.packing import Packer, Unpacker, may_refer
 from eventgraph.log.reader import ThreadReader, callers_of, check_not_delegated
-from eventgraph.log.store import Call, Editor, Head, NewSnapshot, NotErased, Store, ThreadRow
+from eventgraph.log.store import (
+    Call,
+    Commit,
+    Editor,
+    Head,
+    NewSnapshot,
+    NotErased,
+    Store,
+    ThreadRow,
+    commit_hash,
+)
 from eventgraph.log.threads import Journals, Threads, busy
 from eventgraph.log.views import LATEST, check_thread_id, summarise
 
@@ -31,6 +45,7 @@ EDIT_S = 0.05
 """After so long, an edit that deletes many threads takes on no further one."""
 
 _WRITERS_TURN_S = 0.01
+_PAGE_COMMITS = 256
 
 
 class Upkeep:
@@ -98,6 +113,15 @@ class Upkeep:
                 return deleted
             sleep(_WRITERS_TURN_S)
 
+    def drop_memory_cache(self) -> None:
+        """Call it before and after a commit that takes something out of memory's ledger."""
+        if path := self.housekeeping.memory_cache():
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as error:
+                message = f"The cache {str(path)!r} cannot be removed: {error.strerror}."
+                raise StorageError(message) from error
+
     def still_has(self, head: Head) -> bool:
         """False once that history is deleted or redacted, which can look like damage."""
         try:
@@ -137,6 +161,28 @@ class LogEdit(Upkeep):
             self.store.summarise(head.id, summarise(thread, commit.time_us))
 
         self.store.recache(head.id, snapshots() if head.hash else ())
+
+    def rechain(
+        self, thread: int, first: int, new_events: Callable[[Commit], bytes | None]
+    ) -> None:
+        """From the commit at `first` on, replace those that `new_events` gives JSON for.
+
+        The thread holds its large values anew, so those that it no longer has lose this holder.
+        """
+        editor, position = self.store, first
+        packer, unpacker = Packer(Thread()), Unpacker(editor)
+        editor.let_go(thread, position - 1)
+        previous = self.threads.reader_of(thread).hash_before(position)
+        while page := editor.read(thread, position, LATEST, _PAGE_COMMITS):
+            for old in page:
+                events = (new := new_events(old)) or old.events
+                if new or may_refer(events):
+                    events, values, _ = packer.pack(unpacker.events(events), Thread())
+                    editor.hold(thread, old.position, values)
+                fields = old.position, old.last, old.step, old.time_us, events
+                previous = commit_hash(previous, *fields)
+                editor.rewrite(thread, replace(old, events=events, hash=previous))
+            position = page[-1].last + 1
 
     def delete_all(self, doomed: Iterable[tuple[ThreadRow, bytes | None]]) -> None:
         """Delete these threads, keeping only the history that their forks stand on.

@@ -13,6 +13,7 @@ COMMANDS = {
     "explain": ("why", "triage"),
     "debug": ("replay", "whatif", "diff", "blame", "check", "stats", "draw", "audit"),
     "trials": ("eval", "mcp"),
+    "memory": ("memory",),
     "workspace": ("checkout", "rewind"),
     "exchange": ("export", "import", "takeup"),
     "upkeep": ("verify", "rebuild", "backup", "restore", "delete", "prune", "redact"),

@@ -149,7 +149,9 @@ def _exported(log: Log, thread: str) -> Iterator[Path]:
 
 def _copy_of(log: Log, thread: str) -> Log:
     with _exported(log, thread) as path:
-        return open_export(path)
+        copy = open_export(path)
+    copy.memory = log.memory  # A trial is an experiment, which only reads it.
+    return copy
 
 
 def _trial(

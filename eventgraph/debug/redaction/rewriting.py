@@ -82,6 +82,8 @@ class Rewriter:
         new = event if is_ours else map_contents(self._in_context(event), scrub, _SELF_CONTAINED)
         if isinstance(event, ev.EffectCompleted) and isinstance(new, ev.EffectCompleted):
             new = replace(new, result=_without_stale_body(event.result, new.result))
+        if isinstance(new, ev.MemoryWritten) and new != event:
+            new = replace(new, model="", vector=None)  # A text can be guessed from its embedding.
         apply(self._new, new, self._topologies)
         apply(self._old, event, self._topologies)
         return new

@@ -11,10 +11,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import IO, TypeAlias
-
-from msgspec.structs import replace
 
 from eventgraph.core.codec.wire import REDACTED, REDACTION_NAMESPACE, to_json
 from eventgraph.core.errors import (
@@ -26,7 +25,6 @@ from eventgraph.core.errors import (
     UnknownThread,
 )
 from eventgraph.core.events import Event, Extension
-from eventgraph.core.state import Thread
 from eventgraph.debug.caseless import fold
 from eventgraph.debug.files import Meter, OnProgress
 from eventgraph.debug.redaction.folders import files_holding
@@ -43,14 +41,11 @@ from eventgraph.debug.redaction.secret import (
 from eventgraph.debug.searching import search
 from eventgraph.log.access import upkeep_of
 from eventgraph.log.log import Log
-from eventgraph.log.packing import Packer, Unpacker, may_refer
 from eventgraph.log.reader import MALFORMED, ThreadReader, Topologies
-from eventgraph.log.store import Commit, Editor, Head, NotErased, Store, commit_hash
+from eventgraph.log.store import Commit, Editor, Head, NotErased, Store
 from eventgraph.log.threads import Readers
 from eventgraph.log.upkeep import LogEdit, Upkeep
-from eventgraph.log.views import LATEST
 
-_PAGE_COMMITS = 256
 _PLAN_MEMORY_BYTES_MAX = 2**20
 """Beyond this, the new events wait in a temporary file that has no name."""
 _NEAR_MISS_CHARS_MIN = 4
@@ -102,7 +97,9 @@ def _redact(
     with upkeep.edit() as edit:
         _carry_out(plan, edit)
         edit.housekeeping.drop_index()  # Before the commit, so that no kill leaves it behind.
+        edit.drop_memory_cache()
     try:
+        upkeep.drop_memory_cache()
         erased = upkeep.housekeeping.compact()
     except StorageError as error:
         raise NotErased(
@@ -300,7 +297,7 @@ def _carry_out(plan: _Plan, edit: LogEdit) -> None:
     _replace_topologies(plan, edit.store)
     edit.store.drop_offers()
     for edits in plan.edits:
-        _rechain(edit.threads, edit.store, edits, plan.spool)
+        edit.rechain(edits.head.id, edits.first, partial(_planned_events, edits, plan.spool))
         if not edits.head.deleted:
             journal = edit.threads.reopen(edit.threads.reader_of(edits.head.id))
             journal.record(Extension(REDACTION_NAMESPACE, {"positions": edits.positions}))
@@ -322,22 +319,9 @@ def _replace_topologies(plan: _Plan, editor: Editor) -> None:
         editor.add_topology(digest, text)
 
 
-def _rechain(threads: Readers, editor: Editor, edits: _Edits, spool: _Spool) -> None:
-    """The thread holds its large values anew, so those with the secret lose this holder."""
-    thread, position = edits.head.id, edits.first
-    packer, unpacker = Packer(Thread()), Unpacker(editor)
-    editor.let_go(thread, position - 1)
-    previous = threads.reader_of(thread).hash_before(position)
-    while page := editor.read(thread, position, LATEST, _PAGE_COMMITS):
-        for old in page:
-            place = edits.commits.get(old.position)
-            events = spool.get(place) if place else old.events
-            if place or may_refer(events):
-                events, values, _ = packer.pack(unpacker.events(events), Thread())
-                editor.hold(thread, old.position, values)
-            previous = commit_hash(previous, old.position, old.last, old.step, old.time_us, events)
-            editor.rewrite(thread, replace(old, events=events, hash=previous))
-        position = page[-1].last + 1
+def _planned_events(edits: _Edits, spool: _Spool, old: Commit) -> bytes | None:
+    place = edits.commits.get(old.position)
+    return spool.get(place) if place else None
 
 
 def _positions(edited: list[_Edits]) -> dict[str, list[int]]:

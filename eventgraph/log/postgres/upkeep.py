@@ -117,6 +117,9 @@ class PostgresHousekeeping:
     def open_cache(self) -> ThreadCache:
         raise StorageError("A log on PostgreSQL has no place for a cache of findings.")
 
+    def memory_cache(self) -> None:
+        return None
+
     def drop_index(self) -> None:
         pass
 

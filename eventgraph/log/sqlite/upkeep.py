@@ -37,7 +37,7 @@ _STEPS_BETWEEN_SIGNALS = 1000
 _CHECKPOINT_WAIT_MS = 20
 _PAUSE_S = 0.1
 
-_SIDE_FILE = r"(-search|-triage)?(-wal|-shm|-journal)?|-owner-[0-9a-f]{16}"
+_SIDE_FILE = r"(-search|-memory|-triage)?(-wal|-shm|-journal)?|-owner-[0-9a-f]{16}"
 # What no hash covers: each finding, and a query for the threads that have it.
 _FINDINGS = {
     "has commits, but no row": """
@@ -129,6 +129,9 @@ class SqliteHousekeeping:
         except CorruptLog:
             _remove_index(path)
             return _ThreadCacheFile(path)
+
+    def memory_cache(self) -> Path | None:
+        return self._path and Path(f"{self._path}-memory")
 
     def drop_index(self) -> None:
         if self._path is not None:
