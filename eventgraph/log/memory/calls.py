@@ -1,7 +1,7 @@
 """What can be asked of memory, whether by a task or from outside, and the checks on it.
 
-Each method checks its arguments, and hands `_perform` a `MemoryRequest` of plain data. A task logs that
-request as an effect, and a `Log` answers it at once.
+Each method checks its arguments, and hands `_perform` a `MemoryRequest` of plain data. A task logs
+that as an effect, and a `Log` answers it at once.
 """
 
 from abc import ABC, abstractmethod
