@@ -4,7 +4,9 @@ A context works only through its `TaskHost`, so a node cannot tell the engine fr
 functions after the class are for the layers above the engine, and are not part of the public API.
 """
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime, timedelta
 from hashlib import sha256
 from inspect import iscoroutinefunction
@@ -27,6 +29,8 @@ from eventgraph.log.views import deadline_after, now_us, to_time
 
 T = TypeVar("T")
 D = TypeVar("D")
+
+_fixed_draws: ContextVar[dict[object, str] | None] = ContextVar("fixed_draws", default=None)
 
 
 class Context:
@@ -169,6 +173,9 @@ class Context:
                     text = make(
                         sha256(f"{host.thread.seed} {task.position} {slot}".encode()).digest()
                     )
+                if kind != "uuid" and (fixed := _fixed_draws.get()) is not None:
+                    place = host.thread.step, self.step, *host.address[:2], slot
+                    text = fixed.setdefault(place, text)
                 host.record(Drew(*host.address, slot=slot, text=text))
         try:
             return parse(text)
@@ -299,6 +306,16 @@ def remote_refusal(node: str, what: str) -> InvalidGraph:
 def host_of(ctx: Context) -> TaskHost:
     """The host of a node, which shows what its task has logged and which interceptors it has."""
     return ctx._host
+
+
+@contextmanager
+def fixed_draws(drawn: dict[object, str]) -> Iterator[None]:
+    """The block's runs get the times and random numbers of earlier ones with the same `drawn`."""
+    token = _fixed_draws.set(drawn)
+    try:
+        yield
+    finally:
+        _fixed_draws.reset(token)
 
 
 def check_not_cut_off(ctx: Context) -> None:

@@ -16,8 +16,8 @@ The last is a guess, since a task may feed such a thread through a queue. So it 
 
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from types import FrameType
@@ -107,6 +107,18 @@ def current_context() -> Context | None:
             "asyncio.to_thread. Work that belongs to no task is handed over in the same way."
         )
     return None
+
+
+@contextmanager
+def as_current(ctx: Context) -> Iterator[None]:
+    """Make the block part of the task that `ctx` serves, as a test of one node needs."""
+    token = _current.set(task := CurrentTask(lambda: ctx, threading.Lock()))
+    try:
+        yield
+        task.close_what_is_open()
+    finally:
+        task.leave()
+        _current.reset(token)
 
 
 def closers_of_task() -> set[Callable[[], None]]:

@@ -7,12 +7,14 @@ The last part of this module is for the layers that make graphs for their users,
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from msgspec import UNSET, Struct
+from msgspec.structs import replace
 
-from eventgraph.core.errors import EventgraphError, InvalidArgument
+from eventgraph.core.errors import EventgraphError, InvalidArgument, UnknownNode, suggest
 from eventgraph.core.limits import Limits, check_count
 
 # Channels and their reducers.
@@ -365,6 +367,31 @@ def declared_nodes(graph: Graph, *hosts: str) -> Iterator[tuple[tuple[str, ...],
             yield from declared_nodes(node.body, *hosts, node.name)
         elif node.declared:
             yield (*hosts, node.name), node.declared
+
+
+def with_node(graph: Graph, name: str | Sequence[str], body: Callable[..., Any] | Graph) -> Graph:
+    """A copy of `graph` in which a node has another body, and keeps its edges and options.
+
+    A list of names leads to a node inside a subgraph.
+    """
+    first, *rest = [name] if isinstance(name, str) else name or [""]
+    names = [node.name for node in graph._nodes]
+    if first not in names:
+        message = f"Graph {graph.name!r} has no node {first!r}. {suggest(first, names)}"
+        raise UnknownNode(message, node=first)
+    node = graph._nodes[index := names.index(first)]
+    if rest:
+        if not isinstance(node.body, Graph):
+            raise UnknownNode(f"Node {first!r} is no subgraph, so it has no nodes.", node=first)
+        body = with_node(node.body, rest, body)
+    declared = body if isinstance(body, DeclaredNode) else None
+    node = replace(node, body=declared.function if declared else body, declared=declared)
+    if not isinstance(body, Graph):
+        node = replace(node, input_map=None, output_map=None, max_steps=None)
+    other = copy(graph)
+    other._nodes = [*graph._nodes[:index], node, *graph._nodes[index + 1 :]]
+    other._edges, other._conditions = [*graph._edges], [*graph._conditions]
+    return other
 
 
 def set_origin(graph: Graph, default_name: str, *made_from: object) -> None:

@@ -123,7 +123,7 @@ class _Facts:
             yield self._by_name(function)
         else:
             yield from _code_facts(code)
-            for name in _names_in(code):
+            for name in names_in(code):
                 if isinstance(called := module.get(name), FunctionType):
                     called = _behind_step(called)
                     yield called if called.__globals__ is module else called.__qualname__
@@ -178,11 +178,11 @@ def _spelling(value: object) -> str:
     return hex(value) if type(value) is int else repr(value)  # Python prints no huge decimal.
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
 def _texts_of(instance: object) -> Iterator[object]:

@@ -27,7 +27,7 @@ _WAIT_S_MAX = 30.0
 """The wall clock is read this often, since it runs on while the machine is suspended."""
 _MOVED_POLL_S = 0.01
 """How soon a wait notices that a test has moved the clock."""
-_PATIENCE_S = 2.0
+PATIENCE_S = 2.0
 """How long a skip lets running work go on, before it takes the clock to that work's time-out."""
 
 _clocks: list["Clock"] = []
@@ -83,7 +83,7 @@ class Clock:
             if first < until:
                 if first != self._held_by[0]:
                     self._held_by = first, time.monotonic()
-                if time.monotonic() < self._held_by[1] + _PATIENCE_S:
+                if time.monotonic() < self._held_by[1] + PATIENCE_S:
                     return False
             self.move(max(min(first, until) - now, 0))
             return first >= until

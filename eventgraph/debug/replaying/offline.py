@@ -232,6 +232,10 @@ class OfflineGuard:
         finally:
             _watch.reset(token)
 
+    def permits(self, act: str, line: Line | None, *, by_user: bool) -> bool:
+        """Whether the act may happen all the same. It is `by_user` unless eventgraph makes it."""
+        return False
+
     def left_running(self) -> list[str]:
         """Wait a little for what the code started and did not wait for. Says what still runs."""
         deadline = time.monotonic() + LEFT_RUNNING_WAIT_S
@@ -335,13 +339,20 @@ def _is_ours(frame: FrameType) -> bool:
 
 
 def _is_installed(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return ("/site-packages/" in file or "/dist-packages/" in file) and not _is_ours(frame)
+    return _is_installed_file(frame.f_code.co_filename) and not _is_ours(frame)
 
 
 def _is_users(frame: FrameType) -> bool:
-    is_standard = frame.f_code.co_filename.startswith((_STANDARD_LIBRARY, "<frozen "))
-    return not (is_standard or _is_ours(frame) or _is_installed(frame))
+    return is_users_file(frame.f_code.co_filename) and not _is_ours(frame)
+
+
+def is_users_file(file: str) -> bool:
+    """Whether it is neither Python's own nor of an installed package."""
+    return not (file.startswith((_STANDARD_LIBRARY, "<frozen ")) or _is_installed_file(file))
+
+
+def _is_installed_file(file: str) -> bool:
+    return "/site-packages/" in file or "/dist-packages/" in file
 
 
 def _is_excused(event: str) -> bool:
@@ -374,7 +385,9 @@ def _keeps_workspace(watch: _Watch, event: str) -> bool:
 
 def _judge(watch: _Watch, event: str, act: str | None) -> None:
     if act and not (_is_excused(event) or _keeps_workspace(watch, event)):
-        watch.refuse(act)
+        actor = next((frame for frame in _stack() if _is_users(frame) or _is_ours(frame)), None)
+        if not watch.guard.permits(act, watch.line(), by_user=bool(actor and _is_users(actor))):
+            watch.refuse(act)
 
 
 def _on_audit_event(watch: _Watch, event: str, arguments: tuple[Any, ...]) -> None:

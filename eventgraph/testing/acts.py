@@ -1,0 +1,144 @@
+"""How a crash test learns of acts that are in no log, such as a payment outside an effect.
+
+A real act goes through a socket, a file or a process, which `ActWatcher` sees with replay's hooks.
+A test's fake act changes an object in memory, which `tallies` finds by following the graph's code
+to what it holds: closures, globals, attributes and the call's `context`.
+"""
+
+import sys
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from decimal import Decimal
+from functools import partial
+from inspect import isclass, ismodule
+from itertools import islice
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import Any
+from unittest.mock import NonCallableMock
+
+from eventgraph.debug.replaying.offline import Line, OfflineGuard, is_users_file
+from eventgraph.debug.replaying.reports import ReplayPlace
+from eventgraph.engine.host import current_flight
+from eventgraph.graph.fingerprints import names_in
+
+_OBJECTS_MAX = 20_000
+_ITEMS_MAX = 1000
+"""Of one list or dict."""
+
+_is_watched: ContextVar[bool] = ContextVar("is_watched", default=False)
+"""False in an OS thread that has lost its task's context, and so may well serve an effect."""
+
+
+class ActWatcher(OfflineGuard):
+    """Lets everything happen, and notes what the user's code does outside any effect."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.acts: dict[Line | None, str] = {}
+        """The first act of each line."""
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        token = _is_watched.set(True)
+        try:
+            with self.at(ReplayPlace(0, ("",), None)):
+                yield
+        finally:
+            _is_watched.reset(token)
+
+    def permits(self, act: str, line: Line | None, *, by_user: bool) -> bool:
+        if by_user and _is_watched.get() and current_flight.get() is None:
+            self.acts.setdefault(line, act)
+        return True
+
+
+def tallies(roots: Mapping[str, object]) -> dict[str, float]:
+    """Each number, list's length and mock's count of calls that `roots` lead to, by its name.
+
+    Only the user's own count, and not those inside a library.
+    """
+    found: dict[str, float] = defaultdict(float)
+    pending: deque[tuple[str, Any, bool]] = deque(
+        (name, root, True) for name, root in roots.items()
+    )
+    seen: dict[int, object] = {}
+    while pending and len(seen) < _OBJECTS_MAX:
+        name, value, is_users = pending.popleft()
+        if type(value) in (int, float, Decimal):
+            if is_users:
+                found[name] += float(min(value, 1e300))
+        elif not issubclass(type(value), str | bytes) and id(value) not in seen:
+            seen[id(value)] = value
+            if issubclass(type(value), NonCallableMock):
+                found[name] += len(value.mock_calls)
+                continue
+            if is_users and issubclass(type(value), list | deque | dict | set):
+                found[name] += len(value)
+            with suppress(RuntimeError):  # Another OS thread has changed it meanwhile.
+                pending += _parts(name, value, is_users)
+    return dict(found)
+
+
+def _parts(name: str, value: Any, is_users: bool) -> Iterator[tuple[str, object, bool]]:
+    """What `value` holds, each with its name and with whether it is the user's own data."""
+    kind = type(value)
+    if type(value) is FunctionType:
+        yield from _held_by(value)
+    elif type(value) is MethodType:
+        yield from [(name, value.__func__, is_users), (name, value.__self__, is_users)]
+    elif type(value) is partial:
+        yield from ((name, each, is_users) for each in (value.func, *value.args))
+        yield from ((key, each, is_users) for key, each in value.keywords.items())
+    elif kind is type(len):  # Such as `payments.append`.
+        yield name, getattr(value, "__self__", None), is_users
+    elif issubclass(kind, dict):
+        items = islice(dict.items(value), _ITEMS_MAX)
+        yield from ((f"{name}[{key!r:.40}]", each, is_users) for key, each in items)
+    elif issubclass(kind, list | tuple):
+        places = islice(enumerate(value), _ITEMS_MAX)
+        yield from ((f"{name}[{index}]", each, is_users) for index, each in places)
+    elif issubclass(kind, type):
+        if _is_users_module(value.__module__):
+            yield from ((f"{name}.{key}", each, True) for key, each in vars(value).items())
+    elif (own := _is_users_module(kind.__module__) or kind is SimpleNamespace) or _is_ours(kind):
+        fields = {key: getattr(value, key, None) for key in getattr(kind, "__slots__", ())}
+        for key, each in (fields | getattr(value, "__dict__", {})).items():
+            yield f"{name}.{key}" if own else key.lstrip("_"), each, own
+        yield kind.__name__, kind, own
+
+
+def _held_by(function: FunctionType) -> Iterator[tuple[str, object, bool]]:
+    code = function.__code__
+    own = is_users_file(code.co_filename) and not _is_ours(function)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            yield name, cell.cell_contents, own
+    if not own:
+        return
+    parameters = reversed(code.co_varnames[: code.co_argcount])
+    defaults = dict(zip(parameters, reversed(function.__defaults__ or ()), strict=False))
+    yield from ((k, each, True) for k, each in (defaults | (function.__kwdefaults__ or {})).items())
+    for name in (names := dict.fromkeys(names_in(code))):
+        value = function.__globals__.get(name)
+        if not ismodule(value):
+            yield name, value, True
+            continue
+        for key in names:  # Of a library's module, only what a test has patched.
+            each = vars(value).get(key)
+            is_patch = issubclass(type(each), NonCallableMock) or type(each) is FunctionType
+            if (is_patch or _is_users_module(value.__name__)) and not isclass(each):
+                yield f"{name}.{key}", each, True
+
+
+def _is_ours(thing: type | FunctionType) -> bool:
+    """Whether it is of the packages that hold a user's code for a graph."""
+    module = thing.__globals__.get("__name__") if type(thing) is FunctionType else thing.__module__
+    return str(module).startswith(("eventgraph.graph", "eventgraph.workflows", "eventgraph.agents"))
+
+
+def _is_users_module(name: str) -> bool:
+    if name.partition(".")[0] in ("eventgraph", *sys.stdlib_module_names):
+        return False
+    return is_users_file(getattr(sys.modules.get(name), "__file__", None) or "")
