@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         InvalidResume,
         InvalidValue,
         LimitExceeded,
+        MemoryConflict,
         NestedSend,
         NodeFailed,
         NodeTimeout,
@@ -79,6 +80,7 @@ if TYPE_CHECKING:
     )
     from eventgraph.graph.files import load_graph
     from eventgraph.log.log import Log
+    from eventgraph.log.memory.calls import MemoryItem
     from eventgraph.log.views import Entry, Interrupt, Step, ThreadInfo, ThreadState
     from eventgraph.workflows.definition import workflow
     from eventgraph.workflows.graphs import arun_graph, run_graph
@@ -86,6 +88,7 @@ if TYPE_CHECKING:
         asleep,
         idempotency_key,
         interrupt,
+        memory,
         now,
         progress,
         random,
@@ -122,6 +125,7 @@ _HOMES = {
         "InvalidResume",
         "InvalidValue",
         "LimitExceeded",
+        "MemoryConflict",
         "NestedSend",
         "NodeFailed",
         "NodeTimeout",
@@ -178,6 +182,7 @@ _HOMES = {
     ),
     "graph.files": ("load_graph",),
     "log.log": ("Log",),
+    "log.memory.calls": ("MemoryItem",),
     "log.views": ("Entry", "Interrupt", "Step", "ThreadInfo", "ThreadState"),
     "workflows.definition": ("workflow",),
     "workflows.graphs": ("arun_graph", "run_graph"),
@@ -185,6 +190,7 @@ _HOMES = {
         "asleep",
         "idempotency_key",
         "interrupt",
+        "memory",
         "now",
         "progress",
         "random",
@@ -224,6 +230,8 @@ __all__ = [
     "LimitExceeded",
     "Limits",
     "Log",
+    "MemoryConflict",
+    "MemoryItem",
     "NestedSend",
     "NoRoute",
     "NodeCompleted",
@@ -268,6 +276,7 @@ __all__ = [
     "idempotency_key",
     "interrupt",
     "load_graph",
+    "memory",
     "merge",
     "now",
     "overwrite",

@@ -1,6 +1,7 @@
 """Tools, ready-made graphs in which a model uses them, and typed subagents."""
 
 from eventgraph.agents.mcp import McpTools
+from eventgraph.agents.memory import memory_tools
 from eventgraph.agents.middleware import Middleware, ModelStep, ToolStep
 from eventgraph.agents.model_node import ModelNode
 from eventgraph.agents.plan_execute import (
@@ -63,6 +64,7 @@ __all__ = [
     "create_plan_execute_graph",
     "create_react_graph",
     "has_tool_calls",
+    "memory_tools",
     "plan_empty",
     "plan_execute_node_types",
     "tool",

@@ -27,6 +27,9 @@ from eventgraph.engine.outcomes import ASLEEP, Halt
 from eventgraph.engine.slots import Slots
 from eventgraph.log.views import deadline_after, now_us, to_time
 
+if TYPE_CHECKING:
+    from eventgraph.engine.memory import TaskMemory
+
 T = TypeVar("T")
 D = TypeVar("D")
 
@@ -66,6 +69,13 @@ class Context:
                 node=self.node,
             )
         return self._host.workspace.path
+
+    @property
+    def memory(self) -> "TaskMemory":
+        """What all threads of the log remember. Reads are recorded, and a write happens once."""
+        from eventgraph.engine.memory import TaskMemory  # Few graphs need it.
+
+        return TaskMemory(self._host, self._slots, self.thread, self._call)
 
     def progress(self, value: Any) -> None:
         """Send `value` to the stream at once. It is stored with the next batch."""

@@ -39,7 +39,7 @@ from eventgraph.log.memory.calls import (
     search_request,
     write_request,
 )
-from eventgraph.log.memory.shared import Supposed, event_of, read_memory, write_memory
+from eventgraph.log.memory.shared import event_of, read_memory, write_memory
 
 
 @dataclass
@@ -162,7 +162,7 @@ class TaskMemory(MemoryCalls):
     def _read(self, request: MemoryRequest) -> Any:
         memory, policy = self._host.as_parent().log.memory, self._host.policy
         own = policy.own_writes.all() if policy and policy.is_experiment else []
-        found = read_memory(memory, request, [Supposed(*each) for each in own])
+        found = read_memory(memory, request, own)
         if request.verb == "get":
             self._note(_name(request.arguments), _version_in(found))
         return found

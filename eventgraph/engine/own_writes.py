@@ -29,8 +29,6 @@ _WRITES = frozenset(PREFIX + verb + end for verb in ("put", "delete") for end in
 MEMORY_KEYS = _READS | _WRITES
 
 _NOTE = "memory.own:"
-_FIRST_VERSION = 2**40
-"""Above that of any real item."""
 
 
 class _Note(msgspec.Struct, array_like=True):
@@ -45,12 +43,12 @@ class OwnWrites:
         self._journal = experiment
         self._notes: list[_Note] | None = None
 
-    def all(self) -> list[tuple[int, int, MemoryWritten]]:
-        """Each with its version and time, in order."""
-        return [(note.version, note.time_us, note.write) for note in self._read()]
+    def all(self) -> list[tuple[int, MemoryWritten]]:
+        """Each after its time, in order."""
+        return [(note.time_us, note.write) for note in self._read()]
 
     def make(self, write: MemoryWritten) -> int:
-        """Keep a write durably. Returns the item's new version."""
+        """Keep a write durably. Returns its number, which stands for a version."""
         version = self._add(write, recorded=False)
         self._journal.flush()
         return 0 if write.deleted else version
@@ -80,7 +78,7 @@ class OwnWrites:
             if key in self._journal.thread.notes:
                 for note in (note for note in notes if note.write == write):
                     return note.version
-            version = notes[-1].version + 1 if notes else _FIRST_VERSION
+            version = notes[-1].version + 1 if notes else 1
             notes.append(note := _Note(version, now_us(), write, recorded))
             self._journal.record(Extension(NOTE, [key, to_json(note).decode()]))
             return version

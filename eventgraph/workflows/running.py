@@ -1,7 +1,7 @@
 """The methods of `Context` as functions, which find the running task themselves.
 
 Outside any run each does the plain thing, so that a unit test needs no engine. Only a question
-has nobody to go to.
+has nobody to go to, and memory no log.
 """
 
 from datetime import datetime, timedelta
@@ -15,8 +15,10 @@ from eventgraph.engine.current import current_context
 from eventgraph.log import clock
 from eventgraph.log.views import to_time
 
-if TYPE_CHECKING:  # The method's overloads.
-    interrupt = cast(Context, None).interrupt
+if TYPE_CHECKING:
+    from eventgraph.engine.memory import TaskMemory
+
+    interrupt = cast(Context, None).interrupt  # The method's overloads.
 else:
 
     def interrupt(question: Any, **options: Any) -> Any:
@@ -27,6 +29,26 @@ else:
             f"Nobody can answer {question!r:.80} outside a run. Run the workflow on an engine, "
             'which in a test can be Engine(workflow, ":memory:").'
         )
+
+
+class _CurrentMemory:
+    """`Context.memory`, of whichever task uses it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if ctx := current_context():
+            return getattr(ctx.memory, name)
+        raise InvalidArgument(
+            "Outside a run there is no telling whose memory is meant. Use `log.memory`, or run the "
+            'workflow on an engine, which in a test can be Engine(workflow, ":memory:").'
+        )
+
+    def __repr__(self) -> str:
+        return "<Memory of the running task>"
+
+
+memory = cast("TaskMemory", _CurrentMemory())
 
 
 def sleep(seconds: float | timedelta) -> None:

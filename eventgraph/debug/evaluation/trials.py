@@ -6,6 +6,7 @@ each call its recorded result, and no folder or log of the user's is within reac
     models     are live, even for a request that the thread has a reply to
     subagents  run, as do the repeatable steps around a model call, under the same rules
     file tools run, in a temporary folder that is built from the log
+    memory     is read, and the trial's writes stay its own
     the rest   never runs: a call that has no recorded result ends the trial, and is reported
 
 Code outside effects is offline, as in a replay.
@@ -18,6 +19,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from eventgraph.agents.memory import TOOL_KEYS
 from eventgraph.core import events as ev
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.errors import NodeFailed
@@ -28,6 +30,7 @@ from eventgraph.debug.replaying.reports import ReplayPlace
 from eventgraph.engine.context import host_of
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.options import RunOptions
+from eventgraph.engine.own_writes import MEMORY_KEYS
 from eventgraph.engine.sync import Engine
 from eventgraph.engine.values import written_value
 from eventgraph.graph.program import compile_graph
@@ -305,7 +308,9 @@ class Rehearsal:
 
 
 def _is_live(call: EffectCall) -> bool:
-    """Whether it is a model call, or a file tool with the trial's own folder to work in."""
+    """Whether it is a model call, a use of memory, or a file tool in the trial's own folder."""
+    if call.name in MEMORY_KEYS or (call.is_local and call.name in TOOL_KEYS):
+        return True
     return call.kind == "model" or bool(call.is_local and host_of(call.context).workspace)
 
 

@@ -2,18 +2,15 @@
 
 It is a cache of the memory's ledger, and the same for a log on any store. A copy of it is kept
 beside a log file, with a checksum, so that a new process need not read the whole ledger.
-
-An item's score in a search is the sum of the weights of the clues that it has, each times the
-clue's rarity. `rank` reads only so many items for each clue, so a common word costs little.
 """
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from hashlib import sha256
-from math import log
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -24,10 +21,11 @@ import msgspec
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import to_json
 from eventgraph.core.events import MemoryWritten
-from eventgraph.log.memory.words import Clue, indexed
+from eventgraph.log.memory.postings import TABLES, Postings, newest_first
+from eventgraph.log.memory.words import clues, words_in
 from eventgraph.log.views import to_time
 
-_LAYOUT = b"eventgraph memory 1\n"
+_LAYOUT = f"eventgraph memory 2 {sys.byteorder}\n".encode()
 """Change it whenever the tables or the terms change, and older copies are passed over."""
 _TABLES = """
 CREATE TABLE items (
@@ -38,12 +36,13 @@ CREATE UNIQUE INDEX items_by_key ON items (namespace, key);
 CREATE TABLE vectors (version INTEGER PRIMARY KEY, model TEXT, vector BLOB);
 CREATE TABLE writes (token TEXT PRIMARY KEY, version INTEGER, digest BLOB) WITHOUT ROWID;
 CREATE TABLE mark AS SELECT 0 AS position, x'' AS hash;
-CREATE VIRTUAL TABLE terms USING fts5 (
-    text, content = '', contentless_delete = 1, detail = none, tokenize = 'porter ascii'
-);
 """
 _END = b"\xff"
 """Ends each label of a stored namespace. UTF-8 never has it."""
+_GONE = "§"
+"""Stands among the words, for the versions that were replaced or deleted."""
+_SIZED_MAX = 100
+"""Among so many hits that match alike, the shorter come first."""
 _UNDER = "namespace >= ?1 AND namespace < ?2"
 _FIELDS = "namespace, key, value, version, thread, created_us, updated_us"
 
@@ -63,7 +62,8 @@ class MemoryIndex:
         if data := copy and _read_copy(copy):
             self._database.deserialize("main", data)
         else:
-            self._database.execute(_TABLES)
+            self._database.execute(_TABLES + TABLES)
+        self._postings = Postings(self._database)
         self.position: int
         self.hash: bytes
         self.position, self.hash = self._database.execute("SELECT * FROM mark").get
@@ -71,6 +71,7 @@ class MemoryIndex:
 
     def save(self, copy: Path) -> None:
         """A file that a crash or a rival leaves in part fails its checksum."""
+        self._postings.flush()
         self._database.execute("UPDATE mark SET position = ?, hash = ?", (self.position, self.hash))
         data = self._database.serialize("main") or b""
         with suppress(OSError):
@@ -79,13 +80,22 @@ class MemoryIndex:
                 file.write(_LAYOUT + crc32(data).to_bytes(4))
                 file.write(data)
 
+    def transaction(self) -> apsw.Connection:
+        return self._database
+
     @contextmanager
-    def transaction(self, *, keep: bool = True) -> Iterator[None]:
-        self._database.execute("BEGIN")
+    def supposing(self, writes: Sequence[tuple[int, MemoryWritten]]) -> Iterator[None]:
+        """Have these writes too, each with its time, for as long as the block lasts."""
+        real = self._postings
+        real.flush()
+        self._postings = Postings(self._database)
         try:
+            self._database.execute("BEGIN")
+            for version, (time_us, write) in enumerate(writes, self.position + 1):
+                self.apply(version, time_us, write)
             yield
-            self._database.execute("COMMIT" if keep else "ROLLBACK")
         finally:
+            self._postings = real
             if self._database.in_transaction:
                 self._database.execute("ROLLBACK")
 
@@ -95,16 +105,17 @@ class MemoryIndex:
             digest = digest_of(write) if write.key else None
             run("REPLACE INTO writes VALUES (?, ?, ?)", (write.token, version, digest))
         if old := self.find(write.namespace, write.key).version:
-            for table in "items", "vectors", "terms":
-                run(f"DELETE FROM {table} WHERE rowid = ?", (old,))
+            for table in "items", "vectors":
+                run(f"DELETE FROM {table} WHERE version = ?", (old,))
+            self._postings.add(old, [_GONE])
         if write.deleted or not write.key:
             return
         text, namespace = text_of(write.key, plain(write.value)), tuple(write.namespace)
         place, times = (_joined(namespace), write.key), (write.created_us or time_us, time_us)
         row = version, *place, write.thread, *times, len(text), value
         run("INSERT INTO items VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
-        scopes = " ".join(_scope(namespace[:size]) for size in range(len(namespace) + 1))
-        run("INSERT INTO terms (rowid, text) VALUES (?, ?)", (version, f"{scopes} {indexed(text)}"))
+        scopes = (_scope(namespace[:size]) for size in range(len(namespace) + 1))
+        self._postings.add(version, words_in(text).union(scopes))
         if write.model:
             self.add_vector(version, write.model, plain(write.vector))
 
@@ -136,15 +147,8 @@ class MemoryIndex:
         sql = "SELECT value FROM items WHERE version = ?"
         return plain(msgspec.json.decode(self._database.execute(sql, (version,)).get))
 
-    def size(self, version: int) -> int:
-        sql = "SELECT size FROM items WHERE version = ?"
-        return int(self._database.execute(sql, (version,)).get)
-
-    def still_held(self, versions: list[int]) -> list[int]:
-        sql = (
-            "SELECT j.value FROM json_each(?) j CROSS JOIN items ON version = j.value ORDER BY j.id"
-        )
-        return [version for (version,) in self._database.execute(sql, (str(versions),))]
+    def versions(self) -> set[int]:
+        return {version for (version,) in self._database.execute("SELECT version FROM items")}
 
     def contents(self) -> list[Any]:
         return self._database.execute(f"SELECT {_FIELDS} FROM items ORDER BY version").fetchall()
@@ -156,54 +160,20 @@ class MemoryIndex:
 
     # Searching by words.
 
-    def newest(self, prefix: Sequence[str], most: int, *clues: str) -> list[int]:
-        """The items under the prefix that match all of these FTS5 queries."""
-        query = " AND ".join([*clues, _scope(tuple(prefix))] if prefix or not clues else clues)
-        sql = "SELECT rowid FROM terms(?) ORDER BY rowid DESC LIMIT ?"
-        return [version for (version,) in self._database.execute(sql, (query, most))]
+    def under(self, prefix: Sequence[str]) -> int:
+        """The items there, as a set of `postings`."""
+        return self._postings.having(_scope(tuple(prefix))) & ~self._postings.having(_GONE)
 
-    def rank(
-        self, prefix: Sequence[str], clues: Iterable[Clue], most: int
-    ) -> tuple[dict[int, float], bool]:
-        """The score of each candidate, and whether they are all the items that have a clue.
+    def rank(self, among: int, text: str) -> Iterator[tuple[int, float]]:
+        """Versions and scores, the best first."""
+        for score, items in self._postings.rank(among, clues(text)):
+            alike = newest_first(items)
+            for version in chain(sorted(islice(alike, _SIZED_MAX), key=self._rough_size), alike):
+                yield version, score
 
-        A clue is common if `most` items have it. Every item with a rare clue is a candidate, and
-        so are the newest of those with one common clue, and with the most of them together.
-        """
-        weights = {"({})".format(" OR ".join(f'"{t}"' for t in c.terms)): c.weight for c in clues}
-        found = {clue: self.newest(prefix, most, clue) for clue in weights}
-        total = self._count(prefix, most)
-        for clue, versions in found.items():
-            count = self._estimate(versions, most, total)
-            weights[clue] *= log(1 + (total - count + 0.5) / (count + 0.5))
-        holders = {clue: set(versions) for clue, versions in found.items() if versions}
-        common = sorted((c for c in holders if len(found[c]) == most), key=lambda c: -weights[c])
-        rare = " OR ".join(clue for clue in holders if clue not in common)
-        together: list[str] = []
-        for clue in common:
-            if rare:
-                holders[clue].update(self.newest(prefix, 2**40, f"({rare})", clue))
-            if not together:
-                together.append(clue)
-            elif versions := self.newest(prefix, most, *together, clue):
-                together.append(clue)
-                for each in together:
-                    holders[each].update(versions)
-        scores = defaultdict[int, float](float)
-        for clue, held_by in holders.items():
-            weight = weights[clue]
-            for version in held_by:
-                scores[version] += weight
-        return scores, not common
-
-    def _count(self, prefix: Sequence[str], most: int) -> float:
-        return self._estimate(self.newest(prefix, most), most, self.position)
-
-    def _estimate(self, newest: list[int], most: int, total: float) -> float:
-        """How many items there are like these, if older ones are as dense."""
-        if len(newest) < most:
-            return len(newest)
-        return max(most, min(total, most * self.position / (newest[0] - newest[-1] + 1)))
+    def _rough_size(self, version: int) -> int:
+        sql = "SELECT size / 32 FROM items WHERE version = ?"
+        return int(self._database.execute(sql, (version,)).get)
 
     # Embeddings.
 
@@ -255,7 +225,7 @@ def _bounds(prefix: Sequence[str]) -> tuple[bytes, bytes]:
 
 @lru_cache(maxsize=1024)
 def _scope(prefix: tuple[str, ...]) -> str:
-    """The term of every item under the prefix. No word has a "§", so no text can forge it."""
+    """Stands among the words of each item under the prefix. No text has a word with a "§"."""
     return f"{sha256(_joined(prefix)).hexdigest()[:32]}§"
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -34,7 +34,7 @@ from eventgraph.log.memory.calls import (
 )
 from eventgraph.log.memory.filters import check_filter, passes
 from eventgraph.log.memory.index import MemoryIndex, digest_of, text_of
-from eventgraph.log.memory.words import clues
+from eventgraph.log.memory.postings import newest_first
 from eventgraph.log.packing import Unpacker
 from eventgraph.log.reader import ThreadReader
 from eventgraph.log.store import Commit, ReadStore
@@ -51,19 +51,12 @@ UNSAVED_WRITES_MIN = 1000
 """The index is copied to disk once so many writes, and a 20th of all, are not in its copy."""
 
 _WRITES_PER_COMMIT = 200
-_CANDIDATES_MIN = 500
-_SIZED_MAX = 200
-"""Among so many of the best hits, the shorter of two that match alike comes first."""
 _FUSION_OFFSET = 60
 """By words and by meaning, a hit gains 1 / (this + its rank): reciprocal rank fusion."""
 
 
-class Supposed(NamedTuple):
-    """A write of an experiment, which only that one's reads see."""
-
-    version: int
-    time_us: int
-    write: MemoryWritten
+Supposed: TypeAlias = tuple[int, MemoryWritten]
+"""A write of an experiment, after its time. Only that experiment's reads see it."""
 
 
 class Memory(MemoryCalls):
@@ -124,9 +117,7 @@ class Memory(MemoryCalls):
         """The index at the ledger's end, with these writes for as long as the block lasts."""
         with self._lock:
             index = self._caught_up()
-            with index.transaction(keep=False) if supposed else nullcontext():
-                for each in supposed:
-                    index.apply(*each)
+            with index.supposing(supposed) if supposed else nullcontext():
                 yield index
 
     def _caught_up(self) -> MemoryIndex:
@@ -185,18 +176,22 @@ class Memory(MemoryCalls):
         offset: int,
     ) -> list[dict[str, Any]]:
         check_filter(filter)
-        text, end = (text or "").strip(), offset + limit
+        text = (text or "").strip()
         near = self._by_meaning(supposed, namespace, text) if text else []
         with self._current(supposed) as index:
-            most = max(_CANDIDATES_MIN, end)
-            while True:
-                ranked, is_all = _by_words(index, namespace, text, most)
-                if near:
-                    ranked = _fused([version for version, _ in ranked], index.still_held(near))
-                hits = (hit for hit in ranked if not filter or passes(index.value(hit[0]), filter))
-                if len(page := list(islice(hits, end))) == end or is_all:
-                    return [index.fields(hit) | {"score": score} for hit, score in page[offset:]]
-                most *= 16
+            among = index.under(namespace)
+            ranked: Iterable[tuple[int, float | None]]
+            if not text:
+                ranked = ((version, None) for version in newest_first(among))
+            elif near:
+                is_among = f"{among:b}"[::-1]  # An item may have gone since it was embedded.
+                near = [version for version in near if is_among[version : version + 1] == "1"]
+                ranked = _fused([version for version, _ in index.rank(among, text)], near)
+            else:
+                ranked = index.rank(among, text)
+            hits = (hit for hit in ranked if not filter or passes(index.value(hit[0]), filter))
+            page = islice(hits, offset, offset + limit)
+            return [index.fields(version) | {"score": score} for version, score in page]
 
     def _by_meaning(
         self, supposed: Sequence[Supposed], namespace: list[str], text: str
@@ -205,7 +200,7 @@ class Memory(MemoryCalls):
         if not (embed := self._embedder):
             return []
         with self._current(supposed) as index:
-            vectors = dict(index.vectors(namespace, embed.model))
+            end, vectors = index.position, dict(index.vectors(namespace, embed.model))
             lacking = [index.fields(version) for version, vector in vectors.items() if not vector]
         if not vectors:
             return []
@@ -213,7 +208,7 @@ class Memory(MemoryCalls):
         with self._current() as now:
             for each, vector in zip(lacking, made, strict=True):
                 vectors[each["version"]] = vector
-                if now is index:  # Or else the text may have been redacted.
+                if now is index and each["version"] <= end:  # Neither redacted nor supposed.
                     now.add_vector(each["version"], embed.model, vector)
         versions = list(vectors)
         return [versions[at] for at in embed.nearest(question, list(vectors.values()))]
@@ -237,20 +232,6 @@ def _read_on(ledger: ThreadReader, index: MemoryIndex) -> bool:
                     index.apply(position, commit.time_us, event)
             index.position, index.hash = commit.last, commit.hash
     return True
-
-
-def _by_words(
-    index: MemoryIndex, namespace: list[str], text: str, most: int
-) -> tuple[Sequence[tuple[int, float | None]], bool]:
-    """Versions and scores, the best first, and whether a larger `most` would add none."""
-    if not text:
-        newest = index.newest(namespace, most)
-        return [(version, None) for version in newest], len(newest) < most
-    scores, is_all = index.rank(namespace, clues(text), most)
-    order = sorted(sorted(scores, reverse=True), key=scores.__getitem__, reverse=True)
-    best = order[:_SIZED_MAX]
-    order[:_SIZED_MAX] = sorted(best, key=lambda each: (-scores[each], index.size(each) // 32))
-    return [(version, scores[version]) for version in order], is_all
 
 
 def _fused(*rankings: list[int]) -> list[tuple[int, float]]:
@@ -331,7 +312,7 @@ def purge_memory(memory: Memory) -> int:
     upkeep = Upkeep(memory._threads)
     upkeep.threads.queue.audit()
     with memory._current() as index:
-        end, held = index.position, set(index.newest((), 2**40))
+        end, held = index.position, index.versions()
     dead = {
         entry.position
         for entry in islice(ledger.outline().entries(), end)

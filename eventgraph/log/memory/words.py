@@ -1,6 +1,6 @@
 """Cutting text into the terms that a search compares, with no setting for its language.
 
-An item is indexed under the terms of its words, and a question becomes weighted `Clue`s:
+An item is indexed under its words. A question becomes weighted `Clue`s, which find a word by:
 
     the word itself     without case and accents. The index takes English endings off
     its stems           "Hunde" finds "Hund", and "кошку" finds "кошка"
@@ -13,7 +13,7 @@ A question's small words ("what", "is", "the") are left out, unless it has no ot
 import re
 import unicodedata
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ _UNSPACED = f"{_HAN}\u3041-\u30fa\u30fc\uac00-\ud7a3\u0e01-\u0eff\u1000-\u109f\u
 _IS_UNSPACED, _IS_HAN = re.compile(f"[{_UNSPACED}]").match, re.compile(f"[{_HAN}]").match
 _IS_HIRAGANA = re.compile("[\u3041-\u309f]+").fullmatch
 _ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u0655\u0640\u00ad\u200d]")
+_HAS_DIGIT = re.compile(r"[\d§]").search
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _ASCII_WORD = re.compile(r"[a-z0-9]+")
 _ATTACHED = re.compile("[وفبكل]?ال|لل|[وبل]|ו?[הבלמשכ]|ו")  # noqa: RUF001
@@ -56,18 +57,28 @@ _OTHER_SCRIPTS = """в где и как какая какие какой ког�
 
 
 class Clue(NamedTuple):
-    """An item that has any of these terms gains `weight`, times the clue's rarity."""
+    """An item with a word that has any of these terms gains `weight`, times the clue's rarity."""
 
     terms: tuple[str, ...]
     weight: float
 
 
-def indexed(text: str) -> str:
-    """The terms of an item's text, with spaces between them."""
+def words_in(text: str) -> set[str]:
+    """What an item with this text is indexed under."""
     words = _words(text)
     if (split := _HUMP.sub(" ", text)) != text:
         words += _words(split)
-    return " ".join(map(_terms, dict.fromkeys(words)))
+    return set(words if text.isascii() else (part for word in words for part in _parts(word)))
+
+
+def has_forms(word: str) -> bool:
+    """Whether other words may be related to it. An id or a number only matches itself."""
+    return not (_IS_UNSPACED(word) or _HAS_DIGIT(word))
+
+
+def terms_of(word: str) -> str:
+    """The terms by which a clue finds the word, with spaces between them."""
+    return " ".join([word, *_stems(word), *(tail + _TAIL for tail in _tails(word))])
 
 
 def clues(question: str) -> list[Clue]:
@@ -112,19 +123,8 @@ def _parts(word: str) -> list[str]:
     return [*map("".join, pairwise(word)), *triples, *filter(_IS_HAN, word), *korean_root]
 
 
-def _terms(word: str) -> str:
-    return " ".join(_parts(word)) if _IS_UNSPACED(word) else _spaced_terms(word)
-
-
-@lru_cache(maxsize=2**15)
-def _spaced_terms(word: str) -> str:
-    return " ".join([word, *_stems(word), *(tail + _TAIL for tail in _tails(word))])
-
-
 def _stems(word: str) -> Iterator[str]:
-    """Two forms of a word share one of these. An id or a number has none."""
-    if any(map(str.isdigit, word)):
-        return
+    """Two forms of a word share one of these."""
     least = 4 if word.isascii() else 3
     attached = None if word.isascii() else _ATTACHED.match(word)
     for form in [word, word[attached.end() :]] if attached else [word]:
