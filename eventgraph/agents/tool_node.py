@@ -223,6 +223,8 @@ class ToolNode(DeclaredNode):
     `provider` is needed only if it is a strict profile's, whose hooks then see each call.
     """
 
+    __name__ = "tools"  # Its node's, unless `add_node` is given another.
+
     def __init__(
         self,
         tools: Iterable[Callable[..., Any]],

@@ -25,6 +25,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 from msgspec import UNSET
 
+from eventgraph.core.porting import CALL_KEYWORDS, with_hints
 from eventgraph.engine.bridge import call_on
 from eventgraph.engine.calls import Start
 from eventgraph.engine.children import ChildRun
@@ -48,6 +49,7 @@ Stream = AsyncGenerator[StreamEvent, None]
 class AsyncEngine(BaseEngine):
     """`Engine`, awaited. The disk and sync nodes are kept off the event loop."""
 
+    @with_hints(CALL_KEYWORDS)
     async def run(
         self,
         input: Values | None = None,
@@ -88,6 +90,7 @@ class AsyncEngine(BaseEngine):
         start = await self._call(thread, self._calls.ensure, input, thread, self._options(options))
         return start if isinstance(start, RunResult) else await self._drive(start)
 
+    @with_hints(CALL_KEYWORDS)
     def stream(
         self,
         input: Values | None = None,
@@ -164,12 +167,14 @@ class AsyncEngine(BaseEngine):
         """See `Engine.fork`."""
         return await self._call(thread, self._calls.fork, thread, at, to, experiment, effects)
 
+    @with_hints(CALL_KEYWORDS)
     async def update_state(
         self, thread: str, values: Values, *, renames: Mapping[str, str] | None = None
     ) -> ThreadState:
         """See `Engine.update_state`."""
         return await self._call(thread, self._calls.update_state, thread, values, renames)
 
+    @with_hints(CALL_KEYWORDS)
     async def state(self, thread: str, *, at: int | str | None = None) -> ThreadState:
         """See `Engine.state`."""
         return await self._call(thread, self._calls.state, thread, at)

@@ -19,6 +19,7 @@ from msgspec.structs import astuple
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.errors import InvalidArgument, InvalidGraph, InvalidValue
 from eventgraph.core.events import Drew, EffectKind, Extension, Slept, Usage
+from eventgraph.core.porting import CONTEXT_HINTS, hinting
 from eventgraph.core.state import SLEEP
 from eventgraph.engine.branches import current_branch
 from eventgraph.engine.effects import EffectCall
@@ -273,6 +274,7 @@ class Context:
         return EffectCall(self, self._host, self._slots, kind, key, *call)
 
     if not TYPE_CHECKING:
+        __getattr__ = hinting(CONTEXT_HINTS)
 
         def __getitem__(self, key: object) -> object:
             raise TypeError(

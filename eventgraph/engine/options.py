@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.core.limits import check_count
+from eventgraph.core.porting import CALL_KEYWORDS
 from eventgraph.engine.budget import TokenBudget
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.results import UsageAccumulator
@@ -105,13 +106,9 @@ class Options(Struct):
 
 _NAMES = RunOptions.__optional_keys__
 _OPTION_HINTS = {
-    "config": "Name the thread with `thread`, and pass what nodes need as `context`.",
-    "thread_id": "Name the thread with `thread`.",
-    "recursion_limit": "Use `max_steps`.",
+    **CALL_KEYWORDS,
     "children": "Only `stream`, `stream_resume` and `stream_recover` take it.",
-    "stream_mode": "A stream yields every kind of event. Pick yours by its class.",
 }
-"""What to use in place of a keyword that a user of LangGraph tries first."""
 
 
 def resolve_options(given: RunOptions, *, max_concurrency: int) -> Options:

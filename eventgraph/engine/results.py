@@ -16,6 +16,7 @@ from eventgraph.core.codec.untyped import SHOWN
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire, to_json
 from eventgraph.core.errors import UnknownChannel, suggest
 from eventgraph.core.events import TOP, Ending, Usage
+from eventgraph.core.porting import EVENT_HINTS, RESULT_HINTS, hinting
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.engine.values import StateReader
 from eventgraph.graph.builder import ChannelKey
@@ -125,6 +126,7 @@ class RunResult:
         return msgspec.json.decode(to_json(self._wire(self._known(key))))
 
     if not TYPE_CHECKING:
+        __getattr__ = hinting(RESULT_HINTS)
 
         def __getitem__(self, key: object) -> object:
             raise TypeError(
@@ -236,6 +238,9 @@ class StreamEvent(Struct, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         shown = (name for name in self.__struct_fields__ if name != "state")
         return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
+
+    if not TYPE_CHECKING:
+        __getattr__ = hinting(EVENT_HINTS)
 
 
 class NodeStarted(StreamEvent, frozen=True):

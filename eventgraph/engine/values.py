@@ -24,7 +24,7 @@ from collections.abc import (
 from functools import partial
 from itertools import compress, count, islice, repeat
 from operator import is_, is_not
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from msgspec import Struct
 
@@ -55,6 +55,7 @@ from eventgraph.core.errors import (
 )
 from eventgraph.core.events import Change, Dispatch, Write
 from eventgraph.core.limits import check_together, check_value
+from eventgraph.core.porting import error_hint, no_attribute, object_hint
 from eventgraph.core.topology import END
 from eventgraph.engine.outcomes import Done, Errored, raised
 from eventgraph.graph.builder import Command, Replace, Send
@@ -80,6 +81,12 @@ class State(FrozenDict):
 
     def __missing__(self, name: str) -> Any:
         raise _MissingChannel(f"There is no channel {name!r}. {suggest(name, self)}", channel=name)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            hints = {name: f"It is a dict: use state[{name!r}]."} if name in self else {}
+            raise no_attribute(self, name, hints)
 
 
 class _RebuildingState(State):
@@ -254,7 +261,8 @@ def result_of(
         fans_out = any(isinstance(send, Send) for send in sends)
         raise InvalidValue(
             f"Node {node!r} returned a {type(returned).__name__}. "
-            + ("Return Command(sends=[...])." if fans_out else _RETURNS),
+            + ("Return Command(sends=[...])." if fans_out else _RETURNS)
+            + object_hint(sends[0] if sends else None),
             node=node,
         )
     if isinstance(returned.update, Mapping):
@@ -348,7 +356,8 @@ def _dispatch(
 ) -> Dispatch:
     if not (isinstance(send, Send) and isinstance(send.input, Mapping)):
         raise InvalidValue(
-            f"Each of the sends of node {sender!r} must be Send(node, {{channel: value}}).",
+            f"Each of the sends of node {sender!r} must be Send(node, {{channel: value}})."
+            + object_hint(send),
             node=sender,
         )
     target = _node(program, sender, send.node)
@@ -402,6 +411,7 @@ def caller_writes(program: Program, values: Any, *, ignore_unknown: bool) -> lis
         raise InvalidValue(
             f"Input is a dict of {{channel: value}}, not a {type(values).__name__}. "
             f"The channels are {', '.join(map(repr, program.channels)) or 'none'}."
+            + object_hint(values)
         )
     return [
         _write(program, channel, value, None)
@@ -480,8 +490,10 @@ def _begins_with(written: list[Any], held: Any) -> bool:
 
 
 def explain_none(failure: Errored, received: Channels) -> None:
-    """Add to an error about a None the channels that may have supplied it."""
+    """Add to an error about a None the channels that may have supplied it, or the like."""
     message = str(failure.error)
+    if hint := error_hint(failure.cause):
+        failure.error.args = (f"{message.rstrip('.')}.{hint}",)
     if isinstance(failure.cause, TypeError | AttributeError) and "NoneType" in message:
         cells = received.cells.items()
         if names := [repr(name) for name, cell in cells if not cell.version and cell.value is None]:
@@ -517,7 +529,13 @@ class Draft:
         plan, cell = self._reader.program.channels[name], self.channels.cells[name]
         view = self._reader.view(name, cell)
         old = view.value if view.shareable else self._reader.rebuilt(name, cell)
-        new = plan.reducer(old, read_stored(plan.write_shape, write.value, Reading()))
+        written = read_stored(plan.write_shape, write.value, Reading())
+        try:
+            new = plan.reducer(old, written)
+        except (TypeError, AttributeError):
+            if old is not None:
+                raise
+            new = written  # A reducer such as `operator.add` has nothing to add it to yet.
         extends = view.shareable and isinstance(plan.shape, ListShape) and _extends(new, old)
         new = new[len(old) :] if extends else new
         check_value(new, self._reader.program.limits)

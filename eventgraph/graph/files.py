@@ -19,6 +19,8 @@ from eventgraph.graph.builder import BUILT_IN, Channel, Graph, Retry, Route
 T = TypeVar("T")
 NodeTypes = Mapping[str, Callable[[str, dict[str, Any]], "Callable[..., Any] | Graph"]]
 
+_BY_NAME = ("channels", "nodes", "failure_exits", "node_retry_policies")
+
 
 class _Strict(Struct, forbid_unknown_fields=True):
     pass
@@ -120,7 +122,7 @@ class _GraphLoader:
         self._node_types, self._conditions = node_types, conditions
 
     def graph(self, data: Any, where: str, name: str) -> Graph:
-        file = _convert(data, _TopologyFile, where)
+        file = _convert(_normalised(data), _TopologyFile, where)
         for key in ("interrupt_before", "interrupt_after", "failure_exits", "node_retry_policies"):
             for node in getattr(file, key):
                 _look_up(file.nodes, node, f"{where} has, under {key}, the unknown node")
@@ -145,11 +147,11 @@ class _GraphLoader:
 
     def _add_node(self, graph: Graph, file: _TopologyFile, name: str, where: str) -> None:
         spec = file.nodes[name]
-        node = _convert(spec, _NodeEntry, where)
+        node = _convert({**spec, "barrier": _without_notes(spec.get("barrier"))}, _NodeEntry, where)
         options: dict[str, Any] = {}
         body: Callable[..., Any] | Graph
         if node.type == "subgraph":
-            host = _convert(spec, _SubgraphEntry, where)
+            host = _convert(_without_notes(spec), _SubgraphEntry, where)
             body = self.graph(host.definition, where, name)
             options = {key: getattr(host, key) for key in ("input_map", "output_map", "max_steps")}
         else:
@@ -168,6 +170,50 @@ class _GraphLoader:
             interrupt_after=name in file.interrupt_after,
             **options,
         )
+
+
+def _without_notes(entry: Any) -> Any:
+    """A note is any value under a key that begins with `_` or `x-`."""
+    if not isinstance(entry, Mapping):
+        return entry
+    return {key: value for key, value in entry.items() if not _is_note(key)}
+
+
+def _is_note(key: object) -> bool:
+    return isinstance(key, str) and key.startswith(("_", "x-"))
+
+
+def _normalised(data: Any) -> Any:
+    """A topology without its notes, and with the conditions among its `edges` listed apart.
+
+    Whatever is malformed stays as it is, for the format's structs to refuse.
+    """
+    if not isinstance(file := _without_notes(data), dict):
+        return file
+    for key, part in file.items():
+        if key == "retry_policy":
+            file[key] = _without_notes(part)
+        elif key in ("edges", "conditional_edges") and isinstance(part, list | tuple):
+            file[key] = list(map(_without_notes, part))
+        elif key in _BY_NAME and isinstance(part, Mapping):
+            # A name may begin as a note does. Its entry is then an object, which a note is not.
+            file[key] = {
+                name: entry if key == "nodes" else _without_notes(entry)
+                for name, entry in part.items()
+                if isinstance(entry, Mapping) or not _is_note(name)
+            }
+    edges, conditions = file.get("edges", []), file.get("conditional_edges", [])
+    if isinstance(edges, list) and isinstance(conditions, list):
+        file["edges"] = [edge for edge in edges if not _is_conditional(edge)]
+        file["conditional_edges"] = [
+            {key: value for key, value in edge.items() if (key, value) != ("type", "conditional")}
+            for edge in filter(_is_conditional, edges)
+        ] + conditions
+    return file
+
+
+def _is_conditional(edge: object) -> bool:
+    return isinstance(edge, dict) and ("condition" in edge or edge.get("type") == "conditional")
 
 
 def _convert(data: Any, kind: type[T], where: str) -> T:

@@ -21,6 +21,7 @@ from eventgraph.core.codec.wire import Wire, to_json
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.events import TOP, Event, Fault, Spending, Usage
 from eventgraph.core.large import Cutter
+from eventgraph.core.porting import RESULT_HINTS, config_hint, hinting
 from eventgraph.core.state import Thread, Waiting, due_us
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.log.clock import now_us as now_us
@@ -42,6 +43,7 @@ def check_thread_id(thread: str) -> None:
     if not (is_text(thread) and thread) or "\0" in thread:
         raise InvalidArgument(
             f"A thread's id is non-empty text, without NUL or lone surrogates; got {thread!r}."
+            + config_hint(thread)
         )
 
 
@@ -181,6 +183,9 @@ class ThreadState:
     workspace: str | None = None
     """The folder that it works in. A fork or a copy has none until it runs."""
     metadata: dict[str, Any] = field(default_factory=dict)
+
+    if not TYPE_CHECKING:
+        __getattr__ = hinting(RESULT_HINTS)
 
 
 @dataclass(frozen=True)

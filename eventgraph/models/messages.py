@@ -16,7 +16,9 @@ from msgspec.structs import asdict, force_setattr, replace
 from eventgraph.core.codec.declared import Accepting
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.core.events import Usage
+from eventgraph.core.porting import MESSAGE_HINTS, hinting
 from eventgraph.graph.builder import append
+from eventgraph.models.langchain import ROLE_NAMES, from_langchain
 from eventgraph.models.media import Media, read_parts
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -28,10 +30,12 @@ _ROLES = get_args(Role)
 _QUOTED_CHARS_MAX = 500
 
 
-def _check_role(role: object) -> None:
-    """Raise `InvalidArgument` unless `role` is a `Role`."""
+def _role(name: object) -> object:
+    """The `Role` of that name, which may be another library's. Raises `InvalidArgument`."""
+    role = ROLE_NAMES.get(name, name) if isinstance(name, str) else name
     if role not in _ROLES:
         raise InvalidArgument(f"{role!r} is not a role. {suggest(role, _ROLES)}")
+    return role
 
 
 class ToolCall(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
@@ -59,6 +63,12 @@ class ToolCall(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True)
             quoted = str(arguments)[:_QUOTED_CHARS_MAX]
             error = f"The arguments are not a valid JSON object ({problem}): {quoted}"
             return cls(name, {}, id, error, extra)
+
+    if not TYPE_CHECKING:
+        __getattr__ = hinting(MESSAGE_HINTS)
+
+        def __getitem__(self, key: object) -> object:
+            raise TypeError("A ToolCall is not a dict. Use its `name`, `arguments` and `id`.")
 
 
 def _parse_arguments(arguments: object) -> dict[str, Any]:
@@ -121,7 +131,8 @@ class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
         force_setattr(self, "tool_calls", tuple(self.tool_calls))
         force_setattr(self, "thoughts", tuple(self.thoughts))
         force_setattr(self, "media", tuple(self.media))
-        _check_role(self.role)
+        if self.role not in _ROLES:
+            force_setattr(self, "role", _role(self.role))
         if not isinstance(self.content, str):
             raise InvalidArgument(f"Content must be text, not {type(self.content).__name__}.")
         if self.tool_calls and self.role != "assistant":
@@ -140,6 +151,9 @@ class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
         """The readable text of all `thoughts`."""
         return "".join(thought.text for thought in self.thoughts)
 
+    if not TYPE_CHECKING:
+        __getattr__ = hinting(MESSAGE_HINTS)
+
 
 # Messages as users write them: dicts, pairs and plain text.
 
@@ -153,11 +167,12 @@ _KEYS = frozenset(Message.__struct_fields__).union(REASONING_FIELDS)
 def to_message(value: MessageLike) -> Message:
     """Return `value` as a message, leaving it unchanged.
 
-    A dict may have the form in which messages are stored, or OpenAI's. Raises
+    A dict may have the form in which messages are stored, OpenAI's or LangChain's. Raises
     `InvalidArgument` rather than drop anything that it says, such as a sound.
     """
     if isinstance(value, Message):
         return value
+    value = from_langchain(value)
     if not isinstance(value, Mapping) or "role" not in value:
         raise InvalidArgument(
             f"A message is a Message or a dict with 'role' and 'content', not {value!r:.80}."
@@ -174,9 +189,7 @@ def _fields(value: Mapping[str, Any]) -> dict[str, Any]:
     for key in fields:
         if key not in _KEYS:
             raise InvalidArgument(f"A message has no {key!r}. {suggest(key, _KEYS)}")
-    if fields.get("role") == "developer":
-        fields["role"] = "system"
-    _check_role(fields.get("role"))
+    fields["role"] = _role(fields.get("role"))
     if isinstance(parts := fields.get("content"), list | tuple):
         fields["content"], media = read_parts(parts)
         fields["media"] = [*media, *fields.get("media", ())]
@@ -193,6 +206,8 @@ def _tool_call(call: Any) -> ToolCall:
         case {"function": {"name": str(name)} as function}:
             id, extra = str(call.get("id") or ""), call.get("extra_content")
             return ToolCall.parse(name, function.get("arguments"), id=id, extra=extra)
+        case {"name": str(name), "args": arguments}:  # LangChain's.
+            return ToolCall.parse(name, arguments, id=str(call.get("id") or ""))
         case {**fields} if unknown := [k for k in fields if k not in ToolCall.__struct_fields__]:
             hint = suggest(unknown[0], ToolCall.__struct_fields__)
             raise InvalidArgument(f"A tool call has no {unknown[0]!r}. {hint}")

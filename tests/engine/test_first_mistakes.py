@@ -163,8 +163,8 @@ def test_a_condition_that_wants_more_than_the_state_is_refused_at_once():
 @pytest.mark.parametrize(
     ("message", "cause"),
     [
-        (("human", "hi"), "'human' is not a role.*'user'"),
-        ({"type": "human", "content": "hi"}, "a dict with 'role' and 'content'"),
+        (("usr", "hi"), "'usr' is not a role.*'user'"),
+        ({"type": "note", "content": "hi"}, "a dict with 'role' and 'content'"),
     ],
 )
 def test_a_callers_bad_message_is_explained(message, cause):

@@ -84,7 +84,7 @@ def test_text_parts_are_joined_and_developer_means_system():
         ({"role": "user", "content": [{"type": "image_url"}]}, "an image_url with its url"),
         ({"role": "tool", "content": "3"}, "needs a tool_call_id"),
         ({"role": "user", "tool_calls": [{"name": "f"}]}, "cannot have tool_calls"),
-        ({"role": "assistant", "tool_calls": [{"name": "f", "args": {}}]}, "no 'args'"),
+        ({"role": "assistant", "tool_calls": [{"name": "f", "argv": {}}]}, "no 'argv'"),
         ({"role": "assistant", "tool_calls": [{"id": "c1"}]}, "name"),
     ],
 )
