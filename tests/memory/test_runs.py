@@ -81,7 +81,7 @@ def meddled_with(db, times=1):
 
 
 def test_a_stale_write_fails_and_recovery_reads_again(open_engine, db):
-    engine = open_engine(graph := chain(add=meddled_with(db)))
+    engine = open_engine(chain(add=meddled_with(db)))
     with pytest.raises(NodeFailed) as failure:
         engine.run(thread="t")
     assert isinstance(failure.value.__cause__, MemoryConflict)

@@ -30,6 +30,7 @@ INSERT INTO words (word, versions) VALUES (?, ?)
 ON CONFLICT DO UPDATE SET versions = CAST(versions || excluded.versions AS BLOB)
 """
 _RELATED = "SELECT word FROM vocabulary(?) JOIN words ON id = vocabulary.rowid"
+_COMMON_ITEMS_MIN, _COMMON_WORDS_MAX = 1000, 256
 _POINTS = 100
 """A score is counted in whole points, so many to a unit."""
 
@@ -38,6 +39,8 @@ class Postings:
     def __init__(self, database: apsw.Connection) -> None:
         self._database = database
         self._added = defaultdict[str, list[int]](list)
+        self._common: dict[str, tuple[int, int]] = {}
+        """For some common words: how many of their versions have been read, and the set of them."""
 
     def add(self, version: int, words: Iterable[str]) -> None:
         """Versions may wait outside the database until `flush`."""
@@ -60,13 +63,14 @@ class Postings:
     def having(self, word: str) -> int:
         self.flush()
         stored = self._database.execute("SELECT versions FROM words WHERE word = ?", (word,)).get
-        if not stored:
-            return 0
-        versions = memoryview(stored).cast("I")
-        digits = bytearray(b"0") * (max(versions) + 1)
-        for version in versions:
-            digits[version] = 49  # "1"
-        return int(digits[::-1], 2)
+        count, items = self._common.pop(word, (0, 0))
+        versions = memoryview(stored or b"").cast("I")
+        items |= _as_set(versions[count:])
+        if len(versions) >= _COMMON_ITEMS_MIN:
+            self._common[word] = len(versions), items
+            if len(self._common) > _COMMON_WORDS_MAX:
+                del self._common[next(iter(self._common))]
+        return items
 
     def rank(self, among: int, clues: Iterable[Clue]) -> Iterator[tuple[float, int]]:
         """Each score with its items, the highest first. A rarer clue adds more."""
@@ -90,6 +94,15 @@ def newest_first(items: int) -> Iterator[int]:
     while items:
         yield (version := items.bit_length() - 1)
         items ^= 1 << version
+
+
+def _as_set(versions: memoryview) -> int:
+    if not versions:
+        return 0
+    digits = bytearray(b"0") * (max(versions) + 1)
+    for version in versions:
+        digits[version] = 49  # "1"
+    return int(digits[::-1], 2)
 
 
 def _add_points(digits: list[int], items: int, points: int) -> None:

@@ -90,6 +90,8 @@ class Memory(MemoryCalls):
                 with self._current() as index:
                     if self._append(index, batch):
                         break
+        with self._current() as index:  # The work of indexing is the writer's, not a searcher's.
+            index.under(namespace)
 
     def purge(self) -> int:
         """Erase deleted items and replaced values from the log's files. Returns how many.
