@@ -5,7 +5,8 @@ an event that the fold keeps for the whole thread, so it holds in every later tu
 that is taken after it.
 
 A replay shows a task its state and its effects, but nothing of the thread around it. So whatever
-is read here, and changes what the task calls or writes, goes through `logged_finding`.
+is read here, and changes what the task calls or writes, goes through `logged_finding`. Only a
+note whose key begins with `REPLAYED` needs none.
 """
 
 from collections.abc import Callable

@@ -53,6 +53,9 @@ RETRY = "retry"
 NOTE = "eventgraph.note"
 """The namespace of an extension event whose data is a key of `Thread.notes` and its new text."""
 
+REPLAYED = "replayed "
+"""Begins the key of a note that is part of a task's input, and so is shown in a replay too."""
+
 PAUSED = Fault("Interrupt", "it paused the thread")
 """The end of an effect whose function asked or slept. It runs again."""
 
@@ -356,6 +359,10 @@ class Thread(Struct):
     @property
     def step(self) -> int:
         return self.top.step if self.frames else 0
+
+    @property
+    def replayed_notes(self) -> dict[str, str]:
+        return {key: text for key, text in self.notes.items() if key.startswith(REPLAYED)}
 
     @property
     def shown_step(self) -> int:

@@ -3,7 +3,7 @@
 from hashlib import sha256
 from typing import Final
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from eventgraph.core.codec.wire import Wire
 
@@ -44,6 +44,8 @@ class Topology(Struct, frozen=True):
     """The targets of each source, in the order declared."""
     conditions: dict[str, dict[str, list[str]]]
     """The routes of each source with a condition. Empty where the condition names its targets."""
+    runner: str | UnsetType = UNSET
+    """The other framework that runs the thread, which no engine then may."""
 
     @property
     def is_workflow(self) -> bool:

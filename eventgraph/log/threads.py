@@ -15,6 +15,7 @@ from eventgraph.core.errors import (
     ThreadBusy,
     ThreadExists,
     UnknownThread,
+    ValidationError,
     suggest,
 )
 from eventgraph.core.state import RETRY, LoggedChild, Thread, is_about_effect
@@ -61,7 +62,7 @@ class Journals(Readers, Protocol):
     def claims(self) -> Claims: ...
 
     def open(self, name: str, *, create: bool = False) -> Journal:
-        """A journal at the end of a thread that is neither running nor a delegated child."""
+        """A journal at the end of a thread, unless it is running, a child or another runner's."""
 
     def reopen(self, reader: ThreadReader) -> Journal:
         """A journal at the end of any thread. Raises `ThreadBusy` if the thread is running."""
@@ -121,7 +122,14 @@ class Threads:
         if reader is None:
             return self._begin(NewThread(name))
         reader.check_not_delegated()
-        return self.reopen(reader)
+        journal = self.reopen(reader)
+        if runner := journal.thread.top.topology.runner:
+            raise ValidationError(
+                f"Thread {name!r} is run by {runner}, so here it can only be read, forked or "
+                f"deleted. Run, answer or update it through its {runner} app. Nothing was stored.",
+                thread=name,
+            )
+        return journal
 
     def reopen(self, reader: ThreadReader) -> Journal:
         folded, status = reader.fold_with_status()

@@ -125,6 +125,8 @@ class _Compiler:
         for note in notes:
             if isinstance(note, Accepting):
                 shape = GuardedShape(shape, note.convert)
+            elif isinstance(note, Shape):  # An integration stores its library's values itself.
+                shape = note
             elif isinstance(note, msgspec.Meta):
                 kind = get_origin(base) or base
                 if kind in (int, float, str, bytes, list, dict, set, frozenset, tuple):

@@ -73,6 +73,7 @@ class TaskCase(Struct, frozen=True, omit_defaults=True):
     calls: list[KnownCall] = []
     answers: dict[str, KnownAnswer] = {}
     draws: dict[str, str] = {}
+    notes: dict[str, str] = {}
     beyond: list[str] = []
     """The obstacles that the task is known to meet only once it is past its failure."""
 
@@ -169,6 +170,7 @@ def _outcome(
         return Done()
     end = AttemptEnd(ev.TaskCompleted(node), channels, case.thread, _SEED)
     attempt = RecordedAttempt(case.attempt, end=end, began=effects.recorded_task.position)
+    attempt.notes = case.notes
     outcome = caller.call(reader, case.step, (node, case.send), channels, attempt, effects)
     if isinstance(outcome, Done):  # A reducer that refuses a write fails the task.
         private_copy(reader, channels, outcome.writes, node)

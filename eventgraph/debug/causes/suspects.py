@@ -152,6 +152,7 @@ def case_of(failed: FailedTask, program: Program) -> TaskCase:
             if asked.answered and slot.startswith(QUESTION)
         },
         task.draws,
+        notes=failed.thread.replayed_notes,
     )
 
 

@@ -78,6 +78,8 @@ class RecordedAttempt:
     number: int = 1
     began: int = 0
     """The position at which it did."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """The thread's `replayed_notes`, as they were then."""
     end: AttemptEnd | None = None
     """None while the attempt runs, and for good if it was cut off."""
     faults: dict[str, ev.Fault] = field(default_factory=dict)
@@ -450,7 +452,7 @@ class NodeCaller:
         assert end is not None
         assert isinstance(function, Function)
         host, state = ReplayHost(reader, key, received, end.seed, effects), reader.state(received)
-        self.child_graphs = host.child_graphs
+        self.child_graphs, host.thread.notes = host.child_graphs, attempt.notes
         if self._folder:
             self._folder.begin(effects.recorded_task, attempt.began)
             host.workspace = self._folder
