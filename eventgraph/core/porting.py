@@ -27,7 +27,7 @@ _BREAKPOINT = "Use add_node(name, f, interrupt_before=True), or interrupt_after=
 _PARENT = "Leave `graph` out: a `goto` finds a node outside the subgraph by itself."
 _BY_CLASS = "A stream yields every kind of event. Pick yours by its class, such as StepCompleted."
 _DRAW = "Use eventgraph.debug.to_mermaid(graph), or `eventgraph draw`."
-_FAILURE = "Catch the error in the node, or give add_node an `on_failure`."
+_FAILURE = "Use `on_error`."
 _EFFECT = "Use ctx.effect(key, function, ...), whose result is logged."
 _STEPS = "Use `max_steps`. At the limit the thread pauses with the status `step_limit`."
 

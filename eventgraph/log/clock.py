@@ -15,6 +15,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from datetime import UTC, datetime, timedelta
+from itertools import count
 from math import inf, isfinite
 from typing import TYPE_CHECKING, Self
 
@@ -39,12 +40,14 @@ time_outs: set[Callable[[], float]] = set()
 class Clock:
     """Within `with Clock() as clock`, the time of every engine, worker and log in this process.
 
-    It keeps ticking wherever it is moved. With `skip_waits` it also moves by itself, to the end of
-    a retry's pause, or of a sleep that is all that a run waits for. Python's own `time` and
-    `datetime` are left alone.
+    With `skip_waits` it moves by itself, to the end of a retry's pause, or of a sleep that is all
+    that a run waits for. Without `ticks` it stands still between moves, but for a microsecond at
+    each reading, which keeps events in order. Python's own `time` and `datetime` are left alone.
     """
 
-    def __init__(self, *, skip_waits: bool = True) -> None:
+    def __init__(self, *, skip_waits: bool = True, ticks: bool = True) -> None:
+        self._readings_us = None if ticks else count(_real_us())
+        self._stopped_at = time.monotonic()
         self.skip_waits = skip_waits
         self._ahead_us = 0
         self._passed_s = 0.0
@@ -55,7 +58,13 @@ class Clock:
 
     def now(self) -> datetime:
         """The time in UTC."""
-        return datetime.fromtimestamp(time.time() + self._ahead_us / 1e6, UTC)
+        return datetime.fromtimestamp(0, UTC) + timedelta(microseconds=self._now_us())
+
+    def _now_us(self) -> int:
+        return (next(self._readings_us) if self._readings_us else _real_us()) + self._ahead_us
+
+    def _monotonic(self) -> float:
+        return (self._stopped_at if self._readings_us else time.monotonic()) + self._passed_s
 
     def move(self, by: float | timedelta) -> None:
         """Go forward by seconds or a timedelta, or back if it is negative. From any OS thread."""
@@ -85,7 +94,7 @@ class Clock:
                     self._held_by = first, time.monotonic()
                 if time.monotonic() < self._held_by[1] + PATIENCE_S:
                     return False
-            self.move(max(min(first, until) - now, 0))
+            self.move(max(min(first, until) - now, 0) + 1e-6)  # Past it, however floats round.
             return first >= until
 
     def __enter__(self) -> Self:
@@ -107,16 +116,19 @@ class Clock:
 
 def now_us() -> int:
     """The wall clock, in microseconds since 1970."""
-    real_us = time.time_ns() // 1000
     for clock in _clocks[-1:]:
-        return real_us + clock._ahead_us
-    return real_us
+        return clock._now_us()
+    return _real_us()
+
+
+def _real_us() -> int:
+    return time.time_ns() // 1000
 
 
 def monotonic() -> float:
     if _clocks:
         for clock in _clocks[-1:]:  # Another OS thread may just have left it.
-            return time.monotonic() + clock._passed_s
+            return clock._monotonic()
     return time.monotonic()
 
 

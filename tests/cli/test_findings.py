@@ -14,7 +14,7 @@ def runs(cli):
     with Log(cli.folder / DB, durability="normal") as log, simulated_clock() as clock:
         run(asking_for(13), log, HELLO, "-bad")
         run(asking_for(1, 2, 3), log, HELLO, "long")
-        run(chain(work=lambda s: clock.spend(2.5)), log, thread="plain")
+        run(chain(work=lambda s: clock.move(2.5)), log, thread="plain")
 
 
 @pytest.mark.usefixtures("runs")
@@ -48,14 +48,14 @@ def test_threads_are_filtered_and_sorted_by_their_figures(cli, options, expected
 def crash_a_day_later(db):
     with simulated_clock() as clock:
         run(chain(a=lambda s: None), db, thread="before")
-        run(chain(a=lambda s: clock.spend(3 * 86400), b=lambda s: die()), db, thread="crashed")
+        run(chain(a=lambda s: clock.move(3 * 86400), b=lambda s: die()), db, thread="crashed")
 
 
 def test_a_crashed_thread_is_listed_by_its_last_step(tmp_path):
     run_until_killed(crash_a_day_later, db := str(tmp_path / "runs.db"))
     with Log(db) as log:
         with simulated_clock() as clock:
-            clock.spend(86400)
+            clock.move(86400)
             run(chain(a=lambda s: None), log, thread="between")
         crashed, between, before = log.threads()
         assert (crashed.thread, (crashed.updated - crashed.created).days) == ("crashed", 3)

@@ -11,19 +11,18 @@ import argparse
 import json
 import random
 import sys
-import time
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 from pathlib import Path
-from unittest.mock import patch
 
 import eventgraph
 from eventgraph import START, Channel, Command, Engine, Graph, Log, NodeFailed, Retry, Send, Usage
 from eventgraph.agents import TypedAgent, create_react_graph, tool
 from eventgraph.debug import why
 from eventgraph.models import Message, Reply, Request, ScriptedProvider, ToolCall, call_model
+from eventgraph.testing import Clock
 
 SHAPES = "agent", "subagent", "workflow", "fan-out"
 FAULTS = "error", "loop", "slow", "tokens", "cut_off", "wait"
@@ -34,32 +33,10 @@ ERRORS = ValueError, KeyError, RuntimeError, ZeroDivisionError, PermissionError
 HIT_RATE_MIN, FALSE_RATE_MAX = 0.95, 0.02
 
 
-class SimulatedClock:
-    """It stands still, but for a microsecond at each look."""
-
-    def __init__(self):
-        self._ns = time.time_ns() - 400 * 86400 * 10**9
-
-    def time_ns(self):
-        self._ns += 1000
-        return self._ns
-
-    def monotonic(self):
-        return self.time_ns() / 1e9
-
-    def spend(self, seconds):
-        self._ns += round(seconds * 1e9)
-
-
-@contextmanager
 def simulated_clock():
-    clock = SimulatedClock()
-    with (
-        patch("time.time_ns", clock.time_ns),
-        patch("eventgraph.engine.tasks.monotonic", clock.monotonic),
-        patch("eventgraph.engine.run.monotonic", clock.monotonic),
-    ):
-        yield clock
+    """It stands still, more than a year ago."""
+    (clock := Clock(ticks=False)).move(-400 * 86400)
+    return clock
 
 
 @dataclass
@@ -184,7 +161,7 @@ class World:
 
     def perform(self, name, key):
         call = self._left[name, key][0]
-        self._clock.spend(call.seconds)
+        self._clock.move(call.seconds)
         if call.fails_once:
             call.fails_once = False
             raise OSError("try again")
@@ -215,7 +192,7 @@ class World:
             read = 150 + sum(len(each.content) // 4 + 20 for each in request.messages)
             usage = Usage(read, 15 + len(message.content) // 4)
             seconds = 0.3 + usage.output_tokens / 50 + read / 20_000
-            self._clock.spend(seconds * self._rng.lognormvariate(0, 0.3))
+            self._clock.move(seconds * self._rng.lognormvariate(0, 0.3))
             return Reply(message, usage=usage, stop_reason="end" if said else self.run.stop_reason)
 
         return reply
@@ -318,9 +295,9 @@ def carry_out(run, log, clock, rng):
         while result.interrupts:
             if "The agent was stopped" in str(result.interrupts[0].value):
                 break
-            clock.spend(run.wait_s)
+            clock.move(run.wait_s)
             result = engine.resume(result.interrupts[0], True, max_concurrency=1)
-    clock.spend(rng.uniform(1, 600))
+    clock.move(rng.uniform(1, 600))
 
 
 def generate(log, seed, count):

@@ -204,7 +204,7 @@ def test_large_results_are_told_apart_without_being_read(tmp_path, changes, kind
 
 def test_slowness_is_judged_by_peers_where_there_are_any(log, simulated):
     def taking(seconds):
-        return chain(a=lambda s: None, b=lambda s: None, work=lambda s: simulated.spend(seconds))
+        return chain(a=lambda s: None, b=lambda s: None, work=lambda s: simulated.move(seconds))
 
     run(taking(6), log)
     assert told(log) == [("slow", 3, "work took 6.0s, 100% of the run")]
@@ -218,7 +218,7 @@ def test_slowness_is_judged_by_peers_where_there_are_any(log, simulated):
 def test_an_open_question_becomes_a_finding_even_from_the_cache(tmp_path, simulated):
     run(chain(review=lambda s, ctx: ctx.interrupt("Ok?")), db := tmp_path / "runs.db")
     assert triage(db) == []
-    simulated.spend(2 * 86400)
+    simulated.move(2 * 86400)
     assert [g.summary for g in triage(db)] == ["review is waiting for an answer, for 2d now"]
 
 
