@@ -436,7 +436,9 @@ def _write(program: Program, channel: str, value: Any, node: str | None) -> Writ
         wire = admit(shape, value) if node is None else shape.encode(value)
     except Mismatch as mismatch:
         subject = f"The value that {_writer(node)} wrote to channel {channel!r}"
-        raise mismatch.error(subject, node=node, channel=channel) from None
+        error = mismatch.error(subject, node=node, channel=channel)
+        error.args = (f"{error}{object_hint(value)}",)
+        raise error from None
     return Write(str.__str__(channel), wire, replace)
 
 

@@ -34,6 +34,7 @@ from eventgraph.core.codec.untyped import admit
 from eventgraph.core.codec.upgrades import has_classes, layout, read_stored
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire
 from eventgraph.core.errors import InvalidGraph
+from eventgraph.core.porting import IMPORT_HINTS
 from eventgraph.core.topology import CUSTOM, ChannelSpec
 from eventgraph.graph.builder import BUILT_IN, Channel, Reducer, overwrite
 from eventgraph.graph.fingerprints import reducer_name
@@ -137,6 +138,9 @@ def can_take(function: Any, count: int) -> bool:
 
 
 def _check_reducer(name: str, reducer: Reducer) -> None:
+    if getattr(reducer, "__module__", None) == "langgraph.graph.message":
+        message = f"Channel {name!r} has LangGraph's reducer. {IMPORT_HINTS['add_messages']}"
+        raise InvalidGraph(message)
     if not can_take(reducer, 2) or iscoroutinefunction(reducer):
         raise InvalidGraph(
             f"The reducer of channel {name!r} must be overwrite, append, merge, add or a plain "
