@@ -17,6 +17,7 @@ from eventgraph.agents.doubt import GATEWAY_GAVE_UP, CallLost, is_unsent
 from eventgraph.agents.schemas import to_text
 from eventgraph.agents.tools import Tool, ToolError, tool
 from eventgraph.core.errors import EventgraphError, InDoubt, InvalidArgument, suggest
+from eventgraph.core.showing import bounded
 from eventgraph.extras import missing_extra
 from eventgraph.models.fitting import acceptable_name, distinct_name
 from eventgraph.models.http.exchange import is_loopback
@@ -39,6 +40,7 @@ _EMPTY_CURSOR_SINCE = "2026-07-28"
 """From this version of the protocol "" is a cursor. Earlier servers end their list with it."""
 
 
+@bounded
 @dataclass(repr=False)
 class McpTools:
     """`with McpTools(server) as tools:`, or `async with`, connects for the length of the block.

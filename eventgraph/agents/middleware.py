@@ -23,6 +23,7 @@ from eventgraph.agents.conversation import error_result
 from eventgraph.agents.tools import Tool, ToolError, bind_call
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.limits import check_kind, listed
+from eventgraph.core.showing import bounded
 from eventgraph.engine.context import Context
 from eventgraph.engine.pool import on_worker
 from eventgraph.models.messages import Message, Reply, Settings, ToolCall, ToolSpec
@@ -34,6 +35,7 @@ BY_MIDDLEWARE = "middleware"
 """The `model` of a reply that a middleware gave as text."""
 
 
+@bounded
 @dataclass(frozen=True)
 class ModelStep:
     """A model call that is about to be made."""
@@ -89,6 +91,7 @@ async def run_blocking(ctx: Context, function: Callable[..., Any], *arguments: A
     return await on_worker(function, *arguments)
 
 
+@bounded
 @dataclass(frozen=True)
 class ToolStep:
     """A tool call that is about to be checked, approved and run."""

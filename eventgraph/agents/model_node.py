@@ -25,6 +25,7 @@ from eventgraph.agents.safeguards import CallLimit, Fallback, RepeatGuard
 from eventgraph.agents.shortening import Compactor, ResultCutter, result_chars_for
 from eventgraph.agents.tools import by_name
 from eventgraph.core.errors import InvalidArgument
+from eventgraph.core.showing import bounded
 from eventgraph.engine.context import Context
 from eventgraph.graph.builder import Command, DeclaredNode, Replace
 from eventgraph.graph.schema import can_take
@@ -184,6 +185,7 @@ def joined_writes(writes: list[tuple[str, Any]], channel: str) -> list[tuple[str
     return [(channel, Replace(messages) if replaces else messages), *others]
 
 
+@bounded
 class ModelNode(DeclaredNode):
     """A node that adds the model's reply to `messages`. Its options are `create_react_graph`'s.
 

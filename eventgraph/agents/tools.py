@@ -38,6 +38,7 @@ from eventgraph.agents.hints import is_field_info, split
 from eventgraph.agents.schemas import description_in, is_json_scalar, object_schema
 from eventgraph.agents.unabridged import check_item_count
 from eventgraph.core.errors import EventgraphError, InvalidArgument, suggest
+from eventgraph.core.showing import bounded
 from eventgraph.engine.context import Context
 from eventgraph.graph.schema import can_take, hint_of, signature_of
 from eventgraph.models.messages import ToolSpec
@@ -60,6 +61,7 @@ class Escalation(EventgraphError):
     retryable = True
 
 
+@bounded
 @dataclass(frozen=True, eq=False)
 class Tool(Generic[P, R]):
     """What `tool` gives. Calling it calls the function, and logs nothing."""

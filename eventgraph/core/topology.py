@@ -6,6 +6,7 @@ from typing import Final
 from msgspec import UNSET, Struct, UnsetType
 
 from eventgraph.core.codec.wire import Wire
+from eventgraph.core.showing import bounded
 
 START: Final = "__start__"
 END: Final = "__end__"
@@ -36,6 +37,7 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True):
     """It is a workflow's function, and its graph's only node."""
 
 
+@bounded
 class Topology(Struct, frozen=True):
     name: str
     channels: dict[str, ChannelSpec]

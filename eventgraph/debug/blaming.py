@@ -17,6 +17,7 @@ from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire, equivalent
 from eventgraph.core.errors import InvalidArgument, UnknownChannel, suggest
 from eventgraph.core.fold import AppliedWrite
+from eventgraph.core.showing import bounded
 from eventgraph.core.state import Thread
 from eventgraph.debug.paths import ValuePath, opened, part_at, split_path
 from eventgraph.log.access import read_thread
@@ -40,6 +41,7 @@ class _Written(NamedTuple):
     overwrites: bool
 
 
+@bounded
 class ChannelWrite(Struct, frozen=True):
     """A write that took effect."""
 
@@ -63,6 +65,7 @@ class ChannelWrite(Struct, frozen=True):
     """If a path was followed, `before` and `value` are what was there, or `msgspec.UNSET`."""
 
 
+@bounded
 class Item(Struct, frozen=True):
     """An item of a list, and the write that put it there: None for one of the initial value."""
 

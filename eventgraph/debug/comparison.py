@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire, equivalent
 from eventgraph.core.events import TOP, StepCommitted
+from eventgraph.core.showing import bounded
 from eventgraph.debug.alignment import unequal_long_runs, unequal_runs
 from eventgraph.debug.blaming import SOURCES, ChannelWrite, Source, channel_writes
 from eventgraph.debug.file_diffs import FileDiff, diff_files
@@ -34,6 +35,7 @@ _CONTEXT_CHARS = 40
 _VALUE_CHARS_MAX = 400
 
 
+@bounded
 class Difference(Struct, frozen=True):
     """One place where two values differ. A side that has nothing there is `msgspec.UNSET`."""
 
@@ -169,6 +171,7 @@ def _where(name: str, path: Path) -> str:
 # States and threads
 
 
+@bounded
 class ChannelDiff(Struct, frozen=True):
     channel: str
     versions: tuple[int | None, int | None]
@@ -176,6 +179,7 @@ class ChannelDiff(Struct, frozen=True):
     differences: list[Difference]
 
 
+@bounded
 class Diff(Struct, frozen=True):
     """How the values and the files differ between two checkpoints."""
 
@@ -189,6 +193,7 @@ class Diff(Struct, frozen=True):
     files: list[FileDiff] = []
 
 
+@bounded
 class Move(Struct, frozen=True):
     """An input, a step or an update."""
 
@@ -205,6 +210,7 @@ class Move(Struct, frozen=True):
 Pair = tuple[Move | None, Move | None]
 
 
+@bounded
 class RequestDiff(Struct, frozen=True):
     """Two model requests that stand in the same place of two threads, and differ."""
 
@@ -217,6 +223,7 @@ class RequestDiff(Struct, frozen=True):
     """Less those that the requests before them had too."""
 
 
+@bounded
 class ThreadDiff(Struct, frozen=True):
     """Two threads, from their first move that differs."""
 

@@ -12,6 +12,8 @@ from typing import Literal
 from msgspec import Struct
 
 from eventgraph.core import events as ev
+from eventgraph.core.limits import check_kind
+from eventgraph.core.showing import Displayed, bounded
 from eventgraph.core.topology import END, START, NodeSpec, Topology
 from eventgraph.debug.text import safe_line
 from eventgraph.graph.builder import Graph
@@ -23,6 +25,7 @@ from eventgraph.log.workflows import WorkflowStep
 EdgeKind = Literal["edge", "route", "goto", "send"]
 
 
+@bounded
 class DrawnNode(Struct):
     name: str
     spec: NodeSpec
@@ -36,6 +39,7 @@ class DrawnNode(Struct):
     """How it stands in the step that has not committed."""
 
 
+@bounded
 class DrawnEdge(Struct):
     source: str
     target: str
@@ -47,7 +51,8 @@ class DrawnEdge(Struct):
     """The position at which it was first taken."""
 
 
-class Drawing(Struct):
+@bounded
+class Drawing(Struct, Displayed):
     """`nodes` begins with START and ends with END."""
 
     name: str
@@ -270,25 +275,32 @@ def _successions(steps: list[WorkflowStep], ended: int) -> Iterator[tuple[str, s
 
 
 _TAKEN = "#2e7d32"
-_FILLS = {"ran": "#c8e6c9", "next": "#bbdefb", "waiting": "#fff59d", "failed": "#ffcdd2"}
+FILLS = {"ran": "#c8e6c9", "next": "#bbdefb", "waiting": "#fff59d", "failed": "#ffcdd2"}
 _ENDS = {START: "START", END: "END"}
 
 
-def to_mermaid(drawing: Drawing) -> str:
+def to_mermaid(drawing: Drawing | Graph) -> str:
     """A flowchart. The edges that were taken are thick, and the others dotted unless static."""
-    styles = [f"classDef {state} fill:{fill},color:#000" for state, fill in _FILLS.items()]
+    drawing = _as_drawing(drawing)
+    styles = [f"classDef {state} fill:{fill},color:#000" for state, fill in FILLS.items()]
     return "\n  ".join(["flowchart TD", *_mermaid(drawing, "n"), *styles]) + "\n"
 
 
-def to_dot(drawing: Drawing) -> str:
+def to_dot(drawing: Drawing | Graph) -> str:
     """A Graphviz digraph. The edges that were taken are thick, and those not static dashed."""
+    drawing = _as_drawing(drawing)
     return "\n  ".join([f"digraph {_dot_text(drawing.name)} {{", *_dot(drawing, "n")]) + "\n}\n"
+
+
+def _as_drawing(given: Drawing | Graph) -> Drawing:
+    check_kind("drawing", given, Drawing | Graph, "a Graph, or what `draw` or `draw_graph` gives")
+    return draw_graph(given) if isinstance(given, Graph) else given
 
 
 def _mermaid(drawing: Drawing, prefix: str) -> Iterator[str]:
     ids = _ids(drawing, prefix)
     for node in drawing.nodes:
-        own, label, state = ids[node.name], _mermaid_text(_node_label(node)), _state(node)
+        own, label, state = ids[node.name], _mermaid_text(node_label(node)), state_of(node)
         shape = f"([{label}])" if node.name in _ENDS else f"[{label}]"
         yield own + shape + (f":::{state}" if state else "")
         if node.inner:
@@ -298,7 +310,7 @@ def _mermaid(drawing: Drawing, prefix: str) -> Iterator[str]:
             yield f"{own} -.- {own}_inside"
     for edge in drawing.edges:
         arrow = "==>" if edge.taken else "-->" if edge.kind == "edge" else "-.->"
-        if label := _edge_label(edge):
+        if label := edge_label(edge):
             arrow += f"|{_mermaid_text(label)}|"
         yield f"{ids[edge.source]} {arrow} {ids[edge.target]}"
 
@@ -306,10 +318,10 @@ def _mermaid(drawing: Drawing, prefix: str) -> Iterator[str]:
 def _dot(drawing: Drawing, prefix: str) -> Iterator[str]:
     ids = _ids(drawing, prefix)
     for node in drawing.nodes:
-        own, state = ids[node.name], _state(node)
+        own, state = ids[node.name], state_of(node)
         shape = "oval" if node.name in _ENDS else "box"
-        fill = f', style=filled, fillcolor="{_FILLS[state]}"' if state else ""
-        yield f"{own} [label={_dot_text(_node_label(node))}, shape={shape}{fill}];"
+        fill = f', style=filled, fillcolor="{FILLS[state]}"' if state else ""
+        yield f"{own} [label={_dot_text(node_label(node))}, shape={shape}{fill}];"
         if node.inner:
             yield f"subgraph cluster_{own} {{"
             yield f"  label={_dot_text(node.name)};"
@@ -319,7 +331,7 @@ def _dot(drawing: Drawing, prefix: str) -> Iterator[str]:
     for edge in drawing.edges:
         style = "" if edge.kind == "edge" else ", style=dashed"
         style += f', penwidth=2, color="{_TAKEN}"' if edge.taken else ""
-        label = _dot_text(_edge_label(edge))
+        label = _dot_text(edge_label(edge))
         yield f"{ids[edge.source]} -> {ids[edge.target]} [label={label}{style}];"
 
 
@@ -327,16 +339,16 @@ def _ids(drawing: Drawing, prefix: str) -> dict[str, str]:
     return {node.name: f"{prefix}{index}" for index, node in enumerate(drawing.nodes)}
 
 
-def _state(node: DrawnNode) -> str | None:
+def state_of(node: DrawnNode) -> str | None:
     return node.state or ("ran" if node.first else None)
 
 
-def _node_label(node: DrawnNode) -> str:
+def node_label(node: DrawnNode) -> str:
     state = f" ({node.state})" if node.state else ""
     return _ENDS.get(node.name) or f"{node.name}{_times(node.runs)}{state}"
 
 
-def _edge_label(edge: DrawnEdge) -> str:
+def edge_label(edge: DrawnEdge) -> str:
     name = edge.kind if edge.kind in ("goto", "send") else ", ".join(edge.labels)
     return f"{name}{_times(edge.taken)}".strip()
 

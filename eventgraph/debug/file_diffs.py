@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from eventgraph.core.charsets import as_text_file
+from eventgraph.core.showing import bounded
 from eventgraph.debug.alignment import unequal_runs
 from eventgraph.debug.text import counted, safe_line
 from eventgraph.log.files import Files, StoredFile, edits_between
@@ -18,6 +19,7 @@ _COMPARED_BYTES_MAX = 5_000_000
 _LINE_CHARS_MAX = 1000
 
 
+@bounded
 class FileDiff(Struct, frozen=True):
     """A file that differs between two places. It is None on a side that lacks it."""
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from eventgraph.core.errors import CorruptLog, GraphChanged, ThreadBusy, UnknownThread
 from eventgraph.core.evolution import adopt, obstacles
+from eventgraph.core.showing import bounded
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.debug.exports import Source, opened
 from eventgraph.engine.upgrades import MEND_STEP, MEND_VALUE, check_types, upgrades
@@ -22,6 +23,7 @@ _MEND_GRAPH = (
 _MEND_REDUCER = "Restore the reducer, or set a value that suits it under the earlier graph."
 
 
+@bounded
 @dataclass(frozen=True)
 class Stranded:
     """A thread that the graph could not continue or, if it has finished, give another turn."""

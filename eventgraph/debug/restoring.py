@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eventgraph.core.errors import CorruptLog, InvalidArgument, StorageError
+from eventgraph.core.showing import bounded
 from eventgraph.debug.files import FilePath, OnProgress, expanded
 from eventgraph.debug.upkeep import Verification, rebuild, verify
 from eventgraph.log.access import upkeep_of
@@ -21,6 +22,7 @@ _NOT_ON_A_SERVER = (
 )
 
 
+@bounded
 @dataclass(frozen=True)
 class Restoration:
     threads: int

@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from eventgraph.core import events as ev
 from eventgraph.core.errors import InvalidArgument, suggest
+from eventgraph.core.showing import bounded
 from eventgraph.debug.file_diffs import FileDiff
 from eventgraph.debug.text import preview, safe_line
 from eventgraph.debug.workflows import with_step_numbers
@@ -29,6 +30,7 @@ from eventgraph.log.views import LATEST, checkpoint_id
 _ARGUMENT_CHARS_MAX = 80
 
 
+@bounded
 class FileWrite(Struct, frozen=True):
     """A change of one file, and who made it."""
 

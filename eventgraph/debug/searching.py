@@ -27,6 +27,7 @@ from eventgraph.core.errors import (
     ThreadBusy,
     UnknownThread,
 )
+from eventgraph.core.showing import bounded
 from eventgraph.debug.browsing.values import glimpse
 from eventgraph.debug.caseless import find, fold, windows
 from eventgraph.debug.files import Meter, OnProgress
@@ -49,6 +50,7 @@ _SIGN_OF_A_VALUE = re.compile(r'["\[\]{}\\]|\d, -?\d|\b(?:true|false|null), |^(?
 _ADDED_BY_SHOWING = re.compile(r"""\\u\w{0,4}|\\x\w{0,2}|\\.?|[\s"'\[\]{}<>,:]""")
 
 
+@bounded
 @dataclass(frozen=True)
 class Hit:
     """An event that holds the text."""

@@ -14,6 +14,7 @@ from msgspec import structs
 
 from eventgraph.core.contents import check_values
 from eventgraph.core.errors import CorruptLog, InvalidArgument, ThreadBusy, UnknownThread
+from eventgraph.core.showing import bounded
 from eventgraph.core.state import Thread
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.debug.files import FilePath, Meter, OnProgress, new_file, select_threads
@@ -40,6 +41,7 @@ _THREADS_PER_EDIT = 100
 _Folding = Iterator[tuple[Thread, Commit]]
 
 
+@bounded
 @dataclass(frozen=True)
 class Problem:
     thread: str | None
@@ -51,6 +53,7 @@ class Problem:
     """No event is harmed, and `rebuild` repairs it."""
 
 
+@bounded
 @dataclass(frozen=True)
 class Verification:
     threads: int
@@ -214,6 +217,7 @@ def _fingerprint(snapshot: Snapshot) -> object:
 # Copying, pruning and rebuilding
 
 
+@bounded
 @dataclass(frozen=True)
 class Pruning:
     threads: list[ThreadInfo]

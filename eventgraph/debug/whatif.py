@@ -17,6 +17,7 @@ from eventgraph.core import events as ev
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.core.rules import Condition, Reroute, route_input, route_step
+from eventgraph.core.showing import bounded
 from eventgraph.core.state import effect_slot
 from eventgraph.core.status import BROKEN, FINISHED
 from eventgraph.core.topology import END, Topology
@@ -60,6 +61,7 @@ class WhatIfChange(TypedDict, total=False):
     """The fork's name."""
 
 
+@bounded
 @dataclass(frozen=True)
 class Branch:
     """A fork that has yet to run: `engine.resume(branch.thread, **branch.arguments)`."""

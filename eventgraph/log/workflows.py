@@ -26,6 +26,7 @@ from eventgraph.core import events as ev
 from eventgraph.core.codec.shapes import dict_wire
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire
+from eventgraph.core.showing import as_row
 from eventgraph.core.state import (
     PAUSED,
     SLEEP,
@@ -105,6 +106,13 @@ class WorkflowStep(Step, frozen=True, kw_only=True):
     def result(self) -> Any:
         """The result or the answer as plain data, or None if there is none."""
         return None if self.stored_result is UNSET else plain(self.stored_result)
+
+
+as_row(
+    WorkflowStep,
+    *("step", "name", "kind", "status", "args", "kwargs", "result", "error", "tries", "seconds"),
+    *("parent", "nodes", "writes", "next_nodes", "checkpoint_id", "time"),
+)
 
 
 class WorkflowSteps:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.events import Usage
 from eventgraph.core.limits import check_count
+from eventgraph.core.showing import bounded
 from eventgraph.engine.context import Context
 from eventgraph.models.durable import call_model
 from eventgraph.models.messages import Message, Reply, Request, Said, as_message, is_cut_off
@@ -27,6 +28,7 @@ _INSTRUCTIONS = (
 )
 
 
+@bounded
 @dataclass(frozen=True)
 class Compaction:
     """What `compact_history` did. The token counts are estimates."""

@@ -16,6 +16,7 @@ from msgspec.structs import asdict, replace
 from eventgraph.core import events as ev
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.wire import Reading, Wire
+from eventgraph.core.showing import bounded
 from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind, host_of
 from eventgraph.engine.pool import on_worker
 from eventgraph.log.log import Log
@@ -173,6 +174,7 @@ def _record_retry(ctx: Context, retry: ModelRetry) -> None:
 T = TypeVar("T")
 
 
+@bounded
 @dataclass(frozen=True)
 class ModelCall:
     """One request to a model, and what came of it."""

@@ -59,8 +59,8 @@ class Media(Struct, frozen=True, omit_defaults=True):
             )
 
     def __repr__(self) -> str:
-        name = f" {self.name!r}" if self.name else ""
-        source = f"at {self.url!r}" if self.url else f"of {len(self.data):,} bytes"
+        name = f" {self.name!r:.200}" if self.name else ""
+        source = f"at {self.url!r:.200}" if self.url else f"of {len(self.data):,} bytes"
         return f"<Media {self.type}{name} {source}>"
 
     @classmethod

@@ -17,6 +17,7 @@ from eventgraph.core.codec.declared import Accepting
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.core.events import Usage
 from eventgraph.core.porting import MESSAGE_HINTS, hinting
+from eventgraph.core.showing import Displayed, bounded
 from eventgraph.graph.builder import append
 from eventgraph.models.langchain import ROLE_NAMES, from_langchain
 from eventgraph.models.media import Media, read_parts
@@ -38,6 +39,7 @@ def _role(name: object) -> object:
     return role
 
 
+@bounded
 class ToolCall(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """A model's request to run a tool."""
 
@@ -77,6 +79,7 @@ def _parse_arguments(arguments: object) -> dict[str, Any]:
     return {} if arguments is None else msgspec.convert(arguments, dict[str, Any])
 
 
+@bounded
 class Thought(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """One block of a model's reasoning, with all it takes to send it back as it came."""
 
@@ -93,7 +96,8 @@ class Thought(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """Whatever else that server wants back with it, in its own terms."""
 
 
-class Message(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+@bounded
+class Message(Struct, Displayed, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """One message of a conversation. Raises `InvalidArgument` if its fields do not fit its role."""
 
     role: Role
@@ -237,6 +241,7 @@ Messages: TypeAlias = Annotated[list[Annotated[Message, Accepting(as_message)]],
 # What a model is asked.
 
 
+@bounded
 class ToolSpec(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """A tool as a model sees it."""
 
@@ -246,6 +251,7 @@ class ToolSpec(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True)
     """The JSON schema of the object that holds the arguments."""
 
 
+@bounded
 class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True, repr_omit_defaults=True):
     """How a model should answer. None leaves a choice to the provider, then to the server."""
 
@@ -285,6 +291,7 @@ def with_defaults(settings: Settings, defaults: Settings) -> Settings:
     return replace(defaults, **chosen)
 
 
+@bounded
 class Request(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """One call to a model. Lists become tuples, and dicts among `messages` become messages."""
 
@@ -336,6 +343,7 @@ _CUT_OFF: dict[StopReason, str] = {
 }
 
 
+@bounded
 class Delta(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """The next piece of a streamed reply. The pieces add up to its content and its reasoning."""
 
@@ -346,6 +354,7 @@ class Delta(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
 OnDelta = Callable[[Delta], object]
 
 
+@bounded
 class Reply(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """A model's whole answer to one request."""
 

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from eventgraph.core import events as ev
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire, tagged
+from eventgraph.core.showing import bounded
 from eventgraph.log.access import ledgers_of
 from eventgraph.log.log import Log
 from eventgraph.log.reader import EffectRecord
@@ -57,6 +58,7 @@ class Outcome(StrEnum):
     """It was in doubt, and a person supplied the reply."""
 
 
+@bounded
 class Receipt(Struct, frozen=True):
     """One dispatch. Sending again, for any reason, gives another."""
 
@@ -148,6 +150,7 @@ class Verdict(StrEnum):
 _VERDICTS = {Redacted: Verdict.REDACTED, Tampered: Verdict.TAMPERED}
 
 
+@bounded
 @dataclass(frozen=True)
 class Finding:
     """What the audit found of one model call."""

@@ -26,6 +26,7 @@ from typing import Any, Literal, NoReturn, TypeGuard, get_args
 
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.core.limits import listed
+from eventgraph.core.showing import bounded
 from eventgraph.engine.context import Context, effect_of_kind, host_of
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.outcomes import fault_of
@@ -63,6 +64,7 @@ _POINTS: tuple[Point, ...] = get_args(Point)
 _NAMESPACE = "strict.hook"
 
 
+@bounded
 @dataclass(frozen=True)
 class Action:
     """What a hook judges. It gets a copy, so it can change nothing."""
@@ -80,6 +82,7 @@ class Action:
     result: Message | None = None
 
 
+@bounded
 @dataclass(frozen=True)
 class Hook:
     """`function`, sync or async, allows with None or True, and refuses with False or a reason.

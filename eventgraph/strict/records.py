@@ -17,6 +17,7 @@ from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.wire import REDACTED, Mismatch, Reading, Wire, to_json
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.core.limits import listed
+from eventgraph.core.showing import bounded
 from eventgraph.models.messages import Message, Role
 from eventgraph.strict.errors import EpochError, Redacted, Tampered, check_name
 
@@ -38,6 +39,7 @@ _BY_ROLE: dict[Role, Trust] = {
 }
 
 
+@bounded
 class Record(Struct, frozen=True):
     position: int
     """Counts from 0."""
@@ -71,6 +73,7 @@ def trust_of(message: Message, claimed: Trust | str | None) -> Trust:
 Kind = Literal["instruction", "document", "constraint"]
 
 
+@bounded
 class Artifact(Struct, frozen=True):
     """Text that the host places around an epoch's records."""
 
@@ -86,6 +89,7 @@ class Artifact(Struct, frozen=True):
             raise InvalidArgument(f"{self.kind!r} is no kind. {suggest(self.kind, kinds)}")
 
 
+@bounded
 class ContextEpoch(Struct, frozen=True):
     """The records of a feed from `start` up to, but not including, `end`, and their artifacts."""
 

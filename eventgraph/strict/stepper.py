@@ -19,6 +19,7 @@ from eventgraph.core import events as ev
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import InvalidArgument
+from eventgraph.core.showing import bounded
 from eventgraph.engine.effects import EffectCall
 from eventgraph.log.access import read_thread
 from eventgraph.log.ledgers import OF_THREAD, Ledgers
@@ -43,6 +44,7 @@ from eventgraph.strict.records import (
 _INSTRUCTIONS = "agent instructions"
 
 
+@bounded
 @dataclass(frozen=True)
 class Stepper:
     """Records a run's input, the model's replies and their tools' results, and activates them.

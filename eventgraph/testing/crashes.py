@@ -13,6 +13,7 @@ from typing import Any, Unpack
 
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.limits import check_count
+from eventgraph.core.showing import bounded
 from eventgraph.engine.options import RunOptions
 from eventgraph.engine.sync import Engine
 from eventgraph.graph.builder import Graph
@@ -25,6 +26,7 @@ _INTO_AN_EFFECT = "Do it in `ctx.effect`, a step or a tool."
 ValuePath = tuple[object, ...]
 
 
+@bounded
 @dataclass(frozen=True)
 class CrashReport:
     """What a crash test tried and found."""

@@ -18,6 +18,7 @@ from pathlib import Path
 from eventgraph.core import events as ev
 from eventgraph.core.codec.wire import identical
 from eventgraph.core.errors import InvalidArgument, StorageError
+from eventgraph.core.showing import bounded
 from eventgraph.core.state import Thread
 from eventgraph.core.status import FINISHED
 from eventgraph.log.access import journals_of, read_thread
@@ -35,6 +36,7 @@ from eventgraph.workspace.scanning import FoundFile
 FolderPath = str | os.PathLike[str]
 
 
+@bounded
 @dataclass(frozen=True)
 class Rewind:
     undo: str

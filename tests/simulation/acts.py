@@ -40,6 +40,13 @@ class Acts:
         self._stage.note(Note("did", work))
         return work
 
+    def remember(self, ctx, work):
+        """A count that is the work's own, and a list that all tasks add to."""
+        own = "own", ctx.thread
+        ctx.memory.update(own, work, lambda count: count + 1, 0)
+        ctx.memory.update((ctx.thread,), "all", lambda works: [*works, work], [])
+        self._expect(ctx.memory.get(own, work) == 1, "a write to memory was lost or doubled")
+
     def _expect(self, holds, problem):
         if not holds:
             self._stage.note(Note("broken", problem))

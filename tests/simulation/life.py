@@ -1,6 +1,7 @@
 """One process's life: it finds some files, checks them, and runs the thread to its end."""
 
 import threading
+from collections import Counter
 from contextlib import suppress
 
 from eventgraph import EventgraphError, Log, StorageError
@@ -42,6 +43,8 @@ class Life:
                 self._stop_engine()
                 outcome = self._finish()
             disk.fault = None
+            if "memory" in self._scenario.features:
+                self._check_memory()
             problems = verify(self._log).problems
             assert not problems, f"the log does not verify: {problems}"
             if "large" in self._scenario.features and len(self.timeline) % 4 == 0:
@@ -77,6 +80,11 @@ class Life:
                 found = log.state(thread, at=at).values
             assert found == values, "an acknowledged state is lost"
         self.note(Note("finished", saved))
+
+    def _check_memory(self):
+        counts = {hit.key: hit.value for hit in self._log.memory.search(("own", THREAD), limit=999)}
+        listed = Counter(self._log.memory.get((THREAD,), "all", []))
+        assert counts == listed, "an update of memory was lost or doubled"
 
     def _check_backup(self, outcome):
         """The copy is on no simulated disk, so its writes are no part of the timeline."""

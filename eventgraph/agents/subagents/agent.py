@@ -47,6 +47,7 @@ from eventgraph.agents.subagents.team import Delegation, Team, child_bounds
 from eventgraph.agents.tool_node import Writes
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.limits import check_count, check_kind, listed
+from eventgraph.core.showing import bounded
 from eventgraph.core.topology import START
 from eventgraph.engine.children import ChildRun, prepare_child
 from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind
@@ -72,6 +73,7 @@ Subagent: TypeAlias = "TypedAgent[Any, Any] | BoundAgent[Any, Any]"
 _ID = re.compile(r"[A-Za-z0-9_-]{1,59}")  # With "task_" before it, it names a tool.
 
 
+@bounded
 @dataclass(frozen=True, eq=False)
 class TypedAgent(Generic[In, Out]):
     """An agent that takes an `input` and reports an `output`: text, or a class with a JSON form.

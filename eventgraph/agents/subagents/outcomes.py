@@ -5,11 +5,13 @@ from typing import Generic, Literal, TypeAlias, TypeVar
 from msgspec import Struct
 
 from eventgraph.core.events import Usage
+from eventgraph.core.showing import bounded
 from eventgraph.log.views import Child, Interrupt
 
 R = TypeVar("R")
 
 
+@bounded
 class Failed(Struct, frozen=True):
     """Something raised. The child's log has the traceback."""
 
@@ -21,6 +23,7 @@ class Failed(Struct, frozen=True):
         return f"it failed with {self.type}: {self.message}"
 
 
+@bounded
 class OutputInvalid(Struct, frozen=True):
     """The answer was cut off or did not fit its type, and its correction, `text`, failed too."""
 
@@ -31,6 +34,7 @@ class OutputInvalid(Struct, frozen=True):
         return f"its report was invalid: {'; '.join(self.problems)}"
 
 
+@bounded
 class StepLimitReached(Struct, frozen=True):
     """The agent took all the steps of its own limit, or all that its parent had left."""
 
@@ -41,6 +45,7 @@ class StepLimitReached(Struct, frozen=True):
         return f"it reached its step limit after {self.steps} steps"
 
 
+@bounded
 class TokenLimitReached(Struct, frozen=True):
     """The agent spent its own token budget, or its parent's."""
 
@@ -51,6 +56,7 @@ class TokenLimitReached(Struct, frozen=True):
         return f"it reached its token limit after {self.tokens} tokens"
 
 
+@bounded
 class Blocked(Struct, frozen=True):
     """A guardrail objected."""
 
@@ -64,6 +70,7 @@ class Blocked(Struct, frozen=True):
 Reason: TypeAlias = Failed | OutputInvalid | StepLimitReached | TokenLimitReached | Blocked
 
 
+@bounded
 class Reported(Struct, Generic[R], frozen=True):
     """The agent finished, and its report passed every check."""
 
@@ -73,6 +80,7 @@ class Reported(Struct, Generic[R], frozen=True):
     """As in every outcome: of the child's whole run, its own children included."""
 
 
+@bounded
 class Suspended(Struct, frozen=True):
     """The agent waits for answers or, with no `interrupts`, at a safe point."""
 
@@ -81,6 +89,7 @@ class Suspended(Struct, frozen=True):
     usage: Usage = Usage()
 
 
+@bounded
 class Refused(Struct, frozen=True):
     """The agent ran, and gave no report."""
 
@@ -89,6 +98,7 @@ class Refused(Struct, frozen=True):
     usage: Usage = Usage()
 
 
+@bounded
 class NotStarted(Struct, frozen=True):
     """No child came to exist."""
 

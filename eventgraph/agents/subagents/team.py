@@ -22,6 +22,7 @@ from eventgraph.agents.tool_calls import cut_short
 from eventgraph.agents.tools import Escalation, Tool, ToolError, tool
 from eventgraph.core.errors import EventgraphError, InvalidArgument, suggest
 from eventgraph.core.limits import check_count
+from eventgraph.core.showing import bounded
 from eventgraph.engine.children import ChildRun
 from eventgraph.engine.context import Context
 from eventgraph.models.messages import Message, ToolCall, ToolSpec
@@ -29,6 +30,7 @@ from eventgraph.models.messages import Message, ToolCall, ToolSpec
 _TASK = "task"
 
 
+@bounded
 @dataclass(frozen=True, kw_only=True)
 class Delegation:
     """The bounds of an agent that delegates.

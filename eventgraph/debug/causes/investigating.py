@@ -16,6 +16,7 @@ from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import EventgraphError
 from eventgraph.core.limits import check_count
+from eventgraph.core.showing import bounded
 from eventgraph.debug.causes.experiments import (
     Judgement,
     Laboratory,
@@ -53,6 +54,7 @@ _CAUSES_MAX = 3
 _FLAKY = "The failure comes and goes with the same input, so no experiment can prove its cause."
 
 
+@bounded
 @dataclass(frozen=True)
 class Cause:
     """A write that turns the task's success into its failure."""
@@ -91,6 +93,7 @@ class Cause:
         return f"{act} at step {self.step}. {instead}, the task passes{rest}."
 
 
+@bounded
 @dataclass
 class Investigation:
     """What the experiments on one thread's failure showed."""

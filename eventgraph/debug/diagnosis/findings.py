@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from eventgraph.core.large import readable
 from eventgraph.core.quoting import shell_word
+from eventgraph.core.showing import bounded
 from eventgraph.debug.browsing.values import glimpse, parts
 from eventgraph.debug.diagnosis.activity import ThreadActivity, WorkSpan
 from eventgraph.debug.text import safe_line
@@ -21,6 +22,7 @@ SUMMARY_CHARS_MAX = 200
 VALUE_CHARS_MAX = 200
 
 
+@bounded
 class Finding(Struct, frozen=True, kw_only=True):
     """Something that went wrong in a thread."""
 

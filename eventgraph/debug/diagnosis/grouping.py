@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from eventgraph.core.showing import bounded
 from eventgraph.debug.diagnosis.assessing import Assessment, Trait, caching_assessor
 from eventgraph.debug.diagnosis.findings import Finding, FindingKind, command_for, one_line
 from eventgraph.debug.exports import Source, opened
@@ -24,6 +25,7 @@ _CHANCE_MAX = 0.02
 """And if sound threads, picked at random, would hardly all have it."""
 
 
+@bounded
 class Contrast(Struct, frozen=True):
     """Something that most threads of a group have, and few sound ones."""
 
@@ -32,6 +34,7 @@ class Contrast(Struct, frozen=True):
     sound_share: float
 
 
+@bounded
 class FindingGroup(Struct, frozen=True, kw_only=True):
     """The threads of one graph whose first findings are alike."""
 

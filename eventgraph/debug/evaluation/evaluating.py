@@ -17,6 +17,7 @@ from eventgraph.core.channels import Channels
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.errors import EventgraphError, InvalidArgument
 from eventgraph.core.limits import check_count
+from eventgraph.core.showing import bounded
 from eventgraph.debug.costs import bill_of
 from eventgraph.debug.evaluation.intervals import Interval, mean_interval, rate_interval
 from eventgraph.debug.evaluation.trials import CallMade, Rehearsal, Script, effects_with_children
@@ -35,6 +36,7 @@ from eventgraph.log.views import ThreadInfo, new_thread_id
 _HELD = "held"
 
 
+@bounded
 @dataclass(frozen=True)
 class RunSummary:
     """What a thread came to: the recorded one, or a trial of it."""
@@ -57,6 +59,7 @@ class RunSummary:
         return self.answers[-1] if self.answers else None
 
 
+@bounded
 @dataclass(frozen=True)
 class Trial:
     thread: str
@@ -70,6 +73,7 @@ class Trial:
     """The thread that it was stored as, if that was asked for."""
 
 
+@bounded
 @dataclass(frozen=True)
 class Metric:
     """A figure's means over the trials that have it on both sides, with 95% intervals."""
@@ -83,6 +87,7 @@ class Metric:
     """The threads, each as the mean of its repeats. For a single thread, its repeats."""
 
 
+@bounded
 @dataclass(frozen=True)
 class Evaluation:
     trials: list[Trial]

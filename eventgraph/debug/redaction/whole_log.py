@@ -25,6 +25,7 @@ from eventgraph.core.errors import (
     UnknownThread,
 )
 from eventgraph.core.events import Event, Extension
+from eventgraph.core.showing import bounded
 from eventgraph.debug.caseless import fold
 from eventgraph.debug.files import Meter, OnProgress
 from eventgraph.debug.redaction.folders import files_holding
@@ -54,6 +55,7 @@ _Spans: TypeAlias = defaultdict[Leaf, set[Span]]
 """Where the secret stands in each string of one thread."""
 
 
+@bounded
 @dataclass(frozen=True)
 class Redaction:
     positions: dict[str, list[int]]

@@ -15,6 +15,7 @@ from eventgraph.core.codec.shapes import dict_wire
 from eventgraph.core.codec.untyped import is_as_recorded, plain
 from eventgraph.core.codec.wire import Wire, stands_for
 from eventgraph.core.events import Fault, Write
+from eventgraph.core.showing import bounded
 from eventgraph.debug.comparison import Difference, difference_lines, differences
 from eventgraph.debug.text import safe_line
 from eventgraph.engine.outcomes import fault_of
@@ -61,6 +62,7 @@ class ReplayPlace:
         return f"{child}step {self.step}, node {' > '.join(map(repr, self.path))}{send}"
 
 
+@bounded
 @dataclass(frozen=True)
 class Divergence(ReplayPlace):
     """The first place where today's code does something else than the log holds."""
@@ -87,6 +89,7 @@ class Divergence(ReplayPlace):
         return "\n  ".join([safe_line(f"At {self.where}: {self.summary}"), *lines])
 
 
+@bounded
 @dataclass(frozen=True)
 class Failure(ReplayPlace):
     """A recorded failure that today's code raises again."""
@@ -97,6 +100,7 @@ class Failure(ReplayPlace):
     """As it was raised now, with its traceback."""
 
 
+@bounded
 @dataclass
 class ReplayReport:
     """The outcome of one thread's replay. `str` gives it as terminal-safe text."""

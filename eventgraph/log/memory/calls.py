@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from datetime import datetime
-from reprlib import repr as brief
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from msgspec import UNSET, UnsetType
@@ -18,6 +17,7 @@ from eventgraph.core.codec.shapes import ANY, is_text
 from eventgraph.core.codec.wire import Mismatch, Wire
 from eventgraph.core.errors import InvalidArgument, LimitExceeded, MemoryConflict
 from eventgraph.core.limits import Limits, check_count, check_kind, check_value
+from eventgraph.core.showing import bounded
 
 VALUE_LIMITS = Limits(value_size=2**20, value_depth=64)
 NAME_CHARS_MAX = 1024
@@ -29,7 +29,8 @@ Namespace: TypeAlias = tuple[str, ...] | list[str]
 Expected: TypeAlias = int | UnsetType | None
 
 
-@dataclass(frozen=True, repr=False)
+@bounded
+@dataclass(frozen=True)
 class MemoryItem:
     namespace: tuple[str, ...]
     key: str
@@ -42,9 +43,6 @@ class MemoryItem:
     updated: datetime
     score: float | None = None
     """In a search for a text, how well it matches. Only one search's scores can be compared."""
-
-    def __repr__(self) -> str:
-        return f"MemoryItem({brief(self.namespace)}, {brief(self.key)}, {brief(self.value)})"
 
 
 class MemoryRequest(NamedTuple):
