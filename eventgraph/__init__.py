@@ -81,6 +81,8 @@ if TYPE_CHECKING:
     from eventgraph.graph.files import load_graph
     from eventgraph.log.log import Log
     from eventgraph.log.memory.calls import MemoryItem
+    from eventgraph.log.schedules import Schedule
+    from eventgraph.log.shared_limits import SharedLimit
     from eventgraph.log.views import Entry, Interrupt, Step, ThreadInfo, ThreadState
     from eventgraph.workflows.definition import workflow
     from eventgraph.workflows.graphs import arun_graph, run_graph
@@ -183,6 +185,8 @@ _HOMES = {
     "graph.files": ("load_graph",),
     "log.log": ("Log",),
     "log.memory.calls": ("MemoryItem",),
+    "log.schedules": ("Schedule",),
+    "log.shared_limits": ("SharedLimit",),
     "log.views": ("Entry", "Interrupt", "Step", "ThreadInfo", "ThreadState"),
     "workflows.definition": ("workflow",),
     "workflows.graphs": ("arun_graph", "run_graph"),
@@ -247,7 +251,9 @@ __all__ = [
     "RunCancelled",
     "RunControl",
     "RunResult",
+    "Schedule",
     "Send",
+    "SharedLimit",
     "Status",
     "Step",
     "StepCompleted",

@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.pydantic_models import ModelShape, serialized
 from eventgraph.core.codec.records import RecordShape
-from eventgraph.core.codec.shapes import GuardedShape
+from eventgraph.core.codec.shapes import GuardedShape, is_text
 from eventgraph.core.codec.wire import BY_TYPE, DEPTH_MAX, TooDeep, TooLarge
 from eventgraph.core.errors import InvalidArgument
 
@@ -20,6 +20,8 @@ Stored = Callable[[Sequence[Any]], Sequence[Any]]
 """Gives the items of a list or tuple that will really be stored."""
 
 PRIORITY_MAX = 1_000_000
+NAME_CHARS_MAX = 200
+"""Of a schedule or a shared limit."""
 
 _ITEM_SIZE = 8
 _SMALL = frozenset({float, bool, type(None)})
@@ -35,6 +37,14 @@ def check_count(name: str, value: object, *, least: int, advice: str = "") -> No
     if type(value) is not int or value < least:
         message = f"`{name}` is an integer of {least} or more, not {value!r}. {advice}"
         raise InvalidArgument(message.rstrip())
+
+
+def check_name(kind: str, name: str) -> None:
+    if not (is_text(name) and name.isprintable() and 0 < len(name) <= NAME_CHARS_MAX):
+        raise InvalidArgument(
+            f"A {kind}'s name is printable text of 1 to {NAME_CHARS_MAX} characters, "
+            f"not {name!r:.80}."
+        )
 
 
 def check_priority(priority: object) -> None:

@@ -56,7 +56,7 @@ from eventgraph.engine.values import StateReader, caller_writes, written_value
 from eventgraph.graph.builder import EditDetector, Graph, Replace
 from eventgraph.graph.fingerprints import graph_fingerprint
 from eventgraph.graph.program import Program
-from eventgraph.log.access import answers_of, journals_of, log_on
+from eventgraph.log.access import answers_of, journals_of, limits_of, log_on
 from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
@@ -265,6 +265,7 @@ class Calls:
 
     def _with_workspace(self, start: Start) -> Start:
         """The last of a call's checks, since the record of a large folder takes several commits."""
+        limits_of(self._log).read_rules()  # Here, where blocking holds up no event loop.
         if start.options.workspace is not None or start.journal.thread.workspace:
             start.workspace = self._workspaces.open(start.journal, start.options.workspace)
         return start

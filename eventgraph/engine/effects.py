@@ -1,12 +1,12 @@
 """Effects: calls that are logged, so that a task which runs again gets their results back.
 
-Every effect, sync or async, of any kind, goes through `EffectCall._sequence`:
+Every effect, sync or async, of any kind, goes through this sequence:
 
     1. name it by its key, and by which of the task's calls of that key it is (its slot)
     2. recall it: an earlier attempt's result is the result, a failure that it caught is raised
        again, and an earlier start with no end is in doubt, which becomes a question
     3. in a fork, follow the `ForkPolicy`: supply a result, hold the call, or let it run
-    4. enter the interceptors, which may supply a result too
+    4. wait for any shared limit, then enter the interceptors, which may supply a result too
     5. log `EffectStarted`, make that durable, and call the function unless there is a result
     6. log what has changed in the workspace, then `EffectCompleted` or `EffectFailed`, and make
        that durable before the node sees it
@@ -58,6 +58,7 @@ from eventgraph.engine.failures import outage_behind, rebuilt_error, whole_fault
 from eventgraph.engine.host import (
     EffectWaits,
     Flight,
+    Gate,
     TaskFolder,
     TaskHost,
     ask,
@@ -75,7 +76,7 @@ from eventgraph.engine.values import Borrowing, borrowable_lists
 from eventgraph.log.files import FileEdits
 from eventgraph.log.forks import BranchTrail, LoggedCall, digest_of, first_try, key_of_try, own_key
 
-_NOT_INTERCEPTED = nullcontext()
+_NOT_INTERCEPTED = _NOT_LIMITED = nullcontext()
 
 
 class EffectCall:
@@ -262,7 +263,9 @@ class EffectCall:
             host.policy.read(self.key, repeatable=self.repeatable)
         try:
             try:
-                with self._sequence():
+                is_logged = self._look_up()
+                gate = self._gate()
+                with gate.passed() if gate else _NOT_LIMITED, self._sequence(is_logged):
                     if self._source_turn:
                         self._source_turn[0].wait(self._source_turn[1])
                     try:
@@ -301,7 +304,7 @@ class EffectCall:
 
     async def _aperform(self, waits: EffectWaits | None) -> None:
         if waits is None:
-            with self._sequence():
+            with self._sequence(self._look_up()):
                 if self._must_run():
                     self.supply(self._function(*self._args, **self._kwargs))
                 self._record_files()
@@ -311,23 +314,37 @@ class EffectCall:
                 read = partial(policy.read, self.key, repeatable=self.repeatable)
                 must_read = policy.must_read(self.key, repeatable=self.repeatable)
                 await waits.read_in_turn(read if must_read else None)
-            with self._sequence():
-                if self._source_turn:
-                    await waits.uninterrupted(self._source_turn[0].await_turn(self._source_turn[1]))
-                try:
-                    if self._must_run():
-                        if self._must_not_end_first():
-                            await self._await_turn()
-                        await waits.flush()
-                        call = self._function, self._args, self._kwargs
-                        self.supply(await waits.call(*call, repeatable=self.repeatable))
-                except Exception:
-                    await self._arecord_files(waits)
-                    raise
-                if self._host.workspace:
-                    await self._arecord_files(waits)
+            is_logged = self._look_up()
+            if gate := self._gate():
+                async with gate.apassed(waits.flush):
+                    await self._arun(waits, is_logged)
+            else:
+                await self._arun(waits, is_logged)
         finally:
             await waits.end()
+
+    async def _arun(self, waits: EffectWaits, is_logged: bool) -> None:
+        with self._sequence(is_logged):
+            if self._source_turn:
+                await waits.uninterrupted(self._source_turn[0].await_turn(self._source_turn[1]))
+            try:
+                if self._must_run():
+                    if self._must_not_end_first():
+                        await self._await_turn()
+                    await waits.flush()
+                    call = self._function, self._args, self._kwargs
+                    self.supply(await waits.call(*call, repeatable=self.repeatable))
+            except Exception:
+                await self._arecord_files(waits)
+                raise
+            if self._host.workspace:
+                await self._arecord_files(waits)
+
+    def _gate(self) -> Gate | None:
+        """A call that has its outcome already takes no place in a limit."""
+        if not self.will_run:
+            return None
+        return self._host.gate(self.kind, self.key, self.slot, self.arguments)
 
     def _must_not_end_first(self) -> bool:
         """Whether it lost a race in an earlier attempt."""
@@ -365,9 +382,9 @@ class EffectCall:
             self._source_turn[0].leave(self._source_turn[1])
 
     @contextmanager
-    def _sequence(self) -> Iterator[None]:
-        """The steps at the top of this module. The block calls the function, if it must."""
-        if self._look_up():
+    def _sequence(self, is_logged: bool) -> Iterator[None]:
+        """The steps that follow `_look_up`. The block calls the function, if it must."""
+        if is_logged:
             yield
             return
         with self._intercepted() if self._host.interceptors else _NOT_INTERCEPTED:

@@ -13,7 +13,7 @@ Whatever a task logs, it logs in this way:
 """
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from pathlib import Path
@@ -103,6 +103,15 @@ class EffectWaits(Protocol):
         """Flush, now that the effect is over, and raise a cancellation that `call` put off."""
 
 
+class Gate(Protocol):
+    """An effect's place under shared limits, which it waits for and holds inside the block."""
+
+    def passed(self) -> AbstractContextManager[None]: ...
+    def apassed(
+        self, flush: Callable[[], Awaitable[None]]
+    ) -> AbstractAsyncContextManager[None]: ...
+
+
 class Parent(NamedTuple):
     """What a child thread takes over from the task that runs it."""
 
@@ -168,6 +177,9 @@ class TaskHost(Protocol):
 
     def count_usage(self, usage: ev.Usage) -> None:
         """Tell the run's caller of tokens that an effect has spent."""
+
+    def gate(self, kind: ev.EffectKind, key: str, slot: str, arguments: Wire) -> Gate | None:
+        """What an effect that is to run must pass, if a shared limit covers it."""
 
     def effect_waits(self) -> EffectWaits | None:
         """For one effect of an async node. None if no effect of this host ever waits."""

@@ -32,6 +32,7 @@ from eventgraph.core.state import Question
 from eventgraph.core.status import Status
 from eventgraph.engine.calls import Start
 from eventgraph.engine.failures import outage_behind
+from eventgraph.engine.limiting import NodeGate
 from eventgraph.engine.outcomes import ASKED, ASLEEP, STOPPED, Errored, Halted, Outcome, fault_of
 from eventgraph.engine.pauses import pause_writes
 from eventgraph.engine.policy import ForkPolicy
@@ -42,7 +43,7 @@ from eventgraph.engine.steps import GraphRun
 from eventgraph.engine.tasks import Attempt, Driver
 from eventgraph.engine.values import LazyState
 from eventgraph.log import ctrl_c
-from eventgraph.log.access import answers_of, journals_of
+from eventgraph.log.access import answers_of, journals_of, limits_of
 from eventgraph.log.clock import monotonic, real_wait, time_outs
 from eventgraph.log.journal import Journal
 from eventgraph.log.waiting import MAILBOX_POLL_S, offered_answers
@@ -80,6 +81,8 @@ class Run:
         self._graph = GraphRun(self, start.reader, ev.TOP, self._outbox.append)
         self._scheduler: Scheduler[Attempt] = Scheduler(self._fiber(), options.max_concurrency)
         self._answers = _AnswerPoller(journal, driver)
+        self.limits = limits_of(driver.log)
+        self._gate = NodeGate(self.limits, self._scheduler, driver.wake)
         self._progress = _ProgressFlusher(journal)
         self._owner: str | None = None
         self._outcome: Errored | Halted = STOPPED
@@ -105,6 +108,7 @@ class Run:
             self.options.control._wakers.discard(self.driver.wake)
         self._answers.close()
         self._progress.close()
+        self._gate.close()
         if not (self.released or sys.is_finalizing()):
             self.cut_off(error)
         self._leave_workspace()
@@ -118,6 +122,7 @@ class Run:
                 if self._answers.has_new_answers:
                     self._answers.has_new_answers = False
                     self._scheduler.wake_for_answer()
+                self._gate.advance()
                 while self._reports:
                     self._scheduler.finish(*self._reports.popleft())
                 self._scheduler.advance(monotonic())
@@ -150,7 +155,9 @@ class Run:
             self._answers.watch()
 
     def take_attempts(self) -> list[Attempt]:
-        return [] if self.is_stopping else self._scheduler.take_jobs(monotonic())
+        if self.is_stopping:
+            return []
+        return self._gate.let_through(self._scheduler.take_jobs(monotonic()))
 
     @property
     def may_run_inline(self) -> bool:
@@ -209,6 +216,7 @@ class Run:
         attempt.us = round((now - attempt.began) * 1e6)
         if now > attempt.deadline:  # The driver may have been kept from noticing.
             outcome = attempt.give_up()
+        self._gate.leave(attempt)
         self._reports.append((attempt, outcome))
         if not attempt.is_inline:
             self.driver.wake()
@@ -233,6 +241,12 @@ class Run:
     def is_unseen(self, question: Question) -> bool:
         """Whether the question was asked during this call, whose caller has yet to be told."""
         return question.position > self._unseen_from
+
+    @property
+    def gives_way(self) -> bool:
+        """Whether its worker is stopping, so that a wait for a limit is left to the next one."""
+        control = self.options.control
+        return self._start.by_worker and control is not None and control._safe_point_requested
 
     def is_closing(self) -> bool:
         """Whether its engine is closing, or that of a thread above it."""

@@ -145,6 +145,12 @@ class Scheduler(Generic[J]):
             jobs.append(job)
         return jobs
 
+    def set_deadline(self, job: J, deadline: float) -> None:
+        """For a job that has its slot, but that the driver starts only later."""
+        self._deadlines.pop(job, None)
+        if deadline < inf:
+            self._deadlines[job] = deadline
+
     @property
     def alarm(self) -> float:
         """When `advance` is next due, if no job reports before."""

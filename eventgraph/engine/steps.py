@@ -90,10 +90,13 @@ class GraphRun:
         scope: int,
         emit: Callable[[StreamEvent], None],
         deadline: float = inf,
+        hosts: tuple[str, ...] = (),
     ) -> None:
         self.run, self.reader, self.program = run, reader, reader.program
         self.scope, self.frame = scope, run.journal.thread.frames[scope]
         self.emit, self.deadline = emit, deadline
+        self.hosts = hosts
+        """The nodes whose subgraphs it is inside."""
         self.trace: list[str] = []
         """The tasks of the steps that it has committed."""
         self.steps_left = 0
@@ -242,7 +245,8 @@ class GraphRun:
         reader = StateReader(subgraph.program)
         try:
             scope = self._enter(host, subgraph, reader)
-            inner = GraphRun(self.run, reader, scope, partial(host.emit, SubgraphEvent), deadline)
+            emit, hosts = partial(host.emit, SubgraphEvent), (*self.hosts, host.node)
+            inner = GraphRun(self.run, reader, scope, emit, deadline, hosts)
             outcome = yield from inner.steps(subgraph.max_steps)
             if isinstance(outcome, Errored) or outcome == STOPPED:
                 return outcome

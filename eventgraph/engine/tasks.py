@@ -39,6 +39,7 @@ from eventgraph.engine.host import (
     is_pausing,
     may_work,
 )
+from eventgraph.engine.limiting import EffectGate, charge, effect_gate, inside
 from eventgraph.engine.options import Options
 from eventgraph.engine.outcomes import (
     ASKED,
@@ -76,6 +77,7 @@ from eventgraph.log.clock import monotonic, next_look
 from eventgraph.log.ctrl_c import WAIT_SLICE_S
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
+from eventgraph.log.shared_limits import LimitPlace, SharedLimits
 from eventgraph.log.views import now_us
 
 if TYPE_CHECKING:
@@ -118,7 +120,10 @@ class RunningCall(Protocol):
     is_stopping: bool
     is_held_up: bool
     effects_running: int
+    limits: SharedLimits
 
+    @property
+    def gives_way(self) -> bool: ...
     def is_closing(self) -> bool: ...
     def is_unseen(self, question: Question) -> bool: ...
     def report(self, attempt: "Attempt", outcome: Outcome) -> None: ...
@@ -140,6 +145,7 @@ class RunningGraph(Protocol):
     frame: Frame
     deadline: float
     steps_left: int
+    hosts: tuple[str, ...]
     emit: Callable[[StreamEvent], None]
 
     def descend(
@@ -355,6 +361,10 @@ class Attempt:
     """Ends once the async effect that ended last has returned to the node."""
     caller_cancellations: Callable[[], int] = int
     """How often the caller's task has been cancelled, if the node runs in it."""
+    place: LimitPlace | None = None
+    """Its own, if a shared limit covers its node."""
+    places: tuple[LimitPlace, ...] = ()
+    """That one, and those of the calls around its run."""
     _child_cancellers: tuple[Callable[[], object], ...] = ()
     _effects_running = 0
     _has_context = False
@@ -364,7 +374,7 @@ class Attempt:
 
     def __init__(self, task: TaskRunner, function: Function, number: int) -> None:
         self.task, self.run, self.function, self.number = task, task.run, function, number
-        self.expiry = task.graph.deadline
+        self.address, self.expiry = task.address, task.graph.deadline
         self.effects_in_flight: set[Awaitable[None]] = set()
 
     # Calling the function.
@@ -438,6 +448,9 @@ class Attempt:
         return is_pausing(self)
 
     def _enter(self) -> CurrentTask:
+        if not self._awaited_as:
+            self.places = (*filter(None, [self.place]), *(inside.get() or ()))
+        inside.set(self.places)  # An attempt has a context of its own.
         make = self._refuse_context if self.function.remote else self._context
         current = self._awaited_as or CurrentTask(make, self.run.journal.lock)
         current.enter()
@@ -455,11 +468,12 @@ class Attempt:
     def _context(self) -> Context:
         """Only a node with a context needs a host, so the host's attributes are set here."""
         task, run = self.task, self.run
-        self.address, self.folded, self.thread = task.address, task.folded, run.journal.thread
+        self.folded, self.thread = task.folded, run.journal.thread
         self.reader, self.committed = task.graph.reader, task.graph.frame.channels
         self.interceptors, self.policy = run.options.interceptors, run.policy
         self.workspace: TaskFolder | None = run.workspace
         self.failures: dict[str, Exception] = {}
+        self.effect_places: dict[LimitPlace, str] = {}
         self._has_context = True
         return Context(
             self, run.journal.name, task.step, self.number, run.options.context, self._trunk
@@ -508,6 +522,13 @@ class Attempt:
         if not self._has_context:
             return []
         return uncaught_failures(self.folded, dict(self.failures), failure.cause)
+
+    def node_names(self) -> list[str]:
+        """Its node and the subgraph nodes around that, each also after its graph's name."""
+        graph = self.task.graph
+        nodes = [self.task.node, *graph.hosts]
+        names = {graph.program.topology.name, self.run.journal.thread.top.topology.name}
+        return [*nodes, *(f"{name}.{node}" for name in names for node in nodes)]
 
     # As the scheduler's job.
 
@@ -573,6 +594,12 @@ class Attempt:
     def count_usage(self, usage: ev.Usage) -> None:
         if accumulator := self.run.options.usage:
             accumulator.add(usage)
+        if places := inside.get() or self.places:
+            with self.run.journal.lock:
+                charge(places, usage)
+
+    def gate(self, kind: ev.EffectKind, key: str, slot: str, arguments: Wire) -> EffectGate | None:
+        return effect_gate(self, kind, key, slot, arguments)
 
     def effect_waits(self) -> EffectWaits:
         return self.run.driver.effect_waits(self)

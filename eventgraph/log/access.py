@@ -19,6 +19,7 @@ from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.listing import ThreadList
 from eventgraph.log.log import Log
 from eventgraph.log.reader import ThreadReader
+from eventgraph.log.shared_limits import SharedLimits
 from eventgraph.log.threads import Journals, Readers, Threads
 from eventgraph.log.upkeep import Upkeep
 from eventgraph.log.waiting import Answers
@@ -56,6 +57,10 @@ def ledgers_of(log: Log) -> Ledgers:
 
 def schedules_of(log: Log) -> "Schedules":
     return log._schedules
+
+
+def limits_of(log: Log) -> SharedLimits:
+    return log._limits
 
 
 def log_on(log: Log, threads: Threads) -> Log:

@@ -118,6 +118,10 @@ class Ledgers:
                     break
         return None
 
+    def version(self, name: str) -> int | None:
+        """It differs each time that the ledger is begun anew. None if there never was one."""
+        return self._catch_up(self.threads.store).get(name)
+
     def begun(self, since: int) -> tuple[int, list[str]]:
         """The next value of `since`, which is 0 at first, and the ledgers begun after this one."""
         new = self.threads.store.ledgers(since)
@@ -178,6 +182,69 @@ class Ledgers:
                 self._ids = self._ids | {name: id for id, name in new}
                 self._last_seen = max(id for id, _ in new)
             return self._ids
+
+
+class LedgerTail:
+    """The end of a ledger that is begun anew at times, for one OS thread to read and append at."""
+
+    def __init__(self, ledgers: Ledgers, name: str) -> None:
+        self._ledgers, self._name = ledgers, name
+        self._id: int | None = None
+        self._hash = b""
+        self.length = 0
+        """How many entries it has seen since the ledger last began."""
+
+    def read(self) -> list[Extension]:
+        """The entries since the last call, or all if the ledger has begun anew."""
+        if self._id and self._last_hash(self._ledgers.threads, self._id) == self._hash:
+            return []
+        while reader := self._ledgers.reader(self._name):
+            seen = self.length if reader.row.id == self._id else 0
+            with suppress(UnknownThread, ThreadBusy):  # It was begun anew, or redacted.
+                commits = list(reader.read(_FIRST + seen))
+                if commits:
+                    entries = [e for c, (e,) in commits if c.position >= _FIRST + seen]
+                    self._id, self._hash = reader.row.id, commits[-1][0].hash
+                    self.length = seen + len(entries)
+                    return cast(list[Extension], entries)
+                if self._ledgers.threads.store.row(reader.row.id):
+                    raise reader.damage(_FIRST + seen, "its events are missing")
+        return []
+
+    def skip_to_end(self) -> None:
+        """Pass over a damaged ledger, so that `begin_anew` can replace it."""
+        self._id, self.length = self._ledgers.version(self._name), 0
+        self._hash = self._last_hash(self._ledgers.threads, self._id)
+
+    def append(self, namespace: str, data: Wire) -> bool:
+        """False if another writer has been there since the last `read`."""
+        assert self._id is not None
+        end = Folded(Thread(_FIRST - 1 + self.length), self._hash)
+        journal = _journal(self._ledgers.threads, self._name, self._id, end)
+        journal.record(Extension(namespace, data))
+        try:
+            journal.flush()
+        except ThreadBusy:
+            return False
+        self._hash, self.length = journal.hash, self.length + 1
+        return True
+
+    def begin_anew(self, namespace: str, data: Wire) -> bool:
+        """Like `append`, but the entry takes the place of all earlier ones."""
+        with self._ledgers.edit() as edit:
+            id = edit.version(self._name)
+            if (id, self._last_hash(edit.threads, id)) != (self._id, self._hash):
+                return False
+            edit.begin_anew(self._name, namespace, data)
+            id = edit.version(self._name)
+            end = id, self._last_hash(edit.threads, id), 1
+        self._id, self._hash, self.length = end
+        return True
+
+    @staticmethod
+    def _last_hash(threads: Threads, ledger: int | None) -> bytes:
+        last = threads.store.commit_at(ledger, LATEST) if ledger else None
+        return last.hash if last else b""
 
 
 def _begin(threads: Threads, name: str, copied: Copied | None = None) -> Journal:

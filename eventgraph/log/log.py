@@ -1,7 +1,7 @@
 """`Log`: everything that can be done with threads without their graph."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from datetime import datetime, timedelta, tzinfo
 from functools import cached_property
@@ -18,6 +18,7 @@ from eventgraph.log.listing import ThreadList
 from eventgraph.log.locations import Address, locate
 from eventgraph.log.metadata import Metadata, terms_of
 from eventgraph.log.reader import EffectRecord
+from eventgraph.log.shared_limits import SharedLimit, SharedLimits, rule_of
 from eventgraph.log.sqlite.store import SqliteStore
 from eventgraph.log.store import Durability, Query, Store
 from eventgraph.log.threads import Threads
@@ -67,6 +68,7 @@ class Log:
             f"{path}{id(self)}" if path == ":memory:" else str(self._location) if is_file else path
         )
         self._list, self._answers = ThreadList(self._threads), Answers(self._threads)
+        self._limits = SharedLimits(self._threads)
         self._threads.queue.is_audited = path != ":memory:"
 
     @cached_property
@@ -271,6 +273,39 @@ class Log:
         """Remove a schedule. Its threads stay."""
         self._schedules.remove(name)
 
+    def limit(
+        self,
+        name: str,
+        *,
+        concurrency: int | None = None,
+        calls_per_minute: int | None = None,
+        tokens_per_minute: int | None = None,
+        models: str | Iterable[str] = (),
+        tools: str | Iterable[str] = (),
+        steps: str | Iterable[str] = (),
+        nodes: str | Iterable[str] = (),
+    ) -> None:
+        """Make these models, tools, steps and nodes share a limit, in all processes of the log.
+
+        Each takes names, or patterns such as "*". A step's name is also an effect's key, and a
+        node may be named as "graph.node". It replaces a limit of that name.
+        """
+        counts = {
+            "concurrency": concurrency,
+            "calls_per_minute": calls_per_minute,
+            "tokens_per_minute": tokens_per_minute,
+        }
+        targets = {"models": models, "tools": tools, "steps": steps, "nodes": nodes}
+        self._limits.put(name, rule_of(counts, targets))
+
+    def limits(self) -> list[SharedLimit]:
+        """All shared limits by name, each with who runs and who waits under it."""
+        return self._limits.all()
+
+    def remove_limit(self, name: str) -> None:
+        """Whatever waits for it goes ahead."""
+        self._limits.put(name, None)
+
     @cached_property
     def _schedules(self) -> "Schedules":
         from eventgraph.log.schedules import Schedules  # Other programs do not pay for it.
@@ -279,6 +314,7 @@ class Log:
 
     def close(self) -> None:
         self._is_closed = True
+        self._limits.close()
         self._threads.store.close()
 
     @contextmanager

@@ -23,7 +23,7 @@ from eventgraph.core.codec.shapes import ANY, is_text
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import REDACTED, Mismatch, Wire, to_json
 from eventgraph.core.errors import CorruptLog, InvalidArgument, InvalidValue, suggest
-from eventgraph.core.limits import Limits, check_kind, check_priority, check_value
+from eventgraph.core.limits import Limits, check_kind, check_name, check_priority, check_value
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.store import Copied, is_outage
 from eventgraph.log.threads import Threads
@@ -38,12 +38,11 @@ from eventgraph.log.views import (
 
 CatchUp: TypeAlias = Literal["one", "all", "none"]
 
-NAME_CHARS_MAX = 200
 EVERY_S_MIN = 0.01
 
 _LEDGER = "schedule/"
 _PLAN, _TICK = "schedule.plan", "schedule.tick"
-_TICKS_KEPT = 100
+TICKS_KEPT = 100
 _ERROR_CHARS_MAX = 1000
 _PLAN_LIMITS = Limits(value_size=2**20, value_depth=64)
 """Every tick reads the plan."""
@@ -295,7 +294,7 @@ class Schedules:
 
     def _advance(self, name: str, stored: _Stored, progress: _Progress) -> Schedule:
         stored = replace(stored, progress=progress)
-        if (length := self._ledgers.length(_LEDGER + name)) >= _TICKS_KEPT:
+        if (length := self._ledgers.length(_LEDGER + name)) >= TICKS_KEPT:
             return self._write(name, stored)
         self._ledgers.append(_LEDGER + name, length, _TICK, msgspec.to_builtins(progress))
         return stored.shown(name)
@@ -328,14 +327,6 @@ def _thread_for(threads: Threads, name: str, plan: Timetable, tick_us: int) -> s
 
 
 # Checking what a caller gives.
-
-
-def check_name(kind: str, name: str) -> None:
-    if not (is_text(name) and name.isprintable() and 0 < len(name) <= NAME_CHARS_MAX):
-        raise InvalidArgument(
-            f"A {kind}'s name is printable text of 1 to {NAME_CHARS_MAX} characters, "
-            f"not {name!r:.80}."
-        )
 
 
 def timetable_of(

@@ -1,0 +1,29 @@
+"""A little of the simulation of schedules and limits, and proof that it can fail."""
+
+import pytest
+
+from eventgraph.core.admission import LimitRule
+from eventgraph.log.ledgers import Ledgers
+from tests.simulation.clockwork import simulate_clockwork
+
+
+@pytest.mark.parametrize("seed", [1, 4])
+def test_no_crash_doubles_a_tick_or_exceeds_a_limit(seed):
+    assert simulate_clockwork(seed)["crashes"] == 8
+
+
+def test_it_notices_a_tick_that_is_noted_twice(monkeypatch):
+    append, forgotten = Ledgers.append, []
+
+    def forget_one(*arguments):
+        return append(*arguments) if forgotten else forgotten.append(arguments)
+
+    monkeypatch.setattr(Ledgers, "append", forget_one)
+    with pytest.raises(AssertionError, match="doubled"):
+        simulate_clockwork(1)
+
+
+def test_it_notices_a_call_that_passes_the_limit(monkeypatch):
+    monkeypatch.setattr(LimitRule, "covers", lambda *_: False)
+    with pytest.raises(AssertionError, match=r"exceeded|does not count"):
+        simulate_clockwork(1)
