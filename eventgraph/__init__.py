@@ -53,14 +53,18 @@ if TYPE_CHECKING:
         Completed,
         Interrupted,
         NodeCompleted,
+        NodeErrored,
         NodeProgress,
         NodeRetry,
+        NodeSkipped,
         NodeStarted,
         RunResult,
         StepCompleted,
         StreamEvent,
         SubagentEvent,
         SubgraphEvent,
+        ToolCompleted,
+        ToolStarted,
         UsageAccumulator,
     )
     from eventgraph.engine.sync import Engine
@@ -83,6 +87,7 @@ if TYPE_CHECKING:
     from eventgraph.log.memory.calls import MemoryItem
     from eventgraph.log.schedules import Schedule
     from eventgraph.log.shared_limits import SharedLimit
+    from eventgraph.log.tasks import SendCounts, TaskInfo
     from eventgraph.log.views import Entry, Interrupt, Step, ThreadInfo, ThreadState
     from eventgraph.workflows.definition import workflow
     from eventgraph.workflows.graphs import arun_graph, run_graph
@@ -159,7 +164,11 @@ _HOMES = {
         "NodeCompleted",
         "NodeProgress",
         "NodeRetry",
+        "NodeErrored",
+        "NodeSkipped",
         "NodeStarted",
+        "ToolCompleted",
+        "ToolStarted",
         "RunResult",
         "StepCompleted",
         "StreamEvent",
@@ -187,6 +196,7 @@ _HOMES = {
     "log.memory.calls": ("MemoryItem",),
     "log.schedules": ("Schedule",),
     "log.shared_limits": ("SharedLimit",),
+    "log.tasks": ("SendCounts", "TaskInfo"),
     "log.views": ("Entry", "Interrupt", "Step", "ThreadInfo", "ThreadState"),
     "workflows.definition": ("workflow",),
     "workflows.graphs": ("arun_graph", "run_graph"),
@@ -239,9 +249,11 @@ __all__ = [
     "NestedSend",
     "NoRoute",
     "NodeCompleted",
+    "NodeErrored",
     "NodeFailed",
     "NodeProgress",
     "NodeRetry",
+    "NodeSkipped",
     "NodeStarted",
     "NodeTimeout",
     "NothingToRecover",
@@ -253,6 +265,7 @@ __all__ = [
     "RunResult",
     "Schedule",
     "Send",
+    "SendCounts",
     "SharedLimit",
     "Status",
     "Step",
@@ -261,10 +274,13 @@ __all__ = [
     "StreamEvent",
     "SubagentEvent",
     "SubgraphEvent",
+    "TaskInfo",
     "ThreadBusy",
     "ThreadExists",
     "ThreadInfo",
     "ThreadState",
+    "ToolCompleted",
+    "ToolStarted",
     "UnknownChannel",
     "UnknownCheckpoint",
     "UnknownNode",

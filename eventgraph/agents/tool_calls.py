@@ -51,6 +51,8 @@ from eventgraph.core.state import QUESTION, effect_slot
 from eventgraph.engine.context import aeffect_of_kind, effect_of_kind, host_of
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.engine.pool import start_thread
+from eventgraph.engine.results import ToolStarted
+from eventgraph.engine.tasks import stream_event
 from eventgraph.engine.values import State, result_of, written_value
 from eventgraph.graph.builder import Command, Replace
 from eventgraph.log.clock import limited_by, monotonic, timed_work, was_moved_past
@@ -71,7 +73,7 @@ async def run_tool(step: ToolStep) -> Message:
     if isinstance(bound, BoundCall):
         arguments = step.call.arguments
         repeatable = bound.tool.repeatable and not earlier.asked_outcome
-        running = _ToolEffect(bound, repeatable)
+        running = _ToolEffect(bound, repeatable, step.call)
         function = running.aoutcome if is_async(bound.tool) else running.outcome
     elif earlier.arguments is None:
         return error_result(step.call, str(bound))
@@ -150,8 +152,10 @@ class _ToolEffect:
 
     call: BoundCall
     repeatable: bool
+    request: ToolCall
 
     def outcome(self, _logged_arguments: object) -> Any:
+        self._show_start()
         handled = sys.exception()
         try:
             timeout = self.call.tool.timeout
@@ -162,6 +166,7 @@ class _ToolEffect:
     async def aoutcome(self, _logged_arguments: object) -> Any:
         import asyncio  # It is slow to import.
 
+        self._show_start()
         handled, limit = sys.exception(), asyncio.timeout(self.call.tool.timeout)
         try:
             try:
@@ -176,6 +181,10 @@ class _ToolEffect:
             raise
         except (Exception, SystemExit) as error:
             return self._outcome_of_error(error, handled)
+
+    def _show_start(self) -> None:
+        call = self.request
+        stream_event(host_of(self.call.ctx), ToolStarted, call.name, call.arguments, call.id)
 
     def _returned(self) -> Any:
         value = self.call.invoke()

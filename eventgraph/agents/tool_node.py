@@ -41,7 +41,9 @@ from eventgraph.agents.tool_calls import (
 )
 from eventgraph.agents.tools import Tool, by_name, is_async
 from eventgraph.core.errors import InvalidGraph, suggest
-from eventgraph.engine.context import Context
+from eventgraph.engine.context import Context, host_of
+from eventgraph.engine.results import ToolCompleted
+from eventgraph.engine.tasks import stream_event
 from eventgraph.graph.builder import AbandonedTask, Command, DeclaredNode, Replace, Send, append
 from eventgraph.models.messages import Message, Messages, ToolCall, as_message
 from eventgraph.models.provider import Provider, Supervisor
@@ -117,6 +119,8 @@ class Dispatcher:
                 error = f"Unknown tool {call.name!r}. {suggest(call.name, tools)}"
             step = step.replace(call=replace(call, error=error))
         result = await self._chain(step)
+        told = call.name, call.arguments, call.id, result.content, result.is_error
+        stream_event(host_of(step.ctx), ToolCompleted, *told)
         step.writes[:] = self._with_result(step.writes, result)
         return finish(step)
 

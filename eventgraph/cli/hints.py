@@ -43,7 +43,9 @@ def say_how_to_go_on(
         else:
             say(advice, "resume", question, answer=answer)
     elif state.status is Status.FAILED:
-        say("Mend the cause, then", "recover")
+        has_failed_sends = state.progress and state.progress.failed
+        other_way = " (or, to go on without those Sends, add --skip failed)"
+        say(f"Mend the cause{other_way if has_failed_sends else ''}, then", "recover")
     elif state.status in BROKEN:
         say("To go on", "recover")
     elif state.status in (Status.SUBMITTED, Status.SLEEPING):

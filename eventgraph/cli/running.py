@@ -6,7 +6,6 @@ refused exits 2 and stores nothing. One that began prints its state, however it 
 
 import signal
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -23,31 +22,23 @@ from eventgraph import (
     IncompleteRun,
     Interrupted,
     InvalidResume,
-    NodeCompleted,
     NodeFailed,
-    NodeProgress,
-    NodeRetry,
-    NodeStarted,
     NothingToRecover,
     PendingInterrupts,
     RunCancelled,
     RunControl,
     RunResult,
     Status,
-    StepCompleted,
     StreamEvent,
-    SubgraphEvent,
     ThreadState,
 )
 from eventgraph.cli import output
 from eventgraph.cli.hints import say_how_to_go_on
 from eventgraph.cli.output import ExitStatus
-from eventgraph.cli.views import brief, failed_sends, print_latest_steps, print_state
-from eventgraph.debug.text import names, preview, safe_line
-from eventgraph.engine.context import host_of
-from eventgraph.engine.effects import EffectCall
+from eventgraph.cli.progress import Activity, live_line
+from eventgraph.cli.views import brief, print_latest_steps, print_state
 from eventgraph.engine.options import RunOptions
-from eventgraph.log.workflows import step_names
+from eventgraph.log.tasks import failure_lines
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _WRONG_COMMAND = (PendingInterrupts, IncompleteRun, InvalidResume, NothingToRecover)
@@ -67,6 +58,7 @@ class WatchedRun:
     renames: dict[str, str]
     context: Any
     workspace: Path | None
+    max_concurrency: int | None = None
     _began: bool = field(default=False, init=False)
 
     def finish(self, stream: Callable[..., Iterable[StreamEvent]]) -> NoReturn:
@@ -74,9 +66,11 @@ class WatchedRun:
         options = RunOptions(renames=self.renames, context=self.context)
         if self.max_steps is not None:
             options["max_steps"] = self.max_steps
+        if self.max_concurrency is not None:
+            options["max_concurrency"] = self.max_concurrency
         if self.workspace is not None:
             options["workspace"] = self.workspace
-        activity = _Activity()
+        activity = Activity()
         if sys.stderr.isatty():
             options["interceptors"] = [activity.follow_effect]
         try:
@@ -94,11 +88,11 @@ class WatchedRun:
             status = self._report_result(result)
         click.get_current_context().exit(status)
 
-    def _watch(self, events: Iterable[StreamEvent], activity: "_Activity") -> RunResult:
-        with _live_progress(activity) as show:
+    def _watch(self, events: Iterable[StreamEvent], activity: Activity) -> RunResult:
+        with live_line(activity.__str__):
             for event in events:
                 self._began = True
-                show(event)
+                activity.update(event)
         assert isinstance(event, Completed | Interrupted)
         return event.result
 
@@ -113,7 +107,7 @@ class WatchedRun:
         state = self._print()
         if state.error and state.error.traceback:
             output.remark(brief(state.error.traceback))
-        for line in failed_sends(self.engine.log, state):
+        for line in failure_lines([task for task in state.failures if task.send is not None]):
             output.remark(line)
         output.error(_message(error))
         self._hint(state)
@@ -154,7 +148,8 @@ def _message(error: BaseException) -> str:
 
 
 def _reasons_for_stopping(result: RunResult) -> Iterable[str]:
-    """Why the run stopped, where its status and questions do not say."""
+    """What the run skipped and why it stopped, where its status and questions do not say."""
+    yield from failure_lines(result.failures)
     ending = result.output.get("_eventgraph", {})
     if result.breakpoint:
         yield f"Paused at the breakpoint {result.breakpoint} {result.interrupt_node!r}."
@@ -190,92 +185,3 @@ def on_signal(stop: Callable[[], None]) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-
-
-# The live line on a terminal
-
-
-class _Activity:
-    """What the step in flight is doing, as its stream events tell it."""
-
-    def __init__(self) -> None:
-        self._step = 0
-        self._started: Counter[str] = Counter()
-        self._completed: Counter[str] = Counter()
-        self._news = ""
-        self._calls: dict[EffectCall, str] = {}
-        """A workflow's steps in flight."""
-
-    @contextmanager
-    def follow_effect(self, call: EffectCall) -> Iterator[None]:
-        """An interceptor, since a stream has no events for a workflow's steps."""
-        if (thread := host_of(call.context).thread).is_workflow:
-            self._step, self._news = thread.steps_begun, ""
-            self._calls[call] = " > ".join(step_names(call.key))
-        try:
-            yield
-        finally:
-            self._calls.pop(call, None)
-
-    def update(self, event: StreamEvent) -> None:
-        match event:
-            case NodeStarted():
-                self._step = max(self._step, event.step)
-                self._started[event.node] += 1
-            case NodeCompleted():
-                self._completed[event.node] += 1
-            case StepCompleted():
-                self._started, self._completed, self._news = Counter(), Counter(), ""
-            case _:
-                self._news = _news(event) or self._news
-
-    def __str__(self) -> str:
-        tasks = names(self._calls.copy().values()) or ", ".join(
-            node if count == 1 else f"{node} {self._completed[node]}/{count}"
-            for node, count in self._started.copy().items()  # Rich draws on a thread of its own.
-            if self._completed[node] < count
-        )
-        return safe_line(f"step {self._step}  {tasks}  {self._news}".rstrip())
-
-
-@contextmanager
-def _live_progress(activity: _Activity) -> Iterator[Callable[[StreamEvent], None]]:
-    """Gives the function to call with each event. Nothing is drawn unless stderr is a terminal."""
-    if not sys.stderr.isatty():
-        yield lambda _event: None
-        return
-    # Rich is slow to import, and most runs have nobody watching.
-    from rich.console import Console
-    from rich.live import Live
-    from rich.spinner import Spinner
-    from rich.text import Text
-
-    spinner = Spinner("dots", style="cyan")
-
-    def draw() -> Spinner:
-        spinner.update(text=Text(str(activity), no_wrap=True, overflow="ellipsis"))
-        return spinner
-
-    with Live(
-        console=Console(stderr=True),
-        get_renderable=draw,
-        transient=True,
-        refresh_per_second=10,
-        redirect_stdout=sys.stdout.isatty(),
-    ):
-        yield activity.update
-
-
-def _news(event: StreamEvent) -> str:
-    match event:
-        case NodeProgress():
-            return f"{event.node}: {preview(event.value)}"
-        case NodeRetry():
-            cause = type(event.cause).__name__
-            return f"{event.node}: try {event.attempt} raised {cause}, next in {event.pause:g} s"
-        case NodeStarted():
-            return event.node
-        case SubgraphEvent() if inner := _news(event.event):
-            return f"{event.node} > {inner}"
-        case _:
-            return ""

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from functools import cache
 from importlib.util import find_spec
@@ -13,8 +13,6 @@ import eventgraph
 from eventgraph import Interrupt, Log, Status, ThreadInfo, ThreadState
 from eventgraph.cli import output
 from eventgraph.cli.output import Coloured, ExitStatus
-from eventgraph.core.codec.untyped import plain
-from eventgraph.core.events import Claimed, Dispatch, TaskFailed
 from eventgraph.debug.costs import Bill
 from eventgraph.debug.media import media_in, without_bytes
 from eventgraph.debug.text import (
@@ -31,12 +29,12 @@ from eventgraph.debug.workflows import VALUE_BYTES_MAX, call_text, outcome_text
 from eventgraph.extras import missing_extra
 from eventgraph.log.access import read_thread
 from eventgraph.log.reader import ThreadReader
+from eventgraph.log.tasks import failure_lines
 from eventgraph.log.workflows import WorkflowStep
 
 VALUE_CHARS_MAX = 200
 _QUESTION_CHARS_MAX = 4000
 _COLOURS = {ExitStatus.OK: "green", ExitStatus.FAILED: "red", ExitStatus.PAUSED: "yellow"}
-_SENDS_MAX = 10
 _LATEST_STEPS = 10
 _CALL_CHARS_MAX = 48
 _STEP_COLOURS = {"completed": None, "running": None, "failed": "red"}
@@ -128,6 +126,10 @@ def deadline(time: datetime | None) -> str:
 
 def _facts(state: ThreadState) -> Iterable[str]:
     yield f"step {state.step}"
+    if state.progress:
+        yield str(state.progress)
+    elif state.failures and (count := sum(task.status != "failed" for task in state.failures)):
+        yield f"{count:,} skipped"
     if state.next_nodes:
         yield f"next: {names(state.next_nodes)}"
     if state.deadline:
@@ -146,53 +148,15 @@ def _sized_preview(value: Any) -> str:
     return text
 
 
-def print_fault(log: Log, state: ThreadState) -> None:
+def print_fault(state: ThreadState) -> None:
+    """Why the thread failed, and the tasks that failed or were skipped."""
     if fault := state.error:
-        cause = brief(fault.traceback) or str(fault)
-        output.block("\n".join([cause, *failed_sends(log, state)]))
+        output.block(brief(fault.traceback) or str(fault))
+    is_told = [(task.send, task.status) for task in state.failures] == [(None, "failed")]
+    for line in [] if fault and is_told else failure_lines(state.failures):
+        output.line(line)
 
 
 def brief(traceback: str) -> str:
     """The traceback, with one line in place of each run of eventgraph's own frames."""
     return _OUR_FRAMES.sub("  ... in eventgraph (--json has these frames)\n", traceback).rstrip()
-
-
-def failed_sends(log: Log, state: ThreadState) -> list[str]:
-    """A line for each Send that failed in the last call, with its input and its error."""
-    if state.error is None:
-        return []
-    lines = [
-        f"{send.node}[{failed.send}] {_send_input(send)} failed with {failed.error.type}"
-        for send, failed in _failed_sends(log, state)
-    ]
-    if len(lines) > _SENDS_MAX:
-        lines[_SENDS_MAX:] = [f"{len(lines) - _SENDS_MAX:,} more failed."]
-    return lines
-
-
-def _send_input(send: Dispatch) -> str:
-    return preview({write.channel: plain(write.value) for write in send.input}, VALUE_CHARS_MAX)
-
-
-def _failed_sends(log: Log, state: ThreadState) -> Iterator[tuple[Dispatch, TaskFailed]]:
-    reader = read_thread(log, state.thread)
-    thread = reader.fold(state.checkpoint_id).thread
-    unsaved = {
-        (scope, index): (send, task.position)
-        for scope, frame in sorted(thread.frames.items())
-        for index, send in enumerate(frame.sends())
-        if (task := frame.send_tasks.get(index)) and task.result is None
-    }
-    if not unsaved:
-        return
-    failures: dict[tuple[int, int | None], TaskFailed] = {}
-    for entry in reader.entries(after=min(began for _, began in unsaved.values())):
-        if entry.position > thread.position:
-            break
-        match entry.event:
-            case Claimed():
-                failures.clear()
-            case TaskFailed(scope=scope, send=int(index)) as failed if (scope, index) in unsaved:
-                if entry.position > unsaved[scope, index][1]:  # Else it is an earlier step's.
-                    failures[scope, index] = failed
-    yield from ((send, failures[key]) for key, (send, _) in unsaved.items() if key in failures)

@@ -148,6 +148,9 @@ class ValueTooLarge(InvalidValue, LimitExceeded):
 class NodeFailed(EventgraphError):
     """A node, its route or a reducer raised. `node` is the innermost one; see `__cause__`."""
 
+    failures: Sequence[Any] = ()
+    """A `TaskInfo` for each task of the run that failed, with its Send's index and input."""
+
 
 class RunCancelled(EventgraphError):
     """`RunControl.cancel` stopped the run. The thread is recoverable."""

@@ -399,6 +399,10 @@ class TaskCompleted(TaskEvent, frozen=True, kw_only=True, tag="completed"):
     sends: list[Dispatch] = []
     ending: Ending | None = None
     """A subgraph's stall or failure exit, which ends this graph too."""
+    instead: Literal["skip", "fallback"] | None = None
+    """Set if the task has just failed, and its step goes on with no result, or with a fallback."""
+    by_person: bool = False
+    """The caller of `recover` chose that, and not the node."""
 
 
 class TaskRetried(TaskEvent, frozen=True, kw_only=True, tag="retry"):

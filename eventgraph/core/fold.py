@@ -49,6 +49,7 @@ from eventgraph.core.state import (
     Pause,
     Question,
     ShownWrite,
+    SkippedTask,
     Task,
     Thread,
     effect_slot,
@@ -235,7 +236,7 @@ def _turn_started(thread: Thread, event: ev.TurnStarted, applied: _Report) -> No
     frame.turn_step = frame.step
     if event.scope == ev.TOP:
         thread.input, thread.usage, thread.last_answer = writes, Usage(), None
-        thread.spenders = {}
+        thread.spenders, thread.skipped = {}, []
         thread.steps_begun += 1
 
 
@@ -324,7 +325,7 @@ def _task_started(thread: Thread, event: ev.TaskStarted) -> None:
     frame = thread.frames[event.scope]
     if task := frame.task(event.node, event.send):
         task.writes = []  # A fork may have cut in between these and their completion.
-        task.has_new_answer = False
+        task.has_new_answer, task.failure = False, None
     elif event.send is None:
         frame.tasks[event.node] = Task(thread.position)
     else:
@@ -332,14 +333,24 @@ def _task_started(thread: Thread, event: ev.TaskStarted) -> None:
 
 
 def _task_completed(thread: Thread, event: ev.TaskCompleted) -> None:
-    _task(thread, event).result = event
-    thread.crashes = 0
+    task = _task(thread, event)
+    task.result, thread.crashes = event, 0
+    if event.instead:
+        assert task.failure is not None
+        origin, step = thread.frames[event.scope].origin_of(event.node, event.send), thread.step + 1
+        thread.skipped.append(
+            SkippedTask(task.position, step, origin, task.failure, event.instead, task.writes)
+        )
+        task.questions = {}
+        _close_scopes(thread, [task])
 
 
 def _task_failed(thread: Thread, event: ev.TaskFailed) -> None:
     task = _task(thread, event)
     task.refused = [write.channel for write in task.writes] if task.result else []
-    task.writes, task.result = [], None
+    if task.result and task.result.instead:
+        thread.skipped = [each for each in thread.skipped if each.position != task.position]
+    task.writes, task.result, task.failure = [], None, event.error
     _attempt_failed(thread, event)
 
 
@@ -359,7 +370,8 @@ def _subgraph_entered(thread: Thread, event: ev.SubgraphEntered) -> None:
         raise LookupError(f"{event.node!r} is no subgraph")
     _close_scopes(thread, [task])
     task.inner = thread.position
-    thread.frames[task.inner] = Frame(topology, Channels.initial(topology.channels))
+    origin = thread.frames[event.scope].origin_of(event.node, event.send)
+    thread.frames[task.inner] = Frame(topology, Channels.initial(topology.channels), origin=origin)
 
 
 def _asked(thread: Thread, event: ev.Asked) -> None:
@@ -424,6 +436,7 @@ def _effect_started(thread: Thread, event: ev.EffectStarted) -> None:
     kind = event.kind or format_1_kind(event.key, arguments)
     task.effects[slot] = effect = Effect(event.key, kind, arguments, (earlier or thread).seed)
     effect.after, effect.last_began = event.after, thread.position
+    effect.repeatable = event.repeatable
     if earlier:
         effect.outcome, effect.began, effect.ended = earlier.outcome, earlier.began, earlier.ended
     if question := task.questions.pop(slot, None):

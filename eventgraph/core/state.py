@@ -105,6 +105,7 @@ class Effect(Struct):
     last_began: int = 0
     failed_at: int = 0
     """The positions of its latest start, and of its latest failure."""
+    repeatable: bool = False
 
 
 def format_1_kind(key: str, arguments: Wire) -> EffectKind:
@@ -158,6 +159,8 @@ class Task(Struct):
     """One of its questions has been answered since it last started."""
     refused: list[str] = []
     """The channels of its last result, if the step dropped that."""
+    failure: Fault | None = None
+    """What it failed with, until it starts again. It stays beside a skip or a fallback."""
 
     @property
     def parked(self) -> bool:
@@ -204,6 +207,26 @@ class ShownWrite(Struct, frozen=True):
     outcome: Write | None
 
 
+class TaskOrigin(Struct, frozen=True):
+    """A task as people know it: by its nodes from the top down, and its innermost Send."""
+
+    path: list[str] = []
+    send: int | None = None
+    input: list[Write] = []
+
+
+class SkippedTask(Struct, frozen=True):
+    """A task that failed, and that its step went on without."""
+
+    position: int
+    """That of its first start."""
+    step: int
+    task: TaskOrigin
+    error: Fault
+    instead: Literal["skip", "fallback"]
+    writes: list[Write]
+
+
 class Frame(Struct):
     """One graph's run: the thread's own, or one run of a subgraph."""
 
@@ -229,6 +252,19 @@ class Frame(Struct):
     """The writes that a subgraph's tasks have committed."""
     shown: list[ShownWrite] = []
     """In the thread's own graph, what the step in flight has written at pauses, at any depth."""
+    origin: TaskOrigin = field(default_factory=TaskOrigin)
+    """For a subgraph, the task that hosts it."""
+
+    def origin_of(self, node: str, send: int | None) -> TaskOrigin:
+        path, index = [*self.origin.path, node], send
+        if index is None:
+            return TaskOrigin(path, self.origin.send, self.origin.input)
+        for result in (self.tasks[sender].result for sender in self.ready):
+            sends = result.sends if result else []
+            if index < len(sends):
+                return TaskOrigin(path, send, sends[index].input)
+            index -= len(sends)
+        raise LookupError(f"the step has no Send {send}")
 
     def as_shown(self, channels: Channels) -> Channels:
         """Its committed `channels` as a reader sees them: with `shown`, at the same versions."""
@@ -340,6 +376,8 @@ class Thread(Struct):
     """The keys of the effects that have reported tokens of their own in the current run."""
     spending: list[Spending] = []
     """The tokens of all its runs, by model."""
+    skipped: list[SkippedTask] = []
+    """The tasks of the current run, at any depth, that were skipped or fell back."""
     is_workflow: bool = False
     steps_begun: int = 0
     """How many inputs, effects, questions, sleeps and commits there were: a workflow's steps."""

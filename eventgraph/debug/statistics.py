@@ -181,7 +181,7 @@ def _is_tool_call(event: ev.EffectEvent) -> bool:
 def _count(node: NodeStats, event: ev.Event) -> None:
     match event:
         case ev.TaskCompleted() | ev.TaskRetried() | ev.TaskFailed():
-            node.completed += isinstance(event, ev.TaskCompleted)
+            node.completed += isinstance(event, ev.TaskCompleted) and not event.instead
             node.retries += isinstance(event, ev.TaskRetried)
             node.failures += isinstance(event, ev.TaskFailed)
             node.seconds += event.us / 1e6

@@ -18,9 +18,10 @@ from eventgraph.core.codec.untyped import SHOWN
 from eventgraph.core.events import Usage
 from eventgraph.core.topology import END, START
 from eventgraph.debug.media import StoredMedia
+from eventgraph.log.tasks import TaskInfo
 from eventgraph.log.views import Entry, Interrupt, Step, ThreadInfo, ThreadState, now_us, to_time
 
-Record = ThreadState | ThreadInfo | Interrupt | Step | Entry
+Record = ThreadState | ThreadInfo | Interrupt | Step | Entry | TaskInfo
 
 SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 """The length of each unit of time, longest first."""
@@ -78,8 +79,12 @@ def usage_data(usage: Usage) -> dict[str, int | None]:
 def _with_value_data(record: Any) -> Any:
     if isinstance(record, Interrupt):
         return replace(record, value=value_data(record.value))
+    if isinstance(record, TaskInfo):
+        writes = [(name, value_data(value)) for name, value in record.writes]
+        return replace(record, input=value_data(record.input), writes=writes)
     if isinstance(record, ThreadState):
-        record = replace(record, values={k: value_data(v) for k, v in record.values.items()})
+        values = {k: value_data(v) for k, v in record.values.items()}
+        record = replace(record, values=values, failures=[*map(_with_value_data, record.failures)])
     if isinstance(record, ThreadState | ThreadInfo) and record.interrupts:
         return replace(record, interrupts=list(map(_with_value_data, record.interrupts)))
     return record

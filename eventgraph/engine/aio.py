@@ -35,6 +35,7 @@ from eventgraph.engine.outcomes import STOPPED, Outcome
 from eventgraph.engine.pool import NoOsThread
 from eventgraph.engine.results import RunResult, StreamEvent
 from eventgraph.engine.run import Run
+from eventgraph.engine.skips import Sends
 from eventgraph.engine.sync import CLOSE_WAIT_S, BaseEngine, Values
 from eventgraph.engine.tasks import Attempt
 from eventgraph.log.access import answers_of
@@ -75,12 +76,18 @@ class AsyncEngine(BaseEngine):
         return await self._drive(await self._call(thread, self._calls.resume, *arguments))
 
     async def recover(
-        self, thread: str, *, fresh: Collection[str] = (), **options: Unpack[RunOptions]
+        self,
+        thread: str,
+        *,
+        fresh: Collection[str] = (),
+        skip: Sends = (),
+        retry: Sends | None = None,
+        **options: Unpack[RunOptions],
     ) -> RunResult:
         """See `Engine.recover`."""
         resolved = self._options(options)
         return await self._drive(
-            await self._call(thread, self._calls.recover, thread, fresh, resolved)
+            await self._call(thread, self._calls.recover, thread, fresh, skip, retry, resolved)
         )
 
     async def ensure(
@@ -123,12 +130,20 @@ class AsyncEngine(BaseEngine):
         thread: str,
         *,
         fresh: Collection[str] = (),
+        skip: Sends = (),
+        retry: Sends | None = None,
         children: bool = False,
         **options: Unpack[RunOptions],
     ) -> Stream:
         """See `Engine.stream_recover`."""
         return self._stream(
-            thread, self._calls.recover, thread, fresh, self._options(options, children=children)
+            thread,
+            self._calls.recover,
+            thread,
+            fresh,
+            skip,
+            retry,
+            self._options(options, children=children),
         )
 
     async def submit(

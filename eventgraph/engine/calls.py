@@ -44,6 +44,7 @@ from eventgraph.engine.children import ChildRun
 from eventgraph.engine.effects import discard_events
 from eventgraph.engine.options import Options
 from eventgraph.engine.results import RunResult, result_at
+from eventgraph.engine.skips import Sends, choose_sends
 from eventgraph.engine.steps import input_events
 from eventgraph.engine.updates import (
     ReroutingUpdate,
@@ -60,6 +61,7 @@ from eventgraph.log.access import answers_of, journals_of, limits_of, log_on
 from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
+from eventgraph.log.tasks import failure_lines, failures_of
 from eventgraph.log.threads import Journals, Threads
 from eventgraph.log.views import (
     ThreadState,
@@ -241,11 +243,19 @@ class Calls:
         start = Start(journal, reader, options, "resume", events, code=self._new_code(journal))
         return self._with_workspace(start)
 
-    def recover(self, thread: str, fresh: Collection[str], options: Options) -> Start:
+    def recover(
+        self,
+        thread: str,
+        fresh: Collection[str],
+        skip: Sends,
+        retry: Sends | None,
+        options: Options,
+    ) -> Start:
         journal = self._journals.open(thread)
         if not _allows(journal, BROKEN):
             raise _recover_refusal(journal)
         start = self._continue(journal, "recover", options)
+        options.choices = choose_sends(thread, journal.thread, skip, retry)
         keys = [fresh] if isinstance(fresh, str) else fresh
         for key, _ in journal.thread.top.in_order():
             start.events += discard_events(journal.thread, ev.TOP, key, keys)
@@ -558,12 +568,20 @@ def _abandon_refusal(journal: Journal) -> EventgraphError:
     return _refusal(NothingToRecover, journal, "there is no run to abandon")
 
 
+def list_failures(error: EventgraphError, thread: Thread) -> None:
+    """Give the error that a run ended with its `failures`, and a note that names the Sends."""
+    failures = vars(error)["failures"] = failures_of(thread)
+    if len(failures) > 1 or any(task.send is not None for task in failures):
+        error.add_note("\n".join(failure_lines(failures)))
+
+
 def _result_refusal(journal: Journal) -> EventgraphError:
     name, released = journal.name, journal.thread.released
     if released and (fault := released.error):
         where = f" in node {released.node!r}" if released.node else ""
         message = f"Thread {name!r} has failed{where} with {fault}"
         error = NodeFailed(message, thread=name, node=released.node)
+        list_failures(error, journal.thread)
         error.add_note(f"{fault.traceback}Mend the cause, then recover it.")
         return error
     kind = RunCancelled if journal.status is Status.CANCELLED else IncompleteRun

@@ -13,6 +13,7 @@ from eventgraph.core.porting import CALL_KEYWORDS
 from eventgraph.engine.budget import TokenBudget
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.results import UsageAccumulator
+from eventgraph.engine.skips import SendChoices
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -90,6 +91,8 @@ class Options(Struct):
     executor: "Executor | None" = None
     children: bool = False
     """Whether a stream also yields the events of subagents."""
+    choices: SendChoices | None = None
+    """The Sends that `recover` was told to skip, or not to retry."""
 
     def __post_init__(self) -> None:
         if self.max_steps is not None:

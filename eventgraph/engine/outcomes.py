@@ -30,6 +30,8 @@ class Errored(Struct, frozen=True):
     """What was raised, which is what a `Retry` judges."""
     error: EventgraphError
     """What the caller gets."""
+    is_widespread: bool = False
+    """Nearly all Sends of a step failed so, which no `on_error` around that step may pass over."""
 
 
 class Halted(Struct, frozen=True):

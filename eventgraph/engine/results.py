@@ -15,12 +15,13 @@ from eventgraph.core.codec.shapes import fits
 from eventgraph.core.codec.untyped import SHOWN
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire, to_json
 from eventgraph.core.errors import UnknownChannel, suggest
-from eventgraph.core.events import TOP, Ending, Usage
+from eventgraph.core.events import TOP, Ending, Fault, Usage
 from eventgraph.core.porting import EVENT_HINTS, RESULT_HINTS, hinting
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.engine.values import StateReader
 from eventgraph.graph.builder import ChannelKey
 from eventgraph.log.journal import Journal
+from eventgraph.log.tasks import TaskInfo, failures_of
 from eventgraph.log.views import (
     SHOW_QUESTIONS,
     Interrupt,
@@ -49,6 +50,8 @@ class RunResult:
     """The node at the breakpoint, or that of the first question."""
     deadline: datetime | None
     """When the first of the thread's sleeps ends, or of its open questions times out."""
+    failures: list[TaskInfo]
+    """The run's tasks that failed, and were skipped or fell back."""
     _channels: Channels = field(repr=False, compare=False)
     _flat: dict[str, Any] = field(repr=False, compare=False)
 
@@ -178,6 +181,7 @@ def result_at(
         breakpoint=frame.pause.when if frame.pause else None,
         interrupt_node=waits.node if waits else None,
         deadline=to_deadline(thread.deadline_us),
+        failures=failures_of(thread) if scope == TOP else [],
         _channels=channels,
         _flat=flat,
     )
@@ -244,10 +248,14 @@ class StreamEvent(Struct, frozen=True, kw_only=True):
 
 
 class NodeStarted(StreamEvent, frozen=True):
+    """The task has its turn, and begins to run."""
+
     step: int
     node: str
     send: int | None = None
     """Which Send of the step this task is, if it is one. The other task events have it too."""
+    total: int = 0
+    """How many Sends the step has, if this task is one."""
 
 
 class NodeProgress(StreamEvent, frozen=True):
@@ -268,12 +276,61 @@ class NodeRetry(StreamEvent, frozen=True):
     send: int | None = None
 
 
+class NodeErrored(StreamEvent, frozen=True):
+    """The task's last try failed. If its step goes on without it, `NodeSkipped` follows."""
+
+    step: int
+    node: str
+    error: Fault
+    send: int | None = None
+    total: int = 0
+
+
+class NodeSkipped(StreamEvent, frozen=True):
+    """The step goes on without a task that failed. `state` has its fallback, if it has one."""
+
+    step: int
+    node: str
+    error: Fault
+    fell_back: bool
+    send: int | None = None
+    total: int = 0
+    restored: bool = False
+
+
+class ToolStarted(StreamEvent, frozen=True):
+    """A tool's function is called, after any approval."""
+
+    step: int
+    node: str
+    name: str
+    arguments: dict[str, Any]
+    call_id: str
+    send: int | None = None
+
+
+class ToolCompleted(StreamEvent, frozen=True):
+    """A call has the result that the model will read, whether or not its tool ran."""
+
+    step: int
+    node: str
+    name: str
+    arguments: dict[str, Any]
+    call_id: str
+    result: str
+    is_error: bool
+    send: int | None = None
+
+
 class NodeCompleted(StreamEvent, frozen=True):
     """`state` is this node's own result on the state that it received."""
 
     step: int
     node: str
     send: int | None = None
+    total: int = 0
+    restored: bool = False
+    """Its result was in the log, so it did not run, and has no `NodeStarted`."""
 
 
 class SubgraphEvent(StreamEvent, frozen=True):

@@ -30,7 +30,7 @@ from eventgraph.core import events as ev
 from eventgraph.core.errors import EventgraphError, RunCancelled, StorageError, ThreadBusy
 from eventgraph.core.state import Question
 from eventgraph.core.status import Status
-from eventgraph.engine.calls import Start
+from eventgraph.engine.calls import Start, list_failures
 from eventgraph.engine.failures import outage_behind
 from eventgraph.engine.limiting import NodeGate
 from eventgraph.engine.outcomes import ASKED, ASLEEP, STOPPED, Errored, Halted, Outcome, fault_of
@@ -200,6 +200,7 @@ class Run:
             raise self._abort
         if isinstance(outcome, Errored):
             outcome.error.thread = name
+            list_failures(outcome.error, self.journal.thread)
             outcome.error.add_note(f"Thread {name!r} has failed. Mend the cause, then recover it.")
             raise outcome.error
         if outcome == STOPPED:

@@ -1,7 +1,8 @@
 """Runs generators ("fibers") side by side, so that steps, tasks and retries read as plain code.
 
-A fiber yields what it waits for: a `Job`, a `Sleep`, a `DurableWait`, or `All` of some other
-fibers. It is resumed with what came of that. A step of two tasks, each tried twice, is in outline:
+A fiber yields what it waits for: a `Job`, a `Sleep`, a `DurableWait`, its turn in a `Line`, or
+`All` of some other fibers. It is resumed with what came of that. A step of two tasks, each tried
+twice, is in outline:
 
     def task(job):
         if isinstance(outcome := (yield job), Errored):
@@ -31,7 +32,7 @@ So `Engine` and `AsyncEngine` share all of the logic, and differ only in how the
 
 import heapq
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from itertools import count
 from math import inf
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -74,13 +75,24 @@ class DurableWait(NamedTuple):
     """`wake_for_answer` ends it early, as if its time had come."""
 
 
+class Line:
+    """Fibers wait here in order, and go on one by one while it is open, or once it has expired.
+
+    With `needs_slot`, one goes on only if a job of its own could start at once. So work that has
+    begun, such as a retry or a subgraph's next step, comes before new work.
+    """
+
+    def __init__(self, is_open: Callable[[], bool], *, needs_slot: bool, expiry: float) -> None:
+        self.is_open, self.needs_slot, self.expiry = is_open, needs_slot, expiry
+
+
 class All(NamedTuple):
     """Runs the fibers side by side. Their parent gets the list of what they returned."""
 
     fibers: Sequence["Fiber[Any]"]
 
 
-Fiber: TypeAlias = Generator[Job | Sleep | DurableWait | All, Any, T]
+Fiber: TypeAlias = Generator[Job | Sleep | DurableWait | Line | All, Any, T]
 
 
 class _LiveFiber:
@@ -112,6 +124,7 @@ class Scheduler(Generic[J]):
         self._sleepers: list[tuple[float, int, _LiveFiber]] = []
         self._waiters: list[tuple[float, int, _LiveFiber]] = []
         self._awaiting_answers: set[_LiveFiber] = set()
+        self._lines: dict[Line, deque[_LiveFiber]] = {}
         self._ties = count()
 
     def finish(self, job: J, outcome: Outcome) -> None:
@@ -132,7 +145,7 @@ class Scheduler(Generic[J]):
         for heap in (self._sleepers, self._waiters):
             while heap and heap[0][0] <= now:
                 self._runnable.append((heapq.heappop(heap)[2], None))
-        while self._runnable:
+        while self._runnable or (self._lines and self._call_next(now)):
             self._resume(*self._runnable.popleft())
 
     def take_jobs(self, now: float) -> list[J]:
@@ -157,6 +170,8 @@ class Scheduler(Generic[J]):
         if self._runnable:
             return 0
         alarm = min(self._deadlines.values(), default=inf)
+        for line in self._lines:
+            alarm = min(alarm, line.expiry)
         if self._queued:
             alarm = min(alarm, self._first_expiry)
         for heap in (self._sleepers, self._waiters):
@@ -176,13 +191,15 @@ class Scheduler(Generic[J]):
     @property
     def is_lone(self) -> bool:
         """Whether a single job is all that there is to wait for."""
-        others = self._queued or self._sleepers or self._waiters or self._deadlines
+        others = self._queued or self._sleepers or self._waiters or self._deadlines or self._lines
         return len(self._running) == 1 and not others
 
     @property
     def only_durable_waits(self) -> bool:
         """Whether durable waits are all that there is to wait for."""
-        return bool(self._waiters) and not (self._running or self._queued or self._sleepers)
+        if not self._waiters or self._running or self._queued or self._sleepers:
+            return False
+        return not any(line.is_open() for line in self._lines)
 
     def wake_for_answer(self) -> None:
         """An answer has come. Let each fiber that waits for one see whether it is its own."""
@@ -203,6 +220,8 @@ class Scheduler(Generic[J]):
             self._runnable.append((self._sleepers.pop()[2], None))
         while self._queued:
             self._runnable.append((self._queued.popleft()[1], STOPPED))
+        while self._lines:
+            self._runnable += [(live, STOPPED) for live in self._lines.popitem()[1]]
         for job in self._running:
             job.cancel()
             self._deadlines[job] = min(deadline, self._deadlines.get(job, inf))
@@ -211,6 +230,17 @@ class Scheduler(Generic[J]):
         """Give up on every running job, and run no fiber again."""
         for job in self._running:
             job.give_up()
+
+    def _call_next(self, now: float) -> bool:
+        """Make the first fiber of the newest line that may move runnable, if there is one."""
+        has_slot = len(self._running) + len(self._overdue) + len(self._queued) < self._slots
+        for line, waiting in reversed(self._lines.items()):
+            if line.expiry <= now or ((has_slot or not line.needs_slot) and line.is_open()):
+                self._runnable.append((waiting.popleft(), None))
+                if not waiting:
+                    del self._lines[line]
+                return True
+        return False
 
     def _expire_queued(self, now: float) -> None:
         """Time out the jobs that are too late to start, since overdue ones may never end."""
@@ -235,6 +265,8 @@ class Scheduler(Generic[J]):
             self._runnable += [(_LiveFiber(f, live, i), None) for i, f in enumerate(wanted.fibers)]
         elif self.stopping:
             self._runnable.append((live, STOPPED))
+        elif type(wanted) is Line:
+            self._lines.setdefault(wanted, deque()).append(live)
         elif type(wanted) is Sleep or type(wanted) is DurableWait:
             heap = self._sleepers if type(wanted) is Sleep else self._waiters
             heapq.heappush(heap, (wanted.until, next(self._ties), live))

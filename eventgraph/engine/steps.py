@@ -38,6 +38,7 @@ from eventgraph.core.rules import (
 )
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.core.topology import END
+from eventgraph.engine.batches import BatchMember, Wave
 from eventgraph.engine.outcomes import (
     ASKED,
     ASLEEP,
@@ -81,7 +82,10 @@ class _WriteConflict(NamedTuple):
 
 
 class GraphRun:
-    """Runs the graph whose frame is `scope`. `deadline` is when a subgraph's node times out."""
+    """Runs the graph whose frame is `scope`. `deadline` is when a subgraph's node times out.
+
+    `members` are the Sends that it runs inside.
+    """
 
     def __init__(
         self,
@@ -91,10 +95,11 @@ class GraphRun:
         emit: Callable[[StreamEvent], None],
         deadline: float = inf,
         hosts: tuple[str, ...] = (),
+        members: tuple[BatchMember, ...] = (),
     ) -> None:
         self.run, self.reader, self.program = run, reader, reader.program
         self.scope, self.frame = scope, run.journal.thread.frames[scope]
-        self.emit, self.deadline = emit, deadline
+        self.emit, self.deadline, self.members = emit, deadline, members
         self.hosts = hosts
         """The nodes whose subgraphs it is inside."""
         self.trace: list[str] = []
@@ -152,12 +157,11 @@ class GraphRun:
             # The step failed on this conflict before. Run the writers again: they may be mended.
             for task in conflict.writers:
                 self._drop_result(task, conflict.error)
-        for task in tasks:
-            task.announce()
-        if len(tasks) == 1:
-            outcomes = [(yield from tasks[0].fiber())]
+        if len(tasks) == 1 and tasks[0].send is None:
+            tasks[0].announce()
+            outcomes = [(yield from tasks[0].fiber(None))]
         else:
-            outcomes = yield All([task.fiber() for task in tasks])
+            outcomes = yield from self._side_by_side(tasks)
         if self.run.is_stopping:
             return STOPPED
         if any(outcomes):
@@ -175,6 +179,21 @@ class GraphRun:
                 self._drop_result(task, error)
                 raise
         return None
+
+    def _side_by_side(self, tasks: Sequence[TaskRunner]) -> Fiber[list[Errored | Halted | None]]:
+        """Gives the tasks' outcomes or, if the wave was stopped, only the failure that did it."""
+        wave = Wave(self.deadline)
+        if tasks[0].send is not None:
+            for task, member in zip(tasks, wave.members([t.node for t in tasks]), strict=True):
+                task.member = member
+        for task in tasks:
+            task.announce()
+        # Those that failed before come last, or a stretch of bad input would stop every recovery.
+        in_turn = sorted(tasks, key=lambda task: task.folded.failure is not None)
+        outcomes: list[Errored | Halted | None] = yield All([t.fiber(wave) for t in in_turn])
+        if wave.stopped_by and any(isinstance(outcome, Errored) for outcome in outcomes):
+            return [wave.stopping_failure(outcomes)]
+        return outcomes
 
     def _has_ended(self, tasks: Sequence[TaskRunner]) -> bool:
         folded = (self.frame.task(task.node, task.send) for task in tasks)
@@ -246,7 +265,7 @@ class GraphRun:
         try:
             scope = self._enter(host, subgraph, reader)
             emit, hosts = partial(host.emit, SubgraphEvent), (*self.hosts, host.node)
-            inner = GraphRun(self.run, reader, scope, emit, deadline, hosts)
+            inner = GraphRun(self.run, reader, scope, emit, deadline, hosts, host.members)
             outcome = yield from inner.steps(subgraph.max_steps)
             if isinstance(outcome, Errored) or outcome == STOPPED:
                 return outcome

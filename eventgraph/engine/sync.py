@@ -41,6 +41,7 @@ from eventgraph.engine.outcomes import Outcome
 from eventgraph.engine.pool import ThreadPool, check_executor
 from eventgraph.engine.results import RunResult, StreamEvent
 from eventgraph.engine.run import CANCEL_GRACE_S, Run
+from eventgraph.engine.skips import Sends
 from eventgraph.engine.tasks import Attempt
 from eventgraph.graph.builder import Graph, no_attribute
 from eventgraph.graph.program import compile_graph
@@ -252,13 +253,22 @@ class Engine(BaseEngine):
         return self._drive(start)
 
     def recover(
-        self, thread: str, *, fresh: Collection[str] = (), **options: Unpack[RunOptions]
+        self,
+        thread: str,
+        *,
+        fresh: Collection[str] = (),
+        skip: Sends = (),
+        retry: Sends | None = None,
+        **options: Unpack[RunOptions],
     ) -> RunResult:
         """Continue a failed, cancelled or crashed thread. No finished task runs again.
 
         `fresh` names effects whose recorded results the unfinished tasks should not reuse.
+
+        The Sends in `skip` do not run: each gets its node's fallback, or no result. With `retry`,
+        the failed Sends that neither names stay failed. Both take indexes, `failures`, or "failed".
         """
-        return self._drive(self._calls.recover(thread, fresh, self._options(options)))
+        return self._drive(self._calls.recover(thread, fresh, skip, retry, self._options(options)))
 
     def ensure(
         self, input: Values | None = None, *, thread: str, **options: Unpack[RunOptions]
@@ -304,12 +314,14 @@ class Engine(BaseEngine):
         thread: str,
         *,
         fresh: Collection[str] = (),
+        skip: Sends = (),
+        retry: Sends | None = None,
         children: bool = False,
         **options: Unpack[RunOptions],
     ) -> Stream:
         """`recover`, as events."""
         resolved = self._options(options, children=children)
-        return self._stream(lambda: self._calls.recover(thread, fresh, resolved))
+        return self._stream(lambda: self._calls.recover(thread, fresh, skip, retry, resolved))
 
     def submit(
         self,

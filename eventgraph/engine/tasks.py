@@ -1,18 +1,20 @@
 """One task of a step, from its start to its saved result.
 
 A `TaskRunner` is the task's fiber (see `scheduler`). It yields an `Attempt` for each call of the
-node's function, and logs what came of it: the writes, a retry, or the failure. The driver runs an
-attempt on any OS thread or event loop, and the attempt is the `TaskHost` of the node's `Context`.
+node's function, and logs what came of it: the writes, a retry, the failure, or what stands in for
+a result (see `skips`). The driver runs an attempt on any OS thread or event loop, and the attempt
+is the `TaskHost` of the node's `Context`.
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from functools import partial
 from inspect import isawaitable
 from itertools import count
 from math import inf
 from time import sleep
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
@@ -25,11 +27,12 @@ from eventgraph.core.errors import (
 )
 from eventgraph.core.state import Frame, Question, Task
 from eventgraph.core.status import BROKEN
+from eventgraph.engine.batches import BatchMember, Wave
 from eventgraph.engine.branches import current_branch
 from eventgraph.engine.context import Context, RemoteContext, remote_refusal, slots_of
 from eventgraph.engine.current import CurrentTask
 from eventgraph.engine.effects import discard_events
-from eventgraph.engine.failures import uncaught_failures
+from eventgraph.engine.failures import rebuilt_error, uncaught_failures
 from eventgraph.engine.host import (
     EffectWaits,
     Parent,
@@ -57,12 +60,15 @@ from eventgraph.engine.policy import ForkPolicy
 from eventgraph.engine.pool import RemoteCall, RemoteError, on_worker, perform_remotely
 from eventgraph.engine.results import (
     NodeCompleted,
+    NodeErrored,
     NodeProgress,
     NodeRetry,
+    NodeSkipped,
     NodeStarted,
     StreamEvent,
 )
 from eventgraph.engine.scheduler import DurableWait, Fiber, Sleep
+from eventgraph.engine.skips import UNENDED, may_give_up, result_instead
 from eventgraph.engine.values import (
     LazyState,
     State,
@@ -146,6 +152,7 @@ class RunningGraph(Protocol):
     deadline: float
     steps_left: int
     hosts: tuple[str, ...]
+    members: tuple[BatchMember, ...]
     emit: Callable[[StreamEvent], None]
 
     def descend(
@@ -158,6 +165,8 @@ class TaskRunner:
 
     folded: Task
     """The task as the fold has it, once it is announced."""
+    member: BatchMember | None = None
+    """Set if it is a Send."""
 
     def __init__(
         self, graph: RunningGraph, node: str, send: int | None, received: Channels
@@ -171,48 +180,123 @@ class TaskRunner:
     def state(self) -> State:
         return self.graph.reader.state(self.received)
 
+    @property
+    def members(self) -> tuple[BatchMember, ...]:
+        """Itself if it is a Send, and then the Sends whose subgraphs it is in."""
+        return (self.member, *self.graph.members) if self.member else self.graph.members
+
     def announce(self) -> None:
-        """Tell the stream of the task, and log its start unless it is saved or still waiting."""
+        """Log the task's start, unless it is saved or still waiting.
+
+        A Send that failed stays so in the log until it has its turn, which may not come.
+        """
         task = self.graph.frame.task(self.node, self.send)
         if task and task.questions:
             self.folded = task
             if self.run.journal.status in BROKEN:  # A broken thread has shown nobody its questions.
                 self._postpone(task.questions)
             self._wake()
-        if task is None or not (task.result or task.parked):
+        if task is None or not (task.result or task.parked or (task.failure and self.member)):
             self.run.journal.record(ev.TaskStarted(*self.address))
             task = self.graph.frame.task(self.node, self.send)
         assert task is not None
         self.folded = task
-        self.emit(NodeStarted)
 
-    def fiber(self) -> Fiber[Errored | Halted | None]:
-        """Gives None once the task has a saved result."""
-        task = self.folded
-        while task.result is None:
+    def fiber(self, wave: Wave | None) -> Fiber[Errored | Halted | None]:
+        """Gives None once the task has a saved result. A lone node needs no `wave`."""
+        task, choices = self.folded, self.run.options.choices
+        trouble: Errored | Halted | None = None
+        if task.result:
+            self._show_result(restored=True)
+        elif choices and task.position in choices.skipped:
+            trouble = self._skip_as_told()
+        elif choices and task.failure and task.position in choices.left_failed:
+            trouble = raised(rebuilt_error(task.failure), self.node)
+            self.emit(NodeErrored, task.failure, total=self._total)
+        elif wave and not task.parked and ((yield wave.starts) or wave.stopped_by):
+            trouble = wave.stopped_by or STOPPED
+        elif isinstance(trouble := (yield from self._run()), Errored):
+            trouble = yield from self._after_failure(trouble)
+        if self.member:
+            self.member.batch.end(self.member.number, succeeded=trouble is None)
+        if isinstance(trouble, Errored):
+            self.run.is_held_up = True
+        return trouble
+
+    def _run(self) -> Fiber[Errored | Halted | None]:
+        task, has_begun = self.folded, False
+        while True:
             outcome: Outcome
             if task.questions and task.parked:
                 outcome = ASKED if task.asks else ASLEEP
             else:
-                outcome = yield from self._attempts()
+                if not has_begun:
+                    self._begin()
+                outcome, has_begun = (yield from self._attempts()), True
             if isinstance(outcome, Done):
-                break
+                self._show_result(restored=False)
+                return None
             if outcome not in (ASKED, ASLEEP) or not (yield from self._wait_out()):
-                self.run.is_held_up = True
+                self.run.is_held_up |= isinstance(outcome, Halted)
                 return outcome
             self.run.journal.record(ev.TaskStarted(*self.address))
+
+    def _begin(self) -> None:
+        if self.folded.failure:
+            self.run.journal.record(ev.TaskStarted(*self.address))
+        if self.member:
+            self.member.batch.begin(self.member.number)
         if self.run.streaming:
-            reader = self.graph.reader
-            own = LazyState(
-                reader, partial(private_copy, reader, self.received, task.writes, self.node)
-            )
-            self.graph.emit(NodeCompleted(self.step, self.node, send=self.send, state=own))
+            self.emit(NodeStarted, total=self._total)
+
+    def _after_failure(self, failure: Errored) -> Fiber[Errored | None]:
+        """Count the failure, and follow the node's `on_error` once it proves the task's own."""
+        thread = self.run.journal.thread
+        goes_on = self.plan.on_error is not None and may_give_up(thread, self.folded, failure)
+        if self.member and not goes_on:  # A Send around this one counts it when that fails too.
+            self.member.batch.fail(self.member.number, failure)
+        if not goes_on:
+            return failure
+        for batch, number in self.members:
+            batch.fail(number, failure)
+        for batch, _ in self.members:
+            if not (yield from batch.verdict()):
+                return failure
+        return failure if self.run.is_stopping else self._give_up(failure.cause, by_person=False)
+
+    def _skip_as_told(self) -> Errored | None:
+        if (fault := self.folded.failure) is None:
+            self.run.journal.record(ev.TaskFailed(*self.address, error=(fault := UNENDED)))
+        return self._give_up(rebuilt_error(fault), by_person=True)
+
+    def _give_up(self, cause: Exception, *, by_person: bool) -> Errored | None:
+        done = result_instead(self.graph.reader, self.node, self.send, self.received, cause)
+        if isinstance(done, Errored):
+            return done
+        is_skip = self.plan.on_error is None or isinstance(self.plan.on_error, str)
+        self._save(done, 0, "skip" if is_skip else "fallback", by_person=by_person)
+        self._show_result(restored=False)
         return None
 
-    def emit(self, kind: Callable[..., StreamEvent], *fields: Any) -> None:
+    def _show_result(self, *, restored: bool) -> None:
+        if not self.run.streaming:
+            return
+        reader, task = self.graph.reader, self.folded
+        own = partial(private_copy, reader, self.received, task.writes, self.node)
+        facts = {"state": LazyState(reader, own), "total": self._total, "restored": restored}
+        if task.result and task.result.instead:
+            self.emit(NodeSkipped, task.failure, task.result.instead == "fallback", **facts)
+        else:
+            self.emit(NodeCompleted, **facts)
+
+    @property
+    def _total(self) -> int:
+        return len(self.graph.frame.send_tasks) if self.member else 0
+
+    def emit(self, kind: Callable[..., StreamEvent], *fields: Any, **named: Any) -> None:
         if self.run.streaming:
-            state = LazyState(self.graph.reader, self.received)
-            self.graph.emit(kind(self.step, self.node, *fields, send=self.send, state=state))
+            named.setdefault("state", LazyState(self.graph.reader, self.received))
+            self.graph.emit(kind(self.step, self.node, *fields, send=self.send, **named))
 
     def timed_out(self, deadline: float) -> Errored:
         own = deadline < self.graph.deadline
@@ -257,11 +341,7 @@ class TaskRunner:
                 "The node caught failures of its effects, which `recover` raises again. "
                 f"To run those effects again, pass `fresh={caught}`."
             )
-        if self.send is not None:
-            failure.error.add_note(
-                f"It failed in the Send {self.node}[{self.send}]. "
-                "`eventgraph show` gives that Send's input."
-            )
+        self.emit(NodeErrored, fault, total=self._total)
 
     def _log_retry(
         self, failure: Errored, number: int, pause: float, us: int, uncaught: list[str]
@@ -275,6 +355,8 @@ class TaskRunner:
         key, fresh = (self.node, self.send), self.plan.retry.fresh if self.plan.retry else ()
         for event in list(discard_events(journal.thread, self.graph.scope, key, fresh)):
             journal.record(event)
+        for member in self.members:
+            member.batch.retry(member.number, failure)
         self.emit(NodeRetry, number, failure.cause, pause)
 
     def _judge(self, failure: Errored, number: int) -> tuple[Errored, float | None]:
@@ -288,14 +370,27 @@ class TaskRunner:
             error.__context__ = failure.cause
             return raised(error, self.node, f"The retry condition of node {self.node!r}"), None
 
-    def _save(self, done: Done, us: int) -> None:
+    def _save(
+        self,
+        done: Done,
+        us: int,
+        instead: Literal["skip", "fallback"] | None = None,
+        *,
+        by_person: bool = False,
+    ) -> None:
         record = self.run.journal.record
         task = self.folded
         for write in [*task.pause_writes, *done.writes] if task.questions else done.writes:
             record(ev.ChannelWritten(write.channel, write.value, write.replace, *self.address))
         record(
             ev.TaskCompleted(
-                *self.address, us=us, goto=done.goto, sends=done.sends, ending=done.ending
+                *self.address,
+                us=us,
+                goto=done.goto,
+                sends=done.sends,
+                ending=done.ending,
+                instead=instead,
+                by_person=by_person,
             )
         )
 
@@ -633,6 +728,14 @@ class Attempt:
 
     def _on_cancel(self, cancel: Callable[[], object]) -> None:
         self._child_cancellers += (cancel,)
+
+
+def stream_event(host: TaskHost, kind: Callable[..., StreamEvent], *fields: Any) -> None:
+    """Give the run's stream an event of this task. Outside a real run there is no stream."""
+    if isinstance(host, Attempt) and host.run.streaming and not host.is_over:
+        with host.run.journal.lock:
+            host.task.emit(kind, *deepcopy(fields))  # The task may go on using them.
+        host.run.driver.wake()
 
 
 def outcome_of_error(

@@ -133,12 +133,13 @@ def _kill_halfway(db: str, thread: str, folder: str, report: str) -> int:
 
 
 def _run_until_halfway(db: str, thread: str, folder: str, report: str) -> None:
-    started = completed = 0
+    total = completed = 0
     with Engine(graph, db, max_concurrency=_READS_AT_ONCE) as engine:
         for event in engine.stream({"folder": folder, "report": report}, thread=thread):
-            started += isinstance(event, NodeStarted) and event.node == "read"
+            if isinstance(event, NodeStarted):
+                total = event.total
             completed += isinstance(event, NodeCompleted) and event.node == "read"
-            if completed and completed >= started // 2:
+            if completed and completed >= total // 2:
                 # A stream starts no task while its consumer waits, so the run cannot outrun the
                 # kill. If the parent dies instead, its pipe closes and the run is cancelled.
                 print("halfway", flush=True)

@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
@@ -186,6 +186,7 @@ class AbandonedTask(Struct, frozen=True):
 
 
 OnAbandon = Callable[[Any, list[AbandonedTask]], Mapping[str, Any] | list[dict[str, Any]] | None]
+OnError = Literal["skip"] | Mapping[str, Any] | Callable[[Any, Exception], Any]
 Route = Callable[[Any], Any]
 Routes = Mapping[Any, str | Sequence[str]] | Sequence[str]
 
@@ -196,6 +197,7 @@ class Node(Struct, frozen=True):
     name: str
     body: "Callable[..., Any] | Graph"
     retry: Retry | None
+    on_error: OnError | None
     timeout: float | None
     wait_for: Sequence[str]
     failure_exit: str | None
@@ -253,6 +255,7 @@ class Graph:
         function_or_graph: "Callable[..., Any] | Graph",
         *,
         retry: Retry | None = None,
+        on_error: OnError | None = None,
         timeout: float | None = None,
         wait_for: Sequence[str] = (),
         failure_exit: str | None = None,
@@ -265,6 +268,9 @@ class Graph:
     ) -> None:
         """Add `f(state)` or `f(state, ctx)`, sync or async, or a graph to run as one task.
 
+        `on_error` is what follows the last retry, in place of failing the step: "skip", a dict of
+        writes, or `f(state, error)`, which returns what a node may. The run's `failures` list it.
+
         `timeout` is in seconds, for each attempt. `wait_for` makes the node a barrier, ready once
         all those nodes have led to it. `failure_exit` is a code: the run ends with it after this
         node. For a subgraph, `input_map` is `{outer: inner}`, `output_map` is `{inner: outer}`,
@@ -276,6 +282,7 @@ class Graph:
                 name,
                 declared.function if declared else function_or_graph,
                 retry,
+                on_error,
                 timeout,
                 wait_for,
                 failure_exit,

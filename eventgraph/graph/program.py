@@ -16,7 +16,16 @@ from eventgraph.core.errors import InvalidGraph, LimitExceeded, suggest
 from eventgraph.core.limits import Limits
 from eventgraph.core.rules import check_signal
 from eventgraph.core.topology import END, START, NodeSpec, Topology
-from eventgraph.graph.builder import Condition, Graph, Node, OnAbandon, Retry, Route, WorkflowSchema
+from eventgraph.graph.builder import (
+    Condition,
+    Graph,
+    Node,
+    OnAbandon,
+    OnError,
+    Retry,
+    Route,
+    WorkflowSchema,
+)
 from eventgraph.graph.schema import ChannelPlan, can_take, plan_channels, signature_of
 
 
@@ -42,6 +51,7 @@ class NodePlan(Struct, frozen=True):
     body: Function | Subgraph
     retry: Retry | None
     timeout: float | None
+    on_error: OnError | None
 
 
 class ConditionPlan(Struct, frozen=True):
@@ -90,7 +100,10 @@ def compile_graph(graph: Graph, hosts: tuple[Graph, ...] = ()) -> Program:
     for node in graph._nodes:
         _check_node(node, nodes)
         nodes[node.name] = NodePlan(
-            _body(node, channels, (*hosts, graph)), node.retry, node.timeout
+            _body(node, channels, (*hosts, graph)),
+            node.retry,
+            node.timeout,
+            _on_error(node, channels),
         )
     conditions: dict[str, ConditionPlan] = {}
     for condition in graph._conditions:
@@ -144,6 +157,26 @@ def _check_node(node: Node, earlier: Collection[str]) -> None:
         problem = "is a subgraph, which cannot be remote. Mark the nodes inside it"
     if problem:
         raise InvalidGraph(f"Node {name!r} {problem}.", node=name)
+
+
+def _on_error(node: Node, channels: Collection[str]) -> OnError | None:
+    given = node.on_error
+    if isinstance(given, Mapping):
+        for name in given.keys() - channels:
+            raise InvalidGraph(
+                f"The on_error of node {node.name!r} names the unknown channel {name!r}. "
+                + suggest(name, channels),
+                node=node.name,
+            )
+        return dict(given)
+    is_function = callable(given) and not _is_async(given) and can_take(given, 2)
+    if not (given is None or is_function or (isinstance(given, str) and given == "skip")):
+        raise InvalidGraph(
+            f'Node {node.name!r} has on_error={given!r}. Give "skip", a dict of writes, or a plain '
+            "function f(state, error).",
+            node=node.name,
+        )
+    return given
 
 
 def _is_limit(steps: object) -> bool:

@@ -21,6 +21,7 @@ from eventgraph.log.reader import EffectRecord
 from eventgraph.log.shared_limits import SharedLimit, SharedLimits, rule_of
 from eventgraph.log.sqlite.store import SqliteStore
 from eventgraph.log.store import Durability, Query, Store
+from eventgraph.log.tasks import TaskInfo, tasks_of
 from eventgraph.log.threads import Threads
 from eventgraph.log.upkeep import Upkeep
 from eventgraph.log.views import (
@@ -135,6 +136,10 @@ class Log:
     def topology(self, thread: str, *, at: int | str | None = None) -> Topology:
         """The structure of the graph that the thread follows."""
         return self._threads.reader(thread).outline().fold(at).thread.top.topology
+
+    def tasks(self, thread: str, *, at: int | str | None = None) -> list[TaskInfo]:
+        """The tasks of the step that is open, with the results of those that have finished."""
+        return tasks_of(self._threads.reader(thread).fold(at).thread)
 
     def history(self, thread: str) -> list[Step]:
         """One line for each step, oldest first, so that `history(thread)[n].step == n`.

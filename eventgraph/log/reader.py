@@ -419,6 +419,7 @@ class ThreadReader(Lineage):
         """
         thread, has_input, must_fold = Thread(), False, False
         written: dict[str, None] = {}
+        skipped: dict[ev.Address, str] = {}
         for commit, events in self.outline().read():
             for position, event in enumerate(events, commit.position):
                 if type(event) is ev.ChannelWritten:
@@ -426,6 +427,13 @@ class ThreadReader(Lineage):
                         written[event.channel] = None
                 elif type(event) in _MAY_DISCARD_WRITES:
                     must_fold = bool(written)
+                    if type(event) is ev.TaskFailed:  # A reducer may have refused its fallback.
+                        skipped.pop(event.address, None)
+                    elif type(event) is ev.Abandoned:
+                        skipped.clear()
+                elif type(event) is ev.TaskCompleted and event.instead:
+                    index = "" if event.send is None else f"[{event.send}]"
+                    skipped[event.address] = event.node + index
                 elif isinstance(event, ev.Routed) and event.scope == ev.TOP:
                     if isinstance(event, ev.StepCommitted) or not has_input:
                         if must_fold:
@@ -433,8 +441,11 @@ class ThreadReader(Lineage):
                         step = event.step if isinstance(event, ev.StepCommitted) else 0
                         trace = event.trace if isinstance(event, ev.StepCommitted) else []
                         place = checkpoint_id(self.name, position), to_time(commit.time_us)
-                        yield Step(step, trace, list(written), event.next, *place)
-                    has_input, must_fold, written = True, False, {}
+                        gone = [
+                            skipped[a] for a in sorted(skipped, key=lambda a: (a[1] or 0, a[0]))
+                        ]
+                        yield Step(step, trace, list(written), event.next, *place, gone)
+                    has_input, must_fold, written, skipped = True, False, {}, {}
 
     def is_workflow(self) -> bool:
         """Whether the thread began as a workflow's. Only its first commit is read."""

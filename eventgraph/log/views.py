@@ -27,6 +27,7 @@ from eventgraph.core.status import FINISHED, Status
 from eventgraph.log.clock import now_us as now_us
 from eventgraph.log.metadata import as_text, label, plain_metadata
 from eventgraph.log.store import Listing, Summary
+from eventgraph.log.tasks import SendCounts, TaskInfo, failures_of, progress_of
 
 # Names for threads, and for places in them.
 
@@ -183,6 +184,10 @@ class ThreadState:
     workspace: str | None = None
     """The folder that it works in. A fork or a copy has none until it runs."""
     metadata: dict[str, Any] = field(default_factory=dict)
+    failures: list[TaskInfo] = field(default_factory=list)
+    """The latest run's tasks that have failed, with those that were skipped or fell back."""
+    progress: SendCounts | None = None
+    """Set while a step with Sends is open."""
 
     if not TYPE_CHECKING:
         __getattr__ = hinting(RESULT_HINTS)
@@ -235,6 +240,8 @@ class Step(Struct, frozen=True):
     next_nodes: list[str]
     checkpoint_id: str
     time: datetime
+    skipped: list[str] = []
+    """The tasks that failed, and that it went on without, such as "read[7]"."""
 
 
 class Entry(Struct, frozen=True):
@@ -281,6 +288,8 @@ def state_of(name: str, thread: Thread, status: Status, values: dict[str, Any]) 
         deadline=end_of_wait(status, thread.deadline_us),
         workspace=plain(bound.folder) if bound and bound.seal else None,
         metadata=plain_metadata(thread.metadata),
+        failures=failures_of(thread),
+        progress=progress_of(thread),
     )
 
 

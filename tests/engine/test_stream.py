@@ -81,14 +81,16 @@ def test_a_retry_is_announced_before_its_wait(open_engine):
     assert (retry.attempt, type(retry.cause), retry.pause) == (1, ZeroDivisionError, 3600)
 
 
-def test_a_paused_step_has_no_end_and_is_announced_again_whole(open_engine):
+def test_a_paused_step_has_no_end_and_its_saved_results_come_again_as_restored(open_engine):
     graph = parallel(a=lambda state: None, b=lambda state, ctx: {"x": ctx.interrupt("?")})
     engine = open_engine(graph)
     *events, last = engine.stream(thread="t")
     starts = ["NodeStarted 1 a", "NodeStarted 1 b", "NodeCompleted 1 a"]
     assert ([brief(e) for e in events], last.next_nodes) == (starts, ["a", "b"])
-    again = [brief(e) for e in engine.stream_resume("t", 1)]
-    assert again == [*starts, "NodeCompleted 1 b", "StepCompleted 1", "Completed"]
+    again = list(engine.stream_resume("t", 1))
+    tasks = ["NodeCompleted 1 a", "NodeStarted 1 b", "NodeCompleted 1 b"]
+    assert [brief(e) for e in again] == [*tasks, "StepCompleted 1", "Completed"]
+    assert (again[0].restored, again[2].restored) == (True, False)
 
 
 def test_subgraph_events_nest_and_count_their_own_steps(open_engine):
@@ -105,6 +107,7 @@ def test_subgraph_events_nest_and_count_their_own_steps(open_engine):
 def test_a_failure_raises_after_the_events_before_it(open_engine):
     stream = open_engine(chain(a=lambda state: 1 / 0)).stream()
     assert brief(next(stream)) == "NodeStarted 1 a"
+    assert next(stream).error.type == "ZeroDivisionError"
     with pytest.raises(eg.NodeFailed):
         next(stream)
 

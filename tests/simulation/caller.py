@@ -39,6 +39,7 @@ class Caller:
                     self._prune_a_sharer(engine, state.values["page"])
                 return {name: getattr(state, name) for name in _COMPARED} | {
                     "steps": [step.nodes for step in engine.log.history(THREAD)],
+                    "failures": list(map(str, state.failures)),
                     "threads": len(engine.log.threads()),
                 }
         raise AssertionError("the thread never ends")

@@ -39,6 +39,17 @@ def page_with(mark):
     return _PAGE[:2000] + mark + _PAGE[2000:]
 
 
+class BadItem(Exception):
+    """Where a graph has "skips", the first Send of each node always ends with it."""
+
+
+def _fallback(state, error):
+    """Any other error is an injected fault, or a refusal that the caller must see."""
+    if not isinstance(error, BadItem):
+        raise error
+    return {"window": [f"without {state['item']}"]}
+
+
 class Drawing:
     """`stage` is as for `Acts`. `features` names what was drawn, and `performed` what has run."""
 
@@ -48,6 +59,8 @@ class Drawing:
         self.features, self.performed = set(), self._acts.performed
         if seed < 1 / 3:
             self.features.add("large")
+        if 0.2 < seed < 0.4:
+            self.features.add("skips")
         self.graph = self._graph("g", depth=0)
 
     def _draws(self, feature, chance):
@@ -59,7 +72,9 @@ class Drawing:
         rng, graph = self._rng, Graph(SCHEMA)
         names = [f"n{n}" for n in range(rng.randint(1, 2) if depth else rng.randint(2, 4))]
         has_barrier = len(names) > 1 and self._draws("barrier", 0.4)
-        graph.add_node("worker", self._body(f"{path}/worker", depth + 1), retry=Retry(pause=0))
+        worker = self._body(f"{path}/worker", depth + 1)
+        on_error = _fallback if "skips" in self.features else None
+        graph.add_node("worker", worker, retry=Retry(pause=0), on_error=on_error)
         if has_barrier:
             join = self._node(f"{path}/join")
             graph.add_node("join", join, retry=Retry(pause=0), wait_for=names[:2])
@@ -91,6 +106,12 @@ class Drawing:
         acts = list(dict.fromkeys(acts))
 
         def result(given):
+            if (
+                "skips" in self.features
+                and path.startswith("g/worker")
+                and given[1]["item"].endswith(".0")
+            ):
+                raise BadItem
             work = self._did(receipt("task", given))
             page = {"page": page_with(work[5:])} if "large" in self.features else {}
             return Command(

@@ -37,7 +37,7 @@ def test_those_seeds_draw_every_feature_and_setting():
     acts = {"ask", "once", "sleep", "drawn", "caught", "approve", "changed", "swallow", "steps"}
     acts.update(ASYNC_ACTS)
     assert acts <= set().union(*(scenario.performed for scenario in drawn))
-    features = {"sends", "subgraph", "barrier", "agent", "subagent", "large"}
+    features = {"sends", "subgraph", "barrier", "agent", "subagent", "large", "skips"}
     assert features <= set().union(*(scenario.features for scenario in drawn))
     assert {scenario.driver for scenario in drawn} == {"sync", "async"}
     assert {scenario.durability for scenario in drawn} == {"full", "normal"}

@@ -9,7 +9,7 @@ COMMANDS = {
     "run": ("run", "resume", "recover", "answer", "fork", "abandon", "chat", "demo"),
     "workers": ("submit", "wait", "worker"),
     "threads": ("threads",),
-    "read": ("inbox", "show", "media", "history", "events", "search", "tui"),
+    "read": ("inbox", "show", "tasks", "media", "history", "events", "search", "tui"),
     "explain": ("why", "triage"),
     "debug": ("replay", "whatif", "diff", "blame", "check", "stats", "draw", "audit"),
     "trials": ("eval", "mcp"),

@@ -51,6 +51,7 @@ from eventgraph.debug.text import ago, clock, counted, names, preview, record_da
 from eventgraph.debug.workflows import VALUE_BYTES_MAX, step_data, with_step_numbers
 from eventgraph.log.access import read_thread
 from eventgraph.log.reader import ThreadReader
+from eventgraph.log.tasks import TaskInfo
 from eventgraph.log.threads import is_experiment
 from eventgraph.log.views import checkpoint_id, plain_state_of, to_time
 from eventgraph.log.workflows import WorkflowStep
@@ -114,11 +115,36 @@ def show_command(thread: str, at: int | str | None, db: str, as_json: bool) -> N
         if as_json:
             return
         print_latest_steps(log, state)
-        print_fault(log, state)
+        print_fault(state)
     if at is None:
         if reader.row.copied and status not in FINISHED:
             say_why_a_copy_waits(thread, db=db)
         say_how_to_go_on(state, db=db, needs_context=folded.thread.needs_context)
+
+
+@click.command("tasks")
+@params.thread
+@params.at
+@click.option("--failed", is_flag=True, help="List the run's failures, with those it skipped.")
+@params.db
+@params.as_json
+def tasks_command(thread: str, at: int | str | None, failed: bool, db: str, as_json: bool) -> None:
+    """List the open step's tasks, each with its input and its result or error."""
+    with open_to_read(db) as log:
+        tasks = log.state(thread, at=at).failures if failed else log.tasks(thread, at=at)
+    if as_json:
+        output.json_lines(without_bytes(record_data(task)) for task in tasks)
+    elif tasks:
+        output.table(map(_task_row, tasks), header=("step", "task", "status", "input", "outcome"))
+    else:
+        output.remark("No task has failed." if failed else "No step is open. Try --failed.")
+
+
+def _task_row(task: TaskInfo) -> Sequence[str]:
+    written = ", ".join(f"{name}={preview(value)}" for name, value in task.writes)
+    outcome = str(task.error or written)[:VALUE_CHARS_MAX]
+    name = " > ".join([*task.path[:-1], task.name])
+    return str(task.step), name, task.status, preview(task.input), outcome
 
 
 @click.command("media")
@@ -247,6 +273,8 @@ def _call_row(call: WorkflowStep) -> Sequence[str | output.Coloured]:
 
 def _step_row(step: Step) -> Sequence[str | output.Coloured]:
     ran = names(re.sub(r"\[send\]$", "", task) for task in step.nodes) or "(input)"
+    if step.skipped:
+        ran += f" ({len(step.skipped):,} skipped)"
     return str(step.step), clock(step.time), step.checkpoint_id, ran, names(step.writes)
 
 

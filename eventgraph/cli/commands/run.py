@@ -1,9 +1,11 @@
 """Commands that start a thread or move it on, here in this process."""
 
 import encodings
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from tempfile import gettempdir
 from typing import TYPE_CHECKING, Any
@@ -20,6 +22,8 @@ from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.params import read_json, read_values
 from eventgraph.cli.running import WatchedRun
 from eventgraph.cli.views import print_latest_steps, print_state
+from eventgraph.engine.options import DEFAULT_MAX_CONCURRENCY
+from eventgraph.engine.skips import Sends
 from eventgraph.log.access import answers_of, read_thread
 from eventgraph.log.drafts import scratch_folder
 from eventgraph.log.views import new_thread_id, plain_state_of
@@ -29,6 +33,14 @@ if TYPE_CHECKING:
     from eventgraph.examples.demo import DemoStep
 
 
+_max_concurrency = click.option(
+    "--max-concurrency",
+    type=click.IntRange(1),
+    metavar="N",
+    help=f"Run at most N tasks at once. Default: {DEFAULT_MAX_CONCURRENCY}.",
+)
+
+
 @click.command("run")
 @params.graph
 @params.input
@@ -36,6 +48,7 @@ if TYPE_CHECKING:
 @params.workspace
 @params.context
 @params.max_steps
+@_max_concurrency
 @params.renames
 @params.db
 @params.as_json
@@ -59,6 +72,7 @@ def run_command(graph: str, input: str | None, thread: str, db: str, **options: 
 @params.workspace
 @params.context
 @params.max_steps
+@_max_concurrency
 @params.renames
 @params.db
 @params.as_json
@@ -99,27 +113,61 @@ def _answer_arguments(answer: str | None, interrupt: str | None) -> dict[str, An
     return {"answer": value} if interrupt is None else {"answers": {interrupt: value}}
 
 
+def _read_sends(text: str) -> Sends:
+    if text == "failed":
+        return "failed"
+    spans = [
+        re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", part) for part in text.split(",")
+    ]
+    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) for span in spans if span]
+    if len(ranges) < len(spans) or not all(ranges):
+        raise click.BadParameter(
+            f"{text!r} names no Sends. Give indexes, as in 7,100-120, or failed."
+        )
+    return chain.from_iterable(ranges)
+
+
+def _sends_option(name: str, help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """The option may be repeated, which must not drop all but the last."""
+    return click.option(
+        name,
+        metavar="SENDS",
+        multiple=True,
+        help=help,
+        callback=lambda _ctx, _option, texts: _read_sends(",".join(texts)) if texts else None,
+    )
+
+
 @click.command("recover")
 @params.graph
 @params.thread
 @click.option(
     "--fresh", metavar="KEY", multiple=True, help="Discard this effect's results. Repeatable."
 )
+@_sends_option("--skip", "Go on without these Sends: indexes, as in 7,100-120, or failed.")
+@_sends_option("--retry", "Of the Sends that failed, run only these again.")
 @params.workspace
 @params.context
 @params.max_steps
+@_max_concurrency
 @params.renames
 @params.db
 @params.as_json
 def recover_command(
-    graph: str, thread: str, fresh: tuple[str, ...], db: str, **options: Any
+    graph: str,
+    thread: str,
+    fresh: tuple[str, ...],
+    skip: Sends | None,
+    retry: Sends | None,
+    db: str,
+    **options: Any,
 ) -> None:
     """Continue a failed, cancelled or crashed thread.
 
     No finished task runs again. GRAPH is file.py:name or module:name.
     """
     with open_to_write(db) as log, Engine(import_graph(graph), log) as engine:
-        stream = partial(engine.stream_recover, thread, fresh=fresh)
+        stream = partial(engine.stream_recover, thread, fresh=fresh, skip=skip or (), retry=retry)
         WatchedRun(engine, graph, thread, **options).finish(stream)
 
 

@@ -14,6 +14,7 @@ from eventgraph.cli.hints import command_line, say_how_to_go_on
 from eventgraph.cli.opening import check_is_shared, import_graph, open_to_read, open_to_run
 from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.params import read_values
+from eventgraph.cli.progress import watching
 from eventgraph.cli.running import on_signal
 from eventgraph.cli.views import print_fault, print_state
 from eventgraph.debug.text import clock, safe_line
@@ -73,7 +74,8 @@ def _wait_and_report(
     log: Log, thread: str, timeout: float | None, *, graph: str = "GRAPH", as_json: bool
 ) -> NoReturn:
     try:
-        state = log.wait(thread, timeout=timeout)
+        with watching(log, thread):
+            state = log.wait(thread, timeout=timeout)
         status = ExitStatus.of_run(state.status)
     except WaitTimeout as error:
         output.remark(str(error))
@@ -81,7 +83,7 @@ def _wait_and_report(
     with suppress(output.ReaderLeft):  # The exit status is still the run's.
         print_state(state, as_json=as_json)
         if not as_json:
-            print_fault(log, state)
+            print_fault(state)
     say_how_to_go_on(state, db=log.path, graph=graph)
     click.get_current_context().exit(status)
 

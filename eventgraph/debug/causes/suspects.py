@@ -130,6 +130,8 @@ def _ends_of_last_call(
                 attempts[event.address] = event.attempt + 1
             case ev.TaskFailed():
                 faults[event.address] = event.error
+            case ev.TaskCompleted():  # It was skipped, or fell back.
+                faults.pop(event.address, None)
     return faults, attempts
 
 

@@ -81,6 +81,8 @@ class WorkSpan(Struct, eq=False):
     error: ev.Fault | None = None
     causes: Sequence["WorkSpan"] = ()
     escaped: bool = False
+    is_skipped: bool = False
+    """It is a task that failed, and that its step went on without."""
     is_explained: bool = False
     """If it failed, that is because its subagent's last reply was cut off."""
     cut_off: str = ""
@@ -287,7 +289,8 @@ class _SpanReader:
 
     def _step_committed(self, event: ev.StepCommitted) -> None:
         for task in self._tasks.get(event.scope, {}).values():
-            task.span.error = None  # An update led the thread around it.
+            if not task.span.is_skipped:
+                task.span.error = None  # An update led the thread around it.
         self._close(event.scope)
         if event.scope == ev.TOP:
             self._activity.step, self._activity.ending = event.step, event.ending
@@ -321,7 +324,7 @@ class _SpanReader:
 
     def _task_started(self, event: ev.TaskStarted) -> None:
         span = self._task(event).span
-        span.error, span.ended, span.inner_seconds = None, 0, 0.0
+        span.error, span.ended, span.inner_seconds, span.is_skipped = None, 0, 0.0, False
 
     def _subgraph_entered(self, event: ev.SubgraphEntered) -> None:
         scope = self._activity.position
@@ -350,6 +353,9 @@ class _SpanReader:
     def _task_completed(self, event: ev.TaskCompleted) -> None:
         task = self._task(event)
         span, task.failed = task.span, []
+        if event.instead:
+            span.is_skipped = True
+            return
         span.ended, span.seconds, span.error = self._activity.position, event.us / 1e6, None
 
     def _task_retried(self, event: ev.TaskRetried) -> None:
@@ -375,6 +381,7 @@ class _SpanReader:
             span
             for span in task.failed
             if span.parent is task.span
+            and not span.is_skipped
             and (span.kind == "task" or span in uncaught or _is_same(span.error, event.error))
         ]
         _blame(task.span, causes)

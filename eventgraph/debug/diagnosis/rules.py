@@ -140,6 +140,8 @@ def _rank_of(
 ) -> Rank | None:
     """None for a failure that did no harm: it was tried again with success, or corrected."""
     assert span.error
+    if span.is_skipped:
+        return Rank.ERROR
     if span.kind == "task" or span.error.type == "InDoubt":
         is_current = activity is top and span.step > top.step and span.turn == top.turn
         return Rank.FATAL if is_current and top.status is not Status.ABANDONED else Rank.ERROR
@@ -186,6 +188,9 @@ def _error(
         sends = sorted({s.task.send or 0 for s in spans if _is_sibling(s.task, task)})
         evidence |= {"sends": sends[:_SENDS_LISTED], "of": len(wave)}
         extent = f", {len(sends)} of {len(wave)}"
+    if skipped := sum(any(each.is_skipped for each in span.outwards()) for span in spans):
+        evidence["skipped"] = skipped
+        extent += " (skipped)" if skipped == len(spans) else f" ({skipped} skipped)"
     if (tries := max(span.tries for span in spans)) > 1:
         evidence["tries"] = tries
     if error.traceback:

@@ -36,6 +36,7 @@ from eventgraph.debug.replaying.reports import (
     failing,
 )
 from eventgraph.engine.outcomes import Done, Errored, Outcome, cause_of, fault_of
+from eventgraph.engine.skips import result_instead
 from eventgraph.engine.steps import choose_targets, subgraph_inputs, subgraph_outputs
 from eventgraph.engine.values import StateReader, private_copy
 from eventgraph.graph.builder import Graph
@@ -296,6 +297,19 @@ def _check_result(task: Task, done: Done) -> None:
     expect("route", "its Command differs.", _command(task.result), _command(done))
 
 
+def _check_on_error(scope: ReplayScope, key: ev.TaskKey, task: Task, error: Exception) -> None:
+    """The task has failed as it did. What its node makes of that must be the same too."""
+    node, send = key
+    if scope.reader.program.nodes[node].on_error is None:
+        raise Differs("failure", "it fails, and its node no longer has an on_error.", error=error)
+    end = scope.attempts[key].end
+    assert end is not None
+    done = result_instead(scope.reader, node, send, scope.received(end.channels, send), error)
+    if isinstance(done, Errored):
+        raise done.error
+    _check_result(task, done)
+
+
 def _command(result: ev.TaskCompleted | Done) -> Wire:
     sends = [{"node": send.node, "input": by_channel(send.input)} for send in result.sends]
     return {"goto": result.goto and sorted(result.goto), "sends": sends}
@@ -372,6 +386,10 @@ class Checker:
         with self._at(scope, key):
             if task.inner is not None:
                 _check_outputs(scope, key[0], task, self._thread.frames[task.inner].exports)
+            elif task.result and task.result.by_person:
+                self.skip(scope, key, "a person skipped it")
+            elif task.result and task.failure and scope.frame.topology.nodes[key[0]].subgraph:
+                self.skip(scope, key, "its subgraph failed, and the step went on without it")
             elif attempt.end is None:
                 self.skip(scope, key, "the log does not hold its end")
             elif _timed_out(attempt):
@@ -384,7 +402,10 @@ class Checker:
                     self.skip(scope, key, f"its attempt {earlier.number} timed out")
                 error = _check_function(self._caller, scope, key, task)
                 self._note_agents(task)
-                self._note_failure(scope, key, attempt.fault, error)
+                if task.result and error:
+                    _check_on_error(scope, key, task, error)
+                else:
+                    self._note_failure(scope, key, attempt.fault, error)
 
     def _note_agents(self, task: Task) -> None:
         for slot, graph in self._caller.child_graphs.items():

@@ -234,6 +234,8 @@ class _Follower:
         attempt.follow(event)
         if isinstance(event, ev.TaskStarted | ev.TaskRetried):
             attempt.began, attempt.notes = self._thread.position + 1, self._thread.replayed_notes
+        if isinstance(event, ev.TaskCompleted) and event.instead:
+            return  # The attempt ended with its failure.
         if isinstance(event, ev.TaskCompleted | ev.TaskFailed | ev.Asked | ev.Slept):
             attempt.end = AttemptEnd(event, *circumstances)
         elif isinstance(event, ev.SubgraphEntered):
