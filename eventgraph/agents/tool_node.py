@@ -41,6 +41,7 @@ from eventgraph.agents.tool_calls import (
 )
 from eventgraph.agents.tools import Tool, by_name, is_async
 from eventgraph.core.errors import InvalidGraph, suggest
+from eventgraph.core.showing import bounded
 from eventgraph.engine.context import Context, host_of
 from eventgraph.engine.results import ToolCompleted
 from eventgraph.engine.tasks import stream_event
@@ -219,6 +220,7 @@ def _abandoned_result(
     return error_result(call, "The turn was abandoned before this call was carried out.")
 
 
+@bounded
 class ToolNode(DeclaredNode):
     """A node that runs the last reply's calls, and adds their results to `messages`.
 

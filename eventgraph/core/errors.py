@@ -13,6 +13,8 @@ The log's:     StorageError, CorruptLog
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from eventgraph.core.showing import REPR_CHARS_MAX, brief
+
 
 class EventgraphError(Exception):
     """The root of all errors. Each carries its facts as attributes; an unknown fact is None."""
@@ -25,6 +27,9 @@ class EventgraphError(Exception):
     def __init__(self, message: str, **facts: Any) -> None:
         super().__init__(message)
         self.__dict__.update(facts)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({brief(str(self), REPR_CHARS_MAX)})"
 
 
 class InvalidArgument(EventgraphError, ValueError):

@@ -11,6 +11,7 @@ from msgspec import Struct, field
 from eventgraph.core import events as ev
 from eventgraph.core.events import Usage
 from eventgraph.core.large import REPLY_BYTES_MAX
+from eventgraph.core.showing import bounded
 from eventgraph.core.state import PAUSED, format_1_kind
 from eventgraph.debug.costs import event_cost
 from eventgraph.debug.diagnosis.activity import tool_error
@@ -27,6 +28,7 @@ _MODEL_RETRIED = "model.retried"
 _NodeKey = tuple[str, tuple[str, ...]]
 
 
+@bounded
 class NodeStats(Struct):
     """What one node's tasks came to. A subgraph's time includes that of its nodes."""
 

@@ -17,6 +17,7 @@ from eventgraph.core.codec.wire import Mismatch, Reading, Wire, to_json
 from eventgraph.core.errors import UnknownChannel, suggest
 from eventgraph.core.events import TOP, Ending, Fault, Usage
 from eventgraph.core.porting import EVENT_HINTS, RESULT_HINTS, hinting
+from eventgraph.core.showing import Displayed, bounded
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.engine.values import StateReader
 from eventgraph.graph.builder import ChannelKey
@@ -33,8 +34,9 @@ from eventgraph.log.views import (
 T = TypeVar("T")
 
 
+@bounded
 @dataclass(frozen=True)
-class RunResult:
+class RunResult(Displayed):
     thread: str
     status: Status
     values: dict[str, Any]
@@ -235,13 +237,12 @@ class UsageAccumulator:
 # The events that `stream` yields.
 
 
+@bounded
 class StreamEvent(Struct, frozen=True, kw_only=True):
     state: Mapping[str, Any]
     """Read-only, and free when unread. What the node received, unless the event says otherwise."""
 
-    def __repr__(self) -> str:
-        shown = (name for name in self.__struct_fields__ if name != "state")
-        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
+    _not_in_repr = ("state",)
 
     if not TYPE_CHECKING:
         __getattr__ = hinting(EVENT_HINTS)

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
 from eventgraph.core.errors import InvalidArgument, InvalidResume, suggest
+from eventgraph.core.showing import Rows
 from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
 from eventgraph.log.files import Files, files_at
@@ -109,7 +110,7 @@ class Log:
         )
         wanted = None if status is None else check_status(status)
         later = None if self.path == ":memory:" else self._lend_threads
-        return list(islice(_having(metadata, self._list.infos(query, wanted, later=later)), limit))
+        return Rows(islice(_having(metadata, self._list.infos(query, wanted, later=later)), limit))
 
     def inbox(
         self,
@@ -126,7 +127,7 @@ class Log:
             metadata=terms_of(metadata),
         )
         found = _having(metadata, self._list.infos(query))
-        return list(islice((info for info in found if info.interrupts), limit))
+        return Rows(islice((info for info in found if info.interrupts), limit))
 
     def state(self, thread: str, *, at: int | str | None = None) -> ThreadState:
         """The thread now, or at a step number or checkpoint id."""
@@ -147,11 +148,11 @@ class Log:
         A workflow's lines are `WorkflowStep`s, with their arguments, times and results.
         """
         reader = self._threads.reader(thread)
-        return list(reader.workflow_steps().steps if reader.is_workflow() else reader.steps())
+        return Rows(reader.workflow_steps().steps if reader.is_workflow() else reader.steps())
 
     def events(self, thread: str, *, after: int = 0, limit: int | None = None) -> list[Entry]:
         """The events past position `after`. A fork's begin with those that it inherits."""
-        return list(islice(self.scan(thread, after=after), limit))
+        return Rows(islice(self.scan(thread, after=after), limit))
 
     def scan(self, thread: str, *, after: int = 0) -> Iterator[Entry]:
         """Like `events`, but one at a time, in constant memory."""

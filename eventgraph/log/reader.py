@@ -47,6 +47,7 @@ from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import CorruptLog, InvalidArgument, UnknownCheckpoint, ValidationError
 from eventgraph.core.events import Event
 from eventgraph.core.fold import AppliedWrite, TopologyLookup, apply, settled_status
+from eventgraph.core.showing import bounded
 from eventgraph.core.state import LoggedChild, Thread, effect_slot
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.core.topology import Topology, digest_of
@@ -138,6 +139,7 @@ class FoldedEvent(Struct, frozen=True):
     """The whole state just after it. A walk has one such object, which the next event changes."""
 
 
+@bounded
 @dataclass
 class EffectRecord:
     """One call of an effect. With no `end` it is under way, or in doubt."""

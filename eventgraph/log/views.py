@@ -22,6 +22,7 @@ from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.events import TOP, Event, Fault, Spending, Usage
 from eventgraph.core.large import Cutter
 from eventgraph.core.porting import RESULT_HINTS, config_hint, hinting
+from eventgraph.core.showing import Displayed, as_row, bounded
 from eventgraph.core.state import Thread, Waiting, due_us
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.log.clock import now_us as now_us
@@ -138,6 +139,7 @@ class _ReadOnUse:
         return value
 
 
+@bounded
 @dataclass(frozen=True)
 class Interrupt:
     """An open question. A breakpoint inside a subgraph is one too, with the value None."""
@@ -161,8 +163,9 @@ class Interrupt:
     """The thread that asks, so that `resume` and `answer` can take the question in its place."""
 
 
+@bounded
 @dataclass(frozen=True)
-class ThreadState:
+class ThreadState(Displayed):
     """A thread at one position."""
 
     thread: str
@@ -193,6 +196,7 @@ class ThreadState:
         __getattr__ = hinting(RESULT_HINTS)
 
 
+@bounded
 @dataclass(frozen=True)
 class ThreadInfo:
     """A line of the thread list."""
@@ -219,6 +223,7 @@ class ThreadInfo:
     metadata: dict[str, Any] = field(default_factory=dict)
 
 
+@bounded
 class Child(Struct, frozen=True):
     """A subagent's thread. It is plain data, which can be stored and used in another process."""
 
@@ -229,6 +234,7 @@ class Child(Struct, frozen=True):
     tool_call_id: str | None = None
 
 
+@bounded
 class Step(Struct, frozen=True):
     """A line of a thread's history. Step 0 is the first input."""
 
@@ -244,6 +250,10 @@ class Step(Struct, frozen=True):
     """The tasks that failed, and that it went on without, such as "read[7]"."""
 
 
+as_row(Step, *Step.__struct_fields__)
+
+
+@bounded
 class Entry(Struct, frozen=True):
     """An event, and where it stands in its thread."""
 

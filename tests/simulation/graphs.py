@@ -59,6 +59,8 @@ class Drawing:
         self.features, self.performed = set(), self._acts.performed
         if seed < 1 / 3:
             self.features.add("large")
+        elif seed > 0.8:
+            self.features.add("memory")
         if 0.2 < seed < 0.4:
             self.features.add("skips")
         self.graph = self._graph("g", depth=0)
@@ -105,7 +107,9 @@ class Drawing:
         acts = self._rng.sample(SYNC_ACTS + ASYNC_ACTS, self._rng.choice([0, 1, 1, 2]))
         acts = list(dict.fromkeys(acts))
 
-        def result(given):
+        def result(given, ctx):
+            if "memory" in self.features:
+                self._acts.remember(ctx, receipt("item", given))
             if (
                 "skips" in self.features
                 and path.startswith("g/worker")
@@ -124,7 +128,7 @@ class Drawing:
             with suppress(Swallowed):
                 for act in acts:
                     given.append(self._acts.perform(act, ctx, receipt(act, given)))
-                return result(given)
+                return result(given, ctx)
             return {"trail": [SWALLOWED]}
 
         async def async_node(state, ctx):
@@ -133,7 +137,7 @@ class Drawing:
                 for act in acts:
                     done = self._acts.perform(act, ctx, receipt(act, given))
                     given.append(await done if act in ASYNC_ACTS else done)
-                return result(given)
+                return result(given, ctx)
             return {"trail": [SWALLOWED]}
 
         return node if set(ASYNC_ACTS).isdisjoint(acts) else async_node

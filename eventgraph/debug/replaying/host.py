@@ -44,6 +44,7 @@ from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.failures import rebuilt_error
 from eventgraph.engine.host import EffectWaits, TaskFolder, halt, may_work
 from eventgraph.engine.outcomes import STOPPED, Errored, Halted, Outcome, refused
+from eventgraph.engine.own_writes import MEMORY_KEYS
 from eventgraph.engine.policy import ForkPolicy, Treatment, default_treatment
 from eventgraph.engine.pool import Ended, unwrap
 from eventgraph.engine.slots import is_nested
@@ -244,7 +245,10 @@ class RecordedEffects:
         )
         if treatment is Treatment.HELD:
             call.pause(Status.INTERRUPTED)
-        if completed := self._task.effects[slot].completed:
+        effect = self._task.effects[slot]
+        if call.name in MEMORY_KEYS and isinstance(effect.outcome, ev.EffectCompleted):
+            call.reuse_result(effect.outcome)  # A conflict drops it for the next attempt.
+        elif completed := effect.completed:
             call.reuse_result(completed)
         elif fault := self._attempt.faults.get(slot):
             raise rebuilt_error(fault)
