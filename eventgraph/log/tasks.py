@@ -4,7 +4,6 @@ A step's writes reach the state only when it commits. Until then its finished ta
 these records are the way to read them. Their values are plain data, so they need no graph.
 """
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -98,6 +97,8 @@ def failure_lines(failures: Sequence[TaskInfo]) -> list[str]:
 
 def _sentences(task: TaskInfo) -> list[str]:
     """What became of the task, and its error's message if there is one."""
+    import json  # Only failures pay for this import.
+
     try:
         given = json.dumps(task.input, ensure_ascii=False)
     except TypeError:
