@@ -110,7 +110,7 @@ else:
             if name in names:
                 globals()[name] = found = getattr(import_module(f"eventgraph.{module}"), name)
                 return found
-        raise AttributeError(f"module 'eventgraph' has no attribute {name!r}")
+        raise import_module("eventgraph.core.porting").no_name(__name__, name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -371,6 +371,7 @@ class ChannelShared(Event, frozen=True, tag="shared"):
     scope: int
     source: str
     source_scope: int = TOP
+    replace: bool = False
 
 
 # Events of tasks

@@ -48,7 +48,8 @@ def _obstacles(
         if node_name[name] not in new.nodes:
             yield f"the pending node {name!r}{inside} is gone"
     for name in frame.signals:
-        if (barrier := new.nodes.get(node_name[name])) and not barrier.wait_for:
+        barrier = new.nodes.get(node_name[name])
+        if barrier and frame.signals[name] and not (barrier.wait_for or barrier.defer):
             yield f"the half-signalled node {name!r}{inside} is no longer a barrier"
     for (name, _), task in frame.in_order():
         if task.result is None and (node := new.nodes.get(node_name[name])):

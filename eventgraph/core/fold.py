@@ -313,7 +313,7 @@ def _channel_written(thread: Thread, event: ev.ChannelWritten) -> None:
 
 def _channel_shared(thread: Thread, event: ev.ChannelShared) -> None:
     source = thread.frames[event.source_scope].channels.cells[event.source]
-    thread.staged.append(ev.Write(event.channel, source.value))
+    thread.staged.append(ev.Write(event.channel, source.value, event.replace))
 
 
 def _task(thread: Thread, event: ev.TaskEvent | ev.ChannelWritten) -> Task:

@@ -3,9 +3,10 @@
 They are pure functions of a folded frame. The engine asks `gate` whether a step may begin, runs the
 ready nodes, asks `send_gate`, runs their Sends, and commits what `route_step` gives. A node is then
 ready if an edge, a condition or a `goto` leads to it; a barrier also needs all of its signals.
+A deferred node is held, among the signals, for as long as any other node is ready.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Literal, NamedTuple, TypedDict
 
 from eventgraph.core.codec.wire import Wire, equivalent
@@ -141,6 +142,10 @@ def _route(
         del ready[END]
         reached_end = True
     waiting = _open_barriers(topology, held, signals, ready) if held or signals else {}
+    if ending is None and any(topology.nodes[node].defer for node in ready):
+        for node in _held_back(topology, ready):
+            del ready[node]
+            waiting[node] = sorted(topology.nodes[node].wait_for)  # It opens again at each step.
     if ending is None and outside:
         ending = Ending(Status.COMPLETED, goto=outside)
     if ending is None and not ready:
@@ -169,6 +174,27 @@ def _open_barriers(
         else:
             waiting[barrier] = sorted(sources)
     return waiting
+
+
+def _held_back(topology: Topology, ready: Collection[str]) -> list[str]:
+    """The deferred nodes that must wait: for any other node, or for a deferred one before them."""
+    deferred = [node for node in ready if topology.nodes[node].defer]
+    if len(deferred) < len(ready):
+        return deferred
+    after = {node: _nodes_after(topology, node) for node in deferred} if len(ready) > 1 else {}
+    return [b for b in after if any(b in after[a] and a not in after[b] for a in after)]
+
+
+def _nodes_after(topology: Topology, node: str) -> set[str]:
+    """Those to which its declared edges and routes can lead."""
+    found, pending = set[str](), [node]
+    while pending:
+        source = pending.pop()
+        routes = topology.conditions.get(source, {}).values()
+        new = set(topology.edges.get(source, ())).union(*routes) - found
+        found |= new
+        pending += new
+    return found
 
 
 def check_signal(topology: Topology, source: str, barrier: str) -> None:

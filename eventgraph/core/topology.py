@@ -35,6 +35,7 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True):
     subgraph: "Topology | None" = None
     workflow: bool = False
     """It is a workflow's function, and its graph's only node."""
+    defer: bool = False
 
 
 @bounded

@@ -37,7 +37,7 @@ from eventgraph.core.rules import (
     steps_allowed,
 )
 from eventgraph.core.status import FINISHED, Status
-from eventgraph.core.topology import END
+from eventgraph.core.topology import CUSTOM, END
 from eventgraph.engine.batches import BatchMember, Wave
 from eventgraph.engine.outcomes import (
     ASKED,
@@ -382,11 +382,25 @@ def subgraph_inputs(
     writes = []
     for source, target in subgraph.input_map.items():
         value = outer.value(source, received.cells[source])
+        if _would_reduce(subgraph.program, target):
+            with suppress(InvalidValue):  # What the channel cannot hold is for its reducer.
+                writes += node_writes(subgraph.program, host, [(target, Replace(value))])
+                continue
         if value is not None or _takes_none(subgraph.program, target):
             writes += node_writes(subgraph.program, host, [(target, value)])
         elif subgraph.program.channels[target].spec.reducer == "overwrite":
             writes.append(Write(target, None))  # Any channel may be None before its first write.
     return writes
+
+
+def _would_reduce(inner: Program, channel: str) -> bool:
+    """Whether a plain write would leave the channel with something else than what is written.
+
+    A topology file's format says that a subgraph's input goes through the reducers all the same.
+    """
+    spec = inner.channels[channel].spec
+    adds_to_something = spec.reducer != "overwrite" and bool(spec.initial)
+    return inner.updates_reach_subgraphs and (spec.reducer.startswith(CUSTOM) or adds_to_something)
 
 
 def check_input(inner: Program, host: str, write: Write) -> None:
@@ -407,7 +421,7 @@ def _by_reference(event: Event, subgraph: Subgraph, outer: Channels, outer_scope
     if type(event) is ChannelWritten and len(to_json(event.value)) >= _BYTES_WORTH_SHARING:
         for source, target in subgraph.input_map.items():
             if target == event.channel and identical(event.value, outer.cells[source].value):
-                return ChannelShared(target, event.scope, source, outer_scope)
+                return ChannelShared(target, event.scope, source, outer_scope, event.replace)
     return event
 
 

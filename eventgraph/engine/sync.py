@@ -24,8 +24,16 @@ from weakref import WeakSet, ref
 
 from msgspec import UNSET
 
-from eventgraph.core.errors import RunCancelled, StorageError
+from eventgraph.core.errors import InvalidArgument, RunCancelled, StorageError
 from eventgraph.core.limits import check_count
+from eventgraph.core.porting import (
+    CALL_KEYWORDS,
+    ENGINE_HINTS,
+    ENGINE_KEYWORDS,
+    hinting,
+    object_hint,
+    with_hints,
+)
 from eventgraph.engine.calls import Calls, Start
 from eventgraph.engine.children import ChildRun
 from eventgraph.engine.effects import EffectCall, enclosing_host
@@ -43,7 +51,7 @@ from eventgraph.engine.results import RunResult, StreamEvent
 from eventgraph.engine.run import CANCEL_GRACE_S, Run
 from eventgraph.engine.skips import Sends
 from eventgraph.engine.tasks import Attempt
-from eventgraph.graph.builder import Graph, no_attribute
+from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import compile_graph
 from eventgraph.log.access import answers_of, is_closed, journals_of
 from eventgraph.log.ctrl_c import WAIT_SLICE_S, DeferringHandler
@@ -63,15 +71,6 @@ if TYPE_CHECKING:
 CLOSE_WAIT_S = 30.0
 _CLOSE_POLL_S = 0.01
 
-ENGINE_HINTS = {
-    "invoke": "Use run(input, thread=...), and resume(result, answer) after a question.",
-    "ainvoke": "Use run(input, thread=...) of an AsyncEngine.",
-    "astream": "Use stream(input, thread=...) of an AsyncEngine.",
-    "get_state": "Use state(thread).",
-    **dict.fromkeys(["history", "get_state_history"], "Use engine.log.history(thread)."),
-}
-"""What to use in place of a name that a user of LangGraph tries first."""
-
 Stream = Generator[StreamEvent, None, None]
 Values = Mapping[str, Any]
 
@@ -79,6 +78,7 @@ Values = Mapping[str, Any]
 class BaseEngine:
     """What both engines share: their construction, their options, and the steps of closing."""
 
+    @with_hints(ENGINE_KEYWORDS)
     def __init__(
         self,
         graph: Graph,
@@ -95,6 +95,8 @@ class BaseEngine:
         `executor`, which runs the nodes that were added with `remote=True`.
         """
         program = compile_graph(graph)
+        if hint := object_hint(log):
+            raise InvalidArgument(f"An engine needs a log.{hint}")
         check_durability(durability)
         check_count("max_concurrency", max_concurrency, least=1)
         self.graph, self._executor = graph, check_executor(executor)
@@ -204,9 +206,7 @@ class BaseEngine:
         return f"<{type(self).__name__} of {self.graph.name!r} on {self.log.path!r}>"
 
     if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
-
-        def __getattr__(self, name: str) -> object:
-            raise no_attribute(self, name, ENGINE_HINTS)
+        __getattr__ = hinting(ENGINE_HINTS)
 
 
 def _close_all(pool: ThreadPool, bridges: list["Bridge"]) -> None:
@@ -218,6 +218,7 @@ def _close_all(pool: ThreadPool, bridges: list["Bridge"]) -> None:
 class Engine(BaseEngine):
     """Runs one graph's threads on one log. Safe to share between OS threads."""
 
+    @with_hints(CALL_KEYWORDS)
     def run(
         self,
         input: Values | None = None,
@@ -280,6 +281,7 @@ class Engine(BaseEngine):
         start = self._calls.ensure(input, thread, self._options(options))
         return start if isinstance(start, RunResult) else self._drive(start)
 
+    @with_hints(CALL_KEYWORDS)
     def stream(
         self,
         input: Values | None = None,
@@ -364,12 +366,14 @@ class Engine(BaseEngine):
         """
         return self._calls.fork(thread, at, to, experiment, effects)
 
+    @with_hints(CALL_KEYWORDS)
     def update_state(
         self, thread: str, values: Values, *, renames: Mapping[str, str] | None = None
     ) -> ThreadState:
         """Write `values` through the reducers. The thread stays as paused or finished as it was."""
         return self._calls.update_state(thread, values, renames)
 
+    @with_hints(CALL_KEYWORDS)
     def state(self, thread: str, *, at: int | str | None = None) -> ThreadState:
         """The thread now, or at a step number or checkpoint id, with values of their types."""
         return self._calls.state(thread, at)

@@ -9,13 +9,31 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar, cast
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Struct, StructMeta
 from msgspec.structs import replace
 
-from eventgraph.core.errors import EventgraphError, InvalidArgument, UnknownNode, suggest
+from eventgraph.core.errors import (
+    EventgraphError,
+    InvalidArgument,
+    InvalidGraph,
+    UnknownNode,
+    suggest,
+)
 from eventgraph.core.limits import Limits, check_count
+from eventgraph.core.porting import (
+    COMMAND_HINTS,
+    COMMAND_KEYWORDS,
+    EDGE_KEYWORDS,
+    GRAPH_HINTS,
+    GRAPH_KEYWORDS,
+    NODE_KEYWORDS,
+    RETRY_KEYWORDS,
+    check_keywords,
+    hinting,
+    with_hints,
+)
 
 # Channels and their reducers.
 
@@ -83,14 +101,28 @@ class ChannelKey(Generic[T]):
 # What a node returns to steer the run, and what happens when it fails or is abandoned.
 
 
-class Send(Struct, frozen=True):
+class _HintingStruct(StructMeta):
+    """Explains the keywords and attributes that only LangGraph's class of the same name has."""
+
+    if not TYPE_CHECKING:
+
+        def __call__(cls, *args, **kwargs):
+            check_keywords(kwargs, COMMAND_KEYWORDS)
+            return super().__call__(*args, **kwargs)
+
+        def __getattr__(cls, name):
+            hint = COMMAND_HINTS.get(name, "")
+            raise AttributeError(f"{cls.__name__} has no attribute {name!r}. {hint}".strip())
+
+
+class Send(Struct, frozen=True, metaclass=_HintingStruct):
     """Runs `node` later in this step, on the state with `input` written to a private copy."""
 
     node: str
     input: Mapping[str, Any] = {}
 
 
-class Command(Struct, frozen=True, kw_only=True):
+class Command(Struct, frozen=True, kw_only=True, metaclass=_HintingStruct):
     """A node's writes, together with where to go and what to fan out."""
 
     update: Mapping[str, Any] | Sequence[tuple[str, Any]] | None = None
@@ -118,6 +150,12 @@ class Retry:
     max_pause: float = 30.0
     when: Callable[[Any], bool] | type[Exception] | tuple[type[Exception], ...] | None = None
     fresh: Sequence[str] = ()
+
+    if not TYPE_CHECKING:
+
+        def __new__(cls, *args, **kwargs):
+            check_keywords(kwargs, RETRY_KEYWORDS)
+            return super().__new__(cls)
 
     def __post_init__(self) -> None:
         check_count("tries", self.tries, least=1, advice="Count the first attempt too.")
@@ -200,6 +238,7 @@ class Node(Struct, frozen=True):
     on_error: OnError | None
     timeout: float | None
     wait_for: Sequence[str]
+    defer: bool
     failure_exit: str | None
     interrupt_before: bool
     interrupt_after: bool
@@ -227,6 +266,7 @@ class Graph:
     attribute, holds for its subgraphs too.
     """
 
+    @with_hints(GRAPH_KEYWORDS)
     def __init__(
         self,
         schema: type | Mapping[str, Channel],
@@ -249,15 +289,17 @@ class Graph:
         self._made_from: tuple[object, ...] = ()
         """See `set_origin`."""
 
+    @with_hints(NODE_KEYWORDS)
     def add_node(
         self,
-        name: str,
-        function_or_graph: "Callable[..., Any] | Graph",
+        name: "str | Callable[..., Any] | Graph",
+        function_or_graph: "Callable[..., Any] | Graph | None" = None,
         *,
         retry: Retry | None = None,
         on_error: OnError | None = None,
         timeout: float | None = None,
         wait_for: Sequence[str] = (),
+        defer: bool = False,
         failure_exit: str | None = None,
         interrupt_before: bool = False,
         interrupt_after: bool = False,
@@ -268,6 +310,7 @@ class Graph:
     ) -> None:
         """Add `f(state)` or `f(state, ctx)`, sync or async, or a graph to run as one task.
 
+        Without a name it has its own. With `defer` it runs only once no other node is ready.
         `on_error` is what follows the last retry, in place of failing the step: "skip", a dict of
         writes, or `f(state, error)`, which returns what a node may. The run's `failures` list it.
 
@@ -276,15 +319,18 @@ class Graph:
         node. For a subgraph, `input_map` is `{outer: inner}`, `output_map` is `{inner: outer}`,
         and `max_steps` bounds each run. A `remote` function runs on the engine's executor.
         """
+        if function_or_graph is None:
+            name, function_or_graph = _own_name(name), cast("Graph", name)
         declared = function_or_graph if isinstance(function_or_graph, DeclaredNode) else None
         self._nodes.append(
             Node(
-                name,
+                cast(str, name),
                 declared.function if declared else function_or_graph,
                 retry,
                 on_error,
                 timeout,
                 wait_for,
+                defer,
                 failure_exit,
                 interrupt_before,
                 interrupt_after,
@@ -296,48 +342,43 @@ class Graph:
             )
         )
 
+    @with_hints(EDGE_KEYWORDS)
     def add_edge(self, source: str, target: str) -> None:
         """Make `target` ready whenever `source` has run. Either may be START or END."""
         self._edges.append((source, target))
 
+    @with_hints(EDGE_KEYWORDS)
     def add_conditional_edges(
-        self, source: str, route: Route, routes: Routes | None = None
+        self,
+        source: str,
+        route: Route,
+        routes: Routes | None = None,
+        *,
+        path_map: Routes | None = None,
     ) -> None:
         """After `source`, go where `route(state)` says: to one label or a list of them.
 
         `routes` maps labels to nodes, and its key "default" takes any other label. Without it,
-        labels are the names of nodes, or END.
+        labels are the names of nodes, or END. `path_map` is another name for it.
         """
-        self._conditions.append(Condition(source, route, routes))
+        if routes is not None and path_map is not None:
+            raise InvalidArgument("`path_map` is another name for `routes`. Give only one.")
+        self._conditions.append(Condition(source, route, path_map if routes is None else routes))
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {len(self._nodes)} nodes>"
 
     if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
-
-        def __getattr__(self, name: str) -> object:
-            raise no_attribute(self, name, GRAPH_HINTS)
+        __getattr__ = hinting(GRAPH_HINTS)
 
 
-# What to use in place of a name that a user of LangGraph tries first.
-
-
-_ON_AN_ENGINE = 'An engine runs a graph: Engine(graph, "runs.db").run(input, thread=...).'
-
-GRAPH_HINTS = {
-    **dict.fromkeys(["compile", "run", "invoke", "ainvoke", "stream", "astream"], _ON_AN_ENGINE),
-    "set_entry_point": "Use add_edge(START, node).",
-    "set_conditional_entry_point": "Use add_conditional_edges(START, route).",
-    "set_finish_point": "Use add_edge(node, END).",
-}
-
-
-def no_attribute(owner: object, name: str, hints: dict[str, str]) -> AttributeError:
-    """Python's own error for a missing attribute, with the way on if `hints` has one."""
-    message = f"{type(owner).__name__!r} object has no attribute {name!r}"
-    if name in hints:
-        return AttributeError(f"{message}. {hints[name]}", name=name, obj=None)
-    return AttributeError(message, name=name, obj=owner)
+def _own_name(body: object) -> str:
+    name = body.name if isinstance(body, Graph) else getattr(body, "__name__", None)
+    if not isinstance(name, str) or name == "<lambda>":
+        raise InvalidGraph(
+            f"Use add_node(name, f), or add_node(f) if the function has a name. Got {body!r:.80}."
+        )
+    return name
 
 
 # For the layers above.

@@ -5,6 +5,7 @@
 the user's code, and the shapes that check values, which exist only in the process.
 """
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from inspect import Parameter, iscoroutinefunction
 from typing import Any
@@ -14,6 +15,7 @@ from msgspec import Struct
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.errors import InvalidGraph, LimitExceeded, suggest
 from eventgraph.core.limits import Limits
+from eventgraph.core.porting import NODE_PARAMETERS, object_hint
 from eventgraph.core.rules import check_signal
 from eventgraph.core.topology import END, START, NodeSpec, Topology
 from eventgraph.graph.builder import (
@@ -27,6 +29,8 @@ from eventgraph.graph.builder import (
     WorkflowSchema,
 )
 from eventgraph.graph.schema import ChannelPlan, can_take, plan_channels, signature_of
+
+_INJECTED = re.compile(r"\b(RunnableConfig|Runtime|BaseStore|StreamWriter)\b")
 
 
 class Function(Struct, frozen=True):
@@ -79,7 +83,7 @@ class Program(Struct, frozen=True):
 def compile_graph(graph: Graph, hosts: tuple[Graph, ...] = ()) -> Program:
     """Raises `InvalidGraph` for the first thing that would keep the graph from running."""
     if not isinstance(graph, Graph):
-        raise InvalidGraph(f"Expected a Graph, got {type(graph).__name__}.")
+        raise InvalidGraph(f"Expected a Graph, got {type(graph).__name__}.{object_hint(graph)}")
     if not is_text(graph.name):
         raise InvalidGraph(f"A graph's name is text, not {graph.name!r}.")
     if not _is_limit(graph._max_steps):
@@ -231,6 +235,7 @@ def _function(name: str, function: Any, *, remote: bool) -> Function:
     try:
         declared = signature_of(function)
         parameters = list(declared.parameters.values())
+        _check_nothing_is_injected(name, parameters)
         second = parameters[1] if len(parameters) > 1 else None
         # In `lambda state, i=i: ...` the second parameter is not asking for the context.
         takes_context = (
@@ -244,11 +249,29 @@ def _function(name: str, function: Any, *, remote: bool) -> Function:
     except TypeError:
         raise InvalidGraph(
             f"Node {name!r} must be a function f(state) or f(state, ctx), or a Graph; "
-            f"got {function!r}.",
+            f"got {function!r}.{object_hint(function)}",
             node=name,
         ) from None
     # A remote function counts as sync, since an OS thread blocks while the executor runs it.
     return Function(function, takes_context, _is_async(function) and not remote, remote)
+
+
+def _check_nothing_is_injected(node: str, parameters: list[Parameter]) -> None:
+    """LangGraph fills parameters by their names. Refuse one that a context cannot serve."""
+    for place, each in enumerate(parameters[1:], 1):
+        if each.name not in NODE_PARAMETERS:
+            continue
+        if each.default is Parameter.empty:
+            is_second = place == 1 and each.kind is not Parameter.KEYWORD_ONLY
+            is_unfilled = not is_second or each.name in ("writer", "store")
+        else:
+            is_unfilled = each.default is None and bool(_INJECTED.search(str(each.annotation)))
+        if is_unfilled:
+            raise InvalidGraph(
+                f"Node {node!r} takes `{each.name}`, but a node is f(state) or f(state, ctx). "
+                + NODE_PARAMETERS[each.name],
+                node=node,
+            )
 
 
 def _known(name: Any, nodes: Collection[str], sentinel: str, where: str) -> str:
@@ -275,6 +298,7 @@ def _spec(node: Node, nodes: Mapping[str, NodePlan], *, is_workflow: bool) -> No
         bool(node.interrupt_after),
         body.program.topology if isinstance(body, Subgraph) else None,
         is_workflow,
+        defer=bool(node.defer),
     )
 
 

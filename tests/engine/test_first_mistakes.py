@@ -23,8 +23,7 @@ from eventgraph import (
     append,
 )
 from eventgraph.agents import create_react_graph, tool
-from eventgraph.engine.sync import ENGINE_HINTS
-from eventgraph.graph.builder import GRAPH_HINTS
+from eventgraph.core.porting import ENGINE_HINTS, GRAPH_HINTS
 from eventgraph.models import (
     Message,
     Messages,
@@ -56,7 +55,9 @@ def run(node, input=None, schema=Chat):
 
 @pytest.mark.parametrize("name", GRAPH_HINTS)
 def test_a_graph_points_to_what_it_has_instead(name):
-    with pytest.raises(AttributeError, match=rf"no attribute '{name}'\. .*(add_\w+|Engine)\("):
+    with pytest.raises(
+        AttributeError, match=rf"no attribute '{name}'\. .*(add_\w+|Engine|to_mermaid)\("
+    ):
         getattr(chain(a=nothing), name)
 
 

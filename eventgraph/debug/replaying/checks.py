@@ -246,7 +246,9 @@ def _check_inputs(outer: ReplayScope, key: ev.TaskKey, recorded: list[ev.Write])
     host, send = key
     received = outer.received(outer.frame.channels, send)
     writes = subgraph_inputs(outer.reader, received, host, outer.subgraph(host))
-    expect("write", "its subgraph's input differs.", by_channel(recorded), by_channel(writes))
+    # Format 1 gave every input to its channel's reducer, so only the values are compared.
+    old, new = ([ev.Write(w.channel, w.value) for w in each] for each in (recorded, writes))
+    expect("write", "its subgraph's input differs.", by_channel(old), by_channel(new))
 
 
 def _check_outputs(outer: ReplayScope, host: str, task: Task, exports: list[ev.Write]) -> None:
