@@ -20,6 +20,7 @@ from msgspec import UNSET, Struct
 from msgspec.structs import astuple
 
 from eventgraph.core.codec.wire import Wire
+from eventgraph.core.showing import bounded
 from eventgraph.core.status import Status
 
 TOP = 0
@@ -103,6 +104,7 @@ class Spending(Struct, frozen=True, omit_defaults=True):
     """The input tokens of the longest call, since a long prompt may have a higher price."""
 
 
+@bounded
 class _Data(Struct, frozen=True, omit_defaults=True, gc=False):
     """Holds JSON data only, so it is in no cycle, and the garbage collector can skip it."""
 

@@ -20,7 +20,7 @@ from typing import Any
 from msgspec import UNSET
 
 from eventgraph.core.codec.wire import to_json
-from eventgraph.core.errors import MemoryConflict
+from eventgraph.core.errors import MemoryConflict, StorageError
 from eventgraph.core.events import Extension
 from eventgraph.core.state import NOTE
 from eventgraph.engine.branches import current_branch
@@ -40,6 +40,7 @@ from eventgraph.log.memory.calls import (
     write_request,
 )
 from eventgraph.log.memory.shared import event_of, read_memory, write_memory
+from eventgraph.log.store import is_outage
 
 
 @dataclass
@@ -148,8 +149,18 @@ class TaskMemory(MemoryCalls):
     def _new_call(
         self, name: str, function: Callable[[], Any], request: MemoryRequest
     ) -> EffectCall:
-        key, arguments = PREFIX + name, request.arguments
-        return self._call("plain", key, lambda **_: function(), (), arguments, True, Any)
+        def perform(**_logged: Any) -> Any:
+            try:
+                return function()
+            except StorageError as error:
+                # The write may be stored, so no node may act on its failure. As after a failed
+                # commit of the thread's own, the run ends, and recovery makes the call again.
+                if is_outage(error):
+                    journal = self._host.as_parent().journal
+                    journal.broken = journal.broken or error
+                raise
+
+        return self._call("plain", PREFIX + name, perform, (), request.arguments, True, Any)
 
     def _own(self, place: Mapping[str, Any]) -> _Sighting:
         known = self._slots.memory_reads.setdefault(_name(place), {})

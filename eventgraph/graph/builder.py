@@ -34,6 +34,7 @@ from eventgraph.core.porting import (
     hinting,
     with_hints,
 )
+from eventgraph.core.showing import Displayed, bounded
 
 # Channels and their reducers.
 
@@ -67,6 +68,7 @@ def add(old: Any, new: Any) -> Any:
 BUILT_IN: dict[str, Reducer] = {f.__name__: f for f in (overwrite, append, merge, add)}
 
 
+@bounded
 @dataclass(frozen=True)
 class Channel:
     """A named part of the state.
@@ -83,6 +85,7 @@ class Channel:
     initial: Any = UNSET
 
 
+@bounded
 @dataclass(frozen=True)
 class Replace:
     """A write that sets the channel to `value`, bypassing its reducer."""
@@ -90,6 +93,7 @@ class Replace:
     value: Any
 
 
+@bounded
 @dataclass(frozen=True)
 class ChannelKey(Generic[T]):
     """A channel's name with the type to read it as: `ChannelKey("notes", list[str])`."""
@@ -115,6 +119,7 @@ class _HintingStruct(StructMeta):
             raise AttributeError(f"{cls.__name__} has no attribute {name!r}. {hint}".strip())
 
 
+@bounded
 class Send(Struct, frozen=True, metaclass=_HintingStruct):
     """Runs `node` later in this step, on the state with `input` written to a private copy."""
 
@@ -122,6 +127,7 @@ class Send(Struct, frozen=True, metaclass=_HintingStruct):
     input: Mapping[str, Any] = {}
 
 
+@bounded
 class Command(Struct, frozen=True, kw_only=True, metaclass=_HintingStruct):
     """A node's writes, together with where to go and what to fan out."""
 
@@ -206,6 +212,7 @@ def _retry_after(error: BaseException | None) -> float:
     return 0.0
 
 
+@bounded
 class AbandonedTask(Struct, frozen=True):
     """For `on_abandon`: a task of the step that `abandon` drops, with what it had got done."""
 
@@ -255,7 +262,7 @@ class Condition(NamedTuple):
     routes: Routes | None
 
 
-class Graph:
+class Graph(Displayed):
     """Channels, nodes and edges. An engine checks it when built, and refuses later edits.
 
     `schema` is a TypedDict, whose keys may be `Annotated[type, reducer]`, or `{name: Channel}`.
@@ -366,7 +373,7 @@ class Graph:
         self._conditions.append(Condition(source, route, path_map if routes is None else routes))
 
     def __repr__(self) -> str:
-        return f"<Graph {self.name!r}: {len(self._nodes)} nodes>"
+        return f"<Graph {self.name!r:.200}: {len(self._nodes)} nodes>"
 
     if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
         __getattr__ = hinting(GRAPH_HINTS)

@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import count
 
 import pytest
@@ -13,6 +14,7 @@ from eventgraph import (
     MemoryConflict,
     NodeFailed,
     Retry,
+    StorageError,
     debug,
     memory,
     step,
@@ -67,6 +69,25 @@ def test_a_write_that_a_kill_hid_from_its_thread_is_not_made_again(location):
         assert engine.log.memory.get(NS, "n") == 50
 
 
+def test_a_node_cannot_take_an_outage_for_a_failed_write(open_engine, monkeypatch):
+    def node(state, ctx):
+        with suppress(StorageError):
+            return add_one(state, ctx)
+
+    def failing(store, batch):
+        stored = append(store, batch)
+        if b'"type":"memory"' in batch[0].commit.events:
+            raise StorageError("The connection was lost.")
+        return stored
+
+    engine = open_engine(chain(one=node))
+    append = (kind := type(store_of(engine.log))).append
+    monkeypatch.setattr(kind, "append", failing)
+    with pytest.raises(StorageError):
+        engine.run(thread="t")
+    assert engine.recover("t").values["x"] == engine.log.memory.get(NS, "n") == 1
+
+
 def meddled_with(db, times=1):
     turns = count()
 
@@ -81,11 +102,12 @@ def meddled_with(db, times=1):
 
 
 def test_a_stale_write_fails_and_recovery_reads_again(open_engine, db):
-    engine = open_engine(chain(add=meddled_with(db)))
+    engine = open_engine(graph := chain(add=meddled_with(db)))
     with pytest.raises(NodeFailed) as failure:
         engine.run(thread="t")
     assert isinstance(failure.value.__cause__, MemoryConflict)
     assert engine.log.memory.get(NS, "n") == 100
+    assert debug.replay(graph, engine.log, "t").ok
     engine.recover("t")
     assert engine.log.memory.get(NS, "n") == 101
 
@@ -205,3 +227,19 @@ def test_a_trial_reads_the_real_memory_and_its_own_writes(db):
         debug.evaluate(graph, engine.log, "t", context="ada")
         assert all(drink in results(provider)[1] for drink in ("milk", "tea"))
         assert [hit.value for hit in engine.log.memory.search(())] == ["Ada drinks milk"]
+
+
+def test_a_what_if_runs_a_recorded_step_again_if_it_read_what_has_changed(db):
+    @step(repeatable=True)
+    def look() -> str:
+        return memory.get(NS, "drink")
+
+    def node(state, ctx):
+        ctx.memory.put(NS, "drink", state["x"])
+        return {"log": [look()]}
+
+    with Engine(chain(order=node), db) as engine:
+        engine.run({"x": "tea"}, thread="t")
+        branch = debug.what_if(engine, "t", at=0, values={"x": "coffee"})
+        assert engine.log.state(branch.thread).values["log"] == ["coffee"]
+        assert engine.log.memory.get(NS, "drink") == "tea"

@@ -41,11 +41,9 @@ class Acts:
         return work
 
     def remember(self, ctx, work):
-        """A count that is the work's own, and a list that all tasks add to."""
-        own = "own", ctx.thread
-        ctx.memory.update(own, work, lambda count: count + 1, 0)
+        """Every task adds to one list. Whatever is added must be there once in the end."""
         ctx.memory.update((ctx.thread,), "all", lambda works: [*works, work], [])
-        self._expect(ctx.memory.get(own, work) == 1, "a write to memory was lost or doubled")
+        self._stage.note(Note("remembered", work))
 
     def _expect(self, holds, problem):
         if not holds:

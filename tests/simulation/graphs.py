@@ -59,7 +59,7 @@ class Drawing:
         self.features, self.performed = set(), self._acts.performed
         if seed < 1 / 3:
             self.features.add("large")
-        elif seed > 0.8:
+        elif 0.81 < seed < 0.88:
             self.features.add("memory")
         if 0.2 < seed < 0.4:
             self.features.add("skips")

@@ -1,7 +1,6 @@
 """One process's life: it finds some files, checks them, and runs the thread to its end."""
 
 import threading
-from collections import Counter
 from contextlib import suppress
 
 from eventgraph import EventgraphError, Log, StorageError
@@ -82,9 +81,9 @@ class Life:
         self.note(Note("finished", saved))
 
     def _check_memory(self):
-        counts = {hit.key: hit.value for hit in self._log.memory.search(("own", THREAD), limit=999)}
-        listed = Counter(self._log.memory.get((THREAD,), "all", []))
-        assert counts == listed, "an update of memory was lost or doubled"
+        listed = self._log.memory.get((THREAD,), "all", [])
+        assert len(listed) == len(set(listed)), "a write to memory was doubled"
+        assert self.world.remembered <= set(listed), "a write to memory was lost"
 
     def _check_backup(self, outcome):
         """The copy is on no simulated disk, so its writes are no part of the timeline."""

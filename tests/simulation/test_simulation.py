@@ -38,6 +38,7 @@ def test_those_seeds_draw_every_feature_and_setting():
     acts.update(ASYNC_ACTS)
     assert acts <= set().union(*(scenario.performed for scenario in drawn))
     features = {"sends", "subgraph", "barrier", "agent", "subagent", "large", "skips"}
+    features.add("memory")
     assert features <= set().union(*(scenario.features for scenario in drawn))
     assert {scenario.driver for scenario in drawn} == {"sync", "async"}
     assert {scenario.durability for scenario in drawn} == {"full", "normal"}

@@ -51,6 +51,8 @@ class World:
     """What a person sees beside a question."""
     mended: set = field(default_factory=set)
     """The acts whose effect has its first arguments again, or whose step no longer fails."""
+    remembered: set = field(default_factory=set)
+    """The work that a node has seen added to memory."""
     broken: list = field(default_factory=list)
     """The promises that were not kept."""
 
@@ -66,7 +68,7 @@ class World:
                 self.finished |= works
             case "shown", (thread, at, values):
                 self.shown[thread, type(at)] = at, values
-            case "allowed" | "answered" | "mended" as kind, work:
+            case "allowed" | "answered" | "mended" | "remembered" as kind, work:
                 getattr(self, kind).add(work)
             case "drafted", (question, draft):
                 self.drafts[question] = draft

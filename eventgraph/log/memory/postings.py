@@ -55,7 +55,8 @@ class Postings:
         with self._database as database:
             last = database.execute("SELECT max(id) FROM words").get or 0
             database.executemany(_ADD, rows)
-            new = database.execute("SELECT id, word FROM words WHERE id > ?", (last,)).fetchall()
+            sql = "SELECT id, word FROM words WHERE id > ?"
+            new = [(id, str(word)) for id, word in database.execute(sql, (last,))]
             terms = [(id, terms_of(word)) for id, word in new if has_forms(word)]
             database.executemany("INSERT INTO vocabulary (rowid, terms) VALUES (?, ?)", terms)
         self._added.clear()
