@@ -39,7 +39,10 @@ faults: .venv/.has-test ## Plant faults in COUNT runs from SEED, and score the f
 
 soak: .venv/.has-test ## Crash 10,000 simulated runs, kill 500 processes, damage every byte of a log
 	$(BIN)/python -m tests.simulation --crashes 10000
+	$(BIN)/python -m tests.simulation --mail --crashes 2000
 	$(BIN)/python -m tests.soak.storm --kills 500
+	$(BIN)/python -m tests.soak.post sqlite
+	$(BIN)/python -m tests.soak.post postgres
 	$(BIN)/python -m tests.soak.damage
 
 lint: .venv/.has-test .venv/.has-lint ## Check style, types, layers and structure

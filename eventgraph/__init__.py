@@ -85,6 +85,7 @@ if TYPE_CHECKING:
     from eventgraph.graph.files import load_graph
     from eventgraph.log.log import Log
     from eventgraph.log.memory.calls import MemoryItem
+    from eventgraph.log.runs import RunInfo
     from eventgraph.log.schedules import Schedule
     from eventgraph.log.shared_limits import SharedLimit
     from eventgraph.log.tasks import SendCounts, TaskInfo
@@ -92,6 +93,7 @@ if TYPE_CHECKING:
     from eventgraph.workflows.definition import workflow
     from eventgraph.workflows.graphs import arun_graph, run_graph
     from eventgraph.workflows.running import (
+        areceive,
         asleep,
         idempotency_key,
         interrupt,
@@ -99,6 +101,7 @@ if TYPE_CHECKING:
         now,
         progress,
         random,
+        receive,
         sleep,
         uuid,
     )
@@ -197,10 +200,12 @@ _HOMES = {
     "log.schedules": ("Schedule",),
     "log.shared_limits": ("SharedLimit",),
     "log.tasks": ("SendCounts", "TaskInfo"),
+    "log.runs": ("RunInfo",),
     "log.views": ("Entry", "Interrupt", "Step", "ThreadInfo", "ThreadState"),
     "workflows.definition": ("workflow",),
     "workflows.graphs": ("arun_graph", "run_graph"),
     "workflows.running": (
+        "areceive",
         "asleep",
         "idempotency_key",
         "interrupt",
@@ -208,6 +213,7 @@ _HOMES = {
         "now",
         "progress",
         "random",
+        "receive",
         "sleep",
         "uuid",
     ),
@@ -262,6 +268,7 @@ __all__ = [
     "Retry",
     "RunCancelled",
     "RunControl",
+    "RunInfo",
     "RunResult",
     "Schedule",
     "Send",
@@ -292,6 +299,7 @@ __all__ = [
     "Worker",
     "add",
     "append",
+    "areceive",
     "arun_graph",
     "asleep",
     "current_context",
@@ -304,6 +312,7 @@ __all__ = [
     "overwrite",
     "progress",
     "random",
+    "receive",
     "run_graph",
     "sleep",
     "step",

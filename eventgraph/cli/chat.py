@@ -9,7 +9,7 @@ import json
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,6 +38,7 @@ from eventgraph import (
 from eventgraph.cli import output, params
 from eventgraph.cli.hints import command_line
 from eventgraph.cli.output import ExitStatus
+from eventgraph.cli.typeahead import hearing
 from eventgraph.cli.views import print_state
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.events import TOP, Claimed, Rewound, TurnStarted
@@ -65,6 +66,8 @@ class ChatSession:
         self._workspace, self._undone_at = workspace, ""
         self._options: dict[str, Any] = {"children": True, "workspace": workspace}
         self._transcript = _Transcript()
+        self._held: deque[str] = deque()
+        """The commands that were typed while the agent worked."""
 
     def run(self) -> ExitStatus:
         """Talk until the person leaves. The exit status is that of the last run."""
@@ -100,12 +103,14 @@ class ChatSession:
 
     def _exchange(self, state: ThreadState | None) -> None:
         if state is None or state.status in FINISHED:
-            self._say(_read_line())
+            self._say(_read_line(self._held))
+        elif state.status is Status.SUBMITTED:  # A line was typed just as the turn ended.
+            self._go_on(state)
         elif waiting := _open_question(state):
             self._ask(state, waiting)
         else:
             output.remark(f"Unfinished ({state.status}). Enter goes on; a new message abandons it.")
-            if line := _read_line():
+            if line := _read_line(self._held):
                 self._abandon(state)
                 self._say(line)
             else:
@@ -113,13 +118,21 @@ class ChatSession:
 
     def _say(self, text: str) -> None:
         if text and text != "/abandon":
-            said = {"messages": [{"role": "user", "content": text}]}
-            self._follow(self._engine.stream(said, thread=self._thread, **self._options))
+            self._follow(self._engine.stream(_said(text), thread=self._thread, **self._options))
+
+    def _steer(self, text: str) -> None:
+        if text in ("/quit", "/exit", "/undo", "/abandon"):
+            self._held.append(text)
+        elif text:
+            try:
+                self._engine.submit(_said(text), thread=self._thread, if_busy="steer")
+            except EventgraphError as error:
+                output.error(str(error))
 
     def _ask(self, state: ThreadState, waiting: Interrupt) -> None:
         question = _put_into_words(waiting)
         output.remark(question.text)
-        line = _read_line()
+        line = _read_line(self._held)
         if line == "/abandon":
             self._abandon(state)
         elif line:
@@ -142,6 +155,8 @@ class ChatSession:
 
     def _abandon(self, state: ThreadState) -> None:
         """Give the run up. What the person saw of its reply stays in the conversation."""
+        for run in state.queued:  # What was typed to steer it goes with it.
+            self._engine.log.cancel(self._thread, run=run)
         self._engine.abandon(self._thread)
         for call in deque(model_calls(self._engine.log, self._thread), maxlen=1):
             if call.partial and call.step > state.step:
@@ -172,8 +187,10 @@ class ChatSession:
         """Show a running call. Ctrl-C cancels it. Only a refusal to begin it is raised."""
         began = False
         try:
-            with closing(events), suppress(KeyboardInterrupt):
+            with closing(events), suppress(KeyboardInterrupt), ExitStack() as stack:
                 for event in events:
+                    if not began:
+                        stack.enter_context(hearing(self._steer))
                     began = True
                     self._transcript.show(event)
         except EventgraphError as error:
@@ -193,6 +210,10 @@ class ChatSession:
             return self._engine.log.state(self._thread)
         except UnknownThread:
             return None
+
+
+def _said(text: str) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": text}]}
 
 
 def _open_question(state: ThreadState) -> Interrupt | None:
@@ -223,9 +244,12 @@ class _UndoAsked(Exception):
     """The person has typed /undo, which any prompt takes."""
 
 
-def _read_line() -> str:
+def _read_line(held: deque[str]) -> str:
     """The next line. Raises `EOFError` when the person leaves."""
-    line = (input("> ") if sys.stdin.isatty() else params.read_line()).strip()
+    if held:
+        line = held.popleft()
+    else:
+        line = (input("> ") if sys.stdin.isatty() else params.read_line()).strip()
     if line in ("/quit", "/exit"):
         raise EOFError
     if line == "/undo":

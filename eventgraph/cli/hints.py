@@ -48,6 +48,10 @@ def say_how_to_go_on(
         say(f"Mend the cause{other_way if has_failed_sends else ''}, then", "recover")
     elif state.status in BROKEN:
         say("To go on", "recover")
+    elif state.awaits:
+        topic = {"topic": state.awaits[0]} if state.awaits[0] else {}
+        line = command_line("send", state.thread, "JSON", db=db, **topic)
+        output.remark(f"To send it mail, with your message in place of JSON:\n  {line}")
     elif state.status in (Status.SUBMITTED, Status.SLEEPING):
         say("To go on here, without a worker", "resume")
     elif state.status in PAUSED:

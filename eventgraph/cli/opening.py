@@ -4,8 +4,12 @@ A command that is refused must leave no new log behind, so each way to open one 
 """
 
 import os
+import re
+import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +18,7 @@ from typing import Any
 import eventgraph
 from eventgraph import Engine, Graph, InvalidArgument, Log
 from eventgraph.core.errors import suggest
+from eventgraph.engine.pool import check_executor
 from eventgraph.engine.values import caller_writes
 from eventgraph.graph.program import compile_graph
 from eventgraph.log.views import check_thread_id
@@ -70,6 +75,50 @@ def import_function(spec: str) -> Callable[..., Any]:
     if not callable(found):
         raise InvalidArgument(f"{source} has no function {name!r}.")
     return found
+
+
+@contextmanager
+def open_executor(spec: str, graphs: Sequence[str]) -> Iterator[Any]:
+    """A pool of `processes[:N]` that have imported `graphs`, or the executor at `file.py:name`.
+
+    A function or a class there is called, and what it gives is shut down afterwards.
+    """
+    source, _, name = spec.rpartition(":")
+    if re.fullmatch(r"processes(:[1-9][0-9]{0,3})?", spec):
+        from concurrent.futures import ProcessPoolExecutor  # These are slow to import.
+        from multiprocessing import get_context
+
+        count = int(name) if source else None
+        with ProcessPoolExecutor(count, get_context("spawn"), _prepare_process, (graphs,)) as pool:
+            yield pool
+        return
+    if not (source and name):
+        raise InvalidArgument(f"An executor is processes[:N] or file.py:name, not {spec!r}.")
+    if (found := getattr(_import_source(source), name, None)) is None:
+        raise InvalidArgument(f"{source} has no executor {name!r}.")
+    if callable(found):
+        check_executor(made := found())
+        with made if isinstance(made, AbstractContextManager) else nullcontext():
+            yield made
+    else:
+        yield found
+
+
+def _prepare_process(graphs: Sequence[str]) -> None:
+    """A signal to the whole group is for the worker, which lets its steps in flight end first."""
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    for graph in dict.fromkeys(graphs):
+        import_graph(graph)
+
+
+def _exit_with_parent() -> None:
+    from multiprocessing import parent_process
+
+    if parent := parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _import_source(source: str) -> ModuleType:

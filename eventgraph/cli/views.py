@@ -134,6 +134,12 @@ def _facts(state: ThreadState) -> Iterable[str]:
         yield f"next: {names(state.next_nodes)}"
     if state.deadline:
         yield f"until {deadline(state.deadline)}"
+    if state.awaits:
+        yield f"waits for mail: {names([topic or '(no topic)' for topic in state.awaits])}"
+    if state.unread:
+        yield counted(sum(state.unread.values()), "unread message")
+    if state.queued:
+        yield f"queued: {names(state.queued)}"
     if state.usage.total_tokens:
         yield f"{state.usage.total_tokens:,} tokens"
 

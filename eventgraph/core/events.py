@@ -254,6 +254,8 @@ class Submitted(Event, frozen=True, tag="submitted"):
     """As on `Claimed`."""
     priority: int = 0
     """Workers take the higher first."""
+    key: str | None = None
+    """As on `Enqueued`."""
 
 
 class Claimed(Event, frozen=True, tag="claimed"):
@@ -321,6 +323,45 @@ class Updated(Event, frozen=True, tag="updated"):
 
 class Abandoned(Event, frozen=True, tag="abandoned"):
     """The uncommitted step was dropped."""
+
+
+# Events that reach a thread from outside. By its `token`, a poster finds one among the others.
+
+
+class Mailed(Event, frozen=True, tag="mail"):
+    """A message, which is known by this event's position."""
+
+    value: Value
+    topic: str = ""
+    key: str | None = None
+    """A later message with the same key is not stored."""
+    token: Word = ""
+
+
+class Enqueued(Event, frozen=True, tag="enqueued"):
+    """An input for a busy thread. It is a run, which is known by this event's position."""
+
+    writes: list[Write] = []
+    steers: bool = False
+    """It is for the turn under way, if that takes another step."""
+    priority: int = 0
+    key: str | None = None
+    """A later input with the same key is not stored."""
+    token: Word = ""
+
+
+class Dequeued(Event, frozen=True, tag="dequeued"):
+    """The input that follows, or the update if it steers, is that of the queued `run`."""
+
+    run: int
+    steers: bool = False
+
+
+class CancelRequested(Event, frozen=True, tag="cancel"):
+    """A queued run is dropped, and the one under way must stop. 0 means whichever that is."""
+
+    run: int = 0
+    token: Word = ""
 
 
 # Events of steps
@@ -466,8 +507,19 @@ class Slept(TaskEvent, frozen=True, kw_only=True, tag="slept"):
 
     slot: str
     """Its turn among the task's sleeps ("~0", "~1")."""
-    deadline_us: int
+    deadline_us: int | None = None
     child: str | None = None
+    topic: str | None = None
+    """Set if mail on this topic ends it. Only such a sleep may have no deadline."""
+
+
+class Received(TaskEvent, frozen=True, kw_only=True, tag="received"):
+    """The task got mail, at once or at the end of the sleep in `slot`."""
+
+    slot: str
+    topic: str = ""
+    message: int | None = None
+    """None if there was none in time."""
 
 
 class Woke(TaskEvent, frozen=True, kw_only=True, tag="woke"):

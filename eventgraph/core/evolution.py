@@ -169,6 +169,8 @@ def adopt(thread: Thread, new: Topology, renames: Renames, scope: int = TOP) -> 
     frame.exports = _renamed(frame.exports, channels)
     if scope == TOP:
         thread.input = _renamed(thread.input, channels)
+        for run, queued in thread.queue.items():
+            thread.queue[run] = replace(queued, writes=_renamed(queued.writes, channels))
         _rename_shown(thread, channels)
 
 

@@ -39,6 +39,7 @@ from eventgraph.core.events import Usage
 from eventgraph.core.evolution import adopt
 from eventgraph.core.spending import add_spending, spending_of
 from eventgraph.core.state import (
+    KEYS_MAX,
     NOTE,
     PAUSED,
     QUESTION,
@@ -54,8 +55,9 @@ from eventgraph.core.state import (
     Thread,
     effect_slot,
     format_1_kind,
+    stored_key,
 )
-from eventgraph.core.status import FINISHED, Status
+from eventgraph.core.status import BROKEN, FINISHED, Status
 from eventgraph.core.topology import Topology
 
 TopologyLookup = Callable[[str], Topology]
@@ -123,6 +125,8 @@ def settled_status(thread: Thread) -> Status | None:
 
 def _submitted(thread: Thread, event: ev.Submitted) -> None:
     thread.status, thread.released = Status.SUBMITTED, None
+    thread.next_run = thread.position
+    _remember_key(thread, event)
     thread.code, thread.needs_context = event.code or thread.code, False
     thread.priority = event.priority
     thread.cut = thread.shelved = False
@@ -133,6 +137,7 @@ def _claimed(thread: Thread, event: ev.Claimed) -> None:
     thread.status, thread.owner = Status.RUNNING, event.owner
     thread.released, thread.by_worker = None, event.worker
     thread.cut = thread.shelved = False
+    thread.is_cancelling &= event.worker
     thread.seed = thread.seed or event.owner
     thread.code = event.code or thread.code
     thread.needs_context = event.context or (thread.needs_context and event.call != "run")
@@ -147,11 +152,62 @@ def _claimed(thread: Thread, event: ev.Claimed) -> None:
 
 def _released(thread: Thread, event: ev.Released) -> None:
     thread.status, thread.owner, thread.released = event.status, None, event
+    thread.is_cancelling = False
+    _await_next_turn(thread)
+
+
+def _await_next_turn(thread: Thread) -> None:
+    if thread.queue and thread.status in FINISHED:
+        thread.status, thread.is_between_turns = Status.SUBMITTED, True
+        thread.needs_context = thread.cut = thread.shelved = False
+        thread.priority = next(iter(thread.queue.values())).priority
+
+
+def _drop_queued(thread: Thread, run: int) -> None:
+    """Between turns, the status was that of the first in the queue."""
+    is_next = thread.is_between_turns and run == next(iter(thread.queue))
+    del thread.queue[run]
+    if is_next and (ending := thread.top.ending):
+        thread.status, thread.is_between_turns, thread.released = ending.status, False, None
+        _await_next_turn(thread)
+
+
+def _mailed(thread: Thread, event: ev.Mailed) -> None:
+    thread.mail.setdefault(event.topic, {})[thread.position] = event.value
+    _remember_key(thread, event)
+
+
+def _enqueued(thread: Thread, event: ev.Enqueued) -> None:
+    thread.queue[thread.position] = event
+    _remember_key(thread, event)
+    _await_next_turn(thread)
+
+
+def _remember_key(thread: Thread, event: ev.Mailed | ev.Enqueued | ev.Submitted) -> None:
+    if event.key is not None:
+        thread.keys[stored_key(event)] = thread.position
+        if len(thread.keys) > KEYS_MAX:
+            del thread.keys[next(iter(thread.keys))]
+
+
+def _dequeued(thread: Thread, event: ev.Dequeued) -> None:
+    del thread.queue[event.run]
+    if not event.steers:
+        thread.next_run, thread.is_between_turns = event.run, False
+
+
+def _cancel_requested(thread: Thread, event: ev.CancelRequested) -> None:
+    if event.run in thread.queue:
+        _drop_queued(thread, event.run)
+    else:
+        thread.is_cancelling |= thread.can_cancel(event.run)
 
 
 def _forked(thread: Thread, event: ev.Forked) -> None:
     thread.seed, thread.staged, thread.shelved = event.seed, [], True
-    thread.last_answer = None
+    thread.last_answer, thread.is_cancelling, thread.next_run = None, False, 0
+    for run in reversed(list(thread.queue)):  # Those are its source's runs.
+        _drop_queued(thread, run)
     _leave_folder(thread)
     if thread.status in (Status.RUNNING, Status.SUBMITTED):
         inside_a_step = Status.SAFE_POINT if thread.is_workflow else Status.CRASHED
@@ -223,9 +279,17 @@ def _drop_pause_writes(thread: Thread, channels: Collection[str]) -> None:
 
 
 def _abandoned(thread: Thread, _event: ev.Abandoned) -> None:
+    if thread.is_between_turns:
+        del thread.queue[next(iter(thread.queue))]
+    for _, task in thread.tasks():
+        for wait in task.questions.values():
+            if wait.unseen_message and wait.topic is not None:  # It is unread again.
+                unread = thread.mail.get(wait.topic, {}) | {wait.unseen_message: wait.answer}
+                thread.mail[wait.topic] = dict(sorted(unread.items()))
     _advance(thread, thread.top, ev.Routed(ending=ev.Ending(Status.ABANDONED)))
     thread.status, thread.owner, thread.released = Status.ABANDONED, None, None
-    thread.cut = False
+    thread.cut = thread.is_between_turns = thread.is_cancelling = False
+    _await_next_turn(thread)
 
 
 def _turn_started(thread: Thread, event: ev.TurnStarted, applied: _Report) -> None:
@@ -236,6 +300,7 @@ def _turn_started(thread: Thread, event: ev.TurnStarted, applied: _Report) -> No
     frame.turn_step = frame.step
     if event.scope == ev.TOP:
         thread.input, thread.usage, thread.last_answer = writes, Usage(), None
+        thread.run, thread.next_run = thread.next_run or thread.position, 0
         thread.spenders, thread.skipped = {}, []
         thread.steps_begun += 1
 
@@ -325,6 +390,8 @@ def _task_started(thread: Thread, event: ev.TaskStarted) -> None:
     frame = thread.frames[event.scope]
     if task := frame.task(event.node, event.send):
         task.writes = []  # A fork may have cut in between these and their completion.
+        for wait in task.questions.values() if task.has_new_answer else ():
+            wait.unseen_message = 0
         task.has_new_answer, task.failure = False, None
     elif event.send is None:
         frame.tasks[event.node] = Task(thread.position)
@@ -377,7 +444,8 @@ def _subgraph_entered(thread: Thread, event: ev.SubgraphEntered) -> None:
 def _asked(thread: Thread, event: ev.Asked) -> None:
     task = _task(thread, event)
     if old := task.questions.get(event.slot):  # Later answers followed from the old question.
-        dropped = {q.position for q in task.questions.values() if q.position >= old.position}
+        later = (q for q in task.questions.values() if q.position >= old.position)
+        dropped = {q.position for q in later if not q.has_message}
         task.questions = {s: q for s, q in task.questions.items() if q.position not in dropped}
         thread.top.shown = [each for each in thread.top.shown if each.asked not in dropped]
     elif not (event.child or event.slot in task.effects):
@@ -402,8 +470,24 @@ def _postponed(thread: Thread, event: ev.Postponed) -> None:
 
 def _slept(thread: Thread, event: ev.Slept) -> None:
     sleep = Question(thread.position, None, None, child=event.child, deadline_us=event.deadline_us)
-    _task(thread, event).questions[event.slot] = sleep
+    _task(thread, event).questions[event.slot], sleep.topic = sleep, event.topic
     thread.steps_begun += event.child is None
+
+
+def _received(thread: Thread, event: ev.Received) -> None:
+    task = _task(thread, event)
+    if (wait := task.questions.get(event.slot)) is None:
+        wait = task.questions[event.slot] = Question(thread.position, None, None, topic=event.topic)
+        thread.steps_begun += 1
+    elif event.message is not None:
+        task.has_new_answer, wait.unseen_message, thread.shelved = True, event.message, False
+    wait.answered, wait.timed_out = True, event.message is None
+    if event.message is not None:
+        wait.answer = thread.mail[event.topic].pop(event.message)
+        if not thread.mail[event.topic]:
+            del thread.mail[event.topic]
+    if thread.status not in BROKEN:
+        thread.released = None
 
 
 def _woke(thread: Thread, event: ev.Woke) -> None:
@@ -551,7 +635,9 @@ def _child_advanced(thread: Thread, event: ev.ChildAdvanced) -> None:
 
 
 def _child_stopped(thread: Thread, event: ev.ChildStopped) -> None:
-    _drop_relayed(_task(thread, event), event.slot, event.open)
+    task = _task(thread, event)  # A child that broke off may have yet to be handed its mail.
+    mail = [s for s, q in task.questions.items() if q.has_message and event.status in BROKEN]
+    _drop_relayed(task, event.slot, [*event.open, *mail])
 
 
 def _drop_relayed(task: Task, child: str, kept: Collection[str]) -> None:
@@ -572,6 +658,10 @@ _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
     ev.Reseeded: _reseeded,
     ev.MetadataSet: _metadata_set,
     ev.Abandoned: _abandoned,
+    ev.Mailed: _mailed,
+    ev.Enqueued: _enqueued,
+    ev.Dequeued: _dequeued,
+    ev.CancelRequested: _cancel_requested,
     ev.BreakpointHit: _breakpoint_hit,
     ev.ChannelWritten: _channel_written,
     ev.ChannelShared: _channel_shared,
@@ -584,6 +674,7 @@ _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
     ev.Postponed: _postponed,
     ev.Slept: _slept,
     ev.Woke: _woke,
+    ev.Received: _received,
     ev.Reworded: _reworded,
     ev.Answered: _answered,
     ev.EffectStarted: _effect_started,

@@ -29,10 +29,13 @@ from eventgraph.core.events import (
     EffectKind,
     EffectPolicy,
     Ending,
+    Enqueued,
     Fault,
+    Mailed,
     PauseWrite,
     Released,
     Spending,
+    Submitted,
     TaskCompleted,
     TaskKey,
     TypeSpec,
@@ -41,7 +44,7 @@ from eventgraph.core.events import (
     WorkspaceBound,
     Write,
 )
-from eventgraph.core.status import Status
+from eventgraph.core.status import FINISHED, Status
 from eventgraph.core.topology import Topology
 
 QUESTION, SLEEP = "?", "~"
@@ -55,6 +58,9 @@ NOTE = "eventgraph.note"
 
 REPLAYED = "replayed "
 """Begins the key of a note that is part of a task's input, and so is shown in a replay too."""
+
+KEYS_MAX = 100_000
+"""How many keys of its latest messages and inputs a thread remembers."""
 
 PAUSED = Fault("Interrupt", "it paused the thread")
 """The end of an effect whose function asked or slept. It runs again."""
@@ -81,6 +87,14 @@ class Question(Struct):
     """The key of an effect before it that has ended differently since, so no answer holds."""
     writes: list[PauseWrite] = []
     """What the task wrote as it asked. Here `outer` is also set outside a subgraph."""
+    topic: str | None = None
+    """Set if it is a wait for mail, whose message is then the `answer`."""
+    unseen_message: int = 0
+    """The position of that message, until the task has started again."""
+
+    @property
+    def has_message(self) -> bool:
+        return self.topic is not None and self.answered and not self.timed_out
 
 
 class Effect(Struct):
@@ -117,6 +131,11 @@ def format_1_kind(key: str, arguments: Wire) -> EffectKind:
     if own_key.startswith("tool:"):
         return "tool"
     return "agent" if own_key.startswith("agent:") else "plain"
+
+
+def stored_key(event: Mailed | Enqueued | Submitted) -> str:
+    """Its key in `Thread.keys`, where messages and inputs are kept apart."""
+    return f"{'m' if isinstance(event, Mailed) else 'i'}{event.key}"
 
 
 def effect_slot(key: str, occurrence: int) -> str:
@@ -174,6 +193,10 @@ class Task(Struct):
     def asks(self) -> bool:
         """Whether it has an open question that is more than a sleep."""
         return any(not (q.answered or s.startswith(SLEEP)) for s, q in self.questions.items())
+
+    @property
+    def awaits_mail(self) -> bool:
+        return any(q.topic is not None and not q.answered for q in self.questions.values())
 
     @property
     def pause_writes(self) -> list[Write]:
@@ -389,6 +412,19 @@ class Thread(Struct):
     """It has no `seal` in a fork or a copy that has yet to get a folder of its own."""
     rewind_from: int = 0
     """The position of a rewind whose files may not all be on disk."""
+    mail: dict[str, dict[int, Value]] = {}
+    """The unread messages, by topic and position, oldest first."""
+    queue: dict[int, Enqueued] = {}
+    """The inputs that have yet to be applied, by position, oldest first."""
+    keys: dict[str, int] = {}
+    """The position of each message and input that had a key, by `stored_key`."""
+    run: int = 0
+    next_run: int = 0
+    """The positions that name the latest run to have begun, and one whose input is being folded."""
+    is_between_turns: bool = False
+    """That run has finished, and the thread's status is that of the first in the `queue`."""
+    is_cancelling: bool = False
+    """Its run must stop, even if its runner dies first."""
 
     @property
     def top(self) -> Frame:
@@ -428,6 +464,20 @@ class Thread(Struct):
     def asks(self) -> bool:
         """Whether any question is open."""
         return any(task.questions and task.asks for task in self._tasks())
+
+    @property
+    def awaited_topics(self) -> list[str]:
+        waits = (q for task in self._tasks() for q in task.questions.values() if not q.answered)
+        return sorted({each.topic for each in waits if each.topic is not None})
+
+    def first(self, topic: str) -> int | None:
+        """The position of the oldest unread message on the topic."""
+        return next(iter(self.mail.get(topic, ())), None)
+
+    def can_cancel(self, run: int) -> bool:
+        """Whether that run is under way or waits. 0 stands for any."""
+        has_ended = self.status in FINISHED or self.status in (Status.FAILED, Status.CANCELLED)
+        return not has_ended and (not run or (run == self.run and not self.is_between_turns))
 
     @property
     def has_untaken_answer(self) -> bool:
@@ -478,7 +528,7 @@ def due_us(thread: Thread) -> int | None:
             return -thread.priority
         case Status.SAFE_POINT if thread.by_worker:
             return -thread.priority
-        case Status.INTERRUPTED if thread.released is None:  # It has an answer.
+        case Status.INTERRUPTED | Status.SLEEPING if thread.released is None:  # An answer, or mail.
             return -thread.priority
         case Status.INTERRUPTED | Status.SLEEPING:
             return thread.deadline_us

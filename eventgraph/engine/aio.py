@@ -27,7 +27,7 @@ from msgspec import UNSET
 
 from eventgraph.core.porting import CALL_KEYWORDS, with_hints
 from eventgraph.engine.bridge import call_on
-from eventgraph.engine.calls import Start
+from eventgraph.engine.calls import IfBusy, Start
 from eventgraph.engine.children import ChildRun
 from eventgraph.engine.host import EffectWaits
 from eventgraph.engine.options import Options, RunOptions
@@ -154,9 +154,11 @@ class AsyncEngine(BaseEngine):
         renames: Mapping[str, str] | None = None,
         workspace: str | os.PathLike[str] | None = None,
         priority: int = 0,
+        if_busy: IfBusy = "refuse",
+        key: str | None = None,
     ) -> ThreadState:
         """See `Engine.submit`."""
-        arguments = input, thread, renames, workspace, priority
+        arguments = input, thread, renames, workspace, priority, if_busy, key
         return await self._call(thread, self._calls.submit, *arguments)
 
     async def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> RunResult:
@@ -332,14 +334,25 @@ class _AsyncDriver:
         attempt.is_inline = True
         caller = asyncio.current_task()
         attempt.caller_cancellations = caller.cancelling if caller else int
-        requests = attempt.caller_cancellations()
+        requests, own_requests, is_awaited = attempt.caller_cancellations(), 0, True
+
+        def interrupt() -> None:
+            nonlocal own_requests
+            if caller and is_awaited and not own_requests:
+                own_requests = caller.cancel()
+
+        attempt.interrupt = partial(self.loop.call_soon_threadsafe, interrupt)
         try:
             outcome = await _in_own_context(attempt.acall(None, passing=asyncio.CancelledError))
         except asyncio.CancelledError as error:
-            if caller and caller.cancelling() > requests:
+            if caller and caller.cancelling() > requests + own_requests:
                 self.run.report(attempt, STOPPED)
                 raise
             outcome = attempt.outcome_of(error)
+        finally:
+            is_awaited, attempt.interrupt = False, None
+            if caller and own_requests:  # The thread was cancelled, and its caller was not.
+                caller.uncancel()
         self.run.report(attempt, outcome)
 
 

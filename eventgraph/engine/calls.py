@@ -5,18 +5,21 @@ checked. A call that runs nodes comes back as a `Start`, for a `Run` to carry ou
 as `submit` or `fork`, is finished here.
 """
 
+import os
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from copy import copy
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from math import inf
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 
 from msgspec import UNSET, Struct
 
 from eventgraph.core import events as ev
 from eventgraph.core.codec.shapes import is_text
+from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.upgrades import repeats
 from eventgraph.core.codec.wire import equivalent, identical
 from eventgraph.core.errors import (
@@ -34,10 +37,11 @@ from eventgraph.core.errors import (
     NothingToRecover,
     PendingInterrupts,
     RunCancelled,
+    ThreadBusy,
 )
 from eventgraph.core.evolution import obstacles
 from eventgraph.core.limits import check_priority
-from eventgraph.core.state import Thread
+from eventgraph.core.state import Thread, stored_key
 from eventgraph.core.status import BROKEN, FINISHED, PAUSED, Status
 from eventgraph.core.topology import Topology
 from eventgraph.engine.children import ChildRun
@@ -57,10 +61,11 @@ from eventgraph.engine.values import StateReader, caller_writes, written_value
 from eventgraph.graph.builder import EditDetector, Graph, Replace
 from eventgraph.graph.fingerprints import graph_fingerprint
 from eventgraph.graph.program import Program
-from eventgraph.log.access import answers_of, journals_of, limits_of, log_on
+from eventgraph.log.access import answers_of, journals_of, limits_of, log_on, mail_of
 from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
+from eventgraph.log.mail import checked_key
 from eventgraph.log.tasks import failure_lines, failures_of
 from eventgraph.log.threads import Journals, Threads
 from eventgraph.log.views import (
@@ -70,6 +75,7 @@ from eventgraph.log.views import (
     new_thread_id,
     now_us,
     plain_state_of,
+    run_id,
     state_of,
 )
 from eventgraph.log.waiting import Paused, Target, check_answers, question_for
@@ -78,6 +84,8 @@ if TYPE_CHECKING:
     from eventgraph.log.schedules import Schedule
     from eventgraph.workspace.binding import Workspaces
     from eventgraph.workspace.recording import Workspace
+
+IfBusy = Literal["refuse", "enqueue", "steer"]
 
 _THREADS_KEPT = 16
 _EVENTS_WORTH_KEEPING = 100
@@ -156,17 +164,85 @@ class Calls:
         renames: Mapping[str, str] | None,
         workspace: object,
         priority: int,
+        if_busy: IfBusy = "refuse",
+        key: str | None = None,
     ) -> ThreadState:
+        name = new_thread_id() if thread is None else thread
         check_priority(priority)
-        journal = self._journals.open(new_thread_id() if thread is None else thread, create=True)
-        if journal.status not in FINISHED:
-            raise _run_refusal(journal)
+        self._check_if_busy(if_busy, thread, checked_key(key))
+        if repeat := self._repeat(name, key):
+            return repeat
+        try:
+            journal = self._journals.open(name, create=True)
+            if journal.status in FINISHED and _run_of_key(journal.thread, key) is None:
+                return self._submit(journal, input, renames, workspace, priority, key)
+            if if_busy == "refuse":
+                raise _run_refusal(journal)
+        except (ThreadBusy, IncompleteRun, PendingInterrupts):
+            if repeat := self._repeat(name, key):
+                return repeat
+            if if_busy == "refuse":
+                raise
+        writes = self._writes(input)
+        queued = ev.Enqueued(writes + self._resets(writes), if_busy == "steer", priority, key)
+        run = mail_of(self._log).post(name, queued, partial(self._check_can_queue, name, workspace))
+        return self._submitted_as(name, run) if run else cast(ThreadState, self._repeat(name, key))
+
+    def _check_if_busy(self, if_busy: IfBusy, thread: str | None, key: str | None) -> None:
+        if if_busy not in get_args(IfBusy):
+            raise InvalidArgument(f"`if_busy` is 'refuse', 'enqueue' or 'steer', not {if_busy!r}.")
+        if if_busy == "steer" and self._program.required_input is not None:
+            raise InvalidArgument(
+                "A workflow's arguments cannot change while it runs, so it cannot be steered. "
+                "Enqueue the input, or `send` it a message to `receive`."
+            )
+        if key is not None and thread is None:
+            raise InvalidArgument("A `key` is remembered by its thread, so name the `thread` too.")
+
+    def _repeat(self, name: str, key: str | None) -> ThreadState | None:
+        """What `submit` gives if the thread has had an input with this key."""
+        reader = None if key is None else self._journals.find(name)
+        run = _run_of_key(reader.outline().fold().thread, key) if reader else None
+        return self._submitted_as(name, run) if run else None
+
+    def _check_can_queue(self, name: str, workspace: object, thread: Thread) -> None:
+        old, new = thread.top.topology.name, self._program.topology.name
+        if old != new:
+            raise GraphChanged(
+                f"Thread {name!r} is busy with graph {old!r}, so it can queue no input for "
+                f"{new!r}. Nothing was stored.",
+                thread=name,
+                differences=["the graph's name"],
+            )
+        bound = thread.workspace and plain(thread.workspace.folder)
+        if workspace is not None and bound != os.path.realpath(str(workspace)):
+            raise InvalidArgument(
+                f"Thread {name!r} is busy, so it cannot be given another `workspace` now. "
+                "Nothing was stored.",
+                thread=name,
+            )
+
+    def _submitted_as(self, name: str, run: int) -> ThreadState:
+        folded, status = self._journals.reader(name).fold_with_status()
+        return replace(self._state(name, folded.thread, status), run=run_id(run))
+
+    def _submit(
+        self,
+        journal: Journal,
+        input: Any,
+        renames: Mapping[str, str] | None,
+        workspace: object,
+        priority: int,
+        key: str | None,
+    ) -> ThreadState:
         writes = self._turn_input(journal, self._writes(input), renames)
         events = input_events(StateReader(self._program), journal.thread.top.channels, writes)
         if workspace is not None:
             self._workspaces.open(journal, workspace, runs=False).close()
         return self._store(
-            journal, [ev.Submitted(self._new_code(journal), priority), *events], Status.SUBMITTED
+            journal,
+            [ev.Submitted(self._new_code(journal), priority, key), *events],
+            Status.SUBMITTED,
         )
 
     def submit_tick(self, threads: Threads, schedule: "Schedule", thread: str) -> None:
@@ -300,6 +376,9 @@ class Calls:
                 "another thread, or start a further turn with `run`.",
                 thread=thread,
             )
+        if state.is_between_turns and (ending := state.top.ending):
+            journal.status = ending.status
+            return self.stored_result(journal)
         if status is Status.ABANDONED:
             return self._new_turn(journal, writes, options)
         at_breakpoint = any(frame.pause for frame in state.frames.values())
@@ -406,10 +485,15 @@ class Calls:
         self, journal: Journal, writes: list[ev.Write], renames: Mapping[str, str] | None
     ) -> list[ev.Write]:
         """Adopt the graph for a new turn. A workflow's other channels go back to their defaults."""
+        resets = self._resets(writes)
+        self._adopt(journal, renames, writes + resets)
+        cells = journal.thread.top.channels.cells
+        return writes + [w for w in resets if not identical(cells[w.channel].value, w.value)]
+
+    def _resets(self, writes: list[ev.Write]) -> list[ev.Write]:
         topology, required = self._program.topology, self._program.required_input
         if required is None:
-            self._adopt(journal, renames, writes)
-            return writes
+            return []
         given = {write.channel for write in writes}
         if missing := [name for name in required if name not in given]:
             raise InvalidValue(
@@ -418,10 +502,7 @@ class Calls:
                 channel=missing[0],
             )
         specs = topology.channels.items()
-        resets = [ev.Write(n, spec.initial, replace=True) for n, spec in specs if n not in given]
-        self._adopt(journal, renames, writes + resets)
-        cells = journal.thread.top.channels.cells
-        return writes + [w for w in resets if not identical(cells[w.channel].value, w.value)]
+        return [ev.Write(n, spec.initial, replace=True) for n, spec in specs if n not in given]
 
     def _continue(
         self, journal: Journal, call: Literal["resume", "recover"], options: Options
@@ -453,7 +534,7 @@ class Calls:
         renames = dict(renames or {})
         if not all(map(is_text, [*renames, *renames.values()])):
             raise InvalidArgument(f"`renames` maps old names to new ones, not {renames!r}.")
-        finished = journal.status in FINISHED
+        finished = journal.status in FINISHED or journal.thread.is_between_turns
         topology = self._program.topology
         if not journal.is_new and (
             found := obstacles(journal.thread, topology, renames, finished=finished)
@@ -531,6 +612,10 @@ def _check_context(journal: Journal, options: Options) -> None:
             "context={}. Nothing was stored.",
             thread=journal.name,
         )
+
+
+def _run_of_key(thread: Thread, key: str | None) -> int | None:
+    return None if key is None else thread.keys.get(stored_key(ev.Submitted(key=key)))
 
 
 def _allows(journal: Journal, statuses: Collection[Status]) -> bool:

@@ -29,6 +29,7 @@ from eventgraph.core.status import Status
 from eventgraph.engine.budget import TokenBudget
 from eventgraph.engine.context import Context
 from eventgraph.engine.host import halt
+from eventgraph.engine.mail import hand_over
 from eventgraph.engine.options import RunControl, RunOptions
 from eventgraph.engine.outcomes import STOPPED, Halt, Halted
 from eventgraph.engine.policy import ForkPolicy
@@ -37,6 +38,7 @@ from eventgraph.graph.builder import Graph
 from eventgraph.log.access import journals_of, read_thread
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
+from eventgraph.log.mail import deliver
 from eventgraph.log.threads import is_experiment
 
 if TYPE_CHECKING:
@@ -189,12 +191,15 @@ class ChildRun:
                 if asked and slot not in self._host.folded.questions:
                     record(self._relayed(slot, asked))
             if questions:
+                deliver(self._parent.journal)
                 halt(self._host, Halted(status))
 
     def _relayed(self, slot: str, asked: Question) -> ev.Asked | ev.Slept:
         deadline = asked.deadline_us
-        if slot.startswith(SLEEP) and deadline is not None:
-            return ev.Slept(*self._task, slot=slot, deadline_us=deadline, child=self._slot)
+        if slot.startswith(SLEEP):
+            return ev.Slept(
+                *self._task, slot=slot, deadline_us=deadline, child=self._slot, topic=asked.topic
+            )
         return ev.Asked(
             *self._task,
             slot=slot,
@@ -231,7 +236,10 @@ class ChildRun:
         for waiting in list(journal.thread.waits()) if not journal.is_new else ():
             relayed = self._host.folded.questions.get(self._relay_slot(waiting))
             task = waiting.path[-1], waiting.send, waiting.scope
-            if relayed and relayed.timed_out:
+            if relayed and relayed.answered and relayed.topic is not None:
+                got = [relayed.answer] if relayed.has_message else []
+                hand_over(journal.thread, journal.record, task, waiting.slot, relayed.topic, got)
+            elif relayed and relayed.timed_out:
                 journal.record(ev.Woke(*task, slot=waiting.slot))
             elif relayed and relayed.answered:
                 journal.record(ev.Answered(*task, slot=waiting.slot, answer=relayed.answer))

@@ -24,6 +24,7 @@ from eventgraph.core.state import SLEEP
 from eventgraph.engine.branches import current_branch
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.host import TaskHost, ask, encode, encode_update, flight_of, halt
+from eventgraph.engine.mail import receive
 from eventgraph.engine.outcomes import ASLEEP, Halt
 from eventgraph.engine.slots import Slots
 from eventgraph.log.views import deadline_after, now_us, to_time
@@ -152,6 +153,25 @@ class Context:
     async def asleep(self, seconds: float | timedelta) -> None:
         """`sleep` for an async node."""
         self.sleep(seconds)
+
+    def receive(
+        self,
+        topic: str | None = None,
+        *,
+        timeout: float | timedelta | None = None,
+        default: Any = None,
+        returns: Any = Any,
+    ) -> Any:
+        """The thread's oldest unread message on `topic`, or `default` after `timeout` seconds.
+
+        Without one the task pauses, as in a sleep. Whenever it runs again, each call gives what
+        it gave before. A message that does not fit `returns` is used up, and raises `InvalidValue`.
+        """
+        return receive(self._host, self._slots, topic, timeout, default, returns)
+
+    async def areceive(self, topic: str | None = None, **options: Any) -> Any:
+        """`receive` for an async node."""
+        return self.receive(topic, **options)
 
     def now(self) -> datetime:
         """The time in UTC. When the task runs again, each call gives what it gave at first."""

@@ -151,6 +151,10 @@ class TaskHost(Protocol):
     """What its effects have raised into the node, by slot."""
 
     @property
+    def is_delegated(self) -> bool:
+        """Whether a task of another thread runs this one, and so brings it its mail."""
+
+    @property
     def is_cancelled(self) -> bool:
         """Whether the run is stopping, or the attempt is over."""
 
@@ -189,6 +193,9 @@ class TaskHost(Protocol):
 
     def expect_writes(self, slot: str, writes: list[ev.Write]) -> None:
         """Note that the question in `slot` comes with these writes, even if it is answered."""
+
+    def expect_mail(self, slot: str, topic: str) -> None:
+        """Note that the task has reached the `receive` in `slot`, even if that has its message."""
 
     def pause_writes(self, slot: str, writes: list[ev.Write]) -> list[ev.PauseWrite]:
         """The writes as the question in `slot` stores them. Call it within `recording`."""

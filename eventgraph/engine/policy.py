@@ -192,12 +192,21 @@ class ForkPolicy:
         return decision._replace(source=source)
 
     def read_draws(self) -> None:
-        """Read what `drawn` needs."""
+        """Read what `drawn` and `received` need."""
         if self.is_experiment and self._sources.results is None:
             self._sources.read(results=True, performed=False)
 
     def drawn(self, task: ev.Address, slot: str) -> str | None:
         """In an experiment, the time, UUID or random number that the source got in this place."""
+        text: str | None = self._take_draw(task, slot)
+        return text
+
+    def received(self, task: ev.Address, slot: str) -> list[Wire] | None:
+        """Likewise, a list of the message that it got, which is empty if it timed out."""
+        got: list[Wire] | None = self._take_draw(task, slot)
+        return got
+
+    def _take_draw(self, task: ev.Address, slot: str) -> Wire:
         if not self.is_experiment:
             return None
         results, path = self._sources.results, self._path(task)

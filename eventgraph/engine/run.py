@@ -29,11 +29,21 @@ from types import TracebackType
 from eventgraph.core import events as ev
 from eventgraph.core.errors import EventgraphError, RunCancelled, StorageError, ThreadBusy
 from eventgraph.core.state import Question
-from eventgraph.core.status import Status
+from eventgraph.core.status import FINISHED, Status
 from eventgraph.engine.calls import Start, list_failures
 from eventgraph.engine.failures import outage_behind
 from eventgraph.engine.limiting import NodeGate
-from eventgraph.engine.outcomes import ASKED, ASLEEP, STOPPED, Errored, Halted, Outcome, fault_of
+from eventgraph.engine.mail import OfferTaker
+from eventgraph.engine.outcomes import (
+    ASKED,
+    ASLEEP,
+    STOPPED,
+    Errored,
+    Halted,
+    Outcome,
+    cause_of,
+    fault_of,
+)
 from eventgraph.engine.pauses import pause_writes
 from eventgraph.engine.policy import ForkPolicy
 from eventgraph.engine.pool import NoOsThread, start_thread
@@ -41,17 +51,20 @@ from eventgraph.engine.results import RunResult, StreamEvent, last_event, result
 from eventgraph.engine.scheduler import Fiber, Scheduler
 from eventgraph.engine.steps import GraphRun
 from eventgraph.engine.tasks import Attempt, Driver
-from eventgraph.engine.values import LazyState
+from eventgraph.engine.turns import begin_turn, steer, steering_runs
+from eventgraph.engine.values import LazyState, StateReader
 from eventgraph.log import ctrl_c
-from eventgraph.log.access import answers_of, journals_of, limits_of
+from eventgraph.log.access import journals_of, limits_of
 from eventgraph.log.clock import monotonic, real_wait, time_outs
 from eventgraph.log.journal import Journal
-from eventgraph.log.waiting import MAILBOX_POLL_S, offered_answers
+from eventgraph.log.offers import POLL_S
 
 CANCEL_GRACE_S = 1.0
 """How long a cancelled run waits for its tasks, and still saves their results."""
 PROGRESS_BATCH_S = 0.25
 """How long progress may wait for a commit to take it along."""
+
+_COMPLETED = Halted(Status.COMPLETED)
 
 
 class Run:
@@ -69,7 +82,7 @@ class Run:
         self._unflushed: list[StreamEvent] = []
         self.policy = child.policy if child else ForkPolicy.of(self._journals, journal)
         """Decides for the effects of a fork, and of its subagents."""
-        self.workspace = start.workspace
+        self.workspace, self.is_delegated = start.workspace, child is not None
         self.released = self.is_stopping = False
         self.is_held_up = False
         """A task has failed or asks, so its step would not commit even if all sleeps ended."""
@@ -80,14 +93,15 @@ class Run:
         self._outbox: list[StreamEvent] = []
         self._graph = GraphRun(self, start.reader, ev.TOP, self._outbox.append)
         self._scheduler: Scheduler[Attempt] = Scheduler(self._fiber(), options.max_concurrency)
-        self._answers = _AnswerPoller(journal, driver)
+        self._offers = OfferTaker(journal, self._journals.watcher, self._note_offers)
+        self._has_news = False
         self.limits = limits_of(driver.log)
         self._gate = NodeGate(self.limits, self._scheduler, driver.wake)
         self._progress = _ProgressFlusher(journal)
         self._owner: str | None = None
         self._outcome: Errored | Halted = STOPPED
         self._abort: BaseException | None = None
-        self._has_claim = self._is_closing = self._is_cut_off = False
+        self._has_claim = self._is_closing = self._is_cut_off = self._has_refused_input = False
 
     # The driver's loop.
 
@@ -106,7 +120,7 @@ class Run:
         if self.options.control:
             self.options.control._cancellers.discard(self.cancel)
             self.options.control._wakers.discard(self.driver.wake)
-        self._answers.close()
+        self._offers.close()
         self._progress.close()
         self._gate.close()
         if not (self.released or sys.is_finalizing()):
@@ -119,18 +133,18 @@ class Run:
             try:
                 if self._must_stop:
                     self._stop(CANCEL_GRACE_S)
-                if self._answers.has_new_answers:
-                    self._answers.has_new_answers = False
+                if self._has_news:
+                    self._has_news = False
                     self._scheduler.wake_for_answer()
                 self._gate.advance()
                 while self._reports:
                     self._scheduler.finish(*self._reports.popleft())
                 self._scheduler.advance(monotonic())
-                while self._scheduler.only_durable_waits and (self.is_held_up or self._parks):
+                while self._scheduler.only_durable_waits and self._leaves_waits:
                     self._scheduler.end_durable_waits()
                     self._scheduler.advance(monotonic())
                 if self._scheduler.done:
-                    self._answers.close()
+                    self._offers.close()
             except BaseException as error:
                 self.journal.broken = self.journal.broken or error  # Half a step is recorded.
                 raise
@@ -151,8 +165,8 @@ class Run:
         if self._scheduler.done and self._owner:
             self._journals.claims.release(self._owner, logged=True)
             self.released = True
-        elif self.journal.has_asked:
-            self._answers.watch()
+        else:
+            self._offers.watch()
 
     def take_attempts(self) -> list[Attempt]:
         if self.is_stopping:
@@ -170,8 +184,8 @@ class Run:
         if self._reports or self.released or self._must_stop:
             return 0
         alarm = self._scheduler.alarm
-        if alarm == inf:
-            return None
+        if alarm == inf:  # If there was no OS thread to watch with, `flushed` tries again.
+            return None if self._offers.is_watching else POLL_S
         return min(real_wait(alarm, is_idle=self._scheduler.is_idle), threading.TIMEOUT_MAX)
 
     def result(self) -> RunResult:
@@ -252,7 +266,35 @@ class Run:
     def is_closing(self) -> bool:
         """Whether its engine is closing, or that of a thread above it."""
         child = self._start.child
+        if self.journal.thread.is_workflow and self._worker_stops:
+            return True  # Its safe points are between its steps, which are effects.
         return self._is_closing or (child is not None and child.is_closing)
+
+    def stops_children(self) -> bool:
+        """Whether its subagents must begin no further effect."""
+        return self._worker_stops or self.is_closing()
+
+    def wants_safe_point(self, scope: int) -> bool:
+        """A caller's request waits for a step of the thread's own graph, and a worker's for any."""
+        control = self.options.control
+        is_requested = control is not None and control._safe_point_requested
+        return is_requested and (scope == ev.TOP or self._start.by_worker)
+
+    @property
+    def _worker_stops(self) -> bool:
+        return self._start.by_worker and self.wants_safe_point(ev.TOP)
+
+    def steer(self, scope: int, reader: StateReader) -> None:
+        steer(self.journal, self._start.reader.program, scope, reader)
+
+    def _note_offers(self) -> None:
+        self._has_news = True
+        if self.journal.thread.is_cancelling and not self.is_stopping:
+            self.is_stopping = True
+            for attempt in self._scheduler.running:
+                if attempt.is_inline:  # The driver is inside it, and so cannot.
+                    attempt.cancel()
+        self.driver.wake()
 
     # The run's own fiber.
 
@@ -274,11 +316,14 @@ class Run:
             record(ev.Reseeded(child.salt))
         for event in start.events:
             record(event)
-        outcome = yield from self._graph.steps(self.options.max_steps)
-        while self._can_go_on(outcome):
-            self.is_held_up = False  # Whatever cut the waits short has passed.
-            outcome = yield from self._graph.steps(self._graph.steps_left)
-        if start.by_worker and outcome == STOPPED and self._is_closing:
+        thread = self.journal.thread
+        self.is_stopping |= thread.is_cancelling
+        outcome = yield from self._turn(next(iter(thread.queue)) if thread.is_between_turns else 0)
+        while outcome == _COMPLETED and (late := steering_runs(thread)) and not self._ends_early:
+            outcome = yield from self._turn(late[0])
+        if thread.is_cancelling and isinstance(outcome, Halted) and outcome.status not in FINISHED:
+            outcome = STOPPED
+        elif start.by_worker and outcome == STOPPED and (self._is_closing or self._worker_stops):
             outcome = Halted(Status.SAFE_POINT)  # The next worker goes on from there.
         if start.by_worker and outcome == Halted(Status.SAFE_POINT) and not self._graph.steps_left:
             outcome = Halted(Status.STEP_LIMIT)  # Or the next worker would renew the limit.
@@ -290,6 +335,34 @@ class Run:
             record(ev.Released(Status.FAILED, outcome.error.node, fault_of(outcome.cause)))
         else:
             record(ev.Released(outcome.status))
+
+    def _turn(self, queued: int) -> Fiber[Errored | Halted]:
+        """Go on with the turn under way, or begin that of the run `queued`."""
+        if queued:
+            try:
+                begin_turn(self.journal, self._start.reader, queued)
+            except EventgraphError as error:
+                is_next = self.journal.thread.is_between_turns
+                self._has_refused_input = True
+                return Errored(cause_of(error), error) if is_next else _COMPLETED
+        outcome = yield from self._graph.steps(self.options.max_steps)
+        while self._can_go_on(outcome):
+            self.is_held_up = False  # Whatever cut the waits short has passed.
+            outcome = yield from self._graph.steps(self._graph.steps_left)
+        return outcome
+
+    @property
+    def _ends_early(self) -> bool:
+        """Whether to leave an input that came too late to steer for the next call."""
+        return self.is_stopping or self._has_refused_input or self.wants_safe_point(ev.TOP)
+
+    @property
+    def _leaves_waits(self) -> bool:
+        """Whether to return, now that only durable waits are left. Mail may never come."""
+        thread = self.journal.thread
+        if self.is_held_up or self._parks:
+            return True
+        return thread.deadline_us is None and bool(thread.awaited_topics)
 
     def _leave_workspace(self) -> None:
         if self.workspace:
@@ -386,52 +459,6 @@ class Run:
                     ev.Released(Status.FAILED if fault else Status.CANCELLED, None, fault)
                 )
                 journal.flush()
-
-
-class _AnswerPoller:
-    """While a running thread has an open question, takes in the answers that others leave for it.
-
-    Only the thread's runner may append to it, so another caller leaves its answer in the store.
-    """
-
-    def __init__(self, journal: Journal, driver: Driver) -> None:
-        self._journal, self._driver = journal, driver
-        self._timer: threading.Timer | None = None
-        self._is_closed = False
-        self.has_new_answers = False
-        """Set here, and cleared by the run when it has woken the tasks that wait."""
-
-    def watch(self) -> None:
-        with self._journal.lock:
-            if self._timer is None and not self._is_closed and self._journal.thread.asks:
-                self._timer = _timer(MAILBOX_POLL_S, self._poll)
-
-    def close(self) -> None:
-        self._is_closed = True
-        if timer := self._timer:
-            timer.cancel()
-
-    def _poll(self) -> None:
-        journal = self._journal
-        offers: list[bytes] = []
-        with suppress(EventgraphError):  # The run's next commit meets the same error.
-            offers = answers_of(self._driver.log).take_offers(journal)
-        with journal.lock:
-            if self._is_closed or journal.broken:
-                return
-            for offer in offers:
-                for event in offered_answers(journal.thread, offer):
-                    journal.record(event)
-                    self.has_new_answers = True
-            journal.has_asked, self._timer = journal.thread.asks, None
-            try:
-                self.watch()
-            except NoOsThread:
-                self._driver.wake()  # It tries once more, and else fails the run.
-        if offers:
-            with suppress(BaseException):  # The driver may be held up, as by a stream's consumer.
-                journal.flush()
-            self._driver.wake()
 
 
 class _ProgressFlusher:

@@ -189,6 +189,10 @@ class Scheduler(Generic[J]):
         return not (self._running or self._queued)
 
     @property
+    def running(self) -> list[J]:
+        return list(self._running)
+
+    @property
     def is_lone(self) -> bool:
         """Whether a single job is all that there is to wait for."""
         others = self._queued or self._sleepers or self._waiters or self._deadlines or self._lines

@@ -100,9 +100,9 @@ class Slots:
             return full_name
         return name
 
-    def take_wait(self, sign: str) -> str:
+    def take_wait(self, sign: str, series: str = "") -> str:
         """The slot of the next question, sleep or drawn value, which begins with `sign`."""
-        prefix = sign + self.prefix()
+        prefix = sign + self.prefix() + series
         self._waits[prefix] = (number := self._waits.get(prefix, 0)) + 1
         return f"{prefix}{number}"
 

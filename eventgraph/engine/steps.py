@@ -113,7 +113,7 @@ class GraphRun:
             steps_allowed(self.frame, self.program.max_steps) if limit is None else limit
         )
         while True:
-            safe_point = control is not None and control._safe_point_requested
+            safe_point = self.run.wants_safe_point(self.scope)
             stop = gate(self.frame, steps_left=self.steps_left, safe_point=safe_point)
             if isinstance(stop, Breakpoint):
                 self.run.journal.record(ev.BreakpointHit(*stop, self.scope))
@@ -134,6 +134,8 @@ class GraphRun:
 
     def _step(self) -> Fiber[Errored | Halted | None]:
         frame = self.frame
+        if self.run.journal.thread.queue and not frame.tasks:
+            self.run.steer(self.scope, self.reader)
         draft = Draft(self.reader, frame.channels)
         tasks = [TaskRunner(self, node, None, frame.channels) for node in frame.ready]
         try:
@@ -172,6 +174,8 @@ class GraphRun:
             )
         if len(tasks) > 1 and (conflict := self._conflict(tasks)):
             raise conflict.error
+        if tasks[0].send is None and tasks[0].received is not self.frame.channels:
+            draft.channels = self.frame.channels.copy()  # It was steered while its subgraph ran.
         for task in tasks:
             try:
                 draft.write(task.folded.writes, task.node)

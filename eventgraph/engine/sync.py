@@ -34,7 +34,7 @@ from eventgraph.core.porting import (
     object_hint,
     with_hints,
 )
-from eventgraph.engine.calls import Calls, Start
+from eventgraph.engine.calls import Calls, IfBusy, Start
 from eventgraph.engine.children import ChildRun
 from eventgraph.engine.effects import EffectCall, enclosing_host
 from eventgraph.engine.host import EffectWaits
@@ -333,12 +333,18 @@ class Engine(BaseEngine):
         renames: Mapping[str, str] | None = None,
         workspace: str | os.PathLike[str] | None = None,
         priority: int = 0,
+        if_busy: IfBusy = "refuse",
+        key: str | None = None,
     ) -> ThreadState:
         """Like `run`, but only log the input, for a `Worker` to run. `wait` gives the result.
 
+        If the thread's last run has not finished, `if_busy="enqueue"` makes the input a later
+        turn, and "steer" writes it into that run before its next step. An input whose `key` the
+        thread has had is dropped. The state's `run` names the input in `log.runs` and `log.cancel`.
+
         Workers take runs of a higher `priority` first, and equal ones in order.
         """
-        return self._calls.submit(input, thread, renames, workspace, priority)
+        return self._calls.submit(input, thread, renames, workspace, priority, if_busy, key)
 
     def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> RunResult:
         """The result of a thread that runs elsewhere, once it ends or waits for a person.

@@ -43,6 +43,7 @@ from eventgraph.engine.host import (
     may_work,
 )
 from eventgraph.engine.limiting import EffectGate, charge, effect_gate, inside
+from eventgraph.engine.mail import take_recorded
 from eventgraph.engine.options import Options
 from eventgraph.engine.outcomes import (
     ASKED,
@@ -125,12 +126,16 @@ class RunningCall(Protocol):
     shows_children: bool
     is_stopping: bool
     is_held_up: bool
+    is_delegated: bool
     effects_running: int
     limits: SharedLimits
 
     @property
     def gives_way(self) -> bool: ...
     def is_closing(self) -> bool: ...
+    def stops_children(self) -> bool: ...
+    def wants_safe_point(self, scope: int) -> bool: ...
+    def steer(self, scope: int, reader: StateReader) -> None: ...
     def is_unseen(self, question: Question) -> bool: ...
     def report(self, attempt: "Attempt", outcome: Outcome) -> None: ...
     def progressed(self) -> None: ...
@@ -396,10 +401,18 @@ class TaskRunner:
 
     def _wake(self) -> None:
         """Log the end of the task's waits whose deadlines have passed."""
-        now = now_us()
+        now, journal, waits = now_us(), self.run.journal, self.folded.questions
+        if (policy := self.run.policy) and self.folded.awaits_mail:
+            policy.read_draws()
+            for slot, wait in waits.items():
+                if wait.topic is not None and not (wait.answered or wait.child):
+                    place = self.address, slot, wait.topic
+                    take_recorded(policy, journal.thread, journal.record, *place)
         for slot, deadline in self.folded.deadlines().items():
-            if deadline <= now:
-                self.run.journal.record(ev.Woke(*self.address, slot=slot))
+            if deadline <= now and (topic := waits[slot].topic) is None:
+                journal.record(ev.Woke(*self.address, slot=slot))
+            elif deadline <= now and not self.run.is_delegated:  # Its parent may have mail.
+                journal.record(ev.Received(*self.address, slot=slot, topic=topic or ""))
 
     def _postpone(self, slots: Iterable[str], least_us: int = 0) -> None:
         """Give these questions their whole time-outs again, from now."""
@@ -420,7 +433,11 @@ class TaskRunner:
         """
         run, task, began = self.run, self.folded, monotonic()
         is_timed_subgraph = self.graph.deadline < inf
-        if not (task.deadlines() or (task.asks and not is_timed_subgraph)):
+        is_open = task.asks or task.awaits_mail
+        has_news = task.has_new_answer and not task.parked
+        if not (task.deadlines() or ((is_open or has_news) and not is_timed_subgraph)):
+            return False
+        if run.is_delegated and task.awaits_mail:
             return False
         run.is_held_up |= task.asks
         unseen = [slot for slot, asked in task.questions.items() if run.is_unseen(asked)]
@@ -431,7 +448,7 @@ class TaskRunner:
             left_s = (min(task.deadlines().values(), default=inf) - now_us()) / 1e6
             if left_s <= 0:
                 break
-            if (yield DurableWait(next_look(left_s), for_answer=task.asks)):
+            if (yield DurableWait(next_look(left_s), for_answer=is_open)):
                 if monotonic() - began > _DELAY_S_IGNORED:
                     self._postpone(unseen)
                 return False
@@ -649,6 +666,10 @@ class Attempt:
     # As the host of the node's context.
 
     @property
+    def is_delegated(self) -> bool:
+        return self.run.is_delegated
+
+    @property
     def is_cancelled(self) -> bool:
         return self.is_over or self.run.is_stopping
 
@@ -705,6 +726,9 @@ class Attempt:
     def expect_writes(self, slot: str, writes: list[ev.Write]) -> None:
         """The engine needs no notice, since those that the person was shown stand."""
 
+    def expect_mail(self, slot: str, topic: str) -> None:
+        """The engine needs no notice, since the task keeps what it has received."""
+
     def pause_writes(self, slot: str, writes: list[ev.Write]) -> list[ev.PauseWrite]:
         return self.run.pause_writes(self.task.address, slot, writes)
 
@@ -716,7 +740,7 @@ class Attempt:
             options.context,
             options.usage,
             steps_left,
-            run.is_closing,
+            run.stops_children,
             self._on_cancel,
             self._show if run.shows_children else None,
             run.workspace,

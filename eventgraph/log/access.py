@@ -18,6 +18,7 @@ from eventgraph.log.following import ThreadFollower
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.listing import ThreadList
 from eventgraph.log.log import Log
+from eventgraph.log.mail import Mail
 from eventgraph.log.reader import ThreadReader
 from eventgraph.log.shared_limits import SharedLimits
 from eventgraph.log.threads import Journals, Readers, Threads
@@ -44,6 +45,10 @@ def journals_of(log: Log) -> Journals:
 
 def answers_of(log: Log) -> Answers:
     return log._answers
+
+
+def mail_of(log: Log) -> Mail:
+    return Mail(log._threads)
 
 
 def listing_of(log: Log) -> ThreadList:

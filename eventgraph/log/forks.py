@@ -254,13 +254,13 @@ class LoggedEffects:
         paths, advanced = TaskPaths(self._prefix), dict[int, LoggedEffects]()
         thread = reader.thread_at(self.position)
         reached = {each.position: each.reached for each in thread.delegates()}
-        followed = ev.TurnStarted, ev.EffectEvent, ev.ChildAdvanced, ev.Drew
+        followed = ev.TurnStarted, ev.EffectEvent, ev.ChildAdvanced, ev.Drew, ev.Received
         for folded in reader.walk(thread, only=followed):
             event, self.position = folded.event, folded.position
             if isinstance(event, ev.TurnStarted) and event.scope == ev.TOP:
                 self._read_children(advanced, list(advanced))
                 self.before_last_turn = len(self.calls)
-            if not isinstance(event, ev.EffectEvent | ev.ChildAdvanced | ev.Drew):
+            if not isinstance(event, ev.EffectEvent | ev.ChildAdvanced | ev.Drew | ev.Received):
                 continue
             task = thread.frames[event.scope].task(event.node, event.send)
             assert task is not None
@@ -272,7 +272,7 @@ class LoggedEffects:
                     advanced[logged.position] = child
                 continue
             origin = reader.holder(thread.position).id, thread.position
-            if isinstance(event, ev.Drew):
+            if isinstance(event, ev.Drew | ev.Received):
                 if self._with_results:
                     self._follow_draw(task, event, origin, path)
                 continue
@@ -319,11 +319,15 @@ class LoggedEffects:
                 call.enclosed += child.calls
 
     def _follow_draw(
-        self, task: Task, event: ev.Drew, origin: tuple[int, int], path: TaskPath
+        self, task: Task, event: ev.Drew | ev.Received, origin: tuple[int, int], path: TaskPath
     ) -> None:
+        """What a task received is a list of its message, or an empty one."""
+        wait = task.questions.get(event.slot)
+        got = [wait.answer] if wait and wait.has_message else []
+        result = event.text if isinstance(event, ev.Drew) else got
         digest = draw_digest(event.slot, path)
         call = LoggedCall(origin, event.slot, 0, path, digest, repeatable=True, supplied=False)
-        call.completed = ev.EffectCompleted(*event.address, key=event.slot, result=event.text)
+        call.completed = ev.EffectCompleted(*event.address, key=event.slot, result=result)
         self._add(task, call)
 
     def _add(self, task: Task, call: LoggedCall) -> None:

@@ -38,7 +38,7 @@ from eventgraph.core.status import Status
 from eventgraph.log.clock import now_us
 from eventgraph.log.following import Followers, Tail
 from eventgraph.log.packing import Packer, snapshot_of
-from eventgraph.log.reader import Folded, Topologies
+from eventgraph.log.reader import Folded, ThreadReader, Topologies
 from eventgraph.log.store import (
     Append,
     AppendStore,
@@ -140,6 +140,10 @@ class SnapshotPace:
         self._store, self._event_bytes, self._large_bytes = store, event_bytes, large_bytes
         self._read_due, self._stored_due = SNAPSHOT_BYTES_MIN, 0
 
+    def count(self, event_bytes: int, large_bytes: int) -> None:
+        self._event_bytes += event_bytes
+        self._large_bytes += large_bytes
+
     def after(
         self, commit: Commit, thread: Thread, large_bytes: int, values: Sequence[LargeValue] = ()
     ) -> NewSnapshot | None:
@@ -147,8 +151,7 @@ class SnapshotPace:
 
         `large_bytes` is the size of the commit's large values, and `values` those still to store.
         """
-        self._event_bytes += len(commit.events)
-        self._large_bytes += large_bytes
+        self.count(len(commit.events), large_bytes)
         if (read := self._event_bytes + self._large_bytes) < self._read_due:
             return None
         stored = self._event_bytes + self._large_bytes // _LARGE_BYTES_PER_STORED
@@ -243,6 +246,18 @@ class Journal:
             self._adopted[event.digest] = self._topologies.texts[event.digest]
         if self.is_copy and type(event) in _TAKING_UP:
             self.take_up()
+
+    def catch_up(self, reader: ThreadReader) -> bool:
+        """Fold what others have appended. False, and of no more use, if its history has changed."""
+        known = reader.commit_at(self.thread.position)
+        if known is None or known.hash != self.hash:
+            return False
+        if reader.length() > self.thread.position:
+            read = reader.fold_on(self.thread)
+            self.hash, self.has_asked = read.hash, self.thread.asks
+            if self._pace:
+                self._pace.count(read.event_bytes - len(known.events), read.large_bytes)
+        return True
 
     def take_up(self) -> None:
         """Let a copy go on as a thread of its own, from the next commit."""

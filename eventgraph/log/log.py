@@ -17,8 +17,10 @@ from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.listing import ThreadList
 from eventgraph.log.locations import Address, locate
+from eventgraph.log.mail import Mail
 from eventgraph.log.metadata import Metadata, terms_of
 from eventgraph.log.reader import EffectRecord
+from eventgraph.log.runs import RunInfo, runs_of
 from eventgraph.log.shared_limits import SharedLimit, SharedLimits, rule_of
 from eventgraph.log.sqlite.store import SqliteStore
 from eventgraph.log.store import Durability, Query, Store
@@ -218,6 +220,29 @@ class Log:
             raise InvalidResume(f"That shows no open question of thread {name!r}.", thread=name)
         given = answers if question is None else {question: answers}
         return plain_state_of(name, *self._answers.store(name, given))
+
+    def send(
+        self, thread: str, value: Any, topic: str | None = None, *, key: str | None = None
+    ) -> bool:
+        """Store a message for `ctx.receive(topic)`, whether the thread runs, waits or has finished.
+
+        It is in the thread's events when this returns. False if it was dropped, because the thread
+        has had a message with this `key`.
+        """
+        return Mail(self._threads).send(thread, value, topic, key)
+
+    def cancel(self, thread: str, *, run: str | None = None) -> ThreadState:
+        """Stop the thread's run, in any process, or one that waits. `recover` continues it.
+
+        With `run`, only that one is stopped, or taken out of the queue. An ended run is left as it
+        is. The state is still `running` if a sync node has yet to notice `ctx.cancelled`.
+        """
+        Mail(self._threads).cancel(thread, run)
+        return self.state(thread)
+
+    def runs(self, thread: str) -> list[RunInfo]:
+        """What has become of each of the thread's inputs, oldest first, queued ones included."""
+        return runs_of(self._threads.reader(thread), self._threads.claims)
 
     def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> ThreadState:
         """The state, once the thread has ended or waits for a person. Else `WaitTimeout`."""

@@ -274,6 +274,11 @@ class ThreadReader(Lineage):
         if thread.position < position:
             self._fold_until(Folded(thread), position, LATEST)
 
+    def fold_on(self, thread: Thread) -> Folded:
+        """Fold an earlier state of this thread on to its end."""
+        self._fold_until(folded := Folded(thread), LATEST, LATEST)
+        return folded
+
     def _target(self, at: int | str | None) -> tuple[int, int]:
         """The position and the step to stop at, whichever is not LATEST."""
         if at is None:

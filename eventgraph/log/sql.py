@@ -251,6 +251,9 @@ class SqlStore(ABC):
         """
         self._write(sql, thread=thread, token=token, body=body)
 
+    def threads_with_offers(self) -> Sequence[int]:
+        return [thread for (thread,) in self._read("SELECT DISTINCT thread FROM offered_answers")]
+
     def take_offers(self, thread: int) -> list[tuple[str, bytes]]:
         offers = "FROM offered_answers WHERE thread = :thread"
         if not self._read(f"SELECT 1 {offers} LIMIT 1", thread=thread):

@@ -7,7 +7,7 @@ writer expects, and reads commits back by position. It knows nothing of events o
     AppendStore  stores batches of commits
     ListStore    keeps the summaries behind the thread list
     Claims       says whether a thread's runner is alive
-    Mailbox      carries answers to that runner
+    Mailbox      carries answers and mail to that runner
     UpkeepStore  checks, copies, rewrites and deletes
 
 `Store` is all of them. It is safe to use from many OS threads, and its errors are `StorageError`s.
@@ -295,6 +295,8 @@ class Mailbox(Protocol):
         An offer is no part of the record. A crash, a redaction or the thread's deletion may drop
         it, and no copy has it, so only the thread's events show that it was accepted.
         """
+
+    def threads_with_offers(self) -> Sequence[int]: ...
 
     def take_offers(self, thread: int) -> list[tuple[str, bytes]]:
         """Remove and give each token and body, oldest first. Without any, it only reads."""

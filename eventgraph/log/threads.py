@@ -5,6 +5,7 @@ A fork copies nothing. Its row points at its source and a position there, and it
 """
 
 import os
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Protocol
@@ -22,6 +23,7 @@ from eventgraph.core.state import RETRY, LoggedChild, Thread, is_about_effect
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.log.files import files_before
 from eventgraph.log.journal import CommitQueue, Journal
+from eventgraph.log.offers import OfferWatcher
 from eventgraph.log.reader import Folded, ThreadReader, Topologies
 from eventgraph.log.store import Call, Claims, NewThread, Query, Store, root_hash
 from eventgraph.log.views import (
@@ -34,6 +36,7 @@ from eventgraph.log.views import (
 from eventgraph.log.workflows import ends_for_fork
 
 _NAMES_SUGGESTED_FROM = 200
+_JOURNALS_KEPT = 16
 
 
 class Readers(Protocol):
@@ -60,6 +63,9 @@ class Journals(Readers, Protocol):
 
     @property
     def claims(self) -> Claims: ...
+
+    @property
+    def watcher(self) -> OfferWatcher: ...
 
     def open(self, name: str, *, create: bool = False) -> Journal:
         """A journal at the end of a thread, unless it is running, a child or another runner's."""
@@ -99,6 +105,8 @@ class Threads:
         self.claims: Claims = store
         self.topologies = Topologies(store)
         self.queue = CommitQueue(store)
+        self.watcher = OfferWatcher(store)
+        self._kept: OrderedDict[int, Journal] = OrderedDict()
 
     def reader(self, name: str) -> ThreadReader:
         if reader := self.find(name):
@@ -138,6 +146,26 @@ class Threads:
         journal = self.journal(reader.name, reader.row.id, folded)
         journal.status, journal.is_copy = status, reader.row.copied is not None
         return journal
+
+    def follow(self, reader: ThreadReader) -> Journal:
+        """A journal at the end of a thread, which is only to be read if its `status` is running.
+
+        One that was given to `keep` is used again, so a run of messages does not fold it anew.
+        """
+        journal = self._kept.pop(reader.row.id, None)
+        if journal and journal.catch_up(reader):
+            owner, journal.status = journal.thread.owner, journal.thread.status
+            if owner is None or self.store.is_alive(owner):
+                return journal
+        folded, status = reader.fold_with_status()
+        journal = self.journal(reader.name, reader.row.id, folded)
+        journal.status = status
+        return journal
+
+    def keep(self, journal: Journal) -> None:
+        self._kept[journal.id] = journal
+        if len(self._kept) > _JOURNALS_KEPT:
+            self._kept.popitem(last=False)
 
     def open_child(self, parent: Journal, child: LoggedChild) -> Journal:
         call = Call(parent.id, child.position)

@@ -57,6 +57,10 @@ def checkpoint_id(thread: str, position: int) -> str:
     return f"{thread}@{position}"
 
 
+def run_id(position: int) -> str:
+    return f"r{position}"
+
+
 def parse_checkpoint_id(at: object) -> tuple[str, int] | None:
     thread, _, position = at.rpartition("@") if isinstance(at, str) else ("", "", "")
     valid = thread and position.isascii() and position.isdecimal() and len(position) < 19
@@ -191,6 +195,14 @@ class ThreadState(Displayed):
     """The latest run's tasks that have failed, with those that were skipped or fell back."""
     progress: SendCounts | None = None
     """Set while a step with Sends is open."""
+    run: str | None = field(default=None, compare=False)
+    """The id of its latest run. From `submit`, that of the run which the input is."""
+    queued: list[str] = field(default_factory=list)
+    """The ids of the runs that wait their turn."""
+    unread: dict[str, int] = field(default_factory=dict)
+    """How many messages it has yet to receive, by topic."""
+    awaits: list[str] = field(default_factory=list)
+    """The topics on which it waits for mail."""
 
     if not TYPE_CHECKING:
         __getattr__ = hinting(RESULT_HINTS)
@@ -300,6 +312,10 @@ def state_of(name: str, thread: Thread, status: Status, values: dict[str, Any]) 
         metadata=plain_metadata(thread.metadata),
         failures=failures_of(thread),
         progress=progress_of(thread),
+        run=run_id(thread.run) if thread.run else None,
+        queued=list(map(run_id, thread.queue)),
+        unread={topic: len(messages) for topic, messages in thread.mail.items()},
+        awaits=thread.awaited_topics,
     )
 
 

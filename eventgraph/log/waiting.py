@@ -33,6 +33,7 @@ from eventgraph.core.limits import Limits, check_value
 from eventgraph.core.state import Thread, Waiting, due_us
 from eventgraph.core.status import Status
 from eventgraph.log.journal import Journal
+from eventgraph.log.offers import POLL_S
 from eventgraph.log.store import Summary
 from eventgraph.log.threads import Threads
 from eventgraph.log.views import (
@@ -47,7 +48,6 @@ from eventgraph.log.views import (
 
 RUNNER_WAIT_S = 10.0
 """How long an offer waits for a runner that does not take it."""
-MAILBOX_POLL_S = 0.05
 
 _QUESTION_ADDRESS = re.compile(r"(.+):(q[0-9]+)", re.DOTALL)
 
@@ -121,10 +121,6 @@ class Answers:
             thread=name,
         )
 
-    def take_offers(self, journal: Journal) -> list[bytes]:
-        """For a runner: remove what others have left for its thread. See `offered_answers`."""
-        return [offer for _, offer in self._store.take_offers(journal.id)]
-
     def waiter(self, name: str, timeout: float | timedelta | None) -> "ThreadWaiter":
         return ThreadWaiter(self._threads, name, timeout)
 
@@ -138,11 +134,12 @@ class Answers:
         events, since = check_answers(name, thread, answers, Limits(), bare=bare), thread.position
         offered, token = dict(zip(answers, events, strict=True)), os.urandom(8).hex()
         self._store.offer(thread_id, token, to_json(offered))
+        self._threads.watcher.hurry()
         try:
             while status is Status.RUNNING and time.monotonic() < deadline:
                 if not offered or not offered.keys() <= {each.id for each in thread.waiting()}:
                     break
-                time.sleep(MAILBOX_POLL_S)
+                time.sleep(POLL_S)
                 thread, status = self._current(name)
         finally:
             self._store.withdraw(thread_id, token)

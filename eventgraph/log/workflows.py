@@ -31,6 +31,7 @@ from eventgraph.core.state import (
     PAUSED,
     SLEEP,
     Effect,
+    Question,
     Task,
     Thread,
     effect_slot,
@@ -39,7 +40,7 @@ from eventgraph.core.state import (
 )
 from eventgraph.log.views import Step, checkpoint_id
 
-StepKind: TypeAlias = ev.EffectKind | Literal["input", "question", "sleep", "return"]
+StepKind: TypeAlias = ev.EffectKind | Literal["input", "question", "sleep", "receive", "return"]
 StepStatus: TypeAlias = Literal[
     "completed", "failed", "running", "waiting", "held", "in_doubt", "stopped"
 ]
@@ -143,7 +144,7 @@ class WorkflowSteps:
         match event:
             case ev.EffectEvent():
                 self._take_in_slot(event, effect_slot(event.key, event.occurrence), time)
-            case ev.Asked() | ev.Slept() | ev.Answered() | ev.Woke():
+            case ev.Asked() | ev.Slept() | ev.Answered() | ev.Woke() | ev.Received():
                 self._take_in_slot(event, event.slot, time)
             case ev.Routed(scope=ev.TOP):
                 self._take_commit(event, time)
@@ -188,7 +189,7 @@ class WorkflowSteps:
         if isinstance(event, ev.EffectEvent):
             self._follow_effect(self.steps[number], event, task.effects[slot], time)
         elif not is_about_effect(slot):
-            self._follow_wait(self.steps[number], event, time)
+            self._follow_wait(self.steps[number], event, task.questions[slot], time)
         elif isinstance(event, ev.Asked):
             self._change(number, status="held" if is_held(event.question) else "in_doubt")
 
@@ -215,8 +216,12 @@ class WorkflowSteps:
             case ev.EffectFailed(error=error):
                 self._end(step.step, time, status="failed", error=error)
 
-    def _follow_wait(self, step: WorkflowStep, event: ev.TaskEvent, time: datetime) -> None:
+    def _follow_wait(
+        self, step: WorkflowStep, event: ev.TaskEvent, wait: Question, time: datetime
+    ) -> None:
         match event:
+            case ev.Received():
+                self._end(step.step, time, stored_result=UNSET if wait.timed_out else wait.answer)
             case ev.Asked(question=question):
                 self._unended.setdefault(step.step, time)
                 self._change(
@@ -239,6 +244,9 @@ class WorkflowSteps:
                 details |= {"parent": parent, "callers": (*outer.callers, outer.name)}
                 self._callers.add(parent)
         if not is_about_effect(slot):
+            if (topic := task.questions[slot].topic) is not None:
+                call = _call(topic) if topic else _call()
+                return self._begin("receive", "receive", time, call, status="waiting", **details)
             kind: StepKind = "sleep" if slot.startswith(SLEEP) else "question"
             return self._begin(kind, kind, time, _call(), status="waiting", **details)
         name = step_names(key)[-1]
@@ -265,7 +273,7 @@ class WorkflowSteps:
     def _end(self, number: int, time: datetime, **outcome: Any) -> None:
         began, step = self._unended.pop(number, time), self.steps[number]
         # An effect that was cut off is ended by a person or a fork, at any later time.
-        is_timed = step.status == "running" or step.kind in ("question", "sleep")
+        is_timed = step.status == "running" or step.kind in ("question", "sleep", "receive")
         seconds = max((time - began).total_seconds(), 0.0) if is_timed else None
         if number == len(self.steps) - 1 or number in self._callers:
             self._move_checkpoint(number, self.thread.position)

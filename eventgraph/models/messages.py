@@ -130,6 +130,18 @@ class Message(Struct, Displayed, frozen=True, omit_defaults=True, repr_omit_defa
             media: Iterable[Media] = (),
         ) -> None: ...
 
+    @staticmethod
+    def is_mid_exchange(conversation: Sequence["Message"]) -> bool:
+        """Whether the last calls still lack results. An input that steers waits for those."""
+        answered = set()
+        for message in reversed(conversation):
+            if message.tool_calls:
+                return any(call.id not in answered for call in message.tool_calls)
+            if message.role == "user":
+                break
+            answered.add(message.tool_call_id)
+        return False
+
     def __post_init__(self) -> None:
         # Given lists, a message would differ from its own copy read back from the log.
         force_setattr(self, "tool_calls", tuple(self.tool_calls))

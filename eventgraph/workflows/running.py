@@ -1,7 +1,7 @@
 """The methods of `Context` as functions, which find the running task themselves.
 
 Outside any run each does the plain thing, so that a unit test needs no engine. Only a question
-has nobody to go to, and memory no log.
+has nobody to go to, mail nobody to come from, and memory no log.
 """
 
 from datetime import datetime, timedelta
@@ -63,6 +63,21 @@ async def asleep(seconds: float | timedelta) -> None:
     """`sleep` for async code."""
     ctx = current_context()
     await (ctx.asleep(seconds) if ctx else clock.asleep(_length(seconds)))
+
+
+def receive(topic: str | None = None, **options: Any) -> Any:
+    """`Context.receive`: the thread's next message on `topic`, or a pause until there is one."""
+    if ctx := current_context():
+        return ctx.receive(topic, **options)
+    raise InvalidArgument(
+        "No mail can come outside a run. Run the workflow on an engine, which in a test can be "
+        'Engine(workflow, ":memory:").'
+    )
+
+
+async def areceive(topic: str | None = None, **options: Any) -> Any:
+    """`receive` for async code."""
+    return receive(topic, **options)
 
 
 def now() -> datetime:

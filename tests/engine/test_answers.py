@@ -152,7 +152,7 @@ def test_of_rival_answers_only_the_one_that_was_taken_succeeds(any_engine, locat
 
 def test_an_answer_that_no_runner_takes_is_refused_and_withdrawn(db, monkeypatch):
     beside = Beside()
-    monkeypatch.setattr("eventgraph.engine.run.MAILBOX_POLL_S", 60)
+    monkeypatch.setattr("eventgraph.log.offers.OfferWatcher.watch", lambda *_: True)
     monkeypatch.setattr("eventgraph.log.waiting.RUNNER_WAIT_S", 0.1)
     with ThreadPoolExecutor() as pool, eg.Engine(beside.graph(), db) as engine:
         running = pool.submit(engine.run, thread="t")

@@ -8,8 +8,9 @@ from unittest.mock import patch
 
 import pytest
 
-from eventgraph import Engine, EventgraphError, Log, NodeFailed, StorageError, Worker
+from eventgraph import Engine, EventgraphError, Log, NodeFailed, RunCancelled, StorageError, Worker
 from tests.engines import chain, parallel
+from tests.waiting import until
 
 
 @contextmanager
@@ -76,15 +77,28 @@ def test_progress_needs_no_thread(db):
     assert refused
 
 
-def test_a_run_that_can_no_longer_look_for_answers_fails(db):
+def test_a_run_that_had_no_thread_to_look_for_mail_with_tries_again(db):
     async def forever(state):
         await asyncio.Event().wait()
 
-    graph = parallel(asks=lambda state, ctx: ctx.interrupt("?"), busy=forever)
-    with Engine(graph, db) as engine:
-        with allowing(5), pytest.raises(EventgraphError, match="refused another OS thread"):
-            engine.run(thread="t")
-        assert engine.state("t").status == "failed"
+    def cancel():
+        until(lambda: refused)
+        patched.stop()
+        with Log(db) as log:
+            log.cancel("t")
+
+    def refuse(thread, start=threading.Thread.start):
+        if thread.name != "eventgraph-mail":
+            return start(thread)
+        refused.append(thread)
+        raise RuntimeError("can't start new thread")
+
+    engine, refused = Engine(chain(forever=forever), db), []
+    (patched := patch.object(threading.Thread, "start", refuse)).start()
+    (cancelling := threading.Thread(target=cancel)).start()
+    with engine, pytest.raises(RunCancelled):
+        engine.run(thread="t")
+    cancelling.join()
 
 
 @pytest.mark.parametrize("threads", range(4))

@@ -27,21 +27,23 @@ class Failure(AssertionError):
     pass
 
 
-def simulate(seed):
+def simulate(seed, kind=None):
     """Raises `Failure`, or gives a count of what was tried."""
-    scenario = Scenario(seed)
+    scenario = (kind or Scenario)(seed)
     try:
         with scenario.patched():
             scenario.explore()
     except Exception as error:
         raise Failure(
             f"Seed {seed} fails after [{', '.join(scenario.story)}]: {error!r}\n"
-            f"To see it again: python -m tests.simulation --seed {seed}"
+            f"To see it again: python -m tests.simulation {scenario.flags}--seed {seed}"
         ) from error
     return scenario.figures
 
 
 class Scenario:
+    life_class, flags = Life, ""
+
     def __init__(self, seed):
         self._rng = rng = random.Random(seed)
         drawing = Drawing(rng, self)
@@ -96,8 +98,13 @@ class Scenario:
                 # A commit that was reported as failed may be whole on the disk.
                 self._crash(life, self._inside(life, 1) | _first(life, "failed sync"))
 
+    def explore_briefly(self, crashes):
+        undisturbed = self.live(Platter(), World())
+        moments = sorted(_boundaries(undisturbed.timeline))
+        self._crash(undisturbed, set(self._rng.sample(moments, crashes)))
+
     def live(self, platter, world, fault=None):
-        self._life = life = Life(self, platter, world, random.Random(self._rng.random()))
+        self._life = life = self.life_class(self, platter, world, random.Random(self._rng.random()))
         outcome = life.live(fault) | {"work": set(life.world.done)}
         if not self.story:
             self._undisturbed = outcome

@@ -73,7 +73,7 @@ def _of_task(event: ev.TaskEvent) -> list[Part]:
             return [("FAILED", BAD), (f" {error.type}", FAINT)]
         case ev.Asked(question=question):
             return [("asks ", WAITING), (glimpse(question), FAINT)]
-        case ev.Slept(deadline_us=deadline):
+        case ev.Slept(deadline_us=int(deadline)):
             return [("sleeps", WAITING), (f" until {clock(to_time(deadline))}", FAINT)]
         case ev.Postponed(deadline_us=deadline):
             return [("still asks", WAITING), (f" until {clock(to_time(deadline))}", FAINT)]

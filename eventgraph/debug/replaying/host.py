@@ -52,7 +52,7 @@ from eventgraph.engine.tasks import outcome_of_error
 from eventgraph.engine.values import StateReader, result_of
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import Function
-from eventgraph.log.forks import own_key
+from eventgraph.log.forks import first_try, own_key
 from eventgraph.models.durable import stored_request
 
 if TYPE_CHECKING:
@@ -151,6 +151,10 @@ class RecordedAttempt:
                     self._forget_after(slot)
             case ev.EffectFailed():
                 self.faults[effect_slot(event.key, event.occurrence)] = event.error
+            case ev.Slept(topic=str(), child=None):
+                self._reach(event.slot)
+            case ev.Received() if event.slot not in self.required and not self.asked:
+                self._reach(event.slot)
             case ev.Asked() | ev.Reworded():
                 self._reach(event.slot)
 
@@ -257,8 +261,8 @@ class RecordedEffects:
         yield
 
     def note_event(self, event: ev.Event) -> None:
-        if isinstance(event, ev.Slept):
-            self._note_sleep(event.slot)
+        if isinstance(event, ev.Slept | ev.Received):
+            self._note_sleep(event.slot, event.topic)
         elif isinstance(event, ev.Asked | ev.Reworded):
             self._note_question(event)
 
@@ -270,11 +274,17 @@ class RecordedEffects:
             made = {write.channel: [write.value, write.replace] for write in writes}
             self._note(mismatch("write", "what it writes as it asks differs.", recorded, made))
 
-    def _note_sleep(self, slot: str) -> None:
-        """Every sleep is over at once, but for the one that the log ends in."""
+    def _note_sleep(self, slot: str, topic: str | None) -> None:
+        """Every sleep is over at once, but for the one that the log ends in, and one for mail."""
         pending = self._attempt.asked
-        is_over = not (pending and pending.slot == slot)
+        is_over = topic is None and not (pending and pending.slot == slot)
         self.blank_task.questions[slot] = Question(0, None, None, answered=is_over)
+
+    def note_mail(self, slot: str, topic: str) -> None:
+        self._reached.add(slot)
+        recorded = self._task.questions
+        if slot not in recorded and first_try(slot) not in map(first_try, recorded):
+            self._note(self._beyond("question", "it newly receives mail on a topic.", topic))
 
     def _note_question(self, event: ev.Asked | ev.Reworded) -> None:
         self._reached.add(event.slot)
@@ -296,7 +306,9 @@ class RecordedEffects:
             if slot in self._calls:
                 kind, what, shown = _described_call(*self._calls[slot])
                 raise Differs(kind, f"it no longer makes {what}.", plain(shown), slot=slot)
-            if question := questions.get(slot):
+            if (question := questions.get(slot)) and question.topic is not None:
+                raise Differs("question", "it no longer receives mail.", question.topic, slot=slot)
+            if question:
                 raise Differs(
                     "question", "it no longer asks this.", plain(question.value), slot=slot
                 )
@@ -372,6 +384,7 @@ class ReplayHost:
     workspace: TaskFolder | None = None
     halted: Halted | Errored | None = None
     refusal: EventgraphError | None = None
+    is_delegated = False
 
     def __init__(
         self,
@@ -409,6 +422,9 @@ class ReplayHost:
 
     def expect_writes(self, slot: str, writes: list[ev.Write]) -> None:
         self._effects.note_writes(slot, writes)
+
+    def expect_mail(self, slot: str, topic: str) -> None:
+        self._effects.note_mail(slot, topic)
 
     def pause_writes(self, slot: str, writes: list[ev.Write]) -> list[ev.PauseWrite]:
         return []
