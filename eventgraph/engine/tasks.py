@@ -346,6 +346,8 @@ class TaskRunner:
                 "The node caught failures of its effects, which `recover` raises again. "
                 f"To run those effects again, pass `fresh={caught}`."
             )
+        if self.send is not None:
+            failure.error.add_note(f"It failed in the Send {self.node}[{self.send}].")
         self.emit(NodeErrored, fault, total=self._total)
 
     def _log_retry(
