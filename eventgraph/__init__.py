@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from eventgraph.engine.aio import AsyncEngine
     from eventgraph.engine.context import Context
     from eventgraph.engine.current import current_context
+    from eventgraph.engine.jsondata import to_data
     from eventgraph.engine.options import RunControl
     from eventgraph.engine.results import (
         Completed,
@@ -160,6 +161,7 @@ _HOMES = {
     "engine.aio": ("AsyncEngine",),
     "engine.context": ("Context",),
     "engine.current": ("current_context",),
+    "engine.jsondata": ("to_data",),
     "engine.options": ("RunControl",),
     "engine.results": (
         "Completed",
@@ -316,6 +318,7 @@ __all__ = [
     "run_graph",
     "sleep",
     "step",
+    "to_data",
     "uuid",
     "workflow",
 ]

@@ -51,6 +51,8 @@ def print_state(state: ThreadState, *, as_json: bool, is_experiment: bool = Fals
         return
     marks = [Coloured("experiment", "cyan")] if is_experiment else []
     output.line(state.thread, status_cell(state.status), *marks, *_facts(state))
+    if state.metadata:
+        output.line(Coloured("Metadata", "cyan"), preview(state.metadata, VALUE_CHARS_MAX))
     output.table((f"  {name}", _sized_preview(value)) for name, value in state.values.items())
     for number, media in list(enumerate(media_in(state.values), 1))[-_MEDIA_MAX:]:
         output.line(Coloured(f"Media {number}", "cyan"), str(media)[:VALUE_CHARS_MAX])

@@ -308,6 +308,7 @@ class MetadataSet(Event, frozen=True, tag="metadata"):
     """Sets these keys of the thread's metadata, and removes those whose value is None."""
 
     values: dict[str, Value]
+    token: Word = ""
 
 
 class Updated(Event, frozen=True, tag="updated"):

@@ -17,15 +17,18 @@ from collections.abc import (
     Generator,
     Mapping,
 )
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from contextvars import copy_context
 from datetime import timedelta
 from functools import cached_property, partial
+from math import inf
 from typing import Any, Self, TypeVar, Unpack
 
 from msgspec import UNSET
 
 from eventgraph.core.porting import CALL_KEYWORDS, with_hints
+from eventgraph.engine.attaching import AttachedReader, Position
 from eventgraph.engine.bridge import call_on
 from eventgraph.engine.calls import IfBusy, Start
 from eventgraph.engine.children import ChildRun
@@ -45,6 +48,8 @@ from eventgraph.log.waiting import Paused
 
 T = TypeVar("T")
 Stream = AsyncGenerator[StreamEvent, None]
+
+_READING_THREADS = 4
 
 
 class AsyncEngine(BaseEngine):
@@ -108,7 +113,7 @@ class AsyncEngine(BaseEngine):
     ) -> Stream:
         """See `Engine.stream`."""
         return self._stream(
-            thread, self._calls.run, input, thread, self._options(options, children=children)
+            thread, self._calls.run, input, thread, self._stream_options(options, children=children)
         )
 
     def stream_resume(
@@ -122,7 +127,7 @@ class AsyncEngine(BaseEngine):
         **options: Unpack[RunOptions],
     ) -> Stream:
         """See `Engine.stream_resume`."""
-        resolved = self._options(options, children=children)
+        resolved = self._stream_options(options, children=children)
         return self._stream(thread, self._calls.resume, thread, answer, answers, update, resolved)
 
     def stream_recover(
@@ -143,7 +148,7 @@ class AsyncEngine(BaseEngine):
             fresh,
             skip,
             retry,
-            self._options(options, children=children),
+            self._stream_options(options, children=children),
         )
 
     async def submit(
@@ -156,9 +161,10 @@ class AsyncEngine(BaseEngine):
         priority: int = 0,
         if_busy: IfBusy = "refuse",
         key: str | None = None,
+        metadata: Values | None = None,
     ) -> ThreadState:
         """See `Engine.submit`."""
-        arguments = input, thread, renames, workspace, priority, if_busy, key
+        arguments = input, thread, renames, workspace, priority, if_busy, key, metadata
         return await self._call(thread, self._calls.submit, *arguments)
 
     async def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> RunResult:
@@ -167,6 +173,21 @@ class AsyncEngine(BaseEngine):
         while (journal := await self._call(thread, waiter.look)) is None:
             await asyncio.sleep(await self._call(thread, waiter.next_pause))
         return await self._call(thread, self._calls.stored_result, journal)
+
+    def attach(
+        self,
+        thread: str,
+        *,
+        after: Position | None = None,
+        run: str | None = None,
+        timeout: float | timedelta | None = None,
+    ) -> Stream:
+        """See `Engine.attach`."""
+        return _follow(self._calls.attach(thread, after, run, timeout), self._reads)
+
+    async def set_metadata(self, thread: str, metadata: Values) -> ThreadState:
+        """See `Engine.set_metadata`."""
+        return await self._call(thread, self._calls.set_metadata, thread, metadata)
 
     async def abandon(self, thread: str) -> ThreadState:
         """See `Engine.abandon`."""
@@ -208,6 +229,7 @@ class AsyncEngine(BaseEngine):
                 await driver.wait_for_end()
         for pause in self._let_runs_end():
             await asyncio.sleep(pause)
+        vars(self).pop("_reads", None)
         try:
             await self._call(None, self._close)
         except NoOsThread:
@@ -224,12 +246,19 @@ class AsyncEngine(BaseEngine):
         """The streams that hold a claim."""
         return {}
 
+    @cached_property
+    def _reads(self) -> ThreadPoolExecutor:
+        """Where attached readers read the log. Its OS threads end once nothing refers to it."""
+        return ThreadPoolExecutor(_READING_THREADS, "eventgraph-reader")
+
+    def _dropped(self, thread: Paused | None) -> list["_AsyncDriver"]:
+        """The thread's streams that their consumers dropped. asyncio closes them a little later."""
+        name, streams = getattr(thread, "thread", thread), self._streams.copy().items()
+        return [driver for ref, driver in streams if not ref() and driver.run.journal.name == name]
+
     async def _call(self, thread: Paused | None, function: Callable[..., T], *arguments: Any) -> T:
-        # asyncio closes a stream that its consumer dropped a little later. Wait for that, so that
-        # `break` followed by `recover` does not find the thread busy.
-        for reference, driver in list(self._streams.items()):
-            if reference() is None and getattr(thread, "thread", thread) == driver.run.journal.name:
-                await driver.wait_for_end()
+        for driver in self._dropped(thread):  # Or `recover` after a `break` would find it busy.
+            await driver.wait_for_end()
         return await self._pool.offload(partial(function, *arguments))
 
     async def _ensure_child(self, input: Values, child: ChildRun, options: Options) -> RunResult:
@@ -245,8 +274,12 @@ class AsyncEngine(BaseEngine):
     def _stream(
         self, thread: Paused | None, begin: Callable[..., Start], *arguments: Any
     ) -> Stream:
+        call = partial(begin, *arguments)
+        checked = None if self._dropped(thread) else call()
+
         async def events() -> Stream:
-            driver = _AsyncDriver(self, await self._call(thread, begin, *arguments), streaming=True)
+            start = await self._call(thread, self._calls.begin, checked, call)
+            driver = _AsyncDriver(self, start, streaming=True)
             self._streams[reference] = driver
             try:
                 async with aclosing(driver.drive()) as driven:
@@ -259,6 +292,27 @@ class AsyncEngine(BaseEngine):
 
         reference = weakref.ref(stream := events())
         return stream
+
+
+async def _follow(attachment: AttachedReader, reads: ThreadPoolExecutor) -> Stream:
+    """`attaching.follow`, awaited. Readers share the OS threads of `reads`, and wait on none."""
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    with attachment.following(partial(call_on, loop, woken.set)) as follower:
+        while not attachment.has_ended:
+            woken.clear()
+            follower.is_woken = False
+            if is_reading := attachment.must_read:
+                batch = await loop.run_in_executor(reads, attachment.read)
+            else:
+                batch = attachment.unstored()
+            for event in batch:
+                yield event
+            if batch or not is_reading:
+                seconds = attachment.patience(has_heard=bool(batch))
+                if not batch:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(None if seconds == inf else seconds):
+                            await woken.wait()
 
 
 class _AsyncDriver:

@@ -7,10 +7,11 @@ as `submit` or `fork`, is finished here.
 
 import os
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from datetime import timedelta
 from functools import cached_property, partial
 from math import inf
 from typing import TYPE_CHECKING, Any, Literal, cast, get_args
@@ -66,6 +67,7 @@ from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
 from eventgraph.log.mail import checked_key
+from eventgraph.log.metadata import Metadata, checked_metadata, metadata_events
 from eventgraph.log.tasks import failure_lines, failures_of
 from eventgraph.log.threads import Journals, Threads
 from eventgraph.log.views import (
@@ -81,6 +83,7 @@ from eventgraph.log.views import (
 from eventgraph.log.waiting import Paused, Target, check_answers, question_for
 
 if TYPE_CHECKING:
+    from eventgraph.engine.attaching import AttachedReader, Position
     from eventgraph.log.schedules import Schedule
     from eventgraph.workspace.binding import Workspaces
     from eventgraph.workspace.recording import Workspace
@@ -166,6 +169,7 @@ class Calls:
         priority: int,
         if_busy: IfBusy = "refuse",
         key: str | None = None,
+        metadata: Metadata | None = None,
     ) -> ThreadState:
         name = new_thread_id() if thread is None else thread
         check_priority(priority)
@@ -175,7 +179,7 @@ class Calls:
         try:
             journal = self._journals.open(name, create=True)
             if journal.status in FINISHED and _run_of_key(journal.thread, key) is None:
-                return self._submit(journal, input, renames, workspace, priority, key)
+                return self._submit(journal, input, renames, workspace, priority, key, metadata)
             if if_busy == "refuse":
                 raise _run_refusal(journal)
         except (ThreadBusy, IncompleteRun, PendingInterrupts):
@@ -185,6 +189,11 @@ class Calls:
                 raise
         writes = self._writes(input)
         queued = ev.Enqueued(writes + self._resets(writes), if_busy == "steer", priority, key)
+        if metadata is not None:  # First, since a worker may take the input at once.
+            self._check_can_queue(
+                name, workspace, self._journals.reader(name).outline().fold().thread
+            )
+            self._post_metadata(name, metadata)
         run = mail_of(self._log).post(name, queued, partial(self._check_can_queue, name, workspace))
         return self._submitted_as(name, run) if run else cast(ThreadState, self._repeat(name, key))
 
@@ -234,9 +243,11 @@ class Calls:
         workspace: object,
         priority: int,
         key: str | None,
+        metadata: Metadata | None,
     ) -> ThreadState:
         writes = self._turn_input(journal, self._writes(input), renames)
         events = input_events(StateReader(self._program), journal.thread.top.channels, writes)
+        events += _metadata_changes(journal, metadata)
         if workspace is not None:
             self._workspaces.open(journal, workspace, runs=False).close()
         return self._store(
@@ -339,7 +350,10 @@ class Calls:
 
     def ensure(self, input: Any, thread: str, options: Options) -> Start | RunResult:
         start = self._ensure(self._journals.open(thread, create=True), input, options)
-        return self._with_workspace(start) if isinstance(start, Start) else start
+        if isinstance(start, Start):
+            return self._with_workspace(start)
+        self._post_metadata(thread, options.metadata)
+        return start
 
     def ensure_child(self, input: Any, child: ChildRun, options: Options) -> Start | RunResult:
         """`ensure`, on the thread that `child` holds open."""
@@ -351,6 +365,51 @@ class Calls:
 
     def _with_workspace(self, start: Start) -> Start:
         """The last of a call's checks, since the record of a large folder takes several commits."""
+        if start.options.metadata is not None:
+            start.events += _metadata_changes(start.journal, start.options.metadata)
+        return start if start.options.begins_later else self._open_workspace(start)
+
+    def begin(self, checked: Start | None, call: Callable[[], Start]) -> Start:
+        """A stream's start, once it is read. The `call` is made again if its thread has moved."""
+        if checked is None or not self._is_unmoved(checked.journal):
+            checked = call()
+        return self._open_workspace(checked)
+
+    def _is_unmoved(self, journal: Journal) -> bool:
+        if journal.is_new:
+            return self._journals.find(journal.name) is None
+        return self._journals.is_current(journal)
+
+    def attach(
+        self,
+        thread: str,
+        after: "Position | None",
+        run: str | None,
+        timeout: float | timedelta | None,
+    ) -> "AttachedReader":
+        from eventgraph.engine.attaching import AttachedReader  # Other programs do not pay for it.
+
+        return AttachedReader(
+            self._log, self._program, self.stored_result, thread, after, run, timeout
+        )
+
+    def set_metadata(self, thread: str, metadata: Metadata) -> ThreadState:
+        if self._journals.find(thread) is None:
+            with suppress(ThreadBusy):  # Another caller has just made it.
+                if (journal := self._journals.open(thread, create=True)).is_new:
+                    self._adopt(journal, None)
+                    return self._store(
+                        journal, _metadata_changes(journal, metadata), journal.status
+                    )
+        self._post_metadata(thread, metadata)
+        folded, status = self._journals.reader(thread).fold_with_status()
+        return self._state(thread, folded.thread, status)
+
+    def _post_metadata(self, thread: str, metadata: Metadata | None) -> None:
+        if metadata is not None:
+            mail_of(self._log).post(thread, ev.MetadataSet(checked_metadata(metadata)))
+
+    def _open_workspace(self, start: Start) -> Start:
         limits_of(self._log).read_rules()  # Here, where blocking holds up no event loop.
         if start.options.workspace is not None or start.journal.thread.workspace:
             start.workspace = self._workspaces.open(start.journal, start.options.workspace)
@@ -588,6 +647,11 @@ class Calls:
         except GraphChanged:
             return plain_state_of(name, thread, status)
         return state_of(name, thread, status, values)
+
+
+def _metadata_changes(journal: Journal, metadata: Metadata | None) -> list[ev.Event]:
+    given = {} if metadata is None else checked_metadata(metadata)
+    return [*metadata_events(journal.thread.metadata, given)]
 
 
 def _check_no_new_breakpoint(target: Target, thread: Thread) -> None:

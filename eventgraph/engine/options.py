@@ -72,6 +72,8 @@ class RunOptions(TypedDict, total=False):
     """`{old: new}` for nodes, channels and reducers renamed since the thread last ran."""
     workspace: str | os.PathLike[str] | None
     """Binds the thread to a folder, whose changes are then recorded. Later calls may omit it."""
+    metadata: Mapping[str, Any] | None
+    """Keys to set in the thread's metadata, such as its owner. None removes one."""
     interceptors: Sequence[Interceptor]
 
 
@@ -87,12 +89,15 @@ class Options(Struct):
     context: Any = None
     renames: Mapping[str, str] | None = None
     workspace: str | os.PathLike[str] | None = None
+    metadata: Mapping[str, Any] | None = None
     interceptors: Sequence[Interceptor] = ()
     executor: "Executor | None" = None
     children: bool = False
     """Whether a stream also yields the events of subagents."""
     choices: SendChoices | None = None
     """The Sends that `recover` was told to skip, or not to retry."""
+    begins_later: bool = False
+    """The call is a stream's, which holds no workspace until it is read."""
 
     def __post_init__(self) -> None:
         if self.max_steps is not None:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import msgspec
@@ -54,8 +55,9 @@ class RunResult(Displayed):
     """When the first of the thread's sleeps ends, or of its open questions times out."""
     failures: list[TaskInfo]
     """The run's tasks that failed, and were skipped or fell back."""
-    _channels: Channels = field(repr=False, compare=False)
-    _flat: dict[str, Any] = field(repr=False, compare=False)
+    if TYPE_CHECKING:  # `result_at` sets them. As they are no fields, no encoder meets them.
+        _channels: Channels = field(init=False)
+        _flat: dict[str, Any] = field(init=False)
 
     @property
     def output(self) -> dict[str, Any]:
@@ -171,7 +173,7 @@ def result_at(
         flat["_eventgraph"] = {status.value: _details(frame.ending)}
     interrupts = interrupts_of(journal.name, thread, scope) if status in SHOW_QUESTIONS else []
     waits = frame.pause or (interrupts[0] if interrupts else None)
-    return RunResult(
+    result = RunResult(
         thread=journal.name,
         status=status,
         values=values,
@@ -184,9 +186,9 @@ def result_at(
         interrupt_node=waits.node if waits else None,
         deadline=to_deadline(thread.deadline_us),
         failures=failures_of(thread) if scope == TOP else [],
-        _channels=channels,
-        _flat=flat,
     )
+    vars(result).update(_channels=channels, _flat=flat)
+    return result
 
 
 def _details(ending: Ending) -> Any:
@@ -238,11 +240,13 @@ class UsageAccumulator:
 
 
 @bounded
-class StreamEvent(Struct, frozen=True, kw_only=True):
+class StreamEvent(Struct, frozen=True, kw_only=True, tag=True):
     state: Mapping[str, Any]
     """Read-only, and free when unread. What the node received, unless the event says otherwise."""
+    position: str | None = None
+    """On an event of `attach`, what to pass as `after` for exactly the events that follow it."""
 
-    _not_in_repr = ("state",)
+    _not_in_repr = ("state", "position")
 
     if not TYPE_CHECKING:
         __getattr__ = hinting(EVENT_HINTS)
@@ -266,15 +270,20 @@ class NodeProgress(StreamEvent, frozen=True):
     send: int | None = None
 
 
-class NodeRetry(StreamEvent, frozen=True):
+class NodeRetry(StreamEvent, frozen=True, dict=True):
     """Try number `attempt` failed. The next begins in `pause` seconds."""
 
     step: int
     node: str
     attempt: int
-    cause: Exception
+    error: Fault
     pause: float
     send: int | None = None
+
+    @cached_property
+    def cause(self) -> Exception:
+        """The exception, which is no field since it is not data. From `attach`, a stand-in."""
+        return Exception(str(self.error))
 
 
 class NodeErrored(StreamEvent, frozen=True):

@@ -65,6 +65,7 @@ from eventgraph.log.waiting import Paused
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+    from eventgraph.engine.attaching import Position
     from eventgraph.engine.bridge import Bridge
 
 
@@ -115,7 +116,7 @@ class BaseEngine:
         self._is_closing = False
         self._stop_threads = weakref.finalize(self, _close_all, self._pool, self._bridges)
 
-    def _options(self, given: RunOptions, *, children: bool = False) -> Options:
+    def _options(self, given: RunOptions) -> Options:
         if self.log.readonly:
             raise StorageError(f"The log {self.log.path!r} is open read-only, so nothing can run.")
         if self._is_closing:
@@ -124,7 +125,12 @@ class BaseEngine:
             raise StorageError(f"The log {self.log.path!r} is closed. Open it again.")
         options = resolve_options(given, max_concurrency=self._max_concurrency)
         options.interceptors = [*options.interceptors, *self._interceptors]
-        options.executor, options.children = self._executor, children
+        options.executor = self._executor
+        return options
+
+    def _stream_options(self, given: RunOptions, *, children: bool) -> Options:
+        options = self._options(given)
+        options.children, options.begins_later = children, True
         return options
 
     @property
@@ -290,11 +296,11 @@ class Engine(BaseEngine):
         children: bool = False,
         **options: Unpack[RunOptions],
     ) -> Stream:
-        """`run`, as events. It begins at the first one; leaving early cancels it.
+        """`run`, as events. It is checked now, and begins at the first one. Leaving cancels it.
 
         With `children`, each event of a subagent comes too, as it happens, in a `SubagentEvent`.
         """
-        resolved = self._options(options, children=children)
+        resolved = self._stream_options(options, children=children)
         return self._stream(lambda: self._calls.run(input, thread, resolved))
 
     def stream_resume(
@@ -308,7 +314,7 @@ class Engine(BaseEngine):
         **options: Unpack[RunOptions],
     ) -> Stream:
         """`resume`, as events."""
-        resolved = self._options(options, children=children)
+        resolved = self._stream_options(options, children=children)
         return self._stream(lambda: self._calls.resume(thread, answer, answers, update, resolved))
 
     def stream_recover(
@@ -322,7 +328,7 @@ class Engine(BaseEngine):
         **options: Unpack[RunOptions],
     ) -> Stream:
         """`recover`, as events."""
-        resolved = self._options(options, children=children)
+        resolved = self._stream_options(options, children=children)
         return self._stream(lambda: self._calls.recover(thread, fresh, skip, retry, resolved))
 
     def submit(
@@ -335,6 +341,7 @@ class Engine(BaseEngine):
         priority: int = 0,
         if_busy: IfBusy = "refuse",
         key: str | None = None,
+        metadata: Values | None = None,
     ) -> ThreadState:
         """Like `run`, but only log the input, for a `Worker` to run. `wait` gives the result.
 
@@ -344,7 +351,9 @@ class Engine(BaseEngine):
 
         Workers take runs of a higher `priority` first, and equal ones in order.
         """
-        return self._calls.submit(input, thread, renames, workspace, priority, if_busy, key)
+        return self._calls.submit(
+            input, thread, renames, workspace, priority, if_busy, key, metadata
+        )
 
     def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> RunResult:
         """The result of a thread that runs elsewhere, once it ends or waits for a person.
@@ -352,6 +361,28 @@ class Engine(BaseEngine):
         Raises `NodeFailed` or `RunCancelled` as `run` would, and `WaitTimeout` after `timeout`.
         """
         return self._calls.stored_result(answers_of(self.log).waiter(thread, timeout).block())
+
+    def attach(
+        self,
+        thread: str,
+        *,
+        after: "Position | None" = None,
+        run: str | None = None,
+        timeout: float | timedelta | None = None,
+    ) -> Stream:
+        """The events of a run, whoever runs it. They end where `wait` would return.
+
+        It is the latest run, or the one named. With `after`, which is an event's `position` or a
+        state, exactly the later events follow. Leaving early changes nothing. Raises `WaitTimeout`
+        after `timeout` without an event.
+        """
+        from eventgraph.engine.attaching import follow
+
+        return follow(self._calls.attach(thread, after, run, timeout))
+
+    def set_metadata(self, thread: str, metadata: Values) -> ThreadState:
+        """Like `Log.set_metadata`, but it creates a thread that does not exist."""
+        return self._calls.set_metadata(thread, metadata)
 
     def abandon(self, thread: str) -> ThreadState:
         """Drop an unfinished run's uncommitted step, so that `run` may follow."""
@@ -419,8 +450,10 @@ class Engine(BaseEngine):
         return driver.take_run().result()
 
     def _stream(self, begin: Callable[[], Start]) -> Stream:
+        checked = begin()
+
         def events() -> Stream:
-            driver = SyncDriver(self, begin(), streaming=True)
+            driver = SyncDriver(self, self._calls.begin(checked, begin), streaming=True)
             yield from driver.drive()
             yield driver.take_run().last_event()
 

@@ -288,7 +288,11 @@ class TaskRunner:
             return
         reader, task = self.graph.reader, self.folded
         own = partial(private_copy, reader, self.received, task.writes, self.node)
-        facts = {"state": LazyState(reader, own), "total": self._total, "restored": restored}
+        facts: dict[str, Any] = {
+            "state": LazyState(reader, own),
+            "total": self._total,
+            "restored": restored,
+        }
         if task.result and task.result.instead:
             self.emit(NodeSkipped, task.failure, task.result.instead == "fallback", **facts)
         else:
@@ -298,10 +302,19 @@ class TaskRunner:
     def _total(self) -> int:
         return len(self.graph.frame.send_tasks) if self.member else 0
 
-    def emit(self, kind: Callable[..., StreamEvent], *fields: Any, **named: Any) -> None:
+    def emit(
+        self,
+        kind: Callable[..., StreamEvent],
+        *fields: Any,
+        cause: Exception | None = None,
+        **named: Any,
+    ) -> None:
         if self.run.streaming:
             named.setdefault("state", LazyState(self.graph.reader, self.received))
-            self.graph.emit(kind(self.step, self.node, *fields, send=self.send, **named))
+            event = kind(self.step, self.node, *fields, send=self.send, **named)
+            if cause is not None:
+                vars(event)["cause"] = cause
+            self.graph.emit(event)
 
     def timed_out(self, deadline: float) -> Errored:
         own = deadline < self.graph.deadline
@@ -364,7 +377,7 @@ class TaskRunner:
             journal.record(event)
         for member in self.members:
             member.batch.retry(member.number, failure)
-        self.emit(NodeRetry, number, failure.cause, pause)
+        self.emit(NodeRetry, number, fault, pause, cause=failure.cause)
 
     def _judge(self, failure: Errored, number: int) -> tuple[Errored, float | None]:
         """The failure to report, and the pause before the next attempt if there is to be one."""

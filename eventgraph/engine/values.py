@@ -21,6 +21,7 @@ from collections.abc import (
     Sized,
     ValuesView,
 )
+from dataclasses import dataclass
 from functools import partial
 from itertools import compress, count, islice, repeat
 from operator import is_, is_not
@@ -217,10 +218,20 @@ class StateReader:
             ) from None
 
 
+_AS_DICT: Any = property(dict)
+
+
+@dataclass(init=False, repr=False, eq=False)
 class LazyState(Mapping[str, Any]):
-    """The `state` of a stream event. Nothing is worked out until it is read."""
+    """The `state` of a stream event. Nothing is worked out until it is read.
+
+    It is a dataclass, with the one field `channels`, because msgspec encodes no other mapping
+    than a dict.
+    """
 
     __slots__ = ("_channels", "_reader", "_values")
+
+    channels: dict[str, Any] = _AS_DICT
 
     def __init__(self, reader: StateReader, channels: Channels | Callable[[], Channels]) -> None:
         self._reader, self._channels = reader, channels

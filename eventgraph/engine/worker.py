@@ -38,7 +38,7 @@ from eventgraph.core.errors import (
     ThreadBusy,
     UnknownThread,
 )
-from eventgraph.core.events import Extension, Fault, Released, Reseeded
+from eventgraph.core.events import Extension, Fault, MetadataSet, Released, Reseeded
 from eventgraph.core.limits import PRIORITY_MAX, check_count
 from eventgraph.core.state import dump_snapshot, is_due
 from eventgraph.core.status import Status
@@ -319,8 +319,8 @@ class _Assignment:
 
 def _check_not_redacted(reader: ThreadReader, journal: Journal) -> None:
     """Whether to go on with "[REDACTED]" in place of a value is for a person to decide."""
-    latest = (entry.event for entry in reader.entries(max(journal.thread.position - 2, 0)))
-    for event in [event for event in latest if not isinstance(event, Reseeded)][-1:]:
+    back = (next(reader.entries(at)).event for at in reversed(range(journal.thread.position)))
+    for event in islice((e for e in back if not isinstance(e, Reseeded | MetadataSet)), 1):
         is_last = isinstance(event, Extension) and event.namespace == REDACTION_NAMESPACE
         if is_last and REDACTED.encode() in dump_snapshot(journal.thread):
             raise InvalidValue(
@@ -379,8 +379,9 @@ class Worker:
         check_count("max_crashes", max_crashes, least=_CRASHES_BEFORE_ALONE + 1)
         for name in options.keys() & {"control", "park"}:
             raise InvalidArgument(f"A worker sets `{name}` itself. To end its runs, call `stop`.")
-        if options.get("workspace") is not None:
-            raise InvalidArgument("Each thread has its own `workspace`. Give it to `submit`.")
+        for name in ("workspace", "metadata"):
+            if options.get(name) is not None:
+                raise InvalidArgument(f"Each thread has its own `{name}`. Give it to `submit`.")
         if context_for is not None and not callable(context_for):
             raise InvalidArgument(f"`context_for` is a function of a thread, not {context_for!r}.")
         if context_for and options.get("context") is not None:

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
 from eventgraph.core.errors import InvalidArgument, InvalidResume, suggest
+from eventgraph.core.events import MetadataSet
 from eventgraph.core.showing import Rows
 from eventgraph.core.status import Status
 from eventgraph.core.topology import Topology
@@ -18,7 +19,7 @@ from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.listing import ThreadList
 from eventgraph.log.locations import Address, locate
 from eventgraph.log.mail import Mail
-from eventgraph.log.metadata import Metadata, terms_of
+from eventgraph.log.metadata import Metadata, checked_metadata, terms_of
 from eventgraph.log.reader import EffectRecord
 from eventgraph.log.runs import RunInfo, runs_of
 from eventgraph.log.shared_limits import SharedLimit, SharedLimits, rule_of
@@ -238,6 +239,11 @@ class Log:
         is. The state is still `running` if a sync node has yet to notice `ctx.cancelled`.
         """
         Mail(self._threads).cancel(thread, run)
+        return self.state(thread)
+
+    def set_metadata(self, thread: str, metadata: Metadata) -> ThreadState:
+        """Set these keys, and remove those that are None, whether or not the thread is running."""
+        Mail(self._threads).post(thread, MetadataSet(checked_metadata(metadata)))
         return self.state(thread)
 
     def runs(self, thread: str) -> list[RunInfo]:

@@ -31,6 +31,7 @@ from eventgraph.core.limits import Limits, check_value
 from eventgraph.core.state import Thread, stored_key
 from eventgraph.core.status import Status
 from eventgraph.log.journal import Journal
+from eventgraph.log.metadata import metadata_events
 from eventgraph.log.reader import ThreadReader
 from eventgraph.log.runs import runs_of
 from eventgraph.log.threads import Threads
@@ -48,7 +49,7 @@ RELEASE_WAIT_S = 2.0
 """How long `cancel` waits for a run to end, once its runner has stored the request."""
 _PAUSE_S_MIN, _PAUSE_S_MAX = 0.001, 0.02
 
-Post: TypeAlias = ev.Mailed | ev.Enqueued | ev.CancelRequested
+Post: TypeAlias = ev.Mailed | ev.Enqueued | ev.CancelRequested | ev.MetadataSet
 
 
 class _Offer(Struct, array_like=True):
@@ -173,13 +174,15 @@ def _find(reader: ThreadReader, after: int, post: Post) -> int | None:
 
 
 def _has_same_key(event: ev.Event, post: Post) -> bool:
-    key = None if isinstance(post, ev.CancelRequested) else post.key
+    key = post.key if isinstance(post, ev.Mailed | ev.Enqueued) else None
     return key is not None and type(event) is type(post) and getattr(event, "key", None) == key
 
 
 def _is_news(thread: Thread, post: Post) -> bool:
     if isinstance(post, ev.CancelRequested):
         return post.run in thread.queue or thread.can_cancel(post.run)
+    if isinstance(post, ev.MetadataSet):
+        return bool(metadata_events(thread.metadata, post.values))
     return post.key is None or stored_key(post) not in thread.keys
 
 
@@ -207,7 +210,7 @@ def offered_post(thread: Thread, offer: bytes) -> Post | None:
     except msgspec.DecodeError:
         return None
     post = decoded.post  # The poster of a late cancellation waits to see it all the same.
-    is_wanted = isinstance(post, ev.CancelRequested) or _is_news(thread, post)
+    is_wanted = isinstance(post, ev.CancelRequested | ev.MetadataSet) or _is_news(thread, post)
     return post if decoded.owner == thread.owner and is_wanted else None
 
 

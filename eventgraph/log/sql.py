@@ -101,13 +101,13 @@ class Dialect(NamedTuple):
             terms.append("s.status != 'completed'")  # This lets the partial index serve.
         source, time = "summaries s", "s.time_us"
         for index, term in enumerate(values.pop("metadata").items()):
-            values[f"label{index}"] = label(*term)
+            values[name := "label" + "_" * index] = label(*term)
             if index or query.status == "running":  # Few run, so those are the better start.
-                found = f"SELECT 1 FROM labels WHERE thread = s.thread AND label = :label{index}"
+                found = f"SELECT 1 FROM labels WHERE thread = s.thread AND label = :{name}"
                 terms.append(f"EXISTS ({found})")
             else:
                 source, time = "labels l CROSS JOIN summaries s", "l.time_us"
-                terms.append("l.label = :label0 AND s.thread = l.thread")
+                terms.append("l.label = :label AND s.thread = l.thread")
         beyond, order = (">", "ASC") if query.oldest_first else ("<", "DESC")
         due, due_from = ("", "") if query.due_by_us is None else ("s.due_us, ", ":due_from_us, ")
         if query.after:

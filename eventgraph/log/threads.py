@@ -23,6 +23,7 @@ from eventgraph.core.state import RETRY, LoggedChild, Thread, is_about_effect
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.log.files import files_before
 from eventgraph.log.journal import CommitQueue, Journal
+from eventgraph.log.metadata import metadata_events
 from eventgraph.log.offers import OfferWatcher
 from eventgraph.log.reader import Folded, ThreadReader, Topologies
 from eventgraph.log.store import Call, Claims, NewThread, Query, Store, root_hash
@@ -31,6 +32,7 @@ from eventgraph.log.views import (
     check_thread_id,
     checkpoint_id,
     child_thread_id,
+    labels_of,
     new_thread_id,
 )
 from eventgraph.log.workflows import ends_for_fork
@@ -216,6 +218,8 @@ class Threads:
         journal.record(
             ev.Forked(name, os.urandom(8).hex(), None if policy == ev.EffectPolicy() else policy)
         )
+        for change in self._latest_metadata(source, journal.thread):
+            journal.record(change)
         if journal.thread.is_workflow:
             later = (entry.event for entry in source.entries(target.base))
             with suppress(CorruptLog):  # What the damage hides stays in doubt.
@@ -238,6 +242,15 @@ class Threads:
                 self.open_child(journal, child)
         journal.status = journal.thread.status
         return journal
+
+    def _latest_metadata(self, source: ThreadReader, fork: Thread) -> list[ev.MetadataSet]:
+        """A fork has its source's metadata of today, so that no earlier owner gets it."""
+        with suppress(CorruptLog):  # What precedes the damage may still be forked.
+            summary = self.store.summary(source.row.id)
+            if summary is None or labels_of(summary) is not None:
+                latest = source.outline().fold().thread.metadata or {}
+                return metadata_events(fork.metadata, dict.fromkeys(fork.metadata or ()) | latest)
+        return []
 
     def _begin(self, new: NewThread) -> Journal:
         return self.journal(new.name, new, Folded(Thread(), root_hash(new.name)))
