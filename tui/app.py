@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+from textual import events
 from textual.app import App, SystemCommand
 from textual.screen import Screen
 from textual.theme import Theme
@@ -12,7 +13,7 @@ from textual.theme import Theme
 from eventgraph import EventgraphError, Log
 from eventgraph.debug.text import names, safe_text
 from eventgraph.tui import keys
-from eventgraph.tui.loader import BackgroundLoader
+from eventgraph.tui.loader import BackgroundLoader, Pace
 from eventgraph.tui.screens.browser import Browser
 from eventgraph.tui.screens.dialogs import Confirm
 from eventgraph.tui.screens.inbox import Inbox
@@ -20,6 +21,7 @@ from eventgraph.tui.write_dialogs import WriteDialogs
 from eventgraph.tui.writing import LogWriter
 
 _NOTICE_CHARS_MAX = 500
+_TICK_S = 0.9  # The clock of a running row moves on about every second.
 _LIGHT = Theme(  # In place of Textual's, whose amber on grey is hard to read.
     name="textual-light",
     primary="#0969da",
@@ -44,7 +46,6 @@ class EventgraphApp(App[None]):
 
     TITLE = "eventgraph"
     CSS_PATH = "app.tcss"
-    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-wide")]  # noqa: RUF012 - Textual's own type.
 
     def __init__(
         self,
@@ -63,10 +64,19 @@ class EventgraphApp(App[None]):
         self._changes = log.changes(timeout=0)
         self._watch_log = BackgroundLoader(self, self._polled, self._lost_watch)
         self._reloaded = time.monotonic()
+        self._pace, self._has_notice = Pace(), False
 
     def get_default_screen(self) -> Screen[None]:
-        self.browser = Browser(self._log_file, self._writes, self._first_thread)
+        self.browser = Browser(self._log_file, self._writes, self._first_thread, self._pace)
         return self.browser
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key) and not event.is_forwarded:
+            self._pace.note_key()
+            if self._has_notice:
+                self._has_notice = False
+                self.clear_notifications()
+        await super().on_event(event)
 
     def on_load(self) -> None:
         next(self._changes)  # Before the first read, so that no commit is missed.
@@ -84,8 +94,9 @@ class EventgraphApp(App[None]):
         self._watch_log.request(lambda: next(self._changes))
 
     def notify(self, message: str, **options: Any) -> None:
-        """Every notice is plain, harmless text, and takes the place of the last."""
+        """Every notice is plain, harmless text, and goes at the next key or notice."""
         self.clear_notifications()
+        self._has_notice = True
         super().notify(safe_text(message[:_NOTICE_CHARS_MAX]), **{**options, "markup": False})
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
@@ -108,7 +119,9 @@ class EventgraphApp(App[None]):
         self.push_screen(Confirm("Quit", message, "quit"), lambda yes: self.exit() if yes else None)
 
     def _polled(self, has_changed: bool) -> None:
-        if has_changed or time.monotonic() - self._reloaded > self._reload_s:
+        scene = self.browser.navigator.scene
+        rest_s = min(self._reload_s, _TICK_S) if scene and scene.is_live else self._reload_s
+        if has_changed or time.monotonic() - self._reloaded > rest_s:
             self._reload()
 
     def _lost_watch(self, _error: EventgraphError) -> None:

@@ -6,21 +6,23 @@ Nothing here needs Textual.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, takewhile
-from typing import TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 from msgspec.structs import asdict, replace
 
-from eventgraph import Entry, Log, Status
+from eventgraph import Entry, InvalidArgument, Log, Status
 from eventgraph.core import events as ev
-from eventgraph.core.state import PAUSED
 from eventgraph.core.status import BROKEN
-from eventgraph.debug import ChannelWrite, Drawing, blame, writes_after
-from eventgraph.debug.browsing.recording import Moment, Recording, StepRecord, skim
+from eventgraph.debug import ChannelWrite, Drawing, Finding, blame, writes_after
+from eventgraph.debug.browsing.clues import values_named_by
+from eventgraph.debug.browsing.recording import Moment, Recording, skim
+from eventgraph.debug.browsing.steps import StepRecord, call_error
 from eventgraph.debug.browsing.threads import child_of, thread_info, thread_infos
+from eventgraph.debug.paths import split_path
 from eventgraph.debug.searching import text_of
 from eventgraph.debug.text import value_data
 from eventgraph.log.reader import ChildRecord, TaskPath, children_in
@@ -66,6 +68,37 @@ class NearbyWrites:
         self._channel = channel
 
 
+class PathHistory(NamedTuple):
+    """The latest writes up to `position` that changed what is at a path, oldest first."""
+
+    path: str
+    position: int
+    writes: list[ChannelWrite]
+
+    @classmethod
+    def read(cls, log: Log, place: "ThreadPlace", head: int, path: str) -> Self:
+        """It may have to go through the whole thread."""
+        for position in (head, place.position):
+            writes = _writes_until(log, place.thread, path, position, _WRITES_READ)
+            if (history := cls(path, position, writes)).covers(path, place.position):
+                break
+        return history
+
+    def covers(self, path: str, position: int) -> bool:
+        is_whole = len(self.writes) < _WRITES_READ
+        has_begun = is_whole or self.writes[0].position <= position
+        return path == self.path and has_begun and position <= self.position
+
+
+def _writes_until(
+    log: Log, thread: str, path: str, position: int, limit: int
+) -> list[ChannelWrite]:
+    try:
+        return blame(log, thread, path, at=checkpoint_id(thread, position), limit=limit)
+    except InvalidArgument:  # Nothing has been at that path yet.
+        return []
+
+
 class Subagent(ChildRecord):
     """A child that a step delegated to, as far as the step had logged it at the cursor."""
 
@@ -91,10 +124,6 @@ def subagents(recording: Recording, step: StepRecord, position: int) -> list[Sub
             if child.status is Status.RUNNING:  # The parent's run ended before the child's did.
                 child.status = parent if parent is Status.CRASHED else Status.CANCELLED
     return found
-
-
-def delegated_tokens(step: StepRecord) -> int:
-    return sum(child.tokens for child in _children(step, step.last))
 
 
 def _children(step: StepRecord, position: int) -> list[ChildRecord]:
@@ -128,9 +157,11 @@ class CursorView:
     position: int
     nearby_writes: NearbyWrites
     selected: str | None = None
-    """The channel that the user last selected."""
+    """The channel, or the path inside one, that the user last selected."""
     mark: ThreadPlace | None = None
     drawing: Drawing | None = None
+    findings: Sequence[Finding] = ()
+    history: PathHistory | None = None
 
     @cached_property
     def entry(self) -> Entry:
@@ -176,14 +207,41 @@ class CursorView:
         """The tasks whose subgraphs the cursor is in."""
         return self.step.hosts.get(self.entry.event.scope, ())
 
+    @cached_property
+    def appended(self) -> frozenset[str]:
+        """The channels whose writes are appended."""
+        channels = self.moment.top.channels.items()
+        return frozenset(
+            name for name, (_, _, spec) in channels if spec and spec.reducer == "append"
+        )
+
+    @cached_property
+    def path(self) -> str | None:
+        """The selected path, or else what a failure here names, or else a whole channel.
+
+        That is the cursor's event's, or else the one written last.
+        """
+        channels = self.moment.top.channels
+        if self.selected and self._channel_of(self.selected) in channels:
+            return self.selected
+        failed = self.entry.event if isinstance(self.entry.event, ev.TaskFailed) else None
+        if (ending := failed or self.moment.released) and ending.error:
+            state = {name: held.value for name, held in channels.items()}
+            for path, _ in values_named_by(ending.error, state):
+                return path
+        if (name := _text_field(self.entry.event, "channel")) in channels:
+            return name
+        return max(channels, key=lambda name: channels[name].version, default=None)
+
     @property
     def channel(self) -> str | None:
-        """The selected channel, or else the cursor's event's, or else the one written last."""
-        channels = self.moment.top.channels
-        for name in (self.selected, _text_field(self.entry.event, "channel")):
-            if name and name in channels:
-                return name
-        return max(channels, key=lambda name: channels[name].version, default=None)
+        return self.path and self._channel_of(self.path)
+
+    def _channel_of(self, path: str) -> str:
+        try:
+            return split_path(path, self.moment.top.channels)[0]
+        except InvalidArgument:  # A key that is too long to be written out.
+            return ""
 
 
 def _text_field(event: ev.Event, name: str) -> str:
@@ -243,16 +301,8 @@ def parse_target(log: Log, typed: str) -> tuple[str | None, Motion | None]:
 
 
 def next_trouble(recording: Recording, position: int) -> Iterator[int | None]:
-    """Seeks a failure, a retry, a question or a breakpoint."""
-
-    def is_trouble(event: ev.Event) -> bool:
-        return _is_trouble(event) or (recording.is_workflow and is_failed_call(event))
-
-    return _matching(_onwards(recording, position), is_trouble)
-
-
-def is_failed_call(event: ev.Event) -> bool:
-    return isinstance(event, ev.EffectFailed) and not event.void and event.error != PAUSED
+    """Seeks a failed task or call, a retry, a question or a breakpoint."""
+    return _matching(_onwards(recording, position), _is_trouble)
 
 
 def next_hit(text: str, *, backwards: bool = False) -> Seek:
@@ -266,19 +316,18 @@ def next_hit(text: str, *, backwards: bool = False) -> Seek:
     return lambda recording, position: _matching(around(recording, position), holds)
 
 
-def previous_write(channel: str) -> Seek:
+def previous_write(path: str) -> Seek:
     def seek(recording: Recording, position: int) -> Iterator[int | None]:
         if position > 1:
-            at = checkpoint_id(recording.thread, position - 1)
-            for write in blame(recording.log, recording.thread, channel, at=at, limit=1):
+            for write in _writes_until(recording.log, recording.thread, path, position - 1, 1):
                 yield write.position
 
     return seek
 
 
-def next_write(channel: str) -> Seek:
+def next_write(path: str) -> Seek:
     def seek(recording: Recording, position: int) -> Iterator[int | None]:
-        for write in writes_after(recording.log, recording.thread, channel, position):
+        for write in writes_after(recording.log, recording.thread, path, position):
             yield write.position
 
     return seek
@@ -287,7 +336,8 @@ def next_write(channel: str) -> Seek:
 def _is_trouble(event: ev.Event) -> bool:
     if isinstance(event, ev.Released):
         return event.status in BROKEN
-    return isinstance(event, ev.TaskFailed | ev.TaskRetried | ev.Asked | ev.BreakpointHit)
+    kinds = ev.TaskFailed | ev.TaskRetried | ev.Asked | ev.BreakpointHit
+    return isinstance(event, kinds) or call_error(event) is not None
 
 
 def _matching(entries: Iterator[Entry], test: Callable[[ev.Event], bool]) -> Iterator[int | None]:

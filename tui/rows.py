@@ -5,9 +5,11 @@ is what gets copied. A stored value is cut before it is formatted, and unfolds o
 cost of a pane follows what it shows.
 """
 
-from collections.abc import Hashable, Mapping
+import re
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
+from pathlib import PurePath
 from typing import Any, TypeAlias
 
 from msgspec import UNSET
@@ -16,9 +18,11 @@ from textual.content import Content
 
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import Fault
-from eventgraph.debug.browsing.values import glimpse, parts, size
+from eventgraph.debug.browsing.values import glimpse, holds_text, parts, size
+from eventgraph.debug.comparison import path_text
 from eventgraph.debug.media import StoredMedia
-from eventgraph.debug.text import counted
+from eventgraph.debug.text import brief_traceback, counted
+from eventgraph.tui.markdown import markdown_lines
 from eventgraph.tui.text import BAD, FAINT, STRONG, Part, line, spread, wrapped
 
 Key: TypeAlias = tuple[Hashable, ...]
@@ -35,6 +39,14 @@ class Unfold:
 @dataclass(frozen=True)
 class Travel:
     position: int
+
+
+@dataclass(frozen=True)
+class Pick:
+    """Select the trace's row `key`, and then the row `inner` that is inside it."""
+
+    key: Key
+    inner: Key | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +76,7 @@ class ShowRequest:
     later: int = 0
 
 
-Intent: TypeAlias = Unfold | Travel | OpenThread | Blame | Answer | ShowRequest
+Intent: TypeAlias = Unfold | Travel | Pick | OpenThread | Blame | Answer | ShowRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +87,8 @@ class Row:
     intent: Intent | None = None
     value: Wire = UNSET
     """What is copied or saved."""
-    channel: str | None = None
+    path: str | None = None
+    """The channel that it shows, or the part of one, such as "terms.tax.parts"."""
     current: bool = False
     """The row stands for the cursor, and is selected when the cursor arrives."""
 
@@ -88,17 +101,24 @@ _SHORT_LINES = 6
 _SHORT_LEVELS = 3
 _UNFOLDED_AT_ONCE = 100
 _TRACEBACK_LINES = 40
+_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)(?:\n    (.*))?', re.MULTILINE)
 
 
 class RowSheet:
     """The rows of one pane. Further keywords of its methods are fields of `Row`."""
 
-    def __init__(self, width: int, folds: Folds | None = None) -> None:
-        self.width, self.folds = width, folds or {}
+    def __init__(self, width: int, folds: Folds | None = None, sought: str = "") -> None:
+        """A value that holds the text `sought` is unfolded to it."""
+        self.width, self.folds, self._sought = width, folds or {}, sought.casefold()
+        self._has_hit = False
         self.rows: list[Row] = []
 
     def add(self, *parts: Part, right: Part = "", indent: int = 0, **row: Any) -> None:
-        self.rows.append(Row(spread(line(" " * indent, *parts), right, self.width), **row))
+        text = spread(line(" " * indent, *parts), right, self.width)
+        if self._sought and not self._has_hit and row.get("key"):
+            self._has_hit = self._sought in text.plain.casefold()
+            row["current"] = self._has_hit or row.get("current", False)
+        self.rows.append(Row(text, **row))
 
     def gap(self) -> None:
         if self.rows and self.rows[-1].text:
@@ -114,21 +134,42 @@ class RowSheet:
             self.add((each, style), indent=indent)
 
     def paragraph(
-        self, text: str, key: Key, *, lines: int, style: str = "", indent: int = 0, **row: Any
+        self,
+        text: str,
+        key: Key,
+        *,
+        lines: int,
+        style: str = "",
+        indent: int = 0,
+        is_markdown: bool = False,
+        **row: Any,
     ) -> None:
         """Stored text, of which so many `lines` are shown at first."""
+        row, width = {"value": text, **row}, self.width - indent
+        start = 0 if key in self.folds else self._start_of_excerpt(text, width, lines)
         lines = self.folds.get(key, lines)
-        shown, is_cut = wrapped(text, self.width - indent, lines)
-        row = {"value": text, **row}
+        shown: Sequence[Part]
+        if is_markdown and not start:
+            shown, is_cut = markdown_lines(text, width, lines)
+        else:
+            plain, is_cut = wrapped("…" * bool(start) + text[start:], width, lines)
+            shown = [line((part, style)) for part in plain]
         for number, each in enumerate(shown):
-            self.add((each, style), indent=indent, key=(*key, "line", number), **row)
-        if is_cut:
+            self.add(each, indent=indent, key=(*key, "line", number), **row)
+        if is_cut or start:
             self._more(f"{len(text):,} characters in all", key, lines, indent, row)
 
-    def fault(self, error: Fault, key: Key, *, indent: int = 0) -> None:
+    def fault(self, error: Fault, key: Key, *, indent: int = 0, is_brief: bool = False) -> None:
+        """A brief one has only the last frames of the user's own code, until it is unfolded."""
         summary = str(error)
         self.paragraph(summary, (*key, "error"), lines=_SHORT_LINES, style=BAD, indent=indent)
-        if traceback := error.traceback.rstrip():
+        traceback = error.traceback.rstrip()
+        frames = _FRAME.findall(brief_traceback(traceback))[-1:] if is_brief else []
+        if frames and key not in self.folds:
+            (file, number, function, source), whole = frames[0], Unfold(key, _UNFOLDED_AT_ONCE)
+            where = f"▸ {PurePath(file).name}:{number} in {function}  "
+            self.add((where, FAINT), source, indent=indent, key=key, intent=whole, value=traceback)
+        elif traceback:
             self.paragraph(traceback, key, lines=_TRACEBACK_LINES, style=FAINT, indent=indent)
 
     def value(
@@ -152,12 +193,15 @@ class RowSheet:
         if media := StoredMedia.of(value):
             self.add("  ", label, " ", (f"<{media}>", style), **head)
             return
-        if cell_len(brief) <= room or not (size(value) or isinstance(value, str)):
+        hit = self._index_of_hit(value)
+        if cell_len(brief) <= room and key not in self.folds and not _has_paths(value, row):
             self.add("  ", label, " ", (brief, style), **head)
             return
-        shown = self.folds.get(
-            key, _UNFOLDED_AT_ONCE if open_levels > 0 and self._is_short(value) else 0
-        )
+        if not (size(value) or isinstance(value, str)):
+            self.add("  ", label, " ", (brief, style), **head)
+            return
+        is_open = hit is not None or (open_levels > 0 and self._is_short(value))
+        shown = self.folds.get(key, _UNFOLDED_AT_ONCE * is_open)
         head.setdefault("intent", Unfold(key, 0 if shown else _UNFOLDED_AT_ONCE))
         extent = (_extent(value), FAINT)
         if not shown:
@@ -168,12 +212,30 @@ class RowSheet:
         if isinstance(value, str):
             self.paragraph(value, key, lines=shown, style=style, indent=indent + 4, **row)
             return
-        for name, item in islice(parts(value), shown):
+        beyond = islice(parts(value), hit, hit + 1) if hit and hit >= shown else ()
+        for name, item in chain(islice(parts(value), shown), beyond):
             place = {"indent": indent + 2, "open_levels": open_levels - 1, **row}
             del place["value"]
+            if (path := row.get("path")) and key[0] == "state":
+                place["path"] = path + path_text((name,))
             self.value((f"{name}:", FAINT), item, (*key, name), style=style, **place)
         if size(value) > shown:
             self._more(f"{size(value) - shown:,} more", key, shown, indent + 4, row)
+
+    def _index_of_hit(self, value: Wire) -> int | None:
+        """Which of its parts first holds the text that is sought. A text is its own first part."""
+        if not self._sought:
+            return None
+        pairs = [("", value)] if isinstance(value, str) else parts(value)
+        found = (at for at, pair in enumerate(pairs) if holds_text(list(pair), self._sought))
+        return next(found, None)
+
+    def _start_of_excerpt(self, text: str, width: int, lines: int) -> int:
+        """Just before the hit, if that lies past the text's first lines."""
+        match = re.search(re.escape(self._sought), text, re.IGNORECASE) if self._sought else None
+        if match is None or not wrapped(text[: match.end()], width, lines)[1]:
+            return 0
+        return max(match.start() - width // 4, 0)
 
     def _is_short(self, value: Wire) -> bool:
         if isinstance(value, str):
@@ -183,6 +245,11 @@ class RowSheet:
     def _more(self, what: str, key: Key, shown: int, indent: int, row: dict[str, Any]) -> None:
         row = {**row, "intent": Unfold(key, max(shown * 2, _UNFOLDED_AT_ONCE))}
         self.add((f"… {what}", FAINT), indent=indent, **row)
+
+
+def _has_paths(value: Wire, row: Mapping[str, Any]) -> bool:
+    """A dict of the state is a tree even if it would fit, so that each part can be selected."""
+    return "path" in row and isinstance(value, dict) and size(value) > 0
 
 
 def _extent(value: Wire) -> str:

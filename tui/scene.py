@@ -12,47 +12,49 @@ from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
+from textual.content import Content
 from textual.widget import Widget
 
 from eventgraph import CorruptLog, EventgraphError, Log, Status, ThreadInfo
 from eventgraph.core.codec.wire import Wire
-from eventgraph.debug import Drawing, draw
+from eventgraph.debug import Drawing, Finding, draw
 from eventgraph.debug.browsing.recording import Recording
+from eventgraph.debug.browsing.trace import Trace
+from eventgraph.debug.diagnosis.overview import ListedThread
 from eventgraph.log.views import checkpoint_id
-from eventgraph.tui.cursor import CursorView, Motion, NearbyWrites, Seek, ThreadPlace, to_position
+from eventgraph.tui.cursor import (
+    CursorView,
+    Motion,
+    NearbyWrites,
+    PathHistory,
+    Seek,
+    ThreadPlace,
+    to_position,
+)
 from eventgraph.tui.loader import BackgroundLoader, is_outage
-from eventgraph.tui.rows import Folds, OpenThread, Row, RowSheet
+from eventgraph.tui.outline import OutlineRow, Spot, TraceOutline
+from eventgraph.tui.rows import Folds, OpenThread, Pick, Row, RowSheet
 from eventgraph.tui.text import BAD
 from eventgraph.tui.views.call import show_call
 from eventgraph.tui.views.changes import show_blame, show_diff
-from eventgraph.tui.views.chat import conversation, show_chat
+from eventgraph.tui.views.chat import show_chat
 from eventgraph.tui.views.event import event_data, show_event
 from eventgraph.tui.views.files import show_files
 from eventgraph.tui.views.graph import show_graph
-from eventgraph.tui.views.state import show_state, show_stoppage
-from eventgraph.tui.views.timeline import show_timeline
-from eventgraph.tui.views.work import show_subagents, show_work, way_into
+from eventgraph.tui.views.state import show_state
+from eventgraph.tui.views.subagents import way_into
+from eventgraph.tui.views.trace import findings_on, show_trace, trace_titles
 
-
-def _show_work(sheet: RowSheet, cursor: CursorView) -> None:
-    if call := cursor.step.call:
-        show_call(sheet, cursor, call)
-        show_subagents(sheet, cursor, cursor.subagents)
-        show_stoppage(sheet, cursor)
-    else:
-        show_work(sheet, cursor)
-
-
-TABS: dict[str, Callable[[RowSheet, CursorView], None]] = {
+_VIEWS: dict[str, Callable[[RowSheet, CursorView], None]] = {
     "State": show_state,
     "Diff": show_diff,
-    "Event": show_event,
     "Blame": show_blame,
     "Chat": show_chat,
     "Graph": show_graph,
-    "Work": _show_work,
+    "Event": show_event,
     "Files": show_files,
 }
+TABS = "Call", *_VIEWS
 
 _EVENTS_SOUGHT_AT_ONCE = 5000
 _EVENTS_SOUGHT_IN_SILENCE = 10 * _EVENTS_SOUGHT_AT_ONCE
@@ -63,9 +65,9 @@ class Choices:
     """What the user has chosen to see. Scrubbing changes none of it."""
 
     tab: str | None = None
-    """With none, a conversation opens as Chat, a workflow as Work, and any other as State."""
-    unfolded: bool = False
-    channel: str | None = None
+    """Call, until one is chosen."""
+    path: str | None = None
+    sought: str = ""
     mark: ThreadPlace | None = None
     folds: Folds = field(default_factory=dict)
     has_entered_detail: bool = False
@@ -78,9 +80,19 @@ class Choices:
 
 @dataclass(frozen=True)
 class PaneSizes:
-    timeline_width: int
+    trace_width: int
     detail_width: int
     height: int
+    """The most rows that the trace may show."""
+
+
+@dataclass(frozen=True)
+class SlowFacts:
+    """What takes the whole thread to learn. It is read apart, and scenes have it once it is."""
+
+    drawing: Drawing | None = None
+    listed: ListedThread | None = None
+    history: PathHistory | None = None
 
 
 @dataclass(frozen=True)
@@ -95,6 +107,11 @@ class ThreadScene:
     """How many events have come in since the cursor left the head."""
     tab: str
     channel: str | None
+    path: str | None
+    listed: ListedThread | None
+    spot: Spot
+    """Where the selected row is, which may be in a subagent's thread."""
+    findings_here: list[Finding]
     event: Wire
     child: OpenThread | None
     """Opens the subagent that is nearest to the cursor."""
@@ -103,7 +120,10 @@ class ThreadScene:
     is_outline: bool
     """The rows of `detail` may hold stand-ins for values."""
     has_workspace: bool
-    timeline: list[Row]
+    titles: Content
+    trace: list[Row]
+    trace_length: int
+    """How many rows there are, of which `trace` has those near the cursor."""
     detail: list[Row]
 
     @property
@@ -127,11 +147,38 @@ class SceneReader:
         self._orders: deque[Callable[[], None]] = deque()
         self._position = self._seen = 0
         self._following = True
-        self._first_tab: str | None = None
 
-    def move(self, motion: Motion) -> None:
+    def move(self, motion: Motion, *, on_event: bool = False, inner: Spot | None = None) -> None:
+        def carry_out() -> int:
+            self._outline.aim(on_event=on_event, inner=inner)
+            return motion(self.recording, self._position)
+
+        self._travel(carry_out)
+
+    def move_rows(self, count: int) -> None:
+        def carry_out() -> int:
+            rows, selected, _ = self._outline.lay_out(self._position)
+            return self._outline.pick(rows[min(max(selected + count, 0), len(rows) - 1)])
+
+        self._travel(carry_out)
+
+    def pick(self, pick: Pick) -> None:
+        def carry_out() -> int:
+            rows = self._outline.lay_out(self._position).rows
+            row = next((row for row in rows if row.key == pick.key), None)
+            at = self._outline.pick(row) if row else self._outline.reveal(pick.key, self._position)
+            return (
+                at if pick.inner in (None, pick.key) else self._outline.reveal(pick.inner or (), at)
+            )
+
+        self._travel(carry_out)
+
+    def toggle_row(self) -> None:
+        self._travel(lambda: self._outline.toggle(self._outline.lay_out(self._position).row))
+
+    def _travel(self, find: Callable[[], int]) -> None:
         def carry_out() -> None:
-            self._position = motion(self.recording, self._position)
+            self._position = find()
             self._following = self._position == self.recording.head
 
         self._orders.append(carry_out)
@@ -145,17 +192,18 @@ class SceneReader:
     def refresh(self) -> None:
         self._orders.append(lambda: self.recording.refresh())
 
-    def read(self, choices: Choices, sizes: PaneSizes, drawing: Drawing | None) -> ThreadScene:
+    def read(self, choices: Choices, sizes: PaneSizes, facts: SlowFacts) -> ThreadScene:
         """A damaged thread is shown as far as it is whole."""
         while True:
             try:
                 if choices.needs_values:
                     self.recording.load_values()
+                self._outline.findings = facts.listed.findings if facts.listed else ()
                 self._follow_head()
                 while self._orders:
                     self._orders.popleft()()
                     self._follow_head()
-                return self._scene(choices, sizes, drawing)
+                return self._scene(choices, sizes, facts)
             except CorruptLog as damage:
                 self.recording.stop_before(damage)
 
@@ -167,54 +215,65 @@ class SceneReader:
     def _nearby_writes(self) -> NearbyWrites:
         return NearbyWrites(self.recording)
 
+    @cached_property
+    def _outline(self) -> TraceOutline:
+        return TraceOutline(Trace(self.recording))
+
     def _follow_head(self) -> None:
         head = self.recording.head
         if self._following or self._position > head:
             self._position = self._seen = head
 
-    def _view_at(
-        self, position: int, choices: Choices, drawing: Drawing | None = None
-    ) -> CursorView:
-        return CursorView(
-            self.recording, position, self._nearby_writes, choices.channel, choices.mark, drawing
+    def _scene(self, choices: Choices, sizes: PaneSizes, facts: SlowFacts) -> ThreadScene:
+        recording, findings, tab = self.recording, self._outline.findings, choices.tab or TABS[0]
+        cursor = CursorView(
+            *(recording, self._position, self._nearby_writes, choices.path, choices.mark),
+            *(facts.drawing, findings, facts.history),
         )
-
-    def _scene(self, choices: Choices, sizes: PaneSizes, drawing: Drawing | None) -> ThreadScene:
-        recording, cursor = self.recording, self._view_at(self._position, choices, drawing)
-        self._first_tab = self._first_tab or _first_tab(cursor)
-        tab = choices.tab or self._first_tab
-        timeline, detail = (
-            RowSheet(sizes.timeline_width),
-            RowSheet(sizes.detail_width, choices.folds),
-        )
-        show_timeline(timeline, cursor, unfolded=choices.unfolded, reach=sizes.height)
+        layout, trace = self._outline.lay_out(self._position), RowSheet(sizes.trace_width)
+        show_trace(trace, cursor, layout, sizes.height)
+        row, own = layout.row, _in_own_thread(cursor, layout.row, choices)
+        detail = RowSheet(sizes.detail_width, choices.folds, choices.sought)
         if recording.damage:
             detail.note(str(recording.damage), BAD)
-        TABS[tab](detail, cursor)
+        if tab in _VIEWS:
+            _VIEWS[tab](detail, cursor)
+        else:
+            show_call(detail, own, row)
+        at_head = CursorView(recording, recording.head, self._nearby_writes)
         return ThreadScene(
             info=recording.info,
             place=cursor.place,
             head=recording.head,
-            last_step=self._view_at(recording.head, choices).place.step,
+            last_step=at_head.place.step,
             following=self._following,
             unseen=max(recording.head - self._seen, 0),
             tab=tab,
             channel=cursor.channel,
+            path=cursor.path,
+            listed=facts.listed,
+            spot=(own.recording.thread, own.position),
+            findings_here=findings_on(row._replace(is_open=True), findings),
             event=event_data(cursor.entry.event),
             child=way_into(cursor, child) if (child := cursor.subagent) else None,
             is_damaged=recording.damage is not None,
             is_outline=not choices.needs_values,
             has_workspace=cursor.moment.has_workspace,
-            timeline=timeline.rows,
+            titles=trace_titles(sizes.trace_width, layout.axis),
+            trace=trace.rows,
+            trace_length=len(layout.rows),
             detail=detail.rows,
         )
 
 
-def _first_tab(cursor: CursorView) -> str:
-    steps = cursor.recording.workflow_steps
-    if conversation(cursor.moment) or any(step.kind == "model" for step in steps):
-        return "Chat"
-    return "Work" if steps else "State"
+def _in_own_thread(cursor: CursorView, row: OutlineRow, choices: Choices) -> CursorView:
+    """The cursor or, for the row of a subagent, one at that row in the subagent's thread."""
+    if (recording := row.trace.recording) is cursor.recording:
+        return cursor
+    if choices.needs_values:
+        recording.load_values()
+    position = row.event or row.node.position
+    return CursorView(recording, position, NearbyWrites(recording), findings=cursor.findings)
 
 
 class Navigator:
@@ -233,10 +292,14 @@ class Navigator:
         self._owner, self._log, self._sizes = owner, log, sizes
         self._show, self._fail = show, fail
         self._reader: SceneReader | None = None
-        self._drawing: Drawing | None = None
+        self._facts = SlowFacts()
+        self._followed: tuple[str, int] | None = None
+        """The path whose history was last asked for, and from where."""
         self._drawn_to = 0
+        self._on_event = False
         self._scenes = BackgroundLoader(owner, self._arrived, fail)
         self._drawings = BackgroundLoader(owner, self._drawn, self._not_drawn)
+        self._histories = BackgroundLoader(owner, self._followed_back, fail)
         self._seeks: BackgroundLoader[Callable[[], None]] = BackgroundLoader(
             owner, lambda then: then(), fail
         )
@@ -253,14 +316,25 @@ class Navigator:
         """Show the thread, with the cursor at its head."""
         if thread != self.thread:
             self._reader = SceneReader(self._log, thread)
-            self.scene, self._drawing, self._drawn_to = None, None, 0
-            for loader in (self._scenes, self._drawings, self._seeks):
+            self.scene, self._facts, self._drawn_to, self._followed = None, SlowFacts(), 0, None
+            self.choices = replace(self.choices, path=None)
+            for loader in (self._scenes, self._drawings, self._histories, self._seeks):
                 loader.drop()
             self.reload()
 
-    def move(self, motion: Motion) -> None:
+    def move(self, motion: Motion, *, on_event: bool = False, inner: Spot | None = None) -> None:
+        """The row that has the event is selected, or the event itself, or a subagent's row."""
+        self.steer(lambda reader: reader.move(motion, on_event=on_event, inner=inner))
+
+    def steer(self, order: Callable[[SceneReader], None]) -> None:
         self.stop_seeking()
-        self._order(lambda reader: reader.move(motion))
+        self._order(order)
+
+    def take(self, listed: ListedThread) -> None:
+        """Learn the thread's findings."""
+        if listed.info.thread == self.thread and listed != self._facts.listed:
+            self._facts = replace(self._facts, listed=listed)
+            self.reload()
 
     def toggle_following(self) -> None:
         self._order(SceneReader.toggle_following)
@@ -275,13 +349,14 @@ class Navigator:
 
     def reload(self) -> None:
         if self._reader:
-            read = partial(self._reader.read, self.choices, self._sizes(), self._drawing)
+            read = partial(self._reader.read, self.choices, self._sizes(), self._facts)
             self._scenes.request(read)
 
-    def seek(self, seek: Seek, missing: str) -> None:
+    def seek(self, seek: Seek, missing: str, *, on_event: bool = False) -> None:
         """Move to what it finds, or else say that it is `missing`. Any other move gives it up."""
         if self.scene:
             self.stop_seeking()
+            self._on_event = on_event
             self._keep_seeking(self._sought(seek, self.scene.place), missing, 0)
 
     def stop_seeking(self) -> None:
@@ -299,9 +374,22 @@ class Navigator:
             self._drawn_to, thread = scene.head, scene.place.thread
             head = checkpoint_id(thread, scene.head)
             self._drawings.request(partial(draw, self._log, thread, at=head))
+        if scene.tab == "Blame" and scene.path and scene.path != scene.channel:
+            self._follow_back(scene, scene.path)
+
+    def _follow_back(self, scene: ThreadScene, path: str) -> None:
+        history, wanted = self._facts.history, (path, scene.place.position)
+        if wanted != self._followed and not (history and history.covers(*wanted)):
+            self._followed = wanted
+            read = partial(PathHistory.read, self._log, scene.place, scene.head, path)
+            self._histories.request(read)
+
+    def _followed_back(self, history: PathHistory) -> None:
+        self._facts = replace(self._facts, history=history)
+        self.reload()
 
     def _drawn(self, drawing: Drawing) -> None:
-        self._drawing = drawing
+        self._facts = replace(self._facts, drawing=drawing)
         self.reload()
 
     def _not_drawn(self, error: EventgraphError) -> None:
@@ -317,7 +405,7 @@ class Navigator:
         count = 0
         for position in islice(found, _EVENTS_SOUGHT_AT_ONCE):
             if position is not None:
-                return partial(self.move, to_position(position))
+                return partial(self.move, to_position(position), on_event=self._on_event)
             count += 1
         if count < _EVENTS_SOUGHT_AT_ONCE:
             return partial(self._owner.app.notify, missing)

@@ -110,6 +110,14 @@ def tokens(usage: Usage) -> str:
     return f"{usage.input_tokens:,} in, {usage.output_tokens:,} out"
 
 
+def amount(tokens: int | None) -> str:
+    """Such as "759", "1.5k" or "201k". Empty for none."""
+    if not tokens or tokens < 1000:
+        return str(tokens or "")
+    size, unit = (tokens / 1e6, "M") if tokens >= 999_500 else (tokens / 1e3, "k")
+    return f"{size:.{int(size < 9.95)}f}{unit}"
+
+
 def status_word(status: Status) -> tuple[str, str]:
     """A short word and its style. Capitals mark trouble where there is no colour."""
     return _STATUS_WORDS[status]

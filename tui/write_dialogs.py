@@ -7,6 +7,7 @@ from textual.app import App
 
 from eventgraph import (
     EventgraphError,
+    Graph,
     InvalidResume,
     Log,
     RunResult,
@@ -15,6 +16,7 @@ from eventgraph import (
     ThreadState,
 )
 from eventgraph.core.status import PAUSED
+from eventgraph.debug.browsing.clues import proposal_of
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.browsing.threads import thread_info
 from eventgraph.debug.text import clock, has_passed
@@ -39,6 +41,10 @@ class WriteDialogs:
             app, lambda show: show(), self._show_error
         )
         self.running: set[str] = set()
+
+    @property
+    def graph(self) -> Graph | None:
+        return self._writer.graph
 
     def answer(self, thread: str, question: str | None = None) -> None:
         """Offer to answer `question`, or else the thread's first open one."""
@@ -73,7 +79,8 @@ class WriteDialogs:
             hint = f" {why}: press r on the thread." * bool(info.interrupts)
             raise InvalidResume(f"Nothing waits for an answer in {thread}.{hint}", thread=thread)
         runs = self._writer.can_run(info) and len(questions) == 1 and info.status in PAUSED
-        form = partial(AnswerForm, self._writer, thread, question, runs=runs)
+        proposal = proposal_of(recording, recording.head, question.value)
+        form = partial(AnswerForm, self._writer, thread, question, proposal, runs=runs)
         return lambda: self._app.push_screen(form(), partial(self._answered, runs))
 
     def _fork_form(self, place: ThreadPlace, channel: str | None) -> Callable[[], object]:

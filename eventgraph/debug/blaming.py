@@ -97,10 +97,20 @@ def blame(
 
 
 def writes_after(log: Log, thread: str, channel: str, position: int) -> Iterator[ChannelWrite]:
-    """The writes to `channel` that take effect past `position`, oldest first, read as needed."""
-    for written in _applied_after(read_thread(log, thread), position):
-        if written.applied.write.channel == channel:
+    """The writes to `channel` that take effect past `position`, oldest first, read as needed.
+
+    Given a path, it has only the writes that changed what is there, as `blame` has.
+    """
+    reader = read_thread(log, thread)
+    for written in _applied_after(reader, position):
+        applied = written.applied
+        if applied.write.channel == channel:
             yield _channel_write(written)
+        elif channel.startswith(applied.write.channel):
+            name, path = split_path(channel, written.move.thread.top.channels.cells)
+            if name == applied.write.channel:
+                old, new = part_at(applied.old.value, path), part_at(applied.new.value, path)
+                yield from (each.write for each in _if_changed(written, path, old, new))
 
 
 def blame_items(log: Log, thread: str, channel: str, *, at: int | str | None = None) -> list[Item]:
@@ -235,11 +245,14 @@ def _changes_at(
         value = (
             value[: len(value) - len(added)] if added and len(value) > len(added) else cell.value
         )
-        old = part_at(value, path)
-        if old is not new and (old is UNSET or new is UNSET or not equivalent(old, new)):
-            before, after = (side if side is UNSET else plain(side) for side in (old, new))
-            write = replace(_channel_write(written), before=before, value=after, path=path)
-            yield _PartChange(write, old, new)
+        yield from _if_changed(written, path, part_at(value, path), new)
+
+
+def _if_changed(written: _Written, path: ValuePath, old: Wire, new: Wire) -> Iterator[_PartChange]:
+    if old is not new and (old is UNSET or new is UNSET or not equivalent(old, new)):
+        before, after = (side if side is UNSET else plain(side) for side in (old, new))
+        write = replace(_channel_write(written), before=before, value=after, path=path)
+        yield _PartChange(write, old, new)
 
 
 def _items_at(text: str, part: Wire, newest_first: Iterator[_PartChange]) -> list[Item]:

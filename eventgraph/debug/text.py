@@ -5,11 +5,13 @@ rest gives values as previews and as JSON data, and words times, counts and list
 """
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -31,6 +33,10 @@ _UNSAFE = re.compile(
     r"\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069"  # Bidi controls, which reorder what is seen
     r"\u2028\u2029\ud800-\udfff]"  # Line separators, and surrogates, which cannot be encoded
 )
+_OUR_FOLDER = re.escape(f"{Path(__file__).parents[1]}{os.sep}")
+_OUR_FRAME = rf'  File "{_OUR_FOLDER}(?!examples).*\n(?:    .*\n)*'
+_CONTEXTLIB_FRAME = r'  File ".*contextlib\.py", .*\n(?:    .*\n)*'
+_OUR_FRAMES = re.compile(rf"^{_OUR_FRAME}(?:{_OUR_FRAME}|{_CONTEXTLIB_FRAME})*", re.MULTILINE)
 
 
 def safe_line(text: str) -> str:
@@ -44,6 +50,11 @@ def safe_line(text: str) -> str:
 def safe_text(text: str) -> str:
     """Like `safe_line`, but line breaks and tabs stay layout. For messages and tracebacks."""
     return "\n".join(safe_line(line.expandtabs(4)) for line in re.split(r"\r?\n", text))
+
+
+def brief_traceback(traceback: str, remark: str = "") -> str:
+    """The traceback, with one line in place of each run of eventgraph's own frames."""
+    return _OUR_FRAMES.sub(f"  ... in eventgraph{remark}\n", traceback).rstrip()
 
 
 def preview(value: Any, chars_max: int = 80) -> str:

@@ -32,7 +32,7 @@ def title_of(step: WorkflowStep) -> str:
 def call_text(step: WorkflowStep, chars_max: int = 80) -> str:
     """Such as `search(query="owls", page=2)`. Of a model's request it has the last message."""
     if step.kind == "model":
-        given = [_speech(message, chars_max) for message in messages_of(step)[-1:]]
+        given = [speech(message, chars_max) for message in messages_of(step)[-1:]]
     else:
         given = [
             f"{name}=" * isinstance(name, str) + glimpse(value, chars_max)
@@ -53,7 +53,7 @@ def outcome_text(step: WorkflowStep, chars_max: int = 80) -> str:
     if step.stored_result is UNSET:
         return ""
     if reply := reply_of(step):
-        return _speech(reply, chars_max)
+        return speech(reply, chars_max)
     return glimpse(readable(step.stored_result), chars_max)
 
 
@@ -96,7 +96,13 @@ def _renumbered(reader: ThreadReader, entries: Iterable[Entry]) -> Iterator[Entr
 
 def messages_of(step: WorkflowStep) -> list[Wire]:
     """The messages of a model call's request, as they are stored."""
-    return [message for _, message in parts(_field(_request(step), "messages"))]
+    return request_messages(step.stored_arguments)
+
+
+def request_messages(arguments: Wire) -> list[Wire]:
+    """The same, from the stored arguments of any model call."""
+    request = _field(_field(arguments, "kwargs"), _REQUEST)
+    return [message for _, message in parts(_field(request, "messages"))]
 
 
 def reply_of(step: WorkflowStep) -> Wire:
@@ -134,7 +140,7 @@ def _gist(message: Wire) -> tuple[Wire, Wire]:
     return _field(message, "role"), _field(message, "content") or ""
 
 
-def _speech(message: Wire, chars_max: int) -> str:
+def speech(message: Wire, chars_max: int) -> str:
     """A message's text, or else the tools that it calls."""
     content = readable(_field(message, "content"))
     tools = [str(_field(call, "name")) for _, call in parts(_field(message, "tool_calls"))]

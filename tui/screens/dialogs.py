@@ -21,6 +21,7 @@ from eventgraph.debug.browsing.values import as_json
 from eventgraph.debug.media import StoredMedia
 from eventgraph.debug.text import counted, safe_line
 from eventgraph.tui import keys
+from eventgraph.tui.filters import FILTER_HINT
 from eventgraph.tui.loader import BackgroundLoader
 from eventgraph.tui.rows import RowSheet
 from eventgraph.tui.text import BAD, FAINT, KEY, STRONG, line
@@ -195,18 +196,18 @@ class TextScreen(RowScreen[None], Dialog[None], Generic[T]):
 _COLUMN_CELLS = 54
 _PANES = {
     "threads": (
-        "Newest first, with forks and subagents under their parents. Press / to filter by part "
-        'of an id, status:failed, graph:NAME, or text:"words in any event".'
+        "Threads with findings come first, like ones together. Enter goes to a thread's finding, "
+        f"and so does the digit beside it. / filters by: {FILTER_HINT}."
     ),
-    "timeline": (
-        "A row for each step. Enter unfolds it into its events. Rows after the cursor are dim. "
-        "Signs here and on the bar:\n✗ failure, ? question, r retry, z sleep, f fork, "
-        "⊞ subgraph, m mark."
+    "trace": (
+        "What the thread did, on one time axis. Enter unfolds repeats, Sends, subagents and, at "
+        "last, events. Steps after the cursor are dim. Signs here and on the bar:\n! finding, "
+        "✗ failure, ? question, r retry, z sleep, f fork, m mark."
     ),
     "detail": (
-        "What the thread was at the cursor. Each tab's key is underlined. Enter unfolds a value, "
-        "goes to a write, opens a subagent, or shows the request behind a reply. Select a channel "
-        "for b to blame it."
+        "What the thread was at the cursor. Enter unfolds a value, goes to a write, opens a "
+        "subagent, or shows the request behind a reply. Select a channel, or a part of one, for b "
+        "to blame it and for < to go to its last change."
     ),
 }
 

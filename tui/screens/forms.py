@@ -21,8 +21,10 @@ from eventgraph.core.codec.wire import Wire, identical
 from eventgraph.core.events import EffectStarted
 from eventgraph.core.jsontext import parse_json
 from eventgraph.core.state import is_held
+from eventgraph.debug.browsing.clues import Proposal
 from eventgraph.debug.browsing.recording import OpenQuestion, Recording
 from eventgraph.debug.browsing.threads import thread_infos
+from eventgraph.debug.browsing.trace import tool_call_in
 from eventgraph.debug.browsing.values import as_json, glimpse
 from eventgraph.debug.text import preview, safe_line
 from eventgraph.log.forks import ANY_UNREPEATABLE, own_key
@@ -31,7 +33,7 @@ from eventgraph.tui.loader import BackgroundLoader
 from eventgraph.tui.rows import RowSheet
 from eventgraph.tui.screens.dialogs import Dialog
 from eventgraph.tui.text import BAD, FAINT, line
-from eventgraph.tui.views.state import asker, show_deadline, show_question, tool_call_in
+from eventgraph.tui.views.state import asker, show_deadline, show_question
 from eventgraph.tui.widgets.bars import Footer, Hint
 from eventgraph.tui.widgets.rowlist import Page, TextPage
 from eventgraph.tui.writing import LogWriter
@@ -180,10 +182,17 @@ class AnswerForm(Form[ThreadState]):
     AUTO_FOCUS = "#choices"
 
     def __init__(
-        self, writer: LogWriter, thread: str, question: OpenQuestion, *, runs: bool
+        self,
+        writer: LogWriter,
+        thread: str,
+        question: OpenQuestion,
+        proposal: Proposal,
+        *,
+        runs: bool,
     ) -> None:
         super().__init__(f"{thread} > {asker(question)}")
         self._writer, self._thread, self._question, self._runs = writer, thread, question, runs
+        self._proposal = proposal
         self._suggestions = _suggestions(question)
         self._drafts = ["" if s.is_text else as_json(s.value) for s in self._suggestions]
         self._loaded = 0
@@ -252,7 +261,7 @@ class AnswerForm(Form[ThreadState]):
         if self._question.refusal:
             sheet.note(f"The last answer was refused: {self._question.refusal}", BAD)
         show_deadline(sheet, "Times out at", self._question.deadline)
-        show_question(sheet, self._question.value, ())
+        show_question(sheet, self._question.value, (), self._proposal)
 
     def _show_choices(self, sheet: RowSheet) -> None:
         for each in self._suggestions:

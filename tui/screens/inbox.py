@@ -7,15 +7,19 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from eventgraph import EventgraphError, Interrupt, Log, ThreadInfo
+from eventgraph.core.codec.wire import Wire
 from eventgraph.core.state import is_held
+from eventgraph.debug.browsing.clues import Proposal, proposal_of
+from eventgraph.debug.browsing.recording import Recording
+from eventgraph.debug.browsing.trace import tool_call_in
 from eventgraph.debug.browsing.values import glimpse
 from eventgraph.debug.text import age, has_passed, preview, time_left, value_data
 from eventgraph.tui import keys
 from eventgraph.tui.loader import BackgroundLoader
-from eventgraph.tui.rows import RowSheet
+from eventgraph.tui.rows import Key, RowSheet
 from eventgraph.tui.screens.dialogs import Dialog, RowScreen
 from eventgraph.tui.text import BAD, FAINT, NAME, STRONG, WAITING, Part, column
-from eventgraph.tui.views.state import show_deadline, show_question, tool_call_in
+from eventgraph.tui.views.state import show_deadline, show_question
 from eventgraph.tui.widgets.bars import Footer, Hint
 from eventgraph.tui.widgets.rowlist import Page, TextPage
 
@@ -38,6 +42,8 @@ class Inbox(RowScreen[str], Dialog[str]):
         self._questions: list[tuple[ThreadInfo, Interrupt]] = []
         self._list, self._question = Page(id="inbox"), TextPage(id="question")
         self._loader = BackgroundLoader(self, self._arrived, self._failed)
+        self._proposal: tuple[Key | None, Proposal] = None, None
+        self._proposer = BackgroundLoader(self, self._proposed, lambda _error: None)
 
     def compose(self) -> ComposeResult:
         self._list.border_title, self._question.border_title = "Inbox", "Question"
@@ -62,7 +68,7 @@ class Inbox(RowScreen[str], Dialog[str]):
             self._answer(info.thread, waiting.id)
 
     def on_row_list_selected(self) -> None:
-        self._question.fill(self._show_question)
+        self._select()
 
     def on_row_list_chosen(self) -> None:
         if self._questions:
@@ -74,6 +80,20 @@ class Inbox(RowScreen[str], Dialog[str]):
         count = f"the oldest {_QUESTIONS_MAX}" if len(found) > _QUESTIONS_MAX else len(found)
         self._list.border_title = f"Inbox ({count})"
         self._list.fill(self._show_list)
+        self._select()
+
+    def _select(self) -> None:
+        self._question.fill(self._show_question)
+        if self._questions and (row := self._list.row) and tool_call_in(row.value):
+            thread = self._questions[self._list.index][0].thread
+            self._proposer.request(lambda: (row.key, self._proposal_in(thread, row.value)))
+
+    def _proposal_in(self, thread: str, question: Wire) -> Proposal:
+        recording = Recording(self._log, thread, outline=True)
+        return proposal_of(recording, recording.head, question)
+
+    def _proposed(self, proposal: tuple[Key | None, Proposal]) -> None:
+        self._proposal = proposal
         self._question.fill(self._show_question)
 
     def _failed(self, error: EventgraphError) -> None:
@@ -100,7 +120,8 @@ class Inbox(RowScreen[str], Dialog[str]):
 
     def _show_question(self, sheet: RowSheet) -> None:
         if self._questions and (row := self._list.row):
-            show_question(sheet, row.value, row.key or ())
+            proposal = self._proposal[1] if self._proposal[0] == row.key else None
+            show_question(sheet, row.value, row.key or (), proposal)
             show_deadline(sheet, "Times out at", self._questions[self._list.index][1].deadline)
 
 

@@ -6,6 +6,7 @@ from itertools import zip_longest
 from typing import Self
 
 from msgspec import UNSET
+from msgspec.structs import replace
 from textual.content import Content
 
 from eventgraph import InvalidArgument, Log
@@ -14,6 +15,7 @@ from eventgraph.core.events import TOP
 from eventgraph.debug import ChannelWrite, Difference, Move, diff_threads
 from eventgraph.debug.browsing.recording import Held, Recording, ScopeState
 from eventgraph.debug.browsing.threads import origin_of, position_of, thread_info
+from eventgraph.debug.browsing.trace import StateChange
 from eventgraph.debug.browsing.values import changes, glimpse
 from eventgraph.debug.comparison import path_text
 from eventgraph.debug.file_diffs import FileDiff, diff_files
@@ -33,9 +35,10 @@ from eventgraph.tui.text import (
     task_name,
     wrapped,
 )
-from eventgraph.tui.views.call import show_call
 from eventgraph.tui.views.files import show_file_diffs, show_step_changes
 from eventgraph.tui.views.state import hosts_name, show_pending
+from eventgraph.tui.views.trace import change_text
+from eventgraph.tui.views.workflow import show_workflow_step
 
 _DIFFERENCES_AT_FIRST = 20
 _LINES_PER_VALUE = 4
@@ -44,10 +47,13 @@ _ABSENT = Held(UNSET, 0, None)
 
 
 def show_blame(sheet: RowSheet, cursor: CursorView) -> None:
-    """Who wrote the selected channel, newest first."""
+    """Who wrote the selected channel, or changed the selected part of it, newest first."""
     channel, channels = cursor.channel, cursor.moment.top.channels
     if channel is None:
         sheet.note("This graph has no channels.")
+        return
+    if cursor.path and cursor.path != channel:
+        _show_path(sheet, cursor, cursor.path, channel)
         return
     held = channels[channel]
     kind = f"{held.spec.type}, {held.spec.reducer}" if held.spec else ""
@@ -67,7 +73,30 @@ def show_blame(sheet: RowSheet, cursor: CursorView) -> None:
         sheet.add(name, right=(f"v{channels[name].version}", FAINT), indent=2, intent=Blame(name))
 
 
-def _show_write(sheet: RowSheet, write: ChannelWrite, *, is_current: bool, now: int) -> None:
+def _show_path(sheet: RowSheet, cursor: CursorView, path: str, channel: str) -> None:
+    sheet.heading((path, NAME), right=("only the writes that changed it", FAINT))
+    if not (cursor.history and cursor.history.covers(path, cursor.position)):
+        sheet.note("Following it back…")
+        return
+    writes = cursor.history.writes
+    made = sum(write.position <= cursor.position for write in writes)
+    for write in reversed(writes[max(made - WRITES_EACH_WAY, 0) : made + WRITES_EACH_WAY]):
+        before, after = (s if s is UNSET else value_data(s) for s in (write.before, write.value))
+        is_current = made > 0 and write is writes[made - 1]
+        said = change_text(StateChange("", before, after), sheet.width // 3).strip()
+        stored = replace(write, value=after)
+        _show_write(sheet, stored, is_current=is_current, now=cursor.position, said=said)
+    if not made:
+        sheet.note("No write has changed it yet.")
+    if made > WRITES_EACH_WAY:
+        sheet.note("… press < to go further back")
+    sheet.gap()
+    sheet.add((f"All writes to {channel}", FAINT), intent=Blame(channel))
+
+
+def _show_write(
+    sheet: RowSheet, write: ChannelWrite, *, is_current: bool, now: int, said: str = ""
+) -> None:
     by = write.source if write.node is None else task_name((write.node, write.send))
     title = line(
         "● " if is_current else "  ",
@@ -76,7 +105,7 @@ def _show_write(sheet: RowSheet, write: ChannelWrite, *, is_current: bool, now: 
         (by, NAME),
         (" replaced it" * write.replace, FAINT),
     )
-    brief = line("    ", (glimpse(write.value, sheet.width), FAINT))
+    brief = line("    ", said or (glimpse(write.value, sheet.width), FAINT))
     for part, text in enumerate((title, brief)):
         sheet.add(
             text.stylize(FUTURE) if write.position > now else text,
@@ -102,7 +131,7 @@ def show_diff(sheet: RowSheet, cursor: CursorView) -> None:
     if cursor.moment.has_workspace:
         show_step_changes(sheet, cursor)
     if step.call and not step.commits:  # A workflow's calls change no channel.
-        show_call(sheet, cursor, step.call)
+        show_workflow_step(sheet, cursor, step.call)
         return
     scope = cursor.entry.event.scope if cursor.moment.inner else TOP
 
@@ -147,7 +176,7 @@ def _show_scope(
             right=(by and f"by {by}", FAINT),
             key=("diff", name),
             value=new.value,
-            channel=name,
+            path=name,
         )
         _show_differences(sheet, name, found)
     if (unchanged := len(after.channels) - len(changed)) > 0:
@@ -159,13 +188,14 @@ def _show_differences(sheet: RowSheet, channel: str, found: list[Difference]) ->
     key: Key = ("diff", channel)
     shown = sheet.folds.get(key, _DIFFERENCES_AT_FIRST)
     for index, each in enumerate(found[:shown]):
+        path = channel + path_text(each.path)
         for sign, side, style in (("-", each.before, BAD), ("+", each.after, GOOD)):
             if side is not UNSET:
                 label = line((sign, style), (f" {path_text(each.path)}".rstrip(), FAINT))
-                sheet.value(label, side, (*key, index, sign), style=style, channel=channel)
+                sheet.value(label, side, (*key, index, sign), style=style, path=path)
     if len(found) > shown:
         more = (f"… {len(found) - shown:,} more", FAINT)
-        sheet.add(more, indent=2, intent=Unfold(key, shown * 5), channel=channel)
+        sheet.add(more, indent=2, intent=Unfold(key, shown * 5), path=channel)
 
 
 @dataclass(frozen=True)

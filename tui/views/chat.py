@@ -1,23 +1,26 @@
 """The Chat tab: a thread's messages and tool calls, and what each reply cost."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
+
+from msgspec import UNSET
 
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import Usage
 from eventgraph.core.large import readable
-from eventgraph.debug.browsing.recording import Moment, RecordedReply, Recording
+from eventgraph.debug.browsing.recording import Moment, Recording
+from eventgraph.debug.browsing.steps import CallRecord, RecordedReply, StepRecord
 from eventgraph.debug.browsing.values import parts
 from eventgraph.debug.costs import dollars, event_cost
-from eventgraph.debug.text import counted
+from eventgraph.debug.text import counted, names
 from eventgraph.debug.workflows import conversation_of, reply_of
 from eventgraph.log.workflows import WorkflowStep
 from eventgraph.tui.cursor import CursorView, Subagent, epoch_of_call, subagents
 from eventgraph.tui.rows import Key, RowSheet, ShowRequest, Unfold
 from eventgraph.tui.text import BAD, FAINT, GOOD, KEY, NAME, WAITING, Part, task_name, tokens
 from eventgraph.tui.views.state import show_arguments, show_stoppage
-from eventgraph.tui.views.work import show_subagent
+from eventgraph.tui.views.subagents import show_subagent
 
 _MESSAGES_AT_FIRST = 20
 _STEPS_PER_MESSAGE = 3  # How far back to look for the call behind a reply.
@@ -30,19 +33,28 @@ _LINES_OF_THOUGHT = 3
 def show_chat(sheet: RowSheet, cursor: CursorView) -> None:
     recording, shown = cursor.recording, sheet.folds.get(("chat",), _MESSAGES_AT_FIRST)
     replies = list(replies_back(recording, cursor.position, shown * _STEPS_PER_MESSAGE))
-    channel, messages = conversation(cursor.moment, cursor.selected) or (None, [])
+    channel, messages = conversation(cursor.moment, cursor.selected and cursor.channel) or (
+        None,
+        [],
+    )
     if calls := list(islice(_model_calls_back(recording, cursor.position), shown + 1)):
         channel, messages = None, conversation_of(reversed(calls), cursor.position)
         messages[-shown:] = map(readable, messages[-shown:])
     messages = messages or [reply.message for reply in reversed(replies)]
     delegated = {} if calls else _subagents_by_call(cursor, replies)
     start = show_earlier(sheet, messages, ("chat",), _MESSAGES_AT_FIRST)
+    aside = [] if calls else _steps_aside(cursor, replies, messages, start)
     for index, message in enumerate(messages[start:], start):
         request = ShowRequest(message, messages[index + 1 :].count(message))
         reply = reply_behind(request, replies)
+        while reply and aside and aside[0][0].number <= reply.step:
+            _show_aside(sheet, cursor, *aside.pop(0))
+        if index == len(messages) - 1 and not reply and _role(message) == "assistant":
+            while aside:  # They led to this answer, which a node has put together.
+                _show_aside(sheet, cursor, *aside.pop(0))
         cost = f"step {reply.step} · {_spent(recording, reply)}" if reply else ""
         key, intent = ("chat", index), request if _role(message) == "assistant" else None
-        _show_speech(sheet, message, key, right=cost, intent=intent, channel=channel)
+        _show_speech(sheet, message, key, right=cost, intent=intent, path=channel)
         for number, call in enumerate(_tool_calls(message)):
             if reply and (child := delegated.get((reply.call, str(call.get("id"))))):
                 show_subagent(sheet, cursor, child, _call_label(call))
@@ -52,11 +64,57 @@ def show_chat(sheet: RowSheet, cursor: CursorView) -> None:
         if reply and (epoch := epoch_of_call(recording, recording.step(reply.step), reply.call)):
             text = f"sent from epoch {epoch}", FAINT
             sheet.add(right=text, key=(*key, "epoch"), intent=request)
-    _show_streams(sheet, cursor)
+    for step, said in aside:
+        _show_aside(sheet, cursor, step, said)
+    show_streams(sheet, cursor)
     if not sheet.rows:
         sheet.note("No conversation here. Messages and model replies appear in this pane.")
     show_stoppage(sheet, cursor)
     sheet.add(key=("chat", "end", cursor.position), current=True)
+
+
+def _steps_aside(
+    cursor: CursorView, replies: list[RecordedReply], messages: list[Wire], start: int
+) -> list[tuple[StepRecord, list[RecordedReply]]]:
+    """The replies that the conversation lacks, such as a subgraph's, by step and oldest first."""
+    recent = [each for each in messages[max(start - len(replies), 0) :] if _role(each)]
+    texts = [each.get("content") for each in recent]
+    lacking = (
+        reply
+        for reply in reversed(replies)
+        if reply.message not in recent and (reply.message.get("content") or UNSET) not in texts
+    )
+    by_step = groupby(lacking, lambda reply: reply.step)
+    return [(cursor.recording.step(number), list(said)) for number, said in by_step]
+
+
+def _show_aside(
+    sheet: RowSheet, cursor: CursorView, step: StepRecord, replies: list[RecordedReply]
+) -> None:
+    """One line with the tools that the step called, which unfolds. A lone reply is open."""
+    inner = [task for task in step.tasks if len(task.path) > 1]
+    tools = [c for t in inner for c in t.calls if c.kind == "tool" and c.first <= cursor.position]
+    key = "chat", "aside", step.number
+    is_open = sheet.folds.get(key, len(replies) == 1 and not tools)
+    sheet.heading(
+        ("▾ " if is_open else "▸ ", FAINT),
+        (names(task.path[0][0] for task in step.tasks if len(task.path) == 1), NAME),
+        (f" → {names(call.name for call in tools)}" if tools else "", KEY),
+        right=(f"step {step.number} · {counted(len(replies), 'reply', 'replies')}", FAINT),
+        key=key,
+        intent=Unfold(key, int(not is_open)),
+    )
+    said = [(reply.call, reply.message) for reply in replies]
+    said += [(call.first, _as_message(call)) for call in tools]
+    for position, message in sorted(said, key=lambda pair: pair[0]) if is_open else ():
+        show_message(sheet, message, (*key, position), gap=False)
+
+
+def _as_message(call: CallRecord) -> Wire:
+    error = call.tries[-1].error
+    result = "" if call.result is UNSET else readable(call.result)
+    content = str(error) if error else result
+    return {"role": "tool", "name": call.name, "content": content, "is_error": error is not None}
 
 
 def _spent(recording: Recording, reply: RecordedReply) -> str:
@@ -108,14 +166,16 @@ def show_earlier(sheet: RowSheet, messages: list[Wire], key: Key, at_first: int)
     return hidden
 
 
-def show_message(sheet: RowSheet, message: Wire, key: Key) -> None:
+def show_message(sheet: RowSheet, message: Wire, key: Key, *, gap: bool = True) -> None:
     """A message in its stored form, or as near to it as a user's own dict comes."""
-    _show_speech(sheet, message, key)
+    _show_speech(sheet, message, key, gap=gap)
     for number, call in enumerate(_tool_calls(message)):
         _show_call(sheet, call, (*key, "call", number))
 
 
-def _show_speech(sheet: RowSheet, message: Wire, key: Key, *, right: str = "", **row: Any) -> None:
+def _show_speech(
+    sheet: RowSheet, message: Wire, key: Key, *, right: str = "", gap: bool = True, **row: Any
+) -> None:
     """All of a message but its tool calls."""
     role = _role(message)
     if not role:
@@ -126,7 +186,9 @@ def _show_speech(sheet: RowSheet, message: Wire, key: Key, *, right: str = "", *
     title = f"← {name}" if role == "tool" and name else f"{role} {name or ''}".rstrip()
     title += " failed" * is_error + " (cut off)" * (message.get("partial") is True)
     style = BAD if is_error else _ROLES.get(role, FAINT)
-    sheet.heading((title, style), right=(right, FAINT), key=key, value=message, **row)
+    if gap:
+        sheet.gap()
+    sheet.add((title, f"bold {style}"), right=(right, FAINT), key=key, value=message, **row)
     for index, thought in enumerate(_dicts(message.get("thoughts"))):
         if text := str(thought.get("text", "")):  # One may be only a signature.
             place = *key, "thought", index
@@ -134,6 +196,7 @@ def _show_speech(sheet: RowSheet, message: Wire, key: Key, *, right: str = "", *
     content = message.get("content")
     if isinstance(content, str) and content:
         lines = _LINES.get(role, _LINES_OF_SPEECH)
+        row["is_markdown"] = role == "assistant" and key[0] != "messages"  # A request is exact.
         sheet.paragraph(content, (*key, "text"), lines=lines, indent=2, **row)
     elif content:
         sheet.value("", content, (*key, "text"))
@@ -172,7 +235,7 @@ def _subagents_by_call(
     return found
 
 
-def _show_streams(sheet: RowSheet, cursor: CursorView) -> None:
+def show_streams(sheet: RowSheet, cursor: CursorView) -> None:
     """What the running tasks have said so far."""
     for task in cursor.step.tasks if cursor.is_head else ():
         if task.streamed:

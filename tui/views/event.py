@@ -1,4 +1,4 @@
-"""One event: whole in the Event tab, and as a line of the timeline.
+"""One event: whole in the Event tab, and as a line of the trace.
 
 Both are made from the event's fields, so a new type of event needs no change here. To give one
 better words than its type and fields, add a case to `_of_task` or `_of_thread`.
@@ -20,7 +20,7 @@ from eventgraph.tui.cursor import CursorView, dispatched_epoch
 from eventgraph.tui.rows import RowSheet, ShowRequest
 from eventgraph.tui.text import BAD, FAINT, GOOD, NAME, WAITING, Part, line, status_word, task_name
 from eventgraph.tui.views.state import hosts_name
-from eventgraph.tui.views.work import show_subagents
+from eventgraph.tui.views.subagents import show_subagents
 
 _FIELD_CHARS_MAX = 40
 

@@ -1,19 +1,26 @@
 """The State tab: the channels at the cursor, under whatever has stopped the thread there."""
 
 from datetime import datetime
+from typing import Any
 
 from eventgraph import Status
 from eventgraph.core.codec.wire import Wire
+from eventgraph.core.events import TaskFailed
 from eventgraph.core.state import is_held
+from eventgraph.debug.browsing.clues import Proposal, proposal_of
 from eventgraph.debug.browsing.recording import OpenQuestion, ScopeState
+from eventgraph.debug.browsing.steps import TaskRecord
+from eventgraph.debug.browsing.trace import tool_call_in
 from eventgraph.debug.browsing.values import parts, size
 from eventgraph.debug.text import clock, names, time_left
 from eventgraph.tui.cursor import CursorView
 from eventgraph.tui.rows import Answer, Key, RowSheet
-from eventgraph.tui.text import BAD, FAINT, KEY, NAME, WAITING, column, task_name, tokens
-from eventgraph.tui.views.work import show_subagents
+from eventgraph.tui.text import BAD, FAINT, KEY, NAME, STRONG, WAITING, column, task_name, tokens
+from eventgraph.tui.views.files import show_file_diffs
+from eventgraph.tui.views.subagents import show_subagents
 
 _LISTED_MAX = 50
+_SENDS_MAX = 5
 
 
 def show_state(sheet: RowSheet, cursor: CursorView) -> None:
@@ -33,13 +40,10 @@ def show_state(sheet: RowSheet, cursor: CursorView) -> None:
         sheet.add(("tokens this run: ", FAINT), tokens(moment.usage))
 
 
-def show_stoppage(sheet: RowSheet, cursor: CursorView) -> None:
+def show_stoppage(sheet: RowSheet, cursor: CursorView, *, with_failure: bool = True) -> None:
     """The failure, the sleeps or the open questions, if the thread stands at any."""
-    released = cursor.moment.released
-    if released and released.error:
-        where = f" in {released.node}" if released.node else ""
-        sheet.heading((f"✗ {released.status.capitalize()}{where}", BAD))
-        sheet.fault(released.error, ("failure",))
+    if with_failure:
+        _show_failure(sheet, cursor)
     status = (
         cursor.recording.info.status if cursor.is_head and not cursor.recording.damage else None
     )
@@ -55,8 +59,38 @@ def show_stoppage(sheet: RowSheet, cursor: CursorView) -> None:
     for question in cursor.moment.questions[:_LISTED_MAX]:
         answer = Answer(cursor.recording.thread, question.id) if cursor.is_head else None
         sheet.heading((f"? {asker(question)}", WAITING), right=(question.id, FAINT), intent=answer)
-        show_question(sheet, question.value, ("question", question.id))
+        proposal = proposal_of(cursor.recording, cursor.position, question.value)
+        show_question(sheet, question.value, ("question", question.id), proposal)
         show_deadline(sheet, "Times out at", question.deadline, is_now=cursor.is_head)
+
+
+def _show_failure(sheet: RowSheet, cursor: CursorView) -> None:
+    """That of the cursor's event, or else the one that ended the run. A Send has its input."""
+    event, released = cursor.entry.event, cursor.moment.released
+    failed = [task for task in cursor.step.tasks if task.tries and task.tries[-1].error]
+    if isinstance(event, TaskFailed):
+        title, error = f"Failed in {task_name((event.node, event.send))}", event.error
+        failed = [task for task in failed if task.tries[-1].position == cursor.position]
+    elif released and released.error:
+        where = f" in {released.node}" if released.node else ""
+        title, error = f"{released.status.capitalize()}{where}", released.error
+        failed = [task for task in failed if task.tries[-1].outcome == "failed"]
+    else:
+        return
+    sheet.heading((f"✗ {title}", BAD))
+    sheet.fault(error, ("failure",), is_brief=True)
+    sends = [task for task in failed if task.path[-1][1] is not None]
+    for task in sends[:_SENDS_MAX]:
+        show_input(sheet, cursor, task)
+    if len(sends) > _SENDS_MAX:
+        sheet.note(f"… {len(sends) - _SENDS_MAX:,} more failed")
+
+
+def show_input(sheet: RowSheet, cursor: CursorView, task: TaskRecord) -> None:
+    if given := cursor.recording.input_of(task):
+        sheet.add((f"Input of {task_name(task.path[-1])}", STRONG))
+    for channel, value in given.items():
+        sheet.value((f"{channel}:", FAINT), value, ("input", task.first, channel))
 
 
 def show_deadline(
@@ -67,10 +101,15 @@ def show_deadline(
         sheet.note(f"{what} {clock(deadline)}{left}", WAITING, indent=2)
 
 
-def show_question(sheet: RowSheet, question: Wire, key: Key) -> None:
+def show_question(sheet: RowSheet, question: Wire, key: Key, proposal: Proposal = None) -> None:
+    """`proposal` is what an edit that waits for approval would do."""
     if call := tool_call_in(question):
         tool, arguments = call
         sheet.add((f"→ {tool}", KEY), indent=2, key=key, value=question)
+        if isinstance(proposal, str):
+            sheet.note(proposal, WAITING, indent=2)
+        elif proposal:
+            show_file_diffs(sheet, [proposal])
         show_arguments(sheet, arguments, key)
     elif isinstance(question, str):
         sheet.paragraph(question, key, lines=_LISTED_MAX, indent=2)
@@ -79,14 +118,6 @@ def show_question(sheet: RowSheet, question: Wire, key: Key) -> None:
             sheet.value((f"{name}:", FAINT), part, (*key, name))
     else:
         sheet.value("", question, key)
-
-
-def tool_call_in(question: Wire) -> tuple[str, Wire] | None:
-    """The name and the arguments, if the question is an agent's request to approve a call."""
-    match question:
-        case {"tool": str(name), "arguments": dict(arguments), "call_id": _} if len(question) == 3:
-            return name, arguments
-    return None
 
 
 def show_arguments(sheet: RowSheet, arguments: Wire, key: Key) -> None:
@@ -102,7 +133,7 @@ def show_pending(sheet: RowSheet, scope: ScopeState, key: Key) -> None:
         sheet.heading(("Pending", WAITING), right=("until the step commits", FAINT))
     for index, (task, channel, value) in enumerate(scope.pending[:_LISTED_MAX]):
         by = (f"by {task_name(task)}", FAINT)
-        sheet.value((channel, NAME), value, (*key, "pending", index), right=by, channel=channel)
+        sheet.value((channel, NAME), value, (*key, "pending", index), right=by, path=channel)
     if len(scope.pending) > _LISTED_MAX:
         sheet.note(f"… {len(scope.pending) - _LISTED_MAX:,} more", indent=2)
 
@@ -123,8 +154,8 @@ def _show_channels(sheet: RowSheet, scope: ScopeState, key: Key, *, blamable: bo
     for label, (name, held) in zip(labels, scope.channels.items(), strict=True):
         label = label.stylize(f"bold {NAME}" if held.version else FAINT)
         version = (f"v{held.version}", FAINT)
-        channel = name if blamable else None
-        sheet.value(label, held.value, (*key, name), right=version, channel=channel)
+        row: dict[str, Any] = {"path": name} if blamable else {}
+        sheet.value(label, held.value, (*key, name), right=version, **row)
     if not scope.channels:
         sheet.note("This graph has no channels.")
     show_pending(sheet, scope, key)

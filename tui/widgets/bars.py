@@ -10,22 +10,25 @@ from textual.widget import Widget
 
 from eventgraph import Log, Status
 from eventgraph.debug.browsing.threads import question_count
+from eventgraph.debug.costs import dollars
 from eventgraph.debug.text import counted
 from eventgraph.log.locations import is_url
 from eventgraph.tui import keys
 from eventgraph.tui.loader import BackgroundLoader
 from eventgraph.tui.scene import ThreadScene
-from eventgraph.tui.text import FAINT, KEY, STRONG, WAITING, Part, line, shortened
+from eventgraph.tui.text import FAINT, KEY, STRONG, WAITING, Part, amount, line, shortened
+from eventgraph.tui.views.table import verdict
 from eventgraph.tui.writing import takes_an_answer, verb_for
 
 _COUNTED_MAX = 99
 _NAME_CELLS_MIN = 12
 _FILE_CELLS_MAX = 24
+_WIDE_CELLS = 110
 _OFFLINE = " OFFLINE ", "bold $text-error on $error-muted"
 
 
 class HeaderBar(Widget):
-    """Where the cursor is, and how many questions wait."""
+    """What the log holds or, in a thread, where the cursor is. And how many questions wait."""
 
     ALLOW_SELECT = False
 
@@ -35,6 +38,7 @@ class HeaderBar(Widget):
         self._scene: ThreadScene | None = None
         self._unread: str | None = None
         self._questions = 0
+        self._summary, self._order, self._is_of_log = line(), "", True
         self._is_offline = False
         # An error is left to the panes, which report it.
         self._loader = BackgroundLoader(self, self._counted, lambda _error: None)
@@ -46,6 +50,14 @@ class HeaderBar(Widget):
     def show(self, scene: ThreadScene | None, *, thread: str | None = None) -> None:
         """With no scene, `thread` is one that cannot be read."""
         self._scene, self._unread, self._is_offline = scene, thread, False
+        self.refresh()
+
+    def sum_up(self, summary: Content, order: str) -> None:
+        self._summary, self._order = summary, order
+        self.refresh()
+
+    def turn_to(self, *, log: bool) -> None:
+        self._is_of_log = log
         self.refresh()
 
     def go_offline(self) -> None:
@@ -60,7 +72,7 @@ class HeaderBar(Widget):
         count = f"{_COUNTED_MAX}+" if self._questions > _COUNTED_MAX else self._questions
         inbox = line((f"inbox {count}", f"bold {WAITING}" if self._questions else FAINT))
         right = line(
-            _OFFLINE if self._is_offline else _mode(self._scene) if self._scene else "",
+            _OFFLINE if self._is_offline else self._standing(),
             ("  read-only" * (not self._writable), FAINT),
             "  ",
             inbox.stylize(Style.from_meta({"@click": "app.inbox"})),
@@ -69,9 +81,25 @@ class HeaderBar(Widget):
         room = self.size.width - right.cell_length - 2
         return line(" ", self._crumbs(room).truncate(room, ellipsis=True, pad=True), " ", right)
 
+    def _standing(self) -> Part:
+        if self._is_of_log:
+            return f"sort: {self._order}" * bool(self._order), FAINT
+        if (scene := self._scene) is None:
+            return ""
+        is_wide, bill = self.size.width >= _WIDE_CELLS, scene.listed and scene.listed.bill
+        spent = (
+            [f"{amount(bill.usage.total_tokens) or '?'} tokens", dollars(bill.cost)] if bill else []
+        )
+        figures = "".join(f"  {each}" for each in spent if each and is_wide)
+        word = "" if scene.is_damaged else verdict(scene.info, scene.listed)
+        return line(word, (figures, FAINT), "  ", _mode(scene, is_wide=is_wide))
+
     def _crumbs(self, room: int) -> Content:
         """The file, thread, step and event. To fit, it drops the file and then the event."""
         file = (shortened(_log_name(self._log.path), _FILE_CELLS_MAX), FAINT)
+        if self._is_of_log:
+            whole = line(file, "  ", self._summary)
+            return whole if whole.cell_length <= room else self._summary
         if (scene := self._scene) is None:
             return _joined([file, (self._unread, STRONG)] if self._unread else [file])
         thread, step = scene.place.thread, f"step {scene.place.step:,} of {scene.last_step:,}"
@@ -107,7 +135,7 @@ def _joined(crumbs: list[Part]) -> Content:
     return line((" > ", FAINT)).join(map(line, crumbs))
 
 
-def _mode(scene: ThreadScene) -> Content:
+def _mode(scene: ThreadScene, *, is_wide: bool) -> Content:
     if scene.is_live:
         return line((" LIVE ", "bold $text-success on $success-muted"))
     if scene.is_head and scene.is_damaged:
@@ -118,7 +146,7 @@ def _mode(scene: ThreadScene) -> Content:
     behind = counted(steps, "step") if steps else counted(events, "event")
     return line(
         (" PAST ", "bold $text-warning on $warning-muted"),
-        (f" {behind} behind", FAINT),
+        (f" {behind} behind" * is_wide, FAINT),
         (f", {scene.unseen:,} new" if scene.unseen else "", WAITING),
     )
 
@@ -162,7 +190,9 @@ def _hint(hint: Hint) -> Content:
 _BY_KEY = {key.shown: Hint(key.shown, key.hint, key.action) for key in keys.in_browser()} | {
     "h/l": Hint("h/l", "step"),
     ",/.": Hint(",/.", "event"),
-    "</>": Hint("</>", "write"),
+    "</>": Hint("</>", "change"),
+    "<": Hint("<", "last change", "write(-1)"),
+    "finding": Hint("Enter", "go to the finding"),
     "open": Hint("Enter", "open"),
     "unfold": Hint("Enter", "unfold"),
     "filter": Hint("/", "filter", "search"),
@@ -181,12 +211,13 @@ def hints_for(
     urgent, of_tab = _urgent(scene), _OF_TAB.get(scene.tab, "")
     family = f"{'v' * bool(scene.child)} {'u' * has_parent}"
     compare = "c" * bool(has_mark or scene.info.forked_from)
+    found = "! W" if scene.listed and scene.listed.findings else ""
     if pane == "threads":
-        shown = f"open filter {urgent} h/l i {compare} f : Tab z"
-    elif pane == "timeline":
-        shown = f"h/l {urgent} {family} {of_tab} Tab Esc ,/. {compare} d b / f i m z"
+        shown = f"{'finding' if found else 'open'} ! S filter {urgent} W i {compare} f :"
+    elif pane == "trace":
+        shown = f"{found} {urgent} {family} {of_tab} unfold h/l Tab Esc Backspace {compare} / f m z"
     else:
-        shown = f"h/l {urgent} {family} {of_tab} unfold Esc y {compare} b d f z / i"
+        shown = f"h/l {urgent} {family} {of_tab} unfold b < Esc y {compare} d f z / i"
     barred = {key.shown for key in keys.in_browser() if key.writes and not writable}
     return [_BY_KEY[key] for key in shown.split() if key not in barred]
 

@@ -14,6 +14,7 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 from textual.style import Style
 from textual.visual import Visual
+from textual.widget import Widget
 
 from eventgraph.tui import keys
 from eventgraph.tui.rows import Key, OpenThread, Row, RowSheet, Unfold
@@ -34,6 +35,21 @@ class _Look(NamedTuple):
     style: Style
     width: int
     highlighted: str
+
+
+class Caption(Widget):
+    """Text above or below a list. To change it costs no new layout."""
+
+    ALLOW_SELECT = False
+    _text = _BLANK
+
+    def show(self, text: Content) -> None:
+        if not text.is_same(self._text):
+            self._text = text
+            self.refresh()
+
+    def render(self) -> Content:
+        return self._text
 
 
 class RowList(ScrollView, can_focus=True, inherit_bindings=False):

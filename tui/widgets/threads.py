@@ -1,280 +1,350 @@
-"""The list of threads: a page at a time, filtered, with forks and subagents under parents."""
+"""The table of threads. A page is shown at once, and its findings and the survey follow."""
 
-import shlex
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
+from textual import events
+from textual.content import Content
 from textual.message import Message
 
-from eventgraph import EventgraphError, InvalidArgument, Log, Status, ThreadInfo
-from eventgraph.core.errors import suggest
+from eventgraph import EventgraphError, Log, ThreadInfo
+from eventgraph.debug import Hit
 from eventgraph.debug.browsing.threads import (
-    Member,
     PageStart,
-    ThreadFilter,
     ThreadPage,
-    nested,
-    parent_of,
     thread_count,
     thread_infos,
     thread_page,
     with_ancestors,
 )
-from eventgraph.debug.costs import Bill, bill_of, dollars
-from eventgraph.debug.text import age, counted, time_left
-from eventgraph.tui.loader import BackgroundLoader
-from eventgraph.tui.rows import RowSheet
-from eventgraph.tui.text import BAD, FAINT, line, shortened, standing, status_word
-from eventgraph.tui.widgets.rowlist import RowList
+from eventgraph.debug.diagnosis.overview import ListedThread
+from eventgraph.debug.diagnosis.survey import (
+    LEADERS_MAX,
+    Survey,
+    SurveyReport,
+    ThreadLines,
+    ThreadQuery,
+)
+from eventgraph.debug.text import counted
+from eventgraph.tui.filters import TypedFilter
+from eventgraph.tui.loader import BackgroundLoader, Pace
+from eventgraph.tui.rows import Row, RowSheet, Unfold
+from eventgraph.tui.text import BAD, FAINT, NAME, STRONG, WAITING, line
+from eventgraph.tui.views.table import NUMBERED_MAX, ThreadTable
+from eventgraph.tui.widgets.rowlist import Caption, RowList
 
 _PAGE_THREADS = 100
 _HITS_MAX = 1000
-_LEVELS_DRAWN_MAX = 4
+_ASSESSED_AT_ONCE = 30
+_ORDERS = "finding", "age", "time", "tokens"
+_TALLY_STYLES = {"failed": BAD, "suspect": WAITING, "waiting": WAITING, "running": NAME}
 _NO_THREADS = (
     "This log has no threads yet. They appear here as soon as they start.\n\n"
     "For a log to play with, quit and run: eventgraph demo"
 )
-_STATUSES = {status_word(each)[0].lower(): each for each in Status} | {s.value: s for s in Status}
-
-
-@dataclass(frozen=True)
-class TypedFilter:
-    """A filter as it was typed, and what it means."""
-
-    typed: str = ""
-    filter: ThreadFilter = field(default_factory=ThreadFilter)
-    text: str | None = None
-    """What some event of the thread must hold."""
-
-
-def parse_filter(typed: str) -> TypedFilter:
-    """`status:`, `graph:` and `text:` terms. All else is part of the thread's id."""
-    try:
-        words = shlex.split(typed)
-    except ValueError:
-        words = typed.split()
-    pairs = (word.partition(":") for word in words)
-    terms = {
-        name: value for name, _, value in pairs if name in ("status", "graph", "text") and value
-    }
-    name = " ".join(word for word in words if word.partition(":")[0] not in terms)
-    status = terms.get("status", "").lower()
-    if status and status not in _STATUSES:
-        raise InvalidArgument(f"{status!r} is not a status. {suggest(status, _STATUSES)}")
-    wanted = ThreadFilter(name or None, _STATUSES.get(status), terms.get("graph"))
-    return TypedFilter(typed.strip(), wanted, terms.get("text"))
-
-
-def _read_page(
-    log: Log, wanted: TypedFilter, start: PageStart, among: list[str] | None
-) -> ThreadPage:
-    """Unfiltered, a page also has the ancestors of its threads, for them to stand under."""
-    if among is not None:
-        infos = thread_infos(log, among)
-        return ThreadPage(list(filter(wanted.filter.admits, infos)), None, None)
-    page = thread_page(log, wanted.filter, start, _PAGE_THREADS)
-    return page if wanted.typed else page._replace(threads=with_ancestors(log, page.threads))
-
-
-def _threads_holding(log: Log, text: str, *, index: bool) -> list[str]:
-    """The threads that hold `text`. Without `index` the log is scanned, and no file is written."""
-    from eventgraph.debug.searching import search
-
-    return list(
-        dict.fromkeys(hit.thread for hit in search(log, text, limit=_HITS_MAX, index=index))
-    )
-
-
-_Bills = dict[str, tuple[str, Bill | None]]
-"""By thread: the checkpoint id up to which it has been billed, and the bill."""
-
-
-def _read_bills(log: Log, threads: list[ThreadInfo], known: _Bills) -> _Bills:
-    bills: _Bills = {}
-    for info in threads:
-        if info.thread in known and known[info.thread][0] == info.checkpoint_id:
-            bills[info.thread] = known[info.thread]
-        else:
-            with suppress(EventgraphError):  # Opening the thread shows what is wrong with it.
-                bills[info.thread] = info.checkpoint_id, bill_of(log, info)
-    return bills
-
-
-def _spent(bill: Bill | None, *, is_wide: bool) -> str:
-    if bill is None:
-        return ""
-    tokens = f"{bill.usage.total_tokens:,} tok" if is_wide and bill.usage.total_tokens else ""
-    return "".join(f"{part}  " for part in (tokens, dollars(bill.cost)) if part)
-
-
-def _show_threads(sheet: RowSheet, threads: list[ThreadInfo], bills: _Bills) -> None:
-    for member in nested(threads):
-        info = member.info
-        word, style = standing(info)
-        facts = line((word, style), (f" {_when(info):>3}", FAINT))
-        if sheet.width >= 60:
-            about = f"{shortened(info.graph, 16)}  {counted(info.step, 'step'):>13}  "
-            facts = line((about, FAINT), (f"{word:<9}", style), (f"{_when(info):>7}", FAINT))
-        _, bill = bills.get(info.thread, ("", None))
-        facts = line((_spent(bill, is_wide=sheet.width >= 80), FAINT), facts)
-        tree = _tree_lines(member)
-        above = f"{info.delegated_by}/" if member.branches and info.delegated_by else ""
-        name = shortened(
-            info.thread.removeprefix(above), sheet.width - facts.cell_length - len(tree) - 1
-        )
-        sheet.add((tree, FAINT), name, right=facts, key=(info.thread,), value=info.thread)
-
-
-def _when(info: ThreadInfo) -> str:
-    """How long until its sleep or time-out ends, or else how long since it changed."""
-    if info.copied:  # No worker will wake it.
-        return "copy"
-    is_waiting = info.status in (Status.SLEEPING, Status.INTERRUPTED)
-    return time_left(info.deadline) if info.deadline and is_waiting else age(info.updated)
-
-
-def _tree_lines(member: Member) -> str:
-    if not member.branches:
-        return "↳ " if parent_of(member.info) else ""
-    *outer, has_sibling = member.branches[-_LEVELS_DRAWN_MAX:]
-    return "".join("│" if more else " " for more in outer) + ("├ " if has_sibling else "└ ")
+_NO_REPORT = SurveyReport([], {}, 0, False)
+_NO_PAGE = ThreadPage([], None, None)
 
 
 @dataclass(frozen=True)
 class _CountedPage:
     page: ThreadPage
     total: int
+    hits: dict[str, Hit]
+    """The first in each thread that holds the text which is wanted."""
 
 
 class ThreadPane(RowList):
-    """Posts `Selected` for whichever thread a new page or filter lands on, too."""
+    """Posts `Selected` for whichever thread a new page, filter or order lands on, too."""
 
     @dataclass
-    class Counted(Message):
-        """Says how many threads the log has."""
+    class Summed(Message):
+        """What the top line is to say of the log."""
 
-        total: int
+        summary: Content
+        order: str
 
-    def __init__(self, log: Log, *, writable: bool) -> None:
+    @dataclass
+    class Assessed(Message):
+        """The line of the thread that it was told to `attend`."""
+
+        listed: ListedThread
+
+    def __init__(self, log: Log, pace: Pace, *, writable: bool) -> None:
         super().__init__(id="threads")
-        self.wanted = TypedFilter()
+        self.titles, self.preview = Caption(classes="titles"), Caption(id="preview")
+        self.wanted, self._order = TypedFilter(), _ORDERS[0]
         self._log, self._writable, self._start = log, writable, PageStart()
-        self._hits: tuple[TypedFilter, list[str]] | None = None
+        self._hits: tuple[TypedFilter, dict[str, Hit]] | None = None
         self._listing: _CountedPage | None = None
-        self._open: str | None = None
-        self._landing: int | None = None
-        """The row to land on once the page is read."""
+        self._table: ThreadTable | None = None
+        self._landing: int | None = 0
+        """The row to stay on while rows come in, until the user moves."""
+        self._unfolded: set[object] = set()
+        self._assessor = ThreadLines(log, pace.give_way)
+        self._survey: Survey | None = None
+        self._report = _NO_REPORT
+        self._lines: dict[str, ListedThread] = {}
+        self._attended: ThreadInfo | None = None
+        self._is_attended = True
+        self._asked: set[str] = set()
+        """The threads of the page that have been assessed since it was read."""
         self._loader = BackgroundLoader(self, self._arrived, self._failed)
-        self._bills: _Bills = {}
-        self._biller = BackgroundLoader(self, self._billed, lambda _error: None)
-        """Prices are slow to load, so a page is shown first and its costs follow."""
-        self._titles = "Threads", ""
-        self.border_title = "Threads"
+        self._surveyor = BackgroundLoader(self, self._assessed, self._not_assessed)
 
     def reload(self) -> None:
         self._loader.request(partial(self._read, self.wanted, self._start))
 
     def filter(self, wanted: TypedFilter) -> None:
-        self.wanted = wanted
-        self._turn(PageStart(), landing=0)
+        self.wanted, self.highlighted = wanted, wanted.text or ""
+        self._start_again()
         if wanted.text is not None:
-            self._listing = None
             self._say("Searching every thread…", FAINT)
 
+    def sort(self) -> None:
+        self._order = _ORDERS[(_ORDERS.index(self._order) + 1) % len(_ORDERS)]
+        self._start_again()
+
     def point_at(self, thread: str) -> None:
-        """Select this thread, now or as soon as it is listed."""
-        self._open, self._landing = thread, None
+        self._landing = None
         self.show(self.rows, select=(thread,))
+        self._show_preview()
 
-    def rewind(self) -> None:
-        """Back to the newest threads, unfiltered, with the same one open."""
-        self.wanted = TypedFilter()
-        self._turn(PageStart(), landing=None)
+    def come_back_to(self, thread: str) -> None:
+        """It is not kept up while it is out of sight."""
+        self._lay_out()
+        if self._landing is None:
+            self.point_at(thread)
+            self.action_move(0)
+        self._assess()
 
-    @property
-    def shows_selection(self) -> bool:
-        return self.row is not None and self.row.key is not None and self.row.value == self._open
+    def attend(self, info: ThreadInfo) -> None:
+        """Assess this thread before any other."""
+        if info != self._attended or not self._is_attended:
+            self._attended, self._is_attended = info, False
+            self._assess()
+
+    def line_of(self, thread: str) -> ListedThread | None:
+        leading = (each for group in self._report.leaders for each in group.lines)
+        return next((e for e in leading if e.info.thread == thread), self._lines.get(thread))
+
+    def hit_in(self, thread: str) -> Hit | None:
+        return self._listing.hits.get(thread) if self._listing else None
+
+    def next_finding(self) -> bool:
+        """Select the next thread that has one, going round. Returns whether there is any."""
+        for distance in range(1, len(self.rows) + 1):
+            index = (self.index + distance) % len(self.rows)
+            thread = thread_of(self.rows[index])
+            if thread is not None and (listed := self.line_of(thread)) and listed.findings:
+                self.action_move(index - self.index)
+                return True
+        return False
 
     def action_move(self, rows: int) -> None:
-        page = self._listing.page if self._listing else ThreadPage([], None, None)
+        page = self._listing.page if self._listing and self._query.lists_the_rest else _NO_PAGE
         if rows > 0 and page.older and self.index == len(self.rows) - 1:
             self._turn(page.older, landing=0)
         elif rows < 0 and page.newer and self.index == 0:
             self._turn(page.newer, landing=-1)
-        elif page.threads:
-            super().action_move(rows)
+        elif self._table:
+            self._landing, index = None, self.index + rows
+            is_title = 0 < index < len(self.rows) - 1 and self.rows[index].key is None
+            super().action_move(rows + is_title * (1 if rows > 0 else -1))
+            self._show_preview()
 
     def action_first(self) -> None:
         self._turn(PageStart(), landing=0)
 
     def action_last(self) -> None:
-        is_last = self._listing and not self._listing.page.older
+        is_last = self._listing and not (self._listing.page.older and self._query.lists_the_rest)
         self._turn(self._start if is_last else PageStart(backwards=True), landing=-1)
+
+    def action_choose(self) -> None:
+        if self.row and isinstance(self.row.intent, Unfold):
+            self._unfolded.add(self.row.intent.key)
+            self._lay_out()
+            self.action_move(0)
+        else:
+            super().action_choose()
+
+    def on_key(self, event: events.Key) -> None:
+        """A digit opens the thread that has it in the margin."""
+        groups = self._table.leaders[:NUMBERED_MAX] if self._table else ()
+        for number, group in enumerate(groups, 1):
+            if event.character == str(number):
+                self.point_at(group.lines[0].info.thread)
+                self.action_choose()
 
     def on_resize(self) -> None:
         self._lay_out()
+        self._assess()
 
-    def _turn(self, start: PageStart, *, landing: int | None) -> None:
+    # Reading a page
+
+    @property
+    def _query(self) -> ThreadQuery:
+        among = list(self._listing.hits) if self._listing and self.wanted.text is not None else None
+        return ThreadQuery(self.wanted.listed, self.wanted.assessed, self._order, among)
+
+    def _start_again(self) -> None:
+        self._listing, self._survey, self._report = None, None, _NO_REPORT
+        self._turn(PageStart(), landing=0)
+
+    def _turn(self, start: PageStart, *, landing: int) -> None:
         self._start, self._landing = start, landing
         self._loader.drop()
         self.reload()
 
     def _read(self, wanted: TypedFilter, start: PageStart) -> _CountedPage:
-        page = _read_page(self._log, wanted, start, self._text_matches(wanted))
-        return _CountedPage(page, thread_count(self._log))
+        """Unfiltered, a page also has the ancestors of its threads, for them to stand under."""
+        log, hits = self._log, self._text_matches(wanted)
+        if wanted.text is not None:
+            infos = filter(wanted.listed.admits, thread_infos(log, hits))
+            page = ThreadPage(list(infos), None, None)
+        else:
+            page = thread_page(log, wanted.listed, start, _PAGE_THREADS)
+        if not wanted.typed:
+            page = page._replace(threads=with_ancestors(log, page.threads))
+        return _CountedPage(page, thread_count(log), hits)
 
-    def _text_matches(self, wanted: TypedFilter) -> list[str] | None:
+    def _text_matches(self, wanted: TypedFilter) -> dict[str, Hit]:
         """The log is searched each time a filter is entered, and not at each of its commits."""
         if wanted.text is None:
-            return None
+            return {}
         if self._hits is None or self._hits[0] is not wanted:
-            self._hits = wanted, _threads_holding(self._log, wanted.text, index=self._writable)
+            from eventgraph.debug.searching import search
+
+            hits: dict[str, Hit] = {}
+            for hit in search(self._log, wanted.text, limit=_HITS_MAX, index=self._writable):
+                if hit.position < hits.setdefault(hit.thread, hit).position:
+                    hits[hit.thread] = hit
+            self._hits = wanted, hits
         return self._hits[1]
 
     def _arrived(self, listing: _CountedPage) -> None:
-        is_new = self._open not in [info.thread for info in self._listed]
-        self._listing = listing
-        self.post_message(self.Counted(listing.total))
+        has_shrunk = self._listing is not None and listing.total < self._listing.total
+        self._listing, self._asked = listing, set()
         if not listing.page.newer:
             self._start = PageStart()
-        self._lay_out(reveal=is_new)
-        self._biller.request(partial(_read_bills, self._log, listing.page.threads, self._bills))
-        if self._landing is not None and listing.page.threads:
-            self.select(self._landing % len(self.rows))
-            self._landing = None
-            self.post_message(self.Selected(self, self.rows[self.index]))
-
-    def _billed(self, bills: _Bills) -> None:
-        self._bills = bills
-        if any(bill for _, bill in bills.values()):
-            self._lay_out()
+        if self._survey is None or has_shrunk:
+            self._survey, self._report = Survey(self._log, self._assessor, self._query), _NO_REPORT
+        else:
+            self._survey.catch_up()
+            self._report = self._report._replace(is_done=False)
+        listed = {info.thread for info in listing.page.threads}
+        self._lines = {name: each for name, each in self._lines.items() if name in listed}
+        self._lay_out()
+        self._assess()
 
     def _failed(self, error: EventgraphError) -> None:
-        self._listing = None
+        self._listing = self._survey = None
         self._say(str(error), BAD)
 
-    @property
-    def _listed(self) -> list[ThreadInfo]:
-        return self._listing.page.threads if self._listing else []
+    # Findings
 
-    def _lay_out(self, *, reveal: bool = False) -> None:
+    def _assess(self) -> None:
+        """The open thread, then the rows in sight, the rest of the page, and the whole log."""
+        if self._surveyor.is_reading:
+            return
+        survey, page = self._survey, self._listing.page.threads if self._listing else []
+        top = self.scroll_offset.y
+        in_sight = {thread_of(row) for row in self.rows[top : top + self.size.height]}
+        unasked = (info for info in page if info.thread not in self._asked)
+        infos = sorted(unasked, key=lambda info: info.thread not in in_sight)[:_ASSESSED_AT_ONCE]
+        if self._attended and not self._is_attended:
+            self._is_attended = True
+            self._surveyor.request(partial(self._assess_some, [self._attended], None))
+        elif survey and self.display and (infos or not self._report.is_done):
+            self._asked.update(info.thread for info in infos)
+            self._surveyor.request(partial(self._assess_some, infos, survey))
+
+    def _assess_some(
+        self, infos: list[ThreadInfo], survey: Survey | None
+    ) -> tuple[list[ListedThread], Survey | None, SurveyReport]:
+        lines = self._assessor.of(infos)
+        if survey is None:
+            return lines, None, _NO_REPORT
+        survey.note(lines)
+        return lines, survey, survey.report() if lines else survey.read_on()
+
+    def _assessed(self, found: tuple[list[ListedThread], Survey | None, SurveyReport]) -> None:
+        (lines, survey, report), earlier = found, self._report
+        is_news = any(self._lines.get(each.info.thread) != each for each in lines)
+        self._lines.update((each.info.thread, each) for each in lines)
+        if survey is None:
+            self.post_message(self.Assessed(lines[0]))
+        elif survey is self._survey:
+            self._report = report
+        if is_news or self._report.leaders != earlier.leaders or self._report.is_done:
+            self._lay_out()
+        self._sum_up()
+        self._assess()
+
+    def _not_assessed(self, _error: EventgraphError) -> None:
+        """The page reports what is wrong with the log, and its next reading tries again."""
+        self._attended = None
+
+    # Showing
+
+    def _lay_out(self) -> None:
+        if self._listing is None or not self.display:
+            return
+        page, report, typed = self._listing.page, self._report, self.wanted.typed
+        rest = page.threads if self._query.lists_the_rest else []
+        leaders = [] if page.newer and rest else report.leaders
+        self._sum_up()
+        if not (rest or leaders):
+            is_sure = report.is_done or not page.threads
+            none = "No thread matches. Esc clears the filter." if typed else _NO_THREADS
+            self._say(none if is_sure else "Reading the threads…", FAINT)
+            return
+        others = self._listing.total - sum(report.tally.values())
+        title = f"{others:,} without findings" if report.is_done and not typed else "The others"
+        hits = self._listing.hits
+        self._table = ThreadTable(leaders, rest, title, self._lines, hits, self._unfolded)
+        sheet, before = RowSheet(self.text_width), self.row and self.row.key
+        self.titles.show(line(" ", self._table.show(sheet)))
+        self.show(sheet.rows)
+        if self._landing is not None:
+            self.select(self._landing % len(self.rows))
+        if self.row and self.row.key != before:
+            self.post_message(self.Selected(self, self.row))
+        self._show_preview()
+
+    def _sum_up(self) -> None:
         if self._listing is None:
             return
-        (threads, newer, older), typed = self._listing.page, self.wanted.typed
-        found = counted(len(threads), "match", "matches") if typed and not (newer or older) else ""
-        titles = f"Threads ({self._listing.total:,})", f"/{typed}  {found}".rstrip() * bool(typed)
-        if titles != self._titles:  # To set one repaints the whole pane.
-            self._titles = titles
-            self.border_title, self.border_subtitle = map(line, titles)
-        if not threads:
-            self._say("No thread matches. Esc clears the filter." if typed else _NO_THREADS, FAINT)
-            return
-        sheet = RowSheet(self.text_width)
-        _show_threads(sheet, threads, self._bills)
-        self.show(sheet.rows, select=(self._open,) if reveal else None)
+        report, (page, total) = self._report, (self._listing.page, self._listing.total)
+        facts = [line((counted(total, "thread"), STRONG))]
+        if self.wanted.typed:
+            leading = sum(group.total for group in report.leaders)
+            count = len(page.threads) if self._query.lists_the_rest else leading
+            is_whole = not (page.newer or page.older) or (report.is_done and count < LEADERS_MAX)
+            found = counted(count, "match", "matches") if is_whole else ""
+            facts = [line((f"/{self.wanted.typed}", WAITING)), line((found, STRONG))]
+        else:
+            tally = ((what, report.tally.get(what), style) for what, style in _TALLY_STYLES.items())
+            facts += (line((f"{count:,} {what}", style)) for what, count, style in tally if count)
+        if not report.is_done and page.older and report.seen < total:
+            facts.append(line((f"{report.seen / total:.0%} read", FAINT)))
+        self.post_message(self.Summed(line("  ").join(facts), self._order))
+
+    def _show_preview(self) -> None:
+        """The whole of what the selected row's last column has the start of."""
+        sheet, thread = RowSheet(self.text_width), thread_of(self.row) if self.row else None
+        if self._table and thread is not None and (listed := self.line_of(thread)):
+            sheet.note(line(self._table.note(listed.info, listed, with_age=True)).plain, "")
+        self.preview.show(Content("\n").join(line(" ", row.text) for row in islice(sheet.rows, 2)))
 
     def _say(self, message: str, style: str) -> None:
-        sheet = RowSheet(self.text_width)
+        sheet, self._table = RowSheet(self.text_width), None
         sheet.note(message, style)
         self.show(sheet.rows)
+        self.titles.show(line())
+        self._show_preview()
+
+
+def thread_of(row: Row) -> str | None:
+    return row.value if row.key and isinstance(row.value, str) else None

@@ -8,11 +8,11 @@ A workflow's steps are its calls. Those are read once, in full, and then as they
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
@@ -22,15 +22,21 @@ from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import CorruptLog, UnknownThread
 from eventgraph.core.events import TOP, Usage
 from eventgraph.core.large import readable
-from eventgraph.core.state import Effect, Frame, Question, Thread, Waiting, format_1_kind
+from eventgraph.core.state import Effect, Frame, Question, Thread, Waiting
 from eventgraph.core.status import Status
 from eventgraph.core.topology import ChannelSpec
+from eventgraph.debug.browsing.steps import (
+    CallRecord,
+    StepRecord,
+    TaskRecord,
+    sum_up_call,
+    sum_up_step,
+)
 from eventgraph.debug.browsing.threads import position_of, thread_info
 from eventgraph.debug.revisions import FileChanges
 from eventgraph.log.access import read_thread
-from eventgraph.log.forks import own_key
 from eventgraph.log.log import Log
-from eventgraph.log.reader import TaskPath, ThreadReader, ends_step
+from eventgraph.log.reader import ThreadReader, ends_step
 from eventgraph.log.views import LATEST, Entry, to_deadline
 from eventgraph.log.workflows import WorkflowStep, WorkflowSteps
 
@@ -114,7 +120,7 @@ class _Moments:
         self._last = Thread()
 
     def at(self, position: int, scope: int) -> Moment:
-        thread = self._folded(position)
+        thread = self.folded(position)
         inner = thread.frames.get(scope) if scope != ev.TOP else None
         waits = [_opened(thread, each, each.question) for each in thread.waits() if each.question]
         questions = [each for each in waits if each.kind != "sleep"]
@@ -127,7 +133,8 @@ class _Moments:
         rest = thread.released, thread.usage, thread.workspace is not None
         return Moment(position, top, subgraph, questions, sleeps, *rest)
 
-    def _folded(self, position: int) -> Thread:
+    def folded(self, position: int) -> Thread:
+        """It holds until the next call."""
         thread, self._last = self._nearest(position), Thread()  # An error may leave it half done.
         for stop in range(thread.position, position, _BOOKMARK_EVERY_EVENTS)[1:]:
             self._reader.advance(thread, stop)
@@ -203,196 +210,6 @@ def _readable(scope: ScopeState) -> ScopeState:
     )
 
 
-# What happened in one step
-
-
-Outcome = Literal["running", "completed", "retried", "failed", "asked", "slept", "stopped"]
-
-_OUTCOMES: dict[type[ev.Event], Outcome] = {
-    ev.TaskCompleted: "completed",
-    ev.TaskRetried: "retried",
-    ev.TaskFailed: "failed",
-    ev.Asked: "asked",
-    ev.Slept: "slept",
-}
-
-
-class Try(Struct):
-    """One attempt at a task, in seconds of its step."""
-
-    start: float
-    end: float
-    position: int
-    """The position of the event that ended it or, until then, of the one that began it."""
-    outcome: Outcome = "running"
-    error: ev.Fault | None = None
-
-
-class TaskRecord(Struct):
-    path: TaskPath
-    first: int
-    tries: list[Try] = []
-    streamed: list[str] = []
-    """The text that it has sent as progress, since its last effect or attempt ended."""
-
-
-class RecordedReply(Struct, frozen=True):
-    """A model's reply. `call` is the position at which its request was logged."""
-
-    call: int
-    position: int
-    step: int
-    message: Wire
-    usage: Usage
-
-
-class StepRecord(Struct, eq=False):
-    """The events after the commit of one step, up to and with that of the next.
-
-    So a step holds the input or update that led to it, and a thread's last may be uncommitted.
-    """
-
-    number: int
-    first: int
-    last: int
-    committed: bool = False
-    seconds: float = 0.0
-    """For how long a call was at work on it. The waits between calls do not count."""
-    kinds: set[str] = set()
-    """The types of its events, outside subgraphs."""
-    tasks: list[TaskRecord] = []
-    hosts: dict[int, TaskPath] = {}
-    """The path of the task that hosts each scope."""
-    commits: dict[int, list[int]] = {}
-    """For each scope, the positions at which writes took effect."""
-    writers: dict[tuple[int, str], list[str | None]] = {}
-    """The nodes that wrote, by scope and channel. None is the caller."""
-    replies: list[RecordedReply] = []
-    tools: list[str] = []
-    """The name of the tool, for each tool call that began."""
-    asides: list[Entry] = []
-    """What it logged of its children, and for the layers above the engine."""
-    call: WorkflowStep | None = None
-    """In a workflow, the step itself. Its events then run from the previous one's checkpoint."""
-
-    def count(self, outcome: Outcome) -> int:
-        return sum(each.outcome == outcome for task in self.tasks for each in task.tries)
-
-    @property
-    def tokens(self) -> int:
-        return sum(reply.usage.total_tokens or 0 for reply in self.replies)
-
-
-def _sum_up_step(number: int, first: int, entries: Iterable[tuple[Entry, TaskPath]]) -> StepRecord:
-    """Sum up `entries`, which begin at position `first`, as far as the commit of step `number`."""
-    reader = _StepReader(StepRecord(number, first, first - 1, hosts={ev.TOP: ()}))
-    for entry, path in entries:
-        reader.read(entry, path)
-        if ends_step(entry.event) == number:
-            reader.step.committed = True
-            break
-    return reader.step
-
-
-def _sum_up_call(
-    call: WorkflowStep, first: int, entries: Iterable[tuple[Entry, TaskPath]]
-) -> StepRecord:
-    reader = _StepReader(StepRecord(call.step, first, first - 1, hosts={ev.TOP: ()}, call=call))
-    for entry, path in entries:
-        reader.read(entry, path)
-    step = reader.step
-    step.committed = call.status == "completed"
-    step.asides = [each for each in step.asides if not isinstance(each.event, ev.ChildEvent)]
-    return step
-
-
-class _StepReader:
-    def __init__(self, step: StepRecord) -> None:
-        self.step = step
-        self._previous: Entry | None = None
-        self._tasks: dict[ev.Address, TaskRecord] = {}
-        self._model_calls: dict[tuple[TaskPath, str, int], int] = {}
-
-    def read(self, entry: Entry, path: TaskPath) -> None:
-        step, event, scope = self.step, entry.event, entry.event.scope
-        if self._previous and self._tasks and not isinstance(event, ev.Claimed | ev.Forked):
-            is_idle = isinstance(self._previous.event, ev.Released | ev.Answered | ev.Forked)
-            step.seconds += 0 if is_idle else (entry.time - self._previous.time).total_seconds()
-        self._previous, step.last = entry, entry.position
-        if scope == ev.TOP:
-            step.kinds.add(event.type)
-        if isinstance(event, ev.ChildEvent | ev.Extension):
-            step.asides.append(entry)
-        match event:
-            case ev.TaskEvent():
-                self._read_task(event, entry.position, path)
-            case ev.ChannelWritten(channel=channel, node=node):
-                step.writers.setdefault((scope, channel), []).append(node)
-            case ev.ChannelShared(channel=channel):
-                step.writers.setdefault((scope, channel), []).append(None)
-            case ev.Routed() | ev.Updated():
-                step.commits.setdefault(scope, []).append(entry.position)
-            case ev.Released() | ev.Claimed() | ev.Forked():
-                self._stop_tasks()
-
-    def _read_task(self, event: ev.TaskEvent, position: int, path: TaskPath) -> None:
-        now, task = self.step.seconds, self._task(event, position, path)
-        match event:
-            case ev.TaskStarted():
-                task.tries.append(Try(now, now, position))
-            case ev.TaskCompleted() | ev.TaskRetried() | ev.TaskFailed() | ev.Asked() | ev.Slept():
-                self._end_try(task, event, position)
-            case ev.SubgraphEntered():
-                self.step.hosts[position] = task.path
-            case ev.Progressed(values=values):
-                task.streamed += (value for value in values if isinstance(value, str))
-            case ev.EffectStarted():
-                if (event.kind or format_1_kind(event.key, event.arguments)) == "tool":
-                    self.step.tools.append(own_key(event.key).partition(":")[2])
-                if event.kind in ("model", None):  # In format 1, only its result shows what it is.
-                    self._model_calls[path, event.key, event.occurrence] = position
-            case ev.EffectCompleted():
-                task.streamed.clear()
-                self._read_result(task, event, position)
-
-    def _task(self, event: ev.TaskEvent, position: int, path: TaskPath) -> TaskRecord:
-        """A node that a subgraph's loop has come back to is a new task."""
-        key = event.address
-        task, commits = self._tasks.get(key), self.step.commits.get(event.scope, [0])
-        if task is None or (event.scope != ev.TOP and task.first < commits[-1]):
-            self._tasks[key] = task = TaskRecord(path, position)
-            self.step.tasks.append(task)
-        return task
-
-    def _end_try(self, task: TaskRecord, event: ev.TaskEvent, position: int) -> None:
-        """The attempt ended at its commit's time, and began as long before as it says it took."""
-        now = self.step.seconds
-        is_open = task.tries and task.tries[-1].outcome == "running"
-        began = task.tries.pop().start if is_open else now
-        if microseconds := getattr(event, "us", 0):
-            began = max(now - microseconds / 1e6, 0.0)
-        error = getattr(event, "error", None)
-        task.tries.append(Try(began, now, position, _OUTCOMES[type(event)], error))
-        task.streamed.clear()
-        if isinstance(event, ev.TaskRetried):
-            task.tries.append(Try(now + event.pause, now + event.pause, position))
-
-    def _read_result(self, task: TaskRecord, event: ev.EffectCompleted, position: int) -> None:
-        call = self._model_calls.get((task.path, event.key, event.occurrence))
-        match event.result:
-            case {"message": {"role": "assistant"} as message} if call and event.usage:
-                reply = RecordedReply(
-                    call, position, self.step.number, readable(message), event.usage
-                )
-                self.step.replies.append(reply)
-
-    def _stop_tasks(self) -> None:
-        for task in self._tasks.values():
-            if task.tries and (last := task.tries[-1]).outcome == "running":
-                last.end = self.step.seconds
-                last.outcome, last.start = "stopped", min(last.start, last.end)
-
-
 # The thread
 
 
@@ -434,6 +251,10 @@ class Recording:
         self.info = info
         if not self.damage:
             self._end_at(position_of(self.info.checkpoint_id))
+
+    @property
+    def is_outline(self) -> bool:
+        return self._moments.is_outline
 
     def load_values(self) -> None:
         if self._moments.is_outline:
@@ -501,6 +322,20 @@ class Recording:
             numbers = range(max(top - _STEPS_READ_BACK + 1, 0), top + 1)
             yield from reversed([self.step(each) for each in numbers])
 
+    def input_of(self, task: TaskRecord) -> dict[str, Wire]:
+        """What its Send gave it, by channel. Nothing if it is no Send."""
+        if (send := task.path[-1][1]) is None:
+            return {}
+        sends = self._moments.folded(task.first).frames[task.scope].sends()[send : send + 1]
+        return {write.channel: readable(write.value) for each in sends for write in each.input}
+
+    def arguments_of(self, task: TaskRecord, call: CallRecord) -> Wire:
+        """In full, where its event has only a change to earlier ones."""
+        if not call.slot:
+            return call.arguments
+        folded = self._moments.folded(call.first).frames[task.scope].task(*task.path[-1])
+        return folded.effects[call.slot].arguments if folded else None
+
     def entry(self, position: int) -> Entry:
         return next(self.scan(after=position - 1))
 
@@ -537,13 +372,13 @@ class Recording:
             return self._read_call(self.workflow_steps[number])
         after = self._end_of(number - 1) if number else 0
         entries = islice(self._outline.entries_with_paths(after), max(self.head - after, 0))
-        return _sum_up_step(number, after + 1, entries)
+        return sum_up_step(number, after + 1, entries)
 
     def _read_call(self, call: WorkflowStep) -> StepRecord:
         after = self.end_of_call(call.step - 1) if call.step else 0
         count = self.end_of_call(call.step) - after
-        step = _sum_up_call(call, after + 1, islice(self._outline.entries_with_paths(after), count))
-        if call.kind == "agent":  # Its child may go on after the next step has begun.
+        step = sum_up_call(call, after + 1, islice(self._outline.entries_with_paths(after), count))
+        if call.kind in ("agent", "tool"):  # Its child may go on after the next step has begun.
             span = islice(self._skim(after=call.position), (call.ended or LATEST) - call.position)
             step.asides += (
                 each

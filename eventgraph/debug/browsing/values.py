@@ -49,6 +49,18 @@ def glimpse(value: Wire, chars_max: int = 80) -> str:
     return preview(_beginning(value, iter(range(chars_max))), chars_max)
 
 
+def holds_text(value: Wire, folded: str) -> bool:
+    """Whether a key or a scalar in it holds the text, which has been through `casefold`."""
+    if size(value):
+        pairs = parts(value)
+        return any(holds_text(part, folded) or _is_in_key(folded, key) for key, part in pairs)
+    return folded in (value if isinstance(value, str) else glimpse(value)).casefold()
+
+
+def _is_in_key(folded: str, key: int | str) -> bool:
+    return isinstance(key, str) and folded in key.casefold()
+
+
 def as_json(value: Wire, *, indent: int | None = 2) -> str:
     """JSON that reads back exactly, and holds nothing that a terminal would act on."""
 

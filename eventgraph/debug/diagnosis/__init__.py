@@ -5,4 +5,5 @@ rules.py        finds the errors, loops, cut replies and waits among those
 outliers.py     finds what was slow or large, beside what is usual
 assessing.py    sums up a thread, keeps that in a cache, and gives `why`
 grouping.py     gives `triage`: all threads by finding, and what sets each group apart
+survey.py       goes through an open log a page at a time, for the terminal interface
 """

@@ -42,7 +42,7 @@ SpanKind: TypeAlias = ev.EffectKind | Literal["task", "question", "sleep"]
 REFUSED, INVALID = "ToolError", "InvalidCall"
 """The types given to a tool's own refusal, and to a call that was not fit to run."""
 
-_AGENTS_NOTE = "agent.found:"
+AGENTS_NOTE = "agent.found:"
 _MAY_STAND_IN = b"B of "
 _CUT_OFF = ("length", "refusal")
 
@@ -144,9 +144,10 @@ class ThreadActivity:
             yield from child.family()
 
 
-def activity_of(reader: ThreadReader) -> ThreadActivity:
+def activity_of(reader: ThreadReader, pace: Callable[[], object] | None = None) -> ThreadActivity:
+    """`pace` is called before each commit is read."""
     activity = ThreadActivity(reader.outline())
-    _SpanReader(activity).read()
+    _SpanReader(activity, pace).read()
     return activity
 
 
@@ -182,8 +183,8 @@ class _SpanReader:
 
     _commit: Commit
 
-    def __init__(self, activity: ThreadActivity) -> None:
-        self._activity = activity
+    def __init__(self, activity: ThreadActivity, pace: Callable[[], object] | None) -> None:
+        self._activity, self._pace = activity, pace
         self._tasks: dict[int, dict[ev.TaskKey, _OpenTask]] = {ev.TOP: {}}
         """By scope."""
         self._hosts: dict[int, _OpenTask] = {}
@@ -217,6 +218,8 @@ class _SpanReader:
         for commit, events in activity.reader.read():
             if commit.position > until:
                 return
+            if self._pace:
+                self._pace()
             if activity.status is Status.RUNNING and type(events[0]) not in _BEGIN_A_CALL:
                 activity.seconds += max(commit.time_us - activity.time_us, 0) / 1e6
             self._commit, self._references, activity.time_us = commit, None, commit.time_us
@@ -233,7 +236,7 @@ class _SpanReader:
             return
         names = *caller.names[:-1], start.agent
         child = ThreadActivity(reader.outline(), names, caller)
-        _SpanReader(child).read(start.reached, delegation.reached)
+        _SpanReader(child, self._pace).read(start.reached, delegation.reached)
         activity.children.append(child)
         failed = [s for s in child.spans if s.kind == "task" and s.error and not s.escaped]
         if failed and child.status is Status.FAILED and (caller.error or caller.escaped):
@@ -391,7 +394,7 @@ class _SpanReader:
     # Calls.
 
     def _effect_started(self, event: ev.EffectStarted) -> None:
-        if event.key.startswith(_AGENTS_NOTE):
+        if event.key.startswith(AGENTS_NOTE):
             return
         task, slot, kind = self._task(event), effect_slot(event.key, event.occurrence), event.kind
         kind = kind or self._format_1_kind(event)

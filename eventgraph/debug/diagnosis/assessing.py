@@ -6,7 +6,7 @@ whether the runner is alive, how long a wait has become, and what is usual in ot
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from itertools import islice, zip_longest
 from typing import Any, TypeAlias
@@ -113,10 +113,13 @@ class Assessor:
     """Assesses threads of one log. It learns what is usual once, so make one for each job.
 
     With `cached`, it keeps its assessments beside the log, if it can. Then `close` it.
+    `pace` is called before each commit is read, and may wait, to let other work go first.
     """
 
-    def __init__(self, log: Log, *, cached: bool = False) -> None:
-        self._log = log
+    def __init__(
+        self, log: Log, *, cached: bool = False, pace: Callable[[], object] | None = None
+    ) -> None:
+        self._log, self._pace = log, pace
         self._norms: dict[str, dict[str, list[tuple[str, Norm]]]] = {}
         """By graph and by name: each peer, with its norm."""
         # It is opened before any thread is read, so that a deletion meanwhile takes it away.
@@ -125,7 +128,7 @@ class Assessor:
     def assess(self, thread: int) -> Assessment:
         while True:
             with suppress(ThreadBusy):  # It was redacted meanwhile.
-                return _assessment(activity_of(readers_of(self._log).reader_of(thread)))
+                return _assessment(activity_of(readers_of(self._log).reader_of(thread), self._pace))
 
     def assess_named(self, threads: Iterable[str]) -> dict[str, Assessment]:
         """Those that are deleted meanwhile, or too damaged to open, are left out."""

@@ -77,14 +77,17 @@ def triage(
             if each.is_delegated or graph not in (None, each.graph):
                 continue
             if findings := assessor.findings(each):
-                first = findings[0]
-                key = each.graph, first.kind, first.name, first.evidence.get("type")
-                groups[key].append(_GroupMember(each, first))
+                groups[group_key(each.graph, findings[0])].append(_GroupMember(each, findings[0]))
             else:
                 sound[each.graph].append(each)
     backgrounds = {name: _Traits(sound[name]) for name in {str(key[0]) for key in groups}}
     found = (_group(members, backgrounds[str(key[0])]) for key, members in groups.items())
     return sorted(found, key=lambda group: (-group.count, group.began))
+
+
+def group_key(graph: str, first: Finding) -> tuple[object, ...]:
+    """Equal for the threads of one group, given the first finding of each."""
+    return graph, first.kind, first.name, first.evidence.get("type")
 
 
 def _group(members: list[_GroupMember], sound: "_Traits") -> FindingGroup:

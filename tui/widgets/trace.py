@@ -1,9 +1,9 @@
-"""The two widgets that move the cursor in time: the list of steps, and the bar under the panes."""
+"""The two widgets that move the cursor in time: the trace, and the bar under the panes."""
 
 import time
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, islice
@@ -16,16 +16,17 @@ from textual.widget import Widget
 from eventgraph import CorruptLog, Entry, Log
 from eventgraph.core import events as ev
 from eventgraph.debug.browsing.recording import skim
+from eventgraph.debug.browsing.steps import call_error
 from eventgraph.debug.browsing.threads import forks_of, position_of
 from eventgraph.log.access import read_thread
 from eventgraph.log.workflows import WorkflowSteps
 from eventgraph.tui import cursor
 from eventgraph.tui.cursor import Motion
 from eventgraph.tui.loader import BackgroundLoader
-from eventgraph.tui.rows import Travel
-from eventgraph.tui.scene import ThreadScene
+from eventgraph.tui.rows import Pick
+from eventgraph.tui.scene import SceneReader, ThreadScene
 from eventgraph.tui.text import BAD, FAINT, FUTURE, KEY, NAME, STRONG, WAITING, line
-from eventgraph.tui.widgets.rowlist import RowList
+from eventgraph.tui.widgets.rowlist import Caption, RowList
 
 
 @dataclass
@@ -35,32 +36,42 @@ class Moved(Message):
     motion: Motion
 
 
-class Timeline(RowList):
-    """The steps near the cursor, which is its selection. The `Bar` serves as its scrollbar."""
+@dataclass
+class Steered(Message):
+    """The user wants another row of the trace, or this one folded or unfolded."""
+
+    order: Callable[[SceneReader], None]
+
+
+class TracePane(RowList):
+    """The rows near the cursor, which is its selection. The `Bar` serves as its scrollbar."""
 
     def __init__(self) -> None:
-        super().__init__(id="timeline")
-        self.border_title = "Timeline"
-        self.unfolded = False
+        super().__init__(id="trace")
+        self.titles = Caption(classes="titles")
 
     def show_scene(self, scene: ThreadScene) -> None:
-        self.show(scene.timeline, select=next(row.key for row in scene.timeline if row.current))
+        self.titles.show(scene.titles)
+        self.show(scene.trace, select=next(row.key for row in scene.trace if row.current))
 
     def action_move(self, rows: int) -> None:
-        self.post_message(Moved((cursor.by_events if self.unfolded else cursor.by_steps)(rows)))
+        self.post_message(Steered(lambda reader: reader.move_rows(rows)))
 
     def action_first(self) -> None:
-        self.post_message(Moved(cursor.to_position(1) if self.unfolded else cursor.to_step(0)))
+        self.post_message(Moved(cursor.to_step(0)))
 
     def action_last(self) -> None:
         self.post_message(Moved(cursor.to_head))
+
+    def action_choose(self) -> None:
+        self.post_message(Steered(SceneReader.toggle_row))
 
     def click_row(self, index: int) -> None:
         intent = self.rows[index].intent
         if index == self.index:
             self.action_choose()
-        elif isinstance(intent, Travel):
-            self.post_message(Moved(cursor.to_position(intent.position)))
+        elif isinstance(intent, Pick):
+            self.post_message(Steered(lambda reader: reader.pick(intent)))
 
     def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
         event.prevent_default()
@@ -116,7 +127,7 @@ class _StepSigns:
                 self.reached = entry.position
                 if sign := _SIGNS.get(type(entry.event)):
                     self._add(sign, self._step_of(entry))
-                elif self._calls and cursor.is_failed_call(entry.event):
+                elif call_error(entry.event):
                     self._add(_FAILURE, self._step_of(entry))
         if self.reached - start == _EVENTS_AT_ONCE:
             return True
@@ -173,6 +184,8 @@ class Bar(Widget):
             return Content()
         here = self._cell(self._scene.place.step)
         cells = [("━", NAME)] * here + [("─", FUTURE)] * (self._cells - here)
+        for finding in self._scene.listed.findings if self._scene.listed else ():
+            cells[self._cell(finding.step)] = "!", f"bold {WAITING}"
         for sign, style in _SIGN_STYLES.items():
             for cell in self._cells_of(self._signs.steps.get(sign, [])):
                 cells[cell] = sign, f"bold {style}"
