@@ -44,7 +44,7 @@ GROUPS = {
             "!",
             "trouble",
             "Next finding, or failure, retry or question",
-            "next",
+            "next finding",
         ),
         Key("backspace", "Backspace", "return", "Back to before the last jump", "undo jump"),
         Key("less_than_sign", "<", "write(-1)", "Previous change of the selected path"),

@@ -194,7 +194,7 @@ class RowSheet:
             self.add("  ", label, " ", (f"<{media}>", style), **head)
             return
         hit = self._index_of_hit(value)
-        if cell_len(brief) <= room and key not in self.folds and not _has_paths(value, row):
+        if cell_len(brief) <= room and key not in self.folds and not _has_paths(value, key):
             self.add("  ", label, " ", (brief, style), **head)
             return
         if not (size(value) or isinstance(value, str)):
@@ -247,9 +247,10 @@ class RowSheet:
         self.add((f"… {what}", FAINT), indent=indent, **row)
 
 
-def _has_paths(value: Wire, row: Mapping[str, Any]) -> bool:
+def _has_paths(value: Wire, key: Key) -> bool:
     """A dict of the state is a tree even if it would fit, so that each part can be selected."""
-    return "path" in row and isinstance(value, dict) and size(value) > 0
+    is_keyed = key[:1] == ("state",) and all(isinstance(part, str) for part in key)
+    return is_keyed and isinstance(value, dict) and size(value) > 0
 
 
 def _extent(value: Wire) -> str:

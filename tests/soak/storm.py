@@ -48,7 +48,7 @@ class Storm:
             crew.append(self._keeper())
             crew.append(_start(writers.read, self._folder, self._db))
             with Terminal("tui", "--db", self._db) as self._tui:
-                self._tui.expect("Timeline")
+                self._tui.expect("THREAD")
                 while self.figures["SIGKILL"] < kills or not all(map(self._was_sent, _SIGNALS)):
                     self._watch(self._rng.uniform(0, 0.1))
                     victim = self._rng.randrange(WRITERS)

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.tui import shop
+from tests.tui import incidents, shop
 from tests.tui.driving import NARROW, WIDE
 
 
@@ -37,3 +37,10 @@ def built_shop(tmp_path_factory):
 def shop_db(built_shop, db):
     shutil.copy(built_shop, db)
     return db
+
+
+@pytest.fixture(scope="session")
+def incidents_db(tmp_path_factory):
+    """Tests only read it."""
+    incidents.build(path := tmp_path_factory.mktemp("incidents") / "runs.db")
+    return path

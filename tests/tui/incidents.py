@@ -30,6 +30,7 @@ def support_graph(clock, order, plot=None):
         clock.spend(6 if plot == "slow" else 0.03)
         return "in the van"
 
+    @tool(repeatable=True)
     def search_kb(q: str) -> str:
         """Search the manual."""
         clock.spend(0.01)
@@ -62,7 +63,7 @@ def support_graph(clock, order, plot=None):
         ToolCall("search_kb", {"q": "customs fees"}),
     )
     script = {
-        "loop": [look_up] * 12,
+        "loop": [look_up] * 7,
         "slow": [look_up, ToolCall("track", {"order": order})],
         "tokens": [look_up, search],
         "subagent": [ToolCall("task", {"subagent_type": "policy", "description": "Fees?"})],
@@ -116,6 +117,7 @@ def build(path):
     plots = {12: "loop", 15: "subagent", 19: "slow", 24: "tokens", 31: "raises", 37: "asks"}
     rng = random.Random(0)
     with Log(path, durability="normal") as log, simulated_clock() as clock:
+        clock.spend(400 * 86400 - 3700)  # So that the last thread has just run.
         for graph, thread in ((batch_graph(clock), "batch-3"), (billing_graph(), "bill-2")):
             with Engine(graph, log) as engine, suppress(NodeFailed):
                 engine.run(thread=thread, max_concurrency=1)

@@ -6,26 +6,23 @@ python -m tests.tui.screenshot docs
 import asyncio
 import re
 import sys
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tests.tui import help_desk, shop
+from tests.tui import help_desk, incidents
 from tests.tui.driving import using
 
-_PACE_S = 0.04
-
 PICTURES = {
-    "tui.svg": (partial(shop.build, pace_s=_PACE_S), "order-17", "h,,p"),
-    "tui-chat.svg": (partial(shop.build, pace_s=_PACE_S), "chat-2", ""),
-    "tui-workflow.svg": (help_desk.build, "ticket-3", ""),
+    "tui.svg": (incidents.build, "ticket-4031", ""),
+    "tui-trace.svg": (incidents.build, "ticket-4015", "4"),
+    "tui-workflow.svg": (help_desk.build, "ticket-3", ":ticket-3\nt"),
 }
-"""What writes the log of each, the thread that it shows, and the keys that are pressed there."""
+"""What writes the log of each, a thread that it shows, and the keys that are pressed."""
 
 
-async def take(db, thread, keys):
-    async with using(db, thread=thread) as user:
-        await user.press(*keys)
+async def take(db, keys):
+    async with using(db, (100, 24)) as user:
+        await user.press(*("enter" if key == "\n" else key for key in keys))
         svg = user.app.export_screenshot(title="eventgraph tui", simplify=True)
     local_fonts = "Fira Code, DejaVu Sans Mono, Menlo, Consolas, monospace"
     svg = re.sub(r"@font-face \{.*?\}", "", svg, flags=re.DOTALL)  # They would be fetched.
@@ -34,10 +31,10 @@ async def take(db, thread, keys):
 
 
 def main(folder):
-    for name, (build, thread, keys) in PICTURES.items():
+    for name, (build, _, keys) in PICTURES.items():
         with TemporaryDirectory() as scratch:
             build(db := Path(scratch, "runs.db"))
-            Path(folder, name).write_text(asyncio.run(take(db, thread, keys)), encoding="utf-8")
+            Path(folder, name).write_text(asyncio.run(take(db, keys)), encoding="utf-8")
 
 
 if __name__ == "__main__":

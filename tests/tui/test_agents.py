@@ -16,6 +16,7 @@ pytestmark = pytest.mark.anyio
 async def test_a_key_or_a_click_leads_into_a_child_and_u_leads_back(db, size):
     agents.delegate(db)
     async with using(db, size, thread="desk") as user:
+        await user.press("t")
         await user.sees("→ task ↳ finder 898 tok done", "↳ payer 449 tok waiting", "v subagent")
         await user.sees("? tool ↳ payer")
         await user.press("v")
@@ -23,8 +24,8 @@ async def test_a_key_or_a_click_leads_into_a_child_and_u_leads_back(db, size):
         await user.press("u")
         await user.click("↳ finder")
         await user.sees("desk/finder.", "It is done.")
-        await user.press("u", "o", "tab", "G", "enter")
-        await user.sees("desk/payer.")
+        await user.press("u", "o", "enter", "j", "enter", "j", "j")
+        await user.sees("desk > step", "task → finder", "Step 2 find_order", 'order: "A-17"')
 
 
 async def test_from_the_past_a_child_opens_where_it_stood_then(db):
@@ -52,7 +53,8 @@ async def test_a_reused_call_id_leads_to_each_call_s_own_child(db):
     with Engine(create_react_graph(provider, [shop.find_order], subagents=team), db) as engine:
         engine.run({"messages": "Hi."}, thread="t")
     async with using(db, (120, 50), thread="t") as user:
-        await user.sees('→ find_order {"order"', "tools → find_order", "└ one.")
+        await user.press("t")
+        await user.sees('→ find_order {"order"', '2 find_order("A-17")', "task → one")
         assert user.screen.count("↳") == 2
         assert user.screen.index("→ task ↳ one") < user.screen.index("→ task ↳ two")
 
@@ -78,6 +80,7 @@ async def test_an_agent_that_a_node_runs_can_be_visited_too(db):
 async def test_a_strict_call_shows_its_receipt_and_what_was_really_sent(db, size):
     epoch = agents.ask_strictly(db).id[:12]
     async with using(db, size, thread="strict") as user:
+        await user.press("t")
         await user.sees(f"sent from epoch {epoch}")
         await user.press("x")
         await user.sees(
@@ -117,7 +120,7 @@ async def test_cost_is_shown_and_an_image_is_described_and_saved(db, tmp_path, m
         engine.run({"messages": Message("user", "See?", media=[png])}, thread="t")
     async with using(db, thread="t") as user:
         await user.press("t")
-        await user.sees("$0.0035 done", "100 out · $0.0035")
+        await user.sees("1.1k tokens $0.0035", "100 out · $0.0035")
         await user.click("<image/png, 2.0 kB>")
         await user.press("w", "enter")
         await user.sees("Saved to media.png")
@@ -134,5 +137,5 @@ async def test_a_providers_retry_is_shown_with_its_request(db):
         await user.sees("Attempt 1 failed", "Slow down.")
         await user.press("escape")
         await user.go_to("1")
-        await user.press("comma")
+        await user.press("enter")
         await user.sees("model retries in")

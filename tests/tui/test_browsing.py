@@ -17,9 +17,12 @@ LIVE_RUN = Path(__file__).parents[2] / "fixtures" / "live" / "weather.db"
 
 async def test_threads_nest_filter_and_open(shop_db, size):
     async with using(shop_db, size) as user:
-        await user.sees("Threads (6)", "└ what-if", "FAILED", "order-17 > step 4 of 4", "inbox 2")
+        await user.sees(
+            "6 threads 1 failed 2 waiting", "└ what-if", "▌1 order-16 FAILED", "inbox 2"
+        )
+        await user.sees("approve send_refund(", "3 without findings")
         await user.press("j")
-        await user.sees("order-16 > step 1 of 1")
+        await user.sees("▌2 order-17")
         await user.press("/")
         await user.type("status:wating")
         await user.press("enter")
@@ -27,15 +30,17 @@ async def test_threads_nest_filter_and_open(shop_db, size):
         await user.press("ctrl+u")
         await user.type("status:waiting graph:support")
         await user.press("enter")
-        await user.sees("chat-2 > step", without=["order-17", "chat-1"])
+        await user.sees("▌1 chat-2", without=["order-17", "chat-1"])
         await user.press("/")
         await user.type('text:"paid 75"')
         await user.press("enter")
-        await user.sees("↳ what-if", "1 match", without=["chat-2"])
-        await user.press("escape")
+        await user.sees("↳ what-if", "1 match", "paid 75", without=["chat-2"])
+        await user.press("enter")
+        await user.sees("what-if > step 4", "[Event]", 'result "paid 75"', "PAST")
+        await user.press("escape", "escape", "escape")
         await user.sees("chat-2", "order-17")
         await user.press("G", "enter")
-        await user.sees("Timeline", "chat-2 > step 4 of 4")
+        await user.sees("STEP", "chat-1 > step 5 of 5")
 
 
 async def test_the_list_turns_its_pages(db, size):
@@ -43,32 +48,33 @@ async def test_the_list_turns_its_pages(db, size):
         for index in range(230):
             engine.run(thread=f"t{index}", max_steps=0)
     async with using(db, size) as user:
-        await user.sees("Threads (230)", "t229 > step")
+        await user.sees("230 threads", "▌ t229")
         await user.press("G")
-        await user.sees("t0 > step")
+        await user.sees("▌ t0 ")
         await user.press("g")
         await user.type("j" * 99)
         await user.press("j")
-        await user.sees("t129 > step")
+        await user.sees("▌ t129 ")
         await user.press("k")
-        await user.sees("t130 > step")
+        await user.sees("▌ t130 ")
 
 
 async def test_scrubbing_by_step_and_by_event_into_subgraphs_and_sends(shop_db, size):
     async with using(shop_db, size, thread="order-17") as user:
+        await user.press("s")
         await user.sees("HEAD", "? approve", "amount 400 v5")
         await user.press("h", "h", "h", "h")
         await user.sees("PAST", "step 0 of 4", "amount 0 v0")
-        await user.press("l", ",", ",")
+        await user.press("l", ",", ",", "tab", "G", "shift+tab")
         await user.sees("step 1 of 4", "price[2]", "Pending", "amount 335 by price[2]")
         await user.press(":")
         await user.type("#37")
         await user.press("enter")
-        await user.sees("Inside fraud", "risk 2 v3", "│ commit → verdict")
+        await user.sees("Inside fraud", "risk 2 v3", "#37 commit → verdict")
         await user.press("d")
         await user.sees("~ risk v2 → v3 by score")
-        await user.press("enter", "G")
-        await user.sees("HEAD", without=["#4"])
+        await user.press("G")
+        await user.sees("HEAD", without=["#3"])
 
 
 async def test_diff_blame_and_the_raw_event(shop_db, size):
@@ -95,7 +101,8 @@ async def test_scrubbing_keeps_the_selection_and_the_folds(shop_db, size):
 
 async def test_an_agent_reads_as_a_conversation_with_its_exact_requests(shop_db, size):
     async with using(shop_db, size, thread="chat-1") as user:
-        await user.sees("[Chat]", "refunded 40 for A-17", "step 5 · 412 in, 37 out", "449 tok")
+        await user.press("t")
+        await user.sees("[Chat]", "refunded 40 for A-17", "step 5 · 412 in, 37 out", " 449")
         await user.press("tab", "g")
         await user.sees("My kettle from order A-17", '→ find_order {"order": "A-17"}')
         await user.press("j", "j", "j", "enter")
@@ -107,6 +114,7 @@ async def test_an_agent_reads_as_a_conversation_with_its_exact_requests(shop_db,
 async def test_a_real_model_s_run(db, size):
     shutil.copy(LIVE_RUN, db)
     async with using(db, size, thread="react-openai") as user:
+        await user.press("t")
         await user.sees("[Chat]", "assistant step 3 ·")
         await user.press("x")
         await user.sees("Request", "1 tool")
@@ -114,13 +122,15 @@ async def test_a_real_model_s_run(db, size):
 
 async def test_failures_retries_and_parallel_tasks(shop_db, size):
     async with using(shop_db, size, thread="order-16") as user:
-        await user.sees("✗ Failed in lookup", "LookupError: no such order", "Traceback")
+        await user.sees("lookup FAILED", "LookupError: no such order", "raise LookupError")
+        await user.click("in lookup")
+        await user.press("enter")
+        await user.sees("Traceback")
         await user.press(":")
         await user.type("order-17")
         await user.press("enter", "!")
-        await user.sees("order-17 > step 2 of 4", "policy retries")
-        await user.press("o")
-        await user.sees("2 tasks in", "━", "policy, try 1", "the policy service is down")
+        await user.sees("order-17 > step 2 of 4", "policy 1 retry")
+        await user.sees("policy, try 1", "the policy service is down")
         await user.press("h")
         await user.sees("4 tasks in", "price[0]", "price[2]")
         await user.until(lambda: "r" in user.lines[-2] and "?" in user.lines[-2])
@@ -177,7 +187,7 @@ async def test_copying_and_saving(shop_db, size, tmp_path, monkeypatch):
         assert user.app.clipboard.startswith("order-15@")
         await user.press("y")
         assert json.loads(user.app.clipboard) == {"type": "released", "status": "completed"}
-        await user.press("tab", "j", "w")
+        await user.press("s", "tab", "j", "w")
         await user.type("runs.db")
         await user.press("enter")
         await user.sees("That file exists already.")
@@ -189,7 +199,7 @@ async def test_copying_and_saving(shop_db, size, tmp_path, monkeypatch):
 async def test_the_mouse(shop_db, size):
     async with using(shop_db, size) as user:
         await user.click("order-15")
-        await user.sees("order-15 > step 4 of 4")
+        await user.sees("▌ order-15")
         await user.click("order-15")
         await user.click("history, policy")
         await user.sees("step 2 of 4")
@@ -207,11 +217,11 @@ async def test_help_the_palette_and_the_themes(shop_db, size):
     async with using(shop_db, size, thread="order-17") as user:
         assert user.lines[-1].rstrip().endswith("? help  q quit")
         await user.press("?")
-        await user.sees("A row for each step.", "h ← Previous step")
+        await user.sees("on one time axis", "h ← Previous step")
         await user.press("escape", "T")
         assert not user.app.current_theme.dark
         await user.press("ctrl+p")
-        await user.type("who wrote")
+        await user.type("who changed the sel")
         await user.sees("Key: b")
         await user.press("enter")
         await user.sees("[Blame]")
@@ -221,12 +231,12 @@ async def test_resizing_and_zooming_keep_the_cursor(shop_db):
     async with using(shop_db, WIDE, thread="order-17") as user:
         await user.press("h", "h")
         await user.pilot.resize_terminal(*NARROW)
-        await user.sees("step 2 of 4", "Timeline", "[State]", without=["Threads"])
+        await user.sees("step 2 of 4", "STEP", "[Call]", without=["THREAD"])
         await user.press("z")
-        await user.sees("Timeline", without=["[State]"])
+        await user.sees("STEP", without=["[Call]"])
         await user.press("escape", "escape")
-        await user.sees("Threads", "step 2 of 4", without=["Timeline"])
+        await user.sees("THREAD", "▌2 order-17", without=["STEP"])
         await user.pilot.resize_terminal(20, 6)
         await user.press("enter", "l", "p", "o")
         await user.pilot.resize_terminal(*WIDE)
-        await user.sees("step 3 of 4", "Threads", "Timeline", "[Work]")
+        await user.sees("step 3 of 4", "STEP", "[Call]")

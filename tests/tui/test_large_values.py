@@ -25,7 +25,10 @@ async def test_large_values_are_read_only_once_the_user_looks_closer(db):
     read = SqlStore.value_chain
     with patch.object(SqlStore, "value_chain", autospec=True, side_effect=read) as reads:
         async with using(db, thread="t") as user:
-            await user.sees("<1.0 MB of text>", "<2.0 MB of bytes>", "inbox 1")
+            await user.sees("<1.0 MB of text>", "inbox 1")
+            await user.press("h")
+            await user.sees("1 fetch")
+            await user.press("l")
             assert not reads.called
             await user.press("tab")
             await user.sees("once upon a time", without=["<1.0 MB of text>"])

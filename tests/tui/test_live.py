@@ -1,5 +1,6 @@
 """Following runs as they happen."""
 
+import re
 import subprocess
 import sys
 import threading
@@ -40,9 +41,11 @@ def runner(db):
 
 async def test_following_another_process_until_it_dies(db, size, runner):
     async with using(db, size, **QUICK_POLLS) as user:
-        await user.sees("job > step 1 of 1", "LIVE")
-        await user.press("enter", "t")
-        await user.sees("waiting for line 1")
+        await user.sees("job running")
+        await user.press("enter")
+        await user.sees("job > step 1 of 1", "LIVE", "tick running", "waiting for line 1")
+        await user.until(lambda: re.search(r"tick running .* \d+\.\ds", user.screen), "a clock")
+        await user.press("t")
         runner.stdin.write(b"\n\n")
         await user.sees("waiting for line 3")
         await user.press("s", "h", "h")
@@ -52,7 +55,7 @@ async def test_following_another_process_until_it_dies(db, size, runner):
         await user.press("F")
         await user.sees("LIVE", "count 3 v3")
         runner.kill()
-        await user.sees("✗ Crashed", "HEAD")
+        await user.sees("✗ Crashed", "HEAD", "tick cut off", without=["running"])
 
 
 def graph_of(node, **options):
@@ -65,10 +68,10 @@ def graph_of(node, **options):
 async def test_an_empty_log_says_what_to_do_and_then_fills_and_empties(db, size):
     with Engine(graph_of(lambda _: {"n": 1}), db) as engine:
         async with using(db, size, **QUICK_POLLS) as user:
-            await user.sees("This log has no threads", "eventgraph demo", without=["Timeline"])
-            await user.press(*"jGlh.xmcyYafrn!<uv", "enter", "escape")
+            await user.sees("This log has no threads", "eventgraph demo", without=["STEP"])
+            await user.press(*"jGlh.xmcyYafrn!<uvWS1", "enter", "escape")
             engine.run(thread="first")
-            await user.sees("Threads (1)", "first > step 1 of 1")
+            await user.sees("1 thread ", "first done")
             await user.press("enter")
             engine.log.delete("first")
             await user.sees("The log has no thread 'first'")

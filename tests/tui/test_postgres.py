@@ -18,14 +18,12 @@ from tests.tui.terminal import Terminal
 async def test_searching_forking_and_following_through_an_outage(postgres_server, url):
     shop.build(url)
     async with using(url, graph=shop.refund_graph(), **QUICK_POLLS) as user:
-        await user.sees(
-            f"127.0.0.1:{postgres_server.port}/runs > order-17", "Threads (6)", "inbox 2"
-        )
+        await user.sees(f"127.0.0.1:{postgres_server.port}/runs", "6 threads", "inbox 2")
         await user.press("/")
         await user.type('text:"paid 75"')
         await user.press("enter")
-        await user.sees("what-if > step", "1 match")
-        await user.press("escape", "g", "f", "enter")
+        await user.sees("what-if", "1 match")
+        await user.press("escape", "g", "j", "f", "enter")
         await user.sees("order-17-fork > step")
         await user.go_to("order-17")
         postgres_server.stop(crash=True)
@@ -37,7 +35,7 @@ async def test_searching_forking_and_following_through_an_outage(postgres_server
             postgres_server.start()
         with Engine(shop.refund_graph(), url) as engine:
             engine.resume("order-17", True)
-        await user.sees('receipt "paid 400"', "HEAD", "Threads (7)", "inbox 1")
+        await user.sees('receipt "paid 400"', "HEAD", "inbox 1")
 
 
 def test_the_password_is_neither_drawn_nor_copied(postgres_server, url):

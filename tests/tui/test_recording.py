@@ -22,11 +22,11 @@ from eventgraph.debug.browsing.values import glimpse
 from eventgraph.log.sqlite.store import SqliteStore
 from eventgraph.tui import cursor
 from eventgraph.tui.rows import RowSheet
-from eventgraph.tui.scene import TABS, Choices, PaneSizes, SceneReader
+from eventgraph.tui.scene import TABS, Choices, PaneSizes, SceneReader, SlowFacts
 from eventgraph.tui.views.event import describe, show_event
 from tests.tui import agents, timers
 
-SIZES = PaneSizes(36, 50, 27)
+SIZES = PaneSizes(60, 50, 4)
 
 
 def values(moment):
@@ -76,10 +76,10 @@ def test_every_tab_can_show_every_position(shop_db):
         for info in log.threads():
             reader = SceneReader(log, info.thread)
             for position in range(1, Recording(log, info.thread).head + 1):
-                reader.move(cursor.to_position(position))
+                reader.move(cursor.to_position(position), on_event=bool(position % 2))
                 for tab in TABS:
-                    scene = reader.read(Choices(tab, unfolded=bool(position % 2)), SIZES, None)
-                    assert [row.current for row in scene.timeline].count(True) == 1
+                    scene = reader.read(Choices(tab), SIZES, SlowFacts())
+                    assert [row.current for row in scene.trace].count(True) == 1
                     assert all(row.text.cell_length <= SIZES.detail_width for row in scene.detail)
 
 
@@ -90,15 +90,15 @@ def test_bookmarks_give_the_same_state_as_a_fresh_fold(long_log):
         assert values(moment) == long_log.state("long", at=step).values
 
 
-@pytest.mark.parametrize("tab", ["State", "Diff", "Blame", "Chat"])
+@pytest.mark.parametrize("tab", ["Call", "State", "Diff", "Blame", "Chat"])
 def test_a_scrub_reads_little_of_a_long_thread_without_snapshots(long_log, monkeypatch, tab):
     reader, commits = SceneReader(long_log, "long"), []
-    reader.read(Choices(tab), SIZES, None)
+    reader.read(Choices(tab), SIZES, SlowFacts())
     read = SqliteStore.read
     monkeypatch.setattr(SqliteStore, "read", lambda *a: commits.extend(got := read(*a)) or got)
     for _ in range(10):
         reader.move(cursor.by_steps(-1))
-        scene = reader.read(Choices(tab), SIZES, None)
+        scene = reader.read(Choices(tab), SIZES, SlowFacts())
     assert scene.place.step == 2991
     assert len(commits) < 10 * 1500
 
@@ -107,7 +107,7 @@ def test_a_held_key_reads_only_where_it_ends(long_log):
     reader = SceneReader(long_log, "long")
     for _ in range(50):
         reader.move(cursor.by_steps(-1))
-    assert reader.read(Choices(), SIZES, None).place.step == 2951
+    assert reader.read(Choices(), SIZES, SlowFacts()).place.step == 2951
     assert reader.recording.moment.cache_info().misses == 1
 
 
@@ -195,17 +195,6 @@ def test_an_event_of_a_new_type_is_shown_by_its_fields(event, in_a_line, in_deta
         assert view.channel in view.moment.top.channels
     detail = "\n".join(row.text.plain for row in sheet.rows)
     assert [text for text in in_detail if text not in detail] == []
-
-
-def test_the_timeline_names_tool_calls_and_no_effect_that_only_looks_like_one(shop_db):
-    graph = Graph({"x": Channel()})
-    graph.add_node("plain", lambda _, ctx: {"x": ctx.effect("tool:hammer", int)})
-    graph.add_edge(START, "plain")
-    with Engine(graph, shop_db) as engine:
-        engine.run(thread="t")
-        scenes = [SceneReader(engine.log, t).read(Choices(), SIZES, None) for t in ("t", "chat-2")]
-    plain, agent = (" ".join(row.text.plain for row in scene.timeline) for scene in scenes)
-    assert ("→" in plain, "tools → " in agent) == (False, True)
 
 
 def test_what_is_written_at_a_pause_is_in_the_state():

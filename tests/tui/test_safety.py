@@ -66,26 +66,27 @@ async def test_every_screen_shows_stored_text_as_text(nasty_db, size):
             await visit("G", "h", key)
         for _ in range(4):
             await visit(",", ",", ",")
-        for dialog in "xciafr":
+        for dialog in "xciafrW":
             await visit("G", dialog)
             await user.press("escape")
         await visit("Y", shows="Copied [/x]")
         await visit("h", "s", "tab", "g", "y", shows="Copied 500,")
         assert not CONTROLS.search(user.app.clipboard.replace("\n", ""))
         assert json.loads(user.app.clipboard)["v"][0] == [NASTY, [NASTY, "界" * 500_000]]
-        await visit("escape", "escape", "j", "k", "k", "enter", shows="Failed in [/x]")
+        await visit("escape", "escape")
+        await visit("1", "s", shows="Failed in [/x]")
 
 
 def test_the_installed_command_in_a_terminal(nasty_db):
     with Terminal("tui", "--db", nasty_db) as terminal:
-        terminal.expect("Threads (2)", "[Chat]", SHOWN)
+        terminal.expect("2 threads", "1 failed", SHOWN[:12])
         for key, shown in [("s", "[State]"), ("p", "Edges"), ("i", "Inbox (1)"), ("a", "Approve")]:
             terminal.type(key)
             terminal.expect(shown)
         terminal.type("\r")
         terminal.expect("Answered", "No open questions")
         terminal.type("q")
-        terminal.expect("Timeline")
+        terminal.expect("STEP")
         assert terminal.quit()[0] == 0
     output = terminal.output.decode()
     assert not re.search("\x1b]0;owned|owned\x07|\x9b|\u202e", output)
@@ -98,7 +99,7 @@ def test_the_demo_ends_in_the_interface(tmp_path):
     with Terminal("demo", tmp_path) as terminal:
         terminal.expect("Press Enter")
         terminal.type("\n")
-        terminal.expect("Threads (4)", "Timeline")
+        terminal.expect("4 threads", "FINDING")
         assert terminal.quit()[0] == 0
 
 
@@ -125,7 +126,7 @@ async def test_a_damaged_thread_is_shown_as_far_as_it_is_whole(shop_db, size, te
         await user.sees("is damaged at", "order-17", without=["a answer", "HEAD", "OFFLINE"])
         if text != "A-17":
             assert user.screen.count("DAMAGED") == 2
-            await user.press("g", "l")
+            await user.press("g", "l", "s")
             await user.sees("amount 400")
-        await user.press("escape", "j", "enter")
+        await user.go_to("order-16")
         await user.sees("no such order")

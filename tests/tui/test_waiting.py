@@ -17,14 +17,15 @@ def deadline(db, thread):
 async def test_each_wait_says_when_it_ends(db, size):
     timers.build(db)
     async with using(db, size) as user:
-        await user.sees("submitted", "sleeping in 2d", "waiting in 2d")
-        await user.press("j", "enter")
-        await user.sees("z 1 nap sleeping", f"Sleeps until {deadline(db, 'napping')} (in 2d)")
+        await user.sees("submitted", "napping sleeping", "asking waiting")
+        assert user.screen.count("in 2d") >= 2
+        await user.press("G", "enter")
+        await user.sees("1 z nap sleeps", f"Sleeps until {deadline(db, 'napping')} (in 2d)")
         await user.press("p")
         await user.sees("z nap")
         await user.press("r")
         await user.sees("It will still")
-        await user.press("escape", "s", "escape", "j", "enter")
+        await user.press("escape", "s", "escape", "2")
         times_out = f"Times out at {deadline(db, 'asking')} (in 2d)"
         await user.sees("? confirm", times_out)
         await user.press("i")
@@ -40,9 +41,9 @@ async def test_a_worker_s_run_is_followed_from_its_submission(db):
         with Engine(timers.reminder_graph(), db) as engine:
             Worker(engine).run(drain=True)
         await user.sees("seen false", without=["Submitted"])
-        await user.press("h", "h", ",")
+        await user.press("h", "h", "enter", "z")
         await user.sees("nap sleeps", "nap wakes")
-        await user.press("l", "l")
+        await user.press("l", "enter")
         await user.sees("confirm times out")
 
 
@@ -53,7 +54,7 @@ async def test_a_question_that_has_timed_out_takes_no_answer(db, clock):
         engine.run({"sleep": 0.0, "timeout": 60.0}, thread="late")
     clock.move(3600)
     async with using(db, thread="late", graph=graph) as user:
-        await user.sees("waiting due", "(due)", "r run", without=["a answer"])
+        await user.sees("(due)", "r run", without=["a answer"])
         await user.press("a")
         await user.sees("The question has timed out")
         await user.press("i")

@@ -24,9 +24,8 @@ async def desk(db):
 
 async def test_the_cursor_moves_from_step_to_step(desk):
     async with using(desk, thread="t") as user:
-        await user.sees(
-            "step 12 of 12", "Write about owls.", "Draft 1.", "Shorter", "100 in, 20 out"
-        )
+        await user.press("t")
+        await user.sees("step 12 of 12", "Draft 1.", "Shorter", "100 in, 20 out")
         await user.press("o", "h")
         await user.sees("Step 11 publish", "copies: 5", '"5 printed"')
         await user.go_to("1")

@@ -126,6 +126,7 @@ async def test_forking_with_an_edit(shop_db, size, graph):
         await user.press(*["backspace"] * 3, "9")
         await user.sees("then replaces amount.")
         await user.press("ctrl+s")
+        await user.press("s")
         await user.sees("order-17-fork > step", "amount 9")
         user.app.clear_notifications()
         await user.press("r")

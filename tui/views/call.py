@@ -142,7 +142,7 @@ def _show_next_reply(sheet: RowSheet, cursor: CursorView, call: CallRecord) -> N
 
 
 def _show_tries(sheet: RowSheet, node: TraceNode) -> None:
-    if node.kind not in ("task", "call") or len(node.tries) < 2:
+    if node.kind not in ("task", "call") or not node.retries:
         return
     for number, each in list(enumerate(node.tries, 1))[-_LISTED_MAX:]:
         _, style, word = LOOKS[each.outcome]

@@ -87,9 +87,8 @@ class HeaderBar(Widget):
         if (scene := self._scene) is None:
             return ""
         is_wide, bill = self.size.width >= _WIDE_CELLS, scene.listed and scene.listed.bill
-        spent = (
-            [f"{amount(bill.usage.total_tokens) or '?'} tokens", dollars(bill.cost)] if bill else []
-        )
+        tokens = amount(bill.usage.total_tokens) if bill else ""
+        spent = tokens and f"{tokens} tokens", dollars(bill.cost) if bill else ""
         figures = "".join(f"  {each}" for each in spent if each and is_wide)
         word = "" if scene.is_damaged else verdict(scene.info, scene.listed)
         return line(word, (figures, FAINT), "  ", _mode(scene, is_wide=is_wide))
@@ -192,7 +191,7 @@ _BY_KEY = {key.shown: Hint(key.shown, key.hint, key.action) for key in keys.in_b
     ",/.": Hint(",/.", "event"),
     "</>": Hint("</>", "change"),
     "<": Hint("<", "last change", "write(-1)"),
-    "finding": Hint("Enter", "go to the finding"),
+    "finding": Hint("Enter", "go to it"),
     "open": Hint("Enter", "open"),
     "unfold": Hint("Enter", "unfold"),
     "filter": Hint("/", "filter", "search"),

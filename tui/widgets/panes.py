@@ -80,7 +80,7 @@ class Panes(Container):
         self.threads = ThreadPane(log, pace, writable=writable)
         self.trace, self.detail = TracePane(), Detail()
         self.active: RowList = self.threads
-        self._trace_length = 0
+        self._trace_length, self._tab = 0, TABS[0]
 
     def compose(self) -> ComposeResult:
         self.threads.titles.add_class("of-threads")
@@ -89,7 +89,7 @@ class Panes(Container):
         yield from (self.trace.titles, self.trace, self.detail)
 
     def show_scene(self, scene: ThreadScene) -> None:
-        self._trace_length = scene.trace_length
+        self._trace_length, self._tab = scene.trace_length, scene.tab
         self._share_height()
         self.trace.show_scene(scene)
         self.detail.show_scene(scene)
@@ -102,9 +102,11 @@ class Panes(Container):
         self._share_height()
 
     def _share_height(self) -> None:
-        """The trace takes what its rows need, up to its share, and the tabs have the rest."""
-        rows = self._trace_rows_max if self._is_trace_alone else self._trace_length
-        height = max(min(rows, self._trace_rows_max), 1)
+        """The trace takes what its rows need, up to its share, which is less above a long tab."""
+        share = self._trace_rows_max * (3 if self._tab == TABS[0] else 2) // 3
+        height = (
+            self._trace_rows_max if self._is_trace_alone else max(min(self._trace_length, share), 1)
+        )
         if (now := self.trace.styles.height) is None or now.cells != height:
             self.trace.styles.height = height
 

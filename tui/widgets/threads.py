@@ -43,7 +43,7 @@ _NO_THREADS = (
     "This log has no threads yet. They appear here as soon as they start.\n\n"
     "For a log to play with, quit and run: eventgraph demo"
 )
-_NO_REPORT = SurveyReport([], {}, 0, False)
+_NO_REPORT = SurveyReport([], {}, 0, False, False)
 _NO_PAGE = ThreadPage([], None, None)
 
 
@@ -84,7 +84,7 @@ class ThreadPane(RowList):
         self._unfolded: set[object] = set()
         self._assessor = ThreadLines(log, pace.give_way)
         self._survey: Survey | None = None
-        self._report = _NO_REPORT
+        self._report, self._is_behind = _NO_REPORT, False
         self._lines: dict[str, ListedThread] = {}
         self._attended: ThreadInfo | None = None
         self._is_attended = True
@@ -169,6 +169,11 @@ class ThreadPane(RowList):
         else:
             super().action_choose()
 
+    def click_row(self, index: int) -> None:
+        self._landing = None
+        super().click_row(index)
+        self._show_preview()
+
     def on_key(self, event: events.Key) -> None:
         """A digit opens the thread that has it in the margin."""
         groups = self._table.leaders[:NUMBERED_MAX] if self._table else ()
@@ -232,7 +237,7 @@ class ThreadPane(RowList):
             self._survey, self._report = Survey(self._log, self._assessor, self._query), _NO_REPORT
         else:
             self._survey.catch_up()
-            self._report = self._report._replace(is_done=False)
+            self._is_behind = True
         listed = {info.thread for info in listing.page.threads}
         self._lines = {name: each for name, each in self._lines.items() if name in listed}
         self._lay_out()
@@ -256,7 +261,8 @@ class ThreadPane(RowList):
         if self._attended and not self._is_attended:
             self._is_attended = True
             self._surveyor.request(partial(self._assess_some, [self._attended], None))
-        elif survey and self.display and (infos or not self._report.is_done):
+        elif survey and self.display and (infos or self._is_behind or not self._report.is_done):
+            self._is_behind &= bool(infos)
             self._asked.update(info.thread for info in infos)
             self._surveyor.request(partial(self._assess_some, infos, survey))
 
@@ -296,12 +302,14 @@ class ThreadPane(RowList):
         leaders = [] if page.newer and rest else report.leaders
         self._sum_up()
         if not (rest or leaders):
-            is_sure = report.is_done or not page.threads
+            is_sure = report.has_seen_all or not page.threads
             none = "No thread matches. Esc clears the filter." if typed else _NO_THREADS
             self._say(none if is_sure else "Reading the threads…", FAINT)
             return
         others = self._listing.total - sum(report.tally.values())
-        title = f"{others:,} without findings" if report.is_done and not typed else "The others"
+        title = (
+            f"{others:,} without findings" if report.has_seen_all and not typed else "The others"
+        )
         hits = self._listing.hits
         self._table = ThreadTable(leaders, rest, title, self._lines, hits, self._unfolded)
         sheet, before = RowSheet(self.text_width), self.row and self.row.key
@@ -321,13 +329,15 @@ class ThreadPane(RowList):
         if self.wanted.typed:
             leading = sum(group.total for group in report.leaders)
             count = len(page.threads) if self._query.lists_the_rest else leading
-            is_whole = not (page.newer or page.older) or (report.is_done and count < LEADERS_MAX)
+            is_whole = not (page.newer or page.older) or (
+                report.has_seen_all and count < LEADERS_MAX
+            )
             found = counted(count, "match", "matches") if is_whole else ""
             facts = [line((f"/{self.wanted.typed}", WAITING)), line((found, STRONG))]
         else:
             tally = ((what, report.tally.get(what), style) for what, style in _TALLY_STYLES.items())
             facts += (line((f"{count:,} {what}", style)) for what, count, style in tally if count)
-        if not report.is_done and page.older and report.seen < total:
+        if not report.has_seen_all and page.older and report.seen < total:
             facts.append(line((f"{report.seen / total:.0%} read", FAINT)))
         self.post_message(self.Summed(line("  ").join(facts), self._order))
 

@@ -258,7 +258,8 @@ class _StepReader:
             if event.op is None and call.kind != "model":
                 call.arguments = event.arguments
             return
-        last, error = call.tries[-1], call_error(event)
+        is_plain_result = isinstance(event, ev.EffectCompleted) and call.kind != "tool"
+        last, error = call.tries[-1], None if is_plain_result else call_error(event)
         began, last.position = last.position, position
         if last.outcome == "running":
             last.end = self._now

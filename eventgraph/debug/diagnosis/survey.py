@@ -104,7 +104,9 @@ class SurveyReport(NamedTuple):
     tally: dict[str, int]
     """How many threads are "failed", "suspect", "waiting" and "running"."""
     seen: int
+    has_seen_all: bool
     is_done: bool
+    """It has also caught up with the latest changes."""
 
 
 def concern_of(line: ListedThread) -> str | None:
@@ -164,7 +166,9 @@ class Survey:
         self._kept = {line.info.thread: line for each in leaders for line in each.lines}
         tally = Counter(concern for concern, _ in self._concerns.values())
         is_done = self._next is None and not self._is_behind
-        return SurveyReport(leaders, dict(tally), self._seen, is_done)
+        return SurveyReport(
+            leaders, dict(tally), self._seen, self._next is None or self._until is not None, is_done
+        )
 
     def _page(self, start: PageStart) -> list[ThreadInfo]:
         if self.query.among is not None:
