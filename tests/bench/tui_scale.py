@@ -20,7 +20,7 @@ from tests.tui.terminal import Terminal
 
 _STARTS = 3
 _SCRUBS = 100
-_TABS = {"s": "[State]", "d": "[Diff]", "b": "[Blame]", "t": "[Chat]"}
+_TABS = {"o": "[Call]", "s": "[State]", "d": "[Diff]", "b": "[Blame]", "t": "[Chat]"}
 
 
 def build_threads(path: Path, scale: float) -> None:
@@ -49,9 +49,9 @@ def build_chat(path: Path, scale: float) -> None:
 
 
 _LOGS = {
-    "threads": (build_threads, "s"),
-    "events": (build_events, "sdb"),
-    "chat": (build_chat, "tdb"),
+    "threads": (build_threads, "o"),
+    "events": (build_events, "osdb"),
+    "chat": (build_chat, "otdb"),
 }
 
 
@@ -62,11 +62,11 @@ def _timed(terminal: Terminal, keys: str, *texts: str) -> float:
     return time.perf_counter() - began
 
 
-def _start(path: Path, last: int) -> tuple[Terminal, float]:
-    """The first screen is whole once it has the threads, and the newest one's state."""
+def _start(path: Path) -> tuple[Terminal, float]:
+    """The first screen is whole once it has the threads. Their findings follow."""
     began = time.perf_counter()
     terminal = Terminal("tui", "--db", path)
-    terminal.expect("Threads (", f"step {last:,} of")
+    terminal.expect("FINDING", " steps")
     return terminal, time.perf_counter() - began
 
 
@@ -86,12 +86,15 @@ def _scrub(terminal: Terminal, last: int) -> list[float]:
 
 def _report(name: str, path: Path, tabs: str) -> None:
     with Log(path, readonly=True) as log:
-        last = log.threads(limit=1)[0].step
-    starts, scrubs, peaks = [], {}, []
+        newest = log.threads(limit=1)[0]
+    last = newest.step
+    starts, opens, scrubs, peaks = [], [], {}, []
     for run in range(_STARTS):
-        terminal, seconds = _start(path, last)
+        terminal, seconds = _start(path)
         with terminal:
             starts.append(seconds)
+            _timed(terminal, ":", "Go to")
+            opens.append(_timed(terminal, f"{newest.thread}@\r", f"step {last:,} of"))
             for tab in tabs if run == 0 else "":
                 _timed(terminal, "e", "[Event]")
                 _timed(terminal, tab, _TABS[tab])
@@ -99,7 +102,8 @@ def _report(name: str, path: Path, tabs: str) -> None:
             peaks.append(terminal.quit()[1])
     p95 = {tab: statistics.quantiles(each, n=20)[-1] * 1000 for tab, each in scrubs.items()}
     scrubbing = ", ".join(f"{tab} {ms:.0f}" for tab, ms in p95.items())
-    print(f"{name:<9}{statistics.median(starts):>14.2f}{max(peaks):>9.0f}  {scrubbing}", flush=True)
+    waits = "".join(f"{statistics.median(each):>14.2f}" for each in (starts, opens))
+    print(f"{name:<9}{waits}{max(peaks):>9.0f}  {scrubbing}", flush=True)
 
 
 def main() -> None:
@@ -110,7 +114,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        print(f"{'log':<9}{'first screen s':>14}{'peak MB':>9}  scrub ms, 95th percentile")
+        waits = f"{'first screen s':>14}{'open thread s':>14}"
+        print(f"{'log':<9}{waits}{'peak MB':>9}  scrub ms, 95th percentile")
         for name, (build, tabs) in _LOGS.items():
             if not (path := folder / f"{name}.db").exists():
                 # In another process, since a child's peak memory starts at its parent's.
