@@ -4,7 +4,7 @@ import pytest
 
 from eventgraph import Log
 from eventgraph.debug import triage
-from eventgraph.debug.diagnosis.survey import Survey, ThreadLines, ThreadQuery
+from eventgraph.debug.diagnosis.survey import LogSurvey, ThreadLines, ThreadQuery
 from tests.tui import incidents
 from tests.tui.driving import NARROW, using
 
@@ -79,7 +79,7 @@ async def test_every_send_can_be_reached_and_a_reply_is_rendered(incidents_db):
 
 def test_a_survey_forms_the_groups_of_triage(incidents_db):
     with Log(incidents_db, readonly=True) as log:
-        survey = Survey(log, ThreadLines(log), ThreadQuery())
+        survey = LogSurvey(log, ThreadLines(log), ThreadQuery())
         while not (report := survey.read_on()).is_done:
             pass
         groups = [[line.info.thread for line in g.lines if line.findings] for g in report.leaders]

@@ -21,7 +21,7 @@ from eventgraph.debug.browsing.threads import (
 from eventgraph.debug.diagnosis.overview import ListedThread
 from eventgraph.debug.diagnosis.survey import (
     LEADERS_MAX,
-    Survey,
+    LogSurvey,
     SurveyReport,
     ThreadLines,
     ThreadQuery,
@@ -83,7 +83,7 @@ class ThreadPane(RowList):
         """The row to stay on while rows come in, until the user moves."""
         self._unfolded: set[object] = set()
         self._assessor = ThreadLines(log, pace.give_way)
-        self._survey: Survey | None = None
+        self._survey: LogSurvey | None = None
         self._report, self._is_behind = _NO_REPORT, False
         self._lines: dict[str, ListedThread] = {}
         self._attended: ThreadInfo | None = None
@@ -234,7 +234,10 @@ class ThreadPane(RowList):
         if not listing.page.newer:
             self._start = PageStart()
         if self._survey is None or has_shrunk:
-            self._survey, self._report = Survey(self._log, self._assessor, self._query), _NO_REPORT
+            self._survey, self._report = (
+                LogSurvey(self._log, self._assessor, self._query),
+                _NO_REPORT,
+            )
         else:
             self._survey.catch_up()
             self._is_behind = True
@@ -267,15 +270,15 @@ class ThreadPane(RowList):
             self._surveyor.request(partial(self._assess_some, infos, survey))
 
     def _assess_some(
-        self, infos: list[ThreadInfo], survey: Survey | None
-    ) -> tuple[list[ListedThread], Survey | None, SurveyReport]:
+        self, infos: list[ThreadInfo], survey: LogSurvey | None
+    ) -> tuple[list[ListedThread], LogSurvey | None, SurveyReport]:
         lines = self._assessor.of(infos)
         if survey is None:
             return lines, None, _NO_REPORT
         survey.note(lines)
         return lines, survey, survey.report() if lines else survey.read_on()
 
-    def _assessed(self, found: tuple[list[ListedThread], Survey | None, SurveyReport]) -> None:
+    def _assessed(self, found: tuple[list[ListedThread], LogSurvey | None, SurveyReport]) -> None:
         (lines, survey, report), earlier = found, self._report
         is_news = any(self._lines.get(each.info.thread) != each for each in lines)
         self._lines.update((each.info.thread, each) for each in lines)

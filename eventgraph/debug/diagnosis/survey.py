@@ -1,6 +1,6 @@
 """The findings of a log that stays open and may grow, learnt a page at a time.
 
-An interface shows the newest threads at once. `ThreadLines` gives their findings, and a `Survey`
+An interface shows the newest threads at once. `ThreadLines` gives their findings, and a `LogSurvey`
 goes through the rest, keeping only the threads that lead its order. So neither waits for the whole
 log, and memory does not grow with the number of sound threads.
 """
@@ -121,7 +121,7 @@ def concern_of(line: ListedThread) -> str | None:
     return "suspect" if line.findings else "running" if info.status is Status.RUNNING else None
 
 
-class Survey:
+class LogSurvey:
     """Call `read_on` until its report is done, and `catch_up` when the log has changed."""
 
     def __init__(self, log: Log, lines: ThreadLines, query: ThreadQuery) -> None:
