@@ -255,6 +255,9 @@ workspace = click.option(
     help="The folder that the thread works in, whose changes are recorded. It is remembered.",
 )
 input = click.option("--input", metavar=JSON, help="An object of channel values.")
+priority = click.option(
+    "--priority", type=int, default=0, metavar="N", help="Workers take higher ones first."
+)
 to = click.option("--to", metavar="ID", help="The new thread. Default: a random id.")
 yes = click.option("--yes", is_flag=True, help="Do not ask first.")
 dry_run = click.option("--dry-run", is_flag=True, help="Only say what would change.")

@@ -9,6 +9,7 @@ from itertools import takewhile
 from msgspec import Struct, field
 
 from eventgraph.core import events as ev
+from eventgraph.core.admission import ADMITTED
 from eventgraph.core.events import Usage
 from eventgraph.core.large import REPLY_BYTES_MAX
 from eventgraph.core.showing import bounded
@@ -49,6 +50,8 @@ class NodeStats(Struct):
     """In US dollars. None if it called no model, or the cost of any call is not known."""
     model_retries: int = 0
     """The attempts that providers made again within its model calls."""
+    waited_seconds: float = 0.0
+    """How long it and its calls waited for shared limits. `seconds` includes its calls' waits."""
 
 
 def stats(log: Log, threads: str | Iterable[str] | None = None) -> list[NodeStats]:
@@ -101,7 +104,9 @@ class _Tally:
                     self._add_call(key, event, began[call], entry.time, with_usage=is_workflow)
                 if is_workflow:
                     continue
-            if is_new:
+            if is_new and is_workflow and (step := _waiting_step(event)):
+                _count(self._line((graph, (*nodes, *step_names(step)))), event)
+            elif is_new:
                 self._add((graph, nodes), event, entry.time)
                 if type(event) is ev.ChildAdvanced and not children[event.address, event.slot]:
                     self._add_usage((graph, nodes), event, entry.time)  # The child was deleted.
@@ -171,8 +176,17 @@ class _Tally:
 
 
 def _is_counted(event: ev.Event) -> bool:
-    is_model_retry = isinstance(event, ev.Extension) and event.namespace == _MODEL_RETRIED
-    return is_model_retry or isinstance(event, ev.TaskEvent)
+    if isinstance(event, ev.Extension):
+        return event.namespace in (_MODEL_RETRIED, ADMITTED)
+    return isinstance(event, ev.TaskEvent)
+
+
+def _waiting_step(event: ev.Event) -> str | None:
+    """The key of the effect, if this ends its wait for a limit."""
+    match event:
+        case ev.Extension(namespace, {"key": str(key)}) if namespace == ADMITTED:
+            return key
+    return None
 
 
 def _is_tool_call(event: ev.EffectEvent) -> bool:
@@ -192,5 +206,7 @@ def _count(node: NodeStats, event: ev.Event) -> None:
             node.questions += 1
         case ev.EffectStarted():
             node.effects += 1
-        case ev.Extension():
+        case ev.Extension(namespace, {"us": int(us)}) if namespace == ADMITTED:
+            node.waited_seconds += us / 1e6
+        case ev.Extension(namespace) if namespace == _MODEL_RETRIED:
             node.model_retries += 1

@@ -291,3 +291,18 @@ def test_a_bad_limit_is_refused(log, options, words):
     with pytest.raises(eg.InvalidArgument, match=words):
         log.limit("l", **options)
     assert log.limits() == []
+
+
+@pytest.mark.usefixtures("taken")
+@pytest.mark.parametrize("graph", WAITERS.values(), ids=WAITERS)
+def test_a_wait_shows_as_waiting_and_not_as_slow_work(log, door, pool, clock, graph):
+    run = pool.submit(Engine(graph, log).run, thread="t")
+    until(lambda: log.limits()[0].waiting and log.events("t")[-1].event.type == "extension")
+    clock.move(30)
+    [waiting] = debug.why(log, "t")
+    assert "is waiting for the limit l" in waiting.summary
+    door.open()
+    run.result()
+    [waited] = debug.why(log, "t")
+    assert (waited.kind, waited.evidence["limits"]) == ("wait", ["l"])
+    assert sum(line.waited_seconds for line in debug.stats(log, "t")) >= 30

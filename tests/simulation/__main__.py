@@ -9,7 +9,14 @@ from collections import Counter
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from itertools import count, islice
 
-from tests.simulation.scenario import Failure, simulate
+from tests.simulation import scenario
+from tests.simulation.clockwork import simulate_clockwork
+from tests.simulation.scenario import Failure
+
+
+def simulate(seed):
+    """Each seed draws a graph, and then a schedule with a limit."""
+    return scenario.simulate(seed) + simulate_clockwork(seed)
 
 
 def soak(seeds, crashes, jobs):

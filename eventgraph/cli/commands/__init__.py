@@ -8,6 +8,7 @@ For the same reason the tools of `eventgraph.debug` are called as `debug.name`, 
 COMMANDS = {
     "run": ("run", "resume", "recover", "answer", "fork", "abandon", "chat", "demo"),
     "workers": ("submit", "wait", "worker"),
+    "schedules": ("schedule", "schedules", "limit", "limits"),
     "threads": ("threads",),
     "read": ("inbox", "show", "tasks", "media", "history", "events", "search", "tui"),
     "explain": ("why", "triage"),

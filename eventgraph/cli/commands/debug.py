@@ -549,8 +549,16 @@ def stats_command(threads: tuple[str, ...], db: str, as_json: bool) -> None:
             output.json_line({"node": node.path[-1], **structs.asdict(node), **spent})
     else:
         cost = ["cost"] if any(node.cost is not None for node in nodes) else []
-        rows = ([*_stats_row(node), *[dollars(node.cost)] * len(cost)] for node in nodes)
-        output.table(rows, header=(*_STATS_HEADER, *cost))
+        waited = ["waited"] if any(node.waited_seconds for node in nodes) else []
+        rows = (
+            [
+                *_stats_row(node),
+                *[duration(node.waited_seconds, precise=True)] * len(waited),
+                *[dollars(node.cost)] * len(cost),
+            ]
+            for node in nodes
+        )
+        output.table(rows, header=(*_STATS_HEADER, *waited, *cost))
         if any(node.usage.total_tokens for node in nodes):
             say_how_to_get_prices()
 

@@ -26,6 +26,7 @@ from eventgraph.engine.options import DEFAULT_CONCURRENCY, DEFAULT_MAX_CRASHES
 @params.input
 @click.option("--thread", metavar="ID", help="Default: a new, random id.")
 @click.option("--wait", is_flag=True, help="Wait for a worker's result, and exit as `run` does.")
+@params.priority
 @params.workspace
 @params.renames
 @params.db
@@ -35,6 +36,7 @@ def submit_command(
     input: str | None,
     thread: str | None,
     wait: bool,
+    priority: int,
     workspace: Path | None,
     renames: dict[str, str],
     db: str,
@@ -47,7 +49,9 @@ def submit_command(
     check_is_shared(db)
     values = read_values(input, "--input")
     with open_to_run(import_graph(graph), db, values, thread) as engine:
-        state = engine.submit(values, thread=thread, renames=renames, workspace=workspace)
+        state = engine.submit(
+            values, thread=thread, renames=renames, workspace=workspace, priority=priority
+        )
         if wait:
             output.remark(f"Waiting for a worker to run thread {state.thread!r}.")
             _wait_and_report(engine.log, state.thread, None, graph=graph, as_json=as_json)

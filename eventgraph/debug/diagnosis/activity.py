@@ -22,6 +22,7 @@ import msgspec
 from msgspec import Struct
 
 from eventgraph.core import events as ev
+from eventgraph.core.admission import ADMITTED, WAITING
 from eventgraph.core.channels import LastArguments
 from eventgraph.core.codec.wire import STAND_IN, TAG, Wire, to_json
 from eventgraph.core.errors import CorruptLog
@@ -37,7 +38,10 @@ from eventgraph.log.workflows import enclosing_slots, step_names, try_of
 
 E = TypeVar("E", bound=ev.Event)
 
-SpanKind: TypeAlias = ev.EffectKind | Literal["task", "question", "sleep"]
+SpanKind: TypeAlias = ev.EffectKind | Literal["task", "question", "sleep", "limit"]
+
+WAITS = frozenset({"question", "sleep", "limit"})
+"""The kinds of span in which no work is done."""
 
 REFUSED, INVALID = "ToolError", "InvalidCall"
 """The types given to a tool's own refusal, and to a call that was not fit to run."""
@@ -48,7 +52,7 @@ _CUT_OFF = ("length", "refusal")
 
 
 class WorkSpan(Struct, eq=False):
-    """A task, a call, a question or a sleep."""
+    """A task, a call, a question, a sleep, or a wait for the limits in its `arguments`."""
 
     kind: SpanKind
     names: tuple[str, ...]
@@ -194,6 +198,8 @@ class _SpanReader:
         self._arguments = LastArguments()
         self._model_keys: set[str] = set()
         self._claimed_us = 0
+        self._limited: dict[tuple[object, ...], WorkSpan] = {}
+        """The open waits for limits, by task and slot."""
         self._references: list[_Referring] | None = None
 
     def read(self, after: int = 0, until: int = LATEST) -> None:
@@ -258,17 +264,20 @@ class _SpanReader:
     def _claimed(self, _event: ev.Claimed) -> None:
         self._activity.status, self._activity.released = Status.RUNNING, None
         self._claimed_us = self._activity.time_us
+        self._end_limit_waits()
 
     def _submitted(self, _event: ev.Submitted) -> None:
         self._activity.status, self._activity.released = Status.SUBMITTED, None
 
     def _released(self, event: ev.Released) -> None:
         self._activity.status = event.status
+        self._end_limit_waits()
         self._activity.released = self._with_texts(event) if event.error else event
 
     def _forked(self, _event: ev.Forked) -> None:
         activity = self._activity
         self._claimed_us = activity.time_us
+        self._end_limit_waits()
         if activity.status is Status.RUNNING:
             activity.status = activity.ending.status if activity.ending else Status.SAFE_POINT
         for span in activity.spans:
@@ -356,6 +365,7 @@ class _SpanReader:
     def _task_completed(self, event: ev.TaskCompleted) -> None:
         task = self._task(event)
         span, task.failed = task.span, []
+        self._end_limit_waits(span)
         if event.instead:
             span.is_skipped = True
             return
@@ -379,6 +389,7 @@ class _SpanReader:
 
     def _end_attempt(self, event: ev.TaskRetried | ev.TaskFailed) -> WorkSpan:
         task = self._task(event)
+        self._end_limit_waits(task.span)
         uncaught = {task.slots.get(slot) for slot in event.uncaught}
         causes = [
             span
@@ -542,6 +553,30 @@ class _SpanReader:
             span.result, span.outcome = event.answer, self._measure(event.answer)[1]
             span.deadline_us = None
 
+    def _extension(self, event: ev.Extension) -> None:
+        if event.namespace not in (WAITING, ADMITTED) or event.node is None:
+            return
+        address, data = (event.node, event.send, event.scope), event.data
+        task, wait = self._task(ev.TaskStarted(*address)), (*address, data.get("slot"))
+        if event.namespace == WAITING:
+            key = str(data.get("key") or "")
+            parent = task.slots.get(next(enclosing_slots(key), ""), task.span)
+            is_named = key and key != "model"
+            names = (*parent.names, step_names(key)[-1]) if is_named else parent.names
+            span = self._limited[wait] = self._begin("limit", names, parent)
+            span.arguments = data.get("limits")
+        elif wait in self._limited:
+            span, seconds = self._limited.pop(wait), data.get("us", 0) / 1e6
+            span.ended, span.seconds = self._activity.position, seconds
+            if span.parent and data.get("key"):  # A node's own wait is no part of its time.
+                span.parent.inner_seconds += seconds
+
+    def _end_limit_waits(self, task: WorkSpan | None = None) -> None:
+        """Those that were given up: of one task, or of all."""
+        for wait, span in list(self._limited.items()):
+            if task in (None, span.task):
+                self._limited.pop(wait).ended = self._activity.position
+
     def _child_started(self, event: ev.ChildStarted) -> None:
         task = self._task(event)
         caller = task.slots.get(event.slot, task.span)
@@ -611,6 +646,7 @@ _HANDLERS: dict[type[ev.Event], Callable[[_SpanReader, Any], None]] = {
     ev.Slept: _SpanReader._asked,
     ev.Answered: _SpanReader._wait_ended,
     ev.Woke: _SpanReader._wait_ended,
+    ev.Extension: _SpanReader._extension,
     ev.ChildStarted: _SpanReader._child_started,
     ev.ChildAdvanced: _SpanReader._child_advanced,
 }

@@ -23,7 +23,6 @@ from eventgraph.debug.diagnosis.activity import ThreadActivity, WorkSpan, activi
 from eventgraph.debug.diagnosis.findings import Finding, Reporter, command_for, one_line
 from eventgraph.debug.diagnosis.outliers import Norm, Suspect, confirmed, norms_and_suspects
 from eventgraph.debug.diagnosis.rules import (
-    WAIT_S,
     OpenWait,
     Rank,
     Ranked,
@@ -229,7 +228,7 @@ def _is_lasting(assessed: Assessment) -> bool:
 
 
 def _if_long(wait: OpenWait) -> Ranked | None:
-    if (seconds := (now_us() - wait.since_us) // 10**6) < WAIT_S:
+    if (seconds := (now_us() - wait.since_us) // 10**6) < wait.long_s:
         return None
     finding = replace(
         wait.finding,

@@ -10,7 +10,7 @@ from eventgraph.core.large import readable
 from eventgraph.core.quoting import shell_word
 from eventgraph.core.showing import bounded
 from eventgraph.debug.browsing.values import glimpse, parts
-from eventgraph.debug.diagnosis.activity import ThreadActivity, WorkSpan
+from eventgraph.debug.diagnosis.activity import WAITS, ThreadActivity, WorkSpan
 from eventgraph.debug.text import safe_line
 from eventgraph.log.views import checkpoint_id
 
@@ -95,7 +95,7 @@ class Reporter:
         span: WorkSpan,
         **evidence: Any,
     ) -> Finding:
-        if span.kind not in ("task", "question", "sleep") and (given := arguments_text(span)):
+        if span.kind not in ("task", *WAITS) and (given := arguments_text(span)):
             evidence = {"arguments": given, **evidence}
         has_failed_here = span.kind == "task" and span.error
         position = span.ended if has_failed_here else span.position

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from eventgraph.debug.diagnosis.activity import ThreadActivity, WorkSpan
+from eventgraph.debug.diagnosis.activity import WAITS, ThreadActivity, WorkSpan
 from eventgraph.debug.diagnosis.findings import Finding, Reporter, one_line, title_of
 from eventgraph.debug.diagnosis.rules import Rank, Ranked, grouped
 from eventgraph.debug.text import duration
@@ -73,7 +73,7 @@ def norms_and_suspects(
         (activity, span)
         for activity in top.family()
         for span in activity.spans
-        if span.ended and span.kind not in ("question", "sleep")
+        if span.ended and span.kind not in WAITS
     )
     groups = {_key(g[0][1]): g for g in grouped(ended, lambda p: (p[1].kind, p[1].names))}
     norms = {key: _norm([span for _, span in group]) for key, group in groups.items()}

@@ -17,14 +17,15 @@ from eventgraph.core.codec.wire import BORROWED, TAG, Wire, to_json
 from eventgraph.core.large import LARGE_BYTES, readable
 from eventgraph.core.status import Status
 from eventgraph.debug.browsing.values import glimpse
-from eventgraph.debug.diagnosis.activity import INVALID, REFUSED, ThreadActivity, WorkSpan
+from eventgraph.debug.diagnosis.activity import INVALID, REFUSED, WAITS, ThreadActivity, WorkSpan
 from eventgraph.debug.diagnosis.findings import VALUE_CHARS_MAX, Finding, Reporter, title_of
 from eventgraph.debug.text import counted, duration
 
 T = TypeVar("T")
 
 WAIT_S = 3600
-"""From when a wait is long."""
+LIMIT_WAIT_S = 5
+"""From when a wait is long: for a person or a worker, and for a shared limit."""
 
 TOOL_REPEATS = 4
 CALL_REPEATS = 8
@@ -61,6 +62,7 @@ class OpenWait(Struct, frozen=True, array_like=True):
 
     since_us: int
     finding: Finding
+    long_s: int = WAIT_S
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -79,6 +81,7 @@ def settled_findings(top: ThreadActivity, report: Reporter) -> Iterator[Ranked]:
         yield from _ending(activity, report, has_loop=bool(loops), is_top=activity is top)
     yield from _cut_replies(top, report)
     yield from _long_waits(top, report)
+    yield from _limit_waits(top, report)
 
 
 def _spans(
@@ -242,7 +245,7 @@ def crash(top: ThreadActivity, report: Reporter) -> Finding | None:
     """The finding to give if the runner of this thread turns out to be dead."""
     if top.status is not Status.RUNNING or top.damage:
         return None
-    unended = _spans(top, lambda span: not span.ended and span.kind not in ("question", "sleep"))
+    unended = _spans(top, lambda span: not span.ended and span.kind not in WAITS)
     if not unended:
         summary = f"{top.graph} was cut off between steps: its process ended"
         return report.at_end("error", summary, top, [top.graph], type="crashed")
@@ -391,13 +394,33 @@ def _long_waits(top: ThreadActivity, report: Reporter) -> Iterator[Ranked]:
         yield Ranked(Rank.WAIT, finding)
 
 
+def _limit_waits(top: ThreadActivity, report: Reporter) -> Iterator[Ranked]:
+    ended = _spans(top, lambda span: span.kind == "limit" and span.seconds)
+    for group in grouped(ended, lambda pair: _limits_of(pair[1]))[:_GROUPS_MAX]:
+        if (seconds := sum(span.seconds or 0 for _, span in group)) >= LIMIT_WAIT_S:
+            activity, span = max(group, key=lambda pair: pair[1].seconds or 0)
+            summary = f"{span.name} waited {duration(span.seconds or 0)} for {_limits_of(span)}"
+            if len(group) > 1:
+                summary += f", and {len(group)} calls {duration(seconds)} in all"
+            evidence = {"limits": span.arguments, "seconds": seconds, "count": len(group)}
+            yield Ranked(Rank.WAIT, report.at_span("wait", summary, activity, span, **evidence))
+
+
+def _limits_of(span: WorkSpan) -> str:
+    return f"the limit {' and '.join(map(str, span.arguments or ()))}"
+
+
 def open_waits(top: ThreadActivity, report: Reporter) -> Iterator[OpenWait]:
-    """The oldest open question, and a wait for a worker."""
+    """The oldest open question, and a wait for a worker or for a shared limit."""
     if top.status is Status.SUBMITTED:
         summary = f"{top.graph} is waiting for a worker"
         yield OpenWait(top.time_us, report.at_end("wait", summary, top, [top.graph]))
     if top.status not in (Status.INTERRUPTED, Status.SLEEPING, Status.RUNNING):
         return
+    for activity, span in _spans(top, lambda span: span.kind == "limit" and not span.ended)[:1]:
+        summary = f"{span.name} is waiting for {_limits_of(span)}"
+        finding = report.at_span("wait", summary, activity, span, limits=span.arguments)
+        yield OpenWait(span.began_us, finding, LIMIT_WAIT_S)
     waits = _spans(top, lambda span: span.kind in ("question", "sleep") and not span.ended)
     if asked := [pair for pair in waits if pair[1].kind == "question"]:
         activity, span = min(asked, key=lambda pair: pair[1].began_us)
