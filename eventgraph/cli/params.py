@@ -25,6 +25,7 @@ from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.jsontext import parse_json
 from eventgraph.debug.text import preview
 from eventgraph.log.locations import is_url
+from eventgraph.log.metadata import parse_terms
 from eventgraph.log.views import now_us, to_time
 
 DB_VARIABLE = "EVENTGRAPH_DB"
@@ -262,3 +263,13 @@ to = click.option("--to", metavar="ID", help="The new thread. Default: a random 
 yes = click.option("--yes", is_flag=True, help="Do not ask first.")
 dry_run = click.option("--dry-run", is_flag=True, help="Only say what would change.")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
+
+
+meta = click.option(
+    "--meta",
+    "metadata",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=lambda _context, _parameter, typed: parse_terms(typed),
+    help="Of the thread's metadata. Repeat it for more keys.",
+)

@@ -6,6 +6,8 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
+from itertools import islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import click
@@ -49,8 +51,9 @@ from eventgraph.debug.media import media_in, without_bytes
 from eventgraph.debug.revisions import FileChanges, PlacedDiff
 from eventgraph.debug.text import ago, clock, counted, names, preview, record_data
 from eventgraph.debug.workflows import VALUE_BYTES_MAX, step_data, with_step_numbers
-from eventgraph.log.access import read_thread
+from eventgraph.log.access import listing_of, read_thread
 from eventgraph.log.reader import ThreadReader
+from eventgraph.log.store import Query
 from eventgraph.log.tasks import TaskInfo
 from eventgraph.log.threads import is_experiment
 from eventgraph.log.views import checkpoint_id, plain_state_of, to_time
@@ -63,13 +66,17 @@ _CALLS_HEADER: Sequence[str] = ("step", "time", "checkpoint", "took", "call", "r
 
 
 @click.command("inbox")
+@params.meta
 @params.limit
 @params.db
 @params.as_json
-def inbox_command(limit: int | None, db: str, as_json: bool) -> None:
+def inbox_command(metadata: dict[str, str], limit: int | None, db: str, as_json: bool) -> None:
     """List the open questions of all threads, oldest first."""
     with open_to_read(db) as log:
-        threads = log.inbox(limit=limit)
+        query = Query(with_interrupts=True, oldest_first=True, metadata=metadata)
+        threads = list(
+            islice(filter(attrgetter("interrupts"), listing_of(log).infos(query)), limit)
+        )
     found = [(info, waiting) for info in threads for waiting in info.interrupts][:limit]
     if as_json:
         for info, waiting in found:

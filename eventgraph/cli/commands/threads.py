@@ -80,6 +80,7 @@ _TABLE_ROWS = 1000
     default="age",
     help="The newest, gravest, slowest or largest first. Default: age.",
 )
+@params.meta
 @params.limit
 @params.db
 @params.as_json
@@ -93,13 +94,14 @@ def threads_command(
     time: Threshold | None,
     tokens: Threshold | None,
     sort: str,
+    metadata: dict[str, str],
     limit: int | None,
     db: str,
     as_json: bool,
 ) -> None:
     """List threads, the newest first, with their time, tokens, cost and first finding."""
     since_us, before_us = (to_microseconds(each) if each else None for each in (since, before))
-    query = Query(graph=graph, since_us=since_us, before_us=before_us)
+    query = Query(graph=graph, metadata=metadata, since_us=since_us, before_us=before_us)
     wanted, order = LineFilter(has, tool, time, tokens), ORDERS[sort]
     with open_to_read(db) as log:
         standing = (
