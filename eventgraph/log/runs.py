@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from eventgraph.core import events as ev
+from eventgraph.core.showing import bounded
 from eventgraph.core.state import Thread
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.log.reader import ThreadReader
@@ -18,6 +19,7 @@ from eventgraph.log.store import Claims
 from eventgraph.log.views import checkpoint_id, run_id
 
 
+@bounded
 class RunInfo(Struct, frozen=True):
     """One input of a thread."""
 

@@ -24,6 +24,7 @@ from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import REDACTED, Mismatch, Wire, to_json
 from eventgraph.core.errors import CorruptLog, InvalidArgument, InvalidValue, suggest
 from eventgraph.core.limits import Limits, check_kind, check_name, check_priority, check_value
+from eventgraph.core.showing import bounded
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.log.store import Copied, is_outage
 from eventgraph.log.threads import Threads
@@ -50,6 +51,7 @@ _ON_TIME_US = 60_000_000
 """A tick that is later than this counts as missed."""
 
 
+@bounded
 @dataclass(frozen=True)
 class Schedule:
     """A schedule as it stands. `Log.schedule` explains the fields that it takes."""

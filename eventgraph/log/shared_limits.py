@@ -32,6 +32,7 @@ from eventgraph.core.admission import (
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.errors import CorruptLog, InvalidArgument, StorageError, suggest
 from eventgraph.core.limits import check_count, check_name, listed
+from eventgraph.core.showing import bounded
 from eventgraph.log.clock import now_us
 from eventgraph.log.ledgers import Ledgers, LedgerTail
 from eventgraph.log.threads import Threads
@@ -49,6 +50,7 @@ _LINGER_S = 1.0
 _SETTLING_S_MAX = 5.0
 
 
+@bounded
 @dataclass(frozen=True)
 class SharedLimit:
     """A limit and its use. `Log.limit` explains the fields that it takes."""

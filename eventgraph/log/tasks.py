@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.events import TOP, Fault, TaskKey, Write
+from eventgraph.core.showing import bounded
 from eventgraph.core.state import Frame, Task, TaskOrigin, Thread
 
 TaskStatus: TypeAlias = Literal["pending", "waiting", "done", "failed", "skipped", "fell_back"]
@@ -21,6 +22,7 @@ _PART_CHARS_MAX = 200
 _FAILURES_LISTED = 10
 
 
+@bounded
 @dataclass(frozen=True)
 class TaskInfo:
     """One task of a step."""
@@ -46,6 +48,7 @@ class TaskInfo:
         return ": ".join(_sentences(self))
 
 
+@bounded
 @dataclass(frozen=True)
 class SendCounts:
     """How far the Sends of the open step have got. `skipped` includes those that fell back."""

@@ -5,6 +5,7 @@ has nobody to go to, mail nobody to come from, and memory no log.
 """
 
 from datetime import datetime, timedelta
+from functools import wraps
 from random import random as any_random
 from typing import TYPE_CHECKING, Any, cast
 from uuid import UUID, uuid4
@@ -37,12 +38,18 @@ class _CurrentMemory:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if ctx := current_context():
-            return getattr(ctx.memory, name)
-        raise InvalidArgument(
-            "Outside a run there is no telling whose memory is meant. Use `log.memory`, or run the "
-            'workflow on an engine, which in a test can be Engine(workflow, ":memory:").'
-        )
+        from eventgraph.engine.memory import TaskMemory  # Few workflows need it.
+
+        @wraps(method := getattr(TaskMemory, name))
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if ctx := current_context():
+                return method(ctx.memory, *args, **kwargs)
+            raise InvalidArgument(
+                "Outside a run there is no telling whose memory is meant. Use `log.memory`, or run "
+                'the workflow on an engine, which in a test can be Engine(workflow, ":memory:").'
+            )
+
+        return call
 
     def __repr__(self) -> str:
         return "<Memory of the running task>"
