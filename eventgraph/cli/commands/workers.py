@@ -27,6 +27,7 @@ from eventgraph.engine.options import DEFAULT_CONCURRENCY, DEFAULT_MAX_CRASHES
 @click.option("--thread", metavar="ID", help="Default: a new, random id.")
 @click.option("--wait", is_flag=True, help="Wait for a worker's result, and exit as `run` does.")
 @params.priority
+@params.meta
 @params.workspace
 @params.renames
 @params.db
@@ -37,6 +38,7 @@ def submit_command(
     thread: str | None,
     wait: bool,
     priority: int,
+    metadata: dict[str, str],
     workspace: Path | None,
     renames: dict[str, str],
     db: str,
@@ -50,7 +52,12 @@ def submit_command(
     values = read_values(input, "--input")
     with open_to_run(import_graph(graph), db, values, thread) as engine:
         state = engine.submit(
-            values, thread=thread, renames=renames, workspace=workspace, priority=priority
+            values,
+            thread=thread,
+            renames=renames,
+            workspace=workspace,
+            metadata=metadata,
+            priority=priority,
         )
         if wait:
             output.remark(f"Waiting for a worker to run thread {state.thread!r}.")
