@@ -9,6 +9,7 @@ import pytest
 
 import eventgraph as eg
 from eventgraph import Engine, Log, Worker, debug
+from eventgraph.debug.browsing.threads import PageStart, ThreadFilter, thread_page
 from eventgraph.log.metadata import KEYS_MAX, VALUE_BYTES_MAX
 from tests.engines import chain
 from tests.waiting import until
@@ -54,6 +55,9 @@ def test_it_filters_threads_and_the_inbox_page_by_page(engine):
     last = log.threads(metadata={"owner": "b"}, limit=1)[0]
     assert names(log.threads(metadata={"owner": "b"}, after=last)) == ["t3", "t0"]
     assert log.threads(metadata={"n": "0"}) == log.threads(metadata={"n": False}) == []
+    browsed = ThreadFilter(metadata=(("owner", "b"), ("n", "1")))
+    assert names(thread_page(log, browsed, PageStart(), 9).threads) == ["t6"]
+    assert names(filter(browsed.admits, log.threads())) == ["t6"]
     log.delete("t8")
     assert names(log.threads(metadata={"n": 1, "owner": "a"}, status="interrupted")) == ["t7", "t5"]
 

@@ -17,6 +17,7 @@ from eventgraph.core.events import ChildStarted
 from eventgraph.core.status import Status
 from eventgraph.log.access import listing_of, read_thread
 from eventgraph.log.log import Log
+from eventgraph.log.metadata import matches
 from eventgraph.log.store import Query
 from eventgraph.log.views import ThreadInfo, to_microseconds
 
@@ -49,8 +50,12 @@ class ThreadFilter(Struct, frozen=True):
     name_contains: str | None = None
     status: Status | None = None
     graph: str | None = None
+    metadata: tuple[tuple[str, str], ...] = ()
+    """Keys of the thread's metadata, each with the text of its value."""
 
     def admits(self, info: ThreadInfo) -> bool:
+        if not matches(info.metadata, dict(self.metadata)):
+            return False
         is_named = (self.name_contains or "").lower() in info.thread.lower()
         return is_named and self.status in (None, info.status) and self.graph in (None, info.graph)
 
@@ -73,6 +78,7 @@ class ThreadPage(NamedTuple):
 def thread_page(log: Log, wanted: ThreadFilter, start: PageStart, size: int) -> ThreadPage:
     query = Query(
         graph=wanted.graph,
+        metadata=dict(wanted.metadata),
         name_contains=wanted.name_contains,
         oldest_first=start.backwards,
         after=(to_microseconds(start.after.updated), start.after.thread) if start.after else None,
