@@ -267,10 +267,10 @@ def prune(
 ) -> Pruning:
     """Delete the threads last updated before that time, and shrink the file. Runs go on meanwhile.
 
-    Only finished ones go, unless `statuses` says otherwise. Their forks stay whole. A delegated
-    child goes with its parent, and never by itself. Their bytes are erased as by `Log.delete`.
-    They go a few at a time, and one that is updated before its turn stays. Memory keeps its
-    items, and is purged of deleted and replaced ones.
+    Only finished ones go, unless `statuses` says otherwise, and not those that have unread mail.
+    Their forks stay whole. A delegated child goes with its parent, and never by itself. Their bytes
+    are erased as by `Log.delete`. They go a few at a time, and one that is updated before its turn
+    stays. Memory keeps its items, and is purged of deleted and replaced ones.
     """
     doomed = {check_status(status) for status in statuses}
     if Status.RUNNING in doomed:
@@ -280,7 +280,10 @@ def prune(
     heads = upkeep.store.heads()  # Before the list, so that any later commit saves its thread.
     listed = upkeep.listing.infos(query, outline=True)
     found = {
-        info.thread: info for info in listed if info.status in doomed and not info.delegated_by
+        info.thread: info
+        for info in listed
+        if info.status in doomed
+        and not (info.delegated_by or (info.unread and info.status in FINISHED))
     }
     if dry_run:
         return Pruning(list(found.values()), size, size)

@@ -27,6 +27,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 from msgspec import UNSET
 
+from eventgraph.core.errors import ThreadBusy
 from eventgraph.core.porting import CALL_KEYWORDS, with_hints
 from eventgraph.engine.attaching import AttachedReader, Position
 from eventgraph.engine.bridge import call_on
@@ -266,10 +267,15 @@ class AsyncEngine(BaseEngine):
         return start if isinstance(start, RunResult) else await self._drive(start)
 
     async def _drive(self, start: Start) -> RunResult:
-        driver = _AsyncDriver(self, start, streaming=False)
-        async for _ in driver.drive():
-            pass
-        return driver.take_run().result()
+        while True:
+            driver = _AsyncDriver(self, start, streaming=False)
+            try:
+                async for _ in driver.drive():
+                    pass
+            except ThreadBusy as error:
+                start = await self._call(error.thread, self._calls.after_lost_race, start, error)
+            else:
+                return driver.take_run().result()
 
     def _stream(
         self, thread: Paused | None, begin: Callable[..., Start], *arguments: Any
@@ -279,15 +285,18 @@ class AsyncEngine(BaseEngine):
 
         async def events() -> Stream:
             start = await self._call(thread, self._calls.begin, checked, call)
-            driver = _AsyncDriver(self, start, streaming=True)
-            self._streams[reference] = driver
-            try:
-                async with aclosing(driver.drive()) as driven:
-                    async for event in driven:
-                        yield event
-            finally:
-                del self._streams[reference]
-                driver.ended.set()
+            while True:
+                self._streams[reference] = driver = _AsyncDriver(self, start, streaming=True)
+                try:
+                    async with aclosing(driver.drive()) as driven:
+                        async for event in driven:
+                            yield event
+                    break
+                except ThreadBusy as error:
+                    start = await self._call(thread, self._calls.after_lost_race, start, error)
+                finally:
+                    del self._streams[reference]
+                    driver.ended.set()
             yield driver.take_run().last_event()
 
         reference = weakref.ref(stream := events())

@@ -14,7 +14,7 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property, partial
 from math import inf
-from typing import TYPE_CHECKING, Any, Literal, cast, get_args
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, cast, get_args
 
 from msgspec import UNSET, Struct
 
@@ -135,6 +135,21 @@ class Start(Struct):
     """Set if a task of another thread makes the call."""
     workspace: "Workspace | None" = None
     """It is held from here on, and the run closes it."""
+    again: "Callable[[], Start | RunResult] | None" = None
+    """Makes the same call anew."""
+
+
+_P = ParamSpec("_P")
+_Begun = TypeVar("_Begun", bound="Start | RunResult")
+
+
+def _repeatable(call: Callable[_P, _Begun]) -> Callable[_P, _Begun]:
+    def begin(*args: _P.args, **kwargs: _P.kwargs) -> _Begun:
+        if isinstance(start := call(*args, **kwargs), Start):
+            start.again = partial(begin, *args, **kwargs)
+        return start
+
+    return begin
 
 
 class Calls:
@@ -150,6 +165,7 @@ class Calls:
         self._recent = RecentThreads(self._journals)
         self._digest = self._journals.topologies.offer(program.topology)
 
+    @_repeatable
     def run(self, input: Any, thread: str | None, options: Options) -> Start:
         name = new_thread_id() if thread is None else thread
         check_thread_id(name)
@@ -289,6 +305,7 @@ class Calls:
         start.by_worker = True
         return self._with_workspace(start)
 
+    @_repeatable
     def resume(
         self,
         paused: Paused,
@@ -330,6 +347,7 @@ class Calls:
         start = Start(journal, reader, options, "resume", events, code=self._new_code(journal))
         return self._with_workspace(start)
 
+    @_repeatable
     def recover(
         self,
         thread: str,
@@ -348,12 +366,24 @@ class Calls:
             start.events += discard_events(journal.thread, ev.TOP, key, keys)
         return self._with_workspace(start)
 
+    @_repeatable
     def ensure(self, input: Any, thread: str, options: Options) -> Start | RunResult:
         start = self._ensure(self._journals.open(thread, create=True), input, options)
         if isinstance(start, Start):
             return self._with_workspace(start)
         self._post_metadata(thread, options.metadata)
         return start
+
+    def after_lost_race(self, start: Start, error: ThreadBusy) -> Start:
+        """The same call again if only mail got ahead of its claim, since that is no rival."""
+        after = start.journal.lost_after
+        if start.again and after:
+            ahead = self._journals.reader(start.journal.name).outline().entries(after)
+            kinds = {type(entry.event) for entry in ahead}
+            is_mail = kinds and kinds <= {ev.Mailed, ev.Received, ev.Enqueued}
+            if is_mail and isinstance(anew := start.again(), Start):
+                return anew
+        raise error
 
     def ensure_child(self, input: Any, child: ChildRun, options: Options) -> Start | RunResult:
         """`ensure`, on the thread that `child` holds open."""

@@ -24,7 +24,7 @@ from weakref import WeakSet, ref
 
 from msgspec import UNSET
 
-from eventgraph.core.errors import InvalidArgument, RunCancelled, StorageError
+from eventgraph.core.errors import InvalidArgument, RunCancelled, StorageError, ThreadBusy
 from eventgraph.core.limits import check_count
 from eventgraph.core.porting import (
     CALL_KEYWORDS,
@@ -444,17 +444,28 @@ class Engine(BaseEngine):
         return start if isinstance(start, RunResult) else self._drive(start)
 
     def _drive(self, start: Start) -> RunResult:
-        driver = SyncDriver(self, start, streaming=False)
-        for _ in driver.drive():
-            pass
-        return driver.take_run().result()
+        while True:
+            driver = SyncDriver(self, start, streaming=False)
+            try:
+                for _ in driver.drive():
+                    pass
+            except ThreadBusy as error:
+                start = self._calls.after_lost_race(start, error)
+            else:
+                return driver.take_run().result()
 
     def _stream(self, begin: Callable[[], Start]) -> Stream:
         checked = begin()
 
         def events() -> Stream:
-            driver = SyncDriver(self, self._calls.begin(checked, begin), streaming=True)
-            yield from driver.drive()
+            start = self._calls.begin(checked, begin)
+            while True:
+                driver = SyncDriver(self, start, streaming=True)
+                try:
+                    yield from driver.drive()
+                    break
+                except ThreadBusy as error:
+                    start = self._calls.after_lost_race(start, error)
             yield driver.take_run().last_event()
 
         self._streams.add(stream := events())

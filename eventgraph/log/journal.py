@@ -213,6 +213,8 @@ class Journal:
         """A question may be open. Only the first of many makes the commit update the listing."""
         self.owner: str | None = None
         """The claim that its commits are made under."""
+        self.lost_after: int | None = None
+        """The position at which another writer got ahead of it."""
         self.is_copy = False
         """The thread came from an import or a backup, and nobody has taken it up."""
         self.on_commit: Callable[[list[ev.Event]], None] | None = None
@@ -330,6 +332,7 @@ class Journal:
 
     def _failure(self, ticket: Ticket) -> EventgraphError:
         if ticket.error is None:
+            self.lost_after = ticket.append.commit.position - 1
             return ThreadBusy(
                 f"Another caller got to thread {self.name!r} first, and this call changed nothing "
                 "further. Look at its state, then try again.",

@@ -232,6 +232,8 @@ class ThreadInfo:
     """On an unfinished copy, "import" or "backup". Workers leave it until it is taken up."""
     spending: list[Spending] = field(default_factory=list, compare=False, repr=False)
     """Its tokens by model, as of `updated`, with its subagents' and what it inherits."""
+    unread: int = field(default=0, compare=False, repr=False)
+    """How many messages it has yet to receive. A running thread's count lags."""
     metadata: dict[str, Any] = field(default_factory=dict)
 
 
@@ -349,6 +351,7 @@ class _Waits(Struct):
     outlined: bool | msgspec.UnsetType = msgspec.UNSET
     """The questions have stand-ins for their large values, which only the events hold."""
     workflow_step: int | msgspec.UnsetType = msgspec.UNSET
+    unread: int | msgspec.UnsetType = msgspec.UNSET
     metadata: dict[str, Wire] | msgspec.UnsetType = msgspec.UNSET
 
 
@@ -370,6 +373,8 @@ def summarise(thread: Thread, time_us: int, *, outlined: bool = True) -> Summary
         waits.spending = thread.spending
     if thread.metadata is not None:
         waits.metadata = thread.metadata
+    if thread.mail:
+        waits.unread = sum(map(len, thread.mail.values()))
     if thread.is_workflow:
         waits.workflow_step = thread.shown_step
     return Summary(
@@ -428,6 +433,7 @@ def describe(listing: Listing, summary: Summary, status: Status) -> ThreadInfo:
         deadline=end_of_wait(status, waits.deadline_us),
         copied=None if status in FINISHED else listing.copied,
         spending=waits.spending or [],
+        unread=waits.unread or 0,
         metadata=plain_metadata(waits.metadata or None),
     )
 

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 import pytest
 
@@ -28,7 +29,7 @@ from eventgraph import (
 )
 from eventgraph.agents import TypedAgent, create_react_graph, tool
 from eventgraph.models import ScriptedProvider, ToolCall
-from tests.engines import chain, parallel
+from tests.engines import chain, graph_of, parallel
 from tests.waiting import until
 
 GOT = {"got": Channel(list, reducer=append)}
@@ -99,6 +100,23 @@ def test_a_task_gets_its_mail_while_another_still_runs(open_engine):
 
     engine = open_engine(parallel(GOT, hear=hear, talk=talk))
     assert engine.run(thread="t").values["got"] == ["hello"]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_mail_that_gets_ahead_of_a_callers_claim_is_no_rival(open_engine, streams):
+    def route(state):
+        with Log(engine.log.path) as log:
+            log.send("t", "end", topic="news", key="once")
+        return "listen"
+
+    engine = open_engine(listener())
+    engine.submit(thread="t")
+    engine.abandon("t")
+    graph = graph_of(GOT, listen=listen)
+    graph.add_conditional_edges(eventgraph.START, route)
+    engine = open_engine(graph)
+    result = list(engine.stream(thread="t"))[-1].result if streams else engine.run(thread="t")
+    assert result.values["got"] == ["end"]
 
 
 def test_a_repeated_key_is_dropped_even_after_its_message_was_read(db):
@@ -262,6 +280,15 @@ def test_unread_mail_survives_backup_export_and_redaction(db, tmp_path, snapshot
         with Engine(listener(), tmp_path / copy) as engine:
             assert engine.resume("t").values["got"] == [large, "end"]
             assert debug.verify(engine.log).ok
+
+
+def test_pruning_spares_a_finished_thread_with_unread_mail(db):
+    with Engine(chain(GOT, nothing=lambda state: None), db) as engine:
+        for thread in "read", "unread":
+            engine.run(thread=thread)
+        engine.log.send("unread", "for the next turn")
+        debug.prune(engine.log, before=datetime(3000, 1, 1, tzinfo=UTC))
+        assert [info.thread for info in engine.log.threads()] == ["unread"]
 
 
 def test_a_worker_holds_nothing_for_a_waiting_thread_and_wakes_it(location):

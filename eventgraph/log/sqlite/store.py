@@ -53,7 +53,8 @@ from eventgraph.log.store import (
 
 T = TypeVar("T", bound=msgspec.Struct)
 
-_POLL_S = 0.02
+_POLL_S, _QUIET_POLL_S, _QUIET_AFTER_S = 0.02, 0.04, 0.1
+"""Waking up is most of what an idle worker costs, so a quiet log is looked at less often."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TIME_US_MAX = 2**57  # In the year 6536.
 
@@ -243,7 +244,7 @@ class SqliteStore(SqlStore):
             left = deadline - time.monotonic()
             if version != seen or left <= 0:
                 return version
-            time.sleep(min(left, _POLL_S))
+            time.sleep(min(left, _POLL_S if timeout - left < _QUIET_AFTER_S else _QUIET_POLL_S))
 
     def claim(self) -> str:
         self._writer.check_is_in_place()
