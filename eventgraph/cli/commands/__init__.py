@@ -9,6 +9,7 @@ COMMANDS = {
     "run": ("run", "resume", "recover", "answer", "fork", "abandon", "chat", "demo"),
     "workers": ("submit", "wait", "worker"),
     "schedules": ("schedule", "schedules", "limit", "limits"),
+    "mail": ("send", "cancel", "runs"),
     "threads": ("threads",),
     "read": ("inbox", "show", "tasks", "media", "history", "events", "search", "tui"),
     "explain": ("why", "triage"),

@@ -2,22 +2,30 @@
 
 import logging
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 import click
 
 from eventgraph import Engine, Log, WaitTimeout
 from eventgraph.cli import output, params
 from eventgraph.cli.hints import command_line, say_how_to_go_on
-from eventgraph.cli.opening import check_is_shared, import_graph, open_to_read, open_to_run
+from eventgraph.cli.opening import (
+    check_is_shared,
+    import_graph,
+    open_executor,
+    open_to_read,
+    open_to_run,
+)
 from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.params import read_values
 from eventgraph.cli.progress import watching
 from eventgraph.cli.running import on_signal
 from eventgraph.cli.views import print_fault, print_state
 from eventgraph.debug.text import clock, safe_line
+from eventgraph.engine.calls import IfBusy
 from eventgraph.engine.options import DEFAULT_CONCURRENCY, DEFAULT_MAX_CRASHES
 
 
@@ -28,6 +36,13 @@ from eventgraph.engine.options import DEFAULT_CONCURRENCY, DEFAULT_MAX_CRASHES
 @click.option("--wait", is_flag=True, help="Wait for a worker's result, and exit as `run` does.")
 @params.priority
 @params.meta
+@click.option(
+    "--if-busy",
+    type=click.Choice(get_args(IfBusy)),
+    default="refuse",
+    help="For an unfinished thread: make it a later turn, or hand it to the running one.",
+)
+@click.option("--key", metavar="TEXT", help="Drop it if the thread has had an input with this key.")
 @params.workspace
 @params.renames
 @params.db
@@ -39,6 +54,8 @@ def submit_command(
     wait: bool,
     priority: int,
     metadata: dict[str, str],
+    if_busy: IfBusy,
+    key: str | None,
     workspace: Path | None,
     renames: dict[str, str],
     db: str,
@@ -58,11 +75,14 @@ def submit_command(
             workspace=workspace,
             metadata=metadata,
             priority=priority,
+            if_busy=if_busy,
+            key=key,
         )
         if wait:
             output.remark(f"Waiting for a worker to run thread {state.thread!r}.")
             _wait_and_report(engine.log, state.thread, None, graph=graph, as_json=as_json)
-        print_state(engine.log.state(state.thread, at=state.checkpoint_id), as_json=as_json)
+        shown = engine.log.state(state.thread, at=state.checkpoint_id)
+        print_state(replace(shown, run=state.run), as_json=as_json)
         worker = command_line("worker", graph, db=engine.log.path)
         output.remark(f"To run it, unless a worker is running already:\n  {worker}")
 
@@ -117,6 +137,11 @@ def _wait_and_report(
     metavar="N",
     help=f"Give a thread up after N crashes in a row. Default: {DEFAULT_MAX_CRASHES}.",
 )
+@click.option(
+    "--executor",
+    metavar="NAME",
+    help="Runs remote nodes: `processes`, `processes:N`, or an executor at file.py:name.",
+)
 @click.option("--drain", is_flag=True, help="Exit once nothing is due.")
 @params.context
 @params.renames
@@ -126,6 +151,7 @@ def worker_command(
     graphs: tuple[str, ...],
     concurrency: int,
     max_crashes: int,
+    executor: str | None,
     drain: bool,
     context: Any,
     renames: dict[str, str],
@@ -142,9 +168,10 @@ def worker_command(
     imported = [import_graph(graph) for graph in dict.fromkeys(graphs)]
     check_is_shared(db)
     with ExitStack() as stack:
+        pool = stack.enter_context(open_executor(executor, graphs)) if executor else None
 
         def worker_on(log: Log) -> Worker:
-            engines = [stack.enter_context(Engine(graph, log)) for graph in imported]
+            engines = [stack.enter_context(Engine(graph, log, executor=pool)) for graph in imported]
             return Worker(
                 *engines,
                 concurrency=concurrency,

@@ -542,7 +542,7 @@ class _SpanReader:
         questions[slot] = self._activity.position
         task.questions = questions
 
-    def _wait_ended(self, event: ev.Answered | ev.Woke) -> None:
+    def _wait_ended(self, event: ev.Answered | ev.Woke | ev.Received) -> None:
         span = self._task(event).slots.get(event.slot)
         if span is None or span.kind not in ("question", "sleep"):
             return
@@ -576,6 +576,13 @@ class _SpanReader:
         for wait, span in list(self._limited.items()):
             if task in (None, span.task):
                 self._limited.pop(wait).ended = self._activity.position
+
+    def _received(self, event: ev.Received) -> None:
+        task = self._task(event)
+        if event.slot in task.slots:
+            self._wait_ended(event)
+        elif "@" not in event.slot:  # It did not wait. A child's wait is counted in the child.
+            self._count_wait(task, event.slot)
 
     def _child_started(self, event: ev.ChildStarted) -> None:
         task = self._task(event)
@@ -647,6 +654,7 @@ _HANDLERS: dict[type[ev.Event], Callable[[_SpanReader, Any], None]] = {
     ev.Answered: _SpanReader._wait_ended,
     ev.Woke: _SpanReader._wait_ended,
     ev.Extension: _SpanReader._extension,
+    ev.Received: _SpanReader._received,
     ev.ChildStarted: _SpanReader._child_started,
     ev.ChildAdvanced: _SpanReader._child_advanced,
 }
