@@ -277,7 +277,18 @@ class Calls:
         inside, log = copy(self), log_on(self._log, threads)
         inside._log, inside._journals, inside._answers = log, threads, answers_of(log)
         threads.topologies.offer(self._program.topology)
-        inside.submit(schedule.input, thread, None, None, schedule.priority)
+        inside.submit(
+            schedule.input,
+            thread,
+            None,
+            None,
+            schedule.priority,
+            metadata=schedule.metadata or None,
+        )
+
+    def enqueue_tick(self, schedule: "Schedule", key: str) -> None:
+        run = schedule.input, schedule.thread, None, None, schedule.priority
+        self.submit(*run, if_busy="enqueue", key=key, metadata=schedule.metadata or None)
 
     def check_same_code(self, journal: Journal, renames: Mapping[str, str] | None) -> None:
         """Raise `GraphChanged` if the thread shares nothing with this graph but a default name."""

@@ -15,7 +15,6 @@ from eventgraph.log.access import schedules_of
 from eventgraph.log.log import Log
 from eventgraph.log.schedules import Schedule
 from eventgraph.log.store import is_outage
-from eventgraph.log.threads import Threads
 from eventgraph.log.views import now_us, to_microseconds
 
 _LOOK_S = 0.1
@@ -32,7 +31,8 @@ class Ticker:
     until_us = inf
 
     def __init__(self, log: Log, engines: Mapping[str, BaseEngine]) -> None:
-        self._schedules, self._engines = schedules_of(log), engines
+        self._schedules = schedules_of(log)
+        self._graphs = {name: engine._calls for name, engine in engines.items()}
         self._due_us: dict[str, int] = {}
         self._first_us = inf
         self._since, self._next_look = 0, 0.0
@@ -70,10 +70,10 @@ class Ticker:
         try:
             schedule = self._schedules.find(name)
             if (due := self._next_us(schedule)) is not None and due <= latest_us:
-                if fired := self._schedules.fire(name, self._engines, self._submit):
+                if fired := self._schedules.fire(name, self._graphs):
                     _report(fired)
                 due = self._next_us(fired or self._schedules.find(name))
-            elif schedule and schedule.copied and schedule.graph in self._engines:
+            elif schedule and schedule.copied and schedule.graph in self._graphs:
                 logger.warning("Schedule %r is a copy, and fires only once it is resumed.", name)
         except EventgraphError as error:
             if is_outage(error):
@@ -86,12 +86,9 @@ class Ticker:
             self._due_us[name] = due
 
     def _next_us(self, schedule: Schedule | None) -> int | None:
-        if schedule and schedule.next_run and schedule.graph in self._engines:
+        if schedule and schedule.next_run and schedule.graph in self._graphs:
             return to_microseconds(schedule.next_run)
         return None
-
-    def _submit(self, threads: Threads, schedule: Schedule, thread: str) -> None:
-        self._engines[schedule.graph]._calls.submit_tick(threads, schedule, thread)
 
 
 def _report(schedule: Schedule) -> None:

@@ -2,18 +2,19 @@
 
 Each schedule is a ledger. Its first entry is the plan, and each later one says where the schedule
 stands after a tick. A tick's entry is stored in one transaction with the thread that it submits,
-so there is never one without the other.
+so there is never one without the other. A given thread may have a runner, which a transaction would
+keep waiting. So that gets its turn first, under a key which makes a repeat harmless.
 
 Any change begins the ledger anew, as does every hundredth tick. So a ledger stays short, and a
 worker learns of all changes by asking for the ledgers that are new.
 """
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import count
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, Protocol, TypeAlias, get_args
 
 import msgspec
 from msgspec import Struct
@@ -26,6 +27,7 @@ from eventgraph.core.errors import CorruptLog, InvalidArgument, InvalidValue, su
 from eventgraph.core.limits import Limits, check_kind, check_name, check_priority, check_value
 from eventgraph.core.showing import bounded
 from eventgraph.log.ledgers import Ledgers
+from eventgraph.log.metadata import checked_metadata, metadata_events
 from eventgraph.log.store import Copied, is_outage
 from eventgraph.log.threads import Threads
 from eventgraph.log.views import (
@@ -159,8 +161,14 @@ class _Stored(Struct, frozen=True, omit_defaults=True):
         )
 
 
-Submit: TypeAlias = Callable[[Threads, Schedule, str], object]
-"""Submits a schedule's run to the thread of that name, through these threads of an edit."""
+class Submitter(Protocol):
+    """Submits the runs of one graph."""
+
+    def submit_tick(self, threads: Threads, schedule: Schedule, thread: str) -> None:
+        """Start a new thread, inside the transaction that `threads` belong to."""
+
+    def enqueue_tick(self, schedule: Schedule, key: str) -> None:
+        """Give the schedule's own thread a turn, unless it has had one with this key."""
 
 
 class Schedules:
@@ -234,30 +242,39 @@ class Schedules:
             if not edit._ledgers.drop(_LEDGER + name):
                 raise edit._unknown(name)
 
-    def fire(self, name: str, graphs: Container[str], submit: Submit) -> Schedule | None:
-        """Submit a due tick of one of `graphs`. Gives the schedule then, or None if there is none.
+    def fire(self, name: str, submitters: Mapping[str, Submitter]) -> Schedule | None:
+        """Submit a due tick, by its graph. Gives the schedule then, or None if none was due.
 
-        If `submit` refuses the run, the tick has passed all the same, and `error` says why.
+        If the run is refused, the tick has passed all the same, and `error` says why.
         """
+        seen, now = self._read(name), now_us()
+        if seen is None or (tick := seen.due_us) is None or tick > now:
+            return None
+        plan, progress, error = seen.plan, seen.progress, None
+        if (submitter := submitters.get(plan.graph)) is None:
+            return None
+        is_missed = plan.catch_up == "none" and now - tick > _ON_TIME_US
+        if plan.thread and not is_missed:
+            key = f"tick:{seen.created_us}:{tick}"
+            error = _refusal(lambda: submitter.enqueue_tick(_runnable(name, seen), key))
         with self._editing() as edit:
-            stored, now = edit._read(name), now_us()
-            if stored is None or (tick := stored.due_us) is None or tick > now:
+            stored = edit._read(name)
+            if stored is None or (stored.updated_us, stored.due_us) != (seen.updated_us, tick):
                 return None
-            plan, progress = stored.plan, stored.progress
-            if plan.graph not in graphs:
-                return None
-            if plan.catch_up == "none" and now - tick > _ON_TIME_US:
+            if is_missed:
                 on_time = plan.tick_after(now - _ON_TIME_US, anchor_us=tick)
                 edit._advance(name, stored, replace(progress, next_us=on_time))
                 return None
-            next_us = plan.tick_after(tick if plan.catch_up == "all" else now, anchor_us=tick)
             threads = edit._ledgers.threads
             thread = plan.thread or _thread_for(threads, name, plan, tick)
-            if error := _refusal(lambda: submit(threads, _runnable(name, stored), thread)):
-                progress = replace(progress, next_us=next_us, error=error)
-            else:
-                progress = _Progress(next_us, progress.runs + 1, thread)
-            return edit._advance(name, stored, progress)
+            if not plan.thread:
+                error = _refusal(
+                    lambda: submitter.submit_tick(threads, _runnable(name, stored), thread)
+                )
+            next_us = plan.tick_after(tick if plan.catch_up == "all" else now, anchor_us=tick)
+            if error:
+                return edit._advance(name, stored, replace(progress, next_us=next_us, error=error))
+            return edit._advance(name, stored, _Progress(next_us, progress.runs + 1, thread))
 
     @contextmanager
     def _editing(self) -> Iterator["Schedules"]:
@@ -361,6 +378,7 @@ def timetable_of(
     if thread is not None:
         check_thread_id(thread)
     check_priority(priority)
+    metadata_events(None, checked_metadata({} if metadata is None else metadata))  # Its threads'.
     return Timetable(
         graph,
         None if every is None else round(to_seconds("every", every) * 1e6),

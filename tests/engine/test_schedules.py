@@ -52,6 +52,7 @@ def test_each_tick_starts_a_thread_with_the_input(engine, clock):
         assert drain(engine) == drain(engine) == [(1, b"2")] * ticks
     [now] = engine.log.schedules()
     assert (now.runs, now.metadata) == (2, {"a": 1})
+    assert len(engine.log.threads(metadata={"a": 1})) == 2
     assert now.last_thread == f"s-{made.next_run + timedelta(hours=1):%Y%m%dT%H%M%SZ}"
     assert debug.verify(engine.log).ok
 
@@ -237,3 +238,31 @@ def test_a_queue_of_several_pages_is_listed_by_priority(engine):
     query = Query(due_from_us=-2, due_by_us=0, oldest_first=True)
     listed = [int(listing.name) for listing in listing_of(engine.log).listings(query)]
     assert listed == sorted(range(210), key=lambda x: -(x % 3))
+
+
+def test_ticks_become_turns_of_a_given_thread_even_while_it_is_busy(location, clock):
+    began, go = threading.Event(), threading.Event()
+
+    def note(_state):
+        began.set()
+        go.wait(60)
+        return {"log": "tick"}
+
+    with Engine(chain(note=note), location, durability="normal") as engine, Worker(engine):
+        engine.log.schedule("s", GRAPH, every=HOUR, thread="t")
+        for ticks in (1, 2, 3):
+            clock.move(HOUR)
+            until(lambda ticks=ticks: engine.log.schedules()[0].runs == ticks)
+            began.wait(60)
+        go.set()
+        until(lambda: engine.state("t").values["log"] == ["tick"] * 3)
+        assert [info.thread for info in engine.log.threads()] == ["t"]
+
+
+def test_a_kill_after_a_turn_is_queued_does_not_double_it(engine, location, clock):
+    clock.move(-HOUR)
+    engine.log.schedule("s", GRAPH, every=HOUR, input={"x": 1}, thread="t")
+    clock.move(HOUR)
+    run_until_killed(die_in_a_tick, location)
+    drain(engine)
+    assert (engine.state("t").values["log"], engine.log.schedules()[0].runs) == ([1], 1)
