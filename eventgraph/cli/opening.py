@@ -121,6 +121,16 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
+def import_object(spec: str) -> object:
+    """Whatever is at `file.py:name` or `module:name`. Raises `InvalidArgument` for any fault."""
+    source, _, name = spec.rpartition(":")
+    if not (source and name):
+        raise InvalidArgument(f"Name it as file.py:name or module:name, not {spec!r}.")
+    if not hasattr(module := _import_source(source), name):
+        raise InvalidArgument(f"{source} has no {name!r}.")
+    return getattr(module, name)
+
+
 def _import_source(source: str) -> ModuleType:
     path = Path(source)
     is_file = path.suffix == ".py" or path.name != source

@@ -2,15 +2,19 @@
 
 import json
 import sys
+from dataclasses import asdict
+from pathlib import Path
 
 import click
 
 from eventgraph import Log, debug
 from eventgraph.cli import output, params
 from eventgraph.cli.hints import say_why_copies_wait
-from eventgraph.cli.opening import open_to_read, open_to_write
+from eventgraph.cli.opening import import_object, open_to_read, open_to_write
 from eventgraph.debug.exports import LINE_CHARS_MAX
 from eventgraph.debug.text import counted, record_data
+
+_SQLITE_HEADER = b"SQLite format 3\0"
 
 
 @click.command("export")
@@ -109,13 +113,28 @@ def _to_otlp(log: Log, threads: tuple[str, ...], url: str, as_json: bool) -> Non
     metavar="N",
     help=f"Refuse a longer line. Default: {LINE_CHARS_MAX:,}.",
 )
+@click.option(
+    "--app",
+    metavar="FILE:NAME",
+    help="A compiled LangGraph app, to show its delta channels.",
+)
 @params.db
 @params.as_json
-def import_command(file: str, to: str | None, max_line_chars: int, db: str, as_json: bool) -> None:
-    """Add an exported thread to the log, whole or not at all.
+def import_command(
+    file: str, to: str | None, max_line_chars: int, app: str | None, db: str, as_json: bool
+) -> None:
+    """Add an exported thread to the log, or all threads of a LangGraph SqliteSaver file.
 
-    The log is created if it is missing. A name that is taken is refused.
+    Each comes whole or not at all. The log is created if it is missing. A name that is taken is
+    refused.
     """
+    if _is_database(Path(file)):
+        if to is not None:
+            raise click.UsageError("LangGraph's threads keep their names, so leave --to out.")
+        _import_checkpoints(file, app, db, as_json)
+        return
+    if app is not None:
+        raise click.UsageError("--app is only for a file of LangGraph's SqliteSaver.")
     with Log(db) as log, output.progress_bar("Importing") as progress:
         info = debug.import_thread(
             log, file, to=to, max_line_chars=max_line_chars, progress=progress
@@ -124,6 +143,34 @@ def import_command(file: str, to: str | None, max_line_chars: int, db: str, as_j
     output.report(record_data(info), sentence, as_json=as_json)
     if not as_json:
         say_why_copies_wait([info], db=db)
+
+
+def _is_database(path: Path) -> bool:
+    """A pipe is not looked into, since it can be read only once."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
+
+
+def _import_checkpoints(file: str, app: str | None, db: str, as_json: bool) -> None:
+    from eventgraph.integrations.langgraph.importing import check_file, import_checkpoints
+
+    check_file(file)
+    graph = None if app is None else import_object(app)
+    with Log(db) as log, output.progress_bar("Importing") as progress:
+        done = import_checkpoints(log, file, graph=graph, progress=progress)
+    sentence = (
+        f"Imported {counted(len(done.imported), 'thread')}, and checked "
+        f"{counted(done.checkpoints, 'checkpoint')} against {file}."
+    )
+    if done.present:
+        sentence += f" The log had {len(done.present):,} already."
+    output.report(asdict(done), sentence, as_json=as_json)
+    for thread, reason in () if as_json else done.refused.items():
+        output.remark(f"Left out {thread!r}: {reason}")
+    if done.refused:
+        sys.exit(1)
 
 
 @click.command("takeup")

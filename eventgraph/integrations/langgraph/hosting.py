@@ -1,0 +1,410 @@
+"""`host`: a compiled LangGraph app as a graph of ours.
+
+Each of our steps runs one superstep, with LangGraph's own loop, in a task named after its node.
+So a node that has finished never runs again, and the effects inside one are those of its task.
+
+The app's input and output keys are channels, and nothing else holds their values. A caller's write
+goes through the app's reducer. A task writes how the superstep changed them. The rest of the
+checkpoint, such as which nodes are due, is a note of the thread. There are two notes, for odd and
+even steps, so a task that runs again finds the one that it first read.
+
+A superstep that is interrupted commits, with the writes of its other nodes in the note. The next
+task asks the questions, and gives LangGraph the answers.
+"""
+
+import json
+import re
+from collections import OrderedDict
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+from uuid import NAMESPACE_OID, uuid5
+
+import langgraph.types
+from langchain_core.messages import BaseMessage
+from langgraph.channels import BinaryOperatorAggregate, DeltaChannel, UntrackedValue
+from langgraph.channels.base import MISSING  # type: ignore[attr-defined]
+from langgraph.checkpoint.base import empty_checkpoint
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.graph.state import CompiledStateGraph
+
+from eventgraph.agents.notes import change_note, read_note
+from eventgraph.core.channels import diff, patch
+from eventgraph.core.codec.shapes import Shape
+from eventgraph.core.codec.untyped import plain
+from eventgraph.core.codec.wire import NAMED, Mismatch, Reading, Wire, identical, tagged, to_json
+from eventgraph.core.errors import InvalidArgument, InvalidGraph
+from eventgraph.core.events import TOP, Drew
+from eventgraph.core.state import REPLAYED
+from eventgraph.core.topology import END, START
+from eventgraph.engine.context import Context, host_of
+from eventgraph.graph.builder import Channel, Command, Graph, set_origin
+from eventgraph.integrations.langgraph.apps import RUNNER, type_name
+from eventgraph.integrations.langgraph.checkpoints import ROOT
+from eventgraph.integrations.langgraph.messages import MARK
+from eventgraph.integrations.langgraph.saver import check_compiled
+from eventgraph.integrations.langgraph.sharing import change, changed
+from eventgraph.integrations.langgraph.values import GuardedSerializer, decode, encode
+
+ENTRY, PARALLEL = "(input)", "(parallel)"
+"""The nodes that begin a turn, and that run a superstep of several of the app's nodes."""
+
+_IS_RESUMING = "__pregel_resuming"
+"""If LangGraph took each superstep for a resume, a subgraph that keeps its state would not run."""
+_CHANGE = "change"
+_IDS_SLOT = "message_ids:0"
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_REDUCING = BinaryOperatorAggregate, DeltaChannel
+_RUNS_KEPT_MAX = 1024
+_SERDE = GuardedSerializer()
+
+
+def host(compiled: Any, *, name: str | None = None) -> Graph:
+    """The app as a graph for an `Engine`, with the same input and values.
+
+    Its interrupts are the thread's questions, and a call's `context` is the app's. Its own
+    checkpointer is not used. `name`, by which workers know it, is by default the app's.
+    """
+    if not isinstance(check_compiled(compiled), CompiledStateGraph):
+        raise InvalidArgument(
+            "Only a compiled StateGraph can be hosted. Call an entrypoint from a workflow, or give "
+            "it a Saver."
+        )
+    app = _HostedApp(compiled)
+    graph = Graph(
+        {key: _channel(compiled.channels[key]) for key in app.keys},
+        name=name or compiled.name,
+        max_steps=(compiled.config or {}).get("recursion_limit"),
+    )
+    set_origin(graph, RUNNER, *(node.bound for node in compiled.nodes.values()))
+    task = app.run_async if _needs_async(compiled) else app.run
+    before, after = compiled.interrupt_before_nodes, compiled.interrupt_after_nodes
+    for node in ENTRY, *app.nodes, PARALLEL:
+        is_own = node in app.nodes
+        graph.add_node(
+            node,
+            task,
+            interrupt_before=is_own and (before == "*" or node in before),
+            interrupt_after=is_own and (after == "*" or node in after),
+        )
+    graph.add_edge(START, ENTRY)
+    return graph
+
+
+def _needs_async(compiled: Any) -> bool:
+    """Whether a node or a tool has no sync form. Where both exist, the sync one is used."""
+    for node in compiled.nodes.values():
+        for each in node.bound, *getattr(node.bound, "tools_by_name", {}).values():
+            is_async = getattr(each, "afunc", None) or getattr(each, "coroutine", None)
+            if is_async and getattr(each, "func", None) is None:
+                return True
+        if any(hasattr(inner, "nodes") and _needs_async(inner) for inner in node.subgraphs):
+            return True
+    return False
+
+
+# Channels
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """A task's write: a change to the stored value, which no reducer of the app sees again."""
+
+    op: str
+    operand: Wire
+
+
+class _AppValue(Shape):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def encode(self, value: Any, depth: int = 0) -> Wire:
+        if isinstance(value, _Outcome):
+            return tagged(NAMED, [f"{_CHANGE} {value.op}", value.operand])
+        try:
+            return encode(_SERDE, value)
+        except TypeError as error:
+            raise Mismatch(f"LangGraph cannot serialize it ({error})") from error
+
+    def decode(self, wire: Wire, reading: Reading) -> Any:
+        match wire:
+            case {"$": "as", "v": [str(name), operand]} if name.startswith(_CHANGE):
+                return _Outcome(name.partition(" ")[2], operand)
+        reading.shareable = False
+        return decode(_SERDE, wire)
+
+
+def _channel(spec: Any) -> Channel:
+    def langgraph_reducer(old: Any, new: Any) -> Any:
+        if isinstance(new, _Outcome):
+            if new.op == "append":
+                return old + decode(_SERDE, new.operand)
+            base = None if new.op == "overwrite" else encode(_SERDE, old)
+            return decode(
+                _SERDE,
+                changed(base, new.operand)
+                if new.op == "edit"
+                else patch(base, new.op, new.operand),
+            )
+        if not isinstance(spec, _REDUCING):
+            return new
+        known = to_json([encode(_SERDE, old), encode(_SERDE, new)]).decode()
+        channel = spec.from_checkpoint(MISSING) if old is None else spec.from_checkpoint(old)
+        channel.update([new])
+        return _with_steady_ids(channel.get(), known, names_all=isinstance(spec, DeltaChannel))
+
+    declared: Any = Annotated[Any, _AppValue(type_name(spec))]
+    return Channel(declared, reducer=langgraph_reducer, initial=None)
+
+
+def _with_steady_ids(value: Any, known: str, *, names_all: bool) -> Any:
+    """Replace the random ids that a reducer has just given to messages, so that a replay agrees."""
+    if type(value) is not list:
+        return value
+    given, seed = set(_UUID.findall(known)), uuid5(NAMESPACE_OID, known)
+    for index, item in enumerate(value):
+        is_new = isinstance(item, BaseMessage) and item.id not in given
+        if is_new and (names_all if item.id is None else _UUID.fullmatch(item.id)):
+            item.id = str(uuid5(seed, str(index)))
+    return value
+
+
+class _RunValue(UntrackedValue[Any]):
+    """An untracked channel that keeps its value from one superstep of a run to the next."""
+
+    kept: dict[str, Any]
+
+    def from_checkpoint(self, checkpoint: Any) -> Self:
+        channel = super().from_checkpoint(checkpoint)
+        channel.kept = self.kept
+        channel.value = self.kept.get(self.key, channel.value)
+        return channel
+
+    def copy(self) -> Self:
+        channel = super().copy()
+        channel.kept = {}
+        return channel
+
+    def update(self, values: Any) -> bool:
+        if values:
+            self.kept[self.key] = values[-1]
+        return super().update(values)
+
+
+# Tasks
+
+
+class _HostedApp:
+    def __init__(self, compiled: Any) -> None:
+        self.compiled = compiled
+        builder = compiled.builder
+        declared = [*builder.schemas[builder.input_schema], *builder.schemas[builder.output_schema]]
+        self.keys = [
+            key
+            for key in dict.fromkeys(declared)
+            if key in builder.channels and not isinstance(builder.channels[key], UntrackedValue)
+        ]
+        self.nodes = [node for node in compiled.nodes if node != START]
+        self._untracked: OrderedDict[str, dict[str, Any]] = OrderedDict()
+
+    def run(self, state: Any, ctx: Context) -> Command:
+        step = _Superstep(self, ctx)
+        if not step.is_ours:
+            return Command(goto=END)
+        step.app.invoke(step.input(), step.config, **step.options)
+        return step.outcome()
+
+    async def run_async(self, state: Any, ctx: Context) -> Command:
+        step = _Superstep(self, ctx)
+        if not step.is_ours:
+            return Command(goto=END)
+        await step.app.ainvoke(step.input(), step.config, **step.options)
+        return step.outcome()
+
+    def for_step(self, ctx: Context, saver: InMemorySaver, *, begins_run: bool) -> Any:
+        """A copy of the app that stops only where it is told to."""
+        channels = dict(self.compiled.channels)
+        if untracked := [key for key, spec in channels.items() if type(spec) is UntrackedValue]:
+            earlier = self._untracked.pop(ctx.thread, {})
+            kept = self._untracked[ctx.thread] = {} if begins_run else earlier
+            if len(self._untracked) > _RUNS_KEPT_MAX:
+                self._untracked.popitem(last=False)
+            for key in untracked:
+                channels[key] = channel = _RunValue(channels[key].typ, channels[key].guard)
+                channel.key, channel.kept = key, kept
+        app = copy(self.compiled)
+        app.checkpointer, app.channels = saver, channels
+        app.interrupt_before_nodes = app.interrupt_after_nodes = ()
+        return app
+
+
+class _AsStored(SerializerProtocol):
+    """Lets the superstep's saver hold values in their stored form."""
+
+    def dumps_typed(self, obj: Any) -> tuple[str, Any]:
+        return "stored", encode(_SERDE, obj)
+
+    def loads_typed(self, data: tuple[str, Any]) -> Any:
+        return decode(_SERDE, data[1])
+
+
+class _Superstep:
+    """One task: a saver is filled from the thread, LangGraph runs, and the saver is read."""
+
+    def __init__(self, hosted: _HostedApp, ctx: Context) -> None:
+        task_host = host_of(ctx)
+        if task_host.address[2] != TOP:
+            raise InvalidGraph(
+                "A hosted app cannot be a subgraph. Make it a subagent, or put the graph around it "
+                "in LangGraph."
+            )
+        self._hosted, self._ctx = hosted, ctx
+        self._note = json.loads(read_note(ctx, _note_key(ctx.step - 1)) or "{}")
+        self.is_ours = ctx.node in (ENTRY, PARALLEL) or len(self._note["next"]) == 1
+        """False for the tasks that only stand for their nodes in a parallel superstep."""
+        if not self.is_ours:
+            return
+        cells = task_host.committed.cells
+        self._values = {key: cells[key].value for key in hosted.keys if cells[key].version}
+        self._saver = InMemorySaver(serde=_AsStored())
+        begins_run = ctx.node == ENTRY or bool(self._note["questions"])
+        self.app = hosted.for_step(ctx, self._saver, begins_run=begins_run)
+        self.config: Any = {"configurable": {"thread_id": ctx.thread}}
+        stop = "interrupt_before" if ctx.node == ENTRY else "interrupt_after"
+        self.options = {"context": ctx.context, stop: "*", "durability": "sync"}
+
+    def input(self) -> Any:
+        if self._ctx.node == ENTRY:
+            self._load()
+            return {}
+        questions = self._note["questions"]
+        answers = {id: self._ctx.interrupt(question) for id, question in _asked(questions)}
+        self._load()
+        if answers:
+            return langgraph.types.Command(resume=answers)
+        self.config["configurable"][_IS_RESUMING] = False
+        return None
+
+    def _load(self) -> None:
+        stored = self._note.get("checkpoints") or [
+            [ROOT, None, encode(_SERDE, empty_checkpoint()), {"step": -2}, []]
+        ]
+        for namespace, parent, fields, metadata, writes in stored:
+            checkpoint = decode(_SERDE, fields)
+            versions = checkpoint["channel_versions"]
+            if namespace == ROOT:
+                for key, value in self._values.items():
+                    has_reducer = isinstance(self.app.channels[key], _REDUCING)
+                    if value is not None or not (has_reducer or key in self._note.get("unset", ())):
+                        checkpoint["channel_values"][key] = decode(_SERDE, value)
+                        versions.setdefault(key, self._saver.get_next_version(None, None))
+            place = {"thread_id": self._ctx.thread, "checkpoint_ns": namespace}
+            config: Any = {"configurable": place | {"checkpoint_id": parent}}
+            config = self._saver.put(config, checkpoint, decode(_SERDE, metadata), versions)
+            tasks: dict[str, list[tuple[str, Any]]] = {}
+            for task, channel, value in decode(_SERDE, writes):
+                tasks.setdefault(task, []).append((channel, value))
+            for order, (task, each) in enumerate(tasks.items()):
+                self._saver.put_writes(config, each, task, f"{order:09}")
+
+    def outcome(self) -> Command:
+        state = self.app.get_state(self.config)
+        questions = [[each.id, encode(_SERDE, each.value)] for each in state.interrupts]
+        following = list(dict.fromkeys(task.name for task in state.tasks))
+        update, unset = {}, self._note.get("unset", [])
+        if not questions:
+            keys = self._hosted.keys
+            values = {key: encode(_SERDE, state.values[key]) for key in keys if key in state.values}
+            unset = [key for key in self._values if key not in values]
+            update = dict(self._changes(self._as_first_run(values) | dict.fromkeys(unset)))
+        note = {
+            "next": following,
+            "questions": questions,
+            "unset": unset,
+            "checkpoints": list(self._checkpoints(state, is_paused=bool(questions))),
+        }
+        change_note(self._ctx, _note_key(self._ctx.step), lambda _: to_json(note).decode())
+        goto = [*following, PARALLEL] if len(following) > 1 else following or [END]
+        return Command(update=update, goto=goto)
+
+    def _changes(self, values: dict[str, Wire]) -> Iterator[tuple[str, _Outcome]]:
+        for key, new in values.items():
+            old = self._values.get(key)
+            if key in self._values and identical(old, new):
+                continue
+            if type(old) is type(new) is list:
+                yield key, _Outcome(*diff(old, new))
+            elif type(old) is type(new) is dict:
+                yield key, _Outcome("edit", change(old, new))
+            else:
+                yield key, _Outcome("overwrite", new)
+
+    def _as_first_run(self, values: dict[str, Wire]) -> dict[str, Wire]:
+        """The values with the ids that their new messages had when this task first ended.
+
+        LangChain draws ids at random, and a replay must find the same writes.
+        """
+        known = {id for value in self._values.values() for id in _message_ids(value)}
+        ids = [id for value in values.values() for id in _message_ids(value) if id not in known]
+        if not ids:
+            return values
+        task_host = host_of(self._ctx)
+        with task_host.recording(new_work=False):
+            if (drawn := task_host.folded.draws.get(_IDS_SLOT)) is None:
+                drawn = json.dumps(ids)
+                task_host.record(Drew(*task_host.address, slot=_IDS_SLOT, text=drawn))
+        first = json.loads(drawn)
+        if first == ids or len(first) != len(ids):
+            return values
+        text = to_json(values)
+        for new, old in zip(ids, first, strict=True):
+            text = text.replace(to_json(new), to_json(old))
+        return dict(json.loads(text))
+
+    def _checkpoints(self, state: Any, *, is_paused: bool) -> Iterator[Wire]:
+        """The root's last one, and those of subgraphs that are under way or keep their state."""
+        for each in self._saver.list(self.config):
+            place, checkpoint = each.config["configurable"], each.checkpoint
+            namespace, parent = place["checkpoint_ns"], each.parent_config
+            if namespace == ROOT:
+                if checkpoint["id"] != state.config["configurable"]["checkpoint_id"]:
+                    continue
+                values = self._private_deltas(each.config) | checkpoint["channel_values"]
+                checkpoint["channel_values"] = {
+                    key: value for key, value in values.items() if key not in self._hosted.keys
+                }
+                parent = None
+            elif ":" in namespace and not is_paused:
+                continue
+            fields = (checkpoint, each.metadata, each.pending_writes)
+            parent_id = parent and parent["configurable"]["checkpoint_id"]
+            yield [namespace, parent_id, *(encode(_SERDE, part) for part in fields)]
+
+    def _private_deltas(self, config: Any) -> dict[str, Any]:
+        """Their values, since the history that they are rebuilt from is not kept."""
+        specs = self.app.channels.items()
+        names = [k for k, s in specs if isinstance(s, DeltaChannel) and k not in self._hosted.keys]
+        values = {}
+        for name, history in self._saver.get_delta_channel_history(
+            config=config, channels=names
+        ).items():
+            if history["writes"] or "seed" in history:
+                channel = self.app.channels[name].from_checkpoint(history.get("seed"))
+                channel.replay_writes(history["writes"])
+                values[name] = channel.get()
+        return values
+
+
+def _note_key(step: int) -> str:
+    return f"{REPLAYED}langgraph {step % 2}"
+
+
+def _asked(questions: list[Wire]) -> Iterator[tuple[str, Any]]:
+    return ((id, plain(question)) for id, question in questions)
+
+
+def _message_ids(value: Wire) -> list[str]:
+    items = value if type(value) is list else ()
+    return [m["id"] for m in items if type(m) is dict and MARK in m and type(m.get("id")) is str]
