@@ -15,7 +15,7 @@ $(1)/bin/python -m pip install --quiet --disable-pip-version-check $(2)
 @touch $@
 endef
 
-.PHONY: help demo test test-live test-install soak faults fuzz lint bench bench-workflows bench-workspace screenshot
+.PHONY: help demo test test-live test-install test-langgraph soak faults fuzz lint bench bench-langgraph bench-workflows bench-workspace screenshot
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -61,6 +61,12 @@ bench-workflows: .venv-bench/.has-peers ## Measure a workflow's steps beside the
 
 bench-workspace: .venv/.has-test ## Measure the recording of a file's change beside git
 	$(BIN)/python tests/bench/workspace.py $(ARGS)
+
+bench-langgraph: .venv/.has-test ## Measure a LangGraph agent with our saver and with SqliteSaver
+	$(BIN)/python tests/bench/langgraph_saver.py $(ARGS)
+
+test-langgraph: .venv/.has-test ## Fetch LangGraph's own tests, and run them with our saver
+	$(BIN)/python -m tests.integrations.langgraph_suite $(ARGS)
 
 test-install: ## Install from a wheel, an sdist and git, with pip and uv, and try each
 	$(PYTHON) -m tests.installing $(ARGS)

@@ -11,6 +11,7 @@ import gc
 import inspect
 import linecache
 import os
+import platform
 import socket
 import sys
 import sysconfig
@@ -508,6 +509,7 @@ def _wrap(owner: type, name: str, guarded: Function) -> None:
 @cache
 def _install() -> None:
     """The hooks hold what they need, since Python empties this module before it stops them."""
+    platform.platform()  # SDKs ask for it, and only its first call starts a program.
     events = {*_NETWORK, *_MACHINE, *_FILES, WRITE_EVENT}
     current, here = _watch.get, _this_thread
 
