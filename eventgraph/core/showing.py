@@ -12,7 +12,7 @@
 Only what fits is formatted, so a large value costs no more than a small one.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, is_dataclass, make_dataclass
 from importlib import import_module
 from itertools import islice
@@ -26,7 +26,7 @@ C = TypeVar("C", bound=type)
 T = TypeVar("T")
 
 _PART_CHARS_MIN = 40
-_BRACKETS = {list: ("[", "]"), tuple: ("(", ")"), set: ("{", "}")}
+_BRACKETS: dict[type, tuple[str, str]] = {list: ("[", "]"), tuple: ("(", ")"), set: ("{", "}")}
 
 
 def bounded(cls: C) -> C:
@@ -90,12 +90,12 @@ def _pieces(value: Any, chars_max: int, depth: int = 0) -> Iterator[str]:
 
 def _outline(value: Any) -> tuple[str, Iterator[tuple[str, Any]], str] | None:
     """What opens its repr, its parts with their labels, and what closes it."""
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, list) or (kind in _BRACKETS and value):
         opening, closing = _BRACKETS.get(kind, _BRACKETS[list])
         closing = ",)" if kind is tuple and len(value) == 1 else closing
         return opening, (("", item) for item in value), closing
-    if isinstance(value, Mapping) and kind.__repr__ is dict.__repr__:
+    if isinstance(value, dict) and kind.__repr__ is dict.__repr__:
         return "{", ((f"{brief(key, 100)}: ", item) for key, item in value.items()), "}"
     if kind.__repr__ in (bounded_repr, Struct.__repr__):
         return f"{kind.__name__}(", ((f"{n}=", getattr(value, n)) for n in _names(value)), ")"
@@ -112,7 +112,7 @@ def _names(record: Any) -> Iterable[str]:
             for each in structs.fields(record)
         }
         names = tuple(name for name in names if getattr(record, name) != defaults[name])
-    return (name for name in names if name not in getattr(record, "_not_in_repr", ()))
+    return (name for name in names if name not in getattr(record, "__not_in_repr__", ()))
 
 
 # Notebooks.

@@ -246,7 +246,7 @@ class StreamEvent(Struct, frozen=True, kw_only=True, tag=True):
     position: str | None = None
     """On an event of `attach`, what to pass as `after` for exactly the events that follow it."""
 
-    _not_in_repr = ("state", "position")
+    __not_in_repr__ = ("state", "position")
 
     if not TYPE_CHECKING:
         __getattr__ = hinting(EVENT_HINTS)
