@@ -8,7 +8,7 @@ are checked and stored as in a run. Only the waits differ, since nothing could r
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from datetime import timedelta
@@ -29,12 +29,19 @@ from eventgraph.engine.sync import Engine
 from eventgraph.graph.builder import Graph
 from eventgraph.log.views import to_seconds
 
+Mailed = Sequence[Any] | Mapping[str | None, Sequence[Any]]
+"""Messages with no topic, or by topic."""
+
+
+def by_topic(messages: Mailed) -> Mapping[str | None, Sequence[Any]]:
+    return messages if isinstance(messages, Mapping) else {None: messages}
+
 
 class Unanswered(BaseException):
-    """The node asked a `question` that has no answer. Like a pause, it is no `Exception`."""
+    """The node waits for an answer to `question`, or for mail. Like a pause, no `Exception`."""
 
-    def __init__(self, question: Any) -> None:
-        super().__init__(f"The node asks {question!r:.200}. Add to node_context(answers=[...]).")
+    def __init__(self, message: str, question: Any = None) -> None:
+        super().__init__(message)
         self.question = question
 
 
@@ -49,7 +56,9 @@ class MadeCall(NamedTuple):
 class NodeContext(Context):
     """A `Context` that never pauses, and that keeps what the node did with it."""
 
-    def __init__(self, task: Context, answers: Iterable[Any], effects: list[MadeCall]) -> None:
+    def __init__(
+        self, task: Context, answers: Iterable[Any], messages: Mailed, effects: list[MadeCall]
+    ) -> None:
         super().__init__(host_of(task), task.thread, task.step, task.attempt, task.context)
         self.effects = effects
         self.questions: list[Any] = []
@@ -57,6 +66,7 @@ class NodeContext(Context):
         """In seconds."""
         self.progressed: list[Any] = []
         self._answers = deque(answers)
+        self._mail = {topic: deque(each) for topic, each in by_topic(messages).items()}
 
     def interrupt(
         self,
@@ -71,13 +81,24 @@ class NodeContext(Context):
         encode(host_of(self), question, "question")
         self.questions.append(question)
         if self._answers:
-            shape = shape_of(returns)
-            try:
-                return shape.decode(admit(shape, self._answers.popleft()), Reading())
-            except Mismatch as mismatch:
-                raise mismatch.error(f"The answer to {question!r:.80}") from None
+            return _as_type(returns, self._answers.popleft(), f"The answer to {question!r:.80}")
         if timeout is None:
-            raise Unanswered(question)
+            raise Unanswered(f"The node asks {question!r:.200}. Add to `answers`.", question)
+        return default
+
+    def receive(
+        self,
+        topic: str | None = None,
+        *,
+        timeout: float | timedelta | None = None,
+        default: Any = None,
+        returns: Any = Any,
+    ) -> Any:
+        """The next of `messages` on that topic. With none left, a time-out ends the wait."""
+        if mail := self._mail.get(topic):
+            return _as_type(returns, mail.popleft(), f"The message on topic {topic!r}")
+        if timeout is None:
+            raise Unanswered(f"The node waits for mail on topic {topic!r}. Add to `messages`.")
         return default
 
     def sleep(self, seconds: float | timedelta) -> None:
@@ -89,10 +110,19 @@ class NodeContext(Context):
         self.progressed.append(value)
 
 
+def _as_type(returns: Any, value: Any, subject: str) -> Any:
+    shape = shape_of(returns)
+    try:
+        return shape.decode(admit(shape, value), Reading())
+    except Mismatch as mismatch:
+        raise mismatch.error(subject) from None
+
+
 @contextmanager
 def node_context(
     *,
     answers: Iterable[Any] = (),
+    messages: Mailed = (),
     effects: Mapping[str, Any] | None = None,
     state: Mapping[str, Any] | None = None,
     context: Any = None,
@@ -101,8 +131,9 @@ def node_context(
 ) -> Iterator[NodeContext]:
     """A context to pass to a node or a tool, sync or async. Steps in the block find it too.
 
-    `answers` go to its questions, in order. `effects` gives results by key, or exceptions to raise,
-    in place of calling those effects' functions. `state` is what a tool finds as `ctx.state`.
+    `answers` go to its questions, and `messages` to `receive`, in order. `effects` gives results by
+    key, or exceptions to raise, in place of calling those effects' functions.
+    `state` is what a tool finds as `ctx.state`.
     """
     stubs, made = dict(effects or {}), list[MadeCall]()
     begun, ended = Future[Context](), Event()
@@ -134,7 +165,7 @@ def node_context(
         try:
             if begun not in wait([begun, run], return_when=FIRST_COMPLETED).done:
                 run.result()
-            ctx = NodeContext(begun.result(), answers, made)
+            ctx = NodeContext(begun.result(), answers, messages, made)
             ctx.state = dict(state or {})
             with as_current(ctx):
                 yield ctx

@@ -18,6 +18,7 @@ from eventgraph.engine.options import RunOptions
 from eventgraph.engine.sync import Engine
 from eventgraph.graph.builder import Graph
 from eventgraph.testing.acts import ActWatcher
+from eventgraph.testing.alone import Mailed
 from eventgraph.testing.trials import Answers, CrashTrial, TrialPlan
 
 _PROBLEMS_SHOWN = 10
@@ -65,6 +66,7 @@ def crash_test(
     input: Mapping[str, Any] | None = None,
     *,
     answers: Answers = (),
+    messages: Mailed = (),
     watch: Callable[[], object] | None = None,
     setup: Callable[[Engine], object] | None = None,
     thread: str = "crash-test",
@@ -77,6 +79,7 @@ def crash_test(
     a function that builds the graph with new ones. `answers` are for its questions: a list in
     order, or a function of the `Interrupt`. `watch` returns a number, a list or a dict of those,
     which must change by as much with a crash as without. `setup(engine)` precedes each run.
+    `messages` are sent once the thread first waits.
     """
     __tracebackhide__ = True
     check_count("max_crashes", max_crashes, least=1)
@@ -87,7 +90,7 @@ def crash_test(
     if not (isinstance(graph, Graph) or callable(graph)):
         raise InvalidArgument(f"Give a Graph, or a function that builds one, not {graph!r:.80}.")
     build = (lambda: graph) if isinstance(graph, Graph) else graph
-    plan = TrialPlan(build, input, thread, answers, watch, setup, options)
+    plan = TrialPlan(build, input, thread, answers, messages, watch, setup, options)
     with (watcher := ActWatcher()).watching():
         if error := (first := CrashTrial(plan).perform()).error:
             raise error

@@ -34,6 +34,7 @@ from eventgraph.log.log import Log
 from eventgraph.log.store import Append, AppendStore
 from eventgraph.log.views import Interrupt
 from eventgraph.testing.acts import tallies
+from eventgraph.testing.alone import Mailed, by_topic
 
 Answers = Sequence[Any] | Callable[[Interrupt], Any]
 
@@ -46,6 +47,7 @@ class TrialPlan:
     input: Mapping[str, Any] | None
     thread: str
     answers: Answers
+    messages: Mailed
     watch: Callable[[], object] | None
     setup: Callable[[Engine], object] | None
     options: RunOptions
@@ -112,7 +114,11 @@ class CrashTrial:
 
     def perform(self) -> "CrashTrial":
         plan, graph = self._plan, self._plan.build()
-        self._options: RunOptions = {"max_concurrency": 1, **plan.options}
+        self._options: RunOptions = {
+            "max_concurrency": 1,
+            "park": bool(plan.messages),
+            **plan.options,
+        }
         self._options["interceptors"] = [*plan.options.get("interceptors", ()), self._intercept]
         with ExitStack() as stack:
             self._clock = stack.enter_context(Clock())
@@ -157,6 +163,7 @@ class CrashTrial:
         """Take the thread to its end on a new engine. Says whether the store died first."""
         queue = journals_of(log).queue
         store = _DyingStore(sound := queue.store, commits)
+        self._has_looked_for_mail = False
         queue.store = cast(AppendStore, store)
         try:
             with suppress(_Killed), Engine(graph, log) as engine:
@@ -184,17 +191,32 @@ class CrashTrial:
             engine.recover(plan.thread, **options)
         elif state.status not in (Status.INTERRUPTED, Status.SLEEPING):
             return False
+        elif self._send_mail(engine.log) and not asked:
+            engine.resume(plan.thread, **options)
         elif answers := dict(self._answers(asked)):
             engine.resume(plan.thread, answers=answers, **options)
         elif asked and not state.deadline:
             raise InvalidArgument(
                 f"Node {asked[0].node!r} asks {asked[0].value!r:.200}, and `answers` has none left."
             )
+        elif state.status is Status.SLEEPING and not state.deadline and self._has_looked_for_mail:
+            raise InvalidArgument("The thread waits for mail, and `messages` has none left.")
         else:
+            self._has_looked_for_mail = state.status is Status.SLEEPING and not state.deadline
             if state.deadline and (asked or state.status is Status.SLEEPING):
                 self._clock.move_to(max(state.deadline, self._clock.now()))
             engine.resume(plan.thread, **options)
         return True
+
+    def _send_mail(self, log: Log) -> bool:
+        """Says whether any was new. Keys drop what was stored before a crash."""
+        plan = self._plan
+        sent = [
+            log.send(plan.thread, value, topic, key=f"{topic} {number}")
+            for topic, values in by_topic(plan.messages).items()
+            for number, value in enumerate(values)
+        ]
+        return any(sent)
 
     def _answers(self, asked: list[Interrupt]) -> Iterator[tuple[str, Any]]:
         """An answer that a crash has lost is given again."""

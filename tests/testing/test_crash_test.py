@@ -13,7 +13,7 @@ import eventgraph
 from eventgraph import Command, InvalidArgument, NodeFailed, Retry, Send, step, workflow
 from eventgraph.agents import TypedAgent, create_react_graph, tool
 from eventgraph.models import ScriptedProvider, ToolCall
-from eventgraph.testing import CrashTestFailed, crash_test
+from eventgraph.testing import CrashTestFailed, crash_test, node_context
 from tests.engines import chain, parallel
 
 
@@ -197,3 +197,19 @@ def test_a_run_that_cannot_be_tested_says_why():
         crash_test(chain(a=lambda state, ctx: {"x": ctx.effect("take", stock.pop)}))
     with pytest.raises(InvalidArgument, match="must return a number"):
         crash_test(chain(a=lambda state: None), watch=lambda: "text")
+
+
+def test_mail_is_taken_once_and_a_wait_for_it_times_out():
+    taken = []
+
+    def read(state, ctx):
+        got = [ctx.receive("paid"), ctx.receive("paid"), ctx.receive(timeout=3600, default="none")]
+        ctx.effect("note", taken.append, got)
+
+    report = crash_test(chain(read=read), messages={"paid": [1, 2]})
+    assert taken == [[1, 2, "none"]] * (report.crashes + 3)
+    with pytest.raises(InvalidArgument, match="`messages` has none left"):
+        crash_test(chain(read=read), messages={"paid": [1]})
+    with node_context(messages={"paid": [3, 4]}) as ctx:
+        read({}, ctx)
+    assert taken[-1] == [3, 4, "none"]
