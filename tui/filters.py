@@ -7,15 +7,16 @@ from eventgraph import InvalidArgument, Status
 from eventgraph.core.errors import suggest
 from eventgraph.debug.browsing.threads import ThreadFilter
 from eventgraph.debug.diagnosis.overview import KINDS, LineFilter, parse_time, parse_tokens
+from eventgraph.log.metadata import parse_terms
 from eventgraph.tui.text import status_word
 
 FILTER_HINT = (
     "Part of an id, status:failed, graph:NAME, has:error, tool:NAME, time:>2s, tokens:>50k, "
-    'text:"words in any event"'
+    'meta:KEY=VALUE, text:"words in any event"'
 )
 
 _STATUSES = {status_word(each)[0].lower(): each for each in Status} | {s.value: s for s in Status}
-_TERMS = "status", "graph", "text", "has", "tool", "time", "tokens"
+_TERMS = "status", "graph", "text", "has", "tool", "time", "tokens", "meta"
 _HAS = *KINDS, "finding", "none"
 
 
@@ -50,5 +51,8 @@ def parse_filter(typed: str) -> TypedFilter:
         parse_time(terms["time"]) if "time" in terms else None,
         parse_tokens(terms["tokens"]) if "tokens" in terms else None,
     )
-    listed = ThreadFilter(name or None, _STATUSES.get(status), terms.get("graph"))
+    metadata = parse_terms(value for term, _, value in pairs if term == "meta" and value)
+    listed = ThreadFilter(
+        name or None, _STATUSES.get(status), terms.get("graph"), (*metadata.items(),)
+    )
     return TypedFilter(typed.strip(), listed, assessed, terms.get("text"))

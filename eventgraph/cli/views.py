@@ -1,15 +1,11 @@
 """How a thread looks to people: its state, its questions and its failure."""
 
-import os
-import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-import eventgraph
 from eventgraph import Interrupt, Log, Status, ThreadInfo, ThreadState
 from eventgraph.cli import output
 from eventgraph.cli.output import Coloured, ExitStatus
@@ -17,6 +13,7 @@ from eventgraph.debug.costs import Bill
 from eventgraph.debug.media import media_in, without_bytes
 from eventgraph.debug.text import (
     ago,
+    brief_traceback,
     clock,
     counted,
     duration,
@@ -39,10 +36,6 @@ _LATEST_STEPS = 10
 _CALL_CHARS_MAX = 48
 _STEP_COLOURS = {"completed": None, "running": None, "failed": "red"}
 _MEDIA_MAX = 10
-_OUR_FOLDER = re.escape(f"{Path(eventgraph.__file__).parent}{os.sep}")
-_OUR_FRAME = rf'  File "{_OUR_FOLDER}(?!examples).*\n(?:    .*\n)*'
-_CONTEXTLIB_FRAME = r'  File ".*contextlib\.py", .*\n(?:    .*\n)*'
-_OUR_FRAMES = re.compile(rf"^{_OUR_FRAME}(?:{_OUR_FRAME}|{_CONTEXTLIB_FRAME})*", re.MULTILINE)
 
 
 def print_state(state: ThreadState, *, as_json: bool, is_experiment: bool = False) -> None:
@@ -167,4 +160,4 @@ def print_fault(state: ThreadState) -> None:
 
 def brief(traceback: str) -> str:
     """The traceback, with one line in place of each run of eventgraph's own frames."""
-    return _OUR_FRAMES.sub("  ... in eventgraph (--json has these frames)\n", traceback).rstrip()
+    return brief_traceback(traceback, " (--json has these frames)")

@@ -18,6 +18,7 @@ from eventgraph import END, START, Channel, Engine, Graph, Log, append
 from tests.bench import large_log
 from tests.tui.terminal import Terminal
 
+_SURVEY_S_MAX = 1800
 _STARTS = 3
 _SCRUBS = 100
 _TABS = {"o": "[Call]", "s": "[State]", "d": "[Diff]", "b": "[Blame]", "t": "[Chat]"}
@@ -62,11 +63,10 @@ def _timed(terminal: Terminal, keys: str, *texts: str) -> float:
     return time.perf_counter() - began
 
 
-def _start(path: Path) -> tuple[Terminal, float]:
-    """The first screen is whole once it has the threads. Their findings follow."""
+def _start(path: Path, *thread: str, until: tuple[str, ...]) -> tuple[Terminal, float]:
     began = time.perf_counter()
-    terminal = Terminal("tui", "--db", path)
-    terminal.expect("FINDING", " steps")
+    terminal = Terminal("tui", *thread, "--db", path)
+    terminal.expect(*until)
     return terminal, time.perf_counter() - began
 
 
@@ -90,11 +90,17 @@ def _report(name: str, path: Path, tabs: str) -> None:
     last = newest.step
     starts, opens, scrubs, peaks = [], [], {}, []
     for run in range(_STARTS):
-        terminal, seconds = _start(path)
+        terminal, seconds = _start(path, until=("FINDING", " steps"))  # The findings follow.
         with terminal:
             starts.append(seconds)
-            _timed(terminal, ":", "Go to")
-            opens.append(_timed(terminal, f"{newest.thread}@\r", f"step {last:,} of"))
+            if run == 0:  # The most that it holds is known once every thread has been assessed.
+                _timed(terminal, "/", "Filter")
+                terminal.type("has:error\r")
+                terminal.expect("No thread matches", timeout_s=_SURVEY_S_MAX)
+            peaks.append(terminal.quit()[1])
+        terminal, seconds = _start(path, newest.thread, until=(f"step {last:,} of",))
+        with terminal:
+            opens.append(seconds)
             for tab in tabs if run == 0 else "":
                 _timed(terminal, "e", "[Event]")
                 _timed(terminal, tab, _TABS[tab])

@@ -20,20 +20,20 @@ ANSWER = "**Order 17** ships today:\n- see [the tracker](https://t.example)\n- o
 def support_graph(clock, order, plot=None):
     def get_order(order: int) -> str:
         """Look an order up."""
-        clock.spend(0.02)
+        clock.move(0.02)
         if plot == "raises":
             raise ConnectionError("the order service reset the connection")
         return "pending" if plot == "loop" else f"order {order}: a kettle"
 
     def track(order: int) -> str:
         """Find the parcel."""
-        clock.spend(6 if plot == "slow" else 0.03)
+        clock.move(6 if plot == "slow" else 0.03)
         return "in the van"
 
     @tool(repeatable=True)
     def search_kb(q: str) -> str:
         """Search the manual."""
-        clock.spend(0.01)
+        clock.move(0.01)
         if plot == "subagent":
             raise TimeoutError("kb index timed out")
         return "Returns within 30 days. " * (11_000 if plot == "tokens" else 1)
@@ -46,7 +46,7 @@ def support_graph(clock, order, plot=None):
     def model(*script):
         def entry(said):
             def reply(request):
-                clock.spend(0.05)
+                clock.move(0.05)
                 is_text = isinstance(said, str)
                 message = Message(
                     "assistant", said if is_text else "", tool_calls=() if is_text else (said,)
@@ -79,7 +79,7 @@ def support_graph(clock, order, plot=None):
 
 def batch_graph(clock):
     def parse(state):
-        clock.spend(0.001)
+        clock.move(0.001)
         int(state["doc"])
 
     docs = ["n/a" if index == 137 else str(index) for index in range(200)]
@@ -117,7 +117,7 @@ def build(path):
     plots = {12: "loop", 15: "subagent", 19: "slow", 24: "tokens", 31: "raises", 37: "asks"}
     rng = random.Random(0)
     with Log(path, durability="normal") as log, simulated_clock() as clock:
-        clock.spend(400 * 86400 - 3700)  # So that the last thread has just run.
+        clock.move(400 * 86400 - 3700)  # So that the last thread has just run.
         for graph, thread in ((batch_graph(clock), "batch-3"), (billing_graph(), "bill-2")):
             with Engine(graph, log) as engine, suppress(NodeFailed):
                 engine.run(thread=thread, max_concurrency=1)
@@ -127,7 +127,7 @@ def build(path):
             )
             with Engine(graph, log) as engine:
                 engine.run({"messages": "Where is my order?"}, thread=f"ticket-{4000 + number}")
-            clock.spend(60)
+            clock.move(60)
 
 
 if __name__ == "__main__":

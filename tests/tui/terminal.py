@@ -37,9 +37,9 @@ class Terminal:
         self._typed_at = len(self.output)
         os.write(self._screen, keys.encode())
 
-    def expect(self, *texts):
+    def expect(self, *texts, timeout_s=TIMEOUT_S):
         """Read until each text has been drawn, in any style, since the last keys were typed."""
-        deadline = time.monotonic() + TIMEOUT_S
+        deadline = time.monotonic() + timeout_s
         while not all(text.encode() in self._drawn() for text in texts):
             assert self.read(deadline), f"It ended without {texts}: {self._drawn()[-3000:]}"
 

@@ -2,9 +2,10 @@
 
 import pytest
 
-from eventgraph import Log
+from eventgraph import Engine, Log, NodeFailed
 from eventgraph.debug import triage
 from eventgraph.debug.diagnosis.survey import LogSurvey, ThreadLines, ThreadQuery
+from eventgraph.testing import Clock
 from tests.tui import incidents
 from tests.tui.driving import NARROW, using
 
@@ -84,3 +85,17 @@ def test_a_survey_forms_the_groups_of_triage(incidents_db):
             pass
         groups = [[line.info.thread for line in g.lines if line.findings] for g in report.leaders]
         assert sorted(filter(None, groups)) == sorted(g.threads for g in triage(log, cache=False))
+
+
+async def test_a_skipped_send_is_not_passed_off_as_done_and_metadata_filters(db):
+    graph = incidents.batch_graph(Clock(ticks=False))
+    with Engine(graph, db, durability="normal") as engine:
+        with pytest.raises(NodeFailed):
+            engine.run(thread="ours", metadata={"owner": "ada"})
+        engine.recover("ours", skip=[137])
+        engine.run(thread="theirs", max_steps=0)
+    async with using(db, NARROW) as user:
+        await user.type(["/", *"meta:owner=ada", "enter"])
+        await user.sees("1 match", "ours", without=["theirs"])
+        await user.press("enter")
+        await user.sees("199 done, 1 skipped")

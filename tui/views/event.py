@@ -63,6 +63,8 @@ def describe(event: ev.Event) -> Content:
 
 def _of_task(event: ev.TaskEvent) -> list[Part]:
     match event:
+        case ev.TaskCompleted(instead=str(instead)):
+            return [("is skipped" if instead == "skip" else "falls back", WAITING)]
         case ev.TaskCompleted(sends=[_, *_] as sends):
             return [("done", GOOD), f", {counted(len(sends), 'Send')}"]
         case ev.TaskCompleted(us=microseconds):
@@ -73,6 +75,10 @@ def _of_task(event: ev.TaskEvent) -> list[Part]:
             return [("FAILED", BAD), (f" {error.type}", FAINT)]
         case ev.Asked(question=question):
             return [("asks ", WAITING), (glimpse(question), FAINT)]
+        case ev.Slept(topic=str(topic)):
+            return [("waits for mail ", WAITING), (topic, FAINT)]
+        case ev.Received(message=message):
+            return [f"receives mail #{message}" if message else "gets no mail in time"]
         case ev.Slept(deadline_us=int(deadline)):
             return [("sleeps", WAITING), (f" until {clock(to_time(deadline))}", FAINT)]
         case ev.Postponed(deadline_us=deadline):

@@ -12,7 +12,7 @@ from eventgraph.debug.browsing.recording import OpenQuestion, ScopeState
 from eventgraph.debug.browsing.steps import TaskRecord
 from eventgraph.debug.browsing.trace import tool_call_in
 from eventgraph.debug.browsing.values import parts, size
-from eventgraph.debug.text import clock, names, time_left
+from eventgraph.debug.text import clock, names, time_left, value_data
 from eventgraph.tui.cursor import CursorView
 from eventgraph.tui.rows import Answer, Key, RowSheet
 from eventgraph.tui.text import BAD, FAINT, KEY, NAME, STRONG, WAITING, column, task_name, tokens
@@ -36,6 +36,8 @@ def show_state(sheet: RowSheet, cursor: CursorView) -> None:
     sheet.gap()
     if moment.top.ready:
         sheet.add(("next: ", FAINT), names(moment.top.ready))
+    if cursor.is_head and (metadata := cursor.recording.info.metadata):
+        sheet.value(("metadata", FAINT), value_data(metadata), ("metadata",))
     if moment.usage.total_tokens:
         sheet.add(("tokens this run: ", FAINT), tokens(moment.usage))
 
@@ -55,7 +57,12 @@ def show_stoppage(sheet: RowSheet, cursor: CursorView, *, with_failure: bool = T
         sheet.note("Its process is gone. What it had saved is kept, so it can be recovered.")
     for sleep in cursor.moment.sleeps[:_LISTED_MAX]:
         sheet.heading((f"z {asker(sleep)}", WAITING))
-        show_deadline(sheet, "Sleeps until", sleep.deadline, is_now=cursor.is_head)
+        if sleep.topic is not None:
+            sheet.note(
+                "Waits for mail" + f" on {sleep.topic}" * bool(sleep.topic), WAITING, indent=2
+            )
+        what = "Sleeps until" if sleep.topic is None else "Times out at"
+        show_deadline(sheet, what, sleep.deadline, is_now=cursor.is_head)
     for question in cursor.moment.questions[:_LISTED_MAX]:
         answer = Answer(cursor.recording.thread, question.id) if cursor.is_head else None
         sheet.heading((f"? {asker(question)}", WAITING), right=(question.id, FAINT), intent=answer)

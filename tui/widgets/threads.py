@@ -125,6 +125,10 @@ class ThreadPane(RowList):
             self._attended, self._is_attended = info, False
             self._assess()
 
+    @property
+    def shows_selection(self) -> bool:
+        return self._table is not None
+
     def line_of(self, thread: str) -> ListedThread | None:
         leading = (each for group in self._report.leaders for each in group.lines)
         return next((e for e in leading if e.info.thread == thread), self._lines.get(thread))

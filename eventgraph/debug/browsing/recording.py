@@ -82,6 +82,8 @@ class OpenQuestion(Struct, frozen=True):
     deadline: datetime | None
     agent: str | None
     """The subagent that waits, if the task only passes that on."""
+    topic: str | None = None
+    """Set if it is a wait for mail."""
 
 
 class ScopeState(Struct, frozen=True):
@@ -187,6 +189,7 @@ def _opened(thread: Thread, waiting: Waiting, asked: Question) -> OpenQuestion:
         asked.refusal,
         to_deadline(asked.deadline_us),
         child.start.agent if child else None,
+        asked.topic,
     )
 
 

@@ -212,6 +212,9 @@ class _StepReader:
     def _end_try(self, task: TaskRecord, event: ev.TaskEvent, position: int) -> None:
         """The attempt ended at its commit's time, and began as long before as it says it took."""
         now = self._now
+        if isinstance(event, ev.TaskCompleted) and event.instead and task.tries:
+            task.tries[-1].outcome = "skipped"  # It has just failed, and its step goes on.
+            return
         is_open = task.tries and task.tries[-1].outcome == "running"
         began = task.tries.pop().start if is_open else now
         if microseconds := getattr(event, "us", 0):

@@ -9,7 +9,6 @@ A short thread is read whole, and its axis leaves out the time in which nothing 
 only the steps around a place are read, and the axis is the clock's, from first event to last.
 """
 
-import time
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
@@ -35,6 +34,7 @@ from eventgraph.debug.diagnosis.outliers import GROWTH_FACTOR, GROWTH_TOKENS, SL
 from eventgraph.debug.text import names
 from eventgraph.debug.workflows import call_text, outcome_text, speech
 from eventgraph.log.reader import ChildRecord, children_in
+from eventgraph.log.views import now_us
 from eventgraph.log.workflows import StepStatus, WorkflowStep
 
 _WHOLE_STEPS_MAX, _WHOLE_EVENTS_MAX = 400, 10_000
@@ -160,7 +160,7 @@ class Trace:
         """No step that holds a `marked` position is folded among repeats."""
         recording, numbers = self.recording, self._steps_around(position)
         status = recording.info.status
-        now = time.time() if status is Status.RUNNING and not recording.damage else None
+        now = now_us() / 1e6 if status is Status.RUNNING and not recording.damage else None
         key = numbers, recording.head, status, now, tuple(marked)
         if self._window is None or self._window[0] != key:
             self._window = key, self._read(numbers, now, marked)
@@ -238,7 +238,7 @@ class Trace:
         elif len(nodes) == 1:
             node = replace(nodes[0], before=did)
         else:
-            node = _sum("group", None, names(each.name for each in nodes), nodes)
+            node = _sum("group", None, names(map(_without_send, nodes)), nodes)
             node.before = did
         inner = {at for child in node.children for each in child.walk() for at in each.positions}
         node.key, node.steps, node.position = step.number, (step.number, step.number), step.last
@@ -406,14 +406,16 @@ def _as_its_call(task: TraceNode, call: TraceNode) -> TraceNode:
 def _workflow_node(call: WorkflowStep, now: float | None) -> TraceNode:
     name, bracket, arguments = call_text(call, _TITLE_CHARS_MAX).partition("(")
     error = call.error or (tool_error(call.stored_result) if call.kind == "tool" else None)
-    outcome = _OF_WORKFLOW.get(call.status, "slept" if call.kind == "sleep" else "asked")
+    outcome = _OF_WORKFLOW.get(
+        call.status, "slept" if call.kind in ("sleep", "receive") else "asked"
+    )
     result = outcome_text(call, _TITLE_CHARS_MAX) if outcome == "completed" and not error else ""
     given = "" if call.kind == "model" and result else bracket + arguments
     node = TraceNode(kind="call", key=call.step, name=name, position=call.last, error=error)
     node.detail, node.outcome = given + f" → {result}" * bool(result), outcome
     node.steps, node.workflow_step, node.seconds = (call.step, call.step), call, call.seconds
     node.tokens, node.retries = call.usage.total_tokens or 0 if call.usage else 0, call.tries - 1
-    if call.kind not in ("input", "return", "question", "sleep"):  # A wait is no work.
+    if call.kind not in ("input", "return", "question", "sleep", "receive"):  # A wait is no work.
         start = call.time.timestamp()
         attempt = Try(start, start + (call.seconds or 0), call.last, outcome, error)
         node.tries = [attempt := _as_of(attempt, now)]
@@ -446,6 +448,10 @@ def _sum(
         children=nodes,
         shape=tuple(dict.fromkeys(node.shape for node in nodes)),
     )
+
+
+def _without_send(node: TraceNode) -> str:
+    return node.task.path[-1][0] if node.task and not node.call else node.name
 
 
 def _fan_out(name: str, wave: list[TraceNode]) -> TraceNode:
