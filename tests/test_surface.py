@@ -34,6 +34,7 @@ ROOT = Path(__file__).parents[1]
 NOT_ON_THE_API = {"architecture.md", "contributing.md", "log-format.md", "speed.md"}
 PAGES = [ROOT / "README.md", *(p for p in ROOT.glob("docs/*.md") if p.name not in NOT_ON_THE_API)]
 PACKAGES = ["eventgraph", *(f"eventgraph.{n}" for n in ("models", "agents", "strict", "debug"))]
+PACKAGES += ["eventgraph.testing"]
 PACKAGES += [f"eventgraph.integrations.{name}" for name in ("http", "langgraph", "pydantic_ai")]
 EXPORTED = {
     name: getattr(package, name)
@@ -53,6 +54,7 @@ HANDED_OUT = {
 VARIABLES = {
     "agent": "TypedAgent",
     "bound": "BoundAgent",
+    "clock": "Clock",
     "control": "RunControl",
     "ctx": "Context",
     "engine": "Engine",
@@ -84,7 +86,7 @@ def members_of(cls):
     names = set(dir(cls))
     for base in cls.__mro__:
         names |= inspect.get_annotations(base).keys()
-        if inspect.isfunction(init := vars(base).get("__init__")):
+        if inspect.isfunction(init := inspect.unwrap(vars(base).get("__init__"))):
             names |= {op.argval for op in dis.get_instructions(init) if op.opname == "STORE_ATTR"}
     return {name for name in names if not name.startswith("_")}
 

@@ -157,12 +157,6 @@ class Retry:
     when: Callable[[Any], bool] | type[Exception] | tuple[type[Exception], ...] | None = None
     fresh: Sequence[str] = ()
 
-    if not TYPE_CHECKING:
-
-        def __new__(cls, *args, **kwargs):
-            check_keywords(kwargs, RETRY_KEYWORDS)
-            return super().__new__(cls)
-
     def __post_init__(self) -> None:
         check_count("tries", self.tries, least=1, advice="Count the first attempt too.")
         for name in ("pause", "factor", "max_pause"):
@@ -176,6 +170,9 @@ class Retry:
         if isinstance(self.fresh, str):
             object.__setattr__(self, "fresh", (self.fresh,))
 
+
+if not TYPE_CHECKING:
+    Retry.__init__ = with_hints(RETRY_KEYWORDS)(Retry.__init__)
 
 _RETRY_AFTER_S_MAX = 600.0
 
