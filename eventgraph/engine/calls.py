@@ -389,8 +389,10 @@ class Calls:
         """The same call again if only mail got ahead of its claim, since that is no rival."""
         after = start.journal.lost_after
         if start.again and after:
-            ahead = self._journals.reader(start.journal.name).outline().entries(after)
-            kinds = {type(entry.event) for entry in ahead}
+            kinds: set[type[ev.Event]] = set()
+            with suppress(EventgraphError):  # What cannot be read counts as a rival.
+                ahead = self._journals.reader(start.journal.name).outline().entries(after)
+                kinds = {type(entry.event) for entry in ahead}
             is_mail = kinds and kinds <= {ev.Mailed, ev.Received, ev.Enqueued}
             if is_mail and isinstance(anew := start.again(), Start):
                 return anew

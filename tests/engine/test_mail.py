@@ -53,6 +53,7 @@ def test_mail_reaches_a_thread_that_is_submitted_or_waits_or_has_finished(any_en
     assert engine.resume("t").status == "sleeping"
     state = log.wait("t", timeout=60)
     assert (state.awaits, state.unread, state.deadline) == (["news"], {"ads": 1}, None)
+    assert not debug.why(log, "t")
     for message in 2, "end", "next turn", "end":
         log.send("t", message, topic="news")
     assert engine.resume("t").values["got"] == [1, 2, "end"]

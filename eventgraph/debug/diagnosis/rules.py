@@ -426,8 +426,8 @@ def open_waits(top: ThreadActivity, report: Reporter) -> Iterator[OpenWait]:
         activity, span = min(asked, key=lambda pair: pair[1].began_us)
         summary = f"{_asker(span)} is waiting for an answer"
         yield OpenWait(span.began_us, _wait(report, activity, span, summary))
-    elif waits:
-        activity, span = min(waits, key=lambda pair: pair[1].deadline_us or 0)
+    elif timed := [pair for pair in waits if pair[1].deadline_us]:  # Mail need never come.
+        activity, span = min(timed, key=lambda pair: pair[1].deadline_us or 0)
         summary = f"{span.name} has slept enough, and is waiting for a worker"
         yield OpenWait(span.deadline_us or 0, report.at_span("wait", summary, activity, span))
 
