@@ -12,7 +12,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import MessagesState, StateGraph
 from langgraph.types import interrupt
 
-from eventgraph import Engine, InvalidArgument, NodeFailed, Worker, debug
+from eventgraph import Engine, InvalidArgument, NodeFailed, Worker, debug, step
 from eventgraph.integrations.langgraph import host
 from tests.integrations.langgraph_apps import (
     Notes,
@@ -114,6 +114,23 @@ def test_a_question_repeats_no_node_that_has_finished(db):
         }
         assert (runs["before"], runs["right"]) == (1, 1)
         assert debug.replay(graph, engine.log, "t").ok
+
+
+def test_a_step_before_a_question_runs_once(open_engine):
+    paid = []
+
+    @step
+    def pay(order: int) -> int:
+        paid.append(order)
+        return len(paid)
+
+    def tool(order):
+        return str([pay(order), interrupt("More?"), pay(order), interrupt("Done?")])
+
+    engine = open_engine(graph := host(chat(tool).compile()))
+    result = engine.resume(engine.resume(engine.run({"messages": "Hi"}, thread="t"), "a"), "b")
+    assert (said(result.values["messages"])[2], paid) == ("[1, 'a', 2, 'b']", [1, 1])
+    assert debug.replay(graph, engine.log, "t").ok
 
 
 def test_breakpoints_forks_failures_and_async_nodes(db):

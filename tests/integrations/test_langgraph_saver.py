@@ -100,7 +100,7 @@ def test_values_come_back_as_from_langgraphs_serializer(log):
         ChatMessage("Hi", role="critic"),
     ]
     saver = Saver(log)
-    for value in *values, values, dict(enumerate(values)), {"all": values}:
+    for value in *values, values, values[-5:-1], dict(enumerate(values)), {"all": values}:
         put(saver, value)
         assert got(log) == value
         assert type(got(log)) is type(value)
@@ -168,8 +168,10 @@ class Reversing:
 
 def test_an_encrypting_serializer_leaves_no_value_readable(log):
     serde = EncryptedSerializer(Reversing())
-    talk(chat().compile(Saver(log, serde=serde)), 2)
-    assert said(talk(chat().compile(Saver(log, serde=serde)), 1)["messages"])[-1] == "Answer 11."
+    talk(approving_chat().compile(Saver(log, serde=serde)), 1)
+    assert log.state("t").status == "interrupted"
+    app = approving_chat().compile(Saver(log, serde=serde))
+    assert said(app.invoke(Command(resume="yes"), on("t"))["messages"])[2] == "They said yes."
     assert b"Question" not in b"".join(debug.export_lines(log, "t"))
 
 

@@ -22,6 +22,7 @@ RUNNER = "LangGraph"
 UNKNOWN_APP = Topology(RUNNER, {}, {}, {}, {}, RUNNER)
 ANY_CHANNEL = ChannelSpec("Any", f"{CUSTOM}unknown")
 
+_UNREAD = "(encrypted)"
 _TO_NODE = "branch:to:"
 _CALLERS_SEARCHED_MAX = 12
 
@@ -45,10 +46,10 @@ def calling_graph() -> Any:
 
 
 def sent_nodes(saved: SavedCheckpoint) -> list[str]:
-    """The node of each `Send` that is due, or "" where it is encrypted."""
+    """The node of each `Send` that is due."""
     sends = bare(saved.values.get(SENDS))
     nodes = [bare(send) for send in sends] if type(sends) is list else []
-    return [send[0] if type(send) is list and type(send[0]) is str else "" for send in nodes]
+    return [send[0] if type(send) is list and type(send[0]) is str else _UNREAD for send in nodes]
 
 
 def next_nodes(saved: SavedCheckpoint, app: "App | None") -> list[str]:
@@ -57,7 +58,7 @@ def next_nodes(saved: SavedCheckpoint, app: "App | None") -> list[str]:
         nodes = list(app.triggered(saved))
     else:
         nodes = [name.removeprefix(_TO_NODE) for name in saved.values if name.startswith(_TO_NODE)]
-    return [node for node in dict.fromkeys([*sorted(nodes), *sent_nodes(saved)]) if node]
+    return list(dict.fromkeys([*sorted(nodes), *sent_nodes(saved)]))
 
 
 class App:

@@ -9,7 +9,7 @@ checkpoint, such as which nodes are due, is a note of the thread. There are two 
 even steps, so a task that runs again finds the one that it first read.
 
 A superstep that is interrupted commits, with the writes of its other nodes in the note. The next
-task asks the questions, and gives LangGraph the answers.
+task asks the questions, and gives LangGraph the answers. `carrying` keeps it from repeating effects.
 """
 
 import json
@@ -42,6 +42,7 @@ from eventgraph.core.topology import END, START
 from eventgraph.engine.context import Context, host_of
 from eventgraph.graph.builder import Channel, Command, Graph, set_origin
 from eventgraph.integrations.langgraph.apps import RUNNER, type_name
+from eventgraph.integrations.langgraph.carrying import CarriedEffects
 from eventgraph.integrations.langgraph.checkpoints import ROOT
 from eventgraph.integrations.langgraph.messages import MARK
 from eventgraph.integrations.langgraph.saver import check_compiled
@@ -269,6 +270,7 @@ class _Superstep:
         cells = task_host.committed.cells
         self._values = {key: cells[key].value for key in hosted.keys if cells[key].version}
         self._saver = InMemorySaver(serde=_AsStored())
+        self._effects = CarriedEffects(ctx, [] if ctx.node == ENTRY else self._note["effects"])
         begins_run = ctx.node == ENTRY or bool(self._note["questions"])
         self.app = hosted.for_step(ctx, self._saver, begins_run=begins_run)
         self.config: Any = {"configurable": {"thread_id": ctx.thread}}
@@ -322,6 +324,7 @@ class _Superstep:
         note = {
             "next": following,
             "questions": questions,
+            "effects": self._effects.completed() if questions else [],
             "unset": unset,
             "checkpoints": list(self._checkpoints(state, is_paused=bool(questions))),
         }

@@ -50,7 +50,7 @@ def nodes_run(parent: SavedCheckpoint, saved: SavedCheckpoint) -> list[str]:
     """The nodes that ran between two checkpoints, in task order."""
     before, after = parent.head["versions_seen"], saved.head["versions_seen"]
     pulled = sorted(n for n, seen in after.items() if n != INTERRUPT and seen != before.get(n, {}))
-    return [node for node in dict.fromkeys([*pulled, *sent_nodes(parent)]) if node]
+    return list(dict.fromkeys([*pulled, *sent_nodes(parent)]))
 
 
 def node_of(path: str, sent: list[str]) -> str | None:
@@ -215,6 +215,7 @@ class StepRecorder:
         questions: dict[str, dict[str, Wire]] = {}
         answers: dict[str, Wire] = {}
         faults: dict[str, ev.Fault] = {}
+        asker: dict[str, str] = {}  # A task repeats the interrupts of those that it has called.
         for write in special:
             node = node_of(write.path, sent) or next(iter(frame.ready), None)
             if write.channel == RESUME and type(write.value) is list and write.value:
@@ -222,7 +223,10 @@ class StepRecorder:
             elif node is None or node == START or (write.path and write.path in ended):
                 continue
             elif write.channel == INTERRUPT:
-                questions.setdefault(node, {}).update(_questions(write))
+                asked = questions.setdefault(node, {})
+                for name, question in _questions(write).items():
+                    if asker.setdefault(name, write.task) == write.task:
+                        asked[f"{QUESTION}{write.task} {name}"] = question
             elif write.channel == ERROR:
                 faults[node] = _fault(write.value)
         self._declare([*questions, *faults])
@@ -298,15 +302,14 @@ def _shares(
 
 
 def _questions(write: SavedWrite) -> dict[str, Wire]:
-    """By slot, which names the task and the interrupt."""
+    """By the interrupt's id."""
     found = {}
     for index, each in enumerate(write.value if type(write.value) is list else [write.value]):
-        fields = bare(each)
-        is_readable = type(fields) is dict and "value" in fields
-        name, question = (
-            (fields.get("id", index), fields["value"]) if is_readable else (index, each)
-        )
-        found[f"{QUESTION}{write.task} {name}"] = question
+        match bare(each):
+            case {"id": str(id), "value": question}:
+                found[id] = question
+            case {"value": question} | question:
+                found[f"{write.task} {index}"] = question
     return found
 
 

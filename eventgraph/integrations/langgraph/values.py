@@ -9,12 +9,14 @@ The name holds the serializer's code for that kind of object, and then what it s
 data. Bytes of any other format, such as an encrypted one, are kept as they are.
 """
 
+import re
 import sys
 from dataclasses import is_dataclass
 from enum import Enum
 from hashlib import sha256
 from typing import Any
 
+import msgspec
 import ormsgpack
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -23,7 +25,7 @@ from langgraph.types import Send
 
 from eventgraph.core.codec.shapes import ANY
 from eventgraph.core.codec.untyped import plain
-from eventgraph.core.codec.wire import NAMED, TAG, TooDeep, Wire, tagged
+from eventgraph.core.codec.wire import NAMED, TAG, TooDeep, Wire, tagged, to_json
 from eventgraph.integrations.langgraph.messages import MARK, message_fields, message_wire
 
 KEYS_WALKED_MAX = 64
@@ -39,6 +41,10 @@ _MODEL_CODE, _MODEL_METHOD = 5, "model_validate_json"
 _PRINT_BYTES_MAX = 4096
 _SCALARS = frozenset({str, int, float, bool, type(None), bytes})
 _MESSAGES = frozenset({AIMessage, HumanMessage, SystemMessage, ToolMessage})
+_MESSAGE_FIELDS: dict[str, tuple[Any, dict[str, None]]] = {
+    cls.__name__: (cls, dict.fromkeys(cls.model_fields)) for cls in _MESSAGES
+}
+_TAG_OR_MARK = re.compile(b'"[$]":|"%b":' % MARK.encode())
 _ANY_KEYS = ormsgpack.OPT_NON_STR_KEYS
 _ONLY_BUILT_INS = (
     ormsgpack.OPT_PASSTHROUGH_BIG_INT
@@ -206,12 +212,34 @@ _OBJECT = ormsgpack.Ext(0, b"")
 def decode(serde: SerializerProtocol, wire: Wire) -> Any:
     if wire is None:
         return None
+    is_chat = type(wire) is list and wire and type(wire[-1]) is dict and MARK in wire[-1]
+    if is_chat and isinstance(serde, GuardedSerializer):
+        return [_plain_message(item) or decode(serde, item) for item in wire]
     packer = _Repacker()
     try:
         data = ormsgpack.packb(packer.value(wire), option=_ANY_KEYS)
     except _HasForeignBytes:
         return _decode_in_parts(serde, wire)
     return _allowing(serde, packer.classes).loads_typed(("msgpack", data))
+
+
+def _plain_message(wire: Wire) -> Any:
+    """The message, if it holds only JSON. Validating a chat anew would be most of a turn's cost."""
+    if type(wire) is not dict or MARK not in wire:
+        return None
+    _, name, fields = message_fields(wire)
+    cls, order = _MESSAGE_FIELDS[name]
+    if fields.keys() != order.keys() or _TAG_OR_MARK.search(text := to_json(order | fields)):
+        return None
+    message = cls.__new__(cls)
+    message.__setstate__(
+        {
+            "__dict__": msgspec.json.decode(text),
+            "__pydantic_extra__": {},
+            "__pydantic_fields_set__": set(order),
+        }
+    )
+    return message
 
 
 def _allowing(serde: SerializerProtocol, classes: set[tuple[str, str]]) -> SerializerProtocol:
