@@ -18,6 +18,7 @@ from tests.integrations.langgraph_apps import (
     Notes,
     approving_chat,
     chain,
+    chat,
     diary,
     fan_out,
     on,

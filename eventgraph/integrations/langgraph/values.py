@@ -229,13 +229,16 @@ def _plain_message(wire: Wire) -> Any:
         return None
     _, name, fields = message_fields(wire)
     cls, order = _MESSAGE_FIELDS[name]
-    if fields.keys() != order.keys() or _TAG_OR_MARK.search(text := to_json(order | fields)):
+    if fields.keys() != order.keys() or cls.__private_attributes__:
+        return None
+    if _TAG_OR_MARK.search(text := to_json(order | fields)):
         return None
     message = cls.__new__(cls)
     message.__setstate__(
         {
             "__dict__": msgspec.json.decode(text),
             "__pydantic_extra__": {},
+            "__pydantic_private__": None,
             "__pydantic_fields_set__": set(order),
         }
     )
