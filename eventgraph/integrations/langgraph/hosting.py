@@ -9,7 +9,7 @@ checkpoint, such as which nodes are due, is a note of the thread. There are two 
 even steps, so a task that runs again finds the one that it first read.
 
 A superstep that is interrupted commits, with the writes of its other nodes in the note. The next
-task asks the questions, and gives LangGraph the answers. `carrying` keeps it from repeating effects.
+task asks the questions, and gives LangGraph the answers. `carrying` stops repeated effects.
 """
 
 import json
