@@ -6,7 +6,7 @@ a new scene. A `SceneReader` builds that on another OS thread, so no key waits f
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -147,6 +147,7 @@ class SceneReader:
         self._orders: deque[Callable[[], None]] = deque()
         self._position = self._seen = 0
         self._following = True
+        self._drawn: dict[Hashable, Content] = {}
 
     def move(self, motion: Motion, *, on_event: bool = False, inner: Spot | None = None) -> None:
         def carry_out() -> int:
@@ -231,7 +232,7 @@ class SceneReader:
             *(facts.drawing, findings, facts.history),
         )
         layout, trace = self._outline.lay_out(self._position), RowSheet(sizes.trace_width)
-        show_trace(trace, cursor, layout, sizes.height)
+        show_trace(trace, cursor, layout, sizes.height, self._drawn)
         row, own = layout.row, _in_own_thread(cursor, layout.row, choices)
         detail = RowSheet(sizes.detail_width, choices.folds, choices.sought)
         if recording.damage:

@@ -3,7 +3,7 @@
 import apsw
 import pytest
 
-from eventgraph import START, Channel, Engine, Graph, Log, Usage
+from eventgraph import START, Channel, Engine, Graph, Log, Usage, append
 from eventgraph.agents import TypedAgent, create_react_graph
 from eventgraph.models import Media, Message, OpenAIProvider, Reply, ScriptedProvider, ToolCall
 from tests.models.servers import ModelServer, Says, error
@@ -139,3 +139,21 @@ async def test_a_providers_retry_is_shown_with_its_request(db):
         await user.go_to("1")
         await user.press("enter")
         await user.sees("model retries in")
+
+
+async def test_chat_has_the_calls_inside_a_subgraph_folded(db):
+    script = [ToolCall("find_order", {"order": "A-17"}), "One kettle."]
+    graph = Graph({"report": Channel(str)})
+    graph.add_node("research", create_react_graph(ScriptedProvider(script), [shop.find_order]))
+    graph.add_edge(START, "research")
+    outer = Graph({"messages": Channel(list, reducer=append)})
+    outer.add_node("team", graph)
+    outer.add_edge(START, "team")
+    with Engine(outer, db) as engine:
+        engine.run({"messages": [{"role": "user", "content": "Look."}]}, thread="t")
+    async with using(db, thread="t") as user:
+        await user.press("t")
+        await user.sees("Look.", "▸ team → find_order", without=["One kettle."])
+        await user.click("▸ team → find_order")
+        await user.press("enter")
+        await user.sees("← find_order", "One kettle.")

@@ -67,7 +67,7 @@ async def test_scrubbing_by_step_and_by_event_into_subgraphs_and_sends(shop_db, 
         await user.sees("PAST", "step 0 of 4", "amount 0 v0")
         await user.press("l", ",", ",", "tab", "G", "shift+tab")
         await user.sees("step 1 of 4", "price[2]", "Pending", "amount 335 by price[2]")
-        await user.press(":")
+        await user.press("tab", "g", "shift+tab", ":")
         await user.type("#37")
         await user.press("enter")
         await user.sees("Inside fraud", "risk 2 v3", "#37 commit → verdict")

@@ -30,5 +30,5 @@ async def test_large_values_are_read_only_once_the_user_looks_closer(db):
             await user.sees("1 fetch")
             await user.press("l")
             assert not reads.called
-            await user.press("tab")
+            await user.press("tab", "z")
             await user.sees("once upon a time", without=["<1.0 MB of text>"])

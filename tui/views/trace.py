@@ -1,8 +1,7 @@
 """The trace's rows around the selected one: each with its bar in time, its duration and tokens."""
 
 from collections import Counter
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from msgspec import UNSET
@@ -48,6 +47,8 @@ _FIGURE_CELLS = 7
 _CHANGES_SHOWN = 3
 _VALUE_CELLS = 24
 _TRIES_DRAWN_MAX = 20
+_LINES_KEPT = 300
+_UNDRAWN = Content()
 
 
 class _Columns(NamedTuple):
@@ -70,8 +71,20 @@ def trace_titles(width: int, axis: TimeAxis) -> Content:
     return line(f" {'STEP':<{columns.title}} {scale:<{columns.bar}}{figures}")
 
 
-def show_trace(sheet: RowSheet, cursor: CursorView, layout: OutlineLayout, reach: int) -> None:
-    """Up to `reach` rows on each side of the selected one."""
+def show_trace(
+    sheet: RowSheet,
+    cursor: CursorView,
+    layout: OutlineLayout,
+    reach: int,
+    drawn: dict[Hashable, Content],
+) -> None:
+    """Up to `reach` rows on each side of the selected one.
+
+    `drawn` keeps lines for the next call, since after a scrub nearly every row is as it was.
+    """
+    if len(drawn) > _LINES_KEPT:
+        drawn.clear()
+    facts = layout.axis, *(each.position for each in cursor.findings)
     digits = len(str(cursor.recording.last_step))
     has_ranges = any(row.node.kind == "repeats" and row.node.steps for row in layout.rows)
     columns = _Columns.of(sheet.width, 2 * digits + 1 if has_ranges else digits)
@@ -80,7 +93,8 @@ def show_trace(sheet: RowSheet, cursor: CursorView, layout: OutlineLayout, reach
             text = _event_line(row, columns)
             is_future = row.position > cursor.position
         else:
-            text = _node_line(row, cursor, layout.axis, columns)
+            if (text := drawn.get(key := (row, columns, facts), _UNDRAWN)) is _UNDRAWN:
+                text = drawn[key] = _node_line(row, cursor, layout.axis, columns)
             is_future = bool(row.node.steps and not row.depth and _is_later(row.node, cursor))
         text = text.stylize(FUTURE) if is_future else text
         sheet.rows.append(Row(text, row.key, Pick(row.key), current=row is layout.row))
@@ -178,12 +192,7 @@ def _remark(row: OutlineRow, cursor: CursorView) -> Part:
     if node.call or node.workflow_step or node.kind == "caller":
         return ""
     changes = row.trace.changes(node.steps[0], cursor.appended)
-    return _changes_line(tuple(map(change_text, changes[:_CHANGES_SHOWN])))
-
-
-@lru_cache(maxsize=256)
-def _changes_line(texts: tuple[str, ...]) -> Content:
-    return line((f"  {', '.join(texts)}" if texts else "", FAINT))
+    return f"  {', '.join(map(change_text, changes[:_CHANGES_SHOWN]))}".rstrip(), FAINT
 
 
 def change_text(change: StateChange, cells: int = _VALUE_CELLS) -> str:
