@@ -14,6 +14,7 @@ from eventgraph.debug.browsing.steps import Outcome
 from eventgraph.debug.browsing.trace import StateChange, TimeAxis, TraceNode
 from eventgraph.debug.browsing.values import glimpse
 from eventgraph.debug.text import counted, duration
+from eventgraph.debug.workflows import speech
 from eventgraph.tui.cursor import CursorView
 from eventgraph.tui.outline import OutlineLayout, OutlineRow, spot_of
 from eventgraph.tui.rows import Pick, Row, RowSheet
@@ -196,7 +197,9 @@ def _remark(row: OutlineRow, cursor: CursorView) -> Part:
 
 
 def change_text(change: StateChange, cells: int = _VALUE_CELLS) -> str:
-    """Such as `terms.tax.parts 4 → 0`."""
+    """Such as `terms.tax.parts 4 → 0`. A new message is given as what it says."""
+    if change.before is UNSET and isinstance(change.after, dict) and "role" in change.after:
+        return f"{change.after['role']}: {speech(change.after, 2 * cells)}"
     before, after = (
         "" if side is UNSET else glimpse(side, cells) for side in (change.before, change.after)
     )
