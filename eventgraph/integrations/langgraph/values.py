@@ -40,7 +40,7 @@ _LAST_NAMED_CODE = 5
 _MODEL_CODE, _MODEL_METHOD = 5, "model_validate_json"
 _PRINT_BYTES_MAX = 4096
 _SCALARS = frozenset({str, int, float, bool, type(None), bytes})
-_MESSAGES = frozenset({AIMessage, HumanMessage, SystemMessage, ToolMessage})
+_MESSAGES: frozenset[Any] = frozenset({AIMessage, HumanMessage, SystemMessage, ToolMessage})
 _MESSAGE_FIELDS: dict[str, tuple[Any, dict[str, None]]] = {
     cls.__name__: (cls, dict.fromkeys(cls.model_fields)) for cls in _MESSAGES
 }
