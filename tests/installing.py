@@ -85,7 +85,7 @@ def open_tui(command, folder):
         with suppress(OSError):  # Linux ends a terminal with EIO.
             while select.select([screen], [], [], 60)[0] and (chunk := os.read(screen, 65536)):
                 seen += chunk
-                if not has_quit and b"FINDING" in seen and b"demo-" in seen:
+                if not has_quit and b"STEP" in seen and b"demo-" in seen:
                     has_quit = os.write(screen, b"q")
         os.close(screen)
         assert (bool(has_quit), process.wait(60)) == (True, 0), seen[-2000:]

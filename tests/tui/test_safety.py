@@ -99,7 +99,7 @@ def test_the_demo_ends_in_the_interface(tmp_path):
     with Terminal("demo", tmp_path) as terminal:
         terminal.expect("Press Enter")
         terminal.type("\n")
-        terminal.expect("4 threads", "FINDING")
+        terminal.expect("step 3 of 3", "STEP")
         assert terminal.quit()[0] == 0
 
 
