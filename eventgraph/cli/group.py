@@ -1,6 +1,7 @@
 """The entry point: it loads the command that was named, and turns its errors into messages."""
 
 from importlib import import_module
+from itertools import chain
 from typing import Any
 
 import click
@@ -11,7 +12,12 @@ from eventgraph.cli.commands import COMMANDS
 from eventgraph.cli.output import ExitStatus
 from eventgraph.core.errors import suggest
 
-_MODULE_OF = {name: module for module, names in COMMANDS.items() for name in names}
+_MODULE_OF = {
+    name: module
+    for modules in COMMANDS.values()
+    for module, names in modules.items()
+    for name in names
+}
 
 
 class _LazyGroup(click.Group):
@@ -23,6 +29,12 @@ class _LazyGroup(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(_MODULE_OF)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Names alone, by topic, since a line for each would not fit a screen."""
+        rows = [(topic, ", ".join(chain(*each.values()))) for topic, each in COMMANDS.items()]
+        with formatter.section("Commands, each with its own --help"):
+            formatter.write_dl(rows)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULE_OF:
@@ -70,7 +82,7 @@ def _is_stray_url(previous: str, argument: str) -> bool:
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="eventgraph", message="%(package)s %(version)s")
 def main() -> None:
-    """Run durable workflows, and look into their log.
+    """Run durable workflows, and look into their log. To see one, try `eventgraph demo`.
 
     GRAPH is file.py:name or module:name. The exit status is 0 for completed, 1 for failed,
     2 for bad usage or input, and 3 for paused.

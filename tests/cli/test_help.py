@@ -13,15 +13,24 @@ DOCS = Path(__file__).parents[2] / "docs"
 @pytest.mark.parametrize("name", main.list_commands(CONTEXT))
 def test_a_command_has_help_docs_and_the_shared_options(name):
     command = main.get_command(CONTEXT, name)
-    options = [option for option in command.params if isinstance(option, click.Option)]
-    flags = {max(option.opts, key=len) for option in options}
-    assert command.name == name
-    assert command.help
-    assert [option.name for option in options if not option.help] == []
-    assert flags >= ({"--db"} if name in ("tui", "mcp") else {"--db", "--json"})
     manual = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
+    assert command.name == name
     assert f"eventgraph {name}" in manual
-    assert [flag for flag in flags if flag not in manual] == []
+    for leaf in command.commands.values() if isinstance(command, click.Group) else [command]:
+        options = [option for option in leaf.params if isinstance(option, click.Option)]
+        flags = {max(option.opts, key=len) for option in options}
+        assert leaf.help
+        assert [option.name for option in options if not option.help] == []
+        assert flags >= ({"--db"} if name in ("tui", "mcp", "serve") else {"--db", "--json"})
+        assert [flag for flag in flags if flag not in manual] == []
+
+
+def test_the_help_names_every_command_on_one_screen(cli):
+    cli.env["COLUMNS"] = "80"
+    lines = cli("--help").stdout.splitlines()
+    assert len(lines) < 24
+    assert max(map(len, lines)) <= 80
+    assert set(main.list_commands(CONTEXT)) <= set(" ".join(lines).replace(",", "").split())
 
 
 def test_the_version(cli):
