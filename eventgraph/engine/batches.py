@@ -6,6 +6,7 @@ would mislead: failures come early if they are quick, and last if they are retri
 
     . . . x . . . . . x . . . .     scattered: the wave goes on, and `on_error` takes each of them
     . . . x x x x x x x x x x x     widespread: no more tasks start, and none is skipped
+    . . . . . . . . . x x x x x     the same, but the batch ended before it could be sure
 
 The first failure of a bad key looks like any other. So `on_error` waits for a verdict: until Sends
 that began after the failure have succeeded, or until all have ended. And while neighbours fail
@@ -15,11 +16,12 @@ alike but still have retries, new tasks wait to see how those end.
 import heapq
 from collections import Counter, deque
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from eventgraph.core.errors import EventgraphError
 from eventgraph.engine.outcomes import Errored
 from eventgraph.engine.scheduler import Fiber, Line
 
@@ -27,6 +29,9 @@ _WIDESPREAD = ((20, 20), (45, 50))
 """So many failures alike, among so many neighbours, stop the wave."""
 _SHARE_OF_ALL, _FAILURES_MIN = 0.9, 5
 """So does this share of all the node's Sends, if that is at least so many."""
+_CHANCE_MAX = 0.001
+"""So do that many at the end, unless the rate of failure before them makes it likelier than this."""
+_KEY_STATUSES = 401, 402
 _SUCCESSES_TO_CLEAR = 10
 """So many Sends that began after a failure, and succeeded, show that it was the task's own."""
 
@@ -56,7 +61,8 @@ class Wave:
         if not failure.is_widespread:
             failure.error.args = (
                 f"{str(failure.error).rstrip('.')}. Nearly all Sends were failing with {kind}, so "
-                "the step started no more and skipped none of them. `recover` goes on from there.",
+                "the step started no more and skipped none of them. `recover` goes on from there, "
+                'and with skip="failed" without them.',
             )
         return replace(failure, is_widespread=True)
 
@@ -70,6 +76,8 @@ class Batch:
     def __init__(self, wave: Wave, size: int) -> None:
         self.wave, self.size = wave, size
         self._failures, self._failed_attempts = _Errors(size), _Errors(size)
+        self._final_failure: Errored | None = None
+        """That of the last Send."""
         self._unended = set(range(size))
         self._retrying: set[int] = set()
         self._saved_by_retry = 0
@@ -94,6 +102,8 @@ class Batch:
         self._failed_attempts.add(index, _kind(failure))
         if self._failures.add(index, _kind(failure)) and self.wave.stopped_by is None:
             self.wave.stopped_by = failure
+        if index == self.size - 1:
+            self._final_failure = failure
         self.end(index, succeeded=False)
 
     def end(self, index: int, *, succeeded: bool) -> None:
@@ -104,9 +114,16 @@ class Batch:
                 heapq.heappop(self._latest_successes)
             if index in self._retrying:
                 self._saved_by_retry, self._is_suspect = self._saved_by_retry + 1, False
+        if self._unended == {index} and self._ends_in_outage():
+            self.wave.stopped_by = self.wave.stopped_by or self._final_failure
         self._unended.discard(index)
         self._retrying.discard(index)
         self._weigh_retries()
+
+    def _ends_in_outage(self) -> bool:
+        """No Send is left to clear the last failures, so they are judged as they stand."""
+        failure = self._final_failure
+        return failure is not None and (_is_of_key(failure) or self._failures.ends_in_streak())
 
     def verdict(self) -> Fiber[bool]:
         """Wait until it is known whether the failure that has just come is the task's own."""
@@ -155,6 +172,21 @@ class _Errors:
             if any(end - start >= least for start, end in zip(sums, sums[span:], strict=False)):
                 return True
         return False
+
+    def ends_in_streak(self) -> bool:
+        """Whether the last Sends, of which the very last has failed, are too alike for chance."""
+        kind = self._kinds[-1]
+        streak = sum(1 for _ in takewhile(lambda each: each == kind, reversed(self._kinds)))
+        rate_before = (self._counts[kind] - streak) / max(len(self._kinds) - streak, 1)
+        return streak >= _FAILURES_MIN and rate_before**streak <= _CHANCE_MAX
+
+
+def _is_of_key(failure: Errored) -> bool:
+    """Whether a model's server refused the key or the account, which is no document's fault."""
+    cause = failure.cause
+    if isinstance(cause, EventgraphError):
+        return vars(cause).get("status") in _KEY_STATUSES
+    return _kind(failure) == "AuthenticationError"  # As the vendors' own clients call it.
 
 
 def _kind(failure: Errored) -> str:

@@ -9,7 +9,7 @@ import pytest
 import eventgraph as eg
 from eventgraph import Channel, Command, Retry, Send, append, debug
 from eventgraph.agents import create_react_graph
-from eventgraph.models import Message, ScriptedProvider, ToolCall
+from eventgraph.models import ErrorResponse, Message, ScriptedProvider, ToolCall
 from tests.engines import chain, parallel
 
 SCHEMA = {"doc": Channel(int), "read": Channel(list, reducer=append)}
@@ -187,6 +187,35 @@ def test_a_key_that_expires_stops_the_step_and_loses_nothing(open_engine, shape)
 def test_a_small_batch_and_a_few_successes_stop_too(open_engine, count, bad):
     engine = open_engine(batch(Reader(bad), count, on_error="skip"), max_concurrency=1)
     assert {task.status for task in failure_of(engine.run).failures} == {"failed"}
+
+
+@pytest.mark.parametrize("shape", ["skip", "retried", "inner skip"])
+def test_a_key_that_expires_near_the_end_loses_nothing(open_engine, shape):
+    reader = Reader([7, *range(294, 300)])
+    engine = open_engine(SHAPES[shape](reader), max_concurrency=4)
+    assert outcomes(failure_of(engine.run, thread="t"))[1:] == [
+        (doc, "failed") for doc in range(294, 300)
+    ]
+    reader.bad = [7]
+    assert [task.send for task in engine.recover("t").failures] == [7]
+
+
+@pytest.mark.parametrize(("status", "outcome"), [(401, "failed"), (400, "skipped")])
+def test_a_refused_key_is_no_fault_of_the_last_document(open_engine, status, outcome):
+    def read(state):
+        if state["doc"] == 11:
+            raise ErrorResponse("Refused.", status=status)
+
+    engine = open_engine(batch(read, 12, on_error="skip"))
+    with suppress(eg.NodeFailed):
+        engine.run(thread="t")
+    assert outcomes(engine.state("t")) == [(11, outcome)]
+
+
+@pytest.mark.parametrize("bad", [range(56, 60), [*range(0, 54, 2), *range(55, 60)]])
+def test_bad_input_at_the_end_is_skipped_if_chance_explains_it(open_engine, bad):
+    result = open_engine(batch(Reader(bad), on_error="skip")).run()
+    assert outcomes(result) == [(doc, "skipped") for doc in bad]
 
 
 def test_a_stretch_of_bad_input_does_not_block_the_rest(open_engine):
