@@ -1,4 +1,4 @@
-"""Scenarios in which a thread is sent mail, further inputs, steering and cancellations.
+"""Scenarios in which a thread is sent mail, inputs with metadata, steering and cancellations.
 
 The posts are made in a fixed order, by the caller or by a task of the running thread. After a crash
 the unacknowledged ones are made again, as a webhook's are. Each turn receives `WANTED` messages.
@@ -71,7 +71,7 @@ class MailLife(Life):
             if kind == "mail":
                 engine.log.send(THREAD, value, key=key)
             elif kind != "cancel":
-                engine.submit(value, thread=THREAD, if_busy=kind, key=key)
+                engine.submit(value, thread=THREAD, if_busy=kind, key=key, metadata={key: kind})
             elif key not in self.world.finished:
                 engine.log.cancel(THREAD)
             self.note(Note("finished", {key}))
@@ -94,6 +94,10 @@ class MailLife(Life):
         expected = [key for kind, key, _ in self._scenario.posts if kind != "cancel"]
         assert stored == expected[: len(stored)], "a post is doubled or out of order"
         assert self.world.finished & set(expected) <= set(stored), "an acknowledged post is lost"
+        labels = {key: kind for kind, key, _ in self._scenario.posts if kind != "mail"}
+        for key in self.world.finished & set(stored) & set(labels):
+            found = log.threads(metadata={key: labels[key]})
+            assert THREAD in [each.thread for each in found], "a post's metadata is lost"
 
     def _outcome(self, engine):
         scenario, log = self._scenario, engine.log
@@ -122,6 +126,7 @@ class MailLife(Life):
             engine.log.delete(FORK)
         fork = engine.fork(THREAD, at=at, to=FORK)
         assert (fork.unread, fork.queued) == (engine.state(THREAD, at=at).unread, [])
+        assert fork.metadata == engine.state(THREAD).metadata != {}
         report = debug.replay(self._scenario.graph, engine.log, THREAD)
         assert report.ok, report
         self.figures["replays"] += 1
