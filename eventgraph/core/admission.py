@@ -113,6 +113,15 @@ class Queue(Struct, omit_defaults=True):
         turn.run()
         return turn.admitted, turn.blocked
 
+    def idle_until(self) -> int | None:
+        """If every ticket waits, or is around one that does: the second when a count next falls."""
+        waiting = {id: t for id, t in self.tickets.items() if t.admission is None}
+        held_up = {*waiting, *(outer for ticket in waiting.values() for outer in ticket.within)}
+        if not (waiting and held_up.issuperset(self.tickets)):
+            return None
+        seconds = (int(s) for each in (*self.calls.values(), *self.tokens.values()) for s in each)
+        return min((second + MINUTE_S for second in seconds), default=None)
+
     def _enter(self, id: str, admission: Admission) -> None:
         ticket = self.tickets[id] = replace(self.tickets[id], admission=admission)
         for name in ticket.limits:

@@ -45,6 +45,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
         outcome.force_exception(failed[0])
 
 
+pytest_runtest_setup = pytest_runtest_call  # A fixture may be what runs the agent.
+
+
 @dataclass(frozen=True)
 class RecordedRun:
     """One export file."""

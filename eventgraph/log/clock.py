@@ -153,6 +153,12 @@ def real_wait(until: float, *, is_idle: bool = True) -> float:
     return left
 
 
+def skip_towards(until_us: int) -> None:
+    """For one who polls, and finds that nothing can happen before this time of `now_us`."""
+    if _clocks and (left_us := until_us - now_us()) > 0:
+        real_wait(monotonic() + left_us / 1e6)
+
+
 def sleep(seconds: float) -> None:
     deadline = monotonic() + seconds
     while monotonic() < deadline:

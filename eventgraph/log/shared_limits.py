@@ -33,7 +33,7 @@ from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.errors import CorruptLog, InvalidArgument, StorageError, suggest
 from eventgraph.core.limits import check_count, check_name, listed
 from eventgraph.core.showing import bounded
-from eventgraph.log.clock import now_us
+from eventgraph.log.clock import now_us, skip_towards
 from eventgraph.log.ledgers import Ledgers, LedgerTail
 from eventgraph.log.threads import Threads
 
@@ -257,7 +257,7 @@ class _Keeper:
         self._has_news = self._is_failing = self._is_closed = False
         self._owner = ""
         self._seen: Queue | None = None
-        self._next_probe = 0.0
+        self._seen_at, self._next_probe = 0, 0.0
         _keepers.add(self)
 
     def join(self, place: LimitPlace) -> None:
@@ -321,9 +321,10 @@ class _Keeper:
     def _pass(self, places: list[LimitPlace]) -> bool:
         """False if another keeper appended first."""
         queue, is_probing = self._ledger.read(), monotonic() >= self._next_probe
-        if queue is self._seen and not is_probing:
+        second = _second()
+        if queue is self._seen and second == self._seen_at and not is_probing:
             return True
-        change, gone = QueueChange(_second()), [place for place in places if place.has_left]
+        change, gone = QueueChange(second), [place for place in places if place.has_left]
         if is_probing:
             dead = _dead_owners(self._threads, queue)
             change.left = {id: None for id, t in queue.tickets.items() if t.owner in dead}
@@ -341,10 +342,12 @@ class _Keeper:
             if not self._ledger.append(change, outcome):
                 return False
             queue = outcome
-        self._seen = queue
+        self._seen, self._seen_at = queue, second
         if is_probing:
             self._next_probe = monotonic() + _PROBE_S
         self._announce(gone, waiting, blocked)
+        if blocked and (until := outcome.idle_until()):
+            skip_towards(until * 1_000_000)
         return True
 
     def _announce(

@@ -5,9 +5,12 @@ A test's fake act changes an object in memory, which `tallies` finds by followin
 to what it holds: closures, globals, attributes and the call's `context`.
 """
 
+import asyncio
+import queue
+import sqlite3
 import sys
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from decimal import Decimal
@@ -25,7 +28,9 @@ from eventgraph.graph.fingerprints import names_in
 
 _OBJECTS_MAX = 20_000
 _ITEMS_MAX = 1000
-"""Of one list or dict."""
+"""Of one list or dict. Past these, only numbers count, and as one sum."""
+_LIBRARY_DEPTH_MAX = 5
+"""How far inside a library's object a function of the user's is looked for."""
 
 _is_watched: ContextVar[bool] = ContextVar("is_watched", default=False)
 """False in an OS thread that has lost its task's context, and so may well serve an effect."""
@@ -55,7 +60,7 @@ class ActWatcher(OfflineGuard):
 
 
 def tallies(roots: Mapping[str, object]) -> dict[str, float]:
-    """Each number, list's length and mock's count of calls that `roots` lead to, by its name.
+    """Each number, length, and count of calls or changes that `roots` lead to, by its name.
 
     Only the user's own count, and not those inside a library.
     """
@@ -74,11 +79,23 @@ def tallies(roots: Mapping[str, object]) -> dict[str, float]:
             if issubclass(type(value), NonCallableMock):
                 found[name] += len(value.mock_calls)
                 continue
-            if is_users and issubclass(type(value), list | deque | dict | set):
-                found[name] += len(value)
+            if is_users and (size := _size(value)) is not None:
+                found[name] += size
             with suppress(RuntimeError):  # Another OS thread has changed it meanwhile.
                 pending += _parts(name, value, is_users)
     return dict(found)
+
+
+def _size(value: Any) -> int | None:
+    kind = type(value)
+    if issubclass(kind, list | deque | dict | set):
+        return len(value)
+    if issubclass(kind, queue.Queue | queue.SimpleQueue | asyncio.Queue):
+        return int(value.qsize())
+    if issubclass(kind, sqlite3.Connection):
+        with suppress(sqlite3.ProgrammingError):  # It is closed.
+            return int(value.total_changes)
+    return None
 
 
 def _parts(name: str, value: Any, is_users: bool) -> Iterator[tuple[str, object, bool]]:
@@ -96,17 +113,56 @@ def _parts(name: str, value: Any, is_users: bool) -> Iterator[tuple[str, object,
     elif issubclass(kind, dict):
         items = islice(dict.items(value), _ITEMS_MAX)
         yield from ((f"{name}[{key!r:.40}]", each, is_users) for key, each in items)
+        yield from _sum_of_rest(name, dict.values(value), is_users)
     elif issubclass(kind, list | tuple):
         places = islice(enumerate(value), _ITEMS_MAX)
         yield from ((f"{name}[{index}]", each, is_users) for index, each in places)
+        yield from _sum_of_rest(name, value, is_users)
     elif issubclass(kind, type):
         if _is_users_module(value.__module__):
             yield from ((f"{name}.{key}", each, True) for key, each in vars(value).items())
     elif (own := _is_users_module(kind.__module__) or kind is SimpleNamespace) or _is_ours(kind):
-        fields = {key: getattr(value, key, None) for key in getattr(kind, "__slots__", ())}
-        for key, each in (fields | getattr(value, "__dict__", {})).items():
+        for key, each in _attributes(value).items():
             yield f"{name}.{key}" if own else key.lstrip("_"), each, own
         yield kind.__name__, kind, own
+    elif _is_librarys(kind):
+        yield from ((name, each, False) for each in _callbacks_in(value))
+
+
+def _sum_of_rest(
+    name: str, items: Iterable[Any], is_users: bool
+) -> Iterator[tuple[str, float, bool]]:
+    rest = islice(items, _ITEMS_MAX, None)
+    if numbers := [float(min(n, 1e300)) for n in rest if type(n) in (int, float, Decimal)]:
+        yield f"{name}[...]", sum(numbers), is_users
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    """It goes round `__getattr__`, with which a proxy would set to work."""
+    found: dict[str, Any] = {}
+    for key in "__dict__", *getattr(type(value), "__slots__", ()):
+        with suppress(AttributeError):
+            found[key] = object.__getattribute__(value, key)
+    return dict(found.get("__dict__", {})) | {k: v for k, v in found.items() if k[:2] != "__"}
+
+
+def _callbacks_in(holder: object) -> Iterator[object]:
+    """The user's code in a library's object, such as the handler of a client's mock transport."""
+    level, seen = [holder], set[int]()
+    for _ in range(_LIBRARY_DEPTH_MAX):
+        inner: list[object] = []
+        for each in islice(level, _ITEMS_MAX):
+            kind = type(each)
+            if type(each) is dict:
+                inner += each.values()
+            elif type(each) is list or type(each) is tuple:
+                inner += each
+            elif kind in (FunctionType, MethodType, partial) or issubclass(kind, NonCallableMock):
+                yield each
+            elif _is_librarys(kind):
+                inner += _attributes(each).values()
+        level = list({id(each): each for each in inner if id(each) not in seen}.values())
+        seen.update(map(id, level))
 
 
 def _held_by(function: FunctionType) -> Iterator[tuple[str, object, bool]]:
@@ -136,6 +192,12 @@ def _is_ours(thing: type | FunctionType) -> bool:
     """Whether it is of the packages that hold a user's code for a graph."""
     module = thing.__globals__.get("__name__") if type(thing) is FunctionType else thing.__module__
     return str(module).startswith(("eventgraph.graph", "eventgraph.workflows", "eventgraph.agents"))
+
+
+def _is_librarys(kind: type) -> bool:
+    """Not pytest's, whose objects lead to every other test."""
+    package = str(kind.__module__).partition(".")[0]
+    return package not in ("eventgraph", "_pytest") and package not in sys.stdlib_module_names
 
 
 def _is_users_module(name: str) -> bool:

@@ -175,6 +175,7 @@ class CrashTrial:
         if not (store.is_dead or self.error):
             state = log.state(self._plan.thread)
             self.ending = {"status": state.status, "values": state.values}
+            self.ending["failures"] = [f"{task.name} {task.status}" for task in state.failures]
             self.ending["questions answered"] = len(self._answered)
             self.commits, self.events = store.commits, self._position(log) - self._start
         return store.is_dead

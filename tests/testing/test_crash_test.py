@@ -1,12 +1,16 @@
 """The crash test, on programs that are sound and on ones that a crash breaks."""
 
 import asyncio
+import queue
 import random
+import sqlite3
 import uuid
+from contextlib import closing
 from datetime import timedelta
 from itertools import count
 from unittest.mock import Mock
 
+import httpx
 import pytest
 
 import eventgraph
@@ -49,6 +53,40 @@ def test_a_mock_and_a_fake_in_the_context_are_found():
     assert "`client` changes by 2" in problems(chain(a=lambda state: client.post(1) and None))
     node = chain(a=lambda state, ctx: {"x": ctx.context["bank"].pay(1)})
     assert "`context['bank'].payments`" in problems(node, context={"bank": Bank()})
+
+
+@pytest.mark.parametrize("fake", ["database", "outbox", "accounts", "bank"])
+def test_other_kinds_of_fake_are_found(fake):
+    bank, outbox, accounts = Bank(), queue.Queue(), dict.fromkeys(range(1500), 100)
+    transport = httpx.MockTransport(lambda request: httpx.Response(200, text=bank.pay(5)))
+    with (
+        closing(sqlite3.connect(":memory:", check_same_thread=False)) as database,
+        httpx.Client(transport=transport, trust_env=False) as client,
+    ):
+        database.execute("create table paid (amount)")
+        act = {
+            "database": lambda: database.execute("insert into paid values (5)"),
+            "outbox": lambda: outbox.put(5),
+            "accounts": lambda: accounts.update({1400: accounts[1400] - 5}),
+            "bank": lambda: client.post("http://127.0.0.1/pay"),
+        }[fake]
+
+        def pay(state=None):
+            act()
+
+        assert f"`{fake}" in problems(chain(a=pay))
+        assert not crash_test(chain(a=lambda state, ctx: ctx.effect("pay", pay))).problems
+
+
+def test_a_skip_that_only_a_crash_causes_is_reported():
+    def build():
+        def once(state):
+            next(tickets)
+
+        tickets = iter([1])
+        return chain(a=(once, {"on_error": "skip"}))
+
+    assert "failures ends as ['a skipped'], not as []" in problems(build)
 
 
 def test_a_real_act_is_named_by_its_line(tmp_path):

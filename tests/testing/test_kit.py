@@ -100,6 +100,17 @@ def test_a_move_times_out_the_work_that_makes_it(clock, kind, is_async):
         engine.run()
 
 
+@pytest.mark.parametrize("target", [{"steps": "fetch"}, {"steps": "fetch", "nodes": "a"}])
+def test_the_wait_for_a_rate_limit_is_skipped(open_engine, eventgraph_clock, target):
+    def fetch_all(state, ctx):
+        times.extend(ctx.effect("fetch", eventgraph_clock.now) for _ in range(5))
+
+    engine, times = open_engine(chain(a=fetch_all)), []
+    engine.log.limit("api", calls_per_minute=2, **target)
+    engine.run()
+    assert all(times[n + 2] - times[n] >= timedelta(minutes=1) for n in range(3))
+
+
 def test_the_clock_ends_with_its_block_and_refuses_what_is_no_length():
     with Clock() as clock:
         eventgraph.sleep(YEAR)
@@ -196,6 +207,13 @@ def test_nothing_is_loaded():
 def test_caught():
     run()
 
+@pytest.fixture
+def ran():
+    run()
+
+def test_caught_in_a_fixture(ran):
+    pass
+
 @pytest.mark.tool_asserts_go_to_the_model
 def test_allowed():
     run()
@@ -207,7 +225,12 @@ def test_the_plugin_loads_no_engine_and_fails_a_test_on_a_tools_assert(tmp_path)
     command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "--strict-markers"]
     command += ["-p", "eventgraph.debug.pytest_plugin"]
     shown = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    for text in ("assert 3 == 17", "in the tool 'look'", "::test_caught", "1 failed, 2 passed"):
+    for text in (
+        "assert 3 == 17",
+        "in the tool 'look'",
+        "::test_caught",
+        "1 failed, 2 passed, 1 error",
+    ):
         assert text in shown
 
 
