@@ -30,7 +30,7 @@ _WIDESPREAD = ((20, 20), (45, 50))
 _SHARE_OF_ALL, _FAILURES_MIN = 0.9, 5
 """So does this share of all the node's Sends, if that is at least so many."""
 _CHANCE_MAX = 0.001
-"""So do that many at the end, unless the rate of failure before them makes it likelier than this."""
+"""So do that many at the end, unless the failures before them make that likelier than this."""
 _KEY_STATUSES = 401, 402
 _SUCCESSES_TO_CLEAR = 10
 """So many Sends that began after a failure, and succeeded, show that it was the task's own."""

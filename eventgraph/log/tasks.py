@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.events import TOP, Fault, TaskKey, Write
-from eventgraph.core.showing import bounded
+from eventgraph.core.showing import Rows, bounded
 from eventgraph.core.state import Frame, Task, TaskOrigin, Thread
 
 TaskStatus: TypeAlias = Literal["pending", "waiting", "done", "failed", "skipped", "fell_back"]
@@ -65,7 +65,7 @@ class SendCounts:
 
 
 def tasks_of(thread: Thread) -> list[TaskInfo]:
-    return [_described(thread, *each) for each in _open_tasks(thread, TOP)]
+    return Rows(_described(thread, *each) for each in _open_tasks(thread, TOP))
 
 
 def failures_of(thread: Thread) -> list[TaskInfo]:
@@ -77,7 +77,7 @@ def failures_of(thread: Thread) -> list[TaskInfo]:
     if thread.top.tasks:
         failed = (each for each in _open_tasks(thread, TOP) if _status(each[2]) == "failed")
         failures += (_described(thread, *each) for each in failed)
-    return sorted(failures, key=lambda task: (task.step, task.send or 0, task.path))
+    return Rows(sorted(failures, key=lambda task: (task.step, task.send or 0, task.path)))
 
 
 def progress_of(thread: Thread) -> SendCounts | None:

@@ -11,7 +11,18 @@ import pandas
 from IPython.core.formatters import HTMLFormatter
 from nbclient import NotebookClient
 
-from eventgraph import END, Channel, Engine, InvalidArgument, append, debug, step, workflow
+from eventgraph import (
+    END,
+    Channel,
+    Command,
+    Engine,
+    InvalidArgument,
+    Send,
+    append,
+    debug,
+    step,
+    workflow,
+)
 from eventgraph.core.showing import REPR_CHARS_MAX, bounded_repr
 from eventgraph.models import Message, Messages, ToolCall
 from tests.engines import chain, graph_of
@@ -65,6 +76,21 @@ def test_the_page_runs_in_a_real_kernel(tmp_path, monkeypatch):
     assert "x2" in Page(path).text
     assert "<th>checkpoint_id</th>" in frame
     assert "checkpoint_id" in Page(history).text
+
+
+def test_a_result_shows_what_was_skipped():
+    def read(state):
+        if state["x"] % 2 == 0:
+            raise ValueError(MARKUP + "x" * 500)
+
+    sends = [Send("read", {"x": n}) for n in range(60)]
+    graph = chain(plan=lambda state: Command(sends=sends))
+    graph.add_node("read", read, on_error="skip")
+    with Engine(graph, ":memory:") as engine:
+        result = engine.run()
+    assert re.search(r"read\[0\].*was skipped.*25 more failures", seen(result))
+    assert f"ValueError: {MARKUP}" in seen(result.failures)
+    assert len(repr(result.failures)) <= REPR_CHARS_MAX
 
 
 def test_stored_text_stays_text_and_large_things_stay_short():

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 from eventgraph.core.errors import EventgraphError
+from eventgraph.core.events import Fault
 from eventgraph.core.showing import brief
 from eventgraph.debug.drawing import Drawing, draw_graph
 from eventgraph.debug.notebook.markup import MUTED, table, text
@@ -65,6 +66,11 @@ def _state(state: RunResult | ThreadState) -> str:
         rows.append([_note(f"asks {asked.id}"), _cell(asked.value)])
     if (more := len(state.interrupts) - _PARTS_MAX) > 0:
         rows.append([_note(f"and {counted(more, 'more question')}"), ""])
+    if isinstance(state, ThreadState) and state.progress:
+        rows.append([_note("sends"), _cell(str(state.progress))])
+    rows += ([_note(task.status), _cell(str(task))] for task in state.failures[:_PARTS_MAX])
+    if (more := len(state.failures) - _PARTS_MAX) > 0:
+        rows.append([_note(f"and {counted(more, 'more failure')}"), ""])
     if isinstance(state, ThreadState) and state.error:
         rows.append([_note("error"), _cell(str(state.error))])
     facts = [state.status.value]
@@ -125,6 +131,8 @@ def _columns(record: Any) -> Mapping[str, Any]:
 def _cell(value: Any) -> str:
     if isinstance(value, datetime):
         value = value.isoformat(" ", "seconds")
+    elif isinstance(value, Fault):
+        value = str(value)
     return text(value if isinstance(value, str) else brief(value, CELL_CHARS_MAX), CELL_CHARS_MAX)
 
 
