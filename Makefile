@@ -25,7 +25,7 @@ demo: .venv/.has-project ## Kill a real run halfway, recover and fork it; find t
 	$(BIN)/eventgraph demo $(ARGS)
 
 test: .venv/.has-test ## Run the tests
-	@$(BIN)/python -m compileall -q eventgraph tui  # Or each child process may compile it anew.
+	@$(BIN)/python -m compileall -q eventgraph tui tests  # Or each child process may compile it anew.
 	$(BIN)/python -m pytest -n auto $(ARGS)
 
 test-live: .venv/.has-test ## Run the tests that need a real model

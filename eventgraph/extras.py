@@ -1,7 +1,6 @@
 """Saying how to install an extra."""
 
 import json
-from importlib.metadata import PackageNotFoundError, distribution
 
 from eventgraph.core.errors import EventgraphError
 from eventgraph.core.quoting import shell_word
@@ -17,6 +16,8 @@ def missing_extra(extra: str, purpose: str) -> EventgraphError:
 
 def _source() -> str | None:
     """The folder, file or repository that this installation came from."""
+    from importlib.metadata import PackageNotFoundError, distribution  # It is slow to import.
+
     try:
         origin = json.loads(distribution("eventgraph").read_text("direct_url.json") or "{}")
     except PackageNotFoundError:

@@ -1,5 +1,6 @@
 """The fixtures that tests of any package may use."""
 
+import gc
 import os
 from contextlib import ExitStack
 
@@ -10,6 +11,10 @@ from tests import postgres
 from tests.engines import KINDS
 from tests.processes import calling
 from tests.stores import frequent_snapshots
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks every library that any test imports.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """The entry point: it loads the command that was named, and turns its errors into messages."""
 
+import gc
 from importlib import import_module
 from itertools import chain
 from typing import Any
@@ -39,7 +40,12 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULE_OF:
             return None
-        module = import_module(f"eventgraph.cli.commands.{_MODULE_OF[cmd_name]}")
+        gc.disable()  # What is imported is no garbage, and walking it slows a short command.
+        try:
+            module = import_module(f"eventgraph.cli.commands.{_MODULE_OF[cmd_name]}")
+        finally:
+            gc.freeze()
+            gc.enable()
         command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 
