@@ -255,6 +255,14 @@ class Submitted(Event, frozen=True, tag="submitted"):
     priority: int = 0
     """Workers take the higher first."""
     key: str | None = None
+    details: Value = None
+    """These two are as on `Enqueued`."""
+
+
+class Resumed(Event, frozen=True, tag="resumed"):
+    """A paused or broken turn is left for a worker to go on with, as a run of its own."""
+
+    details: Value = None
     """As on `Enqueued`."""
 
 
@@ -349,6 +357,8 @@ class Enqueued(Event, frozen=True, tag="enqueued"):
     key: str | None = None
     """A later input with the same key is not stored."""
     token: Word = ""
+    details: Value = None
+    """What the caller says of the run. No node sees it."""
 
 
 class Dequeued(Event, frozen=True, tag="dequeued"):

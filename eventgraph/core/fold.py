@@ -132,6 +132,16 @@ def _submitted(thread: Thread, event: ev.Submitted) -> None:
     thread.cut = thread.shelved = False
 
 
+def _resumed(thread: Thread, _event: ev.Resumed) -> None:
+    thread.status, thread.owner, thread.released = Status.SUBMITTED, None, None
+    thread.cut = thread.shelved = thread.is_cancelling = False
+    thread.crashes = 0
+    if not thread.is_between_turns:
+        thread.run = thread.position
+    for frame in thread.frames.values():
+        frame.pause = None
+
+
 def _claimed(thread: Thread, event: ev.Claimed) -> None:
     thread.crashes = thread.crashes + 1 if thread.status is Status.RUNNING else 0
     thread.status, thread.owner = Status.RUNNING, event.owner
@@ -652,6 +662,7 @@ _WRITING_HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
 
 _HANDLERS: dict[type[ev.Event], Callable[..., None]] = {
     ev.Submitted: _submitted,
+    ev.Resumed: _resumed,
     ev.Claimed: _claimed,
     ev.Released: _released,
     ev.Forked: _forked,

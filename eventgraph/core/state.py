@@ -435,6 +435,11 @@ class Thread(Struct):
         return self.top.step if self.frames else 0
 
     @property
+    def current_run(self) -> int:
+        """The run that its status is about."""
+        return next(iter(self.queue)) if self.is_between_turns else self.run
+
+    @property
     def replayed_notes(self) -> dict[str, str]:
         return {key: text for key, text in self.notes.items() if key.startswith(REPLAYED)}
 
@@ -543,7 +548,7 @@ def is_due(thread: Thread, now_us: int) -> bool:
 # Snapshots.
 
 
-SNAPSHOT_LAYOUT = b"15"
+SNAPSHOT_LAYOUT = b"16"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 

@@ -23,6 +23,7 @@ from contextvars import copy_context
 from datetime import timedelta
 from functools import cached_property, partial
 from math import inf
+from threading import get_ident
 from typing import Any, Self, TypeVar, Unpack
 
 from msgspec import UNSET
@@ -163,10 +164,22 @@ class AsyncEngine(BaseEngine):
         if_busy: IfBusy = "refuse",
         key: str | None = None,
         metadata: Values | None = None,
+        details: Values | None = None,
     ) -> ThreadState:
         """See `Engine.submit`."""
-        arguments = input, thread, renames, workspace, priority, if_busy, key, metadata
+        arguments = input, thread, renames, workspace, priority, if_busy, key, metadata, details
         return await self._call(thread, self._calls.submit, *arguments)
+
+    async def submit_resume(
+        self,
+        thread: Paused,
+        *,
+        answers: Values | None = None,
+        update: Values | None = None,
+        details: Values | None = None,
+    ) -> ThreadState:
+        """See `Engine.submit_resume`."""
+        return await self._call(thread, self._calls.submit_resume, thread, answers, update, details)
 
     async def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> RunResult:
         """See `Engine.wait`."""
@@ -190,9 +203,9 @@ class AsyncEngine(BaseEngine):
         """See `Engine.set_metadata`."""
         return await self._call(thread, self._calls.set_metadata, thread, metadata)
 
-    async def abandon(self, thread: str) -> ThreadState:
+    async def abandon(self, thread: str, *, run: str | None = None) -> ThreadState:
         """See `Engine.abandon`."""
-        return await self._call(thread, self._calls.abandon, thread)
+        return await self._call(thread, self._calls.abandon, thread, run)
 
     async def fork(
         self,
@@ -303,25 +316,37 @@ class AsyncEngine(BaseEngine):
         return stream
 
 
-async def _follow(attachment: AttachedReader, reads: ThreadPoolExecutor) -> Stream:
+async def _follow(attachment: AttachedReader[StreamEvent], reads: ThreadPoolExecutor) -> Stream:
+    async with aclosing(follow_batches(attachment, reads)) as batches:
+        async for batch in batches:
+            for event in batch:
+                yield event
+
+
+async def follow_batches(
+    attachment: AttachedReader[T], reads: ThreadPoolExecutor
+) -> AsyncGenerator[list[T], None]:
     """`attaching.follow`, awaited. Readers share the OS threads of `reads`, and wait on none."""
-    loop, woken = asyncio.get_running_loop(), asyncio.Event()
-    with attachment.following(partial(call_on, loop, woken.set)) as follower:
+    loop, woken, home = asyncio.get_running_loop(), asyncio.Event(), get_ident()
+
+    def wake() -> None:
+        woken.set() if get_ident() == home else call_on(loop, woken.set)
+
+    with attachment.following(wake) as follower:
         while not attachment.has_ended:
             woken.clear()
             follower.is_woken = False
-            if is_reading := attachment.must_read:
+            if is_reading := not (batch := attachment.unstored()) and attachment.must_read:
                 batch = await loop.run_in_executor(reads, attachment.read)
-            else:
-                batch = attachment.unstored()
-            for event in batch:
-                yield event
-            if batch or not is_reading:
-                seconds = attachment.patience(has_heard=bool(batch))
-                if not batch:
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(None if seconds == inf else seconds):
-                            await woken.wait()
+            if batch:
+                yield batch
+                attachment.patience(has_heard=True)
+            elif not is_reading and (seconds := attachment.patience(has_heard=False)) == inf:
+                await woken.wait()
+            elif not is_reading:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(seconds):
+                        await woken.wait()
 
 
 class _AsyncDriver:

@@ -1,7 +1,8 @@
 """The stream of a run that somebody else runs, made from the thread's events.
 
-An `AttachedReader` folds the thread on by itself, and words each event as `stream` would have. It
-never waits: `follow` does, by blocking, and `AsyncEngine.attach` by awaiting.
+An `AttachedReader` folds the thread on by itself, and has its `Wording` word each event: as
+`stream` would have, or in a server's protocol. It never waits: `follow` does, by blocking, and
+`AsyncEngine.attach` by awaiting.
 
 Each event has a `position`, from which a later reader goes on:
 
@@ -15,13 +16,13 @@ the last other event, which is always stored.
 
 import re
 import threading
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any, TypeAlias
+from typing import Any, Generic, NamedTuple, Never, Protocol, Self, TypeAlias, TypeVar
 
 from msgspec.structs import force_setattr, replace
 
@@ -59,7 +60,7 @@ from eventgraph.log.ctrl_c import WAIT_SLICE_S
 from eventgraph.log.following import ThreadFollower
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
-from eventgraph.log.reader import Folded
+from eventgraph.log.reader import Folded, FoldedEvent
 from eventgraph.log.views import parse_checkpoint_id, run_id, to_seconds
 from eventgraph.log.waiting import Seen, worker_continues
 
@@ -74,28 +75,45 @@ _BATCH_EVENTS = 256
 """How many events a reader holds for its consumer."""
 
 
-class AttachedReader:
+T_co = TypeVar("T_co", covariant=True)
+Place: TypeAlias = tuple[int, int]
+"""A position: the last event that is no progress, and how many values of progress came since."""
+
+
+class Wording(Protocol[T_co]):
+    """What a reader is told. Each call takes the thread as it is just after the event."""
+
+    @property
+    def awaits_mail(self) -> bool:
+        """Whether the stream stays open while its run waits for mail with no time-out."""
+
+    def event(self, folded: FoldedEvent) -> Iterable[T_co]: ...
+
+    def progress(self, thread: Thread, task: ev.Address, value: Wire, place: Place) -> T_co: ...
+
+    def end(self, thread: Thread, status: Status, place: Place) -> Iterable[T_co]: ...
+
+
+class AttachedReader(Generic[T_co]):
     """One reader's place in a thread. Making it checks the call, and `read` blocks on the log."""
 
     def __init__(
         self,
         log: Log,
-        program: Program,
-        result_of: Callable[[Journal], RunResult],
         name: str,
-        after: Position | None,
-        run: str | None,
-        timeout: float | timedelta | None,
+        wording: Wording[T_co],
+        after: Position | None = None,
+        run: str | None = None,
+        timeout: float | timedelta | None = None,
     ) -> None:
-        self._log, self._result_of, self._name = log, result_of, name
+        self._log, self._name, self._wording = log, name, wording
         self._timeout_s = inf if timeout is None else to_seconds("timeout", timeout)
         self._reader = read_thread(log, name)
-        self._wording = _Wording(name, program)
         self._length = self._reader.length()
         self._place = None if after in (None, "") else self._checked(after)
         self._run = 0 if run is None else self._checked_run(run)
         self._thread: Thread | None = None
-        self._unread: Iterator[StreamEvent] | None = None
+        self._unread: Iterator[T_co] | None = None
         self._anchor = self._stored = self._sent = 0
         """The last event that is no progress, and how many values since were read, and given."""
         self._has_news = False
@@ -127,7 +145,7 @@ class AttachedReader:
         found = _RUN.fullmatch(run) if isinstance(run, str) else None
         if found and (position := int(found[1])) <= self._length:
             match next(self._reader.outline().entries(position - 1)).event:
-                case ev.Submitted() | ev.Enqueued():
+                case ev.Submitted() | ev.Enqueued() | ev.Resumed():
                     return position
                 case ev.TurnStarted() if self._reader.outline().thread_at(position).run == position:
                     return position
@@ -144,12 +162,12 @@ class AttachedReader:
     def must_read(self) -> bool:
         return self._follower.is_behind or self._unread is not None
 
-    def read(self) -> list[StreamEvent]:
+    def read(self) -> list[T_co]:
         """The next events from the log. An error is raised once those before it are given."""
         if self._unread is None:
             self._follower.is_behind = False
             self._unread = self._stored_events()
-        batch: list[StreamEvent] = []
+        batch: list[T_co] = []
         try:
             for event in self._unread:
                 batch.append(event)
@@ -163,16 +181,18 @@ class AttachedReader:
         self._unread = None
         return batch
 
-    def unstored(self) -> list[StreamEvent]:
+    def unstored(self) -> list[T_co]:
         """The next progress of a run in this process. It does not block."""
         thread, tail = self._thread, self._follower.tail
-        if thread is None or tail is None or not self._is_wanted(thread):
+        if thread is None or tail is None or self._unread or not self._is_wanted(thread):
             return []
         if tail.after != self._anchor and tail.begins != thread.position:
             return []  # Something that is not stored yet comes first.
         first = self._sent - (tail.stored if tail.after == self._anchor else self._stored)
         values = tail.values[first : first + _BATCH_EVENTS] if first >= 0 else []
-        return [self._progress(thread, address, value) for address, value in values]
+        told = [self._progress(thread, address, value) for address, value in values]
+        self._follower.heard = self._anchor, self._sent
+        return told
 
     def patience(self, *, has_heard: bool) -> float:
         """How many more seconds to wait for an event."""
@@ -189,7 +209,7 @@ class AttachedReader:
 
     def _begin(self) -> Thread:
         if self._place is None and not self._run:
-            self._run = _current_run(self._reader.outline().thread_at(self._length))
+            self._run = self._reader.outline().thread_at(self._length).current_run
         self._has_news = self._place is None
         self._place = position, sent = self._place or (self._run or self._length, 0)
         # What became of a queued run shows only from its start on.
@@ -200,29 +220,42 @@ class AttachedReader:
     def _is_wanted(self, thread: Thread) -> bool:
         return self._run in (0, thread.run)
 
-    def _stored_events(self) -> Iterator[StreamEvent]:
+    def _stored_events(self) -> Iterator[T_co]:
         """All that the log has beyond what was read. They end with the run, or where it waits."""
         self._reader = reader = read_thread(self._log, self._name)
         if reader.row.id != self._follower.thread:
             raise UnknownThread(f"Thread {self._name!r} has been deleted.", thread=self._name)
         self._thread = thread = self._thread or self._begin()
-        was_over = thread.is_between_turns
+        before = _Standing.of(thread)
         for each in reader.walk(thread):
-            yield from self._told(thread, each.event, was_over=was_over)
+            if type(each.event) is ev.Resumed and self._run == before.run != thread.current_run:
+                yield from self._superseded(before)
+            else:
+                yield from self._told(each, was_over=before.is_between_turns)
             if self.has_ended:
                 return
-            was_over = thread.is_between_turns
+            before = _Standing.of(thread)
         self._follower.length = thread.position
         is_copy = reader.row.copied or any(row.copied for row in reader.callers())
-        is_in_line = self._run not in (0, _current_run(thread))
-        if is_copy or not (is_in_line or worker_continues(thread.status, due_us(thread))):
+        is_in_line = self._run not in (0, thread.current_run)
+        is_asleep = thread.status is Status.SLEEPING and not thread.shelved
+        stays = is_in_line or (is_asleep and self._wording.awaits_mail)
+        if is_copy or not (stays or worker_continues(thread.status, due_us(thread))):
             status = Status.CRASHED if thread.status is Status.RUNNING else thread.status
             if status in BROKEN or (self._has_news and status not in FINISHED):
-                yield self._last_event(thread, status)
+                yield from self._wording.end(thread, status, (self._anchor, self._sent))
             self.has_ended = True
 
-    def _told(self, thread: Thread, event: ev.Event, *, was_over: bool) -> Iterator[StreamEvent]:
+    def _superseded(self, before: "_Standing") -> Iterator[T_co]:
+        """The run ended as it stood, since another has just taken its turn over."""
+        if self._has_news or before.status in BROKEN:
+            paused = self._reader.thread_at(before.position)
+            yield from self._wording.end(paused, before.status, (self._anchor, self._sent))
+        self.has_ended = True
+
+    def _told(self, folded: FoldedEvent, *, was_over: bool) -> Iterator[T_co]:
         """What the reader is told of an event that has just been folded."""
+        thread, event = folded.thread, folded.event
         place, sent = self._place or (0, 0)
         is_new = thread.position > place and self._is_wanted(thread)
         if type(event) is ev.Progressed and is_new:
@@ -238,7 +271,7 @@ class AttachedReader:
             self._run = thread.run
         if not was_over and self._is_wanted(thread) and (status := _final_status(thread, event)):
             if is_new:
-                yield self._last_event(thread, status)
+                yield from self._wording.end(thread, status, (self._anchor, self._sent))
             self.has_ended = True
         elif self._run and not (
             self._run in thread.queue or self._run in (thread.run, thread.next_run)
@@ -247,29 +280,26 @@ class AttachedReader:
                 f"Run {run_id(self._run)!r} of thread {self._name!r} was taken out of the queue.",
                 thread=self._name,
             )
-        elif is_new and (worded := self._wording.event(thread, event)):
-            yield self._placed(worded)
+        elif is_new:
+            yield from self._wording.event(folded)
 
-    def _last_event(self, thread: Thread, status: Status) -> StreamEvent:
-        """It raises for a thread that broke off."""
-        journal = journals_of(self._log).journal(self._name, self._reader.row.id, Folded(thread))
-        journal.status = status
-        result = self._result_of(journal)
-        return self._placed(last_event(result, self._wording.state(thread, ev.TOP)))
-
-    def _progress(self, thread: Thread, address: ev.Address, value: Wire) -> StreamEvent:
+    def _progress(self, thread: Thread, address: ev.Address, value: Wire) -> T_co:
         self._sent += 1
-        return self._placed(self._wording.of_task(thread, address, NodeProgress, plain(value)))
-
-    def _placed(self, event: StreamEvent) -> StreamEvent:
-        position = f"{self._anchor}.{self._sent}" if self._sent else str(self._anchor)
-        force_setattr(event, "position", position)  # Nobody else has seen it yet.
-        return event
+        return self._wording.progress(thread, address, value, (self._anchor, self._sent))
 
 
-def _current_run(thread: Thread) -> int:
-    """The run that the thread's status is about."""
-    return next(iter(thread.queue)) if thread.is_between_turns else thread.run
+class _Standing(NamedTuple):
+    """How a thread stood before an event."""
+
+    position: int
+    run: int
+    status: Status
+    is_between_turns: bool
+
+    @classmethod
+    def of(cls, thread: Thread) -> Self:
+        status = Status.CRASHED if thread.status is Status.RUNNING else thread.status
+        return cls(thread.position, thread.current_run, status, thread.is_between_turns)
 
 
 def _final_status(thread: Thread, event: ev.Event) -> Status | None:
@@ -282,21 +312,39 @@ def _final_status(thread: Thread, event: ev.Event) -> Status | None:
     return None
 
 
-def _raising(error: Exception) -> Iterator[StreamEvent]:
+def _raising(error: Exception) -> Iterator[Never]:
     yield from ()
     raise error
 
 
-class _Wording:
-    """Turns a log's events into a stream's. Each takes the thread as it is just after the event."""
+class StreamWording:
+    """Turns a log's events into a stream's."""
 
-    def __init__(self, name: str, program: Program) -> None:
-        self._name, self._program = name, program
+    awaits_mail = False
+
+    def __init__(
+        self, log: Log, name: str, program: Program, result_of: Callable[[Journal], RunResult]
+    ) -> None:
+        self._log, self._name, self._program, self._result_of = log, name, program, result_of
         self._readers: dict[int, StateReader] = {}
         self._hosts: dict[int, ev.Address] = {}
         """The task that runs each subgraph under way."""
 
-    def event(self, thread: Thread, event: ev.Event) -> StreamEvent | None:
+    def event(self, folded: FoldedEvent) -> Iterator[StreamEvent]:
+        if worded := self._worded(folded.thread, folded.event):
+            yield _placed(worded, (folded.position, 0))
+
+    def progress(self, thread: Thread, task: ev.Address, value: Wire, place: Place) -> StreamEvent:
+        return _placed(self.of_task(thread, task, NodeProgress, plain(value)), place)
+
+    def end(self, thread: Thread, status: Status, place: Place) -> Iterator[StreamEvent]:
+        """It raises for a thread that broke off."""
+        target = read_thread(self._log, self._name).row.id
+        journal = journals_of(self._log).journal(self._name, target, Folded(thread))
+        journal.status = status
+        yield _placed(last_event(self._result_of(journal), self.state(thread, ev.TOP)), place)
+
+    def _worded(self, thread: Thread, event: ev.Event) -> StreamEvent | None:
         match event:
             case ev.TaskRetried():
                 fields = event.attempt, event.error, event.pause
@@ -374,6 +422,12 @@ class _Wording:
         return plan.body.program if plan and isinstance(plan.body, Subgraph) else None
 
 
+def _placed(event: StreamEvent, place: Place) -> StreamEvent:
+    position = f"{place[0]}.{place[1]}" if place[1] else str(place[0])
+    force_setattr(event, "position", position)  # Nobody else has seen it yet.
+    return event
+
+
 def _channels(
     name: str, reader: StateReader, frame: Frame, send: int | None, writes: list[ev.Write] | None
 ) -> Channels:
@@ -386,7 +440,7 @@ def _channels(
     return private_copy(reader, channels, due, None) if due else channels
 
 
-def follow(attachment: AttachedReader) -> Generator[StreamEvent, None, None]:
+def follow(attachment: AttachedReader[StreamEvent]) -> Generator[StreamEvent, None, None]:
     woken = threading.Event()
     with attachment.following(woken.set) as follower:
         while not attachment.has_ended:

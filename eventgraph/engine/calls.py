@@ -16,7 +16,7 @@ from functools import cached_property, partial
 from math import inf
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, cast, get_args
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Struct, structs
 
 from eventgraph.core import events as ev
 from eventgraph.core.codec.shapes import is_text
@@ -48,7 +48,7 @@ from eventgraph.core.topology import Topology
 from eventgraph.engine.children import ChildRun
 from eventgraph.engine.effects import discard_events
 from eventgraph.engine.options import Options
-from eventgraph.engine.results import RunResult, result_at
+from eventgraph.engine.results import RunResult, StreamEvent, result_at
 from eventgraph.engine.skips import Sends, choose_sends
 from eventgraph.engine.steps import input_events
 from eventgraph.engine.updates import (
@@ -67,9 +67,9 @@ from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
 from eventgraph.log.mail import checked_key
-from eventgraph.log.metadata import Metadata, checked_metadata, metadata_events
+from eventgraph.log.metadata import Metadata, checked_details, checked_metadata, metadata_events
 from eventgraph.log.tasks import failure_lines, failures_of
-from eventgraph.log.threads import Journals, Threads
+from eventgraph.log.threads import Journals, Threads, busy
 from eventgraph.log.views import (
     ThreadState,
     check_thread_id,
@@ -186,7 +186,9 @@ class Calls:
         if_busy: IfBusy = "refuse",
         key: str | None = None,
         metadata: Metadata | None = None,
+        details: Metadata | None = None,
     ) -> ThreadState:
+        said = checked_details(details)
         name = new_thread_id() if thread is None else thread
         check_priority(priority)
         self._check_if_busy(if_busy, thread, checked_key(key))
@@ -195,7 +197,8 @@ class Calls:
         try:
             journal = self._journals.open(name, create=True)
             if journal.status in FINISHED and _run_of_key(journal.thread, key) is None:
-                return self._submit(journal, input, renames, workspace, priority, key, metadata)
+                submitted = ev.Submitted(priority=priority, key=key, details=said)
+                return self._submit(journal, input, renames, workspace, submitted, metadata)
             if if_busy == "refuse":
                 raise _run_refusal(journal)
         except (ThreadBusy, IncompleteRun, PendingInterrupts):
@@ -204,7 +207,8 @@ class Calls:
             if if_busy == "refuse":
                 raise
         writes = self._writes(input)
-        queued = ev.Enqueued(writes + self._resets(writes), if_busy == "steer", priority, key)
+        writes += self._resets(writes)
+        queued = ev.Enqueued(writes, if_busy == "steer", priority, key, details=said)
         if metadata is not None:  # First, since a worker may take the input at once.
             self._check_can_queue(
                 name, workspace, self._journals.reader(name).outline().fold().thread
@@ -257,8 +261,7 @@ class Calls:
         input: Any,
         renames: Mapping[str, str] | None,
         workspace: object,
-        priority: int,
-        key: str | None,
+        submitted: ev.Submitted,
         metadata: Metadata | None,
     ) -> ThreadState:
         writes = self._turn_input(journal, self._writes(input), renames)
@@ -266,11 +269,25 @@ class Calls:
         events += _metadata_changes(journal, metadata)
         if workspace is not None:
             self._workspaces.open(journal, workspace, runs=False).close()
-        return self._store(
-            journal,
-            [ev.Submitted(self._new_code(journal), priority, key), *events],
-            Status.SUBMITTED,
-        )
+        submitted = structs.replace(submitted, code=self._new_code(journal))
+        return self._store(journal, [submitted, *events], Status.SUBMITTED)
+
+    def submit_resume(
+        self, paused: Paused, answers: Mapping[str, Any] | None, update: Any, details: Any
+    ) -> ThreadState:
+        resumed = ev.Resumed(checked_details(details))
+        options = Options(max_concurrency=1, context={}, begins_later=True)  # The worker has both.
+        journal = self._journals.open(name := self._answers.target_of(paused).thread)
+        if journal.status is Status.SUBMITTED:
+            raise _refusal(InvalidResume, journal, "a worker is to run it already")
+        if journal.status in BROKEN and not (answers or update):
+            start = self.recover(name, (), (), None, options)
+        else:
+            start = self.resume(paused, UNSET, answers, update, options)
+        if start.journal.status is Status.SUBMITTED:
+            raise busy(name)
+        state = self._store(start.journal, [resumed, *start.events], Status.SUBMITTED)
+        return replace(state, run=run_id(start.journal.thread.current_run))
 
     def submit_tick(self, threads: Threads, schedule: "Schedule", thread: str) -> None:
         """Submit a schedule's run inside the transaction that `threads` belong to."""
@@ -429,12 +446,11 @@ class Calls:
         after: "Position | None",
         run: str | None,
         timeout: float | timedelta | None,
-    ) -> "AttachedReader":
-        from eventgraph.engine.attaching import AttachedReader  # Other programs do not pay for it.
+    ) -> "AttachedReader[StreamEvent]":
+        from eventgraph.engine import attaching  # Other programs do not pay for it.
 
-        return AttachedReader(
-            self._log, self._program, self.stored_result, thread, after, run, timeout
-        )
+        wording = attaching.StreamWording(self._log, thread, self._program, self.stored_result)
+        return attaching.AttachedReader(self._log, thread, wording, after, run, timeout)
 
     def set_metadata(self, thread: str, metadata: Metadata) -> ThreadState:
         if self._journals.find(thread) is None:
@@ -527,8 +543,10 @@ class Calls:
         finally:
             frame.channels = stored
 
-    def abandon(self, thread: str) -> ThreadState:
+    def abandon(self, thread: str, run: str | None = None) -> ThreadState:
         journal = self._journals.open(thread)
+        if run not in (None, run_id(journal.thread.current_run)):
+            raise _refusal(NothingToRecover, journal, f"run {run!r} is not the one to abandon")
         if journal.status in FINISHED:
             raise _abandon_refusal(journal)
         kept: list[ev.Event] = []

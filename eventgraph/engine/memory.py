@@ -18,6 +18,7 @@ from hashlib import sha256
 from typing import Any
 
 from msgspec import UNSET
+from msgspec.structs import replace
 
 from eventgraph.core.codec.wire import to_json
 from eventgraph.core.errors import MemoryConflict, StorageError
@@ -28,6 +29,7 @@ from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.host import TaskHost
 from eventgraph.engine.own_writes import AGAIN, PREFIX
 from eventgraph.engine.slots import Slots, token_for
+from eventgraph.log.access import read_thread
 from eventgraph.log.memory.calls import (
     Expected,
     MemoryCalls,
@@ -40,6 +42,7 @@ from eventgraph.log.memory.calls import (
     write_request,
 )
 from eventgraph.log.memory.shared import event_of, read_memory, write_memory
+from eventgraph.log.metadata import USER, memory_root
 from eventgraph.log.store import is_outage
 
 
@@ -173,7 +176,16 @@ class TaskMemory(MemoryCalls):
     def _read(self, request: MemoryRequest) -> Any:
         memory, policy = self._host.as_parent().log.memory, self._host.policy
         own = policy.own_writes.all() if policy and policy.is_experiment else []
-        found = read_memory(memory, request, own)
+        root, namespace = self._root(), request.arguments["namespace"]
+        own = [(time, replace(each, namespace=root + each.namespace)) for time, each in own]
+        rooted = request.arguments | {"namespace": root + namespace}
+        if rooted.get("depth"):
+            rooted["depth"] += len(root)
+        found = read_memory(memory, request._replace(arguments=rooted), own)
+        if root and request.verb == "namespaces":
+            found = [each[len(root) :] for each in found]
+        elif root:
+            found = [each | {"namespace": each["namespace"][len(root) :]} for each in found]
         if request.verb == "get":
             self._note(_name(request.arguments), _version_in(found))
         return found
@@ -189,6 +201,7 @@ class TaskMemory(MemoryCalls):
         if host.policy and host.policy.is_experiment:
             return host.policy.own_writes.make(write)
         memory = host.as_parent().log.memory
+        write = replace(write, namespace=self._root() + write.namespace)
         if request.version is not UNSET:
             version = write_memory(memory, write, request.version)
         elif seen is not None:
@@ -198,6 +211,16 @@ class TaskMemory(MemoryCalls):
         if noted is not None:
             self._note(name, version)
         return version
+
+    def _root(self) -> list[str]:
+        """Where the namespaces of the thread's user lie. A subagent has its top thread's."""
+        thread = self._host.thread
+        if self._host.is_delegated:
+            reader = read_thread(self._host.as_parent().log, self._thread)
+            while caller := reader.caller():
+                reader = caller
+            thread = reader.outline().fold().thread
+        return memory_root((thread.metadata or {}).get(USER))
 
     def _note(self, name: str, version: int) -> None:
         """Keep a version for the later steps of this run."""

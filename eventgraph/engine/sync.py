@@ -342,6 +342,7 @@ class Engine(BaseEngine):
         if_busy: IfBusy = "refuse",
         key: str | None = None,
         metadata: Values | None = None,
+        details: Values | None = None,
     ) -> ThreadState:
         """Like `run`, but only log the input, for a `Worker` to run. `wait` gives the result.
 
@@ -349,11 +350,26 @@ class Engine(BaseEngine):
         turn, and "steer" writes it into that run before its next step. An input whose `key` the
         thread has had is dropped. The state's `run` names the input in `log.runs` and `log.cancel`.
 
-        Workers take runs of a higher `priority` first, and equal ones in order.
+        Workers take runs of a higher `priority` first, and equal ones in order. `details` are
+        up to 2,000 bytes of JSON data about the run, which `log.runs` gives back.
         """
         return self._calls.submit(
-            input, thread, renames, workspace, priority, if_busy, key, metadata
+            input, thread, renames, workspace, priority, if_busy, key, metadata, details
         )
+
+    def submit_resume(
+        self,
+        thread: Paused,
+        *,
+        answers: Values | None = None,
+        update: Values | None = None,
+        details: Values | None = None,
+    ) -> ThreadState:
+        """Like `resume`, or for a broken thread `recover`, but leave the run to a `Worker`.
+
+        It is a run of its own in `log.runs`, and passes a breakpoint.
+        """
+        return self._calls.submit_resume(thread, answers, update, details)
 
     def wait(self, thread: str, *, timeout: float | timedelta | None = None) -> RunResult:
         """The result of a thread that runs elsewhere, once it ends or waits for a person.
@@ -384,9 +400,12 @@ class Engine(BaseEngine):
         """Like `Log.set_metadata`, but it creates a thread that does not exist."""
         return self._calls.set_metadata(thread, metadata)
 
-    def abandon(self, thread: str) -> ThreadState:
-        """Drop an unfinished run's uncommitted step, so that `run` may follow."""
-        return self._calls.abandon(thread)
+    def abandon(self, thread: str, *, run: str | None = None) -> ThreadState:
+        """Drop an unfinished run's uncommitted step, so that `run` may follow.
+
+        With `run`, it raises `NothingToRecover` unless that is the unfinished one.
+        """
+        return self._calls.abandon(thread, run)
 
     def fork(
         self,

@@ -362,7 +362,8 @@ class Worker:
     logger "eventgraph.worker".
 
     `context_for` builds the `context` of each run from its thread's `ThreadInfo`. It may be async.
-    If it raises, the thread has failed.
+    If it raises, the thread has failed. `after_run` gets each thread and status that a run ends
+    with, on an OS thread of the worker's.
 
     `with worker:` and `async with worker:` work in the background until the block ends.
     """
@@ -373,6 +374,7 @@ class Worker:
         concurrency: int = DEFAULT_CONCURRENCY,
         max_crashes: int = DEFAULT_MAX_CRASHES,
         context_for: ContextFor | None = None,
+        after_run: Callable[[str, Status], object] | None = None,
         **options: Unpack[RunOptions],
     ) -> None:
         check_count("concurrency", concurrency, least=1)
@@ -387,6 +389,7 @@ class Worker:
         if context_for and options.get("context") is not None:
             raise InvalidArgument("Give a worker `context` or `context_for`, not both.")
         self._engines, self._context_for = _by_graph(engines), context_for
+        self._after_run = after_run
         self._loop: asyncio.AbstractEventLoop | None = None
         self._concurrency, self._max_crashes, self._options = concurrency, max_crashes, options
         self._check_engines()
@@ -549,6 +552,11 @@ class Worker:
         if isinstance(end, Released):
             self._note_recovery()
             _report(job.thread, end)
+            try:
+                if self._after_run:
+                    self._after_run(job.thread, end.status)
+            except Exception:
+                logger.exception("Thread %r: `after_run` raised.", job.thread)
         elif end is _Untaken.GONE:
             self._backlog.note_lost_race()
         elif end is _Untaken.FOLDER_BUSY:

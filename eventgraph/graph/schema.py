@@ -36,7 +36,7 @@ from eventgraph.core.codec.wire import Mismatch, Reading, Wire
 from eventgraph.core.errors import InvalidGraph
 from eventgraph.core.porting import IMPORT_HINTS
 from eventgraph.core.topology import CUSTOM, ChannelSpec
-from eventgraph.graph.builder import BUILT_IN, Channel, Reducer, overwrite
+from eventgraph.graph.builder import BUILT_IN, Channel, Graph, Reducer, overwrite
 from eventgraph.graph.fingerprints import reducer_name
 
 _NUMBERS = (int, float, Decimal)
@@ -54,15 +54,19 @@ class ChannelPlan(Struct, frozen=True):
 
 
 def plan_channels(schema: Any) -> dict[str, ChannelPlan]:
+    return {name: _plan(name, channel) for name, channel in _declared(schema).items()}
+
+
+def channel_types(graph: Graph) -> dict[str, Any]:
+    return {name: channel.type for name, channel in _declared(graph._schema).items()}
+
+
+def _declared(schema: Any) -> dict[str, Channel]:
     if is_typed_dict(schema):
-        declared = {name: Channel(hint) for name, (hint, _) in typed_dict_fields(schema).items()}
-    elif isinstance(schema, Mapping):
-        declared = dict(schema)
-    else:
-        raise InvalidGraph(
-            f"A graph's schema is a TypedDict or a dict of Channels, not {schema!r}."
-        )
-    return {name: _plan(name, channel) for name, channel in declared.items()}
+        return {name: Channel(hint) for name, (hint, _) in typed_dict_fields(schema).items()}
+    if isinstance(schema, Mapping):
+        return dict(schema)
+    raise InvalidGraph(f"A graph's schema is a TypedDict or a dict of Channels, not {schema!r}.")
 
 
 def _reducers(hint: Any) -> list[Reducer]:

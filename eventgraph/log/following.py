@@ -11,6 +11,7 @@ one costs its thread's runner neither time nor memory. It is woken by
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from math import inf
 
 from msgspec import Struct
 
@@ -50,6 +51,15 @@ class ThreadFollower:
         self.tail: Tail | None = None
         self.length = -1
         """How long the thread was when the reader, or the watcher, last looked."""
+        self.heard = 0, 0
+        """How far it has had progress from a `Tail`: that one's `after`, and a count of values."""
+
+    def note_stored(self, tail: Tail, count: int, length: int) -> None:
+        """A commit has only the tail's first `count` values. Who has heard those need not read."""
+        if self.heard[0] == tail.after and self.heard[1] >= tail.stored + count:
+            self.length = length
+        else:
+            self.note_commit()
 
     def note_commit(self) -> None:
         self.is_behind = True
@@ -110,5 +120,5 @@ class Followers:
                 lengths = store.lengths(list(self._of.copy()))
             for thread, followers in self._of.copy().items():
                 for follower in followers:
-                    if follower.length != lengths.get(thread):
+                    if follower.length < lengths.get(thread, inf):
                         follower.note_commit()

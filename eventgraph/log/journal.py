@@ -60,17 +60,18 @@ _LARGE_BYTES_PER_STORED = 128
 """How many bytes of large values count as one of log. Most may be repeats, which take no space."""
 
 _LISTED_WHILE_RUNNING = frozenset({ev.MetadataSet, ev.Claimed, ev.Slept, ev.Woke, ev.Postponed})
-_TAKING_UP = frozenset({ev.Claimed, ev.Submitted, ev.Answered})
+_TAKING_UP = frozenset({ev.Claimed, ev.Submitted, ev.Resumed, ev.Answered})
 """With one of these, someone has chosen to go on with a copy."""
 
 
 class Ticket:
     """A queued append. Once `done`, it has a `thread` id, an `error`, or has lost a race."""
 
-    __slots__ = ("append", "done", "error", "thread")
+    __slots__ = ("append", "done", "error", "progress", "thread")
 
-    def __init__(self, append: Append) -> None:
-        self.append = append
+    def __init__(self, append: Append, progress: tuple[Tail, int] | None = None) -> None:
+        self.append, self.progress = append, progress
+        """`progress` is set if the append has nothing but so many values of that tail."""
         self.done = False
         self.thread: int | None = None
         self.error: StorageError | None = None
@@ -90,9 +91,9 @@ class CommitQueue:
         if self.is_audited:
             sys.audit(WRITE_EVENT)
 
-    def submit(self, append: Append) -> Ticket:
+    def submit(self, append: Append, progress: tuple[Tail, int] | None = None) -> Ticket:
         self.audit()
-        self._queued.append(ticket := Ticket(append))
+        self._queued.append(ticket := Ticket(append, progress))
         return ticket
 
     def wait(self, ticket: Ticket) -> None:
@@ -117,7 +118,10 @@ class CommitQueue:
             self._queued.popleft()
         for ticket in batch:
             for follower in self.followers.of(ticket.thread):
-                follower.note_commit()
+                if ticket.progress:
+                    follower.note_stored(*ticket.progress, ticket.append.commit.last)
+                else:
+                    follower.note_commit()
 
 
 class SnapshotPace:
@@ -322,8 +326,9 @@ class Journal:
             self._queue.wait(self._unchecked[0])  # The first commit gives the thread its id.
             self.check()
         try:
-            events = self._buffer
-            self._unchecked.append(self._queue.submit(self._take_append(time_us)))
+            events, tail = self._buffer, None if self._urgent else self._tail
+            progress = (tail, len(tail.values)) if tail else None
+            self._unchecked.append(self._queue.submit(self._take_append(time_us), progress))
             if self.on_commit:
                 self.on_commit(events)
         except BaseException as error:

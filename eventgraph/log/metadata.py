@@ -25,7 +25,22 @@ KEY_CHARS_MAX = 100
 VALUE_BYTES_MAX = 2000
 """Below the size of a large value, so that a summary holds it whole."""
 
+USER = "eventgraph.user"
+"""The key that gives a thread to one user: its `ctx.memory` then reaches only that user's items."""
+STREAMS = "eventgraph.streams"
+"""The key that has a hosted app stream its tokens, for which its models make other requests."""
+
 Metadata = Mapping[str, Any]
+
+
+def memory_root(user: object) -> list[str]:
+    """The namespace that has all of a user's memory. Without a user it is the whole."""
+    return [] if user is None else [f"~{user}"]
+
+
+def checked_details(given: Metadata | None) -> Wire:
+    """The stored form of what a caller says of a run."""
+    return None if given is None else _checked_value("of a run", given)
 
 
 def checked_metadata(given: Metadata) -> dict[str, Wire]:

@@ -455,12 +455,15 @@ class ThreadReader(Lineage):
                     has_input, must_fold, written, skipped = True, False, {}, {}
 
     def is_workflow(self) -> bool:
-        """Whether the thread began as a workflow's. Only its first commit is read."""
+        """Whether the thread began as a workflow's. It is read only up to its first input."""
+        is_workflow = False
         with suppress(CorruptLog):  # Whatever is read next reports it.
-            for _, events in islice(self.outline().read(), 1):
-                graphs = (event for event in events if type(event) is ev.GraphAdopted)
-                return any(self.topologies(graph.digest).is_workflow for graph in graphs)
-        return False
+            for _, events in self.outline().read():
+                for graph in (event for event in events if type(event) is ev.GraphAdopted):
+                    is_workflow = self.topologies(graph.digest).is_workflow
+                if any(type(event) not in (ev.GraphAdopted, ev.MetadataSet) for event in events):
+                    break
+        return is_workflow
 
     def workflow_steps(
         self, read: WorkflowSteps | None = None, *, until: int = LATEST

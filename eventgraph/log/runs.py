@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from eventgraph.core import events as ev
+from eventgraph.core.codec.untyped import plain
 from eventgraph.core.showing import bounded
 from eventgraph.core.state import Thread
 from eventgraph.core.status import FINISHED, Status
@@ -21,7 +22,7 @@ from eventgraph.log.views import checkpoint_id, run_id
 
 @bounded
 class RunInfo(Struct, frozen=True):
-    """One input of a thread."""
+    """One input of a thread, or one `submit_resume`."""
 
     id: str
     status: Status
@@ -31,6 +32,12 @@ class RunInfo(Struct, frozen=True):
     """Where its turn ended, or has got to. None while it is queued."""
     steered: str | None = None
     """The run that it was handed to, whose status and checkpoint it shares."""
+    updated: datetime | None = None
+    """When it last stopped."""
+    error: str | None = None
+    """What it failed with, also once it is abandoned."""
+    details: Any = None
+    """What it was submitted with."""
 
 
 def runs_of(reader: ThreadReader, claims: Claims) -> list[RunInfo]:
@@ -42,12 +49,16 @@ def runs_of(reader: ThreadReader, claims: Claims) -> list[RunInfo]:
             at = checkpoint_id(reader.name, position) if position else None
             runs[known.id] = replace(known, status=status, checkpoint_id=at, **more)
 
+    # An outline leaves large values out, which `details` never are.
     for entry in reader.outline().follow(thread):  # Each comes just before it is folded.
         event, is_direct = entry.event, not thread.next_run
-        if isinstance(event, ev.Submitted | ev.Enqueued) or (
-            isinstance(event, ev.TurnStarted) and event.scope == ev.TOP and is_direct
+        if (
+            isinstance(event, ev.Submitted | ev.Enqueued)
+            or (isinstance(event, ev.Resumed) and not thread.is_between_turns)
+            or (isinstance(event, ev.TurnStarted) and event.scope == ev.TOP and is_direct)
         ):
-            new = RunInfo(run_id(entry.position), Status.SUBMITTED, entry.time)
+            details = None if isinstance(event, ev.TurnStarted) else plain(event.details)
+            new = RunInfo(run_id(entry.position), Status.SUBMITTED, entry.time, details=details)
             runs[new.id] = new
         match event:
             case ev.Dequeued(steers=True):
@@ -59,12 +70,14 @@ def runs_of(reader: ThreadReader, claims: Claims) -> list[RunInfo]:
             case ev.Forked():
                 for run in thread.queue:
                     del runs[run_id(run)]
+            case ev.Resumed() if thread.status is Status.RUNNING:
+                note(thread.run, Status.CRASHED, thread.position)
             case ev.Released() | ev.Abandoned():
-                status = event.status if isinstance(event, ev.Released) else Status.ABANDONED
-                if thread.is_between_turns:
-                    note(next(iter(thread.queue)), status)
-                else:
-                    note(thread.run, status, entry.position)
+                status, more = Status.ABANDONED, dict[str, Any](updated=entry.time)
+                if isinstance(event, ev.Released):
+                    status, more["error"] = event.status, event.error and str(event.error)
+                position = 0 if thread.is_between_turns else entry.position
+                note(thread.current_run, status, position, **more)
     if thread.cut or not (thread.is_between_turns or thread.status in FINISHED):
         is_dead = thread.owner and not claims.is_alive(thread.owner)
         has_crashed = is_dead and reader.length() == thread.position

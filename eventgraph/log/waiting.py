@@ -275,7 +275,8 @@ def _spelled_out(shape: Shape) -> str:
 
 def _append_answers(journal: Journal, answers: Mapping[str, Any], bare: bool) -> None:
     name, status = journal.name, journal.status
-    was_running = status is Status.CRASHED and journal.thread.asks  # It showed its questions.
+    is_due = status in (Status.CRASHED, Status.SUBMITTED)
+    was_running = is_due and journal.thread.asks  # It showed its questions.
     if not (status is Status.INTERRUPTED or (was_running and not bare)):
         message = f"Thread {name!r} is {journal.status}, so it has no question to answer."
         raise InvalidResume(message, thread=name)

@@ -114,6 +114,8 @@ class Message(Struct, Displayed, frozen=True, omit_defaults=True, repr_omit_defa
     thoughts: tuple[Thought, ...] = ()
     media: tuple[Media, ...] = ()
     """The images and documents of a user's or a tool's message."""
+    id: str | None = None
+    """The name that a client gave it. No model is sent it."""
 
     if TYPE_CHECKING:
 
@@ -128,6 +130,7 @@ class Message(Struct, Displayed, frozen=True, omit_defaults=True, repr_omit_defa
             partial: bool = False,
             thoughts: Iterable[Thought] = (),
             media: Iterable[Media] = (),
+            id: str | None = None,
         ) -> None: ...
 
     @staticmethod

@@ -1,8 +1,8 @@
 """Commands that reach a thread while it has work: a message, a cancellation, and its runs."""
 
 import click
-from msgspec.structs import asdict
 
+from eventgraph import to_data
 from eventgraph.cli import output, params
 from eventgraph.cli.hints import say_how_to_go_on
 from eventgraph.cli.opening import open_to_read, open_to_write
@@ -57,7 +57,7 @@ def runs_command(thread: str, db: str, as_json: bool) -> None:
     with open_to_read(db) as log:
         runs = log.runs(thread)
     if as_json:
-        output.json_lines(asdict(run) | {"created": run.created.isoformat()} for run in runs)
+        output.json_lines(map(to_data, runs))
         return
     rows = (
         (r.id, status_cell(r.status), clock(r.created), r.checkpoint_id or "", r.steered or "")

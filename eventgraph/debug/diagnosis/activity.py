@@ -266,7 +266,7 @@ class _SpanReader:
         self._claimed_us = self._activity.time_us
         self._end_limit_waits()
 
-    def _submitted(self, _event: ev.Submitted) -> None:
+    def _submitted(self, _event: ev.Submitted | ev.Resumed) -> None:
         self._activity.status, self._activity.released = Status.SUBMITTED, None
 
     def _released(self, event: ev.Released) -> None:
@@ -634,6 +634,7 @@ _HANDLERS: dict[type[ev.Event], Callable[[_SpanReader, Any], None]] = {
     ev.GraphAdopted: _SpanReader._graph_adopted,
     ev.Claimed: _SpanReader._claimed,
     ev.Submitted: _SpanReader._submitted,
+    ev.Resumed: _SpanReader._submitted,
     ev.Released: _SpanReader._released,
     ev.Forked: _SpanReader._forked,
     ev.Abandoned: _SpanReader._abandoned,

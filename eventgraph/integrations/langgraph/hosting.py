@@ -22,7 +22,7 @@ from typing import Annotated, Any, Self
 from uuid import NAMESPACE_OID, uuid5
 
 import langgraph.types
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessageChunk, BaseMessage
 from langgraph.channels import BinaryOperatorAggregate, DeltaChannel, UntrackedValue
 from langgraph.channels.base import MISSING  # type: ignore[attr-defined]
 from langgraph.checkpoint.base import empty_checkpoint
@@ -40,6 +40,7 @@ from eventgraph.core.events import TOP, Drew
 from eventgraph.core.state import REPLAYED
 from eventgraph.core.topology import END, START
 from eventgraph.engine.context import Context, host_of
+from eventgraph.engine.jsondata import to_data
 from eventgraph.graph.builder import Channel, Command, Graph, set_origin
 from eventgraph.integrations.langgraph.apps import RUNNER, type_name
 from eventgraph.integrations.langgraph.carrying import CarriedEffects
@@ -48,6 +49,7 @@ from eventgraph.integrations.langgraph.messages import MARK
 from eventgraph.integrations.langgraph.saver import check_compiled
 from eventgraph.integrations.langgraph.sharing import change, changed
 from eventgraph.integrations.langgraph.values import GuardedSerializer, decode, encode
+from eventgraph.log.metadata import STREAMS
 
 ENTRY, PARALLEL = "(input)", "(parallel)"
 """The nodes that begin a turn, and that run a superstep of several of the app's nodes."""
@@ -59,6 +61,7 @@ _IDS_SLOT = "message_ids:0"
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _REDUCING = BinaryOperatorAggregate, DeltaChannel
 _RUNS_KEPT_MAX = 1024
+_STREAMING = {"stream_mode": ["messages", "custom"], "subgraphs": True}
 _SERDE = GuardedSerializer()
 
 
@@ -214,14 +217,23 @@ class _HostedApp:
         step = _Superstep(self, ctx)
         if not step.is_ours:
             return Command(goto=END)
-        step.app.invoke(step.input(), step.config, **step.options)
+        if step.streams:
+            for part in step.app.stream(step.input(), step.config, **step.options | _STREAMING):
+                step.relay(*part)
+        else:
+            step.app.invoke(step.input(), step.config, **step.options)
         return step.outcome()
 
     async def run_async(self, state: Any, ctx: Context) -> Command:
         step = _Superstep(self, ctx)
         if not step.is_ours:
             return Command(goto=END)
-        await step.app.ainvoke(step.input(), step.config, **step.options)
+        if step.streams:
+            parts = step.app.astream(step.input(), step.config, **step.options | _STREAMING)
+            async for part in parts:
+                step.relay(*part)
+        else:
+            await step.app.ainvoke(step.input(), step.config, **step.options)
         return step.outcome()
 
     def for_step(self, ctx: Context, saver: InMemorySaver, *, begins_run: bool) -> Any:
@@ -276,6 +288,15 @@ class _Superstep:
         self.config: Any = {"configurable": {"thread_id": ctx.thread}}
         stop = "interrupt_before" if ctx.node == ENTRY else "interrupt_after"
         self.options = {"context": ctx.context, stop: "*", "durability": "sync"}
+        self.streams = STREAMS in (task_host.thread.metadata or ())
+
+    def relay(self, _namespace: tuple[str, ...], mode: str, data: Any) -> None:
+        """Make progress of a piece of a model's reply, or of what a node gave its stream writer."""
+        if mode == "custom":
+            self._ctx.progress({"custom": to_data(data)})
+        elif isinstance(chunk := data[0], AIMessageChunk):
+            fields = {key: value for key, value in to_data(chunk).items() if value}
+            self._ctx.progress({"chunk": fields, "node": data[1].get("langgraph_node")})
 
     def input(self) -> Any:
         if self._ctx.node == ENTRY:
