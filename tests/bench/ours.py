@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Annotated, Any, TypedDict
 
-from common import TEXT, THREAD, Message, Peer, Setup, look_up
+from common import TEXT, THREAD, Message, Peer, Setup, Turns
 
 from eventgraph import END, START, AsyncEngine, Command, Engine, Graph, Log, Send, append
 
@@ -37,9 +37,8 @@ def looping(schema: type, node: Callable[..., Any], steps: int) -> Graph:
 
 
 class Adapter(Peer):
-    imports = ("eventgraph",)
+    imports = ("eventgraph:Engine", "eventgraph:Graph")
     chat_schema: type = Chat
-    keeps_engine = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -117,7 +116,7 @@ class Adapter(Peer):
     def history(self) -> Callable[[], int]:
         return lambda: len(self.log.history(THREAD))
 
-    def react(self, turns: int) -> Callable[[], int]:
+    def react(self, turns: int, how: Turns) -> Callable[[], int]:
         from eventgraph.agents import create_react_graph
         from eventgraph.models import Message as Said
         from eventgraph.models import Provider, Reply, ToolCall
@@ -129,16 +128,28 @@ class Adapter(Peer):
                 call = ToolCall("look_up", {"key": "k"}, f"call_{len(request.messages)}")
                 return Reply(Said("assistant", tool_calls=(call,)))
 
-        graph = create_react_graph(Instant(), [look_up])
-        kept = Engine(graph, self.log)
+        graph = create_react_graph(Instant(), how.functions())
+        kept, awaited = Engine(graph, self.log), AsyncEngine(graph, self.log)
+        said = {"messages": [("user", TEXT)]}
+        for thread, messages in how.openings(turns):
+            kept.run({"messages": messages}, thread=thread)
 
         def run() -> int:
-            for _ in range(turns):
-                engine = kept if self.keeps_engine else Engine(graph, self.log)
-                result = engine.run({"messages": [("user", TEXT)]}, thread=THREAD)
+            for thread in how.threads(turns):
+                engine = Engine(graph, self.log) if how.new_engine else kept
+                if how.streamed:
+                    *_, last = engine.stream(said, thread=thread)
+                    result = last.result
+                else:
+                    result = engine.run(said, thread=thread)
             return len(result.values["messages"])
 
-        return run
+        async def arun() -> int:
+            for thread in how.threads(turns):
+                result = await awaited.run(said, thread=thread)
+            return len(result.values["messages"])
+
+        return (lambda: asyncio.run(arun())) if how.awaited else run
 
     def fork_chain(self, depth: int, steps: int) -> Callable[[], int]:
         graph = Graph(Counter)

@@ -2,11 +2,12 @@
 
 import asyncio
 import operator
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Annotated, Any, TypedDict
 
 import aiosqlite
-from common import TEXT, THREAD, Message, Peer, Setup, look_up
+from common import TEXT, THREAD, Message, Peer, Setup, Turns
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import END, START, StateGraph
@@ -89,10 +90,8 @@ class Adapter(Peer):
         builder = looping(Counter, nap, steps)
 
         async def run() -> list[int]:
-            async with aiosqlite.connect(self.setup.path) as connection:
-                for pragma in self.setup.pragmas:
-                    await connection.execute(pragma)
-                graph = builder.compile(AsyncSqliteSaver(connection))
+            async with self._async_saver() as saver:
+                graph = builder.compile(saver)
                 runs = (
                     graph.ainvoke({"n": 0}, config(f"t{i}"), durability="sync")
                     for i in range(threads)
@@ -100,6 +99,13 @@ class Adapter(Peer):
                 return [state["n"] for state in await asyncio.gather(*runs)]
 
         return lambda: asyncio.run(run())
+
+    @asynccontextmanager
+    async def _async_saver(self) -> AsyncIterator[AsyncSqliteSaver]:
+        async with aiosqlite.connect(self.setup.path) as connection:
+            for pragma in self.setup.pragmas:
+                await connection.execute(pragma)
+            yield AsyncSqliteSaver(connection)
 
     def _config_at(self, step: int) -> Any:
         # Two checkpoints precede the first step: the input and the start.
@@ -127,7 +133,7 @@ class Adapter(Peer):
         graph = self._chat_graph([])
         return lambda: sum(1 for _ in graph.get_state_history(config()))
 
-    def react(self, turns: int) -> Callable[[], int] | None:
+    def react(self, turns: int, how: Turns) -> Callable[[], int] | None:
         from langchain_core.language_models import BaseChatModel
         from langchain_core.messages import AIMessage
         from langchain_core.outputs import ChatGeneration, ChatResult
@@ -147,14 +153,30 @@ class Adapter(Peer):
                 reply = AIMessage(TEXT) if answers else AIMessage("", tool_calls=[call])
                 return ChatResult(generations=[ChatGeneration(message=reply)])
 
-        agent = create_react_agent(Instant(), [look_up], checkpointer=self.saver)
+        agent = create_react_agent(Instant(), how.functions(), checkpointer=self.saver)
+        said = {"messages": [("user", TEXT)]}
+        for thread, messages in how.openings(turns):
+            agent.invoke({"messages": messages}, config(thread), durability="sync")
 
         def run() -> int:
-            for _ in range(turns):
-                state = agent.invoke({"messages": [("user", TEXT)]}, config(), durability="sync")
+            for thread in how.threads(turns):
+                if how.streamed:
+                    modes = ["messages", "values"]
+                    *_, (_, state) = agent.stream(
+                        said, config(thread), stream_mode=modes, durability="sync"
+                    )
+                else:
+                    state = agent.invoke(said, config(thread), durability="sync")
             return len(state["messages"])
 
-        return run
+        async def arun() -> int:
+            async with self._async_saver() as saver:
+                awaited = agent.copy({"checkpointer": saver})
+                for thread in how.threads(turns):
+                    state = await awaited.ainvoke(said, config(thread), durability="sync")
+            return len(state["messages"])
+
+        return (lambda: asyncio.run(arun())) if how.awaited else run
 
     def fork_chain(self, depth: int, steps: int) -> Callable[[], int] | None:
         builder: Any = StateGraph(Counter)

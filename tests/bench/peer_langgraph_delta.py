@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Annotated, Any
 
 import peer_langgraph
+from common import Turns
 from langgraph.channels import DeltaChannel
 
 
@@ -19,4 +20,7 @@ class DeltaItems(peer_langgraph.Counter):
 class Adapter(peer_langgraph.Adapter):
     schema = DeltaItems
     # These use no list channel of ours.
-    skips = frozenset({"loop", "short", "concurrent", "import", "react", "fork_chain"})
+    skips = frozenset({"loop", "short", "concurrent", "import", "fork_chain"})
+
+    def react(self, turns: int, how: Turns) -> None:
+        return None
