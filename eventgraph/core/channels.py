@@ -43,11 +43,12 @@ class Cell:
     folding a long history, or a wide step, takes linear time.
     """
 
-    __slots__ = ("_content", "version")
+    __slots__ = ("content", "version")
 
     def __init__(self, version: int, content: "Wire | Pending") -> None:
         self.version = version
-        self._content = content  # No wire value is a tuple.
+        self.content = content
+        """The value or, as a tuple, which no wire value is, the changes still to work out."""
 
     def changed(self, version: int, op: str, operand: Wire) -> "Cell":
         if op == "overwrite":
@@ -62,12 +63,12 @@ class Cell:
 
     @property
     def value(self) -> Wire:
-        content = self._content
+        content = self.content
         if type(content) is tuple:
             op = content[1]
             base, operands = self._unwind(op, None)
             combine = _concatenated if op == "append" else _merged
-            self._content = content = combine([base.value, *operands])
+            self.content = content = combine([base.value, *operands])
         return content
 
     def appended_since(self, version: int) -> list[Wire] | None:
@@ -75,9 +76,14 @@ class Cell:
         base, operands = self._unwind("append", version)
         return _concatenated(operands) if base.version == version else None
 
+    def merged_since(self, version: int) -> Wire:
+        """The entries written since `version`, if merges are known to be all that happened."""
+        base, operands = self._unwind("merge", version)
+        return _merged(operands) if base.version == version else None
+
     def _unwind(self, op: str, stop: int | None) -> "tuple[Cell, list[Wire]]":
         cell, operands = self, []
-        while cell.version != stop and type(content := cell._content) is tuple and content[1] == op:
+        while cell.version != stop and type(content := cell.content) is tuple and content[1] == op:
             cell, _, operand = content
             operands.append(operand)
         return cell, operands[::-1]
@@ -92,7 +98,10 @@ def _concatenated(lists: Iterable[Wire]) -> list[Wire]:
 
 def _merged(dicts: list[Wire]) -> Wire:
     if not any(TAG in wire for wire in dicts):
-        return {key: value for wire in dicts for key, value in wire.items()}
+        merged: dict[str, Wire] = {}
+        for wire in dicts:
+            merged.update(wire)
+        return merged
     if any(tag_of(wire) == STAND_IN for wire in dicts):
         return _UNKNOWN
     pairs: dict[object, tuple[Wire, Wire]] = {}
@@ -180,9 +189,12 @@ def patch(old: Wire, op: str, operand: Wire) -> Wire:
             start, stop, items, tail = operand
             return old[start:stop] + items + old[len(old) - tail :]
         case "edit":
-            edits, dropped = operand[0], set(operand[1])
-            kept = {key: value for key, value in old.items() if key not in dropped}
-            return kept | {key: patch(old.get(key), *edit) for key, edit in edits.items()}
+            edited = {**old}
+            for key in operand[1]:
+                edited.pop(key, None)
+            for key, edit in operand[0].items():
+                edited[key] = patch(old.get(key), *edit)
+            return edited
     raise ValueError(f"unknown change {op!r}")
 
 
@@ -227,11 +239,14 @@ def _diff_dicts(old: dict[str, Wire], new: dict[str, Wire]) -> tuple[str, Wire]:
 _BYTES_WORTH_SHARING = 256
 _KEYS_KEPT = 8
 _NESTING = (list, dict)
+_BORROWED_JSON = to_json(BORROWED)
 
 
 def resolve(stored: Wire, channels: Channels) -> Wire:
     """The arguments with every borrowed run filled in."""
     if type(stored) is list:
+        if _BORROWED_JSON not in to_json(stored):  # Far quicker than the walk.
+            return stored
         return [resolve(item, channels) if type(item) in _NESTING else item for item in stored]
     if type(stored) is not dict:
         return stored

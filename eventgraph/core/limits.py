@@ -3,12 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from decimal import Decimal
+from functools import partial
 from pathlib import PurePath
 from types import UnionType
 from typing import Any, TypeVar
 
 from msgspec import Struct, structs
 
+from eventgraph.core.codec.constants import once
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.pydantic_models import ModelShape, serialized
 from eventgraph.core.codec.records import RecordShape
@@ -25,6 +27,7 @@ NAME_CHARS_MAX = 200
 
 _ITEM_SIZE = 8
 _SMALL = frozenset({float, bool, type(None)})
+_SETS_AND_DEQUES = set, frozenset, deque
 _WORD_BITS = 64
 _CALL_SIZE, _CALL_DEPTH = 64, 3
 """More than an effect's arguments gain from the containers around them."""
@@ -112,9 +115,9 @@ def are_small(values: Iterable[Any], limits: Limits) -> bool:
     return size <= limits.value_size and limits.value_depth >= _CALL_DEPTH
 
 
-def check_together(values: Iterable[Any], limits: Limits) -> None:
-    """Like `check_value`, for values that share one limit of size."""
-    _SizeCounter(limits, None).size_of(values, -1, -_ITEM_SIZE)
+def check_together(values: Iterable[Any], limits: Limits) -> int:
+    """Like `check_value`, for values that share one limit of size. Gives that size."""
+    return _SizeCounter(limits, None).size_of(values, -1, -_ITEM_SIZE)
 
 
 class _SizeCounter:
@@ -138,6 +141,8 @@ class _SizeCounter:
             elif kind is int:
                 if item.bit_length() > _WORD_BITS:
                     size += item.bit_length() // 8
+            elif kind is tuple:
+                size += once(item, (self._limits, depth), partial(self._whole, item, depth + 1))
             elif kind not in _SMALL:
                 size += self._whole(item, depth + 1)
             if size > most:
@@ -166,7 +171,7 @@ class _SizeCounter:
             return [*value, *value.values()]
         if isinstance(value, (list, tuple)):
             return self._stored(value) if self._stored else value
-        if isinstance(value, set | frozenset | deque):
+        if isinstance(value, _SETS_AND_DEQUES):
             return value
         shape = shape_of(type(value))
         return shape.parts(value).values() if isinstance(shape, RecordShape) else None

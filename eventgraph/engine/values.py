@@ -27,14 +27,16 @@ from itertools import compress, count, islice, repeat
 from operator import is_, is_not
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from eventgraph.core.channels import Cell, Channels, diff, needs_change
-from eventgraph.core.codec.shapes import ListShape
+from eventgraph.core.codec.constants import once
+from eventgraph.core.codec.shapes import ANY, DictShape, ListShape, Shape
 from eventgraph.core.codec.untyped import Flattening, admit, plain
 from eventgraph.core.codec.upgrades import read_stored
 from eventgraph.core.codec.wire import (
     BORROWED,
+    TAG,
     FrozenDict,
     FrozenList,
     Mismatch,
@@ -122,24 +124,42 @@ class _ChannelView(Struct, frozen=True):
     shareable: bool
     """The value is frozen throughout, so all readers may have the same object."""
     length: int | None = None
-    """A list's length when read. It shows a change by C code, which freezing cannot stop."""
+    """A list's or dict's, when read. It shows a change by C code, which freezing cannot stop."""
+    size: int | None = None
+    """No less than its size as `Limits` counts it, if a custom reducer has made that known."""
 
 
 class StateReader:
-    """Reads one graph's channels during one call.
+    """Reads one graph's channels, for one thread.
 
-    It keeps each channel's latest view, so an unchanged value costs nothing, and an append costs
-    only its new items.
+    It keeps each channel's latest view, so an unchanged value costs nothing, and an append or a
+    merge decodes only what it adds.
     """
 
     def __init__(self, program: Program) -> None:
         self.program = program
         self._latest: dict[str, _ChannelView] = {}
+        self.derived: dict[object, Any] = {}
+        """What nodes have worked out from these views, to be kept for just as long."""
+
+    def under(self, program: Program) -> "StateReader":
+        """A reader for `program`, with the views of the channels that have the very same type."""
+        if program is self.program:
+            return self
+        reader, old = StateReader(program), self.program.channels
+        for name, plan in program.channels.items():
+            if name in self._latest and old[name].shape is plan.shape:
+                reader._latest[name] = self._latest[name]
+        reader.derived = self.derived
+        return reader
 
     def state(self, channels: Channels) -> State:
         values, unread = {}, {}
-        for name in self.program.channels:
+        for name, plan in self.program.channels.items():
             cell = channels.cells[name]
+            if type(content := cell.content) in plan.shape.verbatim or content is None:
+                values[name] = content
+                continue
             view = self.view(name, cell)
             values[name] = view.value
             if not view.shareable:
@@ -183,13 +203,34 @@ class StateReader:
             latest = None
         if latest and latest.version == cell.version:
             return latest
-        view = self._build(name, cell, latest)
-        if cell.version >= (latest.version if latest else 0):
+        return self._keep(name, self._build(name, cell, latest), latest)
+
+    def note_entries(
+        self, name: str, old: _ChannelView, version: int, entries: Wire, size: int
+    ) -> None:
+        """At `version`, the channel is the dict of `old` with these stored entries set."""
+        view = structs.replace(self._with_entries(name, old, version, entries), size=size)
+        self._keep(name, view, self._latest.get(name))
+
+    def _keep(self, name: str, view: _ChannelView, latest: _ChannelView | None) -> _ChannelView:
+        if view.version >= (latest.version if latest else 0):
             self._latest[name] = view
         return view
 
+    def _with_entries(
+        self, name: str, old: _ChannelView, version: int, entries: Wire
+    ) -> _ChannelView:
+        reading, value = Reading(frozen=True), FrozenDict(old.value)
+        dict.update(value, self._decode(name, entries, reading))
+        return _ChannelView(version, value, old.shareable and reading.shareable, len(value))
+
     def _build(self, name: str, cell: Cell, latest: _ChannelView | None) -> _ChannelView:
-        if latest and latest.length is not None:
+        shape = self.program.channels[name].shape
+        if latest and type(latest.value) is FrozenDict and _has_free_keys(shape):
+            entries = cell.merged_since(latest.version)
+            if entries is not None and TAG not in entries:
+                return self._with_entries(name, latest, cell.version, entries)
+        elif latest and type(latest.value) is FrozenList:
             added = cell.appended_since(latest.version)
             if added is not None:
                 reading, value = Reading(frozen=True), FrozenList(latest.value)
@@ -198,11 +239,11 @@ class StateReader:
                     cell.version, value, latest.shareable and reading.shareable, len(value)
                 )
         wire = cell.value
-        if type(wire) in self.program.channels[name].shape.verbatim:
+        if type(wire) in shape.verbatim:
             return _ChannelView(cell.version, wire, True)
         reading = Reading(frozen=True)
         value = self._decode(name, wire, reading)
-        length = len(value) if type(value) is FrozenList else None
+        length = len(value) if type(value) in (FrozenList, FrozenDict) else None
         return _ChannelView(cell.version, value, reading.shareable, length)
 
     def _decode(self, name: str, wire: Wire, reading: Reading) -> Any:
@@ -216,6 +257,11 @@ class StateReader:
                 "that fits with update_state and Replace. A `Log` still shows the stored one.",
                 differences=[difference],
             ) from None
+
+
+def _has_free_keys(shape: Shape) -> bool:
+    """Whether any part of a dict of this type is one too, with keys that are stored as they are."""
+    return shape is ANY or (type(shape) is DictShape and str in shape.key.verbatim)
 
 
 _AS_DICT: Any = property(dict)
@@ -549,12 +595,36 @@ class Draft:
             if old is not None:
                 raise
             new = written  # A reducer such as `operator.add` has nothing to add it to yet.
+        if view.shareable and _has_free_keys(plan.shape) and (edit := self._edit(name, view, new)):
+            return edit
         extends = view.shareable and isinstance(plan.shape, ListShape) and _extends(new, old)
         new = new[len(old) :] if extends else new
         check_value(new, self._reader.program.limits)
         wire = plan.shape.encode(new)
         op, operand = ("append", wire) if extends else diff(cell.value, wire)
         return Change(op) if _is_the_write(op, operand, write.value) else Change(op, operand)
+
+    def _edit(self, name: str, view: _ChannelView, new: Any) -> Change | None:
+        """The change to a dict that has kept its keys. Entries that it kept need no second look."""
+        program, old, stored = self._reader.program, view.value, self.channels.cells[name].value
+        if not (type(old) is FrozenDict and type(new) is dict and old and TAG not in stored):
+            return None
+        if len(new) < len(old) or not all(map(is_, old, new)):
+            return None
+        keys = [
+            *compress(new, map(is_not, old.values(), new.values())),
+            *islice(new, len(old), None),
+        ]
+        entries = {key: new[key] for key in keys}
+        size = (view.size or program.limits.value_size) + check_together([entries], program.limits)
+        if size > program.limits.value_size:
+            size = check_together([new], program.limits)
+        wire = program.channels[name].shape.encode(entries)
+        if TAG in wire:
+            return None
+        wire = {k: v for k, v in wire.items() if not (k in stored and identical(stored[k], v))}
+        self._reader.note_entries(name, view, self.channels.counter + 1, wire, size)
+        return Change("edit", [{k: list(diff(stored.get(k), v)) for k, v in wire.items()}, []])
 
 
 def private_copy(
@@ -609,13 +679,18 @@ class Borrowing(Flattening):
         self._searched: dict[int, tuple[_Span | None, object]] = {}
 
     def encode(self, value: Any, depth: int = 0) -> Wire:
-        if type(value) in (list, FrozenList, tuple) and (span := self._span(value)):
+        kind = type(value)
+        if kind is str and value.isascii():
+            return value
+        if kind in (list, FrozenList, tuple) and (span := self._span(value)):
             offset, channel, start, length = span
             inner = deeper(depth)
             before = [self.encode(item, inner) for item in value[:offset]]
             after = [self.encode(item, inner) for item in value[offset + length :]]
             items = tagged(BORROWED, [before, channel, start, start + length, after])
-            return tagged("tuple", items) if type(value) is tuple else items
+            return tagged("tuple", items) if kind is tuple else items
+        if kind is tuple:
+            return once(value, depth, partial(super().encode, value, depth))
         return super().encode(value, depth)
 
     def own_items(self, items: Sequence[Any]) -> Sequence[Any]:

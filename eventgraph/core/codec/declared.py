@@ -56,6 +56,7 @@ _LISTS = (list, abc.MutableSequence)
 _DICTS = (dict, abc.Mapping, abc.MutableMapping)
 _ABSTRACT = (abc.Sequence, abc.Set, abc.MutableSet, abc.Iterable, abc.Collection)
 _CONTAINERS = (*_LISTS, *_DICTS, *_ABSTRACT, tuple, set, frozenset, *CONTAINER_CLASSES)
+_METACLASSES = (type, type(msgspec.Struct))
 _SELF_NESTING_MAX = 12
 """How deep a generic class may nest within itself, as in `Box[Box[int]]`."""
 
@@ -70,6 +71,8 @@ def shape_of(declared: Any) -> Shape:
     """The shape of a type annotation. Raises `InvalidGraph` if it cannot be resolved."""
     if declared is Any:
         return ANY
+    if type(declared) in _METACLASSES:  # A class has only one spelling.
+        return _cached_shape(declared, "")
     if isinstance(declared, str):
         raise InvalidGraph(f"The type {declared!r} is text. Give the type itself, without quotes.")
     try:

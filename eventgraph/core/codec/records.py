@@ -7,7 +7,7 @@ that one `RecordShape` serves them all.
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from enum import Enum
@@ -16,11 +16,14 @@ from inspect import get_annotations
 from typing import Any, Self, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import msgspec
+from msgspec import UNSET
+from msgspec.structs import force_setattr
 
 from eventgraph.core.codec.shapes import ANY, LiteralShape, Shape, dict_pairs, dict_wire, is_dict
 from eventgraph.core.codec.wire import (
     MODEL,
     NAMED,
+    TAG,
     FrozenDict,
     Mismatch,
     Reading,
@@ -200,7 +203,12 @@ class _Struct(RecordClass):
         # `msgspec.structs.fields` fails on a class that names itself from inside a function.
         last_first = reversed(cls.__struct_fields__), reversed(cls.__struct_defaults__)
         self._defaults = dict(zip(*last_first, strict=False))
-        self._omitted = self._defaults if config.omit_defaults else {}
+        omitted = self._defaults if config.omit_defaults else {}
+        self._omitted = [(name, omitted.get(name, UNSET)) for name in cls.__struct_fields__]
+        """Each field, with the value at which it is not stored."""
+        self._has_hook = hasattr(cls, "__post_init__")
+        self._is_ours = cls.__module__.startswith("eventgraph.")
+        """If so, its hook changes nothing in place."""
 
     def fields(self) -> Mapping[str, bool]:
         return {
@@ -209,18 +217,18 @@ class _Struct(RecordClass):
         }
 
     def parts(self, value: Any, names: Iterable[str]) -> dict[str, Any]:
-        parts = super().parts(value, names)
         return {
             name: part
-            for name, part in parts.items()
-            if part is not msgspec.UNSET and part is not self._omitted.get(name, msgspec.UNSET)
+            for name, omitted in self._omitted
+            if (part := getattr(value, name)) is not omitted and part is not UNSET
         }
 
     def restore(self, parts: dict[str, Any]) -> Any:
-        value = self.cls(**_copied_for_hooks(self.cls, parts))
-        if hasattr(self.cls, "__post_init__"):
-            for name, part in parts.items():
-                msgspec.structs.force_setattr(value, name, part)
+        if not self._has_hook:
+            return self.cls(**parts)
+        value = self.cls(**(parts if self._is_ours else _copied_for_hooks(self.cls, parts)))
+        for name, part in parts.items():
+            force_setattr(value, name, part)
         return value
 
 
@@ -334,6 +342,9 @@ def record_class(cls: type) -> RecordClass | None:
 # Their shapes
 
 
+_TEXT = frozenset({str})
+
+
 class FieldsShape(Shape):
     """A dict with known keys. `fields` is filled in later, so that a type can refer to itself."""
 
@@ -344,9 +355,17 @@ class FieldsShape(Shape):
     def encode(self, value: Any, depth: int = 0) -> Wire:
         if not is_dict(value):
             raise WrongType(self.name, value)
-        inner = deeper(depth)
-        parts = self._convert(value, lambda shape, part: shape.encode(part, inner))
-        return dict_wire(list(parts.items()))
+        inner, fields, parts = deeper(depth), self.fields, dict(value)
+        names = self._in_checking_order(parts)
+        try:
+            for name in names:
+                shape, part = fields.get(name, ANY), parts[name]
+                if not (type(part) is str and str in shape.verbatim and part.isascii()):
+                    parts[name] = shape.encode(part, inner)
+        except Mismatch as mismatch:
+            raise mismatch.within(f".{name}") from None
+        is_object = TAG not in parts and _TEXT.issuperset(map(type, parts))
+        return parts if is_object else dict_wire(list(parts.items()))
 
     def decode(self, wire: Wire, reading: Reading) -> Any:
         bare = without_name(self, wire)
@@ -366,18 +385,28 @@ class FieldsShape(Shape):
         return noted
 
     def _decode_parts(self, wire: Wire, reading: Reading) -> dict[str, Any]:
-        pairs = dict_pairs(wire["v"]["fields"] if tag_of(wire) == MODEL else wire)
-        if pairs is None or any(type(key) is not str for key, _ in pairs):
-            raise WrongType(self.name, ANY.decode(wire, Reading()))
-        return self._convert(dict(pairs), lambda shape, part: shape.decode(part, reading))
+        if type(wire) is dict and TAG not in wire:
+            parts = wire.copy()
+        else:
+            pairs = dict_pairs(wire["v"]["fields"] if tag_of(wire) == MODEL else wire)
+            if pairs is None or any(type(key) is not str for key, _ in pairs):
+                raise WrongType(self.name, ANY.decode(wire, Reading()))
+            parts = dict(pairs)
+        fields, names = self.fields, self._in_checking_order(parts)
+        try:
+            for name in names:
+                shape, part = fields.get(name, ANY), parts[name]
+                if type(part) not in shape.verbatim:
+                    parts[name] = shape.decode(part, reading)
+        except Mismatch as mismatch:
+            raise mismatch.within(f".{name}") from None
+        return parts
 
-    def _convert(
-        self, parts: Mapping[str, Any], convert: Callable[[Shape, Any], Any]
-    ) -> dict[str, Any]:
+    def _in_checking_order(self, parts: dict[str, Any]) -> list[str]:
+        """The names of the parts. Raises if one is unknown, or missing."""
         # What tells the members of a union apart is checked before any other field is entered.
         # Else each member would walk the whole of a tree, and so again at every level of it.
-        converted, fields = dict(parts), self.fields
-        literals, others = [], []
+        fields, literals, others = self.fields, [], []
         for name in parts:
             if type(shape := fields.get(name)) is LiteralShape:
                 literals.append(name)
@@ -385,14 +414,9 @@ class FieldsShape(Shape):
                 others.append(name)
             else:
                 raise _UnknownField(self, name)
-        if missing := self.required - converted.keys():
+        if missing := self.required.difference(parts):
             raise Mismatch(f"{self.name} lacks its field {min(missing)!r}")
-        try:
-            for name in literals + others:
-                converted[name] = convert(fields.get(name, ANY), parts[name])
-        except Mismatch as mismatch:
-            raise mismatch.within(f".{name}") from None
-        return converted
+        return literals + others
 
 
 class _UnknownField(Mismatch):
@@ -416,7 +440,8 @@ class RecordShape(FieldsShape):
         return super().encode(self.parts(value), depth)
 
     def parts(self, value: Any) -> dict[str, Any]:
-        return {**self.record.constants, **self.record.parts(value, self._names)}
+        parts = self.record.parts(value, self._names)
+        return {**self.record.constants, **parts} if self.record.constants else parts
 
     def decode(self, wire: Wire, reading: Reading) -> Any:
         record = self.record
@@ -436,9 +461,11 @@ class RecordShape(FieldsShape):
             raise Mismatch(f"{self.name} refused it: {error}".rstrip(".")) from error
 
     def _holds(self, value: Any) -> bool:
+        if type(value) is self.record.cls:
+            return True
         # A subclass would come back as this class. pydantic makes `Box[int]` a subclass of `Box`.
         generic = getattr(self.record.cls, "__pydantic_generic_metadata__", {})
-        return type(value) is self.record.cls or type(value) is generic.get("origin")
+        return type(value) is generic.get("origin")
 
 
 class EnumShape(Shape):

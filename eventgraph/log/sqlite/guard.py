@@ -182,7 +182,8 @@ class FileGuard:
     @property
     def is_in_place(self) -> bool:
         try:
-            return file_id(self._path) == self.file and os.path.lexists(f"{self._path}-wal")
+            os.lstat(f"{self._path}-wal")
+            return file_id(self._path) == self.file
         except OSError:
             return False
 
