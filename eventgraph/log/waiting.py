@@ -32,6 +32,7 @@ from eventgraph.core.events import Answered
 from eventgraph.core.limits import Limits, check_value
 from eventgraph.core.state import Thread, Waiting, due_us
 from eventgraph.core.status import Status
+from eventgraph.log.clock import skip_towards
 from eventgraph.log.journal import Journal
 from eventgraph.log.offers import POLL_S
 from eventgraph.log.store import Summary
@@ -315,6 +316,8 @@ class ThreadWaiter:
         summary = threads.store.summary(reader.row.id)
         is_copy = reader.row.copied or any(row.copied for row in reader.callers())
         if summary and not is_copy and _needs_no_fold(summary):
+            if summary.status == Status.SLEEPING:
+                skip_towards(summary.due_us or 0)
             return None
         folded, status = reader.fold_with_status()
         is_urgent = status is Status.RUNNING and _is_running_out(folded.thread)

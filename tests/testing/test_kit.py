@@ -111,6 +111,13 @@ def test_the_wait_for_a_rate_limit_is_skipped(open_engine, eventgraph_clock, tar
     assert all(times[n + 2] - times[n] >= timedelta(minutes=1) for n in range(3))
 
 
+def test_waiting_for_a_workers_thread_skips_its_sleep_and_its_wait_for_mail(eventgraph_clock):
+    graph = chain(nap=nap, mail=lambda state, ctx: ctx.receive(timeout=YEAR))
+    with Engine(graph, ":memory:") as engine, Worker(engine):
+        engine.submit(thread="t")
+        assert engine.wait("t").values["x"] == 365
+
+
 def test_the_clock_ends_with_its_block_and_refuses_what_is_no_length():
     with Clock() as clock:
         eventgraph.sleep(YEAR)
