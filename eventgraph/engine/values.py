@@ -59,6 +59,7 @@ from eventgraph.core.errors import (
 from eventgraph.core.events import Change, Dispatch, Write
 from eventgraph.core.limits import check_together, check_value
 from eventgraph.core.porting import error_hint, no_attribute, object_hint
+from eventgraph.core.showing import bounded_repr
 from eventgraph.core.topology import END
 from eventgraph.engine.outcomes import Done, Errored, raised
 from eventgraph.graph.builder import Command, Replace, Send
@@ -298,8 +299,11 @@ class LazyState(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._reader.program.channels)
 
+    def __str__(self) -> str:
+        return str(dict(self))
+
     def __repr__(self) -> str:
-        return repr(dict(self))
+        return bounded_repr(dict(self))
 
 
 # Writing: from what nodes return, and what callers pass, to checked writes.

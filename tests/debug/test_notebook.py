@@ -78,6 +78,13 @@ def test_the_page_runs_in_a_real_kernel(tmp_path, monkeypatch):
     assert "checkpoint_id" in Page(history).text
 
 
+def test_an_events_state_has_a_bounded_repr_and_prints_whole():
+    with Engine(chain(a=lambda state: {"x": LONG}), ":memory:") as engine:
+        *_, last = engine.stream()
+    assert len(repr(last.state)) <= REPR_CHARS_MAX
+    assert LONG in str(last.state)
+
+
 def test_a_result_shows_what_was_skipped():
     def read(state):
         if state["x"] % 2 == 0:
