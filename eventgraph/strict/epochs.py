@@ -146,8 +146,9 @@ def turn_digest(presented: Sequence[Message], *, is_briefed: bool) -> str:
 
 
 def active_owners(ledgers: Ledgers) -> list[str]:
-    names = (json.loads(name) for name in ledgers.names() if ledgers.length(name))
-    return [owner for kind, owner, lane in names if (kind, lane) == (_KIND, HOST_LANE)]
+    ours = (name for name in ledgers.names() if name.startswith(f'["{_KIND}"'))
+    names = (json.loads(name) for name in ours if ledgers.length(name))
+    return [owner for _, owner, lane in names if lane == HOST_LANE]
 
 
 def _entry(epoch: ContextEpoch, history: LaneHistory) -> Wire:
