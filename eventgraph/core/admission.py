@@ -6,7 +6,7 @@ all at once, and leaves when it ends. `Queue.apply` folds such changes, and `Que
 - Tickets go in the order in which they joined. One that waits holds up only its own limits.
 - A ticket inside another goes first, since its work is under way. If the outer one has a place in
   the same limit, it lends that place to one inner ticket at a time.
-- If holders wait for each other's places, the longest waiting goes ahead without one.
+- If holders wait for each other's places, the last to wait is refused.
 - Calls and tokens are counted by the second. A call's tokens are known only at its end, so until
   then it counts for what it is likely to spend.
 """
@@ -14,7 +14,7 @@ all at once, and leaves when it ends. `Queue.apply` folds such changes, and `Que
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -76,6 +76,16 @@ class QueueChange(Struct, omit_defaults=True):
     admitted: dict[str, Admission] = {}
 
 
+class Verdicts(NamedTuple):
+    """What becomes of the waiting tickets."""
+
+    admitted: dict[str, Admission]
+    blocked: dict[str, list[str]]
+    """Each of the others, with the limits in its way."""
+    deadlocked: str | None
+    """One of those, which has to leave before any that wait with it can go."""
+
+
 class Queue(Struct, omit_defaults=True):
     """The tickets of all limits of a log, and what the last minute has used."""
 
@@ -105,13 +115,9 @@ class Queue(Struct, omit_defaults=True):
         for id, admission in change.admitted.items():
             self._enter(id, admission)
 
-    def admit(
-        self, rules: Mapping[str, LimitRule], second: int
-    ) -> tuple[dict[str, Admission], dict[str, list[str]]]:
-        """Admit whoever may go. Gives those, and for each other waiter the limits in its way."""
-        turn = _Round(self, rules, second)
-        turn.run()
-        return turn.admitted, turn.blocked
+    def admit(self, rules: Mapping[str, LimitRule], second: int) -> "Verdicts":
+        """Admit whoever may go."""
+        return _Round(self, rules, second).run()
 
     def idle_until(self) -> int | None:
         """If every ticket waits, or is around one that does: the second when a count next falls."""
@@ -173,20 +179,19 @@ class _Round:
             if ticket.admission:
                 self._note_holder(id, ticket, ticket.admission)
 
-    def run(self) -> None:
+    def run(self) -> Verdicts:
         tickets = self._queue.tickets
         waiting = [id for id, ticket in tickets.items() if ticket.admission is None]
         inner = {id: None for id in waiting if any(each in tickets for each in tickets[id].within)}
         without_place = {id: full for id in inner if (full := self._try(id))}
-        for id in self._deadlocked(without_place):
-            self._try(id, needs_place=False)
-            break
+        deadlocked = self._deadlocked(without_place)
         for id in waiting:
             if id not in inner:
                 self._try(id)
                 self._keep_places(id)
+        return Verdicts(self.admitted, self.blocked, deadlocked)
 
-    def _try(self, id: str, *, needs_place: bool = True) -> list[str]:
+    def _try(self, id: str) -> list[str]:
         """Admit the ticket if it fits. Gives the limits in which it lacks a place."""
         ticket = self._queue.tickets[id]
         rules = {name: self._rules[name] for name in ticket.limits if name in self._rules}
@@ -202,10 +207,9 @@ class _Round:
             if rule.tokens_per_minute
         }
         spent = [name for name, rule in rules.items() if self._is_spent(ticket, name, rule, tokens)]
-        if blockers := sorted({*spent, *(full if needs_place else ())}):
+        if blockers := sorted({*spent, *full}):
             self.blocked[id] = blockers
             return full
-        self.blocked.pop(id, None)
         self.admitted[id] = admission = Admission(self._second, lenders, tokens)
         self._queue.apply(QueueChange(self._second, admitted={id: admission}))
         self._note_holder(id, ticket, admission)
@@ -256,15 +260,24 @@ class _Round:
             self._places.update(set(self._queue.tickets[id].limits).difference(blockers))
             self._has_waiter.update(blockers)
 
-    def _deadlocked(self, lacking: dict[str, list[str]]) -> list[str]:
-        """The waiters that lack a place which only holders around such waiters have."""
+    def _deadlocked(self, lacking: dict[str, list[str]]) -> str | None:
+        """The last waiter to lack a place which only holders around such waiters have.
+
+        One that merely waits behind them is passed over, since its leaving would free nobody.
+        """
+        tickets = self._queue.tickets
         while True:
-            stuck = {holder for id in lacking for holder in self._queue.tickets[id].within}
+            stuck = {holder for id in lacking for holder in tickets[id].within}
+            full = {
+                id: [name for name in names if self._holders[name] <= stuck]
+                for id, names in lacking.items()
+            }
+            wanted = {h for names in full.values() for name in names for h in self._holders[name]}
             still = {
                 id: names
-                for id, names in lacking.items()
-                if any(self._holders[name] <= stuck for name in names)
+                for id, names in full.items()
+                if names and not wanted.isdisjoint(tickets[id].within)
             }
             if len(still) == len(lacking):
-                return list(still)
+                return next(reversed(still), None)
             lacking = still

@@ -17,9 +17,10 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from eventgraph.core import events as ev
 from eventgraph.core.admission import ADMITTED, WAITING, QueueTicket, Target
 from eventgraph.core.codec.wire import TAG, Wire
+from eventgraph.core.errors import LimitExceeded
 from eventgraph.core.status import Status
 from eventgraph.engine.host import TaskHost, current_flight, halt
-from eventgraph.engine.outcomes import STOPPED, Halted
+from eventgraph.engine.outcomes import STOPPED, Halted, Outcome
 from eventgraph.engine.scheduler import Job, Scheduler
 from eventgraph.log.clock import monotonic
 from eventgraph.log.journal import Journal
@@ -60,6 +61,7 @@ class LimitedAttempt(TaskHost, Job, Protocol):
     @property
     def run(self) -> LimitedRun: ...
     def node_names(self) -> list[str]: ...
+    def outcome_of(self, error: BaseException) -> Outcome: ...
 
 
 A = TypeVar("A", bound=LimitedAttempt)
@@ -89,6 +91,16 @@ class _Wait:
                 ADMITTED, {"key": self._key, "us": round((monotonic() - self._began) * 1e6)}
             )
         return is_admitted
+
+    def deadlock(self) -> LimitExceeded:
+        names = ", ".join(map(repr, self.place.blockers))
+        error = LimitExceeded(
+            f"This call would wait for ever for the shared limit {names}, whose holders wait for a "
+            "limit that is held around this call. It has not begun, so a `Retry` of the node or "
+            "`recover` makes it. To prevent this, nest the limits in one order, or merge them."
+        )
+        error.retryable = True
+        return error
 
     def _record(self, namespace: str, data: dict[str, Any]) -> None:
         event = ev.Extension(namespace, data | {"slot": self._slot}, *self._attempt.address)
@@ -128,6 +140,8 @@ class NodeGate(Generic[A]):
                 self._end(attempt, STOPPED)
             elif wait.is_over():
                 self._admitted.append(attempt)
+            elif wait.place.is_deadlocked:
+                self._end(attempt, attempt.outcome_of(wait.deadlock()))
             elif wait.place.blockers and attempt.run.gives_way:
                 self._end(attempt, Halted(Status.SAFE_POINT))
             else:
@@ -142,7 +156,7 @@ class NodeGate(Generic[A]):
         if attempt.place:
             self._limits.leave(attempt.place)
 
-    def _end(self, attempt: A, outcome: Halted) -> None:
+    def _end(self, attempt: A, outcome: Outcome) -> None:
         self.leave(attempt)
         self._scheduler.finish(attempt, outcome)
 
@@ -269,6 +283,8 @@ class EffectGate:
         with attempt.recording(new_work=True):
             if wait.is_over():
                 return True
+            if wait.place.is_deadlocked:
+                raise wait.deadlock()
             if wait.place.blockers and attempt.run.gives_way and not current_flight.get():
                 halt(attempt, Halted(Status.SAFE_POINT))
         return False

@@ -75,7 +75,7 @@ class SharedLimit:
 class LimitPlace:
     """A call's request to go ahead. `on_news` is called on the keeper's OS thread."""
 
-    is_admitted = has_left = False
+    is_admitted = is_deadlocked = has_left = False
     error: BaseException | None = None
     """Why the log could not be asked."""
 
@@ -254,7 +254,7 @@ class _Keeper:
         self._places: dict[str, LimitPlace] = {}
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
-        self._has_news = self._is_failing = self._is_closed = False
+        self._has_news = self._has_put_off = self._is_failing = self._is_closed = False
         self._owner = ""
         self._seen: Queue | None = None
         self._seen_at, self._next_probe = 0, 0.0
@@ -337,21 +337,28 @@ class _Keeper:
                 change.joined[place.id] = msgspec.structs.replace(place.ticket, owner=self._claim())
         outcome = queue.copy()
         outcome.apply(change)
-        change.admitted, blocked = outcome.admit(self._rules(), change.second)
+        change.admitted, blocked, deadlocked = outcome.admit(self._rules(), change.second)
+        if change.left and not (change.joined or change.admitted or blocked or self._has_put_off):
+            self._has_put_off, self._seen = True, None  # The next call's entry may take it along.
+            return True
         if change.left or change.joined or change.admitted:
             if not self._ledger.append(change, outcome):
                 return False
-            queue = outcome
+            queue, self._has_put_off = outcome, False
         self._seen, self._seen_at = queue, second
         if is_probing:
             self._next_probe = monotonic() + _PROBE_S
-        self._announce(gone, waiting, blocked)
+        self._announce(gone, waiting, blocked, deadlocked)
         if blocked and (until := outcome.idle_until()):
             skip_towards(until * 1_000_000)
         return True
 
     def _announce(
-        self, gone: list[LimitPlace], waiting: list[LimitPlace], blocked: Mapping[str, list[str]]
+        self,
+        gone: list[LimitPlace],
+        waiting: list[LimitPlace],
+        blocked: Mapping[str, list[str]],
+        deadlocked: str | None,
     ) -> None:
         with self._changed:
             for place in gone:
@@ -360,8 +367,9 @@ class _Keeper:
             if place.id not in blocked:
                 place.is_admitted = True
                 place.on_news()
-            elif not place.blockers:
+            elif place.id == deadlocked or not place.blockers:
                 place.blockers = blocked[place.id]
+                place.is_deadlocked = place.id == deadlocked
                 place.on_news()
 
     def _claim(self) -> str:

@@ -5,15 +5,17 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import count
 
 import pytest
 
 import eventgraph as eg
 from eventgraph import Engine, Log, Worker, debug
 from eventgraph.agents import create_react_graph, tool
+from eventgraph.core.admission import LimitRule, Queue, QueueChange, QueueTicket
 from eventgraph.log.access import ledgers_of
 from eventgraph.models import Message, Reply, ScriptedProvider, ToolCall, call_model
-from tests.engines import chain, parallel
+from tests.engines import chain
 from tests.stores import sql
 from tests.waiting import until
 
@@ -154,15 +156,47 @@ def test_a_step_may_call_steps_and_other_runs_under_its_own_limit(open_engine):
     assert engine.run().values["x"] == "1"
 
 
-def test_holders_that_want_each_others_limits_do_not_deadlock(log):
-    both = threading.Barrier(2, timeout=60)
+def crossed(log, **options):
+    """Two nodes that each hold one limit, and then want the other's."""
+    both, tries = threading.Barrier(2, timeout=60), count()
 
     def then(key):
-        return lambda state, ctx: {"log": [both.wait() * 0, ctx.effect(key, str, key)][1]}
+        def node(state, ctx):
+            if next(tries) < 2:
+                both.wait()
+            return {"log": [ctx.effect(key, str, key)]}
+
+        return node
 
     log.limit("a", concurrency=1, nodes="one", steps="a")
     log.limit("b", concurrency=1, nodes="two", steps="b")
-    assert Engine(parallel(one=then("b"), two=then("a")), log).run().values["log"] == ["b", "a"]
+    graph = eg.Graph({"log": eg.Channel(list, reducer=eg.append)})
+    for name, key in ("one", "b"), ("two", "a"):
+        graph.add_node(name, then(key), **options)
+        graph.add_edge(eg.START, name)
+    return Engine(graph, log)
+
+
+def test_of_holders_that_want_each_others_limits_one_is_refused(log):
+    engine = crossed(log)
+    with pytest.raises(eg.NodeFailed, match="would wait for ever for the shared limit"):
+        engine.run(thread="t")
+    assert engine.recover("t").values["log"] == ["b", "a"]
+
+
+def test_a_retry_gets_past_a_deadlock(log):
+    assert crossed(log, retry=eg.Retry(5, pause=0)).run().values["log"] == ["b", "a"]
+
+
+def test_a_deadlock_refuses_nobody_who_only_waits_behind_it():
+    queue, rules = Queue(), dict.fromkeys("abc", LimitRule(concurrency=1))
+    holders = {name: QueueTicket("", 1, [name]) for name in "abc"}
+    wants = {"ab": "b", "ba": "a", "ca": "a"}
+    waiters = {id: QueueTicket("", 1, [name], within=[id[0]]) for id, name in wants.items()}
+    for joined in holders, waiters:
+        queue.apply(QueueChange(0, joined=joined))
+        verdicts = queue.admit(rules, 0)
+    assert (verdicts.admitted, verdicts.deadlocked) == ({}, "ba")
 
 
 def test_calls_a_minute_and_recorded_calls_take_none(log, clock, pool):
