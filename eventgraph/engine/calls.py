@@ -48,6 +48,7 @@ from eventgraph.core.topology import Topology
 from eventgraph.engine.children import ChildRun
 from eventgraph.engine.effects import discard_events
 from eventgraph.engine.options import Options
+from eventgraph.engine.own_writes import OVERWRITE, forget_reads
 from eventgraph.engine.results import RunResult, StreamEvent, result_at
 from eventgraph.engine.skips import Sends, choose_sends
 from eventgraph.engine.steps import input_events
@@ -392,6 +393,8 @@ class Calls:
         keys = [fresh] if isinstance(fresh, str) else fresh
         for key, _ in journal.thread.top.in_order():
             start.events += discard_events(journal.thread, ev.TOP, key, keys)
+        if OVERWRITE in keys:
+            start.events += forget_reads(journal.thread)
         return self._with_workspace(start)
 
     @_repeatable

@@ -27,7 +27,7 @@ from eventgraph.core.state import NOTE
 from eventgraph.engine.branches import current_branch
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.host import TaskHost
-from eventgraph.engine.own_writes import AGAIN, PREFIX
+from eventgraph.engine.own_writes import AGAIN, OVERWRITE, PREFIX
 from eventgraph.engine.slots import Slots, token_for
 from eventgraph.log.access import read_thread
 from eventgraph.log.memory.calls import (
@@ -187,7 +187,7 @@ class TaskMemory(MemoryCalls):
         elif root:
             found = [each | {"namespace": each["namespace"][len(root) :]} for each in found]
         if request.verb == "get":
-            self._note(_name(request.arguments), _version_in(found))
+            self._note(_name(request.arguments), _version_in(found), self._host.thread.top.step)
         return found
 
     def _write(self, request: MemoryRequest, seen: int | None, first_slot: str | None) -> int:
@@ -195,7 +195,7 @@ class TaskMemory(MemoryCalls):
         assert running is not None
         with host.recording(new_work=False):
             token = token_for(host.thread, host.folded, first_slot or running.slot)
-            noted = self._noted(name)
+            noted, step = self._noted(name)
         token = sha256(f"{token} {name}".encode()).hexdigest()[:32]
         write = event_of(request.arguments, self._thread, token)
         if host.policy and host.policy.is_experiment:
@@ -207,9 +207,9 @@ class TaskMemory(MemoryCalls):
         elif seen is not None:
             version = write_memory(memory, write, seen)
         else:
-            version = write_memory(memory, write, noted, or_own=True)
+            version = write_memory(memory, write, noted, or_own=True, advice=_past_a_read(step))
         if noted is not None:
-            self._note(name, version)
+            self._note(name, version, step)
         return version
 
     def _root(self) -> list[str]:
@@ -222,18 +222,28 @@ class TaskMemory(MemoryCalls):
             thread = reader.outline().fold().thread
         return memory_root((thread.metadata or {}).get(USER))
 
-    def _note(self, name: str, version: int) -> None:
-        """Keep a version for the later steps of this run."""
+    def _note(self, name: str, version: int, step: int) -> None:
+        """Keep a version for the later steps of this run. The item was read after `step`."""
         host = self._host
         with host.recording(new_work=False):
-            if self._noted(name) != version:
-                note = [PREFIX + name, f"{host.thread.top.turn_step} {version}"]
+            if self._noted(name)[0] != version:
+                note = [PREFIX + name, f"{host.thread.top.turn_step} {version} {step}"]
                 host.record(Extension(NOTE, note, *host.address))
 
-    def _noted(self, name: str) -> int | None:
+    def _noted(self, name: str) -> tuple[int | None, int]:
         thread = self._host.thread
-        turn, _, version = thread.notes.get(PREFIX + name, "").partition(" ")
-        return int(version) if turn == str(thread.top.turn_step) and version.isdigit() else None
+        match [int(n) for n in thread.notes.get(PREFIX + name, "").split() if n.isdecimal()]:
+            case [thread.top.turn_step, version, step]:
+                return version, step
+        return None, 0
+
+
+def _past_a_read(step: int) -> str:
+    return (
+        "The read was in an earlier step, which a retry does not repeat. To read again, fork the "
+        f"thread with at={step}, or abandon the run. To overwrite the item, recover with "
+        f'fresh="{OVERWRITE}". `memory.update` reads and writes in one step.'
+    )
 
 
 def _name(place: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ A write that the source made too is `recorded`, and the source's reads already s
 outdates the recorded reads that could have seen it, which then run anew.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
@@ -14,7 +15,7 @@ import msgspec
 
 from eventgraph.core.codec.wire import Wire, to_json
 from eventgraph.core.events import Extension, MemoryWritten
-from eventgraph.core.state import NOTE
+from eventgraph.core.state import NOTE, Thread
 from eventgraph.log.forks import LoggedCall, own_key
 from eventgraph.log.journal import Journal
 from eventgraph.log.views import now_us
@@ -29,6 +30,16 @@ _WRITES = frozenset(PREFIX + verb + end for verb in ("put", "delete") for end in
 MEMORY_KEYS = _READS | _WRITES
 
 _NOTE = "memory.own:"
+_READ = re.compile(re.escape(PREFIX) + "[0-9a-f]{24}")
+"""The key of a note with the version of an item that was read."""
+OVERWRITE = PREFIX + "put"
+"""As `fresh`, it lets a recovered run write over what has changed since its earlier steps read."""
+
+
+def forget_reads(thread: Thread) -> list[Extension]:
+    """The events that drop the versions which the run's steps have noted."""
+    reads = (key for key, text in thread.notes.items() if _READ.fullmatch(key) and text)
+    return [Extension(NOTE, [key, ""]) for key in reads]
 
 
 class _Note(msgspec.Struct, array_like=True):

@@ -136,6 +136,30 @@ def test_a_read_of_an_earlier_step_counts_until_the_turn_ends(open_engine):
     assert engine.log.memory.get(NS, "n") == "ours"
 
 
+def test_a_conflict_with_an_earlier_steps_read_names_ways_out_that_work(open_engine):
+    rivals = iter([10])
+
+    def load(state, ctx):
+        seen = ctx.memory.get(NS, "n", 0)
+        for value in rivals:
+            engine.log.memory.put(NS, "n", value)
+        return {"x": seen}
+
+    def save(state, ctx):
+        ctx.memory.put(NS, "n", state["x"] + 1)
+
+    engine = open_engine(chain(first=lambda state: None, load=load, save=save))
+    with pytest.raises(NodeFailed, match="fork the thread with at=1,"):
+        engine.run(thread="t")
+    with pytest.raises(NodeFailed, match=r'recover with fresh="memory\.put"'):
+        engine.recover("t")
+    engine.fork("t", at=1, to="again")
+    engine.resume("again")
+    assert engine.log.memory.get(NS, "n") == 11
+    engine.recover("t", fresh="memory.put")
+    assert engine.log.memory.get(NS, "n") == 1
+
+
 def test_a_workflow_needs_no_context_and_a_retried_step_writes_once(db):
     tries = count()
 

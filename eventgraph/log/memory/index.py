@@ -4,6 +4,7 @@ It is a cache of the memory's ledger, and the same for a log on any store. A cop
 beside a log file, with a checksum, so that a new process need not read the whole ledger.
 """
 
+import mmap
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -230,8 +231,10 @@ def _scope(prefix: tuple[str, ...]) -> str:
 
 
 def _read_copy(path: Path) -> memoryview | None:
-    with suppress(OSError):
-        whole = memoryview(path.read_bytes() if path.is_file() else b"")
+    if not path.is_file():
+        return None
+    with suppress(OSError, ValueError), path.open("rb") as file:  # An empty one cannot be mapped.
+        whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         data = whole[len(_LAYOUT) + 4 :]
         if whole[: len(_LAYOUT) + 4] == _LAYOUT + crc32(data).to_bytes(4):
             return data

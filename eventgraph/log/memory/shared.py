@@ -49,7 +49,13 @@ LEDGER = "eventgraph.memory"
 
 UNSAVED_WRITES_MIN = 1000
 """The index is copied to disk once so many writes, and a 20th of all, are not in its copy."""
+_OPENING_WRITES_MAX = 100
+"""A process that finds the copy further behind renews it, to spare the next one that work."""
 
+_READ_AGAIN = (
+    "Read it again just before the write, as `memory.update` does, or overwrite it with "
+    "version=None."
+)
 _WRITES_PER_COMMIT = 200
 _FUSION_OFFSET = 60
 """By words and by meaning, a hit gains 1 / (this + its rank): reciprocal rank fusion."""
@@ -92,6 +98,8 @@ class Memory(MemoryCalls):
                         break
         with self._current() as index:  # The work of indexing is the writer's, not a searcher's.
             index.under(namespace)
+            if len(values) >= UNSAVED_WRITES_MIN and index.position > self._saved:
+                self._save(index)
 
     def purge(self) -> int:
         """Erase deleted items and replaced values from the log's files. Returns how many.
@@ -125,9 +133,11 @@ class Memory(MemoryCalls):
     def _caught_up(self) -> MemoryIndex:
         while True:
             index, self._index = self._index, None  # If this is cut short, it starts afresh.
+            unsaved_max = max(UNSAVED_WRITES_MIN, self._saved // 20)
             if index is None:
                 index = MemoryIndex(self._copy)
                 self._saved = index.position
+                unsaved_max = _OPENING_WRITES_MAX if self._saved else UNSAVED_WRITES_MIN
             try:
                 reader = self._ledgers.reader(LEDGER)
                 last = reader and reader.commit_at(LATEST)
@@ -136,7 +146,7 @@ class Memory(MemoryCalls):
                         index, self._saved = MemoryIndex(), 0
                     if reader and not _read_on(reader, index):
                         continue
-                    if index.position - self._saved >= max(UNSAVED_WRITES_MIN, self._saved // 20):
+                    if index.position - self._saved >= unsaved_max:
                         self._save(index)
             except ThreadBusy:  # It was redacted meanwhile.
                 continue
@@ -270,7 +280,12 @@ def read_memory(
 
 
 def write_memory(
-    memory: Memory, write: MemoryWritten, expected: int | None, *, or_own: bool = False
+    memory: Memory,
+    write: MemoryWritten,
+    expected: int | None,
+    *,
+    or_own: bool = False,
+    advice: str = _READ_AGAIN,
 ) -> int:
     """Store the write, if the item is at that version. Returns the item's new one.
 
@@ -289,19 +304,20 @@ def write_memory(
                     return 0 if write.deleted else version
                 wanted = None if expected is None else version
             if wanted not in (None, now.version) and not (or_own and now.thread == write.thread):
-                raise _conflict(write, now.thread if now.version else None, not now.version)
+                raise _conflict(write, now.thread if now.version else None, not now.version, advice)
             if write.deleted and not (now.version or write.token):
                 return 0
             if version := memory._append(index, [write]):
                 return 0 if write.deleted else version
 
 
-def _conflict(write: MemoryWritten, author: str | None, is_gone: bool) -> MemoryConflict:
+def _conflict(
+    write: MemoryWritten, author: str | None, is_gone: bool, advice: str
+) -> MemoryConflict:
     change = "deleted" if is_gone else f"changed by thread {author!r}" if author else "changed"
     return MemoryConflict(
         f"The item {write.key!r:.80} of {tuple(write.namespace)!r:.120} was {change} since it was "
-        "read, so this write would lose that. Nothing was stored. Read it again just before the "
-        "write, as `memory.update` does, or overwrite it with version=None.",
+        f"read, so this write would lose that. Nothing was stored. {advice}",
         namespace=tuple(write.namespace),
         key=write.key,
     )
