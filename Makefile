@@ -43,6 +43,8 @@ soak: .venv/.has-test ## Crash 10,000 simulated runs, kill 500 processes, damage
 	$(BIN)/python -m tests.soak.storm --kills 500
 	$(BIN)/python -m tests.soak.post sqlite
 	$(BIN)/python -m tests.soak.post postgres
+	$(BIN)/python -m tests.soak.assistants sqlite
+	$(BIN)/python -m tests.soak.assistants postgres
 	$(BIN)/python -m tests.soak.damage
 
 lint: .venv/.has-test .venv/.has-lint ## Check style, types, layers and structure
