@@ -194,6 +194,9 @@ class TaskHost(Protocol):
     def expect_writes(self, slot: str, writes: list[ev.Write]) -> None:
         """Note that the question in `slot` comes with these writes, even if it is answered."""
 
+    def collect_mail(self) -> None:
+        """Bring in the mail that is held for the thread. Call it within `recording`."""
+
     def expect_mail(self, slot: str, topic: str) -> None:
         """Note that the task has reached the `receive` in `slot`, even if that has its message."""
 

@@ -8,6 +8,7 @@ that got it, and gets the same one there whenever it runs again.
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from time import monotonic
 from typing import Any
 from zlib import crc32
 
@@ -19,10 +20,20 @@ from eventgraph.engine.host import TaskHost, halt, refusal_of
 from eventgraph.engine.outcomes import ASLEEP
 from eventgraph.engine.policy import ForkPolicy
 from eventgraph.engine.slots import Slots
+from eventgraph.log.access import journals_of, mail_of
 from eventgraph.log.forks import first_try
+from eventgraph.log.held_mail import HeldMessage, not_stored
 from eventgraph.log.journal import Journal
-from eventgraph.log.mail import accept, checked_topic, offered_post
-from eventgraph.log.offers import OfferWatcher
+from eventgraph.log.log import Log
+from eventgraph.log.mail import (
+    HOLD_AFTER_S,
+    LOOK_AT_HELD,
+    Post,
+    accept,
+    checked_topic,
+    is_news,
+    offered_post,
+)
 from eventgraph.log.views import deadline_after, to_seconds
 from eventgraph.log.waiting import offered_answers
 
@@ -58,6 +69,8 @@ def receive(
 
 
 def _take_or_wait(host: TaskHost, slot: str, topic: str, seconds: float | None) -> None:
+    if topic not in host.thread.mail:
+        host.collect_mail()
     first = host.thread.first(topic)
     if first or (seconds == 0 and not host.is_delegated):
         host.record(ev.Received(*host.address, slot=slot, topic=topic, message=first))
@@ -104,9 +117,13 @@ def hand_over(
 class OfferTaker:
     """Records what others leave for a running thread: answers, mail, inputs and a cancellation."""
 
-    def __init__(self, journal: Journal, watcher: OfferWatcher, notify: Callable[[], None]) -> None:
+    def __init__(self, journal: Journal, log: Log, notify: Callable[[], None]) -> None:
         """`notify` is called, with the journal held, once something has been recorded."""
-        self._journal, self._watcher = journal, watcher
+        self._journal, self._journals, self._mail = journal, journals_of(log), mail_of(log)
+        self._watcher = self._journals.watcher
+        self._may_be_held_from = monotonic() + HOLD_AFTER_S
+        self._tokens: set[str] = set()
+        """Those of what it has recorded, since a message may be both offered and held."""
         self._notify: Callable[[], None] | None = notify
         self._watched: int | None = None
         self.is_watching = False
@@ -121,16 +138,41 @@ class OfferTaker:
         if self._watched is not None:
             self._watcher.forget(self._watched, self._take)
 
+    def take_held(self) -> list[HeldMessage]:
+        """Record the held mail that the thread lacks, and give all. Hold the journal for it."""
+        journal = self._journal
+        if held := self._mail.held.read(journal.id, journal.name):
+            self._may_be_held_from = 0
+            for message in not_stored(self._journals.reader_of(journal.id), held):
+                if is_news(journal.thread, message):
+                    self._accept(message)
+            if self._notify:
+                self._notify()
+        return held
+
+    def after_release(self) -> None:
+        """A run that was stopped for a while may have ended before it heard of held mail."""
+        if monotonic() >= self._may_be_held_from:
+            self._mail.forward(self._journal.name)
+
+    def _accept(self, post: Post) -> None:
+        if post.token not in self._tokens:
+            self._tokens.add(post.token)
+            accept(self._journal, post)
+
     def _take(self, offers: list[bytes]) -> None:
         journal = self._journal
         with suppress(BaseException):  # It breaks the journal, and the run's next commit raises it.
             with journal.lock:
                 if (notify := self._notify) is None or journal.broken:
                     return
+                held = self.take_held() if LOOK_AT_HELD in offers else []
                 for offer in offers:
                     if post := offered_post(journal.thread, offer):
-                        accept(journal, post)
+                        self._accept(post)
                     for answer in offered_answers(journal.thread, offer):
                         journal.record(answer)
                 notify()
             journal.flush()  # The driver may be held up, by a node or by a stream's consumer.
+            if held:
+                self._mail.held.remove(journal.id, journal.name, held)

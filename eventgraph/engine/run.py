@@ -93,7 +93,7 @@ class Run:
         self._outbox: list[StreamEvent] = []
         self._graph = GraphRun(self, start.reader, ev.TOP, self._outbox.append)
         self._scheduler: Scheduler[Attempt] = Scheduler(self._fiber(), options.max_concurrency)
-        self._offers = OfferTaker(journal, self._journals.watcher, self._note_offers)
+        self._offers = OfferTaker(journal, driver.log, self._note_offers)
         self._has_news = False
         self.limits = limits_of(driver.log)
         self._gate = NodeGate(self.limits, self._scheduler, driver.wake)
@@ -126,6 +126,8 @@ class Run:
         if not (self.released or sys.is_finalizing()):
             self.cut_off(error)
         self._leave_workspace()
+        if self.released:
+            self._offers.after_release()
 
     def advance(self) -> list[StreamEvent]:
         """Take in what has happened. Returns stream events, to be delivered after the flush."""
@@ -242,6 +244,9 @@ class Run:
             self.driver.wake()
         self._progress.flush_soon()
 
+    def collect_mail(self) -> None:
+        self._offers.take_held()
+
     def show(self, event: StreamEvent) -> None:
         """Stream an event of a child."""
         with self.journal.lock:
@@ -301,7 +306,7 @@ class Run:
     def _fiber(self) -> Fiber[None]:
         start, record = self._start, self.journal.record
         self._owner = self.journal.owner = self._journals.claims.claim()
-        child = start.child
+        child, has_crashed = start.child, self.journal.status is Status.CRASHED
         record(
             ev.Claimed(
                 self._owner,
@@ -316,6 +321,8 @@ class Run:
             record(ev.Reseeded(child.salt))
         for event in start.events:
             record(event)
+        if has_crashed:
+            self._offers.take_held()
         thread = self.journal.thread
         self.is_stopping |= thread.is_cancelling
         outcome = yield from self._turn(next(iter(thread.queue)) if thread.is_between_turns else 0)

@@ -54,7 +54,7 @@ from eventgraph.engine.outcomes import fault_of
 from eventgraph.engine.pool import NoOsThread, ThreadPool, unwrap
 from eventgraph.engine.sync import Engine, check_can_run, check_same_code
 from eventgraph.engine.ticker import Ticker
-from eventgraph.log.access import journals_of, listing_of, read_thread
+from eventgraph.log.access import journals_of, listing_of, mail_of, read_thread
 from eventgraph.log.ctrl_c import WAIT_SLICE_S
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
@@ -79,6 +79,7 @@ class _Backlog:
 
     def __init__(self, log: Log, graphs: Collection[str]) -> None:
         self._list, self._claims, self._graphs = listing_of(log), journals_of(log).claims, graphs
+        self._mail = mail_of(log)
         self._found: deque[Listing] = deque()
         self._passed: dict[str, int] = {}
         self.waiting: dict[str, float] = {}
@@ -128,6 +129,7 @@ class _Backlog:
         began = monotonic()
         if probing := began >= self._next_sweep:
             self._next_sweep = began + SWEEP_S
+            self._mail.forward_all()
         self.waiting = {name: until for name, until in self.waiting.items() if until > began}
         self.alarm = min([self._next_sweep, *self.waiting.values()])
         listings = self._listings(now_us() + round(SWEEP_S * 1e6), PRIORITY_MAX)
@@ -213,6 +215,11 @@ class _Assignment:
     def runs_alone(self) -> bool:
         """A thread that has crashed twice runs alone until one of its tasks ends."""
         return self._alone and (self._journal is None or self._journal.thread.crashes > 0)
+
+    @property
+    def queued(self) -> int:
+        """How many inputs the thread has left for later turns."""
+        return len(self._journal.thread.queue) if self._journal else 0
 
     def perform(
         self, options: RunOptions, max_crashes: int, context_for: ContextFor | None
@@ -551,7 +558,7 @@ class Worker:
         end, error = job.end, job.error
         if isinstance(end, Released):
             self._note_recovery()
-            _report(job.thread, end)
+            _report(job.thread, end, job.queued)
             try:
                 if self._after_run:
                     self._after_run(job.thread, end.status)
@@ -627,12 +634,15 @@ def _report_death(work: "Future[None] | asyncio.Task[None]") -> None:
         logger.error("The worker has stopped: %s", error, exc_info=error)
 
 
-def _report(thread: str, end: Released) -> None:
+def _report(thread: str, end: Released, queued: int) -> None:
     if fault := end.error:
         where = f" in {end.node!r}" if end.node else ""
         _log(logging.ERROR, thread, end.status, f"failed{where}: {fault.type}: {fault.message}")
     else:
         _log(logging.INFO, thread, end.status, end.status.value)
+    if queued and end.status in (Status.FAILED, Status.CANCELLED):
+        text = f"its queued inputs ({queued}) wait until it is recovered or abandoned"
+        _log(logging.WARNING, thread, end.status, text)
 
 
 def _log(level: int, thread: str, status: Status | None, text: str) -> None:

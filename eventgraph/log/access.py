@@ -48,7 +48,7 @@ def answers_of(log: Log) -> Answers:
 
 
 def mail_of(log: Log) -> Mail:
-    return Mail(log._threads)
+    return log._mail
 
 
 def listing_of(log: Log) -> ThreadList:
@@ -72,6 +72,7 @@ def log_on(log: Log, threads: Threads) -> Log:
     """The log as it is inside the edit that `threads` belong to."""
     inside = copy(log)
     inside._threads, inside._list, inside._answers = threads, ThreadList(threads), Answers(threads)
+    inside._mail = Mail(threads)
     return inside
 
 

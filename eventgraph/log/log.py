@@ -67,6 +67,7 @@ class Log:
         """Without a URL's password, which a traceback with variables must not find here either."""
         self.readonly, self._is_closed = readonly, False
         self._threads = Threads(_open_store(location, readonly, durability))
+        self._mail = Mail(self._threads)
         is_file = isinstance(location, str) and location != ":memory:"
         self._location = os.path.realpath(os.path.expanduser(path)) if is_file else location  # noqa: PTH111
         self._threads.location = (
@@ -230,7 +231,7 @@ class Log:
         It is in the thread's events when this returns. False if it was dropped, because the thread
         has had a message with this `key`.
         """
-        return Mail(self._threads).send(thread, value, topic, key)
+        return self._mail.send(thread, value, topic, key)
 
     def cancel(self, thread: str, *, run: str | None = None) -> ThreadState:
         """Stop the thread's run, in any process, or one that waits. `recover` continues it.
@@ -238,12 +239,12 @@ class Log:
         With `run`, only that one is stopped, or taken out of the queue. An ended run is left as it
         is. The state is still `running` if a sync node has yet to notice `ctx.cancelled`.
         """
-        Mail(self._threads).cancel(thread, run)
+        self._mail.cancel(thread, run)
         return self.state(thread)
 
     def set_metadata(self, thread: str, metadata: Metadata) -> ThreadState:
         """Set these keys, and remove those that are None, whether or not the thread is running."""
-        Mail(self._threads).post(thread, MetadataSet(checked_metadata(metadata)))
+        self._mail.post(thread, MetadataSet(checked_metadata(metadata)))
         return self.state(thread)
 
     def runs(self, thread: str) -> list[RunInfo]:

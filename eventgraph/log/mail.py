@@ -10,12 +10,15 @@ one writer. While nobody runs it, the poster appends. Otherwise it goes through 
 
 If that owner leaves or dies first, the poster begins again. No later owner takes the old offer, and
 each try first looks for the token in all that has been stored since, so nothing is stored twice.
+
+If the runner does not respond, a message goes to `held_mail`, and its sender waits no longer.
 """
 
 import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from typing import Any, TypeAlias
 
 import msgspec
@@ -26,10 +29,17 @@ from eventgraph.core import events as ev
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.codec.untyped import OFFERED
 from eventgraph.core.codec.wire import Mismatch, to_json
-from eventgraph.core.errors import InvalidArgument, LimitExceeded, ThreadBusy, suggest
+from eventgraph.core.errors import (
+    EventgraphError,
+    InvalidArgument,
+    LimitExceeded,
+    ThreadBusy,
+    suggest,
+)
 from eventgraph.core.limits import Limits, check_value
 from eventgraph.core.state import Thread, stored_key
 from eventgraph.core.status import Status
+from eventgraph.log.held_mail import HeldMail, HeldMessage, not_stored
 from eventgraph.log.journal import Journal
 from eventgraph.log.metadata import metadata_events
 from eventgraph.log.reader import ThreadReader
@@ -44,6 +54,11 @@ QUEUED_MAX = 10_000
 NAME_CHARS_MAX = 1000
 """The length of a topic or a key."""
 
+HOLD_AFTER_S = 1.0
+"""How long a message waits for a runner to take it."""
+LOOK_AT_HELD = b"held"
+"""An offer that only tells the runner of held mail."""
+_LOOK_TOKEN = "held"
 _RUNNER_WAIT_S = 30.0
 RELEASE_WAIT_S = 2.0
 """How long `cancel` waits for a run to end, once its runner has stored the request."""
@@ -62,6 +77,7 @@ class Mail:
 
     def __init__(self, threads: Threads) -> None:
         self._threads, self._store = threads, threads.store
+        self.held = HeldMail(threads)
 
     def send(self, name: str, value: Any, topic: str | None, key: str | None) -> bool:
         try:
@@ -70,6 +86,27 @@ class Mail:
         except Mismatch as mismatch:
             raise mismatch.error("The message", thread=name) from None
         return self.post(name, ev.Mailed(wire, checked_topic(topic), checked_key(key))) is not None
+
+    def forward(self, name: str) -> None:
+        """Copy a thread's held mail into it, unless it is running. A failure leaves it held."""
+        with suppress(EventgraphError):
+            reader = self._threads.reader(name)
+            if not self.held.has_any(reader.row.id, name):
+                return
+            journal = self._threads.follow(reader)
+            if journal.status is not Status.RUNNING:
+                self._store.withdraw(journal.id, _LOOK_TOKEN)
+                held = self.held.read(journal.id, name)
+                for message in not_stored(reader, held):
+                    if is_news(journal.thread, message):
+                        accept(journal, message)
+                journal.flush()
+                self.held.remove(journal.id, name, held)
+            self._threads.keep(journal)
+
+    def forward_all(self) -> None:
+        for name in self.held.threads():
+            self.forward(name)
 
     def cancel(self, name: str, run: str | None) -> None:
         reader = self._threads.reader(name).outline()
@@ -89,28 +126,36 @@ class Mail:
     ) -> int | None:
         """Store it once, and give its position. None if it is a repeat, or has nothing to cancel.
 
-        `check` may refuse the thread as it stands.
+        A message that is held has the position 0. `check` may refuse the thread as it stands.
         """
         post, deadline = replace(post, token=os.urandom(8).hex()), time.monotonic() + _RUNNER_WAIT_S
         offered: tuple[int, int] | None = None
-        while time.monotonic() < deadline:
+        is_late = False
+        while time.monotonic() < deadline or is_late:
             reader = self._threads.reader(name)
             reader.check_not_delegated()
+            is_behind = isinstance(post, ev.Mailed) and self.held.has_any(reader.row.id, name)
             journal = self._threads.follow(reader)
             thread = journal.thread
             if offered and offered[0] == journal.id and (at := _find(reader, offered[1], post)):
                 return at
             check(thread)
-            if not _is_news(thread, post):
+            if not is_news(thread, post):
                 self._threads.keep(journal)
                 return None
             _check_room(name, thread, post)
-            if journal.status is Status.RUNNING:
+            is_running = journal.status is Status.RUNNING
+            if isinstance(post, ev.Mailed) and (is_behind or (is_late and is_running)):
+                return self._hold(journal, HeldMessage(post, thread.position))
+            is_late = False
+            if is_running:
                 offered = journal.id, thread.position
-                at = self._offer(reader, thread, post, deadline)
+                hold_at = time.monotonic() + HOLD_AFTER_S if isinstance(post, ev.Mailed) else inf
+                at = self._offer(reader, thread, post, min(deadline, hold_at))
                 self._threads.keep(journal)
                 if at:
                     return at
+                is_late = time.monotonic() >= hold_at
                 continue
             at = thread.position + 1
             accept(journal, post)
@@ -126,6 +171,16 @@ class Mail:
             "cannot store it twice.",
             thread=name,
         )
+
+    def _hold(self, journal: Journal, message: HeldMessage) -> int | None:
+        id, name = journal.id, journal.name
+        self._threads.keep(journal)
+        if not self.held.add(id, name, message):
+            return None
+        with suppress(EventgraphError):  # It is stored, whatever follows.
+            self._store.offer(id, _LOOK_TOKEN, LOOK_AT_HELD)
+        self.forward(name)  # Its runner may have left meanwhile.
+        return 0
 
     def _offer(
         self, reader: ThreadReader, thread: Thread, post: Post, deadline: float
@@ -178,7 +233,7 @@ def _has_same_key(event: ev.Event, post: Post) -> bool:
     return key is not None and type(event) is type(post) and getattr(event, "key", None) == key
 
 
-def _is_news(thread: Thread, post: Post) -> bool:
+def is_news(thread: Thread, post: Post) -> bool:
     if isinstance(post, ev.CancelRequested):
         return post.run in thread.queue or thread.can_cancel(post.run)
     if isinstance(post, ev.MetadataSet):
@@ -210,7 +265,7 @@ def offered_post(thread: Thread, offer: bytes) -> Post | None:
     except msgspec.DecodeError:
         return None
     post = decoded.post  # The poster of a late cancellation waits to see it all the same.
-    is_wanted = isinstance(post, ev.CancelRequested | ev.MetadataSet) or _is_news(thread, post)
+    is_wanted = isinstance(post, ev.CancelRequested | ev.MetadataSet) or is_news(thread, post)
     return post if decoded.owner == thread.owner and is_wanted else None
 
 

@@ -20,7 +20,7 @@ from eventgraph import (
     step,
     workflow,
 )
-from eventgraph.agents import create_react_graph, tool
+from eventgraph.agents import TypedAgent, create_react_graph, tool
 from eventgraph.models import Message, Messages, ScriptedProvider, ToolCall
 from tests.engines import chain
 from tests.waiting import until
@@ -206,16 +206,16 @@ def test_cancel_stops_a_waiting_run_or_drops_a_queued_one(any_engine):
         log.cancel("t", run="r1")
 
 
-@pytest.mark.parametrize("kind", ["subgraph", "workflow"])
+@pytest.mark.parametrize("kind", ["subgraph", "workflow", "subagent"])
 def test_a_worker_stops_at_the_next_safe_point_inside_a_step(db, kind):
     done = []
 
-    def first(state=None):
+    def first(state: str | None = None):
         worker.stop()
         until(lambda: "Stopping" in "".join(said_by_worker))
         done.append("first")
 
-    def second(state=None):
+    def second(state: str | None = None):
         done.append("second")
 
     @workflow
@@ -225,10 +225,35 @@ def test_a_worker_stops_at_the_next_safe_point_inside_a_step(db, kind):
 
     said_by_worker = []
     graph = flow if kind == "workflow" else chain(STATE, inner=chain(STATE, a=first, b=second))
+    if kind == "subagent":
+        tools = [tool(each, description="Do.") for each in (first, second)]
+        task = ToolCall("task", {"subagent_type": "doer", "description": "Do."})
+        script = [task, ToolCall("first", {}), ToolCall("second", {}), "Done.", "Done."]
+        doer = TypedAgent("doer", "Does.", tools=tools)
+        graph = create_react_graph(ScriptedProvider(script), subagents=[doer])
     with Engine(graph, db) as engine, pytest.MonkeyPatch.context() as patch:
         patch.setattr("eventgraph.engine.worker.logger.warning", said_by_worker.append)
-        engine.submit(thread="t")
+        engine.submit({"messages": ["Go."]} if kind == "subagent" else None, thread="t")
         (worker := Worker(engine)).run()
         assert (engine.state("t").status, done) == ("safe_point", ["first"])
         Worker(engine).run(drain=True)
         assert (engine.state("t").status, done) == ("completed", ["first", "second"])
+
+
+@pytest.mark.parametrize(("way_out", "seen"), [("recover", [1, 2, 3]), ("abandon", [2, 3])])
+def test_inputs_behind_a_failed_run_are_reported_and_go_on_after_it(db, caplog, way_out, seen):
+    faults = [ConnectionError()]
+
+    def work(state):
+        if faults:
+            raise faults.pop()
+        return {"seen": [state["n"]]}
+
+    with Engine(chain(STATE, work=work), db) as engine:
+        for n in 1, 2, 3:
+            engine.submit({"n": n}, thread="t", if_busy="enqueue")
+        Worker(engine).run(drain=True)
+        assert "its queued inputs (2) wait until it is recovered or abandoned" in caplog.text
+        getattr(engine, way_out)("t")
+        Worker(engine).run(drain=True)
+        assert engine.wait("t").values["seen"] == seen

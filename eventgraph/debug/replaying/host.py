@@ -423,6 +423,9 @@ class ReplayHost:
     def expect_writes(self, slot: str, writes: list[ev.Write]) -> None:
         self._effects.note_writes(slot, writes)
 
+    def collect_mail(self) -> None:
+        """A replay has only the mail that the run had."""
+
     def expect_mail(self, slot: str, topic: str) -> None:
         self._effects.note_mail(slot, topic)
 
