@@ -10,6 +10,7 @@ COMMANDS = {
     "Unattended": {
         "workers": ("submit", "wait", "worker"),
         "mail": ("send", "cancel", "runs"),
+        "serve": ("serve",),
         "schedules": ("schedule", "schedules", "limit", "limits"),
     },
     "Read": {
