@@ -46,7 +46,7 @@ from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import compile_graph
 from eventgraph.log.log import Log
 from eventgraph.serve import assistants, crons, runs, store, threads
-from eventgraph.serve.calls import Call, Refusal, Served, parse
+from eventgraph.serve.calls import ApiCall, Refusal, Served, parse
 from eventgraph.serve.guard import Guard, UserOf, decoded, read_body
 
 DEFAULT_CONCURRENCY = 256
@@ -62,7 +62,7 @@ _THREAD, _RUN = "/threads/{thread_id}", "/threads/{thread_id}/runs/{run_id}"
 
 logger = logging.getLogger("eventgraph.serve")
 
-ROUTES: dict[str, Callable[[Call, Any], Any]] = {
+ROUTES: dict[str, Callable[[ApiCall, Any], Any]] = {
     "GET /info": assistants.info,
     "POST /assistants/search": assistants.search,
     "POST /assistants/count": assistants.count,
@@ -201,7 +201,7 @@ class AgentServer:
                 if self._served is None:
                     raise Refusal(503, "The server is stopping, or its `lifespan` was not entered.")
                 function, path = self._route(scope)
-                call = Call(self._served, user, path, request.headers)
+                call = ApiCall(self._served, user, path, request.headers)
                 if _signature(function)["return"] is runs.Followed:
                     stack.enter_context(self._stream_place(user))
                 work = partial(_perform, function, call, request, await read_body(request))
@@ -215,7 +215,7 @@ class AgentServer:
             else:
                 await self._follow(reply, receive, send)
 
-    def _route(self, scope: Scope) -> tuple[Callable[[Call, Any], Any], dict[str, str]]:
+    def _route(self, scope: Scope) -> tuple[Callable[[ApiCall, Any], Any], dict[str, str]]:
         for route in self.routes:
             match, found = route.matches({**scope, "path_params": {}})
             if match is Match.FULL:
@@ -325,7 +325,7 @@ _signature = cache(get_type_hints)
 
 
 def _perform(
-    function: Callable[[Call, Any], Any], call: Call, request: Request, raw: bytearray
+    function: Callable[[ApiCall, Any], Any], call: ApiCall, request: Request, raw: bytearray
 ) -> Response | runs.Followed:
     body, query = decoded(raw), request.query_params
     given: Any = {n: [*filter(None, query.getlist(n))] if n in _LISTS else query[n] for n in query}
@@ -350,9 +350,10 @@ def _json(data: Any, status: int = 200, headers: Mapping[str, str] | None = None
     )
 
 
-def _failure(error: Exception, call: Call | None) -> Response:
+def _failure(error: Exception, call: ApiCall | None) -> Response:
     """The library's errors may suggest others' threads, or name files. Those are not passed on."""
-    message, headers = str(error), None
+    message = str(error)
+    headers: Mapping[str, str] | None = None
     match error:
         case Refusal():
             status = error.status

@@ -9,7 +9,7 @@ from eventgraph.agents.schemas import object_schema
 from eventgraph.debug.drawing import draw_graph
 from eventgraph.graph.schema import channel_types
 from eventgraph.serve.calls import (
-    Call,
+    ApiCall,
     Json,
     Limit,
     NoArguments,
@@ -21,11 +21,11 @@ from eventgraph.serve.calls import (
 )
 
 
-def info(_call: Call, _given: NoArguments) -> Json:
+def info(_call: ApiCall, _given: NoArguments) -> Json:
     return {"flags": {"assistants": True, "crons": True}, "host": {"kind": "self-hosted"}}
 
 
-def _shown_assistant(call: Call, name: str) -> Json:
+def _shown_assistant(call: ApiCall, name: str) -> Json:
     return {
         **dict.fromkeys(("assistant_id", "graph_id", "name"), call.engine(name).graph.name),
         **dict.fromkeys(("created_at", "updated_at"), call.served.started),
@@ -37,7 +37,7 @@ def _shown_assistant(call: Call, name: str) -> Json:
     }
 
 
-def get(call: Call, _given: NoArguments) -> Json:
+def get(call: ApiCall, _given: NoArguments) -> Json:
     return _shown_assistant(call, call.path["assistant_id"])
 
 
@@ -55,19 +55,19 @@ class AssistantSearch(AssistantQuery):
     select: list[str] = []
 
 
-def _matches(call: Call, given: AssistantQuery) -> list[Json]:
+def _matches(call: ApiCall, given: AssistantQuery) -> list[Json]:
     names = (name for name in call.served.engines if given.name.lower() in name.lower())
     found = (_shown_assistant(call, name) for name in names if given.graph_id in (None, name))
     return [each for each in found if has_all(each["metadata"], given.metadata)]
 
 
-def search(call: Call, given: AssistantSearch) -> list[Json]:
+def search(call: ApiCall, given: AssistantSearch) -> list[Json]:
     found = _matches(call, given)
     found.sort(key=lambda each: each[given.sort_by], reverse=given.sort_order == "desc")
     return [selected(each, given.select) for each in found[given.offset :][: given.limit]]
 
 
-def count(call: Call, given: AssistantQuery) -> int:
+def count(call: ApiCall, given: AssistantQuery) -> int:
     return len(_matches(call, given))
 
 
@@ -75,7 +75,7 @@ class GraphQuery(Struct):
     xray: bool | int = False
 
 
-def graph(call: Call, given: GraphQuery) -> Json:
+def graph(call: ApiCall, given: GraphQuery) -> Json:
     drawing = draw_graph(call.engine(call.path["assistant_id"]).graph)
     if given.xray and any(node.inner for node in drawing.nodes):
         raise unsupported("`xray`", "Use `eventgraph draw` to see inside subgraphs.")
@@ -87,7 +87,7 @@ def graph(call: Call, given: GraphQuery) -> Json:
     return {"nodes": nodes, "edges": edges}
 
 
-def schemas(call: Call, _given: NoArguments) -> Json:
+def schemas(call: ApiCall, _given: NoArguments) -> Json:
     served = call.engine(call.path["assistant_id"]).graph
     types, described = channel_types(served), {}
     for name, kind in types.items():

@@ -120,7 +120,7 @@ class Served:
 
 
 @dataclass(frozen=True)
-class Call:
+class ApiCall:
     served: Served
     user: str | None
     path: Mapping[str, str]

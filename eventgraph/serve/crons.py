@@ -10,7 +10,7 @@ from eventgraph.engine.jsondata import to_data
 from eventgraph.log.access import schedules_of
 from eventgraph.log.schedules import Schedule
 from eventgraph.serve.calls import (
-    Call,
+    ApiCall,
     Json,
     Limit,
     NoArguments,
@@ -47,18 +47,18 @@ class NewCron(CronChange, kw_only=True):
     multitask_strategy: Literal["enqueue"] = "enqueue"
 
 
-def _names(call: Call) -> list[str]:
+def _names(call: ApiCall) -> list[str]:
     return sorted({n for n in schedules_of(call.log).changed(0)[1] if n.startswith(call.prefix)})
 
 
-def _find(call: Call) -> Schedule:
+def _find(call: ApiCall) -> Schedule:
     name = call.prefix + call.path["cron_id"]
     if name in _names(call) and (schedule := schedules_of(call.log).find(name)):
         return schedule
     raise Refusal(404, f"There is no cron {call.path['cron_id']!r:.100}.")
 
 
-def _shown_cron(call: Call, schedule: Schedule) -> Json:
+def _shown_cron(call: ApiCall, schedule: Schedule) -> Json:
     shown = {
         "cron_id": call.id_of(schedule.name),
         "assistant_id": schedule.graph,
@@ -78,14 +78,14 @@ def _shown_cron(call: Call, schedule: Schedule) -> Json:
     return dict(to_data(shown))
 
 
-def _switched(call: Call, schedule: Schedule, enabled: bool | None) -> Json:
+def _switched(call: ApiCall, schedule: Schedule, enabled: bool | None) -> Json:
     if enabled is not None:
         switch = call.log.resume_schedule if enabled else call.log.pause_schedule
         schedule = switch(schedule.name)
     return _shown_cron(call, schedule)
 
 
-def create(call: Call, given: NewCron) -> Json:
+def create(call: ApiCall, given: NewCron) -> Json:
     thread = call.thread().name if "thread_id" in call.path else None
     given.check_config(call.path.get("thread_id"))
     check_input(call, given.assistant_id, given.input)
@@ -104,7 +104,7 @@ def create(call: Call, given: NewCron) -> Json:
     return _switched(call, schedule, given.enabled)
 
 
-def update(call: Call, given: CronChange) -> Json:
+def update(call: ApiCall, given: CronChange) -> Json:
     old = _find(call)
     given.check_config(old.thread and call.id_of(old.thread))
     if given.input is not None:
@@ -126,7 +126,7 @@ def update(call: Call, given: CronChange) -> Json:
     return _switched(call, schedule, given.enabled)
 
 
-def delete(call: Call, _given: NoArguments) -> None:
+def delete(call: ApiCall, _given: NoArguments) -> None:
     call.log.unschedule(_find(call).name)
 
 
@@ -153,7 +153,7 @@ class CronSearch(CronQuery):
     select: list[str] = []
 
 
-def _matches(call: Call, given: CronQuery) -> list[Json]:
+def _matches(call: ApiCall, given: CronQuery) -> list[Json]:
     fields: dict[str, Any] = {
         n: getattr(given, n) for n in ("assistant_id", "thread_id", "enabled")
     }
@@ -163,11 +163,11 @@ def _matches(call: Call, given: CronQuery) -> list[Json]:
     return [c for c in shown if has_all(c, wanted) and has_all(c["metadata"], given.metadata)]
 
 
-def search(call: Call, given: CronSearch) -> list[Json]:
+def search(call: ApiCall, given: CronSearch) -> list[Json]:
     found = _matches(call, given)
     found.sort(key=lambda each: each[given.sort_by] or "", reverse=given.sort_order == "desc")
     return [selected(each, given.select) for each in found[given.offset :][: given.limit]]
 
 
-def count(call: Call, given: CronQuery) -> int:
+def count(call: ApiCall, given: CronQuery) -> int:
     return len(_matches(call, given))

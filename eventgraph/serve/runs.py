@@ -36,7 +36,7 @@ from eventgraph.log.runs import RunInfo
 from eventgraph.log.views import run_id
 from eventgraph.serve import threads
 from eventgraph.serve.calls import (
-    Call,
+    ApiCall,
     Json,
     Limit,
     NoArguments,
@@ -106,7 +106,7 @@ class RunSettings(Struct, kw_only=True):
                 raise unsupported(f"`config.configurable.{name:.100}`", instead)
 
 
-class NewRun(RunSettings, kw_only=True):
+class RunRequest(RunSettings, kw_only=True):
     assistant_id: str
     command: Json = {}
     checkpoint: Json = {}
@@ -136,7 +136,7 @@ def _modes(given: Mode | list[Mode]) -> list[Mode]:
 # Starting a run.
 
 
-def _start(call: Call, given: NewRun) -> tuple[str, int]:
+def _start(call: ApiCall, given: RunRequest) -> tuple[str, int]:
     """Store the run. Gives its thread's name and its position."""
     engine, thread_id = call.engine(given.assistant_id), call.path.get("thread_id")
     given.check_config(thread_id)
@@ -171,7 +171,7 @@ def _start(call: Call, given: NewRun) -> tuple[str, int]:
 
 
 def _resume(
-    engine: Engine, given: NewRun, name: str, thread: Thread, answers: Json | None, update: Json
+    engine: Engine, given: RunRequest, name: str, thread: Thread, answers: Json | None, update: Json
 ) -> int:
     if (owner := thread.top.topology.name) != given.assistant_id:
         raise Refusal(409, f"The thread's unfinished run is one of assistant {owner!r}.")
@@ -182,7 +182,7 @@ def _resume(
     return _position(state.run)
 
 
-def _submit(call: Call, given: NewRun, name: str, thread: Thread | None, input: Json) -> int:
+def _submit(call: ApiCall, given: RunRequest, name: str, thread: Thread | None, input: Json) -> int:
     engine, strategy = call.engine(given.assistant_id), given.multitask_strategy
     topology = call.served.programs[given.assistant_id].topology
     writes = writes_of(input, topology, thread.top if thread else None)
@@ -216,7 +216,7 @@ def _submit(call: Call, given: NewRun, name: str, thread: Thread | None, input: 
     return run
 
 
-def _branch(call: Call, given: NewRun, reader: ThreadReader, position: int, input: Json) -> int:
+def _branch(call: ApiCall, given: RunRequest, reader: ThreadReader, position: int, input: Json) -> int:
     """A new turn on an earlier checkpoint's values, as when a message is edited or regenerated."""
     engine, then = call.engine(given.assistant_id), reader.thread_at(position).top
     is_at_entry = then.ready == then.topology.edges.get(START) or then.step == then.turn_step
@@ -233,7 +233,7 @@ def _branch(call: Call, given: NewRun, reader: ThreadReader, position: int, inpu
     return _submit(call, given, reader.name, reader.fold().thread, input)
 
 
-def check_input(call: Call, assistant_id: str, input: Json | None) -> None:
+def check_input(call: ApiCall, assistant_id: str, input: Json | None) -> None:
     """For an input that is submitted later, or only once something is undone for its sake."""
     program = call.served.programs[call.engine(assistant_id).graph.name]
     caller_writes(program, writes_of(input or {}, program.topology, None), ignore_unknown=False)
@@ -261,7 +261,7 @@ def _abandon(engine: Engine, name: str, run: int) -> None:
         engine.abandon(name, run=run_id(run))
 
 
-def _stop_all(call: Call, reader: ThreadReader, before: float = float("inf")) -> None:
+def _stop_all(call: ApiCall, reader: ThreadReader, before: float = float("inf")) -> None:
     thread = reader.outline().fold().thread
     for run in *reversed(thread.queue), thread.run:
         if 0 < run < before:
@@ -292,7 +292,7 @@ class Cancellation(Struct):
     action: Literal["interrupt", "rollback"] = "interrupt"
 
 
-def cancel(call: Call, given: Cancellation) -> None:
+def cancel(call: ApiCall, given: Cancellation) -> None:
     reader, run = _run(call)
     thread = reader.outline().fold().thread
     is_undone = given.action == "rollback" and _position(run.id) not in thread.queue
@@ -309,14 +309,14 @@ def cancel(call: Call, given: Cancellation) -> None:
 # Reading runs.
 
 
-def _run(call: Call) -> tuple[ThreadReader, RunInfo]:
+def _run(call: ApiCall) -> tuple[ThreadReader, RunInfo]:
     reader = call.thread()
     return reader, _info(
         call, reader.name, PositionIds("run", reader.name).position(call.path["run_id"])
     )
 
 
-def _info(call: Call, name: str, position: int) -> RunInfo:
+def _info(call: ApiCall, name: str, position: int) -> RunInfo:
     for run in call.log.runs(name):
         if run.id == run_id(position):
             return run
@@ -334,7 +334,7 @@ def _status(run: RunInfo) -> str:
     return "running" if run.status in (Status.RUNNING, Status.SLEEPING) else "pending"
 
 
-def _shown_run(call: Call, name: str, run: RunInfo) -> Json:
+def _shown_run(call: ApiCall, name: str, run: RunInfo) -> Json:
     details = run.details or {}
     return {
         "run_id": PositionIds("run", name).of(_position(run.id)),
@@ -348,7 +348,7 @@ def _shown_run(call: Call, name: str, run: RunInfo) -> Json:
     }
 
 
-def get(call: Call, _given: NoArguments) -> Json:
+def get(call: ApiCall, _given: NoArguments) -> Json:
     reader, run = _run(call)
     return _shown_run(call, reader.name, run)
 
@@ -362,24 +362,24 @@ class RunQuery(Struct):
     select: list[str] = []
 
 
-def list_all(call: Call, given: RunQuery) -> list[Json]:
+def list_all(call: ApiCall, given: RunQuery) -> list[Json]:
     name = call.thread().name
     found = [run for run in reversed(call.log.runs(name)) if given.status in (None, _status(run))]
     page = found[given.offset :][: given.limit]
     return [selected(_shown_run(call, name, run), given.select) for run in page]
 
 
-def create(call: Call, given: NewRun) -> Accepted:
+def create(call: ApiCall, given: RunRequest) -> Accepted:
     name, run = _start(call, given)
     headers = {"content-location": _path(call, name, run)}
     return Accepted(_shown_run(call, name, _info(call, name, run)), headers)
 
 
-def wait(call: Call, given: NewRun) -> Followed:
+def wait(call: ApiCall, given: RunRequest) -> Followed:
     return _result(call, *_start(call, given), cancels=given.on_disconnect == "cancel")
 
 
-def stream(call: Call, given: NewRun) -> Followed:
+def stream(call: ApiCall, given: RunRequest) -> Followed:
     name, run = _start(call, given)
     return _events(call, name, run, given.details, (), cancels=given.on_disconnect == "cancel")
 
@@ -388,7 +388,7 @@ class Joining(Struct):
     cancel_on_disconnect: bool = False
 
 
-def join(call: Call, given: Joining) -> Followed:
+def join(call: ApiCall, given: Joining) -> Followed:
     reader, run = _run(call)
     return _result(call, reader.name, _position(run.id), cancels=given.cancel_on_disconnect)
 
@@ -398,7 +398,7 @@ class StreamJoining(Joining):
     checkpoint_id: str | None = None
 
 
-def join_stream(call: Call, given: StreamJoining) -> Followed:
+def join_stream(call: ApiCall, given: StreamJoining) -> Followed:
     reader, run = _run(call)
     after = parse_event_id(call.headers.get("last-event-id", ""))
     if after and after[0] > reader.length():
@@ -412,12 +412,12 @@ def join_stream(call: Call, given: StreamJoining) -> Followed:
     return _events(call, reader.name, _position(run.id), details, after, cancels=cancels)
 
 
-def _path(call: Call, name: str, run: int) -> str:
+def _path(call: ApiCall, name: str, run: int) -> str:
     """Clients put their own base URL before it, so it has no part of where the app is mounted."""
     return f"/threads/{quote(call.id_of(name), safe='')}/runs/{PositionIds('run', name).of(run)}"
 
 
-def _result(call: Call, name: str, run: int, *, cancels: bool) -> Followed:
+def _result(call: ApiCall, name: str, run: int, *, cancels: bool) -> Followed:
     path = _path(call, name, run)
     return Followed(
         AttachedReader(call.log, name, ResultWording(), run=run_id(run)),
@@ -430,7 +430,7 @@ def _result(call: Call, name: str, run: int, *, cancels: bool) -> Followed:
 
 
 def _events(
-    call: Call, name: str, run: int, details: Json, after: tuple[int, ...], *, cancels: bool
+    call: ApiCall, name: str, run: int, details: Json, after: tuple[int, ...], *, cancels: bool
 ) -> Followed:
     path, modes = _path(call, name, run), details.get("stream_mode", ["values"])
     about = {"run_id": PositionIds("run", name).of(run), "thread_id": call.id_of(name)}
@@ -448,7 +448,7 @@ def _events(
     )
 
 
-def _canceller(call: Call, name: str, run: int) -> Callable[[], None]:
+def _canceller(call: ApiCall, name: str, run: int) -> Callable[[], None]:
     def cancel_if_going() -> None:
         if threads.is_busy(read_thread(call.log, name).outline().fold().thread):
             call.log.cancel(name, run=run_id(run))

@@ -8,14 +8,14 @@ from eventgraph.engine.jsondata import to_data
 from eventgraph.log.memory.calls import MemoryItem
 from eventgraph.log.metadata import memory_root
 from eventgraph.log.views import LATEST
-from eventgraph.serve.calls import Call, Json, Limit, Offset, Refusal
+from eventgraph.serve.calls import ApiCall, Json, Limit, Offset, Refusal
 
 
-def _rooted(call: Call, namespace: list[str]) -> list[str]:
+def _rooted(call: ApiCall, namespace: list[str]) -> list[str]:
     return [*memory_root(call.user), *namespace]
 
 
-def _shown_item(call: Call, item: MemoryItem) -> Json:
+def _shown_item(call: ApiCall, item: MemoryItem) -> Json:
     return {
         "namespace": item.namespace[len(memory_root(call.user)) :],
         "key": item.key,
@@ -34,13 +34,13 @@ class NewItem(ItemName):
     value: Any
 
 
-def put(call: Call, given: NewItem) -> None:
+def put(call: ApiCall, given: NewItem) -> None:
     if any("." in label for label in given.namespace):
         raise Refusal(422, "A label of a `namespace` cannot have a '.', which parts them in a URL.")
     call.log.memory.put(_rooted(call, given.namespace), given.key, given.value)
 
 
-def delete(call: Call, given: ItemName) -> None:
+def delete(call: ApiCall, given: ItemName) -> None:
     call.log.memory.delete(_rooted(call, given.namespace), given.key)
 
 
@@ -51,7 +51,7 @@ class ItemQuery(Struct):
     """Nothing expires, so either holds."""
 
 
-def get(call: Call, given: ItemQuery) -> Json | bytes:
+def get(call: ApiCall, given: ItemQuery) -> Json | bytes:
     labels = given.namespace.split(".") if given.namespace else []
     item = call.log.memory.item(_rooted(call, labels), given.key)
     return _shown_item(call, item) if item else b"null"
@@ -66,7 +66,7 @@ class ItemSearch(Struct):
     refresh_ttl: bool = False
 
 
-def search(call: Call, given: ItemSearch) -> Json:
+def search(call: ApiCall, given: ItemSearch) -> Json:
     namespace = _rooted(call, given.namespace_prefix)
     found = call.log.memory.search(
         namespace, given.query, filter=given.filter, limit=given.limit, offset=given.offset
@@ -82,7 +82,7 @@ class NamespaceQuery(Struct):
     offset: Offset = 0
 
 
-def namespaces(call: Call, given: NamespaceQuery) -> Json:
+def namespaces(call: ApiCall, given: NamespaceQuery) -> Json:
     """A "*" in the prefix or the suffix stands for any label."""
     fixed = given.prefix[: [*given.prefix, "*"].index("*")]
     stored = call.log.memory.namespaces(_rooted(call, fixed), limit=LATEST)

@@ -25,7 +25,7 @@ from eventgraph.log.reader import ThreadReader
 from eventgraph.log.store import Query
 from eventgraph.log.views import ThreadInfo, run_id, to_time
 from eventgraph.serve.calls import (
-    Call,
+    ApiCall,
     Json,
     Limit,
     NoArguments,
@@ -114,12 +114,12 @@ def is_latest(reader: ThreadReader, position: int) -> bool:
     return position >= checkpoints(reader, reader.length(), 1)[0].position
 
 
-def _checkpoint(call: Call, reader: ThreadReader, position: int) -> Json:
+def _checkpoint(call: ApiCall, reader: ThreadReader, position: int) -> Json:
     id = PositionIds("checkpoint", reader.name).of(position)
     return {"thread_id": call.id_of(reader.name), "checkpoint_ns": "", "checkpoint_id": id}
 
 
-def _shown_state(call: Call, reader: ThreadReader, thread: Thread, marks: list[_Mark]) -> Json:
+def _shown_state(call: ApiCall, reader: ThreadReader, thread: Thread, marks: list[_Mark]) -> Json:
     """`marks` are its checkpoint and that one's parent."""
     mark, is_blank = marks[0], marks[0].position == 1
     tasks = [] if is_blank else _tasks(thread, mark)
@@ -159,7 +159,7 @@ def _tasks(thread: Thread, mark: _Mark) -> list[Json]:
 # Threads.
 
 
-def _shown_thread(call: Call, reader: ThreadReader) -> Json:
+def _shown_thread(call: ApiCall, reader: ThreadReader) -> Json:
     folded = reader.fold()
     thread, first = folded.thread, next(reader.outline().entries())
     born = next(reader.outline().entries(reader.row.base)) if reader.row.base else first
@@ -179,13 +179,13 @@ def _shown_thread(call: Call, reader: ThreadReader) -> Json:
     }
 
 
-class NewThread(Struct):
+class ThreadRequest(Struct):
     thread_id: str | None = None
     metadata: Json = {}
     if_exists: Literal["raise", "do_nothing"] = "raise"
 
 
-def create(call: Call, given: NewThread) -> Json:
+def create(call: ApiCall, given: ThreadRequest) -> Json:
     name, metadata = call.name_of(given.thread_id or str(uuid4())), given_metadata(given.metadata)
     if readers_of(call.log).find(name) is None:
         engines = call.served.engines
@@ -197,7 +197,7 @@ def create(call: Call, given: NewThread) -> Json:
     return _shown_thread(call, call.thread(call.id_of(name)))
 
 
-def get(call: Call, _given: NoArguments) -> Json:
+def get(call: ApiCall, _given: NoArguments) -> Json:
     return _shown_thread(call, call.thread())
 
 
@@ -205,13 +205,13 @@ class ThreadChange(Struct):
     metadata: Json = {}
 
 
-def update(call: Call, given: ThreadChange) -> Json | None:
+def update(call: ApiCall, given: ThreadChange) -> Json | None:
     call.log.set_metadata(call.thread().name, given_metadata(given.metadata))
     is_minimal = "return=minimal" in call.headers.get("prefer", "")
     return None if is_minimal else get(call, NoArguments())
 
 
-def delete(call: Call, _given: NoArguments) -> None:
+def delete(call: ApiCall, _given: NoArguments) -> None:
     reader = call.thread()
     if is_busy(thread := reader.outline().fold().thread):
         for run in *reversed(thread.queue), thread.run:
@@ -222,20 +222,20 @@ def delete(call: Call, _given: NoArguments) -> None:
     call.log.delete(reader.name)
 
 
-def copy(call: Call, _given: NoArguments) -> Json:
+def copy(call: ApiCall, _given: NoArguments) -> Json:
     new = str(uuid4())
     call.log.fork(call.thread().name, to=call.name_of(new))
     return _shown_thread(call, call.thread(new))
 
 
-class ThreadQuery(Struct):
+class ThreadCriteria(Struct):
     metadata: Json = {}
     values: Json = {}
     status: Literal["idle", "busy", "interrupted", "error"] | None = None
     ids: Annotated[list[str], Meta(max_length=1000)] | None = None
 
 
-class ThreadSearch(ThreadQuery):
+class ThreadSearch(ThreadCriteria):
     limit: Limit = 10
     offset: Offset = 0
     sort_by: Literal["thread_id", "status", "created_at", "updated_at"] = "updated_at"
@@ -243,7 +243,7 @@ class ThreadSearch(ThreadQuery):
     select: list[str] = []
 
 
-def _matches(call: Call, given: ThreadQuery) -> Iterator[ThreadInfo]:
+def _matches(call: ApiCall, given: ThreadCriteria) -> Iterator[ThreadInfo]:
     """Most recently updated first."""
     query = Query(metadata=terms_of(given_metadata(given.metadata) | call.mark))
     for info in listing_of(call.log).infos(query, outline=True):
@@ -256,7 +256,7 @@ def _matches(call: Call, given: ThreadQuery) -> Iterator[ThreadInfo]:
                     yield info
 
 
-def _has_state(call: Call, info: ThreadInfo, given: ThreadQuery) -> bool:
+def _has_state(call: ApiCall, info: ThreadInfo, given: ThreadCriteria) -> bool:
     status = status_of(info.status)
     if given.status and status == "busy" and info.forked_from:
         thread = readers_of(call.log).reader(info.thread).outline().fold().thread
@@ -267,7 +267,7 @@ def _has_state(call: Call, info: ThreadInfo, given: ThreadQuery) -> bool:
     return reader is None or has_all(values_of(reader.fold().thread.top), given.values)
 
 
-def search(call: Call, given: ThreadSearch) -> list[Json]:
+def search(call: ApiCall, given: ThreadSearch) -> list[Json]:
     found, page = _matches(call, given), []
     if (given.sort_by, given.sort_order) != ("updated_at", "desc"):
         field = given.sort_by.partition("_")[0]
@@ -282,7 +282,7 @@ def search(call: Call, given: ThreadSearch) -> list[Json]:
     return page
 
 
-def count(call: Call, given: ThreadQuery) -> int:
+def count(call: ApiCall, given: ThreadCriteria) -> int:
     return sum(1 for _ in _matches(call, given))
 
 
@@ -294,7 +294,7 @@ class StateQuery(AtCheckpoint):
     select: list[str] = []
 
 
-def state(call: Call, given: StateQuery) -> Json:
+def state(call: ApiCall, given: StateQuery) -> Json:
     if given.subgraphs:
         raise unsupported("`subgraphs`", "A subgraph's questions are among its node's.")
     reader, given.checkpoint_id = call.thread(), call.path.get("checkpoint_id", given.checkpoint_id)
@@ -312,7 +312,7 @@ class HistoryQuery(Struct):
     select: list[str] = []
 
 
-def history(call: Call, given: HistoryQuery) -> list[Json]:
+def history(call: ApiCall, given: HistoryQuery) -> list[Json]:
     reader, before = call.thread(), given.before or {}
     before = {"checkpoint_id": before} if isinstance(before, str) else before
     end = AtCheckpoint(checkpoint=before.get("configurable", before)).position(reader)
@@ -329,11 +329,11 @@ def history(call: Call, given: HistoryQuery) -> list[Json]:
     return [selected(each, given.select) for each in islice(found, given.limit)]
 
 
-class StateChange(AtCheckpoint):
+class StateEdit(AtCheckpoint):
     values: Json = {}
 
 
-def update_state(call: Call, given: StateChange) -> Json:
+def update_state(call: ApiCall, given: StateEdit) -> Json:
     reader = call.thread()
     thread, position = reader.fold().thread, given.position(reader)
     if position and not is_latest(reader, position):
@@ -347,7 +347,7 @@ def update_state(call: Call, given: StateChange) -> Json:
     return {"checkpoint": checkpoint, "configurable": checkpoint}
 
 
-def engine_of(call: Call, thread: Thread) -> Engine:
+def engine_of(call: ApiCall, thread: Thread) -> Engine:
     if engine := call.served.engines.get(thread.top.topology.name):
         return engine
     way_out = "Run an assistant on it first, or create it with a `graph_id`."
@@ -374,7 +374,7 @@ class MailQuery(Struct):
     topic: str | None = None
 
 
-def mail(call: Call, given: MailQuery) -> Json:
+def mail(call: ApiCall, given: MailQuery) -> Json:
     """A webhook. The body is the message."""
     name, key = call.thread().name, call.headers.get("idempotency-key")
     if call.body is UNSET:

@@ -221,7 +221,7 @@ def answers_of(resume: Any, thread: Thread) -> Json:
     questions = [each.id for each in thread.waiting() if each.question]
     if not (is_map or questions):
         raise Refusal(409, "The thread has no open question to resume. Nothing was stored.")
-    approvals, answers = _approvals(thread), {}
+    approvals, answers = _approvals(thread), Json()
     for id, answer in (resume if is_map else {questions[0]: resume}).items():
         is_review = approvals and id == approvals[0][0].id and isinstance(answer, Mapping)
         if is_review and "decisions" in answer:
