@@ -15,7 +15,7 @@ $(1)/bin/python -m pip install --quiet --disable-pip-version-check $(2)
 @touch $@
 endef
 
-.PHONY: help demo test test-live test-install test-langgraph soak faults fuzz lint bench bench-langgraph bench-workflows bench-workspace screenshot
+.PHONY: help demo test test-live test-install test-langgraph soak faults fuzz lint bench bench-langgraph bench-workflows bench-workspace bench-serve test-js screenshot
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -66,6 +66,12 @@ bench-workspace: .venv/.has-test ## Measure the recording of a file's change bes
 
 bench-langgraph: .venv/.has-test ## Measure a LangGraph agent with our saver and with SqliteSaver
 	$(BIN)/python tests/bench/langgraph_saver.py $(ARGS)
+
+bench-serve: .venv/.has-test ## Measure the server with 200 streaming clients, and over 10,000 runs
+	$(BIN)/python -m tests.bench.serve $(ARGS)
+
+test-js: .venv/.has-test ## Chat, approve and reconnect with React's useStream. It needs Node.js
+	$(BIN)/python -m tests.serve.browser $(ARGS)
 
 test-langgraph: .venv/.has-test ## Fetch LangGraph's own tests, and run them with our saver
 	$(BIN)/python -m tests.integrations.langgraph_suite $(ARGS)

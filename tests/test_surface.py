@@ -34,7 +34,7 @@ ROOT = Path(__file__).parents[1]
 NOT_ON_THE_API = {"architecture.md", "contributing.md", "log-format.md", "speed.md"}
 PAGES = [ROOT / "README.md", *(p for p in ROOT.glob("docs/*.md") if p.name not in NOT_ON_THE_API)]
 PACKAGES = ["eventgraph", *(f"eventgraph.{n}" for n in ("models", "agents", "strict", "debug"))]
-PACKAGES += ["eventgraph.testing"]
+PACKAGES += ["eventgraph.testing", "eventgraph.serve"]
 PACKAGES += [f"eventgraph.integrations.{name}" for name in ("http", "langgraph", "pydantic_ai")]
 EXPORTED = {
     name: getattr(package, name)

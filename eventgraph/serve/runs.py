@@ -216,7 +216,9 @@ def _submit(call: ApiCall, given: RunRequest, name: str, thread: Thread | None, 
     return run
 
 
-def _branch(call: ApiCall, given: RunRequest, reader: ThreadReader, position: int, input: Json) -> int:
+def _branch(
+    call: ApiCall, given: RunRequest, reader: ThreadReader, position: int, input: Json
+) -> int:
     """A new turn on an earlier checkpoint's values, as when a message is edited or regenerated."""
     engine, then = call.engine(given.assistant_id), reader.thread_at(position).top
     is_at_entry = then.ready == then.topology.edges.get(START) or then.step == then.turn_step
