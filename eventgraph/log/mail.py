@@ -134,18 +134,19 @@ class Mail:
         while time.monotonic() < deadline or is_late:
             reader = self._threads.reader(name)
             reader.check_not_delegated()
-            is_behind = isinstance(post, ev.Mailed) and self.held.has_any(reader.row.id, name)
+            # Read first, since a message moves from there into the thread.
+            held = self.held.read(reader.row.id, name) if isinstance(post, ev.Mailed) else []
             journal = self._threads.follow(reader)
             thread = journal.thread
             if offered and offered[0] == journal.id and (at := _find(reader, offered[1], post)):
                 return at
             check(thread)
-            if not is_news(thread, post):
+            if not is_news(thread, post) or any(_has_same_key(each.mail, post) for each in held):
                 self._threads.keep(journal)
                 return None
             _check_room(name, thread, post)
             is_running = journal.status is Status.RUNNING
-            if isinstance(post, ev.Mailed) and (is_behind or (is_late and is_running)):
+            if isinstance(post, ev.Mailed) and (held or (is_late and is_running)):
                 return self._hold(journal, HeldMessage(post, thread.position))
             is_late = False
             if is_running:
