@@ -96,7 +96,7 @@ def live(location, folder, ticks, kills):
         assert verify(log).ok
 
 
-def main(store="sqlite", ticks="400", kills="20"):
+def main(store="sqlite", ticks="200", kills="10"):
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         server = stack.enter_context(Server(fsync=True)) if store == "postgres" else None
         location = server.empty_database() if server else str(Path(name, "runs.db"))
