@@ -24,6 +24,16 @@ from eventgraph.log.reader import Topologies
 
 _SELF_CONTAINED = frozenset({Role.VALUE, Role.TEXT, Role.PROSE, Role.TYPE_SPEC})
 """The roles whose content can be scrubbed without the value that it changes."""
+_LANGGRAPH_WORDS = (
+    *("__interrupt__", "__pregel_tasks", "__resume__", "append", "arguments", "blocks"),
+    *("branch:to:", "change", "channel_values", "channel_versions", "checkpoints", "effects"),
+    *("eventgraph.note", "first", "head", "human", "inherited", "Interrupt", "is_error"),
+    *("langchain_core.messages", "langgraph.checkpoint", "langgraph.types", "langgraph.writes"),
+    *("lists", "loop", "metadata", "next", "only", "overwrite", "parents", "paths", "questions"),
+    *("replayed", "Send", "source", "splice", "step", "task", "unset", "values", "versions_seen"),
+)
+"""What LangGraph's checkpoints are stored with, and could not be read without."""
+_CHECKPOINT_IDS = "ns", "id", "parent", "task"
 
 
 def scrubbed_topology(topology: Topology, secret: Secret) -> Topology:
@@ -59,6 +69,20 @@ def _without_stale_body(result: Wire, scrubbed: Wire) -> Wire:
     return scrubbed
 
 
+def _with_checkpoint_ids(old: ev.Extension, new: ev.Extension) -> ev.Extension:
+    """LangGraph's ids are random, so some hold a short secret by chance. They must stay whole."""
+    if not (old.namespace.startswith("langgraph.") and type(old.data) is dict):
+        return new
+    ids = {key: old.data[key] for key in _CHECKPOINT_IDS if key in old.data}
+    return replace(new, data=new.data | ids)
+
+
+def _is_langgraphs(topology: Topology) -> bool:
+    """Whether a saver or a hosted app keeps checkpoints in a thread that follows it."""
+    reducers = (spec.reducer for spec in topology.channels.values())
+    return topology.runner == "LangGraph" or any("langgraph_reducer" in each for each in reducers)
+
+
 class Rewriter:
     """Takes a thread's events in order. `edit` gives the new form of each string of a value."""
 
@@ -82,6 +106,8 @@ class Rewriter:
         new = event if is_ours else map_contents(self._in_context(event), scrub, _SELF_CONTAINED)
         if isinstance(event, ev.EffectCompleted) and isinstance(new, ev.EffectCompleted):
             new = replace(new, result=_without_stale_body(event.result, new.result))
+        if isinstance(event, ev.Extension) and isinstance(new, ev.Extension):
+            new = _with_checkpoint_ids(event, new)
         if isinstance(new, ev.MemoryWritten) and new != event:
             new = replace(new, model="", vector=None)  # A text can be guessed from its embedding.
         apply(self._new, new, self._topologies)
@@ -109,6 +135,8 @@ class Rewriter:
                 return self._with_arguments(event)
             case ev.GraphAdopted():
                 topology = self._topologies(event.digest)
+                if _is_langgraphs(topology) and any(map(self._secret.spans, _LANGGRAPH_WORDS)):
+                    raise Irreplaceable("part of a word that checkpoints are stored with")
                 if (scrubbed := scrubbed_topology(topology, self._secret)) != topology:
                     return replace(event, digest=self._topologies.offer(scrubbed))
         return event
