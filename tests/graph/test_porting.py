@@ -19,6 +19,7 @@ from eventgraph import (
     EventgraphError,
     Graph,
     InvalidGraph,
+    NodeFailed,
     Retry,
     Send,
     add,
@@ -85,6 +86,25 @@ def test_a_deferred_join_holds_across_a_pause_a_crash_a_loop_and_a_replay(any_en
     assert engine.run(thread="t").next_nodes == ["c"]
     assert "".join(engine.resume("t").values["log"]) == "rabcjraj"
     assert debug.replay(graph, engine.log, "t").ok
+
+
+def test_a_deferred_join_holds_across_a_failure_an_update_and_a_fork(open_engine):
+    graph, errors = wired("S>a S>b a>j", j=DEFER), [ValueError("Once.")]
+
+    def flaky(state):
+        if errors:
+            raise errors.pop()
+        return {"log": ["f"]}
+
+    graph.add_node(flaky)
+    graph.add_edge("b", "flaky")
+    engine = open_engine(graph)
+    with pytest.raises(NodeFailed):
+        engine.run(thread="t")
+    engine.fork("t", at=1, to="fork")
+    engine.update_state("fork", {"log": ["u"]})
+    assert "".join(engine.recover("t").values["log"]) == "abfj"
+    assert "".join(engine.resume("fork").values["log"]) == "abufj"
 
 
 def test_a_deferred_join_outlives_any_crash():
