@@ -24,7 +24,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import MessagesState
 from langgraph.types import Command, Send
 
-from eventgraph import Engine, Log, ValidationError, Worker, debug
+from eventgraph import Engine, InvalidArgument, Log, ValidationError, Worker, debug
 from eventgraph.integrations.langgraph import Saver
 from tests import engines
 from tests.integrations.langgraph_apps import approving_chat, chain, chat, diary, fan_out, on, said
@@ -90,7 +90,7 @@ def nested(depth):
 
 def test_values_come_back_as_from_langgraphs_serializer(log):
     values = [
-        *(None, 2**63, float("inf"), b"\0", bytearray(b"a"), {1, 2}, Decimal("1.10"), nested(90)),
+        *(None, 2**63, float("inf"), b"a", bytearray(b"a"), {1, 2}, Decimal("1.10"), nested(90)),
         *({"$": "as", "v": 1}, {"lc": "human"}, {1: "a", (2, 3): "b"}, datetime.now(UTC)),
         *(Point(x=1), Box([Point(x=2)] * 5), Colour.RED, Send("node", {"a": b"b"})),
         HumanMessage([{"type": "text", "text": "Look"}, {"type": "image", "url": "x"}], id="1"),
@@ -187,6 +187,13 @@ def test_savers_of_one_log_see_each_other(location):
         assert sorted(w[2] for w in first.get_tuple(config).pending_writes) == list(range(12))
         second.delete_thread("t")
         assert len(talk(apps[0], 1)["messages"]) == 4
+
+
+def test_of_two_racing_runs_readers_see_the_one_that_langgraph_does(log):
+    slow, quick = (empty_checkpoint() | {"channel_values": {"value": name}} for name in "ab")
+    for checkpoint in quick, slow:
+        Saver(log).put(on("t"), checkpoint, {}, {})
+    assert log.state("t").values["value"] == got(log) == "b"
 
 
 # Size
@@ -316,6 +323,31 @@ def test_a_redaction_reaches_langgraph_too(log):
     assert b"hunter2" not in b"".join(debug.export_lines(log, "t"))
     assert "hunter2" not in repr(list(app.get_state_history(on("t"))))
     assert said(talk(app, 1)["messages"])[2] == "The key is [REDACTED]."
+
+
+def test_no_redaction_leaves_a_thread_that_cannot_go_on(log):
+    app = approving_chat().compile(Saver(log))
+    talk(app, 1)
+    for word in "human", "values", "versions":
+        with pytest.raises(InvalidArgument, match="checkpoints are stored with"):
+            debug.redact(log, word)
+    debug.redact(log, app.get_state(on("t")).config["configurable"]["checkpoint_id"][-6:])
+    assert said(app.invoke(Command(resume="yes"), on("t"))["messages"])[2] == "They said yes."
+
+
+def test_an_exported_thread_goes_on_in_another_log(log, tmp_path):
+    talk(approving_chat().compile(Saver(log)), 1)
+    debug.export_thread(log, "t", tmp_path / "t.jsonl")
+    with Saver(":memory:") as saver:
+        debug.import_thread(saver.log, tmp_path / "t.jsonl", to="moved")
+        values = approving_chat().compile(saver).invoke(Command(resume="yes"), on("moved"))
+        assert said(values["messages"])[2] == "They said yes."
+
+
+def test_a_run_keeps_its_graph_when_its_thread_drops_out_of_memory(log, monkeypatch):
+    monkeypatch.setattr("eventgraph.integrations.langgraph.saver.THREADS_KEPT_MAX", 0)
+    values = diary().compile(Saver(log)).invoke({"notes": ["day"]}, on("t"))
+    assert log.state("t").values == values
 
 
 def test_no_engine_or_worker_runs_a_savers_thread_nor_the_reverse(log):

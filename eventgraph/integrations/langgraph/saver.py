@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any, Self, TypeVar
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -48,7 +48,9 @@ from eventgraph.log.store import Query
 
 T = TypeVar("T")
 
-_THREADS_KEPT_MAX = 128
+THREADS_KEPT_MAX = 128
+_CALLERS_KEPT_MAX = 20_000
+"""A run must not lose its graph because more threads are running than are kept open."""
 _TRIES_MAX = 100
 _LATE_WRITES_WAIT_S = 0.25
 """How long a checkpoint waits for the writes of its parallel tasks, which say who changed what."""
@@ -86,6 +88,7 @@ class Saver(BaseCheckpointSaver[str]):
         self._lock = threading.Lock()
         self._slots: WeakValueDictionary[str, _ThreadSlot] = WeakValueDictionary()
         self._recent: OrderedDict[str, _ThreadSlot] = OrderedDict()
+        self._callers: OrderedDict[str, ref[Any]] = OrderedDict()
 
     def close(self) -> None:
         """Close the log, unless it was given as a `Log`."""
@@ -288,16 +291,22 @@ class Saver(BaseCheckpointSaver[str]):
         with self._lock:
             slot = self._recent[name] = self._slots.setdefault(name, _ThreadSlot())
             self._recent.move_to_end(name)
-            if len(self._recent) > _THREADS_KEPT_MAX:
+            if len(self._recent) > THREADS_KEPT_MAX:
                 self._recent.popitem(last=False)
+            caller = self._callers.get(name)
+            if caller and (graph := caller()) and not (slot.app and slot.app.graph is graph):
+                slot.app = App(graph)
             return slot
 
     def _notice_caller(self, config: RunnableConfig) -> None:
         """Every run and update begins by reading a checkpoint, from a method of its graph."""
         if _namespace(config) == ROOT and (graph := calling_graph()):
-            slot = self._slot(_thread_id(config))
-            if not (slot.app and slot.app.graph is graph):
-                slot.app = App(graph)
+            with self._lock:
+                self._callers[name := _thread_id(config)] = ref(graph)
+                self._callers.move_to_end(name)
+                if len(self._callers) > _CALLERS_KEPT_MAX:
+                    self._callers.popitem(last=False)
+            self._slot(name)
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[SavedThread]:

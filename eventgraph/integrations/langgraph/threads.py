@@ -26,7 +26,6 @@ from eventgraph.integrations.langgraph.apps import (
     sent_nodes,
 )
 from eventgraph.integrations.langgraph.checkpoints import (
-    CHECKPOINT,
     ROOT,
     Checkpoints,
     Place,
@@ -67,7 +66,7 @@ class SavedThread:
         self._journals = journals
         self._app: App | None = None
         self._head: SavedCheckpoint | None = None
-        """The root's checkpoint at which the thread stands for its other readers."""
+        """The root's latest checkpoint, at which the thread stands for every reader."""
         self._deltas: dict[str, tuple[str, Any]] = {}
         """Each delta channel as rebuilt, with the checkpoint at which it is so."""
         if reader := journals.find(name):
@@ -85,7 +84,7 @@ class SavedThread:
                 "Give the app another thread_id.",
                 thread=self.name,
             )
-        journal, head = self._journals.reopen(reader), None
+        journal = self._journals.reopen(reader)
         for entry in reader.entries():
             if entry.position > journal.thread.position:
                 break
@@ -94,8 +93,7 @@ class SavedThread:
                     self.checkpoints.take(event)
                 except MALFORMED as error:
                     raise reader.damage(entry.position, "its checkpoint is malformed") from error
-                if event.namespace == CHECKPOINT and "ns" not in event.data:
-                    head = event.data["id"]
+        head = self.checkpoints.latest.get(ROOT)
         self._head = None if head is None else self.checkpoints[ROOT, head]
         return journal
 
@@ -120,7 +118,7 @@ class SavedThread:
     ) -> None:
         self._follow(app)
         self._record(self.checkpoints.checkpoint_event(saved))
-        if saved.namespace != ROOT:
+        if saved.namespace != ROOT or saved.id != self.checkpoints.latest[ROOT]:
             return
         head = self._head
         parent = head if head and head.id == saved.parent else None

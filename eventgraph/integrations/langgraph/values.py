@@ -179,7 +179,7 @@ class Encoder:
                     "v"
                 ]
                 return tagged(NAMED, [name, [node, in_parts(part.arg, 1), *rest]])
-            if (key := fingerprint(part)) is None:
+            if type(part) is bytearray or (key := fingerprint(part)) is None:  # It packs as bytes.
                 return encode(serde, part)
             wire = recent.get(key) or older.get(key)
             if wire is None:
