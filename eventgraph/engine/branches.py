@@ -107,9 +107,12 @@ class Occurrences:
         number = self.own_record(key, after, is_same) if self._untaken.get(key) else None
         if number is None:
             number = self.expected(key, after)
+        self.use_up(key, number)
+        return number
+
+    def use_up(self, key: str, number: int) -> None:
         self._taken.setdefault(key, set()).add(number)
         self._untaken.get(key, {}).pop(number, None)
-        return number
 
     def own_record(
         self, key: str, after: str | None, is_same: Callable[[int, Wire], bool]

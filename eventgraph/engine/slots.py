@@ -72,6 +72,12 @@ class Slots:
                     self._spans.setdefault(prefix, {})[slot] = span
         return self._occurrences
 
+    def pass_over(self, slot: str) -> None:
+        """Within `recording`: this attempt skips that recorded call, and no other may take it."""
+        self.occurrences.use_up(self._host.folded.effects[slot].key, int(slot.partition(":")[0]))
+        self.reached.add(slot)
+        self.turns().leave(slot)
+
     def turns(self) -> Turns:
         """The order of the effects that earlier attempts made at the caller's depth."""
         prefix = self.prefix()

@@ -1,20 +1,24 @@
 """`host`: a LangGraph app under our engine gives what it gives under LangGraph."""
 
 import operator
+import threading
 from collections import Counter
 from dataclasses import dataclass
 from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
-from langgraph.channels import UntrackedValue
+from langgraph.channels import EphemeralValue, Topic, UntrackedValue
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.func import entrypoint, task
 from langgraph.graph import MessagesState, StateGraph
 from langgraph.types import interrupt
 
-from eventgraph import Engine, InvalidArgument, NodeFailed, Worker, debug, step
+from eventgraph import Engine, InvalidArgument, NodeFailed, Worker, debug, step, uuid
 from eventgraph.integrations.langgraph import host
+from eventgraph.integrations.langgraph.carrying import FinishedTasks
 from tests.integrations.langgraph_apps import (
+    Diary,
     Notes,
     approving_chat,
     chain,
@@ -47,6 +51,15 @@ def shop():
     )
 
 
+class Board(TypedDict, total=False):
+    posts: Annotated[list, Topic(str, accumulate=True)]
+    flash: Annotated[str, EphemeralValue]
+
+
+def board():
+    return chain(Board, post=lambda s: {"posts": s["flash"], "flash": "Read."})
+
+
 def remembering():
     inner = chain(Notes, count=lambda s: {"notes": [len(s["notes"])]}).compile(checkpointer=True)
     return chain(Notes, ask=lambda s: {"notes": [inner.invoke({"notes": ["in"]})["notes"][-1]]})
@@ -58,6 +71,7 @@ def remembering():
         (shop, {"total": 5, "stock": {"cup": []}}),
         (fan_out, {"notes": ["go"]}),
         (diary, {"notes": ["day"]}),
+        (board, {"posts": "Hi", "flash": "News!"}),
         (remembering, {"notes": []}),
     ],
 )
@@ -134,6 +148,92 @@ def test_a_step_before_a_question_runs_once(open_engine):
     assert debug.replay(graph, engine.log, "t").ok
 
 
+def failing_once_after(finished):
+    """A function that raises in its first call, once `finished` is set."""
+    calls = []
+
+    def fail():
+        calls.append(1)
+        if len(calls) == 1:
+            assert finished.wait(60)
+            raise ValueError("Try again.")
+
+    return fail
+
+
+@pytest.fixture
+def finished(monkeypatch):
+    """Set once one of LangGraph's tasks has been stored as finished."""
+    event, add = threading.Event(), FinishedTasks.add
+    monkeypatch.setattr(FinishedTasks, "add", lambda *args: (add(*args), event.set()))
+    return event
+
+
+def test_a_failure_repeats_no_parallel_node_that_has_finished(db, finished, caplog):
+    runs, fail = Counter(), failing_once_after(finished)
+
+    @step
+    def sample() -> int:
+        runs.update(["sample"])
+        return runs["sample"]
+
+    def left(state):
+        runs.update(["left"])
+        return {"notes": [sample()]}
+
+    graph = host(fan_out(left, lambda state: fail() or {"notes": [sample()]}).compile())
+    with Engine(graph, db) as engine, pytest.raises(NodeFailed, match="Try again"):
+        engine.run({"notes": []}, thread="t")
+    with Engine(graph, db) as engine:
+        assert engine.recover("t").values == {"notes": [1, 2, "join"]}
+        assert (runs["left"], caplog.records) == (1, [])
+        assert sorted(engine.run({"notes": []}, thread="t").values["notes"][3:5]) == [3, 4]
+
+
+def test_no_node_draws_the_id_of_one_that_has_finished(open_engine, finished):
+    def draw(state):
+        return {"notes": [str(uuid())]}
+
+    fail = failing_once_after(finished)
+    engine = open_engine(host(fan_out(draw, lambda state: fail() or draw(state)).compile()))
+    with pytest.raises(NodeFailed, match="Try again"):
+        engine.run({"notes": []}, thread="t")
+    assert len(set(engine.recover("t").values["notes"])) == 3
+
+
+def test_an_entrypoint_is_hosted_and_its_tasks_run_once(db, finished):
+    doubled, fail = [], failing_once_after(finished)
+
+    @task
+    def double(number):
+        doubled.append(number)
+        return number * 2
+
+    @entrypoint()
+    def total(number, *, previous=None):
+        twice = double(number).result()
+        fail()
+        return twice + interrupt("Plus?") + (previous or 0)
+
+    with Engine(graph := host(total), db) as engine:
+        with pytest.raises(NodeFailed, match="'total' raised ValueError"):
+            engine.run({"input": 2}, thread="t")
+        assert engine.resume(engine.recover("t"), 1).values == {"input": 2, "output": 5}
+        engine.submit({"input": 10}, thread="t")
+        Worker(engine).run(drain=True)
+        assert engine.resume("t", 0).values["output"] == 25
+        assert (graph.name, doubled) == ("total", [2, 10])
+        assert debug.replay(graph, engine.log, "t").ok
+        assert doubled[2:] == [2, 10]
+
+
+def test_a_question_keeps_the_order_of_parallel_writes_to_a_delta_channel(open_engine):
+    builder = chain(Diary, left=lambda state: {"notes": [interrupt("Which?")]})
+    builder.add_node("right", lambda state: {"notes": ["right"]}).set_entry_point("right")
+    engine = open_engine(host(builder.compile()))
+    assert engine.resume(engine.run({"notes": []}), "left").values == {"notes": ["left", "right"]}
+
+
 def test_breakpoints_forks_failures_and_async_nodes(db):
     async def reply(state, runtime):
         return {"messages": AIMessage(f"{12 // runtime.context['parts']} each")}
@@ -162,3 +262,5 @@ def test_a_turn_takes_the_same_space_however_long_the_chat(db):
 def test_only_a_compiled_app_is_hosted():
     with pytest.raises(InvalidArgument, match=r"builder\.compile\(\)"):
         host(StateGraph(Notes))
+    with pytest.raises(InvalidArgument, match="whose state has keys"):
+        host(chain(Annotated[list, operator.add], a=lambda state: []).compile())

@@ -1,9 +1,12 @@
-"""The effects that a hosted node made before an interrupt, carried to the task that resumes it.
+"""What a hosted superstep has done, carried to where it runs again, so that it is not done twice.
 
-LangGraph runs such a node again from its start, and that is another task of ours. Each call that
-the same LangGraph task repeats there gets its earlier result, as it would within one task.
+After an interrupt, LangGraph runs a node again from its start, and that is another task of ours.
+Each effect that it repeats there gets its earlier result (`CarriedEffects`). After a failure or a
+crash, our task runs again, and LangGraph is told which of its own had finished (`FinishedTasks`).
 """
 
+import json
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import sha256
@@ -11,9 +14,11 @@ from hashlib import sha256
 import msgspec
 from langgraph.config import get_config
 
+from eventgraph.agents.notes import change_note, read_note
 from eventgraph.core.codec.wire import Wire, to_json
 from eventgraph.core.events import EffectCompleted
-from eventgraph.engine.context import Context, host_of
+from eventgraph.core.state import is_about_effect
+from eventgraph.engine.context import Context, host_of, slots_of
 from eventgraph.engine.effects import EffectCall
 
 
@@ -21,13 +26,14 @@ class CarriedEffects:
     def __init__(self, ctx: Context, carried: list[Wire]) -> None:
         """Intercepts the task's effects from here on. `carried` is what `completed` last gave."""
         self._thread, self._host, self._carried = ctx.thread, host_of(ctx), list(carried)
-        self._callers: dict[str, str | None] = {}
+        self.callers: dict[str, str | None] = {}
+        """The namespace of the LangGraph task that made each effect. It holds that task's id."""
         self._host.interceptors = [*self._host.interceptors, self._intercept]
 
     @contextmanager
     def _intercept(self, call: EffectCall) -> Iterator[None]:
         if call.context.thread == self._thread:  # A subagent inherits the interceptors.
-            caller = self._callers[call.slot] = _langgraph_task()
+            caller = self.callers[call.slot] = _langgraph_task()
             digest = _digest(call.key, call.arguments) if self._carried and call.will_run else None
             with self._host.recording(new_work=False):
                 same = (e for e in self._carried if e[0] == digest and e[1] in (None, caller))
@@ -40,10 +46,65 @@ class CarriedEffects:
     def completed(self) -> list[Wire]:
         """The task's results so far. One that was recalled after a crash has no known caller."""
         return [
-            [_digest(each.key, each.arguments), self._callers.get(slot), each.completed]
+            [_digest(each.key, each.arguments), self.callers.get(slot), each.completed]
             for slot, each in self._host.folded.effects.items()
             if each.completed
         ]
+
+
+class FinishedTasks:
+    """LangGraph's tasks that have finished within one of ours: parallel nodes, Sends and `@task`s.
+
+    Each is a note, with its writes and the slots of its effects. A replay is shown no such note,
+    so there they all run. The next task of ours uses the same notes again, from the first on.
+    """
+
+    def __init__(self, ctx: Context, effects: CarriedEffects) -> None:
+        self._ctx, self._host, self._callers = ctx, host_of(ctx), effects.callers
+        self._lock = threading.Lock()
+        self._earlier: list[Wire] = []
+        while text := read_note(ctx, _finished_key(len(self._earlier))):
+            position, *finished = json.loads(text)
+            if position != self._host.folded.position:
+                break
+            self._earlier.append(finished)
+        self._count = len(self._earlier)
+
+    def skip(self, own_slots: int) -> Iterator[tuple[str, Wire]]:
+        """The id and writes of each, whose effects this attempt will then not make.
+
+        None is skipped if that would shift the numbers of drawn values and waits, of which the
+        host itself has `own_slots`, or lose changes to the workspace.
+        """
+        task, slots = self._host.folded, slots_of(self._ctx)
+        waits = [slot for slot in task.questions if not is_about_effect(slot)]
+        if len(task.draws) + len(waits) > own_slots or self._host.workspace:
+            return
+        for id, writes, callers in self._earlier:
+            with self._host.recording(new_work=False):
+                for slot in callers:
+                    slots.pass_over(slot)
+                self._callers.update(callers)
+            yield id, writes
+
+    def add(self, id: str, writes: Wire) -> None:
+        """Store it durably, unless a recalled effect, whose caller is not known, may be its own."""
+        with self._lock:
+            with self._host.recording(new_work=False):
+                task = self._host.folded
+                made = slots_of(self._ctx).reached & task.effects.keys()
+                callers = {slot: self._callers.get(slot) or "" for slot in made}
+            if not all(callers.values()):
+                return
+            own = {slot: caller for slot, caller in callers.items() if id in caller}
+            text = to_json([task.position, id, writes, own]).decode()
+            change_note(self._ctx, _finished_key(self._count), lambda _: text)
+            self._count += 1
+        self._host.flush()
+
+
+def _finished_key(number: int) -> str:
+    return f"langgraph finished {number}"
 
 
 def _digest(key: str, arguments: Wire) -> str:

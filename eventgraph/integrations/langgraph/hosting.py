@@ -9,13 +9,16 @@ checkpoint, such as which nodes are due, is a note of the thread. There are two 
 even steps, so a task that runs again finds the one that it first read.
 
 A superstep that is interrupted commits, with the writes of its other nodes in the note. The next
-task asks the questions, and gives LangGraph the answers. `carrying` stops repeated effects.
+task asks the questions, and gives LangGraph the answers. `carrying` stops repeated work.
+
+An `@entrypoint` is an app of one node. Its argument and its result are channels of their own.
 """
 
+import asyncio
 import json
 import re
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
@@ -23,11 +26,18 @@ from uuid import NAMESPACE_OID, uuid5
 
 import langgraph.types
 from langchain_core.messages import AIMessageChunk, BaseMessage
-from langgraph.channels import BinaryOperatorAggregate, DeltaChannel, UntrackedValue
+from langgraph.channels import (
+    BinaryOperatorAggregate,
+    DeltaChannel,
+    EphemeralValue,
+    Topic,
+    UntrackedValue,
+)
 from langgraph.channels.base import MISSING  # type: ignore[attr-defined]
-from langgraph.checkpoint.base import empty_checkpoint
+from langgraph.checkpoint.base import WRITES_IDX_MAP, empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 from langgraph.graph.state import CompiledStateGraph
 
 from eventgraph.agents.notes import change_note, read_note
@@ -43,7 +53,7 @@ from eventgraph.engine.context import Context, host_of
 from eventgraph.engine.jsondata import to_data
 from eventgraph.graph.builder import Channel, Command, Graph, set_origin
 from eventgraph.integrations.langgraph.apps import RUNNER, type_name
-from eventgraph.integrations.langgraph.carrying import CarriedEffects
+from eventgraph.integrations.langgraph.carrying import CarriedEffects, FinishedTasks
 from eventgraph.integrations.langgraph.checkpoints import ROOT
 from eventgraph.integrations.langgraph.messages import MARK
 from eventgraph.integrations.langgraph.saver import check_compiled
@@ -54,12 +64,14 @@ from eventgraph.log.metadata import STREAMS
 ENTRY, PARALLEL = "(input)", "(parallel)"
 """The nodes that begin a turn, and that run a superstep of several of the app's nodes."""
 
+INPUT, OUTPUT = "input", "output"
+"""The channels of an app that takes and gives one value, as an `@entrypoint` does."""
+
 _IS_RESUMING = "__pregel_resuming"
 """If LangGraph took each superstep for a resume, a subgraph that keeps its state would not run."""
 _CHANGE = "change"
 _IDS_SLOT = "message_ids:0"
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_REDUCING = BinaryOperatorAggregate, DeltaChannel
 _RUNS_KEPT_MAX = 1024
 _STREAMING = {"stream_mode": ["messages", "custom"], "subgraphs": True}
 _SERDE = GuardedSerializer()
@@ -69,17 +81,16 @@ def host(compiled: Any, *, name: str | None = None) -> Graph:
     """The app as a graph for an `Engine`, with the same input and values.
 
     Its interrupts are the thread's questions, and a call's `context` is the app's. Its own
-    checkpointer is not used. `name`, by which workers know it, is by default the app's.
+    checkpointer is not used. `name`, by which workers know it, is by default the app's. An
+    `@entrypoint` takes its argument from the channel "input", and gives its result in "output".
     """
-    if not isinstance(check_compiled(compiled), CompiledStateGraph):
-        raise InvalidArgument(
-            "Only a compiled StateGraph can be hosted. Call an entrypoint from a workflow, or give "
-            "it a Saver."
-        )
-    app = _HostedApp(compiled)
+    app = _HostedApp(check_compiled(compiled))
+    specs = {key: compiled.channels[key] for key in app.keys}
+    if app.is_function:
+        specs = {INPUT: compiled.channels[START], OUTPUT: compiled.channels[END]}
     graph = Graph(
-        {key: _channel(compiled.channels[key]) for key in app.keys},
-        name=name or compiled.name,
+        {key: _channel(spec) for key, spec in specs.items()},
+        name=name or (app.nodes[0] if app.is_function else compiled.name),
         max_steps=(compiled.config or {}).get("recursion_limit"),
     )
     set_origin(graph, RUNNER, *(node.bound for node in compiled.nodes.values()))
@@ -140,6 +151,14 @@ class _AppValue(Shape):
         return decode(_SERDE, wire)
 
 
+def _reduces(spec: Any) -> bool:
+    return isinstance(spec, BinaryOperatorAggregate | DeltaChannel | Topic)
+
+
+def _lasts_one_step(spec: Any) -> bool:
+    return isinstance(spec, EphemeralValue) or (isinstance(spec, Topic) and not spec.accumulate)
+
+
 def _channel(spec: Any) -> Channel:
     def langgraph_reducer(old: Any, new: Any) -> Any:
         if isinstance(new, _Outcome):
@@ -152,12 +171,13 @@ def _channel(spec: Any) -> Channel:
                 if new.op == "edit"
                 else patch(base, new.op, new.operand),
             )
-        if not isinstance(spec, _REDUCING):
+        if not _reduces(spec):
             return new
         known = to_json([encode(_SERDE, old), encode(_SERDE, new)]).decode()
         channel = spec.from_checkpoint(MISSING) if old is None else spec.from_checkpoint(old)
         channel.update([new])
-        return _with_steady_ids(channel.get(), known, names_all=isinstance(spec, DeltaChannel))
+        value = channel.get() if channel.is_available() else None
+        return _with_steady_ids(value, known, names_all=isinstance(spec, DeltaChannel))
 
     declared: Any = Annotated[Any, _AppValue(type_name(spec))]
     return Channel(declared, reducer=langgraph_reducer, initial=None)
@@ -203,13 +223,15 @@ class _RunValue(UntrackedValue[Any]):
 class _HostedApp:
     def __init__(self, compiled: Any) -> None:
         self.compiled = compiled
-        builder = compiled.builder
-        declared = [*builder.schemas[builder.input_schema], *builder.schemas[builder.output_schema]]
-        self.keys = [
-            key
-            for key in dict.fromkeys(declared)
-            if key in builder.channels and not isinstance(builder.channels[key], UntrackedValue)
-        ]
+        self.is_function = not isinstance(compiled, CompiledStateGraph)
+        gives_one_value = isinstance(compiled.output_channels, str)
+        if compiled.output_channels != END if self.is_function else gives_one_value:
+            raise InvalidArgument(
+                "Only an entrypoint, or a StateGraph whose state has keys, can be hosted. Give "
+                "this app a Saver."
+            )
+        self.keys = [] if self.is_function else _public_keys(compiled.builder)
+        self.brief_keys = [key for key in self.keys if _lasts_one_step(compiled.channels[key])]
         self.nodes = [node for node in compiled.nodes if node != START]
         self._untracked: OrderedDict[str, dict[str, Any]] = OrderedDict()
 
@@ -253,6 +275,15 @@ class _HostedApp:
         return app
 
 
+def _public_keys(builder: Any) -> list[str]:
+    declared = [*builder.schemas[builder.input_schema], *builder.schemas[builder.output_schema]]
+    return [
+        key
+        for key in dict.fromkeys(declared)
+        if key in builder.channels and not isinstance(builder.channels[key], UntrackedValue)
+    ]
+
+
 class _AsStored(SerializerProtocol):
     """Lets the superstep's saver hold values in their stored form."""
 
@@ -261,6 +292,35 @@ class _AsStored(SerializerProtocol):
 
     def loads_typed(self, data: tuple[str, Any]) -> Any:
         return decode(_SERDE, data[1])
+
+
+class _StepSaver(InMemorySaver):
+    """Holds one superstep, and tells `finished` of each of the root's tasks but the `only` one."""
+
+    def __init__(self, finished: FinishedTasks, only: str | None) -> None:
+        super().__init__(serde=_AsStored())
+        self._finished, self._only = finished, only
+        self.paths: dict[str, str] = {}
+        """By task. A delta channel takes parallel writes in the order of their paths."""
+
+    def put_writes(
+        self, config: Any, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        self.restore_writes(config, writes, task_id, task_path)
+        channels = {channel for channel, _ in writes}
+        has_finished = channels - WRITES_IDX_MAP.keys() and not channels & {ERROR, INTERRUPT}
+        is_roots = config["configurable"]["checkpoint_ns"] == ROOT
+        if has_finished and is_roots and task_id != self._only and START not in task_path:
+            self._finished.add(task_id, [task_path, encode(_SERDE, list(writes))])
+
+    async def aput_writes(
+        self, config: Any, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        await asyncio.to_thread(self.put_writes, config, writes, task_id, task_path)
+
+    def restore_writes(self, config: Any, writes: Any, task_id: str, task_path: str) -> None:
+        self.paths[task_id] = task_path
+        super().put_writes(config, writes, task_id, task_path)
 
 
 class _Superstep:
@@ -279,10 +339,11 @@ class _Superstep:
         """False for the tasks that only stand for their nodes in a parallel superstep."""
         if not self.is_ours:
             return
-        cells = task_host.committed.cells
+        self._cells = cells = task_host.committed.cells
         self._values = {key: cells[key].value for key in hosted.keys if cells[key].version}
-        self._saver = InMemorySaver(serde=_AsStored())
         self._effects = CarriedEffects(ctx, [] if ctx.node == ENTRY else self._note["effects"])
+        self._finished = FinishedTasks(ctx, self._effects)
+        self._saver = _StepSaver(self._finished, self._note.get("only"))
         begins_run = ctx.node == ENTRY or bool(self._note["questions"])
         self.app = hosted.for_step(ctx, self._saver, begins_run=begins_run)
         self.config: Any = {"configurable": {"thread_id": ctx.thread}}
@@ -301,7 +362,7 @@ class _Superstep:
     def input(self) -> Any:
         if self._ctx.node == ENTRY:
             self._load()
-            return {}
+            return self._argument() if self._hosted.is_function else self._brief_input()
         questions = self._note["questions"]
         answers = {id: self._ctx.interrupt(question) for id, question in _asked(questions)}
         self._load()
@@ -309,6 +370,20 @@ class _Superstep:
             return langgraph.types.Command(resume=answers)
         self.config["configurable"][_IS_RESUMING] = False
         return None
+
+    def _brief_input(self) -> dict[str, Any]:
+        """The caller's writes to channels that LangGraph empties as a turn begins."""
+        seen = self._note.get("versions", {})
+        return {
+            key: decode(_SERDE, self._cells[key].value)
+            for key in self._hosted.brief_keys
+            if self._cells[key].version > seen.get(key, 0)
+        }
+
+    def _argument(self) -> Any:
+        if (given := self._cells[INPUT].value) is None:
+            raise InvalidArgument(f"An entrypoint needs an argument: run({{{INPUT!r}: ...}}).")
+        return decode(_SERDE, given)
 
     def _load(self) -> None:
         stored = self._note.get("checkpoints") or [
@@ -319,7 +394,7 @@ class _Superstep:
             versions = checkpoint["channel_versions"]
             if namespace == ROOT:
                 for key, value in self._values.items():
-                    has_reducer = isinstance(self.app.channels[key], _REDUCING)
+                    has_reducer = _reduces(self.app.channels[key])
                     if value is not None or not (has_reducer or key in self._note.get("unset", ())):
                         checkpoint["channel_values"][key] = decode(_SERDE, value)
                         versions.setdefault(key, self._saver.get_next_version(None, None))
@@ -329,25 +404,40 @@ class _Superstep:
             tasks: dict[str, list[tuple[str, Any]]] = {}
             for task, channel, value in decode(_SERDE, writes):
                 tasks.setdefault(task, []).append((channel, value))
-            for order, (task, each) in enumerate(tasks.items()):
-                self._saver.put_writes(config, each, task, f"{order:09}")
+            for task, each in tasks.items():
+                self._saver.restore_writes(config, each, task, self._note["paths"][task])
+            if namespace == ROOT:
+                own_slots = len(self._note.get("questions", ()))
+                own_slots += _IDS_SLOT in host_of(self._ctx).folded.draws
+                for task, (path, each) in self._finished.skip(own_slots):
+                    self._saver.restore_writes(config, decode(_SERDE, each), task, path)
 
     def outcome(self) -> Command:
         state = self.app.get_state(self.config)
         questions = [[each.id, encode(_SERDE, each.value)] for each in state.interrupts]
         following = list(dict.fromkeys(task.name for task in state.tasks))
         update, unset = {}, self._note.get("unset", [])
-        if not questions:
+        if self._hosted.is_function:
+            if not following:
+                update[OUTPUT] = _Outcome("overwrite", encode(_SERDE, state.values))
+        elif not questions:
             keys = self._hosted.keys
             values = {key: encode(_SERDE, state.values[key]) for key in keys if key in state.values}
             unset = [key for key in self._values if key not in values]
             update = dict(self._changes(self._as_first_run(values) | dict.fromkeys(unset)))
+        checkpoints = list(self._checkpoints(state, is_paused=bool(questions)))
+        writers = [write[0] for *_, writes in checkpoints for write in writes]
         note = {
             "next": following,
+            "only": state.tasks[0].id if len(state.tasks) == 1 else None,
             "questions": questions,
             "effects": self._effects.completed() if questions else [],
             "unset": unset,
-            "checkpoints": list(self._checkpoints(state, is_paused=bool(questions))),
+            "versions": {
+                key: self._cells[key].version + (key in update) for key in self._hosted.brief_keys
+            },
+            "checkpoints": checkpoints,
+            "paths": {task: self._saver.paths[task] for task in writers},
         }
         change_note(self._ctx, _note_key(self._ctx.step), lambda _: to_json(note).decode())
         goto = [*following, PARALLEL] if len(following) > 1 else following or [END]
