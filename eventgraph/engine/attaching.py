@@ -57,7 +57,7 @@ from eventgraph.engine.values import LazyState, StateReader, private_copy
 from eventgraph.graph.program import Program, Subgraph
 from eventgraph.log.access import following, journals_of, read_thread
 from eventgraph.log.ctrl_c import WAIT_SLICE_S
-from eventgraph.log.following import ThreadFollower
+from eventgraph.log.following import Tail, ThreadFollower
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
 from eventgraph.log.reader import Folded, FoldedEvent
@@ -183,9 +183,12 @@ class AttachedReader(Generic[T_co]):
 
     def unstored(self) -> list[T_co]:
         """The next progress of a run in this process. It does not block."""
-        thread, tail = self._thread, self._follower.tail
-        if thread is None or tail is None or self._unread or not self._is_wanted(thread):
+        thread = self._thread
+        if thread is None or self._unread or not self._is_wanted(thread):
             return []
+        return [told for tail in self._follower.tails for told in self._from_tail(thread, tail)]
+
+    def _from_tail(self, thread: Thread, tail: Tail) -> list[T_co]:
         if tail.after != self._anchor and tail.begins != thread.position:
             return []  # Something that is not stored yet comes first.
         first = self._sent - (tail.stored if tail.after == self._anchor else self._stored)

@@ -48,15 +48,17 @@ class ThreadFollower:
         """The store may have events that it has not read. It clears this before it reads."""
         self.is_woken = False
         """It has been woken since it last cleared this, so once more would add nothing."""
-        self.tail: Tail | None = None
+        self.tails: tuple[Tail, ...] = ()
+        """The latest two, so that a reader a few values behind need not go to the store."""
         self.length = -1
         """How long the thread was when the reader, or the watcher, last looked."""
         self.heard = 0, 0
         """How far it has had progress from a `Tail`: that one's `after`, and a count of values."""
 
     def note_stored(self, tail: Tail, count: int, length: int) -> None:
-        """A commit has only the tail's first `count` values. Who has heard those need not read."""
-        if self.heard[0] == tail.after and self.heard[1] >= tail.stored + count:
+        """A commit has only the tail's first `count` values. Who has those need not read."""
+        is_held = any(each is tail for each in self.tails)
+        if self._has_heard(tail, 0 if is_held else count):
             self.length = length
         else:
             self.note_commit()
@@ -66,8 +68,16 @@ class ThreadFollower:
         self._wake_once()
 
     def note_progress(self, tail: Tail) -> None:
-        self.tail = tail
+        if not (self.tails and self.tails[-1] is tail):
+            *dropped, kept = self.tails or (tail,)
+            self.tails = kept, tail
+            if any(not self._has_heard(each, len(each.values)) for each in dropped):
+                self.is_behind = True
         self._wake_once()
+
+    def _has_heard(self, tail: Tail, count: int) -> bool:
+        after, heard = self.heard
+        return after == tail.after and heard >= tail.stored + count
 
     def _wake_once(self) -> None:
         if not self.is_woken:
@@ -108,17 +118,19 @@ class Followers:
 
     def _watch(self, store: ListStore) -> None:
         seen: object = None
-        pause = threading.Event()
+        pause, lengths = threading.Event(), dict[int, int]()
         while not pause.wait(_LOOK_S):
             with self._lock:
                 if not self._of:
                     self._is_watching = False
                     return
-            lengths: dict[int, int] = {}
+            earlier, lengths = lengths, {}
             with suppress(EventgraphError):  # Each reader then meets the error itself.
                 seen = store.wait(seen, _WAIT_S)
                 lengths = store.lengths(list(self._of.copy()))
             for thread, followers in self._of.copy().items():
                 for follower in followers:
-                    if follower.length < lengths.get(thread, inf):
+                    # A runner in this process tells of its commit itself, within one round.
+                    length = (earlier if follower.tails else lengths).get(thread, inf)
+                    if follower.length < length:
                         follower.note_commit()
