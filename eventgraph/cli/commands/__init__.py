@@ -5,7 +5,7 @@ module, so a slow import belongs inside the function that needs it. For the same
 `eventgraph.debug` are called as `debug.name`, which loads late.
 """
 
-COMMANDS = {
+COMMANDS: dict[str, dict[str, tuple[str, ...]]] = {
     "Run": {"run": ("run", "resume", "recover", "answer", "fork", "abandon", "chat", "demo")},
     "Unattended": {
         "workers": ("submit", "wait", "worker"),
