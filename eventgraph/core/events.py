@@ -654,10 +654,23 @@ class ChildAdvanced(ChildEvent, frozen=True, kw_only=True, tag="child_advanced")
     """`usage`, call by call."""
 
 
+class ChildSkip(_Data, frozen=True):
+    """A task that a child went on without."""
+
+    path: list[str]
+    send: int | None
+    input: list[Write]
+    error: Fault
+    instead: Literal["skip", "fallback"]
+    writes: list[Write]
+
+
 class ChildStopped(ChildEvent, frozen=True, kw_only=True, tag="child_stopped"):
     status: Status
     open: list[str] = []
     """The slots of the questions that it still waits on. Its others are dropped."""
+    skipped: list[ChildSkip] = []
+    """Set once it has finished."""
 
 
 class Extension(Event, frozen=True, tag="extension"):

@@ -52,6 +52,7 @@ from eventgraph.core.state import (
     ShownWrite,
     SkippedTask,
     Task,
+    TaskOrigin,
     Thread,
     effect_slot,
     format_1_kind,
@@ -648,6 +649,15 @@ def _child_stopped(thread: Thread, event: ev.ChildStopped) -> None:
     task = _task(thread, event)  # A child that broke off may have yet to be handed its mail.
     mail = [s for s, q in task.questions.items() if q.has_message and event.status in BROKEN]
     _drop_relayed(task, event.slot, [*event.open, *mail])
+    if event.skipped:  # Each attempt of the task reports them again.
+        child, above = (task.position, event.slot), thread.frames[event.scope].origin.path
+        thread.skipped = [each for each in thread.skipped if (each.position, each.child) != child]
+        for each in event.skipped:
+            origin = TaskOrigin([*above, event.node, *each.path], each.send, each.input)
+            outcome = each.error, each.instead, each.writes
+            thread.skipped.append(
+                SkippedTask(task.position, thread.step + 1, origin, *outcome, event.slot)
+            )
 
 
 def _drop_relayed(task: Task, child: str, kept: Collection[str]) -> None:

@@ -248,6 +248,8 @@ class SkippedTask(Struct, frozen=True):
     error: Fault
     instead: Literal["skip", "fallback"]
     writes: list[Write]
+    child: str = ""
+    """If it is a child thread's, that one's slot. `position` and `step` are then its caller's."""
 
 
 class Frame(Struct):

@@ -422,6 +422,9 @@ class Calls:
         """`ensure`, on the thread that `child` holds open."""
         start = self._ensure(child.journal, input, options)
         if isinstance(start, Start):
+            if child.skips_failed:
+                journal = child.journal
+                start.options.choices = choose_sends(journal.name, journal.thread, "failed", None)
             start.child, start.workspace = child, child.shared_workspace()
             return start if start.workspace else self._with_workspace(start)
         return start

@@ -25,7 +25,7 @@ from eventgraph.core.codec.untyped import plain
 from eventgraph.core.errors import ThreadBusy
 from eventgraph.core.spending import spending_of
 from eventgraph.core.state import QUESTION, SLEEP, LoggedChild, Question, Waiting
-from eventgraph.core.status import Status
+from eventgraph.core.status import FINISHED, Status
 from eventgraph.engine.budget import TokenBudget
 from eventgraph.engine.context import Context
 from eventgraph.engine.host import halt
@@ -108,6 +108,11 @@ class ChildRun:
         """Whether a stream above it yields the events of children."""
         return self._parent.show is not None
 
+    @property
+    def skips_failed(self) -> bool:
+        """Whether a person chose to skip the failed Sends, and the child has not moved since."""
+        return (self._child.position, self._child.reached) in self._parent.skipping_children
+
     def shared_workspace(self) -> "Workspace | None":
         """The parent's, unless the child is a named thread that has a folder of its own."""
         above, own = self._parent.workspace, self.journal.thread.workspace
@@ -182,11 +187,19 @@ class ChildRun:
         is_waiting = status in (Status.INTERRUPTED, Status.SLEEPING)
         waits = self.journal.thread.waits() if is_waiting else ()
         questions = {self._relay_slot(waiting): waiting.question for waiting in waits}
+        skipped = [
+            ev.ChildSkip(s.task.path, s.task.send, s.task.input, s.error, s.instead, s.writes)
+            for s in (self.journal.thread.skipped if status in FINISHED else ())
+        ]
         if status is Status.CANCELLED and self.is_closing:
             self._host.halted = STOPPED
         with self._host.recording(new_work=status is Status.CANCELLED):
             record, child = self._host.record, self._slot
-            record(ev.ChildStopped(*self._task, slot=child, status=status, open=list(questions)))
+            record(
+                ev.ChildStopped(
+                    *self._task, slot=child, status=status, open=list(questions), skipped=skipped
+                )
+            )
             for slot, asked in questions.items():
                 if asked and slot not in self._host.folded.questions:
                     record(self._relayed(slot, asked))

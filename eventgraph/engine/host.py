@@ -126,6 +126,8 @@ class Parent(NamedTuple):
     show: Callable[[StreamEvent], None] | None
     """Streams an event of a child, if the run's caller asked for those. From any OS thread."""
     workspace: "Workspace | None"
+    skipping_children: frozenset[tuple[int, int]]
+    """As in `SendChoices`."""
 
 
 class TaskHost(Protocol):

@@ -62,6 +62,8 @@ class SendChoices(NamedTuple):
 
     skipped: frozenset[int] = frozenset()
     left_failed: frozenset[int] = frozenset()
+    skipping_children: frozenset[tuple[int, int]] = frozenset()
+    """The child threads whose failed Sends are skipped too, as `position` and `reached`."""
 
 
 def choose_sends(name: str, thread: Thread, skip: Sends, retry: Sends | None) -> SendChoices:
@@ -100,7 +102,10 @@ def choose_sends(name: str, thread: Thread, skip: Sends, retry: Sends | None) ->
 
     skipped = positions("skip", skip)
     if retry is None:
-        return SendChoices(frozenset(skipped))
+        tasks = (task for frame in thread.frames.values() for _, task in frame.in_order())
+        callers = (task for task in tasks if isinstance(skip, str) and task.failure)
+        children = ((c.position, c.reached) for task in callers for c in task.children.values())
+        return SendChoices(frozenset(skipped), skipping_children=frozenset(children))
     retried = positions("retry", retry)
     if isinstance(skip, str):
         skipped = skipped - retried

@@ -763,6 +763,7 @@ class Attempt:
             self._on_cancel,
             self._show if run.shows_children else None,
             run.workspace,
+            options.choices.skipping_children if options.choices else frozenset(),
         )
 
     def _show(self, event: StreamEvent) -> None:

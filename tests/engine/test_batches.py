@@ -260,6 +260,32 @@ def test_a_skip_inside_a_send_names_that_send(open_engine):
     assert (failure.path, failure.send, failure.input) == (["read", "parse"], 2, {"doc": 2})
 
 
+def test_a_child_graphs_skips_are_its_callers_once(open_engine, snapshot_pace):
+    @eg.workflow
+    def job():
+        values = eg.run_graph(batch(Reader([2]), 4, on_error="skip"))
+        eg.interrupt("Publish?")
+        return values["read"]
+
+    engine = open_engine(job)
+    result = engine.resume(engine.run({}, thread="t"), True)
+    assert result.values["result"] == [0, 1, 3]
+    [failure] = result.failures
+    assert (failure.path, failure.input) == (["job", "read"], {"doc": 2})
+    assert engine.state("t").failures == [failure]
+    assert debug.replay(job, engine.log, "t").ok
+
+
+def test_a_person_skips_a_child_graphs_failures_but_not_those_still_to_come(open_engine):
+    first, second = batch(Reader([1]), 4), batch(Reader([2]), 4)
+    inner = chain(a=lambda state: eg.run_graph(first) and None, b=second)
+    retry = Retry(2, pause=0, when=lambda error: True)
+    engine = open_engine(chain(job=(lambda state: eg.run_graph(inner) and None, {"retry": retry})))
+    failure_of(engine.run, thread="t")
+    assert "cannot read 2" in str(failure_of(engine.recover, "t", skip="failed"))
+    assert outcomes(engine.recover("t", skip="failed")) == [(1, "skipped"), (2, "skipped")]
+
+
 def test_a_skipped_subgraph_leaves_no_question_open(open_engine):
     inner = parallel(a=lambda state: 1 / 0, b=lambda state, ctx: ctx.interrupt("?"))
     graph = chain(inner=(inner, {"on_error": "skip"}))
