@@ -21,7 +21,6 @@ A run ends in one of three ways:
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 from types import TracebackType
@@ -46,7 +45,8 @@ from eventgraph.engine.outcomes import (
 )
 from eventgraph.engine.pauses import pause_writes
 from eventgraph.engine.policy import ForkPolicy
-from eventgraph.engine.pool import NoOsThread, start_thread
+from eventgraph.engine.pool import NoOsThread
+from eventgraph.engine.progress import flusher_of
 from eventgraph.engine.results import RunResult, StreamEvent, last_event, result_at
 from eventgraph.engine.scheduler import Fiber, Scheduler
 from eventgraph.engine.steps import GraphRun
@@ -56,7 +56,6 @@ from eventgraph.engine.values import LazyState, StateReader
 from eventgraph.log import ctrl_c
 from eventgraph.log.access import journals_of, limits_of
 from eventgraph.log.clock import monotonic, real_wait, time_outs
-from eventgraph.log.journal import Journal
 from eventgraph.log.offers import POLL_S
 
 CANCEL_GRACE_S = 1.0
@@ -97,7 +96,7 @@ class Run:
         self._has_news = False
         self.limits = limits_of(driver.log)
         self._gate = NodeGate(self.limits, self._scheduler, driver.wake)
-        self._progress = _ProgressFlusher(journal)
+        self._progress = flusher_of(self._journals.queue)
         self._owner: str | None = None
         self._outcome: Errored | Halted = STOPPED
         self._abort: BaseException | None = None
@@ -121,7 +120,7 @@ class Run:
             self.options.control._cancellers.discard(self.cancel)
             self.options.control._wakers.discard(self.driver.wake)
         self._offers.close()
-        self._progress.close()
+        self._progress.forget(self.journal)
         self._gate.close()
         if not (self.released or sys.is_finalizing()):
             self.cut_off(error)
@@ -242,7 +241,7 @@ class Run:
         """Called with the journal held: see that progress is delivered now, and stored soon."""
         if self.streaming:
             self.driver.wake()
-        self._progress.flush_soon()
+        self._progress.flush_soon(self.journal, PROGRESS_BATCH_S)
 
     def collect_mail(self) -> None:
         self._offers.take_held()
@@ -466,32 +465,3 @@ class Run:
                     ev.Released(Status.FAILED if fault else Status.CANCELLED, None, fault)
                 )
                 journal.flush()
-
-
-class _ProgressFlusher:
-    """Stores the progress that no commit has taken along within `PROGRESS_BATCH_S`."""
-
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._timer: threading.Timer | None = None
-
-    def flush_soon(self) -> None:
-        """Call it with the journal held."""
-        if self._timer is None:
-            with suppress(NoOsThread):  # The next commit takes it along.
-                self._timer = _timer(PROGRESS_BATCH_S, self._flush)
-
-    def close(self) -> None:
-        if timer := self._timer:
-            timer.cancel()
-
-    def _flush(self) -> None:
-        with self._journal.lock:
-            self._timer = None
-        with suppress(BaseException):  # The run's next commit raises it.
-            self._journal.flush(progress=True)
-
-
-def _timer(seconds: float, function: Callable[[], None]) -> threading.Timer:
-    start_thread(timer := threading.Timer(seconds, function))
-    return timer
