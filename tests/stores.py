@@ -1,6 +1,7 @@
 """What lies under a `Log`: its store, its snapshots, its tables and the pages of its file."""
 
 import re
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import apsw
@@ -8,7 +9,7 @@ import apsw
 from eventgraph.log.access import upkeep_of
 from eventgraph.log.journal import SnapshotPace
 from eventgraph.log.locations import is_url
-from eventgraph.log.packing import snapshot_of
+from eventgraph.log.snapshots import Draft
 
 PAGE_BYTES = 1024
 
@@ -18,16 +19,26 @@ def store_of(log):
     return upkeep_of(log).store
 
 
+@contextmanager
 def frequent_snapshots(least_bytes=1):
     """A block in which `least_bytes` of events are worth a snapshot, if the state is small."""
-    return patch("eventgraph.log.journal.SNAPSHOT_BYTES_MIN", least_bytes)
+    with (
+        patch("eventgraph.log.journal.SNAPSHOT_BYTES_MIN", least_bytes),
+        patch("eventgraph.log.snapshots.PART_BYTES_MIN", least_bytes),
+    ):
+        yield
 
 
+@contextmanager
 def snapshot_with_every_commit():
     """A block in which each commit stores a snapshot, whatever the state's size."""
-    return patch.object(
-        SnapshotPace, "after", lambda _, commit, thread, *sizes: snapshot_of(thread, commit)
-    )
+
+    def always(pace, commit, thread, *_):
+        draft = Draft.after(pace._prefixes, thread)
+        return pace.taken(draft, draft.pack(commit))
+
+    with frequent_snapshots(), patch.object(SnapshotPace, "after", always):
+        yield
 
 
 def root_page(db, name):

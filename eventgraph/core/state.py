@@ -567,3 +567,11 @@ dump_snapshot = msgspec.json.Encoder(enc_hook=dump_cell).encode
 
 def load_snapshot(body: bytes) -> Thread:
     return msgspec.json.decode(body, type=Thread, dec_hook=load_cell)
+
+
+def copy_thread(thread: Thread) -> Thread:
+    """A copy that can be folded on by itself. The channels' values never change, and are shared."""
+    cells: list[Cell] = []
+    body = msgspec.json.encode(thread, enc_hook=cells.append)
+    in_order = iter(cells)
+    return msgspec.json.decode(body, type=Thread, dec_hook=lambda _type, _null: next(in_order))

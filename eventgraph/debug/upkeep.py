@@ -4,26 +4,38 @@
 fold. What it finds in a cache, `rebuild` repairs.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
-from hashlib import sha256
 from itertools import islice
+from operator import is_
+from typing import NamedTuple
 
 from msgspec import structs
 
+from eventgraph.core.codec.wire import Wire, identical
 from eventgraph.core.contents import check_values
 from eventgraph.core.errors import CorruptLog, InvalidArgument, ThreadBusy, UnknownThread
 from eventgraph.core.showing import bounded
-from eventgraph.core.state import Thread
+from eventgraph.core.state import Thread, copy_thread
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.debug.files import FilePath, Meter, OnProgress, new_file, select_threads
 from eventgraph.log.access import schedules_of, upkeep_of
+from eventgraph.log.fork_points import ForkPoints
 from eventgraph.log.large import BadValue
 from eventgraph.log.log import Log, check_status
 from eventgraph.log.memory.shared import is_copy_wrong, purge_memory
-from eventgraph.log.packing import UNREADABLE, Unpacker, may_refer, snapshot_of
+from eventgraph.log.packing import UNREADABLE, Unpacker, may_refer
 from eventgraph.log.reader import FoldedCommit, ThreadReader, check_not_delegated
+from eventgraph.log.snapshots import (
+    Draft,
+    Link,
+    Lists,
+    check_large_values,
+    checksum,
+    links_of,
+    lists_of,
+)
 from eventgraph.log.store import (
     Commit,
     Head,
@@ -39,6 +51,7 @@ from eventgraph.log.views import LATEST, ThreadInfo, labels_of, summarise, to_mi
 _THREADS_PER_EDIT = 100
 
 _Folding = Iterator[tuple[Thread, Commit]]
+_Points = ForkPoints[Thread]
 
 
 @bounded
@@ -72,8 +85,9 @@ def verify(log: Log, *, progress: OnProgress | None = None) -> Verification:
     try:
         heads += upkeep.store.heads()
         meter = Meter(sum(head.last - head.base for head in heads), progress)
-        for head in heads:
-            problems += _lasting_problems(upkeep, head, meter)
+        points = ForkPoints(heads, copy_thread)
+        for head in points.order:
+            problems += _lasting_problems(upkeep, head, meter, points)
         if not problems and is_copy_wrong(log.memory):
             message = "The index of memory has items that its events lack. `rebuild` repairs it."
             problems.append(Problem(None, None, message, in_cache=True))
@@ -85,11 +99,11 @@ def verify(log: Log, *, progress: OnProgress | None = None) -> Verification:
     return Verification(living, sum(head.last - head.base for head in heads), problems)
 
 
-def _lasting_problems(upkeep: Upkeep, head: Head, meter: Meter) -> list[Problem]:
+def _lasting_problems(upkeep: Upkeep, head: Head, meter: Meter, points: _Points) -> list[Problem]:
     """A thread that is deleted or redacted while it is checked is checked again, as it is then."""
     while True:
         try:
-            problems = list(_problems(upkeep, head, meter))
+            problems = list(_problems(upkeep, head, meter, points))
             if not problems or upkeep.still_has(head):
                 return problems
         except ThreadBusy:
@@ -102,11 +116,11 @@ def _lasting_problems(upkeep: Upkeep, head: Head, meter: Meter) -> list[Problem]
         head = now
 
 
-def _problems(upkeep: Upkeep, head: Head, meter: Meter) -> Iterator[Problem]:
+def _problems(upkeep: Upkeep, head: Head, meter: Meter, points: _Points) -> Iterator[Problem]:
     if head.deleted and not head.hash:
         return  # It only links a fork to an older ancestor.
     try:
-        folding = _checked_commits(upkeep.threads.reader_of(head.id), head)
+        folding = _checked_commits(upkeep.threads.reader_of(head.id), head, points)
         for position, cache in _wrong_caches(upkeep.store, head, folding, meter):
             message = (
                 f"Thread {head.name!r} has a {cache} at position {position} that its events do "
@@ -117,10 +131,10 @@ def _problems(upkeep: Upkeep, head: Head, meter: Meter) -> Iterator[Problem]:
         yield Problem(head.name, error.position, str(error))
 
 
-def _checked_commits(reader: ThreadReader, head: Head) -> _Folding:
+def _checked_commits(reader: ThreadReader, head: Head, points: _Points) -> _Folding:
     """`fold_commits`, which also raises `CorruptLog` for a malformed value or a cut-off child."""
     has_children = False
-    for folded in reader.fold_commits():
+    for folded in reader.fold_commits(points.take(reader), points):
         commit = folded.commit
         has_children = has_children or b'"child_started"' in commit.events
         if b'"$"' in commit.events:  # Without a tag, any JSON is a value. A large list has one.
@@ -154,7 +168,7 @@ def _wrong_caches(
 
     The caches are read before the events, since the thread may grow meanwhile.
     """
-    summary, stored = None, _fingerprints(store, head.id)
+    summary, stored = None, _StoredSnapshots(store, head.id)
     try:
         summary = store.summary(head.id)
     except CorruptLog:
@@ -162,13 +176,12 @@ def _wrong_caches(
     if summary and _has_wrong_labels(store, head.id, summary):
         yield summary.position, "index of metadata"
     for thread, commit in folding:
-        position = thread.position
-        if position in stored and stored.pop(position) != _fingerprint(snapshot_of(thread, commit)):
-            yield position, "snapshot"
+        if stored.contradict(thread, commit):
+            yield thread.position, "snapshot"
         if summary and _contradicts(summary, thread, commit, head):
             yield summary.position, "summary"
         meter.advance(commit.last - commit.position + 1)
-    yield from ((position, "snapshot") for position in stored)
+    yield from ((position, "snapshot") for position in stored.unchecked)
 
 
 def _has_wrong_labels(store: Store, thread: int, summary: Summary) -> bool:
@@ -190,28 +203,66 @@ def _contradicts(summary: Summary, thread: Thread, commit: Commit, head: Head) -
     return summary.position < thread.position == head.last and thread.status is not Status.RUNNING
 
 
-def _fingerprints(store: Store, thread: int) -> dict[int, object]:
-    found, position = {}, LATEST
-    while snapshot := store.snapshot(thread, position, LATEST):
-        commit = store.commit_at(thread, snapshot.position)
-        if not (commit and is_outdated(snapshot, commit)):
-            is_whole = _has_its_values(store, snapshot)
-            found[snapshot.position] = _fingerprint(snapshot) if is_whole else None
-        position = snapshot.position - 1
-    return found
+class _Claim(NamedTuple):
+    """What a snapshot says, in short."""
+
+    step: int
+    digest: bytes
+    checksum: str
+    links: Mapping[str, Link] | None
+    """None if it cannot be read, or has lost a large value."""
 
 
-def _has_its_values(store: Store, snapshot: Snapshot) -> bool:
+class _StoredSnapshots:
+    """A thread's snapshots, to be compared in order with its fold."""
+
+    def __init__(self, store: Store, thread: int) -> None:
+        self.unchecked: dict[int, _Claim] = {}
+        position = LATEST
+        while found := store.snapshot(thread, position, LATEST):
+            commit = store.commit_at(thread, found.position)
+            if not (commit and is_outdated(found, commit)):
+                self.unchecked[found.position] = _claim(found, _links(store, found))
+            position = found.position - 1
+        claims = self.unchecked.values()
+        self._linked = {link.checksum for c in claims for link in (c.links or {}).values()}
+        self._lists: dict[str, Lists] = {}
+        """The fold's lists at each snapshot that a link leads to, by that one's checksum."""
+
+    def contradict(self, thread: Thread, commit: Commit) -> bool:
+        """Whether there is a snapshot of this state, and it is wrong."""
+        if (claim := self.unchecked.pop(thread.position, None)) is None:
+            return False
+        lists = lists_of(thread)
+        if claim.checksum in self._linked:
+            self._lists[claim.checksum] = lists
+        if claim.links is None or claim != _claim(
+            Draft(thread, claim.links).pack(commit), claim.links
+        ):
+            return True
+        return not all(self._leads_to(at, name, lists[name]) for name, at in claim.links.items())
+
+    def _leads_to(self, link: Link, name: str, items: list[Wire]) -> bool:
+        """A link that leads nowhere misleads nobody: its snapshot is as good as missing."""
+        if link.checksum not in self._lists:
+            return True
+        earlier = self._lists[link.checksum].get(name)
+        if earlier is None or len(earlier) != link.items or len(items) < link.items:
+            return False
+        return all(map(is_, earlier, items)) or all(map(identical, earlier, items))
+
+
+def _claim(snapshot: Snapshot, links: Mapping[str, Link] | None) -> _Claim:
+    return _Claim(snapshot.step, snapshot.digest, checksum(snapshot.state), links)
+
+
+def _links(store: Store, snapshot: Snapshot) -> Mapping[str, Link] | None:
     try:
         if may_refer(snapshot.state):
-            Unpacker(store).state(snapshot.state)
+            check_large_values(snapshot, Unpacker(store))
+        return links_of(snapshot)
     except (BadValue, *UNREADABLE):
-        return False
-    return True
-
-
-def _fingerprint(snapshot: Snapshot) -> object:
-    return snapshot.step, snapshot.digest, sha256(snapshot.state).digest()
+        return None
 
 
 # Copying, pruning and rebuilding

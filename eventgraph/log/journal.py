@@ -27,18 +27,20 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from copy import copy
+from operator import add
 
 from eventgraph.core import events as ev
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import EventgraphError, StorageError, ThreadBusy
 from eventgraph.core.fold import apply
 from eventgraph.core.large import LargeValue
-from eventgraph.core.state import Thread, dump_snapshot
+from eventgraph.core.state import Thread
 from eventgraph.core.status import Status
 from eventgraph.log.clock import now_us
 from eventgraph.log.following import Followers, Tail
-from eventgraph.log.packing import Packer, snapshot_of
+from eventgraph.log.packing import Packer
 from eventgraph.log.reader import Folded, ThreadReader, Topologies
+from eventgraph.log.snapshots import Draft, Prefixes, Size
 from eventgraph.log.store import (
     Append,
     AppendStore,
@@ -56,6 +58,8 @@ SNAPSHOT_BYTES_MIN = 16 * 1024
 SNAPSHOT_BYTES_MAX = 2**29
 """A store's rows end at about 1 GB. A larger state is folded from its events instead."""
 
+_LINKED_PER_READ = 16
+"""So that links stay few, one byte of log per this many of linked lists precedes a snapshot."""
 _LARGE_BYTES_PER_STORED = 128
 """How many bytes of large values count as one of log. Most may be repeats, which take no space."""
 
@@ -125,24 +129,30 @@ class CommitQueue:
 
 
 class SnapshotPace:
-    """A snapshot is taken once it pays twice over, both in reading and in space.
+    """A snapshot is taken once it pays, both in reading and in space.
 
-    The log since the last one, with its large values, must be twice the state's size. That bounds
-    the work of reopening, and never copies a state that only grows. And the space which that log
-    takes must be twice what the snapshot adds, in which a large value that is stored is free.
+    The log since the last one, with its large values, must be twice the state's size, in which the
+    new parts of lists count half. That bounds the work of reopening, and copies an item of a list
+    once. And the space which that log takes must be as many times what the snapshot adds, in which
+    a large value that is stored is free.
     """
 
     def __init__(
         self,
         store: AppendStore,
-        event_bytes: int = 0,
-        large_bytes: int = 0,
+        start: Folded,
         in_memory: Callable[[], Iterable[LargeValue]] = tuple,
     ) -> None:
         """`in_memory` gives large values of which a snapshot need not make another copy."""
-        self._in_memory = in_memory
-        self._store, self._event_bytes, self._large_bytes = store, event_bytes, large_bytes
-        self._read_due, self._stored_due = SNAPSHOT_BYTES_MIN, 0
+        self._store, self._in_memory = store, in_memory
+        self._event_bytes, self._large_bytes = start.event_bytes, start.large_bytes
+        self._build_on(start.prefixes)
+        self._read_due, self._stored_due = [0, 0], [0, 0]
+        """Each for a state without effects in flight, and for one with, which holds their data."""
+
+    def _build_on(self, prefixes: Prefixes) -> None:
+        linked = sum(prefix.link.size for prefix in prefixes.values())
+        self._prefixes, self._least = prefixes, max(SNAPSHOT_BYTES_MIN, linked // _LINKED_PER_READ)
 
     def count(self, event_bytes: int, large_bytes: int) -> None:
         self._event_bytes += event_bytes
@@ -156,25 +166,31 @@ class SnapshotPace:
         `large_bytes` is the size of the commit's large values, and `values` those still to store.
         """
         self.count(len(commit.events), large_bytes)
-        if (read := self._event_bytes + self._large_bytes) < self._read_due:
+        if (read := self._event_bytes + self._large_bytes) < self._least:
             return None
         stored = self._event_bytes + self._large_bytes // _LARGE_BYTES_PER_STORED
-        if stored < self._stored_due:
+        kind = _has_effects(thread)
+        if read < self._read_due[kind] or stored < self._stored_due[kind]:
             return None
-        known = *values, *self._in_memory()
-        # A state of small values is measured more quickly than it is packed.
-        snapshot = snapshot_of(thread, commit, known) if self._large_bytes else None
-        size = _size(snapshot.state, snapshot.values) if snapshot else len(dump_snapshot(thread))
-        self._read_due = max(2 * size, SNAPSHOT_BYTES_MIN)
-        if read < self._read_due or size > SNAPSHOT_BYTES_MAX:
-            self._read_due = max(self._read_due, read * 3 // 2)
+        draft, known = Draft.after(self._prefixes, thread), (*values, *self._in_memory())
+        snapshot = draft.pack(commit, known) if self._large_bytes else None
+        size = Size(*map(add, draft.stored, draft.large)) if snapshot else draft.measure()
+        if read < (due := 2 * size.total - size.parts) or size.total > SNAPSHOT_BYTES_MAX:
+            self._read_due[kind] = max(due, read * 3 // 2)
             return None
-        snapshot = snapshot or snapshot_of(thread, commit)
-        self._stored_due = 2 * _size(snapshot.state, self._unstored(snapshot, values))
-        if stored < self._stored_due:
-            self._stored_due = max(self._stored_due, stored * 3 // 2)
+        self._read_due[kind] = due - size.parts
+        snapshot = snapshot or draft.pack(commit)
+        added = draft.stored.total + sum(len(v.content) for v in self._unstored(snapshot, values))
+        if stored < (due := 2 * added - draft.stored.parts):
+            self._stored_due[kind] = max(due, stored * 3 // 2)
             return None
+        self._stored_due[kind] = due - draft.stored.parts
+        return self.taken(draft, snapshot)
+
+    def taken(self, draft: Draft, snapshot: NewSnapshot) -> NewSnapshot:
+        """Note that the snapshot goes to the store, so that the next one builds on it."""
         self._event_bytes = self._large_bytes = 0
+        self._build_on(draft.prefixes(snapshot))
         return snapshot
 
     def _unstored(self, snapshot: NewSnapshot, beside: Sequence[LargeValue]) -> list[LargeValue]:
@@ -186,8 +202,12 @@ class SnapshotPace:
         return new
 
 
-def _size(state: bytes, values: Sequence[LargeValue]) -> int:
-    return len(state) + sum(len(value.content) for value in values)
+def _has_effects(thread: Thread) -> bool:
+    """Whether a first-wave task has any. A subgraph or a Send is taken to."""
+    top = thread.frames.get(ev.TOP)
+    if top is None or top.send_tasks or len(thread.frames) > 1:
+        return True
+    return any(task.effects for task in top.tasks.values())
 
 
 class Journal:
@@ -232,7 +252,7 @@ class Journal:
         self._adopted: dict[str, bytes] = {}
         self._unchecked: deque[Ticket] = deque()
         self._packer = packer = Packer(start.thread)
-        pace = SnapshotPace(queue.store, start.event_bytes, start.large_bytes, packer.latest_values)
+        pace = SnapshotPace(queue.store, start, packer.latest_values)
         self._pace = pace if keeps_caches else None
         self._is_listed = keeps_caches and not (isinstance(target, NewThread) and target.deleted)
 

@@ -17,13 +17,16 @@ from typing import NamedTuple, Self
 from eventgraph.core.errors import CorruptLog, ThreadBusy, UnknownThread
 from eventgraph.core.events import Event, Forked
 from eventgraph.core.state import Thread
+from eventgraph.log import snapshots
 from eventgraph.log.large import BadValue, ContentReader
 from eventgraph.log.packing import UNREADABLE, Unpacker
+from eventgraph.log.snapshots import BrokenLink, Prefixes
 from eventgraph.log.store import (
     PAGE_BYTES_MAX,
     Call,
     Commit,
     ReadStore,
+    Snapshot,
     ThreadRow,
     commit_hash,
     root_hash,
@@ -32,6 +35,10 @@ from eventgraph.log.store import (
 from eventgraph.log.views import LATEST, checkpoint_id
 
 _PAGE_COMMITS = 256
+_FIRST_PAGE_COMMITS = 32
+"""A read often ends soon after it began. Each later page is twice as long."""
+_ANCESTORS_AT_ONCE = 6
+"""Times the number that are known already."""
 
 
 class _Segment(NamedTuple):
@@ -48,12 +55,30 @@ class Lineage:
     def __init__(self, store: ReadStore, row: ThreadRow) -> None:
         self._store, self.row, self.name = store, row, row.name
         self._bytes_max, self._whole = inf, ""
-        self._segments = [_Segment(row, LATEST)]
-        for parent in () if row.parent is None else store.ancestors(row):
-            self._segments.insert(0, _Segment(parent, min(row.base, self._segments[0].last)))
-            row = parent
-        if row.parent is not None:
-            raise self.damage(1, "the thread that it was forked from is missing")
+        self._known: tuple[_Segment, ...] = (_Segment(row, LATEST),)
+        """The newest segments, newest first. Older ones are looked up when they are needed."""
+
+    def _newest_first(self) -> Iterator[_Segment]:
+        known = self._known
+        yield from known
+        while (row := known[-1].row).parent is not None:
+            older, last = [], known[-1].last
+            for parent in self._store.ancestors(row, _ANCESTORS_AT_ONCE * len(known)):
+                older.append(_Segment(parent, last := min(row.base, last)))
+                row = parent
+            if not older:
+                raise self.damage(1, "the thread that it was forked from is missing")
+            self._known = known = (*known, *older)
+            yield from older
+
+    def _segments_from(self, position: int) -> list[_Segment]:
+        """The segment that holds `position`, and the later ones."""
+        segments = []
+        for segment in self._newest_first():
+            segments.append(segment)
+            if segment.row.base < position:
+                break
+        return segments[::-1]
 
     def outline(self, bytes_max: int = 0, *, whole: str = "") -> Self:
         """The same thread, with stand-ins for the large values, which are then never read.
@@ -84,7 +109,7 @@ class Lineage:
     def shares(self, thread: str, position: int) -> bool:
         """Whether that position of that thread, if it exists, is part of this one's history."""
         return position > 0 and any(
-            row.name == thread and position <= last for row, last in self._segments
+            row.name == thread and position <= last for row, last in self._newest_first()
         )
 
     def length(self) -> int:
@@ -94,42 +119,59 @@ class Lineage:
 
     def sources(self) -> list[tuple[int, int]]:
         """The id of the thread that was forked, then of its source, each with the fork point."""
-        return [(row.id, last) for row, last in reversed(self._segments[:-1])]
+        return [(row.id, last) for row, last in self._newest_first()][1:]
 
     def holder(self, position: int) -> ThreadRow:
         """The thread, this one or an ancestor, that stores this position."""
-        return next(row for row, last in self._segments if position <= last)
+        return self._segments_from(position)[0].row
 
     def child(self, position: int) -> ThreadRow | None:
         """The thread delegated to at this position: this one's, or else the nearest ancestor's."""
-        callers = (row for row, last in reversed(self._segments) if position <= last)
+        callers = (row for row, _ in reversed(self._segments_from(position)))
         return next(filter(None, (self._store.child(Call(r.id, position)) for r in callers)), None)
 
     def hash_before(self, position: int) -> bytes:
         """What the commit that starts at `position` follows in the chain."""
         before = self.commit_at(position - 1)
-        return before.hash if before else root_hash(self._segments[0].row.name)
+        return before.hash if before else root_hash(self.holder(0).name)
 
     def commit_at(self, position: int) -> Commit | None:
         """The commit that holds `position`, or the last one. Its hash is not checked."""
-        for row, last in reversed(self._segments):
+        for row, last in self._newest_first():
             if row.base < min(position, last):
                 return self._store.commit_at(row.id, min(position, last))
         return None
 
     def snapshot(self, position: int, before_step: int) -> Thread | None:
         """The nearest usable snapshot. A damaged or stale one is passed over."""
-        for row, last in reversed(self._segments):
-            found = self._store.snapshot(row.id, min(position, last), before_step)
-            commit = found and self._store.commit_at(row.id, found.position)
-            if found and commit and found.digest == snapshot_digest(commit.hash, found.state):
+        return self._nearest_snapshot(position, before_step)[0]
+
+    def _nearest_snapshot(self, position: int, before_step: int) -> tuple[Thread | None, Prefixes]:
+        """Also gives what the thread's next snapshot can build on."""
+        for row, last in self._newest_first():
+            end = min(position, last)
+            while row.base < end and (found := self._store.snapshot(row.id, end, before_step)):
                 try:
-                    thread = self.unpacker().state(found.state)
+                    thread, prefixes = self._load(row.id, found)
+                except BrokenLink as broken:
+                    end = min(broken.position, found.position) - 1
                 except (CorruptLog, *UNREADABLE):
-                    continue
-                if (thread.position, thread.step) == (found.position, found.step):
-                    return thread
-        return None
+                    break
+                else:
+                    return thread, prefixes if row is self.row else {}
+        return None, {}
+
+    def _load(self, thread: int, snapshot: Snapshot) -> tuple[Thread, Prefixes]:
+        def state_at(position: int) -> bytes | None:
+            earlier = self._store.snapshot(thread, position, LATEST)
+            return earlier.state if earlier else None
+
+        commit = self._store.commit_at(thread, snapshot.position)
+        if commit and snapshot.digest == snapshot_digest(commit.hash, snapshot.state):
+            folded, prefixes = snapshots.load(snapshot, state_at, self.unpacker())
+            if (folded.position, folded.step) == (snapshot.position, snapshot.step):
+                return folded, prefixes
+        raise CorruptLog("The snapshot is not that of its commit.")
 
     def read(
         self, start: int = 1, unpacker: Unpacker | None = None
@@ -144,7 +186,7 @@ class Lineage:
         if start > 1 and (holder := self.commit_at(start)):
             position = holder.position
         previous = self.hash_before(position)
-        for row, last in self._segments:
+        for row, last in self._segments_from(position):
             for commit in chain.from_iterable(self._pages(row.id, position, last)):
                 try:
                     fields = position, commit.last, commit.step, commit.time_us, commit.events
@@ -172,11 +214,13 @@ class Lineage:
 
     def _pages(self, thread: int, first: int, last: int) -> Iterator[list[Commit]]:
         """Unchecked, but the next page is read only once the caller has accepted the last."""
+        size = min(_FIRST_PAGE_COMMITS, _PAGE_COMMITS)
         while first <= last:
-            page = self._store.read(thread, first, last, _PAGE_COMMITS)
+            page = self._store.read(thread, first, last, size)
             yield page
-            if len(page) < _PAGE_COMMITS and sum(len(c.events) for c in page) < PAGE_BYTES_MAX:
+            if len(page) < size and sum(len(c.events) for c in page) < PAGE_BYTES_MAX:
                 return
+            size = min(2 * size, _PAGE_COMMITS)
             first = page[-1].last + 1
 
     def disorder(self, position: int) -> CorruptLog:

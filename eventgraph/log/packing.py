@@ -1,4 +1,4 @@
-"""Events and states as a store has them, with their large values apart, and back again.
+"""Events as a store has them, with their large values apart, and back again.
 
     body, values, _ = Packer(thread).pack(events, thread)  # What a commit stores.
     Unpacker(store).events(body)                           # The same events, whole.
@@ -9,7 +9,7 @@ each as a change to the one that it replaces, so an overwritten value costs what
 """
 
 from bisect import bisect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from math import inf
 from typing import TypeAlias
@@ -31,9 +31,9 @@ from eventgraph.core.large import (
     Steps,
     restore,
 )
-from eventgraph.core.state import Thread, dump_cell, dump_snapshot, load_cell, load_snapshot
+from eventgraph.core.state import Thread
 from eventgraph.log.large import ContentReader
-from eventgraph.log.store import Commit, NewSnapshot, ReadStore, snapshot_digest
+from eventgraph.log.store import ReadStore
 
 _Versions: TypeAlias = dict[Steps, LargeValue]
 """The large parts of one value, by where they stand in it."""
@@ -41,7 +41,7 @@ _Versions: TypeAlias = dict[Steps, LargeValue]
 UNREADABLE = TypeError, LookupError, ValueError, OverflowError, RecursionError, msgspec.DecodeError
 """What unpacking raises for a document that is malformed."""
 
-_MAY_BE_LARGE = USER_DATA | {ev.Role.PROSE}
+MAY_BE_LARGE = USER_DATA | {ev.Role.PROSE}
 _OUTLINED_BYTES_MAX = {"bytes": 0, "text": REPLY_BYTES_MAX, "json": inf}
 """What no outline exceeds. Lists and dicts give a state its shape, and long texts do not."""
 _SENT_MAX = 50_000
@@ -97,7 +97,7 @@ class Packer:
                         values[value.digest] = _as_change(value, old.get(path), gone)
             return rest
 
-        return cutter.document(map_contents(event, cut, _MAY_BE_LARGE))
+        return cutter.document(map_contents(event, cut, MAY_BE_LARGE))
 
     def latest_values(self) -> Iterator[LargeValue]:
         """Those that it keeps in memory, which the next event or snapshot may well repeat."""
@@ -155,23 +155,13 @@ def _as_change(new: LargeValue, replaced: LargeValue | None, gone: list[LargeVal
     return new
 
 
-def snapshot_of(thread: Thread, commit: Commit, known: Iterable[LargeValue] = ()) -> NewSnapshot:
-    """A snapshot of `thread`, which is folded up to the end of `commit`."""
-    cutter = Cutter(known)
-    outline = map_contents(thread, lambda content: cutter.cut(content.stored), _MAY_BE_LARGE)
-    state = cutter.document(outline, dump_cell) if cutter.values else dump_snapshot(thread)
-    values = [value for _, value in cutter.values]
-    digest = snapshot_digest(commit.hash, state)
-    return NewSnapshot(thread.position, thread.step, state, digest, values)
-
-
 def may_refer(body: bytes) -> bool:
     """False for a commit or a snapshot that surely has no large value. It decodes nothing."""
     return _REFERENCES_KEY in body
 
 
 class Unpacker:
-    """Decodes commits and snapshots. For one OS thread at a time.
+    """Decodes commits, and reads large values. For one OS thread at a time.
 
     With `bytes_max`, longer values, long texts and all bytes keep their stand-ins, except in the
     events of the type `whole`. The methods raise `BadValue`, or one of `UNREADABLE`.
@@ -197,11 +187,9 @@ class Unpacker:
                 )
         return msgspec.convert(documents, list[ev.AnyEvent])
 
-    def state(self, body: bytes) -> Thread:
-        if not (self._bytes_max and may_refer(body)):
-            return load_snapshot(body)
-        restore(document := msgspec.json.decode(body, type=dict), self._if_wanted)
-        return msgspec.convert(document, Thread, str_keys=True, dec_hook=load_cell)
+    def restore(self, document: dict[str, Wire]) -> None:
+        """Put the large values back into a decoded document that is no event."""
+        restore(document, self._if_wanted)
 
     def _if_wanted(self, reference: Reference) -> bytes | None:
         is_bulk = reference.size > _OUTLINED_BYTES_MAX[reference.kind]

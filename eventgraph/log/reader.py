@@ -51,7 +51,9 @@ from eventgraph.core.showing import bounded
 from eventgraph.core.state import LoggedChild, Thread, effect_slot
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.core.topology import Topology, digest_of
+from eventgraph.log.fork_points import ForkPoints
 from eventgraph.log.lineage import Lineage
+from eventgraph.log.snapshots import Prefixes
 from eventgraph.log.store import (
     Commit,
     ReadStore,
@@ -111,6 +113,8 @@ class Folded(Struct):
     event_bytes: int = 0
     large_bytes: int = 0
     """How much was read after the snapshot, of events and of their large values."""
+    prefixes: Prefixes = {}
+    """What the thread's own snapshots hold of its lists."""
 
 
 class FoldedCommit(NamedTuple):
@@ -240,7 +244,8 @@ class ThreadReader(Lineage):
     def fold(self, at: int | str | None = None) -> Folded:
         """The thread at a step number, at a checkpoint id, or at its end for None."""
         position, step = self._target(at)
-        folded = Folded(self.snapshot(position, step) or Thread())
+        thread, prefixes = self._nearest_snapshot(position, step)
+        folded = Folded(thread or Thread(), prefixes=prefixes)
         if self._fold_until(folded, position, step) or at is None:
             return folded
         raise self._not_reached(at, folded.thread)
@@ -408,12 +413,18 @@ class ThreadReader(Lineage):
             yield entry
             self._fold(thread, (entry.event,))
 
-    def fold_commits(self) -> Iterator[FoldedCommit]:
-        """Each commit of the thread's own, with the state just after it. No snapshot is used."""
-        thread, unpacker = Thread(), self.unpacker()
-        for commit, events in self.read(1, unpacker):
+    def fold_commits(
+        self, start: Thread | None = None, points: ForkPoints[Thread] | None = None
+    ) -> Iterator[FoldedCommit]:
+        """Each commit of the thread's own, with the state just after it. No snapshot is used.
+
+        `start` is the state at its fork point. It leaves with `points` what its own forks need.
+        """
+        thread, unpacker = start or Thread(), self.unpacker()
+        for commit, events in self.read(thread.position + 1, unpacker):
             large_bytes, unpacker.loaded_bytes = unpacker.loaded_bytes, 0
-            self._fold(thread, events)
+            for run in points.runs(self, commit, events, thread) if points else [events]:
+                self._fold(thread, run)
             if thread.position > self.row.base:
                 yield FoldedCommit(thread, commit, events, large_bytes)
 

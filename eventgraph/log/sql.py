@@ -42,9 +42,9 @@ TAKE_UP = "UPDATE threads SET copied = NULL WHERE id = :thread"
 
 _ANCESTORS = """
 WITH RECURSIVE line AS (
-    SELECT id, name, parent, base, caller FROM threads WHERE id = :parent AND id < :fork
-    UNION ALL SELECT t.id, t.name, t.parent, t.base, t.caller FROM threads t, line
-    WHERE t.id = line.parent AND t.id < line.id
+    SELECT id, name, parent, base, caller, 1 AS depth FROM threads WHERE id = :parent AND id < :fork
+    UNION ALL SELECT t.id, t.name, t.parent, t.base, t.caller, depth + 1 FROM threads t, line
+    WHERE t.id = line.parent AND t.id < line.id AND depth < :most
 )
 SELECT id, name, parent, base, 0, caller, NULL FROM line ORDER BY id DESC
 """
@@ -177,8 +177,8 @@ class SqlStore(ABC):
 
     # Reading.
 
-    def ancestors(self, fork: ThreadRow) -> Sequence[ThreadRow]:
-        rows = self._read(_ANCESTORS, parent=fork.parent, fork=fork.id)
+    def ancestors(self, fork: ThreadRow, limit: int = 2**31 - 1) -> Sequence[ThreadRow]:
+        rows = self._read(_ANCESTORS, parent=fork.parent, fork=fork.id, most=limit)
         return [self._thread_row(row) for row in rows]
 
     def ledgers(self, after: int) -> Sequence[tuple[int, str]]:

@@ -203,8 +203,8 @@ class ReadStore(Protocol):
     def row(self, thread: int) -> ThreadRow | None:
         """Also finds a deleted thread that forks still stand on."""
 
-    def ancestors(self, fork: ThreadRow) -> Sequence[ThreadRow]:
-        """Its parent, then that one's, as far as each exists and is older.
+    def ancestors(self, fork: ThreadRow, limit: int = 2**31 - 1) -> Sequence[ThreadRow]:
+        """Its parent, then that one's, as far as each exists and is older, and at most `limit`.
 
         Their `reached` and `copied` are left out.
         """

@@ -211,7 +211,7 @@ class Threads:
         name = source.name
         folded = source.fold(at)
         # No snapshot: a fork's size does not depend on its history.
-        folded.event_bytes = folded.large_bytes = 0
+        folded = Folded(folded.thread, folded.hash, folded.time_us)
         target = NewThread(to, source.row.id, folded.thread.position, call=call)
         journal = self.journal(to, target, folded)
         policy = _inheriting(policy, source, folded.thread)

@@ -24,7 +24,7 @@ from eventgraph.log.ledgers import dropping_ledgers
 from eventgraph.log.listing import ThreadList
 from eventgraph.log.own_folders import remove_own_folders
 from eventgraph.log.packing import Packer, Unpacker, may_refer
-from eventgraph.log.reader import ThreadReader, callers_of, check_not_delegated
+from eventgraph.log.reader import Folded, ThreadReader, callers_of, check_not_delegated
 from eventgraph.log.store import (
     Call,
     Commit,
@@ -37,7 +37,7 @@ from eventgraph.log.store import (
     commit_hash,
 )
 from eventgraph.log.threads import Journals, Threads, busy
-from eventgraph.log.views import LATEST, check_thread_id, summarise
+from eventgraph.log.views import LATEST, check_thread_id, checkpoint_id, summarise
 
 T = TypeVar("T")
 
@@ -150,11 +150,19 @@ class LogEdit(Upkeep):
         super().__init__(Threads(editor))
 
     def recache(self, head: Head) -> None:
-        """Replace the thread's snapshots and summary with those of a fresh fold."""
+        """Replace the thread's snapshots and summary with those of a fresh fold.
+
+        A fork's fold begins at its sources' snapshots, so replace those first.
+        """
 
         def snapshots() -> Iterator[NewSnapshot]:
-            pace, reader = SnapshotPace(self.store), self.threads.reader_of(head.id)
-            for thread, commit, _, large_bytes in reader.fold_commits():
+            reader = self.threads.reader_of(head.id)
+            fork_point = checkpoint_id(reader.name, head.base)
+            start = reader.fold(fork_point) if head.base else Folded(Thread())
+            pace = SnapshotPace(self.store, start)
+            for thread, commit, _, large_bytes in reader.fold_commits(start.thread):
+                if head.base and commit.position == head.base + 1:
+                    continue  # A fork that is never used stays small.
                 if snapshot := pace.after(commit, thread, large_bytes):
                     yield snapshot
             # Only now: a damaged thread keeps its summary, which is how a lost tail is noticed.

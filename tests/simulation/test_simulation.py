@@ -7,7 +7,7 @@ from eventgraph.core.state import RETRY
 from eventgraph.engine import effects, host
 from eventgraph.engine.branches import Occurrences, Turns
 from eventgraph.engine.tasks import Attempt, TaskRunner
-from eventgraph.log import packing
+from eventgraph.log import snapshots
 from eventgraph.log.sqlite import connections, store
 from eventgraph.log.sqlite.store import SqliteStore
 from tests.simulation.acts import ASYNC_ACTS
@@ -84,14 +84,14 @@ def a_failed_commit_passes_for_stored(plant):
 
 
 def a_snapshot_is_wrong(plant):
-    load = packing.load_snapshot
+    load = snapshots.load_snapshot
 
     def skew(body):
         thread = load(body)
         thread.usage += Usage(1, 1)
         return thread
 
-    plant(packing, "load_snapshot", skew)
+    plant(snapshots, "load_snapshot", skew)
 
 
 @pytest.mark.parametrize(
