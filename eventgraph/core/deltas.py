@@ -67,6 +67,29 @@ def apply_deltas(old: bytes, deltas: Iterable[bytes]) -> bytes:
     return b"".join(pieces)
 
 
+def text_delta(old: bytes, new: bytes) -> list[tuple[int, int] | str] | None:
+    """The parts of a delta between two UTF-8 strings, in which no character is cut."""
+    if (delta := make_delta(old, new)) is None:
+        return None
+    parts: list[tuple[int, int] | str] = []
+    done = end = 0
+    for part in msgspec.msgpack.decode(delta, type=list[_Part]):
+        begin, end = end, end + (len(part) if isinstance(part, bytes) else part[1] - part[0])
+        if not isinstance(part, bytes):
+            start, stop = _next_character(new, begin, 1), _next_character(new, end, -1)
+            if start < stop:
+                shift = part[0] - begin
+                parts += new[done:start].decode(), (start + shift, stop + shift)
+                done = stop
+    return [part for part in (*parts, new[done:].decode()) if part]
+
+
+def _next_character(text: bytes, at: int, direction: int) -> int:
+    while at < len(text) and text[at] & 0xC0 == 0x80:
+        at += direction
+    return at
+
+
 def _span(pieces: list[memoryview], starts: list[int], start: int, stop: int) -> list[memoryview]:
     """The bytes from `start` to `stop` of the pieces, which begin at `starts`."""
     if not 0 <= start < stop <= starts[-1]:

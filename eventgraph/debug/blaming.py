@@ -201,26 +201,29 @@ def _locate(reader: ThreadReader, text: str, at: int | str | None) -> tuple[Thre
 def _newest_first(reader: ThreadReader, channel: str, end: Thread) -> Iterator[_Written]:
     """Goes back from snapshot to snapshot, and folds only where the channel's version moved.
 
-    It follows versions and not the name, which a change of graph may have replaced.
+    It follows versions and not the name, which a change of graph may have replaced. A snapshot
+    may be as large as a whole chat, so while it finds writes, it goes back further each time.
     """
-    position, version = end.position, end.top.channels.cells[channel].version
+    position, version, stride = end.position, end.top.channels.cells[channel].version, 1
     while version:
-        start = reader.snapshot(position - 1, LATEST) or Thread()
-        if not start.frames or start.top.channels.counter < version:
-            by_version: dict[int, _Written] = {}
-            for written in _applied_after(reader, start.position):
-                by_version[written.applied.new.version] = written
-                if written.applied.new.version == version:
-                    break
-            while found := by_version.get(version):
-                yield found
-                version = found.applied.old.version
-        position = start.position
+        start = reader.snapshot(position - stride, LATEST) or Thread()
+        stride, position = 2 * (position - start.position), start.position
+        if start.frames and start.top.channels.counter >= version:
+            stride = 1
+            continue
+        by_version: dict[int, _Written] = {}
+        for written in _applied_after(reader, start):
+            by_version[written.applied.new.version] = written
+            if written.applied.new.version == version:
+                break
+        while found := by_version.get(version):
+            yield found
+            version = found.applied.old.version
 
 
-def _applied_after(reader: ThreadReader, after: int) -> Iterator[_Written]:
+def _applied_after(reader: ThreadReader, after: int | Thread) -> Iterator[_Written]:
     """The writes to the channels of the thread's own graph that take effect past `after`."""
-    for move in reader.walk(after):
+    for move in reader.walk(after, only=tuple(SOURCES)):
         yield from _written_by(move)
 
 

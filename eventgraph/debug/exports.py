@@ -7,6 +7,7 @@
     {"kind":"end","events":1}
 
 A fork's file begins with its ancestors' events, and the threads of its children follow its end.
+A large event that is much like an earlier one is written as a change to it, in a `change` line.
 Import trusts nothing in a file: it checks each value, and writes each event through a journal,
 which folds it, inside one transaction.
 """
@@ -20,6 +21,7 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Annotated, TypeAlias
+from zlib import crc32
 
 import msgspec
 from msgspec import Meta, Struct
@@ -29,6 +31,7 @@ from eventgraph.core import events as ev
 from eventgraph.core.codec.untyped import check_stored
 from eventgraph.core.codec.wire import to_json
 from eventgraph.core.contents import check_values
+from eventgraph.core.deltas import text_delta
 from eventgraph.core.errors import (
     CorruptLog,
     InvalidArgument,
@@ -36,6 +39,7 @@ from eventgraph.core.errors import (
     LimitExceeded,
     ThreadExists,
 )
+from eventgraph.core.large import LARGE_BYTES
 from eventgraph.core.limits import check_count
 from eventgraph.core.state import Thread
 from eventgraph.core.status import Status
@@ -65,6 +69,8 @@ Source: TypeAlias = Log | str | os.PathLike[str]
 LINE_CHARS_MAX = 256 * 2**20
 
 _PIECE_CHARS = 2**20
+_BASES_MAX, _BASE_BYTES_MAX = 64, 64 * 2**20
+"""What a change may refer to. Exports depend on these, so they can never be lowered."""
 _COMMIT_EVENTS_MAX = 10_000
 _NOT_TEXT = "it is not UTF-8 or UTF-16 text. If it is compressed, unpack it. Else save it as UTF-8"
 
@@ -169,6 +175,16 @@ class _EventLine(_TaggedLine, frozen=True, tag="event"):
     time: Annotated[datetime, Meta(tz=True)]
 
 
+class _ChangeLine(_TaggedLine, frozen=True, tag="change"):
+    """An event whose JSON is made of new texts, and of byte spans of the event at `base`."""
+
+    position: int
+    base: int
+    parts: list[tuple[int, int] | str]
+    crc32: int
+    time: Annotated[datetime, Meta(tz=True)]
+
+
 class _EndLine(_TaggedLine, frozen=True, tag="end"):
     """Ends a thread, and shows that nothing was cut off."""
 
@@ -177,7 +193,43 @@ class _EndLine(_TaggedLine, frozen=True, tag="end"):
     """The position and the agent of each child. Their lines follow, each ended in this way."""
 
 
-_Line: TypeAlias = _HeaderLine | _ThreadLine | _GraphLine | _EventLine | _EndLine
+_Line: TypeAlias = _HeaderLine | _ThreadLine | _GraphLine | _EventLine | _ChangeLine | _EndLine
+
+
+class _Bases:
+    """The latest large event of each sort in one thread, as both export and import keep it."""
+
+    def __init__(self) -> None:
+        self._latest: dict[tuple[object, ...], tuple[int, bytes]] = {}
+
+    def shortened(self, line: _EventLine) -> _EventLine | _ChangeLine:
+        text = to_json(line.event)
+        if (base := self.note(line, text)) and (parts := text_delta(base[1], text)):
+            return _ChangeLine(line.position, base[0], parts, crc32(text), line.time)
+        return line
+
+    def text_of(self, line: _ChangeLine, bytes_max: int) -> bytes | None:
+        """None if it does not fit its base. Raises `LimitExceeded` before it takes the memory."""
+        base = memoryview(dict(self._latest.values()).get(line.base, b""))
+        pieces = [p.encode() if isinstance(p, str) else base[p[0] : p[1]] for p in line.parts]
+        if sum(map(len, pieces)) > bytes_max:
+            raise LimitExceeded("The event is too long.", limit=bytes_max)
+        return text if crc32(text := b"".join(pieces)) == line.crc32 else None
+
+    def note(self, line: _EventLine, text: bytes) -> tuple[int, bytes] | None:
+        """Returns the position and the JSON of the event that this one takes the place of."""
+        if len(text) < LARGE_BYTES:
+            return None
+        event, latest = line.event, self._latest
+        files = event.changes[:1] if type(event) is ev.FilesChanged else ()
+        names = getattr(event, "channel", None), getattr(event, "key", None)
+        sort = event.type, *names, *(to_json(change.path) for change in files)
+        old, latest[sort] = latest.pop(sort, None), (line.position, text)
+        while len(latest) > 1 and (
+            len(latest) > _BASES_MAX or sum(len(t) for _, t in latest.values()) > _BASE_BYTES_MAX
+        ):
+            del latest[next(iter(latest))]
+        return old
 
 
 def _lines(log: Log, name: str, progress: OnProgress | None) -> Iterator[_Line]:
@@ -190,7 +242,7 @@ def _thread_lines(
     log: Log, reader: ThreadReader, progress: OnProgress | None, digests: set[str]
 ) -> Iterator[_Line]:
     """`digests` are those of the graphs that the file has so far."""
-    meter, has_children = Meter(reader.length(), progress), False
+    meter, has_children, bases = Meter(reader.length(), progress), False, _Bases()
     for entry in meter.over(reader.entries()):
         event = entry.event
         if entry.position == 1 or type(event) is ev.Forked:
@@ -203,7 +255,7 @@ def _thread_lines(
             digests.add(event.digest)
             yield _GraphLine(event.digest, reader.topologies(event.digest))
         has_children |= type(event) is ev.ChildStarted
-        yield _EventLine(entry.position, event, entry.time)
+        yield bases.shortened(_EventLine(entry.position, event, entry.time))
     children = {
         (logged.position, logged.start.agent): child
         for logged, child in (reader.children() if has_children else ())
@@ -226,20 +278,46 @@ class _ExportReader:
         check_count("max_line_chars", max_line_chars, least=1)
         self._path, self._label, self._progress = path, label, progress
         self._max_line_chars = max_line_chars
-        self._number = 0
+        self._number, self._bases = 0, _Bases()
 
     def __iter__(self) -> Iterator[_Line]:
         decode, lines = msgspec.json.Decoder(_Line).decode, self._texts()
         self._check_header(next(lines, ""))
         for text in lines:
             try:
-                yield decode(text)
+                yield self._whole(decode(text))
             except UnicodeError:
                 raise self.error(_NOT_TEXT) from None
             except (msgspec.DecodeError, RecursionError) as error:
                 unknown = unknown_word(error)
                 newer = f"{unknown} is unknown. If a newer release wrote it, upgrade eventgraph"
                 raise self.error(newer if unknown else str(error)) from None
+
+    def _whole(self, line: _Line) -> _Line:
+        if isinstance(line, _ChangeLine):
+            try:  # A character takes up to four bytes.
+                text = self._bases.text_of(line, 4 * self._max_line_chars)
+            except LimitExceeded:
+                raise self._too_long() from None
+            if text is None:
+                raise self.error(
+                    f"it does not fit event {line.base}, which it is a change to. If one of them "
+                    "was edited, or its keys reordered, import the file as it was exported"
+                )
+            line = _EventLine(line.position, msgspec.json.decode(text, type=ev.AnyEvent), line.time)
+        if isinstance(line, _EventLine):
+            self._bases.note(line, to_json(line.event))
+        elif isinstance(line, _EndLine):
+            self._bases = _Bases()
+        return line
+
+    def _too_long(self) -> LimitExceeded:
+        limit = self._max_line_chars
+        problem = (
+            f"it is longer than {limit:,} characters. If that is intended, raise "
+            "--max-line-chars (max_line_chars=)"
+        )
+        return LimitExceeded(str(self.error(problem)), limit=limit)
 
     def error(self, problem: str) -> InvalidValue:
         return InvalidValue(
@@ -282,18 +360,14 @@ class _ExportReader:
 
     def _read_line(self, text: io.TextIOWrapper) -> str:
         """Reads in pieces, to refuse a line that is too long before it fills the memory."""
-        pieces, length, limit = list[str](), 0, self._max_line_chars
+        pieces, length = list[str](), 0
         while piece := text.readline(_PIECE_CHARS):
             self._number += not pieces
             pieces.append(piece)
             ended = piece.endswith("\n")
             length += len(piece) - ended
-            if length > limit:
-                problem = (
-                    f"it is longer than {limit:,} characters. If that is intended, raise "
-                    "--max-line-chars (max_line_chars=)"
-                )
-                raise LimitExceeded(str(self.error(problem)), limit=limit)
+            if length > self._max_line_chars:
+                raise self._too_long()
             if ended:
                 break
         return "".join(pieces)

@@ -261,18 +261,18 @@ def _stretches_with(
     upkeep: Upkeep, wanted: str, only: int | None, progress: OnProgress | None, *, use_index: bool
 ) -> Iterator[_Stretch]:
     """Where the case-folded text may stand, in the order in which hits are listed."""
-    heads = {head.id: head for head in upkeep.store.heads()}
+    heads = {head.id: head for head in upkeep.store.heads(only)}
     marks = {
         thread: (_first_own(head, heads), head.last, head.hash)
         for thread, head in heads.items()
-        if not head.deleted
+        if not head.deleted and only in (None, thread)
     }
-    found = _ask_index(upkeep, marks, wanted, progress) if use_index else None
+    found = _ask_index(upkeep, marks, wanted, only, progress) if use_index else None
     if found is None:
         found = [(thread, first, last) for thread, (first, last, _) in marks.items()]
     ranges: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
     for thread, first, last in found:
-        if thread in marks and only in (None, thread):
+        if thread in marks:
             ranges[thread].append((first, last))
     if only in marks and (inherited := marks[only][0] - 1):
         ranges[only].append((1, inherited))
@@ -292,13 +292,17 @@ def _first_own(head: Head, heads: Mapping[int, Head]) -> int:
 
 
 def _ask_index(
-    upkeep: Upkeep, marks: Mapping[int, Mark], wanted: str, progress: OnProgress | None
+    upkeep: Upkeep,
+    marks: Mapping[int, Mark],
+    wanted: str,
+    only: int | None,
+    progress: OnProgress | None,
 ) -> Sequence[tuple[int, int, int]] | None:
     housekeeping = upkeep.housekeeping
     try:
         with closing(housekeeping.open_index()) as index:
-            _update(index, upkeep, marks, progress)
-            return index.find(wanted[:_ASKED_CHARS_MAX])
+            _update(index, upkeep, index.marks(only), marks, progress)
+            return index.find(wanted[:_ASKED_CHARS_MAX], only)
     except CorruptLog:
         with suppress(StorageError):
             housekeeping.drop_index()  # The next search builds a new one.
@@ -308,9 +312,12 @@ def _ask_index(
 
 
 def _update(
-    index: TextIndex, upkeep: Upkeep, marks: Mapping[int, Mark], progress: OnProgress | None
+    index: TextIndex,
+    upkeep: Upkeep,
+    indexed: Mapping[int, Mark],
+    marks: Mapping[int, Mark],
+    progress: OnProgress | None,
 ) -> None:
-    indexed = index.marks()
     forgotten = [thread for thread in indexed if thread not in marks]
     behind = []
     for thread, mark in marks.items():

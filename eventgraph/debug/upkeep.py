@@ -236,11 +236,10 @@ class _StoredSnapshots:
         lists = lists_of(thread)
         if claim.checksum in self._linked:
             self._lists[claim.checksum] = lists
-        if claim.links is None or claim != _claim(
-            Draft(thread, claim.links).pack(commit), claim.links
-        ):
+        links = claim.links
+        if links is None or claim != _claim(Draft(thread, links).pack(commit), links):
             return True
-        return not all(self._leads_to(at, name, lists[name]) for name, at in claim.links.items())
+        return not all(self._leads_to(at, name, lists[name]) for name, at in links.items())
 
     def _leads_to(self, link: Link, name: str, items: list[Wire]) -> bool:
         """A link that leads nowhere misleads nobody: its snapshot is as good as missing."""

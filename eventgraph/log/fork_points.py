@@ -13,7 +13,7 @@ leaves a copy of that state, and the fork's turn begins from there:
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeAlias, TypeVar
 
 from eventgraph.core.events import Event
@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 _Point: TypeAlias = tuple[int, int]
 """A position, after the id of the thread that stores it."""
+_Left: TypeAlias = tuple[T, tuple[int, bytes]]
+"""A state, with its position and the hash of the commit that holds that."""
 
 
 class ForkPoints(Generic[T]):
@@ -31,8 +33,7 @@ class ForkPoints(Generic[T]):
 
     def __init__(self, heads: Sequence[Head], copy: Callable[[T], T]) -> None:
         self._copy = copy
-        self._left: dict[_Point, tuple[T, bytes]] = {}
-        """Each state, with the hash of the commit that holds its position."""
+        self._left: dict[_Point, _Left[T]] = {}
         by_id = {head.id: head for head in heads}
         self.sources = {h.id: source.id for h in heads if (source := _source(h, by_id))}
         """For each fork, the thread that stores the last position which it inherits."""
@@ -45,16 +46,28 @@ class ForkPoints(Generic[T]):
         self.order = list(_by_family(heads, self.sources))
         """The heads, each followed by its forks, so that few states are kept at a time."""
 
+    def sources_of(self, forks: Iterable[int]) -> set[int]:
+        """The threads that store what these inherit."""
+        found: set[int] = set()
+        for thread in forks:
+            while (thread := self.sources.get(thread, 0)) and thread not in found:
+                found.add(thread)
+        return found
+
     def take(self, fork: Lineage) -> T | None:
         """The state at its fork point, unless none was left or that history has changed since."""
-        if (point := self._waiting.pop(fork.row.id, None)) not in self._left:
+        if (left := self.release(fork.row.id)) is None:
             return None
-        assert point is not None
+        state, seen = left
+        is_current = seen == (fork.row.base, fork.hash_before(fork.row.base + 1))
+        return self._copy(state) if is_current else None
+
+    def release(self, fork: int) -> _Left[T] | None:
+        """Keep nothing more for this fork. Returns what was kept."""
+        if (point := self._waiting.pop(fork, None)) is None:
+            return None
         self._takers[point] -= 1
-        state, seen = self._left[point] if self._takers[point] else self._left.pop(point)
-        if (point[1], seen) != (fork.row.base, fork.hash_before(fork.row.base + 1)):
-            return None
-        return self._copy(state) if self._takers[point] else state
+        return self._left.get(point) if self._takers[point] else self._left.pop(point, None)
 
     def runs(
         self, reader: Lineage, commit: Commit, events: Sequence[Event], state: T
@@ -65,7 +78,7 @@ class ForkPoints(Generic[T]):
             first, stop = (bisect_left(positions, at) for at in (commit.position, commit.last + 1))
             for position in positions[first:stop]:
                 yield events[done : (done := position + 1 - commit.position)]
-                self._left[thread, position] = self._copy(state), commit.hash
+                self._left[thread, position] = self._copy(state), (position, commit.hash)
         yield events[done:]
 
 

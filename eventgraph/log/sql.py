@@ -126,6 +126,21 @@ class Dialect(NamedTuple):
         return sql, values
 
 
+def which_heads(only: int | None) -> str:
+    """The end of the query for `heads`, whose threads are `t`."""
+    if only is None:
+        return " ORDER BY t.id"
+    return f"""
+        WHERE t.id IN (
+            WITH RECURSIVE line AS (
+                SELECT id, parent FROM threads WHERE id = {only:d}
+                UNION SELECT p.id, p.parent FROM threads p, line WHERE p.id = line.parent
+            )
+            SELECT id FROM line
+        ) ORDER BY t.id
+    """
+
+
 def put_labels(
     run: Callable[..., object], thread: int, summary: Summary, *, is_repair: bool = False
 ) -> None:

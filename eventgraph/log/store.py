@@ -311,8 +311,8 @@ class UpkeepStore(Protocol):
     @property
     def housekeeping(self) -> "Housekeeping": ...
 
-    def heads(self) -> Sequence[Head]:
-        """Every thread that `row` finds, each before its forks."""
+    def heads(self, only: int | None = None) -> Sequence[Head]:
+        """Every thread that `row` finds, or `only` one with its ancestors. Forks come later."""
 
     def half_deleted(self) -> Sequence[int]:
         """The deleted threads of which an edit has left more than their forks need."""
@@ -386,14 +386,17 @@ class Block(Struct, frozen=True):
 
 
 class TextIndex(Protocol):
-    """Says where a text may stand. A cache, whose answers are checked against the log."""
+    """Says where a text may stand. A cache, whose answers are checked against the log.
 
-    def marks(self) -> Mapping[int, Mark]: ...
+    With `only`, a method looks at that thread and no other.
+    """
+
+    def marks(self, only: int | None = None) -> Mapping[int, Mark]: ...
 
     def update(self, forgotten: Iterable[int], blocks: Iterable[Block]) -> None:
         """Forget those threads, then add the blocks."""
 
-    def find(self, text: str) -> Sequence[tuple[int, int, int]] | None:
+    def find(self, text: str, only: int | None = None) -> Sequence[tuple[int, int, int]] | None:
         """The thread, first and last position of each block with `text`. None if it cannot say."""
 
     def close(self) -> None: ...

@@ -459,7 +459,7 @@ def test_a_damaged_value_is_reported_and_never_returned(statement, location):
 
 
 def test_a_snapshot_that_has_lost_a_value_is_passed_over_and_rebuilt(location):
-    graph = loop(4, lambda x, n: prose(3000, n), Channel(reducer=append))
+    graph = loop(4, lambda x, n: {str(n): prose(3000, n)}, Channel(reducer=merge))
     with Engine(graph, location, durability="normal") as engine, snapshot_with_every_commit():
         values = engine.run(thread="t").values
         sql(location, "UPDATE large_values SET data = substr(data, 2)")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from itertools import chain
 from pathlib import PurePath
 from sys import float_info
 from typing import Any
@@ -273,8 +274,27 @@ class ListShape(Shape):
             raise WrongType(self.name, ANY.decode(wire, Reading()))
         if self.item.verbatim.issuperset(map(type, wire)):
             return FrozenList(wire) if reading.frozen else wire.copy()
-        items = _each(self.item.decode, wire, reading)
+        if len(wire) >= _MANY_ITEMS and _are_flat_dicts(self.item, wire):
+            items: list[Any] = list(map(FrozenDict if reading.frozen else dict.copy, wire))
+        else:
+            items = _each(self.item.decode, wire, reading)
         return FrozenList(items) if reading.frozen else items
+
+
+_MANY_ITEMS = 8
+
+
+def _are_flat_dicts(shape: Shape, items: list[Wire]) -> bool:
+    """Whether each item is a dict of that shape which is stored as it is."""
+    if type(shape) is DictShape and str in shape.key.verbatim:
+        shape = shape.value
+    elif shape is not ANY:
+        return False
+    return (
+        {dict}.issuperset(map(type, items))
+        and TAG not in set().union(*items)
+        and shape.verbatim.issuperset(map(type, chain.from_iterable(map(dict.values, items))))
+    )
 
 
 def _items_of(tag: str, wire: Wire, reading: Reading, name: str) -> list[Wire]:

@@ -112,7 +112,7 @@ class Moment(Struct, frozen=True):
 class _Moments:
     """Folds from the nearest of the log's snapshots, its own bookmarks, and where it last was.
 
-    The log takes no snapshot of a state that only grows, such as a long conversation's.
+    The log takes no snapshot of a state that only grows, such as a long workflow's.
     """
 
     def __init__(self, reader: ThreadReader, *, outline: bool) -> None:

@@ -6,6 +6,7 @@ change its context, and shows that the new events still follow from each other.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 
 from msgspec import UNSET
@@ -17,9 +18,9 @@ from eventgraph.core.codec.wire import REDACTION_NAMESPACE, Wire, identical, to_
 from eventgraph.core.contents import Content, map_contents
 from eventgraph.core.events import Role
 from eventgraph.core.fold import apply, writes_due
-from eventgraph.core.state import Thread
+from eventgraph.core.state import Thread, copy_thread
 from eventgraph.core.topology import Topology
-from eventgraph.debug.redaction.secret import Irreplaceable, Leaf, Place, Scrubber, Secret
+from eventgraph.debug.redaction.secret import Irreplaceable, Leaf, Place, Scrubber, Secret, Stream
 from eventgraph.log.reader import Topologies
 
 _SELF_CONTAINED = frozenset({Role.VALUE, Role.TEXT, Role.PROSE, Role.TYPE_SPEC})
@@ -83,15 +84,34 @@ def _is_langgraphs(topology: Topology) -> bool:
     return topology.runner == "LangGraph" or any("langgraph_reducer" in each for each in reducers)
 
 
+@dataclass
+class Progress:
+    """What a pass has made of a thread's events so far. A fork's pass goes on from a copy."""
+
+    old: Thread = field(default_factory=Thread)
+    new: Thread = field(default_factory=Thread)
+    changed: list[int] = field(default_factory=list)
+    """The positions of the events that differ."""
+    streams: dict[Place, Stream] = field(default_factory=dict)
+
+    def copy(self) -> "Progress":
+        streams = {place: stream.copy() for place, stream in self.streams.items()}
+        return Progress(copy_thread(self.old), copy_thread(self.new), self.changed.copy(), streams)
+
+
 class Rewriter:
-    """Takes a thread's events in order. `edit` gives the new form of each string of a value."""
+    """Takes the events that follow `progress`, in order. `edit` gives each string's new form."""
 
     def __init__(
-        self, secret: Secret, topologies: Topologies, edit: Callable[[Place, Leaf, str], str]
+        self,
+        secret: Secret,
+        topologies: Topologies,
+        edit: Callable[[Place, Leaf, str], str],
+        progress: Progress,
     ) -> None:
         self._secret, self._topologies, self._edit = secret, topologies, edit
         self._scrubber = Scrubber(secret, self._edit_next)
-        self._old, self._new = Thread(), Thread()
+        self._old, self._new = progress.old, progress.new
         self._strings = 0
 
     @property

@@ -9,6 +9,7 @@ import re
 from base64 import b64encode, urlsafe_b64encode
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from html.entities import html5
 from itertools import groupby
 from typing import TypeAlias
@@ -179,6 +180,11 @@ class Stream:
         self._latest = ""
         self._versions: deque[tuple[Leaf, int]] = deque(maxlen=secret.longest)
         """The strings that the latest one grew from, and itself, each with its length."""
+
+    def copy(self) -> "Stream":
+        twin = copy(self)
+        twin._chunks, twin._versions = self._chunks.copy(), self._versions.copy()
+        return twin
 
     def feed(self, leaf: Leaf, text: str) -> list[Finding]:
         """Where the secret stands in this string, and in earlier ones that it completes."""

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from tempfile import SpooledTemporaryFile
 from typing import IO, TypeAlias
 
@@ -29,7 +30,7 @@ from eventgraph.core.showing import bounded
 from eventgraph.debug.caseless import fold
 from eventgraph.debug.files import Meter, OnProgress
 from eventgraph.debug.redaction.folders import files_holding
-from eventgraph.debug.redaction.rewriting import Rewriter, scrubbed_topology
+from eventgraph.debug.redaction.rewriting import Progress, Rewriter, scrubbed_topology
 from eventgraph.debug.redaction.secret import (
     Irreplaceable,
     Leaf,
@@ -41,6 +42,7 @@ from eventgraph.debug.redaction.secret import (
 )
 from eventgraph.debug.searching import search
 from eventgraph.log.access import upkeep_of
+from eventgraph.log.fork_points import ForkPoints
 from eventgraph.log.log import Log
 from eventgraph.log.reader import MALFORMED, ThreadReader, Topologies
 from eventgraph.log.store import Commit, Editor, Head, NotErased, Store
@@ -53,6 +55,7 @@ _NEAR_MISS_CHARS_MIN = 4
 
 _Spans: TypeAlias = defaultdict[Leaf, set[Span]]
 """Where the secret stands in each string of one thread."""
+_Points: TypeAlias = ForkPoints[Progress]
 
 
 @bounded
@@ -198,22 +201,28 @@ class _Plan:
                     raise  # No deletion or other redaction explains it.
 
     def _update(self, threads: Readers, heads: Sequence[Head], progress: OnProgress | None) -> None:
-        meter = Meter(sum(head.last for head in heads), progress)
+        meter = Meter(sum(head.last - head.base for head in heads), progress)
         self._found = {head: self._found[head] for head in heads if head in self._found}
-        for head in heads:
+        points = ForkPoints(heads, Progress.copy)
+        for head in points.order:
             if head not in self._found:
-                self._found[head] = self._search(threads, head, meter)
+                self._found[head] = self._search(threads, head, meter, points)
         spans = self._merged()
         still_good = {edits.head: edits for edits in self.edits} if spans == self._spans else {}
         self._spans, self.edits, edited = spans, [], dict[int, _Edits]()
-        for head in heads:
-            source = (
-                edited.get(threads.reader_of(head.id).holder(head.base).id) if head.base else None
-            )
+        points = ForkPoints(heads, Progress.copy)
+        needed = points.sources_of(h.id for h in heads if h.id in spans and h not in still_good)
+        for head in points.order:
+            source = edited.get(points.sources.get(head.id, 0))
             inherits = source is not None and source.first <= head.base
             if head.hash and (inherits or head.id in spans):
-                edited[head.id] = still_good.get(head) or self._edits(threads, head, inherits)
-        self.edits = list(edited.values())
+                known = still_good.get(head)
+                edited[head.id] = known or self._edits(threads, head, inherits, points)
+            elif head.hash and head.id in needed:
+                self._edits(threads, head, inherits, points)  # Only to reach its fork points.
+            else:
+                points.release(head.id)
+        self.edits = sorted(edited.values(), key=lambda edits: edits.head.id)
 
     def _merged(self) -> dict[int, _Spans]:
         merged: dict[int, _Spans] = {}
@@ -224,7 +233,9 @@ class _Plan:
                     spans[leaf] |= more
         return merged
 
-    def _search(self, threads: Readers, head: Head, meter: Meter) -> dict[int, _Spans]:
+    def _search(
+        self, threads: Readers, head: Head, meter: Meter, points: _Points
+    ) -> dict[int, _Spans]:
         if self.secret.spans(head.name):
             raise InvalidArgument(
                 f"The text is part of the name of thread {head.name!r}, which cannot be changed. "
@@ -235,35 +246,37 @@ class _Plan:
         if not head.hash:
             return found
         reader = threads.reader_of(head.id)
-        streams: defaultdict[Place, Stream] = defaultdict(lambda: Stream(self.secret))
+        progress = points.take(reader) or Progress()
+        streams = progress.streams
 
         def note(place: Place, leaf: Leaf, text: str) -> str:
-            for where, span in streams[place].feed(leaf, text):
+            stream = streams.get(place) or streams.setdefault(place, Stream(self.secret))
+            for where, span in stream.feed(leaf, text):
                 found[reader.holder(where[0]).id][where].add(span)
             return text
 
-        rewriter = Rewriter(self.secret, self.topologies, note)
-        for commit, events, changed in _rewritten(reader, rewriter):
-            if changed:  # Perhaps outside any value's strings, as in a key or a traceback.
+        rewriter = Rewriter(self.secret, self.topologies, note, progress)
+        for commit, events, is_changed in _rewritten(reader, rewriter, progress, points):
+            if is_changed:  # Perhaps outside any value's strings, as in a key or a traceback.
                 found.setdefault(reader.holder(commit.position).id, defaultdict(set))
-            meter.advance(len(events))
+            if commit.position > head.base:
+                meter.advance(len(events))
         return found
 
-    def _edits(self, threads: Readers, head: Head, inherits: bool) -> _Edits:
+    def _edits(self, threads: Readers, head: Head, inherits: bool, points: _Points) -> _Edits:
         reader = threads.reader_of(head.id)
 
         def edit(_place: Place, leaf: Leaf, text: str) -> str:
             leaves = self._spans.get(reader.holder(leaf[0]).id)
             return blank(text, leaves[leaf]) if leaves and leaf in leaves else text
 
-        rewriter = Rewriter(self.secret, self.topologies, edit)
-        commits, positions = {}, []
-        for commit, events, changed in _rewritten(reader, rewriter):
-            positions += changed
-            if changed and commit.position > head.base:
+        progress, commits = points.take(reader) or Progress(), {}
+        rewriter = Rewriter(self.secret, self.topologies, edit, progress)
+        for commit, events, is_changed in _rewritten(reader, rewriter, progress, points):
+            if is_changed and commit.position > head.base:
                 commits[commit.position] = self.spool.put(to_json(events))
         first = min(commits) if commits and not inherits else head.base + 1
-        return _Edits(head, first, commits, positions)
+        return _Edits(head, first, commits, progress.changed)
 
 
 def _is_as_listed(upkeep: Upkeep, head: Head) -> bool:
@@ -273,22 +286,29 @@ def _is_as_listed(upkeep: Upkeep, head: Head) -> bool:
 
 
 def _rewritten(
-    reader: ThreadReader, rewriter: Rewriter
-) -> Iterator[tuple[Commit, list[Event], list[int]]]:
-    """Each commit, with its new events and the positions of those that differ."""
-    for commit, events in reader.read():
-        try:
-            new = [rewriter.rewrite(event) for event in events]
-        except Irreplaceable as error:
-            raise InvalidArgument(
-                f"In thread {reader.row.name!r}, at position {rewriter.position}, the text is "
-                f"{error}, which cannot be replaced. Delete that thread and its forks, then "
-                "redact again. Nothing was changed."
-            ) from None
-        except MALFORMED:
-            raise reader.damage(rewriter.position, "it cannot be folded once redacted") from None
-        pairs = enumerate(zip(events, new, strict=True), commit.position)
-        yield commit, new, [position for position, (a, b) in pairs if a != b]
+    reader: ThreadReader, rewriter: Rewriter, progress: Progress, points: _Points
+) -> Iterator[tuple[Commit, list[Event], bool]]:
+    """Each commit that follows `progress`, with its new events and whether any differs."""
+    for commit, events in reader.read(rewriter.position):
+        new, known = [], len(progress.changed)
+        for event in chain.from_iterable(points.runs(reader, commit, events, progress)):
+            new.append(rewritten := _rewrite(reader, rewriter, event))
+            if rewritten != event:
+                progress.changed.append(progress.old.position)
+        yield commit, new, len(progress.changed) > known
+
+
+def _rewrite(reader: ThreadReader, rewriter: Rewriter, event: Event) -> Event:
+    try:
+        return rewriter.rewrite(event)
+    except Irreplaceable as error:
+        raise InvalidArgument(
+            f"In thread {reader.row.name!r}, at position {rewriter.position}, the text is "
+            f"{error}, which cannot be replaced. Delete that thread and its forks, then "
+            "redact again. Nothing was changed."
+        ) from None
+    except MALFORMED:
+        raise reader.damage(rewriter.position, "it cannot be folded once redacted") from None
 
 
 # Carrying the plan out

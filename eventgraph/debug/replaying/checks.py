@@ -6,7 +6,7 @@ under the offline guard, and gives the first difference its place in the report.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -363,6 +363,15 @@ class Checker:
         channels = self._reducers(scope, event)
         if isinstance(event, ev.Routed):
             self._routes(scope, channels, event)
+        self._read_appends(scope, channels)
+
+    def _read_appends(self, scope: ReplayScope, channels: Channels) -> None:
+        """Decode new items now: once an effect has borrowed a list, the fold cannot tell them."""
+        with self._at(scope, (START, None)), suppress(EventgraphError, Differs):
+            reader = scope.reader
+            for name in reader.program.channels.keys() & channels.cells.keys():
+                if reader.program.channels[name].spec.reducer != "overwrite":
+                    reader.view(name, channels.cells[name])
 
     def unfinished(
         self, scopes: dict[int, ReplayScope], scope: ReplayScope, fault: ev.Fault | None

@@ -28,7 +28,7 @@ from eventgraph.log.postgres.connections import (
 from eventgraph.log.postgres.schema import encoded, last_commit
 from eventgraph.log.postgres.server import Connection, Server, TransientError, rows, value
 from eventgraph.log.postgres.upkeep import PostgresHousekeeping
-from eventgraph.log.sql import COPIED, TAKE_UP, Dialect, SqlStore, put_labels
+from eventgraph.log.sql import COPIED, TAKE_UP, Dialect, SqlStore, put_labels, which_heads
 from eventgraph.log.store import (
     PAGE_BYTES_MAX,
     Append,
@@ -62,7 +62,6 @@ _HEADS = f"""
 SELECT t.id, t.name, t.parent, t.base, t.deleted,
        coalesce(c.last, t.base), coalesce(c.time_us, 0), coalesce(c.hash, '')
 FROM threads t LEFT JOIN LATERAL ({last_commit("t.id", "last, time_us, hash")}) c ON true
-ORDER BY t.id
 """
 _MARK_FAMILY_DELETED = """
 WITH RECURSIVE family (id) AS (
@@ -156,8 +155,9 @@ class PostgresStore(SqlStore):
     def child(self, call: Call) -> ThreadRow | None:
         return self._thread("caller = :caller AND call = :position", **asdict(call))
 
-    def heads(self) -> Sequence[Head]:
-        return [Head(id, _decoded(name), *rest) for id, name, *rest in self._read(_HEADS)]
+    def heads(self, only: int | None = None) -> Sequence[Head]:
+        found = self._read(_HEADS + which_heads(only))
+        return [Head(id, _decoded(name), *rest) for id, name, *rest in found]
 
     def read(self, thread: int, first: int, last: int, limit: int) -> list[Commit]:
         found = self._read(_COMMITS, thread=thread, first=first, last=last, limit=limit)

@@ -21,7 +21,7 @@ from msgspec.structs import astuple, replace
 
 from eventgraph.core.errors import CorruptLog, StorageError
 from eventgraph.log.large import ValueTables
-from eventgraph.log.sql import COPIED, TAKE_UP, Dialect, SqlStore, put_labels
+from eventgraph.log.sql import COPIED, TAKE_UP, Dialect, SqlStore, put_labels, which_heads
 from eventgraph.log.sqlite.connections import (
     MEMORY,
     open_memory,
@@ -72,7 +72,6 @@ SELECT t.id, CAST(coalesce(t.name, '') AS TEXT), CAST(t.parent AS INTEGER),
        CAST(coalesce(c.last, t.base, 0) AS INTEGER), CAST(coalesce(c.time_us, 0) AS INTEGER),
        CAST(coalesce(c.hash, '') AS BLOB)
 FROM threads t LEFT JOIN commits c ON c.id = ({last_commit("t.id", "id")})
-ORDER BY t.id
 """
 _FAMILY = """
 WITH RECURSIVE family (id) AS (SELECT ?1 UNION SELECT t.id FROM threads t, family f
@@ -145,8 +144,8 @@ class SqliteStore(SqlStore):
         which = "(SELECT id FROM threads WHERE caller = ? AND call = ?)"
         return self._thread(which, call.caller, call.position)
 
-    def heads(self) -> Sequence[Head]:
-        return [Head(*row) for row in self._reader.rows(_HEADS)]
+    def heads(self, only: int | None = None) -> Sequence[Head]:
+        return [Head(*row) for row in self._reader.rows(_HEADS + which_heads(only))]
 
     def read(self, thread: int, first: int, last: int, limit: int) -> list[Commit]:
         page, size = [], 0

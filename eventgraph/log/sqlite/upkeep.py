@@ -278,8 +278,9 @@ class _SearchIndex:
             self.close()
             raise
 
-    def marks(self) -> Mapping[int, Mark]:
-        rows = self._database.rows("SELECT thread, first, last, hash FROM marks")
+    def marks(self, only: int | None = None) -> Mapping[int, Mark]:
+        which = "" if only is None else f"WHERE thread = {only:d}"
+        rows = self._database.rows(f"SELECT thread, first, last, hash FROM marks {which}")
         return {row[0]: row[1:] for row in rows}
 
     def update(self, forgotten: Iterable[int], blocks: Iterable[Block]) -> None:
@@ -301,11 +302,17 @@ class _SearchIndex:
                     if chars >= _CHARS_PER_TRANSACTION:
                         break
 
-    def find(self, text: str) -> Sequence[tuple[int, int, int]] | None:
+    def find(self, text: str, only: int | None = None) -> Sequence[tuple[int, int, int]] | None:
         if len(text) < 3:
             return None
         phrase = '"{}"'.format(_tokenizable(text).replace('"', '""'))
-        sql = "SELECT DISTINCT thread, first, last FROM texts(?) JOIN blocks ON id = texts.rowid"
+        sql = """
+            SELECT DISTINCT thread, first, last FROM texts(?) CROSS JOIN blocks ON id = texts.rowid
+        """
+        if only is not None:
+            own = f"FROM blocks WHERE thread = {only:d}"
+            between = f"BETWEEN (SELECT min(id) {own}) AND (SELECT max(id) {own})"
+            sql += f" WHERE thread = {only:d} AND texts.rowid {between}"
         return self._database.rows(sql, (phrase,))
 
     def close(self) -> None:
