@@ -67,3 +67,17 @@ def _on_server(url, statement, parameters):
     with psycopg.connect(url, autocommit=True, options="-c search_path=eventgraph") as connection:
         cursor = connection.execute(statement.replace("?", "%s"), parameters or None)
         return [] if cursor.rownumber is None else cursor.fetchall()
+
+
+@contextmanager
+def counted_commits(log):
+    """A block that lists the commits which the log's store gives to its readers."""
+    kind, commits = type(store_of(log)), []
+    read = kind.read
+
+    def counting(*arguments):
+        commits.extend(page := read(*arguments))
+        return page
+
+    with patch.object(kind, "read", counting):
+        yield commits

@@ -5,6 +5,7 @@ history is a chain, which is followed back from snapshot to snapshot without fol
 """
 
 from collections.abc import Iterator
+from copy import copy
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 from eventgraph.core import events as ev
 from eventgraph.core.channels import diff, patch
 from eventgraph.core.codec.untyped import plain
-from eventgraph.core.codec.wire import Wire, equivalent
+from eventgraph.core.codec.wire import TAG, Wire, equivalent
 from eventgraph.core.errors import InvalidArgument, UnknownChannel, suggest
 from eventgraph.core.fold import AppliedWrite
 from eventgraph.core.showing import bounded
@@ -38,7 +39,14 @@ SOURCES: dict[type[ev.Event], Source] = {
 class _Written(NamedTuple):
     move: FoldedEvent
     applied: AppliedWrite
-    overwrites: bool
+    reducer: str
+    """The one that was applied."""
+
+    def passes_over(self, path: ValuePath) -> bool:
+        """Whether it is a merge of other keys, which can be told without working out the dict."""
+        entries = self.applied.write.value
+        is_plain = self.reducer == "merge" and type(entries) is dict and TAG not in entries
+        return is_plain and str(path[0]) not in entries
 
 
 @bounded
@@ -108,7 +116,7 @@ def writes_after(log: Log, thread: str, channel: str, position: int) -> Iterator
             yield _channel_write(written)
         elif channel.startswith(applied.write.channel):
             name, path = split_path(channel, written.move.thread.top.channels.cells)
-            if name == applied.write.channel:
+            if name == applied.write.channel and not written.passes_over(path):
                 old, new = part_at(applied.old.value, path), part_at(applied.new.value, path)
                 yield from (each.write for each in _if_changed(written, path, old, new))
 
@@ -143,14 +151,16 @@ def _written_by(move: FoldedEvent) -> list[_Written]:
     """Call it before the walk goes on, since a later graph may have other reducers."""
     specs = move.thread.top.topology.channels if move.writes else {}
     return [
-        _Written(move, each, each.write.replace or specs[each.write.channel].reducer == "overwrite")
+        _Written(
+            move, each, "overwrite" if each.write.replace else specs[each.write.channel].reducer
+        )
         for each in move.writes
         if each.scope == ev.TOP
     ]
 
 
 def _channel_write(written: _Written) -> ChannelWrite:
-    move, applied, overwrites = written
+    move, applied, overwrites = written.move, written.applied, written.reducer == "overwrite"
     write, (node, send) = applied.write, applied.task or (None, None)
     place = move.step, move.position, SOURCES[type(move.event)]
     value = plain(applied.new.value if overwrites else write.value)
@@ -240,14 +250,16 @@ def _changes_at(
     reader: ThreadReader, channel: str, path: ValuePath, end: Thread
 ) -> Iterator[_PartChange]:
     """The writes that changed what is at `path`, newest first."""
-    value = end.top.channels.cells[channel].value
+    value = copy(end.top.channels.cells[channel].value)
     for written in _newest_first(reader, channel, end):
+        if written.passes_over(path):
+            continue
         cell, new = written.applied.old, part_at(value, path)
         added = written.applied.new.appended_since(cell.version)
-        # Cutting the list back saves joining all the appends before this one.
-        value = (
-            value[: len(value) - len(added)] if added and len(value) > len(added) else cell.value
-        )
+        if added is not None and len(value) > len(added):
+            del value[len(value) - len(added) :]  # It saves joining all the earlier appends.
+        else:
+            value = copy(cell.value)
         yield from _if_changed(written, path, part_at(value, path), new)
 
 

@@ -13,7 +13,7 @@ from eventgraph.core.admission import ADMITTED
 from eventgraph.core.events import Usage
 from eventgraph.core.large import REPLY_BYTES_MAX
 from eventgraph.core.showing import bounded
-from eventgraph.core.state import PAUSED, format_1_kind
+from eventgraph.core.state import PAUSED, Thread, format_1_kind
 from eventgraph.debug.costs import event_cost
 from eventgraph.debug.diagnosis.activity import tool_error
 from eventgraph.debug.files import read_each
@@ -74,16 +74,36 @@ class _Tally:
         self._unpriced: set[_NodeKey] = set()
         # A commit is known by its thread's name and its time, which an import's copy has too.
         self._last_seen: dict[tuple[str, datetime], int] = {}
+        self._counted: dict[int, int] = {}
+        """For each stored thread, how far its history is counted."""
 
     def add_thread(self, info: ThreadInfo) -> None:
-        self._add_events(read_thread(self._log, info.thread))
+        reader = read_thread(self._log, info.thread)
+        line = [(reader.row.id, reader.length()), *reader.sources()]
+        counted = max(min(last, self._counted.get(thread, 0)) for thread, last in line)
+        start = reader.outline().thread_at(counted)
+        # A call or a child that is under way there can only be counted from its start.
+        tasks = (task for _, task in start.tasks())
+        if any(t.children or any(e.in_flight for e in t.effects.values()) for t in tasks):
+            start = Thread()
+        self._add_events(reader, start.position, start=start)
+        for thread, last in line:
+            self._counted[thread] = max(last, self._counted.get(thread, 0))
 
-    def _add_events(self, reader: ThreadReader, after: int = 0, until: int = LATEST) -> None:
-        """The events past `after` and up to `until`, and what their children did."""
+    def _add_events(
+        self, reader: ThreadReader, after: int = 0, until: int = LATEST, start: Thread | None = None
+    ) -> None:
+        """The events past `after` and up to `until`, and what their children did.
+
+        It reads on from the state `start`, or else from the first event.
+        """
         reader, graph, is_workflow = reader.outline(REPLY_BYTES_MAX), "", False
+        if start and start.frames:
+            graph, is_workflow = start.top.topology.name, start.top.topology.is_workflow
+        entries = reader.entries_with_paths(start.position if start else 0)
         began: dict[tuple[object, ...], datetime] = {}
         children: dict[tuple[ev.Address, str], ThreadReader | None] = {}
-        for entry, path in takewhile(lambda e: e[0].position <= until, reader.entries_with_paths()):
+        for entry, path in takewhile(lambda e: e[0].position <= until, entries):
             event, nodes = entry.event, tuple([node for node, _ in path])
             if isinstance(event, ev.GraphAdopted):
                 topology = reader.topologies(event.digest)

@@ -35,8 +35,6 @@ from eventgraph.log.store import (
 from eventgraph.log.views import LATEST, checkpoint_id
 
 _PAGE_COMMITS = 256
-_FIRST_PAGE_COMMITS = 32
-"""A read often ends soon after it began. Each later page is twice as long."""
 _ANCESTORS_AT_ONCE = 6
 """Times the number that are known already."""
 
@@ -174,12 +172,13 @@ class Lineage:
         raise CorruptLog("The snapshot is not that of its commit.")
 
     def read(
-        self, start: int = 1, unpacker: Unpacker | None = None
+        self, start: int = 1, unpacker: Unpacker | None = None, *, first_page: int = 32
     ) -> Iterator[tuple[Commit, Sequence[Event]]]:
         """The commits from the one that holds `start`, each with its events, up to a fork point.
 
         The events before `start` are outlines. Raises `CorruptLog` on reaching a commit that breaks
-        the chain or has lost a value, and not before.
+        the chain or has lost a value, and not before. Many reads end early, so the store is asked
+        for `first_page` commits, and then for twice as many each time.
         """
         unpack = (unpacker or self.unpacker()).events
         position = 1
@@ -187,7 +186,7 @@ class Lineage:
             position = holder.position
         previous = self.hash_before(position)
         for row, last in self._segments_from(position):
-            for commit in chain.from_iterable(self._pages(row.id, position, last)):
+            for commit in chain.from_iterable(self._pages(row.id, position, last, first_page)):
                 try:
                     fields = position, commit.last, commit.step, commit.time_us, commit.events
                     expected = position, commit_hash(previous, *fields)
@@ -212,9 +211,9 @@ class Lineage:
             if position <= (max(row.reached, row.base + 1) if last == LATEST else last):
                 raise self.damage(position, "the events from there on are missing")
 
-    def _pages(self, thread: int, first: int, last: int) -> Iterator[list[Commit]]:
+    def _pages(self, thread: int, first: int, last: int, size: int) -> Iterator[list[Commit]]:
         """Unchecked, but the next page is read only once the caller has accepted the last."""
-        size = min(_FIRST_PAGE_COMMITS, _PAGE_COMMITS)
+        size = min(size, _PAGE_COMMITS)
         while first <= last:
             page = self._store.read(thread, first, last, size)
             yield page
