@@ -9,7 +9,7 @@ import apsw
 from eventgraph.log.access import upkeep_of
 from eventgraph.log.journal import SnapshotPace
 from eventgraph.log.locations import is_url
-from eventgraph.log.snapshots import Draft
+from eventgraph.log.snapshots import SnapshotDraft
 
 PAGE_BYTES = 1024
 
@@ -34,7 +34,7 @@ def snapshot_with_every_commit():
     """A block in which each commit stores a snapshot, whatever the state's size."""
 
     def always(pace, commit, thread, *_):
-        draft = Draft.after(pace._prefixes, thread)
+        draft = SnapshotDraft.after(pace.prefixes, thread)
         return pace.taken(draft, draft.pack(commit))
 
     with frequent_snapshots(), patch.object(SnapshotPace, "after", always):

@@ -28,9 +28,9 @@ from eventgraph.log.memory.shared import is_copy_wrong, purge_memory
 from eventgraph.log.packing import UNREADABLE, Unpacker, may_refer
 from eventgraph.log.reader import FoldedCommit, ThreadReader, check_not_delegated
 from eventgraph.log.snapshots import (
-    Draft,
     Link,
     Lists,
+    SnapshotDraft,
     check_large_values,
     checksum,
     links_of,
@@ -237,7 +237,7 @@ class _StoredSnapshots:
         if claim.checksum in self._linked:
             self._lists[claim.checksum] = lists
         links = claim.links
-        if links is None or claim != _claim(Draft(thread, links).pack(commit), links):
+        if links is None or claim != _claim(SnapshotDraft(thread, links).pack(commit), links):
             return True
         return not all(self._leads_to(at, name, lists[name]) for name, at in links.items())
 

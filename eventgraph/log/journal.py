@@ -40,7 +40,7 @@ from eventgraph.log.clock import now_us
 from eventgraph.log.following import Followers, Tail
 from eventgraph.log.packing import Packer
 from eventgraph.log.reader import Folded, ThreadReader, Topologies
-from eventgraph.log.snapshots import Draft, Prefixes, Size
+from eventgraph.log.snapshots import Prefixes, Size, SnapshotDraft
 from eventgraph.log.store import (
     Append,
     AppendStore,
@@ -152,7 +152,7 @@ class SnapshotPace:
 
     def _build_on(self, prefixes: Prefixes) -> None:
         linked = sum(prefix.link.size for prefix in prefixes.values())
-        self._prefixes, self._least = prefixes, max(SNAPSHOT_BYTES_MIN, linked // _LINKED_PER_READ)
+        self.prefixes, self._least = prefixes, max(SNAPSHOT_BYTES_MIN, linked // _LINKED_PER_READ)
 
     def count(self, event_bytes: int, large_bytes: int) -> None:
         self._event_bytes += event_bytes
@@ -172,7 +172,7 @@ class SnapshotPace:
         kind = _has_effects(thread)
         if read < self._read_due[kind] or stored < self._stored_due[kind]:
             return None
-        draft, known = Draft.after(self._prefixes, thread), (*values, *self._in_memory())
+        draft, known = SnapshotDraft.after(self.prefixes, thread), (*values, *self._in_memory())
         snapshot = draft.pack(commit, known) if self._large_bytes else None
         size = Size(*map(add, draft.stored, draft.large)) if snapshot else draft.measure()
         if read < (due := 2 * size.total - size.parts) or size.total > SNAPSHOT_BYTES_MAX:
@@ -187,7 +187,7 @@ class SnapshotPace:
         self._stored_due[kind] = due - draft.stored.parts
         return self.taken(draft, snapshot)
 
-    def taken(self, draft: Draft, snapshot: NewSnapshot) -> NewSnapshot:
+    def taken(self, draft: SnapshotDraft, snapshot: NewSnapshot) -> NewSnapshot:
         """Note that the snapshot goes to the store, so that the next one builds on it."""
         self._event_bytes = self._large_bytes = 0
         self._build_on(draft.prefixes(snapshot))

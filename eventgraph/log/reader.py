@@ -469,7 +469,7 @@ class ThreadReader(Lineage):
         """Whether the thread began as a workflow's. It is read only up to its first input."""
         is_workflow = False
         with suppress(CorruptLog):  # Whatever is read next reports it.
-            for _, events in self.outline().read():
+            for _, events in self.outline().read(first_page=1):
                 for graph in (event for event in events if type(event) is ev.GraphAdopted):
                     is_workflow = self.topologies(graph.digest).is_workflow
                 if any(type(event) not in (ev.GraphAdopted, ev.MetadataSet) for event in events):

@@ -26,9 +26,11 @@ def cpu_s(job: Callable[[], object]) -> float:
 
 @contextmanager
 def new_log() -> Iterator[Log]:
-    with tempfile.TemporaryDirectory() as folder:
-        with Log(Path(folder) / "bench.db", durability="normal") as log:
-            yield log
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Log(Path(folder) / "bench.db", durability="normal") as log,
+    ):
+        yield log
 
 
 def looping(channel: Channel, write: Callable[[Any, int], Any], steps: int) -> Graph:

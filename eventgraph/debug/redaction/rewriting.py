@@ -85,7 +85,7 @@ def _is_langgraphs(topology: Topology) -> bool:
 
 
 @dataclass
-class Progress:
+class Rewritten:
     """What a pass has made of a thread's events so far. A fork's pass goes on from a copy."""
 
     old: Thread = field(default_factory=Thread)
@@ -94,9 +94,9 @@ class Progress:
     """The positions of the events that differ."""
     streams: dict[Place, Stream] = field(default_factory=dict)
 
-    def copy(self) -> "Progress":
+    def copy(self) -> "Rewritten":
         streams = {place: stream.copy() for place, stream in self.streams.items()}
-        return Progress(copy_thread(self.old), copy_thread(self.new), self.changed.copy(), streams)
+        return Rewritten(copy_thread(self.old), copy_thread(self.new), self.changed.copy(), streams)
 
 
 class Rewriter:
@@ -107,7 +107,7 @@ class Rewriter:
         secret: Secret,
         topologies: Topologies,
         edit: Callable[[Place, Leaf, str], str],
-        progress: Progress,
+        progress: Rewritten,
     ) -> None:
         self._secret, self._topologies, self._edit = secret, topologies, edit
         self._scrubber = Scrubber(secret, self._edit_next)

@@ -30,7 +30,7 @@ from eventgraph.core.showing import bounded
 from eventgraph.debug.caseless import fold
 from eventgraph.debug.files import Meter, OnProgress
 from eventgraph.debug.redaction.folders import files_holding
-from eventgraph.debug.redaction.rewriting import Progress, Rewriter, scrubbed_topology
+from eventgraph.debug.redaction.rewriting import Rewriter, Rewritten, scrubbed_topology
 from eventgraph.debug.redaction.secret import (
     Irreplaceable,
     Leaf,
@@ -55,7 +55,7 @@ _NEAR_MISS_CHARS_MIN = 4
 
 _Spans: TypeAlias = defaultdict[Leaf, set[Span]]
 """Where the secret stands in each string of one thread."""
-_Points: TypeAlias = ForkPoints[Progress]
+_Points: TypeAlias = ForkPoints[Rewritten]
 
 
 @bounded
@@ -203,14 +203,14 @@ class _Plan:
     def _update(self, threads: Readers, heads: Sequence[Head], progress: OnProgress | None) -> None:
         meter = Meter(sum(head.last - head.base for head in heads), progress)
         self._found = {head: self._found[head] for head in heads if head in self._found}
-        points = ForkPoints(heads, Progress.copy)
+        points = ForkPoints(heads, Rewritten.copy)
         for head in points.order:
             if head not in self._found:
                 self._found[head] = self._search(threads, head, meter, points)
         spans = self._merged()
         still_good = {edits.head: edits for edits in self.edits} if spans == self._spans else {}
         self._spans, self.edits, edited = spans, [], dict[int, _Edits]()
-        points = ForkPoints(heads, Progress.copy)
+        points = ForkPoints(heads, Rewritten.copy)
         needed = points.sources_of(h.id for h in heads if h.id in spans and h not in still_good)
         for head in points.order:
             source = edited.get(points.sources.get(head.id, 0))
@@ -246,7 +246,7 @@ class _Plan:
         if not head.hash:
             return found
         reader = threads.reader_of(head.id)
-        progress = points.take(reader) or Progress()
+        progress = points.take(reader) or Rewritten()
         streams = progress.streams
 
         def note(place: Place, leaf: Leaf, text: str) -> str:
@@ -270,7 +270,7 @@ class _Plan:
             leaves = self._spans.get(reader.holder(leaf[0]).id)
             return blank(text, leaves[leaf]) if leaves and leaf in leaves else text
 
-        progress, commits = points.take(reader) or Progress(), {}
+        progress, commits = points.take(reader) or Rewritten(), {}
         rewriter = Rewriter(self.secret, self.topologies, edit, progress)
         for commit, events, is_changed in _rewritten(reader, rewriter, progress, points):
             if is_changed and commit.position > head.base:
@@ -286,7 +286,7 @@ def _is_as_listed(upkeep: Upkeep, head: Head) -> bool:
 
 
 def _rewritten(
-    reader: ThreadReader, rewriter: Rewriter, progress: Progress, points: _Points
+    reader: ThreadReader, rewriter: Rewriter, progress: Rewritten, points: _Points
 ) -> Iterator[tuple[Commit, list[Event], bool]]:
     """Each commit that follows `progress`, with its new events and whether any differs."""
     for commit, events in reader.read(rewriter.position):
