@@ -65,7 +65,7 @@ class BrokenLink(LookupError):
         self.position = position
 
 
-class _Document(Struct):
+class _SnapshotState(Struct):
     """A snapshot's state, of which only what is needed gets decoded."""
 
     thread: Raw
@@ -74,7 +74,7 @@ class _Document(Struct):
     large: list[dict[str, Any]] = []
 
 
-class _RawDocument(Struct):
+class _RawState(Struct):
     """The same, with no item decoded."""
 
     parts: dict[str, Raw]
@@ -99,7 +99,7 @@ def checksum(state: bytes) -> str:
 
 def links_of(snapshot: Snapshot) -> dict[str, Link]:
     """Raises one of `UNREADABLE`."""
-    return msgspec.json.decode(snapshot.state, type=_RawDocument).links
+    return msgspec.json.decode(snapshot.state, type=_RawState).links
 
 
 # Writing.
@@ -143,7 +143,7 @@ class SnapshotDraft:
         document = {"thread": rest, "parts": parts, "links": self.links}
         state = cutter.document(document, dump_cell) if cutter.values else dump_snapshot(document)
         self.large = Size(_bytes_cut(cutter), in_parts)
-        sizes = map(len, msgspec.json.decode(state, type=_RawDocument).parts.values())
+        sizes = map(len, msgspec.json.decode(state, type=_RawState).parts.values())
         self.stored = Size(len(state), sum(sizes))
         values = [value for _, value in cutter.values]
         digest = snapshot_digest(commit.hash, state)
@@ -175,7 +175,7 @@ def _with_lists(thread: Thread, lists: Mapping[str, list[Wire] | None]) -> Threa
 def _prefixes(snapshot: Snapshot, lists: Lists) -> Prefixes:
     if not lists:
         return {}
-    stored, prefixes = msgspec.json.decode(snapshot.state, type=_RawDocument), {}
+    stored, prefixes = msgspec.json.decode(snapshot.state, type=_RawState), {}
     for name, items in lists.items():
         link, size = stored.links.get(name), len(stored.parts[name])
         if size >= PART_BYTES_MIN and len(items) > (link.items if link else 0):
@@ -193,15 +193,15 @@ def load(
     snapshot: Snapshot, state_at: Callable[[int], bytes | None], unpacker: Unpacker
 ) -> tuple[Thread, Prefixes]:
     """The whole thread. `state_at` gives the state of its earlier snapshot at a position."""
-    stored = msgspec.json.decode(snapshot.state, type=_Document)
-    earlier: dict[tuple[int, str], _Document] = {}
+    stored = msgspec.json.decode(snapshot.state, type=_SnapshotState)
+    earlier: dict[tuple[int, str], _SnapshotState] = {}
 
-    def follow(link: Link) -> _Document:
+    def follow(link: Link) -> _SnapshotState:
         if (key := (link.position, link.checksum)) not in earlier:
             state = state_at(link.position)
             if state is None or checksum(state) != link.checksum:
                 raise BrokenLink(link.position)
-            earlier[key] = msgspec.json.decode(state, type=_Document)
+            earlier[key] = msgspec.json.decode(state, type=_SnapshotState)
         return earlier[key]
 
     lists: Lists = {}
@@ -219,14 +219,14 @@ def check_large_values(snapshot: Snapshot, unpacker: Unpacker) -> None:
     unpacker.restore(msgspec.json.decode(snapshot.state, type=dict))
 
 
-def _part(stored: _Document, name: str, unpacker: Unpacker) -> list[Wire]:
+def _part(stored: _SnapshotState, name: str, unpacker: Unpacker) -> list[Wire]:
     items = stored.parts[name]
     if references := [each for each in stored.large if each["at"][:2] == ["parts", name]]:
         unpacker.restore({"parts": {name: items}, REFERENCES: references})
     return items
 
 
-def _rest(stored: _Document, unpacker: Unpacker) -> Thread:
+def _rest(stored: _SnapshotState, unpacker: Unpacker) -> Thread:
     references = [each for each in stored.large if each["at"][0] == "thread"]
     if not references:
         return load_snapshot(bytes(stored.thread))

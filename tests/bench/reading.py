@@ -170,7 +170,7 @@ def strict(size: int) -> float:
 
 
 # Name: (function, small size, unit). The large size is ten times that.
-ROWS: dict[str, tuple[Callable[[int], float], int, str]] = {
+_SMALL: dict[str, tuple[Callable[[int], float], int, str]] = {
     "state": (per_unit(chat, lambda log: log.state(THREAD)), 500, "message"),
     "history": (per_unit(chat, lambda log: log.history(THREAD)), 300, "step"),
     "verify": (per_unit(chat, debug.verify), 300, "step"),
@@ -200,4 +200,8 @@ ROWS: dict[str, tuple[Callable[[int], float], int, str]] = {
     "inbox": (per_unit(questions, lambda log: log.inbox()), 100, "question"),
     "export": (per_unit(chat, round_trip), 300, "step"),
     "export_large": (per_unit(document, round_trip), 30, "step"),
+}
+ROWS = {
+    name: (function, size, 10 * size, f"us a {unit}", 1e6)
+    for name, (function, size, unit) in _SMALL.items()
 }

@@ -513,13 +513,16 @@ class NodeCaller:
         if not (is_async or isawaitable(returned)):
             return returned
 
-        async def awaited() -> Ended[Any]:
-            try:
-                return await (call() if is_async else returned), None
-            except BaseException as error:  # The loop would attempt some for its own.
-                return None, error
+        ended: list[Ended[Any]] = []  # Not the task's result, which the runner would format.
 
-        return unwrap(_off_loop(partial(self._loop.run, awaited(), context=variables)))
+        async def awaited() -> None:
+            try:
+                ended.append((await (call() if is_async else returned), None))
+            except BaseException as error:  # The loop would attempt some for its own.
+                ended.append((None, error))
+
+        _off_loop(partial(self._loop.run, awaited(), context=variables))
+        return unwrap(ended[0])
 
 
 def _off_loop(function: Callable[[], T]) -> T:

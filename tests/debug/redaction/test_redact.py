@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 from base64 import b64encode
+from dataclasses import asdict
 from pathlib import PurePosixPath
 from typing import Literal
 from urllib.parse import quote, quote_plus
@@ -299,7 +300,7 @@ def test_every_state_of_a_random_graph_is_as_before_but_for_the_secret(
     def states():
         places = [f"t@{entry.position}" for entry in entries]
         arguments = [effect.args for effect in log.effects("t")]
-        return repr([[log.state("t", at=at) for at in places], arguments])
+        return repr([[asdict(log.state("t", at=at)) for at in places], arguments])
 
     snapshot_pace(1)
     values = [SECRET, (1, SECRET), {SECRET: [1]}, {2: SECRET.encode()}, PADDING + SECRET, None]
@@ -392,7 +393,7 @@ def test_a_fork_that_read_its_parent_before_a_redaction_is_not_stored(log, monke
     run(counter(1, SECRET), log, "t")
     queue = journals_of(log).queue
     submit = queue.submit
-    monkeypatch.setattr(queue, "submit", lambda append: (redact(log, SECRET), submit(append))[1])
+    monkeypatch.setattr(queue, "submit", lambda *given: (redact(log, SECRET), submit(*given))[1])
     with pytest.raises(eg.ThreadBusy):
         log.fork("t", to="late")
     assert [info.thread for info in log.threads()] == ["t"]
