@@ -14,6 +14,7 @@ from typing import Annotated, Any
 
 import measure
 import ours
+import reading
 from common import THREAD, Message, Setup, Sync
 
 SAMPLES = 3
@@ -104,6 +105,7 @@ ROWS: dict[str, tuple[Callable[[int], float], int, int, str, float]] = {
     "crowded": (crowded, 10_000, 100_000, "us a thread", 1e6),
     "reopen": (reopen, 1_000, 100_000, "us", 1e6),
     "memory": (memory, 10_000, 100_000, "MB at the peak", 1),
+    **reading.ROWS,
 }
 
 
@@ -120,7 +122,7 @@ def main(names: list[str]) -> None:
     for name in names or ROWS:
         function, small, large, unit, scale = ROWS[name]
         a, b = (least(function, size) * scale for size in (small, large))
-        print(f"{name:11} {small:>7,}: {a:8,.1f}  {large:>7,}: {b:8,.1f} {unit:15} {b / a:.2f}x")
+        print(f"{name:13} {small:>7,}: {a:8,.1f}  {large:>7,}: {b:8,.1f} {unit:15} {b / a:.2f}x")
 
 
 if __name__ == "__main__":
