@@ -135,6 +135,8 @@ class SnapshotPace:
     new parts of lists count half. That bounds the work of reopening, and copies an item of a list
     once. And the space which that log takes must be as many times what the snapshot adds, in which
     a large value that is stored is free.
+
+    A fork of a fork need not wait for `SNAPSHOT_BYTES_MIN`, since each source costs a read more.
     """
 
     def __init__(
@@ -147,6 +149,7 @@ class SnapshotPace:
         self._store, self._in_memory = store, in_memory
         self._event_bytes, self._large_bytes = start.event_bytes, start.large_bytes
         self._build_on(start.prefixes)
+        self._is_chained = start.is_chained
         self._read_due, self._stored_due = [0, 0], [0, 0]
         """Each for a state without effects in flight, and for one with, which holds their data."""
 
@@ -166,7 +169,8 @@ class SnapshotPace:
         `large_bytes` is the size of the commit's large values, and `values` those still to store.
         """
         self.count(len(commit.events), large_bytes)
-        if (read := self._event_bytes + self._large_bytes) < self._least:
+        read = self._event_bytes + self._large_bytes
+        if read < self._least and not (self._is_chained and thread.status is not Status.RUNNING):
             return None
         stored = self._event_bytes + self._large_bytes // _LARGE_BYTES_PER_STORED
         kind = _has_effects(thread)
@@ -190,6 +194,7 @@ class SnapshotPace:
     def taken(self, draft: SnapshotDraft, snapshot: NewSnapshot) -> NewSnapshot:
         """Note that the snapshot goes to the store, so that the next one builds on it."""
         self._event_bytes = self._large_bytes = 0
+        self._is_chained = False
         self._build_on(draft.prefixes(snapshot))
         return snapshot
 

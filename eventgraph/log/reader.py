@@ -115,6 +115,8 @@ class Folded(Struct):
     """How much was read after the snapshot, of events and of their large values."""
     prefixes: Prefixes = {}
     """What the thread's own snapshots hold of its lists."""
+    is_chained: bool = False
+    """It is a fork of a fork, and was read through those for lack of a snapshot of its own."""
 
 
 class FoldedCommit(NamedTuple):
@@ -246,6 +248,8 @@ class ThreadReader(Lineage):
         position, step = self._target(at)
         thread, prefixes = self._nearest_snapshot(position, step)
         folded = Folded(thread or Thread(), prefixes=prefixes)
+        if (base := self.row.base) and folded.thread.position <= base <= position:
+            folded.is_chained = self.holder(base).parent is not None
         if self._fold_until(folded, position, step) or at is None:
             return folded
         raise self._not_reached(at, folded.thread)

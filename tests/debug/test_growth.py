@@ -64,8 +64,7 @@ def test_forks_at_every_position_are_redacted_and_verified():
         assert debug.verify(log).ok
 
 
-def test_the_last_of_a_chain_of_forks_is_read_without_the_first(snapshot_pace):
-    snapshot_pace(1024)
+def test_the_last_of_a_chain_of_forks_is_read_without_the_first():
     with Engine(counter(1), ":memory:") as engine:
         thread = engine.run().thread
         for _ in range(40):
