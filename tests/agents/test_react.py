@@ -114,7 +114,7 @@ def test_long_conversation_costs_linear_space(tmp_path, levels):
         with Engine(graph, path, durability="normal") as engine:
             for n in range(turns):
                 engine.run({"messages": f"Question {n}. {'q' * 200}"}, thread="t")
-            stored = repr(engine.log.events("t"))
+            stored = repr([entry.event for entry in engine.log.events("t")])
         assert (stored.count("Question 3."), stored.count("Rule. " * 200)) == (1, 1)
         return path.stat().st_size
 
