@@ -63,6 +63,7 @@ class Drawing:
             self.features.add("memory")
         if 0.2 < seed < 0.4:
             self.features.add("skips")
+        self._defers = int(seed * 1000) % 4 == 2
         self.graph = self._graph("g", depth=0)
 
     def _draws(self, feature, chance):
@@ -79,7 +80,10 @@ class Drawing:
         graph.add_node("worker", worker, retry=Retry(pause=0), on_error=on_error)
         if has_barrier:
             join = self._node(f"{path}/join")
-            graph.add_node("join", join, retry=Retry(pause=0), wait_for=names[:2])
+            if self._defers:
+                self.features.add("defer")
+            waits = {"defer": True} if self._defers else {"wait_for": names[:2]}
+            graph.add_node("join", join, retry=Retry(pause=0), **waits)
         for index, name in enumerate(names):
             pauses = {
                 f"interrupt_{w}": self._draws("breakpoint", 0.06) for w in ("before", "after")
