@@ -88,7 +88,7 @@ class SendableCache:
         self._last: list[Message] = []
 
     def of(self, messages: list[Message]) -> list[Message]:
-        last = self._last  # Read once: other threads of the graph replace it.
+        last = self._last  # Read once: parallel tasks replace it.
         known = messages[: len(last)]
         if known != last:
             known = []

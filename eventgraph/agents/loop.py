@@ -107,10 +107,19 @@ class ToolLoop:
         The edges into `model` and out of `tool` are the caller's to add.
         """
         self._then = then
-        graph.add_node("model", DeclaredNode(self._reply, providers=self._replier.providers))
-        graph.add_node("tools", self._send_calls)
+        replier, is_quiet = self._replier, self._dispatcher.is_quiet and not self._source
+        model = DeclaredNode(
+            self._reply,
+            providers=replier.providers,
+            blocking=replier.blocking(self._reply),
+            is_quiet=replier.is_quiet,
+        )
+        graph.add_node("model", model)
+        graph.add_node("tools", DeclaredNode(self._send_calls, is_quiet=True))
         subagents = self._source.graphs if self._source else ()
-        graph.add_node(TOOL_NODE, DeclaredNode(self._run_call, subagents=subagents))
+        graph.add_node(
+            TOOL_NODE, DeclaredNode(self._run_call, subagents=subagents, is_quiet=is_quiet)
+        )
         graph.add_conditional_edges("model", self._route, {"calls": "tools", "done": then})
 
     def on_abandon(self, state: State, tasks: list[AbandonedTask]) -> list[Writes]:

@@ -14,10 +14,10 @@ results, the guard against repeated calls and a strict profile's tool hooks are 
 
 import dataclasses
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from eventgraph.agents.conversation import error_result
 from eventgraph.agents.tools import Tool, ToolError, bind_call
@@ -29,6 +29,7 @@ from eventgraph.engine.pool import on_worker
 from eventgraph.models.messages import Message, Reply, Settings, ToolCall, ToolSpec
 from eventgraph.models.provider import Provider
 
+T = TypeVar("T")
 State = Mapping[str, Any]
 
 BY_MIDDLEWARE = "middleware"
@@ -62,17 +63,38 @@ class ModelStep:
         return dataclasses.replace(self, **changes)
 
 
-class ToolContext(Context):
+class AgentContext(Context):
+    """A node's context, which knows whether its coroutines run on an event loop."""
+
+    def __init__(self, ctx: Context, *, is_on_loop: bool) -> None:
+        vars(self).update(vars(ctx))
+        self.is_on_loop = is_on_loop
+
+
+def may_suspend(ctx: Context) -> bool:
+    return not isinstance(ctx, AgentContext) or ctx.is_on_loop
+
+
+def without_loop(work: Coroutine[Any, Any, T]) -> T:
+    """The result of a coroutine that never suspends."""
+    try:
+        work.send(None)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    raise AssertionError("Built-in middleware suspends only on an event loop.")
+
+
+class ToolContext(AgentContext):
     """The context of a tool call, which also has the state."""
 
     is_overdue = False
     """Whether the call has outlasted its tool's time-out."""
 
     def __init__(self, ctx: Context, state: State, *, is_on_loop: bool) -> None:
-        vars(self).update(vars(ctx))
-        self.state, self.is_on_loop = state, is_on_loop
-        self.questions_asked = 0
-        self.tool_runs = Counter[str]()
+        super().__init__(ctx, is_on_loop=is_on_loop)
+        self.state, self.questions_asked = state, 0
+        self.tool_runs: Counter[str] = Counter()
         """By the tool's name. Middleware may ask questions, and may run a call several times."""
 
     def interrupt(self, question: Any, **options: Any) -> Any:
@@ -86,7 +108,7 @@ class ToolContext(Context):
 
 async def run_blocking(ctx: Context, function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function that may block: on a worker thread, if the task is on an event loop."""
-    if isinstance(ctx, ToolContext) and not ctx.is_on_loop:
+    if not may_suspend(ctx):
         return function(*arguments)
     return await on_worker(function, *arguments)
 
@@ -158,11 +180,14 @@ def wraps_tools(middleware: Middleware) -> bool:
     return type(middleware).around_tool is not Middleware.around_tool
 
 
+def wraps_models(middleware: Middleware) -> bool:
+    return type(middleware).around_model is not Middleware.around_model
+
+
 def model_chain(middleware: Sequence[Middleware], ask: AskModel) -> AskModel:
     """`ask` within the middleware, of which the first is the outermost."""
-    for each in reversed(middleware):
-        if type(each).around_model is not Middleware.around_model:
-            ask = partial(_reply_through, each, ask)
+    for each in filter(wraps_models, reversed(middleware)):
+        ask = partial(_reply_through, each, ask)
     return ask
 
 

@@ -4,7 +4,7 @@ From the outside in, the chain is: the repeat guard, the cutting of results, com
 answer, the user's middleware, and the durable call. So the user's sees every call that is made.
 """
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from inspect import isawaitable
 from typing import Any
@@ -14,22 +14,27 @@ from msgspec.structs import replace
 from eventgraph.agents.answers import TypedAnswer
 from eventgraph.agents.conversation import SendableCache, with_results_first
 from eventgraph.agents.middleware import (
+    AgentContext,
     Middleware,
     ModelStep,
     State,
     checked_middleware,
+    may_suspend,
     model_chain,
+    without_loop,
+    wraps_models,
 )
 from eventgraph.agents.notes import logged_finding, tasks_abreast
 from eventgraph.agents.safeguards import CallLimit, Fallback, RepeatGuard
 from eventgraph.agents.shortening import Compactor, ResultCutter, result_chars_for
 from eventgraph.agents.tools import by_name
+from eventgraph.core.codec.constants import Constant
 from eventgraph.core.errors import InvalidArgument
 from eventgraph.core.showing import bounded
-from eventgraph.engine.context import Context
+from eventgraph.engine.context import Context, host_of
 from eventgraph.graph.builder import Command, DeclaredNode, Replace
 from eventgraph.graph.schema import can_take
-from eventgraph.models.durable import acall_model
+from eventgraph.models.durable import acall_model, call_model_aside
 from eventgraph.models.messages import Message, Reply, Request, ToolSpec, is_cut_off
 from eventgraph.models.naming import as_provider
 from eventgraph.models.provider import Phase, Provider, Speaker, Supervisor
@@ -91,10 +96,11 @@ class Model:
         if isinstance(provider, Supervisor):
             is_correction = self.is_correction or step.purpose == "correction"
             provider = provider.serving(Speaker(step.instructions, self.phase, is_correction))
-        if step.purpose == "summary":
-            reply = await acall_model(step.ctx, provider, request, key="summary", stream=False)
+        key, stream = ("summary", False) if step.purpose == "summary" else ("model", True)
+        if may_suspend(step.ctx):
+            reply = await acall_model(step.ctx, provider, request, key=key, stream=stream)
         else:
-            reply = await acall_model(step.ctx, provider, request)
+            reply = call_model_aside(step.ctx, provider, request, key=key, stream=stream)
         step.replies.append(reply)
         # A reply from an older log, or one that a person supplied, may lack the mark.
         if is_cut_off(reply) and not reply.message.tool_calls:
@@ -142,9 +148,21 @@ class Replier:
     def __init__(self, model: Model, specs: Iterable[ToolSpec], options: LoopOptions) -> None:
         self._model, self._specs, self._channel = model, tuple(specs), options.channel
         self._chain = model_chain(options.chain(model.provider), self._ask)
-        self._sendable = SendableCache()
+        self._constant = Constant(self._specs)
+        has_hooks = any(map(wraps_models, options.middleware)) or callable(model.instructions)
+        self.is_quiet = not (has_hooks or isinstance(model.provider, Supervisor))
+        """Whether no code of the user's comes before or after the call."""
         fallbacks = (each for each in options.middleware if isinstance(each, Fallback))
         self.providers = [model.provider, *(p for each in fallbacks for p in each.providers)]
+
+    def blocking(
+        self, node: Callable[[State, Context], Coroutine[Any, Any, Command]]
+    ) -> Callable[[State, Context], Command] | None:
+        """The node that calls `reply` as a sync one, if it has no use for an event loop."""
+        acomplete = getattr(self._model.provider.acomplete, "__func__", None)
+        if not (self.is_quiet and acomplete is Provider.acomplete):
+            return None
+        return lambda state, ctx: without_loop(node(state, AgentContext(ctx, is_on_loop=False)))
 
     async def reply(self, state: State, ctx: Context) -> list[tuple[str, Any]]:
         messages = with_results_first(stored := state[self._channel])
@@ -159,7 +177,8 @@ class Replier:
 
     async def _ask(self, step: ModelStep) -> Reply:
         messages = step.messages if isinstance(step.messages, list) else list(step.messages)
-        reply = await self._model.ask(step, self._sendable.of(messages))
+        sendable = host_of(step.ctx).reader.derived.setdefault(self._channel, SendableCache())
+        reply = await self._model.ask(step, sendable.of(messages))
         if step.tools is self._specs or not reply.message.tool_calls:
             return reply
         withheld = {spec.name for spec in self._specs} - {spec.name for spec in step.tools}
@@ -211,7 +230,8 @@ class ModelNode(DeclaredNode):
         )
         specs = (tool.spec for tool in by_name(tools).values())
         self._replier = Replier(Model(as_provider(provider), instructions), specs, options)
-        super().__init__(self._reply, providers=self._replier.providers)
+        blocking = self._replier.blocking(self._reply)
+        super().__init__(self._reply, providers=self._replier.providers, blocking=blocking)
 
     async def _reply(self, state: State, ctx: Context) -> Command:
         return Command(update=await self._replier.reply(state, ctx))

@@ -11,7 +11,7 @@ written in call order. From the outside in, its chain is: the repeat guard, read
 result, the user's middleware, approvals, a strict profile's hooks, and the durable call.
 """
 
-from collections.abc import Awaitable, Callable, Container, Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Container, Iterable, Mapping
 from functools import partial
 from typing import Annotated, Any, TypedDict, TypeVar
 
@@ -26,6 +26,7 @@ from eventgraph.agents.middleware import (
     ToolStep,
     checked_middleware,
     tool_chain,
+    without_loop,
     wraps_tools,
 )
 from eventgraph.agents.model_node import LoopOptions, joined_writes
@@ -86,6 +87,9 @@ class Dispatcher:
             chain.append(Supervision(provider))
             self._vets_results |= provider.vets_results
         self._chain = tool_chain(chain, run_tool)
+        has_rules = any(callable(tool.approval) for tool in tools.values())
+        self.is_quiet = not (self._may_suspend or has_rules or isinstance(provider, Supervisor))
+        """Whether no hook or rule of the user's comes before a call's effect."""
 
     def sends(self, state: State, node: str) -> list[Send]:
         messages = state[self._channel]
@@ -108,7 +112,7 @@ class Dispatcher:
         is_on_loop = self._may_suspend or (tool is not None and is_async(tool))
         step = ToolStep(ToolContext(ctx, state, is_on_loop=is_on_loop), state, call, tool)
         work = self._run(step, tools, finish)
-        return work if is_on_loop else _without_loop(work)
+        return work if is_on_loop else without_loop(work)
 
     async def _run(self, step: ToolStep, tools: Tools, finish: Callable[[ToolStep], T]) -> T:
         call = step.call
@@ -188,16 +192,6 @@ def _said_with(write: list[Any] | Replace, result: Message) -> list[Message] | R
 def _answered_by(writes: list[tuple[str, Any]], channel: str) -> set[str | None]:
     added = (value for name, value in writes if name == channel and isinstance(value, list))
     return {message.tool_call_id for messages in added for message in messages}
-
-
-def _without_loop(work: Coroutine[Any, Any, T]) -> T:
-    """The result of a coroutine that never suspends."""
-    try:
-        work.send(None)
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
-    raise AssertionError("Built-in middleware suspends only on an event loop.")
 
 
 def _abandoned_result(

@@ -288,7 +288,7 @@ class AsyncEngine(BaseEngine):
             except ThreadBusy as error:
                 start = await self._call(error.thread, self._calls.after_lost_race, start, error)
             else:
-                return driver.take_run().result()
+                return self._ended(start, driver.take_run().result())
 
     def _stream(
         self, thread: Paused | None, begin: Callable[..., Start], *arguments: Any
@@ -310,7 +310,7 @@ class AsyncEngine(BaseEngine):
                 finally:
                     del self._streams[reference]
                     driver.ended.set()
-            yield driver.take_run().last_event()
+            yield self._ended(start, driver.take_run().last_event())
 
         reference = weakref.ref(stream := events())
         return stream
@@ -354,7 +354,7 @@ class _AsyncDriver:
 
     def __init__(self, engine: AsyncEngine, start: Start, *, streaming: bool) -> None:
         self._engine, self.bridge, self.log = engine, engine._bridge, engine.log
-        self.loop = asyncio.get_running_loop()
+        self.loop, self.pool = asyncio.get_running_loop(), engine._pool
         self._wakeup, self.ended = asyncio.Event(), asyncio.Event()
         self.run = Run(start, self, streaming=streaming)
 
@@ -374,7 +374,7 @@ class _AsyncDriver:
         return self.bridge.effect_waits(attempt)
 
     def offload(self, function: Callable[[], Outcome]) -> Awaitable[Outcome]:
-        return self.bridge.pool.offload(function)
+        return self.pool.offload(function)
 
     async def wait_for_end(self) -> None:
         if self.loop is asyncio.get_running_loop():
@@ -397,8 +397,9 @@ class _AsyncDriver:
     async def _advance(self) -> list[StreamEvent]:
         self._wakeup.clear()
         events = self.run.advance()
-        await self.bridge.flush(self.run.journal)
-        self.run.flushed()
+        if not self.run.put_off_flush():
+            await self.bridge.flush(self.run.journal)
+            self.run.flushed()
         return events
 
     async def _launch_and_wait(self) -> None:

@@ -6,7 +6,6 @@ as `submit` or `fork`, is finished here.
 """
 
 import os
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from copy import copy
@@ -61,16 +60,16 @@ from eventgraph.engine.updates import (
 from eventgraph.engine.upgrades import as_declared, check_types, type_refusal, upgrades
 from eventgraph.engine.values import StateReader, caller_writes, written_value
 from eventgraph.graph.builder import EditDetector, Graph, Replace
-from eventgraph.graph.fingerprints import graph_fingerprint
-from eventgraph.graph.program import Program
+from eventgraph.graph.prepared import PreparedGraph
 from eventgraph.log.access import answers_of, journals_of, limits_of, log_on, mail_of
 from eventgraph.log.forks import EffectChoices, policy_of
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
 from eventgraph.log.mail import checked_key
 from eventgraph.log.metadata import Metadata, checked_details, checked_metadata, metadata_events
+from eventgraph.log.recent import may_go_on
 from eventgraph.log.tasks import failure_lines, failures_of
-from eventgraph.log.threads import Journals, Threads, busy
+from eventgraph.log.threads import Threads, busy
 from eventgraph.log.views import (
     ThreadState,
     check_thread_id,
@@ -91,32 +90,6 @@ if TYPE_CHECKING:
 
 IfBusy = Literal["refuse", "enqueue", "steer"]
 
-_THREADS_KEPT = 16
-_EVENTS_WORTH_KEEPING = 100
-
-
-class RecentThreads:
-    """A cache of long threads that have just finished a turn, kept folded for the next one.
-
-    Whoever takes a thread has it alone, and keeps it again only after a clean end.
-    """
-
-    def __init__(self, journals: Journals) -> None:
-        self._journals = journals
-        self._kept: OrderedDict[str, tuple[Journal, StateReader]] = OrderedDict()
-
-    def keep(self, journal: Journal, reader: StateReader) -> None:
-        if journal.thread.position >= _EVENTS_WORTH_KEEPING:
-            journal.status, journal.is_new = journal.thread.status, False
-            self._kept[journal.name] = journal, reader
-            if len(self._kept) > _THREADS_KEPT:
-                self._kept.popitem(last=False)
-
-    def take(self, thread: str) -> tuple[Journal, StateReader] | None:
-        """None unless it is kept, and the log still ends where its journal does."""
-        kept = self._kept.pop(thread, None)
-        return kept if kept and self._journals.is_current(kept[0]) else None
-
 
 class Start(Struct):
     """A running call that has passed its checks."""
@@ -127,8 +100,6 @@ class Start(Struct):
     call: Literal["run", "resume", "recover"]
     events: list[ev.Event]
     """What the run logs after its claim."""
-    recent: RecentThreads | None = None
-    """Takes the journal and the reader back, if the run completes."""
     by_worker: bool = False
     code: str = ""
     """The fingerprint for its claim to store."""
@@ -157,25 +128,23 @@ class Calls:
     """The calls of one graph on one log. `Engine` documents those that it exposes."""
 
     def __init__(
-        self, graph: Graph, program: Program, log: Log, *, ignore_unknown_input: bool
+        self, graph: Graph, prepared: PreparedGraph, log: Log, *, ignore_unknown_input: bool
     ) -> None:
+        program = prepared.program
         self._program, self._journals, self._answers = program, journals_of(log), answers_of(log)
-        self._log, self._fingerprint = log, graph_fingerprint(graph)
+        self._log, self._fingerprint = log, prepared.fingerprint
         self._edits = EditDetector(graph)
         self._ignore_unknown = ignore_unknown_input
-        self._recent = RecentThreads(self._journals)
         self._digest = self._journals.topologies.offer(program.topology)
 
     @_repeatable
     def run(self, input: Any, thread: str | None, options: Options) -> Start:
         name = new_thread_id() if thread is None else thread
         check_thread_id(name)
-        journal, reader = self._recent.take(name) or (self._journals.open(name, create=True), None)
+        journal = self._journals.open(name, create=True)
         if journal.status not in FINISHED:
             raise _run_refusal(journal)
-        start = self._new_turn(journal, self._writes(input), options, reader)
-        start.recent = self._recent
-        return self._with_workspace(start)
+        return self._with_workspace(self._new_turn(journal, self._writes(input), options))
 
     def submit(
         self,
@@ -265,13 +234,16 @@ class Calls:
         submitted: ev.Submitted,
         metadata: Metadata | None,
     ) -> ThreadState:
+        reader = self._reader(journal)
         writes = self._turn_input(journal, self._writes(input), renames)
-        events = input_events(StateReader(self._program), journal.thread.top.channels, writes)
+        events = input_events(reader, journal.thread.top.channels, writes)
         events += _metadata_changes(journal, metadata)
         if workspace is not None:
             self._workspaces.open(journal, workspace, runs=False).close()
         submitted = structs.replace(submitted, code=self._new_code(journal))
-        return self._store(journal, [submitted, *events], Status.SUBMITTED)
+        state = self._store(journal, [submitted, *events], Status.SUBMITTED, reader)
+        self.keep(journal, reader)
+        return state
 
     def submit_resume(
         self, paused: Paused, answers: Mapping[str, Any] | None, update: Any, details: Any
@@ -595,15 +567,23 @@ class Calls:
         channels = top.as_shown(as_declared(thread, top, self._program))
         return state_of(thread, folded.thread, status, StateReader(self._program).copies(channels))
 
-    def _new_turn(
-        self,
-        journal: Journal,
-        writes: list[ev.Write],
-        options: Options,
-        reader: StateReader | None = None,
-    ) -> Start:
+    def keep(self, journal: Journal, reader: StateReader) -> None:
+        """Leave the thread folded for its next call, once this one has no more use for it."""
+        if may_go_on(journal):
+            reader.forget_drafts(journal.thread.top.channels)
+            journal.views = journal.thread.graph, reader
+            self._journals.keep(journal)
+
+    def _reader(self, journal: Journal) -> StateReader:
+        """Call it before the thread is put on this graph."""
+        match journal.views:
+            case (self._digest, StateReader() as reader) if journal.thread.graph == self._digest:
+                return reader.under(self._program)
+        return StateReader(self._program)
+
+    def _new_turn(self, journal: Journal, writes: list[ev.Write], options: Options) -> Start:
+        reader = self._reader(journal)
         writes = self._turn_input(journal, writes, options.renames)
-        reader = reader or StateReader(self._program)
         events = input_events(reader, journal.thread.top.channels, writes)
         return Start(journal, reader, options, "run", events, code=self._new_code(journal))
 
@@ -634,8 +614,8 @@ class Calls:
         self, journal: Journal, call: Literal["resume", "recover"], options: Options
     ) -> Start:
         _check_context(journal, options)
+        reader = self._reader(journal)
         self._adopt(journal, options.renames)
-        reader = StateReader(self._program)
         check_types(reader, journal.thread, values=True)
         return Start(journal, reader, options, call, [], code=self._new_code(journal))
 
@@ -700,17 +680,25 @@ class Calls:
         if found.writes:
             journal.record(ev.Updated())
 
-    def _store(self, journal: Journal, events: list[ev.Event], status: Status) -> ThreadState:
+    def _store(
+        self,
+        journal: Journal,
+        events: list[ev.Event],
+        status: Status,
+        reader: StateReader | None = None,
+    ) -> ThreadState:
         for event in events:
             journal.record(event)
         journal.flush()
-        return self._state(journal.name, journal.thread, status)
+        return self._state(journal.name, journal.thread, status, reader)
 
-    def _state(self, name: str, thread: Thread, status: Status) -> ThreadState:
+    def _state(
+        self, name: str, thread: Thread, status: Status, reader: StateReader | None = None
+    ) -> ThreadState:
         """The state after a call that has stored something, which is too late to refuse."""
         try:
             channels = thread.top.as_shown(as_declared(name, thread.top, self._program))
-            values = StateReader(self._program).copies(channels)
+            values = (reader or StateReader(self._program)).copies(channels)
         except GraphChanged:
             return plain_state_of(name, thread, status)
         return state_of(name, thread, status, values)

@@ -9,7 +9,7 @@ Every effect, sync or async, of any kind, goes through this sequence:
     4. wait for any shared limit, then enter the interceptors, which may supply a result too
     5. log `EffectStarted`, make that durable, and call the function unless there is a result
     6. log what has changed in the workspace, then `EffectCompleted` or `EffectFailed`, and make
-       that durable before the node sees it
+       that durable before the node sees it, unless it is a reply that the step is about to commit
     7. if it is recorded and in a concurrent branch, wait for those that ended before it
 """
 
@@ -278,7 +278,8 @@ class EffectCall:
                         if host.workspace:
                             self._record_files()
             finally:
-                host.flush()
+                if not (self.kind == "model" and self.has_result and host.ends_in_a_commit):
+                    host.flush()
         except Exception:
             self._wait_for_turn()
             raise

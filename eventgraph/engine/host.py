@@ -160,6 +160,10 @@ class TaskHost(Protocol):
     def is_cancelled(self) -> bool:
         """Whether the run is stopping, or the attempt is over."""
 
+    @property
+    def ends_in_a_commit(self) -> bool:
+        """Whether a flush follows the node's effect at once, with no code of the user's between."""
+
     def recording(self, *, new_work: bool) -> AbstractContextManager[object]:
         """Hold the thread, for `record`. Raises `Halt` if the attempt may log nothing more.
 

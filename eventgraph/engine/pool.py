@@ -87,12 +87,19 @@ class ThreadPool:
         """From an event loop, have `function` called with a copy of the context variables."""
         import asyncio  # It is slow to import.
 
-        loop, context = asyncio.get_running_loop(), copy_context()
+        loop = asyncio.get_running_loop()
         future: asyncio.Future[Ended[T]] = loop.create_future()
 
         def end(ended: Ended[T]) -> None:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(resolve, future, ended)
+
+        self.call(function, end)
+        return future
+
+    def call(self, function: Callable[[], T], end: Callable[[Ended[T]], object]) -> None:
+        """Have `function` called with a copy of the context variables, and then `end`."""
+        context = copy_context()
 
         def work() -> None:
             ended: Ended[T]
@@ -103,7 +110,6 @@ class ThreadPool:
             end(ended)
 
         self.submit(work, lambda error: end((None, error)))
-        return future
 
     async def offload(self, function: Callable[[], T]) -> T:
         """Await a blocking call. If the caller is cancelled, the call still runs to its end."""

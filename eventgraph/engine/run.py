@@ -5,8 +5,9 @@ A `Run` never waits: its driver does, by blocking (`sync`) or by awaiting (`aio`
     with run:
         while not run.released:
             events = run.advance()      # Take in outcomes, and run fibers until each must wait.
-            run.journal.flush()         # Nothing is shown or started before it is durable.
-            run.flushed()
+            if not run.put_off_flush():
+                run.journal.flush()     # Nothing is shown or done before it is durable.
+                run.flushed()
             deliver(events)
             start(run.take_attempts())  # Each ends by calling `run.report`, which wakes the driver.
             wait(run.timeout)
@@ -156,6 +157,25 @@ class Run:
                 return []
             return events
 
+    def put_off_flush(self) -> bool:
+        """Queue the commit without waiting for it, if nothing can be shown or done before the next.
+
+        That is so where one quiet node comes next, since each of its effects begins with a flush.
+        """
+        attempt = self._scheduler.next_alone
+        if not (attempt and self._has_claim and self.is_unobserved(attempt)):
+            return False
+        if self.limits.covering("nodes", attempt.node_names):
+            return False
+        self.journal.seal()
+        self.journal.check()
+        return True
+
+    def is_unobserved(self, attempt: Attempt) -> bool:
+        """Whether it is quiet, and no stream, hook or folder has a part in it."""
+        is_observed = self.streaming or self.workspace or self.options.interceptors
+        return attempt.function.is_quiet and attempt.address[2] == ev.TOP and not is_observed
+
     def flushed(self) -> None:
         """All that `advance` recorded is durable: the claim at first, and the release at last."""
         self._has_claim = True
@@ -200,8 +220,6 @@ class Run:
             state = LazyState(start.reader, self._graph.frame.channels)
             self._watched_as.show(last_event(result, state))
         del self._graph  # It refers back, so the state would wait for the garbage collector.
-        if start.recent and result.status is Status.COMPLETED:
-            start.recent.keep(self.journal, start.reader)
         return result
 
     def last_event(self) -> StreamEvent:

@@ -199,6 +199,12 @@ class Scheduler(Generic[J]):
         return len(self._running) == 1 and not others
 
     @property
+    def next_alone(self) -> J | None:
+        """The job that `take_jobs` is about to give, if there is nothing else to wait for."""
+        others = self._running or self._overdue or self._sleepers or self._waiters or self._lines
+        return self._queued[0][0] if len(self._queued) == 1 and not others else None
+
+    @property
     def only_durable_waits(self) -> bool:
         """Whether durable waits are all that there is to wait for."""
         if not self._waiters or self._running or self._queued or self._sleepers:

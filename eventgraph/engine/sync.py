@@ -6,10 +6,10 @@ with an engine beyond its public API.
 """
 
 import os
-import signal
 import threading
 import time
 import weakref
+from _signal import SIGINT, default_int_handler, getsignal, signal  # type: ignore[import-not-found]
 from collections.abc import Awaitable, Callable, Collection, Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
@@ -19,7 +19,7 @@ from itertools import filterfalse
 from queue import Empty, SimpleQueue
 from time import monotonic
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 from weakref import WeakSet, ref
 
 from msgspec import UNSET
@@ -52,7 +52,7 @@ from eventgraph.engine.run import CANCEL_GRACE_S, Run
 from eventgraph.engine.skips import Sends
 from eventgraph.engine.tasks import Attempt
 from eventgraph.graph.builder import Graph
-from eventgraph.graph.program import compile_graph
+from eventgraph.graph.prepared import prepare_graph
 from eventgraph.log.access import answers_of, is_closed, journals_of
 from eventgraph.log.ctrl_c import WAIT_SLICE_S, DeferringHandler
 from eventgraph.log.forks import EffectChoices
@@ -72,6 +72,7 @@ if TYPE_CHECKING:
 CLOSE_WAIT_S = 30.0
 _CLOSE_POLL_S = 0.01
 
+T = TypeVar("T")
 Stream = Generator[StreamEvent, None, None]
 Values = Mapping[str, Any]
 
@@ -95,7 +96,7 @@ class BaseEngine:
         A `Log` keeps its own durability, and stays open when the engine closes. So does the
         `executor`, which runs the nodes that were added with `remote=True`.
         """
-        program = compile_graph(graph)
+        prepared = prepare_graph(graph)
         if hint := object_hint(log):
             raise InvalidArgument(f"An engine needs a log.{hint}")
         check_durability(durability)
@@ -103,7 +104,7 @@ class BaseEngine:
         self.graph, self._executor = graph, check_executor(executor)
         self.log = log if isinstance(log, Log) else Log(log, durability=durability)
         self._owns_log = self.log is not log
-        self._calls = Calls(graph, program, self.log, ignore_unknown_input=ignore_unknown_input)
+        self._calls = Calls(graph, prepared, self.log, ignore_unknown_input=ignore_unknown_input)
         self._max_concurrency = max_concurrency
         self._interceptors: list[Interceptor] = []
         """Entered in every run, after the call's own. The strict runtime attaches itself here."""
@@ -154,6 +155,11 @@ class BaseEngine:
                 partial(copy_context().run, attempt.call),
                 lambda refusal: attempt.run.report(attempt, attempt.outcome_of(refusal)),
             )
+
+    def _ended(self, start: Start, result: T) -> T:
+        if not (start.by_worker or start.child):  # Those still look at the journal.
+            self._calls.keep(start.journal, start.reader)
+        return result
 
     @contextmanager
     def _active(self, run: Run) -> Iterator[None]:
@@ -471,7 +477,7 @@ class Engine(BaseEngine):
             except ThreadBusy as error:
                 start = self._calls.after_lost_race(start, error)
             else:
-                return driver.take_run().result()
+                return self._ended(start, driver.take_run().result())
 
     def _stream(self, begin: Callable[[], Start]) -> Stream:
         checked = begin()
@@ -485,7 +491,7 @@ class Engine(BaseEngine):
                     break
                 except ThreadBusy as error:
                     start = self._calls.after_lost_race(start, error)
-            yield driver.take_run().last_event()
+            yield self._ended(start, driver.take_run().last_event())
 
         self._streams.add(stream := events())
         return stream
@@ -496,6 +502,7 @@ class SyncDriver:
 
     def __init__(self, engine: Engine, start: Start, *, streaming: bool) -> None:
         self._engine, self.log = engine, engine.log
+        self.pool = engine._pool
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self.run = Run(start, self, streaming=streaming)
         self._ctrl_c = _CtrlCHandler(self.run)
@@ -520,7 +527,7 @@ class SyncDriver:
         return self.bridge.effect_waits(attempt)
 
     def offload(self, function: Callable[[], Outcome]) -> Awaitable[Outcome]:
-        return self.bridge.pool.offload(function)
+        return self.pool.offload(function)
 
     def drive(self) -> Iterator[StreamEvent]:
         with self._engine._active(self.run), self.run:
@@ -545,8 +552,9 @@ class SyncDriver:
         while not self._wakeups.empty():
             self._wakeups.get()
         events = self.run.advance()
-        self.run.journal.flush()
-        self.run.flushed()
+        if not self.run.put_off_flush():
+            self.run.journal.flush()
+            self.run.flushed()
         return events
 
     def launch_and_wait(self) -> None:
@@ -582,15 +590,15 @@ class _CtrlCHandler(DeferringHandler):
 
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            handler = signal.getsignal(signal.SIGINT)
-            if handler is signal.default_int_handler or isinstance(handler, _CtrlCHandler):
+            handler = getsignal(SIGINT)
+            if handler is default_int_handler or isinstance(handler, _CtrlCHandler):
                 self._replaced = handler
-                signal.signal(signal.SIGINT, self)
+                signal(SIGINT, self)
 
     def __exit__(self, *_error: object) -> None:
         replaced, self._replaced = self._replaced, None
-        if replaced and (meanwhile := signal.signal(signal.SIGINT, replaced)) is not self:
-            signal.signal(signal.SIGINT, meanwhile)
+        if replaced and (meanwhile := signal(SIGINT, replaced)) is not self:
+            signal(SIGINT, meanwhile)
 
     def _stop_run(self, _number: int, frame: FrameType | None) -> None:
         insisted, self._pressed = self._pressed, True

@@ -13,8 +13,9 @@ from functools import partial
 from inspect import isawaitable
 from itertools import count
 from math import inf
+from queue import Empty, SimpleQueue
 from time import sleep
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeVar
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
@@ -58,7 +59,15 @@ from eventgraph.engine.outcomes import (
     refused,
 )
 from eventgraph.engine.policy import ForkPolicy
-from eventgraph.engine.pool import RemoteCall, RemoteError, on_worker, perform_remotely
+from eventgraph.engine.pool import (
+    Ended,
+    RemoteCall,
+    RemoteError,
+    ThreadPool,
+    on_worker,
+    perform_remotely,
+    unwrap,
+)
 from eventgraph.engine.results import (
     NodeCompleted,
     NodeErrored,
@@ -94,12 +103,16 @@ _DELAY_S_IGNORED = 0.05
 """A question that was held up for less than this gets no time back."""
 _SECOND_US = 1_000_000
 _LANDING_POLL_S = 0.002
+_STOP_POLL_S = 0.05
+
+T = TypeVar("T")
 
 
 class Driver(Protocol):
     """What a run and its tasks need from the engine that waits for them."""
 
     log: Log
+    pool: ThreadPool
 
     def wake(self) -> None:
         """Have `Run.advance` called soon. From any OS thread."""
@@ -133,6 +146,7 @@ class RunningCall(Protocol):
     @property
     def gives_way(self) -> bool: ...
     def is_closing(self) -> bool: ...
+    def is_unobserved(self, attempt: "Attempt") -> bool: ...
     def stops_children(self) -> bool: ...
     def wants_safe_point(self, scope: int) -> bool: ...
     def steer(self, scope: int, reader: StateReader) -> None: ...
@@ -689,6 +703,10 @@ class Attempt:
     def is_cancelled(self) -> bool:
         return self.is_over or self.run.is_stopping
 
+    @property
+    def ends_in_a_commit(self) -> bool:
+        return self.is_inline and self.task.send is None and self.run.is_unobserved(self)
+
     @contextmanager
     def recording(self, *, new_work: bool) -> Iterator[None]:
         with self.run.journal.lock:
@@ -780,6 +798,21 @@ def stream_event(host: TaskHost, kind: Callable[..., StreamEvent], *fields: Any)
         with host.run.journal.lock:
             host.task.emit(kind, *deepcopy(fields))  # The task may go on using them.
         host.run.driver.wake()
+
+
+def call_aside(host: TaskHost, function: Callable[[], T]) -> T:
+    """Wait for a blocking call on another OS thread, which a cancelled task leaves behind."""
+    if not isinstance(host, Attempt):
+        return function()
+    news: SimpleQueue[Ended[T] | None] = SimpleQueue()
+    host.interrupt = partial(news.put, None)
+    host.run.driver.pool.call(function, news.put)
+    while True:
+        if host.is_cancelled:
+            halt(host, STOPPED)
+        with suppress(Empty):  # The driver of an inline attempt is inside it, and cannot interrupt.
+            if ended := news.get(timeout=_STOP_POLL_S if host.is_inline else None):
+                return unwrap(ended)
 
 
 def outcome_of_error(

@@ -154,6 +154,11 @@ class StateReader:
         reader.derived = self.derived
         return reader
 
+    def forget_drafts(self, committed: Channels) -> None:
+        """Drop the views of uncommitted writes, whose versions other writes may get."""
+        cells, views = committed.cells, list(self._latest.items())
+        self._latest = {name: view for name, view in views if view.version <= cells[name].version}
+
     def state(self, channels: Channels) -> State:
         values, unread = {}, {}
         for name, plan in self.program.channels.items():

@@ -84,25 +84,43 @@ class _Backlog:
         self._passed: dict[str, int] = {}
         self.waiting: dict[str, float] = {}
         """The threads that were put off, each with the time at which to try it again."""
-        self._is_stale = self._is_contested = self._has_news = False
-        self._next_sweep = 0.0
+        self._is_stale = self._has_news = False
+        self._next_sweep = self._contested_until = 0.0
         self.alarm = 0.0
         """When to call `take` again, even if nothing is committed."""
 
     def take(self, busy: Container[str]) -> Listing | None:
         if monotonic() >= self.alarm or (self._is_stale and not self._can_go_on(busy)):
             self._read(busy)
-        return self._found.popleft() if self._found else None
+        while self._found:
+            listing = self._found.popleft()
+            if monotonic() >= self._contested_until or not self._has_moved(listing):
+                return listing
+            self._contested_until = monotonic() + SWEEP_S
+            if not self._found and self._is_stale:
+                self._read(busy)
+        return None
+
+    def _has_moved(self, listing: Listing) -> bool:
+        with suppress(CorruptLog):  # Its job meets that too, and passes it over.
+            return not self._list.is_unmoved(listing)
+        return False
 
     def note_change(self) -> None:
         self._is_stale = self._has_news = True
 
     def note_lost_race(self) -> None:
-        """Workers that all take the oldest thread get in each other's way, so spread out."""
-        if not self._is_contested:
-            self._is_contested = True
-            mixed = random.sample(self._found, len(self._found))
-            self._found = deque(sorted(mixed, key=lambda listing: _place(listing)[0]))
+        """Workers that all take the oldest thread get in each other's way, so spread out.
+
+        For a while, too, `take` looks whether a thread has moved, which costs far less than a job.
+        """
+        if monotonic() >= self._contested_until:
+            self._mix()
+        self._contested_until = monotonic() + SWEEP_S
+
+    def _mix(self) -> None:
+        mixed = random.sample(self._found, len(self._found))
+        self._found = deque(sorted(mixed, key=lambda listing: _place(listing)[0]))
 
     def pass_over(self, listing: Listing) -> None:
         """Leave the thread out until somebody changes it."""
@@ -134,7 +152,9 @@ class _Backlog:
         self.alarm = min([self._next_sweep, *self.waiting.values()])
         listings = self._listings(now_us() + round(SWEEP_S * 1e6), PRIORITY_MAX)
         self._found = deque(islice(self._takeable(listings, busy, probing=probing), _THREADS_KEPT))
-        self._is_stale, self._is_contested = len(self._found) == _THREADS_KEPT, False
+        self._is_stale = len(self._found) == _THREADS_KEPT
+        if began < self._contested_until:
+            self._mix()
 
     def _takeable(
         self, listings: Iterator[Listing], busy: Container[str], *, probing: bool
@@ -279,6 +299,8 @@ class _Assignment:
             self.fail(error)
         else:
             self.end = journal.thread.released
+            if not error:
+                self._engine._calls.keep(journal, start.reader)
             self._on_end(self)
 
     def _take(

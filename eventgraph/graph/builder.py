@@ -398,6 +398,10 @@ class DeclaredNode:
     """The providers of the models that the node calls, which a strict profile checks."""
     subagents: Sequence[Graph] = ()
     """The graphs that it may run as child threads, each named after its agent, for replay."""
+    blocking: Callable[..., Any] | None = None
+    """An async `function` as a sync one, for the engine to call where that spares it a loop."""
+    is_quiet: bool = False
+    """Outside its effects it neither acts nor waits, so it need not wait for a flush."""
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)

@@ -11,6 +11,7 @@ from inspect import Parameter, iscoroutinefunction
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.errors import InvalidGraph, LimitExceeded, suggest
@@ -40,6 +41,8 @@ class Function(Struct, frozen=True):
     takes_context: bool
     is_async: bool
     remote: bool = False
+    is_quiet: bool = False
+    """As on `DeclaredNode`."""
 
 
 class Subgraph(Struct, frozen=True):
@@ -193,6 +196,9 @@ def _body(node: Node, outer: Collection[str], hosts: tuple[Graph, ...]) -> Funct
             if getattr(node, option) is not None:
                 message = f"Node {node.name!r} has {option}, which only a subgraph takes."
                 raise InvalidGraph(message, node=node.name)
+        if (declared := node.declared) and not node.remote:
+            function = _function(node.name, declared.blocking or node.body, remote=False)
+            return replace(function, is_quiet=declared.is_quiet)
         return _function(node.name, node.body, remote=bool(node.remote))
     if node.body in hosts:
         message = f"Node {node.name!r} holds a graph that contains it. Loop with an edge instead."

@@ -248,6 +248,10 @@ class Journal:
         """The thread came from an import or a backup, and nobody has taken it up."""
         self.on_commit: Callable[[list[ev.Event]], None] | None = None
         """Gets each commit's events once they are queued, so what it queues is stored later."""
+        self.measured_bytes = self.added_bytes = 0
+        """The size of its state when that was last measured, and of its commits since."""
+        self.views: object = None
+        """What its last writer had decoded of the state, for the next one to go on from."""
         self._target, self.hash = target, start.hash
         self._queue, self._topologies = queue, topologies
         self.lock = threading.RLock()
@@ -286,6 +290,7 @@ class Journal:
         if reader.length() > self.thread.position:
             read = reader.fold_on(self.thread)
             self.hash, self.has_asked = read.hash, self.thread.asks
+            self.added_bytes += read.event_bytes + read.large_bytes
             if self._pace:
                 self._pace.count(read.event_bytes - len(known.events), read.large_bytes)
         return True
@@ -387,6 +392,7 @@ class Journal:
         if listed and self.has_asked:
             self.has_asked = thread.asks  # As the summary will say.
         commit = Commit(*fields, self.hash)
+        self.added_bytes += len(events) + large_bytes
         takes_up, self._takes_up = self._takes_up, False
         append = Append(
             self._target,

@@ -134,7 +134,7 @@ class ThreadList:
             if status is Status.RUNNING and self._store.is_alive(summary.owner or ""):
                 info = describe(listing, summary, status)
                 return self._with_questions(info) if asks_while_running(summary) else info, summary
-            if status is Status.RUNNING and self._is_unmoved(listing):
+            if status is Status.RUNNING and self.is_unmoved(listing):
                 return describe(listing, summary, Status.CRASHED), summary
         summary, status = self.repair_summary(listing.name)
         return describe(listing, summary, status), summary
@@ -158,9 +158,10 @@ class ThreadList:
         ]
         return dataclasses.replace(info, interrupts=interrupts)
 
-    def _is_unmoved(self, listing: Listing) -> bool:
-        """False if the runner is gone only because it finished while the list was being read."""
-        return self._threads.reader(listing.name).row.reached == listing.summary.position
+    def is_unmoved(self, listing: Listing) -> bool:
+        """False if the thread has been claimed, released or deleted since it was listed."""
+        row = self._store.find(listing.name)
+        return row is not None and row.reached <= listing.summary.position
 
 
 def _place(listing: Listing) -> tuple[int, str]:

@@ -5,7 +5,6 @@ A fork copies nothing. Its row points at its source and a position there, and it
 """
 
 import os
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Protocol
@@ -26,6 +25,7 @@ from eventgraph.log.journal import CommitQueue, Journal
 from eventgraph.log.metadata import metadata_events
 from eventgraph.log.offers import OfferWatcher
 from eventgraph.log.reader import Folded, ThreadReader, Topologies
+from eventgraph.log.recent import RecentJournals
 from eventgraph.log.store import Call, Claims, NewThread, Query, Store, root_hash
 from eventgraph.log.views import (
     LATEST,
@@ -38,7 +38,6 @@ from eventgraph.log.views import (
 from eventgraph.log.workflows import ends_for_fork
 
 _NAMES_SUGGESTED_FROM = 200
-_JOURNALS_KEPT = 16
 
 
 class Readers(Protocol):
@@ -92,6 +91,9 @@ class Journals(Readers, Protocol):
     def journal(self, name: str, target: int | NewThread, start: Folded) -> Journal:
         """A journal that goes on from `start`, with no checks."""
 
+    def keep(self, journal: Journal) -> None:
+        """Give up a journal that is flushed, for whoever opens its thread next."""
+
     def is_current(self, journal: Journal) -> bool:
         """Whether the stored thread still ends with the journal's last commit."""
 
@@ -108,7 +110,7 @@ class Threads:
         self.topologies = Topologies(store)
         self.queue = CommitQueue(store)
         self.watcher = OfferWatcher(store)
-        self._kept: OrderedDict[int, Journal] = OrderedDict()
+        self._recent = RecentJournals()
 
     def reader(self, name: str) -> ThreadReader:
         if reader := self.find(name):
@@ -142,19 +144,18 @@ class Threads:
         return journal
 
     def reopen(self, reader: ThreadReader) -> Journal:
-        folded, status = reader.fold_with_status()
-        if status is Status.RUNNING:
+        journal = self.follow(reader)
+        if journal.status is Status.RUNNING:
             raise busy(reader.name)
-        journal = self.journal(reader.name, reader.row.id, folded)
-        journal.status, journal.is_copy = status, reader.row.copied is not None
+        journal.is_copy = reader.row.copied is not None
         return journal
 
     def follow(self, reader: ThreadReader) -> Journal:
         """A journal at the end of a thread, which is only to be read if its `status` is running.
 
-        One that was given to `keep` is used again, so a run of messages does not fold it anew.
+        One that was given to `keep` is used again, so the thread is not folded anew.
         """
-        journal = self._kept.pop(reader.row.id, None)
+        journal = self._recent.take(reader.row.id)
         if journal and journal.catch_up(reader):
             owner, journal.status = journal.thread.owner, journal.thread.status
             if owner is None or self.store.is_alive(owner):
@@ -165,9 +166,8 @@ class Threads:
         return journal
 
     def keep(self, journal: Journal) -> None:
-        self._kept[journal.id] = journal
-        if len(self._kept) > _JOURNALS_KEPT:
-            self._kept.popitem(last=False)
+        journal.is_new, journal.owner = False, None
+        self._recent.keep(journal)
 
     def open_child(self, parent: Journal, child: LoggedChild) -> Journal:
         call = Call(parent.id, child.position)

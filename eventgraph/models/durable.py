@@ -19,6 +19,7 @@ from eventgraph.core.codec.wire import Reading, Wire
 from eventgraph.core.showing import bounded
 from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind, host_of
 from eventgraph.engine.pool import on_worker
+from eventgraph.engine.tasks import call_aside
 from eventgraph.log.log import Log
 from eventgraph.log.reader import EffectRecord
 from eventgraph.models.messages import (
@@ -96,6 +97,21 @@ async def acall_model(
         return _as_logged(reply, provider, model_request)
 
     return await aeffect_of_kind(ctx, "model", key, complete, **_effect_options(provider, prompt))
+
+
+def call_model_aside(
+    ctx: Context, provider: Provider | str, request: Request, *, key: str, stream: bool
+) -> Reply:
+    """`call_model` with `complete` on another OS thread, so that cancelling ends it at once."""
+    provider = as_provider(provider)
+
+    def complete(model_request: Request) -> Reply:
+        with _relaying(ctx) as relay:
+            call = partial(provider.complete, model_request, relay if stream else None)
+            reply = call_aside(host_of(ctx), call)
+        return _as_logged(reply, provider, model_request)
+
+    return effect_of_kind(ctx, "model", key, complete, **_effect_options(provider, request))
 
 
 def complete_with_progress(

@@ -12,13 +12,14 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Annotated, Any
 
+import growth_running
 import measure
 import ours
 import reading
 from common import THREAD, Message, Setup, Sync
 
 SAMPLES = 3
-REPEAT_FOR_S = 10
+REPEAT_FOR_S = 2
 
 
 @contextmanager
@@ -106,6 +107,7 @@ ROWS: dict[str, tuple[Callable[[int], float], int, int, str, float]] = {
     "reopen": (reopen, 1_000, 100_000, "us", 1e6),
     "memory": (memory, 10_000, 100_000, "MB at the peak", 1),
     **reading.ROWS,
+    **growth_running.ROWS,
 }
 
 

@@ -407,6 +407,10 @@ class ReplayHost:
         """Today's graph of each child that the node runs, by the slot of its effect."""
         self._effects, self._lock = effects, threading.RLock()
 
+    @property
+    def ends_in_a_commit(self) -> bool:
+        return False
+
     @contextmanager
     def recording(self, *, new_work: bool) -> Iterator[None]:
         with self._lock:

@@ -1,0 +1,211 @@
+"""What a call costs, counted in work and never in time."""
+
+import random
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from eventgraph import (
+    Channel,
+    Engine,
+    LimitExceeded,
+    Limits,
+    Log,
+    RunCancelled,
+    StepCompleted,
+    Worker,
+    merge,
+)
+from eventgraph.agents import create_react_graph, tool
+from eventgraph.log import recent
+from eventgraph.log.access import journals_of
+from eventgraph.models import ScriptedProvider, model_calls
+from tests.agents.scripts import GO, add, calls, contents
+from tests.engines import KINDS, chain
+
+
+def calls_in(function):
+    """How many Python functions it calls on this OS thread."""
+    count = 0
+
+    def note(_frame, event, _argument):
+        nonlocal count
+        count += event == "call"
+
+    sys.setprofile(note)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+def union(old, new):
+    return {**old, **new}
+
+
+def agent(tools=(add,)):
+    def reply(request):
+        return "Three." if request.messages[-1].role == "tool" else calls(("add", {"a": 1, "b": 2}))
+
+    return create_react_graph(ScriptedProvider([reply] * 500), tools)
+
+
+@pytest.mark.parametrize("reducer", [merge, union])
+def test_a_write_to_a_dict_costs_the_same_whatever_it_holds(reducer):
+    def cost(held):
+        schema = {"out": Channel(dict, reducer=reducer)}
+        graph = chain(schema, a=lambda state: {"out": {f"k{len(state['out'])}": [1]}})
+        with Engine(graph, ":memory:") as engine:
+            engine.run({"out": {f"old{n}": [n] for n in range(held)}}, thread="t")
+            engine.run(thread="t")
+            stream = engine.stream(thread="t")  # Its last event, the result, copies the dict.
+            return calls_in(lambda: next(each for each in stream if type(each) is StepCompleted))
+
+    assert cost(500) < 1.3 * cost(50)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_dict_is_what_its_reducer_made_of_it(seed):
+    rng, expected = random.Random(seed), {}
+
+    def reducer(old, new):
+        return {key: value for key, value in (old | new).items() if value is not None}
+
+    def check(state):
+        assert repr(dict(state["out"])) == repr(expected)
+
+    keys = ["a", "b", "c", "d", "e", "$", 1][: 3 + seed]
+    with Engine(chain({"out": Channel(dict, reducer=reducer)}, a=check), ":memory:") as engine:
+        for _ in range(40):
+            write = {
+                rng.choice(keys): rng.choice([1, 1.0, True, None, [1], [1, 2], (1,), {"x": 1}])
+            }
+            expected = reducer(expected, write)
+            engine.run({"out": write}, thread="t")
+            assert repr(engine.log.state("t").values["out"]) == repr(expected)
+
+
+def test_a_reducer_cannot_grow_a_dict_past_the_limit_by_small_writes():
+    graph = chain({"out": Channel(dict, reducer=union)}, a=lambda state: None)
+    graph.limits = Limits(value_size=1000)
+    with Engine(graph, ":memory:") as engine:
+        for n in range(8):
+            engine.run({"out": {f"k{n}": "x" * 100}}, thread="t")
+        with pytest.raises(LimitExceeded):
+            engine.run({"out": {"last": "x" * 100}}, thread="t")
+
+
+def test_a_turn_costs_the_same_late_on_a_new_engine_and_among_many_conversations():
+    graph = agent()
+    with Log(":memory:") as log:
+
+        def turn(thread):
+            return calls_in(lambda: Engine(graph, log).run(GO, thread=thread))
+
+        early = min(turn("long") for _ in range(4))
+        engine, late = Engine(graph, log), []
+        for _ in range(20):
+            engine.run(GO, thread="long")
+        for _ in range(3):  # One of them may store a snapshot.
+            for n in range(18):
+                engine.run(GO, thread=f"other{n}")
+            late.append(turn("long"))
+        assert min(late[1:]) < 1.3 * early
+
+
+def test_a_turn_costs_the_same_with_many_tools():
+    def cost(count):
+        others = [tool(add, name=f"add{n}") for n in range(count)]
+        with Engine(agent([add, *others]), ":memory:") as engine:
+            return min(calls_in(lambda: engine.run(GO, thread="t")) for _ in range(4))
+
+    assert cost(20) < 1.1 * cost(0)
+
+
+def test_a_changed_tool_spec_is_logged_as_it_was_sent():
+    adder = tool(add)
+    with Engine(agent([adder]), ":memory:") as engine:
+        engine.run(GO, thread="t")
+        adder.spec.parameters["title"] = "New"
+        engine.run(GO, thread="t")
+        logged = [call.request.tools[0].parameters for call in model_calls(engine.log, "t")]
+    assert [each.get("title") == "New" for each in logged] == [False, False, True, True]
+
+
+def test_a_turn_takes_six_flushes_and_all_is_stored_before_anything_acts(tmp_path, monkeypatch):
+    seen = []
+
+    def look():
+        with Log(tmp_path / "runs.db", readonly=True) as other:
+            said = other.state("t").values["messages"]
+            seen.append((other.events("t")[-1].event.kind, len(said)))
+
+    def add(a: int, b: int) -> int:
+        """Add two numbers."""
+        return look() or a + b
+
+    script = [lambda _: look() or calls(("add", {"a": 1, "b": 2})), lambda _: look() or "Three."]
+    with Engine(
+        create_react_graph(ScriptedProvider(script), [add]), tmp_path / "runs.db"
+    ) as engine:
+        store, flushes = journals_of(engine.log).store, []
+        append = store.append
+        monkeypatch.setattr(store, "append", lambda batch: flushes.append(batch) or append(batch))
+        engine.run(GO, thread="t")
+    assert seen == [("model", 1), ("tool", 2), ("model", 3)]
+    assert len(flushes) == 6
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_cancelling_does_not_wait_for_a_provider_that_blocks(kind):
+    began, released = threading.Event(), threading.Event()
+    provider = ScriptedProvider([lambda _: began.set() or (released.wait() and "Late.")])
+    with closing(KINDS[kind](create_react_graph(provider, []), ":memory:")) as engine:
+        with ThreadPoolExecutor(1) as pool:
+            cancelled = pool.submit(lambda: began.wait() and engine.log.cancel("t"))
+            with pytest.raises(RunCancelled):
+                engine.run(GO, thread="t")
+            released.set()
+            cancelled.result()
+        assert contents(engine.state("t").values["messages"]) == ["Go."]
+
+
+def test_a_kept_thread_follows_the_turns_of_another_process(tmp_path):
+    graph = agent()
+    with Engine(graph, tmp_path / "runs.db") as one, Engine(graph, tmp_path / "runs.db") as other:
+        for n in range(4):
+            one.submit({"messages": f"Submitted {n}."}, thread="t")
+            Worker(other).run(drain=True)
+            result = one.run({"messages": f"Run {n}."}, thread="t")
+        said = [f"{how} {n}." for n in range(4) for how in ("Submitted", "Run")]
+        assert contents(result.values["messages"])[::4] == said
+        assert result.values == other.state("t").values
+
+
+def test_kept_threads_are_bounded_by_their_size(monkeypatch):
+    monkeypatch.setattr(recent, "KEPT_BYTES_MAX", 500_000)
+    with Engine(chain(a=lambda state: None), ":memory:") as engine:
+        for thread in "abcd":
+            engine.run({"x": thread * 100_000}, thread=thread)  # The state has it as input too.
+        threads = journals_of(engine.log)
+        kept = [name for name in "abcd" if threads._recent.take(threads.reader(name).row.id)]
+    assert kept == ["c", "d"]
+
+
+def test_a_new_engine_sees_what_was_changed_in_the_graphs_own_arguments():
+    schema = {"x": Channel(list, initial=[1])}
+    graph = chain(schema, a=lambda state: None)
+
+    def values():
+        with Engine(graph, ":memory:") as engine:
+            return engine.run().values
+
+    assert values() == {"x": [1]}
+    schema["x"].initial.append(2)
+    assert values() == {"x": [1, 2]}
+    schema["y"] = Channel(int, initial=0)
+    assert values() == {"x": [1, 2], "y": 0}
