@@ -21,6 +21,25 @@ So a what-if of a thread that paid 5 gets the logged receipt if it pays 5, and a
 
 A fork has a workspace of its own. So a call that touches nothing else is live in it, and a recorded
 one brings its file changes along. If one of those files differs in the fork, it has no recording.
+
+The rarer cases:
+
+- A fork of a fork: all of its sources count. A fork of an experiment is an experiment. It keeps
+  each choice but `"live"`, and asks again for a `"retry"` that had not been acted on.
+- Subagents: they run under the same policy, call by call. In an experiment, an agent's named thread
+  is left alone, and the agent runs on a child of the experiment's own.
+- A strict profile: its model calls are not repeatable, so they are held. `effects={"model":
+  "live"}` sends them.
+- An idempotency key among the arguments: it is new in a fork, and is left out when calls are
+  compared. So an experiment holds such a call that is not recorded, even a repeatable one.
+- An effect that raised in the source: it was not performed. If its node caught the failure, an
+  experiment gets that failure again; otherwise it has no recorded result.
+- A fork's later turns: once it has made as many calls of a key as its sources did, a new turn runs
+  that effect unasked.
+- A deleted source: it has no results to give. A fork holds every unrepeatable effect, in each turn
+  that begins before the last step that the source had reached when it was forked.
+- An export: it says which effects the sources had performed by then, but holds none of their later
+  results.
 """
 
 import threading

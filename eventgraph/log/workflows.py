@@ -11,6 +11,16 @@ questions, the sleeps and the returns, and in a workflow's thread a step number 
     4  return                       -> "Done."
 
 The fold does the counting, in `Thread.steps_begun`. A step that runs again keeps its number.
+
+What becomes of a step at the point where its thread is forked:
+
+- A step was in flight, and the source has ended it: it has the source's outcome, and does not run.
+- It was in flight, and went on to call steps or to ask: it is entered again, and is held first
+  unless it is repeatable. Its earlier steps keep their results.
+- It was in flight, and the source has not ended it: it is in doubt, unless it is repeatable.
+- The step failed the run: it runs again.
+- A what-if's `values` change the arguments of an earlier step: that is a new call: live if it is
+  repeatable, and else held.
 """
 
 import re

@@ -4,6 +4,11 @@ A context variable marks the guarded code, so the rest of the process is not aff
 on to the threads, pool jobs and asyncio tasks that this code starts. An audit hook sees most acts,
 and a few methods that raise no audit event are wrapped. Python cannot remove an audit hook, so the
 first replay installs both for good. This stops mistakes, and is no sandbox.
+
+Loopback and sockets that were open before are refused too, as are psycopg, signals and
+`sqlite3.connect` without `mode=ro`. Allowed are socket pairs, reading, `tempfile` in its default
+folder, `logging`'s files, logs in memory, and what a library does as it is imported. A thread that
+a node starts stays offline for life. The replay waits 2 seconds for it, then lists it in `skipped`.
 """
 
 import asyncio

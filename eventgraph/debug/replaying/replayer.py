@@ -3,6 +3,21 @@
 The thread is folded as its events are read. So at each commit the fold holds what the step's tasks
 were given and what they did, and a `Checker` runs today's nodes on that. Every task starts from the
 recorded state, never from another task's replayed result.
+
+- Each task runs on the state that it had received: first the attempts that `Retry` got past and
+  those that paused before a resume, then the last. A retried attempt must make the same calls, fail
+  again if an effect made it fail, and still have a try left. A failure outside effects need not
+  recur there. A paused attempt may make a call or ask a question as a later one did, since the code
+  may have been changed during the pause.
+- The last attempt must also make the calls whose results it recalled from before a pause, a crash,
+  a time-out or an effect's failure.
+- Tasks run one at a time on the calling thread, without time-outs. Nodes that wait for each other
+  outside effects will hang. An effect that the node stopped waiting for raises `TimeoutError`.
+- After a failure outside effects that was recovered, the code is taken to have been fixed. The
+  effects from before that failure need not recur.
+- A redacted span matches anything. What was computed from the secret, such as its length or its
+  place in a sorted list, does not.
+- Steps recorded under a node's or a channel's old name diverge. Start after them with `--step`.
 """
 
 from collections.abc import Iterator
