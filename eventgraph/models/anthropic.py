@@ -2,6 +2,20 @@
 
 A conversation may have begun with another vendor, so requests are put into the form that this API
 insists on: alternating turns, no blank text, and call ids that are plain and unique.
+
+- The token limit: it includes the model's thinking. A request without `max_tokens` is sent with
+  32,000, or with 8,192 or 4,096 if the server refuses that.
+- A changed prefix: claude refuses its earlier thinking after a compaction, new instructions or an
+  edited tool. The request is sent again with `drop_block`, so that the server drops just those
+  blocks.
+- `pause_turn`: the turn is sent back to go on, up to 10 times. The reply's content is the last
+  part, and what led to it is among its `thoughts`.
+- `schema_enforcement_failed`: the reply is `partial`.
+- A `schema`: its objects are closed, and bounds such as `minimum` move into descriptions. One with
+  a mapping, a value of any type or recursion cannot be closed, so it goes into the system prompt.
+- `temperature`, `top_p`: they are sent if you set them, under API version `2023-06-01`. Opus 4.7
+  and later refuse them, and the error says to leave them out.
+- System messages: all are joined into the system prompt, wherever they stand.
 """
 
 import dataclasses

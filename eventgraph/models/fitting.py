@@ -2,6 +2,24 @@
 
 One message that a server refuses would fail every later turn. So each request is sent as
 `fitted` gives it, in the server's `ApiDialect`. The log keeps the original.
+
+What is sent in place of each part:
+
+- Reasoning, or a signature on a call: as it came, and only to the server that made it.
+- A message with no text, calls or media: nothing, or `(empty)` if it is the user's last.
+- A call's id or name with odd characters, a long or repeated id, or a speaker's name with a space:
+  a plain one, to OpenAI itself and in the Responses and Messages APIs.
+- `$ref` in a tool's schema: its definition, except to OpenAI and Anthropic themselves. Where a type
+  contains itself, only its name.
+- `oneOf`, `anyOf` or `allOf` at the top of a tool's schema: one object with all their properties,
+  and the rule in its description.
+- `oneOf`, `const` or `true` within a tool's schema: `anyOf`, `enum` or `{}`, except to OpenAI and
+  Anthropic themselves.
+- A tool's schema without `type`, or an array without `items`: with them.
+- Several system messages, for Qwen, Gemma, Mistral, Llama 2 or gpt-oss: one, at the start.
+- A last assistant message that ends in white space: without it, in the Messages API.
+- An image or PDF that is labelled as another type: the type that its data shows.
+- A lone surrogate: `?`.
 """
 
 import re

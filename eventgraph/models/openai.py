@@ -2,6 +2,24 @@
 
 Many servers offer this format, and few follow it exactly. So requests keep to what OpenAI itself
 accepts, and the reader takes the variations that other servers are known to send.
+
+- Streamed calls that all have index 0, or no index: separate calls.
+- A call with no id, or one id twice in a reply: an id derived from the conversation: the same on
+  replay, different in each turn.
+- Arguments as an object: the arguments.
+- Arguments that are not a JSON object: a call with an `error`.
+- Another vendor's word for a cut, such as `MAX_TOKENS` or `SAFETY`: `"length"` or `"refusal"`.
+- An error for a call that the model wrote badly, such as Groq's `tool_use_failed`: a call with an
+  `error`, so the model tries again. The fourth in a row raises.
+- `reasoning`, `reasoning_content`, `reasoning_details` or `thinking` parts: `message.reasoning`,
+  sent back in the same form.
+- Content that opens with `<think>`, `[THINK]` or the like: `message.reasoning`, not sent back.
+- Thinking that ends in `</think>` with no opening tag: the same. It streams as text until the
+  provider has seen the model do that.
+- The answer to a `schema` as reasoning, with no content: that answer as the content.
+- Signed thinking blocks, or `extra_content` on a call: the same, sent back unchanged.
+- A "completed" response that used exactly `max_tokens`, as llama.cpp's does: `"length"`.
+- Plain JSON for a request to stream: the reply, and its text as deltas.
 """
 
 import json

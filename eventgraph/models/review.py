@@ -4,6 +4,9 @@ Such a server answers with a success when it has cut the prompt to fit its conte
 parser for its model's tool calls or thinking. `reviewed` puts right what is certain, and raises
 `ServerMisconfigured` for the rest. A false alarm would stop a sound thread, so each check lets a
 doubtful case pass.
+
+A prompt counts as cut if the server reports under 80% of its words as tokens. Unless the server is
+Ollama, a count under 256 may be a placeholder, and only logs a warning.
 """
 
 import logging

@@ -4,6 +4,9 @@ Connections outlive a call, and need no closing. A client is lent to one attempt
 holds at most one connection, and one that an error or a cancellation leaves in an unknown state is
 simply closed. A shared httpx client would instead queue its hundred-and-first call, and scan all
 its connections for each.
+
+A connection is reused if it has been idle for under four seconds, and threads share up to 32. An
+attempt with no retry left opens a new one, so a server that closes an idle one never fails a call.
 """
 
 import asyncio
