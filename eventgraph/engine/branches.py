@@ -3,6 +3,10 @@
 A branch is an asyncio task or an OS thread that a node starts. Recorded effects take no time, so a
 node that runs again would reach them in another order. `Occurrences` gives each call its own
 record whatever the order, and `Turns` gives the results back in the order in which they ended.
+
+A result waits up to two seconds for an earlier one whose call the node has not made yet. Values
+from `ctx.now()`, `ctx.uuid()` and `ctx.random()` go by the order of their calls, which holds as
+long as the branches wait only for effects.
 """
 
 import sys

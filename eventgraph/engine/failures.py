@@ -3,6 +3,20 @@
 A failure that a node caught chose the node's branch, so it is part of the record, as a result is.
 Nothing that the log names is imported and no `__init__` runs: a name picks among the classes that
 are in memory already.
+
+- What is raised: the same class, with its message, its arguments and those attributes that are
+  plain data, enum members or OS errors. A `response` has only its `status_code`. Anything else is
+  missing, as are `__cause__` and pydantic's list of errors: read them inside the effect's function.
+- The node takes another branch all the same: unless it has concurrent effects, a new unrepeatable
+  effect raises `EffectChanged` while one that it had completed is passed over.
+- The class: it is found among those in memory, and nothing is imported. If it is missing, or needs
+  what was not stored to print its message, a subclass of it or of its bases stands in.
+- What ends an attempt: the error itself, one raised `from` it, or a group that holds it. So does
+  any error raised while handling it, unless the node first went on to another effect or a question.
+- A node that catches, and later gives up: the failures stay recorded. Use `fresh` to try those
+  effects again.
+- A crash or a pause before the node has dealt with it: it is raised again, and runs again if it
+  then ends the attempt.
 """
 
 from collections.abc import Iterator, Mapping

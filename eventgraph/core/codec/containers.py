@@ -2,6 +2,10 @@
 
 Each is stored as the dict or list that it holds, and its declared type says what to rebuild. They
 cannot be frozen, so each reader gets one of its own.
+
+A `deque` keeps its `maxlen`. A `defaultdict` needs a factory that is the declared class of its
+values, a built-in class, or a constant such as `lambda: 1`. Under `merge`, a `Counter`'s new value
+for a key replaces the old. To add counts, use `operator.add`.
 """
 
 from collections import Counter, OrderedDict, defaultdict, deque

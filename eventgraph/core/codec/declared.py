@@ -1,4 +1,13 @@
-"""Compile a declared type into its shape."""
+"""Compile a declared type into its shape.
+
+A generic class or TypedDict is checked with its arguments, as in `Page[Line]`. A subclass of a
+declared class is refused. A numpy scalar is stored where the matching plain type is declared.
+
+A class may be defined inside a function. Its annotations in quotes can then name only the class
+itself and what its module has at the top level. The types of channels, fields and a tool's
+arguments must be imported when the program runs. Other annotations may name imports under `if
+TYPE_CHECKING`.
+"""
 
 from collections import Counter, abc, defaultdict
 from collections.abc import Callable
