@@ -1,4 +1,8 @@
-"""The tools of an MCP server, through the official client."""
+"""The tools of an MCP server, through the official client.
+
+Images, audio and embedded files in a result become the message's `media`. A link is named, and
+never fetched. Structured content follows the text as JSON, unless the text says the same.
+"""
 
 import asyncio
 import json

@@ -4,6 +4,13 @@
 
 The executor is a subgraph with a conversation of its own, which begins with a briefing: the
 objective, the results so far and the current step.
+
+After `abandon`, `past_steps` has the open step's tool results too, and `plan` has what was left.
+
+In a topology file, a node's own `prompt`, `model` and `max_step_iterations` replace those given to
+`plan_execute_node_types`. The file must declare `messages` and `past_steps` with the reducer
+`append`, and `objective`, `plan` and `final_response`. The last keeps the previous turn's answer
+until the planner has finished, even if the turn is abandoned.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -1,4 +1,9 @@
-"""ReAct: a model that calls tools until it has an answer."""
+"""ReAct: a model that calls tools until it has an answer.
+
+If an input or an update leaves a call without a result, or a result without a call, the request is
+mended and `messages` stays as it was written. A message that is added while calls are open is sent
+after their results, and moves there in `messages` with the next reply.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial

@@ -3,6 +3,12 @@
 The name, the type hints and the docstring become a `ToolSpec`. A model's arguments are converted
 to the declared types, and whatever is wrong with them is worded for the model to mend. Running a
 call durably is the work of `tool_calls`.
+
+Arguments are described in the docstring (Google, NumPy or Sphinx style), or as `Annotated[str,
+"text"]`. The rest of the docstring is the tool's description. A pydantic model checks its own
+fields, and ignores `msgspec.Meta`. Of a union of classes, the member that drops the fewest keys is
+built. A list or an object that is sent as JSON text is decoded, unless the parameter also takes
+text. A generator's result is the list of what it yields, up to 1,000,000 items.
 """
 
 import re
