@@ -10,6 +10,10 @@ A fork's file begins with its ancestors' events, and the threads of its children
 A large event that is much like an earlier one is written as a change to it, in a `change` line.
 Import trusts nothing in a file: it checks each value, and writes each event through a journal,
 which folds it, inside one transaction.
+
+The same events always give the same bytes. Import accepts a BOM, CRLF, UTF-16, blank lines and
+reordered keys, but no compression. A fork's ancestors come as history only, and are not listed. A
+thread that was running reads as `crashed`.
 """
 
 import io

@@ -5,6 +5,21 @@ and of its subgraph's tasks. A workflow's steps are nested as they called each o
 prompt or reply is sent, and of an error only its type and its frames.
 
 OpenTelemetry itself is the `otlp` extra, and is imported only to send.
+
+A URL without a path gets `/v1/traces`. Sending again repeats the same ids, and a fork sends only
+its own calls. A request holds up to 500 spans and about 3 MiB. The spans and their attributes:
+
+- `invoke_workflow GRAPH`: each run, resume or recovery: the root of a trace.
+  `gen_ai.workflow.name`, `eventgraph.call`, `eventgraph.status`.
+- `NODE`: a task. A subgraph's tasks are inside their host's. `eventgraph.send`; each retry is an
+  `exception` event.
+- `chat MODEL`: a model call. `gen_ai.provider.name` (or else the server's host),
+  `gen_ai.request.model`, `gen_ai.response.*`, `gen_ai.usage.*`.
+- `execute_tool NAME`: a tool call, with an error status if the tool failed. `gen_ai.tool.name`,
+  `gen_ai.tool.call.id`.
+- `effect KEY`: any other effect.
+
+All have `gen_ai.conversation.id` (the thread), `eventgraph.step` and `eventgraph.position`.
 """
 
 import os

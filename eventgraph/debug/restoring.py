@@ -1,4 +1,9 @@
-"""Restoring a log from a backup: check the backup, copy it beside the log, and swap the copy in."""
+"""Restoring a log from a backup: check the backup, copy it beside the log, and swap the copy in.
+
+It needs room for both copies. The backup is never changed: its copy gets wrong caches rebuilt, and
+format 1 migrated. The old log is kept byte for byte before anything changes, so a kill leaves the
+old log in place or the new one.
+"""
 
 import os
 from dataclasses import dataclass
