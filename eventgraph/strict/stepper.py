@@ -3,6 +3,10 @@
 It appends the conversation's new messages to a feed of its own, and activates an epoch that covers
 them. Any node can write to a graph's state, so a message is taken only if the thread's log shows
 it to be a run's input, a model's reply or a tool's result.
+
+Each thread, subagent, visit to a subgraph and plan phase gets a feed and epochs of its own. A
+thread's feed is named `stepper/THREAD`. Custom nodes still get the owner's active epoch. A plan
+phase's briefing, and a subagent's request to correct its answer, are untrusted records.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
