@@ -2,6 +2,10 @@
 
 The list is read offline, and its updater is never started. Prices are applied when a log is read,
 so a newer list corrects old threads too. None always means that the cost is not known.
+
+A call is priced at its server's rates for its date and length. Unreported cache counts are taken as
+none. A server that is not in the list counts as a gateway, and gets the maker's rates, if the model
+is a hosted GPT, o-series, Claude, Gemini or Grok and the port is not Ollama's.
 """
 
 import re
