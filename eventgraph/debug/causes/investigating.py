@@ -2,6 +2,18 @@
 
 A write is a cause only if, with all else as recorded, the task fails with it and passes without it,
 several times in turn. Whatever keeps that from being shown is reported as untested.
+
+It reports up to 3 causes. The stages:
+
+- Reproduce: the task must fail 3 times with its recorded error. It may be a Send, a subgraph's or
+  subagent's task, a condition or a workflow.
+- Search: one input at a time gets its earlier values. A Send's input also gets those of Sends that
+  passed, and each of the task's last 10 effect results gets its key's earlier ones.
+- Narrow: parts of the write are reverted, down to the deepest path that matters.
+- Prove: the task must pass without that part and fail with it, 5 times in turn. Another error is no
+  pass.
+- Shrink: channels, keys and items go while the task still fails, and still passes with the cause
+  reverted. Without a cause, only channels and items of lists go.
 """
 
 from collections.abc import Callable
