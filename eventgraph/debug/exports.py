@@ -14,6 +14,10 @@ which folds it, inside one transaction.
 The same events always give the same bytes. Import accepts a BOM, CRLF, UTF-16, blank lines and
 reordered keys, but no compression. A fork's ancestors come as history only, and are not listed. A
 thread that was running reads as `crashed`.
+
+A `change` line stands for an event of 4,096 bytes or more. Its `parts` are new texts and
+`[start, stop]` byte spans of the JSON of the event at `base`, and `crc32` checks the whole. So one
+whose base was edited or reordered is refused.
 """
 
 import io

@@ -3,9 +3,9 @@
 A conversation may have begun with another vendor, so requests are put into the form that this API
 insists on: alternating turns, no blank text, and call ids that are plain and unique.
 
-- The token limit: it includes the model's thinking. A request without `max_tokens` is sent with
+- The token limit includes the model's thinking. A request without `max_tokens` is sent with
   32,000, or with 8,192 or 4,096 if the server refuses that.
-- A changed prefix: claude refuses its earlier thinking after a compaction, new instructions or an
+- A changed prefix: Claude refuses its earlier thinking after a compaction, new instructions or an
   edited tool. The request is sent again with `drop_block`, so that the server drops just those
   blocks.
 - `pause_turn`: the turn is sent back to go on, up to 10 times. The reply's content is the last

@@ -1,4 +1,9 @@
-"""Shortening a conversation, by having a model summarise its beginning."""
+"""Shortening a conversation, by having a model summarise its beginning.
+
+Old messages of over twice the budget, and over 24,000 characters, are summarised piece by piece.
+The summariser is told the type and size of old media, and is not sent them. A summary that was cut
+off replaces nothing.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence

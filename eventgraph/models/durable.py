@@ -3,6 +3,10 @@
 A call is a repeatable effect of the kind "model". Its argument is the prepared request and its
 result is the reply, so a task that runs again with the same request pays nothing. The reply's text
 is streamed as the node's progress, from which `model_calls` recovers a reply that broke off.
+
+A kill loses up to the last quarter second of that text. After a failure or a cancellation it is
+also a `model.partial` extension event, and each retry of a provider is a `model.retried` one. When
+its run is cancelled, `acall_model` ends at once, and `call_model` at its next piece of text.
 """
 
 from collections.abc import Iterable, Iterator, Mapping

@@ -3,6 +3,8 @@
 Many servers offer this format, and few follow it exactly. So requests keep to what OpenAI itself
 accepts, and the reader takes the variations that other servers are known to send.
 
+What a server may send, and what the reader makes of it:
+
 - Streamed calls that all have index 0, or no index: separate calls.
 - A call with no id, or one id twice in a reply: an id derived from the conversation: the same on
   replay, different in each turn.

@@ -1,6 +1,9 @@
 """An investigation as a pytest file, which fails until the code is fixed.
 
 Everything that comes from the log is written by `repr`, inside one literal, so it stays data.
+
+The test passes at a held effect or a new question only if the experiments met it in place of the
+failure. At any other it fails, and says what to add. A task that needs files gets no test.
 """
 
 import os

@@ -1,11 +1,13 @@
 """Removing a secret from a log.
 
-- In: values, dict keys, initial values, questions, answers, effects, progress, errors and
+A secret is found:
+
+- In values, dict keys, initial values, questions, answers, effects, progress, errors and
   tracebacks, also of deleted threads that forks stand on.
-- Spelled as: itself, composed or decomposed, and with or without invisible marks such as a
+- Spelled as itself, composed or decomposed, and with or without invisible marks such as a
   zero-width space; Python, JSON, URL, HTML or shell escapes, also mixed and nested; bytes; hex;
   base64 (but for up to two bytes at each end); its beginning or end beside `...` or `…`.
-- Split across: a task's progress, a channel's writes, a list's items, or the versions of a growing
+- Split across a task's progress, a channel's writes, a list's items, or the versions of a growing
   text. Each piece becomes `[REDACTED]`.
 
 Case counts. A redaction is refused, and nothing changes, if an affected thread is running or any is

@@ -5,7 +5,8 @@ on to the threads, pool jobs and asyncio tasks that this code starts. An audit h
 and a few methods that raise no audit event are wrapped. Python cannot remove an audit hook, so the
 first replay installs both for good. This stops mistakes, and is no sandbox.
 
-Loopback and sockets that were open before are refused too, as are psycopg, signals and
+The network, programs and changes to files or logs are refused. That includes loopback and
+sockets that were open before, as well as psycopg, signals and
 `sqlite3.connect` without `mode=ro`. Allowed are socket pairs, reading, `tempfile` in its default
 folder, `logging`'s files, logs in memory, and what a library does as it is imported. A thread that
 a node starts stays offline for life. The replay waits 2 seconds for it, then lists it in `skipped`.
