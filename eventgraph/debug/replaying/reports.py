@@ -6,6 +6,8 @@ Today's values are compared with the log's as stored data. A redacted span match
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import compress
+from operator import is_not
 from pathlib import PurePath
 from typing import Any, Literal
 
@@ -13,7 +15,7 @@ from msgspec import UNSET
 
 from eventgraph.core.codec.shapes import dict_wire
 from eventgraph.core.codec.untyped import is_as_recorded, plain
-from eventgraph.core.codec.wire import Wire, stands_for
+from eventgraph.core.codec.wire import Wire, equivalent, stands_for
 from eventgraph.core.events import Fault, Write
 from eventgraph.core.showing import bounded
 from eventgraph.debug.comparison import Difference, difference_lines, differences
@@ -168,8 +170,25 @@ class Differs(Exception):
         return Divergence(**vars(place), **vars(self))
 
 
+_FEW_PARTS = 16
+
+
+def _without_shared(a: Wire, b: Wire) -> tuple[Wire, Wire]:
+    """Both values, less the items that are one object in each, as a request's messages are."""
+    if type(a) is type(b) is list and len(a) == len(b):
+        own = list(map(is_not, a, b))
+        a, b = list(compress(a, own)), list(compress(b, own))
+        if len(a) <= _FEW_PARTS:
+            pairs = list(map(_without_shared, a, b))
+            return [old for old, _ in pairs], [new for _, new in pairs]
+    elif type(a) is type(b) is dict and len(a) <= _FEW_PARTS and a.keys() == b.keys():
+        parts = {key: _without_shared(a[key], b[key]) for key in a}
+        return {key: parts[key][0] for key in a}, {key: parts[key][1] for key in a}
+    return a, b
+
+
 def mismatch(kind: Kind, summary: str, recorded: Wire, replayed: Wire) -> Differs | None:
-    if is_as_recorded(recorded, replayed):
+    if equivalent(*_without_shared(recorded, replayed)) or is_as_recorded(recorded, replayed):
         return None
     old, new = plain(recorded), plain(replayed)
     if not differences(old, new):  # Only the names of classes differ, which plain data lacks.
