@@ -1,5 +1,6 @@
 """The application: its screens, its palette, and its watch on the log."""
 
+import os
 import time
 from collections.abc import Iterable
 from functools import partial
@@ -15,7 +16,7 @@ from eventgraph.debug.text import names, safe_text
 from eventgraph.tui import keys
 from eventgraph.tui.loader import BackgroundLoader, Pace
 from eventgraph.tui.screens.browser import Browser
-from eventgraph.tui.screens.dialogs import Confirm
+from eventgraph.tui.screens.dialogs import Confirm, RowScreen
 from eventgraph.tui.screens.inbox import Inbox
 from eventgraph.tui.write_dialogs import WriteDialogs
 from eventgraph.tui.writing import LogWriter
@@ -91,6 +92,8 @@ class EventgraphApp(App[None]):
         self._log_file.close()
 
     def poll(self) -> None:
+        if not (self.is_headless or os.isatty(0)):  # It has closed, with no signal to say so.
+            self.exit(return_code=1)
         self._watch_log.request(lambda: next(self._changes))
 
     def notify(self, message: str, **options: Any) -> None:
@@ -109,7 +112,13 @@ class EventgraphApp(App[None]):
 
     def action_inbox(self) -> None:
         answer = self._writes.answer if self._writes else None
-        self.push_screen(Inbox(self._log_file, answer), self._land)
+        metadata = dict(self.browser.wanted.listed.metadata)
+        self.push_screen(Inbox(self._log_file, answer, metadata), self._land)
+
+    def action_overview(self) -> None:
+        from eventgraph.tui.screens.overview import Overview  # Few logs need what it imports.
+
+        self.push_screen(Overview(self._log_file), self._land)
 
     async def action_quit(self) -> None:
         if not (self._writes and self._writes.running):
@@ -132,7 +141,7 @@ class EventgraphApp(App[None]):
     def _reload(self) -> None:
         self._reloaded = time.monotonic()
         for screen in self.screen_stack:
-            if isinstance(screen, Browser | Inbox):
+            if isinstance(screen, RowScreen):
                 screen.reload()
 
     def _written(self, thread: str | None) -> None:

@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 
 from eventgraph import InvalidArgument, Status
 from eventgraph.core.errors import suggest
+from eventgraph.core.status import SHORT_WORDS
 from eventgraph.debug.browsing.threads import ThreadFilter
 from eventgraph.debug.diagnosis.overview import KINDS, LineFilter, parse_time, parse_tokens
 from eventgraph.log.metadata import parse_terms
-from eventgraph.tui.text import status_word
 
 FILTER_HINT = (
     "Part of an id, status:failed, graph:NAME, has:error, tool:NAME, time:>2s, tokens:>50k, "
     'meta:KEY=VALUE, text:"words in any event"'
 )
 
-_STATUSES = {status_word(each)[0].lower(): each for each in Status} | {s.value: s for s in Status}
+_STATUSES = {each.value: each for each in Status} | SHORT_WORDS
 _TERMS = "status", "graph", "text", "has", "tool", "time", "tokens", "meta"
 _HAS = *KINDS, "finding", "none"
 
@@ -31,12 +31,17 @@ class TypedFilter:
     """What some event of the thread must hold."""
 
 
+def words_of(typed: str) -> list[str]:
+    """As a shell splits them, unless a quote is left open."""
+    try:
+        return shlex.split(typed)
+    except ValueError:
+        return typed.split()
+
+
 def parse_filter(typed: str) -> TypedFilter:
     """All that is no term is part of the thread's id."""
-    try:
-        words = shlex.split(typed)
-    except ValueError:
-        words = typed.split()
+    words = words_of(typed)
     pairs = [word.partition(":") for word in words]
     terms = {name: value for name, _, value in pairs if name in _TERMS and value}
     name = " ".join(word for word in words if word.partition(":")[0] not in terms)

@@ -75,9 +75,12 @@ GROUPS = {
     ),
     "Act": (
         Key("i", "i", "app.inbox", "Inbox: the open questions of all threads", "inbox"),
+        Key("O", "O", "app.overview", "Overview of schedules, limits and memory", "overview"),
         Key("a", "a", "answer", "Answer the open question", "answer", writes=True),
         Key("f", "f", "fork", "Fork here, with edits if wanted", "fork", writes=True),
         Key("r", "r", "go_on", "Resume or recover the thread", "run", writes=True),
+        Key("M", "M", "send", "Mail: send the thread a message", "send mail", writes=True),
+        Key("X", "X", "cancel", "Cancel the thread's run", "cancel", writes=True),
     ),
     "Window": (
         Key("tab", "Tab", "pane(1)", "Next pane", "pane"),

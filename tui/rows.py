@@ -69,6 +69,13 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class Cancel:
+    """Offer to take a run out of the open thread's queue."""
+
+    run: str
+
+
+@dataclass(frozen=True)
 class ShowRequest:
     """Show the request that gave `message`, passing over so many `later` equal replies."""
 
@@ -76,7 +83,7 @@ class ShowRequest:
     later: int = 0
 
 
-Intent: TypeAlias = Unfold | Travel | Pick | OpenThread | Blame | Answer | ShowRequest
+Intent: TypeAlias = Unfold | Travel | Pick | OpenThread | Blame | Answer | Cancel | ShowRequest
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ a new scene. A `SceneReader` builds that on another OS thread, so no key waits f
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -93,6 +93,7 @@ class SlowFacts:
     drawing: Drawing | None = None
     listed: ListedThread | None = None
     history: PathHistory | None = None
+    runs: Sequence[tuple[float, float]] = ()
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,9 @@ class ThreadScene:
     is_outline: bool
     """The rows of `detail` may hold stand-ins for values."""
     has_workspace: bool
+    runner: str | None
+    """The other framework that alone runs and answers the thread."""
+    awaits_mail: bool
     titles: Content
     trace: list[Row]
     trace_length: int
@@ -200,6 +204,7 @@ class SceneReader:
                 if choices.needs_values:
                     self.recording.load_values()
                 self._outline.findings = facts.listed.findings if facts.listed else ()
+                self._outline.trace.runs = facts.runs
                 self._follow_head()
                 while self._orders:
                     self._orders.popleft()()
@@ -260,6 +265,8 @@ class SceneReader:
             is_damaged=recording.damage is not None,
             is_outline=not choices.needs_values,
             has_workspace=cursor.moment.has_workspace,
+            runner=cursor.moment.runner,
+            awaits_mail=any(each.topic is not None for each in cursor.moment.sleeps),
             titles=trace_titles(sizes.trace_width, layout.axis),
             trace=trace.rows,
             trace_length=len(layout.rows),
@@ -335,6 +342,12 @@ class Navigator:
         """Learn the thread's findings."""
         if listed.info.thread == self.thread and listed != self._facts.listed:
             self._facts = replace(self._facts, listed=listed)
+            self.reload()
+
+    def take_runs(self, thread: str, runs: Sequence[tuple[float, float]]) -> None:
+        """Learn when the thread was being run. A single run has no pause to leave out."""
+        if thread == self.thread and len(runs) > max(len(self._facts.runs), 1):
+            self._facts = replace(self._facts, runs=runs)
             self.reload()
 
     def toggle_following(self) -> None:

@@ -6,8 +6,9 @@ from functools import lru_cache
 from rich.cells import cell_len
 from textual.content import Content
 
-from eventgraph import Status, ThreadInfo, Usage
+from eventgraph import Status, Usage
 from eventgraph.core.events import TaskKey
+from eventgraph.core.status import PAUSED
 from eventgraph.debug.text import safe_line, safe_text
 
 Part = str | tuple[str, str] | Content
@@ -23,21 +24,11 @@ FUTURE = "not bold $foreground 40%"
 STRONG = "bold"
 
 _PART_CHARS_MAX = 1000  # No terminal is wider.
-_STATUS_WORDS = {
-    Status.COMPLETED: ("done", GOOD),
-    Status.RUNNING: ("running", f"bold {NAME}"),
-    Status.INTERRUPTED: ("waiting", WAITING),
-    Status.STEP_LIMIT: ("limit", WAITING),
-    Status.SAFE_POINT: ("paused", WAITING),
-    Status.BUDGET_EXHAUSTED: ("budget", WAITING),
-    Status.SLEEPING: ("sleeping", WAITING),
-    Status.SUBMITTED: ("submitted", NAME),
-    Status.ABANDONED: ("abandoned", FAINT),
-    Status.BARRIER_STALLED: ("STALLED", BAD),
-    Status.FAILURE_EXIT: ("EXITED", BAD),
-    Status.FAILED: ("FAILED", BAD),
-    Status.CRASHED: ("CRASHED", BAD),
-    Status.CANCELLED: ("CANCELLED", BAD),
+_STATUS_STYLES = {
+    Status.COMPLETED: GOOD,
+    Status.RUNNING: f"bold {NAME}",
+    Status.SUBMITTED: NAME,
+    Status.ABANDONED: FAINT,
 }
 
 
@@ -119,14 +110,10 @@ def amount(tokens: int | None) -> str:
 
 
 def status_word(status: Status) -> tuple[str, str]:
-    """A short word and its style. Capitals mark trouble where there is no colour."""
-    return _STATUS_WORDS[status]
-
-
-def standing(info: ThreadInfo) -> tuple[str, str]:
-    """Like `status_word`, but a thread with nothing left to answer is only paused."""
-    is_answered = info.status is Status.INTERRUPTED and not info.interrupts
-    return status_word(Status.SAFE_POINT if is_answered else info.status)
+    """The word that the commands use, and its style. Capitals mark trouble without colour."""
+    if style := _STATUS_STYLES.get(status, WAITING if status in PAUSED else None):
+        return status.value, style
+    return status.upper(), BAD
 
 
 def task_name(task: TaskKey | None) -> str:

@@ -1,4 +1,4 @@
-"""The dialogs that lead to a write (answer, fork, resume or recover), and what follows each."""
+"""The dialogs that lead to a write (answer, send, cancel, fork or run), and what follows each."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +15,7 @@ from eventgraph import (
     ThreadInfo,
     ThreadState,
 )
-from eventgraph.core.status import PAUSED
+from eventgraph.core.status import FINISHED, PAUSED
 from eventgraph.debug.browsing.clues import proposal_of
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.browsing.threads import thread_info
@@ -56,12 +56,21 @@ class WriteDialogs:
     def go_on(self, thread: str) -> None:
         self._opener.request(lambda: partial(self._offer_to_go_on, self._own_thread(thread)))
 
+    def send(self, thread: str) -> None:
+        self._opener.request(partial(self._mail_form, thread))
+
+    def cancel(self, thread: str, run: str | None = None) -> None:
+        """Offer to cancel a queued `run`, or else the one under way."""
+        self._opener.request(lambda: partial(self._offer_to_cancel, self._own_thread(thread), run))
+
     def stop(self) -> None:
         self._writer.control.cancel()
 
     def _own_thread(self, thread: str) -> ThreadInfo:
-        """Raises for a subagent's thread, which only its parent continues."""
+        """Raises for a subagent's thread, which only its parent continues, or a framework's."""
         info = thread_info(self._log, thread)
+        if runner := self._log.topology(thread).runner:
+            raise InvalidResume(f"Only {runner} answers and continues {thread}.", thread=thread)
         if info.delegated_by:
             message = f"{thread} is answered and continued through {info.delegated_by}: press u."
             raise InvalidResume(message, thread=thread)
@@ -88,6 +97,37 @@ class WriteDialogs:
 
         point = ForkPoint.read(self._log, place, channel)
         return lambda: self._app.push_screen(ForkForm(self._writer, point), self._forked)
+
+    def _mail_form(self, thread: str) -> Callable[[], object]:
+        from eventgraph.tui.screens.forms import MailForm
+
+        recording = Recording(self._log, self._own_thread(thread).thread, outline=True)
+        topic = next((each.topic for each in recording.moment(recording.head).sleeps), None)
+        form = partial(MailForm, self._writer, thread, topic or "")
+        return lambda: self._app.push_screen(form(), self._say_what_was_done)
+
+    def _offer_to_cancel(self, info: ThreadInfo, run: str | None) -> None:
+        if run is None and info.status in (*FINISHED, Status.FAILED, Status.CANCELLED):
+            self._app.notify(f"{info.thread} is {info.status}, so there is nothing to cancel.")
+            return
+
+        def cancel() -> str:
+            status = self._writer.cancel(info.thread, run).status
+            return f"{run} is not in the queue any more." if run else f"{info.thread} is {status}."
+
+        message = (
+            f"Takes {run} out of the queue for good or, if it has begun, stops it."
+            if run
+            else "Stops its run, in whichever process has it. It can be recovered."
+        )
+        writing = BackgroundLoader[str](self._app, self._say_what_was_done, self._show_error)
+        confirm = Confirm(f"Cancel {info.thread}", message, "cancel it")
+        self._app.push_screen(confirm, lambda yes: writing.request(cancel) if yes else None)
+
+    def _say_what_was_done(self, notice: str | None) -> None:
+        if notice:
+            self._written(None)
+            self._app.notify(notice)
 
     def _answered(self, runs: bool, state: ThreadState | None) -> None:
         if state is None:

@@ -42,6 +42,14 @@ class LogWriter:
         with Log(self.path) as log:
             return log.answer(thread, {question: answer})
 
+    def send(self, thread: str, value: Any, topic: str) -> None:
+        with Log(self.path) as log:
+            log.send(thread, value, topic or None)
+
+    def cancel(self, thread: str, run: str | None) -> ThreadState:
+        with Log(self.path) as log:
+            return log.cancel(thread, run=run)
+
     def fork(
         self,
         source: ThreadInfo,

@@ -55,4 +55,4 @@ SHORT_WORDS = {
     "stalled": Status.BARRIER_STALLED,
     "exited": Status.FAILURE_EXIT,
 }
-"""What the TUI calls some statuses. The thread list takes these words too."""
+"""Other words that a filter on the status takes. Nothing shows them."""

@@ -3,6 +3,7 @@
 The libraries are slow to import, so one process imports them, and forks for each life of the agent.
 """
 
+import asyncio
 import gc
 import json
 import os
@@ -16,6 +17,7 @@ from eventgraph.models import ToolCall
 from tests.models.servers import ModelServer, Says
 from tests.processes import die
 from tests.stores import store_of
+from tests.tui.driving import using
 
 INPUT = {"messages": [{"role": "user", "content": "Refund orders 1 and 2."}]}
 APPROVAL = {"decisions": [{"type": "approve"}]}
@@ -132,3 +134,12 @@ def test_it_finishes_across_kills_and_reads_as_a_chat(spawn, tmp_path):
         asked = [each.question["action_requests"][0] for each in events if each.type == "asked"]
         assert [each["args"] for each in asked] == [{"order": 1}, {"order": 2}]
         assert [each.answer for each in events if each.type == "answered"] == [APPROVAL] * 2
+        chat = asyncio.run(chat_of(tmp_path / way / "runs.db"))
+        assert [chat.count(each) for each in ("→ refund {", "Both are refunded.")] == [2, 2]
+
+
+async def chat_of(db):
+    """The Chat tab, under the end of the trace."""
+    async with using(db, (100, 50), thread="t") as user:
+        await user.press("t")
+        return user.screen

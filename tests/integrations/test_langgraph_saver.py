@@ -28,6 +28,7 @@ from eventgraph import Engine, InvalidArgument, Log, ValidationError, Worker, de
 from eventgraph.integrations.langgraph import Saver
 from tests import engines
 from tests.integrations.langgraph_apps import approving_chat, chain, chat, diary, fan_out, on, said
+from tests.tui.driving import using
 
 
 @pytest.fixture
@@ -375,3 +376,15 @@ def test_no_engine_or_worker_runs_a_savers_thread_nor_the_reverse(log):
         "asks",
         "stands",
     }
+
+
+def test_the_interface_offers_no_answer_that_only_langgraph_can_take(db, log):
+    approving_chat().compile(Saver(log)).invoke({"messages": ["Hi"]}, on("t"))
+
+    async def look():
+        async with using(db, thread="t") as user:
+            await user.sees("interrupted", "f fork", without=["a answer", "r run"])
+            await user.press("a")
+            await user.sees("answers and continues t.")
+
+    asyncio.run(look())

@@ -53,6 +53,12 @@ class Terminal:
         self.process.returncode = os.waitstatus_to_exitcode(status)
         return self.process.returncode, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
+    def hang_up(self):
+        """Close the terminal under the command, and give its exit status."""
+        with Path(os.devnull).open() as nothing:
+            os.dup2(nothing.fileno(), self._screen)
+        return self.process.wait(TIMEOUT_S)
+
     def _drawn(self):
         return _STYLE.sub(b"", self.output[self._typed_at :])
 

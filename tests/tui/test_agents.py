@@ -17,7 +17,9 @@ async def test_a_key_or_a_click_leads_into_a_child_and_u_leads_back(db, size):
     agents.delegate(db)
     async with using(db, size, thread="desk") as user:
         await user.press("t")
-        await user.sees("→ task ↳ finder 898 tok done", "↳ payer 449 tok waiting", "v subagent")
+        await user.sees(
+            "→ task ↳ finder 898 tok completed", "↳ payer 449 tok interrupted", "v subagent"
+        )
         await user.sees("? tool ↳ payer")
         await user.press("v")
         await user.sees("desk/payer.", "Refund A-17.", "u parent", without=["a answer"])
@@ -34,7 +36,7 @@ async def test_from_the_past_a_child_opens_where_it_stood_then(db):
         first = next(each for each in log.scan("desk") if each.event.type == "child_advanced")
     async with using(db, thread="desk") as user:
         await user.go_to(f"#{first.position}")
-        await user.sees(" running", without=["tok done"])
+        await user.sees(" running", without=["tok completed"])
         await user.press("v")
         await user.sees("desk/", f"event {first.event.reached} of", "PAST")
         await user.press("u")
@@ -70,7 +72,7 @@ async def test_an_agent_that_a_node_runs_can_be_visited_too(db):
         with Engine(graph, log) as engine:
             engine.run(thread="t")
     async with using(db, thread="t") as user:
-        await user.sees("Subagents", "↳ poet done")
+        await user.sees("Subagents", "↳ poet completed")
         await user.press("v")
         await user.sees(" p > step", "A rose.")
         await user.press("u")

@@ -2,8 +2,9 @@
 
 import pytest
 
-from eventgraph import Engine, Log, NodeFailed
+from eventgraph import END, START, Channel, Engine, Graph, Log, NodeFailed
 from eventgraph.debug import triage
+from eventgraph.debug.browsing import trace
 from eventgraph.debug.diagnosis.survey import LogSurvey, ThreadLines, ThreadQuery
 from eventgraph.testing import Clock
 from tests.tui import incidents
@@ -13,12 +14,13 @@ pytestmark = pytest.mark.anyio
 
 CAUSES = {
     "a failed Send": ("j enter", "parse x200: 199 done, 1 failed", "parse[137]", 'doc: "n/a"'),
-    "a tool that raised": ("! ! enter", "done !", "ConnectionError: the order", "order: 4031"),
+    "a tool that raised": ("! ! enter", "completed !", "ConnectionError: the order", "order: 4031"),
     "one in a subagent": ("4", "task → policy", "TimeoutError: kb index", 'said "30 days."'),
     "a loop": ("5", "model, get_order(4012) x7", "with the same arguments and result"),
-    "a token blow-up": ("S S S enter", "ticket-4024", "search_kb returned 264 kB"),
+    "a token blow-up": ("S S S enter", "ticket-4024", "returned 264 kB", "was shown only"),
     "a slow tool": ("S S enter", "! track(4019)", "track took 6.0s, usually 30ms"),
-    "an early write": ("enter <", "step 5 of 35", "terms.tax.parts 4 → 0"),
+    "an early write": ("enter <", "step 5 of 35", "post terms.tax.parts 4 → 0"),
+    "the same, from why": ("W <", "step 5 of 35", "[Blame]", "4 → 0"),
 }
 
 
@@ -63,7 +65,7 @@ async def test_the_table_filters_by_what_was_found(incidents_db):
     async with using(incidents_db, NARROW) as user:
         for typed, ticket in filters.items():
             await user.type(["/", *typed, "enter"])
-            await user.sees("1 match", f"▌1 ticket-{ticket} done !", without=["bill-2"])
+            await user.sees("1 match", f"▌1 ticket-{ticket} completed !", without=["bill-2"])
 
 
 async def test_every_send_can_be_reached_and_a_reply_is_rendered(incidents_db):
@@ -99,3 +101,26 @@ async def test_a_skipped_send_is_not_passed_off_as_done_and_metadata_filters(db)
         await user.sees("1 match", "ours", without=["theirs"])
         await user.press("enter")
         await user.sees("199 done, 1 skipped")
+
+
+async def test_a_long_thread_has_one_axis_without_its_pauses_and_every_step(db, clock, monkeypatch):
+    monkeypatch.setattr(trace, "_WHOLE_STEPS_MAX", 10)
+    monkeypatch.setattr(trace, "_BLOCK_STEPS", 4)
+    graph = Graph({"n": Channel(int, initial=0)})
+    graph.add_node("count", lambda state: {"n": state["n"] + 1})
+    graph.add_edge(START, "count")
+    graph.add_conditional_edges("count", lambda state: "count" if state["n"] < 16 else END)
+    with Engine(graph, db, durability="normal") as engine:
+        engine.run(thread="long", max_steps=5)
+        clock.move(7 * 86400)
+        engine.resume("long", max_steps=100)
+    async with using(db, NARROW, thread="long") as user:
+        await user.sees("0-11 12 earlier steps", without=["7d"])
+        for key, end in ("k", 0), ("j", 16):
+            seen = set()
+            while end not in seen:
+                await user.press(key)
+                seen.add(user.app.browser.navigator.scene.place.step)
+            assert seen >= set(range(1, 12))
+        await user.press("g", "z")
+        await user.sees("8-16 9 later steps", without=["7d"])

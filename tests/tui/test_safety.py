@@ -93,6 +93,12 @@ def test_the_installed_command_in_a_terminal(nasty_db):
     assert "\x1b[?1049l" in output  # It gave the screen back.
 
 
+def test_it_ends_when_its_terminal_is_gone(nasty_db):
+    with Terminal("tui", "--db", nasty_db) as terminal:
+        terminal.expect("2 threads")
+        assert terminal.hang_up() != 0
+
+
 def test_the_demo_ends_in_the_interface(tmp_path):
     for index in range(20):
         (tmp_path / f"{index}.txt").write_text(str(index % 7))

@@ -17,7 +17,7 @@ def deadline(db, thread):
 async def test_each_wait_says_when_it_ends(db, size):
     timers.build(db)
     async with using(db, size) as user:
-        await user.sees("submitted", "napping sleeping", "asking waiting")
+        await user.sees("submitted", "napping sleeping", "asking interrupted")
         assert user.screen.count("in 2d") >= 2
         await user.press("G", "enter")
         await user.sees("1 z nap sleeps", f"Sleeps until {deadline(db, 'napping')} (in 2d)")

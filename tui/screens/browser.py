@@ -12,13 +12,24 @@ from textual.binding import BindingType
 from eventgraph import EventgraphError, Log
 from eventgraph.core.codec.wire import Wire
 from eventgraph.debug import Finding
+from eventgraph.debug.browsing.clues import Lead
 from eventgraph.debug.browsing.threads import parent_of, position_of
 from eventgraph.debug.text import safe_line
 from eventgraph.tui import cursor, keys
 from eventgraph.tui.filters import FILTER_HINT, TypedFilter, parse_filter
 from eventgraph.tui.loader import Pace, is_outage
 from eventgraph.tui.outline import spot_of
-from eventgraph.tui.rows import Answer, Blame, OpenThread, Pick, Row, ShowRequest, Travel, Unfold
+from eventgraph.tui.rows import (
+    Answer,
+    Blame,
+    Cancel,
+    OpenThread,
+    Pick,
+    Row,
+    ShowRequest,
+    Travel,
+    Unfold,
+)
 from eventgraph.tui.scene import Navigator, ThreadScene
 from eventgraph.tui.screens.dialogs import Prompt, RowScreen, TextScreen, show_help
 from eventgraph.tui.screens.why import WhyScreen
@@ -76,6 +87,10 @@ class Browser(RowScreen[None]):
         self.open(thread)
         self._panes.activate(self._panes.trace)
 
+    @property
+    def wanted(self) -> TypedFilter:
+        return self._panes.threads.wanted
+
     def reload(self) -> None:
         """Read again, since the log has changed."""
         self.navigator.refresh()
@@ -98,6 +113,9 @@ class Browser(RowScreen[None]):
 
     def on_steered(self, message: Steered) -> None:
         self.navigator.steer(message.order)
+
+    def on_bar_timed(self, message: Bar.Timed) -> None:
+        self.navigator.take_runs(message.thread, message.runs)
 
     def on_thread_pane_summed(self, message: ThreadPane.Summed) -> None:
         self._header.sum_up(message.summary, message.order)
@@ -180,7 +198,8 @@ class Browser(RowScreen[None]):
             self._note_jump()
             self._panes.reveal_thread()
             self.navigator.choose(path=path)
-            self.navigator.seek(seek, f"No {'later' if way > 0 else 'earlier'} write to {path}.")
+            earlier = f"No earlier write to {path}: before this, it had its initial value."
+            self.navigator.seek(seek, f"No later write to {path}." if way > 0 else earlier)
 
     def action_child(self) -> None:
         row = self._panes.detail.row if self._panes.active is self._panes.detail else None
@@ -266,6 +285,17 @@ class Browser(RowScreen[None]):
         if self._writes and (thread := self.navigator.thread):
             self._writes.go_on(thread)
             self.navigator.move(cursor.to_head)
+
+    def action_send(self) -> None:
+        if self._writes and (thread := self.navigator.thread):
+            self._writes.send(thread)
+
+    def action_cancel(self) -> None:
+        row = self._panes.detail.row if self._panes.active is self._panes.detail else None
+        if row and isinstance(row.intent, Cancel):
+            self._carry_out(row)
+        elif self._writes and (thread := self.navigator.thread):
+            self._writes.cancel(thread)
 
     # Window
 
@@ -358,8 +388,13 @@ class Browser(RowScreen[None]):
         elif listed is None:
             self._awaits_finding = thread
 
-    def _chose_finding(self, finding: Finding | None) -> None:
-        if finding:
+    def _chose_finding(self, finding: Finding | Lead | None) -> None:
+        if isinstance(finding, Lead) and finding.write:
+            self._note_jump()
+            self._panes.activate(self._panes.trace)
+            self.navigator.choose(tab="Blame", path=finding.path)
+            self.navigator.move(cursor.to_position(finding.write.position))
+        elif isinstance(finding, Finding):
             self._note_jump()
             self.land_on(finding.thread)
             is_write = finding.kind == "cause" and " blame " in finding.command
@@ -389,6 +424,8 @@ class Browser(RowScreen[None]):
                 self.navigator.choose(path=channel)
             case Answer(thread, question) if self._writes:
                 self._writes.answer(thread, question)
+            case Cancel(run) if self._writes and self.navigator.thread:
+                self._writes.cancel(self.navigator.thread, run)
             case ShowRequest() as request:
                 self._show_request(request)
 

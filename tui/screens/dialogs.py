@@ -110,6 +110,9 @@ class Prompt(Dialog[None]):
 class RowScreen(Screen[T]):
     """A screen of rows, whose selected value can be copied or saved."""
 
+    def reload(self) -> None:
+        """The log has changed. A screen that follows it reads again."""
+
     def selected_value(self) -> Wire:
         row = self.focused.row if isinstance(self.focused, RowList) else None
         return row.value if row else UNSET
@@ -201,7 +204,8 @@ _PANES = {
     ),
     "trace": (
         "What the thread did, on one time axis. Enter unfolds repeats, Sends, subagents and, at "
-        "last, events. Steps after the cursor are dim. Signs here and on the bar:\n! finding, "
+        "last, events. The top line says PAST while the cursor is before the last event, and the "
+        "later steps are then dim. Signs here and on the bar:\n! finding, "
         "✗ failure, ? question, r retry, z sleep, f fork, m mark."
     ),
     "detail": (

@@ -1,4 +1,4 @@
-"""The forms that write to the log: one answers a question, and one forks a thread.
+"""The forms that write to the log: they answer a question, send mail, and fork a thread.
 
 As the user types, a form says what it would append. If the write is refused, the form stays open
 with the reason and with what was typed.
@@ -97,6 +97,40 @@ class Form(Dialog[T]):
     def _refuse(self, error: EventgraphError) -> None:
         notes = getattr(error, "__notes__", ())
         self._outlook.update(line((" ".join([str(error), *notes]), BAD)))
+
+
+class MailForm(Form[str]):
+    """It is dismissed with what to tell the user."""
+
+    def __init__(self, writer: LogWriter, thread: str, topic: str) -> None:
+        super().__init__(f"Send mail to {thread}")
+        self._writer, self._thread = writer, thread
+        self._message = Input(compact=True)
+        self._topic = Input(safe_line(topic), compact=True)
+        self._topics = {self._topic.value: topic}  # What is shown has escapes.
+
+    def fields(self) -> ComposeResult:
+        yield from (Label("Message, as JSON"), self._message, Label("Topic, if any"), self._topic)
+
+    def on_mount(self) -> None:
+        self.set_focus(self._message)
+        self.offer(Hint("Enter", "send", "submit"), Hint("Tab", "next field"))
+
+    def on_input_changed(self) -> None:
+        if self._message.value:
+            self.preview()
+
+    def on_input_submitted(self) -> None:
+        self.action_submit()
+
+    def plan(self) -> tuple[str, Callable[[], str]]:
+        value, topic = parse_json(self._message.value, "The message"), self._topic.value
+
+        def send() -> str:
+            self._writer.send(self._thread, value, self._topics.get(topic, topic))
+            return f"Sent to {self._thread}."
+
+        return f"Appends the message {preview(value)}" + f" on {topic}" * bool(topic) + ".", send
 
 
 # Answering a question

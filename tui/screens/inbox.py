@@ -1,24 +1,29 @@
-"""The open questions of all threads, oldest first."""
+"""The open questions of all threads, or of those with some metadata, oldest first."""
 
+import shlex
 from collections.abc import Callable
+from functools import partial
 from typing import ClassVar
 
 from textual.app import ComposeResult
-from textual.binding import BindingType
+from textual.binding import Binding, BindingType
 
 from eventgraph import EventgraphError, Interrupt, Log, ThreadInfo
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.state import is_held
 from eventgraph.debug.browsing.clues import Proposal, proposal_of
 from eventgraph.debug.browsing.recording import Recording
+from eventgraph.debug.browsing.threads import asking_threads
 from eventgraph.debug.browsing.trace import tool_call_in
 from eventgraph.debug.browsing.values import glimpse
 from eventgraph.debug.text import age, has_passed, preview, time_left, value_data
+from eventgraph.log.metadata import parse_terms
 from eventgraph.tui import keys
+from eventgraph.tui.filters import words_of
 from eventgraph.tui.loader import BackgroundLoader
 from eventgraph.tui.rows import Key, RowSheet
-from eventgraph.tui.screens.dialogs import Dialog, RowScreen
-from eventgraph.tui.text import BAD, FAINT, NAME, STRONG, WAITING, Part, column
+from eventgraph.tui.screens.dialogs import Dialog, Prompt, RowScreen
+from eventgraph.tui.text import BAD, FAINT, NAME, STRONG, WAITING, Part, column, line
 from eventgraph.tui.views.state import show_deadline, show_question
 from eventgraph.tui.widgets.bars import Footer, Hint
 from eventgraph.tui.widgets.rowlist import Page, TextPage
@@ -33,12 +38,15 @@ class Inbox(RowScreen[str], Dialog[str]):
     BINDINGS: ClassVar[list[BindingType]] = [
         ("escape,q,i", "dismiss"),
         ("a", "answer"),
+        Binding("slash", "filter", priority=True),
         *keys.bindings(keys.COPYING),
     ]
 
-    def __init__(self, log: Log, answer: Callable[[str, str], object] | None) -> None:
+    def __init__(
+        self, log: Log, answer: Callable[[str, str], object] | None, metadata: dict[str, str]
+    ) -> None:
         super().__init__()
-        self._log, self._answer = log, answer
+        self._log, self._answer, self._metadata = log, answer, metadata
         self._questions: list[tuple[ThreadInfo, Interrupt]] = []
         self._list, self._question = Page(id="inbox"), TextPage(id="question")
         self._loader = BackgroundLoader(self, self._arrived, self._failed)
@@ -52,6 +60,7 @@ class Inbox(RowScreen[str], Dialog[str]):
         yield Footer(
             *[Hint("a", "answer", "answer")] * (self._answer is not None),
             Hint("Enter", "open the thread"),
+            Hint("/", "filter", "filter"),
             Hint("y", "copy", "copy"),
             Hint("Esc", "back", "dismiss"),
         )
@@ -60,7 +69,20 @@ class Inbox(RowScreen[str], Dialog[str]):
         self.reload()
 
     def reload(self) -> None:
-        self._loader.request(lambda: self._log.inbox(limit=_QUESTIONS_MAX + 1))
+        self._loader.request(partial(asking_threads, self._log, self._metadata, _QUESTIONS_MAX + 1))
+
+    async def action_filter(self) -> None:
+        hint = "Metadata that the thread must have: KEY=VALUE, any number of them"
+        await self.app.push_screen(Prompt("Filter the inbox", hint, self._filter, text=self._terms))
+
+    @property
+    def _terms(self) -> str:
+        return shlex.join(f"{key}={value}" for key, value in self._metadata.items())
+
+    def _filter(self, typed: str) -> None:
+        self._metadata = parse_terms(word.removeprefix("meta:") for word in words_of(typed))
+        self._loader.drop()
+        self.reload()
 
     def action_answer(self) -> None:
         if self._answer and self._questions:
@@ -78,7 +100,7 @@ class Inbox(RowScreen[str], Dialog[str]):
         found = [(info, waiting) for info in threads for waiting in info.interrupts]
         self._questions = found[:_QUESTIONS_MAX]
         count = f"the oldest {_QUESTIONS_MAX}" if len(found) > _QUESTIONS_MAX else len(found)
-        self._list.border_title = f"Inbox ({count})"
+        self._list.border_title = line(f"Inbox ({count}) {self._terms}".rstrip())
         self._list.fill(self._show_list)
         self._select()
 

@@ -4,9 +4,9 @@ from itertools import islice
 
 from msgspec import UNSET
 
-from eventgraph.core.events import TOP, Fault
+from eventgraph.core.events import TOP, Fault, Mailed
 from eventgraph.core.large import readable
-from eventgraph.debug.browsing.clues import values_named_by
+from eventgraph.debug.browsing.clues import part_shown, values_named_by
 from eventgraph.debug.browsing.steps import CallRecord, TaskRecord
 from eventgraph.debug.browsing.trace import TraceNode, given_to, tool_call_in
 from eventgraph.debug.text import counted, duration
@@ -18,7 +18,7 @@ from eventgraph.tui.text import BAD, FAINT, NAME, WAITING, line, tokens
 from eventgraph.tui.views.chat import show_message, show_streams
 from eventgraph.tui.views.state import show_input, show_state, show_stoppage
 from eventgraph.tui.views.subagents import show_subagents
-from eventgraph.tui.views.trace import LOOKS, change_text, findings_on, node_title
+from eventgraph.tui.views.trace import LOOKS, change_text, findings_on, node_title, waits_text
 from eventgraph.tui.views.workflow import show_workflow_step
 
 _LISTED_MAX = 50
@@ -42,6 +42,8 @@ def show_call(sheet: RowSheet, cursor: CursorView, row: OutlineRow) -> None:
         return
     if is_last or cursor.is_head:
         show_stoppage(sheet, cursor, with_failure=not node.error)
+    if node.waits:
+        sheet.note(f"z {waits_text(node.waits)}", WAITING)
     if node.workflow_step:
         show_workflow_step(sheet, cursor, node.workflow_step, node.error)
     else:
@@ -52,6 +54,7 @@ def show_call(sheet: RowSheet, cursor: CursorView, row: OutlineRow) -> None:
             _show_call(sheet, cursor, node.task, node.call)
         elif node.task and not tool_call_in(node.task.question):
             show_input(sheet, cursor, node.task)
+        _show_received(sheet, cursor, node)
         _show_tries(sheet, node)
         _show_members(sheet, row)
         if not node.call:
@@ -87,8 +90,9 @@ def _show_error(sheet: RowSheet, cursor: CursorView, node: TraceNode, error: Fau
     state = {name: held.value for name, held in cursor.moment.top.channels.items()}
     for index, (path, value) in enumerate(values_named_by(error, state)[:_NAMED_MAX]):
         if not index:
-            sheet.add(("That line names", "bold"), right=("< goes to its last change", FAINT))
-        sheet.value((path, NAME), value, ("call", "named", path), open_levels=0, path=path)
+            sheet.add(("Values in that line", "bold"), ("  < goes to the last change", FAINT))
+        label = line((path, NAME), " =")
+        sheet.value(label, value, ("call", "named", path), open_levels=0, path=path)
 
 
 def _show_call(sheet: RowSheet, cursor: CursorView, task: TaskRecord, call: CallRecord) -> None:
@@ -136,9 +140,24 @@ def _show_next_reply(sheet: RowSheet, cursor: CursorView, call: CallRecord) -> N
     for step in range(number, min(number + _STEPS_TO_A_REPLY, recording.last_step + 1)):
         for reply in recording.step(step).replies:
             if reply.call > call.tries[-1].position:
+                _show_cut(sheet, cursor, call.tries[-1].position, reply.call)
                 said = speech(reply.message, sheet.width)
                 sheet.add(("The model then said  ", "bold"), said, value=reply.message)
                 return
+
+
+def _show_cut(sheet: RowSheet, cursor: CursorView, result: int, request: int) -> None:
+    """Why a prompt grew by less than a huge result's size."""
+    is_huge = any(each.kind == "tokens" for each in cursor.findings)
+    if is_huge and (cut := part_shown(cursor.recording, result, request)):
+        sheet.note(f"The model was shown only {cut[0]:,} of its {cut[1]:,} characters.", WAITING)
+
+
+def _show_received(sheet: RowSheet, cursor: CursorView, node: TraceNode) -> None:
+    for position in node.task.received[:_LISTED_MAX] if node.task else ():
+        if isinstance(mail := cursor.recording.entry(position).event, Mailed):
+            sheet.add(("Received" + f" on {mail.topic}" * bool(mail.topic), "bold"))
+            sheet.value("", mail.value, ("call", "mail", position))
 
 
 def _show_tries(sheet: RowSheet, node: TraceNode) -> None:

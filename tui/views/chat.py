@@ -44,8 +44,9 @@ def show_chat(sheet: RowSheet, cursor: CursorView) -> None:
     delegated = {} if calls else _subagents_by_call(cursor, replies)
     start = show_earlier(sheet, messages, ("chat",), _MESSAGES_AT_FIRST)
     aside = [] if calls else _steps_aside(cursor, replies, messages, start)
+    gists = list(map(_gist, messages[start:]))
     for index, message in enumerate(messages[start:], start):
-        request = ShowRequest(message, messages[index + 1 :].count(message))
+        request = ShowRequest(message, gists[index - start + 1 :].count(gists[index - start]))
         reply = reply_behind(request, replies)
         while reply and aside and aside[0][0].number <= reply.step:
             _show_aside(sheet, cursor, *aside.pop(0))
@@ -78,11 +79,12 @@ def _steps_aside(
 ) -> list[tuple[StepRecord, list[RecordedReply]]]:
     """The replies that the conversation lacks, such as a subgraph's, by step and oldest first."""
     recent = [each for each in messages[max(start - len(replies), 0) :] if _role(each)]
-    texts = [each.get("content") for each in recent]
+    texts, gists = [each.get("content") for each in recent], list(map(_gist, recent))
     lacking = (
         reply
         for reply in reversed(replies)
-        if reply.message not in recent and (reply.message.get("content") or UNSET) not in texts
+        if _gist(reply.message) not in gists
+        and (reply.message.get("content") or UNSET) not in texts
     )
     by_step = groupby(lacking, lambda reply: reply.step)
     return [(cursor.recording.step(number), list(said)) for number, said in by_step]
@@ -153,8 +155,17 @@ def _model_calls_back(recording: Recording, position: int) -> Iterator[WorkflowS
 
 
 def reply_behind(request: ShowRequest, replies: Iterable[RecordedReply]) -> RecordedReply | None:
-    alike = (reply for reply in replies if reply.message == request.message)
+    wanted = _gist(request.message)
+    alike = (reply for reply in replies if _gist(reply.message) == wanted)
     return next(islice(alike, request.later, None), None)
+
+
+def _gist(message: Wire) -> Wire:
+    """What a reply has in common with its copy in a channel, to which a framework adds fields."""
+    if not (role := _role(message)):
+        return message
+    calls = [(call.get("id"), call.get("name")) for call in _tool_calls(message)]
+    return role, message.get("content") or "", calls
 
 
 def show_earlier(sheet: RowSheet, messages: list[Wire], key: Key, at_first: int) -> int:

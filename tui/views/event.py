@@ -15,7 +15,7 @@ from eventgraph.core import events as ev
 from eventgraph.core.state import SLEEP
 from eventgraph.debug.browsing.values import glimpse
 from eventgraph.debug.text import clock, counted, duration, names
-from eventgraph.log.views import to_time
+from eventgraph.log.views import run_id, to_time
 from eventgraph.tui.cursor import CursorView, dispatched_epoch
 from eventgraph.tui.rows import RowSheet, ShowRequest
 from eventgraph.tui.text import BAD, FAINT, GOOD, NAME, WAITING, Part, line, status_word, task_name
@@ -123,6 +123,15 @@ def _of_thread(event: ev.Event) -> list[Part]:
             return [word, (f" → {names(ready) or 'end'}", FAINT)]
         case ev.Updated(rerouting=ev.Rerouting(next=ready)):
             return ["updated", (f" → {names(ready) or 'end'}", FAINT)]
+        case ev.Mailed(value=value, topic=topic):
+            return ["mail " + f"on {topic} " * bool(topic), (glimpse(value), FAINT)]
+        case ev.Enqueued(writes=writes, steers=steers):
+            given = glimpse({write.channel: write.value for write in writes})
+            return ["steering input " if steers else "queued input ", (given, FAINT)]
+        case ev.Dequeued(run=run):
+            return [f"{run_id(run)} leaves the queue"]
+        case ev.CancelRequested(run=run):
+            return [(f"cancel {run_id(run)}" if run else "cancel", WAITING)]
         case ev.Claimed(call=call):
             return [(f"{call} begins", FAINT)]
         case ev.Released(status=status):

@@ -6,16 +6,29 @@ from typing import Any
 from eventgraph import Status
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import TaskFailed
+from eventgraph.core.large import readable
 from eventgraph.core.state import is_held
 from eventgraph.debug.browsing.clues import Proposal, proposal_of
-from eventgraph.debug.browsing.recording import OpenQuestion, ScopeState
+from eventgraph.debug.browsing.recording import Moment, OpenQuestion, ScopeState
 from eventgraph.debug.browsing.steps import TaskRecord
 from eventgraph.debug.browsing.trace import tool_call_in
 from eventgraph.debug.browsing.values import parts, size
-from eventgraph.debug.text import clock, names, time_left, value_data
+from eventgraph.debug.text import clock, counted, names, time_left, value_data
+from eventgraph.log.views import run_id
 from eventgraph.tui.cursor import CursorView
-from eventgraph.tui.rows import Answer, Key, RowSheet
-from eventgraph.tui.text import BAD, FAINT, KEY, NAME, STRONG, WAITING, column, task_name, tokens
+from eventgraph.tui.rows import Answer, Cancel, Key, RowSheet
+from eventgraph.tui.text import (
+    BAD,
+    FAINT,
+    KEY,
+    NAME,
+    STRONG,
+    WAITING,
+    column,
+    line,
+    task_name,
+    tokens,
+)
 from eventgraph.tui.views.files import show_file_diffs
 from eventgraph.tui.views.subagents import show_subagents
 
@@ -43,7 +56,7 @@ def show_state(sheet: RowSheet, cursor: CursorView) -> None:
 
 
 def show_stoppage(sheet: RowSheet, cursor: CursorView, *, with_failure: bool = True) -> None:
-    """The failure, the sleeps or the open questions, if the thread stands at any."""
+    """The failure, the sleeps or the open questions, and what waits for the thread in turn."""
     if with_failure:
         _show_failure(sheet, cursor)
     status = (
@@ -55,6 +68,8 @@ def show_stoppage(sheet: RowSheet, cursor: CursorView, *, with_failure: bool = T
     if status is Status.CRASHED:
         sheet.heading(("✗ Crashed", BAD))
         sheet.note("Its process is gone. What it had saved is kept, so it can be recovered.")
+    if status is Status.RUNNING and cursor.moment.is_cancelling:
+        sheet.note("It has been cancelled, and has yet to stop.", WAITING)
     for sleep in cursor.moment.sleeps[:_LISTED_MAX]:
         sheet.heading((f"z {asker(sleep)}", WAITING))
         if sleep.topic is not None:
@@ -64,11 +79,28 @@ def show_stoppage(sheet: RowSheet, cursor: CursorView, *, with_failure: bool = T
         what = "Sleeps until" if sleep.topic is None else "Times out at"
         show_deadline(sheet, what, sleep.deadline, is_now=cursor.is_head)
     for question in cursor.moment.questions[:_LISTED_MAX]:
-        answer = Answer(cursor.recording.thread, question.id) if cursor.is_head else None
+        is_open = cursor.is_head and not cursor.moment.runner
+        answer = Answer(cursor.recording.thread, question.id) if is_open else None
         sheet.heading((f"? {asker(question)}", WAITING), right=(question.id, FAINT), intent=answer)
         proposal = proposal_of(cursor.recording, cursor.position, question.value)
         show_question(sheet, question.value, ("question", question.id), proposal)
         show_deadline(sheet, "Times out at", question.deadline, is_now=cursor.is_head)
+    _show_backlog(sheet, cursor.moment)
+
+
+def _show_backlog(sheet: RowSheet, moment: Moment) -> None:
+    """Unread mail and queued runs, oldest first."""
+    for topic, total, oldest in moment.unread[:_LISTED_MAX]:
+        sheet.heading((counted(total, "unread message") + f" on {topic}" * bool(topic), WAITING))
+        for position, value in oldest.items():
+            sheet.value((f"#{position}", FAINT), readable(value), ("mail", position), open_levels=0)
+    if moment.queued:
+        sheet.heading((counted(len(moment.queued), "queued run"), WAITING))
+    for position, run in moment.queued[:_LISTED_MAX]:
+        given = {write.channel: readable(write.value) for write in run.writes}
+        label = line((run_id(position), NAME), (" steers" * run.steers, FAINT))
+        cancel = Cancel(run_id(position))
+        sheet.value(label, given, ("queued", position), open_levels=0, intent=cancel)
 
 
 def _show_failure(sheet: RowSheet, cursor: CursorView) -> None:

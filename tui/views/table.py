@@ -1,6 +1,6 @@
 """The table of threads: those that need a look first, then the others by age, as family trees."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from rich.cells import cell_len
@@ -16,7 +16,7 @@ from eventgraph.debug.diagnosis.overview import ListedThread
 from eventgraph.debug.diagnosis.survey import Leaders
 from eventgraph.debug.text import age, counted, duration, preview, time_left, value_data
 from eventgraph.tui.rows import Row, RowSheet, Unfold
-from eventgraph.tui.text import BAD, FAINT, KEY, WAITING, Part, amount, line, shortened, standing
+from eventgraph.tui.text import BAD, FAINT, KEY, WAITING, Part, amount, line, shortened, status_word
 
 NUMBERED_MAX = 9
 _LEVELS_DRAWN_MAX = 4
@@ -42,10 +42,11 @@ class ThreadTable:
         members = list(nested([info for info in self.rest if info.thread not in lines]))
         lines = {**self.lines, **lines}
         names = [*(each.info.thread for each in first), *("".join(_name(m)) for m in members)]
+        infos = [*self.rest, *(each.info for each in first)]
         columns = _TableColumns(
             sheet.width,
             _name_cells(names, len(first), sheet.width),
-            max(len(standing(each)[0]) for each in [*self.rest, *(e.info for e in first)]),
+            max(len(verdict(info, lines.get(info.thread))[0]) for info in infos),
             any(each.bill and each.bill.cost is not None for each in lines.values()),
         )
         for number, group in enumerate(self.leaders, 1):
@@ -99,8 +100,10 @@ class ThreadTable:
             return line(
                 (f"{_when(info)}  " if with_age and info.deadline else "", FAINT), _asks(info)
             )
-        facts = [_when(info)] * with_age + [f"{info.graph}, {counted(info.step, 'step')}"]
-        return "  ".join(facts), FAINT
+        facts = ", ".join([info.graph, counted(info.step, "step"), *[_when(info)] * with_age])
+        pending = ", ".join(_pending(info))
+        lead = (pending, WAITING) if pending else ("none" if listed else "looking…", FAINT)
+        return line(lead, (f" ({facts})", FAINT))
 
 
 @dataclass(frozen=True)
@@ -132,12 +135,22 @@ def _name_cells(names: list[str], leading: int, width: int) -> int:
 
 def verdict(info: ThreadInfo, listed: ListedThread | None) -> tuple[str, str]:
     """A completed thread is green only once it is known to have no finding."""
-    word, style = standing(info)
+    word, style = status_word(info.status)
     if info.status is not Status.COMPLETED:
         return word, style
     if listed and listed.findings:
         return f"{word} !", f"bold {WAITING}"
     return word, style if listed and listed.seconds is not None else FAINT
+
+
+def _pending(info: ThreadInfo) -> Iterator[str]:
+    """What its status leaves unsaid."""
+    if info.status is Status.INTERRUPTED and not info.interrupts:
+        yield "answered"
+    if info.status is Status.SLEEPING and info.deadline is None:
+        yield "waits for mail"
+    if info.unread:
+        yield f"{info.unread:,} unread"
 
 
 def _asks(info: ThreadInfo) -> str:

@@ -5,12 +5,13 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from msgspec import UNSET
+from rich.cells import cell_len
 from textual.content import Content
 
 from eventgraph import Status
 from eventgraph.debug import Finding
 from eventgraph.debug.browsing.recording import skim
-from eventgraph.debug.browsing.steps import Outcome
+from eventgraph.debug.browsing.steps import LimitWait, Outcome
 from eventgraph.debug.browsing.trace import StateChange, TimeAxis, TraceNode
 from eventgraph.debug.browsing.values import glimpse
 from eventgraph.debug.text import counted, duration
@@ -27,7 +28,8 @@ from eventgraph.tui.text import (
     Part,
     amount,
     line,
-    standing,
+    shortened,
+    status_word,
 )
 from eventgraph.tui.views.event import describe
 
@@ -39,14 +41,18 @@ LOOKS: dict[Outcome, tuple[str, str, str]] = {
     "skipped": ("✗", WAITING, "skipped"),
     "asked": ("?", WAITING, "asks"),
     "slept": ("z", WAITING, "sleeps"),
+    "awaits": ("z", WAITING, "waits for mail"),
+    "limited": ("z", WAITING, "waiting"),
     "stopped": ("┅", WAITING, "cut off"),
 }
 """The sign, the style and the word of each way in which a row can stand."""
 
+_RANGES = "repeats", "beyond"
 _OUTLIER = f"bold {WAITING}"
 _FIGURE_CELLS = 7
 _CHANGES_SHOWN = 3
 _VALUE_CELLS = 24
+_PATH_CELLS_MIN = 12
 _TRIES_DRAWN_MAX = 20
 _LINES_KEPT = 300
 _UNDRAWN = Content()
@@ -85,9 +91,9 @@ def show_trace(
     """
     if len(drawn) > _LINES_KEPT:
         drawn.clear()
-    facts = layout.axis, *(each.position for each in cursor.findings)
+    facts = layout.axis, cursor.selected, *(each.position for each in cursor.findings)
     digits = len(str(cursor.recording.last_step))
-    has_ranges = any(row.node.kind == "repeats" and row.node.steps for row in layout.rows)
+    has_ranges = any(row.node.kind in _RANGES and row.node.steps for row in layout.rows)
     columns = _Columns.of(sheet.width, 2 * digits + 1 if has_ranges else digits)
     for row in layout.rows[max(layout.selected - reach, 0) : layout.selected + reach + 1]:
         if row.event:
@@ -109,6 +115,10 @@ def _is_later(node: TraceNode, cursor: CursorView) -> bool:
 def findings_on(row: OutlineRow, findings: Sequence[Finding]) -> list[Finding]:
     """Those of the row and, while it is folded, of the rows inside it."""
     thread = row.trace.recording.thread
+    if row.node.kind == "beyond" and (steps := row.node.steps):
+        return [
+            each for each in findings if each.thread == thread and steps[0] <= each.step <= steps[1]
+        ]
     nodes = [row.node] if row.is_open or not findings else list(row.node.walk())
     return [
         each
@@ -146,8 +156,8 @@ def _node_line(row: OutlineRow, cursor: CursorView, axis: TimeAxis, columns: _Co
         (sign, style),
         " ",
         node_title(node),
-        _remark(row, cursor),
     )
+    title = line(title, _remark(row, cursor, columns.title - title.cell_length - 2))
     outlier = _OUTLIER if is_slow or is_costly else style
     seconds = "" if node.seconds is None else duration(node.seconds)
     return line(
@@ -162,7 +172,8 @@ def _node_line(row: OutlineRow, cursor: CursorView, axis: TimeAxis, columns: _Co
 def node_title(node: TraceNode) -> Content:
     """Its name, and then how it went wrong, or else what it was given or said."""
     _, style, word = LOOKS[node.outcome]
-    is_note = node.kind == "caller" or (node.workflow_step and node.workflow_step.kind == "input")
+    is_input = node.workflow_step and node.workflow_step.kind == "input"
+    is_note = is_input or node.kind in ("caller", "beyond")
     name = line(
         (f"{node.before} · " if node.before else "", f"italic {FAINT}"),
         (node.name, f"italic {FAINT}" if is_note else ""),
@@ -172,28 +183,53 @@ def node_title(node: TraceNode) -> Content:
         counts = (f"{tally[each]:,} {LOOKS[each][2].lower()}" for each in LOOKS if tally[each])
         return line(name, (f": {', '.join(counts)}", FAINT if word == "done" else style))
     detail = node.detail, "bold" if node.kind == "repeats" else FAINT
+    short = line(detail).truncate(_VALUE_CELLS * (1 if node.waits else 2), ellipsis=True)
     if node.outcome == "completed":
         retries = f"  {counted(node.retries, 'retry', 'retries')}" if node.retries else ""
-        return line(name, (retries, WAITING), detail)
-    short = line(detail).truncate(2 * _VALUE_CELLS, ellipsis=True)
+        waited = f"  {waits_text(node.waits)}" if node.waits else ""
+        return line(name, (retries, WAITING), detail if not waited else short, (waited, WAITING))
+    if node.outcome == "limited":
+        word = waits_text(node.waits)
     return line(name, short, (f" {word}" + (f" {node.error.type}" if node.error else ""), style))
 
 
-def _remark(row: OutlineRow, cursor: CursorView) -> Part:
+def waits_text(waits: Sequence[LimitWait]) -> str:
+    """Such as "waited 2.0s for the limit gpu". While any goes on, only those count."""
+    going_on = [each for each in waits if each.time.outcome == "running"]
+    waits = going_on or waits
+    seconds = TimeAxis((each.time.start, each.time.end) for each in waits).seconds
+    limits = " and ".join(dict.fromkeys(name for each in waits for name in each.limits))
+    return f"{'waiting' if going_on else 'waited'} {duration(seconds)} for the limit {limits}"
+
+
+def _remark(row: OutlineRow, cursor: CursorView, room: int) -> Part:
     """How the thread stands, on its last row. On a step that made no call, what it changed."""
     node, recording = row.node, row.trace.recording
-    if node.steps is None or node.kind == "repeats" or recording is not cursor.recording:
+    if node.steps is None or node.kind in _RANGES or recording is not cursor.recording:
         return ""
     if node.position == recording.head and recording.damage:
         return "  DAMAGED", BAD
     if node.position == recording.head and node.outcome == "completed":
-        word, style = standing(recording.info)
+        word, style = status_word(recording.info.status)
         is_suspect = cursor.findings and recording.info.status is Status.COMPLETED
         return (f"  {word} !", _OUTLIER) if is_suspect else (f"  {word}", style)
     if node.call or node.workflow_step or node.kind == "caller":
         return ""
     changes = row.trace.changes(node.steps[0], cursor.appended)
-    return f"  {', '.join(map(change_text, changes[:_CHANGES_SHOWN]))}".rstrip(), FAINT
+    followed_first = sorted(changes, key=lambda each: each.path != cursor.selected)
+    return f"  {_fitted(followed_first, room)}".rstrip(), FAINT
+
+
+def _fitted(changes: list[StateChange], room: int) -> str:
+    """Those that fit whole. Of a first that is too long, the path is cut before the values are."""
+    texts = list(map(change_text, changes[:_CHANGES_SHOWN]))
+    while len(texts) > 1 and cell_len(", ".join(texts)) > room - 3 * (len(texts) < len(changes)):
+        texts.pop()
+    if texts and (excess := cell_len(texts[0]) - room) > 0:
+        path = changes[0].path
+        short = shortened(path, max(cell_len(path) - excess, _PATH_CELLS_MIN))
+        texts[0] = change_text(changes[0]._replace(path=short), max(room // 4, _PATH_CELLS_MIN))
+    return ", ".join(texts) + ", …" * (len(texts) < len(changes))
 
 
 def change_text(change: StateChange, cells: int = _VALUE_CELLS) -> str:
@@ -209,20 +245,22 @@ def change_text(change: StateChange, cells: int = _VALUE_CELLS) -> str:
 
 
 def _bar(node: TraceNode, axis: TimeAxis, cells: int) -> str:
-    """Dots fill the waits between its tries."""
-    if not (node.tries and cells):
-        return " " * cells
-    stretches = [(each.start, each.end) for each in node.tries]
-    if len(stretches) > _TRIES_DRAWN_MAX:
-        stretches = [(min(stretches)[0], max(end for _, end in stretches))]
+    """Dots fill the waits between its tries, and those for a limit."""
+    if not cells:
+        return ""
     drawn = [" "] * cells
-    for start, end in stretches:
-        left, right = (axis.share(each) * cells for each in (start, end))
-        first = min(int(left), cells - 1)
-        if right - left >= 0.5:
-            stop = max(round(right), first + 1)
-            drawn[first:stop] = ("┅" if node.outcome == "running" else "━") * (stop - first)
-        elif drawn[first] == " ":
-            drawn[first] = "╸"
+    runs = "┅" if node.outcome == "running" else "·" if node.outcome == "limited" else "━"
+    for tries, mark, tick in ([w.time for w in node.waits], "·", "·"), (node.tries, runs, "╸"):
+        stretches = [(each.start, each.end) for each in tries]
+        if len(stretches) > _TRIES_DRAWN_MAX:
+            stretches = [(min(stretches)[0], max(end for _, end in stretches))]
+        for start, end in stretches:
+            left, right = (axis.share(each) * cells for each in (start, end))
+            first = min(int(left), cells - 1)
+            if right - left >= 0.5:
+                stop = max(round(right), first + 1)
+                drawn[first:stop] = mark * (stop - first)
+            elif drawn[first] in " ·":
+                drawn[first] = tick
     text = "".join(drawn)
     return text.replace(text.strip(), text.strip().replace(" ", "·"), 1)

@@ -69,10 +69,16 @@ class HeaderBar(Widget):
         self._loader.request(self._count)
 
     def render(self) -> Content:
+        """It says how far in the past the cursor is, unless that would crowd out the event."""
+        whole = self._line(says_how_far=True)
+        is_crowded = self._scene and f"event {self._scene.place.position:,} of" not in whole.plain
+        return self._line(says_how_far=False) if is_crowded else whole
+
+    def _line(self, *, says_how_far: bool) -> Content:
         count = f"{_COUNTED_MAX}+" if self._questions > _COUNTED_MAX else self._questions
         inbox = line((f"inbox {count}", f"bold {WAITING}" if self._questions else FAINT))
         right = line(
-            _OFFLINE if self._is_offline else self._standing(),
+            _OFFLINE if self._is_offline else self._standing(says_how_far),
             ("  read-only" * (not self._writable), FAINT),
             "  ",
             inbox.stylize(Style.from_meta({"@click": "app.inbox"})),
@@ -81,7 +87,7 @@ class HeaderBar(Widget):
         room = self.size.width - right.cell_length - 2
         return line(" ", self._crumbs(room).truncate(room, ellipsis=True, pad=True), " ", right)
 
-    def _standing(self) -> Part:
+    def _standing(self, says_how_far: bool) -> Part:
         if self._is_of_log:
             return f"sort: {self._order}" * bool(self._order), FAINT
         if (scene := self._scene) is None:
@@ -91,7 +97,7 @@ class HeaderBar(Widget):
         spent = tokens and f"{tokens} tokens", dollars(bill.cost) if bill else ""
         figures = "".join(f"  {each}" for each in spent if each and is_wide)
         word = "" if scene.is_damaged else verdict(scene.info, scene.listed)
-        return line(word, (figures, FAINT), "  ", _mode(scene, is_wide=is_wide))
+        return line(word, (figures, FAINT), "  ", _mode(scene, says_how_far))
 
     def _crumbs(self, room: int) -> Content:
         """The file, thread, step and event. To fit, it drops the file and then the event."""
@@ -134,7 +140,7 @@ def _joined(crumbs: list[Part]) -> Content:
     return line((" > ", FAINT)).join(map(line, crumbs))
 
 
-def _mode(scene: ThreadScene, *, is_wide: bool) -> Content:
+def _mode(scene: ThreadScene, says_how_far: bool) -> Content:
     if scene.is_live:
         return line((" LIVE ", "bold $text-success on $success-muted"))
     if scene.is_head and scene.is_damaged:
@@ -145,7 +151,7 @@ def _mode(scene: ThreadScene, *, is_wide: bool) -> Content:
     behind = counted(steps, "step") if steps else counted(events, "event")
     return line(
         (" PAST ", "bold $text-warning on $warning-muted"),
-        (f" {behind} behind" * is_wide, FAINT),
+        (f" {behind} behind" * says_how_far, FAINT),
         (f", {scene.unseen:,} new" if scene.unseen else "", WAITING),
     )
 
@@ -193,6 +199,8 @@ _BY_KEY = {key.shown: Hint(key.shown, key.hint, key.action) for key in keys.in_b
     "<": Hint("<", "last change", "write(-1)"),
     "finding": Hint("Enter", "go to it"),
     "open": Hint("Enter", "open"),
+    "digits": Hint("1-9", "open"),
+    "G": Hint("G", "latest"),
     "unfold": Hint("Enter", "unfold"),
     "filter": Hint("/", "filter", "search"),
 }
@@ -211,10 +219,13 @@ def hints_for(
     family = f"{'v' * bool(scene.child)} {'u' * has_parent}"
     compare = "c" * bool(has_mark or scene.info.forked_from)
     found = "! W" if scene.listed and scene.listed.findings else ""
+    named = any(row.key and row.key[:2] == ("call", "named") for row in scene.detail)
     if pane == "threads":
-        shown = f"{'finding' if found else 'open'} ! S filter {urgent} W i {compare} f :"
+        shown = f"{'finding digits' if found else 'open'} ! S filter {urgent} W i O {compare} f :"
     elif pane == "trace":
-        shown = f"{found} {urgent} {family} {of_tab} unfold h/l Tab Esc Backspace {compare} / f m z"
+        back, past = "<" * bool(named and of_tab != "</>"), "G" * (not scene.is_head)
+        shown = f"{back} {found} {urgent} {family} {of_tab} unfold h/l {past} Tab Esc Backspace"
+        shown += f" {compare} / f m z"
     else:
         shown = f"h/l {urgent} {family} {of_tab} unfold b < Esc y {compare} d f z / i"
     barred = {key.shown for key in keys.in_browser() if key.writes and not writable}
@@ -222,14 +233,18 @@ def hints_for(
 
 
 def _urgent(scene: ThreadScene) -> str:
-    """The key that the thread is waiting for someone to press, if any."""
+    """The keys that the thread may be waiting for someone to press."""
     info = scene.info
     if scene.is_damaged:
         return ""
     if not scene.following and (scene.unseen or info.status is Status.RUNNING):
         return "F"
-    if info.delegated_by:
+    if info.delegated_by or scene.runner:
         return ""
     if takes_an_answer(info):
         return "a"
+    if info.status in (Status.RUNNING, Status.SUBMITTED):
+        return "r X" if verb_for(info.status) else "X"
+    if scene.awaits_mail:
+        return "M X"
     return "r" if verb_for(info.status) else ""

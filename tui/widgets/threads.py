@@ -344,8 +344,9 @@ class ThreadPane(RowList):
         else:
             tally = ((what, report.tally.get(what), style) for what, style in _TALLY_STYLES.items())
             facts += (line((f"{count:,} {what}", style)) for what, count, style in tally if count)
-        if not report.has_seen_all and page.older and report.seen < total:
-            facts.append(line((f"{report.seen / total:.0%} read", FAINT)))
+        if not report.has_seen_all and page.threads:
+            share = f" {report.seen / total:.0%}" if page.older and report.seen < total else ""
+            facts.append(line((f"looking for findings…{share}", f"bold {WAITING}")))
         self.post_message(self.Summed(line("  ").join(facts), self._order))
 
     def _show_preview(self) -> None:

@@ -18,6 +18,7 @@ from eventgraph.core import events as ev
 from eventgraph.debug.browsing.recording import skim
 from eventgraph.debug.browsing.steps import call_error
 from eventgraph.debug.browsing.threads import forks_of, position_of
+from eventgraph.debug.browsing.trace import RunTimes
 from eventgraph.log.access import read_thread
 from eventgraph.log.workflows import WorkflowSteps
 from eventgraph.tui import cursor
@@ -115,6 +116,7 @@ class _StepSigns:
         self.reached = 0
         self.steps: dict[str, list[int]] = defaultdict(list)
         """The steps that have each sign, in order."""
+        self.times = RunTimes()
         self._calls: WorkflowSteps | None = None
 
     def read_on(self) -> bool:
@@ -125,6 +127,7 @@ class _StepSigns:
                 self._calls = reader.workflow_steps(self._calls, until=start + _EVENTS_AT_ONCE)
             for entry in islice(skim(self.log, self.thread, after=start), _EVENTS_AT_ONCE):
                 self.reached = entry.position
+                self.times.read(entry)
                 if sign := _SIGNS.get(type(entry.event)):
                     self._add(sign, self._step_of(entry))
                 elif call_error(entry.event):
@@ -156,6 +159,13 @@ class Bar(Widget):
     """The whole thread as one line, to click or drag along."""
 
     ALLOW_SELECT = False
+
+    @dataclass
+    class Timed(Message):
+        """It has been through the thread, which was being run in these stretches of time."""
+
+        thread: str
+        runs: list[tuple[float, float]]
 
     def __init__(self, log: Log) -> None:
         super().__init__()
@@ -210,7 +220,8 @@ class Bar(Widget):
         self.post_message(Moved(cursor.to_step(round(share * self._last))))
 
     def _read_some(self, is_more: bool) -> None:
-        if not is_more:
+        if not is_more and self._signs:
+            self.post_message(self.Timed(self._signs.thread, self._signs.times.stretches.copy()))
             self.refresh()
         elif time.monotonic() - self._shown_at < _IDLE_S:  # Scrubbing comes first.
             self.set_timer(_IDLE_S, self.reload)

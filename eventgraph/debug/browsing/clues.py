@@ -3,17 +3,20 @@
 import re
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from eventgraph.core.charsets import TextFile, as_text_file
 from eventgraph.core.codec.wire import Wire
-from eventgraph.core.events import Fault
+from eventgraph.core.events import TOP, Fault, TaskFailed
+from eventgraph.debug.blaming import ChannelWrite, blame
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.browsing.trace import tool_call_in
-from eventgraph.debug.browsing.values import parts, size
+from eventgraph.debug.browsing.values import as_json, parts, size
 from eventgraph.debug.comparison import path_text
+from eventgraph.debug.diagnosis.findings import Finding
 from eventgraph.debug.file_diffs import FileDiff
 from eventgraph.log.files import Files, FileVersion, StoredFile
+from eventgraph.log.log import Log
 from eventgraph.log.views import checkpoint_id
 
 Proposal: TypeAlias = FileDiff | str | None
@@ -22,6 +25,7 @@ Proposal: TypeAlias = FileDiff | str | None
 _FILE_TOOLS = "edit_file", "write_file"
 _PARTS_MAX = 2000
 _DEPTH_MAX = 6
+_CUT = re.compile(r"\[Cut at character (\d{1,18}) of (\d{1,18})\. To read on")
 _SOURCE_LINE = re.compile(r'^  File ".*\n    (.*)', re.MULTILINE)
 
 
@@ -40,6 +44,41 @@ def values_named_by(error: Fault, channels: Mapping[str, Wire]) -> list[tuple[st
     outer = {path[:length] for path in found for length in range(1, len(path))}
     paths = sorted(found.keys() - outer, key=lambda path: (bool(found[path]), -len(path), path))
     return [(path[0] + path_text(path[1:]), found[path]) for path in paths]
+
+
+class Lead(NamedTuple):
+    """A value that a failing line names, and the last write that changed it, if any has."""
+
+    path: str
+    value: Wire
+    write: ChannelWrite | None
+
+
+def leads_of(log: Log, finding: Finding, count: int) -> list[Lead]:
+    """The first few, if the finding is the failure of one of its thread's own nodes."""
+    if finding.kind != "error" or not finding.evidence.get("fatal"):
+        return []
+    recording = Recording(log, finding.thread, outline=True)
+    event, at = recording.entry(finding.position).event, finding.position
+    if not isinstance(event, TaskFailed) or event.scope != TOP or event.send is not None:
+        return []
+    state = {name: held.value for name, held in recording.moment(at).top.channels.items()}
+    leads = []
+    for path, value in values_named_by(event.error, state)[:count]:
+        writes = blame(log, finding.thread, path, at=checkpoint_id(finding.thread, at), limit=1)
+        leads.append(Lead(path, value, next(iter(writes), None)))
+    return leads
+
+
+def part_shown(recording: Recording, result: int, request: int) -> tuple[int, int] | None:
+    """How many characters of a tool's result a model was shown, and of how many, if not all.
+
+    The two are the positions of the result, and of the model call that followed it.
+    """
+    text = getattr(recording.entry(result).event, "result", None)
+    sent = as_json(getattr(recording.entry(request).event, "arguments", None))
+    cuts = [(int(shown), int(total)) for shown, total in _CUT.findall(sent)]
+    return next((c for c in reversed(cuts) if not isinstance(text, str) or c[1] == len(text)), None)
 
 
 def _keyed(path: tuple[str, ...], value: Wire) -> Iterator[tuple[tuple[str, ...], Wire]]:

@@ -27,6 +27,8 @@ from eventgraph.core.status import Status
 from eventgraph.core.topology import ChannelSpec
 from eventgraph.debug.browsing.steps import (
     CallRecord,
+    LimitWait,
+    LimitWaits,
     StepRecord,
     TaskRecord,
     sum_up_call,
@@ -43,7 +45,8 @@ from eventgraph.log.workflows import WorkflowStep, WorkflowSteps
 _BOOKMARK_EVERY_EVENTS = 512
 _BOOKMARKS_MAX = 256
 _BOOKMARK_TASKS_MAX = 64  # A state in the middle of a wider step costs too much to copy.
-_STEPS_KEPT = 512
+_MAIL_SHOWN = 3
+_STEPS_KEPT = 2048
 _STEPS_READ_BACK = 16
 _EVENTS_READ_BACK = 2000
 _OUTLINE_BYTES_MAX = 2**18
@@ -86,6 +89,15 @@ class OpenQuestion(Struct, frozen=True):
     """Set if it is a wait for mail."""
 
 
+class UnreadMail(NamedTuple):
+    """The messages on one topic that no task has received."""
+
+    topic: str
+    total: int
+    oldest: dict[int, Wire]
+    """By position."""
+
+
 class ScopeState(Struct, frozen=True):
     """The thread's own graph, or one run of a subgraph."""
 
@@ -107,6 +119,12 @@ class Moment(Struct, frozen=True):
     released: ev.Released | None
     usage: Usage
     has_workspace: bool
+    unread: list[UnreadMail]
+    queued: list[tuple[int, ev.Enqueued]]
+    """The inputs that wait their turn, each with its position."""
+    is_cancelling: bool
+    runner: str | None
+    """The other framework that alone runs and answers the thread."""
 
 
 class _Moments:
@@ -132,8 +150,17 @@ class _Moments:
         if self.is_outline:
             questions = [replace(each, value=readable(each.value)) for each in questions]
             top, subgraph = _readable(top), subgraph and _readable(subgraph)
-        rest = thread.released, thread.usage, thread.workspace is not None
-        return Moment(position, top, subgraph, questions, sleeps, *rest)
+        return Moment(
+            *(position, top, subgraph, questions, sleeps, thread.released, thread.usage),
+            has_workspace=thread.workspace is not None,
+            unread=[
+                UnreadMail(topic, len(messages), dict(islice(messages.items(), _MAIL_SHOWN)))
+                for topic, messages in thread.mail.items()
+            ],
+            queued=list(thread.queue.items()),
+            is_cancelling=thread.is_cancelling,
+            runner=thread.top.topology.runner or None,
+        )
 
     def folded(self, position: int) -> Thread:
         """It holds until the next call."""
@@ -238,6 +265,8 @@ class Recording:
         self.is_workflow = self._reader.is_workflow()
         self._calls = WorkflowSteps(thread)
         self._files: tuple[int, FileChanges] | None = None
+        self._waits: list[LimitWait] = []
+        self._wait_reader, self._waits_reached = LimitWaits(), 0
         self._steps_committed = 0
         self._latest_step: StepRecord | None = None
         self._cached_step = lru_cache(maxsize=_STEPS_KEPT)(self._read_step)
@@ -289,6 +318,14 @@ class Recording:
         if self.info.status is Status.CRASHED:
             self._calls.stop("running")
         return self._calls.steps
+
+    @property
+    def limit_waits(self) -> list[LimitWait]:
+        """Those of the whole thread, for a workflow, in which a wait comes before its step."""
+        for entry in self._skim(after=self._waits_reached):
+            self._waits += filter(None, [self._wait_reader.read(entry)])
+            self._waits_reached = entry.position
+        return self._waits
 
     @property
     def file_changes(self) -> FileChanges:

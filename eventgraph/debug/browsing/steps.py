@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import UNSET, Struct
 
 from eventgraph.core import events as ev
+from eventgraph.core.admission import ADMITTED, WAITING
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import Usage
 from eventgraph.core.large import readable
@@ -20,7 +21,16 @@ from eventgraph.log.views import Entry
 from eventgraph.log.workflows import WorkflowStep, enclosing_slots, step_names
 
 Outcome = Literal[
-    "running", "completed", "retried", "failed", "skipped", "asked", "slept", "stopped"
+    "running",
+    "completed",
+    "retried",
+    "failed",
+    "skipped",
+    "asked",
+    "slept",
+    "awaits",
+    "limited",
+    "stopped",
 ]
 
 _OUTCOMES: dict[type[ev.Event], Outcome] = {
@@ -60,6 +70,42 @@ class CallRecord(Struct, eq=False):
     calls: list["CallRecord"] = []
 
 
+class LimitWait(Struct, eq=False):
+    """A task's wait for shared limits: its own, or that of the call `name`."""
+
+    limits: list[str]
+    name: str
+    slot: str
+    time: Try
+
+
+class LimitWaits:
+    """Pairs the events with which waits for limits begin and end."""
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[object, ...], Try] = {}
+
+    def read(self, entry: Entry) -> LimitWait | None:
+        """The wait that the event begins, if any. Its `time` changes when it ends."""
+        event, now = entry.event, entry.time.timestamp()
+        if isinstance(event, ev.Released | ev.Claimed | ev.Forked):
+            for time in self._open.values():
+                time.outcome = "stopped"
+                time.end = now if isinstance(event, ev.Released) else time.end
+            self._open.clear()
+        if not isinstance(event, ev.Extension) or event.namespace not in (WAITING, ADMITTED):
+            return None
+        data = event.data
+        place = event.node, event.send, event.scope, (slot := str(data.get("slot")))
+        if event.namespace == WAITING:
+            self._open[place] = time = Try(now, now, entry.position)
+            name = step_names(data["key"])[-1] if data.get("key") else ""
+            return LimitWait([str(each) for each in data["limits"]], name, slot, time)
+        if ended := self._open.pop(place, None):
+            ended.start, ended.end, ended.outcome = now - data.get("us", 0) / 1e6, now, "completed"
+        return None
+
+
 class TaskRecord(Struct, eq=False):
     path: TaskPath
     scope: int
@@ -73,6 +119,9 @@ class TaskRecord(Struct, eq=False):
     writes: list[ev.ChannelWritten] = []
     question: Wire = UNSET
     """The last that it asked."""
+    waits: list[LimitWait] = []
+    received: list[int] = []
+    """The positions of the messages that it got."""
     streamed: list[str] = []
     """The text that it has sent as progress, since its last effect or attempt ended."""
 
@@ -157,6 +206,7 @@ class _StepReader:
         self._tasks: dict[ev.Address, TaskRecord] = {}
         self._hosts: dict[int, TaskRecord] = {}
         self._calls: dict[tuple[TaskRecord, str], CallRecord] = {}
+        self._waits = LimitWaits()
 
     def read(self, entry: Entry, path: TaskPath) -> None:
         step, event, scope = self.step, entry.event, entry.event.scope
@@ -167,6 +217,7 @@ class _StepReader:
             step.kinds.add(event.type)
         if isinstance(event, ev.ChildEvent | ev.Extension):
             step.asides.append(entry)
+        wait = self._waits.read(entry)
         match event:
             case ev.TaskEvent():
                 self._read_task(event, entry.position, path)
@@ -174,6 +225,10 @@ class _StepReader:
                 step.writers.setdefault((scope, channel), []).append(node)
                 if node is not None and (task := self._tasks.get((node, event.send, scope))):
                     self._read_write(task, event, entry.position)
+            case ev.Extension(node=str(node)) if event.namespace in (WAITING, ADMITTED):
+                task = self._task(ev.TaskStarted(node, event.send, scope), entry.position, path)
+                task.positions.append(entry.position)
+                task.waits += filter(None, [wait])
             case ev.ChannelShared(channel=channel):
                 step.writers.setdefault((scope, channel), []).append(None)
             case ev.Routed() | ev.Updated():
@@ -193,6 +248,8 @@ class _StepReader:
                 task.tries.append(Try(self._now, self._now, position))
             case ev.TaskCompleted() | ev.TaskRetried() | ev.TaskFailed() | ev.Asked() | ev.Slept():
                 self._end_try(task, event, position)
+            case ev.Received(message=int(message)):
+                task.received.append(message)
             case ev.SubgraphEntered():
                 self.step.hosts[position], self._hosts[position] = task.path, task
             case ev.Progressed(values=values):
@@ -227,6 +284,8 @@ class _StepReader:
                 task.tries.append(Try(now + pause, now + pause, position))
             case ev.Asked(question=question):
                 task.question = readable(question)
+            case ev.Slept(topic=str()):
+                task.tries[-1].outcome = "awaits"
 
     def _read_write(self, task: TaskRecord, event: ev.ChannelWritten, position: int) -> None:
         """A tool call that is invalid or rejected is no effect: it only gets a result."""

@@ -5,7 +5,7 @@ Where several lines are read, their questions have stand-ins for large values.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -102,6 +102,12 @@ def question_count(log: Log, threads_max: int) -> int:
     """How many questions are open, in no more than so many threads."""
     infos = listing_of(log).infos(Query(with_interrupts=True), outline=True)
     return sum(islice(filter(None, (len(info.interrupts) for info in infos)), threads_max))
+
+
+def asking_threads(log: Log, metadata: Mapping[str, str], limit: int) -> list[ThreadInfo]:
+    """Like `Log.inbox`, for metadata that was typed, in which 7 and "7" are the same."""
+    query = Query(with_interrupts=True, oldest_first=True, metadata=dict(metadata))
+    return list(islice((info for info in listing_of(log).infos(query) if info.interrupts), limit))
 
 
 def forks_of(log: Log, thread: str, limit: int) -> list[ThreadInfo]:

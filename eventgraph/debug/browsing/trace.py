@@ -5,8 +5,9 @@
       26  task → policy                   a step that is one task that is one call
             search_kb("customs fees")     a step of the subagent's thread
 
-A short thread is read whole, and its axis leaves out the time in which nothing ran. Of a long one
-only the steps around a place are read, and the axis is the clock's, from first event to last.
+The axis spans the whole thread, and leaves out the time in which nothing ran. A short thread is
+read whole. Of a long one only the steps around a place are read, and one row stands for all the
+earlier steps and one for the later. Its pauses are left out once `RunTimes` has found them.
 """
 
 from bisect import bisect_right
@@ -21,23 +22,30 @@ from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from eventgraph.core.codec.wire import Wire
-from eventgraph.core.events import TOP, Fault
+from eventgraph.core.events import TOP, Claimed, Fault, Forked, Released
 from eventgraph.core.large import has_stand_in, readable
 from eventgraph.core.status import Status
 from eventgraph.debug.browsing.recording import Recording
-from eventgraph.debug.browsing.steps import CallRecord, Outcome, StepRecord, TaskRecord, Try
+from eventgraph.debug.browsing.steps import (
+    CallRecord,
+    LimitWait,
+    Outcome,
+    StepRecord,
+    TaskRecord,
+    Try,
+)
 from eventgraph.debug.browsing.threads import child_of
 from eventgraph.debug.browsing.values import changes, glimpse, parts
 from eventgraph.debug.comparison import path_text
 from eventgraph.debug.diagnosis.activity import tool_error
 from eventgraph.debug.diagnosis.outliers import GROWTH_FACTOR, GROWTH_TOKENS, SLOW_FACTOR, SLOW_S
-from eventgraph.debug.text import names
+from eventgraph.debug.text import counted, names
 from eventgraph.debug.workflows import call_text, outcome_text, speech
 from eventgraph.log.reader import ChildRecord, children_in
-from eventgraph.log.views import now_us
+from eventgraph.log.views import Entry, now_us
 from eventgraph.log.workflows import StepStatus, WorkflowStep
 
-_WHOLE_STEPS_MAX, _WHOLE_EVENTS_MAX = 400, 10_000
+_WHOLE_STEPS_MAX, _WHOLE_EVENTS_MAX = 2000, 20_000
 _BLOCK_STEPS = 48
 """Of a longer thread three such blocks are read, with the wanted step in the middle one."""
 _EVENTS_NEARBY_MAX = 20_000  # So that a thread of very wide steps opens at once, too.
@@ -50,7 +58,9 @@ _GRAVEST_FIRST: tuple[Outcome, ...] = (
     "failed",
     "skipped",
     "running",
+    "limited",
     "asked",
+    "awaits",
     "slept",
     "stopped",
     "retried",
@@ -61,19 +71,23 @@ _OF_WORKFLOW: dict[StepStatus, Outcome] = {
     "running": "running",
     "stopped": "stopped",
 }
+_OF_WAITS: dict[str, Outcome] = {"sleep": "slept", "receive": "awaits"}
 _CALLER_DID = {
     "input": "input",
     "updated": "edit",
     "forked": "fork",
     "abandoned": "abandoned",
     "rewound": "rewind",
+    "mail": "mail",
+    "enqueued": "queued input",
+    "cancel": "cancel",
 }
 
 
 class TraceNode(Struct, eq=False, kw_only=True):
     """A row. A step with one task is that task too, and a task with one call is that call."""
 
-    kind: Literal["repeats", "group", "fan-out", "task", "call", "caller"]
+    kind: Literal["repeats", "group", "fan-out", "task", "call", "caller", "beyond"]
     key: Hashable
     """Tells it from the other rows of its thread."""
     name: str
@@ -89,6 +103,7 @@ class TraceNode(Struct, eq=False, kw_only=True):
     """What the caller did to bring its step about, such as an input."""
     tries: Sequence[Try] = ()
     """When it ran. Those of a row that sums up others are theirs."""
+    waits: Sequence[LimitWait] = ()
     outcome: Outcome = "completed"
     error: Fault | None = None
     retries: int = 0
@@ -139,6 +154,23 @@ class TimeAxis:
         return (self._before[index] + min(moment, end) - start) / self.seconds
 
 
+class RunTimes:
+    """Finds the stretches in which a thread was being run. Give it each event, in order."""
+
+    def __init__(self) -> None:
+        self.stretches: list[tuple[float, float]] = []
+        self._is_running = False
+
+    def read(self, entry: Entry) -> None:
+        time, event = entry.time.timestamp(), entry.event
+        if isinstance(event, Claimed):
+            self.stretches.append((time, time))
+        elif self._is_running and not isinstance(event, Forked):
+            self.stretches[-1] = self.stretches[-1][0], time
+        if isinstance(event, Claimed | Released | Forked):
+            self._is_running = isinstance(event, Claimed)
+
+
 class TraceWindow(Struct, frozen=True, eq=False):
     """The rows of some steps, which for a short thread are all."""
 
@@ -151,6 +183,9 @@ class Trace:
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
+        self.runs: Sequence[tuple[float, float]] = ()
+        """The stretches that `RunTimes` has found, for a long thread's axis."""
+        self._long_axis: tuple[Hashable, TimeAxis] | None = None
         self._window: tuple[Hashable, TraceWindow] | None = None
         self._of_step = lru_cache(maxsize=_WHOLE_STEPS_MAX + 1)(self._step_node)
         self._changes = lru_cache(maxsize=_WHOLE_STEPS_MAX + 1)(self._read_changes)
@@ -161,7 +196,7 @@ class Trace:
         recording, numbers = self.recording, self._steps_around(position)
         status = recording.info.status
         now = now_us() / 1e6 if status is Status.RUNNING and not recording.damage else None
-        key = numbers, recording.head, status, now, tuple(marked)
+        key = numbers, recording.head, status, now, tuple(marked), len(self.runs)
         if self._window is None or self._window[0] != key:
             self._window = key, self._read(numbers, now, marked)
         return self._window[1]
@@ -215,19 +250,48 @@ class Trace:
         return range(max(block - 1, 0) * size, min((block + 2) * size, last + 1))
 
     def _read(self, numbers: range, now: float | None, marked: Collection[int]) -> TraceWindow:
-        recording, info = self.recording, self.recording.info
+        recording, last = self.recording, self.recording.last_step
         if recording.workflow_steps:
             steps = self._workflow_nodes(numbers, now)
         else:
             records = map(recording.step, numbers)
             steps = [self._of_step(each, None if each.committed else now) for each in records]
-        if len(numbers) > recording.last_step:
-            tries = (each for step in steps for each in step.tries)
-            axis = TimeAxis((each.start, each.end) for each in tries)
-        else:
-            axis = TimeAxis([(info.created.timestamp(), now or info.updated.timestamp())])
-        edges = {numbers[0], numbers[-1]} - {0, recording.last_step}
-        return TraceWindow(_folded(_with_outliers(steps), marked, edges), axis)
+        nodes = _folded(_with_outliers(steps), marked, {numbers[0], numbers[-1]} - {0, last})
+        if len(numbers) > last:
+            tries = (each for step in steps for each in (*step.tries, *_times(step.waits)))
+            return TraceWindow(nodes, TimeAxis((each.start, each.end) for each in tries))
+        axis = self._axis_of_runs(now)
+        if numbers.start:
+            nodes.insert(0, self._beyond(0, numbers.start - 1, axis))
+        if numbers.stop <= last:
+            is_only_the_end = not (recording.workflow_steps or recording.step(last).tasks)
+            nodes.append(
+                self._beyond(numbers.stop, max(last - is_only_the_end, numbers.stop), axis)
+            )
+        return TraceWindow(nodes, axis)
+
+    def _axis_of_runs(self, now: float | None) -> TimeAxis:
+        """The last run that is known reaches to the thread's end."""
+        info = self.recording.info
+        end = now or info.updated.timestamp()
+        if self._long_axis is None or self._long_axis[0] != (len(self.runs), end):
+            *earlier, (start, _) = self.runs or [(info.created.timestamp(), end)]
+            self._long_axis = (len(self.runs), end), TimeAxis([*earlier, (start, end)])
+        return self._long_axis[1]
+
+    def _beyond(self, first: int, last: int, axis: TimeAxis) -> TraceNode:
+        """The row of steps that are not read. It leads to the nearest of them."""
+        recording = self.recording
+        nearest = recording.step(first or last)
+        span = (nearest.first, recording.head) if first else (1, nearest.last)
+        start, end = (recording.entry(at).time.timestamp() for at in span)
+        name = counted(last - first + 1, "later step" if first else "earlier step")
+        node = TraceNode(
+            kind="beyond", key=("beyond", first, last), name=name, position=nearest.last
+        )
+        node.steps, node.tries = (first, last), [Try(start, end, nearest.last, "completed")]
+        node.seconds = (axis.share(end) - axis.share(start)) * axis.seconds
+        return node
 
     def _step_node(self, step: StepRecord, now: float | None) -> TraceNode:
         children = children_in((entry.position, entry.event) for entry in step.asides)
@@ -248,11 +312,15 @@ class Trace:
 
     def _workflow_nodes(self, numbers: range, now: float | None) -> list[TraceNode]:
         recording, nodes, tops = self.recording, dict[int, TraceNode](), list[TraceNode]()
+        waits: defaultdict[str | None, list[LimitWait]] = defaultdict(list)
+        for wait in recording.limit_waits:
+            waits[wait.slot].append(replace(wait, time=_as_of(wait.time, now)))
         for call in recording.workflow_steps[numbers.start : numbers.stop]:
             first = recording.end_of_call(call.step - 1) + 1 if call.step else 1
             nodes[call.step] = node = _workflow_node(call, now)
             node.position = recording.end_of_call(call.step)
             node.positions = range(first, node.position + 1)
+            node.waits = waits.pop(call.slot, [])
             if call.kind in ("agent", "tool"):
                 asides = recording.step(call.step).asides
                 node.subagents = children_in((each.position, each.event) for each in asides)
@@ -262,6 +330,13 @@ class Trace:
         for node in reversed(nodes.values()):
             node.tokens += sum(child.tokens for child in node.children)
             node.children = _folded(_with_outliers(node.children), (), ())
+        for *_, wait in waits.values() if numbers.stop > recording.last_step else ():
+            if wait.time.outcome == "running":  # Its step has yet to begin.
+                node = TraceNode(
+                    kind="call", key=wait.slot, name=wait.name, position=recording.head
+                )
+                node.outcome, node.waits = "limited", [wait]
+                tops.append(node)
         return tops
 
 
@@ -310,9 +385,24 @@ class _Builder:
             node = _as_its_call(node, calls[0])
         elif asked := tool_call_in(task.question):
             node.name, node.detail = asked[0], _arguments({"kwargs": asked[1]})
+        node.waits = [wait for each in inner for wait in each.waits]
+        if task.waits:
+            self._note_waits(node, task.waits)
         shapes = dict.fromkeys(each.shape for each in node.children)
         node.shape = node.name if node.call else name, node.outcome, node.retries > 0, *shapes
         return node
+
+    def _note_waits(self, node: TraceNode, waits: list[LimitWait]) -> None:
+        """A wait that has no end goes on for as long as its task does."""
+        is_open = node.outcome == "running" or not node.tries
+        now = self._now if is_open else None
+        node.waits = [*node.waits, *(replace(each, time=_as_of(each.time, now)) for each in waits)]
+        if (last := node.waits[-1]).time.outcome == "running":
+            node.outcome, node.position = "limited", last.time.position
+        elif not node.tries:
+            node.outcome = "stopped" if now is None else "running"
+        if last.name and not node.call and not node.children and node.name.startswith("tool["):
+            node.name = last.name
 
     def _call(self, task: TaskRecord, call: CallRecord, delegated: list[ChildRecord]) -> TraceNode:
         node = self._timed("call", call.first, call.name, call.tries, call.positions)
@@ -390,6 +480,10 @@ def _as_of(attempt: Try, now: float | None) -> Try:
     return replace(attempt, end=max(now, attempt.start))
 
 
+def _times(waits: Iterable[LimitWait]) -> Iterator[Try]:
+    return (each.time for each in waits)
+
+
 def _as_its_call(task: TraceNode, call: TraceNode) -> TraceNode:
     assert call.call
     merged = replace(call, key=task.key, position=task.position)
@@ -406,9 +500,7 @@ def _as_its_call(task: TraceNode, call: TraceNode) -> TraceNode:
 def _workflow_node(call: WorkflowStep, now: float | None) -> TraceNode:
     name, bracket, arguments = call_text(call, _TITLE_CHARS_MAX).partition("(")
     error = call.error or (tool_error(call.stored_result) if call.kind == "tool" else None)
-    outcome = _OF_WORKFLOW.get(
-        call.status, "slept" if call.kind in ("sleep", "receive") else "asked"
-    )
+    outcome = _OF_WORKFLOW.get(call.status) or _OF_WAITS.get(call.kind, "asked")
     result = outcome_text(call, _TITLE_CHARS_MAX) if outcome == "completed" and not error else ""
     given = "" if call.kind == "model" and result else bracket + arguments
     node = TraceNode(kind="call", key=call.step, name=name, position=call.last, error=error)
@@ -439,6 +531,7 @@ def _sum(
         name=name,
         position=max(node.position for node in nodes),
         tries=tries,
+        waits=[wait for node in nodes for wait in node.waits],
         outcome=next((each for each in _GRAVEST_FIRST if each in outcomes), "completed"),
         retries=sum(node.retries for node in nodes),
         tokens=sum(node.tokens for node in nodes),
@@ -484,7 +577,7 @@ def _folded(
 
     def stands_out(node: TraceNode) -> bool:
         is_marked = any(each.owns(at) for at in marked for each in node.walk())
-        return is_marked or node.is_slow or node.is_costly or node.outcome == "running"
+        return is_marked or node.is_slow or node.is_costly or node.outcome in ("running", "limited")
 
     shapes = [None if stands_out(node) else node.shape for node in nodes]
     rows, at = [], 0
