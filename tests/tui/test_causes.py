@@ -104,8 +104,8 @@ async def test_a_skipped_send_is_not_passed_off_as_done_and_metadata_filters(db)
 
 
 async def test_a_long_thread_has_one_axis_without_its_pauses_and_every_step(db, clock, monkeypatch):
-    monkeypatch.setattr(trace, "_WHOLE_STEPS_MAX", 10)
-    monkeypatch.setattr(trace, "_BLOCK_STEPS", 4)
+    monkeypatch.setattr(trace, "WHOLE_STEPS_MAX", 10)
+    monkeypatch.setattr(trace, "BLOCK_STEPS", 4)
     graph = Graph({"n": Channel(int, initial=0)})
     graph.add_node("count", lambda state: {"n": state["n"] + 1})
     graph.add_edge(START, "count")

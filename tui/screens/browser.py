@@ -12,7 +12,7 @@ from textual.binding import BindingType
 from eventgraph import EventgraphError, Log
 from eventgraph.core.codec.wire import Wire
 from eventgraph.debug import Finding
-from eventgraph.debug.browsing.clues import Lead
+from eventgraph.debug.browsing.clues import TracedValue
 from eventgraph.debug.browsing.threads import parent_of, position_of
 from eventgraph.debug.text import safe_line
 from eventgraph.tui import cursor, keys
@@ -388,8 +388,8 @@ class Browser(RowScreen[None]):
         elif listed is None:
             self._awaits_finding = thread
 
-    def _chose_finding(self, finding: Finding | Lead | None) -> None:
-        if isinstance(finding, Lead) and finding.write:
+    def _chose_finding(self, finding: Finding | TracedValue | None) -> None:
+        if isinstance(finding, TracedValue) and finding.write:
             self._note_jump()
             self._panes.activate(self._panes.trace)
             self.navigator.choose(tab="Blame", path=finding.path)

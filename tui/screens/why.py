@@ -8,7 +8,7 @@ from textual.binding import BindingType
 
 from eventgraph import EventgraphError, Graph, Log
 from eventgraph.debug import Finding, why
-from eventgraph.debug.browsing.clues import Lead, leads_of
+from eventgraph.debug.browsing.clues import TracedValue, leads_of
 from eventgraph.debug.browsing.values import glimpse
 from eventgraph.debug.text import brief_traceback
 from eventgraph.tui import keys
@@ -30,7 +30,7 @@ _OFFER = (
 _NO_GRAPH = "To prove a cause by experiment, start the interface with --graph GRAPH."
 
 
-class WhyScreen(RowScreen[Finding | Lead], Dialog[Finding | Lead]):
+class WhyScreen(RowScreen[Finding | TracedValue], Dialog[Finding | TracedValue]):
     """It is dismissed with a finding or a lead if the user chooses to go to one."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -44,7 +44,7 @@ class WhyScreen(RowScreen[Finding | Lead], Dialog[Finding | Lead]):
         super().__init__()
         self._log, self._thread, self._graph = log, thread, graph
         self._findings: list[Finding] = []
-        self._leads: list[Lead] = []
+        self._leads: list[TracedValue] = []
         self._remark = "Reading…", FAINT
         self._page, self._footer = TextPage(), Footer()
         self._page.border_title = line(f"Why: {thread}")
@@ -76,11 +76,11 @@ class WhyScreen(RowScreen[Finding | Lead], Dialog[Finding | Lead]):
             case (int(index), *_):
                 self.dismiss(self._findings[index])
 
-    def _read(self, graph: Graph | None) -> tuple[list[Finding], list[Lead]]:
+    def _read(self, graph: Graph | None) -> tuple[list[Finding], list[TracedValue]]:
         findings = why(self._log, self._thread, graph=graph)
         return findings, leads_of(self._log, findings[0], _LEADS_MAX) if findings else []
 
-    def _arrived(self, found: tuple[list[Finding], list[Lead]]) -> None:
+    def _arrived(self, found: tuple[list[Finding], list[TracedValue]]) -> None:
         self._findings, self._leads = found
         self._remark = "" if self._findings else "No findings.", FAINT
         self._lay_out()
@@ -116,7 +116,7 @@ class WhyScreen(RowScreen[Finding | Lead], Dialog[Finding | Lead]):
             sheet.note(_OFFER if self._graph else _NO_GRAPH)
 
 
-def _show_lead(sheet: RowSheet, lead: Lead, key: tuple[str, int]) -> None:
+def _show_lead(sheet: RowSheet, lead: TracedValue, key: tuple[str, int]) -> None:
     origin = "as it was from the start"
     if write := lead.write:
         writer = task_name((write.node, write.send) if write.node else None)

@@ -394,9 +394,12 @@ def browse(db: str, thread: str | None, *, graph: str | None, read_only: bool = 
         if not has_terminal():
             raise InvalidArgument("The interface needs a terminal. Try `eventgraph threads`.")
         os.environ.setdefault("TEXTUAL_FPS", "240")  # Each key waits for the next frame.
+        gc.disable()  # Imports make little garbage, and looking for it delays the first screen.
         from eventgraph.tui.app import EventgraphApp
         from eventgraph.tui.writing import LogWriter
 
+        gc.freeze()
+        gc.enable()
         code = import_graph(graph) if graph else None
         app = EventgraphApp(
             log, None if read_only else LogWriter(db, code, command_for), thread=thread

@@ -46,7 +46,7 @@ def values_named_by(error: Fault, channels: Mapping[str, Wire]) -> list[tuple[st
     return [(path[0] + path_text(path[1:]), found[path]) for path in paths]
 
 
-class Lead(NamedTuple):
+class TracedValue(NamedTuple):
     """A value that a failing line names, and the last write that changed it, if any has."""
 
     path: str
@@ -54,7 +54,7 @@ class Lead(NamedTuple):
     write: ChannelWrite | None
 
 
-def leads_of(log: Log, finding: Finding, count: int) -> list[Lead]:
+def leads_of(log: Log, finding: Finding, count: int) -> list[TracedValue]:
     """The first few, if the finding is the failure of one of its thread's own nodes."""
     if finding.kind != "error" or not finding.evidence.get("fatal"):
         return []
@@ -66,7 +66,7 @@ def leads_of(log: Log, finding: Finding, count: int) -> list[Lead]:
     leads = []
     for path, value in values_named_by(event.error, state)[:count]:
         writes = blame(log, finding.thread, path, at=checkpoint_id(finding.thread, at), limit=1)
-        leads.append(Lead(path, value, next(iter(writes), None)))
+        leads.append(TracedValue(path, value, next(iter(writes), None)))
     return leads
 
 

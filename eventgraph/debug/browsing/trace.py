@@ -45,8 +45,8 @@ from eventgraph.log.reader import ChildRecord, children_in
 from eventgraph.log.views import Entry, now_us
 from eventgraph.log.workflows import StepStatus, WorkflowStep
 
-_WHOLE_STEPS_MAX, _WHOLE_EVENTS_MAX = 2000, 20_000
-_BLOCK_STEPS = 48
+WHOLE_STEPS_MAX, _WHOLE_EVENTS_MAX = 2000, 20_000
+BLOCK_STEPS = 48
 """Of a longer thread three such blocks are read, with the wanted step in the middle one."""
 _EVENTS_NEARBY_MAX = 20_000  # So that a thread of very wide steps opens at once, too.
 _ROUNDS_MIN, _ROUND_STEPS_MAX = 3, 6
@@ -187,8 +187,8 @@ class Trace:
         """The stretches that `RunTimes` has found, for a long thread's axis."""
         self._long_axis: tuple[Hashable, TimeAxis] | None = None
         self._window: tuple[Hashable, TraceWindow] | None = None
-        self._of_step = lru_cache(maxsize=_WHOLE_STEPS_MAX + 1)(self._step_node)
-        self._changes = lru_cache(maxsize=_WHOLE_STEPS_MAX + 1)(self._read_changes)
+        self._of_step = lru_cache(maxsize=WHOLE_STEPS_MAX + 1)(self._step_node)
+        self._changes = lru_cache(maxsize=WHOLE_STEPS_MAX + 1)(self._read_changes)
         self._of_child = lru_cache(maxsize=_SUBAGENTS_KEPT)(self._child_trace)
 
     def around(self, position: int, marked: Collection[int] = ()) -> TraceWindow:
@@ -242,10 +242,10 @@ class Trace:
 
     def _steps_around(self, position: int) -> range:
         recording, last = self.recording, self.recording.last_step
-        if last <= _WHOLE_STEPS_MAX and recording.head <= _WHOLE_EVENTS_MAX:
+        if last <= WHOLE_STEPS_MAX and recording.head <= _WHOLE_EVENTS_MAX:
             return range(last + 1)
         events = max(recording.head // (last + 1), 1)
-        size = max(min(_BLOCK_STEPS, _EVENTS_NEARBY_MAX // (3 * events)), 2)
+        size = max(min(BLOCK_STEPS, _EVENTS_NEARBY_MAX // (3 * events)), 2)
         block = recording.step_at(position).number // size
         return range(max(block - 1, 0) * size, min((block + 2) * size, last + 1))
 
