@@ -191,8 +191,11 @@ def test_kept_threads_are_bounded_by_their_size(monkeypatch):
     with Engine(chain(a=lambda state: None), ":memory:") as engine:
         for thread in "abcd":
             engine.run({"x": thread * 100_000}, thread=thread)  # The state has it as input too.
-        threads = journals_of(engine.log)
-        kept = [name for name in "abcd" if threads._recent.take(threads.reader(name).row.id)]
+        cache = recent.RecentJournals()
+        journals = [journals_of(engine.log).open(name) for name in "abcd"]
+        for journal in journals:
+            cache.keep(journal)
+        kept = [journal.name for journal in journals if cache.take(journal.id)]
     assert kept == ["c", "d"]
 
 
