@@ -11,6 +11,13 @@ would mislead: failures come early if they are quick, and last if they are retri
 The first failure of a bad key looks like any other. So `on_error` waits for a verdict: until Sends
 that began after the failure have succeeded, or until all have ended. And while neighbours fail
 alike but still have retries, new tasks wait to see how those end.
+
+Failures of one class are widespread if they are:
+
+- 20 in a row, or 45 of 50 in a row, in the order in which they were sent;
+- nine tenths of them all, and at least five; or
+- the last five or more, unless so many failed before them that chance explains it. The last one
+  alone is enough if a model's server refused the key or the account (401 or 402).
 """
 
 import heapq
