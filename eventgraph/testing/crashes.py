@@ -3,6 +3,10 @@
 The first run records what models say. Then come a run with no crash, the trials, and another run
 with no crash. Whatever those two disagree on, such as a time or a new id, says nothing of crashes,
 and is left out.
+
+It watches the lists, dicts, sets, numbers, queues, mocks and SQLite connections that the user's
+code reaches through closures, globals, attributes, `context` or a library's callbacks. It settles
+an effect in doubt with what really happened, and skips sleeps and pauses.
 """
 
 from collections import Counter
