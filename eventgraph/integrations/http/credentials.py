@@ -1,4 +1,7 @@
-"""Which parts of an HTTP message are credentials, and taking them out of text that quotes them."""
+"""Which parts of an HTTP message are credentials, and taking them out of text that quotes them.
+
+A quoted credential is found if it has 6 characters in an error, or 12 in any other response.
+"""
 
 import re
 from collections.abc import Iterator

@@ -3,6 +3,9 @@
 Left out is all that changes while the request means the same: credentials, the port, headers that
 trace or count, and a multipart body's boundary. A query or a header can hold a credential under
 any name, so a value that might be one is logged as a digest, which still shows a change.
+
+The first request of a concurrent branch logs a 24-bit checksum of its port and keys, so that
+requests which differ only by account get their own responses. Passwords are left out of it.
 """
 
 import re
