@@ -75,7 +75,7 @@ NOT_OURS = {
     *("Agent", "AsyncAnthropic", "ChatOpenAI", "OpenAI", "set_default_openai_client"),
     *("Order", "f", "on_abandon", "route"),
     *("env", "eventgraphignore", "git", "gitignore", "netrc", "ssh"),
-    *("Enter", "Esc", "PgDn", "PgUp", "Tab"),
+    *("Backspace", "Enter", "Esc", "PgDn", "PgUp", "Tab"),
     *("Crash", "added", "changed", "exception", "mode", "pattern", "removed"),
 }
 """What only looks like our API: other libraries' names, the reader's own, keys, and quoted text."""
