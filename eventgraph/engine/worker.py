@@ -140,7 +140,7 @@ class _Backlog:
         if not (self._found and has_news):
             return bool(self._found)
         rank = _place(self._found[0])[0]
-        higher = self._listings(now_us() if rank > 0 else 0, rank - 1)
+        higher = self._listings(now_us() if rank > 0 else 0, rank - 1, probing=False)
         return next(self._takeable(higher, busy, probing=False), None) is None
 
     def _read(self, busy: Container[str]) -> None:
@@ -150,7 +150,7 @@ class _Backlog:
             self._mail.forward_all()
         self.waiting = {name: until for name, until in self.waiting.items() if until > began}
         self.alarm = min([self._next_sweep, *self.waiting.values()])
-        listings = self._listings(now_us() + round(SWEEP_S * 1e6), PRIORITY_MAX)
+        listings = self._listings(now_us() + round(SWEEP_S * 1e6), PRIORITY_MAX, probing=probing)
         self._found = deque(islice(self._takeable(listings, busy, probing=probing), _THREADS_KEPT))
         self._is_stale = len(self._found) == _THREADS_KEPT
         if began < self._contested_until:
@@ -175,11 +175,15 @@ class _Backlog:
     def _has_crashed(self, listing: Listing) -> bool:
         return not self._claims.is_alive(listing.summary.owner or "")
 
-    def _listings(self, due_by_us: int, rank_max: int) -> Iterator[Listing]:
-        """Those that are due at once, up to that rank, and those whose deadline comes by then."""
+    def _listings(self, due_by_us: int, rank_max: int, *, probing: bool) -> Iterator[Listing]:
+        """Those that are due at once, up to that rank, and those whose deadline comes by then.
+
+        Only a sweep reads the running threads, or each commit would cost as much as all of them.
+        """
+        query = partial(Query, oldest_first=True, not_status=None if probing else "running")
         ranges = (-PRIORITY_MAX, rank_max), (PRIORITY_MAX + 1, due_by_us)
         queries = [
-            Query(graph=graph, due_from_us=first, due_by_us=last, oldest_first=True)
+            query(graph=graph, due_from_us=first, due_by_us=last)
             for graph in self._graphs
             for first, last in ranges
             if first <= last

@@ -60,6 +60,7 @@ UPDATE threads SET kind = NULL WHERE id = :thread AND kind = 'deleting' RETURNIN
 """
 _FILTERS = {
     "status": "s.status = :status",
+    "not_status": "s.status != :not_status",
     "graph": "s.graph = :graph",
     "since_us": "{time} >= :since_us",
     "before_us": "{time} < :before_us",

@@ -172,6 +172,7 @@ class Query(Struct, frozen=True, kw_only=True):
     """Threads by the time of their summary, newest first unless `oldest_first`."""
 
     status: str | None = None
+    not_status: str | None = None
     graph: str | None = None
     parent: str | None = None
     name_contains: str | None = None
