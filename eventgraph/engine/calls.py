@@ -546,7 +546,8 @@ class Calls:
         journal = self._journals.open(thread)
         writes = self._writes(values)
         self._adopt(journal, renames, writes)
-        events = checked_update(thread, journal.thread, StateReader(self._program), writes)
+        reroute = values.reroute if isinstance(values, ReroutingUpdate) else None
+        events = checked_update(thread, journal.thread, StateReader(self._program), writes, reroute)
         return self._store(journal, events, journal.status)
 
     def fork(

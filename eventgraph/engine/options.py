@@ -55,6 +55,10 @@ Interceptor = Callable[[EffectCall], AbstractContextManager[object]]
 """Entered around each effect that has no recorded result, before its start is logged."""
 
 
+class ClientContext(dict[str, Any]):
+    """A `context` that a server's client sent. Unlike any other, it is in the log already."""
+
+
 class RunOptions(TypedDict, total=False):
     max_steps: int
     """How many steps this call may commit before it returns `step_limit`. Default: the graph's."""

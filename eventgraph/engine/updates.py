@@ -33,7 +33,7 @@ from eventgraph.graph.program import Program, Subgraph
 
 
 class ReroutingUpdate(dict[str, Any]):
-    """An `update` for `resume`, after which `reroute` decides anew what runs next."""
+    """An update after which `reroute` decides anew what runs next."""
 
     def __init__(self, values: Mapping[str, Any], reroute: Reroute | None) -> None:
         super().__init__(values)

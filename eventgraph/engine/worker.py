@@ -59,6 +59,7 @@ from eventgraph.log.ctrl_c import WAIT_SLICE_S
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
 from eventgraph.log.reader import ThreadReader
+from eventgraph.log.runs import details_of
 from eventgraph.log.store import Listing, Query, is_outage
 from eventgraph.log.views import ThreadInfo, describe, now_us
 
@@ -214,6 +215,7 @@ class _Untaken(Enum):
 
 AnyEngine = Engine | AsyncEngine
 ContextFor = Callable[[ThreadInfo], Any]
+OptionsFor = Callable[[Any], RunOptions]
 
 
 class _Assignment:
@@ -246,11 +248,15 @@ class _Assignment:
         return len(self._journal.thread.queue) if self._journal else 0
 
     def perform(
-        self, options: RunOptions, max_crashes: int, context_for: ContextFor | None
+        self,
+        options: RunOptions,
+        max_crashes: int,
+        context_for: ContextFor | None,
+        options_for: OptionsFor | None,
     ) -> None:
         """Blocks until the run ends or, for an `AsyncEngine`, until the event loop has it."""
         try:
-            taken = self._take(options, max_crashes, context_for)
+            taken = self._take(options, max_crashes, context_for, options_for)
             if isinstance(taken, Start):
                 self._drive(taken)
             else:
@@ -308,7 +314,11 @@ class _Assignment:
             self._on_end(self)
 
     def _take(
-        self, given: RunOptions, max_crashes: int, context_for: ContextFor | None
+        self,
+        given: RunOptions,
+        max_crashes: int,
+        context_for: ContextFor | None,
+        options_for: OptionsFor | None,
     ) -> Start | Released | _Untaken:
         engine = self._engine
         reader = read_thread(engine.log, self.thread)
@@ -327,6 +337,8 @@ class _Assignment:
             return _mark_failed(journal, crashes)
         if crashes >= _CRASHES_BEFORE_ALONE and not self._alone:
             return _Untaken.SUSPECT
+        if options_for:
+            given = given | options_for(details_of(reader, journal.thread.current_run))
         options = given | {"control": self.control, "park": True}
         if context_for:
             info = describe(self.listing, self.listing.summary, journal.status)
@@ -396,7 +408,8 @@ class Worker:
 
     `context_for` builds the `context` of each run from its thread's `ThreadInfo`. It may be async.
     If it raises, the thread has failed. `after_run` gets each thread and status that a run ends
-    with, on an OS thread of the worker's.
+    with, on an OS thread of the worker's. `options_for` gives a run further options, from the
+    `details` that it was submitted with.
 
     `with worker:` and `async with worker:` work in the background until the block ends.
     """
@@ -408,6 +421,7 @@ class Worker:
         max_crashes: int = DEFAULT_MAX_CRASHES,
         context_for: ContextFor | None = None,
         after_run: Callable[[str, Status], object] | None = None,
+        options_for: OptionsFor | None = None,
         **options: Unpack[RunOptions],
     ) -> None:
         check_count("concurrency", concurrency, least=1)
@@ -422,7 +436,7 @@ class Worker:
         if context_for and options.get("context") is not None:
             raise InvalidArgument("Give a worker `context` or `context_for`, not both.")
         self._engines, self._context_for = _by_graph(engines), context_for
-        self._after_run = after_run
+        self._after_run, self._options_for = after_run, options_for
         self._loop: asyncio.AbstractEventLoop | None = None
         self._concurrency, self._max_crashes, self._options = concurrency, max_crashes, options
         self._check_engines()
@@ -566,7 +580,7 @@ class Worker:
     def _start(self, pool: ThreadPool, listing: Listing, *, alone: bool) -> None:
         engine = self._engines[listing.summary.graph]
         job = _Assignment(engine, listing, self._loop, self._news.put, alone=alone)
-        settings = self._options, self._max_crashes, self._context_for
+        settings = self._options, self._max_crashes, self._context_for, self._options_for
         pool.submit(partial(job.perform, *settings), job.fail)
         self._jobs[job.thread] = job
 

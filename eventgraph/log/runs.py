@@ -40,6 +40,14 @@ class RunInfo(Struct, frozen=True):
     """What it was submitted with."""
 
 
+def details_of(reader: ThreadReader, run: int) -> Any:
+    """What the run at that position was submitted with."""
+    event = next(reader.outline().entries(run - 1)).event if run else None
+    if isinstance(event, ev.Submitted | ev.Enqueued | ev.Resumed):
+        return plain(event.details)
+    return None
+
+
 def runs_of(reader: ThreadReader, claims: Claims) -> list[RunInfo]:
     """Oldest first."""
     thread, runs = Thread(), dict[str, RunInfo]()

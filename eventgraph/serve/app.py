@@ -129,9 +129,11 @@ class AgentServer:
         concurrency: int = DEFAULT_CONCURRENCY,
         context_for: ContextFor | None = None,
     ) -> None:
-        self._graphs, self._location = graphs, log
+        self._graphs, self._location, self._sets_context = graphs, log, context_for is not None
         self._guard = Guard(token, user_of, hosts, origins)
-        self._worker = partial(Worker, concurrency=concurrency, context_for=context_for)
+        self._worker = partial(
+            Worker, concurrency=concurrency, context_for=context_for, options_for=runs.options_for
+        )
         with Log(":memory:") as trial:  # So that a refusal comes now, and creates no log.
             self._worker(*(Engine(graph, trial) for graph in graphs))
         self.routes = [
@@ -165,6 +167,7 @@ class AgentServer:
                 {graph.name: compile_graph(graph) for graph in self._graphs},
                 stack.enter_context(Engine(_unassigned(), log)),
                 datetime.now(UTC).isoformat(),
+                self._sets_context,
             )
             running = [await stack.enter_async_context(AsyncEngine(g, log)) for g in self._graphs]
             await stack.enter_async_context(
@@ -243,10 +246,9 @@ class AgentServer:
         leaving = asyncio.create_task(_disconnection(receive))
         ends: list[asyncio.Future[None]] = [pump, leaving, self._closing]
         try:
-            while not (await asyncio.wait(ends, timeout=HEARTBEAT_S, return_when=FIRST_COMPLETED))[
-                0
-            ]:
-                if not await sender.keep_alive():
+            while True:
+                done, _ = await asyncio.wait(ends, timeout=HEARTBEAT_S, return_when=FIRST_COMPLETED)
+                if done or not await sender.keep_alive():
                     break
             has_left = leaving.done() and not sender.has_ended
         finally:
@@ -328,7 +330,7 @@ def _perform(
     function: Callable[[ApiCall, Any], Any], call: ApiCall, request: Request, raw: bytearray
 ) -> Response | runs.Followed:
     body, query = decoded(raw), request.query_params
-    given: Any = {n: [*filter(None, query.getlist(n))] if n in _LISTS else query[n] for n in query}
+    given: Any = {n: _items(query.getlist(n)) if n in _LISTS else query[n] for n in query}
     given = {name: value for name, value in given.items() if value}
     if function is not threads.mail and body not in (msgspec.UNSET, None):
         given = given | body if isinstance(body, dict) else body
@@ -341,6 +343,13 @@ def _perform(
         case None:
             return Response(status_code=204)
     return _json(reply)
+
+
+def _items(values: list[str]) -> Any:
+    """A list in a URL. Python's client repeats its name, and JavaScript's sends it as JSON."""
+    if len(values) == 1 and values[0].startswith("["):
+        return decoded(bytearray(values[0].encode()))
+    return [*filter(None, values)]
 
 
 def _json(data: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -117,6 +117,8 @@ class Served:
     unassigned: Engine
     """Makes the threads that have no graph yet."""
     started: str
+    sets_context: bool
+    """Whether it has a `context_for`. Nodes trust that context, so no client may add to it."""
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,6 @@ def _switched(call: ApiCall, schedule: Schedule, enabled: bool | None) -> Json:
 
 def create(call: ApiCall, given: NewCron) -> Json:
     thread = call.thread().name if "thread_id" in call.path else None
-    given.check_config(call.path.get("thread_id"))
     check_input(call, given.assistant_id, given.input)
     if len(_names(call)) >= CRONS_MAX:
         raise Refusal(429, f"There are {CRONS_MAX:,} crons, which is the most. Delete one.")
@@ -106,7 +105,6 @@ def create(call: ApiCall, given: NewCron) -> Json:
 
 def update(call: ApiCall, given: CronChange) -> Json:
     old = _find(call)
-    given.check_config(old.thread and call.id_of(old.thread))
     if given.input is not None:
         check_input(call, old.graph, given.input)
     cron = given.schedule or old.cron

@@ -9,6 +9,7 @@ neither                is paused, failed or cancelled    `submit_resume`
 an earlier checkpoint  is not busy                       its values are restored, then `submit`
 """
 
+import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -17,6 +18,7 @@ from typing import Annotated, Any, Literal
 from urllib.parse import quote, urlencode
 from uuid import uuid4
 
+import msgspec
 from msgspec import UNSET, Meta, Struct
 
 from eventgraph.core.errors import NothingToRecover, ThreadBusy
@@ -25,14 +27,15 @@ from eventgraph.core.status import BROKEN, FINISHED, Status
 from eventgraph.core.topology import START
 from eventgraph.engine.attaching import AttachedReader
 from eventgraph.engine.calls import IfBusy
+from eventgraph.engine.options import ClientContext, RunOptions
 from eventgraph.engine.sync import Engine
 from eventgraph.engine.values import caller_writes
 from eventgraph.graph.builder import Replace
 from eventgraph.log.access import read_thread, readers_of
 from eventgraph.log.log import Log
-from eventgraph.log.metadata import STREAMS, checked_details
+from eventgraph.log.metadata import STREAMS, VALUE_BYTES_MAX, checked_details
 from eventgraph.log.reader import ThreadReader
-from eventgraph.log.runs import RunInfo
+from eventgraph.log.runs import RunInfo, details_of
 from eventgraph.log.views import run_id
 from eventgraph.serve import threads
 from eventgraph.serve.calls import (
@@ -52,6 +55,10 @@ from eventgraph.serve.values import answers_of, is_hosted, writes_of
 
 QUEUED_MAX = 100
 """How many runs may wait their turn on one thread."""
+STEPS_MAX = 10_000
+"""The highest `recursion_limit` that a client may ask for."""
+_NOT_A_SETTING = re.compile(r"workspace|thread_id|checkpoint_(id|ns|map)|(__|langgraph_).*", re.S)
+"""Keys of a context that would seem to choose a folder or a place, or reach LangGraph's own."""
 _STOP_WAIT_S, _STOP_POLL_S = 30.0, 0.05
 
 Strategy = Literal["reject", "enqueue", "interrupt", "rollback", "steer"]
@@ -80,6 +87,10 @@ class Followed:
 
 class RunConfig(Struct):
     configurable: Json = {}
+    recursion_limit: Annotated[int, Meta(ge=1, le=STEPS_MAX)] | None = None
+    tags: list[str] = []
+    metadata: Json = {}
+    run_name: str = ""
 
 
 class RunCommand(Struct):
@@ -92,41 +103,66 @@ class RunSettings(Struct, kw_only=True):
 
     input: Json | None = None
     metadata: Json = {}
-    config: Json = {}
     stream_mode: Mode | list[Mode] = "values"
     stream_subgraphs: bool = False
     stream_resumable: bool = True
     checkpoint_during: bool = True
     durability: Literal["sync", "async", "exit"] = "sync"
 
-    def check_config(self, thread_id: str | None) -> None:
-        for name, value in parse(self.config, RunConfig, "config.").configurable.items():
-            if value is not None and (name, value) != ("thread_id", thread_id):
-                instead = "Put it in the input, or have the server's `context_for` supply it."
-                raise unsupported(f"`config.configurable.{name:.100}`", instead)
-
 
 class RunRequest(RunSettings, kw_only=True):
     assistant_id: str
+    config: Json = {}
+    context: Json = {}
     command: Json = {}
     checkpoint: Json = {}
     checkpoint_id: str | None = None
     multitask_strategy: Strategy | None = None
     if_not_exists: Literal["reject", "create"] = "reject"
     on_disconnect: Literal["continue", "cancel"] = "continue"
-    on_completion: Literal["keep"] = "keep"
+    on_completion: Literal["keep"] | None = None
     after_seconds: Annotated[int, Meta(ge=0, le=0)] = 0
     strict_resume: bool = True
 
+    def check_context(self, call: ApiCall) -> None:
+        """Join `config.configurable` to `context`, as LangGraph Server does."""
+        settings = parse(self.config, RunConfig, "config.").configurable
+        implied = ("thread_id", call.path.get("thread_id")), ("checkpoint_ns", "")
+        for within, values in ("config.configurable", settings), ("context", self.context):
+            for name, value in values.items():
+                if value is None or (name, value) in implied:
+                    continue
+                if call.served.sets_context:
+                    instead = "This server sets each run's context itself. Put it in the input."
+                    raise unsupported(f"`{within}.{name:.100}`", instead)
+                if _NOT_A_SETTING.fullmatch(name):
+                    raise unsupported(f"`{within}.{name:.100}`")
+        joined = {} if call.served.sets_context else settings | self.context
+        self.context = {n: v for n, v in joined.items() if not _NOT_A_SETTING.fullmatch(n)}
+
     @property
     def details(self) -> Json:
+        config = {name: v for name, v in self.config.items() if v and name != "configurable"}
         return {
+            **({"config": config} if config else {}),
+            **({"context": self.context} if self.context else {}),
             "assistant_id": self.assistant_id,
             "metadata": self.metadata,
             "multitask_strategy": self.multitask_strategy or "enqueue",
             "stream_mode": _modes(self.stream_mode) or ["values"],
             "stream_subgraphs": self.stream_subgraphs,
         }
+
+
+def options_for(details: Any) -> RunOptions:
+    """What a run's request has asked of its worker."""
+    options = RunOptions()
+    if isinstance(details, dict) and "assistant_id" in details:
+        if context := details.get("context"):
+            options["context"] = ClientContext(context)
+        if steps := details.get("config", {}).get("recursion_limit"):
+            options["max_steps"] = int(steps)
+    return options
 
 
 def _modes(given: Mode | list[Mode]) -> list[Mode]:
@@ -139,7 +175,10 @@ def _modes(given: Mode | list[Mode]) -> list[Mode]:
 def _start(call: ApiCall, given: RunRequest) -> tuple[str, int]:
     """Store the run. Gives its thread's name and its position."""
     engine, thread_id = call.engine(given.assistant_id), call.path.get("thread_id")
-    given.check_config(thread_id)
+    given.check_context(call)
+    if len(msgspec.json.encode(given.details)) > VALUE_BYTES_MAX:
+        limit = f"A run's `metadata`, `config` and `context` have {VALUE_BYTES_MAX:,} bytes in all."
+        raise Refusal(422, f"{limit} Put what is longer in the input.")
     checked_details(given.details)
     command = parse(given.command, RunCommand, "command.")
     if given.input and (command.resume is not UNSET or command.update):
@@ -162,6 +201,9 @@ def _start(call: ApiCall, given: RunRequest) -> tuple[str, int]:
         return name, _branch(call, given, reader, position, given.input or command.update)
     if given.input is None and not (thread.status in FINISHED or threads.is_busy(thread)):
         return name, _resume(engine, given, name, thread, None, command.update)
+    if given.input is None and not (command.update or _has_new_values(reader, thread)):
+        way_out = "To begin another turn, give an `input`, which may be {}."
+        raise Refusal(409, f"The thread has no paused run to go on with. {way_out}")
     if given.multitask_strategy == "rollback" and threads.is_busy(thread):
         check_input(call, given.assistant_id, given.input)
         _stop_all(call, reader)
@@ -170,16 +212,32 @@ def _start(call: ApiCall, given: RunRequest) -> tuple[str, int]:
     return name, _submit(call, given, name, thread, given.input or command.update)
 
 
+def _has_new_values(reader: ThreadReader, thread: Thread) -> bool:
+    """Whether a turn with no input has something to work on, and is no request sent twice."""
+    if thread.status not in FINISHED:
+        return False
+    return not thread.run or threads.checkpoints(reader, thread.position, 1)[0].source == "update"
+
+
 def _resume(
     engine: Engine, given: RunRequest, name: str, thread: Thread, answers: Json | None, update: Json
 ) -> int:
     if (owner := thread.top.topology.name) != given.assistant_id:
         raise Refusal(409, f"The thread's unfinished run is one of assistant {owner!r}.")
+    _keep_context(given, read_thread(engine.log, name), thread)
     if answers and threads.is_busy(thread) and not update:  # As when two people answer two tasks.
         return _position(engine.log.answer(name, answers).run)
     writes = writes_of(update, thread.top.topology, thread.top)
     state = engine.submit_resume(name, answers=answers, update=writes, details=given.details)
     return _position(state.run)
+
+
+def _keep_context(given: RunRequest, reader: ThreadReader, thread: Thread) -> None:
+    """A request that joins an unfinished turn has that turn's context, unless it brings one."""
+    earlier = dict(options_for(details_of(reader, thread.current_run)).get("context", {}))
+    given.context = given.context or earlier
+    if given.context != earlier and threads.is_busy(thread):
+        raise Refusal(409, "The run is under way, so its `context` cannot change.")
 
 
 def _submit(call: ApiCall, given: RunRequest, name: str, thread: Thread | None, input: Json) -> int:
@@ -197,8 +255,12 @@ def _submit(call: ApiCall, given: RunRequest, name: str, thread: Thread | None, 
     if thread and len(thread.queue) >= QUEUED_MAX and strategy != "interrupt":
         raise Refusal(429, f"The thread has {QUEUED_MAX} runs waiting, which is the most.")
     is_free = thread is None or thread.status in FINISHED
+    if thread and is_busy and strategy == "steer":
+        _keep_context(given, read_thread(call.log, name), thread)
     if_busy: IfBusy = "steer" if strategy == "steer" else "enqueue"
     metadata = {"graph_id": topology.name, "assistant_id": topology.name, **call.mark}
+    if "thread_id" not in call.path and given.on_completion != "keep":
+        metadata[threads.UNLISTED] = True
     state = engine.submit(
         writes,
         thread=name,
@@ -346,6 +408,7 @@ def _shown_run(call: ApiCall, name: str, run: RunInfo) -> Json:
         "updated_at": (run.updated or run.created).isoformat(),
         "status": _status(run),
         "metadata": details.get("metadata", {}),
+        "kwargs": {name: details.get(name, {}) for name in ("config", "context")},
         "multitask_strategy": details.get("multitask_strategy", "enqueue"),
     }
 

@@ -103,12 +103,8 @@ class EventWording:
         """`about` names the run and its thread."""
         self._about, self._run, self._after, self._subgraphs = about, run, after, subgraphs
         self._modes = {"metadata", "error", *modes}
-        self._attempts, self._has_values, self._is_running, self._has_failed = (
-            1,
-            False,
-            False,
-            False,
-        )
+        self._attempts = 1
+        self._has_values = self._is_running = self._has_failed = False
         self._replies: dict[ev.Address, str] = {}
         """The id of the message that each task's model is writing."""
         self._texts: dict[str, str] = {}
@@ -263,8 +259,8 @@ def _hosts(thread: Thread, scope: int) -> list[str]:
 
 
 def _is_calling_model(task: Task | None) -> bool:
-    effects = task.effects.values() if task else ()
-    return any(each.in_flight and each.kind == "model" for each in reversed(list(effects)))
+    effects = reversed(task.effects.values()) if task else ()
+    return any(each.kind == "model" and each.in_flight for each in effects)
 
 
 def _chunk(id: str, **fields: Any) -> Json:

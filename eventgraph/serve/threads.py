@@ -14,10 +14,13 @@ from msgspec import UNSET, Meta, Struct
 
 from eventgraph.core import events as ev
 from eventgraph.core.codec.wire import identical
-from eventgraph.core.errors import UnknownThread
+from eventgraph.core.errors import UnknownThread, suggest
+from eventgraph.core.rules import Condition, Reroute, route_step
 from eventgraph.core.state import Thread
 from eventgraph.core.status import FINISHED, Status
+from eventgraph.core.topology import END, START, Topology
 from eventgraph.engine.sync import Engine
+from eventgraph.engine.updates import ReroutingUpdate
 from eventgraph.log.access import journals_of, listing_of, readers_of
 from eventgraph.log.log import Log
 from eventgraph.log.metadata import plain_metadata, terms_of
@@ -43,6 +46,8 @@ from eventgraph.serve.calls import (
 from eventgraph.serve.streams import LIMITS
 from eventgraph.serve.values import questions_of, values_of, writes_of
 
+UNLISTED = "eventgraph.unlisted"
+"""The metadata of a thread that was made for a run with none. No search finds it."""
 _WINDOW_EVENTS = 64
 
 
@@ -224,7 +229,8 @@ def delete(call: ApiCall, _given: NoArguments) -> None:
 
 def copy(call: ApiCall, _given: NoArguments) -> Json:
     new = str(uuid4())
-    call.log.fork(call.thread().name, to=call.name_of(new))
+    if UNLISTED in call.log.fork(call.thread().name, to=call.name_of(new)).metadata:
+        call.log.set_metadata(call.name_of(new), {UNLISTED: None})
     return _shown_thread(call, call.thread(new))
 
 
@@ -249,7 +255,7 @@ def _matches(call: ApiCall, given: ThreadCriteria) -> Iterator[ThreadInfo]:
     for info in listing_of(call.log).infos(query, outline=True):
         id = call.id_of(info.thread)
         is_shown = info.thread.startswith(call.prefix) and not info.delegated_by and "/" not in id
-        is_named = given.ids is None or id in given.ids
+        is_named = UNLISTED not in info.metadata if given.ids is None else id in given.ids
         if is_shown and is_named and has_all(info.metadata, given.metadata):
             with suppress(UnknownThread):  # It has been deleted meanwhile.
                 if _has_state(call, info, given):
@@ -295,11 +301,11 @@ class StateQuery(AtCheckpoint):
 
 
 def state(call: ApiCall, given: StateQuery) -> Json:
-    if given.subgraphs:
-        raise unsupported("`subgraphs`", "A subgraph's questions are among its node's.")
     reader, given.checkpoint_id = call.thread(), call.path.get("checkpoint_id", given.checkpoint_id)
     position = given.position(reader)
     thread = reader.thread_at(position) if position else reader.fold().thread
+    if given.subgraphs and len(thread.frames) > 1:
+        raise unsupported("`subgraphs`, inside one,", "Its questions are among its node's.")
     marks = checkpoints(reader, thread.position, 2)
     return selected(_shown_state(call, reader, thread, marks), given.select)
 
@@ -331,6 +337,7 @@ def history(call: ApiCall, given: HistoryQuery) -> list[Json]:
 
 class StateEdit(AtCheckpoint):
     values: Json = {}
+    as_node: str | None = None
 
 
 def update_state(call: ApiCall, given: StateEdit) -> Json:
@@ -342,9 +349,41 @@ def update_state(call: ApiCall, given: StateEdit) -> Json:
     if is_busy(thread):
         raise Refusal(409, "The thread is busy. Wait for its run, or cancel it.")
     writes = writes_of(given.values, thread.top.topology, thread.top)
-    engine_of(call, thread).update_state(reader.name, writes)
+    engine = engine_of(call, thread)
+    if given.as_node == END:  # As an inbox marks a question as resolved.
+        if writes:
+            raise unsupported(f"`values` with an `as_node` of {END!r}", "Update the values first.")
+        if thread.status not in FINISHED:
+            engine.abandon(reader.name, run=run_id(thread.current_run))
+    else:
+        reroute = _as_node(thread, given.as_node) if given.as_node else None
+        engine.update_state(reader.name, ReroutingUpdate(writes, reroute))
     checkpoint = _checkpoint(call, reader, checkpoints(reader, reader.length(), 1)[0].position)
     return {"checkpoint": checkpoint, "configurable": checkpoint}
+
+
+def _as_node(thread: Thread, node: str) -> Reroute:
+    """What follows that node comes next. Only a pause between two steps can change course."""
+    frame = thread.top
+
+    def reroute(topology: Topology, condition: Condition) -> ev.Rerouting | None:
+        if node != START and node not in topology.nodes:
+            hint = suggest(node[:100], topology.nodes)
+            raise Refusal(422, f"`as_node` names no node of the graph: {node!r:.100}. {hint}")
+        new = ev.Rerouting(**route_step(frame, [ev.TaskCompleted(node)], condition))
+        if thread.status in FINISHED:
+            if new.next and new.next != topology.edges.get(START):
+                instead = "The thread has finished, so its next run begins at the graph's start."
+                raise unsupported(f"An `as_node` that leads to {new.next[0]!r}", instead)
+            return None
+        if new.next == frame.ready:
+            return None
+        if frame.tasks or topology.is_workflow:
+            instead = f"Answer its question, or end the run with an `as_node` of {END!r}."
+            raise unsupported("An `as_node` that skips a step which has begun", instead)
+        return new
+
+    return reroute
 
 
 def engine_of(call: ApiCall, thread: Thread) -> Engine:

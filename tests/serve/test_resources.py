@@ -79,7 +79,7 @@ def test_a_message_is_edited_by_its_id_and_a_copy_goes_its_own_way(client, threa
     assert (texts(state["values"]), state["checkpoint"]) == (["uno"], made["checkpoint"])
     assert texts(client.runs.wait(copy, "agent", input=say("two")))[:3:2] == ["one", "two"]
     with pytest.raises(UnprocessableEntityError, match="as_node"):
-        client.threads.update_state(thread, {}, as_node="model")
+        client.threads.update_state(thread, {}, as_node="nobody")
 
 
 def test_a_run_from_an_earlier_checkpoint_edits_or_regenerates(client, thread):

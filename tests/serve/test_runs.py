@@ -137,6 +137,9 @@ def test_a_run_with_no_input_passes_a_breakpoint(client, thread):
     assert client.threads.get_state(thread)["next"] == ["work"]
     client.threads.update_state(thread, {"items": ["b"]})
     assert client.runs.wait(thread, "careful")["items"] == ["a", "b", "B"]
+    with pytest.raises(ConflictError, match="no paused run"):
+        client.runs.create(thread, "careful")
+    assert client.threads.get_state(thread, subgraphs=True)["next"] == []
 
 
 def test_a_new_message_drops_a_question_and_a_bad_one_does_not(client, thread):
@@ -238,7 +241,8 @@ def test_a_run_needs_its_thread_unless_it_names_none_or_may_create_it(client, th
         ({"after_seconds": 5}, "after_seconds"),
         ({"stream_mode": "debug"}, "debug"),
         ({"context": {"workspace": "/"}}, "context"),
-        ({"config": {"recursion_limit": 5}}, "config.recursion_limit"),
+        ({"config": {"recursion_limit": 0}}, "config.recursion_limit"),
+        ({"config": {"configurable": {"__pregel_send": 1}}}, "__pregel_send"),
         ({"config": {"configurable": {"workspace": "/"}}}, "configurable.workspace"),
         ({"command": {"goto": "work"}}, "command.goto"),
         ({"on_completion": "delete"}, "on_completion"),

@@ -51,6 +51,7 @@ from eventgraph.core.state import REPLAYED
 from eventgraph.core.topology import END, START
 from eventgraph.engine.context import Context, host_of
 from eventgraph.engine.jsondata import to_data
+from eventgraph.engine.options import ClientContext
 from eventgraph.graph.builder import Channel, Command, Graph, set_origin
 from eventgraph.integrations.langgraph.apps import RUNNER, type_name
 from eventgraph.integrations.langgraph.carrying import CarriedEffects, FinishedTasks
@@ -346,7 +347,9 @@ class _Superstep:
         self._saver = _StepSaver(self._finished, self._note.get("only"))
         begins_run = ctx.node == ENTRY or bool(self._note["questions"])
         self.app = hosted.for_step(ctx, self._saver, begins_run=begins_run)
-        self.config: Any = {"configurable": {"thread_id": ctx.thread}}
+        # LangGraph copies `configurable` into its checkpoints, so no other context may go there.
+        settings = ctx.context if isinstance(ctx.context, ClientContext) else {}
+        self.config: Any = {"configurable": {**settings, "thread_id": ctx.thread}}
         stop = "interrupt_before" if ctx.node == ENTRY else "interrupt_after"
         self.options = {"context": ctx.context, stop: "*", "durability": "sync"}
         self.streams = STREAMS in (task_host.thread.metadata or ())

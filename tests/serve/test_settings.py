@@ -1,0 +1,119 @@
+"""What a client may set for a run or an update, and whose memory a run then has."""
+
+from pathlib import Path
+
+import pytest
+from langgraph_sdk.errors import UnprocessableEntityError
+
+import eventgraph as eg
+from eventgraph.debug import replay, verify
+from eventgraph.serve import AgentServer
+from tests.serve import graphs
+from tests.serve.serving import TOKEN, data, say, sdk, serving, texts
+from tests.waiting import until
+
+
+def _tell(state, ctx):
+    until(lambda: not state["gate"] or Path(state["gate"]).exists())
+    if state["items"][-1] == "ask":
+        ctx.interrupt("Go on?")
+    return {"items": [(ctx.context or {}).get("model", "none")]}
+
+
+telling = eg.Graph(graphs.Tally, name="telling")
+telling.add_node("tell", _tell)
+telling.add_edge(eg.START, "tell")
+
+chain = eg.Graph(graphs.Tally, name="chain")
+for before, name in zip([eg.START, "a", "b"], "abc", strict=True):
+    chain.add_node(name, lambda state, *, n=name: {"items": [n]}, interrupt_before=name == "b")
+    chain.add_edge(before, name)
+
+
+@pytest.fixture(scope="module")
+def base(log):
+    with serving(AgentServer(telling, chain, log=log, token=TOKEN)) as url:
+        yield url
+
+
+def test_each_run_has_the_context_of_its_own_request(client, thread, gate):
+    settings = [{"context": {"model": "x"}}, {"config": {"configurable": {"model": "y"}}}, {}]
+    input = {"items": ["-"], "gate": str(gate)}
+    made = [client.runs.create(thread, "telling", input=input, **each) for each in settings]
+    gate.touch()
+    assert client.runs.join(thread, made[-1]["run_id"])["items"][1::2] == ["x", "y", "none"]
+
+
+@pytest.mark.parametrize(("context", "model"), [(None, "x"), ({"model": "y"}, "y")])
+def test_an_answer_keeps_the_context_unless_it_brings_one(client, thread, context, model):
+    client.runs.wait(thread, "telling", input={"items": ["ask"]}, context={"model": "x"})
+    values = client.runs.wait(thread, "telling", command={"resume": True}, context=context)
+    assert values["items"] == ["ask", model]
+
+
+def test_no_client_adds_to_the_server_s_own_context(db):
+    app = AgentServer(telling, log=db, token=TOKEN, context_for=lambda _: {"model": "ours"})
+    with serving(app) as url, sdk(url) as client:
+        with pytest.raises(UnprocessableEntityError, match=r"context\.admin"):
+            client.runs.create(None, "telling", input={"items": ["-"]}, context={"admin": True})
+        assert client.runs.wait(None, "telling", input={"items": ["-"]})["items"][-1] == "ours"
+
+
+def test_a_hosted_app_reads_a_client_s_settings_from_its_config(db):
+    from langgraph.graph import MessagesState, StateGraph
+
+    from eventgraph.integrations.langgraph import host
+
+    def talk(state, config):
+        return {"messages": ("ai", config["configurable"]["model"])}
+
+    app = host(StateGraph(MessagesState).add_node(talk).set_entry_point("talk").compile(), name="a")
+    with serving(AgentServer(app, log=db, token=TOKEN)) as url, sdk(url) as client:
+        config = {"configurable": {"model": "x"}, "recursion_limit": 25}
+        assert texts(client.runs.wait(None, "a", input=say("Hi"), config=config)) == ["Hi", "x"]
+
+
+def test_a_recursion_limit_holds_for_its_run(client, thread):
+    client.runs.wait(thread, "chain", input={"items": []})
+    parts = list(client.runs.stream(thread, "chain", config={"recursion_limit": 1, "tags": ["t"]}))
+    assert data(parts, "error")[0]["error"] == "GraphRecursionError"
+    assert client.runs.wait(thread, "chain")["items"] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(("node", "rest"), [("a", ["b", "c"]), ("b", ["c"]), ("c", [])])
+def test_an_update_as_a_node_goes_on_after_that_node(client, thread, log, node, rest):
+    client.runs.wait(thread, "chain", input={"items": []})
+    client.threads.update_state(thread, {"items": ["mine"]}, as_node=node)
+    assert client.threads.get_state(thread)["next"] == rest[:1]
+    assert client.runs.wait(thread, "chain")["items"] == ["a", "mine", *rest]
+    assert replay(chain, log, thread).ok
+    assert verify(log).ok
+    client.threads.update_state(thread, {"items": ["last"]}, as_node="c")
+    for wrong in "a", "nobody":
+        with pytest.raises(UnprocessableEntityError, match="as_node"):
+            client.threads.update_state(thread, {"items": ["lost"]}, as_node=wrong)
+    assert client.threads.get_state(thread)["values"]["items"][-1] == "last"
+
+
+def test_an_update_as_the_end_resolves_a_question(client, thread):
+    client.runs.wait(thread, "telling", input={"items": ["ask"]})
+    with pytest.raises(UnprocessableEntityError, match="has begun"):
+        client.threads.update_state(thread, {}, as_node="tell")
+    client.threads.update_state(thread, None, as_node="__end__")
+    shown = client.threads.get(thread)
+    assert (shown["status"], shown["interrupts"]) == ("idle", {})
+
+
+def test_a_run_with_no_thread_adds_none_to_the_list_unless_it_is_kept(client):
+    before = client.threads.count()
+    client.runs.wait(None, "telling", input={"items": ["-"]})
+    assert client.threads.count() == before
+    client.runs.wait(None, "telling", input={"items": ["-"]}, on_completion="keep")
+    client.threads.copy(client.runs.create(None, "telling", input={"items": ["-"]})["thread_id"])
+    assert client.threads.count() == before + 2
+
+
+def test_a_list_in_a_url_may_be_json(client, thread):
+    run = client.runs.create(thread, "telling", input={"items": ["-"]})["run_id"]
+    path, params = f"/threads/{thread}/runs/{run}/stream", {"stream_mode": '["updates","custom"]'}
+    assert len(data(client.http.stream(path, "GET", params=params), "updates")) == 1
