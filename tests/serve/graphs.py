@@ -16,7 +16,7 @@ def refund(order: int) -> str:
     return f"Refunded {order}"
 
 
-def _answer(request):
+def answer(request):
     last = request.messages[-1]
     if last.role == "tool":
         return f"Done: {last.content}"
@@ -31,7 +31,7 @@ def _answer(request):
 
 
 agent = create_react_graph(
-    ScriptedProvider(iter(lambda: _answer, None)), [refund, *memory_tools(("facts",))], name="agent"
+    ScriptedProvider(iter(lambda: answer, None)), [refund, *memory_tools(("facts",))], name="agent"
 )
 
 

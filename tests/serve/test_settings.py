@@ -1,15 +1,18 @@
 """What a client may set for a run or an update, and whose memory a run then has."""
 
+from itertools import repeat
 from pathlib import Path
 
 import pytest
-from langgraph_sdk.errors import UnprocessableEntityError
+from langgraph_sdk.errors import ConflictError, UnprocessableEntityError
 
 import eventgraph as eg
+from eventgraph.agents import TypedAgent, create_react_graph, memory_tools
 from eventgraph.debug import replay, verify
+from eventgraph.models import ScriptedProvider, ToolCall
 from eventgraph.serve import AgentServer
 from tests.serve import graphs
-from tests.serve.serving import TOKEN, data, say, sdk, serving, texts
+from tests.serve.serving import TOKEN, command, data, say, sdk, serving, texts
 from tests.waiting import until
 
 
@@ -117,3 +120,37 @@ def test_a_list_in_a_url_may_be_json(client, thread):
     run = client.runs.create(thread, "telling", input={"items": ["-"]})["run_id"]
     path, params = f"/threads/{thread}/runs/{run}/stream", {"stream_mode": '["updates","custom"]'}
     assert len(data(client.http.stream(path, "GET", params=params), "updates")) == 1
+
+
+def test_a_subagent_also_in_a_copy_has_only_its_user_s_memory(db):
+    def delegate(request):
+        last = request.messages[-1]
+        if last.role == "tool":
+            return last.content
+        return ToolCall("task", {"subagent_type": "clerk", "description": last.content})
+
+    model = ScriptedProvider(repeat(graphs.answer))
+    clerk = TypedAgent("clerk", "Keeps notes.", tools=memory_tools(("facts",)), model=model)
+    boss = create_react_graph(ScriptedProvider(repeat(delegate)), subagents=[clerk], name="boss")
+    app = AgentServer(boss, log=db, user_of=lambda request: request.headers["x-api-key"])
+    with serving(app) as url, sdk(url, "ada") as ada, sdk(url, "bob") as bob:
+        for client, drink in (ada, "tea"), (bob, "milk"):
+            client.runs.wait("t", "boss", input=say(f"remember {drink}"), if_not_exists="create")
+        copy = bob.threads.copy("t")["thread_id"]
+        recalled = texts(bob.runs.wait(copy, "boss", input=say("recall")))[-1]
+        assert ("milk" in recalled, "tea" in recalled) == (True, False)
+        assert {each["thread_id"] for each in bob.threads.search()} == {"t", copy}
+        assert [each["value"] for each in ada.store.search_items([])["items"]] == ["tea"]
+
+
+def test_an_answer_that_was_accepted_outlives_a_kill_and_is_taken_once(db):
+    with command(db, "twice") as (process, url), sdk(url) as client:
+        asked = client.runs.wait("t", "twice", input={"what": "Go"}, if_not_exists="create")
+        answer = {"resume": {asked["__interrupt__"][0]["id"]: True}}
+        run = client.runs.create("t", "twice", command=answer)["run_id"]
+        process.kill()
+    with serving(AgentServer(graphs.twice, log=db, token=TOKEN)) as url, sdk(url) as client:
+        assert client.runs.join("t", run)["__interrupt__"][0]["value"] == "Sure?"
+        with pytest.raises(ConflictError):
+            client.runs.create("t", "twice", command=answer)
+        assert client.runs.wait("t", "twice", command={"resume": False})["result"] == [True, False]
