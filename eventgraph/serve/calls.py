@@ -8,10 +8,12 @@ Whoever has the server's token has no prefix, and sees the whole log.
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import sha256
+from threading import Lock
 from typing import Annotated, Any, Literal, TypeVar
 from uuid import UUID
+from weakref import WeakValueDictionary
 
 import msgspec
 from msgspec import Meta, Struct
@@ -119,6 +121,12 @@ class Served:
     started: str
     sets_context: bool
     """Whether it has a `context_for`. Nodes trust that context, so no client may add to it."""
+    _locks: "WeakValueDictionary[str, Lock]" = field(default_factory=WeakValueDictionary)
+    _locking: Lock = field(default_factory=Lock)
+
+    def lock_of(self, thread: str) -> Lock:
+        with self._locking:
+            return self._locks.setdefault(thread, Lock())
 
 
 @dataclass(frozen=True)

@@ -174,6 +174,12 @@ def _modes(given: Mode | list[Mode]) -> list[Mode]:
 
 def _start(call: ApiCall, given: RunRequest) -> tuple[str, int]:
     """Store the run. Gives its thread's name and its position."""
+    name = call.name_of(call.path.get("thread_id") or str(uuid4()))
+    with call.served.lock_of(name):  # A strategy takes several commits, and clicks come in bursts.
+        return name, _store(call, given, name)
+
+
+def _store(call: ApiCall, given: RunRequest, name: str) -> int:
     engine, thread_id = call.engine(given.assistant_id), call.path.get("thread_id")
     given.check_context(call)
     if len(msgspec.json.encode(given.details)) > VALUE_BYTES_MAX:
@@ -183,24 +189,23 @@ def _start(call: ApiCall, given: RunRequest) -> tuple[str, int]:
     command = parse(given.command, RunCommand, "command.")
     if given.input and (command.resume is not UNSET or command.update):
         raise unsupported("`input` beside a `command`", "Put the values in `command.update`.")
-    name = call.name_of(thread_id or str(uuid4()))
     is_optional = thread_id is None or given.if_not_exists == "create"
     reader = readers_of(call.log).find(name) if is_optional else call.thread()
     if reader is None:
         if command.resume is not UNSET or given.checkpoint or given.checkpoint_id:
             raise Refusal(404, "A new thread has no question or checkpoint to go on from.")
-        return name, _submit(call, given, name, None, given.input or command.update)
+        return _submit(call, given, name, None, given.input or command.update)
     thread = reader.fold().thread
     named = threads.AtCheckpoint(checkpoint=given.checkpoint, checkpoint_id=given.checkpoint_id)
     position = named.position(reader)
     is_earlier = position is not None and not threads.is_latest(reader, position)
     if command.resume is not UNSET:
         answers = answers_of(command.resume, reader.thread_at(position) if position else thread)
-        return name, _resume(engine, given, name, thread, answers, command.update)
+        return _resume(engine, given, name, thread, answers, command.update)
     if position and is_earlier:
-        return name, _branch(call, given, reader, position, given.input or command.update)
+        return _branch(call, given, reader, position, given.input or command.update)
     if given.input is None and not (thread.status in FINISHED or threads.is_busy(thread)):
-        return name, _resume(engine, given, name, thread, None, command.update)
+        return _resume(engine, given, name, thread, None, command.update)
     if given.input is None and not (command.update or _has_new_values(reader, thread)):
         way_out = "To begin another turn, give an `input`, which may be {}."
         raise Refusal(409, f"The thread has no paused run to go on with. {way_out}")
@@ -209,7 +214,7 @@ def _start(call: ApiCall, given: RunRequest) -> tuple[str, int]:
         _stop_all(call, reader)
         _roll_back(engine, reader)
         thread = reader.fold().thread
-    return name, _submit(call, given, name, thread, given.input or command.update)
+    return _submit(call, given, name, thread, given.input or command.update)
 
 
 def _has_new_values(reader: ThreadReader, thread: Thread) -> bool:

@@ -1,6 +1,7 @@
 """Runs, their streams and their questions, through the real client."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import httpx
@@ -183,6 +184,18 @@ def test_a_run_takes_the_place_of_a_busy_thread_s(client, thread, gate, strategy
     values = client.runs.wait(thread, "tally", input=input, multitask_strategy=strategy)
     assert [item for item in values["items"] if item != "A"] == items
     assert status(client, first) == "interrupted"
+
+
+def test_of_a_burst_of_rollbacks_only_one_is_left(client, thread, gate):
+    def send(item):
+        input = {"items": [item], "gate": str(gate)}
+        return client.runs.create(thread, "tally", input=input, multitask_strategy="rollback")
+
+    with ThreadPoolExecutor(4) as pool:
+        last = max(run["run_id"] for run in pool.map(send, "abcd"))
+    gate.touch()
+    item, done = client.runs.join(thread, last)["items"]
+    assert done == item.upper()
 
 
 def test_a_cancelled_run_ends_its_stream_and_can_be_rolled_back(client, thread, gate):
