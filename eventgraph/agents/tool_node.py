@@ -44,7 +44,7 @@ from eventgraph.agents.tools import Tool, by_name, is_async
 from eventgraph.core.errors import InvalidGraph, suggest
 from eventgraph.core.showing import bounded
 from eventgraph.engine.context import Context, host_of
-from eventgraph.engine.results import ToolCompleted
+from eventgraph.engine.results import TOOL_CALL, ToolCompleted
 from eventgraph.engine.tasks import stream_event
 from eventgraph.graph.builder import AbandonedTask, Command, DeclaredNode, Replace, Send, append
 from eventgraph.models.messages import Message, Messages, ToolCall, as_message
@@ -54,7 +54,7 @@ T = TypeVar("T")
 Writes = dict[str, Any]
 Tools = Mapping[str, Tool[..., Any]]
 
-CALL = "tool_call"
+CALL = TOOL_CALL
 HAND_OVERS = "hand_overs"
 
 

@@ -37,9 +37,10 @@ from eventgraph.core.errors import (
     UnknownThread,
     WaitTimeout,
 )
-from eventgraph.core.state import Frame, Thread, due_us
+from eventgraph.core.state import Frame, Thread, due_us, effect_slot
 from eventgraph.core.status import BROKEN, FINISHED, Status
 from eventgraph.engine.results import (
+    TOOL_CALL,
     NodeCompleted,
     NodeErrored,
     NodeProgress,
@@ -50,6 +51,8 @@ from eventgraph.engine.results import (
     StepCompleted,
     StreamEvent,
     SubgraphEvent,
+    ToolCompleted,
+    ToolStarted,
     last_event,
 )
 from eventgraph.engine.upgrades import as_declared
@@ -354,11 +357,25 @@ class StreamWording:
                 return self.of_task(thread, event.address, NodeRetry, *fields)
             case ev.TaskStarted() | ev.TaskFailed() | ev.TaskCompleted():
                 return self._start_or_end(thread, event)
+            case ev.EffectStarted(kind="tool", supplied=False):
+                if call := tool_begun_by(thread, event):
+                    return self.of_task(thread, event.address, ToolStarted, *call)
+            case ev.ChannelWritten(node=str(node), send=int()):
+                return self._tool_result(thread, (node, event.send, event.scope), event.value)
             case ev.StepCommitted():
                 nodes = [name.removesuffix("[send]") for name in event.trace]
                 step = StepCompleted(event.step, nodes, state=self.state(thread, event.scope))
                 self._hosts.clear()
                 return self._nested(thread, event.scope, step)
+        return None
+
+    def _tool_result(self, thread: Thread, task: ev.Address, written: Wire) -> StreamEvent | None:
+        """A tool call's task writes its result as a message."""
+        if type(written) is list and (call := tool_call_of(thread, task)):
+            for said in plain(written):
+                if isinstance(said, dict) and said.get("tool_call_id") == call.id:
+                    result = said.get("content", ""), said.get("is_error", False)
+                    return self.of_task(thread, task, ToolCompleted, *call, *result)
         return None
 
     def _start_or_end(self, thread: Thread, event: ev.TaskEvent) -> StreamEvent:
@@ -423,6 +440,34 @@ class StreamWording:
         outer = self._program_of(thread, outer_scope)
         plan = outer.nodes.get(node) if outer else None
         return plan.body.program if plan and isinstance(plan.body, Subgraph) else None
+
+
+class CalledTool(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+    id: str
+
+
+def tool_call_of(thread: Thread, address: ev.Address) -> CalledTool | None:
+    """The call that an agent has sent this task, as its model made it."""
+    node, send, scope = address
+    frame = thread.frames[scope]
+    if send is None or TOOL_CALL not in frame.topology.channels:
+        return None
+    sent = {write.channel: write.value for write in frame.origin_of(node, send).input}
+    if not (isinstance(call := plain(sent.get(TOOL_CALL)), dict) and "name" in call):
+        return None
+    return CalledTool(call["name"], call.get("arguments", {}), call.get("id", ""))
+
+
+def tool_begun_by(thread: Thread, event: ev.EffectStarted) -> CalledTool | None:
+    """With the arguments that the tool gets, which an approval may have edited."""
+    task = thread.frames[event.scope].task(event.node, event.send)
+    if task and (call := tool_call_of(thread, event.address)):
+        match plain(task.effects[effect_slot(event.key, event.occurrence)].arguments):
+            case {"args": [dict(arguments), *_]}:
+                return call._replace(arguments=arguments)
+    return None
 
 
 def _placed(event: StreamEvent, place: Place) -> StreamEvent:

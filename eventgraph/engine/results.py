@@ -308,6 +308,10 @@ class NodeSkipped(StreamEvent, frozen=True):
     restored: bool = False
 
 
+TOOL_CALL = "tool_call"
+"""The channel in which an agent sends a task its tool call."""
+
+
 class ToolStarted(StreamEvent, frozen=True):
     """A tool's function is called, after any approval."""
 

@@ -12,14 +12,13 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from eventgraph.agents.tool_node import CALL
 from eventgraph.core import events as ev
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.fold import AppliedWrite
 from eventgraph.core.state import Frame, Task, Thread
 from eventgraph.core.status import Status
-from eventgraph.engine.attaching import Place
+from eventgraph.engine.attaching import Place, tool_begun_by
 from eventgraph.engine.jsondata import to_data
 from eventgraph.log.reader import FoldedEvent
 from eventgraph.serve.calls import Json, Refusal
@@ -323,11 +322,9 @@ def _updates(frame: Frame, event: ev.StepCommitted, writes: list[AppliedWrite]) 
 
 
 def _tool_start(thread: Thread, event: ev.EffectStarted) -> Iterator[_Part]:
-    for write in thread.frames[event.scope].origin_of(event.node, event.send).input:
-        if write.channel == CALL:
-            call = to_data(plain(write.value))
-            about = {"toolCallId": call.get("id"), "name": call["name"]}
-            yield "tools", {"event": "on_tool_start", **about, "input": call.get("arguments", {})}
+    if call := tool_begun_by(thread, event):
+        about = {"toolCallId": call.id, "name": call.name, "input": call.arguments}
+        yield "tools", {"event": "on_tool_start", **to_data(about)}
 
 
 def _tool_end(message: Json) -> _Part:

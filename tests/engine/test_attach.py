@@ -9,8 +9,10 @@ import pytest
 
 import eventgraph as eg
 from eventgraph import AsyncEngine, Engine, Worker, to_data
+from eventgraph.agents import create_react_graph, tool
 from eventgraph.engine import run as runs
 from eventgraph.log.access import journals_of, read_thread
+from eventgraph.models import ScriptedProvider, ToolCall
 from tests.engines import chain, graph_of, parallel
 from tests.waiting import until
 
@@ -71,6 +73,25 @@ def test_it_gives_what_the_stream_gave(open_engine):
     attached = list(engine.attach("t"))
     assert list(told(attached)) == list(told(streamed))
     assert attached[-1].result.values == streamed[-1].result.values
+
+
+def test_it_tells_of_tool_calls_as_the_stream_did(open_engine):
+    @tool(approval=True)
+    def double(n: int) -> int:
+        """Double a number."""
+        return 2 * n
+
+    def of_tools(events):
+        told = (e for e in events if isinstance(e, eg.ToolStarted | eg.ToolCompleted))
+        return [to_data(event) | {"position": None} for event in told]
+
+    script = [{"tool_calls": [ToolCall("nothing", {}), ToolCall("double", {"n": 1})]}, "Done."]
+    engine = open_engine(create_react_graph(ScriptedProvider(script), [double]))
+    streamed = list(engine.stream({"messages": ["Go"]}, thread="t"))
+    streamed += engine.stream_resume("t", {"arguments": {"n": 4}})
+    attached = of_tools(engine.attach("t"))
+    assert [each.get("result", "")[:1] for each in attached] == ["E", "", "8"]
+    assert attached == of_tools(streamed)
 
 
 def test_from_every_position_exactly_the_rest_follows(any_engine):
