@@ -15,7 +15,7 @@ $(1)/bin/python -m pip install --quiet --disable-pip-version-check $(2)
 @touch $@
 endef
 
-.PHONY: help demo test test-live test-install test-langgraph soak faults fuzz lint bench bench-langgraph bench-workflows bench-workspace bench-serve test-js screenshot
+.PHONY: help demo test test-long test-live test-install test-langgraph soak faults fuzz lint bench bench-langgraph bench-workflows bench-workspace bench-serve test-js screenshot
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -26,7 +26,10 @@ demo: .venv/.has-project ## Kill a real run halfway, recover and fork it; find t
 
 test: .venv/.has-test ## Run the tests
 	@$(BIN)/python -m compileall -q eventgraph tui tests  # Or each child process may compile it anew.
-	$(BIN)/python -m pytest -n auto $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
+
+test-long: .venv/.has-test ## Run the further seeds and inputs that `make test` leaves out
+	$(BIN)/python -m pytest -n auto --dist worksteal -m long $(ARGS)
 
 test-live: .venv/.has-test ## Run the tests that need a real model
 	PYTHON="$(CURDIR)/$(BIN)/python" tests/live/run $(ARGS)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import apsw
+import msgspec
 
 from eventgraph.log.access import upkeep_of
 from eventgraph.log.journal import SnapshotPace
@@ -17,6 +18,11 @@ PAGE_BYTES = 1024
 def store_of(log):
     """The store that `log` reads and writes, for a test to inspect or to make fail."""
     return upkeep_of(log).store
+
+
+def events_text(log, thread="t"):
+    """All that a thread's events hold. Their repr is cut short, so a secret could hide in it."""
+    return repr(msgspec.to_builtins([entry.event for entry in log.events(thread)]))
 
 
 @contextmanager

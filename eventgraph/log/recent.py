@@ -16,7 +16,7 @@ _THREAD_BYTES_MIN = 2**15
 """What even the smallest counts as, which also bounds their number."""
 
 _LONG_EVENTS = 100
-_CONVERSATION_BYTES = range(2**14, 2**20)
+_CONVERSATION_BYTES = range(2**14, 2**18)
 
 
 def may_go_on(journal: Journal) -> bool:

@@ -58,7 +58,7 @@ def test_second_turn_has_no_stale_steps(agent):
     engine.run(GO, thread="t")
     result = engine.run({"messages": "Again."}, thread="t")
     assert result.values["past_steps"] == [{"step": "new", "result": "fresh"}]
-    assert "stale" not in repr(provider.requests[3:])
+    assert not any("stale" in m.content for each in provider.requests[3:] for m in each.messages)
 
 
 def test_step_survives_an_approval_and_a_failure(agent):

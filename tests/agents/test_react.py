@@ -9,6 +9,7 @@ from eventgraph.debug import redact, replay, verify
 from eventgraph.models import Message, Messages, ScriptedProvider, ToolCall, model_calls
 from tests.agents.scripts import GO, add, contents
 from tests.engines import chain
+from tests.stores import events_text
 
 ADD = ToolCall("add", {"a": 1, "b": 2}, "reused")
 USAGE = Usage(10, 5, cached_tokens=4, reasoning_tokens=None)
@@ -114,7 +115,7 @@ def test_long_conversation_costs_linear_space(tmp_path, levels):
         with Engine(graph, path, durability="normal") as engine:
             for n in range(turns):
                 engine.run({"messages": f"Question {n}. {'q' * 200}"}, thread="t")
-            stored = repr([entry.event for entry in engine.log.events("t")])
+            stored = events_text(engine.log)
         assert (stored.count("Question 3."), stored.count("Rule. " * 200)) == (1, 1)
         return path.stat().st_size
 

@@ -12,7 +12,11 @@ def test_the_corpus_is_whole():
     assert len(CASES) == 315
 
 
-@pytest.mark.parametrize("reopen", [False, True], ids=["kept-open", "reopened"])
+@pytest.mark.parametrize(
+    "reopen",
+    [False, pytest.param(True, marks=pytest.mark.long)],  # The test on PostgreSQL reopens too.
+    ids=["kept-open", "reopened"],
+)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_case(case, reopen, open_engine):
     play(case, open_engine, reopen=reopen)

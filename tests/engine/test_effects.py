@@ -13,7 +13,7 @@ from eventgraph.core.state import format_1_kind
 from eventgraph.debug import replay
 from eventgraph.models import ScriptedProvider, ToolCall, model_calls
 from tests.engines import chain
-from tests.stores import store_of
+from tests.stores import events_text, store_of
 
 
 class Crash(BaseException):
@@ -221,7 +221,7 @@ def test_arguments_taken_from_state_or_repeated_are_stored_once(open_engine):
     log = engine.run(thread="t").values["log"]
     calls = [each.args for each in engine.log.effects("t")]
     assert calls == [[[{"n": 0}, *log[:n]], "PROMPT" + "." * 300] for n in range(20)]
-    stored = repr(engine.log.events("t"))
+    stored = events_text(engine.log)
     assert (stored.count("<3>"), stored.count("PROMPT")) == (1, 1)
 
 
@@ -338,7 +338,7 @@ def test_a_filtered_list_from_state_is_not_stored_again_at_each_call(open_engine
     graph.add_conditional_edges("a", lambda state: "a" if len(state["log"]) < 40 else END)
     engine = open_engine(graph)
     engine.run(thread="t")
-    assert repr(engine.log.events("t")).count("<9>" * 30) == 1
+    assert events_text(engine.log).count("<9>" * 30) == 1
 
 
 @pytest.mark.parametrize(("answer", "calls", "log"), [("retry", 2, [2]), ({"result": 7}, 1, [7])])

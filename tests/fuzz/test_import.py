@@ -22,7 +22,7 @@ from tests.debug.upkeep_support import asking, everything, run
 from tests.engines import chain, graph_of
 from tests.fuzz import drawing
 from tests.fuzz.seeds import for_seeds
-from tests.stores import store_of
+from tests.stores import events_text, store_of
 
 RECORDED = Path(__file__).parents[2] / "fixtures" / "runs"
 
@@ -75,7 +75,7 @@ def test_any_thread_comes_back_however_its_export_is_saved(rng):
         export = b"".join(debug.export_lines(log, name))
         assert import_bytes(copy, drawing.saved(rng, export.decode(), ())) == name
         assert b"".join(debug.export_lines(copy, name)) == export
-        assert repr(copy.events(name)) == repr(log.events(name))
+        assert events_text(copy, name) == events_text(log, name)
 
 
 @for_seeds(250)

@@ -24,6 +24,7 @@ from tests.integrations.agents import BUILDERS, KEY
 from tests.models.servers import ModelServer, Says
 from tests.processes import die
 from tests.stores import store_of
+from tests.sweeps import sweep
 
 INSTRUCTIONS, QUESTION, ANSWER = "You work at a help desk.", "Refund order 17.", "It is refunded."
 RESULTS = {"look_up": "Order 17 came broken.", "pay": "Paid back."}
@@ -128,7 +129,7 @@ def state_in(folder):
         return log.state("t")
 
 
-@pytest.mark.parametrize("library", BUILDERS)
+@pytest.mark.parametrize("library", sweep(sorted(BUILDERS), first=2))
 def test_an_agent_survives_every_kill_and_replays(library, spawn, tmp_path):
     def ask(*command):
         print(json.dumps(command, default=str), file=parent.stdin, flush=True)

@@ -17,6 +17,7 @@ from eventgraph.integrations.http import async_client, client
 from tests.integrations.flows import run_twice, then_asks
 from tests.models.servers import ModelServer, Response, error, whole
 from tests.processes import die, run_until_killed
+from tests.stores import events_text
 
 LIMIT = 64 * 2**20
 
@@ -103,7 +104,7 @@ def test_a_redirect_is_part_of_its_request(flow, open_engine, db):
         graph = flow(lambda response: [response.url.path, response.json()], "POST", server.url)
         assert run_twice(engine := open_engine(graph)) == ["/file", "here"]
     assert server.requests[1].path == "/file?X-Amz-Signature=signed"
-    assert "=signed" not in str(engine.log.events("t"))
+    assert "=signed" not in events_text(engine.log)
 
 
 @pytest.mark.parametrize("follows", [True, False])
@@ -124,7 +125,7 @@ def test_a_redirects_credentials_are_not_logged_whoever_follows_it(http, db, loc
     moved = Response(status=302, headers={"Location": location})
     with ModelServer(moved, whole("here")) as server, Engine(then_asks(fetch), db) as engine:
         assert run_twice(engine) == "here"
-        assert "SECRET" not in str(engine.log.events("t"))
+        assert "SECRET" not in events_text(engine.log)
     assert [request.path for request in server.requests] == ["/v1", location]
 
 
@@ -176,7 +177,7 @@ def test_credentials_never_reach_the_log(flow, open_engine, db, status):
         engine = open_engine(graph)
         with nullcontext() if status == 200 else pytest.raises(NodeFailed):
             engine.run(thread="t")
-    stored = str(engine.log.events("t"))
+    stored = events_text(engine.log)
     assert "/v1?key=[credential]" in stored
     assert "SECRET" not in stored
     assert server.requests[0].headers["authorization"].split()[1] not in stored
@@ -189,7 +190,7 @@ def test_a_credential_under_any_name_is_only_a_digest(flow, open_engine):
         )
         run_twice(engine := open_engine(graph))
     assert "page=2" in next(engine.log.effects("t")).kwargs["url"]
-    assert "SECRET" not in str(engine.log.events("t"))
+    assert "SECRET" not in events_text(engine.log)
 
 
 @pytest.mark.parametrize("lost", [Response(status=None), Response([b"par"], cut=True)])
@@ -340,7 +341,7 @@ def test_a_request_that_has_lost_its_session_is_warned_of(http, db, caplog, has_
         if has_restarted:
             http.cookies.clear()
         engine.resume(asked, True)
-        assert "SECRET" not in str(engine.log.events("t"))
+        assert "SECRET" not in events_text(engine.log)
     assert ("without the cookies ['sid']" in caplog.text) == has_restarted
 
 

@@ -15,6 +15,7 @@ from eventgraph.integrations.http import async_client, client
 from eventgraph.models import Message, Reply, ToolCall, model_calls
 from tests.integrations.flows import run_twice, then_asks
 from tests.models.servers import ModelServer, Response, Says, error, stream, whole
+from tests.stores import events_text
 
 KEY = "sk-SECRET-0123456789"
 SOON = {"retry-after-ms": "1"}
@@ -232,7 +233,7 @@ def test_a_key_that_the_server_quotes_is_not_logged(chat, db, refusal):
     with ModelServer(refusal) as server, Engine(graph, db) as engine:
         with pytest.raises(NodeFailed, match="Bad key"):
             engine.run(thread="t")
-        assert "SECRET" not in str(engine.log.events("t"))
+        assert "SECRET" not in events_text(engine.log)
 
 
 def test_a_secret_that_was_streamed_in_pieces_can_be_redacted(chat, db):
@@ -244,7 +245,7 @@ def test_a_secret_that_was_streamed_in_pieces_can_be_redacted(chat, db):
         asked = engine.run(thread="t")
     with Log(db) as log:
         redact(log, "open sesame")
-        assert "sesame" not in str(log.events("t"))
+        assert "sesame" not in events_text(log)
     with Engine(then_asks(ask), db) as engine:
         assert engine.resume(asked, True).status == "completed"
 
@@ -315,7 +316,7 @@ def test_the_log_grows_linearly_with_chats_that_take_turns(api, tmp_path):
     def size(turns):
         with Engine(converse, tmp_path / f"{turns}.db", durability="normal") as engine:
             engine.run({"turns": turns}, thread="t")
-            return len(str(engine.log.events("t")))
+            return len(events_text(engine.log))
 
     with ModelServer(otherwise=Says("Hi.")) as server:
         assert size(24) < 2.2 * size(12)

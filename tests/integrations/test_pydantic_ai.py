@@ -20,6 +20,7 @@ from eventgraph.integrations.http import async_client
 from eventgraph.integrations.pydantic_ai import Durability
 from eventgraph.models import Message, Reply, model_calls
 from tests.models.servers import ModelServer, Says, error
+from tests.stores import events_text
 
 
 class Conformer:
@@ -109,7 +110,7 @@ def test_a_tool_is_logged_with_its_arguments_and_result_but_not_its_dependencies
     booked = [effect for effect in engine.log.effects("t") if effect.kind == "tool"][-1]
     assert (booked.key, booked.result) == ("tool:book", {"room": 7})
     assert booked.kwargs == {"day": date(2030, 1, 2), "repeatable": True}
-    stored = str(engine.log.events("t"))
+    stored = events_text(engine.log)
     assert "the-password" not in stored
     assert "sk-1" not in stored
     assert replay(graph, engine.log, "t").ok

@@ -9,6 +9,7 @@ from eventgraph import Engine
 from tests.simulation.acts import answer_to, past_changed_effects
 from tests.simulation.graphs import Drawing
 from tests.simulation.world import World
+from tests.sweeps import sweep
 
 _CALLS_MAX = 200
 _CUTS = 4
@@ -37,7 +38,7 @@ def holds(log, thread, after):
 
 
 @pytest.mark.parametrize("experiment", [False, True])
-@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.parametrize("seed", sweep(range(50), first=12))
 def test_a_fork_ends_as_its_source_did_and_repeats_nothing(seed, experiment):
     rng, world = random.Random(seed), World()
     stage, done = SimpleNamespace(world=world, note=world.play), world.done

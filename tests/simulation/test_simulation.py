@@ -14,15 +14,16 @@ from tests.simulation.acts import ASYNC_ACTS
 from tests.simulation.disk import Platter
 from tests.simulation.scenario import Failure, Scenario, simulate
 from tests.simulation.world import World
+from tests.sweeps import sweep
 
 # A run that is cut off between calling an async tool and awaiting it never does.
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
-SEEDS = [38, 107, 174, 188, 127, 111, 94]
+SEEDS = [38, 174, 111, 94, 107, 188, 127]
 SMALL_SEEDS = [90, 158, 69, 94, 189, 27, 42, 104, 35, 38, 46, 54]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sweep(SEEDS, first=3))
 def test_no_crash_or_disk_fault_changes_the_result(seed):
     figures = simulate(seed)
     assert figures["kill"] > 0
@@ -94,6 +95,7 @@ def a_snapshot_is_wrong(plant):
     plant(snapshots, "load_snapshot", skew)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("bug", "finding"),
     [

@@ -127,6 +127,6 @@ def test_mistakes_are_caught_before_they_run() -> None:
         with pytest.raises(TypeError):
             engine.run({"messages": "A coat?"})["messages"]  # type: ignore[index]
     with pytest.raises(ValueError, match="not a role"):
-        Message("human", "Hi")  # type: ignore[arg-type]
+        Message("robot", "Hi")  # type: ignore[arg-type]
     with pytest.raises(TypeError):
         forecast(town="Oslo")  # type: ignore[call-arg]

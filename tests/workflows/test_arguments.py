@@ -13,6 +13,7 @@ import eventgraph
 from eventgraph import Engine, step, workflow
 from eventgraph.debug import export_thread, import_thread, redact, replay
 from tests.integrations.flows import run_twice, then_asks
+from tests.stores import events_text
 
 
 @dataclass
@@ -95,7 +96,7 @@ def test_a_change_that_the_log_cannot_hold_is_warned_of_once(open_engine, caplog
     add = step(lambda items: items.append(item))
     (engine := open_engine(workflow(lambda: [add([]), add([])]))).run(thread="t")
     assert ["changed its argument 'items'" in each for each in caplog.messages] == [True]
-    assert "SECRET" not in str(engine.log.events("t"))
+    assert "SECRET" not in events_text(engine.log)
 
 
 def test_credentials_reach_the_function_and_not_the_log_and_may_be_rotated(open_engine):
@@ -115,7 +116,7 @@ def test_credentials_reach_the_function_and_not_the_log_and_may_be_rotated(open_
         return call(key, Settings(key, "eu"), [{"X-Api-Key": key}], {"Cookie": key, "lock": lock})
 
     assert run_twice(engine := open_engine(then_asks(flow))) == 1
-    assert "SECRET" not in str(engine.log.events("t"))
+    assert "SECRET" not in events_text(engine.log)
     assert next(engine.log.effects("t")).kwargs["settings"]["region"] == "eu"
 
 

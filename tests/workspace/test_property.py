@@ -14,6 +14,7 @@ from eventgraph.debug import verify
 from eventgraph.workspace.restoring import checkout, rewind
 from tests.engines import chain
 from tests.processes import die, run_until_killed
+from tests.sweeps import sweep
 from tests.workspace.folders import on_disk, write
 
 PATHS = ["a", "b.txt", "d", "d/a", "d/e", "d/e/f", "new\nline", os.fsdecode(b"\xff")]
@@ -170,7 +171,7 @@ class Story:
         self.note_now()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("WORKSPACE_SEEDS", 2))))
+@pytest.mark.parametrize("seed", sweep(range(int(os.environ.get("WORKSPACE_SEEDS", 2))), first=1))
 def test_each_checkpoint_has_the_files_of_its_time(open_engine, location, folder, tmp_path, seed):
     rng = random.Random(seed)
     story = Story(open_engine, location, folder, rng)

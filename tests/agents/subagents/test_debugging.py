@@ -12,7 +12,7 @@ from eventgraph.agents import Delegation, ValidationError, create_react_graph
 from eventgraph.debug import export_thread, import_thread, prune, redact, replay, verify, what_if
 from tests.agents.scripts import GO, calls
 from tests.agents.subagents.cast import agent, echo, model, pay, tasks
-from tests.stores import store_of
+from tests.stores import events_text, store_of
 
 LATER = datetime.now(UTC) + timedelta(days=1)
 
@@ -93,8 +93,8 @@ def test_prune_takes_children_with_their_parent_and_never_alone(engine, log):
 def test_redaction_reaches_the_children_and_the_family_goes_on(engine, log, db):
     engine.fork("t", to="fork")
     redact(log, "hunter2")
-    events = [entry for info in log.threads() for entry in log.events(info.thread)]
-    assert ("hunter2" in repr(events), verify(log).ok) == (False, True)
+    stored = "".join(events_text(log, info.thread) for info in log.threads())
+    assert ("hunter2" in stored, verify(log).ok) == (False, True)
     for thread in ("fork", "t"):  # In the other order, the fork would hold the payment.
         assert engine.resume(thread, True).usage == Usage(70, 35)
 

@@ -10,6 +10,7 @@ from eventgraph.debug import replay
 from tests.conformance.cases import CASES, build, make_call
 from tests.conformance.script import Scripts
 from tests.engine.test_random_graphs import random_graph, random_write, stream_to_the_end
+from tests.sweeps import sweep
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
@@ -31,7 +32,7 @@ def test_a_conformance_case(case):
             assert all(note.endswith(history) for note in report.skipped), report
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", sweep(range(20), first=6))
 def test_a_random_graph_and_its_forks_at_any_position(seed):
     rng = random.Random(seed)
     graph = random_graph(rng)

@@ -11,6 +11,7 @@ from eventgraph.debug import replay
 from eventgraph.models import ConnectionFailed, ErrorResponse, Message, Request, model_calls
 from eventgraph.models.http import transport
 from tests.models.servers import Response, Says, error, whole
+from tests.stores import events_text
 
 HANG_UP = Response(status=None)
 
@@ -154,5 +155,5 @@ def test_each_retry_is_in_the_log_before_the_next_attempt(server, connect, any_e
     engine = any_engine(graph)
     result = engine.run({"messages": "Hi"}, thread="t")
     assert result.output["final_response"] == "[(1, 429, 7.0), (2, None, 0.0)]"
-    assert "Slow down, [redacted]" in str(engine.log.events("t"))
+    assert "Slow down, [redacted]" in events_text(engine.log)
     assert replay(graph, engine.log, "t").ok
