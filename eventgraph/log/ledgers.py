@@ -16,6 +16,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
+from itertools import islice
 from typing import NamedTuple, cast
 
 import msgspec
@@ -110,11 +111,15 @@ class Ledgers:
         """Of one moment, even if the ledger is begun anew meanwhile. None if it has no entry."""
         while reader := self.reader(name):
             with suppress(UnknownThread, ThreadBusy):
-                if (length := reader.length()) >= _FIRST:
-                    ends = [next(reader.read(position))[1][0] for position in (_FIRST, length)]
+                length = reader.length()
+                commits = (each for at in (_FIRST, length) for each in islice(reader.read(at), 1))
+                ends = [events[0] for _, events in commits] if length >= _FIRST else []
+                if len(ends) == 2:
                     first, last = cast(list[Extension], ends)
                     return Ends(first, last, reader.row.copied)
                 if self.threads.store.row(reader.row.id):
+                    if length >= _FIRST:
+                        raise reader.damage(_FIRST, "its events are missing")
                     break
         return None
 

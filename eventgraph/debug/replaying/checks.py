@@ -179,7 +179,7 @@ def _check_function(
             _check_paused(caller, scope, key, earlier, as_it_was, later)
         elif not _timed_out(earlier):
             _check_retried(caller, scope, key, earlier, as_it_was)
-    return _check_attempt(caller, scope, key, attempt, task)
+    return _check_outcome(scope, key, attempt, task, *_perform(caller, scope, key, attempt, task))
 
 
 def _check_paused(
@@ -192,17 +192,18 @@ def _check_paused(
 ) -> None:
     """Two departures are left to the last attempt, which shows whether the log has them.
 
-    An async node may do more than it did then, since how far its other branches get before one
+    A node with branches may do more than it did then, since how far the others get before one
     pauses depends on timing. And a call or question may be as in a `later` attempt on the same
     state: then the code changed during the pause, and no one version could match both.
     """
+    outcome, effects = _perform(caller, scope, key, attempt, task)
     try:
-        _check_attempt(caller, scope, key, attempt, task)
+        _check_outcome(scope, key, attempt, task, outcome, effects)
     except Differs as found:
         if found.kind not in ("effect", "model_request", "question") or found.replayed is UNSET:
             raise
         if found.recorded is UNSET:
-            is_excused = scope.function(key[0]).is_async
+            is_excused = effects.has_branches
         else:
             is_same_state = not scope.attempts[key].follows_update
             is_excused = is_same_state and found.replayed in (
@@ -216,10 +217,14 @@ def _timed_out(attempt: RecordedAttempt) -> bool:
     return attempt.fault is not None and attempt.fault.type == NodeTimeout.__name__
 
 
-def _check_attempt(
-    caller: NodeCaller, scope: ReplayScope, key: ev.TaskKey, attempt: RecordedAttempt, task: Task
+def _check_outcome(
+    scope: ReplayScope,
+    key: ev.TaskKey,
+    attempt: RecordedAttempt,
+    task: Task,
+    outcome: Outcome,
+    effects: RecordedEffects,
 ) -> Exception | None:
-    outcome, effects = _perform(caller, scope, key, attempt, task)
     if effects.differs:
         raise effects.differs
     error = outcome.cause if isinstance(outcome, Errored) else None

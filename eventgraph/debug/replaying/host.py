@@ -211,6 +211,9 @@ class RecordedEffects:
         self.blank_task = self._blank()
         self.differs: Differs | None = None
         """The first departure. It is not raised, since the node might catch it."""
+        self._home = threading.get_ident()
+        self.has_branches = concurrent
+        """Whether the node is async, or has called or asked from another OS thread."""
 
     def _blank(self) -> Task:
         """The task for the node's context to see.
@@ -240,6 +243,7 @@ class RecordedEffects:
     @contextmanager
     def intercept(self, call: EffectCall) -> Iterator[None]:
         """Every way through here supplies a result or raises, so no function is ever called."""
+        self.has_branches |= threading.get_ident() != self._home
         slot = self._slot_of(call)
         if slot is None:
             call.pause(Status.CANCELLED)
@@ -261,6 +265,7 @@ class RecordedEffects:
         yield
 
     def note_event(self, event: ev.Event) -> None:
+        self.has_branches |= threading.get_ident() != self._home
         if isinstance(event, ev.Slept | ev.Received):
             self._note_sleep(event.slot, event.topic)
         elif isinstance(event, ev.Asked | ev.Reworded):

@@ -1,5 +1,8 @@
 """The attempts that a task made before it was resumed are replayed too."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+
 import pytest
 
 from eventgraph import Engine
@@ -46,3 +49,20 @@ def test_the_code_that_was_deployed_during_a_pause_matches(db, deployed):
             engine.resume(result, True)
     assert replay(asking(*deployed), db, "t").ok
     assert not replay(asking("USD", "Now?"), db, "t").ok
+
+
+def racing(*order, threaded):
+    def desk(state, ctx):
+        branches = {"ask": lambda: ctx.interrupt("Go on?"), "rate": lambda: ctx.effect("rate", int)}
+        with ThreadPoolExecutor(1) as pool:
+            for branch in map(branches.get, order):
+                pool.submit(copy_context().run, branch).result() if threaded else branch()
+
+    return chain(desk=desk)
+
+
+@pytest.mark.parametrize("threaded", [True, False])
+def test_only_a_branch_may_get_further_before_the_pause_than_it_did(threaded):
+    with Engine(racing("ask", "rate", threaded=threaded), ":memory:") as engine:
+        engine.resume(engine.run(thread="t"), True)
+        assert replay(racing("rate", "ask", threaded=threaded), engine.log, "t").ok == threaded
