@@ -4,6 +4,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Python compiles each module once, as it is first imported. That is far less than pip would compile.
+unexport PYTHONDONTWRITEBYTECODE
+
 # `install FOLDER,ARGUMENTS` creates an environment if it is missing, and runs pip install in it.
 # The project is always installed by its path: its name on the package index is another's.
 define install
@@ -11,7 +14,7 @@ define install
 	echo "eventgraph needs Python 3.11 or newer, and '$(PYTHON)' is older or missing." >&2; \
 	echo "Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
 test -x $(1)/bin/pip || $(PYTHON) -m venv $(1)
-$(1)/bin/python -m pip install --quiet --disable-pip-version-check $(2)
+$(1)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check $(2)
 @touch $@
 endef
 
@@ -28,7 +31,7 @@ test: .venv/.has-test ## Run the tests
 	@$(BIN)/python -m compileall -q eventgraph tui tests  # Or each child process may compile it anew.
 	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 
-test-long: .venv/.has-test ## Run the further seeds and inputs that `make test` leaves out
+test-long: .venv/.has-test ## Run the slow sweeps that `make test` leaves out
 	$(BIN)/python -m pytest -n auto --dist worksteal -m long $(ARGS)
 
 test-live: .venv/.has-test ## Run the tests that need a real model

@@ -218,6 +218,7 @@ def may_refuse(family, change, place):
 
 
 @pytest.mark.parametrize("seed", range(2 * len(PLACES) * len(CHANGES)))
+@pytest.mark.long
 def test_a_changed_class_gives_a_stable_value_or_an_early_refusal(open_engine, db, seed):
     rng = random.Random(seed)
     place, change = PLACES[seed % len(PLACES)], CHANGES[seed % len(CHANGES)]

@@ -102,6 +102,7 @@ def test_live_state_is_the_folded_state_with_and_without_snapshots(
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.long
 def test_a_fork_at_any_position_ends_as_the_original_did(seed):
     rng = random.Random(seed)
     with Engine(random_graph(rng), ":memory:") as engine:

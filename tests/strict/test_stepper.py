@@ -169,6 +169,7 @@ def test_a_redacted_thread_goes_on_in_a_new_epoch(profile, attached, server, log
     assert verdicts(log) == ["redacted", "verified"]
 
 
+@pytest.mark.long
 def test_200_turns_cost_linear_space(log):
     profile = RecordedProfile(ScriptedProvider(cycle(["Fine."])), log)
     size, sizes = store_of(log).housekeeping.size, []

@@ -1,6 +1,8 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
+
 from eventgraph.tui import keys
 from tests.tui import screenshot
 
@@ -16,6 +18,7 @@ def test_the_key_table_is_the_bindings():
     ]
 
 
+@pytest.mark.long
 def test_the_pictures_can_be_taken_again_and_fetch_nothing(tmp_path):
     screenshot.main(tmp_path)
     for name, (_, thread, _) in screenshot.PICTURES.items():

@@ -69,6 +69,7 @@ def test_a_fork_holds_what_the_sources_subagent_performed(open_engine, location,
 
 
 @pytest.mark.parametrize("is_experiment", [False, True])
+@pytest.mark.long
 def test_no_fork_point_in_the_family_pays_again(open_engine, is_experiment):
     family = Family()
     engine = open_engine(family.graph)

@@ -308,6 +308,7 @@ match bound.run("Go."):
 """
 
 
+@pytest.mark.long
 def test_mypy_sees_the_type_of_the_report(request):
     pytest.importorskip("mypy")
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "-c", TYPED]

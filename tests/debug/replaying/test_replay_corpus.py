@@ -14,6 +14,7 @@ from tests.sweeps import sweep
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.long
 def test_a_conformance_case(case):
     graph, earlier = build(case["graph"], Scripts(sleep=False)), []
     with Engine(graph, ":memory:", ignore_unknown_input=True) as engine:

@@ -74,6 +74,7 @@ def check_every_power_loss(db, first):
 
 
 @pytest.mark.parametrize("first", ["a writer", "a reader", "a writer that does not sync"])
+@pytest.mark.long
 def test_a_failed_sync_a_kill_and_a_power_loss_lose_nothing_acknowledged(first, db):
     check_every_power_loss(db, first)
 

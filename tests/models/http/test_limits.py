@@ -70,6 +70,7 @@ with Engine(chain(ask=ask), ":memory:") as engine:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces a cap on memory.")
 @pytest.mark.parametrize(("vendor", "response"), TOO_MUCH)
+@pytest.mark.long
 def test_the_default_limit_holds_under_caps_and_the_thread_recovers(server, vendor, response):
     server.script += [response(), Says("Fine.")]
     printed = run_capped(CALLING, server.url, vendor, memory_mib=512, cpu_s=20)
