@@ -53,8 +53,8 @@ def test_a_refused_os_thread_never_hangs_a_run(threads, open_engine):
 
 def test_nodes_that_wait_for_each_other_are_not_left_in_a_queue(open_engine):
     def meet(state):
-        while not (refused or allowed.is_set()):
-            allowed.wait(0.005)
+        # The poller for mail may be refused first, and that fails no node.
+        until(lambda: allowed.is_set() or any(each.name == "eventgraph-pool" for each in refused))
 
     allowed = threading.Event()
     engine = open_engine(parallel(**dict.fromkeys("abcdef", meet)))
