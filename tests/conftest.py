@@ -2,7 +2,9 @@
 
 import gc
 import os
+from collections import defaultdict
 from contextlib import ExitStack
+from itertools import count
 
 import pytest
 
@@ -11,6 +13,16 @@ from tests import postgres
 from tests.engines import KINDS
 from tests.processes import calling
 from tests.stores import frequent_snapshots
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a `sampled` test's cases, `make test` takes each third, and `make test-long` the rest."""
+    counts = defaultdict(count)
+    for item in items:
+        is_sampled = item.get_closest_marker("sampled") and not item.get_closest_marker("long")
+        if is_sampled and next(counts[item.function]) % 3:
+            item.add_marker("long")
 
 
 def pytest_collection_finish():

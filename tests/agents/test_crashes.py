@@ -71,6 +71,7 @@ def marks(tmp_path):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("point", ["after reply", "before last"])
+@pytest.mark.sampled
 def test_recovery_repeats_no_request_and_no_tool(killed, server, marks, point, format):
     with killed(point, format) as engine:
         assert engine.state("t").status == "crashed"

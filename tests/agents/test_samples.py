@@ -19,6 +19,7 @@ def test_it_is_under_40_lines(name):
     assert len(source(name).splitlines()) < 40
 
 
+@pytest.mark.sampled
 def test_cut_at_any_event_it_pays_only_for_what_is_not_stored(name, open_engine):
     model = model_for(name)
     graph = sample(name).build(model)

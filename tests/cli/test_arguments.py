@@ -59,12 +59,14 @@ def test_a_graph_is_imported_as_its_author_expects(cli, spec, file, imports):
         (["flows.py:simple", "--input", "-"], "Standard input is empty"),
     ],
 )
+@pytest.mark.sampled
 def test_a_mistake_is_explained_and_creates_no_log(cli, args, message):
     assert message in cli("run", *args, exits=2).stderr
     assert list(cli.folder.glob("*.db*")) == []
 
 
 @pytest.mark.parametrize("fault", ["1 / 0", "def f(:", "import nowhere", "raise SystemExit"])
+@pytest.mark.sampled
 def test_a_fault_in_the_module_has_its_file_and_line(cli, fault):
     write(cli, "bad.py", f"\n{fault}\n")
     for spec in ("bad.py:graph", "bad:graph"):
@@ -104,6 +106,7 @@ def test_input_is_read_as_windows_saves_it(cli, encoding):
         "recover flows.py:simple t",
     ],
 )
+@pytest.mark.sampled
 def test_a_missing_or_foreign_log_is_left_as_it_is(cli, command):
     assert "does not exist" in cli(*command.split(), exits=2).stderr
     write(cli, "notes.txt", "Some notes. " * 100)

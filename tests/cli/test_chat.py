@@ -136,6 +136,7 @@ def test_one_string_picks_the_model(chat, server):
         ("/abandon\nForget it.\n", "abandoned"),
     ],
 )
+@pytest.mark.sampled
 def test_approval_waits_across_a_restart(chat, server, typed, result):
     server.script += [calling("send", to="bob"), Says("Fine.")]
     assert chat("Send it.\n", "agent.py:graph")[0] == 3

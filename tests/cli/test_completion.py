@@ -32,6 +32,7 @@ def offers(cli, words):
         ("show --db flows.py ", []),
     ],
 )
+@pytest.mark.sampled
 def test_what_is_offered(cli, words, expected):
     logs = {"eventgraph.db": ["order-1", "reorder", "or $(x)", "*"], "other.db": ["other"]}
     for name, threads in logs.items():

@@ -40,6 +40,7 @@ def test_each_command_leads_to_the_next(cli):
         ("--sort finding --limit 2", "-bad plain"),
     ],
 )
+@pytest.mark.sampled
 def test_threads_are_filtered_and_sorted_by_their_figures(cli, options, expected):
     listed = cli.lines("threads", "--db", DB, *options.split())
     assert [line["thread"] for line in listed] == expected.split()

@@ -46,6 +46,7 @@ def test_threads_are_filtered(cli, filters, expected):
         ("thread", "Did you mean 'threads'?"),
     ],
 )
+@pytest.mark.sampled
 def test_a_mistake_is_explained(cli, command, message):
     assert message in cli(*command.split(), exits=2).stderr
 
@@ -103,6 +104,7 @@ def test_a_closed_pipe_is_quiet(cli, command, status):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="it needs a device that is always full")
 @pytest.mark.parametrize("command", ["export t", "export t --json", "show t", "threads --json"])
+@pytest.mark.sampled
 def test_output_with_no_room_is_an_error(cli, command):
     cli("run", "flows.py:simple", "--thread", "t", "--input", '{"n": 1}')
     complaint = cli.paste(f"eventgraph {command} >/dev/full", exits=1).stderr

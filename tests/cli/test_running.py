@@ -173,6 +173,7 @@ graph.add_edge(START, "pay")
 
 @pytest.mark.parametrize("is_named", [False, True])
 @pytest.mark.parametrize("verb", ["resume", "answer"])
+@pytest.mark.sampled
 def test_an_approval_typed_twice_approves_once(cli, verb, is_named):
     def approve(target, exits):
         if verb == "resume":

@@ -71,6 +71,7 @@ def test_export_and_import(cli):
 @pytest.mark.parametrize(
     "args", ["", "done asks", "done -o a --sqlite b", "--sqlite eventgraph.db", "--otlp nowhere"]
 )
+@pytest.mark.sampled
 def test_bad_exports(cli, args):
     assert cli("export", *args.split(), exits=2).stdout == ""
 

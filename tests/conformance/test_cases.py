@@ -18,11 +18,13 @@ def test_the_corpus_is_whole():
     ids=["kept-open", "reopened"],
 )
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.sampled
 def test_case(case, reopen, open_engine):
     play(case, open_engine, reopen=reopen)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.sampled
 def test_case_on_postgres(case, postgres_log):
     for info in postgres_log.threads():
         postgres_log.delete(info.thread)

@@ -47,6 +47,7 @@ def midway(action):
 
 @pytest.mark.parametrize("upkeep", UPKEEP)
 @pytest.mark.parametrize("job", ["verify", "search", "redact", "export"])
+@pytest.mark.sampled
 def test_a_job_on_the_whole_log_goes_on(log, tmp_path, job, upkeep):
     progress, flat = midway(partial(UPKEEP[upkeep], log)), tmp_path / "flat.db"
     left = {"short"} if upkeep == "delete" else {"short", "long"}
@@ -192,6 +193,7 @@ def others(db):
 
 
 @pytest.mark.parametrize("job", ["backup", "restore", "tables", "export"])
+@pytest.mark.sampled
 def test_sigterm_leaves_no_copy(db, job):
     run(asking(), db, "t")
     with calling(write_until_signalled, db, job, signal.SIGTERM) as child:

@@ -34,6 +34,7 @@ NAMES = {
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sampled
 def test_a_named_answer_that_is_sent_twice_approves_once(name, any_engine):
     paid = []
     engine = any_engine(approving(paid))
@@ -48,6 +49,7 @@ def test_a_named_answer_that_is_sent_twice_approves_once(name, any_engine):
 
 
 @pytest.mark.parametrize("returns", [bool, bool | str, Any, Literal[True, False]])
+@pytest.mark.sampled
 def test_a_bare_approval_that_may_be_a_repeat_is_refused(returns, any_engine):
     paid = []
     any_engine(approving(paid, returns)).run(thread="t")
@@ -117,6 +119,7 @@ class Beside:
 
 
 @pytest.mark.parametrize("shape", ["flat", "nested", "sent"])
+@pytest.mark.sampled
 def test_questions_are_seen_and_answered_while_a_sibling_runs(shape, any_engine, location):
     engine = any_engine(graph := Beside(count=2).graph(shape))
     with ThreadPoolExecutor() as pool, Log(location) as log:

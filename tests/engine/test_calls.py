@@ -65,6 +65,7 @@ def engine(open_engine):
 
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("status", TABLE)
+@pytest.mark.sampled
 def test_each_call_on_each_status(status, call, engine):
     bring_to(status, engine)
     expected = TABLE[status][list(CALLS).index(call)]

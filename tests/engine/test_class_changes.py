@@ -343,6 +343,7 @@ def test_an_open_question_takes_an_instance_of_the_new_class(open_engine, old, n
 @pytest.mark.parametrize("nestings", [[], ["list"], ["pydantic"], ["dataclass", "optional"]])
 @pytest.mark.parametrize("change", ["widen", "uuid", "remove"])
 @pytest.mark.parametrize("family", ["struct", "pydantic"])
+@pytest.mark.sampled
 def test_an_answer_in_json_keeps_its_class(open_engine, family, change, nestings):
     old, new = (Version(family, change, nestings, new=is_new) for is_new in (False, True))
     answers, data = [], {"cents": 500, "fax": "1"}

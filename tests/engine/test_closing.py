@@ -72,6 +72,7 @@ def close_during_a_payment(driver, graph, location, bank, input=None, **options)
 
 @pytest.mark.parametrize("kind", ["sync", "async"])
 @pytest.mark.parametrize("driver", ["sync", "async"])
+@pytest.mark.sampled
 def test_the_effect_in_flight_is_recorded_and_the_next_does_not_begin(driver, kind, location):
     bank = Bank()
     close_during_a_payment(driver, bank.graph(kind), location, bank)
@@ -81,6 +82,7 @@ def test_the_effect_in_flight_is_recorded_and_the_next_does_not_begin(driver, ki
 
 
 @pytest.mark.parametrize("driver", ["sync", "async"])
+@pytest.mark.sampled
 def test_an_effect_that_outlasts_the_time_out_is_in_doubt(driver, location):
     bank = Bank()
     close_during_a_payment(driver, bank.graph("sync"), location, bank, timeout=0)

@@ -351,6 +351,7 @@ def test_an_effect_after_the_question_may_change(open_engine):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("arguments", ["equal", "own", "keyed"])
+@pytest.mark.sampled
 def test_branches_keep_their_results_in_any_order(open_engine, seed, arguments):
     rng, uploads = random.Random(seed), []
 

@@ -50,6 +50,7 @@ def calls(folder):
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+@pytest.mark.sampled
 def test_sends_run_in_other_processes_and_merge_in_order(kind, executor):
     engine = kind(heavy.fan_out(heavy.square), ":memory:", executor=executor)
     squares, pids = zip(*engine.run({"n": 6}).values["done"], strict=True)

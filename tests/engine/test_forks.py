@@ -81,6 +81,7 @@ def asking(open_engine, bank):
 @pytest.mark.parametrize(
     ("told", "log"), [("retry", ["receipt 2"]), ({"result": "mine"}, ["mine"])]
 )
+@pytest.mark.sampled
 def test_a_fork_holds_what_its_source_performed(engine, bank, amount, told, log):
     engine.fork("t", at=0, to="f")
     result = engine.resume("f", update={"x": amount})
@@ -204,6 +205,7 @@ def test_leave_to_run_covers_retries_and_is_not_passed_on(open_engine, bank):
         (6, {"never reached": "live"}, [], [5]),
     ],
 )
+@pytest.mark.sampled
 def test_each_treatment_in_an_experiment(engine, bank, amount, effects, log, paid):
     result = experiment(engine, values={"x": amount}, effects=effects)
     assert (result.values["log"], bank.paid, held(result)) == (log, paid, ["pay"] * (not log))

@@ -101,6 +101,7 @@ def test_a_saved_result_that_no_longer_fits_is_not_committed(open_engine):
 
 
 @pytest.mark.parametrize("edit", ["node", "edge", "condition", "limits", "subgraph"])
+@pytest.mark.sampled
 def test_an_edit_after_the_engine_was_built_is_not_ignored(edit, any_engine):
     graph = chain(a=write, b=(inner := chain(c=ask)))
     engine = any_engine(graph)

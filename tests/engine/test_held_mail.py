@@ -38,6 +38,7 @@ def run_when_told(location):
 
 
 @pytest.mark.parametrize("fate", ["continued", "killed"])
+@pytest.mark.sampled
 def test_a_stopped_runners_mail_arrives(location, spawn, fate):
     child = spawn(run_when_told, location)
     assert child.stdout.readline() == "running\n"

@@ -76,6 +76,7 @@ def stream_to_the_end(engine, stream, thread):
 
 
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.sampled
 def test_live_state_is_the_folded_state_with_and_without_snapshots(
     seed, open_engine, db, snapshot_pace
 ):

@@ -61,6 +61,7 @@ UNDONE = {
 
 
 @pytest.mark.parametrize("kind", UNDONE)
+@pytest.mark.sampled
 def test_an_update_that_an_older_write_would_undo_is_refused(kind, any_engine):
     graph, value = UNDONE[kind]
     engine = any_engine(graph)

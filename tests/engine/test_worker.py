@@ -278,6 +278,7 @@ STRANGERS = {
 
 
 @pytest.mark.parametrize("difference", STRANGERS)
+@pytest.mark.sampled
 def test_a_worker_leaves_another_graph_that_has_the_default_name(difference, engine_of, caplog):
     ours, theirs = STRANGERS[difference]
     submitted = engine_of(ours()).submit(thread="t")

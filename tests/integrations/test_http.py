@@ -57,6 +57,7 @@ def text(response):
     ],
     ids=["binary", "gzip", "latin-1", "empty"],
 )
+@pytest.mark.sampled
 def test_a_response_is_the_same_from_the_log(flow, open_engine, sent, headers, content):
     with ModelServer(Response([sent], 201, headers)) as server:
         graph = flow(
@@ -194,6 +195,7 @@ def test_a_credential_under_any_name_is_only_a_digest(flow, open_engine):
 
 
 @pytest.mark.parametrize("lost", [Response(status=None), Response([b"par"], cut=True)])
+@pytest.mark.sampled
 def test_an_unsafe_request_that_is_cut_off_is_in_doubt(flow, any_engine, lost):
     with ModelServer(lost) as server:
         engine = any_engine(flow(text, "POST", server.url, json={"pay": 5}))
@@ -255,6 +257,7 @@ def test_an_error_status_that_the_code_handled_stays_and_one_that_ended_it_does_
 
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("then", ["falls silent", "goes on"])
+@pytest.mark.sampled
 def test_an_endless_stream_is_recorded_as_far_as_it_was_read(http, db, is_async, then):
     over = threading.Event()
 

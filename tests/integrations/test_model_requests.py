@@ -66,6 +66,7 @@ def chat(http):
 
 
 @pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.sampled
 def test_a_request_is_a_model_call_and_its_sdk_gets_the_same_again(api, any_engine, streams):
     with ModelServer(Says("Hello there.", [ToolCall("add", {"a": 1}, "c1")], (7, 3))) as server:
         graph = then_asks(lambda: api.ask(server, streams=streams))
@@ -156,6 +157,7 @@ def test_an_sdks_retries_are_not_made_again(api, db, streams):
 
 
 @pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.sampled
 def test_recover_gets_past_recorded_errors_with_all_its_retries(api, db, streams):
     with ModelServer(Says("One."), *[error(500, headers=SOON)] * 5, Says("Two.")) as server:
         graph = then_asks(lambda: [api.ask(server, text, streams=streams) for text in "ab"])

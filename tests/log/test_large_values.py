@@ -163,6 +163,7 @@ SMALL_CHANGES = {
 
 
 @pytest.mark.parametrize("kind", SMALL_CHANGES)
+@pytest.mark.sampled
 def test_a_small_change_is_stored_as_that_change_and_read_whole(kind, db):
     first, change = SMALL_CHANGES[kind]
     versions = [first]

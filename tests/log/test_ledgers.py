@@ -34,6 +34,7 @@ def stored(log):
 
 
 @pytest.mark.parametrize("how", ["delete", "prune"])
+@pytest.mark.sampled
 def test_the_steppers_feeds_go_with_their_thread(open_engine, log, how):
     def answer(request):
         if request.messages[0].content == "Plan.":

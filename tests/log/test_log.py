@@ -92,6 +92,7 @@ def test_plain_sql_gets_one_row_for_each_event(filled):
         "DROP TABLE snapshots",
     ],
 )
+@pytest.mark.sampled
 def test_without_its_caches_a_log_says_the_same(harm, readonly, filled):
     def everything():
         with Log(filled, readonly=readonly) as log:

@@ -47,6 +47,7 @@ def end_of(log):
 @pytest.mark.parametrize(
     ("sent", "status"), [(signal.SIGKILL, "crashed"), (signal.SIGINT, "cancelled")]
 )
+@pytest.mark.sampled
 def test_a_thread_is_busy_until_its_process_ends_and_then_recovers(
     sent, status, role, graph, start, location, db, marks
 ):

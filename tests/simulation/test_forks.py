@@ -39,6 +39,7 @@ def holds(log, thread, after):
 
 @pytest.mark.parametrize("experiment", [False, True])
 @pytest.mark.parametrize("seed", sweep(range(50), first=12))
+@pytest.mark.sampled
 def test_a_fork_ends_as_its_source_did_and_repeats_nothing(seed, experiment):
     rng, world = random.Random(seed), World()
     stage, done = SimpleNamespace(world=world, note=world.play), world.done

@@ -13,6 +13,7 @@ class Brief(MailScenario):
 
 
 @pytest.mark.parametrize("seed", range(len(RECEIVERS)), ids=RECEIVERS)
+@pytest.mark.sampled
 def test_no_crash_loses_doubles_or_reorders_a_post(seed):
     figures = simulate(seed, Brief)
     assert figures["crashes"] > 0

@@ -53,6 +53,7 @@ def die_at(point, db, url):
         ("after_model", 1, False),
     ],
 )
+@pytest.mark.sampled
 def test_no_crash_causes_a_silent_second_send(server, db, point, arrived, in_doubt):
     if point == "inside the server":
         server.script.append(lambda _request: victim.kill() or Response(status=None))

@@ -172,6 +172,7 @@ class Story:
 
 
 @pytest.mark.parametrize("seed", sweep(range(int(os.environ.get("WORKSPACE_SEEDS", 2))), first=1))
+@pytest.mark.sampled
 def test_each_checkpoint_has_the_files_of_its_time(open_engine, location, folder, tmp_path, seed):
     rng = random.Random(seed)
     story = Story(open_engine, location, folder, rng)

@@ -254,6 +254,7 @@ def edit_and_die(db, folder):
     Engine(chain(work=work), db).run(thread="t", workspace=folder)
 
 
+@pytest.mark.sampled
 def test_a_call_in_doubt_lists_its_files(any_engine, location, folder):
     run_until_killed(edit_and_die, location, folder)
     engine = any_engine(

@@ -38,6 +38,7 @@ class Family:
         return chain(a=lambda s, ctx: {"log": bound.run(s["x"], thread="low", context=ctx).report})
 
 
+@pytest.mark.sampled
 def test_an_experiments_subagents_get_recorded_results_and_stubs(open_engine, location):
     family = Family()
     engine = open_engine(family.graph, location)
@@ -57,6 +58,7 @@ def test_a_tool_is_chosen_by_its_whole_key(open_engine):
 
 
 @pytest.mark.parametrize(("told", "paid"), [("retry", [1, 1]), ({"result": "done"}, [1])])
+@pytest.mark.sampled
 def test_a_fork_holds_what_the_sources_subagent_performed(open_engine, location, told, paid):
     family = Family(approval=True)
     engine = open_engine(family.graph, location)

@@ -66,6 +66,7 @@ HELLO = {"messages": "Hello"}
 
 
 @pytest.mark.parametrize("shape", faults.SHAPES)
+@pytest.mark.sampled
 def test_each_planted_fault_is_named_first_and_no_lookalike_is(shape, log, simulated):
     rng = random.Random(3)
     application = faults.Application.draw(shape, rng)

@@ -60,6 +60,7 @@ def impatient(monkeypatch):
 
 
 @pytest.mark.parametrize("remove", [delete, prune])
+@pytest.mark.sampled
 def test_its_name_values_and_caches_are_gone_while_the_log_is_open(remove, location, open_engine):
     engine = open_engine(asking(), location)
     with snapshot_with_every_commit():

@@ -26,6 +26,7 @@ def lock_files(db):
 
 @pytest.mark.parametrize("look", ["read_the_folder", "query", "write_a_note"])
 @pytest.mark.parametrize("system", SYSTEMS)
+@pytest.mark.sampled
 def test_a_node_that_opens_the_logs_files_loses_no_commit(system, look, spawn, db):
     assert spawn(systems.look_and_die, system, look, db).wait() == 0
     with Log(db) as log:
