@@ -20,6 +20,7 @@ from eventgraph.core.events import Role
 from eventgraph.core.fold import apply, writes_due
 from eventgraph.core.state import Thread, copy_thread
 from eventgraph.core.topology import Topology
+from eventgraph.debug.redaction.fragments import Fragments, Span
 from eventgraph.debug.redaction.secret import Irreplaceable, Leaf, Place, Scrubber, Secret, Stream
 from eventgraph.log.reader import Topologies
 
@@ -93,10 +94,24 @@ class Rewritten:
     changed: list[int] = field(default_factory=list)
     """The positions of the events that differ."""
     streams: dict[Place, Stream] = field(default_factory=dict)
+    fragments: dict[Place, Fragments[Leaf]] = field(default_factory=dict)
+    """The strings of each task's progress, under whichever keys."""
 
     def copy(self) -> "Rewritten":
         streams = {place: stream.copy() for place, stream in self.streams.items()}
-        return Rewritten(copy_thread(self.old), copy_thread(self.new), self.changed.copy(), streams)
+        fragments = {place: each.copy() for place, each in self.fragments.items()}
+        old, new = copy_thread(self.old), copy_thread(self.new)
+        return Rewritten(old, new, self.changed.copy(), streams, fragments)
+
+    def find(self, secret: Secret, place: Place, leaf: Leaf, text: str) -> list[tuple[Leaf, Span]]:
+        """Where the secret stands in the next string, and in earlier ones that it completes."""
+        stream = self.streams.get(place) or self.streams.setdefault(place, Stream(secret))
+        found = stream.feed(leaf, text)
+        if place[0] == "progress":
+            if (task := place[:4]) not in self.fragments:
+                self.fragments[task] = Fragments(secret.in_streams)
+            found += self.fragments[task].feed(leaf, text)
+        return found
 
 
 class Rewriter:

@@ -20,8 +20,7 @@ from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.codec.untyped import KeyPath, Traversal
 from eventgraph.core.codec.wire import REDACTED, TAG, Wire
 from eventgraph.core.errors import InvalidArgument
-
-Span: TypeAlias = tuple[int, int]
+from eventgraph.debug.redaction.fragments import Span, spans_across_events, spellings_in_streams
 
 _SECRET_CHARS_MIN = 4
 _PART_CHARS_MIN = 8  # A shorter part of a secret could be anything.
@@ -70,10 +69,12 @@ class Secret:
         escaped = map(_escaped, sorted(forms, key=lambda form: (-len(form), form)))
         self._whole = re.compile("|".join([*escaped, _any_of(encoded)]))
         self._cut = re.compile(f"{self._whole.pattern}|{_shortened(text)}")
+        self.in_streams = spellings_in_streams(forms)
 
     def spans(self, text: str) -> list[Span]:
         pattern = self._cut if "..." in text or "…" in text else self._whole
-        return [match.span() for match in pattern.finditer(text)]
+        whole = [match.span() for match in pattern.finditer(text)]
+        return [*whole, *spans_across_events(text, self.in_streams)]
 
     def hide(self, text: str) -> str:
         return blank(text, self.spans(text))

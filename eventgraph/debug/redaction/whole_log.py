@@ -30,16 +30,9 @@ from eventgraph.core.showing import bounded
 from eventgraph.debug.caseless import fold
 from eventgraph.debug.files import Meter, OnProgress
 from eventgraph.debug.redaction.folders import files_holding
+from eventgraph.debug.redaction.fragments import Span
 from eventgraph.debug.redaction.rewriting import Rewriter, Rewritten, scrubbed_topology
-from eventgraph.debug.redaction.secret import (
-    Irreplaceable,
-    Leaf,
-    Place,
-    Secret,
-    Span,
-    Stream,
-    blank,
-)
+from eventgraph.debug.redaction.secret import Irreplaceable, Leaf, Place, Secret, blank
 from eventgraph.debug.searching import search
 from eventgraph.log.access import upkeep_of
 from eventgraph.log.fork_points import ForkPoints
@@ -247,11 +240,9 @@ class _Plan:
             return found
         reader = threads.reader_of(head.id)
         progress = points.take(reader) or Rewritten()
-        streams = progress.streams
 
         def note(place: Place, leaf: Leaf, text: str) -> str:
-            stream = streams.get(place) or streams.setdefault(place, Stream(self.secret))
-            for where, span in stream.feed(leaf, text):
+            for where, span in progress.find(self.secret, place, leaf, text):
                 found[reader.holder(where[0]).id][where].add(span)
             return text
 
