@@ -9,18 +9,19 @@ such as a web handler or a unit test, or has it lost its task? It counts as a st
 
     it is on the main thread, or has context variables that were carried from outside any task
     it serves a WSGI request
-    its OS thread was started outside any task, and is no pool's worker, which anyone may feed
+    its OS thread was started outside any task, and is no pool's worker and takes from no queue,
+    either of which anyone may feed
 
-The last is a guess, since a task may feed such a thread through a queue. So it is warned of, once.
+The last is a guess, since work can be handed over in any variable. So it is warned of, once.
 """
 
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import wraps
-from types import FrameType
+from types import BuiltinMethodType, FrameType, MethodType
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
@@ -29,6 +30,16 @@ from eventgraph.engine.context import Context, check_not_cut_off
 from eventgraph.engine.outcomes import Halt
 
 _POOL_MODULES = frozenset({"concurrent.futures.thread", "multiprocessing.pool"})
+_CARRYING_PACKAGES = frozenset({"eventgraph", "asyncio", "anyio", "trio"})
+"""Their queues take the context variables along with the work."""
+_TAKEN_FROM_BY = {
+    "Queue": {"get", "get_nowait"},
+    "SimpleQueue": {"get", "get_nowait"},
+    "deque": {"pop", "popleft"},
+    "Condition": {"wait", "wait_for"},
+    "Connection": {"recv"},
+}
+"""The classes through which work is handed to an OS thread, with the methods that take it."""
 
 _current: ContextVar["CurrentTask | None"] = ContextVar("task", default=None)
 _running: set[object] = set()
@@ -156,13 +167,34 @@ def _origin() -> Literal["task", "stranger", "unknown"]:
     if _is_carried.get() or thread is threading.main_thread():
         return "stranger"
     frame: FrameType | None = sys._getframe()
+    has_queue = False
     while frame:
         if "start_response" in frame.f_code.co_varnames:
             return "stranger"
         if frame.f_globals.get("__name__") in _POOL_MODULES:
             return "task"
+        has_queue = has_queue or _takes_from_a_queue(frame)
         frame = frame.f_back
-    return "task" if id(thread) in _started_by_tasks else "unknown"
+    return "task" if has_queue or id(thread) in _started_by_tasks else "unknown"
+
+
+def _takes_from_a_queue(frame: FrameType) -> bool:
+    """Whether the function names a queue, as a variable or an attribute, and takes from it."""
+    if str(frame.f_globals.get("__name__")).partition(".")[0] in _CARRYING_PACKAGES:
+        return False
+    names = frame.f_code.co_names
+    named = [*frame.f_locals.values(), *(frame.f_globals.get(name) for name in names)]
+    for holder in tuple(named):
+        with suppress(AttributeError):  # `getattr` would run the code of a proxy or a property.
+            named += map(object.__getattribute__(holder, "__dict__").get, names)
+    return any(_is_taken_from(each, names) for each in named)
+
+
+def _is_taken_from(value: Any, names: tuple[str, ...]) -> bool:
+    if type(value) in (MethodType, BuiltinMethodType):
+        value, names = value.__self__, (getattr(value, "__name__", ""),)
+    methods = (_TAKEN_FROM_BY.get(kind.__name__, ()) for kind in type(value).__mro__)
+    return any(method in names for each in methods for method in each)
 
 
 def _warn_of_unknown(thread: str) -> None:

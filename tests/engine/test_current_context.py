@@ -5,12 +5,13 @@ import logging
 import queue
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 
+import anyio
 import pytest
 
-from eventgraph import Engine, InvalidArgument, NodeFailed, current_context
+from eventgraph import Engine, InvalidArgument, NodeFailed, current_context, step
 from tests.engines import chain, parallel
 
 
@@ -71,6 +72,9 @@ def test_code_that_is_unrelated_to_a_running_task_finds_none():
     def application(environ, start_response):
         return _outcome()
 
+    async def handler():
+        return _outcome() or await anyio.to_thread.run_sync(_outcome)
+
     with Engine(chain(a=node), ":memory:") as engine, ThreadPoolExecutor(2) as pool:
         pool.submit(engine.run)
         try:
@@ -79,11 +83,12 @@ def test_code_that_is_unrelated_to_a_running_task_finds_none():
                 _outcome(),
                 _on_new_thread(),
                 asyncio.run(asyncio.to_thread(_outcome)),
+                _on_new_thread(lambda: asyncio.run(handler())),
                 pool.submit(application, {}, None).result(),
             ]
         finally:
             released.set()
-    assert outcomes == [None] * 4
+    assert outcomes == [None] * 5
 
 
 def test_a_remote_node_has_no_context_to_find(open_engine):
@@ -91,20 +96,63 @@ def test_a_remote_node_has_no_context_to_find(open_engine):
         open_engine(chain(a=(lambda state: current_context(), {"remote": True}))).run()
 
 
-def feed_a_thread_that_no_task_started():
-    work, done = queue.SimpleQueue(), queue.SimpleQueue()
+class Consumer:
+    def __init__(self, jobs):
+        self.jobs = jobs
+
+    def from_an_attribute(self):
+        self.jobs.get()()
+
+    def from_a_variable(self):
+        jobs = self.jobs
+        self._do(jobs.get())
+
+    def by_a_method(self):
+        take = self.jobs.get
+        take()()
+
+    def _do(self, job):
+        job()
+
+
+@pytest.mark.parametrize("kind", [queue.Queue, queue.LifoQueue, queue.SimpleQueue])
+@pytest.mark.parametrize("take", ["from_an_attribute", "from_a_variable", "by_a_method"])
+def test_a_step_that_is_queued_to_an_older_thread_is_refused_before_it_acts(kind, take):
+    paid, done = [], Future()
+    pay = step(lambda: paid.append(1))
+    threading.Thread(target=getattr(consumer := Consumer(kind()), take)).start()
+
+    def job():
+        try:
+            done.set_result(pay())
+        except InvalidArgument as error:
+            done.set_exception(error)
+
+    graph = chain(a=lambda state: consumer.jobs.put(job) or done.result())
+    with Engine(graph, ":memory:") as engine, pytest.raises(NodeFailed, match="copy_context"):
+        engine.run()
+    assert not paid
+
+
+def call_beside_a_task():
+    begun, done = threading.Event(), queue.SimpleQueue()
     assert current_context() is None
-    threading.Thread(target=lambda: [done.put(work.get()()) for _ in range(2)]).start()
+
+    def unrelated():
+        begun.wait()
+        done.put([current_context(), current_context()])
 
     def node(state):
-        for _ in range(2):
-            work.put(current_context)
-            assert done.get() is None
+        begun.set()
+        assert done.get() == [None, None]
 
+    threading.Thread(target=unrelated).start()
     logging.basicConfig(stream=sys.stdout)
     with Engine(chain(a=node), ":memory:") as engine:
         engine.run()
+    print("completed")
 
 
-def test_a_thread_that_a_task_may_be_feeding_is_warned_of_once(spawn):
-    assert spawn(feed_a_thread_that_no_task_started).stdout.read().count("is not logged") == 1
+def test_an_older_thread_that_takes_from_no_queue_has_no_task_and_is_told_once(spawn):
+    said = spawn(call_beside_a_task).stdout.read()
+    assert (said.count("is not logged"), said.endswith("completed\n")) == (1, True)
