@@ -6,9 +6,10 @@ continued or abandoned. So a chat that was killed goes on as if it had only been
 """
 
 import json
+import re
 import sys
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, closing, suppress
 from importlib import import_module
 from pathlib import Path
@@ -36,6 +37,7 @@ from eventgraph import (
     debug,
 )
 from eventgraph.cli import output, params
+from eventgraph.cli.files import listed, say_what_stayed
 from eventgraph.cli.hints import command_line
 from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.typeahead import hearing
@@ -44,7 +46,7 @@ from eventgraph.core.codec.untyped import plain
 from eventgraph.core.events import TOP, Claimed, Rewound, TurnStarted
 from eventgraph.core.jsontext import parse_json
 from eventgraph.core.status import FINISHED, PAUSED
-from eventgraph.debug.text import preview, safe_line, safe_text, value_data
+from eventgraph.debug.text import preview, safe_text, value_data
 from eventgraph.log.access import read_thread
 from eventgraph.log.views import LATEST, checkpoint_id
 from eventgraph.models import (
@@ -55,13 +57,28 @@ from eventgraph.models import (
 from eventgraph.models.messages import as_message
 
 _RECALLED_MESSAGES = 4
-_FILES_NAMED = 20
+_COMMANDS = "/undo", "/abandon", "/help", "/quit", "/exit"
+_HELP = """\
+/undo     With a workspace, take back the last turn and its files. Your own edits stay.
+/abandon  Give up a turn that waits for an answer.
+/quit     Leave. The same command carries on from here.
+Ctrl-C    Stop a reply."""
+_LIKE_A_COMMAND = re.compile(r"/[a-z?]+( \d+)?", re.IGNORECASE)
 
 
 class ChatSession:
     """One person's chat with the engine's graph, on one thread."""
 
-    def __init__(self, engine: Engine, thread: str, as_json: bool, workspace: Path | None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        thread: str,
+        as_json: bool,
+        workspace: Path | None,
+        *,
+        is_built_in: bool,
+    ) -> None:
+        self._is_built_in = is_built_in
         self._engine, self._thread, self._as_json = engine, thread, as_json
         self._workspace, self._undone_at = workspace, ""
         self._options: dict[str, Any] = {"children": True, "workspace": workspace}
@@ -74,7 +91,9 @@ class ChatSession:
         if sys.stdin.isatty():
             with suppress(ImportError):
                 import_module("readline")  # Gives `input` line editing and history.
-        output.remark(f"Thread {self._thread!r} of {self._engine.log.path}. /quit leaves it.")
+        output.remark(
+            f"Thread {self._thread!r} of {self._engine.log.path}. /quit leaves it. See /help."
+        )
         if self._workspace:
             output.remark(f"It works in {self._workspace.resolve()}. /undo takes a turn back.")
         if state := self._state():
@@ -103,27 +122,40 @@ class ChatSession:
 
     def _exchange(self, state: ThreadState | None) -> None:
         if state is None or state.status in FINISHED:
-            self._say(_read_line(self._held))
+            self._say(self._read_message())
         elif state.status is Status.SUBMITTED:  # A line was typed just as the turn ended.
             self._go_on(state)
         elif waiting := _open_question(state):
             self._ask(state, waiting)
         else:
             output.remark(f"Unfinished ({state.status}). Enter goes on; a new message abandons it.")
-            if line := _read_line(self._held):
+            if line := self._read_message():
                 self._abandon(state)
                 self._say(line)
             else:
                 self._go_on(state)
+
+    def _read_message(self) -> str:
+        line = _read_line(self._held)
+        while self._refuses(line):
+            line = _read_line(self._held)
+        return line
+
+    def _refuses(self, line: str) -> bool:
+        """Say so if the line is a mistyped command. A user's graph may have commands of its own."""
+        if self._is_built_in and line not in _COMMANDS and _LIKE_A_COMMAND.fullmatch(line):
+            output.error(f"There is no command {line}, so nothing was sent. See /help.")
+            return True
+        return False
 
     def _say(self, text: str) -> None:
         if text and text != "/abandon":
             self._follow(self._engine.stream(_said(text), thread=self._thread, **self._options))
 
     def _steer(self, text: str) -> None:
-        if text in ("/quit", "/exit", "/undo", "/abandon"):
+        if text in _COMMANDS:
             self._held.append(text)
-        elif text:
+        elif text and not self._refuses(text):
             try:
                 self._engine.submit(_said(text), thread=self._thread, if_busy="steer")
             except EventgraphError as error:
@@ -170,14 +202,13 @@ class ChatSession:
             output.remark("There is nothing to undo.")
             return
         try:
-            done = debug.rewind(log, thread, start, workspace=self._workspace)
+            done = debug.rewind(log, thread, start, keep_edits=True, workspace=self._workspace)
         except EventgraphError as error:
             output.error(str(error))
             return
-        output.remark(f"The last turn is undone. Files put back: {_listed(done.changed)}.")
-        if done.kept:
-            output.remark(f"Left alone, as ignored or unreadable: {_listed(done.kept)}.")
-        redo = command_line("rewind", thread, db=log.path, at=done.undo)
+        output.remark(f"The last turn is undone. Files put back: {listed(done.changed)}.")
+        say_what_stayed(done, keep_edits=True)
+        redo = command_line("rewind --keep-edits", thread, db=log.path, at=done.undo)
         output.remark(f"To have it back:\n  {redo}")
         self._undone_at = (state := log.state(thread)).checkpoint_id
         if self._as_json:
@@ -234,27 +265,23 @@ def _before_last_turn(log: Log, thread: str) -> str | None:
     return None
 
 
-def _listed(paths: Sequence[str]) -> str:
-    more = len(paths) - _FILES_NAMED
-    named = ", ".join(map(safe_line, paths[:_FILES_NAMED])) or "none"
-    return f"{named} and {more:,} more" if more > 0 else named
-
-
 class _UndoAsked(Exception):
     """The person has typed /undo, which any prompt takes."""
 
 
 def _read_line(held: deque[str]) -> str:
     """The next line. Raises `EOFError` when the person leaves."""
-    if held:
-        line = held.popleft()
-    else:
-        line = (input("> ") if sys.stdin.isatty() else params.read_line()).strip()
+    while (line := held.popleft() if held else _typed_line()) == "/help":
+        output.remark(_HELP)
     if line in ("/quit", "/exit"):
         raise EOFError
     if line == "/undo":
         raise _UndoAsked
     return line
+
+
+def _typed_line() -> str:
+    return (input("> ") if sys.stdin.isatty() else params.read_line()).strip()
 
 
 class _Transcript:
@@ -383,7 +410,7 @@ def _put_into_words(waiting: Interrupt) -> _ChatQuestion:
         case {"effect": key, "arguments": arguments} if waiting.kind == "effect":
             reason = f" ({waiting.value['reason']})" if "reason" in waiting.value else ""
             files = waiting.value.get("files")
-            changed = f" It had changed {_listed(files)}." if files else ""
+            changed = f" It had changed {listed(files)}." if files else ""
             return _ChatQuestion(
                 f"{key} {_whole(arguments['args'] or arguments['kwargs'])} was interrupted"
                 f"{reason}, and may or may not have happened.{changed}\n"

@@ -1,7 +1,7 @@
 """How a workspace's files look in the commands: coloured diffs, and the same as JSON data."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
@@ -9,9 +9,13 @@ from eventgraph.cli import output
 from eventgraph.cli.output import Coloured
 from eventgraph.debug.file_diffs import FileDiff, file_lines, file_title
 from eventgraph.debug.revisions import FileWrite, PlacedDiff
-from eventgraph.debug.text import value_data
+from eventgraph.debug.text import safe_line, value_data
+
+if TYPE_CHECKING:
+    from eventgraph.debug import Rewind
 
 _FILES_NAMED = 5
+_PATHS_LISTED = 20
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
@@ -36,6 +40,23 @@ def changed_files(changes: Sequence[PlacedDiff]) -> str:
     return ", ".join(named) + f" and {len(changes) - len(named):,} more" * (
         len(changes) > len(named)
     )
+
+
+def listed(paths: Sequence[str]) -> str:
+    more = len(paths) - _PATHS_LISTED
+    named = ", ".join(map(safe_line, paths[:_PATHS_LISTED])) or "none"
+    return f"{named} and {more:,} more" if more > 0 else named
+
+
+def say_what_stayed(done: "Rewind", *, keep_edits: bool) -> None:
+    """Remark on the files that a rewind has not made as they were."""
+    for words, paths in (
+        ("Your own edits are kept in", done.hand_edits if keep_edits else []),
+        ("Not taken back, since your edits touch the same lines", done.conflicts),
+        ("Left alone, as ignored or unreadable", done.kept),
+    ):
+        if paths:
+            output.remark(f"{words}: {listed(paths)}.")
 
 
 def print_file_writes(writes: Iterable[FileWrite], as_json: bool) -> None:

@@ -15,7 +15,10 @@ from eventgraph.log.locations import shown
 
 
 def command_line(name: str, *arguments: str, db: str, **flags: str) -> str:
-    """An `eventgraph` command that can be pasted into a shell. It holds no password."""
+    """An `eventgraph` command that can be pasted into a shell. It holds no password.
+
+    `name` is taken as it is, so it may end in options that have no value.
+    """
     if not _is_default(db):
         flags = {"db": shown(db), **flags}
     named = [word for flag, value in flags.items() for word in (f"--{flag}", value)]

@@ -14,11 +14,11 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
+from eventgraph.core.alignment import unequal_long_runs, unequal_runs
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire, equivalent
 from eventgraph.core.events import TOP, StepCommitted
 from eventgraph.core.showing import bounded
-from eventgraph.debug.alignment import unequal_long_runs, unequal_runs
 from eventgraph.debug.blaming import SOURCES, ChannelWrite, Source, channel_writes
 from eventgraph.debug.file_diffs import FileDiff, diff_files
 from eventgraph.debug.text import preview, safe_line

@@ -8,9 +8,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from eventgraph.core.alignment import unequal_runs
 from eventgraph.core.charsets import as_text_file
 from eventgraph.core.showing import bounded
-from eventgraph.debug.alignment import unequal_runs
 from eventgraph.debug.text import counted, safe_line
 from eventgraph.log.files import Files, StoredFile, edits_between
 

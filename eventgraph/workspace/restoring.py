@@ -29,6 +29,7 @@ from eventgraph.log.reader import ThreadReader
 from eventgraph.log.views import checkpoint_id
 from eventgraph.workspace.binding import Workspaces, make_folder, resolved
 from eventgraph.workspace.disk import HeldFolder
+from eventgraph.workspace.merging import with_edits
 from eventgraph.workspace.recording import batches
 from eventgraph.workspace.rules import check_writable
 from eventgraph.workspace.scanning import FoundFile
@@ -39,6 +40,8 @@ FolderPath = str | os.PathLike[str]
 @bounded
 @dataclass(frozen=True)
 class Rewind:
+    """What `rewind` did to the folder. Paths are relative to it."""
+
     undo: str
     """The checkpoint just before the rewind. A rewind to it undoes this one."""
     folder: Path
@@ -46,6 +49,10 @@ class Rewind:
     """The files that were written or removed."""
     kept: list[str]
     """Those that were left alone, since they are ignored or cannot be read."""
+    hand_edits: list[str]
+    """Those that a person has edited since the checkpoint. Only `keep_edits` keeps that."""
+    conflicts: list[str]
+    """Those that `keep_edits` left as the person had them, with the thread's changes."""
 
 
 def checkout(log: Log, thread: str, folder: FolderPath, *, at: int | str | None = None) -> Path:
@@ -70,8 +77,20 @@ def checkout(log: Log, thread: str, folder: FolderPath, *, at: int | str | None 
     return path
 
 
-def rewind(log: Log, thread: str, at: int | str, *, workspace: FolderPath | None = None) -> Rewind:
-    """Take the thread's channels and its folder back to a step number or checkpoint id.
+def rewind(
+    log: Log,
+    thread: str,
+    at: int | str,
+    *,
+    keep_edits: bool = False,
+    workspace: FolderPath | None = None,
+) -> Rewind:
+    """Take the thread's channels and its folder back to the end of a step, or to a checkpoint id.
+
+    With `keep_edits`, what a person has edited since stays, even in a file that goes back. So this
+    undoes the call that last changed a file, and all that the thread did after it:
+
+        rewind(log, "t", blame_file(log, "t", "app.py")[-1].before, keep_edits=True)
 
     What is there now is recorded first. A run that has not finished is abandoned, so the next call
     is `run`. `workspace` is as for that call.
@@ -87,14 +106,18 @@ def rewind(log: Log, thread: str, at: int | str, *, workspace: FolderPath | None
         journal.flush()
         undo, history = checkpoint_id(thread, journal.thread.position), FileHistory(reader)
         # Before its first record the folder was not empty, only unknown.
-        files = history.at(max(then.position, history.first_record))
+        position = max(then.position, history.first_record)
+        later = (each for each in history.revisions if each.position > position)
+        by_hand = [each.edits for each in later if each.event.by == "person"]
+        files, conflicts = with_edits(history.at(position), by_hand if keep_edits else ())
         check_writable(files, opened.folder.is_case_blind)
         edits = edits_between(history.latest, files.entries)
         _log_rewind(journal, then, list(_channel_writes(reader, then, journal.thread)), edits)
         history.catch_up()
         kept = opened.finish_rewind(history)
         journal.flush()
-    return Rewind(undo, opened.path, sorted(edits.keys() - set(kept)), kept)
+    changed, hand_edits = edits.keys() - set(kept), {path for each in by_hand for path in each}
+    return Rewind(undo, opened.path, sorted(changed), kept, sorted(hand_edits), conflicts)
 
 
 def _check_has_workspace(thread: str, log: Log) -> None:

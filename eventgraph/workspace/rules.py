@@ -21,6 +21,8 @@ from eventgraph.core.errors import InvalidValue
 
 IGNORE_FILES = ".gitignore", ".eventgraphignore"
 """Each holds for its own folder and those below. The later one has the last word."""
+_IGNORED_BY_DEFAULT = b"__pycache__/"
+"""Other tools' caches hold an ignore file of their own. Any ignore file overrules this."""
 DRAFT_PREFIX = ".eventgraph-tmp-"
 """Of a file that is being written, and has yet to get its name."""
 
@@ -113,18 +115,19 @@ def _spec_of(lines: list[str]) -> GitIgnoreSpec:
 
 
 def repository_rules(folder: Path) -> IgnoreRules:
-    """What holds in `folder` by the repository that it is, or is part of.
+    """What holds in `folder` by default, and by the repository that it is, or is part of.
 
     A folder that its repository ignores as a whole is no part of it.
     """
     top = next((each for each in (folder, *folder.parents) if os.path.lexists(each / ".git")), None)
+    defaults = IgnoreRules().below("", [_IGNORED_BY_DEFAULT])
     if top is None:
-        return IgnoreRules()
-    rules, prefix = IgnoreRules().below("", [_read(top / ".git/info/exclude")]), ""
+        return defaults
+    rules, prefix = defaults.below("", [_read(top / ".git/info/exclude")]), ""
     for name in folder.relative_to(top).parts:
         rules = rules.below(prefix, (_read(top / prefix / file) for file in IGNORE_FILES))
         if rules.ignores(prefix + name, is_folder=True):
-            return IgnoreRules()
+            return defaults
         prefix += f"{name}/"
     return rules._replace(root=prefix)
 

@@ -294,6 +294,18 @@ def test_always_approves_the_tools_later_calls(chat, server, tmp_path):
     assert (status, out, (tmp_path / "sent").read_text()) == (0, "Sent.\n", "ada\nbob\n")
 
 
+def test_undo_keeps_edits_by_hand_and_no_command_reaches_the_model(chat, server, tmp_path):
+    (file := tmp_path / "a.txt").write_text("a\nb\nc\n")
+    server.script += [calling("write_file", path="a.txt", content="bad\nb\nc\n"), Says("Done.")]
+    chat("Go.\n", "--workspace", ".")
+    file.write_text("bad\nb\nmine\n")
+    _, _, err = chat("/help\n/udno\n/undo\n", "--workspace", ".")
+    assert (file.read_text(), len(server.requests)) == ("a\nb\nmine\n", 2)
+    assert "/abandon  Give up" in err
+    assert "There is no command /udno" in err
+    assert "Your own edits are kept in: a.txt." in err
+
+
 def test_the_coding_agent_edits_asks_for_the_shell_and_undoes_turn_by_turn(chat, server, tmp_path):
     (file := tmp_path / "a.txt").write_text("0")
     server.script += [calling("write_file", path="a.txt", content="1"), Says("One.")]

@@ -93,6 +93,23 @@ def test_a_rewind_takes_chat_and_files_back_and_says_how_to_undo_it(tmp_path):
     assert len(cli.json("show", "t")["values"]["messages"]) == 8
 
 
+def test_the_rewind_that_blame_prints_keeps_earlier_calls_and_edits_by_hand(tmp_path):
+    cli = start(tmp_path)
+    (tmp_path / "w" / "mine").write_text("Typed since.")
+    cli.paste(cli("blame", "t", "./messages").stderr.splitlines()[-1])
+    assert held(tmp_path / "w") == FIRST | {"a.py": b"one\ndeux\n", "mine": b"Typed since."}
+    assert not cli("blame", "t", "./messages").stderr
+
+
+def test_a_rewind_that_takes_back_edits_by_hand_says_how_to_keep_them(tmp_path):
+    cli = start(tmp_path)
+    (tmp_path / "w" / "mine").write_text("Typed since.")
+    warning, again, *_ = cli("rewind", "t", "--at", "0").stderr.splitlines()
+    assert warning.startswith("Your own edits of mine went back too.")
+    cli.paste(again)
+    assert held(tmp_path / "w") == FIRST | {"mine": b"Typed since."}
+
+
 def test_redact_names_the_files_that_still_hold_the_secret(tmp_path):
     done = start(tmp_path)("redact", "--yes", stdin=b"trois\n", exits=1)
     assert done.stderr.endswith(f"records it again:\n  {tmp_path}/w/a.py\n")

@@ -6,7 +6,9 @@ import os
 import pytest
 
 from eventgraph import Engine, InvalidArgument, InvalidValue, Log
-from eventgraph.debug import export_thread, import_thread, replay, verify
+from eventgraph.agents import create_react_graph, workspace_tools
+from eventgraph.debug import blame_file, export_thread, import_thread, replay, verify
+from eventgraph.models import ScriptedProvider, ToolCall
 from eventgraph.workspace.restoring import checkout, rewind
 from tests.engines import chain
 from tests.processes import die, run_until_killed
@@ -35,6 +37,81 @@ def test_a_rewind_takes_state_and_files_back_and_can_be_undone(any_engine, folde
     assert changes(engine.log, "t")[-1][0] == "rewind"
     assert replay(commands(), engine.log, "t").ok
     assert verify(engine.log).ok
+
+
+def test_an_agent_carries_on_without_its_mistake_and_with_a_persons_edits(open_engine, folder):
+    write(folder, {"a.txt": "a\nb\nc\nd\ne\n", "needed": "x"})
+    script = [
+        ToolCall("edit_file", {"path": "a.txt", "old_text": "a", "new_text": "good"}),
+        ToolCall("edit_file", {"path": "a.txt", "old_text": "c", "new_text": "bad"}),
+        ToolCall("shell", {"command": "rm needed"}),
+        "Done.",
+    ]
+    model = ScriptedProvider([*script, ToolCall("read_file", {"path": "a.txt"}), "Seen."])
+    engine = open_engine(create_react_graph(model, workspace_tools(shell_approval=False)))
+    engine.run({"messages": "Go."}, thread="t", workspace=folder)
+    write(folder, {"a.txt": "good\nb\nbad\nd\nmine\n", "notes": "new"})
+
+    done = rewind(engine.log, "t", blame_file(engine.log, "t", "a.txt")[-1].before, keep_edits=True)
+    mended = {"a.txt": "good\nb\nc\nd\nmine\n", "needed": "x", "notes": "new"}
+    assert (texts(folder), done.hand_edits, done.conflicts) == (mended, ["a.txt", "notes"], [])
+    engine.run({"messages": "Go on."}, thread="t")
+    sent = model.requests[-1].messages
+    assert sent[-1].content == mended["a.txt"]
+    answered = [message.tool_call_id for message in sent if message.role == "tool"]
+    assert answered == [call.id for message in sent for call in message.tool_calls]
+    assert verify(engine.log).ok
+
+
+@pytest.mark.parametrize(
+    ("first", "agents", "persons", "merged"),
+    [
+        (b"a\r\nb\r\n\xe9", b"A\r\nb\r\n\xe9", b"A\r\nb\r\n\xff", b"a\r\nb\r\n\xff"),
+        (b"a\nb\nc\n", b"a\nb\n", b"new\na\nb\n", b"new\na\nb\nc\n"),
+        (b"a\nb\nc\n", b"A\nb\nC\n", b"a\nb\nC\n", b"a\nb\nc\n"),
+        (b"a\n", b"bad\n", b"a\n", b"a\n"),
+        (b"a\n", b"a\n", None, None),
+        (b"a\n", b"bad\n", b"mine\n", "conflict"),
+        (b"a\n", b"bad\n", b"bad\nmine\n", "conflict"),
+        (b"\0\nb\nc\n", b"\0\0\nb\nc\n", b"\0\0\nb\nC\n", "conflict"),
+        (None, b"made\n", b"made\nmine\n", "conflict"),
+        (b"a\n", None, b"mine\n", "conflict"),
+        (b"a\n", b"bad\n", None, "conflict"),
+    ],
+)
+def test_a_kept_edit_is_merged_or_else_wins(open_engine, folder, first, agents, persons, merged):
+    def put(content):
+        file.unlink(missing_ok=True) if content is None else file.write_bytes(content)
+
+    file, engine = folder / "f", open_engine(chain(work=lambda *_: put(agents)))
+    put(first)
+    engine.run(thread="t", workspace=folder)
+    put(persons)
+    done = rewind(engine.log, "t", 0, keep_edits=True)
+    expected = (persons, ["f"]) if merged == "conflict" else (merged, [])
+    assert (file.read_bytes() if file.exists() else None, done.conflicts) == expected
+
+
+def test_kept_edits_and_modes_outlast_one_rewind_after_another(open_engine, folder):
+    engine = open_engine(commands())
+    start = turn(engine, "seq 7 > f", workspace=folder)
+    middle = turn(engine, "sed s/1/x/ f > g; mv g f")
+    write(folder, {"f": "x\n2\nmine\n4\n5\n6\n7\n"})
+    turn(engine, "sed s/5/x/ f > g; mv g f")
+    write(folder, {"f": "x\n2\nmine\n4\nx\n6\nmine\n"})
+    (folder / "f").chmod(0o700)
+    rewind(engine.log, "t", middle, keep_edits=True)
+    assert on_disk(folder)["f"] == (0o700, b"x\n2\nmine\n4\n5\n6\nmine\n")
+    rewind(engine.log, "t", start, keep_edits=True)
+    assert on_disk(folder)["f"] == (0o700, b"1\n2\nmine\n4\n5\n6\nmine\n")
+
+
+def test_bytecode_is_recorded_only_if_an_ignore_file_asks(open_engine, folder):
+    engine = open_engine(commands())
+    turn(engine, workspace=write(folder, {"pkg/__pycache__/a.pyc": "x"}))
+    assert list(engine.log.files("t")) == ["a.txt"]
+    turn(engine, "echo '!__pycache__/' > .eventgraphignore")
+    assert "pkg/__pycache__/a.pyc" in engine.log.files("t")
 
 
 def test_a_rewind_abandons_a_paused_run(open_engine, folder):

@@ -33,12 +33,20 @@ _LOCKS = [threading.Lock() for _ in range(64)]
 def workspace_tools(
     *, shell_approval: Approval = True, shell_timeout: float = 120
 ) -> list[Tool[..., str]]:
-    """`read_file`, `write_file`, `edit_file`, `list_files`, `search_files` and `shell`.
+    """The tools of a coding agent, for the folder of `engine.run(..., workspace=FOLDER)`.
 
-    They work in the folder that the run was given as `workspace`, which the file tools cannot
-    leave. `shell` is no sandbox: it can do whatever this process can. So it waits for a person's
-    approval, unless `shell_approval` is False or a rule as for `tool`. A command is stopped after
-    `shell_timeout` seconds.
+        read_file(path, first_line=1)
+        write_file(path, content)
+        edit_file(path, old_text, new_text, replace_all=False)
+        list_files(path=".")
+        search_files(text, path=".")
+        shell(command)
+
+    The file tools cannot leave the folder. `shell` is no sandbox: it can do whatever this process
+    can. So it waits for a person's approval, unless `shell_approval` is False or a rule as for
+    `tool`. A command is stopped after `shell_timeout` seconds.
+
+    In `eventgraph.debug`, `blame_file` finds the call that changed a file, and `rewind` undoes it.
     """
     check_timeout("shell_timeout", shell_timeout)
     run = partial(shell, timeout_s=shell_timeout)

@@ -20,6 +20,7 @@ from msgspec import UNSET, structs
 from eventgraph import CorruptLog, Engine, Log, UnknownThread, debug
 from eventgraph.cli import output, params
 from eventgraph.cli.files import file_diff_data, print_file_diffs, print_file_writes
+from eventgraph.cli.hints import command_line
 from eventgraph.cli.opening import import_graph, open_to_read, open_to_write
 from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.params import read_json, read_values
@@ -429,12 +430,22 @@ def blame_command(
             changes = debug.blame_file(log, thread, channel, at=at, limit=asked)
             print_file_writes(changes[-limit:], as_json)
             count = len(changes)
+            if not as_json:
+                _say_how_to_undo(changes, thread, db)
         else:
             writes = debug.blame(log, thread, channel, at=at, limit=asked)
             _print_writes(writes[-limit:], as_json)
             count = len(writes)
     if 0 < limit < count:
         output.remark(f"These are the last {limit:,} writes. For all, pass --limit 0.")
+
+
+def _say_how_to_undo(changes: list[debug.FileWrite], thread: str, db: str) -> None:
+    """Of the thread's own last change, unless a rewind has come after it."""
+    last = next((each for each in reversed(changes) if each.by != "person"), None)
+    if last and last.by != "rewind":
+        line = command_line("rewind --keep-edits", thread, db=db, at=last.before)
+        output.remark(f"To undo that call of step {last.step}, and all later calls:\n  {line}")
 
 
 def _names_a_file(log: Log, thread: str, name: str, at: int | str | None) -> bool:

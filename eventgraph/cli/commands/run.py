@@ -279,7 +279,8 @@ def chat_command(
 
     GRAPH is file.py:name or module:name, and has a `messages` channel. Without one, a built-in
     agent answers questions about a folder, which it can only read. With --workspace it is a coding
-    agent, which edits files and asks before it runs a command. /undo then takes a turn back.
+    agent, which edits files and asks before it runs a command. /undo then takes a turn back, and
+    keeps what you edited by hand. /help lists the chat's commands.
     """
     # The model layer is slow to import.
     from eventgraph.cli.assistant import assistant_graph, coder_graph, connect
@@ -302,7 +303,8 @@ def chat_command(
     else:
         agent = import_graph(graph)
     with Engine(agent, db) as engine:
-        click.get_current_context().exit(ChatSession(engine, thread, as_json, workspace).run())
+        session = ChatSession(engine, thread, as_json, workspace, is_built_in=graph is None)
+        click.get_current_context().exit(session.run())
 
 
 @click.command("demo")
