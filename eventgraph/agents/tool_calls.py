@@ -160,6 +160,8 @@ class _ToolEffect:
         try:
             timeout = self.call.tool.timeout
             return self._returned() if timeout is None else self._returned_within(timeout)
+        except Escalation:
+            raise
         except (Exception, SystemExit) as error:
             return self._outcome_of_error(error, handled)
 

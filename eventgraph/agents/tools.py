@@ -62,7 +62,7 @@ class ToolError(EventgraphError):
 
 
 class Escalation(EventgraphError):
-    """An async tool's error that fails the run, in place of going to the model."""
+    """A tool's error that fails the run, in place of going to the model."""
 
     retryable = True
 

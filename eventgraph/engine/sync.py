@@ -240,6 +240,10 @@ class Engine(BaseEngine):
     ) -> RunResult:
         """Start a new thread, or a further turn on a finished one.
 
+        Every running call takes the options `workspace` (a folder whose changes are recorded),
+        `context`, `metadata`, `max_steps`, `token_budget`, `max_concurrency`, `park`, `control`,
+        `usage`, `renames` and `interceptors`.
+
         Raises `PendingInterrupts` or `IncompleteRun` if its last run has not finished.
         """
         return self._drive(self._calls.run(input, thread, self._options(options)))

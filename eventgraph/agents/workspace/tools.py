@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from time import monotonic
 
 from eventgraph.agents.notes import change_note, read_note
-from eventgraph.agents.tools import Approval, Tool, ToolError, check_timeout, tool
+from eventgraph.agents.tools import Approval, Escalation, Tool, ToolError, check_timeout, tool
 from eventgraph.agents.workspace.editing import edited, rewritten, with_plain_ends
 from eventgraph.agents.workspace.folder import ConfinedFolder
 from eventgraph.agents.workspace.shell import run_command
@@ -133,8 +133,8 @@ def _folder(ctx: Context) -> ConfinedFolder:
 def _root(ctx: Context) -> Path:
     try:
         return ctx.workspace
-    except InvalidArgument as error:
-        raise ToolError(str(error)) from None
+    except InvalidArgument as error:  # No model can mend that.
+        raise Escalation(str(error)) from None
 
 
 def _workspace(ctx: Context) -> TaskFolder:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from eventgraph import Engine
+from eventgraph import Engine, NodeFailed
 from eventgraph.agents import ToolError, TypedAgent, create_react_graph, workspace_tools
 from eventgraph.agents.workspace.folder import ConfinedFolder
 from eventgraph.debug import blame_file, replay, what_if
-from eventgraph.models import ScriptedProvider
+from eventgraph.models import ScriptedProvider, ToolCall
 from tests.agents.scripts import GO, calls, contents, results
 from tests.processes import die, run_until_killed
 
@@ -56,10 +56,22 @@ def test_in_a_what_if_they_really_run_in_the_forks_folder(db, folder):
     assert (folder / "a").read_text() == "two"
 
 
-def test_without_a_workspace_the_model_is_told(open_engine):
-    (said,) = results(open_engine(agent(calls(read("a")), "Done.")).run(GO).values["messages"])
-    assert said.is_error
-    assert "has no workspace" in said.content
+@pytest.mark.parametrize(
+    "call",
+    [
+        ToolCall("read_file", {"path": "a"}),
+        ToolCall("list_files", {}),
+        ToolCall("shell", {"command": "ls"}),
+    ],
+)
+def test_without_a_workspace_the_run_fails_until_it_is_given_one(open_engine, folder, call):
+    (folder / "a").write_text("a")
+    model = ScriptedProvider([call, "Done."])
+    engine = open_engine(create_react_graph(model, workspace_tools(shell_approval=False)))
+    with pytest.raises(NodeFailed, match="Give it one with workspace=FOLDER"):
+        engine.run(GO, thread="t")
+    (said,) = results(engine.recover("t", workspace=folder).values["messages"])
+    assert said.content.splitlines()[0] == "a"
 
 
 def test_no_path_leads_out(use, folder, tmp_path):
