@@ -219,7 +219,7 @@ class ToolNode(DeclaredNode):
     """A node that runs the last reply's calls, and adds their results to `messages`.
 
     Once all have a result, the node's edges are followed, unless a tool's `Command` leads
-    elsewhere. Give the graph `on_abandon=node.on_abandon`, so that `abandon` keeps what was done.
+    elsewhere. `abandon` keeps what was done, by `on_abandon`, which a graph's own should call.
     `provider` is needed only if it is a strict profile's, whose hooks then see each call.
     """
 
@@ -238,7 +238,7 @@ class ToolNode(DeclaredNode):
         options = LoopOptions(max_result_chars=max_result_chars, middleware=checked)
         self._tools = by_name(tools)
         self._dispatcher = Dispatcher(options, provider, self._tools, parallel=parallel_tools)
-        super().__init__(self._run, providers=[provider] if provider else ())
+        super().__init__(self._run, providers=[provider] if provider else (), keep=self.on_abandon)
 
     def on_abandon(self, state: State, tasks: list[AbandonedTask]) -> list[Writes]:
         """Give each open call its result: the real one and its writes, if the tool ran."""

@@ -11,7 +11,9 @@ subgraph works on its own copy of the state. So:
   finished function's write win, as it lets the last of parallel tasks win.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -21,7 +23,7 @@ from eventgraph.core.channels import Cell, Channels
 from eventgraph.core.codec.shapes import dict_pairs
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire, equivalent, to_json
-from eventgraph.core.errors import EventgraphError, IncompleteRun
+from eventgraph.core.errors import EventgraphError, IncompleteRun, InvalidValue
 from eventgraph.core.events import Event, Write
 from eventgraph.core.rules import Reroute
 from eventgraph.core.state import Frame, Thread
@@ -188,35 +190,62 @@ def _parts(value: Wire) -> dict[bytes, bytes]:
 
 
 def has_on_abandon(program: Program) -> bool:
-    """Whether the graph, or one inside it, has an `on_abandon`."""
-    inner = (plan.body for plan in program.nodes.values() if isinstance(plan.body, Subgraph))
-    return program.on_abandon is not None or any(has_on_abandon(body.program) for body in inner)
+    """Whether the graph, a node or a subgraph may keep something of an abandoned step."""
+    bodies = (plan.body for plan in program.nodes.values())
+    return bool(program.on_abandon) or any(isinstance(b, Subgraph) or b.keep for b in bodies)
 
 
 def abandon_events(program: Program, thread: Thread) -> list[Event]:
-    """The events of the update that the `on_abandon` of the graph and its subgraphs ask for."""
+    """The events of the update that keeps what subgraphs committed, and what `on_abandon` gives."""
     writes = _kept_writes(program, thread, thread.top)
     return update_events(StateReader(program), thread.top.channels, writes) if writes else []
 
 
 def _kept_writes(program: Program, thread: Thread, frame: Frame) -> list[Write]:
-    writes: list[Write] = []
-    for (node, _), task in frame.in_order():
-        body = program.nodes[node].body
-        if task.inner is None or not (isinstance(body, Subgraph) and has_on_abandon(body.program)):
-            continue
-        if task.result is None:
-            inner = thread.frames[task.inner]
-            exports = inner.exports + _kept_writes(body.program, thread, inner)
-            writes += subgraph_outputs(program, node, body, exports)
-        elif program.on_abandon is None:  # Otherwise it is shown these, and decides.
-            writes += task.writes
-    if program.on_abandon:
+    writes = _acceptable(program, frame, list(_subgraph_writes(program, thread, frame)))
+    bodies = (program.nodes[node].body for (node, _), _ in frame.in_order())
+    of_nodes = (body.keep for body in bodies if not isinstance(body, Subgraph) and body.keep)
+    if keep := program.on_abandon or next(of_nodes, None):
         state = StateReader(program).state(frame.channels)
-        values = program.on_abandon(state, list(_abandoned_tasks(program, frame)))
+        values = keep(state, list(_abandoned_tasks(program, frame)))
         for each in values if isinstance(values, list) else [values]:
             writes += caller_writes(program, each, ignore_unknown=False)
     return writes
+
+
+def _subgraph_writes(program: Program, thread: Thread, frame: Frame) -> Iterator[list[Write]]:
+    """For each task that is a subgraph, what its committed steps have written for its host."""
+    for (node, _), task in frame.in_order():
+        body = program.nodes[node].body
+        if task.inner is None or not isinstance(body, Subgraph):
+            continue
+        if task.result is None:
+            inner, outputs = thread.frames[task.inner], []
+            for write in inner.exports + _kept_writes(body.program, thread, inner):
+                with suppress(InvalidValue):
+                    outputs += subgraph_outputs(program, node, body, [write])
+            yield outputs
+        elif program.on_abandon is None:  # Otherwise it is shown these, and decides.
+            yield task.writes
+
+
+def _acceptable(program: Program, frame: Frame, by_task: list[list[Write]]) -> list[Write]:
+    """Without the channels whose writes would fail the step, since abandoning is its way out."""
+    by_channel: defaultdict[str, list[Write]] = defaultdict(list)
+    last_values: defaultdict[str, list[Wire]] = defaultdict(list)
+    for writes in by_task:
+        for write in writes:
+            by_channel[write.channel].append(write)
+        for name, value in {write.channel: write.value for write in writes}.items():
+            last_values[name].append(value)
+    kept: list[Write] = []
+    for name, writes in by_channel.items():
+        first, *others = last_values[name]
+        if program.channels[name].has_declared_reducer or all(equivalent(first, v) for v in others):
+            with suppress(EventgraphError):
+                private_copy(StateReader(program), frame.channels, writes, None)
+                kept += writes
+    return kept
 
 
 def _abandoned_tasks(program: Program, frame: Frame) -> Iterator[AbandonedTask]:

@@ -402,6 +402,8 @@ class DeclaredNode:
     """An async `function` as a sync one, for the engine to call where that spares it a loop."""
     is_quiet: bool = False
     """Outside its effects it neither acts nor waits, so it need not wait for a flush."""
+    keep: OnAbandon | None = None
+    """The `on_abandon` of a step that it has tasks in, unless the graph has its own."""
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)

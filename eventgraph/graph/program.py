@@ -42,7 +42,8 @@ class Function(Struct, frozen=True):
     is_async: bool
     remote: bool = False
     is_quiet: bool = False
-    """As on `DeclaredNode`."""
+    keep: OnAbandon | None = None
+    """These two are as on `DeclaredNode`."""
 
 
 class Subgraph(Struct, frozen=True):
@@ -198,7 +199,7 @@ def _body(node: Node, outer: Collection[str], hosts: tuple[Graph, ...]) -> Funct
                 raise InvalidGraph(message, node=node.name)
         if (declared := node.declared) and not node.remote:
             function = _function(node.name, declared.blocking or node.body, remote=False)
-            return replace(function, is_quiet=declared.is_quiet)
+            return replace(function, is_quiet=declared.is_quiet, keep=declared.keep)
         return _function(node.name, node.body, remote=bool(node.remote))
     if node.body in hosts:
         message = f"Node {node.name!r} holds a graph that contains it. Loop with an edge instead."

@@ -1,11 +1,19 @@
-"""What is kept of an agent inside a subgraph, when its thread is abandoned."""
+"""What is kept of subgraphs and of tools' results, when their thread is abandoned."""
 
 from itertools import repeat
 
 import pytest
 
-from eventgraph import Channel, append
-from eventgraph.agents import create_plan_execute_graph, create_react_graph, tool
+from eventgraph import Channel, InvalidValue, NodeFailed, append
+from eventgraph.agents import (
+    AgentState,
+    ModelNode,
+    ToolNode,
+    create_plan_execute_graph,
+    create_react_graph,
+    tool,
+)
+from eventgraph.debug import verify
 from eventgraph.models import Messages, ScriptedProvider
 from tests.agents.scripts import GO, add, calls, contents, results
 from tests.engines import chain, parallel
@@ -35,6 +43,40 @@ def test_so_does_one_that_finished_in_the_dropped_step(open_engine):
     engine = open_engine(parallel(SCHEMA, agent=agent, wait=lambda _, ctx: ctx.interrupt("?")))
     engine.run(GO, thread="t")
     assert contents(engine.abandon("t").values["messages"]) == ["Go.", "", "2", "Two."]
+
+
+def test_a_tool_node_keeps_them_in_a_graph_of_ones_own(open_engine):
+    model = ModelNode(ScriptedProvider([SCRIPT[1]]), TOOLS)
+    engine = open_engine(chain(AgentState, model=model, tools=ToolNode(TOOLS)))
+    assert engine.run(GO, thread="t").interrupted
+    four, never = contents(results(engine.abandon("t").values["messages"]))
+    assert (four, "abandoned" in never) == ("4", True)
+
+
+def ask(state, ctx):
+    ctx.interrupt("Go on?", update={"log": "draft"})
+
+
+def test_any_subgraph_keeps_the_steps_that_it_committed(open_engine):
+    paused = chain(inner=chain(pay=lambda state: {"log": "paid", "x": 1}, ask=ask))
+    engine = open_engine(parallel(a=paused, b=chain(ship=lambda state: {"log": "shipped"})))
+    engine.run({"log": "ordered"}, thread="t")
+    assert engine.abandon("t").values == {"x": 1, "log": ["ordered", "paid", "shipped"]}
+    assert verify(engine.log).ok
+
+
+@pytest.mark.parametrize(
+    "x", [Channel(), Channel(str), Channel(reducer=lambda old, new: new / 0)], ids=range(3)
+)
+def test_writes_that_failed_the_step_do_not_stand_in_the_way(open_engine, x):
+    def writing(value):
+        return chain(write=lambda state: {"x": value, "log": value})
+
+    schema = {"x": x, "log": Channel(reducer=append)}
+    engine = open_engine(parallel(schema, a=writing(1), b=writing(2)))
+    with pytest.raises((NodeFailed, InvalidValue)):
+        engine.run(thread="t")
+    assert engine.abandon("t").values == {"x": None, "log": [1, 2]}
 
 
 def test_plan_and_execute_keeps_them_as_a_past_step(open_engine):
