@@ -70,7 +70,7 @@ from eventgraph.engine.host import (
     stick,
 )
 from eventgraph.engine.outcomes import STOPPED, Errored, Halt, Halted, fault_of, raised, refused
-from eventgraph.engine.policy import OTHER_FILES, ForkPolicy, PlannedCall, Treatment
+from eventgraph.engine.policy import NEW_KEY, OTHER_FILES, ForkPolicy, PlannedCall, Treatment
 from eventgraph.engine.slots import RunningEffect, Slots, is_nested, token_for
 from eventgraph.engine.values import Borrowing, borrowable_lists
 from eventgraph.log.files import FileEdits
@@ -97,6 +97,8 @@ class EffectCall:
     """Gives plain data that tells it from a concurrent call whose logged arguments are equal."""
     on_known: Callable[[Any], None] | None = None
     """Is shown the result before that waits for its turn among concurrent calls."""
+    on_key: Callable[[], None] | None = None
+    """Is called when its function asks for its own idempotency key, and may halt the task."""
 
     def __init__(
         self,
@@ -139,7 +141,7 @@ class EffectCall:
         self._first_try: EffectCall | None = None
         self._waits: EffectWaits | None = None
         self._is_dropped = False
-        """The effect around it was cut off, so its own end is not logged."""
+        """It logs nothing more: the effect around it was cut off, or it was held midway."""
         self._after: str | None = None
         self._turns: Turns | None = None
         self._source_turn: tuple[Turns, LoggedCall] | None = None
@@ -164,6 +166,15 @@ class EffectCall:
     def will_run(self) -> bool:
         """Whether its function is to be called: it has no result, and no recorded failure."""
         return not self.has_result and self._failure is None
+
+    @property
+    def has_key(self) -> bool:
+        """Whether its function may have its idempotency key already, as an argument or otherwise.
+
+        It may then be repeatable only under that key, and an experiment has other keys.
+        """
+        token = token_for(self._host.thread, self._host.folded, self.slot)
+        return token in self._slots.given_keys or token.encode() in to_json(self.arguments)
 
     def supply(self, result: Any) -> None:
         """Give the result. If that happens before the function is called, it is not called."""
@@ -493,7 +504,7 @@ class EffectCall:
         """
         if self.repeats(arguments):
             return True
-        if not self._slots.gave_keys:
+        if not self._slots.given_keys:
             return False
         thread, task = self._host.thread, self._host.folded
         expected = self._slots.occurrences.expected(self.key, self._after)
@@ -645,10 +656,7 @@ class EffectCall:
     def _decide(self, task: Task, policy: ForkPolicy) -> None:
         has_asked = any(is_nested(slot, [self.slot]) for slot in task.questions)
         token = token_for(self._host.thread, task, self.slot)
-        # An effect that is repeatable only by its idempotency key would act under the fork's key.
-        is_safe = self.repeatable and not (
-            policy.is_experiment and token.encode() in to_json(self.arguments)
-        )
+        is_safe = self.repeatable and not (policy.is_experiment and self.has_key)
         digest, *former = (digest_of(self.key, each, token) for each in self.spellings())
         decision = policy.decide(
             PlannedCall(
@@ -689,6 +697,14 @@ class EffectCall:
         self._edits = decision.edits
         if decision.treatment is Treatment.HELD and not self._is_allowed:
             self._hold(task, decision.reason)
+        elif policy.is_experiment and not (self._is_allowed or policy.was_chosen_live(self.key)):
+            self.on_key = self._hold_midway
+
+    def _hold_midway(self) -> None:
+        """Its end is logged first, since that closes any question about it."""
+        self._fail(PAUSED)
+        self._is_dropped = True
+        self._hold(self._host.folded, NEW_KEY)
 
     def _held_question(self, task: Task) -> Wire:
         asked = task.questions.get(self.slot)

@@ -36,6 +36,15 @@ OVERWRITE = PREFIX + "put"
 """As `fresh`, it lets a recovered run write over what has changed since its earlier steps read."""
 
 
+def uses_memory(key: str, arguments: Wire) -> bool:
+    """Whether it is a call of `ctx.memory`, and no effect of the user's with a key like those."""
+    return key in MEMORY_KEYS and not arguments["args"] and "namespace" in arguments["kwargs"]
+
+
+def writes_memory(key: str, arguments: Wire) -> bool:
+    return key in _WRITES and uses_memory(key, arguments)
+
+
 def forget_reads(thread: Thread) -> list[Extension]:
     """The events that drop the versions which the run's steps have noted."""
     reads = (key for key, text in thread.notes.items() if _READ.fullmatch(key) and text)

@@ -30,8 +30,9 @@ The rarer cases:
   is left alone, and the agent runs on a child of the experiment's own.
 - A strict profile: its model calls are not repeatable, so they are held. `effects={"model":
   "live"}` sends them.
-- An idempotency key among the arguments: it is new in a fork, and is left out when calls are
-  compared. So an experiment holds such a call that is not recorded, even a repeatable one.
+- An idempotency key: it is new in a fork, and is left out when calls are compared. So an experiment
+  holds a call that has one and is not recorded, even a repeatable one. If the function asks for
+  the key itself, it is held at that line.
 - An effect that raised in the source: it was not performed. If its node caught the failure, an
   experiment gets that failure again; otherwise it has no recorded result.
 - A fork's later turns: once it has made as many calls of a key as its sources did, a new turn runs
@@ -70,6 +71,7 @@ RunKind: TypeAlias = Literal["replay", "experiment", "fork"]
 
 _NO_RECORDING = "it has no recorded result for this call, and an experiment runs nothing unasked"
 OTHER_FILES = "its recorded call changed a file that is different in this thread"
+NEW_KEY = "it uses an idempotency key, which is new in an experiment and so stops no second act"
 _CHOSEN = "that was chosen when the thread was forked"
 _PERFORMED = "the thread that this one was forked from has already performed it"
 _UNKNOWN = "the thread that this one was forked from cannot be read, and may have performed it"
@@ -176,6 +178,11 @@ class ForkPolicy:
     def own_writes(self) -> OwnWrites:
         """What an experiment has written to memory."""
         return self._sources.own_writes
+
+    def was_chosen_live(self, key: str) -> bool:
+        """Whether the caller let this effect run, repeatable or not."""
+        chosen = self._chosen(key, False)
+        return chosen is not None and chosen.treatment is Treatment.LIVE
 
     def must_read(self, key: str, *, repeatable: bool) -> bool:
         return any(self._needs(key, repeatable))

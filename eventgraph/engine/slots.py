@@ -26,6 +26,7 @@ class RunningEffect(Protocol):
     key: str
     occurrence: int
     slot: str
+    on_key: Callable[[], None] | None
 
     def add_usage(self, usage: Usage) -> None: ...
     def as_author(self) -> FilesChanged: ...
@@ -47,7 +48,9 @@ class Slots:
         self._turns: dict[object, Turns] = {}
         self._spans: dict[str, dict[str, tuple[int, int]]] = {}
         """When the recorded effects began and ended, by their prefix and slot."""
-        self.has_branches = self.gave_keys = False
+        self.has_branches = False
+        self.given_keys: set[str] = set()
+        """The idempotency keys that the attempt has asked for."""
         self.reached: set[str] = set()
         """The slots of the effects that the attempt has called."""
         self.met_failure = False
@@ -126,13 +129,16 @@ class Slots:
         return slot
 
     def idempotency_key(self, key: str) -> str:
-        host, outer, self.gave_keys = self._host, self.enclosing(), True
+        host, outer = self._host, self.enclosing()
         with host.recording(new_work=False):
             if outer and outer.name == key:
                 slot = outer.slot
+                if outer.on_key:
+                    outer.on_key()
             else:
                 slot = self.occurrences.next_slot(self.prefix() + key)
-            return token_for(host.thread, host.folded, slot)
+            self.given_keys.add(token := token_for(host.thread, host.folded, slot))
+            return token
 
     def warn_of_unreached(self) -> None:
         """For an attempt that has succeeded, and may have passed over what an earlier one did."""

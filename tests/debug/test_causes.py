@@ -1,5 +1,7 @@
 """Proving a cause by experiment."""
 
+import socket
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -17,7 +19,7 @@ import eventgraph as eg
 from eventgraph import START, Channel, Command, Engine, NodeFailed, Send, append
 from eventgraph.agents import TypedAgent, create_react_graph
 from eventgraph.debug import find_cause, rerun_task, why, write_test
-from eventgraph.models import ScriptedProvider, ToolCall
+from eventgraph.models import ScriptedProvider, ToolCall, call_model
 from tests.engines import chain, graph_of
 
 SCHEMA = {"terms": Channel(dict), "notes": Channel(list, reducer=append), "total": Channel(float)}
@@ -334,3 +336,122 @@ def test_a_case_passes_only_at_an_obstacle_that_lies_beyond_the_failure(tmp_path
     with pytest.raises(AssertionError, match="it calls 'audit'"):
         rerun_task(shop(lambda ctx: ctx.effect("audit", charged.append, 0)), case)
     assert (charged, list(tmp_path.iterdir())) == ([], [])
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_step_that_takes_its_idempotency_key_charges_nobody(is_inside):
+    charges = []
+
+    def pay(state, ctx):
+        key = None if is_inside else ctx.idempotency_key("pay")
+
+        def charge(total):
+            with suppress(Exception):
+                charges.append((key or eg.idempotency_key("pay"), total))
+
+        ctx.effect("pay", charge, share(state)["total"], repeatable=True)
+
+    found = investigate(billing(pay, 1), {"terms": TERMS})
+    assert (charges, found.reproduced, found.causes) == ([], True, [])
+    assert "which uses an idempotency key" in found.untested[0]
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def after_the_failure(act):
+    def bill(state, ctx):
+        ctx.effect("act", lambda total: act(ctx) and None, share(state), repeatable=True)
+
+    return billing(bill, 1)
+
+
+@pytest.mark.parametrize("act", ["write", "elsewhere", "append", "delete", "program", "log"])
+def test_a_repeatable_effect_changes_no_file_and_no_log(tmp_path, act):
+    (folder := tmp_path / "project").mkdir()
+    (report := folder / "report").write_text("real")
+
+    def append(_):
+        with report.open("a") as file:
+            file.write("made up")
+
+    with eg.Log(tmp_path / "runs.db") as log:
+        acts = {
+            "write": lambda _: report.write_text("made up"),
+            "elsewhere": lambda _: (folder.parent / "other").write_text("made up"),
+            "append": append,
+            "delete": lambda _: report.unlink(),
+            "program": lambda _: subprocess.run(["rm", "report"], cwd=folder),
+            "log": lambda _: log.memory.put(("bills",), "last", "made up"),
+        }
+        with Engine(graph := after_the_failure(acts[act]), log) as engine, suppress(NodeFailed):
+            engine.run({"terms": TERMS}, thread="t", workspace=folder)
+        found = find_cause(graph, log, "t")
+        assert log.memory.get(("bills",), "last") is None
+    assert (files_in(folder), (tmp_path / "other").exists()) == ({report: b"real"}, False)
+    assert "in a repeatable effect" in found.untested[0]
+
+
+def test_a_repeatable_effect_may_read_trace_and_work_in_its_copy(tmp_path):
+    (folder := tmp_path / "project").mkdir()
+
+    def act(ctx):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            socket.create_connection(server.getsockname()).close()
+        sqlite3.connect(tmp_path / "prices.db").close()
+        with (tmp_path / "trace").open("a") as trace:
+            trace.write("called")
+        subprocess.run(["touch", "built"], cwd=ctx.workspace, check=True)
+
+    with Engine(graph := after_the_failure(act), ":memory:") as engine:
+        with suppress(NodeFailed):
+            engine.run({"terms": TERMS}, thread="t", workspace=folder)
+        found = find_cause(graph, engine.log, "t")
+    assert (found.causes[0].where, files_in(folder)) == ("terms.tax.parts", {})
+
+
+def test_a_write_to_memory_is_dropped_and_a_new_read_is_reported():
+    def keep(state, ctx):
+        ctx.memory.put(("bills",), "last", share(state)["total"])
+
+    def look(state, ctx):
+        total = share(state)["total"]
+        with suppress(Exception):
+            ctx.memory.get(("bills",), str(total))
+
+    with Engine(graph := billing(keep, 1), ":memory:") as engine:
+        with suppress(NodeFailed):
+            engine.run({"terms": TERMS}, thread="t")
+        assert find_cause(graph, engine.log, "t").causes[0].where == "terms.tax.parts"
+        assert engine.log.memory.get(("bills",), "last") is None
+    found = investigate(billing(look, 1), {"terms": TERMS})
+    assert (found.causes, "it reads memory" in found.untested[0]) == ([], True)
+
+
+def test_one_run_cannot_pass_the_limit_of_model_calls():
+    provider = ScriptedProvider(repeat("More."))
+
+    def chat(state, ctx):
+        share(state)
+        for turn in range(50):
+            call_model(ctx, provider, str(turn))
+
+    assert investigate(billing(chat, 1), {"terms": TERMS}).model_calls == 20
+    assert len(provider.requests) == 20
+
+
+def test_a_run_that_was_left_behind_makes_no_more_calls():
+    released, ended, calls = threading.Event(), threading.Event(), []
+
+    def late(state, ctx):
+        try:
+            released.wait()
+            ctx.effect("look", calls.append, 1, repeatable=True)
+        finally:
+            ended.set()
+
+    investigate(billing(noise=1), {"terms": TERMS}, today=billing(late, 1), timeout=0.01)
+    released.set()
+    ended.wait()
+    assert calls == []

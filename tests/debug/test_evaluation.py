@@ -290,3 +290,26 @@ def test_code_outside_effects_is_offline(tmp_path, place):
     assert list(tmp_path.iterdir()) == []
     assert [trial.new.status for trial in trials] == ["held"] * 2
     assert "outside an effect" in trials[1].notes[0]
+
+
+def test_an_effect_that_is_only_named_like_memory_is_not_run(ran):
+    def look(state, ctx):
+        ctx.effect("memory.search", ran.append, ctx.context, repeatable=True)
+
+    with Engine(graph := chain(look=look), ":memory:") as engine:
+        engine.run(thread="t", context="old")
+        (trial,) = evaluate(graph, engine.log, "t", context="new").trials
+    assert (ran, trial.missing) == (["old"], [("memory.search", ["new"])])
+
+
+def test_a_score_that_trips_over_a_failed_trial_loses_no_other(desk, log):
+    def reply(request):
+        if len(request.messages) > 2:
+            raise ValueError("too long")
+        return "Sorry."
+
+    graph = create_react_graph(ScriptedProvider(repeat(reply)))
+    found = evaluate(graph, log, ["short", "t"], score=lambda run, _: "Sorry" in run.answers[-1])
+    good, bad = sorted(found.trials, key=lambda trial: trial.thread)
+    assert (good.new.score, bad.new.status, bad.new.score) == (1, "failed", None)
+    assert bad.notes[-1].startswith("It has no score: TypeError")

@@ -210,3 +210,37 @@ def test_a_new_idempotency_key_makes_no_second_charge(repeatable, open_engine):
         assert what_if(experiments, "t", values={"log": ["a note"]}).status == "completed"
         assert what_if(experiments, "t", values={"x": 6}).interrupt_value["held"]
     assert list(charges.values()) == [5]
+
+
+@pytest.mark.parametrize("way", ["closure", "inside", "async"])
+def test_nor_does_a_key_that_is_no_argument(way, open_engine):
+    charges = {}
+
+    def pay(state, ctx):
+        key = ctx.idempotency_key("pay") if way == "closure" else None
+
+        def charge(amount):
+            return charges.setdefault(key or ctx.idempotency_key("pay"), amount)
+
+        return {"x": ctx.effect("pay", charge, state["x"], repeatable=True)}
+
+    async def pay_later(state, ctx):
+        async def charge(amount):
+            return charges.setdefault(ctx.idempotency_key("pay"), amount)
+
+        return {"x": await ctx.aeffect("pay", charge, state["x"], repeatable=True)}
+
+    graph = chain(pay=pay_later if way == "async" else pay)
+    engine = open_engine(graph)
+    engine.run({"x": 5}, thread="t")
+    with Engine(graph, engine.log) as experiments:
+        assert what_if(experiments, "t", values={"log": ["a note"]}).status == "completed"
+        first, second = (what_if(experiments, "t", values={"x": x}) for x in (6, 7))
+        assert first.interrupt_value["held"]
+        assert experiments.resume(first.thread).interrupt_value["held"]
+        assert experiments.resume(first.thread, {"result": 0}).values["x"] == 0
+        assert list(charges.values()) == [5]
+        assert experiments.resume(second, "retry").values["x"] == 7
+        what_if(experiments, "t", values={"x": 8}, effects={"pay": "live"})
+    assert list(charges.values()) == [5, 7, 8]
+    assert all(replay(graph, engine.log, each.thread).ok for each in (first, second))

@@ -23,7 +23,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from eventgraph.core.codec.wire import Wire, equivalent
-from eventgraph.debug.causes.rerunning import Rerun, TaskCase, rerun
+from eventgraph.debug.causes.rerunning import Rerun, RerunSeries, TaskCase, rerun
 from eventgraph.debug.causes.suspects import FailedTask, TaskInput
 from eventgraph.debug.paths import ValuePath, opened, part_at, with_part
 from eventgraph.debug.replaying.host import NodeCaller
@@ -31,9 +31,6 @@ from eventgraph.debug.replaying.replayer import node_caller
 from eventgraph.debug.replaying.reports import described
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.graph.program import Program
-
-MODEL_CALLS_MAX = 20
-"""Once the experiments have made so many live model calls, further ones are held."""
 
 _RECENT_VERSIONS = 8
 """So many of an input's latest values are tried one by one. The strides then double."""
@@ -59,7 +56,7 @@ class Laboratory:
         self._most, self._timeout_s = most, timeout_s
         self.gives_files = True
         """Whether a thread that has a workspace gets a temporary copy of that."""
-        self.experiments = self.model_calls = 0
+        self.experiments, self.series = 0, RerunSeries(failed.task, failed.folder)
         self.failure: Exception | None = None
         """The error that counts as failing."""
         self.latest = Rerun()
@@ -78,7 +75,6 @@ class Laboratory:
         except TimeoutError:
             self._most = self.experiments
             raise Stopped(f"It stopped when a run took over {self._timeout_s:g} s.") from None
-        self.model_calls += self.latest.model_calls
         return self.latest
 
     def judge(self, case: TaskCase) -> Judgement:
@@ -100,13 +96,7 @@ class Laboratory:
     def _run(self, case: TaskCase, ended: Future[Rerun]) -> None:
         try:
             with closing(self._caller()) as caller:
-                result = rerun(
-                    self._program,
-                    case,
-                    caller,
-                    self._failed.task,
-                    models=self.model_calls < MODEL_CALLS_MAX,
-                )
+                result = rerun(self._program, case, caller, self.series)
         except BaseException as error:  # Such as `SystemExit`.
             result = Rerun(obstacle=f"it raises {error!r:.200}")
         ended.set_result(result)

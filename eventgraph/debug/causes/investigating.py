@@ -140,8 +140,9 @@ def find_cause(
     """Run the thread's failed task again with earlier values, to prove which write made it fail.
 
     The task runs in memory, and the log is not written. A call that it had made gets its recorded
-    result, another runs only if it is repeatable, and code outside effects is offline. `timeout`
-    is the seconds that one run may take. `context` reaches `ctx.context`.
+    result, another runs only if it is repeatable, and code outside effects is offline. No file
+    of yours is overwritten: a run that would do so is listed in `untested`. `timeout` is the
+    seconds that one run may take. `context` reaches `ctx.context`.
     """
     check_count("max_experiments", max_experiments, least=1)
     timeout_s = to_seconds("timeout", timeout)
@@ -166,8 +167,10 @@ def find_cause(
             _investigate(lab, failed, case, suspects, report)
         except Stopped as stop:
             report.untested.append(str(stop))
+        finally:
+            lab.series.is_over = True
         report.untested = list(dict.fromkeys(report.untested))
-        report.experiments, report.model_calls = lab.experiments, lab.model_calls
+        report.experiments, report.model_calls = lab.experiments, lab.series.model_calls
         return report
 
 
@@ -228,7 +231,7 @@ def _investigate(
         shrinker.shrink()
     finally:
         _keep_input(report, replace(shrinker.case, beyond=sorted(lab.beyond)))
-    if not failed.has_workspace:
+    if lab.series.folder is None:
         return
     lab.gives_files = False
     if lab.judge(shrinker.case) is not Judgement.FAILS:

@@ -5,13 +5,15 @@ got. It needs no log, so an experiment can vary it and a test file can hold it.
 
 Effects follow the rule for experiments. A call that the task made gets its recorded result, any
 other runs if it is repeatable, and the rest are held, which ends the run with no verdict. Code
-outside effects is offline, as in a replay.
+outside effects is offline, as in a replay, and code inside them changes no file of the user's.
+A write to memory succeeds, and is dropped.
 """
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from inspect import isawaitable
 from typing import Any
 
@@ -32,12 +34,16 @@ from eventgraph.engine.context import host_of
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.failures import rebuilt_error
 from eventgraph.engine.outcomes import Done, Errored, Halted, Outcome, cause_of
+from eventgraph.engine.own_writes import writes_memory
 from eventgraph.engine.policy import Treatment, default_treatment
 from eventgraph.engine.slots import token_for
 from eventgraph.engine.steps import choose_targets
 from eventgraph.engine.values import StateReader, private_copy
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import Function, Program, Subgraph, compile_graph
+
+MODEL_CALLS_MAX = 20
+"""Once the runs of a series have made so many live model calls, further ones are held."""
 
 
 class KnownCall(Struct, frozen=True, omit_defaults=True):
@@ -85,10 +91,22 @@ class Rerun:
     error: Exception | None = None
     obstacle: str = ""
     """What it went on to do that an experiment may not, such as an unrepeatable effect."""
-    model_calls: int = 0
-    """How many live ones it made."""
     made_all_calls: bool = False
     """Whether it made each of the case's known calls, which all came before the failure."""
+
+
+@dataclass
+class RerunSeries:
+    """What the runs of one investigation share."""
+
+    logged: Task | None = None
+    """The task in its thread, which says what files the caller's workspace is to have."""
+    folder: str | None = None
+    """The thread's real workspace."""
+    model_calls: int = 0
+    """How many live ones they have made."""
+    is_over: bool = False
+    """A run that has been left behind makes no more calls."""
 
 
 def rerun_task(graph: Graph, case: Mapping[str, Any], *, context: Any = None) -> None:
@@ -102,7 +120,7 @@ def rerun_task(graph: Graph, case: Mapping[str, Any], *, context: Any = None) ->
     except msgspec.ValidationError as error:
         raise InvalidArgument(f"That is no case as `why` writes one: {error}.") from None
     with closing(NodeCaller(context, None)) as caller:
-        ended = rerun(program_of(graph, parsed), parsed, caller)
+        ended = rerun(program_of(graph, parsed), parsed, caller, RerunSeries())
     if ended.error:
         raise ended.error
     if ended.obstacle and ended.obstacle not in parsed.beyond:
@@ -130,20 +148,9 @@ def program_of(graph: Graph, case: TaskCase) -> Program:
     return program
 
 
-def rerun(
-    program: Program,
-    case: TaskCase,
-    caller: NodeCaller,
-    logged: Task | None = None,
-    *,
-    models: bool = True,
-) -> Rerun:
-    """`logged` is the task in its thread, which says what files the caller's workspace is to have.
-
-    Without `models`, a model call that has no recorded reply is held.
-    """
-    guard, effects = OfflineGuard(), _ExperimentEffects(case, models)
-    effects.recorded_task = logged or Task(0)
+def rerun(program: Program, case: TaskCase, caller: NodeCaller, series: RerunSeries) -> Rerun:
+    guard, effects = OfflineGuard(), _ExperimentEffects(case, series)
+    effects.recorded_task = series.logged or Task(0)
     error = None
     with guard.at(ReplayPlace(case.step, case.path, case.send)):
         try:
@@ -155,8 +162,8 @@ def rerun(
         elif isinstance(outcome, Halted):
             effects.obstacle = effects.obstacle or "it pauses"
     if guard.refused:
-        return Rerun(None, guard.refused.summary.rstrip("."), effects.model_calls)
-    return Rerun(error, effects.obstacle, effects.model_calls, effects.made_all_calls())
+        return Rerun(None, guard.refused.summary.rstrip("."))
+    return Rerun(error, effects.obstacle, effects.made_all_calls())
 
 
 def _outcome(
@@ -204,7 +211,7 @@ class _ExperimentEffects(RecordedEffects):
 
     waits = _InlineWaits()
 
-    def __init__(self, case: TaskCase, models: bool) -> None:
+    def __init__(self, case: TaskCase, series: RerunSeries) -> None:
         questions = {
             slot: Question(
                 0, a.question, a.expects, answered=True, timed_out=a.timed_out, answer=a.answer
@@ -216,30 +223,44 @@ class _ExperimentEffects(RecordedEffects):
         self._unused: dict[str, list[KnownCall]] = {}
         for known in case.calls:
             self._unused.setdefault(known.key, []).append(known)
-        self._allows_models, self.model_calls, self.obstacle = models, 0, ""
+        self._series, self.obstacle = series, ""
 
     @contextmanager
     def intercept(self, call: EffectCall) -> Iterator[None]:
         host = host_of(call.context)
-        token = token_for(host.thread, host.folded, call.slot)
-        known = self._take(call, token)
-        # An effect that is repeatable only by its idempotency key would act under a new one.
-        is_safe = call.repeatable and token.encode() not in to_json(call.arguments)
-        treatment = default_treatment("experiment", has_result=bool(known), repeatable=is_safe)
+        known = self._take(call, token_for(host.thread, host.folded, call.slot))
         if known and known.failure:
             raise rebuilt_error(known.failure)
         if known:
             ended = ev.EffectCompleted("", key=call.key, result=known.result, returns=known.returns)
             call.reuse_result(ended)
-        elif treatment is Treatment.HELD:
+        elif writes_memory(call.name, call.arguments):
+            call.supply(1)  # The item's version.
+        else:
+            self._admit(call)
+        is_harmless = call.kind == "model" or call.is_local
+        with OfflineGuard.lifted() if is_harmless else OfflineGuard.online(self._series.folder):
+            yield
+
+    def _admit(self, call: EffectCall) -> None:
+        """Hold a call that has no result, unless its function may run."""
+        series, keyed = self._series, f"it calls {call.name!r}, which uses an idempotency key"
+        treatment = default_treatment("experiment", has_result=False, repeatable=call.repeatable)
+        if treatment is Treatment.HELD:
             self._hold(call, f"it calls {call.name!r}, which is not repeatable and has no result")
+        elif call.has_key:
+            self._hold(call, keyed)
         elif call.kind == "agent":
             self._hold(call, f"it runs {call.name!r} anew")
-        elif call.kind == "model" and not self._allows_models:
+        elif series.is_over:
+            self._hold(call, "the experiments are over")
+        elif call.kind == "model" and series.model_calls >= MODEL_CALLS_MAX:
             self._hold(call, "it calls a model, and the live calls are used up")
-        self.model_calls += call.kind == "model" and not known
-        with OfflineGuard.lifted():
-            yield
+        series.model_calls += call.kind == "model"
+        call.on_key = partial(self._hold, call, keyed)
+
+    def note_need_of_log(self) -> None:
+        self.obstacle = self.obstacle or "it reads memory or runs a subagent anew"
 
     def made_all_calls(self) -> bool:
         return not any(self._unused.values())

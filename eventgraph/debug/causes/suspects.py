@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Cell, Channels
+from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.state import QUESTION, Effect, Task, Thread
 from eventgraph.core.topology import START
@@ -80,11 +81,13 @@ class FailedTask:
         return task if task and not self.is_condition else Task(0)
 
     @property
-    def has_workspace(self) -> bool:
+    def folder(self) -> str | None:
+        """Its thread's workspace, or that of a thread above."""
         above: ThreadReader | None = self.reader
         while above and not above.has_workspace():
             above = above.caller()
-        return above is not None
+        bound = above.fold().thread.workspace if above else None
+        return str(plain(bound.folder)) if bound else None
 
     @property
     def step(self) -> int:

@@ -123,15 +123,14 @@ def evaluate(
     with opened(log) as source:
         chosen = [(info, _graph_for(graph, info)) for info in select_threads(source, threads)]
         meter, trials = Meter(len(chosen) * repeats, progress), []
-        for info, its_graph in chosen:
-            old = _summary(source, info.thread)
-            old = _scored(old, old, score)
+        # The recordings are scored first, so that a fault in `score` shows before a call is paid.
+        olds = [_scored(old := _summary(source, info.thread), old, score) for info, _ in chosen]
+        for (info, its_graph), old in zip(chosen, olds, strict=True):
             with _copy_of(source, info.thread) as copy, Engine(its_graph, copy) as engine:
                 script = Script(read_thread(copy, info.thread))
                 for repeat in meter.over(range(repeats)):
                     name = f"{info.thread}-eval-{new_thread_id()[:8]}"
-                    trial = _trial(engine, script, name, context, old, repeat)
-                    trial = replace(trial, new=_scored(trial.new, old, score))
+                    trial = _with_score(_trial(engine, script, name, context, old, repeat), score)
                     if keep:
                         with _exported(copy, name) as path:
                             trial = replace(trial, kept=import_thread(source, path).thread)
@@ -175,6 +174,16 @@ def _trial(
         new = replace(new, status=_HELD)
     notes = list(dict.fromkeys(rehearsal.notes))
     return Trial(script.thread, repeat, old, new, rehearsal.missing, notes)
+
+
+def _with_score(trial: Trial, score: Scorer | None) -> Trial:
+    """A score may well trip over a run that has no answer, which must not lose the other trials."""
+    try:
+        return replace(trial, new=_scored(trial.new, trial.old, score))
+    except Exception as error:
+        if trial.new.status == "completed":
+            raise
+        return replace(trial, notes=[*trial.notes, f"It has no score: {error!r:.200}"])
 
 
 def _scored(run: RunSummary, recorded: RunSummary, score: Scorer | None) -> RunSummary:

@@ -30,7 +30,7 @@ from eventgraph.debug.replaying.reports import ReplayPlace
 from eventgraph.engine.context import host_of
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.options import RunOptions
-from eventgraph.engine.own_writes import MEMORY_KEYS
+from eventgraph.engine.own_writes import uses_memory
 from eventgraph.engine.sync import Engine
 from eventgraph.engine.values import written_value
 from eventgraph.graph.program import compile_graph
@@ -309,7 +309,7 @@ class Rehearsal:
 
 def _is_live(call: EffectCall) -> bool:
     """Whether it is a model call, a use of memory, or a file tool in the trial's own folder."""
-    if call.name in MEMORY_KEYS or (call.is_local and call.name in TOOL_KEYS):
+    if uses_memory(call.name, call.arguments) or (call.is_local and call.name in TOOL_KEYS):
         return True
     return call.kind == "model" or bool(call.is_local and host_of(call.context).workspace)
 

@@ -271,6 +271,9 @@ class RecordedEffects:
         elif isinstance(event, ev.Asked | ev.Reworded):
             self._note_question(event)
 
+    def note_need_of_log(self) -> None:
+        """An effect's function has reached for a log, to use its memory or to run a child."""
+
     def note_writes(self, slot: str, writes: list[ev.Write]) -> None:
         """After an update the node may draft otherwise, and what was shown stands all the same."""
         asked = self._task.questions.get(slot)
@@ -442,7 +445,9 @@ class ReplayHost:
         return []
 
     def as_parent(self) -> NoReturn:
-        raise AssertionError("A replay calls no effect's function, so none can run a child.")
+        """Only an experiment gets here, since a replay calls no effect's function."""
+        self._effects.note_need_of_log()
+        halt(self, Halted(Status.INTERRUPTED))
 
     # Nothing is stored, streamed, counted or waited for.
 

@@ -10,6 +10,8 @@ sockets that were open before, as well as psycopg, signals and
 `sqlite3.connect` without `mode=ro`. Allowed are socket pairs, reading, `tempfile` in its default
 folder, `logging`'s files, logs in memory, and what a library does as it is imported. A thread that
 a node starts stays offline for life. The replay waits 2 seconds for it, then lists it in `skipped`.
+
+The function of a repeatable effect that an experiment runs is guarded less: see `online`.
 """
 
 import asyncio
@@ -107,6 +109,9 @@ _MACHINE: dict[str, Describe] = {
     "os.killpg": lambda group, signal: f"signals process group {group}" if signal else None,
 }
 
+_ONLINE = frozenset({"socket.bind", "sqlite3.connect", "os.kill", "os.killpg"})
+"""Beside the network, what a live effect may do. It may have to end a program that it began."""
+
 
 class _FileRules:
     """The file events of one replay. What it makes with `tempfile` is its own to change."""
@@ -123,6 +128,13 @@ class _FileRules:
         if not flags & _WRITING or path in _SINKS or _is_directory(path):
             return None  # `tempfile` opens a directory, to make a file that has no name.
         return self._act("writes", path, follows_links=True)
+
+    def is_own(self, path: Any) -> bool:
+        """Whether the file that it names or links to is."""
+        return self._holds(_real(path))
+
+    def _holds(self, entry: Path) -> bool:
+        return not self._own.isdisjoint([entry, *entry.parents])
 
     def open_database(self, database: Any) -> str | None:
         name = os.fsdecode(database)
@@ -151,8 +163,7 @@ class _FileRules:
     def _act(self, verb: str, path: Any, *, follows_links: bool = False) -> str | None:
         if isinstance(path, int):  # A descriptor, which was judged when it was opened.
             return None
-        entry = Path(os.path.realpath(os.fsdecode(path))) if follows_links else _entry(path)
-        is_own = not self._own.isdisjoint([entry, *entry.parents])
+        is_own = self.is_own(path) if follows_links else self._holds(_entry(path))
         return None if is_own else f"{verb} {os.fsdecode(path)!r}"
 
 
@@ -169,6 +180,10 @@ _FILES: dict[str, Describe] = {
     **dict.fromkeys(["os.truncate", "os.chmod", "os.chown", "os.utime"], _FileRules.change),
     **dict.fromkeys(["os.chflags", "os.setxattr", "os.removexattr"], _FileRules.change),
 }
+
+
+def _real(path: Any) -> Path:
+    return Path(os.path.realpath(os.fsdecode(path)))
 
 
 def _entry(path: Any) -> Path:
@@ -232,8 +247,23 @@ class OfflineGuard:
     @staticmethod
     @contextmanager
     def lifted() -> Iterator[None]:
-        """For the function of an effect that an experiment runs live."""
+        """For a call that an experiment runs live, and that is known to harm no file."""
         token = _watch.set(None)
+        try:
+            yield
+        finally:
+            _watch.reset(token)
+
+    @staticmethod
+    @contextmanager
+    def online(folder: str | None) -> Iterator[None]:
+        """For a user's repeatable function, which an experiment calls with values that it made up.
+
+        It may use the network and databases, run a program in a temporary folder, and append to a
+        file as a trace does, but not in the thread's `folder`. It may change no other file or log.
+        """
+        watch = _watch.get()
+        token = _watch.set(watch and replace(watch, is_online=True, folder=folder))
         try:
             yield
         finally:
@@ -267,6 +297,19 @@ class _Watch:
     place: ReplayPlace
     origin: Line | None = None
     """The user's line that started this thread, job or task, whose own stack may have none."""
+    is_online: bool = False
+    folder: str | None = None
+    """These two are set by `OfflineGuard.online`."""
+
+    def lets_through(self, event: str, arguments: tuple[Any, ...]) -> bool:
+        """Whether code that is online may do what this audit event announces."""
+        match event, arguments:
+            case "open", (str() | bytes() | os.PathLike() as path, _, flags):
+                is_in_folder = self.folder and _real(path).is_relative_to(_real(self.folder))
+                return bool(flags & os.O_APPEND and not (flags & os.O_TRUNC or is_in_folder))
+            case "subprocess.Popen", (_, _, cwd, _):
+                return cwd is not None and self.guard.files.is_own(cwd)
+        return event in _NETWORK or event in _ONLINE
 
     def handed_on(self) -> "_Watch":
         return replace(self, origin=self.line())
@@ -281,8 +324,11 @@ class _Watch:
 
     def refuse(self, act: str) -> NoReturn:
         line = self.line()
+        at = f", at {line[0]}:{line[1]}" if line else ""
         summary = (
-            f"it {act} outside an effect{f', at {line[0]}:{line[1]}' if line else ''}. "
+            f"it {act} in a repeatable effect{at}. An experiment leaves your files and logs alone."
+            if self.is_online
+            else f"it {act} outside an effect{at}. "
             "A replay refuses that. Do it in a node's `ctx.effect`."
         )
         message = f"At {self.place.where}: {summary}"
@@ -390,7 +436,9 @@ def _keeps_workspace(watch: _Watch, event: str) -> bool:
     return any(_module(frame).startswith("eventgraph.workspace.") for frame in frames)
 
 
-def _judge(watch: _Watch, event: str, act: str | None) -> None:
+def _judge(watch: _Watch, event: str, act: str | None, arguments: tuple[Any, ...] = ()) -> None:
+    if watch.is_online and watch.lets_through(event, arguments):
+        return
     if act and not (_is_excused(event) or _keeps_workspace(watch, event)):
         actor = next((frame for frame in _stack() if _is_users(frame) or _is_ours(frame)), None)
         if not watch.guard.permits(act, watch.line(), by_user=bool(actor and _is_users(actor))):
@@ -401,9 +449,9 @@ def _on_audit_event(watch: _Watch, event: str, arguments: tuple[Any, ...]) -> No
     if event == WRITE_EVENT:
         _judge(watch, event, "writes to a log")
     elif event in _FILES:
-        _judge(watch, event, _FILES[event](watch.guard.files, *arguments))
+        _judge(watch, event, _FILES[event](watch.guard.files, *arguments), arguments)
     else:
-        _judge(watch, event, (_NETWORK.get(event) or _MACHINE[event])(*arguments))
+        _judge(watch, event, (_NETWORK.get(event) or _MACHINE[event])(*arguments), arguments)
 
 
 _STARTING = ("threading", "eventgraph.engine.current")
