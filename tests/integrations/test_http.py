@@ -2,11 +2,13 @@
 
 import asyncio
 import gzip
+import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, nullcontext
 from itertools import repeat
+from uuid import UUID
 
 import httpx2
 import pytest
@@ -330,22 +332,81 @@ def test_concurrent_requests_of_two_accounts_keep_their_responses_in_any_order(o
         assert run_twice(open_engine(then_asks(both))) == {"ann": "ann", "bob": "bob"}
 
 
-@pytest.mark.parametrize("has_restarted", [False, True])
-def test_a_request_that_has_lost_its_session_is_warned_of(http, db, caplog, has_restarted):
-    @workflow
+def logs_in_and_pauses(http, server, method, then):
+    @workflow(name="flow")
     def flow():
-        http.post(f"{server.url}/login")
+        http.request(method, f"{server.url}/login")
         interrupt("Go?")
-        return http.get(server.url).json()
+        return then().json()
 
-    login = whole(1, headers={"Set-Cookie": "sid=SECRET; Path=/"})
-    with ModelServer(login, whole(2)) as server, Engine(flow, db) as engine:
-        asked = engine.run(thread="t")
-        if has_restarted:
+    return flow
+
+
+LOGIN = whole(1, headers={"Set-Cookie": "sid=SECRET; Path=/"})
+
+
+def test_a_request_that_has_lost_its_login_is_not_sent(http, db):
+    with ModelServer(LOGIN, whole(2)) as server:
+        flow = logs_in_and_pauses(http, server, "POST", lambda: http.get(server.url))
+        with Engine(flow, db) as engine:
+            asked = engine.run(thread="t")
+            http.cookies.clear()  # As in a new process.
+            with pytest.raises(NodeFailed, match=r"lacks the cookies \['sid'\]"):
+                engine.resume(asked, True)
+            assert len(server.requests) == 1
+            http.cookies.set("sid", "SECRET")
+            assert engine.recover("t").values["result"] == 2
+            assert "SECRET" not in events_text(engine.log)
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "options"),
+    [
+        ("GET", "page", {}),
+        ("POST", "login", {}),
+        ("POST", "page", {"auth": ("ann", "pw")}),
+        ("POST", "page", {"headers": {"X-Api-Key": "k"}}),
+    ],
+)
+def test_a_request_that_needs_no_such_cookie_is_sent(http, db, method, path, options):
+    with ModelServer(LOGIN, whole(2)) as server:
+        url = f"{server.url}/{path}"
+        flow = logs_in_and_pauses(http, server, method, lambda: http.get(url, **options))
+        with Engine(flow, db) as engine:
+            asked = engine.run(thread="t")
             http.cookies.clear()
-        engine.resume(asked, True)
-        assert "SECRET" not in events_text(engine.log)
-    assert ("without the cookies ['sid']" in caplog.text) == has_restarted
+            assert engine.resume(asked, True).values["result"] == 2
+
+
+@pytest.mark.parametrize(
+    "key", ["xK3pQ9vLm2Zt7RbW4nYc8dFs", "bot1234567:AAH-SECRETkey", str(UUID(int=7**45))]
+)
+def test_a_key_in_a_path_is_not_logged_but_is_compared(http, db, key):
+    def post(key):
+        def send():
+            moved = http.post(f"{server.url}/hooks/{key}/sendMessage")
+            return [key in str(moved.url), key in moved.headers["link"], moved.status_code]
+
+        return then_asks(send)
+
+    def refusal(request):
+        return whole(f"No hook {request.path}", 404, {"Link": f"<{request.path}>"})
+
+    moved = Response(status=307, headers={"Location": f"/v2/{key}"})
+    with ModelServer(moved, refusal) as server, Engine(post(key), db) as engine:
+        assert run_twice(engine) == [True, True, 404]
+        assert key[-9:] not in events_text(engine.log)
+        url = next(engine.log.effects("t")).kwargs["url"]
+    assert re.fullmatch(r".*/v1/hooks/sha256:\w+/sendMessage", url)
+    assert replay(post(key + "0"), db, "t").divergence.kind == "effect"
+
+
+def test_a_path_of_words_stays_readable(http, db):
+    path = "/gemini-2.5-flash:generateContent/annual_report-2024-Q1.pdf/Caf%C3%A9_de_Flore/12345"
+    graph = then_asks(lambda: http.get(server.url + path).text)
+    with ModelServer(whole(1)) as server, Engine(graph, db) as engine:
+        engine.run(thread="t")
+        assert next(engine.log.effects("t")).kwargs["url"].endswith(path)
 
 
 def test_a_recorded_stream_does_not_wait_for_the_steps_that_its_reader_calls(http, db, monkeypatch):

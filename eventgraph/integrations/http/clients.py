@@ -33,6 +33,7 @@ from eventgraph.integrations.http.exchange import (
     exchange_for,
     too_large,
 )
+from eventgraph.integrations.http.sessions import check_login
 
 
 def _recording_context() -> Context | None:
@@ -98,7 +99,7 @@ class RecordingClient(httpx2.Client):
             _extend(content, chunk)
         _hold(request, content)
         exchange = exchange_for(ctx, request, stream=stream)
-        body = _SyncBody(exchange, partial(self._open, request, how))
+        body = _SyncBody(exchange, partial(self._open, ctx, request, how))
         body.start()
         response = exchange.response(body)
         _complete(response, began, self._options)
@@ -112,7 +113,8 @@ class RecordingClient(httpx2.Client):
             raise
         return response
 
-    def _open(self, request: httpx2.Request, how: dict[str, Any]) -> httpx2.Response:
+    def _open(self, ctx: Context, request: httpx2.Request, how: dict[str, Any]) -> httpx2.Response:
+        check_login(ctx, request, self, how.get("auth"))
         twin = copy(self)  # It shares the connections and the cookies.
         twin.event_hooks = {}
         return httpx2.Client.send(twin, request, stream=True, **how)
@@ -216,7 +218,7 @@ class AsyncRecordingClient(httpx2.AsyncClient):
             _extend(content, chunk)
         _hold(request, content)
         exchange = exchange_for(ctx, request, stream=stream)
-        body = _AsyncBody(exchange, partial(self._open, request, how))
+        body = _AsyncBody(exchange, partial(self._open, ctx, request, how))
         await body.start()
         response = exchange.response(body)
         _complete(response, began, self._options)
@@ -239,7 +241,10 @@ class AsyncRecordingClient(httpx2.AsyncClient):
     async def __aexit__(self, *_error: object) -> None:
         await self.aclose()
 
-    async def _open(self, request: httpx2.Request, how: dict[str, Any]) -> httpx2.Response:
+    async def _open(
+        self, ctx: Context, request: httpx2.Request, how: dict[str, Any]
+    ) -> httpx2.Response:
+        check_login(ctx, request, self, how.get("auth"))
         twin = await self._twin({})
         return await twin.send(request, stream=True, **how)
 

@@ -1,10 +1,14 @@
 """Which parts of an HTTP message are credentials, and taking them out of text that quotes them.
 
 A quoted credential is found if it has 6 characters in an error, or 12 in any other response.
+
+A webhook's or a bot's key is a segment of its path, and looks like any id. So a long segment that
+is not made of words is logged as a digest, which still shows a change.
 """
 
 import re
 from collections.abc import Iterator
+from hashlib import sha256
 from urllib.parse import quote, quote_plus, unquote
 
 import httpx2
@@ -25,6 +29,9 @@ _GRANTS = frozenset({"code", "ticket"})
 """Parameters that hold a one-time login if their value is long, and else ordinary content."""
 _GRANT_CHARS_MIN = 20
 _LOOKS_RANDOM = re.compile(r"(?=.*\d)\S{12,}")
+
+_PATH_SEPARATOR = re.compile(r"[\W_]+")
+_PATH_WORD = re.compile(r".{0,3}|\d{1,8}|[^\dA-Z]{0,16}([A-Z][^\dA-Z]{2,15})*")
 
 _CHARS_IN_ERRORS_MIN, _CHARS_IN_CONTENT_MIN = 6, 12
 """A shorter value, such as the key "ollama" or a cookie "true", is in texts by coincidence."""
@@ -66,12 +73,26 @@ def without_url_credentials(text: str) -> str:
     return _PARAMETER.sub(hidden, _SESSION_IN_PATH.sub(HIDDEN, _USER_INFO.sub("", text)))
 
 
+def digest_of(content: bytes) -> str:
+    return f"sha256:{sha256(content).hexdigest()[:16]}"
+
+
+def _may_be_a_key(segment: str) -> bool:
+    words = _PATH_SEPARATOR.split(text := unquote(segment))
+    return len(text) >= _CHARS_IN_CONTENT_MIN and not all(map(_PATH_WORD.fullmatch, words))
+
+
 class Credentials:
     """The credentials that one exchange has carried, in either direction."""
 
-    def __init__(self) -> None:
+    def __init__(self, request: httpx2.Request) -> None:
         self._known: set[str] = set()
         self._suspected: set[str] = set()
+        self.learn(request.headers, request.url)
+        segments = filter(_may_be_a_key, self._hidden_in_url(path_of(request.url)).split("/"))
+        longest_first = sorted(segments, key=len, reverse=True)
+        self._digests = {each: digest_of(each.encode()) for each in longest_first}
+        self._suspected.update(self._digests, map(unquote, self._digests))
 
     def learn(self, headers: httpx2.Headers, url: httpx2.URL) -> None:
         self._known.add(url.password or url.username)
@@ -97,8 +118,25 @@ class Credentials:
 
     def hide_in_link(self, text: str) -> str:
         """For a URL that the caller may follow, which must keep its cursor."""
+        text = self._hidden_in_url(text)
+        for segment, digest in self._digests.items():
+            text = text.replace(segment, digest)
+        return text
+
+    def with_whole_path(self, link: str) -> str:
+        """A logged link, with the segments that the request's own path supplies again."""
+        for segment, digest in self._digests.items():
+            link = link.replace(digest, segment)
+        return link
+
+    def _hidden_in_url(self, text: str) -> str:
         content = without_url_credentials(text).encode(errors="replace")
         return self.hide_in_content(content).decode()
+
+
+def path_of(url: httpx2.URL) -> str:
+    """As it is sent."""
+    return url.raw_path.partition(b"?")[0].decode()
 
 
 def _secrets_in(name: str, value: str) -> Iterator[str]:

@@ -12,12 +12,10 @@ task failed with it, the engine forgets it, and `recover` sends the request anew
 An `Exchange` does no I/O, so the sync and the async client share every decision.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
-from weakref import WeakKeyDictionary
 
 import httpx2
 import msgspec
@@ -32,6 +30,7 @@ from eventgraph.integrations.http.credentials import Credentials, account_of, na
 from eventgraph.integrations.http.formats import WireRequest, read_model_request
 from eventgraph.integrations.http.replies import ReplyParser, written
 from eventgraph.integrations.http.requests import SAFE_METHODS, logged_request, logged_url
+from eventgraph.integrations.http.sessions import note_recalled
 from eventgraph.integrations.prompts import model_call
 from eventgraph.models.messages import Message, Reply, settle
 
@@ -48,9 +47,6 @@ _UNSENT = (
 )
 _UNPACKED = frozenset({"gzip", "deflate", "br", "zstd"})
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
-
-_unset_cookies: WeakKeyDictionary[Context, dict[str, set[str]]] = WeakKeyDictionary()
-"""By attempt and host, the names of the cookies that responses from the log once set."""
 
 
 class LoggedResponse(Struct, frozen=True, omit_defaults=True):
@@ -125,15 +121,17 @@ class Exchange:
     def _call(self, fetch: Callable[..., Any]) -> EffectCall:
         key = f"http:{self.request.method} {self.request.url.host}"
         logged = logged_request(self.request, self._credentials)
-        return effect_call(
+        call = effect_call(
             self._ctx, "http", key, fetch, logged, self.is_repeatable, LoggedResponse
         )
+        if (whole := self._credentials.with_whole_path(self._url)) != self._url:
+            call.formerly = {**logged, "url": whole}
+        return call
 
     # Inside the effect's function.
 
     def begin(self, response: httpx2.Response) -> None:
         self.live = response
-        self._warn_of_missing_cookies()
         for each in *response.history, response:
             self._credentials.learn(each.request.headers, each.request.url)
             self._credentials.learn(each.headers, each.request.url)
@@ -213,20 +211,6 @@ class Exchange:
         responses = *self.live.history, self.live
         return sorted({cookie.name for each in responses for cookie in each.cookies.jar})
 
-    def _warn_of_missing_cookies(self) -> None:
-        """A session that was opened before a restart is gone, since no cookie is logged."""
-        names = _unset_cookies.get(self._ctx, {}).pop(self.request.url.host, set())
-        sent = self.request.headers.get("cookie", "").split(";")
-        if missing := names - {cookie.partition("=")[0].strip() for cookie in sent}:
-            logging.getLogger("eventgraph").warning(
-                "%s %s goes without the cookies %s. The response that set them came from the log, "
-                "which holds no cookies. If they are a session, log in from the client's `auth` "
-                "flow, which is never recorded and so runs again.",
-                self.request.method,
-                self._url,
-                sorted(missing),
-            )
-
     # Once the effect has ended, or was found in the log.
 
     def _relay_logged(self, result: Any) -> None:
@@ -245,9 +229,8 @@ class Exchange:
 
     def succeed(self, result: Any) -> None:
         self._logged = result
-        if self.live is None and result.cookies:
-            by_host = _unset_cookies.setdefault(self._ctx, {})
-            by_host.setdefault(self.request.url.host, set()).update(result.cookies)
+        if self.live is None:
+            note_recalled(self._ctx, self.request, result.cookies)
 
     def fail(self, failure: RequestFailed) -> None:
         self._failure = failure
@@ -261,8 +244,11 @@ class Exchange:
             response.history, response.next_request = live.history, live.next_request
             request = live.request
         elif logged:
-            response = _RecordedResponse(logged.status, headers=_encoded(logged), stream=body)
-            request = httpx2.Request(request.method, logged.url) if logged.url else request
+            whole = self._credentials.with_whole_path
+            # httpx2 takes only ASCII in headers that are given as text.
+            headers = [(name.encode(), whole(v).encode()) for name, v in logged.headers.items()]
+            response = _RecordedResponse(logged.status, headers=headers, stream=body)
+            request = httpx2.Request(request.method, whole(logged.url)) if logged.url else request
             if self._failure:
                 response.headers["retry-after-ms"] = "1"  # An SDK has waited once already.
         else:
@@ -372,8 +358,7 @@ class ModelExchange(Exchange):
 
 def exchange_for(ctx: Context, request: httpx2.Request, *, stream: bool) -> Exchange:
     """`request` has been read."""
-    credentials = Credentials()
-    credentials.learn(request.headers, request.url)
+    credentials = Credentials(request)
     if asked := read_model_request(request, credentials):
         return ModelExchange(ctx, request, credentials, asked, stream=stream)
     return Exchange(ctx, request, credentials, stream=stream)
@@ -399,11 +384,6 @@ def _for_unpacked(response: httpx2.Response) -> httpx2.Headers:
         del headers["content-encoding"]
         headers.pop("content-length", None)
     return headers
-
-
-def _encoded(response: LoggedResponse) -> list[tuple[bytes, bytes]]:
-    """httpx2 takes only ASCII in headers that are given as text."""
-    return [(name.encode(), value.encode()) for name, value in response.headers.items()]
 
 
 class _RecordedResponse(httpx2.Response):

@@ -10,7 +10,6 @@ requests which differ only by account get their own responses. Passwords are lef
 
 import re
 from contextlib import suppress
-from hashlib import sha256
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -19,9 +18,10 @@ import msgspec
 
 from eventgraph.integrations.http.credentials import (
     Credentials,
+    digest_of,
     holds_a_credential,
     names_a_credential,
-    without_url_credentials,
+    path_of,
 )
 from eventgraph.workflows.signatures import HIDDEN, without_secret_fields
 
@@ -60,8 +60,7 @@ def logged_url(url: httpx2.URL, credentials: Credentials) -> str:
 
 def logged_target(url: httpx2.URL, credentials: Credentials) -> str:
     """The path and the query."""
-    path = credentials.hide_in_content(url.raw_path.partition(b"?")[0]).decode()
-    path = without_url_credentials(path)
+    path = credentials.hide_in_link(path_of(url))
     query = "&".join(map(_logged_parameter, filter(None, url.query.decode().split("&"))))
     return f"{path}?{query}" if query else path
 
@@ -79,11 +78,7 @@ def _logged_parameter(parameter: str) -> str:
 
 
 def _masked(value: str) -> str:
-    return value if _PLAIN_VALUE.fullmatch(value) else _digest(value.encode())
-
-
-def _digest(content: bytes) -> str:
-    return f"sha256:{sha256(content).hexdigest()[:16]}"
+    return value if _PLAIN_VALUE.fullmatch(value) else digest_of(value.encode())
 
 
 def _logged_body(request: httpx2.Request, credentials: Credentials) -> Any:
@@ -94,7 +89,7 @@ def _logged_body(request: httpx2.Request, credentials: Credentials) -> Any:
     if len(content) <= _READABLE_BYTES_MAX:
         with suppress(ValueError, RecursionError):
             return _readable(content, media_type.lower())
-    return f"{len(content):,} bytes, {_digest(content)}"
+    return f"{len(content):,} bytes, {digest_of(content)}"
 
 
 def _readable(content: bytes, media_type: str) -> Any:
