@@ -213,5 +213,7 @@ def suggest(name: object, known: Iterable[str]) -> str:
     names = sorted(known)
     if near := get_close_matches(str(name), names, n=1):
         return f"Did you mean {near[0]!r}?"
-    shown = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
+    if len(ending := [each for each in names if each.endswith(f"-{name}")]) == 1:
+        return f"Did you mean {ending[0]!r}?"
+    shown = ", ".join(map(repr, names[:10])) + (" and others" if len(names) > 10 else "")
     return f"Choose from {shown}." if names else "There are none."

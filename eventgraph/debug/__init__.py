@@ -1,5 +1,8 @@
 """Looking into recorded runs, and looking after their file.
 
+Begin with `triage("runs.db")`, which finds the threads that went wrong, and with
+`why("runs.db", thread)`, which explains one.
+
 Each name is imported on first use, so that a command pays only for the tool that it runs.
 """
 

@@ -336,6 +336,11 @@ class _ExportReader:
     def _check_header(self, text: str) -> None:
         if not text:
             raise InvalidValue(f"{self._label!r} is empty, where an export was expected.")
+        if text.startswith("SQLite format 3\0"):
+            raise InvalidValue(
+                f"{self._label!r} is not an export, but a database. If it is a log, give it as "
+                "--db, and name one of its threads."
+            )
         try:
             version = msgspec.json.decode(text, type=_HeaderLine).version
         except (ValueError, RecursionError, msgspec.DecodeError):

@@ -58,7 +58,8 @@ def test_eval_shows_both_sides(app):
     rows = [line.split() for line in app("eval", *arguments).stdout.splitlines()]
     assert ["answer", '"Hello."', '"Salut', r'\u001b[2J"'] in rows
     assert ["score", "0", "1", "0.342", "to", "1", "1", "0.342", "to", "1", "2"] in rows
-    first, _, totals = app.lines("eval", *arguments)
+    app("export", "t", "--output", "t.jsonl")
+    first, _, totals = app.lines("eval", *arguments, "--db", "t.jsonl")
     assert (first["old"]["answer"], first["new"]["usage"]["total_tokens"]) == ("Hello.", 4)
     assert totals["metrics"][0]["name"] == "completed"
     assert len(app.lines("threads")) == 1

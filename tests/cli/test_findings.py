@@ -23,6 +23,7 @@ def test_each_command_leads_to_the_next(cli):
     shown = cli.paste(group["command"]).stdout
     assert r"error  step 2  get_order raised ValueError: \x1b[2Jno order" in shown
     assert "\x1b" not in shown + cli("triage", "--db", DB).stdout
+    assert shown.splitlines()[2].startswith('    File "')
     assert "effect_started" in cli.paste(shown.rpartition("next: ")[2]).stdout
     assert cli.lines("why", "long", "--db", DB) == []
     cli("export", "--db", DB, "--output", "bad.jsonl", "--", "-bad")
@@ -44,6 +45,13 @@ def test_each_command_leads_to_the_next(cli):
 def test_threads_are_filtered_and_sorted_by_their_figures(cli, options, expected):
     listed = cli.lines("threads", "--db", DB, *options.split())
     assert [line["thread"] for line in listed] == expected.split()
+
+
+@pytest.mark.usefixtures("runs")
+def test_a_first_guess_is_put_right(cli):
+    assert "give it as --db" in cli("why", DB, exits=2).stderr
+    said = cli("triage", "--db", DB, "--graph", "app.py:graph").stderr
+    assert "No thread is of a graph named 'app.py:graph'" in said
 
 
 def crash_a_day_later(db):

@@ -175,7 +175,8 @@ class Browser(RowScreen[None]):
         scene = self.navigator.scene
         if self._panes.active is self._panes.threads:
             if not self._panes.threads.next_finding():
-                self.notify("No thread here has a finding.")
+                is_sure = self._panes.threads.has_seen_all
+                self.notify("No thread here has a finding." if is_sure else "Still looking.")
         elif scene and scene.listed and (findings := scene.listed.findings):
             self._note_jump()
             is_at = (at for at, each in enumerate(findings) if each == self._finding)

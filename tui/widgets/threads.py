@@ -129,6 +129,10 @@ class ThreadPane(RowList):
     def shows_selection(self) -> bool:
         return self._table is not None
 
+    @property
+    def has_seen_all(self) -> bool:
+        return self._report.has_seen_all
+
     def line_of(self, thread: str) -> ListedThread | None:
         leading = (each for group in self._report.leaders for each in group.lines)
         return next((e for e in leading if e.info.thread == thread), self._lines.get(thread))
@@ -345,7 +349,7 @@ class ThreadPane(RowList):
             tally = ((what, report.tally.get(what), style) for what, style in _TALLY_STYLES.items())
             facts += (line((f"{count:,} {what}", style)) for what, count, style in tally if count)
         if not report.has_seen_all and page.threads:
-            share = f" {report.seen / total:.0%}" if page.older and report.seen < total else ""
+            share = f" {report.seen / total:.0%}" if page.older and 0 < report.seen < total else ""
             facts.append(line((f"looking for findings…{share}", f"bold {WAITING}")))
         self.post_message(self.Summed(line("  ").join(facts), self._order))
 

@@ -14,12 +14,16 @@ from eventgraph.cli.hints import command_line
 from eventgraph.cli.opening import import_graph, open_to_read
 from eventgraph.cli.output import Coloured
 from eventgraph.cli.views import brief, finding_colour
+from eventgraph.core.errors import suggest
 from eventgraph.debug.text import ago, clock, counted, preview
 from eventgraph.log.access import read_thread
 
 _TRACEBACK_LINES = 8
 _INPUT_CHARS = 400
-_SAID_IN_SUMMARIES = frozenset({"type", "message", "fatal", "count", "seconds", "of"})
+_THREADS_SAMPLED = 200
+_SAID_IN_SUMMARIES = frozenset(
+    {"type", "message", "fatal", "count", "seconds", "usual_seconds", "of"}
+)
 
 
 @click.command("why")
@@ -45,7 +49,8 @@ def why_command(
     """Say what went wrong in a thread, or in an exported one.
 
     It lists errors, loops, slow calls, leaps in tokens, replies that were cut off and long waits,
-    the gravest first. It needs no graph, and calls no model.
+    the gravest first. It needs no graph, and calls no model. A call is slow beside others of its
+    name, and a model's call beside what as many tokens usually take.
 
     With --graph, the task that failed runs in memory. Its calls get their recorded results, and a
     new call runs only if it is repeatable.
@@ -108,13 +113,19 @@ def print_findings(findings: Sequence["debug.Finding"], *, db: str, as_json: boo
 def _evidence_lines(evidence: dict[str, Any]) -> Iterator[str]:
     for name, value in evidence.items():
         if name == "traceback":
-            yield from brief(value).splitlines()[-_TRACEBACK_LINES:]
+            yield from _last_frames(brief(value).splitlines())
         elif name == "untested":
             yield from (f"not tested: {reason}" for reason in value)
         elif name == "input":
             yield f"least input that fails: {preview(value, _INPUT_CHARS)}"
         elif name not in _SAID_IN_SUMMARIES:
             yield f"{name.replace('_', ' ')}: {value if isinstance(value, str) else preview(value)}"
+
+
+def _last_frames(lines: list[str]) -> list[str]:
+    last = lines[-_TRACEBACK_LINES:]
+    starts = (index for index, line in enumerate(last) if line.startswith('  File "'))
+    return last[next(starts, 0) :]
 
 
 @click.command("triage")
@@ -125,24 +136,42 @@ def _evidence_lines(evidence: dict[str, Any]) -> Iterator[str]:
 def triage_command(graph: str | None, limit: int | None, db: str, as_json: bool) -> None:
     """Group all threads by what went wrong in them, completed ones too.
 
-    Each group says when it began, and what sets its threads apart from the sound ones. --db may
-    also name an export.
+    Each group says when it began, and what sets its threads apart from the sound ones, which
+    have no finding. --db may also name an export.
+
+    It keeps a cache in FILE-triage beside the log, which is safe to delete.
     """
     with output.progress_bar("Reading threads") as progress:
         groups = debug.triage(db, graph=graph, progress=progress)
+    if graph is not None and not groups:
+        _check_graph_name(db, graph)
     if as_json:
         output.json_lines(_data(group, db) for group in groups[:limit])
         return
     for group in groups[:limit]:
         _print_group(group, db)
     total = counted(sum(group.count for group in groups), "thread")
-    output.remark(f"{total} in {counted(len(groups), 'group')}." if groups else "No findings.")
+    output.remark(
+        f"{total} with findings, in {counted(len(groups), 'group')}." if groups else "No findings."
+    )
+
+
+def _check_graph_name(db: str, graph: str) -> None:
+    """A mistyped name must not pass for a graph whose threads are all sound."""
+    from eventgraph.debug.exports import opened  # Slow to import.
+
+    with opened(db) as log:
+        if not log.threads(graph=graph, limit=1):
+            hint = suggest(graph, {info.graph for info in log.threads(limit=_THREADS_SAMPLED)})
+            output.remark(f"No thread is of a graph named {graph!r}. {hint}")
 
 
 def _print_group(group: "debug.FindingGroup", db: str) -> None:
     output.line(counted(group.count, "thread"), _kind(group.kind), group.summary)
     began = f"{clock(group.began)} ({ago(group.began)})"
-    output.line("", f"in {group.graph}, since {began}, beside {group.sound:,} sound")
+    output.line(
+        "", f"in {group.graph}, since {began}, beside {counted(group.sound, 'sound thread')}"
+    )
     for each in group.apart:
         shares = f"{each.share:.0%} of these, {each.sound_share:.0%} of the sound"
         output.line("", f"apart: {each.trait} ({shares})")

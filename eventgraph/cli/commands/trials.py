@@ -12,7 +12,7 @@ import click
 
 from eventgraph import debug
 from eventgraph.cli import output, params
-from eventgraph.cli.opening import import_function, import_graph, open_to_read, open_to_write
+from eventgraph.cli.opening import import_function, import_graph, open_to_write
 from eventgraph.cli.views import bill_data, say_how_to_get_prices
 from eventgraph.debug.costs import Bill, dollars
 from eventgraph.debug.text import counted, preview, value_data
@@ -45,10 +45,13 @@ def eval_command(
     """Try today's prompt or model on recorded threads, and compare it with what they did.
 
     Models are live. Tools and other effects get their recorded results, and questions their
-    recorded answers. A call that has no result is reported, and never run.
+    recorded answers. A call that has no result is reported, and never run. --db may also name an
+    export.
     """
+    from eventgraph.debug.exports import opened  # Slow to import.
+
     loaded, scorer = import_graph(graph), import_function(score) if score else None
-    opener = open_to_write if options["keep"] else open_to_read
+    opener = open_to_write if options["keep"] else opened
     with opener(db) as log, output.progress_bar("Trials") as progress:
         found = debug.evaluate(loaded, log, threads, score=scorer, progress=progress, **options)
     if as_json:

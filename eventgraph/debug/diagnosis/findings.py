@@ -24,7 +24,11 @@ VALUE_CHARS_MAX = 200
 
 @bounded
 class Finding(Struct, frozen=True, kw_only=True):
-    """Something that went wrong in a thread."""
+    """Something that went wrong in a thread.
+
+    `name` is the tool, step or node at fault, `step` is where that first shows, `evidence` has the
+    facts as JSON data, and `command` is what to run next.
+    """
 
     kind: FindingKind
     summary: str

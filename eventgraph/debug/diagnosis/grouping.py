@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from msgspec import Struct
 
@@ -65,7 +65,7 @@ class _GroupMember(NamedTuple):
 def triage(
     log: Source, *, graph: str | None = None, cache: bool = True, progress: OnProgress | None = None
 ) -> list[FindingGroup]:
-    """The threads that have findings, in groups, the largest first.
+    """The threads that have findings, in groups: the largest first, and then the gravest.
 
     A subagent's findings count for its parent. What is learnt of each thread is kept in a file
     beside the log, where there can be one. Without `cache`, the same groups take longer.
@@ -82,7 +82,8 @@ def triage(
                 sound[each.graph].append(each)
     backgrounds = {name: _Traits(sound[name]) for name in {str(key[0]) for key in groups}}
     found = (_group(members, backgrounds[str(key[0])]) for key, members in groups.items())
-    return sorted(found, key=lambda group: (-group.count, group.began))
+    kinds = get_args(FindingKind)
+    return sorted(found, key=lambda group: (-group.count, kinds.index(group.kind), group.began))
 
 
 def group_key(graph: str, first: Finding) -> tuple[object, ...]:

@@ -274,6 +274,15 @@ def test_a_group_says_when_it_began_and_what_sets_it_apart(support):
         assert group.began == log.threads(name_contains="ticket-5")[0].updated
 
 
+def test_of_groups_of_one_size_the_gravest_is_first(log, simulated):
+    run(chain(ask=lambda state, ctx: ctx.interrupt("Go on?")), log, thread="run-1")
+    simulated.move(7200)
+    run(asking_for(13), log, HELLO, "run-2")
+    assert [group.kind for group in triage(log)] == ["error", "wait"]
+    with pytest.raises(eventgraph.UnknownThread, match="Did you mean 'run-2'"):
+        why(log, "2")
+
+
 @pytest.mark.parametrize("harm", ["none", "drop", "garble", "swap"])
 def test_the_cache_changes_nothing_and_follows_the_threads(support, harm):
     triage(support)
