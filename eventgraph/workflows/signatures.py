@@ -16,7 +16,7 @@ from eventgraph.core.codec.untyped import SHOWN, plain
 from eventgraph.core.codec.wire import Mismatch, TooDeep, TooLarge, Wire, to_json
 from eventgraph.core.limits import Limits, check_value
 from eventgraph.graph.schema import signature_of
-from eventgraph.workflows.changes import apply_change, change_of
+from eventgraph.workflows.changes import UNSTORED, apply_change, change_of, is_exact
 
 HIDDEN = "[credential]"
 
@@ -148,7 +148,7 @@ class LoggedArguments:
         return [attributes for each in self._objects if (attributes := _plain_attributes(each))]
 
     def changes(self, on_lost: Callable[[str, str], None]) -> dict[str, Wire]:
-        """What the call has changed in them. `on_lost` is told what cannot be stored, and why."""
+        """What the call has changed in them. `on_lost` is told what cannot be repeated, and why."""
         changes = {}
         for name, value in self._given.items() if self._shown else ():
             if (before := self._shown.get(id(value))) is None:
@@ -158,11 +158,17 @@ class LoggedArguments:
                     value, before, partial(self._declaration.shape, name), self._limits
                 )
                 if change and _has_secrets(change):
-                    on_lost(name, "it holds a credential")
-                elif change:
-                    changes[name] = change
-            except (Mismatch, RuntimeError) as error:  # Another OS thread may be resizing it.
+                    raise Mismatch("it holds a credential")
+            except RuntimeError as error:  # Another OS thread is resizing it, and may log that.
                 on_lost(name, str(error))
+            except Mismatch as mismatch:
+                changes[name] = UNSTORED
+                on_lost(name, str(mismatch))
+            else:
+                if change:
+                    changes[name] = change
+                if change and not is_exact(change):
+                    on_lost(name, "its hint does not name the classes of its items")
         return changes
 
     def repeat(self, changes: dict[str, Wire]) -> None:

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 import eventgraph
-from eventgraph import Engine, step, workflow
+from eventgraph import Engine, InvalidValue, step, workflow
 from eventgraph.debug import export_thread, import_thread, redact, replay
 from tests.integrations.flows import run_twice, then_asks
 from tests.stores import events_text
@@ -91,12 +91,38 @@ def test_a_chat_that_a_step_extends_stores_only_what_is_new(open_engine):
     assert changes == [[n, [f"turn {n}"]] for n in range(3)]
 
 
-@pytest.mark.parametrize("item", [Note("a"), {"api_key": "SECRET"}])
-def test_a_change_that_the_log_cannot_hold_is_warned_of_once(open_engine, caplog, item):
-    add = step(lambda items: items.append(item))
-    (engine := open_engine(workflow(lambda: [add([]), add([])]))).run(thread="t")
+def adding(item, hint, ran):
+    @step(name="add")
+    def add(items: hint):
+        ran.append(1)
+        items.append(item)
+
+    def collect():
+        add(items := [])
+        return repr(items)
+
+    return then_asks(collect)
+
+
+@pytest.mark.parametrize("item", [Note("a"), Tally(count=2)])
+def test_a_change_whose_class_has_no_hint_waits_for_one(open_engine, caplog, item):
+    asked = (engine := open_engine(adding(item, list, ran := []))).run(thread="t")
     assert ["changed its argument 'items'" in each for each in caplog.messages] == [True]
+    with pytest.raises(InvalidValue, match="in the parameter.s hint"):
+        engine.resume(asked, True)
+    mended = open_engine(adding(item, list[type(item)], ran)).recover("t")
+    assert (mended.values["result"], ran) == (repr([item]), [1])
+
+
+@pytest.mark.parametrize("item", [threading.Lock(), {"api_key": "SECRET"}])
+def test_no_workflow_goes_on_without_a_change_that_the_log_cannot_hold(open_engine, item):
+    add = step(name="add")(lambda items: items.append(item))
+    engine = open_engine(then_asks(lambda: add(items := []) or len(items)))
+    asked = engine.run(thread="t")
+    with pytest.raises(InvalidValue, match="could not hold the change"):
+        engine.resume(asked, True)
     assert "SECRET" not in events_text(engine.log)
+    assert engine.recover("t", fresh=["add"]).values["result"] == 1
 
 
 def test_credentials_reach_the_function_and_not_the_log_and_may_be_rotated(open_engine):
