@@ -108,7 +108,7 @@ def adding(item, hint, ran):
 def test_a_change_whose_class_has_no_hint_waits_for_one(open_engine, caplog, item):
     asked = (engine := open_engine(adding(item, list, ran := []))).run(thread="t")
     assert ["changed its argument 'items'" in each for each in caplog.messages] == [True]
-    with pytest.raises(InvalidValue, match="in the parameter.s hint"):
+    with pytest.raises(InvalidValue, match="as in list"):
         engine.resume(asked, True)
     mended = open_engine(adding(item, list[type(item)], ran)).recover("t")
     assert (mended.values["result"], ran) == (repr([item]), [1])
