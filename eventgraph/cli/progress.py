@@ -4,9 +4,8 @@
 the log. Nothing is drawn, or read, unless stderr is a terminal.
 """
 
-import sys
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from time import monotonic
 
@@ -25,6 +24,7 @@ from eventgraph import (
     SubgraphEvent,
     ToolStarted,
 )
+from eventgraph.cli.printing import live_line
 from eventgraph.debug.text import duration, names, preview, safe_line
 from eventgraph.engine.context import host_of
 from eventgraph.engine.effects import EffectCall
@@ -153,34 +153,6 @@ def watching(log: Log, thread: str) -> AbstractContextManager[None]:
         return text
 
     return live_line(describe)
-
-
-@contextmanager
-def live_line(describe: Callable[[], str]) -> Iterator[None]:
-    """Keep drawing what `describe` gives, on another OS thread."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    # Rich is slow to import, and most runs have nobody watching.
-    from rich.console import Console
-    from rich.live import Live
-    from rich.spinner import Spinner
-    from rich.text import Text
-
-    spinner = Spinner("dots", style="cyan")
-
-    def draw() -> Spinner:
-        spinner.update(text=Text(describe(), no_wrap=True, overflow="ellipsis"))
-        return spinner
-
-    with Live(
-        console=Console(stderr=True),
-        get_renderable=draw,
-        transient=True,
-        refresh_per_second=10,
-        redirect_stdout=sys.stdout.isatty(),
-    ):
-        yield
 
 
 def _news(event: StreamEvent) -> str:

@@ -35,7 +35,8 @@ from eventgraph import (
 from eventgraph.cli import output
 from eventgraph.cli.hints import say_how_to_go_on
 from eventgraph.cli.output import ExitStatus
-from eventgraph.cli.progress import Activity, live_line
+from eventgraph.cli.printing import live_line
+from eventgraph.cli.progress import Activity
 from eventgraph.cli.views import brief, print_latest_steps, print_state
 from eventgraph.engine.options import RunOptions
 from eventgraph.log.tasks import failure_lines

@@ -24,6 +24,7 @@ from eventgraph.cli.hints import command_line
 from eventgraph.cli.opening import import_graph, open_to_read, open_to_write
 from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.params import read_json, read_values
+from eventgraph.cli.printing import whole_lines
 from eventgraph.cli.running import WatchedRun
 from eventgraph.cli.views import (
     VALUE_CHARS_MAX,
@@ -99,7 +100,8 @@ def replay_command(
             threads = _threads_of(log, loaded.name, narrowing.get("first", 0))
         for thread in threads:
             try:
-                report = debug.replay(loaded, log, thread, wrap=wrap, **narrowing)
+                with whole_lines():
+                    report = debug.replay(loaded, log, thread, wrap=wrap, **narrowing)
             except UnknownThread:
                 if every:
                     continue  # It was deleted meanwhile.
