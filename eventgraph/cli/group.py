@@ -1,6 +1,7 @@
 """The entry point: it loads the command that was named, and turns its errors into messages."""
 
 import gc
+import re
 from importlib import import_module
 from itertools import chain
 from typing import Any
@@ -19,6 +20,8 @@ _MODULE_OF = {
     for module, names in modules.items()
     for name in names
 }
+_THREAD_AS_GRAPH = re.compile(r"[^:]*(?<!\.py)(:q\d+)?")
+"""What a user gave who left GRAPH out, such as t1 or t1:q12."""
 
 
 class _LazyGroup(click.Group):
@@ -68,6 +71,13 @@ class _LazyGroup(click.Group):
         except EventgraphError as error:
             output.error(str(error))
             ctx.exit(ExitStatus.USAGE)
+        except click.MissingParameter as error:
+            graph = error.ctx and error.ctx.params.get("graph")
+            lacks_thread = error.param and error.param.name == "thread"
+            if lacks_thread and isinstance(graph, str) and _THREAD_AS_GRAPH.fullmatch(graph):
+                message = f"GRAPH, which is file.py:name or module:name, goes before {graph!r}."
+                raise click.UsageError(message, error.ctx) from None
+            raise
 
 
 def _rejoined(words: list[str]) -> list[str]:

@@ -255,7 +255,9 @@ workspace = click.option(
     metavar="FOLDER",
     help="The folder that the thread works in, whose changes are recorded. It is remembered.",
 )
-input = click.option("--input", metavar=JSON, help="An object of channel values.")
+input = click.option(
+    "--input", metavar=JSON, help="An object of a workflow's arguments, or of channel values."
+)
 priority = click.option(
     "--priority", type=int, default=0, metavar="N", help="Workers take higher ones first."
 )

@@ -59,6 +59,8 @@ def _float(text: str) -> float:
 
 
 def _hint(error: json.JSONDecodeError) -> str:
+    if error.doc.strip().lower() in ("yes", "no", "y", "n", "true", "false"):
+        return "For yes or no, write true or false. Only text goes in double quotes."
     found = error.doc[error.pos : error.pos + 1]
     if not found.isprintable() and found not in "\r\n\t":
         name = unicodedata.name(found, f"U+{ord(found):04X}")

@@ -95,6 +95,7 @@ CONTEXT_HINTS = {
 }
 RESULT_HINTS = {
     **_each("get items keys value", "The state is its `values`."),
+    **_each("result final_output", 'What a workflow returned is values["result"].'),
     **_each("next tasks", "Use `next_nodes`, and `interrupts` for the open questions."),
     **_each("config parent_config", "Use `thread` and `checkpoint_id`."),
 }
@@ -134,6 +135,13 @@ RETRY_KEYWORDS = {
     "max_interval": "Use `max_pause`.",
     "retry_on": "Use `when`.",
     "jitter": "Leave it out.",
+}
+STEP_KEYWORDS = {
+    **_each(
+        "approval needs_approval requires_approval",
+        'Ask in the function, as in `if eventgraph.interrupt("Pay?", returns=bool):`.',
+    ),
+    "returns": "Give the function a return hint.",
 }
 COMMAND_KEYWORDS = {"resume": _RESUME, "graph": _PARENT, "arg": "Use Send(node, input)."}
 COMMAND_HINTS = {"PARENT": _PARENT}

@@ -125,7 +125,8 @@ _OPTION_HINTS = {
 
 def resolve_options(given: RunOptions, *, max_concurrency: int) -> Options:
     for name in given.keys() - _NAMES:
-        hint = _OPTION_HINTS.get(name) or suggest(name, _NAMES)
+        as_input = f"If it is input, put it in a dict, as in run({{{name!r}: ...}})."
+        hint = _OPTION_HINTS.get(name) or f"{suggest(name, _NAMES)} {as_input}"
         raise TypeError(f"Unexpected keyword argument {name!r}. {hint}")
     values: dict[str, Any] = {"max_concurrency": max_concurrency, **given}
     return Options(**values)

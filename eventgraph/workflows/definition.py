@@ -1,7 +1,8 @@
 """`@workflow`: a function as a graph of one node, whose channels are its parameters and result."""
 
+import threading
 from collections.abc import Awaitable, Callable, Iterator
-from functools import cached_property, update_wrapper
+from functools import cache, cached_property, update_wrapper
 from inspect import Parameter, iscoroutine, unwrap
 from pathlib import Path
 from types import MethodType
@@ -54,6 +55,8 @@ class Workflow(Graph, Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         function, node = self._declaration.function, self._nodes[0]
+        if threading.current_thread() is threading.main_thread() and not current_context():
+            _warn_of_plain_call(self.name)
         if not ((node.retry or node.timeout) and current_context()):
             return cast(R, function(*args, **kwargs))
         # Only a task of its own can be retried or cut off.
@@ -116,6 +119,18 @@ class Workflow(Graph, Generic[P, R]):
             else:
                 args.append(value)
         return self._declaration.function(*args, **kwargs)
+
+
+@cache
+def _warn_of_plain_call(name: str) -> None:
+    """Once for each name. A script that calls its workflow looks durable until it crashes."""
+    import logging  # It is slow to import.
+
+    logging.getLogger("eventgraph").warning(
+        "Workflow %r was called as a plain function, so nothing is recorded. For a durable run, "
+        'use Engine(workflow, "eventgraph.db").ensure({"parameter": value}, thread="t1").',
+        name,
+    )
 
 
 async def _written(result: Awaitable[Any]) -> dict[str, Any]:
@@ -219,6 +234,12 @@ def workflow(
     Its parameters are the input channels, and what it returns goes to the channel `result`. After
     a pause or a crash it runs again from its top, so put what must happen once in a `step`.
     `retry` and `timeout` are those of `Graph.add_node`, and `name` and `limits` those of `Graph`.
+
+    Called outside a run, it is the plain function and records nothing. An engine makes it durable:
+
+        with Engine(desk, "eventgraph.db") as engine:  # The log that the commands read.
+            run = engine.ensure({"question": "Hi"}, thread="t1")  # Starts it, or carries on.
+            print(run.interrupts or run.values["result"])
     """
     decorate = _WorkflowDecorator(name=name, retry=retry, timeout=timeout, limits=limits)
     return decorate if function is None else decorate(function)

@@ -23,7 +23,15 @@ if TYPE_CHECKING:
 else:
 
     def interrupt(question: Any, **options: Any) -> Any:
-        """`Context.interrupt`: the answer to `question`, or a pause until there is one."""
+        """The answer to `question`, or a pause until there is one.
+
+            if eventgraph.interrupt(f"Charge {cents} cents?", returns=bool):
+                charge(cents)
+
+        Give an approval `returns=bool`: otherwise any answer is taken, and the text "no" is true.
+        Answer with `engine.resume(result, True)` or `eventgraph resume`. The task then runs again
+        from its top. `Context.interrupt` describes `timeout`, `default` and `update`.
+        """
         if ctx := current_context():
             return ctx.interrupt(question, **options)
         raise InvalidArgument(

@@ -20,6 +20,7 @@ from weakref import WeakSet
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.codec.wire import Mismatch
 from eventgraph.core.errors import InDoubt, InvalidArgument, suggest
+from eventgraph.core.porting import STEP_KEYWORDS, with_hints
 from eventgraph.engine.branches import running_loop
 from eventgraph.engine.context import Context, effect_call, host_of, slots_of
 from eventgraph.engine.current import current_context, watch_threads
@@ -51,6 +52,7 @@ def step(
     timeout: float | None = None,
     omit: Collection[str] = (),
 ) -> Callable[[F], F]: ...
+@with_hints(STEP_KEYWORDS)
 def step(
     function: Callable[..., Any] | None = None,
     /,
@@ -65,7 +67,8 @@ def step(
 
     A call that began and never ended, or ran for over `timeout` seconds, is in doubt and pauses the
     thread, unless the step is `repeatable`. `omit` names parameters to keep out of the log.
-    Outside any run, the step is the plain function.
+    A result that is not plain data, such as an SDK's reply, needs a return hint. For an approval,
+    call `interrupt` in the function. Outside any run, the step is the plain function.
     """
 
     def decorate(function: Any) -> Any:

@@ -113,3 +113,11 @@ def test_a_missing_or_foreign_log_is_left_as_it_is(cli, command):
     assert "not an eventgraph log" in cli(*command.split(), "--db", "notes.txt", exits=2).stderr
     assert sorted(path.name for path in cli.folder.iterdir()) == ["flows.py", "notes.txt"]
     assert (cli.folder / "notes.txt").read_text() == "Some notes. " * 100
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [("t1", "goes before 't1'"), ("t1:q12", "goes before"), ("flows.py:simple", "'THREAD'")],
+)
+def test_a_lone_argument_is_told_which_one_is_missing(cli, given, said):
+    assert said in cli("resume", given, exits=2).stderr

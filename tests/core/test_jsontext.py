@@ -21,6 +21,8 @@ def test_zero_is_not_too_small():
         (b'{\r\n  "a": }', "line 2, column 8"),
         (b"{'a': 1}", "double quotes"),
         (b'{"a": 1, "a": 2}', "'a' appears twice"),
+        (b"no", "write true or false"),
+        (b"True", "write true or false"),
         (b"1e999", "too large"),
         (b"1e-999", "too small"),
         (b" \n", "empty"),

@@ -30,6 +30,10 @@ _AS_IN_THE_SDKS = {
 def client(**options: Any) -> httpx2.Client:
     """A client for an SDK's `http_client=`, or for your own requests. Outside a run it is plain.
 
+    In a run, each response is logged, and a task that runs again gets it from the log. A model
+    request that a crash cut short is sent again. Any other POST is in doubt, and the thread asks.
+    An async SDK, such as `AsyncOpenAI`, takes `async_client()`.
+
     `options` are those of `httpx2.Client`. Unless they say otherwise, it follows redirects.
     """
     watch_threads()
