@@ -163,7 +163,7 @@ def _snippet(text: str, start: int, stop: int) -> tuple[str, tuple[int, int]]:
 
 
 def text_of(event: ev.Event) -> str:
-    """Every key, string and number in the event's values, and its error."""
+    """Every key, string and number in the event's values, its error, and its topic and key."""
     if type(event) is ev.Progressed:  # Chunks read on from one to the next.
         chunks = _Texts(with_keys=False)
         chunks.value(event.values)
@@ -179,6 +179,8 @@ def text_of(event: ev.Event) -> str:
             texts.found.append(content.holder.key)
         for piece in new_pieces(content.op, content.stored):
             texts.value(piece)
+    if isinstance(event, ev.Mailed | ev.Enqueued | ev.Submitted):
+        texts.found += filter(None, (event.key, getattr(event, "topic", "")))
     if error:
         texts.found += str(error), error.traceback
     return SEPARATOR.join(texts.found)

@@ -5,6 +5,7 @@ relayed by a subagent's parent as a sleep is. The task keeps each message in the
 that got it, and gets the same one there whenever it runs again.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -14,7 +15,7 @@ from zlib import crc32
 
 from eventgraph.core import events as ev
 from eventgraph.core.codec.declared import shape_of
-from eventgraph.core.codec.wire import Mismatch, Reading, Wire
+from eventgraph.core.codec.wire import REDACTED, Mismatch, Reading, Wire
 from eventgraph.core.state import SLEEP, Question, Task, Thread
 from eventgraph.engine.host import TaskHost, halt, refusal_of
 from eventgraph.engine.outcomes import ASLEEP
@@ -54,7 +55,7 @@ def receive(
     if host.policy:
         host.policy.read_draws()
     with host.recording(new_work=True):
-        slot = slots.take_wait(SLEEP, f"mail{crc32(topic.encode()):08x}.")
+        slot = slots.take_wait(SLEEP, _series(task, topic))
         if (wait := task.questions.get(slot) or _in_earlier_try(task, slot)) is None:
             if not take_recorded(host.policy, host.thread, host.record, host.address, slot, topic):
                 _take_or_wait(host, slot, topic, seconds)
@@ -66,6 +67,14 @@ def receive(
         return default if wait.timed_out else shape.decode(wait.answer, Reading(lax=True))
     except Mismatch as mismatch:
         raise refusal_of(host, mismatch, f"The message on topic {topic!r}") from None
+
+
+def _series(task: Task, topic: str) -> str:
+    """What the slots of a topic's waits share. A redaction changes the topic, and not its slots."""
+    for slot, wait in task.questions.items() if REDACTED in topic else ():
+        if wait.topic == topic and (found := re.search(r"(mail\w{8}\.)\d+$", slot)):
+            return found[1]
+    return f"mail{crc32(topic.encode()):08x}."
 
 
 def _take_or_wait(host: TaskHost, slot: str, topic: str, seconds: float | None) -> None:

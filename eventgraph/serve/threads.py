@@ -13,7 +13,6 @@ from uuid import uuid4
 from msgspec import UNSET, Meta, Struct
 
 from eventgraph.core import events as ev
-from eventgraph.core.codec.wire import identical
 from eventgraph.core.errors import UnknownThread, suggest
 from eventgraph.core.rules import Condition, Reroute, route_step
 from eventgraph.core.state import Thread
@@ -25,8 +24,9 @@ from eventgraph.log.access import journals_of, listing_of, readers_of
 from eventgraph.log.log import Log
 from eventgraph.log.metadata import plain_metadata, terms_of
 from eventgraph.log.reader import ThreadReader
+from eventgraph.log.rewinds import events_to_go_back
 from eventgraph.log.store import Query
-from eventgraph.log.views import ThreadInfo, run_id, to_time
+from eventgraph.log.views import ThreadInfo, checkpoint_id, run_id, to_time
 from eventgraph.serve.calls import (
     ApiCall,
     Json,
@@ -394,18 +394,21 @@ def engine_of(call: ApiCall, thread: Thread) -> Engine:
 
 
 def restore(log: Log, reader: ThreadReader, position: int) -> None:
-    """Give the channels the values that they had there. The log keeps what came since."""
-    journal, then = journals_of(log).open(reader.name), reader.thread_at(position).top
+    """Take the channels, and any workspace, back to there. The log keeps what came since."""
+    journal, then = journals_of(log).open(reader.name), reader.thread_at(position)
     if journal.status not in FINISHED:
         raise Refusal(409, "Another run has begun on the thread. Nothing was undone.")
     for name, spec in journal.thread.top.topology.channels.items():
-        if then.topology.channels.get(name, spec) != spec:
+        if then.top.topology.channels.get(name, spec) != spec:
             raise Refusal(409, f"The channel {name!r} has changed its type since that checkpoint.")
-        cell = then.channels.cells.get(name)
-        value = cell.value if cell else spec.initial
-        if not identical(value, journal.thread.top.channels.cells[name].value):
-            journal.record(ev.ChannelWritten(name, value, replace=True))
-    journal.record(ev.Updated())
+    if journal.thread.workspace:
+        from eventgraph.workspace.restoring import rewind_journal  # Not every system has them.
+
+        at = checkpoint_id(reader.name, position)
+        rewind_journal(log, journal, at, keep_edits=True, workspace=None)
+        return
+    for event in list(events_to_go_back(reader, then, journal.thread)):
+        journal.record(event)
     journal.flush()
 
 

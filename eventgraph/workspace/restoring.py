@@ -10,13 +10,11 @@ After a kill between 2 and 3, the thread's next call writes the rest before it d
 """
 
 import os
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from eventgraph.core import events as ev
-from eventgraph.core.codec.wire import identical
 from eventgraph.core.errors import InvalidArgument, StorageError
 from eventgraph.core.showing import bounded
 from eventgraph.core.state import Thread
@@ -25,7 +23,7 @@ from eventgraph.log.access import journals_of, read_thread
 from eventgraph.log.files import FileEdits, FileHistory, edits_between, file_change, files_at
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
-from eventgraph.log.reader import ThreadReader
+from eventgraph.log.rewinds import events_to_go_back
 from eventgraph.log.views import checkpoint_id
 from eventgraph.workspace.binding import Workspaces, make_folder, resolved
 from eventgraph.workspace.disk import HeldFolder
@@ -99,7 +97,15 @@ def rewind(
         raise StorageError(f"The log {log.path!r} is open read-only, so nothing can be rewound.")
     if at is None:
         raise InvalidArgument("A rewind needs a step number or a checkpoint id.")
-    journal, reader = journals_of(log).open(thread), read_thread(log, thread)
+    journal = journals_of(log).open(thread)
+    return rewind_journal(log, journal, at, keep_edits=keep_edits, workspace=workspace)
+
+
+def rewind_journal(
+    log: Log, journal: Journal, at: int | str, *, keep_edits: bool, workspace: FolderPath | None
+) -> Rewind:
+    """`rewind`, unless the thread has moved since the caller opened `journal` and looked at it."""
+    thread, reader = journal.name, read_thread(log, journal.name)
     then = reader.fold(at).thread
     _check_has_workspace(thread, log)
     with closing(Workspaces(log).open(journal, workspace)) as opened:
@@ -112,7 +118,7 @@ def rewind(
         files, conflicts = with_edits(history.at(position), by_hand if keep_edits else ())
         check_writable(files, opened.folder.is_case_blind)
         edits = edits_between(history.latest, files.entries)
-        _log_rewind(journal, then, list(_channel_writes(reader, then, journal.thread)), edits)
+        _log_rewind(journal, then, list(events_to_go_back(reader, then, journal.thread)), edits)
         history.catch_up()
         kept = opened.finish_rewind(history)
         journal.flush()
@@ -129,13 +135,12 @@ def _check_has_workspace(thread: str, log: Log) -> None:
         )
 
 
-def _log_rewind(journal: Journal, then: Thread, writes: list[ev.Event], edits: FileEdits) -> None:
+def _log_rewind(journal: Journal, then: Thread, update: list[ev.Event], edits: FileEdits) -> None:
     if journal.status not in FINISHED:
         journal.record(ev.Abandoned())
     journal.record(ev.Rewound(then.position))
-    for event in writes:
+    for event in update:
         journal.record(event)
-    journal.record(ev.Updated())
     differences = (
         FoundFile(path, new.version, new.read()) if new else FoundFile(path)
         for path, (_, new) in edits.items()
@@ -143,15 +148,3 @@ def _log_rewind(journal: Journal, then: Thread, writes: list[ev.Event], edits: F
     for batch in batches(differences):
         journal.record(ev.FilesChanged([file_change(*each) for each in batch], "rewind"))
     journal.flush()
-
-
-def _channel_writes(reader: ThreadReader, then: Thread, now: Thread) -> Iterator[ev.Event]:
-    """The writes that give today's channels their earlier values. A newer one starts afresh."""
-    values = {name: cell.value for name, cell in then.top.as_shown(then.top.channels).cells.items()}
-    for entry in reader.outline().entries(then.position):
-        if type(event := entry.event) is ev.GraphAdopted:
-            values = {event.renames.get(name, name): value for name, value in values.items()}
-    for name, spec in now.top.topology.channels.items():
-        value = values.get(name, spec.initial)
-        if not identical(value, now.top.channels.cells[name].value):
-            yield ev.ChannelWritten(name, value, replace=True)

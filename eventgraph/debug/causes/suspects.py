@@ -154,7 +154,7 @@ def case_of(failed: FailedTask, program: Program) -> TaskCase:
         {
             slot: KnownAnswer(asked.value, asked.answer, asked.expects, asked.timed_out)
             for slot, asked in task.questions.items()
-            if asked.answered and slot.startswith(QUESTION)
+            if asked.answered and (slot.startswith(QUESTION) or asked.topic is not None)
         },
         task.draws,
         notes=failed.thread.replayed_notes,

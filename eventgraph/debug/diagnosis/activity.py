@@ -13,6 +13,7 @@ A failure that ends its caller too is among that one's `causes`, and has `escape
 reported once, from the top, and not at all if a later try of its caller went well.
 """
 
+import re
 from array import array
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from contextlib import suppress
@@ -25,7 +26,7 @@ from msgspec import Struct
 from eventgraph.core import events as ev
 from eventgraph.core.admission import ADMITTED, WAITING
 from eventgraph.core.channels import LastArguments
-from eventgraph.core.codec.wire import STAND_IN, TAG, Wire, to_json
+from eventgraph.core.codec.wire import NAMED, STAND_IN, TAG, Wire, to_json
 from eventgraph.core.errors import CorruptLog
 from eventgraph.core.large import LARGE_BYTES, REPLY_BYTES_MAX, Reference
 from eventgraph.core.state import PAUSED, effect_slot, format_1_kind, is_about_effect, is_held
@@ -198,6 +199,8 @@ class _SpanReader:
         self._staged: list[ev.Write] = []
         self._arguments = LastArguments()
         self._model_keys: set[str] = set()
+        self._tool_arguments: dict[str, Wire] = {}
+        """Of the tool calls in LangChain's messages that have no result yet, by id."""
         self._known_names: dict[tuple[str, ...], tuple[str, ...]] = {}
         """Like spans share their names, which saves a fifth of a long thread's memory."""
         self._claimed_us = 0
@@ -355,6 +358,8 @@ class _SpanReader:
                 task.span.size = max(task.span.size, self._measure(event.value)[0])
             if event.send is not None and not task.has_tool:
                 self._note_invalid_call(task, event.value)
+            for message in _langchain_messages(event.value):
+                self._note_langchain_message(task, message)
 
     def _note_invalid_call(self, task: _OpenTask, written: Wire) -> None:
         """A call that names no tool, or has bad arguments, is no effect: it only gets a result."""
@@ -364,6 +369,26 @@ class _SpanReader:
                     span = self._begin("tool", (*task.span.names[:-1], name), task.span)
                     span.error = ev.Fault(INVALID, text.removeprefix("Error: "))
                     span.ended, span.outcome = span.position, hash(text.partition("\n")[0])
+
+    def _note_langchain_message(self, task: _OpenTask, message: Wire) -> None:
+        """A LangGraph app's tools need not be steps, and then only its messages tell of them."""
+        match message:
+            case {"tool_calls": list(calls)}:
+                for call in calls:
+                    match call:
+                        case {"id": str(id), "arguments": arguments}:
+                            self._tool_arguments[id] = arguments
+            case {"tool_call_id": str(id), "name": str(name), "content": str(text)}:
+                arguments = self._tool_arguments.pop(id, None)
+                if arguments is None or any(s.names[-1] == name for s in task.slots.values()):
+                    return
+                span = self._begin("tool", (*task.span.names[:-1], name), task.span)
+                span.arguments = {"args": [arguments], "kwargs": {}}
+                span.ended, span.result, span.outcome = span.position, text, hash(text)
+                if _MAY_STAND_IN in to_json([arguments, text]):
+                    span.digests = str(span.position)  # It may differ from one that looks the same.
+                if message.get("is_error"):
+                    span.error = _langchain_error(text)
 
     def _task_completed(self, event: ev.TaskCompleted) -> None:
         task = self._task(event)
@@ -695,6 +720,21 @@ def tool_error(outcome: Wire) -> ev.Fault | None:
         case {"error": str(text)} if len(outcome) == 1:
             return ev.Fault(REFUSED, text)
     return None
+
+
+def _langchain_messages(written: Wire) -> list[Wire]:
+    """Those that a saver's write, or the change that a hosted app's write is, adds to a list."""
+    if type(written) is dict and written.get(TAG) == NAMED:
+        written = written["v"][1]
+    items = written if type(written) is list else ()
+    return [item for item in items if type(item) is dict and "lc" in item]
+
+
+def _langchain_error(text: str) -> ev.Fault:
+    """A ToolNode gives the model the repr of what a tool raised, and then some advice."""
+    if raised := re.match(r"Error: (\w+)\((.*)\)\n", text):
+        return ev.Fault(raised[1], raised[2])
+    return ev.Fault(REFUSED, text.removeprefix("Error: "))
 
 
 def _agent_error(outcomes: Wire) -> ev.Fault | None:

@@ -10,7 +10,8 @@ each call its recorded result, and no folder or log of the user's is within reac
     the rest   never runs: a call that has no recorded result ends the trial, and is reported
 
 Code outside effects is offline, as in a replay.
-A `Script` plays the people: it has each turn's input, and each question's answer.
+A `Script` plays the people: it has each turn's input, each question's answer, and what they changed
+or took back between turns.
 """
 
 from collections import defaultdict, deque
@@ -76,6 +77,8 @@ class _Turn:
     answers: list[tuple[Interrupt, Any]] = field(default_factory=list)
     updates: list[list[ev.Write]] = field(default_factory=list)
     """What a caller wrote after its run had ended."""
+    files: list[ev.FilesChanged] = field(default_factory=list)
+    """What a person or a rewind then changed in the workspace."""
     was_abandoned: bool = False
     was_steered: bool = False
 
@@ -113,6 +116,9 @@ class Script:
                     self.turns[-1].updates += [staged] if has_ended else []
                     self.turns[-1].was_steered |= not has_ended
                     staged = []
+                case ev.FilesChanged(by="person" | "rewind") if self.turns:
+                    self.turns[-1].files += [event] if has_ended else []
+                    self.turns[-1].was_steered |= not has_ended
                 case ev.Answered():
                     task = each.thread.frames[event.scope].task(event.node, event.send)
                     assert task is not None
@@ -187,10 +193,33 @@ class Rehearsal:
         for number, turn in enumerate(script.turns):
             if turn.was_steered:
                 self.notes.append("An update that was made during the recorded run was left out.")
-            if not self._play(turn, values(turn.input) if number else None):
+            # The engine itself resets what a workflow's input leaves out.
+            given = [w for w in turn.input if not (w.replace and program.topology.is_workflow)]
+            if not self._play(turn, values(given) if number else None):
                 return
             for update in turn.updates:
-                engine.update_state(name, values(update))
+                if all(write.replace for write in update):
+                    self._put_back(update)
+                else:
+                    engine.update_state(name, values(update))
+            if turn.files:
+                self._change_files(turn.files)
+
+    def _put_back(self, writes: list[ev.Write]) -> None:
+        """As stored, since a rewind may empty a channel, which no caller's write can."""
+        journal = journals_of(self._engine.log).open(self._name)
+        for write in writes:
+            if write.channel in journal.thread.top.topology.channels:
+                journal.record(ev.ChannelWritten(write.channel, write.value, replace=True))
+        journal.record(ev.Updated())
+        journal.flush()
+
+    def _change_files(self, changes: list[ev.FilesChanged]) -> None:
+        """They are logged as a rewind, whose files the next turn writes before it begins."""
+        journal = journals_of(self._engine.log).open(self._name)
+        for event in ev.Rewound(journal.thread.position), *changes:
+            journal.record(event)
+        journal.flush()
 
     def _play(self, turn: _Turn, input: dict[str, Any] | None) -> bool:
         """Run one turn. Says whether another can follow."""

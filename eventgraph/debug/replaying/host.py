@@ -23,7 +23,7 @@ from msgspec import UNSET, structs
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels
 from eventgraph.core.codec.untyped import plain
-from eventgraph.core.codec.wire import Wire
+from eventgraph.core.codec.wire import REDACTED, Wire
 from eventgraph.core.errors import EventgraphError, NodeTimeout
 from eventgraph.core.events import TOP, Event, TaskKey
 from eventgraph.core.state import (
@@ -289,8 +289,10 @@ class RecordedEffects:
         self.blank_task.questions[slot] = Question(0, None, None, answered=is_over)
 
     def note_mail(self, slot: str, topic: str) -> None:
+        recorded, pending = self._task.questions, self._attempt.asked
+        if slot not in recorded and isinstance(pending, ev.Slept) and REDACTED in topic:
+            slot = pending.slot if pending.topic == topic else slot  # It was named before that.
         self._reached.add(slot)
-        recorded = self._task.questions
         if slot not in recorded and first_try(slot) not in map(first_try, recorded):
             self._note(self._beyond("question", "it newly receives mail on a topic.", topic))
 

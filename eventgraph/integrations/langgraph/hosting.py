@@ -5,8 +5,8 @@ So a node that has finished never runs again, and the effects inside one are tho
 
 The app's input and output keys are channels, and nothing else holds their values. A caller's write
 goes through the app's reducer. A task writes how the superstep changed them. The rest of the
-checkpoint, such as which nodes are due, is a note of the thread. There are two notes, for odd and
-even steps, so a task that runs again finds the one that it first read.
+checkpoint, such as which nodes are due, is a note of the thread. There are two notes, which steps
+write by turns, so a task that runs again finds the one that it first read.
 
 A superstep that is interrupted commits, with the writes of its other nodes in the note. The next
 task asks the questions, and gives LangGraph the answers. `carrying` stops repeated work.
@@ -335,7 +335,7 @@ class _Superstep:
                 "in LangGraph."
             )
         self._hosted, self._ctx = hosted, ctx
-        self._note = json.loads(read_note(ctx, _note_key(ctx.step - 1)) or "{}")
+        self._note, self._free_key = _latest_note(ctx)
         self.is_ours = ctx.node in (ENTRY, PARALLEL) or len(self._note["next"]) == 1
         """False for the tasks that only stand for their nodes in a parallel superstep."""
         if not self.is_ours:
@@ -431,6 +431,7 @@ class _Superstep:
         checkpoints = list(self._checkpoints(state, is_paused=bool(questions)))
         writers = [write[0] for *_, writes in checkpoints for write in writes]
         note = {
+            "step": self._ctx.step,
             "next": following,
             "only": state.tasks[0].id if len(state.tasks) == 1 else None,
             "questions": questions,
@@ -442,7 +443,7 @@ class _Superstep:
             "checkpoints": checkpoints,
             "paths": {task: self._saver.paths[task] for task in writers},
         }
-        change_note(self._ctx, _note_key(self._ctx.step), lambda _: to_json(note).decode())
+        change_note(self._ctx, self._free_key, lambda _: to_json(note).decode())
         goto = [*following, PARALLEL] if len(following) > 1 else following or [END]
         return Command(update=update, goto=goto)
 
@@ -514,8 +515,16 @@ class _Superstep:
         return values
 
 
-def _note_key(step: int) -> str:
-    return f"{REPLAYED}langgraph {step % 2}"
+def _latest_note(ctx: Context) -> tuple[dict[str, Any], str]:
+    """The note of the last step before this one, and the key of the other.
+
+    That is nearly always the one of the other parity. A rewind brings back notes of any steps.
+    """
+    keys = [f"{REPLAYED}langgraph {step % 2}" for step in (ctx.step - 1, ctx.step)]
+    likely, other = (json.loads(read_note(ctx, key) or "{}") for key in keys)
+    if likely.get("step", 0) >= ctx.step or likely.get("step", 0) < other.get("step", 0) < ctx.step:
+        return other, keys[0]
+    return likely, keys[1]
 
 
 def _asked(questions: list[Wire]) -> Iterator[tuple[str, Any]]:

@@ -242,7 +242,7 @@ def _on_the_copys_disk() -> Iterator[None]:
 # The search index: an FTS5 table of trigrams, in a file of its own beside the log.
 
 
-_INDEX_LAYOUT = 2
+_INDEX_LAYOUT = 3
 """Change it whenever the tables or the indexed text change, and older indexes are rebuilt."""
 _INDEX_BUSY_TIMEOUT_MS = 2000
 _CHARS_PER_TRANSACTION = 8_000_000
