@@ -1,7 +1,8 @@
 """The routes of threads: their metadata, state, history, edits and copies, and their mail.
 
 A checkpoint is the position of an input, a step or an update. If runs stopped there, it is the
-position of the last stop instead, so that it tells one question from the next.
+position of the last stop instead, so that it tells one question from the next. That of a rewind
+lies past its files.
 """
 
 from collections.abc import Iterator
@@ -103,7 +104,7 @@ def checkpoints(reader: ThreadReader, until: int, count: int) -> list[_Mark]:
             event, time = entry.event, entry.time.isoformat()
             if entry.position == 1:
                 marks.append(_Mark(1, "input", time))
-            elif isinstance(event, ev.Released) and marks:
+            elif isinstance(event, ev.Released | ev.FilesRestored) and marks:
                 marks[-1] = marks[-1]._replace(position=entry.position)
             elif isinstance(event, ev.Updated | ev.Abandoned):
                 marks.append(_Mark(entry.position, "update", time))
