@@ -173,9 +173,8 @@ class LoopWaits:
     async def flush(self) -> None:
         while True:
             try:
-                return await self._bridge.flush(
-                    self._attempt.run.journal, may_be_alone=self._is_only
-                )
+                await self._bridge.flush(self._attempt.run.journal, may_be_alone=self._is_only)
+                return self._attempt.run.task_flushed()
             except asyncio.CancelledError as error:
                 if not self._attempt.lets_effects_finish():
                     raise

@@ -9,7 +9,7 @@ Every effect, sync or async, of any kind, goes through this sequence:
     4. wait for any shared limit, then enter the interceptors, which may supply a result too
     5. log `EffectStarted`, make that durable, and call the function unless there is a result
     6. log what has changed in the workspace, then `EffectCompleted` or `EffectFailed`, and make
-       that durable before the node sees it, unless it is a reply that the step is about to commit
+       that durable before the node sees it, unless a built-in node is about to commit it
     7. if it is recorded and in a concurrent branch, wait for those that ended before it
 """
 
@@ -289,7 +289,7 @@ class EffectCall:
                         if host.workspace:
                             self._record_files()
             finally:
-                if not (self.kind == "model" and self.has_result and host.ends_in_a_commit):
+                if not (host.ends_in_a_commit and self._goes_with_step):
                     host.flush()
         except Exception:
             self._wait_for_turn()
@@ -351,6 +351,12 @@ class EffectCall:
                 raise
             if self._host.workspace:
                 await self._arecord_files(waits)
+
+    @property
+    def _goes_with_step(self) -> bool:
+        """Whether it has ended with a reply or a tool's text, which no user's code gets next."""
+        is_said = self.kind == "model" or (self.kind == "tool" and type(self.result) is str)
+        return is_said and self.has_result and not self._slots.flights
 
     def _gate(self) -> Gate | None:
         """A call that has its outcome already takes no place in a limit."""

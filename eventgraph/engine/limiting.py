@@ -10,7 +10,6 @@ Only a call that really has to wait logs that in its thread, with two extension 
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from contextvars import ContextVar
 from copy import copy
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -24,16 +23,13 @@ from eventgraph.engine.outcomes import STOPPED, Halted, Outcome
 from eventgraph.engine.scheduler import Job, Scheduler
 from eventgraph.log.clock import monotonic
 from eventgraph.log.journal import Journal
-from eventgraph.log.shared_limits import LimitPlace, SharedLimits
+from eventgraph.log.shared_limits import LimitPlace, SharedLimits, inside
 from eventgraph.log.workflows import step_names
 
 _LOOK_S = 0.1
 """How often an effect that waits looks whether its task must stop."""
 _BYTES_PER_TOKEN = 4
 _MEDIA_TOKENS = 1000
-
-inside: ContextVar[tuple[LimitPlace, ...] | None] = ContextVar("places", default=None)
-"""The places of the calls around the current code, innermost first. None outside any task."""
 
 
 class LimitedRun(Protocol):
@@ -150,14 +146,14 @@ class NodeGate(Generic[A]):
 
     def close(self) -> None:
         for attempt in *self._waits, *self._admitted:
-            self.leave(attempt)
+            self._leave(attempt)
 
-    def leave(self, attempt: A) -> None:
+    def _leave(self, attempt: A) -> None:
         if attempt.place:
             self._limits.leave(attempt.place)
 
     def _end(self, attempt: A, outcome: Outcome) -> None:
-        self.leave(attempt)
+        self._leave(attempt)
         self._scheduler.finish(attempt, outcome)
 
     def _holds_back(self, attempt: A) -> bool:
@@ -297,16 +293,3 @@ def effect_gate(
     call = _LimitedCall(kind, key, slot, arguments)
     limits = attempt.run.limits.covering(call.target, lambda: [call.name])
     return EffectGate(attempt, call, limits) if limits else None
-
-
-def charge(places: tuple[LimitPlace, ...], usage: ev.Usage) -> None:
-    """Count tokens once in each limit, on the innermost place that is under it."""
-    if usage.input_tokens is None and usage.output_tokens is None:
-        return
-    tokens, charged = (usage.input_tokens or 0) + (usage.output_tokens or 0), set[str]()
-    for place in places:
-        spent = dict(place.spent or {})
-        for name in set(place.ticket.limits) - charged:
-            spent[name] = spent.get(name, 0) + tokens
-        place.spent = spent
-        charged.update(place.ticket.limits)

@@ -25,6 +25,7 @@ from collections import deque
 from contextlib import suppress
 from math import inf
 from types import TracebackType
+from typing import TYPE_CHECKING
 
 from eventgraph.core import events as ev
 from eventgraph.core.errors import EventgraphError, RunCancelled, StorageError, ThreadBusy
@@ -32,7 +33,6 @@ from eventgraph.core.state import Question
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.engine.calls import Start, list_failures
 from eventgraph.engine.failures import outage_behind
-from eventgraph.engine.limiting import NodeGate
 from eventgraph.engine.mail import OfferTaker
 from eventgraph.engine.outcomes import (
     ASKED,
@@ -59,6 +59,9 @@ from eventgraph.log.access import journals_of, limits_of
 from eventgraph.log.clock import monotonic, real_wait, time_outs
 from eventgraph.log.offers import POLL_S
 
+if TYPE_CHECKING:
+    from eventgraph.engine.limiting import NodeGate
+
 CANCEL_GRACE_S = 1.0
 """How long a cancelled run waits for its tasks, and still saves their results."""
 PROGRESS_BATCH_S = 0.25
@@ -84,6 +87,8 @@ class Run:
         """Decides for the effects of a fork, and of its subagents."""
         self.workspace, self.is_delegated = start.workspace, child is not None
         self.released = self.is_stopping = False
+        self.is_listening = False
+        """The driver waits for its tasks, and will flush before it turns to a stream's consumer."""
         self.is_held_up = False
         """A task has failed or asks, so its step would not commit even if all sleeps ended."""
         self.effects_running = 0
@@ -96,7 +101,8 @@ class Run:
         self._offers = OfferTaker(journal, driver.log, self._note_offers)
         self._has_news = False
         self.limits = limits_of(driver.log)
-        self._gate = NodeGate(self.limits, self._scheduler, driver.wake)
+        self._gate: NodeGate[Attempt] | None = None
+        """Set once the log has a shared limit."""
         self._progress = flusher_of(self._journals.queue)
         self._owner: str | None = None
         self._outcome: Errored | Halted = STOPPED
@@ -122,7 +128,8 @@ class Run:
             self.options.control._wakers.discard(self.driver.wake)
         self._offers.close()
         self._progress.forget(self.journal)
-        self._gate.close()
+        if self._gate:
+            self._gate.close()
         if not (self.released or sys.is_finalizing()):
             self.cut_off(error)
         self._leave_workspace()
@@ -131,25 +138,29 @@ class Run:
 
     def advance(self) -> list[StreamEvent]:
         """Take in what has happened. Returns stream events, to be delivered after the flush."""
+        scheduler, self.is_listening = self._scheduler, False
         with self.journal.lock:
             try:
-                if self._must_stop:
+                if self.is_stopping and not scheduler.stopping:
                     self._stop(CANCEL_GRACE_S)
                 if self._has_news:
                     self._has_news = False
-                    self._scheduler.wake_for_answer()
-                self._gate.advance()
+                    scheduler.wake_for_answer()
+                if self._gate:
+                    self._gate.advance()
                 while self._reports:
-                    self._scheduler.finish(*self._reports.popleft())
-                self._scheduler.advance(monotonic())
-                while self._scheduler.only_durable_waits and self._leaves_waits:
-                    self._scheduler.end_durable_waits()
-                    self._scheduler.advance(monotonic())
-                if self._scheduler.done:
+                    scheduler.finish(*self._reports.popleft())
+                scheduler.advance(monotonic())
+                while scheduler.only_durable_waits and self._leaves_waits:
+                    scheduler.end_durable_waits()
+                    scheduler.advance(monotonic())
+                if scheduler.done:
                     self._offers.close()
             except BaseException as error:
                 self.journal.broken = self.journal.broken or error  # Half a step is recorded.
                 raise
+            if not self._outbox:
+                return []
             events = self._outbox.copy()
             self._outbox.clear()
             if self._watched_as:
@@ -163,7 +174,9 @@ class Run:
         That is so where one quiet node comes next, since each of its effects begins with a flush.
         """
         attempt = self._scheduler.next_alone
-        if not (attempt and self._has_claim and self.is_unobserved(attempt)):
+        if not (attempt and attempt.is_quiet) or self.streaming:
+            return False
+        if not (self._has_claim or self._may_put_off_claim):
             return False
         if self.limits.covering("nodes", attempt.node_names):
             return False
@@ -171,10 +184,16 @@ class Run:
         self.journal.check()
         return True
 
-    def is_unobserved(self, attempt: Attempt) -> bool:
-        """Whether it is quiet, and no stream, hook or folder has a part in it."""
-        is_observed = self.streaming or self.workspace or self.options.interceptors
-        return attempt.function.is_quiet and attempt.address[2] == ev.TOP and not is_observed
+    @property
+    def _may_put_off_claim(self) -> bool:
+        """A further turn seldom has a rival. A new thread needs its id before its second commit."""
+        return self._start.call == "run" and not (self.is_delegated or self.journal.is_new)
+
+    def task_flushed(self) -> None:
+        """A task has flushed the journal, and with it the claim if that was put off."""
+        if not self._has_claim:
+            self._has_claim = True
+            self._offers.watch()
 
     def flushed(self) -> None:
         """All that `advance` recorded is durable: the claim at first, and the release at last."""
@@ -186,13 +205,19 @@ class Run:
         if self._scheduler.done and self._owner:
             self._journals.claims.release(self._owner, logged=True)
             self.released = True
-        else:
+        elif not self._offers.is_watching:
             self._offers.watch()
 
     def take_attempts(self) -> list[Attempt]:
+        self.is_listening = True
         if self.is_stopping:
             return []
-        return self._gate.let_through(self._scheduler.take_jobs(monotonic()))
+        attempts = self._scheduler.take_jobs(monotonic())
+        if self._gate is None and self.limits.rules():
+            from eventgraph.engine.limiting import NodeGate  # Other logs do not pay for it.
+
+            self._gate = NodeGate(self.limits, self._scheduler, self.driver.wake)
+        return self._gate.let_through(attempts) if self._gate else attempts
 
     @property
     def may_run_inline(self) -> bool:
@@ -202,7 +227,7 @@ class Run:
     @property
     def timeout(self) -> float | None:
         """How long the driver may wait for `wake`."""
-        if self._reports or self.released or self._must_stop:
+        if self._reports or self.released or (self.is_stopping and not self._scheduler.stopping):
             return 0
         alarm = self._scheduler.alarm
         if alarm == inf:  # If there was no OS thread to watch with, `flushed` tries again.
@@ -250,7 +275,8 @@ class Run:
         attempt.us = round((now - attempt.began) * 1e6)
         if now > attempt.deadline:  # The driver may have been kept from noticing.
             outcome = attempt.give_up()
-        self._gate.leave(attempt)
+        if attempt.place:
+            self.limits.leave(attempt.place)
         self._reports.append((attempt, outcome))
         if not attempt.is_inline:
             self.driver.wake()
@@ -460,10 +486,6 @@ class Run:
         is_transient = isinstance(error, StorageError | ThreadBusy | RunCancelled | NoOsThread)
         if not (lost_race or (self._start.by_worker and is_transient)):
             self._log_end_afresh(error)
-
-    @property
-    def _must_stop(self) -> bool:
-        return self.is_stopping and not self._scheduler.stopping
 
     def _stop(self, grace_s: float) -> None:
         self.is_stopping = True

@@ -36,6 +36,7 @@ from eventgraph.engine.effects import discard_events
 from eventgraph.engine.failures import rebuilt_error, uncaught_failures
 from eventgraph.engine.host import (
     EffectWaits,
+    Gate,
     Parent,
     TaskFolder,
     TaskHost,
@@ -43,7 +44,6 @@ from eventgraph.engine.host import (
     is_pausing,
     may_work,
 )
-from eventgraph.engine.limiting import EffectGate, charge, effect_gate, inside
 from eventgraph.engine.mail import take_recorded
 from eventgraph.engine.options import Options
 from eventgraph.engine.outcomes import (
@@ -93,7 +93,7 @@ from eventgraph.log.clock import monotonic, next_look
 from eventgraph.log.ctrl_c import WAIT_SLICE_S
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
-from eventgraph.log.shared_limits import LimitPlace, SharedLimits
+from eventgraph.log.shared_limits import LimitPlace, SharedLimits, charge, inside
 from eventgraph.log.views import now_us
 
 if TYPE_CHECKING:
@@ -138,6 +138,7 @@ class RunningCall(Protocol):
     streaming: bool
     shows_children: bool
     is_stopping: bool
+    is_listening: bool
     is_held_up: bool
     is_delegated: bool
     effects_running: int
@@ -146,7 +147,7 @@ class RunningCall(Protocol):
     @property
     def gives_way(self) -> bool: ...
     def is_closing(self) -> bool: ...
-    def is_unobserved(self, attempt: "Attempt") -> bool: ...
+    def task_flushed(self) -> None: ...
     def stops_children(self) -> bool: ...
     def wants_safe_point(self, scope: int) -> bool: ...
     def steer(self, scope: int, reader: StateReader) -> None: ...
@@ -196,9 +197,6 @@ class TaskRunner:
         self.plan = graph.program.nodes[node]
         self.step: int = graph.frame.step + 1
         self.address: ev.Address = node, send, graph.scope
-
-    def state(self) -> State:
-        return self.graph.reader.state(self.received)
 
     @property
     def members(self) -> tuple[BatchMember, ...]:
@@ -518,6 +516,10 @@ class Attempt:
         self.task, self.run, self.function, self.number = task, task.run, function, number
         self.address, self.expiry = task.address, task.graph.deadline
         self.effects_in_flight: set[Awaitable[None]] = set()
+        self.is_quiet = function.is_quiet and not (
+            task.graph.hosts or task.run.workspace or task.run.options.interceptors
+        )
+        """It acts only through its effects, and no hook or folder has a part in those."""
 
     # Calling the function.
 
@@ -591,7 +593,8 @@ class Attempt:
 
     def _enter(self) -> CurrentTask:
         if not self._awaited_as:
-            self.places = (*filter(None, [self.place]), *(inside.get() or ()))
+            around = inside.get() or ()
+            self.places = (self.place, *around) if self.place else around
         inside.set(self.places)  # An attempt has a context of its own.
         make = self._refuse_context if self.function.remote else self._context
         current = self._awaited_as or CurrentTask(make, self.run.journal.lock)
@@ -600,7 +603,7 @@ class Attempt:
 
     def _invoke(self, current: CurrentTask) -> Any:
         function, self._trunk = self.function, current_branch()
-        state = self._state = self.task.state()
+        state = self._state = self.task.graph.reader.state(self.task.received)
         if function.remote:
             return self._call_remotely(state)
         if function.takes_context:
@@ -705,7 +708,9 @@ class Attempt:
 
     @property
     def ends_in_a_commit(self) -> bool:
-        return self.is_inline and self.task.send is None and self.run.is_unobserved(self)
+        # A Send is a tool's call, whose result must not wait for another OS thread.
+        is_awaited = self.run.is_listening and self.task.send is None
+        return self.is_quiet and (self.is_inline or is_awaited)
 
     @contextmanager
     def recording(self, *, new_work: bool) -> Iterator[None]:
@@ -727,6 +732,7 @@ class Attempt:
 
     def flush(self) -> None:
         self.run.journal.flush()
+        self.run.task_flushed()
 
     def begin_effect(self, *, is_nested: bool) -> bool:
         # The effect around it needs it in order to end.
@@ -748,7 +754,11 @@ class Attempt:
             with self.run.journal.lock:
                 charge(places, usage)
 
-    def gate(self, kind: ev.EffectKind, key: str, slot: str, arguments: Wire) -> EffectGate | None:
+    def gate(self, kind: ev.EffectKind, key: str, slot: str, arguments: Wire) -> Gate | None:
+        if not self.run.limits.rules():
+            return None
+        from eventgraph.engine.limiting import effect_gate  # Other logs do not pay for it.
+
         return effect_gate(self, kind, key, slot, arguments)
 
     def effect_waits(self) -> EffectWaits:

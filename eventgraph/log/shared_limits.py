@@ -14,6 +14,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import dataclass
 from time import monotonic
@@ -31,6 +32,7 @@ from eventgraph.core.admission import (
 )
 from eventgraph.core.codec.shapes import is_text
 from eventgraph.core.errors import CorruptLog, InvalidArgument, StorageError, suggest
+from eventgraph.core.events import Usage
 from eventgraph.core.limits import check_count, check_name, listed
 from eventgraph.core.showing import bounded
 from eventgraph.log.clock import now_us, skip_towards
@@ -87,6 +89,23 @@ class LimitPlace:
         """Its tokens under each limit. None keeps what it was expected to spend."""
 
 
+inside: ContextVar[tuple[LimitPlace, ...] | None] = ContextVar("places", default=None)
+"""The places of the calls around the current code, innermost first. None outside any task."""
+
+
+def charge(places: tuple[LimitPlace, ...], usage: Usage) -> None:
+    """Count tokens once in each limit, on the innermost place that is under it."""
+    if usage.input_tokens is None and usage.output_tokens is None:
+        return
+    tokens, charged = (usage.input_tokens or 0) + (usage.output_tokens or 0), set[str]()
+    for place in places:
+        spent = dict(place.spent or {})
+        for name in set(place.ticket.limits) - charged:
+            spent[name] = spent.get(name, 0) + tokens
+        place.spent = spent
+        charged.update(place.ticket.limits)
+
+
 class SharedLimits:
     """The limits of a log, and this process's places in them."""
 
@@ -105,13 +124,17 @@ class SharedLimits:
         self._fresh_until = monotonic() + _RULES_FRESH_S
         return known[1]
 
-    def covering(self, target: Target, names: Callable[[], list[str]]) -> list[str]:
-        """The limits that cover any of these names."""
+    def rules(self) -> Mapping[str, LimitRule]:
+        """As they were at most `_RULES_FRESH_S` ago."""
         if monotonic() >= self._fresh_until:
             self._fresh_until = monotonic() + _RULES_FRESH_S
             with suppress(StorageError):  # The run's next commit meets it too.
                 self.read_rules()
-        if not (rules := self._known[1]):
+        return self._known[1]
+
+    def covering(self, target: Target, names: Callable[[], list[str]]) -> list[str]:
+        """The limits that cover any of these names."""
+        if not (rules := self.rules()):
             return []
         given = names()
         return [name for name, rule in rules.items() if rule.covers(target, given)]

@@ -14,17 +14,20 @@ from eventgraph import (
     LimitExceeded,
     Limits,
     Log,
+    NodeProgress,
     RunCancelled,
     StepCompleted,
+    ThreadBusy,
     Worker,
     merge,
 )
 from eventgraph.agents import create_react_graph, tool
 from eventgraph.log import recent
 from eventgraph.log.access import journals_of
-from eventgraph.models import ScriptedProvider, model_calls
+from eventgraph.models import Delta, ScriptedProvider, model_calls
 from tests.agents.scripts import GO, add, calls, contents
 from tests.engines import KINDS, chain
+from tests.waiting import until
 
 
 def calls_in(function):
@@ -136,7 +139,10 @@ def test_a_changed_tool_spec_is_logged_as_it_was_sent():
     assert [each.get("title") == "New" for each in logged] == [False, False, True, True]
 
 
-def test_a_turn_takes_six_flushes_and_all_is_stored_before_anything_acts(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("kind", "most"), [("sync", 4), ("async", 5)])
+def test_a_turn_takes_few_flushes_and_all_is_stored_before_anything_acts(
+    tmp_path, monkeypatch, kind, most
+):
     seen = []
 
     def look():
@@ -149,29 +155,62 @@ def test_a_turn_takes_six_flushes_and_all_is_stored_before_anything_acts(tmp_pat
         return look() or a + b
 
     script = [lambda _: look() or calls(("add", {"a": 1, "b": 2})), lambda _: look() or "Three."]
-    with Engine(
-        create_react_graph(ScriptedProvider(script), [add]), tmp_path / "runs.db"
-    ) as engine:
+    graph = create_react_graph(ScriptedProvider(script * 2), [add])
+    with closing(KINDS[kind](graph, tmp_path / "runs.db")) as engine:
+        engine.run(GO, thread="t")
         store, flushes = journals_of(engine.log).store, []
         append = store.append
         monkeypatch.setattr(store, "append", lambda batch: flushes.append(batch) or append(batch))
         engine.run(GO, thread="t")
-    assert seen == [("model", 1), ("tool", 2), ("model", 3)]
-    assert len(flushes) == 6
+    assert seen[:3] == [("model", 1), ("tool", 2), ("model", 3)]
+    assert seen[3:] == [("model", 5), ("tool", 6), ("model", 7)]
+    assert len(flushes) <= most
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_turn_that_loses_the_race_for_its_thread_asks_no_model(tmp_path, monkeypatch, kind):
+    asked = []
+    loser = create_react_graph(ScriptedProvider([lambda _: asked.append(1) or "Late."]), [])
+    winner = create_react_graph(ScriptedProvider(["One.", "Two."]), [])
+    db = tmp_path / "runs.db"
+    with Engine(winner, db) as rival, closing(KINDS[kind](loser, db)) as engine:
+        rival.run(GO, thread="t")
+        store = journals_of(engine.log).store
+        claim = store.claim
+        monkeypatch.setattr(store, "claim", lambda: rival.run(GO, thread="t") and claim())
+        with pytest.raises(ThreadBusy):
+            engine.run(GO, thread="t")
+        state = rival.state("t")
+    assert (asked, state.status) == ([], "completed")
+    assert contents(state.values["messages"]) == ["Go.", "One.", "Go.", "Two."]
+
+
+def test_a_reply_is_stored_while_the_consumer_of_a_stream_is_away():
+    is_away = threading.Event()
+    provider = ScriptedProvider([lambda _: is_away.wait() and "Hello."])
+    complete = provider.complete
+    provider.complete = lambda request, on_delta: on_delta(Delta("He")) or complete(request)
+    with Engine(create_react_graph(provider, []), ":memory:") as engine:
+        for event in engine.stream(GO, thread="t"):
+            if isinstance(event, NodeProgress):
+                is_away.set()
+                until(lambda: any(call.reply for call in model_calls(engine.log, "t")))
+        assert contents(engine.state("t").values["messages"]) == ["Go.", "Hello."]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_cancelling_does_not_wait_for_a_provider_that_blocks(kind):
     began, released = threading.Event(), threading.Event()
-    provider = ScriptedProvider([lambda _: began.set() or (released.wait() and "Late.")])
+    provider = ScriptedProvider(["Hi.", lambda _: began.set() or (released.wait() and "Late.")])
     with closing(KINDS[kind](create_react_graph(provider, []), ":memory:")) as engine:
+        engine.run(GO, thread="t")
         with ThreadPoolExecutor(1) as pool:
             cancelled = pool.submit(lambda: began.wait() and engine.log.cancel("t"))
             with pytest.raises(RunCancelled):
                 engine.run(GO, thread="t")
             released.set()
             cancelled.result()
-        assert contents(engine.state("t").values["messages"]) == ["Go."]
+        assert contents(engine.state("t").values["messages"]) == ["Go.", "Hi.", "Go."]
 
 
 def test_a_kept_thread_follows_the_turns_of_another_process(tmp_path):
