@@ -59,6 +59,13 @@ STEPS_MAX = 10_000
 """The highest `recursion_limit` that a client may ask for."""
 _NOT_A_SETTING = re.compile(r"workspace|thread_id|checkpoint_(id|ns|map)|(__|langgraph_).*", re.S)
 """Keys of a context that would seem to choose a folder or a place, or reach LangGraph's own."""
+_CREDENTIAL = re.compile(
+    r"(.*[_-])?((api|access|secret|private)[_-]?keys?|authorization|cookie|credentials?|jwt)"
+    r"|(?!.*(page|next|continuation|stop|eos|bos)_?token).*(token|secret|password)"
+    r"|.*api_?keys?",
+    re.IGNORECASE,
+)
+"""Names in a request's settings whose text is a secret. `max_tokens` and `session_id` are none."""
 _STOP_WAIT_S, _STOP_POLL_S = 30.0, 0.05
 
 Strategy = Literal["reject", "enqueue", "interrupt", "rollback", "steer"]
@@ -137,6 +144,12 @@ class RunRequest(RunSettings, kw_only=True):
                     raise unsupported(f"`{within}.{name:.100}`", instead)
                 if _NOT_A_SETTING.fullmatch(name):
                     raise unsupported(f"`{within}.{name:.100}`")
+        if name := _credential_in(settings | self.context):
+            instead = (
+                "A run's settings are stored, so that it outlives a restart. Keep secrets on the "
+                "server, in its environment or its `context_for`."
+            )
+            raise unsupported(f"A credential, such as `{name:.100}`,", instead)
         joined = {} if call.served.sets_context else settings | self.context
         self.context = {n: v for n, v in joined.items() if not _NOT_A_SETTING.fullmatch(n)}
 
@@ -152,6 +165,23 @@ class RunRequest(RunSettings, kw_only=True):
             "stream_mode": _modes(self.stream_mode) or ["values"],
             "stream_subgraphs": self.stream_subgraphs,
         }
+
+
+def _credential_in(settings: Json) -> str:
+    """The name under which they hold a secret text, at any depth, or ""."""
+    pending: list[tuple[str, Any]] = [("", settings)]
+    while pending:
+        name, value = pending.pop()
+        if isinstance(value, dict):
+            pending += (
+                (name or (key if _CREDENTIAL.fullmatch(key[-100:]) else ""), item)
+                for key, item in value.items()
+            )
+        elif isinstance(value, list):
+            pending += ((name, item) for item in value)
+        elif name and value and isinstance(value, str):
+            return name
+    return ""
 
 
 def options_for(details: Any) -> RunOptions:
@@ -490,7 +520,7 @@ def _path(call: ApiCall, name: str, run: int) -> str:
 def _result(call: ApiCall, name: str, run: int, *, cancels: bool) -> Followed:
     path = _path(call, name, run)
     return Followed(
-        AttachedReader(call.log, name, ResultWording(), run=run_id(run)),
+        AttachedReader(call.log, name, ResultWording(call.user), run=run_id(run)),
         {"content-type": "application/json", "content-location": path, "location": f"{path}/join"},
         opening=b"",
         heartbeat=b"\n",
@@ -505,7 +535,7 @@ def _events(
     path, modes = _path(call, name, run), details.get("stream_mode", ["values"])
     about = {"run_id": PositionIds("run", name).of(run), "thread_id": call.id_of(name)}
     wording = EventWording(
-        about, run, modes, after, subgraphs=bool(details.get("stream_subgraphs"))
+        about, run, modes, after, call.user, subgraphs=bool(details.get("stream_subgraphs"))
     )
     again = f"{path}/stream?{urlencode({'stream_mode': modes}, doseq=True)}"
     return Followed(

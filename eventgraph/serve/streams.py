@@ -52,9 +52,14 @@ def parse_event_id(text: str) -> EventId:
     return tuple(map(int, text.split("-")))
 
 
-def error_of(end: ev.Released | None) -> Json | None:
+def shown_fault(fault: ev.Fault, user: str | None) -> ev.Fault:
+    """A message may quote keys, paths or others' data, so only the log's own token gets it."""
+    return fault if user is None else ev.Fault(fault.type, "The run has failed on the server.")
+
+
+def error_of(end: ev.Released | None, user: str | None) -> Json | None:
     if end and end.error:
-        return {"error": end.error.type, "message": to_data(end.error.message)}
+        return {"error": end.error.type, "message": to_data(shown_fault(end.error, user).message)}
     if end and end.status in LIMITS:
         message = f"The run has paused at its limit ({end.status}). A run with no input goes on."
         return {"error": "GraphRecursionError", "message": message}
@@ -70,7 +75,8 @@ class ResultWording:
 
     awaits_mail = True
 
-    def __init__(self) -> None:
+    def __init__(self, user: str | None) -> None:
+        self._user = user
         self._released: ev.Released | None = None
 
     def event(self, folded: FoldedEvent) -> Iterable[bytes]:
@@ -83,7 +89,7 @@ class ResultWording:
 
     def end(self, thread: Thread, status: Status, place: Place) -> Iterator[bytes]:
         is_last = status is Status.ABANDONED or (self._released and self._released.status is status)
-        if error := error_of(self._released if is_last else None):
+        if error := error_of(self._released if is_last else None, self._user):
             yield msgspec.json.encode({"__error__": error})
         else:
             asked = interrupts_of(thread) if status is Status.INTERRUPTED else []
@@ -97,12 +103,19 @@ class EventWording:
     awaits_mail = True
 
     def __init__(
-        self, about: Json, run: int, modes: Collection[str], after: EventId, *, subgraphs: bool
+        self,
+        about: Json,
+        run: int,
+        modes: Collection[str],
+        after: EventId,
+        user: str | None,
+        *,
+        subgraphs: bool,
     ) -> None:
         """`about` names the run and its thread."""
         self._about, self._run, self._after, self._subgraphs = about, run, after, subgraphs
         self._modes = {"metadata", "error", *modes}
-        self._attempts = 1
+        self._user, self._attempts = user, 1
         self._has_values = self._is_running = self._has_failed = False
         self._replies: dict[ev.Address, str] = {}
         """The id of the message that each task's model is writing."""
@@ -164,7 +177,7 @@ class EventWording:
                 )
             case ev.Released():
                 self._is_running = False
-                if error := error_of(event):
+                if error := error_of(event, self._user):
                     self._has_failed = self._after < (folded.position, 0, _RANKS.index("error"), 0)
                     yield "error", lambda: [("error", error)]
 

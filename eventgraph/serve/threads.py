@@ -44,7 +44,7 @@ from eventgraph.serve.calls import (
     shown_metadata,
     unsupported,
 )
-from eventgraph.serve.streams import LIMITS
+from eventgraph.serve.streams import LIMITS, shown_fault
 from eventgraph.serve.values import questions_of, values_of, writes_of
 
 UNLISTED = "eventgraph.unlisted"
@@ -128,7 +128,7 @@ def _checkpoint(call: ApiCall, reader: ThreadReader, position: int) -> Json:
 def _shown_state(call: ApiCall, reader: ThreadReader, thread: Thread, marks: list[_Mark]) -> Json:
     """`marks` are its checkpoint and that one's parent."""
     mark, is_blank = marks[0], marks[0].position == 1
-    tasks = [] if is_blank else _tasks(thread, mark)
+    tasks = [] if is_blank else _tasks(call, thread, mark)
     run = {"run_id": PositionIds("run", reader.name).of(thread.run)} if thread.run else {}
     return {
         "values": {} if is_blank else values_of(thread.top),
@@ -142,7 +142,7 @@ def _shown_state(call: ApiCall, reader: ThreadReader, thread: Thread, marks: lis
     }
 
 
-def _tasks(thread: Thread, mark: _Mark) -> list[Json]:
+def _tasks(call: ApiCall, thread: Thread, mark: _Mark) -> list[Json]:
     frame, end = thread.top, thread.released
     questions = questions_of(thread) if thread.status is Status.INTERRUPTED else []
     unfinished = [(node, task) for (node, _), task in frame.in_order() if not task.result]
@@ -152,7 +152,7 @@ def _tasks(thread: Thread, mark: _Mark) -> list[Json]:
         {
             "id": f"{name}:{mark.position}",
             "name": name,
-            "error": str(failures[name]) if failures.get(name) else None,
+            "error": str(shown_fault(fault, call.user)) if (fault := failures.get(name)) else None,
             "interrupts": [shown for waiting, shown in questions if waiting.path[0] == name],
             "checkpoint": None,
             "state": None,
@@ -179,7 +179,9 @@ def _shown_thread(call: ApiCall, reader: ThreadReader) -> Json:
         "metadata": shown_metadata(plain_metadata(thread.metadata)),
         "status": status,
         "values": None if mark.position == 1 else values_of(thread.top),
-        "interrupts": {t["id"]: t["interrupts"] for t in _tasks(thread, mark) if t["interrupts"]},
+        "interrupts": {
+            t["id"]: t["interrupts"] for t in _tasks(call, thread, mark) if t["interrupts"]
+        },
         "config": {},
         "context": {},
     }

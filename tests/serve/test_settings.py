@@ -54,6 +54,34 @@ def test_an_answer_keeps_the_context_unless_it_brings_one(client, thread, contex
     assert values["items"] == ["ask", model]
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"context": {"openai_api_key": "SECRET"}},
+        {"context": {"servers": [{"headers": {"Authorization": "SECRET"}}]}},
+        {"config": {"configurable": {"apiKeys": {"openai": "SECRET"}}}},
+        {"config": {"configurable": {"x-githubToken": "SECRET"}}},
+    ],
+)
+def test_a_credential_is_refused_and_not_stored(client, thread, settings):
+    with pytest.raises(UnprocessableEntityError, match="credential") as refusal:
+        client.runs.create(thread, "telling", input={"items": ["-"]}, **settings)
+    assert "SECRET" not in str(refusal.value)
+    assert client.runs.list(thread) == []
+    harmless = {"max_tokens": "9", "session_id": "s", "pageToken": "p", "api_key": "", "key": "k"}
+    client.runs.wait(thread, "telling", input={"items": ["-"]}, context=harmless)
+
+
+def test_a_user_is_told_only_the_class_of_a_node_s_error(db):
+    app = AgentServer(graphs.tally, log=db, user_of=lambda request: "ada")
+    with serving(app) as url, sdk(url) as client:
+        thread = client.threads.create()["thread_id"]
+        parts = list(client.runs.stream(thread, "tally", input={"items": ["fail"]}))
+        joined = client.runs.join(thread, parts[0].data["run_id"])
+        for told in parts, joined, client.threads.get_history(thread):
+            assert ("ValueError" in str(told), "It broke" in str(told)) == (True, False)
+
+
 def test_no_client_adds_to_the_server_s_own_context(db):
     app = AgentServer(telling, log=db, token=TOKEN, context_for=lambda _: {"model": "ours"})
     with serving(app) as url, sdk(url) as client:
