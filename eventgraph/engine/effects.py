@@ -498,7 +498,7 @@ class EffectCall:
         else:
             self.occurrence = occurrences.take(self.key, self._after, self._is_recorded_as)
         self.slot = effect_slot(self.key, self.occurrence)
-        slots.reached.add(self.slot)
+        slots.reach(self.slot)
         if slots.has_branches or self._after is not None:
             self._peers = slots.turns()
             self._turns = self._peers if self._peers.join(self.slot) else None

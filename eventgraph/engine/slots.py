@@ -44,6 +44,9 @@ class Slots:
         self._waits: dict[str, int] = {}
         self._occurrences: Occurrences | None = None
         self._asked: set[str] = set()
+        self._passed_over: set[str] = set()
+        self.on_reach: Callable[[str], None] | None = None
+        """Is told of each slot that the attempt takes, by the code that takes it."""
         self._trunk = trunk
         self._turns: dict[object, Turns] = {}
         self._spans: dict[str, dict[str, tuple[int, int]]] = {}
@@ -75,11 +78,21 @@ class Slots:
                     self._spans.setdefault(prefix, {})[slot] = span
         return self._occurrences
 
-    def pass_over(self, slot: str) -> None:
-        """Within `recording`: this attempt skips that recorded call, and no other may take it."""
-        self.occurrences.use_up(self._host.folded.effects[slot].key, int(slot.partition(":")[0]))
+    def reach(self, slot: str) -> None:
+        """The attempt calls the effect in this slot."""
         self.reached.add(slot)
-        self.turns().leave(slot)
+        if self.on_reach:
+            self.on_reach(slot)
+
+    def pass_over(self, slot: str) -> None:
+        """Within `recording`: the attempt skips the code that took the slot, so no other may."""
+        if effect := self._host.folded.effects.get(slot):
+            self.occurrences.use_up(effect.key, int(slot.partition(":")[0]))
+            self.reached.add(slot)
+            self.turns().leave(slot)
+        else:
+            self._passed_over.add(slot)
+            self._asked.add(slot)
 
     def turns(self) -> Turns:
         """The order of the effects that earlier attempts made at the caller's depth."""
@@ -111,9 +124,16 @@ class Slots:
 
     def take_wait(self, sign: str, series: str = "") -> str:
         """The slot of the next question, sleep or drawn value, which begins with `sign`."""
-        prefix = sign + self.prefix() + series
-        self._waits[prefix] = (number := self._waits.get(prefix, 0)) + 1
-        return f"{prefix}{number}"
+        slot = self._next_of(sign + self.prefix() + series)
+        if self.on_reach:
+            self.on_reach(slot)
+        return slot
+
+    def _next_of(self, prefix: str) -> str:
+        while True:
+            self._waits[prefix] = (number := self._waits.get(prefix, 0)) + 1
+            if (slot := f"{prefix}{number}") not in self._passed_over:
+                return slot
 
     def take_question(self, question: Wire, value: Any) -> str:
         """The slot of a question. In a branch, that is where it was asked before, if it was."""
@@ -124,8 +144,10 @@ class Slots:
             same = (s for s in ours if is_same(questions[s].value, question, value))
             slot = next((s for s in same if s not in self._asked), None)
         while slot is None or slot in self._asked:
-            slot = self.take_wait(QUESTION)
+            slot = self._next_of(prefix)
         self._asked.add(slot)
+        if self.on_reach:
+            self.on_reach(slot)
         return slot
 
     def idempotency_key(self, key: str) -> str:

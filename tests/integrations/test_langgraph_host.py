@@ -14,7 +14,16 @@ from langgraph.func import entrypoint, task
 from langgraph.graph import MessagesState, StateGraph
 from langgraph.types import interrupt
 
-from eventgraph import Engine, InvalidArgument, NodeFailed, Worker, debug, step, uuid
+from eventgraph import (
+    Engine,
+    InvalidArgument,
+    NodeFailed,
+    Worker,
+    current_context,
+    debug,
+    step,
+    uuid,
+)
 from eventgraph.integrations.langgraph import host
 from eventgraph.integrations.langgraph.carrying import FinishedTasks
 from tests.integrations.langgraph_apps import (
@@ -190,15 +199,49 @@ def test_a_failure_repeats_no_parallel_node_that_has_finished(db, finished, capl
         assert sorted(engine.run({"notes": []}, thread="t").values["notes"][3:5]) == [3, 4]
 
 
-def test_no_node_draws_the_id_of_one_that_has_finished(open_engine, finished):
+def test_nor_one_that_drew_an_id_and_wrote_a_file(open_engine, finished, tmp_path):
+    fail, runs = failing_once_after(finished), []
+
     def draw(state):
         return {"notes": [str(uuid())]}
 
-    fail = failing_once_after(finished)
-    engine = open_engine(host(fan_out(draw, lambda state: fail() or draw(state)).compile()))
+    def left(state):
+        runs.append(1)
+        (current_context().workspace / "left.txt").write_text("Done.")
+        return draw(state)
+
+    (folder := tmp_path / "folder").mkdir()
+    engine = open_engine(host(fan_out(left, lambda s: fail() or draw(s)).compile()))
     with pytest.raises(NodeFailed, match="Try again"):
-        engine.run({"notes": []}, thread="t")
-    assert len(set(engine.recover("t").values["notes"])) == 3
+        engine.run({"notes": []}, thread="t", workspace=folder)
+    assert (len(set(engine.recover("t").values["notes"])), runs) == (3, [1])
+    noted = next(e for e in engine.log.events("t") if "langgraph finished" in str(e.event))
+    assert engine.log.files("t", at=f"t@{noted.position}")["left.txt"] == b"Done."
+
+
+def test_nor_one_that_finished_from_its_recorded_steps_before_a_second_failure(db, finished):
+    runs, pay, has_paid, recoveries = [], step(lambda: 1), threading.Event(), 0
+
+    def left(state):
+        runs.append(paid := pay())
+        has_paid.set()
+        assert recoveries
+        return {"notes": [paid]}
+
+    def right(state):
+        assert (finished if recoveries else has_paid).wait(60)
+        assert recoveries == 2
+        return {"notes": [2]}
+
+    with Engine(host(fan_out(left, right).compile()), db) as engine:
+        with pytest.raises(NodeFailed):
+            engine.run({"notes": []}, thread="t")
+        recoveries = 1
+        with pytest.raises(NodeFailed):
+            engine.recover("t")
+        recoveries = 2
+        assert engine.recover("t").values["notes"] == [1, 2, "join"]
+    assert len(runs) == 2
 
 
 def test_an_entrypoint_is_hosted_and_its_tasks_run_once(db, finished):

@@ -16,8 +16,7 @@ from langgraph.config import get_config
 
 from eventgraph.agents.notes import change_note, read_note
 from eventgraph.core.codec.wire import Wire, to_json
-from eventgraph.core.events import EffectCompleted
-from eventgraph.core.state import is_about_effect
+from eventgraph.core.events import EffectCompleted, FilesChanged
 from eventgraph.engine.context import Context, host_of, slots_of
 from eventgraph.engine.effects import EffectCall
 
@@ -27,13 +26,14 @@ class CarriedEffects:
         """Intercepts the task's effects from here on. `carried` is what `completed` last gave."""
         self._thread, self._host, self._carried = ctx.thread, host_of(ctx), list(carried)
         self.callers: dict[str, str | None] = {}
-        """The namespace of the LangGraph task that made each effect. It holds that task's id."""
+        """The namespace of the LangGraph task that took each slot. It holds that task's id."""
+        slots_of(ctx).on_reach = lambda slot: self.callers.update({slot: _langgraph_task()})
         self._host.interceptors = [*self._host.interceptors, self._intercept]
 
     @contextmanager
     def _intercept(self, call: EffectCall) -> Iterator[None]:
         if call.context.thread == self._thread:  # A subagent inherits the interceptors.
-            caller = self.callers[call.slot] = _langgraph_task()
+            caller = self.callers.get(call.slot)
             digest = _digest(call.key, call.arguments) if self._carried and call.will_run else None
             with self._host.recording(new_work=False):
                 same = (e for e in self._carried if e[0] == digest and e[1] in (None, caller))
@@ -44,7 +44,7 @@ class CarriedEffects:
         yield
 
     def completed(self) -> list[Wire]:
-        """The task's results so far. One that was recalled after a crash has no known caller."""
+        """The task's results so far. One that this attempt has not reached has no known caller."""
         return [
             [_digest(each.key, each.arguments), self.callers.get(slot), each.completed]
             for slot, each in self._host.folded.effects.items()
@@ -55,8 +55,9 @@ class CarriedEffects:
 class FinishedTasks:
     """LangGraph's tasks that have finished within one of ours: parallel nodes, Sends and `@task`s.
 
-    Each is a note, with its writes and the slots of its effects. A replay is shown no such note,
-    so there they all run. The next task of ours uses the same notes again, from the first on.
+    Each is a note, with its writes and the slots of its effects, waits and drawn values. A replay
+    is shown no such note, so there they all run. The next task of ours uses the same notes again,
+    from the first on.
     """
 
     def __init__(self, ctx: Context, effects: CarriedEffects) -> None:
@@ -70,16 +71,9 @@ class FinishedTasks:
             self._earlier.append(finished)
         self._count = len(self._earlier)
 
-    def skip(self, own_slots: int) -> Iterator[tuple[str, Wire]]:
-        """The id and writes of each, whose effects this attempt will then not make.
-
-        None is skipped if that would shift the numbers of drawn values and waits, of which the
-        host itself has `own_slots`, or lose changes to the workspace.
-        """
-        task, slots = self._host.folded, slots_of(self._ctx)
-        waits = [slot for slot in task.questions if not is_about_effect(slot)]
-        if len(task.draws) + len(waits) > own_slots or self._host.workspace:
-            return
+    def skip(self) -> Iterator[tuple[str, Wire]]:
+        """The id and writes of each, whose slots this attempt will then leave alone."""
+        slots = slots_of(self._ctx)
         for id, writes, callers in self._earlier:
             with self._host.recording(new_work=False):
                 for slot in callers:
@@ -88,16 +82,13 @@ class FinishedTasks:
             yield id, writes
 
     def add(self, id: str, writes: Wire) -> None:
-        """Store it durably, unless a recalled effect, whose caller is not known, may be its own."""
+        """Store it durably, with what it has changed in the workspace."""
+        if folder := self._host.workspace:
+            folder.record(FilesChanged([], "task", *self._host.address))
         with self._lock:
             with self._host.recording(new_work=False):
-                task = self._host.folded
-                made = slots_of(self._ctx).reached & task.effects.keys()
-                callers = {slot: self._callers.get(slot) or "" for slot in made}
-            if not all(callers.values()):
-                return
-            own = {slot: caller for slot, caller in callers.items() if id in caller}
-            text = to_json([task.position, id, writes, own]).decode()
+                own = {slot: by for slot, by in self._callers.items() if by and id in by}
+            text = to_json([self._host.folded.position, id, writes, own]).decode()
             change_note(self._ctx, _finished_key(self._count), lambda _: text)
             self._count += 1
         self._host.flush()
