@@ -156,7 +156,7 @@ def adopt(thread: Thread, new: Topology, renames: Renames, scope: int = TOP) -> 
             adopt(thread, inner, renames, task.inner)
         _rename_task(task, nodes, channels)
     frame.channels = Channels(_carried_cells(frame, new, channels), frame.channels.counter)
-    frame.topology = new
+    frame.topology, frame.index = new, None
     frame.tasks = {nodes[name]: task for name, task in frame.tasks.items()}
     frame.ready = [nodes[name] for name in frame.ready]
     frame.passed = [nodes[name] for name in frame.passed]

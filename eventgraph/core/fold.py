@@ -361,6 +361,8 @@ def _write(
 def _advance(thread: Thread, frame: Frame, event: ev.Routed) -> None:
     if len(thread.frames) > 1:
         _close_scopes(thread, [*frame.tasks.values(), *frame.send_tasks.values()])
+    if frame.send_tasks:
+        frame.index = None
     frame.tasks, frame.send_tasks, frame.passed, frame.shown = {}, {}, [], []
     frame.ready, frame.signals, frame.ending = event.next, event.signals, event.ending
     frame.reached_end, frame.pause_after, frame.pause = event.reached_end, None, None
@@ -393,8 +395,14 @@ def _channel_shared(thread: Thread, event: ev.ChannelShared) -> None:
 
 
 def _task(thread: Thread, event: ev.TaskEvent | ev.ChannelWritten) -> Task:
+    """The event's task, to be changed."""
     frame = thread.frames[event.scope]
-    return frame.tasks[event.node or ""] if event.send is None else frame.send_tasks[event.send]
+    if event.send is None:
+        return frame.tasks[event.node or ""]
+    task = frame.send_tasks[event.send]
+    if frame.index:
+        frame.index.stale.add(event.send)
+    return task
 
 
 def _task_started(thread: Thread, event: ev.TaskStarted) -> None:
@@ -408,6 +416,8 @@ def _task_started(thread: Thread, event: ev.TaskStarted) -> None:
         frame.tasks[event.node] = Task(thread.position)
     else:
         frame.send_tasks[event.send] = Task(thread.position)
+    if event.send is not None and frame.index:
+        frame.index.stale.add(event.send)
 
 
 def _task_completed(thread: Thread, event: ev.TaskCompleted) -> None:
@@ -517,7 +527,7 @@ def _answered(thread: Thread, event: ev.Answered) -> None:
     question = task.questions[event.slot]
     question.answered, question.answer, question.unbound = True, event.answer, event.unbound
     task.has_new_answer, thread.last_answer, thread.shelved = True, event, False
-    thread.released = None
+    thread.answered_at, thread.released = thread.position, None
 
 
 def _effect_started(thread: Thread, event: ev.EffectStarted) -> None:

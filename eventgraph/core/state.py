@@ -11,10 +11,12 @@ A snapshot is a `Thread` as bytes. It is only a cache: without it the same state
 
 import re
 from collections.abc import Iterator
-from typing import Any, Literal
+from itertools import chain
+from typing import Any, Literal, cast
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from eventgraph.core.channels import Cell, Channels, LastArguments
 from eventgraph.core.codec.wire import Wire
@@ -148,6 +150,10 @@ def is_about_effect(slot: str) -> bool:
     return not slot.startswith((QUESTION, SLEEP))
 
 
+def _kind_of_wait(slot: str) -> str:
+    return {QUESTION: "question", SLEEP: "sleep"}.get(slot[:1], "effect")
+
+
 def is_held(question: Wire) -> bool:
     """Whether a question about an effect is about one that has not begun."""
     return isinstance(question, dict) and question.get("held") is True
@@ -209,6 +215,14 @@ class Task(Struct):
             question.position > effect.failed_at for question in self.questions.values()
         )
 
+    def waits(self, node: str, send: int | None, scope: int) -> list["Waiting"]:
+        """Its sleeps and open questions, given its address."""
+        return [
+            Waiting(f"q{q.position}", q.position, _kind_of_wait(s), (node,), scope, send, s, q)
+            for s, q in self.questions.items()
+            if not q.answered
+        ]
+
     def deadlines(self) -> dict[str, int]:
         """The deadlines of its sleeps and open questions, by slot."""
         waits = () if self.result else self.questions.items()
@@ -252,7 +266,7 @@ class SkippedTask(Struct, frozen=True):
     """If it is a child thread's, that one's slot. `position` and `step` are then its caller's."""
 
 
-class Frame(Struct):
+class Frame(Struct, dict=True):
     """One graph's run: the thread's own, or one run of a subgraph."""
 
     topology: Topology
@@ -279,6 +293,9 @@ class Frame(Struct):
     """In the thread's own graph, what the step in flight has written at pauses, at any depth."""
     origin: TaskOrigin = field(default_factory=TaskOrigin)
     """For a subgraph, the task that hosts it."""
+
+    index = cast("SendIndex | None", None)
+    """Made by `Thread.sends`. It is no field, so no snapshot or copy has it."""
 
     def origin_of(self, node: str, send: int | None) -> TaskOrigin:
         path, index = [*self.origin.path, node], send
@@ -333,28 +350,65 @@ class Frame(Struct):
         return tasks
 
 
-class Waiting(Struct, frozen=True):
+class Waiting(Struct):
     """An unanswered question, a sleep or, without `question`, a breakpoint inside a subgraph."""
 
+    id: str
     position: int
+    kind: str
+    """One of "question", "effect", "sleep" and "breakpoint"."""
     path: tuple[str, ...]
     """The nodes from the outermost host down to the one that waits."""
     scope: int
     send: int | None = None
     slot: str = ""
     question: Question | None = None
+    listed: Any = None
+    shown: Any = None
+    """What `log.views` has made of it, for a summary and for a caller."""
 
-    @property
-    def id(self) -> str:
-        return f"q{self.position}"
 
-    @property
-    def kind(self) -> str:
-        if self.question is None:
-            return "breakpoint"
-        if self.slot.startswith(SLEEP):
-            return "sleep"
-        return "question" if self.slot.startswith(QUESTION) else "effect"
+class SendIndex:
+    """How the Sends of a step stand, so that an answer to one of them need not visit them all.
+
+    Each is `done`, `parked` or `active`. The fold notes in `stale` those that an event concerns.
+    """
+
+    def __init__(self, frame: Frame, scope: int) -> None:
+        self._tasks, self._scope = frame.send_tasks, scope
+        self.nodes = [send.node for send in frame.sends()]
+        self.stale = set(self._tasks)
+        self.done: set[int] = set()
+        self.parked: set[int] = set()
+        """Only an answer or a deadline moves these. One that waits for mail counts as active."""
+        self.active: set[int] = set()
+        self.asking: set[int] = set()
+        self.deadlines: dict[int, int] = {}
+        """The first of each Send that has any."""
+        self.waits: dict[int, list[Waiting]] = {}
+        self.last_question: Question | None = None
+
+    def refresh(self) -> "SendIndex":
+        for send in sorted(self.stale):
+            if 0 <= send < len(self.nodes):
+                self._file(send, self._tasks[send])
+        self.stale.clear()
+        return self
+
+    def _file(self, send: int, task: Task) -> None:
+        for group in self.done, self.parked, self.active, self.asking:
+            group.discard(send)
+        rests = task.questions and task.parked and not (task.failure or task.awaits_mail)
+        (self.done if task.result else self.parked if rests else self.active).add(send)
+        self.deadlines.pop(send, None)
+        self.waits[send] = task.waits(self.nodes[send], send, self._scope)
+        if self.waits[send] and task.asks:
+            self.asking.add(send)
+        if self.waits[send] and (deadlines := task.deadlines()):
+            self.deadlines[send] = min(deadlines.values())
+        for question in task.questions.values():
+            if self.last_question is None or question.position > self.last_question.position:
+                self.last_question = question
 
 
 class Thread(Struct):
@@ -382,7 +436,8 @@ class Thread(Struct):
     code: str = ""
     """The fingerprint of the graph that last ran it, if that has no name of its own."""
     last_answer: Answered | None = None
-    """The latest answer of the current run, so that one which is sent twice is recognised."""
+    answered_at: int = 0
+    """The current run's latest answer and its position, so that one sent twice is recognised."""
     policy: EffectPolicy | None = None
     """Set in a fork, and in the subagent of an experiment."""
     source_steps: int = 0
@@ -453,12 +508,12 @@ class Thread(Struct):
     @property
     def deadline_us(self) -> int | None:
         """When the first of its sleeps ends, or of its open questions times out."""
-        deadlines = [
-            deadline
-            for task in self._tasks()
-            if task.questions
-            for deadline in task.deadlines().values()
-        ]
+        deadlines: list[int] = []
+        for scope, frame in self.frames.items():
+            for task in frame.tasks.values():
+                deadlines += task.deadlines().values()
+            if frame.send_tasks:
+                deadlines += self.sends(scope).deadlines.values()
         return min(deadlines) if deadlines else None
 
     def tasks(self) -> Iterator[tuple[Address, Task]]:
@@ -470,12 +525,17 @@ class Thread(Struct):
     @property
     def asks(self) -> bool:
         """Whether any question is open."""
-        return any(task.questions and task.asks for task in self._tasks())
+        for scope, frame in self.frames.items():
+            if frame.send_tasks and self.sends(scope).asking:
+                return True
+            if frame.tasks and any(task.asks for task in frame.tasks.values()):
+                return True
+        return False
 
     @property
     def awaited_topics(self) -> list[str]:
-        waits = (q for task in self._tasks() for q in task.questions.values() if not q.answered)
-        return sorted({each.topic for each in waits if each.topic is not None})
+        waits = (q for task in self._under_way() for q in task.questions.values())
+        return sorted({q.topic for q in waits if q.topic is not None and not q.answered})
 
     def first(self, topic: str) -> int | None:
         """The position of the oldest unread message on the topic."""
@@ -489,12 +549,25 @@ class Thread(Struct):
     @property
     def has_untaken_answer(self) -> bool:
         """Whether a task that could go on has not run since it was answered."""
-        return any(t.has_new_answer and not (t.parked or t.result) for t in self._tasks())
+        return any(t.has_new_answer and not (t.parked or t.result) for t in self._under_way())
 
-    def _tasks(self) -> Iterator[Task]:
-        for frame in self.frames.values():
-            yield from frame.tasks.values()
-            yield from frame.send_tasks.values()
+    def sends(self, scope: int) -> SendIndex:
+        """Only for a frame whose Sends have begun."""
+        frame = self.frames[scope]
+        frame.index = frame.index or SendIndex(frame, scope)
+        return frame.index.refresh()
+
+    def under_way(self, scope: int) -> list[tuple[TaskKey, Task]]:
+        """Like `Frame.in_order`, without the Sends that are done or parked."""
+        frame = self.frames[scope]
+        if not frame.send_tasks:
+            return frame.in_order()
+        index = self.sends(scope)
+        first = [((node, None), frame.tasks[node]) for node in frame.ready if node in frame.tasks]
+        return [*first, *(((index.nodes[i], i), frame.send_tasks[i]) for i in sorted(index.active))]
+
+    def _under_way(self) -> Iterator[Task]:
+        return (task for scope in self.frames for _, task in self.under_way(scope))
 
     def delegates(self) -> Iterator[LoggedChild]:
         """The children of the unfinished tasks."""
@@ -502,21 +575,28 @@ class Thread(Struct):
             if task.result is None:
                 yield from task.children.values()
 
-    def waiting(self, scope: int = TOP) -> Iterator[Waiting]:
+    def waiting(self, scope: int = TOP) -> list[Waiting]:
         """What waits for a person in `scope` and below, in task order."""
-        return (waiting for waiting in self.waits(scope) if waiting.kind != "sleep")
+        return [waiting for waiting in self.waits(scope) if waiting.kind != "sleep"]
 
-    def waits(self, scope: int = TOP, hosts: tuple[str, ...] = ()) -> Iterator[Waiting]:
+    def waits(self, scope: int = TOP) -> list[Waiting]:
         """Like `waiting`, with the sleeps."""
-        for (node, send), task in self.frames[scope].in_order():
-            path = (*hosts, node)
-            for slot, question in task.questions.items():
-                if not question.answered:
-                    yield Waiting(question.position, path, scope, send, slot, question)
-            if task.inner is not None:
-                if pause := self.frames[task.inner].pause:
-                    yield Waiting(pause.position, (*path, pause.node), task.inner)
-                yield from self.waits(task.inner, path)
+        first: list[Waiting] = []
+        by_send = self.sends(scope).waits.copy() if self.frames[scope].send_tasks else {}
+        for (node, send), task in self.under_way(scope):
+            inside = [] if task.inner is None else self._waits_inside(node, task.inner)
+            if send is None:
+                first += task.waits(node, None, scope) + inside
+            elif inside:
+                by_send[send] = by_send[send] + inside
+        return [*first, *chain.from_iterable(by_send.values())]
+
+    def _waits_inside(self, host: str, scope: int) -> list[Waiting]:
+        waits = self.waits(scope)
+        if pause := self.frames[scope].pause:
+            at = pause.position
+            waits.insert(0, Waiting(f"q{at}", at, "breakpoint", (pause.node,), scope))
+        return [replace(w, path=(host, *w.path), listed=None, shown=None) for w in waits]
 
 
 # Which threads are a worker's to continue, and from when.
@@ -550,7 +630,7 @@ def is_due(thread: Thread, now_us: int) -> bool:
 # Snapshots.
 
 
-SNAPSHOT_LAYOUT = b"16"
+SNAPSHOT_LAYOUT = b"17"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 

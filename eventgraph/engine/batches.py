@@ -23,13 +23,13 @@ Failures of one class are widespread if they are:
 import heapq
 from collections import Counter, deque
 from collections.abc import Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate, count, takewhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from eventgraph.core.errors import EventgraphError
-from eventgraph.engine.outcomes import Errored
+from eventgraph.engine.outcomes import Errored, Halted
 from eventgraph.engine.scheduler import Fiber, Line
 
 _WIDESPREAD = ((20, 20), (45, 50))
@@ -44,24 +44,31 @@ _SUCCESSES_TO_CLEAR = 10
 
 
 class Wave:
-    """The tasks that run side by side in one step. `expiry` is when their subgraph times out."""
+    """The tasks that run side by side in one step. `expiry` is when their subgraph times out.
 
-    def __init__(self, expiry: float) -> None:
+    In a wave of Sends, `nodes` has the node of each.
+    """
+
+    def __init__(self, expiry: float, nodes: Sequence[str] = ()) -> None:
         self.starts = Line(self._may_start, needs_slot=True, expiry=expiry)
         self.expiry = expiry
         self.stopped_by: Errored | None = None
         self.in_doubt: set[Batch] = set()
         """The batches whose attempts fail alike, and that wait for their retries."""
+        self._batches = {node: Batch(self, size) for node, size in Counter(nodes).items()}
+        counts = {node: count() for node in self._batches}
+        self._nodes, self._numbers = nodes, [next(counts[node]) for node in nodes]
 
-    def members(self, nodes: Sequence[str]) -> list["BatchMember"]:
-        """Makes a batch for each node that the Sends go to. Gives each Send in its batch."""
-        batches = {node: Batch(self, size) for node, size in Counter(nodes).items()}
-        indexes = {node: iter(range(batch.size)) for node, batch in batches.items()}
-        return [BatchMember(batches[node], next(indexes[node])) for node in nodes]
+    def join(self, send: int) -> "BatchMember":
+        """The Send in the batch of its node, which waits for its end from now on."""
+        member = BatchMember(self._batches[self._nodes[send]], self._numbers[send])
+        member.batch.expect(member.number)
+        return member
 
-    def stopping_failure(self, outcomes: Sequence[object]) -> Errored:
-        """The first of the failures that stopped the wave, with the reason added."""
-        assert self.stopped_by is not None
+    def reported(self, outcomes: list[Errored | Halted | None]) -> list[Errored | Halted | None]:
+        """The tasks' outcomes or, if failures stopped the wave, the first, with that reason."""
+        if not (self.stopped_by and any(isinstance(each, Errored) for each in outcomes)):
+            return outcomes
         kind = _kind(self.stopped_by)
         alike = (each for each in outcomes if isinstance(each, Errored) and _kind(each) == kind)
         failure = next(alike, self.stopped_by)
@@ -71,7 +78,7 @@ class Wave:
                 "the step started no more and skipped none of them. `recover` goes on from there, "
                 'and with skip="failed" without them.',
             )
-        return replace(failure, is_widespread=True)
+        return [replace(failure, is_widespread=True)]
 
     def _may_start(self) -> bool:
         return self.stopped_by is not None or not self.in_doubt
@@ -85,7 +92,7 @@ class Batch:
         self._failures, self._failed_attempts = _Errors(size), _Errors(size)
         self._final_failure: Errored | None = None
         """That of the last Send."""
-        self._unended = set(range(size))
+        self._unended: set[int] = set()
         self._retrying: set[int] = set()
         self._saved_by_retry = 0
         self._is_suspect = False
@@ -96,6 +103,9 @@ class Batch:
         self._awaiting: deque[int] = deque()
         """For each failure that awaits its verdict, how many tasks had begun by then."""
         self._verdicts = Line(self._has_verdict, needs_slot=False, expiry=wave.expiry)
+
+    def expect(self, index: int) -> None:
+        self._unended.add(index)
 
     def begin(self, index: int) -> None:
         self._began[index] = len(self._began)

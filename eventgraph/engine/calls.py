@@ -336,7 +336,7 @@ class Calls:
         if update:
             reroute = update.reroute if isinstance(update, ReroutingUpdate) else None
             events += checked_update(thread, journal.thread, reader, writes, reroute)
-        check_types(reader, journal.thread, values=not update)
+        self._check_types(journal, reader, values=not update)
         events += check_answers(
             thread,
             journal.thread,
@@ -478,7 +478,7 @@ class Calls:
         if status is Status.ABANDONED:
             return self._new_turn(journal, writes, options)
         at_breakpoint = any(frame.pause for frame in state.frames.values())
-        waits = status is Status.INTERRUPTED and (at_breakpoint or any(state.waiting()))
+        waits = status is Status.INTERRUPTED and (at_breakpoint or bool(state.waiting()))
         is_late = (state.deadline_us or inf) <= now_us()
         if status in FINISHED or (waits and state.released and not is_late):
             return self.stored_result(journal)
@@ -572,15 +572,23 @@ class Calls:
         """Leave the thread folded for its next call, once this one has no more use for it."""
         if may_go_on(journal):
             reader.forget_drafts(journal.thread.top.channels)
-            journal.views = journal.thread.graph, reader
+            journal.views = journal.thread.graph, reader, journal.thread.position
             self._journals.keep(journal)
 
     def _reader(self, journal: Journal) -> StateReader:
         """Call it before the thread is put on this graph."""
         match journal.views:
-            case (self._digest, StateReader() as reader) if journal.thread.graph == self._digest:
+            case (self._digest, StateReader() as reader, _) if journal.thread.graph == self._digest:
                 return reader.under(self._program)
         return StateReader(self._program)
+
+    def _check_types(self, journal: Journal, reader: StateReader, *, values: bool) -> None:
+        """All that a thread holds has been checked if this very program left it as it stands."""
+        match journal.views:
+            case (_, StateReader(program=last), journal.thread.position) if last is self._program:
+                pass
+            case _:
+                check_types(reader, journal.thread, values=values)
 
     def _new_turn(self, journal: Journal, writes: list[ev.Write], options: Options) -> Start:
         reader = self._reader(journal)
@@ -617,7 +625,7 @@ class Calls:
         _check_context(journal, options)
         reader = self._reader(journal)
         self._adopt(journal, options.renames)
-        check_types(reader, journal.thread, values=True)
+        self._check_types(journal, reader, values=True)
         return Start(journal, reader, options, call, [], code=self._new_code(journal))
 
     def _new_code(self, journal: Journal) -> str:

@@ -4,9 +4,12 @@ A step runs in two waves: the ready nodes, then the Sends that they returned. Ea
 result as it ends. Once all have, their writes are tried on a `Draft` in task order, the conditions
 choose on that, and one `StepCommitted` event applies it all. `core.rules` decides what runs next,
 and this module calls the user's code for it.
+
+A step that was paused goes on where it stood. Its Sends that are still parked are left as they are,
+so that each of a thousand answers costs the work of one task.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from functools import partial
 from math import inf
@@ -36,7 +39,7 @@ from eventgraph.core.rules import (
     send_gate,
     steps_allowed,
 )
-from eventgraph.core.status import FINISHED, Status
+from eventgraph.core.status import BROKEN, FINISHED, Status
 from eventgraph.core.topology import CUSTOM, END
 from eventgraph.engine.batches import BatchMember, Wave
 from eventgraph.engine.outcomes import (
@@ -58,7 +61,7 @@ from eventgraph.engine.results import (
     last_event,
     result_at,
 )
-from eventgraph.engine.scheduler import All, Fiber, Sleep
+from eventgraph.engine.scheduler import All, DurableWait, Fiber, Sleep
 from eventgraph.engine.tasks import RunningCall, TaskRunner
 from eventgraph.engine.values import (
     Draft,
@@ -72,6 +75,7 @@ from eventgraph.engine.values import (
 )
 from eventgraph.graph.builder import Replace, Send
 from eventgraph.graph.program import Program, Subgraph
+from eventgraph.log.clock import next_look, now_us
 
 
 class _WriteConflict(NamedTuple):
@@ -141,7 +145,14 @@ class GraphRun:
         try:
             if trouble := (yield from self._wave(tasks, draft)):
                 return trouble
-            if sent := self._send_tasks(tasks, draft.channels):
+            if frame.send_tasks and (parked := self._still_parked()):
+                if trouble := (yield from self._beside_parked(parked, tasks, draft.channels)):
+                    return trouble
+                tasks += (sent := self._send_tasks(tasks, draft.channels))
+                for task in sent:
+                    task.announce()
+                self._accept(sent, draft)
+            elif sent := self._send_tasks(tasks, draft.channels):
                 if stop := send_gate(frame):
                     self.run.journal.record(ev.BreakpointHit(*stop, self.scope))
                     return Halted(Status.INTERRUPTED)
@@ -163,15 +174,69 @@ class GraphRun:
             tasks[0].announce()
             outcomes = [(yield from tasks[0].fiber(None))]
         else:
-            outcomes = yield from self._side_by_side(tasks)
-        if self.run.is_stopping:
-            return STOPPED
-        if any(outcomes):
-            # A failure counts before a question, that before another pause, and a sleep last.
-            troubles = [outcome for outcome in outcomes if outcome]
-            return min(
-                troubles, key=lambda t: (not isinstance(t, Errored), t != ASKED, t == ASLEEP)
-            )
+            wave = Wave(self.deadline, [task.node for task in tasks if task.send is not None])
+            outcomes = yield All(self._fibers(tasks, wave))
+            outcomes = wave.reported(outcomes)
+        if self.run.is_stopping or any(outcomes):
+            return self._trouble(outcomes)
+        self._accept(tasks, draft)
+        return None
+
+    def _fibers(self, tasks: Sequence[TaskRunner], wave: Wave) -> list[Fiber[Any]]:
+        for task in tasks:
+            task.member = None if task.send is None else wave.join(task.send)
+            task.announce()
+        # Those that failed before come last, or a stretch of bad input would stop every recovery.
+        in_turn = sorted(tasks, key=lambda task: task.folded.failure is not None)
+        return [task.fiber(wave) for task in in_turn]
+
+    def _trouble(self, outcomes: Sequence[Errored | Halted | None]) -> Errored | Halted | None:
+        """A failure counts before a question, that before another pause, and a sleep last."""
+        troubles = [STOPPED] if self.run.is_stopping else filter(None, outcomes)
+        return min(
+            troubles,
+            key=lambda t: (not isinstance(t, Errored), t != ASKED, t == ASLEEP),
+            default=None,
+        )
+
+    def _still_parked(self) -> set[int]:
+        """The Sends that this call has nothing to do for, unless an answer or a deadline comes."""
+        run, sends, now = self.run, self.run.journal.thread.sends(self.scope), now_us()
+        is_unseen = sends.last_question and run.is_unseen(sends.last_question)
+        if is_unseen or run.journal.status in BROKEN or run.options.choices or self.deadline < inf:
+            return set()  # Each has a time-out to put off, or a choice or a time limit to follow.
+        return sends.parked - {send for send, at in sends.deadlines.items() if at <= now}
+
+    def _beside_parked(
+        self, parked: set[int], senders: Sequence[TaskRunner], channels: Channels
+    ) -> Fiber[Errored | Halted | None]:
+        """Run the other Sends, while one fiber waits for all that are `parked`."""
+        run, sends = self.run, self.run.journal.thread.sends(self.scope)
+        wave, asks = Wave(self.deadline, sends.nodes), not parked.isdisjoint(sends.asking)
+        one_per_node = {sends.nodes[send]: send for send in parked}
+        members = [wave.join(send) for send in one_per_node.values()]
+        deadline = min((at for send, at in sends.deadlines.items() if send in parked), default=inf)
+        run.is_held_up |= asks
+
+        def wait() -> Fiber[list[Errored | Halted | None]]:
+            if (yield DurableWait(next_look((deadline - now_us()) / 1e6), for_answer=asks)):
+                run.is_held_up = True
+                for batch, number in members:
+                    batch.end(number, succeeded=False)
+                return [ASKED if asks else ASLEEP]
+            try:
+                woken = self._send_tasks(senders, channels, parked)
+            except EventgraphError as error:
+                return [Errored(cause_of(error), error)]
+            return list((yield All(self._fibers(woken, wave))))
+
+        others = set(range(len(sends.nodes))) - parked - (set() if run.streaming else sends.done)
+        fibers = self._fibers(self._send_tasks(senders, channels, others), wave)
+        *outcomes, waited = yield All([*fibers, wait()])
+        return self._trouble(wave.reported([*outcomes, *waited]))
+
+    def _accept(self, tasks: Sequence[TaskRunner], draft: Draft) -> None:
+        """Write the results of a wave to `draft`."""
         if len(tasks) > 1 and (conflict := self._conflict(tasks)):
             raise conflict.error
         if tasks[0].send is None and tasks[0].received is not self.frame.channels:
@@ -182,22 +247,6 @@ class GraphRun:
             except EventgraphError as error:
                 self._drop_result(task, error)
                 raise
-        return None
-
-    def _side_by_side(self, tasks: Sequence[TaskRunner]) -> Fiber[list[Errored | Halted | None]]:
-        """Gives the tasks' outcomes or, if the wave was stopped, only the failure that did it."""
-        wave = Wave(self.deadline)
-        if tasks[0].send is not None:
-            for task, member in zip(tasks, wave.members([t.node for t in tasks]), strict=True):
-                task.member = member
-        for task in tasks:
-            task.announce()
-        # Those that failed before come last, or a stretch of bad input would stop every recovery.
-        in_turn = sorted(tasks, key=lambda task: task.folded.failure is not None)
-        outcomes: list[Errored | Halted | None] = yield All([t.fiber(wave) for t in in_turn])
-        if wave.stopped_by and any(isinstance(outcome, Errored) for outcome in outcomes):
-            return [wave.stopping_failure(outcomes)]
-        return outcomes
 
     def _has_ended(self, tasks: Sequence[TaskRunner]) -> bool:
         folded = (self.frame.task(task.node, task.send) for task in tasks)
@@ -225,17 +274,23 @@ class GraphRun:
         )
         return _WriteConflict(writers, error)
 
-    def _send_tasks(self, senders: Sequence[TaskRunner], channels: Channels) -> list[TaskRunner]:
-        tasks: list[TaskRunner] = []
+    def _send_tasks(
+        self, senders: Sequence[TaskRunner], channels: Channels, only: Container[int] | None = None
+    ) -> list[TaskRunner]:
+        tasks, first = [], 0
         for sender in senders:
-            for send in _result(sender).sends:
+            sends = _result(sender).sends
+            for index, send in enumerate(sends, first):
+                if only is not None and index not in only:
+                    continue
                 try:
-                    check_sends(self.program, sender.node, len(tasks) + 1)
+                    check_sends(self.program, sender.node, index + 1)
                     received = private_copy(self.reader, channels, send.input, sender.node)
                 except EventgraphError as error:
                     self._drop_result(sender, error)
                     raise
-                tasks.append(TaskRunner(self, send.node, len(tasks), received))
+                tasks.append(TaskRunner(self, send.node, index, received))
+            first += len(sends)
         return tasks
 
     def _drop_result(self, task: TaskRunner, error: EventgraphError) -> None:

@@ -75,8 +75,8 @@ def failures_of(thread: Thread) -> list[TaskInfo]:
         for each in thread.skipped
     ]
     if thread.top.tasks:
-        failed = (each for each in _open_tasks(thread, TOP) if _status(each[2]) == "failed")
-        failures += (_described(thread, *each) for each in failed)
+        tasks = _open_tasks(thread, TOP, resting=False)
+        failures += (_described(thread, *each) for each in tasks if _status(each[2]) == "failed")
     return Rows(sorted(failures, key=lambda task: (task.step, task.send or 0, task.path)))
 
 
@@ -113,12 +113,17 @@ def _sentences(task: TaskInfo) -> list[str]:
     return [outcome, _cut(task.error.message)] if task.error.message else [outcome]
 
 
-def _open_tasks(thread: Thread, scope: int) -> Iterator[tuple[Frame, TaskKey, Task]]:
-    """A subgraph under way is listed as its own tasks, unless it is a Send or failed by itself."""
+def _open_tasks(
+    thread: Thread, scope: int, *, resting: bool = True
+) -> Iterator[tuple[Frame, TaskKey, Task]]:
+    """A subgraph under way is listed as its own tasks, unless it is a Send or failed by itself.
+
+    `resting` is whether to list the Sends that are done or parked.
+    """
     frame = thread.frames[scope]
-    for key, task in frame.in_order():
+    for key, task in frame.in_order() if resting else thread.under_way(scope):
         if task.inner is not None and task.result is None and key[1] is None:
-            inner = list(_open_tasks(thread, task.inner))
+            inner = list(_open_tasks(thread, task.inner, resting=resting))
             yield from inner
             if inner and not (task.failure and all(_status(e[2]) != "failed" for e in inner)):
                 continue

@@ -279,19 +279,16 @@ class Entry(Struct, frozen=True):
 
 
 def interrupts_of(name: str, thread: Thread, scope: int = TOP) -> list[Interrupt]:
-    return [
-        Interrupt(
-            waiting.id,
-            waiting.path[0],
-            plain(waiting.question.value) if waiting.question else None,
-            list(waiting.path),
-            waiting.kind,
-            waiting.question.refusal if waiting.question else None,
-            to_deadline(waiting.question.deadline_us) if waiting.question else None,
-            name,
-        )
-        for waiting in thread.waiting(scope)
-    ]
+    return [_interrupt(name, waiting) for waiting in thread.waiting(scope)]
+
+
+def _interrupt(name: str, waiting: Waiting) -> Interrupt:
+    """The one that the last caller got is used again, unless they have edited its value."""
+    shown: Interrupt | None = waiting.shown
+    stored = waiting.question and waiting.question.value
+    if shown is None or vars(shown)["value"] != stored or shown.thread != name:
+        waiting.shown = shown = _shown(name, _stored(waiting))
+    return shown
 
 
 def state_of(name: str, thread: Thread, status: Status, values: dict[str, Any]) -> ThreadState:
@@ -360,13 +357,11 @@ _NO_WAITS = _Waits()
 
 def summarise(thread: Thread, time_us: int, *, outlined: bool = True) -> Summary:
     """Format 1 has summaries that are not `outlined`, with each question whole."""
-    waiting = thread.waiting() if thread.status is Status.INTERRUPTED else ()
-    waits = _Waits(list(map(_stored, waiting)), thread.deadline_us)
-    if waits.open and outlined:
-        cutter = Cutter()
-        for row in waits.open:
-            row.value = cutter.cut(row.value)
-        waits.outlined = bool(cutter.values) or msgspec.UNSET
+    waits = _Waits([], thread.deadline_us)
+    for waiting in thread.waiting() if thread.status is Status.INTERRUPTED else ():
+        row, is_cut = (waiting.listed or _outlined(waiting)) if outlined else (_stored(waiting), 0)
+        waits.open.append(row)
+        waits.outlined = True if is_cut else waits.outlined
     if thread.status is Status.RUNNING and thread.asks:
         waits.asks = True
     if thread.spending:
@@ -442,6 +437,14 @@ def _stored(waiting: Waiting) -> _StoredInterrupt:
     asked = waiting.question
     details = (asked.value, asked.refusal, asked.deadline_us) if asked else ()
     return _StoredInterrupt(waiting.id, list(waiting.path), waiting.kind, *details)
+
+
+def _outlined(waiting: Waiting) -> tuple[_StoredInterrupt, bool]:
+    """Its row with stand-ins for large values, and whether it has any."""
+    row, cutter = _stored(waiting), Cutter()
+    row.value = cutter.cut(row.value)
+    waiting.listed = row, bool(cutter.values)
+    return row, bool(cutter.values)
 
 
 def _shown(thread: str, row: _StoredInterrupt) -> Interrupt:
