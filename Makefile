@@ -44,8 +44,7 @@ faults: .venv/.has-test ## Plant faults in COUNT runs from SEED, and score the f
 	$(BIN)/python -m tests.debug.diagnosis.faults --seed $(or $(SEED),0) --count $(or $(COUNT),500)
 
 soak: .venv/.has-test ## Crash 10,000 simulated runs, kill 500 processes, damage every byte of a log
-	$(BIN)/python -m tests.simulation --crashes 9000
-	$(BIN)/python -m tests.simulation --mail --crashes 1000
+	$(BIN)/python -m tests.simulation --crashes 10000
 	$(BIN)/python -m tests.soak.storm --kills 500
 	$(BIN)/python -m tests.soak.post sqlite
 	$(BIN)/python -m tests.soak.post postgres

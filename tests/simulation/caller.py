@@ -21,7 +21,7 @@ class Caller:
     def finish(self):
         """From whatever the log holds, to the end. Gives what must not depend on the way there."""
         for _ in range(_CALLS_MAX):
-            engine = self._life.engine()
+            engine = self._life.next_call()
             state = self._state(engine, THREAD)
             status, turn = (state.status, state.values["turn"]) if state else ("completed", 0)
             if status in ("interrupted", "step_limit", "sleeping"):
@@ -68,7 +68,7 @@ class Caller:
             self._call(engine, "recover", THREAD)
 
     def _call(self, engine, verb, *arguments, **options):
-        options["max_steps"] = self._rng.choice([1, 100, 100, 100])
+        options["max_steps"] = self._life.steps_for_a_call()
         if self._rng.random() < 0.5:
             self._shown(getattr(engine, verb)(*arguments, **options))
             return

@@ -5,10 +5,10 @@ one thread, and calls never overlap beyond the limit or outrun its minute.
 """
 
 import random
-import tempfile
 import threading
 import time
 from collections import Counter
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
@@ -17,41 +17,44 @@ from eventgraph import Engine, Log, Worker
 from eventgraph.debug import verify
 from eventgraph.log.clock import Clock
 from tests.engines import parallel
-from tests.simulation.disk import Disk, Operation, Platter
+from tests.simulation.contents import events_in, tally
+from tests.simulation.disk import Disk, Operation, Platter, folder_in_memory
 
 _HOUR = timedelta(hours=1)
+_CRASHES = 8
 _CALL = "call"
 """Stands in a timeline where a limited call began."""
 
 
-def simulate_clockwork(seed, crashes=8):
-    """Gives a count of what was tried."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Disk() as disk,
-        Clock(skip_waits=False) as clock,
-        # Ledgers begin anew so often that crashes strike there too.
-        patch("eventgraph.log.schedules.TICKS_KEPT", 3),
-        patch("eventgraph.log.shared_limits.ENTRIES_KEPT", 4),
-    ):
-        try:
-            return _Clockwork(random.Random(seed), Path(folder), disk, clock).explore(crashes)
-        except Exception as error:
-            error.add_note(f"To see it again: simulate_clockwork({seed}, {crashes})")
-            raise
+class ClockworkScenario:
+    """It has what `simulate` needs of a `Scenario`. Real workers order its timeline."""
 
+    name = "clockwork"
 
-class _Clockwork:
-    def __init__(self, rng, folder, disk, clock):
-        self._rng, self._path, self._disk, self._clock = rng, folder / "runs.db", disk, clock
+    def __init__(self, seed):
+        self._rng = rng = random.Random(seed)
+        self.figures, self.story = Counter(scenarios=1), []
         self._ticks, self._places = rng.randint(2, 4), rng.randint(1, 2)
         self._target = rng.choice([{"steps": "call"}, {"nodes": "*"}])
         self._graph = parallel(a=self._node, b=self._node)
         self._lock, self._inside, self._most = threading.Lock(), 0, 0
         self._began = time.monotonic()
 
-    def explore(self, crashes):
-        rng, figures = self._rng, Counter()
+    @contextmanager
+    def patched(self):
+        with (
+            folder_in_memory() as folder,
+            Disk() as self._disk,
+            Clock(skip_waits=False) as self._clock,
+            # Ledgers begin anew so often that crashes strike there too.
+            patch("eventgraph.log.schedules.TICKS_KEPT", 3),
+            patch("eventgraph.log.shared_limits.ENTRIES_KEPT", 4),
+        ):
+            self._path = Path(folder, "runs.db")
+            yield
+
+    def explore(self):
+        rng = self._rng
         self._begin(Platter())
         with Log(self._path) as log:
             log.limit("l", concurrency=self._places, calls_per_minute=1000, **self._target)
@@ -61,18 +64,22 @@ class _Clockwork:
         self._clock.move(_HOUR * self._ticks)
         ready, timeline = len(self._timeline), self._timeline
         self._work(calls_before=0)
-        moments = set(rng.sample(range(ready, len(timeline)), crashes))
+        moments = set(rng.sample(range(ready, len(timeline)), _CRASHES))
         platter, calls = Platter(), 0
         for moment, entry in enumerate(list(timeline)):
             if isinstance(entry, Operation):
                 platter.play(entry, rng)
             calls += entry == _CALL
             if moment in moments:
-                loses_power = rng.random() < 0.5
-                self._begin(platter.after_power_loss(rng) if loses_power else platter.after_kill())
+                kind = "power loss" if rng.random() < 0.5 else "kill"
+                self.story = [f"{kind} at {moment}"]
+                self._begin(
+                    platter.after_kill() if kind == "kill" else platter.after_power_loss(rng)
+                )
                 self._work(calls)
-                figures.update(["crashes", "crashes among ticks and limits"])
-        return figures
+                self.figures.update(["crashes", kind])
+
+    explore_a_sample = explore
 
     def _begin(self, platter):
         for path in self._path.parent.iterdir():
@@ -84,6 +91,7 @@ class _Clockwork:
 
     def _work(self, calls_before):
         with Engine(self._graph, self._path) as engine:
+            self.figures.update(tally(engine.log, events_in(engine.log)) if self.story else ())
             Worker(engine).run(drain=True)
             log = engine.log
             found = sorted((info.thread, info.status) for info in log.threads())

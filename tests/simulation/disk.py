@@ -5,6 +5,7 @@ a kill or a power loss would have left at any moment.
 """
 
 import errno
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,10 @@ import apsw
 from eventgraph.log.sqlite import locks
 
 SECTOR_BYTES = 512
+
+
+def folder_in_memory():
+    return tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None)
 
 
 class Operation(NamedTuple):
@@ -70,7 +75,10 @@ class Disk(apsw.VFS):
         return self.fault is not None and self.fault.strikes(*kinds)
 
     def xOpen(self, name, flags):
-        return _File(self, name, flags) if name else super().xOpen(name, flags)
+        if not name:
+            return super().xOpen(name, flags)
+        reads_may_fail = self.fault and self.fault.kind == "read error"
+        return (_UnreadableFile if reads_may_fail else _File)(self, name, flags)
 
     def xDelete(self, name, syncdir):
         super().xDelete(name, False)
@@ -88,11 +96,6 @@ class _File(apsw.VFSFile):
             super().xLock(level)
         except apsw.IOError:  # On a read-only file. SQLite would go on, but apsw would raise it.
             raise apsw.BusyError from None
-
-    def xRead(self, amount, offset):
-        if self._disk.fails("read error"):
-            raise apsw.IOError("disk I/O error")
-        return super().xRead(amount, offset)
 
     def xWrite(self, data, offset):
         fails = self._disk.fails("full disk", "write error")
@@ -113,6 +116,15 @@ class _File(apsw.VFSFile):
         self._disk.record(Operation("failed sync" if fails else "sync", self._name))
         if fails:
             raise apsw.IOError("disk I/O error")
+
+
+class _UnreadableFile(_File):
+    """Apart from `_File`, because to pass each read through Python takes a tenth of a run."""
+
+    def xRead(self, amount, offset):
+        if self._disk.fails("read error"):
+            raise apsw.IOError("disk I/O error")
+        return super().xRead(amount, offset)
 
 
 @dataclass
@@ -140,14 +152,14 @@ class Platter:
                 _apply(self.durable, each)  # As on Linux, the rest can be read but is never stored.
 
     def after_kill(self):
-        return Platter(dict(self.cached), dict(self.durable), list(self.unsynced))
+        return Platter(_frozen(self.cached), _frozen(self.durable), list(self.unsynced))
 
     def after_power_loss(self, rng):
         """Each unsynced write is kept, lost, or torn into sectors that are kept, lost or noise.
 
         Writing the bytes that a sector already holds does not harm it, as SQLite assumes too.
         """
-        files, undeleted = dict(self.durable), set()
+        files, undeleted = _frozen(self.durable), set()
         luck = rng.choice([0, 0.5, 0.9, 0.9])
         for operation in self.unsynced:
             if operation.file in undeleted:
@@ -165,7 +177,7 @@ class Platter:
                         continue
                     if data := rng.choice([sector, b"", _torn(old, sector, rng)]):
                         _apply(files, Operation("write", operation.file, offset, data))
-        return Platter(files, dict(files))
+        return Platter(_frozen(files), _frozen(files))
 
 
 def _torn(old, new, rng):
@@ -177,9 +189,15 @@ def _torn(old, new, rng):
     return bytes(noise)
 
 
+def _frozen(files):
+    return {name: bytes(data) for name, data in files.items()}
+
+
 def _apply(files, operation):
+    """A file becomes a `bytearray` of this dict's own as it is first changed."""
     kind, file, offset, data = operation
-    old = files.pop(file, b"")
+    content = files.pop(file, b"")
     if kind != "delete":
-        rest = old[offset + len(data) :] if kind == "write" else b""
-        files[file] = old[:offset].ljust(offset, b"\0") + data + rest
+        files[file] = content = bytearray(content) if isinstance(content, bytes) else content
+        content.extend(bytes(max(offset - len(content), 0)))
+        content[offset : offset + len(data) if kind == "write" else None] = data

@@ -77,6 +77,8 @@ class Drawing:
         has_barrier = len(names) > 1 and self._draws("barrier", 0.4)
         worker = self._body(f"{path}/worker", depth + 1)
         on_error = _fallback if "skips" in self.features else None
+        if on_error and isinstance(worker, Graph):
+            self.features.add("skipped subgraph")
         graph.add_node("worker", worker, retry=Retry(pause=0), on_error=on_error)
         if has_barrier:
             join = self._node(f"{path}/join")

@@ -5,9 +5,13 @@ from contextlib import suppress
 
 from eventgraph import EventgraphError, Log, StorageError
 from eventgraph.debug import backup, verify
-from tests.engines import KINDS
 from tests.simulation.caller import THREAD, Caller
-from tests.simulation.world import Note, receipts_in
+from tests.simulation.contents import events_in, receipts_in, tally
+from tests.simulation.world import Note
+
+
+class _CutShort(Exception):
+    pass
 
 
 class Life:
@@ -16,18 +20,21 @@ class Life:
     So a crash at any moment is a prefix of it, and nothing needs to be killed.
     """
 
-    def __init__(self, scenario, platter, world, rng):
+    def __init__(self, scenario, platter, world, rng, *, is_short=False):
+        """One that `is_short` ends after one call, since it is there to be crashed."""
+        self.is_short, self.outcome, self._calls = is_short, None, 0
         self.rng, self.world, self.figures = rng, world.copy(), scenario.figures
         self.start, self.timeline = (platter, world), []
         self._scenario = scenario
         self._log = self._engine = None
+        self._follows_crash = bool(platter.cached)
 
     def note(self, note):
         self.timeline.append(note)
         self.world.play(note)
 
     def live(self, fault=None):
-        """Gives the thread's outcome. A `fault` that strikes is reported, mended and recovered."""
+        """Sets `outcome`, if it gets that far. A `fault` that strikes is reported and recovered."""
         disk = self._scenario.disk
         self._lay_files()
         try:
@@ -48,10 +55,25 @@ class Life:
             assert not problems, f"the log does not verify: {problems}"
             if "large" in self._scenario.features and len(self.timeline) % 4 == 0:
                 self._check_backup(outcome)
+            # When a subgraph fails, an effect that is in doubt in it is dropped, done or not.
+            is_settled = "skipped subgraph" not in self._scenario.features
+            self.outcome = outcome | {"work": set(self.world.done) if is_settled else None}
+        except _CutShort:
+            pass
         finally:
             self._close()
         assert not self.world.broken, self.world.broken
-        return outcome
+
+    def next_call(self):
+        """The engine for it."""
+        self._calls += 1
+        if self.is_short and self._calls > 1:
+            self.note(Note("returned"))
+            raise _CutShort
+        return self.engine()
+
+    def steps_for_a_call(self):
+        return self.rng.choice([1, 1, 2] if self.is_short else [1, 100, 100, 100])
 
     def engine(self):
         """Now and then a new one, on a log that is opened anew."""
@@ -60,9 +82,7 @@ class Life:
         scenario = self._scenario
         if self._engine is None:
             self._log = self._log or Log(scenario.path, durability=scenario.durability)
-            self._engine = KINDS[scenario.driver](
-                scenario.graph, self._log, max_concurrency=scenario.concurrency
-            )
+            self._engine = scenario.open_engine(self._log)
         return self._engine
 
     def _finish(self):
@@ -71,7 +91,7 @@ class Life:
         return Caller(self, scenario.turns, prunes="large" in scenario.features).finish()
 
     def _check_nothing_is_lost(self, log):
-        saved = receipts_in(log)
+        saved = receipts_in(self._events(log))
         assert self.world.finished <= saved, "acknowledged work is lost"
         for (thread, _), (at, values) in self.world.shown.items():
             found = None
@@ -79,6 +99,14 @@ class Life:
                 found = log.state(thread, at=at).values
             assert found == values, "an acknowledged state is lost"
         self.note(Note("finished", saved))
+
+    def _events(self, log):
+        """The first look after a crash also counts what that has left."""
+        events = events_in(log)
+        if self._follows_crash:
+            self._follows_crash = False
+            self.figures.update(tally(log, events))
+        return events
 
     def _check_memory(self):
         listed = self._log.memory.get((THREAD,), "all", [])

@@ -22,6 +22,8 @@ from eventgraph import (
     workflow,
 )
 from eventgraph.agents import TypedAgent, create_react_graph, tool
+from eventgraph.log.access import mail_of, read_thread
+from eventgraph.log.held_mail import not_stored
 from eventgraph.models import Message, ScriptedProvider, ToolCall
 from tests.engines import chain
 from tests.simulation.caller import FORK, THREAD
@@ -37,9 +39,10 @@ _CALLS_MAX = 200
 
 class MailLife(Life):
     def _finish(self):
+        self._events(self.engine().log)
         self._check_nothing_is_lost(self.engine().log)
         for _ in range(_CALLS_MAX):
-            engine, rng = self.engine(), self.rng
+            engine, rng = self.next_call(), self.rng
             while rng.random() < 0.5 and self.post_next(engine):
                 pass
             try:
@@ -85,13 +88,19 @@ class MailLife(Life):
             self.post_next(eventgraph.Engine(self._scenario.graph, self._log))
 
     def _check_nothing_is_lost(self, log):
-        stored = []
+        stored, held = [], []
         with suppress(UnknownThread):
+            reader = read_thread(log, THREAD)
+            waiting = mail_of(log).held.read(reader.row.id, THREAD)
+            held = [message.key for message in not_stored(reader, waiting)]
             events = (entry.event for entry in log.scan(THREAD))
             stored = [
                 e.key for e in events if e.type in ("mail", "enqueued", "submitted") and e.key
             ]
         expected = [key for kind, key, _ in self._scenario.posts if kind != "cancel"]
+        if self._scenario.is_frozen:  # An input may overtake mail that is held.
+            stored = _mail_last(stored + held)
+            expected[: len(stored)] = _mail_last(expected[: len(stored)])
         assert stored == expected[: len(stored)], "a post is doubled or out of order"
         assert self.world.finished & set(expected) <= set(stored), "an acknowledged post is lost"
         labels = {key: kind for kind, key, _ in self._scenario.posts if kind != "mail"}
@@ -132,13 +141,19 @@ class MailLife(Life):
         self.figures["replays"] += 1
 
 
+def _mail_last(keys):
+    return sorted(keys, key=lambda key: key.startswith("mail"))
+
+
 class MailScenario(Scenario):
-    life_class, flags = MailLife, "--mail "
+    life_class, name = MailLife, "mail"
 
     def __init__(self, seed):
         super().__init__(seed)
         rng, self.features = random.Random(seed), set()
         self.receiver = RECEIVERS[seed % len(RECEIVERS)]
+        self.is_frozen = seed // len(RECEIVERS) % 2 == 1
+        """Whether a sender finds every runner unresponsive, so that its mail is held."""
         self.graph = getattr(self, f"_{self.receiver}")()
         kinds = ["enqueue", "cancel", *["mail"] * (2 * WANTED)]
         kinds += ["steer"] * (self.receiver != "workflow")
@@ -153,7 +168,9 @@ class MailScenario(Scenario):
         return [value for kind, _, value in self.posts if kind == wanted]
 
     def _replacements(self):
-        return super()._replacements() | {"eventgraph.log.mail.RELEASE_WAIT_S": 0}
+        waits = ["log.mail.RELEASE_WAIT_S"]
+        waits += ["log.mail.HOLD_AFTER_S", "engine.mail.HOLD_AFTER_S"] * self.is_frozen
+        return super()._replacements() | {f"eventgraph.{name}": 0 for name in waits}
 
     def _receive(self, count):
         ctx, got = eventgraph.current_context(), []

@@ -4,12 +4,13 @@ import pytest
 
 from eventgraph.core.admission import LimitRule
 from eventgraph.log.ledgers import Ledgers
-from tests.simulation.clockwork import simulate_clockwork
+from tests.simulation.clockwork import ClockworkScenario
+from tests.simulation.scenario import simulate
 
 
 @pytest.mark.parametrize("seed", [1, 4])
 def test_no_crash_doubles_a_tick_or_exceeds_a_limit(seed):
-    assert simulate_clockwork(seed)["crashes"] == 8
+    assert simulate(seed, ClockworkScenario)["crashes"] == 8
 
 
 def test_it_notices_a_tick_that_is_noted_twice(monkeypatch):
@@ -20,10 +21,10 @@ def test_it_notices_a_tick_that_is_noted_twice(monkeypatch):
 
     monkeypatch.setattr(Ledgers, "append", forget_one)
     with pytest.raises(AssertionError, match="doubled"):
-        simulate_clockwork(1)
+        simulate(1, ClockworkScenario)
 
 
 def test_it_notices_a_call_that_passes_the_limit(monkeypatch):
     monkeypatch.setattr(LimitRule, "covers", lambda *_: False)
     with pytest.raises(AssertionError, match=r"exceeded|does not count"):
-        simulate_clockwork(1)
+        simulate(1, ClockworkScenario)

@@ -22,5 +22,5 @@ def test_no_crash_loses_doubles_or_reorders_a_post(seed):
 
 def test_a_forgotten_key_is_caught(monkeypatch):
     monkeypatch.setattr(mail, "stored_key", lambda _: "")
-    with pytest.raises(Failure, match=r"doubled(.|\n)*--mail --seed \d+"):
+    with pytest.raises(Failure, match=r"doubled(.|\n)*--only mail .*--seed \d+"):
         [simulate(seed, Brief) for seed in range(20)]

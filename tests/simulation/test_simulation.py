@@ -109,10 +109,11 @@ def a_snapshot_is_wrong(plant):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_planted_bug_is_caught_and_its_seed_named(bug, finding, monkeypatch):
+@pytest.mark.parametrize("sampled", [False, True], ids=["every commit", "sampled"])
+def test_a_planted_bug_is_caught_and_its_seed_named(bug, finding, sampled, monkeypatch):
     bug(monkeypatch.setattr)
     with pytest.raises(Failure, match=rf"({finding})(.|\n)*--seed \d+"):
-        list(map(simulate, SMALL_SEEDS))
+        [simulate(seed, sampled=sampled) for seed in (range(200) if sampled else SMALL_SEEDS)]
 
 
 def a_caught_failure_runs_again(plant):

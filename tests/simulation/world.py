@@ -4,15 +4,10 @@ Each piece of work has a receipt, which derives from all that it was given and a
 only as its result. So the checks need not trust the engine's own account of what has finished.
 """
 
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any, NamedTuple
-
-import msgspec
-
-_RECEIPT = re.compile(r"\b(?:task|once|safe)-[0-9a-f]{12}")
 
 
 def receipt(kind, *given):
@@ -23,16 +18,9 @@ def receipt(kind, *given):
     return f"{kind}-{sha256(repr(given).encode()).hexdigest()[:12]}"
 
 
-def receipts_in(log):
-    """Of the results that the log has saved, in any thread."""
-    events = [entry.event for info in log.threads() for entry in log.scan(info.thread)]
-    results = [event for event in events if event.type in ("write", "effect_completed")]
-    return set(_RECEIPT.findall(msgspec.json.encode(results).decode()))
-
-
 class Note(NamedTuple):
     kind: str
-    """One of those that `World.play` takes, or "commit", which only marks a moment."""
+    """One of those that `World.play` takes, or "commit" or "returned", which mark moments."""
     value: Any = None
 
 
@@ -53,6 +41,8 @@ class World:
     """The acts whose effect has its first arguments again, or whose step no longer fails."""
     remembered: set = field(default_factory=set)
     """The work that a node has seen added to memory."""
+    files: dict = field(default_factory=dict)
+    """The content of each file of a workspace, or None for one that is gone."""
     broken: list = field(default_factory=list)
     """The promises that were not kept."""
 
@@ -72,6 +62,8 @@ class World:
                 getattr(self, kind).add(work)
             case "drafted", (question, draft):
                 self.drafts[question] = draft
+            case "file", (name, content):
+                self.files[name] = content
             case "broken", promise:
                 self.broken.append(promise)
 

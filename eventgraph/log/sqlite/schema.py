@@ -6,7 +6,7 @@ docs/log-format.md explains the tables.
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
-from functools import cache
+from functools import cache, lru_cache
 
 import apsw
 
@@ -252,7 +252,13 @@ def _altered(
 
 def _definitions(connection: apsw.Connection) -> Mapping[str, str]:
     rows = connection.execute("SELECT name, CAST(sql AS TEXT) FROM sqlite_schema")
-    return {name: _INSIGNIFICANT.sub("", sql) for name, sql in rows if sql}
+    return {name: _significant(sql) for name, sql in rows if sql}
+
+
+@lru_cache(maxsize=64)
+def _significant(sql: str) -> str:
+    """Each opening of a log compares every definition several times."""
+    return _INSIGNIFICANT.sub("", sql)
 
 
 @cache
