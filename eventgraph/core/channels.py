@@ -43,12 +43,14 @@ class Cell:
     folding a long history, or a wide step, takes linear time.
     """
 
-    __slots__ = ("content", "version")
+    __slots__ = ("_worked_out", "content", "version")
 
     def __init__(self, version: int, content: "Wire | Pending") -> None:
         self.version = version
         self.content = content
         """The value or, as a tuple, which no wire value is, the changes still to work out."""
+        self._worked_out: Pending | None = None
+        """Those changes, until a later cell's are worked out. A reader may still want them."""
 
     def changed(self, version: int, op: str, operand: Wire) -> "Cell":
         if op == "overwrite":
@@ -68,7 +70,8 @@ class Cell:
             op = content[1]
             base, operands = self._unwind(op, None)
             combine = _concatenated if op == "append" else _merged
-            self.content = content = combine([base.value, *operands])
+            self._worked_out, content = content, combine([base.value, *operands])
+            self.content, base._worked_out = content, None
         return content
 
     def appended_since(self, version: int) -> list[Wire] | None:
@@ -82,9 +85,14 @@ class Cell:
         return _merged(operands) if base.version == version else None
 
     def _unwind(self, op: str, stop: int | None) -> "tuple[Cell, list[Wire]]":
+        """Go back to the version `stop` or, without one, to the last value that is worked out."""
         cell, operands = self, []
-        while cell.version != stop and type(content := cell.content) is tuple and content[1] == op:
-            cell, _, operand = content
+        while cell.version != stop:
+            if type(change := cell.content) is not tuple:
+                change = None if stop is None else cell._worked_out
+            if change is None or change[1] != op:
+                break
+            cell, _, operand = change
             operands.append(operand)
         return cell, operands[::-1]
 
@@ -258,7 +266,7 @@ def resolve(stored: Wire, channels: Channels) -> Wire:
         borrowed = [held] if tag_of(held) == STAND_IN else held[start:stop]
         return resolve(before, channels) + borrowed + resolve(after, channels)
     return {
-        key: resolve(item, channels) if type(item) in _NESTING else item
+        key: resolve(item, channels) if item and type(item) in _NESTING else item
         for key, item in stored.items()
     }
 

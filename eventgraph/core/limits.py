@@ -29,6 +29,7 @@ _ITEM_SIZE = 8
 _SMALL = frozenset({float, bool, type(None)})
 _SETS_AND_DEQUES = set, frozenset, deque
 _WORD_BITS = 64
+_FEW_ITEMS = 8
 _CALL_SIZE, _CALL_DEPTH = 64, 3
 """More than an effect's arguments gain from the containers around them."""
 
@@ -93,11 +94,13 @@ def check_value(value: Any, limits: Limits, stored: Stored | None = None) -> Non
     """Raises a `Mismatch` for a value past the limits, without making a copy of it."""
     kind = type(value)
     if kind is int:
-        if value.bit_length() <= _WORD_BITS:
-            return
-    elif kind in _SMALL or (kind is str and len(value) <= limits.value_size):
-        return
-    _SizeCounter(limits, stored).size_of((value,), -1, -_ITEM_SIZE)
+        is_small = value.bit_length() <= _WORD_BITS
+    elif kind is list:
+        is_small = len(value) <= _FEW_ITEMS and are_small(value, limits)
+    else:
+        is_small = kind in _SMALL or (kind is str and len(value) <= limits.value_size)
+    if not is_small:
+        _SizeCounter(limits, stored).size_of((value,), -1, -_ITEM_SIZE)
 
 
 def are_small(values: Iterable[Any], limits: Limits) -> bool:

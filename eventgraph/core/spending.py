@@ -24,8 +24,9 @@ def spending_of(event: ev.Event) -> Sequence[Spending]:
 def add_spending(totals: list[Spending], lines: Iterable[Spending]) -> None:
     """Add each line to the total for its model and server, so that `totals` stays short."""
     for line in lines:
+        account = _account(line)
         for index, total in enumerate(totals):
-            if _account(total) == _account(line):
+            if _account(total) == account:
                 totals[index] = replace(
                     total,
                     usage=total.usage + line.usage,
@@ -43,4 +44,4 @@ def _one_call(usage: Usage, model: str = "", server: str = "") -> Spending:
 
 def _account(line: Spending) -> tuple[object, ...]:
     """Calls that left a count unreported are kept apart, or they would wipe out the others'."""
-    return line.model, line.server, *(count is None for count in astuple(line.usage))
+    return line.model, line.server, [count is None for count in astuple(line.usage)]

@@ -91,7 +91,8 @@ class Followers:
     def __init__(self) -> None:
         self._of: dict[int, frozenset[ThreadFollower]] = {}
         self._lock = threading.RLock()  # The garbage collector may end a reader at any point.
-        self._is_watching = False
+        self.are_any = False
+        """It stays set, and their OS thread runs, for a moment after the last has left."""
 
     def of(self, thread: object) -> frozenset[ThreadFollower]:
         return self._of.get(thread, frozenset()) if isinstance(thread, int) else frozenset()
@@ -99,10 +100,10 @@ class Followers:
     @contextmanager
     def including(self, follower: ThreadFollower, store: ListStore) -> Iterator[None]:
         with self._lock:
-            if not self._is_watching:
+            if not self.are_any:
                 name = "eventgraph-followers"
                 threading.Thread(target=self._watch, args=[store], name=name, daemon=True).start()
-                self._is_watching = True
+                self.are_any = True
             self._of[follower.thread] = self.of(follower.thread) | {follower}
         try:
             yield
@@ -122,7 +123,7 @@ class Followers:
         while not pause.wait(_LOOK_S):
             with self._lock:
                 if not self._of:
-                    self._is_watching = False
+                    self.are_any = False
                     return
             earlier, lengths = lengths, {}
             with suppress(EventgraphError):  # Each reader then meets the error itself.

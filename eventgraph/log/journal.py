@@ -120,7 +120,7 @@ class CommitQueue:
                 ticket.thread, ticket.done = outcome, True
         for _ in batch:
             self._queued.popleft()
-        for ticket in batch:
+        for ticket in batch if self.followers.are_any else ():
             for follower in self.followers.of(ticket.thread):
                 if ticket.progress:
                     follower.note_stored(*ticket.progress, ticket.append.commit.last)

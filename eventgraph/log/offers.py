@@ -25,12 +25,14 @@ class OfferWatcher:
         self._mailbox = mailbox
         self._takers: dict[int, Taker] = {}
         self._poller: threading.Thread | None = None
+        self._has_new_taker = False
+        """Since the last look. Runs that follow each other then need no new OS thread."""
         self._lock, self._hurried = threading.Lock(), threading.Event()
 
     def watch(self, thread: int, take: Taker) -> bool:
         """False if the system has no OS thread to spare, so that the caller must try again."""
         with self._lock:
-            self._takers[thread] = take
+            self._takers[thread], self._has_new_taker = take, True
             if self._poller is None or not self._poller.is_alive():  # As in a forked process.
                 self._poller = threading.Thread(target=self._poll, name="eventgraph-mail")
                 self._poller.daemon = True
@@ -56,15 +58,16 @@ class OfferWatcher:
             self._hurried.wait(pause)
             self._hurried.clear()
             with self._lock:
-                if not self._takers:
+                if not (self._takers or self._has_new_taker):
                     self._poller = None
                     return
+                self._has_new_taker = False
             pause = _POLL_S_MIN if self._hand_out() else min(pause * 1.5, POLL_S)
 
     def _hand_out(self) -> bool:
         found = False
         with suppress(EventgraphError):  # The runs' next commits meet the same error.
-            for thread in self._mailbox.threads_with_offers():
+            for thread in self._mailbox.threads_with_offers() if self._takers else ():
                 if thread in self._takers:
                     offers = [offer for _, offer in self._mailbox.take_offers(thread)]
                     if take := self._takers.get(thread):

@@ -129,6 +129,17 @@ def test_a_turn_costs_the_same_with_many_tools():
     assert cost(20) < 1.1 * cost(0)
 
 
+def test_a_snapshot_does_not_have_the_conversation_decoded_again(snapshot_pace):
+    snapshot_pace(1)
+
+    def cost(earlier):
+        with Engine(agent(), ":memory:") as engine:
+            engine.run({"messages": ["Hello."] * earlier}, thread="t")
+            return max(calls_in(lambda: engine.run(GO, thread="t")) for _ in range(40))
+
+    assert cost(1000) < 1.5 * cost(10)
+
+
 def test_a_changed_tool_spec_is_logged_as_it_was_sent():
     adder = tool(add)
     with Engine(agent([adder]), ":memory:") as engine:

@@ -355,8 +355,11 @@ class FieldsShape(Shape):
     def encode(self, value: Any, depth: int = 0) -> Wire:
         if not is_dict(value):
             raise WrongType(self.name, value)
-        inner, fields, parts = deeper(depth), self.fields, dict(value)
-        names = self._in_checking_order(parts)
+        return self._encode_parts(dict(value), depth)
+
+    def _encode_parts(self, parts: dict[str, Any], depth: int) -> Wire:
+        """It changes `parts`."""
+        inner, fields, names = deeper(depth), self.fields, self._in_checking_order(parts)
         try:
             for name in names:
                 shape, part = fields.get(name, ANY), parts[name]
@@ -437,7 +440,7 @@ class RecordShape(FieldsShape):
     def encode(self, value: Any, depth: int = 0) -> Wire:
         if not self._holds(value):
             raise WrongType(self.name, value)
-        return super().encode(self.parts(value), depth)
+        return self._encode_parts(self.parts(value), depth)
 
     def parts(self, value: Any) -> dict[str, Any]:
         parts = self.record.parts(value, self._names)

@@ -1,6 +1,6 @@
 """Shapes: a declared type, compiled into the code that checks, stores and rebuilds its values."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
@@ -50,8 +50,11 @@ _EXAMPLES = {
 """The types that JSON spells as text."""
 
 
-class Shape(ABC):
-    """Both methods raise `Mismatch` for a value that does not fit."""
+class Shape:
+    """Both methods raise `Mismatch` for a value that does not fit.
+
+    It is no `ABC`, since `isinstance` is several times slower for those.
+    """
 
     name: str
     verbatim: frozenset[type] = frozenset()
@@ -453,7 +456,7 @@ class UnionShape(Shape):
                 mismatches.append(mismatch)
                 continue
             taken = wire is None and self._optional
-            if taken or any(fits(earlier, wire) for earlier in self.members[:index]):
+            if taken or (index and any(fits(earlier, wire) for earlier in self.members[:index])):
                 return tagged(NAMED, [self.label(index), wire])
             return wire
         raise self._nearest(mismatches, value)

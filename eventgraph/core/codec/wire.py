@@ -52,7 +52,7 @@ def tag_of(wire: Wire) -> str | None:
 
 def identical(a: Wire, b: Wire) -> bool:
     """Whether both are stored alike. Unlike `==`, this tells 1 from 1.0 and True."""
-    return a is b or (a == b and to_json(a) == to_json(b))
+    return a is b or (a == b and (type(a) is str or to_json(a) == to_json(b)))
 
 
 def equivalent(a: Wire, b: Wire) -> bool:

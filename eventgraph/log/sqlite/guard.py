@@ -48,8 +48,8 @@ files_lock = threading.RLock()
 """Held to open a connection, and to close any descriptor of a log."""
 
 
-def file_id(path: Path) -> tuple[int, int]:
-    status = path.stat()
+def file_id(path: Path | str) -> tuple[int, int]:
+    status = os.stat(path)  # noqa: PTH116
     return status.st_dev, status.st_ino
 
 
@@ -182,8 +182,8 @@ class FileGuard:
     @property
     def is_in_place(self) -> bool:
         try:
-            os.lstat(f"{self._path}-wal")
-            return file_id(self._path) == self.file
+            os.lstat(f"{(path := str(self._path))}-wal")
+            return file_id(path) == self.file
         except OSError:
             return False
 

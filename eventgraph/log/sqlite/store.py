@@ -120,14 +120,14 @@ class SqliteStore(SqlStore):
         if self._readonly:
             raise read_only(self._label)
         only = batch[0]
-        if any(append.summary for append in batch):  # A running call begins and ends with one.
-            self._writer.check_is_in_place()
         if len(batch) == 1 and not (
             only.summary or only.snapshot or only.topologies or only.takes_up or only.values
         ):
             with self._writer as connection:  # One statement is a transaction of its own.
                 self._writes += 1
                 return [_add_commit(connection, only)]
+        if any(append.summary for append in batch):  # A running call begins and ends with one.
+            self._writer.check_is_in_place()
         with self._transaction() as connection:
             return [_add_commit(connection, append) for append in batch]
 
@@ -454,7 +454,9 @@ def _summary_from(row: Sequence[Any]) -> Summary | None:
 
 
 def _summary_row(thread: int, summary: Summary) -> tuple[Any, ...]:
-    row = thread, *(each.encode() if isinstance(each, str) else each for each in astuple(summary))
+    position, time_us, status, graph, owner, *rest = astuple(summary)
+    texts = status.encode(), graph.encode(), None if owner is None else owner.encode()
+    row = thread, position, time_us, *texts, *rest
     return *row, _checksum(row)
 
 
