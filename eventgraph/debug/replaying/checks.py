@@ -5,6 +5,8 @@ reducer or a route. It raises `Differs`. A `Checker` goes through a step in task
 under the offline guard, and gives the first difference its place in the report.
 """
 
+import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -15,7 +17,7 @@ from msgspec.structs import replace
 
 from eventgraph.core import events as ev
 from eventgraph.core.channels import Channels, needs_change
-from eventgraph.core.codec.wire import Wire
+from eventgraph.core.codec.wire import REDACTED, Wire, to_json
 from eventgraph.core.errors import EventgraphError, GraphChanged, NodeTimeout
 from eventgraph.core.events import TaskKey, Write
 from eventgraph.core.fold import AppliedWrite, preview_writes
@@ -34,6 +36,7 @@ from eventgraph.debug.replaying.reports import (
     expect,
     expect_failure,
     failing,
+    mismatch,
 )
 from eventgraph.engine.outcomes import Done, Errored, Outcome, cause_of, fault_of
 from eventgraph.engine.skips import result_instead
@@ -111,6 +114,8 @@ class ReplayScope:
 
 # Checking what happens between tasks: reducers and routes. Each function raises `Differs`.
 
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
 
 def _check_reducer(scope: ReplayScope, applied: AppliedWrite, writer: str) -> None:
     name = applied.write.channel
@@ -123,7 +128,15 @@ def _check_reducer(scope: ReplayScope, applied: AppliedWrite, writer: str) -> No
             scope.reader, Channels({name: applied.old}), [applied.write], writer
         )
         summary = f"the reducer of channel {name!r} makes something else of its write."
-        expect("reducer", summary, applied.new.value, channels.cells[name].value)
+        recorded, made = applied.new.value, channels.cells[name].value
+        if mismatch("reducer", summary, recorded, made):
+            expect("reducer", summary, _without_derived_ids(recorded), made)
+
+
+def _without_derived_ids(recorded: Wire) -> Wire:
+    """A reducer may derive ids from a text, as a hosted app's does. A redaction changes those."""
+    text = to_json(recorded).decode()
+    return json.loads(_UUID.sub(REDACTED, text)) if REDACTED in text else recorded
 
 
 def _chosen_after(scope: ReplayScope, channels: Channels, source: str) -> list[str]:
