@@ -58,7 +58,7 @@ def finish(engine, thread, folder, input=None, *, mail=(), **options):
         engine.run(input, thread=thread, park=True, **options)
     for _ in range(20):
         state = engine.state(thread)
-        if state.status == "completed":
+        if state.status in ("completed", "failed"):
             return state
         if state.status == "crashed":
             engine.recover(thread, park=True)
