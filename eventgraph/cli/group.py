@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from eventgraph import EventgraphError
+from eventgraph import EventgraphError, StorageError
 from eventgraph.cli import output
 from eventgraph.cli.commands import COMMANDS
 from eventgraph.cli.output import ExitStatus
@@ -70,6 +70,10 @@ class _LazyGroup(click.Group):
             return super().invoke(ctx)
         except EventgraphError as error:
             output.error(str(error))
+            if isinstance(error, StorageError):
+                from eventgraph.cli.hints import say_how_to_name_a_log  # Only errors need it.
+
+                say_how_to_name_a_log(ctx)
             ctx.exit(ExitStatus.USAGE)
         except click.MissingParameter as error:
             graph = error.ctx and error.ctx.params.get("graph")

@@ -3,10 +3,13 @@
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
+
+import click
 
 from eventgraph import Interrupt, InvalidArgument, Status, ThreadInfo, ThreadState
 from eventgraph.cli import output
-from eventgraph.cli.params import DB_DEFAULT, DB_VARIABLE
+from eventgraph.cli.params import DB_DEFAULT, DB_VARIABLE, DB_WAS_LEFT_OUT
 from eventgraph.core.quoting import shell_word
 from eventgraph.core.state import is_held
 from eventgraph.core.status import BROKEN, PAUSED
@@ -59,6 +62,13 @@ def say_how_to_go_on(
         say("To go on here, without a worker", "resume")
     elif state.status in PAUSED:
         say("To go on", "resume")
+
+
+def say_how_to_name_a_log(ctx: click.Context) -> None:
+    """If the command named none, and the default one is not there."""
+    if ctx.meta.get(DB_WAS_LEFT_OUT) and not os.path.lexists(DB_DEFAULT):
+        near = min((path.name for path in Path().glob("*.db")), default="FILE")
+        output.remark(f"To use another log, add --db {shell_word(near)}, or set ${DB_VARIABLE}.")
 
 
 def say_why_copies_wait(threads: Iterable[ThreadInfo], *, db: str) -> None:

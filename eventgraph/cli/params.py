@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import click
+from click.core import ParameterSource
 from click.shell_completion import CompletionItem
 
 from eventgraph import EventgraphError, InvalidArgument, InvalidValue, LimitExceeded, Log, Status
@@ -30,6 +31,8 @@ from eventgraph.log.views import now_us, to_time
 
 DB_VARIABLE = "EVENTGRAPH_DB"
 DB_DEFAULT = "eventgraph.db"
+DB_WAS_LEFT_OUT = "eventgraph.db_was_left_out"
+"""The key in a command's `meta` that says whether the log is the default one."""
 JSON = "JSON|@FILE|-"
 """The `metavar` of an option that `read_json` reads."""
 
@@ -200,11 +203,18 @@ threads = click.argument(
     "threads", metavar="[THREAD]...", nargs=-1, shell_complete=complete_threads
 )
 
+
+def _note_db(ctx: click.Context, _param: click.Parameter, value: str) -> str:
+    ctx.meta[DB_WAS_LEFT_OUT] = ctx.get_parameter_source("db") is ParameterSource.DEFAULT
+    return value
+
+
 db = click.option(
     "--db",
     metavar="FILE|URL",
     envvar=DB_VARIABLE,
     default=DB_DEFAULT,
+    callback=_note_db,
     shell_complete=complete_files,
     help=f"The log. Default: ${DB_VARIABLE}, else {DB_DEFAULT}.",
 )

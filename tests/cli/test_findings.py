@@ -49,6 +49,8 @@ def test_threads_are_filtered_and_sorted_by_their_figures(cli, options, expected
 
 @pytest.mark.usefixtures("runs")
 def test_a_first_guess_is_put_right(cli):
+    assert "add --db 'my runs.db'" in cli("triage", exits=2).stderr
+    assert "add --db" not in cli("triage", "--db", "typo.db", exits=2).stderr
     assert "give it as --db" in cli("why", DB, exits=2).stderr
     said = cli("triage", "--db", DB, "--graph", "app.py:graph").stderr
     assert "No thread is of a graph named 'app.py:graph'" in said

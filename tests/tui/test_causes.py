@@ -89,6 +89,19 @@ def test_a_survey_forms_the_groups_of_triage(incidents_db):
         assert sorted(filter(None, groups)) == sorted(g.threads for g in triage(log, cache=False))
 
 
+def test_a_thread_is_read_once_though_it_is_also_a_peer(incidents_db):
+    def commits_read(at_once):
+        commits = []
+        lines = ThreadLines(log, lambda: commits.append(1))
+        for start in range(0, len(infos), at_once):
+            lines.of(infos[start : start + at_once])
+        return len(commits)
+
+    with Log(incidents_db, readonly=True) as log:
+        infos = log.threads()
+        assert commits_read(10) == commits_read(len(infos))
+
+
 async def test_a_skipped_send_is_not_passed_off_as_done_and_metadata_filters(db):
     graph = incidents.batch_graph(Clock(ticks=False))
     with Engine(graph, db, durability="normal") as engine:

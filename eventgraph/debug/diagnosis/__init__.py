@@ -18,5 +18,5 @@ a `slow` or `tokens` finding can come or go as the log grows. The thresholds are
   over 100 kB. Where a server reports no tokens, a tool's result of 48 kB counts.
 - slow: a call took 0.5 s or more, and 10 times the usual. It also took 5% of the run, or 2 s and
   100 times the usual. With nothing to compare it to, it took 3 s and 90% of the run. Inner calls,
-  sleeps and questions do not count.
+  sleeps and questions do not count. A call of `shell` is compared only with those of its command.
 """

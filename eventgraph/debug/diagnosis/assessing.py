@@ -6,6 +6,7 @@ whether the runner is alive, how long a wait has become, and what is usual in ot
 """
 
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from itertools import islice, zip_longest
@@ -47,9 +48,10 @@ PEER_EVENTS_MAX = 40_000
 """How many threads of a graph say what is usual for it, and how many events they have in all."""
 
 _PEER_PERIODS = 8
-_LAYOUT = b"2"
+_LAYOUT = b"3"
 """Change it whenever an assessment or a rule changes, and cached ones are passed over."""
 _BATCH_THREADS = 2000
+_RECENT_THREADS = 1000
 _TRAITS_MAX = 48
 _TRAIT_CHARS_MAX = 40
 _TRAIT_DEPTH_MAX = 3
@@ -121,6 +123,8 @@ class Assessor:
         self._log, self._pace = log, pace
         self._norms: dict[str, dict[str, list[tuple[str, Norm]]]] = {}
         """By graph and by name: each peer, with its norm."""
+        self._recent: OrderedDict[tuple[int, bytes], Assessment] = OrderedDict()
+        """By thread and last hash. So one that is listed and is also a peer is read once."""
         # It is opened before any thread is read, so that a deletion meanwhile takes it away.
         self._cache = self._open_cache() if cached else None
 
@@ -157,6 +161,10 @@ class Assessor:
         ranked += filter(None, map(_if_long, assessed.waits))
         return [each.finding for each in sorted(ranked, key=lambda each: each.rank)]
 
+    def forget_norms(self) -> None:
+        """Learn anew what is usual, for a log that may have grown."""
+        self._norms = {}
+
     def close(self) -> None:
         if self._cache:
             self._cache.close()
@@ -188,12 +196,20 @@ class Assessor:
                 yield _decode(body)
                 continue
             with suppress(UnknownThread, CorruptLog):
-                yield (assessed := self.assess(thread))
+                yield (assessed := self._assess_once(thread, last_hash))
                 if self._cache and _is_lasting(assessed):
                     new[thread] = _checksum(last_hash, body := _encode(assessed)) + body
         if self._cache and new:
             with suppress(StorageError):
                 self._cache.write(new)
+
+    def _assess_once(self, thread: int, last_hash: bytes) -> Assessment:
+        assessed = self._recent.pop((thread, last_hash), None) or self.assess(thread)
+        if _is_lasting(assessed):
+            self._recent[thread, last_hash] = assessed
+        if len(self._recent) > _RECENT_THREADS:
+            self._recent.popitem(last=False)
+        return assessed
 
     def _open_cache(self) -> ThreadCache | None:
         housekeeping = upkeep_of(self._log).housekeeping

@@ -9,10 +9,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median_low
 from typing import Any, NamedTuple
+from zlib import crc32
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from eventgraph.core.codec.wire import to_json
 from eventgraph.debug.diagnosis.activity import WAITS, ThreadActivity, WorkSpan
 from eventgraph.debug.diagnosis.findings import Finding, Reporter, one_line, title_of
 from eventgraph.debug.diagnosis.rules import Rank, Ranked, grouped
@@ -75,7 +77,7 @@ def norms_and_suspects(
         for span in activity.spans
         if span.ended and span.kind not in WAITS
     )
-    groups = {_key(g[0][1]): g for g in grouped(ended, lambda p: (p[1].kind, p[1].names))}
+    groups = {_key(g[0][1]): g for g in grouped(ended, lambda p: _likeness(p[1]))}
     norms = {key: _norm([span for _, span in group]) for key, group in groups.items()}
     return norms, [*_slow(top, report, groups), *_bulky(top, report, groups)]
 
@@ -112,7 +114,14 @@ def _amended(finding: Finding, remark: str, facts: dict[str, Any]) -> Finding:
 
 
 def _key(span: WorkSpan) -> str:
-    return f"{span.kind} {span.name}"
+    kind, _, command = _likeness(span)
+    return f"{kind} {span.name}" + (f" {command:x}" if command else "")
+
+
+def _likeness(span: WorkSpan) -> tuple[str, tuple[str, ...], int]:
+    """Equal for calls that can be compared. A shell's are only so if their command is the same."""
+    is_shell = span.kind == "tool" and span.names[-1] == "shell"
+    return span.kind, span.names, crc32(to_json(span.arguments)) if is_shell else 0
 
 
 def _own_seconds(span: WorkSpan) -> float | None:

@@ -33,14 +33,14 @@ class ThreadLines:
     """Assesses a thread again only once it has changed. `pace` is as for an `Assessor`."""
 
     def __init__(self, log: Log, pace: Callable[[], object] | None = None) -> None:
-        self._log, self._pace = log, pace
+        self._log = log
         self._assessor, self._assessed = Assessor(log, pace=pace), 0
         self._known: OrderedDict[str, tuple[ListedThread, float]] = OrderedDict()
         """Each line, and when it is due to be read again if its thread runs."""
 
     def of(self, infos: Sequence[ThreadInfo]) -> list[ListedThread]:
         if self._assessed < PEERS_MAX and any(map(self._is_new, infos)):
-            self._assessor = Assessor(self._log, pace=self._pace)  # A young log's norms move.
+            self._assessor.forget_norms()  # A young log's norms move.
         return [self._line(info) for info in infos]
 
     def _is_new(self, info: ThreadInfo) -> bool:

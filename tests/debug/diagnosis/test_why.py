@@ -252,6 +252,23 @@ def test_threads_of_format_1_are_explained_and_left_unchanged(tmp_path):
     assert db.read_bytes() == before
 
 
+def test_a_shell_command_is_slow_only_beside_itself(log, simulated):
+    seconds = {"rm": 0.01, "pytest": 10}
+
+    def shell(command: str) -> str:
+        simulated.move(seconds[command.split()[0]])
+        return command
+
+    def work(thread, *commands):
+        calls = [ToolCall("shell", {"command": command}) for command in commands]
+        run(create_react_graph(ScriptedProvider([*calls, "Done."]), [shell]), log, HELLO, thread)
+        return [finding.summary for finding in why(log, thread)]
+
+    assert work("usual", "rm a", "rm b", "rm c", "pytest a", "pytest b") == []
+    seconds["pytest"] = 200
+    assert "usually 10" in work("late", "rm a", "pytest a")[0]
+
+
 # Triage.
 
 
