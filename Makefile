@@ -81,7 +81,7 @@ test-js: .venv/.has-test ## Chat, approve and reconnect with React's useStream. 
 test-langgraph: .venv/.has-test ## Fetch LangGraph's own tests, and run them with our saver
 	$(BIN)/python -m tests.integrations.langgraph_suite $(ARGS)
 
-test-install: ## Install from a wheel, an sdist and git, with pip and uv, and try each
+test-install: ## Install from a wheel, an sdist and git, plain and with each extra, and try each
 	$(PYTHON) -m tests.installing $(ARGS)
 
 screenshot: .venv/.has-project ## Take the pictures of the terminal interface again

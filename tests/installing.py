@@ -2,8 +2,9 @@
 
     python -m tests.installing PYTHON...
 
-For each interpreter: a wheel, an sdist and a git URL, each with pip and with uv, and then the
-lowest versions that pyproject.toml allows. It needs `uv` on the path, and a package index.
+For each interpreter: a wheel, an sdist and a git URL, plain; the wheel with each extra alone; the
+git URL with all extras; and the lowest versions that pyproject.toml allows. It needs `uv` on the
+path, and a package index.
 """
 
 import os
@@ -12,11 +13,22 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from itertools import product
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-EXTRAS = "postgres,dask,mcp,otlp,prices,http,pydantic-ai"
+EXTRAS = {
+    "dask": "distributed",
+    "embeddings": "eventgraph.log.memory.embeddings",
+    "http": "eventgraph.integrations.http",
+    "langgraph": "eventgraph.integrations.langgraph",
+    "mcp": "mcp.server",
+    "otlp": "opentelemetry.exporter.otlp.proto.http.trace_exporter",
+    "postgres": "eventgraph.log.postgres.store",
+    "prices": "genai_prices",
+    "pydantic-ai": "eventgraph.integrations.pydantic_ai",
+    "serve": "eventgraph.serve",
+}
+"""For each extra, a module that it makes importable."""
 
 
 def run(*command, exits=0, **options):
@@ -31,48 +43,45 @@ def build(folder):
     run("git", "clone", ROOT, clone := folder / "clone")
     run("uv", "build", "--out-dir", folder, clone)  # The wheel is built from the sdist.
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
-    return {"wheel": str(wheel), "sdist": str(sdist), "git": f"git+{clone.as_uri()}"}
+    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{clone.as_uri()}"}
 
 
-def install(python, installer, source, venv):
-    if installer == "pip":
-        run(python, "-m", "venv", venv)
-        run(venv / "bin" / "pip", "install", source)
-        return
-    run("uv", "venv", "--python", python, venv)
-    run("uv", "pip", "install", "--python", venv, source)
+def install(venv, source, extras):
+    """Afterwards the environment holds nothing else."""
+    requirement = f"eventgraph[{','.join(extras)}] @ {source}"
+    run("uv", "pip", "install", "--python", venv, "--exact", requirement)
 
 
-def install_lowest(python, venv, clone):
-    run("uv", "venv", "--python", python, venv)
+def install_lowest(venv, clone):
     lowest = "uv", "pip", "install", "--python", venv, "--resolution", "lowest-direct"
-    run(
-        *lowest,
-        "--requirements",
-        clone / "pyproject.toml",
-        *(f"--extra={e}" for e in EXTRAS.split(",")),
-    )
+    extras = [f"--extra={extra}" for extra in EXTRAS]
+    run(*lowest, "--requirements", clone / "pyproject.toml", *extras)
     run(*lowest, "--no-deps", clone)
 
 
-def try_out(venv, *, has_extras):
-    command, here = venv / "bin" / "eventgraph", {"cwd": venv}
+def run_demo(venv, extras):
+    folder = tempfile.mkdtemp(dir=venv.parent)
+    run(venv / "bin" / "eventgraph", "demo", "--db", "eventgraph.db", cwd=folder)
+    for extra in extras:
+        run(venv / "bin" / "python", "-c", f"import {EXTRAS[extra]}", cwd=folder)
+    return folder
+
+
+def try_plain(venv):
+    command, here = venv / "bin" / "eventgraph", {"cwd": run_demo(venv, [])}
     assert run(command, "--version", **here).startswith("eventgraph 0.")
-    run(command, "demo", "--db", "eventgraph.db", **here)
     asks = {
         "_EVENTGRAPH_COMPLETE": "bash_complete",
         "COMP_WORDS": "eventgraph thr",
         "COMP_CWORD": "1",
     }
     assert run(command, env=os.environ | asks, **here) == "plain,threads\n"
-    for module, extra in ("http", "http"), ("pydantic_ai", "pydantic-ai"):
-        imports = venv / "bin" / "python", "-c", f"import eventgraph.integrations.{module}"
-        said = run(*imports, exits=0 if has_extras else 1, **here)
-        assert has_extras or f"the `{extra}` extra" in said, said
-    if not has_extras:
-        said = run(command, "threads", "--db", "postgresql:///runs", exits=2, **here)
-        assert "pip install 'eventgraph[postgres] @ " in said, said
-    open_tui(command, venv)
+    for extra in "http", "langgraph", "pydantic-ai", "serve":
+        said = run(venv / "bin" / "python", "-c", f"import {EXTRAS[extra]}", exits=1, **here)
+        assert f"the `{extra}` extra" in said, said
+    said = run(command, "threads", "--db", "postgresql:///runs", exits=2, **here)
+    assert "pip install 'eventgraph[postgres] @ " in said, said
+    open_tui(command, here["cwd"])
 
 
 def open_tui(command, folder):
@@ -91,20 +100,36 @@ def open_tui(command, folder):
         assert (bool(has_quit), process.wait(60)) == (True, 0), seen[-2000:]
 
 
+def try_each_way(python, sources, folder):
+    """Gives the name of each way, once it has worked."""
+    run(python, "-m", "venv", venv := Path(tempfile.mkdtemp(dir=folder)))
+    run(venv / "bin" / "pip", "install", "--no-compile", sources["git"])
+    try_plain(venv)
+    yield "git, with pip"
+    install(venv, sources["git"], EXTRAS)
+    run_demo(venv, EXTRAS)
+    yield "git, with all extras"
+    for kind in "sdist", "wheel":
+        install(venv, sources[kind], [])
+        try_plain(venv)
+        yield kind
+    for extra in EXTRAS:
+        install(venv, sources["wheel"], [extra])
+        run_demo(venv, [extra])
+        yield f"wheel, with {extra}"
+    run("uv", "venv", "--python", python, venv := Path(tempfile.mkdtemp(dir=folder)))
+    install_lowest(venv, folder / "clone")
+    open_tui(venv / "bin" / "eventgraph", run_demo(venv, EXTRAS))
+    yield "lowest versions, with all extras"
+
+
 def main(*pythons):
     with tempfile.TemporaryDirectory() as name:
         sources = build(folder := Path(name))
         for python in pythons:
             version = run(python, "--version").strip()
-            for installer, kind in product(["uv", "pip"], sources):
-                install(
-                    python, installer, sources[kind], venv := Path(tempfile.mkdtemp(dir=folder))
-                )
-                try_out(venv, has_extras=False)
-                print(version, installer, kind, "works", flush=True)
-            install_lowest(python, venv := Path(tempfile.mkdtemp(dir=folder)), folder / "clone")
-            try_out(venv, has_extras=True)
-            print(version, "lowest versions work", flush=True)
+            for way in try_each_way(python, sources, folder):
+                print(f"{version}, {way}: it works", flush=True)
 
 
 if __name__ == "__main__":
