@@ -9,12 +9,15 @@ each as a change to the one that it replaces, so an overwritten value costs what
 """
 
 from bisect import bisect
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from math import inf
-from typing import TypeAlias
+from operator import or_
+from types import GenericAlias
+from typing import TypeAlias, get_args
 
 import msgspec
+from msgspec.json import Decoder
 from msgspec.structs import replace
 
 from eventgraph.core import events as ev
@@ -170,7 +173,6 @@ class Unpacker:
     def __init__(self, store: ReadStore, bytes_max: float = inf, whole: str = "") -> None:
         self._store, self._bytes_max, self._whole = store, bytes_max, whole
         self._contents: ContentReader | None = None
-        self._decode = _decoder()
         self.loaded_bytes = 0
         self.reads_files = True
         """Off for a fold, which passes over a workspace's files."""
@@ -178,14 +180,14 @@ class Unpacker:
     def events(self, body: bytes, start: int = 0, stop: int | None = None) -> Sequence[ev.Event]:
         """The events of a commit. Only those from `start` to `stop` get their large values."""
         if not ((self._bytes_max or self._whole) and _REFERENCES_KEY in body):
-            return self._decode(body)
+            return _EVENTS.decode(body)
         documents = msgspec.json.decode(body, type=list[dict[str, Wire]])
         for document in documents[max(start, 0) : stop]:
             if REFERENCES in document and (self.reads_files or document["type"] != "files"):
                 restore(
                     document, self._load if document["type"] == self._whole else self._if_wanted
                 )
-        return msgspec.convert(documents, list[ev.AnyEvent])
+        return _EVENTS.convert(documents)
 
     def restore(self, document: dict[str, Wire]) -> None:
         """Put the large values back into a decoded document that is no event."""
@@ -202,6 +204,30 @@ class Unpacker:
         return self._contents.content(bytes.fromhex(reference.digest))
 
 
-@cache
-def _decoder() -> Callable[[bytes], Sequence[ev.Event]]:
-    return msgspec.json.Decoder(list[ev.AnyEvent]).decode  # Built late: it takes milliseconds.
+class _EventDecoder:
+    """Learns each type of event on meeting it. To prepare for all takes milliseconds."""
+
+    def __init__(self) -> None:
+        self._known: tuple[set[type], Decoder[list[ev.Event]]] | None = None
+
+    def decode(self, body: bytes) -> list[ev.Event]:
+        if self._known:
+            try:
+                return self._known[1].decode(body)
+            except msgspec.ValidationError:
+                pass
+        return self._learn(msgspec.json.decode(body, type=list[dict[str, Wire]])).decode(body)
+
+    def convert(self, documents: list[dict[str, Wire]]) -> list[ev.Event]:
+        return msgspec.convert(documents, self._learn(documents).type)
+
+    def _learn(self, documents: list[dict[str, Wire]]) -> "Decoder[list[ev.Event]]":
+        met = {_EVENT_TYPES.get(str(each.get("type")), ev.Claimed) for each in documents}
+        if (known := self._known) is None or not met <= known[0]:
+            types = met | (known[0] if known else {ev.Claimed})
+            self._known = known = types, Decoder(GenericAlias(list, reduce(or_, types)))
+        return known[1]
+
+
+_EVENT_TYPES = {kind.__struct_config__.tag: kind for kind in get_args(ev.AnyEvent)}
+_EVENTS = _EventDecoder()

@@ -65,13 +65,18 @@ class BrokenLink(LookupError):
         self.position = position
 
 
-class _SnapshotState(Struct):
-    """A snapshot's state, of which only what is needed gets decoded."""
+class _Parts(Struct):
+    """What a later snapshot needs of a snapshot's state."""
 
-    thread: Raw
     parts: Lists
     links: dict[str, Link]
     large: list[dict[str, Any]] = []
+
+
+class _SnapshotState(_Parts, kw_only=True):
+    """All of that state. The thread is decoded once its large values are back."""
+
+    thread: Raw
 
 
 class _RawState(Struct):
@@ -194,19 +199,19 @@ def load(
 ) -> tuple[Thread, Prefixes]:
     """The whole thread. `state_at` gives the state of its earlier snapshot at a position."""
     stored = msgspec.json.decode(snapshot.state, type=_SnapshotState)
-    earlier: dict[tuple[int, str], _SnapshotState] = {}
+    earlier: dict[tuple[int, str], _Parts] = {}
 
-    def follow(link: Link) -> _SnapshotState:
+    def follow(link: Link) -> _Parts:
         if (key := (link.position, link.checksum)) not in earlier:
             state = state_at(link.position)
             if state is None or checksum(state) != link.checksum:
                 raise BrokenLink(link.position)
-            earlier[key] = msgspec.json.decode(state, type=_SnapshotState)
+            earlier[key] = msgspec.json.decode(state, type=_Parts)
         return earlier[key]
 
     lists: Lists = {}
     for name in stored.parts:
-        holders = [stored]
+        holders: list[_Parts] = [stored]
         while link := holders[-1].links.get(name):
             holders.append(follow(link))
         parts = (_part(holder, name, unpacker) for holder in reversed(holders))
@@ -219,7 +224,7 @@ def check_large_values(snapshot: Snapshot, unpacker: Unpacker) -> None:
     unpacker.restore(msgspec.json.decode(snapshot.state, type=dict))
 
 
-def _part(stored: _SnapshotState, name: str, unpacker: Unpacker) -> list[Wire]:
+def _part(stored: _Parts, name: str, unpacker: Unpacker) -> list[Wire]:
     items = stored.parts[name]
     if references := [each for each in stored.large if each["at"][:2] == ["parts", name]]:
         unpacker.restore({"parts": {name: items}, REFERENCES: references})
