@@ -59,7 +59,9 @@ IMPORT_HINTS = {
     "InjectedState": "A tool takes `ctx: Context`, and reads ctx.state.",
     "ToolNode": "It is in eventgraph.agents.",
     "tools_condition": "Use has_tool_calls, which is in eventgraph.agents.",
-    "create_react_agent": "Use create_react_graph, which is in eventgraph.agents.",
+    **_each(
+        "create_agent create_react_agent", "Use create_react_graph, which is in eventgraph.agents."
+    ),
 }
 
 # By attribute.
