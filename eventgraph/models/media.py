@@ -19,6 +19,10 @@ MEDIA_BYTES_MAX = 32 * 2**20
 PDF = "application/pdf"
 
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/([\w.+-]+|\*)", re.ASCII)
+_MAY_BE_TEXT = re.compile(
+    r"application/(x-.+|sql|toml|javascript|vnd\.ms-excel)|message/.+|video/mp2t"
+)
+"""What systems make of the names of code, mail and tables. On Windows a CSV file is Excel's."""
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -82,9 +86,10 @@ def _check_size(size: int) -> None:
 
 
 def _type_of(data: bytes, name: str) -> str:
-    if known := _type_by_signature(data) or mimetypes.guess_type(name)[0]:
-        return known
-    return "application/octet-stream" if as_text(data) is None else "text/plain"
+    known = _type_by_signature(data) or mimetypes.guess_type(name)[0]
+    if (known is None or _MAY_BE_TEXT.fullmatch(known)) and as_text(data) is not None:
+        return "text/plain"
+    return known or "application/octet-stream"
 
 
 def _type_by_signature(data: bytes) -> str | None:

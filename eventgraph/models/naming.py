@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from urllib.parse import urlsplit
 
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.models.anthropic import AnthropicProvider
@@ -61,12 +60,15 @@ def _openai(name: str) -> Provider:
 
 def _ollama(name: str) -> Provider:
     """`OLLAMA_HOST` is read as Ollama reads it: the scheme and the port may be left out."""
-    address = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/")
+    address = os.environ.get("OLLAMA_HOST", "").strip().strip("\"' ").rstrip("/")
     if "://" not in address:
-        parts = urlsplit(f"//{address}")
-        host = f"127.0.0.1{parts.netloc}" if not parts.hostname else parts.netloc
+        host, slash, path = address.partition("/")
+        if host.count(":") > 1 and not {"[", "@"} & set(host):  # An IPv6 address, such as ::1.
+            host = f"[{host}]"
+        elif not host.partition(":")[0]:
+            host = f"127.0.0.1{host}"
         port = "" if ":" in host.rpartition("]")[2] else f":{_OLLAMA_PORT}"
-        address = f"http://{host}{port}{parts.path}"
+        address = f"http://{host}{port}{slash}{path}"
     return OpenAIProvider(model=name, base_url=f"{address.removesuffix('/v1')}/v1", api_key="")
 
 

@@ -445,6 +445,7 @@ def _shown_run(call: ApiCall, name: str, run: RunInfo) -> Json:
         "metadata": details.get("metadata", {}),
         "kwargs": {name: details.get(name, {}) for name in ("config", "context")},
         "multitask_strategy": details.get("multitask_strategy", "enqueue"),
+        "cancel_reason": None,
     }
 
 

@@ -247,7 +247,9 @@ class ThreadCriteria(Struct):
 class ThreadSearch(ThreadCriteria):
     limit: Limit = 10
     offset: Offset = 0
-    sort_by: Literal["thread_id", "status", "created_at", "updated_at"] = "updated_at"
+    sort_by: Literal["thread_id", "status", "created_at", "updated_at", "state_updated_at"] = (
+        "updated_at"
+    )
     sort_order: Order = "desc"
     select: list[str] = []
 
@@ -282,6 +284,9 @@ def search(call: ApiCall, given: ThreadSearch) -> list[Json]:
         field = given.sort_by.partition("_")[0]
 
         def key(info: ThreadInfo) -> Any:
+            if field == "state":
+                reader = readers_of(call.log).find(info.thread)
+                return checkpoints(reader, reader.length(), 1)[0].time if reader else ""
             return status_of(info.status) if field == "status" else getattr(info, field)
 
         found = iter(sorted(found, key=key, reverse=given.sort_order == "desc"))

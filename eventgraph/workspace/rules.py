@@ -45,6 +45,17 @@ _PRIVATE_KEY = re.compile(
 _KEY_HEAD_BYTES = 1024
 _END = "\0"
 """No name has it, so it can mark the end of a path and of a pattern."""
+_CLASSES = {
+    "alnum": "0-9A-Za-z",
+    "alpha": "A-Za-z",
+    "blank": " \t",
+    "digit": "0-9",
+    "lower": "a-z",
+    "space": " \t\r\n",
+    "upper": "A-Z",
+    "xdigit": "0-9A-Fa-f",
+}
+"""git reads `[[:digit:]]` as `[0-9]`, and pathspec does not."""
 _UNSEEN_BY_DISKS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 
 
@@ -99,8 +110,11 @@ def _compiled(content: bytes) -> _IgnoreFile:
     The two differ once a pattern is negated. With `_END` a pattern matches only the last name.
     """
     for_files, for_folders = list[str](), list[str]()
-    for line in content.removeprefix(b"\xef\xbb\xbf").splitlines():
-        text = re.sub(r"(?<!\\) +$", "", os.fsdecode(line))
+    # A carriage return inside a line is part of a name: macOS has a file "Icon\r".
+    line_end = "\r?\n" if b"\n" in content else "\r"
+    for line in re.split(line_end, os.fsdecode(content.removeprefix(b"\xef\xbb\xbf"))):
+        text = re.sub(r"(?<!\\) +$", "", line)
+        text = re.sub(r"\[:(\w+):\](?=.*\])", lambda name: _CLASSES.get(name[1], name[0]), text)
         anchored = re.sub(r"/\*\*$", "/**/*", text.removesuffix("/")) + _END
         with suppress(ValueError, re.error):  # git passes over a malformed line too.
             _spec_of([anchored])
@@ -123,7 +137,7 @@ def repository_rules(folder: Path) -> IgnoreRules:
     defaults = IgnoreRules().below("", [_IGNORED_BY_DEFAULT])
     if top is None:
         return defaults
-    rules, prefix = defaults.below("", [_read(top / ".git/info/exclude")]), ""
+    rules, prefix = defaults.below("", [_read(_git_folder(top) / "info/exclude")]), ""
     for name in folder.relative_to(top).parts:
         rules = rules.below(prefix, (_read(top / prefix / file) for file in IGNORE_FILES))
         if rules.ignores(prefix + name, is_folder=True):
@@ -132,10 +146,19 @@ def repository_rules(folder: Path) -> IgnoreRules:
     return rules._replace(root=prefix)
 
 
-def _read(ignore_file: Path) -> bytes:
-    with suppress(OSError):
-        if stat.S_ISREG(ignore_file.lstat().st_mode):
-            return ignore_file.read_bytes()
+def _git_folder(top: Path) -> Path:
+    """In a submodule or a worktree, `.git` is a file that leads to it."""
+    pointer = os.fsdecode(_read(top / ".git")).strip()
+    if not pointer.startswith("gitdir: "):
+        return top / ".git"
+    own = top / pointer.removeprefix("gitdir: ")
+    return own / os.fsdecode(_read(own / "commondir")).strip()
+
+
+def _read(file: Path) -> bytes:
+    with suppress(OSError, ValueError):
+        if stat.S_ISREG(file.lstat().st_mode):
+            return file.read_bytes()
     return b""
 
 

@@ -206,6 +206,14 @@ def test_an_hourly_schedule_keeps_to_elapsed_time(cron, start):
     assert {b - a for a, b in pairwise(times)} == {timedelta(hours=1)}
 
 
+@pytest.mark.parametrize(
+    ("cron", "days"),
+    [("0 0 * * sat-sun", [2, 3]), ("0 0 * * SUN-SUN", [3]), ("@weekly", [3]), ("@monthly", [])],
+)
+def test_cron_has_weekends_and_nicknames(cron, days):
+    assert [time.day for time in ticks(cron, "UTC", datetime(2027, 1, 1, tzinfo=UTC), 7)] == days
+
+
 def test_a_time_that_fired_before_the_clocks_went_back_does_not_come_again():
     again = datetime(2027, 11, 7, 1, 10, fold=1, tzinfo=ZoneInfo("America/New_York"))
     found = next_time("30 1 * * *", "America/New_York", again.astimezone(UTC))

@@ -11,6 +11,7 @@ from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
+from pydantic_ai.usage import RequestUsage
 
 import eventgraph
 from eventgraph import AsyncEngine, Engine, Log, NodeFailed
@@ -143,6 +144,15 @@ def test_an_image_is_part_of_the_request(db):
         (call,) = model_calls(engine.log, "t")
     assert call.request.messages[0].media[0].data == b"\xff\xfe one"
     assert replay(shown(b"\xff\xfe two"), db, "t").divergence.kind == "model_request"
+
+
+def test_reasoning_is_counted_whichever_vendor_reported_it(db):
+    usage = RequestUsage(input_tokens=3, output_tokens=9, output_reasoning_tokens=7)
+    model = FunctionModel(lambda *_: ModelResponse([TextPart("Hi.")], usage=usage))
+    with Engine(approved(Agent(model, capabilities=[Durability()])), db) as engine:
+        engine.run(thread="t")
+        (call,) = model_calls(engine.log, "t")
+    assert call.reply.usage.reasoning_tokens == 7
 
 
 def test_a_what_if_changes_a_reply(db):

@@ -127,7 +127,7 @@ def test_a_blind_model_refuses_a_new_image_but_not_the_rest_of_the_chat(server, 
     assert connect().complete(Request([shown, Message("user", "Hi")])).message.content == "Ok"
 
 
-@pytest.mark.parametrize("name", ["notes.md", "settings.yaml", "Makefile"])
+@pytest.mark.parametrize("name", ["notes.md", "settings.yaml", "Makefile", "a.sql", "a.eml"])
 def test_a_text_file_of_any_name_goes_as_text(write, tmp_path, name):
     (tmp_path / name).write_text("Grüße", encoding="utf-8-sig")
     body = write(Request([Message("user", media=[Media.from_file(tmp_path / name)])]))

@@ -57,6 +57,8 @@ def test_a_server_without_responses_is_asked_for_chat(server, monkeypatch):
         ("", "http://127.0.0.1:11434/v1"),
         (":99", "http://127.0.0.1:99/v1"),
         ("[::1]", "http://[::1]:11434/v1"),
+        ("::1", "http://[::1]:11434/v1"),
+        ('"a.test:99/ollama"', "http://a.test:99/ollama/v1"),
         ("https://a.test/", "https://a.test/v1"),
     ],
 )

@@ -39,6 +39,9 @@ def test_threads_are_found_by_metadata_status_and_values(client):
     assert found(sort_by="created_at", sort_order="asc", offset=1, limit=1) == ["a"]
     assert found(status="interrupted") == found(values={"what": "Go"}) == ["a"]
     assert found(ids=["b", "z"]) == ["b"]
+    client.threads.update("c", metadata={"seen": True})
+    assert found(sort_by="state_updated_at") == ["a", "b", "c"] != found()
+    assert client.runs.list("a", select=["cancel_reason"]) == [{"cancel_reason": None}]
     assert client.threads.update("b", metadata={"set": 2})["metadata"] == {"set": 2}
     client.threads.delete("c")
     assert client.threads.count(metadata={"set": 1}) == 1

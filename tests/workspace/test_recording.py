@@ -150,6 +150,24 @@ def test_it_ignores_what_git_does(folder, seed):
                 assert list(engine.log.files(thread)) == sorted(listed.stdout.split())
 
 
+def test_it_reads_classes_and_carriage_returns_as_git_does(open_engine, folder):
+    write(folder, dict.fromkeys(["Icon/a.tsx", "Icon\r", "v1", "vx"], ""))
+    (folder / ".gitignore").write_bytes(b"Icon\r\r\nv[[:digit:]]\n")
+    engine = open_engine(commands())
+    engine.run({"x": []}, thread="t", workspace=folder)
+    assert list(engine.log.files("t")) == [".gitignore", "Icon/a.tsx", "a.txt", "vx"]
+
+
+@pytest.mark.parametrize("own", ["main/.git", "main/.git/worktrees/w"])
+def test_a_submodule_or_a_worktree_has_its_repositorys_exclusions(open_engine, folder, own):
+    repository = {"main/.git/info/exclude": "notes", "main/.git/worktrees/w/commondir": "../..\n"}
+    write(folder.parent, repository)
+    write(folder, {".git": f"gitdir: ../{own}\n", "notes": "private"})
+    engine = open_engine(commands())
+    engine.run({"x": []}, thread="t", workspace=folder)
+    assert list(engine.log.files("t")) == ["a.txt"]
+
+
 def test_a_folder_that_its_repository_ignores_is_recorded(open_engine, folder):
     write(folder.parent, {".git/HEAD": "", ".gitignore": "*"})
     engine = open_engine(commands())

@@ -104,7 +104,8 @@ def write_chat(reply: Reply) -> tuple[Json, list[Json]]:
             {"index": index, "id": call.id, "type": "function", "function": _function(call)}
             for index, call in enumerate(calls)
         ]
-    reason = "length" if reply.stop_reason == "length" else "tool_calls" if calls else "stop"
+    cuts = {"length": "length", "refusal": "content_filter"}
+    reason = cuts.get(reply.stop_reason, "tool_calls" if calls else "stop")
     read, wrote = _tokens(reply)
     usage = {"prompt_tokens": read, "completion_tokens": wrote, "total_tokens": read + wrote}
     head = {"id": _ID, "created": 0, "model": reply.model, "usage": usage}
@@ -133,10 +134,13 @@ def write_responses(reply: Reply) -> tuple[Json, list[Json]]:
     head = {"id": _ID, "object": "response", "created_at": 0, "model": reply.model, "tools": []}
     output = [{**item, "status": "completed"} for item in items]
     whole = {**head, "status": "completed", "output": output, "usage": usage}
+    if cut := {"length": "max_output_tokens", "refusal": "content_filter"}.get(reply.stop_reason):
+        whole |= {"status": "incomplete", "incomplete_details": {"reason": cut}}
     events: list[Json] = [{"type": "response.created", "response": {**head, "output": []}}]
     for index, item in enumerate(output):
         events += _item_events(item, {"output_index": index, "item_id": item["id"]})
-    return whole, [*events, {"type": "response.completed", "response": whole}]
+    events.append({"type": f"response.{whole['status']}", "response": whole})
+    return whole, [event | {"sequence_number": number} for number, event in enumerate(events)]
 
 
 def _item_events(item: Json, place: Json) -> list[Json]:
@@ -160,7 +164,8 @@ def write_messages(reply: Reply) -> tuple[Json, list[Json]]:
         *[{"type": "text", "text": text}] * bool(text),
         *({"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments} for c in calls),
     ]
-    reason = "max_tokens" if reply.stop_reason == "length" else "tool_use" if calls else "end_turn"
+    cuts = {"length": "max_tokens", "refusal": "refusal"}
+    reason = cuts.get(reply.stop_reason, "tool_use" if calls else "end_turn")
     usage = dict(zip(("input_tokens", "output_tokens"), _tokens(reply), strict=True))
     head = {"id": _ID, "type": "message", "role": "assistant", "model": reply.model, "usage": usage}
     events: list[Json] = [{"type": "message_start", "message": {**head, "content": []}}]

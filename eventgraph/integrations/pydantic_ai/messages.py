@@ -222,6 +222,6 @@ def _usage(counts: Json) -> Usage:
         counts.get("input_tokens", 0),
         counts.get("output_tokens", 0),
         counts.get("cache_read_tokens", 0),
-        counts.get("details", {}).get("reasoning_tokens"),
+        counts.get("output_reasoning_tokens") or counts.get("details", {}).get("reasoning_tokens"),
         counts.get("cache_write_tokens", 0),
     )
