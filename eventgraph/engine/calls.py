@@ -398,14 +398,15 @@ class Calls:
                 journal = child.journal
                 start.options.choices = choose_sends(journal.name, journal.thread, "failed", None)
             start.child, start.workspace = child, child.shared_workspace()
-            return start if start.workspace else self._with_workspace(start)
+            return self._with_workspace(start)
         return start
 
     def _with_workspace(self, start: Start) -> Start:
         """The last of a call's checks, since the record of a large folder takes several commits."""
         if start.options.metadata is not None:
             start.events += _metadata_changes(start.journal, start.options.metadata)
-        return start if start.options.begins_later else self._open_workspace(start)
+        is_settled = start.workspace or start.options.begins_later
+        return start if is_settled else self._open_workspace(start)
 
     def begin(self, checked: Start | None, call: Callable[[], Start]) -> Start:
         """A stream's start, once it is read. The `call` is made again if its thread has moved."""

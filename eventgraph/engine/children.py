@@ -39,6 +39,7 @@ from eventgraph.log.access import journals_of, read_thread
 from eventgraph.log.journal import Journal
 from eventgraph.log.log import Log
 from eventgraph.log.mail import deliver
+from eventgraph.log.metadata import USER
 from eventgraph.log.threads import is_experiment
 
 if TYPE_CHECKING:
@@ -173,6 +174,9 @@ class ChildRun:
                     control.cancel()
             with host.recording(new_work=True):
                 parent.on_cancel(control.cancel)
+                user = (host.thread.metadata or {}).get(USER)
+            if user is not None:  # It has that user's memory, also in a fork or an export of it.
+                given = given | {"metadata": {**(given.get("metadata") or {}), USER: plain(user)}}
             steps_left = parent.steps_left
             yield given | {
                 "max_steps": min(given.get("max_steps", steps_left), steps_left),

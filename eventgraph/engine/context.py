@@ -5,7 +5,7 @@ functions after the class are for the layers above the engine, and are not part 
 """
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import datetime, timedelta
 from hashlib import sha256
@@ -17,13 +17,14 @@ from uuid import UUID
 from msgspec.structs import astuple
 
 from eventgraph.core.codec.declared import shape_of
+from eventgraph.core.codec.wire import Mismatch, Reading
 from eventgraph.core.errors import InvalidArgument, InvalidGraph, InvalidValue
 from eventgraph.core.events import Drew, EffectKind, Extension, Slept, Usage
 from eventgraph.core.porting import CONTEXT_HINTS, hinting
 from eventgraph.core.state import SLEEP
 from eventgraph.engine.branches import current_branch
 from eventgraph.engine.effects import EffectCall
-from eventgraph.engine.host import TaskHost, ask, encode, encode_update, flight_of, halt
+from eventgraph.engine.host import TaskHost, ask, encode, encode_update, flight_of, halt, is_same
 from eventgraph.engine.mail import receive
 from eventgraph.engine.outcomes import ASLEEP, Halt
 from eventgraph.engine.slots import Slots
@@ -130,6 +131,11 @@ class Context:
         writes = [] if update is None else encode_update(self._host, update)
         with self._host.recording(new_work=True):
             slot = self._slots.take_question(wire, question)
+            if (asked := self._slots.carried.get(slot)) and is_same(asked.value, wire, question):
+                with suppress(Mismatch):
+                    lax = Reading(lax=True)
+                    return default if asked.timed_out else shape.decode(asked.answer, lax)
+            self._slots.carried.pop(slot, None)
             self._host.expect_writes(slot, writes)
             return ask(self._host, slot, wire, shape, timeout, default, question, writes)
 
@@ -142,6 +148,8 @@ class Context:
         host = self._host
         with host.recording(new_work=True):
             slot = self._slots.take_wait(SLEEP)
+            if slot in self._slots.carried:
+                return
             if slot not in host.folded.questions:
                 if _is_negative(seconds):
                     return
@@ -198,7 +206,8 @@ class Context:
         # An effect in flight may need the value in order to end.
         with host.recording(new_work=self._slots.enclosing() is None):
             slot = self._slots.take_wait(f"{kind}:")
-            if (text := task.draws.get(slot)) is None:
+            carried = self._slots.carried.get(slot)
+            if (text := carried.answer if carried else task.draws.get(slot)) is None:
                 text = host.policy.drawn(host.address, slot) if host.policy else None
                 if text is None:
                     text = make(

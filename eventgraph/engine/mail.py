@@ -56,11 +56,13 @@ def receive(
         host.policy.read_draws()
     with host.recording(new_work=True):
         slot = slots.take_wait(SLEEP, _series(task, topic))
-        if (wait := task.questions.get(slot) or _in_earlier_try(task, slot)) is None:
+        wait = slots.carried.get(slot) or task.questions.get(slot) or _in_earlier_try(task, slot)
+        if wait is None:
             if not take_recorded(host.policy, host.thread, host.record, host.address, slot, topic):
                 _take_or_wait(host, slot, topic, seconds)
             wait = task.questions[slot]
-        host.expect_mail(slot, topic)
+        if slot not in slots.carried:
+            host.expect_mail(slot, topic)
         if not wait.answered:
             halt(host, ASLEEP)
     try:

@@ -29,7 +29,6 @@ from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.host import TaskHost
 from eventgraph.engine.own_writes import AGAIN, OVERWRITE, PREFIX
 from eventgraph.engine.slots import Slots, token_for
-from eventgraph.log.access import read_thread
 from eventgraph.log.memory.calls import (
     Expected,
     MemoryCalls,
@@ -213,14 +212,8 @@ class TaskMemory(MemoryCalls):
         return version
 
     def _root(self) -> list[str]:
-        """Where the namespaces of the thread's user lie. A subagent has its top thread's."""
-        thread = self._host.thread
-        if self._host.is_delegated:
-            reader = read_thread(self._host.as_parent().log, self._thread)
-            while caller := reader.caller():
-                reader = caller
-            thread = reader.outline().fold().thread
-        return memory_root((thread.metadata or {}).get(USER))
+        """Where the namespaces of the thread's user lie."""
+        return memory_root((self._host.thread.metadata or {}).get(USER))
 
     def _note(self, name: str, version: int, step: int) -> None:
         """Keep a version for the later steps of this run. The item was read after `step`."""

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.events import FilesChanged, Usage
-from eventgraph.core.state import QUESTION, SLEEP, Task, Thread, effect_slot
+from eventgraph.core.state import QUESTION, SLEEP, Question, Task, Thread, effect_slot
 from eventgraph.engine.branches import NEVER, Occurrences, Turns, current_branch
 from eventgraph.engine.host import Flight, TaskHost, flight_of, is_same
 from eventgraph.log.forks import first_try, idempotency_token, own_key
@@ -47,6 +47,11 @@ class Slots:
         self._passed_over: set[str] = set()
         self.on_reach: Callable[[str], None] | None = None
         """Is told of each slot that the attempt takes, by the code that takes it."""
+        self.carried: dict[str, Question] = {}
+        """By slot, the waits and drawn values that the same code got in an earlier task.
+
+        `on_reach` may add one, which is then given without being logged again.
+        """
         self._trunk = trunk
         self._turns: dict[object, Turns] = {}
         self._spans: dict[str, dict[str, tuple[int, int]]] = {}

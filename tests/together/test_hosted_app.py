@@ -8,6 +8,7 @@ import pytest
 from langchain_core.messages import AIMessage
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
+from langgraph.types import interrupt
 
 import eventgraph
 from eventgraph import Engine, Log, NodeFailed, debug
@@ -104,6 +105,33 @@ def test_why_sees_a_tool_that_fails_or_loops_behind_a_reply(way):
     assert findings("post") == []
     assert findings("dhl") == [("error", "track raised KeyError: 'dhl'")]
     assert [kind for kind, _ in findings("post " * 8)] == ["loop"]
+
+
+@pytest.mark.parametrize("beside", [[], ["other"]], ids=["alone", "in parallel"])
+def test_a_node_that_langgraph_runs_again_has_the_same_mail_and_ids(open_engine, beside):
+    @eventgraph.step
+    def charge(order: str) -> None:
+        charged.append(order)
+
+    def sell(state):
+        charge(str(eventgraph.uuid()))
+        eventgraph.sleep(0)
+        got = [eventgraph.receive("orders", timeout=0), eventgraph.interrupt("Ours?")]
+        return {"notes": [*got, interrupt("First?"), interrupt("Second?")]}
+
+    charged, builder = [], chain(Notes, sell=sell)
+    for name in beside:
+        builder.add_node(name, lambda state: {"notes": []}).add_edge(START, name)
+    engine = open_engine(graph := host(builder.compile()))
+    engine.submit({"notes": []}, thread="t")
+    for item in "tea", "milk":
+        engine.log.send("t", item, "orders")
+    result = engine.resume("t")
+    for answer in "abc":
+        result = engine.resume(result, answer)
+    assert result.values["notes"] == ["tea", "a", "b", "c"]
+    assert (len(charged), engine.state("t").unread) == (1, {"orders": 1})
+    assert debug.replay(graph, engine.log, "t").ok
 
 
 class Counted(Notes):

@@ -1,8 +1,9 @@
 """What a hosted superstep has done, carried to where it runs again, so that it is not done twice.
 
 After an interrupt, LangGraph runs a node again from its start, and that is another task of ours.
-Each effect that it repeats there gets its earlier result (`CarriedEffects`). After a failure or a
-crash, our task runs again, and LangGraph is told which of its own had finished (`FinishedTasks`).
+Each effect, wait and drawn value that it repeats there is as before (`CarriedEffects`). After a
+failure or a crash, our task runs again, and LangGraph is told which of its own had finished
+(`FinishedTasks`).
 """
 
 import json
@@ -17,18 +18,26 @@ from langgraph.config import get_config
 from eventgraph.agents.notes import change_note, read_note
 from eventgraph.core.codec.wire import Wire, to_json
 from eventgraph.core.events import EffectCompleted, FilesChanged
+from eventgraph.core.state import Question, is_about_effect
 from eventgraph.engine.context import Context, host_of, slots_of
 from eventgraph.engine.effects import EffectCall
 
 
 class CarriedEffects:
-    def __init__(self, ctx: Context, carried: list[Wire]) -> None:
-        """Intercepts the task's effects from here on. `carried` is what `completed` last gave."""
+    def __init__(self, ctx: Context, carried: list[Wire], waits: list[Wire]) -> None:
+        """Intercepts the task from here on. It takes what `completed` and `waits` last gave."""
+        self._slots, self._waits = slots_of(ctx), list(waits)
         self._thread, self._host, self._carried = ctx.thread, host_of(ctx), list(carried)
         self.callers: dict[str, str | None] = {}
         """The namespace of the LangGraph task that took each slot. It holds that task's id."""
-        slots_of(ctx).on_reach = lambda slot: self.callers.update({slot: _langgraph_task()})
+        self._slots.on_reach = self._reach
         self._host.interceptors = [*self._host.interceptors, self._intercept]
+
+    def _reach(self, slot: str) -> None:
+        caller = self.callers[slot] = _langgraph_task()
+        if found := next((w for w in self._waits if w[:2] == [_series(slot), caller]), None):
+            self._waits.remove(found)
+            self._slots.carried[slot] = _ended(*found[2:])
 
     @contextmanager
     def _intercept(self, call: EffectCall) -> Iterator[None]:
@@ -49,6 +58,18 @@ class CarriedEffects:
             [_digest(each.key, each.arguments), self.callers.get(slot), each.completed]
             for slot, each in self._host.folded.effects.items()
             if each.completed
+        ]
+
+    def waits(self) -> list[Wire]:
+        """The mail, answers, sleeps and drawn values that the app's nodes have had, in order."""
+        task = self._host.folded
+        had = {s: q for s, q in task.questions.items() if q.answered and not is_about_effect(s)}
+        had |= {slot: _ended(None, False, text) for slot, text in task.draws.items()}
+        had |= self._slots.carried
+        return [
+            [_series(slot), caller, wait.value, wait.timed_out, wait.answer]
+            for slot, caller in self.callers.items()
+            if caller and (wait := had.get(slot))
         ]
 
 
@@ -96,6 +117,15 @@ class FinishedTasks:
 
 def _finished_key(number: int) -> str:
     return f"langgraph finished {number}"
+
+
+def _ended(question: Wire, timed_out: bool, answer: Wire) -> Question:
+    return Question(0, question, None, answered=True, timed_out=timed_out, answer=answer)
+
+
+def _series(slot: str) -> str:
+    """Without its number, which depends on the other nodes that run in the task."""
+    return slot.rstrip("0123456789")
 
 
 def _digest(key: str, arguments: Wire) -> str:

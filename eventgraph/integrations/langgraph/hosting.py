@@ -342,7 +342,8 @@ class _Superstep:
             return
         self._cells = cells = task_host.committed.cells
         self._values = {key: cells[key].value for key in hosted.keys if cells[key].version}
-        self._effects = CarriedEffects(ctx, [] if ctx.node == ENTRY else self._note["effects"])
+        done = {} if ctx.node == ENTRY else self._note
+        self._effects = CarriedEffects(ctx, done.get("effects", []), done.get("waits", []))
         self._finished = FinishedTasks(ctx, self._effects)
         self._saver = _StepSaver(self._finished, self._note.get("only"))
         begins_run = ctx.node == ENTRY or bool(self._note["questions"])
@@ -434,6 +435,7 @@ class _Superstep:
             "only": state.tasks[0].id if len(state.tasks) == 1 else None,
             "questions": questions,
             "effects": self._effects.completed() if questions else [],
+            "waits": self._effects.waits() if questions else [],
             "unset": unset,
             "versions": {
                 key: self._cells[key].version + (key in update) for key in self._hosted.brief_keys
