@@ -48,11 +48,11 @@ from eventgraph.core.codec.untyped import plain
 from eventgraph.core.errors import EventgraphError, InDoubt, InvalidValue
 from eventgraph.core.events import Write
 from eventgraph.core.state import QUESTION, effect_slot
+from eventgraph.engine.attempts import stream_event
 from eventgraph.engine.context import aeffect_of_kind, effect_of_kind, host_of
 from eventgraph.engine.outcomes import fault_of
 from eventgraph.engine.pool import start_thread
 from eventgraph.engine.results import ToolStarted
-from eventgraph.engine.tasks import stream_event
 from eventgraph.engine.values import State, result_of, written_value
 from eventgraph.graph.builder import Command, Replace
 from eventgraph.log.clock import limited_by, monotonic, timed_work, was_moved_past

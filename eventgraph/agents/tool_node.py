@@ -43,9 +43,9 @@ from eventgraph.agents.tool_calls import (
 from eventgraph.agents.tools import Tool, by_name, is_async
 from eventgraph.core.errors import InvalidGraph, suggest
 from eventgraph.core.showing import bounded
+from eventgraph.engine.attempts import stream_event
 from eventgraph.engine.context import Context, host_of
 from eventgraph.engine.results import TOOL_CALL, ToolCompleted
-from eventgraph.engine.tasks import stream_event
 from eventgraph.graph.builder import AbandonedTask, Command, DeclaredNode, Replace, Send, append
 from eventgraph.models.messages import Message, Messages, ToolCall, as_message
 from eventgraph.models.provider import Provider, Supervisor

@@ -115,6 +115,8 @@ class Cutter:
 
     def document(self, holder: Any, enc_hook: Callable[[Any], Any] | None = None) -> bytes:
         """The JSON of a struct or dict, with a reference for each stand-in in it."""
+        if not self._stand_ins:
+            return msgspec.json.encode(holder, enc_hook=enc_hook)
         data = msgspec.to_builtins(holder, str_keys=True, enc_hook=enc_hook)
         references: list[Reference] = []
         self._refer(data, (), references)

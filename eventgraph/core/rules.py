@@ -142,7 +142,7 @@ def _route(
         del ready[END]
         reached_end = True
     waiting = _open_barriers(topology, held, signals, ready) if held or signals else {}
-    if ending is None and any(topology.nodes[node].defer for node in ready):
+    if ending is None and len(ready) > 1:
         for node in _held_back(topology, ready):
             del ready[node]
             waiting[node] = sorted(topology.nodes[node].wait_for)  # It opens again at each step.
@@ -181,7 +181,7 @@ def _held_back(topology: Topology, ready: Collection[str]) -> list[str]:
     deferred = [node for node in ready if topology.nodes[node].defer]
     if len(deferred) < len(ready):
         return deferred
-    after = {node: _nodes_after(topology, node) for node in deferred} if len(ready) > 1 else {}
+    after = {node: _nodes_after(topology, node) for node in deferred}
     return [b for b in after if any(b in after[a] and a not in after[b] for a in after)]
 
 

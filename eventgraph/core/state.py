@@ -190,7 +190,8 @@ class Task(Struct):
     @property
     def parked(self) -> bool:
         """Whether it waits for an answer, and has none to take to a child."""
-        questions = self.questions.values()
+        if not (questions := self.questions.values()):
+            return False
         return any(not q.answered for q in questions) and not any(
             q.answered and q.child for q in questions
         )

@@ -31,6 +31,7 @@ from msgspec import UNSET
 from eventgraph.core.errors import ThreadBusy
 from eventgraph.core.porting import CALL_KEYWORDS, with_hints
 from eventgraph.engine.attaching import AttachedReader, Position
+from eventgraph.engine.attempts import Attempt
 from eventgraph.engine.bridge import call_on
 from eventgraph.engine.calls import IfBusy, Start
 from eventgraph.engine.children import ChildRun
@@ -42,7 +43,6 @@ from eventgraph.engine.results import RunResult, StreamEvent
 from eventgraph.engine.run import Run
 from eventgraph.engine.skips import Sends
 from eventgraph.engine.sync import CLOSE_WAIT_S, BaseEngine, Values
-from eventgraph.engine.tasks import Attempt
 from eventgraph.log.access import answers_of
 from eventgraph.log.forks import EffectChoices
 from eventgraph.log.views import ThreadState

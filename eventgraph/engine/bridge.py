@@ -15,10 +15,10 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from eventgraph.core.errors import InvalidArgument
+from eventgraph.engine.attempts import Attempt
 from eventgraph.engine.outcomes import STOPPED, Outcome
 from eventgraph.engine.pool import Ended, NoOsThread, ThreadPool, resolve, start_thread, unwrap
 from eventgraph.engine.run import CANCEL_GRACE_S
-from eventgraph.engine.tasks import Attempt
 from eventgraph.log.journal import CommitQueue, Journal, Ticket
 
 T = TypeVar("T")

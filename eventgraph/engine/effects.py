@@ -20,14 +20,11 @@ from inspect import iscoroutine
 from typing import Any, NoReturn
 
 from eventgraph.core import events as ev
-from eventgraph.core.channels import resolve
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.records import FieldsShape, RecordShape
 from eventgraph.core.codec.shapes import ANY, LiteralShape, Shape, UnionShape, is_text
-from eventgraph.core.codec.untyped import SHOWN, plain
-from eventgraph.core.codec.upgrades import Upgrade, layout, repeats
+from eventgraph.core.codec.upgrades import Upgrade, layout
 from eventgraph.core.codec.wire import (
-    TAG,
     Mismatch,
     Reading,
     Wire,
@@ -42,7 +39,6 @@ from eventgraph.core.errors import (
     LimitExceeded,
 )
 from eventgraph.core.events import Usage
-from eventgraph.core.limits import are_small
 from eventgraph.core.state import (
     PAUSED,
     RETRY,
@@ -53,6 +49,7 @@ from eventgraph.core.state import (
     is_held,
 )
 from eventgraph.core.status import Status
+from eventgraph.engine.arguments import CallArguments, as_written
 from eventgraph.engine.branches import Turns, first_on
 from eventgraph.engine.failures import outage_behind, rebuilt_error, whole_fault
 from eventgraph.engine.host import (
@@ -65,14 +62,12 @@ from eventgraph.engine.host import (
     current_flight,
     encode,
     halt,
-    is_same,
     refusal_of,
     stick,
 )
 from eventgraph.engine.outcomes import STOPPED, Errored, Halt, Halted, fault_of, raised, refused
 from eventgraph.engine.policy import NEW_KEY, OTHER_FILES, ForkPolicy, PlannedCall, Treatment
 from eventgraph.engine.slots import RunningEffect, Slots, is_nested, token_for
-from eventgraph.engine.values import Borrowing, borrowable_lists
 from eventgraph.log.files import FileEdits
 from eventgraph.log.forks import BranchTrail, LoggedCall, digest_of, first_try, key_of_try, own_key
 
@@ -120,12 +115,11 @@ class EffectCall:
         self.context = context
         """The node's `Context`, for interceptors. The call itself works through the host."""
         self._host, self._slots = host, slots
-        self._function, self._args, self._kwargs = function, args, kwargs
+        self._function = function
         self.key, self.occurrence, self.slot = slots.prefix() + key, 0, ""
         self.kind, self.repeatable = kind, repeatable
         self.task = host.address
-        self._stored, self.arguments = _stored_call(host, key, args, kwargs)
-        """`{"args": [...], "kwargs": {...}}` as stored data: for the event, and in full."""
+        self._given = CallArguments(host, key, args, kwargs)
         self.has_result = False
         self.result: Any = None
         self.changed: dict[str, Wire] = {}
@@ -148,6 +142,11 @@ class EffectCall:
         """In an experiment, its place among the results that the source got."""
 
     # What an interceptor may use.
+
+    @property
+    def arguments(self) -> Wire:
+        """`{"args": [...], "kwargs": {...}}` as stored data."""
+        return self._given.whole()
 
     @property
     def usage(self) -> Usage:
@@ -182,26 +181,11 @@ class EffectCall:
 
     def repeats(self, recorded: Wire) -> bool:
         """Whether it has these arguments, but for fields that their classes have gained or lost."""
-        if is_same(recorded, self.arguments, {"args": list(self._args), "kwargs": self._kwargs}):
-            return True
-        if any(equivalent(recorded, each) for each in self._in_former_folders()):
-            return True
-        return self.formerly is not None and repeats(
-            {"args": [], "kwargs": self.formerly}, recorded
-        )
+        return self._given.repeat(recorded, self.formerly)
 
     def spellings(self) -> Iterator[Wire]:
         """Its `arguments`, and then those that it had in another folder or an earlier release."""
-        yield self.arguments
-        yield from self._in_former_folders()
-        if self.formerly is not None:
-            yield encode(self._host, {"args": [], "kwargs": self.formerly}, "call of an effect")
-
-    def _in_former_folders(self) -> Iterator[Wire]:
-        """A path under `ctx.workspace` names the same file in a fork as in its source."""
-        for here, there in self._host.workspace.moves() if self._host.workspace else ():
-            if to_json(here)[1:-1] in to_json(self.arguments):
-                yield _with_token(self.arguments, here, there)
+        return self._given.spellings(self.formerly)
 
     def reuse(self, stored: Wire, *, lax: bool = False) -> None:
         """`supply` stored data, as the declared type. Its tokens do not count as spent.
@@ -242,7 +226,7 @@ class EffectCall:
         """Be try `number` of a call that has failed. All its tries have one idempotency key."""
         self.key, self._first_try = key_of_try(first.key, number), first
         # An earlier try may have changed an argument in place, which a recalled one does not.
-        self._stored, self.arguments, self._kwargs = first._stored, first.arguments, first._kwargs
+        self._given = first._given
 
     def cut_off(self) -> None:
         """From its function: give up on code that has timed out, and that may go on running.
@@ -284,7 +268,7 @@ class EffectCall:
                             if self._must_not_end_first():
                                 self._wait_for_turn()
                             host.flush()
-                            self.supply(self._function(*self._args, **self._kwargs))
+                            self.supply(self._function(*self._given.args, **self._given.kwargs))
                     finally:
                         if host.workspace:
                             self._record_files()
@@ -318,7 +302,7 @@ class EffectCall:
         if waits is None:
             with self._sequence(self._look_up()):
                 if self._must_run():
-                    self.supply(self._function(*self._args, **self._kwargs))
+                    self.supply(self._function(*self._given.args, **self._given.kwargs))
                 self._record_files()
             return
         try:
@@ -344,7 +328,7 @@ class EffectCall:
                     if self._must_not_end_first():
                         await self._await_turn()
                     await waits.flush()
-                    call = self._function, self._args, self._kwargs
+                    call = self._function, self._given.args, self._given.kwargs
                     self.supply(await waits.call(*call, repeatable=self.repeatable))
             except Exception:
                 await self._arecord_files(waits)
@@ -362,7 +346,7 @@ class EffectCall:
         """A call that has its outcome already takes no place in a limit."""
         if not self.will_run:
             return None
-        return self._host.gate(self.kind, self.key, self.slot, self.arguments)
+        return self._host.gate(self.kind, self.key, self.slot, self._given.whole)
 
     def _must_not_end_first(self) -> bool:
         """Whether it lost a race in an earlier attempt."""
@@ -520,12 +504,11 @@ class EffectCall:
         )
         if digest_of("", self.arguments, taken) != digest_of("", arguments, own):
             return False
-        args, kwargs = _with_token((self._args, self._kwargs), taken, own)
-        stored = encode(self._host, {"args": list(args), "kwargs": kwargs}, "call of an effect")
+        given = self._given.with_key(taken, own, arguments)
         its = task.effects.get(effect_slot(self.key, occurrence))
-        if not (equivalent(stored, arguments) or (its and (its.completed or its.failure))):
+        if not (equivalent(given.stored, arguments) or (its and (its.completed or its.failure))):
             return False  # Its function would run, and the key is where it cannot be put right.
-        self._args, self._kwargs, self._stored, self.arguments = args, kwargs, stored, arguments
+        self._given = given
         return True
 
     def _start(self) -> Flight:
@@ -534,7 +517,8 @@ class EffectCall:
             if not host.begin_effect(is_nested=self._slots.enclosing() is not None):
                 self.pause(Status.CANCELLED)
             try:
-                op, stored = host.thread.last_arguments.shorten(self.key, self.lane, self._stored)
+                shorten = host.thread.last_arguments.shorten
+                op, stored = shorten(self.key, self.lane, self._given.stored)
                 self._record(
                     ev.EffectStarted,
                     arguments=stored,
@@ -593,9 +577,9 @@ class EffectCall:
             return  # A what-if has changed its input, which makes it a new call.
         elif not self.repeatable and (earlier.completed or task.went_on_after(earlier)):
             error = EffectChanged(
-                f"Effect {self.key!r} has run with {_brief(earlier.arguments)}, and is now called "
-                f"with {_brief(self.arguments)}. Take clocks and random values from `ctx.now`, "
-                "`ctx.uuid` and `ctx.random`, "
+                f"Effect {self.key!r} has run with {as_written(earlier.arguments)}, "
+                f"and is now called with {as_written(self.arguments)}. "
+                "Take clocks and random values from `ctx.now`, `ctx.uuid` and `ctx.random`, "
                 f"or run it again with recover(fresh=[{self.key!r}]).",
                 node=self.task[0],
                 key=self.key,
@@ -807,42 +791,11 @@ class EffectCall:
             self._turns = self._peers
 
 
-def _stored_call(
-    host: TaskHost, key: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Wire, Wire]:
-    """A call's arguments as they are logged, and with the lists that they borrow filled in."""
-    call = {"args": list(args), "kwargs": dict(kwargs)}
-    if TAG not in kwargs and are_small(
-        (key, *args, *kwargs, *kwargs.values()), host.reader.program.limits
-    ):
-        return call, call
-    encode(host, key, "key of an effect")
-    lists = borrowable_lists(host.reader, host.committed)
-    stored = encode(host, call, f"call of effect {key!r}", Borrowing(lists) if lists else SHOWN)
-    return stored, resolve(stored, host.committed) if lists else stored
-
-
 def _answer_shape(result: Shape) -> Shape:
     """The answers that a held effect, or one in doubt, takes."""
     happened = FieldsShape('{"result": value}', frozenset({"result"}))
     happened.fields["result"] = result
     return UnionShape([LiteralShape([(RETRY, RETRY)]), happened])
-
-
-def _with_token(value: Any, old: str, new: str) -> Any:
-    """Plain data with one idempotency key, or one folder, in place of another."""
-    if type(value) in (list, tuple):
-        return type(value)(_with_token(item, old, new) for item in value)
-    if type(value) is dict:
-        return {name: _with_token(item, old, new) for name, item in value.items()}
-    return value.replace(old, new) if type(value) is str else value
-
-
-def _brief(arguments: Wire) -> str:
-    call = plain(arguments)
-    parts = [*map(repr, call["args"]), *(f"{k}={v!r}" for k, v in call["kwargs"].items())]
-    text = ", ".join(parts)
-    return f"({text[:200]}{'...' if len(text) > 200 else ''})"
 
 
 def enclosing_host() -> TaskHost | None:

@@ -29,12 +29,12 @@ from eventgraph.core.codec.untyped import SHOWN, type_spec
 from eventgraph.core.codec.upgrades import Upgrade, layout, repeats
 from eventgraph.core.codec.wire import Mismatch, Reading, Wire, equivalent
 from eventgraph.core.errors import EventgraphError
-from eventgraph.core.limits import check_value
+from eventgraph.core.limits import Stored, check_value
 from eventgraph.core.state import Question, Task, Thread
 from eventgraph.engine.outcomes import ASKED, STOPPED, Errored, Halt, Halted, storable
 from eventgraph.engine.policy import ForkPolicy
 from eventgraph.engine.results import StreamEvent, UsageAccumulator
-from eventgraph.engine.values import Borrowing, StateReader, update_writes
+from eventgraph.engine.values import StateReader, update_writes
 from eventgraph.graph.builder import Graph
 from eventgraph.log.files import FileEdits
 from eventgraph.log.journal import Journal
@@ -188,7 +188,9 @@ class TaskHost(Protocol):
     def count_usage(self, usage: ev.Usage) -> None:
         """Tell the run's caller of tokens that an effect has spent."""
 
-    def gate(self, kind: ev.EffectKind, key: str, slot: str, arguments: Wire) -> Gate | None:
+    def gate(
+        self, kind: ev.EffectKind, key: str, slot: str, arguments: Callable[[], Wire]
+    ) -> Gate | None:
         """What an effect that is to run must pass, if a shared limit covers it."""
 
     def effect_waits(self) -> EffectWaits | None:
@@ -274,9 +276,10 @@ def may_work(host: TaskHost) -> bool:
     return bool(flight and not (flight.has_landed or flight.is_unwound)) and is_pausing(host)
 
 
-def encode(host: TaskHost, value: Any, what: str, shape: Shape = SHOWN) -> Wire:
+def encode(
+    host: TaskHost, value: Any, what: str, shape: Shape = SHOWN, stored_items: Stored | None = None
+) -> Wire:
     """A task's value as stored data, by default as one that is only ever shown and compared."""
-    stored_items = shape.own_items if isinstance(shape, Borrowing) else None
     try:
         check_value(value, host.reader.program.limits, stored_items)
         return shape.encode(value)

@@ -31,6 +31,7 @@ from eventgraph.core import events as ev
 from eventgraph.core.errors import EventgraphError, RunCancelled, StorageError, ThreadBusy
 from eventgraph.core.state import Question
 from eventgraph.core.status import FINISHED, Status
+from eventgraph.engine.attempts import Attempt, Driver
 from eventgraph.engine.calls import Start, list_failures
 from eventgraph.engine.failures import outage_behind
 from eventgraph.engine.mail import OfferTaker
@@ -51,7 +52,6 @@ from eventgraph.engine.progress import flusher_of
 from eventgraph.engine.results import RunResult, StreamEvent, last_event, result_at
 from eventgraph.engine.scheduler import Fiber, Scheduler
 from eventgraph.engine.steps import GraphRun
-from eventgraph.engine.tasks import Attempt, Driver
 from eventgraph.engine.turns import begin_turn, steer, steering_runs
 from eventgraph.engine.values import LazyState, StateReader
 from eventgraph.log import ctrl_c

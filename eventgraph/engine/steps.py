@@ -41,6 +41,7 @@ from eventgraph.core.rules import (
 )
 from eventgraph.core.status import BROKEN, FINISHED, Status
 from eventgraph.core.topology import CUSTOM, END
+from eventgraph.engine.attempts import RunningCall
 from eventgraph.engine.batches import BatchMember, Wave
 from eventgraph.engine.outcomes import (
     ASKED,
@@ -62,7 +63,7 @@ from eventgraph.engine.results import (
     result_at,
 )
 from eventgraph.engine.scheduler import All, DurableWait, Fiber, Sleep
-from eventgraph.engine.tasks import RunningCall, TaskRunner
+from eventgraph.engine.tasks import TaskRunner
 from eventgraph.engine.values import (
     Draft,
     LazyState,
@@ -166,7 +167,7 @@ class GraphRun:
 
     def _wave(self, tasks: Sequence[TaskRunner], draft: Draft) -> Fiber[Errored | Halted | None]:
         """Run each task to its own end. If all succeed, write their results to `draft`."""
-        if self._has_ended(tasks) and (conflict := self._conflict(tasks)):
+        if len(tasks) > 1 and self._has_ended(tasks) and (conflict := self._conflict(tasks)):
             # The step failed on this conflict before. Run the writers again: they may be mended.
             for task in conflict.writers:
                 self._drop_result(task, conflict.error)
@@ -250,7 +251,7 @@ class GraphRun:
 
     def _has_ended(self, tasks: Sequence[TaskRunner]) -> bool:
         folded = (self.frame.task(task.node, task.send) for task in tasks)
-        return len(tasks) > 1 and all(task and task.result for task in folded)
+        return all(task and task.result for task in folded)
 
     def _conflict(self, tasks: Sequence[TaskRunner]) -> _WriteConflict | None:
         """The conflict by which a wave that has ended would lose a write, if there is one."""
@@ -279,17 +280,17 @@ class GraphRun:
     ) -> list[TaskRunner]:
         tasks, first = [], 0
         for sender in senders:
-            sends = _result(sender).sends
-            for index, send in enumerate(sends, first):
-                if only is not None and index not in only:
-                    continue
-                try:
-                    check_sends(self.program, sender.node, index + 1)
-                    received = private_copy(self.reader, channels, send.input, sender.node)
-                except EventgraphError as error:
-                    self._drop_result(sender, error)
-                    raise
-                tasks.append(TaskRunner(self, send.node, index, received))
+            if not (sends := _result(sender).sends):
+                continue
+            try:
+                check_sends(self.program, sender.node, first + len(sends))
+                for index, send in enumerate(sends, first):
+                    if only is None or index in only:
+                        received = private_copy(self.reader, channels, send.input, sender.node)
+                        tasks.append(TaskRunner(self, send.node, index, received))
+            except EventgraphError as error:
+                self._drop_result(sender, error)
+                raise
             first += len(sends)
         return tasks
 

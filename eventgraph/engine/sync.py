@@ -34,6 +34,7 @@ from eventgraph.core.porting import (
     object_hint,
     with_hints,
 )
+from eventgraph.engine.attempts import Attempt
 from eventgraph.engine.calls import Calls, IfBusy, Start
 from eventgraph.engine.children import ChildRun
 from eventgraph.engine.effects import EffectCall, enclosing_host
@@ -50,7 +51,6 @@ from eventgraph.engine.pool import ThreadPool, check_executor
 from eventgraph.engine.results import RunResult, StreamEvent
 from eventgraph.engine.run import CANCEL_GRACE_S, Run
 from eventgraph.engine.skips import Sends
-from eventgraph.engine.tasks import Attempt
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.prepared import prepare_graph
 from eventgraph.log.access import answers_of, is_closed, journals_of

@@ -17,34 +17,29 @@ from collections.abc import (
     Iterable,
     Iterator,
     Mapping,
-    Sequence,
     Sized,
     ValuesView,
 )
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress, count, islice, repeat
+from itertools import compress, islice
 from operator import is_, is_not
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
 
 from eventgraph.core.channels import Cell, Channels, diff, needs_change
-from eventgraph.core.codec.constants import once
 from eventgraph.core.codec.shapes import ANY, DictShape, ListShape, Shape
-from eventgraph.core.codec.untyped import Flattening, admit, plain
+from eventgraph.core.codec.untyped import admit, plain
 from eventgraph.core.codec.upgrades import read_stored
 from eventgraph.core.codec.wire import (
-    BORROWED,
     TAG,
     FrozenDict,
     FrozenList,
     Mismatch,
     Reading,
     Wire,
-    deeper,
     identical,
-    tagged,
 )
 from eventgraph.core.errors import (
     EventgraphError,
@@ -313,6 +308,9 @@ class LazyState(Mapping[str, Any]):
 
 # Writing: from what nodes return, and what callers pass, to checked writes.
 
+_MAPPING = dict, Mapping
+"""For `isinstance`, which is several times quicker with a class than with an ABC."""
+
 
 def result_of(
     program: Program, node: str, is_send: bool, returned: Any, received: Channels, state: State
@@ -320,7 +318,7 @@ def result_of(
     """What a node returned, checked. `state` is what it was given, as its view of `received`."""
     if returned is None:
         return Done()
-    if type(returned) is dict or isinstance(returned, Mapping):
+    if isinstance(returned, _MAPPING):
         return Done(_mapping_writes(program, node, returned, received, state))
     if not isinstance(returned, Command):
         sends = returned if isinstance(returned, list | tuple) else [returned]
@@ -345,7 +343,8 @@ def result_of(
             "later node, or make it a subgraph.",
             node=node,
         )
-    _check_inputs(program, node, sends)
+    if sends:
+        _check_inputs(program, node, sends)
     goto = None
     if returned.goto is not None:
         goto = goto_targets(program, node, _finite(program, node, "goto", returned.goto))
@@ -367,7 +366,7 @@ def check_sends(program: Program, node: str, count: int) -> None:
 
 def _check_inputs(program: Program, node: str, sends: list[Any]) -> None:
     """Limit the inputs together: one event stores them, with a copy each of what they share."""
-    inputs = (s.input for s in sends if isinstance(s, Send) and isinstance(s.input, Mapping))
+    inputs = (s.input for s in sends if isinstance(s, Send) and isinstance(s.input, _MAPPING))
     values = [v.value if type(v) is Replace else v for each in inputs for v in each.values()]
     try:
         check_together(values, program.limits)
@@ -420,7 +419,7 @@ def _node(program: Program, sender: str, target: Any, outer: Collection[str] = (
 def _dispatch(
     program: Program, sender: str, send: Any, received: Channels, state: State
 ) -> Dispatch:
-    if not (isinstance(send, Send) and isinstance(send.input, Mapping)):
+    if not (isinstance(send, Send) and isinstance(send.input, _MAPPING)):
         raise InvalidValue(
             f"Each of the sends of node {sender!r} must be Send(node, {{channel: value}})."
             + object_hint(send),
@@ -442,15 +441,17 @@ def _dispatch(
 def _mapping_writes(
     program: Program, node: str, values: Mapping[str, Any], received: Channels, state: State
 ) -> list[Write]:
-    _check_nothing_repeats(program, node, values.items(), state)
     # `{**state, ...}` hands back the None of each unwritten channel, whatever its declared type.
     echoes_state = len(values) > 1 and values.keys() == program.channels.keys()
-    return [
-        Write(channel, None, replace=True)
-        if echoes_state and value is None and received.cells[channel].value is None
-        else _write(program, channel, value, node)
-        for channel, value in values.items()
-    ]
+    writes = []
+    for channel, value in values.items():
+        if isinstance(value, list):
+            _check_nothing_repeats(program, node, [(channel, value)], state)
+        is_echo = echoes_state and value is None and received.cells[channel].value is None
+        writes.append(
+            Write(channel, None, True) if is_echo else _write(program, channel, value, node)
+        )
+    return writes
 
 
 def node_writes(program: Program, node: str, pairs: Iterable[tuple[str, Any]]) -> list[Write]:
@@ -473,7 +474,7 @@ def update_writes(reader: StateReader, node: str, update: Any, committed: Channe
 
 def caller_writes(program: Program, values: Any, *, ignore_unknown: bool) -> list[Write]:
     """An input or an update, where a value may also be the JSON spelling of its type."""
-    if not isinstance(values, Mapping | None):
+    if not (values is None or isinstance(values, _MAPPING)):
         raise InvalidValue(
             f"Input is a dict of {{channel: value}}, not a {type(values).__name__}. "
             f"The channels are {', '.join(map(repr, program.channels)) or 'none'}."
@@ -666,78 +667,3 @@ def _reducer_error(cause: Exception, channel: str, node: str | None) -> Eventgra
     if node is None:
         return InvalidValue(f"{subject} raised {cause!r}. Nothing was stored.", channel=channel)
     return raised(cause, node, subject).error
-
-
-# An effect's arguments, with the items that come straight from the state as a reference.
-
-_ITEMS_BEFORE_MAX = 3  # Such as a system message before the conversation.
-_ITEMS_AFTER_MAX = 3
-"""More would be stored again at each call. Without a reference they are a small change."""
-_SCALARS_WORTH_BORROWING = 16
-
-_Span: TypeAlias = tuple[int, str, int, int]
-"""Items that a list shares with a channel: start in the list, channel, start there, length."""
-
-
-class Borrowing(Flattening):
-    """Encodes a list that repeats a channel's items, such as a conversation, by reference."""
-
-    def __init__(self, lists: dict[str, FrozenList]) -> None:
-        super().__init__()
-        self._lists = lists
-        self._searched: dict[int, tuple[_Span | None, object]] = {}
-
-    def encode(self, value: Any, depth: int = 0) -> Wire:
-        kind = type(value)
-        if kind is str and value.isascii():
-            return value
-        if kind in (list, FrozenList, tuple) and (span := self._span(value)):
-            offset, channel, start, length = span
-            inner = deeper(depth)
-            before = [self.encode(item, inner) for item in value[:offset]]
-            after = [self.encode(item, inner) for item in value[offset + length :]]
-            items = tagged(BORROWED, [before, channel, start, start + length, after])
-            return tagged("tuple", items) if kind is tuple else items
-        if kind is tuple:
-            return once(value, depth, partial(super().encode, value, depth))
-        return super().encode(value, depth)
-
-    def own_items(self, items: Sequence[Any]) -> Sequence[Any]:
-        """The items that are not stored as a reference."""
-        offset, _, _, length = self._span(items) or (0, "", 0, 0)
-        return [*items[:offset], *items[offset + length :]] if length else items
-
-    def _span(self, items: Sequence[Any]) -> _Span | None:
-        """A list is measured and then encoded, and one search serves both."""
-        if id(items) not in self._searched:
-            self._searched[id(items)] = self._search(items), items  # Kept, so its id is unique.
-        return self._searched[id(items)][0]
-
-    def _search(self, items: Sequence[Any]) -> _Span | None:
-        """Frozen items are matched by identity, in loops that run in C."""
-        for offset, first in enumerate(items[:_ITEMS_BEFORE_MAX]):
-            scalar = first is None or isinstance(first, str | int | float)
-            least = max(
-                len(items) - offset - _ITEMS_AFTER_MAX, _SCALARS_WORTH_BORROWING if scalar else 1
-            )
-            if least > len(items) - offset:
-                continue
-            for channel, held in self._lists.items():
-                start = next(compress(count(), map(is_, held, repeat(first))), None)
-                if start is not None:
-                    differs = map(is_not, islice(items, offset, None), islice(held, start, None))
-                    most = min(len(items) - offset, len(held) - start)
-                    length = next(compress(count(), differs), most)
-                    if length >= least:
-                        return offset, channel, start, length
-        return None
-
-
-def borrowable_lists(reader: StateReader, committed: Channels) -> dict[str, FrozenList]:
-    """The committed lists, as the very objects that tasks were given."""
-    views = {name: reader.known(name, cell) for name, cell in committed.cells.items()}
-    return {
-        name: view.value
-        for name, view in views.items()
-        if view and view.shareable and type(view.value) is FrozenList
-    }

@@ -21,9 +21,9 @@ from eventgraph.core import events as ev
 from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.wire import Reading, Wire
 from eventgraph.core.showing import bounded
+from eventgraph.engine.attempts import call_aside
 from eventgraph.engine.context import Context, aeffect_of_kind, effect_of_kind, host_of
 from eventgraph.engine.pool import on_worker
-from eventgraph.engine.tasks import call_aside
 from eventgraph.log.log import Log
 from eventgraph.log.reader import EffectRecord
 from eventgraph.models.messages import (

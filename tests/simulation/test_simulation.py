@@ -5,8 +5,9 @@ import pytest
 from eventgraph import StorageError, Usage
 from eventgraph.core.state import RETRY
 from eventgraph.engine import effects, host
+from eventgraph.engine.attempts import Attempt
 from eventgraph.engine.branches import Occurrences, Turns
-from eventgraph.engine.tasks import Attempt, TaskRunner
+from eventgraph.engine.tasks import TaskRunner
 from eventgraph.log import snapshots
 from eventgraph.log.sqlite import connections, store
 from eventgraph.log.sqlite.store import SqliteStore

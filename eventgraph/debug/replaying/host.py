@@ -37,6 +37,7 @@ from eventgraph.core.state import (
 from eventgraph.core.status import Status
 from eventgraph.debug.replaying.offline import new_loop
 from eventgraph.debug.replaying.reports import Differs, Kind, failing, mismatch, redacted_twin
+from eventgraph.engine.attempts import outcome_of_error
 from eventgraph.engine.branches import NEVER
 from eventgraph.engine.context import Context, RemoteContext
 from eventgraph.engine.current import CurrentTask
@@ -48,7 +49,6 @@ from eventgraph.engine.own_writes import MEMORY_KEYS
 from eventgraph.engine.policy import ForkPolicy, Treatment, default_treatment
 from eventgraph.engine.pool import Ended, unwrap
 from eventgraph.engine.slots import is_nested
-from eventgraph.engine.tasks import outcome_of_error
 from eventgraph.engine.values import StateReader, result_of
 from eventgraph.graph.builder import Graph
 from eventgraph.graph.program import Function
@@ -457,7 +457,9 @@ class ReplayHost:
     def flush(self) -> None: ...
     def end_effect(self) -> None: ...
     def count_usage(self, usage: ev.Usage) -> None: ...
-    def gate(self, kind: ev.EffectKind, key: str, slot: str, arguments: Wire) -> None: ...
+    def gate(
+        self, kind: ev.EffectKind, key: str, slot: str, arguments: Callable[[], Wire]
+    ) -> None: ...
 
     def effect_waits(self) -> EffectWaits | None:
         return self._effects.waits
