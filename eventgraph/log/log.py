@@ -307,7 +307,7 @@ class Log:
         """Let a paused schedule, or one in a backup, fire from its next tick on."""
         return self._schedules.resume(name)
 
-    def unschedule(self, name: str) -> None:
+    def remove_schedule(self, name: str) -> None:
         """Remove a schedule. Its threads stay."""
         self._schedules.remove(name)
 

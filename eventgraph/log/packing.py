@@ -204,7 +204,7 @@ class Unpacker:
         return self._contents.content(bytes.fromhex(reference.digest))
 
 
-class _EventDecoder:
+class _LearningDecoder:
     """Learns each type of event on meeting it. To prepare for all takes milliseconds."""
 
     def __init__(self) -> None:
@@ -219,7 +219,8 @@ class _EventDecoder:
         return self._learn(msgspec.json.decode(body, type=list[dict[str, Wire]])).decode(body)
 
     def convert(self, documents: list[dict[str, Wire]]) -> list[ev.Event]:
-        return msgspec.convert(documents, self._learn(documents).type)
+        events: list[ev.Event] = msgspec.convert(documents, self._learn(documents).type)
+        return events
 
     def _learn(self, documents: list[dict[str, Wire]]) -> "Decoder[list[ev.Event]]":
         met = {_EVENT_TYPES.get(str(each.get("type")), ev.Claimed) for each in documents}
@@ -230,4 +231,4 @@ class _EventDecoder:
 
 
 _EVENT_TYPES = {kind.__struct_config__.tag: kind for kind in get_args(ev.AnyEvent)}
-_EVENTS = _EventDecoder()
+_EVENTS = _LearningDecoder()

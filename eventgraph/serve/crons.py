@@ -125,7 +125,7 @@ def update(call: ApiCall, given: CronChange) -> Json:
 
 
 def delete(call: ApiCall, _given: NoArguments) -> None:
-    call.log.unschedule(_find(call).name)
+    call.log.remove_schedule(_find(call).name)
 
 
 class CronQuery(Struct):

@@ -226,7 +226,7 @@ def delete(call: ApiCall, _given: NoArguments) -> None:
             call.log.cancel(reader.name, run=run_id(run))
     for schedule in call.log.schedules():  # Or its next tick would make the thread again.
         if schedule.thread == reader.name:
-            call.log.unschedule(schedule.name)
+            call.log.remove_schedule(schedule.name)
     call.log.delete(reader.name)
 
 

@@ -82,10 +82,10 @@ def test_a_schedule_is_paused_changed_ended_and_removed(engine, clock):
         clock.move(HOUR)
         assert drain(engine) == [3]
     assert log.schedules()[0].next_run is None
-    log.unschedule("s")
+    log.remove_schedule("s")
     assert log.schedules() == []
     with pytest.raises(eg.InvalidArgument, match="no schedule 's'"):
-        log.unschedule("s")
+        log.remove_schedule("s")
 
 
 def test_a_refused_tick_says_why_and_stops_nothing_else(engine, clock, caplog):

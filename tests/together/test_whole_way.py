@@ -142,7 +142,7 @@ def test_redaction_leaves_no_trace_and_threads_that_replay_and_go_on(built, log,
 
 
 def test_pruning_leaves_only_what_belongs_to_no_thread(log, db):
-    log.unschedule("daily")
+    log.remove_schedule("daily")
     log.memory.delete(("users", SECRET), SECRET)
     statuses = {info.status for info in log.threads()}
     debug.prune(log, before=datetime.now(UTC) + timedelta(days=1), statuses=statuses)

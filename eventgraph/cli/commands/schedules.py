@@ -65,7 +65,7 @@ def schedule_command(
         _refuse_unused("input", *options)
         with open_to_write(db) as log:
             if remove:
-                log.unschedule(name)
+                log.remove_schedule(name)
                 return output.report({"removed": name}, f"Removed {name!r}.", as_json=as_json)
             schedule = log.pause_schedule(name) if pause else log.resume_schedule(name)
     return _print_schedules([schedule], as_json=as_json)
