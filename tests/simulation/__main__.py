@@ -26,7 +26,7 @@ from tests.simulation.scenario import Failure, Scenario, simulate
 from tests.simulation.stories import STORIES
 
 # Their number is prime, so a scenario that goes by the seed's remainder still sees each remainder.
-_TURNS = [*[Scenario] * 13, *[MailScenario] * 3, *STORIES, ClockworkScenario]
+_TURNS = [*[Scenario] * 12, *[MailScenario] * 3, *STORIES, ClockworkScenario]
 _KINDS = {kind.name: kind for kind in _TURNS}
 _LONG_RUN_CRASHES = 3000
 _FAILURES_MAX = 10

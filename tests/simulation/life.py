@@ -139,8 +139,10 @@ class Life:
         if engine:
             engine.close()
         for thread in set(threading.enumerate()) - self._scenario.earlier_threads:
-            with suppress(RuntimeError):  # It is only just starting.
-                thread.join(60)
+            # The log's watcher of mail runs no task, and idles for up to 40 ms before it ends.
+            if thread.name != "eventgraph-mail":
+                with suppress(RuntimeError):  # It is only just starting.
+                    thread.join(60)
 
     def _close(self):
         self._stop_engine()

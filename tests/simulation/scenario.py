@@ -108,6 +108,8 @@ class Scenario:
                 self._crash_twice(undisturbed, 1)
             case 2:
                 self._fail(undisturbed, rng.choice(_FAULTS))
+        # Few storms last until the end, where a plot has its rarest events.
+        self._crash(undisturbed, {rng.choice(sorted(_boundaries(undisturbed.timeline))[-6:])})
         commits = undisturbed.timeline.count(_COMMIT)
         while self.figures["crashes"] < max(_SAMPLE_SIZE // commits, 5):
             self._storm(undisturbed)

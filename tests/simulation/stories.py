@@ -141,6 +141,45 @@ class Repairs(Story):
         call(THREAD, answers=answers, update={"note": "A mended draft."})
 
 
+class Memories(Story):
+    """Each turn writes to memory beside a question. Odd turns are abandoned, and memory is purged.
+
+    An abandoned step loses its writes to channels, and keeps those to memory.
+    """
+
+    name = "memories"
+    _TURNS, _SPACE = 4, ("notes",)
+
+    def _graph(self):
+        def note(state, ctx):
+            turn = state["turn"]
+            ctx.memory.update(self._SPACE, "turns", lambda turns: [*turns, turn], [])
+            ctx.memory.put(self._SPACE, f"note{turn}", f"Said in turn {turn}.")
+            ctx.memory.delete(self._SPACE, f"note{turn - 1}")
+            return {"trail": [turn]}
+
+        return parallel(_SCHEMA, note=note, ask=lambda _, ctx: {"note": ctx.interrupt("Keep it?")})
+
+    def advance(self, engine):
+        state, memory = self._state(engine), engine.log.memory
+        turn = state.values["turn"] if state else 0
+        if state and state.status == "interrupted" and turn % 2:
+            engine.abandon(THREAD)
+        elif state and state.status not in ("completed", "abandoned"):
+            self._go_on(engine, state, "yes")
+        else:
+            kept = {item.key: item.value for item in memory.search(self._SPACE)}
+            due = {"turns": list(range(1, turn + 1)), f"note{turn}": f"Said in turn {turn}."}
+            assert kept == (due if turn else {}), f"a write to memory was lost or doubled: {kept}"
+            if turn == self._TURNS:
+                assert list(state.values["trail"]) == [2, 4], "an abandoned step left its writes"
+                return {"values": state.values}
+            if turn == 2:
+                memory.purge()
+            engine.run({"turn": turn + 1}, thread=THREAD)
+        return None
+
+
 class Files(Story):
     """Two turns and a person change a folder, which is rewound before a third turn.
 
@@ -418,4 +457,4 @@ def _past(kind):
             raise
 
 
-STORIES = [Repairs, Files, Approvals, Receipts, Copies, Checkpoints]
+STORIES = [Repairs, Memories, Files, Approvals, Receipts, Copies, Checkpoints]

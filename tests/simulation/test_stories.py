@@ -10,7 +10,7 @@ import pytest
 from eventgraph.agents import approvals
 from eventgraph.workspace.recording import Workspace
 from tests.simulation.scenario import Failure, simulate
-from tests.simulation.stories import STORIES, Approvals, Files
+from tests.simulation.stories import STORIES, Approvals, Files, Memories
 
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
@@ -22,6 +22,11 @@ def test_no_crash_changes_how_a_story_ends(story):
             self.explore_briefly(crashes=2)
 
     assert simulate(1, Brief)["crashes"] >= 2
+
+
+def test_each_sample_of_memories_crashes_logs_with_memory_and_an_abandoned_step():
+    figures = simulate(1, Memories, sampled=True)
+    assert min(figures["held", "memory"], figures["held", "abandoned"]) > figures["crashes"] / 2
 
 
 def test_a_forgotten_approval_is_caught(monkeypatch):
