@@ -1,131 +1,63 @@
-"""What a unit of work costs eventgraph at ten times the size. `python growth.py [ROW ...]`"""
+"""What a unit of work costs at one size and at ten times that size, as a Markdown table.
 
-import resource
-import sys
-import tempfile
+    python tests/bench/growth.py [--times N] [ROW ...]
+
+The rows are in the `growth_*` modules beside this one, and a few need the `test` extra. Each row
+runs in a process of its own, and its figures are the least of up to three samples after a warm-up.
+"""
+
+import argparse
 import time
-from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, contextmanager
-from functools import partial
 from multiprocessing import get_context
-from pathlib import Path
-from typing import Annotated, Any
 
+import growth_capabilities
+import growth_reading
 import growth_running
-import measure
-import ours
-import reading
-from common import THREAD, Message, Setup, Sync
+from measure import stay_offline
 
+ROWS = growth_running.ROWS | growth_reading.ROWS | growth_capabilities.ROWS
 SAMPLES = 3
-REPEAT_FOR_S = 2
+REPEAT_FOR_S = 1.5
+RATIO_MAX = 1.3
 
 
-@contextmanager
-def adapter(sync: Sync = "full") -> Iterator[ours.Adapter]:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(ours.Adapter(Setup(Path(folder) / "bench.db", sync))) as peer,
-    ):
-        yield peer
-
-
-def workload(name: str, size: int) -> float:
-    with adapter() as peer:
-        return measure.OPERATIONS[name](peer, size)["wall_s"] / size
-
-
-def custom_reducer(size: int) -> float:
-    """The chat through `old + new`, less the time spent in that function."""
-    copying = 0.0
-
-    def concatenate(old: list[Message], new: list[Message]) -> list[Message]:
-        nonlocal copying
-        began = time.perf_counter()
-        both = old + new
-        copying += time.perf_counter() - began
-        return both
-
-    class Chat(ours.Counter):
-        items: Annotated[list[Message], concatenate]
-
-    with adapter() as peer:
-        peer.chat_schema = Chat
-        return (measure.chat(peer, size)["wall_s"] - copying) / size
-
-
-def fill(peer: ours.Adapter, threads: int) -> None:
-    run = peer.short()
-    for number in range(threads):
-        run(f"old{number}")
-
-
-def crowded(threads: int) -> float:
-    """`short` in a file that holds so many threads already."""
-    with adapter("normal") as filler:
-        fill(filler, threads)
-        with closing(ours.Adapter(Setup(filler.setup.path, "full"))) as peer:
-            return measure.short(peer, 500)["wall_s"] / 500
-
-
-def open_and_read(path: Path) -> None:
-    with ours.Log(path) as log:
-        log.state(THREAD)
-
-
-def reopen(steps: int) -> float:
-    """The mean over threads of about this length, since it varies with the last snapshot."""
-    times = []
-    with adapter("normal") as peer:
-        peer.loop(steps)()
-        for _ in range(20):
-            steps += 17
-            times.append(measure.timed(partial(open_and_read, peer.setup.path))[1]["wall_s"])
-            engine = ours.Engine(ours.looping(ours.Counter, ours.increment, steps), peer.log)
-            engine.run(thread=THREAD)
-    return sum(times) / len(times)
-
-
-def memory(threads: int) -> float:
-    with adapter("normal") as peer:
-        fill(peer, threads)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e6 if sys.platform == "darwin" else 1e3
-    )
-
-
-# Name: (function, small size, large size, unit, its scale).
-ROWS: dict[str, tuple[Callable[[int], float], int, int, str, float]] = {
-    "loop": (partial(workload, "loop"), 2_000, 20_000, "us a step", 1e6),
-    "fanout": (partial(workload, "fanout"), 1_000, 10_000, "us a Send", 1e6),
-    "chat": (partial(workload, "chat"), 2_000, 20_000, "us a message", 1e6),
-    "custom": (custom_reducer, 2_000, 20_000, "us a message", 1e6),
-    "concurrent": (partial(workload, "concurrent"), 200, 2_000, "us a thread", 1e6),
-    "react": (partial(workload, "react"), 200, 2_000, "us a turn", 1e6),
-    "crowded": (crowded, 10_000, 100_000, "us a thread", 1e6),
-    "reopen": (reopen, 1_000, 100_000, "us", 1e6),
-    "memory": (memory, 10_000, 100_000, "MB at the peak", 1),
-    **reading.ROWS,
-    **growth_running.ROWS,
-}
-
-
-def least(function: Callable[[int], Any], size: int) -> float:
-    """Each sample is a fresh process."""
+def costs(name: str, size: int) -> tuple[float, float]:
+    """The two sizes take turns, so that a change in the machine's speed meets both."""
+    stay_offline()
+    cost = ROWS[name].cost
+    cost(size)  # Imports and first calls would hide growth.
     samples, deadline = [], time.monotonic() + REPEAT_FOR_S
     while len(samples) < SAMPLES and time.monotonic() < deadline:
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            samples.append(pool.submit(function, size).result())
-    return min(samples)
+        samples.append((cost(size), cost(10 * size)))
+    small, large = map(min, zip(*samples, strict=True))
+    return small, large
 
 
-def main(names: list[str]) -> None:
-    for name in names or ROWS:
-        function, small, large, unit, scale = ROWS[name]
-        a, b = (least(function, size) * scale for size in (small, large))
-        print(f"{name:13} {small:>7,}: {a:8,.1f}  {large:>7,}: {b:8,.1f} {unit:15} {b / a:.2f}x")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of: {', '.join(ROWS)}")
+    parser.add_argument("--times", type=int, default=1, metavar="N", help="multiply every size")
+    args = parser.parse_args()
+    if unknown := set(args.rows) - set(ROWS):
+        parser.error(f"there is no row {min(unknown)!r}; --help lists them")
+
+    names, over = args.rows or list(ROWS), []
+    print("| Row | Unit | Sizes | Small | Large | Ratio |\n|---|---|---|---:|---:|---:|")
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        for name in names:
+            row = ROWS[name]
+            size = row.size * args.times
+            small, large = pool.submit(costs, name, size).result()
+            shown = " | ".join(f"{each * row.scale:,.1f} {row.measure}" for each in (small, large))
+            sizes, ratio = f"{size:,} and {10 * size:,}", round(large / small, 2)
+            print(f"| `{name}` | {row.unit} | {sizes} | {shown} | {ratio:.2f} |", flush=True)
+            if ratio > RATIO_MAX:
+                over.append(name)
+    print(f"\n{len(names) - len(over)} of {len(names)} rows are within {RATIO_MAX}x.")
+    if over:
+        print("The others:", *over)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from common import TEXT, THREAD, look_up
+from common import TEXT, THREAD, Row, look_up
 
 from eventgraph import END, START, Channel, Engine, Graph, Log, add, append, debug, merge
 from eventgraph.agents import create_react_graph
@@ -124,24 +124,23 @@ def round_trip(log: Log) -> None:
 
 
 def per_unit(fill: Callable[[Log, int], None], job: Job) -> Callable[[int], float]:
-    return _Row(fill, job, is_once=False)
+    def cost(size: int) -> float:
+        with new_log() as log:
+            fill(log, size)
+            return cpu_s(lambda: job(log)) / size
+
+    return cost
 
 
 def once(fill: Callable[[Log, int], None], job: Job) -> Callable[[int], float]:
     """For a job that the size should not change. It is the least of a few calls."""
-    return _Row(fill, job, is_once=True)
 
-
-class _Row:
-    def __init__(self, fill: Callable[[Log, int], None], job: Job, *, is_once: bool) -> None:
-        self.fill, self.job, self.is_once = fill, job, is_once
-
-    def __call__(self, size: int) -> float:
+    def cost(size: int) -> float:
         with new_log() as log:
-            self.fill(log, size)
-            if self.is_once:
-                return min(cpu_s(lambda: self.job(log)) for _ in range(5))
-            return cpu_s(lambda: self.job(log)) / size
+            fill(log, size)
+            return min(cpu_s(lambda: job(log)) for _ in range(5))
+
+    return cost
 
 
 def fork_of_fork(size: int) -> float:
@@ -169,39 +168,48 @@ def strict(size: int) -> float:
         return cpu_s(lambda: engine.run({"messages": TEXT}, max_steps=10 * size)) / (size + 1) ** 2
 
 
-# Name: (function, small size, unit). The large size is ten times that.
-_SMALL: dict[str, tuple[Callable[[int], float], int, str]] = {
-    "state": (per_unit(chat, lambda log: log.state(THREAD)), 500, "message"),
-    "history": (per_unit(chat, lambda log: log.history(THREAD)), 300, "step"),
-    "verify": (per_unit(chat, debug.verify), 300, "step"),
-    "verify_forks": (per_unit(forked, debug.verify), 200, "step"),
-    "redact_forks": (per_unit(forked, lambda log: debug.redact(log, SECRET)), 200, "step"),
-    "fork_chain": (fork_of_fork, 20, "fork"),
-    "read_chain": (once(chain, lambda log: log.state(THREAD)), 20, "read"),
-    "verify_chain": (per_unit(chain, debug.verify), 20, "fork"),
-    "replay": (replay, 40, "round"),
-    "search_one": (
+def blaming(path: str) -> Job:
+    return lambda log: debug.blame(log, THREAD, path)
+
+
+def read_state(log: Log) -> None:
+    log.state(THREAD)
+
+
+ROWS = {
+    "state": Row(per_unit(chat, read_state), 300, "A message of a chat that is read"),
+    "state_agent": Row(per_unit(agent_turn, read_state), 30, "A tool round of a turn that is read"),
+    "history": Row(per_unit(chat, lambda log: log.history(THREAD)), 300, "A step"),
+    "effects": Row(
+        per_unit(agent_turn, lambda log: sum(1 for _ in log.effects(THREAD))), 30, "A tool round"
+    ),
+    "verify": Row(per_unit(chat, debug.verify), 300, "A step"),
+    "verify_agent": Row(per_unit(agent_turn, debug.verify), 30, "A tool round"),
+    "verify_forks": Row(per_unit(forked, debug.verify), 200, "A step, with a fork for every 20"),
+    "redact_forks": Row(per_unit(forked, lambda log: debug.redact(log, SECRET)), 200, "The same"),
+    "stats_forks": Row(per_unit(forked, debug.stats), 200, "The same"),
+    "triage_forks": Row(per_unit(forked, debug.triage), 200, "The same"),
+    "fork_chain": Row(fork_of_fork, 20, "A fork of a fork, and its 10 steps"),
+    "read_chain": Row(once(chain, read_state), 20, "Reading the last of those"),
+    "verify_chain": Row(per_unit(chain, debug.verify), 20, "One of those"),
+    "triage_chain": Row(per_unit(chain, debug.triage), 20, "The same"),
+    "replay": Row(replay, 30, "A tool round"),
+    "strict": Row(strict, 10, "A message that a strict profile sends"),
+    "search_one": Row(
         once(crowd, lambda log: debug.search(log, "word", thread=THREAD)),
         200,
-        "search",
+        "A search in one of the threads",
     ),
-    "strict": (strict, 10, "message"),
-    "blame": (per_unit(chat, lambda log: debug.blame(log, THREAD, "x")), 300, "write"),
-    "blame_key": (per_unit(table, lambda log: debug.blame(log, THREAD, "x.k1")), 300, "write"),
-    "blame_item": (per_unit(chat, lambda log: debug.blame(log, THREAD, "x[1]")), 300, "write"),
-    "diff": (per_unit(twins, lambda log: debug.diff_threads(log, THREAD, "twin")), 200, "step"),
-    "why": (per_unit(agent_turn, lambda log: debug.why(log, THREAD)), 40, "round"),
-    "effects": (per_unit(agent_turn, lambda log: sum(1 for _ in log.effects(THREAD))), 40, "round"),
-    "state_agent": (per_unit(agent_turn, lambda log: log.state(THREAD)), 40, "round"),
-    "verify_agent": (per_unit(agent_turn, debug.verify), 40, "round"),
-    "triage": (per_unit(crowd, debug.triage), 100, "thread"),
-    "stats": (per_unit(forked, debug.stats), 200, "step"),
-    "threads": (once(crowd, lambda log: log.threads(limit=50)), 200, "page"),
-    "inbox": (per_unit(questions, lambda log: log.inbox()), 100, "question"),
-    "export": (per_unit(chat, round_trip), 300, "step"),
-    "export_large": (per_unit(document, round_trip), 30, "step"),
-}
-ROWS = {
-    name: (function, size, 10 * size, f"us a {unit}", 1e6)
-    for name, (function, size, unit) in _SMALL.items()
+    "blame": Row(per_unit(chat, blaming("x")), 300, "A write to a list"),
+    "blame_item": Row(per_unit(chat, blaming("x[1]")), 300, "The same, for one item"),
+    "blame_key": Row(per_unit(table, blaming("x.k1")), 300, "A write to a dict, for one key"),
+    "diff": Row(
+        per_unit(twins, lambda log: debug.diff_threads(log, THREAD, "twin")), 200, "A step"
+    ),
+    "why": Row(per_unit(agent_turn, lambda log: debug.why(log, THREAD)), 30, "A tool round"),
+    "triage": Row(per_unit(crowd, debug.triage), 100, "A thread"),
+    "threads": Row(once(crowd, lambda log: log.threads(limit=50)), 200, "A page of the threads"),
+    "inbox": Row(per_unit(questions, lambda log: log.inbox()), 100, "A question"),
+    "export": Row(per_unit(chat, round_trip), 200, "A step, exported and imported"),
+    "export_large": Row(per_unit(document, round_trip), 20, "The same, if it edits a large text"),
 }
