@@ -367,7 +367,10 @@ def after_the_failure(act):
     return billing(bill, 1)
 
 
-@pytest.mark.parametrize("act", ["write", "elsewhere", "append", "delete", "program", "log"])
+@pytest.mark.parametrize(
+    "act",
+    ["write", "elsewhere", "append", "rewrite", "delete", "program", "log", "database", "uri"],
+)
 def test_a_repeatable_effect_changes_no_file_and_no_log(tmp_path, act):
     (folder := tmp_path / "project").mkdir()
     (report := folder / "report").write_text("real")
@@ -381,6 +384,9 @@ def test_a_repeatable_effect_changes_no_file_and_no_log(tmp_path, act):
             "write": lambda _: report.write_text("made up"),
             "elsewhere": lambda _: (folder.parent / "other").write_text("made up"),
             "append": append,
+            "rewrite": lambda _: (folder.parent / "other").open("a+").close(),
+            "database": lambda _: sqlite3.connect(folder / "cache.db").close(),
+            "uri": lambda _: sqlite3.connect((folder / "cache.db").as_uri(), uri=True).close(),
             "delete": lambda _: report.unlink(),
             "program": lambda _: subprocess.run(["rm", "report"], cwd=folder),
             "log": lambda _: log.memory.put(("bills",), "last", "made up"),

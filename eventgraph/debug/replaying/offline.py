@@ -36,6 +36,7 @@ from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
+from urllib.parse import unquote, urlsplit
 
 from msgspec import UNSET
 
@@ -109,7 +110,7 @@ _MACHINE: dict[str, Describe] = {
     "os.killpg": lambda group, signal: f"signals process group {group}" if signal else None,
 }
 
-_ONLINE = frozenset({"socket.bind", "sqlite3.connect", "os.kill", "os.killpg"})
+_ONLINE = frozenset({"socket.bind", "os.kill", "os.killpg"})
 """Beside the network, what a live effect may do. It may have to end a program that it began."""
 
 
@@ -259,8 +260,9 @@ class OfflineGuard:
     def online(folder: str | None) -> Iterator[None]:
         """For a user's repeatable function, which an experiment calls with values that it made up.
 
-        It may use the network and databases, run a program in a temporary folder, and append to a
-        file as a trace does, but not in the thread's `folder`. It may change no other file or log.
+        It may use the network, and run a program in a temporary folder. Outside the thread's
+        `folder`, it may use databases and append to a file as a trace does. It may change no other
+        file or log.
         """
         watch = _watch.get()
         token = _watch.set(watch and replace(watch, is_online=True, folder=folder))
@@ -305,11 +307,18 @@ class _Watch:
         """Whether code that is online may do what this audit event announces."""
         match event, arguments:
             case "open", (str() | bytes() | os.PathLike() as path, _, flags):
-                is_in_folder = self.folder and _real(path).is_relative_to(_real(self.folder))
-                return bool(flags & os.O_APPEND and not (flags & os.O_TRUNC or is_in_folder))
+                may_rewrite = flags & (os.O_TRUNC | os.O_RDWR)  # As with "a+" and `truncate`.
+                return bool(flags & os.O_APPEND and not (may_rewrite or self._is_in_folder(path)))
+            case "sqlite3.connect", (database,):
+                name = os.fsdecode(database)
+                path = unquote(urlsplit(name).path) if name.startswith("file:") else name
+                return not self._is_in_folder(path)
             case "subprocess.Popen", (_, _, cwd, _):
                 return cwd is not None and self.guard.files.is_own(cwd)
         return event in _NETWORK or event in _ONLINE
+
+    def _is_in_folder(self, path: Any) -> bool:
+        return bool(self.folder and _real(path).is_relative_to(_real(self.folder)))
 
     def handed_on(self) -> "_Watch":
         return replace(self, origin=self.line())
