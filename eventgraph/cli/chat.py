@@ -41,12 +41,13 @@ from eventgraph.cli.files import listed, say_what_stayed
 from eventgraph.cli.hints import command_line
 from eventgraph.cli.output import ExitStatus
 from eventgraph.cli.typeahead import hearing
-from eventgraph.cli.views import print_state
+from eventgraph.cli.views import about_effect, print_state
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.events import TOP, Claimed, Rewound, TurnStarted
 from eventgraph.core.jsontext import parse_json
+from eventgraph.core.state import is_held
 from eventgraph.core.status import FINISHED, PAUSED
-from eventgraph.debug.text import preview, safe_text, value_data
+from eventgraph.debug.text import counted, preview, safe_text, value_data
 from eventgraph.log.access import read_thread
 from eventgraph.log.views import LATEST, checkpoint_id
 from eventgraph.models import (
@@ -57,6 +58,7 @@ from eventgraph.models import (
 from eventgraph.models.messages import as_message
 
 _RECALLED_MESSAGES = 4
+_OUTPUT_LINES, _OUTPUT_LINE_CHARS = 10, 200
 _COMMANDS = "/undo", "/abandon", "/help", "/quit", "/exit"
 _HELP = """\
 /undo     With a workspace, take back the last turn and its files. Your own edits stay.
@@ -212,7 +214,7 @@ class ChatSession:
         output.remark(f"To have it back:\n  {redo}")
         self._undone_at = (state := log.state(thread)).checkpoint_id
         if self._as_json:
-            print_state(state, as_json=True)
+            print_state(self._engine.log, state, as_json=True)
 
     def _follow(self, events: Generator[StreamEvent, None, None]) -> None:
         """Show a running call. Ctrl-C cancels it. Only a refusal to begin it is raised."""
@@ -234,7 +236,7 @@ class ChatSession:
             if state.status is Status.COMPLETED:
                 self._transcript.conclude(state.values)
             if self._as_json:
-                print_state(state, as_json=True)
+                print_state(self._engine.log, state, as_json=True)
 
     def _state(self) -> ThreadState | None:
         try:
@@ -374,10 +376,21 @@ class _Transcript:
             self._shown_calls.add(task)
             lasts = (value[-1] for value in state.values() if isinstance(value, list) and value)
             results = (m for m in lasts if isinstance(m, Message) and m.role == "tool")
-            notes = (f" {preview(m.content)}" if m.is_error else _media(m) for m in results)
+            notes = (_outcome(call, message) for message in results)
             arguments = self._edits.pop((call.name, call.id), call.arguments)
             return f"[{call.name} {preview(arguments)}]{''.join(notes)}"
         return ""
+
+
+def _outcome(call: ToolCall, result: Message) -> str:
+    """A tool's error or its media. Of a shell command, the end of its output and its status."""
+    if call.name != "shell":
+        return f" {preview(result.content)}" if result.is_error else _media(result)
+    lines = result.content.splitlines()
+    shown = [line[:_OUTPUT_LINE_CHARS] for line in lines[-_OUTPUT_LINES:]]
+    if hidden := len(lines) - len(shown):
+        shown.insert(0, f"({counted(hidden, 'earlier line')})")
+    return "".join(f"\n  | {line}" for line in shown)
 
 
 def _media(message: Message) -> str:
@@ -398,25 +411,14 @@ class _ChatQuestion(NamedTuple):
 
 
 def _put_into_words(waiting: Interrupt) -> _ChatQuestion:
+    if about := about_effect(waiting, _whole):
+        choices = (
+            "r to run it for real, or d [RESULT] to go on as if it was done"
+            if is_held(waiting.value)
+            else "r to run it again, or d [RESULT] if it was done"
+        )
+        return _ChatQuestion(f"{about}\n{choices}", _parse_settlement)
     match waiting.value:
-        case {"effect": key, "arguments": arguments, "held": True, "reason": why} if (
-            waiting.kind == "effect"
-        ):
-            return _ChatQuestion(
-                f"{key} {_whole(arguments['args'] or arguments['kwargs'])} is held: {why}.\n"
-                "r to run it for real, or d [RESULT] to go on as if it was done",
-                _parse_settlement,
-            )
-        case {"effect": key, "arguments": arguments} if waiting.kind == "effect":
-            reason = f" ({waiting.value['reason']})" if "reason" in waiting.value else ""
-            files = waiting.value.get("files")
-            changed = f" It had changed {listed(files)}." if files else ""
-            return _ChatQuestion(
-                f"{key} {_whole(arguments['args'] or arguments['kwargs'])} was interrupted"
-                f"{reason}, and may or may not have happened.{changed}\n"
-                "r to run it again, or d [RESULT] if it was done",
-                _parse_settlement,
-            )
         case {"tool": name, "arguments": arguments, "call_id": _}:
             reason = f" ({waiting.value['reason']})" if "reason" in waiting.value else ""
             return _ChatQuestion(

@@ -134,7 +134,7 @@ class WatchedRun:
     def _print(self, at: str | None = None) -> ThreadState:
         state = self.engine.log.state(self.thread, at=at)
         with suppress(output.ReaderLeft):  # The exit status is still the run's.
-            print_state(state, as_json=self.as_json)
+            print_state(self.engine.log, state, as_json=self.as_json)
             if not self.as_json:
                 print_latest_steps(self.engine.log, state)
         return state

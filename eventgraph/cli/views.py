@@ -1,14 +1,16 @@
 """How a thread looks to people: its state, its questions and its failure."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
 from eventgraph import Interrupt, Log, Status, ThreadInfo, ThreadState
 from eventgraph.cli import output
+from eventgraph.cli.files import listed
 from eventgraph.cli.output import Coloured, ExitStatus
+from eventgraph.core.state import is_held
 from eventgraph.debug.costs import Bill
 from eventgraph.debug.media import media_in, without_bytes
 from eventgraph.debug.text import (
@@ -38,7 +40,9 @@ _STEP_COLOURS = {"completed": None, "running": None, "failed": "red"}
 _MEDIA_MAX = 10
 
 
-def print_state(state: ThreadState, *, as_json: bool, is_experiment: bool = False) -> None:
+def print_state(
+    log: Log, state: ThreadState, *, as_json: bool, is_experiment: bool = False
+) -> None:
     if as_json:
         output.json_line(without_bytes(record_data(state)))
         return
@@ -46,7 +50,11 @@ def print_state(state: ThreadState, *, as_json: bool, is_experiment: bool = Fals
     output.line(state.thread, status_cell(state.status), *marks, *_facts(state))
     if state.metadata:
         output.line(Coloured("Metadata", "cyan"), preview(state.metadata, VALUE_CHARS_MAX))
-    output.table((f"  {name}", _sized_preview(value)) for name, value in state.values.items())
+    values = dict(state.values)
+    has_no_result = state.status is not Status.COMPLETED and values.get("result", 0) is None
+    if has_no_result and read_thread(log, state.thread).is_workflow():
+        del values["result"]
+    output.table((f"  {name}", _sized_preview(value)) for name, value in values.items())
     for number, media in list(enumerate(media_in(state.values), 1))[-_MEDIA_MAX:]:
         output.line(Coloured(f"Media {number}", "cyan"), str(media)[:VALUE_CHARS_MAX])
     for waiting in state.interrupts:
@@ -112,7 +120,24 @@ def asker(waiting: Interrupt) -> str:
 
 
 def question(waiting: Interrupt, chars_max: int = VALUE_CHARS_MAX) -> str:
-    return "" if waiting.kind == "breakpoint" else preview(waiting.value, chars_max)
+    if waiting.kind == "breakpoint":
+        return ""
+    in_words = about_effect(waiting, partial(preview, chars_max=chars_max))
+    return in_words or preview(waiting.value, chars_max)
+
+
+def about_effect(waiting: Interrupt, show: Callable[[Any], str]) -> str:
+    """Why an effect that is held or in doubt asks. Empty for any other question."""
+    match asked := waiting.value:
+        case {"effect": key, "arguments": dict(arguments)} if waiting.kind == "effect":
+            given = (show(arguments[each]) for each in ("args", "kwargs") if arguments.get(each))
+            call = " ".join([key, *given])
+            if is_held(asked):
+                return f"{call} is held: {asked['reason']}."
+            reason = f" ({asked['reason']})" if "reason" in asked else ""
+            changed = f" It had changed {listed(asked['files'])}." if asked.get("files") else ""
+            return f"{call} was interrupted{reason}, and may or may not have happened.{changed}"
+    return ""
 
 
 def deadline(time: datetime | None) -> str:

@@ -34,7 +34,9 @@ _UNSAFE = re.compile(
     r"\u2028\u2029\ud800-\udfff]"  # Line separators, and surrogates, which cannot be encoded
 )
 _OUR_FOLDER = re.escape(f"{Path(__file__).parents[1]}{os.sep}")
-_OUR_FRAME = rf'  File "{_OUR_FOLDER}(?!examples).*\n(?:    .*\n)*'
+_OURS_ELSEWHERE = r'[^"\n]*[/\\]eventgraph[/\\](?:agents|core|engine|models|workflows)[/\\]'
+"""A log is often read on another machine than the one that ran it."""
+_OUR_FRAME = rf'  File "(?:{_OUR_FOLDER}(?!examples)|{_OURS_ELSEWHERE}).*\n(?:    .*\n)*'
 _CONTEXTLIB_FRAME = r'  File ".*contextlib\.py", .*\n(?:    .*\n)*'
 _OUR_FRAMES = re.compile(rf"^{_OUR_FRAME}(?:{_OUR_FRAME}|{_CONTEXTLIB_FRAME})*", re.MULTILINE)
 

@@ -87,7 +87,10 @@ class Program(Struct, frozen=True):
 def compile_graph(graph: Graph, hosts: tuple[Graph, ...] = ()) -> Program:
     """Raises `InvalidGraph` for the first thing that would keep the graph from running."""
     if not isinstance(graph, Graph):
-        raise InvalidGraph(f"Expected a Graph, got {type(graph).__name__}.{object_hint(graph)}")
+        hint = object_hint(graph) or (
+            " To run a function, or another framework's agent, call it in an @eventgraph.workflow."
+        )
+        raise InvalidGraph(f"Expected a Graph, got {type(graph).__name__}.{hint}")
     if not is_text(graph.name):
         raise InvalidGraph(f"A graph's name is text, not {graph.name!r}.")
     if not _is_limit(graph._max_steps):

@@ -24,6 +24,7 @@ def test_each_command_leads_to_the_next(cli):
     assert r"error  step 2  get_order raised ValueError: \x1b[2Jno order" in shown
     assert "\x1b" not in shown + cli("triage", "--db", DB).stdout
     assert shown.splitlines()[2].startswith('    File "')
+    assert 'last reply: "Done."' in shown
     assert "effect_started" in cli.paste(shown.rpartition("next: ")[2]).stdout
     assert cli.lines("why", "long", "--db", DB) == []
     cli("export", "--db", DB, "--output", "bad.jsonl", "--", "-bad")

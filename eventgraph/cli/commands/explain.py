@@ -23,6 +23,7 @@ _INPUT_CHARS = 400
 _THREADS_SAMPLED = 200
 _SAID_IN_SUMMARIES = frozenset(
     {"type", "message", "fatal", "count", "seconds", "usual_seconds", "of"}
+    | {"bytes", "input_tokens_before", "input_tokens_after"}
 )
 
 
@@ -114,11 +115,15 @@ def _evidence_lines(evidence: dict[str, Any]) -> Iterator[str]:
     for name, value in evidence.items():
         if name == "traceback":
             yield from _last_frames(brief(value).splitlines())
+        elif name == "output":
+            yield from (f"| {line}" for line in value.splitlines()[-_TRACEBACK_LINES:])
+        elif name == "thread":
+            yield f"in the subagent's thread {value}, at its step {evidence['step']}"
         elif name == "untested":
             yield from (f"not tested: {reason}" for reason in value)
         elif name == "input":
             yield f"least input that fails: {preview(value, _INPUT_CHARS)}"
-        elif name not in _SAID_IN_SUMMARIES:
+        elif name not in _SAID_IN_SUMMARIES and name not in ("step", "position"):
             yield f"{name.replace('_', ' ')}: {value if isinstance(value, str) else preview(value)}"
 
 

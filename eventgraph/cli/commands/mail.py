@@ -44,7 +44,7 @@ def cancel_command(thread: str, run: str | None, db: str, as_json: bool) -> None
     """
     with open_to_write(db) as log:
         state = log.cancel(thread, run=run)
-    print_state(state, as_json=as_json)
+        print_state(log, state, as_json=as_json)
     say_how_to_go_on(state, db=db)
 
 

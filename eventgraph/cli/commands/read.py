@@ -45,7 +45,7 @@ from eventgraph.cli.views import (
     step_cells,
     steps_until,
 )
-from eventgraph.core.events import Fault
+from eventgraph.core import events as ev
 from eventgraph.core.status import BROKEN, FINISHED
 from eventgraph.debug.media import media_in, without_bytes
 from eventgraph.debug.revisions import FileChanges, PlacedDiff
@@ -57,7 +57,7 @@ from eventgraph.log.store import Query
 from eventgraph.log.tasks import TaskInfo
 from eventgraph.log.threads import is_experiment
 from eventgraph.log.views import checkpoint_id, plain_state_of, to_time
-from eventgraph.log.workflows import WorkflowStep
+from eventgraph.log.workflows import WorkflowStep, step_names
 
 _FOLLOW_WAIT_S = 60.0
 _HITS_SHOWN = 100
@@ -118,7 +118,7 @@ def show_command(thread: str, at: int | str | None, db: str, as_json: bool) -> N
             steps = list(map(step_data, steps_until(reader, state)))
             output.json_line(without_bytes(record_data(state) | {"steps": steps}))
             return
-        print_state(state, as_json=as_json, is_experiment=is_experiment(folded.thread))
+        print_state(log, state, as_json=as_json, is_experiment=is_experiment(folded.thread))
         if as_json:
             return
         print_latest_steps(log, state)
@@ -242,8 +242,11 @@ def _call_lines(reader: ThreadReader, as_json: bool) -> list[_HistoryLine]:
 
 
 def _step_lines(log: Log, reader: ThreadReader, as_json: bool) -> list[_HistoryLine]:
-    show = record_data if as_json else _step_row
-    lines = [_HistoryLine(step.checkpoint_id, show(step)) for step in log.history(reader.name)]
+    steps = log.history(reader.name)
+    if as_json:
+        lines = [_HistoryLine(step.checkpoint_id, record_data(step)) for step in steps]
+    else:
+        lines = list(_table_lines(reader, steps))
     if broken := _broken_step(reader):
         ending = {"status": broken.status, "error": msgspec.to_builtins(broken.error)}
         cause = f": {str(broken.error)[:VALUE_CHARS_MAX]}" if broken.error else ""
@@ -253,10 +256,39 @@ def _step_lines(log: Log, reader: ThreadReader, as_json: bool) -> list[_HistoryL
     return lines
 
 
+def _table_lines(reader: ThreadReader, steps: Sequence[Step]) -> Iterator[_HistoryLine]:
+    """Each step with the tools that it called, and between them the inputs of later turns."""
+    following = iter(steps[1:])
+    tools: list[str] = []
+    given: list[str] = []
+    turns = 0
+    yield from (_HistoryLine(step.checkpoint_id, _step_row(step)) for step in steps[:1])
+    for commit, events in reader.outline().read():
+        for position, event in enumerate(events, commit.position):
+            match event:
+                case ev.EffectStarted(kind="tool"):
+                    tools.append(step_names(event.key)[-1])
+                case ev.ChannelWritten(node=None, scope=ev.TOP):
+                    given.append(event.channel)
+                case ev.Updated():
+                    given = []
+                case ev.TurnStarted(scope=ev.TOP):
+                    if turns:  # It is no step, so only its checkpoint names it.
+                        place, time = checkpoint_id(reader.name, position), to_time(commit.time_us)
+                        wrote = names(dict.fromkeys(given))
+                        yield _HistoryLine(place, ("", clock(time), place, "(input)", wrote))
+                    turns, tools, given = turns + 1, [], []
+                case ev.StepCommitted(scope=ev.TOP):
+                    if (step := next(following, None)) is None:  # The thread has gone on since.
+                        return
+                    yield _HistoryLine(step.checkpoint_id, _step_row(step, tools))
+                    tools = []
+
+
 class _BrokenStep(NamedTuple):
     step: Step
     status: Status
-    error: Fault | None
+    error: ev.Fault | None
 
 
 def _broken_step(reader: ThreadReader) -> _BrokenStep | None:
@@ -278,8 +310,10 @@ def _call_row(call: WorkflowStep) -> Sequence[str | output.Coloured]:
     return str(call.step), clock(call.time), call.checkpoint_id, *step_cells(call)
 
 
-def _step_row(step: Step) -> Sequence[str | output.Coloured]:
+def _step_row(step: Step, tools: Sequence[str] = ()) -> Sequence[str | output.Coloured]:
     ran = names(re.sub(r"\[send\]$", "", task) for task in step.nodes) or "(input)"
+    if tools:
+        ran += f" > {names(sorted(tools))}"
     if step.skipped:
         ran += f" ({len(step.skipped):,} skipped)"
     return str(step.step), clock(step.time), step.checkpoint_id, ran, names(step.writes)
@@ -291,14 +325,19 @@ def _step_row(step: Step) -> Sequence[str | output.Coloured]:
     "--after", type=click.IntRange(0), default=0, metavar="N", help="Start past position N."
 )
 @click.option("--follow", "-f", is_flag=True, help="Keep printing new events, until Ctrl-C.")
+@params.limit
 @params.db
 @params.as_json
-def events_command(thread: str, after: int, follow: bool, db: str, as_json: bool) -> None:
+def events_command(
+    thread: str, after: int, follow: bool, limit: int | None, db: str, as_json: bool
+) -> None:
     """List a thread's events: position, step, time, type and fields."""
     with open_to_read(db) as log:
         entries = _tail(log, thread, after) if follow else log.scan(thread, after=after)
         with suppress(KeyboardInterrupt) if follow else nullcontext():
-            _print_events(with_step_numbers(read_thread(log, thread), entries), as_json)
+            _print_events(
+                with_step_numbers(read_thread(log, thread), islice(entries, limit)), as_json
+            )
 
 
 def _tail(log: Log, thread: str, after: int) -> Iterator[Entry]:

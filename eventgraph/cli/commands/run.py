@@ -190,8 +190,8 @@ def answer_command(thread: str, answer: str, interrupt: str | None, db: str, as_
             message = f"Thread {target.thread!r} ({status}) has no open question."
             raise InvalidResume(message, thread=target.thread)
         stored = answers_of(log).store(target.thread, {question: value}, bare=target.is_bare)
-    state = plain_state_of(target.thread, *stored)
-    print_state(state, as_json=as_json)
+        state = plain_state_of(target.thread, *stored)
+        print_state(log, state, as_json=as_json)
     say_how_to_go_on(state, db=db, needs_context=folded.thread.needs_context)
 
 
@@ -215,7 +215,7 @@ def fork_command(thread: str, db: str, as_json: bool, **how: Any) -> None:
     """
     with open_to_write(db) as log:
         state = log.fork(thread, **how)
-        print_state(state, as_json=as_json)
+        print_state(log, state, as_json=as_json)
         if not as_json:
             print_latest_steps(log, state)
     say_how_to_go_on(state, db=db)
@@ -233,7 +233,7 @@ def abandon_command(graph: str, thread: str, db: str, as_json: bool) -> None:
     """
     with open_to_write(db) as log, Engine(import_graph(graph), log) as engine:
         abandoned = engine.abandon(thread)
-        print_state(log.state(thread, at=abandoned.checkpoint_id), as_json=as_json)
+        print_state(log, log.state(thread, at=abandoned.checkpoint_id), as_json=as_json)
 
 
 @click.command("chat")

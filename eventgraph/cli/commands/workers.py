@@ -82,7 +82,7 @@ def submit_command(
             output.remark(f"Waiting for a worker to run thread {state.thread!r}.")
             _wait_and_report(engine.log, state.thread, None, graph=graph, as_json=as_json)
         shown = engine.log.state(state.thread, at=state.checkpoint_id)
-        print_state(replace(shown, run=state.run), as_json=as_json)
+        print_state(engine.log, replace(shown, run=state.run), as_json=as_json)
         worker = command_line("worker", graph, db=engine.log.path)
         output.remark(f"To run it, unless a worker is running already:\n  {worker}")
 
@@ -112,7 +112,7 @@ def _wait_and_report(
         output.remark(str(error))
         state, status = log.state(thread), ExitStatus.PAUSED
     with suppress(output.ReaderLeft):  # The exit status is still the run's.
-        print_state(state, as_json=as_json)
+        print_state(log, state, as_json=as_json)
         if not as_json:
             print_fault(state)
     say_how_to_go_on(state, db=log.path, graph=graph)

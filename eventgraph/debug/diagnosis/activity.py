@@ -100,6 +100,10 @@ class WorkSpan(Struct, eq=False):
         return " > ".join(self.names)
 
     @property
+    def is_shell(self) -> bool:
+        return self.kind == "tool" and self.names[-1] == "shell"
+
+    @property
     def task(self) -> "WorkSpan":
         return self if self.kind == "task" or self.parent is None else self.parent.task
 

@@ -20,6 +20,7 @@ FindingKind: TypeAlias = Literal[
 
 SUMMARY_CHARS_MAX = 200
 VALUE_CHARS_MAX = 200
+_EVENTS_SHOWN = 20
 
 
 @bounded
@@ -133,7 +134,7 @@ class Reporter:
         elif position == activity.position or evidence.get("fatal"):
             command = command_for("show", thread)
         else:
-            command = command_for("events", thread, after=max(position - 1, 0))
+            command = command_for("events", thread, after=max(position - 1, 0), limit=_EVENTS_SHOWN)
         if activity is not self._top:
             evidence = {**evidence, "thread": thread, "step": step, "position": position}
             while (parent := self._parents[activity]) is not self._top:

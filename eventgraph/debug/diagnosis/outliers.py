@@ -120,8 +120,7 @@ def _key(span: WorkSpan) -> str:
 
 def _likeness(span: WorkSpan) -> tuple[str, tuple[str, ...], int]:
     """Equal for calls that can be compared. A shell's are only so if their command is the same."""
-    is_shell = span.kind == "tool" and span.names[-1] == "shell"
-    return span.kind, span.names, crc32(to_json(span.arguments)) if is_shell else 0
+    return span.kind, span.names, crc32(to_json(span.arguments)) if span.is_shell else 0
 
 
 def _own_seconds(span: WorkSpan) -> float | None:

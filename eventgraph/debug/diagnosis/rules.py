@@ -4,8 +4,10 @@ Each rule gives one finding for all the like cases of one tool or node, at the f
 Findings are listed by their `Rank`, and within one in the order in which they happened.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from contextlib import suppress
 from enum import IntEnum
 from itertools import groupby
 from typing import Any, TypeVar
@@ -14,8 +16,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from eventgraph.core.codec.wire import BORROWED, TAG, Wire, to_json
+from eventgraph.core.errors import CorruptLog
+from eventgraph.core.events import EffectCompleted
 from eventgraph.core.large import LARGE_BYTES, readable
-from eventgraph.core.status import Status
+from eventgraph.core.status import FINISHED, Status
 from eventgraph.debug.browsing.values import glimpse
 from eventgraph.debug.diagnosis.activity import INVALID, REFUSED, WAITS, ThreadActivity, WorkSpan
 from eventgraph.debug.diagnosis.findings import VALUE_CHARS_MAX, Finding, Reporter, title_of
@@ -38,6 +42,11 @@ _TEXT_CHARS_MAX = 4000
 _SENDS_LISTED = 20
 _CALLS = frozenset({"plain", "tool", "agent", "http"})
 _BORROWED_JSON = to_json({TAG: BORROWED})[:-1]
+_OUTPUT_CHARS = 600
+_EXIT_STATUS = re.compile(r"\(Exit status (-?[1-9]\d*)\.\)\Z")
+"""How the result of a workspace's shell ends, if its command failed."""
+_YES_OR_NO = re.compile(r"\s*(git )?([ef]?grep|rg|pgrep|diff|cmp|test|\[\[?|which|command -v) ")
+"""Commands whose status 1 is an answer, such as that nothing matches."""
 
 
 class Rank(IntEnum):
@@ -75,6 +84,7 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 def settled_findings(top: ThreadActivity, report: Reporter) -> Iterator[Ranked]:
     """Those that neither other threads nor the passing of time can change."""
     yield from _errors(top, report)
+    yield from _failed_last_command(top, report)
     for activity in top.family():
         loops = list(_loops(activity, report))
         yield from loops
@@ -198,8 +208,54 @@ def _error(
         evidence["tries"] = tries
     if error.traceback:
         evidence["traceback"] = error.traceback[-2 * _TEXT_CHARS_MAX :]
+    if rank is not Rank.FATAL:
+        evidence |= _later_reply(activity, first)
     summary = f"{title_of(first)} {verb}{extent}" + (f": {error.message}" if error.message else "")
     return report.at_span("error", summary, activity, first, **evidence)
+
+
+def _later_reply(activity: ThreadActivity, failed: WorkSpan) -> dict[str, str]:
+    """The last reply of the turn that went on from a failure, which shows if the model noticed."""
+    for span in reversed(activity.spans):
+        if span.position <= failed.ended:
+            break
+        if span.kind == "model" and span.turn == failed.turn:
+            has_text = span.result and isinstance(span.result, str)
+            return {"last_reply": _glimpse(span.result)} if has_text else {}
+    return {}
+
+
+def _failed_last_command(top: ThreadActivity, report: Reporter) -> Iterator[Ranked]:
+    """An agent's commands fail all the time as it works. Only the one that it ended on counts."""
+    if top.status not in FINISHED or not (commands := _spans(top, lambda span: span.is_shell)):
+        return
+    activity, span = max(commands, key=lambda pair: (pair[1].began_us, pair[1].position))
+    output = _whole_result(activity, span)
+    if not (isinstance(output, str) and (ending := _EXIT_STATUS.search(output))):
+        return
+    status, output = int(ending[1]), output[: ending.start()].rstrip()
+    match span.arguments:
+        case {"args": [{"command": str(command)}]} if status == 1 and _is_yes_or_no(command):
+            return
+    summary = f"the last command of {span.name} exited with status {status}"
+    evidence = {"type": "ExitStatus", "output": output[-_OUTPUT_CHARS:]}
+    evidence |= _later_reply(activity, span)
+    yield Ranked(Rank.ERROR, report.at_span("error", summary, activity, span, **evidence))
+
+
+def _is_yes_or_no(command: str) -> bool:
+    """Judged by the last program in it. Quoted text may hold a `|`, so that is left out."""
+    unquoted = re.sub(r"'[^']*'|\"[^\"]*\"", "''", command.strip())
+    return bool(_YES_OR_NO.match(re.split(r"&&|[|;\n]", unquoted)[-1] + " "))
+
+
+def _whole_result(activity: ThreadActivity, span: WorkSpan) -> Wire:
+    if span.size >= LARGE_BYTES and span.ended:
+        with suppress(CorruptLog):  # `verify` reports it.
+            reader = activity.reader.outline(whole="effect_completed")
+            if isinstance(end := next(reader.entries(span.ended - 1)).event, EffectCompleted):
+                return end.result
+    return span.result
 
 
 def _is_sibling(span: WorkSpan, task: WorkSpan) -> bool:

@@ -5,7 +5,7 @@ import pytest
 
 import eventgraph
 from eventgraph import START, Channel, Command, Engine, Graph, Log, NodeFailed, Retry, Send, Usage
-from eventgraph.agents import TypedAgent, create_react_graph, tool
+from eventgraph.agents import TypedAgent, create_react_graph, tool, workspace_tools
 from eventgraph.debug import export_thread, stats, triage, why
 from eventgraph.models import ScriptedProvider, ToolCall
 from tests.debug.diagnosis import faults
@@ -267,6 +267,35 @@ def test_a_shell_command_is_slow_only_beside_itself(log, simulated):
     assert work("usual", "rm a", "rm b", "rm c", "pytest a", "pytest b") == []
     seconds["pytest"] = 200
     assert "usually 10" in work("late", "rm a", "pytest a")[0]
+
+
+@pytest.mark.parametrize(
+    ("commands", "output_end"),
+    [
+        (["true", "echo 1 failed; exit 1"], "1 failed"),
+        (["seq 3000; exit 1"], "2999\n3000"),  # It is stored as a large value.
+        (["exit 1", "true"], None),
+        (["echo a | grep 'b|c'"], None),
+    ],
+)
+def test_an_agent_that_ends_on_a_failing_command(log, tmp_path, commands, output_end):
+    model = ScriptedProvider([*(ToolCall("shell", {"command": c}) for c in commands), "All pass."])
+    graph = create_react_graph(model, workspace_tools(shell_approval=False))
+    run(graph, log, HELLO, workspace=tmp_path)
+    if output_end is None:
+        assert told(log) == []
+        return
+    (finding,) = why(log, "t")
+    assert finding.summary == "the last command of shell exited with status 1"
+    assert finding.evidence["output"].endswith(output_end)
+    assert finding.evidence["last_reply"] == '"All pass."'
+
+
+def test_a_failing_command_is_no_finding_while_the_agent_is_at_work(log, tmp_path):
+    model = ScriptedProvider([ToolCall("shell", {"command": "exit 1"}), "Done."])
+    graph = create_react_graph(model, workspace_tools(shell_approval=False))
+    assert run(graph, log, HELLO, workspace=tmp_path, max_steps=2).status == "step_limit"
+    assert told(log) == []
 
 
 # Triage.
