@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from textual.dom import DOMNode
 
-from eventgraph import CorruptLog, EventgraphError, StorageError
+from eventgraph import EventgraphError
 
 T = TypeVar("T")
 
@@ -92,11 +92,6 @@ class Pace:
         self._calls += 1
         while self._calls > _CALLS_UNHINDERED and time.monotonic() < self._quiet_from:
             time.sleep(_QUIET_S / 4)
-
-
-def is_outage(error: EventgraphError) -> bool:
-    """Whether the log cannot be reached for now, so that the same read may yet succeed."""
-    return isinstance(error, StorageError) and not isinstance(error, CorruptLog)
 
 
 def _explained(error: BaseException) -> EventgraphError:

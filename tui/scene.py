@@ -21,6 +21,7 @@ from eventgraph.debug import Drawing, Finding, draw
 from eventgraph.debug.browsing.recording import Recording
 from eventgraph.debug.browsing.trace import Trace
 from eventgraph.debug.diagnosis.overview import ListedThread
+from eventgraph.log.store import is_outage
 from eventgraph.log.views import checkpoint_id
 from eventgraph.tui.cursor import (
     CursorView,
@@ -31,7 +32,7 @@ from eventgraph.tui.cursor import (
     ThreadPlace,
     to_position,
 )
-from eventgraph.tui.loader import BackgroundLoader, is_outage
+from eventgraph.tui.loader import BackgroundLoader
 from eventgraph.tui.outline import OutlineRow, Spot, TraceOutline
 from eventgraph.tui.rows import Folds, OpenThread, Pick, Row, RowSheet
 from eventgraph.tui.text import BAD

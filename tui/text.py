@@ -7,7 +7,6 @@ from rich.cells import cell_len
 from textual.content import Content
 
 from eventgraph import Status, Usage
-from eventgraph.core.events import TaskKey
 from eventgraph.core.status import PAUSED
 from eventgraph.debug.text import safe_line, safe_text
 
@@ -114,11 +113,3 @@ def status_word(status: Status) -> tuple[str, str]:
     if style := _STATUS_STYLES.get(status, WAITING if status in PAUSED else None):
         return status.value, style
     return status.upper(), BAD
-
-
-def task_name(task: TaskKey | None) -> str:
-    """A node, with the number of its Send if it is one. A write with no task is the caller's."""
-    if task is None:
-        return "the caller"
-    node, send = task
-    return node if send is None else f"{node}[{send}]"

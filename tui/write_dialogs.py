@@ -23,7 +23,7 @@ from eventgraph.debug.text import clock, has_passed
 from eventgraph.tui.cursor import ThreadPlace
 from eventgraph.tui.loader import BackgroundLoader
 from eventgraph.tui.screens.dialogs import Confirm
-from eventgraph.tui.writing import LogWriter, takes_an_answer, verb_for
+from eventgraph.tui.writing import LogWriter, has_open_question, verb_for
 
 
 class WriteDialogs:
@@ -190,7 +190,7 @@ class WriteDialogs:
 
 def _caveat(info: ThreadInfo) -> str:
     """A warning, if continuing the thread may not do what the user expects."""
-    if takes_an_answer(info):
+    if has_open_question(info):
         return " Its question stays open: to answer it, go back and press a."
     if info.status is Status.SLEEPING and info.deadline and not has_passed(info.deadline):
         return f" It will still sleep until {clock(info.deadline)}."

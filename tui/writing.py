@@ -20,7 +20,7 @@ from eventgraph import (
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.status import BROKEN, PAUSED
 from eventgraph.debug.browsing.values import overwrite_channels, read_value
-from eventgraph.debug.text import has_passed
+from eventgraph.debug.text import takes_an_answer
 from eventgraph.engine.sync import check_same_code
 from eventgraph.log.access import journals_of
 from eventgraph.log.forks import EffectChoices
@@ -99,9 +99,8 @@ class LogWriter:
             engine.update_state(fork, {k: Replace(read_value(k, v)) for k, v in edits.items()})
 
 
-def takes_an_answer(info: ThreadInfo) -> bool:
-    questions = (each for each in info.interrupts if each.kind != "breakpoint")
-    return any(not has_passed(each.deadline) for each in questions)
+def has_open_question(info: ThreadInfo) -> bool:
+    return any(map(takes_an_answer, info.interrupts))
 
 
 def verb_for(status: Status) -> str | None:

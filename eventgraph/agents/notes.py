@@ -12,7 +12,7 @@ note whose key begins with `REPLAYED` needs none.
 from collections.abc import Callable
 
 from eventgraph.agents.middleware import run_blocking
-from eventgraph.core.events import Extension
+from eventgraph.core.events import Extension, task_name
 from eventgraph.core.state import NOTE, effect_slot
 from eventgraph.engine.context import Context, host_of
 
@@ -58,5 +58,5 @@ def agent_name(ctx: Context) -> str:
     path, scope = [ctx.node], host.address[2]
     while scope in hosts:
         node, send, scope = hosts[scope]
-        path.append(node if send is None else f"{node}[{send}]")
+        path.append(task_name(node, send))
     return "/".join(reversed(path))

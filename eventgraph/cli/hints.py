@@ -10,24 +10,18 @@ import click
 from eventgraph import Interrupt, InvalidArgument, Status, ThreadInfo, ThreadState
 from eventgraph.cli import output
 from eventgraph.cli.params import DB_DEFAULT, DB_VARIABLE, DB_WAS_LEFT_OUT
-from eventgraph.core.quoting import shell_word
+from eventgraph.core.quoting import command_for, shell_word
 from eventgraph.core.state import is_held
 from eventgraph.core.status import BROKEN, PAUSED
-from eventgraph.debug.text import has_passed
+from eventgraph.debug.text import takes_an_answer
 from eventgraph.log.locations import shown
 
 
 def command_line(name: str, *arguments: str, db: str, **flags: str) -> str:
-    """An `eventgraph` command that can be pasted into a shell. It holds no password.
-
-    `name` is taken as it is, so it may end in options that have no value.
-    """
+    """`command_for`, with a `--db` unless the log is the default one. It holds no password."""
     if not _is_default(db):
         flags = {"db": shown(db), **flags}
-    named = [word for flag, value in flags.items() for word in (f"--{flag}", value)]
-    dashed = any(argument.startswith("-") for argument in arguments)
-    words = [*named, "--", *arguments] if dashed else [*arguments, *named]
-    return " ".join(["eventgraph", name, *map(shell_word, words)])
+    return command_for(name, *arguments, **flags)
 
 
 def say_how_to_go_on(
@@ -41,7 +35,7 @@ def say_how_to_go_on(
             f"{advice}:\n  {command_line(name, graph, target, db=db, **flags, **context)}"
         )
 
-    if first := next(filter(_takes_an_answer, state.interrupts), None):
+    if first := next(filter(takes_an_answer, state.interrupts), None):
         advice, answer = _advice_and_answer(first)
         question = f"{state.thread}:{first.id}"
         if state.status is Status.RUNNING:
@@ -97,7 +91,3 @@ def _is_default(db: str) -> bool:
     with suppress(InvalidArgument):
         return shown(db) == shown(os.environ.get(DB_VARIABLE) or DB_DEFAULT)
     return False
-
-
-def _takes_an_answer(waiting: Interrupt) -> bool:
-    return waiting.kind != "breakpoint" and not has_passed(waiting.deadline)

@@ -75,12 +75,12 @@ def read_values(argument: str | None, name: str) -> dict[str, Any]:
     return values
 
 
-def read_stdin(name: str, *, most_bytes: int = INPUT_BYTES_MAX) -> bytes:
+def read_stdin(name: str) -> bytes:
     """All of standard input. Only one `name` of a command may have it."""
     first = click.get_current_context().meta.setdefault(_STDIN_READER, name)
     if first != name:
         raise InvalidArgument(f"{first} and {name} cannot both read standard input. Use @FILE.")
-    return _read_all(sys.stdin.buffer, "Standard input", most_bytes) if sys.stdin else b""
+    return _read_all(sys.stdin.buffer, "Standard input") if sys.stdin else b""
 
 
 def read_line() -> str:
@@ -89,24 +89,24 @@ def read_line() -> str:
     if not line:
         raise EOFError
     if len(line) > INPUT_BYTES_MAX:
-        raise _too_long("A line of standard input", INPUT_BYTES_MAX)
+        raise _too_long("A line of standard input")
     return line.removesuffix("\n")
 
 
-def _read_all(file: BinaryIO, what: str, most_bytes: int) -> bytes:
+def _read_all(file: BinaryIO, what: str) -> bytes:
     pieces, size = [], 0
     while piece := file.read(_PIECE_BYTES):
-        if (size := size + len(piece)) > most_bytes:
-            raise _too_long(what, most_bytes)
+        if (size := size + len(piece)) > INPUT_BYTES_MAX:
+            raise _too_long(what)
         pieces.append(piece)
     return b"".join(pieces)
 
 
-def _too_long(what: str, most_bytes: int) -> LimitExceeded:
+def _too_long(what: str) -> LimitExceeded:
     return LimitExceeded(
-        f"{what} is over the limit of {most_bytes:,} bytes. Check what is being sent. Keep large "
-        "data in a file, and pass its path.",
-        limit=most_bytes,
+        f"{what} is over the limit of {INPUT_BYTES_MAX:,} bytes. Check what is being sent. Keep "
+        "large data in a file, and pass its path.",
+        limit=INPUT_BYTES_MAX,
     )
 
 
@@ -115,7 +115,7 @@ def _read_file(path: str, name: str) -> bytes:
 
     try:
         with expanded(path).open("rb") as file:  # No shell expands a ~ that follows the @.
-            return _read_all(file, f"The file {path!r}", INPUT_BYTES_MAX)
+            return _read_all(file, f"The file {path!r}")
     except OSError as error:
         raise InvalidArgument(f"{name} cannot read {path!r}: {error.strerror}.") from None
 

@@ -33,6 +33,11 @@ Address: TypeAlias = tuple[str, int | None, int]
 """A task's key, and its scope."""
 
 
+def task_name(node: str, send: int | None) -> str:
+    """Such as "plan", or "read[3]" for a Send."""
+    return node if send is None else f"{node}[{send}]"
+
+
 EffectKind: TypeAlias = Literal["plain", "model", "tool", "agent", "http"]
 """What an effect is: a node's own, or a model call, tool call, agent's run or HTTP request."""
 

@@ -141,8 +141,12 @@ class Cutter:
 
 
 def _stand_in_text(kind: ValueKind, size: int) -> str:
-    amount = f"{size / 1e6:.1f} MB" if size >= 10**6 else f"{size / 1e3:.0f} kB"
-    return f"<{amount} of {_NOUNS[kind]}>"
+    return f"<{size_text(size)} of {_NOUNS[kind]}>"
+
+
+def size_text(size: int) -> str:
+    """Such as "40 kB" or "4.0 MB". Stand-ins are stored in these words, so they may not change."""
+    return f"{size / 1e6:.1f} MB" if size >= 10**6 else f"{size / 1e3:.0f} kB"
 
 
 def restore(document: dict[str, Any], load: Callable[[Reference], bytes | None]) -> None:

@@ -1,4 +1,4 @@
-"""Quoting a word of a command that a person is to paste into this system's shell."""
+"""Commands that a person is to paste into this system's shell, and the quoting of their words."""
 
 import re
 import shlex
@@ -7,6 +7,14 @@ import sys
 _PLAIN_ON_WINDOWS = re.compile(r"[\w+=:./\\-]+", re.ASCII)
 # cmd expands %NAME% inside quotes. PowerShell expands $ and `, and ends them at a curly quote.
 _UNQUOTABLE_ON_WINDOWS = re.compile(r"%[A-Za-z_]\w*(:[^%]*)?%|\$[\w({$?^:]|[`\u201c-\u201e]")
+
+
+def command_for(verb: str, *arguments: str, **flags: object) -> str:
+    """An `eventgraph` command. `verb` is not quoted, so it may end in options with no value."""
+    named = [word for flag, value in flags.items() for word in (f"--{flag}", str(value))]
+    is_dashed = any(argument.startswith("-") for argument in arguments)
+    words = [*named, "--", *arguments] if is_dashed else [*arguments, *named]
+    return " ".join(["eventgraph", verb, *map(shell_word, words)])
 
 
 def shell_word(word: str) -> str:

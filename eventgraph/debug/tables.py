@@ -12,6 +12,7 @@ from eventgraph.core.errors import StorageError
 from eventgraph.debug.files import FilePath, Meter, OnProgress, new_file, read_each
 from eventgraph.debug.searching import SEPARATOR, text_of
 from eventgraph.debug.workflows import with_step_numbers
+from eventgraph.engine.outcomes import storable
 from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
 from eventgraph.log.views import ThreadInfo
@@ -112,7 +113,7 @@ def _events(log: Log, info: ThreadInfo, meter: Meter) -> _Rows:
         event = entry.event
         place = info.thread, entry.position, entry.step, _time(entry.time)
         names = event.type, getattr(event, "node", None), getattr(event, "channel", None)
-        text = _storable(text_of(event).replace(SEPARATOR, "\n"))
+        text = _for_sqlite(text_of(event).replace(SEPARATOR, "\n"))
         yield *place, *names, text, to_json(event).decode()
 
 
@@ -121,7 +122,7 @@ def _model_calls(log: Log, info: ThreadInfo) -> _Rows:
         place = info.thread, call.position, call.step, call.node
         if reply := call.reply:
             tokens = reply.usage.input_tokens, reply.usage.output_tokens
-            text = _storable(reply.message.content)
+            text = _for_sqlite(reply.message.content)
             yield *place, reply.model, *tokens, reply.stop_reason, text, None
         else:
             error = call.error and str(call.error)
@@ -132,6 +133,6 @@ def _time(time: datetime) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
-def _storable(text: str) -> str:
+def _for_sqlite(text: str) -> str:
     """SQLite refuses a lone surrogate, and its functions stop at a NUL."""
-    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+    return storable(text).replace("\0", "\\x00")

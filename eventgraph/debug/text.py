@@ -59,14 +59,19 @@ def brief_traceback(traceback: str, remark: str = "") -> str:
     return _OUR_FRAMES.sub(f"  ... in eventgraph{remark}\n", traceback).rstrip()
 
 
+def clipped(text: str, chars_max: int) -> str:
+    """The text, or as much of it as fits before an ellipsis."""
+    return text if len(text) <= chars_max else text[: chars_max - 1] + "…"
+
+
 def preview(value: Any, chars_max: int = 80) -> str:
     """A safe line that reads like the value's JSON. Only the part that fits is formatted."""
     line = ""
     for piece in _pieces(value, chars_max):
         line += safe_line(piece)
         if len(line) > chars_max:
-            return line[: chars_max - 1] + "…"
-    return line
+            break
+    return clipped(line, chars_max)
 
 
 def value_data(value: Any) -> Any:
@@ -186,6 +191,10 @@ def _roughly(seconds: float, whole: Callable[[float], int] = int) -> str:
 
 def has_passed(deadline: datetime | None) -> bool:
     return deadline is not None and deadline <= to_time(now_us())
+
+
+def takes_an_answer(waiting: Interrupt) -> bool:
+    return waiting.kind != "breakpoint" and not has_passed(waiting.deadline)
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

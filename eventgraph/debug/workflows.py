@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.large import readable
 from eventgraph.debug.browsing.values import glimpse, parts
-from eventgraph.debug.text import safe_line, usage_data, value_data
+from eventgraph.debug.text import clipped, safe_line, usage_data, value_data
 from eventgraph.log.reader import ThreadReader
 from eventgraph.log.views import Entry
 from eventgraph.log.workflows import WorkflowStep, WorkflowSteps
@@ -38,8 +38,7 @@ def call_text(step: WorkflowStep, chars_max: int = 80) -> str:
             f"{name}=" * isinstance(name, str) + glimpse(value, chars_max)
             for name, value in arguments_of(step)
         ]
-    text = safe_line(", ".join(given))
-    text = text if len(text) <= chars_max else text[: chars_max - 1] + "…"
+    text = clipped(safe_line(", ".join(given)), chars_max)
     is_bare = not given and step.kind in ("input", "sleep", "return")
     return safe_line(step.name) + ("" if is_bare else f"({text})")
 

@@ -187,12 +187,9 @@ class EffectCall:
         """Its `arguments`, and then those that it had in another folder or an earlier release."""
         return self._given.spellings(self.formerly)
 
-    def reuse(self, stored: Wire, *, lax: bool = False) -> None:
-        """`supply` stored data, as the declared type. Its tokens do not count as spent.
-
-        With `lax` it may be a person's JSON spelling of that type.
-        """
-        self.supply(self._decoded(stored, lax=lax))
+    def reuse(self, stored: Wire) -> None:
+        """`supply` stored data, as the declared type. Its tokens do not count as spent."""
+        self.supply(self._decoded(stored))
         self._is_reused = True
 
     def reuse_result(self, completed: ev.EffectCompleted) -> None:
@@ -771,9 +768,9 @@ class EffectCall:
             self._host.record(ev.Upgraded(*self.task, slot=self.slot, value=wire, returns=returns))
         return result
 
-    def _decoded(self, wire: Wire, *, lax: bool = False) -> Any:
+    def _decoded(self, wire: Wire) -> Any:
         try:
-            return self._shape.decode(wire, Reading(lax=lax))
+            return self._shape.decode(wire, Reading())
         except Mismatch as mismatch:
             self._refuse_result(mismatch)
 

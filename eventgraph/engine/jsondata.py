@@ -17,6 +17,7 @@ import msgspec
 from eventgraph.core.codec.wire import without_numpy
 from eventgraph.core.errors import EventgraphError, InvalidValue
 from eventgraph.core.events import Fault, Usage
+from eventgraph.engine.outcomes import storable
 from eventgraph.engine.results import StepCompleted, StreamEvent
 
 
@@ -31,7 +32,7 @@ def to_data(value: Any) -> Any:
     if isinstance(value, Enum):
         return to_data(value.value)
     if isinstance(value, str):
-        return value.encode(errors="backslashreplace").decode()  # UTF-8 has no lone surrogates.
+        return storable(value)
     if isinstance(value, float):
         return float(value) if isfinite(value) else str(float(value))
     if isinstance(value, Mapping):

@@ -263,7 +263,7 @@ class GraphRun:
         if found is None:
             return None
         channel, writers = found[0], [tasks[index] for index in found[1]]
-        names = [w.node if w.send is None else f"{w.node}[{w.send}]" for w in writers]
+        names = [ev.task_name(w.node, w.send) for w in writers]
         more = f" and {len(names) - 5} more" if len(names) > 5 else ""
         error = InvalidValue(
             f"The parallel tasks {', '.join(map(repr, names[:5]))}{more} wrote different values to "

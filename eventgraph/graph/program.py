@@ -180,7 +180,7 @@ def _on_error(node: Node, channels: Collection[str]) -> OnError | None:
                 node=node.name,
             )
         return dict(given)
-    is_function = callable(given) and not _is_async(given) and can_take(given, 2)
+    is_function = callable(given) and not is_async_callable(given) and can_take(given, 2)
     if not (given is None or is_function or (isinstance(given, str) and given == "skip")):
         raise InvalidGraph(
             f'Node {node.name!r} has on_error={given!r}. Give "skip", a dict of writes, or a plain '
@@ -237,7 +237,7 @@ def _channel_map(
     return dict(mapping)
 
 
-def _is_async(function: Any) -> bool:
+def is_async_callable(function: Any) -> bool:
     return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
 
 
@@ -263,7 +263,7 @@ def _function(name: str, function: Any, *, remote: bool) -> Function:
             node=name,
         ) from None
     # A remote function counts as sync, since an OS thread blocks while the executor runs it.
-    return Function(function, takes_context, _is_async(function) and not remote, remote)
+    return Function(function, takes_context, is_async_callable(function) and not remote, remote)
 
 
 def _check_nothing_is_injected(node: str, parameters: list[Parameter]) -> None:
@@ -331,7 +331,7 @@ def _condition(
     if source in earlier:
         message = f"{where} is added twice. Use one route, which may return several labels."
         raise InvalidGraph(message, node=source)
-    if not callable(route) or _is_async(route):
+    if not callable(route) or is_async_callable(route):
         message = f"{where} must be a plain function route(state). Do async work in a node."
         raise InvalidGraph(message, node=source)
     if not can_take(route, 1):

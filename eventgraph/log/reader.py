@@ -454,8 +454,7 @@ class ThreadReader(Lineage):
                     elif type(event) is ev.Abandoned:
                         skipped.clear()
                 elif type(event) is ev.TaskCompleted and event.instead:
-                    index = "" if event.send is None else f"[{event.send}]"
-                    skipped[event.address] = event.node + index
+                    skipped[event.address] = ev.task_name(event.node, event.send)
                 elif isinstance(event, ev.Routed) and event.scope == ev.TOP:
                     if isinstance(event, ev.StepCommitted) or not has_input:
                         if must_fold:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from eventgraph.core.codec.untyped import plain
-from eventgraph.core.events import TOP, Fault, TaskKey, Write
+from eventgraph.core.events import TOP, Fault, TaskKey, Write, task_name
 from eventgraph.core.showing import Rows, bounded
 from eventgraph.core.state import Frame, Task, TaskOrigin, Thread
 
@@ -42,7 +42,7 @@ class TaskInfo:
 
     @property
     def name(self) -> str:
-        return self.node if self.send is None else f"{self.node}[{self.send}]"
+        return task_name(self.node, self.send)
 
     def __str__(self) -> str:
         return ": ".join(_sentences(self))

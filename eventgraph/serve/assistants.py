@@ -16,7 +16,7 @@ from eventgraph.serve.calls import (
     Offset,
     Order,
     has_all,
-    selected,
+    page_of,
     unsupported,
 )
 
@@ -62,9 +62,7 @@ def _matches(call: ApiCall, given: AssistantQuery) -> list[Json]:
 
 
 def search(call: ApiCall, given: AssistantSearch) -> list[Json]:
-    found = _matches(call, given)
-    found.sort(key=lambda each: each[given.sort_by], reverse=given.sort_order == "desc")
-    return [selected(each, given.select) for each in found[given.offset :][: given.limit]]
+    return page_of(_matches(call, given), given)
 
 
 def count(call: ApiCall, given: AssistantQuery) -> int:

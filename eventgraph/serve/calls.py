@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 from threading import Lock
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Protocol, TypeVar
 from uuid import UUID
 from weakref import WeakValueDictionary
 
@@ -73,6 +73,22 @@ def selected(shown: Json, fields: Iterable[str]) -> Json:
     for name in set(fields) - shown.keys():
         raise unsupported(f"`select` of {name!r:.100}", suggest(name, shown))
     return {name: shown[name] for name in fields} or shown
+
+
+class SearchPaging(Protocol):
+    """The arguments by which a search's results are sorted, paged and narrowed."""
+
+    limit: int
+    offset: int
+    sort_by: Any
+    sort_order: Order
+    select: list[str]
+
+
+def page_of(found: Iterable[Json], given: SearchPaging) -> list[Json]:
+    is_descending = given.sort_order == "desc"
+    ordered = sorted(found, key=lambda each: each[given.sort_by] or "", reverse=is_descending)
+    return [selected(each, given.select) for each in ordered[given.offset :][: given.limit]]
 
 
 def has_all(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:

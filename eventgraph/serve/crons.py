@@ -19,7 +19,7 @@ from eventgraph.serve.calls import (
     Refusal,
     given_metadata,
     has_all,
-    selected,
+    page_of,
     shown_metadata,
 )
 from eventgraph.serve.runs import RunSettings, check_input
@@ -162,9 +162,7 @@ def _matches(call: ApiCall, given: CronQuery) -> list[Json]:
 
 
 def search(call: ApiCall, given: CronSearch) -> list[Json]:
-    found = _matches(call, given)
-    found.sort(key=lambda each: each[given.sort_by] or "", reverse=given.sort_order == "desc")
-    return [selected(each, given.select) for each in found[given.offset :][: given.limit]]
+    return page_of(_matches(call, given), given)
 
 
 def count(call: ApiCall, given: CronQuery) -> int:

@@ -17,9 +17,7 @@ from threading import Event
 from typing import Any, NamedTuple
 
 from eventgraph.core.asserts import failed_asserts
-from eventgraph.core.codec.declared import shape_of
-from eventgraph.core.codec.untyped import admit, plain
-from eventgraph.core.codec.wire import Mismatch, Reading
+from eventgraph.core.codec.untyped import as_type, plain
 from eventgraph.core.topology import START
 from eventgraph.engine.context import Context, host_of
 from eventgraph.engine.current import as_current
@@ -81,7 +79,7 @@ class NodeContext(Context):
         encode(host_of(self), question, "question")
         self.questions.append(question)
         if self._answers:
-            return _as_type(returns, self._answers.popleft(), f"The answer to {question!r:.80}")
+            return as_type(returns, self._answers.popleft(), f"The answer to {question!r:.80}")
         if timeout is None:
             raise Unanswered(f"The node asks {question!r:.200}. Add to `answers`.", question)
         return default
@@ -96,7 +94,7 @@ class NodeContext(Context):
     ) -> Any:
         """The next of `messages` on that topic. With none left, a time-out ends the wait."""
         if mail := self._mail.get(topic):
-            return _as_type(returns, mail.popleft(), f"The message on topic {topic!r}")
+            return as_type(returns, mail.popleft(), f"The message on topic {topic!r}")
         if timeout is None:
             raise Unanswered(f"The node waits for mail on topic {topic!r}. Add to `messages`.")
         return default
@@ -108,14 +106,6 @@ class NodeContext(Context):
     def progress(self, value: Any) -> None:
         super().progress(value)
         self.progressed.append(value)
-
-
-def _as_type(returns: Any, value: Any, subject: str) -> Any:
-    shape = shape_of(returns)
-    try:
-        return shape.decode(admit(shape, value), Reading())
-    except Mismatch as mismatch:
-        raise mismatch.error(subject) from None
 
 
 @contextmanager

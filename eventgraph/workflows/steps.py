@@ -30,6 +30,7 @@ from eventgraph.engine.outcomes import refused
 from eventgraph.engine.pool import Ended, start_thread
 from eventgraph.engine.pool import unwrap as result_of_thread
 from eventgraph.graph.builder import Graph, Retry, pause_after
+from eventgraph.graph.program import is_async_callable
 from eventgraph.log.clock import limited_by, monotonic, real_wait, timed_work, was_moved_past
 from eventgraph.workflows.signatures import Declaration, LoggedArguments
 
@@ -193,7 +194,7 @@ def _is_wrapper(function: Any) -> bool:
 def is_async(function: Any) -> bool:
     if isinstance(function, Graph):  # A workflow.
         function = vars(function)["__wrapped__"]
-    return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
+    return is_async_callable(function)
 
 
 class _StepCall:

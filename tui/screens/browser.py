@@ -15,9 +15,10 @@ from eventgraph.debug import Finding
 from eventgraph.debug.browsing.clues import TracedValue
 from eventgraph.debug.browsing.threads import parent_of, position_of
 from eventgraph.debug.text import safe_line
+from eventgraph.log.store import is_outage
 from eventgraph.tui import cursor, keys
 from eventgraph.tui.filters import FILTER_HINT, TypedFilter, parse_filter
-from eventgraph.tui.loader import Pace, is_outage
+from eventgraph.tui.loader import Pace
 from eventgraph.tui.outline import spot_of
 from eventgraph.tui.rows import (
     Answer,

@@ -186,14 +186,14 @@ class TextScreen(RowScreen[None], Dialog[None], Generic[T]):
         yield Footer(*moves, *of_values * self._has_values)
 
     def on_mount(self) -> None:
-        self._page.fill(lambda sheet: sheet.note("Reading…"))
+        self._page.say("Reading…")
         BackgroundLoader(self, self._arrived, self._failed).request(self._read)
 
     def _arrived(self, subject: T) -> None:
         self._page.fill(lambda sheet: self._view(sheet, subject))
 
     def _failed(self, error: EventgraphError) -> None:
-        self._page.fill(lambda sheet: sheet.note(str(error), BAD))
+        self._page.say(str(error), BAD)
 
 
 _COLUMN_CELLS = 54

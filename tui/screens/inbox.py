@@ -120,7 +120,7 @@ class Inbox(RowScreen[str], Dialog[str]):
 
     def _failed(self, error: EventgraphError) -> None:
         self._questions = []
-        self._list.fill(lambda sheet: sheet.note(str(error), BAD))
+        self._list.say(str(error), BAD)
 
     def _show_list(self, sheet: RowSheet) -> None:
         if not self._questions:

@@ -63,7 +63,7 @@ class Overview(RowScreen[str], Dialog[str]):
         )
 
     def on_mount(self) -> None:
-        self._page.fill(lambda sheet: sheet.note("Reading…"))
+        self._page.say("Reading…")
         self.reload()
 
     def reload(self) -> None:
@@ -85,7 +85,7 @@ class Overview(RowScreen[str], Dialog[str]):
         self._page.fill(partial(_show, shared))
 
     def _failed(self, error: EventgraphError) -> None:
-        self._page.fill(lambda sheet: sheet.note(str(error), BAD))
+        self._page.say(str(error), BAD)
 
 
 def _show(shared: _Shared, sheet: RowSheet) -> None:

@@ -7,6 +7,7 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from eventgraph import EventgraphError, Graph, Log
+from eventgraph.core.events import task_name
 from eventgraph.debug import Finding, why
 from eventgraph.debug.browsing.clues import TracedValue, leads_of
 from eventgraph.debug.browsing.values import glimpse
@@ -15,7 +16,7 @@ from eventgraph.tui import keys
 from eventgraph.tui.loader import BackgroundLoader
 from eventgraph.tui.rows import RowSheet
 from eventgraph.tui.screens.dialogs import Dialog, RowScreen
-from eventgraph.tui.text import BAD, FAINT, GOOD, NAME, WAITING, line, task_name
+from eventgraph.tui.text import BAD, FAINT, GOOD, NAME, WAITING, line
 from eventgraph.tui.widgets.bars import Footer, Hint
 from eventgraph.tui.widgets.rowlist import RowList, TextPage
 
@@ -119,7 +120,7 @@ class WhyScreen(RowScreen[Finding | TracedValue], Dialog[Finding | TracedValue])
 def _show_lead(sheet: RowSheet, lead: TracedValue, key: tuple[str, int]) -> None:
     origin = "as it was from the start"
     if write := lead.write:
-        writer = task_name((write.node, write.send) if write.node else None)
+        writer = task_name(write.node, write.send) if write.node else "the caller"
         origin = f"last changed by {writer} at step {write.step}"
     value = f" = {glimpse(lead.value, sheet.width // 4)}, "
     sheet.add((lead.path, NAME), value, (origin, WAITING), indent=2, key=key, value=lead.value)

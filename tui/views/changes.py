@@ -11,7 +11,7 @@ from textual.content import Content
 
 from eventgraph import InvalidArgument, Log
 from eventgraph.core.codec.wire import Wire
-from eventgraph.core.events import TOP
+from eventgraph.core.events import TOP, task_name
 from eventgraph.debug import ChannelWrite, Difference, Move, diff_threads
 from eventgraph.debug.browsing.recording import Held, Recording, ScopeState
 from eventgraph.debug.browsing.threads import origin_of, position_of, thread_info
@@ -32,7 +32,6 @@ from eventgraph.tui.text import (
     STRONG,
     WAITING,
     line,
-    task_name,
     wrapped,
 )
 from eventgraph.tui.views.files import show_file_diffs, show_step_changes
@@ -97,7 +96,7 @@ def _show_path(sheet: RowSheet, cursor: CursorView, path: str, channel: str) -> 
 def _show_write(
     sheet: RowSheet, write: ChannelWrite, *, is_current: bool, now: int, said: str = ""
 ) -> None:
-    by = write.source if write.node is None else task_name((write.node, write.send))
+    by = write.source if write.node is None else task_name(write.node, write.send)
     title = line(
         "● " if is_current else "  ",
         (f"v{write.version}", STRONG),

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import UNSET
 
 from eventgraph.core.codec.wire import Wire
-from eventgraph.core.events import Usage
+from eventgraph.core.events import Usage, task_name
 from eventgraph.core.large import readable
 from eventgraph.debug.browsing.recording import Moment, Recording
 from eventgraph.debug.browsing.steps import CallRecord, RecordedReply, StepRecord
@@ -18,7 +18,7 @@ from eventgraph.debug.workflows import conversation_of, reply_of
 from eventgraph.log.workflows import WorkflowStep
 from eventgraph.tui.cursor import CursorView, Subagent, epoch_of_call, subagents
 from eventgraph.tui.rows import Key, RowSheet, ShowRequest, Unfold
-from eventgraph.tui.text import BAD, FAINT, GOOD, KEY, NAME, WAITING, Part, task_name, tokens
+from eventgraph.tui.text import BAD, FAINT, GOOD, KEY, NAME, WAITING, Part, tokens
 from eventgraph.tui.views.state import show_arguments, show_stoppage
 from eventgraph.tui.views.subagents import show_subagent
 
@@ -250,7 +250,7 @@ def show_streams(sheet: RowSheet, cursor: CursorView) -> None:
     """What the running tasks have said so far."""
     for task in cursor.step.tasks if cursor.is_head else ():
         if task.streamed:
-            sheet.heading((task_name(task.path[-1]), NAME), right=("so far", FAINT))
+            sheet.heading((task_name(*task.path[-1]), NAME), right=("so far", FAINT))
             text = "".join(task.streamed)[-sheet.width * _LINES_OF_SPEECH :]
             sheet.paragraph(text, ("stream", task.first), lines=2 * _LINES_OF_SPEECH, indent=2)
 

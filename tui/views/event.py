@@ -18,7 +18,7 @@ from eventgraph.debug.text import clock, counted, duration, names
 from eventgraph.log.views import run_id, to_time
 from eventgraph.tui.cursor import CursorView, dispatched_epoch
 from eventgraph.tui.rows import RowSheet, ShowRequest
-from eventgraph.tui.text import BAD, FAINT, GOOD, NAME, WAITING, Part, line, status_word, task_name
+from eventgraph.tui.text import BAD, FAINT, GOOD, NAME, WAITING, Part, line, status_word
 from eventgraph.tui.views.state import hosts_name
 from eventgraph.tui.views.subagents import show_subagents
 
@@ -57,7 +57,7 @@ def event_data(event: ev.Event) -> dict[str, Any]:
 
 def describe(event: ev.Event) -> Content:
     if isinstance(event, ev.TaskEvent):
-        return line((task_name((event.node, event.send)), NAME), " ", *_of_task(event))
+        return line((ev.task_name(event.node, event.send), NAME), " ", *_of_task(event))
     return line(*_of_thread(event))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from eventgraph import Status
 from eventgraph.core.codec.wire import Wire
-from eventgraph.core.events import TaskFailed
+from eventgraph.core.events import TaskFailed, task_name
 from eventgraph.core.large import readable
 from eventgraph.core.state import is_held
 from eventgraph.debug.browsing.clues import Proposal, proposal_of
@@ -26,7 +26,6 @@ from eventgraph.tui.text import (
     WAITING,
     column,
     line,
-    task_name,
     tokens,
 )
 from eventgraph.tui.views.files import show_file_diffs
@@ -108,7 +107,7 @@ def _show_failure(sheet: RowSheet, cursor: CursorView) -> None:
     event, released = cursor.entry.event, cursor.moment.released
     failed = [task for task in cursor.step.tasks if task.tries and task.tries[-1].error]
     if isinstance(event, TaskFailed):
-        title, error = f"Failed in {task_name((event.node, event.send))}", event.error
+        title, error = f"Failed in {task_name(event.node, event.send)}", event.error
         failed = [task for task in failed if task.tries[-1].position == cursor.position]
     elif released and released.error:
         where = f" in {released.node}" if released.node else ""
@@ -127,7 +126,7 @@ def _show_failure(sheet: RowSheet, cursor: CursorView) -> None:
 
 def show_input(sheet: RowSheet, cursor: CursorView, task: TaskRecord) -> None:
     if given := cursor.recording.input_of(task):
-        sheet.add((f"Input of {task_name(task.path[-1])}", STRONG))
+        sheet.add((f"Input of {task_name(*task.path[-1])}", STRONG))
     for channel, value in given.items():
         sheet.value((f"{channel}:", FAINT), value, ("input", task.first, channel))
 
@@ -171,7 +170,7 @@ def show_pending(sheet: RowSheet, scope: ScopeState, key: Key) -> None:
     if scope.pending:
         sheet.heading(("Pending", WAITING), right=("until the step commits", FAINT))
     for index, (task, channel, value) in enumerate(scope.pending[:_LISTED_MAX]):
-        by = (f"by {task_name(task)}", FAINT)
+        by = (f"by {task_name(*task) if task else 'the caller'}", FAINT)
         sheet.value((channel, NAME), value, (*key, "pending", index), right=by, path=channel)
     if len(scope.pending) > _LISTED_MAX:
         sheet.note(f"… {len(scope.pending) - _LISTED_MAX:,} more", indent=2)
@@ -185,7 +184,7 @@ def asker(question: OpenQuestion) -> str:
 
 
 def hosts_name(cursor: CursorView) -> str:
-    return " > ".join(map(task_name, cursor.hosts))
+    return " > ".join(task_name(*host) for host in cursor.hosts)
 
 
 def _show_channels(sheet: RowSheet, scope: ScopeState, key: Key, *, blamable: bool) -> None:

@@ -18,7 +18,7 @@ from eventgraph.tui.loader import BackgroundLoader
 from eventgraph.tui.scene import ThreadScene
 from eventgraph.tui.text import FAINT, KEY, STRONG, WAITING, Part, amount, line, shortened
 from eventgraph.tui.views.table import verdict
-from eventgraph.tui.writing import takes_an_answer, verb_for
+from eventgraph.tui.writing import has_open_question, verb_for
 
 _COUNTED_MAX = 99
 _NAME_CELLS_MIN = 12
@@ -241,7 +241,7 @@ def _urgent(scene: ThreadScene) -> str:
         return "F"
     if info.delegated_by or scene.runner:
         return ""
-    if takes_an_answer(info):
+    if has_open_question(info):
         return "a"
     if info.status in (Status.RUNNING, Status.SUBMITTED):
         return "r X" if verb_for(info.status) else "X"

@@ -18,7 +18,7 @@ from textual.widget import Widget
 
 from eventgraph.tui import keys
 from eventgraph.tui.rows import Key, OpenThread, Row, RowSheet, Unfold
-from eventgraph.tui.text import KEY, line
+from eventgraph.tui.text import FAINT, KEY, line
 
 _MARGIN_ROWS = 3
 _STRIPS_KEPT = 1000
@@ -195,6 +195,10 @@ class Page(RowList):
         """`view` runs on the UI's thread, so it must not read the log."""
         self._fill = view
         self._lay_out()
+
+    def say(self, text: str, style: str = FAINT) -> None:
+        """Show only this message."""
+        self.fill(lambda sheet: sheet.note(text, style))
 
     def action_choose(self) -> None:
         if self.row and isinstance(intent := self.row.intent, Unfold):

@@ -29,9 +29,7 @@ from eventgraph.agents.subagents.outcomes import (
     Suspended,
     TokenLimitReached,
 )
-from eventgraph.core.codec.declared import shape_of
-from eventgraph.core.codec.untyped import admit
-from eventgraph.core.codec.wire import Mismatch, Reading
+from eventgraph.core.codec.untyped import as_type
 from eventgraph.core.errors import (
     EventgraphError,
     InvalidArgument,
@@ -273,12 +271,7 @@ class NamedRun(AgentCall):
         return {"messages": Message("user", self._content.text, media=self._content.media)}
 
     def _converted(self, input: Any) -> Any:
-        """The input as its declared type, of which it may be the JSON spelling."""
-        shape = shape_of(self.agent.input)
-        try:
-            return shape.decode(admit(shape, input), Reading())
-        except Mismatch as mismatch:
-            raise mismatch.error(f"The input of agent {self.agent.id!r}") from None
+        return as_type(self.agent.input, input, f"The input of agent {self.agent.id!r}")
 
     def _objection(self) -> Blocked | None:
         return run_guardrails(self.agent.input_guardrails, self._input, "input")

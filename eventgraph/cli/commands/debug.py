@@ -35,6 +35,7 @@ from eventgraph.cli.views import (
     step_cells,
 )
 from eventgraph.core.codec.shapes import is_text
+from eventgraph.core.events import task_name
 from eventgraph.debug.costs import Bill, dollars
 from eventgraph.debug.revisions import FileChanges
 from eventgraph.debug.text import duration, names, preview, value_data
@@ -706,9 +707,7 @@ def _print_marked(lines: Iterable[str]) -> None:
 
 
 def _writer(write: debug.ChannelWrite) -> str:
-    if write.node is None:
-        return f"({write.source})"
-    return write.node if write.send is None else f"{write.node}[{write.send}]"
+    return f"({write.source})" if write.node is None else task_name(write.node, write.send)
 
 
 def _write_data(write: debug.ChannelWrite) -> dict[str, Any]:

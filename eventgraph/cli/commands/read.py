@@ -423,7 +423,7 @@ def has_terminal() -> bool:
 def browse(db: str, thread: str | None, *, graph: str | None, read_only: bool = False) -> None:
     """Run the interface until the user quits."""
 
-    def command_for(verb: str, thread: str) -> str:
+    def command_to_paste(verb: str, thread: str) -> str:
         """The interface runs the threads of `graph` itself, and offers this for the others."""
         return command_line(verb, "GRAPH", thread, db=db)
 
@@ -441,7 +441,7 @@ def browse(db: str, thread: str | None, *, graph: str | None, read_only: bool = 
         gc.enable()
         code = import_graph(graph) if graph else None
         app = EventgraphApp(
-            log, None if read_only else LogWriter(db, code, command_for), thread=thread
+            log, None if read_only else LogWriter(db, code, command_to_paste), thread=thread
         )
         gc.freeze()  # Full collections would walk all that was imported, and make keys stutter.
         app.run()

@@ -498,9 +498,9 @@ def _spelled(shape: Shape) -> str:
     return f"{shape.name}{{{', '.join(fields)}}}" if fields else shape.name
 
 
-def fits(shape: Shape, wire: Wire) -> bool:
+def fits(shape: Shape, wire: Wire, *, lax: bool = False) -> bool:
     try:
-        shape.decode(wire, Reading())
+        shape.decode(wire, Reading(lax=lax))
     except Mismatch:
         return False
     return True

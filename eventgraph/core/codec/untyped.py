@@ -133,6 +133,15 @@ def admit(shape: Shape, value: Any) -> Wire:
         raise
 
 
+def as_type(declared: Any, value: Any, subject: str) -> Any:
+    """A caller's value as its declared type, of which it may be the JSON spelling."""
+    shape = shape_of(declared)
+    try:
+        return shape.decode(admit(shape, value), Reading())
+    except Mismatch as mismatch:
+        raise mismatch.error(subject) from None
+
+
 def plain(wire: Wire) -> Any:
     """The Python value of stored data, with any class as the dict of its fields."""
     return ANY.decode(wire, Reading())

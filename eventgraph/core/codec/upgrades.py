@@ -36,6 +36,7 @@ from eventgraph.core.codec.shapes import (
     UnionShape,
     dict_pairs,
     dict_wire,
+    fits,
     is_dict,
 )
 from eventgraph.core.codec.untyped import OFFERED, SHOWN, from_type_spec, type_spec, without_notes
@@ -221,8 +222,8 @@ class Upgrade:
     def _first_fit(self, members: list[Shape], wire: Wire) -> Shape | None:
         """One that fits as it is comes before one that converts the data, or ignores some."""
         tests: list[Callable[[Shape], bool]] = [
-            lambda member: _fits(member, wire, lax=False),
-            lambda member: self._lax and _fits(member, wire, lax=True),
+            lambda member: fits(member, wire),
+            lambda member: self._lax and fits(member, wire, lax=True),
             lambda member: self._suits("", member, wire),
         ]
         return next((member for test in tests for member in members if test(member)), None)
@@ -230,11 +231,11 @@ class Upgrade:
     def _suits(self, was: Shape | str, member: Shape, wire: Wire) -> bool:
         if isinstance(member, FieldsShape) and type(wire) is dict:  # Do not walk a tree in vain.
             tags = ((s, wire[k]) for k, s in member.fields.items() if k in wire)
-            if not all(_fits(s, part, lax=False) for s, part in tags if type(s) is LiteralShape):
+            if not all(fits(s, part) for s, part in tags if type(s) is LiteralShape):
                 return False
         trial = Upgrade(member, None, lax=self._lax)
         try:
-            return _fits(member, trial._walk(was, member, wire), lax=self._lax)
+            return fits(member, trial._walk(was, member, wire), lax=self._lax)
         except Mismatch:
             return False
 
@@ -245,14 +246,6 @@ class Upgrade:
             taken = union.decode(wire, Reading(lax=self._lax))
             return equivalent(OFFERED.encode(kept), OFFERED.encode(taken))
         return False
-
-
-def _fits(shape: Shape, wire: Wire, *, lax: bool) -> bool:
-    try:
-        shape.decode(wire, Reading(lax=lax))
-    except Mismatch:
-        return False
-    return True
 
 
 def _split(wire: Wire) -> tuple[str, Wire]:

@@ -22,7 +22,7 @@ from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from eventgraph.core.codec.wire import Wire
-from eventgraph.core.events import TOP, Claimed, Fault, Forked, Released
+from eventgraph.core.events import TOP, Claimed, Fault, Forked, Released, task_name
 from eventgraph.core.large import has_stand_in, readable
 from eventgraph.core.status import Status
 from eventgraph.debug.browsing.recording import Recording
@@ -376,7 +376,7 @@ class _Builder:
         delegated = [each for each in delegated if each.position > task.first]
         calls = [self._call(task, call, delegated) for call in task.calls]
         inner = _folded(_with_outliers(calls or self.tasks(task.tasks)), (), ())
-        title = name if send is None else f"{name}[{send}]"
+        title = task_name(name, send)
         node = self._timed("task", task.first, title, task.tries, task.positions)
         node.task, node.children = task, inner
         node.subagents = [each for each in delegated if node.owns(each.position)]

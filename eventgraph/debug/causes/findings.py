@@ -5,8 +5,9 @@ from typing import Any
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from eventgraph.core.quoting import command_for
 from eventgraph.debug.causes.investigating import Cause, Investigation
-from eventgraph.debug.diagnosis.findings import Finding, command_for, one_line
+from eventgraph.debug.diagnosis.findings import Finding, one_line
 from eventgraph.debug.text import value_data
 from eventgraph.log.views import checkpoint_id
 

@@ -27,6 +27,7 @@ from msgspec.structs import replace
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import Wire
 from eventgraph.core.errors import EventgraphError
+from eventgraph.core.events import task_name
 from eventgraph.core.limits import check_count
 from eventgraph.core.showing import bounded
 from eventgraph.debug.causes.experiments import (
@@ -93,7 +94,7 @@ class Cause:
         return self.channel + path_text(self.path)
 
     def __str__(self) -> str:
-        writer = f"{self.node}[{self.send}]" if self.send is not None else self.node or "The caller"
+        writer = task_name(self.node, self.send) if self.node else "The caller"
         if self.is_result:
             act = f"The result {self.where} was {preview(self.after)}"
         elif self.after is UNSET:

@@ -19,9 +19,10 @@ from msgspec.structs import replace
 
 from eventgraph.core.codec.wire import TAG, Wire
 from eventgraph.core.errors import CorruptLog, StorageError, ThreadBusy, UnknownThread
+from eventgraph.core.quoting import command_for
 from eventgraph.core.status import Status
 from eventgraph.debug.diagnosis.activity import ThreadActivity, WorkSpan, activity_of
-from eventgraph.debug.diagnosis.findings import Finding, Reporter, command_for, one_line
+from eventgraph.debug.diagnosis.findings import Finding, Reporter, one_line
 from eventgraph.debug.diagnosis.outliers import Norm, Suspect, confirmed, norms_and_suspects
 from eventgraph.debug.diagnosis.rules import (
     OpenWait,

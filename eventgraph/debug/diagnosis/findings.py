@@ -7,11 +7,11 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 
 from eventgraph.core.large import readable
-from eventgraph.core.quoting import shell_word
+from eventgraph.core.quoting import command_for
 from eventgraph.core.showing import bounded
 from eventgraph.debug.browsing.values import glimpse, parts
 from eventgraph.debug.diagnosis.activity import WAITS, ThreadActivity, WorkSpan
-from eventgraph.debug.text import safe_line
+from eventgraph.debug.text import clipped, safe_line
 from eventgraph.log.views import checkpoint_id
 
 FindingKind: TypeAlias = Literal[
@@ -48,16 +48,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     """What to run next. It lacks `--db`."""
 
 
-def command_for(verb: str, *arguments: str, **flags: object) -> str:
-    named = [word for flag, value in flags.items() for word in (f"--{flag}", str(value))]
-    is_dashed = any(argument.startswith("-") for argument in arguments)
-    words = [*named, "--", *arguments] if is_dashed else [*arguments, *named]
-    return " ".join(["eventgraph", verb, *map(shell_word, words)])
-
-
 def one_line(text: str, chars_max: int = SUMMARY_CHARS_MAX) -> str:
-    line = safe_line(" ".join(text[: 2 * chars_max].split()))
-    return line if len(line) <= chars_max else line[: chars_max - 1] + "…"
+    return clipped(safe_line(" ".join(text[: 2 * chars_max].split())), chars_max)
 
 
 def title_of(span: WorkSpan) -> str:

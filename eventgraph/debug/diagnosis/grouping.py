@@ -8,9 +8,10 @@ from typing import NamedTuple, get_args
 
 from msgspec import Struct
 
+from eventgraph.core.quoting import command_for
 from eventgraph.core.showing import bounded
 from eventgraph.debug.diagnosis.assessing import Assessment, Trait, caching_assessor
-from eventgraph.debug.diagnosis.findings import Finding, FindingKind, command_for, one_line
+from eventgraph.debug.diagnosis.findings import Finding, FindingKind, one_line
 from eventgraph.debug.exports import Source, opened
 from eventgraph.debug.files import OnProgress
 from eventgraph.log.views import to_time

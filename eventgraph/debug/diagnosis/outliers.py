@@ -15,6 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from eventgraph.core.codec.wire import to_json
+from eventgraph.core.large import size_text
 from eventgraph.debug.diagnosis.activity import WAITS, ThreadActivity, WorkSpan
 from eventgraph.debug.diagnosis.findings import Finding, Reporter, one_line, title_of
 from eventgraph.debug.diagnosis.rules import Rank, Ranked, grouped
@@ -200,7 +201,7 @@ def _bulky(
     largest = [group[0] for group in grouped(found, lambda each: _key(each[1]))]
     for activity, span, growth, stands_out in largest[:_SUSPECTS_MAX]:
         verb = "wrote" if span.kind == "task" else "returned"
-        summary = f"{title_of(span)} {verb} {_amount(span.size)}"
+        summary = f"{title_of(span)} {verb} {size_text(span.size)}"
         evidence: dict[str, Any] = {"bytes": span.size, "read_by": growth.call.name}
         if growth.tokens is None:
             summary += ", for the model to read"
@@ -273,7 +274,3 @@ def _growth(before: WorkSpan | None, call: WorkSpan) -> _Growth:
 
 def _input_tokens(call: WorkSpan | None) -> int | None:
     return call.usage.input_tokens if call and call.usage else None
-
-
-def _amount(size: int) -> str:
-    return f"{size / 1e6:.1f} MB" if size >= 10**6 else f"{size / 1e3:.0f} kB"

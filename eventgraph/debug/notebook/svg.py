@@ -15,7 +15,7 @@ from statistics import fmean
 
 from eventgraph.core.topology import END, START
 from eventgraph.debug.drawing import FILLS, Drawing, DrawnEdge, edge_label, node_label, state_of
-from eventgraph.debug.text import counted, safe_line
+from eventgraph.debug.text import clipped, counted, safe_line
 
 NODES_MAX, EDGES_MAX, GRAPHS_MAX = 60, 120, 6
 
@@ -172,8 +172,7 @@ def _text(x: float, y: float, label: str, *, halo: bool = False) -> str:
 
 
 def _label(name: str) -> str:
-    line = safe_line(name[: _LABEL_CHARS_MAX + 1])
-    return line if len(line) <= _LABEL_CHARS_MAX else line[: _LABEL_CHARS_MAX - 1] + "…"
+    return clipped(safe_line(name[: _LABEL_CHARS_MAX + 1]), _LABEL_CHARS_MAX)
 
 
 def _width(label: str) -> float:

@@ -19,7 +19,7 @@ from eventgraph.core.codec.wire import Wire, equivalent, stands_for
 from eventgraph.core.events import Fault, Write
 from eventgraph.core.showing import bounded
 from eventgraph.debug.comparison import Difference, difference_lines, differences
-from eventgraph.debug.text import safe_line
+from eventgraph.debug.text import counted, safe_line
 from eventgraph.engine.outcomes import fault_of
 
 Kind = Literal[
@@ -134,7 +134,7 @@ class ReplayReport:
             yield f"Thread {self.thread!r} does not match this graph (- recorded, + today)."
             yield str(self.divergence)
             return
-        yield f"Thread {self.thread!r} matches: {self.tasks:,} task{'s' * (self.tasks != 1)} ran."
+        yield f"Thread {self.thread!r} matches: {counted(self.tasks, 'task')} ran."
         if failure := self.failure:
             cause = str(failure.fault)
             yield safe_line(f"It fails as recorded at {failure.where}, with {cause}")

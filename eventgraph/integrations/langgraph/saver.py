@@ -12,7 +12,7 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 from weakref import WeakValueDictionary, ref
 
 from langchain_core.runnables import RunnableConfig
@@ -45,8 +45,6 @@ from eventgraph.integrations.langgraph.values import GuardedSerializer, decode, 
 from eventgraph.log.access import journals_of, listing_of, readers_of, upkeep_of
 from eventgraph.log.log import Log
 from eventgraph.log.store import Query
-
-T = TypeVar("T")
 
 THREADS_KEPT_MAX = 128
 _CALLERS_KEPT_MAX = 20_000
