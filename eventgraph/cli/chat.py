@@ -6,11 +6,14 @@ continued or abandoned. So a chat that was killed goes on as if it had only been
 """
 
 import json
+import os
 import re
+import select
 import sys
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Mapping
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,7 +43,6 @@ from eventgraph.cli import output, params
 from eventgraph.cli.files import listed, say_what_stayed
 from eventgraph.cli.hints import command_line
 from eventgraph.cli.output import ExitStatus
-from eventgraph.cli.typeahead import hearing
 from eventgraph.cli.views import about_effect, print_state
 from eventgraph.core.codec.untyped import plain
 from eventgraph.core.events import TOP, Claimed, Rewound, TurnStarted
@@ -66,6 +68,9 @@ _HELP = """\
 /quit     Leave. The same command carries on from here.
 Ctrl-C    Stop a reply."""
 _LIKE_A_COMMAND = re.compile(r"/[a-z?]+( \d+)?", re.IGNORECASE)
+
+_KEYBOARD_POLL_S = 0.02
+_LINE_BYTES_MAX = 2**16
 
 
 class ChatSession:
@@ -223,7 +228,7 @@ class ChatSession:
             with closing(events), suppress(KeyboardInterrupt), ExitStack() as stack:
                 for event in events:
                     if not began:
-                        stack.enter_context(hearing(self._steer))
+                        stack.enter_context(_taking_typed_lines(self._steer))
                     began = True
                     self._transcript.show(event)
         except EventgraphError as error:
@@ -469,3 +474,30 @@ def _words(line: str) -> tuple[str, str]:
 def _whole(value: Any) -> str:
     """The value as JSON, never cut short, since nobody can approve what they were not shown."""
     return json.dumps(value_data(value), ensure_ascii=False)
+
+
+@contextmanager
+def _taking_typed_lines(take: Callable[[str], None]) -> Iterator[None]:
+    """During the block, `take` gets each line that is typed, on another OS thread. Ctrl-D is /quit.
+
+    A pipe's lines are a script, each meant for the prompt that comes next, so they are left alone.
+    """
+    if sys.platform == "win32" or not sys.stdin.isatty():
+        yield
+        return
+    ended, keyboard = threading.Event(), sys.stdin.fileno()
+
+    def listen() -> None:
+        while not ended.is_set():
+            if select.select([keyboard], [], [], _KEYBOARD_POLL_S)[0]:
+                if not (typed := os.read(keyboard, _LINE_BYTES_MAX)):
+                    return take("/quit")
+                take(typed.decode(sys.stdin.encoding, errors="replace").strip())
+        return None
+
+    (listener := threading.Thread(target=listen, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        listener.join()

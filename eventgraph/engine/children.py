@@ -26,11 +26,10 @@ from eventgraph.core.errors import ThreadBusy
 from eventgraph.core.spending import spending_of
 from eventgraph.core.state import QUESTION, SLEEP, LoggedChild, Question, Waiting
 from eventgraph.core.status import FINISHED, Status
-from eventgraph.engine.budget import TokenBudget
 from eventgraph.engine.context import Context
 from eventgraph.engine.host import halt
 from eventgraph.engine.mail import hand_over
-from eventgraph.engine.options import RunControl, RunOptions
+from eventgraph.engine.options import RunControl, RunOptions, TokenBudget
 from eventgraph.engine.outcomes import STOPPED, Halt, Halted
 from eventgraph.engine.policy import ForkPolicy
 from eventgraph.engine.results import StreamEvent, SubagentEvent

@@ -1,8 +1,8 @@
 """The keyword arguments that every running call takes, and `RunControl`, which stops a run."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from msgspec import Struct
@@ -10,7 +10,8 @@ from msgspec import Struct
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.core.limits import check_count
 from eventgraph.core.porting import CALL_KEYWORDS
-from eventgraph.engine.budget import TokenBudget
+from eventgraph.core.state import Thread
+from eventgraph.core.status import Status
 from eventgraph.engine.effects import EffectCall
 from eventgraph.engine.results import UsageAccumulator
 from eventgraph.engine.skips import SendChoices
@@ -130,3 +131,24 @@ def resolve_options(given: RunOptions, *, max_concurrency: int) -> Options:
         raise TypeError(f"Unexpected keyword argument {name!r}. {hint}")
     values: dict[str, Any] = {"max_concurrency": max_concurrency, **given}
     return Options(**values)
+
+
+class TokenBudget(Struct, frozen=True):
+    """An interceptor that pauses before an effect which spends tokens, once this many are used."""
+
+    tokens: int
+    payer: Thread | None = None
+    """The thread whose usage counts, if that is one above the thread that spends."""
+
+    @contextmanager
+    def __call__(self, call: EffectCall) -> Iterator[None]:
+        if call.spends_tokens:
+            spent = (self.payer or call).usage.total_tokens
+            if spent is None:
+                raise InvalidArgument(
+                    "The token budget cannot be kept, because the model's server did not report "
+                    "its usage. Recover the thread with `token_budget=None`."
+                )
+            if spent >= self.tokens:
+                call.pause(Status.BUDGET_EXHAUSTED)
+        yield

@@ -10,7 +10,7 @@ import eventgraph as eg
 from eventgraph import Engine, Usage
 from eventgraph.agents import TypedAgent, create_react_graph, tool
 from eventgraph.debug import evaluate
-from eventgraph.debug.evaluation.intervals import mean_interval, rate_interval
+from eventgraph.debug.evaluation.evaluating import mean_interval, rate_interval
 from eventgraph.integrations.http import client
 from eventgraph.models import ScriptedProvider, ToolCall, call_model
 from tests.engines import chain

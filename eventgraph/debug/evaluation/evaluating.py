@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from math import isfinite
+from math import isfinite, sqrt
 from numbers import Real
 from pathlib import Path
-from statistics import fmean
+from statistics import NormalDist, fmean, stdev
 from typing import Any
 
 from eventgraph.core import events as ev
@@ -19,7 +19,6 @@ from eventgraph.core.errors import EventgraphError, InvalidArgument
 from eventgraph.core.limits import check_count
 from eventgraph.core.showing import bounded
 from eventgraph.debug.costs import bill_of
-from eventgraph.debug.evaluation.intervals import Interval, mean_interval, rate_interval
 from eventgraph.debug.evaluation.trials import CallMade, Rehearsal, Script, effects_with_children
 from eventgraph.debug.exports import Source, export_thread, import_thread, open_export, opened
 from eventgraph.debug.files import Meter, OnProgress, select_threads
@@ -34,6 +33,12 @@ from eventgraph.log.reader import ThreadReader
 from eventgraph.log.views import ThreadInfo, new_thread_id
 
 _HELD = "held"
+
+Interval = tuple[float, float]
+
+_Z = NormalDist().inv_cdf(0.975)
+_FIRST_T = (12.706, 4.303, 3.182, 2.776)
+"""Student's t by degrees of freedom. From the fifth on, a series is exact to two decimals."""
 
 
 @bounded
@@ -282,3 +287,34 @@ def _metric(name: str, figure: _Figure, trials: Sequence[Trial]) -> Metric | Non
     if is_rate and (change is None or change[0] == change[1]):  # Agreeing shows no certainty.
         change = rate_interval(news)[0] - fmean(olds), rate_interval(news)[1] - fmean(olds)
     return Metric(name, fmean(olds), fmean(news), interval, change, len(pairs))
+
+
+# 95% confidence intervals for small samples
+
+
+def mean_interval(samples: Sequence[float]) -> Interval | None:
+    """Student's interval. One sample gives none."""
+    if len(samples) < 2:
+        return None
+    mean, margin = fmean(samples), _t(len(samples) - 1) * stdev(samples) / sqrt(len(samples))
+    return mean - margin, mean + margin
+
+
+def rate_interval(samples: Sequence[float]) -> Interval:
+    """Wilson's interval for a share, which stays wide where a few samples all agree."""
+    count, share = len(samples), fmean(samples)
+    pull = _Z**2 / count
+    centre = (share + pull / 2) / (1 + pull)
+    margin = _Z * sqrt(share * (1 - share) / count + pull / (4 * count)) / (1 + pull)
+    return max(centre - margin, 0.0), min(centre + margin, 1.0)
+
+
+def _t(degrees: int) -> float:
+    if degrees <= len(_FIRST_T):
+        return _FIRST_T[degrees - 1]
+    terms = (
+        (_Z**3 + _Z) / 4,
+        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
+        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
+    )
+    return _Z + sum(term / float(degrees**power) for power, term in enumerate(terms, 1))

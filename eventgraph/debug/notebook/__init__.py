@@ -1,12 +1,13 @@
 """What a notebook shows for the library's objects: a drawing, a short table or a chat.
 
 Each view is static HTML of bounded size, with no script, and nothing to load. All stored text goes
-through `markup.text`, so it is never taken for HTML or for mathematics.
+through `_text`, so it is never taken for HTML or for mathematics.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from datetime import datetime
+from html import escape
 from itertools import islice
 from typing import Any
 
@@ -14,9 +15,8 @@ from eventgraph.core.errors import EventgraphError
 from eventgraph.core.events import Fault
 from eventgraph.core.showing import brief
 from eventgraph.debug.drawing import Drawing, draw_graph
-from eventgraph.debug.notebook.markup import MUTED, table, text
 from eventgraph.debug.notebook.svg import to_svg
-from eventgraph.debug.text import counted
+from eventgraph.debug.text import counted, safe_text
 from eventgraph.engine.results import RunResult
 from eventgraph.graph.builder import Graph
 from eventgraph.log.views import Entry, ThreadInfo, ThreadState
@@ -30,6 +30,9 @@ _CHATS_MAX, _PARTS_MAX = 2, 5
 _THREAD_COLUMNS = "thread", "status", "graph", "step", "updated"
 _ROLE_COLOURS = {"user": "#1e88e5", "assistant": "#43a047", "tool": "#fb8c00", "system": "#888"}
 
+_MUTED = "opacity:.65"
+_CELL_STYLE = 'style="text-align:left;vertical-align:top;overflow-wrap:anywhere"'
+
 
 def to_html(shown: object) -> str | None:
     """None if there is no view of it, which leaves the notebook its repr."""
@@ -39,7 +42,7 @@ def to_html(shown: object) -> str | None:
                 body = to_svg(draw_graph(shown))
             except EventgraphError as error:
                 body = (
-                    f"<p>{text(f'{shown!r} cannot be drawn yet. {error}', MESSAGE_CHARS_MAX)}</p>"
+                    f"<p>{_text(f'{shown!r} cannot be drawn yet. {error}', MESSAGE_CHARS_MAX)}</p>"
                 )
         case Drawing():
             body = to_svg(shown)
@@ -76,7 +79,7 @@ def _state(state: RunResult | ThreadState) -> str:
     facts = [state.status.value]
     facts += [f"next: {', '.join(state.next_nodes[:_PARTS_MAX])}"] if state.next_nodes else []
     facts += [counted(tokens, "token")] if (tokens := state.usage.total_tokens) else []
-    return f"<p><b>{_cell(state.thread)}</b> {_note(', '.join(facts))}</p>{table((), rows)}"
+    return f"<p><b>{_cell(state.thread)}</b> {_note(', '.join(facts))}</p>{_table((), rows)}"
 
 
 def _chat(value: Any) -> str | None:
@@ -100,8 +103,8 @@ def _message(message: Message) -> str:
     extras = [*islice(calls, _PARTS_MAX), *map(repr, message.media[:_PARTS_MAX])]
     extras += ["…"] * (max(len(message.tool_calls), len(message.media)) > _PARTS_MAX)
     style = f"border-left:3px solid {_ROLE_COLOURS[message.role]};margin:6px 0;padding-left:8px"
-    lines = [_note(title), text(message.content, MESSAGE_CHARS_MAX)]
-    lines += (f"<code>{text(extra, CELL_CHARS_MAX)}</code>" for extra in extras)
+    lines = [_note(title), _text(message.content, MESSAGE_CHARS_MAX)]
+    lines += (f"<code>{_text(extra, CELL_CHARS_MAX)}</code>" for extra in extras)
     return f'<div style="{style};white-space:pre-wrap">{"<br>".join(filter(None, lines))}</div>'
 
 
@@ -114,7 +117,7 @@ def _records(records: Sequence[Any]) -> str:
         return ([_cell(value) for value in _columns(record).values()] for record in some)
 
     gap = [[_note(counted(hidden, "more row"))]] if hidden else []
-    return table(header, [*rows(records[:half]), *gap, *rows(records[half + hidden :])])
+    return _table(header, [*rows(records[:half]), *gap, *rows(records[half + hidden :])])
 
 
 def _columns(record: Any) -> Mapping[str, Any]:
@@ -133,8 +136,24 @@ def _cell(value: Any) -> str:
         value = value.isoformat(" ", "seconds")
     elif isinstance(value, Fault):
         value = str(value)
-    return text(value if isinstance(value, str) else brief(value, CELL_CHARS_MAX), CELL_CHARS_MAX)
+    return _text(value if isinstance(value, str) else brief(value, CELL_CHARS_MAX), CELL_CHARS_MAX)
 
 
 def _note(words: str) -> str:
-    return f'<span style="{MUTED}">{text(words, CELL_CHARS_MAX)}</span>'
+    return f'<span style="{_MUTED}">{_text(words, CELL_CHARS_MAX)}</span>'
+
+
+# Text and tables as HTML
+
+
+def _text(stored: str, chars_max: int) -> str:
+    """Each `$` and backslash stands alone, since a notebook would typeset what lies between two."""
+    shown = escape(safe_text(stored[:chars_max]) + "…" * (len(stored) > chars_max))
+    return shown.replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The cells are HTML already."""
+    head = "".join(f"<th {_CELL_STYLE}>{name}</th>" for name in header)
+    body = ("".join(f"<td {_CELL_STYLE}>{cell}</td>" for cell in row) for row in rows)
+    return f"<table>{''.join(f'<tr>{row}</tr>' for row in (head, *body) if row)}</table>"

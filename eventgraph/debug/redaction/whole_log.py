@@ -8,14 +8,16 @@ Last, the old bytes are erased from the file.
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO, TypeAlias
 
+from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import REDACTED, REDACTION_NAMESPACE, to_json
 from eventgraph.core.errors import (
     CorruptLog,
@@ -29,12 +31,12 @@ from eventgraph.core.events import Event, Extension
 from eventgraph.core.showing import bounded
 from eventgraph.debug.caseless import fold
 from eventgraph.debug.files import Meter, OnProgress
-from eventgraph.debug.redaction.folders import files_holding
 from eventgraph.debug.redaction.fragments import Span
 from eventgraph.debug.redaction.rewriting import Rewriter, Rewritten, scrubbed_topology
 from eventgraph.debug.redaction.secret import Irreplaceable, Leaf, Place, Secret, blank
 from eventgraph.debug.searching import search
-from eventgraph.log.access import upkeep_of
+from eventgraph.log.access import read_thread, upkeep_of
+from eventgraph.log.files import FileHistory
 from eventgraph.log.fork_points import ForkPoints
 from eventgraph.log.log import Log
 from eventgraph.log.reader import MALFORMED, ThreadReader, Topologies
@@ -110,7 +112,7 @@ def _redact(
 def _outcome(
     log: Log, secret: Secret, positions: dict[str, list[int]], *, erased: bool
 ) -> Redaction:
-    return Redaction(positions, erased, files_holding(log, secret, positions))
+    return Redaction(positions, erased, _files_holding(log, secret, positions))
 
 
 def _refuse_near_miss(log: Log, secret: Secret) -> None:
@@ -339,3 +341,30 @@ def _planned_events(edits: _Edits, spool: _Spool, old: Commit) -> bytes | None:
 
 def _positions(edited: list[_Edits]) -> dict[str, list[int]]:
     return {edits.head.name: edits.positions for edits in edited if not edits.head.deleted}
+
+
+# A redaction changes no folder, so it names the files on disk that still hold the secret.
+
+
+def _files_holding(log: Log, secret: Secret, positions: Mapping[str, list[int]]) -> list[str]:
+    """Of the files that the events at `positions` record, those that have the secret on disk."""
+    found: set[str] = set()
+    for thread, changed in positions.items():
+        with suppress(UnknownThread, InvalidArgument):  # It, or its folder, is gone.
+            found.update(_in_folder_of(read_thread(log, thread), secret, set(changed)))
+    return sorted(map(secret.hide, found))
+
+
+def _in_folder_of(reader: ThreadReader, secret: Secret, changed: set[int]) -> Iterator[str]:
+    bound = reader.outline().fold().thread.workspace
+    if not (bound and bound.seal):
+        return
+    from eventgraph.workspace.disk import HeldFolder  # Not every system has workspaces.
+    from eventgraph.workspace.rules import is_inside
+
+    revisions = (each for each in FileHistory(reader).revisions if each.position in changed)
+    with closing(HeldFolder(Path(str(plain(bound.folder))), locks=False)) as folder:
+        for path in filter(is_inside, {path for each in revisions for path in each.edits}):
+            with suppress(OSError):
+                if (file := folder.read(path)) and secret.spans(file[1].decode(errors="replace")):
+                    yield str(folder.path / path)

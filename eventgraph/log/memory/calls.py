@@ -4,6 +4,7 @@ Each method checks its arguments, and hands `_perform` a `MemoryRequest` of plai
 that as an effect, and a `Log` answers it at once.
 """
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
@@ -15,7 +16,7 @@ from msgspec import UNSET, UnsetType
 
 from eventgraph.core.codec.shapes import ANY, is_text
 from eventgraph.core.codec.wire import Mismatch, Wire
-from eventgraph.core.errors import InvalidArgument, LimitExceeded, MemoryConflict
+from eventgraph.core.errors import InvalidArgument, LimitExceeded, MemoryConflict, suggest
 from eventgraph.core.limits import Limits, check_count, check_kind, check_value
 from eventgraph.core.showing import bounded
 
@@ -27,6 +28,15 @@ QUESTION_CHARS_MAX = 100_000
 
 Namespace: TypeAlias = tuple[str, ...] | list[str]
 Expected: TypeAlias = int | UnsetType | None
+
+_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
+    "$eq": operator.eq,
+    "$ne": operator.ne,
+    "$gt": operator.gt,
+    "$gte": operator.ge,
+    "$lt": operator.lt,
+    "$lte": operator.le,
+}
 
 
 @bounded
@@ -185,3 +195,28 @@ def _page(limit: int, offset: int) -> dict[str, int]:
     check_count("limit", limit, least=0)
     check_count("offset", offset, least=0)
     return {"limit": min(limit, 2**40), "offset": min(offset, 2**40)}
+
+
+# A search's `filter`: the values that an item's fields must have, or bounds on them.
+
+
+def check_filter(wanted: Any) -> None:
+    for name, inner in wanted.items() if isinstance(wanted, Mapping) else ():
+        if isinstance(name, str) and name.startswith("$") and name not in _OPERATORS:
+            raise InvalidArgument(f"A filter has no operator {name!r}. {suggest(name, _OPERATORS)}")
+        check_filter(inner)
+
+
+def passes(value: Any, wanted: Any) -> bool:
+    """A missing field counts as None, and a value that cannot be compared fails a bound."""
+    if not (isinstance(wanted, Mapping) and wanted):
+        return bool(value == wanted)
+    try:
+        return all(
+            _OPERATORS[name](value, inner)
+            if name in _OPERATORS
+            else isinstance(value, Mapping) and passes(value.get(name), inner)
+            for name, inner in wanted.items()
+        )
+    except TypeError:
+        return False

@@ -29,10 +29,11 @@ from eventgraph.log.memory.calls import (
     MemoryCalls,
     MemoryRequest,
     Namespace,
+    check_filter,
     get_request,
+    passes,
     stored_value,
 )
-from eventgraph.log.memory.filters import check_filter, passes
 from eventgraph.log.memory.index import MemoryIndex, digest_of, text_of
 from eventgraph.log.memory.postings import newest_first
 from eventgraph.log.packing import Unpacker
