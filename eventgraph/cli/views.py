@@ -1,10 +1,12 @@
-"""How a thread looks to people: its state, its questions and its failure."""
+"""How a thread looks to people: its state, its questions, its failure and its differences."""
 
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from functools import cache, partial
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from msgspec import UNSET
 
 from eventgraph import Interrupt, Log, Status, ThreadInfo, ThreadState
 from eventgraph.cli import output
@@ -23,6 +25,7 @@ from eventgraph.debug.text import (
     preview,
     record_data,
     usage_data,
+    value_data,
 )
 from eventgraph.debug.workflows import VALUE_BYTES_MAX, call_text, outcome_text
 from eventgraph.extras import missing_extra
@@ -31,6 +34,9 @@ from eventgraph.log.reader import ThreadReader
 from eventgraph.log.tasks import failure_lines
 from eventgraph.log.workflows import WorkflowStep
 
+if TYPE_CHECKING:
+    from eventgraph.debug import Difference
+
 VALUE_CHARS_MAX = 200
 _QUESTION_CHARS_MAX = 4000
 _COLOURS = {ExitStatus.OK: "green", ExitStatus.FAILED: "red", ExitStatus.PAUSED: "yellow"}
@@ -38,6 +44,7 @@ _LATEST_STEPS = 10
 _CALL_CHARS_MAX = 48
 _STEP_COLOURS = {"completed": None, "running": None, "failed": "red"}
 _MEDIA_MAX = 10
+_SIGN_COLOURS = {"+": "green", "-": "red", "~": "yellow"}
 
 
 def print_state(
@@ -186,3 +193,19 @@ def print_fault(state: ThreadState) -> None:
 def brief(traceback: str) -> str:
     """The traceback, with one line in place of each run of eventgraph's own frames."""
     return brief_traceback(traceback, " (--json has these frames)")
+
+
+def print_marked(lines: Iterable[str]) -> None:
+    """Print lines, in colour where they begin with the sign of a difference."""
+    for text in lines:
+        output.line(Coloured(text, _SIGN_COLOURS.get(text.lstrip()[:1])))
+
+
+def difference_data(difference: "Difference") -> dict[str, Any]:
+    sides = sides_data(before=difference.before, after=difference.after)
+    return {"kind": difference.kind, "path": value_data(list(difference.path)), **sides}
+
+
+def sides_data(**sides: Any) -> dict[str, Any]:
+    """A side that has nothing is left out, since null is a value."""
+    return {name: value_data(value) for name, value in sides.items() if value is not UNSET}

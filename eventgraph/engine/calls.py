@@ -33,10 +33,8 @@ from eventgraph.core.errors import (
     InvalidResume,
     InvalidValue,
     LimitExceeded,
-    NodeFailed,
     NothingToRecover,
     PendingInterrupts,
-    RunCancelled,
     ThreadBusy,
 )
 from eventgraph.core.evolution import obstacles
@@ -48,6 +46,15 @@ from eventgraph.engine.children import ChildRun
 from eventgraph.engine.effects import discard_events
 from eventgraph.engine.options import Options
 from eventgraph.engine.own_writes import OVERWRITE, forget_reads
+from eventgraph.engine.refusals import (
+    abandon_refusal,
+    answer_refusal,
+    recover_refusal,
+    refusal,
+    result_refusal,
+    resume_refusal,
+    run_refusal,
+)
 from eventgraph.engine.results import RunResult, StreamEvent, result_at
 from eventgraph.engine.skips import Sends, choose_sends
 from eventgraph.engine.steps import input_events
@@ -68,12 +75,10 @@ from eventgraph.log.log import Log
 from eventgraph.log.mail import checked_key
 from eventgraph.log.metadata import Metadata, checked_details, checked_metadata, metadata_events
 from eventgraph.log.recent import may_go_on
-from eventgraph.log.tasks import failure_lines, failures_of
 from eventgraph.log.threads import Threads, busy
 from eventgraph.log.views import (
     ThreadState,
     check_thread_id,
-    interrupts_of,
     new_thread_id,
     now_us,
     plain_state_of,
@@ -143,7 +148,7 @@ class Calls:
         check_thread_id(name)
         journal = self._journals.open(name, create=True)
         if journal.status not in FINISHED:
-            raise _run_refusal(journal)
+            raise run_refusal(journal)
         return self._with_workspace(self._new_turn(journal, self._writes(input), options))
 
     def submit(
@@ -170,7 +175,7 @@ class Calls:
                 submitted = ev.Submitted(priority=priority, key=key, details=said)
                 return self._submit(journal, input, renames, workspace, submitted, metadata)
             if if_busy == "refuse":
-                raise _run_refusal(journal)
+                raise run_refusal(journal)
         except (ThreadBusy, IncompleteRun, PendingInterrupts):
             if repeat := self._repeat(name, key):
                 return repeat
@@ -252,7 +257,7 @@ class Calls:
         options = Options(max_concurrency=1, context={}, begins_later=True)  # The worker has both.
         journal = self._journals.open(name := self._answers.target_of(paused).thread)
         if journal.status is Status.SUBMITTED:
-            raise _refusal(InvalidResume, journal, "a worker is to run it already")
+            raise refusal(InvalidResume, journal, "a worker is to run it already")
         if journal.status in BROKEN and not (answers or update):
             start = self.recover(name, (), (), None, options)
         else:
@@ -318,7 +323,7 @@ class Calls:
         target = self._answers.target_of(paused)
         journal = self._journals.open(thread := target.thread)
         if not _allows(journal, PAUSED):
-            raise _resume_refusal(journal)
+            raise resume_refusal(journal)
         if answer is UNSET and not answers:
             _check_no_new_breakpoint(target, journal.thread)
         _check_context(journal, options)
@@ -328,7 +333,7 @@ class Calls:
             if answers:
                 raise InvalidResume("Give `answer` or `answers`, not both.", thread=thread)
             if (question := question_for(target, journal.thread, answer)) is None:
-                raise _answer_refusal(journal)
+                raise answer_refusal(journal)
             answers = {question: answer}
         answers = {} if answers is None else answers
         events: list[ev.Event] = []
@@ -359,7 +364,7 @@ class Calls:
     ) -> Start:
         journal = self._journals.open(thread)
         if not _allows(journal, BROKEN):
-            raise _recover_refusal(journal)
+            raise recover_refusal(journal)
         start = self._continue(journal, "recover", options)
         options.choices = choose_sends(thread, journal.thread, skip, retry)
         keys = [fresh] if isinstance(fresh, str) else fresh
@@ -514,7 +519,7 @@ class Calls:
     def stored_result(self, journal: Journal) -> RunResult:
         """What the call that last ran the thread returned, or raised."""
         if journal.status in BROKEN:
-            raise _result_refusal(journal)
+            raise result_refusal(journal)
         frame, stored = journal.thread.top, journal.thread.top.channels
         frame.channels = as_declared(journal.name, frame, self._program)
         try:
@@ -525,9 +530,9 @@ class Calls:
     def abandon(self, thread: str, run: str | None = None) -> ThreadState:
         journal = self._journals.open(thread)
         if run not in (None, run_id(journal.thread.current_run)):
-            raise _refusal(NothingToRecover, journal, f"run {run!r} is not the one to abandon")
+            raise refusal(NothingToRecover, journal, f"run {run!r} is not the one to abandon")
         if journal.status in FINISHED:
-            raise _abandon_refusal(journal)
+            raise abandon_refusal(journal)
         kept: list[ev.Event] = []
         if has_on_abandon(self._program):
             try:
@@ -753,74 +758,3 @@ def _allows(journal: Journal, statuses: Collection[Status]) -> bool:
 
 def _by_channel(writes: list[ev.Write]) -> dict[str, Any]:
     return {write.channel: [write.value, write.replace] for write in writes}
-
-
-# The error for a call that does not suit its thread, which names the call that does.
-
-
-def _run_refusal(journal: Journal) -> EventgraphError:
-    interrupted = journal.status is Status.INTERRUPTED
-    problem = "it cannot take new input until that run ends, or you abandon it"
-    return _refusal(PendingInterrupts if interrupted else IncompleteRun, journal, problem)
-
-
-def _resume_refusal(journal: Journal) -> EventgraphError:
-    return _refusal(InvalidResume, journal, "there is no pause to resume from")
-
-
-def _answer_refusal(journal: Journal) -> EventgraphError:
-    return _refusal(InvalidResume, journal, "it takes no answer")
-
-
-def _recover_refusal(journal: Journal) -> EventgraphError:
-    interrupted = journal.status is Status.INTERRUPTED
-    kind = PendingInterrupts if interrupted else NothingToRecover
-    return _refusal(kind, journal, "there is nothing to recover")
-
-
-def _abandon_refusal(journal: Journal) -> EventgraphError:
-    return _refusal(NothingToRecover, journal, "there is no run to abandon")
-
-
-def list_failures(error: EventgraphError, thread: Thread) -> None:
-    """Give the error that a run ended with its `failures`, and a note that names the Sends."""
-    failures = vars(error)["failures"] = failures_of(thread)
-    if len(failures) > 1 or any(task.send is not None for task in failures):
-        error.add_note("\n".join(failure_lines(failures)))
-
-
-def _result_refusal(journal: Journal) -> EventgraphError:
-    name, released = journal.name, journal.thread.released
-    if released and (fault := released.error):
-        where = f" in node {released.node!r}" if released.node else ""
-        message = f"Thread {name!r} has failed{where} with {fault}"
-        error = NodeFailed(message, thread=name, node=released.node)
-        list_failures(error, journal.thread)
-        error.add_note(f"{fault.traceback}Mend the cause, then recover it.")
-        return error
-    kind = RunCancelled if journal.status is Status.CANCELLED else IncompleteRun
-    return _refusal(kind, journal, "it has no result")
-
-
-def _refusal(kind: type[EventgraphError], journal: Journal, problem: str) -> EventgraphError:
-    status = journal.status
-    interrupts = interrupts_of(journal.name, journal.thread) if status is Status.INTERRUPTED else []
-    questions = [f"{i.id} from {i.node!r}" for i in interrupts if i.kind != "breakpoint"]
-    if questions:
-        more = ", ..." if len(questions) > 5 else ""
-        stands = f"is waiting for an answer to {', '.join(questions[:5])}{more}"
-        way_on = "Answer with `resume`"
-    elif status in FINISHED:
-        stands, way_on = f"has finished ({status})", "Start a further turn with `run`, or fork it"
-    elif status in (Status.SUBMITTED, Status.SLEEPING):
-        stands, way_on = f"is {status}", "Leave it to a worker, or continue it with `resume`"
-    elif status in BROKEN:
-        stands, way_on = f"was broken off ({status})", "Continue it with `recover`"
-    else:
-        stands, way_on = f"is paused ({status}) with no open question", "Continue it with `resume`"
-    return kind(
-        f"Thread {journal.name!r} {stands}, so {problem}. {way_on}. Nothing was stored.",
-        thread=journal.name,
-        status=status,
-        interrupts=interrupts,
-    )

@@ -32,7 +32,7 @@ from eventgraph.core.errors import EventgraphError, RunCancelled, StorageError, 
 from eventgraph.core.state import Question
 from eventgraph.core.status import FINISHED, Status
 from eventgraph.engine.attempts import Attempt, Driver
-from eventgraph.engine.calls import Start, list_failures
+from eventgraph.engine.calls import Start
 from eventgraph.engine.failures import outage_behind
 from eventgraph.engine.mail import OfferTaker
 from eventgraph.engine.outcomes import (
@@ -49,6 +49,7 @@ from eventgraph.engine.pauses import pause_writes
 from eventgraph.engine.policy import ForkPolicy
 from eventgraph.engine.pool import NoOsThread
 from eventgraph.engine.progress import flusher_of
+from eventgraph.engine.refusals import list_failures
 from eventgraph.engine.results import RunResult, StreamEvent, last_event, result_at
 from eventgraph.engine.scheduler import Fiber, Scheduler
 from eventgraph.engine.steps import GraphRun

@@ -20,7 +20,9 @@ COMMANDS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "Explain": {
         "explain": ("why", "triage"),
-        "debug": ("replay", "whatif", "diff", "blame", "check", "stats", "draw", "audit"),
+        "rerun": ("replay", "whatif"),
+        "changes": ("diff", "blame"),
+        "reports": ("check", "stats", "draw", "audit"),
         "trials": ("eval", "mcp"),
     },
     "Files": {"workspace": ("checkout", "rewind")},
