@@ -19,7 +19,7 @@ COMMAND = "from eventgraph.cli import main; main({!r}, standalone_mode=False)"
             {"click", "importlib.metadata", "json", "logging"},
         ),
         (COMMAND.format(["--help"]), set()),
-        (COMMAND.format(["threads"]), set()),
+        (COMMAND.format(["threads"]), {"eventgraph.engine.run"}),
     ],
 )
 def test_slow_modules_stay_unloaded(code, also_unloaded, tmp_path):

@@ -1,6 +1,7 @@
 """Importing the graph and opening the log that a command was given.
 
 A command that is refused must leave no new log behind, so each way to open one checks first.
+The engine is imported late, since most commands only read.
 """
 
 import os
@@ -13,15 +14,16 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import eventgraph
-from eventgraph import Engine, Graph, InvalidArgument, Log
+from eventgraph import InvalidArgument, Log
 from eventgraph.core.errors import suggest
 from eventgraph.engine.pool import check_executor
-from eventgraph.engine.values import caller_writes
-from eventgraph.graph.program import compile_graph
 from eventgraph.log.views import check_thread_id
+
+if TYPE_CHECKING:
+    from eventgraph import Engine, Graph
 
 _OUR_FOLDER = Path(eventgraph.__file__).parent
 
@@ -35,8 +37,12 @@ def open_to_write(db: str) -> Log:
     return Log(db)
 
 
-def open_to_run(graph: Graph, db: str, input: Any, thread: str | None) -> Engine:
+def open_to_run(graph: "Graph", db: str, input: Any, thread: str | None) -> "Engine":
     """Creates a missing log only if the thread's id and the input are good."""
+    from eventgraph import Engine
+    from eventgraph.engine.values import caller_writes
+    from eventgraph.graph.program import compile_graph
+
     if not os.path.lexists(db):
         if thread is not None:
             check_thread_id(thread)
@@ -49,8 +55,10 @@ def check_is_shared(db: str) -> None:
         raise InvalidArgument("No other process can see a log in memory. Name a file or a URL.")
 
 
-def import_graph(spec: str) -> Graph:
+def import_graph(spec: str) -> "Graph":
     """The graph at `file.py:name` or `module:name`. Raises `InvalidArgument` for any fault."""
+    from eventgraph import Graph
+
     source, _, name = spec.rpartition(":")
     if not (source and name):
         raise InvalidArgument(

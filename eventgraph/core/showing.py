@@ -140,6 +140,7 @@ def as_row(cls: type[Struct], *columns: str) -> None:
 
     It reads dataclasses by their declared fields, and knows nothing of a `Struct`.
     """
-    model = make_dataclass(cls.__name__, columns, repr=False, eq=False, init=False)
+    body = {"__doc__": "A row."}  # To make one up, `dataclass` would compile Python's tokenizer.
+    model = make_dataclass(cls.__name__, columns, namespace=body, repr=False, eq=False, init=False)
     for name in "__dataclass_fields__", "__dataclass_params__":
         setattr(cls, name, getattr(model, name))

@@ -38,6 +38,8 @@ T = TypeVar("T")
 @bounded
 @dataclass(frozen=True)
 class RunResult(Displayed):
+    """Where a running call has left its thread."""
+
     thread: str
     status: Status
     values: dict[str, Any]
