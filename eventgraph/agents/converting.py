@@ -16,7 +16,12 @@ Converter = Callable[[Any], Any]
 
 def from_json(data: Any, hint: Any) -> Any:
     """Build a `hint`, forgiving the likes of "3" for 3. Raises `msgspec.ValidationError`."""
-    return _Converters().of(hint)(data)
+    return converter_to(hint)(data)
+
+
+def converter_to(hint: Any) -> Converter:
+    """`from_json` for one hint, to keep for many values."""
+    return _Converters().of(hint)
 
 
 class _Converters:

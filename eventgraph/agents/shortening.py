@@ -68,14 +68,19 @@ class ResultCutter(Middleware):
         self._reader = tool(self._read, name=READER, repeatable=True)
 
     async def around_model(self, step: ModelStep, proceed: AskModel) -> Reply:
-        messages = step.messages  # The usual path calls no Python function for each of them.
+        derived, key = host_of(step.ctx).reader.derived, (READER, self._channel, self._chars)
+        messages, plain = list(step.messages), derived.get(key, [])
+        # What the last request showed to need neither a cut nor the tool is not looked at again.
+        new = messages[len(plain) :] if messages[: len(plain)] == plain else messages
         is_cut = False
-        if max(map(len, map(_content, messages)), default=0) > self._chars:
+        if max(map(len, map(_content, new)), default=0) > self._chars:
             messages = [self._shown(message) for message in messages]
             is_cut = messages != list(step.messages)
-        if is_cut or READER in map(_name, messages):
+        if is_cut or READER in map(_name, new):
             tools = [spec for spec in step.tools if spec.name != READER]
             step = step.replace(messages=messages, tools=[*tools, self._reader.spec])
+        else:
+            derived[key] = messages
         return await proceed(step)
 
     async def around_tool(self, step: ToolStep, proceed: RunTool) -> Message:

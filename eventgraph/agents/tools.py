@@ -39,7 +39,7 @@ from typing import (
     overload,
 )
 
-from eventgraph.agents.converting import from_json, with_text_decoded
+from eventgraph.agents.converting import Converter, converter_to, with_text_decoded
 from eventgraph.agents.hints import is_field_info, split
 from eventgraph.agents.schemas import description_in, is_json_scalar, object_schema
 from eventgraph.agents.unabridged import check_item_count
@@ -257,6 +257,7 @@ class _Parameters:
         hints |= {p.name: Annotated[hints[p.name], p.default] for p in declared if p.name in fields}
         self._hints = {name: hint for name, hint in hints.items() if name not in self._contexts}
         self._required = [n for n in self._hints if self._named[n].default is Parameter.empty]
+        self._converters: dict[str, Converter] = {}
 
     def schema(self, descriptions: Mapping[str, str]) -> dict[str, Any]:
         """Raises `TypeError` for a type that has no JSON form."""
@@ -295,7 +296,9 @@ class _Parameters:
             if values[name] is None and self._named[name].default is None:
                 continue
             try:
-                values[name] = from_json(values[name], self._hints[name])
+                if name not in self._converters:
+                    self._converters[name] = converter_to(self._hints[name])
+                values[name] = self._converters[name](values[name])
             except Exception as error:  # A class's own checks may raise anything.
                 problems.append(f"{name!r}: {str(error) or type(error).__name__}.")
         if problems:

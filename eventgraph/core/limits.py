@@ -3,7 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from decimal import Decimal
-from functools import partial
+from functools import lru_cache, partial
+from itertools import compress
+from operator import is_not
 from pathlib import PurePath
 from types import UnionType
 from typing import Any, TypeVar
@@ -15,7 +17,7 @@ from eventgraph.core.codec.declared import shape_of
 from eventgraph.core.codec.pydantic_models import ModelShape, serialized
 from eventgraph.core.codec.records import RecordShape
 from eventgraph.core.codec.shapes import GuardedShape, is_text
-from eventgraph.core.codec.wire import BY_TYPE, DEPTH_MAX, TooDeep, TooLarge
+from eventgraph.core.codec.wire import BY_TYPE, DEPTH_MAX, FrozenDict, FrozenList, TooDeep, TooLarge
 from eventgraph.core.errors import InvalidArgument
 
 Stored = Callable[[Sequence[Any]], Sequence[Any]]
@@ -29,7 +31,8 @@ _ITEM_SIZE = 8
 _SMALL = frozenset({float, bool, type(None)})
 _SETS_AND_DEQUES = set, frozenset, deque
 _WORD_BITS = 64
-_FEW_ITEMS = 8
+_LISTS, _DICTS = frozenset({list, tuple, FrozenList}), frozenset({dict, FrozenDict})
+_FEW_ITEMS = 128
 _CALL_SIZE, _CALL_DEPTH = 64, 3
 """More than an effect's arguments gain from the containers around them."""
 
@@ -95,12 +98,50 @@ def check_value(value: Any, limits: Limits, stored: Stored | None = None) -> Non
     kind = type(value)
     if kind is int:
         is_small = value.bit_length() <= _WORD_BITS
-    elif kind is list:
-        is_small = len(value) <= _FEW_ITEMS and are_small(value, limits)
+    elif kind is str:
+        is_small = len(value) <= limits.value_size
     else:
-        is_small = kind in _SMALL or (kind is str and len(value) <= limits.value_size)
+        is_small = kind in _SMALL or _surely_fits(value, limits, stored)
     if not is_small:
         _SizeCounter(limits, stored).size_of((value,), -1, -_ITEM_SIZE)
+
+
+def _surely_fits(value: Any, limits: Limits, stored: Stored | None) -> bool:
+    """A quick test for a few items of plain data and Structs. It never counts too little."""
+    level, size, count = [value], 0, 0
+    for _ in range(limits.value_depth):
+        below: list[Any] = []
+        for item in level:
+            kind = type(item)
+            if kind is str:
+                size += len(item)
+                continue
+            if kind in _SMALL or (kind is int and item.bit_length() <= _WORD_BITS):
+                continue
+            if kind in _LISTS:
+                parts = stored(item) if stored and item else item
+            elif kind in _DICTS and len(item) <= _FEW_ITEMS:
+                parts = *item, *item.values()
+            elif omitted := _omitted_of(kind):
+                fields = structs.astuple(item)
+                parts = tuple(compress(fields, map(is_not, fields, omitted)))
+            else:
+                return False
+            if (count := count + len(parts)) > _FEW_ITEMS:
+                return False
+            below += parts
+        if not (level := below):
+            return size + count * _ITEM_SIZE <= limits.value_size
+    return False
+
+
+@lru_cache(maxsize=256)
+def _omitted_of(kind: type) -> tuple[Any, ...] | None:
+    """As on `RecordClass`. None unless it is a Struct that is stored as its fields alone."""
+    shape = shape_of(kind) if issubclass(kind, Struct) else None
+    if isinstance(shape, RecordShape) and not shape.record.constants:
+        return shape.record.omitted
+    return None
 
 
 def are_small(values: Iterable[Any], limits: Limits) -> bool:

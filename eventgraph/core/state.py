@@ -490,7 +490,7 @@ class Thread(Struct):
 
     @property
     def step(self) -> int:
-        return self.top.step if self.frames else 0
+        return self.frames[TOP].step if self.frames else 0
 
     @property
     def current_run(self) -> int:
@@ -512,7 +512,7 @@ class Thread(Struct):
         deadlines: list[int] = []
         for scope, frame in self.frames.items():
             for task in frame.tasks.values():
-                deadlines += task.deadlines().values()
+                deadlines += task.deadlines().values() if task.questions else ()
             if frame.send_tasks:
                 deadlines += self.sends(scope).deadlines.values()
         return min(deadlines) if deadlines else None
@@ -529,8 +529,9 @@ class Thread(Struct):
         for scope, frame in self.frames.items():
             if frame.send_tasks and self.sends(scope).asking:
                 return True
-            if frame.tasks and any(task.asks for task in frame.tasks.values()):
-                return True
+            for task in frame.tasks.values():
+                if task.questions and task.asks:
+                    return True
         return False
 
     @property

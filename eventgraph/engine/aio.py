@@ -267,6 +267,8 @@ class AsyncEngine(BaseEngine):
 
     def _dropped(self, thread: Paused | None) -> list["_AsyncDriver"]:
         """The thread's streams that their consumers dropped. asyncio closes them a little later."""
+        if not self._streams:
+            return []
         name, streams = getattr(thread, "thread", thread), self._streams.copy().items()
         return [driver for ref, driver in streams if not ref() and driver.run.journal.name == name]
 
@@ -421,28 +423,47 @@ class _AsyncDriver:
     async def _run_inline(self, attempt: Attempt) -> None:
         """Await the node in the caller's own task, where a cancellation then lands."""
         attempt.is_inline = True
-        caller = asyncio.current_task()
-        attempt.caller_cancellations = caller.cancelling if caller else int
-        requests, own_requests, is_awaited = attempt.caller_cancellations(), 0, True
-
-        def interrupt() -> None:
-            nonlocal own_requests
-            if caller and is_awaited and not own_requests:
-                own_requests = caller.cancel()
-
-        attempt.interrupt = partial(self.loop.call_soon_threadsafe, interrupt)
+        caller = attempt.interrupt = _CallersTask(self.loop)
+        attempt.caller_cancellations = caller.cancellations
         try:
             outcome = await _in_own_context(attempt.acall(None, passing=asyncio.CancelledError))
         except asyncio.CancelledError as error:
-            if caller and caller.cancelling() > requests + own_requests:
+            if caller.was_cancelled_by_others:
                 self.run.report(attempt, STOPPED)
                 raise
             outcome = attempt.outcome_of(error)
         finally:
-            is_awaited, attempt.interrupt = False, None
-            if caller and own_requests:  # The thread was cancelled, and its caller was not.
-                caller.uncancel()
+            attempt.interrupt = None
+            caller.give_back()
         self.run.report(attempt, outcome)
+
+
+class _CallersTask:
+    """The asyncio task in which a node is awaited. Calling it cancels the node."""
+
+    __slots__ = ("_loop", "_own_requests", "_requests", "_task", "cancellations")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._task = loop, asyncio.current_task(loop)
+        self.cancellations: Callable[[], int] = self._task.cancelling if self._task else int
+        self._requests, self._own_requests = self.cancellations(), 0
+
+    def __call__(self) -> None:
+        self._loop.call_soon_threadsafe(self._cancel)
+
+    def _cancel(self) -> None:
+        if self._task and not self._own_requests:
+            self._own_requests = self._task.cancel()
+
+    @property
+    def was_cancelled_by_others(self) -> bool:
+        return self.cancellations() > self._requests + self._own_requests
+
+    def give_back(self) -> None:
+        """The node has ended."""
+        task, self._task = self._task, None
+        if task and self._own_requests:  # The thread was cancelled, and its caller was not.
+            task.uncancel()
 
 
 @types.coroutine

@@ -9,6 +9,7 @@ logged as a reference to them:
 """
 
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from copy import copy
 from functools import partial
 from itertools import compress, count, islice, repeat
@@ -16,7 +17,7 @@ from operator import is_, is_not
 from typing import Any, Self, TypeAlias
 
 from eventgraph.core.channels import Channels, resolve
-from eventgraph.core.codec.constants import once
+from eventgraph.core.codec.constants import is_constant, once
 from eventgraph.core.codec.untyped import Flattening, plain
 from eventgraph.core.codec.upgrades import repeats
 from eventgraph.core.codec.wire import (
@@ -48,8 +49,12 @@ class CallArguments:
             return
         encode(host, key, "key of an effect")
         if lists := _borrowable_lists(host.reader, host.committed):
-            shape = _Borrowing(lists)
-            self.stored, self._whole = encode(host, self.stored, what, shape, shape.own_items), None
+            token = _spans.set(spans := _Spans(lists))
+            try:
+                self.stored = encode(host, self.stored, what, _BORROWING, spans.own_items)
+            finally:
+                _spans.reset(token)
+            self._whole = None
         else:
             self.stored = self._whole = encode(host, self.stored, what)
 
@@ -112,6 +117,7 @@ _ITEMS_BEFORE_MAX = 3  # Such as a system message before the conversation.
 _ITEMS_AFTER_MAX = 3
 """More would be stored again at each call. Without a reference they are a small change."""
 _SCALARS_WORTH_BORROWING = 16
+_SEQUENCES = frozenset({list, FrozenList, tuple})
 
 _Span: TypeAlias = tuple[int, str, int, int]
 """Items that a list shares with a channel: start in the list, channel, start there, length."""
@@ -120,16 +126,11 @@ _Span: TypeAlias = tuple[int, str, int, int]
 class _Borrowing(Flattening):
     """Encodes a list that repeats a channel's items, such as a conversation, by reference."""
 
-    def __init__(self, lists: dict[str, FrozenList]) -> None:
-        super().__init__()
-        self._lists = lists
-        self._searched: dict[int, tuple[_Span | None, object]] = {}
-
     def encode(self, value: Any, depth: int = 0) -> Wire:
         kind = type(value)
         if kind is str and value.isascii():
             return value
-        if kind in (list, FrozenList, tuple) and (span := self._span(value)):
+        if kind in _SEQUENCES and value and (span := _spans.get().of(value)):
             offset, channel, start, length = span
             inner = deeper(depth)
             before = [self.encode(item, inner) for item in value[:offset]]
@@ -140,12 +141,20 @@ class _Borrowing(Flattening):
             return once(value, depth, partial(super().encode, value, depth))
         return super().encode(value, depth)
 
+
+class _Spans:
+    """Finds what the lists in one call's arguments share with the channels' `lists`."""
+
+    def __init__(self, lists: dict[str, FrozenList]) -> None:
+        self._lists = lists
+        self._searched: dict[int, tuple[_Span | None, object]] = {}
+
     def own_items(self, items: Sequence[Any]) -> Sequence[Any]:
         """The items that are not stored as a reference."""
-        offset, _, _, length = self._span(items) or (0, "", 0, 0)
+        offset, _, _, length = self.of(items) or (0, "", 0, 0)
         return [*items[:offset], *items[offset + length :]] if length else items
 
-    def _span(self, items: Sequence[Any]) -> _Span | None:
+    def of(self, items: Sequence[Any]) -> _Span | None:
         """A list is measured and then encoded, and one search serves both."""
         if id(items) not in self._searched:
             self._searched[id(items)] = self._search(items), items  # Kept, so its id is unique.
@@ -153,12 +162,12 @@ class _Borrowing(Flattening):
 
     def _search(self, items: Sequence[Any]) -> _Span | None:
         """Frozen items are matched by identity, in loops that run in C."""
-        for offset, first in enumerate(items[:_ITEMS_BEFORE_MAX]):
+        for offset, first in enumerate(() if is_constant(items) else items[:_ITEMS_BEFORE_MAX]):
             scalar = first is None or isinstance(first, str | int | float)
             least = max(
                 len(items) - offset - _ITEMS_AFTER_MAX, _SCALARS_WORTH_BORROWING if scalar else 1
             )
-            if least > len(items) - offset:
+            if least > len(items) - offset or type(first) in (list, dict):  # They are not frozen.
                 continue
             for channel, held in self._lists.items():
                 start = next(compress(count(), map(is_, held, repeat(first))), None)
@@ -169,6 +178,11 @@ class _Borrowing(Flattening):
                     if length >= least:
                         return offset, channel, start, length
         return None
+
+
+_BORROWING = _Borrowing()
+_spans: ContextVar[_Spans] = ContextVar("spans")
+"""Those of the call that is being encoded. A shape of its own for each would be slow to build."""
 
 
 def _borrowable_lists(reader: StateReader, committed: Channels) -> dict[str, FrozenList]:

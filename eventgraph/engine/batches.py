@@ -21,7 +21,7 @@ Failures of one class are widespread if they are:
 """
 
 import heapq
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from itertools import accumulate, count, takewhile
 from typing import NamedTuple
@@ -135,7 +135,8 @@ class Batch:
             self.wave.stopped_by = self.wave.stopped_by or self._final_failure
         self._unended.discard(index)
         self._retrying.discard(index)
-        self._weigh_retries()
+        if self._is_suspect or self.wave.in_doubt:
+            self._weigh_retries()
 
     def _ends_in_outage(self) -> bool:
         """No Send is left to clear the last failures, so they are judged as they stand."""
@@ -174,7 +175,7 @@ class _Errors:
 
     def __init__(self, size: int) -> None:
         self._kinds: list[str | None] = [None] * size
-        self._counts = Counter[str | None]()
+        self._counts: dict[str | None, int] = defaultdict(int)
 
     def add(self, index: int, kind: str) -> bool:
         """Says whether that kind is now widespread."""

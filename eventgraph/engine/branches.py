@@ -78,6 +78,11 @@ class Occurrences:
 
         They are taken from the front, after which a plain dict is slow to find its first item.
         """
+        self._redacted: list[str] = []
+        if task.effects or task.questions:
+            self._read_earlier_calls(task)
+
+    def _read_earlier_calls(self, task: Task) -> None:
         calls = {s: (e.key, _Recorded(e.arguments, e.after)) for s, e in task.effects.items()}
         for slot, asked in task.questions.items():
             if is_about_effect(slot) and not asked.child and is_held(asked.value):

@@ -83,7 +83,8 @@ class Bridge:
             # `flush` finds its ticket undone, and meets the error itself.
             with suppress(Exception):
                 for ticket, _ in reversed(waiting):
-                    self._queue.wait(ticket)
+                    if not ticket.done:
+                        self._queue.wait(ticket)
             call_on(loop, resolve_all)
 
         self.pool.submit(work, lambda _: call_on(loop, resolve_all))  # Each then writes its own.

@@ -187,6 +187,8 @@ class StateReader:
         plan = self.program.channels.get(name)
         if plan is None:
             return plain(cell.value)
+        if type(cell.content) in plan.shape.verbatim or cell.content is None:
+            return cell.content
         if plan.spec.reducer == "append" and name in self._latest:
             view = self.view(name, cell)
             if view.shareable and _CONTAINERS.isdisjoint(map(type, view.value)):
@@ -318,7 +320,7 @@ def result_of(
     """What a node returned, checked. `state` is what it was given, as its view of `received`."""
     if returned is None:
         return Done()
-    if isinstance(returned, _MAPPING):
+    if type(returned) is not Command and isinstance(returned, _MAPPING):
         return Done(_mapping_writes(program, node, returned, received, state))
     if not isinstance(returned, Command):
         sends = returned if isinstance(returned, list | tuple) else [returned]
@@ -329,7 +331,9 @@ def result_of(
             + object_hint(sends[0] if sends else None),
             node=node,
         )
-    if isinstance(returned.update, Mapping):
+    if returned.update is None:
+        writes = []
+    elif type(returned.update) is not list and isinstance(returned.update, _MAPPING):
         writes = _mapping_writes(program, node, returned.update, received, state)
     else:
         pairs = _pairs(node, _finite(program, node, "update", returned.update))
@@ -377,13 +381,13 @@ def _check_inputs(program: Program, node: str, sends: list[Any]) -> None:
 def _listed(value: Any, most: int | None = None) -> list[Any]:
     if value is None:
         return []
-    many = isinstance(value, Iterable) and not isinstance(value, str)
+    many = isinstance(value, (list, tuple, Iterable)) and not isinstance(value, str)
     return list(islice(value, most)) if many else [value]
 
 
 def _finite(program: Program, node: str, field: str, value: Any) -> list[Any]:
     """The items of a `Command`'s field, which may be a generator that never ends."""
-    if isinstance(value, Sized):
+    if isinstance(value, (list, Sized)):
         return _listed(value)
     limit = program.limits.sends
     if len(items := _listed(value, limit + 1)) > limit:
@@ -393,7 +397,7 @@ def _finite(program: Program, node: str, field: str, value: Any) -> list[Any]:
 
 
 def _pairs(node: str, pairs: list[Any]) -> Iterable[tuple[str, Any]]:
-    if all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+    if all(isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in pairs):
         return pairs
     message = f"The update of node {node!r} must be a dict, or a list of (channel, value) pairs."
     raise InvalidValue(message, node=node)

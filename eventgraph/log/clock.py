@@ -116,8 +116,9 @@ class Clock:
 
 def now_us() -> int:
     """The wall clock, in microseconds since 1970."""
-    for clock in _clocks[-1:]:
-        return clock._now_us()
+    if _clocks:
+        for clock in _clocks[-1:]:  # Another OS thread may just have left it.
+            return clock._now_us()
     return _real_us()
 
 

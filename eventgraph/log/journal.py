@@ -49,7 +49,7 @@ from eventgraph.log.store import (
     NewThread,
     commit_hash,
 )
-from eventgraph.log.views import summarise
+from eventgraph.log.views import LATEST, summarise
 
 WRITE_EVENT = "eventgraph.write"
 """The audit event that precedes a change to a log on disk or on a server. A replay refuses it."""
@@ -66,6 +66,8 @@ _LARGE_BYTES_PER_STORED = 128
 _LISTED_WHILE_RUNNING = frozenset({ev.MetadataSet, ev.Claimed, ev.Slept, ev.Woke, ev.Postponed})
 _TAKING_UP = frozenset({ev.Claimed, ev.Submitted, ev.Resumed, ev.Answered})
 """With one of these, someone has chosen to go on with a copy."""
+_NOTED = _LISTED_WHILE_RUNNING | _TAKING_UP | {ev.Asked, ev.GraphAdopted}
+"""The events that add something to their commit."""
 
 
 class Ticket:
@@ -168,7 +170,8 @@ class SnapshotPace:
 
         `large_bytes` is the size of the commit's large values, and `values` those still to store.
         """
-        self.count(len(commit.events), large_bytes)
+        self._event_bytes += len(commit.events)
+        self._large_bytes += large_bytes
         read = self._event_bytes + self._large_bytes
         if read < self._least and not (self._is_chained and thread.status is not Status.RUNNING):
             return None
@@ -273,6 +276,10 @@ class Journal:
             self.broken = self.broken or error
             raise
         self._urgent = True
+        if type(event) in _NOTED:
+            self._note(event)
+
+    def _note(self, event: ev.Event) -> None:
         if type(event) in _LISTED_WHILE_RUNNING:
             self._unsummarised = True
         elif type(event) is ev.Asked and not self.has_asked:
@@ -284,15 +291,17 @@ class Journal:
 
     def catch_up(self, reader: ThreadReader) -> bool:
         """Fold what others have appended. False, and of no more use, if its history has changed."""
+        last = reader.commit_at(LATEST)
+        if last is None or last.last <= self.thread.position:
+            return last is not None and last.hash == self.hash
         known = reader.commit_at(self.thread.position)
         if known is None or known.hash != self.hash:
             return False
-        if reader.length() > self.thread.position:
-            read = reader.fold_on(self.thread)
-            self.hash, self.has_asked = read.hash, self.thread.asks
-            self.added_bytes += read.event_bytes + read.large_bytes
-            if self._pace:
-                self._pace.count(read.event_bytes - len(known.events), read.large_bytes)
+        read = reader.fold_on(self.thread)
+        self.hash, self.has_asked = read.hash, self.thread.asks
+        self.added_bytes += read.event_bytes + read.large_bytes
+        if self._pace:
+            self._pace.count(read.event_bytes - len(known.events), read.large_bytes)
         return True
 
     def take_up(self) -> None:

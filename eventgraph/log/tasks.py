@@ -70,6 +70,8 @@ def tasks_of(thread: Thread) -> list[TaskInfo]:
 
 def failures_of(thread: Thread) -> list[TaskInfo]:
     """The tasks that the latest run went on without, and those that have failed in its step."""
+    if not (thread.skipped or thread.top.tasks):
+        return Rows()
     failures = [
         _info(each.step, each.task, _STATUS_INSTEAD[each.instead], each.error, each.writes)
         for each in thread.skipped

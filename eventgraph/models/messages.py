@@ -160,7 +160,7 @@ class Message(Struct, Displayed, frozen=True, omit_defaults=True, repr_omit_defa
             raise InvalidArgument(f"Only a user or a tool can show media, not the {self.role}.")
         if self.media and not all(isinstance(each, Media) for each in self.media):
             raise InvalidArgument("media must hold Media objects; to_message reads content parts.")
-        if not all(isinstance(call, ToolCall) for call in self.tool_calls):
+        if self.tool_calls and not all(isinstance(call, ToolCall) for call in self.tool_calls):
             raise InvalidArgument("tool_calls must hold ToolCall objects; to_message reads dicts.")
         if (self.role == "tool") != bool(self.tool_call_id):
             raise InvalidArgument("A tool message needs a tool_call_id, and no other may have one.")
@@ -331,7 +331,7 @@ class Request(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
 
     def __post_init__(self) -> None:
         messages: object = self.messages
-        if isinstance(messages, str | Mapping | Message):
+        if type(messages) is not tuple and isinstance(messages, str | Mapping | Message):
             raise InvalidArgument("Give a list of messages: [{'role': 'user', 'content': ...}].")
         given = tuple(self.messages)
         ready = {Message}.issuperset(map(type, given))  # Saves a call for each of a long chat's.

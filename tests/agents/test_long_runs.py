@@ -5,10 +5,10 @@ from itertools import count, repeat
 
 import pytest
 
-from eventgraph import Channel
+from eventgraph import Channel, Replace
 from eventgraph.agents import TypedAgent, create_plan_execute_graph, create_react_graph, tool
 from eventgraph.debug import replay
-from eventgraph.models import Messages, ScriptedProvider, ToolCall, compact_history
+from eventgraph.models import Message, Messages, ScriptedProvider, ToolCall, compact_history
 from tests.agents.scripts import GO, contents, results
 from tests.engines import parallel
 
@@ -39,6 +39,22 @@ def test_a_model_can_read_all_of_a_huge_result(open_engine, compact_at):
     assert max(len(m.content) for request in provider.requests for m in request.messages) <= 30_000
     assert (HUGE in contents(messages)) == (compact_at is None)
     assert replay(graph, engine.log, "t").ok
+
+
+def test_a_result_is_cut_in_every_later_turn_and_after_an_edit_of_the_past(open_engine):
+    provider = ScriptedProvider(repeat("Noted."))
+    engine = open_engine(create_react_graph(provider, []))
+
+    def history(result):
+        asking = Message("assistant", tool_calls=[ToolCall("build", id="1")])
+        return [Message("user", "Go."), asking, Message("tool", result, tool_call_id="1")]
+
+    edit = Replace(history(HUGE) + [("user", "More.")] * 5)
+    for said in history("Short."), "Go on.", edit, "Go on.":
+        engine.run({"messages": said}, thread="t")
+    is_cut = [bool(CUT.search(request.messages[2].content)) for request in provider.requests]
+    assert is_cut == [False, False, True, True]
+    assert [bool(request.tools) for request in provider.requests] == is_cut
 
 
 def test_a_history_too_long_for_one_request_is_summarised_in_pieces():

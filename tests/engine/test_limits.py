@@ -8,6 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
+from msgspec import Struct
 
 from eventgraph import (
     Channel,
@@ -42,6 +43,15 @@ class Page:
     text: str
 
 
+class Note(Struct, omit_defaults=True):
+    text: str
+    author: str = "nobody"
+
+
+class TaggedNote(Note, tag="note"):
+    pass
+
+
 @pytest.mark.parametrize(
     ("kind", "largest", "larger"),
     [
@@ -53,6 +63,9 @@ class Page:
         (list[int], [0] * 12, [0] * 13),
         (dict[str, str], {"a" * 42: "b" * 42}, {"a" * 43: "b" * 42}),
         (Page, Page("a" * 92), Page("a" * 93)),
+        (Note, Note("a" * 92), Note("a" * 93)),
+        (list[Note], [Note("a" * 75, "b")], [Note("a" * 76, "b")]),
+        (TaggedNote, TaggedNote("a" * 80), TaggedNote("a" * 81)),
     ],
     ids=lambda value: type(value).__name__,
 )

@@ -1,5 +1,6 @@
 """What a call costs, counted in work and never in time."""
 
+import gc
 import random
 import sys
 import threading
@@ -22,6 +23,7 @@ from eventgraph import (
     merge,
 )
 from eventgraph.agents import create_react_graph, tool
+from eventgraph.core.codec.wire import FrozenList
 from eventgraph.log import recent
 from eventgraph.log.access import journals_of
 from eventgraph.models import Delta, ScriptedProvider, model_calls
@@ -127,6 +129,20 @@ def test_a_turn_costs_the_same_with_many_tools():
             return min(calls_in(lambda: engine.run(GO, thread="t")) for _ in range(4))
 
     assert cost(20) < 1.1 * cost(0)
+
+
+def test_a_turn_leaves_no_copy_of_its_conversation_to_the_garbage_collector():
+    with Engine(agent(), ":memory:") as engine:
+        engine.run(GO, thread="t")
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            engine.run(GO, thread="t")
+            gc.collect()
+            assert FrozenList not in map(type, gc.garbage)
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()
 
 
 def test_a_snapshot_does_not_have_the_conversation_decoded_again(snapshot_pace):

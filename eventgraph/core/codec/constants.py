@@ -27,6 +27,10 @@ class Constant:
             _by_id[id(items)] = self
 
 
+def is_constant(items: object) -> bool:
+    return id(items) in _by_id
+
+
 def once(items: tuple[Any, ...], key: Hashable, work_out: Callable[[], T]) -> T:
     """What `work_out` gives. For an unchanged `Constant`, what it last gave under `key`."""
     if (constant := _by_id.get(id(items))) is None:

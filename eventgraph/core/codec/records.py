@@ -13,11 +13,13 @@ from copy import deepcopy
 from enum import Enum
 from functools import cached_property
 from inspect import get_annotations
+from itertools import compress
+from operator import is_not
 from typing import Any, Self, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import UNSET
-from msgspec.structs import force_setattr
+from msgspec.structs import astuple, force_setattr
 
 from eventgraph.core.codec.shapes import ANY, LiteralShape, Shape, dict_pairs, dict_wire, is_dict
 from eventgraph.core.codec.wire import (
@@ -135,6 +137,8 @@ class RecordClass:
     takes_extra_fields = False
     validates_json = False
     """Whether `validate` wants outside data as it came, and not converted field by field."""
+    omitted: tuple[Any, ...] | None = None
+    """Of a Struct: for each field, the value at which it is not stored."""
 
     def __init__(self, cls: Any) -> None:
         self.cls = cls
@@ -204,8 +208,8 @@ class _Struct(RecordClass):
         last_first = reversed(cls.__struct_fields__), reversed(cls.__struct_defaults__)
         self._defaults = dict(zip(*last_first, strict=False))
         omitted = self._defaults if config.omit_defaults else {}
-        self._omitted = [(name, omitted.get(name, UNSET)) for name in cls.__struct_fields__]
-        """Each field, with the value at which it is not stored."""
+        self._names = cls.__struct_fields__
+        self.omitted = tuple(omitted.get(name, UNSET) for name in self._names)
         self._has_hook = hasattr(cls, "__post_init__")
         self._is_ours = cls.__module__.startswith("eventgraph.")
         """If so, its hook changes nothing in place."""
@@ -217,11 +221,9 @@ class _Struct(RecordClass):
         }
 
     def parts(self, value: Any, names: Iterable[str]) -> dict[str, Any]:
-        return {
-            name: part
-            for name, omitted in self._omitted
-            if (part := getattr(value, name)) is not omitted and part is not UNSET
-        }
+        values = astuple(value)
+        kept = compress(zip(self._names, values, strict=True), map(is_not, values, self.omitted))
+        return {name: part for name, part in kept if part is not UNSET}
 
     def restore(self, parts: dict[str, Any]) -> Any:
         if not self._has_hook:
@@ -343,6 +345,7 @@ def record_class(cls: type) -> RecordClass | None:
 
 
 _TEXT = frozenset({str})
+_ORDERS_KEPT = 32
 
 
 class FieldsShape(Shape):
@@ -351,6 +354,8 @@ class FieldsShape(Shape):
     def __init__(self, name: str, required: frozenset[str], *, open: bool = False) -> None:
         self.name, self.required, self.open = name, required, open
         self.fields: dict[str, Shape] = {}
+        self._orders: dict[tuple[str, ...], list[str]] = {}
+        """What `_in_checking_order` gave for these names."""
 
     def encode(self, value: Any, depth: int = 0) -> Wire:
         if not is_dict(value):
@@ -385,6 +390,7 @@ class FieldsShape(Shape):
         vars(noted).update(vars(self))
         if names := [*notes.get("defaults", ()), *notes.get("serialized", ())]:
             noted.fields = self.fields | {name: ANY for name in names if name in self.fields}
+            noted._orders = {}
         return noted
 
     def _decode_parts(self, wire: Wire, reading: Reading) -> dict[str, Any]:
@@ -407,6 +413,8 @@ class FieldsShape(Shape):
 
     def _in_checking_order(self, parts: dict[str, Any]) -> list[str]:
         """The names of the parts. Raises if one is unknown, or missing."""
+        if known := self._orders.get(names := tuple(parts)):
+            return known
         # What tells the members of a union apart is checked before any other field is entered.
         # Else each member would walk the whole of a tree, and so again at every level of it.
         fields, literals, others = self.fields, [], []
@@ -419,6 +427,8 @@ class FieldsShape(Shape):
                 raise _UnknownField(self, name)
         if missing := self.required.difference(parts):
             raise Mismatch(f"{self.name} lacks its field {min(missing)!r}")
+        if not self.open and len(self._orders) < _ORDERS_KEPT:
+            self._orders[names] = literals + others
         return literals + others
 
 

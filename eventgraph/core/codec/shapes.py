@@ -235,6 +235,7 @@ class LiteralShape(Shape):
     def __init__(self, choices: Sequence[tuple[Any, Wire]]) -> None:
         self.choices = choices
         self.name = " | ".join(repr(value) for value, _ in choices)
+        self._by_text = {wire: value for value, wire in reversed(choices) if type(wire) is str}
 
     def encode(self, value: Any, depth: int = 0) -> Wire:
         for choice, wire in self.choices:
@@ -245,6 +246,8 @@ class LiteralShape(Shape):
         raise WrongType(self.name, value)
 
     def decode(self, wire: Wire, reading: Reading) -> Any:
+        if type(wire) is str and wire in self._by_text:
+            return self._by_text[wire]
         bare = wire["v"][1] if tag_of(wire) == NAMED else wire
         for choice, stored in self.choices:
             if identical(stored, bare):
@@ -391,10 +394,12 @@ class DictShape(Shape):
         if not is_dict(value):
             raise WrongType(self.name, value)
         depth = deeper(depth)
-        pairs = []
+        pairs, takes_text = [], str in self.key.verbatim
         try:
             for key, item in value.items():
-                pairs.append((self.key.encode(key, depth), self.value.encode(item, depth)))
+                is_verbatim = takes_text and type(key) is str and key.isascii()
+                stored = key if is_verbatim else self.key.encode(key, depth)
+                pairs.append((stored, self.value.encode(item, depth)))
         except Mismatch as mismatch:
             raise mismatch.within(f"[{key!r}]") from None
         return dict_wire(pairs)

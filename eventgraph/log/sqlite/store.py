@@ -8,9 +8,10 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from copy import copy
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 from zlib import crc32
@@ -57,6 +58,7 @@ _POLL_S, _QUIET_POLL_S, _QUIET_AFTER_S = 0.02, 0.04, 0.1
 """Waking up is most of what an idle worker costs, so a quiet log is looked at less often."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TIME_US_MAX = 2**57  # In the year 6536.
+_summary_of = attrgetter("summary")
 
 _THREAD = f"SELECT id, name, parent, base, 0, caller, {COPIED} FROM threads t WHERE id ="
 _COMMIT = "position, last, step, time_us, CAST(events AS BLOB), hash"
@@ -126,9 +128,9 @@ class SqliteStore(SqlStore):
             with self._writer as connection:  # One statement is a transaction of its own.
                 self._writes += 1
                 return [_add_commit(connection, only)]
-        if any(append.summary for append in batch):  # A running call begins and ends with one.
+        if any(map(_summary_of, batch)):  # A running call begins and ends with one.
             self._writer.check_is_in_place()
-        with self._transaction() as connection:
+        with self._writer as connection, self._as_one(connection):
             return [_add_commit(connection, append) for append in batch]
 
     def find(self, name: str) -> ThreadRow | None:
@@ -265,10 +267,13 @@ class SqliteStore(SqlStore):
     def _transaction(self) -> Iterator[apsw.Connection]:
         if self._readonly:
             raise read_only(self._label)
-        with self._writer as connection:
-            self._writes += 1
-            with nullcontext() if self._editing else transaction(connection):
-                yield connection
+        with self._writer as connection, self._as_one(connection):
+            yield connection
+
+    def _as_one(self, connection: apsw.Connection) -> AbstractContextManager[None]:
+        """A transaction on the writer's connection, unless an edit has one open."""
+        self._writes += 1
+        return nullcontext() if self._editing else transaction(connection)
 
     def _read(self, sql: str, **parameters: object) -> list[Any]:
         return self._reader.rows(sql, parameters)
