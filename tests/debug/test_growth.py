@@ -1,6 +1,7 @@
 """Reading costs what its job needs. These count work, and `tests/bench/growth.py` times it."""
 
 import json
+import random
 from unittest.mock import patch
 
 import pytest
@@ -8,9 +9,12 @@ import pytest
 from eventgraph import Channel, Engine, InvalidValue, LimitExceeded, Log, append, debug, merge
 from eventgraph.agents import create_react_graph
 from eventgraph.debug import blaming
+from eventgraph.debug.diagnosis import activity
+from eventgraph.debug.diagnosis.assessing import Assessor
 from eventgraph.engine import values
 from eventgraph.log.access import read_thread
 from eventgraph.models import ScriptedProvider, ToolCall
+from tests.debug.diagnosis import faults
 from tests.log.test_large_values import loop
 from tests.stores import counted_commits, store_of
 
@@ -36,6 +40,30 @@ def test_what_forks_inherit_is_not_read_again(job, passes, snapshot_pace):
         with counted_commits(engine.log) as read:
             job(engine.log)
     assert len(read) < passes * (STEPS + 40 * 6)
+
+
+def test_triage_reads_little_for_each_fork():
+    with Engine(counter(200), ":memory:") as engine:
+        engine.run(thread="t")
+        for step in random.Random(0).sample(range(150, 200), 20):
+            engine.fork(engine.fork("t", at=step).thread)
+        with counted_commits(engine.log) as read:
+            debug.triage(engine.log)
+    assert len(read) < 200 + 40 * 40
+
+
+def test_forks_that_are_read_together_have_the_findings_that_each_has_alone(monkeypatch):
+    monkeypatch.setattr(activity, "_EVENTS_PER_MARK", 1)
+    with Log(":memory:") as log:
+        rng, runs = random.Random(0), faults.generate(log, 3, 16)
+        for run in runs:
+            for end in rng.choices(range(4, read_thread(log, run.thread).length() + 1), k=2):
+                log.fork(log.fork(run.thread, at=f"{run.thread}@{end}").thread)
+            log.fork(run.thread)
+        together = list(Assessor(log).assess_all())
+        assert sum(bool(each.settled) for each in together) > 10
+        for each in together:
+            assert each == Assessor(log).assess(read_thread(log, each.thread).row.id)
 
 
 def test_stats_reads_little_for_each_fork_and_counts_each_task_once(snapshot_pace):

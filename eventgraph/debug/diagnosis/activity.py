@@ -17,8 +17,9 @@ import re
 from array import array
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, TypeVar
+from copy import copy
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -49,6 +50,7 @@ REFUSED, INVALID = "ToolError", "InvalidCall"
 """The types given to a tool's own refusal, and to a call that was not fit to run."""
 
 AGENTS_NOTE = "agent.found:"
+_EVENTS_PER_MARK = 100
 _MAY_STAND_IN = b"B of "
 _CUT_OFF = ("length", "refusal")
 
@@ -156,9 +158,45 @@ class ThreadActivity:
 
 def activity_of(reader: ThreadReader, pace: Callable[[], object] | None = None) -> ThreadActivity:
     """`pace` is called before each commit is read."""
-    activity = ThreadActivity(reader.outline())
-    _SpanReader(activity, pace).read()
-    return activity
+    return _SpanReader(ThreadActivity(reader.outline()), pace).read()
+
+
+class RelatedActivities:
+    """Reads one thread after another. A fork goes on from what it shares with the last one."""
+
+    def __init__(self) -> None:
+        self._marks: list[_Mark] = []
+        """Along the history of the thread that was read last."""
+
+    def of(self, reader: ThreadReader, pace: Callable[[], object] | None) -> ThreadActivity:
+        """Like `activity_of`. The next one may share its spans, so be done with it by then."""
+        marks, reader = self._marks, reader.outline()
+        while marks and not marks[-1].is_inherited_by(reader):
+            marks.pop()
+        if marks:
+            return marks[-1].resumed_for(reader).read()
+        return _SpanReader(ThreadActivity(reader), pace, marks).read()
+
+
+class _Mark(NamedTuple):
+    """How a reading stood between two steps, when all its spans had ended."""
+
+    position: int
+    hash: bytes
+    reading: "_SpanReader"
+    lengths: tuple[int, int, int]
+    """Its activity's lists have grown since."""
+
+    def is_inherited_by(self, reader: ThreadReader) -> bool:
+        commit = reader.commit_at(self.position) if self.position <= reader.row.base else None
+        return commit is not None and commit.hash == self.hash
+
+    def resumed_for(self, reader: ThreadReader) -> "_SpanReader":
+        reading = self.reading.copy()
+        at, (spans, starts, children) = reading._activity, self.lengths
+        at.reader, at.spans = reader, at.spans[:spans]
+        at.step_starts, at.children = at.step_starts[:starts], at.children[:children]
+        return reading
 
 
 @dataclass(slots=True)
@@ -193,8 +231,14 @@ class _SpanReader:
 
     _commit: Commit
 
-    def __init__(self, activity: ThreadActivity, pace: Callable[[], object] | None) -> None:
-        self._activity, self._pace = activity, pace
+    def __init__(
+        self,
+        activity: ThreadActivity,
+        pace: Callable[[], object] | None,
+        marks: list[_Mark] | None = None,
+    ) -> None:
+        """It adds to `marks` as it reads."""
+        self._activity, self._pace, self._marks = activity, pace, marks
         self._tasks: dict[int, dict[ev.TaskKey, _OpenTask]] = {ev.TOP: {}}
         """By scope."""
         self._hosts: dict[int, _OpenTask] = {}
@@ -212,7 +256,7 @@ class _SpanReader:
         """The open waits for limits, by task and slot."""
         self._references: list[_Referring] | None = None
 
-    def read(self, after: int = 0, until: int = LATEST) -> None:
+    def read(self, after: int = 0, until: int = LATEST) -> ThreadActivity:
         """The events past `after` count, up to `until`."""
         try:
             self._read_events(until)
@@ -225,13 +269,37 @@ class _SpanReader:
         if after:
             spans = self._activity.spans
             spans[:] = [span for span in spans if span.position > after or span.ended > after]
-        for delegation in self._delegations:
+        self._read_children(after)
+        return self._activity
+
+    def copy(self) -> Self:
+        """Only between steps. The two share their activity's lists."""
+        twin = copy(self)
+        twin._activity = replace(self._activity, models=set(self._activity.models))
+        twin._tasks, twin._hosts, twin._limited = {ev.TOP: {}}, {}, {}
+        twin._delegations, twin._delegating, twin._staged = [], {}, list(self._staged)
+        twin._arguments = LastArguments(dict(self._arguments.latest))
+        twin._model_keys, twin._tool_arguments = set(self._model_keys), dict(self._tool_arguments)
+        return twin
+
+    def _leave_mark(self) -> None:
+        at, marks = self._activity, self._marks
+        if marks is None or self._limited:
+            return
+        if at.position >= (marks[-1].position if marks else 0) + _EVENTS_PER_MARK:
+            self._read_children()
+            lengths = len(at.spans), len(at.step_starts), len(at.children)
+            marks.append(_Mark(at.position, self._commit.hash, self.copy(), lengths))
+
+    def _read_children(self, after: int = 0) -> None:
+        delegations, self._delegations = self._delegations, []
+        for delegation in delegations:
             if delegation.position > after:
                 self._read_child(delegation)
 
     def _read_events(self, until: int) -> None:
         activity, handler_of = self._activity, _HANDLERS.get
-        for commit, events in activity.reader.read():
+        for commit, events in activity.reader.read(activity.position or 1):
             if commit.position > until:
                 return
             if self._pace:
@@ -239,7 +307,9 @@ class _SpanReader:
             if activity.status is Status.RUNNING and type(events[0]) not in _BEGIN_A_CALL:
                 activity.seconds += max(commit.time_us - activity.time_us, 0) / 1e6
             self._commit, self._references, activity.time_us = commit, None, commit.time_us
-            for event in events[: until - activity.position]:
+            for event in events[
+                activity.position + 1 - commit.position : until + 1 - commit.position
+            ]:
                 activity.position += 1
                 if handler := handler_of(type(event)):
                     handler(self, event)
@@ -319,6 +389,7 @@ class _SpanReader:
             self._activity.step_starts.append(self._activity.position)
             if self._hosts:
                 self._tasks, self._hosts = {ev.TOP: {}}, {}
+            self._leave_mark()
 
     def _close(self, scope: int) -> None:
         for task in self._tasks.get(scope, {}).values():

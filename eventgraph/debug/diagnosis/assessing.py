@@ -9,6 +9,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from copy import copy
 from itertools import islice, zip_longest
 from typing import Any, TypeAlias
 from zlib import crc32
@@ -21,7 +22,12 @@ from eventgraph.core.codec.wire import TAG, Wire
 from eventgraph.core.errors import CorruptLog, StorageError, ThreadBusy, UnknownThread
 from eventgraph.core.quoting import command_for
 from eventgraph.core.status import Status
-from eventgraph.debug.diagnosis.activity import ThreadActivity, WorkSpan, activity_of
+from eventgraph.debug.diagnosis.activity import (
+    RelatedActivities,
+    ThreadActivity,
+    WorkSpan,
+    activity_of,
+)
 from eventgraph.debug.diagnosis.findings import Finding, Reporter, one_line
 from eventgraph.debug.diagnosis.outliers import Norm, Suspect, confirmed, norms_and_suspects
 from eventgraph.debug.diagnosis.rules import (
@@ -37,12 +43,14 @@ from eventgraph.debug.files import Meter, OnProgress
 from eventgraph.debug.text import duration
 from eventgraph.graph.builder import Graph
 from eventgraph.log.access import listing_of, read_thread, readers_of, upkeep_of
+from eventgraph.log.fork_points import ForkPoints
 from eventgraph.log.log import Log
 from eventgraph.log.reader import ThreadReader
 from eventgraph.log.store import Listing, Query, ThreadCache
 from eventgraph.log.views import LATEST, now_us
 
 Trait: TypeAlias = str | int | float | bool | None
+_ReadActivity: TypeAlias = Callable[[ThreadReader, Callable[[], object] | None], ThreadActivity]
 
 PEERS_MAX = 128
 PEER_EVENTS_MAX = 40_000
@@ -129,10 +137,10 @@ class Assessor:
         # It is opened before any thread is read, so that a deletion meanwhile takes it away.
         self._cache = self._open_cache() if cached else None
 
-    def assess(self, thread: int) -> Assessment:
+    def assess(self, thread: int, read: _ReadActivity = activity_of) -> Assessment:
         while True:
             with suppress(ThreadBusy):  # It was redacted meanwhile.
-                return _assessment(activity_of(readers_of(self._log).reader_of(thread), self._pace))
+                return _assessment(read(readers_of(self._log).reader_of(thread), self._pace))
 
     def assess_named(self, threads: Iterable[str]) -> dict[str, Assessment]:
         """Those that are deleted meanwhile, or too damaged to open, are left out."""
@@ -141,14 +149,16 @@ class Assessor:
             with suppress(UnknownThread, CorruptLog):
                 reader = read_thread(self._log, name)
                 heads[reader.row.id] = _last_hash(reader)
-        return {each.thread: each for each in self._assess_each(heads)}
+        return {each.thread: each for each in self._assess_each(heads, activity_of)}
 
     def assess_all(self, progress: OnProgress | None = None) -> Iterator[Assessment]:
-        heads = [head for head in upkeep_of(self._log).store.heads() if not head.deleted]
-        meter = Meter(len(heads), progress)
+        """Each is followed by its forks, in the order in which they branch off."""
+        stored = sorted(upkeep_of(self._log).store.heads(), key=lambda head: head.base)
+        heads = [head for head in ForkPoints(stored, copy).order if not head.deleted]
+        meter, read = Meter(len(heads), progress), RelatedActivities().of
         for start in range(0, len(heads), _BATCH_THREADS):
             batch = heads[start : start + _BATCH_THREADS]
-            yield from meter.over(self._assess_each({head.id: head.hash for head in batch}))
+            yield from meter.over(self._assess_each({head.id: head.hash for head in batch}, read))
 
     def findings(self, assessed: Assessment) -> list[Finding]:
         ranked = list(assessed.settled)
@@ -189,7 +199,7 @@ class Assessor:
 
     # The cache. Each entry begins with a checksum over the thread's last hash and the rest.
 
-    def _assess_each(self, heads: Mapping[int, bytes]) -> Iterator[Assessment]:
+    def _assess_each(self, heads: Mapping[int, bytes], read: _ReadActivity) -> Iterator[Assessment]:
         stored, new = self._read_cache(list(heads)), {}
         for thread, last_hash in heads.items():
             entry = stored.get(thread, b"")
@@ -197,15 +207,15 @@ class Assessor:
                 yield _decode(body)
                 continue
             with suppress(UnknownThread, CorruptLog):
-                yield (assessed := self._assess_once(thread, last_hash))
+                yield (assessed := self._assess_once(thread, last_hash, read))
                 if self._cache and _is_lasting(assessed):
                     new[thread] = _checksum(last_hash, body := _encode(assessed)) + body
         if self._cache and new:
             with suppress(StorageError):
                 self._cache.write(new)
 
-    def _assess_once(self, thread: int, last_hash: bytes) -> Assessment:
-        assessed = self._recent.pop((thread, last_hash), None) or self.assess(thread)
+    def _assess_once(self, thread: int, last_hash: bytes, read: _ReadActivity) -> Assessment:
+        assessed = self._recent.pop((thread, last_hash), None) or self.assess(thread, read)
         if _is_lasting(assessed):
             self._recent[thread, last_hash] = assessed
         if len(self._recent) > _RECENT_THREADS:

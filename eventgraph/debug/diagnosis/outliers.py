@@ -43,6 +43,7 @@ HUGE_BYTES = 100_000
 """A result of this size is too much for a prompt, however usual it is."""
 
 _BYTES_PER_TOKEN = 4
+_BULKY_BYTES = GROWTH_TOKENS * 2  # Even dense text takes that many.
 _SUSPECTS_MAX = 20
 
 
@@ -72,6 +73,12 @@ _Located = tuple[ThreadActivity, WorkSpan]
 def norms_and_suspects(
     top: ThreadActivity, report: Reporter
 ) -> tuple[dict[str, Norm], list[Suspect]]:
+    """A fork is no other thread's peer, so it needs norms only to judge suspects of its own."""
+    spans = (span for activity in top.family() for span in activity.spans)
+    if top.reader.row.parent and not any(
+        span.size >= _BULKY_BYTES or (span.seconds or 0) >= SLOW_S for span in spans
+    ):
+        return {}, []
     ended = (
         (activity, span)
         for activity in top.family()
@@ -217,8 +224,7 @@ def _bulky(
 
 def _culprits(activity: ThreadActivity) -> Iterator[tuple[WorkSpan, _Growth, bool]]:
     """Each result that made a prompt leap, and whether that stands out in its conversation."""
-    least = GROWTH_TOKENS * 2  # Even dense text takes that many bytes.
-    bulky = [s for s in activity.spans if s.size >= least and s.ended and s.kind != "model"]
+    bulky = [s for s in activity.spans if s.size >= _BULKY_BYTES and s.ended and s.kind != "model"]
     if not bulky:
         return
     by_branch: defaultdict[WorkSpan | None, list[WorkSpan]] = defaultdict(list)
