@@ -84,6 +84,8 @@ def apply(
 ) -> None:
     """Advance `thread` by one event. The writes that take effect with it are added to `applied`."""
     thread.position += 1
+    if len(thread.frames) > 1:
+        thread.note_change_in(event.scope)
     if handler := _HANDLERS.get(type(event)):
         handler(thread, event)
     elif writer := _WRITING_HANDLERS.get(type(event)):

@@ -10,7 +10,7 @@ A snapshot is a `Thread` as bytes. It is only a cache: without it the same state
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, Literal, cast
 
@@ -297,6 +297,8 @@ class Frame(Struct, dict=True):
 
     index = cast("SendIndex | None", None)
     """Made by `Thread.sends`. It is no field, so no snapshot or copy has it."""
+    host = cast("tuple[int, int | None] | None", None)
+    """The scope and the Send of its host, once an index depends on it. It is no field either."""
 
     def origin_of(self, node: str, send: int | None) -> TaskOrigin:
         path, index = [*self.origin.path, node], send
@@ -387,27 +389,32 @@ class SendIndex:
         self.deadlines: dict[int, int] = {}
         """The first of each Send that has any."""
         self.waits: dict[int, list[Waiting]] = {}
+        """This and the two before it cover a Send's subgraph only while the Send is parked."""
         self.last_question: Question | None = None
 
-    def refresh(self) -> "SendIndex":
+    def refresh(self, thread: "Thread") -> "SendIndex":
         for send in sorted(self.stale):
             if 0 <= send < len(self.nodes):
-                self._file(send, self._tasks[send])
+                self._file(thread, send, self._tasks[send])
         self.stale.clear()
         return self
 
-    def _file(self, send: int, task: Task) -> None:
+    def _file(self, thread: "Thread", send: int, task: Task) -> None:
         for group in self.done, self.parked, self.active, self.asking:
             group.discard(send)
-        rests = task.questions and task.parked and not (task.failure or task.awaits_mail)
-        (self.done if task.result else self.parked if rests else self.active).add(send)
         self.deadlines.pop(send, None)
-        self.waits[send] = task.waits(self.nodes[send], send, self._scope)
-        if self.waits[send] and task.asks:
+        rests = thread.is_at_rest(task, self._scope, send)
+        (self.done if task.result else self.parked if rests else self.active).add(send)
+        self.waits[send] = waits = task.waits(self.nodes[send], send, self._scope)
+        if rests and task.inner is not None:
+            waits += thread.waits_inside(self.nodes[send], task.inner)
+        if any(each.kind != "sleep" for each in waits):
             self.asking.add(send)
-        if self.waits[send] and (deadlines := task.deadlines()):
-            self.deadlines[send] = min(deadlines.values())
-        for question in task.questions.values():
+        unanswered = [each.question for each in waits if each.question]
+        deadlines = [each.deadline_us for each in unanswered if each.deadline_us is not None]
+        if deadlines and not task.result:
+            self.deadlines[send] = min(deadlines)
+        for question in *task.questions.values(), *unanswered:
             if self.last_question is None or question.position > self.last_question.position:
                 self.last_question = question
 
@@ -510,7 +517,7 @@ class Thread(Struct):
     def deadline_us(self) -> int | None:
         """When the first of its sleeps ends, or of its open questions times out."""
         deadlines: list[int] = []
-        for scope, frame in self.frames.items():
+        for scope, frame in self._busy_frames():
             for task in frame.tasks.values():
                 deadlines += task.deadlines().values() if task.questions else ()
             if frame.send_tasks:
@@ -526,7 +533,7 @@ class Thread(Struct):
     @property
     def asks(self) -> bool:
         """Whether any question is open."""
-        for scope, frame in self.frames.items():
+        for scope, frame in self._busy_frames():
             if frame.send_tasks and self.sends(scope).asking:
                 return True
             for task in frame.tasks.values():
@@ -557,7 +564,41 @@ class Thread(Struct):
         """Only for a frame whose Sends have begun."""
         frame = self.frames[scope]
         frame.index = frame.index or SendIndex(frame, scope)
-        return frame.index.refresh()
+        return frame.index.refresh(self)
+
+    def is_at_rest(self, task: Task, scope: int, send: int | None) -> bool:
+        """Whether only an answer or a deadline moves the task, or any task of its subgraph."""
+        if task.result or task.failure:
+            return False
+        if task.inner is None:
+            return task.parked and not task.awaits_mail
+        frame = self.frames[task.inner]
+        frame.host = scope, send
+        if task.questions or frame.pause or frame.tasks.keys() != set(frame.ready):
+            return False
+        if frame.send_tasks:
+            index = self.sends(task.inner)
+            return bool(index.parked) and len(index.parked) + len(index.done) == len(index.nodes)
+        unended = [each for each in frame.tasks.values() if not each.result]
+        return bool(unended) and all(self.is_at_rest(each, task.inner, None) for each in unended)
+
+    def note_change_in(self, scope: int) -> None:
+        """Have the Sends that this scope is inside looked at again."""
+        while (frame := self.frames.get(scope)) and frame.host:
+            scope, send = frame.host
+            if send is not None and (index := self.frames[scope].index):
+                index.stale.add(send)
+
+    def _busy_frames(self) -> Iterable[tuple[int, Frame]]:
+        """By scope. Those inside Sends that are done or parked are left out."""
+        if len(self.frames) < 2:
+            return self.frames.items()
+        found = [(TOP, self.top)]
+        for scope, frame in found:
+            active = self.sends(scope).active if frame.send_tasks else ()
+            tasks = *frame.tasks.values(), *(frame.send_tasks[send] for send in active)
+            found += [(t.inner, self.frames[t.inner]) for t in tasks if t.inner is not None]
+        return found
 
     def under_way(self, scope: int) -> list[tuple[TaskKey, Task]]:
         """Like `Frame.in_order`, without the Sends that are done or parked."""
@@ -569,7 +610,7 @@ class Thread(Struct):
         return [*first, *(((index.nodes[i], i), frame.send_tasks[i]) for i in sorted(index.active))]
 
     def _under_way(self) -> Iterator[Task]:
-        return (task for scope in self.frames for _, task in self.under_way(scope))
+        return (task for scope, _ in self._busy_frames() for _, task in self.under_way(scope))
 
     def delegates(self) -> Iterator[LoggedChild]:
         """The children of the unfinished tasks."""
@@ -586,14 +627,14 @@ class Thread(Struct):
         first: list[Waiting] = []
         by_send = self.sends(scope).waits.copy() if self.frames[scope].send_tasks else {}
         for (node, send), task in self.under_way(scope):
-            inside = [] if task.inner is None else self._waits_inside(node, task.inner)
+            inside = [] if task.inner is None else self.waits_inside(node, task.inner)
             if send is None:
                 first += task.waits(node, None, scope) + inside
             elif inside:
                 by_send[send] = by_send[send] + inside
         return [*first, *chain.from_iterable(by_send.values())]
 
-    def _waits_inside(self, host: str, scope: int) -> list[Waiting]:
+    def waits_inside(self, host: str, scope: int) -> list[Waiting]:
         waits = self.waits(scope)
         if pause := self.frames[scope].pause:
             at = pause.position

@@ -176,6 +176,7 @@ class Calls:
                 return self._submit(journal, input, renames, workspace, submitted, metadata)
             if if_busy == "refuse":
                 raise run_refusal(journal)
+            self._journals.keep(journal)
         except (ThreadBusy, IncompleteRun, PendingInterrupts):
             if repeat := self._repeat(name, key):
                 return repeat
@@ -206,7 +207,11 @@ class Calls:
     def _repeat(self, name: str, key: str | None) -> ThreadState | None:
         """What `submit` gives if the thread has had an input with this key."""
         reader = None if key is None else self._journals.find(name)
-        run = _run_of_key(reader.outline().fold().thread, key) if reader else None
+        if reader is None:
+            return None
+        journal = self._journals.follow(reader)
+        run = _run_of_key(journal.thread, key)
+        self._journals.keep(journal)
         return self._submitted_as(name, run) if run else None
 
     def _check_can_queue(self, name: str, workspace: object, thread: Thread) -> None:
@@ -227,8 +232,10 @@ class Calls:
             )
 
     def _submitted_as(self, name: str, run: int) -> ThreadState:
-        folded, status = self._journals.reader(name).fold_with_status()
-        return replace(self._state(name, folded.thread, status), run=run_id(run))
+        journal = self._journals.follow(self._journals.reader(name))
+        state = self._state(name, journal.thread, journal.status)
+        self._journals.keep(journal)
+        return replace(state, run=run_id(run))
 
     def _submit(
         self,

@@ -206,7 +206,10 @@ class GraphRun:
         is_unseen = sends.last_question and run.is_unseen(sends.last_question)
         if is_unseen or run.journal.status in BROKEN or run.options.choices or self.deadline < inf:
             return set()  # Each has a time-out to put off, or a choice or a time limit to follow.
-        return sends.parked - {send for send, at in sends.deadlines.items() if at <= now}
+        parked = sends.parked - {send for send, at in sends.deadlines.items() if at <= now}
+        if run.streaming:  # A stream shows where each subgraph stands.
+            return {send for send in parked if self.frame.send_tasks[send].inner is None}
+        return parked
 
     def _beside_parked(
         self, parked: set[int], senders: Sequence[TaskRunner], channels: Channels

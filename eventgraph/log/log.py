@@ -221,7 +221,7 @@ class Log:
         if question is None and seen is not None:
             raise InvalidResume(f"That shows no open question of thread {name!r}.", thread=name)
         given = answers if question is None else {question: answers}
-        return plain_state_of(name, *self._answers.store(name, given))
+        return self._answers.store(name, given)
 
     def send(
         self, thread: str, value: Any, topic: str | None = None, *, key: str | None = None

@@ -85,11 +85,12 @@ def failures_of(thread: Thread) -> list[TaskInfo]:
 def progress_of(thread: Thread) -> SendCounts | None:
     if not any(frame.send_tasks for frame in thread.frames.values()):
         return None
-    sent = (task for _, (_, send), task in _open_tasks(thread, TOP) if send is not None)
-    if not (counts := Counter(map(_status, sent))):
+    sent = [task for _, (_, send), task in _open_tasks(thread, TOP) if send is not None]
+    if not sent:
         return None
+    counts = Counter(_status(task) for task in sent if task.result or task.failure)
     skipped = counts["skipped"] + counts["fell_back"]
-    return SendCounts(counts.total(), counts["done"], counts["failed"], skipped)
+    return SendCounts(len(sent), counts["done"], counts["failed"], skipped)
 
 
 def failure_lines(failures: Sequence[TaskInfo]) -> list[str]:

@@ -25,7 +25,7 @@ from eventgraph.log.journal import CommitQueue, Journal
 from eventgraph.log.metadata import metadata_events
 from eventgraph.log.offers import OfferWatcher
 from eventgraph.log.reader import Folded, ThreadReader, Topologies
-from eventgraph.log.recent import RecentJournals
+from eventgraph.log.recent import RecentJournals, may_go_on
 from eventgraph.log.store import Call, Claims, NewThread, Query, Store, root_hash
 from eventgraph.log.views import (
     LATEST,
@@ -73,6 +73,9 @@ class Journals(Readers, Protocol):
 
     def reopen(self, reader: ThreadReader) -> Journal:
         """A journal at the end of any thread. Raises `ThreadBusy` if the thread is running."""
+
+    def follow(self, reader: ThreadReader) -> Journal:
+        """A journal at the end of a thread, which is only to be read if its `status` is running."""
 
     def open_child(self, parent: Journal, child: LoggedChild) -> Journal:
         """A journal for a child of `parent`. One that `parent` only inherited is forked first.
@@ -146,15 +149,14 @@ class Threads:
     def reopen(self, reader: ThreadReader) -> Journal:
         journal = self.follow(reader)
         if journal.status is Status.RUNNING:
+            if may_go_on(journal):  # Its caller may go on to post something to it.
+                self.keep(journal)
             raise busy(reader.name)
         journal.is_copy = reader.row.copied is not None
         return journal
 
     def follow(self, reader: ThreadReader) -> Journal:
-        """A journal at the end of a thread, which is only to be read if its `status` is running.
-
-        One that was given to `keep` is used again, so the thread is not folded anew.
-        """
+        """One that was given to `keep` is used again, so the thread is not folded anew."""
         journal = self._recent.take(reader.row.id)
         if journal and journal.catch_up(reader):
             owner, journal.status = journal.thread.owner, journal.thread.status

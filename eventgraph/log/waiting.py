@@ -35,14 +35,17 @@ from eventgraph.core.status import Status
 from eventgraph.log.clock import skip_towards
 from eventgraph.log.journal import Journal
 from eventgraph.log.offers import POLL_S
+from eventgraph.log.recent import may_go_on
 from eventgraph.log.store import Summary
 from eventgraph.log.threads import Threads
 from eventgraph.log.views import (
     Interrupt,
+    ThreadState,
     asks_while_running,
     check_thread_id,
     now_us,
     parse_checkpoint_id,
+    plain_state_of,
     to_seconds,
     to_time,
 )
@@ -103,18 +106,19 @@ class Answers:
             return Target(paused.thread, next(questions, None), place[1])
         return Target(paused)  # type: ignore[arg-type]  # Opening it refuses what is no name.
 
-    def store(
-        self, name: str, answers: Mapping[str, Any], *, bare: bool = False
-    ) -> tuple[Thread, Status]:
-        """Store `{question id: answer}`, all or none. Returns the thread once they are in it."""
+    def store(self, name: str, answers: Mapping[str, Any], *, bare: bool = False) -> ThreadState:
+        """Store `{question id: answer}`, all or none. Returns the state once they are in it."""
         deadline = time.monotonic() + RUNNER_WAIT_S
         while time.monotonic() < deadline:
             with suppress(ThreadBusy):
                 journal = self._threads.open(name)
                 _append_answers(journal, answers, bare)
-                return journal.thread, journal.status
+                state = plain_state_of(name, journal.thread, journal.status)
+                if may_go_on(journal):
+                    self._threads.keep(journal)
+                return state
             if taken := self._offer(name, answers, bare, deadline):
-                return taken
+                return plain_state_of(name, *taken)
         raise ThreadBusy(
             f"The process that runs thread {name!r} has not taken the answer in "
             f"{RUNNER_WAIT_S:g} s. It may be stopped or overloaded. Look at the thread, then "

@@ -9,7 +9,8 @@ import pytest
 from eventgraph import START, Command, Engine, InvalidResume, NodeCompleted, Send
 from eventgraph.debug import replay, verify
 from tests.engine.test_work_done import calls_in
-from tests.engines import graph_of
+from tests.engines import chain, graph_of
+from tests.stores import counted_commits
 from tests.waiting import until
 
 
@@ -24,18 +25,39 @@ def asking(state, ctx):
     return {"log": [[state["x"], ctx.interrupt({"x": state["x"]})]]}
 
 
-def test_an_answer_runs_no_task_but_its_own():
+def inside_subgraphs(work):
+    """The node, in a Send of a subgraph of a subgraph, as an agent's tool may be."""
+    inner = graph_of(split=lambda s: Command(sends=[Send("work", {"x": s["x"]})]), work=work)
+    inner.add_edge(START, "split")
+    return chain(host=inner)
+
+
+@pytest.fixture(params=[lambda work: work, inside_subgraphs], ids=["node", "subgraphs"])
+def placed(request):
+    return request.param
+
+
+def test_an_answer_runs_no_task_but_its_own(placed):
     def cost(width):
-        with Engine(fanning_out(width, asking), ":memory:") as engine:
+        with Engine(fanning_out(width, placed(asking)), ":memory:") as engine:
             result = engine.resume(engine.run(), True)
             return calls_in(lambda: engine.resume(result, True))
 
-    assert cost(300) - cost(100) < 2 * 200  # The result lists each question.
+    assert cost(120) - cost(40) < 2 * 80  # The result lists each question.
 
 
-def test_a_wake_runs_no_task_but_its_own(clock):
+def test_answers_for_a_worker_do_not_fold_the_thread_again():
+    with Engine(fanning_out(60, asking), ":memory:") as engine:
+        asked = engine.run().interrupts
+        with counted_commits(engine.log) as read:
+            for number, question in enumerate(asked[:5], 1):
+                assert engine.log.answer(question, True).interrupts == asked[number:]
+        assert not read
+
+
+def test_a_wake_runs_no_task_but_its_own(clock, placed):
     def cost(width):
-        graph = fanning_out(width, lambda state, ctx: ctx.sleep(1000 * (1 + state["x"])))
+        graph = fanning_out(width, placed(lambda state, ctx: ctx.sleep(1000 * (1 + state["x"]))))
         with Engine(graph, ":memory:") as engine:
             engine.run(thread="t", park=True)
             clock.move(1001)
@@ -43,16 +65,16 @@ def test_a_wake_runs_no_task_but_its_own(clock):
             assert engine.state("t").progress.done == 1
             return calls
 
-    assert cost(300) - cost(100) < 2 * 200
+    assert cost(120) - cost(40) < 2 * 80
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_what_a_resume_shows_is_what_the_log_holds(seed, any_engine):
+def test_what_a_resume_shows_is_what_the_log_holds(seed, any_engine, placed):
     def work(state, ctx):
         answers = [ctx.interrupt([state["x"], n]) for n in range(state["x"] % 3)]
         return {"log": [answers]}
 
-    rng, graph = random.Random(seed), fanning_out(36, work)
+    rng, graph = random.Random(seed), fanning_out(36, placed(work))
     engine = any_engine(graph)
     result = engine.run(thread="t")
     while result.interrupts:
@@ -73,7 +95,7 @@ def test_an_edit_of_a_question_shows_in_no_later_result():
         assert engine.resume(first, True).interrupt_value == {"x": 1}
 
 
-def test_a_parked_send_is_answered_while_a_resumed_one_runs(open_engine):
+def test_a_parked_send_is_answered_while_a_resumed_one_runs(open_engine, placed):
     began, ended = threading.Event(), threading.Event()
 
     def work(state, ctx):
@@ -82,7 +104,7 @@ def test_a_parked_send_is_answered_while_a_resumed_one_runs(open_engine):
         assert ended.wait(60)
         return {"log": [answer]}
 
-    engine = open_engine(fanning_out(3, work))
+    engine = open_engine(fanning_out(3, placed(work)))
     first, second, third = engine.run(thread="t").interrupts
     with ThreadPoolExecutor(1) as pool:
         resumed = pool.submit(engine.resume, first, "a")
@@ -92,7 +114,7 @@ def test_a_parked_send_is_answered_while_a_resumed_one_runs(open_engine):
     assert engine.resume(third, "c").values["log"] == ["a", "b", "c"]
 
 
-def test_a_parked_question_times_out_while_a_resumed_send_runs(open_engine, clock):
+def test_a_parked_question_times_out_while_a_resumed_send_runs(open_engine, clock, placed):
     timed_out = threading.Event()
 
     def work(state, ctx):
@@ -103,7 +125,7 @@ def test_a_parked_question_times_out_while_a_resumed_send_runs(open_engine, cloc
         timed_out.set()
         return {"log": [answer]}
 
-    engine = open_engine(fanning_out(2, work))
+    engine = open_engine(fanning_out(2, placed(work)))
     assert engine.resume(engine.run(), "early").values["log"] == ["early", "late"]
 
 
@@ -114,8 +136,9 @@ def test_a_stream_shows_the_sends_that_had_ended(open_engine):
     assert [(each.send, each.restored) for each in events] == [(None, True), (0, True), (1, False)]
 
 
-def test_a_failure_beside_parked_sends_is_skipped(open_engine):
-    graph = fanning_out(3, lambda state, ctx: {"log": [1 / ctx.interrupt(0)]}, on_error="skip")
+def test_a_failure_beside_parked_sends_is_skipped(open_engine, placed):
+    work = placed(lambda state, ctx: {"log": [1 / ctx.interrupt(0)]})
+    graph = fanning_out(3, work, on_error="skip")
     engine = open_engine(graph)
     result = engine.resume(engine.run(), 0)
     assert [(each.send, each.status) for each in result.failures] == [(0, "skipped")]

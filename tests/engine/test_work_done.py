@@ -29,6 +29,7 @@ from eventgraph.log.access import journals_of
 from eventgraph.models import Delta, ScriptedProvider, model_calls
 from tests.agents.scripts import GO, add, calls, contents
 from tests.engines import KINDS, chain
+from tests.stores import counted_commits
 from tests.waiting import until
 
 
@@ -278,3 +279,13 @@ def test_a_new_engine_sees_what_was_changed_in_the_graphs_own_arguments():
     assert values() == {"x": [1, 2]}
     schema["y"] = Channel(int, initial=0)
     assert values() == {"x": [1, 2], "y": 0}
+
+
+def test_a_queued_input_does_not_fold_those_before_it():
+    with Engine(chain(work=lambda state: None), ":memory:") as engine:
+        engine.submit(thread="t")
+        with counted_commits(engine.log) as read:
+            for number in range(30):
+                state = engine.submit(thread="t", if_busy="enqueue", key=str(number))
+                assert state.queued[number:] == [state.run]
+        assert len(read) < 30

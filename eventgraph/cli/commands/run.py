@@ -26,7 +26,7 @@ from eventgraph.engine.options import DEFAULT_MAX_CONCURRENCY
 from eventgraph.engine.skips import Sends
 from eventgraph.log.access import answers_of, read_thread
 from eventgraph.log.drafts import scratch_folder
-from eventgraph.log.views import new_thread_id, plain_state_of
+from eventgraph.log.views import new_thread_id
 from eventgraph.log.waiting import Target, question_for
 
 if TYPE_CHECKING:
@@ -189,8 +189,7 @@ def answer_command(thread: str, answer: str, interrupt: str | None, db: str, as_
         if (question := question_for(target, folded.thread, value)) is None:
             message = f"Thread {target.thread!r} ({status}) has no open question."
             raise InvalidResume(message, thread=target.thread)
-        stored = answers_of(log).store(target.thread, {question: value}, bare=target.is_bare)
-        state = plain_state_of(target.thread, *stored)
+        state = answers_of(log).store(target.thread, {question: value}, bare=target.is_bare)
         print_state(log, state, as_json=as_json)
     say_how_to_go_on(state, db=db, needs_context=folded.thread.needs_context)
 
