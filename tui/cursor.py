@@ -77,7 +77,7 @@ class PathHistory(NamedTuple):
 
     @classmethod
     def read(cls, log: Log, place: "ThreadPlace", head: int, path: str) -> Self:
-        """It may have to go through the whole thread."""
+        """Read the writes to `path`, which may take a pass over the whole thread."""
         for position in (head, place.position):
             writes = _writes_until(log, place.thread, path, position, _WRITES_READ)
             if (history := cls(path, position, writes)).covers(path, place.position):

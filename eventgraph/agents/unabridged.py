@@ -24,7 +24,7 @@ ITEMS_MAX = 1_000_000
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _LISTING_METHODS = ("to_dicts", "to_pylist", "tolist", "to_list")
-"""Those of polars, Arrow, numpy and pandas."""
+"""The methods by which polars, Arrow, numpy and pandas give their data as a list."""
 _TABLE_MARKS = ("iloc", *_LISTING_METHODS)
 
 

@@ -261,7 +261,7 @@ class Submitted(Event, frozen=True, tag="submitted"):
     """Workers take the higher first."""
     key: str | None = None
     details: Value = None
-    """These two are as on `Enqueued`."""
+    """`key` and `details` mean what they do on `Enqueued`."""
 
 
 class Resumed(Event, frozen=True, tag="resumed"):

@@ -232,7 +232,7 @@ class AttachedReader(Generic[T_co]):
         if reader.row.id != self._follower.thread:
             raise UnknownThread(f"Thread {self._name!r} has been deleted.", thread=self._name)
         self._thread = thread = self._thread or self._begin()
-        before = _Standing.of(thread)
+        before = _ThreadBefore.of(thread)
         for each in reader.walk(thread):
             if type(each.event) is ev.Resumed and self._run == before.run != thread.current_run:
                 yield from self._superseded(before)
@@ -240,7 +240,7 @@ class AttachedReader(Generic[T_co]):
                 yield from self._told(each, was_over=before.is_between_turns)
             if self.has_ended:
                 return
-            before = _Standing.of(thread)
+            before = _ThreadBefore.of(thread)
         self._follower.length = thread.position
         is_copy = reader.row.copied or any(row.copied for row in reader.callers())
         is_in_line = self._run not in (0, thread.current_run)
@@ -252,7 +252,7 @@ class AttachedReader(Generic[T_co]):
                 yield from self._wording.end(thread, status, (self._anchor, self._sent))
             self.has_ended = True
 
-    def _superseded(self, before: "_Standing") -> Iterator[T_co]:
+    def _superseded(self, before: "_ThreadBefore") -> Iterator[T_co]:
         """The run ended as it stood, since another has just taken its turn over."""
         if self._has_news or before.status in BROKEN:
             paused = self._reader.thread_at(before.position)
@@ -294,7 +294,7 @@ class AttachedReader(Generic[T_co]):
         return self._wording.progress(thread, address, value, (self._anchor, self._sent))
 
 
-class _Standing(NamedTuple):
+class _ThreadBefore(NamedTuple):
     """How a thread stood before an event."""
 
     position: int
@@ -344,7 +344,7 @@ class StreamWording:
         return _placed(self.of_task(thread, task, NodeProgress, plain(value)), place)
 
     def end(self, thread: Thread, status: Status, place: Place) -> Iterator[StreamEvent]:
-        """It raises for a thread that broke off."""
+        """The stream's last event. For a thread that broke off, raise its error."""
         target = read_thread(self._log, self._name).row.id
         journal = journals_of(self._log).journal(self._name, target, Folded(thread))
         journal.status = status

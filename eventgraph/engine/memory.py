@@ -46,7 +46,7 @@ from eventgraph.log.store import is_outage
 
 
 @dataclass
-class _Sighting:
+class _KnownItem:
     """What one branch of an attempt knows of an item."""
 
     version: int | None = None
@@ -164,9 +164,9 @@ class TaskMemory(MemoryCalls):
 
         return self._call("plain", PREFIX + name, perform, (), request.arguments, True, Any)
 
-    def _own(self, place: Mapping[str, Any]) -> _Sighting:
+    def _own(self, place: Mapping[str, Any]) -> _KnownItem:
         known = self._slots.memory_reads.setdefault(_name(place), {})
-        seen: _Sighting = known.pop(current_branch(), None) or _Sighting()
+        seen: _KnownItem = known.pop(current_branch(), None) or _KnownItem()
         known[current_branch()] = seen  # The latest comes last.
         return seen
 

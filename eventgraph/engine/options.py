@@ -50,7 +50,7 @@ class RunControl:
 
 DEFAULT_MAX_CONCURRENCY = 64
 DEFAULT_CONCURRENCY, DEFAULT_MAX_CRASHES = 16, 5
-"""Those of a worker."""
+"""A worker's defaults."""
 
 Interceptor = Callable[[EffectCall], AbstractContextManager[object]]
 """Entered around each effect that has no recorded result, before its start is logged."""

@@ -415,7 +415,7 @@ class WorkflowSchema(Mapping[str, Channel]):
     @property
     @abstractmethod
     def required(self) -> tuple[str, ...]:
-        """Those that each input must have."""
+        """The channels that each input must give."""
 
 
 def declared_nodes(graph: Graph, *hosts: str) -> Iterator[tuple[tuple[str, ...], DeclaredNode]]:

@@ -43,7 +43,7 @@ class Function(Struct, frozen=True):
     remote: bool = False
     is_quiet: bool = False
     keep: OnAbandon | None = None
-    """These two are as on `DeclaredNode`."""
+    """`is_quiet` and `keep` mean what they do on `DeclaredNode`."""
 
 
 class Subgraph(Struct, frozen=True):

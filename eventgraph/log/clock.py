@@ -32,7 +32,7 @@ PATIENCE_S = 2.0
 """How long a skip lets running work go on, before it takes the clock to that work's time-out."""
 
 _clocks: list["Clock"] = []
-"""Those that are entered. The last one counts."""
+"""The clocks whose `with` blocks are open. The last one gives the time."""
 time_outs: set[Callable[[], float]] = set()
 """Each gives when the first of some running work times out, which a skip must not just pass."""
 

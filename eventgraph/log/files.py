@@ -71,7 +71,7 @@ FileEdits: TypeAlias = dict[str, tuple[StoredFile | None, StoredFile | None]]
 class Revision(NamedTuple):
     position: int
     event: ev.FilesChanged
-    """Its large contents are stand-ins."""
+    """The event as read in outline: a large file's content is a stand-in."""
     edits: FileEdits
 
 

@@ -183,7 +183,7 @@ class LoggedCall:
     completed: ev.EffectCompleted | None = None
     """The end of the call, kept only by a `LoggedEffects` made `with_results`."""
     delegates: bool = False
-    """Its function ran a subagent."""
+    """Whether the effect's function ran a subagent."""
     enclosed: list["LoggedCall"] = field(default_factory=list)
     """The calls that its function made, those of subagents included."""
     folded: Effect | None = None

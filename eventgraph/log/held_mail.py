@@ -36,7 +36,7 @@ class HeldMail:
         self._since, self._known = 0, set[str]()
 
     def has_any(self, thread: int, name: str) -> bool:
-        """It costs one look at an index."""
+        """Whether mail is held for the thread, at the cost of one look at an index."""
         return self._ledgers.reader(_ledger_of(thread, name)) is not None
 
     def read(self, thread: int, name: str) -> list[HeldMessage]:

@@ -22,7 +22,7 @@ def own_folders_of(log: str, thread: str) -> Path:
 
 
 def remove_own_folders(log: str, *threads: str) -> None:
-    """They hold copies of deleted threads' files."""
+    """Remove the folders of deleted threads, which hold copies of their files."""
     from shutil import rmtree  # It is slow to import.
 
     for thread in threads if own_folders_root().exists() else ():

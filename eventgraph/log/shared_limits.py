@@ -70,7 +70,7 @@ class SharedLimit:
     waiting: list[str]
     """The thread of each call that waits, in order."""
     calls: int
-    """Those of the last minute. So are `tokens`."""
+    """`calls` and `tokens` count the last minute."""
     tokens: int
 
 
@@ -180,14 +180,14 @@ class SharedLimits:
         ]
 
     def join(self, place: LimitPlace) -> None:
-        """It never blocks. Whatever comes of it, the caller must `leave`."""
+        """Queue for the place, without blocking. Whatever comes of it, the caller must `leave`."""
         with self._lock:
             if self._keeper is None:
                 self._keeper = _Keeper(self._threads, self._ledgers, self.read_rules)
         self._keeper.join(place)
 
     def leave(self, place: LimitPlace) -> None:
-        """It never blocks, and may be repeated."""
+        """Give up the place, without blocking. A second call does nothing."""
         if self._keeper and not place.has_left:
             place.has_left = True
             self._keeper.wake()

@@ -14,7 +14,7 @@ ROLE_NAMES = {"human": "user", "ai": "assistant", "developer": "system"}
 
 _TYPES = ("human", "ai", "system", "tool", "chat", "remove")
 _CALL_BLOCKS = ("tool_use", "tool_call", "tool_call_chunk", "invalid_tool_call", "function_call")
-"""They repeat the message's `tool_calls`."""
+"""The kinds of content block that only repeat the message's `tool_calls`."""
 
 
 def from_langchain(value: Any) -> Any:

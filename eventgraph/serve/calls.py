@@ -177,7 +177,7 @@ class ApiCall:
         return name.removeprefix(self.prefix)
 
     def thread(self, thread_id: str | None = None) -> ThreadReader:
-        """That thread, or the one in the path."""
+        """A reader of the thread with this id or, by default, of the one in the request's path."""
         thread_id = self.path["thread_id"] if thread_id is None else thread_id
         if reader := readers_of(self.log).find(self.name_of(thread_id)):
             return reader

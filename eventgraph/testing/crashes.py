@@ -58,7 +58,7 @@ class CrashReport:
 
 
 class CrashTestFailed(AssertionError):
-    """Its `report` has the problems."""
+    """A crash test found problems, which `report` lists."""
 
     def __init__(self, report: CrashReport) -> None:
         super().__init__(report)
@@ -103,7 +103,7 @@ def crash_test(
     count = min(before.commits, max_crashes)
     points = [(number + 1) * before.commits // count - 1 for number in range(count)]
     trials = [CrashTrial(plan, point).perform() for point in points]
-    usual = _Usual(before, _run_again(plan, first))
+    usual = _Baseline(before, _run_again(plan, first))
     crashes: dict[str, list[str]] = {}
     for trial in trials:
         for problem in usual.problems_of(trial) if trial.crash else ():
@@ -132,7 +132,7 @@ def _run_again(plan: TrialPlan, first: CrashTrial) -> CrashTrial:
     return trial
 
 
-class _Usual:
+class _Baseline:
     """What two runs with no crash agree on."""
 
     def __init__(self, one: CrashTrial, other: CrashTrial) -> None:

@@ -129,7 +129,7 @@ class LoggedArguments:
         self._given = declaration.by_name(args, kwargs)
         self._limits = limits
         self._objects: list[object] = []
-        """Those that are logged only as their class."""
+        """The objects that are logged only as their class."""
         self._shown: dict[int, Wire] = {}
         """The containers and records that are logged whole, as they were at the call, by `id`."""
         self.by_name: dict[str, Any] = {}

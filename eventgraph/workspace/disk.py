@@ -177,7 +177,7 @@ class HeldFolder:
                     os.rmdir(name, dir_fd=parent)
 
     def _remove_empty_folders(self, path: str) -> None:
-        """Those that stand where a file is to be."""
+        """Remove the empty folders that stand where a file is to be."""
         with suppress(OSError), self._parent_of(path) as (parent, name):
             if stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode):
                 for _, folders, _, inner in os.fwalk(name, topdown=False, dir_fd=parent):

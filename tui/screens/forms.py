@@ -158,9 +158,9 @@ class _Suggestion:
     label: str
     value: Wire
     is_whole: bool = False
-    """It can be sent as it is."""
+    """Whether the value can be sent as it is, with nothing to fill in."""
     is_text: bool = False
-    """It is typed bare, and not as JSON."""
+    """Whether the value is typed as bare text, and not as JSON."""
 
 
 def _suggestions(question: OpenQuestion) -> list[_Suggestion]:

@@ -26,7 +26,7 @@ _BLANK = Content()
 _HIT = "$background on $warning"
 
 
-class _Look(NamedTuple):
+class _LineLook(NamedTuple):
     """All that decides how a line is drawn."""
 
     text: str
@@ -81,8 +81,8 @@ class RowList(ScrollView, can_focus=True, inherit_bindings=False):
         self.index = 0
         self.highlighted = ""
         """The text to pick out, in any case."""
-        self._strips: dict[_Look, Strip] = {}
-        self._drawn: dict[int, _Look] = {}
+        self._strips: dict[_LineLook, Strip] = {}
+        self._drawn: dict[int, _LineLook] = {}
         self.auto_links = False
 
     @property
@@ -166,15 +166,15 @@ class RowList(ScrollView, can_focus=True, inherit_bindings=False):
         self.select(self.index)
         self.post_message(self.Resized())
 
-    def _look(self, y: int) -> _Look:
+    def _look(self, y: int) -> _LineLook:
         index = self.scroll_offset.y + y
         text = self.rows[index].text if index < len(self.rows) else _BLANK
         is_selected = index == self.index and bool(self.rows) and self.shows_selection
         style = self.get_visual_style("row-list--selected") if is_selected else self.visual_style
         spans = tuple(text.spans)
-        return _Look(text.plain, spans, is_selected, style, self.size.width, self.highlighted)
+        return _LineLook(text.plain, spans, is_selected, style, self.size.width, self.highlighted)
 
-    def _strip(self, look: _Look) -> Strip:
+    def _strip(self, look: _LineLook) -> Strip:
         text = line(("▌" if look.is_selected else " ", KEY), Content(look.text, list(look.spans)))
         if look.highlighted:
             pattern = re.compile(re.escape(look.highlighted), re.IGNORECASE)

@@ -112,7 +112,7 @@ class ThreadPane(RowList):
         self._show_preview()
 
     def come_back_to(self, thread: str) -> None:
-        """It is not kept up while it is out of sight."""
+        """Show the table again, at `thread`. It is not laid out while it is out of sight."""
         self._lay_out()
         if self._landing is None:
             self.point_at(thread)

@@ -230,7 +230,7 @@ def history_command(thread: str, db: str, as_json: bool) -> None:
 class _HistoryLine(NamedTuple):
     checkpoint_id: str
     shown: Any
-    """Its JSON data, or its cells."""
+    """The line as JSON data, or as the cells of a table's row."""
 
 
 def _call_lines(reader: ThreadReader, as_json: bool) -> list[_HistoryLine]:

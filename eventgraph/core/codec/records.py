@@ -363,7 +363,7 @@ class FieldsShape(Shape):
         return self._encode_parts(dict(value), depth)
 
     def _encode_parts(self, parts: dict[str, Any], depth: int) -> Wire:
-        """It changes `parts`."""
+        """Encode the fields in place, so the caller must own `parts`."""
         inner, fields, names = deeper(depth), self.fields, self._in_checking_order(parts)
         try:
             for name in names:

@@ -163,7 +163,7 @@ class _Moments:
         )
 
     def folded(self, position: int) -> Thread:
-        """It holds until the next call."""
+        """The thread at `position`. The next call may change the object that this one gives."""
         thread, self._last = self._nearest(position), Thread()  # An error may leave it half done.
         for stop in range(thread.position, position, _BOOKMARK_EVERY_EVENTS)[1:]:
             self._reader.advance(thread, stop)
@@ -329,7 +329,7 @@ class Recording:
 
     @property
     def file_changes(self) -> FileChanges:
-        """They are read again once the thread has grown."""
+        """The changes to the workspace's files, which are read again once the thread has grown."""
         if self._files is None or self._files[0] != self.head:
             self._files = self.head, FileChanges(self._reader, until=self.head)
         return self._files[1]

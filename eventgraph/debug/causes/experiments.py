@@ -46,7 +46,7 @@ class Stopped(Exception):
     """No more experiments can be made. Its message says why."""
 
 
-class Laboratory:
+class ExperimentRunner:
     """Runs cases, within a number of experiments and a time for each."""
 
     def __init__(
@@ -236,9 +236,9 @@ class Shrinker:
     """
 
     def __init__(
-        self, lab: Laboratory, case: TaskCase, cause: tuple[TaskInput, Reversal] | None
+        self, runner: ExperimentRunner, case: TaskCase, cause: tuple[TaskInput, Reversal] | None
     ) -> None:
-        self._lab, self._cause = lab, cause
+        self._runner, self._cause = runner, cause
         self.case = case
         """The smallest so far, also if the experiments are stopped."""
         is_in_state = cause is not None and cause[0].call is None
@@ -267,7 +267,7 @@ class Shrinker:
         if isinstance(parts, list) and kept[: len(path)] == path and len(kept) > len(path):
             index = kept[len(path)]
             kept = (*path, index - sum(key < index for key in keys), *kept[len(path) + 1 :])
-        if self._lab.judge(case) is not Judgement.FAILS or not self._passes_reversed(case, kept):
+        if self._runner.judge(case) is not Judgement.FAILS or not self._passes_reversed(case, kept):
             return False
         self.case, self._kept = case, kept
         return True
@@ -281,7 +281,7 @@ class Shrinker:
         else:
             result = case.calls[suspect.call].result
             case = suspect.set_in(case, with_part(result, reversal.path, reversal.part))
-        return self._lab.judge(case) is Judgement.PASSES
+        return self._runner.judge(case) is Judgement.PASSES
 
 
 def _keys(parts: Any) -> list[Any]:

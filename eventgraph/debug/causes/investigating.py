@@ -31,8 +31,8 @@ from eventgraph.core.events import task_name
 from eventgraph.core.limits import check_count
 from eventgraph.core.showing import bounded
 from eventgraph.debug.causes.experiments import (
+    ExperimentRunner,
     Judgement,
-    Laboratory,
     Reversal,
     Shrinker,
     Stopped,
@@ -79,7 +79,7 @@ class Cause:
     """The writer. None for a caller."""
     send: int | None
     channel: str
-    """Or the key of an effect, if `is_result`."""
+    """The channel that was written or, if `is_result`, the key of an effect."""
     path: ValuePath
     before: Any
     """What it passes with. This and `after` are plain data, or `msgspec.UNSET` for nothing."""
@@ -163,15 +163,15 @@ def find_cause(
             problem = error.summary if isinstance(error, Differs) else error
             report.untested.append(f"This graph cannot run the task that failed: {problem}")
             return report
-        lab = Laboratory(node_program, failed, context, max_experiments, timeout_s)
+        runner = ExperimentRunner(node_program, failed, context, max_experiments, timeout_s)
         try:
-            _investigate(lab, failed, case, suspects, report)
+            _investigate(runner, failed, case, suspects, report)
         except Stopped as stop:
             report.untested.append(str(stop))
         finally:
-            lab.series.is_over = True
+            runner.series.is_over = True
         report.untested = list(dict.fromkeys(report.untested))
-        report.experiments, report.model_calls = lab.experiments, lab.series.model_calls
+        report.experiments, report.model_calls = runner.experiments, runner.series.model_calls
         return report
 
 
@@ -211,38 +211,40 @@ class _Lead(NamedTuple):
 
 
 def _investigate(
-    lab: Laboratory,
+    runner: ExperimentRunner,
     failed: FailedTask,
     case: TaskCase,
     suspects: list[TaskInput],
     report: Investigation,
 ) -> None:
-    _reproduce(lab, failed, case)
+    _reproduce(runner, failed, case)
     report.reproduced = True
     _keep_input(report, case)
-    leads = [lead for each in suspects if (lead := _lead(lab, case, each, report.untested.append))]
+    leads = [
+        lead for each in suspects if (lead := _lead(runner, case, each, report.untested.append))
+    ]
     leads = sorted(leads, key=lambda lead: lead.weight, reverse=True)[:_CAUSES_MAX]
-    proved = [lead for lead in leads if _prove(lab, case, lead, report)]
+    proved = [lead for lead in leads if _prove(runner, case, lead, report)]
     if not proved:
         report.untested.append("No earlier value of any one input was shown to make it pass.")
     best = next(iter(proved), None)
     start = best.suspect.set_in(case, best.reversal.value) if best else case
-    shrinker = Shrinker(lab, start, (best.suspect, best.reversal) if best else None)
+    shrinker = Shrinker(runner, start, (best.suspect, best.reversal) if best else None)
     try:
         shrinker.shrink()
     finally:
-        _keep_input(report, replace(shrinker.case, beyond=sorted(lab.beyond)))
-    if lab.series.folder is None:
+        _keep_input(report, replace(shrinker.case, beyond=sorted(runner.beyond)))
+    if runner.series.folder is None:
         return
-    lab.gives_files = False
-    if lab.judge(shrinker.case) is not Judgement.FAILS:
+    runner.gives_files = False
+    if runner.judge(shrinker.case) is not Judgement.FAILS:
         report.case = None
         report.untested.append("No test can be written: the task needs its workspace to fail.")
 
 
-def _reproduce(lab: Laboratory, failed: FailedTask, case: TaskCase) -> None:
+def _reproduce(runner: ExperimentRunner, failed: FailedTask, case: TaskCase) -> None:
     """Raises `Stopped` unless the task fails as recorded, every time."""
-    first = lab.run(case)
+    first = runner.run(case)
     if first.obstacle:
         raise Stopped(f"The failure cannot be reproduced, since {first.obstacle}.")
     try:
@@ -250,18 +252,18 @@ def _reproduce(lab: Laboratory, failed: FailedTask, case: TaskCase) -> None:
     except Differs:
         now = f"fails with {preview(str(fault_of(first.error)), 200)}" if first.error else "passes"
         raise Stopped(f"The failure does not reproduce: with the same input, it {now}.") from None
-    lab.failure = first.error
-    if any(lab.judge(case) is not Judgement.FAILS for _ in range(_REPRODUCTIONS - 1)):
+    runner.failure = first.error
+    if any(runner.judge(case) is not Judgement.FAILS for _ in range(_REPRODUCTIONS - 1)):
         raise Stopped(_FLAKY)
 
 
 def _lead(
-    lab: Laboratory, case: TaskCase, suspect: TaskInput, note: Callable[[str], None]
+    runner: ExperimentRunner, case: TaskCase, suspect: TaskInput, note: Callable[[str], None]
 ) -> _Lead | None:
     def judge(value: Wire) -> Judgement:
-        verdict = lab.judge(suspect.set_in(case, value))
-        if lab.latest.obstacle:
-            note(f"With another value of {suspect.name!r}, {lab.latest.obstacle}.")
+        verdict = runner.judge(suspect.set_in(case, value))
+        if runner.latest.obstacle:
+            note(f"With another value of {suspect.name!r}, {runner.latest.obstacle}.")
         return verdict
 
     if not (found := flipping_write(suspect, judge)):
@@ -277,7 +279,7 @@ def _lead(
     return _Lead(suspect, failing.origin, reversal, is_alone, is_first)
 
 
-def _prove(lab: Laboratory, case: TaskCase, lead: _Lead, report: Investigation) -> bool:
+def _prove(runner: ExperimentRunner, case: TaskCase, lead: _Lead, report: Investigation) -> bool:
     """Add the lead to the report's causes, if it holds in every round."""
     suspect, reversal = lead.suspect, lead.reversal
     good = with_part(reversal.value, reversal.path, reversal.part)
@@ -285,10 +287,10 @@ def _prove(lab: Laboratory, case: TaskCase, lead: _Lead, report: Investigation) 
         (good, Judgement.PASSES),
         (reversal.value, Judgement.FAILS),
     ] * _PROOF_ROUNDS:
-        if lab.judge(suspect.set_in(case, value)) is expected:
+        if runner.judge(suspect.set_in(case, value)) is expected:
             continue
-        if lab.latest.obstacle:
-            report.untested.append(f"{suspect.name!r} is suspect, but {lab.latest.obstacle}.")
+        if runner.latest.obstacle:
+            report.untested.append(f"{suspect.name!r} is suspect, but {runner.latest.obstacle}.")
             return False
         report.reproduced, report.causes, report.input, report.case = False, [], None, None
         raise Stopped(_FLAKY)

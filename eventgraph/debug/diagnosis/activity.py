@@ -77,7 +77,7 @@ class WorkSpan(Struct, eq=False):
     """False once it has waited or delegated, since that time is not its own."""
     arguments: Wire = None
     digests: str = ""
-    """Those of the large values in its arguments."""
+    """The digests of the large values in its arguments."""
     result: Wire = None
     """Left out if it is large."""
     outcome: int = 0
@@ -219,11 +219,11 @@ class _OpenTask(Struct):
     """The position of each that stands, by its slot."""
 
 
-class _Referring(Struct):
+class _EventReferences(Struct):
     large: Sequence[Reference] = ()
 
 
-_references_in = msgspec.json.Decoder(list[_Referring]).decode
+_references_in = msgspec.json.Decoder(list[_EventReferences]).decode
 
 
 class _SpanReader:
@@ -254,7 +254,7 @@ class _SpanReader:
         self._claimed_us = 0
         self._limited: dict[tuple[object, ...], WorkSpan] = {}
         """The open waits for limits, by task and slot."""
-        self._references: list[_Referring] | None = None
+        self._references: list[_EventReferences] | None = None
 
     def read(self, after: int = 0, until: int = LATEST) -> ThreadActivity:
         """The events past `after` count, up to `until`."""
@@ -675,7 +675,7 @@ class _SpanReader:
                 span.parent.inner_seconds += seconds
 
     def _end_limit_waits(self, task: WorkSpan | None = None) -> None:
-        """Those that were given up: of one task, or of all."""
+        """End the waits for limits that were given up: of one task, or of all."""
         for wait, span in list(self._limited.items()):
             if task in (None, span.task):
                 self._limited.pop(wait).ended = self._activity.position

@@ -41,7 +41,7 @@ class FindingGroup(Struct, frozen=True, kw_only=True):
 
     kind: FindingKind
     summary: str
-    """That of the latest thread."""
+    """The summary of the latest thread's finding."""
     name: str
     graph: str
     count: int

@@ -57,11 +57,11 @@ class Norm(Struct, frozen=True, array_like=True, gc=False):
 
 class Suspect(Struct, frozen=True, array_like=True):
     finding: Finding
-    """Its summary lacks what is usual."""
+    """The finding's summary does not yet say what is usual for such a call."""
     key: str
     measure: Norm
     others: Norm | None
-    """That of the thread's other calls of this name."""
+    """The same measure, over the thread's other calls of this name."""
     stands_alone: bool
     """It is a finding even if there is nothing to compare it to."""
     share: float = 1.0

@@ -19,7 +19,7 @@ from eventgraph.core.errors import EventgraphError, InvalidArgument
 from eventgraph.core.limits import check_count
 from eventgraph.core.showing import bounded
 from eventgraph.debug.costs import bill_of
-from eventgraph.debug.evaluation.trials import CallMade, Rehearsal, Script, effects_with_children
+from eventgraph.debug.evaluation.trials import CallMade, Script, TrialRunner, effects_with_children
 from eventgraph.debug.exports import Source, export_thread, import_thread, open_export, opened
 from eventgraph.debug.files import Meter, OnProgress, select_threads
 from eventgraph.debug.paths import part_at
@@ -167,7 +167,7 @@ def _trial(
     engine: Engine, script: Script, name: str, context: Any, old: RunSummary, repeat: int
 ) -> Trial:
     """A thread that this graph cannot run must not cost the other threads their paid trials."""
-    rehearsal, refusal = Rehearsal(engine, script, name, context), None
+    rehearsal, refusal = TrialRunner(engine, script, name, context), None
     try:
         rehearsal.run()
     except EventgraphError as error:

@@ -157,7 +157,7 @@ def _keys_of(slots: Any) -> Iterator[str]:
 # Living it again
 
 
-class Rehearsal:
+class TrialRunner:
     """Runs one trial, as the thread `name` of the engine's log, which holds the script's thread."""
 
     def __init__(self, engine: Engine, script: Script, name: str, context: Any) -> None:

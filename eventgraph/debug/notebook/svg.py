@@ -26,13 +26,13 @@ _CHAR_PX, _NODE_PX, _ROW_PX, _GAP_PX = 7.3, 30, 38, 24
 
 
 @dataclass(eq=False)
-class _Spot:
+class _Placement:
     """The place of a node, or of an edge as it passes a row."""
 
     row: int
     width: float = 0
     x: float = 0
-    above: list["_Spot"] = field(default_factory=list)
+    above: list["_Placement"] = field(default_factory=list)
 
     @property
     def y(self) -> float:
@@ -62,7 +62,7 @@ def _panel(drawing: Drawing, title: str) -> str:
         nodes.pop(END, None)
     labels = {name: _label(node_label(node)) for name, node in nodes.items()}
     rows = _rows(list(nodes), edges)
-    spots = {name: _Spot(2 * rows[name], _width(labels[name]) + _GAP_PX) for name in nodes}
+    spots = {name: _Placement(2 * rows[name], _width(labels[name]) + _GAP_PX) for name in nodes}
     routes = _routes(spots, edges)
     everything = list(dict.fromkeys([*spots.values(), *(s for route in routes for s in route)]))
     width = max(_arrange(everything), _width(title)) + 2 * _GAP_PX
@@ -107,14 +107,14 @@ def _rows(names: list[str], edges: list[DrawnEdge]) -> dict[str, int]:
     return rows
 
 
-def _routes(spots: dict[str, _Spot], edges: list[DrawnEdge]) -> list[list[_Spot]]:
+def _routes(spots: dict[str, _Placement], edges: list[DrawnEdge]) -> list[list[_Placement]]:
     """Each edge's spots, from its source on. Nodes have the even rows, and labels the odd ones."""
     routes, passes = [], 0
     for edge in edges:
         source, target = spots[edge.source], spots[edge.target]
         top, bottom = sorted((source, target), key=lambda spot: spot.row)
         rows = range(top.row + 1, max(bottom.row, top.row + 2))
-        between = [_Spot(row) for row in (rows if passes < _PASSES_MAX else rows[:1])]
+        between = [_Placement(row) for row in (rows if passes < _PASSES_MAX else rows[:1])]
         between[0].width, passes = _width(_label(edge_label(edge))), passes + len(between)
         route = [top, *between, bottom]
         for upper, lower in pairwise(route):
@@ -123,9 +123,9 @@ def _routes(spots: dict[str, _Spot], edges: list[DrawnEdge]) -> list[list[_Spot]
     return routes
 
 
-def _arrange(spots: list[_Spot]) -> float:
+def _arrange(spots: list[_Placement]) -> float:
     """Put each spot near those above it, and give the width of them all."""
-    rows = defaultdict[int, list[_Spot]](list)
+    rows = defaultdict[int, list[_Placement]](list)
     for spot in spots:
         rows[spot.row].append(spot)
     for _, row in sorted(rows.items()):
@@ -143,7 +143,7 @@ def _arrange(spots: list[_Spot]) -> float:
     return max(spot.x + spot.width / 2 for spot in spots) - _GAP_PX
 
 
-def _edge(edge: DrawnEdge, route: list[_Spot]) -> str:
+def _edge(edge: DrawnEdge, route: list[_Placement]) -> str:
     points = [(spot.x, spot.y) for spot in route]
     for end, near in (0, 1), (-1, -2):  # It meets each node at the side that faces it.
         (x, y), (near_x, near_y) = points[end], points[near]

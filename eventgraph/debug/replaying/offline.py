@@ -301,7 +301,7 @@ class _Watch:
     """The user's line that started this thread, job or task, whose own stack may have none."""
     is_online: bool = False
     folder: str | None = None
-    """These two are set by `OfflineGuard.online`."""
+    """`OfflineGuard.online` sets `is_online` and `folder`."""
 
     def lets_through(self, event: str, arguments: tuple[Any, ...]) -> bool:
         """Whether code that is online may do what this audit event announces."""

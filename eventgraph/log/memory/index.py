@@ -131,7 +131,7 @@ class MemoryIndex:
         return found
 
     def fields(self, version: int) -> dict[str, Any]:
-        """Those of a `MemoryItem`."""
+        """The fields of the `MemoryItem` that has this version."""
         sql = f"SELECT {_FIELDS} FROM items WHERE version = ?"
         namespace, key, value, _, thread, *times = self._database.execute(sql, (version,)).get
         return {
