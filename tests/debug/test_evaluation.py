@@ -313,3 +313,24 @@ def test_a_score_that_trips_over_a_failed_trial_loses_no_other(desk, log):
     good, bad = sorted(found.trials, key=lambda trial: trial.thread)
     assert (good.new.score, bad.new.status, bad.new.score) == (1, "failed", None)
     assert bad.notes[-1].startswith("It has no score: TypeError")
+
+
+def test_a_recording_that_failed_can_be_tried_with_any_score():
+    def agent(*replies):
+        return create_react_graph(ScriptedProvider(replies))
+
+    def apologises(run, _):
+        return "Sorry" in run.answer
+
+    with eg.Log(":memory:") as log:
+        for thread, reply in ("bad", lambda _: 1 / 0), ("good", "Late."):
+            with Engine(agent(reply), log) as engine, suppress(eg.NodeFailed):
+                engine.run({"messages": "Hi"}, thread=thread)
+        found = evaluate(agent("Sorry.", "Sorry."), log, ["bad", "good"], score=apologises)
+        with pytest.raises(eg.InvalidArgument, match=r"AttributeError.* recording of 'good'"):
+            evaluate(agent(), log, "good", score=lambda run, _: run.text)
+    bad = next(trial for trial in found.trials if trial.thread == "bad")
+    assert (bad.old.score, bad.new.score) == (None, 1)
+    assert bad.notes[0].startswith("The recording has no score: TypeError")
+    completed = found.metrics[0]
+    assert (completed.old, completed.new, completed.change_interval) == (0.5, 1, (-1, 1))

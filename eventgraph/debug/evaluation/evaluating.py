@@ -4,7 +4,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
 from math import isfinite, sqrt
 from numbers import Real
@@ -129,13 +129,17 @@ def evaluate(
         chosen = [(info, _graph_for(graph, info)) for info in select_threads(source, threads)]
         meter, trials = Meter(len(chosen) * repeats, progress), []
         # The recordings are scored first, so that a fault in `score` shows before a call is paid.
-        olds = [_scored(old := _summary(source, info.thread), old, score) for info, _ in chosen]
-        for (info, its_graph), old in zip(chosen, olds, strict=True):
+        olds = [
+            _scored(info.thread, old := _summary(source, info.thread), old, score)
+            for info, _ in chosen
+        ]
+        for (info, its_graph), (old, unscored) in zip(chosen, olds, strict=True):
             with _copy_of(source, info.thread) as copy, Engine(its_graph, copy) as engine:
                 script = Script(read_thread(copy, info.thread))
                 for repeat in meter.over(range(repeats)):
                     name = f"{info.thread}-eval-{new_thread_id()[:8]}"
                     trial = _with_score(_trial(engine, script, name, context, old, repeat), score)
+                    trial.notes.extend(f"The recording has no score: {why}" for why in unscored)
                     if keep:
                         with _exported(copy, name) as path:
                             trial = replace(trial, kept=import_thread(source, path).thread)
@@ -182,22 +186,32 @@ def _trial(
 
 
 def _with_score(trial: Trial, score: Scorer | None) -> Trial:
-    """A score may well trip over a run that has no answer, which must not lose the other trials."""
-    try:
-        return replace(trial, new=_scored(trial.new, trial.old, score))
-    except Exception as error:
-        if trial.new.status == "completed":
-            raise
-        return replace(trial, notes=[*trial.notes, f"It has no score: {error!r:.200}"])
+    new, notes = _scored(trial.thread, trial.new, trial.old, score)
+    return replace(trial, new=new, notes=[*trial.notes, *(f"It has no score: {n}" for n in notes)])
 
 
-def _scored(run: RunSummary, recorded: RunSummary, score: Scorer | None) -> RunSummary:
+def _scored(
+    thread: str, run: RunSummary, recorded: RunSummary, score: Scorer | None
+) -> tuple[RunSummary, list[str]]:
+    """The run with its score, or else with what that raised.
+
+    A score may well trip over a run that has no answer, which must not lose the other trials.
+    """
     if score is None or run.status == _HELD:
-        return run
-    given: object = score(run, recorded)
+        return run, []
+    try:
+        given: object = score(run, recorded)
+    except Exception as error:
+        if run.status != "completed" or recorded.status != "completed":
+            return run, [f"{error!r:.200}"]
+        side = "the recording" if run is recorded else "a trial"
+        raise InvalidArgument(
+            f"`score(run, recorded)` raised {error!r:.200} on {side} of {thread!r}. It takes two "
+            f"runs, which have: answer, {', '.join(each.name for each in fields(run))}."
+        ) from error
     if not (isinstance(given, Real) and isfinite(given)):
         raise InvalidArgument(f"`score` must give a finite number or a bool, not {given!r:.80}.")
-    return replace(run, score=float(given))
+    return replace(run, score=float(given)), []
 
 
 # What a thread came to
@@ -286,6 +300,8 @@ def _metric(name: str, figure: _Figure, trials: Sequence[Trial]) -> Metric | Non
     change = mean_interval([new - old for old, new in pairs])
     if is_rate and (change is None or change[0] == change[1]):  # Agreeing shows no certainty.
         change = rate_interval(news)[0] - fmean(olds), rate_interval(news)[1] - fmean(olds)
+    if is_rate and change:  # Student's interval knows nothing of a share's bounds.
+        change = max(change[0], -1.0), min(change[1], 1.0)
     return Metric(name, fmean(olds), fmean(news), interval, change, len(pairs))
 
 
