@@ -21,10 +21,11 @@ from msgspec import UNSET, Struct
 from msgspec.structs import asdict
 
 from eventgraph.core.errors import EventgraphError, InvalidArgument
+from eventgraph.core.status import SHORT_WORDS
 from eventgraph.debug.blaming import blame
 from eventgraph.debug.comparison import Diff, Move, diff_steps, diff_threads
 from eventgraph.debug.diagnosis.assessing import why
-from eventgraph.debug.diagnosis.grouping import triage
+from eventgraph.debug.diagnosis.grouping import about_unknown_graph, triage
 from eventgraph.debug.exports import Source, opened
 from eventgraph.debug.media import without_bytes
 from eventgraph.debug.paths import part_at, split_path
@@ -94,6 +95,8 @@ class _LogTools:
 
     def triage(self, graph: str | None = None, offset: int = 0, limit: int = 20) -> str:
         """Group all threads by what went wrong in them. `graph` is a graph's name."""
+        if graph is not None and (remark := about_unknown_graph(self._log, graph)):
+            raise InvalidArgument(remark)
         groups = triage(self._log, graph=graph, cache=False)
         return _page(map(msgspec.to_builtins, groups), offset, limit)
 
@@ -105,6 +108,7 @@ class _LogTools:
         self, status: str | None = None, graph: str | None = None, offset: int = 0, limit: int = 20
     ) -> str:
         """List threads, the latest first. `status` is one such as completed, failed or running."""
+        status = status and SHORT_WORDS.get(status, status)
         found = self._log.threads(status=status, graph=graph, limit=_reach(offset, limit))
         return _page(found, offset, limit, record_data)
 
@@ -191,7 +195,11 @@ def _place(at: int | str | None) -> int | str | None:
 
 
 def _struct_data(record: Struct) -> dict[str, Any]:
-    return {name: value_data(value) for name, value in asdict(record).items() if value is not UNSET}
+    return {
+        name: value_data(list(value) if name == "path" else value)  # A tuple would be tagged.
+        for name, value in asdict(record).items()
+        if value is not UNSET
+    }
 
 
 def _move_data(move: Move | None) -> dict[str, Any] | None:

@@ -113,7 +113,9 @@ async def debug_by_mcp(cli, text, length):
         assert [each["position"] for each in events] == list(range(1, length + 1))
         assert (await items("blame", thread="t", path="log[3].text"))[0]["node"] == "n2"
         assert len(await items("search", text="ZeroDivisionError", thread="t", limit=1)) == 2
-        assert (await items("diff_steps", thread="t"))[0]["path"]
+        assert type((await items("diff_steps", thread="t"))[0]["path"]) is list
+        assert await items("threads", status="done") == []
+        assert (await client.call_tool("triage", {"graph": "typo"})).is_error
         assert (await items("diff_threads", thread="t", other="u"))[-1]["after"] == "u"
         assert await items("stats", thread="t")
         pieces = await pages("read_value", thread="t", path="x", at="1")

@@ -14,13 +14,11 @@ from eventgraph.cli.hints import command_line
 from eventgraph.cli.opening import import_graph, open_to_read
 from eventgraph.cli.output import Coloured
 from eventgraph.cli.views import brief, finding_colour
-from eventgraph.core.errors import suggest
 from eventgraph.debug.text import ago, clock, counted, preview
 from eventgraph.log.access import read_thread
 
 _TRACEBACK_LINES = 8
 _INPUT_CHARS = 400
-_THREADS_SAMPLED = 200
 _SAID_IN_SUMMARIES = frozenset(
     {"type", "message", "fatal", "count", "seconds", "usual_seconds", "of"}
     | {"bytes", "input_tokens_before", "input_tokens_after"}
@@ -162,13 +160,12 @@ def triage_command(graph: str | None, limit: int | None, db: str, as_json: bool)
 
 
 def _check_graph_name(db: str, graph: str) -> None:
-    """A mistyped name must not pass for a graph whose threads are all sound."""
-    from eventgraph.debug.exports import opened  # Slow to import.
+    from eventgraph.debug.diagnosis.grouping import about_unknown_graph  # Slow to import.
+    from eventgraph.debug.exports import opened
 
     with opened(db) as log:
-        if not log.threads(graph=graph, limit=1):
-            hint = suggest(graph, {info.graph for info in log.threads(limit=_THREADS_SAMPLED)})
-            output.remark(f"No thread is of a graph named {graph!r}. {hint}")
+        if remark := about_unknown_graph(log, graph):
+            output.remark(remark)
 
 
 def _print_group(group: "debug.FindingGroup", db: str) -> None:

@@ -8,15 +8,18 @@ from typing import NamedTuple, get_args
 
 from msgspec import Struct
 
+from eventgraph.core.errors import suggest
 from eventgraph.core.quoting import command_for
 from eventgraph.core.showing import bounded
 from eventgraph.debug.diagnosis.assessing import Assessment, Trait, caching_assessor
 from eventgraph.debug.diagnosis.findings import Finding, FindingKind, one_line
 from eventgraph.debug.exports import Source, opened
 from eventgraph.debug.files import OnProgress
+from eventgraph.log.log import Log
 from eventgraph.log.views import to_time
 
 _EXAMPLES = 3
+_THREADS_SAMPLED = 200
 _CONTRASTS_MAX = 3
 _COMPARED_MAX = 1000
 """So many threads of a group, evenly spread, are compared with as many sound ones."""
@@ -85,6 +88,14 @@ def triage(
     found = (_group(members, backgrounds[str(key[0])]) for key, members in groups.items())
     kinds = get_args(FindingKind)
     return sorted(found, key=lambda group: (-group.count, kinds.index(group.kind), group.began))
+
+
+def about_unknown_graph(log: Log, graph: str) -> str:
+    """What to say if no thread is of that graph, so that a typo does not pass for a sound one."""
+    if log.threads(graph=graph, limit=1):
+        return ""
+    hint = suggest(graph, {info.graph for info in log.threads(limit=_THREADS_SAMPLED)})
+    return f"No thread is of a graph named {graph!r}. {hint}"
 
 
 def group_key(graph: str, first: Finding) -> tuple[object, ...]:
