@@ -158,6 +158,21 @@ class Server:
         return {"cwd": self._folder, "env": environment, "stdin": subprocess.DEVNULL, **user}
 
 
+class Replica(Server):
+    """A standby that follows `primary`."""
+
+    def __init__(self, primary):
+        super().__init__()
+        self._primary, self.password = primary, primary.password
+
+    def _create(self):
+        if user := self._as_owner().get("user"):
+            shutil.chown(self._folder, user)
+        options = "-D data --write-recovery-conf --checkpoint fast --no-sync --no-manifest"
+        command = [binaries() / "pg_basebackup", *options.split(), "-d", self._primary.url()]
+        subprocess.run(command, check=True, **self._as_owner())
+
+
 def as_ordinary_user():
     """Options for `Popen`, since PostgreSQL and its pooler refuse to run as root."""
     return {"user": "nobody", "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}

@@ -280,7 +280,8 @@ class Changes:
         try:
             connection = self._server.connect(readonly=True)
             with self._server.translating(connection):
-                connection.execute("LISTEN eventgraph")
+                if not _is_replica(connection):
+                    connection.execute("LISTEN eventgraph")
         except StorageError:
             if connection:
                 connection.close()
@@ -294,7 +295,8 @@ class Changes:
             while True:
                 if connection:
                     with closing(connection), suppress(StorageError):
-                        self._follow(connection, selector)
+                        follow = self._poll if _is_replica(connection) else self._follow
+                        follow(connection, selector)
                 if selector.select(_RECONNECT_S):
                     return
                 connection = self._connect()
@@ -310,6 +312,20 @@ class Changes:
                     selector.select()
         finally:
             selector.unregister(key.fd)
+
+    def _poll(self, connection: Connection, selector: selectors.BaseSelector) -> None:
+        """A replica gets no notifications, so whatever it replays counts, until it is promoted."""
+        seen = None
+        with self._server.translating(connection):
+            while _is_replica(connection) and not selector.select(_RECONNECT_S):
+                if (replayed := rows(connection, "SELECT pg_last_wal_replay_lsn()::text")) != seen:
+                    seen = replayed
+                    self.advance()
+
+
+def _is_replica(connection: Connection) -> bool:
+    """As the server last said, so it costs no query."""
+    return connection.info.parameter_status("in_hot_standby") == "on"
 
 
 # The one connection that a log writes on.

@@ -143,7 +143,8 @@ def _copy(source: Connection, file: Database, table: str) -> None:
         selected = ", ".join(KIND if name == "kind" else name for name in names)
         cursor.execute(f"SELECT {selected} FROM {table} t ORDER BY 1, 2")
         if table == "summaries":  # A file keeps a checksum with each.
-            for thread, *fields in cursor:
-                put_summary(connection, thread, Summary(*fields))
+            for thread, position, time_us, status, graph, owner, *rest in cursor:
+                texts = status.decode(), graph.decode(), owner and owner.decode()
+                put_summary(connection, thread, Summary(position, time_us, *texts, *rest))
         else:
             connection.executemany(insert, cursor)

@@ -12,7 +12,7 @@ from eventgraph import Engine, Log, debug
 from eventgraph.log.locations import shown
 from tests.debug.upkeep_support import asking, counter, everything, run
 from tests.engines import chain
-from tests.postgres import Server
+from tests.postgres import Replica, Server
 from tests.stores import sql, store_of
 from tests.waiting import until
 
@@ -105,6 +105,18 @@ def test_a_replica_does_not_take_a_runner_that_it_cannot_see_for_dead():
         with pytest.raises(eg.StorageError):
             engine.run(thread="t")
     assert seen == ["running", "running"]
+
+
+def test_a_reader_on_a_replica_hears_of_commits(postgres_server, url):
+    with (
+        Engine(counter(1), url) as engine,
+        Replica(postgres_server) as replica,
+        Log(replica.url("runs"), readonly=True) as log,
+    ):
+        changes = log.changes(timeout=0.05)
+        until(lambda: not next(changes))
+        engine.run(thread="t")
+        until(lambda: next(changes) and log.threads())
 
 
 def test_connections_are_bounded_and_closed(postgres_server, url):
