@@ -21,7 +21,8 @@ from eventgraph.workflows.changes import UNSTORED, apply_change, change_of, is_e
 HIDDEN = "[credential]"
 
 _SECRET_FIELD = re.compile(
-    r"(.*[_-])?(password|client_?secret|api[_-]?key|secret_(access_)?key|authorization"
+    r"(.*[_-]|(?-i:.*[a-z](?=[A-Z])))?"  # As in `new_password` and `newPassword`.
+    r"(password|client[_-]?secret|(api|private|secret|secret[_-]?access)[_-]?key|authorization"
     r"|(access|refresh|auth|authorization)[_-]?token)|(?-i:Cookie)",
     re.IGNORECASE,
 )
@@ -229,8 +230,12 @@ def without_secret_fields(data: Any) -> Any:
     return {k: HIDDEN if _is_secret(k, v) else without_secret_fields(v) for k, v in data.items()}
 
 
+def names_a_secret_field(name: str) -> bool:
+    return bool(_SECRET_FIELD.fullmatch(name))
+
+
 def _is_secret(name: object, value: object) -> bool:
-    return isinstance(value, str) and isinstance(name, str) and bool(_SECRET_FIELD.fullmatch(name))
+    return isinstance(value, str) and isinstance(name, str) and names_a_secret_field(name)
 
 
 def _has_secrets(data: Wire) -> bool:

@@ -23,7 +23,7 @@ from eventgraph.integrations.http.credentials import (
     names_a_credential,
     path_of,
 )
-from eventgraph.workflows.signatures import HIDDEN, without_secret_fields
+from eventgraph.workflows.signatures import HIDDEN, names_a_secret_field, without_secret_fields
 
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY"})
 
@@ -39,6 +39,15 @@ _READABLE_HEADER = re.compile(r"^(accept|content-type|if-|range$|prefer$)|(beta|
 _FEATURE_HEADER = re.compile(r"(anthropic|openai)-(beta|version)")
 _PLAIN_VALUE = re.compile(r"|true|false|-?[\d.]{1,8}|\d{4}-\d\d-\d\d(-preview)?", re.IGNORECASE)
 _BOUNDARY = re.compile(r';\s*boundary="?([^";]+)"?', re.IGNORECASE)
+_MARKED_FIELDS = (
+    re.compile(  # A part of a multipart body.
+        rb'(?i:\ncontent-disposition: *form-data; *name=)"?(?P<name>[^";\r\n]+)[^\r\n]*\r\n'
+        rb"(?:[^\r\n]+\r\n){0,8}\r\n(?P<value>(?s:.*?))(?=\r\n--boundary|\Z)"
+    ),
+    re.compile(  # An element of XML that holds only text.
+        rb"<(?:[\w.-]+:)?(?P<name>[\w.-]+)(?:\s[^<>]*)?>(?P<value>[^<]+)(?=</)"
+    ),
+)
 
 
 def logged_request(request: httpx2.Request, credentials: Credentials) -> dict[str, Any]:
@@ -86,17 +95,33 @@ def _logged_body(request: httpx2.Request, credentials: Credentials) -> Any:
     media_type = request.headers.get("content-type", "")
     if boundary := _BOUNDARY.search(media_type):
         content = content.replace(b"--" + boundary[1].encode(), b"--boundary")
+    if "json" not in media_type.lower():
+        for field in _MARKED_FIELDS:
+            content = field.sub(_without_secret, content)
     if len(content) <= _READABLE_BYTES_MAX:
         with suppress(ValueError, RecursionError):
             return _readable(content, media_type.lower())
     return f"{len(content):,} bytes, {digest_of(content)}"
 
 
+def _without_secret(field: re.Match[bytes]) -> bytes:
+    if not names_a_secret_field(field["name"].decode("latin-1")):
+        return field[0]
+    return field[0].removesuffix(field["value"]) + HIDDEN.encode()
+
+
 def _readable(content: bytes, media_type: str) -> Any:
     """Raises `ValueError` unless the content is what its type says, or else text."""
-    if "json" in media_type:
-        return without_secret_fields(msgspec.json.decode(content))
-    if "x-www-form-urlencoded" in media_type:
-        fields = parse_qsl(content.decode(), True, strict_parsing=True, errors="strict")
-        return without_secret_fields([{name: value} for name, value in fields])
+    for kind, read in ("json", msgspec.json.decode), ("x-www-form-urlencoded", _form_fields):
+        if kind in media_type:
+            return without_secret_fields(read(content))
+    for read in msgspec.json.decode, _form_fields:  # A body given as `content` has no type.
+        with suppress(ValueError):
+            if (hidden := without_secret_fields(fields := read(content))) != fields:
+                return hidden
     return content.decode()
+
+
+def _form_fields(content: bytes) -> list[dict[str, str]]:
+    fields = parse_qsl(content.decode(), True, strict_parsing=True, errors="strict")
+    return [{name: value} for name, value in fields]
