@@ -12,6 +12,7 @@ from langgraph.channels import EphemeralValue, Topic, UntrackedValue
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
 from langgraph.graph import MessagesState, StateGraph
+from langgraph.managed import IsLastStep, RemainingSteps
 from langgraph.types import interrupt
 
 from eventgraph import (
@@ -300,6 +301,26 @@ def test_a_turn_takes_the_same_space_however_long_the_chat(db):
                 engine.run({"messages": "Hi"}, thread="t")
             sizes.append(sum(map(len, debug.export_lines(engine.log, "t"))))
     assert sizes[2] - sizes[1] < 1.05 * (sizes[1] - sizes[0])
+
+
+class Countdown(TypedDict):
+    seen: Annotated[list, operator.add]
+    left: RemainingSteps
+    is_last: IsLastStep
+
+
+def test_remaining_steps_count_down_as_in_langgraph():
+    builder = StateGraph(Countdown).set_entry_point("work")
+    builder.add_node("work", lambda state: {"seen": [[state["left"], state["is_last"]]]})
+    builder.add_conditional_edges("work", lambda state: "work" if state["left"] > 1 else "__end__")
+    app = builder.compile().with_config(recursion_limit=4)
+    seen = app.invoke({"seen": []})["seen"]
+    assert seen == [[3, False], [2, False], [1, True]]
+    with Engine(graph := host(app), ":memory:") as engine:
+        for turns in 1, 2:
+            result = engine.run({"seen": []}, thread="t")
+            assert (result.status, result.values["seen"]) == ("completed", seen * turns)
+        assert debug.replay(graph, engine.log, "t").ok
 
 
 def test_only_a_compiled_app_is_hosted():

@@ -53,6 +53,14 @@ def test_every_checkpoint_comes_over_and_the_threads_go_on(old, location):
         assert debug.verify(log).ok
 
 
+def test_text_that_is_damaged_in_the_file_is_not_blamed_on_the_log(old):
+    with closing(sqlite3.connect(old, isolation_level=None)) as file:
+        file.execute("UPDATE checkpoints SET metadata = x'7b94' WHERE thread_id = 'chat'")
+    with Log(":memory:") as log:
+        done = import_checkpoints(log, old)
+    assert (done.imported, list(done.refused)) == (["asks", "diary"], ["chat"])
+
+
 def test_the_command_leaves_out_what_it_cannot_bring_and_says_so(old, db):
     with Saver(db) as saver:
         chat().compile(saver).invoke({"messages": "Another chat"}, on("chat"))

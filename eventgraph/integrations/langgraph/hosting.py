@@ -39,6 +39,8 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 from langgraph.graph.state import CompiledStateGraph
+from langgraph.managed.base import ManagedValue
+from langgraph.managed.is_last_step import IsLastStepManager, RemainingStepsManager
 
 from eventgraph.agents.notes import change_note, read_note
 from eventgraph.core.channels import diff, patch
@@ -47,6 +49,7 @@ from eventgraph.core.codec.untyped import plain
 from eventgraph.core.codec.wire import NAMED, Mismatch, Reading, Wire, identical, tagged, to_json
 from eventgraph.core.errors import InvalidArgument, InvalidGraph
 from eventgraph.core.events import TOP, Drew
+from eventgraph.core.rules import STEPS_PER_CALL
 from eventgraph.core.state import REPLAYED
 from eventgraph.core.topology import END, START
 from eventgraph.engine.context import Context, host_of
@@ -92,7 +95,7 @@ def host(compiled: Any, *, name: str | None = None) -> Graph:
     graph = Graph(
         {key: _channel(spec) for key, spec in specs.items()},
         name=name or (app.nodes[0] if app.is_function else compiled.name),
-        max_steps=(compiled.config or {}).get("recursion_limit"),
+        max_steps=app.max_steps,
     )
     set_origin(graph, RUNNER, *(node.bound for node in compiled.nodes.values()))
     task = app.run_async if _needs_async(compiled) else app.run
@@ -218,6 +221,19 @@ class _RunValue(UntrackedValue[Any]):
         return super().update(values)
 
 
+def _counting(spec: Any, steps_left: int) -> Any:
+    """`RemainingSteps` and `IsLastStep` by our count: LangGraph's starts anew in each task."""
+    if spec is not RemainingStepsManager and spec is not IsLastStepManager:
+        return spec
+
+    class Counted(ManagedValue[int]):
+        @staticmethod
+        def get(scratchpad: object) -> int:
+            return steps_left if spec is RemainingStepsManager else steps_left == 1
+
+    return Counted
+
+
 # Tasks
 
 
@@ -234,6 +250,7 @@ class _HostedApp:
         self.keys = [] if self.is_function else _public_keys(compiled.builder)
         self.brief_keys = [key for key in self.keys if _lasts_one_step(compiled.channels[key])]
         self.nodes = [node for node in compiled.nodes if node != START]
+        self.max_steps: int | None = (compiled.config or {}).get("recursion_limit")
         self._untracked: OrderedDict[str, dict[str, Any]] = OrderedDict()
 
     def run(self, state: Any, ctx: Context) -> Command:
@@ -259,9 +276,11 @@ class _HostedApp:
             await step.app.ainvoke(step.input(), step.config, **step.options)
         return step.outcome()
 
-    def for_step(self, ctx: Context, saver: InMemorySaver, *, begins_run: bool) -> Any:
-        """A copy of the app that stops only where it is told to."""
-        channels = dict(self.compiled.channels)
+    def for_step(self, ctx: Context, saver: InMemorySaver, taken: int, *, begins_run: bool) -> Any:
+        """A copy of the app that stops only where it is told to, `taken` steps into a turn."""
+        limit = self.max_steps or STEPS_PER_CALL
+        left = limit - taken % limit
+        channels = {key: _counting(spec, left) for key, spec in self.compiled.channels.items()}
         if untracked := [key for key, spec in channels.items() if type(spec) is UntrackedValue]:
             earlier = self._untracked.pop(ctx.thread, {})
             kept = self._untracked[ctx.thread] = {} if begins_run else earlier
@@ -347,7 +366,8 @@ class _Superstep:
         self._finished = FinishedTasks(ctx, self._effects)
         self._saver = _StepSaver(self._finished, self._note.get("only"))
         begins_run = ctx.node == ENTRY or bool(self._note["questions"])
-        self.app = hosted.for_step(ctx, self._saver, begins_run=begins_run)
+        self._taken: int = done.get("taken", 0)
+        self.app = hosted.for_step(ctx, self._saver, self._taken, begins_run=begins_run)
         # LangGraph copies `configurable` into its checkpoints, so no other context may go there.
         settings = ctx.context if isinstance(ctx.context, ClientContext) else {}
         self.config: Any = {"configurable": {**settings, "thread_id": ctx.thread}}
@@ -431,6 +451,7 @@ class _Superstep:
         writers = [write[0] for *_, writes in checkpoints for write in writes]
         note = {
             "step": self._ctx.step,
+            "taken": self._taken + 1,
             "next": following,
             "only": state.tasks[0].id if len(state.tasks) == 1 else None,
             "questions": questions,

@@ -73,11 +73,6 @@ def import_checkpoints(
                 raise
             except EventgraphError as error:
                 report.refused[name] = str(error)
-            except (*MALFORMED, NotImplementedError, sqlite3.Error) as error:
-                report.refused[name] = (
-                    f"A checkpoint cannot be read ({error}). If the file is encrypted, pass its "
-                    "`serde` to `import_checkpoints`."
-                )
             if progress:
                 progress(done, len(names))
     return report
@@ -92,7 +87,7 @@ def check_file(file: str | os.PathLike[str]) -> None:
 def _import_thread(
     log: Log, source: "_CheckpointFile", name: str, app: App | None, report: ImportedThreads
 ) -> None:
-    with upkeep_of(log).edit() as edit:
+    with upkeep_of(log).edit() as edit, _blaming_the_file():
         thread = SavedThread(edit.threads, name)
         if thread.exists:
             if not all(place in thread.checkpoints for place in source.places(name)):
@@ -110,6 +105,20 @@ def _import_thread(
                 raise InvalidArgument(f"Its checkpoint {place[1]} did not read back as it was.")
     report.imported.append(name)
     report.checkpoints += len(digests)
+
+
+@contextmanager
+def _blaming_the_file() -> Iterator[None]:
+    """Goes inside the log's transaction, which takes some of these errors for its own damage."""
+    try:
+        yield
+    except EventgraphError:
+        raise
+    except (*MALFORMED, NotImplementedError, sqlite3.Error) as error:
+        raise InvalidArgument(
+            f"A checkpoint cannot be read ({error}). If the file is encrypted, pass its `serde` "
+            "to `import_checkpoints`."
+        ) from error
 
 
 def _digest(saved: SavedCheckpoint, writes: list[SavedWrite]) -> bytes:
