@@ -32,16 +32,22 @@ class TextFile(NamedTuple):
         return self.mark + text.encode(self.encoding)
 
 
-def as_text_file(data: bytes) -> TextFile | None:
-    """None if the file is binary."""
+def as_unicode_file(data: bytes) -> TextFile | None:
+    """None unless the file is text in UTF-8, or in the encoding of its byte-order mark."""
     mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
     encoding = _MARKS.get(mark, "utf_8")
     with suppress(UnicodeDecodeError):
-        text = data[len(mark) :].decode(encoding)
-        return None if "\0" in text else TextFile(text, encoding, mark)
-    if mark or b"\0" in data or (match := _likeliest([data])) is None:
-        return None
-    return TextFile(str(match), match.encoding)
+        if "\0" not in (text := data[len(mark) :].decode(encoding)):
+            return TextFile(text, encoding, mark)
+    return None
+
+
+def as_text_file(data: bytes) -> TextFile | None:
+    """None if the file is binary."""
+    if (file := as_unicode_file(data)) or data.startswith(tuple(_MARKS)) or b"\0" in data:
+        return file
+    match = _likeliest([data])
+    return None if match is None else TextFile(str(match), match.encoding)
 
 
 def decode_text(data: bytes, *, is_whole: bool = True) -> str | None:

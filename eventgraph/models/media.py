@@ -13,6 +13,7 @@ from urllib.parse import unquote_to_bytes
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
+from eventgraph.core.charsets import as_unicode_file
 from eventgraph.core.errors import InvalidArgument, LimitExceeded
 
 MEDIA_BYTES_MAX = 32 * 2**20
@@ -103,11 +104,9 @@ def with_true_type(media: Media) -> Media:
 
 
 def as_text(data: bytes) -> str | None:
-    """None unless `data` is text in UTF-8. Any other encoding would reach the model garbled."""
-    try:
-        return None if b"\0" in data else data.decode("utf-8-sig")
-    except UnicodeError:
-        return None
+    """None unless it is UTF-8 or has a byte-order mark. A wrong guess would garble the text."""
+    file = as_unicode_file(data)
+    return None if file is None else file.text
 
 
 def base64_of(media: Media) -> str:

@@ -8,6 +8,7 @@ names, by git's rules. Paths here are relative to the folder, with "/" between t
 import os
 import re
 import stat
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -17,6 +18,7 @@ from unicodedata import normalize
 
 from pathspec import GitIgnoreSpec
 
+from eventgraph.core.charsets import as_unicode_file
 from eventgraph.core.errors import InvalidValue
 
 IGNORE_FILES = ".gitignore", ".eventgraphignore"
@@ -111,9 +113,12 @@ def _compiled(content: bytes) -> _IgnoreFile:
     """
     for_files, for_folders = list[str](), list[str]()
     # A carriage return inside a line is part of a name: macOS has a file "Icon\r".
-    line_end = "\r?\n" if b"\n" in content else "\r"
-    for line in re.split(line_end, os.fsdecode(content.removeprefix(b"\xef\xbb\xbf"))):
-        text = re.sub(r"(?<!\\) +$", "", line)
+    file = as_unicode_file(content)
+    lines = os.fsdecode(file.text.encode() if file else content.removeprefix(BOM_UTF8))
+    for line in re.split("\r?\n" if "\n" in lines else "\r", lines):
+        text = re.sub(r"(\\.)| +$|(\*\*)\*+", r"\1\2", line)  # Blanks at the end, and a third star.
+        if re.sub(r"\\.", "", text.removesuffix("/")).endswith("\\"):
+            continue  # To git, a Windows habit such as `build\` names nothing.
         text = re.sub(r"\[:(\w+):\](?=.*\])", lambda name: _CLASSES.get(name[1], name[0]), text)
         anchored = re.sub(r"/\*\*$", "/**/*", text.removesuffix("/")) + _END
         with suppress(ValueError, re.error):  # git passes over a malformed line too.

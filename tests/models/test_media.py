@@ -128,13 +128,14 @@ def test_a_blind_model_refuses_a_new_image_but_not_the_rest_of_the_chat(server, 
 
 
 @pytest.mark.parametrize("name", ["notes.md", "settings.yaml", "Makefile", "a.sql", "a.eml"])
-def test_a_text_file_of_any_name_goes_as_text(write, tmp_path, name):
-    (tmp_path / name).write_text("Grüße", encoding="utf-8-sig")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_text_file_of_any_name_goes_as_text(write, tmp_path, name, encoding):
+    (tmp_path / name).write_text("Grüße", encoding=encoding)
     body = write(Request([Message("user", media=[Media.from_file(tmp_path / name)])]))
     assert f"[{name}]\\nGrüße" in str(body)
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_text_in_another_encoding_is_refused_and_not_garbled(write, encoding):
     document = Media("text/csv", "Grüße".encode(encoding))
     with pytest.raises(InvalidArgument, match="UTF-8"):

@@ -158,6 +158,14 @@ def test_it_reads_classes_and_carriage_returns_as_git_does(open_engine, folder):
     assert list(engine.log.files("t")) == [".gitignore", "Icon/a.tsx", "a.txt", "vx"]
 
 
+def test_an_ignore_file_from_windows_hides_what_it_names(open_engine, folder):
+    write(folder, dict.fromkeys(["build/kept", "privé"], ""))
+    (folder / ".eventgraphignore").write_bytes("build\\\r\nprivé\r\n".encode("utf-16"))
+    engine = open_engine(commands())
+    engine.run({"x": []}, thread="t", workspace=folder)
+    assert list(engine.log.files("t")) == [".eventgraphignore", "a.txt", "build/kept"]
+
+
 @pytest.mark.parametrize("own", ["main/.git", "main/.git/worktrees/w"])
 def test_a_submodule_or_a_worktree_has_its_repositorys_exclusions(open_engine, folder, own):
     repository = {"main/.git/info/exclude": "notes", "main/.git/worktrees/w/commondir": "../..\n"}
