@@ -9,12 +9,14 @@ import time
 from random import Random, SystemRandom
 
 
-def for_seeds(count):
+def for_seeds(count, *fixtures):
+    """The property gets the named fixtures after its `Random`."""
+
     def decorate(check):
         def test(request):
             for seed in _seeds(count, request.node.user_properties):
                 try:
-                    check(Random(seed))
+                    check(Random(seed), *map(request.getfixturevalue, fixtures))
                 except BaseException as error:
                     error.add_note(f"Again: FUZZ_SEED={seed} make fuzz ARGS='-k {check.__name__}'")
                     raise

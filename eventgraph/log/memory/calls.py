@@ -209,14 +209,14 @@ def check_filter(wanted: Any) -> None:
 
 def passes(value: Any, wanted: Any) -> bool:
     """A missing field counts as None, and a value that cannot be compared fails a bound."""
-    if not (isinstance(wanted, Mapping) and wanted):
-        return bool(value == wanted)
     try:
+        if not (isinstance(wanted, Mapping) and wanted):
+            return bool(value == wanted)
         return all(
             _OPERATORS[name](value, inner)
             if name in _OPERATORS
             else isinstance(value, Mapping) and passes(value.get(name), inner)
             for name, inner in wanted.items()
         )
-    except TypeError:
+    except (TypeError, ArithmeticError):  # The second is a `Decimal` that is not a number.
         return False
