@@ -10,6 +10,7 @@ Events and snapshots come with their large values, unless they are read from an 
 import re
 from collections.abc import Iterator, Sequence
 from copy import copy
+from functools import partial
 from itertools import chain
 from math import inf
 from typing import NamedTuple, Self
@@ -160,13 +161,10 @@ class Lineage:
         return None, {}
 
     def _load(self, thread: int, snapshot: Snapshot) -> tuple[Thread, Prefixes]:
-        def state_at(position: int) -> bytes | None:
-            earlier = self._store.snapshot(thread, position, LATEST)
-            return earlier.state if earlier else None
-
         commit = self._store.commit_at(thread, snapshot.position)
         if commit and snapshot.digest == snapshot_digest(commit.hash, snapshot.state):
-            folded, prefixes = snapshots.load(snapshot, state_at, self.unpacker())
+            states_from = partial(self._store.snapshot_states, thread)
+            folded, prefixes = snapshots.load(snapshot, states_from, self.unpacker())
             if (folded.position, folded.step) == (snapshot.position, snapshot.step):
                 return folded, prefixes
         raise CorruptLog("The snapshot is not that of its commit.")

@@ -34,6 +34,8 @@ from eventgraph.log.store import Commit, NewSnapshot, Snapshot, snapshot_digest
 
 PART_BYTES_MIN = 4096
 """A shorter part is repeated in the next snapshot, so a list that grows slowly has few links."""
+_AHEAD_BYTES = 2**18
+"""How much of the snapshots that a link may lead through is read at once."""
 
 Lists: TypeAlias = dict[str, list[Wire]]
 
@@ -195,15 +197,20 @@ def _prefixes(snapshot: Snapshot, lists: Lists) -> Prefixes:
 
 
 def load(
-    snapshot: Snapshot, state_at: Callable[[int], bytes | None], unpacker: Unpacker
+    snapshot: Snapshot, states_from: Callable[[int, int], dict[int, bytes]], unpacker: Unpacker
 ) -> tuple[Thread, Prefixes]:
-    """The whole thread. `state_at` gives the state of its earlier snapshot at a position."""
+    """The whole thread. `states_from` is the store's `snapshot_states`, for that thread."""
     stored = msgspec.json.decode(snapshot.state, type=_SnapshotState)
     earlier: dict[tuple[int, str], _Parts] = {}
+    ahead: dict[int, bytes] = {}
 
     def follow(link: Link) -> _Parts:
         if (key := (link.position, link.checksum)) not in earlier:
-            state = state_at(link.position)
+            if link.position not in ahead:  # If any were read in vain, links are far apart.
+                ahead.update(
+                    states_from(link.position, 1 if ahead else min(link.size, _AHEAD_BYTES))
+                )
+            state = ahead.pop(link.position, None)
             if state is None or checksum(state) != link.checksum:
                 raise BrokenLink(link.position)
             earlier[key] = msgspec.json.decode(state, type=_Parts)

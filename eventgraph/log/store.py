@@ -228,6 +228,9 @@ class ReadStore(Protocol):
     def snapshot(self, thread: int, position: int, before_step: int) -> Snapshot | None:
         """The last snapshot at or before `position` that has not reached `before_step`."""
 
+    def snapshot_states(self, thread: int, position: int, size: int) -> dict[int, bytes]:
+        """By position, those of the snapshots from `position` back, until they make up `size`."""
+
     def topology(self, digest: str) -> bytes | None: ...
 
     def value_chain(self, digest: bytes, rows_max: int) -> Mapping[bytes, ValueRow]:

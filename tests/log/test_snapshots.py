@@ -1,6 +1,7 @@
 """Snapshots of lists that grow: what they save, and that they are never believed when wrong."""
 
 import random
+from unittest.mock import patch
 
 import msgspec
 import pytest
@@ -50,6 +51,14 @@ def test_a_chat_is_read_from_few_commits_and_stored_only_once_more(reducer):
         assert len(read) < 60
         stored = sum(len(each.state) for each in snapshots(engine.log))
         assert stored < 1.2 * len(msgspec.json.encode(messages))
+
+
+def test_the_parts_of_a_chat_are_read_several_at_a_time(ran):
+    log, messages = ran
+    store = store_of(log)
+    with patch.object(store, "snapshot_states", wraps=store.snapshot_states) as reads:
+        assert log.state("t").values["x"] == messages
+    assert 0 < reads.call_count <= 2 < len(snapshots(log)) - 3
 
 
 def test_a_chat_that_is_reopened_for_each_turn_goes_on_from_its_snapshots(db):

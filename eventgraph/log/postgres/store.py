@@ -176,6 +176,18 @@ class PostgresStore(SqlStore):
         found = self._read(sql, thread=thread, position=position, step=before_step)
         return Snapshot(*found[0]) if found else None
 
+    def snapshot_states(self, thread: int, position: int, size: int) -> dict[int, bytes]:
+        sql = """
+            SELECT position, state FROM (
+                SELECT position, state,
+                       sum(octet_length(state)) OVER newest - octet_length(state) AS before
+                FROM snapshots WHERE thread = :thread AND position <= :position
+                WINDOW newest AS (ORDER BY position DESC ROWS UNBOUNDED PRECEDING)
+                ORDER BY position DESC LIMIT 64
+            ) AS page WHERE before < :size
+        """
+        return dict(self._read(sql, thread=thread, position=position, size=size))
+
     def topology(self, digest: str) -> bytes | None:
         sql = "SELECT topology FROM topologies WHERE digest = :digest"
         return next((text for (text,) in self._read(sql, digest=digest)), None)

@@ -171,6 +171,19 @@ class SqliteStore(SqlStore):
         except CorruptLog:
             return None
 
+    def snapshot_states(self, thread: int, position: int, size: int) -> dict[int, bytes]:
+        sql = """
+            SELECT position, CAST(coalesce(state, '') AS BLOB) FROM snapshots
+            WHERE thread = ? AND position <= ? ORDER BY position DESC
+        """
+        states = {}
+        with suppress(CorruptLog), self._reader as connection, closing(connection.cursor()) as rows:
+            for at, state in rows.execute(sql, (thread, position)):
+                states[at] = state
+                if (size := size - len(state)) <= 0:
+                    break
+        return states
+
     def topology(self, digest: str) -> bytes | None:
         sql = "SELECT CAST(topology AS BLOB) FROM topologies WHERE digest = ?"
         return next((text for (text,) in self._reader.rows(sql, (digest,))), None)
