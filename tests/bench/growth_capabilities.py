@@ -82,14 +82,14 @@ def answer_stored(log: Log, size: int, _: ExitStack) -> Job:
     return lambda: log.answer(next(asked), True)
 
 
-@row(30, "One answer among paused subgraphs", beside=True)
+@row(50, "One answer among paused subgraphs", beside=True)
 def answer_nested(log: Log, size: int, _: ExitStack) -> Job:
     engine = Engine(one_node(one_node(asking), size), log)
     asked = iter(engine.run().interrupts)
     return lambda: engine.resume(next(asked), True)
 
 
-@row(100, "One wake among sleeping Sends", beside=True)
+@row(200, "One wake among sleeping Sends", beside=True)
 def wakes(log: Log, size: int, stack: ExitStack) -> Job:
     clock = stack.enter_context(Clock(skip_waits=False))
     engine = Engine(one_node(lambda state, ctx: ctx.sleep(1000 * state["x"] + 500), size), log)
@@ -138,7 +138,7 @@ def workflow_resume(log: Log, size: int, _: ExitStack) -> Job:
     return partial(engine.resume, engine.run({"steps": size}), True)
 
 
-@row(30, "A recorded request")
+@row(100, "A recorded request")
 def http(log: Log, size: int, stack: ExitStack) -> Job:
     import httpx2
 
@@ -153,7 +153,7 @@ def http(log: Log, size: int, stack: ExitStack) -> Job:
 # Models and agents.
 
 
-@row(500, "A streamed token")
+@row(2000, "A streamed token")
 def tokens(log: Log, size: int, _: ExitStack) -> Job:
     engine = Engine(create_react_graph(ScriptedProvider(["word " * size])), log)
     return lambda: list(engine.stream({"messages": TEXT}))
@@ -196,7 +196,7 @@ def files(log: Log, size: int, stack: ExitStack) -> Job:
     return writing(log, stack, size, 1)
 
 
-@row(30, "A step that changes a file")
+@row(100, "A step that changes a file")
 def file_changes(log: Log, size: int, stack: ExitStack) -> Job:
     return writing(log, stack, 10, size)
 
@@ -204,7 +204,7 @@ def file_changes(log: Log, size: int, stack: ExitStack) -> Job:
 # Experiments, the browser and upkeep.
 
 
-@row(20, "A tool round")
+@row(50, "A tool round")
 def what_if(log: Log, size: int, _: ExitStack) -> Job:
     agent_turn(log, size)
     engine = Engine(agent(size), log)
@@ -212,7 +212,7 @@ def what_if(log: Log, size: int, _: ExitStack) -> Job:
     return lambda: debug.what_if(engine, THREAD, result="other", options=options)
 
 
-@row(100, "A step")
+@row(400, "A step")
 def find_cause(log: Log, size: int, stack: ExitStack) -> Job:
     graph = looping(Channel(int, initial=1), lambda x, n: (n < size - 1) // x, size + 1)
     try:
@@ -228,13 +228,13 @@ def evaluate(log: Log, size: int, _: ExitStack) -> Job:
     return lambda: debug.evaluate(chatting(1), log, [f"t{n}" for n in range(size)])
 
 
-@row(300, "A step of the thread that is opened")
+@row(300, "Opening a thread at its middle step", beside=True)
 def browse(log: Log, size: int, _: ExitStack) -> Job:
     chat(log, size)
     return lambda: Recording(log, THREAD).step(size // 2)
 
 
-@row(50, "A thread")
+@row(100, "A thread")
 def prune(log: Log, size: int, _: ExitStack) -> Job:
     crowd(log, size)
     return lambda: debug.prune(log, before=datetime.now(UTC) + timedelta(days=1))
