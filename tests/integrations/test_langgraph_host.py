@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from dataclasses import dataclass
 from typing import Annotated, TypedDict
+from uuid import uuid4
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
@@ -25,7 +26,7 @@ from eventgraph import (
     step,
     uuid,
 )
-from eventgraph.integrations.langgraph import host
+from eventgraph.integrations.langgraph import carrying, host
 from eventgraph.integrations.langgraph.carrying import FinishedTasks
 from tests.integrations.langgraph_apps import (
     Diary,
@@ -218,6 +219,28 @@ def test_nor_one_that_drew_an_id_and_wrote_a_file(open_engine, finished, tmp_pat
     assert (len(set(engine.recover("t").values["notes"])), runs) == (3, [1])
     noted = next(e for e in engine.log.events("t") if "langgraph finished" in str(e.event))
     assert engine.log.files("t", at=f"t@{noted.position}")["left.txt"] == b"Done."
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_a_stored_note_without_drawn_values_gives_none_away(db, finished, monkeypatch, draws):
+    """Such a note lists only the effects of the node that had finished."""
+    fail, runs, to_json = failing_once_after(finished), [], carrying.to_json
+
+    def draw(state):
+        return {"notes": [str(uuid() if draws else uuid4())]}
+
+    def without_draws(note):
+        return to_json([*note[:3], {}] if note[-1] == "whole" else note)
+
+    graph = host(
+        fan_out(lambda s: runs.append(1) or draw(s), lambda s: fail() or draw(s)).compile()
+    )
+    with Engine(graph, db) as engine:
+        monkeypatch.setattr(carrying, "to_json", without_draws)
+        with pytest.raises(NodeFailed, match="Try again"):
+            engine.run({"notes": []}, thread="t")
+        monkeypatch.setattr(carrying, "to_json", to_json)
+        assert (len(set(engine.recover("t").values["notes"])), len(runs)) == (3, 1 + draws)
 
 
 def test_nor_one_that_finished_from_its_recorded_steps_before_a_second_failure(db, finished):

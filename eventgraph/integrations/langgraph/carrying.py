@@ -92,10 +92,18 @@ class FinishedTasks:
             self._earlier.append(finished)
         self._count = len(self._earlier)
 
-    def skip(self) -> Iterator[tuple[str, Wire]]:
-        """The id and writes of each, whose slots this attempt will then leave alone."""
-        slots = slots_of(self._ctx)
-        for id, writes, callers in self._earlier:
+    def skip(self, own_slots: int) -> Iterator[tuple[str, Wire]]:
+        """The id and writes of each, whose slots this attempt will then leave alone.
+
+        A stored note that is not marked as whole has only the slots of effects. Its task runs again
+        if it may have changed a file, or had a wait or a drawn value: the host has `own_slots`.
+        """
+        task, slots = self._host.folded, slots_of(self._ctx)
+        waits = [slot for slot in task.questions if not is_about_effect(slot)]
+        needs_whole = len(task.draws) + len(waits) > own_slots or self._host.workspace
+        for id, writes, callers, *is_whole in self._earlier:
+            if needs_whole and not is_whole:
+                continue
             with self._host.recording(new_work=False):
                 for slot in callers:
                     slots.pass_over(slot)
@@ -109,7 +117,7 @@ class FinishedTasks:
         with self._lock:
             with self._host.recording(new_work=False):
                 own = {slot: by for slot, by in self._callers.items() if by and id in by}
-            text = to_json([self._host.folded.position, id, writes, own]).decode()
+            text = to_json([self._host.folded.position, id, writes, own, "whole"]).decode()
             change_note(self._ctx, _finished_key(self._count), lambda _: text)
             self._count += 1
         self._host.flush()

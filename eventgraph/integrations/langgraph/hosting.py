@@ -431,7 +431,9 @@ class _Superstep:
             for task, each in tasks.items():
                 self._saver.restore_writes(config, each, task, self._note["paths"][task])
             if namespace == ROOT:
-                for task, (path, each) in self._finished.skip():
+                own_slots = len(self._note.get("questions", ()))
+                own_slots += _IDS_SLOT in host_of(self._ctx).folded.draws
+                for task, (path, each) in self._finished.skip(own_slots):
                     self._saver.restore_writes(config, decode(_SERDE, each), task, path)
 
     def outcome(self) -> Command:
