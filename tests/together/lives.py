@@ -77,18 +77,28 @@ def killed_lives(life, location, folder, moments, *args):
     """Yields the name of a thread for each moment, once it has been killed there and has ended.
 
     Moment 2n is just before commit n, of the thread or of any other, and 2n + 1 just after it.
-    None stands for every moment.
+    None stands for every moment. At the given ones, or else at each third, a fork is killed too,
+    which starts from the input of the thread that has just ended.
     """
+
+    def dies(thread):
+        call = [location, thread, str(folder), *args]
+        print(json.dumps([moment, call]), file=killer.stdin, flush=True)
+        status = int(killer.stdout.readline())
+        assert status == -signal.SIGKILL or (status == 0 and not moments and moment > 10)
+        life(*call)
+        return bool(status)
+
     with calling(_kill_on_request, life.__module__, life.__name__) as killer:
         for moment in moments or count():
-            call = [location, thread := f"t{moment}-", str(folder), *args]
-            print(json.dumps([moment, call]), file=killer.stdin, flush=True)
-            if (status := int(killer.stdout.readline())) == 0 and not moments:
-                assert moment > 10
+            if not dies(thread := f"t{moment}-"):
                 return
-            assert status == -signal.SIGKILL
-            life(*call)
             yield thread
+            if moments or moment % 3 == 0:
+                with Log(location) as log:
+                    fork = log.fork(thread, at=0, to=f"fork{moment}-").thread
+                dies(fork)
+                yield fork
 
 
 def _kill_on_request(module, name):

@@ -47,6 +47,11 @@ def life(location, thread, folder, url):
         Engine(adviser(http, url, folder), location, durability="normal") as engine,
     ):
         engine.log.limit("gpu", concurrency=1, tokens_per_minute=10**6, models="m", steps="pay")
+        if (
+            engine.log.threads(name_contains=thread)
+            and engine.state(thread).values["user"] != thread
+        ):
+            engine.update_state(thread, {"user": thread})  # A fork is another user's.
         finish(engine, thread, folder, {"user": thread})
 
 

@@ -44,6 +44,8 @@ def see_through(log, client, thread, folder):
 
 def life(location, thread, folder):
     with served(location, thread, folder) as (log, client):
+        if log.state(thread).status == "safe_point":  # A fork waits until it is asked to go on.
+            client.runs.wait(thread, "publish")
         see_through(log, client, thread, folder)
 
 
@@ -55,8 +57,9 @@ def on_disk(folder):
 def test_the_next_server_finishes_the_run_in_its_folder(location, moments, tmp_path):
     for thread in killed_lives(life, location, tmp_path, moments):
         with Log(location) as log:
-            files = {"draft.txt": b"one", "final.txt": b"one"}
-            assert dict(log.files(thread)) == on_disk(tmp_path / thread) == files
+            files, folder = {"draft.txt": b"one", "final.txt": b"one"}, log.state(thread).workspace
+            assert dict(log.files(thread)) == on_disk(folder) == files
+            assert (Path(folder) == tmp_path / thread) != thread.startswith("fork")
             assert payments(tmp_path, thread) == 1
             assert_replays(publish, log, thread)
     with Log(location) as log:
