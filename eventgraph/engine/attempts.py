@@ -7,6 +7,7 @@ follows from that, such as a retry, is for its task (see `tasks`).
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from copy import deepcopy
 from functools import partial
 from inspect import isawaitable
@@ -204,7 +205,17 @@ class Attempt:
         )
         """It acts only through its effects, and no hook or folder has a part in those."""
 
+    @property
+    def is_instant(self) -> bool:
+        """Whether it is quiet and has no effects either, so that its driver can just call it."""
+        return self.is_quiet and not (self.function.takes_context or self.function.is_async)
+
     # Calling the function.
+
+    def call_inline(self) -> None:
+        """`call`, by the run's own driver."""
+        self.is_inline = True
+        copy_context().run(self.call)
 
     def call(self) -> None:
         """Run a sync function here and now."""

@@ -150,6 +150,8 @@ class BaseEngine:
     def _launch(self, attempt: Attempt) -> None:
         if attempt.function.is_async:
             attempt.run.driver.spawn(attempt, None)
+        elif attempt.is_instant:
+            attempt.call_inline()
         else:
             self._pool.submit(
                 partial(copy_context().run, attempt.call),
@@ -564,8 +566,7 @@ class SyncDriver:
     def launch_and_wait(self) -> None:
         for attempt in self.run.take_attempts():
             if self.run.may_run_inline and not attempt.function.is_async:
-                attempt.is_inline = True
-                copy_context().run(attempt.call)
+                attempt.call_inline()
             else:
                 self._engine._launch(attempt)
         if (timeout := self.run.timeout) != 0:

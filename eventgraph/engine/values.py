@@ -449,7 +449,7 @@ def _mapping_writes(
     echoes_state = len(values) > 1 and values.keys() == program.channels.keys()
     writes = []
     for channel, value in values.items():
-        if isinstance(value, list):
+        if isinstance(value, list) and value and isinstance(value[0], Struct):
             _check_nothing_repeats(program, node, [(channel, value)], state)
         is_echo = echoes_state and value is None and received.cells[channel].value is None
         writes.append(

@@ -111,7 +111,8 @@ class _HintingStruct(StructMeta):
     if not TYPE_CHECKING:
 
         def __call__(cls, *args, **kwargs):
-            check_keywords(kwargs, COMMAND_KEYWORDS)
+            if kwargs:
+                check_keywords(kwargs, COMMAND_KEYWORDS)
             return super().__call__(*args, **kwargs)
 
         def __getattr__(cls, name):

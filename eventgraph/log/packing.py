@@ -82,7 +82,7 @@ class Packer:
         return b"[%b]" % b",".join(documents), new, size
 
     def _document(self, event: ev.Event, thread: Thread, values: dict[bytes, LargeValue]) -> bytes:
-        if len(whole := to_json(event)) < LARGE_BYTES:
+        if len(whole := to_json(event)) < LARGE_BYTES or _has_only_small_sends(event):
             return whole
         del whole
         cutter = Cutter(self.latest_values())
@@ -134,6 +134,13 @@ class Packer:
             keys = now if type(now) is dict else ()
             self._latest[channel] = {at: v for at, v in old.items() if at and at[0] in keys} | new
         return old
+
+
+def _has_only_small_sends(event: ev.Event) -> bool:
+    """Whether it is large only by the number of its Sends, so that there is nothing to cut."""
+    if type(event) is not ev.TaskCompleted:
+        return False
+    return max(map(len, map(to_json, (replace(event, sends=[]), *event.sends)))) < LARGE_BYTES
 
 
 def _size(value: LargeValue) -> int:

@@ -24,6 +24,7 @@ from eventgraph import (
 )
 from eventgraph.agents import create_react_graph, tool
 from eventgraph.core.codec.wire import FrozenList
+from eventgraph.engine.attempts import Attempt
 from eventgraph.log import recent
 from eventgraph.log.access import journals_of
 from eventgraph.models import Delta, ScriptedProvider, model_calls
@@ -193,6 +194,21 @@ def test_a_turn_takes_few_flushes_and_all_is_stored_before_anything_acts(
     assert seen[:3] == [("model", 1), ("tool", 2), ("model", 3)]
     assert seen[3:] == [("model", 5), ("tool", 6), ("model", 7)]
     assert len(flushes) <= most
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_agent_sends_its_calls_without_a_change_of_os_thread(monkeypatch, kind):
+    callers, call = {}, Attempt.call
+
+    def note(attempt):
+        callers[attempt.task.node] = threading.current_thread().name
+        return call(attempt)
+
+    monkeypatch.setattr(Attempt, "call", note)
+    with closing(KINDS[kind](agent(), ":memory:")) as engine:
+        list(engine.stream(GO))
+    on_pool = {node for node, name in callers.items() if name == "eventgraph-pool"}
+    assert (set(callers), on_pool) == ({"model", "tools", "tool"}, {"model", "tool"})
 
 
 @pytest.mark.parametrize("kind", KINDS)
