@@ -8,8 +8,8 @@ An event is a frozen struct with a `tag`, which is its `type` in the log:
 
 That class is all that the log, export, import, verify, redaction, the TUI and a search of its
 values need. Each field's annotation gives its `Role`, and `core.contents` walks the fields by role,
-nested ones too. A new event also gets a row in docs/log-format.md, with its fields marked ², and,
-if it changes the state, a handler in `core.fold`.
+nested ones too. A new event also gets a row in docs/log-format.md and, if it changes the state, a
+handler in `core.fold`. Format 2 is frozen, so a new event or field begins format 3.
 """
 
 from collections.abc import Iterator

@@ -11,12 +11,12 @@ from tests.stores import sql
 FOLDER = Path(__file__).parents[2] / "fixtures" / "format-1"
 
 
-def lay_out(location):
+def lay_out(location, folder=FOLDER):
     """Put the stored log of that kind of store there."""
     if is_url(str(location)):
-        sql(location, gzip.decompress((FOLDER / "postgres.sql.gz").read_bytes()).decode())
+        sql(location, gzip.decompress((folder / "postgres.sql.gz").read_bytes()).decode())
     else:
-        shutil.copy(FOLDER / "log.db", location)
+        shutil.copy(folder / "log.db", location)
     return location
 
 
@@ -37,10 +37,10 @@ def _facts(state):
         "next": " ".join(state.next_nodes),
         "questions": ascii([(each.id, each.kind, each.value) for each in state.interrupts]),
         "tokens": state.usage.total_tokens,
-        "values": {n: f"v{state.versions[n]} {_brief(v)}" for n, v in state.values.items()},
+        "values": {n: f"v{state.versions[n]} {brief(v)}" for n, v in state.values.items()},
     }
 
 
-def _brief(value):
+def brief(value):
     text = ascii(value).replace("WindowsPath(", "Path(").replace("PosixPath(", "Path(")
     return text if len(text) < 80 else f"{text[:40]}... {sha256(text.encode()).hexdigest()[:16]}"
