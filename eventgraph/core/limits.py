@@ -112,7 +112,7 @@ def _surely_fits(value: Any, limits: Limits, stored: Stored | None) -> bool:
     for _ in range(limits.value_depth):
         below: list[Any] = []
         for item in level:
-            kind = type(item)
+            kind: Any = type(item)
             if kind is str:
                 size += len(item)
                 continue
@@ -136,12 +136,12 @@ def _surely_fits(value: Any, limits: Limits, stored: Stored | None) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _omitted_of(kind: type) -> tuple[Any, ...] | None:
-    """As on `RecordClass`. None unless it is a Struct that is stored as its fields alone."""
+def _omitted_of(kind: Any) -> tuple[Any, ...]:
+    """As on `RecordClass`. Empty unless it is a Struct that is stored as its fields alone."""
     shape = shape_of(kind) if issubclass(kind, Struct) else None
     if isinstance(shape, RecordShape) and not shape.record.constants:
         return shape.record.omitted
-    return None
+    return ()
 
 
 def are_small(values: Iterable[Any], limits: Limits) -> bool:

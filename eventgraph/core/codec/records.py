@@ -137,7 +137,7 @@ class RecordClass:
     takes_extra_fields = False
     validates_json = False
     """Whether `validate` wants outside data as it came, and not converted field by field."""
-    omitted: tuple[Any, ...] | None = None
+    omitted: tuple[Any, ...] = ()
     """Of a Struct: for each field, the value at which it is not stored."""
 
     def __init__(self, cls: Any) -> None:
