@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 from collections import defaultdict
 from contextlib import ExitStack
 from itertools import count
@@ -13,6 +14,12 @@ from tests import postgres
 from tests.engines import KINDS
 from tests.processes import calling
 from tests.stores import frequent_snapshots
+
+
+def pytest_configure():
+    """A shell starts a background job with SIGINT ignored, which tests of Ctrl-C would inherit."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)
