@@ -44,10 +44,11 @@ class CallArguments:
         self._host, self.args, self.kwargs = host, args, kwargs
         self.stored: Wire = {"args": list(args), "kwargs": dict(kwargs)}
         self._whole: Wire = self.stored
-        limits, what = host.reader.program.limits, f"call of effect {key!r}"
+        limits = host.reader.program.limits
         if TAG not in kwargs and are_small((key, *args, *kwargs, *kwargs.values()), limits):
             return
         encode(host, key, "key of an effect")
+        what = f"call of effect {key!r}"  # Only now, since the key may be huge.
         if lists := _borrowable_lists(host.reader, host.committed):
             token = _spans.set(spans := _Spans(lists))
             try:
