@@ -155,7 +155,6 @@ def replay(size: int) -> float:
 
 
 def strict(size: int) -> float:
-    """For each message that is sent, since every call reads and digests all of its request."""
     with new_log() as log:
         profiles = []
 
@@ -165,7 +164,7 @@ def strict(size: int) -> float:
 
         engine = Engine(agent(size, guarded), log)
         profiles[0].attach(engine, owner="owner", stepper=Stepper())
-        return cpu_s(lambda: engine.run({"messages": TEXT}, max_steps=10 * size)) / (size + 1) ** 2
+        return cpu_s(lambda: engine.run({"messages": TEXT}, max_steps=10 * size)) / (size + 1)
 
 
 def blaming(path: str) -> Job:
@@ -194,7 +193,7 @@ ROWS = {
     "verify_chain": Row(per_unit(chain, debug.verify), 20, "One of those"),
     "triage_chain": Row(per_unit(chain, debug.triage), 20, "The same"),
     "replay": Row(replay, 30, "A tool round"),
-    "strict": Row(strict, 10, "A message that a strict profile sends"),
+    "strict": Row(strict, 10, "A model call under a strict profile"),
     "search_one": Row(
         once(crowd, lambda log: debug.search(log, "word", thread=THREAD)),
         200,

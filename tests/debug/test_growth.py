@@ -53,7 +53,7 @@ def test_triage_reads_little_for_each_fork():
 
 
 def test_forks_that_are_read_together_have_the_findings_that_each_has_alone(monkeypatch):
-    monkeypatch.setattr(activity, "_EVENTS_PER_MARK", 1)
+    monkeypatch.setattr(activity, "EVENTS_PER_MARK", 1)
     with Log(":memory:") as log:
         rng, runs = random.Random(0), faults.generate(log, 3, 16)
         for run in runs:

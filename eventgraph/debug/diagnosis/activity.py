@@ -50,7 +50,8 @@ REFUSED, INVALID = "ToolError", "InvalidCall"
 """The types given to a tool's own refusal, and to a call that was not fit to run."""
 
 AGENTS_NOTE = "agent.found:"
-_EVENTS_PER_MARK = 100
+EVENTS_PER_MARK = 100
+"""About as many of the events that it inherits are read again for each fork."""
 _MAY_STAND_IN = b"B of "
 _CUT_OFF = ("length", "refusal")
 
@@ -165,7 +166,7 @@ class RelatedActivities:
     """Reads one thread after another. A fork goes on from what it shares with the last one."""
 
     def __init__(self) -> None:
-        self._marks: list[_Mark] = []
+        self._marks: list[_ReadingMark] = []
         """Along the history of the thread that was read last."""
 
     def of(self, reader: ThreadReader, pace: Callable[[], object] | None) -> ThreadActivity:
@@ -178,7 +179,7 @@ class RelatedActivities:
         return _SpanReader(ThreadActivity(reader), pace, marks).read()
 
 
-class _Mark(NamedTuple):
+class _ReadingMark(NamedTuple):
     """How a reading stood between two steps, when all its spans had ended."""
 
     position: int
@@ -235,7 +236,7 @@ class _SpanReader:
         self,
         activity: ThreadActivity,
         pace: Callable[[], object] | None,
-        marks: list[_Mark] | None = None,
+        marks: list[_ReadingMark] | None = None,
     ) -> None:
         """It adds to `marks` as it reads."""
         self._activity, self._pace, self._marks = activity, pace, marks
@@ -286,10 +287,10 @@ class _SpanReader:
         at, marks = self._activity, self._marks
         if marks is None or self._limited:
             return
-        if at.position >= (marks[-1].position if marks else 0) + _EVENTS_PER_MARK:
+        if at.position >= (marks[-1].position if marks else 0) + EVENTS_PER_MARK:
             self._read_children()
             lengths = len(at.spans), len(at.step_starts), len(at.children)
-            marks.append(_Mark(at.position, self._commit.hash, self.copy(), lengths))
+            marks.append(_ReadingMark(at.position, self._commit.hash, self.copy(), lengths))
 
     def _read_children(self, after: int = 0) -> None:
         delegations, self._delegations = self._delegations, []
