@@ -71,7 +71,7 @@ VARIABLES = {
 NAME_COLUMNS = {"Attribute", "Attributes", "Field", "Fields", "Keys", "Member", "Option"}
 NOT_OURS = {
     *("Client", "ConnectTimeout", "Decimal", "Literal", "Path", "PoolTimeout", "ReadTimeout"),
-    *("Counter", "Field", "OrderedDict", "SecretStr"),
+    *("Counter", "Field", "OrderedDict", "RemainingSteps", "SecretStr"),
     *("Agent", "AsyncAnthropic", "ChatOpenAI", "OpenAI", "set_default_openai_client"),
     *("Order", "f", "on_abandon", "route"),
     *("env", "eventgraphignore", "git", "gitignore", "netrc", "ssh"),

@@ -1,6 +1,6 @@
 """Time the installed `eventgraph tui` on large logs, through a 120x30 pseudo-terminal.
 
-    python -m tests.bench.tui_scale [--folder FOLDER] [--scale 1.0]
+    python -m tests.bench.tui_scale [--folder FOLDER] [--scale 1.0] [--logs NAME...]
 
 A time runs from the start of the process, or from a key, until the terminal has been sent the
 result. Logs that FOLDER already holds are used as they are. Needs Linux or macOS.
@@ -116,13 +116,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--folder", type=Path, help="Where to keep the logs.")
     parser.add_argument("--scale", type=float, default=1.0, help="Of the logs' sizes.")
+    parser.add_argument("--logs", choices=_LOGS, nargs="+", default=list(_LOGS))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         waits = f"{'first screen s':>14}{'open thread s':>14}"
         print(f"{'log':<9}{waits}{'peak MB':>9}  scrub ms, 95th percentile")
-        for name, (build, tabs) in _LOGS.items():
+        for name in options.logs:
+            build, tabs = _LOGS[name]
             if not (path := folder / f"{name}.db").exists():
                 # In another process, since a child's peak memory starts at its parent's.
                 with ProcessPoolExecutor(1, get_context("spawn")) as pool:
