@@ -178,14 +178,14 @@ def _could_be_a_repeat(thread: Thread, waiting: Waiting, answer: Any) -> bool:
     """Whether an approval is getting the same answer as the last one, neither having been named.
 
     An approval is a question about an effect, or a yes or no, or a choice among fixed words.
-    A question with no type is taken for one if it gets a yes or no, and is newer than that answer.
+    A question with no type is taken for one if it gets a yes or no.
     One that has refused the last answer is no other approval: it asks for that answer again.
     """
     if waiting.question and waiting.question.refusal:
         return False
     match waiting.question and waiting.question.expects:
         case None:
-            is_approval = isinstance(answer, bool) and waiting.position > thread.answered_at
+            is_approval = isinstance(answer, bool)
         case "bool" | ["one_of", _]:
             is_approval = True
         case ["union", list(members)] if "bool" in members:

@@ -145,15 +145,9 @@ def test_a_failure_beside_parked_sends_is_skipped(open_engine, placed):
     assert engine.resume(engine.resume(result, 1), 2).values["log"] == [1, 0.5]
 
 
-def test_plain_questions_that_were_open_together_take_the_same_bare_answer(open_engine):
-    engine = open_engine(fanning_out(2, asking))
-    engine.run(thread="t")
-    engine.resume("t", True)
-    assert engine.resume("t", True).values["log"] == [[0, True], [1, True]]
-
-
-def test_approvals_that_were_open_together_refuse_a_double_click(open_engine):
-    engine = open_engine(fanning_out(2, lambda s, ctx: {"log": [ctx.interrupt(0, returns=bool)]}))
+@pytest.mark.parametrize("typed", [{}, {"returns": bool}], ids=["untyped", "typed"])
+def test_approvals_that_were_open_together_refuse_a_double_click(open_engine, typed):
+    engine = open_engine(fanning_out(2, lambda s, ctx: {"log": [ctx.interrupt(0, **typed)]}))
     engine.run(thread="t")
     engine.resume("t", True)
     with pytest.raises(InvalidResume, match="sent twice"):
