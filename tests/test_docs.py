@@ -33,6 +33,40 @@ SCRIPTS = {
 }
 """The replies that a page's model gives, each of which it must ask for once."""
 
+WEB_CLIENT = """
+import json, socket, threading, httpx, uvicorn
+from app import app
+
+listener = socket.create_server(("127.0.0.1", 0))
+server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+(serving := threading.Thread(target=server.run, args=[[listener]], daemon=True)).start()
+url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+client = httpx.Client(base_url=url, headers={"x-user": "ada"}, timeout=60, trust_env=False)
+
+def read(thread, headers):
+    with client.stream("GET", f"/threads/{thread}/stream", headers=headers) as response:
+        yield from (json.loads(line[6:]) for line in response.iter_lines() if line[:5] == "data:")
+
+thread = client.post("/threads", json={"text": "one two three four five"}).json()["thread"]
+seen = []
+for event in read(thread, {}):
+    seen.append(event)
+    if event.get("value") == "two":
+        break
+seen += read(thread, {"last-event-id": seen[-1]["position"]})
+
+words = [event["value"] for event in seen if event["type"] == "NodeProgress"]
+assert words == ["one", "two", "three", "four", "five"]
+assert seen[-1]["result"]["values"]["text"].endswith("from ada")
+assert client.post("/threads", json={"txet": "x"}).status_code == 422
+assert [line["thread"] for line in client.get("/threads").json()] == [thread]
+assert client.get("/threads", headers={"x-user": "bob"}).json() == []
+assert client.get(f"/threads/{thread}/stream", headers={"x-user": "bob"}).status_code == 404
+server.should_exit = True
+serving.join()
+"""
+"""Tries the app of docs/web.md. It drops its stream after the second word, and returns."""
+
 RUNNER = """
 import json, pathlib, re, subprocess, sys, __main__
 
@@ -76,6 +110,8 @@ def test_the_samples_run(page, model_variables, tmp_path):
         (language, EXITS.sub(checked, code) if language == "sh" else code)
         for language, code in blocks(page, "python", "sh")
     ]
+    if page.name == "web.md":
+        samples.append(("python", WEB_CLIENT))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = {k: v for k, v in os.environ.items() if not k.startswith("EVENTGRAPH_")}
     done = subprocess.run(
