@@ -9,7 +9,7 @@ Every effect, sync or async, of any kind, goes through this sequence:
     4. wait for any shared limit, then enter the interceptors, which may supply a result too
     5. log `EffectStarted`, make that durable, and call the function unless there is a result
     6. log what has changed in the workspace, then `EffectCompleted` or `EffectFailed`, and make
-       that durable before the node sees it, unless a built-in node is about to commit it
+       that durable before the node sees it, unless it is a reply that is about to be committed
     7. if it is recorded and in a concurrent branch, wait for those that ended before it
 """
 
@@ -335,9 +335,11 @@ class EffectCall:
 
     @property
     def _goes_with_step(self) -> bool:
-        """Whether it has ended with a reply or a tool's text, which no user's code gets next."""
-        is_said = self.kind == "model" or (self.kind == "tool" and type(self.result) is str)
-        return is_said and self.has_result and not self._slots.flights
+        """Whether it has ended with a reply, which no user's code gets before the next flush.
+
+        A tool's result cannot wait so: a provider prepares the next request first.
+        """
+        return self.kind == "model" and self.has_result and not self._slots.flights
 
     def _gate(self) -> Gate | None:
         """A call that has its outcome already takes no place in a limit."""

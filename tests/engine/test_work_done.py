@@ -168,9 +168,24 @@ def test_a_changed_tool_spec_is_logged_as_it_was_sent():
     assert [each.get("title") == "New" for each in logged] == [False, False, True, True]
 
 
-@pytest.mark.parametrize(("kind", "most"), [("sync", 4), ("async", 5)])
+def test_a_tools_result_is_stored_before_the_provider_sees_it(open_engine, db):
+    class Looking(ScriptedProvider):
+        def prepare(self, request):
+            if request.messages[-1].role == "tool":
+                with Log(db, readonly=True) as other:
+                    effects = list(other.effects("t"))
+                stored.append([each.result for each in effects if each.kind == "tool"])
+            return super().prepare(request)
+
+    stored, model = [], Looking([calls(("say", {})), "Done."])
+    say = tool(lambda: "Paid.", name="say", description="Say it.")
+    open_engine(create_react_graph(model, [say])).run(GO, thread="t")
+    assert stored[0] == ["Paid."]
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_turn_takes_few_flushes_and_all_is_stored_before_anything_acts(
-    tmp_path, monkeypatch, kind, most
+    tmp_path, monkeypatch, kind
 ):
     seen = []
 
@@ -193,7 +208,7 @@ def test_a_turn_takes_few_flushes_and_all_is_stored_before_anything_acts(
         engine.run(GO, thread="t")
     assert seen[:3] == [("model", 1), ("tool", 2), ("model", 3)]
     assert seen[3:] == [("model", 5), ("tool", 6), ("model", 7)]
-    assert len(flushes) <= most
+    assert len(flushes) <= 5
 
 
 @pytest.mark.parametrize("kind", KINDS)
