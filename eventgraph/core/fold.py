@@ -529,7 +529,7 @@ def _answered(thread: Thread, event: ev.Answered) -> None:
     question = task.questions[event.slot]
     question.answered, question.answer, question.unbound = True, event.answer, event.unbound
     task.has_new_answer, thread.last_answer, thread.shelved = True, event, False
-    thread.released = None
+    thread.answered_at, thread.released = thread.position, None
 
 
 def _effect_started(thread: Thread, event: ev.EffectStarted) -> None:

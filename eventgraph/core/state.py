@@ -444,7 +444,8 @@ class Thread(Struct):
     code: str = ""
     """The fingerprint of the graph that last ran it, if that has no name of its own."""
     last_answer: Answered | None = None
-    """The latest answer of the current run, so that one which is sent twice is recognised."""
+    answered_at: int = 0
+    """The current run's latest answer and its position, so that one sent twice is recognised."""
     policy: EffectPolicy | None = None
     """Set in a fork, and in the subagent of an experiment."""
     source_steps: int = 0
@@ -672,7 +673,7 @@ def is_due(thread: Thread, now_us: int) -> bool:
 # Snapshots.
 
 
-SNAPSHOT_LAYOUT = b"18"
+SNAPSHOT_LAYOUT = b"17"
 """Change it whenever `Thread` or the fold changes, and older snapshots are passed over."""
 
 

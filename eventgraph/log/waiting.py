@@ -178,14 +178,14 @@ def _could_be_a_repeat(thread: Thread, waiting: Waiting, answer: Any) -> bool:
     """Whether an approval is getting the same answer as the last one, neither having been named.
 
     An approval is a question about an effect, or a yes or no, or a choice among fixed words.
-    A question with no type is taken for one if it gets a yes or no.
+    A question with no type is taken for one if it gets a yes or no, with one exception below.
     One that has refused the last answer is no other approval: it asks for that answer again.
     """
     if waiting.question and waiting.question.refusal:
         return False
     match waiting.question and waiting.question.expects:
         case None:
-            is_approval = isinstance(answer, bool)
+            is_approval = isinstance(answer, bool) and not _is_next_in_a_form(thread, waiting)
         case "bool" | ["one_of", _]:
             is_approval = True
         case ["union", list(members)] if "bool" in members:
@@ -198,6 +198,19 @@ def _could_be_a_repeat(thread: Thread, waiting: Waiting, answer: Any) -> bool:
         return is_as_recorded(thread.last_answer.answer, OFFERED.encode(answer))
     except Mismatch:
         return False
+
+
+def _is_next_in_a_form(thread: Thread, waiting: Waiting) -> bool:
+    """Whether it was open beside the last question, whose task only took its answer and ended.
+
+    That answer approved no action, so questions like it may be answered one after another.
+    """
+    last = thread.last_answer
+    if last is None or waiting.position > thread.answered_at:
+        return False
+    frame = thread.frames.get(last.scope)
+    task = frame.task(last.node, last.send) if frame else None
+    return bool(task and task.result and not (task.effects or task.children))
 
 
 def offered_answers(thread: Thread, offer: bytes) -> list[Answered]:

@@ -145,9 +145,28 @@ def test_a_failure_beside_parked_sends_is_skipped(open_engine, placed):
     assert engine.resume(engine.resume(result, 1), 2).values["log"] == [1, 0.5]
 
 
-@pytest.mark.parametrize("typed", [{}, {"returns": bool}], ids=["untyped", "typed"])
-def test_approvals_that_were_open_together_refuse_a_double_click(open_engine, typed):
-    engine = open_engine(fanning_out(2, lambda s, ctx: {"log": [ctx.interrupt(0, **typed)]}))
+def test_plain_questions_that_were_open_together_take_the_same_bare_answer(open_engine):
+    engine = open_engine(fanning_out(2, asking))
+    engine.run(thread="t")
+    engine.resume("t", True)
+    assert engine.resume("t", True).values["log"] == [[0, True], [1, True]]
+
+
+def test_an_untyped_yes_that_is_sent_twice_pays_once(open_engine, placed):
+    def pay(state, ctx):
+        if ctx.interrupt({"pay": state["x"]}):
+            ctx.effect("pay", paid.append, state["x"])
+
+    paid, engine = [], open_engine(fanning_out(2, placed(pay)))
+    engine.run(thread="t")
+    engine.resume("t", True)
+    with pytest.raises(InvalidResume, match="sent twice"):
+        engine.resume("t", True)
+    assert paid == [0]
+
+
+def test_approvals_that_were_open_together_refuse_a_double_click(open_engine):
+    engine = open_engine(fanning_out(2, lambda s, ctx: {"log": [ctx.interrupt(0, returns=bool)]}))
     engine.run(thread="t")
     engine.resume("t", True)
     with pytest.raises(InvalidResume, match="sent twice"):
