@@ -12,6 +12,7 @@ import select
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -90,11 +91,12 @@ def open_tui(command, folder):
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
     with subprocess.Popen([command, "tui"], cwd=folder, env=env, **streams) as process:
         os.close(terminal)
-        seen, has_quit = b"", False
+        seen, has_quit, deadline = b"", False, time.monotonic() + 60
         with suppress(OSError):  # Linux ends a terminal with EIO.
-            while select.select([screen], [], [], 60)[0] and (chunk := os.read(screen, 65536)):
-                seen += chunk
-                if not has_quit and b"STEP" in seen and b"demo-" in seen:
+            while time.monotonic() < deadline:
+                if select.select([screen], [], [], 1)[0]:
+                    seen += os.read(screen, 65536)
+                if not has_quit and b"FINDING" in seen and b"demo-" in seen:
                     has_quit = os.write(screen, b"q")
         os.close(screen)
         assert (bool(has_quit), process.wait(60)) == (True, 0), seen[-2000:]

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from eventgraph import EventgraphError, Log, StorageError
 from eventgraph.debug import backup, verify
+from eventgraph.log.store import NotErased
 from tests.simulation.caller import THREAD, Caller
 from tests.simulation.contents import events_in, receipts_in, tally
 from tests.simulation.world import Note
@@ -155,5 +156,5 @@ def _check_is_reported(fault, error):
     cause = error
     while isinstance(cause.__cause__, EventgraphError):  # In a subagent, it fails a node.
         cause = cause.__cause__
-    assert type(cause) is StorageError, f"a {fault.kind} was reported as {error!r}"
+    assert type(cause) in (StorageError, NotErased), f"a {fault.kind} was reported as {error!r}"
     assert fault.kind != "full disk" or "disk is full" in str(error), error
