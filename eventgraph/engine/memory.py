@@ -42,7 +42,6 @@ from eventgraph.log.memory.calls import (
 )
 from eventgraph.log.memory.shared import event_of, read_memory, write_memory
 from eventgraph.log.metadata import USER, memory_root
-from eventgraph.log.store import is_outage
 
 
 @dataclass
@@ -154,13 +153,9 @@ class TaskMemory(MemoryCalls):
         def perform(**_logged: Any) -> Any:
             try:
                 return function()
-            except StorageError as error:
-                # The write may be stored, so no node may act on its failure. As after a failed
-                # commit of the thread's own, the run ends, and recovery makes the call again.
-                if is_outage(error):
-                    journal = self._host.as_parent().journal
-                    journal.broken = journal.broken or error
-                raise
+            except StorageError:  # Only now is there surely a journal: an experiment may have none.
+                with self._host.as_parent().journal.breaking_on_outage():
+                    raise
 
         return self._call("plain", PREFIX + name, perform, (), request.arguments, True, Any)
 

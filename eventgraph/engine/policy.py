@@ -190,7 +190,8 @@ class ForkPolicy:
     def read(self, key: str, *, repeatable: bool) -> None:
         results, performed = self._needs(key, repeatable)
         if results or performed:
-            self._sources.read(results=results, performed=performed)
+            with self._journal.breaking_on_outage():
+                self._sources.read(results=results, performed=performed)
 
     def decide(self, call: PlannedCall) -> Decision:
         chosen = self._chosen(call.key, call.repeatable)
@@ -220,7 +221,8 @@ class ForkPolicy:
     def read_draws(self) -> None:
         """Read what `drawn` and `received` need."""
         if self.is_experiment and self._sources.results is None:
-            self._sources.read(results=True, performed=False)
+            with self._journal.breaking_on_outage():
+                self._sources.read(results=True, performed=False)
 
     def drawn(self, task: ev.Address, slot: str) -> str | None:
         """In an experiment, the time, UUID or random number that the source got in this place."""

@@ -289,7 +289,8 @@ class Run:
         self._progress.flush_soon(self.journal, PROGRESS_BATCH_S)
 
     def collect_mail(self) -> None:
-        self._offers.take_held()
+        with self.journal.breaking_on_outage():
+            self._offers.take_held()
 
     def show(self, event: StreamEvent) -> None:
         """Stream an event of a child."""

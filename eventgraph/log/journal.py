@@ -24,8 +24,8 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from copy import copy
 from operator import add
 
@@ -48,6 +48,7 @@ from eventgraph.log.store import (
     NewSnapshot,
     NewThread,
     commit_hash,
+    is_outage,
 )
 from eventgraph.log.views import LATEST, summarise
 
@@ -359,6 +360,20 @@ class Journal:
                     self.broken = self._failure(ticket)
             if self.broken:
                 raise self.broken
+
+    @contextmanager
+    def breaking_on_outage(self) -> Iterator[None]:
+        """For any other use of the store on a task's behalf, whose error the task could catch.
+
+        No node, tool or model may act on an outage. As after a failed commit, nothing more is
+        stored, the run ends, and recovery makes the call again.
+        """
+        try:
+            yield
+        except StorageError as error:
+            if is_outage(error):
+                self.broken = self.broken or error
+            raise
 
     def _submit(self, time_us: int) -> None:
         if self._unchecked and isinstance(self._target, NewThread):
