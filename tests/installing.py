@@ -56,7 +56,8 @@ def install(venv, source, extras):
 def install_lowest(venv, clone):
     lowest = "uv", "pip", "install", "--python", venv, "--resolution", "lowest-direct"
     extras = [f"--extra={extra}" for extra in EXTRAS]
-    run(*lowest, "--requirements", clone / "pyproject.toml", *extras)
+    # An old release may have no wheel for a new Python, nor compile for it.
+    run(*lowest, "--only-binary=:all:", "--requirements", clone / "pyproject.toml", *extras)
     run(*lowest, "--no-deps", clone)
 
 
