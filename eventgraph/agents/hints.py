@@ -13,8 +13,18 @@ from collections import abc, deque
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from inspect import Parameter
-from types import UnionType
-from typing import Annotated, Any, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
+from types import NoneType, UnionType
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 import msgspec
 
@@ -29,6 +39,7 @@ COLLECTIONS: dict[Any, Callable[[list[Any]], Any]] = {
     **{kind: kind for kind in (tuple, frozenset, deque)},
 }
 """What is built for each kind of collection."""
+_OF_JSON = Any, Literal, None, NoneType, str, int, float, bool, *UNIONS, *MAPPINGS, *COLLECTIONS
 
 
 class Bound(NamedTuple):
@@ -186,6 +197,15 @@ def is_plain(hint: Any) -> bool:
     except TypeError:
         return False
     return True
+
+
+def may_run_code(hint: Any) -> bool:
+    """Whether building such a value may call a class or a validator of the user's."""
+    for base, notes in _parts(hint, []):
+        kind = get_origin(base) or base
+        if kind not in _OF_JSON or is_pydantics(base, notes) or any(predicates_in(notes)):
+            return True
+    return False
 
 
 def _parts(hint: Any, seen: list[Any]) -> Iterator[tuple[Any, list[Any]]]:

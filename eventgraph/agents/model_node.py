@@ -151,7 +151,8 @@ class Replier:
         self._constant = Constant(self._specs)
         has_hooks = any(map(wraps_models, options.middleware)) or callable(model.instructions)
         self.is_quiet = not (has_hooks or isinstance(model.provider, Supervisor))
-        """Whether no code of the user's comes before or after the call."""
+        """Whether no hook of the user's comes before or after the call."""
+        self._is_typed = options.output is not None
         fallbacks = (each for each in options.middleware if isinstance(each, Fallback))
         self.providers = [model.provider, *(p for each in fallbacks for p in each.providers)]
 
@@ -179,6 +180,9 @@ class Replier:
         messages = step.messages if isinstance(step.messages, list) else list(step.messages)
         sendable = host_of(step.ctx).reader.derived.setdefault(self._channel, SendableCache())
         reply = await self._model.ask(step, sendable.of(messages))
+        is_answer = self._is_typed and not reply.message.tool_calls
+        if (is_answer or step.purpose == "summary") and not may_suspend(step.ctx):
+            host_of(step.ctx).flush()  # The type's own checks come next, or the provider's code.
         if step.tools is self._specs or not reply.message.tool_calls:
             return reply
         withheld = {spec.name for spec in self._specs} - {spec.name for spec in step.tools}

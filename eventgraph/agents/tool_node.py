@@ -40,7 +40,7 @@ from eventgraph.agents.tool_calls import (
     result_message,
     run_tool,
 )
-from eventgraph.agents.tools import Tool, by_name, is_async
+from eventgraph.agents.tools import Tool, by_name, has_own_checks, is_async
 from eventgraph.core.errors import InvalidGraph, suggest
 from eventgraph.core.showing import bounded
 from eventgraph.engine.attempts import stream_event
@@ -87,9 +87,9 @@ class Dispatcher:
             chain.append(Supervision(provider))
             self._vets_results |= provider.vets_results
         self._chain = tool_chain(chain, run_tool)
-        has_rules = any(callable(tool.approval) for tool in tools.values())
+        has_rules = any(map(has_own_checks, tools.values()))
         self.is_quiet = not (self._may_suspend or has_rules or isinstance(provider, Supervisor))
-        """Whether no hook or rule of the user's comes before a call's effect."""
+        """Whether no hook, rule or check of the user's comes before a call's effect."""
 
     def sends(self, state: State, node: str) -> list[Send]:
         messages = state[self._channel]

@@ -40,7 +40,7 @@ from typing import (
 )
 
 from eventgraph.agents.converting import Converter, converter_to, with_text_decoded
-from eventgraph.agents.hints import is_field_info, split
+from eventgraph.agents.hints import is_field_info, may_run_code, split
 from eventgraph.agents.schemas import description_in, is_json_scalar, object_schema
 from eventgraph.agents.unabridged import check_item_count
 from eventgraph.core.errors import EventgraphError, InvalidArgument, suggest
@@ -203,6 +203,11 @@ def needs_approval(tool: Tool[..., Any], arguments: Mapping[str, Any]) -> bool:
     return bool(tool.approval(tool._parameters.with_defaults(_decoded(tool, arguments))))
 
 
+def has_own_checks(tool: Tool[..., Any]) -> bool:
+    """Whether code of the user's may see a call before it runs: a rule, a class or a validator."""
+    return callable(tool.approval) or tool._parameters.may_run_code
+
+
 def _decoded(tool: Tool[..., Any], arguments: Mapping[str, Any]) -> Any:
     return with_text_decoded(dict(arguments), tool.spec.parameters)
 
@@ -258,6 +263,7 @@ class _Parameters:
         self._hints = {name: hint for name, hint in hints.items() if name not in self._contexts}
         self._required = [n for n in self._hints if self._named[n].default is Parameter.empty]
         self._converters: dict[str, Converter] = {}
+        self.may_run_code = any(map(may_run_code, self._hints.values()))
 
     def schema(self, descriptions: Mapping[str, str]) -> dict[str, Any]:
         """Raises `TypeError` for a type that has no JSON form."""

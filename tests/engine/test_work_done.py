@@ -6,8 +6,11 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
 from eventgraph import (
     Channel,
@@ -181,6 +184,55 @@ def test_a_tools_result_is_stored_before_the_provider_sees_it(open_engine, db):
     say = tool(lambda: "Paid.", name="say", description="Say it.")
     open_engine(create_react_graph(model, [say])).run(GO, thread="t")
     assert stored[0] == ["Paid."]
+
+
+def stored_replies(db):
+    with Log(db, readonly=True) as other:
+        return sum(call.reply is not None for call in model_calls(other, "t"))
+
+
+@pytest.mark.parametrize("checked", ["answer", "class", "validator"])
+def test_a_reply_is_stored_before_the_users_types_check_it(open_engine, db, checked):
+    def look(value=None):
+        stored.append(stored_replies(db))
+        return value
+
+    @dataclass
+    class Order:
+        n: int
+
+        def __post_init__(self):
+            look()
+
+    def buy(order: list[Order] | None = None):
+        """Buy them."""
+
+    def count(n: Annotated[int, AfterValidator(look)]):
+        """Count them."""
+
+    stored, (script, options) = (
+        [],
+        {
+            "answer": (['{"n": 1}'], {"output": Order}),
+            "class": ([calls(("buy", {"order": [{"n": 1}]})), "Done."], {"tools": [buy]}),
+            "validator": ([calls(("count", {"n": 1})), "Done."], {"tools": [count]}),
+        }[checked],
+    )
+    open_engine(create_react_graph(ScriptedProvider(script), **options)).run(GO, thread="t")
+    assert stored[0] == 1
+
+
+def test_a_summary_is_stored_before_the_provider_sees_it(open_engine, db):
+    class Looking(ScriptedProvider):
+        def prepare(self, request):
+            stored.append((stored_replies(db), len(self.requests)))
+            return super().prepare(request)
+
+    stored, said = [], [("user", "word " * 100), ("assistant", "word " * 100)] * 5
+    graph = create_react_graph(Looking(["In short."] * 9), compact_at=1000)
+    open_engine(graph).run({"messages": [*said, "Go."]}, thread="t")
+    assert (1, 1) in stored
+    assert (0, 1) not in stored
 
 
 @pytest.mark.parametrize("kind", KINDS)
