@@ -584,7 +584,7 @@ class Calls:
     def keep(self, journal: Journal, reader: StateReader) -> None:
         """Leave the thread folded for its next call, once this one has no more use for it."""
         if may_go_on(journal):
-            reader.forget_drafts(journal.thread.top.channels)
+            reader = reader.without_drafts(journal.thread.top.channels)
             journal.views = journal.thread.graph, reader, journal.thread.position
             self._journals.keep(journal)
 

@@ -149,10 +149,16 @@ class StateReader:
         reader.derived = self.derived
         return reader
 
-    def forget_drafts(self, committed: Channels) -> None:
-        """Drop the views of uncommitted writes, whose versions other writes may get."""
-        cells, views = committed.cells, list(self._latest.items())
-        self._latest = {name: view for name, view in views if view.version <= cells[name].version}
+    def without_drafts(self, committed: Channels) -> "StateReader":
+        """A reader without the views of uncommitted writes, whose versions other writes may get.
+
+        It is a new one, since a stream's events may yet read those writes through this one.
+        """
+        reader, cells = StateReader(self.program), committed.cells
+        views = list(self._latest.items())
+        reader._latest = {name: view for name, view in views if view.version <= cells[name].version}
+        reader.derived = self.derived
+        return reader
 
     def state(self, channels: Channels) -> State:
         values, unread = {}, {}

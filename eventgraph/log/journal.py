@@ -290,6 +290,16 @@ class Journal:
         if self.is_copy and type(event) in _TAKING_UP:
             self.take_up()
 
+    def successor(self) -> "Journal":
+        """The journal for the thread's next writer. This one must record nothing more.
+
+        A task that outlives its run may still flush this one, which then commits nothing.
+        """
+        heir = copy(self)
+        heir._buffer, heir._unchecked = self._buffer.copy(), self._unchecked.copy()
+        heir.is_new, heir.owner = False, None
+        return heir
+
     def catch_up(self, reader: ThreadReader) -> bool:
         """Fold what others have appended. False, and of no more use, if its history has changed."""
         last = reader.commit_at(LATEST)

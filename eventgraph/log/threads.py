@@ -168,8 +168,7 @@ class Threads:
         return journal
 
     def keep(self, journal: Journal) -> None:
-        journal.is_new, journal.owner = False, None
-        self._recent.keep(journal)
+        self._recent.keep(journal.successor())
 
     def open_child(self, parent: Journal, child: LoggedChild) -> Journal:
         call = Call(parent.id, child.position)

@@ -5,7 +5,7 @@ import random
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -14,12 +14,16 @@ from pydantic import AfterValidator
 
 from eventgraph import (
     Channel,
+    Command,
     Engine,
+    InvalidValue,
     LimitExceeded,
     Limits,
     Log,
     NodeProgress,
+    NodeStarted,
     RunCancelled,
+    Send,
     StepCompleted,
     ThreadBusy,
     Worker,
@@ -334,6 +338,51 @@ def test_a_kept_thread_follows_the_turns_of_another_process(tmp_path):
         said = [f"{how} {n}." for n in range(4) for how in ("Submitted", "Run")]
         assert contents(result.values["messages"])[::4] == said
         assert result.values == other.state("t").values
+
+
+def test_a_state_that_is_read_after_its_stream_does_not_reach_the_next_turn(tmp_path):
+    def split(state):
+        if state["x"] == ["ask"]:
+            return Command(update={"x": ["draft"]}, sends=[Send("ask", {})])
+        return {"seen": state["x"]}
+
+    graph = chain({"x": Channel(list), "seen": Channel(list)}, split=split)
+    graph.add_node("ask", lambda state, ctx: ctx.interrupt("Sure?"))
+    with Engine(graph, tmp_path / "runs.db") as one, Engine(graph, tmp_path / "runs.db") as other:
+        one.run({"x": ["first"]}, thread="t")
+        events = list(one.stream({"x": ["ask"]}, thread="t"))
+        sent = next(each for each in events if type(each) is NodeStarted and each.node == "ask")
+        assert sent.state["x"] == ["draft"]
+        other.abandon("t")
+        assert one.run({"x": ["new"]}, thread="t").values["seen"] == ["new"]
+
+
+def test_a_task_that_outlives_its_run_stores_nothing_of_the_next_call():
+    began, go, ended = threading.Event(), threading.Event(), threading.Event()
+
+    def linger(ctx):
+        with suppress(BaseException):
+            ctx.effect("wait", lambda: began.set() or go.wait(), repeatable=True)
+        ended.set()
+
+    def node(state, ctx):
+        if state["x"]:
+            threading.Thread(target=linger, args=[ctx]).start()
+            began.wait()
+
+    def refuse(old, new):
+        go.set()
+        ended.wait()
+        raise ValueError("no")
+
+    with Log(":memory:") as log:
+        for x in 0, 1:
+            Engine(chain({"x": Channel(int)}, a=node), log).run({"x": x}, thread="t")
+        stored = log.events("t")
+        edited = chain({"x": Channel(int), "y": Channel(int, reducer=refuse)}, a=node)
+        with pytest.raises(InvalidValue, match="Nothing was stored"):
+            Engine(edited, log).run({"y": 1}, thread="t")
+        assert log.events("t") == stored
 
 
 def test_kept_threads_are_bounded_by_their_size(monkeypatch):
