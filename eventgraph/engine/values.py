@@ -22,14 +22,23 @@ from collections.abc import (
 )
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress, islice
+from itertools import compress, count, islice
 from operator import is_, is_not
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
 
 from eventgraph.core.channels import Cell, Channels, diff, needs_change
-from eventgraph.core.codec.shapes import ANY, DictShape, ListShape, Shape
+from eventgraph.core.codec.shapes import (
+    ANY,
+    CollectionShape,
+    DictShape,
+    ListShape,
+    ScalarShape,
+    Shape,
+    UnionShape,
+    dict_pairs,
+)
 from eventgraph.core.codec.untyped import admit, plain
 from eventgraph.core.codec.upgrades import read_stored
 from eventgraph.core.codec.wire import (
@@ -40,6 +49,7 @@ from eventgraph.core.codec.wire import (
     Reading,
     Wire,
     identical,
+    tag_of,
 )
 from eventgraph.core.errors import (
     EventgraphError,
@@ -214,11 +224,11 @@ class StateReader:
             return latest
         return self._keep(name, self._build(name, cell, latest), latest)
 
-    def note_entries(
-        self, name: str, old: _ChannelView, version: int, entries: Wire, size: int
+    def note_added(
+        self, name: str, old: _ChannelView, version: int, added: Wire, size: int
     ) -> None:
-        """At `version`, the channel is the dict of `old` with these stored entries set."""
-        view = structs.replace(self._with_entries(name, old, version, entries), size=size)
+        """At `version`, the channel is the value of `old` with these stored items or entries."""
+        view = structs.replace(self._with_added(name, old, version, added), size=size)
         self._keep(name, view, self._latest.get(name))
 
     def _keep(self, name: str, view: _ChannelView, latest: _ChannelView | None) -> _ChannelView:
@@ -226,27 +236,22 @@ class StateReader:
             self._latest[name] = view
         return view
 
-    def _with_entries(
-        self, name: str, old: _ChannelView, version: int, entries: Wire
-    ) -> _ChannelView:
-        reading, value = Reading(frozen=True), FrozenDict(old.value)
-        dict.update(value, self._decode(name, entries, reading))
+    def _with_added(self, name: str, old: _ChannelView, version: int, added: Wire) -> _ChannelView:
+        reading, value = Reading(frozen=True), type(old.value)(old.value)
+        add: Any = list.extend if type(value) is FrozenList else dict.update
+        add(value, self._decode(name, added, reading))
         return _ChannelView(version, value, old.shareable and reading.shareable, len(value))
 
     def _build(self, name: str, cell: Cell, latest: _ChannelView | None) -> _ChannelView:
         shape = self.program.channels[name].shape
         if latest and type(latest.value) is FrozenDict and _has_free_keys(shape):
             entries = cell.merged_since(latest.version)
-            if entries is not None and TAG not in entries:
-                return self._with_entries(name, latest, cell.version, entries)
+            if _has_plain_keys(entries):
+                return self._with_added(name, latest, cell.version, entries)
         elif latest and type(latest.value) is FrozenList:
             added = cell.appended_since(latest.version)
             if added is not None:
-                reading, value = Reading(frozen=True), FrozenList(latest.value)
-                list.extend(value, self._decode(name, added, reading))
-                return _ChannelView(
-                    cell.version, value, latest.shareable and reading.shareable, len(value)
-                )
+                return self._with_added(name, latest, cell.version, added)
         wire = cell.value
         if type(wire) in shape.verbatim:
             return _ChannelView(cell.version, wire, True)
@@ -268,9 +273,24 @@ class StateReader:
             ) from None
 
 
+def _container(shape: Shape) -> Shape:
+    """The member of a union that takes its lists and dicts, if no other can."""
+    if type(shape) is not UnionShape:
+        return shape
+    members = [m for m in shape.members if not isinstance(m, ScalarShape | CollectionShape)]
+    return _container(members[0]) if len(members) == 1 else shape
+
+
 def _has_free_keys(shape: Shape) -> bool:
-    """Whether any part of a dict of this type is one too, with keys that are stored as they are."""
-    return shape is ANY or (type(shape) is DictShape and str in shape.key.verbatim)
+    """Whether any part of a dict of this type is one too, and a key may be stored as it is."""
+    shape = _container(shape)
+    return shape is ANY or (type(shape) is DictShape and bool(shape.key.verbatim))
+
+
+def _has_plain_keys(wire: Wire) -> bool:
+    """Whether it is a dict, and its keys are equal only where their stored forms are."""
+    pairs = dict_pairs(wire)
+    return pairs is not None and (TAG not in wire or all(type(k) in (str, int) for k, _ in pairs))
 
 
 _AS_DICT: Any = property(dict)
@@ -617,34 +637,62 @@ class Draft:
             new = written  # A reducer such as `operator.add` has nothing to add it to yet.
         if view.shareable and _has_free_keys(plan.shape) and (edit := self._edit(name, view, new)):
             return edit
-        extends = view.shareable and isinstance(plan.shape, ListShape) and _extends(new, old)
-        new = new[len(old) :] if extends else new
-        check_value(new, self._reader.program.limits)
-        wire = plan.shape.encode(new)
-        op, operand = ("append", wire) if extends else diff(cell.value, wire)
+        if view.shareable and _only_adds(plan.shape, view, new):
+            op, operand = "append", self._appended(name, view, new)
+        else:
+            check_value(new, self._reader.program.limits)
+            op, operand = diff(cell.value, plan.shape.encode(new))
         return Change(op) if _is_the_write(op, operand, write.value) else Change(op, operand)
+
+    def _appended(self, name: str, view: _ChannelView, new: list[Any]) -> Wire:
+        """The items that a list has gained. A declared `list` is limited by those, as `append`."""
+        program, items = self._reader.program, new[len(view.value) :]
+        if isinstance(shape := program.channels[name].shape, ListShape):
+            check_value(items, program.limits)
+            return shape.encode(items)
+        size, wire = self._size(view, items, new), shape.encode(items)
+        self._reader.note_added(name, view, self.channels.counter + 1, wire, size)
+        return wire
 
     def _edit(self, name: str, view: _ChannelView, new: Any) -> Change | None:
         """The change to a dict that has kept its keys. Entries that it kept need no second look."""
-        program, old, stored = self._reader.program, view.value, self.channels.cells[name].value
-        if not (type(old) is FrozenDict and type(new) is dict and old and TAG not in stored):
+        old, stored = view.value, self.channels.cells[name].value
+        if not (type(old) is FrozenDict and type(new) is dict and old):
             return None
         if len(new) < len(old) or not all(map(is_, old, new)):
             return None
-        keys = [
-            *compress(new, map(is_not, old.values(), new.values())),
-            *islice(new, len(old), None),
-        ]
-        entries = {key: new[key] for key in keys}
-        size = (view.size or program.limits.value_size) + check_together([entries], program.limits)
-        if size > program.limits.value_size:
-            size = check_together([new], program.limits)
-        wire = program.channels[name].shape.encode(entries)
-        if TAG in wire:
+        changed = list(compress(new, map(is_not, old.values(), new.values())))
+        entries = {key: new[key] for key in (*changed, *islice(new, len(old), None))}
+        size = self._size(view, entries, new)
+        wire = self._reader.program.channels[name].shape.encode(entries)
+        if TAG not in stored and TAG not in wire:
+            wire = {k: v for k, v in wire.items() if not (k in stored and identical(stored[k], v))}
+            edits = {k: list(diff(stored.get(k), v)) for k, v in wire.items()}
+        elif tag_of(stored) == "dict" and len(stored["v"]) == len(old) and _has_plain_keys(wire):
+            places = compress(count(), map(is_not, old.values(), new.values()))
+            edits = {"v": _pairs_edit(stored["v"], list(islice(places, len(changed))), wire)}
+        else:
             return None
-        wire = {k: v for k, v in wire.items() if not (k in stored and identical(stored[k], v))}
-        self._reader.note_entries(name, view, self.channels.counter + 1, wire, size)
-        return Change("edit", [{k: list(diff(stored.get(k), v)) for k, v in wire.items()}, []])
+        self._reader.note_added(name, view, self.channels.counter + 1, wire, size)
+        return Change("edit", [edits, []])
+
+    def _size(self, view: _ChannelView, added: Any, whole: Any) -> int:
+        """No less than that of `whole`, which is measured only near its limit. Raises past that."""
+        limits = self._reader.program.limits
+        size = (view.size or limits.value_size) + check_together([added], limits)
+        return size if size <= limits.value_size else check_together([whole], limits)
+
+
+def _pairs_edit(pairs: list[Wire], places: list[int], entries: Wire) -> list[Wire]:
+    """The change to a dict's stored pairs. The first entries go to `places`, and the rest last."""
+    written = [list(pair) for pair in dict_pairs(entries) or ()]
+    placed, added = zip(places, written, strict=False), written[len(places) :]
+    changed = {place: pair for place, pair in placed if not identical(pairs[place], pair)}
+    if not changed:
+        return ["append", added]
+    start, stop = min(changed), len(pairs) if added else max(changed) + 1
+    between = [changed.get(place, pairs[place]) for place in range(start, stop)]
+    return ["splice", [0, start, between + added, len(pairs) - stop]]
 
 
 def private_copy(
@@ -657,10 +705,15 @@ def private_copy(
     return draft.channels
 
 
-def _extends(new: Any, old: Any) -> bool:
-    """Whether `new` begins with the very items of `old`, which then need no second look."""
-    lists = type(old) is FrozenList and type(new) in (list, FrozenList)
-    return lists and len(new) >= len(old) and all(map(is_, old, new))
+def _only_adds(shape: Shape, view: _ChannelView, new: Any) -> bool:
+    """Whether `new` begins with the very items of a list, which then need no second look."""
+    old, member = view.value, _container(shape)
+    if not (type(old) is FrozenList and type(new) in (list, FrozenList)):
+        return False
+    if len(old) != view.length or (new is old and not isinstance(shape, ListShape)):
+        return False  # C code, such as that of `heapq`, may have changed it in place.
+    takes_any_part = member is ANY or isinstance(member, ListShape)
+    return takes_any_part and len(new) >= len(old) and all(map(is_, old, new))
 
 
 def _is_the_write(op: str, operand: Wire, written: Wire) -> bool:

@@ -100,7 +100,7 @@ def fanning_out(width: int, work: Callable[..., Any], **channels: Channel) -> En
     return Engine(graph, ":memory:")
 
 
-def dict_reducer(width: int) -> float:
+def dict_reducer(key: Callable[[int], Any], width: int) -> float:
     """Sends into a dict through `{**old, **new}`, less the time spent in that function."""
     copying = 0.0
 
@@ -112,7 +112,7 @@ def dict_reducer(width: int) -> float:
         return both
 
     out = Channel(dict, reducer=union)
-    with fanning_out(width, lambda state: {"out": {f"k{state['i']}": 1}}, out=out) as engine:
+    with fanning_out(width, lambda state: {"out": {key(state["i"]): 1}}, out=out) as engine:
         return (timed(engine.run)[1]["cpu_s"] - copying) / width
 
 
@@ -153,7 +153,8 @@ ROWS = {
     "batch": Row(microseconds_per_send, 2_000, "A Send, if a tenth are skipped", scale=1),
     "chat": Row(partial(workload, "chat"), 1_000, "A message"),
     "custom": Row(custom_reducer, 1_000, "A message through `old + new`"),
-    "dict": Row(dict_reducer, 150, "A Send into `{**old, **new}`"),
+    "dict": Row(partial(dict_reducer, str), 150, "A Send into `{**old, **new}`"),
+    "dict_numbers": Row(partial(dict_reducer, int), 150, "The same, if its keys are numbers"),
     "merge": Row(merging, 500, "A step that merges a key"),
     "concurrent": Row(partial(workload, "concurrent"), 100, "A thread, all at once"),
     "react": Row(partial(workload, "react"), 100, "A turn"),

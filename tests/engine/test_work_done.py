@@ -1,18 +1,22 @@
 """What a call costs, counted in work and never in time."""
 
 import gc
+import heapq
+import operator
 import random
 import sys
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import pytest
 from pydantic import AfterValidator
 
 from eventgraph import (
+    END,
     Channel,
     Command,
     Engine,
@@ -68,49 +72,89 @@ def agent(tools=(add,)):
     return create_react_graph(ScriptedProvider([reply] * 500), tools)
 
 
+def cost_of_a_write(channel, held, write):
+    """`write` is given the length of the channel."""
+    graph = chain({"out": channel}, a=lambda state: {"out": write(len(state["out"]))})
+    graph.add_conditional_edges("a", lambda state: END)  # It reads on the OS thread that counts.
+    with Engine(graph, ":memory:") as engine:
+        engine.run({"out": held}, thread="t")
+        engine.run(thread="t")
+        stream = engine.stream(thread="t")  # Its last event, the result, copies the value.
+        return calls_in(lambda: next(each for each in stream if type(each) is StepCompleted))
+
+
 @pytest.mark.parametrize("reducer", [merge, union])
-def test_a_write_to_a_dict_costs_the_same_whatever_it_holds(reducer):
-    def cost(held):
-        schema = {"out": Channel(dict, reducer=reducer)}
-        graph = chain(schema, a=lambda state: {"out": {f"k{len(state['out'])}": [1]}})
-        with Engine(graph, ":memory:") as engine:
-            engine.run({"out": {f"old{n}": [n] for n in range(held)}}, thread="t")
-            engine.run(thread="t")
-            stream = engine.stream(thread="t")  # Its last event, the result, copies the dict.
-            return calls_in(lambda: next(each for each in stream if type(each) is StepCompleted))
+@pytest.mark.parametrize(
+    ("kind", "key"), [(dict, str), (dict, int), (dict[int, list], int), (dict | None, str)]
+)
+def test_a_write_to_a_dict_costs_the_same_whatever_it_holds(reducer, kind, key):
+    def cost(count):
+        held = {key(n): [n] for n in range(count)}
+        channel = Channel(kind, reducer=reducer, initial={})
+        return cost_of_a_write(channel, held, lambda n: {key(n - 2): [0], key(n): [1]})
 
     assert cost(500) < 1.3 * cost(50)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_dict_is_what_its_reducer_made_of_it(seed):
-    rng, expected = random.Random(seed), {}
+@pytest.mark.parametrize("kind", [list, Any, Sequence[list], list[list] | None])
+def test_a_write_to_a_list_costs_the_same_whatever_it_holds(kind):
+    def cost(count):
+        channel = Channel(kind, reducer=operator.add)
+        return cost_of_a_write(channel, [[n] for n in range(count)], lambda n: [[n]])
 
-    def reducer(old, new):
-        return {key: value for key, value in (old | new).items() if value is not None}
+    assert cost(500) < 1.3 * cost(50)
+
+
+@pytest.mark.parametrize("kind", [list, list | None, Any])
+def test_a_list_that_its_reducer_has_pushed_on_keeps_the_item(kind):
+    def push(old, new):
+        heapq.heappush(old, new)
+        return old
+
+    graph = chain({"out": Channel(kind, reducer=push, initial=[2])}, a=lambda state: {"out": 1})
+    with Engine(graph, ":memory:") as engine:
+        assert engine.run(thread="t").values == engine.log.state("t").values == {"out": [1, 2]}
+
+
+def without_nones(old, new):
+    return {key: value for key, value in ((old or {}) | new).items() if value is not None}
+
+
+@pytest.mark.parametrize("reducer", [without_nones, merge])
+@pytest.mark.parametrize("seed", range(9))
+def test_a_dict_is_what_its_reducer_made_of_it(seed, reducer):
+    rng, expected = random.Random(seed), {}
 
     def check(state):
         assert repr(dict(state["out"])) == repr(expected)
 
-    keys = ["a", "b", "c", "d", "e", "$", 1][: 3 + seed]
-    with Engine(chain({"out": Channel(dict, reducer=reducer)}, a=check), ":memory:") as engine:
+    keys = ["a", "b", "c", "d", "$", 1, 2, "1", True, 2.0, (1,)][: 3 + seed]
+    values = [1, 1.0, True, None, [1], [1, 2], (1,), {"x": 1}]
+    channel = Channel([dict, dict | None, Any][seed % 3], reducer=reducer)
+    with Engine(chain({"out": channel}, a=check), ":memory:") as engine:
         for _ in range(40):
-            write = {
-                rng.choice(keys): rng.choice([1, 1.0, True, None, [1], [1, 2], (1,), {"x": 1}])
-            }
-            expected = reducer(expected, write)
+            write = {rng.choice(keys): rng.choice(values) for _ in range(rng.randint(1, 3))}
+            expected = expected | write if reducer is merge else reducer(expected, write)
             engine.run({"out": write}, thread="t")
             assert repr(engine.log.state("t").values["out"]) == repr(expected)
 
 
-def test_a_reducer_cannot_grow_a_dict_past_the_limit_by_small_writes():
-    graph = chain({"out": Channel(dict, reducer=union)}, a=lambda state: None)
+@pytest.mark.parametrize(
+    ("kind", "reducer", "write"),
+    [
+        (dict, union, lambda n: {f"k{n}": "x" * 100}),
+        (dict, union, lambda n: {n: "x" * 100}),
+        (Sequence[str], operator.add, lambda n: ["x" * 110]),
+    ],
+)
+def test_a_reducer_cannot_grow_a_value_past_the_limit_by_small_writes(kind, reducer, write):
+    graph = chain({"out": Channel(kind, reducer=reducer)}, a=lambda state: None)
     graph.limits = Limits(value_size=1000)
     with Engine(graph, ":memory:") as engine:
         for n in range(8):
-            engine.run({"out": {f"k{n}": "x" * 100}}, thread="t")
+            engine.run({"out": write(n)}, thread="t")
         with pytest.raises(LimitExceeded):
-            engine.run({"out": {"last": "x" * 100}}, thread="t")
+            engine.run({"out": write(8)}, thread="t")
 
 
 def test_a_turn_costs_the_same_late_on_a_new_engine_and_among_many_conversations():
