@@ -13,11 +13,13 @@ goes with a thread whose conversation it copies. One whose history is of no use 
 
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
-from itertools import islice
-from typing import NamedTuple, cast
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Any, NamedTuple, TypeVar, cast
 
 import msgspec
 
@@ -29,6 +31,7 @@ from eventgraph.core.topology import Topology
 from eventgraph.log.journal import Journal
 from eventgraph.log.reader import Folded, ThreadReader
 from eventgraph.log.store import (
+    Commit,
     Copied,
     Editor,
     NewThread,
@@ -47,6 +50,9 @@ _PART = re.compile(r"/[^/]*@\d+(\.\d+)*$")
 _NO_GRAPH = Topology("ledger", {}, {}, {}, {})
 _FIRST = 2
 """The position of entry 0, which follows the event that adopts `_NO_GRAPH`."""
+_KEPT_BYTES_MAX = 2**24
+
+T = TypeVar("T")
 
 
 class Ends(NamedTuple):
@@ -57,6 +63,36 @@ class Ends(NamedTuple):
     copied: Copied | None
 
 
+@dataclass
+class _Reading:
+    """Consecutive commits of a ledger that were checked, and what was made of their entries."""
+
+    commits: list[Commit] = field(default_factory=list)
+    entries: list[Any] = field(default_factory=list)
+    size: int = 0
+
+
+class _Readings:
+    """The latest readings, up to `_KEPT_BYTES_MAX`. Whoever takes one has it alone."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[Hashable, _Reading] = OrderedDict()
+        self._size, self._lock = 0, threading.Lock()
+
+    def take(self, key: Hashable) -> _Reading:
+        with self._lock:
+            reading = self._kept.pop(key, None) or _Reading()
+            self._size -= reading.size
+            return reading
+
+    def keep(self, key: Hashable, reading: _Reading) -> None:
+        with self._lock:
+            if reading.commits and key not in self._kept:
+                self._kept[key], self._size = reading, self._size + reading.size
+            while self._size > _KEPT_BYTES_MAX:
+                self._size -= self._kept.popitem(last=False)[1].size
+
+
 class Ledgers:
     """A log's ledgers. Each comes to exist with its first entry, and counts its entries from 0."""
 
@@ -64,6 +100,7 @@ class Ledgers:
         self.threads = threads
         self._ids: dict[str, int] = {}
         self._last_seen = 0
+        self._readings = _Readings()
         self._lock = threading.Lock()
 
     def names(self) -> list[str]:
@@ -79,6 +116,33 @@ class Ledgers:
             for commit, events in reader.read(_FIRST + start):
                 if commit.position >= _FIRST + start:
                     yield from cast(list[Extension], events)
+
+    def reread(
+        self, name: str, convert: Callable[[int, Extension], T], start: int = 0, end: int = LATEST
+    ) -> list[T]:
+        """`read` up to `end`, for a ledger that is read again and again, with the same `convert`.
+
+        That is given each entry's number and the entry. Every stored byte is read afresh, but a
+        commit that is as it was the last time is not hashed, decoded or converted again.
+        """
+        if start >= end or not (reader := self.reader(name)):
+            return []
+        reading, first = self._readings.take((name, start)), _FIRST + start
+        if not reader.still_holds(reading.commits):
+            reading = _Reading()
+        unpacker = reader.unpacker()
+        unread = reader.read(first + len(reading.entries), unpacker)
+        while len(reading.entries) < end - start and (each := next(unread, None)):
+            commit, events = each
+            if commit.position >= first + len(reading.entries):
+                numbers = count(commit.position - _FIRST)
+                reading.entries += map(convert, numbers, cast(list[Extension], events))
+                reading.commits.append(commit)
+                reading.size += len(commit.events)
+        reading.size += unpacker.loaded_bytes
+        entries = reading.entries[: end - start]
+        self._readings.keep((name, start), reading)
+        return entries
 
     def append(self, name: str, at: int, namespace: str, data: Wire) -> bool:
         """Store entry `at` durably, or raise. False if another writer has stored it first."""

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from math import inf
 from typing import NamedTuple, Self
 
@@ -20,7 +20,7 @@ from eventgraph.core.events import Event, Forked
 from eventgraph.core.state import Thread
 from eventgraph.log import snapshots
 from eventgraph.log.large import BadValue, ContentReader
-from eventgraph.log.packing import UNREADABLE, Unpacker
+from eventgraph.log.packing import UNREADABLE, Unpacker, may_refer
 from eventgraph.log.snapshots import BrokenLink, Prefixes
 from eventgraph.log.store import (
     PAGE_BYTES_MAX,
@@ -208,6 +208,19 @@ class Lineage:
                 )
             if position <= (max(row.reached, row.base + 1) if last == LATEST else last):
                 raise self.damage(position, "the events from there on are missing")
+
+    def still_holds(self, commits: list[Commit]) -> bool:
+        """Whether consecutive commits of its own, which `read` gave, are stored as they were."""
+        if not commits:
+            return True
+        pages = self._pages(self.row.id, commits[0].position, commits[-1].last, _PAGE_COMMITS)
+        try:
+            if list(islice(chain.from_iterable(pages), len(commits))) != commits:
+                return False
+            unpack = self.unpacker().events
+            return all(unpack(commit.events) for commit in commits if may_refer(commit.events))
+        except (BadValue, *UNREADABLE):
+            return False
 
     def _pages(self, thread: int, first: int, last: int, size: int) -> Iterator[list[Commit]]:
         """Unchecked, but the next page is read only once the caller has accepted the last."""

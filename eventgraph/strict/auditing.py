@@ -238,7 +238,7 @@ class _Auditor:
     def _rebuilt(self, epoch: ContextEpoch, receipt: Receipt, presented: Wire) -> Request:
         chain, found = self._feed(epoch.owner, epoch.feed)
         records = (
-            stored.message() for stored in chain.matching(epoch, found[epoch.start : epoch.end])
+            stored.message for stored in chain.matching(epoch, found[epoch.start : epoch.end])
         )
         rest = presented | {"messages": tagged("tuple", [])}
         subject = "The request, or its receipt,"

@@ -96,7 +96,7 @@ class Lane:
     def history(self) -> LaneHistory:
         history = LaneHistory(self.owner)
         try:
-            for event in self._ledgers.read(self._ledger):
+            for event in self._ledgers.reread(self._ledger, lambda _, entry: entry):
                 history.apply(event.namespace, event.data)
         except (CorruptLog, KeyError) as error:
             message = f"The epochs of owner {self.owner!r} have been changed in the log."
@@ -188,7 +188,7 @@ def assemble(
         raise EpochError(
             f"{subject} cannot be sent with settings that replace {overlaid}.", **facts
         )
-    records = (stored.message() for stored in lane.chain(epoch.feed).covered(epoch))
+    records = (stored.message for stored in lane.chain(epoch.feed).covered(epoch))
     request = replace(presented, messages=messages_of(epoch, records))
     limit = limits.max_input_tokens
     if limit is not None and (tokens := estimate_tokens(request)) > limit:

@@ -6,11 +6,14 @@ by naming one digest, and a change to any record shows even if the log's own cha
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice, pairwise
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from eventgraph.core.codec.wire import Wire, equivalent
 from eventgraph.core.errors import CorruptLog, InvalidArgument
+from eventgraph.core.events import Extension
 from eventgraph.core.limits import check_count
 from eventgraph.log.ledgers import Ledgers
 from eventgraph.models.messages import Message, Said, as_message
@@ -126,19 +129,26 @@ class Feed:
         return start, end
 
 
-class StoredRecord(NamedTuple):
+@dataclass
+class StoredRecord:
     """A stored record that its digest vouches for. Most readers never need it rebuilt."""
 
     wire: Wire
+    _held: Message | None = None
+    """The last object that it was found to hold. A conversation presents the same ones again."""
 
+    @cached_property
     def message(self) -> Message:
-        return from_wire(Message, self.wire["message"], "A record")
+        """It is frozen throughout, since every later request has this same object."""
+        return from_wire(Message, self.wire["message"], "A record", frozen=True)
 
     def record(self) -> Record:
         return from_wire(Record, self.wire, "A record")
 
     def holds(self, message: Message) -> bool:
-        return equivalent(self.wire["message"], to_wire(message))
+        if holds := message is self._held or equivalent(self.wire["message"], to_wire(message)):
+            self._held = message
+        return holds
 
 
 RecordOrFault: TypeAlias = StoredRecord | EpochError
@@ -205,11 +215,11 @@ class Chain:
         return [each for each in found if isinstance(each, StoredRecord)]
 
     def read(self, start: int, end: int) -> list[StoredRecord]:
-        return self.intact(list(self.inspect(start, end)))
+        return self.intact(self._found(start, end))
 
     def covered(self, epoch: ContextEpoch) -> list[StoredRecord]:
         """The epoch's records, read afresh and checked."""
-        return self.matching(epoch, list(self.inspect(epoch.start, epoch.end)))
+        return self.matching(epoch, self._found(epoch.start, epoch.end))
 
     def matching(self, epoch: ContextEpoch, found: Sequence[RecordOrFault]) -> list[StoredRecord]:
         """What was found in the epoch's range, if it is what the epoch's digest stands for."""
@@ -219,6 +229,18 @@ class Chain:
         if epoch.digest != (records[-1].wire["digest"] if records else ""):
             raise self._tampered(end - 1, f"is not the one that epoch {epoch.id:.12} ends with")
         return records
+
+    def _found(self, start: int, end: int) -> Sequence[RecordOrFault]:
+        """`inspect`, which is quick for sound records that it has met before."""
+        try:
+            return self._ledgers.reread(self._ledger, self._sound, start, end)
+        except (CorruptLog, EpochError):
+            return list(self.inspect(start, end))
+
+    def _sound(self, position: int, entry: Extension) -> StoredRecord:
+        if isinstance(found := self._inspected(position, entry.data), EpochError):
+            raise found
+        return found
 
     def _inspected(self, position: int, wire: Wire) -> RecordOrFault:
         body = {key: value for key, value in wire.items() if key != "digest"}

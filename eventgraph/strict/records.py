@@ -182,9 +182,9 @@ def to_wire(value: object) -> Wire:
         raise mismatch.error(f"The {kind.__name__}") from None
 
 
-def from_wire(kind: type[T], wire: Wire, subject: str, **facts: Any) -> T:
+def from_wire(kind: type[T], wire: Wire, subject: str, *, frozen: bool = False, **facts: Any) -> T:
     try:
-        value: T = shape_of(kind).decode(wire, Reading())
+        value: T = shape_of(kind).decode(wire, Reading(frozen=frozen))
     except Mismatch:
         raise alteration_error(wire, subject, **facts) from None
     return value
