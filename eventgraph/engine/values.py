@@ -23,7 +23,7 @@ from collections.abc import (
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress, count, islice
-from operator import is_, is_not
+from operator import add, is_, is_not
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
@@ -238,8 +238,8 @@ class StateReader:
 
     def _with_added(self, name: str, old: _ChannelView, version: int, added: Wire) -> _ChannelView:
         reading, value = Reading(frozen=True), type(old.value)(old.value)
-        add: Any = list.extend if type(value) is FrozenList else dict.update
-        add(value, self._decode(name, added, reading))
+        grow: Any = list.extend if type(value) is FrozenList else dict.update
+        grow(value, self._decode(name, added, reading))
         return _ChannelView(version, value, old.shareable and reading.shareable, len(value))
 
     def _build(self, name: str, cell: Cell, latest: _ChannelView | None) -> _ChannelView:
@@ -627,8 +627,12 @@ class Draft:
         name = write.channel
         plan, cell = self._reader.program.channels[name], self.channels.cells[name]
         view = self._reader.view(name, cell)
-        old = view.value if view.shareable else self._reader.rebuilt(name, cell)
         written = read_stored(plan.write_shape, write.value, Reading())
+        joins_lists = plan.reducer is add and type(written) is list
+        if joins_lists and isinstance(plan.shape, ListShape) and not view.shareable:
+            # It never looks at the old items, so mutable ones need not be rebuilt for it.
+            view = _ChannelView(cell.version, FrozenList(), True, 0)
+        old = view.value if view.shareable else self._reader.rebuilt(name, cell)
         try:
             new = plan.reducer(old, written)
         except (TypeError, AttributeError):

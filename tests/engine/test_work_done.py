@@ -105,6 +105,28 @@ def test_a_write_to_a_list_costs_the_same_whatever_it_holds(kind):
     assert cost(500) < 1.3 * cost(50)
 
 
+@dataclass
+class Finding:
+    number: int
+
+
+def test_adding_to_a_list_of_mutable_items_costs_the_same_whatever_it_holds():
+    def cost(count):
+        schema = {"out": Channel(list[Finding], reducer=operator.add)}
+        with Engine(chain(schema, a=lambda state: {"out": [Finding(-1)]}), ":memory:") as engine:
+            engine.run({"out": list(map(Finding, range(count)))}, thread="t")
+            engine.run(thread="t")
+            stream = engine.stream(thread="t")
+            spent = calls_in(lambda: next(each for each in stream if type(each) is StepCompleted))
+            *_, last = stream
+            assert last.result.values["out"] == list(map(Finding, [*range(count), -1, -1, -1]))
+            with pytest.raises(InvalidValue, match="'out'"):
+                engine.run({"out": ["No finding."]}, thread="t")
+        return spent
+
+    assert cost(500) < 1.3 * cost(50)
+
+
 @pytest.mark.parametrize("kind", [list, list | None, Any])
 def test_a_list_that_its_reducer_has_pushed_on_keeps_the_item(kind):
     def push(old, new):
