@@ -15,6 +15,7 @@ from eventgraph.cli.output import Coloured, ExitStatus
 from eventgraph.core.state import is_held
 from eventgraph.debug.costs import Bill
 from eventgraph.debug.media import media_in, without_bytes
+from eventgraph.debug.steps import VALUE_BYTES_MAX, call_text, outcome_text
 from eventgraph.debug.text import (
     ago,
     brief_traceback,
@@ -27,7 +28,6 @@ from eventgraph.debug.text import (
     usage_data,
     value_data,
 )
-from eventgraph.debug.workflows import VALUE_BYTES_MAX, call_text, outcome_text
 from eventgraph.extras import missing_extra
 from eventgraph.log.access import read_thread
 from eventgraph.log.reader import ThreadReader

@@ -116,7 +116,7 @@ _MODULES = {
         "verify",
     ),
     "whatif": ("Branch", "branch_off", "reuse_replies", "what_if"),
-    "workflows": ("WorkflowStep",),
+    ".log.workflows": ("WorkflowStep",),
     ".workspace.restoring": ("Rewind", "checkout", "rewind"),
 }
 

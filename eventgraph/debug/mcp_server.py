@@ -31,8 +31,8 @@ from eventgraph.debug.media import without_bytes
 from eventgraph.debug.paths import part_at, split_path
 from eventgraph.debug.searching import search
 from eventgraph.debug.statistics import stats
+from eventgraph.debug.steps import broken_step, shown_place, step_data, with_step_numbers
 from eventgraph.debug.text import record_data, value_data
-from eventgraph.debug.workflows import step_data, with_step_numbers
 from eventgraph.extras import missing_extra
 from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log
@@ -114,13 +114,15 @@ class _LogTools:
 
     def show(self, thread: str, at: int | str | None = None) -> str:
         """A thread's state: at its end, or `at` a step number or checkpoint id."""
-        return _page([without_bytes(record_data(self._log.state(thread, at=_place(at))))], 0, 1)
+        state = self._log.state(thread, at=self._place(thread, at))
+        return _page([without_bytes(record_data(state))], 0, 1)
 
     def read_value(
         self, thread: str, path: str, at: int | str | None = None, offset: int = 0
     ) -> str:
         """The JSON of a channel, or of a path such as messages[-1].content, a piece at a time."""
-        cells = read_thread(self._log, thread).fold(_place(at)).thread.top.channels.cells
+        folded = read_thread(self._log, thread).fold(self._place(thread, at))
+        cells = folded.thread.top.channels.cells
         channel, keys = split_path(path, cells)
         if channel not in cells or (part := part_at(cells[channel].value, keys)) is UNSET:
             raise InvalidArgument(f"There is nothing at {path!r}. `show` has what there is.")
@@ -130,9 +132,12 @@ class _LogTools:
         """List a thread's steps. A workflow's are its calls, with their arguments and results."""
 
         def data(step: Any) -> Any:
+            if step is broken:
+                return step.data()
             return step_data(step) if isinstance(step, WorkflowStep) else record_data(step)
 
-        return _page(self._log.history(thread), offset, limit, data)
+        steps, broken = self._log.history(thread), broken_step(read_thread(self._log, thread))
+        return _page([*steps, broken] if broken else steps, offset, limit, data)
 
     def events(self, thread: str, offset: int = 0, limit: int = 20) -> str:
         """List a thread's events. The one at position N has the offset N - 1."""
@@ -158,7 +163,8 @@ class _LogTools:
         self, thread: str, path: str, at: int | str | None = None, offset: int = 0, limit: int = 20
     ) -> str:
         """List the writes that changed a channel, or a path such as terms.tax, latest first."""
-        writes = blame(self._log, thread, path, at=_place(at), limit=_reach(offset, limit))
+        at = self._place(thread, at)
+        writes = blame(self._log, thread, path, at=at, limit=_reach(offset, limit))
         return _page(reversed(writes), offset, limit, _struct_data)
 
     def diff_steps(
@@ -170,7 +176,8 @@ class _LogTools:
         limit: int = 20,
     ) -> str:
         """List how the state differs between two steps. By default, what the last step changed."""
-        found = diff_steps(self._log, thread, _place(before), _place(after))
+        before, after = self._place(thread, before), self._place(thread, after)
+        found = diff_steps(self._log, thread, before, after)
         return _page(_differences(found), offset, limit)
 
     def diff_threads(self, thread: str, other: str, offset: int = 0, limit: int = 20) -> str:
@@ -188,10 +195,10 @@ class _LogTools:
         """List time, retries, failures and tokens by node and tool, for one thread or for all."""
         return _page(map(msgspec.to_builtins, stats(self._log, thread)), offset, limit)
 
-
-def _place(at: int | str | None) -> int | str | None:
-    """A model may send a step's number as text."""
-    return int(at) if isinstance(at, str) and at.isdecimal() and len(at) < 19 else at
+    def _place(self, thread: str, at: int | str | None) -> int | str | None:
+        """A model may send a step's number as text."""
+        at = int(at) if isinstance(at, str) and at.isdecimal() and len(at) < 19 else at
+        return shown_place(read_thread(self._log, thread), at)
 
 
 def _struct_data(record: Struct) -> dict[str, Any]:

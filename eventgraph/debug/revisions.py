@@ -18,8 +18,8 @@ from eventgraph.core import events as ev
 from eventgraph.core.errors import InvalidArgument, suggest
 from eventgraph.core.showing import bounded
 from eventgraph.debug.file_diffs import FileDiff
+from eventgraph.debug.steps import with_step_numbers
 from eventgraph.debug.text import preview, safe_line
-from eventgraph.debug.workflows import with_step_numbers
 from eventgraph.log.access import read_thread
 from eventgraph.log.files import FileHistory
 from eventgraph.log.forks import own_key

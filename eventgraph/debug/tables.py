@@ -11,7 +11,7 @@ from eventgraph.core.codec.wire import to_json
 from eventgraph.core.errors import StorageError
 from eventgraph.debug.files import FilePath, Meter, OnProgress, new_file, read_each
 from eventgraph.debug.searching import SEPARATOR, text_of
-from eventgraph.debug.workflows import with_step_numbers
+from eventgraph.debug.steps import with_step_numbers
 from eventgraph.engine.outcomes import storable
 from eventgraph.log.access import read_thread
 from eventgraph.log.log import Log

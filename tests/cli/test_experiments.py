@@ -108,7 +108,9 @@ async def debug_by_mcp(cli, text, length):
         assert "boom" in (await items("why", thread="t"))[0]["summary"]
         assert [each["thread"] for each in await items("threads", limit=1)] == ["u", "t"]
         assert (await items("show", thread="t"))[0]["status"] == "failed"
-        assert len(await items("history", thread="t")) == 32
+        *committed, last = await items("history", thread="t")
+        assert (len(committed), last["nodes"], last["status"]) == (32, ["boom"], "failed")
+        assert (await items("show", thread="t", at=last["step"]))[0]["status"] == "failed"
         events = await items("events", thread="t", limit=10**6)
         assert [each["position"] for each in events] == list(range(1, length + 1))
         assert (await items("blame", thread="t", path="log[3].text"))[0]["node"] == "n2"

@@ -9,8 +9,8 @@ from eventgraph.core.large import readable
 from eventgraph.debug.browsing.clues import part_shown, values_named_by
 from eventgraph.debug.browsing.steps import CallRecord, TaskRecord
 from eventgraph.debug.browsing.trace import TraceNode, given_to, tool_call_in
+from eventgraph.debug.steps import request_messages, speech
 from eventgraph.debug.text import counted, duration
-from eventgraph.debug.workflows import request_messages, speech
 from eventgraph.tui.cursor import CursorView, subagents
 from eventgraph.tui.outline import OutlineRow, key_of
 from eventgraph.tui.rows import Pick, RowSheet, ShowRequest

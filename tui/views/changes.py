@@ -19,8 +19,8 @@ from eventgraph.debug.browsing.trace import StateChange
 from eventgraph.debug.browsing.values import changes, glimpse
 from eventgraph.debug.comparison import path_text
 from eventgraph.debug.file_diffs import FileDiff, diff_files
+from eventgraph.debug.steps import call_text, outcome_text
 from eventgraph.debug.text import counted, names, value_data
-from eventgraph.debug.workflows import call_text, outcome_text
 from eventgraph.tui.cursor import WRITES_EACH_WAY, CursorView, ThreadPlace
 from eventgraph.tui.rows import Blame, Key, RowSheet, Travel, Unfold
 from eventgraph.tui.text import (

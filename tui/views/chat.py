@@ -13,8 +13,8 @@ from eventgraph.debug.browsing.recording import Moment, Recording
 from eventgraph.debug.browsing.steps import CallRecord, RecordedReply, StepRecord
 from eventgraph.debug.browsing.values import parts
 from eventgraph.debug.costs import dollars, event_cost
+from eventgraph.debug.steps import conversation_of, reply_of
 from eventgraph.debug.text import counted, names
-from eventgraph.debug.workflows import conversation_of, reply_of
 from eventgraph.log.workflows import WorkflowStep
 from eventgraph.tui.cursor import CursorView, Subagent, epoch_of_call, subagents
 from eventgraph.tui.rows import Key, RowSheet, ShowRequest, Unfold

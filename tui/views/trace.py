@@ -14,8 +14,8 @@ from eventgraph.debug.browsing.recording import skim
 from eventgraph.debug.browsing.steps import LimitWait, Outcome
 from eventgraph.debug.browsing.trace import StateChange, TimeAxis, TraceNode
 from eventgraph.debug.browsing.values import glimpse
+from eventgraph.debug.steps import speech
 from eventgraph.debug.text import counted, duration
-from eventgraph.debug.workflows import speech
 from eventgraph.tui.cursor import CursorView
 from eventgraph.tui.outline import OutlineLayout, OutlineRow, spot_of
 from eventgraph.tui.rows import Pick, Row, RowSheet

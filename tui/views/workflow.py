@@ -6,8 +6,7 @@ from msgspec import UNSET
 
 from eventgraph.core.events import Fault
 from eventgraph.core.large import readable
-from eventgraph.debug.text import clock, duration
-from eventgraph.debug.workflows import (
+from eventgraph.debug.steps import (
     arguments_of,
     call_text,
     messages_of,
@@ -15,6 +14,7 @@ from eventgraph.debug.workflows import (
     reply_of,
     title_of,
 )
+from eventgraph.debug.text import clock, duration
 from eventgraph.log.workflows import WorkflowStep
 from eventgraph.tui.cursor import CursorView
 from eventgraph.tui.rows import RowSheet, ShowRequest, Travel

@@ -21,8 +21,8 @@ from eventgraph.cli.views import (
 )
 from eventgraph.core.events import task_name
 from eventgraph.debug.revisions import FileChanges
+from eventgraph.debug.steps import call_text, outcome_text, step_data
 from eventgraph.debug.text import names, preview, value_data
-from eventgraph.debug.workflows import call_text, outcome_text, step_data
 from eventgraph.log.access import read_thread
 
 _WRITES_SHOWN = 1000

@@ -14,12 +14,10 @@ import click
 import msgspec
 
 from eventgraph import (
-    CorruptLog,
     Entry,
     Interrupt,
     InvalidArgument,
     Log,
-    Status,
     Step,
     ThreadInfo,
     debug,
@@ -46,11 +44,17 @@ from eventgraph.cli.views import (
     steps_until,
 )
 from eventgraph.core import events as ev
-from eventgraph.core.status import BROKEN, FINISHED
+from eventgraph.core.status import FINISHED
 from eventgraph.debug.media import media_in, without_bytes
 from eventgraph.debug.revisions import FileChanges, PlacedDiff
+from eventgraph.debug.steps import (
+    VALUE_BYTES_MAX,
+    broken_step,
+    shown_place,
+    step_data,
+    with_step_numbers,
+)
 from eventgraph.debug.text import ago, clock, counted, names, preview, record_data
-from eventgraph.debug.workflows import VALUE_BYTES_MAX, step_data, with_step_numbers
 from eventgraph.log.access import listing_of, read_thread
 from eventgraph.log.reader import ThreadReader
 from eventgraph.log.store import Query
@@ -110,8 +114,7 @@ def show_command(thread: str, at: int | str | None, db: str, as_json: bool) -> N
     """
     with open_to_read(db) as log:
         reader = read_thread(log, thread)
-        if type(at) is int and (broken := _broken_step(reader)) and at == broken.step.step:
-            at = None
+        at = shown_place(reader, at)
         folded, status = reader.fold_with_status(at)
         state = plain_state_of(thread, folded.thread, status)
         if as_json and folded.thread.is_workflow:
@@ -247,11 +250,10 @@ def _step_lines(log: Log, reader: ThreadReader, as_json: bool) -> list[_HistoryL
         lines = [_HistoryLine(step.checkpoint_id, record_data(step)) for step in steps]
     else:
         lines = list(_table_lines(reader, steps))
-    if broken := _broken_step(reader):
-        ending = {"status": broken.status, "error": msgspec.to_builtins(broken.error)}
+    if broken := broken_step(reader):
         cause = f": {str(broken.error)[:VALUE_CHARS_MAX]}" if broken.error else ""
         row = *_step_row(broken.step)[:-1], f"({broken.status}{cause})"
-        shown = record_data(broken.step) | ending if as_json else row
+        shown = broken.data() if as_json else row
         lines.append(_HistoryLine(broken.step.checkpoint_id, shown))
     return lines
 
@@ -283,27 +285,6 @@ def _table_lines(reader: ThreadReader, steps: Sequence[Step]) -> Iterator[_Histo
                         return
                     yield _HistoryLine(step.checkpoint_id, _step_row(step, tools))
                     tools = []
-
-
-class _BrokenStep(NamedTuple):
-    step: Step
-    status: Status
-    error: ev.Fault | None
-
-
-def _broken_step(reader: ThreadReader) -> _BrokenStep | None:
-    """The step that a graph's thread failed, crashed or was cancelled in, which never committed."""
-    try:
-        folded, status = reader.outline(VALUE_BYTES_MAX).fold_with_status()
-    except CorruptLog:  # What precedes the damage can still be shown.
-        return None
-    thread = folded.thread
-    if status not in BROKEN or thread.is_workflow:
-        return None
-    begun = [node + "[send]" * (send is not None) for (node, send), _ in thread.top.in_order()]
-    place = checkpoint_id(reader.name, thread.position), to_time(folded.time_us)
-    step = Step(thread.step + 1, begun or thread.top.next_nodes, [], [], *place)
-    return _BrokenStep(step, status, thread.released.error if thread.released else None)
 
 
 def _call_row(call: WorkflowStep) -> Sequence[str | output.Coloured]:

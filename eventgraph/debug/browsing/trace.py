@@ -39,8 +39,8 @@ from eventgraph.debug.browsing.values import changes, glimpse, parts
 from eventgraph.debug.comparison import path_text
 from eventgraph.debug.diagnosis.activity import tool_error
 from eventgraph.debug.diagnosis.outliers import GROWTH_FACTOR, GROWTH_TOKENS, SLOW_FACTOR, SLOW_S
+from eventgraph.debug.steps import call_text, outcome_text, speech
 from eventgraph.debug.text import counted, names
-from eventgraph.debug.workflows import call_text, outcome_text, speech
 from eventgraph.log.reader import ChildRecord, children_in
 from eventgraph.log.views import Entry, now_us
 from eventgraph.log.workflows import StepStatus, WorkflowStep

@@ -1,21 +1,25 @@
-"""A workflow's steps as people see them: in words, as JSON data, and as a conversation.
+"""Steps that `Log.history` does not spell out: a workflow's calls, and one that broke off.
 
-Only the beginning of a value is decoded for a line of text, so a line's cost ignores its size.
+A workflow's are given in words, as JSON data, and as a conversation. Only the beginning of a value
+is decoded for a line of text, so a line's cost ignores its size.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import UNSET
 from msgspec.structs import replace
 
 from eventgraph.core.codec.wire import Wire
+from eventgraph.core.errors import CorruptLog
+from eventgraph.core.events import Fault
 from eventgraph.core.large import readable
+from eventgraph.core.status import BROKEN, Status
 from eventgraph.debug.browsing.values import glimpse, parts
-from eventgraph.debug.text import clipped, safe_line, usage_data, value_data
+from eventgraph.debug.text import clipped, record_data, safe_line, usage_data, value_data
 from eventgraph.log.reader import ThreadReader
-from eventgraph.log.views import Entry
+from eventgraph.log.views import Entry, Step, checkpoint_id, to_time
 from eventgraph.log.workflows import WorkflowStep, WorkflowSteps
 
 VALUE_BYTES_MAX = 2**18
@@ -154,3 +158,37 @@ def _request(step: WorkflowStep) -> Wire:
 
 def _field(stored: Wire, name: str) -> Wire:
     return next((value for key, value in parts(stored) if key == name), None)
+
+
+# A graph's last step, if it never committed.
+
+
+class BrokenStep(NamedTuple):
+    step: Step
+    status: Status
+    error: Fault | None
+
+    def data(self) -> dict[str, Any]:
+        ending = {"status": self.status, "error": msgspec.to_builtins(self.error)}
+        return record_data(self.step) | ending
+
+
+def broken_step(reader: ThreadReader) -> BrokenStep | None:
+    """The step that a graph's thread failed, crashed or was cancelled in, which never committed."""
+    try:
+        folded, status = reader.outline(VALUE_BYTES_MAX).fold_with_status()
+    except CorruptLog:  # What precedes the damage can still be shown.
+        return None
+    thread = folded.thread
+    if status not in BROKEN or thread.is_workflow:
+        return None
+    begun = [node + "[send]" * (send is not None) for (node, send), _ in thread.top.in_order()]
+    place = checkpoint_id(reader.name, thread.position), to_time(folded.time_us)
+    step = Step(thread.step + 1, begun or thread.top.next_nodes, [], [], *place)
+    return BrokenStep(step, status, thread.released.error if thread.released else None)
+
+
+def shown_place(reader: ThreadReader, at: int | str | None) -> int | str | None:
+    """The place to read for `at`. The number of a broken step stands for the thread's end."""
+    is_broken = type(at) is int and (broken := broken_step(reader)) and at == broken.step.step
+    return None if is_broken else at
