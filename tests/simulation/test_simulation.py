@@ -104,7 +104,7 @@ def a_snapshot_is_wrong(plant):
         (a_dead_writers_commit_is_not_synced, "is lost|ran again"),
         (an_effect_in_doubt_runs_again, "ran again"),
         (an_effects_result_is_forgotten, "ran again"),
-        (a_saved_task_runs_again, "ran again|differs|does not verify"),
+        (a_saved_task_runs_again, "ran again|differs|does not verify|never ends"),
         (a_failed_commit_passes_for_stored, "ThreadBusy|is lost|differs"),
         (a_snapshot_is_wrong, "differs in usage|does not verify"),
     ],

@@ -9,6 +9,7 @@ import pytest
 
 from eventgraph.agents import approvals
 from eventgraph.workspace.recording import Workspace
+from eventgraph.workspace.restoring import rewind_journal
 from tests.simulation.scenario import Failure, simulate
 from tests.simulation.stories import STORIES, Approvals, Files, Memories
 
@@ -40,7 +41,8 @@ def test_a_rewind_that_a_crash_leaves_halfway_is_caught(monkeypatch):
     finish = Workspace.finish_rewind
 
     def finish_only_at_once(workspace, history):
-        return finish(workspace, history) if sys._getframe(1).f_code.co_name == "rewind" else []
+        is_at_once = sys._getframe(1).f_code is rewind_journal.__code__
+        return finish(workspace, history) if is_at_once else []
 
     monkeypatch.setattr(Workspace, "finish_rewind", finish_only_at_once)
     with pytest.raises(Failure, match="differs in files"):
