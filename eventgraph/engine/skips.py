@@ -25,18 +25,36 @@ UNENDED = Fault("Skipped", "a person skipped it before it had ended")
 
 def may_give_up(thread: Thread, task: Task, failure: Errored) -> bool:
     """Whether `on_error` may take the failure: the node's own, with no effect left in doubt."""
+    return _is_own(failure) and not any(map(_has_doubt, _unfinished(thread, task)))
+
+
+def must_ask_first(thread: Thread, task: Task, failure: Errored) -> bool:
+    """Whether only a question about an effect in its subgraph keeps `on_error` from the failure.
+
+    The task then pauses. If it failed, nobody would be shown that question, however often it ran.
+    """
+    _, *inner = _unfinished(thread, task)
+    return _is_own(failure) and any(each.asks and _has_doubt(each) for each in inner)
+
+
+def _is_own(failure: Errored) -> bool:
     if failure.is_widespread or not isinstance(failure.error, NodeFailed):
         return False
-    if isinstance(failure.cause, StorageError | NoOsThread) or outage_behind(failure.cause):
-        return False
-    return not _has_doubt(thread, task)
-
-
-def _has_doubt(thread: Thread, task: Task) -> bool:
-    inner = () if task.inner is None else thread.frames[task.inner].in_order()
-    return any(effect.in_flight and not effect.repeatable for effect in task.effects.values()) or (
-        any(_has_doubt(thread, each) for _, each in inner if each.result is None)
+    return not (
+        isinstance(failure.cause, StorageError | NoOsThread) or outage_behind(failure.cause)
     )
+
+
+def _unfinished(thread: Thread, task: Task) -> Iterator[Task]:
+    """The task, and then those of its subgraphs that have no result."""
+    yield task
+    for _, each in () if task.inner is None else thread.frames[task.inner].in_order():
+        if each.result is None:
+            yield from _unfinished(thread, each)
+
+
+def _has_doubt(task: Task) -> bool:
+    return any(effect.in_flight and not effect.repeatable for effect in task.effects.values())
 
 
 def result_instead(

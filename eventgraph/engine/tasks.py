@@ -43,7 +43,7 @@ from eventgraph.engine.results import (
     StreamEvent,
 )
 from eventgraph.engine.scheduler import DurableWait, Fiber, Sleep
-from eventgraph.engine.skips import UNENDED, may_give_up, result_instead
+from eventgraph.engine.skips import UNENDED, may_give_up, must_ask_first, result_instead
 from eventgraph.engine.values import (
     LazyState,
     private_copy,
@@ -240,6 +240,8 @@ class TaskRunner:
                 deadline = min(began + (self.plan.timeout or inf), self.graph.deadline)
                 outcome = yield from self.graph.descend(self, body, deadline)
                 us = round((monotonic() - began) * 1e6)
+                if isinstance(outcome, Errored) and self._must_ask_first(outcome):
+                    return ASKED
             if isinstance(outcome, Done):
                 self._save(outcome, us)
             if not isinstance(outcome, Errored):
@@ -252,6 +254,10 @@ class TaskRunner:
             self._log_retry(outcome, number, pause, us, uncaught)
             yield Sleep(min(monotonic() + pause, self.graph.deadline))
         return outcome
+
+    def _must_ask_first(self, failure: Errored) -> bool:
+        thread = self.run.journal.thread
+        return self.plan.on_error is not None and must_ask_first(thread, self.folded, failure)
 
     def _log_failure(self, failure: Errored, us: int, uncaught: list[str]) -> None:
         fault = fault_of(failure.cause)

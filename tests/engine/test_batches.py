@@ -122,6 +122,21 @@ def test_a_time_out_is_not_skipped_if_it_leaves_an_effect_in_doubt(db, clock, re
         assert outcomes(engine.state("t")) == [(None, status)]
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_subgraph_asks_about_its_effect_in_doubt_and_is_then_skipped(open_engine, depth):
+    def pay():
+        paid.append(1)
+        raise eg.InDoubt("The line went dead.")
+
+    paid, body = [], parallel(SCHEMA, bad=Reader([0]), pay=lambda s, ctx: ctx.effect("pay", pay))
+    body = body if depth == 1 else chain(SCHEMA, inner=body)
+    engine = open_engine(batch(body, count=1, on_error="skip"))
+    asked = engine.run(thread="t")
+    assert [each.kind for each in asked.interrupts] == ["effect"]
+    result = engine.resume(asked, {"result": None})
+    assert (result.status, outcomes(result), paid) == ("completed", [(0, "skipped")], [1])
+
+
 def test_a_failed_step_lists_its_failures_and_shows_its_results(open_engine):
     engine = open_engine(batch(Reader()))
     for error in failure_of(engine.run, thread="t"), failure_of(engine.wait, "t"):
