@@ -17,7 +17,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
-from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -63,12 +62,11 @@ class Ends(NamedTuple):
     copied: Copied | None
 
 
-@dataclass
-class _Reading:
+class _Reading(msgspec.Struct):
     """Consecutive commits of a ledger that were checked, and what was made of their entries."""
 
-    commits: list[Commit] = field(default_factory=list)
-    entries: list[Any] = field(default_factory=list)
+    commits: list[Commit] = []
+    entries: list[Any] = []
     size: int = 0
 
 
