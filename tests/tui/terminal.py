@@ -66,7 +66,8 @@ class Terminal:
         """Take in what there is. False once the command has ended."""
         left_s = deadline - time.monotonic()
         if left_s < 0 or not select.select([self._screen], [], [], left_s)[0]:
-            raise TimeoutError(self._drawn()[-3000:].decode(errors="replace"))
+            latest = _STYLE.sub(b"", self.output[-30_000:])  # A soak gets here all the time.
+            raise TimeoutError(latest[-3000:].decode(errors="replace"))
         try:
             data = os.read(self._screen, 1 << 16)
         except OSError:  # Linux's way of saying that the other end has closed.
