@@ -57,7 +57,7 @@ PEER_EVENTS_MAX = 40_000
 """How many threads of a graph say what is usual for it, and how many events they have in all."""
 
 _PEER_PERIODS = 8
-_LAYOUT = b"4"
+_LAYOUT = b"5"
 """Change it whenever an assessment or a rule changes, and cached ones are passed over."""
 _BATCH_THREADS = 2000
 _RECENT_THREADS = 1000

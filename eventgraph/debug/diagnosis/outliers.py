@@ -231,8 +231,10 @@ def _culprits(activity: ThreadActivity) -> Iterator[tuple[WorkSpan, _Growth, boo
     for span in sorted(bulky, key=_end):
         for branch in (None, *(each for each in span.outwards() if each.send is not None)):
             by_branch[branch].append(span)
-    calls = (s for s in activity.spans if s.kind == "model" and s.ended and not s.error)
-    for conversation in grouped(calls, lambda span: (span.names, _branch(span))):
+    calls = (span for span in activity.spans if span.kind == "model" and span.ended)
+    for *earlier, last in grouped(calls, lambda span: (span.names, _branch(span))):
+        # The last call may have failed for the very size of its prompt.
+        conversation = [*(call for call in earlier if not call.error), last]
         results = by_branch[_branch(conversation[0])]
         growths = list(map(_growth, [None, *conversation], conversation))
         leap = _least_leap([each.tokens or 0 for each in growths])

@@ -7,7 +7,7 @@ import eventgraph
 from eventgraph import START, Channel, Command, Engine, Graph, Log, NodeFailed, Retry, Send, Usage
 from eventgraph.agents import TypedAgent, create_react_graph, tool, workspace_tools
 from eventgraph.debug import export_thread, stats, triage, why
-from eventgraph.models import ScriptedProvider, ToolCall
+from eventgraph.models import ErrorResponse, ScriptedProvider, ToolCall
 from tests.debug.diagnosis import faults
 from tests.engines import chain
 from tests.format_1.reading import lay_out
@@ -63,6 +63,18 @@ def delegating(order):
 
 
 HELLO = {"messages": "Hello"}
+
+
+@pytest.mark.parametrize(("chars", "kinds"), [(100, ["error"]), (70_000, ["error", "tokens"])])
+def test_a_result_that_made_the_next_request_too_long_is_named(log, chars, kinds):
+    def refuse(_request):
+        raise ErrorResponse("The request exceeds the context size.", status=400)
+
+    fetch = tool(lambda: "x" * chars, name="fetch", description="Fetch it.")
+    model = ScriptedProvider([ToolCall("fetch", {}), refuse], usage=Usage(10, 5))
+    run(create_react_graph(model, [fetch]), log, HELLO)
+    assert [kind for kind, *_ in told(log)] == kinds
+    assert all(summary.startswith("fetch returned") for *_, summary in told(log)[1:])
 
 
 @pytest.mark.parametrize("shape", faults.SHAPES)
