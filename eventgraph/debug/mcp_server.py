@@ -31,7 +31,13 @@ from eventgraph.debug.media import without_bytes
 from eventgraph.debug.paths import part_at, split_path
 from eventgraph.debug.searching import search
 from eventgraph.debug.statistics import stats
-from eventgraph.debug.steps import broken_step, shown_place, step_data, with_step_numbers
+from eventgraph.debug.steps import (
+    BrokenStep,
+    broken_step,
+    shown_place,
+    step_data,
+    with_step_numbers,
+)
 from eventgraph.debug.text import record_data, value_data
 from eventgraph.extras import missing_extra
 from eventgraph.log.access import read_thread
@@ -132,7 +138,7 @@ class _LogTools:
         """List a thread's steps. A workflow's are its calls, with their arguments and results."""
 
         def data(step: Any) -> Any:
-            if step is broken:
+            if isinstance(step, BrokenStep):
                 return step.data()
             return step_data(step) if isinstance(step, WorkflowStep) else record_data(step)
 
