@@ -62,7 +62,7 @@ class Ends(NamedTuple):
     copied: Copied | None
 
 
-class _Reading(msgspec.Struct):
+class _Checked(msgspec.Struct):
     """Consecutive commits of a ledger that were checked, and what was made of their entries."""
 
     commits: list[Commit] = []
@@ -70,23 +70,23 @@ class _Reading(msgspec.Struct):
     size: int = 0
 
 
-class _Readings:
-    """The latest readings, up to `_KEPT_BYTES_MAX`. Whoever takes one has it alone."""
+class _RecentChecks:
+    """The latest ranges that were checked, up to `_KEPT_BYTES_MAX`. Whoever takes one has it alone."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[Hashable, _Reading] = OrderedDict()
+        self._kept: OrderedDict[Hashable, _Checked] = OrderedDict()
         self._size, self._lock = 0, threading.Lock()
 
-    def take(self, key: Hashable) -> _Reading:
+    def take(self, key: Hashable) -> _Checked:
         with self._lock:
-            reading = self._kept.pop(key, None) or _Reading()
-            self._size -= reading.size
-            return reading
+            checked = self._kept.pop(key, None) or _Checked()
+            self._size -= checked.size
+            return checked
 
-    def keep(self, key: Hashable, reading: _Reading) -> None:
+    def keep(self, key: Hashable, checked: _Checked) -> None:
         with self._lock:
-            if reading.commits and key not in self._kept:
-                self._kept[key], self._size = reading, self._size + reading.size
+            if checked.commits and key not in self._kept:
+                self._kept[key], self._size = checked, self._size + checked.size
             while self._size > _KEPT_BYTES_MAX:
                 self._size -= self._kept.popitem(last=False)[1].size
 
@@ -98,7 +98,7 @@ class Ledgers:
         self.threads = threads
         self._ids: dict[str, int] = {}
         self._last_seen = 0
-        self._readings = _Readings()
+        self._checks = _RecentChecks()
         self._lock = threading.Lock()
 
     def names(self) -> list[str]:
@@ -125,21 +125,21 @@ class Ledgers:
         """
         if start >= end or not (reader := self.reader(name)):
             return []
-        reading, first = self._readings.take((name, start)), _FIRST + start
-        if not reader.still_holds(reading.commits):
-            reading = _Reading()
+        checked, first = self._checks.take((name, start)), _FIRST + start
+        if not reader.still_holds(checked.commits):
+            checked = _Checked()
         unpacker = reader.unpacker()
-        unread = reader.read(first + len(reading.entries), unpacker)
-        while len(reading.entries) < end - start and (each := next(unread, None)):
+        unread = reader.read(first + len(checked.entries), unpacker)
+        while len(checked.entries) < end - start and (each := next(unread, None)):
             commit, events = each
-            if commit.position >= first + len(reading.entries):
+            if commit.position >= first + len(checked.entries):
                 numbers = count(commit.position - _FIRST)
-                reading.entries += map(convert, numbers, cast(list[Extension], events))
-                reading.commits.append(commit)
-                reading.size += len(commit.events)
-        reading.size += unpacker.loaded_bytes
-        entries = reading.entries[: end - start]
-        self._readings.keep((name, start), reading)
+                checked.entries += map(convert, numbers, cast(list[Extension], events))
+                checked.commits.append(commit)
+                checked.size += len(commit.events)
+        checked.size += unpacker.loaded_bytes
+        entries = checked.entries[: end - start]
+        self._checks.keep((name, start), checked)
         return entries
 
     def append(self, name: str, at: int, namespace: str, data: Wire) -> bool:
