@@ -71,7 +71,7 @@ class _Checked(msgspec.Struct):
 
 
 class _RecentChecks:
-    """The latest ranges that were checked, up to `_KEPT_BYTES_MAX`. Whoever takes one has it alone."""
+    """The latest ranges checked, up to `_KEPT_BYTES_MAX`. Whoever takes one has it alone."""
 
     def __init__(self) -> None:
         self._kept: OrderedDict[Hashable, _Checked] = OrderedDict()
