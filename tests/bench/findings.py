@@ -85,6 +85,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.folder or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
         for kind, build in ("agent", build_agent), ("workflow", build_workflow):
             if not (path := folder / f"{kind}-{args.steps}.db").exists():
                 build(path, args.steps)

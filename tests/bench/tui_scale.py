@@ -34,7 +34,7 @@ def build_events(path: Path, scale: float) -> None:
 
 
 def build_chat(path: Path, scale: float) -> None:
-    """A state that only grows, of which the log takes no snapshots."""
+    """A state that only grows."""
     count = int(10_000 * scale)
 
     def speak(_state, ctx):
