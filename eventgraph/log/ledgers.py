@@ -13,8 +13,7 @@ goes with a thread whose conversation it copies. One whose history is of no use 
 
 import re
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
 from itertools import count, islice
@@ -29,6 +28,7 @@ from eventgraph.core.state import Thread
 from eventgraph.core.topology import Topology
 from eventgraph.log.journal import Journal
 from eventgraph.log.reader import Folded, ThreadReader
+from eventgraph.log.recent import Recent
 from eventgraph.log.store import (
     Commit,
     Copied,
@@ -70,27 +70,6 @@ class _Checked(msgspec.Struct):
     size: int = 0
 
 
-class _RecentChecks:
-    """The latest ranges checked, up to `_KEPT_BYTES_MAX`. Whoever takes one has it alone."""
-
-    def __init__(self) -> None:
-        self._kept: OrderedDict[Hashable, _Checked] = OrderedDict()
-        self._size, self._lock = 0, threading.Lock()
-
-    def take(self, key: Hashable) -> _Checked:
-        with self._lock:
-            checked = self._kept.pop(key, None) or _Checked()
-            self._size -= checked.size
-            return checked
-
-    def keep(self, key: Hashable, checked: _Checked) -> None:
-        with self._lock:
-            if checked.commits and key not in self._kept:
-                self._kept[key], self._size = checked, self._size + checked.size
-            while self._size > _KEPT_BYTES_MAX:
-                self._size -= self._kept.popitem(last=False)[1].size
-
-
 class Ledgers:
     """A log's ledgers. Each comes to exist with its first entry, and counts its entries from 0."""
 
@@ -98,7 +77,7 @@ class Ledgers:
         self.threads = threads
         self._ids: dict[str, int] = {}
         self._last_seen = 0
-        self._checks = _RecentChecks()
+        self._checks: Recent[tuple[str, int], _Checked] = Recent(_KEPT_BYTES_MAX)
         self._lock = threading.Lock()
 
     def names(self) -> list[str]:
@@ -126,7 +105,7 @@ class Ledgers:
         if start >= end or not (reader := self.reader(name)):
             return []
         checked, first = self._checks.take((name, start)), _FIRST + start
-        if not reader.still_holds(checked.commits):
+        if not (checked and reader.still_holds(checked.commits)):
             checked = _Checked()
         unpacker = reader.unpacker()
         unread = reader.read(first + len(checked.entries), unpacker)
@@ -139,7 +118,8 @@ class Ledgers:
                 checked.size += len(commit.events)
         checked.size += unpacker.loaded_bytes
         entries = checked.entries[: end - start]
-        self._checks.keep((name, start), checked)
+        if checked.commits:
+            self._checks.put((name, start), checked, checked.size)
         return entries
 
     def append(self, name: str, at: int, namespace: str, data: Wire) -> bool:

@@ -211,8 +211,6 @@ class Lineage:
 
     def still_holds(self, commits: list[Commit]) -> bool:
         """Whether consecutive commits of its own, which `read` gave, are stored as they were."""
-        if not commits:
-            return True
         pages = self._pages(self.row.id, commits[0].position, commits[-1].last, _PAGE_COMMITS)
         try:
             if list(islice(chain.from_iterable(pages), len(commits))) != commits:

@@ -6,6 +6,7 @@ taker checks its last hash against the store, and folds what others have appende
 
 import threading
 from collections import OrderedDict
+from typing import Generic, TypeVar
 
 from eventgraph.core.state import dump_snapshot
 from eventgraph.log.journal import Journal
@@ -18,6 +19,9 @@ _THREAD_BYTES_MIN = 2**15
 _LONG_EVENTS = 100
 _CONVERSATION_BYTES = range(2**14, 2**18)
 
+K = TypeVar("K")
+V = TypeVar("V")
+
 
 def may_go_on(journal: Journal) -> bool:
     """Whether a thread is worth keeping. Most small ones that have had one turn get no other."""
@@ -26,25 +30,37 @@ def may_go_on(journal: Journal) -> bool:
     return is_long or thread.top.turn_step > 0
 
 
-class RecentJournals:
-    def __init__(self) -> None:
-        self._kept: OrderedDict[int, tuple[Journal, int]] = OrderedDict()
+class Recent(Generic[K, V]):
+    """The values last kept, up to `bytes_max`, or else the last `fewest`. A taker has one alone."""
+
+    def __init__(self, bytes_max: int, *, fewest: int = 0) -> None:
+        self._bytes_max, self._fewest = bytes_max, fewest
+        self._kept: OrderedDict[K, tuple[V, int]] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def keep(self, journal: Journal) -> None:
-        size = max(_size(journal), _THREAD_BYTES_MIN)
+    def put(self, key: K, value: V, size: int) -> None:
         with self._lock:
-            self._bytes += size - self._kept.pop(journal.id, (None, 0))[1]
-            self._kept[journal.id] = journal, size
-            while self._bytes > KEPT_BYTES_MAX and len(self._kept) > 1:
+            self._bytes += size - self._kept.pop(key, (None, 0))[1]
+            self._kept[key] = value, size
+            while self._bytes > self._bytes_max and len(self._kept) > self._fewest:
                 self._bytes -= self._kept.popitem(last=False)[1][1]
 
-    def take(self, thread: int) -> Journal | None:
+    def take(self, key: K) -> V | None:
         with self._lock:
-            journal, size = self._kept.pop(thread, (None, 0))
+            value, size = self._kept.pop(key, (None, 0))
             self._bytes -= size
-            return journal
+            return value
+
+
+class RecentJournals(Recent[int, Journal]):
+    """By the id of their thread."""
+
+    def __init__(self) -> None:
+        super().__init__(KEPT_BYTES_MAX, fewest=1)
+
+    def keep(self, journal: Journal) -> None:
+        self.put(journal.id, journal, max(_size(journal), _THREAD_BYTES_MIN))
 
 
 def _size(journal: Journal) -> int:
