@@ -402,7 +402,7 @@ class Attempt:
 
     @property
     def ends_in_a_commit(self) -> bool:
-        # A Send is a tool's call, whose result must not wait for another OS thread.
+        # What a Send has paid for must not wait for another OS thread to flush it.
         is_awaited = self.run.is_listening and self.task.send is None
         return self.is_quiet and (self.is_inline or is_awaited)
 
